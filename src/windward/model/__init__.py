@@ -1,0 +1,1 @@
+"""Plain typed data that every layer shares."""

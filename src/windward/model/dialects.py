@@ -1,0 +1,88 @@
+"""What the same source means in Airflow 2 and in Airflow 3."""
+
+from datetime import timedelta
+from enum import IntEnum
+
+from msgspec import Struct
+
+
+class Dialect(IntEnum):
+    TWO = 2
+    THREE = 3
+
+    @property
+    def rules(self) -> "Rules":
+        return _RULES[self]
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """One column of the table of differences. Code asks for a rule, never for a version."""
+
+    default_schedule: timedelta | None
+    catchup: bool
+    #: A cron or a delta covers the period before it fires, rather than an instant.
+    data_intervals: bool
+    schedule_needs_start_date: bool
+    #: Manual and asset-triggered runs get a logical date even when nobody gave one.
+    always_dated: bool
+    #: Run ids carry the logical date, rather than the time at which the run fell due.
+    names_runs_by_logical_date: bool
+    asset_word: str
+    max_active_tasks_spans_runs: bool
+    ignore_first_depends_on_past: bool
+    #: `xcom_pull` without `task_ids` searches the whole run, and leaves out what is missing.
+    searching_xcom_pull: bool
+    #: The context has `execution_date`, `next_ds` and their kin.
+    legacy_context: bool
+    ignore_file_syntax: str
+
+
+_RULES = {
+    Dialect.TWO: Rules(
+        default_schedule=timedelta(days=1),
+        catchup=True,
+        data_intervals=True,
+        schedule_needs_start_date=True,
+        always_dated=True,
+        names_runs_by_logical_date=True,
+        asset_word="dataset",
+        max_active_tasks_spans_runs=True,
+        ignore_first_depends_on_past=True,
+        searching_xcom_pull=True,
+        legacy_context=True,
+        ignore_file_syntax="regexp",
+    ),
+    Dialect.THREE: Rules(
+        default_schedule=None,
+        catchup=False,
+        data_intervals=False,
+        schedule_needs_start_date=False,
+        always_dated=False,
+        names_runs_by_logical_date=False,
+        asset_word="asset",
+        max_active_tasks_spans_runs=False,
+        ignore_first_depends_on_past=False,
+        searching_xcom_pull=False,
+        legacy_context=False,
+        ignore_file_syntax="glob",
+    ),
+}
+
+
+class Mark(Struct, frozen=True):
+    """A piece of source that shows which Airflow a file was written for."""
+
+    dialect: Dialect
+    what: str
+    path: str
+    line: int
+    #: False for Windward's own imports, which say nothing about the neighbouring files.
+    from_airflow: bool = True
+
+
+class Marks(Struct, frozen=True):
+    """What a file and its local imports say about their dialect."""
+
+    decisive: Mark | None = None
+    #: Usual in one dialect, but possible in both.
+    hint: Mark | None = None

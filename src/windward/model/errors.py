@@ -1,0 +1,22 @@
+"""Errors that people can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class WindwardError(Exception):
+    """A problem whose message names its cause and fix, so it is shown without a traceback."""
+
+
+class NotFoundError(WindwardError):
+    """Something was asked for by a name that nothing has."""
+
+
+class ScheduleError(WindwardError, ValueError):
+    """A schedule that can never be followed."""
+
+
+def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
+    """Name the nearest known word, as a sentence that can end a message."""
+    close = difflib.get_close_matches(given, list(known), n=1)
+    return f"Did you mean {close[0]!r}?" if close else otherwise
