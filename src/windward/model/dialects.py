@@ -32,6 +32,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     ignore_first_depends_on_past: bool
     #: `xcom_pull` without `task_ids` searches the whole run, and leaves out what is missing.
     searching_xcom_pull: bool
+    #: A tuple inside a list or dict comes back from XCom as a tuple, rather than a list.
+    keeps_nested_tuples: bool
     #: The context has `execution_date`, `next_ds` and their kin.
     legacy_context: bool
     ignore_file_syntax: str
@@ -49,6 +51,7 @@ _RULES = {
         max_active_tasks_spans_runs=True,
         ignore_first_depends_on_past=True,
         searching_xcom_pull=True,
+        keeps_nested_tuples=False,
         legacy_context=True,
         ignore_file_syntax="regexp",
     ),
@@ -63,6 +66,7 @@ _RULES = {
         max_active_tasks_spans_runs=False,
         ignore_first_depends_on_past=False,
         searching_xcom_pull=False,
+        keeps_nested_tuples=True,
         legacy_context=False,
         ignore_file_syntax="glob",
     ),

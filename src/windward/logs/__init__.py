@@ -1,0 +1,1 @@
+"""Task logs: one text file per attempt."""

@@ -1,0 +1,55 @@
+"""Log files. Each line is a UTC time, a space, then what the task wrote."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+MAX_BYTES = 1 << 30
+TAIL_BYTES = 1 << 20
+
+
+class LogFile:
+    """Appends to one attempt's log. Past the limit it keeps the head, and the tail for when it closes."""
+
+    def __init__(self, path: Path, max_bytes: int = MAX_BYTES, tail_bytes: int = TAIL_BYTES) -> None:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._room = max_bytes - tail_bytes - os.fstat(self._descriptor).st_size
+        self._tail_bytes = tail_bytes
+        self._tail: deque[bytes] = deque()
+        self._held = self._dropped = 0
+
+    def write(self, lines: list[str]) -> None:
+        if not lines:
+            return
+        stamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z ")
+        data = (stamp + f"\n{stamp}".join(lines) + "\n").encode(errors="replace")
+        self._room -= len(data)
+        if self._room >= 0:
+            self._append(data)
+            return
+        self._tail.append(data)
+        self._held += len(data)
+        while self._held > self._tail_bytes and len(self._tail) > 1:
+            size = len(self._tail.popleft())
+            self._held -= size
+            self._dropped += size
+
+    def close(self) -> None:
+        if self._dropped:
+            self._append(f"[{self._dropped:,} bytes left out: this log passed its size limit]\n".encode())
+        self._append(b"".join(self._tail))
+        os.close(self._descriptor)
+
+    def _append(self, data: bytes) -> None:
+        # A full log disk loses lines, but must not fail the task that wrote them.
+        with contextlib.suppress(OSError):
+            os.write(self._descriptor, data)
+
+
+def read_log(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
+        yield from file

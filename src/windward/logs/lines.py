@@ -1,0 +1,39 @@
+"""Turns a process's output into masked lines, in bounded memory."""
+
+import codecs
+from typing import Protocol
+
+MAX_LINE = 64 * 1024
+
+
+class Masks(Protocol):
+    @property
+    def longest(self) -> int: ...
+
+    def mask(self, text: str) -> str: ...
+
+
+class LineSplitter:
+    def __init__(self, masker: Masks) -> None:
+        self._masker = masker
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        whole, newline, self._unfinished = (self._unfinished + self._decoder.decode(data)).rpartition("\n")
+        lines = self._masker.mask(whole).split("\n") if newline else []
+        # Mask first and cut second, keeping back enough that a secret still arriving is not cut.
+        if len(self._unfinished) > MAX_LINE + self._masker.longest:
+            rest = self._masker.mask(self._unfinished)
+            if (cut := (len(rest) - self._masker.longest) // MAX_LINE * MAX_LINE) > 0:
+                lines.append(rest[:cut])
+                self._unfinished = rest[cut:]
+        return _cut(lines)
+
+    def finish(self) -> list[str]:
+        rest, self._unfinished = self._unfinished + self._decoder.decode(b"", final=True), ""
+        return _cut([self._masker.mask(rest)]) if rest else []
+
+
+def _cut(lines: list[str]) -> list[str]:
+    return [line[at : at + MAX_LINE].removesuffix("\r") for line in lines for at in range(0, len(line) or 1, MAX_LINE)]

@@ -1,0 +1,103 @@
+"""A connection as data, and the two ways of writing one as text."""
+
+import json
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from msgspec import Struct
+
+from windward.model.errors import WindwardError
+
+#: Carries extras that a flat query string cannot.
+_NESTED_EXTRA = "__extra__"
+
+
+class ConnectionSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    conn_id: str
+    conn_type: str | None = None
+    description: str | None = None
+    host: str | None = None
+    login: str | None = None
+    password: str | None = None
+    schema: str | None = None
+    port: int | None = None
+    extra: str | None = None
+
+
+def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
+    """Read a URI or a JSON object. Errors never quote the text, which holds a password."""
+    try:
+        return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
+    except (ValueError, TypeError):
+        raise WindwardError(
+            f"Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, with special "
+            "characters percent-encoded, or as a JSON object with conn_type, host, login, password, schema, port, extra."
+        ) from None
+
+
+def _from_json(conn_id: str, text: str) -> ConnectionSpec:
+    fields = json.loads(text)
+    if uri := fields.get("uri"):
+        return _from_uri(conn_id, uri)
+    extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
+    fields |= {
+        "conn_id": conn_id,
+        "conn_type": conn_type and _type_name(conn_type),
+        "port": int(port) if port else None,
+        "extra": (extra if isinstance(extra, str) else json.dumps(extra)) if extra else None,
+    }
+    return ConnectionSpec(**fields)
+
+
+def _from_uri(conn_id: str, text: str) -> ConnectionSpec:
+    scheme, separator, rest = text.partition("://")
+    # The host may have a protocol of its own, as in http://https://example.com.
+    has_protocol = "://" in rest.partition("?")[0]
+    parts = urlsplit(rest if has_protocol else f"//{rest}" if separator else text)
+    # Not `parts.hostname`, which lowers the case of socket paths and file names.
+    address = parts.netloc.rpartition("@")[2]
+    host = address.rpartition(":")[0] if parts.port is not None else address.removesuffix(":")
+    host = unquote(host.strip("[]") if "%2f" in host.lower() else host.strip("[]").lower())
+    query = dict(parse_qsl(parts.query, keep_blank_values=True))
+    return ConnectionSpec(
+        conn_id=conn_id,
+        conn_type=_type_name(scheme if separator else parts.scheme),
+        host=f"{parts.scheme}://{host}" if has_protocol else host,
+        login=parts.username and unquote(parts.username),
+        password=parts.password and unquote(parts.password),
+        schema=unquote(parts.path[1:]),
+        port=parts.port,
+        extra=query.get(_NESTED_EXTRA, json.dumps(query)) if query else None,
+    )
+
+
+def _type_name(scheme: str) -> str:
+    return "postgres" if scheme == "postgresql" else scheme.replace("-", "_")
+
+
+def connection_uri(connection: ConnectionSpec) -> str:
+    protocol, separator, host = (connection.host or "").rpartition("://")
+    uri = f"{connection.conn_type.lower().replace('_', '-')}://" if connection.conn_type else "//"
+    uri += protocol + separator
+    user = quote(connection.login or "", safe="")
+    if connection.password is not None:
+        user += f":{quote(connection.password, safe='')}"
+    if user or (connection.port and not host):
+        uri += f"{user}@"
+    uri += quote(host, safe="") + (f":{connection.port}" if connection.port else "")
+    if connection.schema:
+        uri += f"/{quote(connection.schema, safe='')}"
+    if connection.extra:
+        extra = extra_of(connection)
+        flat = extra and all(isinstance(value, str) for value in extra.values())
+        uri += ("?" if connection.schema else "/?") + urlencode(extra if flat else {_NESTED_EXTRA: connection.extra})
+    return uri
+
+
+def extra_of(connection: ConnectionSpec) -> dict[str, Any]:
+    """The extra as a dict. Older connections hold free text there, which has no fields."""
+    try:
+        extra = json.loads(connection.extra or "{}")
+    except ValueError:
+        return {}
+    return extra if isinstance(extra, dict) else {}

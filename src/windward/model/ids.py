@@ -1,0 +1,27 @@
+"""What may stand in an id."""
+
+import re
+
+MAX_ID_LENGTH = 250
+
+_KEY = re.compile(r"[\w.-]+")
+_RUN_ID = re.compile(r"[\w.~:+-]+")
+
+
+def id_problem(text: object) -> str | None:
+    """Why `text` cannot name a DAG, task or group, or None if it can."""
+    return _problem(text, _KEY, "letters, digits, '_', '-' and '.'")
+
+
+def run_id_problem(text: str) -> str | None:
+    return _problem(text, _RUN_ID, "letters, digits and _ . ~ : + -")
+
+
+def _problem(text: object, pattern: re.Pattern[str], allowed: str) -> str | None:
+    if not isinstance(text, str):
+        return f"must be text, not {type(text).__name__}"
+    if len(text) > MAX_ID_LENGTH:
+        return f"has {len(text)} characters, and the limit is {MAX_ID_LENGTH}. Shorten it"
+    if not pattern.fullmatch(text):
+        return f"may hold only {allowed}"
+    return None

@@ -1,0 +1,42 @@
+"""Params as data, and the check that the server and the runner share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+
+class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    has_default: bool = True
+    default: Any = None
+    description: str | None = None
+    schema: dict[str, Any] = {}
+
+
+def schema_problem(value: object, schema: Mapping[str, Any]) -> str | None:
+    if not schema:
+        return None
+    import jsonschema  # Slow to import, and most DAGs have no schemas.
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(dict(schema))
+        # An empty registry, so that a `$ref` never makes the server fetch a URL.
+        validator = kind(schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry())
+        error = jsonschema.exceptions.best_match(validator.iter_errors(value))  # type: ignore[arg-type]
+    except jsonschema.SchemaError as invalid:
+        return f"its schema is not valid JSON Schema: {invalid.message}"
+    except referencing.exceptions.Unresolvable as missing:
+        return f"its schema refers to {missing.ref!r}, which is not part of it"
+    return error.message if error else None
+
+
+def params_problem(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> str | None:
+    """Why a run with this conf cannot have valid params, or None if it can."""
+    for name, param in params.items():
+        if name not in conf and not param.has_default:
+            return f"param {name!r} has no default. Give it a value in the run's conf"
+        if problem := schema_problem(conf.get(name, param.default), param.schema):
+            return f"param {name!r} is invalid: {problem}"
+    return None

@@ -1,0 +1,108 @@
+"""Why something waits, or ended as it did. The engine records a reason as it decides."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Why(StrEnum):
+    RUN_QUEUED = "run_queued"
+    UPSTREAM = "upstream"
+    UPSTREAM_ABSENT = "upstream_absent"
+    PREVIOUS_RUN = "previous_run"
+    RETRY = "retry"
+    LAST_PROCESS = "last_process"
+    STARTING = "starting"
+    PAUSED = "paused"
+    NO_CODE = "no_code"
+    STOPPING = "stopping"
+    PARALLELISM = "parallelism"
+    POOL_FULL = "pool_full"
+    POOL_MISSING = "pool_missing"
+    POOL_TOO_SMALL = "pool_too_small"
+    MAX_ACTIVE_TASKS = "max_active_tasks"
+    MAX_ACTIVE_TIS_PER_DAG = "max_active_tis_per_dag"
+    MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun"
+    MAX_ACTIVE_RUNS = "max_active_runs"
+    NOT_DUE = "not_due"
+
+    TRIGGER_RULE = "trigger_rule"
+    SKIPPED_BY = "skipped_by"
+    MARKED = "marked"
+    TASK_FAILED = "task_failed"
+    FAIL_FAST = "fail_fast"
+    RUN_TIMEOUT = "run_timeout"
+    DEADLOCK = "deadlock"
+    NO_TASKS = "no_tasks"
+    UNREADABLE = "unreadable"
+
+
+_SENTENCES = {
+    Why.RUN_QUEUED: "its run has not started",
+    Why.UPSTREAM: "waits for upstream task {subject}",
+    Why.UPSTREAM_ABSENT: "upstream task {subject} is not in this run: its start_date or end_date excludes the date",
+    Why.PREVIOUS_RUN: "depends_on_past: waits for {detail} to succeed in run {subject}",
+    Why.RETRY: "retries at {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.LAST_PROCESS: "waits for the process of its last attempt to end",
+    Why.STARTING: "its process is starting",
+    Why.PAUSED: "the DAG is paused",
+    Why.NO_CODE: "{detail}",
+    Why.STOPPING: "the server is not running",
+    Why.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
+    Why.POOL_FULL: "pool {subject} is full ({limit} slots)",
+    Why.POOL_MISSING: "pool {subject} does not exist; create it with `windward pools set`",
+    Why.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
+    Why.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
+    Why.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
+    Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
+    Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
+    Why.NOT_DUE: "not due until {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
+    Why.SKIPPED_BY: "skipped by task {subject}",
+    Why.MARKED: "marked, not run",
+    Why.TASK_FAILED: "task {subject} failed",
+    Why.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
+    Why.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",
+    Why.DEADLOCK: "no task can ever start: {subject} waits for a task that is not in this run",
+    Why.NO_TASKS: "no task's start_date and end_date cover this run's logical date",
+    Why.UNREADABLE: "the stored run cannot be read: {detail}",
+}
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    why: Why
+    subject: str = ""
+    detail: str = ""
+    limit: int | None = None
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        sentence = _SENTENCES[self.why]
+        return sentence.format(subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
+
+
+class Frame(Struct, frozen=True):
+    path: str
+    line: int
+    function: str
+    source: str
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """What went wrong in an attempt or an import."""
+
+    #: The exception's class, or a word such as `Killed` where there was none.
+    kind: str
+    message: str
+    #: The user's own frames, innermost first.
+    frames: tuple[Frame, ...] = ()
+    fix: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.kind}: {self.message}" if self.message else self.kind
+        return f"{text.rstrip('.')}. {self.fix}" if self.fix else text
+
+    @property
+    def place(self) -> str:
+        return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

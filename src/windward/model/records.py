@@ -1,0 +1,175 @@
+"""The state that the scheduler owns. Each record is one stored row, with the same field names."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from windward.model.dialects import Dialect
+from windward.model.reasons import Failure, Reason
+from windward.model.schedules import Interval
+from windward.model.spec import DagSpec
+from windward.model.states import CallbackEvent, RunState, RunType, TaskState
+
+UNMAPPED = -1
+
+
+class Record(Struct, kw_only=True, eq=False):
+    pass
+
+
+class DagFile(Record, kw_only=True):
+    #: A hash of the path, which may be too long for a key.
+    id: str
+    path: str
+    #: A hash of the file and its local imports, as last loaded.
+    version: str | None = None
+    sources: list[str] = []
+    #: Installed libraries that a warm parent may import for this file's tasks.
+    libraries: list[str] = []
+    error: Failure | None = None
+
+
+class Dag(Record, kw_only=True):
+    dag_id: str
+    path: str
+    spec: DagSpec
+    graph: str
+    dialect_reason: str
+    paused: bool
+    #: Set when Windward paused the DAG, rather than a person.
+    pause_reason: str | None = None
+    #: Why its code cannot run now. It gets no new runs or attempts until this clears.
+    problem: str | None = None
+    #: Its file is gone, or no longer defines it. The history stays.
+    removed: bool = False
+    #: Its file only imports it from another module.
+    borrowed: bool = False
+    last_interval: Interval | None = None
+    next_interval: Interval | None = None
+
+
+class Run(Record, kw_only=True):
+    id: int
+    dag_id: str
+    run_id: str
+    run_type: RunType
+    dialect: Dialect
+    graph: str
+    logical_date: datetime | None
+    interval_start: datetime | None
+    interval_end: datetime | None
+    run_after: datetime
+    conf: dict[str, Any] = {}
+    state: RunState = RunState.QUEUED
+    reason: Reason | None = None
+    queued_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+
+class TaskKey(NamedTuple):
+    run: int
+    task_id: str
+    map_index: int = UNMAPPED
+
+
+class TaskInstance(Record, kw_only=True):
+    run: int
+    task_id: str
+    map_index: int = UNMAPPED
+    state: TaskState = TaskState.NONE
+    reason: Reason | None = None
+    #: How many attempts there have been.
+    try_number: int = 0
+    #: The last try that is followed by a retry if it fails.
+    max_tries: int = 0
+    #: How often it was started again through no fault of its own, since its last result.
+    relaunches: int = 0
+    not_before: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @property
+    def key(self) -> TaskKey:
+        return TaskKey(self.run, self.task_id, self.map_index)
+
+
+class Attempt(Record, kw_only=True):
+    run: int
+    task_id: str
+    map_index: int
+    try_number: int
+    state: TaskState
+    #: Where its log is, below the log folder.
+    log: str
+    queued_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    code_version: str | None = None
+    hostname: str | None = None
+    failure: Failure | None = None
+
+
+class Launch(Record, kw_only=True):
+    """A process that may be running a task. The row lives exactly as long as that may be true."""
+
+    id: str
+    run: int
+    task_id: str
+    map_index: int
+    try_number: int
+    created_at: datetime
+
+
+class Callback(Record, kw_only=True):
+    """A callback that is owed. It commits with the result that caused it, and goes when it has run."""
+
+    id: str
+    run: int
+    #: None for the DAG's own callback.
+    task_id: str | None
+    map_index: int
+    try_number: int
+    event: CallbackEvent
+    log: str
+    failure: Failure | None = None
+    #: The launch whose process is running it, which spares a new process and keeps the real exception.
+    launch: str | None = None
+
+
+class AssetEvent(Record, kw_only=True):
+    id: int
+    uri: str
+    name: str
+    extra: dict[str, Any] = {}
+    created_at: datetime
+    run: int | None = None
+    task_id: str | None = None
+    map_index: int = UNMAPPED
+
+
+class Fate(StrEnum):
+    PENDING = "pending"
+    TRIGGERED = "triggered"
+    CONSUMER_PAUSED = "consumer_paused"
+    NO_LONGER_WANTED = "no_longer_wanted"
+
+
+class Delivery(Record, kw_only=True):
+    """What became of one event for one consumer."""
+
+    event: int
+    dag_id: str
+    #: The key in the consumer's condition that the event satisfies.
+    key: str
+    fate: Fate
+    run: int | None = None
+
+
+class Pool(Record, kw_only=True):
+    name: str
+    #: -1 is unlimited.
+    slots: int
+    description: str = ""

@@ -1,0 +1,99 @@
+"""A DAG as the server knows it: data, with none of the user's code."""
+
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from windward.model.assets import AssetSpec
+from windward.model.dialects import Dialect
+from windward.model.params import ParamSpec
+from windward.model.schedules import Timing
+from windward.model.states import CallbackEvent, TriggerRule, WeightRule
+
+DEFAULT_POOL = "default_pool"
+
+
+class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    task_id: str
+    operator: str = "EmptyOperator"
+    display_name: str | None = None
+    owner: str = "airflow"
+    doc: str | None = None
+    group: str | None = None
+    upstream: tuple[str, ...] = ()
+    trigger_rule: TriggerRule = TriggerRule.ALL_SUCCESS
+    #: It has no code to run, so it succeeds without a process.
+    trivial: bool = False
+
+    #: None follows the DAG, so that a moving `start_date` does not make a new graph at every load.
+    start: datetime | None = None
+    end: datetime | None = None
+    depends_on_past: bool = False
+    ignore_first_depends_on_past: bool = True
+    wait_for_past_before_skipping: bool = False
+    wait_for_downstream: bool = False
+
+    retries: int = 0
+    retry_delay: timedelta = timedelta(minutes=5)
+    retry_factor: float = 0
+    max_retry_delay: timedelta | None = None
+    timeout: timedelta | None = None
+
+    pool: str = DEFAULT_POOL
+    pool_slots: int = 1
+    priority_weight: int = 1
+    weight_rule: WeightRule = WeightRule.DOWNSTREAM
+    max_active_per_dag: int | None = None
+    max_active_per_run: int | None = None
+    queue: str = "default"
+
+    inlets: tuple[AssetSpec, ...] = ()
+    outlets: tuple[AssetSpec, ...] = ()
+    callbacks: tuple[CallbackEvent, ...] = ()
+
+
+class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    group_id: str
+    label: str
+    parent: str | None = None
+    tooltip: str = ""
+
+
+class EdgeLabel(Struct, frozen=True):
+    upstream: str
+    downstream: str
+    label: str
+
+
+class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The part of a DAG that a run keeps, whatever happens to the file."""
+
+    #: Every task comes after its upstream tasks.
+    tasks: tuple[TaskSpec, ...] = ()
+    groups: tuple[GroupSpec, ...] = ()
+    labels: tuple[EdgeLabel, ...] = ()
+    callbacks: tuple[CallbackEvent, ...] = ()
+    run_timeout: timedelta | None = None
+    fail_fast: bool = False
+
+
+class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The part of a DAG that always follows the file."""
+
+    dag_id: str
+    dialect: Dialect
+    timing: Timing
+    line: int = 0
+    display_name: str | None = None
+    description: str | None = None
+    doc: str | None = None
+    owners: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    params: dict[str, ParamSpec] = {}
+    max_active_runs: int = 16
+    max_active_tasks: int = 16
+    max_consecutive_failed_runs: int = 0
+    allowed_run_types: tuple[str, ...] | None = None
+    paused_at_creation: bool | None = None
+    #: Arguments that were accepted but have no effect, each with its line.
+    warnings: tuple[str, ...] = ()

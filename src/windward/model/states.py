@@ -1,0 +1,86 @@
+"""The words for where a run or a task stands, spelled as Airflow spells them."""
+
+from enum import StrEnum
+
+
+class TaskState(StrEnum):
+    NONE = "none"
+    SCHEDULED = "scheduled"
+    QUEUED = "queued"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    UP_FOR_RETRY = "up_for_retry"
+    UP_FOR_RESCHEDULE = "up_for_reschedule"
+    DEFERRED = "deferred"
+    SUCCESS = "success"
+    FAILED = "failed"
+    UPSTREAM_FAILED = "upstream_failed"
+    SKIPPED = "skipped"
+    REMOVED = "removed"
+
+
+GOOD = frozenset({TaskState.SUCCESS, TaskState.SKIPPED})
+BAD = frozenset({TaskState.FAILED, TaskState.UPSTREAM_FAILED})
+FINAL = GOOD | BAD | {TaskState.REMOVED}
+
+
+class RunState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCESS = "success"
+    FAILED = "failed"
+
+
+ACTIVE = frozenset({RunState.QUEUED, RunState.RUNNING})
+
+
+class RunType(StrEnum):
+    SCHEDULED = "scheduled"
+    MANUAL = "manual"
+    ASSET_TRIGGERED = "asset_triggered"
+
+
+class TriggerRule(StrEnum):
+    ALL_SUCCESS = "all_success"
+    ALL_FAILED = "all_failed"
+    ALL_DONE = "all_done"
+    ALL_DONE_MIN_ONE_SUCCESS = "all_done_min_one_success"
+    ALL_DONE_SETUP_SUCCESS = "all_done_setup_success"
+    ALL_SKIPPED = "all_skipped"
+    ONE_SUCCESS = "one_success"
+    ONE_FAILED = "one_failed"
+    ONE_DONE = "one_done"
+    NONE_FAILED = "none_failed"
+    NONE_FAILED_MIN_ONE_SUCCESS = "none_failed_min_one_success"
+    NONE_SKIPPED = "none_skipped"
+    ALWAYS = "always"
+    # Airflow 2's older names.
+    DUMMY = "always"
+    NONE_FAILED_OR_SKIPPED = "none_failed_min_one_success"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "TriggerRule | None":
+        return cls[value.upper()] if value in ("dummy", "none_failed_or_skipped") and isinstance(value, str) else None
+
+
+class WeightRule(StrEnum):
+    DOWNSTREAM = "downstream"
+    UPSTREAM = "upstream"
+    ABSOLUTE = "absolute"
+
+
+class CallbackEvent(StrEnum):
+    """Each is the middle of an `on_..._callback` argument."""
+
+    SUCCESS = "success"
+    FAILURE = "failure"
+    RETRY = "retry"
+    SKIPPED = "skipped"
+
+
+CALLBACK_FOR = {
+    TaskState.SUCCESS: CallbackEvent.SUCCESS,
+    TaskState.FAILED: CallbackEvent.FAILURE,
+    TaskState.UP_FOR_RETRY: CallbackEvent.RETRY,
+    TaskState.SKIPPED: CallbackEvent.SKIPPED,
+}

@@ -1,0 +1,1 @@
+"""The messages that processes exchange, and the encoding of users' values."""

@@ -1,0 +1,71 @@
+"""What the scheduler hears about a launch. It refuses a report from one that no longer owns its task."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from windward.model.assets import AssetSpec
+from windward.model.reasons import Failure
+from windward.protocol.jobs import Snapshot
+
+
+class Started(Struct, frozen=True, kw_only=True, tag=True):
+    """The file has loaded, and the task's own code is next."""
+
+    launch: str
+    hostname: str = ""
+    code_version: str | None = None
+    #: Sent only when the code on disk is newer than the server's last load.
+    snapshot: Snapshot | None = None
+
+
+class Outcome(StrEnum):
+    SUCCESS = "success"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    FAILED_FOR_GOOD = "failed_for_good"
+
+
+class Emitted(Struct, frozen=True):
+    asset: AssetSpec
+    #: A JSON object.
+    extra: bytes = b"{}"
+
+
+class Finished(Struct, frozen=True, kw_only=True, tag=True):
+    """An attempt's result. All of it commits together, and the reply is the task's new state."""
+
+    launch: str
+    outcome: Outcome
+    failure: Failure | None = None
+    xcoms: dict[str, bytes] = {}
+    events: list[Emitted] = []
+    #: Downstream tasks that a branch has ruled out.
+    skip: list[str] = []
+    #: The process stays to run callbacks, and `Closed` follows.
+    lingers: bool = False
+
+
+class NotStarted(Struct, frozen=True, tag=True):
+    """The process ended before it reached the task's code, so the attempt is not used up."""
+
+    launch: str
+    failure: Failure
+
+
+class Interrupted(Struct, frozen=True, tag=True):
+    """The process was ended, or lost, through no fault of the task or callback. It is dead now."""
+
+    launch: str
+    why: str
+    #: An orderly stop, which never counts against the task.
+    planned: bool = False
+
+
+class Closed(Struct, frozen=True, tag=True):
+    """The process is gone, and the callbacks that it owed have been called."""
+
+    launch: str
+
+
+Report = Started | Finished | NotStarted | Interrupted | Closed

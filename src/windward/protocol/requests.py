@@ -1,0 +1,112 @@
+"""What user code can ask of the server while it runs."""
+
+from datetime import datetime
+from typing import Any, ClassVar, Generic, TypeVar
+
+from msgspec import Raw, Struct
+
+from windward.model.connections import ConnectionSpec
+from windward.protocol.jobs import RunInfo
+
+T = TypeVar("T")
+
+
+class Question(Struct, Generic[T], frozen=True, tag=True):
+    """A message whose reply is a `T`."""
+
+    #: `T` again, for the decoder.
+    answer: ClassVar[Any] = None
+
+
+class Reply(Struct, frozen=True):
+    value: Raw = Raw(b"\xc0")
+    refusal: str | None = None
+
+
+class Mask(Question[None], frozen=True):
+    """Hide these in logs from now on. The supervisor answers this itself."""
+
+    secrets: list[str]
+
+
+class GetVariable(Question[str | None], frozen=True):
+    answer = str | None
+    key: str
+
+
+class GetConnection(Question[ConnectionSpec | None], frozen=True):
+    answer = ConnectionSpec | None
+    conn_id: str
+
+
+class ListNames(Question[list[str]], frozen=True):
+    """The names of all connections or Variables, to suggest one after a miss."""
+
+    answer = list[str]
+    of_connections: bool
+
+
+class XComRow(Struct, frozen=True):
+    task_id: str
+    map_index: int
+    value: bytes
+
+
+class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
+    """Matching values, newest first."""
+
+    answer = list[XComRow]
+    dag_id: str
+    run_id: str
+    #: None matches any.
+    task_ids: list[str] | None
+    key: str | None
+    #: Also search the runs whose logical date is not after this one.
+    up_to: datetime | None = None
+    #: Only the newest value of each task and index is wanted; with this, only the newest of all.
+    only_one: bool = False
+
+
+class EventInfo(Struct, frozen=True, kw_only=True):
+    id: int
+    uri: str
+    name: str
+    extra: bytes
+    created_at: datetime
+    task_id: str | None
+    map_index: int
+    run: RunInfo | None
+
+
+class GetTriggeringEvents(Question[list[EventInfo]], frozen=True):
+    answer = list[EventInfo]
+    dag_id: str
+    run_id: str
+
+
+class GetAssetEvents(Question[list[EventInfo]], frozen=True):
+    """An asset's events, oldest first."""
+
+    answer = list[EventInfo]
+    key: str
+
+
+class SetVariable(Question[None], frozen=True):
+    key: str
+    #: None deletes it.
+    value: str | None
+    description: str | None = None
+    #: The launch that asks, if one does.
+    launch: str | None = None
+
+
+class PushXCom(Question[None], frozen=True):
+    launch: str
+    key: str
+    value: bytes
+
+
+#: Answered from the store.
+Query = GetVariable | GetConnection | ListNames | GetXComs | GetTriggeringEvents | GetAssetEvents
+#: Applied by the scheduler, in order with everything else.
+Write = SetVariable | PushXCom

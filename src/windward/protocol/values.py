@@ -1,0 +1,153 @@
+"""Users' values as JSON that remembers their types. Nothing is ever pickled."""
+
+import base64
+import dataclasses
+import io
+import json
+import math
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pendulum
+
+#: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
+TAG = "__type__"
+
+
+class UnencodableError(TypeError):
+    pass
+
+
+def encode(value: object, *, keep_nested_tuples: bool = True) -> bytes:
+    flatten = not keep_nested_tuples and not isinstance(value, tuple)
+    try:
+        return json.dumps(_to_json(value, flatten), separators=(",", ":")).encode()
+    except RecursionError:
+        raise UnencodableError("the value contains itself, or is nested too deeply") from None
+
+
+def decode(data: bytes) -> Any:
+    """Rebuild a value. This imports the classes that it names, so only runners may call it."""
+    return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
+
+
+def _tagged(kind: str, value: object) -> dict[str, object]:
+    return {TAG: kind, "value": value}
+
+
+def _to_json(value: Any, flatten: bool = False) -> object:
+    if isinstance(value, Enum):
+        return _to_json(value.value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _tagged("float", str(value))
+    if isinstance(value, Mapping):
+        items = {_key(key): _to_json(item, flatten) for key, item in value.items()}
+        return _tagged("dict", list(items.items())) if TAG in items else items
+    if isinstance(value, bytes | bytearray):
+        return _tagged("bytes", base64.b64encode(value).decode())
+    if isinstance(value, tuple) and not flatten:
+        return _tagged("tuple", [_to_json(item) for item in value])
+    if isinstance(value, Sequence):
+        return [_to_json(item, flatten) for item in value]
+    if isinstance(value, set | frozenset):
+        return _tagged("set" if isinstance(value, set) else "frozenset", [_to_json(item) for item in value])
+    return _scalar_to_json(value) or _object_to_json(value)
+
+
+def _key(key: object) -> str:
+    plain = _to_json(key)
+    if isinstance(plain, str):
+        return plain
+    return str(key) if isinstance(plain, dict | list) else json.dumps(plain)
+
+
+def _scalar_to_json(value: object) -> object | None:
+    match value:
+        case datetime():
+            zone = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
+            kind = "pendulum" if isinstance(value, pendulum.DateTime) else "datetime"
+            return _tagged(kind, [datetime.isoformat(value), zone])
+        case date():
+            return _tagged("date", value.isoformat())
+        case time():
+            return _tagged("time", value.isoformat())
+        case timedelta():
+            exact = timedelta.__add__(timedelta(), value)  # A pendulum Duration splits its fields differently.
+            return _tagged("timedelta", [exact.days, exact.seconds, exact.microseconds])
+        case Decimal():
+            return _tagged("decimal", str(value))
+        case UUID():
+            return _tagged("uuid", str(value))
+        case PurePath() if type(value).__module__.startswith("pathlib"):
+            return _tagged("path", str(value))
+    return None
+
+
+def _object_to_json(value: Any) -> object:
+    kind = type(value)
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    if numpy and isinstance(value, numpy.generic):
+        return _to_json(value.item())
+    if pandas and isinstance(value, pandas.DataFrame):
+        return _tagged("dataframe", base64.b64encode(value.to_parquet()).decode())
+    if hasattr(kind, "serialize") and hasattr(kind, "deserialize"):
+        how, state = "serialized", [value.serialize(), getattr(kind, "__version__", 0)]
+    elif hasattr(kind, "model_validate"):
+        how, state = "model", [value.model_dump(mode="json", by_alias=True)]
+    elif dataclasses.is_dataclass(kind):
+        how, state = "fields", [{f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}]
+    elif hasattr(kind, "__attrs_attrs__"):
+        how, state = "fields", [{f.alias: getattr(value, f.name) for f in kind.__attrs_attrs__ if f.init}]
+    else:
+        raise UnencodableError(
+            f"a value of type {kind.__qualname__} cannot be stored. Use JSON types, dates, sets, bytes, "
+            "a dataclass, or a class with serialize() and deserialize()"
+        )
+    if "<locals>" in kind.__qualname__:
+        raise UnencodableError(f"class {kind.__name__} is defined inside a function. Move it to the top of its file")
+    return _tagged(how, [f"{kind.__module__}:{kind.__qualname__}", *map(_to_json, state)])
+
+
+def _datetime(text: str, zone: str | None) -> datetime:
+    moment = datetime.fromisoformat(text)
+    return moment.astimezone(ZoneInfo(zone)) if zone else moment
+
+
+def _dataframe(text: str) -> object:
+    return pkgutil.resolve_name("pandas:read_parquet")(io.BytesIO(base64.b64decode(text)))
+
+
+_BUILDERS: dict[str, Callable[[Any], object]] = {
+    "float": float,
+    "dict": dict,
+    "bytes": base64.b64decode,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "datetime": lambda parts: _datetime(*parts),
+    "pendulum": lambda parts: pendulum.instance(_datetime(*parts), tz=None),
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "timedelta": lambda parts: timedelta(*parts),
+    "decimal": Decimal,
+    "uuid": UUID,
+    "path": Path,
+    "dataframe": _dataframe,
+    "serialized": lambda parts: pkgutil.resolve_name(parts[0]).deserialize(parts[1], parts[2]),
+    "model": lambda parts: pkgutil.resolve_name(parts[0]).model_validate(parts[1]),
+    "fields": lambda parts: pkgutil.resolve_name(parts[0])(**parts[1]),
+}
+
+
+def _from_json(fields: dict[str, Any]) -> object:
+    return _BUILDERS[fields[TAG]](fields["value"]) if TAG in fields else fields

@@ -1,0 +1,106 @@
+"""Every setting, with its default. Sections and keys keep Airflow's names."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from windward.model.dialects import Dialect
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class Core(Struct, frozen=True):
+    dags_folder: str | None = None
+    plugins_folder: str | None = None
+    dialect: Dialect | None = None
+    default_timezone: str = "UTC"
+    dags_are_paused_at_creation: bool = True
+    dag_discovery_safe_mode: bool = True
+    dag_ignore_file_syntax: Literal["regexp", "glob"] | None = None
+    dagbag_import_timeout: Seconds = 30
+    parallelism: Positive = 32
+    default_pool_task_slot_count: Annotated[int, Meta(ge=-1)] = 128
+    max_active_runs_per_dag: Positive = 16
+    max_active_tasks_per_dag: Positive = 16
+    max_consecutive_failed_dag_runs_per_dag: Count = 0
+    default_task_retries: Count = 0
+    default_task_retry_delay: Annotated[float, Meta(ge=0)] = 300
+    default_task_execution_timeout: Seconds | None = None
+    default_task_weight_rule: Literal["downstream", "upstream", "absolute"] = "downstream"
+    killed_task_cleanup_time: Seconds = 10
+    # macOS system libraries crash in a process that was forked without an exec.
+    execute_tasks_new_python_interpreter: bool = sys.platform == "darwin"
+    sensitive_var_conn_names: str = ""
+    fernet_key: str | None = None
+
+
+class Scheduler(Struct, frozen=True):
+    #: None leaves it to each DAG's dialect.
+    catchup_by_default: bool | None = None
+    create_cron_data_intervals: bool | None = None
+    #: A file is loaded again before a run is made from it, if its last load is older than this.
+    min_file_process_interval: Annotated[float, Meta(ge=0)] = 30
+    dag_dir_list_interval: Seconds = 300
+    parsing_processes: Positive = min(os.cpu_count() or 1, 4)
+
+
+class Operators(Struct, frozen=True):
+    default_owner: str = "airflow"
+    default_queue: str = "default"
+
+
+class Logging(Struct, frozen=True):
+    base_log_folder: str | None = None
+    logging_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
+
+
+class Api(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    base_url: str | None = None
+
+
+class Settings(Struct, frozen=True):
+    home: Path
+    core: Core = Core()
+    scheduler: Scheduler = Scheduler()
+    operators: Operators = Operators()
+    logging: Logging = Logging()
+    api: Api = Api()
+
+    @property
+    def dags_folder(self) -> Path:
+        return _absolute(self.core.dags_folder or self.home / "dags")
+
+    @property
+    def plugins_folder(self) -> Path:
+        if self.core.plugins_folder:
+            return _absolute(self.core.plugins_folder)
+        nearby = (self.dags_folder / "plugins", self.dags_folder.parent / "plugins")
+        return next(filter(Path.is_dir, nearby), self.home / "plugins")
+
+    @property
+    def log_folder(self) -> Path:
+        return _absolute(self.logging.base_log_folder or self.home / "logs")
+
+    @property
+    def base_url(self) -> str:
+        return (self.api.base_url or f"http://{self.api.host}:{self.api.port}").rstrip("/")
+
+    @property
+    def folder_note(self) -> Path:
+        """Where `standalone FOLDER` leaves its folder for later commands."""
+        return self.home / "dags_folder"
+
+    def make_home(self) -> None:
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _absolute(path: str | Path) -> Path:
+    # Not `resolve()`: a deploy may point a symlink elsewhere, and the path must follow it.
+    return Path(os.path.abspath(os.path.expanduser(path)))

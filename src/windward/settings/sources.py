@@ -1,0 +1,123 @@
+"""Where settings come from."""
+
+import configparser
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from windward.model.errors import WindwardError
+from windward.settings.schema import Settings
+
+_SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "home"}
+
+#: A shell that is set up for Airflow must not point Windward at Airflow's own storage or key.
+_NEVER_FROM_AIRFLOW = {("core", "fernet_key"), ("logging", "base_log_folder")}
+
+#: Where Airflow's other version keeps the same setting.
+_OTHER_NAMES = {
+    ("api", "host"): ("webserver", "web_server_host"),
+    ("api", "port"): ("webserver", "web_server_port"),
+    ("api", "base_url"): ("webserver", "base_url"),
+    ("scheduler", "min_file_process_interval"): ("dag_processor", "min_file_process_interval"),
+    ("scheduler", "dag_dir_list_interval"): ("dag_processor", "refresh_interval"),
+    ("scheduler", "parsing_processes"): ("dag_processor", "parsing_processes"),
+}
+
+#: Parts of the variables that only the server may see.
+_SERVER_ONLY = ("__SQL_ALCHEMY_CONN", "__FERNET_KEY", "__BROKER_URL", "__RESULT_BACKEND", "__SECRET_KEY", "__JWT_SECRET")
+
+
+def load_settings(*, dags_folder: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    home = Path(os.path.abspath(os.path.expanduser(environ.get("WINDWARD_HOME") or "~/windward")))
+    file = _read_file(home / "windward.cfg")
+    sections = {name: _read_section(name, kind, environ, file) for name, kind in _SECTIONS.items()}
+    settings = Settings(home, **sections)
+    if dags_folder is None and settings.folder_note.is_file() and not _find("core", "dags_folder", environ, None):
+        dags_folder = Path(os.fsdecode(settings.folder_note.read_bytes()))
+    if dags_folder is None:
+        return settings
+    core = msgspec.structs.replace(settings.core, dags_folder=str(dags_folder))
+    return msgspec.structs.replace(settings, core=core)
+
+
+def lookup(settings: Settings, section: str, key: str) -> str | None:
+    """Any setting as text, also one that only a DAG or a provider knows."""
+    section, key = section.lower(), key.lower()
+    if key in ("dags_folder", "plugins_folder") and section == "core":
+        return str(getattr(settings, key))
+    if found := _find(section, key, os.environ, _read_file(settings.home / "windward.cfg")):
+        return found[1]
+    section, key = next((ours for ours, other in _OTHER_NAMES.items() if other == (section, key)), (section, key))
+    derived = {("api", "base_url"): settings.base_url, ("logging", "base_log_folder"): settings.log_folder}
+    value = derived.get((section, key)) or getattr(getattr(settings, section, None), key, None)
+    return None if value is None else str(value)
+
+
+def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:
+    known = {(section, key) for section, kind in _SECTIONS.items() for key in kind.__struct_fields__}
+    honoured = {_variable("AIRFLOW", *name) for name in (known | {*_OTHER_NAMES.values()}) - _NEVER_FROM_AIRFLOW}
+    return sorted(name for name in environ if name.startswith("AIRFLOW__") and name not in honoured)
+
+
+def runner_environment(settings: Settings) -> dict[str, str]:
+    """Our own environment, less the server's secrets, plus the choices that a runner must share."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith(("AIRFLOW__", "WINDWARD__")) and any(part in name for part in _SERVER_ONLY))
+    }
+    return kept | {
+        "WINDWARD_HOME": str(settings.home),
+        "WINDWARD__CORE__DAGS_FOLDER": str(settings.dags_folder),
+        "WINDWARD__API__BASE_URL": settings.base_url,
+    }
+
+
+def _read_file(path: Path) -> configparser.ConfigParser:
+    parser = configparser.ConfigParser(interpolation=None)
+    try:
+        parser.read(path, encoding="utf-8-sig")
+    except (configparser.Error, UnicodeDecodeError) as error:
+        line = getattr(error, "lineno", None) or next(iter(getattr(error, "errors", [])), [None])[0]
+        where = f"{path}, line {line}" if line else str(path)
+        raise WindwardError(
+            f"{where} cannot be read. Save it as UTF-8, with [section] lines and `key = value` lines, each given once."
+        ) from None
+    return parser
+
+
+def _read_section(section: str, kind: Any, environ: Mapping[str, str], file: configparser.ConfigParser) -> Any:
+    values = {}
+    for field in msgspec.structs.fields(kind):
+        other = _OTHER_NAMES.get((section, field.name))
+        found = _find(section, field.name, environ, file) or (other and _find(*other, environ, file))
+        if not found:
+            continue
+        source, text = found
+        try:
+            values[field.name] = msgspec.convert(
+                text.upper() if field.name == "logging_level" else text, field.type, strict=False
+            )
+        except msgspec.ValidationError as error:
+            problem = str(error).replace(", got `str`", "")
+            raise WindwardError(f"{source} is {text!r}. {problem}; its default is {field.default}.") from None
+    return kind(**values)
+
+
+def _find(
+    section: str, key: str, environ: Mapping[str, str], file: configparser.ConfigParser | None
+) -> tuple[str, str] | None:
+    """The first source that sets the key, and its text."""
+    for prefix in ("WINDWARD",) if (section, key) in _NEVER_FROM_AIRFLOW else ("WINDWARD", "AIRFLOW"):
+        if text := environ.get(_variable(prefix, section, key), "").strip():
+            return _variable(prefix, section, key), text
+    if file and (text := file.get(section, key, fallback="")):
+        return f"[{section}] {key} in windward.cfg", text
+    return None
+
+
+def _variable(prefix: str, section: str, key: str) -> str:
+    return f"{prefix}__{section.replace('.', '_')}__{key}".upper()
