@@ -1,6 +1,6 @@
 """Schedules as plain data. `windward.timetables` turns them into dates."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 
@@ -17,6 +17,31 @@ class Interval(Struct, frozen=True):
     end: datetime
 
 
+class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A `relativedelta`: the plural fields are added to a date, and the singular ones replace a part of it."""
+
+    years: int = 0
+    months: int = 0
+    days: int = 0
+    leapdays: int = 0
+    hours: int = 0
+    minutes: int = 0
+    seconds: int = 0
+    microseconds: int = 0
+    year: int | None = None
+    month: int | None = None
+    day: int | None = None
+    #: The day (Monday is 0), and which occurrence of it, counted back when negative.
+    weekday: tuple[int, int] | None = None
+    hour: int | None = None
+    minute: int | None = None
+    second: int | None = None
+    microsecond: int | None = None
+
+
+Span = timedelta | CalendarDelta
+
+
 class Never(Struct, frozen=True, tag="never"):
     pass
 
@@ -25,7 +50,59 @@ class Once(Struct, frozen=True, tag="once"):
     pass
 
 
-Schedule = Never | Once
+class Continuous(Struct, frozen=True, tag="continuous"):
+    """A run is always due, and covers the time since the previous one."""
+
+
+class CronIntervals(Struct, frozen=True, tag="cron_intervals"):
+    """A run at each tick of a cron, covering the time since the tick before."""
+
+    #: An expression or a preset, as written.
+    cron: str
+    zone: Zone
+    #: After a change of schedule, the first new interval may start before the last old one did.
+    rewinds: bool = False
+
+
+class DeltaIntervals(Struct, frozen=True, tag="delta_intervals"):
+    """Runs that each cover `delta`, back to back."""
+
+    delta: Span
+    #: Without catchup, months are counted from the start date, rather than as 30-day blocks since 1970.
+    months_from_start: bool = False
+
+
+class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
+    """A run at each tick of any of the crons."""
+
+    crons: tuple[str, ...]
+    zone: Zone
+    #: How far each run's interval reaches back from its tick.
+    covers: Span = timedelta(0)
+    #: With no start date and no earlier run, how old the latest tick may be and still get a run.
+    #: True is any age; False is a tenth of the time to the next tick, and at least five minutes.
+    run_immediately: bool | timedelta = False
+
+
+class DeltaTriggers(Struct, frozen=True, tag="delta_triggers"):
+    """A run every `delta`."""
+
+    delta: Span
+    #: How far each run's interval reaches back from its tick.
+    covers: Span = timedelta(0)
+
+
+class Events(Struct, frozen=True, tag="events"):
+    """A run at each of some listed moments."""
+
+    #: In UTC, earliest first.
+    dates: tuple[datetime, ...]
+    #: A manual run takes the date of the latest event, rather than the time at which it was asked for.
+    restrict_to_events: bool = False
+    description: str | None = None
+
+
+Schedule = Never | Once | Continuous | CronIntervals | DeltaIntervals | CronTriggers | DeltaTriggers | Events
 
 
 class Timing(Struct, frozen=True, kw_only=True):

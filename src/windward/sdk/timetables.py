@@ -1,0 +1,367 @@
+"""What `DAG(schedule=...)` accepts, and the timetable classes with Airflow's signatures."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Any, NamedTuple, Self
+
+import pendulum
+from dateutil.relativedelta import relativedelta
+from pendulum import DateTime
+
+from windward import timetables
+from windward.model.dialects import Dialect
+from windward.model.errors import ScheduleError
+from windward.model.schedules import (
+    Continuous,
+    CronIntervals,
+    CronTriggers,
+    DeltaIntervals,
+    DeltaTriggers,
+    Events,
+    Interval,
+    Never,
+    Once,
+    Schedule,
+    Span,
+    Timing,
+    Zone,
+)
+
+Delta = timedelta | relativedelta
+
+cron_presets = dict(timetables.PRESETS)
+
+_CRON_REWINDS = {Dialect.TWO: True, Dialect.THREE: False}
+_MONTHS_FROM_START = {Dialect.TWO: False, Dialect.THREE: True}
+
+
+class DataInterval(NamedTuple):
+    start: DateTime
+    end: DateTime
+
+    @classmethod
+    def exact(cls, at: DateTime) -> Self:
+        return cls(at, at)
+
+
+class TimeRestriction(NamedTuple):
+    """The DAG's start date, end date and `catchup`."""
+
+    earliest: DateTime | None
+    latest: DateTime | None
+    catchup: bool
+
+
+class DagRunInfo(NamedTuple):
+    """A run to come: when it falls due, and what it covers."""
+
+    run_after: DateTime
+    data_interval: DataInterval | None
+    partition_date: DateTime | None = None
+    partition_key: str | None = None
+
+    @classmethod
+    def exact(cls, at: DateTime) -> Self:
+        return cls(at, DataInterval.exact(at))
+
+    @classmethod
+    def interval(cls, start: DateTime, end: DateTime) -> Self:
+        return cls(end, DataInterval(start, end))
+
+    @property
+    def logical_date(self) -> DateTime | None:
+        return self.data_interval.start if self.data_interval else None
+
+
+class Timetable:
+    """The base of every timetable, including those that users write."""
+
+    periodic = True
+    can_be_scheduled = True
+    active_runs_limit: int | None = None
+
+    @property
+    def summary(self) -> str:
+        return type(self).__name__
+
+    @property
+    def description(self) -> str:
+        return str(vars(self).get("description", ""))
+
+    @description.setter
+    def description(self, text: str) -> None:
+        vars(self)["description"] = text
+
+    def next_dagrun_info(
+        self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
+    ) -> DagRunInfo | None:
+        raise NotImplementedError(f"{type(self).__name__} must define next_dagrun_info.")
+
+    def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
+        raise NotImplementedError(f"{type(self).__name__} must define infer_manual_data_interval.")
+
+    def validate(self) -> None:
+        """Raise if the timetable's arguments make no sense."""
+
+    def serialize(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def deserialize(cls, data: dict[str, Any]) -> Self:
+        return cls()
+
+
+class BuiltInTimetable(Timetable):
+    """A timetable that is plain data underneath, so the server can follow it without running any code."""
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        raise NotImplementedError
+
+    @property
+    def _schedule(self) -> Schedule:
+        # Asked directly, a timetable has no DAG to take a dialect from.
+        return self.to_schedule(Dialect.THREE)
+
+    @property
+    def summary(self) -> str:
+        return timetables.summary(self._schedule) or "None"
+
+    @property
+    def description(self) -> str:
+        return super().description or timetables.in_words(self._schedule)
+
+    @description.setter
+    def description(self, text: str) -> None:
+        vars(self)["description"] = text
+
+    def next_dagrun_info(
+        self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
+    ) -> DagRunInfo | None:
+        earliest, latest, catchup = restriction
+        timing = Timing(
+            schedule=self._schedule, start=earliest and _utc(earliest), end=latest and _utc(latest), catchup=catchup
+        )
+        last = Interval(*map(_utc, last_automated_data_interval)) if last_automated_data_interval else None
+        run = timetables.next_run(timing, last, datetime.now(UTC))
+        return DagRunInfo.interval(*_data_interval(run)) if run else None
+
+    def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
+        return _data_interval(timetables.manual_interval(self._schedule, _utc(run_after)))
+
+    def validate(self) -> None:
+        timetables.validate(self._schedule)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._schedule == self._schedule
+
+    def __hash__(self) -> int:
+        return hash(self._schedule)
+
+
+class NullTimetable(BuiltInTimetable):
+    """No scheduled runs: `schedule=None`."""
+
+    periodic = False
+    can_be_scheduled = False
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return Never()
+
+
+class OnceTimetable(BuiltInTimetable):
+    """One run, at the start date: `schedule="@once"`."""
+
+    periodic = False
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return Once()
+
+
+class ContinuousTimetable(BuiltInTimetable):
+    """A new run whenever the previous one ends: `schedule="@continuous"`."""
+
+    periodic = False
+    active_runs_limit = 1
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return Continuous()
+
+
+class _CronTimetable(BuiltInTimetable):
+    # Airflow 3 has each cron class twice: one copy calls the first argument `cron`, the other `expression`.
+    def __init__(
+        self, cron: str | None = None, timezone: Zone | tzinfo | None = None, *, expression: str | None = None
+    ) -> None:
+        text = expression if cron is None else cron
+        if text is None or timezone is None:
+            name = type(self).__name__
+            raise TypeError(f"{name} needs a cron and a time zone, as in {name}('0 6 * * *', timezone='UTC').")
+        self.expression = _cron_text(text)
+        self.timezone = timezone
+
+    @property
+    def summary(self) -> str:
+        return cron_presets.get(self.expression, self.expression)
+
+
+class CronDataIntervalTimetable(_CronTimetable):
+    """A run at each tick, covering the time since the tick before."""
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return CronIntervals(self.expression, _zone(self.timezone), rewinds=_CRON_REWINDS[dialect])
+
+
+class CronTriggerTimetable(_CronTimetable):
+    """A run at each tick, covering the `interval` before it."""
+
+    def __init__(
+        self,
+        cron: str | None = None,
+        timezone: Zone | tzinfo | None = None,
+        *,
+        interval: Delta = timedelta(0),
+        run_immediately: bool | timedelta = False,
+        expression: str | None = None,
+    ) -> None:
+        super().__init__(cron, timezone, expression=expression)
+        self.interval = interval
+        self.run_immediately = run_immediately
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return _cron_triggers([self.expression], self)
+
+
+class MultipleCronTriggerTimetable(BuiltInTimetable):
+    """A run at each tick of any of the crons. Ticks that coincide share one run."""
+
+    def __init__(
+        self,
+        *crons: str,
+        timezone: Zone | tzinfo,
+        interval: Delta = timedelta(0),
+        run_immediately: bool | timedelta = False,
+    ) -> None:
+        self.expressions = [_cron_text(cron) for cron in crons]
+        self.timezone = timezone
+        self.interval = interval
+        self.run_immediately = run_immediately
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(cron_presets.get(cron, cron) for cron in self.expressions)
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return _cron_triggers(self.expressions, self)
+
+
+class _DeltaTimetable(BuiltInTimetable):
+    def __init__(self, delta: Delta) -> None:
+        self.delta = delta
+
+    @property
+    def summary(self) -> str:
+        return str(self.delta)
+
+
+class DeltaDataIntervalTimetable(_DeltaTimetable):
+    """Runs that each cover `delta`, back to back."""
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return DeltaIntervals(_span(self.delta), months_from_start=_MONTHS_FROM_START[dialect])
+
+
+class DeltaTriggerTimetable(_DeltaTimetable):
+    """A run every `delta`, covering the `interval` before it."""
+
+    def __init__(self, delta: Delta, *, interval: Delta = timedelta(0)) -> None:
+        super().__init__(delta)
+        self.interval = interval
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return DeltaTriggers(_span(self.delta), covers=_span(self.interval))
+
+
+class EventsTimetable(BuiltInTimetable):
+    """A run at each of the given moments. They are sorted here, whatever `presorted` says."""
+
+    def __init__(
+        self,
+        event_dates: Iterable[datetime],
+        restrict_to_events: bool = False,
+        presorted: bool = False,
+        description: str | None = None,
+    ) -> None:
+        self.event_dates = sorted(event_dates, key=_utc)
+        self.restrict_to_events = restrict_to_events
+        self._label = description
+
+    def to_schedule(self, dialect: Dialect) -> Schedule:
+        return Events(tuple(map(_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
+
+
+def timetable_of(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:
+    """The timetable that `DAG(schedule=value)` stands for."""
+    match value:
+        case Timetable():
+            return value
+        case None:
+            return NullTimetable()
+        case "@once":
+            return OnceTimetable()
+        case "@continuous":
+            return ContinuousTimetable()
+        case str():
+            return (CronDataIntervalTimetable if data_intervals else CronTriggerTimetable)(value, zone)
+        case timedelta() | relativedelta():
+            return (DeltaDataIntervalTimetable if data_intervals else DeltaTriggerTimetable)(value)
+    raise ScheduleError(
+        f"The schedule {value!r} is of type {type(value).__name__}. Use a cron expression, a preset such as "
+        "'@daily', a timedelta, a timetable, a list of assets, or None."
+    )
+
+
+def schedule_of(
+    value: str | Delta | Timetable | None, *, zone: Zone, dialect: Dialect, data_intervals: bool
+) -> Schedule:
+    """What `DAG(schedule=value)` means, as data. `windward.timetables.validate` checks the result."""
+    timetable = timetable_of(value, zone=zone, data_intervals=data_intervals)
+    # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
+    if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
+        return timetable.to_schedule(dialect)
+    raise ScheduleError(
+        f"The timetable {type(timetable).__name__} is a custom class, and only built-in timetables can be followed. "
+        "Use a cron expression, MultipleCronTriggerTimetable or EventsTimetable."
+    )
+
+
+def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:
+    age = options.run_immediately
+    run_immediately = timedelta(seconds=age.total_seconds()) if isinstance(age, timedelta) else bool(age)
+    return CronTriggers(tuple(crons), _zone(options.timezone), _span(options.interval), run_immediately)
+
+
+def _cron_text(cron: object) -> str:
+    if not isinstance(cron, str):
+        raise ScheduleError(f"The cron {cron!r} is of type {type(cron).__name__}. Use text, such as '0 6 * * *'.")
+    # A plain copy, since a subclass of str, such as a member of an enum, cannot be stored.
+    return str.__str__(cron)
+
+
+def _span(delta: object) -> Span:
+    if not isinstance(delta, Delta):
+        raise ScheduleError(f"{delta!r} is not a length of time. Use a timedelta or a relativedelta.")
+    return timetables.span_of(delta)
+
+
+def _zone(timezone: Zone | tzinfo) -> Zone:
+    return timetables.zone_of(timezone) if isinstance(timezone, tzinfo) else timezone
+
+
+def _utc(moment: datetime) -> datetime:
+    """A standard datetime, since pendulum's does its arithmetic differently. A naive one is taken as UTC."""
+    wall = datetime.combine(moment.date(), moment.time(), UTC).replace(fold=0)
+    return wall - (moment.utcoffset() or timedelta(0))
+
+
+def _data_interval(interval: Interval) -> DataInterval:
+    return DataInterval(pendulum.instance(interval.start).in_tz("UTC"), pendulum.instance(interval.end).in_tz("UTC"))

@@ -1,0 +1,23 @@
+"""When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
+
+from windward.timetables.cron import PRESETS
+from windward.timetables.runs import following, is_periodic, manual_interval, next_run, preceding
+from windward.timetables.spans import span_of
+from windward.timetables.validation import validate
+from windward.timetables.words import in_words, summary
+from windward.timetables.zones import tzinfo_of, zone_of
+
+__all__ = [
+    "PRESETS",
+    "following",
+    "in_words",
+    "is_periodic",
+    "manual_interval",
+    "next_run",
+    "preceding",
+    "span_of",
+    "summary",
+    "tzinfo_of",
+    "validate",
+    "zone_of",
+]

@@ -1,0 +1,87 @@
+"""The questions that the rest of Windward asks of a schedule."""
+
+from datetime import datetime, timedelta
+
+from windward.model.schedules import (
+    Continuous,
+    CronIntervals,
+    CronTriggers,
+    DeltaIntervals,
+    DeltaTriggers,
+    Events,
+    Interval,
+    Never,
+    Once,
+    Schedule,
+    Span,
+    Timing,
+)
+from windward.timetables.intervals import latest_interval, next_interval
+from windward.timetables.spans import INSTANT, minus, plus
+from windward.timetables.ticks import Periodic, ticks_of
+from windward.timetables.triggers import Triggered, interval_at, next_trigger, reach_of
+
+
+def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    """The scheduled run that follows `last`, which is the one that fell due latest. None if the schedule is over."""
+    match schedule := timing.schedule:
+        case Never():
+            return None
+        case Once():
+            at = timing.start or now
+            return None if last else _unless_over(Interval(at, at), timing)
+        case Continuous():
+            return _unless_over(_until_now(timing, last, now), timing)
+        case CronIntervals() | DeltaIntervals():
+            return next_interval(schedule, timing, last, now)
+        case CronTriggers() | DeltaTriggers() | Events():
+            return next_trigger(schedule, timing, last, now)
+
+
+def manual_interval(schedule: Schedule, at: datetime) -> Interval:
+    """The data that a run covers when someone asks for it at `at`."""
+    match schedule:
+        case CronIntervals() | DeltaIntervals():
+            return latest_interval(schedule, at) or Interval(at, at)
+        case Events(dates, restrict_to_events=True) if dates:
+            return interval_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
+        case CronTriggers() | DeltaTriggers():
+            return interval_at(schedule, at)
+        case _:
+            return Interval(at, at)
+
+
+def is_periodic(schedule: Schedule) -> bool:
+    """Whether the schedule has dates of its own, so that one can ask for the next or the previous."""
+    return isinstance(schedule, Periodic)
+
+
+def following(schedule: Schedule, moment: datetime) -> datetime | None:
+    """The schedule's first logical date after `moment`, whatever the DAG's start and end."""
+    if not isinstance(schedule, Periodic):
+        return None
+    tick = ticks_of(schedule).after(plus(moment, _lead(schedule)))
+    return tick and minus(tick, _lead(schedule))
+
+
+def preceding(schedule: Schedule, moment: datetime) -> datetime | None:
+    """The schedule's last logical date before `moment`, whatever the DAG's start and end."""
+    if not isinstance(schedule, Periodic):
+        return None
+    tick = ticks_of(schedule).before(plus(moment, _lead(schedule)))
+    return tick and minus(tick, _lead(schedule))
+
+
+def _lead(schedule: Periodic) -> Span:
+    return reach_of(schedule) if isinstance(schedule, Triggered) else timedelta(0)
+
+
+def _until_now(timing: Timing, last: Interval | None, now: datetime) -> Interval:
+    # An interval of no length must not hand its logical date on to the next.
+    resumed = max(last.end, last.start + INSTANT) if last else None
+    start = max(filter(None, (timing.start, resumed)), default=now)
+    return Interval(start, max(start, now))
+
+
+def _unless_over(interval: Interval, timing: Timing) -> Interval | None:
+    return None if timing.end and interval.end > timing.end else interval

@@ -1,0 +1,111 @@
+"""Schedules as people read them."""
+
+import re
+from datetime import timedelta
+
+from msgspec.structs import asdict
+
+from windward.model.schedules import (
+    CalendarDelta,
+    Continuous,
+    CronIntervals,
+    CronTriggers,
+    DeltaIntervals,
+    DeltaTriggers,
+    Events,
+    Never,
+    Once,
+    Schedule,
+    Span,
+)
+from windward.timetables.cron import fields_of
+
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+def summary(schedule: Schedule) -> str:
+    """A label short enough for a table."""
+    match schedule:
+        case Never():
+            return ""
+        case Once():
+            return "@once"
+        case Continuous():
+            return "@continuous"
+        case CronIntervals(cron):
+            return cron
+        case CronTriggers(crons):
+            return ", ".join(crons)
+        case DeltaIntervals(delta) | DeltaTriggers(delta):
+            return span_in_words(delta)
+        case Events(dates):
+            return schedule.description or _count(len(dates), "events")
+
+
+def in_words(schedule: Schedule) -> str:
+    """A phrase for someone who does not read cron. Times of day are in the schedule's own zone."""
+    match schedule:
+        case Never():
+            return "Only when triggered"
+        case Once():
+            return "A single run"
+        case Continuous():
+            return "Again as soon as the previous run ends"
+        case CronIntervals(cron):
+            return _cron_in_words(cron)
+        case CronTriggers(crons):
+            return "; ".join(map(_cron_in_words, crons))
+        case DeltaIntervals(delta) | DeltaTriggers(delta):
+            return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", span_in_words(delta))
+        case Events(dates) if dates and not schedule.description:
+            return f"{summary(schedule)}, from {dates[0]:%Y-%m-%d} to {dates[-1]:%Y-%m-%d}"
+        case Events():
+            return summary(schedule)
+
+
+def span_in_words(span: Span) -> str:
+    if isinstance(span, timedelta):
+        return ("minus " if span < timedelta(0) else "") + span_in_words(_in_units(abs(span)))
+    fields = asdict(span)
+    if span.weekday:
+        day, nth = span.weekday
+        fields["weekday"] = _WEEKDAYS[day] + (f" {nth:+}" if nth != 1 else "")
+    added = [_count(value, name) for name, value in fields.items() if name.endswith("s") and value]
+    fixed = [f"{name} {value}" for name, value in fields.items() if not name.endswith("s") and value is not None]
+    return (" ".join(added) or "0 seconds") + (f" ({', '.join(fixed)})" if fixed else "")
+
+
+def _in_units(span: timedelta) -> CalendarDelta:
+    minutes, seconds = divmod(span.seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return CalendarDelta(days=span.days, hours=hours, minutes=minutes, seconds=seconds, microseconds=span.microseconds)
+
+
+def _count(number: int, plural: str) -> str:
+    return f"{number} {plural.removesuffix('s') if number == 1 else plural}"
+
+
+def _cron_in_words(cron: str) -> str:
+    fields = ["*" if field == "?" else field.upper() for field in fields_of(cron)]
+    try:
+        minute, hour, day, month, weekday, *rest = fields
+        # cron-descriptor reads Quartz: seconds come first, and the last Friday is 5L.
+        time, year = [*rest[:1], minute, hour], rest[1:]
+        weekday = re.sub(r"L(\d)", r"\1L", weekday)
+        if "*" in (day, weekday) or re.search("#|L", weekday) or day.endswith("W"):
+            return _describe([*time, day, month, weekday, *year])
+        # With both kinds of day given, either one is enough.
+        by_day = _describe([*time, day, month, "*", *year])
+        by_weekday = _describe([*time, "*", month, weekday, *year])
+        return f"{by_day}; also {by_weekday[0].lower()}{by_weekday[1:]}"
+    except Exception:  # It raises all sorts for syntax that it does not know, and a caption must not break a page.
+        return cron
+
+
+def _describe(fields: list[str]) -> str:
+    from cron_descriptor import ExpressionDescriptor, Options  # type: ignore[import-untyped]
+
+    options = Options()
+    options.locale_code = "en_US"
+    options.use_24hour_time_format = True
+    return str(ExpressionDescriptor(" ".join(fields), options).get_description())
