@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, tzinfo
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import pendulum
@@ -76,6 +77,7 @@ class DagRunInfo(NamedTuple):
 class Timetable:
     """The base of every timetable, including those that users write."""
 
+    description: str = ""
     periodic = True
     can_be_scheduled = True
     active_runs_limit: int | None = None
@@ -83,14 +85,6 @@ class Timetable:
     @property
     def summary(self) -> str:
         return type(self).__name__
-
-    @property
-    def description(self) -> str:
-        return str(vars(self).get("description", ""))
-
-    @description.setter
-    def description(self, text: str) -> None:
-        vars(self)["description"] = text
 
     def next_dagrun_info(
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
@@ -126,13 +120,9 @@ class BuiltInTimetable(Timetable):
     def summary(self) -> str:
         return timetables.summary(self._schedule) or "None"
 
-    @property
-    def description(self) -> str:
-        return super().description or timetables.in_words(self._schedule)
-
-    @description.setter
-    def description(self, text: str) -> None:
-        vars(self)["description"] = text
+    @cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return timetables.in_words(self._schedule)
 
     def next_dagrun_info(
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
@@ -353,8 +343,12 @@ def _span(delta: object) -> Span:
     return timetables.span_of(delta)
 
 
-def _zone(timezone: Zone | tzinfo) -> Zone:
-    return timetables.zone_of(timezone) if isinstance(timezone, tzinfo) else timezone
+def _zone(timezone: object) -> Zone:
+    if isinstance(timezone, tzinfo):
+        return timetables.zone_of(timezone)
+    if not isinstance(timezone, Zone):
+        raise ScheduleError(f"{timezone!r} is not a time zone. Use an IANA name, such as 'Europe/Paris'.")
+    return timezone
 
 
 def _utc(moment: datetime) -> datetime:

@@ -12,18 +12,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def next_interval(schedule: Tiled, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
-    ticks = ticks_of(schedule)
-    bounds = [timing.start] if timing.start else []
-    if last:
-        if not (resumed := _resume(schedule, last)):
-            return None
-        bounds.append(resumed)
-    if not timing.catchup:
-        bounds.append(_skip_missed(schedule, timing.start or (last.end if last else None), now))
-    start = ticks.at_or_after(max(bounds)) if bounds else None
+    start = _next_start(schedule, timing, last, now)
     if start is None or (timing.end and start > timing.end):
         return None
-    end = ticks.after(start)
+    end = ticks_of(schedule).after(start)
     return Interval(start, end) if end else None
 
 
@@ -35,15 +27,23 @@ def latest_interval(schedule: Tiled, at: datetime) -> Interval | None:
     return Interval(start, end) if start and end else None
 
 
-def _resume(schedule: Tiled, last: Interval) -> datetime | None:
-    """Where the interval after `last` starts. That is where `last` ends, unless the schedule has changed since."""
+def _next_start(schedule: Tiled, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
     ticks = ticks_of(schedule)
-    tick = ticks.at_or_before(last.end) or last.end
-    rewinds = isinstance(schedule, CronIntervals) and schedule.rewinds
-    # No two runs may share a logical date.
-    if tick == last.start or (tick < last.start and not rewinds):
-        return ticks.after(tick)
-    return tick
+    bounds = [timing.start] if timing.start else []
+    if last:
+        # The last interval ends on a tick, unless the schedule has changed since.
+        bounds.append(ticks.at_or_before(last.end) or last.end)
+    if not timing.catchup:
+        bounds.append(_skip_missed(schedule, timing.start or (last.end if last else None), now))
+    start = ticks.at_or_after(max(bounds)) if bounds else None
+    return ticks.after(start) if start and last and not _may_follow(schedule, last, start) else start
+
+
+def _may_follow(schedule: Tiled, last: Interval, start: datetime) -> bool:
+    """Whether the run after `last` may have `start` as its logical date. Two runs never share one."""
+    if isinstance(schedule, CronIntervals) and schedule.rewinds:
+        return start != last.start
+    return start > last.start
 
 
 def _skip_missed(schedule: Tiled, origin: datetime | None, now: datetime) -> datetime:
@@ -51,20 +51,21 @@ def _skip_missed(schedule: Tiled, origin: datetime | None, now: datetime) -> dat
     if isinstance(schedule, CronIntervals):
         latest = latest_interval(schedule, now)
         return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
-    if schedule.months_from_start and months_in(schedule.delta):
-        end = _last_step(origin, schedule.delta, now) if origin else now
-    else:
-        length = nominal_length(schedule.delta)
-        end = now - (now - _EPOCH) % length if length else now
-    return minus(end, schedule.delta)
+    delta = schedule.delta
+    if schedule.months_from_start and months_in(delta):
+        return _step_to_latest(origin, delta, now) if origin else minus(now, delta)
+    length = nominal_length(delta)
+    return minus(now - (now - _EPOCH) % length if length else now, delta)
 
 
-def _last_step(origin: datetime, delta: Span, now: datetime) -> datetime:
-    """The furthest that steps of `delta` get from `origin` without passing `now`."""
-    ticks, moment = DeltaTicks(delta), origin
-    while (step := ticks.after(moment)) and step <= now:
-        moment = _leap(step, delta, now)
-    return moment
+def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:
+    """Step from `origin` to the start of the last interval that is over."""
+    ticks = DeltaTicks(delta)
+    start = end = origin
+    while (step := ticks.after(end)) and step <= now:
+        start, end = end, _leap(step, delta, now)
+    # Airflow steps back from the end. Near a short month that can land after `start`, which would leave a gap.
+    return min(start, minus(end, delta))
 
 
 def _leap(moment: datetime, delta: Span, now: datetime) -> datetime:
@@ -72,5 +73,6 @@ def _leap(moment: datetime, delta: Span, now: datetime) -> datetime:
     months = months_in(delta)
     if moment.day > 28 or delta != CalendarDelta(years=months // 12, months=months % 12):
         return moment
-    whole_months_left = max(12 * (now.year - moment.year) + now.month - moment.month - 1, 0)
-    return plus(moment, CalendarDelta(months=whole_months_left - whole_months_left % months))
+    whole_months_left = 12 * (now.year - moment.year) + now.month - moment.month - 1
+    # Stop a step short, so that the caller still sees one whole interval.
+    return plus(moment, CalendarDelta(months=months * max(whole_months_left // months - 1, 0)))

@@ -30,8 +30,10 @@ def reach_of(schedule: Triggered) -> Span:
 
 def _next_tick(schedule: Triggered, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
     ticks = ticks_of(schedule)
-    if last and (timing.start is None or timing.start <= last.end):
+    if last:
         in_turn = ticks.after(last.end)
+        if in_turn and timing.start and in_turn < timing.start:
+            in_turn = ticks.at_or_after(timing.start)
     elif timing.start:
         in_turn = ticks.at_or_after(timing.start)
     else:
@@ -72,7 +74,7 @@ def _fresh_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime) 
     latest = ticks.at_or_before(now)
     if latest is None or run_immediately is True:
         return latest
-    if run_immediately:
+    if isinstance(run_immediately, timedelta):
         limit = max(run_immediately, GRACE)
     else:
         period = (ticks.after(latest) or latest) - latest

@@ -89,6 +89,7 @@ def _cron_in_words(cron: str) -> str:
     fields = ["*" if field == "?" else field.upper() for field in fields_of(cron)]
     try:
         minute, hour, day, month, weekday, *rest = fields
+        minute, hour = _without_overshoot(minute, 60), _without_overshoot(hour, 24)
         # cron-descriptor reads Quartz: seconds come first, and the last Friday is 5L.
         time, year = [*rest[:1], minute, hour], rest[1:]
         weekday = re.sub(r"L(\d)", r"\1L", weekday)
@@ -100,6 +101,12 @@ def _cron_in_words(cron: str) -> str:
         return f"{by_day}; also {by_weekday[0].lower()}{by_weekday[1:]}"
     except Exception:  # It raises all sorts for syntax that it does not know, and a caption must not break a page.
         return cron
+
+
+def _without_overshoot(field: str, size: int) -> str:
+    """`*/90` looks like every 90 minutes, but steps start again each hour, so it means minute 0."""
+    step = re.fullmatch(r"\*/(\d+)", field)
+    return "0" if step and int(step[1]) >= size else field
 
 
 def _describe(fields: list[str]) -> str:

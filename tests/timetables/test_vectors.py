@@ -1,0 +1,187 @@
+"""Answers recorded from Airflow, as tests/vectors/README.md describes."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+import pytest
+from dateutil.relativedelta import relativedelta
+from timetables.examples import interval, runs_of, utc
+from timetables.reference import ticks_between
+
+from windward.model.dialects import Dialect
+from windward.model.errors import ScheduleError
+from windward.model.schedules import Interval, Schedule, Timing
+from windward.sdk import timetables as sdk
+from windward.timetables import in_words, manual_interval, validate
+
+VECTORS = Path(__file__).parents[1] / "vectors" / "schedules.jsonl"
+RUNS_RECORDED = 6
+
+# Lines that have no `bug` mark but share the fault of those marked `manual_in_future`: within an hour of a clock
+# change, Airflow misplaces the latest tick. Two tests below show the fault in each recording itself.
+IMPOSSIBLE_MANUAL_INTERVAL = {
+    *(389, 391, 402, 404, 408, 434, 491, 493, 504, 506, 510, 536),
+    *(593, 606, 608, 612, 693, 695, 697, 708, 710, 714, 740),
+}
+SKIPS_THE_DUE_RUN = {412, 413, 418, 468, 472, 474, 514, 515, 520, 570, 574, 576, 672, 678, 718, 719, 724}
+
+
+@dataclass
+class Case:
+    """One line of the recording, in one dialect."""
+
+    line: int
+    dialect: Dialect
+    row: dict[str, Any]
+
+    @property
+    def schedule(self) -> Schedule:
+        rules = self.dialect.rules
+        written = self.row["schedule"]
+        value = rules.default_schedule if written == "omitted" else _argument(written)
+        return sdk.schedule_of(value, zone=self.row["tz"], dialect=self.dialect, data_intervals=rules.data_intervals)
+
+    @property
+    def timing(self) -> Timing:
+        catchup = self.dialect.rules.catchup if self.row["catchup"] == "omitted" else self.row["catchup"]
+        return Timing(schedule=self.schedule, start=self._local("start"), end=self._local("end"), catchup=catchup)
+
+    @property
+    def now(self) -> datetime:
+        return utc(self.row["now"])
+
+    @property
+    def last(self) -> Interval | None:
+        return _interval(self.row["last"]) if "last" in self.row else None
+
+    @property
+    def recorded_runs(self) -> list[Interval]:
+        return [_interval(run) for run in self.row["runs"]]
+
+    @property
+    def recorded_manual(self) -> Interval:
+        # Where Airflow raised, for want of any complete interval, a manual run covers an instant.
+        return _interval(self.row["manual"] or self.row["now"])
+
+    @property
+    def runs(self) -> list[Interval]:
+        return runs_of(self.timing, self.now, RUNS_RECORDED, self.last)
+
+    def _local(self, key: str) -> datetime | None:
+        wall = self.row.get(key)
+        return wall and datetime.fromisoformat(wall).replace(tzinfo=ZoneInfo(self.row["tz"])).astimezone(UTC)
+
+
+def _argument(written: Any) -> Any:
+    match written:
+        case {"timedelta": seconds}:
+            return timedelta(seconds=seconds)
+        case {"relativedelta": fields}:
+            return relativedelta(**fields)
+        case dict():
+            (name, first), *rest = written.items()
+            options = {key: timedelta(seconds=value) if key == "interval" else value for key, value in rest}
+            return getattr(sdk, name)(relativedelta(**first) if isinstance(first, dict) else first, **options)
+    return written
+
+
+def _interval(recorded: str | list[str]) -> Interval:
+    return interval(recorded) if isinstance(recorded, str) else interval(*recorded)
+
+
+CASES = [
+    Case(line, Dialect(dialect), row)
+    for line, row in enumerate(map(json.loads, VECTORS.read_text().splitlines()), 1)
+    for dialect in row["dialects"]
+]
+
+
+def cases(wanted):
+    chosen = [case for case in CASES if wanted(case)]
+    assert chosen
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: f"line{case.line}-airflow{case.dialect}")
+
+
+def accepted(case: Case) -> bool:
+    return "rejected" not in case.row
+
+
+def wrong(case: Case) -> bool:
+    return "bug" in case.row or case.line in IMPOSSIBLE_MANUAL_INTERVAL | SKIPS_THE_DUE_RUN
+
+
+def has_year_field(case: Case) -> bool:
+    return isinstance(case.row["schedule"], str) and len(case.row["schedule"].split()) == 7
+
+
+@cases(lambda case: accepted(case) and not wrong(case))
+def test_gives_airflows_answer(case):
+    validate(case.schedule)
+
+    assert case.runs == case.recorded_runs
+    assert manual_interval(case.schedule, case.now) == case.recorded_manual
+
+
+@cases(lambda case: case.row.get("rejected") == "AirflowTimetableInvalid")
+def test_refuses_what_airflow_refuses(case):
+    with pytest.raises(ScheduleError):
+        validate(case.schedule)
+
+
+@cases(lambda case: wrong(case) and not has_year_field(case))
+def test_follows_the_wall_clock_where_airflow_does_not(case):
+    timing = case.timing
+    every = _reference_runs(case, around=timing.start if timing.catchup else case.now)
+    runs = [run for run in every if run.start >= timing.start and not (case.last and run.start <= case.last.start)]
+    if not timing.catchup:
+        latest_due = max(run.end for run in every if run.end <= case.now)
+        runs = [run for run in runs if run.end >= latest_due]
+    complete = [run for run in _reference_runs(case, around=case.now) if run.end <= case.now]
+    manual = complete[-1] if case.dialect.rules.data_intervals else Interval(case.now, case.now)
+
+    assert case.runs == runs[:RUNS_RECORDED]
+    assert manual_interval(case.schedule, case.now) == manual
+
+
+def _reference_runs(case: Case, around: datetime) -> list[Interval]:
+    period = timedelta(days=7 if "SUN" in case.row["schedule"] else 1)
+    midnight = around.replace(hour=0, minute=0)
+    ticks = ticks_between(case.row["schedule"], case.row["tz"], midnight - 3 * period, midnight + 9 * period)
+    if case.dialect.rules.data_intervals:
+        return [Interval(start, end) for start, end in pairwise(ticks)]
+    return [Interval(tick, tick) for tick in ticks]
+
+
+@cases(has_year_field)
+def test_year_field_runs_in_its_years_and_then_ends(case):
+    ticks = [f"{year}-01-01" for year in (2025, 2026, 2027)]
+    ends = pairwise(ticks) if case.dialect.rules.data_intervals else zip(ticks, ticks, strict=True)
+
+    assert case.runs == [interval(start, end) for start, end in ends]
+    assert manual_interval(case.schedule, case.now) == case.recorded_manual
+
+
+@cases(lambda case: case.line in IMPOSSIBLE_MANUAL_INTERVAL)
+def test_recorded_manual_interval_is_empty_or_backwards_but_the_runs_are_airflows(case):
+    assert case.recorded_manual.start >= case.recorded_manual.end
+    assert case.runs == case.recorded_runs
+
+
+@cases(lambda case: case.line in SKIPS_THE_DUE_RUN)
+def test_recording_without_catchup_has_no_run_due_though_ticks_have_passed(case):
+    assert not case.timing.catchup
+    assert case.last is None
+    assert case.timing.start < case.now - timedelta(days=7)
+    assert case.recorded_runs[0].end > case.now
+
+
+def test_every_recorded_schedule_survives_storage_and_can_be_described():
+    for schedule in {case.schedule for case in CASES if accepted(case)}:
+        assert msgspec.json.decode(msgspec.json.encode(schedule), type=Schedule) == schedule
+        assert in_words(schedule)[0].isupper()

@@ -1,0 +1,53 @@
+from datetime import timedelta
+
+import pytest
+from timetables.examples import utc
+
+from windward.model.schedules import (
+    CalendarDelta,
+    CronIntervals,
+    CronTriggers,
+    DeltaIntervals,
+    DeltaTriggers,
+    Events,
+    Never,
+    Once,
+)
+from windward.timetables import in_words, summary
+
+DATES = (utc("2024-01-05"), utc("2024-03-01"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "short", "long"),
+    [
+        (Never(), "", "Only when triggered"),
+        (Once(), "@once", "A single run"),
+        (CronIntervals("@daily", "UTC"), "@daily", "At 00:00"),
+        (CronTriggers(("@daily", "0 17 * * *"), "UTC"), "@daily, 0 17 * * *", "At 00:00; At 17:00"),
+        (DeltaIntervals(timedelta(days=1)), "1 day", "Every day"),
+        (DeltaTriggers(timedelta(minutes=90)), "1 hour 30 minutes", "Every 1 hour 30 minutes"),
+        (DeltaTriggers(CalendarDelta(months=1, day=31)), "1 month (day 31)", "Every month (day 31)"),
+        (Events(DATES), "2 events", "2 events, from 2024-01-05 to 2024-03-01"),
+        (Events(DATES, description="Paydays"), "Paydays", "Paydays"),
+    ],
+)
+def test_a_schedule_has_a_label_and_a_phrase(schedule, short, long):
+    assert (summary(schedule), in_words(schedule)) == (short, long)
+
+
+@pytest.mark.parametrize(
+    ("cron", "phrase"),
+    [
+        ("5 9 * * * 30", "09:05:30"),
+        ("0 0 * * L5", "last Friday"),
+        ("0 0 13 * 5", "day 13 of the month; also at 00:00, only on Friday"),
+        ("*/90 * * * *", "Every hour"),
+    ],
+)
+def test_the_phrase_says_what_the_cron_really_does(cron, phrase):
+    assert phrase in in_words(CronIntervals(cron, "UTC"))
+
+
+def test_a_cron_that_cannot_be_described_is_shown_as_written():
+    assert in_words(CronIntervals("not a cron", "UTC")) == "not a cron"
