@@ -1,5 +1,6 @@
 """What may stand in an id."""
 
+import hashlib
 import re
 
 MAX_ID_LENGTH = 250
@@ -25,3 +26,9 @@ def _problem(text: object, pattern: re.Pattern[str], allowed: str) -> str | None
     if not pattern.fullmatch(text):
         return f"may hold only {allowed}"
     return None
+
+
+def digest(content: bytes | str) -> str:
+    """A name for content, 32 characters long."""
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

@@ -42,8 +42,8 @@ class Dag(Record, kw_only=True):
     pause_reason: str | None = None
     #: Why its code cannot run now. It gets no new runs or attempts until this clears.
     problem: str | None = None
-    #: Its file is gone, or no longer defines it. The history stays.
-    removed: bool = False
+    #: When its file went, or stopped defining it. The history stays.
+    removed_at: datetime | None = None
     #: Its file only imports it from another module.
     borrowed: bool = False
     last_interval: Interval | None = None
@@ -128,14 +128,15 @@ class Callback(Record, kw_only=True):
 
     id: str
     run: int
-    #: None for the DAG's own callback.
-    task_id: str | None
+    #: The DAG's own callback also names a task, whose context it gets, unless the run has none.
+    of_dag: bool
+    task_id: str
     map_index: int
     try_number: int
     event: CallbackEvent
     log: str
     failure: Failure | None = None
-    #: The launch whose process is running it, which spares a new process and keeps the real exception.
+    #: Who is running it: the task's own launch, which has the real exception, or a process named by `id`.
     launch: str | None = None
 
 
@@ -162,8 +163,8 @@ class Delivery(Record, kw_only=True):
 
     event: int
     dag_id: str
-    #: The key in the consumer's condition that the event satisfies.
-    key: str
+    #: The keys in the consumer's condition that the event satisfies.
+    keys: list[str]
     fate: Fate
     run: int | None = None
 

@@ -17,6 +17,8 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     #: A JSON object.
     conf: bytes = b"{}"
     keep_microseconds: bool = False
+    #: Treat the run as triggered at its logical date, as a test run is.
+    backdated: bool = False
 
 
 class SetPaused(Question[None], frozen=True):

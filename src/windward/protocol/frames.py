@@ -2,7 +2,8 @@
 
 import socket
 import struct
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 import msgspec
 
@@ -45,5 +46,9 @@ def _exactly(stream: socket.socket, size: int) -> bytearray:
     return buffer
 
 
-def decoder_for(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind)
+def unpack_all(buffer: bytearray, decoder: msgspec.msgpack.Decoder[T]) -> Iterator[T]:
+    """Take every whole message off the front of `buffer`."""
+    while len(buffer) >= HEADER.size and len(buffer) >= (end := HEADER.size + body_size(buffer[: HEADER.size])):
+        body = buffer[HEADER.size : end]
+        del buffer[:end]
+        yield decoder.decode(body)

@@ -8,7 +8,7 @@ from windward.model.dialects import Dialect, Marks
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED
 from windward.model.spec import DagSpec, GraphSpec
-from windward.model.states import CallbackEvent, RunState, RunType
+from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
 
 class Code(Struct, frozen=True, kw_only=True):
@@ -42,6 +42,9 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     map_index: int = UNMAPPED
     try_number: int
     max_tries: int
+    state: TaskState = TaskState.RUNNING
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
 
 
 class Survey(Struct, frozen=True, tag=True):

@@ -66,6 +66,8 @@ class Closed(Struct, frozen=True, tag=True):
     """The process is gone, and the callbacks that it owed have been called."""
 
     launch: str
+    #: The first of them to fail.
+    failure: Failure | None = None
 
 
 Report = Started | Finished | NotStarted | Interrupted | Closed

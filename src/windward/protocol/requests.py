@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, msgpack
 
 from windward.model.connections import ConnectionSpec
+from windward.model.errors import WindwardError
 from windward.protocol.jobs import RunInfo
 
 T = TypeVar("T")
@@ -21,6 +22,16 @@ class Question(Struct, Generic[T], frozen=True, tag=True):
 class Reply(Struct, frozen=True):
     value: Raw = Raw(b"\xc0")
     refusal: str | None = None
+
+    @classmethod
+    def of(cls, value: object) -> "Reply":
+        return cls(Raw(msgpack.encode(value)))
+
+    def open(self, kind: Any) -> Any:
+        """The value, or the refusal as an error."""
+        if self.refusal is not None:
+            raise WindwardError(self.refusal)
+        return msgpack.decode(self.value, type=kind)
 
 
 class Mask(Question[None], frozen=True):
@@ -98,6 +109,7 @@ class SetVariable(Question[None], frozen=True):
     description: str | None = None
     #: The launch that asks, if one does.
     launch: str | None = None
+    while_loading: bool = False
 
 
 class PushXCom(Question[None], frozen=True):

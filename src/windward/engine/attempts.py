@@ -1,0 +1,128 @@
+"""The life of an attempt: launched, started, then finished or cut off."""
+
+import zlib
+from datetime import timedelta
+
+from windward.engine.task import Task
+from windward.engine.turn import Turn
+from windward.model.reasons import Failure, Reason, Why
+from windward.model.records import Attempt, Callback, Launch
+from windward.model.states import CALLBACK_FOR, TaskState
+from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started
+
+#: A task that takes down its worker or the server must not be started again for ever.
+MAX_RELAUNCHES = 5
+MAX_RETRY_DELAY = timedelta(days=1)
+
+
+def launch(turn: Turn, task: Task) -> Launch:
+    record = task.record
+    where = {"run": record.run, "task_id": record.task_id, "map_index": record.map_index}
+    if task.attempt is None or task.attempt.ended_at:
+        record.try_number += 1
+        task.attempt = Attempt(
+            **where,  # type: ignore[arg-type]
+            try_number=record.try_number,
+            state=TaskState.QUEUED,
+            log=turn.new_log(),
+            queued_at=turn.now,
+        )
+        turn.changes.add(task.attempt)
+    turn.changes.update(task.attempt, state=TaskState.QUEUED)
+    task.launch = Launch(id=turn.new_id(), **where, try_number=record.try_number, created_at=turn.now)  # type: ignore[arg-type]
+    turn.changes.add(task.launch)
+    record.not_before = record.ended_at = None
+    task.move(turn, TaskState.QUEUED, Reason(Why.STARTING))
+    return task.launch
+
+
+def start(turn: Turn, task: Task, report: Started) -> None:
+    if task.state is not TaskState.QUEUED:
+        return  # Reports can arrive twice.
+    task.record.started_at = turn.now
+    task.move(turn, TaskState.RUNNING)
+    turn.changes.update(
+        _attempt(task),
+        state=TaskState.RUNNING,
+        started_at=turn.now,
+        code_version=report.code_version,
+        hostname=report.hostname,
+    )
+
+
+def finish(turn: Turn, task: Task, report: Finished) -> None:
+    record, attempt = task.record, _attempt(task)
+    state = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}.get(report.outcome)
+    may_retry = report.outcome is Outcome.FAILED and record.try_number <= record.max_tries
+    turn.changes.update(attempt, state=state or TaskState.FAILED, ended_at=turn.now, failure=report.failure)
+    state = state or (TaskState.UP_FOR_RETRY if may_retry else TaskState.FAILED)
+    record.relaunches = 0
+    if (event := CALLBACK_FOR[state]) in task.spec.callbacks:
+        callback = Callback(
+            id=turn.new_id(),
+            run=record.run,
+            of_dag=False,
+            task_id=record.task_id,
+            map_index=record.map_index,
+            try_number=record.try_number,
+            event=event,
+            log=attempt.log,
+            failure=report.failure,
+            launch=report.launch if report.lingers else None,
+        )
+        turn.changes.add(callback)
+        turn.callbacks.append(callback)
+    if may_retry:
+        record.not_before = turn.now + retry_delay(task)
+        task.move(turn, state)
+        task.run.offer(turn, task)
+    else:
+        task.run.settle(turn, task, state, skip=report.skip)
+
+
+def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:
+    """Offer a task again without using up one of its retries."""
+    record, attempt = task.record, _attempt(task)
+    failure = report.failure if isinstance(report, NotStarted) else Failure("Interrupted", report.why)
+    record.relaunches += not (isinstance(report, Interrupted) and report.planned)
+    if record.relaunches > MAX_RELAUNCHES:
+        failure = Failure(failure.kind, failure.message, failure.frames, f"It was launched {record.relaunches} times.")
+        finish(turn, task, Finished(launch=report.launch, outcome=Outcome.FAILED, failure=failure))
+        return
+    if task.state is TaskState.RUNNING:
+        # It has done things and logged them, so what follows is an attempt of its own.
+        turn.changes.update(attempt, state=TaskState.RESTARTING, ended_at=turn.now, failure=failure)
+        record.max_tries += 1
+    else:
+        turn.changes.update(attempt, state=TaskState.SCHEDULED)
+    if isinstance(report, NotStarted):
+        # Time for a deploy to finish, or for a new load to show that the file is broken.
+        record.not_before = turn.now + timedelta(seconds=0.125 * 2**record.relaunches)
+    task.move(turn, TaskState.SCHEDULED)
+
+
+def close(turn: Turn, task: Task) -> None:
+    """The launch's process is gone, so another may start."""
+    if task.launch:
+        turn.changes.remove(task.launch)
+        task.launch = None
+        task.run.offer(turn, task)
+
+
+def retry_delay(task: Task) -> timedelta:
+    spec, record = task.spec, task.record
+    if not spec.retry_factor:
+        return spec.retry_delay
+    longest = min(spec.max_retry_delay or MAX_RETRY_DELAY, MAX_RETRY_DELAY)
+    try:
+        seconds = max(spec.retry_delay.total_seconds(), 1) * spec.retry_factor ** (record.try_number - 1)
+    except OverflowError:
+        return longest
+    # Up to as long again, so that tasks which failed together do not come back together.
+    spread = zlib.crc32(repr((record.key, record.try_number)).encode()) / 2**32
+    return timedelta(seconds=min(seconds * (1 + spread), longest.total_seconds()))
+
+
+def _attempt(task: Task) -> Attempt:
+    assert task.attempt, "a task in flight has an attempt"
+    return task.attempt

@@ -1,0 +1,48 @@
+"""Which dialect a DAG is read in."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from windward import timetables
+from windward.model.dialects import Dialect, Mark, Marks
+from windward.model.schedules import Timing
+
+
+@dataclass(frozen=True)
+class Choice:
+    dialect: Dialect
+    reason: str
+    #: The hints disagreed, so this is a guess.
+    doubtful: bool = False
+
+
+def choose(marks: Marks, configured: Dialect | None, stored: Choice | None, neighbours: frozenset[Dialect]) -> Choice:
+    """The first rule that applies decides. `neighbours` holds the dialects that the folder's files are marked with."""
+    if marks.decisive:
+        return Choice(marks.decisive.dialect, _cite(marks.decisive))
+    if configured:
+        return Choice(configured, "[core] dialect")
+    if stored:
+        return stored
+    if marks.hint:
+        return Choice(marks.hint.dialect, _cite(marks.hint))
+    if len(neighbours) == 1:
+        return Choice(next(iter(neighbours)), "like the other files in the folder")
+    if neighbours:
+        return Choice(Dialect.TWO, "no marks, in a folder of both styles", doubtful=True)
+    return Choice(Dialect.TWO, "no marks, so the default")
+
+
+def dialects_among(marks: Iterable[Marks]) -> frozenset[Dialect]:
+    return frozenset(each.decisive.dialect for each in marks if each.decisive and each.decisive.from_airflow)
+
+
+def changes_intervals(one: Timing, other: Timing) -> bool:
+    if one.schedule != other.schedule:
+        return True
+    return one.catchup != other.catchup and timetables.is_periodic(one.schedule)
+
+
+def _cite(mark: Mark) -> str:
+    return f"{mark.what} ({PurePath(mark.path).name}:{mark.line})"

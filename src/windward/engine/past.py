@@ -1,0 +1,34 @@
+"""`depends_on_past` and `wait_for_downstream`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from windward.engine.task import Task
+from windward.model.records import Run
+from windward.model.states import GOOD, TaskState
+
+
+@dataclass(frozen=True)
+class Past:
+    """What the store knows about the run before a task's own."""
+
+    run: Run
+    states: Mapping[str, list[TaskState]]
+    #: Whether any earlier run has had this task.
+    ran_before: bool
+
+
+def watched_by(task: Task) -> list[str]:
+    """The tasks of the previous run that this one may have to wait for."""
+    task_id = task.spec.task_id
+    return [task_id, *(task.run.graph.children[task_id] if task.spec.wait_for_downstream else ())]
+
+
+def obstacle(task: Task, past: Past) -> str | None:
+    """The task of the previous run that holds this one back, if any."""
+    spec = task.spec
+    if spec.start and past.run.logical_date and past.run.logical_date < spec.start:
+        return None
+    if spec.task_id not in past.states:
+        return None if spec.ignore_first_depends_on_past and not past.ran_before else spec.task_id
+    return next((each for each in watched_by(task) if not GOOD.issuperset(past.states.get(each, ()))), None)

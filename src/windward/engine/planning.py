@@ -1,0 +1,123 @@
+"""What a new run looks like: its id, its dates and its tasks."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from windward import timetables
+from windward.model.errors import WindwardError
+from windward.model.ids import run_id_problem
+from windward.model.params import params_problem
+from windward.model.reasons import Reason, Why
+from windward.model.records import Dag, Run, TaskInstance
+from windward.model.schedules import Interval
+from windward.model.spec import GraphSpec, TaskSpec
+from windward.model.states import RunType
+from windward.protocol.commands import MAX_CONF_BYTES, Trigger
+
+#: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
+_RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
+
+
+def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
+    named_for = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.end
+    run_id = f"scheduled__{named_for.isoformat()}"
+    return _run(dag, RunType.SCHEDULED, run_id, interval.start, interval, run_after=interval.end, now=now)
+
+
+def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
+    rules = dag.spec.dialect.rules
+    conf = _checked_conf(dag, trigger.conf)
+    logical_date = trigger.logical_date or (now if rules.always_dated or trigger.backdated else None)
+    if logical_date and rules.always_dated and not trigger.keep_microseconds:
+        logical_date = logical_date.replace(microsecond=0)
+    run_after = logical_date if logical_date and (rules.always_dated or trigger.backdated) else now
+    interval = timetables.manual_interval(dag.spec.timing.schedule, run_after) if logical_date else None
+    run_id = f"manual__{run_after.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
+    return _run(dag, RunType.MANUAL, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
+
+
+def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
+    """`sources` are the intervals of the runs that produced the events."""
+    rules = dag.spec.dialect.rules
+    run_id = f"{rules.asset_word}_triggered__{last_event_at.isoformat()}"
+    if not rules.always_dated:
+        return _run(dag, RunType.ASSET_TRIGGERED, f"{run_id}_{suffix}", None, None, run_after=last_event_at, now=now)
+    interval = Interval(
+        min((source.start for source in sources), default=last_event_at),
+        max((source.end for source in sources), default=last_event_at),
+    )
+    return _run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, interval, run_after=last_event_at, now=now)
+
+
+def tasks_of(run: Run, dag: Dag, graph: GraphSpec) -> list[TaskInstance]:
+    def covers_the_date(task: TaskSpec) -> bool:
+        start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
+        return date is None or ((start is None or start <= date) and (end is None or date <= end))
+
+    queued = Reason(Why.RUN_QUEUED)
+    return [
+        TaskInstance(run=run.id, task_id=task.task_id, max_tries=task.retries, reason=queued)
+        for task in filter(covers_the_date, graph.tasks)
+    ]
+
+
+def obstacle(run: Run, dag: Dag, running: int, now: datetime) -> Reason | None:
+    """What keeps a queued run from starting."""
+    due = max(run.run_after, run.logical_date or run.run_after)
+    if dag.paused:
+        return Reason(Why.PAUSED)
+    if due > now:
+        return Reason(Why.NOT_DUE, until=due)
+    if running >= dag.spec.max_active_runs:
+        return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+    return None
+
+
+def allows(dag: Dag, run_type: RunType) -> bool:
+    return dag.spec.allowed_run_types is None or run_type in dag.spec.allowed_run_types
+
+
+def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_CONF_BYTES:
+        raise WindwardError(f"The conf has {len(text):,} bytes, and the limit is 1 MiB. Pass a path to the data instead.")
+    conf: dict[str, Any] = json.loads(text)
+    if problem := params_problem(dag.spec.params, conf):
+        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: {problem}.")
+    return conf
+
+
+def _checked_run_id(run_id: str) -> str:
+    if problem := run_id_problem(run_id):
+        raise WindwardError(f"Run id {run_id[:80]!r} {problem}.")
+    if run_id.startswith(_RESERVED_PREFIXES):
+        raise WindwardError(f"Run id {run_id!r} starts with a prefix that is kept for the scheduler. Choose another.")
+    return run_id
+
+
+def _run(
+    dag: Dag,
+    run_type: RunType,
+    run_id: str,
+    logical_date: datetime | None,
+    interval: Interval | None,
+    *,
+    run_after: datetime,
+    now: datetime,
+    conf: dict[str, Any] | None = None,
+) -> Run:
+    return Run(
+        id=0,  # Given when it is stored.
+        dag_id=dag.dag_id,
+        run_id=run_id,
+        run_type=run_type,
+        dialect=dag.spec.dialect,
+        graph=dag.graph,
+        logical_date=logical_date,
+        interval_start=interval.start if interval else None,
+        interval_end=interval.end if interval else None,
+        run_after=run_after,
+        conf=conf or {},
+        queued_at=now,
+    )

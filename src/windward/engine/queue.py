@@ -1,0 +1,86 @@
+"""Ready tasks, in order of priority. A long line behind one limit costs nothing and holds up nobody else."""
+
+import heapq
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from windward.engine.limits import Limits, lane_of
+from windward.engine.task import Task
+from windward.engine.turn import Turn
+from windward.model.reasons import Reason
+from windward.model.states import TaskState
+
+#: Where two limits take turns to be the tighter one, a long lane's rows are rewritten at most this often.
+RELABEL_EVERY = timedelta(seconds=1)
+
+Rank = tuple[int, datetime, int, int, int]
+
+
+@dataclass(eq=False)
+class Lane:
+    heap: list[tuple[Rank, Task]] = field(default_factory=list)
+    unexplained: list[Task] = field(default_factory=list)
+    reason: Reason | None = None
+    explained_at: datetime | None = None
+
+
+class ReadyQueue:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._lanes: dict[Hashable, Lane] = {}
+        self._members: set[Task] = set()
+        #: When `admit` should be called again, even if nothing happens, to correct reasons.
+        self.relabel_at: datetime | None = None
+
+    def add(self, task: Task) -> None:
+        if task not in self._members:
+            self._members.add(task)
+            lane = self._lanes.setdefault(lane_of(task), Lane())
+            heapq.heappush(lane.heap, (_rank(task), task))
+            lane.unexplained.append(task)
+
+    def admit(self, turn: Turn) -> Iterator[Task]:
+        """Yield the tasks that may start, with their slots taken, and give each of the rest its reason."""
+        self.relabel_at = None
+        heads = [(lane.heap[0][0], key) for key, lane in self._lanes.items()]
+        heapq.heapify(heads)
+        while heads:
+            key = heapq.heappop(heads)[1]
+            lane = self._lanes[key]
+            task = lane.heap[0][1]
+            if task.state is TaskState.SCHEDULED:  # It may have been skipped while it stood in line.
+                if reason := self._limits.obstacle(task):
+                    self._explain(turn, lane, reason)
+                    continue
+                self._limits.take(task)
+                yield task
+            self._members.remove(heapq.heappop(lane.heap)[1])
+            if lane.heap:
+                heapq.heappush(heads, (lane.heap[0][0], key))
+            else:
+                del self._lanes[key]
+
+    def _explain(self, turn: Turn, lane: Lane, reason: Reason) -> None:
+        if reason != lane.reason:
+            due = lane.explained_at + RELABEL_EVERY if lane.explained_at else turn.now
+            if due <= turn.now or self._limits.stopping:
+                lane.reason, lane.explained_at = reason, turn.now
+                lane.unexplained = [task for _, task in lane.heap]
+            else:
+                self.relabel_at = min(self.relabel_at or due, due)
+        for task in lane.unexplained:
+            if task.state is TaskState.SCHEDULED:
+                task.explain(turn, lane.reason or reason)
+        lane.unexplained.clear()
+
+
+def _rank(task: Task) -> Rank:
+    run, graph, task_id = task.run.record, task.run.graph, task.spec.task_id
+    return (
+        -graph.priority(task_id),
+        run.logical_date or run.run_after,
+        run.id,
+        task.record.map_index,
+        graph.position[task_id],
+    )

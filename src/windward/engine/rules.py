@@ -1,0 +1,77 @@
+"""Trigger rules: from a count of upstream states to a verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from windward.model.states import TaskState, TriggerRule
+
+
+class Verdict(Enum):
+    WAIT = auto()
+    RUN = auto()
+    SKIP = auto()
+    UPSTREAM_FAILED = auto()
+
+
+WAIT, RUN, SKIP, UPSTREAM_FAILED = Verdict
+
+
+@dataclass(slots=True)
+class Tally:
+    pending: int = 0
+    success: int = 0
+    failed: int = 0
+    upstream_failed: int = 0
+    skipped: int = 0
+
+    def settle(self, state: TaskState) -> None:
+        """Count one pending task as having ended in `state`. A removed one just leaves the count."""
+        self.pending -= 1
+        self.success += state is TaskState.SUCCESS
+        self.failed += state is TaskState.FAILED
+        self.upstream_failed += state is TaskState.UPSTREAM_FAILED
+        self.skipped += state is TaskState.SKIPPED
+
+    @property
+    def bad(self) -> int:
+        return self.failed + self.upstream_failed
+
+    @property
+    def total(self) -> int:
+        return self.pending + self.success + self.bad + self.skipped
+
+
+def judge(rule: TriggerRule, upstream: Tally, setups: Tally | None = None) -> Verdict:
+    """`upstream` counts every direct upstream task; `setups` counts the setup tasks among them."""
+    if rule is TriggerRule.ALWAYS or not upstream.total:
+        return RUN
+    early, in_the_end = _RULES[rule]
+    if verdict := early(upstream):
+        return verdict
+    if upstream.pending:
+        return WAIT
+    if rule is TriggerRule.ALL_DONE_SETUP_SUCCESS and setups and setups.total:
+        return _if_any_succeeded(setups)
+    return in_the_end(upstream)
+
+
+def _if_any_succeeded(up: Tally) -> Verdict:
+    return RUN if up.success else UPSTREAM_FAILED if up.bad else SKIP
+
+
+#: For each rule: what can be decided while tasks are still pending, and what otherwise holds once none is.
+_RULES: dict[TriggerRule, tuple[Callable[[Tally], Verdict | None], Callable[[Tally], Verdict]]] = {
+    TriggerRule.ALL_SUCCESS: (lambda up: UPSTREAM_FAILED if up.bad else SKIP if up.skipped else None, lambda _: RUN),
+    TriggerRule.ALL_FAILED: (lambda up: SKIP if up.success or up.skipped else None, lambda _: RUN),
+    TriggerRule.ALL_SKIPPED: (lambda up: SKIP if up.success or up.bad else None, lambda _: RUN),
+    TriggerRule.ALL_DONE: (lambda _: None, lambda _: RUN),
+    TriggerRule.ALL_DONE_SETUP_SUCCESS: (lambda _: None, lambda _: RUN),
+    TriggerRule.ALL_DONE_MIN_ONE_SUCCESS: (lambda up: SKIP if up.skipped else None, _if_any_succeeded),
+    TriggerRule.ONE_SUCCESS: (lambda up: RUN if up.success else None, _if_any_succeeded),
+    TriggerRule.ONE_FAILED: (lambda up: RUN if up.bad else None, lambda _: SKIP),
+    TriggerRule.ONE_DONE: (lambda up: RUN if up.success or up.failed else None, lambda _: SKIP),
+    TriggerRule.NONE_FAILED: (lambda up: UPSTREAM_FAILED if up.bad else None, lambda _: RUN),
+    TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS: (lambda up: UPSTREAM_FAILED if up.bad else None, _if_any_succeeded),
+    TriggerRule.NONE_SKIPPED: (lambda up: SKIP if up.skipped else None, lambda _: RUN),
+}

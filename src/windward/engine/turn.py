@@ -1,0 +1,70 @@
+"""What the engine decides at one moment, for the caller to commit and then act on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from windward.model.records import Callback, Record
+from windward.protocol.jobs import Stop
+
+if TYPE_CHECKING:
+    from windward.engine.run import ActiveRun
+    from windward.engine.task import Task
+
+
+class Changes:
+    """The records to write. Dicts serve as ordered sets."""
+
+    def __init__(self) -> None:
+        self.added: dict[Record, None] = {}
+        self.changed: dict[Record, None] = {}
+        self.removed: dict[Record, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.changed or self.removed)
+
+    def add(self, record: Record) -> None:
+        self.added[record] = None
+
+    def touch(self, record: Record) -> None:
+        if record not in self.added:
+            self.changed[record] = None
+
+    def update(self, record: Record, **fields: object) -> None:
+        """Set fields, and write the record only if that changed any."""
+        for name, value in fields.items():
+            if getattr(record, name) != value:
+                setattr(record, name, value)
+                self.touch(record)
+
+    def remove(self, record: Record) -> None:
+        self.changed.pop(record, None)
+        if record in self.added:
+            del self.added[record]
+        else:
+            self.removed[record] = None
+
+
+@dataclass
+class Turn:
+    now: datetime
+    new_id: Callable[[], str]
+    changes: Changes = field(default_factory=Changes)
+
+    #: Tasks that need only a slot.
+    ready: list[Task] = field(default_factory=list)
+    #: Tasks and runs to wake at a time.
+    alarms: list[tuple[datetime, Task | ActiveRun]] = field(default_factory=list)
+    #: Tasks that cannot go on without news of the previous run.
+    need_past: list[Task] = field(default_factory=list)
+    settled: list[Task] = field(default_factory=list)
+    ended: list[ActiveRun] = field(default_factory=list)
+    callbacks: list[Callback] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
+
+    def new_log(self) -> str:
+        """A log's path is made of our own ids, never of the user's."""
+        return f"{self.now:%Y-%m-%d}/{self.new_id()}.log"

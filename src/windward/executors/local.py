@@ -1,0 +1,41 @@
+"""Runs launches on this machine, under the server's own supervisor."""
+
+import asyncio
+from functools import partial
+
+from windward.protocol.jobs import Stop, Work
+from windward.supervisor.supervisor import Supervisor
+from windward.supervisor.watch import Watch
+
+#: At a stop, tasks get this long to finish, and then this long to clean up. Service managers allow about 10 s.
+FINISH_SECONDS = 3
+CLEAN_UP_SECONDS = 5
+
+
+class LocalExecutor:
+    def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
+        self._supervisor = supervisor
+        self._group = group
+        self._watches: dict[str, tuple[Watch, asyncio.Task[None]]] = {}
+
+    def launch(self, job: Work) -> None:
+        watch = Watch(self._supervisor, job)
+        task = self._group.create_task(watch.run())
+        self._watches[job.id] = watch, task
+        task.add_done_callback(partial(self._forget, job.id))
+
+    def stop(self, order: Stop) -> None:
+        if order.launch in self._watches:
+            self._watches[order.launch][0].stop(order.why)
+
+    async def shut_down(self) -> None:
+        if tasks := [task for _, task in self._watches.values()]:
+            await asyncio.wait(tasks, timeout=FINISH_SECONDS)
+            for watch, _ in list(self._watches.values()):
+                watch.stop("the server was stopped", CLEAN_UP_SECONDS)
+            await asyncio.wait(tasks)
+
+    def _forget(self, launch: str, task: asyncio.Task[None]) -> None:
+        # A callback that is owed again runs under the same id.
+        if launch in self._watches and self._watches[launch][1] is task:
+            del self._watches[launch]

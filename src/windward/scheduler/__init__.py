@@ -1,0 +1,1 @@
+"""The one owner of run state, and the ways to reach it."""

@@ -1,0 +1,108 @@
+"""Which files of a folder may hold DAGs."""
+
+import contextlib
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pathspec
+
+from windward.model.dialects import Dialect
+from windward.model.errors import WindwardError
+from windward.settings import Settings
+
+#: Takes a path below the ignore file's folder; a folder's ends in a slash.
+Matcher = Callable[[str], bool]
+
+_ONLY_A_REGEXP = re.compile(r"[\\^$|(+]|\.\*.|[^/]\.\*")
+_ONLY_A_GLOB = re.compile(r"^!|(?<![.\])])\*")
+
+
+@dataclass(frozen=True)
+class IgnoreFile:
+    folder: str
+    matchers: dict[Dialect, Matcher]
+
+
+def python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
+    """Each file, with the dialects whose reading of `.airflowignore` leaves it out."""
+    root = str(settings.dags_folder)
+    return dict(_walk(settings, root, [], frozenset(), {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}))
+
+
+def may_hold_dags(path: str, settings: Settings) -> bool:
+    """A helper module is not run on its own, unless it looks as if it defined DAGs."""
+    try:
+        if path.endswith(".zip"):
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith(".py") and "/" not in name for name in archive.namelist())
+        # Without NULs, a file saved as UTF-16 is still found, and then told what is wrong with it.
+        content = Path(path).read_bytes().lower().replace(b"\0", b"")
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False
+    except OSError:
+        return True  # Its load will say why it cannot be read.
+    about_dags = (b"airflow" in content or b"windward" in content) and (b"dag" in content or b"asset" in content)
+    return about_dags or not settings.core.dag_discovery_safe_mode
+
+
+def stamp(path: str) -> object:
+    """A value that changes when the file, or the list of a folder's files, does. None if it is not there."""
+    with contextlib.suppress(OSError):
+        if os.path.isdir(path):
+            return frozenset(os.listdir(path)) - {"__pycache__"}
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def _walk(
+    settings: Settings, folder: str, rules: list[IgnoreFile], ignored: frozenset[Dialect], seen: set[str]
+) -> Iterator[tuple[str, frozenset[Dialect]]]:
+    if (real := os.path.realpath(folder)) in seen:  # Symlinks are followed, but not round in circles.
+        return
+    seen.add(real)
+    try:
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+    except OSError:
+        return
+    if "pyvenv.cfg" in entries:
+        return
+    if ".airflowignore" in entries:
+        rules = [*rules, _read_ignore_file(folder, settings)]
+    for name, entry in sorted(entries.items()):
+        is_folder = os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+        if name.startswith(".") or name == "__pycache__" or not (is_folder or name.endswith((".py", ".zip"))):
+            continue
+        path = entry.path + "/" * is_folder
+        left_out = ignored | {
+            dialect for dialect in Dialect for each in rules if each.matchers[dialect](path[len(each.folder) + 1 :])
+        }
+        if len(left_out) < len(Dialect):
+            yield from _walk(settings, entry.path, rules, left_out, seen) if is_folder else [(entry.path, left_out)]
+
+
+def _read_ignore_file(folder: str, settings: Settings) -> IgnoreFile:
+    path = Path(folder, ".airflowignore")
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise WindwardError(f"{path} cannot be read ({error}). Save it as UTF-8.") from None
+    lines = [line for raw in text.splitlines() if (line := re.sub(r"(^|\s)#.*", "", raw).strip())]
+    configured = settings.core.dag_ignore_file_syntax
+    return IgnoreFile(folder, {each: _matcher(lines, configured or each.rules.ignore_file_syntax) for each in Dialect})
+
+
+def _matcher(lines: list[str], syntax: str) -> Matcher:
+    """Every line is read in `syntax`. One that is plainly in the other syntax also does what its author meant."""
+    as_regexp = [line for line in lines if syntax == "regexp" or _ONLY_A_REGEXP.search(line)]
+    as_glob = [line for line in lines if syntax == "glob" or _ONLY_A_GLOB.search(line)]
+    regexps = []
+    for line in as_regexp:
+        with contextlib.suppress(re.error):
+            regexps.append(re.compile(line))
+    globs = pathspec.GitIgnoreSpec.from_lines(line for line in as_glob if line != "!" and not line.endswith("\\"))
+    return lambda path: globs.match_file(path) or any(each.search(path.rstrip("/")) for each in regexps)

@@ -1,0 +1,202 @@
+"""Loads the DAG folder's files, and loads each again when anything that it depends on changes."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from windward.engine.dialects import choose, dialects_among
+from windward.model.dialects import Dialect, Marks
+from windward.model.reasons import Failure
+from windward.protocol.jobs import Load, Loaded
+from windward.scheduler import discovery
+from windward.scheduler.messages import FileGone, FileLoaded
+from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
+
+#: A load that takes longer gives up its place in line, so that a stuck file delays no other.
+SLOW_LOAD_SECONDS = 0.5
+#: A folder with no files at all is more likely in the middle of a deploy than meant to be empty.
+EMPTY_FOLDER_SECONDS = 120
+
+
+@dataclass
+class File:
+    marks: Marks = field(default_factory=Marks)
+    depends_on: set[str] = field(default_factory=set)
+    error: Failure | None = None
+    has_dags: bool = False
+    loaded_at: float | None = None
+    noticed_at: datetime | None = None
+    loading: asyncio.Task[None] | None = None
+    #: What changed during the load in progress, whose own dependencies are not known yet.
+    changed_meanwhile: set[str] = field(default_factory=set)
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.error is not None and self.error.kind != IMPORT_TIMEOUT
+
+    def abandon_load(self) -> None:
+        if self.loading:
+            self.loading.cancel()
+            self.loading = None
+
+
+_SECRETS = "<Variables and connections>"
+
+
+class Folder:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        group: asyncio.TaskGroup,
+        report: Callable[[FileLoaded | FileGone], Awaitable[object]],
+        stored: dict[str, Dialect | None],
+    ) -> None:
+        """`stored` has the files that the store knows, each with the dialect of its DAGs if it has any."""
+        self.files = {path: File(has_dags=dialect is not None) for path, dialect in stored.items()}
+        self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
+        self._stored = stored
+        self._stamps: dict[str, object] = {}
+        self._ignored: dict[str, frozenset[Dialect]] = {}
+        self._neighbours: frozenset[Dialect] = frozenset()
+        self._empty_since: float | None = None
+        self._scanning = asyncio.Lock()
+        width = self._settings.scheduler.parsing_processes
+        self._quick_slots, self._all_slots = asyncio.Semaphore(width), asyncio.Semaphore(max(4 * width, 8))
+
+    async def scan(self, only: Callable[[str], bool] = lambda _: True) -> None:
+        """Look for changes, and begin the loads that they call for. `only` narrows which files may be run."""
+        async with self._scanning:
+            noticed_at = datetime.now(UTC)
+            found, changed, fit = await asyncio.to_thread(self._look, self._dependencies())
+            marks = await self._survey([path for path in changed if path in fit], found)
+            fit = {path for path in fit if not self._is_ignored(marks.get(path, Marks()), found[path])}
+            gone = [path for path in self.files if path not in found or (path in changed and path not in fit)]
+            await self._let_go(gone, folder_is_empty=not found)
+            for path in sorted(fit):
+                file = self.files.setdefault(path, File())
+                file.marks, file.noticed_at = marks.get(path, file.marks), file.noticed_at or noticed_at
+                file.abandon_load()  # It may be stuck in the very loop that this change fixes.
+            self._neighbours = dialects_among(file.marks for file in self.files.values())
+            for path in filter(only, sorted(fit)):
+                self.load(path)
+            self._reload_dependents(changed, but=fit, only=only)
+
+    def secrets_changed(self) -> None:
+        self._reload_dependents({_SECRETS}, but=set(), only=lambda _: True)
+
+    def load(self, path: str) -> asyncio.Task[None] | None:
+        """Begin a load, or join the one in progress."""
+        if (file := self.files.get(path)) and not file.loading:
+            file.loading = self._group.create_task(self._load(path, file))
+        return file.loading if file else None
+
+    def request(self, path: str) -> None:
+        """Load a file for the scheduler. Before the first scan that is needless: it loads them all."""
+        if self._stamps:
+            self.load(path)
+
+    def is_older_than(self, path: str, seconds: float) -> bool:
+        file = self.files.get(path)
+        return file is not None and (file.loaded_at is None or time.monotonic() - file.loaded_at > seconds)
+
+    async def settle(self, timeout: float | None = None, until: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the loads in progress."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not until() and (loads := [file.loading for file in self.files.values() if file.loading]):
+                    await asyncio.wait(loads[:16], return_when=asyncio.FIRST_COMPLETED)
+
+    def changed_outside(self) -> bool:
+        """Whether something changed that a watch on the folder cannot see."""
+        inside = f"{self._settings.dags_folder}/"
+        outside = (path for path in self._dependencies() if not path.startswith(inside))
+        return any(discovery.stamp(path) != self._stamps.get(path) for path in outside)
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.abandon_load()
+
+    def _dependencies(self) -> set[str]:
+        return {path for file in self.files.values() for path in file.depends_on} - {_SECRETS}
+
+    def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], set[str], set[str]]:
+        """The folder's files, all paths that changed, and those among them that may hold DAGs."""
+        found = discovery.python_files(self._settings)
+        before, self._stamps = self._stamps, {path: discovery.stamp(path) for path in itertools.chain(found, dependencies)}
+        changed = {path for path, stamp in self._stamps.items() if before.get(path) != stamp}
+        changed |= {path for path, ignored in found.items() if self._ignored.get(path) != ignored}
+        self._ignored = found
+        return found, changed, {path for path in changed & found.keys() if discovery.may_hold_dags(path, self._settings)}
+
+    async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, Marks]:
+        # Marks must be known up front only where they decide for a neighbour, or how an ignore file is read.
+        if (len(paths) > 1 and not self._settings.core.dialect) or any(found[path] for path in paths):
+            marks = await self._supervisor.survey(paths)
+            self._neighbours |= dialects_among(marks[path] for path in marks if not found[path])
+            return marks
+        return {}
+
+    def _is_ignored(self, marks: Marks, ignored_in: frozenset[Dialect]) -> bool:
+        return choose(marks, self._settings.core.dialect, None, self._neighbours).dialect in ignored_in
+
+    async def _let_go(self, paths: Iterable[str], *, folder_is_empty: bool) -> None:
+        self._empty_since = (self._empty_since or time.monotonic()) if folder_is_empty else None
+        in_deploy = self._empty_since is not None and time.monotonic() - self._empty_since < EMPTY_FOLDER_SECONDS
+        for path in paths:
+            file = self.files[path]
+            file.abandon_load()
+            if file.has_dags and (in_deploy or _is_blank(path)):
+                why = "the DAG folder has no files" if in_deploy else "the file is empty"
+                file.error = Failure("MissingCode", why, fix="Its DAGs wait until it is back. Delete the file to remove them.")
+                await self._report(FileLoaded(Loaded(path=path, error=file.error)))
+            else:
+                del self.files[path]
+                await self._report(FileGone(path))
+
+    def _reload_dependents(self, changed: set[str], *, but: set[str], only: Callable[[str], bool]) -> None:
+        new_code = any(path.endswith(".py") for path in changed)
+        for path, file in self.files.items():
+            if path in but or not only(path) or not changed:
+                continue
+            if file.loading:
+                file.changed_meanwhile |= changed
+            elif not changed.isdisjoint(file.depends_on) or (new_code and file.worth_retrying):
+                file.noticed_at = datetime.now(UTC)
+                self.load(path)
+
+    async def _load(self, path: str, file: File) -> None:
+        loaded = await self._run(path, file)
+        if file.has_dags and not loaded.dags and not loaded.error and _is_blank(path):
+            loaded = Loaded(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
+        sources = loaded.snapshot.sources if loaded.snapshot else file.depends_on
+        file.depends_on = {*sources, *loaded.data_files, *[_SECRETS] * loaded.reads_secrets} - {path}
+        for each in file.depends_on - self._stamps.keys() - {_SECRETS}:
+            self._stamps[each] = discovery.stamp(each)
+        if loaded.snapshot and loaded.marks != file.marks:
+            file.marks = loaded.marks
+            self._neighbours = dialects_among(each.marks for each in self.files.values())
+        file.error, file.loaded_at = loaded.error, time.monotonic()
+        file.has_dags = bool(loaded.dags) or (file.has_dags and bool(loaded.error))
+        await self._report(FileLoaded(loaded, self._neighbours, file.noticed_at))
+        file.loading = file.noticed_at = None
+        if not file.changed_meanwhile.isdisjoint(file.depends_on):
+            self.load(path)
+
+    async def _run(self, path: str, file: File) -> Loaded:
+        likely = self._settings.core.dialect or self._stored.get(path) or choose(Marks(), None, None, self._neighbours).dialect
+        async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
+            file.changed_meanwhile = set()
+            load = group.create_task(self._supervisor.load(Load(path, likely)))
+            await asyncio.wait([load], timeout=SLOW_LOAD_SECONDS)
+        return load.result()
+
+
+def _is_blank(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.path.getsize(path) < 64 and not file.read().strip()
+    return False

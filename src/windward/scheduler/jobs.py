@@ -1,0 +1,37 @@
+"""What a runner is told about the work that it is given."""
+
+import json
+
+from windward.model.records import Run
+from windward.protocol.jobs import Code, RunInfo
+from windward.scheduler.step import Step
+from windward.store import runs
+
+
+def run_info(run: Run) -> RunInfo:
+    return RunInfo(
+        dag_id=run.dag_id,
+        run_id=run.run_id,
+        run_type=run.run_type,
+        dialect=run.dialect,
+        state=run.state,
+        logical_date=run.logical_date,
+        interval_start=run.interval_start,
+        interval_end=run.interval_end,
+        run_after=run.run_after,
+        conf=json.dumps(run.conf).encode(),
+        queued_at=run.queued_at,
+        started_at=run.started_at,
+        ended_at=run.ended_at,
+    )
+
+
+def code_of(step: Step, dag_id: str) -> Code:
+    path = step.state.dags[dag_id].path
+    file = step.state.files[path]
+    return Code(path=path, version=file.version, sources=file.sources or [], libraries=file.libraries or [])
+
+
+def previous_success(step: Step, run: Run) -> RunInfo | None:
+    previous = runs.previous_success(step.tx, run)
+    return previous and run_info(previous)

@@ -1,0 +1,96 @@
+"""Everything that the scheduler can be told, and what it gives back."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import msgspec
+
+from windward.model.dialects import Dialect
+from windward.model.reasons import Failure
+from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance
+from windward.protocol.commands import Command
+from windward.protocol.jobs import Loaded, Stop, Work
+from windward.protocol.reports import Report
+from windward.protocol.requests import PushXCom, Reply
+
+
+@dataclass(frozen=True)
+class FileLoaded:
+    loaded: Loaded
+    #: The dialects that the folder's files are marked with.
+    neighbours: frozenset[Dialect] = frozenset()
+    #: When the file was seen to be new or changed.
+    noticed_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class FileGone:
+    path: str
+
+
+@dataclass(frozen=True)
+class FromInbox:
+    row: str
+    #: A reply in place of the command refuses it.
+    command: Command | Reply
+
+    @classmethod
+    def of(cls, row: str, body: bytes) -> "FromInbox":
+        try:
+            return cls(row, msgspec.msgpack.decode(body, type=Command))
+        except msgspec.DecodeError as error:
+            return cls(row, Reply(refusal=f"The server cannot read this command ({error}). Restart it after an upgrade."))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """Start nothing more."""
+
+
+Message = Command | FromInbox | Report | PushXCom | FileLoaded | FileGone | Stopping
+
+
+@dataclass(frozen=True)
+class RunEnded:
+    run: Run
+
+
+@dataclass(frozen=True)
+class TaskEnded:
+    """A task reached a final state, or one of its attempts ended and another will follow."""
+
+    run: Run
+    task: TaskInstance
+    attempt: Attempt | None
+
+
+@dataclass(frozen=True)
+class CallbackFailed:
+    dag_id: str
+    name: str
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class DagChanged:
+    dag: Dag
+    how: str
+
+
+@dataclass(frozen=True)
+class FileBroke:
+    file: DagFile
+
+
+Notice = RunEnded | TaskEnded | CallbackFailed | DagChanged | FileBroke
+
+
+@dataclass
+class Actions:
+    """What to do once a step has committed."""
+
+    launches: list[Work] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
+    loads: set[str] = field(default_factory=set)
+    secrets_changed: bool = False
+    notices: list[Notice] = field(default_factory=list)

@@ -1,0 +1,81 @@
+"""Loads the DAG folder for a command that finds no server running."""
+
+import asyncio
+from collections.abc import Callable
+
+from windward.model.errors import WindwardError
+from windward.protocol.reports import Report
+from windward.protocol.requests import Query, Reply, SetVariable, Write
+from windward.scheduler import client, queries
+from windward.scheduler.answers import answer
+from windward.scheduler.folder import Folder
+from windward.scheduler.messages import FileGone, FileLoaded
+from windward.settings import Settings
+from windward.store.database import Store
+from windward.supervisor.supervisor import Supervisor
+
+
+def refresh(store: Store, settings: Settings, dag_id: str | None = None) -> None:
+    """Bring the store up to date with the folder, or with as little of it as it takes to find one DAG."""
+    news = asyncio.run(_load(store, settings, dag_id))
+    # If a server has come up meanwhile, it is doing the same.
+    client.apply_if_no_server(store, settings, news)
+
+
+async def _load(store: Store, settings: Settings, dag_id: str | None) -> list[FileLoaded | FileGone]:
+    news: list[FileLoaded | FileGone] = []
+
+    async def collect(message: FileLoaded | FileGone) -> None:
+        news.append(message)
+
+    def found() -> bool:
+        loads = (each.loaded for each in news if isinstance(each, FileLoaded))
+        return any(dag.dag_id == dag_id and not dag.borrowed for loaded in loads for dag in loaded.dags)
+
+    supervisor = Supervisor(settings, _Link(store, settings), owner="a command")
+    with store.read() as tx:
+        stored, likely = queries.stored_files(tx), _likely_to_hold(dag_id, queries.path_of(tx, dag_id or ""))
+    try:
+        async with asyncio.TaskGroup() as group:
+            folder = Folder(supervisor, group, collect, stored)
+            await folder.scan(only=likely)
+            await folder.settle(until=found)
+            for path in [] if found() else [path for path in folder.files if not likely(path)]:
+                folder.load(path)
+            await folder.settle(until=found)
+            folder.close()
+    except* WindwardError as errors:
+        raise errors.exceptions[0] from None
+    finally:
+        supervisor.parents.close()
+    return news
+
+
+def _likely_to_hold(dag_id: str | None, last_path: str | None) -> Callable[[str], bool]:
+    def likely(path: str) -> bool:
+        if dag_id is None or last_path:
+            return dag_id is None or path == last_path
+        try:
+            with open(path, "rb") as file:
+                return dag_id.encode(errors="replace") in file.read()
+        except OSError:
+            return False
+
+    return likely
+
+
+class _Link:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._settings = store, settings
+
+    async def ask(self, message: Query | Write | Report) -> Reply:
+        if isinstance(message, Query):
+            return answer(self._store, message)
+        assert isinstance(message, SetVariable), "a file that is only being loaded has no launch"
+        try:
+            return Reply.of(client.send(self._store, self._settings, message))
+        except WindwardError as error:
+            return Reply(refusal=str(error))
+
+    def tell(self, report: Report) -> None:
+        raise AssertionError("a file that is only being loaded has no launch")

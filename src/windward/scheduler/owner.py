@@ -1,0 +1,208 @@
+"""The scheduler itself: take messages, let the engine decide, commit, and say what to do next.
+
+It has no clock, loop or process of its own. The server, `dags test` and the tests each drive it.
+"""
+
+import itertools
+import logging
+import uuid
+from collections import deque
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.engine.turn import Turn
+from windward.model.errors import WindwardError
+from windward.model.reasons import Failure
+from windward.protocol.commands import SetConnection, SetPaused, SetPool, Trigger
+from windward.protocol.jobs import Loaded
+from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Started
+from windward.protocol.requests import PushXCom, Reply, SetVariable
+from windward.scheduler import admin, callbacks, catalog, runs, tasks
+from windward.scheduler.messages import Actions, FileGone, FileLoaded, FromInbox, Message, Stopping
+from windward.scheduler.restore import restore
+from windward.scheduler.state import State
+from windward.scheduler.step import Role, Step
+from windward.settings import Settings
+from windward.store import inbox, ownership
+from windward.store.database import Store, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+OnReply = Callable[[Reply], object]
+
+MAX_BATCH = 500
+
+_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
+    Started: tasks.started,
+    PushXCom: tasks.push_xcom,
+    Finished: tasks.finished,
+    NotStarted: tasks.cut_off,
+    Interrupted: tasks.cut_off,
+    Closed: tasks.closed,
+    FileLoaded: catalog.file_loaded,
+    FileGone: catalog.file_gone,
+    Trigger: runs.trigger,
+    SetPaused: admin.set_paused,
+    SetPool: admin.set_pool,
+    SetVariable: admin.set_variable,
+    SetConnection: admin.set_connection,
+}
+
+
+class Scheduler:
+    """Whoever makes one must hold the lease."""
+
+    def __init__(
+        self, store: Store, settings: Settings, role: Role, new_id: Callable[[], str] = lambda: uuid.uuid4().hex
+    ) -> None:
+        #: None until the first step, and after one that failed. Others may read it, and must not change it.
+        self.state: State | None = None
+        self._store, self._settings, self._role, self._new_id = store, settings, role, new_id
+        self._waiting: deque[tuple[Message, OnReply | None]] = deque()
+        self._suspects = 0
+        self._stopping = False
+        self._loaded_at: dict[str, datetime] = {}
+        with store.write() as tx:
+            self._epoch = ownership.take_over(tx)
+
+    def submit(self, message: Message, on_reply: OnReply | None = None) -> None:
+        """`on_reply` is called once the message's effects have committed."""
+        self._waiting.append((message, on_reply))
+
+    def has_work(self, now: datetime) -> bool:
+        alarm = self.next_alarm()
+        return bool(self._waiting) or self.state is None or (alarm is not None and alarm <= now)
+
+    def next_alarm(self) -> datetime | None:
+        times = (self.state.alarms.earliest(), self.state.queue.relabel_at) if self.state and self._role is not Role.CLERK else ()
+        return min(filter(None, times), default=None)
+
+    def step(self, now: datetime) -> Actions:
+        """Commit the messages that wait, and all that follows from them. If this raises, none is lost."""
+        # After a failure, first step with no message: if that fails too, no message is to blame.
+        size = 0 if self._suspects and self.state is None else 1 if self._suspects else MAX_BATCH
+        batch = list(itertools.islice(self._waiting, size))
+        try:
+            replies, actions = self._commit([message for message, _ in batch], now)
+        except BaseException as error:
+            self.state = None
+            outside = isinstance(error, StoreUnavailableError | ownership.LeaseLostError)
+            if outside or not batch or not isinstance(error, Exception):
+                raise
+            log.exception("A step failed, and has been rolled back")
+            if self._suspects:
+                self._set_aside(error)
+            self._suspects = self._suspects or len(batch)
+            return Actions()
+        self._suspects = max(self._suspects - len(batch), 0)
+        for reply in replies:
+            if on_reply := self._waiting.popleft()[1]:
+                on_reply(reply)
+        return actions
+
+    def _commit(self, messages: list[Message], now: datetime) -> tuple[list[Reply], Actions]:
+        with self._store.write() as tx:
+            state = self.state or State(tx, self._settings)
+            state.counters.sequence += 1
+            self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
+            turn = Turn(now, self._new_id)
+            step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self._loaded_at)
+            if self.state is None:
+                restore(step)
+            replies = []
+            for message in messages:
+                replies.append(_handle(step, message))
+                _follow_up(step)
+            if self._role is not Role.CLERK:
+                _advance(step)
+            ownership.seal(step.flushed(), self._epoch, state.counters)
+        self.state = state
+        return replies, step.actions
+
+    def _set_aside(self, error: Exception) -> None:
+        """Replace the message that cannot be applied, so that what waits for it learns why and goes on."""
+        message, on_reply = self._waiting.popleft()
+        failure = Failure("InternalError", f"it could not be stored ({type(error).__name__}); see the server's output")
+        refusal = Reply(refusal=str(failure))
+        match message:
+            case Finished() if message.failure != failure:
+                plain = Finished(launch=message.launch, outcome=Outcome.FAILED, failure=failure, lingers=message.lingers)
+                self._waiting.appendleft((plain, on_reply))
+            case FileLoaded(loaded) if loaded.error != failure:
+                self._waiting.appendleft((FileLoaded(Loaded(path=loaded.path, error=failure)), on_reply))
+            case FromInbox(row, command) if not isinstance(command, Reply):
+                self._waiting.appendleft((FromInbox(row, refusal), on_reply))
+            case _ if on_reply:
+                on_reply(refusal)
+
+
+def _handle(step: Step, message: Message | Reply) -> Reply:
+    match message:
+        case Reply():
+            return message
+        case Stopping():
+            return Reply()
+        case FromInbox(row, command):
+            # The reply commits with the effects, so a command applies once, or never if it was withdrawn.
+            if inbox.is_waiting(step.tx, row):
+                inbox.answer(step.tx, row, msgspec.msgpack.encode(_handle(step, command)))
+            return Reply()
+    try:
+        return Reply.of(_HANDLERS[type(message)](step, message))
+    except WindwardError as refusal:  # Handlers refuse before they change anything.
+        return Reply(refusal=str(refusal))
+
+
+def _advance(step: Step) -> None:
+    state = step.state
+    for sleeper in list(state.alarms.due(step.now)):
+        if isinstance(sleeper, Task):
+            sleeper.run.offer(step.turn, sleeper)
+        elif isinstance(sleeper, ActiveRun):
+            sleeper.time_out(step.turn)
+        else:
+            step.tend(sleeper)
+    _follow_up(step)
+    due, step.to_tend = step.to_tend, {}
+    for dag_id in due:
+        runs.tend(step, state.dags[dag_id])
+        _follow_up(step)
+    # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
+    for dag_id in step.to_tend:
+        state.alarms.set(dag_id, step.now)
+    step.flushed()
+    tasks.launch_ready(step)
+    callbacks.launch_owed(step)
+
+
+def _follow_up(step: Step) -> None:
+    """Act on what the engine has decided, until that leads to nothing more."""
+    turn, state = step.turn, step.state
+    while True:
+        for when, sleeper in _drain(turn.alarms):
+            state.alarms.set(sleeper, when)
+        for task in _drain(turn.ready):
+            state.queue.add(task)
+        for task in _drain(turn.settled):
+            tasks.settled(step, task)
+        for run in _drain(turn.ended):
+            runs.ended(step, run)
+        for callback in _drain(turn.callbacks):
+            callbacks.take_on(step, callback)
+        step.actions.stops += _drain(turn.stops)
+        if not turn.need_past:
+            return
+        for task in _drain(turn.need_past):
+            tasks.consult_past(step, task)
+
+
+def _drain(items: list[T]) -> list[T]:
+    taken = items.copy()
+    items.clear()
+    return taken

@@ -1,0 +1,63 @@
+"""The questions that people ask, with errors that help when a name is wrong."""
+
+from datetime import datetime
+
+from windward.model.dialects import Dialect
+from windward.model.errors import NotFoundError, suggestion
+from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance
+from windward.scheduler.state import unknown_dag
+from windward.store import code, dags, records, runs
+from windward.store.database import Transaction
+
+
+def current_dags(tx: Transaction) -> list[Dag]:
+    return [dag for dag in dags.every(tx) if not dag.removed_at]
+
+
+def dag(tx: Transaction, dag_id: str) -> Dag:
+    """A DAG, also one whose file is gone: its history is still there."""
+    if found := dags.named(tx, dag_id):
+        return found
+    raise unknown_dag(dag_id, [each.dag_id for each in current_dags(tx)], len(dags.broken_files(tx)))
+
+
+def path_of(tx: Transaction, dag_id: str) -> str | None:
+    found = dags.named(tx, dag_id)
+    return found.path if found and not found.removed_at else None
+
+
+def stored_files(tx: Transaction) -> dict[str, Dialect | None]:
+    dialects = {each.path: each.spec.dialect for each in current_dags(tx)}
+    return {file.path: dialects.get(file.path) for file in records.fetch(tx, DagFile)}
+
+
+def run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None = None) -> Run:
+    """The run with that id, else the one with that logical date; with neither, the latest."""
+    dag(tx, dag_id)
+    recent = runs.listing(tx, dag_id, limit=100)
+    if not recent:
+        raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` makes one.")
+    if run_id is None:
+        return recent[0]
+    if found := runs.named(tx, dag_id, run_id) or (date and runs.dated(tx, dag_id, date)):
+        return found
+    fix = suggestion(run_id, [each.run_id for each in recent], f"Its latest is {recent[0].run_id}.")
+    raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. {fix}")
+
+
+def tasks_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
+    """In the order of the run's graph."""
+    position = {task.task_id: index for index, task in enumerate(code.get_graph(tx, of.graph).tasks)}
+    attempts = runs.attempts(tx, of.id)
+    tasks = sorted(runs.tasks(tx, of.id), key=lambda task: (position[task.task_id], task.map_index))
+    return [(task, attempts.get(task.key, [])) for task in tasks]
+
+
+def task(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
+    for each in runs.tasks(tx, of.id, task_id):
+        if each.map_index == map_index:
+            return each, runs.attempts(tx, of.id, task_id).get(each.key, [])
+    known = [each.task_id for each in runs.tasks(tx, of.id)]
+    name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
+    fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
+    raise NotFoundError(f"Run {of.run_id} of DAG {of.dag_id!r} has no task {name!r}. {fix}")

@@ -1,0 +1,167 @@
+"""Makes runs, starts them, and clears up after them."""
+
+import logging
+from datetime import datetime, timedelta
+
+import msgspec
+
+from windward import timetables
+from windward.engine import planning
+from windward.engine.run import ActiveRun
+from windward.model.errors import WindwardError
+from windward.model.reasons import Reason, Why
+from windward.model.records import Dag, Run
+from windward.model.schedules import Interval
+from windward.model.states import RunState, RunType
+from windward.protocol.commands import Trigger
+from windward.protocol.jobs import RunInfo
+from windward.scheduler import assets
+from windward.scheduler.jobs import run_info
+from windward.scheduler.messages import DagChanged, RunEnded
+from windward.scheduler.step import Role, Step
+from windward.store import runs as stored
+
+log = logging.getLogger(__name__)
+
+
+def trigger(step: Step, command: Trigger) -> RunInfo:
+    dag = step.state.dag(command.dag_id)
+    if not planning.allows(dag, RunType.MANUAL) and step.role is not Role.TEST:
+        raise WindwardError(f"DAG {dag.dag_id!r} cannot be triggered by hand: its allowed_run_types leave out 'manual'.")
+    run = planning.manual_run(dag, command, step.now)
+    if command.logical_date is None and run.logical_date and stored.dated(step.flushed(), dag.dag_id, run.logical_date):
+        # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
+        exact = msgspec.structs.replace(command, keep_microseconds=True)
+        run = planning.manual_run(dag, exact, _unused(step, dag, step.now))
+    if stored.named(step.flushed(), dag.dag_id, run.run_id):
+        raise WindwardError(f"DAG {dag.dag_id!r} already has a run {run.run_id!r}. Give another run id or date.")
+    if run.logical_date and (other := stored.dated(step.tx, dag.dag_id, run.logical_date)):
+        raise WindwardError(f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date.")
+    _create(step, dag, run)
+    run.reason = planning.obstacle(run, dag, 0, step.now) or Reason(Why.STOPPING)
+    step.tend(dag.dag_id)
+    return run_info(run)
+
+
+def plan_next(step: Step, dag: Dag) -> None:
+    step.changes.update(dag, next_interval=_next(step, dag))
+
+
+def tend(step: Step, dag: Dag) -> None:
+    """Make the runs that are due, start those that may start, and set the alarm for the next that will."""
+    wake_at = []
+    if step.role is Role.SERVER and not (dag.paused or dag.problem or step.state.limits.stopping):
+        try:
+            wake_at.append(_make_due_runs(step, dag))
+        except WindwardError as error:
+            step.changes.update(dag, problem=str(error))
+            step.actions.loads.add(dag.path)
+    active = step.state.active[dag.dag_id].values()
+    running = sum(run.record.state is RunState.RUNNING for run in active)
+    queued = [run for run in active if run.record.state is RunState.QUEUED]
+    for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
+        if reason := planning.obstacle(run.record, dag, running, step.now):
+            step.changes.update(run.record, reason=reason)
+            wake_at.append(reason.until)
+        else:
+            run.start(step.turn)
+            running += 1
+    if when := min(filter(None, wake_at), default=None):
+        step.state.alarms.set(dag.dag_id, when)
+
+
+def ended(step: Step, run: ActiveRun) -> None:
+    dag = step.state.dags[run.record.dag_id]
+    del step.state.active[dag.dag_id][run.record.id]
+    step.state.alarms.cancel(run)
+    step.tend(dag.dag_id)
+    step.actions.notices.append(RunEnded(run.record))
+    if (limit := dag.spec.max_consecutive_failed_runs) and run.record.state is RunState.FAILED and not dag.paused:
+        latest = stored.listing(step.flushed(), dag.dag_id, limit=limit)
+        if len(latest) == limit and all(each.state is RunState.FAILED for each in latest):
+            step.changes.update(dag, paused=True, pause_reason=f"its last {limit} runs failed")
+            step.actions.notices.append(DagChanged(dag, "paused"))
+
+
+def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
+    """Returns when to look again, unless that depends on an event."""
+    active = step.state.active[dag.dag_id]
+    # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
+    for _ in range(dag.spec.max_active_runs + 1):
+        due = dag.next_interval if dag.next_interval and dag.next_interval.end <= step.now else None
+        by_assets = assets.condition_is_met(step, dag) and planning.allows(dag, RunType.ASSET_TRIGGERED)
+        if not (due or by_assets):
+            return dag.next_interval.end if dag.next_interval else None
+        # A manual run for next week takes no place from the schedule.
+        if sum(_is_due(run.record, step.now) for run in active.values()) >= dag.spec.max_active_runs:
+            return None
+        if _is_stale(step, dag):
+            step.actions.loads.add(dag.path)
+            return None
+        if by_assets:
+            _make_asset_run(step, dag)
+        elif due:
+            _make_scheduled_run(step, dag, due)
+    return step.now
+
+
+def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
+    # Without catch-up, time may have passed the planned run by.
+    interval = planned if dag.spec.timing.catchup else _next(step, dag)
+    if interval and interval.end > step.now:
+        interval = planned
+    if interval:
+        run = planning.scheduled_run(dag, interval, step.now)
+        if not stored.dated(step.flushed(), dag.dag_id, interval.start):
+            if stored.named(step.tx, dag.dag_id, run.run_id):  # The other dialect gave this name to another date.
+                run.run_id += f"_{step.turn.new_id()[:8]}"
+            _create(step, dag, run)
+        step.changes.update(dag, last_interval=interval)
+    plan_next(step, dag)
+
+
+def _make_asset_run(step: Step, dag: Dag) -> None:
+    last_event_at, sources = assets.pending_summary(step, dag)
+    run = planning.asset_run(dag, _unused(step, dag, last_event_at), sources, step.turn.new_id()[:8], step.now)
+    _create(step, dag, run)
+    assets.consume(step, dag, run)
+
+
+def _create(step: Step, dag: Dag, run: Run) -> None:
+    graph = step.state.graph(step.tx, dag.graph)
+    run.id = step.state.counters.next_id()
+    instances = planning.tasks_of(run, dag, graph.spec)
+    for record in (run, *instances):
+        step.changes.add(record)
+    step.state.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
+    # It may have come between a waiting task's run and the one before.
+    for tasks in step.state.held_by_past.pop(dag.dag_id, {}).values():
+        step.turn.need_past += tasks
+
+
+def _next(step: Step, dag: Dag) -> Interval | None:
+    if not planning.allows(dag, RunType.SCHEDULED):
+        return None
+    try:
+        return timetables.next_run(dag.spec.timing, dag.last_interval, step.now)
+    except (ArithmeticError, ValueError, LookupError) as error:
+        log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
+        step.changes.update(dag, problem=f"its schedule cannot be followed ({error})")
+        return None
+
+
+def _is_due(run: Run, now: datetime) -> bool:
+    return not (run.reason and run.reason.until and run.reason.until > now)
+
+
+def _is_stale(step: Step, dag: Dag) -> bool:
+    loaded_at = step.loaded_at.get(dag.path)
+    limit = timedelta(seconds=step.settings.scheduler.min_file_process_interval)
+    return loaded_at is None or step.now - loaded_at > limit
+
+
+def _unused(step: Step, dag: Dag, moment: datetime) -> datetime:
+    """The first logical date from `moment` on that no run of the DAG has."""
+    while stored.dated(step.flushed(), dag.dag_id, moment):
+        moment += timedelta(microseconds=1)
+    return moment

@@ -1,0 +1,79 @@
+"""What the scheduler keeps in memory. All of it can be read back from the store."""
+
+from collections import defaultdict, deque
+from weakref import WeakValueDictionary
+
+from windward.engine.alarms import Alarms
+from windward.engine.graph import Graph
+from windward.engine.limits import Limits
+from windward.engine.queue import ReadyQueue
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.model.assets import keys_of
+from windward.model.errors import NotFoundError, suggestion
+from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
+from windward.model.spec import DEFAULT_POOL
+from windward.settings import Settings
+from windward.store import code, dags, ownership, records
+from windward.store.database import Transaction
+
+
+class State:
+    def __init__(self, tx: Transaction, settings: Settings) -> None:
+        self.counters = ownership.counters(tx)
+        self.files = {file.path: file for file in records.fetch(tx, DagFile)}
+        self.pools = pools_of(tx, settings)
+        self.dags: dict[str, Dag] = {}
+        self.dags_in: dict[str, set[str]] = defaultdict(set)
+        #: For each asset key, the DAGs whose condition names it.
+        self.consumers: dict[str, set[str]] = defaultdict(set)
+        for dag in dags.every(tx):
+            self.index(dag)
+        #: Files that also define a DAG id, and get their turn if its owner gives it up.
+        self.claimants: dict[str, set[str]] = defaultdict(set)
+
+        self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
+        self.launches: dict[str, Task] = {}
+        #: Callbacks that need a process, by DAG; and those that have one, by its launch.
+        self.owed_callbacks: dict[str, deque[Callback]] = defaultdict(deque)
+        self.claimed_callbacks: dict[str, Callback] = {}
+        self.pending: dict[str, list[Delivery]] = defaultdict(list)
+        #: For each DAG, the tasks that wait for a (run, task) of the past.
+        self.held_by_past: dict[str, dict[tuple[int, str], list[Task]]] = defaultdict(dict)
+        self.limits = Limits(settings.core.parallelism, self.dags, self.pools)
+        self.queue = ReadyQueue(self.limits)
+        self.alarms: Alarms[Task | ActiveRun | str] = Alarms()
+        self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
+
+    def index(self, dag: Dag) -> None:
+        self.dags[dag.dag_id] = dag
+        self.dags_in[dag.path].add(dag.dag_id)
+        for key in keys_of(dag.spec.timing.assets):
+            self.consumers[key].add(dag.dag_id)
+
+    def unindex(self, dag: Dag) -> None:
+        self.dags_in[dag.path].discard(dag.dag_id)
+        for key in keys_of(dag.spec.timing.assets):
+            self.consumers[key].discard(dag.dag_id)
+
+    def dag(self, dag_id: str) -> Dag:
+        if (dag := self.dags.get(dag_id)) and not dag.removed_at:
+            return dag
+        known = [each.dag_id for each in self.dags.values() if not each.removed_at]
+        raise unknown_dag(dag_id, known, sum(bool(file.error) for file in self.files.values()))
+
+    def graph(self, tx: Transaction, name: str) -> Graph:
+        if (graph := self._graphs.get(name)) is None:
+            graph = self._graphs[name] = Graph(code.get_graph(tx, name))
+        return graph
+
+
+def unknown_dag(dag_id: str, known: list[str], broken_files: int) -> NotFoundError:
+    where = "dags list-import-errors` shows files that did not load" if broken_files else "dags list` shows them all"
+    return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, f'`windward {where}.')}")
+
+
+def pools_of(tx: Transaction, settings: Settings) -> dict[str, Pool]:
+    """The default pool follows its setting until someone gives it a size of its own."""
+    default = Pool(name=DEFAULT_POOL, slots=settings.core.default_pool_task_slot_count, description="Default pool")
+    return {pool.name: pool for pool in (default, *records.fetch(tx, Pool))}

@@ -1,0 +1,144 @@
+"""Launches tasks, and takes their reports."""
+
+import copy
+
+from windward.engine import attempts, past
+from windward.engine.task import Task
+from windward.model.errors import WindwardError
+from windward.model.reasons import Reason, Why
+from windward.model.states import TaskState
+from windward.protocol.jobs import RunInfo, RunTask, TaskInfo
+from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Started
+from windward.protocol.requests import PushXCom
+from windward.scheduler import assets, callbacks, jobs
+from windward.scheduler.messages import TaskEnded
+from windward.scheduler.step import Step
+from windward.store import code, runs, xcoms
+
+_DISOWNED = "This launch no longer owns its task."
+
+
+def launch_ready(step: Step) -> None:
+    about: dict[int, tuple[RunInfo, RunInfo | None]] = {}
+    for task in step.state.queue.admit(step.turn):
+        run, record = task.run.record, task.record
+        if run.id not in about:
+            about[run.id] = jobs.run_info(run), jobs.previous_success(step, run)
+        if record.try_number:
+            xcoms.clear(step.tx, record.key)
+        launch = attempts.launch(step.turn, task)
+        step.state.launches[launch.id] = task
+        assert task.attempt
+        job = RunTask(
+            id=launch.id,
+            code=jobs.code_of(step, run.dag_id),
+            log=task.attempt.log,
+            run=about[run.id][0],
+            previous_success=about[run.id][1],
+            task=TaskInfo(
+                task_id=record.task_id,
+                map_index=record.map_index,
+                try_number=record.try_number,
+                max_tries=record.max_tries,
+            ),
+            queue=task.spec.queue,
+        )
+        step.actions.launches.append(job)
+
+
+def started(step: Step, report: Started) -> None:
+    if task := _owned_by(step, report.launch):
+        attempts.start(step.turn, task, report)
+        if report.snapshot:
+            code.put_snapshot(step.tx, report.snapshot, step.now)
+
+
+def push_xcom(step: Step, request: PushXCom) -> None:
+    _put_xcom(step, owner(step, request.launch), request.key, request.value)
+
+
+def finished(step: Step, report: Finished) -> TaskState | None:
+    """Returns the task's new state, or None if the report came too late or a second time."""
+    if task := _owned_by(step, report.launch):
+        for key, value in report.xcoms.items():
+            _put_xcom(step, task, key, value)
+        for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
+            assets.emit(step, task.record, emitted)
+        attempts.finish(step.turn, task, report)
+        _notice_retry(step, task)
+    state = task.state if task else None
+    if not report.lingers:
+        _close(step, report.launch)
+    return state
+
+
+def cut_off(step: Step, report: NotStarted | Interrupted) -> None:
+    if task := _owned_by(step, report.launch):
+        attempts.relaunch(step.turn, task, report)
+        _notice_retry(step, task)
+        if isinstance(report, NotStarted):
+            step.actions.loads.add(step.state.dags[task.run.record.dag_id].path)
+    if isinstance(report, NotStarted):
+        callbacks.done(step, report.launch, report.failure)
+    else:
+        callbacks.owe_again(step, report.launch)
+    _close(step, report.launch)
+
+
+def closed(step: Step, report: Closed) -> None:
+    callbacks.done(step, report.launch, report.failure)
+    if not _owned_by(step, report.launch):
+        _close(step, report.launch)
+
+
+def consult_past(step: Step, task: Task) -> None:
+    if task.state is not TaskState.NONE or task.past_allows:
+        return
+    run, task_id = task.run.record, task.spec.task_id
+    scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
+    previous = runs.previous(step.flushed(), run, scheduled_only=scheduled_only) if run.logical_date else None
+    if previous:
+        states = runs.task_states(step.tx, previous.id, past.watched_by(task))
+        facts = past.Past(previous, states, task_id in states or runs.task_ran_before(step.tx, run, task_id))
+        if obstacle := past.obstacle(task, facts):
+            task.explain(step.turn, Reason(Why.PREVIOUS_RUN, previous.run_id, obstacle))
+            waiting = step.state.held_by_past[run.dag_id].setdefault((previous.id, obstacle), [])
+            waiting += [task] if task not in waiting else []
+            return
+    task.past_allows = True
+    task.run.reconsider(step.turn, task)
+
+
+def settled(step: Step, task: Task) -> None:
+    run = task.run.record
+    step.state.alarms.cancel(task)
+    step.turn.need_past += step.state.held_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
+    step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
+
+
+def owner(step: Step, launch: str) -> Task:
+    """The task that a launch may write for: while it runs, and then from its callbacks."""
+    task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
+    if not task:
+        raise WindwardError(_DISOWNED)
+    return task
+
+
+def _owned_by(step: Step, launch: str) -> Task | None:
+    task = step.state.launches.get(launch)
+    return task if task and task.in_flight else None
+
+
+def _put_xcom(step: Step, task: Task, key: str, value: bytes) -> None:
+    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now)
+
+
+def _notice_retry(step: Step, task: Task) -> None:
+    if task in task.run.unfinished and task.attempt and task.attempt.ended_at:
+        step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))
+
+
+def _close(step: Step, launch: str) -> None:
+    if task := step.state.launches.pop(launch, None):
+        step.state.limits.release(task)
+        attempts.close(step.turn, task)

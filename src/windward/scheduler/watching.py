@@ -1,0 +1,75 @@
+"""Tells the folder when to look again. File events are hints, with slow polls behind them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from pathlib import Path
+
+import watchfiles
+
+from windward.model.errors import WindwardError
+from windward.scheduler.folder import Folder
+from windward.settings import Settings
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1
+FULL_SCAN_SECONDS = 20
+
+
+async def watch(folder: Folder, settings: Settings) -> None:
+    hint = asyncio.Event()
+    async with asyncio.TaskGroup() as group:
+        group.create_task(_listen(settings.dags_folder, hint))
+        group.create_task(_refresh(folder, settings))
+        scanned_at, complaint = time.monotonic(), ""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(hint.wait(), POLL_SECONDS)
+            if hint.is_set() or folder.changed_outside() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
+                hint.clear()
+                scanned_at = time.monotonic()
+                try:
+                    await folder.scan()
+                except WindwardError as error:
+                    if complaint != (complaint := str(error)):
+                        log.error("%s", error)
+
+
+async def _listen(path: Path, hint: asyncio.Event) -> None:
+    while True:
+        # A deploy may swap the whole folder, or the link to it, and a watch stays with the old one.
+        watched = _identity(path)
+        try:
+            events = watchfiles.awatch(
+                path, debounce=500, step=50, rust_timeout=1000 * POLL_SECONDS, yield_on_timeout=True, watch_filter=None
+            )
+            async with contextlib.aclosing(events):
+                first = True
+                async for changes in events:
+                    if changes or first:  # The first time, for what was saved before the watch began.
+                        hint.set()
+                    first = False
+                    if _identity(path) != watched:
+                        break
+        except (OSError, RuntimeError):  # The folder is away, or the system has no watches left.
+            await asyncio.sleep(POLL_SECONDS)
+        hint.set()
+
+
+async def _refresh(folder: Folder, settings: Settings) -> None:
+    """A file can depend on more than we see, such as the time or a network, so each is loaded again now and then."""
+    every = settings.scheduler.dag_dir_list_interval
+    while True:
+        await asyncio.sleep(min(every, 30) / 6)
+        for path, file in list(folder.files.items()):
+            if folder.is_older_than(path, min(every, 30) if file.worth_retrying else every) and (load := folder.load(path)):
+                await asyncio.wait([load], timeout=1)  # One at a time, leaving room for a file that was just saved.
+
+
+def _identity(path: Path) -> tuple[str, int, int] | None:
+    with contextlib.suppress(OSError):
+        return os.path.realpath(path), path.stat().st_dev, path.stat().st_ino
+    return None

@@ -1,0 +1,89 @@
+"""Column types that behave the same on every database."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+Name = sa.String(250)
+Digest = sa.String(32)
+Word = sa.String(32)
+LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
+Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
+NaiveInstant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
+
+
+class Instant(sa.TypeDecorator[datetime]):
+    """An aware time, stored as UTC to the microsecond."""
+
+    impl = NaiveInstant
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and datetime.astimezone(value, UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+class Document(sa.TypeDecorator[Any]):
+    """One of our own structs, as JSON."""
+
+    impl = LongText
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else msgspec.json.encode(value).decode()
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        if value is None:
+            return None
+        try:
+            return msgspec.json.decode(value, type=self.kind)
+        except msgspec.DecodeError as error:
+            return Unreadable(str(error))
+
+
+class Unreadable(msgspec.Struct, frozen=True):
+    """Stands for a document that cannot be decoded, so that one bad row does not hide the rest."""
+
+    why: str
+
+
+class UserJson(sa.TypeDecorator[Any]):
+    """A user's JSON, kept as ASCII so that NUL, NaN and any integer survive."""
+
+    impl = LongText
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
+        return json.dumps(value)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return value and json.loads(value)
+
+
+class Choice(sa.TypeDecorator[Any]):
+    """An enum, stored as its value."""
+
+    impl = Word
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind = kind
+        self._members = {str(member.value): member for member in kind}
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else str(value.value)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return value and self._members[value]

@@ -1,0 +1,93 @@
+"""Opens the database, and hands out transactions."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from windward.model.errors import WindwardError
+from windward.secrets.cipher import Cipher
+from windward.settings import Settings
+from windward.store import schema
+
+Transaction = sa.Connection
+
+_BUSY_SECONDS = 30
+
+
+class StoreUnavailableError(WindwardError):
+    """The database cannot be used just now, through no fault of what was asked of it."""
+
+
+class Store:
+    def __init__(self, path: Path, cipher: Cipher) -> None:
+        self.path = path
+        self.cipher = cipher
+        self._engine = sa.create_engine(
+            sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True
+        )
+        sa.event.listen(self._engine, "connect", _configure_sqlite)
+
+    @classmethod
+    def open(cls, settings: Settings) -> "Store":
+        """Open the home's database, creating or upgrading it if need be."""
+        path = settings.home / "windward.db"
+        try:
+            settings.make_home()
+            if not path.exists():  # Closing a file that SQLite has open would drop this process's locks on it.
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        except OSError as error:
+            raise WindwardError(
+                f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
+            ) from None
+        store = cls(path, Cipher(settings.home / "fernet.key", settings.core.fernet_key))
+        store._bring_up_to_date()
+        return store
+
+    def read(self) -> contextlib.AbstractContextManager[Transaction]:
+        """One consistent view. It never waits for a writer."""
+        return self._transaction("BEGIN")
+
+    def write(self) -> contextlib.AbstractContextManager[Transaction]:
+        # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
+        return self._transaction("BEGIN IMMEDIATE")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _transaction(self, begin: str) -> Iterator[Transaction]:
+        try:
+            with self._engine.connect() as tx:
+                tx.exec_driver_sql(begin)
+                yield tx
+                tx.commit()
+        except sa.exc.DatabaseError as error:
+            # Subclasses such as IntegrityError are the statement's fault; a damaged file raises the base class.
+            if type(error) not in (sa.exc.OperationalError, sa.exc.DatabaseError):
+                raise
+            raise StoreUnavailableError(f"The database {self.path} cannot be used: {error.orig}.") from error
+
+    def _bring_up_to_date(self) -> None:
+        with self.read() as tx:
+            if revision_of(tx) == schema.REVISION:
+                return
+        from windward.store import migrations  # Alembic is slow to import, and rarely needed.
+
+        migrations.upgrade(self)
+
+
+def revision_of(tx: Transaction) -> str | None:
+    if not sa.inspect(tx).has_table("windward_version"):
+        return None
+    return tx.scalar(sa.text("SELECT version_num FROM windward_version"))
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    connection.isolation_level = None  # We say BEGIN ourselves.
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,88 @@
+"""Writes and reads the scheduler's records, each as the row of the same shape."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+
+from windward.engine.turn import Changes
+from windward.model import records
+from windward.model.assets import AssetSpec
+from windward.model.ids import digest
+from windward.model.records import Record
+from windward.store import schema
+from windward.store.columns import Unreadable
+from windward.store.database import Transaction
+
+R = TypeVar("R", bound=Record)
+
+#: Parents come before the rows that refer to them.
+TABLES: dict[type[Record], sa.Table] = {
+    records.DagFile: schema.dag_file,
+    records.Dag: schema.dag,
+    records.Pool: schema.pool,
+    records.Run: schema.run,
+    records.TaskInstance: schema.task_instance,
+    records.Attempt: schema.attempt,
+    records.Launch: schema.launch,
+    records.Callback: schema.callback,
+    records.AssetEvent: schema.asset_event,
+    records.Delivery: schema.delivery,
+}
+
+
+def save(tx: Transaction, changes: Changes, sequence: int) -> None:
+    removed, added, changed = _by_kind(changes.removed), _by_kind(changes.added), _by_kind(changes.changed)
+    for kind, table in TABLES.items():
+        stamp = {"sequence": sequence} if "sequence" in table.c else {}
+        insert, update, delete = _statements(table)
+        if kind in removed:
+            tx.execute(delete, [_key_of(table, record) for record in removed[kind]])
+        if kind in added:
+            tx.execute(insert, [msgspec.structs.asdict(record) | stamp for record in added[kind]])
+        if kind in changed:
+            tx.execute(update, [_key_of(table, record) | _values_of(table, record) | stamp for record in changed[kind]])
+    if events := added.get(records.AssetEvent):
+        keys = [{"digest": digest(k), "event": e.id} for e in events for k in AssetSpec(e.uri, e.name).keys]
+        tx.execute(schema.asset_event_key.insert(), keys)
+
+
+def select(kind: type[Record]) -> sa.Select[Any]:
+    table = TABLES[kind]
+    return sa.select(*(table.c[name] for name in kind.__struct_fields__))
+
+
+def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, **bound: object) -> list[R]:
+    """Run a query that began as `select(kind)`; with none, read the whole table."""
+    rows = tx.execute(select(kind) if query is None else query, bound)
+    return [build(kind, row) for row in rows]
+
+
+def build(kind: type[R], values: Iterable[Any]) -> R:
+    """A document that cannot be decoded becomes None: a note or a cached date is not worth the whole record."""
+    readable = (None if isinstance(value, Unreadable) else value for value in values)
+    return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
+
+
+def _by_kind(some: Iterable[Record]) -> dict[type[Record], list[Any]]:
+    grouped = defaultdict(list)
+    for record in some:
+        grouped[type(record)].append(record)
+    return grouped
+
+
+@cache
+def _statements(table: sa.Table) -> tuple[sa.Insert, sa.Update, sa.Delete]:
+    by_key = [column == sa.bindparam(f"key_{column.name}") for column in table.primary_key]
+    return table.insert(), table.update().where(*by_key), table.delete().where(*by_key)
+
+
+def _key_of(table: sa.Table, record: Record) -> dict[str, object]:
+    return {f"key_{column.name}": getattr(record, column.name) for column in table.primary_key}
+
+
+def _values_of(table: sa.Table, record: Record) -> dict[str, object]:
+    return {name: getattr(record, name) for name in record.__struct_fields__ if not table.c[name].primary_key}

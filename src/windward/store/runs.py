@@ -1,0 +1,116 @@
+"""Questions about runs, tasks and attempts."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from windward.model.records import Attempt, Run, TaskInstance, TaskKey
+from windward.model.states import ACTIVE, RunState, RunType, TaskState
+from windward.store.database import Transaction
+from windward.store.records import fetch, select
+from windward.store.schema import attempt, launch, run, task_instance
+
+_NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
+_LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE)).union(sa.select(launch.c.run))
+
+
+def live(tx: Transaction) -> list[Run]:
+    """Runs that are not over, or that still have a process."""
+    return fetch(tx, Run, select(Run).where(run.c.id.in_(_LIVE)).order_by(run.c.id))
+
+
+def by_id(tx: Transaction, key: int) -> Run:
+    return fetch(tx, Run, select(Run).where(run.c.id == key))[0]
+
+
+def named(tx: Transaction, dag_id: str, run_id: str) -> Run | None:
+    return _first(tx, select(Run).where(run.c.dag_id == dag_id, run.c.run_id == run_id))
+
+
+def dated(tx: Transaction, dag_id: str, logical_date: datetime) -> Run | None:
+    return _first(tx, select(Run).where(run.c.dag_id == dag_id, run.c.logical_date == logical_date))
+
+
+def listing(
+    tx: Transaction,
+    dag_id: str,
+    *,
+    states: Collection[RunState] = (),
+    start: datetime | None = None,
+    end: datetime | None = None,
+    limit: int | None = None,
+) -> list[Run]:
+    """Newest first. `start` and `end` bound the logical date, or the due time of a run that has none."""
+    date = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+    query = select(Run).where(run.c.dag_id == dag_id)
+    if states:
+        query = query.where(run.c.state.in_(states))
+    if start:
+        query = query.where(date >= start)
+    if end:
+        query = query.where(date <= end)
+    return fetch(tx, Run, query.order_by(*_NEWEST_FIRST).limit(limit))
+
+
+def previous(tx: Transaction, of: Run, *, scheduled_only: bool) -> Run | None:
+    query = select(Run).where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date)
+    if scheduled_only:
+        query = query.where(run.c.run_type != RunType.MANUAL)
+    return _first(tx, query.order_by(run.c.logical_date.desc()))
+
+
+_PREVIOUS_SUCCESS = (
+    select(Run)
+    .where(run.c.dag_id == sa.bindparam("dag"), run.c.logical_date < sa.bindparam("before"))
+    .where(run.c.state == RunState.SUCCESS)
+    .order_by(run.c.logical_date.desc())
+    .limit(1)
+)
+
+
+def previous_success(tx: Transaction, of: Run) -> Run | None:
+    found = fetch(tx, Run, _PREVIOUS_SUCCESS, dag=of.dag_id, before=of.logical_date) if of.logical_date else []
+    return found[0] if found else None
+
+
+def tasks(tx: Transaction, key: int, task_id: str | None = None) -> list[TaskInstance]:
+    query = select(TaskInstance).where(task_instance.c.run == key)
+    if task_id is not None:
+        query = query.where(task_instance.c.task_id == task_id)
+    return fetch(tx, TaskInstance, query.order_by(task_instance.c.task_id, task_instance.c.map_index))
+
+
+def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[str, list[TaskState]]:
+    query = sa.select(task_instance.c.task_id, task_instance.c.state).distinct()
+    states = defaultdict(list)
+    for task_id, state in tx.execute(query.where(task_instance.c.run == key, task_instance.c.task_id.in_(task_ids))):
+        states[task_id].append(state)
+    return dict(states)
+
+
+def task_ran_before(tx: Transaction, of: Run, task_id: str) -> bool:
+    earlier = sa.select(run.c.id).join(task_instance).where(task_instance.c.task_id == task_id)
+    return tx.scalar(earlier.where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date).limit(1)) is not None
+
+
+def latest_run_that_tried(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
+    tried = sa.exists().where(attempt.c.run == run.c.id, attempt.c.task_id == task_id)
+    return _first(tx, select(Run).where(run.c.dag_id == dag_id, tried).order_by(*_NEWEST_FIRST))
+
+
+def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[TaskKey, list[Attempt]]:
+    """Each task's attempts, oldest first."""
+    query = select(Attempt).where(attempt.c.run == key)
+    if task_id is not None:
+        query = query.where(attempt.c.task_id == task_id)
+    found = defaultdict(list)
+    for each in fetch(tx, Attempt, query.order_by(attempt.c.try_number)):
+        found[TaskKey(each.run, each.task_id, each.map_index)].append(each)
+    return dict(found)
+
+
+def _first(tx: Transaction, query: sa.Select[tuple[object, ...]]) -> Run | None:
+    found = fetch(tx, Run, query.limit(1))
+    return found[0] if found else None

@@ -1,0 +1,250 @@
+"""The tables. Promises that the database can keep are constraints here."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from windward.model.dialects import Dialect
+from windward.model.reasons import Failure, Reason
+from windward.model.records import Fate
+from windward.model.schedules import Interval
+from windward.model.spec import DagSpec, GraphSpec
+from windward.model.states import CallbackEvent, RunState, RunType, TaskState
+from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, LongText, Name, UserJson
+
+#: The newest migration.
+REVISION = "0001"
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+
+def _table(name: str, *parts: Any) -> sa.Table:
+    # Ids differ by letter case and may be in any script, whatever the server's defaults.
+    return sa.Table(name, metadata, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
+
+
+def _key(name: str, kind: Any, *more: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, *more, primary_key=True, autoincrement=False)
+
+
+def _column(name: str, kind: Any, *more: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, *more, nullable=False)
+
+
+def _optional(name: str, kind: Any, *more: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, *more, nullable=True)
+
+
+def _of_run() -> sa.ForeignKey:
+    return sa.ForeignKey("run.id", ondelete="CASCADE")
+
+
+def _task_key() -> list[sa.Column[Any]]:
+    return [_key("run", Id, _of_run()), _key("task_id", Name), _key("map_index", sa.Integer)]
+
+
+def _sequence() -> sa.Column[Any]:
+    """The commit that last changed the row, so that a reader can ask for what is new."""
+    return _column("sequence", sa.BigInteger)
+
+
+#: One row. Every commit of the scheduler checks `epoch`, which rises when the lease changes hands.
+owner = _table(
+    "owner",
+    _key("id", sa.Integer),
+    _column("epoch", sa.BigInteger),
+    _sequence(),
+    _column("last_id", sa.BigInteger),
+)
+
+inbox = _table(
+    "inbox",
+    _key("id", Digest),
+    _column("command", Blob),
+    _column("created_at", Instant),
+    _column("expires_at", Instant),
+    _optional("reply", Blob),
+)
+
+source = _table("source", _key("digest", Digest), _column("content", Blob))
+
+code_version = _table(
+    "code_version",
+    _key("version", Digest),
+    _column("sources", Document(dict[str, str])),
+    _column("created_at", Instant),
+)
+
+graph = _table("graph", _key("digest", Digest), _column("spec", Document(GraphSpec)))
+
+dag_file = _table(
+    "dag_file",
+    _key("id", Digest),
+    _column("path", LongText),
+    _optional("version", Digest),
+    _column("sources", Document(list[str])),
+    _column("libraries", Document(list[str])),
+    _optional("error", Document(Failure)),
+    _sequence(),
+)
+
+dag = _table(
+    "dag",
+    _key("dag_id", Name),
+    _column("path", LongText),
+    _column("spec", Document(DagSpec)),
+    _column("graph", Digest),
+    _column("dialect_reason", LongText),
+    _column("paused", sa.Boolean),
+    _optional("pause_reason", LongText),
+    _optional("problem", LongText),
+    _optional("removed_at", Instant),
+    _column("borrowed", sa.Boolean),
+    _optional("last_interval", Document(Interval)),
+    _optional("next_interval", Document(Interval)),
+    _sequence(),
+    sa.Index(None, "graph"),
+)
+
+run = _table(
+    "run",
+    _key("id", Id),
+    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("run_id", Name),
+    _column("run_type", Choice(RunType)),
+    _column("dialect", Choice(Dialect)),
+    _column("graph", Digest),
+    _optional("logical_date", Instant),
+    _optional("interval_start", Instant),
+    _optional("interval_end", Instant),
+    _column("run_after", Instant),
+    _column("conf", UserJson),
+    _column("state", Choice(RunState)),
+    _optional("reason", Document(Reason)),
+    _column("queued_at", Instant),
+    _optional("started_at", Instant),
+    _optional("ended_at", Instant),
+    _sequence(),
+    sa.UniqueConstraint("dag_id", "run_id"),
+    sa.UniqueConstraint("dag_id", "logical_date"),
+    sa.CheckConstraint("(state IN ('success', 'failed')) = (ended_at IS NOT NULL)", name="ended"),
+    sa.Index(None, "dag_id", "state", "logical_date"),
+    sa.Index(None, "dag_id", "run_after"),
+    sa.Index(None, "state"),
+    sa.Index(None, "graph"),
+    sa.Index(None, "sequence"),
+)
+
+task_instance = _table(
+    "task_instance",
+    *_task_key(),
+    _column("state", Choice(TaskState)),
+    _optional("reason", Document(Reason)),
+    _column("try_number", sa.Integer),
+    _column("max_tries", sa.Integer),
+    _column("relaunches", sa.Integer),
+    _optional("not_before", Instant),
+    _optional("started_at", Instant),
+    _optional("ended_at", Instant),
+    _sequence(),
+    sa.CheckConstraint(
+        "state NOT IN ('success', 'failed', 'upstream_failed', 'skipped') OR ended_at IS NOT NULL", name="ended"
+    ),
+    sa.Index(None, "sequence"),
+)
+
+attempt = _table(
+    "attempt",
+    *_task_key(),
+    _key("try_number", sa.Integer),
+    _column("state", Choice(TaskState)),
+    _column("log", Name),
+    _column("queued_at", Instant),
+    _optional("started_at", Instant),
+    _optional("ended_at", Instant),
+    _optional("code_version", Digest),
+    _optional("hostname", Name),
+    _optional("failure", Document(Failure)),
+)
+
+launch = _table(
+    "launch",
+    _key("id", Digest),
+    _column("run", Id, _of_run()),
+    _column("task_id", Name),
+    _column("map_index", sa.Integer),
+    _column("try_number", sa.Integer),
+    _column("created_at", Instant),
+    # A task never runs beside itself.
+    sa.UniqueConstraint("run", "task_id", "map_index"),
+)
+
+callback = _table(
+    "callback",
+    _key("id", Digest),
+    _column("run", Id, _of_run()),
+    _column("of_dag", sa.Boolean),
+    _column("task_id", Name),
+    _column("map_index", sa.Integer),
+    _column("try_number", sa.Integer),
+    _column("event", Choice(CallbackEvent)),
+    _column("log", Name),
+    _optional("failure", Document(Failure)),
+    _optional("launch", Digest),
+)
+
+xcom = _table(
+    "xcom",
+    *_task_key(),
+    _key("key", sa.String(512)),
+    # Orders pushes, since a clock can step back.
+    _column("serial", sa.BigInteger),
+    _column("created_at", Instant),
+    _column("value", Blob),
+)
+
+asset_event = _table(
+    "asset_event",
+    _key("id", Id),
+    _column("uri", LongText),
+    _column("name", LongText),
+    _column("extra", UserJson),
+    _column("created_at", Instant),
+    _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
+    _optional("task_id", Name),
+    _column("map_index", sa.Integer),
+    sa.Index(None, "run"),
+)
+
+#: Finds events by any of their keys. A URI can be too long for an index, so this holds a digest.
+asset_event_key = _table(
+    "asset_event_key",
+    _key("digest", Digest),
+    _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
+    sa.Index(None, "event"),
+)
+
+delivery = _table(
+    "delivery",
+    _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
+    _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("keys", Document(list[str])),
+    _column("fate", Choice(Fate)),
+    _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
+    sa.Index(None, "fate"),
+    sa.Index(None, "run"),
+)
+
+pool = _table("pool", _key("name", Name), _column("slots", sa.Integer), _column("description", LongText))
+
+#: Values in these two are encrypted.
+variable = _table("variable", _key("key", Name), _column("value", Blob), _optional("description", LongText))
+connection = _table("connection", _key("conn_id", Name), _column("value", Blob))

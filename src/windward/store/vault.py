@@ -1,0 +1,60 @@
+"""Variables and connections, encrypted at rest."""
+
+import contextlib
+
+import msgspec
+import sqlalchemy as sa
+
+from windward.model.connections import ConnectionSpec
+from windward.model.errors import WindwardError
+from windward.secrets.cipher import Cipher
+from windward.store.database import Transaction
+from windward.store.schema import connection, variable
+
+
+def variable_keys(tx: Transaction) -> list[str]:
+    return list(tx.scalars(sa.select(variable.c.key).order_by(variable.c.key)))
+
+
+def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
+    token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
+    return None if token is None else cipher.decrypt(token, f"Variable {key!r}").decode()
+
+
+def set_variable(tx: Transaction, cipher: Cipher, key: str, value: str | None, description: str | None) -> bool:
+    """A value of None deletes it; a description of None keeps the one it has. True if the value is new."""
+    if value is None:
+        return bool(tx.execute(variable.delete().where(variable.c.key == key)).rowcount)
+    changed = True
+    with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
+        changed = get_variable(tx, cipher, key) != value
+    fields: dict[str, object] = {"value": cipher.encrypt(value.encode())}
+    if description is not None:
+        fields["description"] = description
+    if not tx.execute(variable.update().where(variable.c.key == key).values(fields)).rowcount:
+        tx.execute(variable.insert().values(key=key, **fields))
+    return changed
+
+
+def connection_ids(tx: Transaction) -> list[str]:
+    return list(tx.scalars(sa.select(connection.c.conn_id).order_by(connection.c.conn_id)))
+
+
+def get_connection(tx: Transaction, cipher: Cipher, conn_id: str) -> ConnectionSpec | None:
+    token = tx.scalar(sa.select(connection.c.value).where(connection.c.conn_id == conn_id))
+    if token is None:
+        return None
+    return msgspec.json.decode(cipher.decrypt(token, f"Connection {conn_id!r}"), type=ConnectionSpec)
+
+
+def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: ConnectionSpec | None) -> None:
+    token = spec and cipher.encrypt(msgspec.json.encode(spec))
+    tx.execute(connection.delete().where(connection.c.conn_id == conn_id))
+    if token:
+        tx.execute(connection.insert().values(conn_id=conn_id, value=token))
+
+
+def copy(source: Transaction, target: Transaction) -> None:
+    for table in (variable, connection):
+        if rows := source.execute(sa.select(table)).mappings().all():
+            target.execute(table.insert(), [dict(row) for row in rows])

@@ -1,0 +1,1 @@
+"""Starts, watches, times out and kills the processes that run user code."""

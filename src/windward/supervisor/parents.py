@@ -1,0 +1,187 @@
+"""Warm parents: interpreters that have imported what a DAG file needs, and fork a process per job."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from windward.model.errors import WindwardError
+from windward.protocol import frames
+from windward.protocol.parents import SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned, Unfit
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 300
+MAX_PARENTS = 8
+
+_DECODER: msgspec.msgpack.Decoder[FromParent] = msgspec.msgpack.Decoder(FromParent)
+
+#: A process's id, and its exit status to come: None if the parent dies first.
+Child = tuple[int, asyncio.Future[int | None]]
+
+
+class ParentGoneError(WindwardError):
+    pass
+
+
+class Parent:
+    def __init__(self, libraries: Sequence[str], environment: Mapping[str, str], on_unfit: Callable[[Unfit], None]):
+        self.used_at = time.monotonic()
+        self.gone = False
+        self._loop = asyncio.get_running_loop()
+        self._on_unfit = on_unfit
+        self._ready = asyncio.Event()
+        self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
+        self._users = 0
+        self._asked: deque[asyncio.Future[Child]] = deque()
+        self._children: dict[int, asyncio.Future[int | None]] = {}
+        self._buffer = bytearray()
+        self._installed = _installed_state()
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own it outlives a kill of our process group, and then ends its children.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "windward.runner", "parent", str(theirs.fileno()), *libraries],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._control.setblocking(False)
+        self._loop.add_reader(self._control, self._read)
+
+    @property
+    def idle(self) -> bool:
+        return not self._children and not self._users
+
+    @property
+    def outdated(self) -> bool:
+        return self._installed != _installed_state()
+
+    async def spawn(self, channel: int, output: int, patience: float) -> Child:
+        self.used_at = time.monotonic()
+        self._users += 1
+        try:
+            if not self._ready.is_set():
+                await asyncio.wait_for(self._ready.wait(), patience)
+            async with self._in_flight:
+                if self.gone:
+                    raise ParentGoneError(f"the runner ended with status {self._process.returncode}")
+                socket.send_fds(self._control, [SPAWN], [channel, output])
+                self._asked.append(answer := self._loop.create_future())
+                return await answer
+        finally:
+            self._users -= 1
+
+    def close(self) -> None:
+        if self.gone:
+            return
+        self.gone = True
+        self._loop.remove_reader(self._control)
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+        self._ready.set()
+        for answer in self._asked:
+            if not answer.done():
+                answer.set_exception(ParentGoneError("the runner ended while it was starting a process"))
+        for exited in self._children.values():
+            exited.set_result(None)
+        self._children.clear()
+
+    def _read(self) -> None:
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = self._control.recv(1 << 16)
+        self._buffer += data
+        for message in frames.unpack_all(self._buffer, _DECODER):
+            self._handle(message)
+        if not data:
+            self.close()
+
+    def _handle(self, message: FromParent) -> None:
+        match message:
+            case Ready():
+                self._ready.set()
+            case Unfit():
+                self._on_unfit(message)
+            case Exited(pid, status):
+                self._children.pop(pid).set_result(status)
+            case Spawned(pid):
+                self._children[pid] = self._loop.create_future()
+                # If nobody waits any more, the child finds its socket closed and exits.
+                if not (answer := self._asked.popleft()).done():
+                    answer.set_result((pid, self._children[pid]))
+            case NotSpawned(why):
+                if not (answer := self._asked.popleft()).done():
+                    answer.set_exception(OSError(why))
+
+
+class Parents:
+    """One parent for each set of libraries in use, and a plain one that is always there."""
+
+    def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
+        self._environment = environment
+        self._import_timeout = import_timeout
+        self._current: dict[tuple[str, ...], Parent] = {}
+        self._retired: list[Parent] = []
+        self._unfit: set[str] = set()
+
+    def warm_up(self) -> None:
+        self._parent_for(())
+
+    async def spawn(self, libraries: Sequence[str], channel: int, output: int) -> Child:
+        while wanted := tuple(name for name in libraries if name not in self._unfit):
+            parent = self._parent_for(wanted)
+            try:
+                return await parent.spawn(channel, output, self._import_timeout)
+            except (ParentGoneError, TimeoutError, ConnectionError):
+                parent.close()
+                if self._unfit.isdisjoint(wanted):  # It died or hung without naming a library, so trust none.
+                    self._unfit.update(wanted)
+        return await self._parent_for(()).spawn(channel, output, max(self._import_timeout, 60))
+
+    def tidy(self) -> None:
+        """Give back the memory of parents that are no longer needed."""
+        by_age = sorted((key for key in self._current if key), key=lambda key: self._current[key].used_at, reverse=True)
+        for rank, key in enumerate(by_age):
+            parent = self._current[key]
+            if parent.idle and (rank >= MAX_PARENTS or time.monotonic() - parent.used_at > IDLE_SECONDS):
+                self._retired.append(self._current.pop(key))
+        for parent in self._retired:
+            if parent.idle:
+                parent.close()
+        self._retired = [parent for parent in self._retired if not parent.gone]
+
+    def close(self) -> None:
+        for parent in (*self._current.values(), *self._retired):
+            parent.close()
+
+    def _parent_for(self, libraries: tuple[str, ...]) -> Parent:
+        parent = self._current.get(libraries)
+        if parent is None or parent.gone or parent.outdated:
+            if parent:
+                self._retired.append(self._current.pop(libraries))
+            self.tidy()
+            parent = self._current[libraries] = Parent(libraries, self._environment, self._note_unfit)
+        return parent
+
+    def _note_unfit(self, news: Unfit) -> None:
+        self._unfit.add(news.library)
+        log.info("Each task imports %s for itself, because %s.", news.library, news.why)
+
+
+def _installed_state() -> list[int]:
+    """Installing or removing a package changes the time of the folder that holds it."""
+    folders = [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+    return [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]

@@ -1,0 +1,141 @@
+"""One runner process, as its supervisor sees it: a socket, an output stream and an exit."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+
+import msgspec
+import psutil
+
+from windward.model.errors import WindwardError
+from windward.protocol import frames
+from windward.protocol.jobs import Deadline, Loaded, Surveyed
+from windward.protocol.reports import Closed, Finished, NotStarted, Started
+from windward.protocol.requests import Mask, Query, Write
+from windward.supervisor import families
+from windward.supervisor.parents import Child, Parents
+
+FromRunner = Surveyed | Loaded | Started | Deadline | Finished | NotStarted | Closed | Mask | Query | Write
+
+_DECODER: msgspec.msgpack.Decoder[FromRunner] = msgspec.msgpack.Decoder(FromRunner)
+_CHUNK = 1 << 16
+
+
+class Process:
+    def __init__(self, child: Child, channel: socket.socket, output: int, on_output: Callable[[bytes], None]) -> None:
+        self.pid, self._exited = child
+        self._loop = asyncio.get_running_loop()
+        self._channel, self._output, self._on_output = channel, output, on_output
+        self._buffer = bytearray()
+        self._inbox: asyncio.Queue[FromRunner | None] = asyncio.Queue()
+        self._family: set[psutil.Process] = set()
+        self._kill_timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        channel.setblocking(False)
+        os.set_blocking(output, False)
+        self._loop.add_reader(channel, self._read_channel)
+        self._loop.add_reader(output, self._read_output)
+        self._exited.add_done_callback(self._on_exit)
+
+    @classmethod
+    async def start(cls, parents: Parents, libraries: Sequence[str], on_output: Callable[[bytes], None]) -> "Process":
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            channel, their_channel = socket.socketpair()
+            ours.enter_context(channel)
+            theirs.enter_context(their_channel)
+            output, their_output = os.pipe()
+            ours.callback(os.close, output)
+            theirs.callback(os.close, their_output)
+            child = await parents.spawn(libraries, their_channel.fileno(), their_output)
+            ours.pop_all()
+        return cls(child, channel, output, on_output)
+
+    @property
+    def status(self) -> int | None:
+        """Once it has ended: negative for a signal, and None if its parent died first."""
+        return self._exited.result()
+
+    async def send(self, message: object) -> None:
+        # If it has died, `receive` says so.
+        with contextlib.suppress(OSError):
+            await self._loop.sock_sendall(self._channel, frames.pack(message))
+
+    async def receive(self) -> FromRunner | None:
+        """The next message, or None once the process has ended and all that it sent has been read."""
+        return await self._inbox.get()
+
+    def terminate(self, grace: float) -> None:
+        """TERM now and KILL later, to the process and all that it started."""
+        if not self._kill_timer and not self._exited.done():
+            self._family = families.send(families.family_of([self.pid]), signal.SIGTERM)
+            self._kill_timer = self._loop.call_later(grace, self._kill)
+
+    async def eradicate(self) -> None:
+        """Return only when nothing that the process started is left."""
+        while self._kill():
+            await asyncio.sleep(0.002)
+        await asyncio.shield(self._exited)
+
+    def drain_output(self) -> None:
+        # Bounded, because a child left in the background may never stop writing.
+        for _ in range(32):
+            if not self._read_output():
+                return
+
+    def close(self) -> None:
+        """Kill its own process group. A command that it ran has a group of its own, and may leave a daemon."""
+        self.drain_output()
+        self._closed = True
+        families.kill_group(self.pid)
+        if self._kill_timer:
+            self._kill_timer.cancel()
+        for descriptor in (self._channel.fileno(), self._output):
+            self._loop.remove_reader(descriptor)
+        self._channel.close()
+        os.close(self._output)
+
+    def _kill(self) -> bool:
+        self._family = families.living(self._family) | families.family_of([self.pid])
+        return bool(families.send(self._family, signal.SIGKILL))
+
+    def _read_channel(self) -> bool:
+        try:
+            data = self._channel.recv(_CHUNK * 4)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._channel)
+        self._buffer += data
+        try:
+            for message in frames.unpack_all(self._buffer, _DECODER):
+                self._inbox.put_nowait(message)
+        except (msgspec.DecodeError, WindwardError) as error:
+            self._on_output(f"The process sent a message that cannot be read: {error}\n".encode())
+            self._buffer.clear()
+            self._kill()
+        return bool(data)
+
+    def _read_output(self) -> bool:
+        try:
+            data = os.read(self._output, _CHUNK)
+        except BlockingIOError:
+            return False
+        if data:
+            self._on_output(data)
+        else:
+            self._loop.remove_reader(self._output)
+        return bool(data)
+
+    def _on_exit(self, _: object) -> None:
+        # The exit is the signal, not the end of a stream, which a child in the background may hold open.
+        if not self._closed:
+            while self._read_channel():
+                pass
+            self._inbox.put_nowait(None)
+            with contextlib.suppress(OSError):
+                self._channel.shutdown(socket.SHUT_RDWR)  # Ends a send that nobody will read.

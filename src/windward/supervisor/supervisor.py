@@ -1,0 +1,100 @@
+"""Runs jobs in processes of their own, and stands between them and the server."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+import msgspec
+
+from windward.logs.files import LogFile
+from windward.model.dialects import Marks
+from windward.model.errors import WindwardError
+from windward.model.reasons import Failure
+from windward.protocol.jobs import Job, Load, Loaded, Survey, Surveyed
+from windward.protocol.parents import OWNER_VARIABLE
+from windward.protocol.reports import Report
+from windward.protocol.requests import Mask, Query, Reply, Write
+from windward.secrets.masking import Masker, secrets_of_environment
+from windward.settings import Settings, runner_environment
+from windward.supervisor.output import Output
+from windward.supervisor.parents import Parents
+from windward.supervisor.process import FromRunner, Process
+
+IMPORT_TIMEOUT = "ImportTimeout"
+
+
+class Link(Protocol):
+    """The way to the server."""
+
+    async def ask(self, message: Query | Write | Report) -> Reply:
+        """Return once the message has been answered, however long the server or its database is away."""
+
+    def tell(self, report: Report) -> None:
+        """Send without waiting, in order with everything else."""
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, link: Link, *, owner: str) -> None:
+        """`owner` marks every process that it starts, so that they can be found after a crash."""
+        self.settings = settings
+        self.link = link
+        self.parents = Parents(
+            runner_environment(settings) | {OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
+        )
+        self._masker = Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+
+    def output_to(self, log: LogFile | None) -> Output:
+        return Output(self._masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
+
+    @contextlib.asynccontextmanager
+    async def started(self, job: Job, libraries: Sequence[str], output: Output) -> AsyncIterator[Process]:
+        process = await Process.start(self.parents, libraries, output.feed)
+        try:
+            await process.send(job)
+            yield process
+        finally:
+            process.close()
+
+    async def next_news(self, process: Process) -> FromRunner | None:
+        """Answer the process's questions until it has something to report, or has ended."""
+        while isinstance(message := await process.receive(), Mask | Query | Write):
+            if isinstance(message, Mask):
+                self._masker.add(message.secrets)
+                await process.send(Reply())
+            else:
+                await process.send(await self.link.ask(message))
+        return message
+
+    async def survey(self, paths: list[str]) -> dict[str, Marks]:
+        """Marks are only hints here: a survey that fails gives none, and each file's load shows why."""
+        result = await self._inspect(Survey(paths))
+        return result.marks if isinstance(result, Surveyed) else {}
+
+    async def load(self, job: Load) -> Loaded:
+        result = await self._inspect(job)
+        assert not isinstance(result, Surveyed)
+        return result if isinstance(result, Loaded) else Loaded(path=job.path, error=result)
+
+    async def _inspect(self, job: Survey | Load) -> Surveyed | Loaded | Failure:
+        output = self.output_to(None)
+        limit = self.settings.core.dagbag_import_timeout
+        try:
+            async with self.started(job, (), output) as process:
+                timer = asyncio.get_running_loop().call_later(limit, process.terminate, 1)
+                result = await self.next_news(process)
+                timed_out = timer.when() <= asyncio.get_running_loop().time()
+                timer.cancel()
+                if not isinstance(result, Surveyed | Loaded):
+                    await process.eradicate()
+        except (OSError, WindwardError) as error:
+            return Failure("NoProcess", f"no process could be started to load it: {error}")
+        if isinstance(result, Loaded):
+            return msgspec.structs.replace(result, error=result.error and output.masked(result.error))
+        if isinstance(result, Surveyed):
+            return result
+        if not timed_out:
+            return output.death(process.status)
+        fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
+        return output.post_mortem(IMPORT_TIMEOUT, f"the file was still running after {limit:g} s", fix)

@@ -1,0 +1,126 @@
+"""Sees one launch through, from its start to the report that says how it ended."""
+
+import asyncio
+from datetime import timedelta
+
+import msgspec
+
+from windward.logs.files import LogFile
+from windward.model.errors import WindwardError
+from windward.model.reasons import Failure
+from windward.protocol.jobs import Deadline, RunCallback, Work
+from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Report, Started
+from windward.protocol.requests import Reply
+from windward.supervisor.output import Output
+from windward.supervisor.process import Process
+from windward.supervisor.supervisor import Supervisor
+
+#: The runner raises the timeout inside the task first, where callbacks can see it. This is its head start.
+TIMEOUT_GRACE = 2.0
+CALLBACK_TIMEOUT = timedelta(minutes=5)
+
+
+class Watch:
+    def __init__(self, supervisor: Supervisor, job: Work) -> None:
+        self._supervisor, self._link, self._job = supervisor, supervisor.link, job
+        self._grace = supervisor.settings.core.killed_task_cleanup_time
+        self._process: Process | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._started = self._succeeded = False
+        #: From here on only callbacks remain.
+        self._settled = isinstance(job, RunCallback)
+        self._interruption: Interrupted | None = None
+        self._overran: timedelta | None = None
+
+    def stop(self, why: str, grace: float | None = None) -> None:
+        self._interruption = self._interruption or Interrupted(self._job.id, why, planned=True)
+        if self._process:
+            self._process.terminate(grace or self._grace)
+
+    async def run(self) -> None:
+        """Returns when the last report has been acknowledged."""
+        await self._link.ask(await self._last_report())
+
+    async def _last_report(self) -> Report:
+        settings = self._supervisor.settings
+        try:
+            log = LogFile(settings.log_folder / self._job.log)
+        except OSError as error:
+            return NotStarted(self._job.id, Failure("NoLog", f"its log cannot be written: {error}"))
+        output = self._supervisor.output_to(log)
+        try:
+            async with self._supervisor.started(self._job, self._job.code.libraries, output) as self._process:
+                if self._interruption:
+                    self._process.terminate(self._grace)
+                self._allow(timedelta(seconds=settings.core.dagbag_import_timeout))
+                return await self._follow(self._process, output)
+        except (OSError, WindwardError) as error:
+            output.say(f"No process could be started: {error}")
+            return NotStarted(self._job.id, Failure("NoProcess", f"no process could be started: {error}"))
+        finally:
+            self._process = None
+            self._allow(None)
+            output.close()
+
+    async def _follow(self, process: Process, output: Output) -> Report:
+        while news := await self._supervisor.next_news(process):
+            if isinstance(news, Finished | NotStarted | Closed) and news.failure:
+                news = msgspec.structs.replace(news, failure=output.masked(news.failure))
+            match news:
+                case Deadline(timeout):
+                    self._allow(timeout)
+                case Started():
+                    self._started = True
+                    self._link.tell(news)
+                case Finished() | NotStarted() if self._interruption:
+                    break
+                case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED) if self._overran:
+                    break  # Whatever it says after our TERM, it did not get to finish.
+                case Finished(lingers=True):
+                    await self._hand_over(process, news)
+                case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED):
+                    return news
+                case Closed() if self._succeeded:
+                    return news
+                case Finished() | NotStarted() | Closed():
+                    await process.eradicate()  # A retry must find nothing of this attempt still running.
+                    return news
+        await process.eradicate()
+        process.drain_output()
+        return self._explain_silence(process, output)
+
+    async def _hand_over(self, process: Process, result: Finished) -> None:
+        """Commit the result, and let the process run the callbacks for the state that it led to."""
+        self._allow(None)
+        process.drain_output()
+        verdict: Reply = await self._link.ask(result)
+        self._settled, self._succeeded = True, result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
+        self._allow(CALLBACK_TIMEOUT)
+        await process.send(verdict)
+
+    def _explain_silence(self, process: Process, output: Output) -> Report:
+        launch = self._job.id
+        if self._interruption or process.status is None:
+            report = self._interruption or Interrupted(launch, "its parent process died")
+            output.say(f"Stopped: {report.why}.")
+            return report
+        if self._overran is None:
+            failure = output.death(process.status)
+        else:
+            limit = "the limit for callbacks" if self._settled else "execution_timeout" if self._started else "the import limit"
+            failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit} of {self._overran}")
+        output.say(str(failure))
+        if self._settled:
+            return Closed(launch, failure)
+        return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure) if self._started else NotStarted(launch, failure)
+
+    def _allow(self, time: timedelta | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if time is not None:
+            self._timer = asyncio.get_running_loop().call_later(time.total_seconds() + TIMEOUT_GRACE, self._overrun, time)
+
+    def _overrun(self, time: timedelta) -> None:
+        self._overran = time
+        if self._process:
+            self._process.terminate(self._grace)
