@@ -36,6 +36,13 @@ class Rules(Struct, frozen=True, kw_only=True):
     keeps_nested_tuples: bool
     #: The context has `execution_date`, `next_ds` and their kin.
     legacy_context: bool
+    missing_variable_is_key_error: bool
+    #: `sys.exit(0)` in a task counts as success.
+    clean_exit_succeeds: bool
+    #: After a change of cron, the first new interval may start before the last old one did.
+    cron_rewinds: bool
+    #: Without catch-up, months are counted from the start date, rather than as 30-day blocks since 1970.
+    months_from_start: bool
     ignore_file_syntax: str
 
 
@@ -53,6 +60,10 @@ _RULES = {
         searching_xcom_pull=True,
         keeps_nested_tuples=False,
         legacy_context=True,
+        missing_variable_is_key_error=True,
+        clean_exit_succeeds=True,
+        cron_rewinds=True,
+        months_from_start=False,
         ignore_file_syntax="regexp",
     ),
     Dialect.THREE: Rules(
@@ -68,6 +79,10 @@ _RULES = {
         searching_xcom_pull=False,
         keeps_nested_tuples=True,
         legacy_context=False,
+        missing_variable_is_key_error=False,
+        clean_exit_succeeds=False,
+        cron_rewinds=False,
+        months_from_start=True,
         ignore_file_syntax="glob",
     ),
 }

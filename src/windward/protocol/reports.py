@@ -8,6 +8,8 @@ from windward.model.assets import AssetSpec
 from windward.model.reasons import Failure
 from windward.protocol.jobs import Snapshot
 
+MAX_EXTRA_BYTES = 1 << 20
+
 
 class Started(Struct, frozen=True, kw_only=True, tag=True):
     """The file has loaded, and the task's own code is next."""

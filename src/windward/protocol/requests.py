@@ -11,6 +11,9 @@ from windward.protocol.jobs import RunInfo
 
 T = TypeVar("T")
 
+MAX_XCOM_BYTES = 256 << 20
+MAX_XCOM_KEY_LENGTH = 512
+
 
 class Question(Struct, Generic[T], frozen=True, tag=True):
     """A message whose reply is a `T`."""

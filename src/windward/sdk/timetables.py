@@ -32,9 +32,6 @@ Delta = timedelta | relativedelta
 
 cron_presets = dict(timetables.PRESETS)
 
-_CRON_REWINDS = {Dialect.TWO: True, Dialect.THREE: False}
-_MONTHS_FROM_START = {Dialect.TWO: False, Dialect.THREE: True}
-
 
 class DataInterval(NamedTuple):
     start: DateTime
@@ -198,7 +195,7 @@ class CronDataIntervalTimetable(_CronTimetable):
     """A run at each tick, covering the time since the tick before."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return CronIntervals(self.expression, _zone(self.timezone), rewinds=_CRON_REWINDS[dialect])
+        return CronIntervals(self.expression, _zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
 
 
 class CronTriggerTimetable(_CronTimetable):
@@ -257,7 +254,7 @@ class DeltaDataIntervalTimetable(_DeltaTimetable):
     """Runs that each cover `delta`, back to back."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaIntervals(_span(self.delta), months_from_start=_MONTHS_FROM_START[dialect])
+        return DeltaIntervals(_span(self.delta), months_from_start=dialect.rules.months_from_start)
 
 
 class DeltaTriggerTimetable(_DeltaTimetable):

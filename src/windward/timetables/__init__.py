@@ -1,7 +1,7 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
 from windward.timetables.cron import PRESETS
-from windward.timetables.runs import following, is_periodic, manual_interval, next_run, preceding
+from windward.timetables.runs import due_after, following, is_periodic, manual_interval, next_run, preceding
 from windward.timetables.spans import span_of
 from windward.timetables.validation import validate
 from windward.timetables.words import in_words, summary
@@ -9,6 +9,7 @@ from windward.timetables.zones import tzinfo_of, zone_of
 
 __all__ = [
     "PRESETS",
+    "due_after",
     "following",
     "in_words",
     "is_periodic",

@@ -72,6 +72,11 @@ def preceding(schedule: Schedule, moment: datetime) -> datetime | None:
     return tick and minus(tick, _lead(schedule))
 
 
+def due_after(schedule: Schedule, moment: datetime) -> datetime | None:
+    """When the schedule next makes a run after `moment`, whatever the DAG's start and end."""
+    return ticks_of(schedule).after(moment) if isinstance(schedule, Periodic) else None
+
+
 def _lead(schedule: Periodic) -> Span:
     return reach_of(schedule) if isinstance(schedule, Triggered) else timedelta(0)
 

@@ -1,0 +1,1 @@
+"""The built-in operators, written on the SDK as a user's own would be."""

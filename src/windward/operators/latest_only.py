@@ -1,0 +1,21 @@
+from windward import timetables
+from windward.model.states import RunType
+from windward.sdk import dates
+from windward.sdk.context import Context
+from windward.sdk.skipping import BaseBranchOperator
+
+
+class LatestOnlyOperator(BaseBranchOperator):
+    """Skips its children in every scheduled run but the newest, as during a catch-up."""
+
+    ui_color = "#e9ffdb"
+
+    def choose_branch(self, context: Context) -> list[str]:
+        run, schedule = context["dag_run"].info, self.dag.schedule_data
+        if run.run_type is RunType.MANUAL or not run.interval_end or not timetables.is_periodic(schedule):
+            return sorted(self.downstream_task_ids)
+        next_due = timetables.due_after(schedule, run.interval_end)
+        if next_due and next_due < dates.utcnow():
+            self.log.info("This is not the latest run: the next fell due at %s.", next_due.isoformat())
+            return []
+        return sorted(self.downstream_task_ids)

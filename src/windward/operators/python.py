@@ -1,0 +1,88 @@
+"""Operators that call a Python function."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from windward.sdk import authoring
+from windward.sdk.calling import call_with_context
+from windward.sdk.context import Context
+from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.operator import BaseOperator
+from windward.sdk.skipping import BranchMixIn, SkipMixin
+
+MAX_LOGGED_RESULT = 4096
+
+
+class PythonOperator(BaseOperator):
+    """Calls `python_callable` with `op_args`, and with whatever it names from `op_kwargs` and the context."""
+
+    template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
+    ui_color = "#ffefeb"
+
+    def __init__(
+        self,
+        *,
+        python_callable: Callable[..., Any],
+        op_args: Collection[Any] | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        templates_dict: Mapping[str, Any] | None = None,
+        templates_exts: Sequence[str] | None = None,
+        show_return_value_in_logs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.pop("provide_context", None) is not None:
+            authoring.note_removed("provide_context=", "Remove provide_context=")
+        if not callable(python_callable):
+            raise InvalidArgumentError(
+                f"python_callable of task {kwargs.get('task_id')!r} is {python_callable!r}. "
+                "Pass the function itself, without brackets, and its arguments in op_args or op_kwargs."
+            )
+        super().__init__(**kwargs)
+        self.python_callable = python_callable
+        self.op_args = op_args or ()
+        self.op_kwargs = op_kwargs or {}
+        self.templates_dict = templates_dict
+        self.show_return_value_in_logs = show_return_value_in_logs
+        if templates_exts:
+            self.template_ext = templates_exts
+
+    def execute(self, context: Context) -> Any:
+        context.update(self.op_kwargs, templates_dict=self.templates_dict)
+        self._context = context
+        result = self.execute_callable()
+        if self.show_return_value_in_logs and result is not None:
+            self.log.info("Returned: %s", _preview(result))
+        return result
+
+    def execute_callable(self) -> Any:
+        return call_with_context(self.python_callable, self.op_args, self._context)
+
+
+class BranchPythonOperator(PythonOperator, BranchMixIn):
+    """Follows the tasks whose ids the function returns, and skips the other children."""
+
+    def execute(self, context: Context) -> Any:
+        return self.do_branch(context, super().execute(context))
+
+
+class ShortCircuitOperator(PythonOperator, SkipMixin):
+    """Skips what follows unless the function returns something true."""
+
+    def __init__(self, *, ignore_downstream_trigger_rules: bool = True, **kwargs: Any) -> None:
+        """With `ignore_downstream_trigger_rules=False` only the direct children are skipped outright."""
+        super().__init__(**kwargs)
+        self.ignore_downstream_trigger_rules = ignore_downstream_trigger_rules
+
+    def execute(self, context: Context) -> Any:
+        if not (condition := super().execute(context)):
+            everything = self.ignore_downstream_trigger_rules
+            self.skip(tasks=self.get_flat_relatives() if everything else self.get_direct_relatives())
+        return condition
+
+
+def _preview(result: object) -> str:
+    text = str(result)
+    if len(text) <= MAX_LOGGED_RESULT:
+        return text
+    # Masking comes later, and would miss a secret that a cut had split.
+    return f"a {type(result).__name__} of {len(text):,} characters"

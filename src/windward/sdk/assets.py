@@ -1,0 +1,168 @@
+"""Assets (Airflow 2's datasets), and conditions on them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from windward.model.assets import AllOf, AnyOf, AssetSpec, Condition, Updated, name_key, uri_key
+from windward.sdk import authoring
+
+MAX_URI_LENGTH = 3000
+
+
+class BaseAsset:
+    """Anything that a DAG can be scheduled on."""
+
+    def condition(self) -> Condition:
+        raise NotImplementedError
+
+    def iter_assets(self) -> Iterator[Asset]:
+        return iter(())
+
+    def __and__(self, other: BaseAsset) -> AssetAll:
+        return AssetAll(self, other)
+
+    def __or__(self, other: BaseAsset) -> AssetAny:
+        return AssetAny(self, other)
+
+
+class Asset(BaseAsset, os.PathLike[str]):
+    """Data that tasks update and DAGs wait for. Its URI identifies it, and is never opened."""
+
+    asset_type = "asset"
+
+    def __init__(
+        self,
+        name: str | None = None,
+        uri: str | None = None,
+        *,
+        group: str | None = None,
+        extra: dict[str, Any] | None = None,
+    ) -> None:
+        if name is None and uri is None:
+            raise TypeError("An asset needs a URI or a name, as in Asset('s3://bucket/orders.csv').")
+        self.uri = normalized(name if uri is None else uri)
+        self.name = _without_login(os.fspath(name or uri or ""))
+        self.group = group or self.asset_type
+        self.extra = extra or {}
+
+    @staticmethod
+    def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:
+        """An asset that is defined elsewhere."""
+        if (name is None) == (uri is None):
+            raise TypeError("Asset.ref() takes either name= or uri=.")
+        return AssetRef(name_key(name) if name is not None else uri_key(normalized(uri)))
+
+    @property
+    def normalized_uri(self) -> str:
+        return self.uri
+
+    @property
+    def spec(self) -> AssetSpec:
+        return AssetSpec(self.uri, self.name)
+
+    def condition(self) -> Condition:
+        return Updated(uri_key(self.uri))
+
+    def iter_assets(self) -> Iterator[Asset]:
+        yield self
+
+    def serialize(self) -> dict[str, Any]:
+        return {"name": self.name, "uri": self.uri, "group": self.group, "extra": self.extra}
+
+    @classmethod
+    def deserialize(cls, data: dict[str, Any], version: int) -> Asset:
+        return cls(**data)
+
+    def __fspath__(self) -> str:
+        return self.uri
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Asset) and other.uri == self.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
+    def __repr__(self) -> str:
+        name = "" if self.name == self.uri else f"name={self.name!r}, "
+        return f"{type(self).__name__}({name}uri={self.uri!r}, extra={self.extra!r})"
+
+
+class Dataset(Asset):
+    asset_type = "dataset"
+
+    def __init__(self, uri: str | None = None, extra: Any = None, *, name: str | None = None, **more: Any) -> None:
+        if isinstance(extra, str):  # Airflow 3 reads two arguments as a name and a URI.
+            name, uri, extra = uri, extra, None
+        super().__init__(name, uri, extra=extra, **more)
+
+
+@dataclass(frozen=True)
+class AssetRef(BaseAsset):
+    key: str
+
+    def condition(self) -> Condition:
+        return Updated(self.key)
+
+
+class _Combination(BaseAsset):
+    def __init__(self, *objects: BaseAsset) -> None:
+        for each in objects:
+            if not isinstance(each, BaseAsset):
+                word = authoring.dialect().rules.asset_word.title()
+                raise TypeError(f"{each!r} cannot be waited for. If it is a URI, write {word}({each!r}).")
+        # `a & b & c` is one condition of three, however long the row gets.
+        self.objects: list[BaseAsset] = [
+            part for each in objects for part in (each.objects if type(each) is type(self) else [each])
+        ]
+
+    def iter_assets(self) -> Iterator[Asset]:
+        return (asset for each in self.objects for asset in each.iter_assets())
+
+
+class AssetAll(_Combination):
+    def condition(self) -> Condition:
+        return AllOf(tuple(each.condition() for each in self.objects))
+
+
+class AssetAny(_Combination):
+    def condition(self) -> Condition:
+        return AnyOf(tuple(each.condition() for each in self.objects))
+
+
+@dataclass
+class Metadata:
+    """Yield one from a task to put `extra` on the event of one of its outlets."""
+
+    asset: Any
+    extra: dict[str, Any] = field(default_factory=dict)
+    alias: Any = None
+
+
+def normalized(given: Any) -> str:
+    """One spelling for URIs that mean the same. Only the scheme ignores letter case."""
+    uri = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(uri, str) or not uri.strip():
+        raise ValueError(f"{uri!r} is not an asset URI. Use text, such as 's3://bucket/orders.csv'.")
+    if len(uri) > MAX_URI_LENGTH:
+        raise ValueError(f"The asset URI {uri[:60]!r}... is longer than the limit of {MAX_URI_LENGTH} characters.")
+    uri = _without_login(uri)
+    if not uri.isascii():
+        raise ValueError(f"The asset URI {uri!r} is not ASCII. Percent-encode it, with urllib.parse.quote.")
+    parts = urlsplit(uri)
+    if parts.scheme == "airflow":
+        raise ValueError(f"The asset URI {uri!r} uses the reserved scheme airflow://. Choose another.")
+    if not parts.scheme or parts.scheme.startswith("x-"):
+        return uri
+    query = urlencode(sorted(parse_qsl(parts.query)))
+    return parts._replace(path=parts.path.rstrip("/") or "/", query=query, fragment="").geturl()
+
+
+def _without_login(uri: str) -> str:
+    """A URI is stored and shown, so a password must not stay in it."""
+    login, at, _ = urlsplit(uri).netloc.rpartition("@")
+    return uri.replace(login + at, "", 1) if ":" in login else uri

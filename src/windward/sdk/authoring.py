@@ -1,0 +1,119 @@
+"""What the SDK knows about the file that is being run: its dialect, its DAGs, and the line that is calling."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from windward.model.dialects import Dialect, Mark
+from windward.sdk import runtime
+from windward.sdk.exceptions import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from windward.sdk.dag import DAG
+    from windward.sdk.groups import TaskGroup
+
+OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class ArgNotSet:
+    """The type of `NOTSET`, for arguments to which None means something."""
+
+    def __repr__(self) -> str:
+        return "NOTSET"
+
+    def __reduce__(self) -> str:
+        return "NOTSET"
+
+
+NOTSET: Any = ArgNotSet()
+
+
+class Place(NamedTuple):
+    path: str
+    line: int
+
+
+@dataclass
+class Reading:
+    """One run of a DAG file."""
+
+    path: str
+    dialect: Dialect
+    #: What has shown the file's dialect for certain, if anything has.
+    mark: Mark | None = None
+    #: DAGs made by `with` or `@dag`, which count even when no variable holds them.
+    dags: list[DAG] = field(default_factory=list)
+    #: The DAG and task that the file is being run for, unless it is only being loaded.
+    wanted: tuple[str, str] | None = None
+
+
+_readings: list[Reading] = []
+
+#: The `with` blocks that are open, innermost last. A DAG stands here as its root group.
+open_groups: list[TaskGroup] = []
+
+
+@contextlib.contextmanager
+def within(reading: Reading) -> Iterator[Reading]:
+    _readings.append(reading)
+    try:
+        yield reading
+    finally:
+        _readings.pop()
+
+
+def reading() -> Reading | None:
+    return _readings[-1] if _readings else None
+
+
+def dialect(path: str | None = None) -> Dialect:
+    return _readings[-1].dialect if _readings else runtime.current().dialect_of(path or caller().path)
+
+
+def note_removed(what: str, instead: str) -> None:
+    """Record the use of something that only Airflow 2 has."""
+    if not (now := reading()) or now.wanted:
+        return
+    if now.mark and now.mark.dialect is not Dialect.TWO:
+        raise InvalidArgumentError(mixed(Mark(Dialect.TWO, what, *caller()), now.mark, instead))
+    now.dialect, now.mark = Dialect.TWO, now.mark or Mark(Dialect.TWO, what, *caller())
+
+
+def mixed(two: Mark, three: Mark, instead: str = "") -> str:
+    return (
+        f"{two.what} ({two.path}, line {two.line}) exists only in Airflow 2, but {three.what} ({three.path}, line "
+        f"{three.line}) means Airflow 3, and the two schedule differently. {instead or 'Keep to one of them'}."
+    )
+
+
+def caller() -> Place:
+    """The innermost line that is not Windward's own."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(OUR_CODE):
+        frame = frame.f_back
+    return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def importing() -> str | None:
+    """The file whose top level is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_code.co_filename if frame else None
+
+
+class ParsingContext(NamedTuple):
+    dag_id: str | None
+    task_id: str | None
+
+
+def get_parsing_context() -> ParsingContext:
+    """Lets a file that makes many DAGs build only the one whose task is about to run."""
+    now = reading()
+    return ParsingContext(*(now.wanted if now and now.wanted else (None, None)))

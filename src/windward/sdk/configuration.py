@@ -1,0 +1,56 @@
+"""`conf`, through which DAGs and providers read settings, their own sections included."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from windward.sdk import runtime
+from windward.sdk.authoring import NOTSET
+from windward.sdk.exceptions import AirflowConfigException
+from windward.settings import lookup
+
+_TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+
+
+class Configuration:
+    def get(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        return self._read(section, key, fallback, str, "text")
+
+    def getboolean(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        return self._read(section, key, fallback, lambda text: _TRUTH[text.lower()], "true or false")
+
+    def getint(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        return self._read(section, key, fallback, lambda text: int(text.removesuffix(".0")), "a whole number")
+
+    def getfloat(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        return self._read(section, key, fallback, float, "a number")
+
+    def getjson(self, section: str, key: str, fallback: Any = None, **_: Any) -> Any:
+        return self._read(section, key, fallback, json.loads, "JSON")
+
+    def getlist(self, section: str, key: str, delimiter: str = ",", fallback: Any = NOTSET, **_: Any) -> Any:
+        return self._read(section, key, fallback, lambda text: [each.strip() for each in text.split(delimiter)], "")
+
+    def get_mandatory_value(self, section: str, key: str, **options: Any) -> Any:
+        return self.get(section, key, **options)
+
+    def has_option(self, section: str, option: str) -> bool:
+        return self.get(section, option, None) is not None
+
+    def set(self, section: str, option: str, value: object) -> None:
+        """For this process only."""
+        os.environ[f"WINDWARD__{section}__{option}".upper()] = str(value)
+
+    def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any], kind: str) -> Any:
+        text = lookup(runtime.settings(), section, key)
+        if text is None and fallback is NOTSET:
+            variable = f"WINDWARD__{section}__{key}".upper()
+            raise AirflowConfigException(f"[{section}] {key} is not set. Set it in windward.cfg, or as {variable}.")
+        try:
+            return fallback if text is None else convert(text)
+        except (KeyError, ValueError):
+            raise AirflowConfigException(f"[{section}] {key} is {text!r}, but must be {kind}.") from None
+
+
+conf = Configuration()

@@ -1,0 +1,181 @@
+"""The names that a task, its templates and its callbacks can read."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from windward import timetables
+from windward.protocol.jobs import RunInfo
+from windward.sdk import dates, macros
+from windward.sdk.authoring import NOTSET
+from windward.sdk.configuration import conf
+from windward.sdk.connections import Connection
+from windward.sdk.events import InletEvents, OutletEvents, TriggeringEvents
+from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
+from windward.sdk.instances import TaskInstance
+from windward.sdk.templates import FILTERS
+from windward.sdk.variables import Variable
+
+
+class Context(dict[str, Any]):
+    pass
+
+
+#: Every name that some context has, so a `@task` function may take it without being given it.
+KEYS = frozenset(
+    """
+    conf conn dag dag_run data_interval_end data_interval_start ds ds_nodash exception execution_date expanded_ti_count
+    inlet_events inlets logical_date macros map_index_template next_ds next_ds_nodash next_execution_date outlet_events
+    outlets params partition_date partition_key prev_data_interval_end_success prev_data_interval_start_success prev_ds
+    prev_ds_nodash prev_end_date_success prev_execution_date prev_execution_date_success prev_start_date_success reason
+    run_id task task_instance task_instance_key_str task_reschedule_count templates_dict test_mode ti tomorrow_ds
+    tomorrow_ds_nodash triggering_asset_events triggering_dataset_events try_number ts ts_nodash ts_nodash_with_tz var
+    yesterday_ds yesterday_ds_nodash
+    """.split()  # noqa: SIM905
+)
+
+_current: list[Context] = []
+
+
+def get_current_context() -> Context:
+    if not _current:
+        raise AirflowException("There is no context while no task runs. Call get_current_context() inside a task.")
+    return _current[-1]
+
+
+@contextlib.contextmanager
+def set_current_context(context: Context) -> Iterator[Context]:
+    _current.append(context)
+    try:
+        yield context
+    finally:
+        _current.pop()
+
+
+def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
+    """`params` is only the conf until `checked_params` replaces it, so that invalid ones still reach a callback."""
+    task, run = ti.task, ti.dag_run.info
+    legacy = run.dialect.rules.legacy_context
+    ti.context = context = Context(
+        dag=task.dag,
+        dag_run=ti.dag_run,
+        run_id=run.run_id,
+        task=task,
+        ti=ti,
+        task_instance=ti,
+        params=ti.dag_run.conf,
+        macros=macros,
+        var={"value": _Variables(as_json=False), "json": _Variables(as_json=True)},
+        conn=_Connections(),
+        inlets=task.inlets,
+        outlets=task.outlets,
+        inlet_events=InletEvents(task.inlets),
+        outlet_events=OutletEvents(task.outlets),
+        map_index_template=task.map_index_template,
+        prev_start_date_success=dates.convert_to_utc(previous_success and previous_success.started_at),
+        prev_end_date_success=dates.convert_to_utc(previous_success and previous_success.ended_at),
+    )
+    context[f"triggering_{run.dialect.rules.asset_word}_events"] = TriggeringEvents(run)
+    if run.logical_date:
+        context |= _dated(ti, previous_success)
+    if legacy:
+        context |= _legacy_dates(ti, previous_success) | {"conf": conf, "test_mode": test_mode, "expanded_ti_count": None}
+    else:
+        context |= {"task_reschedule_count": 0, "partition_key": None, "partition_date": None}
+    return context
+
+
+def checked_params(ti: TaskInstance) -> dict[str, Any]:
+    """The DAG's params, then the task's, then the run's conf."""
+    params = copy.copy(ti.task.params)
+    params.update(ti.dag_run.conf)
+    return params.validate()
+
+
+def environment_of(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
+    """The `AIRFLOW_CTX_*` variables, by which a command can tell what started it."""
+    ti, run = context.get("task_instance"), context.get("dag_run")
+    date = run and run.logical_date and run.logical_date.isoformat()
+    email = ti and ti.task.email
+    found = {
+        "dag_email": email if isinstance(email, str) else ",".join(email or ()),
+        "dag_owner": ti and ti.task.owner,
+        "dag_id": ti and ti.dag_id,
+        "task_id": ti and ti.task_id,
+        "execution_date" if "execution_date" in context else "logical_date": date,
+        "try_number": ti and ti.try_number,
+        "dag_run_id": run and run.run_id,
+    }
+    return {
+        f"AIRFLOW_CTX_{name.upper()}" if in_env_var_format else f"airflow.ctx.{name}": str(value)
+        for name, value in found.items()
+        if value
+    }
+
+
+def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
+    run = ti.dag_run
+    stamps = {name: write(run.logical_date) for name, write in FILTERS.items()}
+    return stamps | {
+        "logical_date": run.logical_date,
+        "data_interval_start": run.data_interval_start,
+        "data_interval_end": run.data_interval_end,
+        "prev_data_interval_start_success": dates.convert_to_utc(previous and previous.interval_start),
+        "prev_data_interval_end_success": dates.convert_to_utc(previous and previous.interval_end),
+        "task_instance_key_str": f"{ti.dag_id}__{ti.task_id}__{stamps['ds_nodash']}",
+    }
+
+
+def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
+    run = ti.dag_run.info
+    date = run.logical_date or run.run_after
+    schedule = ti.task.dag.schedule_data
+    # A manual run stands outside the schedule, and is its own next and previous.
+    manual = ti.dag_run.external_trigger
+    around: dict[str, datetime | None] = {
+        "next": date if manual else timetables.following(schedule, date),
+        "prev": date if manual else timetables.preceding(schedule, date),
+        "yesterday": date - timedelta(days=1),
+        "tomorrow": date + timedelta(days=1),
+    }
+    return {
+        "execution_date": dates.convert_to_utc(date),
+        "next_execution_date": dates.convert_to_utc(around["next"]),
+        "prev_execution_date": dates.convert_to_utc(around["prev"]),
+        "prev_execution_date_success": dates.convert_to_utc(previous and previous.logical_date),
+        **{f"{word}_{form}": FILTERS[form](moment) for word, moment in around.items() for form in ("ds", "ds_nodash")},
+    }
+
+
+class _Variables:
+    """`var.value.name` and `var.json.name`."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("__"):  # Asked by copy and pickle, not by a template.
+            raise AttributeError(key)
+        return self.get(key)
+
+    def get(self, key: str, default: Any = NOTSET) -> Any:
+        return Variable.get(key, default, deserialize_json=self._as_json)
+
+
+class _Connections:
+    """`conn.name`."""
+
+    def __getattr__(self, conn_id: str) -> Connection:
+        if conn_id.startswith("__"):
+            raise AttributeError(conn_id)
+        return Connection.get(conn_id)
+
+    def get(self, conn_id: str, default_conn: Any = None) -> Any:
+        try:
+            return Connection.get(conn_id)
+        except AirflowNotFoundException:
+            return default_conn

@@ -1,0 +1,292 @@
+"""A DAG, as its file builds it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import pkgutil
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+import jinja2
+
+from windward.model.errors import suggestion
+from windward.model.ids import id_problem
+from windward.sdk import authoring, dates, runtime, templates
+from windward.sdk.authoring import NOTSET, Place
+from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
+from windward.sdk.groups import Names, TaskGroup
+from windward.sdk.logs import LoggingMixin
+from windward.sdk.params import DagParam, ParamsDict
+from windward.sdk.scheduled import Scheduled
+
+if TYPE_CHECKING:
+    from windward.sdk.instances import DagRun
+    from windward.sdk.operator import BaseOperator, Callbacks
+
+#: Arguments that Airflow 3 removed, and what it has instead.
+REMOVED_ARGUMENTS = {
+    "schedule_interval": "schedule",
+    "timetable": "schedule",
+    "concurrency": "max_active_tasks",
+    "fail_stop": "fail_fast",
+    "default_view": None,
+    "orientation": None,
+    "full_filepath": None,
+}
+
+
+class DAG(Scheduled, LoggingMixin):
+    """Arguments that are left out take the defaults of the file's dialect."""
+
+    def __init__(
+        self,
+        dag_id: str,
+        description: str | None = None,
+        schedule: Any = NOTSET,
+        *,
+        start_date: datetime | None = None,
+        end_date: datetime | None = None,
+        catchup: bool = NOTSET,
+        default_args: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        max_active_runs: int = NOTSET,
+        max_active_tasks: int = NOTSET,
+        max_consecutive_failed_dag_runs: int = NOTSET,
+        dagrun_timeout: timedelta | None = None,
+        fail_fast: bool = False,
+        allowed_run_types: Collection[str] | None = None,
+        is_paused_upon_creation: bool | None = None,
+        on_success_callback: Callbacks = None,
+        on_failure_callback: Callbacks = None,
+        sla_miss_callback: Any = None,
+        template_searchpath: str | os.PathLike[str] | Iterable[str] | None = None,
+        template_undefined: type[jinja2.Undefined] = jinja2.StrictUndefined,
+        user_defined_macros: Mapping[str, Any] | None = None,
+        user_defined_filters: Mapping[str, Any] | None = None,
+        jinja_environment_kwargs: Mapping[str, Any] | None = None,
+        render_template_as_native_obj: bool = False,
+        dag_display_name: str | None = None,
+        doc_md: str | None = None,
+        tags: Collection[str] | None = None,
+        owner_links: Mapping[str, str] | None = None,
+        access_control: Mapping[str, Any] | None = None,
+        auto_register: bool = True,
+        disable_bundle_versioning: bool = False,
+        rerun_with_latest_version: bool | None = None,
+        **older: Any,
+    ) -> None:
+        if problem := id_problem(dag_id):
+            raise InvalidArgumentError(f"The DAG id {str(dag_id)[:300]!r} {problem}.")
+        self.dag_id = dag_id
+        self.defined_at = authoring.caller()
+        #: The module that was being imported when it was made.
+        self.made_by = authoring.importing()
+        self.fileloc = reading.path if (reading := authoring.reading()) else self.defined_at.path
+        self._check_older(older, schedule)
+        core = runtime.settings().core
+
+        self.default_args = dict(default_args or {})
+        self.params = ParamsDict({**self.default_args.pop("params", {})})
+        self.params.update(params or {})
+        schedule = older.get("timetable") or older.get("schedule_interval", schedule)
+        self._set_timing(schedule, start_date, end_date, catchup, self.default_args)
+
+        self.max_active_runs = _or(max_active_runs, core.max_active_runs_per_dag)
+        self.max_active_tasks = older.get("concurrency") or _or(max_active_tasks, core.max_active_tasks_per_dag)
+        self.max_consecutive_failed_dag_runs = _or(
+            max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
+        )
+        self.dagrun_timeout = dates.duration(dagrun_timeout, "dagrun_timeout") if dagrun_timeout else None
+        self.fail_fast = self.fail_stop = older.get("fail_stop", fail_fast)
+        self.allowed_run_types = allowed_run_types
+        self.is_paused_upon_creation = is_paused_upon_creation
+        self.on_success_callback = on_success_callback
+        self.on_failure_callback = on_failure_callback
+        self.sla_miss_callback = sla_miss_callback
+
+        one_folder = isinstance(template_searchpath, str | os.PathLike)
+        self.template_searchpath: Any = [template_searchpath] if one_folder else template_searchpath
+        self.template_undefined = template_undefined
+        self.user_defined_macros = user_defined_macros
+        self.user_defined_filters = user_defined_filters
+        self.jinja_environment_kwargs = jinja_environment_kwargs
+        self.render_template_as_native_obj = render_template_as_native_obj
+
+        self.description = description
+        self.dag_display_name = dag_display_name or dag_id
+        self.doc_md = doc_md
+        self.tags = [tags] if isinstance(tags, str) else list(tags or ())
+        self.owner_links = owner_links or {}
+        self.access_control = access_control
+        self.auto_register = auto_register
+        self.disable_bundle_versioning = disable_bundle_versioning
+        self.rerun_with_latest_version = rerun_with_latest_version
+
+        self.names = Names()
+        self.task_dict: dict[str, BaseOperator] = {}
+        self.task_group_dict: dict[str, TaskGroup] = {}
+        self.task_group = TaskGroup(None, dag=self)
+        self.edge_labels: dict[tuple[str, str], str] = {}
+        #: The line that made each edge, in order, to point at the one that closes a cycle.
+        self.edge_places: dict[tuple[str, str], Place] = {}
+
+    def __enter__(self) -> Self:
+        authoring.open_groups.append(self.task_group)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        authoring.open_groups.pop()
+        if self.auto_register and (reading := authoring.reading()):
+            reading.dags.append(self)
+
+    def __repr__(self) -> str:
+        return f"<DAG: {self.dag_id}>"
+
+    def add_task(self, task: BaseOperator, group: TaskGroup | None = None) -> None:
+        if (other := task.get_dag()) is self:
+            return
+        if other:
+            raise AirflowException(
+                f"Task {task.task_id!r} is in DAG {other.dag_id!r}, so it cannot join {self.dag_id!r}. "
+                "Link two DAGs with an asset, a TriggerDagRunOperator or an ExternalTaskSensor."
+            )
+        self.names.take(task.task_id, task.defined_at.line)
+        task._dag, task.task_group = self, group or task.task_group or self.task_group
+        self.task_dict[task.task_id] = task.task_group.children[task.task_id] = task
+        task.start_date = _bounded(task.start_date, self.start_date, max)
+        task.end_date = _bounded(task.end_date, self.end_date, min)
+
+    def add_tasks(self, tasks: Iterable[BaseOperator]) -> None:
+        for task in tasks:
+            self.add_task(task)
+
+    def note_edge(self, upstream: str, downstream: str, label: str | None) -> None:
+        self.edge_places.setdefault((upstream, downstream), authoring.caller())
+        if label:
+            self.edge_labels[upstream, downstream] = label
+
+    def set_dependency(self, upstream_task_id: str, downstream_task_id: str) -> None:
+        self.get_task(upstream_task_id).set_downstream(self.get_task(downstream_task_id))
+
+    def get_edge_info(self, upstream_task_id: str, downstream_task_id: str) -> dict[str, str]:
+        label = self.edge_labels.get((upstream_task_id, downstream_task_id))
+        return {"label": label} if label else {}
+
+    def get_task(self, task_id: str) -> BaseOperator:
+        if task_id not in self.task_dict:
+            raise TaskNotFound(f"DAG {self.dag_id!r} has no task {task_id!r}. {suggestion(task_id, self.task_dict)}".strip())
+        return self.task_dict[task_id]
+
+    def has_task(self, task_id: str) -> bool:
+        return task_id in self.task_dict
+
+    def has_task_group(self, task_group_id: str) -> bool:
+        return task_group_id in self.task_group_dict
+
+    @property
+    def tasks(self) -> list[BaseOperator]:
+        return list(self.task_dict.values())
+
+    @property
+    def task_ids(self) -> list[str]:
+        return list(self.task_dict)
+
+    @property
+    def task_count(self) -> int:
+        return len(self.task_dict)
+
+    @property
+    def roots(self) -> list[BaseOperator]:
+        return [task for task in self.tasks if not task.upstream_task_ids]
+
+    @property
+    def leaves(self) -> list[BaseOperator]:
+        return [task for task in self.tasks if not task.downstream_task_ids]
+
+    def topological_sort(self) -> tuple[BaseOperator, ...]:
+        from windward.sdk.describing import in_order  # It imports this module.
+
+        return tuple(in_order(self))
+
+    def validate(self) -> None:
+        """Raise what loading the DAG would report."""
+        from windward.sdk.describing import describe
+
+        describe(self)
+
+    check_cycle = topological_sort
+
+    @property
+    def owner(self) -> str:
+        return ", ".join(sorted({task.owner for task in self.tasks}))
+
+    @property
+    def concurrency(self) -> int:
+        return int(self.max_active_tasks)
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.fileloc)
+
+    @property
+    def relative_fileloc(self) -> str:
+        return self.fileloc.removeprefix(f"{runtime.settings().dags_folder}{os.sep}")
+
+    @property
+    def task(self) -> Any:
+        """`@dag.task` is `@task(dag=dag)`."""
+        return functools.partial(pkgutil.resolve_name("windward:task"), dag=self)
+
+    def param(self, name: str, default: Any = NOTSET) -> DagParam:
+        return DagParam(self, name, default)
+
+    def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
+        return templates.environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
+
+    def test(
+        self,
+        execution_date: datetime | None = None,
+        run_conf: Mapping[str, Any] | None = None,
+        conn_file_path: str | None = None,
+        variable_file_path: str | None = None,
+        use_executor: bool = False,
+        mark_success_pattern: Any = None,
+        *,
+        logical_date: datetime | None = None,
+        run_after: datetime | None = None,
+    ) -> DagRun:
+        """Run the DAG once in this process, with no server and no trace in the database."""
+        return runtime.current().test(
+            self,
+            logical_date=dates.plain(logical_date or execution_date or run_after),
+            conf=run_conf,
+            connections_file=conn_file_path,
+            variables_file=variable_file_path,
+            mark_success=mark_success_pattern,
+        )
+
+    def cli(self) -> None:
+        """Lets `python the_file.py dags test` and `python the_file.py tasks list` work on this DAG."""
+        pkgutil.resolve_name("windward.cli:main_for")(self.dag_id, self.fileloc)
+
+    def _check_older(self, older: Mapping[str, Any], schedule: Any) -> None:
+        for name in older:
+            if name not in REMOVED_ARGUMENTS:
+                known = [*inspect.signature(DAG).parameters, "schedule_interval"]
+                fix = suggestion(name, known, "If it is meant for the tasks, move it into default_args.")
+                raise InvalidArgumentError(f"DAG {self.dag_id!r} has no argument {name!r}. {fix}")
+            instead = REMOVED_ARGUMENTS[name]
+            authoring.note_removed(f"{name}=", f"Write {instead}=" if instead else f"Remove {name}=")
+        if (schedule is not NOTSET) + ("schedule_interval" in older) + bool(older.get("timetable")) > 1:
+            raise InvalidArgumentError(f"DAG {self.dag_id!r} is given its schedule twice. Keep only schedule=.")
+
+
+def _or(value: Any, default: Any) -> Any:
+    return default if value is NOTSET or value is None else value
+
+
+def _bounded(own: Any, of_dag: Any, tighter: Callable[[Any, Any], Any]) -> Any:
+    return of_dag if own is None or own is of_dag else own if of_dag is None else tighter(own, of_dag)

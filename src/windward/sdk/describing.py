@@ -1,0 +1,244 @@
+"""Turns a DAG into the plain data that the server keeps, and finds what is wrong with it as a whole."""
+
+from __future__ import annotations
+
+import getpass
+import graphlib
+import heapq
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from windward import timetables
+from windward.model.params import params_problem
+from windward.model.schedules import Continuous, Never, Timing
+from windward.model.spec import DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
+from windward.model.states import CallbackEvent, TriggerRule, WeightRule
+from windward.protocol.jobs import Described
+from windward.sdk import dates, templates
+from windward.sdk.assets import Asset
+from windward.sdk.authoring import NOTSET, Place
+from windward.sdk.dag import DAG
+from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
+from windward.sdk.operator import BaseOperator, as_list
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+#: Task arguments that are accepted so that files load, and then reported.
+_WITHOUT_EFFECT = {
+    "sla": "SLAs are not checked",
+    "email": "no email is sent",
+    "executor": "every task runs on this machine",
+    "executor_config": "every task runs on this machine",
+    "resources": "tasks are not limited in CPU or memory",
+}
+
+
+class InvalidDagError(AirflowException):
+    """Found after the file has run, so it carries the line that a traceback cannot show."""
+
+    def __init__(self, message: str, place: Place) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+class CycleError(InvalidDagError, AirflowDagCycleException):
+    pass
+
+
+def describe(dag: DAG) -> Described:
+    """The DAG in its present `dialect`."""
+    for task in dag.tasks:
+        task.set_xcomargs_dependencies()  # Again, for fields that were assigned later.
+    try:
+        timing = _timing(dag)
+        graph = GraphSpec(
+            tasks=tuple(_task(task, timing) for task in in_order(dag)),
+            groups=tuple(_groups(dag)),
+            labels=tuple(EdgeLabel(*edge, str(label)) for edge, label in dag.edge_labels.items()),
+            callbacks=_callbacks(dag),
+            run_timeout=dag.dagrun_timeout and dates.duration(dag.dagrun_timeout),
+            fail_fast=bool(dag.fail_fast),
+        )
+        return Described(_checked(_dag(dag, timing)), graph)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidDagError(f"DAG {dag.dag_id!r}: {error}", dag.defined_at) from None
+
+
+def in_order(dag: DAG) -> list[BaseOperator]:
+    """Each task after those that it waits for, and otherwise in the order of the file."""
+    tasks = dag.tasks
+    position = {task.task_id: index for index, task in enumerate(tasks)}
+    sorter = graphlib.TopologicalSorter({task.task_id: sorted(task.upstream_task_ids) for task in tasks})
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as cycle:
+        raise _cycle(dag, cycle.args[1]) from None
+    ordered, ready = [], list[int]()
+    while sorter.is_active():
+        for task_id in sorter.get_ready():
+            heapq.heappush(ready, position[task_id])
+        ordered.append(tasks[heapq.heappop(ready)])
+        sorter.done(ordered[-1].task_id)
+    return ordered
+
+
+def _cycle(dag: DAG, ring: list[str]) -> CycleError:
+    edges = set(itertools.pairwise(ring))
+    places = [place for edge, place in dag.edge_places.items() if edge in edges]
+    shown = " >> ".join(ring if len(ring) < 12 else [*ring[:5], "...", *ring[-5:]])
+    return CycleError(f"DAG {dag.dag_id!r} has a cycle: {shown}. Remove one of these edges.", (places or [dag.defined_at])[-1])
+
+
+def _timing(dag: DAG) -> Timing:
+    schedule, tasks = dag.schedule_data, dag.tasks
+    timetables.validate(schedule)
+    starts = [each.start_date for each in (dag, *tasks) if each.start_date]
+    ends = [task.end_date for task in tasks] if all(task.end_date for task in tasks) else []
+    timing = Timing(
+        schedule=schedule,
+        assets=dag.asset_condition,
+        start=dates.plain(min(starts, key=dates.plain, default=dag.default_args.get("start_date"))),
+        end=dates.plain(max(filter(None, (*ends, dag.end_date)), key=dates.plain, default=None)),
+        catchup=dag.catchup,
+    )
+    scheduled = dag.schedule_as_given is not NOTSET and not isinstance(schedule, Never)
+    if scheduled and not timing.start and (dag.dialect.rules.schedule_needs_start_date or timing.catchup):
+        raise ValueError("it has a schedule but no start_date. Add one, such as start_date=datetime(2024, 1, 1).")
+    if isinstance(schedule, Continuous) and dag.max_active_runs != 1:
+        raise ValueError("a continuous schedule runs one run at a time. Add max_active_runs=1.")
+    return timing
+
+
+def _dag(dag: DAG, timing: Timing) -> DagSpec:
+    params = {str(name): dag.params.get_param(name).spec() for name in dag.params}
+    if (timing.assets or not isinstance(timing.schedule, Never)) and (problem := params_problem(params, {})):
+        raise ValueError(f"{problem.partition('. Give')[0]}. Scheduled runs have no conf, so give it a valid default.")
+    return DagSpec(
+        dag_id=_text(dag.dag_id),
+        dialect=dag.dialect,
+        timing=timing,
+        line=dag.defined_at.line,
+        display_name=_text(dag.dag_display_name) if dag.dag_display_name != dag.dag_id else None,
+        description=dag.description and _text(dag.description),
+        doc=dag.doc_md and _doc(dag),
+        owners=tuple(sorted({_text(task.owner) for task in dag.tasks})),
+        tags=tuple(sorted(set(map(_text, dag.tags)))),
+        params=params,
+        max_active_runs=int(dag.max_active_runs),
+        max_active_tasks=int(dag.max_active_tasks),
+        max_consecutive_failed_runs=int(dag.max_consecutive_failed_dag_runs),
+        allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
+        paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
+        warnings=tuple(_warnings(dag)),
+    )
+
+
+def _task(task: BaseOperator, timing: Timing) -> TaskSpec:
+    try:
+        _check(task)
+        return _checked(_task_spec(task, timing))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidDagError(f"Task {task.task_id!r} of DAG {task.dag_id!r}: {error}", task.defined_at) from None
+
+
+def _check(task: BaseOperator) -> None:
+    for name in templates.field_names(task.template_fields):
+        if not hasattr(task, name):
+            raise ValueError(f"{name!r} is in its template_fields, but it has no such attribute. Set self.{name}.")
+    if task.run_as_user and task.run_as_user != getpass.getuser():
+        raise ValueError("run_as_user is not supported. Run the server as that user, or use sudo in the command.")
+    if task.dag.fail_fast and task.trigger_rule not in (TriggerRule.ALL_SUCCESS, TriggerRule.ALL_DONE_SETUP_SUCCESS):
+        raise ValueError(f"its trigger rule {task.trigger_rule} could never apply in a DAG that fails fast. Remove one.")
+
+
+def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
+    start, end = dates.plain(task.start_date), dates.plain(task.end_date)
+    ignore_first, backoff = task.ignore_first_depends_on_past, task.retry_exponential_backoff
+    return TaskSpec(
+        task_id=_text(task.task_id),
+        operator=task.operator_name,
+        display_name=_text(task.task_display_name) if task.task_display_name != task.task_id else None,
+        owner=_text(task.owner),
+        doc=next((_text(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None),
+        group=task.task_group and task.task_group.group_id and _text(task.task_group.group_id),
+        upstream=tuple(sorted(map(_text, task.upstream_task_ids))),
+        trigger_rule=TriggerRule(task.trigger_rule),
+        trivial=task.does_nothing,
+        start=None if start == timing.start else start,
+        end=None if end == timing.end else end,
+        depends_on_past=bool(task.depends_on_past),
+        ignore_first_depends_on_past=(
+            task.dag.dialect.rules.ignore_first_depends_on_past if ignore_first is NOTSET else bool(ignore_first)
+        ),
+        wait_for_past_before_skipping=bool(task.wait_for_past_depends_before_skipping),
+        wait_for_downstream=bool(task.wait_for_downstream),
+        retries=min(max(int(task.retries or 0), 0), 10**9),
+        retry_delay=dates.duration(task.retry_delay),
+        retry_factor=2 if backoff is True else float(backoff or 0),
+        max_retry_delay=task.max_retry_delay and dates.duration(task.max_retry_delay),
+        timeout=task.execution_timeout and dates.duration(task.execution_timeout),
+        pool=_text(task.pool),
+        pool_slots=task.pool_slots,
+        priority_weight=task.priority_weight,
+        weight_rule=WeightRule(task.weight_rule),
+        max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
+        max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
+        queue=_text(task.queue),
+        inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
+        outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
+        callbacks=_callbacks(task),
+    )
+
+
+def _groups(dag: DAG) -> Iterator[GroupSpec]:
+    for group_id, group in dag.task_group_dict.items():
+        parent = group.parent_group and group.parent_group.group_id
+        yield GroupSpec(
+            group_id=_text(group_id),
+            label=_text(group.label),
+            parent=parent and _text(parent),
+            tooltip=_text(group.tooltip or ""),
+        )
+
+
+def _callbacks(owner: DAG | BaseOperator) -> tuple[CallbackEvent, ...]:
+    given = {event: as_list(getattr(owner, f"on_{event}_callback", None) or None) for event in CallbackEvent}
+    return tuple(event for event, callbacks in given.items() if callbacks)
+
+
+def _doc(dag: DAG) -> str:
+    doc = _text(dag.doc_md)
+    if doc.endswith(".md") and "\n" not in doc:
+        for folder in (dag.folder, *(dag.template_searchpath or ())):
+            if (path := Path(folder, doc)).is_file():
+                return path.read_text("utf-8-sig", "replace")
+    return doc
+
+
+def _warnings(dag: DAG) -> Iterator[str]:
+    for name, consequence in _WITHOUT_EFFECT.items():
+        if task := next((task for task in dag.tasks if getattr(task, name)), None):
+            yield f"line {task.defined_at.line}: {name} has no effect: {consequence}"
+    if dag.access_control:
+        yield f"line {dag.defined_at.line}: access_control has no effect: roles apply to all DAGs alike"
+    for task in dag.tasks:
+        for outlet in task.outlets:
+            if isinstance(outlet, str):
+                yield f"line {task.defined_at.line}: the outlet {outlet!r} is text, and emits nothing: make it an asset"
+
+
+def _text(value: Any) -> str:
+    """Plain text, also for a member of an enum."""
+    return str.__str__(value) if isinstance(value, str) else str(value)
+
+
+def _checked(spec: S) -> S:
+    """Attributes can be set to anything, and what the server cannot decode must fail here, with a line."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=type(spec))
+    except msgspec.ValidationError as error:
+        raise ValueError(f"an argument has the wrong type: {error}") from None

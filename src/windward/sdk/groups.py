@@ -1,0 +1,158 @@
+"""Task groups: a prefix for ids, shared `default_args`, and one end for `>>`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from windward.model.ids import id_problem
+from windward.sdk import authoring
+from windward.sdk.exceptions import AirflowException, DuplicateTaskIdFound, TaskAlreadyInTaskGroup
+from windward.sdk.nodes import Node
+from windward.sdk.wiring import Wired
+
+if TYPE_CHECKING:
+    from windward.sdk.dag import DAG
+
+_NUMBERED = re.compile(r"(.*)__(\d+)")
+
+
+class Names:
+    """The ids of one DAG's tasks and groups, which must all differ."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, int] = {}
+        self._highest: dict[str, int] = {}
+
+    def take(self, name: str, line: int) -> None:
+        if name in self._lines:
+            raise DuplicateTaskIdFound(f"The id {name!r} is already used on line {self._lines[name]}. Rename one of the two.")
+        self._lines[name] = line
+        if "__" in name and (numbered := _NUMBERED.fullmatch(name)):
+            self._highest[numbered[1]] = max(self._highest.get(numbered[1], 0), int(numbered[2]))
+
+    def free(self, prefix: str, name: str) -> str:
+        """`name` if `prefix + name` is unused; otherwise `name__1`, `name__2` and so on."""
+        if prefix + name not in self._lines:
+            return name
+        stem = numbered[1] if (numbered := _NUMBERED.fullmatch(name)) else name
+        return f"{stem}__{self._highest.get(prefix + stem, 0) + 1}"
+
+
+class TaskGroup(Wired):
+    def __init__(
+        self,
+        group_id: str | None,
+        prefix_group_id: bool = True,
+        parent_group: TaskGroup | None = None,
+        dag: DAG | None = None,
+        default_args: Mapping[str, Any] | None = None,
+        tooltip: str = "",
+        ui_color: str = "CornflowerBlue",
+        ui_fgcolor: str = "#000",
+        add_suffix_on_collision: bool = False,
+        *,
+        group_display_name: str = "",
+        doc_md: str | None = None,
+    ) -> None:
+        """Each DAG has a root group, whose id is None."""
+        parent = None if group_id is None else parent_group or group_for(dag)
+        if not (dag := parent.dag if parent else dag):
+            raise AirflowException(f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=.")
+        self.dag: DAG = dag
+        self.parent_group = self.task_group = parent
+        self.prefix_group_id = prefix_group_id
+        self.default_args: dict[str, Any] = {**(parent.default_args if parent else {}), **(default_args or {})}
+        self.tooltip = tooltip
+        self.ui_color = ui_color
+        self.ui_fgcolor = ui_fgcolor
+        self.group_display_name = group_display_name
+        self.doc_md = doc_md
+        self.children: dict[str, Node | TaskGroup] = {}
+        self.group_id = self._own_id = group_id
+        if parent and group_id is not None:
+            if problem := id_problem(group_id):
+                raise AirflowException(f"The task group id {group_id!r} {problem}.")
+            self._own_id = dag.names.free(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
+            self.group_id = parent.child_id(self._own_id)
+            dag.names.take(self.group_id, authoring.caller().line)
+            parent.children[self.group_id] = dag.task_group_dict[self.group_id] = self
+
+    def __enter__(self) -> Self:
+        authoring.open_groups.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        authoring.open_groups.pop()
+
+    def __iter__(self) -> Iterator[Any]:
+        for child in self.children.values():
+            yield from child if isinstance(child, TaskGroup) else [child]
+
+    def __repr__(self) -> str:
+        return f"<TaskGroup: {self.group_id}>"
+
+    @property
+    def is_root(self) -> bool:
+        return self.group_id is None
+
+    @property
+    def node_id(self) -> str | None:
+        return self.group_id
+
+    @property
+    def dag_id(self) -> str:
+        return self.dag.dag_id
+
+    @property
+    def label(self) -> str | None:
+        return self.group_display_name or self._own_id
+
+    def child_id(self, label: str) -> str:
+        return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
+
+    def add(self, task: Node) -> Node:
+        """Move a task here from the top of the DAG. Its id stays as it is."""
+        if (former := task.task_group) and former is not self:
+            if not former.is_root:
+                raise TaskAlreadyInTaskGroup(f"Task {task.task_id!r} is already in group {former.group_id!r}.")
+            del former.children[task.task_id]
+        task.task_group, self.children[task.task_id] = self, task
+        task.dag = self.dag
+        return task
+
+    def get_child_by_label(self, label: str) -> Any:
+        return self.children[self.child_id(label)]
+
+    def has_task(self, task: Node) -> bool:
+        return any(each.task_id == task.task_id for each in self)
+
+    def iter_tasks(self) -> Iterator[Any]:
+        return iter(self)
+
+    def get_roots(self) -> Iterator[Any]:
+        inside = {task.task_id for task in self}
+        return (task for task in self if task.upstream_task_ids.isdisjoint(inside))
+
+    def get_leaves(self) -> Iterator[Any]:
+        inside = {task.task_id for task in self}
+        return (task for task in self if task.downstream_task_ids.isdisjoint(inside))
+
+    @property
+    def roots(self) -> Sequence[Node]:
+        return list(self.get_roots())
+
+    @property
+    def leaves(self) -> Sequence[Node]:
+        return list(self.get_leaves())
+
+
+def group_for(dag: DAG | None) -> TaskGroup | None:
+    """The group that something new joins: the innermost open one, or the top of the DAG that it names."""
+    innermost = authoring.open_groups[-1] if authoring.open_groups else None
+    if dag is None or (innermost and innermost.dag is dag):
+        return innermost
+    if not isinstance(getattr(dag, "task_group", None), TaskGroup):
+        raise AirflowException(f"dag= is {dag!r}, which is not a DAG. Leave it out inside `with DAG(...)` or @dag.")
+    return dag.task_group

@@ -1,0 +1,156 @@
+"""`ti` and `dag_run`: the running task and its run, as user code sees them."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Iterable
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, urlencode
+
+from windward.model.records import UNMAPPED
+from windward.model.states import RunType, TaskState
+from windward.protocol.jobs import RunInfo, TaskInfo
+from windward.sdk import authoring, dates, runtime, xcoms
+from windward.sdk.authoring import NOTSET
+from windward.sdk.xcom_arg import RETURN_KEY
+
+if TYPE_CHECKING:
+    from windward.sdk.context import Context
+    from windward.sdk.dag import DAG
+    from windward.sdk.operator import BaseOperator
+
+
+class DagRunType(str, Enum):  # noqa: UP042
+    SCHEDULED = "scheduled"
+    MANUAL = "manual"
+    BACKFILL_JOB = "backfill"
+    OPERATOR_TRIGGERED = "operator_triggered"
+    ASSET_TRIGGERED = "asset_triggered"
+    DATASET_TRIGGERED = "dataset_triggered"
+
+    def __str__(self) -> str:
+        return self.value if authoring.dialect().rules.legacy_context else super().__str__()
+
+
+class DagRun:
+    def __init__(self, info: RunInfo, dag: DAG | None = None) -> None:
+        rules = info.dialect.rules
+        kind = f"{rules.asset_word}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
+        self.info = info
+        self.dag = dag
+        self.dag_id = info.dag_id
+        self.run_id = info.run_id
+        self.run_type = kind if rules.legacy_context else DagRunType(kind)
+        self.external_trigger = info.run_type is RunType.MANUAL
+        self.state = info.state
+        self.conf: dict[str, Any] = json.loads(info.conf)
+        self.logical_date = self.execution_date = dates.convert_to_utc(info.logical_date)
+        self.data_interval_start = dates.convert_to_utc(info.interval_start)
+        self.data_interval_end = dates.convert_to_utc(info.interval_end)
+        self.run_after = dates.convert_to_utc(info.run_after)
+        self.queued_at = info.queued_at
+        self.start_date = info.started_at
+        self.end_date = info.ended_at
+
+    def get_state(self) -> str:
+        return self.state
+
+    def get_dag(self) -> DAG | None:
+        return self.dag
+
+    def __repr__(self) -> str:
+        return f"<DagRun {self.dag_id} @ {self.logical_date}: {self.run_id}, state:{self.state}>"
+
+
+class TaskInstanceKey(NamedTuple):
+    dag_id: str
+    task_id: str
+    run_id: str
+    try_number: int = 1
+    map_index: int = UNMAPPED
+
+
+class TaskInstance:
+    def __init__(self, info: TaskInfo, dag_run: DagRun, task: BaseOperator, launch: str = "") -> None:
+        self.task = task
+        self.dag_run = dag_run
+        self.dag_id = dag_run.dag_id
+        self.run_id = dag_run.run_id
+        self.task_id = info.task_id
+        self.map_index = info.map_index
+        self.try_number = info.try_number
+        self.max_tries = info.max_tries
+        self.state = None if info.state is TaskState.NONE else info.state
+        self.start_date = info.started_at
+        self.end_date = info.ended_at
+        self.logical_date = self.execution_date = dag_run.logical_date
+        self.hostname = socket.gethostname()
+        self.context: Context | None = None
+        #: The downstream tasks that this one has ruled out. They are skipped when its result is stored.
+        self.skips: set[str] = set()
+        self._launch = launch
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"):
+            return getattr(self.task, name)
+        raise AttributeError(f"A task instance has no attribute {name!r}.", name=name, obj=self)
+
+    def __repr__(self) -> str:
+        index = f" map_index={self.map_index}" if self.map_index != UNMAPPED else ""
+        return f"<TaskInstance: {self.dag_id}.{self.task_id} {self.run_id}{index} [{self.state}]>"
+
+    @property
+    def key(self) -> TaskInstanceKey:
+        return TaskInstanceKey(self.dag_id, self.task_id, self.run_id, self.try_number, self.map_index)
+
+    @property
+    def operator(self) -> str:
+        return self.task.task_type
+
+    @property
+    def operator_name(self) -> str:
+        return self.task.operator_name
+
+    @property
+    def duration(self) -> float | None:
+        return (self.end_date - self.start_date).total_seconds() if self.start_date and self.end_date else None
+
+    @property
+    def log_url(self) -> str:
+        where = urlencode({"run": self.run_id, "task": self.task_id, "index": self.map_index, "tab": "logs"})
+        return f"{runtime.settings().base_url}/dags/{quote(self.dag_id)}/grid?{where}"
+
+    def get_dagrun(self) -> DagRun:
+        return self.dag_run
+
+    def get_template_context(self) -> Context | None:
+        return self.context
+
+    def is_eligible_to_retry(self) -> bool:
+        return self.try_number <= self.max_tries
+
+    def xcom_push(self, key: str, value: Any) -> None:
+        xcoms.push(self._launch, self.dag_run.info, key, value)
+
+    def xcom_pull(
+        self,
+        task_ids: str | Iterable[str] | None = None,
+        dag_id: str | None = None,
+        key: str | None = RETURN_KEY,
+        include_prior_dates: bool = False,
+        *,
+        map_indexes: int | Iterable[int] | None = NOTSET,
+        default: Any = None,
+        run_id: str | None = None,
+    ) -> Any:
+        """One task's value, or a list for several tasks."""
+        pull = xcoms.Pull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default)
+        if self.dag_run.info.dialect.rules.searching_xcom_pull:
+            return pull.searching(task_ids, None if map_indexes is NOTSET else map_indexes)
+        return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
+
+    def result_of(self, task: BaseOperator, key: str) -> Any:
+        """What an XComArg stands for here, or NOTSET."""
+        return xcoms.Pull(self.dag_run.info, None, None, key, False, NOTSET).searching(task.task_id, UNMAPPED)

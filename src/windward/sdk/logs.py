@@ -1,0 +1,34 @@
+"""`self.log`, and keeping secrets out of what it writes."""
+
+import logging
+from collections.abc import Iterable
+
+from windward.protocol.requests import Mask
+from windward.sdk import runtime
+from windward.secrets.masking import secrets_in
+
+
+class LoggingMixin:
+    _logger_name: str | None = None
+
+    def __init__(self, context: object = None) -> None:
+        pass
+
+    @classmethod
+    def logger(cls) -> logging.Logger:
+        return logging.getLogger(f"airflow.task.{cls.__name__}")
+
+    @property
+    def log(self) -> logging.Logger:
+        return logging.getLogger(f"airflow.task.{self._logger_name or type(self).__name__}")
+
+
+def mask_secret(secret: object, name: str | None = None) -> None:
+    """Show text as *** in logs from now on. In a dict, or given a `name`, only what has a sensitive name."""
+    name = name or ("" if isinstance(secret, dict) else "secret")
+    hide(secrets_in(secret, name, runtime.settings().core.sensitive_var_conn_names))
+
+
+def hide(secrets: Iterable[str]) -> None:
+    if found := list(secrets):
+        runtime.ask(Mask(found))

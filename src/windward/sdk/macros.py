@@ -1,0 +1,48 @@
+"""What templates reach as `macros`."""
+
+import json
+import random as _random
+import time
+import uuid
+from datetime import datetime, timedelta
+
+import dateutil.parser
+import dateutil.relativedelta
+import dateutil.tz
+import pendulum
+
+__all__ = [
+    "datetime",
+    "datetime_diff_for_humans",
+    "dateutil",
+    "ds_add",
+    "ds_format",
+    "ds_format_locale",
+    "json",
+    "random",
+    "time",
+    "timedelta",
+    "uuid",
+]
+
+random = _random.random
+
+
+def ds_add(ds: str, days: int) -> str:
+    """`ds_add("2024-03-01", -1)` is "2024-02-29"."""
+    return (datetime.strptime(str(ds), "%Y-%m-%d") + timedelta(days=days)).strftime("%Y-%m-%d") if days else str(ds)
+
+
+def ds_format(ds: str, input_format: str, output_format: str) -> str:
+    return datetime.strptime(str(ds), input_format).strftime(output_format)
+
+
+def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str | None = None) -> str:
+    """Like `ds_format`, but the output format is a Unicode date pattern, such as "EEEE d MMMM"."""
+    import babel.dates  # Slow to import, and rarely used.
+
+    return babel.dates.format_datetime(datetime.strptime(str(ds), input_format), output_format, locale=locale or "en_US")
+
+
+def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
+    return pendulum.instance(dt).diff_for_humans(since and pendulum.instance(since))

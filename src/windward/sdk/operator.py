@@ -1,0 +1,296 @@
+"""The base of every task."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import jinja2
+
+from windward.model.errors import suggestion
+from windward.model.ids import id_problem
+from windward.model.spec import DEFAULT_POOL
+from windward.model.states import TriggerRule, WeightRule
+from windward.sdk import authoring, dates, runtime, templates
+from windward.sdk.authoring import NOTSET
+from windward.sdk.defaults import taking_defaults, unknown_argument
+from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.groups import TaskGroup, group_for
+from windward.sdk.logs import LoggingMixin
+from windward.sdk.nodes import Node
+from windward.sdk.params import ParamsDict
+from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
+
+if TYPE_CHECKING:
+    from windward.sdk.context import Context
+    from windward.sdk.dag import DAG
+
+E = TypeVar("E", bound=StrEnum)
+Callback = Callable[[Any], object]
+Callbacks = Callback | Sequence[Callback] | None
+
+
+class BaseOperator(Node, templates.Templated, LoggingMixin):
+    """Subclass it, pass `**kwargs` on to its constructor, and define `execute`."""
+
+    ui_color = "#fff"
+    ui_fgcolor = "#000"
+    custom_operator_name: str | None = None
+    operator_extra_links: Collection[Any] = ()
+    shallow_copy_attrs: Sequence[str] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Also when the constructor comes from a mixin that is not an operator.
+        if not getattr(cls.__init__, "takes_defaults", False) or "__init__" in vars(cls):
+            cls.__init__ = taking_defaults(cls.__init__)  # type: ignore[method-assign]
+
+    @taking_defaults
+    def __init__(
+        self,
+        *,
+        task_id: str,
+        dag: DAG | None = None,
+        task_group: TaskGroup | None = None,
+        default_args: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        owner: str = NOTSET,
+        start_date: datetime | None = None,
+        end_date: datetime | None = None,
+        trigger_rule: str = TriggerRule.ALL_SUCCESS,
+        depends_on_past: bool = False,
+        ignore_first_depends_on_past: bool = NOTSET,
+        wait_for_past_depends_before_skipping: bool = False,
+        wait_for_downstream: bool = False,
+        retries: int | None = NOTSET,
+        retry_delay: timedelta | float = NOTSET,
+        retry_exponential_backoff: float = False,
+        max_retry_delay: timedelta | float | None = None,
+        execution_timeout: timedelta | None = NOTSET,
+        sla: timedelta | None = None,
+        pool: str | None = None,
+        pool_slots: int = 1,
+        priority_weight: int = 1,
+        weight_rule: str = NOTSET,
+        max_active_tis_per_dag: int | None = None,
+        max_active_tis_per_dagrun: int | None = None,
+        task_concurrency: int | None = None,
+        queue: str = NOTSET,
+        executor: str | None = None,
+        executor_config: Mapping[str, Any] | None = None,
+        resources: Mapping[str, Any] | None = None,
+        run_as_user: str | None = None,
+        on_execute_callback: Callbacks = None,
+        on_success_callback: Callbacks = None,
+        on_failure_callback: Callbacks = None,
+        on_retry_callback: Callbacks = None,
+        on_skipped_callback: Callbacks = None,
+        pre_execute: Callback | None = None,
+        post_execute: Callable[[Any, Any], object] | None = None,
+        email: str | Iterable[str] | None = None,
+        email_on_retry: bool = True,
+        email_on_failure: bool = True,
+        do_xcom_push: bool = True,
+        multiple_outputs: bool = False,
+        inlets: Any = None,
+        outlets: Any = None,
+        render_template_as_native_obj: bool | None = None,
+        map_index_template: str | None = None,
+        task_display_name: str | None = None,
+        doc: str | None = None,
+        doc_md: str | None = None,
+        doc_json: str | None = None,
+        doc_yaml: str | None = None,
+        doc_rst: str | None = None,
+        logger_name: str | None = None,
+        allow_nested_operators: bool = True,
+        **unknown: Any,
+    ) -> None:
+        for name in unknown:
+            raise unknown_argument(type(self), task_id, name)
+        group = task_group or group_for(dag)
+        self.task_id = group.child_id(task_id) if group and isinstance(task_id, str) else task_id
+        if problem := id_problem(self.task_id):
+            raise InvalidArgumentError(f"The task id {str(self.task_id)[:300]!r} {problem}.")
+        settings = runtime.settings()
+        core, zone = settings.core, group and group.dag.timezone
+
+        self.upstream_task_ids, self.downstream_task_ids = set(), set()
+        self.default_args = default_args or {}
+        self._own_params, self._params = params, None
+        self.owner = settings.operators.default_owner if owner is NOTSET else owner
+        self.start_date = dates.coerce_datetime(start_date, zone)
+        self.end_date = dates.coerce_datetime(end_date, zone)
+        self.trigger_rule = self._choice("trigger_rule", TriggerRule, trigger_rule)
+        self.depends_on_past = depends_on_past or wait_for_downstream
+        self.ignore_first_depends_on_past = ignore_first_depends_on_past
+        self.wait_for_past_depends_before_skipping = wait_for_past_depends_before_skipping
+        self.wait_for_downstream = wait_for_downstream
+
+        self.retries = core.default_task_retries if retries is NOTSET else self._number("retries", retries or 0)
+        self.retry_delay = dates.duration(
+            core.default_task_retry_delay if retry_delay is NOTSET else retry_delay, "retry_delay"
+        )
+        self.retry_exponential_backoff = retry_exponential_backoff
+        self.max_retry_delay = dates.duration(max_retry_delay, "max_retry_delay") if max_retry_delay else None
+        timeout = core.default_task_execution_timeout if execution_timeout is NOTSET else execution_timeout
+        self.execution_timeout = dates.duration(timeout, "execution_timeout") if timeout else None
+        self.sla = sla
+
+        self.pool = pool or DEFAULT_POOL
+        self.pool_slots = self._number("pool_slots", pool_slots, least=1)
+        self.priority_weight = self._number("priority_weight", priority_weight)
+        weight_rule = core.default_task_weight_rule if weight_rule is NOTSET else weight_rule
+        self.weight_rule = self._choice("weight_rule", WeightRule, weight_rule)
+        self.max_active_tis_per_dag = task_concurrency if max_active_tis_per_dag is None else max_active_tis_per_dag
+        self.max_active_tis_per_dagrun = max_active_tis_per_dagrun
+        self.queue = settings.operators.default_queue if queue is NOTSET else queue
+        self.executor = executor
+        self.executor_config = executor_config or {}
+        self.resources = resources
+        self.run_as_user = run_as_user
+
+        self.on_execute_callback = on_execute_callback
+        self.on_success_callback = on_success_callback
+        self.on_failure_callback = on_failure_callback
+        self.on_retry_callback = on_retry_callback
+        self.on_skipped_callback = on_skipped_callback
+        self._pre_execute_hook = pre_execute
+        self._post_execute_hook = post_execute
+        self.email = email
+        self.email_on_retry = email_on_retry
+        self.email_on_failure = email_on_failure
+
+        self.do_xcom_push = do_xcom_push
+        self.multiple_outputs = multiple_outputs
+        self.inlets = as_list(inlets)
+        self.outlets = as_list(outlets)
+        self.render_template_as_native_obj = render_template_as_native_obj
+        self.map_index_template = map_index_template
+        self._task_display_name = task_display_name
+        self.doc, self.doc_md, self.doc_json, self.doc_yaml, self.doc_rst = doc, doc_md, doc_json, doc_yaml, doc_rst
+        self._logger_name = logger_name
+        self.allow_nested_operators = allow_nested_operators
+
+        if task_concurrency is not None and "task_concurrency" not in self.default_args:
+            authoring.note_removed("task_concurrency=", "Write max_active_tis_per_dag=")
+        if group:
+            group.dag.add_task(self, group)
+
+    def execute(self, context: Context) -> Any:
+        """Do the task's work. What it returns becomes its XCom."""
+        raise NotImplementedError(f"{type(self).__name__} must define execute(self, context).")
+
+    def pre_execute(self, context: Context) -> Any:
+        return self._pre_execute_hook(context) if self._pre_execute_hook else None
+
+    def post_execute(self, context: Context, result: Any = None) -> Any:
+        return self._post_execute_hook(context, result) if self._post_execute_hook else None
+
+    def on_kill(self) -> None:
+        """Stop whatever the task started elsewhere. Called when it times out or is stopped."""
+
+    @property
+    def params(self) -> ParamsDict:
+        """The DAG's params, then the task's own."""
+        if self._params is None:
+            self._params = ParamsDict(self._dag.params if self._dag else None)
+            self._params.update(self._own_params or {})
+            self._params.update(self.default_args.get("params") or {})
+        return self._params
+
+    @params.setter
+    def params(self, params: Mapping[str, Any] | None) -> None:
+        self._own_params, self._params = params, None
+
+    @property
+    def output(self) -> XComArg:
+        return PlainXComArg(self)
+
+    @property
+    def task_type(self) -> str:
+        return type(self).__name__
+
+    @property
+    def operator_class(self) -> type[BaseOperator]:
+        return type(self)
+
+    @property
+    def operator_name(self) -> str:
+        return self.custom_operator_name or self.task_type
+
+    @property
+    def task_display_name(self) -> str:
+        return self._task_display_name or self.task_id
+
+    @property
+    def does_nothing(self) -> bool:
+        """Whether the scheduler may mark it a success without starting a process."""
+        return False
+
+    def add_inlets(self, inlets: Iterable[Any]) -> None:
+        self.inlets += inlets
+
+    def add_outlets(self, outlets: Iterable[Any]) -> None:
+        self.outlets += outlets
+
+    @staticmethod
+    def xcom_push(context: Context, key: str, value: Any) -> None:
+        context["ti"].xcom_push(key, value)
+
+    @staticmethod
+    def xcom_pull(
+        context: Context,
+        task_ids: str | list[str] | None = None,
+        dag_id: str | None = None,
+        key: str = RETURN_KEY,
+        include_prior_dates: bool = False,
+    ) -> Any:
+        return context["ti"].xcom_pull(task_ids, dag_id, key, include_prior_dates)
+
+    def get_template_env(self, dag: DAG | None = None) -> jinja2.Environment:
+        dag, native = dag or self._dag, self.render_template_as_native_obj
+        return super().get_template_env(dag) if native is None else templates.environment(dag, native=native)
+
+    def prepare_for_execution(self) -> Self:
+        """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
+        return copy.copy(self)
+
+    def set_xcomargs_dependencies(self) -> None:
+        """Come after each task whose result stands in a templated field."""
+        for name in templates.field_names(self.template_fields):
+            if (value := getattr(self, name, None)) is not None and not isinstance(value, str):
+                for argument in templates.find(XComArg, value):
+                    self.set_upstream(argument)
+
+    def __repr__(self) -> str:
+        return f"<Task({self.task_type}): {getattr(self, 'task_id', '?')}>"
+
+    def _constructed(self) -> None:
+        if "upstream_task_ids" not in self.__dict__:
+            raise InvalidArgumentError(f"{self.task_type}.__init__ must call super().__init__(**kwargs).")
+        self.set_xcomargs_dependencies()
+
+    def _choice(self, name: str, kind: type[E], value: Any) -> E:
+        try:
+            return value if type(value) is kind else kind(value)
+        except ValueError:
+            fix = suggestion(str(value).lower(), kind, f"Use one of: {', '.join(kind)}.")
+            raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown {name} {value!r}. {fix}") from None
+
+    def _number(self, name: str, value: Any, least: int | None = None) -> int:
+        try:
+            number = int(value)
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={value!r}. Use a whole number.") from None
+        if least is not None and number < least:
+            raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={value!r}. Use {least} or more.")
+        return number
+
+
+def as_list(value: Any) -> list[Any]:
+    """For arguments that take nothing, one thing or several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]

@@ -1,0 +1,135 @@
+"""Params: the values that a run can be given, with their defaults and schemas."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from windward.model.params import ParamSpec, schema_problem
+from windward.sdk.authoring import NOTSET
+from windward.sdk.exceptions import ParamValidationError
+from windward.sdk.templates import Resolvable
+
+if TYPE_CHECKING:
+    from windward.sdk.context import Context
+    from windward.sdk.dag import DAG
+
+
+class Param:
+    """Further keywords, such as `type`, `enum` and `minimum`, are JSON Schema."""
+
+    def __init__(self, default: Any = NOTSET, description: str | None = None, **keywords: Any) -> None:
+        self.value = default
+        self.description = description
+        self.schema: dict[str, Any] = keywords.pop("schema") if "schema" in keywords else keywords
+
+    @property
+    def has_value(self) -> bool:
+        return self.value is not NOTSET and self.value is not None
+
+    def resolve(self, value: Any = NOTSET, suppress_exception: bool = False) -> Any:
+        """Check a value, or else the default, and keep it."""
+        value = self.value if value is NOTSET else value
+        if problem := "it has no value" if value is NOTSET else schema_problem(value, self.schema):
+            if suppress_exception:
+                return None
+            raise ParamValidationError(problem)
+        self.value = value
+        return value
+
+    def dump(self) -> dict[str, Any]:
+        return {"value": self.value, "description": self.description, "schema": self.schema}
+
+    def spec(self) -> ParamSpec:
+        """Tasks get the default from the file, so the server needs only what JSON can show of it."""
+        return ParamSpec(
+            has_default=self.value is not NOTSET,
+            default=None if self.value is NOTSET else _as_json(self.value),
+            description=self.description and str(self.description),
+            schema=_as_json(self.schema),
+        )
+
+
+class ParamsDict(MutableMapping[str, Any]):
+    """Holds Params, and gives out their checked values."""
+
+    def __init__(self, dict_obj: Mapping[str, Any] | None = None, suppress_exception: bool = False) -> None:
+        self._params: dict[str, Param] = {}
+        self.suppress_exception = suppress_exception
+        for key, value in _unresolved(dict_obj or {}).items():
+            self._params[key] = value if isinstance(value, Param) else Param(value)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._checked(key, self._params[key], NOTSET)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(value, Param):
+            self._params[key] = value
+        else:  # A new Param, since the old one may be the DAG's, which other tasks share.
+            old = self._params.get(key)
+            new = Param(description=old.description, schema=old.schema) if old else Param()
+            self._checked(key, new, value)
+            self._params[key] = new
+
+    def __delitem__(self, key: str) -> None:
+        del self._params[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._params
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def __repr__(self) -> str:
+        return repr(self.dump())
+
+    def __copy__(self) -> ParamsDict:
+        return ParamsDict(self, self.suppress_exception)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        super().update(_unresolved(other), **more)
+
+    def get_param(self, key: str) -> Param:
+        return self._params[key]
+
+    def dump(self) -> dict[str, Any]:
+        return {key: param.resolve(suppress_exception=True) for key, param in self._params.items()}
+
+    def validate(self) -> dict[str, Any]:
+        return {key: self[key] for key in self}
+
+    def _checked(self, key: str, param: Param, value: Any) -> Any:
+        try:
+            return param.resolve(value, self.suppress_exception)
+        except ParamValidationError as error:
+            raise ParamValidationError(f"Param {key!r} is invalid: {error}.") from None
+
+
+class DagParam(Resolvable):
+    """What an argument of a `@dag` function holds: the run's value of that param."""
+
+    def __init__(self, current_dag: DAG, name: str, default: Any = NOTSET) -> None:
+        if default is not NOTSET:
+            current_dag.params[name] = default
+        self.name = name
+
+    def resolve(self, context: Context) -> Any:
+        if self.name not in context["params"]:
+            raise ParamValidationError(f"Param {self.name!r} has no value. Give it a default, or put it in the conf.")
+        return context["params"][self.name]
+
+
+def _unresolved(params: Any) -> Any:
+    return params._params if isinstance(params, ParamsDict) else params
+
+
+def _as_json(value: object) -> Any:
+    def number(text: str) -> float:
+        return int(text) if abs(int(text)) < 2**63 else float(text)
+
+    text = json.dumps(value, skipkeys=True, default=lambda each: list(each) if isinstance(each, set) else str(each))
+    return json.loads(text, parse_int=number, parse_constant=str)

@@ -1,0 +1,102 @@
+"""The side of a DAG that says when it runs. What was left out is filled in from its dialect when asked for."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta, tzinfo
+from functools import cached_property
+from typing import Any
+
+from pendulum import DateTime
+
+from windward import timetables
+from windward.model.assets import Condition
+from windward.model.dialects import Dialect
+from windward.model.schedules import Schedule
+from windward.sdk import authoring, dates, runtime
+from windward.sdk.assets import AssetAll, BaseAsset
+from windward.sdk.authoring import NOTSET
+from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction, Timetable, schedule_of, timetable_of
+
+
+class Scheduled:
+    fileloc: str
+    timezone: tzinfo
+    start_date: DateTime | None
+    end_date: DateTime | None
+
+    def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
+        first = dates.coerce_datetime(start or default_args.get("start_date"))
+        self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
+        self.start_date = dates.convert_to_utc(dates.coerce_datetime(start))
+        self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
+        for name in ("start_date", "end_date"):
+            if default_args.get(name):
+                zone = self.timezone if isinstance(default_args[name], str) else None
+                default_args[name] = dates.convert_to_utc(dates.coerce_datetime(default_args[name], zone))
+        self.schedule_as_given = AssetAll(*schedule) if isinstance(schedule, list | tuple | set) else schedule
+        self._catchup = catchup
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return authoring.dialect(self.fileloc)
+
+    @property
+    def schedule(self) -> Any:
+        given = self.schedule_as_given
+        return self.dialect.rules.default_schedule if given is NOTSET else given
+
+    @schedule.setter
+    def schedule(self, value: Any) -> None:
+        self.schedule_as_given = value
+
+    @property
+    def schedule_interval(self) -> Any:
+        if isinstance(self.schedule, Timetable):
+            return self.schedule.summary
+        return "Dataset" if self.asset_condition else self.schedule
+
+    @property
+    def catchup(self) -> bool:
+        configured = runtime.settings().scheduler.catchup_by_default
+        default = self.dialect.rules.catchup if configured is None else configured
+        return default if self._catchup is NOTSET else bool(self._catchup)
+
+    @catchup.setter
+    def catchup(self, value: bool) -> None:
+        self._catchup = value
+
+    @property
+    def timetable(self) -> Timetable:
+        return timetable_of(self._by_time, zone=timetables.zone_of(self.timezone), data_intervals=self._data_intervals)
+
+    @property
+    def schedule_data(self) -> Schedule:
+        zone = timetables.zone_of(self.timezone)
+        return schedule_of(self._by_time, zone=zone, dialect=self.dialect, data_intervals=self._data_intervals)
+
+    @property
+    def asset_condition(self) -> Condition | None:
+        given = self.schedule
+        return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
+
+    def following_schedule(self, dttm: datetime) -> DateTime | None:
+        return dates.convert_to_utc(timetables.following(self.schedule_data, dates.plain(dttm)))
+
+    def previous_schedule(self, dttm: datetime) -> DateTime | None:
+        return dates.convert_to_utc(timetables.preceding(self.schedule_data, dates.plain(dttm)))
+
+    def next_dagrun_info(
+        self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
+    ) -> DagRunInfo | None:
+        start = self.start_date or getattr(self, "default_args", {}).get("start_date")
+        limits = TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
+        return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
+
+    @property
+    def _by_time(self) -> str | timedelta | Timetable | None:
+        return None if isinstance(self.schedule, BaseAsset) else self.schedule  # type: ignore[no-any-return]
+
+    @property
+    def _data_intervals(self) -> bool:
+        configured = runtime.settings().scheduler.create_cron_data_intervals
+        return self.dialect.rules.data_intervals if configured is None else configured

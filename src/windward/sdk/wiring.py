@@ -1,0 +1,122 @@
+"""`>>`, `<<`, `chain` and `Label`: the ways of saying what runs before what."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from windward.sdk.exceptions import AirflowException
+
+if TYPE_CHECKING:
+    from windward.sdk.nodes import Node
+
+
+class Wired:
+    """Anything that can stand beside `>>`."""
+
+    @property
+    def roots(self) -> Sequence[Node]:
+        """The tasks that wait for whatever is upstream of this."""
+        raise NotImplementedError
+
+    @property
+    def leaves(self) -> Sequence[Node]:
+        """The tasks that whatever is downstream of this waits for."""
+        raise NotImplementedError
+
+    def set_upstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+        connect(task_or_task_list, self, edge_modifier.label if edge_modifier else None)
+
+    def set_downstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+        connect(self, task_or_task_list, edge_modifier.label if edge_modifier else None)
+
+    def __rshift__(self, other: S) -> S:
+        self.set_downstream(other)
+        return other
+
+    def __lshift__(self, other: S) -> S:
+        self.set_upstream(other)
+        return other
+
+    def __rrshift__(self, other: Sequence[Wired]) -> Self:
+        self.set_upstream(other)
+        return self
+
+    def __rlshift__(self, other: Sequence[Wired]) -> Self:
+        self.set_downstream(other)
+        return self
+
+
+Side = Wired | Sequence[Wired]
+S = TypeVar("S", bound=Side)
+
+
+class EdgeModifier(Wired):
+    """Stands between two sides, and joins them once it has both."""
+
+    def __init__(self, label: str | None = None) -> None:
+        self.label = label
+        self.upstream: list[Wired] = []
+        self.downstream: list[Wired] = []
+
+
+def Label(label: str) -> EdgeModifier:
+    """Name an edge in the graph view: `check >> Label("when empty") >> alert`."""
+    return EdgeModifier(label)
+
+
+def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
+    for before, after in itertools.product(_members(upstream), _members(downstream)):
+        if isinstance(after, EdgeModifier):
+            after.upstream.append(before)
+            connect(before, after.downstream, after.label)
+        elif isinstance(before, EdgeModifier):
+            before.downstream.append(after)
+            connect(before.upstream, after, before.label)
+        else:
+            for leaf, root in itertools.product(before.leaves, after.roots):
+                leaf.precede(root, label)
+
+
+def chain(*tasks: Side) -> None:
+    """Join each to the next. Two lists side by side are joined pair by pair."""
+    for before, after in itertools.pairwise(tasks):
+        if isinstance(before, Wired) or isinstance(after, Wired):
+            connect(before, after)
+        elif len(_members(before)) != len(_members(after)):
+            raise AirflowException(
+                f"chain() cannot pair a list of {len(before)} with a list of {len(after)}. "
+                "To join each to all, use chain_linear() or cross_downstream()."
+            )
+        else:
+            for pair in zip(before, after, strict=True):
+                connect(*pair)
+
+
+def chain_linear(*elements: Side) -> None:
+    """Join everything in each step to everything in the next."""
+    for before, after in itertools.pairwise(elements):
+        connect(before, after)
+
+
+def cross_downstream(from_tasks: Sequence[Wired], to_tasks: Side) -> None:
+    connect(from_tasks, to_tasks)
+
+
+def _members(side: Any) -> Sequence[Wired]:
+    if isinstance(side, Wired):
+        return (side,)
+    members = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
+    for member in members:
+        if not isinstance(member, Wired):
+            raise AirflowException(f"{member!r} is not a task, so nothing can run before or after it. {_fix(member)}")
+    return members
+
+
+def _fix(member: object) -> str:
+    if callable(member):
+        return "If it is a @task or a @task_group, call it first."
+    if isinstance(member, list | tuple):
+        return "Flatten the list."
+    return "If a function makes the task, have it return the task." if member is None else "Use the task, not its id."

@@ -1,0 +1,98 @@
+"""Pushing and pulling XComs. The two dialects answer a pull differently."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from windward.model.records import UNMAPPED
+from windward.protocol import values
+from windward.protocol.jobs import RunInfo
+from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, GetXComs, PushXCom, XComRow
+from windward.sdk import runtime
+from windward.sdk.authoring import NOTSET
+
+
+def encoded(run: RunInfo, key: object, value: object) -> bytes:
+    if not isinstance(key, str) or len(key) > MAX_XCOM_KEY_LENGTH:
+        raise ValueError(f"{str(key)[:60]!r} is not an XCom key. Use text of up to {MAX_XCOM_KEY_LENGTH} characters.")
+    try:
+        data = values.encode(value, keep_nested_tuples=run.dialect.rules.keeps_nested_tuples)
+    except values.UnencodableError as error:
+        raise TypeError(f"XCom {key!r}: {error}.") from None
+    if len(data) > MAX_XCOM_BYTES:
+        raise ValueError(f"XCom {key!r} has {len(data):,} bytes, and the limit is 256 MiB. Pass on a file's path instead.")
+    return data
+
+
+def push(launch: str, run: RunInfo, key: str, value: object) -> None:
+    data = encoded(run, key, value)
+    runtime.ask(PushXCom(launch, str.__str__(key), data))
+
+
+@dataclass
+class Pull:
+    run: RunInfo
+    dag_id: str | None
+    run_id: str | None
+    key: str | None
+    include_prior_dates: bool
+    default: Any
+
+    def searching(self, task_ids: str | Iterable[str] | None, map_indexes: int | Iterable[int] | None) -> Any:
+        """Airflow 2: without task ids any task will do, and what is missing is left out."""
+        one_task = task_ids is None or isinstance(task_ids, str)
+        wanted = None if task_ids is None else _listed(task_ids)
+        indexes = None if map_indexes is None else _listed(map_indexes)
+        rows = self._rows(wanted, only_one=task_ids is None and indexes is None)
+        rows = [row for row in rows if indexes is None or row.map_index in indexes]
+        if one_task and (map_indexes is None or isinstance(map_indexes, int)):
+            if not rows:
+                return self.default
+            if map_indexes is not None or rows[0].map_index == UNMAPPED:
+                return values.decode(rows[0].value)
+            rows = self._rows([rows[0].task_id]) if task_ids is None else rows
+        task_order, index_order = _positions(wanted), _positions(indexes)
+        rows.sort(key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(row.map_index, row.map_index)))
+        return [values.decode(row.value) for row in rows]
+
+    def exact(self, task_ids: str | Iterable[str], map_indexes: int | Iterable[int] | None) -> Any:
+        """Airflow 3: a place for each task and index that was asked for."""
+        wanted = _listed(task_ids)
+        found: dict[str, dict[int, bytes]] = {task_id: {} for task_id in wanted}
+        for row in self._rows(wanted):
+            found[row.task_id][row.map_index] = row.value
+        if map_indexes is NOTSET:
+            pulled = [each for task_id in wanted for each in _in_order(found[task_id]) or [None]]
+        else:
+            indexes = _listed(UNMAPPED if map_indexes is None else map_indexes)
+            stored = (found[task_id].get(index) for task_id in wanted for index in indexes)
+            pulled = [self.default if data is None else values.decode(data) for data in stored]
+        single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
+        return pulled[0] if single else pulled
+
+    def _rows(self, task_ids: list[str] | None, only_one: bool = False) -> list[XComRow]:
+        query = GetXComs(
+            dag_id=self.dag_id or self.run.dag_id,
+            run_id=self.run_id or self.run.run_id,
+            task_ids=task_ids,
+            key=self.key and str.__str__(self.key),
+            up_to=(self.run.logical_date or self.run.run_after) if self.include_prior_dates else None,
+            only_one=only_one,
+        )
+        return runtime.ask(query)
+
+
+def _listed(given: Any) -> list[Any]:
+    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    for item in items:
+        if not isinstance(item, str | int):
+            raise TypeError(f"xcom_pull takes task ids and map indexes, not {item!r}. For a task, pass its task_id.")
+    return [str.__str__(item) if isinstance(item, str) else item for item in items]
+
+
+def _positions(items: list[Any] | None) -> dict[Any, Any]:
+    return {item: position for position, item in enumerate(items or ())}
+
+
+def _in_order(by_index: dict[int, bytes]) -> list[Any]:
+    return [values.decode(by_index[index]) for index in sorted(by_index)]
