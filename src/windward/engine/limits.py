@@ -65,7 +65,11 @@ class Limits:
     def _max_active_tasks(self, task: Task) -> Reason | None:
         run = task.run.record
         limit = self._dags[run.dag_id].spec.max_active_tasks
-        used = self._used["dag", run.dag_id] if run.dialect.rules.max_active_tasks_spans_runs else self._used["run", run.id]
+        used = (
+            self._used["dag", run.dag_id]
+            if run.dialect.rules.max_active_tasks_spans_runs
+            else self._used["run", run.id]
+        )
         return Reason(Why.MAX_ACTIVE_TASKS, limit=limit) if used >= limit else None
 
     def _parallelism_left(self) -> Reason | None:

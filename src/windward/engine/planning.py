@@ -81,7 +81,9 @@ def allows(dag: Dag, run_type: RunType) -> bool:
 
 def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
     if len(text) > MAX_CONF_BYTES:
-        raise WindwardError(f"The conf has {len(text):,} bytes, and the limit is 1 MiB. Pass a path to the data instead.")
+        raise WindwardError(
+            f"The conf has {len(text):,} bytes, and the limit is 1 MiB. Pass a path to the data instead."
+        )
     conf: dict[str, Any] = json.loads(text)
     if problem := params_problem(dag.spec.params, conf):
         raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: {problem}.")

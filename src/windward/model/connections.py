@@ -30,8 +30,9 @@ def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
         return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
     except (ValueError, TypeError):
         raise WindwardError(
-            f"Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, with special "
-            "characters percent-encoded, or as a JSON object with conn_type, host, login, password, schema, port, extra."
+            f"Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, "
+            "with special characters percent-encoded, or as a JSON object with conn_type, host, login, password, "
+            "schema, port and extra."
         ) from None
 
 

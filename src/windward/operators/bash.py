@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from windward.operators.subprocess import SubprocessHook, SubprocessResult
+from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
 from windward.sdk import authoring
 from windward.sdk.context import Context, environment_of
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
@@ -58,7 +59,9 @@ class BashOperator(BaseOperator):
         for name, value in (self.env or {}).items():
             if not isinstance(value, str | bytes | os.PathLike):
                 raise TypeError(f"env[{name!r}] is of type {type(value).__name__}. Make it text, with str().")
-        return {**inherited, **(self.env or {}), **environment_of(context)}
+        # By these, what the command leaves running after a crash is found and ended before the task runs again.
+        marks = {name: os.environ[name] for name in (OWNER_VARIABLE, JOB_VARIABLE) if name in os.environ}
+        return {**inherited, **(self.env or {}), **environment_of(context), **marks}
 
     def execute(self, context: Context) -> Any:
         if self.cwd and not os.path.isdir(self.cwd):

@@ -17,7 +17,12 @@ class _CallsTheFunction(DecoratedOperator):
     template_fields: Collection[str] = PythonOperator.template_fields
 
     def __init__(
-        self, *, python_callable: Callable[..., Any], op_args: Collection[Any], op_kwargs: Mapping[str, Any], **kwargs: Any
+        self,
+        *,
+        python_callable: Callable[..., Any],
+        op_args: Collection[Any],
+        op_kwargs: Mapping[str, Any],
+        **kwargs: Any,
     ) -> None:
         call = {"python_callable": python_callable, "op_args": op_args, "op_kwargs": op_kwargs}
         super().__init__(kwargs_to_upstream=call, **call, **kwargs)  # type: ignore[arg-type]
@@ -42,13 +47,16 @@ class _BashDecoratedOperator(DecoratedOperator, BashOperator):
     template_fields: Collection[str] = (*DecoratedOperator.template_fields, *BashOperator.template_fields)
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(bash_command=None, **kwargs | {"multiple_outputs": False})
+        kwargs["multiple_outputs"] = False
+        super().__init__(bash_command=None, **kwargs)
 
     def execute(self, context: Context) -> Any:
         context.update(self.op_kwargs)
         command = call_with_context(self.python_callable, self.op_args, context)
         if not isinstance(command, str) or not command.strip():
-            raise TypeError(f"A @task.bash function must return its command as text, and this one returned {command!r}.")
+            raise TypeError(
+                f"A @task.bash function must return its command as text, and this one returned {command!r}."
+            )
         self.bash_command = self.render_template(command, context)
         return super().execute(context)
 

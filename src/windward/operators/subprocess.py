@@ -37,7 +37,9 @@ class SubprocessHook(BaseHook):
     ) -> SubprocessResult:
         """Without a `cwd` it runs in a temporary folder."""
         with contextlib.ExitStack() as stack:
-            cwd = cwd or stack.enter_context(tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True))
+            cwd = cwd or stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True)
+            )
             self.sub_process = process = subprocess.Popen(
                 command, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
             )

@@ -10,6 +10,8 @@ from windward.model.records import UNMAPPED
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
+CALLBACK_TIMEOUT = timedelta(minutes=5)
+
 
 class Code(Struct, frozen=True, kw_only=True):
     """A DAG file, as it was when last loaded."""

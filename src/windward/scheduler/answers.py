@@ -56,7 +56,7 @@ def _described(events: list[assets.Sourced]) -> list[EventInfo]:
             created_at=event.created_at,
             task_id=event.task_id,
             map_index=event.map_index,
-            run=run and run_info(run),
+            run=run_info(run) if run else None,
         )
         for event, run in events
     ]

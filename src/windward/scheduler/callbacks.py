@@ -63,8 +63,8 @@ def _launch(step: Step, callback: Callback) -> None:
         try_number=callback.try_number,
         max_tries=instance.max_tries if instance else 0,
         state=instance.state if instance else TaskState.NONE,
-        started_at=instance and instance.started_at,
-        ended_at=instance and instance.ended_at,
+        started_at=instance.started_at if instance else None,
+        ended_at=instance.ended_at if instance else None,
     )
     job = RunCallback(
         id=callback.id,

@@ -82,7 +82,9 @@ def _create(
     step: Step, loaded: LoadedDag, reading: Described, graph: str, choice: dialects.Choice, news: FileLoaded
 ) -> Dag:
     spec = reading.spec
-    paused = step.settings.core.dags_are_paused_at_creation if spec.paused_at_creation is None else spec.paused_at_creation
+    paused = (
+        step.settings.core.dags_are_paused_at_creation if spec.paused_at_creation is None else spec.paused_at_creation
+    )
     dag = Dag(
         dag_id=spec.dag_id, path=news.loaded.path, spec=spec, graph=graph, dialect_reason=choice.reason, paused=paused
     )
@@ -105,7 +107,7 @@ def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialec
     old, new, old_graph, had_problem = dag.spec, reading.spec, dag.graph, dag.problem
     moves_dates = old.dialect != new.dialect and dialects.changes_intervals(old.timing, new.timing)
     if moves_dates and dag.dialect_reason and not dag.paused:
-        reason = f"it changed from Airflow {old.dialect} to {new.dialect}, which moves its dates. Check them, then unpause it"
+        reason = f"it changed from Airflow {old.dialect} to {new.dialect}, which moves its dates. Check them first"
         step.changes.update(dag, paused=True, pause_reason=reason)
         step.actions.notices.append(DagChanged(dag, "paused"))
     elif had_problem:

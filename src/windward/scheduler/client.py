@@ -41,7 +41,9 @@ def send(store: Store, settings: Settings, command: Question[T]) -> T:
         with store.write() as tx:
             reply = inbox.withdraw(tx, row)
     if reply is None:
-        raise WindwardError(f"The server did not answer in {PATIENCE.seconds} s, so nothing was changed. See its output.")
+        raise WindwardError(
+            f"The server did not answer in {PATIENCE.seconds} s, so nothing was changed. See its output."
+        )
     value: T = msgspec.msgpack.decode(reply, type=Reply).open(command.answer)
     return value
 

@@ -30,7 +30,9 @@ class IgnoreFile:
 def python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     """Each file, with the dialects whose reading of `.airflowignore` leaves it out."""
     root = str(settings.dags_folder)
-    return dict(_walk(settings, root, [], frozenset(), {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}))
+    return dict(
+        _walk(settings, root, [], frozenset(), {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)})
+    )
 
 
 def may_hold_dags(path: str, settings: Settings) -> bool:

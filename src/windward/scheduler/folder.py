@@ -127,11 +127,18 @@ class Folder:
     def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], set[str], set[str]]:
         """The folder's files, all paths that changed, and those among them that may hold DAGs."""
         found = discovery.python_files(self._settings)
-        before, self._stamps = self._stamps, {path: discovery.stamp(path) for path in itertools.chain(found, dependencies)}
+        before, self._stamps = (
+            self._stamps,
+            {path: discovery.stamp(path) for path in itertools.chain(found, dependencies)},
+        )
         changed = {path for path, stamp in self._stamps.items() if before.get(path) != stamp}
         changed |= {path for path, ignored in found.items() if self._ignored.get(path) != ignored}
         self._ignored = found
-        return found, changed, {path for path in changed & found.keys() if discovery.may_hold_dags(path, self._settings)}
+        return (
+            found,
+            changed,
+            {path for path in changed & found.keys() if discovery.may_hold_dags(path, self._settings)},
+        )
 
     async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, Marks]:
         # Marks must be known up front only where they decide for a neighbour, or how an ignore file is read.
@@ -152,7 +159,9 @@ class Folder:
             file.abandon_load()
             if file.has_dags and (in_deploy or _is_blank(path)):
                 why = "the DAG folder has no files" if in_deploy else "the file is empty"
-                file.error = Failure("MissingCode", why, fix="Its DAGs wait until it is back. Delete the file to remove them.")
+                file.error = Failure(
+                    "MissingCode", why, fix="Its DAGs wait until it is back. Delete the file to remove them."
+                )
                 await self._report(FileLoaded(Loaded(path=path, error=file.error)))
             else:
                 del self.files[path]
@@ -188,7 +197,11 @@ class Folder:
             self.load(path)
 
     async def _run(self, path: str, file: File) -> Loaded:
-        likely = self._settings.core.dialect or self._stored.get(path) or choose(Marks(), None, None, self._neighbours).dialect
+        likely = (
+            self._settings.core.dialect
+            or self._stored.get(path)
+            or choose(Marks(), None, None, self._neighbours).dialect
+        )
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
             load = group.create_task(self._supervisor.load(Load(path, likely)))

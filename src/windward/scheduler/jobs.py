@@ -34,4 +34,4 @@ def code_of(step: Step, dag_id: str) -> Code:
 
 def previous_success(step: Step, run: Run) -> RunInfo | None:
     previous = runs.previous_success(step.tx, run)
-    return previous and run_info(previous)
+    return run_info(previous) if previous else None

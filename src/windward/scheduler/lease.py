@@ -31,7 +31,9 @@ def server_lease(home: Path, description: str) -> Iterator[None]:
         while not _lock(descriptor, f"process {os.getpid()}, {description}"):
             holder = _holder(home)
             if (sightings := sightings + 1 if holder else 0) > 20:
-                raise WindwardError(f"A server is already running for {home} ({holder}). Stop it, or set WINDWARD_HOME.")
+                raise WindwardError(
+                    f"A server is already running for {home} ({holder}). Stop it, or set WINDWARD_HOME."
+                )
             time.sleep(0.05)
         yield
 

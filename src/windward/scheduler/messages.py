@@ -39,7 +39,9 @@ class FromInbox:
         try:
             return cls(row, msgspec.msgpack.decode(body, type=Command))
         except msgspec.DecodeError as error:
-            return cls(row, Reply(refusal=f"The server cannot read this command ({error}). Restart it after an upgrade."))
+            return cls(
+                row, Reply(refusal=f"The server cannot read this command ({error}). Restart it after an upgrade.")
+            )
 
 
 @dataclass(frozen=True)

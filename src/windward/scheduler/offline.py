@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import PurePath
 
 from windward.model.errors import WindwardError
 from windward.protocol.reports import Report
@@ -15,18 +16,24 @@ from windward.store.database import Store
 from windward.supervisor.supervisor import Supervisor
 
 
-def refresh(store: Store, settings: Settings, dag_id: str | None = None) -> None:
-    """Bring the store up to date with the folder, or with as little of it as it takes to find one DAG."""
-    news = asyncio.run(_load(store, settings, dag_id))
+def refresh(store: Store, settings: Settings, dag_id: str | None = None, only: str | None = None) -> None:
+    """Bring the store up to date with the folder, or with as little of it as it takes to find one DAG.
+
+    No file is run unless it is `only`, or below it.
+    """
+    news = asyncio.run(_load(store, settings, dag_id, only))
     # If a server has come up meanwhile, it is doing the same.
     client.apply_if_no_server(store, settings, news)
 
 
-async def _load(store: Store, settings: Settings, dag_id: str | None) -> list[FileLoaded | FileGone]:
+async def _load(store: Store, settings: Settings, dag_id: str | None, only: str | None) -> list[FileLoaded | FileGone]:
     news: list[FileLoaded | FileGone] = []
 
     async def collect(message: FileLoaded | FileGone) -> None:
         news.append(message)
+
+    def allowed(path: str) -> bool:
+        return only is None or PurePath(path).is_relative_to(only)
 
     def found() -> bool:
         loads = (each.loaded for each in news if isinstance(each, FileLoaded))
@@ -38,9 +45,9 @@ async def _load(store: Store, settings: Settings, dag_id: str | None) -> list[Fi
     try:
         async with asyncio.TaskGroup() as group:
             folder = Folder(supervisor, group, collect, stored)
-            await folder.scan(only=likely)
+            await folder.scan(only=lambda path: allowed(path) and likely(path))
             await folder.settle(until=found)
-            for path in [] if found() else [path for path in folder.files if not likely(path)]:
+            for path in [] if found() else [path for path in folder.files if allowed(path) and not likely(path)]:
                 folder.load(path)
             await folder.settle(until=found)
             folder.close()

@@ -80,7 +80,11 @@ class Scheduler:
         return bool(self._waiting) or self.state is None or (alarm is not None and alarm <= now)
 
     def next_alarm(self) -> datetime | None:
-        times = (self.state.alarms.earliest(), self.state.queue.relabel_at) if self.state and self._role is not Role.CLERK else ()
+        times = (
+            (self.state.alarms.earliest(), self.state.queue.relabel_at)
+            if self.state and self._role is not Role.CLERK
+            else ()
+        )
         return min(filter(None, times), default=None)
 
     def step(self, now: datetime) -> Actions:
@@ -132,7 +136,9 @@ class Scheduler:
         refusal = Reply(refusal=str(failure))
         match message:
             case Finished() if message.failure != failure:
-                plain = Finished(launch=message.launch, outcome=Outcome.FAILED, failure=failure, lingers=message.lingers)
+                plain = Finished(
+                    launch=message.launch, outcome=Outcome.FAILED, failure=failure, lingers=message.lingers
+                )
                 self._waiting.appendleft((plain, on_reply))
             case FileLoaded(loaded) if loaded.error != failure:
                 self._waiting.appendleft((FileLoaded(Loaded(path=loaded.path, error=failure)), on_reply))

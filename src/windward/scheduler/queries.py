@@ -53,6 +53,19 @@ def tasks_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, li
     return [(task, attempts.get(task.key, [])) for task in tasks]
 
 
+def attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: int | None) -> Attempt:
+    """The one with that number; with none, the last."""
+    instance, attempts = task(tx, of, task_id, map_index)
+    if not attempts:
+        why = instance.reason or "it has no code to run"
+        raise NotFoundError(f"Task {task_id!r} has not run in {of.run_id}, so it has no log: {why}.")
+    if found := [each for each in attempts if try_number in (None, each.try_number)]:
+        return found[-1]
+    raise NotFoundError(
+        f"Task {task_id!r} has no try {try_number} in {of.run_id}. Its last is {attempts[-1].try_number}."
+    )
+
+
 def task(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
     for each in runs.tasks(tx, of.id, task_id):
         if each.map_index == map_index:

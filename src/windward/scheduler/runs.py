@@ -11,7 +11,7 @@ from windward.engine.run import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
-from windward.model.schedules import Interval
+from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 def trigger(step: Step, command: Trigger) -> RunInfo:
     dag = step.state.dag(command.dag_id)
     if not planning.allows(dag, RunType.MANUAL) and step.role is not Role.TEST:
-        raise WindwardError(f"DAG {dag.dag_id!r} cannot be triggered by hand: its allowed_run_types leave out 'manual'.")
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} cannot be triggered by hand: its allowed_run_types leave out 'manual'."
+        )
     run = planning.manual_run(dag, command, step.now)
     if command.logical_date is None and run.logical_date and stored.dated(step.flushed(), dag.dag_id, run.logical_date):
         # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
@@ -36,7 +38,9 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
     if stored.named(step.flushed(), dag.dag_id, run.run_id):
         raise WindwardError(f"DAG {dag.dag_id!r} already has a run {run.run_id!r}. Give another run id or date.")
     if run.logical_date and (other := stored.dated(step.tx, dag.dag_id, run.logical_date)):
-        raise WindwardError(f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date.")
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date."
+        )
     _create(step, dag, run)
     run.reason = planning.obstacle(run, dag, 0, step.now) or Reason(Why.STOPPING)
     step.tend(dag.dag_id)
@@ -107,16 +111,16 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
 
 def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
     # Without catch-up, time may have passed the planned run by.
-    interval = planned if dag.spec.timing.catchup else _next(step, dag)
-    if interval and interval.end > step.now:
+    timing = dag.spec.timing
+    interval = planned if timing.catchup and not isinstance(timing.schedule, Continuous) else _next(step, dag)
+    if not interval or interval.end > step.now:
         interval = planned
-    if interval:
-        run = planning.scheduled_run(dag, interval, step.now)
-        if not stored.dated(step.flushed(), dag.dag_id, interval.start):
-            if stored.named(step.tx, dag.dag_id, run.run_id):  # The other dialect gave this name to another date.
-                run.run_id += f"_{step.turn.new_id()[:8]}"
-            _create(step, dag, run)
-        step.changes.update(dag, last_interval=interval)
+    run = planning.scheduled_run(dag, interval, step.now)
+    if not stored.dated(step.flushed(), dag.dag_id, interval.start):
+        if stored.named(step.tx, dag.dag_id, run.run_id):  # The other dialect gave this name to another date.
+            run.run_id += f"_{step.turn.new_id()[:8]}"
+        _create(step, dag, run)
+    step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)
 
 

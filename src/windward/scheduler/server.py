@@ -89,7 +89,7 @@ class Server:
                 return answer(self._store, message)
             await asyncio.sleep(RETRY_SECONDS)
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._scheduler.submit(message, lambda value: reply.done() or reply.set_result(value))
+        self._scheduler.submit(message, lambda value: None if reply.done() else reply.set_result(value))
         self._wake.set()
         return await reply
 
@@ -151,7 +151,7 @@ class Server:
 
     async def _serve_inbox(self, folder: Folder, group: asyncio.TaskGroup) -> None:
         if (rung := bell.install(self._settings.home)) is not None:
-            asyncio.get_running_loop().add_reader(rung, lambda: (os.read(rung, 4096), self._bell.set()))
+            asyncio.get_running_loop().add_reader(rung, self._on_ring, rung)
         while True:
             self._bell.clear()
             with contextlib.suppress(StoreUnavailableError), self._store.read() as tx:
@@ -162,6 +162,10 @@ class Server:
             self._supervisor.parents.tidy()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._bell.wait(), POLL_SECONDS)
+
+    def _on_ring(self, descriptor: int) -> None:
+        os.read(descriptor, 4096)
+        self._bell.set()
 
     async def _obey(self, message: FromInbox, folder: Folder) -> None:
         match message.command:

@@ -65,7 +65,9 @@ async def _refresh(folder: Folder, settings: Settings) -> None:
     while True:
         await asyncio.sleep(min(every, 30) / 6)
         for path, file in list(folder.files.items()):
-            if folder.is_older_than(path, min(every, 30) if file.worth_retrying else every) and (load := folder.load(path)):
+            if folder.is_older_than(path, min(every, 30) if file.worth_retrying else every) and (
+                load := folder.load(path)
+            ):
                 await asyncio.wait([load], timeout=1)  # One at a time, leaving room for a file that was just saved.
 
 

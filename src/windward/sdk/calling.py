@@ -39,5 +39,7 @@ def completed(result: Any, context: Context, func: Callable[..., Any] | None = N
         except StopIteration as end:
             return end.value
         if not isinstance(item, Metadata):
-            raise TypeError(f"A task may yield only Metadata, and this one yielded a {type(item).__name__}. Return a list.")
+            raise TypeError(
+                f"A task may yield only Metadata, and this one yielded a {type(item).__name__}. Return a list."
+            )
         context["outlet_events"].take(item)

@@ -76,14 +76,18 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
         inlet_events=InletEvents(task.inlets),
         outlet_events=OutletEvents(task.outlets),
         map_index_template=task.map_index_template,
-        prev_start_date_success=dates.convert_to_utc(previous_success and previous_success.started_at),
-        prev_end_date_success=dates.convert_to_utc(previous_success and previous_success.ended_at),
+        prev_start_date_success=dates.convert_to_utc(previous_success.started_at) if previous_success else None,
+        prev_end_date_success=dates.convert_to_utc(previous_success.ended_at) if previous_success else None,
     )
     context[f"triggering_{run.dialect.rules.asset_word}_events"] = TriggeringEvents(run)
     if run.logical_date:
         context |= _dated(ti, previous_success)
     if legacy:
-        context |= _legacy_dates(ti, previous_success) | {"conf": conf, "test_mode": test_mode, "expanded_ti_count": None}
+        context |= _legacy_dates(ti, previous_success) | {
+            "conf": conf,
+            "test_mode": test_mode,
+            "expanded_ti_count": None,
+        }
     else:
         context |= {"task_reschedule_count": 0, "partition_key": None, "partition_date": None}
     return context
@@ -124,8 +128,8 @@ def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
         "logical_date": run.logical_date,
         "data_interval_start": run.data_interval_start,
         "data_interval_end": run.data_interval_end,
-        "prev_data_interval_start_success": dates.convert_to_utc(previous and previous.interval_start),
-        "prev_data_interval_end_success": dates.convert_to_utc(previous and previous.interval_end),
+        "prev_data_interval_start_success": dates.convert_to_utc(previous.interval_start) if previous else None,
+        "prev_data_interval_end_success": dates.convert_to_utc(previous.interval_end) if previous else None,
         "task_instance_key_str": f"{ti.dag_id}__{ti.task_id}__{stamps['ds_nodash']}",
     }
 
@@ -146,7 +150,7 @@ def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
         "execution_date": dates.convert_to_utc(date),
         "next_execution_date": dates.convert_to_utc(around["next"]),
         "prev_execution_date": dates.convert_to_utc(around["prev"]),
-        "prev_execution_date_success": dates.convert_to_utc(previous and previous.logical_date),
+        "prev_execution_date_success": dates.convert_to_utc(previous.logical_date) if previous else None,
         **{f"{word}_{form}": FILTERS[form](moment) for word, moment in around.items() for form in ("ds", "ds_nodash")},
     }
 

@@ -177,7 +177,9 @@ class DAG(Scheduled, LoggingMixin):
 
     def get_task(self, task_id: str) -> BaseOperator:
         if task_id not in self.task_dict:
-            raise TaskNotFound(f"DAG {self.dag_id!r} has no task {task_id!r}. {suggestion(task_id, self.task_dict)}".strip())
+            raise TaskNotFound(
+                f"DAG {self.dag_id!r} has no task {task_id!r}. {suggestion(task_id, self.task_dict)}".strip()
+            )
         return self.task_dict[task_id]
 
     def has_task(self, task_id: str) -> bool:

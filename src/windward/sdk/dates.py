@@ -12,8 +12,7 @@ utc = pendulum.UTC
 
 
 def default_zone() -> dt.tzinfo:
-    name = runtime.settings().core.default_timezone
-    return pendulum.local_timezone() if name == "system" else parse_timezone(name)
+    return runtime.settings().zone
 
 
 def parse_timezone(name: str | int) -> pendulum.Timezone | pendulum.FixedTimezone:

@@ -56,11 +56,14 @@ class _Decorated:
         self.function = function
         self.kwargs = dict(options)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return f"<function {getattr(self, '__name__', '?')}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)  # type: ignore[arg-type]
+        return self if instance is None else functools.partial(self, instance)
 
     def override(self, **options: Any) -> typing.Self:
         """The same function with other options."""
@@ -165,10 +168,10 @@ def task_decorator_factory(
 def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
     parameters, optional_from_here = [], False
     for each in signature.parameters.values():
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.default is each.empty:
-            # Python allows no required positional parameter after an optional one.
-            if each.name in context.KEYS or (optional_from_here and each.kind is not each.KEYWORD_ONLY):
-                each, optional_from_here = each.replace(default=NOTSET), True
+        required = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.default is each.empty
+        # Python allows no required positional parameter after an optional one.
+        if required and (each.name in context.KEYS or (optional_from_here and each.kind is not each.KEYWORD_ONLY)):
+            each, optional_from_here = each.replace(default=NOTSET), True
         parameters.append(each)
     return signature.replace(parameters=parameters)
 

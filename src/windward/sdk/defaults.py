@@ -39,7 +39,9 @@ def taking_defaults(init: Callable[..., None]) -> Callable[..., None]:
         for name in named.intersection(defaults):
             kwargs.setdefault(name, defaults[name])
         if missing := required.difference(kwargs):
-            raise InvalidArgumentError(f"{_called(self, kwargs)} needs {' and '.join(sorted(missing))}.{_typo(missing, kwargs)}")
+            raise InvalidArgumentError(
+                f"{_called(self, kwargs)} needs {' and '.join(sorted(missing))}.{_typo(missing, kwargs)}"
+            )
         if passes_on:
             kwargs["default_args"] = defaults
         init(self, **kwargs)

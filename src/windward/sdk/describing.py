@@ -23,6 +23,7 @@ from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.dag import DAG
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
+from windward.sdk.groups import TaskGroup
 from windward.sdk.operator import BaseOperator, as_list
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -90,13 +91,15 @@ def _cycle(dag: DAG, ring: list[str]) -> CycleError:
     edges = set(itertools.pairwise(ring))
     places = [place for edge, place in dag.edge_places.items() if edge in edges]
     shown = " >> ".join(ring if len(ring) < 12 else [*ring[:5], "...", *ring[-5:]])
-    return CycleError(f"DAG {dag.dag_id!r} has a cycle: {shown}. Remove one of these edges.", (places or [dag.defined_at])[-1])
+    return CycleError(
+        f"DAG {dag.dag_id!r} has a cycle: {shown}. Remove one of these edges.", (places or [dag.defined_at])[-1]
+    )
 
 
 def _timing(dag: DAG) -> Timing:
     schedule, tasks = dag.schedule_data, dag.tasks
     timetables.validate(schedule)
-    starts = [each.start_date for each in (dag, *tasks) if each.start_date]
+    starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
     ends = [task.end_date for task in tasks] if all(task.end_date for task in tasks) else []
     timing = Timing(
         schedule=schedule,
@@ -152,7 +155,9 @@ def _check(task: BaseOperator) -> None:
     if task.run_as_user and task.run_as_user != getpass.getuser():
         raise ValueError("run_as_user is not supported. Run the server as that user, or use sudo in the command.")
     if task.dag.fail_fast and task.trigger_rule not in (TriggerRule.ALL_SUCCESS, TriggerRule.ALL_DONE_SETUP_SUCCESS):
-        raise ValueError(f"its trigger rule {task.trigger_rule} could never apply in a DAG that fails fast. Remove one.")
+        raise ValueError(
+            f"its trigger rule {task.trigger_rule} could never apply in a DAG that fails fast. Remove one."
+        )
 
 
 def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
@@ -163,8 +168,10 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         operator=task.operator_name,
         display_name=_text(task.task_display_name) if task.task_display_name != task.task_id else None,
         owner=_text(task.owner),
-        doc=next((_text(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None),
-        group=task.task_group and task.task_group.group_id and _text(task.task_group.group_id),
+        doc=next(
+            (_text(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None
+        ),
+        group=_id_of(task.task_group),
         upstream=tuple(sorted(map(_text, task.upstream_task_ids))),
         trigger_rule=TriggerRule(task.trigger_rule),
         trivial=task.does_nothing,
@@ -196,13 +203,16 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
 
 def _groups(dag: DAG) -> Iterator[GroupSpec]:
     for group_id, group in dag.task_group_dict.items():
-        parent = group.parent_group and group.parent_group.group_id
         yield GroupSpec(
             group_id=_text(group_id),
             label=_text(group.label),
-            parent=parent and _text(parent),
+            parent=_id_of(group.parent_group),
             tooltip=_text(group.tooltip or ""),
         )
+
+
+def _id_of(group: TaskGroup | None) -> str | None:
+    return _text(group.group_id) if group and group.group_id else None
 
 
 def _callbacks(owner: DAG | BaseOperator) -> tuple[CallbackEvent, ...]:

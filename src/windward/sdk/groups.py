@@ -27,7 +27,9 @@ class Names:
 
     def take(self, name: str, line: int) -> None:
         if name in self._lines:
-            raise DuplicateTaskIdFound(f"The id {name!r} is already used on line {self._lines[name]}. Rename one of the two.")
+            raise DuplicateTaskIdFound(
+                f"The id {name!r} is already used on line {self._lines[name]}. Rename one of the two."
+            )
         self._lines[name] = line
         if "__" in name and (numbered := _NUMBERED.fullmatch(name)):
             self._highest[numbered[1]] = max(self._highest.get(numbered[1], 0), int(numbered[2]))
@@ -59,7 +61,9 @@ class TaskGroup(Wired):
         """Each DAG has a root group, whose id is None."""
         parent = None if group_id is None else parent_group or group_for(dag)
         if not (dag := parent.dag if parent else dag):
-            raise AirflowException(f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=.")
+            raise AirflowException(
+                f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=."
+            )
         self.dag: DAG = dag
         self.parent_group = self.task_group = parent
         self.prefix_group_id = prefix_group_id

@@ -82,7 +82,7 @@ class TaskInstance:
         self.map_index = info.map_index
         self.try_number = info.try_number
         self.max_tries = info.max_tries
-        self.state = None if info.state is TaskState.NONE else info.state
+        self.state: TaskState | None = None if info.state is TaskState.NONE else info.state
         self.start_date = info.started_at
         self.end_date = info.ended_at
         self.logical_date = self.execution_date = dag_run.logical_date

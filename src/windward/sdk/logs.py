@@ -12,7 +12,7 @@ class LoggingMixin:
     _logger_name: str | None = None
 
     def __init__(self, context: object = None) -> None:
-        pass
+        super().__init__()
 
     @classmethod
     def logger(cls) -> logging.Logger:

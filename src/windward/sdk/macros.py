@@ -41,8 +41,10 @@ def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str
     """Like `ds_format`, but the output format is a Unicode date pattern, such as "EEEE d MMMM"."""
     import babel.dates  # Slow to import, and rarely used.
 
-    return babel.dates.format_datetime(datetime.strptime(str(ds), input_format), output_format, locale=locale or "en_US")
+    return babel.dates.format_datetime(
+        datetime.strptime(str(ds), input_format), output_format, locale=locale or "en_US"
+    )
 
 
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
-    return pendulum.instance(dt).diff_for_humans(since and pendulum.instance(since))
+    return pendulum.instance(dt).diff_for_humans(pendulum.instance(since) if since else None)

@@ -111,16 +111,18 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     ) -> None:
         for name in unknown:
             raise unknown_argument(type(self), task_id, name)
+        super().__init__()
         group = task_group or group_for(dag)
         self.task_id = group.child_id(task_id) if group and isinstance(task_id, str) else task_id
         if problem := id_problem(self.task_id):
             raise InvalidArgumentError(f"The task id {str(self.task_id)[:300]!r} {problem}.")
         settings = runtime.settings()
-        core, zone = settings.core, group and group.dag.timezone
+        core, zone = settings.core, group.dag.timezone if group else None
 
         self.upstream_task_ids, self.downstream_task_ids = set(), set()
         self.default_args = default_args or {}
-        self._own_params, self._params = params, None
+        self._own_params = params
+        self._params: ParamsDict | None = None
         self.owner = settings.operators.default_owner if owner is NOTSET else owner
         self.start_date = dates.coerce_datetime(start_date, zone)
         self.end_date = dates.coerce_datetime(end_date, zone)

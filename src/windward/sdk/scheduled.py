@@ -89,12 +89,14 @@ class Scheduled:
         self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
     ) -> DagRunInfo | None:
         start = self.start_date or getattr(self, "default_args", {}).get("start_date")
-        limits = TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
+        limits = (
+            TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
+        )
         return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
 
     @property
     def _by_time(self) -> str | timedelta | Timetable | None:
-        return None if isinstance(self.schedule, BaseAsset) else self.schedule  # type: ignore[no-any-return]
+        return None if isinstance(self.schedule, BaseAsset) else self.schedule
 
     @property
     def _data_intervals(self) -> bool:

@@ -90,7 +90,9 @@ class Templated:
         """Called before the fields are rendered."""
 
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
-        self._do_render_template_fields(self, self.template_fields, context, jinja_env or self.get_template_env(), set())
+        self._do_render_template_fields(
+            self, self.template_fields, context, jinja_env or self.get_template_env(), set()
+        )
 
     def render_template(
         self,

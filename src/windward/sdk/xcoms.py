@@ -20,7 +20,9 @@ def encoded(run: RunInfo, key: object, value: object) -> bytes:
     except values.UnencodableError as error:
         raise TypeError(f"XCom {key!r}: {error}.") from None
     if len(data) > MAX_XCOM_BYTES:
-        raise ValueError(f"XCom {key!r} has {len(data):,} bytes, and the limit is 256 MiB. Pass on a file's path instead.")
+        raise ValueError(
+            f"XCom {key!r} has {len(data):,} bytes, and the limit is 256 MiB. Pass on a file's path instead."
+        )
     return data
 
 
@@ -52,7 +54,9 @@ class Pull:
                 return values.decode(rows[0].value)
             rows = self._rows([rows[0].task_id]) if task_ids is None else rows
         task_order, index_order = _positions(wanted), _positions(indexes)
-        rows.sort(key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(row.map_index, row.map_index)))
+        rows.sort(
+            key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(row.map_index, row.map_index))
+        )
         return [values.decode(row.value) for row in rows]
 
     def exact(self, task_ids: str | Iterable[str], map_indexes: int | Iterable[int] | None) -> Any:

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from datetime import tzinfo
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from windward.model.dialects import Dialect
+from windward.model.errors import WindwardError
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -91,6 +93,16 @@ class Settings(Struct, frozen=True):
     @property
     def base_url(self) -> str:
         return (self.api.base_url or f"http://{self.api.host}:{self.api.port}").rstrip("/")
+
+    @property
+    def zone(self) -> tzinfo:
+        import pendulum  # Most commands never need it.
+
+        name = self.core.default_timezone
+        try:
+            return pendulum.local_timezone() if name == "system" else pendulum.timezone(name)
+        except ValueError:
+            raise WindwardError(f"[core] default_timezone is {name!r}. Use an IANA name, such as Asia/Seoul.") from None
 
     @property
     def folder_note(self) -> Path:

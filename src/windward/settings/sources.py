@@ -27,7 +27,14 @@ _OTHER_NAMES = {
 }
 
 #: Parts of the variables that only the server may see.
-_SERVER_ONLY = ("__SQL_ALCHEMY_CONN", "__FERNET_KEY", "__BROKER_URL", "__RESULT_BACKEND", "__SECRET_KEY", "__JWT_SECRET")
+_SERVER_ONLY = (
+    "__SQL_ALCHEMY_CONN",
+    "__FERNET_KEY",
+    "__BROKER_URL",
+    "__RESULT_BACKEND",
+    "__SECRET_KEY",
+    "__JWT_SECRET",
+)
 
 
 def load_settings(*, dags_folder: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:

@@ -16,6 +16,7 @@ from windward.store import schema
 
 Transaction = sa.Connection
 
+FILE_NAME = "windward.db"
 _BUSY_SECONDS = 30
 
 
@@ -35,7 +36,7 @@ class Store:
     @classmethod
     def open(cls, settings: Settings) -> "Store":
         """Open the home's database, creating or upgrading it if need be."""
-        path = settings.home / "windward.db"
+        path = settings.home / FILE_NAME
         try:
             settings.make_home()
             if not path.exists():  # Closing a file that SQLite has open would drop this process's locks on it.
@@ -44,9 +45,34 @@ class Store:
             raise WindwardError(
                 f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
             ) from None
-        store = cls(path, Cipher(settings.home / "fernet.key", settings.core.fernet_key))
+        store = cls(path, _cipher(settings))
         store._bring_up_to_date()
         return store
+
+    @classmethod
+    def scratch(cls, folder: Path, settings: Settings) -> "Store":
+        """A throwaway database, with the home's Variables and connections if there is a home."""
+        has_home = cls.exists(settings)
+        store = cls(folder / FILE_NAME, _cipher(settings) if has_home else Cipher(folder / "fernet.key"))
+        with store.write() as tx:
+            schema.metadata.create_all(tx)
+            tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0))
+            if has_home:
+                with cls.open(settings) as home, home.read() as source:
+                    for table in (schema.variable, schema.connection):
+                        for row in source.execute(sa.select(table)).mappings():
+                            tx.execute(table.insert().values(dict(row)))
+        return store
+
+    @staticmethod
+    def exists(settings: Settings) -> bool:
+        return (settings.home / FILE_NAME).exists()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
         """One consistent view. It never waits for a writer."""
@@ -84,7 +110,12 @@ class Store:
 def revision_of(tx: Transaction) -> str | None:
     if not sa.inspect(tx).has_table("windward_version"):
         return None
-    return tx.scalar(sa.text("SELECT version_num FROM windward_version"))
+    revision: str | None = tx.scalar(sa.text("SELECT version_num FROM windward_version"))
+    return revision
+
+
+def _cipher(settings: Settings) -> Cipher:
+    return Cipher(settings.home / "fernet.key", settings.core.fernet_key)
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:

@@ -92,7 +92,9 @@ def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[st
 
 def task_ran_before(tx: Transaction, of: Run, task_id: str) -> bool:
     earlier = sa.select(run.c.id).join(task_instance).where(task_instance.c.task_id == task_id)
-    return tx.scalar(earlier.where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date).limit(1)) is not None
+    return (
+        tx.scalar(earlier.where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date).limit(1)) is not None
+    )
 
 
 def latest_run_that_tried(tx: Transaction, dag_id: str, task_id: str) -> Run | None:

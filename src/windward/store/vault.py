@@ -52,9 +52,3 @@ def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: Connecti
     tx.execute(connection.delete().where(connection.c.conn_id == conn_id))
     if token:
         tx.execute(connection.insert().values(conn_id=conn_id, value=token))
-
-
-def copy(source: Transaction, target: Transaction) -> None:
-    for table in (variable, connection):
-        if rows := source.execute(sa.select(table)).mappings().all():
-            target.execute(table.insert(), [dict(row) for row in rows])

@@ -78,8 +78,8 @@ class Parent:
                 if self.gone:
                     raise ParentGoneError(f"the runner ended with status {self._process.returncode}")
                 socket.send_fds(self._control, [SPAWN], [channel, output])
-                self._asked.append(answer := self._loop.create_future())
-                return await answer
+                self._asked.append(self._loop.create_future())
+                return await self._asked[-1]
         finally:
             self._users -= 1
 

@@ -8,7 +8,7 @@ import msgspec
 from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.jobs import Deadline, RunCallback, Work
+from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, Work
 from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Report, Started
 from windward.protocol.requests import Reply
 from windward.supervisor.output import Output
@@ -17,7 +17,6 @@ from windward.supervisor.supervisor import Supervisor
 
 #: The runner raises the timeout inside the task first, where callbacks can see it. This is its head start.
 TIMEOUT_GRACE = 2.0
-CALLBACK_TIMEOUT = timedelta(minutes=5)
 
 
 class Watch:
@@ -107,18 +106,30 @@ class Watch:
         if self._overran is None:
             failure = output.death(process.status)
         else:
-            limit = "the limit for callbacks" if self._settled else "execution_timeout" if self._started else "the import limit"
+            limit = (
+                "the limit for callbacks"
+                if self._settled
+                else "execution_timeout"
+                if self._started
+                else "the import limit"
+            )
             failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit} of {self._overran}")
         output.say(str(failure))
         if self._settled:
             return Closed(launch, failure)
-        return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure) if self._started else NotStarted(launch, failure)
+        return (
+            Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
+            if self._started
+            else NotStarted(launch, failure)
+        )
 
     def _allow(self, time: timedelta | None) -> None:
         if self._timer:
             self._timer.cancel()
         if time is not None:
-            self._timer = asyncio.get_running_loop().call_later(time.total_seconds() + TIMEOUT_GRACE, self._overrun, time)
+            self._timer = asyncio.get_running_loop().call_later(
+                time.total_seconds() + TIMEOUT_GRACE, self._overrun, time
+            )
 
     def _overrun(self, time: timedelta) -> None:
         self._overran = time

@@ -33,4 +33,6 @@ def upgrade(store: "Store") -> None:
             try:
                 command.upgrade(config, "head")
             except CommandError as error:
-                raise WindwardError(f"{store.path} was written by a newer Windward ({error}). Upgrade this one.") from None
+                raise WindwardError(
+                    f"{store.path} was written by a newer Windward ({error}). Upgrade this one."
+                ) from None

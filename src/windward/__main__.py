@@ -1,0 +1,3 @@
+from windward.cli import main
+
+main()

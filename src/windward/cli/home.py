@@ -1,0 +1,95 @@
+"""The database and the DAG folder that a command works on, whether or not a server is up."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import Dag
+from windward.protocol.requests import Question
+from windward.scheduler import lease, queries
+from windward.settings import Settings, load_settings
+from windward.store import dags
+from windward.store.database import Store, Transaction
+
+T = TypeVar("T")
+
+
+class Home:
+    def __init__(self, settings: Settings, store: Store, only: Path | None = None) -> None:
+        self.settings, self.store = settings, store
+        self._only = only
+
+    @property
+    def server_is_up(self) -> bool:
+        return lease.server_is_up(self.settings.home)
+
+    def read(self) -> contextlib.AbstractContextManager[Transaction]:
+        return self.store.read()
+
+    def send(self, command: Question[T]) -> T:
+        from windward.scheduler import client
+
+        return client.send(self.store, self.settings, command)
+
+    def refresh(self, dag_id: str | None = None) -> None:
+        """Load the folder, unless a server is keeping it loaded."""
+        if self.server_is_up:
+            return
+        if not self.settings.dags_folder.is_dir():
+            raise WindwardError(
+                f"The DAG folder {self.settings.dags_folder} does not exist. "
+                "Start `windward standalone FOLDER` once, or set WINDWARD__CORE__DAGS_FOLDER."
+            )
+        from windward.scheduler import offline
+
+        offline.refresh(self.store, self.settings, dag_id, only=str(self._only) if self._only else None)
+
+    def dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
+        """With `fresh`, as its file is now; otherwise its file is loaded only if the DAG is new."""
+        with self.read() as tx:
+            known = dags.named(tx, dag_id)
+        if fresh or not known:
+            self.refresh(dag_id)
+        with self.read() as tx:
+            try:
+                return queries.dag(tx, dag_id)
+            except NotFoundError as error:
+                raise _blame_a_file(tx, dag_id) or error from None
+
+
+@contextlib.contextmanager
+def opened(subdir: Path | None = None) -> Iterator[Home]:
+    """Another file or folder than the home's own is read into a scratch database, so it changes nothing."""
+    settings = load_settings()
+    if subdir is None and not settings.core.dags_folder and not settings.dags_folder.is_dir() and Path("dags").is_dir():
+        settings = load_settings(dags_folder=Path("dags").absolute())
+    path = subdir and Path(os.path.abspath(subdir.expanduser()))
+    if path is None or path == settings.dags_folder:
+        with Store.open(settings) as store:
+            yield Home(settings, store)
+        return
+    if not path.exists():
+        raise WindwardError(f"{path} does not exist. Give a DAG file, or a folder of them.")
+    inside = path.is_relative_to(settings.dags_folder)
+    folder = settings.dags_folder if inside else path if path.is_dir() else path.parent
+    with tempfile.TemporaryDirectory(prefix="windward-") as scratch, Store.scratch(Path(scratch), settings) as store:
+        core = replace(
+            settings.core, dags_folder=str(folder), plugins_folder=str(load_settings(dags_folder=folder).plugins_folder)
+        )
+        yield Home(replace(settings, home=Path(scratch), core=core), store, only=path)
+
+
+def _blame_a_file(tx: Transaction, dag_id: str) -> WindwardError | None:
+    for file in dags.broken_files(tx):
+        with contextlib.suppress(OSError):
+            if file.error and dag_id.encode(errors="replace") in Path(file.path).read_bytes():
+                return NotFoundError(
+                    f"There is no DAG {dag_id!r}, since {file.error.place or file.path} fails: {file.error}"
+                )
+    return None

@@ -1,0 +1,132 @@
+"""What the server prints: what it found, then a line for each run and each failure."""
+
+import contextlib
+import logging
+import os
+import shlex
+from datetime import datetime
+
+from windward.cli import output, rows
+from windward.cli.options import Format
+from windward.model.records import Dag
+from windward.model.states import TaskState
+from windward.model.version import VERSION
+from windward.scheduler import queries, wording
+from windward.scheduler.folder import Folder
+from windward.scheduler.messages import CallbackFailed, DagChanged, FileBroke, Notice, RunEnded, TaskEnded
+from windward.settings import Settings, ignored_airflow_settings
+from windward.store import dags
+from windward.store.database import Store
+
+MAX_LISTED = 20
+
+
+class Narrator:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        #: What happens while the folder loads is told after the introduction.
+        self._held: list[Notice] | None = []
+        logging.basicConfig(level=logging.WARNING, format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("windward").setLevel(logging.INFO)
+
+    def introduce(self, folder: Folder) -> None:
+        with self._store.read() as tx:
+            found, broken = queries.current_dags(tx), dags.broken_files(tx)
+        loading = sum(file.loaded_at is None and file.loading is not None for file in folder.files.values())
+        summary = wording.counted(len(found), "DAG") + f", {wording.counted(loading, 'file')} still loading" * bool(
+            loading
+        )
+        with contextlib.suppress(OSError):
+            output.say((f"Windward {VERSION}", "bold"), " is running. Ctrl-C stops it.")
+            output.say("  Folder  ", f"{self._settings.dags_folder} ({summary})")
+            output.say("  Home    ", str(self._settings.home))
+            output.say("  Health  ", f"{self._settings.base_url}/health")
+            if ignored := ignored_airflow_settings():
+                output.say("  Ignored ", ", ".join(ignored))
+            output.say()
+            self._list(found)
+            for file in broken[:MAX_LISTED]:
+                rows.show_import_error(file)
+            if len(broken) > MAX_LISTED:
+                output.say(f"{len(broken)} files do not load; `windward dags list-import-errors` shows them all.")
+        held, self._held = self._held or [], None
+        for notice in held:
+            if not isinstance(notice, DagChanged | FileBroke):
+                self.tell(notice)
+
+    def tell(self, notice: Notice) -> None:
+        if self._held is not None:
+            self._held.append(notice)
+            return
+        with contextlib.suppress(OSError):  # Nobody reads it any more, which is no reason to stop.
+            self._tell(notice)
+
+    def stopping(self) -> None:
+        with contextlib.suppress(OSError):
+            _line("stopping", "tasks that do not finish in a moment will run again at the next start")
+
+    def _list(self, found: list[Dag]) -> None:
+        if not found:
+            output.say("Save a DAG file in the folder, and it is picked up at once.\n")
+            return
+        output.show([rows.of_dag(dag) for dag in found[:MAX_LISTED]], Format.TABLE, rows.DAG_COLUMNS)
+        if len(found) > MAX_LISTED:
+            output.say(f"... and {len(found) - MAX_LISTED} more; `windward dags list` shows them all.")
+        if paused := [dag.dag_id for dag in found if dag.paused]:
+            names = ", ".join(paused[:MAX_LISTED]) + " ..." * (len(paused) > MAX_LISTED)
+            output.say(
+                "\n", (f"Paused: {names}", "yellow"), f"\nTo start one: {self._command('dags unpause', paused[0])}"
+            )
+        output.say()
+
+    def _tell(self, notice: Notice) -> None:
+        match notice:
+            case RunEnded(run):
+                took = wording.duration(run.started_at, run.ended_at)
+                _line(run.state, run.dag_id, run.run_id, took, str(run.reason or ""))
+            case TaskEnded(run, task, attempt) if attempt and attempt.failure and attempt.state is TaskState.FAILED:
+                again = str(task.reason or "") if task.state is TaskState.UP_FOR_RETRY else ""
+                _line(
+                    task.state,
+                    f"{run.dag_id}.{wording.task_name(task)}",
+                    run.run_id,
+                    f"try {attempt.try_number}",
+                    again,
+                )
+                rows.show_failure(attempt.failure, _INDENT)
+                index = ("--map-index", str(task.map_index)) if task.map_index >= 0 else ()
+                output.say(_INDENT, (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *index), "dim"))
+            case CallbackFailed(dag_id, name, failure):
+                _line("failed", dag_id, name)
+                rows.show_failure(failure, _INDENT)
+            case FileBroke(file) if file.error:
+                _line("failed", f"to load {file.path}")
+                rows.show_failure(file.error, _INDENT)
+            case DagChanged(dag, "found") if dag.paused:
+                _line(
+                    "found",
+                    dag.dag_id,
+                    f"paused; start it with {self._command('dags unpause', dag.dag_id)}",
+                    dag.pause_reason or "",
+                )
+            case DagChanged(dag, how):
+                _line(how, dag.dag_id, dag.pause_reason or dag.problem or "")
+
+    def _command(self, verb: str, *arguments: str) -> str:
+        """As it can be pasted into another terminal."""
+        home = f"WINDWARD_HOME={shlex.quote(str(self._settings.home))} " * bool(os.environ.get("WINDWARD_HOME"))
+        return f"{home}windward {verb} {shlex.join(arguments)}"
+
+
+_INDENT = " " * 10
+
+
+def _line(what: str, subject: str, *details: str) -> None:
+    rest = "".join(f"  {detail}" for detail in details if detail)
+    output.say(
+        (f"{datetime.now():%H:%M:%S}  ", "dim"),
+        (f"{what:<8}", output.COLOURS.get(what, "")),
+        " ",
+        (subject, "bold"),
+        rest,
+    )

@@ -1,0 +1,92 @@
+"""What is printed of each kind of record. The fields keep Airflow's names."""
+
+from windward.cli import output
+from windward.cli.output import Row
+from windward.model.reasons import Failure
+from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance
+from windward.model.states import TaskState
+from windward.scheduler import wording
+
+DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "note")
+RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
+TASK_COLUMNS = ("task_id", "map_index", "state", "try_number", "start_date", "duration", "reason")
+
+
+def of_dag(dag: Dag) -> Row:
+    spec = dag.spec
+    notes = (dag.problem, dag.pause_reason and f"paused: {dag.pause_reason}", *spec.warnings)
+    return {
+        "dag_id": dag.dag_id,
+        "fileloc": dag.path,
+        "owners": spec.owners,
+        "tags": spec.tags,
+        "description": spec.description,
+        "is_paused": dag.paused,
+        "schedule": wording.schedule(spec.timing),
+        "next_run": dag.next_interval and dag.next_interval.end,
+        "dialect": spec.dialect.value,
+        "dialect_reason": dag.dialect_reason,
+        "airflow": f"{spec.dialect}: {dag.dialect_reason}",
+        "note": "; ".join(filter(None, notes)),
+    }
+
+
+def of_broken_file(file: DagFile) -> Row:
+    assert file.error
+    frame = file.error.frames[0] if file.error.frames else None
+    return {
+        "filepath": file.path,
+        "line": frame and frame.line,
+        "error": f"{file.error.place}: {file.error}".removeprefix(": "),
+    }
+
+
+def of_run(run: Run) -> Row:
+    return {
+        "dag_id": run.dag_id,
+        "run_id": run.run_id,
+        "dag_run_id": run.run_id,
+        "run_type": run.run_type,
+        "state": run.state,
+        "logical_date": run.logical_date,
+        "execution_date": run.logical_date,
+        "run_after": run.run_after,
+        "data_interval_start": run.interval_start,
+        "data_interval_end": run.interval_end,
+        "start_date": run.started_at,
+        "end_date": run.ended_at,
+        "duration": wording.duration(run.started_at, run.ended_at),
+        "reason": run.reason and str(run.reason),
+    }
+
+
+def of_task(run: Run, task: TaskInstance, attempts: list[Attempt]) -> Row:
+    failure = attempts[-1].failure if attempts and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
+    return {
+        "dag_id": run.dag_id,
+        "run_id": run.run_id,
+        "logical_date": run.logical_date,
+        "execution_date": run.logical_date,
+        "task_id": task.task_id,
+        "map_index": None if task.map_index == UNMAPPED else task.map_index,
+        "state": None if task.state is TaskState.NONE else task.state,
+        "try_number": task.try_number,
+        "start_date": task.started_at,
+        "end_date": task.ended_at,
+        "duration": wording.duration(task.started_at, task.ended_at),
+        "reason": "; ".join(str(each) for each in (task.reason, failure) if each) or None,
+    }
+
+
+def show_import_error(file: DagFile) -> None:
+    assert file.error
+    output.say((file.path, "bold red"))
+    show_failure(file.error, "  ")
+
+
+def show_failure(failure: Failure, indent: str) -> None:
+    output.say(indent, f"{failure.kind}: {failure.message}".removesuffix(": ").replace("\n", f"\n{indent}"))
+    for frame in failure.frames[:3]:
+        output.say(indent, (f"{frame.path}, line {frame.line}", "dim"), f": {frame.source}" * bool(frame.source))
+    if failure.fix:
+        output.say(indent, (failure.fix, "cyan"))

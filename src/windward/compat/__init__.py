@@ -1,0 +1,1 @@
+"""Answers `import airflow` with our own objects, and tells which Airflow a file was written for."""

@@ -1,0 +1,56 @@
+"""Names that exist only because DAG files import them."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from windward.model.states import BAD, FINAL, GOOD, RunState, TaskState
+from windward.sdk import dates, runtime
+
+F = TypeVar("F")
+
+#: Providers choose their code paths by this.
+version = "3.3.0"
+
+StateChangeCallback = Callable[[Any], None]
+
+TIMEZONE = dates.default_zone()
+AIRFLOW_HOME = os.environ.get("AIRFLOW_HOME") or str(runtime.settings().home)
+DAGS_FOLDER = str(runtime.settings().dags_folder)
+PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
+
+
+def days_ago(n: float, hour: int = 0, minute: int = 0, second: int = 0, microsecond: int = 0) -> datetime:
+    today = dates.utcnow().replace(hour=hour, minute=minute, second=second, microsecond=microsecond)
+    return today - timedelta(days=n)
+
+
+def apply_defaults(func: F) -> F:
+    """Every operator's constructor gets `default_args` without it."""
+    return func
+
+
+class State:
+    NONE = None
+    SCHEDULED = TaskState.SCHEDULED
+    QUEUED = TaskState.QUEUED
+    RUNNING = TaskState.RUNNING
+    RESTARTING = TaskState.RESTARTING
+    UP_FOR_RETRY = TaskState.UP_FOR_RETRY
+    UP_FOR_RESCHEDULE = TaskState.UP_FOR_RESCHEDULE
+    DEFERRED = TaskState.DEFERRED
+    SUCCESS = TaskState.SUCCESS
+    FAILED = TaskState.FAILED
+    UPSTREAM_FAILED = TaskState.UPSTREAM_FAILED
+    SKIPPED = TaskState.SKIPPED
+    REMOVED = TaskState.REMOVED
+
+    task_states = (None, *(state for state in TaskState if state is not TaskState.NONE))
+    dag_states = tuple(RunState)
+    finished = FINAL
+    unfinished = frozenset(task_states) - FINAL
+    success_states = GOOD
+    failed_states = BAD
+    finished_dr_states = frozenset({RunState.SUCCESS, RunState.FAILED})
+    unfinished_dr_states = frozenset({RunState.QUEUED, RunState.RUNNING})

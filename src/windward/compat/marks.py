@@ -1,0 +1,85 @@
+"""Finds, without running it, what a file's source says about its dialect."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+from windward.compat.names import ONLY_IN_TWO
+from windward.model.dialects import Dialect, Mark, Marks
+from windward.sdk.authoring import mixed
+from windward.sdk.dag import REMOVED_ARGUMENTS
+
+_OLD_KEYS = r"(?:(?:next_|prev_)?execution_date|(?:next|prev|yesterday|tomorrow)_ds(?:_nodash)?)"
+_OLD_KEY = re.compile(_OLD_KEYS)
+_OLD_KEY_IN_TEMPLATE = re.compile(rf"\{{\{{[^{{}}]{{0,200}}?(?<![\w.])({_OLD_KEYS})\b")
+_ABOUT_VERSIONS = re.compile(r"version|airflow_?v?_?[23]|TYPE_CHECKING", re.IGNORECASE)
+
+#: A mark, and whether it decides rather than hints.
+Finding = tuple[Mark, bool]
+
+
+class MixedDialectsError(Exception):
+    def __init__(self, two: Mark, three: Mark) -> None:
+        super().__init__(mixed(two, three))
+        self.mark = two
+
+
+def findings_in(tree: ast.AST, path: str) -> Iterator[Finding]:
+    for node in unguarded(tree):
+        for dialect, what, decides in _of_node(node):
+            yield Mark(dialect, what, path, getattr(node, "lineno", 1), not what.startswith("windward")), decides
+
+
+def weigh(findings: Iterable[Finding]) -> Marks:
+    first: dict[tuple[Dialect, bool], Mark] = {}
+    for mark, decides in findings:
+        if (known := first.get((mark.dialect, decides))) is None or (mark.from_airflow and not known.from_airflow):
+            first[mark.dialect, decides] = mark
+    two, three = first.get((Dialect.TWO, True)), first.get((Dialect.THREE, True))
+    if two and three:
+        raise MixedDialectsError(two, three)
+    return Marks(two or three, first.get((Dialect.THREE, False)) or first.get((Dialect.TWO, False)))
+
+
+def unguarded(tree: ast.AST) -> Iterator[ast.AST]:
+    """Every node in source order, but for what a file for both versions keeps behind `try` or a version test."""
+    stack = [tree]
+    while stack:
+        yield (node := stack.pop())
+        if isinstance(node, ast.Try) and node.handlers:
+            continue
+        if isinstance(node, ast.If | ast.IfExp) and _ABOUT_VERSIONS.search(ast.unparse(node.test)):
+            continue
+        stack += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _of_node(node: ast.AST) -> Iterator[tuple[Dialect, str, bool]]:
+    match node:
+        case ast.Import(names):
+            for each in names:
+                yield from _of_name(each.name)
+        case ast.ImportFrom(str(module), names, 0):
+            for each in names:
+                yield from _of_name(f"{module}.{each.name}")
+        case ast.Attribute(ast.Attribute(attr="dates") | ast.Name("dates"), "days_ago"):
+            yield Dialect.TWO, "airflow.utils.dates.days_ago", True
+        case ast.Attribute(ast.Name("windward"), name):
+            yield from _of_name(f"windward.{name}")
+        case ast.Call(ast.Name("DAG" | "dag") | ast.Attribute(attr="DAG" | "dag"), _, keywords):
+            yield from ((Dialect.TWO, f"{each.arg}=", True) for each in keywords if each.arg in REMOVED_ARGUMENTS)
+        # Only hints, since a file that runs on Airflow 3 may keep these in code that it never reaches.
+        case ast.Subscript(ast.Name("context" | "ctx" | "kwargs"), ast.Constant(str(key))) if _OLD_KEY.fullmatch(key):
+            yield Dialect.TWO, f"the context key {key}", False
+        case ast.Constant(str(text)) if found := _OLD_KEY_IN_TEMPLATE.search(text):
+            yield Dialect.TWO, f"{found[1]} in a template", False
+
+
+def _of_name(dotted: str) -> Iterator[tuple[Dialect, str, bool]]:
+    parts = dotted.split(".")
+    for prefix in (".".join(parts[:length]) for length in range(2, len(parts) + 1)):
+        if prefix in ONLY_IN_TWO:
+            yield Dialect.TWO, prefix, True
+        elif prefix in ("airflow.sdk", "windward.DAG", "windward.dag"):
+            yield Dialect.THREE, prefix, True
+        elif prefix == "airflow.providers.standard":
+            yield Dialect.THREE, prefix, False

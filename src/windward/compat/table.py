@@ -1,0 +1,48 @@
+"""The rows of `names`, indexed by Airflow's module paths."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from windward.compat.names import EXPORTS, ROWS
+
+
+class Home(NamedTuple):
+    module: str
+    name: str
+
+
+@dataclass
+class Alias:
+    """One of Airflow's modules."""
+
+    names: dict[str, Home] = field(default_factory=dict)
+    #: Modules of ours whose every public name it has too.
+    whole: list[str] = field(default_factory=list)
+
+
+@functools.cache
+def aliases() -> dict[str, Alias]:
+    table: dict[str, Alias] = {}
+    for ours, names, places in ROWS:
+        for path in (path for place in places.split() for path in _paths(place)):
+            alias = table.setdefault(path, Alias())
+            for theirs, _, name in (each.partition("=") for each in names.split()):
+                if theirs == "*":
+                    alias.whole.append(f"windward.{ours}")
+                else:
+                    alias.names[theirs] = Home(f"windward.{ours}", name or theirs)
+            while path := path.rpartition(".")[0]:
+                table.setdefault(path, Alias())
+    return table
+
+
+@functools.cache
+def exported_by_windward() -> dict[str, Home]:
+    return {name: home for alias in aliases().values() for name, home in alias.names.items() if name in EXPORTS}
+
+
+def _paths(place: str) -> list[str]:
+    if place.startswith("std."):
+        return [f"airflow.{place[4:]}", f"airflow.providers.standard.{place[4:]}"]
+    return [place if place == "airflow" else f"airflow.{place}"]

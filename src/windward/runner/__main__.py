@@ -1,0 +1,17 @@
+"""`python -m windward.runner parent|child DESCRIPTOR [LIBRARY...]`, as the supervisor starts it."""
+
+import socket
+import sys
+
+from windward.runner import child, warming
+from windward.runner.parent import Parent
+from windward.sdk import runtime
+
+if __name__ == "__main__":
+    role, descriptor, *libraries = sys.argv[1:]
+    del sys.argv[1:]  # A DAG file may parse its arguments.
+    warming.send_logs_to_output()
+    if role == "child":
+        child.serve(int(descriptor))
+    shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
+    Parent(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)

@@ -1,0 +1,48 @@
+"""Calls `on_..._callback` functions. One that fails changes no state and does not stop the next."""
+
+import contextlib
+
+from windward.model.reasons import Failure, Why
+from windward.model.states import CallbackEvent
+from windward.protocol.jobs import RunCallback
+from windward.protocol.reports import Closed
+from windward.runner.failures import log_failure
+from windward.sdk import exceptions
+from windward.sdk.context import Context, checked_params, context_for, set_current_context
+from windward.sdk.dag import DAG
+from windward.sdk.instances import DagRun, TaskInstance
+from windward.sdk.operator import BaseOperator, as_list
+
+_RUN_REASONS = {Why.RUN_TIMEOUT: "timed_out", Why.DEADLOCK: "all_tasks_deadlocked"}
+
+
+def call(owner: DAG | BaseOperator, event: str, context: Context) -> Failure | None:
+    """Returns the first failure."""
+    failures = []
+    for callback in as_list(getattr(owner, f"on_{event}_callback") or None):
+        try:
+            callback(context)
+        except (Exception, SystemExit) as error:
+            failures.append(log_failure(f"on_{event}_callback failed", error))
+    return failures[0] if failures else None
+
+
+def run_callback(job: RunCallback, dag: DAG) -> Closed:
+    """For the DAG's own callbacks, and those of a task whose process died."""
+    run, task = DagRun(job.run, dag), dag.task_dict.get(job.task.task_id)
+    context = Context(dag=dag, dag_run=run, run_id=run.run_id)
+    if task:
+        context = context_for(TaskInstance(job.task, run, task, job.id), job.previous_success)
+        with contextlib.suppress(exceptions.ParamValidationError):
+            context["params"] = checked_params(context["ti"])
+    if job.of_dag:
+        failed = _RUN_REASONS.get(job.reason.why, "task_failure") if job.reason else "task_failure"
+        context["reason"] = "success" if job.event is CallbackEvent.SUCCESS else failed
+    elif job.failure:
+        timed_out = job.failure.kind == exceptions.AirflowTaskTimeout.__name__
+        context["exception"] = (exceptions.AirflowTaskTimeout if timed_out else exceptions.AirflowException)(
+            job.failure
+        )
+    owner = dag if job.of_dag else task
+    with set_current_context(context):
+        return Closed(job.id, call(owner, job.event, context) if owner else None)

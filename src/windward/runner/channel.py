@@ -1,0 +1,103 @@
+"""A runner's end of the socket to its supervisor, which is all that it can reach of the server."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import IO, Any, NoReturn, TypeVar
+
+import msgspec
+
+from windward.model.dialects import Dialect
+from windward.model.errors import WindwardError
+from windward.model.states import TaskState
+from windward.protocol import frames
+from windward.protocol.jobs import Job, Load, RunCallback, RunTask
+from windward.protocol.reports import Finished
+from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
+from windward.runner import interrupts
+
+T = TypeVar("T")
+
+_JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
+_REPLIES = msgspec.msgpack.Decoder(Reply)
+
+
+class Channel:
+    def __init__(self, stream: socket.socket) -> None:
+        self.job = frames.receive(stream, _JOBS)
+        self.read_secrets = False
+        self._stream = stream
+        self._masked: set[str] = set()
+        self._among_threads = threading.Lock()
+        self._among_processes: IO[bytes] | None = None
+        os.register_at_fork(before=self._share, after_in_child=self._forget_threads)
+
+    def ask(self, question: Question[T]) -> T:
+        answer: T = self._reply_to(question).open(question.answer)
+        return answer
+
+    def tell(self, news: object) -> None:
+        message = frames.pack(news)
+        flush_output()
+        with self._turn():
+            self._stream.sendall(message)
+
+    def settle(self, result: Finished) -> TaskState | None:
+        flush_output()
+        state: TaskState | None = self._exchange(result).open(TaskState | None)
+        return state
+
+    def dialect_of(self, path: str) -> Dialect:
+        return self.job.run.dialect if isinstance(self.job, RunTask | RunCallback) else Dialect.TWO
+
+    def test(self, dag: object, **options: Any) -> NoReturn:
+        raise WindwardError('dag.test() was called as the file was loaded. Put it under `if __name__ == "__main__":`.')
+
+    def _reply_to(self, question: object) -> Reply:
+        match question:
+            case Mask(secrets) if self._masked.issuperset(secrets):
+                return Reply()
+            case Mask(secrets):
+                self._masked.update(secrets)
+            case GetVariable() | GetConnection():
+                self.read_secrets = True
+            case SetVariable():
+                launch = self.job.id if isinstance(self.job, RunTask | RunCallback) else None
+                question = msgspec.structs.replace(question, launch=launch, while_loading=isinstance(self.job, Load))
+        return self._exchange(question)
+
+    def _exchange(self, message: object) -> Reply:
+        data = frames.pack(message)
+        with self._turn():
+            self._stream.sendall(data)
+            return frames.receive(self._stream, _REPLIES)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A task's threads and forks all use this one socket."""
+        with interrupts.held(), self._among_threads:
+            if shared := self._among_processes:
+                fcntl.lockf(shared, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                if shared:
+                    fcntl.lockf(shared, fcntl.LOCK_UN)
+
+    def _share(self) -> None:
+        with self._among_threads:
+            self._among_processes = self._among_processes or tempfile.TemporaryFile()  # noqa: SIM115
+
+    def _forget_threads(self) -> None:
+        self._among_threads = threading.Lock()
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,82 @@
+"""The life of a process that was made for one job."""
+
+import atexit
+import os
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, Load, RunTask, Survey, Surveyed, Work
+from windward.protocol.parents import JOB_VARIABLE
+from windward.protocol.reports import NotStarted, Started
+from windward.runner import interrupts, sources, survey
+from windward.runner.attempt import run_task
+from windward.runner.callbacks import run_callback
+from windward.runner.channel import Channel, flush_output
+from windward.runner.failures import log_failure
+from windward.runner.inspecting import inspect_file
+from windward.runner.loading import find_dag
+from windward.sdk import authoring, runtime
+from windward.sdk.authoring import Reading
+
+
+def serve(descriptor: int) -> NoReturn:
+    pid, status = os.getpid(), 1
+    try:
+        interrupts.listen()
+        os.set_inheritable(descriptor, False)
+        channel = Channel(socket.socket(fileno=descriptor))
+        with runtime.using(channel):
+            report = _do(channel)
+            if os.getpid() == pid:  # Not in a fork of the task's own that has run off its end.
+                atexit._run_exitfuncs()
+                channel.tell(report)
+        status = 0
+    except (EOFError, ConnectionError):
+        pass  # The supervisor has gone.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_output()
+        os._exit(status)
+
+
+def _do(channel: Channel) -> object:
+    match job := channel.job:
+        case Survey(paths):
+            return Surveyed({path: survey.marks_if_clear(path) for path in paths})
+        case Load():
+            loaded = inspect_file(job)
+            return msgspec.structs.replace(loaded, reads_secrets=channel.read_secrets)
+    os.environ[JOB_VARIABLE] = job.id
+    with authoring.within(
+        Reading(job.code.path, job.run.dialect, wanted=(job.run.dag_id, job.task.task_id))
+    ) as reading:
+        return _work(job, reading, channel)
+
+
+def _work(job: Work, reading: Reading, channel: Channel) -> object:
+    try:
+        dag = find_dag(reading, job.run.dag_id)
+    except BaseException as error:
+        return NotStarted(job.id, log_failure("The DAG file does not load", error))
+    if not isinstance(job, RunTask):
+        channel.tell(Deadline(CALLBACK_TIMEOUT))
+        return run_callback(job, dag)
+    code = sources.snapshot()
+    is_new = code.version != job.code.version
+    channel.tell(
+        Started(
+            launch=job.id, hostname=socket.gethostname(), code_version=code.version, snapshot=code if is_new else None
+        )
+    )
+    return run_task(job, dag, channel)
+
+
+def reseed() -> None:
+    """Python does this for `random` at a fork, but NumPy does not."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()

@@ -1,0 +1,92 @@
+"""Describes an exception from the point of view of the person whose code raised it."""
+
+import linecache
+import sys
+import traceback
+
+from windward.compat.advice import advice_on
+from windward.compat.marks import MixedDialectsError
+from windward.model.errors import suggestion
+from windward.model.reasons import Failure, Frame
+from windward.runner.sources import is_users
+from windward.sdk.authoring import OUR_CODE
+from windward.sdk.describing import InvalidDagError
+
+MAX_FRAMES = 10
+
+
+def failure_of(error: BaseException) -> Failure:
+    linecache.checkcache()
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames = [
+        _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_users(code.co_filename)
+    ]
+    message = _text(error)
+    match error:
+        case SyntaxError(filename=str(path)):
+            frames.insert(0, _frame(path, error.lineno or 1))
+            message = error.msg
+        case InvalidDagError(place=place):
+            frames.insert(0, _frame(*place))
+        case MixedDialectsError(mark=mark):
+            frames.insert(0, _frame(mark.path, mark.line))
+        case SystemExit(code=code):
+            message = f"sys.exit({code!r}) was called"
+    if template := next((each for each in stack if each[0].co_filename == "<template>"), None):
+        message += f" (line {template[1]} of the template)" * (template[1] > 1)
+    fix = " ".join(map(str, getattr(error, "__notes__", ()))) or _fix(error)
+    return Failure(type(error).__name__, _clean(message), tuple(frames[:MAX_FRAMES]), _clean(fix))
+
+
+def log_failure(heading: str, error: BaseException) -> Failure:
+    """Write it to the log: the user's own frames first, then the whole traceback if that says more."""
+    failure = failure_of(error)
+    lines = [f"{heading}: {failure}"]
+    for frame in failure.frames:
+        lines += [f'  File "{frame.path}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
+    start = error.__traceback__
+    while start and start.tb_frame.f_code.co_filename.startswith(OUR_CODE):
+        start = start.tb_next
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(start)]
+    chained = error.__cause__ or (error.__context__ and not error.__suppress_context__)
+    elsewhere = any(not is_users(path) and not path.startswith(OUR_CODE) for path in files)
+    if chained or elsewhere or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
+        lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
+    print("\n".join(lines), file=sys.stdout, flush=True)
+    return failure
+
+
+def _frame(path: str, line: int, function: str = "<module>") -> Frame:
+    try:
+        source = linecache.getline(path, line).strip()
+    except (SyntaxError, UnicodeError):
+        source = ""
+    return Frame(_clean(path), line, function, _clean(source))
+
+
+def _fix(error: BaseException) -> str:
+    match error:
+        case ImportError():
+            return advice_on(error)
+        case SyntaxError(msg=message) if "utf-8" in message.lower() or "null bytes" in message:
+            return "Save the file as UTF-8, or name its encoding in a `# coding:` line."
+        case SyntaxError():
+            return "Correct the line."
+        case NameError(name=str(name)):
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            return suggestion(name, [*frame.f_locals, *frame.f_globals], "Import or define it first.")
+        case AttributeError(name=str(name)):
+            return suggestion(name, dir(error.obj))
+    return ""
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ fails)"
+
+
+def _clean(text: str) -> str:
+    """File names and messages can hold bytes that are not text."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

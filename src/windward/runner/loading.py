@@ -1,0 +1,45 @@
+"""Runs a DAG file, and collects the DAGs that it made."""
+
+import re
+import sys
+from importlib import util
+from pathlib import Path
+
+from windward.compat.finder import answer_for_airflow
+from windward.model.errors import WindwardError
+from windward.model.ids import digest
+from windward.runner import sources
+from windward.sdk import authoring
+from windward.sdk.authoring import Reading
+from windward.sdk.dag import DAG
+
+
+def run_file(reading: Reading) -> list[DAG]:
+    """To be called within `reading`. The DAGs come in the order in which they were made."""
+    path = reading.path
+    if path.endswith(".zip"):
+        raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
+    answer_for_airflow()
+    sources.install_loader()
+    sys.path += [folder for folder in sources.search_path(path) if folder not in sys.path]
+    # The same in every process, since an XCom can name a class of this file.
+    name = f"windward_dag_{digest(path)[:12]}_{re.sub(r'[^A-Za-z0-9]', '_', Path(path).stem)}"
+    loader = sources.FreshLoader(name, path)
+    spec = util.spec_from_file_location(name, path, loader=loader)
+    assert spec
+    module = sys.modules[name] = util.module_from_spec(spec)
+    depth = len(authoring.open_groups)
+    try:
+        exec(loader.get_code(name), vars(module))
+    finally:
+        del authoring.open_groups[depth:]
+    held = (value for value in list(vars(module).values()) if issubclass(type(value), DAG))
+    return list(dict.fromkeys((*reading.dags, *held)))
+
+
+def find_dag(reading: Reading, dag_id: str) -> DAG:
+    for dag in reversed(run_file(reading)):
+        if dag.dag_id == dag_id:
+            dag.dialect = reading.dialect
+            return dag
+    raise WindwardError(f"{reading.path} no longer defines DAG {dag_id!r}.")

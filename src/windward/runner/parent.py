@@ -1,0 +1,119 @@
+"""A warm parent: it forks a process for each request, and reports each exit."""
+
+import atexit
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from windward.protocol import frames
+from windward.protocol.parents import SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned
+from windward.runner import child, warming
+from windward.sdk import runtime
+
+#: When the server is gone, its tasks get this long to clean up.
+ORPHAN_GRACE_SECONDS = 2.0
+
+
+class Parent:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._children: set[int] = set()
+        self._exits, self._exit_signal = socket.socketpair()
+
+    def serve(self, libraries: Sequence[str]) -> None:
+        self._control.set_inheritable(False)
+        warming.warm_the_basics()
+        for library in libraries:
+            if unfit := warming.warm(library):
+                return self._say(unfit)
+        self._exit_signal.setblocking(False)
+        signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._control.shutdown(socket.SHUT_RD))
+        gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
+        try:
+            with contextlib.suppress(ConnectionError):
+                self._say(Ready())
+                while self._wait():
+                    pass
+        finally:
+            self._end_children()
+
+    def _wait(self) -> bool:
+        readable = select.select([self._control, self._exits], [], [])[0]
+        if self._exits in readable:
+            self._exits.recv(4096)
+            for exited in self._reap():
+                self._say(exited)
+        if self._control in readable:
+            request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
+            if not request:
+                return False
+            self._say(self._spawn(descriptors))
+        return True
+
+    def _spawn(self, descriptors: list[int]) -> Spawned | NotSpawned:
+        try:
+            if not (pid := os.fork()):
+                self._become_child(*descriptors)
+        except OSError as error:
+            return NotSpawned(str(error))
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        self._children.add(pid)
+        return Spawned(pid)
+
+    def _become_child(self, channel: int, output: int) -> NoReturn:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for ours in (self._control, self._exits, self._exit_signal):
+                ours.close()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
+            if runtime.settings().core.execute_tasks_new_python_interpreter:
+                os.set_inheritable(channel, True)
+                os.execv(sys.executable, [sys.executable, "-P", "-m", "windward.runner", "child", str(channel)])
+            atexit._clear()  # What a warm library registered is for our exit, not for each task's.
+            child.reseed()
+            child.serve(channel)
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> list[Exited]:
+        ended = []
+        while self._children and (found := os.waitpid(-1, os.WNOHANG))[0]:
+            if found[0] in self._children:
+                self._children.remove(found[0])
+                ended.append(Exited(found[0], os.waitstatus_to_exitcode(found[1])))
+        return ended
+
+    def _end_children(self) -> None:
+        """Nobody is left to take their results, and a restart must not find them running."""
+        groups = set(self._children)
+        _signal_groups(groups, signal.SIGTERM)
+        deadline = time.monotonic() + ORPHAN_GRACE_SECONDS
+        while self._children and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self._reap()
+        _signal_groups(groups, signal.SIGKILL)
+
+    def _say(self, message: FromParent) -> None:
+        self._control.sendall(frames.pack(message))
+
+
+def _signal_groups(groups: set[int], number: signal.Signals) -> None:
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)

@@ -1,0 +1,80 @@
+"""Imports the user's own files afresh, and remembers exactly what was run."""
+
+import contextlib
+import marshal
+import os
+import sys
+import sysconfig
+from importlib import machinery, util
+from pathlib import Path
+from types import CodeType
+
+from windward.model.ids import digest
+from windward.protocol.jobs import Snapshot
+from windward.sdk import runtime
+from windward.sdk.authoring import OUR_CODE
+
+_STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
+
+#: Every file of the user's that this process has run.
+executed: dict[str, bytes] = {}
+
+
+def is_library(path: str) -> bool:
+    """Installed by a package manager, and not editable, so it changes only with site-packages."""
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users(path: str) -> bool:
+    return path.startswith(os.sep) and not is_library(path) and not path.startswith((OUR_CODE, *_STANDARD_LIBRARY))
+
+
+def search_path(dag_file: str) -> list[str]:
+    """Where a DAG file's local imports are looked for, after everything that is installed."""
+    settings = runtime.settings()
+    folder = settings.dags_folder
+    project = folder.parent if folder.name == "dags" else folder
+    places = (folder, settings.plugins_folder, project / "dags", project / "config", project, Path(dag_file).parent)
+    return [str(place) for place in dict.fromkeys(places) if place.is_dir()]
+
+
+class FreshLoader(machinery.SourceFileLoader):
+    """Python trusts a .pyc by its source's size and second, and so misses a quick edit. This goes by content."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = executed[self.path] = self.get_data(self.path)
+        stamp = util.MAGIC_NUMBER + util.source_hash(source)
+        cache = runtime.settings().home / "cache" / digest(self.path)
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            if (cached := cache.read_bytes()).startswith(stamp):
+                code: CodeType = marshal.loads(cached[len(stamp) :])
+                return code
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        with contextlib.suppress(OSError):
+            cache.parent.mkdir(mode=0o700, exist_ok=True)
+            draft = cache.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(stamp + marshal.dumps(code))
+            draft.replace(cache)
+        return code
+
+
+def install_loader() -> None:
+    if _finder_for not in sys.path_hooks:
+        sys.path_hooks.insert(0, _finder_for)
+        for folder in [each for each in sys.path_importer_cache if is_users(os.path.join(each, ""))]:
+            del sys.path_importer_cache[folder]
+
+
+def snapshot() -> Snapshot:
+    return Snapshot(digest("".join(path + digest(executed[path]) for path in sorted(executed))), dict(executed))
+
+
+def _finder_for(folder: str) -> machinery.FileFinder:
+    if not is_users(os.path.join(folder, "")) or not os.path.isdir(folder):
+        raise ImportError("left to the usual finders")
+    return machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (FreshLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )

@@ -1,0 +1,93 @@
+"""Imports what every job needs, and a DAG file's libraries, before any process is forked."""
+
+import contextlib
+import importlib
+import logging
+import os
+import stat
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+from windward.compat.finder import answer_for_airflow
+from windward.compat.table import aliases
+from windward.model.errors import WindwardError
+from windward.protocol.parents import Unfit
+from windward.runner import sources
+from windward.sdk import dates, runtime, templates
+
+#: Most DAG files import some of these, and each would cost every task a few milliseconds.
+_COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string textwrap _strptime urllib.request".split()  # noqa: SIM905
+#: jemalloc, which pyarrow brings, stops and restarts this thread around a fork by itself.
+_HARMLESS_THREADS = {"jemalloc_bg_thd"}
+
+
+def warm_the_basics() -> None:
+    answer_for_airflow()
+    sources.install_loader()
+    for module in (*_COMMON, *aliases()):
+        importlib.import_module(module)
+    for module in {home.module for alias in aliases().values() for home in alias.names.values()}:
+        importlib.import_module(module)
+    # The first use of each of these builds caches.
+    templates.environment(None).from_string("{{ now | ds }}").render(now=dates.parse("2024-01-01"))
+
+
+def send_logs_to_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    level = runtime.settings().logging.logging_level
+    logging.basicConfig(stream=sys.stdout, level=level, format="%(levelname)s - %(message)s")
+
+
+def warm(library: str) -> Unfit | None:
+    sockets, sealed = _sockets(), _Sealed()
+    try:
+        with runtime.using(sealed):
+            importlib.import_module(library)
+    except BaseException as error:
+        return Unfit(library, sealed.why or f"it cannot be imported on its own ({type(error).__name__})")
+    if why := sealed.why or (_sockets() - sockets and "it opens a socket") or (_has_threads() and "it starts a thread"):
+        return Unfit(library, f"{why} when it is imported")
+    return None
+
+
+class _Sealed:
+    """The runtime of a parent. What a library learnt from it would be stale in every later task."""
+
+    why = ""
+
+    def ask(self, *_: Any, **__: Any) -> NoReturn:
+        self.why = "it reads a Variable or a connection"
+        raise WindwardError(self.why)
+
+    dialect_of = test = ask
+
+
+def _sockets() -> set[int]:
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                found.add(descriptor)
+    return found
+
+
+def _has_threads() -> bool:
+    if threading.active_count() > 1:
+        return True
+    # A library that is ready for a fork, such as OpenBLAS under NumPy, stops its threads at the first one.
+    if _native_threads():
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
+    return _native_threads()
+
+
+def _native_threads() -> bool:
+    names = []
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            names += [(thread / "comm").read_text().strip()] * (thread.name != str(os.getpid()))
+    return not _HARMLESS_THREADS.issuperset(names)

@@ -1,0 +1,42 @@
+"""How runs, tasks and schedules are put into words, the same in the terminal and on pages."""
+
+from datetime import datetime
+from typing import Protocol
+
+from windward import timetables
+from windward.model.assets import spell
+from windward.model.records import UNMAPPED
+from windward.model.schedules import Timing
+
+
+class OfTask(Protocol):
+    @property
+    def task_id(self) -> str: ...
+
+    @property
+    def map_index(self) -> int: ...
+
+
+def task_name(task: OfTask) -> str:
+    return task.task_id if task.map_index == UNMAPPED else f"{task.task_id}[{task.map_index}]"
+
+
+def duration(start: datetime | None, end: datetime | None) -> str:
+    if not start or not end:
+        return ""
+    seconds = max((end - start).total_seconds(), 0)
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def schedule(timing: Timing) -> str:
+    parts = (timetables.summary(timing.schedule), f"on {spell(timing.assets)}" if timing.assets else None)
+    return ", or ".join(filter(None, parts)) or "manual"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

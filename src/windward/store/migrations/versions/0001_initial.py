@@ -1,0 +1,256 @@
+"""The first schema. It is a copy, so that it stays as it is when `schema.py` moves on."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import mysql
+
+revision = "0001"
+down_revision = None
+
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
+Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
+Instant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
+
+
+def _table(name: str, *parts: Any) -> sa.Table:
+    return op.create_table(name, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
+
+
+def _required(name: str, kind: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, autoincrement=False)
+
+
+def upgrade() -> None:
+    _table(
+        "code_version",
+        _required("version", sa.String(32)),
+        _required("sources", LongText),
+        _required("created_at", Instant),
+        sa.PrimaryKeyConstraint("version", name="pk_code_version"),
+    )
+    _table(
+        "connection",
+        _required("conn_id", sa.String(250)),
+        _required("value", Blob),
+        sa.PrimaryKeyConstraint("conn_id", name="pk_connection"),
+    )
+    _table(
+        "dag",
+        _required("dag_id", sa.String(250)),
+        _required("path", LongText),
+        _required("spec", LongText),
+        _required("graph", sa.String(32)),
+        _required("dialect_reason", LongText),
+        _required("paused", sa.Boolean),
+        sa.Column("pause_reason", LongText),
+        sa.Column("problem", LongText),
+        sa.Column("removed_at", Instant),
+        _required("borrowed", sa.Boolean),
+        sa.Column("last_interval", LongText),
+        sa.Column("next_interval", LongText),
+        _required("sequence", sa.BigInteger),
+        sa.PrimaryKeyConstraint("dag_id", name="pk_dag"),
+        sa.Index("ix_dag_graph", "graph"),
+    )
+    _table(
+        "dag_file",
+        _required("id", sa.String(32)),
+        _required("path", LongText),
+        sa.Column("version", sa.String(32)),
+        _required("sources", LongText),
+        _required("libraries", LongText),
+        sa.Column("error", LongText),
+        _required("sequence", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_dag_file"),
+    )
+    _table(
+        "graph",
+        _required("digest", sa.String(32)),
+        _required("spec", LongText),
+        sa.PrimaryKeyConstraint("digest", name="pk_graph"),
+    )
+    _table(
+        "inbox",
+        _required("id", sa.String(32)),
+        _required("command", Blob),
+        _required("created_at", Instant),
+        _required("expires_at", Instant),
+        sa.Column("reply", Blob),
+        sa.PrimaryKeyConstraint("id", name="pk_inbox"),
+    )
+    owner = _table(
+        "owner",
+        _required("id", sa.Integer),
+        _required("epoch", sa.BigInteger),
+        _required("sequence", sa.BigInteger),
+        _required("last_id", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_owner"),
+    )
+    _table(
+        "pool",
+        _required("name", sa.String(250)),
+        _required("slots", sa.Integer),
+        _required("description", LongText),
+        sa.PrimaryKeyConstraint("name", name="pk_pool"),
+    )
+    _table(
+        "source",
+        _required("digest", sa.String(32)),
+        _required("content", Blob),
+        sa.PrimaryKeyConstraint("digest", name="pk_source"),
+    )
+    _table(
+        "variable",
+        _required("key", sa.String(250)),
+        _required("value", Blob),
+        sa.Column("description", LongText),
+        sa.PrimaryKeyConstraint("key", name="pk_variable"),
+    )
+    _table(
+        "run",
+        _required("id", Id),
+        _required("dag_id", sa.String(250)),
+        _required("run_id", sa.String(250)),
+        _required("run_type", sa.String(32)),
+        _required("dialect", sa.String(32)),
+        _required("graph", sa.String(32)),
+        sa.Column("logical_date", Instant),
+        sa.Column("interval_start", Instant),
+        sa.Column("interval_end", Instant),
+        _required("run_after", Instant),
+        _required("conf", LongText),
+        _required("state", sa.String(32)),
+        sa.Column("reason", LongText),
+        _required("queued_at", Instant),
+        sa.Column("started_at", Instant),
+        sa.Column("ended_at", Instant),
+        _required("sequence", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_run"),
+        sa.CheckConstraint("(state IN ('success', 'failed')) = (ended_at IS NOT NULL)", name="ck_run_ended"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_run_dag_id", ondelete="CASCADE"),
+        sa.UniqueConstraint("dag_id", "logical_date", name="uq_run_dag_id_logical_date"),
+        sa.UniqueConstraint("dag_id", "run_id", name="uq_run_dag_id_run_id"),
+        sa.Index("ix_run_dag_id_run_after", "dag_id", "run_after"),
+        sa.Index("ix_run_dag_id_state_logical_date", "dag_id", "state", "logical_date"),
+        sa.Index("ix_run_graph", "graph"),
+        sa.Index("ix_run_sequence", "sequence"),
+        sa.Index("ix_run_state", "state"),
+    )
+    _table(
+        "asset_event",
+        _required("id", Id),
+        _required("uri", LongText),
+        _required("name", LongText),
+        _required("extra", LongText),
+        _required("created_at", Instant),
+        sa.Column("run", Id),
+        sa.Column("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        sa.PrimaryKeyConstraint("id", name="pk_asset_event"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_asset_event_run", ondelete="SET NULL"),
+        sa.Index("ix_asset_event_run", "run"),
+    )
+    _table(
+        "attempt",
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("try_number", sa.Integer),
+        _required("state", sa.String(32)),
+        _required("log", sa.String(250)),
+        _required("queued_at", Instant),
+        sa.Column("started_at", Instant),
+        sa.Column("ended_at", Instant),
+        sa.Column("code_version", sa.String(32)),
+        sa.Column("hostname", sa.String(250)),
+        sa.Column("failure", LongText),
+        sa.PrimaryKeyConstraint("run", "task_id", "map_index", "try_number", name="pk_attempt"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_attempt_run", ondelete="CASCADE"),
+    )
+    _table(
+        "callback",
+        _required("id", sa.String(32)),
+        _required("run", Id),
+        _required("of_dag", sa.Boolean),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("try_number", sa.Integer),
+        _required("event", sa.String(32)),
+        _required("log", sa.String(250)),
+        sa.Column("failure", LongText),
+        sa.Column("launch", sa.String(32)),
+        sa.PrimaryKeyConstraint("id", name="pk_callback"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_callback_run", ondelete="CASCADE"),
+    )
+    _table(
+        "launch",
+        _required("id", sa.String(32)),
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("try_number", sa.Integer),
+        _required("created_at", Instant),
+        sa.PrimaryKeyConstraint("id", name="pk_launch"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_launch_run", ondelete="CASCADE"),
+        sa.UniqueConstraint("run", "task_id", "map_index", name="uq_launch_run_task_id_map_index"),
+    )
+    _table(
+        "task_instance",
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("state", sa.String(32)),
+        sa.Column("reason", LongText),
+        _required("try_number", sa.Integer),
+        _required("max_tries", sa.Integer),
+        _required("relaunches", sa.Integer),
+        sa.Column("not_before", Instant),
+        sa.Column("started_at", Instant),
+        sa.Column("ended_at", Instant),
+        _required("sequence", sa.BigInteger),
+        sa.PrimaryKeyConstraint("run", "task_id", "map_index", name="pk_task_instance"),
+        sa.CheckConstraint(
+            "state NOT IN ('success', 'failed', 'upstream_failed', 'skipped') OR ended_at IS NOT NULL",
+            name="ck_task_instance_ended",
+        ),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_task_instance_run", ondelete="CASCADE"),
+        sa.Index("ix_task_instance_sequence", "sequence"),
+    )
+    _table(
+        "xcom",
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("key", sa.String(512)),
+        _required("serial", sa.BigInteger),
+        _required("created_at", Instant),
+        _required("value", Blob),
+        sa.PrimaryKeyConstraint("run", "task_id", "map_index", "key", name="pk_xcom"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_xcom_run", ondelete="CASCADE"),
+    )
+    _table(
+        "asset_event_key",
+        _required("digest", sa.String(32)),
+        _required("event", Id),
+        sa.PrimaryKeyConstraint("digest", "event", name="pk_asset_event_key"),
+        sa.ForeignKeyConstraint(["event"], ["asset_event.id"], name="fk_asset_event_key_event", ondelete="CASCADE"),
+        sa.Index("ix_asset_event_key_event", "event"),
+    )
+    _table(
+        "delivery",
+        _required("event", Id),
+        _required("dag_id", sa.String(250)),
+        _required("keys", LongText),
+        _required("fate", sa.String(32)),
+        sa.Column("run", Id),
+        sa.PrimaryKeyConstraint("event", "dag_id", name="pk_delivery"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_delivery_dag_id", ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["event"], ["asset_event.id"], name="fk_delivery_event", ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_delivery_run", ondelete="SET NULL"),
+        sa.Index("ix_delivery_fate", "fate"),
+        sa.Index("ix_delivery_run", "run"),
+    )
+    op.bulk_insert(owner, [{"id": 1, "epoch": 0, "sequence": 0, "last_id": 0}])

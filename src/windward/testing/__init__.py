@@ -1,0 +1,1 @@
+"""Runs DAGs without a server: `dags test`, `tasks test` and `dag.test()`."""

@@ -1,0 +1,77 @@
+"""`dags test` and `tasks test`, once the command line has found the DAG's file."""
+
+import json
+import pdb
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from windward.model.dialects import Dialect
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import Run
+from windward.model.states import RunState, RunType
+from windward.protocol.commands import Trigger
+from windward.runner.failures import log_failure
+from windward.runner.loading import find_dag
+from windward.sdk import authoring, exceptions
+from windward.sdk.authoring import Reading
+from windward.sdk.dag import DAG
+from windward.sdk.describing import describe
+from windward.testing.trial import run_one, run_whole, trial
+
+
+def test_dag(
+    path: str, dialect: Dialect, dag_id: str, date: datetime | None, conf: bytes, mark_success: str | None
+) -> bool:
+    with trial() as box:
+        dag = _load(path, dialect, dag_id)
+        return run_whole(box, dag, describe(dag), date, conf, mark_success).state is RunState.SUCCESS
+
+
+def test_task(
+    path: str,
+    dialect: Dialect,
+    dag_id: str,
+    task_id: str,
+    date: datetime | None,
+    earlier: Run | None,
+    *,
+    params: Mapping[str, Any],
+    dry_run: bool,
+    post_mortem: bool,
+) -> bool:
+    with trial() as box:
+        dag = _load(path, dialect, dag_id)
+        try:
+            task = dag.get_task(task_id)
+        except exceptions.TaskNotFound as error:
+            raise NotFoundError(str(error)) from None
+        if dry_run:
+            task.execute = lambda context: _show_fields(context["task"])  # type: ignore[method-assign]
+            task.on_execute_callback = task.on_success_callback = task.on_failure_callback = None
+            task.pre_execute = task.post_execute = lambda *_: None  # type: ignore[method-assign]
+        if post_mortem:
+            task.on_failure_callback = lambda context: pdb.post_mortem(context["exception"].__traceback__)
+        trigger = Trigger(
+            dag_id=dag_id,
+            run_id=earlier.run_id if earlier and earlier.run_type is RunType.MANUAL else None,
+            logical_date=earlier.logical_date if earlier else date,
+            conf=json.dumps({**(earlier.conf if earlier else {}), **params}).encode(),
+        )
+        return run_one(box, dag, task_id, trigger, earlier).state is RunState.SUCCESS
+
+
+def _load(path: str, dialect: Dialect, dag_id: str) -> DAG:
+    with authoring.within(Reading(path, dialect)) as reading:
+        try:
+            dag = find_dag(reading, dag_id)
+            describe(dag)
+        except (Exception, SystemExit) as error:
+            log_failure("The DAG file does not load", error)
+            raise WindwardError(f"DAG {dag_id!r} was not tested.") from None
+    return dag
+
+
+def _show_fields(task: Any) -> None:
+    for name in task.template_fields:
+        print(f"{name}: {getattr(task, name)}")

@@ -1,0 +1,81 @@
+"""What a test prints: progress, the tasks' own output with secrets masked, and a summary."""
+
+import contextlib
+import io
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from windward.model.records import Attempt, Run, TaskInstance
+from windward.model.states import FINAL, TaskState
+from windward.scheduler.messages import Notice, TaskEnded
+from windward.scheduler.wording import duration, task_name
+from windward.sdk import runtime
+from windward.secrets.masking import Masker
+
+
+class MaskedStream(io.TextIOBase):
+    def __init__(self, target: TextIO, masker: Masker) -> None:
+        self._target, self._masker = target, masker
+        self._unfinished = ""
+
+    encoding = "utf-8"
+
+    def write(self, text: str) -> int:
+        lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+        self._target.write(self._masker.mask(lines + newline))
+        self._target.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        """A debugger's prompt has no end of line."""
+        self._target.write(self._masker.mask(self._unfinished))
+        self._unfinished = ""
+        self._target.flush()
+
+    def fileno(self) -> int:
+        return self._target.fileno()
+
+    def close(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def masked_output(masker: Masker) -> Iterator[None]:
+    out, err = MaskedStream(sys.stdout, masker), MaskedStream(sys.stderr, masker)
+    root, handler = logging.getLogger(), logging.StreamHandler(out)
+    handler.setFormatter(logging.Formatter("%(levelname)s - %(message)s"))
+    level = root.level
+    root.setLevel(runtime.settings().logging.logging_level)
+    root.addHandler(handler)
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
+    finally:
+        root.removeHandler(handler)
+        root.setLevel(level)
+        out.flush()
+        err.flush()
+
+
+def show_progress(notice: Notice) -> None:
+    if isinstance(notice, TaskEnded):
+        task = notice.task
+        note = "the wait is skipped" if task.state is TaskState.UP_FOR_RETRY else task.reason or _time(notice.attempt)
+        print(f"<-- {task_name(task)}: {task.state}" + (f" ({note})" if note else ""))
+
+
+def show_summary(run: Run, tasks: Sequence[tuple[TaskInstance, list[Attempt]]]) -> None:
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(task.state for task, _ in tasks).most_common())
+    print(f"\n{run.dag_id}: {run.state if run.ended_at else 'stuck'} ({counts or run.reason or 'no tasks'})")
+    for task, attempts in tasks:
+        if task.state is TaskState.FAILED and attempts and (failure := attempts[-1].failure):
+            print(f"  {task_name(task)}: {failure}" + (f"\n    at {failure.place}" if failure.place else ""))
+        elif task.state not in FINAL:
+            print(f"  {task_name(task)}: {task.reason}")
+
+
+def _time(attempt: Attempt | None) -> str:
+    return duration(attempt.started_at, attempt.ended_at) if attempt else ""

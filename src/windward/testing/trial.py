@@ -1,0 +1,134 @@
+"""One test run of a DAG, or of one of its tasks."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from windward.model.errors import WindwardError
+from windward.model.records import Run, TaskKey
+from windward.model.spec import GraphSpec
+from windward.protocol.commands import SetConnection, Trigger
+from windward.protocol.jobs import Described, RunInfo, RunTask
+from windward.protocol.reports import Finished, Outcome, Started
+from windward.protocol.requests import SetVariable
+from windward.runner.attempt import run_task
+from windward.runner.callbacks import run_callback
+from windward.scheduler import queries
+from windward.scheduler.jobs import run_info
+from windward.scheduler.wording import task_name
+from windward.sdk import authoring, runtime
+from windward.sdk.authoring import Reading
+from windward.sdk.dag import DAG
+from windward.sdk.describing import describe
+from windward.sdk.instances import DagRun
+from windward.secrets import files
+from windward.secrets.masking import Masker, secrets_of_environment
+from windward.store import runs, xcoms
+from windward.store.database import Store
+from windward.testing import console
+from windward.testing.sandbox import Sandbox, sandbox
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[Sandbox]:
+    masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
+    with console.masked_output(masker), sandbox(masker) as box:
+        yield box
+
+
+def run_dag(
+    dag: DAG,
+    *,
+    logical_date: datetime | None,
+    conf: Mapping[str, Any] | None,
+    connections_file: str | None,
+    variables_file: str | None,
+    mark_success: str | re.Pattern[str] | None,
+) -> DagRun:
+    """`dag.test()`."""
+    described = describe(dag)
+    with trial() as box:
+        for key, variable in files.read_variables(Path(variables_file)).items() if variables_file else ():
+            box.ask(SetVariable(key, variable.value))
+        for each in files.read_connections(Path(connections_file)) if connections_file else ():
+            box.ask(SetConnection(each.conn_id, each))
+        run = run_whole(box, dag, described, logical_date, json.dumps(conf or {}).encode(), mark_success)
+    return DagRun(run_info(run), dag)
+
+
+def run_whole(
+    box: Sandbox,
+    dag: DAG,
+    described: Described,
+    logical_date: datetime | None,
+    conf: bytes,
+    mark_success: str | re.Pattern[str] | None = None,
+) -> Run:
+    run = _begin(box, dag, described, Trigger(dag_id=dag.dag_id, logical_date=logical_date, conf=conf))
+    return _finish(box, dag, run, mark_success)
+
+
+def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run | None) -> Run:
+    """The task alone, once, whatever it waits for. It can pull the XComs of `earlier`, a run in the home."""
+    whole = describe(dag)
+    task = next(each for each in whole.graph.tasks if each.task_id == dag.get_task(task_id).task_id)
+    alone = replace(task, upstream=(), retries=0, depends_on_past=False, trivial=False, start=None, end=None)
+    spec = replace(whole.spec, timing=replace(whole.spec.timing, start=None, end=None))
+    run = _begin(box, dag, Described(spec, GraphSpec(tasks=(alone,))), trigger)
+    if earlier:
+        with Store.open(runtime.settings()) as home, home.read() as source, box.store.write() as tx:
+            copy = queries.run(tx, dag.dag_id, run.run_id)
+            for serial, (key, name, value) in enumerate(xcoms.of_run(source, earlier.id)):
+                if key.task_id != task_id:
+                    xcoms.put(tx, TaskKey(copy.id, key.task_id, key.map_index), name, value, serial, copy.queued_at)
+    return _finish(box, dag, run, None, test_mode=True)
+
+
+def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> RunInfo:
+    timing, date = described.spec.timing, trigger.logical_date
+    if date is None:  # Now, unless the DAG's own dates leave that out.
+        date = min(filter(None, (datetime.now(UTC), timing.end)))
+        date = max(filter(None, (date, timing.start)))
+    if (timing.start and date < timing.start) or (timing.end and date > timing.end):
+        span = f"from {timing.start or 'the start'} to {timing.end or 'any time'}"
+        raise WindwardError(f"No task would run: {date} is outside the DAG's dates, {span}. Give another date.")
+    box.add(dag.fileloc, described)
+    print(f"Testing {dag.dag_id} for {date.isoformat(timespec='seconds')}, as Airflow {dag.dialect}\n")
+    box.on_notice = console.show_progress
+    return box.ask(
+        replace(
+            trigger,
+            logical_date=date,
+            backdated=True,
+            keep_microseconds=bool(date.microsecond and date == timing.start),
+        )
+    )
+
+
+def _finish(
+    box: Sandbox, dag: DAG, info: RunInfo, mark_success: str | re.Pattern[str] | None, *, test_mode: bool = False
+) -> Run:
+    with authoring.within(Reading(dag.fileloc, dag.dialect, wanted=(dag.dag_id, ""))):
+        while box.jobs or box.skip_wait():
+            if not box.jobs:
+                continue
+            if not isinstance(job := box.jobs.popleft(), RunTask):
+                box.send(run_callback(job, dag))
+            elif mark_success and re.fullmatch(mark_success, job.task.task_id):
+                box.send(Finished(launch=job.id, outcome=Outcome.SUCCESS))
+            else:
+                print(f"--> {task_name(job.task)}" + f" (try {job.task.try_number})" * (job.task.try_number > 1))
+                box.send(Started(launch=job.id))
+                box.send(run_task(job, dag, box, test_mode=test_mode))
+    with box.store.read() as tx:
+        run = runs.named(tx, info.dag_id, info.run_id)
+        assert run
+        console.show_summary(run, queries.tasks_with_attempts(tx, run))
+    return run

@@ -1,0 +1,43 @@
+"""Dates as people type them."""
+
+import contextlib
+import re
+from datetime import UTC, datetime, tzinfo
+
+from dateutil import parser
+
+from windward.model.errors import WindwardError
+
+_KOREAN = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
+_HOW = "Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00."
+
+
+def parse_moment(text: str, zone: tzinfo) -> datetime:
+    """In UTC. A date without an offset is taken in `zone`."""
+    text = text.strip()
+    try:
+        moment = _read(text)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=zone, fold=1)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise WindwardError(f"{text[:60]!r} is not a date. {_HOW}") from None
+
+
+def _read(text: str) -> datetime:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text)
+    spelled = _KOREAN.sub(r"\1-\2-\3 ", text[:100])
+    year_first = bool(re.match(r"\d{4}", spelled))
+    # Two different defaults show up any part of the date that the text leaves out.
+    one = parser.parse(spelled, default=datetime(2000, 1, 1), tzinfos=_only_offsets)
+    other = parser.parse(spelled, default=datetime(2004, 3, 3), tzinfos=_only_offsets, dayfirst=not year_first)
+    if not re.search(r"\d{4}", spelled) or {one.day, one.month} != {other.day, other.month}:
+        raise ValueError(text)
+    if one != other:
+        raise WindwardError(f"{text!r} could be {one:%d %B} or {other:%d %B}. {_HOW}")
+    return one
+
+
+def _only_offsets(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise WindwardError(f"The time zone {name} means different things in different places. {_HOW}")
+    return offset

@@ -1,0 +1,46 @@
+"""Serves the port from a thread, so that no request can hold up the scheduler's loop."""
+
+import contextlib
+import errno
+import socket
+import threading
+from collections.abc import Iterator
+
+from windward.model.errors import WindwardError
+from windward.scheduler.server import Server
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise WindwardError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise WindwardError(f"Cannot listen on {host}:{port}: {cause}. Check [api] host and port.") from None
+
+
+@contextlib.contextmanager
+def serving(listener: socket.socket, server: Server) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=_serve, args=(listener, server, stop), name="web", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(2)
+
+
+def _serve(listener: socket.socket, server: Server, stop: threading.Event) -> None:
+    # Imported here, so that the first tasks do not wait for them.
+    import uvicorn
+
+    from windward.web.app import create_app
+
+    class Web(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            return stop.is_set() or await super().on_tick(counter)
+
+    config = uvicorn.Config(create_app(server), log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    Web(config).run([listener])
