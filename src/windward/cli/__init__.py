@@ -1,27 +1,35 @@
-"""The `windward` command: parse, call a command or a query, print. Each verb imports what it needs when it runs."""
+"""The `windward` command: parse, call a command or a query, print."""
 
+import importlib
 import os
 import sys
 
-import typer
+import click
 
-from windward.cli import connections, dags, pools, standalone, tasks, variables
 from windward.model.errors import WindwardError
 from windward.model.version import VERSION
 
-app = typer.Typer(
-    help="Run Airflow 2 and Airflow 3 DAG files. Start with `windward standalone FOLDER`.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(standalone.standalone)
-for group in (dags, tasks, variables, connections, pools):
-    app.add_typer(group.app, name=group.__name__.rpartition(".")[2], help=group.__doc__, no_args_is_help=True)
+#: Each is the `command` of the module of that name, which is imported only when it is asked for.
+_COMMANDS = ("standalone", "dags", "tasks", "variables", "connections", "pools")
 
 
-@app.command()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_COMMANDS, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return self.commands.get(cmd_name)
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+def windward() -> None:
+    """Run Airflow 2 and Airflow 3 DAG files. Start with `windward standalone FOLDER`."""
+
+
+@windward.command()
 def version() -> None:
     """Print Windward's version."""
     print(VERSION)
@@ -31,13 +39,13 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(arguments, prog_name="windward")
+        windward(arguments, prog_name="windward")
     except WindwardError as error:
         sys.exit(f"Error: {error}")
 
 
 def main_for(dag_id: str, path: str) -> None:
     """`dag.cli()`: the same verbs, with the DAG and its file filled in."""
-    group, verb, rest = sys.argv[1:2], sys.argv[2:3], sys.argv[3:]
-    in_file = ["--subdir", os.path.abspath(path)] if verb in (["test"], ["list"]) else []
-    main([*group, *verb, *([dag_id] if verb else []), *rest, *in_file])
+    verb, rest = sys.argv[1:3], sys.argv[3:]
+    in_file = ["--subdir", os.path.abspath(path)] if verb[1:] == ["test"] or verb == ["tasks", "list"] else []
+    main([*verb, dag_id, *rest, *in_file] if len(verb) == 2 else verb)

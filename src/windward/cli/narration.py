@@ -7,7 +7,6 @@ import shlex
 from datetime import datetime
 
 from windward.cli import output, rows
-from windward.cli.options import Format
 from windward.model.records import Dag
 from windward.model.states import TaskState
 from windward.model.version import VERSION
@@ -69,7 +68,7 @@ class Narrator:
         if not found:
             output.say("Save a DAG file in the folder, and it is picked up at once.\n")
             return
-        output.show([rows.of_dag(dag) for dag in found[:MAX_LISTED]], Format.TABLE, rows.DAG_COLUMNS)
+        output.show([rows.of_dag(dag) for dag in found[:MAX_LISTED]], "table", rows.DAG_COLUMNS)
         if len(found) > MAX_LISTED:
             output.say(f"... and {len(found) - MAX_LISTED} more; `windward dags list` shows them all.")
         if paused := [dag.dag_id for dag in found if dag.paused]:

@@ -1,49 +1,80 @@
 """Arguments and options that several verbs share."""
 
 import json
+import re
+from collections.abc import Callable
 from datetime import datetime
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from windward.model.errors import WindwardError
+from windward.settings import load_settings
 
 
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    YAML = "yaml"
-    PLAIN = "plain"
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except WindwardError as error:
+            raise WindwardError(f"{param.opts[-1] if param else self.name}: {error}") from None
 
 
-DagId = Annotated[str, typer.Argument(metavar="DAG", show_default=False)]
-TaskId = Annotated[str, typer.Argument(metavar="TASK", show_default=False)]
-Output = Annotated[Format, typer.Option("-o", "--output", help="How to print the result.")]
-Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask first.")]
-MapIndex = Annotated[int, typer.Option(help="Which instance of a mapped task.", show_default=False)]
-Subdir = Annotated[
-    Path | None, typer.Option("-S", "--subdir", "-f", "--dagfile-path", help="Read this file or folder instead.")
-]
-#: Airflow's scripts pass these. There is only ever one bundle, and nothing more to say.
-Verbose = Annotated[bool, typer.Option("-v", "--verbose", hidden=True)]
-Bundle = Annotated[str | None, typer.Option("-B", "--bundle-name", hidden=True)]
-
-
-def moment(text: str | None) -> datetime | None:
+def moment(text: str) -> datetime:
     """A date without an offset is in `[core] default_timezone`."""
-    from windward.settings import load_settings
-    from windward.timetables.parsing import parse_moment
+    from windward.timetables.parsing import parse_moment  # Slow to import, and most commands take no date.
 
-    return None if text is None else parse_moment(text, load_settings().zone)
+    return parse_moment(text, load_settings().zone)
 
 
-def json_object(text: str | None, option: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text or "{}")
+        value = json.loads(text.removeprefix("\ufeff") or "{}")
     except (ValueError, RecursionError) as error:
-        raise WindwardError(f"""{option} is not JSON ({error}). Write it as '{{"key": "value"}}'.""") from None
+        raise WindwardError(f"""it is not JSON ({error}). Write it as '{{"key": "value"}}'.""") from None
     if not isinstance(value, dict):
-        raise WindwardError(f"""{option} must be a JSON object, as in '{{"key": "value"}}'.""")
+        raise WindwardError("""it must be a JSON object, as in '{"key": "value"}'.""")
     return value
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise WindwardError(f"{text!r} is not a regular expression ({error}). For anything, write '.*'.") from None
+
+
+DATE = _Parsed("date", moment)
+JSON = _Parsed("json", _json_object)
+REGEX = _Parsed("regex", pattern)
+PATH = click.Path(path_type=Path)
+
+
+def without_effect(*names: str, is_flag: bool = True) -> Callable[[Any], Any]:
+    """An option that scripts written for Airflow pass, and that asks for what Windward does anyway."""
+    return click.option(*names, is_flag=is_flag, hidden=True, expose_value=False)
+
+
+class Verb(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(click.Option(["-v", "--verbose"], is_flag=True, hidden=True, expose_value=False))
+
+
+class Verbs(click.Group):
+    command_class = Verb
+
+
+dag_id = click.argument("dag_id", metavar="DAG")
+task_id = click.argument("task_id", metavar="TASK")
+FORMS = click.Choice(["table", "json", "yaml", "plain"])
+form = click.option("-o", "--output", "form", type=FORMS, default="table", help="How to print the result.")
+yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+map_index = click.option("--map-index", default=-1, help="Which instance of a mapped task.")
+conf = click.option("-c", "--conf", type=JSON, default="{}", help="A JSON object. It overrides the DAG's params.")
+subdir = click.option("-S", "--subdir", "-f", "--dagfile-path", type=PATH, help="Read this file or folder instead.")
+bundle = without_effect("-B", "--bundle-name", is_flag=False)

@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from windward.cli.options import Format
-
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
@@ -32,20 +30,18 @@ COLOURS = {
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(
-    rows: Sequence[Row], output: Format, columns: Sequence[str] = (), *, if_empty: str = "Nothing to show."
-) -> None:
+def show(rows: Sequence[Row], form: str, columns: Sequence[str] = (), *, if_empty: str = "Nothing to show.") -> None:
     """A table has only `columns`, less any that is empty throughout."""
-    if output in (Format.JSON, Format.YAML):
+    if form in ("json", "yaml"):
         text = json.dumps(rows, ensure_ascii=False, indent=2, default=_plain)
-        if output is Format.YAML:
+        if form == "yaml":
             import yaml
 
             text = yaml.safe_dump(json.loads(text), allow_unicode=True, sort_keys=False).rstrip()
         print(text)
     elif not rows:
         note(if_empty)
-    elif output is Format.PLAIN:
+    elif form == "plain":
         _table(rows, columns or list(rows[0]), width=10**6)
     else:
         _table(rows, [name for name in columns or rows[0] if any(_cell(row[name]) for row in rows)])

@@ -1,36 +1,27 @@
-"""Limit how many tasks use something at once."""
+import click
 
-from typing import Annotated
+from windward.cli import home, options, output
+from windward.protocol.commands import SetPool
+from windward.scheduler.state import pools_of
 
-import typer
-
-from windward.cli import output
-from windward.cli.options import Format, Output, Verbose
-
-app = typer.Typer()
+command = options.Verbs("pools", help="Limit how many tasks use something at once.")
 
 
-@app.command("list")
-def list_pools(format: Output = Format.TABLE, _verbose: Verbose = False) -> None:
+@command.command("list")
+@options.form
+def list_pools(form: str) -> None:
     """List the pools."""
-    from windward.cli import home
-    from windward.scheduler.state import pools_of
-
     with home.opened() as here, here.read() as tx:
         pools = pools_of(tx, here.settings).values()
-    output.show([{"pool": each.name, "slots": each.slots, "description": each.description} for each in pools], format)
+    output.show([{"pool": each.name, "slots": each.slots, "description": each.description} for each in pools], form)
 
 
-@app.command("set", context_settings={"ignore_unknown_options": True})
-def set_pool(
-    name: str,
-    slots: Annotated[int, typer.Argument(help="-1 for no limit.")],
-    description: Annotated[str, typer.Argument()] = "",
-) -> None:
-    """Create or resize a pool."""
-    from windward.cli import home
-    from windward.protocol.commands import SetPool
-
+@command.command("set", context_settings={"ignore_unknown_options": True})
+@click.argument("name")
+@click.argument("slots", type=int)
+@click.argument("description", default="")
+def set_pool(name: str, slots: int, description: str) -> None:
+    """Create or resize a pool. SLOTS is -1 for no limit."""
     with home.opened() as here:
         here.send(SetPool(name, slots, description))
     print(f"Pool {name} is set.")

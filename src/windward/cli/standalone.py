@@ -1,36 +1,30 @@
 """The one command that runs everything on one machine."""
 
+import asyncio
 import contextlib
 import os
+import resource
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-import typer
+import click
+from msgspec.structs import replace
 
+from windward.cli import options
+from windward.cli.narration import Narrator
 from windward.model.errors import WindwardError
+from windward.scheduler.lease import server_lease
+from windward.scheduler.server import Server
+from windward.settings import Settings, load_settings
+from windward.store.database import Store
+from windward.web import hosting
 
-if TYPE_CHECKING:
-    from windward.cli.narration import Narrator
-    from windward.scheduler.server import Server
-    from windward.settings import Settings
 
-
-def standalone(
-    folder: Annotated[Path | None, typer.Argument(help="The DAG folder. Later commands remember it.")] = None,
-    port: Annotated[int | None, typer.Option("-p", "--port", min=0, max=65535, help="By default, 8080.")] = None,
-) -> None:
-    """Schedule and run the DAGs of a folder, until it is stopped."""
-    import asyncio
-
-    from msgspec.structs import replace
-
-    from windward.cli.narration import Narrator
-    from windward.scheduler.lease import server_lease
-    from windward.scheduler.server import Server
-    from windward.store.database import Store
-    from windward.web import hosting
-
+@click.command("standalone", cls=options.Verb)
+@click.argument("folder", type=options.PATH, required=False)
+@click.option("-p", "--port", type=click.IntRange(0, 65535), help="By default, 8080.")
+def command(folder: Path | None, port: int | None) -> None:
+    """Schedule and run the DAGs of a folder, until it is stopped. Later commands remember the folder."""
     settings = _settings_for(folder)
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(Store.open(settings))
@@ -48,9 +42,7 @@ def standalone(
         asyncio.run(_run(server, narrator))
 
 
-def _settings_for(folder: Path | None) -> "Settings":
-    from windward.settings import load_settings
-
+def _settings_for(folder: Path | None) -> Settings:
     settings = load_settings(dags_folder=folder and Path(os.path.abspath(folder.expanduser())))
     if settings.dags_folder.is_file():
         raise WindwardError(f"{settings.dags_folder} is a file. Give its folder, or try it with `windward dags test`.")
@@ -59,9 +51,7 @@ def _settings_for(folder: Path | None) -> "Settings":
     return settings
 
 
-async def _run(server: "Server", narrator: "Narrator") -> None:
-    import asyncio
-
+async def _run(server: Server, narrator: Narrator) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def on_signal() -> None:
@@ -83,8 +73,6 @@ async def _run(server: "Server", narrator: "Narrator") -> None:
 
 def _allow_many_files() -> None:
     """Each running task holds three descriptors, and macOS starts with room for 256."""
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard) if hard > 0 else 8192), hard))

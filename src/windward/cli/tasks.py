@@ -1,82 +1,71 @@
-"""List and test tasks, and see their states and logs."""
-
 import contextlib
 import os
 import sys
 from datetime import datetime
-from typing import Annotated
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
-from windward.cli import options, output
-from windward.cli.options import Bundle, DagId, Format, MapIndex, Output, Subdir, TaskId, Verbose
+from windward.cli import home, locating, options, output, rows
+from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.spec import GraphSpec
+from windward.scheduler import queries
+from windward.store import code, runs
 
-app = typer.Typer()
+command = options.Verbs("tasks", help="List and test tasks, and see their states and logs.")
 
-RunOrDate = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A run id or a logical date; by default, the latest.")
-]
+run_or_date = click.argument("run", required=False)
 
 
-@app.command("list")
-def list_tasks(
-    dag_id: DagId,
-    tree: Annotated[bool, typer.Option("-t", "--tree", help="Show what follows what.")] = False,
-    subdir: Subdir = None,
-    format: Annotated[Format | None, typer.Option("-o", "--output", help="Give details in this form.")] = None,
-    _bundle: Bundle = None,
-    _verbose: Verbose = False,
-) -> None:
+@command.command("list")
+@options.dag_id
+@click.option("-t", "--tree", is_flag=True, help="Show what follows what.")
+@click.option("-o", "--output", "form", type=options.FORMS, help="Give details in this form.")
+@options.subdir
+@options.bundle
+def list_tasks(dag_id: str, tree: bool, form: str | None, subdir: Path | None) -> None:
     """List a DAG's tasks, one id a line."""
-    from windward.cli import home
-    from windward.store import code
-
     with home.opened(subdir) as here:
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
             graph = code.get_graph(tx, dag.graph)
-    if format:
+    if form:
         fields = ("task_id", "operator", "upstream", "trigger_rule", "retries", "pool")
-        output.show([{name: getattr(task, name) for name in fields} for task in graph.tasks], format)
+        output.show([{name: getattr(task, name) for name in fields} for task in graph.tasks], form)
     elif graph.tasks:
         print("\n".join(_tree(graph) if tree else sorted(task.task_id for task in graph.tasks)))
     if dag.problem:
         output.note(f"These are the tasks that it last had: {dag.problem}.")
 
 
-@app.command()
-def states_for_dag_run(
-    dag_id: DagId, run: RunOrDate = None, format: Output = Format.TABLE, _verbose: Verbose = False
-) -> None:
-    """Show each task of a run: its state, and why it waits or failed."""
-    from windward.cli import home, rows
-    from windward.scheduler import queries
+@command.command()
+@options.dag_id
+@run_or_date
+@options.form
+def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
+    """Show each task of a run: its state, and why it waits or failed.
 
+    RUN is a run id or a logical date; by default, the latest run.
+    """
     with home.opened() as here, here.read() as tx:
         found = queries.run(tx, dag_id, run, _as_date(run))
         tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
-    output.show(
-        tasks, format, rows.TASK_COLUMNS, if_empty=f"The run has no tasks: {found.reason or 'nor has its DAG'}."
-    )
+    output.show(tasks, form, rows.TASK_COLUMNS, if_empty=f"The run has no tasks: {found.reason or 'nor has its DAG'}.")
 
 
-@app.command()
-def logs(
-    dag_id: DagId,
-    task_id: TaskId,
-    run: RunOrDate = None,
-    try_number: Annotated[int | None, typer.Option("-n", "--try-number", "--try", help="By default, the last.")] = None,
-    map_index: MapIndex = -1,
-    _verbose: Verbose = False,
-) -> None:
-    """Print the log of an attempt."""
-    from windward.cli import home
-    from windward.logs.files import read_log
-    from windward.scheduler import queries
-    from windward.store import runs
+@command.command()
+@options.dag_id
+@options.task_id
+@run_or_date
+@click.option("-n", "--try-number", "--try", type=int, help="By default, the last.")
+@options.map_index
+def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map_index: int) -> None:
+    """Print the log of an attempt.
 
+    RUN is a run id or a logical date; by default, the latest run in which the task has run.
+    """
     with home.opened() as here, here.read() as tx:
         latest = runs.latest_run_that_tried(tx, dag_id, task_id) if run is None else None
         found = latest or queries.run(tx, dag_id, run, _as_date(run))
@@ -89,52 +78,38 @@ def logs(
         raise NotFoundError(f"The log {path} is not there. It was deleted, or the log folder has changed.") from None
 
 
-@app.command("test")
+@command.command("test")
+@options.dag_id
+@options.task_id
+@run_or_date
+@click.option("-t", "--task-params", "params", type=options.JSON, default="{}", help="A JSON object of params.")
+@click.option("--env-vars", type=options.JSON, default="{}", help="A JSON object of environment variables.")
+@click.option("-n", "--dry-run", is_flag=True, help="Only render its templates.")
+@click.option("-m", "--post-mortem", is_flag=True, help="Open pdb if it fails.")
+@options.subdir
+@options.bundle
 def try_task(
-    dag_id: DagId,
-    task_id: TaskId,
-    run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A date, or a run whose XComs it may pull.")
-    ] = None,
-    params: Annotated[str | None, typer.Option("-t", "--task-params", help="A JSON object of params.")] = None,
-    env_vars: Annotated[str | None, typer.Option(help="A JSON object of environment variables.")] = None,
-    dry_run: Annotated[bool, typer.Option("-n", "--dry-run", help="Only render its templates.")] = False,
-    post_mortem: Annotated[bool, typer.Option("-m", "--post-mortem", help="Open pdb if it fails.")] = False,
-    subdir: Subdir = None,
-    _bundle: Bundle = None,
-    _verbose: Verbose = False,
+    dag_id: str, task_id: str, run: str | None, env_vars: dict[str, Any], subdir: Path | None, **how: Any
 ) -> None:
-    """Run one task, here, whatever it waits for, and record nothing. The exit status is 1 if it fails."""
-    from windward.cli import home, locating
-    from windward.scheduler import queries
+    """Run one task, here, whatever it waits for, and record nothing.
 
-    given = options.json_object(params, "--task-params")
-    os.environ.update({name: str(value) for name, value in options.json_object(env_vars, "--env-vars").items()})
+    RUN is a logical date, or a run whose XComs the task may pull. The exit status is 1 if it fails.
+    """
+    os.environ.update({name: str(value) for name, value in env_vars.items()})
     dag, earlier = locating.dag_to_test(dag_id, subdir), None
     if run:
         with home.opened() as here, here.read() as tx, contextlib.suppress(NotFoundError):
             earlier = queries.run(tx, dag_id, run, _as_date(run))
-    date = None if earlier else options.moment(run)
+    date = options.moment(run) if run and not earlier else None
 
-    from windward.testing.commands import test_task
+    from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
-    passed = test_task(
-        dag.path,
-        dag.spec.dialect,
-        dag_id,
-        task_id,
-        date,
-        earlier,
-        params=given,
-        dry_run=dry_run,
-        post_mortem=post_mortem,
-    )
-    raise typer.Exit(0 if passed else 1)
+    sys.exit(0 if commands.test_task(dag, task_id, date, earlier, **how) else 1)
 
 
 def _as_date(run: str | None) -> datetime | None:
     with contextlib.suppress(WindwardError):
-        return options.moment(run)
+        return options.moment(run) if run else None
     return None
 
 

@@ -1,36 +1,26 @@
-"""Read and set Variables."""
+import click
 
-from typing import Annotated
-
-import typer
-
-from windward.cli import output
-from windward.cli.options import Format, Output, Verbose
+from windward.cli import home, options, output
 from windward.model.errors import NotFoundError, suggestion
+from windward.protocol.requests import SetVariable
+from windward.store import vault
 
-app = typer.Typer()
+command = options.Verbs("variables", help="Read and set Variables.")
 
 
-@app.command("list")
-def list_variables(format: Output = Format.TABLE, _verbose: Verbose = False) -> None:
+@command.command("list")
+@options.form
+def list_variables(form: str) -> None:
     """List the keys."""
-    from windward.cli import home
-    from windward.store import vault
-
     with home.opened() as here, here.read() as tx:
-        output.show([{"key": key} for key in vault.variable_keys(tx)], format, if_empty="There are no Variables.")
+        output.show([{"key": key} for key in vault.variable_keys(tx)], form, if_empty="There are no Variables.")
 
 
-@app.command()
-def get(
-    key: str,
-    default: Annotated[str | None, typer.Option("-d", "--default", help="Print this if there is none.")] = None,
-    _verbose: Verbose = False,
-) -> None:
+@command.command()
+@click.argument("key")
+@click.option("-d", "--default", help="Print this if there is none.")
+def get(key: str, default: str | None) -> None:
     """Print a value."""
-    from windward.cli import home
-    from windward.store import vault
-
     with home.opened() as here, here.read() as tx:
         value = vault.get_variable(tx, here.store.cipher, key)
         if value is None and default is None:
@@ -38,14 +28,12 @@ def get(
     print(default if value is None else value)
 
 
-@app.command("set")
-def set_variable(
-    key: str, value: str, description: Annotated[str | None, typer.Option()] = None, _verbose: Verbose = False
-) -> None:
+@command.command("set", context_settings={"ignore_unknown_options": True})
+@click.argument("key")
+@click.argument("value")
+@click.option("--description")
+def set_variable(key: str, value: str, description: str | None) -> None:
     """Create or replace a Variable."""
-    from windward.cli import home
-    from windward.protocol.requests import SetVariable
-
     with home.opened() as here:
         here.send(SetVariable(key, value, description))
     print(f"Variable {key} is set.")

@@ -2,13 +2,13 @@
 
 import json
 import pdb
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Run
+from windward.model.records import Dag, Run
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.runner.failures import log_failure
@@ -20,18 +20,14 @@ from windward.sdk.describing import describe
 from windward.testing.trial import run_one, run_whole, trial
 
 
-def test_dag(
-    path: str, dialect: Dialect, dag_id: str, date: datetime | None, conf: bytes, mark_success: str | None
-) -> bool:
+def test_dag(stored: Dag, date: datetime | None, conf: bytes, mark_success: re.Pattern[str] | None) -> bool:
     with trial() as box:
-        dag = _load(path, dialect, dag_id)
+        dag = _load(stored)
         return run_whole(box, dag, describe(dag), date, conf, mark_success).state is RunState.SUCCESS
 
 
 def test_task(
-    path: str,
-    dialect: Dialect,
-    dag_id: str,
+    stored: Dag,
     task_id: str,
     date: datetime | None,
     earlier: Run | None,
@@ -41,7 +37,7 @@ def test_task(
     post_mortem: bool,
 ) -> bool:
     with trial() as box:
-        dag = _load(path, dialect, dag_id)
+        dag = _load(stored)
         try:
             task = dag.get_task(task_id)
         except exceptions.TaskNotFound as error:
@@ -53,7 +49,7 @@ def test_task(
         if post_mortem:
             task.on_failure_callback = lambda context: pdb.post_mortem(context["exception"].__traceback__)
         trigger = Trigger(
-            dag_id=dag_id,
+            dag_id=dag.dag_id,
             run_id=earlier.run_id if earlier and earlier.run_type is RunType.MANUAL else None,
             logical_date=earlier.logical_date if earlier else date,
             conf=json.dumps({**(earlier.conf if earlier else {}), **params}).encode(),
@@ -61,14 +57,14 @@ def test_task(
         return run_one(box, dag, task_id, trigger, earlier).state is RunState.SUCCESS
 
 
-def _load(path: str, dialect: Dialect, dag_id: str) -> DAG:
-    with authoring.within(Reading(path, dialect)) as reading:
+def _load(stored: Dag) -> DAG:
+    with authoring.within(Reading(stored.path, stored.spec.dialect)) as reading:
         try:
-            dag = find_dag(reading, dag_id)
+            dag = find_dag(reading, stored.dag_id)
             describe(dag)
         except (Exception, SystemExit) as error:
             log_failure("The DAG file does not load", error)
-            raise WindwardError(f"DAG {dag_id!r} was not tested.") from None
+            raise WindwardError(f"DAG {stored.dag_id!r} was not tested.") from None
     return dag
 
 
