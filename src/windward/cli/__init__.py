@@ -1,5 +1,6 @@
 """The `windward` command: parse, call a command or a query, print."""
 
+import gc
 import importlib
 import os
 import sys
@@ -20,7 +21,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return self.commands.get(cmd_name)
+        # Imports make no garbage, and looking for it would take a fifth of a short command's time.
+        gc.disable()
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        gc.freeze()
+        gc.enable()
         return command
 
 

@@ -1,9 +1,12 @@
 """What the server prints: what it found, then a line for each run and each failure."""
 
 import contextlib
+import functools
 import logging
 import os
 import shlex
+import shutil
+import sys
 from datetime import datetime
 
 from windward.cli import output, rows
@@ -114,10 +117,18 @@ class Narrator:
     def _command(self, verb: str, *arguments: str) -> str:
         """As it can be pasted into another terminal."""
         home = f"WINDWARD_HOME={shlex.quote(str(self._settings.home))} " * bool(os.environ.get("WINDWARD_HOME"))
-        return f"{home}windward {verb} {shlex.join(arguments)}"
+        return f"{home}{_program()} {verb} {shlex.join(arguments)}"
 
 
 _INDENT = " " * 10
+
+
+@functools.cache
+def _program() -> str:
+    script = sys.argv[0]
+    if os.path.basename(script) != "windward":
+        return f"{shlex.quote(sys.executable)} -m windward"
+    return "windward" if shutil.which("windward") == script else shlex.quote(os.path.abspath(script))
 
 
 def _line(what: str, subject: str, *details: str) -> None:

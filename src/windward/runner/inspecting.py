@@ -25,7 +25,7 @@ def inspect_file(job: Load) -> Loaded:
     already_warm, reads = set(sys.modules), _Reads(sources.search_path(job.path))
     marks, dags, error = Marks(), [], None
     try:
-        marks = survey.marks_of(job.path)
+        marks = survey.marks_if_clear(job.path)
         likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
         with authoring.within(Reading(job.path, likeliest, marks.decisive)) as reading:
             sys.addaudithook(reads.note)

@@ -1,0 +1,50 @@
+# `make run` and `make test` need only Python 3.11 or newer: each makes its environment in .venv.
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PORT ?= 8080
+
+.PHONY: run test drills lint format constraints clean
+
+run: .venv/runs  ## Run the examples, with their home in .windward
+	@WINDWARD_HOME=$${WINDWARD_HOME:-.windward} WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=False \
+		$(BIN)/windward standalone examples --port $(PORT)
+
+test: .venv/tests  ## The test suite
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n auto -m "not drill"
+
+drills: .venv/tests  ## The slow checks: conformance, packaging, crashes
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n auto -m drill
+
+lint: .venv/tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/tests
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+constraints: .venv/tests  ## Pin the newest versions
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+clean:
+	rm -rf .venv .windward
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "Windward needs Python 3.11 or newer. Install it, or set PYTHON=."; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/runs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/tests: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/runs

@@ -1,0 +1,1 @@
+SELECT count(*), min(celsius), max(celsius) FROM weather WHERE day = '{{ ds }}'
