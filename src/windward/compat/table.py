@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from windward.compat.names import EXPORTS, ROWS
+from windward.compat import names, provider_names
 
 
 class Home(NamedTuple):
@@ -24,10 +24,10 @@ class Alias:
 @functools.cache
 def aliases() -> dict[str, Alias]:
     table: dict[str, Alias] = {}
-    for ours, names, places in ROWS:
+    for ours, listed, places in (*names.ROWS, *provider_names.ROWS):
         for path in (path for place in places.split() for path in _paths(place)):
             alias = table.setdefault(path, Alias())
-            for theirs, _, name in (each.partition("=") for each in names.split()):
+            for theirs, _, name in (each.partition("=") for each in listed.split()):
                 if theirs == "*":
                     alias.whole.append(f"windward.{ours}")
                 else:
@@ -39,7 +39,7 @@ def aliases() -> dict[str, Alias]:
 
 @functools.cache
 def exported_by_windward() -> dict[str, Home]:
-    return {name: home for alias in aliases().values() for name, home in alias.names.items() if name in EXPORTS}
+    return {name: home for alias in aliases().values() for name, home in alias.names.items() if name in names.EXPORTS}
 
 
 def _paths(place: str) -> list[str]:

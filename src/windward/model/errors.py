@@ -18,5 +18,5 @@ class ScheduleError(WindwardError, ValueError):
 
 def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
     """Name the nearest known word, as a sentence that can end a message."""
-    close = difflib.get_close_matches(given, list(known), n=1)
+    close = difflib.get_close_matches(given, list(map(str, known)), n=1)
     return f"Did you mean {close[0]!r}?" if close else otherwise

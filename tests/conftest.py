@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from windward.compat.finder import answer_for_airflow
+from windward.model.dialects import Dialect
+from windward.sdk import authoring, runtime
+
+hypothesis_settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis_settings.load_profile("seeded")
+answer_for_airflow()
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """An empty home, and none of the developer's settings."""
+    for name in [name for name in os.environ if name.startswith(("AIRFLOW", "WINDWARD"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WINDWARD_HOME", str(tmp_path / "home"))
+    runtime.settings.cache_clear()
+    runtime._for_scripts.cache_clear()
+    yield tmp_path / "home"
+    runtime.settings.cache_clear()
+
+
+@pytest.fixture
+def airflow2(own_home, tmp_path):
+    """The test's DAGs are read as Airflow 2 reads them, in a file in `tmp_path`."""
+    with authoring.within(authoring.Reading(str(tmp_path / "dag.py"), Dialect.TWO)) as reading:
+        yield reading
+
+
+@pytest.fixture
+def airflow3(own_home, tmp_path):
+    with authoring.within(authoring.Reading(str(tmp_path / "dag.py"), Dialect.THREE)) as reading:
+        yield reading
+
+
+@pytest.fixture(params=["airflow2", "airflow3"])
+def either(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,9 @@
+import pytest
+from simulation import Simulation
+
+
+@pytest.fixture
+def sim(airflow2, tmp_path):
+    simulation = Simulation(tmp_path, parallelism=4)
+    yield simulation
+    simulation.store.close()

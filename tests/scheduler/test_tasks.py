@@ -1,0 +1,163 @@
+from datetime import timedelta
+
+import pytest
+from simulation import work
+
+from windward import DAG, EmptyOperator
+from windward.model.errors import WindwardError
+from windward.model.reasons import Failure
+from windward.protocol.jobs import RunCallback
+from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome
+from windward.protocol.requests import PushXCom
+
+
+def chain_of_two(**options):
+    with DAG("d", schedule=None) as dag:
+        work("a", **options) >> work("b")
+    return dag
+
+
+def test_the_commit_of_a_result_launches_the_next_task(sim):
+    sim.trigger(dag := chain_of_two())
+    assert (sim.launched, sim.why(dag, "b")) == (["a"], "waits for upstream task a")
+
+    sim.finish("a")
+    assert sim.launched == ["b"]
+
+    sim.finish("b")
+    assert sim.runs(dag)[0].state == "success"
+
+
+def test_a_failure_spreads_and_the_run_names_its_root(sim):
+    with DAG("d", schedule=None) as dag:
+        work("a") >> work("b") >> work("c")
+    sim.trigger(dag)
+
+    sim.finish("a", "failed")
+
+    assert sim.states(dag) == {"a": "failed", "b": "upstream_failed", "c": "upstream_failed"}
+    assert str(sim.runs(dag)[0].reason) == "task a failed"
+
+
+def test_empty_tasks_need_no_process(sim):
+    with DAG("d", schedule=None) as dag:
+        EmptyOperator(task_id="a") >> EmptyOperator(task_id="b")
+
+    sim.trigger(dag)
+
+    assert (sim.launched, sim.runs(dag)[0].state) == ([], "success")
+
+
+def test_a_retry_waits_for_its_delay_even_across_a_restart(sim):
+    sim.trigger(dag := chain_of_two(retries=1, retry_delay=timedelta(minutes=5)))
+    sim.finish("a", "failed")
+    sim.restart()
+
+    sim.wait(minutes=4)
+    assert sim.launched == []
+    assert sim.why(dag, "a").startswith("retries at 2024-01-11 12:05")
+
+    sim.wait(minutes=1)
+    assert sim.finish("a", "failed").task.try_number == 2
+    assert sim.states(dag)["a"] == "failed"
+
+
+def test_backoff_grows_and_stops_at_its_maximum(sim):
+    options = {"retry_delay": 10, "retry_exponential_backoff": True, "max_retry_delay": 60}
+    sim.trigger(dag := chain_of_two(retries=9, **options))
+    delays = []
+    for _ in range(4):
+        sim.finish("a", "failed")
+        delays.append((sim.tasks(dag)["a"].not_before - sim.now).total_seconds())
+        sim.wait(minutes=2)
+
+    assert 10 <= delays[0] < 20 <= delays[1] < 40 <= delays[2] <= delays[3] == 60
+
+
+def test_a_second_report_changes_nothing(sim):
+    sim.trigger(dag := chain_of_two())
+    job = sim.finish("a")
+
+    sim.send(Finished(launch=job.id, outcome=Outcome.FAILED))
+
+    assert (sim.states(dag)["a"], sim.launched) == ("success", ["b"])
+
+
+def test_an_interrupted_task_runs_again_without_using_a_retry_and_its_old_launch_is_refused(sim):
+    sim.trigger(dag := chain_of_two())
+    stale = sim.start("a")
+    sim.send(Interrupted(stale.id, "the server died"))
+
+    sim.finish(stale)
+    with pytest.raises(WindwardError, match="no longer owns"):
+        sim.ask(PushXCom(stale.id, "k", b"1"))
+    assert sim.states(dag) == {"a": "queued", "b": "none"}
+
+    sim.finish("a")
+    assert sim.launched == ["b"]
+
+
+def test_a_task_that_keeps_taking_the_server_down_fails_in_the_end(sim):
+    sim.trigger(dag := chain_of_two())
+
+    for _ in range(6):
+        sim.send(Interrupted(sim.start("a").id, "the server died"))
+
+    assert sim.states(dag)["a"] == "failed"
+
+
+def test_a_launch_that_never_reached_the_task_keeps_its_try(sim):
+    sim.trigger(chain_of_two())
+
+    sim.send(NotStarted(sim.jobs.pop().id, Failure("SyntaxError", "half written")))
+    sim.wait(seconds=1)
+
+    assert sim.start("a").task.try_number == 1
+
+
+def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
+    sim.trigger(dag := chain_of_two(retries=1, retry_delay=0, on_retry_callback=print))
+    job = sim.finish("a", "failed", lingers=True)
+    assert (sim.launched, sim.why(dag, "a")) == ([], "waits for the process of its last attempt to end")
+
+    sim.send(Closed(job.id))
+    assert sim.launched == ["a"]
+
+
+def test_a_callback_is_still_owed_if_its_process_is_lost(sim):
+    sim.trigger(chain_of_two(on_failure_callback=print))
+    job = sim.finish("a", "failed", lingers=True)
+
+    sim.restart()
+    sim.send(Interrupted(job.id, "the server died"))
+
+    [callback] = sim.jobs
+    assert isinstance(callback, RunCallback)
+    assert (callback.event, callback.failure.message) == ("failure", "on purpose")
+    sim.send(Closed(callback.id))
+    sim.restart()
+    assert sim.jobs == [callback]
+
+
+def test_a_run_that_passes_its_timeout_stops_its_tasks(sim):
+    with DAG("d", schedule=None, dagrun_timeout=timedelta(hours=1)) as dag:
+        work("a") >> work("b")
+    sim.trigger(dag)
+    job = sim.start("a")
+
+    sim.wait(hours=1)
+
+    assert (sim.runs(dag)[0].state, sim.states(dag)) == ("failed", {"a": "skipped", "b": "skipped"})
+    assert [stop.launch for stop in sim.stops] == [job.id]
+
+
+def test_a_dag_that_fails_fast_stops_the_rest(sim):
+    with DAG("d", schedule=None, fail_fast=True) as dag:
+        work("a")
+        work("b") >> work("c")
+    sim.trigger(dag)
+
+    sim.finish("a", "failed")
+
+    assert sim.states(dag) == {"a": "failed", "b": "failed", "c": "skipped"}
+    assert str(sim.runs(dag)[0].reason) == "task a failed"

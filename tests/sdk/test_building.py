@@ -1,0 +1,180 @@
+import json
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from windward import DAG, Asset, BaseOperator, BashOperator, Label, Param, PythonOperator, TaskGroup, chain, task
+from windward import EmptyOperator as Empty
+from windward.model.dialects import Dialect, Mark
+from windward.sdk.describing import InvalidDagError, describe
+
+START = datetime(2024, 1, 1)
+
+
+def edges(dag):
+    return {f"{each.task_id}>{after}" for each in dag.tasks for after in each.downstream_task_ids}
+
+
+def test_a_task_without_a_dag_joins_the_one_that_it_is_wired_to(either):
+    dag = DAG("d", schedule=None)
+
+    Empty(task_id="a", dag=dag) >> Empty(task_id="b")
+
+    assert edges(dag) == {"a>b"}
+
+
+def test_labels_name_edges_in_either_direction_and_in_a_chain(either):
+    with DAG("d", schedule=None) as dag:
+        a, b, c, d = (Empty(task_id=name) for name in "abcd")
+        b << Label("back") << a
+        chain(b, [Label("left"), Label("right")], [c, d])
+
+    assert dag.edge_labels == {("a", "b"): "back", ("b", "c"): "left", ("b", "d"): "right"}
+    assert edges(dag) == {"a>b", "b>c", "b>d"}
+
+
+def test_default_args_reach_every_constructor_and_the_nearest_wins(either):
+    class Mixin:
+        def __init__(self, *, colour, **kwargs):
+            self.colour = colour
+            super().__init__(**kwargs)
+
+    class Painted(Mixin, BaseOperator):
+        pass
+
+    defaults = {"colour": "red", "retries": 1, "pool": "dag", "unheard_of": 1}
+    with DAG("d", schedule=None, default_args=defaults), TaskGroup("g", default_args={"retries": 2, "pool": "group"}):
+        made = Painted(task_id="a", pool="task")
+
+    assert (made.task_id, made.colour, made.retries, made.pool) == ("g.a", "red", 2, "task")
+
+
+def test_a_result_assigned_to_a_field_later_still_makes_an_edge(either):
+    with DAG("d", schedule=None) as dag:
+        BashOperator(task_id="b", bash_command="").env = {"X": Empty(task_id="a").output}
+
+    assert [(each.task_id, each.upstream) for each in describe(dag).graph.tasks] == [("a", ()), ("b", ("a",))]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Empty(task_id="a", retires=1), "no argument 'retires'. Did you mean 'retries'"),
+        (lambda: Empty(task_id="a", trigger_rule="all_sucess"), "Did you mean 'all_success'"),
+        (lambda: Empty("a"), "only named arguments"),
+        (lambda: Empty(task_id="a b"), "may hold only letters"),
+        (lambda: Empty(task_id="a" * 251), "the limit is 250"),
+        (lambda: Empty(task_id="a", pool_slots=0), "Use 1 or more"),
+        (lambda: Empty(task_id="a", retry_delay="5m"), "Use a timedelta"),
+        (lambda: [Empty(task_id="a") for _ in range(2)], "'a' is already used on line"),
+        (lambda: BashOperator(task_id="a", bash_comand="x"), "needs bash_command. Is 'bash_comand' a slip"),
+        (lambda: PythonOperator(task_id="a", python_callable=None), "without brackets"),
+        (lambda: Empty(task_id="a") >> task(print), "call it first"),
+        (lambda: task(lambda x: x, task_id="a")(), "missing a required argument: 'x'"),
+        (lambda: list(task(print)()), "cannot loop over it"),
+        (lambda: Empty(task_id="a") >> Empty(task_id="b", dag=DAG("other")), "cannot join"),
+        (lambda: chain([Empty(task_id="a")], []), "cannot pair a list of 1 with a list of 0"),
+        (lambda: DAG("x", schedul="@daily"), "Did you mean 'schedule'"),
+        (lambda: DAG("x", retries=1), "move it into default_args"),
+        (lambda: DAG("x", schedule=["s3://a"]), "If it is a URI, write"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(either, build, message):
+    with DAG("d", schedule=None), pytest.raises(Exception, match=message):
+        build()
+
+
+def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(either):
+    with DAG("d", schedule=None) as dag:
+        a, b, c = (Empty(task_id=name) for name in "abc")
+        a >> b >> c
+        c >> a
+
+    with pytest.raises(InvalidDagError, match="a >> b >> c >> a") as error:
+        describe(dag)
+
+    assert Path(__file__).read_text().splitlines()[error.value.place.line - 1].strip() == "c >> a"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schedule": "61 * * * *"}, "minute"),
+        ({"schedule": "@continuous"}, "max_active_runs=1"),
+        ({"schedule": "@daily", "params": {"n": Param(type="integer")}}, "give it a valid default"),
+        ({"schedule": None, "default_args": {"run_as_user": "somebody-else"}}, "run_as_user is not supported"),
+    ],
+)
+def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(either, options, message):
+    with DAG("d", start_date=START, **options) as dag:
+        Empty(task_id="a")
+
+    with pytest.raises(InvalidDagError, match=message):
+        describe(dag)
+
+
+def test_an_argument_without_effect_is_reported(either):
+    with DAG("d", schedule=None) as dag:
+        Empty(task_id="a", resources={"cpus": 2})
+
+    assert "resources has no effect" in describe(dag).spec.warnings[0]
+
+
+def test_omitted_arguments_follow_the_dialect_that_is_chosen_later(airflow2):
+    dag = DAG("d", start_date=START)
+    as_two = dag.schedule, dag.catchup
+
+    dag.dialect = Dialect.THREE
+
+    assert (as_two, (dag.schedule, dag.catchup)) == ((timedelta(days=1), True), (None, False))
+
+
+def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
+    DAG("d", **{"schedule_interval": None})  # noqa: PIE804
+    assert airflow3.dialect is Dialect.TWO
+
+    airflow3.mark = Mark(Dialect.THREE, "airflow.sdk", "/a.py", 1)
+    with pytest.raises(TypeError, match="Write schedule="):
+        DAG("d", schedule_interval=None)
+
+
+def test_a_missing_start_date_is_refused_wherever_airflow_refuses_it(airflow2):
+    lines = (Path(__file__).parents[1] / "vectors/schedules.jsonl").read_text().splitlines()
+    rows = [row for row in map(json.loads, lines) if not row.get("start") and not isinstance(row["schedule"], dict)]
+    assert any("rejected" in row for row in rows)
+
+    for row, dialect in [(each, dialect) for each in rows for dialect in each["dialects"]]:
+        dag = DAG(
+            "d", max_active_runs=1, **{name: row[name] for name in ("schedule", "catchup") if row[name] != "omitted"}
+        )
+        dag.dialect = Dialect(dialect)
+        if "rejected" in row:
+            with pytest.raises(InvalidDagError, match="no start_date"):
+                describe(dag)
+        else:
+            assert describe(dag).spec.timing.start is None
+
+
+def test_a_start_date_in_default_args_sets_the_time_zone(either):
+    from zoneinfo import ZoneInfo
+
+    with DAG("d", schedule="@daily", default_args={"start_date": START.replace(tzinfo=ZoneInfo("Asia/Seoul"))}) as dag:
+        Empty(task_id="a")
+
+    timing = describe(dag).spec.timing
+    assert (timing.schedule.zone, timing.start) == ("Asia/Seoul", datetime(2023, 12, 31, 15, tzinfo=UTC))
+
+
+@pytest.mark.parametrize(
+    ("given", "uri"),
+    [
+        ("S3://Bucket/Key/", "s3://Bucket/Key"),
+        ("db://host/t?b=2&a=1#x", "db://host/t?a=1&b=2"),
+        ("postgres://me:hunter2@host/t", "postgres://host/t"),
+        ("/data/plain/", "/data/plain/"),
+    ],
+)
+def test_asset_uris_get_one_spelling_and_keep_no_password(given, uri):
+    assert Asset(given).uri == uri
+    assert "hunter2" not in repr(Asset(given).spec)

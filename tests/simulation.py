@@ -1,0 +1,123 @@
+"""The real scheduler, engine and store, with a clock that the test moves and workers that the test plays."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import replace
+
+from windward.model.dialects import Mark, Marks
+from windward.model.reasons import Failure
+from windward.protocol.commands import Trigger
+from windward.protocol.jobs import Loaded, LoadedDag, RunTask
+from windward.protocol.reports import Emitted, Finished, Outcome, Started
+from windward.scheduler import queries
+from windward.scheduler.messages import FileLoaded
+from windward.scheduler.owner import Scheduler
+from windward.scheduler.step import Role
+from windward.scheduler.wording import task_name
+from windward.sdk import runtime
+from windward.sdk.describing import describe
+from windward.sdk.operator import BaseOperator
+from windward.store import dags, runs
+from windward.store.database import Store
+
+START = datetime(2024, 1, 1, tzinfo=UTC)
+
+
+def work(task_id, **options):
+    """A task that needs a process."""
+    return BaseOperator(task_id=task_id, **options)
+
+
+class Simulation:
+    def __init__(self, folder, **core):
+        settings = runtime.settings()
+        self.settings = replace(
+            settings,
+            core=replace(settings.core, **{"dags_are_paused_at_creation": False, **core}),
+            scheduler=replace(settings.scheduler, min_file_process_interval=1e9),
+        )
+        self.store = Store.scratch(folder, self.settings)
+        self.now = START + timedelta(days=10, hours=12)
+        self.jobs, self.stops, self.notices = [], [], []
+        self._files = {}
+        self.restart()
+
+    def restart(self):
+        """A new scheduler that knows only what is stored."""
+        self.scheduler = Scheduler(self.store, self.settings, Role.SERVER)
+        self.settle()
+        for message in self._files.values():
+            self.send(message)
+
+    def load(self, *made, path="/dags/a.py"):
+        found = [LoadedDag(dag_id=dag.dag_id, readings={dag.dialect: describe(dag)}) for dag in made]
+        marks = Marks(Mark(made[0].dialect, "a test", path, 1)) if made else Marks()
+        self._files[path] = FileLoaded(Loaded(path=path, marks=marks, dags=found))
+        self.send(self._files[path])
+
+    def trigger(self, dag, conf=None, **options):
+        if dag.dag_id not in self.scheduler.state.dags:
+            self.load(dag, path=f"/dags/{dag.dag_id}.py")
+        self.now += timedelta(seconds=1)
+        return self.ask(Trigger(dag_id=dag.dag_id, conf=json.dumps(conf or {}).encode(), **options)).run_id
+
+    def send(self, message):
+        replies = []
+        self.scheduler.submit(message, replies.append)
+        self.settle()
+        return replies[0]
+
+    def ask(self, question):
+        return self.send(question).open(question.answer)
+
+    def settle(self):
+        while self.scheduler.has_work(self.now):
+            actions = self.scheduler.step(self.now)
+            self.jobs += actions.launches
+            self.stops += actions.stops
+            self.notices += actions.notices
+
+    def wait(self, **time):
+        self.now += timedelta(**time)
+        self.settle()
+
+    @property
+    def launched(self):
+        return [task_name(job.task) for job in self.jobs if isinstance(job, RunTask)]
+
+    def start(self, name):
+        """Take the oldest launch of a task, as a worker would."""
+        job = next(job for job in self.jobs if isinstance(job, RunTask) and task_name(job.task) == name)
+        self.jobs.remove(job)
+        self.send(Started(launch=job.id))
+        return job
+
+    def finish(self, task, outcome=Outcome.SUCCESS, **more):
+        job = self.start(task) if isinstance(task, str) else task
+        failure = Failure("ValueError", "on purpose") if "failed" in outcome else None
+        self.send(Finished(launch=job.id, outcome=Outcome(outcome), failure=failure, **more))
+        return job
+
+    def produce(self, name, *assets):
+        return self.finish(name, events=[Emitted(asset.spec) for asset in assets])
+
+    def dag(self, dag_id):
+        with self.store.read() as tx:
+            return dags.named(tx, dag_id)
+
+    def runs(self, dag):
+        """Oldest first."""
+        with self.store.read() as tx:
+            return runs.listing(tx, dag.dag_id)[::-1]
+
+    def tasks(self, dag, run=-1):
+        found = self.runs(dag)[run]
+        with self.store.read() as tx:
+            return {task_name(task): task for task, _ in queries.tasks_with_attempts(tx, found)}
+
+    def states(self, dag, run=-1):
+        return {name: task.state for name, task in self.tasks(dag, run).items()}
+
+    def why(self, dag, name, run=-1):
+        return str(self.tasks(dag, run)[name].reason)
