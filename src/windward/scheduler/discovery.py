@@ -1,18 +1,23 @@
 """Which files of a folder may hold DAGs."""
 
 import contextlib
+import functools
+import logging
 import os
 import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pathspec
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.settings import Settings
+
+log = logging.getLogger(__name__)
 
 #: Takes a path below the ignore file's folder; a folder's ends in a slash.
 Matcher = Callable[[str], bool]
@@ -61,6 +66,11 @@ def stamp(path: str) -> object:
     return None
 
 
+def is_watched(path: str, settings: Settings) -> bool:
+    """A watch on the folder cannot be trusted to see through a symlink that leads out of it."""
+    return os.path.realpath(path).startswith(os.path.join(os.path.realpath(settings.dags_folder), ""))
+
+
 def _walk(
     settings: Settings, folder: str, rules: list[IgnoreFile], ignored: frozenset[Dialect], seen: set[str]
 ) -> Iterator[tuple[str, frozenset[Dialect]]]:
@@ -77,14 +87,29 @@ def _walk(
         rules = [*rules, _read_ignore_file(folder, settings)]
     for name, entry in sorted(entries.items()):
         is_folder = os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
-        if name.startswith(".") or name == "__pycache__" or not (is_folder or name.endswith((".py", ".zip"))):
+        is_code = name.endswith((".py", ".zip")) and os.path.isfile(entry.path)  # Reading a named pipe would block.
+        if name.startswith(".") or name == "__pycache__" or not (is_folder or is_code):
             continue
         path = entry.path + "/" * is_folder
         left_out = ignored | {
             dialect for dialect in Dialect for each in rules if each.matchers[dialect](path[len(each.folder) + 1 :])
         }
-        if len(left_out) < len(Dialect):
-            yield from _walk(settings, entry.path, rules, left_out, seen) if is_folder else [(entry.path, left_out)]
+        if len(left_out) == len(Dialect):
+            continue
+        if is_folder:
+            yield from _walk(settings, entry.path, rules, left_out, seen)
+        elif _is_text(entry.path):
+            yield entry.path, left_out
+
+
+@functools.cache  # So that it complains once.
+def _is_text(path: str) -> bool:
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        log.warning("%s is left out, since its path is not UTF-8. Rename it.", path)
+        return False
+    return True
 
 
 def _read_ignore_file(folder: str, settings: Settings) -> IgnoreFile:
@@ -102,9 +127,16 @@ def _matcher(lines: list[str], syntax: str) -> Matcher:
     """Every line is read in `syntax`. One that is plainly in the other syntax also does what its author meant."""
     as_regexp = [line for line in lines if syntax == "regexp" or _ONLY_A_REGEXP.search(line)]
     as_glob = [line for line in lines if syntax == "glob" or _ONLY_A_GLOB.search(line)]
-    regexps = []
-    for line in as_regexp:
-        with contextlib.suppress(re.error):
-            regexps.append(re.compile(line))
-    globs = pathspec.GitIgnoreSpec.from_lines(line for line in as_glob if line != "!" and not line.endswith("\\"))
+    regexps = [re.compile(line) for line in as_regexp if _is_valid(re.compile, line)]
+    globs = pathspec.GitIgnoreSpec.from_lines(
+        line for line in as_glob if _is_valid(pathspec.GitIgnoreSpec.from_lines, [line])
+    )
     return lambda path: globs.match_file(path) or any(each.search(path.rstrip("/")) for each in regexps)
+
+
+def _is_valid(parse: Callable[[Any], object], pattern: object) -> bool:
+    try:
+        parse(pattern)
+    except (re.error, ValueError, OverflowError):
+        return False
+    return True

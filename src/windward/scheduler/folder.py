@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -61,6 +60,8 @@ class Folder:
         self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
         self._stored = stored
         self._stamps: dict[str, object] = {}
+        #: The stamped paths whose changes raise no file event.
+        self._unwatched: set[str] = set()
         self._ignored: dict[str, frozenset[Dialect]] = {}
         self._neighbours: frozenset[Dialect] = frozenset()
         self._empty_since: float | None = None
@@ -72,7 +73,9 @@ class Folder:
         """Look for changes, and begin the loads that they call for. `only` narrows which files may be run."""
         async with self._scanning:
             noticed_at = datetime.now(UTC)
-            found, changed, fit = await asyncio.to_thread(self._look, self._dependencies())
+            found, stamps, unwatched = await asyncio.to_thread(self._look, self._dependencies())
+            changed = self._take_note(found, stamps, unwatched)
+            fit = await asyncio.to_thread(self._worth_running, changed & found.keys())
             marks = await self._survey([path for path in changed if path in fit], found)
             fit = {path for path in fit if not self._is_ignored(marks.get(path, Marks()), found[path])}
             gone = [path for path in self.files if path not in found or (path in changed and path not in fit)]
@@ -111,11 +114,9 @@ class Folder:
                 while not until() and (loads := [file.loading for file in self.files.values() if file.loading]):
                     await asyncio.wait(loads[:16], return_when=asyncio.FIRST_COMPLETED)
 
-    def changed_outside(self) -> bool:
+    def changed_unwatched(self) -> bool:
         """Whether something changed that a watch on the folder cannot see."""
-        inside = f"{self._settings.dags_folder}/"
-        outside = (path for path in self._dependencies() if not path.startswith(inside))
-        return any(discovery.stamp(path) != self._stamps.get(path) for path in outside)
+        return any(discovery.stamp(path) != self._stamps[path] for path in self._unwatched)
 
     def close(self) -> None:
         for file in self.files.values():
@@ -124,21 +125,29 @@ class Folder:
     def _dependencies(self) -> set[str]:
         return {path for file in self.files.values() for path in file.depends_on} - {_SECRETS}
 
-    def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], set[str], set[str]]:
-        """The folder's files, all paths that changed, and those among them that may hold DAGs."""
+    def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], dict[str, object], set[str]]:
+        """The folder's files, a stamp for each path that matters, and which of those are not watched."""
         found = discovery.python_files(self._settings)
-        before, self._stamps = (
-            self._stamps,
-            {path: discovery.stamp(path) for path in itertools.chain(found, dependencies)},
-        )
-        changed = {path for path, stamp in self._stamps.items() if before.get(path) != stamp}
+        unwatched = {path for path in {*found, *dependencies} if not discovery.is_watched(path, self._settings)}
+        unwatched |= {os.path.dirname(path) for path in unwatched & found.keys()}  # For new files beside them.
+        return found, {path: discovery.stamp(path) for path in {*found, *dependencies, *unwatched}}, unwatched
+
+    def _take_note(
+        self, found: dict[str, frozenset[Dialect]], stamps: dict[str, object], unwatched: set[str]
+    ) -> set[str]:
+        """Give the paths that changed."""
+        changed = {path for path, stamp in stamps.items() if self._stamps.get(path) != stamp}
         changed |= {path for path, ignored in found.items() if self._ignored.get(path) != ignored}
-        self._ignored = found
-        return (
-            found,
-            changed,
-            {path for path in changed & found.keys() if discovery.may_hold_dags(path, self._settings)},
-        )
+        # A load that ended during the look may have brought dependencies that the look did not cover.
+        newer = self._dependencies() - stamps.keys()
+        self._stamps = stamps | {path: self._stamps[path] for path in newer}
+        self._ignored, self._unwatched = found, unwatched | (self._unwatched & newer)
+        return changed
+
+    def _worth_running(self, paths: set[str]) -> set[str]:
+        """A file that has DAGs is run even if it no longer looks the part: it may be half written."""
+        had_dags = {path for path in paths if (file := self.files.get(path)) and file.has_dags and not _is_blank(path)}
+        return {path for path in paths if path in had_dags or discovery.may_hold_dags(path, self._settings)}
 
     async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, Marks]:
         # Marks must be known up front only where they decide for a neighbour, or how an ignore file is read.
@@ -186,6 +195,8 @@ class Folder:
         file.depends_on = {*sources, *loaded.data_files, *[_SECRETS] * loaded.reads_secrets} - {path}
         for each in file.depends_on - self._stamps.keys() - {_SECRETS}:
             self._stamps[each] = discovery.stamp(each)
+            if not discovery.is_watched(each, self._settings):
+                self._unwatched.add(each)
         if loaded.snapshot and loaded.marks != file.marks:
             file.marks = loaded.marks
             self._neighbours = dialects_among(each.marks for each in self.files.values())

@@ -28,11 +28,12 @@ async def watch(folder: Folder, settings: Settings) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(hint.wait(), POLL_SECONDS)
-            if hint.is_set() or folder.changed_outside() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
+            if hint.is_set() or folder.changed_unwatched() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
                 hint.clear()
                 scanned_at = time.monotonic()
                 try:
                     await folder.scan()
+                    complaint = ""
                 except WindwardError as error:
                     if complaint != (complaint := str(error)):
                         log.error("%s", error)
@@ -54,7 +55,8 @@ async def _listen(path: Path, hint: asyncio.Event) -> None:
                     first = False
                     if _identity(path) != watched:
                         break
-        except (OSError, RuntimeError):  # The folder is away, or the system has no watches left.
+        # The folder is away, the system has no watches left, or a file's name is not text.
+        except* (OSError, RuntimeError):
             await asyncio.sleep(POLL_SECONDS)
         hint.set()
 
