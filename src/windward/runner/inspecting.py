@@ -23,7 +23,7 @@ MAX_DATA_FILES = 1000
 
 def inspect_file(job: Load) -> Loaded:
     already_warm, reads = set(sys.modules), _Reads(sources.search_path(job.path))
-    marks, dags, error = Marks(), [], None
+    marks, dags, error, awaited = Marks(), [], None, []
     try:
         marks = survey.marks_if_clear(job.path)
         likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
@@ -38,7 +38,9 @@ def inspect_file(job: Load) -> Loaded:
         if isinstance(raised, SystemExit):
             fix = 'Raise an exception instead, or put it under `if __name__ == "__main__":`.'
             error = msgspec.structs.replace(error, fix=fix)
-    data_files = reads.finish()
+        if isinstance(raised, ModuleNotFoundError) and raised.name:
+            awaited = sources.places_for(raised.name, job.path)
+    data_files = reads.finish() + awaited
     return Loaded(
         path=job.path,
         marks=marks,
@@ -79,6 +81,7 @@ class _Reads:
 
     def __init__(self, folders: Iterable[str]) -> None:
         self._folders = tuple(os.path.join(folder, "") for folder in folders)
+        self._cache = os.path.join(sources.cache_folder(), "")
         self._read: set[str] = set()
         self._written: set[str] = set()
 
@@ -86,11 +89,12 @@ class _Reads:
         if event not in ("open", "os.listdir", "os.scandir") or not isinstance(details[0], str | os.PathLike):
             return
         path, by = os.path.abspath(details[0]), sys._getframe(1).f_code.co_filename
-        ours = "importlib" in by or "/cache/" in path or path.endswith((".py", ".pyc"))
+        ours = "importlib" in by or path.startswith(self._cache) or path.endswith((".py", ".pyc"))
         if not ours and os.path.join(path, "").startswith(self._folders) and not sources.is_library(path):
             writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
             (self._written if writes else self._read).add(path)
 
     def finish(self) -> list[str]:
         self._folders = ()
-        return sorted(self._read - self._written)[:MAX_DATA_FILES]
+        # A name that is not UTF-8 cannot be put in a message.
+        return sorted(path for path in self._read - self._written if path.isprintable())[:MAX_DATA_FILES]

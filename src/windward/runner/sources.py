@@ -38,13 +38,25 @@ def search_path(dag_file: str) -> list[str]:
     return [str(place) for place in dict.fromkeys(places) if place.is_dir()]
 
 
+def places_for(module: str, dag_file: str) -> list[str]:
+    """Where a local module that is missing could turn up, also in a plugins folder that is not there yet."""
+    settings = runtime.settings()
+    plugins = (settings.plugins_folder, settings.dags_folder / "plugins", settings.dags_folder.parent / "plugins")
+    stems = {os.path.join(root, *module.split(".")) for root in (*search_path(dag_file), *map(str, plugins))}
+    return sorted(stem + ending for stem in stems for ending in ("", ".py"))
+
+
+def cache_folder() -> Path:
+    return runtime.settings().home / "cache"
+
+
 class FreshLoader(machinery.SourceFileLoader):
     """Python trusts a .pyc by its source's size and second, and so misses a quick edit. This goes by content."""
 
     def get_code(self, fullname: str) -> CodeType:
         source = executed[self.path] = self.get_data(self.path)
         stamp = util.MAGIC_NUMBER + util.source_hash(source)
-        cache = runtime.settings().home / "cache" / digest(self.path)
+        cache = cache_folder() / digest(self.path)
         with contextlib.suppress(OSError, EOFError, ValueError):
             if (cached := cache.read_bytes()).startswith(stamp):
                 code: CodeType = marshal.loads(cached[len(stamp) :])
