@@ -1,5 +1,6 @@
 """Describes an exception from the point of view of the person whose code raised it."""
 
+import itertools
 import linecache
 import sys
 import traceback
@@ -21,9 +22,10 @@ def failure_of(error: BaseException) -> Failure:
     frames = [
         _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_users(code.co_filename)
     ]
+    frames = [frame for frame, _ in itertools.groupby(frames)]  # A recursion would crowd out its caller.
     message = _text(error)
     match error:
-        case SyntaxError(filename=str(path)):
+        case SyntaxError(filename=str(path)) if not path.startswith("<"):  # Not text that was given to `eval`.
             frames.insert(0, _frame(path, error.lineno or 1))
             message = error.msg
         case InvalidDagError(place=place):
@@ -66,6 +68,8 @@ def _frame(path: str, line: int, function: str = "<module>") -> Frame:
 
 def _fix(error: BaseException) -> str:
     match error:
+        case ImportError(msg=str(message)) if "no known parent package" in message:
+            return "A DAG file is not part of a package. Import by the path from the DAG folder, with no leading dot."
         case ImportError():
             return advice_on(error)
         case SyntaxError(msg=message) if "utf-8" in message.lower() or "null bytes" in message:
