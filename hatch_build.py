@@ -15,7 +15,7 @@ class Stubs(BuildHookInterface):
         from windward.compat.stubs import stub_files
 
         self.folder = tempfile.TemporaryDirectory()
-        for name, text in stub_files():
+        for name, text in (*stub_files(), ("airflow/py.typed", "")):  # mypy skips stubs that lack the marker.
             file = Path(self.folder.name, name)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text, "utf-8")
