@@ -39,7 +39,7 @@ clean:
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Windward needs Python 3.11 or newer. Install it, or set PYTHON=."; exit 1; }
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/runs: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
