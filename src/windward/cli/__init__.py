@@ -30,6 +30,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, message="%(version)s", help="Print Windward's version.")
 def windward() -> None:
     """Run Airflow 2 and Airflow 3 DAG files. Start with `windward standalone FOLDER`."""
 
@@ -44,6 +45,9 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        for word in sys.argv[1:] if arguments is None else arguments:
+            if any("\ud800" <= each <= "\udfff" for each in word):  # Not quoted, since it may be a password.
+                raise WindwardError("An argument is not UTF-8. Set the terminal to UTF-8, or convert it with iconv.")
         windward(arguments, prog_name="windward")
     except WindwardError as error:
         sys.exit(f"Error: {error}")
@@ -52,5 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
 def main_for(dag_id: str, path: str) -> None:
     """`dag.cli()`: the same verbs, with the DAG and its file filled in."""
     verb, rest = sys.argv[1:3], sys.argv[3:]
-    in_file = ["--subdir", os.path.abspath(path)] if verb[1:] == ["test"] or verb == ["tasks", "list"] else []
-    main([*verb, dag_id, *rest, *in_file] if len(verb) == 2 else verb)
+    name = " ".join(verb)
+    of_folder = name in ("dags list", "dags list-import-errors")
+    of_dag = name.startswith(("dags ", "tasks ")) and not of_folder and not verb[1].startswith("-")
+    reads_file = of_folder or name in ("dags test", "tasks test", "tasks list")
+    main([*verb, *[dag_id] * of_dag, *rest, *["--subdir", os.path.abspath(path)] * reads_file])

@@ -26,7 +26,7 @@ as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, hel
 @options.bundle
 @options.without_effect("-l", "--local")
 def list_dags(columns: str, subdir: Path | None, form: str) -> None:
-    """List the DAGs, each with its schedule and the Airflow version that it is read as."""
+    """List the DAGs. Each has its schedule, and the Airflow version that it is read as."""
     with home.opened(subdir) as here:
         here.refresh()
         with here.read() as tx:
@@ -36,7 +36,8 @@ def list_dags(columns: str, subdir: Path | None, form: str) -> None:
         if name not in found[0]:
             raise WindwardError(f"There is no column {name!r}. {suggestion(name, found[0], 'See -o json for all.')}")
     found = [{name: row[name] for name in names} for row in found] if names else found
-    output.show(found, form, names or rows.DAG_COLUMNS, if_empty=f"There are no DAGs in {here.settings.dags_folder}.")
+    if_empty = f"There are no DAGs in {subdir or here.settings.dags_folder}."
+    output.show(found, form, names or rows.DAG_COLUMNS, spare=() if names else rows.SPARE_COLUMNS, if_empty=if_empty)
     if broken:
         output.note(f"{wording.counted(len(broken), 'file')} did not load; see `windward dags list-import-errors`.")
 
@@ -86,8 +87,13 @@ def list_runs(
         here.dag(dag_id)
         with here.read() as tx:
             found = runs.listing(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
-    found = [run for run in found if not (no_backfill and run.run_id.startswith("backfill__"))]
-    output.show([rows.of_run(run) for run in found], form, rows.RUN_COLUMNS, if_empty="There are no such runs.")
+            listed = [
+                rows.of_run(run, runs.tasks(tx, run.id) if run.state is RunState.RUNNING else ())
+                for run in found
+                if not (no_backfill and run.run_id.startswith("backfill__"))
+            ]
+    if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
+    output.show(listed, form, rows.RUN_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
 
 
 @command.command()
@@ -111,6 +117,10 @@ def trigger(
         with here.read() as tx:
             dag, run = queries.dag(tx, dag_id), queries.run(tx, dag_id, made.run_id)
     output.show([rows.of_run(run)], form, ("dag_id", "run_id", "state", "logical_date"))
+    if run.ended_at:
+        if run.reason:
+            output.note(f"The run is over already: {run.reason}.")
+        return
     if dag.paused:
         output.note(f"The DAG is paused, so the run waits for `windward dags unpause {dag_id}`.")
     if dag.problem:
@@ -150,12 +160,12 @@ def unpause(dag_id: str, as_regex: bool, yes: bool, form: str) -> None:
 def try_dag(
     dag_id: str, date: datetime | None, conf: dict[str, Any], subdir: Path | None, marked: re.Pattern[str] | None
 ) -> None:
-    """Run a DAG once, here, with no server and no trace in the database.
+    """Run a DAG once, here. It needs no server, and leaves no run in the database.
 
     DAG is an id, or a file that holds one DAG. DATE is the logical date, by default now.
     The exit status is 1 if the run fails.
     """
-    is_file = dag_id.endswith(".py") and Path(dag_id).is_file()
+    is_file = "/" in dag_id or (dag_id.endswith(".py") and subdir is None)
     dag = locating.dag_to_test(None, Path(dag_id)) if is_file else locating.dag_to_test(dag_id, subdir)
 
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,10 +87,11 @@ def opened(subdir: Path | None = None) -> Iterator[Home]:
 
 
 def _blame_a_file(tx: Transaction, dag_id: str) -> WindwardError | None:
+    """A broken file that seems to define the DAG: it has the id as a string, or as the name of a function."""
+    name = re.escape(dag_id)
+    defines = re.compile(rf"""["']{name}["']|\bdef {name}\(""")
     for file in dags.broken_files(tx):
         with contextlib.suppress(OSError):
-            if file.error and dag_id.encode(errors="replace") in Path(file.path).read_bytes():
-                return NotFoundError(
-                    f"There is no DAG {dag_id!r}, since {file.error.place or file.path} fails: {file.error}"
-                )
+            if file.error and defines.search(Path(file.path).read_text("utf-8", "replace")):
+                return NotFoundError(f"DAG {dag_id!r} did not load. {file.error.place or file.path}: {file.error}")
     return None

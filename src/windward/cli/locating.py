@@ -1,6 +1,7 @@
 """Finds the file of a DAG that is about to be run in this process."""
 
 import os
+import shlex
 from pathlib import Path
 
 from windward.cli import home
@@ -31,5 +32,6 @@ def _only_dag(here: home.Home, file: Path | None) -> Dag:
         raise NotFoundError(f"{file} makes no DAG. If it has a @dag function, call it.")
     if len(found) > 1:
         names = ", ".join(dag.dag_id for dag in found)
-        raise WindwardError(f"{file} has several DAGs: {names}. Name one, and give the file with -f.")
+        example = shlex.join(["windward", "dags", "test", found[0].dag_id, "-f", str(file)])
+        raise WindwardError(f"{file} has several DAGs: {names}. Name one, as in `{example}`.")
     return found[0]

@@ -35,9 +35,9 @@ class Narrator:
         with self._store.read() as tx:
             found, broken = queries.current_dags(tx), dags.broken_files(tx)
         loading = sum(file.loaded_at is None and file.loading is not None for file in folder.files.values())
-        summary = wording.counted(len(found), "DAG") + f", {wording.counted(loading, 'file')} still loading" * bool(
-            loading
-        )
+        summary = wording.counted(len(found), "DAG")
+        summary += f", {wording.counted(len(broken), 'file')} that did not load" * bool(broken)
+        summary += f", {wording.counted(loading, 'file')} still loading" * bool(loading)
         with contextlib.suppress(OSError):
             output.say((f"Windward {VERSION}", "bold"), " is running. Ctrl-C stops it.")
             output.say("  Folder  ", f"{self._settings.dags_folder} ({summary})")
@@ -46,9 +46,13 @@ class Narrator:
             if ignored := ignored_airflow_settings():
                 output.say("  Ignored ", ", ".join(ignored))
             output.say()
-            self._list(found)
+            if found:
+                self._list(found)
+            elif not broken and not loading:
+                output.say("Save a DAG file in the folder, and it is picked up at once.\n")
             for file in broken[:MAX_LISTED]:
                 rows.show_import_error(file)
+                output.say()
             if len(broken) > MAX_LISTED:
                 output.say(f"{len(broken)} files do not load; `windward dags list-import-errors` shows them all.")
         held, self._held = self._held or [], None
@@ -65,13 +69,12 @@ class Narrator:
 
     def stopping(self) -> None:
         with contextlib.suppress(OSError):
-            _line("stopping", "tasks that do not finish in a moment will run again at the next start")
+            _line("stopping", "the server", "tasks that do not finish in a moment will run again at the next start")
 
     def _list(self, found: list[Dag]) -> None:
-        if not found:
-            output.say("Save a DAG file in the folder, and it is picked up at once.\n")
-            return
-        output.show([rows.of_dag(dag) for dag in found[:MAX_LISTED]], "table", rows.DAG_COLUMNS)
+        output.show(
+            [rows.of_dag(dag) for dag in found[:MAX_LISTED]], "table", rows.DAG_COLUMNS, spare=rows.SPARE_COLUMNS
+        )
         if len(found) > MAX_LISTED:
             output.say(f"... and {len(found) - MAX_LISTED} more; `windward dags list` shows them all.")
         if paused := [dag.dag_id for dag in found if dag.paused]:
@@ -79,6 +82,8 @@ class Narrator:
             output.say(
                 "\n", (f"Paused: {names}", "yellow"), f"\nTo start one: {self._command('dags unpause', paused[0])}"
             )
+        else:
+            output.say(f"\nIn another terminal, try: {self._command('dags list-runs', found[0].dag_id)}")
         output.say()
 
     def _tell(self, notice: Notice) -> None:
@@ -89,7 +94,7 @@ class Narrator:
             case TaskEnded(run, task, attempt) if attempt and attempt.failure and attempt.state is TaskState.FAILED:
                 again = str(task.reason or "") if task.state is TaskState.UP_FOR_RETRY else ""
                 _line(
-                    task.state,
+                    "retrying" if again else task.state,
                     f"{run.dag_id}.{wording.task_name(task)}",
                     run.run_id,
                     f"try {attempt.try_number}",

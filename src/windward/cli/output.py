@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -22,16 +23,30 @@ COLOURS = {
     "upstream_failed": "dark_orange",
     "running": "cyan",
     "up_for_retry": "yellow",
+    "retrying": "yellow",
     "paused": "yellow",
     "skipped": "magenta",
 }
+
+MAX_CELL = 500
+#: Columns of sentences. Where a row is too wide for the terminal, they go below it.
+_PROSE = ("note", "reason", "description")
+_GAP, _BELOW = "  ", "    "
+_UNLIMITED = 10**6
 
 #: Users' text must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(rows: Sequence[Row], form: str, columns: Sequence[str] = (), *, if_empty: str = "Nothing to show.") -> None:
-    """A table has only `columns`, less any that is empty throughout."""
+def show(
+    rows: Sequence[Row],
+    form: str,
+    columns: Sequence[str] = (),
+    *,
+    spare: Sequence[str] = (),
+    if_empty: str = "Nothing to show.",
+) -> None:
+    """A table has only `columns`, less any that is empty throughout, and any of `spare` that there is no room for."""
     if form in ("json", "yaml"):
         text = json.dumps(rows, ensure_ascii=False, indent=2, default=_plain)
         if form == "yaml":
@@ -42,9 +57,10 @@ def show(rows: Sequence[Row], form: str, columns: Sequence[str] = (), *, if_empt
     elif not rows:
         note(if_empty)
     elif form == "plain":
-        _table(rows, columns or list(rows[0]), width=10**6)
+        _table(rows, columns or list(rows[0]), (), _UNLIMITED)
     else:
-        _table(rows, [name for name in columns or rows[0] if any(_cell(row[name]) for row in rows)])
+        filled = [name for name in columns or rows[0] if any(_cell(row[name]) for row in rows)]
+        _table(rows, filled, spare, console().width)
 
 
 def say(*parts: str | tuple[str, str]) -> None:
@@ -70,22 +86,37 @@ def console() -> Console:
     from rich.console import Console
 
     # In a pipe nothing is folded, so that each row stays one line for grep.
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 10**6)
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
 
 
-def _table(rows: Sequence[Row], columns: Sequence[str], width: int | None = None) -> None:
-    from rich.table import Table
+def _table(rows: Sequence[Row], columns: Sequence[str], spare: Sequence[str], room: int) -> None:
+    """No cell is folded, since a folded id or date cannot be read or copied."""
+    from rich.cells import cell_len
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for name in columns:
-        table.add_column(name, overflow="fold", no_wrap=name.endswith(("_id", "state")))
-    for row in rows:
-        table.add_row(
-            *(_text(_cell(row[name]), COLOURS.get(str(row[name]), "") * (name == "state")) for name in columns)
-        )
-    with console().capture() as capture:
-        console().print(table, width=width, crop=False)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    cells = [{name: _line(_cell(row[name])) for name in columns} for row in rows]
+    widths = {name: max(len(name), *(cell_len(row[name]) for row in cells)) for name in columns}
+    for name in (*_PROSE, *spare):
+        if sum(widths.values()) + len(_GAP) * (len(widths) - 1) > room:
+            widths.pop(name, None)
+
+    def aligned(row: Mapping[str, str]) -> list[str]:
+        padded = [row[name] + " " * (width - cell_len(row[name])) + _GAP for name, width in widths.items()]
+        while padded and padded[-1].isspace():
+            padded.pop()
+        return padded[:-1] + [last.rstrip() for last in padded[-1:]]
+
+    say(("".join(aligned({name: name for name in widths})), "bold"))
+    for row in cells:
+        styles = (COLOURS.get(row[name], "") * (name == "state") for name in widths)
+        say(*zip(aligned(row), styles, strict=False))
+        for name in _PROSE:
+            if name not in widths and row.get(name):
+                say((textwrap.fill(row[name], room, initial_indent=_BELOW, subsequent_indent=_BELOW), "dim"))
+
+
+def _line(text: str) -> str:
+    line = safe(" ".join(text.split()))
+    return line if len(line) <= MAX_CELL else f"{line[:MAX_CELL]} ..."
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -18,7 +18,7 @@ def list_pools(form: str) -> None:
 
 @command.command("set", context_settings={"ignore_unknown_options": True})
 @click.argument("name")
-@click.argument("slots", type=int)
+@click.argument("slots", type=click.IntRange(-1, 2**31 - 1))
 @click.argument("description", default="")
 def set_pool(name: str, slots: int, description: str) -> None:
     """Create or resize a pool. SLOTS is -1 for no limit."""

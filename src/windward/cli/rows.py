@@ -1,15 +1,22 @@
 """What is printed of each kind of record. The fields keep Airflow's names."""
 
+from collections.abc import Sequence
+
 from windward.cli import output
 from windward.cli.output import Row
-from windward.model.reasons import Failure
+from windward.model.reasons import Failure, Why
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance
-from windward.model.states import TaskState
+from windward.model.states import FINAL, TaskState
 from windward.scheduler import wording
 
-DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "note")
+DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
 TASK_COLUMNS = ("task_id", "map_index", "state", "try_number", "start_date", "duration", "reason")
+#: What a narrow terminal does without, first to last.
+SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
+
+MAX_MESSAGE_LINES = 10
+MAX_MESSAGE_LENGTH = 1000
 
 
 def of_dag(dag: Dag) -> Row:
@@ -26,7 +33,7 @@ def of_dag(dag: Dag) -> Row:
         "next_run": dag.next_interval and dag.next_interval.end,
         "dialect": spec.dialect.value,
         "dialect_reason": dag.dialect_reason,
-        "airflow": f"{spec.dialect}: {dag.dialect_reason}",
+        "airflow": str(spec.dialect),
         "note": "; ".join(filter(None, notes)),
     }
 
@@ -41,7 +48,7 @@ def of_broken_file(file: DagFile) -> Row:
     }
 
 
-def of_run(run: Run) -> Row:
+def of_run(run: Run, tasks: Sequence[TaskInstance] = ()) -> Row:
     return {
         "dag_id": run.dag_id,
         "run_id": run.run_id,
@@ -56,8 +63,16 @@ def of_run(run: Run) -> Row:
         "start_date": run.started_at,
         "end_date": run.ended_at,
         "duration": wording.duration(run.started_at, run.ended_at),
-        "reason": run.reason and str(run.reason),
+        "reason": str(run.reason) if run.reason else _what_holds_up(tasks),
     }
+
+
+def _what_holds_up(tasks: Sequence[TaskInstance]) -> str | None:
+    """Of a run in which nothing is running."""
+    if any(task.state in (TaskState.QUEUED, TaskState.RUNNING) for task in tasks):
+        return None
+    waiting = (task for task in tasks if task.state not in FINAL and task.reason and task.reason.why != Why.UPSTREAM)
+    return next((f"task {wording.task_name(task)}: {task.reason}" for task in waiting), None)
 
 
 def of_task(run: Run, task: TaskInstance, attempts: list[Attempt]) -> Row:
@@ -85,7 +100,9 @@ def show_import_error(file: DagFile) -> None:
 
 
 def show_failure(failure: Failure, indent: str) -> None:
-    output.say(indent, f"{failure.kind}: {failure.message}".removesuffix(": ").replace("\n", f"\n{indent}"))
+    whole = f"{failure.kind}: {failure.message}".removesuffix(": ").rstrip()
+    head = "\n".join(whole[:MAX_MESSAGE_LENGTH].split("\n")[:MAX_MESSAGE_LINES])
+    output.say(indent, head.replace("\n", f"\n{indent}"), " ..." * (head != whole))
     for frame in failure.frames[:3]:
         output.say(indent, (f"{frame.path}, line {frame.line}", "dim"), f": {frame.source}" * bool(frame.source))
     if failure.fix:

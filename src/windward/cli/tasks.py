@@ -52,7 +52,8 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
     with home.opened() as here, here.read() as tx:
         found = queries.run(tx, dag_id, run, _as_date(run))
         tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
-    output.show(tasks, form, rows.TASK_COLUMNS, if_empty=f"The run has no tasks: {found.reason or 'nor has its DAG'}.")
+    if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
+    output.show(tasks, form, rows.TASK_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
 
 
 @command.command()
@@ -95,7 +96,10 @@ def try_task(
 
     RUN is a logical date, or a run whose XComs the task may pull. The exit status is 1 if it fails.
     """
-    os.environ.update({name: str(value) for name, value in env_vars.items()})
+    try:
+        os.environ.update({name: str(value) for name, value in env_vars.items()})
+    except (ValueError, OSError):
+        raise WindwardError("--env-vars: a name cannot be empty or hold '=', and nothing can hold a NUL.") from None
     dag, earlier = locating.dag_to_test(dag_id, subdir), None
     if run:
         with home.opened() as here, here.read() as tx, contextlib.suppress(NotFoundError):
