@@ -1,0 +1,1 @@
+select 'beside the DAG'
