@@ -94,6 +94,7 @@ def list_runs(
             ]
     if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
     output.show(listed, form, rows.RUN_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
+    here.note_if_stalled(found)
 
 
 @command.command()

@@ -4,14 +4,15 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from windward.cli import output
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Dag
+from windward.model.records import Dag, Run
 from windward.protocol.requests import Question
 from windward.scheduler import lease, queries
 from windward.settings import Settings, load_settings
@@ -29,6 +30,11 @@ class Home:
     @property
     def server_is_up(self) -> bool:
         return lease.server_is_up(self.settings.home)
+
+    def note_if_stalled(self, runs: Iterable[Run]) -> None:
+        """After a crash the stored states still say "running"."""
+        if not all(run.ended_at for run in runs) and not self.server_is_up:
+            output.note("No server is running, so what is unfinished waits for `windward standalone`.")
 
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
         return self.store.read()

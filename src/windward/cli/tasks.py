@@ -54,6 +54,7 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
         tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
     output.show(tasks, form, rows.TASK_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
+    here.note_if_stalled([found])
 
 
 @command.command()
