@@ -1,0 +1,86 @@
+"""`dags test`, `tasks test`, `dag.test()` and `dag.cli()`: no server and no set-up."""
+
+PIPELINE = """
+with DAG("pipeline", params={"factor": 2}) as dag:
+
+    @task(retries=1, retry_delay=timedelta(days=1))
+    def extract(ti=None):
+        assert ti.try_number > 1
+        return 21
+
+    @task
+    def load(number, params=None):
+        print("loaded", 84 // params["factor"], "of", number)
+
+    load(extract()) >> BashOperator(task_id="announce", bash_command="echo done with {{ ds }}")
+"""
+
+
+def test_a_file_runs_with_progress_and_a_summary_and_leaves_no_home(windward):
+    file = windward.write_dag("pipeline.py", PIPELINE)
+
+    shown = windward.run("dags", "test", file, "2024-05-06").stdout
+
+    assert "--> extract (try 2)" in shown
+    assert "loaded 42 of 21" in shown
+    assert shown.endswith("pipeline: success (3 success)\n")
+    assert not windward.home.exists()
+
+
+def test_a_failed_run_ends_with_its_cause_and_status_1(windward):
+    windward.write_dag("pipeline.py", PIPELINE)
+
+    shown = windward.run("dags", "test", "pipeline", "-c", '{"factor": 0}', status=1).stdout
+
+    summary = shown[shown.index("pipeline: failed") :]
+    assert "load: ZeroDivisionError" in summary
+    assert "pipeline.py, line 11" in summary
+    assert windward.runs("pipeline") == []
+
+
+def test_a_dry_run_renders_a_task_and_does_not_run_it(windward):
+    windward.write("day.sh", "echo {{ ds }} >> $SIGNALS/ran.notes")
+    windward.write_dag("dry.py", 'with DAG("dry"): BashOperator(task_id="day", bash_command="day.sh")')
+
+    assert "echo 2024-05-06" in windward.run("tasks", "test", "dry", "day", "2024-05-06", "--dry-run").stdout
+    assert windward.notes("ran") == []
+    windward.run("tasks", "test", "dry", "day", "2024-05-07")
+    assert windward.notes("ran") == ["2024-05-07"]
+
+
+def test_a_test_reads_the_homes_variables_masks_them_and_writes_none_back(windward):
+    file = windward.write_dag(
+        "vault.py",
+        """
+        with DAG("vault"):
+            @task
+            def use():
+                note("token", Variable.get("api_token"))
+                print("the token is", Variable.get("api_token"))
+                Variable.set("api_token", "replaced")
+            use()
+        """,
+    )
+    windward.run("variables", "set", "api_token", "open-sesame")
+
+    assert "the token is ***" in windward.run("dags", "test", file).stdout
+    assert windward.notes("token") == ["open-sesame"]
+    assert windward.run("variables", "get", "api_token").stdout == "open-sesame\n"
+
+
+def test_a_plain_script_can_test_its_dag(windward):
+    file = windward.write_dag("script.py", PIPELINE + 'if __name__ == "__main__": print("ended in", dag.test().state)')
+
+    shown = windward.python(file).stdout
+
+    assert "loaded 42 of 21" in shown
+    assert shown.endswith("ended in success\n")
+
+
+def test_a_plain_script_can_be_its_own_command(windward):
+    file = windward.write_dag("elsewhere/script.py", PIPELINE + 'if __name__ == "__main__": dag.cli()')
+    beside = {"PYTHONPATH": str(windward.folder)}
+
+    assert windward.python(file, "tasks", "list", **beside).stdout.split() == ["announce", "extract", "load"]
+    assert "pipeline" in windward.python(file, "dags", "list", **beside).stdout
+    assert "for 2024-05-06" in windward.python(file, "dags", "test", "2024-05-06", **beside).stdout

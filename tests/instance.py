@@ -1,0 +1,212 @@
+"""A Windward of a test's own: a home, a DAG folder, the real command, and a server if the test starts one."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from windward.model.errors import NotFoundError
+from windward.scheduler import queries
+from windward.settings import Settings
+from windward.store import dags, runs
+from windward.store.database import Store
+
+ROOT = Path(__file__).resolve().parent.parent
+#: Only a test that is about to fail waits this long.
+PATIENCE = 120
+
+#: What `Instance.write_dag` puts before a DAG's body, on one line so that line numbers are easy to count.
+PRELUDE = (
+    "import os, sys, time; from datetime import datetime, timedelta; from pathlib import Path; "
+    "from airflow.sdk import DAG, Asset, BaseHook, Param, Variable, task; "
+    "from airflow.providers.standard.operators.bash import BashOperator; "
+    "from airflow.providers.standard.operators.empty import EmptyOperator; "
+    "from signals import note, pass_gate\n"
+)
+
+_SIGNALS = """
+import os, time
+from pathlib import Path
+
+def note(name, line=""):
+    with open(Path(os.environ["SIGNALS"], name + ".notes"), "a", encoding="utf-8") as file:
+        file.write(f"{line}\\n")
+
+def pass_gate(name):
+    deadline = time.monotonic() + 600
+    while not Path(os.environ["SIGNALS"], name + ".open").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+"""
+
+
+def clean_environment():
+    """Ours, less whatever would set up Windward or colour its output."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("AIRFLOW", "WINDWARD", "FORCE_COLOR", "TTY_", "PYTHONPATH"))
+    }
+
+
+class Instance:
+    """Its DAG files can call `note`, which `notes` reads, and `pass_gate`, which waits for `open_gate`."""
+
+    def __init__(self, root, *, folder=None, command=(sys.executable, "-m", "windward"), **environment):
+        self.root, self.home, self.folder = root, root / "home", folder or root / "dags"
+        self.command = [str(word) for word in command]
+        self.environment = clean_environment() | {
+            "WINDWARD_HOME": str(self.home),
+            "WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
+            "SIGNALS": str(root),
+            **environment,
+        }
+        self.server = None
+        self._store = None
+        if folder is None:
+            self.write("signals.py", _SIGNALS)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.server:
+            self.stop()
+        if self._store:
+            self._store.close()
+
+    def write(self, name, content):
+        """Save a file below the DAG folder, all at once."""
+        path, draft = self.folder / name, self.root / "draft"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        draft.replace(path)
+        return Path(os.path.abspath(path))
+
+    def write_dag(self, name, body):
+        """The body starts on line 2."""
+        return self.write(name, PRELUDE + textwrap.dedent(body).lstrip("\n"))
+
+    def run(self, *words, status=0, command=None, **environment):
+        done = subprocess.run(
+            [*map(str, command or self.command), *map(str, words)],
+            cwd=self.root,
+            env=self.environment | environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=PATIENCE,
+        )
+        assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def python(self, *words, **options):
+        return self.run(*words, command=[sys.executable], **options)
+
+    def rows(self, *words, **options):
+        return json.loads(self.run(*words, "-o", "json", **options).stdout)
+
+    def refusal(self, *words, **environment):
+        """The one line with which a command gives up."""
+        done = self.run(*words, status=1, **environment)
+        assert done.stdout == ""
+        assert re.fullmatch(r"Error: .+\n", done.stderr), done.stderr
+        return done.stderr
+
+    def start(self):
+        with open(self.root / "server.log", "wb") as log:
+            self.server = subprocess.Popen(
+                [*self.command, "standalone", self.folder, "--port", "0"],
+                cwd=self.root,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.wait_for_output("/health")
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        """Signal the server alone, and give its exit status."""
+        server, self.server = self.server, None
+        server.send_signal(number)
+        try:
+            return server.wait(PATIENCE)
+        finally:
+            server.kill()
+
+    @property
+    def output(self):
+        return (self.root / "server.log").read_text("utf-8", "replace")
+
+    @property
+    def port(self):
+        return int(re.search(r":(\d+)/health", self.output)[1])
+
+    def notes(self, name):
+        path = self.root / f"{name}.notes"
+        return path.read_text("utf-8").splitlines() if path.exists() else []
+
+    def open_gate(self, name):
+        (self.root / f"{name}.open").touch()
+
+    def wait(self, condition, what=""):
+        """The first true value of `condition()`."""
+        deadline = time.monotonic() + PATIENCE
+        while not (value := condition()):
+            assert not self.server or self.server.poll() is None, f"the server has ended:\n{self.output}"
+            assert time.monotonic() < deadline, f"gave up waiting {what}:\n{self.output}"
+            time.sleep(0.1)
+        return value
+
+    def wait_for_output(self, pattern):
+        return self.wait(lambda: re.search(pattern, self.output), f"for {pattern!r}")
+
+    def wait_for_runs(self, dag_id, count=1):
+        """The runs that have ended, oldest first, once there are that many."""
+
+        def ended():
+            found = [run for run in self.runs(dag_id) if run.ended_at]
+            return found if len(found) >= count else None
+
+        return self.wait(ended, f"for {count} runs of {dag_id}")
+
+    # These read the store, because a command per poll would take most of the tests' time.
+
+    def dag(self, dag_id):
+        with self._read() as tx:
+            return dags.named(tx, dag_id)
+
+    def import_errors(self):
+        with self._read() as tx:
+            return {os.path.relpath(file.path, self.folder): file.error for file in dags.broken_files(tx)}
+
+    def runs(self, dag_id):
+        with self._read() as tx:
+            return runs.listing(tx, dag_id)[::-1]
+
+    def tasks(self, dag_id, run_id=None):
+        """By id, of the latest run unless one is named."""
+        return {task.task_id: task for task, _ in self._tasks_with_attempts(dag_id, run_id)}
+
+    def attempts(self, dag_id, task_id, run_id=None):
+        return next(attempts for task, attempts in self._tasks_with_attempts(dag_id, run_id) if task.task_id == task_id)
+
+    def log(self, dag_id, task_id, run_id=None):
+        return (self.home / "logs" / self.attempts(dag_id, task_id, run_id)[-1].log).read_text("utf-8")
+
+    def _tasks_with_attempts(self, dag_id, run_id):
+        with self._read() as tx, contextlib.suppress(NotFoundError):
+            return queries.tasks_with_attempts(tx, queries.run(tx, dag_id, run_id))
+        return []
+
+    def _read(self):
+        self._store = self._store or Store.open(Settings(self.home))
+        return self._store.read()
