@@ -171,7 +171,7 @@ def try_dag(
 
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
-    sys.exit(0 if commands.test_dag(dag, date, json.dumps(conf).encode(), marked) else 1)
+    sys.exit(0 if commands.try_dag(dag, date, json.dumps(conf).encode(), marked) else 1)
 
 
 def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bool) -> None:

@@ -10,12 +10,12 @@ import sys
 from datetime import datetime
 
 from windward.cli import output, rows
-from windward.model.records import Dag
+from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
 from windward.scheduler import queries, wording
 from windward.scheduler.folder import Folder
-from windward.scheduler.messages import CallbackFailed, DagChanged, FileBroke, Notice, RunEnded, TaskEnded
+from windward.scheduler.messages import CallbackFailed, DagChanged, FileBroke, InputWanted, Notice, RunEnded, TaskEnded
 from windward.settings import Settings, ignored_airflow_settings
 from windward.store import dags
 from windward.store.database import Store
@@ -101,8 +101,14 @@ class Narrator:
                     again,
                 )
                 rows.show_failure(attempt.failure, _INDENT)
-                index = ("--map-index", str(task.map_index)) if task.map_index >= 0 else ()
-                output.say(_INDENT, (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *index), "dim"))
+                output.say(
+                    _INDENT,
+                    (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *_index_of(task)), "dim"),
+                )
+            case InputWanted(run, task, asking):
+                _line("asks", f"{run.dag_id}.{wording.task_name(task)}", asking.subject, " | ".join(asking.options))
+                answer = (run.dag_id, task.task_id, run.run_id, asking.options[0], *_index_of(task))
+                output.say(_INDENT, (self._command("tasks respond", *answer), "dim"))
             case CallbackFailed(dag_id, name, failure):
                 _line("failed", dag_id, name)
                 rows.show_failure(failure, _INDENT)
@@ -134,6 +140,10 @@ def _program() -> str:
     if os.path.basename(script) != "windward":
         return f"{shlex.quote(sys.executable)} -m windward"
     return "windward" if shutil.which("windward") == script else shlex.quote(os.path.abspath(script))
+
+
+def _index_of(task: TaskInstance) -> list[str]:
+    return ["--map-index", str(task.map_index)] if task.map_index >= 0 else []
 
 
 def _line(what: str, subject: str, *details: str) -> None:

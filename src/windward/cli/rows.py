@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from windward.cli import output
 from windward.cli.output import Row
 from windward.model.reasons import Failure, Why
-from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance
+from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import FINAL, TaskState
+from windward.model.waits import Asking
 from windward.scheduler import wording
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
 TASK_COLUMNS = ("task_id", "map_index", "state", "try_number", "start_date", "duration", "reason")
+QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "subject", "options", "params")
 #: What a narrow terminal does without, first to last.
 SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
 
@@ -85,11 +87,27 @@ def of_task(run: Run, task: TaskInstance, attempts: list[Attempt]) -> Row:
         "task_id": task.task_id,
         "map_index": None if task.map_index == UNMAPPED else task.map_index,
         "state": None if task.state is TaskState.NONE else task.state,
+        "rendered_map_index": task.label,
         "try_number": task.try_number,
         "start_date": task.started_at,
         "end_date": task.ended_at,
         "duration": wording.duration(task.started_at, task.ended_at),
         "reason": "; ".join(str(each) for each in (task.reason, failure) if each) or None,
+    }
+
+
+def of_question(run: Run, wait: Wait, asking: Asking) -> Row:
+    return {
+        "dag_id": run.dag_id,
+        "task_id": wait.task_id,
+        "map_index": None if wait.map_index == UNMAPPED else wait.map_index,
+        "run_id": run.run_id,
+        "subject": asking.subject,
+        "body": asking.body,
+        "options": asking.options,
+        "params": list(asking.params),
+        "assigned_users": asking.users,
+        "timeout_at": wait.timeout_at,
     }
 
 

@@ -1,4 +1,6 @@
 import contextlib
+import getpass
+import json
 import os
 import sys
 from datetime import datetime
@@ -11,6 +13,7 @@ from windward.cli import home, locating, options, output, rows
 from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.spec import GraphSpec
+from windward.protocol.commands import Respond
 from windward.scheduler import queries
 from windward.store import code, runs
 
@@ -80,6 +83,45 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map
         raise NotFoundError(f"The log {path} is not there. It was deleted, or the log folder has changed.") from None
 
 
+@command.command()
+@options.form
+def questions(form: str) -> None:
+    """List the tasks that wait for a person's answer."""
+    with home.opened() as here, here.read() as tx:
+        found = [rows.of_question(*each) for each in queries.open_questions(tx)]
+    output.show(found, form, rows.QUESTION_COLUMNS, if_empty="No task is waiting for an answer.")
+
+
+@command.command()
+@options.dag_id
+@options.task_id
+@click.argument("run")
+@click.argument("chosen", metavar="OPTION...", nargs=-1, required=True)
+@click.option("-p", "--params", type=options.JSON, default="{}", help="A JSON object of the values that it asks for.")
+@click.option("--user", default=getpass.getuser, help="Who answers. By default, you.")
+@options.map_index
+def respond(
+    dag_id: str, task_id: str, run: str, chosen: tuple[str, ...], params: dict[str, Any], user: str, map_index: int
+) -> None:
+    """Answer a task that waits for a person."""
+    with home.opened() as here:
+        with here.read() as tx:
+            run_id = queries.run(tx, dag_id, run, _as_date(run)).run_id
+        values = json.dumps(params).encode()
+        here.send(
+            Respond(
+                dag_id=dag_id,
+                run_id=run_id,
+                task_id=task_id,
+                map_index=map_index,
+                options=[*chosen],
+                params=values,
+                user=user,
+            )
+        )
+    print(f"Task {task_id} goes on with: {', '.join(chosen)}")
+
+
 @command.command("test")
 @options.dag_id
 @options.task_id
@@ -88,6 +130,7 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map
 @click.option("--env-vars", type=options.JSON, default="{}", help="A JSON object of environment variables.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only render its templates.")
 @click.option("-m", "--post-mortem", is_flag=True, help="Open pdb if it fails.")
+@options.map_index
 @options.subdir
 @options.bundle
 def try_task(
@@ -109,7 +152,7 @@ def try_task(
 
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
-    sys.exit(0 if commands.test_task(dag, task_id, date, earlier, **how) else 1)
+    sys.exit(0 if commands.try_task(dag, task_id, date, earlier, **how) else 1)
 
 
 def _as_date(run: str | None) -> datetime | None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.reasons import Failure, Reason, Why
-from windward.model.records import Attempt, Callback, Launch
+from windward.model.records import Attempt, Launch
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started
 
@@ -39,12 +39,12 @@ def launch(turn: Turn, task: Task) -> Launch:
 def start(turn: Turn, task: Task, report: Started) -> None:
     if task.state is not TaskState.QUEUED:
         return  # Reports can arrive twice.
-    task.record.started_at = turn.now
+    task.record.started_at = _attempt(task).started_at or turn.now
     task.move(turn, TaskState.RUNNING)
     turn.changes.update(
         _attempt(task),
         state=TaskState.RUNNING,
-        started_at=turn.now,
+        started_at=task.record.started_at,
         code_version=report.code_version,
         hostname=report.hostname,
     )
@@ -56,28 +56,18 @@ def finish(turn: Turn, task: Task, report: Finished) -> None:
     may_retry = report.outcome is Outcome.FAILED and record.try_number <= record.max_tries
     turn.changes.update(attempt, state=state or TaskState.FAILED, ended_at=turn.now, failure=report.failure)
     state = state or (TaskState.UP_FOR_RETRY if may_retry else TaskState.FAILED)
-    record.relaunches = 0
+    task.drop_wait(turn)
+    record.relaunches, record.label = 0, report.label or record.label
     if (event := CALLBACK_FOR[state]) in task.spec.callbacks:
-        callback = Callback(
-            id=turn.new_id(),
-            run=record.run,
-            of_dag=False,
-            task_id=record.task_id,
-            map_index=record.map_index,
-            try_number=record.try_number,
-            event=event,
-            log=attempt.log,
-            failure=report.failure,
-            launch=report.launch if report.lingers else None,
-        )
-        turn.changes.add(callback)
-        turn.callbacks.append(callback)
+        launch = report.launch if report.lingers else None
+        turn.owe(event, task.run, task, of_dag=False, failure=report.failure, launch=launch)
     if may_retry:
-        record.not_before = turn.now + retry_delay(task)
+        record.not_before = turn.now + (retry_delay(task) if report.retry_delay is None else report.retry_delay)
         task.move(turn, state)
         task.run.offer(turn, task)
     else:
-        task.run.settle(turn, task, state, skip=report.skip)
+        record.result_length, record.ruled_out = report.result_length, report.skip
+        task.run.settle(turn, task, state)
 
 
 def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:

@@ -6,34 +6,60 @@ from collections.abc import Hashable, Mapping
 from windward.engine.task import Task
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Pool
+from windward.model.spec import DEFAULT_POOL
+from windward.settings.schema import Core
 
 
 class Limits:
-    def __init__(self, parallelism: int, dags: Mapping[str, Dag], pools: Mapping[str, Pool]) -> None:
+    def __init__(self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool]) -> None:
         self.stopping = False
-        self._parallelism = parallelism
+        self._core = core
         self._dags = dags
         self._pools = pools
         self._used: Counter[Hashable] = Counter()
+        self._claims: dict[Task, dict[Hashable, int]] = {}
 
-    def take(self, task: Task) -> None:
-        self._used.update(_claims(task))
+    def take(self, task: Task, *, asleep: bool = False) -> None:
+        """Asleep, it keeps only what a DAG's author has limited on purpose: a named pool, or a limit that was given."""
+        self.release(task)
+        spec, run = task.spec, task.run.record
+        claims: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
+        if not asleep:
+            claims["all"] = 1
+        if not asleep or spec.pool != DEFAULT_POOL:
+            claims["pool", spec.pool] = spec.pool_slots
+        if not asleep or self._dags[run.dag_id].spec.max_active_tasks is not None:
+            claims |= {("dag", run.dag_id): 1, ("run", run.id): 1}
+        if spec.sleeps and (task.launch or not asleep):
+            claims["sleepers"] = 1
+        self._claims[task] = claims
+        self._used.update(claims)
 
     def release(self, task: Task) -> None:
-        for key, amount in _claims(task).items():
+        for key, amount in self._claims.pop(task, {}).items():
             self._used[key] -= amount
             if not self._used[key]:
                 del self._used[key]
 
     def obstacle(self, task: Task) -> Reason | None:
         """What keeps the task from starting now. Those that need a person come first."""
+        if task in self._claims:  # It kept its place while it waited.
+            return self._dag_state(task) or self._parallelism_left()
         return (
             self._dag_state(task)
             or self._pool(task)
             or self._task_limits(task)
             or self._max_active_tasks(task)
+            or self._sleepers(task)
             or self._parallelism_left()
         )
+
+    def lane_of(self, task: Task) -> Hashable:
+        """Tasks in one lane meet the same limits, so where one must wait all must."""
+        spec = task.spec
+        has_own_limit = spec.max_active_per_dag is not None or spec.max_active_per_run is not None
+        own = spec.task_id if has_own_limit else None
+        return task.run.record.id, spec.pool, spec.pool_slots, spec.sleeps, own, task in self._claims
 
     def _dag_state(self, task: Task) -> Reason | None:
         dag = self._dags[task.run.record.dag_id]
@@ -64,32 +90,15 @@ class Limits:
 
     def _max_active_tasks(self, task: Task) -> Reason | None:
         run = task.run.record
-        limit = self._dags[run.dag_id].spec.max_active_tasks
-        used = (
-            self._used["dag", run.dag_id]
-            if run.dialect.rules.max_active_tasks_spans_runs
-            else self._used["run", run.id]
-        )
+        given = self._dags[run.dag_id].spec.max_active_tasks
+        limit = self._core.max_active_tasks_per_dag if given is None else given
+        used = self._used[("dag", run.dag_id) if run.dialect.rules.max_active_tasks_spans_runs else ("run", run.id)]
         return Reason(Why.MAX_ACTIVE_TASKS, limit=limit) if used >= limit else None
 
+    def _sleepers(self, task: Task) -> Reason | None:
+        limit = self._core.max_sleeping_sensors
+        return Reason(Why.SLEEPERS, limit=limit) if task.spec.sleeps and self._used["sleepers"] >= limit else None
+
     def _parallelism_left(self) -> Reason | None:
-        return Reason(Why.PARALLELISM, limit=self._parallelism) if self._used["all"] >= self._parallelism else None
-
-
-def lane_of(task: Task) -> Hashable:
-    """Tasks in one lane meet the same limits, so where one must wait all must."""
-    spec = task.spec
-    has_own_limit = spec.max_active_per_dag is not None or spec.max_active_per_run is not None
-    return task.run.record.id, spec.pool, spec.pool_slots, spec.task_id if has_own_limit else None
-
-
-def _claims(task: Task) -> dict[Hashable, int]:
-    spec, run = task.spec, task.run.record
-    return {
-        "all": 1,
-        ("pool", spec.pool): spec.pool_slots,
-        ("dag", run.dag_id): 1,
-        ("run", run.id): 1,
-        ("task", run.dag_id, spec.task_id): 1,
-        ("task", run.id, spec.task_id): 1,
-    }
+        limit = self._core.parallelism
+        return Reason(Why.PARALLELISM, limit=limit) if self._used["all"] >= limit else None

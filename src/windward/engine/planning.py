@@ -6,13 +6,16 @@ from datetime import datetime
 from typing import Any
 
 from windward import timetables
+from windward.engine.graph import Graph
+from windward.engine.run import MAX_INSTANCES
 from windward.model.errors import WindwardError
 from windward.model.ids import run_id_problem
+from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
 from windward.model.reasons import Reason, Why
-from windward.model.records import Dag, Run, TaskInstance
-from windward.model.schedules import Interval
-from windward.model.spec import GraphSpec, TaskSpec
+from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
+from windward.model.schedules import Custom, Interval
+from windward.model.spec import TaskSpec
 from windward.model.states import RunType
 from windward.protocol.commands import MAX_CONF_BYTES, Trigger
 
@@ -21,9 +24,9 @@ _RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset
 
 
 def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
-    named_for = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.end
-    run_id = f"scheduled__{named_for.isoformat()}"
-    return _run(dag, RunType.SCHEDULED, run_id, interval.start, interval, run_after=interval.end, now=now)
+    named_for = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.due
+    run_id = interval.run_id or f"scheduled__{named_for.isoformat()}"
+    return _run(dag, RunType.SCHEDULED, run_id, interval.start, interval, run_after=interval.due, now=now)
 
 
 def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
@@ -32,10 +35,18 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     logical_date = trigger.logical_date or (now if rules.always_dated or trigger.backdated else None)
     if logical_date and rules.always_dated and not trigger.keep_microseconds:
         logical_date = logical_date.replace(microsecond=0)
-    run_after = logical_date if logical_date and (rules.always_dated or trigger.backdated) else now
-    interval = timetables.manual_interval(dag.spec.timing.schedule, run_after) if logical_date else None
-    run_id = f"manual__{run_after.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
-    return _run(dag, RunType.MANUAL, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
+    dated_back = logical_date if rules.always_dated or trigger.backdated else None
+    run_after, schedule = trigger.run_after or dated_back or now, dag.spec.timing.schedule
+    by_task = trigger.launch is not None
+    named_for = (logical_date if by_task else None) or run_after
+    interval = (
+        timetables.manual_interval(schedule, named_for) if logical_date and not isinstance(schedule, Custom) else None
+    )
+    run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
+    kind = RunType.OPERATOR_TRIGGERED if by_task and rules.marks_operator_runs else RunType.MANUAL
+    run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
+    run.note = trigger.note
+    return run
 
 
 def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
@@ -51,15 +62,22 @@ def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], su
     return _run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, interval, run_after=last_event_at, now=now)
 
 
-def tasks_of(run: Run, dag: Dag, graph: GraphSpec) -> list[TaskInstance]:
+def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     def covers_the_date(task: TaskSpec) -> bool:
         start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
         return date is None or ((start is None or start <= date) and (end is None or date <= end))
 
+    def indexes(task: TaskSpec) -> Sequence[int]:
+        """A task that is mapped over what the file itself holds is expanded from the start."""
+        length = graph.lengths.get(task.task_id)
+        known = 0 if length is None or any(sources_of(length)) else evaluate(length, {})
+        return range(known) if 0 < known <= MAX_INSTANCES else [UNMAPPED]
+
     queued = Reason(Why.RUN_QUEUED)
     return [
-        TaskInstance(run=run.id, task_id=task.task_id, max_tries=task.retries, reason=queued)
-        for task in filter(covers_the_date, graph.tasks)
+        TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
+        for task in filter(covers_the_date, graph.spec.tasks)
+        for index in indexes(task)
     ]
 
 
@@ -70,6 +88,8 @@ def obstacle(run: Run, dag: Dag, running: int, now: datetime) -> Reason | None:
         return Reason(Why.PAUSED)
     if due > now:
         return Reason(Why.NOT_DUE, until=due)
+    if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
+        return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.TIMETABLE)
     if running >= dag.spec.max_active_runs:
         return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from windward.engine.limits import Limits, lane_of
+from windward.engine.limits import Limits
 from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.reasons import Reason
@@ -36,7 +36,7 @@ class ReadyQueue:
     def add(self, task: Task) -> None:
         if task not in self._members:
             self._members.add(task)
-            lane = self._lanes.setdefault(lane_of(task), Lane())
+            lane = self._lanes.setdefault(self._limits.lane_of(task), Lane())
             heapq.heappush(lane.heap, (_rank(task), task))
             lane.unexplained.append(task)
 
@@ -49,7 +49,9 @@ class ReadyQueue:
             key = heapq.heappop(heads)[1]
             lane = self._lanes[key]
             task = lane.heap[0][1]
-            if task.state is TaskState.SCHEDULED:  # It may have been skipped while it stood in line.
+            if (
+                task.state is TaskState.SCHEDULED and not task.launch
+            ):  # It may have been skipped while it stood in line.
                 if reason := self._limits.obstacle(task):
                     self._explain(turn, lane, reason)
                     continue

@@ -1,10 +1,10 @@
 """Trigger rules: from a count of upstream states to a verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from windward.model.states import TaskState, TriggerRule
+from windward.model.states import FINAL, TaskState, TriggerRule
 
 
 class Verdict(Enum):
@@ -25,13 +25,31 @@ class Tally:
     upstream_failed: int = 0
     skipped: int = 0
 
-    def settle(self, state: TaskState) -> None:
-        """Count one pending task as having ended in `state`. A removed one just leaves the count."""
+    @classmethod
+    def of(cls, states: Iterable[TaskState]) -> "Tally":
+        tally = cls()
+        for state in states:
+            tally.pending += 1
+            if state in FINAL:
+                tally.settle(state)
+        return tally
+
+    def settle(self, state: TaskState) -> bool:
+        """Count one pending task as having ended in `state`. True if it is the first to."""
         self.pending -= 1
-        self.success += state is TaskState.SUCCESS
-        self.failed += state is TaskState.FAILED
-        self.upstream_failed += state is TaskState.UPSTREAM_FAILED
-        self.skipped += state is TaskState.SKIPPED
+        if state is TaskState.REMOVED:  # It just leaves the count.
+            return False
+        setattr(self, state, count := getattr(self, state) + 1)
+        return bool(count == 1)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.pending + other.pending,
+            self.success + other.success,
+            self.failed + other.failed,
+            self.upstream_failed + other.upstream_failed,
+            self.skipped + other.skipped,
+        )
 
     @property
     def bad(self) -> int:

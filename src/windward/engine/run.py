@@ -1,16 +1,20 @@
 """A run in progress: which of its tasks may go next, and when it is over."""
 
-from collections.abc import Iterable
-from datetime import datetime
+from collections import deque
+from collections.abc import Iterable, Iterator
 
+from windward.engine import alerts, waiting
 from windward.engine.graph import Graph
-from windward.engine.rules import Verdict, judge
-from windward.engine.task import Task
+from windward.engine.readiness import length_of, root_of, ruling_on
+from windward.engine.rules import RUN, SKIP, WAIT, Tally, Verdict
+from windward.engine.task import Family, Task
 from windward.engine.turn import Turn
-from windward.model.reasons import Failure, Reason, Why
-from windward.model.records import UNMAPPED, Callback, Run, TaskInstance, TaskKey
-from windward.model.states import BAD, FINAL, CallbackEvent, RunState, TaskState, TriggerRule
-from windward.protocol.jobs import Stop
+from windward.model.reasons import Reason, Why
+from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey
+from windward.model.states import BAD, FINAL, SUSPENDED, CallbackEvent, RunState, TaskState, TriggerRule
+
+#: `[core] max_map_length` bounds each list, as in Airflow. This bounds their product.
+MAX_INSTANCES = 100_000
 
 _WAITS_FOR_UPSTREAM = (Why.UPSTREAM, Why.UPSTREAM_ABSENT)
 
@@ -19,50 +23,65 @@ class ActiveRun:
     def __init__(self, record: Run, graph: Graph, instances: Iterable[TaskInstance]) -> None:
         self.record = record
         self.graph = graph
-        in_order = sorted(instances, key=lambda instance: graph.position[instance.task_id])
-        self.tasks = {each.task_id: Task(self, graph.tasks[each.task_id], each) for each in in_order}
-        self.unfinished = {task: None for task in self.tasks.values() if task.state not in FINAL}
-        for task in self.tasks.values():
-            task.upstream.pending = len(task.spec.upstream)
-            for parent in map(self.tasks.get, task.spec.upstream):
-                if parent and parent.state in FINAL:
-                    task.upstream.settle(parent.state)
+        self.families: dict[str, Family] = {}
+        self.unfinished: dict[Task, None] = {}
+        #: Tasks that have ended but are not counted yet, and tasks to look at again.
+        self._ended: list[Task] = []
+        self._undecided: deque[Task] = deque()
+        for each in sorted(instances, key=lambda instance: (graph.position[instance.task_id], instance.map_index)):
+            self.adopt(each)
+        self.recount()
 
-    @property
-    def deadline(self) -> datetime | None:
-        timeout, started = self.graph.spec.run_timeout, self.record.started_at
-        return started + timeout if started and timeout else None
+    def __iter__(self) -> Iterator[Task]:
+        return (task for family in self.families.values() for task in family.members.values())
 
     def task(self, key: TaskKey) -> Task:
-        return self.tasks[key.task_id]
+        return self.families[key.task_id].members[key.map_index]
+
+    def adopt(self, instance: TaskInstance) -> Task:
+        spec = self.graph.tasks[instance.task_id]
+        family = self.families.setdefault(spec.task_id, Family(spec))
+        task = family.members[instance.map_index] = Task(self, spec, instance)
+        return task
+
+    def recount(self) -> None:
+        """Work out everything that follows from the tasks' states: at first, and after a clear or a mark."""
+        self.unfinished = {task: None for task in self if task.state not in FINAL}
+        for name, family in self.families.items():
+            family.own = Tally.of(task.state for task in family.members.values())
+            family.sized, family.cursor = name not in self.graph.lengths, 0
+        for name, family in self.families.items():
+            shared = [parent for parent in family.spec.upstream if not self.graph.in_step(name, parent)]
+            counts = (self.families[each].own if each in self.families else Tally(pending=1) for each in shared)
+            family.upstream = sum(counts, Tally())
 
     def start(self, turn: Turn) -> None:
         turn.changes.update(self.record, state=RunState.RUNNING, reason=None, started_at=turn.now)
         self.carry_on(turn)
 
     def carry_on(self, turn: Turn) -> None:
-        """Look at every unfinished task: at the start, and when the run is read back from the store."""
-        if self.deadline:
-            turn.alarms.append((self.deadline, self))
-        for task in list(self.unfinished):
+        """Look at every unfinished task: at the start, after a clear, and when the run is read back."""
+        alerts.set_alarm(turn, self)
+        for task in list(self):
             if task.state is TaskState.NONE:
-                if self._decide(turn, task):
-                    self._spread(turn, task)
+                self._undecided.append(task)
             elif task.state not in FINAL:
                 self.offer(turn, task)
-        self._end_if_over(turn)
+            elif task.state is TaskState.SUCCESS:
+                self._rule_out(turn, task)
+        self._follow_through(turn)
 
     def reconsider(self, turn: Turn, task: Task) -> None:
-        if task.state is TaskState.NONE and self._decide(turn, task):
-            self._spread(turn, task)
-        self._end_if_over(turn)
+        self._undecided.append(task)
+        self._follow_through(turn)
 
     def offer(self, turn: Turn, task: Task) -> None:
         """Put a task whose dependencies are met in line for a slot, or set the alarm for when it may be."""
-        not_before = task.record.not_before
+        if task.state in SUSPENDED:
+            waiting.check(turn, task)
         if task.state not in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):
             return
-        if not_before and not_before > turn.now:
+        if (not_before := task.record.not_before) and not_before > turn.now:
             task.explain(turn, Reason(Why.RETRY, until=not_before))
             turn.alarms.append((not_before, task))
         elif task.launch:
@@ -72,126 +91,153 @@ class ActiveRun:
                 task.move(turn, TaskState.SCHEDULED)
             turn.ready.append(task)
 
-    def settle(
-        self, turn: Turn, task: Task, state: TaskState, reason: Reason | None = None, *, skip: Iterable[str] = ()
-    ) -> None:
-        """End a task, and follow the consequences. `skip` names the tasks that it has ruled out."""
-        task.move(turn, state, reason)
-        ruled_out = [other for other in map(self.tasks.get, skip) if other and other.state is TaskState.NONE]
-        for other in ruled_out:
-            other.move(turn, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, task.spec.task_id))
+    def settle(self, turn: Turn, task: Task, state: TaskState) -> None:
+        """End a task with the result of its attempt, and follow the consequences."""
+        self._end_task(turn, task, state)
+        self._rule_out(turn, task)
         if state is TaskState.FAILED and self.graph.spec.fail_fast:
-            ruled_out += self._cut_short(turn, Reason(Why.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
-        self._spread(turn, task, *ruled_out)
+            others = [each for each in self.unfinished if not each.spec.is_teardown]
+            self._cut_short(turn, others, Reason(Why.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
+        self._follow_through(turn)
+
+    def give_up(self, turn: Turn, reason: Reason) -> None:
+        """Fail the run, and skip whatever is left of it."""
+        self._cut_short(turn, list(self.unfinished), reason, TaskState.SKIPPED)
+        self.end(turn, RunState.FAILED, reason)
+        self._follow_through(turn)
+
+    def end(self, turn: Turn, state: RunState, reason: Reason | None) -> None:
+        turn.changes.update(self.record, state=state, reason=reason, ended_at=turn.now, alerts={})
+        turn.ended.append(self)
+        event = CallbackEvent.SUCCESS if state is RunState.SUCCESS else CallbackEvent.FAILURE
+        if event in self.graph.spec.callbacks:
+            family = self.families.get(reason.subject if reason else "") or next(reversed(self.families.values()), None)
+            members = list(family.members.values()) if family else []
+            turn.owe(
+                event, self, next((each for each in members if each.state in BAD), members[-1] if members else None)
+            )
+
+    def _follow_through(self, turn: Turn) -> None:
+        # Counts come first, so that no decision is taken on half the news.
+        while self._ended or self._undecided:
+            if self._ended:
+                self._count(turn, self._ended.pop())
+            elif (task := self._undecided.popleft()).state is TaskState.NONE and task in self.unfinished:
+                self._decide(turn, task)
         self._end_if_over(turn)
 
-    def time_out(self, turn: Turn) -> None:
-        if self.record.state is RunState.RUNNING:
-            reason = Reason(Why.RUN_TIMEOUT, detail=str(self.graph.spec.run_timeout))
-            self._spread(turn, *self._cut_short(turn, reason, TaskState.SKIPPED))
-            self._end(turn, RunState.FAILED, reason)
+    def _end_task(self, turn: Turn, task: Task, state: TaskState, reason: Reason | None = None) -> None:
+        task.move(turn, state, reason)
+        del self.unfinished[task]
+        self._ended.append(task)
 
-    def _cut_short(self, turn: Turn, reason: Reason, state_if_in_flight: TaskState) -> list[Task]:
-        victims = [task for task in self.unfinished if task.state not in FINAL]
-        for task in victims:
-            state = state_if_in_flight if task.in_flight else TaskState.SKIPPED
-            if task.launch and task.in_flight:
-                turn.stops.append(Stop(task.launch.id, str(reason)))
-            if task.attempt and not task.attempt.ended_at:
-                failure = Failure("Stopped", str(reason))
-                turn.changes.update(task.attempt, state=state, ended_at=turn.now, failure=failure)
-            task.move(turn, state, reason)
-        return victims
+    def _count(self, turn: Turn, task: Task) -> None:
+        name, index = task.spec.task_id, task.record.map_index
+        family = self.families[name]
+        family.own.settle(task.state)
+        turn.settled.append(task)
+        for child in filter(None, map(self.families.get, self.graph.children[name])):
+            if self.graph.in_step(name, child.spec.task_id):
+                self._undecided += child.at(index)
+            # Only the first of its kind or the last of all can change a verdict, and a wide map has many others.
+            elif child.upstream.settle(task.state) or not family.own.pending:
+                self._undecided += child.members.values()
+        for follower in filter(None, map(self.families.get, self.graph.followers.get(name, ()))):
+            if self.graph.in_step(name, follower.spec.task_id):
+                self._undecided += follower.at(index)
+            elif not family.own.pending:
+                self._undecided += follower.members.values()
 
-    def _spread(self, turn: Turn, *ended: Task) -> None:
-        """Tell the children of tasks that have ended, and theirs if that ends them too."""
-        news = list(ended)
-        while news:
-            parent = news.pop()
-            del self.unfinished[parent]
-            turn.settled.append(parent)
-            for child in map(self.tasks.get, self.graph.children[parent.spec.task_id]):
-                if child:
-                    child.upstream.settle(parent.state)
-                    if child.state is TaskState.NONE and self._decide(turn, child, parent):
-                        news.append(child)
+    def _decide(self, turn: Turn, task: Task) -> None:
+        spec, family = task.spec, self.families[task.spec.task_id]
+        # In a mapped group, a parent that has expanded can only be judged index by index.
+        in_step = map(self.families.get, self.graph.parents_in_step.get(spec.task_id, ()))
+        follows = not family.expanded and any(parent and parent.expanded for parent in in_step)
+        verdict, reason = (RUN, None) if follows else ruling_on(task)
+        if verdict is RUN and not family.sized:
+            if isinstance(length := length_of(self.graph.lengths[spec.task_id], self.families), int):
+                self._expand(turn, family, length)
+                return
+            verdict, reason = length
+        self._apply(turn, task, verdict, reason)
 
-    def _decide(self, turn: Turn, task: Task, after: Task | None = None) -> bool:
-        """Apply a waiting task's trigger rule. True if that ended it."""
+    def _apply(self, turn: Turn, task: Task, verdict: Verdict, reason: Reason | None) -> None:
         spec = task.spec
-        verdict = judge(spec.trigger_rule, task.upstream)
-        if verdict is Verdict.WAIT:
-            task.explain(turn, self._unfinished_upstream(task))
-            return False
-        minds_past = verdict is Verdict.RUN or (verdict is Verdict.SKIP and spec.wait_for_past_before_skipping)
-        if minds_past and spec.depends_on_past and not task.past_allows and spec.trigger_rule is not TriggerRule.ALWAYS:
+        minds_past = verdict is RUN or (verdict is SKIP and spec.wait_for_past_before_skipping)
+        if verdict is WAIT:
+            task.explain(turn, reason)
+        elif (
+            minds_past and spec.depends_on_past and not task.past_allows and spec.trigger_rule is not TriggerRule.ALWAYS
+        ):
             task.explain(turn, Reason(Why.PREVIOUS_RUN))
             turn.need_past.append(task)
-            return False
-        if verdict is not Verdict.RUN:
-            state = TaskState.SKIPPED if verdict is Verdict.SKIP else TaskState.UPSTREAM_FAILED
-            cause = after.spec.task_id if after else spec.upstream[-1]
-            task.move(turn, state, Reason(Why.TRIGGER_RULE, cause, spec.trigger_rule))
-            return True
-        if spec.trivial:
+        elif verdict is not RUN:
+            self._end_task(turn, task, TaskState.SKIPPED if verdict is SKIP else TaskState.UPSTREAM_FAILED, reason)
+        elif spec.trivial:
             task.record.started_at = turn.now
-            task.move(turn, TaskState.SUCCESS)
-            return True
-        task.move(turn, TaskState.SCHEDULED)
-        self.offer(turn, task)
-        return False
+            self._end_task(turn, task, TaskState.SUCCESS)
+        else:
+            task.move(turn, TaskState.SCHEDULED)
+            self.offer(turn, task)
 
-    def _unfinished_upstream(self, task: Task) -> Reason:
-        upstream = task.spec.upstream
-        while task.upstream_cursor < len(upstream) - 1:
-            parent = self.tasks.get(upstream[task.upstream_cursor])
-            if not parent or parent.state not in FINAL:
-                break
-            task.upstream_cursor += 1
-        name = upstream[task.upstream_cursor]
-        return Reason(Why.UPSTREAM if name in self.tasks else Why.UPSTREAM_ABSENT, name)
+    def _expand(self, turn: Turn, family: Family, length: int) -> None:
+        """Give a family that many members. After a clear it may have had some other number."""
+        family.sized, name = True, family.spec.task_id
+        if (stand_in := family.members.get(UNMAPPED)) and not length:
+            self._end_task(turn, stand_in, TaskState.SKIPPED, Reason(Why.EMPTY_MAP))
+            return
+        if length > MAX_INSTANCES:
+            for task in [each for each in family.members.values() if each.state is TaskState.NONE]:
+                self._end_task(turn, task, TaskState.FAILED, Reason(Why.MAP_TOO_LONG, "", f"{length:,}", MAX_INSTANCES))
+            return
+        before = len(family.members)
+        if stand_in:
+            del family.members[UNMAPPED], self.unfinished[stand_in]
+            turn.changes.remove(stand_in.record)
+        for index in (each for each in range(length) if each not in family.members):
+            instance = TaskInstance(run=self.record.id, task_id=name, map_index=index, max_tries=family.spec.retries)
+            self.unfinished[self.adopt(instance)] = None
+            turn.changes.add(instance)
+        for index, task in family.members.items():
+            if index >= length and task.state is TaskState.NONE:
+                self._end_task(turn, task, TaskState.REMOVED, Reason(Why.MAP_SHRANK))
+        self._undecided += family.members.values()
+        family.own.pending += len(family.members) - before
+        for child in filter(None, map(self.families.get, self.graph.children[name])):
+            if self.graph.in_step(name, child.spec.task_id):
+                self._undecided += child.members.values()
+            else:
+                child.upstream.pending += len(family.members) - before
+
+    def _rule_out(self, turn: Turn, by: Task) -> None:
+        index = by.record.map_index
+        for family in filter(None, map(self.families.get, by.record.ruled_out)):
+            # One instance of a mapped branch speaks only for its own index.
+            speaks_for = family.members.values() if index == UNMAPPED else filter(None, [family.members.get(index)])
+            for task in speaks_for:
+                if task.state is TaskState.NONE:
+                    self._end_task(turn, task, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, by.spec.task_id))
+
+    def _cut_short(self, turn: Turn, tasks: list[Task], reason: Reason, state_if_under_way: TaskState) -> None:
+        for task in tasks:
+            state = state_if_under_way if task.in_flight or task.state in SUSPENDED else TaskState.SKIPPED
+            task.abandon(turn, state, str(reason))
+            self._end_task(turn, task, state, reason)
 
     def _end_if_over(self, turn: Turn) -> None:
         if self.record.state is not RunState.RUNNING:
             return
         if not self.unfinished:
-            deciding = filter(None, map(self.tasks.get, self.graph.deciding))
-            if blocked := next((task for task in deciding if task.state in BAD), None):
-                self._end(turn, RunState.FAILED, Reason(Why.TASK_FAILED, self._root_of(blocked).spec.task_id))
+            deciding = filter(None, map(self.families.get, self.graph.deciding))
+            if blocked := next(
+                (task for each in deciding for task in each.members.values() if task.state in BAD), None
+            ):
+                self.end(turn, RunState.FAILED, Reason(Why.TASK_FAILED, root_of(blocked).spec.task_id))
             else:
-                self._end(turn, RunState.SUCCESS, Reason(Why.NO_TASKS) if not self.tasks and self.graph.tasks else None)
-        elif len(self.tasks) < len(self.graph.tasks) and all(
+                self.end(
+                    turn, RunState.SUCCESS, Reason(Why.NO_TASKS) if self.graph.tasks and not self.families else None
+                )
+        elif len(self.families) < len(self.graph.tasks) and all(
             task.record.reason and task.record.reason.why in _WAITS_FOR_UPSTREAM for task in self.unfinished
         ):
-            self._end(turn, RunState.FAILED, Reason(Why.DEADLOCK, next(iter(self.unfinished)).spec.task_id))
-
-    def _root_of(self, task: Task) -> Task:
-        """The failure that `task` is a consequence of."""
-        while task.state is TaskState.UPSTREAM_FAILED:
-            parents = filter(None, map(self.tasks.get, task.spec.upstream))
-            if not (parent := next((each for each in parents if each.state in BAD), None)):
-                break
-            task = parent
-        reason = task.record.reason
-        return self.tasks[reason.subject] if reason and reason.why is Why.FAIL_FAST else task
-
-    def _end(self, turn: Turn, state: RunState, reason: Reason | None) -> None:
-        turn.changes.update(self.record, state=state, reason=reason, ended_at=turn.now)
-        turn.ended.append(self)
-        event = CallbackEvent.SUCCESS if state is RunState.SUCCESS else CallbackEvent.FAILURE
-        if event not in self.graph.spec.callbacks:
-            return
-        task = self.tasks.get(reason.subject if reason else "") or next(reversed(self.tasks.values()), None)
-        attempt = task and task.attempt
-        callback = Callback(
-            id=turn.new_id(),
-            run=self.record.id,
-            of_dag=True,
-            task_id=task.spec.task_id if task else "",
-            map_index=task.record.map_index if task else UNMAPPED,
-            try_number=task.record.try_number if task else 0,
-            event=event,
-            log=attempt.log if attempt else turn.new_log(),
-        )
-        turn.changes.add(callback)
-        turn.callbacks.append(callback)
+            self.end(turn, RunState.FAILED, Reason(Why.DEADLOCK, next(iter(self.unfinished)).spec.task_id))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from windward.model.records import Callback, Record
+from windward.model.records import UNMAPPED, Callback, Record, Wait
+from windward.model.states import CallbackEvent
 from windward.protocol.jobs import Stop
 
 if TYPE_CHECKING:
@@ -61,9 +62,28 @@ class Turn:
     #: Tasks that cannot go on without news of the previous run.
     need_past: list[Task] = field(default_factory=list)
     settled: list[Task] = field(default_factory=list)
+    #: Tasks whose attempt was ended from outside.
+    abandoned: list[Task] = field(default_factory=list)
+    dropped_waits: list[Wait] = field(default_factory=list)
     ended: list[ActiveRun] = field(default_factory=list)
     callbacks: list[Callback] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
+
+    def owe(self, event: CallbackEvent, run: ActiveRun, task: Task | None, *, of_dag: bool = True, **more: Any) -> None:
+        """Put a callback in the outbox. It gets the context of `task`, and writes to its log."""
+        callback = Callback(
+            id=self.new_id(),
+            run=run.record.id,
+            of_dag=of_dag,
+            task_id=task.spec.task_id if task else "",
+            map_index=task.record.map_index if task else UNMAPPED,
+            try_number=task.record.try_number if task else 0,
+            event=event,
+            log=task.attempt.log if task and task.attempt else self.new_log(),
+            **more,
+        )
+        self.changes.add(callback)
+        self.callbacks.append(callback)
 
     def new_log(self) -> str:
         """A log's path is made of our own ids, never of the user's."""

@@ -23,6 +23,10 @@ def name_key(name: str) -> str:
     return f"name:{name}"
 
 
+def alias_key(name: str) -> str:
+    return f"alias:{name}"
+
+
 class Updated(Struct, frozen=True, tag="updated"):
     key: str
 

@@ -36,6 +36,11 @@ class Rules(Struct, frozen=True, kw_only=True):
     keeps_nested_tuples: bool
     #: The context has `execution_date`, `next_ds` and their kin.
     legacy_context: bool
+    checks_slas: bool
+    #: A run that a task triggers has a type of its own, rather than `manual`.
+    marks_operator_runs: bool
+    #: A deferral that runs out of time raises a timeout, rather than a plain deferral error.
+    names_deferral_timeouts: bool
     missing_variable_is_key_error: bool
     #: `sys.exit(0)` in a task counts as success.
     clean_exit_succeeds: bool
@@ -60,6 +65,9 @@ _RULES = {
         searching_xcom_pull=True,
         keeps_nested_tuples=False,
         legacy_context=True,
+        checks_slas=True,
+        marks_operator_runs=False,
+        names_deferral_timeouts=False,
         missing_variable_is_key_error=True,
         clean_exit_succeeds=True,
         cron_rewinds=True,
@@ -79,6 +87,9 @@ _RULES = {
         searching_xcom_pull=False,
         keeps_nested_tuples=True,
         legacy_context=False,
+        checks_slas=False,
+        marks_operator_runs=True,
+        names_deferral_timeouts=True,
         missing_variable_is_key_error=False,
         clean_exit_succeeds=False,
         cron_rewinds=False,

@@ -26,9 +26,21 @@ class Why(StrEnum):
     MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun"
     MAX_ACTIVE_RUNS = "max_active_runs"
     NOT_DUE = "not_due"
+    TIMETABLE = "timetable"
+    SLEEPERS = "sleepers"
+    ASLEEP = "asleep"
+    UNTIL = "until"
+    WATCHING = "watching"
+    TRIGGER = "trigger"
+    PERSON = "person"
 
     TRIGGER_RULE = "trigger_rule"
     SKIPPED_BY = "skipped_by"
+    SETUP = "setup"
+    NO_MAP_INPUT = "no_map_input"
+    EMPTY_MAP = "empty_map"
+    MAP_TOO_LONG = "map_too_long"
+    MAP_SHRANK = "map_shrank"
     MARKED = "marked"
     TASK_FAILED = "task_failed"
     FAIL_FAST = "fail_fast"
@@ -58,6 +70,18 @@ _SENTENCES = {
     Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
     Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
     Why.NOT_DUE: "not due until {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.TIMETABLE: "its timetable is being asked for its data interval",
+    Why.SLEEPERS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
+    Why.ASLEEP: "its condition is not met yet; it pokes every {detail}",
+    Why.UNTIL: "waits until {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.WATCHING: "waits for {detail}",
+    Why.TRIGGER: "waits for its trigger, {subject}",
+    Why.PERSON: "waits for a person to answer: {detail}",
+    Why.SETUP: "setup task {subject} did not succeed",
+    Why.NO_MAP_INPUT: "task {subject}, which it is mapped over, left no result",
+    Why.EMPTY_MAP: "it is mapped over nothing",
+    Why.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit:,}; map over batches instead",
+    Why.MAP_SHRANK: "what it is mapped over has become shorter",
     Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
     Why.SKIPPED_BY: "skipped by task {subject}",
     Why.MARKED: "marked, not run",

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from windward.model.assets import AssetSpec, alias_key
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure, Reason
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
+from windward.model.waits import Awaited
 
 UNMAPPED = -1
 
@@ -62,6 +64,9 @@ class Run(Record, kw_only=True):
     interval_end: datetime | None
     run_after: datetime
     conf: dict[str, Any] = {}
+    note: str | None = None
+    #: When each alert that has not gone off yet will.
+    alerts: dict[str, datetime] = {}
     state: RunState = RunState.QUEUED
     reason: Reason | None = None
     queued_at: datetime
@@ -88,6 +93,15 @@ class TaskInstance(Record, kw_only=True):
     #: How often it was started again through no fault of its own, since its last result.
     relaunches: int = 0
     not_before: datetime | None = None
+    #: When it first waited without a process, and how often it has.
+    waiting_since: datetime | None = None
+    suspensions: int = 0
+    #: How many items its result has, for tasks that are mapped over it. None if it has no result.
+    result_length: int | None = None
+    #: The tasks that it skipped, which stay skipped if they alone are cleared.
+    ruled_out: list[str] = []
+    #: Its `map_index_template`, rendered.
+    label: str | None = None
     started_at: datetime | None = None
     ended_at: datetime | None = None
 
@@ -123,6 +137,25 @@ class Launch(Record, kw_only=True):
     created_at: datetime
 
 
+class Wait(Record, kw_only=True):
+    """What a suspended task waits for, and how it goes on. The row stays until the attempt has a result."""
+
+    id: str
+    run: int
+    task_id: str
+    map_index: int
+    awaited: Awaited
+    created_at: datetime
+    timeout_at: datetime | None = None
+    #: It stands for a sleeping process, and so keeps its named pool and its place under the DAG's limits.
+    keeps_place: bool = False
+    #: The runner's own notes, encrypted: they can hold a trigger's credentials.
+    notes: bytes
+    #: What ended the wait, encrypted likewise.
+    news: bytes | None = None
+    timed_out: bool = False
+
+
 class Callback(Record, kw_only=True):
     """A callback that is owed. It commits with the result that caused it, and goes when it has run."""
 
@@ -136,6 +169,8 @@ class Callback(Record, kw_only=True):
     event: CallbackEvent
     log: str
     failure: Failure | None = None
+    #: The tasks that missed their SLA, or the name of the deadline that passed.
+    late: list[str] = []
     #: Who is running it: the task's own launch, which has the real exception, or a process named by `id`.
     launch: str | None = None
 
@@ -144,11 +179,16 @@ class AssetEvent(Record, kw_only=True):
     id: int
     uri: str
     name: str
+    aliases: list[str] = []
     extra: dict[str, Any] = {}
     created_at: datetime
     run: int | None = None
     task_id: str | None = None
     map_index: int = UNMAPPED
+
+    @property
+    def keys(self) -> list[str]:
+        return [*AssetSpec(self.uri, self.name).keys, *map(alias_key, self.aliases)]
 
 
 class Fate(StrEnum):

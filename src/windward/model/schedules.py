@@ -10,11 +10,18 @@ from windward.model.assets import Condition
 Zone = str | int
 
 
-class Interval(Struct, frozen=True):
+class Interval(Struct, frozen=True, omit_defaults=True):
     """The data that a run covers, in UTC. It starts at the logical date, and the run is due at its end."""
 
     start: datetime
     end: datetime
+    #: A user's own timetable may choose another time for the run, and its id.
+    run_after: datetime | None = None
+    run_id: str | None = None
+
+    @property
+    def due(self) -> datetime:
+        return self.run_after or self.end
 
 
 class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -102,7 +109,16 @@ class Events(Struct, frozen=True, tag="events"):
     description: str | None = None
 
 
-Schedule = Never | Once | Continuous | CronIntervals | DeltaIntervals | CronTriggers | DeltaTriggers | Events
+class Custom(Struct, frozen=True, tag="custom"):
+    """A user's own timetable. Only a runner can say what its dates are."""
+
+    summary: str
+    description: str
+    #: Changes with the timetable's arguments.
+    fingerprint: str
+
+
+Schedule = Never | Once | Continuous | CronIntervals | DeltaIntervals | CronTriggers | DeltaTriggers | Events | Custom
 
 
 class Timing(Struct, frozen=True, kw_only=True):

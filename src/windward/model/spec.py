@@ -1,11 +1,13 @@
 """A DAG as the server knows it: data, with none of the user's code."""
 
 from datetime import datetime, timedelta
+from typing import Literal
 
 from msgspec import Struct
 
 from windward.model.assets import AssetSpec
 from windward.model.dialects import Dialect
+from windward.model.lengths import Length
 from windward.model.params import ParamSpec
 from windward.model.schedules import Timing
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
@@ -24,6 +26,14 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trigger_rule: TriggerRule = TriggerRule.ALL_SUCCESS
     #: It has no code to run, so it succeeds without a process.
     trivial: bool = False
+    #: It is a sensor that keeps its process between pokes.
+    sleeps: bool = False
+    #: Set if the task itself is mapped.
+    length: Length | None = None
+    is_setup: bool = False
+    is_teardown: bool = False
+    #: Whether this teardown's failure fails the run.
+    fails_run: bool = False
 
     #: None follows the DAG, so that a moving `start_date` does not make a new graph at every load.
     start: datetime | None = None
@@ -57,6 +67,21 @@ class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     label: str
     parent: str | None = None
     tooltip: str = ""
+    #: Set if the group is mapped.
+    length: Length | None = None
+
+
+class Alert(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A time by which a run, or some of its tasks, should be done."""
+
+    name: str
+    since: Literal["queued_at", "logical_date", "interval_end", "average_end", "moment"]
+    after: timedelta
+    moment: datetime | None = None
+    #: For `average_end`: the fewest and the most earlier runs to average.
+    runs: tuple[int, int] = (0, 0)
+    #: With tasks it is an SLA, and with none a deadline.
+    task_ids: tuple[str, ...] = ()
 
 
 class EdgeLabel(Struct, frozen=True):
@@ -73,6 +98,7 @@ class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[GroupSpec, ...] = ()
     labels: tuple[EdgeLabel, ...] = ()
     callbacks: tuple[CallbackEvent, ...] = ()
+    alerts: tuple[Alert, ...] = ()
     run_timeout: timedelta | None = None
     fail_fast: bool = False
 
@@ -91,7 +117,8 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tags: tuple[str, ...] = ()
     params: dict[str, ParamSpec] = {}
     max_active_runs: int = 16
-    max_active_tasks: int = 16
+    #: None follows the setting.
+    max_active_tasks: int | None = None
     max_consecutive_failed_runs: int = 0
     allowed_run_types: tuple[str, ...] | None = None
     paused_at_creation: bool | None = None

@@ -12,6 +12,7 @@ class TaskState(StrEnum):
     UP_FOR_RETRY = "up_for_retry"
     UP_FOR_RESCHEDULE = "up_for_reschedule"
     DEFERRED = "deferred"
+    AWAITING_INPUT = "awaiting_input"
     SUCCESS = "success"
     FAILED = "failed"
     UPSTREAM_FAILED = "upstream_failed"
@@ -22,6 +23,8 @@ class TaskState(StrEnum):
 GOOD = frozenset({TaskState.SUCCESS, TaskState.SKIPPED})
 BAD = frozenset({TaskState.FAILED, TaskState.UPSTREAM_FAILED})
 FINAL = GOOD | BAD | {TaskState.REMOVED}
+#: In the middle of an attempt, but with no process.
+SUSPENDED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED, TaskState.AWAITING_INPUT})
 
 
 class RunState(StrEnum):
@@ -37,6 +40,7 @@ ACTIVE = frozenset({RunState.QUEUED, RunState.RUNNING})
 class RunType(StrEnum):
     SCHEDULED = "scheduled"
     MANUAL = "manual"
+    OPERATOR_TRIGGERED = "operator_triggered"
     ASSET_TRIGGERED = "asset_triggered"
 
 
@@ -70,12 +74,14 @@ class WeightRule(StrEnum):
 
 
 class CallbackEvent(StrEnum):
-    """Each is the middle of an `on_..._callback` argument."""
+    """The first four are each the middle of an `on_..._callback` argument."""
 
     SUCCESS = "success"
     FAILURE = "failure"
     RETRY = "retry"
     SKIPPED = "skipped"
+    SLA_MISS = "sla_miss"
+    DEADLINE = "deadline"
 
 
 CALLBACK_FOR = {

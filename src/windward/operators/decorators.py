@@ -3,11 +3,20 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, overload
 
+from windward.model.errors import suggestion
 from windward.operators.bash import BashOperator
 from windward.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
+from windward.operators.sensors.code import PythonSensor
 from windward.sdk.calling import call_with_context
 from windward.sdk.context import Context
-from windward.sdk.decorators import DecoratedOperator, TaskDecorator, TaskFactory, task_decorator_factory
+from windward.sdk.decorators import (
+    DecoratedOperator,
+    TaskDecorator,
+    TaskFactory,
+    TaskGroupFactory,
+    task_decorator_factory,
+)
+from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.operator import BaseOperator
 
 
@@ -38,6 +47,10 @@ class _BranchPythonDecoratedOperator(_CallsTheFunction, BranchPythonOperator):
 
 class _ShortCircuitDecoratedOperator(_CallsTheFunction, ShortCircuitOperator):
     custom_operator_name = "@task.short_circuit"
+
+
+class _DecoratedSensorOperator(_CallsTheFunction, PythonSensor):
+    custom_operator_name = "@task.sensor"
 
 
 class _BashDecoratedOperator(DecoratedOperator, BashOperator):
@@ -80,6 +93,57 @@ class TaskDecoratorCollection(Kind):
     branch = Kind(_BranchPythonDecoratedOperator)
     short_circuit = Kind(_ShortCircuitDecoratedOperator)
     bash = Kind(_BashDecoratedOperator)
+    sensor = Kind(_DecoratedSensorOperator)
+
+    @staticmethod
+    def skip_if(condition: Callable[[Context], Any], skip_message: str | None = None) -> Callable[[Any], TaskFactory]:
+        """Goes above `@task`."""
+
+        def guard(context: Context) -> None:
+            if condition(context):
+                raise AirflowSkipException(skip_message or "Its run_if or skip_if condition says so.")
+
+        def decorate(made: Any) -> TaskFactory:
+            if not isinstance(made, TaskFactory):
+                raise TypeError("@task.run_if and @task.skip_if go above @task, not below it.")
+            return made.guarded(guard)
+
+        return decorate
+
+    @classmethod
+    def run_if(
+        cls, condition: Callable[[Context], Any], skip_message: str | None = None
+    ) -> Callable[[Any], TaskFactory]:
+        return cls.skip_if(lambda context: not condition(context), skip_message)
+
+    def __getattr__(self, name: str) -> Any:
+        fix = suggestion(name, dir(self), "It may come from an Airflow provider package.")
+        raise AttributeError(f"There is no @task.{name}. {fix}")
 
 
 task = TaskDecoratorCollection(_PythonDecoratedOperator)
+
+
+def setup(func: Callable[..., Any]) -> TaskFactory:
+    made = _as_task(func)
+    made.is_setup = True
+    return made
+
+
+@overload
+def teardown(func: Callable[..., Any], /) -> TaskFactory: ...
+@overload
+def teardown(*, on_failure_fail_dagrun: bool = False) -> TaskDecorator: ...
+def teardown(func: Callable[..., Any] | None = None, *, on_failure_fail_dagrun: bool = False) -> Any:
+    def decorate(function: Callable[..., Any]) -> TaskFactory:
+        made = _as_task(function)
+        made.is_teardown, made.on_failure_fail_dagrun = True, on_failure_fail_dagrun
+        return made
+
+    return decorate(func) if func else decorate
+
+
+def _as_task(function: Callable[..., Any]) -> TaskFactory:
+    if isinstance(function, TaskGroupFactory):
+        raise AirflowException("A task group cannot be a setup or a teardown. Mark the tasks inside it.")
+    return function.override() if isinstance(function, TaskFactory) else task(function)

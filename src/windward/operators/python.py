@@ -75,8 +75,7 @@ class ShortCircuitOperator(PythonOperator, SkipMixin):
 
     def execute(self, context: Context) -> Any:
         if not (condition := super().execute(context)):
-            everything = self.ignore_downstream_trigger_rules
-            self.skip(tasks=self.get_flat_relatives() if everything else self.get_direct_relatives())
+            self.skip_downstream(everything=self.ignore_downstream_trigger_rules)
         return condition
 
 

@@ -3,8 +3,9 @@
 from datetime import datetime
 
 from windward.model.connections import ConnectionSpec
+from windward.model.records import UNMAPPED
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import Question, SetVariable
+from windward.protocol.requests import PushXCom, Question, SetVariable
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -19,6 +20,31 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     keep_microseconds: bool = False
     #: Treat the run as triggered at its logical date, as a test run is.
     backdated: bool = False
+    run_after: datetime | None = None
+    note: str | None = None
+    #: The launch that asks, if a task does.
+    launch: str | None = None
+
+
+class ResetRun(Question[None], frozen=True):
+    """Run all of a run's tasks again."""
+
+    dag_id: str
+    run_id: str
+    launch: str | None = None
+
+
+class Respond(Question[None], frozen=True, kw_only=True):
+    """Answer a task that waits for a person."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = UNMAPPED
+    options: list[str]
+    #: A JSON object.
+    params: bytes = b"{}"
+    user: str
 
 
 class SetPaused(Question[None], frozen=True):
@@ -39,4 +65,6 @@ class SetConnection(Question[None], frozen=True):
     connection: ConnectionSpec | None
 
 
-Command = Trigger | SetPaused | SetPool | SetVariable | SetConnection
+Command = Trigger | ResetRun | Respond | SetPaused | SetPool | SetVariable | SetConnection
+#: What a task may ask the scheduler to change.
+Write = SetVariable | PushXCom | Trigger | ResetRun

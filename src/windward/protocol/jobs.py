@@ -7,6 +7,7 @@ from msgspec import Struct
 from windward.model.dialects import Dialect, Marks
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED
+from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
@@ -34,6 +35,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     run_after: datetime
     #: JSON, which unlike MessagePack has room for any integer.
     conf: bytes = b"{}"
+    note: str | None = None
     queued_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
@@ -47,6 +49,16 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     state: TaskState = TaskState.RUNNING
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    waiting_since: datetime | None = None
+    suspensions: int = 0
+
+
+class Resume(Struct, frozen=True, kw_only=True):
+    """How a suspended attempt goes on. Only runners read the two encoded values."""
+
+    notes: bytes
+    news: bytes | None = None
+    timed_out: bool = False
 
 
 class Survey(Struct, frozen=True, tag=True):
@@ -105,6 +117,7 @@ class RunTask(Struct, frozen=True, kw_only=True, tag=True):
     run: RunInfo
     task: TaskInfo
     previous_success: RunInfo | None = None
+    resume: Resume | None = None
     queue: str = "default"
 
 
@@ -121,17 +134,55 @@ class RunCallback(Struct, frozen=True, kw_only=True, tag=True):
     of_dag: bool
     failure: Failure | None = None
     reason: Reason | None = None
+    late: list[str] = []
+
+
+class RunTrigger(Struct, frozen=True, kw_only=True, tag=True):
+    """Run a deferred task's trigger until its first event. It joins the others of its file in one process."""
+
+    id: str
+    code: Code
+    log: str
+    run: RunInfo
+    task: TaskInfo
+    notes: bytes
+
+
+class HostTriggers(Struct, frozen=True, tag=True):
+    """Be that process. `RunTrigger` and `Stop` follow on the same socket."""
+
+    code: Code
+    dialect: Dialect
+
+
+class Consult(Struct, frozen=True, kw_only=True, tag=True):
+    """Ask a user's own timetable for the run after `last`, and for the intervals of some manual runs."""
+
+    code: Code
+    dag_id: str
+    dialect: Dialect
+    last: Interval | None
+    manual: list[datetime] = []
+
+
+class Consulted(Struct, frozen=True, kw_only=True, tag=True):
+    question: Consult
+    following: Interval | None = None
+    manual: list[Interval] = []
+    error: Failure | None = None
 
 
 Work = RunTask | RunCallback
-Job = Survey | Load | Work
+Job = Survey | Load | Consult | HostTriggers | Work
 
 
-class Stop(Struct, frozen=True):
-    """End a launch whose result is no longer wanted."""
+class Stop(Struct, frozen=True, tag=True):
+    """End a launch or a trigger whose result is no longer wanted."""
 
     launch: str
     why: str
+    #: The task itself is over, so a trigger should also stop the outside job that it watches.
+    for_good: bool = True
 
 
 class Deadline(Struct, frozen=True, tag=True):

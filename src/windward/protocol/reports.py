@@ -1,11 +1,14 @@
 """What the scheduler hears about a launch. It refuses a report from one that no longer owns its task."""
 
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from msgspec import Struct
 
 from windward.model.assets import AssetSpec
 from windward.model.reasons import Failure
+from windward.model.states import TaskState
+from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot
 
 MAX_EXTRA_BYTES = 1 << 20
@@ -32,6 +35,7 @@ class Emitted(Struct, frozen=True):
     asset: AssetSpec
     #: A JSON object.
     extra: bytes = b"{}"
+    aliases: tuple[str, ...] = ()
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag=True):
@@ -44,8 +48,45 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     events: list[Emitted] = []
     #: Downstream tasks that a branch has ruled out.
     skip: list[str] = []
+    result_length: int | None = None
+    label: str | None = None
+    #: In place of the task's own.
+    retry_delay: timedelta | None = None
     #: The process stays to run callbacks, and `Closed` follows.
     lingers: bool = False
+
+
+class Suspended(Struct, frozen=True, kw_only=True, tag=True):
+    """The process is gone, and the attempt goes on in another once the wait is over."""
+
+    launch: str
+    awaited: Awaited
+    state: TaskState
+    notes: bytes
+    timeout_at: datetime | None = None
+    keeps_place: bool = False
+
+
+class Dozing(Struct, frozen=True, tag=True):
+    """A sensor sleeps between pokes, and needs no slot meanwhile."""
+
+    launch: str
+    #: None when it has stopped poking.
+    interval: timedelta | None
+
+
+class Fired(Struct, frozen=True, tag=True):
+    """A trigger has an event, or has ended without one."""
+
+    wait: str
+    news: bytes
+
+
+class Said(Struct, frozen=True, tag=True):
+    """A trigger's output, for the supervisor to put in its task's log."""
+
+    wait: str
+    text: bytes
 
 
 class NotStarted(Struct, frozen=True, tag=True):
@@ -72,4 +113,4 @@ class Closed(Struct, frozen=True, tag=True):
     failure: Failure | None = None
 
 
-Report = Started | Finished | NotStarted | Interrupted | Closed
+Report = Started | Dozing | Finished | Suspended | Fired | NotStarted | Interrupted | Closed

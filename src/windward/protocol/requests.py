@@ -6,8 +6,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import WindwardError
-from windward.protocol.jobs import RunInfo
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.states import RunState, RunType
+from windward.model.waits import Sighting, Watching
+from windward.protocol.jobs import RunInfo, TaskInfo
 
 T = TypeVar("T")
 
@@ -22,18 +24,24 @@ class Question(Struct, Generic[T], frozen=True, tag=True):
     answer: ClassVar[Any] = None
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, tag=True):
     value: Raw = Raw(b"\xc0")
     refusal: str | None = None
+    #: The refusal is that something does not exist.
+    not_found: bool = False
 
     @classmethod
     def of(cls, value: object) -> "Reply":
         return cls(Raw(msgpack.encode(value)))
 
+    @classmethod
+    def refusing(cls, error: WindwardError) -> "Reply":
+        return cls(refusal=str(error), not_found=isinstance(error, NotFoundError))
+
     def open(self, kind: Any) -> Any:
         """The value, or the refusal as an error."""
         if self.refusal is not None:
-            raise WindwardError(self.refusal)
+            raise (NotFoundError if self.not_found else WindwardError)(self.refusal)
         return msgpack.decode(self.value, type=kind)
 
 
@@ -79,12 +87,60 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
     up_to: datetime | None = None
     #: Only the newest value of each task and index is wanted; with this, only the newest of all.
     only_one: bool = False
+    map_indexes: list[int] | None = None
+    #: Only the value at this place among a mapped task's values.
+    position: int | None = None
+
+
+class CountXComs(Question[int], frozen=True):
+    answer = int
+    matching: GetXComs
+
+
+class FindRuns(Question[list[RunInfo]], frozen=True, kw_only=True):
+    """Oldest first. An empty list matches any."""
+
+    answer = list[RunInfo]
+    dag_ids: list[str] = []
+    run_ids: list[str] = []
+    logical_dates: list[datetime] = []
+    states: list[RunState] = []
+    run_types: list[RunType] = []
+    start: datetime | None = None
+    end: datetime | None = None
+    before: datetime | None = None
+    #: Only the newest so many.
+    last: int | None = None
+
+
+class FindTasks(Question[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True):
+    answer = list[tuple[RunInfo, list[TaskInfo]]]
+    runs: FindRuns
+    task_ids: list[str] | None = None
+
+
+class Outline(Struct, frozen=True):
+    paused: bool
+    task_ids: list[str]
+    #: The tasks of each group, at any depth.
+    groups: dict[str, list[str]]
+
+
+class GetOutline(Question[Outline | None], frozen=True):
+    answer = Outline | None
+    dag_id: str
+
+
+class Look(Question[Sighting | None], frozen=True):
+    answer = Sighting | None
+    at: Watching
 
 
 class EventInfo(Struct, frozen=True, kw_only=True):
     id: int
     uri: str
     name: str
+    aliases: list[str]
     extra: bytes
     created_at: datetime
     task_id: str | None
@@ -122,6 +178,16 @@ class PushXCom(Question[None], frozen=True):
 
 
 #: Answered from the store.
-Query = GetVariable | GetConnection | ListNames | GetXComs | GetTriggeringEvents | GetAssetEvents
-#: Applied by the scheduler, in order with everything else.
-Write = SetVariable | PushXCom
+Query = (
+    GetVariable
+    | GetConnection
+    | ListNames
+    | GetXComs
+    | CountXComs
+    | GetTriggeringEvents
+    | GetAssetEvents
+    | FindRuns
+    | FindTasks
+    | GetOutline
+    | Look
+)

@@ -4,24 +4,25 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta
 
-import msgspec
+from msgspec.structs import replace
 
+from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
-from windward.model.states import CALLBACK_FOR, CallbackEvent
+from windward.model.states import CALLBACK_FOR
 from windward.protocol.jobs import Deadline, RunTask
-from windward.protocol.reports import Closed, Emitted, Finished, Outcome
+from windward.protocol.reports import Closed, Dozing, Finished, Outcome, Suspended
 from windward.runner import callbacks, interrupts
 from windward.runner.failures import log_failure
 from windward.runner.line import Line
-from windward.sdk import dates, xcoms
+from windward.runner.results import Results
+from windward.runner.resuming import Continuation, Pause, suspension
+from windward.sdk import dates
 from windward.sdk.calling import completed
 from windward.sdk.context import checked_params, context_for, environment_of, set_current_context
 from windward.sdk.dag import DAG
 from windward.sdk.exceptions import (
-    AirflowException,
     AirflowFailException,
     AirflowSensorTimeout,
     AirflowSkipException,
@@ -29,26 +30,27 @@ from windward.sdk.exceptions import (
     AirflowTaskTimeout,
 )
 from windward.sdk.instances import DagRun, TaskInstance
+from windward.sdk.mapping import MappedOperator
 from windward.sdk.operator import BaseOperator
-from windward.sdk.xcom_arg import RETURN_KEY
+from windward.sdk.retrying import RetryAction, RetryDecision
 
 log = logging.getLogger("airflow.task")
 
 
-def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> Finished | Closed:
+def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> Finished | Suspended | Closed:
     """Returns the last report, for the caller to send."""
     if not (task := dag.task_dict.get(job.task.task_id)):
         message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
         failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
         log.error("%s", failure)
         return Finished(launch=job.id, outcome=Outcome.FAILED, failure=failure)
-    attempt = Attempt(job, task, test_mode=test_mode)
+    attempt = Attempt(job, task, line, test_mode=test_mode)
     with set_current_context(attempt.context), _environment(environment_of(attempt.context)):
-        result = attempt.run(line)
-        if not any(getattr(attempt.task, f"on_{event}_callback") for event in CallbackEvent):
+        result = attempt.run()
+        if isinstance(result, Suspended) or not any(map(attempt.task.listens_for, CALLBACK_FOR.values())):
             return result
         # The callbacks run here, where the exception and whatever the task put in its context still exist.
-        state = line.settle(msgspec.structs.replace(result, lingers=True))
+        state = line.settle(replace(result, lingers=True))
         if state not in CALLBACK_FOR:
             return Closed(job.id)
         attempt.ti.state, attempt.ti.end_date = state, datetime.now(UTC)
@@ -56,89 +58,105 @@ def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> 
 
 
 class Attempt:
-    def __init__(self, job: RunTask, task: BaseOperator, *, test_mode: bool) -> None:
+    def __init__(self, job: RunTask, task: BaseOperator, line: Line, *, test_mode: bool) -> None:
         self.task = task.prepare_for_execution()
         self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
-        self.ti.start_date = datetime.now(UTC)
+        self.ti.start_date = job.task.started_at or datetime.now(UTC)
+        self.ti.resumed, self.ti.doze = job.resume is not None, self._doze
         self.context = context_for(self.ti, job.previous_success, test_mode=test_mode)
-        self._job = job
-        self._xcoms: dict[str, bytes] = {}
-        self._events: list[Emitted] = []
+        self._job, self._line = job, line
+        self._results = Results(self.ti)
+        self._dozing = False
 
-    def run(self, line: Line) -> Finished:
-        timeout = self.task.execution_timeout and dates.duration(self.task.execution_timeout)
-        line.tell(Deadline(timeout))
-        outcome, failure = Outcome.SUCCESS, None
+    def run(self) -> Finished | Suspended:
+        result = Finished(launch=self._job.id, outcome=Outcome.SUCCESS)
         try:
-            with interrupts.allowed(timeout):
-                self._work()
+            if suspended := self._run_until_it_pauses():
+                return suspended
         except AirflowSkipException as skip:
-            outcome = Outcome.SKIPPED
+            result = replace(result, outcome=Outcome.SKIPPED)
             log.info("Skipped: %s", str(skip) or "the task asked for it")
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            outcome = Outcome.FAILED_FOR_GOOD if isinstance(error, _NOT_RETRIED) else Outcome.FAILED
-            failure = log_failure("Failed", error)
-            self.context["exception"] = error
-            if isinstance(error, AirflowTaskTimeout | AirflowTaskTerminated):
-                self._kill()
-        return Finished(
-            launch=self._job.id,
-            outcome=outcome,
-            failure=failure,
-            xcoms=self._xcoms,
-            events=self._events,
-            skip=sorted(map(str.__str__, self.ti.skips)),
-        )
+            result = self._failed(error)
+        return self._results.added_to(replace(result, label=self._label()))
 
-    def render(self) -> None:
-        self.context["params"] = checked_params(self.ti)
-        self.task.prepare_template()
-        self.task.render_template_fields(self.context)
-
-    def _work(self) -> None:
-        task, context = self.task, self.context
-        outlet_events = context["outlet_events"]
-        self.render()
-        completed(task.pre_execute(context), context)
-        callbacks.call(task, "execute", context)
+    def _run_until_it_pauses(self) -> Suspended | None:
+        continuation = Continuation(self._job.resume)
+        timeout = self.task.execution_timeout and dates.duration(self.task.execution_timeout)
+        began = self._job.task.started_at if continuation.keeps_the_clock else None
+        deadline = (began or datetime.now(UTC)) + timeout if timeout else None
+        self._line.tell(Deadline(deadline - datetime.now(UTC) if deadline else None))
         try:
-            result = completed(task.execute(context), context)
+            with interrupts.allowed(timeout, deadline):
+                self._work(continuation)
+        except BaseException as pause:
+            if not isinstance(pause, Pause):
+                raise
+            return suspension(self._job.id, pause, deadline)
+        return None
+
+    def _work(self, continuation: Continuation) -> None:
+        context, outlet_events = self.context, self.context["outlet_events"]
+        task = self._rendered()
+        if not continuation.quiet:
+            completed(task.pre_execute(context), context)
+            callbacks.call(task, "execute", context)
+        try:
+            result = completed(continuation.call(task, context), context)
         except SystemExit as exit_:
             if exit_.code not in (0, None) or not self._job.run.dialect.rules.clean_exit_succeeds:
                 raise
             result = None
-        # A post_execute hook may pull the result. Otherwise it travels with the report, which saves a commit.
-        watched = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
-        for key, value in self._outputs(result).items():
-            if watched:
-                self.ti.xcom_push(key, value)
-            else:
-                self._xcoms[str.__str__(key)] = xcoms.encoded(self._job.run, key, value)
+        self._results.take(result)
         completed(task.post_execute(context, result), context)
-        self._events = outlet_events.emitted()
+        self._results.events = outlet_events.emitted()
 
-    def _outputs(self, result: Any) -> dict[str, Any]:
-        if result is None or not self.task.do_xcom_push:
-            return {}
-        if not self.task.multiple_outputs:
-            return {RETURN_KEY: result}
-        if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
-            raise AirflowException(
-                f"With multiple_outputs a task must return a dict with text keys, not this {type(result).__name__}. "
-                "Return one, or set multiple_outputs=False."
-            )
-        return {**result, RETURN_KEY: result}
+    def _rendered(self) -> BaseOperator:
+        context, task, from_tasks = self.context, self.task, set[int]()
+        context["params"] = checked_params(self.ti)
+        if isinstance(task, MappedOperator):
+            task, from_tasks = task.unmap(context)
+            self.task = self.ti.task = context["task"] = task
+            context["params"] = checked_params(self.ti)
+        task.unrendered = from_tasks
+        task.prepare_template()
+        task.render_template_fields(context)
+        return task
 
-    def _kill(self) -> None:
+    def _failed(self, error: BaseException) -> Finished:
+        failure = log_failure("Failed", error)
+        self.context["exception"] = error
+        decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
         try:
-            self.task.on_kill()
+            if isinstance(error, AirflowTaskTimeout | AirflowTaskTerminated):
+                self.task.on_kill()
+            if not decision and (policy := self.task.retry_policy):
+                decision = policy.evaluate(error, self.ti.try_number, self.ti.max_tries, self.context)
+                log.info("Its retry policy says: %s", decision.reason or decision.action)
+        except Exception as further:
+            log_failure("Handling that failed too", further)
+        outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
+        delay = dates.duration(decision.retry_delay) if decision and decision.retry_delay is not None else None
+        return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
+
+    def _label(self) -> str | None:
+        """Rendered last, since the task may put names for it in its context."""
+        if self.ti.map_index < 0 or not (template := self.context.get("map_index_template")):
+            return None
+        try:
+            label = str(self.task.get_template_env().from_string(template).render(self.context))
         except Exception as error:
-            log_failure("on_kill failed", error)
+            log.warning("Its map_index_template cannot be rendered: %s", error)
+            return None
+        self.ti.rendered_map_index = label
+        return label.encode(errors="replace").decode().replace("\0", "")[:MAX_ID_LENGTH]
 
-
-_NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout)
+    def _doze(self, interval: timedelta | None) -> None:
+        if self._dozing != (interval is not None):
+            self._dozing = not self._dozing
+            self._line.tell(Dozing(self._job.id, interval))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
-"""Calls `on_..._callback` functions. One that fails changes no state and does not stop the next."""
+"""Calls callbacks. One that fails changes no state and does not stop the next."""
 
 import contextlib
+import functools
+from collections.abc import Callable, Iterable
 
 from windward.model.reasons import Failure, Why
 from windward.model.states import CallbackEvent
 from windward.protocol.jobs import RunCallback
 from windward.protocol.reports import Closed
+from windward.runner import lateness
 from windward.runner.failures import log_failure
 from windward.sdk import exceptions
 from windward.sdk.context import Context, checked_params, context_for, set_current_context
@@ -18,23 +21,20 @@ _RUN_REASONS = {Why.RUN_TIMEOUT: "timed_out", Why.DEADLOCK: "all_tasks_deadlocke
 
 def call(owner: DAG | BaseOperator, event: str, context: Context) -> Failure | None:
     """Returns the first failure."""
-    failures = []
-    for callback in as_list(getattr(owner, f"on_{event}_callback") or None):
-        try:
-            callback(context)
-        except (Exception, SystemExit) as error:
-            failures.append(log_failure(f"on_{event}_callback failed", error))
-    return failures[0] if failures else None
+    calls = [functools.partial(each, context) for each in as_list(getattr(owner, f"on_{event}_callback") or None)]
+    return _call_each(f"on_{event}_callback", calls)
 
 
 def run_callback(job: RunCallback, dag: DAG) -> Closed:
     """For the DAG's own callbacks, and those of a task whose process died."""
     run, task = DagRun(job.run, dag), dag.task_dict.get(job.task.task_id)
-    context = Context(dag=dag, dag_run=run, run_id=run.run_id)
-    if task:
-        context = context_for(TaskInstance(job.task, run, task, job.id), job.previous_success)
-        with contextlib.suppress(exceptions.ParamValidationError):
-            context["params"] = checked_params(context["ti"])
+    if job.event is CallbackEvent.DEADLINE:
+        return Closed(job.id, _call_each("A deadline's callback", [lambda: lateness.call_deadline(job, dag, run)]))
+    if job.event is CallbackEvent.SLA_MISS:
+        arguments = lateness.sla_arguments(job, dag, run)
+        calls = [functools.partial(each, *arguments) for each in as_list(dag.sla_miss_callback)]
+        return Closed(job.id, _call_each("sla_miss_callback", calls))
+    context = _context_of(job, run, task) if task else Context(dag=dag, dag_run=run, run_id=run.run_id)
     if job.of_dag:
         failed = _RUN_REASONS.get(job.reason.why, "task_failure") if job.reason else "task_failure"
         context["reason"] = "success" if job.event is CallbackEvent.SUCCESS else failed
@@ -46,3 +46,20 @@ def run_callback(job: RunCallback, dag: DAG) -> Closed:
     owner = dag if job.of_dag else task
     with set_current_context(context):
         return Closed(job.id, call(owner, job.event, context) if owner else None)
+
+
+def _context_of(job: RunCallback, run: DagRun, task: BaseOperator) -> Context:
+    context = context_for(TaskInstance(job.task, run, task, job.id), job.previous_success)
+    with contextlib.suppress(exceptions.ParamValidationError):
+        context["params"] = checked_params(context["ti"])
+    return context
+
+
+def _call_each(what: str, calls: Iterable[Callable[[], object]]) -> Failure | None:
+    failures = []
+    for each in calls:
+        try:
+            each()
+        except (Exception, SystemExit) as error:
+            failures.append(log_failure(f"{what} failed", error))
+    return failures[0] if failures else None

@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import os
+import queue
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NoReturn, TypeVar
 
 import msgspec
@@ -16,7 +17,8 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import frames
-from windward.protocol.jobs import Job, Load, RunCallback, RunTask
+from windward.protocol.commands import ResetRun, Trigger
+from windward.protocol.jobs import Consult, Job, Load, RunCallback, RunTask, RunTrigger, Stop
 from windward.protocol.reports import Finished
 from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
 from windward.runner import interrupts
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
+_ORDERS: msgspec.msgpack.Decoder[Reply | RunTrigger | Stop] = msgspec.msgpack.Decoder(Reply | RunTrigger | Stop)
 
 
 class Channel:
@@ -35,6 +38,7 @@ class Channel:
         self._masked: set[str] = set()
         self._among_threads = threading.Lock()
         self._among_processes: IO[bytes] | None = None
+        self._relayed: queue.SimpleQueue[Reply] | None = None
         os.register_at_fork(before=self._share, after_in_child=self._forget_threads)
 
     def ask(self, question: Question[T]) -> T:
@@ -52,6 +56,13 @@ class Channel:
         state: TaskState | None = self._exchange(result).open(TaskState | None)
         return state
 
+    def follow_orders(self, obey: Callable[[RunTrigger | Stop], None]) -> NoReturn:
+        """From now on this thread does all the reading, and passes replies to the threads that ask."""
+        self._relayed = queue.SimpleQueue()
+        while True:
+            message = frames.receive(self._stream, _ORDERS)
+            self._relayed.put(message) if isinstance(message, Reply) else obey(message)
+
     def dialect_of(self, path: str) -> Dialect:
         return self.job.run.dialect if isinstance(self.job, RunTask | RunCallback) else Dialect.TWO
 
@@ -68,14 +79,20 @@ class Channel:
                 self.read_secrets = True
             case SetVariable():
                 launch = self.job.id if isinstance(self.job, RunTask | RunCallback) else None
-                question = msgspec.structs.replace(question, launch=launch, while_loading=isinstance(self.job, Load))
+                question = msgspec.structs.replace(
+                    question, launch=launch, while_loading=isinstance(self.job, Load | Consult)
+                )
+            case Trigger() | ResetRun() if isinstance(self.job, RunTask | RunCallback):
+                question = msgspec.structs.replace(question, launch=self.job.id)
+            case Trigger() | ResetRun():
+                return Reply(refusal="Runs can be changed from a task or a callback, but not while a file loads.")
         return self._exchange(question)
 
     def _exchange(self, message: object) -> Reply:
         data = frames.pack(message)
         with self._turn():
             self._stream.sendall(data)
-            return frames.receive(self._stream, _REPLIES)
+            return self._relayed.get() if self._relayed else frames.receive(self._stream, _REPLIES)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The life of a process that was made for one job."""
 
 import atexit
+import contextlib
 import os
 import socket
 import sys
@@ -9,16 +10,29 @@ from typing import NoReturn
 
 import msgspec
 
-from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, Load, RunTask, Survey, Surveyed, Work
+from windward.protocol.jobs import (
+    CALLBACK_TIMEOUT,
+    Consult,
+    Consulted,
+    Deadline,
+    HostTriggers,
+    Load,
+    RunTask,
+    Survey,
+    Surveyed,
+    Work,
+)
 from windward.protocol.parents import JOB_VARIABLE
 from windward.protocol.reports import NotStarted, Started
 from windward.runner import interrupts, sources, survey
 from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
-from windward.runner.failures import log_failure
+from windward.runner.failures import failure_of, log_failure
 from windward.runner.inspecting import inspect_file
-from windward.runner.loading import find_dag
+from windward.runner.loading import find_dag, run_file
+from windward.runner.timetables import consult
+from windward.runner.triggers import Host
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import Reading
 
@@ -45,17 +59,38 @@ def serve(descriptor: int) -> NoReturn:
 
 
 def _do(channel: Channel) -> object:
-    match job := channel.job:
+    job = channel.job
+    match job:
         case Survey(paths):
             return Surveyed({path: survey.marks_if_clear(path) for path in paths})
         case Load():
             loaded = inspect_file(job)
             return msgspec.structs.replace(loaded, reads_secrets=channel.read_secrets)
+        case Consult():
+            return _consult(job)
+        case HostTriggers():
+            _host_triggers(job, channel)
     os.environ[JOB_VARIABLE] = job.id
     with authoring.within(
         Reading(job.code.path, job.run.dialect, wanted=(job.run.dag_id, job.task.task_id))
     ) as reading:
         return _work(job, reading, channel)
+
+
+def _consult(job: Consult) -> Consulted:
+    with authoring.within(Reading(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+        try:
+            return consult(job, find_dag(reading, job.dag_id))
+        except BaseException as error:
+            return Consulted(question=job, error=failure_of(error))
+
+
+def _host_triggers(job: HostTriggers, channel: Channel) -> NoReturn:
+    with authoring.within(Reading(job.code.path, job.dialect, wanted=("", ""))) as reading:
+        # The file may define a trigger, or put one's module on the path. If it is broken, most can still run.
+        with contextlib.suppress(Exception, SystemExit):
+            run_file(reading)
+        channel.follow_orders(Host(channel.tell).obey)
 
 
 def _work(job: Work, reading: Reading, channel: Channel) -> object:

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
@@ -26,14 +26,16 @@ def listen() -> None:
 
 
 @contextlib.contextmanager
-def allowed(timeout: timedelta | None) -> Iterator[None]:
+def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[None]:
     def on_alarm(*_: object) -> None:
         _raise(AirflowTaskTimeout(f"it was still running after its execution_timeout of {timeout}"))
 
     timed = timeout is not None and threading.current_thread() is threading.main_thread()
-    if timeout and timed:
+    if deadline and deadline <= datetime.now(UTC):
+        on_alarm()
+    if deadline and timed:
         before = signal.signal(signal.SIGALRM, on_alarm)
-        signal.setitimer(signal.ITIMER_REAL, min(max(timeout.total_seconds(), 1e-6), 1e8))
+        signal.setitimer(signal.ITIMER_REAL, min(max((deadline - datetime.now(UTC)).total_seconds(), 1e-3), 1e8))
     _State.armed_in = os.getpid()
     try:
         yield

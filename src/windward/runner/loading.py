@@ -14,14 +14,14 @@ from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
 
 
-def run_file(reading: Reading) -> list[DAG]:
+def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     """To be called within `reading`. The DAGs come in the order in which they were made."""
     path = reading.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
     answer_for_airflow()
     sources.install_loader()
-    sys.path += [folder for folder in sources.search_path(path) if folder not in sys.path]
+    sys.path += [folder for folder in (*sources.search_path(path), *more_folders) if folder not in sys.path]
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(path)[:12]}_{re.sub(r'[^A-Za-z0-9]', '_', Path(path).stem)}"
     loader = sources.FreshLoader(name, path)

@@ -6,7 +6,7 @@ from windward.model.records import Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import SetConnection, SetPaused, SetPool
 from windward.protocol.requests import SetVariable
-from windward.scheduler import callbacks, runs, tasks
+from windward.scheduler import runs, tasks
 from windward.scheduler.step import Step
 from windward.store import vault
 
@@ -37,8 +37,7 @@ def set_pool(step: Step, command: SetPool) -> None:
 
 
 def set_variable(step: Step, command: SetVariable) -> None:
-    if command.launch and not callbacks.claimed_by(step, command.launch):
-        tasks.owner(step, command.launch)
+    tasks.check_sender(step, command.launch)
     key = _checked("A Variable's key", command.key)
     changed = vault.set_variable(step.tx, step.cipher, key, command.value, command.description)
     # A file that sets a Variable as it loads would otherwise be loaded for ever.

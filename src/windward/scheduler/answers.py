@@ -2,20 +2,28 @@
 
 import json
 
+from windward.engine.graph import Graph
 from windward.model.errors import WindwardError
+from windward.protocol.jobs import TaskInfo
 from windward.protocol.requests import (
+    CountXComs,
     EventInfo,
+    FindRuns,
+    FindTasks,
     GetAssetEvents,
     GetConnection,
+    GetOutline,
     GetTriggeringEvents,
     GetVariable,
     GetXComs,
     ListNames,
+    Look,
+    Outline,
     Query,
     Reply,
 )
-from windward.scheduler.jobs import run_info
-from windward.store import assets, runs, vault, xcoms
+from windward.scheduler.jobs import run_info, task_info
+from windward.store import assets, code, dags, runs, vault, xcoms
 from windward.store.database import Store, StoreUnavailableError, Transaction
 
 
@@ -26,7 +34,7 @@ def answer(store: Store, query: Query) -> Reply:
     except StoreUnavailableError:
         raise
     except WindwardError as error:
-        return Reply(refusal=str(error))
+        return Reply.refusing(error)
 
 
 def _look_up(store: Store, tx: Transaction, query: Query) -> object:
@@ -39,11 +47,39 @@ def _look_up(store: Store, tx: Transaction, query: Query) -> object:
             return vault.connection_ids(tx) if of_connections else vault.variable_keys(tx)
         case GetXComs():
             return xcoms.find(tx, query)
+        case CountXComs(matching):
+            return xcoms.count(tx, matching)
+        case FindRuns():
+            return [run_info(run) for run in runs.matching(tx, query)]
+        case FindTasks(wanted, task_ids):
+            return [(run_info(run), _tasks(tx, run.id, task_ids)) for run in runs.matching(tx, wanted)]
+        case GetOutline(dag_id):
+            return _outline(tx, dag_id)
+        case Look(watching):
+            return runs.sighting(tx, watching)
         case GetAssetEvents(key):
             return _described(assets.of_asset(tx, key))
         case GetTriggeringEvents(dag_id, run_id):
             run = runs.named(tx, dag_id, run_id)
             return _described(assets.that_triggered(tx, run.id)) if run else []
+
+
+def _tasks(tx: Transaction, run: int, task_ids: list[str] | None) -> list[TaskInfo]:
+    found = (
+        runs.tasks(tx, run) if task_ids is None else [task for each in task_ids for task in runs.tasks(tx, run, each)]
+    )
+    return [task_info(task) for task in found]
+
+
+def _outline(tx: Transaction, dag_id: str) -> Outline | None:
+    if not (dag := dags.named(tx, dag_id)) or dag.removed_at:
+        return None
+    graph = Graph(code.get_graph(tx, dag.graph))
+    groups: dict[str, list[str]] = {group_id: [] for group_id in graph.groups}
+    for task_id in graph.tasks:
+        for group in graph.groups_around(task_id):
+            groups[group.group_id].append(task_id)
+    return Outline(dag.paused, list(graph.tasks), groups)
 
 
 def _described(events: list[assets.Sourced]) -> list[EventInfo]:
@@ -52,6 +88,7 @@ def _described(events: list[assets.Sourced]) -> list[EventInfo]:
             id=event.id,
             uri=event.uri,
             name=event.name,
+            aliases=event.aliases,
             extra=json.dumps(event.extra).encode(),
             created_at=event.created_at,
             task_id=event.task_id,

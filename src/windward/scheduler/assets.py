@@ -3,7 +3,7 @@
 import json
 from datetime import datetime, timedelta
 
-from windward.model.assets import AssetSpec, is_met, keys_of
+from windward.model.assets import is_met, keys_of
 from windward.model.records import AssetEvent, Dag, Delivery, Fate, Run, TaskInstance
 from windward.model.schedules import Interval
 from windward.protocol.reports import Emitted
@@ -19,6 +19,7 @@ def emit(step: Step, source: TaskInstance, emitted: Emitted) -> None:
         id=step.state.counters.next_id(),
         uri=emitted.asset.uri,
         name=emitted.asset.name,
+        aliases=list(emitted.aliases),
         extra=json.loads(emitted.extra),
         created_at=step.now,
         run=source.run,
@@ -26,7 +27,7 @@ def emit(step: Step, source: TaskInstance, emitted: Emitted) -> None:
         map_index=source.map_index,
     )
     step.changes.add(event)
-    for dag_id in sorted({dag_id for key in emitted.asset.keys for dag_id in step.state.consumers.get(key, ())}):
+    for dag_id in sorted({dag_id for key in event.keys for dag_id in step.state.consumers.get(key, ())}):
         dag = step.state.dags[dag_id]
         if not dag.removed_at or step.now - dag.removed_at < ABSENCE_ALLOWED:
             _deliver(step, event, dag)
@@ -68,7 +69,7 @@ def consume(step: Step, dag: Dag, run: Run) -> None:
 
 
 def _deliver(step: Step, event: AssetEvent, dag: Dag) -> None:
-    keys = [key for key in AssetSpec(event.uri, event.name).keys if dag.dag_id in step.state.consumers.get(key, ())]
+    keys = [key for key in event.keys if dag.dag_id in step.state.consumers.get(key, ())]
     delivery = Delivery(
         event=event.id, dag_id=dag.dag_id, keys=keys, fate=Fate.CONSUMER_PAUSED if dag.paused else Fate.PENDING
     )

@@ -41,7 +41,7 @@ def done(step: Step, launch: str, failure: Failure | None) -> None:
     if callback := step.state.claimed_callbacks.pop(launch, None):
         step.changes.remove(callback)
         if failure:
-            name = f"on_{callback.event}_callback" + ("" if callback.of_dag else f" of {callback.task_id}")
+            name = f"the {callback.event} callback" + ("" if callback.of_dag else f" of {callback.task_id}")
             step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
 
 
@@ -77,5 +77,6 @@ def _launch(step: Step, callback: Callback) -> None:
         of_dag=callback.of_dag,
         failure=callback.failure,
         reason=run.reason,
+        late=callback.late,
     )
     step.actions.launches.append(job)

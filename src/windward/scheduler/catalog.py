@@ -75,6 +75,7 @@ def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
         dag = _create(step, loaded, reading, graph, choice, news)
     step.changes.update(dag, borrowed=loaded.borrowed)
     step.tend(dag.dag_id)
+    step.state.to_consult[dag.dag_id] = None  # A user's timetable may have changed its code, or its mind.
     return None
 
 

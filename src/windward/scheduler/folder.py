@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from windward import discovery
 from windward.engine.dialects import choose, dialects_among
 from windward.model.dialects import Dialect, Marks
 from windward.model.reasons import Failure
 from windward.protocol.jobs import Load, Loaded
-from windward.scheduler import discovery
 from windward.scheduler.messages import FileGone, FileLoaded
 from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
 

@@ -2,8 +2,8 @@
 
 import json
 
-from windward.model.records import Run
-from windward.protocol.jobs import Code, RunInfo
+from windward.model.records import Run, TaskInstance
+from windward.protocol.jobs import Code, RunInfo, TaskInfo
 from windward.scheduler.step import Step
 from windward.store import runs
 
@@ -20,10 +20,15 @@ def run_info(run: Run) -> RunInfo:
         interval_end=run.interval_end,
         run_after=run.run_after,
         conf=json.dumps(run.conf).encode(),
+        note=run.note,
         queued_at=run.queued_at,
         started_at=run.started_at,
         ended_at=run.ended_at,
     )
+
+
+def task_info(task: TaskInstance) -> TaskInfo:
+    return TaskInfo(**{name: getattr(task, name) for name in TaskInfo.__struct_fields__})
 
 
 def code_of(step: Step, dag_id: str) -> Code:

@@ -8,8 +8,9 @@ import msgspec
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance
+from windward.model.waits import Asking
 from windward.protocol.commands import Command
-from windward.protocol.jobs import Loaded, Stop, Work
+from windward.protocol.jobs import Consult, Consulted, Loaded, RunTrigger, Stop, Work
 from windward.protocol.reports import Report
 from windward.protocol.requests import PushXCom, Reply
 
@@ -49,7 +50,7 @@ class Stopping:
     """Start nothing more."""
 
 
-Message = Command | FromInbox | Report | PushXCom | FileLoaded | FileGone | Stopping
+Message = Command | FromInbox | Report | PushXCom | Consulted | FileLoaded | FileGone | Stopping
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class TaskEnded:
     run: Run
     task: TaskInstance
     attempt: Attempt | None
+
+
+@dataclass(frozen=True)
+class InputWanted:
+    run: Run
+    task: TaskInstance
+    asking: Asking
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class FileBroke:
     file: DagFile
 
 
-Notice = RunEnded | TaskEnded | CallbackFailed | DagChanged | FileBroke
+Notice = RunEnded | TaskEnded | InputWanted | CallbackFailed | DagChanged | FileBroke
 
 
 @dataclass
@@ -92,6 +100,8 @@ class Actions:
     """What to do once a step has committed."""
 
     launches: list[Work] = field(default_factory=list)
+    triggers: list[RunTrigger] = field(default_factory=list)
+    consultations: list[Consult] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     secrets_changed: bool = False

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import PurePath
 
 from windward.model.errors import WindwardError
+from windward.protocol.commands import Write
 from windward.protocol.reports import Report
-from windward.protocol.requests import Query, Reply, SetVariable, Write
+from windward.protocol.requests import Query, Reply, SetVariable
 from windward.scheduler import client, queries
 from windward.scheduler.answers import answer
 from windward.scheduler.folder import Folder

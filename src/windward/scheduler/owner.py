@@ -13,16 +13,27 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from windward.engine import alerts
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.commands import SetConnection, SetPaused, SetPool, Trigger
-from windward.protocol.jobs import Loaded
-from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Started
+from windward.protocol.commands import ResetRun, Respond, SetConnection, SetPaused, SetPool, Trigger
+from windward.protocol.jobs import Consulted, Loaded
+from windward.protocol.reports import (
+    Closed,
+    Dozing,
+    Finished,
+    Fired,
+    Interrupted,
+    NotStarted,
+    Outcome,
+    Started,
+    Suspended,
+)
 from windward.protocol.requests import PushXCom, Reply, SetVariable
-from windward.scheduler import admin, callbacks, catalog, runs, tasks
+from windward.scheduler import admin, callbacks, catalog, consulting, repairs, runs, tasks, waits
 from windward.scheduler.messages import Actions, FileGone, FileLoaded, FromInbox, Message, Stopping
 from windward.scheduler.restore import restore
 from windward.scheduler.state import State
@@ -41,6 +52,10 @@ MAX_BATCH = 500
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
+    Dozing: tasks.dozing,
+    Suspended: tasks.suspended,
+    Fired: waits.fired,
+    Consulted: consulting.answered,
     Finished: tasks.finished,
     NotStarted: tasks.cut_off,
     Interrupted: tasks.cut_off,
@@ -48,6 +63,8 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     FileLoaded: catalog.file_loaded,
     FileGone: catalog.file_gone,
     Trigger: runs.trigger,
+    ResetRun: repairs.reset_run,
+    Respond: waits.respond,
     SetPaused: admin.set_paused,
     SetPool: admin.set_pool,
     SetVariable: admin.set_variable,
@@ -135,6 +152,8 @@ class Scheduler:
         failure = Failure("InternalError", f"it could not be stored ({type(error).__name__}); see the server's output")
         refusal = Reply(refusal=str(failure))
         match message:
+            case Suspended(launch=launch):
+                self._waiting.appendleft((Finished(launch=launch, outcome=Outcome.FAILED, failure=failure), on_reply))
             case Finished() if message.failure != failure:
                 plain = Finished(
                     launch=message.launch, outcome=Outcome.FAILED, failure=failure, lingers=message.lingers
@@ -162,7 +181,7 @@ def _handle(step: Step, message: Message | Reply) -> Reply:
     try:
         return Reply.of(_HANDLERS[type(message)](step, message))
     except WindwardError as refusal:  # Handlers refuse before they change anything.
-        return Reply(refusal=str(refusal))
+        return Reply.refusing(refusal)
 
 
 def _advance(step: Step) -> None:
@@ -171,7 +190,7 @@ def _advance(step: Step) -> None:
         if isinstance(sleeper, Task):
             sleeper.run.offer(step.turn, sleeper)
         elif isinstance(sleeper, ActiveRun):
-            sleeper.time_out(step.turn)
+            alerts.ring(step.turn, sleeper)
         else:
             step.tend(sleeper)
     _follow_up(step)
@@ -182,9 +201,12 @@ def _advance(step: Step) -> None:
     # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
     for dag_id in step.to_tend:
         state.alarms.set(dag_id, step.now)
-    step.flushed()
+    waits.review(step)
+    _follow_up(step)
     tasks.launch_ready(step)
     callbacks.launch_owed(step)
+    waits.start_triggers(step)
+    consulting.ask_all(step)
 
 
 def _follow_up(step: Step) -> None:
@@ -193,6 +215,10 @@ def _follow_up(step: Step) -> None:
     while True:
         for when, sleeper in _drain(turn.alarms):
             state.alarms.set(sleeper, when)
+        for wait in _drain(turn.dropped_waits):
+            waits.forget(step, wait)
+        for task in _drain(turn.abandoned):
+            tasks.claim(step, task)
         for task in _drain(turn.ready):
             state.queue.add(task)
         for task in _drain(turn.settled):

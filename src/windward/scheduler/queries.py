@@ -4,7 +4,9 @@ from datetime import datetime
 
 from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, suggestion
-from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance
+from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance, Wait
+from windward.model.states import TaskState
+from windward.model.waits import Asking
 from windward.scheduler.state import unknown_dag
 from windward.store import code, dags, records, runs
 from windward.store.database import Transaction
@@ -74,3 +76,9 @@ def task(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskIn
     name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
     fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
     raise NotFoundError(f"Run {of.run_id} of DAG {of.dag_id!r} has no task {name!r}. {fix}")
+
+
+def open_questions(tx: Transaction) -> list[tuple[Run, Wait, Asking]]:
+    """What tasks are waiting for people to answer, oldest first."""
+    waits = runs.waits_of_tasks_in(tx, TaskState.AWAITING_INPUT)
+    return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, Asking)]

@@ -1,13 +1,11 @@
 """Reads the work in progress back into memory: at a start, and after a transaction has failed."""
 
-from collections import defaultdict
-
-from windward.engine.run import ActiveRun
+from windward.engine import alerts
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
-from windward.model.records import Callback, Launch, Run, TaskKey
+from windward.model.records import Callback, Run
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler import callbacks
+from windward.scheduler import callbacks, tasks, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
 
@@ -18,34 +16,31 @@ def restore(step: Step) -> None:
         state.pending[delivery.dag_id].append(delivery)
     if step.role is Role.CLERK:
         return
-    launches = defaultdict(list)
-    for launch in records.fetch(tx, Launch):
-        launches[launch.run].append(launch)
     for record in runs.live(tx):
-        _restore_run(step, record, launches[record.id])
+        _restore_run(step, record)
     for callback in records.fetch(tx, Callback):
         callbacks.take_on(step, callback)
     for dag_id in state.dags:
         step.tend(dag_id)
+        state.to_consult[dag_id] = None
 
 
-def _restore_run(step: Step, record: Run, launches: list[Launch]) -> None:
+def _restore_run(step: Step, record: Run) -> None:
     try:
-        graph = step.state.graph(step.tx, record.graph)
+        run = step.read_run(record)
     except WindwardError as error:
         reason = Reason(Why.UNREADABLE, detail=str(error))
         step.changes.update(record, state=RunState.FAILED, reason=reason, ended_at=step.now)
-        for launch in launches:
-            step.changes.remove(launch)
+        for leftover in (*runs.launches(step.tx, record.id), *runs.waits(step.tx, record.id)):
+            step.changes.remove(leftover)
         return
-    run = ActiveRun(record, graph, runs.tasks(step.tx, record.id))
-    for key, attempts in runs.attempts(step.tx, record.id).items():
-        run.task(key).attempt = attempts[-1]
-    for launch in launches:
-        task = step.state.launches[launch.id] = run.task(TaskKey(launch.run, launch.task_id, launch.map_index))
-        task.launch = launch
-        step.state.limits.take(task)
+    for task in run:
+        if task.launch:
+            step.state.launches[task.launch.id] = task
+        tasks.claim(step, task)
+        waits.take_up(step, task)
     if record.state in ACTIVE:
         step.state.active[record.dag_id][record.id] = run
+        alerts.set_alarm(step.turn, run)
     if record.state is RunState.RUNNING:
         run.carry_on(step.turn)

@@ -1,21 +1,23 @@
 """Makes runs, starts them, and clears up after them."""
 
 import logging
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from windward import timetables
-from windward.engine import planning
+from windward.engine import alerts, planning
 from windward.engine.run import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Continuous, Interval
+from windward.model.spec import Alert
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler import assets
+from windward.scheduler import assets, tasks
 from windward.scheduler.jobs import run_info
 from windward.scheduler.messages import DagChanged, RunEnded
 from windward.scheduler.step import Role, Step
@@ -23,14 +25,16 @@ from windward.store import runs as stored
 
 log = logging.getLogger(__name__)
 
+#: A test does not wait for a date in the future.
+_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+
 
 def trigger(step: Step, command: Trigger) -> RunInfo:
+    tasks.check_sender(step, command.launch)
     dag = step.state.dag(command.dag_id)
-    if not planning.allows(dag, RunType.MANUAL) and step.role is not Role.TEST:
-        raise WindwardError(
-            f"DAG {dag.dag_id!r} cannot be triggered by hand: its allowed_run_types leave out 'manual'."
-        )
     run = planning.manual_run(dag, command, step.now)
+    if not planning.allows(dag, run.run_type) and step.role is not Role.TEST:
+        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: its allowed_run_types leave out '{run.run_type}'.")
     if command.logical_date is None and run.logical_date and stored.dated(step.flushed(), dag.dag_id, run.logical_date):
         # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
         exact = msgspec.structs.replace(command, keep_microseconds=True)
@@ -44,11 +48,13 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
     _create(step, dag, run)
     run.reason = planning.obstacle(run, dag, 0, step.now) or Reason(Why.STOPPING)
     step.tend(dag.dag_id)
+    step.state.to_consult[dag.dag_id] = None
     return run_info(run)
 
 
 def plan_next(step: Step, dag: Dag) -> None:
     step.changes.update(dag, next_interval=_next(step, dag))
+    step.state.to_consult[dag.dag_id] = None
 
 
 def tend(step: Step, dag: Dag) -> None:
@@ -64,7 +70,7 @@ def tend(step: Step, dag: Dag) -> None:
     running = sum(run.record.state is RunState.RUNNING for run in active)
     queued = [run for run in active if run.record.state is RunState.QUEUED]
     for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
-        if reason := planning.obstacle(run.record, dag, running, step.now):
+        if reason := planning.obstacle(run.record, dag, running, _END_OF_TIME if step.role is Role.TEST else step.now):
             step.changes.update(run.record, reason=reason)
             wake_at.append(reason.until)
         else:
@@ -92,10 +98,10 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
     active = step.state.active[dag.dag_id]
     # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
     for _ in range(dag.spec.max_active_runs + 1):
-        due = dag.next_interval if dag.next_interval and dag.next_interval.end <= step.now else None
+        due = dag.next_interval if dag.next_interval and dag.next_interval.due <= step.now else None
         by_assets = assets.condition_is_met(step, dag) and planning.allows(dag, RunType.ASSET_TRIGGERED)
         if not (due or by_assets):
-            return dag.next_interval.end if dag.next_interval else None
+            return dag.next_interval.due if dag.next_interval else None
         # A manual run for next week takes no place from the schedule.
         if sum(_is_due(run.record, step.now) for run in active.values()) >= dag.spec.max_active_runs:
             return None
@@ -134,13 +140,22 @@ def _make_asset_run(step: Step, dag: Dag) -> None:
 def _create(step: Step, dag: Dag, run: Run) -> None:
     graph = step.state.graph(step.tx, dag.graph)
     run.id = step.state.counters.next_id()
-    instances = planning.tasks_of(run, dag, graph.spec)
+    instances = planning.tasks_of(run, dag, graph)
+    run.alerts = alerts.times_of(graph.spec.alerts, run, _durations(step, dag, graph.spec.alerts))
     for record in (run, *instances):
         step.changes.add(record)
-    step.state.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
+    active = step.state.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
+    alerts.set_alarm(step.turn, active)
     # It may have come between a waiting task's run and the one before.
-    for tasks in step.state.held_by_past.pop(dag.dag_id, {}).values():
-        step.turn.need_past += tasks
+    for held in step.state.held_by_past.pop(dag.dag_id, {}).values():
+        step.turn.need_past += held
+
+
+def _durations(step: Step, dag: Dag, wanted_by: Iterable[Alert]) -> list[timedelta]:
+    if not (most := max((alert.runs[1] for alert in wanted_by), default=0)):
+        return []
+    latest = stored.listing(step.flushed(), dag.dag_id, states=[RunState.SUCCESS], limit=most)
+    return [run.ended_at - run.started_at for run in latest if run.started_at and run.ended_at]
 
 
 def _next(step: Step, dag: Dag) -> Interval | None:

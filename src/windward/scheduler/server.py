@@ -13,6 +13,7 @@ from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.records import Callback, Launch
 from windward.protocol.commands import SetPaused, Trigger
+from windward.protocol.jobs import Consult
 from windward.protocol.reports import Interrupted, Report
 from windward.protocol.requests import Query, Reply
 from windward.scheduler import bell, queries, watching
@@ -27,6 +28,7 @@ from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor.families import end_survivors
 from windward.supervisor.supervisor import Supervisor
+from windward.supervisor.triggers import Triggers
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Server:
         self._wake = asyncio.Event()
         self._bell = asyncio.Event()
         self._taken_from_inbox: set[str] = set()
+        self._consulting = asyncio.Semaphore(2 * settings.scheduler.parsing_processes)
 
     async def run(self, stop: asyncio.Event, on_ready: Callable[[Folder], None]) -> None:
         """Schedule until `stop` is set. `on_ready` is called when the folder has loaded, but for slow files."""
@@ -59,6 +62,7 @@ class Server:
             async with asyncio.TaskGroup() as group:
                 with self._store.read() as tx:
                     folder = Folder(self._supervisor, group, self.ask, queries.stored_files(tx))
+                self._group, self._folder = group, folder
                 executor = LocalExecutor(self._supervisor, group)
                 group.create_task(self._schedule(executor, folder))
                 services = [
@@ -88,6 +92,8 @@ class Server:
             with contextlib.suppress(StoreUnavailableError):
                 return answer(self._store, message)
             await asyncio.sleep(RETRY_SECONDS)
+        if isinstance(message, Trigger) and not self._path_of(message.dag_id):  # Its file may still be loading.
+            await self._folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(message.dag_id) is not None)
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._scheduler.submit(message, lambda value: None if reply.done() else reply.set_result(value))
         self._wake.set()
@@ -103,12 +109,13 @@ class Server:
             self._scheduler.submit(Interrupted(launch, "the server died"))
 
     async def _schedule(self, executor: Executor, folder: Folder) -> None:
+        triggers = Triggers(self._supervisor, self._group.create_task)
         while True:
             self._wake.clear()
             now = datetime.now(UTC)
             try:
                 if self._scheduler.has_work(now):
-                    self._act(self._scheduler.step(now), executor, folder)
+                    self._act(self._scheduler.step(now), executor, triggers, folder)
             except LeaseLostError:
                 raise
             except Exception as error:
@@ -130,17 +137,26 @@ class Server:
         await self._wake.wait()
         timer.cancel()
 
-    def _act(self, actions: Actions, executor: Executor, folder: Folder) -> None:
+    def _act(self, actions: Actions, executor: Executor, triggers: Triggers, folder: Folder) -> None:
         for job in actions.launches:
             executor.launch(job)
+        for trigger in actions.triggers:
+            triggers.start(trigger)
         for order in actions.stops:
             executor.stop(order)
+            triggers.stop(order)
+        for question in actions.consultations:
+            self._group.create_task(self._consult(question))
         for path in actions.loads:
             folder.request(path)
         if actions.secrets_changed:
             folder.secrets_changed()
         for notice in actions.notices:
             self._on_notice(notice)
+
+    async def _consult(self, question: Consult) -> None:
+        async with self._consulting:
+            self.tell(await self._supervisor.consult(question))
 
     async def _keep_folder(self, folder: Folder, on_ready: Callable[[Folder], None]) -> None:
         await folder.scan()
@@ -177,17 +193,16 @@ class Server:
 
     async def _freshen(self, dag_id: str, folder: Folder) -> None:
         """People save a file and trigger it in one breath, and mean the file as they saved it."""
-
-        def path() -> str | None:
-            dag = self._scheduler.state.dags.get(dag_id) if self._scheduler.state else None
-            return dag.path if dag and not dag.removed_at else None
-
         await folder.scan()
-        await folder.settle(LOAD_PATIENCE, until=lambda: path() is not None)
-        if (known := path()) and (file := folder.files.get(known)):
+        await folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(dag_id) is not None)
+        if (known := self._path_of(dag_id)) and (file := folder.files.get(known)):
             stale = folder.is_older_than(known, self._settings.scheduler.min_file_process_interval)
             if load := folder.load(known) if stale else file.loading:
                 await asyncio.wait([load], timeout=LOAD_PATIENCE)
+
+    def _path_of(self, dag_id: str) -> str | None:
+        dag = self._scheduler.state.dags.get(dag_id) if self._scheduler.state else None
+        return dag.path if dag and not dag.removed_at else None
 
 
 class _StoppedError(Exception):

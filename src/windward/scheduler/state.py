@@ -1,6 +1,7 @@
 """What the scheduler keeps in memory. All of it can be read back from the store."""
 
 from collections import defaultdict, deque
+from datetime import datetime
 from weakref import WeakValueDictionary
 
 from windward.engine.alarms import Alarms
@@ -13,6 +14,7 @@ from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
 from windward.model.spec import DEFAULT_POOL
+from windward.model.waits import Watching
 from windward.settings import Settings
 from windward.store import code, dags, ownership, records
 from windward.store.database import Transaction
@@ -40,7 +42,14 @@ class State:
         self.pending: dict[str, list[Delivery]] = defaultdict(list)
         #: For each DAG, the tasks that wait for a (run, task) of the past.
         self.held_by_past: dict[str, dict[tuple[int, str], list[Task]]] = defaultdict(dict)
-        self.limits = Limits(settings.core.parallelism, self.dags, self.pools)
+        self.waits: dict[str, Task] = {}
+        #: The waits that watch each run, which they name by its DAG and its id or logical date.
+        self.watchers: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
+        self.unstarted_triggers: dict[str, None] = {}
+        #: DAGs whose own timetable is to be asked, and those for which it is being.
+        self.to_consult: dict[str, None] = {}
+        self.consulting: set[str] = set()
+        self.limits = Limits(settings.core, self.dags, self.pools)
         self.queue = ReadyQueue(self.limits)
         self.alarms: Alarms[Task | ActiveRun | str] = Alarms()
         self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()

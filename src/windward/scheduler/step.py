@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
 
+from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
+from windward.model.errors import NotFoundError
+from windward.model.records import Run, TaskInstance, TaskKey
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
 from windward.settings import Settings
-from windward.store import records
+from windward.store import records, runs
 from windward.store.database import Transaction
 
 
@@ -34,6 +37,8 @@ class Step:
     actions: Actions = field(default_factory=Actions)
     #: DAGs that may now be able to make or start a run. A dict keeps the order repeatable.
     to_tend: dict[str, None] = field(default_factory=dict)
+    #: While any run is watched: the runs that have changed, each with its changed tasks, and None for itself.
+    touched: dict[int, set[str | None]] = field(default_factory=dict)
 
     @property
     def now(self) -> datetime:
@@ -50,5 +55,27 @@ class Step:
         """The transaction, with everything decided so far written, so that a query sees it."""
         if self.changes:
             records.save(self.tx, self.changes, self.state.counters.sequence)
+            for record in (*self.changes.added, *self.changes.changed) if self.state.watchers else ():
+                if isinstance(record, Run):
+                    self.touched.setdefault(record.id, set()).add(None)
+                elif isinstance(record, TaskInstance):
+                    self.touched.setdefault(record.run, set()).add(record.task_id)
             self.turn.changes = Changes()
         return self.tx
+
+    def run_named(self, dag_id: str, run_id: str) -> ActiveRun:
+        """A run in memory, even one that is over."""
+        if not (record := runs.named(self.flushed(), dag_id, run_id)):
+            raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. `windward dags list-runs` shows them.")
+        lingering = (task.run for task in self.state.launches.values() if task.run.record.id == record.id)
+        return self.state.active[dag_id].get(record.id) or next(lingering, None) or self.read_run(record)
+
+    def read_run(self, record: Run) -> ActiveRun:
+        run = ActiveRun(record, self.state.graph(self.tx, record.graph), runs.tasks(self.tx, record.id))
+        for key, attempts in runs.attempts(self.tx, record.id).items():
+            run.task(key).attempt = attempts[-1]
+        for launch in runs.launches(self.tx, record.id):
+            run.task(TaskKey(launch.run, launch.task_id, launch.map_index)).launch = launch
+        for wait in runs.waits(self.tx, record.id):
+            run.task(TaskKey(wait.run, wait.task_id, wait.map_index)).wait = wait
+        return run

@@ -2,17 +2,20 @@
 
 import copy
 
+from msgspec.structs import replace
+
 from windward.engine import attempts, past
 from windward.engine.task import Task
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.states import TaskState
-from windward.protocol.jobs import RunInfo, RunTask, TaskInfo
-from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Started
+from windward.protocol.jobs import RunInfo, RunTask
+from windward.protocol.reports import Closed, Dozing, Finished, Interrupted, NotStarted, Outcome, Started, Suspended
 from windward.protocol.requests import PushXCom
-from windward.scheduler import assets, callbacks, jobs
+from windward.scheduler import assets, callbacks, jobs, waits
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
+from windward.scheduler.wording import span
 from windward.store import code, runs, xcoms
 
 _DISOWNED = "This launch no longer owns its task."
@@ -24,7 +27,7 @@ def launch_ready(step: Step) -> None:
         run, record = task.run.record, task.record
         if run.id not in about:
             about[run.id] = jobs.run_info(run), jobs.previous_success(step, run)
-        if record.try_number:
+        if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
             xcoms.clear(step.tx, record.key)
         launch = attempts.launch(step.turn, task)
         step.state.launches[launch.id] = task
@@ -35,12 +38,8 @@ def launch_ready(step: Step) -> None:
             log=task.attempt.log,
             run=about[run.id][0],
             previous_success=about[run.id][1],
-            task=TaskInfo(
-                task_id=record.task_id,
-                map_index=record.map_index,
-                try_number=record.try_number,
-                max_tries=record.max_tries,
-            ),
+            task=replace(jobs.task_info(record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
+            resume=waits.resume_of(step, task.wait) if task.wait else None,
             queue=task.spec.queue,
         )
         step.actions.launches.append(job)
@@ -51,6 +50,31 @@ def started(step: Step, report: Started) -> None:
         attempts.start(step.turn, task, report)
         if report.snapshot:
             code.put_snapshot(step.tx, report.snapshot, step.now)
+
+
+def dozing(step: Step, report: Dozing) -> None:
+    if task := _owned_by(step, report.launch):
+        task.explain(step.turn, None if report.interval is None else Reason(Why.ASLEEP, detail=span(report.interval)))
+        claim(step, task)
+
+
+def suspended(step: Step, report: Suspended) -> None:
+    if task := _owned_by(step, report.launch):
+        waits.suspend(step, task, report)
+    _close(step, report.launch)
+    if task:
+        waits.take_up(step, task)
+
+
+def claim(step: Step, task: Task) -> None:
+    """Have the task hold what its state calls for."""
+    limits, reason = step.state.limits, task.record.reason
+    if task.launch:
+        limits.take(task, asleep=reason is not None and reason.why is Why.ASLEEP)
+    elif task.wait and task.wait.keeps_place:
+        limits.take(task, asleep=True)
+    else:
+        limits.release(task)
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
@@ -92,7 +116,7 @@ def closed(step: Step, report: Closed) -> None:
 
 
 def consult_past(step: Step, task: Task) -> None:
-    if task.state is not TaskState.NONE or task.past_allows:
+    if task.state is not TaskState.NONE or task.past_allows or task not in task.run.unfinished:
         return
     run, task_id = task.run.record, task.spec.task_id
     scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
@@ -124,6 +148,12 @@ def owner(step: Step, launch: str) -> Task:
     return task
 
 
+def check_sender(step: Step, launch: str | None) -> None:
+    """Refuse a command from a process that has lost its task. Callbacks and people may always send one."""
+    if launch and not callbacks.claimed_by(step, launch):
+        owner(step, launch)
+
+
 def _owned_by(step: Step, launch: str) -> Task | None:
     task = step.state.launches.get(launch)
     return task if task and task.in_flight else None
@@ -140,5 +170,5 @@ def _notice_retry(step: Step, task: Task) -> None:
 
 def _close(step: Step, launch: str) -> None:
     if task := step.state.launches.pop(launch, None):
-        step.state.limits.release(task)
         attempts.close(step.turn, task)
+        claim(step, task)

@@ -1,6 +1,6 @@
 """How runs, tasks and schedules are put into words, the same in the terminal and on pages."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Protocol
 
 from windward import timetables
@@ -22,9 +22,11 @@ def task_name(task: OfTask) -> str:
 
 
 def duration(start: datetime | None, end: datetime | None) -> str:
-    if not start or not end:
-        return ""
-    seconds = max((end - start).total_seconds(), 0)
+    return span(end - start) if start and end else ""
+
+
+def span(time: timedelta) -> str:
+    seconds = max(time.total_seconds(), 0)
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 60:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from windward.model.assets import AllOf, AnyOf, AssetSpec, Condition, Updated, name_key, uri_key
+from windward.model.assets import AllOf, AnyOf, AssetSpec, Condition, Updated, alias_key, name_key, uri_key
 from windward.sdk import authoring
 
 MAX_URI_LENGTH = 3000
@@ -107,6 +107,17 @@ class AssetRef(BaseAsset):
 
     def condition(self) -> Condition:
         return Updated(self.key)
+
+
+@dataclass(frozen=True)
+class AssetAlias(BaseAsset):
+    """Stands for whatever assets a task names through it as it runs: `outlet_events[alias].add(asset)`."""
+
+    name: str
+    group: str = field(default="asset", compare=False)
+
+    def condition(self) -> Condition:
+        return Updated(alias_key(self.name))
 
 
 class _Combination(BaseAsset):

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from windward import timetables
+from windward.model.schedules import Custom
 from windward.protocol.jobs import RunInfo
 from windward.sdk import dates, macros
 from windward.sdk.authoring import NOTSET
@@ -89,7 +90,11 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
             "expanded_ti_count": None,
         }
     else:
-        context |= {"task_reschedule_count": 0, "partition_key": None, "partition_date": None}
+        context |= {
+            "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
+            "partition_key": None,
+            "partition_date": None,
+        }
     return context
 
 
@@ -140,8 +145,9 @@ def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     schedule = ti.task.dag.schedule_data
     # A manual run stands outside the schedule, and is its own next and previous.
     manual = ti.dag_run.external_trigger
+    following = run.interval_end if isinstance(schedule, Custom) else timetables.following(schedule, date)
     around: dict[str, datetime | None] = {
-        "next": date if manual else timetables.following(schedule, date),
+        "next": date if manual else following,
         "prev": date if manual else timetables.preceding(schedule, date),
         "yesterday": date - timedelta(days=1),
         "tomorrow": date + timedelta(days=1),

@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,16 +14,18 @@ import jinja2
 
 from windward.model.errors import suggestion
 from windward.model.ids import id_problem
-from windward.sdk import authoring, dates, runtime, templates
+from windward.protocol.requests import GetOutline
+from windward.sdk import authoring, dates, history, runtime, templates
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
 from windward.sdk.groups import Names, TaskGroup
+from windward.sdk.instances import DagRun
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.params import DagParam, ParamsDict
 from windward.sdk.scheduled import Scheduled
 
 if TYPE_CHECKING:
-    from windward.sdk.instances import DagRun
+    from windward.sdk.deadlines import DeadlineAlert
     from windward.sdk.operator import BaseOperator, Callbacks
 
 #: Arguments that Airflow 3 removed, and what it has instead.
@@ -62,6 +64,7 @@ class DAG(Scheduled, LoggingMixin):
         on_success_callback: Callbacks = None,
         on_failure_callback: Callbacks = None,
         sla_miss_callback: Any = None,
+        deadline: DeadlineAlert | Sequence[DeadlineAlert] | None = None,
         template_searchpath: str | os.PathLike[str] | Iterable[str] | None = None,
         template_undefined: type[jinja2.Undefined] = jinja2.StrictUndefined,
         user_defined_macros: Mapping[str, Any] | None = None,
@@ -95,7 +98,7 @@ class DAG(Scheduled, LoggingMixin):
         self._set_timing(schedule, start_date, end_date, catchup, self.default_args)
 
         self.max_active_runs = _or(max_active_runs, core.max_active_runs_per_dag)
-        self.max_active_tasks = older.get("concurrency") or _or(max_active_tasks, core.max_active_tasks_per_dag)
+        self.own_max_active_tasks = older.get("concurrency") or _or(max_active_tasks, None)
         self.max_consecutive_failed_dag_runs = _or(
             max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
         )
@@ -106,6 +109,7 @@ class DAG(Scheduled, LoggingMixin):
         self.on_success_callback = on_success_callback
         self.on_failure_callback = on_failure_callback
         self.sla_miss_callback = sla_miss_callback
+        self.deadline: list[DeadlineAlert] = history.listed(deadline)
 
         one_folder = isinstance(template_searchpath, str | os.PathLike)
         self.template_searchpath: Any = [template_searchpath] if one_folder else template_searchpath
@@ -156,6 +160,8 @@ class DAG(Scheduled, LoggingMixin):
         self.names.take(task.task_id, task.defined_at.line)
         task._dag, task.task_group = self, group or task.task_group or self.task_group
         self.task_dict[task.task_id] = task.task_group.children[task.task_id] = task
+        if authoring.open_scopes:
+            authoring.open_scopes[-1].add_task(task)
         task.start_date = _bounded(task.start_date, self.start_date, max)
         task.end_date = _bounded(task.end_date, self.end_date, min)
 
@@ -226,8 +232,18 @@ class DAG(Scheduled, LoggingMixin):
         return ", ".join(sorted({task.owner for task in self.tasks}))
 
     @property
-    def concurrency(self) -> int:
-        return int(self.max_active_tasks)
+    def max_active_tasks(self) -> int:
+        return int(_or(self.own_max_active_tasks, runtime.settings().core.max_active_tasks_per_dag))
+
+    @max_active_tasks.setter
+    def max_active_tasks(self, limit: int) -> None:
+        self.own_max_active_tasks = limit
+
+    concurrency = max_active_tasks
+
+    @property
+    def teardowns(self) -> list[BaseOperator]:
+        return [task for task in self.tasks if task.is_teardown]
 
     @property
     def folder(self) -> str:
@@ -247,6 +263,22 @@ class DAG(Scheduled, LoggingMixin):
 
     def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
         return templates.environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
+
+    def get_dagrun(
+        self, execution_date: datetime | None = None, run_id: str | None = None, session: Any = None
+    ) -> DagRun | None:
+        return next((DagRun(run, self) for run in history.find_runs(self.dag_id, run_id, execution_date, last=1)), None)
+
+    def get_last_dagrun(self, session: Any = None, include_externally_triggered: bool = False) -> DagRun | None:
+        kinds = None if include_externally_triggered else ["scheduled", "asset_triggered"]
+        return next((DagRun(run, self) for run in history.find_runs(self.dag_id, run_types=kinds, last=1)), None)
+
+    def get_active_runs(self) -> list[datetime | None]:
+        return [run.logical_date for run in history.find_runs(self.dag_id, states="running")]
+
+    def get_is_paused(self, session: Any = None) -> bool | None:
+        outline = runtime.ask(GetOutline(self.dag_id))
+        return outline.paused if outline else None
 
     def test(
         self,

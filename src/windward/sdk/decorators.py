@@ -8,10 +8,13 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, ParamSpec, overload
 
+from windward.model.errors import suggestion
 from windward.sdk import context
 from windward.sdk.authoring import NOTSET
 from windward.sdk.dag import DAG
+from windward.sdk.expansion import EachMapping, EveryCombination, Expansion, MappedArgument
 from windward.sdk.groups import TaskGroup, group_for
+from windward.sdk.mapping import OperatorPartial
 from windward.sdk.operator import BaseOperator
 from windward.sdk.wiring import Wired
 from windward.sdk.xcom_arg import PlainXComArg
@@ -55,6 +58,7 @@ class _Decorated:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.kwargs = dict(options)
+        self._shared: dict[str, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -67,8 +71,41 @@ class _Decorated:
 
     def override(self, **options: Any) -> typing.Self:
         """The same function with other options."""
+        return self._changed(kwargs=self.kwargs | options)
+
+    def partial(self, **shared: Any) -> typing.Self:
+        """The function's arguments that all instances share. `.expand(...)` then gives those that differ."""
+        self._check_names("partial", shared)
+        return self._changed(_shared=self._shared | shared)
+
+    def expand(self, **mapped: Any) -> Any:
+        """Run it once for each item; with several arguments, once for each combination."""
+        self._check_names("expand", mapped)
+        return self._expanded(EveryCombination(mapped), list(mapped), strict=True)
+
+    def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
+        """Run it once for each dict of arguments."""
+        names = [name for name in inspect.signature(self.function).parameters if name not in self._shared]
+        return self._expanded(EachMapping(kwargs), names, strict=strict)
+
+    def _expanded(self, expansion: Expansion, names: list[str], *, strict: bool) -> Any:
+        raise NotImplementedError
+
+    def _check_names(self, method: str, given: Mapping[str, Any]) -> None:
+        parameters = inspect.signature(self.function).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for name in given:
+            if name in self._shared:
+                raise TypeError(f"{name} is given to partial() and again to {method}(). Remove it from one.")
+            if name in context.KEYS:
+                raise ValueError(f"{method}() cannot set {name}, which is a name in the context. Rename the parameter.")
+            if name not in parameters and not takes_any:
+                fix = suggestion(name, parameters, "Options of the task itself go in override().")
+                raise TypeError(f"{method}() got {name!r}, which {self.function.__name__}() does not take. {fix}")
+
+    def _changed(self, **attributes: Any) -> typing.Self:
         changed = object.__new__(type(self))
-        vars(changed).update(vars(self), kwargs=self.kwargs | options)
+        vars(changed).update(vars(self), **attributes)
         return changed
 
 
@@ -77,6 +114,19 @@ class TaskGroupFactory(_Decorated, Generic[P]):
         """What the function returns, or else the group."""
         with TaskGroup(**self._options()) as group:
             result = self.function(*args, **kwargs)
+        return group if result is None else result
+
+    def _expanded(self, expansion: Expansion, names: list[str], *, strict: bool) -> Any:
+        with TaskGroup(**self._options()) as group:
+            if group.mapped_by:
+                raise NotImplementedError(
+                    f"Group {group.group_id!r} is mapped inside a mapped group, which is not supported. "
+                    "Map over a flat list of the combinations instead."
+                )
+            group.expansion = expansion
+            expansion.note_sources()
+            result = self.function(**self._shared, **{name: MappedArgument(expansion, name) for name in names})
+        group.set_upstream([task for task, _ in expansion.references()])
         return group if result is None else result
 
     def _options(self) -> dict[str, Any]:
@@ -125,6 +175,7 @@ class TaskFactory(_Decorated):
     def __init__(self, function: Callable[..., Any], operator_class: type[BaseOperator], options: Mapping[str, Any]):
         super().__init__(function, options)
         self.operator_class = operator_class
+        self.is_setup = self.is_teardown = self.on_failure_fail_dagrun = False
         self.kwargs.setdefault("task_id", getattr(function, "__name__", None))
         if self.kwargs.get("multiple_outputs") is None:
             self.kwargs["multiple_outputs"] = _returns_a_dict(function)
@@ -133,10 +184,27 @@ class TaskFactory(_Decorated):
     # Not the function's own signature, since any argument may be another task's result.
     def __call__(self, *args: Any, **kwargs: Any) -> PlainXComArg:
         try:
-            self._signature.bind(*args, **kwargs)
+            self._signature.bind(*args, **self._shared | kwargs)
         except TypeError as error:
             raise TypeError(f"Task {self.kwargs['task_id']!r} cannot be called like this: {error}.") from None
-        return PlainXComArg(self._documented(self.operator_class(**self._arguments(op_args=args, op_kwargs=kwargs))))
+        return self._finished(self.operator_class(**self._arguments(op_args=args, op_kwargs=self._shared | kwargs)))
+
+    def _expanded(self, expansion: Expansion, names: list[str], *, strict: bool) -> PlainXComArg:
+        arguments = self._arguments(op_args=(), op_kwargs=self._shared)
+        if group := arguments.get("task_group") or group_for(arguments.get("dag")):
+            arguments["task_id"] = group.dag.names.free(group.child_id(""), arguments["task_id"])
+        partial = OperatorPartial(self.operator_class, arguments)
+        return self._finished(partial.expanded(expansion, strict=strict, into="op_kwargs"))
+
+    def guarded(self, guard: Callable[[Any], None]) -> TaskFactory:
+        """The same task, with `guard` called before its own `pre_execute`."""
+        inner = self.kwargs.get("pre_execute")
+
+        def pre_execute(context: Any) -> Any:
+            guard(context)
+            return inner(context) if inner else None
+
+        return self.override(pre_execute=pre_execute)
 
     def __rshift__(self, other: object) -> Wired:
         name = self.kwargs["task_id"]
@@ -145,12 +213,19 @@ class TaskFactory(_Decorated):
     __lshift__ = __rrshift__ = __rlshift__ = __rshift__
 
     def _arguments(self, **more: Any) -> dict[str, Any]:
-        return {"python_callable": self.function, **more, **self.kwargs}
+        options = {name: value for name, value in self.kwargs.items() if name != "on_failure_fail_dagrun"}
+        return {"python_callable": self.function, **more, **options}
 
-    def _documented(self, operator: BaseOperator) -> BaseOperator:
+    def _finished(self, operator: BaseOperator) -> PlainXComArg:
         if not (operator.doc or operator.doc_md or operator.doc_json or operator.doc_rst or operator.doc_yaml):
             operator.doc_md = self.function.__doc__
-        return operator
+        if self.is_setup:
+            operator.as_setup()
+        if self.is_teardown:
+            operator.as_teardown(
+                on_failure_fail_dagrun=self.kwargs.get("on_failure_fail_dagrun", self.on_failure_fail_dagrun)
+            )
+        return PlainXComArg(operator)
 
 
 TaskDecorator = Callable[[Callable[..., Any]], TaskFactory]

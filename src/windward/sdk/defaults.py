@@ -52,9 +52,14 @@ def taking_defaults(init: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
+_NAMES: dict[type, set[str]] = {}
+
+
 def argument_names(kind: type) -> set[str]:
     """Everything that the constructors of a class and its bases take by name."""
-    return {each.name for each in _parameters(kind) if each.kind in _BY_NAME} - {"self"}
+    if kind not in _NAMES:
+        _NAMES[kind] = {each.name for each in _parameters(kind) if each.kind in _BY_NAME} - {"self"}
+    return _NAMES[kind]
 
 
 def unknown_argument(kind: type, task_id: object, name: str) -> InvalidArgumentError:

@@ -6,6 +6,7 @@ import getpass
 import graphlib
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +16,8 @@ import msgspec
 from windward import timetables
 from windward.model.params import params_problem
 from windward.model.schedules import Continuous, Never, Timing
-from windward.model.spec import DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
-from windward.model.states import CallbackEvent, TriggerRule, WeightRule
+from windward.model.spec import Alert, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
+from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
 from windward.sdk import dates, templates
 from windward.sdk.assets import Asset
@@ -30,8 +31,6 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 #: Task arguments that are accepted so that files load, and then reported.
 _WITHOUT_EFFECT = {
-    "sla": "SLAs are not checked",
-    "email": "no email is sent",
     "executor": "every task runs on this machine",
     "executor_config": "every task runs on this machine",
     "resources": "tasks are not limited in CPU or memory",
@@ -55,12 +54,13 @@ def describe(dag: DAG) -> Described:
     for task in dag.tasks:
         task.set_xcomargs_dependencies()  # Again, for fields that were assigned later.
     try:
-        timing = _timing(dag)
+        timing = timing_of(dag)
         graph = GraphSpec(
             tasks=tuple(_task(task, timing) for task in in_order(dag)),
             groups=tuple(_groups(dag)),
             labels=tuple(EdgeLabel(*edge, str(label)) for edge, label in dag.edge_labels.items()),
-            callbacks=_callbacks(dag),
+            callbacks=tuple(event for event in CALLBACK_FOR.values() if getattr(dag, f"on_{event}_callback", None)),
+            alerts=tuple(_alerts(dag)),
             run_timeout=dag.dagrun_timeout and dates.duration(dag.dagrun_timeout),
             fail_fast=bool(dag.fail_fast),
         )
@@ -96,7 +96,7 @@ def _cycle(dag: DAG, ring: list[str]) -> CycleError:
     )
 
 
-def _timing(dag: DAG) -> Timing:
+def timing_of(dag: DAG) -> Timing:
     schedule, tasks = dag.schedule_data, dag.tasks
     timetables.validate(schedule)
     starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
@@ -132,7 +132,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         tags=tuple(sorted(set(map(_text, dag.tags)))),
         params=params,
         max_active_runs=int(dag.max_active_runs),
-        max_active_tasks=int(dag.max_active_tasks),
+        max_active_tasks=None if dag.own_max_active_tasks is None else dag.max_active_tasks,
         max_consecutive_failed_runs=int(dag.max_consecutive_failed_dag_runs),
         allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
@@ -154,6 +154,11 @@ def _check(task: BaseOperator) -> None:
             raise ValueError(f"{name!r} is in its template_fields, but it has no such attribute. Set self.{name}.")
     if task.run_as_user and task.run_as_user != getpass.getuser():
         raise ValueError("run_as_user is not supported. Run the server as that user, or use sudo in the command.")
+    if task.is_setup and task.is_teardown:
+        raise ValueError("it is both a setup and a teardown. Split it in two.")
+    after_setup = any(task.dag.task_dict[name].is_setup for name in task.upstream_task_ids)
+    if after_setup and not task.is_teardown and task.trigger_rule != TriggerRule.ALL_SUCCESS:
+        raise ValueError(f"it follows a setup task, so its trigger rule must be all_success, not {task.trigger_rule}.")
     if task.dag.fail_fast and task.trigger_rule not in (TriggerRule.ALL_SUCCESS, TriggerRule.ALL_DONE_SETUP_SUCCESS):
         raise ValueError(
             f"its trigger rule {task.trigger_rule} could never apply in a DAG that fails fast. Remove one."
@@ -175,6 +180,11 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         upstream=tuple(sorted(map(_text, task.upstream_task_ids))),
         trigger_rule=TriggerRule(task.trigger_rule),
         trivial=task.does_nothing,
+        sleeps=task.sleeps,
+        length=task.expansion.length if task.expansion else None,
+        is_setup=task.is_setup,
+        is_teardown=task.is_teardown,
+        fails_run=bool(task.on_failure_fail_dagrun),
         start=None if start == timing.start else start,
         end=None if end == timing.end else end,
         depends_on_past=bool(task.depends_on_past),
@@ -197,7 +207,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         queue=_text(task.queue),
         inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
-        callbacks=_callbacks(task),
+        callbacks=tuple(filter(task.listens_for, CALLBACK_FOR.values())),
     )
 
 
@@ -208,6 +218,7 @@ def _groups(dag: DAG) -> Iterator[GroupSpec]:
             label=_text(group.label),
             parent=_id_of(group.parent_group),
             tooltip=_text(group.tooltip or ""),
+            length=group.expansion.length if group.expansion else None,
         )
 
 
@@ -215,9 +226,14 @@ def _id_of(group: TaskGroup | None) -> str | None:
     return _text(group.group_id) if group and group.group_id else None
 
 
-def _callbacks(owner: DAG | BaseOperator) -> tuple[CallbackEvent, ...]:
-    given = {event: as_list(getattr(owner, f"on_{event}_callback", None) or None) for event in CallbackEvent}
-    return tuple(event for event, callbacks in given.items() if callbacks)
+def _alerts(dag: DAG) -> Iterator[Alert]:
+    yield from (alert.spec(position) for position, alert in enumerate(dag.deadline))
+    by_sla = defaultdict(list)
+    for task in dag.tasks if dag.dialect.rules.checks_slas else ():
+        if task.sla:
+            by_sla[dates.duration(task.sla, "sla")].append(_text(task.task_id))
+    for sla, task_ids in by_sla.items():
+        yield Alert(name=f"SLA of {sla}", since="interval_end", after=sla, task_ids=tuple(task_ids))
 
 
 def _doc(dag: DAG) -> str:
@@ -233,6 +249,8 @@ def _warnings(dag: DAG) -> Iterator[str]:
     for name, consequence in _WITHOUT_EFFECT.items():
         if task := next((task for task in dag.tasks if getattr(task, name)), None):
             yield f"line {task.defined_at.line}: {name} has no effect: {consequence}"
+    if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
+        yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
     if dag.access_control:
         yield f"line {dag.defined_at.line}: access_control has no effect: roles apply to all DAGs alike"
     for task in dag.tasks:

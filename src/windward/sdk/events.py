@@ -5,16 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from windward.model.assets import name_key, uri_key
+from windward.model.assets import alias_key, name_key, uri_key
 from windward.model.states import RunType
 from windward.protocol.jobs import RunInfo
 from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
 from windward.protocol.requests import EventInfo, GetAssetEvents, GetTriggeringEvents
 from windward.sdk import dates, runtime
-from windward.sdk.assets import Asset, AssetRef, Metadata, normalized
+from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalized
 from windward.sdk.instances import DagRun
 
 
@@ -25,6 +26,7 @@ class AssetEvent:
         self.uri = self.dataset_uri = info.uri
         self.extra: dict[str, Any] = json.loads(info.extra)
         self.timestamp = dates.convert_to_utc(info.created_at)
+        self.source_aliases = [AssetAlias(name) for name in info.aliases]
         self.source_task_id = info.task_id
         self.source_map_index = info.map_index
         self.source_dag_id = info.run and info.run.dag_id
@@ -50,6 +52,8 @@ class TriggeringEvents(Mapping[Any, list[AssetEvent]]):
         return found
 
     def __getitem__(self, key: Any) -> list[AssetEvent]:
+        if isinstance(key, AssetAlias):
+            return [event for events in self._events.values() for event in events if key in event.source_aliases]
         return next((events for asset, events in self._events.items() if _means(key, asset)), [])
 
     def __contains__(self, key: object) -> bool:
@@ -68,16 +72,30 @@ class TriggeringEvents(Mapping[Any, list[AssetEvent]]):
         return repr(dict(self))
 
 
-class InletEvents(Mapping[Any, list[AssetEvent]]):
-    """Every past event of each of a task's inlets, oldest first."""
+class PastEvents(list[AssetEvent]):
+    """Oldest first. Each method gives those that also meet its condition."""
 
+    def after(self, after: datetime | str) -> PastEvents:
+        return PastEvents(event for event in self if event.timestamp >= dates.coerce_datetime(after))
+
+    def before(self, before: datetime | str) -> PastEvents:
+        return PastEvents(event for event in self if event.timestamp <= dates.coerce_datetime(before))
+
+    def ascending(self, ascending: bool = True) -> PastEvents:
+        return PastEvents(sorted(self, key=lambda event: event.id, reverse=not ascending))
+
+    def limit(self, limit: int) -> PastEvents:
+        return PastEvents(self[:limit])
+
+
+class InletEvents(Mapping[Any, PastEvents]):
     def __init__(self, inlets: Sequence[Any]) -> None:
         self._inlets = inlets
 
-    def __getitem__(self, key: Any) -> list[AssetEvent]:
+    def __getitem__(self, key: Any) -> PastEvents:
         inlet = self._inlets[key] if isinstance(key, int) else key
-        declared = next((each for each in self._inlets if isinstance(each, Asset) and _means(inlet, each)), inlet)
-        return [AssetEvent(info) for info in runtime.ask(GetAssetEvents(_key_of(declared)))]
+        declared = next((each for each in self._inlets if _means(inlet, each)), inlet)
+        return PastEvents(map(AssetEvent, runtime.ask(GetAssetEvents(_key_of(declared)))))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._inlets)
@@ -85,21 +103,33 @@ class InletEvents(Mapping[Any, list[AssetEvent]]):
     def __len__(self) -> int:
         return len(self._inlets)
 
+    def asset_named(self, name: str) -> Asset:
+        """With the URI under which it was last updated."""
+        events = self[Asset.ref(name=name)]
+        return events[-1].asset if events else Asset(name)
+
 
 @dataclass
 class OutletEvent:
     extra: dict[str, Any] = field(default_factory=dict)
+    #: For an alias: the assets that it has been made to stand for, each with its event's extra.
+    added: list[tuple[Asset, dict[str, Any]]] = field(default_factory=list)
+
+    def add(self, asset: Asset | str, extra: dict[str, Any] | None = None) -> None:
+        self.added.append((Asset(asset) if isinstance(asset, str) else asset, extra or {}))
 
 
 class OutletEvents(Mapping[Any, OutletEvent]):
     """`outlet_events[asset].extra` goes with the event when the task succeeds."""
 
     def __init__(self, outlets: Sequence[Any]) -> None:
-        self._events = {outlet: OutletEvent() for outlet in outlets if isinstance(outlet, Asset)}
+        self._events = {
+            outlet: OutletEvent() for outlet in outlets if isinstance(outlet, Asset | AssetRef | AssetAlias)
+        }
 
     def __getitem__(self, key: Any) -> OutletEvent:
         # Only outlets emit, so what is set on any other asset goes nowhere.
-        return next((event for asset, event in self._events.items() if _means(key, asset)), OutletEvent())
+        return next((event for outlet, event in self._events.items() if _means(key, outlet)), OutletEvent())
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._events)
@@ -109,21 +139,49 @@ class OutletEvents(Mapping[Any, OutletEvent]):
 
     def take(self, metadata: Metadata) -> None:
         self[metadata.asset].extra.update(metadata.extra)
+        if metadata.alias:
+            self[metadata.alias].add(metadata.asset, metadata.extra)
 
     def emitted(self) -> list[Emitted]:
-        return [Emitted(asset.spec, _encoded(asset, event.extra)) for asset, event in self._events.items()]
+        direct = [
+            (_asset_of(each), event.extra) for each, event in self._events.items() if not isinstance(each, AssetAlias)
+        ]
+        # One event serves all the aliases that name the same asset with the same extra.
+        through: dict[tuple[Asset, bytes], list[str]] = {}
+        for alias, event in self._events.items():
+            for asset, extra in event.added if isinstance(alias, AssetAlias) else ():
+                through.setdefault((asset, _encoded(asset, extra)), []).append(alias.name)  # type: ignore[union-attr]
+        return [
+            *(Emitted(asset.spec, _encoded(asset, extra)) for asset, extra in direct),
+            *(Emitted(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()),
+        ]
+
+
+def _asset_of(outlet: Asset | AssetRef) -> Asset:
+    if isinstance(outlet, Asset):
+        return outlet
+    earlier = runtime.ask(GetAssetEvents(outlet.key))
+    return Asset(earlier[-1].name, earlier[-1].uri) if earlier else Asset(outlet.key.partition(":")[2])
 
 
 def _key_of(target: Any) -> str:
+    if isinstance(target, AssetAlias):
+        return alias_key(target.name)
     if isinstance(target, AssetRef):
         return target.key
     return uri_key(target.uri if isinstance(target, Asset) else normalized(target))
 
 
-def _means(key: Any, asset: Asset) -> bool:
-    if isinstance(key, str) and name_key(key) in asset.spec.keys:
-        return True
-    return _key_of(key) in asset.spec.keys
+def _means(key: Any, declared: Any) -> bool:
+    """Whether `key`, which may also be a name or a URI as text, refers to an asset or an alias."""
+    if not isinstance(declared, Asset | AssetRef | AssetAlias):
+        return False
+    keys = declared.spec.keys if isinstance(declared, Asset) else [_key_of(declared)]
+    if isinstance(key, str):
+        return name_key(key) in keys or alias_key(key) in keys or (key.isascii() and _key_of(key) in keys)
+    return _key_of(key) in keys or (
+        isinstance(key, Asset) and isinstance(declared, AssetRef) and declared.key in key.spec.keys
+    )
 
 
 def _encoded(asset: Asset, extra: object) -> bytes:

@@ -1,5 +1,8 @@
 """The exceptions that tasks raise and catch. Callbacks print their names, so they keep Airflow's."""
 
+from datetime import datetime, timedelta
+from typing import Any
+
 
 class AirflowException(Exception):
     """Fails the attempt, like any other exception."""
@@ -109,4 +112,74 @@ class RemovedInAirflow3Warning(DeprecationWarning):
 
 
 class RemovedInAirflow4Warning(DeprecationWarning):
+    pass
+
+
+class AirflowDagDuplicatedIdException(AirflowException):
+    pass
+
+
+class AirflowClusterPolicyError(AirflowException):
+    pass
+
+
+class TaskInstanceNotFound(AirflowNotFoundException):
+    pass
+
+
+class PoolNotFound(AirflowNotFoundException):
+    pass
+
+
+class SerializationError(AirflowException):
+    pass
+
+
+class DeserializingResultError(ValueError):
+    pass
+
+
+class XComForMappingNotPushed(AirflowException, TypeError):
+    pass
+
+
+class UnmappableXComTypePushed(AirflowException, TypeError):
+    pass
+
+
+class UnmappableXComLengthPushed(AirflowException):
+    pass
+
+
+class AirflowRescheduleException(AirflowException):
+    """Ends the process, and runs the same attempt again at `reschedule_date`."""
+
+    def __init__(self, reschedule_date: datetime) -> None:
+        super().__init__()
+        self.reschedule_date = reschedule_date
+
+
+class TaskDeferred(BaseException):
+    """Ends the process, and calls `method_name` in a new one when the trigger has an event."""
+
+    def __init__(
+        self,
+        *,
+        trigger: Any,
+        method_name: str,
+        kwargs: dict[str, Any] | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> None:
+        super().__init__()
+        self.trigger = trigger
+        self.method_name = method_name
+        self.kwargs = kwargs
+        self.timeout = timeout
+
+
+class TaskDeferralError(AirflowException):
+    """A trigger failed, or ended without an event."""
+
+
+class TaskDeferralTimeout(TaskDeferralError):
     pass

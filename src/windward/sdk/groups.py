@@ -14,6 +14,7 @@ from windward.sdk.wiring import Wired
 
 if TYPE_CHECKING:
     from windward.sdk.dag import DAG
+    from windward.sdk.expansion import Expansion
 
 _NUMBERED = re.compile(r"(.*)__(\d+)")
 
@@ -73,6 +74,7 @@ class TaskGroup(Wired):
         self.ui_fgcolor = ui_fgcolor
         self.group_display_name = group_display_name
         self.doc_md = doc_md
+        self.expansion: Expansion | None = None
         self.children: dict[str, Node | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
@@ -113,6 +115,11 @@ class TaskGroup(Wired):
     def label(self) -> str | None:
         return self.group_display_name or self._own_id
 
+    @property
+    def mapped_by(self) -> TaskGroup | None:
+        """This group or one around it, if that is mapped."""
+        return self if self.expansion else self.parent_group.mapped_by if self.parent_group else None
+
     def child_id(self, label: str) -> str:
         return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
 
@@ -140,8 +147,19 @@ class TaskGroup(Wired):
         return (task for task in self if task.upstream_task_ids.isdisjoint(inside))
 
     def get_leaves(self) -> Iterator[Any]:
-        inside = {task.task_id for task in self}
-        return (task for task in self if task.downstream_task_ids.isdisjoint(inside))
+        """What follows a group waits for its work, not for its teardowns."""
+        inside = {task.task_id: task for task in self}
+        last = {name: task for name, task in inside.items() if task.downstream_task_ids.isdisjoint(inside)}
+        teardowns = [last.pop(name) for name in list(last) if last[name].is_teardown]
+        while teardowns:
+            for task in (inside[name] for name in sorted(teardowns.pop().upstream_task_ids & inside.keys())):
+                if task.is_teardown:
+                    teardowns.append(task)
+                elif not task.is_setup and all(
+                    inside[name].is_teardown for name in task.downstream_task_ids & inside.keys()
+                ):
+                    last[task.task_id] = task
+        return iter(last.values())
 
     @property
     def roots(self) -> Sequence[Node]:

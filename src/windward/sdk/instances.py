@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -12,7 +13,7 @@ from urllib.parse import quote, urlencode
 from windward.model.records import UNMAPPED
 from windward.model.states import RunType, TaskState
 from windward.protocol.jobs import RunInfo, TaskInfo
-from windward.sdk import authoring, dates, runtime, xcoms
+from windward.sdk import authoring, dates, history, runtime, xcoms
 from windward.sdk.authoring import NOTSET
 from windward.sdk.xcom_arg import RETURN_KEY
 
@@ -43,16 +44,63 @@ class DagRun:
         self.dag_id = info.dag_id
         self.run_id = info.run_id
         self.run_type = kind if rules.legacy_context else DagRunType(kind)
-        self.external_trigger = info.run_type is RunType.MANUAL
+        self.external_trigger = info.run_type in (RunType.MANUAL, RunType.OPERATOR_TRIGGERED)
         self.state = info.state
         self.conf: dict[str, Any] = json.loads(info.conf)
         self.logical_date = self.execution_date = dates.convert_to_utc(info.logical_date)
         self.data_interval_start = dates.convert_to_utc(info.interval_start)
         self.data_interval_end = dates.convert_to_utc(info.interval_end)
         self.run_after = dates.convert_to_utc(info.run_after)
+        self.note = info.note
         self.queued_at = info.queued_at
         self.start_date = info.started_at
         self.end_date = info.ended_at
+
+    @classmethod
+    def find(
+        cls,
+        dag_id: Any = None,
+        run_id: Any = None,
+        execution_date: Any = None,
+        state: str | None = None,
+        external_trigger: bool | None = None,
+        no_backfills: bool = False,
+        run_type: str | None = None,
+        session: Any = None,
+        execution_start_date: datetime | None = None,
+        execution_end_date: datetime | None = None,
+        *,
+        logical_date: Any = None,
+        logical_start_date: datetime | None = None,
+        logical_end_date: datetime | None = None,
+    ) -> list[DagRun]:
+        """Oldest first."""
+        start, end = execution_start_date or logical_start_date, execution_end_date or logical_end_date
+        found = map(
+            cls,
+            history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end),
+        )
+        wanted = (run for run in found if external_trigger in (None, run.external_trigger))
+        return [run for run in wanted if not (no_backfills and run.run_type == "backfill")]
+
+    def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
+        return self._instances(states=state)
+
+    def get_task_instance(self, task_id: str, session: Any = None, *, map_index: int = UNMAPPED) -> TaskInstance | None:
+        return next(iter(self._instances(task_ids=task_id, map_index=map_index)), None)
+
+    def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
+        earlier = history.find_runs(self.dag_id, states=state, before=self.logical_date or self.run_after, last=1)
+        return DagRun(earlier[0], self.dag) if earlier else None
+
+    def refresh_from_db(self, session: Any = None) -> None:
+        for info in history.find_runs(self.dag_id, self.run_id):
+            vars(self).update(vars(DagRun(info, self.dag)))
+
+    def _instances(self, **filters: Any) -> list[TaskInstance]:
+        tasks = self.dag.task_dict if self.dag else {}
+        found = history.find_tasks(history.runs_query(self.dag_id, self.run_id), **filters)
+        return [TaskInstance(info, self, tasks.get(info.task_id)) for _, info in found]
 
     def get_state(self) -> str:
         return self.state
@@ -72,10 +120,16 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance:
-    def __init__(self, info: TaskInfo, dag_run: DagRun, task: BaseOperator, launch: str = "") -> None:
-        self.task = task
-        self.dag_run = dag_run
+class TaskInstance(history.Counting):
+    def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
+        if other or not isinstance(info, TaskInfo):
+            raise TypeError(
+                "A TaskInstance cannot be made by hand. To run a task in a test, use dag.test(), or call its "
+                "execute(); to read another task's state, use dag_run.get_task_instance()."
+            )
+        #: None for a task of another DAG.
+        self.task: BaseOperator = task
+        self.dag_run: DagRun = dag_run
         self.dag_id = dag_run.dag_id
         self.run_id = dag_run.run_id
         self.task_id = info.task_id
@@ -90,6 +144,12 @@ class TaskInstance:
         self.context: Context | None = None
         #: The downstream tasks that this one has ruled out. They are skipped when its result is stored.
         self.skips: set[str] = set()
+        self.rendered_map_index: str | None = None
+        self.waiting_since, self.suspensions = info.waiting_since, info.suspensions
+        #: This attempt began in an earlier process.
+        self.resumed = False
+        #: A sensor calls it with its interval before it sleeps, and with None when it is done.
+        self.doze: Callable[[timedelta | None], None] = lambda _: None
         self._launch = launch
 
     def __getattr__(self, name: str) -> Any:
@@ -122,8 +182,25 @@ class TaskInstance:
         where = urlencode({"run": self.run_id, "task": self.task_id, "index": self.map_index, "tab": "logs"})
         return f"{runtime.settings().base_url}/dags/{quote(self.dag_id)}/grid?{where}"
 
-    def get_dagrun(self) -> DagRun:
+    def get_dagrun(self, session: Any = None) -> DagRun:
         return self.dag_run
+
+    def current_state(self, session: Any = None) -> TaskState | None:
+        stored = self.dag_run.get_task_instance(self.task_id, map_index=self.map_index)
+        return stored.state if stored else None
+
+    def refresh_from_db(self, session: Any = None) -> None:
+        self.state = self.current_state()
+
+    def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
+        return self.dag_run.get_previous_dagrun(state)
+
+    def get_previous_ti(self, state: str | None = None, session: Any = None) -> TaskInstance | None:
+        """In the previous run; with `state`, in the latest earlier run of that state."""
+        run = self.get_previous_dagrun(state)
+        return run.get_task_instance(self.task_id, map_index=self.map_index) if run else None
+
+    previous_ti = property(get_previous_ti)
 
     def get_template_context(self) -> Context | None:
         return self.context
@@ -152,5 +229,13 @@ class TaskInstance:
         return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
 
     def result_of(self, task: BaseOperator, key: str) -> Any:
-        """What an XComArg stands for here, or NOTSET."""
-        return xcoms.Pull(self.dag_run.info, None, None, key, False, NOTSET).searching(task.task_id, UNMAPPED)
+        """What an XComArg stands for here, or NOTSET. Of a mapped task, that is a list, unless both are in step."""
+        run = self.dag_run.info
+        pull = xcoms.Pull(run, None, None, key, False, NOTSET)
+        if task.mapped_group and task.mapped_group is self.task.mapped_group:
+            return pull.searching(task.task_id, self.map_index)
+        found = pull.searching(task.task_id, None if task.is_mapped else UNMAPPED)
+        return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.searching_xcom_pull else found
+
+    def results_of(self, task: BaseOperator, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
+        return xcoms.Pull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))

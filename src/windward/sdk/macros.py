@@ -11,6 +11,8 @@ import dateutil.relativedelta
 import dateutil.tz
 import pendulum
 
+from windward.sdk import plugins
+
 __all__ = [
     "datetime",
     "datetime_diff_for_humans",
@@ -48,3 +50,10 @@ def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str
 
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
     return pendulum.instance(dt).diff_for_humans(pendulum.instance(since) if since else None)
+
+
+def __getattr__(name: str) -> object:
+    """`macros.my_plugin.my_macro`."""
+    if name.startswith("_") or (found := plugins.macros_of(name)) is None:
+        raise AttributeError(f"There is no macro or plugin {name!r}.")
+    return found

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from windward.model.states import TriggerRule
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.wiring import Wired
 
 if TYPE_CHECKING:
     from windward.sdk.authoring import Place
     from windward.sdk.dag import DAG
+    from windward.sdk.expansion import Expansion
     from windward.sdk.groups import TaskGroup
 
 
@@ -21,6 +23,9 @@ class Node(Wired):
     downstream_task_ids: set[str]
     #: The line that made it.
     defined_at: Place
+    trigger_rule: TriggerRule
+    is_setup = is_teardown = on_failure_fail_dagrun = False
+    expansion: Expansion | None = None
     _dag: DAG | None = None
 
     @property
@@ -43,6 +48,14 @@ class Node(Wired):
     @property
     def dag_id(self) -> str:
         return self._dag.dag_id if self._dag else "adhoc_airflow"
+
+    @property
+    def mapped_group(self) -> TaskGroup | None:
+        return self.task_group.mapped_by if self.task_group else None
+
+    @property
+    def is_mapped(self) -> bool:
+        return bool(self.expansion or self.mapped_group)
 
     @property
     def node_id(self) -> str:

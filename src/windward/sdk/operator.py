@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import jinja2
 
@@ -17,7 +17,7 @@ from windward.model.states import TriggerRule, WeightRule
 from windward.sdk import authoring, dates, runtime, templates
 from windward.sdk.authoring import NOTSET
 from windward.sdk.defaults import taking_defaults, unknown_argument
-from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
 from windward.sdk.groups import TaskGroup, group_for
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.nodes import Node
@@ -27,6 +27,12 @@ from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 if TYPE_CHECKING:
     from windward.sdk.context import Context
     from windward.sdk.dag import DAG
+    from windward.sdk.mapping import OperatorPartial
+    from windward.sdk.retrying import RetryPolicy
+    from windward.sdk.triggers import BaseTrigger, StartTriggerArgs
+
+#: Stands for the method to resume with when a trigger has failed or run out of time.
+DEFERRAL_FAILED = "__fail__"
 
 E = TypeVar("E", bound=StrEnum)
 Callback = Callable[[Any], object]
@@ -41,6 +47,10 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     custom_operator_name: str | None = None
     operator_extra_links: Collection[Any] = ()
     shallow_copy_attrs: Sequence[str] = ()
+    start_from_trigger = False
+    start_trigger_args: StartTriggerArgs | None = None
+    #: Other tasks are mapped over its result.
+    feeds_a_map = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -69,6 +79,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         retry_delay: timedelta | float = NOTSET,
         retry_exponential_backoff: float = False,
         max_retry_delay: timedelta | float | None = None,
+        retry_policy: RetryPolicy | None = None,
         execution_timeout: timedelta | None = NOTSET,
         sla: timedelta | None = None,
         pool: str | None = None,
@@ -140,6 +151,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self.max_retry_delay = dates.duration(max_retry_delay, "max_retry_delay") if max_retry_delay else None
         timeout = core.default_task_execution_timeout if execution_timeout is NOTSET else execution_timeout
         self.execution_timeout = dates.duration(timeout, "execution_timeout") if timeout else None
+        self.retry_policy = retry_policy
         self.sla = sla
 
         self.pool = pool or DEFAULT_POOL
@@ -195,6 +207,36 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def on_kill(self) -> None:
         """Stop whatever the task started elsewhere. Called when it times out or is stopped."""
 
+    def defer(
+        self,
+        *,
+        trigger: BaseTrigger,
+        method_name: str,
+        kwargs: dict[str, Any] | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> NoReturn:
+        """Give up the process. A new one calls `method_name(context, event=..., **kwargs)` when the trigger fires."""
+        raise TaskDeferred(trigger=trigger, method_name=method_name, kwargs=kwargs, timeout=timeout)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        if next_method != DEFERRAL_FAILED:
+            return getattr(self, next_method)(context, **next_kwargs or {})
+        if error := (next_kwargs or {}).get("error"):
+            raise TaskDeferralError(f"Its trigger failed: {error}")
+        kind = TaskDeferralTimeout if authoring.dialect().rules.names_deferral_timeouts else TaskDeferralError
+        raise kind("Its trigger did not fire within the deferral's timeout or the task's execution_timeout.")
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> OperatorPartial:
+        """The arguments that all instances share. `.expand(...)` then gives those that differ."""
+        from windward.sdk.mapping import OperatorPartial  # It imports this module.
+
+        return OperatorPartial(cls, kwargs)
+
+    def listens_for(self, event: str) -> bool:
+        emails = self.email and getattr(self, f"email_on_{event}", False)
+        return bool(getattr(self, f"on_{event}_callback") or emails)
+
     @property
     def params(self) -> ParamsDict:
         """The DAG's params, then the task's own."""
@@ -214,7 +256,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
 
     @property
     def task_type(self) -> str:
-        return type(self).__name__
+        return self.operator_class.__name__
 
     @property
     def operator_class(self) -> type[BaseOperator]:
@@ -231,6 +273,11 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     @property
     def does_nothing(self) -> bool:
         """Whether the scheduler may mark it a success without starting a process."""
+        return False
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether it is a sensor that keeps its process between pokes."""
         return False
 
     def add_inlets(self, inlets: Iterable[Any]) -> None:

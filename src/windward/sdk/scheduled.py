@@ -18,6 +18,15 @@ from windward.sdk.authoring import NOTSET
 from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction, Timetable, schedule_of, timetable_of
 
 
+class AssetOrTimeSchedule:
+    """A run at each time of the timetable, and another whenever the assets are updated."""
+
+    def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
+        given = datasets if assets is None else assets
+        self.timetable = timetable
+        self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
+
+
 class Scheduled:
     fileloc: str
     timezone: tzinfo
@@ -76,7 +85,7 @@ class Scheduled:
 
     @property
     def asset_condition(self) -> Condition | None:
-        given = self.schedule
+        given = self.schedule.assets if isinstance(self.schedule, AssetOrTimeSchedule) else self.schedule
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
 
     def following_schedule(self, dttm: datetime) -> DateTime | None:
@@ -96,6 +105,8 @@ class Scheduled:
 
     @property
     def _by_time(self) -> str | timedelta | Timetable | None:
+        if isinstance(self.schedule, AssetOrTimeSchedule):
+            return self.schedule.timetable
         return None if isinstance(self.schedule, BaseAsset) else self.schedule
 
     @property

@@ -24,6 +24,12 @@ class SkipMixin(LoggingMixin):
         if task_ids := sorted(task.task_id for task in tasks):
             _rule_out(self, get_current_context()["ti"], task_ids, {"skipped": task_ids})
 
+    def skip_downstream(self, *, everything: bool) -> None:
+        """Skip the running task's children, or all that follows it. Teardowns still run."""
+        task = get_current_context()["ti"].task
+        following = task.get_flat_relatives() if everything else task.get_direct_relatives()
+        self.skip(tasks=[each for each in following if not each.is_teardown])
+
     def skip_all_except(self, ti: TaskInstance, branch_task_ids: str | Iterable[str] | None) -> None:
         """Skip the direct children that were not chosen, and that follow no chosen task."""
         dag = ti.task.dag

@@ -82,6 +82,8 @@ class Templated:
     #: Text that ends in one of these is the name of a template file.
     template_ext: Sequence[str] = ()
     template_fields_renderers: Mapping[str, str] = {}
+    #: The ids of values that came from other tasks. They are data, whatever braces they hold.
+    unrendered: Collection[int] = ()
 
     def get_template_env(self, dag: DAG | None = None) -> jinja2.Environment:
         return dag.get_template_env() if dag else environment(None)
@@ -108,6 +110,8 @@ class Templated:
             return self.render_template(item, context, env, seen)
 
         match content:
+            case _ if id(content) in self.unrendered:
+                return content
             case str():
                 return self._render_text(content, context, env)
             case Resolvable():

@@ -12,10 +12,12 @@ from pendulum import DateTime
 from windward import timetables
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
+from windward.model.ids import digest
 from windward.model.schedules import (
     Continuous,
     CronIntervals,
     CronTriggers,
+    Custom,
     DeltaIntervals,
     DeltaTriggers,
     Events,
@@ -94,6 +96,11 @@ class Timetable:
     def validate(self) -> None:
         """Raise if the timetable's arguments make no sense."""
 
+    def generate_run_id(self, *, run_type: Any, data_interval: DataInterval | None, **when: Any) -> str:
+        """`when` is `logical_date` in Airflow 2, and `run_after` in Airflow 3."""
+        moment = when.get("logical_date") or when["run_after"]
+        return f"{run_type.value}__{moment.isoformat()}"
+
     def serialize(self) -> dict[str, Any]:
         return {}
 
@@ -128,7 +135,8 @@ class BuiltInTimetable(Timetable):
         timing = Timing(
             schedule=self._schedule, start=earliest and _utc(earliest), end=latest and _utc(latest), catchup=catchup
         )
-        last = Interval(*map(_utc, last_automated_data_interval)) if last_automated_data_interval else None
+        covered = last_automated_data_interval
+        last = Interval(_utc(covered[0]), _utc(covered[1])) if covered else None
         run = timetables.next_run(timing, last, datetime.now(UTC))
         return DagRunInfo.interval(*_data_interval(run)) if run else None
 
@@ -315,10 +323,9 @@ def schedule_of(
     # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
     if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
         return timetable.to_schedule(dialect)
-    raise ScheduleError(
-        f"The timetable {type(timetable).__name__} is a custom class, and only built-in timetables can be followed. "
-        "Use a cron expression, MultipleCronTriggerTimetable or EventsTimetable."
-    )
+    timetable.validate()
+    arguments = f"{type(timetable).__qualname__}{timetable.serialize()}"
+    return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
 
 
 def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from windward.model.states import TriggerRule
+from windward.sdk import authoring
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -30,6 +32,28 @@ class Wired:
 
     def set_downstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
         connect(self, task_or_task_list, edge_modifier.label if edge_modifier else None)
+
+    def as_setup(self) -> Self:
+        for task in self.roots:
+            task.is_setup = True
+        return self
+
+    def as_teardown(self, *, setups: Side = (), on_failure_fail_dagrun: bool | None = None) -> Self:
+        """Run once the work is over, however it went, if one of `setups` succeeded."""
+        for task in self.roots:
+            task.is_teardown, task.trigger_rule = True, TriggerRule.ALL_DONE_SETUP_SUCCESS
+            if on_failure_fail_dagrun is not None:
+                task.on_failure_fail_dagrun = on_failure_fail_dagrun
+        connect([setup.as_setup() for setup in _members(setups)], self)
+        return self
+
+    def __enter__(self) -> Any:
+        from windward.sdk.scopes import Scope  # It imports this module.
+
+        return Scope([self]).__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        authoring.open_scopes[-1].__exit__()
 
     def __rshift__(self, other: S) -> S:
         self.set_downstream(other)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
+from windward.model.lengths import Combined, Length
 from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import XComNotFound
 from windward.sdk.templates import Resolvable
@@ -29,6 +30,42 @@ class XComArg(Wired, Resolvable):
         raise NotImplementedError
 
     @property
+    def length(self) -> Length:
+        """How the scheduler can count its items."""
+        raise ValueError("The argument of a mapped task group cannot be mapped over again.")
+
+    def items_in(self, context: Context) -> Sequence[Any]:
+        """The items, fetched or worked out only as each is asked for."""
+        return self.resolve(context)  # type: ignore[no-any-return]
+
+    def map(self, f: Callable[[Any], Any]) -> XComArg:
+        """Pass each item through a plain function, in the task that gets it."""
+        if not callable(f) or hasattr(f, "operator_class"):
+            raise ValueError("map() takes a plain function. To run a @task for each item, use its expand().")
+        return _Derived("sum", [self], lambda parts: LazyItems(parts[0].__len__, lambda at: f(parts[0][at])))
+
+    def zip(self, *others: XComArg, fillvalue: Any = NOTSET) -> XComArg:
+        """As long as the shortest, or with a `fillvalue` as long as the longest."""
+        how: Literal["min", "max"] = "min" if fillvalue is NOTSET else "max"
+
+        def zipped(parts: list[Sequence[Any]]) -> Sequence[Any]:
+            sizes = [len(part) for part in parts]
+
+            def item(at: int) -> tuple[Any, ...]:
+                return tuple(part[at] if at < size else fillvalue for part, size in zip(parts, sizes, strict=True))
+
+            return LazyItems(lambda: min(sizes) if how == "min" else max(sizes), item)
+
+        return _Derived(how, [self, *others], zipped)
+
+    def concat(self, *others: XComArg) -> XComArg:
+        def joined(parts: list[Sequence[Any]]) -> Sequence[Any]:
+            places = [(part, at) for part in parts for at in range(len(part))]
+            return LazyItems(places.__len__, lambda at: places[at][0][places[at][1]])
+
+        return _Derived("sum", [self, *others], joined)
+
+    @property
     def roots(self) -> Sequence[Node]:
         return [operator for operator, _ in self.iter_references()]
 
@@ -41,6 +78,47 @@ class XComArg(Wired, Resolvable):
             "A task's result does not exist until the task has run, so a DAG file cannot loop over it or unpack it. "
             "Do that inside a task, take a key with result['name'], or use .expand()."
         )
+
+
+class LazyItems(Sequence[Any]):
+    def __init__(self, count: Callable[[], int], item: Callable[[int], Any]) -> None:
+        self._count, self._item = count, item
+
+    def __len__(self) -> int:
+        return self._count()
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._item(at)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._item, range(len(self)))
+
+
+class _Derived(XComArg):
+    """What `map`, `zip` or `concat` makes of other results."""
+
+    def __init__(
+        self,
+        how: Literal["sum", "min", "max"],
+        parts: Sequence[XComArg],
+        combine: Callable[[list[Sequence[Any]]], Sequence[Any]],
+    ) -> None:
+        if not all(isinstance(part, XComArg) for part in parts):
+            raise TypeError("Only tasks' results can be zipped or concatenated. Return the list from a task.")
+        self._how, self._parts, self._combine = how, parts, combine
+
+    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return (reference for part in self._parts for reference in part.iter_references())
+
+    @property
+    def length(self) -> Length:
+        return Combined(self._how, tuple(part.length for part in self._parts))
+
+    def items_in(self, context: Context) -> Sequence[Any]:
+        return self._combine([part.items_in(context) for part in self._parts])
+
+    def resolve(self, context: Context) -> Any:
+        return list(self.items_in(context))
 
 
 class PlainXComArg(XComArg):
@@ -70,6 +148,16 @@ class PlainXComArg(XComArg):
         task = self.operator
         arguments = f"task_ids={task.task_id!r}, dag_id={task.dag_id!r}, key={self.key!r}"
         return f"{{{{ task_instance.xcom_pull({arguments}) }}}}"
+
+    @property
+    def length(self) -> Length:
+        return str.__str__(self.operator.task_id)
+
+    def items_in(self, context: Context) -> Sequence[Any]:
+        if self.operator.is_mapped:
+            return LazyItems(*context["ti"].results_of(self.operator, self.key))
+        value = self.resolve(context)
+        return list(value.items()) if isinstance(value, Mapping) else value or []
 
     def resolve(self, context: Context) -> Any:
         value = context["ti"].result_of(self.operator, self.key)

@@ -1,13 +1,15 @@
 """Pushing and pulling XComs. The two dialects answer a pull differently."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from msgspec.structs import replace
 
 from windward.model.records import UNMAPPED
 from windward.protocol import values
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, GetXComs, PushXCom, XComRow
+from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, PushXCom, XComRow
 from windward.sdk import runtime
 from windward.sdk.authoring import NOTSET
 
@@ -45,8 +47,7 @@ class Pull:
         one_task = task_ids is None or isinstance(task_ids, str)
         wanted = None if task_ids is None else _listed(task_ids)
         indexes = None if map_indexes is None else _listed(map_indexes)
-        rows = self._rows(wanted, only_one=task_ids is None and indexes is None)
-        rows = [row for row in rows if indexes is None or row.map_index in indexes]
+        rows = self._rows(wanted, only_one=task_ids is None and indexes is None, map_indexes=indexes)
         if one_task and (map_indexes is None or isinstance(map_indexes, int)):
             if not rows:
                 return self.default
@@ -63,27 +64,37 @@ class Pull:
         """Airflow 3: a place for each task and index that was asked for."""
         wanted = _listed(task_ids)
         found: dict[str, dict[int, bytes]] = {task_id: {} for task_id in wanted}
-        for row in self._rows(wanted):
+        indexes = None if map_indexes is NOTSET else _listed(UNMAPPED if map_indexes is None else map_indexes)
+        for row in self._rows(wanted, map_indexes=indexes):
             found[row.task_id][row.map_index] = row.value
-        if map_indexes is NOTSET:
+        if indexes is None:
             pulled = [each for task_id in wanted for each in _in_order(found[task_id]) or [None]]
         else:
-            indexes = _listed(UNMAPPED if map_indexes is None else map_indexes)
             stored = (found[task_id].get(index) for task_id in wanted for index in indexes)
             pulled = [self.default if data is None else values.decode(data) for data in stored]
         single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
         return pulled[0] if single else pulled
 
-    def _rows(self, task_ids: list[str] | None, only_one: bool = False) -> list[XComRow]:
-        query = GetXComs(
+    def lazily(self, task_id: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
+        """How many values a mapped task has, and each by its place, so that no instance fetches them all."""
+        query = self._query([task_id])
+        return (
+            lambda: runtime.ask(CountXComs(query)),
+            lambda at: values.decode(runtime.ask(replace(query, position=at))[0].value),
+        )
+
+    def _rows(self, task_ids: list[str] | None, **narrower: Any) -> list[XComRow]:
+        return runtime.ask(self._query(task_ids, **narrower))
+
+    def _query(self, task_ids: list[str] | None, **narrower: Any) -> GetXComs:
+        return GetXComs(
             dag_id=self.dag_id or self.run.dag_id,
             run_id=self.run_id or self.run.run_id,
             task_ids=task_ids,
             key=self.key and str.__str__(self.key),
             up_to=(self.run.logical_date or self.run.run_after) if self.include_prior_dates else None,
-            only_one=only_one,
+            **narrower,
         )
-        return runtime.ask(query)
 
 
 def _listed(given: Any) -> list[Any]:

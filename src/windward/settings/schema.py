@@ -27,6 +27,8 @@ class Core(Struct, frozen=True):
     dagbag_import_timeout: Seconds = 30
     parallelism: Positive = 32
     default_pool_task_slot_count: Annotated[int, Meta(ge=-1)] = 128
+    max_sleeping_sensors: Positive = 512
+    max_map_length: Positive = 1024
     max_active_runs_per_dag: Positive = 16
     max_active_tasks_per_dag: Positive = 16
     max_consecutive_failed_dag_runs_per_dag: Count = 0
@@ -54,6 +56,11 @@ class Scheduler(Struct, frozen=True):
 class Operators(Struct, frozen=True):
     default_owner: str = "airflow"
     default_queue: str = "default"
+    default_deferrable: bool = False
+
+
+class Sensors(Struct, frozen=True):
+    default_timeout: Seconds = 7 * 24 * 3600
 
 
 class Logging(Struct, frozen=True):
@@ -72,6 +79,7 @@ class Settings(Struct, frozen=True):
     core: Core = Core()
     scheduler: Scheduler = Scheduler()
     operators: Operators = Operators()
+    sensors: Sensors = Sensors()
     logging: Logging = Logging()
     api: Api = Api()
 
@@ -96,11 +104,11 @@ class Settings(Struct, frozen=True):
 
     @property
     def zone(self) -> tzinfo:
-        import pendulum  # Most commands never need it.
+        from pendulum import tz  # Most commands never need it.
 
         name = self.core.default_timezone
         try:
-            return pendulum.local_timezone() if name == "system" else pendulum.timezone(name)
+            return tz.get_local_timezone() if name == "system" else tz.Timezone(name)
         except ValueError:
             raise WindwardError(f"[core] default_timezone is {name!r}. Use an IANA name, such as Asia/Seoul.") from None
 

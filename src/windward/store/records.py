@@ -10,7 +10,6 @@ import sqlalchemy as sa
 
 from windward.engine.turn import Changes
 from windward.model import records
-from windward.model.assets import AssetSpec
 from windward.model.ids import digest
 from windward.model.records import Record
 from windward.store import schema
@@ -28,6 +27,7 @@ TABLES: dict[type[Record], sa.Table] = {
     records.TaskInstance: schema.task_instance,
     records.Attempt: schema.attempt,
     records.Launch: schema.launch,
+    records.Wait: schema.wait,
     records.Callback: schema.callback,
     records.AssetEvent: schema.asset_event,
     records.Delivery: schema.delivery,
@@ -46,7 +46,7 @@ def save(tx: Transaction, changes: Changes, sequence: int) -> None:
         if kind in changed:
             tx.execute(update, [_key_of(table, record) | _values_of(table, record) | stamp for record in changed[kind]])
     if events := added.get(records.AssetEvent):
-        keys = [{"digest": digest(k), "event": e.id} for e in events for k in AssetSpec(e.uri, e.name).keys]
+        keys = [{"digest": digest(k), "event": e.id} for e in events for k in e.keys]
         tx.execute(schema.asset_event_key.insert(), keys)
 
 

@@ -1,16 +1,19 @@
 """Questions about runs, tasks and attempts."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 
 import sqlalchemy as sa
 
-from windward.model.records import Attempt, Run, TaskInstance, TaskKey
+from windward.model.records import Attempt, Launch, Run, TaskInstance, TaskKey, Wait
 from windward.model.states import ACTIVE, RunState, RunType, TaskState
+from windward.model.waits import Sighting, Watching
+from windward.protocol.requests import FindRuns
 from windward.store.database import Transaction
 from windward.store.records import fetch, select
-from windward.store.schema import attempt, launch, run, task_instance
+from windward.store.schema import attempt, launch, run, task_instance, wait
 
 _NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
 _LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE)).union(sa.select(launch.c.run))
@@ -54,10 +57,34 @@ def listing(
     return fetch(tx, Run, query.order_by(*_NEWEST_FIRST).limit(limit))
 
 
+def matching(tx: Transaction, wanted: FindRuns) -> list[Run]:
+    query = select(Run)
+    for name in ("dag_id", "run_id", "logical_date", "state", "run_type"):
+        if given := getattr(wanted, f"{name}s"):
+            query = query.where(run.c[name].in_(given))
+    date = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+    for bound, holds in ((wanted.start, operator.ge), (wanted.end, operator.le), (wanted.before, operator.lt)):
+        if bound:
+            query = query.where(holds(date, bound))
+    return fetch(tx, Run, query.order_by(date.desc(), run.c.id.desc()).limit(wanted.last))[::-1]
+
+
+def sighting(tx: Transaction, watching: Watching) -> Sighting | None:
+    found: list[list[str]] = []
+    watched = [named(tx, watching.dag_id, run_id) for run_id in watching.run_ids]
+    for each in (*watched, *(dated(tx, watching.dag_id, date) for date in watching.logical_dates)):
+        if each and watching.task_ids:
+            states = task_states(tx, each.id, watching.task_ids)
+            found += [[*states.get(task_id, ())] for task_id in watching.task_ids]
+        else:
+            found.append([each.state] if each else [])
+    return watching.judge(found)
+
+
 def previous(tx: Transaction, of: Run, *, scheduled_only: bool) -> Run | None:
     query = select(Run).where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date)
     if scheduled_only:
-        query = query.where(run.c.run_type != RunType.MANUAL)
+        query = query.where(run.c.run_type.not_in([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))
     return _first(tx, query.order_by(run.c.logical_date.desc()))
 
 
@@ -84,9 +111,9 @@ def tasks(tx: Transaction, key: int, task_id: str | None = None) -> list[TaskIns
 
 def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[str, list[TaskState]]:
     query = sa.select(task_instance.c.task_id, task_instance.c.state).distinct()
-    states = defaultdict(list)
+    states: dict[str, list[TaskState]] = defaultdict(list)
     for task_id, state in tx.execute(query.where(task_instance.c.run == key, task_instance.c.task_id.in_(task_ids))):
-        states[task_id].append(state)
+        states[task_id] += [state] * (state is not TaskState.REMOVED)
     return dict(states)
 
 
@@ -111,6 +138,20 @@ def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[Task
     for each in fetch(tx, Attempt, query.order_by(attempt.c.try_number)):
         found[TaskKey(each.run, each.task_id, each.map_index)].append(each)
     return dict(found)
+
+
+def launches(tx: Transaction, key: int) -> list[Launch]:
+    return fetch(tx, Launch, select(Launch).where(launch.c.run == key))
+
+
+def waits(tx: Transaction, key: int) -> list[Wait]:
+    return fetch(tx, Wait, select(Wait).where(wait.c.run == key))
+
+
+def waits_of_tasks_in(tx: Transaction, state: TaskState) -> list[Wait]:
+    same_task = sa.and_(*(wait.c[name] == task_instance.c[name] for name in TaskKey._fields))
+    query = select(Wait).join_from(wait, task_instance, same_task).where(task_instance.c.state == state)
+    return fetch(tx, Wait, query.order_by(wait.c.created_at))
 
 
 def _first(tx: Transaction, query: sa.Select[tuple[object, ...]]) -> Run | None:

@@ -1,5 +1,6 @@
 """The tables. Promises that the database can keep are constraints here."""
 
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from windward.model.records import Fate
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
+from windward.model.waits import Awaited
 from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, LongText, Name, UserJson
 
 #: The newest migration.
@@ -127,6 +129,8 @@ run = _table(
     _optional("interval_end", Instant),
     _column("run_after", Instant),
     _column("conf", UserJson),
+    _optional("note", LongText),
+    _column("alerts", Document(dict[str, datetime])),
     _column("state", Choice(RunState)),
     _optional("reason", Document(Reason)),
     _column("queued_at", Instant),
@@ -152,6 +156,11 @@ task_instance = _table(
     _column("max_tries", sa.Integer),
     _column("relaunches", sa.Integer),
     _optional("not_before", Instant),
+    _optional("waiting_since", Instant),
+    _column("suspensions", sa.Integer),
+    _optional("result_length", sa.Integer),
+    _column("ruled_out", Document(list[str])),
+    _optional("label", Name),
     _optional("started_at", Instant),
     _optional("ended_at", Instant),
     _sequence(),
@@ -187,6 +196,22 @@ launch = _table(
     sa.UniqueConstraint("run", "task_id", "map_index"),
 )
 
+wait = _table(
+    "wait",
+    _key("id", Digest),
+    _column("run", Id, _of_run()),
+    _column("task_id", Name),
+    _column("map_index", sa.Integer),
+    _column("awaited", Document(Awaited)),
+    _column("created_at", Instant),
+    _optional("timeout_at", Instant),
+    _column("keeps_place", sa.Boolean),
+    _column("notes", Blob),
+    _optional("news", Blob),
+    _column("timed_out", sa.Boolean),
+    sa.UniqueConstraint("run", "task_id", "map_index"),
+)
+
 callback = _table(
     "callback",
     _key("id", Digest),
@@ -198,6 +223,7 @@ callback = _table(
     _column("event", Choice(CallbackEvent)),
     _column("log", Name),
     _optional("failure", Document(Failure)),
+    _column("late", Document(list[str])),
     _optional("launch", Digest),
 )
 
@@ -216,6 +242,7 @@ asset_event = _table(
     _key("id", Id),
     _column("uri", LongText),
     _column("name", LongText),
+    _column("aliases", Document(list[str])),
     _column("extra", UserJson),
     _column("created_at", Instant),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),

@@ -1,6 +1,7 @@
 """XComs. The store keeps their bytes and never decodes them."""
 
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -25,20 +26,34 @@ def clear(tx: Transaction, task: TaskKey) -> None:
 
 
 def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
+    query = _matching(wanted)
+    if wanted.position is not None:
+        query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
+    else:
+        query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
+    if wanted.key is not None and not wanted.up_to and not wanted.only_one and wanted.position is None:
+        return [XComRow(row.task_id, row.map_index, row.value) for row in tx.execute(query.add_columns(xcom.c.value))]
+    # Keys first and values after, so that large values which lose to a newer one are never read.
+    newest: dict[tuple[str, int], dict[str, object]] = {}
+    for row in tx.execute(query):
+        newest.setdefault((row.task_id, row.map_index), row._asdict())
+    return [XComRow(*task, tx.execute(_VALUE, key).scalar_one()) for task, key in newest.items()]
+
+
+def count(tx: Transaction, wanted: GetXComs) -> int:
+    return tx.execute(sa.select(sa.func.count()).select_from(_matching(wanted).subquery())).scalar_one()
+
+
+def _matching(wanted: GetXComs) -> sa.Select[Any]:
     in_reach = run.c.run_id == wanted.run_id
     if wanted.up_to:
         in_reach |= run.c.logical_date <= wanted.up_to
     query = sa.select(*xcom.primary_key).join(run).where(run.c.dag_id == wanted.dag_id, in_reach)
     if wanted.task_ids is not None:
         query = query.where(xcom.c.task_id.in_(wanted.task_ids))
-    if wanted.key is not None:
-        query = query.where(xcom.c.key == wanted.key)
-    query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
-    # Keys first and values after, so that large values which lose to a newer one are never read.
-    newest: dict[tuple[str, int], dict[str, object]] = {}
-    for row in tx.execute(query):
-        newest.setdefault((row.task_id, row.map_index), row._asdict())
-    return [XComRow(*task, tx.execute(_VALUE, key).scalar_one()) for task, key in newest.items()]
+    if wanted.map_indexes is not None:
+        query = query.where(xcom.c.map_index.in_(wanted.map_indexes))
+    return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
 
 
 def of_run(tx: Transaction, key: int) -> list[tuple[TaskKey, str, bytes]]:

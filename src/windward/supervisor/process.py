@@ -12,13 +12,16 @@ import psutil
 
 from windward.model.errors import WindwardError
 from windward.protocol import frames
-from windward.protocol.jobs import Deadline, Loaded, Surveyed
-from windward.protocol.reports import Closed, Finished, NotStarted, Started
-from windward.protocol.requests import Mask, Query, Write
+from windward.protocol.commands import Write
+from windward.protocol.jobs import Consulted, Deadline, Loaded, Surveyed
+from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Said, Started, Suspended
+from windward.protocol.requests import Mask, Query
 from windward.supervisor import families
 from windward.supervisor.parents import Child, Parents
 
-FromRunner = Surveyed | Loaded | Started | Deadline | Finished | NotStarted | Closed | Mask | Query | Write
+Findings = Surveyed | Loaded | Consulted
+News = Started | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
+FromRunner = Findings | News | Mask | Query | Write
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = msgspec.msgpack.Decoder(FromRunner)
 _CHUNK = 1 << 16
@@ -34,6 +37,7 @@ class Process:
         self._family: set[psutil.Process] = set()
         self._kill_timer: asyncio.TimerHandle | None = None
         self._closed = False
+        self._sending = asyncio.Lock()
         channel.setblocking(False)
         os.set_blocking(output, False)
         self._loop.add_reader(channel, self._read_channel)
@@ -61,7 +65,8 @@ class Process:
     async def send(self, message: object) -> None:
         # If it has died, `receive` says so.
         with contextlib.suppress(OSError):
-            await self._loop.sock_sendall(self._channel, frames.pack(message))
+            async with self._sending:
+                await self._loop.sock_sendall(self._channel, frames.pack(message))
 
     async def receive(self) -> FromRunner | None:
         """The next message, or None once the process has ended and all that it sent has been read."""
@@ -69,7 +74,7 @@ class Process:
 
     def terminate(self, grace: float) -> None:
         """TERM now and KILL later, to the process and all that it started."""
-        if not self._kill_timer and not self._exited.done():
+        if not self._kill_timer and not self._exited.done() and not self._closed:
             self._family = families.send(families.family_of([self.pid]), signal.SIGTERM)
             self._kill_timer = self._loop.call_later(grace, self._kill)
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import msgspec
 
@@ -12,15 +12,16 @@ from windward.logs.files import LogFile
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.jobs import Job, Load, Loaded, Survey, Surveyed
+from windward.protocol.commands import Write
+from windward.protocol.jobs import Consult, Consulted, Job, Load, Loaded, Survey, Surveyed
 from windward.protocol.parents import OWNER_VARIABLE
 from windward.protocol.reports import Report
-from windward.protocol.requests import Mask, Query, Reply, Write
+from windward.protocol.requests import Mask, Query, Reply
 from windward.secrets.masking import Masker, secrets_of_environment
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
 from windward.supervisor.parents import Parents
-from windward.supervisor.process import FromRunner, Process
+from windward.supervisor.process import Findings, FromRunner, Process
 
 IMPORT_TIMEOUT = "ImportTimeout"
 
@@ -74,25 +75,28 @@ class Supervisor:
 
     async def load(self, job: Load) -> Loaded:
         result = await self._inspect(job)
-        assert not isinstance(result, Surveyed)
-        return result if isinstance(result, Loaded) else Loaded(path=job.path, error=result)
+        return Loaded(path=job.path, error=result) if isinstance(result, Failure) else cast(Loaded, result)
 
-    async def _inspect(self, job: Survey | Load) -> Surveyed | Loaded | Failure:
+    async def consult(self, job: Consult) -> Consulted:
+        result = await self._inspect(job, job.code.libraries)
+        return Consulted(question=job, error=result) if isinstance(result, Failure) else cast(Consulted, result)
+
+    async def _inspect(self, job: Survey | Load | Consult, libraries: Sequence[str] = ()) -> Findings | Failure:
         output = self.output_to(None)
         limit = self.settings.core.dagbag_import_timeout
         try:
-            async with self.started(job, (), output) as process:
+            async with self.started(job, libraries, output) as process:
                 timer = asyncio.get_running_loop().call_later(limit, process.terminate, 1)
                 result = await self.next_news(process)
                 timed_out = timer.when() <= asyncio.get_running_loop().time()
                 timer.cancel()
-                if not isinstance(result, Surveyed | Loaded):
+                if not isinstance(result, Findings):
                     await process.eradicate()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if isinstance(result, Loaded):
-            return msgspec.structs.replace(result, error=result.error and output.masked(result.error))
-        if isinstance(result, Surveyed):
+        if isinstance(result, Loaded | Consulted) and result.error:
+            return msgspec.structs.replace(result, error=output.masked(result.error))
+        if isinstance(result, Findings):
             return result
         if not timed_out:
             return output.death(process.status)

@@ -9,7 +9,17 @@ from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, Work
-from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome, Report, Started
+from windward.protocol.reports import (
+    Closed,
+    Dozing,
+    Finished,
+    Interrupted,
+    NotStarted,
+    Outcome,
+    Report,
+    Started,
+    Suspended,
+)
 from windward.protocol.requests import Reply
 from windward.supervisor.output import Output
 from windward.supervisor.process import Process
@@ -71,8 +81,13 @@ class Watch:
                 case Started():
                     self._started = True
                     self._link.tell(news)
+                case Dozing():
+                    self._link.tell(news)
                 case Finished() | NotStarted() if self._interruption:
                     break
+                case Suspended():
+                    output.say(f"Waiting without a process, as {news.state}.")
+                    return news
                 case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED) if self._overran:
                     break  # Whatever it says after our TERM, it did not get to finish.
                 case Finished(lingers=True):
@@ -111,9 +126,9 @@ class Watch:
                 if self._settled
                 else "execution_timeout"
                 if self._started
-                else "the import limit"
+                else "[core] dagbag_import_timeout"
             )
-            failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit} of {self._overran}")
+            failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit}")
         output.say(str(failure))
         if self._settled:
             return Closed(launch, failure)
@@ -128,7 +143,7 @@ class Watch:
             self._timer.cancel()
         if time is not None:
             self._timer = asyncio.get_running_loop().call_later(
-                time.total_seconds() + TIMEOUT_GRACE, self._overrun, time
+                max(time.total_seconds(), 0) + TIMEOUT_GRACE, self._overrun, time
             )
 
     def _overrun(self, time: timedelta) -> None:

@@ -20,13 +20,13 @@ from windward.sdk.describing import describe
 from windward.testing.trial import run_one, run_whole, trial
 
 
-def test_dag(stored: Dag, date: datetime | None, conf: bytes, mark_success: re.Pattern[str] | None) -> bool:
+def try_dag(stored: Dag, date: datetime | None, conf: bytes, mark_success: re.Pattern[str] | None) -> bool:
     with trial() as box:
         dag = _load(stored)
         return run_whole(box, dag, describe(dag), date, conf, mark_success).state is RunState.SUCCESS
 
 
-def test_task(
+def try_task(
     stored: Dag,
     task_id: str,
     date: datetime | None,
@@ -35,6 +35,7 @@ def test_task(
     params: Mapping[str, Any],
     dry_run: bool,
     post_mortem: bool,
+    map_index: int = -1,
 ) -> bool:
     with trial() as box:
         dag = _load(stored)
@@ -54,7 +55,7 @@ def test_task(
             logical_date=earlier.logical_date if earlier else date,
             conf=json.dumps({**(earlier.conf if earlier else {}), **params}).encode(),
         )
-        return run_one(box, dag, task_id, trigger, earlier).state is RunState.SUCCESS
+        return run_one(box, dag, task_id, trigger, earlier, map_index).state is RunState.SUCCESS
 
 
 def _load(stored: Dag) -> DAG:

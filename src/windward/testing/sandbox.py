@@ -1,6 +1,7 @@
 """A scheduler and a database of its own, for one test. Tasks run in this process, so a debugger can stop in them."""
 
 import contextlib
+import queue
 import tempfile
 import threading
 from collections import deque
@@ -14,21 +15,31 @@ from msgspec.structs import replace
 from windward.model.dialects import Dialect, Mark, Marks
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
-from windward.protocol.commands import SetPaused, SetPool
+from windward.model.waits import Until, Watching
+from windward.protocol.commands import SetPaused, SetPool, Trigger
 from windward.protocol.jobs import Deadline, Described, Loaded, LoadedDag, Work
-from windward.protocol.reports import Finished, Started
-from windward.protocol.requests import Mask, Query, Question, Reply
+from windward.protocol.reports import Dozing, Finished, Fired, Started, Suspended
+from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Reply
 from windward.runner import interrupts
+from windward.runner.dagbag import DagBag
+from windward.runner.timetables import consult
+from windward.runner.triggers import TriggerRun
 from windward.scheduler.answers import answer
-from windward.scheduler.messages import FileLoaded, Message, Notice
+from windward.scheduler.messages import Actions, FileLoaded, Message, Notice
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
 from windward.sdk import runtime
+from windward.sdk.dag import DAG
+from windward.sdk.describing import describe
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store.database import Store
+from windward.testing.dialects import dialect_of
 
 T = TypeVar("T")
+
+#: How often a sensor looks at a DAG outside the test, whose changes cannot wake it.
+OUTSIDE_POKE = timedelta(seconds=2)
 
 
 class Sandbox:
@@ -36,67 +47,100 @@ class Sandbox:
 
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
         self.store = store
+        self.dags: dict[str, DAG] = {}
         self.jobs: deque[Work] = deque()
         self.on_notice: Callable[[Notice], None] = lambda _: None
-        self._masker = masker
+        self._settings, self._masker = settings, masker
         self._scheduler = Scheduler(store, replace(settings, core=replace(settings.core, parallelism=1)), Role.TEST)
-        self._skipped = timedelta()
         self._lock = threading.RLock()
+        self._triggers: dict[str, TriggerRun] = {}
+        self._fired: queue.SimpleQueue[Fired] = queue.SimpleQueue()
 
-    def add(self, path: str, described: Described) -> None:
-        spec = described.spec
-        dag = LoadedDag(dag_id=spec.dag_id, readings={spec.dialect: described})
-        self.send(FileLoaded(Loaded(path=path, marks=Marks(Mark(spec.dialect, "a test", path, 1)), dags=[dag])))
+    def add(self, dag: DAG, described: Described) -> None:
+        """Its retries come at once, and its pools have no limit."""
+        spec, graph = described.spec, described.graph
+        tasks = tuple(replace(task, retry_delay=timedelta(), retry_factor=0) for task in graph.tasks)
+        reading = Described(spec, replace(graph, tasks=tasks, alerts=()))
+        # A path of its own, or adding a second DAG of one file would remove the first.
+        path = f"{dag.fileloc} ({dag.dag_id})" if self.dags else dag.fileloc
+        self.dags[dag.dag_id] = dag
+        loaded = LoadedDag(dag_id=spec.dag_id, readings={spec.dialect: reading})
+        self.send(FileLoaded(Loaded(path=path, marks=Marks(Mark(spec.dialect, "a test", path, 1)), dags=[loaded])))
         self.ask(SetPaused([spec.dag_id], paused=False))
-        for pool in {task.pool for task in described.graph.tasks}:
+        for pool in {task.pool for task in tasks}:
             self.ask(SetPool(pool, slots=-1))
 
     def send(self, message: Message) -> Reply:
+        match message:
+            case Suspended(awaited=Watching(dag_id=dag_id)) if dag_id not in self.dags:
+                message = replace(message, awaited=Until(datetime.now(UTC) + OUTSIDE_POKE))
+            case Finished(retry_delay=timedelta()):
+                message = replace(message, retry_delay=None)
         replies: list[Reply] = []
         with self._lock, interrupts.held():
             self._scheduler.submit(message, replies.append)
             self._catch_up()
         return replies[0]
 
-    def skip_wait(self) -> bool:
-        """Move the clock on to whatever is next, such as a retry. False if nothing is."""
-        if alarm := self._scheduler.next_alarm():
-            self._skipped += max(alarm - self._now(), timedelta())
-            self._catch_up()
-        return alarm is not None
+    def wait(self) -> bool:
+        """Sleep until a trigger fires or an alarm is due. False if there is neither to wait for."""
+        alarm = self._scheduler.next_alarm()
+        if not alarm and not self._triggers:
+            return False
+        with contextlib.suppress(queue.Empty):
+            fired = self._fired.get(timeout=max((alarm - datetime.now(UTC)).total_seconds(), 0) if alarm else None)
+            self._triggers.pop(fired.wait, None)
+            self.send(fired)
+        self._catch_up()
+        return True
 
     def ask(self, question: Question[T]) -> T:
-        if isinstance(question, Mask):
-            self._masker.add(question.secrets)
-            reply = Reply()
-        else:
-            reply = answer(self.store, question) if isinstance(question, Query) else self.send(question)  # type: ignore[arg-type]
-        value: T = reply.open(question.answer)
+        value: T = self._reply_to(question).open(question.answer)
         return value
 
-    def tell(self, news: Started | Deadline) -> None:
-        if isinstance(news, Started):
-            self.send(news)
+    def tell(self, news: Started | Deadline | Dozing) -> None:
+        pass  # Nothing else runs meanwhile, and a timeout is raised in the task itself.
 
     def settle(self, result: Finished) -> TaskState | None:
         state: TaskState | None = self.send(result).open(TaskState | None)
         return state
 
     def dialect_of(self, path: str) -> Dialect:
-        return Dialect.TWO  # Never asked: a test runs its file and its tasks within a reading.
+        return dialect_of(path)
 
     def test(self, dag: object, **options: Any) -> NoReturn:
         raise WindwardError('dag.test() was called as the file was loaded. Put it under `if __name__ == "__main__":`.')
 
-    def _now(self) -> datetime:
-        return datetime.now(UTC) + self._skipped
+    def _reply_to(self, question: Any) -> Reply:
+        match question:
+            case Mask(secrets):
+                self._masker.add(secrets)
+                return Reply()
+            case Look(Watching(dag_id=dag_id)) | GetOutline(dag_id) | GetXComs(dag_id=dag_id):
+                if dag_id not in self.dags and Store.exists(self._settings):
+                    with Store.open(self._settings) as home:
+                        return answer(home, question)
+            case Trigger(dag_id=dag_id) if dag_id not in self.dags:
+                first = next(iter(self.dags.values()))
+                if other := DagBag(first.fileloc).get_dag(dag_id) or DagBag().get_dag(dag_id):
+                    self.add(other, describe(other))
+        return answer(self.store, question) if isinstance(question, Query) else self.send(question)
 
     def _catch_up(self) -> None:
-        while self._scheduler.has_work(now := self._now()):
-            actions = self._scheduler.step(now)
-            self.jobs += actions.launches
-            for notice in actions.notices:
-                self.on_notice(notice)
+        while self._scheduler.has_work(now := datetime.now(UTC)):
+            self._act(self._scheduler.step(now))
+
+    def _act(self, actions: Actions) -> None:
+        self.jobs += actions.launches
+        for job in actions.triggers:
+            self._triggers[job.id] = TriggerRun(job, self._fired.put)
+        for order in actions.stops:
+            if stopped := self._triggers.pop(order.launch, None):
+                stopped.stop(for_good=order.for_good)
+        for question in actions.consultations:
+            self._scheduler.submit(consult(question, self.dags[question.dag_id]))
+        for notice in actions.notices:
+            self.on_notice(notice)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.model.records import Run, TaskKey
 from windward.model.spec import GraphSpec
-from windward.protocol.commands import SetConnection, Trigger
-from windward.protocol.jobs import Described, RunInfo, RunTask
+from windward.protocol.commands import Respond, SetConnection, Trigger
+from windward.protocol.jobs import Described, RunInfo, RunTask, Work
 from windward.protocol.reports import Finished, Outcome, Started
 from windward.protocol.requests import SetVariable
 from windward.runner.attempt import run_task
@@ -75,11 +75,21 @@ def run_whole(
     return _finish(box, dag, run, mark_success)
 
 
-def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run | None) -> Run:
+def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run | None, map_index: int) -> Run:
     """The task alone, once, whatever it waits for. It can pull the XComs of `earlier`, a run in the home."""
     whole = describe(dag)
     task = next(each for each in whole.graph.tasks if each.task_id == dag.get_task(task_id).task_id)
-    alone = replace(task, upstream=(), retries=0, depends_on_past=False, trivial=False, start=None, end=None)
+    alone = replace(
+        task,
+        upstream=(),
+        retries=0,
+        depends_on_past=False,
+        trivial=False,
+        start=None,
+        end=None,
+        length=None,
+        group=None,
+    )
     spec = replace(whole.spec, timing=replace(whole.spec.timing, start=None, end=None))
     run = _begin(box, dag, Described(spec, GraphSpec(tasks=(alone,))), trigger)
     if earlier:
@@ -88,7 +98,9 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
             for serial, (key, name, value) in enumerate(xcoms.of_run(source, earlier.id)):
                 if key.task_id != task_id:
                     xcoms.put(tx, TaskKey(copy.id, key.task_id, key.map_index), name, value, serial, copy.queued_at)
-    return _finish(box, dag, run, None, test_mode=True)
+    return _finish(
+        box, dag, run, None, test_mode=True, map_index=max(map_index, 0) if dag.get_task(task_id).is_mapped else None
+    )
 
 
 def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> RunInfo:
@@ -99,7 +111,7 @@ def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> Ru
     if (timing.start and date < timing.start) or (timing.end and date > timing.end):
         span = f"from {timing.start or 'the start'} to {timing.end or 'any time'}"
         raise WindwardError(f"No task would run: {date} is outside the DAG's dates, {span}. Give another date.")
-    box.add(dag.fileloc, described)
+    box.add(dag, described)
     print(f"Testing {dag.dag_id} for {date.isoformat(timespec='seconds')}, as Airflow {dag.dialect}\n")
     box.on_notice = console.show_progress
     return box.ask(
@@ -113,22 +125,47 @@ def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> Ru
 
 
 def _finish(
-    box: Sandbox, dag: DAG, info: RunInfo, mark_success: str | re.Pattern[str] | None, *, test_mode: bool = False
+    box: Sandbox,
+    dag: DAG,
+    info: RunInfo,
+    mark_success: str | re.Pattern[str] | None,
+    *,
+    test_mode: bool = False,
+    map_index: int | None = None,
 ) -> Run:
-    with authoring.within(Reading(dag.fileloc, dag.dialect, wanted=(dag.dag_id, ""))):
-        while box.jobs or box.skip_wait():
-            if not box.jobs:
-                continue
-            if not isinstance(job := box.jobs.popleft(), RunTask):
-                box.send(run_callback(job, dag))
-            elif mark_success and re.fullmatch(mark_success, job.task.task_id):
-                box.send(Finished(launch=job.id, outcome=Outcome.SUCCESS))
-            else:
-                print(f"--> {task_name(job.task)}" + f" (try {job.task.try_number})" * (job.task.try_number > 1))
-                box.send(Started(launch=job.id))
-                box.send(run_task(job, dag, box, test_mode=test_mode))
+    while box.jobs or _answer_by_default(box) or box.wait():
+        if box.jobs:
+            job = box.jobs.popleft()
+            if map_index is not None:
+                job = replace(job, task=replace(job.task, map_index=map_index))
+            _do(box, job, mark_success, test_mode)
     with box.store.read() as tx:
         run = runs.named(tx, info.dag_id, info.run_id)
         assert run
         console.show_summary(run, queries.tasks_with_attempts(tx, run))
     return run
+
+
+def _do(box: Sandbox, job: Work, mark_success: str | re.Pattern[str] | None, test_mode: bool) -> None:
+    dag = box.dags[job.run.dag_id]
+    with authoring.within(Reading(dag.fileloc, dag.dialect, wanted=(dag.dag_id, job.task.task_id))):
+        if not isinstance(job, RunTask):
+            box.send(run_callback(job, dag))
+        elif mark_success and re.fullmatch(mark_success, job.task.task_id):
+            box.send(Finished(launch=job.id, outcome=Outcome.SUCCESS))
+        else:
+            again = " (resumed)" if job.resume else f" (try {job.task.try_number})" * (job.task.try_number > 1)
+            print(f"--> {task_name(job.task)}{again}")
+            box.send(Started(launch=job.id))
+            box.send(run_task(job, dag, box, test_mode=test_mode))
+
+
+def _answer_by_default(box: Sandbox) -> bool:
+    """There is nobody to ask. A question without defaults leaves the run stuck, with that reason."""
+    with box.store.read() as tx:
+        asked = [(run, task, asking) for run, task, asking in queries.open_questions(tx) if asking.defaults]
+    for run, task, asking in asked:
+        where = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": task.task_id}
+        user = asking.users[0] if asking.users else "test"
+        box.ask(Respond(**where, map_index=task.map_index, options=list(asking.defaults), user=user))  # type: ignore[arg-type]
+    return bool(asked)

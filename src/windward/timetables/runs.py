@@ -6,6 +6,7 @@ from windward.model.schedules import (
     Continuous,
     CronIntervals,
     CronTriggers,
+    Custom,
     DeltaIntervals,
     DeltaTriggers,
     Events,
@@ -25,7 +26,7 @@ from windward.timetables.triggers import Triggered, interval_at, next_trigger, r
 def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
     """The scheduled run that follows `last`, which is the one that fell due latest. None if the schedule is over."""
     match schedule := timing.schedule:
-        case Never():
+        case Never() | Custom():
             return None
         case Once():
             at = timing.start or now

@@ -10,6 +10,7 @@ from windward.model.schedules import (
     Continuous,
     CronIntervals,
     CronTriggers,
+    Custom,
     DeltaIntervals,
     DeltaTriggers,
     Events,
@@ -38,6 +39,8 @@ def summary(schedule: Schedule) -> str:
             return ", ".join(crons)
         case DeltaIntervals(delta) | DeltaTriggers(delta):
             return span_in_words(delta)
+        case Custom():
+            return schedule.summary
         case Events(dates):
             return schedule.description or _count(len(dates), "events")
 
@@ -57,6 +60,8 @@ def in_words(schedule: Schedule) -> str:
             return "; ".join(map(_cron_in_words, crons))
         case DeltaIntervals(delta) | DeltaTriggers(delta):
             return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", span_in_words(delta))
+        case Custom():
+            return schedule.description or schedule.summary
         case Events(dates) if dates and not schedule.description:
             return f"{summary(schedule)}, from {dates[0]:%Y-%m-%d} to {dates[-1]:%Y-%m-%d}"
         case Events():

@@ -1,0 +1,82 @@
+"""What we do not support. Each name can be imported, and says what to write instead when it is used."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from windward.model.errors import WindwardError
+from windward.sdk.operator import BaseOperator
+
+_NO_SESSIONS = (
+    "Tasks have no session on the metadata database. Read with DagRun.find, dag_run.get_task_instances, "
+    "XCom.get_one, Variable and Connection; to change or prune things, use the `windward` command."
+)
+
+
+class Session:
+    """It can be made and handed around, since the reads that we do support accept one."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise WindwardError(f"session.{name} is not supported. {_NO_SESSIONS}")
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    commit = rollback = close
+
+
+NEW_SESSION: Any = None
+
+
+@contextlib.contextmanager
+def create_session() -> Iterator[Session]:
+    yield Session()
+
+
+def provide_session(func: Callable[..., Any]) -> Callable[..., Any]:
+    position = list(inspect.signature(func).parameters).index("session")
+
+    @functools.wraps(func)
+    def with_session(*args: Any, **kwargs: Any) -> Any:
+        return func(*args, **kwargs if position < len(args) else {"session": Session(), **kwargs})
+
+    return with_session
+
+
+class _Table(type):
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        cls()
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise WindwardError(f"Airflow's table {cls.__name__} is not supported. {_NO_SESSIONS}")
+
+
+DagModel = _Table("DagModel", (), {})
+DagTag = _Table("DagTag", (), {})
+ImportError_ = _Table("ImportError", (), {})
+Log = _Table("Log", (), {})
+Pool = _Table("Pool", (), {})
+RenderedTaskInstanceFields = _Table("RenderedTaskInstanceFields", (), {})
+SlaMiss = _Table("SlaMiss", (), {})
+TaskFail = _Table("TaskFail", (), {})
+TaskReschedule = _Table("TaskReschedule", (), {})
+
+
+class SubDagOperator(BaseOperator):
+    def __init__(self, **kwargs: Any) -> None:
+        raise WindwardError(
+            "SubDAGs are not supported. Make the tasks inside `with TaskGroup(...)`, "
+            "or give them a DAG of their own and start it with TriggerDagRunOperator."
+        )

@@ -1,0 +1,95 @@
+"""Whether a waiting task may go: by its trigger rule, its setups, and what it is mapped over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from windward.engine.rules import RUN, SKIP, UPSTREAM_FAILED, WAIT, Tally, Verdict, judge
+from windward.engine.task import Family, Task
+from windward.model.lengths import Length, evaluate, sources_of
+from windward.model.reasons import Reason, Why
+from windward.model.states import BAD, FINAL, TaskState, TriggerRule
+
+Ruling = tuple[Verdict, Reason | None]
+
+
+def ruling_on(task: Task) -> Ruling:
+    spec, graph = task.spec, task.run.graph
+    family = task.run.families[spec.task_id]
+    in_step, setups = graph.parents_in_step.get(spec.task_id), graph.setups.get(spec.task_id, ())
+    upstream = family.upstream + _tally(task, in_step) if in_step else family.upstream
+    verdict = judge(spec.trigger_rule, upstream, _tally(task, setups) if spec.is_teardown else None)
+    if setups and not spec.is_teardown and spec.trigger_rule is not TriggerRule.ALWAYS:
+        by_setups = judge(TriggerRule.ALL_SUCCESS, _tally(task, setups))
+        if by_setups in (SKIP, UPSTREAM_FAILED):
+            return by_setups, Reason(Why.SETUP, _cause(task, setups, by_setups))
+        if by_setups is WAIT and verdict is RUN:
+            return WAIT, Reason(Why.UPSTREAM, _cause(task, setups, WAIT))
+    if verdict is RUN:
+        return RUN, None
+    if verdict is WAIT:
+        return WAIT, _unfinished_parent(task, family)
+    return verdict, Reason(Why.TRIGGER_RULE, _cause(task, spec.upstream, verdict), spec.trigger_rule)
+
+
+def length_of(length: Length, families: Mapping[str, Family]) -> int | Ruling:
+    """How many instances there are to be, or what becomes of the task for want of that number."""
+    results = {}
+    for name in sources_of(length):
+        if not (source := families.get(name)) or source.own.pending:
+            return WAIT, Reason(Why.UPSTREAM if source else Why.UPSTREAM_ABSENT, name)
+        lengths = [each.record.result_length for each in source.members.values() if each.state is TaskState.SUCCESS]
+        if not lengths or (not source.expanded and lengths[0] is None):
+            return UPSTREAM_FAILED if source.own.bad or lengths else SKIP, Reason(Why.NO_MAP_INPUT, name)
+        results[name] = sum(each is not None for each in lengths) if source.expanded else lengths[0] or 0
+    return evaluate(length, results)
+
+
+def _tally(task: Task, task_ids: Iterable[str]) -> Tally:
+    total = Tally()
+    for name in task_ids:
+        if not (family := task.run.families.get(name)):
+            total.pending += 1
+        elif task.run.graph.in_step(task.spec.task_id, name):
+            total += Tally.of(each.state for each in family.at(task.record.map_index))
+        else:
+            total += family.own
+    return total
+
+
+def _cause(task: Task, task_ids: Iterable[str], verdict: Verdict) -> str:
+    """The one of `task_ids` that best accounts for the verdict."""
+
+    def weight(name: str) -> tuple[int, ...]:
+        tally = _tally(task, [name])
+        ranked = {WAIT: (tally.pending,), UPSTREAM_FAILED: (tally.bad,)}.get(verdict, (tally.skipped, tally.success))
+        return tuple(map(bool, ranked))
+
+    return max(task_ids, key=weight)
+
+
+def _unfinished_parent(task: Task, family: Family) -> Reason:
+    families, parents = task.run.families, task.spec.upstream
+    for name in task.run.graph.parents_in_step.get(task.spec.task_id, ()):
+        if name in families and any(each.state not in FINAL for each in families[name].at(task.record.map_index)):
+            return Reason(Why.UPSTREAM, name)
+    while family.cursor < len(parents) - 1:
+        parent = families.get(name := parents[family.cursor])
+        if not parent or (parent.own.pending and not task.run.graph.in_step(task.spec.task_id, name)):
+            break
+        family.cursor += 1
+    name = parents[family.cursor]
+    return Reason(Why.UPSTREAM if name in families else Why.UPSTREAM_ABSENT, name)
+
+
+def root_of(task: Task) -> Task:
+    """The failure that `task` is a consequence of."""
+    while (reason := task.record.reason) and (task.state is TaskState.UPSTREAM_FAILED or reason.why is Why.FAIL_FAST):
+        if not (family := task.run.families.get(reason.subject)):
+            break
+        in_step = task.run.graph.in_step(task.spec.task_id, reason.subject)
+        members = family.at(task.record.map_index) if in_step else family.members.values()
+        if not (cause := next((each for each in members if each.state in BAD and each.record.reason != reason), None)):
+            break
+        task = cause
+    return task

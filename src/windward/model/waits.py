@@ -1,0 +1,69 @@
+"""What a task can wait for without a process."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from windward.model.params import ParamSpec
+
+
+class Until(Struct, frozen=True, tag="until"):
+    moment: datetime
+
+
+class Sighting(StrEnum):
+    ALLOWED = "allowed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watching"):
+    """Some runs of a DAG, or some tasks in each of them."""
+
+    dag_id: str
+    run_ids: tuple[str, ...] = ()
+    logical_dates: tuple[datetime, ...] = ()
+    #: With none, the runs themselves are watched.
+    task_ids: tuple[str, ...] = ()
+    allowed: tuple[str, ...]
+    failed: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+    def judge(self, found: Sequence[Sequence[str]]) -> Sighting | None:
+        """`found` has the states of each thing that is watched: none if it is missing, several if it is mapped."""
+        states = {state for each in found for state in each}
+        if not states.isdisjoint(self.failed):
+            return Sighting.FAILED
+        if not states.isdisjoint(self.skipped):
+            return Sighting.SKIPPED
+        return Sighting.ALLOWED if all(found) and states.issubset(self.allowed) else None
+
+    def __str__(self) -> str:
+        tasks = ", ".join(self.task_ids[:3]) + " and others" * (len(self.task_ids) > 3)
+        runs = [*self.run_ids, *(date.isoformat() for date in self.logical_dates)]
+        which = ", ".join(runs[:3]) + " and others" * (len(runs) > 3)
+        return f"{f'{tasks} of ' if tasks else ''}DAG {self.dag_id} ({which}) to be {' or '.join(self.allowed)}"
+
+
+class Triggered(Struct, frozen=True, tag="triggered"):
+    """The first event of a trigger, which runs in a trigger process."""
+
+    classpath: str
+
+
+class Asking(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
+    """A person's answer."""
+
+    subject: str
+    body: str = ""
+    options: tuple[str, ...]
+    defaults: tuple[str, ...] = ()
+    multiple: bool = False
+    params: dict[str, ParamSpec] = {}
+    #: Who may answer; anyone, if nobody is named.
+    users: tuple[str, ...] = ()
+
+
+Awaited = Until | Watching | Triggered | Asking

@@ -1,0 +1,129 @@
+"""Tasks that wait for a person. `windward tasks respond` gives the answer."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from windward.model.states import TaskState
+from windward.model.waits import Asking
+from windward.sdk import dates
+from windward.sdk.context import Context
+from windward.sdk.exceptions import AirflowException, InvalidArgumentError
+from windward.sdk.history import listed
+from windward.sdk.operator import BaseOperator
+from windward.sdk.params import ParamsDict
+from windward.sdk.skipping import BranchMixIn, SkipMixin
+from windward.sdk.triggers import Suspend
+
+
+class HITLTriggerEventError(Exception):
+    pass
+
+
+class HITLTimeoutError(HITLTriggerEventError):
+    pass
+
+
+class HITLRejectException(AirflowException):
+    pass
+
+
+class HITLOperator(BaseOperator):
+    """Asks for one of `options`, and for values of its `params`. At a timeout it takes `defaults`, if it has any."""
+
+    template_fields: Collection[str] = ("subject", "body")
+
+    def __init__(
+        self,
+        *,
+        subject: str,
+        options: Sequence[str],
+        body: str | None = None,
+        defaults: str | Sequence[str] | None = None,
+        multiple: bool = False,
+        params: Mapping[str, Any] | None = None,
+        notifiers: Any = None,
+        assigned_users: Any = None,
+        response_timeout: timedelta | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.subject, self.body = subject, body
+        self.options = list(options)
+        self.defaults = listed(defaults) or None
+        self.multiple = multiple
+        #: What the person fills in, which is not to be checked against the run's conf.
+        self.form = ParamsDict(params)
+        self.notifiers = listed(notifiers)
+        self.assigned_users = [assigned_users] if isinstance(assigned_users, Mapping) else listed(assigned_users)
+        self.response_timeout = response_timeout or self.execution_timeout
+        self.execution_timeout = self.execution_timeout if response_timeout else None
+        if not self.options or not set(self.defaults or ()).issubset(self.options):
+            raise InvalidArgumentError(
+                f"Task {self.task_id!r} needs some options, and its defaults must be among them."
+            )
+        if len(self.defaults or ()) > 1 and not multiple:
+            raise InvalidArgumentError(f"Task {self.task_id!r} has several defaults. Keep one, or set multiple=True.")
+
+    def execute(self, context: Context) -> Any:
+        for notifier in self.notifiers:
+            notifier(context)
+        asking = Asking(
+            subject=str(self.subject),
+            body=str(self.body or ""),
+            options=tuple(map(str, self.options)),
+            defaults=tuple(self.defaults or ()),
+            multiple=self.multiple,
+            params={name: self.form.get_param(name).spec() for name in self.form},
+            users=tuple(
+                str(user.get("name") or user["id"]) if isinstance(user, Mapping) else user
+                for user in self.assigned_users
+            ),
+        )
+        timeout_at = dates.plain(dates.utcnow() + self.response_timeout) if self.response_timeout else None
+        raise Suspend(asking, TaskState.AWAITING_INPUT, timeout_at, method="_answered")
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        return event
+
+    def _answered(self, context: Context, event: dict[str, Any] | None = None) -> Any:
+        if event is None and not self.defaults:
+            raise HITLTimeoutError(f"Nobody answered within {self.response_timeout}, and there are no defaults.")
+        by_default = {"chosen_options": self.defaults, "params_input": self.form.dump(), "responded_by_user": None}
+        return self.execute_complete(context, event or by_default | {"responded_at": dates.utcnow()})
+
+
+class ApprovalOperator(HITLOperator, SkipMixin):
+    """A rejection skips what follows."""
+
+    APPROVE, REJECT = "Approve", "Reject"
+
+    def __init__(self, *, ignore_downstream_trigger_rules: bool = False, fail_on_reject: bool = False, **kwargs: Any):
+        super().__init__(options=[self.APPROVE, self.REJECT], multiple=False, **kwargs)
+        self.ignore_downstream_trigger_rules = ignore_downstream_trigger_rules
+        self.fail_on_reject = fail_on_reject
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        if event["chosen_options"] != [self.APPROVE]:
+            if self.fail_on_reject:
+                raise HITLRejectException("It was rejected.")
+            self.skip_downstream(everything=self.ignore_downstream_trigger_rules)
+        return event
+
+
+class HITLBranchOperator(HITLOperator, BranchMixIn):
+    """The options are task ids, or `options_mapping` turns them into those."""
+
+    def __init__(self, *, options_mapping: Mapping[str, str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.options_mapping = options_mapping or {}
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        return self.do_branch(context, [self.options_mapping.get(each, each) for each in event["chosen_options"]])
+
+
+class HITLEntryOperator(HITLOperator):
+    """Asks only for values."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs if "options" in kwargs else {"options": ["OK"], "defaults": ["OK"], **kwargs})

@@ -1,0 +1,100 @@
+"""Branches by the date, the time of day and the day of the week."""
+
+from collections.abc import Iterable
+from datetime import datetime, time, timedelta, tzinfo
+from enum import IntEnum
+from typing import Any
+
+from windward.model.errors import suggestion
+from windward.sdk import dates
+from windward.sdk.context import Context
+from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.history import listed
+from windward.sdk.skipping import BaseBranchOperator
+
+TaskIds = str | Iterable[str] | None
+
+
+class WeekDay(IntEnum):
+    MONDAY = 1
+    TUESDAY = 2
+    WEDNESDAY = 3
+    THURSDAY = 4
+    FRIDAY = 5
+    SATURDAY = 6
+    SUNDAY = 7
+
+    @classmethod
+    def get_weekday_number(cls, week_day_str: str) -> "WeekDay":
+        if (name := week_day_str.upper()) not in cls.__members__:
+            fix = suggestion(name.title(), map(str.title, cls.__members__), "Use its English name, such as 'Monday'.")
+            raise InvalidArgumentError(f"{week_day_str!r} is not a day of the week. {fix}")
+        return cls[name]
+
+
+def weekdays(given: Any) -> set[WeekDay]:
+    return {each if isinstance(each, WeekDay) else WeekDay.get_weekday_number(str(each)) for each in listed(given)}
+
+
+def day_in_question(context: Context, of_the_run: bool, zone: tzinfo) -> datetime:
+    """The run's date, in UTC; or else now, in `zone`."""
+    if not of_the_run:
+        return dates.utcnow().astimezone(zone)
+    date: datetime = context.get("logical_date") or context["dag_run"].run_after
+    return date
+
+
+class _EitherWay(BaseBranchOperator):
+    def __init__(
+        self,
+        *,
+        follow_task_ids_if_true: TaskIds,
+        follow_task_ids_if_false: TaskIds,
+        use_task_logical_date: bool = False,
+        use_task_execution_date: bool = False,
+        use_task_execution_day: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.follow_task_ids_if_true = follow_task_ids_if_true
+        self.follow_task_ids_if_false = follow_task_ids_if_false
+        self.use_task_logical_date = use_task_logical_date or use_task_execution_date or use_task_execution_day
+
+    def holds_at(self, moment: datetime) -> bool:
+        raise NotImplementedError
+
+    def choose_branch(self, context: Context) -> TaskIds:
+        moment = day_in_question(context, self.use_task_logical_date, self.dag.timezone)
+        return self.follow_task_ids_if_true if self.holds_at(moment) else self.follow_task_ids_if_false
+
+
+class BranchDayOfWeekOperator(_EitherWay):
+    def __init__(self, *, week_day: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.week_day = week_day
+        self._days = weekdays(week_day)
+
+    def holds_at(self, moment: datetime) -> bool:
+        return moment.isoweekday() in self._days
+
+
+class BranchDateTimeOperator(_EitherWay):
+    """True from `target_lower` to `target_upper`. A time of day is on the day in question."""
+
+    def __init__(self, *, target_lower: datetime | time | None, target_upper: datetime | time | None, **kwargs: Any):
+        super().__init__(**kwargs)
+        if target_lower is None and target_upper is None:
+            raise InvalidArgumentError(f"Task {self.task_id!r} needs target_lower, target_upper or both.")
+        self.target_lower, self.target_upper = target_lower, target_upper
+
+    def holds_at(self, moment: datetime) -> bool:
+        lower, upper = (
+            dates.coerce_datetime(
+                datetime.combine(moment.date(), each) if isinstance(each, time) else each, self.dag.timezone
+            )
+            for each in (self.target_lower, self.target_upper)
+        )
+        overnight = isinstance(self.target_lower, time) and isinstance(self.target_upper, time)
+        if lower and upper and upper < lower and overnight:
+            upper += timedelta(days=1)
+        return (lower is None or lower <= moment) and (upper is None or moment <= upper)

@@ -1,0 +1,133 @@
+import json
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.states import RunState
+from windward.model.waits import Sighting, Watching
+from windward.protocol.commands import ResetRun, Trigger
+from windward.protocol.jobs import RunInfo
+from windward.protocol.requests import GetOutline, Look
+from windward.sdk import authoring, dates, history, runtime
+from windward.sdk.authoring import NOTSET
+from windward.sdk.context import Context
+from windward.sdk.exceptions import AirflowException, AirflowSkipException, DagNotFound, DagRunAlreadyExists
+from windward.sdk.operator import BaseOperator
+from windward.sdk.triggers import Suspend
+
+
+class TriggerDagRunOperator(BaseOperator):
+    """Makes a run of another DAG. Waiting for it takes no process."""
+
+    template_fields: Collection[str] = (
+        *("trigger_dag_id", "trigger_run_id", "logical_date", "conf"),
+        *("wait_for_completion", "skip_when_already_exists"),
+    )
+    template_fields_renderers: Mapping[str, str] = {"conf": "py"}
+    ui_color = "#ffefeb"
+
+    def __init__(
+        self,
+        *,
+        trigger_dag_id: str,
+        trigger_run_id: str | None = None,
+        conf: Any = None,
+        logical_date: str | datetime | None = NOTSET,
+        execution_date: str | datetime | None = None,
+        run_after: str | datetime | None = None,
+        note: str | None = None,
+        reset_dag_run: bool = False,
+        skip_when_already_exists: bool = False,
+        fail_when_dag_is_paused: bool = False,
+        wait_for_completion: bool = False,
+        allowed_states: Iterable[str] | None = None,
+        failed_states: Iterable[str] | None = None,
+        deferrable: bool | None = None,
+        poke_interval: float = 60,
+        openlineage_inject_parent_info: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """`poke_interval` is not needed: the scheduler wakes the task as soon as the run's state changes."""
+        super().__init__(**kwargs)
+        if execution_date is not None and "execution_date" not in self.default_args:
+            authoring.note_removed("execution_date=", "Write logical_date=")
+        self.trigger_dag_id = trigger_dag_id
+        self.trigger_run_id = trigger_run_id
+        self.conf = conf
+        self.logical_date = execution_date or logical_date
+        self.run_after = run_after
+        self.note = note
+        self.reset_dag_run = reset_dag_run
+        self.skip_when_already_exists = skip_when_already_exists
+        self.fail_when_dag_is_paused = fail_when_dag_is_paused
+        self.wait_for_completion = wait_for_completion
+        self.allowed_states = [RunState(state) for state in allowed_states or ["success"]]
+        self.failed_states = [RunState(state) for state in (["failed"] if failed_states is None else failed_states)]
+        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.poke_interval = poke_interval
+
+    def execute(self, context: Context) -> None:
+        run = self._run_to_follow(context)
+        context["ti"].xcom_push("trigger_run_id", run.run_id)
+        if run.logical_date and context["dag_run"].info.dialect.rules.legacy_context:
+            context["ti"].xcom_push("trigger_logical_date_iso", run.logical_date.isoformat())
+        self.log.info("Triggered %s, run %s", run.dag_id, run.run_id)
+        if _is_set(self.wait_for_completion):
+            self.execute_complete(context, dag_id=run.dag_id, run_id=run.run_id)
+
+    def execute_complete(self, context: Context, *, dag_id: str, run_id: str, event: Any = None) -> None:
+        allowed, failed = (tuple(map(str, states)) for states in (self.allowed_states, self.failed_states))
+        watching = Watching(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
+        if not (sighting := runtime.ask(Look(watching))):
+            where = {"dag_id": dag_id, "run_id": run_id}
+            raise Suspend(watching, keeps_place=not self.deferrable, method="execute_complete", kwargs=where)
+        if sighting is Sighting.FAILED:
+            raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
+
+    def _run_to_follow(self, context: Context) -> RunInfo:
+        dag_id, run_id = str.__str__(self.trigger_dag_id), str(self.trigger_run_id) if self.trigger_run_id else None
+        undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_dated
+        given = None if self.logical_date is NOTSET else self.logical_date
+        date = None if undated or (self.run_after and not given) else dates.plain(given or dates.utcnow())
+        if self.fail_when_dag_is_paused and (outline := runtime.ask(GetOutline(dag_id))) and outline.paused:
+            raise AirflowException(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+        by_id = history.find_runs(dag_id, run_id) if run_id else []
+        for existing in by_id or (history.find_runs(dag_id, logical_dates=date) if date else []):
+            return self._reuse(existing)
+        order = Trigger(
+            dag_id=dag_id,
+            run_id=run_id,
+            logical_date=date,
+            conf=self._conf(),
+            keep_microseconds=True,
+            run_after=dates.plain(self.run_after or None),
+            note=self.note,
+        )
+        try:
+            return runtime.ask(order)
+        except WindwardError as error:
+            raise (DagNotFound if isinstance(error, NotFoundError) else AirflowException)(str(error)) from None
+
+    def _reuse(self, run: RunInfo) -> RunInfo:
+        if self.reset_dag_run:
+            runtime.ask(ResetRun(run.dag_id, run.run_id))
+            return run
+        message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
+        if _is_set(self.skip_when_already_exists):
+            raise AirflowSkipException(message)
+        raise DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
+
+    def _conf(self) -> bytes:
+        try:
+            conf = json.loads(self.conf) if isinstance(self.conf, str) else self.conf or {}
+            if isinstance(conf, Mapping):
+                return json.dumps(dict(conf)).encode()
+        except (TypeError, ValueError) as error:
+            raise AirflowException(f"conf must be plain JSON: {error}.") from None
+        raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
+
+
+def _is_set(flag: object) -> bool:
+    """A template gives text, and "False" would be true."""
+    return flag.strip().lower() not in ("", "false", "0", "none") if isinstance(flag, str) else bool(flag)

@@ -1,0 +1,85 @@
+"""`DagBag`: loads DAG files into the calling process, as people's own tests do."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from windward import discovery
+from windward.model.dialects import Dialect
+from windward.runner import survey
+from windward.runner.failures import failure_of
+from windward.runner.loading import run_file
+from windward.sdk import authoring, runtime
+from windward.sdk.authoring import Reading
+from windward.sdk.dag import DAG
+from windward.sdk.describing import describe
+from windward.sdk.exceptions import AirflowDagDuplicatedIdException
+
+
+class DagBag:
+    def __init__(
+        self,
+        dag_folder: str | os.PathLike[str] | None = None,
+        include_examples: bool = False,
+        safe_mode: bool = True,
+        read_dags_from_db: bool = False,
+        *,
+        collect_dags: bool = True,
+        load_op_links: bool = True,
+    ) -> None:
+        """There are no example DAGs, and DAGs always come from their files."""
+        self.dag_folder = os.path.abspath(dag_folder or runtime.settings().dags_folder)
+        self.dags: dict[str, DAG] = {}
+        #: By file.
+        self.import_errors: dict[str, str] = {}
+        if collect_dags:
+            self.collect_dags(safe_mode=safe_mode)
+
+    @property
+    def dag_ids(self) -> list[str]:
+        return list(self.dags)
+
+    def size(self) -> int:
+        return len(self.dags)
+
+    def get_dag(self, dag_id: str, session: Any = None) -> DAG | None:
+        return self.dags.get(dag_id)
+
+    def collect_dags(self, dag_folder: str | os.PathLike[str] | None = None, safe_mode: bool = True) -> None:
+        place, settings = os.path.abspath(dag_folder or self.dag_folder), runtime.settings()
+        if os.path.isfile(place):
+            self.process_file(place)
+            return
+        settings = replace(settings, core=replace(settings.core, dags_folder=place, dag_discovery_safe_mode=safe_mode))
+        for path, ignored_in in discovery.python_files(settings).items():
+            if discovery.may_hold_dags(path, settings) and not (ignored_in and _dialect(path) in ignored_in):
+                self.process_file(path)
+
+    def process_file(self, filepath: str | os.PathLike[str], only_if_updated: bool = True) -> list[DAG]:
+        path, found = os.path.abspath(filepath), []
+        try:
+            with authoring.within(Reading(path, _dialect(path), survey.marks_of(path).decisive)) as reading:
+                for dag in run_file(reading, self._search_root(path)):
+                    dag.dialect = reading.dialect
+                    self.bag_dag(dag)
+                    found.append(dag)
+        except (Exception, SystemExit) as error:
+            failure = failure_of(error)
+            self.import_errors[path] = f"{failure.place}: {failure}".removeprefix(": ")
+        return found
+
+    def bag_dag(self, dag: DAG, root_dag: DAG | None = None) -> None:
+        describe(dag)
+        if (other := self.dags.get(dag.dag_id)) and other.defined_at.path != dag.defined_at.path:
+            raise AirflowDagDuplicatedIdException(f"DAG id {dag.dag_id!r} is already used in {other.fileloc}.")
+        self.dags[dag.dag_id] = dag
+
+    def _search_root(self, path: str) -> str:
+        return self.dag_folder if os.path.isdir(self.dag_folder) else str(Path(path).parent)
+
+
+def _dialect(path: str) -> Dialect:
+    mark = survey.marks_if_clear(path).decisive
+    return mark.dialect if mark else runtime.current().dialect_of(path)

@@ -1,0 +1,107 @@
+"""How an attempt is put down when it starts to wait, and picked up again in another process."""
+
+import pkgutil
+from datetime import datetime
+from typing import Any
+
+from windward.model.states import TaskState
+from windward.model.waits import Triggered, Until
+from windward.protocol import values
+from windward.protocol.jobs import Resume
+from windward.protocol.reports import Suspended
+from windward.sdk import dates
+from windward.sdk.context import Context
+from windward.sdk.exceptions import (
+    AirflowFailException,
+    AirflowRescheduleException,
+    AirflowSkipException,
+    TaskDeferred,
+)
+from windward.sdk.operator import DEFERRAL_FAILED, BaseOperator
+from windward.sdk.triggers import BaseTaskEndEvent, Suspend, TriggerEvent
+
+Pause = Suspend | TaskDeferred | AirflowRescheduleException
+
+
+def suspension(launch: str, pause: Pause, deadline: datetime | None) -> Suspended:
+    """`deadline` is when the attempt's `execution_timeout` ends."""
+    notes: dict[str, Any] = {}
+    if isinstance(pause, AirflowRescheduleException):
+        pause = Suspend(Until(dates.plain(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
+    elif isinstance(pause, TaskDeferred):
+        pause, notes = _deferral(pause)
+    notes |= {"method": pause.method, "kwargs": pause.kwargs, "quiet": pause.keeps_place}
+    try:
+        encoded = values.encode(notes)
+    except values.UnencodableError as error:
+        raise TypeError(f"A deferral's trigger arguments and kwargs are stored, but {error}.") from None
+    # A sensor that is rescheduled gets its execution_timeout anew at each poke.
+    limits = (pause.timeout_at, None if pause.state is TaskState.UP_FOR_RESCHEDULE else deadline)
+    return Suspended(
+        launch=launch,
+        awaited=pause.awaited,
+        state=pause.state,
+        notes=encoded,
+        timeout_at=min(filter(None, limits), default=None),
+        keeps_place=pause.keeps_place,
+    )
+
+
+def news_of(event: TriggerEvent) -> dict[str, Any]:
+    if isinstance(event, BaseTaskEndEvent):
+        return {"ends": event.task_instance_state, "xcoms": event.xcoms or {}}
+    return {"event": event.payload}
+
+
+class Continuation:
+    """What to call: `execute`, unless the attempt has been here before."""
+
+    def __init__(self, resume: Resume | None) -> None:
+        self._resume = resume
+        self._notes: dict[str, Any] = values.decode(resume.notes) if resume else {}
+
+    @property
+    def quiet(self) -> bool:
+        """Airflow would have slept in one process, so the hooks that come before `execute` do not run again."""
+        return bool(self._notes.get("quiet"))
+
+    @property
+    def keeps_the_clock(self) -> bool:
+        """Whether `execution_timeout` counts from the first start. A deferral that timed out says so itself."""
+        timed_out = self._resume and self._resume.timed_out and self._notes.get("deferral")
+        return self.quiet or (self._notes.get("method") is not None and not timed_out)
+
+    def call(self, task: BaseOperator, context: Context) -> Any:
+        resume, notes = self._resume, self._notes
+        if not resume or (notes.get("method") is None and "error" not in notes):
+            return _start(task, context)
+        news = values.decode(resume.news) if resume.news else {} if resume.timed_out else notes.get("news", {})
+        if "error" in notes or "error" in news or (resume.timed_out and notes.get("deferral")):
+            return task.resume_execution(DEFERRAL_FAILED, {"error": notes.get("error") or news.get("error")}, context)
+        if "ends" not in news:
+            return task.resume_execution(notes["method"], notes["kwargs"] | news, context)
+        for key, value in news["xcoms"].items():
+            context["ti"].xcom_push(key, value)
+        if news["ends"] != TaskState.SUCCESS:
+            kind = AirflowSkipException if news["ends"] == TaskState.SKIPPED else AirflowFailException
+            raise kind(f"Its trigger ended it as {news['ends']}.")
+        return None
+
+
+def _start(task: BaseOperator, context: Context) -> Any:
+    if not task.start_from_trigger or not (how := task.start_trigger_args):
+        return task.execute(context)
+    trigger = pkgutil.resolve_name(how.trigger_cls)(**task.render_template(how.trigger_kwargs or {}, context))
+    return task.defer(trigger=trigger, method_name=how.next_method, kwargs=how.next_kwargs, timeout=how.timeout)
+
+
+def _deferral(deferred: TaskDeferred) -> tuple[Suspend, dict[str, Any]]:
+    method = deferred.method_name
+    timeout_at = dates.plain(dates.utcnow() + dates.duration(deferred.timeout)) if deferred.timeout else None
+    if held := deferred.trigger.held_as():
+        awaited, notes = held[0], {"news": news_of(held[1])}
+    else:
+        classpath, arguments = deferred.trigger.serialize()
+        awaited, notes = Triggered(classpath), {"trigger": classpath, "arguments": arguments}
+    pause = Suspend(awaited, timeout_at=timeout_at, method=method or "", kwargs=deferred.kwargs or {})
+    return pause, notes | {"deferral": True}

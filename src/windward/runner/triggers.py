@@ -1,0 +1,153 @@
+"""Runs the triggers of one DAG file.
+
+Each has an event loop, in a thread, to itself: one that blocks its loop then holds up no other.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import io
+import logging
+import pkgutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from windward.protocol import values
+from windward.protocol.jobs import RunTrigger, Stop
+from windward.protocol.reports import Fired, Said
+from windward.runner.failures import log_failure
+from windward.runner.resuming import news_of
+from windward.sdk.instances import DagRun, TaskInstance
+from windward.sdk.triggers import BaseTrigger, TriggerEvent
+
+#: A trigger whose loop does not come round for this long is named in its log.
+BLOCKED_SECONDS = 2.0
+
+_running: contextvars.ContextVar[str] = contextvars.ContextVar("wait")
+
+
+class TriggerRun:
+    """Follows a trigger to its first event or its failure, either of which is news for its task."""
+
+    def __init__(self, job: RunTrigger, on_end: Callable[[Fired], None]) -> None:
+        self.job = job
+        self._on_end = on_end
+        self._for_good = self._named = False
+        self._came_round = threading.Event()
+        self._came_round.set()
+        self._loop = asyncio.new_event_loop()
+        context = contextvars.copy_context()
+        context.run(_running.set, job.id)
+        self._task = self._loop.create_task(self._first_news(), context=context)
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def stop(self, *, for_good: bool) -> None:
+        self._for_good = for_good
+        self._soon(self._task.cancel)
+
+    def newly_blocked(self) -> bool:
+        if not self._came_round.is_set():
+            first_time, self._named = not self._named, True
+            return first_time
+        self._came_round.clear()
+        self._soon(self._came_round.set)
+        return False
+
+    def _follow(self) -> None:
+        news = b""  # Nobody waits for a trigger that was stopped, but its supervisor must hear that it is gone.
+        with contextlib.closing(self._loop):
+            with contextlib.suppress(asyncio.CancelledError):
+                news = self._loop.run_until_complete(self._task)
+            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        self._on_end(Fired(self.job.id, news))
+
+    async def _first_news(self) -> bytes:
+        try:
+            trigger = _rebuilt(self.job)
+            try:
+                return values.encode(await _first_event(trigger))
+            except asyncio.CancelledError:
+                if not self._task.cancelling():
+                    raise RuntimeError("The trigger cancelled itself.") from None
+                if self._for_good:
+                    await trigger.on_kill()
+                raise
+            finally:
+                await trigger.cleanup()
+        except (Exception, SystemExit) as error:
+            failure = log_failure("The trigger failed", error)
+            return values.encode({"error": f"{failure.place}: {failure}".removeprefix(": ")})
+
+    def _soon(self, action: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # It has just ended by itself.
+            self._loop.call_soon_threadsafe(action)
+
+
+class Host:
+    def __init__(self, tell: Callable[[Fired | Said], None]) -> None:
+        self._tell = tell
+        self._runs: dict[str, TriggerRun] = {}
+        self._lock = threading.Lock()
+        sys.stdout = sys.stderr = stream = _ToItsLog(tell)
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, logging.StreamHandler):
+                handler.setStream(stream)
+        threading.Thread(target=self._name_blockers, daemon=True).start()
+
+    def obey(self, order: RunTrigger | Stop) -> None:
+        with self._lock:
+            if isinstance(order, RunTrigger):
+                self._runs[order.id] = TriggerRun(order, self._on_end)
+            elif stopped := self._runs.get(order.launch):
+                stopped.stop(for_good=order.for_good)
+
+    def _on_end(self, fired: Fired) -> None:
+        with self._lock:
+            del self._runs[fired.wait]
+        self._tell(fired)
+
+    def _name_blockers(self) -> None:
+        while True:
+            time.sleep(BLOCKED_SECONDS)
+            for run in list(self._runs.values()):
+                if run.newly_blocked():
+                    advice = "Use `await`, or asyncio.to_thread, for whatever takes time."
+                    name = values.decode(run.job.notes).get("trigger")
+                    self._tell(Said(run.job.id, f"WARNING - {name} is blocking its event loop. {advice}\n".encode()))
+
+
+class _ToItsLog(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, tell: Callable[[Said], None]) -> None:
+        self._tell = tell
+
+    def write(self, text: str) -> int:
+        if wait := _running.get(None):
+            self._tell(Said(wait, text.encode(errors="backslashreplace")))
+        return len(text)
+
+
+def _rebuilt(job: RunTrigger) -> BaseTrigger:
+    notes = values.decode(job.notes)
+    if "error" in notes:
+        raise RuntimeError(notes["error"])
+    try:
+        kind = pkgutil.resolve_name(notes["trigger"])
+    except (ImportError, AttributeError, ValueError) as error:
+        error.add_note(f"serialize() must give a path by which its class can be imported, not {notes['trigger']!r}.")
+        raise
+    trigger: BaseTrigger = kind(**notes["arguments"])
+    trigger.task_instance, trigger.trigger_id = TaskInstance(job.task, DagRun(job.run)), job.id
+    return trigger
+
+
+async def _first_event(trigger: BaseTrigger) -> dict[str, Any]:
+    async for event in trigger.run():
+        if not isinstance(event, TriggerEvent):
+            raise TypeError(f"{type(trigger).__name__} yielded a {type(event).__name__}. Wrap it in TriggerEvent().")
+        return news_of(event)
+    raise RuntimeError(f"{type(trigger).__name__} ended without yielding an event.")

@@ -1,0 +1,139 @@
+"""Reads of other runs and tasks. They ask the server, and never touch its database."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from windward.model.records import UNMAPPED
+from windward.model.states import RunState, RunType
+from windward.protocol import values
+from windward.protocol.jobs import RunInfo, TaskInfo
+from windward.protocol.requests import FindRuns, FindTasks, GetOutline, GetXComs
+from windward.sdk import dates, runtime
+
+
+def listed(given: Any) -> list[Any]:
+    """For arguments that take nothing, one thing or several."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def runs_query(
+    dag_id: Any,
+    run_ids: Any = None,
+    logical_dates: Any = None,
+    states: Any = None,
+    run_types: Any = None,
+    **bounds: Any,
+) -> FindRuns:
+    kinds = (str.__str__(kind).replace("dataset", "asset") for kind in listed(run_types))
+    return FindRuns(
+        dag_ids=list(map(str.__str__, listed(dag_id))),
+        run_ids=list(map(str.__str__, listed(run_ids))),
+        logical_dates=list(map(dates.plain, listed(logical_dates))),
+        states=list(map(RunState, listed(states))),
+        run_types=list(map(RunType, kinds)),
+        start=dates.plain(bounds.get("start")),
+        end=dates.plain(bounds.get("end")),
+        before=dates.plain(bounds.get("before")),
+        last=bounds.get("last"),
+    )
+
+
+def find_runs(dag_id: Any, *filters: Any, **more: Any) -> list[RunInfo]:
+    """Oldest first."""
+    return runtime.ask(runs_query(dag_id, *filters, **more))
+
+
+def find_tasks(
+    runs: FindRuns, task_ids: Any = None, group_id: str | None = None, map_index: int | None = None, states: Any = None
+) -> list[tuple[RunInfo, TaskInfo]]:
+    wanted = None if task_ids is None else list(map(str.__str__, listed(task_ids)))
+    if group_id:
+        outline = runtime.ask(GetOutline(runs.dag_ids[0]))
+        wanted = [*(wanted or ()), *(outline.groups.get(group_id, ()) if outline else ())]
+    allowed = {state or "none" for state in listed(states)}
+    return [
+        (run, task)
+        for run, tasks in runtime.ask(FindTasks(runs, wanted))
+        for task in tasks
+        if map_index in (None, task.map_index) and (not allowed or task.state in allowed)
+    ]
+
+
+class Counting:
+    """The questions that Airflow 3 puts on a task instance."""
+
+    @staticmethod
+    def get_dr_count(dag_id: str, logical_dates: Any = None, run_ids: Any = None, states: Any = None) -> int:
+        return len(find_runs(dag_id, run_ids, logical_dates, states))
+
+    @staticmethod
+    def get_dagrun_state(dag_id: str, run_id: str) -> str:
+        for run in find_runs(dag_id, run_id):
+            return run.state.value
+        raise LookupError(f"DAG {dag_id!r} has no run {run_id!r}.")
+
+    @staticmethod
+    def get_ti_count(
+        dag_id: str,
+        map_index: int | None = None,
+        task_ids: Any = None,
+        task_group_id: str | None = None,
+        logical_dates: Any = None,
+        run_ids: Any = None,
+        states: Any = None,
+    ) -> int:
+        return len(find_tasks(runs_query(dag_id, run_ids, logical_dates), task_ids, task_group_id, map_index, states))
+
+    @staticmethod
+    def get_task_states(
+        dag_id: str,
+        map_index: int | None = None,
+        task_ids: Any = None,
+        task_group_id: str | None = None,
+        logical_dates: Any = None,
+        run_ids: Any = None,
+    ) -> dict[str, dict[str, str | None]]:
+        """By run id, then by task id, which for a mapped task ends in `_` and its index."""
+        found: dict[str, dict[str, str | None]] = {}
+        for run, task in find_tasks(runs_query(dag_id, run_ids, logical_dates), task_ids, task_group_id, map_index):
+            name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"
+            found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
+        return found
+
+
+class XCom:
+    @staticmethod
+    def get_one(
+        execution_date: datetime | None = None,
+        key: str | None = None,
+        task_id: str | None = None,
+        dag_id: str | None = None,
+        include_prior_dates: bool = False,
+        session: Any = None,
+        *,
+        run_id: str | None = None,
+        map_index: int | None = None,
+    ) -> Any:
+        if (run_id is None) == (execution_date is None):
+            raise ValueError("XCom.get_one() needs either run_id= or execution_date=.")
+        for run in reversed(find_runs(dag_id, run_id, execution_date)):
+            query = GetXComs(
+                dag_id=run.dag_id,
+                run_id=run.run_id,
+                task_ids=None if task_id is None else [task_id],
+                key=key,
+                up_to=run.logical_date if include_prior_dates else None,
+                only_one=True,
+                map_indexes=None if map_index is None else [map_index],
+            )
+            for row in runtime.ask(query):
+                return values.decode(row.value)
+        return None
+
+    @classmethod
+    def get_value(cls, *, ti_key: Any, key: str | None = None, session: Any = None) -> Any:
+        where = {name: getattr(ti_key, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
+        return cls.get_one(key=key, **where)
