@@ -1,0 +1,227 @@
+"""Real servers for tests, each on a free port of the loopback address and gone when its block ends."""
+
+import contextlib
+import email
+import email.policy
+import ipaddress
+import os
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+HOST = "127.0.0.1"
+#: Has characters that a URL must escape.
+PASSWORD = "s3cr@t/w:rd"
+PATIENCE = 60
+
+
+@dataclass(frozen=True)
+class Database:
+    """A server with one empty database, and a login that may create more."""
+
+    port: int
+    host: str = HOST
+    login: str = "windward"
+    password: str = PASSWORD
+    name: str = "windward"
+
+    def url(self, scheme, name=None):
+        return f"{scheme}://{self.login}:{quote(self.password, safe='')}@{self.host}:{self.port}/{name or self.name}"
+
+
+@dataclass
+class Mailbox:
+    port: int
+    host: str = HOST
+    #: As aiosmtpd gives them: with `mail_from`, `rcpt_tos` and `content`.
+    envelopes: list = field(default_factory=list)
+
+    @property
+    def messages(self):
+        return [email.message_from_bytes(each.content, policy=email.policy.default) for each in self.envelopes]
+
+    async def handle_DATA(self, server, session, envelope):
+        self.envelopes.append(envelope)
+        return "250 OK"
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address.startswith("unknown@"):
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as taken:
+        return taken.getsockname()[1]
+
+
+@contextlib.contextmanager
+def postgres():
+    import psycopg
+
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    programs = Path(_program("PostgreSQL", ["initdb"], debian)).resolve().parent
+    server = Database(free_port())
+    with _folder() as folder:
+        (folder / "password").write_text(server.password)
+        (folder / "password").chmod(0o644)
+        setup = f"-D data -U {server.login} --pwfile=password --auth=scram-sha-256 -E UTF8 --locale=C --no-sync"
+        _run([programs / "initdb", *setup.split()], folder)
+        options = f"-D data -h {HOST} -p {server.port} -c unix_socket_directories= -c fsync=off"
+
+        def create():
+            with psycopg.connect(server.url("postgresql", "postgres"), autocommit=True) as connection:
+                connection.execute(f"CREATE DATABASE {server.name}")
+
+        # SIGINT, since on SIGTERM it would wait for every client to leave.
+        with _serving([programs / "postgres", *options.split()], folder, signal.SIGINT, create):
+            yield server
+
+
+@contextlib.contextmanager
+def mysql():
+    """MariaDB, or else MySQL."""
+    import pymysql
+
+    program = _program("MariaDB or MySQL", ["mariadbd", "mysqld"], ["/usr/sbin", "/usr/libexec"])
+    server = Database(free_port())
+    with _folder() as folder:
+        shared = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
+        if b"MariaDB" in subprocess.check_output([program, "--version"]):
+            shared.append("--innodb-log-file-size=8M")
+            _run([_program("MariaDB", ["mariadb-install-db", "mysql_install_db"]), *shared, "--skip-test-db"], folder)
+        else:
+            _run([program, *shared, "--initialize-insecure"], folder)
+            shared.append("--loose-mysqlx=off")
+        (folder / "start.sql").write_text(
+            f"CREATE DATABASE {server.name} CHARACTER SET utf8mb4;\n"
+            f"CREATE USER {server.login}@'{HOST}' IDENTIFIED BY '{server.password}';\n"
+            f"GRANT ALL ON *.* TO {server.login}@'{HOST}';\n"
+        )
+        (folder / "start.sql").chmod(0o644)
+        options = [f"--bind-address={HOST}", f"--port={server.port}", f"--socket={folder}/socket", "--local-infile"]
+        options += [f"--init-file={folder}/start.sql", "--skip-name-resolve", "--innodb-flush-log-at-trx-commit=0"]
+
+        def connect():
+            pymysql.connect(host=HOST, port=server.port, user=server.login, password=server.password).close()
+
+        with _serving([program, *shared, *options], folder, signal.SIGKILL, connect):
+            yield server
+
+
+@contextlib.contextmanager
+def smtp(*, starttls=None, tls=None, login=None):
+    """`starttls` and `tls` take a server's SSLContext. With a `login`, mail needs it and PASSWORD."""
+    from aiosmtpd.controller import Controller
+    from aiosmtpd.smtp import AuthResult
+
+    def authenticate(server, session, envelope, mechanism, given):
+        return AuthResult(success=tuple(given) == (login.encode(), PASSWORD.encode()), handled=False)
+
+    mailbox = Mailbox(free_port())
+    options = {"authenticator": authenticate, "auth_required": True} if login else {}
+    options |= {"ssl_context": tls, "tls_context": starttls, "server_hostname": "localhost"}
+    controller = Controller(mailbox, HOST, mailbox.port, ready_timeout=PATIENCE, **options)
+    controller.start()
+    try:
+        yield mailbox
+    finally:
+        controller.stop()
+
+
+@contextlib.contextmanager
+def http(handler, *, tls=None):
+    """Serve with a BaseHTTPRequestHandler, and give the base URL."""
+    with ThreadingHTTPServer((HOST, 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        try:
+            yield f"{'https' if tls else 'http'}://{HOST}:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+def certificate(folder):
+    """A server's SSLContext with a self-signed certificate for HOST, and the file by which a client can trust it."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=Windward tests")
+    signed = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(days=1), now + timedelta(days=1))
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(HOST))]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    (folder / "server.pem").write_bytes(signed.public_bytes(Encoding.PEM))
+    (folder / "server.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(folder / "server.pem", folder / "server.key")
+    return context, str(folder / "server.pem")
+
+
+def _program(product, names, folders=()):
+    path = os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)])
+    for name in names:
+        if found := shutil.which(name, path=path):
+            return found
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    return give_up(f"{product} is not installed: there is no {names[0]} on PATH. .ci/run names Debian's packages.")
+
+
+def _unprivileged():
+    """Arguments for Popen. Neither database will run as root."""
+    return {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+@contextlib.contextmanager
+def _folder():
+    # Not under pytest's tmp_path, which only the current user may enter.
+    with tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True) as name:
+        if owner := _unprivileged():
+            os.chown(name, owner["user"], owner["group"])
+        yield Path(name)
+
+
+def _run(command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False, **_unprivileged())
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@contextlib.contextmanager
+def _serving(command, folder, stop_signal, first_use):
+    """Run a server, and wait until `first_use` goes through."""
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, **_unprivileged())
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                first_use()
+                break
+            except Exception as error:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{(folder / 'log').read_text()}") from error
+                time.sleep(0.05)
+        yield
+    finally:
+        process.send_signal(stop_signal)
+        process.wait()
