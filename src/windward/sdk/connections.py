@@ -1,8 +1,11 @@
 """Connections (`AIRFLOW_CONN_<ID>` in the environment, then the database), and the base of hooks."""
 
 import asyncio
+import functools
 import json
 import os
+import pkgutil
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
@@ -16,6 +19,16 @@ from windward.sdk.logs import LoggingMixin, hide
 from windward.secrets.masking import secrets_of_connection
 
 _PREFIX = "AIRFLOW_CONN_"
+
+#: By their public paths, which lead to an installed provider's hook if there is one, and else to ours.
+_BUILT_IN_HOOKS = {
+    "http": "airflow.providers.http.hooks.http:HttpHook",
+    "https": "airflow.providers.http.hooks.http:HttpHook",
+    "mysql": "airflow.providers.mysql.hooks.mysql:MySqlHook",
+    "postgres": "airflow.providers.postgres.hooks.postgres:PostgresHook",
+    "smtp": "airflow.providers.smtp.hooks.smtp:SmtpHook",
+    "sqlite": "airflow.providers.sqlite.hooks.sqlite:SqliteHook",
+}
 
 
 class Connection(LoggingMixin):
@@ -87,6 +100,18 @@ class Connection(LoggingMixin):
     def get_uri(self) -> str:
         return connection_uri(self.spec)
 
+    def get_hook(self, *, hook_params: Mapping[str, Any] | None = None) -> Any:
+        """The hook for this type of connection, made with `hook_params` as its further arguments."""
+        kind = pkgutil.resolve_name(_hook_path(self))
+        return kind(**{kind.conn_name_attr: self.conn_id, **(hook_params or {})})
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            works, message = self.get_hook().test_connection()
+        except Exception as error:
+            return False, str(error)
+        return works, message
+
     def get_password(self) -> str | None:
         return self.password
 
@@ -128,8 +153,40 @@ class BaseHook(LoggingMixin):
     async def aget_connection(cls, conn_id: str) -> Connection:
         return await asyncio.to_thread(cls.get_connection, conn_id)
 
+    @classmethod
+    def get_hook(cls, conn_id: str, hook_params: Mapping[str, Any] | None = None) -> Any:
+        return cls.get_connection(conn_id).get_hook(hook_params=hook_params)
+
     def get_conn(self) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define get_conn.")
+
+
+def _hook_path(connection: Connection) -> str:
+    conn_type = connection.conn_type or ""
+    if path := _BUILT_IN_HOOKS.get(conn_type):
+        return path
+    installed, problems = _installed_hooks()
+    if path := installed.get(conn_type):
+        return path
+    fix = f"Install the provider for it, or use one of: {', '.join(sorted({*_BUILT_IN_HOOKS, *installed}))}."
+    near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
+    message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
+    raise AirflowException(" ".join(filter(None, [message, near, fix, *problems])))
+
+
+@functools.cache
+def _installed_hooks() -> tuple[dict[str, str], list[str]]:
+    """The hooks that providers announce, by type, and what is wrong with the providers that cannot be asked."""
+    from importlib.metadata import entry_points  # Slow to import, and the built-in types do without it.
+
+    hooks, problems = {}, []
+    for entry in entry_points(group="apache_airflow_provider"):
+        try:
+            for each in entry.load()().get("connection-types") or ():
+                hooks[each["connection-type"]] = ":".join(each["hook-class-name"].rsplit(".", 1))
+        except Exception as error:
+            problems.append(f"The provider at {entry.module} cannot be loaded: {error!r}.")
+    return hooks, problems
 
 
 def _decoded(value: object) -> object:
