@@ -1,0 +1,1 @@
+"""Hooks, operators and checks for SQL databases."""

@@ -1,0 +1,338 @@
+"""The base of the hooks for databases that have a DB-API driver."""
+
+import copy
+import itertools
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from windward.model.errors import suggestion
+from windward.operators.sql import frames, statements
+from windward.operators.sql.handlers import fetch_all_handler, fetch_one_handler, return_single_query_results
+from windward.sdk.connections import BaseHook, Connection
+from windward.sdk.defaults import argument_names
+from windward.sdk.exceptions import InvalidArgumentError
+
+Sql = str | Iterable[str]
+Parameters = Iterable[Any] | Mapping[str, Any] | None
+
+
+class DbApiHook(BaseHook):
+    """Subclass it, and set `conn_name_attr` and either `connector` or `get_conn`."""
+
+    #: The argument, and the attribute, that holds the connection's id.
+    conn_name_attr = "conn_id"
+    default_conn_name = "default_conn_id"
+    connector: Any = None
+    strip_semicolon = False
+    supports_autocommit = False
+    supports_executemany = False
+    _placeholder = "%s"
+    _escape_word_format = '"{}"'
+    _insert_statement_format = "INSERT INTO {} {} VALUES ({})"
+    _replace_statement_format = "REPLACE INTO {} {} VALUES ({})"
+    _test_connection_sql = "SELECT 1"
+    _connection: Connection | None = None
+
+    def __init__(self, *args: Any, schema: str | None = None, log_sql: bool = True, **kwargs: Any) -> None:
+        super().__init__(kwargs.pop("logger_name", None))
+        name = self.conn_name_attr
+        if len(args) > 1:
+            raise InvalidArgumentError(f"{type(self).__name__} takes only {name} by position. Name the others.")
+        setattr(self, name, args[0] if args else kwargs.pop(name, self.default_conn_name))
+        self._connection = kwargs.pop("connection", None)
+        # A user's subclass commonly passes everything up, and picks out its own arguments afterwards.
+        for unknown in kwargs if type(self).__module__.startswith("windward.") else ():
+            known = argument_names(type(self)) | {name}
+            fix = suggestion(name if unknown.endswith("conn_id") else unknown, known, "Remove it.")
+            raise InvalidArgumentError(f"{type(self).__name__} has no argument {unknown!r}. {fix}")
+        self.schema = schema
+        self.log_sql = log_sql
+        self.descriptions: list[Any] = []
+
+    # The connection
+
+    def get_conn_id(self) -> str:
+        conn_id: str = getattr(self, self.conn_name_attr)
+        return conn_id
+
+    @property
+    def connection(self) -> Connection:
+        if self._connection is None:
+            self._connection = self.get_connection(self.get_conn_id())
+        return self._connection
+
+    @connection.setter
+    def connection(self, connection: Connection | None) -> None:
+        self._connection = connection
+
+    @property
+    def connection_extra(self) -> dict[str, Any]:
+        return self.connection.extra_dejson
+
+    @property
+    def connection_extra_lower(self) -> dict[str, Any]:
+        return {key.lower(): value for key, value in self.connection_extra.items()}
+
+    def get_conn(self) -> Any:
+        """A new connection of the driver's, for the caller to close."""
+        if self.connector is None:
+            raise NotImplementedError(f"{type(self).__name__} must define get_conn, or set connector.")
+        found = self.connection
+        return self.connector.connect(
+            host=found.host, port=found.port, username=found.login, schema=self.schema or found.schema
+        )
+
+    def get_cursor(self) -> Any:
+        return self.get_conn().cursor()
+
+    def set_autocommit(self, conn: Any, autocommit: bool) -> None:
+        conn.autocommit = autocommit
+
+    def get_autocommit(self, conn: Any) -> bool:
+        return self.supports_autocommit and bool(getattr(conn, "autocommit", False))
+
+    def get_db_log_messages(self, conn: Any) -> None:
+        """Log what the server said while statements ran."""
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            self.get_first(self._test_connection_sql)
+        except Exception as error:
+            return False, str(error)
+        return True, "The connection works."
+
+    # SQLAlchemy, by name: only the tasks that ask for it should pay for its import.
+
+    def get_uri(self) -> str:
+        found = copy.copy(self.connection)
+        found.schema = self.schema or found.schema
+        return found.get_uri()
+
+    @property
+    def sqlalchemy_url(self) -> Any:
+        return pkgutil.resolve_name("sqlalchemy:make_url")(self.get_uri())
+
+    def get_sqlalchemy_engine(self, engine_kwargs: Mapping[str, Any] | None = None) -> Any:
+        return pkgutil.resolve_name("sqlalchemy:create_engine")(self.sqlalchemy_url, **(engine_kwargs or {}))
+
+    @cached_property
+    def inspector(self) -> Any:
+        return pkgutil.resolve_name("sqlalchemy:inspect")(self.get_sqlalchemy_engine())
+
+    @property
+    def dialect_name(self) -> str:
+        return str(self.sqlalchemy_url.get_backend_name())
+
+    def get_table_schema(self, table_name: str, schema: str | None = None) -> list[dict[str, str]]:
+        columns = self.inspector.get_columns(table_name, schema=schema)
+        return [{"name": column["name"], "type": str(column["type"])} for column in columns]
+
+    # Statements
+
+    def run(
+        self,
+        sql: Sql,
+        autocommit: bool = False,
+        parameters: Parameters = None,
+        handler: Callable[[Any], Any] | None = None,
+        split_statements: bool = False,
+        return_last: bool = True,
+    ) -> Any:
+        """Run a statement or a list of them, in one transaction unless `autocommit` is set.
+
+        Gives what `handler` makes of the cursor: a list of results for a list of statements, and for a script that is
+        split with `return_last=False`; otherwise one.
+        """
+        steps = self._steps(sql, split_statements)
+        results, self.descriptions = [], []
+        with self._create_autocommit_connection(autocommit) as conn:
+            with closing(conn.cursor()) as cursor:
+                for statement, counts in steps:
+                    self._run_command(cursor, statement, parameters)
+                    if handler:
+                        result = self._make_common_data_structure(handler(cursor))
+                        results += [result] * counts
+                        self.descriptions += [cursor.description] * counts
+                    self._finish_command(cursor)
+            self._commit(conn)
+            self.get_db_log_messages(conn)
+        if not handler:
+            return None
+        if return_single_query_results(sql, return_last, split_statements):
+            del self.descriptions[:-1]
+            return results[-1]
+        return results
+
+    def get_records(self, sql: Sql, parameters: Parameters = None) -> Any:
+        return self.run(sql=sql, parameters=parameters, handler=fetch_all_handler)
+
+    def get_first(self, sql: Sql, parameters: Parameters = None) -> Any:
+        return self.run(sql=sql, parameters=parameters, handler=fetch_one_handler)
+
+    @property
+    def last_description(self) -> Any:
+        return self.descriptions[-1] if self.descriptions else None
+
+    @staticmethod
+    def strip_sql_string(sql: str) -> str:
+        return sql.strip().rstrip(";")
+
+    @staticmethod
+    def split_sql_string(sql: str, strip_semicolon: bool = False) -> list[str]:
+        return statements.split_script(sql, strip_semicolon)
+
+    # Data frames
+
+    def get_df(self, sql: str, parameters: Parameters = None, *, df_type: str = "pandas", **kwargs: Any) -> Any:
+        """Further arguments go to `pandas.read_sql` or `polars.read_database`."""
+        if kwargs.get("chunksize"):
+            return self.get_df_by_chunks(sql, parameters, df_type=df_type, **kwargs)
+        with closing(self.get_conn()) as conn:
+            return frames.read_frame(df_type, conn, sql, parameters, kwargs)
+
+    def get_df_by_chunks(
+        self, sql: str, parameters: Parameters = None, *, chunksize: int, df_type: str = "pandas", **kwargs: Any
+    ) -> Iterator[Any]:
+        with closing(self.get_conn()) as conn:
+            yield from frames.read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
+
+    def get_pandas_df(self, sql: str, parameters: Parameters = None, **kwargs: Any) -> Any:
+        return self.get_df(sql, parameters, **kwargs)
+
+    def get_pandas_df_by_chunks(
+        self, sql: str, parameters: Parameters = None, *, chunksize: int, **kwargs: Any
+    ) -> Iterator[Any]:
+        return self.get_df_by_chunks(sql, parameters, chunksize=chunksize, **kwargs)
+
+    # Loading rows
+
+    @cached_property
+    def placeholder(self) -> str:
+        given: str = self.connection_extra.get("placeholder", self._placeholder)
+        if given not in ("%s", "?", self._placeholder):
+            raise ValueError(f"Connection {self.get_conn_id()!r} has the placeholder {given!r}. Use '%s' or '?'.")
+        return given
+
+    def insert_rows(
+        self,
+        table: str,
+        rows: Iterable[Iterable[Any]],
+        target_fields: Iterable[str] | None = None,
+        commit_every: int = 1000,
+        replace: bool = False,
+        *,
+        executemany: bool = False,
+        fast_executemany: bool = False,
+        autocommit: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """`commit_every=0` makes it one transaction. With `replace`, a row takes the place of one with the same key."""
+        columns, remaining, total, sql = statements.column_list(target_fields), iter(rows), 0, None
+        many = executemany or fast_executemany or self.supports_executemany
+        with self._create_autocommit_connection(autocommit) as conn, closing(conn.cursor()) as cursor:
+            while batch := list(itertools.islice(remaining, commit_every or 1000)):
+                values = [tuple(self._serialize_cell(cell, conn) for cell in cells_of(row, columns)) for row in batch]
+                sql = sql or self._generate_insert_sql(table, values[0], columns, replace, **kwargs)
+                if many:
+                    self._execute_many(cursor, sql, values, fast_executemany)
+                for row in () if many else values:
+                    cursor.execute(sql, row)
+                if commit_every:
+                    self._commit(conn)
+                total += len(values)
+            self._commit(conn)
+        self.log.info("Rows written to %s: %d", table, total)
+
+    def bulk_load(self, table: str, tmp_file: str) -> None:
+        raise NotImplementedError(f"{type(self).__name__} cannot load a file. Use insert_rows.")
+
+    def bulk_dump(self, table: str, tmp_file: str) -> None:
+        raise NotImplementedError(f"{type(self).__name__} cannot dump a table. Use get_records.")
+
+    # Users' hooks override the next five, so they keep Airflow's names.
+
+    def _run_command(self, cur: Any, sql_statement: str, parameters: Parameters) -> None:
+        if self.log_sql:
+            self.log.info("Running: %s%s", sql_statement, f"\nParameters: {parameters}" if parameters else "")
+        # With no parameters a driver leaves % alone, but not with an empty list of them.
+        cur.execute(sql_statement, *([parameters] if parameters else []))
+        if cur.description is None and (count := getattr(cur, "rowcount", -1)) > 0:
+            self.log.info("Rows affected: %d", count)
+
+    def _make_common_data_structure(self, result: Any) -> Any:
+        return result
+
+    @contextmanager
+    def _create_autocommit_connection(self, autocommit: bool = False) -> Iterator[Any]:
+        with closing(self.get_conn()) as conn:
+            if self.supports_autocommit:
+                self.set_autocommit(conn, autocommit)
+            elif autocommit:
+                self.log.warning("%s has no autocommit, so it commits at the end.", type(self).__name__)
+            yield conn
+
+    @staticmethod
+    def _serialize_cell(cell: Any, conn: Any = None) -> Any:
+        if cell is None or isinstance(cell, bytes | bytearray | memoryview):
+            return cell
+        return cell.isoformat() if isinstance(cell, datetime) else str(cell)
+
+    def _generate_insert_sql(
+        self,
+        table: str,
+        values: Sequence[Any],
+        target_fields: Iterable[str] | None = None,
+        replace: bool = False,
+        **kwargs: Any,
+    ) -> str:
+        for name in kwargs:
+            fix = "Only PostgreSQL takes it." if name in ("replace_index", "replace_target") else "Remove it."
+            raise InvalidArgumentError(f"{type(self).__name__}.insert_rows has no argument {name!r}. {fix}")
+        setting = "replace_statement_format" if replace else "insert_statement_format"
+        pattern: str = self.connection_extra.get(setting) or getattr(self, f"_{setting}")
+        columns = statements.columns_sql(target_fields or (), self._quote, self.placeholder)
+        names = f"({', '.join(columns)})" if columns else ""
+        return pattern.format(table, names, ",".join([self.placeholder] * len(values)))
+
+    def _quote(self, column: str) -> str:
+        """In a database that we do not know, quoting a plain word could change its case."""
+        if statements.is_word(column) and not self.connection_extra.get("escape_column_names"):
+            return column
+        return statements.quoted(column, self.connection_extra.get("escape_word_format", self._escape_word_format))
+
+    def _steps(self, sql: Sql, split: bool) -> list[tuple[str, bool]]:
+        """Each statement, and whether its result counts. An item of a list has one result, however it is split."""
+        steps = []
+        for text in [sql] if isinstance(sql, str) else sql:
+            if not isinstance(text, str):
+                raise TypeError(f"sql holds a {type(text).__name__}. Give text, or a list of texts.")
+            whole = self.strip_sql_string(text) if self.strip_semicolon else text
+            parts = self.split_sql_string(text, self.strip_semicolon) if split else [whole]
+            steps += [(part, isinstance(sql, str) or count == len(parts)) for count, part in enumerate(parts, 1)]
+        if not any(statement.strip() for statement, _ in steps):
+            raise ValueError("sql holds no statement. If it is a template, check what it renders to.")
+        return steps
+
+    def _finish_command(self, cursor: Any) -> None:
+        """Called after the handler, for drivers that report a script's errors late."""
+
+    def _execute_many(self, cursor: Any, sql: str, values: list[tuple[Any, ...]], fast: bool) -> None:
+        if fast and hasattr(cursor, "fast_executemany"):
+            cursor.fast_executemany = True
+        cursor.executemany(sql, values)
+
+    def _commit(self, conn: Any) -> None:
+        if not self.get_autocommit(conn):
+            conn.commit()
+
+
+def cells_of(row: Iterable[Any], columns: Sequence[str]) -> Iterable[Any]:
+    if not isinstance(row, Mapping):
+        return row
+    if not columns:
+        raise ValueError("A row is a dict, so its columns must be named. Pass target_fields.")
+    return [row[column] for column in columns]

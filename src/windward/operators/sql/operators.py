@@ -1,0 +1,188 @@
+"""Operators that run SQL on whichever database a connection names."""
+
+import ast
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from windward.operators.sql.handlers import fetch_all_handler, return_single_query_results
+from windward.operators.sql.hook import DbApiHook, Parameters, Sql
+from windward.sdk.connections import BaseHook
+from windward.sdk.context import Context
+from windward.sdk.exceptions import AirflowException, AirflowFailException
+from windward.sdk.operator import BaseOperator
+from windward.sdk.skipping import SkipMixin
+
+_TRUTH = {
+    **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),
+    **dict.fromkeys(["0", "f", "false", "n", "no", "off"], False),
+}
+
+
+def database_hook(conn_id: str, hook_params: Mapping[str, Any] | None = None) -> DbApiHook:
+    hook = BaseHook.get_hook(conn_id, hook_params=hook_params)
+    # Not by class: it may derive from an installed provider's base.
+    if not hasattr(hook, "get_records"):
+        raise AirflowException(
+            f"Connection {conn_id!r} gives a {type(hook).__name__}, which runs no SQL. Use a database's connection."
+        )
+    found: DbApiHook = hook
+    return found
+
+
+def first_cell(row: Any) -> Any:
+    return next(iter(row.values())) if isinstance(row, Mapping) else row[0]
+
+
+def default_output_processor(results: list[Any], descriptions: list[Any]) -> list[Any]:
+    return results
+
+
+class BaseSQLOperator(BaseOperator):
+    conn_id_field = "conn_id"
+    template_fields: Collection[str] = ("conn_id", "database", "hook_params")
+
+    def __init__(
+        self,
+        *,
+        conn_id: str | None = None,
+        database: str | None = None,
+        hook_params: Mapping[str, Any] | None = None,
+        retry_on_failure: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """With `retry_on_failure=False`, a check that does not hold fails the task for good."""
+        super().__init__(**kwargs)
+        self.conn_id = conn_id
+        self.database = database
+        self.hook_params = hook_params or {}
+        self.retry_on_failure = retry_on_failure
+
+    @classmethod
+    def get_hook(cls, conn_id: str, hook_params: Mapping[str, Any] | None = None) -> DbApiHook:
+        return database_hook(conn_id, hook_params)
+
+    def get_db_hook(self) -> DbApiHook:
+        return self._hook
+
+    @cached_property
+    def _hook(self) -> DbApiHook:
+        if not (conn_id := getattr(self, self.conn_id_field)):
+            raise AirflowException(f"Task {self.task_id!r} has no {self.conn_id_field}. Name a database's connection.")
+        hook = self.get_hook(conn_id, self.hook_params)
+        if self.database:
+            setattr(hook, "database" if getattr(hook, "conn_type", None) == "postgres" else "schema", self.database)
+        return hook
+
+    def _raise_exception(self, exception_string: str) -> NoReturn:
+        raise (AirflowException if self.retry_on_failure else AirflowFailException)(exception_string)
+
+
+class SQLExecuteQueryOperator(BaseSQLOperator):
+    """Runs `sql`: a statement, a list of them, or the name of a .sql file. Its rows are the result."""
+
+    template_fields: Collection[str] = ("sql", "parameters", *BaseSQLOperator.template_fields)
+    template_ext: Sequence[str] = (".sql", ".json")
+    template_fields_renderers: Mapping[str, str] = {"sql": "sql", "parameters": "json"}
+    ui_color = "#cdaaed"
+
+    def __init__(
+        self,
+        *,
+        sql: Sql,
+        autocommit: bool = False,
+        parameters: Parameters = None,
+        handler: Callable[[Any], Any] | None = fetch_all_handler,
+        output_processor: Callable[[list[Any], list[Any]], Any] | None = None,
+        split_statements: bool | None = None,
+        return_last: bool = True,
+        show_return_value_in_logs: bool = False,
+        requires_result_fetch: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.sql = sql
+        self.autocommit = autocommit
+        self.parameters = parameters
+        self.handler = handler
+        self._output_processor = output_processor or default_output_processor
+        self.split_statements = split_statements
+        self.return_last = return_last
+        self.show_return_value_in_logs = show_return_value_in_logs
+        self.requires_result_fetch = requires_result_fetch
+
+    def execute(self, context: Context) -> Any:
+        hook, wanted = self.get_db_hook(), self._should_run_output_processing()
+        # Left out when not given, since some hooks split by default.
+        splitting = {} if self.split_statements is None else {"split_statements": self.split_statements}
+        output = hook.run(
+            sql=self.sql,
+            autocommit=self.autocommit,
+            parameters=_parsed(self.parameters) if isinstance(self.parameters, str) else self.parameters,
+            handler=self.handler if wanted or self.requires_result_fetch else None,
+            return_last=self.return_last,
+            **splitting,
+        )
+        if not wanted:
+            return None
+        if return_single_query_results(self.sql, self.return_last, self.split_statements):
+            return self._process_output([output], hook.descriptions)[-1]
+        return self._process_output(output, hook.descriptions)
+
+    def _should_run_output_processing(self) -> bool:
+        return self.do_xcom_push
+
+    def _process_output(self, results: list[Any], descriptions: list[Any]) -> Any:
+        if self.show_return_value_in_logs:
+            self.log.info("Returned: %s", results)
+        return self._output_processor(results, descriptions)
+
+
+class BranchSQLOperator(BaseSQLOperator, SkipMixin):
+    """Follows one set of tasks or the other, by whether the query's first value is true."""
+
+    template_fields: Collection[str] = ("sql", *BaseSQLOperator.template_fields)
+    template_ext: Sequence[str] = (".sql",)
+    template_fields_renderers: Mapping[str, str] = {"sql": "sql"}
+    ui_color = "#a22034"
+    ui_fgcolor = "#F7F7F7"
+
+    def __init__(
+        self,
+        *,
+        sql: str,
+        follow_task_ids_if_true: str | Iterable[str],
+        follow_task_ids_if_false: str | Iterable[str],
+        parameters: Parameters = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.sql = sql
+        self.parameters = parameters
+        self.follow_task_ids_if_true = follow_task_ids_if_true
+        self.follow_task_ids_if_false = follow_task_ids_if_false
+
+    def execute(self, context: Context) -> None:
+        if not (row := self.get_db_hook().get_first(self.sql, self.parameters)):
+            raise AirflowException(f"The query gave no row to branch on: {self.sql}")
+        value = first_cell(row)
+        truth = bool(value) if isinstance(value, int) else _TRUTH.get(str(value).lower())
+        if truth is None:
+            raise AirflowException(
+                f"The query gave {value!r}, which is neither true nor false. "
+                "Have it give a boolean, a whole number, or a word such as yes or no."
+            )
+        self.follow_branch = self.follow_task_ids_if_true if truth else self.follow_task_ids_if_false
+        self.skip_all_except(context["ti"], self.follow_branch)
+
+
+def _parsed(text: str) -> Any:
+    """Parameters that came as text, from a .json file or a template."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            if isinstance(found := parse(text), dict | list | tuple):
+                return found
+        except (ValueError, SyntaxError):
+            continue
+    raise ValueError("parameters is text that holds neither a dict nor a list. For one value, write [value].")
