@@ -1,15 +1,22 @@
-"""Makes the modules under `airflow` on demand. Installed providers keep their own files."""
+"""Makes the modules under `airflow` on demand.
 
+An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
+The exception is `airflow.providers.standard`, which is always ours.
+"""
+
+import contextlib
+import functools
 import importlib
 import importlib.abc
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from windward.compat.table import aliases
+from windward.compat import provider_names
+from windward.compat.table import Home, aliases
 
 _PROVIDERS = "airflow.providers"
 
@@ -21,7 +28,7 @@ class AliasModule(ModuleType):
             public = [each for home in alias.whole for each in dir(importlib.import_module(home))]
             return [each for each in (*alias.names, *public) if not each.startswith("_")]
         if home := alias.names.get(name):
-            return getattr(importlib.import_module(home.module), home.name)
+            return _active(home, self.__name__)
         for module in () if name.startswith("_") else map(importlib.import_module, alias.whole):
             if hasattr(module, name):
                 return getattr(module, name)
@@ -38,14 +45,39 @@ class AliasModule(ModuleType):
         return [*vars(self), *self.__all__]
 
 
+class CompletingLoader(SourceFileLoader):
+    """Loads an installed provider's module, and adds the names of ours that it does not have."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        own = vars(module).get("__getattr__")
+
+        def missing(name: str) -> Any:
+            home = aliases()[self.name].names.get(name)
+            if own:
+                with contextlib.suppress(AttributeError) if home else contextlib.nullcontext():
+                    return own(name)
+            if home:
+                return _active(home, self.name)
+            raise AttributeError(f"module {self.name!r} has no attribute {name!r}", name=name, obj=module)
+
+        vars(module)["__getattr__"] = missing
+
+
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not name.startswith("airflow.") or name not in aliases():
             return None
         spec = ModuleSpec(name, self, origin="windward", is_package=True)
         if name == _PROVIDERS:
-            folders = (os.path.join(entry, "airflow", "providers") for entry in sys.path)
-            spec.submodule_search_locations = [folder for folder in folders if os.path.isdir(folder)]
+            spec.submodule_search_locations = _provider_folders()
+        elif _may_be_installed(name) and path and (found := PathFinder.find_spec(name, path)):
+            if not found.origin:  # Only a folder, such as `common`, in which other providers may lie.
+                spec.submodule_search_locations = list(found.submodule_search_locations or ())
+                return spec
+            if aliases()[name].names and isinstance(found.loader, SourceFileLoader):
+                found.loader = CompletingLoader(name, found.origin)
+            return found
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -73,3 +105,41 @@ def answer_for_airflow() -> None:
         importlib.import_module("airflow")
     finally:
         sys.path.remove(shim)
+
+
+def modules_to_warm() -> list[str]:
+    """Those that a warm parent can import without running an installed provider, which may be broken or unfit."""
+    homes = {path: {home.module for home in alias.names.values()} for path, alias in aliases().items()}
+    replaceable = [path for path in homes if _may_be_installed(path)]
+    packages = (os.path.join(folder, *path.split(".")[2:]) for folder in _provider_folders() for path in replaceable)
+    everything = {*homes, *(module for modules in homes.values() for module in modules)}
+    if any(os.path.isfile(os.path.join(package, "__init__.py")) for package in packages):
+        everything -= {*replaceable, *(module for path in replaceable for module in homes[path])}
+    return sorted(everything)
+
+
+def _active(home: Home, asked_at: str) -> Any:
+    """Our object, unless an installed provider has it at its own path."""
+    path, name = _own_paths().get(home, home)
+    if path == asked_at:
+        path, name = home
+    return getattr(importlib.import_module(path), name)
+
+
+@functools.cache
+def _own_paths() -> dict[Home, tuple[str, str]]:
+    found: dict[Home, tuple[str, str]] = {}
+    for ours, listed, places in provider_names.ROWS:
+        if (first := places.split()[0]).startswith("providers."):
+            for theirs, _, name in (each.partition("=") for each in listed.split()):
+                found.setdefault(Home(f"windward.{ours}", name or theirs), (f"airflow.{first}", theirs))
+    return found
+
+
+def _may_be_installed(name: str) -> bool:
+    return name.startswith(f"{_PROVIDERS}.") and name.split(".")[2] != "standard"
+
+
+def _provider_folders() -> list[str]:
+    folders = (os.path.join(entry, "airflow", "providers") for entry in sys.path)
+    return [folder for folder in folders if os.path.isdir(folder)]

@@ -1,0 +1,126 @@
+"""Each test runs its own interpreter, beside made-up providers, since imports cannot be taken back."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+HTTP = "airflow/providers/http"
+REAL_OPERATOR = "from airflow.sdk import BaseOperator\nclass HttpOperator(BaseOperator): pass\n"
+
+
+@pytest.fixture
+def run(own_home, tmp_path):
+    def run(script, files=None):
+        for name, text in (files or {}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        script = "from windward.compat import finder; finder.answer_for_airflow()\n" + textwrap.dedent(script)
+        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+        return (done.stdout + done.stderr).strip().splitlines()[-1]
+
+    return run
+
+
+def test_an_installed_provider_wins_on_every_path_and_we_add_only_what_it_lacks(run):
+    files = {
+        f"{HTTP}/__init__.py": "",
+        f"{HTTP}/hooks/__init__.py": "",
+        f"{HTTP}/hooks/http.py": "class HttpHook:\n conn_name_attr = 'c'\n def __init__(self, c): pass",
+        f"{HTTP}/operators/__init__.py": "",
+        f"{HTTP}/operators/http.py": REAL_OPERATOR,
+    }
+    script = """
+        from airflow.hooks.http_hook import HttpHook
+        from airflow.operators.http_operator import SimpleHttpOperator
+        from airflow.providers.http.sensors.http import HttpSensor
+        from airflow.sdk import Connection
+        found = HttpHook, type(Connection("a", "http").get_hook()), SimpleHttpOperator.__base__, HttpSensor
+        print(*(each.__module__.partition(".")[0] for each in found))
+    """
+
+    assert run(script, files) == "airflow airflow airflow windward"
+
+
+def test_a_provider_that_still_has_a_removed_class_keeps_it(run):
+    old = (
+        REAL_OPERATOR
+        + "def __getattr__(name):\n if name == 'SimpleHttpOperator': return 'its own'\n raise AttributeError"
+    )
+    files = {f"{HTTP}/__init__.py": "", f"{HTTP}/operators/__init__.py": "", f"{HTTP}/operators/http.py": old}
+
+    assert run("from airflow.operators.http_operator import *; print(SimpleHttpOperator)", files) == "its own"
+
+
+def test_our_hooks_derive_from_an_installed_base_and_share_its_folder_with_other_providers(run):
+    files = {
+        "airflow/providers/common/sql/__init__.py": "",
+        "airflow/providers/common/sql/hooks/__init__.py": "",
+        "airflow/providers/common/sql/hooks/sql.py": "class DbApiHook: pass",
+        "airflow/providers/common/other/__init__.py": "",
+    }
+    script = """
+        import airflow.providers.common.other
+        from airflow.providers.mysql.hooks.mysql import MySqlHook
+        print(MySqlHook.__base__.__module__)
+    """
+
+    assert run(script, files) == "airflow.providers.common.sql.hooks.sql"
+
+
+def test_a_broken_provider_shows_its_error_and_is_not_warmed(run):
+    script = """
+        import importlib
+        for module in finder.modules_to_warm():
+            importlib.import_module(module)
+        try:
+            from airflow.hooks.http_hook import HttpHook
+        except ImportError as error:
+            print(error)
+    """
+
+    assert run(script, {f"{HTTP}/__init__.py": "import its_driver"}) == "No module named 'its_driver'"
+
+
+def test_the_standard_provider_is_always_ours(run):
+    script = "from airflow.providers.standard.operators.bash import BashOperator; print(BashOperator.__module__)"
+
+    assert run(script, {"airflow/providers/standard/__init__.py": "1 / 0"}) == "windward.operators.bash"
+
+
+def test_a_hook_is_found_by_its_providers_entry_point_and_a_miss_is_explained(run):
+    files = {
+        "acme-1.dist-info/METADATA": "Name: acme\nVersion: 1",
+        "acme-1.dist-info/entry_points.txt": "[apache_airflow_provider]\na = acme:info\nb = gone:info",
+        "acme.py": textwrap.dedent("""
+            def info():
+                return {"connection-types": [{"connection-type": "acme", "hook-class-name": "acme.Hook"}]}
+            class Hook(dict):
+                conn_name_attr = "acme_conn_id"
+        """),
+    }
+    script = """
+        from airflow.sdk import Connection
+        hook = Connection("a", "acme").get_hook(hook_params={"size": 2})
+        print(hook, Connection("a", "akme").test_connection()[1])
+    """
+
+    answer = run(script, files)
+
+    assert answer.startswith("{'acme_conn_id': 'a', 'size': 2} Connection 'a' is of type 'akme'")
+    assert "Did you mean 'acme'?" in answer
+    assert "The provider at gone cannot be loaded" in answer
+
+
+def test_the_built_ins_import_no_library_until_they_are_used(run):
+    script = """
+        import importlib, sys
+        warmed = [importlib.import_module(module).__name__ for module in finder.modules_to_warm()]
+        heavy = "aiohttp pandas psycopg psycopg2 pymysql requests smtplib sqlalchemy sqlparse tenacity".split()
+        print("windward.operators.sql.postgres" in warmed, [name for name in heavy if name in sys.modules])
+    """
+
+    assert run(script) == "True []"
