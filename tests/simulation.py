@@ -39,7 +39,7 @@ class Simulation:
         )
         self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
-        self.jobs, self.stops, self.notices = [], [], []
+        self.jobs, self.stops, self.notices, self.triggers, self.consultations = [], [], [], [], []
         self._files = {}
         self.restart()
 
@@ -76,6 +76,8 @@ class Simulation:
             actions = self.scheduler.step(self.now)
             self.jobs += actions.launches
             self.stops += actions.stops
+            self.triggers += actions.triggers
+            self.consultations += actions.consultations
             self.notices += actions.notices
 
     def wait(self, **time):

@@ -51,3 +51,15 @@ def test_the_newsletter_takes_one_branch_and_cleans_up(windward):
     assert {tasks["weekday_edition"].state, tasks["weekend_edition"].state} == {"success", "skipped"}
     assert tasks["clean_up"].state == "success"
     windward.wait(lambda: not list(windward.home.glob("examples/draft-*")))
+
+
+def test_the_briefing_waits_for_the_weather_and_the_orders(windward):
+    assert "Everything for 2024-03-05 is in." in windward.log(
+        "morning_briefing", "brief", first_run(windward, "morning_briefing")
+    )
+
+
+def test_sales_are_counted_for_each_region(windward):
+    assert "450 in sales, from 4 regions" in windward.log(
+        "regional_sales", "add_up", first_run(windward, "regional_sales")
+    )

@@ -13,13 +13,21 @@ __version__ = VERSION
 if TYPE_CHECKING:
     from windward.model.states import TriggerRule as TriggerRule
     from windward.operators.bash import BashOperator as BashOperator
+    from windward.operators.decorators import setup as setup
     from windward.operators.decorators import task as task
+    from windward.operators.decorators import teardown as teardown
     from windward.operators.empty import EmptyOperator as EmptyOperator
     from windward.operators.latest_only import LatestOnlyOperator as LatestOnlyOperator
     from windward.operators.python import BranchPythonOperator as BranchPythonOperator
     from windward.operators.python import PythonOperator as PythonOperator
     from windward.operators.python import ShortCircuitOperator as ShortCircuitOperator
+    from windward.operators.sensors.code import PythonSensor as PythonSensor
+    from windward.operators.sensors.external import ExternalTaskSensor as ExternalTaskSensor
+    from windward.operators.sensors.files import FileSensor as FileSensor
+    from windward.operators.trigger_dagrun import TriggerDagRunOperator as TriggerDagRunOperator
+    from windward.sdk.asset_decorator import asset as asset
     from windward.sdk.assets import Asset as Asset
+    from windward.sdk.assets import AssetAlias as AssetAlias
     from windward.sdk.assets import Dataset as Dataset
     from windward.sdk.assets import Metadata as Metadata
     from windward.sdk.connections import BaseHook as BaseHook
@@ -33,9 +41,15 @@ if TYPE_CHECKING:
     from windward.sdk.exceptions import AirflowFailException as AirflowFailException
     from windward.sdk.exceptions import AirflowSkipException as AirflowSkipException
     from windward.sdk.groups import TaskGroup as TaskGroup
+    from windward.sdk.notifiers import BaseNotifier as BaseNotifier
     from windward.sdk.operator import BaseOperator as BaseOperator
     from windward.sdk.params import Param as Param
+    from windward.sdk.sensors import BaseSensorOperator as BaseSensorOperator
+    from windward.sdk.sensors import PokeReturnValue as PokeReturnValue
+    from windward.sdk.storage import ObjectStoragePath as ObjectStoragePath
     from windward.sdk.templates import literal as literal
+    from windward.sdk.triggers import BaseTrigger as BaseTrigger
+    from windward.sdk.triggers import TriggerEvent as TriggerEvent
     from windward.sdk.variables import Variable as Variable
     from windward.sdk.wiring import Label as Label
     from windward.sdk.wiring import chain as chain

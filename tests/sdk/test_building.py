@@ -171,7 +171,7 @@ def test_a_start_date_in_default_args_sets_the_time_zone(either):
     [
         ("S3://Bucket/Key/", "s3://Bucket/Key"),
         ("db://host/t?b=2&a=1#x", "db://host/t?a=1&b=2"),
-        ("postgres://me:hunter2@host/t", "postgres://host/t"),
+        ("postgres://me:hunter2@host/t", "postgres://host:5432/t"),
         ("/data/plain/", "/data/plain/"),
     ],
 )

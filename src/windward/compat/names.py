@@ -9,11 +9,11 @@ ROWS = [
     ("sdk.decorators", "dag", "decorators models.dag sdk sdk.definitions.dag sdk.definitions.decorators"),
     ("sdk.decorators", "task_group", "decorators decorators.task_group sdk sdk.definitions.decorators"),
     (
-        "sdk.decorators",
+        "sdk.task_decorator",
         "DecoratedOperator TaskDecorator task_decorator_factory _TaskDecorator=TaskFactory",
         "decorators.base sdk.bases.decorator",
     ),
-    ("sdk.decorators", "TaskDecorator", "decorators"),
+    ("sdk.task_decorator", "TaskDecorator", "decorators"),
     ("operators.decorators", "task", "decorators sdk sdk.definitions.decorators operators.python"),
     ("operators.decorators", "TaskDecoratorCollection", "decorators sdk.definitions.decorators"),
     (
@@ -132,6 +132,18 @@ ROWS = [
         "HITLTriggerEventError HITLTimeoutError HITLRejectException",
         "providers.standard.exceptions",
     ),
+    (
+        "operators.isolated",
+        "PythonVirtualenvOperator ExternalPythonOperator BranchPythonVirtualenvOperator BranchExternalPythonOperator",
+        "std.operators.python",
+    ),
+    ("operators.isolated", "PythonVirtualenvOperator", "operators.python_operator"),
+    ("operators.isolated", "is_venv_installed", "operators.python"),
+    # Object storage
+    ("sdk.storage", "ObjectStoragePath", "sdk sdk.io sdk.io.path io.path"),
+    ("sdk.storage", "attach ObjectStore", "io.store sdk.io sdk.io.store"),
+    ("sdk.storage", "get_fs has_fs", "io sdk.io sdk.io.fs"),
+    ("sdk.storage", "stat_result=StatResult", "io.utils.stat sdk.io.stat"),
     # Sensors and triggers
     (
         "sdk.sensors",
@@ -169,6 +181,7 @@ ROWS = [
     ("operators.triggers", "DateTimeTrigger TimeDeltaTrigger", "std.triggers.temporal"),
     ("operators.triggers", "FileTrigger FileDeleteTrigger", "std.triggers.file"),
     # What is refused, with what to write instead
+    ("compat.refused", "AssetWatcher", "sdk sdk.definitions.asset"),
     ("compat.refused", "SubDagOperator", "operators.subdag operators.subdag_operator"),
     ("compat.refused", "Session SASession=Session", "settings"),
     ("compat.refused", "create_session provide_session NEW_SESSION", "utils.session utils.db"),
@@ -215,5 +228,7 @@ EXPORTS = """
     DAG dag task task_group TaskGroup BaseOperator BaseHook XComArg Param Variable Connection Context TriggerRule
     get_current_context literal Label chain chain_linear cross_downstream Asset Dataset Metadata
     AirflowException AirflowFailException AirflowSkipException
+    setup teardown asset AssetAlias BaseSensorOperator PokeReturnValue BaseTrigger TriggerEvent BaseNotifier
+    ObjectStoragePath TriggerDagRunOperator ExternalTaskSensor FileSensor PythonSensor
     BashOperator BranchPythonOperator EmptyOperator LatestOnlyOperator PythonOperator ShortCircuitOperator
     """.split()  # noqa: SIM905

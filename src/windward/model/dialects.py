@@ -36,6 +36,10 @@ class Rules(Struct, frozen=True, kw_only=True):
     keeps_nested_tuples: bool
     #: The context has `execution_date`, `next_ds` and their kin.
     legacy_context: bool
+    #: `a >> empty_group >> b` puts b after a.
+    bridges_empty_groups: bool
+    #: `dag.start_date` falls back on the one in `default_args`.
+    adopts_default_start_date: bool
     checks_slas: bool
     #: A run that a task triggers has a type of its own, rather than `manual`.
     marks_operator_runs: bool
@@ -65,6 +69,8 @@ _RULES = {
         searching_xcom_pull=True,
         keeps_nested_tuples=False,
         legacy_context=True,
+        bridges_empty_groups=False,
+        adopts_default_start_date=False,
         checks_slas=True,
         marks_operator_runs=False,
         names_deferral_timeouts=False,
@@ -87,6 +93,8 @@ _RULES = {
         searching_xcom_pull=False,
         keeps_nested_tuples=True,
         legacy_context=False,
+        bridges_empty_groups=True,
+        adopts_default_start_date=True,
         checks_slas=False,
         marks_operator_runs=True,
         names_deferral_timeouts=True,

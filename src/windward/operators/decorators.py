@@ -1,55 +1,40 @@
 """`@task`, and its kinds."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, overload
 
 from windward.model.errors import suggestion
+from windward.operators import isolated
 from windward.operators.bash import BashOperator
 from windward.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from windward.operators.sensors.code import PythonSensor
 from windward.sdk.calling import call_with_context
 from windward.sdk.context import Context
-from windward.sdk.decorators import (
-    DecoratedOperator,
-    TaskDecorator,
-    TaskFactory,
-    TaskGroupFactory,
-    task_decorator_factory,
-)
+from windward.sdk.decorators import TaskGroupFactory
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.operator import BaseOperator
+from windward.sdk.task_decorator import (
+    DecoratedOperator,
+    PassesTheFunction,
+    TaskDecorator,
+    TaskFactory,
+    task_decorator_factory,
+)
 
 
-class _CallsTheFunction(DecoratedOperator):
-    """For operators that take `python_callable` themselves."""
-
-    template_fields: Collection[str] = PythonOperator.template_fields
-
-    def __init__(
-        self,
-        *,
-        python_callable: Callable[..., Any],
-        op_args: Collection[Any],
-        op_kwargs: Mapping[str, Any],
-        **kwargs: Any,
-    ) -> None:
-        call = {"python_callable": python_callable, "op_args": op_args, "op_kwargs": op_kwargs}
-        super().__init__(kwargs_to_upstream=call, **call, **kwargs)  # type: ignore[arg-type]
-
-
-class _PythonDecoratedOperator(_CallsTheFunction, PythonOperator):
+class _PythonDecoratedOperator(PassesTheFunction, PythonOperator):
     custom_operator_name = "@task"
 
 
-class _BranchPythonDecoratedOperator(_CallsTheFunction, BranchPythonOperator):
+class _BranchPythonDecoratedOperator(PassesTheFunction, BranchPythonOperator):
     custom_operator_name = "@task.branch"
 
 
-class _ShortCircuitDecoratedOperator(_CallsTheFunction, ShortCircuitOperator):
+class _ShortCircuitDecoratedOperator(PassesTheFunction, ShortCircuitOperator):
     custom_operator_name = "@task.short_circuit"
 
 
-class _DecoratedSensorOperator(_CallsTheFunction, PythonSensor):
+class _DecoratedSensorOperator(PassesTheFunction, PythonSensor):
     custom_operator_name = "@task.sensor"
 
 
@@ -94,6 +79,10 @@ class TaskDecoratorCollection(Kind):
     short_circuit = Kind(_ShortCircuitDecoratedOperator)
     bash = Kind(_BashDecoratedOperator)
     sensor = Kind(_DecoratedSensorOperator)
+    virtualenv = Kind(isolated.PythonVirtualenvDecoratedOperator)
+    external_python = Kind(isolated.ExternalPythonDecoratedOperator)
+    branch_virtualenv = Kind(isolated.BranchPythonVirtualenvDecoratedOperator)
+    branch_external_python = Kind(isolated.BranchExternalPythonDecoratedOperator)
 
     @staticmethod
     def skip_if(condition: Callable[[Context], Any], skip_message: str | None = None) -> Callable[[Any], TaskFactory]:

@@ -40,6 +40,10 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     started_at: datetime | None = None
     ended_at: datetime | None = None
 
+    @property
+    def was_asked_for(self) -> bool:
+        return self.run_type in (RunType.MANUAL, RunType.OPERATOR_TRIGGERED)
+
 
 class TaskInfo(Struct, frozen=True, kw_only=True):
     task_id: str

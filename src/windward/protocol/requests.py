@@ -87,6 +87,8 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
     up_to: datetime | None = None
     #: Only the newest value of each task and index is wanted; with this, only the newest of all.
     only_one: bool = False
+    #: With `up_to`, the older values too.
+    every_run: bool = False
     map_indexes: list[int] | None = None
     #: Only the value at this place among a mapped task's values.
     position: int | None = None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
-from windward.model.states import CALLBACK_FOR
+from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.jobs import Deadline, RunTask
 from windward.protocol.reports import Closed, Dozing, Finished, Outcome, Suspended
 from windward.runner import callbacks, interrupts
@@ -53,7 +53,8 @@ def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> 
         state = line.settle(replace(result, lingers=True))
         if state not in CALLBACK_FOR:
             return Closed(job.id)
-        attempt.ti.state, attempt.ti.end_date = state, datetime.now(UTC)
+        attempt.ti.state = state
+        attempt.ti.end_date = None if state is TaskState.SKIPPED else datetime.now(UTC)
         return Closed(job.id, callbacks.call(attempt.task, CALLBACK_FOR[state], attempt.context))
 
 

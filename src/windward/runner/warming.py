@@ -19,6 +19,8 @@ from windward.sdk import dates, runtime, templates
 
 #: Most DAG files import some of these, and each would cost every task a few milliseconds.
 _COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string textwrap _strptime urllib.request".split()  # noqa: SIM905
+#: Too large to keep in every parent, for the few files that use them.
+_ON_DEMAND = {"windward.sdk.storage"}
 #: jemalloc, which pyarrow brings, stops and restarts this thread around a fork by itself.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 
@@ -28,7 +30,7 @@ def warm_the_basics() -> None:
     sources.install_loader()
     for module in (*_COMMON, *aliases()):
         importlib.import_module(module)
-    for module in {home.module for alias in aliases().values() for home in alias.names.values()}:
+    for module in {home.module for alias in aliases().values() for home in alias.names.values()} - _ON_DEMAND:
         importlib.import_module(module)
     # The first use of each of these builds caches.
     templates.environment(None).from_string("{{ now | ds }}").render(now=dates.parse("2024-01-01"))

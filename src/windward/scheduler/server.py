@@ -23,7 +23,7 @@ from windward.scheduler.messages import Actions, FromInbox, Message, Notice, Sto
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
 from windward.settings import Settings
-from windward.store import inbox, records
+from windward.store import inbox, records, vault
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor.families import end_survivors
@@ -57,6 +57,7 @@ class Server:
     async def run(self, stop: asyncio.Event, on_ready: Callable[[Folder], None]) -> None:
         """Schedule until `stop` is set. `on_ready` is called when the folder has loaded, but for slow files."""
         self._recover()
+        self._learn_secrets()
         self._supervisor.parents.warm_up()
         try:
             async with asyncio.TaskGroup() as group:
@@ -108,6 +109,12 @@ class Server:
         for launch in lost:
             self._scheduler.submit(Interrupted(launch, "the server died"))
 
+    def _learn_secrets(self) -> None:
+        """A task can come by one without asking for it: in an XCom, or through a process of its own."""
+        with self._store.read() as tx:
+            more_names = self._settings.core.sensitive_var_conn_names
+            self._supervisor.masker.add(vault.secrets(tx, self._store.cipher, more_names))
+
     async def _schedule(self, executor: Executor, folder: Folder) -> None:
         triggers = Triggers(self._supervisor, self._group.create_task)
         while True:
@@ -151,6 +158,7 @@ class Server:
             folder.request(path)
         if actions.secrets_changed:
             folder.secrets_changed()
+            self._learn_secrets()
         for notice in actions.notices:
             self._on_notice(notice)
 

@@ -9,8 +9,8 @@ from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.calling import completed
 from windward.sdk.context import Context
 from windward.sdk.dag import DAG
-from windward.sdk.decorators import TaskFactory
 from windward.sdk.operator import BaseOperator
+from windward.sdk.task_decorator import TaskFactory
 
 _OF_ASSET = ("uri", "group", "extra")
 _NOT_INLETS = ("self", "context", "outlet_events")

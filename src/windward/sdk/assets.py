@@ -13,6 +13,9 @@ from windward.sdk import authoring
 
 MAX_URI_LENGTH = 3000
 
+_SAME_SCHEME = {"postgresql": "postgres", "mariadb": "mysql"}
+_DEFAULT_PORTS = {"postgres": 5432, "mysql": 3306}
+
 
 class BaseAsset:
     """Anything that a DAG can be scheduled on."""
@@ -169,6 +172,10 @@ def normalized(given: Any) -> str:
         raise ValueError(f"The asset URI {uri!r} uses the reserved scheme airflow://. Choose another.")
     if not parts.scheme or parts.scheme.startswith("x-"):
         return uri
+    scheme = _SAME_SCHEME.get(parts.scheme, parts.scheme)
+    if scheme in _DEFAULT_PORTS and parts.netloc:
+        port = "" if parts.port else f":{_DEFAULT_PORTS[scheme]}"
+        parts = parts._replace(scheme=scheme, netloc=parts.netloc.rstrip(":") + port)
     query = urlencode(sorted(parse_qsl(parts.query)))
     return parts._replace(path=parts.path.rstrip("/") or "/", query=query, fragment="").geturl()
 

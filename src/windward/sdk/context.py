@@ -130,9 +130,9 @@ def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     run = ti.dag_run
     stamps = {name: write(run.logical_date) for name, write in FILTERS.items()}
     return stamps | {
-        "logical_date": run.logical_date,
-        "data_interval_start": run.data_interval_start,
-        "data_interval_end": run.data_interval_end,
+        "logical_date": dates.convert_to_utc(run.logical_date),
+        "data_interval_start": dates.convert_to_utc(run.data_interval_start),
+        "data_interval_end": dates.convert_to_utc(run.data_interval_end),
         "prev_data_interval_start_success": dates.convert_to_utc(previous.interval_start) if previous else None,
         "prev_data_interval_end_success": dates.convert_to_utc(previous.interval_end) if previous else None,
         "task_instance_key_str": f"{ti.dag_id}__{ti.task_id}__{stamps['ds_nodash']}",
@@ -144,7 +144,7 @@ def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     date = run.logical_date or run.run_after
     schedule = ti.task.dag.schedule_data
     # A manual run stands outside the schedule, and is its own next and previous.
-    manual = ti.dag_run.external_trigger
+    manual = run.was_asked_for
     following = run.interval_end if isinstance(schedule, Custom) else timetables.following(schedule, date)
     around: dict[str, datetime | None] = {
         "next": date if manual else following,

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from windward.sdk.deadlines import DeadlineAlert
     from windward.sdk.operator import BaseOperator, Callbacks
 
+MAX_TAG_LENGTH = 100
+
 #: Arguments that Airflow 3 removed, and what it has instead.
 REMOVED_ARGUMENTS = {
     "schedule_interval": "schedule",
@@ -98,6 +100,9 @@ class DAG(Scheduled, LoggingMixin):
         self._set_timing(schedule, start_date, end_date, catchup, self.default_args)
 
         self.max_active_runs = _or(max_active_runs, core.max_active_runs_per_dag)
+        # Otherwise it is checked once the dialect is known, when the DAG is described.
+        if reading and (reading.mark or reading.wanted):
+            self.check_timing(self.max_active_runs, has_start=bool(start_date or self.default_args.get("start_date")))
         self.own_max_active_tasks = older.get("concurrency") or _or(max_active_tasks, None)
         self.max_consecutive_failed_dag_runs = _or(
             max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
@@ -123,6 +128,8 @@ class DAG(Scheduled, LoggingMixin):
         self.dag_display_name = dag_display_name or dag_id
         self.doc_md = doc_md
         self.tags = [tags] if isinstance(tags, str) else list(tags or ())
+        if any(len(str(tag)) > MAX_TAG_LENGTH for tag in self.tags):
+            raise InvalidArgumentError(f"DAG {dag_id!r} has a tag of over {MAX_TAG_LENGTH} characters. Shorten it.")
         self.owner_links = owner_links or {}
         self.access_control = access_control
         self.auto_register = auto_register

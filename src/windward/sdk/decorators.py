@@ -1,23 +1,18 @@
-"""Turns functions into DAGs, task groups and tasks."""
+"""Turns functions into DAGs and task groups."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, overload
 
 from windward.model.errors import suggestion
 from windward.sdk import context
-from windward.sdk.authoring import NOTSET
 from windward.sdk.dag import DAG
 from windward.sdk.expansion import EachMapping, EveryCombination, Expansion, MappedArgument
-from windward.sdk.groups import TaskGroup, group_for
-from windward.sdk.mapping import OperatorPartial
-from windward.sdk.operator import BaseOperator
-from windward.sdk.wiring import Wired
-from windward.sdk.xcom_arg import PlainXComArg
+from windward.sdk.groups import TaskGroup
 
 P = ParamSpec("P")
 
@@ -49,7 +44,7 @@ def dag(dag_id: Any = "", *args: Any, **options: Any) -> Any:
     return decorate
 
 
-class _Decorated:
+class Decorated:
     """A function, and the options with which a call adds it to the DAG."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -81,7 +76,7 @@ class _Decorated:
     def expand(self, **mapped: Any) -> Any:
         """Run it once for each item; with several arguments, once for each combination."""
         self._check_names("expand", mapped)
-        return self._expanded(EveryCombination(mapped), list(mapped), strict=True)
+        return self._expanded(EveryCombination(mapped), list(mapped), strict=False)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
         """Run it once for each dict of arguments."""
@@ -95,8 +90,6 @@ class _Decorated:
         parameters = inspect.signature(self.function).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         for name in given:
-            if name in self._shared:
-                raise TypeError(f"{name} is given to partial() and again to {method}(). Remove it from one.")
             if name in context.KEYS:
                 raise ValueError(f"{method}() cannot set {name}, which is a name in the context. Rename the parameter.")
             if name not in parameters and not takes_any:
@@ -109,7 +102,7 @@ class _Decorated:
         return changed
 
 
-class TaskGroupFactory(_Decorated, Generic[P]):
+class TaskGroupFactory(Decorated, Generic[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """What the function returns, or else the group."""
         with TaskGroup(**self._options()) as group:
@@ -125,7 +118,7 @@ class TaskGroupFactory(_Decorated, Generic[P]):
                 )
             group.expansion = expansion
             expansion.note_sources()
-            result = self.function(**self._shared, **{name: MappedArgument(expansion, name) for name in names})
+            result = self.function(**self._shared | {name: MappedArgument(expansion, name) for name in names})
         group.set_upstream([task for task, _ in expansion.references()])
         return group if result is None else result
 
@@ -143,120 +136,3 @@ def task_group(group_id: Any = None, **options: Any) -> Any:
     if callable(group_id):
         return TaskGroupFactory(group_id, options)
     return lambda function: TaskGroupFactory(function, options | ({"group_id": group_id} if group_id else {}))
-
-
-class DecoratedOperator(BaseOperator):
-    """Mixed into the operator behind each kind of `@task`."""
-
-    template_fields: Collection[str] = ("op_args", "op_kwargs")
-
-    def __init__(
-        self,
-        *,
-        task_id: str,
-        python_callable: Callable[..., Any],
-        op_args: Collection[Any] | None = None,
-        op_kwargs: Mapping[str, Any] | None = None,
-        kwargs_to_upstream: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """`kwargs_to_upstream` goes to the other base, which may want the function too."""
-        if group := kwargs.get("task_group") or group_for(kwargs.get("dag")):
-            task_id = group.dag.names.free(group.child_id(""), task_id)
-        self.python_callable = python_callable
-        self.op_args = op_args or ()
-        self.op_kwargs = op_kwargs or {}
-        super().__init__(task_id=task_id, **(kwargs_to_upstream or {}), **kwargs)
-
-
-class TaskFactory(_Decorated):
-    """A function under `@task`. Calling it adds a task, and gives that task's result to come."""
-
-    def __init__(self, function: Callable[..., Any], operator_class: type[BaseOperator], options: Mapping[str, Any]):
-        super().__init__(function, options)
-        self.operator_class = operator_class
-        self.is_setup = self.is_teardown = self.on_failure_fail_dagrun = False
-        self.kwargs.setdefault("task_id", getattr(function, "__name__", None))
-        if self.kwargs.get("multiple_outputs") is None:
-            self.kwargs["multiple_outputs"] = _returns_a_dict(function)
-        self._signature = _with_context_optional(inspect.signature(function))
-
-    # Not the function's own signature, since any argument may be another task's result.
-    def __call__(self, *args: Any, **kwargs: Any) -> PlainXComArg:
-        try:
-            self._signature.bind(*args, **self._shared | kwargs)
-        except TypeError as error:
-            raise TypeError(f"Task {self.kwargs['task_id']!r} cannot be called like this: {error}.") from None
-        return self._finished(self.operator_class(**self._arguments(op_args=args, op_kwargs=self._shared | kwargs)))
-
-    def _expanded(self, expansion: Expansion, names: list[str], *, strict: bool) -> PlainXComArg:
-        arguments = self._arguments(op_args=(), op_kwargs=self._shared)
-        if group := arguments.get("task_group") or group_for(arguments.get("dag")):
-            arguments["task_id"] = group.dag.names.free(group.child_id(""), arguments["task_id"])
-        partial = OperatorPartial(self.operator_class, arguments)
-        return self._finished(partial.expanded(expansion, strict=strict, into="op_kwargs"))
-
-    def guarded(self, guard: Callable[[Any], None]) -> TaskFactory:
-        """The same task, with `guard` called before its own `pre_execute`."""
-        inner = self.kwargs.get("pre_execute")
-
-        def pre_execute(context: Any) -> Any:
-            guard(context)
-            return inner(context) if inner else None
-
-        return self.override(pre_execute=pre_execute)
-
-    def __rshift__(self, other: object) -> Wired:
-        name = self.kwargs["task_id"]
-        raise TypeError(f"{name} is still a function. Call it to make the task, as in {name}().")
-
-    __lshift__ = __rrshift__ = __rlshift__ = __rshift__
-
-    def _arguments(self, **more: Any) -> dict[str, Any]:
-        options = {name: value for name, value in self.kwargs.items() if name != "on_failure_fail_dagrun"}
-        return {"python_callable": self.function, **more, **options}
-
-    def _finished(self, operator: BaseOperator) -> PlainXComArg:
-        if not (operator.doc or operator.doc_md or operator.doc_json or operator.doc_rst or operator.doc_yaml):
-            operator.doc_md = self.function.__doc__
-        if self.is_setup:
-            operator.as_setup()
-        if self.is_teardown:
-            operator.as_teardown(
-                on_failure_fail_dagrun=self.kwargs.get("on_failure_fail_dagrun", self.on_failure_fail_dagrun)
-            )
-        return PlainXComArg(operator)
-
-
-TaskDecorator = Callable[[Callable[..., Any]], TaskFactory]
-
-
-def task_decorator_factory(
-    python_callable: Callable[..., Any] | None = None, *, decorated_operator_class: type[BaseOperator], **options: Any
-) -> Any:
-    """The body of a decorator that can be used bare or with options."""
-    if python_callable is None:
-        return lambda function: TaskFactory(function, decorated_operator_class, options)
-    return TaskFactory(python_callable, decorated_operator_class, options)
-
-
-def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
-    parameters, optional_from_here = [], False
-    for each in signature.parameters.values():
-        required = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.default is each.empty
-        # Python allows no required positional parameter after an optional one.
-        if required and (each.name in context.KEYS or (optional_from_here and each.kind is not each.KEYWORD_ONLY)):
-            each, optional_from_here = each.replace(default=NOTSET), True
-        parameters.append(each)
-    return signature.replace(parameters=parameters)
-
-
-def _returns_a_dict(function: Callable[..., Any]) -> bool:
-    annotation = getattr(function, "__annotations__", {}).get("return")
-    if isinstance(annotation, str):
-        try:
-            annotation = eval(annotation.partition("[")[0], getattr(inspect.unwrap(function), "__globals__", {}))
-        except Exception:  # It may name what is imported only for type checkers.
-            return False
-    kind = typing.get_origin(annotation) or annotation
-    return isinstance(kind, type) and issubclass(kind, Mapping)

@@ -15,7 +15,7 @@ import msgspec
 
 from windward import timetables
 from windward.model.params import params_problem
-from windward.model.schedules import Continuous, Never, Timing
+from windward.model.schedules import Never, Timing
 from windward.model.spec import Alert, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
@@ -108,11 +108,7 @@ def timing_of(dag: DAG) -> Timing:
         end=dates.plain(max(filter(None, (*ends, dag.end_date)), key=dates.plain, default=None)),
         catchup=dag.catchup,
     )
-    scheduled = dag.schedule_as_given is not NOTSET and not isinstance(schedule, Never)
-    if scheduled and not timing.start and (dag.dialect.rules.schedule_needs_start_date or timing.catchup):
-        raise ValueError("it has a schedule but no start_date. Add one, such as start_date=datetime(2024, 1, 1).")
-    if isinstance(schedule, Continuous) and dag.max_active_runs != 1:
-        raise ValueError("a continuous schedule runs one run at a time. Add max_active_runs=1.")
+    dag.check_timing(dag.max_active_runs, has_start=timing.start is not None)
     return timing
 
 

@@ -75,10 +75,11 @@ class TaskGroup(Wired):
         self.group_display_name = group_display_name
         self.doc_md = doc_md
         self.expansion: Expansion | None = None
+        self._before: list[Node] = []
         self.children: dict[str, Node | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
-            if problem := id_problem(group_id):
+            if problem := id_problem(group_id) or ("." in group_id and "cannot hold a dot, which joins groups' ids"):
                 raise AirflowException(f"The task group id {group_id!r} {problem}.")
             self._own_id = dag.names.free(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
             self.group_id = parent.child_id(self._own_id)
@@ -167,7 +168,11 @@ class TaskGroup(Wired):
 
     @property
     def leaves(self) -> Sequence[Node]:
-        return list(self.get_leaves())
+        is_bridge = not self.children and self.dag.dialect.rules.bridges_empty_groups
+        return list(self._before if is_bridge else self.get_leaves())
+
+    def follow(self, before: Wired) -> None:
+        self._before += [] if self.children else before.leaves
 
 
 def group_for(dag: DAG | None) -> TaskGroup | None:

@@ -44,13 +44,14 @@ class DagRun:
         self.dag_id = info.dag_id
         self.run_id = info.run_id
         self.run_type = kind if rules.legacy_context else DagRunType(kind)
-        self.external_trigger = info.run_type in (RunType.MANUAL, RunType.OPERATOR_TRIGGERED)
         self.state = info.state
         self.conf: dict[str, Any] = json.loads(info.conf)
-        self.logical_date = self.execution_date = dates.convert_to_utc(info.logical_date)
-        self.data_interval_start = dates.convert_to_utc(info.interval_start)
-        self.data_interval_end = dates.convert_to_utc(info.interval_end)
-        self.run_after = dates.convert_to_utc(info.run_after)
+        self.logical_date = info.logical_date
+        self.data_interval_start = info.interval_start
+        self.data_interval_end = info.interval_end
+        self.run_after = info.run_after
+        if rules.legacy_context:
+            self.execution_date, self.external_trigger = info.logical_date, info.was_asked_for
         self.note = info.note
         self.queued_at = info.queued_at
         self.start_date = info.started_at
@@ -80,7 +81,7 @@ class DagRun:
             cls,
             history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end),
         )
-        wanted = (run for run in found if external_trigger in (None, run.external_trigger))
+        wanted = (run for run in found if external_trigger in (None, run.info.was_asked_for))
         return [run for run in wanted if not (no_backfills and run.run_type == "backfill")]
 
     def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
@@ -139,7 +140,9 @@ class TaskInstance(history.Counting):
         self.state: TaskState | None = None if info.state is TaskState.NONE else info.state
         self.start_date = info.started_at
         self.end_date = info.ended_at
-        self.logical_date = self.execution_date = dag_run.logical_date
+        self.logical_date = dag_run.logical_date
+        if dag_run.info.dialect.rules.legacy_context:
+            self.execution_date = dates.convert_to_utc(dag_run.logical_date)
         self.hostname = socket.gethostname()
         self.context: Context | None = None
         #: The downstream tasks that this one has ruled out. They are skipped when its result is stored.
@@ -154,7 +157,7 @@ class TaskInstance(history.Counting):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"):
-            return getattr(self.task, name)
+            return getattr(self.task, "priority_weight_total" if name == "priority_weight" else name)
         raise AttributeError(f"A task instance has no attribute {name!r}.", name=name, obj=self)
 
     def __repr__(self) -> str:

@@ -149,6 +149,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         )
         self.retry_exponential_backoff = retry_exponential_backoff
         self.max_retry_delay = dates.duration(max_retry_delay, "max_retry_delay") if max_retry_delay else None
+        if isinstance(execution_timeout, int | float) and execution_timeout:
+            raise InvalidArgumentError(f"Task {self.task_id!r} has a number for execution_timeout. Use a timedelta.")
         timeout = core.default_task_execution_timeout if execution_timeout is NOTSET else execution_timeout
         self.execution_timeout = dates.duration(timeout, "execution_timeout") if timeout else None
         self.retry_policy = retry_policy
@@ -191,6 +193,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
 
         if task_concurrency is not None and "task_concurrency" not in self.default_args:
             authoring.note_removed("task_concurrency=", "Write max_active_tis_per_dag=")
+        if trigger_rule in ("dummy", "none_failed_or_skipped"):
+            authoring.note_removed(f"trigger_rule={trigger_rule!r}", f"Write {self.trigger_rule.value!r}")
         if group:
             group.dag.add_task(self, group)
 
@@ -274,6 +278,15 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def does_nothing(self) -> bool:
         """Whether the scheduler may mark it a success without starting a process."""
         return False
+
+    @property
+    def priority_weight_total(self) -> int:
+        counted = (
+            ()
+            if self.weight_rule == WeightRule.ABSOLUTE
+            else self.get_flat_relatives(self.weight_rule == WeightRule.UPSTREAM)
+        )
+        return self.priority_weight + sum(task.priority_weight for task in counted)
 
     @property
     def sleeps(self) -> bool:

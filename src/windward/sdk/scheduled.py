@@ -30,13 +30,13 @@ class AssetOrTimeSchedule:
 class Scheduled:
     fileloc: str
     timezone: tzinfo
-    start_date: DateTime | None
+    default_args: dict[str, Any]
     end_date: DateTime | None
 
     def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
         first = dates.coerce_datetime(start or default_args.get("start_date"))
         self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
-        self.start_date = dates.convert_to_utc(dates.coerce_datetime(start))
+        self._start_date = dates.convert_to_utc(dates.coerce_datetime(start))
         self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
         for name in ("start_date", "end_date"):
             if default_args.get(name):
@@ -48,6 +48,23 @@ class Scheduled:
     @cached_property
     def dialect(self) -> Dialect:
         return authoring.dialect(self.fileloc)
+
+    @property
+    def start_date(self) -> DateTime | None:
+        fallback: DateTime | None = self.default_args.get("start_date")
+        return self._start_date or (fallback if fallback and self.dialect.rules.adopts_default_start_date else None)
+
+    @start_date.setter
+    def start_date(self, value: datetime | None) -> None:
+        self._start_date = dates.convert_to_utc(value)
+
+    def check_timing(self, max_active_runs: int, *, has_start: bool) -> None:
+        given = self._by_time
+        if getattr(given, "active_runs_limit", 1 if given == "@continuous" else None) == 1 and max_active_runs != 1:
+            raise ValueError("A continuous schedule runs one run at a time. Add max_active_runs=1.")
+        scheduled = self.schedule_as_given is not NOTSET and given and getattr(given, "can_be_scheduled", True)
+        if scheduled and not has_start and (self.dialect.rules.schedule_needs_start_date or self.catchup):
+            raise ValueError("There is a schedule but no start_date. Add one, such as start_date=datetime(2024, 1, 1).")
 
     @property
     def schedule(self) -> Any:
@@ -97,7 +114,7 @@ class Scheduled:
     def next_dagrun_info(
         self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
     ) -> DagRunInfo | None:
-        start = self.start_date or getattr(self, "default_args", {}).get("start_date")
+        start = self.start_date or self.default_args.get("start_date")
         limits = (
             TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
         )

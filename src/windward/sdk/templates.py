@@ -116,6 +116,8 @@ class Templated:
                 return self._render_text(content, context, env)
             case Resolvable():
                 return content.resolve(context)
+            case os.PathLike() if hasattr(type(content), "rendered_by"):
+                return content.rendered_by(lambda text: env.from_string(text).render(context))  # type: ignore[attr-defined]
             case tuple() if hasattr(content, "_fields"):
                 return type(content)(*map(render, content))
             case tuple():

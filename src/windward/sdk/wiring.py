@@ -27,6 +27,9 @@ class Wired:
         """The tasks that whatever is downstream of this waits for."""
         raise NotImplementedError
 
+    def follow(self, before: Wired) -> None:
+        """Called as it is put after something."""
+
     def set_upstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
         connect(task_or_task_list, self, edge_modifier.label if edge_modifier else None)
 
@@ -99,6 +102,7 @@ def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
             before.downstream.append(after)
             connect(before.upstream, after, before.label)
         else:
+            after.follow(before)
             for leaf, root in itertools.product(before.leaves, after.roots):
                 leaf.precede(root, label)
 

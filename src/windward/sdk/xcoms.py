@@ -63,15 +63,16 @@ class Pull:
     def exact(self, task_ids: str | Iterable[str], map_indexes: int | Iterable[int] | None) -> Any:
         """Airflow 3: a place for each task and index that was asked for."""
         wanted = _listed(task_ids)
-        found: dict[str, dict[int, bytes]] = {task_id: {} for task_id in wanted}
         indexes = None if map_indexes is NOTSET else _listed(UNMAPPED if map_indexes is None else map_indexes)
-        for row in self._rows(wanted, map_indexes=indexes):
-            found[row.task_id][row.map_index] = row.value
+        rows = self._rows(wanted, map_indexes=indexes, every_run=indexes is None)
         if indexes is None:
-            pulled = [each for task_id in wanted for each in _in_order(found[task_id]) or [None]]
+            found: dict[str, list[Any]] = {task_id: [] for task_id in wanted}
+            for row in sorted(rows, key=lambda row: row.map_index):
+                found[row.task_id].append(values.decode(row.value))
+            pulled = [each for task_id in wanted for each in found[task_id] or [None]]
         else:
-            stored = (found[task_id].get(index) for task_id in wanted for index in indexes)
-            pulled = [self.default if data is None else values.decode(data) for data in stored]
+            stored = {(row.task_id, row.map_index): values.decode(row.value) for row in rows}
+            pulled = [stored.get((task_id, index), self.default) for task_id in wanted for index in indexes]
         single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
         return pulled[0] if single else pulled
 
@@ -107,7 +108,3 @@ def _listed(given: Any) -> list[Any]:
 
 def _positions(items: list[Any] | None) -> dict[Any, Any]:
     return {item: position for position, item in enumerate(items or ())}
-
-
-def _in_order(by_index: dict[int, bytes]) -> list[Any]:
-    return [values.decode(by_index[index]) for index in sorted(by_index)]

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
 from windward.secrets.cipher import Cipher
+from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.store.database import Transaction
 from windward.store.schema import connection, variable
 
@@ -52,3 +53,17 @@ def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: Connecti
     tx.execute(connection.delete().where(connection.c.conn_id == conn_id))
     if token:
         tx.execute(connection.insert().values(conn_id=conn_id, value=token))
+
+
+def secrets(tx: Transaction, cipher: Cipher, more_names: str) -> list[str]:
+    """All that is to be masked. A value under a lost key cannot be printed either, and is left out."""
+    found = []
+    for key in variable_keys(tx):
+        with contextlib.suppress(WindwardError):
+            found += secrets_of_variable(key, get_variable(tx, cipher, key) or "", more_names)
+    for conn_id in connection_ids(tx):
+        with contextlib.suppress(WindwardError):
+            found += secrets_of_connection(
+                get_connection(tx, cipher, conn_id) or ConnectionSpec(conn_id=""), more_names
+            )
+    return found

@@ -31,7 +31,12 @@ def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
         query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
-    if wanted.key is not None and not wanted.up_to and not wanted.only_one and wanted.position is None:
+    if (
+        wanted.key is not None
+        and (wanted.every_run or not wanted.up_to)
+        and not wanted.only_one
+        and wanted.position is None
+    ):
         return [XComRow(row.task_id, row.map_index, row.value) for row in tx.execute(query.add_columns(xcom.c.value))]
     # Keys first and values after, so that large values which lose to a newer one are never read.
     newest: dict[tuple[str, int], dict[str, object]] = {}

@@ -44,10 +44,10 @@ class Supervisor:
         self.parents = Parents(
             runner_environment(settings) | {OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
-        self._masker = Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+        self.masker = Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
 
     def output_to(self, log: LogFile | None) -> Output:
-        return Output(self._masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
+        return Output(self.masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
 
     @contextlib.asynccontextmanager
     async def started(self, job: Job, libraries: Sequence[str], output: Output) -> AsyncIterator[Process]:
@@ -62,7 +62,7 @@ class Supervisor:
         """Answer the process's questions until it has something to report, or has ended."""
         while isinstance(message := await process.receive(), Mask | Query | Write):
             if isinstance(message, Mask):
-                self._masker.add(message.secrets)
+                self.masker.add(message.secrets)
                 await process.send(Reply())
             else:
                 await process.send(await self.link.ask(message))

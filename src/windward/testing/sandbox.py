@@ -33,6 +33,7 @@ from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.secrets.masking import Masker
 from windward.settings import Settings
+from windward.store import vault
 from windward.store.database import Store
 from windward.testing.dialects import dialect_of
 
@@ -148,6 +149,8 @@ def sandbox(masker: Masker) -> Iterator[Sandbox]:
     """It starts with the home's Variables and connections, and leaves the home as it was."""
     settings = runtime.settings()
     with tempfile.TemporaryDirectory(prefix="windward-test-") as folder, Store.scratch(Path(folder), settings) as store:
+        with store.read() as tx:
+            masker.add(vault.secrets(tx, store.cipher, settings.core.sensitive_var_conn_names))
         box = Sandbox(store, settings, masker)
         with runtime.using(box):
             yield box

@@ -1,0 +1,134 @@
+from simulation import work
+
+from windward import DAG, BaseOperator, task, task_group
+from windward.engine import run as engine
+from windward.protocol.commands import ResetRun
+
+
+@task
+def step(value=None, other=None):
+    pass
+
+
+def named(task_id, **options):
+    return step.override(task_id=task_id, **options)
+
+
+def fan_out():
+    with DAG("d", schedule=None) as dag:
+        named("each").expand(value=named("source")()) >> work("join") >> work("tidy", trigger_rule="all_done")
+    return dag
+
+
+def test_a_map_gets_an_instance_for_each_item_and_the_join_waits_for_all(sim):
+    sim.trigger(dag := fan_out())
+    sim.finish("source", result_length=3)
+    sim.finish("each[0]")
+    sim.restart()
+    sim.finish("each[2]")
+    assert (sim.launched, sim.why(dag, "join")) == (["each[1]"], "waits for upstream task each")
+
+    sim.finish("each[1]")
+
+    assert sim.launched == ["join"]
+
+
+def test_a_map_over_nothing_is_skipped_and_says_so(sim):
+    sim.trigger(dag := fan_out())
+
+    sim.finish("source", result_length=0)
+
+    assert (sim.states(dag)["each"], sim.why(dag, "each")) == ("skipped", "it is mapped over nothing")
+    assert sim.launched == ["tidy"]
+
+
+def test_a_product_past_the_limit_fails_with_the_limit_named(sim):
+    with DAG("d", schedule=None) as dag:
+        source = named("source")()
+        named("each").expand(value=source, other=source) >> work("tidy", trigger_rule="all_done")
+    sim.trigger(dag)
+
+    sim.finish("source", result_length=1000)
+
+    assert sim.why(dag, "each").startswith("it would expand to 1,000,000 tasks, and the limit is 100,000")
+    assert (sim.states(dag)["each"], sim.launched) == ("failed", ["tidy"])
+
+
+def test_a_watcher_in_a_mapped_group_is_judged_index_by_index(sim):
+    @task_group
+    def group(value):
+        named("work")(value) >> work("watch", trigger_rule="one_failed")
+
+    with DAG("d", schedule=None) as dag:
+        group.expand(value=named("source")())
+    sim.trigger(dag)
+    sim.finish("source", result_length=2)
+
+    sim.finish("group.work[0]", "failed")
+    assert sim.launched == ["group.work[1]", "group.watch[0]"]
+
+    sim.finish("group.work[1]")
+    assert sim.states(dag)["group.watch[1]"] == "skipped"
+
+
+def test_a_map_over_a_map_counts_only_the_instances_with_a_result(sim):
+    with DAG("d", schedule=None) as dag:
+        named("second", trigger_rule="none_failed").expand(value=named("first").expand(value=[1, 2, 3]))
+    sim.trigger(dag)
+
+    sim.finish("first[0]", result_length=0)
+    sim.finish("first[1]", "skipped")
+    sim.finish("first[2]", result_length=5)
+
+    assert sim.launched == ["second[0]", "second[1]"]
+
+
+def test_a_run_that_is_reset_follows_the_new_length(sim):
+    run_id = sim.trigger(dag := fan_out())
+    sim.finish("source", result_length=2)
+    for name in ("each[0]", "each[1]", "join", "tidy"):
+        sim.finish(name)
+
+    sim.ask(ResetRun("d", run_id))
+    sim.finish("source", result_length=1)
+    sim.finish("each[0]")
+
+    assert (sim.states(dag)["each[1]"], sim.launched) == ("removed", ["join"])
+
+
+def test_two_wide_maps_in_a_row_cost_decisions_in_proportion_to_their_width(sim, monkeypatch):
+    rulings, ruling_on = [], engine.ruling_on
+    monkeypatch.setattr(engine, "ruling_on", lambda task: rulings.append(task) or ruling_on(task))
+    with DAG("d", schedule=None) as dag:
+        named("first").expand(value=[0] * 100) >> named("second").expand(value=[0] * 100)
+    sim.trigger(dag)
+
+    for index in range(100):
+        sim.finish(f"first[{index}]")
+
+    assert sim.launched[0] == "second[0]"
+    assert len(rulings) < 600
+
+
+def test_a_teardown_runs_after_failed_work_even_in_a_dag_that_fails_fast(sim):
+    with DAG("d", schedule=None, fail_fast=True) as dag:
+        create = work("create")
+        create >> work("use") >> BaseOperator(task_id="remove").as_teardown(setups=create)
+    sim.trigger(dag)
+    sim.finish("create")
+
+    sim.finish("use", "failed")
+    sim.finish("remove")
+
+    assert str(sim.runs(dag)[0].reason) == "task use failed"
+
+
+def test_a_failed_setup_stops_all_its_work_whatever_the_trigger_rule(sim):
+    with DAG("d", schedule=None) as dag:
+        create = work("create")
+        create >> work("a") >> work("b", trigger_rule="all_done") >> work("remove").as_teardown(setups=create)
+    sim.trigger(dag)
+
+    sim.finish("create", "failed")
+
+    assert (sim.launched, sim.why(dag, "b")) == ([], "setup task create did not succeed")
