@@ -11,7 +11,8 @@ from airflow.utils.email import send_email
 from windward import DAG, AirflowException, task
 from windward.operators.mail.alerts import send_alert, send_sla_alert
 
-DATE = datetime(2024, 3, 1)
+DATE = datetime(2024, 3, 1)from windward.sdk.logs import mask_secret
+
 ADA = "ada@example.test"
 
 
@@ -41,19 +42,6 @@ def mailbox(configure):
 
 def html_of(message):
     return message.get_body().get_content()
-
-
-def context_of_a_failure(**options):
-    seen = []
-
-    def broken():
-        raise ValueError("<b>bad</b> key swordfish")
-
-    with DAG("d", schedule=None) as dag:
-        task(broken, task_id="a", on_failure_callback=seen.append)()
-    dag.test(DATE)
-    vars(seen[0]["task"]).update(options)
-    return seen[0]
 
 
 def test_an_email_reaches_everyone_with_its_files_and_hides_the_blind_copies(mailbox, tmp_path):
@@ -185,33 +173,37 @@ def test_one_notifier_describes_each_task_that_it_is_called_for(mailbox):
     ]
 
 
+def fail_with_a_secret(**options):
+    def leak():
+        mask_secret("swordfish")
+        raise ValueError("<b>bad</b> key swordfish")
+
+    with DAG("d", schedule=None) as dag:
+        task(leak, task_id="a", **options)()
+    dag.test(DATE)
+
+
 def test_an_alert_shows_the_error_as_text_with_secrets_masked(mailbox):
-    context = context_of_a_failure(email=[ADA])
+    fail_with_a_secret(email=[ADA], retries=1)
 
-    send_alert(context, "failure", secrets=["swordfish"])
-    send_alert(context, "retry")
-
-    failure, retry = mailbox.messages
+    retry, failure = mailbox.messages
     assert (failure["Subject"], retry["Subject"]) == (
         "[Windward] d.a failed",
         "[Windward] d.a failed and will be retried",
     )
     assert "ValueError: &lt;b&gt;bad&lt;/b&gt; key ***" in html_of(failure)
     assert "/dags/d/grid" in html_of(failure)
-    assert "<pre>ValueError</pre>" in html_of(retry)
 
 
 def test_an_alert_can_be_turned_off_or_given_templates(mailbox, configure, tmp_path):
     (tmp_path / "subject").write_text("{{ ti.task_id }} <{{ try_number }}>\n")
     (tmp_path / "page").write_text("<i>{{ exception_html }}</i>")
     configure("email", subject_template=tmp_path / "subject", html_content_template=tmp_path / "page")
-    context = context_of_a_failure(email=ADA, email_on_retry=False)
 
-    send_alert(context, "retry", secrets=[])
-    send_alert(context, "failure", secrets=[])
+    fail_with_a_secret(email=ADA, email_on_retry=False, retries=1)
 
     assert [(each["Subject"], html_of(each)) for each in mailbox.messages] == [
-        ("a <1>", "<i>ValueError: &lt;b&gt;bad&lt;/b&gt; key swordfish</i>")
+        ("a <2>", "<i>ValueError: &lt;b&gt;bad&lt;/b&gt; key ***</i>")
     ]
 
 

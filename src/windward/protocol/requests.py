@@ -51,6 +51,13 @@ class Mask(Question[None], frozen=True):
     secrets: list[str]
 
 
+class Redact(Question[str], frozen=True):
+    """Mask text that is bound elsewhere than a log. The supervisor answers this too."""
+
+    answer = str
+    text: str
+
+
 class GetVariable(Question[str | None], frozen=True):
     answer = str | None
     key: str

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from windward.model.reasons import Failure, Why
 from windward.model.states import CallbackEvent
+from windward.operators.mail import alerts
 from windward.protocol.jobs import RunCallback
 from windward.protocol.reports import Closed
 from windward.runner import lateness
@@ -13,6 +14,7 @@ from windward.runner.failures import log_failure
 from windward.sdk import exceptions
 from windward.sdk.context import Context, checked_params, context_for, set_current_context
 from windward.sdk.dag import DAG
+from windward.sdk.history import listed
 from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.operator import BaseOperator, as_list
 
@@ -22,7 +24,10 @@ _RUN_REASONS = {Why.RUN_TIMEOUT: "timed_out", Why.DEADLOCK: "all_tasks_deadlocke
 def call(owner: DAG | BaseOperator, event: str, context: Context) -> Failure | None:
     """Returns the first failure."""
     calls = [functools.partial(each, context) for each in as_list(getattr(owner, f"on_{event}_callback") or None)]
-    return _call_each(f"on_{event}_callback", calls)
+    failure = _call_each(f"on_{event}_callback", calls)
+    if isinstance(owner, BaseOperator):
+        failure = _call_each("Sending email", [lambda: alerts.send_alert(context, event)]) or failure
+    return failure
 
 
 def run_callback(job: RunCallback, dag: DAG) -> Closed:
@@ -33,7 +38,10 @@ def run_callback(job: RunCallback, dag: DAG) -> Closed:
     if job.event is CallbackEvent.SLA_MISS:
         arguments = lateness.sla_arguments(job, dag, run)
         calls = [functools.partial(each, *arguments) for each in as_list(dag.sla_miss_callback)]
-        return Closed(job.id, _call_each("sla_miss_callback", calls))
+        late = filter(None, map(dag.task_dict.get, job.late))
+        if addresses := sorted({address for each in late for address in listed(each.email)}):
+            calls.append(functools.partial(alerts.send_sla_alert, dag, addresses, arguments[1]))
+        return Closed(job.id, _call_each("Reporting a missed SLA", calls))
     context = _context_of(job, run, task) if task else Context(dag=dag, dag_run=run, run_id=run.run_id)
     if job.of_dag:
         failed = _RUN_REASONS.get(job.reason.why, "task_failure") if job.reason else "task_failure"

@@ -10,12 +10,12 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
-from windward.compat.finder import answer_for_airflow
-from windward.compat.table import aliases
+from windward.compat.finder import answer_for_airflow, modules_to_warm
 from windward.model.errors import WindwardError
 from windward.protocol.parents import Unfit
 from windward.runner import sources
-from windward.sdk import dates, runtime, templates
+from windward.runner.rehearsal import rehearse
+from windward.sdk import runtime
 
 #: Most DAG files import some of these, and each would cost every task a few milliseconds.
 _COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string textwrap _strptime urllib.request".split()  # noqa: SIM905
@@ -28,12 +28,10 @@ _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 def warm_the_basics() -> None:
     answer_for_airflow()
     sources.install_loader()
-    for module in (*_COMMON, *aliases()):
-        importlib.import_module(module)
-    for module in {home.module for alias in aliases().values() for home in alias.names.values()} - _ON_DEMAND:
-        importlib.import_module(module)
-    # The first use of each of these builds caches.
-    templates.environment(None).from_string("{{ now | ds }}").render(now=dates.parse("2024-01-01"))
+    for module in (*_COMMON, *modules_to_warm()):
+        if module not in _ON_DEMAND:
+            importlib.import_module(module)
+    rehearse()
 
 
 def send_logs_to_output() -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from windward.protocol.requests import Mask
+from windward.protocol.requests import Mask, Redact
 from windward.sdk import runtime
 from windward.secrets.masking import secrets_in
 
@@ -27,6 +27,10 @@ def mask_secret(secret: object, name: str | None = None) -> None:
     """Show text as *** in logs from now on. In a dict, or given a `name`, only what has a sensitive name."""
     name = name or ("" if isinstance(secret, dict) else "secret")
     hide(secrets_in(secret, name, runtime.settings().core.sensitive_var_conn_names))
+
+
+def redact(text: str) -> str:
+    return runtime.ask(Redact(text.encode(errors="backslashreplace").decode()))
 
 
 def hide(secrets: Iterable[str]) -> None:

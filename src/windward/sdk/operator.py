@@ -102,8 +102,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         pre_execute: Callback | None = None,
         post_execute: Callable[[Any, Any], object] | None = None,
         email: str | Iterable[str] | None = None,
-        email_on_retry: bool = True,
-        email_on_failure: bool = True,
+        email_on_retry: bool = NOTSET,
+        email_on_failure: bool = NOTSET,
         do_xcom_push: bool = True,
         multiple_outputs: bool = False,
         inlets: Any = None,
@@ -177,8 +177,10 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self._pre_execute_hook = pre_execute
         self._post_execute_hook = post_execute
         self.email = email
-        self.email_on_retry = email_on_retry
-        self.email_on_failure = email_on_failure
+        self.email_on_retry = settings.email.default_email_on_retry if email_on_retry is NOTSET else email_on_retry
+        self.email_on_failure = (
+            settings.email.default_email_on_failure if email_on_failure is NOTSET else email_on_failure
+        )
 
         self.do_xcom_push = do_xcom_push
         self.multiple_outputs = multiple_outputs

@@ -63,6 +63,11 @@ class Sensors(Struct, frozen=True):
     default_timeout: Seconds = 7 * 24 * 3600
 
 
+class Email(Struct, frozen=True):
+    default_email_on_failure: bool = True
+    default_email_on_retry: bool = True
+
+
 class Logging(Struct, frozen=True):
     base_log_folder: str | None = None
     logging_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
@@ -80,6 +85,7 @@ class Settings(Struct, frozen=True):
     scheduler: Scheduler = Scheduler()
     operators: Operators = Operators()
     sensors: Sensors = Sensors()
+    email: Email = Email()
     logging: Logging = Logging()
     api: Api = Api()
 

@@ -26,6 +26,8 @@ _OTHER_NAMES = {
     ("scheduler", "parsing_processes"): ("dag_processor", "parsing_processes"),
 }
 
+_READ_BY_TASKS = ("AIRFLOW__SMTP__", "AIRFLOW__EMAIL__", "AIRFLOW__STANDARD__")
+
 #: Parts of the variables that only the server may see.
 _SERVER_ONLY = (
     "__SQL_ALCHEMY_CONN",
@@ -66,7 +68,8 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
 def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:
     known = {(section, key) for section, kind in _SECTIONS.items() for key in kind.__struct_fields__}
     honoured = {_variable("AIRFLOW", *name) for name in (known | {*_OTHER_NAMES.values()}) - _NEVER_FROM_AIRFLOW}
-    return sorted(name for name in environ if name.startswith("AIRFLOW__") and name not in honoured)
+    theirs = (name for name in environ if name.startswith("AIRFLOW__") and not name.startswith(_READ_BY_TASKS))
+    return sorted(name for name in theirs if name not in honoured)
 
 
 def runner_environment(settings: Settings) -> dict[str, str]:

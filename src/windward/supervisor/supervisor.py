@@ -16,7 +16,7 @@ from windward.protocol.commands import Write
 from windward.protocol.jobs import Consult, Consulted, Job, Load, Loaded, Survey, Surveyed
 from windward.protocol.parents import OWNER_VARIABLE
 from windward.protocol.reports import Report
-from windward.protocol.requests import Mask, Query, Reply
+from windward.protocol.requests import Mask, Query, Redact, Reply
 from windward.secrets.masking import Masker, secrets_of_environment
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
@@ -60,10 +60,12 @@ class Supervisor:
 
     async def next_news(self, process: Process) -> FromRunner | None:
         """Answer the process's questions until it has something to report, or has ended."""
-        while isinstance(message := await process.receive(), Mask | Query | Write):
+        while isinstance(message := await process.receive(), Mask | Redact | Query | Write):
             if isinstance(message, Mask):
                 self.masker.add(message.secrets)
                 await process.send(Reply())
+            elif isinstance(message, Redact):
+                await process.send(Reply.of(self.masker.mask(message.text)))
             else:
                 await process.send(await self.link.ask(message))
         return message

@@ -19,7 +19,7 @@ from windward.model.waits import Until, Watching
 from windward.protocol.commands import SetPaused, SetPool, Trigger
 from windward.protocol.jobs import Deadline, Described, Loaded, LoadedDag, Work
 from windward.protocol.reports import Dozing, Finished, Fired, Started, Suspended
-from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Reply
+from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
 from windward.runner import interrupts
 from windward.runner.dagbag import DagBag
 from windward.runner.timetables import consult
@@ -117,6 +117,8 @@ class Sandbox:
             case Mask(secrets):
                 self._masker.add(secrets)
                 return Reply()
+            case Redact(text):
+                return Reply.of(self._masker.mask(text))
             case Look(Watching(dag_id=dag_id)) | GetOutline(dag_id) | GetXComs(dag_id=dag_id):
                 if dag_id not in self.dags and Store.exists(self._settings):
                     with Store.open(self._settings) as home:

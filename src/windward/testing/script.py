@@ -1,15 +1,17 @@
 """The SDK's runtime in a process that Windward did not start: a script, a notebook or a test."""
 
 import functools
+import os
 from typing import Any, TypeVar
 
 from windward.model.dialects import Dialect
-from windward.protocol.requests import Mask, Query, Question
+from windward.protocol.requests import Mask, Query, Question, Redact, Reply
 from windward.scheduler import client
 from windward.scheduler.answers import answer
 from windward.sdk import runtime
 from windward.sdk.dag import DAG
 from windward.sdk.instances import DagRun
+from windward.secrets.masking import Masker, secrets_of_environment
 from windward.store.database import Store
 from windward.testing.dialects import dialect_of
 from windward.testing.trial import run_dag
@@ -18,15 +20,27 @@ T = TypeVar("T")
 
 
 class ScriptRuntime:
+    def __init__(self) -> None:
+        self._masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
+
     @functools.cached_property
     def _store(self) -> Store:
         return Store.open(runtime.settings())
 
     def ask(self, question: Question[T]) -> T:
+        value: T = self._reply_to(question).open(question.answer)
+        return value
+
+    def _reply_to(self, question: Any) -> Reply:
+        match question:
+            case Mask(secrets):
+                self._masker.add(secrets)
+                return Reply()
+            case Redact(text):
+                return Reply.of(self._masker.mask(text))
         if isinstance(question, Query):
-            found: T = answer(self._store, question).open(question.answer)
-            return found
-        return None if isinstance(question, Mask) else client.send(self._store, runtime.settings(), question)  # type: ignore[return-value]
+            return answer(self._store, question)
+        return Reply.of(client.send(self._store, runtime.settings(), question))
 
     def dialect_of(self, path: str) -> Dialect:
         return dialect_of(path)

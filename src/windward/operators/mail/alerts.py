@@ -1,37 +1,28 @@
 """The emails that go to a task's `email`."""
 
-import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 from markupsafe import Markup, escape
 
 from windward.operators.mail.hook import read_template
 from windward.operators.mail.messages import Addresses
 from windward.operators.mail.sending import send_email
-from windward.sdk import runtime, templates
+from windward.sdk import templates
 from windward.sdk.configuration import conf
 from windward.sdk.context import Context
 from windward.sdk.dag import DAG
-from windward.secrets.masking import Masker, secrets_of_environment
+from windward.sdk.logs import redact
 
 _HAPPENED = {"failure": "failed", "retry": "failed and will be retried"}
 
 
-def send_alert(context: Context, event: Literal["failure", "retry"], secrets: Iterable[str] | None = None) -> None:
-    """Tell the task's `email`, unless it has none or has turned this event off.
-
-    Mail does not pass the supervisor, which masks the logs. So the error's message is included only when `secrets`
-    says what to mask in it, and otherwise just its type.
-    """
+def send_alert(context: Context, event: str) -> None:
+    """Tell the task's `email` of a failure or a retry, unless it has none or has turned this event off."""
     task, ti, error = context["task"], context["ti"], context.get("exception")
-    if not (task.email and getattr(task, f"email_on_{event}")):
+    if not (task.email and getattr(task, f"email_on_{event}", False)):
         return
-    masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
-    masker.add(secrets or ())
-    cause = type(error).__name__ if isinstance(error, BaseException) else ""
-    if error and secrets is not None:
-        cause = masker.mask(f"{cause}: {error}" if cause else str(error))
+    cause = redact(f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else str(error or ""))
     subject, html = describe(context, _HAPPENED[event], cause)
     names = {
         **context,
@@ -41,9 +32,9 @@ def send_alert(context: Context, event: Literal["failure", "retry"], secrets: It
         "max_tries": ti.max_tries,
     }
     if path := conf.get("email", "subject_template", None):
-        subject = masker.mask(rendered(path, names, as_html=False))
+        subject = redact(rendered(path, names, as_html=False))
     if path := conf.get("email", "html_content_template", None):
-        html = masker.mask(rendered(path, names, as_html=True))
+        html = redact(rendered(path, names, as_html=True))
     send_email(task.email, subject, html)
 
 

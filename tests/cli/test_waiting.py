@@ -1,0 +1,93 @@
+"""Deferral, sensors and a user's own timetable, under a real server."""
+
+import signal
+
+import pytest
+from instance import Instance
+
+TRIGGERS = """
+import asyncio, os, time
+from airflow.sdk import BaseOperator, Variable
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+class Gate(BaseTrigger):
+    def __init__(self, how):
+        self.how = how
+
+    def serialize(self):
+        return "gates.Gate", {"how": self.how}
+
+    async def run(self):
+        print(f"{self.how} sees", await asyncio.to_thread(Variable.get, "api_key"))
+        if self.how == "blocks":
+            time.sleep(3600)
+        if self.how == "crashes":
+            os._exit(3)
+        while self.how == "waits" and not os.path.exists(os.environ["WINDWARD_HOME"] + "/open"):
+            await asyncio.sleep(0.05)
+        yield TriggerEvent(self.how)
+
+class Deferring(BaseOperator):
+    def execute(self, context):
+        self.defer(trigger=Gate(self.task_id), method_name="done")
+
+    def done(self, context, event):
+        print("resumed with", event)
+"""
+HEADER = "from datetime import datetime\nfrom airflow.sdk import DAG, task\nfrom gates import Deferring\n"
+ONCE = "start_date=datetime(2024, 1, 1), schedule='@once'"
+
+
+@pytest.fixture
+def windward(tmp_path):
+    with Instance(tmp_path) as instance:
+        instance.write("gates.py", TRIGGERS)
+        instance.run("variables", "set", "api_key", "swordfish")
+        yield instance
+
+
+def state_of(windward, dag_id, task_id):
+    return windward.runs(dag_id) and windward.tasks(dag_id)[task_id].state
+
+
+def test_a_deferred_task_survives_a_kill_and_resumes_in_the_same_try(windward):
+    windward.write("d.py", f"{HEADER}with DAG('d', {ONCE}):\n    Deferring(task_id='waits')")
+    windward.start().wait(lambda: state_of(windward, "d", "waits") == "deferred")
+
+    windward.stop(signal.SIGKILL)
+    windward.start()
+    (windward.home / "open").touch()
+
+    assert windward.wait_for_runs("d")[0].state == "success"
+    assert windward.tasks("d")["waits"].try_number == 1
+    assert all(text in windward.log("d", "waits") for text in ("waits sees ***", "resumed with waits"))
+
+
+def test_a_trigger_that_blocks_or_crashes_harms_no_other(windward):
+    windward.write(
+        "a.py", f"{HEADER}with DAG('a', {ONCE}):\n    Deferring(task_id='blocks'), Deferring(task_id='waits')"
+    )
+    windward.write(
+        "b.py", f"{HEADER}with DAG('b', {ONCE}):\n    Deferring(task_id='crashes'), Deferring(task_id='waits')"
+    )
+    windward.start().wait(lambda: state_of(windward, "b", "crashes") == "failed")
+    windward.wait(lambda: "gates.Gate is blocking its event loop" in windward.log("a", "blocks"))
+
+    (windward.home / "open").touch()
+
+    windward.wait(lambda: [state_of(windward, dag_id, "waits") for dag_id in "ab"] == ["success"] * 2)
+    assert "its process keeps dying" in windward.log("b", "crashes")
+
+
+def test_a_person_answers_from_the_command_line(windward):
+    body = "from airflow.providers.standard.operators.hitl import HITLOperator\n"
+    body += f"with DAG('d', {ONCE}):\n    task(lambda a: print(a['chosen_options']), task_id='next')"
+    body += "(HITLOperator(task_id='ask', subject='Which?', options=['Tea', 'Coffee']).output)"
+    windward.write("d.py", HEADER + body)
+    windward.start().wait(lambda: state_of(windward, "d", "ask") == "awaiting_input")
+    [question] = windward.rows("tasks", "questions")
+
+    windward.run("tasks", "respond", "d", "ask", question["run_id"], "Coffee")
+
+    assert windward.wait_for_runs("d")[0].state == "success"
+    assert "['Coffee']" in windward.log("d", "next")
