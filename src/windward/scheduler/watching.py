@@ -27,7 +27,9 @@ async def watch(folder: Folder, settings: Settings) -> None:
         scanned_at, complaint = time.monotonic(), ""
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(hint.wait(), POLL_SECONDS)
+                # Not `wait_for`, which on Python 3.11 loses a cancellation that comes together with the hint.
+                async with asyncio.timeout(POLL_SECONDS):
+                    await hint.wait()
             if hint.is_set() or folder.changed_unwatched() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
                 hint.clear()
                 scanned_at = time.monotonic()
