@@ -9,9 +9,10 @@ from airflow.providers.smtp.notifications.smtp import send_smtp_notification
 from airflow.utils.email import send_email
 
 from windward import DAG, AirflowException, task
-from windward.operators.mail.alerts import send_alert, send_sla_alert
+from windward.operators.mail.alerts import send_sla_alert
+from windward.sdk.logs import mask_secret
 
-DATE = datetime(2024, 3, 1)from windward.sdk.logs import mask_secret
+DATE = datetime(2024, 3, 1)
 
 ADA = "ada@example.test"
 
