@@ -39,6 +39,11 @@ class Home:
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
         return self.store.read()
 
+    def read_about(self, dag_id: str) -> contextlib.AbstractContextManager[Transaction]:
+        """A view that has the DAG, even if no command has loaded its file before."""
+        self.dag(dag_id)
+        return self.read()
+
     def send(self, command: Question[T]) -> T:
         from windward.scheduler import client
 

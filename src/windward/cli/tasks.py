@@ -52,7 +52,7 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
 
     RUN is a run id or a logical date; by default, the latest run.
     """
-    with home.opened() as here, here.read() as tx:
+    with home.opened() as here, here.read_about(dag_id) as tx:
         found = queries.run(tx, dag_id, run, _as_date(run))
         tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
@@ -71,7 +71,7 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map
 
     RUN is a run id or a logical date; by default, the latest run in which the task has run.
     """
-    with home.opened() as here, here.read() as tx:
+    with home.opened() as here, here.read_about(dag_id) as tx:
         latest = runs.latest_run_that_tried(tx, dag_id, task_id) if run is None else None
         found = latest or queries.run(tx, dag_id, run, _as_date(run))
         attempt = queries.attempt(tx, found, task_id, map_index, try_number)
