@@ -35,9 +35,17 @@ class IgnoreFile:
 def python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     """Each file, with the dialects whose reading of `.airflowignore` leaves it out."""
     root = str(settings.dags_folder)
-    return dict(
-        _walk(settings, root, [], frozenset(), {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)})
-    )
+    plugins = {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}
+    found = dict(_walk(settings, root, [], frozenset(), set(plugins)))
+    # A plugin is loaded like a DAG file, so that a part of it which is not supported shows as an import error.
+    in_plugins = _walk(settings, str(settings.plugins_folder), [], frozenset(), set()) if plugins and found else ()
+    return found | {path: ignored for path, ignored in in_plugins if _defines_a_plugin(path)}
+
+
+def _defines_a_plugin(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return path.endswith(".py") and b"AirflowPlugin)" in Path(path).read_bytes()
+    return False
 
 
 def may_hold_dags(path: str, settings: Settings) -> bool:
@@ -53,7 +61,7 @@ def may_hold_dags(path: str, settings: Settings) -> bool:
     except OSError:
         return True  # Its load will say why it cannot be read.
     about_dags = (b"airflow" in content or b"windward" in content) and (b"dag" in content or b"asset" in content)
-    return about_dags or not settings.core.dag_discovery_safe_mode
+    return about_dags or b"airflowplugin)" in content or not settings.core.dag_discovery_safe_mode
 
 
 def stamp(path: str) -> object:

@@ -2,7 +2,8 @@ from simulation import work
 
 from windward import DAG, BaseOperator, task, task_group
 from windward.engine import run as engine
-from windward.protocol.commands import ResetRun
+from windward.model.plans import Selection
+from windward.protocol.commands import Clear
 
 
 @task
@@ -89,7 +90,7 @@ def test_a_run_that_is_reset_follows_the_new_length(sim):
     for name in ("each[0]", "each[1]", "join", "tidy"):
         sim.finish(name)
 
-    sim.ask(ResetRun("d", run_id))
+    sim.ask(Clear(Selection(dag_id="d", run_ids=[run_id])))
     sim.finish("source", result_length=1)
     sim.finish("each[0]")
 

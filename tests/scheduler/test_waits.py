@@ -6,10 +6,11 @@ from simulation import START, work
 from windward import DAG, BaseSensorOperator
 from windward.model.errors import WindwardError
 from windward.model.params import ParamSpec
+from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.model.waits import Asking, Triggered, Until, Watching
 from windward.protocol import values
-from windward.protocol.commands import ResetRun, Respond, SetPool
+from windward.protocol.commands import Clear, Respond, SetPool
 from windward.protocol.reports import Dozing, Fired, Suspended
 from windward.sdk.deadlines import DeadlineAlert, DeadlineReference, SyncCallback
 
@@ -94,7 +95,7 @@ def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
     run_id = sim.trigger(single())
     suspend(sim, "d_task", Triggered("a.B"))
 
-    sim.ask(ResetRun("d", run_id))
+    sim.ask(Clear(Selection(dag_id="d", run_ids=[run_id])))
     sim.send(Fired(sim.triggers[0].id, b"late"))
 
     job = sim.start("d_task")

@@ -5,6 +5,7 @@ import re
 from windward.compat.table import aliases
 from windward.model.errors import suggestion
 
+_NOT_SERVED = "It is not among the parts of Airflow that Windward has."
 _WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
 
 
@@ -16,9 +17,9 @@ def advice_on(error: ImportError) -> str:
     if (wanted := _WANTED_NAME.search(str(error))) and module in aliases():
         if homes := [path for path, alias in aliases().items() if wanted[1] in alias.names]:
             return f"Import it from {homes[0]}."
-        return suggestion(wanted[1], aliases()[module].names, "Windward does not have it; see docs/compatibility.md.")
+        return suggestion(wanted[1], aliases()[module].names, _NOT_SERVED)
     if module.startswith("airflow.providers.") and not module.startswith("airflow.providers.standard"):
         return "It belongs to an Airflow provider package, which is not installed."
     siblings = [path for path in aliases() if path.rpartition(".")[0] == module.rpartition(".")[0]]
     near = suggestion(module.rpartition(".")[2], [path.rpartition(".")[2] for path in siblings])
-    return near or "Windward does not have it; see docs/compatibility.md."
+    return near or _NOT_SERVED

@@ -39,7 +39,7 @@ def launch(turn: Turn, task: Task) -> Launch:
 def start(turn: Turn, task: Task, report: Started) -> None:
     if task.state is not TaskState.QUEUED:
         return  # Reports can arrive twice.
-    task.record.started_at = _attempt(task).started_at or turn.now
+    task.record.started_at = _attempt(task).started_at or min(report.at or turn.now, turn.now)
     task.move(turn, TaskState.RUNNING)
     turn.changes.update(
         _attempt(task),

@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
+from windward.engine.planning import held_by_pause
 from windward.engine.task import Task
 from windward.model.reasons import Reason, Why
-from windward.model.records import Dag, Pool
+from windward.model.records import Backfill, Dag, Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.settings.schema import Core
 
 
 class Limits:
-    def __init__(self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool]) -> None:
+    def __init__(
+        self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[str, Backfill]
+    ) -> None:
         self.stopping = False
         self._core = core
         self._dags = dags
         self._pools = pools
+        self._backfills = backfills
         self._used: Counter[Hashable] = Counter()
         self._claims: dict[Task, dict[Hashable, int]] = {}
 
@@ -63,7 +67,7 @@ class Limits:
 
     def _dag_state(self, task: Task) -> Reason | None:
         dag = self._dags[task.run.record.dag_id]
-        if dag.paused:
+        if held_by_pause(task.run.record, dag, self._backfills.get(dag.dag_id)):
             return Reason(Why.PAUSED)
         if dag.problem:
             return Reason(Why.NO_CODE, detail=dag.problem)

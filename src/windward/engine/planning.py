@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from windward import timetables
 from windward.engine.graph import Graph
 from windward.engine.run import MAX_INSTANCES
-from windward.model.errors import WindwardError
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import run_id_problem
 from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
 from windward.model.reasons import Reason, Why
-from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
+from windward.model.records import UNMAPPED, Backfill, Dag, Reprocess, Run, TaskInstance
 from windward.model.schedules import Custom, Interval
 from windward.model.spec import TaskSpec
-from windward.model.states import RunType
-from windward.protocol.commands import MAX_CONF_BYTES, Trigger
+from windward.model.states import ACTIVE, RunState, RunType
+from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
 
 #: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
 _RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
@@ -39,14 +41,41 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     run_after, schedule = trigger.run_after or dated_back or now, dag.spec.timing.schedule
     by_task = trigger.launch is not None
     named_for = (logical_date if by_task else None) or run_after
-    interval = (
-        timetables.manual_interval(schedule, named_for) if logical_date and not isinstance(schedule, Custom) else None
-    )
+    inferred = logical_date and not isinstance(schedule, Custom) and not trigger.interval
+    interval = timetables.manual_interval(schedule, named_for) if inferred else trigger.interval
+    if trigger.interval and (not logical_date or trigger.interval.start > trigger.interval.end):
+        raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
     run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
     kind = RunType.OPERATOR_TRIGGERED if by_task and rules.marks_operator_runs else RunType.MANUAL
     run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
     run.note = trigger.note
     return run
+
+
+def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: datetime) -> Run:
+    run = scheduled_run(dag, replace(interval, run_id=None), now)
+    run.run_id, run.run_type, run.conf = run.run_id.replace("scheduled", "backfill", 1), RunType.BACKFILL, conf
+    return run
+
+
+def check_backfill(dag: Dag, graph: Graph, order: BackfillOrder) -> None:
+    if not allows(dag, RunType.BACKFILL):
+        raise WindwardError(f"DAG {dag.dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.")
+    for task_id in sorted(set(order.task_ids) - graph.tasks.keys()):
+        raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, graph.tasks)}".strip())
+    if order.backwards and (task := next((task for task in graph.spec.tasks if task.depends_on_past), None)):
+        raise WindwardError(f"It cannot run backwards, since task {task.task_id!r} has depends_on_past.")
+    if order.max_active_runs is not None and not 0 < order.max_active_runs <= 10_000:
+        raise WindwardError(f"max_active_runs is {order.max_active_runs}. Give a number from 1 to 10,000.")
+    _checked_conf(dag, order.conf)
+
+
+def why_not_again(run: Run, reprocess: Reprocess) -> str | None:
+    """Why a backfill leaves alone a date that has a run."""
+    if run.state in ACTIVE:
+        return "still running"
+    wanted = reprocess is Reprocess.ALL or (reprocess is Reprocess.FAILED and run.state is RunState.FAILED)
+    return None if wanted else "already succeeded" if run.state is RunState.SUCCESS else "already failed"
 
 
 def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
@@ -65,7 +94,11 @@ def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], su
 def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     def covers_the_date(task: TaskSpec) -> bool:
         start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
-        return date is None or ((start is None or start <= date) and (end is None or date <= end))
+        return (
+            date is None
+            or run.run_type is RunType.BACKFILL
+            or ((start is None or start <= date) and (end is None or date <= end))
+        )
 
     def indexes(task: TaskSpec) -> Sequence[int]:
         """A task that is mapped over what the file itself holds is expanded from the start."""
@@ -81,18 +114,26 @@ def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     ]
 
 
-def obstacle(run: Run, dag: Dag, running: int, now: datetime) -> Reason | None:
-    """What keeps a queued run from starting."""
+def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
+    """What keeps a queued run from starting. The runs of a backfill that is under way have a limit of their own."""
     due = max(run.run_after, run.logical_date or run.run_after)
-    if dag.paused:
+    if held_by_pause(run, dag, backfill):
         return Reason(Why.PAUSED)
     if due > now:
         return Reason(Why.NOT_DUE, until=due)
     if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
         return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.TIMETABLE)
-    if running >= dag.spec.max_active_runs:
+    if not belongs_to(run, backfill) and running >= dag.spec.max_active_runs:
         return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
     return None
+
+
+def belongs_to(run: Run, backfill: Backfill | None) -> bool:
+    return backfill is not None and run.backfill == backfill.id
+
+
+def held_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
+    return dag.paused and not (backfill and backfill.despite_pause and belongs_to(run, backfill))
 
 
 def allows(dag: Dag, run_type: RunType) -> bool:

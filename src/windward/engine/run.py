@@ -1,7 +1,7 @@
 """A run in progress: which of its tasks may go next, and when it is over."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from windward.engine import alerts, waiting
 from windward.engine.graph import Graph
@@ -10,8 +10,8 @@ from windward.engine.rules import RUN, SKIP, WAIT, Tally, Verdict
 from windward.engine.task import Family, Task
 from windward.engine.turn import Turn
 from windward.model.reasons import Reason, Why
-from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey
-from windward.model.states import BAD, FINAL, SUSPENDED, CallbackEvent, RunState, TaskState, TriggerRule
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
+from windward.model.states import ACTIVE, BAD, FINAL, SUSPENDED, CallbackEvent, RunState, TaskState, TriggerRule
 
 #: `[core] max_map_length` bounds each list, as in Airflow. This bounds their product.
 MAX_INSTANCES = 100_000
@@ -20,28 +20,42 @@ _WAITS_FOR_UPSTREAM = (Why.UPSTREAM, Why.UPSTREAM_ABSENT)
 
 
 class ActiveRun:
-    def __init__(self, record: Run, graph: Graph, instances: Iterable[TaskInstance]) -> None:
+    def __init__(
+        self,
+        record: Run,
+        graph: Graph,
+        instances: Iterable[TaskInstance],
+        latest_attempts: Mapping[TaskKey, Attempt] | None = None,
+    ) -> None:
         self.record = record
+        self._latest_attempts = latest_attempts or {}
         self.graph = graph
         self.families: dict[str, Family] = {}
         self.unfinished: dict[Task, None] = {}
         #: Tasks that have ended but are not counted yet, and tasks to look at again.
         self._ended: list[Task] = []
         self._undecided: deque[Task] = deque()
-        for each in sorted(instances, key=lambda instance: (graph.position[instance.task_id], instance.map_index)):
+        in_graph = (each for each in instances if each.task_id in graph.tasks)
+        for each in sorted(in_graph, key=lambda instance: (graph.position[instance.task_id], instance.map_index)):
             self.adopt(each)
         self.recount()
 
     def __iter__(self) -> Iterator[Task]:
         return (task for family in self.families.values() for task in family.members.values())
 
-    def task(self, key: TaskKey) -> Task:
-        return self.families[key.task_id].members[key.map_index]
+    def find(self, key: TaskKey) -> Task | None:
+        family = self.families.get(key.task_id)
+        return family.members.get(key.map_index) if family else None
 
     def adopt(self, instance: TaskInstance) -> Task:
         spec = self.graph.tasks[instance.task_id]
         family = self.families.setdefault(spec.task_id, Family(spec))
         task = family.members[instance.map_index] = Task(self, spec, instance)
+        task.attempt = self._latest_attempts.get(instance.key)
+        # One that is made anew, after its task was removed or remapped, counts on from its earlier attempts.
+        if task.attempt and (behind := task.attempt.try_number - instance.try_number) > 0:
+            instance.try_number += behind
+            instance.max_tries += behind
         return task
 
     def recount(self) -> None:
@@ -106,16 +120,30 @@ class ActiveRun:
         self.end(turn, RunState.FAILED, reason)
         self._follow_through(turn)
 
-    def end(self, turn: Turn, state: RunState, reason: Reason | None) -> None:
-        turn.changes.update(self.record, state=state, reason=reason, ended_at=turn.now, alerts={})
-        turn.ended.append(self)
+    def end(self, turn: Turn, state: RunState, reason: Reason | None, *, quietly: bool = False) -> None:
+        if self.record.state in ACTIVE:
+            turn.ended.append(self)
+        turn.changes.update(
+            self.record, state=state, reason=reason, ended_at=self.record.ended_at or turn.now, alerts={}
+        )
         event = CallbackEvent.SUCCESS if state is RunState.SUCCESS else CallbackEvent.FAILURE
-        if event in self.graph.spec.callbacks:
+        if event in self.graph.spec.callbacks and not quietly:
             family = self.families.get(reason.subject if reason else "") or next(reversed(self.families.values()), None)
             members = list(family.members.values()) if family else []
             turn.owe(
                 event, self, next((each for each in members if each.state in BAD), members[-1] if members else None)
             )
+
+    def outcome(self) -> tuple[RunState, Reason | None]:
+        """Once every task has ended. A task that a backfill left out hands its say to those before it."""
+        names, seen = list(self.graph.deciding), set(self.graph.deciding)
+        for family in filter(None, map(self.families.get, names)):
+            if blocked := next((task for task in family.members.values() if task.state in BAD), None):
+                return RunState.FAILED, Reason(Why.TASK_FAILED, root_of(blocked).spec.task_id)
+            if not family.own.total:
+                names += [name for name in family.spec.upstream if name not in seen]
+                seen.update(family.spec.upstream)
+        return RunState.SUCCESS, Reason(Why.NO_TASKS) if self.graph.tasks and not self.families else None
 
     def _follow_through(self, turn: Turn) -> None:
         # Counts come first, so that no decision is taken on half the news.
@@ -228,15 +256,7 @@ class ActiveRun:
         if self.record.state is not RunState.RUNNING:
             return
         if not self.unfinished:
-            deciding = filter(None, map(self.families.get, self.graph.deciding))
-            if blocked := next(
-                (task for each in deciding for task in each.members.values() if task.state in BAD), None
-            ):
-                self.end(turn, RunState.FAILED, Reason(Why.TASK_FAILED, root_of(blocked).spec.task_id))
-            else:
-                self.end(
-                    turn, RunState.SUCCESS, Reason(Why.NO_TASKS) if self.graph.tasks and not self.families else None
-                )
+            self.end(turn, *self.outcome())
         elif len(self.families) < len(self.graph.tasks) and all(
             task.record.reason and task.record.reason.why in _WAITS_FOR_UPSTREAM for task in self.unfinished
         ):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -53,3 +53,10 @@ class LogFile:
 def read_log(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
         yield from file
+
+
+def remove_logs(folder: Path, names: Iterable[str]) -> None:
+    for path in (folder / name for name in names):
+        with contextlib.suppress(OSError):
+            path.unlink(missing_ok=True)
+            path.parent.rmdir()  # It fails unless that was the day's last.

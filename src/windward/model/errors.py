@@ -12,6 +12,10 @@ class NotFoundError(WindwardError):
     """Something was asked for by a name that nothing has."""
 
 
+class ConflictError(WindwardError):
+    """What was asked for clashes with what is there."""
+
+
 class ScheduleError(WindwardError, ValueError):
     """A schedule that can never be followed."""
 

@@ -41,6 +41,8 @@ class Why(StrEnum):
     EMPTY_MAP = "empty_map"
     MAP_TOO_LONG = "map_too_long"
     MAP_SHRANK = "map_shrank"
+    NOT_IN_DAG = "not_in_dag"
+    NOT_IN_BACKFILL = "not_in_backfill"
     MARKED = "marked"
     TASK_FAILED = "task_failed"
     FAIL_FAST = "fail_fast"
@@ -84,7 +86,9 @@ _SENTENCES = {
     Why.MAP_SHRANK: "what it is mapped over has become shorter",
     Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
     Why.SKIPPED_BY: "skipped by task {subject}",
-    Why.MARKED: "marked, not run",
+    Why.NOT_IN_DAG: "the DAG no longer has it",
+    Why.NOT_IN_BACKFILL: "its backfill left it out",
+    Why.MARKED: "it was marked so by hand",
     Why.TASK_FAILED: "task {subject} failed",
     Why.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
     Why.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",

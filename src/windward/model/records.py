@@ -21,6 +21,13 @@ class Record(Struct, kw_only=True, eq=False):
     pass
 
 
+class Sealed(dict[str, Any]):
+    """A user's JSON that holds a secret, and so is stored encrypted."""
+
+    #: If the key for it is gone: the ciphertext, which is kept as it is.
+    lost: str | None = None
+
+
 class DagFile(Record, kw_only=True):
     #: A hash of the path, which may be too long for a key.
     id: str
@@ -65,6 +72,8 @@ class Run(Record, kw_only=True):
     run_after: datetime
     conf: dict[str, Any] = {}
     note: str | None = None
+    #: The backfill that made it, or last ran it again.
+    backfill: int | None = None
     #: When each alert that has not gone off yet will.
     alerts: dict[str, datetime] = {}
     state: RunState = RunState.QUEUED
@@ -102,6 +111,7 @@ class TaskInstance(Record, kw_only=True):
     ruled_out: list[str] = []
     #: Its `map_index_template`, rendered.
     label: str | None = None
+    note: str | None = None
     started_at: datetime | None = None
     ended_at: datetime | None = None
 
@@ -195,6 +205,7 @@ class Fate(StrEnum):
     PENDING = "pending"
     TRIGGERED = "triggered"
     CONSUMER_PAUSED = "consumer_paused"
+    DROPPED = "dropped"
     NO_LONGER_WANTED = "no_longer_wanted"
 
 
@@ -214,3 +225,61 @@ class Pool(Record, kw_only=True):
     #: -1 is unlimited.
     slots: int
     description: str = ""
+
+
+class Reprocess(StrEnum):
+    """Which dates of its range a backfill runs."""
+
+    MISSING = "missing"
+    FAILED = "failed"
+    ALL = "all"
+
+
+class Backfill(Record, kw_only=True):
+    id: int
+    dag_id: str
+    start: datetime
+    end: datetime
+    #: With none, all of them.
+    task_ids: list[str] = []
+    reprocess: Reprocess
+    max_active_runs: int
+    backwards: bool = False
+    conf: dict[str, Any] = {}
+    paused: bool = False
+    cancelled: bool = False
+    #: It was asked for while its DAG was paused, so that pause does not hold it.
+    despite_pause: bool = False
+    created_at: datetime
+    ended_at: datetime | None = None
+
+
+class BackfillItem(Record, kw_only=True):
+    """One date of a backfill. It waits until it has a run, or a reason for having none."""
+
+    backfill: int
+    position: int
+    interval: Interval
+    run: int | None = None
+    left_alone: str | None = None
+
+
+class Progress(Struct, frozen=True):
+    """A backfill's dates, counted."""
+
+    waiting: int = 0
+    running: int = 0
+    success: int = 0
+    failed: int = 0
+    left_alone: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.waiting + self.running + self.success + self.failed + self.left_alone
+
+    def __str__(self) -> str:
+        """What went wrong comes first: a backfill whose runs all failed has not "completed"."""
+        counts = {"failed": self.failed, "succeeded": self.success, "running": self.running, "waiting": self.waiting}
+        parts = [(count, word) for word, count in (counts | {"not run": self.left_alone}).items() if count]
+        words = (f"{count:,}{f' of {self.total:,}' * (not at)} {word}" for at, (count, word) in enumerate(parts))
+        return ", ".join(words) or "nothing to run"

@@ -1,7 +1,7 @@
 """A DAG as the server knows it: data, with none of the user's code."""
 
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -30,6 +30,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sleeps: bool = False
     #: Set if the task itself is mapped.
     length: Length | None = None
+    #: For an ExternalTaskMarker: the DAG and the task that depend on it.
+    marks: tuple[str, str] | None = None
     is_setup: bool = False
     is_teardown: bool = False
     #: Whether this teardown's failure fails the run.
@@ -103,6 +105,16 @@ class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fail_fast: bool = False
 
 
+class AssetUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An asset as one DAG declares it."""
+
+    asset: AssetSpec
+    role: Literal["schedule", "inlet", "outlet"]
+    task_id: str | None = None
+    group: str = "asset"
+    extra: dict[str, Any] = {}
+
+
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of a DAG that always follows the file."""
 
@@ -122,5 +134,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_consecutive_failed_runs: int = 0
     allowed_run_types: tuple[str, ...] | None = None
     paused_at_creation: bool | None = None
+    assets: tuple[AssetUse, ...] = ()
+    owner_links: dict[str, str] = {}
     #: Arguments that were accepted but have no effect, each with its line.
     warnings: tuple[str, ...] = ()

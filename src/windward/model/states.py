@@ -40,6 +40,7 @@ ACTIVE = frozenset({RunState.QUEUED, RunState.RUNNING})
 class RunType(StrEnum):
     SCHEDULED = "scheduled"
     MANUAL = "manual"
+    BACKFILL = "backfill"
     OPERATOR_TRIGGERED = "operator_triggered"
     ASSET_TRIGGERED = "asset_triggered"
 

@@ -4,9 +4,10 @@ from datetime import datetime
 from typing import Any
 
 from windward.model.errors import NotFoundError, WindwardError
+from windward.model.plans import Selection
 from windward.model.states import RunState
 from windward.model.waits import Sighting, Watching
-from windward.protocol.commands import ResetRun, Trigger
+from windward.protocol.commands import Clear, Trigger
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import GetOutline, Look
 from windward.sdk import authoring, dates, history, runtime
@@ -111,7 +112,7 @@ class TriggerDagRunOperator(BaseOperator):
 
     def _reuse(self, run: RunInfo) -> RunInfo:
         if self.reset_dag_run:
-            runtime.ask(ResetRun(run.dag_id, run.run_id))
+            runtime.ask(Clear(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
             return run
         message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
         if _is_set(self.skip_when_already_exists):

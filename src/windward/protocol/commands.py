@@ -1,11 +1,17 @@
 """What people ask the scheduler to change. From another process each travels as an inbox row."""
 
 from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
 
 from windward.model.connections import ConnectionSpec
-from windward.model.records import UNMAPPED
+from windward.model.plans import Plan, Selection
+from windward.model.records import UNMAPPED, Reprocess
+from windward.model.schedules import Interval
+from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import PushXCom, Question, SetVariable
+from windward.protocol.requests import Expect, PushXCom, Question, SetVariable
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -18,20 +24,91 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     #: A JSON object.
     conf: bytes = b"{}"
     keep_microseconds: bool = False
-    #: Treat the run as triggered at its logical date, as a test run is.
+    #: Work out its interval from its logical date, rather than from the time of the trigger.
     backdated: bool = False
+    interval: Interval | None = None
     run_after: datetime | None = None
     note: str | None = None
     #: The launch that asks, if a task does.
     launch: str | None = None
 
 
-class ResetRun(Question[None], frozen=True):
-    """Run all of a run's tasks again."""
+class Clear(Question[Plan], frozen=True):
+    """Run tasks again. Their earlier attempts and logs are kept."""
+
+    answer = Plan
+    selection: Selection
+    #: The digest of a preview. The command is refused if it would now do something else.
+    expected: str | None = None
+    launch: str | None = None
+
+
+class Mark(Question[Plan], frozen=True):
+    """Give tasks a final state without running them. What a failure had blocked goes on."""
+
+    answer = Plan
+    selection: Selection
+    state: TaskState
+    expected: str | None = None
+    launch: str | None = None
+
+
+class MarkRuns(Question[Plan], frozen=True):
+    """End runs, or with `queued` put them back in line. Only the run fields of the selection count."""
+
+    answer = Plan
+    selection: Selection
+    state: RunState
+    expected: str | None = None
+    launch: str | None = None
+
+
+class BackfillOrder(Struct, frozen=True, kw_only=True):
+    dag_id: str
+    start: datetime
+    end: datetime
+    #: From `scheduler.plans.backfill_intervals`, so that the scheduler is not held up working them out.
+    intervals: list[Interval]
+    #: With none, all of them.
+    task_ids: list[str] = []
+    reprocess: Reprocess = Reprocess.MISSING
+    max_active_runs: int | None = None
+    backwards: bool = False
+    conf: bytes = b"{}"
+
+
+class CreateBackfill(Question[int], frozen=True):
+    """The reply is its id."""
+
+    answer = int
+    order: BackfillOrder
+    expected: str | None = None
+
+
+class SteerBackfill(Question[None], frozen=True):
+    id: int
+    action: Literal["pause", "unpause", "cancel", "retry"]
+
+
+class SetNote(Question[None], frozen=True):
+    """On a run, or on one of its tasks."""
 
     dag_id: str
     run_id: str
-    launch: str | None = None
+    note: str | None
+    task_id: str | None = None
+    map_index: int = UNMAPPED
+
+
+class SetXCom(Question[None], frozen=True, kw_only=True):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = UNMAPPED
+    key: str
+    #: As `protocol.values` encodes it. None deletes it.
+    value: bytes | None
+    expect: Expect = None
 
 
 class Respond(Question[None], frozen=True, kw_only=True):
@@ -47,9 +124,54 @@ class Respond(Question[None], frozen=True, kw_only=True):
     user: str
 
 
+class EmitEvent(Question[int], frozen=True):
+    """Record that an asset was updated from outside. The reply is the event's id."""
+
+    answer = int
+    uri: str
+    name: str
+    extra: bytes = b"{}"
+
+
+class DropEvents(Question[int], frozen=True):
+    """Forget events that wait for a consumer's other assets. The reply is how many."""
+
+    answer = int
+    dag_id: str | None = None
+    uri: str | None = None
+    before: datetime | None = None
+
+
 class SetPaused(Question[None], frozen=True):
     dag_ids: list[str]
     paused: bool
+    #: On unpausing, which of the runs that are due to make.
+    catch_up: Literal["as_specified", "latest", "none"] = "as_specified"
+
+
+class DeleteRun(Question[None], frozen=True):
+    dag_id: str
+    run_id: str
+
+
+class DeleteDag(Question[None], frozen=True):
+    """With its history. If its file is still there, it comes back as a new DAG."""
+
+    dag_id: str
+
+
+class Pruned(Struct, frozen=True):
+    runs: int
+    #: Below the log folder, for the sender to delete.
+    logs: list[str]
+
+
+class Prune(Question[Pruned], frozen=True):
+    """Delete one batch of the runs that ended before then. Each DAG keeps its latest."""
+
+    answer = Pruned
+    before: datetime
+    dag_ids: tuple[str, ...] = ()
 
 
 class SetPool(Question[None], frozen=True):
@@ -57,14 +179,47 @@ class SetPool(Question[None], frozen=True):
     #: None deletes it.
     slots: int | None
     description: str = ""
+    expect: Expect = None
 
 
 class SetConnection(Question[None], frozen=True):
     conn_id: str
     #: None deletes it.
     connection: ConnectionSpec | None
+    expect: Expect = None
 
 
-Command = Trigger | ResetRun | Respond | SetPaused | SetPool | SetVariable | SetConnection
+class SetMany(Question[None], frozen=True):
+    """All of them, or if any is refused, none."""
+
+    changes: list[SetVariable | SetConnection | SetPool]
+
+
+class RotateKey(Question[None], frozen=True):
+    """Encrypt everything anew, under a new key."""
+
+
+Command = (
+    Trigger
+    | Clear
+    | Mark
+    | MarkRuns
+    | CreateBackfill
+    | SteerBackfill
+    | SetNote
+    | SetXCom
+    | Respond
+    | EmitEvent
+    | DropEvents
+    | SetPaused
+    | DeleteRun
+    | DeleteDag
+    | Prune
+    | SetPool
+    | SetVariable
+    | SetConnection
+    | SetMany
+    | RotateKey
+)
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | Trigger | ResetRun
+Write = SetVariable | PushXCom | Trigger | Clear | Mark | MarkRuns

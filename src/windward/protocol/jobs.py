@@ -167,12 +167,15 @@ class Consult(Struct, frozen=True, kw_only=True, tag=True):
     dialect: Dialect
     last: Interval | None
     manual: list[datetime] = []
+    #: For a backfill: also every run with a logical date from the first to the second.
+    span: tuple[datetime, datetime] | None = None
 
 
 class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     question: Consult
     following: Interval | None = None
     manual: list[Interval] = []
+    span: list[Interval] = []
     error: Failure | None = None
 
 

@@ -12,6 +12,25 @@ from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot
 
 MAX_EXTRA_BYTES = 1 << 20
+#: A rendered field is sent longer than it is kept, so that the cut comes after masking.
+MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096
+
+
+class Field(Struct, frozen=True):
+    """A templated field before and after, each as JSON, which may have been cut short."""
+
+    template: str
+    rendered: str
+
+
+class Rendering(Struct, frozen=True):
+    fields: dict[str, Field] = {}
+    links: dict[str, str] = {}
+
+
+class Rendered(Struct, frozen=True, tag=True):
+    launch: str
+    content: Rendering
 
 
 class Started(Struct, frozen=True, kw_only=True, tag=True):
@@ -19,6 +38,8 @@ class Started(Struct, frozen=True, kw_only=True, tag=True):
 
     launch: str
     hostname: str = ""
+    #: It may be stored a moment later, together with what follows.
+    at: datetime | None = None
     code_version: str | None = None
     #: Sent only when the code on disk is newer than the server's last load.
     snapshot: Snapshot | None = None
@@ -113,4 +134,4 @@ class Closed(Struct, frozen=True, tag=True):
     failure: Failure | None = None
 
 
-Report = Started | Dozing | Finished | Suspended | Fired | NotStarted | Interrupted | Closed
+Report = Started | Rendered | Dozing | Finished | Suspended | Fired | NotStarted | Interrupted | Closed

@@ -1,20 +1,24 @@
 """What user code can ask of the server while it runs."""
 
 from datetime import datetime
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import NotFoundError, WindwardError
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.states import RunState, RunType
 from windward.model.waits import Sighting, Watching
 from windward.protocol.jobs import RunInfo, TaskInfo
 
 T = TypeVar("T")
+#: What a change takes for granted about its target. With None, it creates or replaces.
+Expect = Literal["new", "existing"] | None
 
 MAX_XCOM_BYTES = 256 << 20
 MAX_XCOM_KEY_LENGTH = 512
+
+_REFUSALS = (WindwardError, NotFoundError, ConflictError)
 
 
 class Question(Struct, Generic[T], frozen=True, tag=True):
@@ -27,8 +31,8 @@ class Question(Struct, Generic[T], frozen=True, tag=True):
 class Reply(Struct, frozen=True, tag=True):
     value: Raw = Raw(b"\xc0")
     refusal: str | None = None
-    #: The refusal is that something does not exist.
-    not_found: bool = False
+    #: Which of `_REFUSALS` it is.
+    kind: int = 0
 
     @classmethod
     def of(cls, value: object) -> "Reply":
@@ -36,12 +40,12 @@ class Reply(Struct, frozen=True, tag=True):
 
     @classmethod
     def refusing(cls, error: WindwardError) -> "Reply":
-        return cls(refusal=str(error), not_found=isinstance(error, NotFoundError))
+        return cls(refusal=str(error), kind=_REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0)
 
     def open(self, kind: Any) -> Any:
         """The value, or the refusal as an error."""
         if self.refusal is not None:
-            raise (NotFoundError if self.not_found else WindwardError)(self.refusal)
+            raise _REFUSALS[self.kind](self.refusal)
         return msgpack.decode(self.value, type=kind)
 
 
@@ -79,6 +83,8 @@ class XComRow(Struct, frozen=True):
     task_id: str
     map_index: int
     value: bytes
+    #: The secrets that it holds, for its reader to mask too.
+    secrets: list[str] = []
 
 
 class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
@@ -178,6 +184,7 @@ class SetVariable(Question[None], frozen=True):
     #: The launch that asks, if one does.
     launch: str | None = None
     while_loading: bool = False
+    expect: Expect = None
 
 
 class PushXCom(Question[None], frozen=True):

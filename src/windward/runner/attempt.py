@@ -8,12 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.jobs import Deadline, RunTask
-from windward.protocol.reports import Closed, Dozing, Finished, Outcome, Suspended
-from windward.runner import callbacks, interrupts
+from windward.protocol.reports import MAX_FIELD_SENT, Closed, Dozing, Finished, Outcome, Rendered, Rendering, Suspended
+from windward.runner import callbacks, interrupts, rendering
 from windward.runner.failures import log_failure
 from windward.runner.line import Line
 from windward.runner.results import Results
@@ -47,6 +46,7 @@ def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> 
     attempt = Attempt(job, task, line, test_mode=test_mode)
     with set_current_context(attempt.context), _environment(environment_of(attempt.context)):
         result = attempt.run()
+        attempt.tell_links()
         if isinstance(result, Suspended) or not any(map(attempt.task.listens_for, CALLBACK_FOR.values())):
             return result
         # The callbacks run here, where the exception and whatever the task put in its context still exist.
@@ -67,6 +67,7 @@ class Attempt:
         self.context = context_for(self.ti, job.previous_success, test_mode=test_mode)
         self._job, self._line = job, line
         self._results = Results(self.ti)
+        self._rendering = Rendering()
         self._dozing = False
 
     def run(self) -> Finished | Suspended:
@@ -82,6 +83,10 @@ class Attempt:
         except BaseException as error:
             result = self._failed(error)
         return self._results.added_to(replace(result, label=self._label()))
+
+    def tell_links(self) -> None:
+        if self.task.operator_extra_links:
+            self._line.tell(Rendered(self._job.id, rendering.with_links(self._rendering, self.ti)))
 
     def _run_until_it_pauses(self) -> Suspended | None:
         continuation = Continuation(self._job.resume)
@@ -123,7 +128,11 @@ class Attempt:
             context["params"] = checked_params(self.ti)
         task.unrendered = from_tasks
         task.prepare_template()
+        templates = rendering.templates_of(task)
         task.render_template_fields(context)
+        if templates:
+            self._rendering = Rendering(rendering.fields_of(task, templates))
+            self._line.tell(Rendered(self._job.id, self._rendering))
         return task
 
     def _failed(self, error: BaseException) -> Finished:
@@ -152,7 +161,7 @@ class Attempt:
             log.warning("Its map_index_template cannot be rendered: %s", error)
             return None
         self.ti.rendered_map_index = label
-        return label.encode(errors="replace").decode().replace("\0", "")[:MAX_ID_LENGTH]
+        return label.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
 
     def _doze(self, interval: timedelta | None) -> None:
         if self._dozing != (interval is not None):

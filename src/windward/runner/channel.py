@@ -17,7 +17,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import frames
-from windward.protocol.commands import ResetRun, Trigger
+from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
 from windward.protocol.jobs import Consult, Job, Load, RunCallback, RunTask, RunTrigger, Stop
 from windward.protocol.reports import Finished
 from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
@@ -82,9 +82,9 @@ class Channel:
                 question = msgspec.structs.replace(
                     question, launch=launch, while_loading=isinstance(self.job, Load | Consult)
                 )
-            case Trigger() | ResetRun() if isinstance(self.job, RunTask | RunCallback):
+            case Trigger() | Clear() | Mark() | MarkRuns() if isinstance(self.job, RunTask | RunCallback):
                 question = msgspec.structs.replace(question, launch=self.job.id)
-            case Trigger() | ResetRun():
+            case Trigger() | Clear() | Mark() | MarkRuns():
                 return Reply(refusal="Runs can be changed from a task or a callback, but not while a file loads.")
         return self._exchange(question)
 

@@ -12,23 +12,43 @@ from windward.sdk.describing import timing_of
 from windward.sdk.instances import DagRunType
 from windward.sdk.timetables import DataInterval, TimeRestriction
 
+#: One more than a backfill takes, so that it can tell.
+MAX_SPAN = 10_000
+
 
 def consult(job: Consult, dag: DAG) -> Consulted:
     try:
         manual = [_manual(dag, moment) for moment in job.manual]
-        return Consulted(question=job, following=_following(dag, job.last), manual=manual)
+        return Consulted(
+            question=job,
+            following=_following(dag, job.last, _restriction(dag)),
+            manual=manual,
+            span=_span(dag, job.span),
+        )
     except Exception as error:
         return Consulted(question=job, error=failure_of(error))
 
 
-def _following(dag: DAG, last: Interval | None) -> Interval | None:
-    timetable, timing = dag.timetable, timing_of(dag)
-    info = timetable.next_dagrun_info(
-        last_automated_data_interval=DataInterval(*map(dates.convert_to_utc, (last.start, last.end))) if last else None,
-        restriction=TimeRestriction(
-            dates.convert_to_utc(timing.start), dates.convert_to_utc(timing.end), timing.catchup
-        ),
-    )
+def _restriction(dag: DAG) -> TimeRestriction:
+    timing = timing_of(dag)
+    return TimeRestriction(dates.convert_to_utc(timing.start), dates.convert_to_utc(timing.end), timing.catchup)
+
+
+def _span(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:
+    found: list[Interval] = []
+    while span and len(found) <= MAX_SPAN:
+        limits = TimeRestriction(dates.convert_to_utc(span[0]), dates.convert_to_utc(span[1]), catchup=True)
+        interval = _following(dag, found[-1] if found else None, limits)
+        if not interval or interval.start > span[1] or (found and interval.start <= found[-1].start):
+            break
+        found.append(interval)
+    return found
+
+
+def _following(dag: DAG, last: Interval | None, restriction: TimeRestriction) -> Interval | None:
+    timetable = dag.timetable
+    covered = DataInterval(dates.convert_to_utc(last.start), dates.convert_to_utc(last.end)) if last else None
+    info = timetable.next_dagrun_info(last_automated_data_interval=covered, restriction=restriction)
     if info is None:
         return None
     covered = info.data_interval or DataInterval.exact(info.run_after)

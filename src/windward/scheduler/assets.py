@@ -3,10 +3,12 @@
 import json
 from datetime import datetime, timedelta
 
-from windward.model.assets import is_met, keys_of
+from windward.model.assets import AssetSpec, is_met, keys_of
+from windward.model.errors import WindwardError
 from windward.model.records import AssetEvent, Dag, Delivery, Fate, Run, TaskInstance
 from windward.model.schedules import Interval
-from windward.protocol.reports import Emitted
+from windward.protocol.commands import DropEvents, EmitEvent
+from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
 from windward.scheduler.step import Step
 from windward.store import assets as stored
 
@@ -14,23 +16,46 @@ from windward.store import assets as stored
 ABSENCE_ALLOWED = timedelta(hours=1)
 
 
-def emit(step: Step, source: TaskInstance, emitted: Emitted) -> None:
+def emit(step: Step, source: TaskInstance | None, emitted: Emitted) -> int:
     event = AssetEvent(
         id=step.state.counters.next_id(),
         uri=emitted.asset.uri,
         name=emitted.asset.name,
         aliases=list(emitted.aliases),
-        extra=json.loads(emitted.extra),
+        extra=step.kept_safe(json.loads(emitted.extra)),
         created_at=step.now,
-        run=source.run,
-        task_id=source.task_id,
-        map_index=source.map_index,
     )
+    if source:
+        event.run, event.task_id, event.map_index = source.key
     step.changes.add(event)
     for dag_id in sorted({dag_id for key in event.keys for dag_id in step.state.consumers.get(key, ())}):
         dag = step.state.dags[dag_id]
         if not dag.removed_at or step.now - dag.removed_at < ABSENCE_ALLOWED:
             _deliver(step, event, dag)
+    return event.id
+
+
+def emit_by_hand(step: Step, command: EmitEvent) -> int:
+    if len(command.extra) > MAX_EXTRA_BYTES:
+        raise WindwardError(f"The extra has {len(command.extra):,} bytes, and the limit is 1 MiB.")
+    return emit(step, None, Emitted(AssetSpec(command.uri, command.name), command.extra))
+
+
+def drop_events(step: Step, command: DropEvents) -> int:
+    dropped = 0
+    for dag_id in [command.dag_id] if command.dag_id else list(step.state.pending):
+        events = (event for event, _ in stored.pending_for(step.flushed(), dag_id))
+        unwanted = {
+            each.id
+            for each in events
+            if command.uri in (None, each.uri) and not (command.before and each.created_at >= command.before)
+        }
+        for delivery in step.state.pending[dag_id]:
+            if delivery.event in unwanted:
+                step.changes.update(delivery, fate=Fate.DROPPED)
+        step.state.pending[dag_id] = [each for each in step.state.pending[dag_id] if each.fate is Fate.PENDING]
+        dropped += len(unwanted)
+    return dropped
 
 
 def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:

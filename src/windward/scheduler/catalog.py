@@ -43,7 +43,7 @@ def file_gone(step: Step, news: FileGone) -> None:
         step.changes.remove(file)
     step.loaded_at.pop(news.path, None)
     for dag_id in sorted(step.state.dags_in[news.path]):
-        _remove(step, step.state.dags[dag_id], f"its file {news.path} is gone")
+        _remove(step, step.state.dags[dag_id], f"its file {news.path} is gone, or ignored")
 
 
 def _remove(step: Step, dag: Dag, why: str) -> None:
@@ -56,7 +56,8 @@ def _remove(step: Step, dag: Dag, why: str) -> None:
 def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
     path, dag = news.loaded.path, step.state.dags.get(loaded.dag_id)
     stored = None
-    if dag and dag.dialect_reason:
+    afresh = dialects.choose(news.loaded.marks, step.settings.core.dialect, None, news.neighbours)
+    if dag and dag.dialect_reason and (afresh.dialect != dag.spec.dialect or afresh.doubtful):
         stored = dialects.Choice(dag.spec.dialect, _KEPT + dag.dialect_reason.removeprefix(_KEPT))
     choice = dialects.choose(news.loaded.marks, step.settings.core.dialect, stored, news.neighbours)
     reading = loaded.readings[choice.dialect]

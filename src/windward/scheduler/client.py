@@ -1,5 +1,7 @@
 """Changes run state from outside the server: through its inbox if it is up, otherwise under the lease."""
 
+import getpass
+import os
 import time
 import uuid
 from collections.abc import Sequence
@@ -24,18 +26,24 @@ T = TypeVar("T")
 PATIENCE = timedelta(seconds=60)
 
 
-def send(store: Store, settings: Settings, command: Question[T]) -> T:
-    """Apply a command exactly once, or raise and leave it unapplied."""
-    row, body, now = uuid.uuid4().hex, msgspec.msgpack.encode(command), datetime.now(UTC)
+def send(store: Store, settings: Settings, command: Question[T], actor: str | None = None) -> T:
+    """Apply a command exactly once, or raise and leave it unapplied. `actor` is for the audit log."""
+    try:
+        body = msgspec.msgpack.encode(command)
+    except (UnicodeEncodeError, OverflowError) as error:
+        raise WindwardError(
+            f"It holds a number that is too large, or text that is not valid Unicode ({type(error).__name__})."
+        ) from None
+    row, now, actor = uuid.uuid4().hex, datetime.now(UTC), actor or local_user()
     with store.write() as tx:
-        inbox.post(tx, row, body, now, now + PATIENCE)
+        inbox.post(tx, row, body, actor, now, now + PATIENCE)
     bell.ring(settings.home)
     deadline = time.monotonic() + PATIENCE.total_seconds()
     try:
-        while time.monotonic() < deadline and not apply_if_no_server(store, settings, [FromInbox.of(row, body)]):
-            time.sleep(0.01)
+        while time.monotonic() < deadline and not apply_if_no_server(store, settings, [FromInbox.of(row, body, actor)]):
+            time.sleep(0.004)
             with store.read() as tx:
-                if inbox.reply_to(tx, row):
+                if not inbox.is_waiting(tx, row):
                     break
     finally:
         with store.write() as tx:
@@ -46,6 +54,13 @@ def send(store: Store, settings: Settings, command: Question[T]) -> T:
         )
     value: T = msgspec.msgpack.decode(reply, type=Reply).open(command.answer)
     return value
+
+
+def local_user() -> str:
+    try:
+        return f"{getpass.getuser()} (command line)"
+    except (KeyError, OSError):  # A container may run as an id that has no name.
+        return f"user {os.getuid()} (command line)"
 
 
 def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
-from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance
+from windward.model.records import Attempt, Backfill, Dag, DagFile, Progress, Run, TaskInstance
 from windward.model.waits import Asking
 from windward.protocol.commands import Command
 from windward.protocol.jobs import Consult, Consulted, Loaded, RunTrigger, Stop, Work
@@ -34,15 +34,15 @@ class FromInbox:
     row: str
     #: A reply in place of the command refuses it.
     command: Command | Reply
+    actor: str
 
     @classmethod
-    def of(cls, row: str, body: bytes) -> "FromInbox":
+    def of(cls, row: str, body: bytes, actor: str) -> "FromInbox":
         try:
-            return cls(row, msgspec.msgpack.decode(body, type=Command))
+            return cls(row, msgspec.msgpack.decode(body, type=Command), actor)
         except msgspec.DecodeError as error:
-            return cls(
-                row, Reply(refusal=f"The server cannot read this command ({error}). Restart it after an upgrade.")
-            )
+            fix = "Restart it after an upgrade, and give both the same [core] fernet_key."
+            return cls(row, Reply(refusal=f"The server cannot read this command ({error}). {fix}"), actor)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Stopping:
     """Start nothing more."""
 
 
-Message = Command | FromInbox | Report | PushXCom | Consulted | FileLoaded | FileGone | Stopping
+#: A reply is its own answer, and so serves to wait for all that came before it.
+Message = Command | FromInbox | Report | PushXCom | Consulted | FileLoaded | FileGone | Stopping | Reply
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ class InputWanted:
 
 
 @dataclass(frozen=True)
+class BackfillEnded:
+    backfill: Backfill
+    progress: Progress
+
+
+@dataclass(frozen=True)
 class CallbackFailed:
     dag_id: str
     name: str
@@ -92,7 +99,7 @@ class FileBroke:
     file: DagFile
 
 
-Notice = RunEnded | TaskEnded | InputWanted | CallbackFailed | DagChanged | FileBroke
+Notice = RunEnded | TaskEnded | InputWanted | BackfillEnded | CallbackFailed | DagChanged | FileBroke
 
 
 @dataclass
@@ -105,4 +112,7 @@ class Actions:
     stops: list[Stop] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     secrets_changed: bool = False
+    #: The scheduler sees to these two itself.
+    stale_logs: list[str] = field(default_factory=list)
+    retire_old_keys: bool = False
     notices: list[Notice] = field(default_factory=list)

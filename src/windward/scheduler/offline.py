@@ -1,11 +1,16 @@
 """Loads the DAG folder for a command that finds no server running."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import PurePath
 
 from windward.model.errors import WindwardError
+from windward.model.records import Dag
+from windward.model.schedules import Interval
 from windward.protocol.commands import Write
+from windward.protocol.jobs import Code, Consult, Consulted
 from windward.protocol.reports import Report
 from windward.protocol.requests import Query, Reply, SetVariable
 from windward.scheduler import client, queries
@@ -87,3 +92,19 @@ class _Link:
 
     def tell(self, report: Report) -> None:
         raise AssertionError("a file that is only being loaded has no launch")
+
+
+def ask_timetable(store: Store, settings: Settings, dag: Dag, start: datetime, end: datetime) -> list[Interval]:
+    """The runs of a user's own timetable in a range, from a runner of the caller's own."""
+    question = Consult(
+        code=Code(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, last=None, span=(start, end)
+    )
+
+    async def ask() -> Consulted:
+        supervisor = Supervisor(settings, _Link(store, settings), owner="a command")
+        with contextlib.closing(supervisor.parents):
+            return await supervisor.consult(question)
+
+    if error := (answered := asyncio.run(ask())).error:
+        raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {error.place}: {error}")
+    return answered.span

@@ -17,9 +17,10 @@ from windward.engine import alerts
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.engine.turn import Turn
+from windward.logs.files import remove_logs
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.commands import ResetRun, Respond, SetConnection, SetPaused, SetPool, Trigger
+from windward.protocol import commands
 from windward.protocol.jobs import Consulted, Loaded
 from windward.protocol.reports import (
     Closed,
@@ -29,11 +30,26 @@ from windward.protocol.reports import (
     Interrupted,
     NotStarted,
     Outcome,
+    Rendered,
     Started,
     Suspended,
 )
 from windward.protocol.requests import PushXCom, Reply, SetVariable
-from windward.scheduler import admin, callbacks, catalog, consulting, repairs, runs, tasks, waits
+from windward.scheduler import (
+    admin,
+    assets,
+    auditing,
+    backfills,
+    callbacks,
+    catalog,
+    consulting,
+    deleting,
+    queries,
+    repairs,
+    runs,
+    tasks,
+    waits,
+)
 from windward.scheduler.messages import Actions, FileGone, FileLoaded, FromInbox, Message, Stopping
 from windward.scheduler.restore import restore
 from windward.scheduler.state import State
@@ -52,6 +68,7 @@ MAX_BATCH = 500
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
+    Rendered: tasks.rendered,
     Dozing: tasks.dozing,
     Suspended: tasks.suspended,
     Fired: waits.fired,
@@ -62,13 +79,26 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Closed: tasks.closed,
     FileLoaded: catalog.file_loaded,
     FileGone: catalog.file_gone,
-    Trigger: runs.trigger,
-    ResetRun: repairs.reset_run,
-    Respond: waits.respond,
-    SetPaused: admin.set_paused,
-    SetPool: admin.set_pool,
-    SetVariable: admin.set_variable,
-    SetConnection: admin.set_connection,
+    commands.Trigger: runs.trigger,
+    commands.Clear: repairs.clear,
+    commands.Mark: repairs.mark,
+    commands.MarkRuns: repairs.mark_runs,
+    commands.SetNote: repairs.set_note,
+    commands.SetXCom: repairs.set_xcom,
+    commands.CreateBackfill: backfills.create,
+    commands.SteerBackfill: backfills.steer,
+    commands.Respond: waits.respond,
+    commands.EmitEvent: assets.emit_by_hand,
+    commands.DropEvents: assets.drop_events,
+    commands.DeleteRun: deleting.delete_run,
+    commands.DeleteDag: deleting.delete_dag,
+    commands.Prune: deleting.prune,
+    commands.SetPaused: admin.set_paused,
+    commands.SetPool: admin.set_one,
+    commands.SetConnection: admin.set_one,
+    SetVariable: admin.set_one,
+    commands.SetMany: admin.set_many,
+    commands.RotateKey: admin.rotate_key,
 }
 
 
@@ -87,6 +117,8 @@ class Scheduler:
         self._loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
             self._epoch = ownership.take_over(tx)
+            #: A task can come by a secret without asking for it, so the stored ones are known from the start.
+            self.masker = queries.known_secrets(tx, settings)
 
     def submit(self, message: Message, on_reply: OnReply | None = None) -> None:
         """`on_reply` is called once the message's effects have committed."""
@@ -121,7 +153,7 @@ class Scheduler:
                 self._set_aside(error)
             self._suspects = self._suspects or len(batch)
             return Actions()
-        self._suspects = max(self._suspects - len(batch), 0)
+        self._suspects = max(self._suspects - len(replies), 0)
         for reply in replies:
             if on_reply := self._waiting.popleft()[1]:
                 on_reply(reply)
@@ -133,17 +165,22 @@ class Scheduler:
             state.counters.sequence += 1
             self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
             turn = Turn(now, self._new_id)
-            step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self._loaded_at)
+            step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self.masker, self._loaded_at)
             if self.state is None:
                 restore(step)
             replies = []
             for message in messages:
                 replies.append(_handle(step, message))
                 _follow_up(step)
-            if self._role is not Role.CLERK:
+                if step.start_afresh:  # The rest wait for the next step.
+                    break
+            if self._role is not Role.CLERK and not step.start_afresh:
                 _advance(step)
             ownership.seal(step.flushed(), self._epoch, state.counters)
-        self.state = state
+        self.state = None if step.start_afresh else state
+        if step.actions.retire_old_keys:
+            self._store.cipher.retire_old_keys()
+        remove_logs(self._settings.log_folder, step.actions.stale_logs)
         return replies, step.actions
 
     def _set_aside(self, error: Exception) -> None:
@@ -161,27 +198,32 @@ class Scheduler:
                 self._waiting.appendleft((plain, on_reply))
             case FileLoaded(loaded) if loaded.error != failure:
                 self._waiting.appendleft((FileLoaded(Loaded(path=loaded.path, error=failure)), on_reply))
-            case FromInbox(row, command) if not isinstance(command, Reply):
-                self._waiting.appendleft((FromInbox(row, refusal), on_reply))
+            case FromInbox(row, command, actor) if not isinstance(command, Reply):
+                self._waiting.appendleft((FromInbox(row, refusal, actor), on_reply))
             case _ if on_reply:
                 on_reply(refusal)
 
 
-def _handle(step: Step, message: Message | Reply) -> Reply:
+def _handle(step: Step, message: Message, actor: str | None = None) -> Reply:
     match message:
         case Reply():
             return message
         case Stopping():
             return Reply()
-        case FromInbox(row, command):
+        case FromInbox(row, command, by):
             # The reply commits with the effects, so a command applies once, or never if it was withdrawn.
             if inbox.is_waiting(step.tx, row):
-                inbox.answer(step.tx, row, msgspec.msgpack.encode(_handle(step, command)))
+                inbox.answer(step.tx, row, msgspec.msgpack.encode(_handle(step, command, by)))
             return Reply()
+    if isinstance(message, commands.Command) and (task := step.state.launches.get(getattr(message, "launch", ""))):
+        actor = f"task {task.run.record.dag_id}.{task.spec.task_id}"
     try:
-        return Reply.of(_HANDLERS[type(message)](step, message))
+        result = _HANDLERS[type(message)](step, message)
     except WindwardError as refusal:  # Handlers refuse before they change anything.
-        return Reply.refusing(refusal)
+        return Reply.refusing(type(refusal)(step.masker.mask(str(refusal))))
+    if actor:
+        auditing.record(step, actor, message, result)
+    return Reply.of(result)
 
 
 def _advance(step: Step) -> None:

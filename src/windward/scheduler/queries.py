@@ -1,5 +1,7 @@
 """The questions that people ask, with errors that help when a name is wrong."""
 
+import os
+from collections.abc import Iterable
 from datetime import datetime
 
 from windward.model.dialects import Dialect
@@ -8,7 +10,10 @@ from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance, Wai
 from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.scheduler.state import unknown_dag
-from windward.store import code, dags, records, runs
+from windward.secrets.masking import Masker, secrets_of_environment
+from windward.settings import Settings
+from windward.store import code, dags, records, runs, vault
+from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 
 
@@ -35,14 +40,14 @@ def stored_files(tx: Transaction) -> dict[str, Dialect | None]:
 
 def run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None = None) -> Run:
     """The run with that id, else the one with that logical date; with neither, the latest."""
+    if run_id and (found := runs.named(tx, dag_id, run_id) or (date and runs.dated(tx, dag_id, date))):
+        return found
     dag(tx, dag_id)
     recent = runs.listing(tx, dag_id, limit=100)
     if not recent:
         raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` makes one.")
     if run_id is None:
         return recent[0]
-    if found := runs.named(tx, dag_id, run_id) or (date and runs.dated(tx, dag_id, date)):
-        return found
     fix = suggestion(run_id, [each.run_id for each in recent], f"Its latest is {recent[0].run_id}.")
     raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. {fix}")
 
@@ -51,7 +56,7 @@ def tasks_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, li
     """In the order of the run's graph."""
     position = {task.task_id: index for index, task in enumerate(code.get_graph(tx, of.graph).tasks)}
     attempts = runs.attempts(tx, of.id)
-    tasks = sorted(runs.tasks(tx, of.id), key=lambda task: (position[task.task_id], task.map_index))
+    tasks = sorted(runs.tasks(tx, of.id), key=lambda task: (position.get(task.task_id, len(position)), task.map_index))
     return [(task, attempts.get(task.key, [])) for task in tasks]
 
 
@@ -82,3 +87,19 @@ def open_questions(tx: Transaction) -> list[tuple[Run, Wait, Asking]]:
     """What tasks are waiting for people to answer, oldest first."""
     waits = runs.waits_of_tasks_in(tx, TaskState.AWAITING_INPUT)
     return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, Asking)]
+
+
+def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
+    """For each asset key, the tasks that have it as an outlet."""
+    found: dict[str, list[str]] = {key: [] for key in keys}
+    for each in current_dags(tx) if found else ():
+        for use in each.spec.assets:
+            for key in found.keys() & use.asset.keys if use.role == "outlet" else ():
+                found[key].append(f"{each.dag_id}.{use.task_id}" + " (paused)" * each.paused)
+    return found
+
+
+def known_secrets(tx: Transaction, settings: Settings) -> Masker:
+    """What anything that is shown must pass through."""
+    more_names = settings.core.sensitive_var_conn_names
+    return Masker([*secrets_of_environment(os.environ, more_names), *vault.secrets(tx, cipher_of(tx), more_names)])

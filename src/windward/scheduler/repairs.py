@@ -1,15 +1,109 @@
-"""Changes that people, or their tasks, make to runs."""
+"""Commands that change runs which exist: each carries out the plan that a preview of it shows."""
 
-from windward.engine import clearing
-from windward.protocol.commands import ResetRun
-from windward.scheduler import tasks
+from collections.abc import Iterable
+
+from windward.engine import repairs
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.plans import Plan, PlannedTask
+from windward.model.records import TaskKey
+from windward.model.states import ACTIVE
+from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
+from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
+from windward.scheduler import plans, queries, tasks
 from windward.scheduler.step import Step
+from windward.store import xcoms
+
+MAX_NOTE_LENGTH = 1000
 
 
-def reset_run(step: Step, command: ResetRun) -> None:
+def clear(step: Step, command: Clear) -> Plan:
     tasks.check_sender(step, command.launch)
-    step.state.dag(command.dag_id)
+    plan = agreed(plans.to_clear(step.flushed(), command.selection), command.expected)
+    for planned in plan.runs:
+        run, dag = step.run_named(planned.dag_id, planned.run_id), step.state.dags[planned.dag_id]
+        if plans.takes_latest_graph(command.selection, run.record, dag, step.tx):
+            run = on_latest_graph(step, run)
+        repairs.clear(step.turn, run, members(run, planned.tasks))
+        revive(step, run)
+    return plan
+
+
+def mark(step: Step, command: Mark) -> Plan:
+    tasks.check_sender(step, command.launch)
+    plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.expected)
+    for planned in plan.runs:
+        run = step.run_named(planned.dag_id, planned.run_id)
+        repairs.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
+        revive(step, run)
+    return plan
+
+
+def mark_runs(step: Step, command: MarkRuns) -> Plan:
+    tasks.check_sender(step, command.launch)
+    plan = agreed(plans.to_mark_runs(step.flushed(), command.selection, command.state), command.expected)
+    for planned in plan.runs:
+        run = step.run_named(planned.dag_id, planned.run_id)
+        repairs.mark_run(step.turn, run, command.state)
+        revive(step, run)
+    return plan
+
+
+def set_note(step: Step, command: SetNote) -> None:
+    if len(command.note or "") > MAX_NOTE_LENGTH:
+        raise WindwardError(
+            f"The note has {len(command.note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}."
+        )
     run = step.run_named(command.dag_id, command.run_id)
-    clearing.clear(step.turn, run, list(run))
-    step.state.active[command.dag_id][run.record.id] = run
-    step.tend(command.dag_id)
+    note = command.note and step.masker.mask(command.note)
+    record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
+    step.changes.update(record, note=note or None)
+
+
+def set_xcom(step: Step, command: SetXCom) -> None:
+    run = step.run_named(command.dag_id, command.run_id)
+    task = _task(step, run, command.task_id, command.map_index)
+    if not 0 < len(command.key) <= MAX_XCOM_KEY_LENGTH or len(command.value or b"") > MAX_XCOM_BYTES:
+        raise WindwardError(f"An XCom's key has 1 to {MAX_XCOM_KEY_LENGTH} characters, and its value up to 256 MiB.")
+    exists = xcoms.has(step.tx, task.record.key, command.key)
+    if command.expect and exists != (command.expect == "existing"):
+        kind, words = (ConflictError, "already has an") if exists else (NotFoundError, "has no")
+        raise kind(f"Task {command.task_id!r} {words} XCom {command.key!r} in run {command.run_id}.")
+    if command.value is None:
+        xcoms.delete(step.tx, task.record.key, command.key)
+    else:
+        tasks.put_xcom(step, task, command.key, command.value)
+
+
+def agreed(plan: Plan, expected: str | None) -> Plan:
+    if expected not in (None, plan.digest):
+        raise ConflictError("Things have changed since the preview, so nothing was done. Look at it again.")
+    return plan
+
+
+def on_latest_graph(step: Step, run: ActiveRun) -> ActiveRun:
+    dag = step.state.dags[run.record.dag_id]
+    repairs.regraft(step.turn, run, dag, step.state.graph(step.tx, dag.graph))
+    step.flushed()
+    return step.read_run(run.record)
+
+
+def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
+    found = (run.find(TaskKey(run.record.id, each.task_id, each.map_index)) for each in planned)
+    return list(filter(None, found))
+
+
+def revive(step: Step, run: ActiveRun) -> None:
+    if run.record.state in ACTIVE:
+        step.state.active[run.record.dag_id][run.record.id] = run
+    # A task that is run again may be one that a later run's is waiting for.
+    step.recheck_past(run.record.dag_id)
+    step.tend(run.record.dag_id)
+
+
+def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:
+    key = queries.task(step.flushed(), run.record, task_id, map_index)[0].key
+    if not (task := run.find(key)):
+        raise NotFoundError(f"Task {task_id!r} has been removed from run {run.record.run_id}.")
+    return task

@@ -1,6 +1,6 @@
 """Reads the work in progress back into memory: at a start, and after a transaction has failed."""
 
-from windward.engine import alerts
+from windward.engine import alerts, planning
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.records import Callback, Run
@@ -17,7 +17,8 @@ def restore(step: Step) -> None:
     if step.role is Role.CLERK:
         return
     for record in runs.live(tx):
-        _restore_run(step, record)
+        if step.role is not Role.ERRAND or planning.belongs_to(record, state.backfills.get(record.dag_id)):
+            _restore_run(step, record)
     for callback in records.fetch(tx, Callback):
         callbacks.take_on(step, callback)
     for dag_id in state.dags:

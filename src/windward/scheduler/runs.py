@@ -1,23 +1,22 @@
 """Makes runs, starts them, and clears up after them."""
 
 import logging
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from windward import timetables
-from windward.engine import alerts, planning
+from windward.engine import planning
 from windward.engine.run import ActiveRun
-from windward.model.errors import WindwardError
+from windward.model.errors import ConflictError, WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Continuous, Interval
-from windward.model.spec import Alert
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler import assets, tasks
+from windward.scheduler import assets, backfills, tasks
+from windward.scheduler.creation import create_run
 from windward.scheduler.jobs import run_info
 from windward.scheduler.messages import DagChanged, RunEnded
 from windward.scheduler.step import Role, Step
@@ -40,13 +39,14 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
         exact = msgspec.structs.replace(command, keep_microseconds=True)
         run = planning.manual_run(dag, exact, _unused(step, dag, step.now))
     if stored.named(step.flushed(), dag.dag_id, run.run_id):
-        raise WindwardError(f"DAG {dag.dag_id!r} already has a run {run.run_id!r}. Give another run id or date.")
+        raise ConflictError(f"DAG {dag.dag_id!r} already has a run {run.run_id!r}. Give another run id or date.")
     if run.logical_date and (other := stored.dated(step.tx, dag.dag_id, run.logical_date)):
-        raise WindwardError(
+        raise ConflictError(
             f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date."
         )
-    _create(step, dag, run)
-    run.reason = planning.obstacle(run, dag, 0, step.now) or Reason(Why.STOPPING)
+    run.conf, run.note = step.kept_safe(run.conf), run.note and step.masker.mask(run.note)
+    create_run(step, dag, run)
+    run.reason = planning.obstacle(run, dag, None, 0, step.now) or Reason(Why.STOPPING)
     step.tend(dag.dag_id)
     step.state.to_consult[dag.dag_id] = None
     return run_info(run)
@@ -66,23 +66,28 @@ def tend(step: Step, dag: Dag) -> None:
         except WindwardError as error:
             step.changes.update(dag, problem=str(error))
             step.actions.loads.add(dag.path)
-    active = step.state.active[dag.dag_id].values()
-    running = sum(run.record.state is RunState.RUNNING for run in active)
+    backfills.tend(step, dag)
+    active, backfill = step.state.active[dag.dag_id].values(), step.state.backfills.get(dag.dag_id)
+    running = sum(
+        run.record.state is RunState.RUNNING and not planning.belongs_to(run.record, backfill) for run in active
+    )
     queued = [run for run in active if run.record.state is RunState.QUEUED]
     for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
-        if reason := planning.obstacle(run.record, dag, running, _END_OF_TIME if step.role is Role.TEST else step.now):
+        if reason := planning.obstacle(
+            run.record, dag, backfill, running, _END_OF_TIME if step.role is Role.TEST else step.now
+        ):
             step.changes.update(run.record, reason=reason)
             wake_at.append(reason.until)
         else:
             run.start(step.turn)
-            running += 1
+            running += not planning.belongs_to(run.record, backfill)
     if when := min(filter(None, wake_at), default=None):
         step.state.alarms.set(dag.dag_id, when)
 
 
 def ended(step: Step, run: ActiveRun) -> None:
     dag = step.state.dags[run.record.dag_id]
-    del step.state.active[dag.dag_id][run.record.id]
+    step.state.active[dag.dag_id].pop(run.record.id, None)
     step.state.alarms.cancel(run)
     step.tend(dag.dag_id)
     step.actions.notices.append(RunEnded(run.record))
@@ -95,7 +100,7 @@ def ended(step: Step, run: ActiveRun) -> None:
 
 def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
     """Returns when to look again, unless that depends on an event."""
-    active = step.state.active[dag.dag_id]
+    active, backfill = step.state.active[dag.dag_id], step.state.backfills.get(dag.dag_id)
     # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
     for _ in range(dag.spec.max_active_runs + 1):
         due = dag.next_interval if dag.next_interval and dag.next_interval.due <= step.now else None
@@ -103,7 +108,8 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
         if not (due or by_assets):
             return dag.next_interval.due if dag.next_interval else None
         # A manual run for next week takes no place from the schedule.
-        if sum(_is_due(run.record, step.now) for run in active.values()) >= dag.spec.max_active_runs:
+        records = (run.record for run in active.values() if not planning.belongs_to(run.record, backfill))
+        if sum(_is_due(record, step.now) for record in records) >= dag.spec.max_active_runs:
             return None
         if _is_stale(step, dag):
             step.actions.loads.add(dag.path)
@@ -123,9 +129,7 @@ def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
         interval = planned
     run = planning.scheduled_run(dag, interval, step.now)
     if not stored.dated(step.flushed(), dag.dag_id, interval.start):
-        if stored.named(step.tx, dag.dag_id, run.run_id):  # The other dialect gave this name to another date.
-            run.run_id += f"_{step.turn.new_id()[:8]}"
-        _create(step, dag, run)
+        create_run(step, dag, run)
     step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)
 
@@ -133,29 +137,8 @@ def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
 def _make_asset_run(step: Step, dag: Dag) -> None:
     last_event_at, sources = assets.pending_summary(step, dag)
     run = planning.asset_run(dag, _unused(step, dag, last_event_at), sources, step.turn.new_id()[:8], step.now)
-    _create(step, dag, run)
+    create_run(step, dag, run)
     assets.consume(step, dag, run)
-
-
-def _create(step: Step, dag: Dag, run: Run) -> None:
-    graph = step.state.graph(step.tx, dag.graph)
-    run.id = step.state.counters.next_id()
-    instances = planning.tasks_of(run, dag, graph)
-    run.alerts = alerts.times_of(graph.spec.alerts, run, _durations(step, dag, graph.spec.alerts))
-    for record in (run, *instances):
-        step.changes.add(record)
-    active = step.state.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
-    alerts.set_alarm(step.turn, active)
-    # It may have come between a waiting task's run and the one before.
-    for held in step.state.held_by_past.pop(dag.dag_id, {}).values():
-        step.turn.need_past += held
-
-
-def _durations(step: Step, dag: Dag, wanted_by: Iterable[Alert]) -> list[timedelta]:
-    if not (most := max((alert.runs[1] for alert in wanted_by), default=0)):
-        return []
-    latest = stored.listing(step.flushed(), dag.dag_id, states=[RunState.SUCCESS], limit=most)
-    return [run.ended_at - run.started_at for run in latest if run.started_at and run.ended_at]
 
 
 def _next(step: Step, dag: Dag) -> Interval | None:

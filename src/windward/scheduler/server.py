@@ -14,8 +14,8 @@ from windward.model.errors import WindwardError
 from windward.model.records import Callback, Launch
 from windward.protocol.commands import SetPaused, Trigger
 from windward.protocol.jobs import Consult
-from windward.protocol.reports import Interrupted, Report
-from windward.protocol.requests import Query, Reply
+from windward.protocol.reports import Interrupted, Rendered, Report, Started
+from windward.protocol.requests import FindTasks, Look, Query, Reply
 from windward.scheduler import bell, queries, watching
 from windward.scheduler.answers import answer
 from windward.scheduler.folder import Folder
@@ -23,7 +23,7 @@ from windward.scheduler.messages import Actions, FromInbox, Message, Notice, Sto
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
 from windward.settings import Settings
-from windward.store import inbox, records, vault
+from windward.store import inbox, records
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor.families import end_survivors
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
 RETRY_SECONDS = 1.0
+UNHURRIED_SECONDS = 0.05
 #: How long a command waits for its DAG's file to load, and start-up for the folder, before going on without.
 LOAD_PATIENCE = 5.0
 STOP_PATIENCE = 12.0
@@ -42,13 +43,17 @@ STOP_PATIENCE = 12.0
 class Server:
     """Whoever runs one must hold the lease."""
 
-    def __init__(self, settings: Settings, store: Store, on_notice: Callable[[Notice], None]) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], role: Role = Role.SERVER
+    ) -> None:
         #: When the loop last came round with nothing wrong, on the monotonic clock.
         self.heartbeat = time.monotonic()
         self.trouble: str | None = None
         self._settings, self._store, self._on_notice = settings, store, on_notice
-        self._scheduler = Scheduler(store, settings, Role.SERVER)
-        self._supervisor = Supervisor(settings, self, owner=str(settings.home))
+        self._scheduler = Scheduler(store, settings, role)
+        #: Every secret that is known here.
+        self.masker = self._scheduler.masker
+        self._supervisor = Supervisor(settings, self, owner=str(settings.home), masker=self.masker)
         self._wake = asyncio.Event()
         self._bell = asyncio.Event()
         self._taken_from_inbox: set[str] = set()
@@ -57,7 +62,6 @@ class Server:
     async def run(self, stop: asyncio.Event, on_ready: Callable[[Folder], None]) -> None:
         """Schedule until `stop` is set. `on_ready` is called when the folder has loaded, but for slow files."""
         self._recover()
-        self._learn_secrets()
         self._supervisor.parents.warm_up()
         try:
             async with asyncio.TaskGroup() as group:
@@ -76,8 +80,9 @@ class Server:
                 self.tell(Stopping())
                 # If the database is away, results cannot be stored, and the next start runs those tasks again.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(executor.shut_down(), STOP_PATIENCE)
-                    await asyncio.wait_for(self.ask(Stopping()), RETRY_SECONDS)
+                    async with asyncio.timeout(STOP_PATIENCE):
+                        await executor.shut_down()
+                        await self.ask(Stopping())
                 raise _StoppedError  # Cancels whatever else is left in the group.
         except* _StoppedError:
             pass
@@ -86,9 +91,16 @@ class Server:
 
     def tell(self, report: Report | Message) -> None:
         self._scheduler.submit(report)
-        self._wake.set()
+        if isinstance(
+            report, Started | Rendered
+        ):  # Nothing waits for these, and a quick task's result saves their commit.
+            asyncio.get_running_loop().call_later(UNHURRIED_SECONDS, self._wake.set)
+        else:
+            self._wake.set()
 
     async def ask(self, message: Query | Message) -> Reply:
+        if isinstance(message, FindTasks | Look):  # The asker's own start may not be stored yet.
+            await self.ask(Reply())
         while isinstance(message, Query):
             with contextlib.suppress(StoreUnavailableError):
                 return answer(self._store, message)
@@ -108,12 +120,6 @@ class Server:
         end_survivors(str(self._settings.home), lost, grace=2)
         for launch in lost:
             self._scheduler.submit(Interrupted(launch, "the server died"))
-
-    def _learn_secrets(self) -> None:
-        """A task can come by one without asking for it: in an XCom, or through a process of its own."""
-        with self._store.read() as tx:
-            more_names = self._settings.core.sensitive_var_conn_names
-            self._supervisor.masker.add(vault.secrets(tx, self._store.cipher, more_names))
 
     async def _schedule(self, executor: Executor, folder: Folder) -> None:
         triggers = Triggers(self._supervisor, self._group.create_task)
@@ -158,7 +164,6 @@ class Server:
             folder.request(path)
         if actions.secrets_changed:
             folder.secrets_changed()
-            self._learn_secrets()
         for notice in actions.notices:
             self._on_notice(notice)
 
@@ -179,13 +184,14 @@ class Server:
         while True:
             self._bell.clear()
             with contextlib.suppress(StoreUnavailableError), self._store.read() as tx:
-                for row, body in inbox.waiting(tx, datetime.now(UTC)):
+                for row, body, actor in inbox.waiting(tx, datetime.now(UTC)):
                     if row not in self._taken_from_inbox:
                         self._taken_from_inbox.add(row)
-                        group.create_task(self._obey(FromInbox.of(row, body), folder))
+                        group.create_task(self._obey(FromInbox.of(row, body, actor), folder))
             self._supervisor.parents.tidy()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._bell.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._bell.wait()
 
     def _on_ring(self, descriptor: int) -> None:
         os.read(descriptor, 4096)

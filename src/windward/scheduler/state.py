@@ -16,7 +16,7 @@ from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.model.waits import Watching
 from windward.settings import Settings
-from windward.store import code, dags, ownership, records
+from windward.store import backfills, code, dags, ownership, records
 from windward.store.database import Transaction
 
 
@@ -49,7 +49,9 @@ class State:
         #: DAGs whose own timetable is to be asked, and those for which it is being.
         self.to_consult: dict[str, None] = {}
         self.consulting: set[str] = set()
-        self.limits = Limits(settings.core, self.dags, self.pools)
+        #: Each DAG has at most one under way.
+        self.backfills = {each.dag_id: each for each in backfills.listing(tx, under_way=True)}
+        self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
         self.queue = ReadyQueue(self.limits)
         self.alarms: Alarms[Task | ActiveRun | str] = Alarms()
         self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()

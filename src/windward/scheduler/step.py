@@ -1,16 +1,19 @@
 """One transaction of the scheduler, while it is open."""
 
+import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
+from typing import Any
 
 from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
-from windward.model.errors import NotFoundError
-from windward.model.records import Run, TaskInstance, TaskKey
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import Run, Sealed, TaskInstance, TaskKey
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
+from windward.secrets.masking import Masker, secrets_in
 from windward.settings import Settings
 from windward.store import records, runs
 from windward.store.database import Transaction
@@ -20,6 +23,8 @@ class Role(Enum):
     SERVER = auto()
     #: Runs what is triggered, and nothing of its own accord.
     TEST = auto()
+    #: Stands in for a server, to run one command's backfill and nothing else.
+    ERRAND = auto()
     #: Records a command while no server is up, and starts nothing.
     CLERK = auto()
 
@@ -32,6 +37,8 @@ class Step:
     role: Role
     settings: Settings
     cipher: Cipher
+    #: Every secret that is known.
+    masker: Masker
     #: When each file was last loaded by this process.
     loaded_at: dict[str, datetime]
     actions: Actions = field(default_factory=Actions)
@@ -39,6 +46,8 @@ class Step:
     to_tend: dict[str, None] = field(default_factory=dict)
     #: While any run is watched: the runs that have changed, each with its changed tasks, and None for itself.
     touched: dict[int, set[str | None]] = field(default_factory=dict)
+    #: Rows were changed behind the back of `state`, so it is to be read again after the commit.
+    start_afresh: bool = False
 
     @property
     def now(self) -> datetime:
@@ -71,11 +80,23 @@ class Step:
         return self.state.active[dag_id].get(record.id) or next(lingering, None) or self.read_run(record)
 
     def read_run(self, record: Run) -> ActiveRun:
-        run = ActiveRun(record, self.state.graph(self.tx, record.graph), runs.tasks(self.tx, record.id))
-        for key, attempts in runs.attempts(self.tx, record.id).items():
-            run.task(key).attempt = attempts[-1]
+        if isinstance(record.conf, Sealed) and record.conf.lost:
+            raise WindwardError(f"The conf of run {record.run_id} was encrypted with a key that is gone.")
+        latest = {key: attempts[-1] for key, attempts in runs.attempts(self.tx, record.id).items()}
+        run = ActiveRun(record, self.state.graph(self.tx, record.graph), runs.tasks(self.tx, record.id), latest)
         for launch in runs.launches(self.tx, record.id):
-            run.task(TaskKey(launch.run, launch.task_id, launch.map_index)).launch = launch
+            if task := run.find(TaskKey(launch.run, launch.task_id, launch.map_index)):
+                task.launch = launch
         for wait in runs.waits(self.tx, record.id):
-            run.task(TaskKey(wait.run, wait.task_id, wait.map_index)).wait = wait
+            if task := run.find(TaskKey(wait.run, wait.task_id, wait.map_index)):
+                task.wait = wait
         return run
+
+    def recheck_past(self, dag_id: str) -> None:
+        for held in self.state.held_by_past.pop(dag_id, {}).values():
+            self.turn.need_past += held
+
+    def kept_safe(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Marked for encryption, if it holds a known secret or has a sensitive name in it."""
+        self.masker.add(secrets_in(given, more_names=self.settings.core.sensitive_var_conn_names))
+        return Sealed(given) if given and self.masker.found_in(json.dumps(given).encode()) else given

@@ -10,13 +10,23 @@ from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunInfo, RunTask
-from windward.protocol.reports import Closed, Dozing, Finished, Interrupted, NotStarted, Outcome, Started, Suspended
+from windward.protocol.reports import (
+    Closed,
+    Dozing,
+    Finished,
+    Interrupted,
+    NotStarted,
+    Outcome,
+    Rendered,
+    Started,
+    Suspended,
+)
 from windward.protocol.requests import PushXCom
 from windward.scheduler import assets, callbacks, jobs, waits
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
 from windward.scheduler.wording import span
-from windward.store import code, runs, xcoms
+from windward.store import code, renderings, runs, xcoms
 
 _DISOWNED = "This launch no longer owns its task."
 
@@ -52,6 +62,11 @@ def started(step: Step, report: Started) -> None:
             code.put_snapshot(step.tx, report.snapshot, step.now)
 
 
+def rendered(step: Step, report: Rendered) -> None:
+    if task := _owned_by(step, report.launch):
+        renderings.put(step.tx, task.record.key, report.content)
+
+
 def dozing(step: Step, report: Dozing) -> None:
     if task := _owned_by(step, report.launch):
         task.explain(step.turn, None if report.interval is None else Reason(Why.ASLEEP, detail=span(report.interval)))
@@ -78,14 +93,14 @@ def claim(step: Step, task: Task) -> None:
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
-    _put_xcom(step, owner(step, request.launch), request.key, request.value)
+    put_xcom(step, owner(step, request.launch), request.key, request.value)
 
 
 def finished(step: Step, report: Finished) -> TaskState | None:
     """Returns the task's new state, or None if the report came too late or a second time."""
     if task := _owned_by(step, report.launch):
         for key, value in report.xcoms.items():
-            _put_xcom(step, task, key, value)
+            put_xcom(step, task, key, value)
         for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
             assets.emit(step, task.record, emitted)
         attempts.finish(step.turn, task, report)
@@ -159,8 +174,10 @@ def _owned_by(step: Step, launch: str) -> Task | None:
     return task if task and task.in_flight else None
 
 
-def _put_xcom(step: Step, task: Task, key: str, value: bytes) -> None:
-    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now)
+def put_xcom(step: Step, task: Task, key: str, value: bytes) -> None:
+    xcoms.put(
+        step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, step.masker.found_in(value)
+    )
 
 
 def _notice_retry(step: Step, task: Task) -> None:

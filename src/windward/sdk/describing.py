@@ -9,14 +9,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from windward import timetables
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
-from windward.model.spec import Alert, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
+from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
 from windward.sdk import dates, templates
@@ -26,6 +26,8 @@ from windward.sdk.dag import DAG
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
 from windward.sdk.operator import BaseOperator, as_list
+from windward.sdk.params import as_json
+from windward.secrets.masking import Masker
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -132,6 +134,8 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         max_consecutive_failed_runs=int(dag.max_consecutive_failed_dag_runs),
         allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
+        assets=tuple(_asset_uses(dag)),
+        owner_links={_text(owner): _text(link) for owner, link in dag.owner_links.items()},
         warnings=tuple(_warnings(dag)),
     )
 
@@ -178,6 +182,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         trivial=task.does_nothing,
         sleeps=task.sleeps,
         length=task.expansion.length if task.expansion else None,
+        marks=task.marks if task.task_type == "ExternalTaskMarker" else None,
         is_setup=task.is_setup,
         is_teardown=task.is_teardown,
         fails_run=bool(task.on_failure_fail_dagrun),
@@ -232,6 +237,17 @@ def _alerts(dag: DAG) -> Iterator[Alert]:
         yield Alert(name=f"SLA of {sla}", since="interval_end", after=sla, task_ids=tuple(task_ids))
 
 
+def _asset_uses(dag: DAG) -> Iterator[AssetUse]:
+    def use(asset: Asset, role: Literal["schedule", "inlet", "outlet"], task_id: str | None = None) -> AssetUse:
+        extra = Masker().mask_value(as_json(asset.extra)) if isinstance(asset.extra, dict) else {}
+        return AssetUse(asset=asset.spec, role=role, task_id=task_id, group=_text(asset.group), extra=extra)
+
+    yield from (use(asset, "schedule") for asset in dag.awaited_assets)
+    for task in dag.tasks:
+        yield from (use(each, "inlet", _text(task.task_id)) for each in task.inlets if isinstance(each, Asset))
+        yield from (use(each, "outlet", _text(task.task_id)) for each in task.outlets if isinstance(each, Asset))
+
+
 def _doc(dag: DAG) -> str:
     doc = _text(dag.doc_md)
     if doc.endswith(".md") and "\n" not in doc:
@@ -248,7 +264,7 @@ def _warnings(dag: DAG) -> Iterator[str]:
     if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
     if dag.access_control:
-        yield f"line {dag.defined_at.line}: access_control has no effect: roles apply to all DAGs alike"
+        yield f"line {dag.defined_at.line}: access_control has no effect: there are no logins yet"
     for task in dag.tasks:
         for outlet in task.outlets:
             if isinstance(outlet, str):

@@ -9,7 +9,7 @@ from windward.model.states import RunState, RunType
 from windward.protocol import values
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.requests import FindRuns, FindTasks, GetOutline, GetXComs
-from windward.sdk import dates, runtime
+from windward.sdk import dates, runtime, xcoms
 
 
 def listed(given: Any) -> list[Any]:
@@ -129,7 +129,7 @@ class XCom:
                 only_one=True,
                 map_indexes=None if map_index is None else [map_index],
             )
-            for row in runtime.ask(query):
+            for row in xcoms.fetched(query):
                 return values.decode(row.value)
         return None
 

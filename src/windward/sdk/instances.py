@@ -10,8 +10,10 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlencode
 
+from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
-from windward.model.states import RunType, TaskState
+from windward.model.states import RunState, RunType, TaskState
+from windward.protocol.commands import Clear, Mark, MarkRuns
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import authoring, dates, history, runtime, xcoms
 from windward.sdk.authoring import NOTSET
@@ -102,6 +104,10 @@ class DagRun:
         tasks = self.dag.task_dict if self.dag else {}
         found = history.find_tasks(history.runs_query(self.dag_id, self.run_id), **filters)
         return [TaskInstance(info, self, tasks.get(info.task_id)) for _, info in found]
+
+    def set_state(self, state: str) -> None:
+        runtime.ask(MarkRuns(Selection(dag_id=self.dag_id, run_ids=[self.run_id]), RunState(state)))
+        self.state = RunState(state)
 
     def get_state(self) -> str:
         return self.state
@@ -194,6 +200,12 @@ class TaskInstance(history.Counting):
 
     def refresh_from_db(self, session: Any = None) -> None:
         self.state = self.current_state()
+
+    def set_state(self, state: str | None, session: Any = None) -> None:
+        """Mark it, or with None clear it."""
+        selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.map_index)])
+        runtime.ask(Mark(selection, TaskState(state)) if state else Clear(selection))
+        self.state = TaskState(state) if state else None
 
     def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
         return self.dag_run.get_previous_dagrun(state)

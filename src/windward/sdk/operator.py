@@ -51,6 +51,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     start_trigger_args: StartTriggerArgs | None = None
     #: Other tasks are mapped over its result.
     feeds_a_map = False
+    #: For an ExternalTaskMarker: the DAG and the task that depend on it.
+    marks: tuple[str, str] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -45,9 +45,9 @@ class Param:
         """Tasks get the default from the file, so the server needs only what JSON can show of it."""
         return ParamSpec(
             has_default=self.value is not NOTSET,
-            default=None if self.value is NOTSET else _as_json(self.value),
+            default=None if self.value is NOTSET else as_json(self.value),
             description=self.description and str(self.description),
-            schema=_as_json(self.schema),
+            schema=as_json(self.schema),
         )
 
 
@@ -127,7 +127,7 @@ def _unresolved(params: Any) -> Any:
     return params._params if isinstance(params, ParamsDict) else params
 
 
-def _as_json(value: object) -> Any:
+def as_json(value: object) -> Any:
     def number(text: str) -> float:
         return int(text) if abs(int(text)) < 2**63 else float(text)
 

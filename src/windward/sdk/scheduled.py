@@ -13,7 +13,7 @@ from windward.model.assets import Condition
 from windward.model.dialects import Dialect
 from windward.model.schedules import Schedule
 from windward.sdk import authoring, dates, runtime
-from windward.sdk.assets import AssetAll, BaseAsset
+from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.authoring import NOTSET
 from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction, Timetable, schedule_of, timetable_of
 
@@ -104,6 +104,11 @@ class Scheduled:
     def asset_condition(self) -> Condition | None:
         given = self.schedule.assets if isinstance(self.schedule, AssetOrTimeSchedule) else self.schedule
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
+
+    @property
+    def awaited_assets(self) -> list[Asset]:
+        given = self.schedule.assets if isinstance(self.schedule, AssetOrTimeSchedule) else self.schedule
+        return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
 
     def following_schedule(self, dttm: datetime) -> DateTime | None:
         return dates.convert_to_utc(timetables.following(self.schedule_data, dates.plain(dttm)))

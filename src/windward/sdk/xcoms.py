@@ -12,6 +12,7 @@ from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, PushXCom, XComRow
 from windward.sdk import runtime
 from windward.sdk.authoring import NOTSET
+from windward.sdk.logs import hide
 
 
 def encoded(run: RunInfo, key: object, value: object) -> bytes:
@@ -81,11 +82,11 @@ class Pull:
         query = self._query([task_id])
         return (
             lambda: runtime.ask(CountXComs(query)),
-            lambda at: values.decode(runtime.ask(replace(query, position=at))[0].value),
+            lambda at: values.decode(fetched(replace(query, position=at))[0].value),
         )
 
     def _rows(self, task_ids: list[str] | None, **narrower: Any) -> list[XComRow]:
-        return runtime.ask(self._query(task_ids, **narrower))
+        return fetched(self._query(task_ids, **narrower))
 
     def _query(self, task_ids: list[str] | None, **narrower: Any) -> GetXComs:
         return GetXComs(
@@ -96,6 +97,12 @@ class Pull:
             up_to=(self.run.logical_date or self.run.run_after) if self.include_prior_dates else None,
             **narrower,
         )
+
+
+def fetched(query: GetXComs) -> list[XComRow]:
+    rows = runtime.ask(query)
+    hide(secret for row in rows for secret in row.secrets)
+    return rows
 
 
 def _listed(given: Any) -> list[Any]:

@@ -1,9 +1,9 @@
 """Encrypts stored Variables and connections with the installation's own key."""
 
 import contextlib
-import functools
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
@@ -16,6 +16,7 @@ class Cipher:
         """`configured_keys` is a comma-separated list, the first of which encrypts."""
         self._key_file = key_file
         self._configured_keys = configured_keys
+        self._loaded: tuple[object, MultiFernet] | None = None
 
     def encrypt(self, data: bytes) -> bytes:
         return self._fernet.encrypt(data)
@@ -28,25 +29,65 @@ class Cipher:
                 f"{what} was encrypted with another key. Put that key back in {self._source}, or set the value again."
             ) from None
 
+    def rotate(self, token: bytes) -> bytes:
+        """Under the first key; or as it is, if its own key is gone."""
+        with contextlib.suppress(InvalidToken):
+            return self._fernet.rotate(token)
+        return token
+
+    def add_key(self) -> None:
+        """Put a new key first in the key file. Configured keys are for their owner to change."""
+        if not self._configured_keys:
+            self._replace_keys(f"{Fernet.generate_key().decode()},{self._stored_keys()}")
+
+    def retire_old_keys(self) -> None:
+        if not self._configured_keys:
+            self._replace_keys(self._stored_keys().partition(",")[0])
+
     @property
     def _source(self) -> str:
         return "[core] fernet_key" if self._configured_keys else str(self._key_file)
 
-    @functools.cached_property
+    @property
     def _fernet(self) -> MultiFernet:
-        keys = self._configured_keys or self._stored_key()
-        try:
-            return MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
-        except ValueError:
-            raise WindwardError(f"{self._source} is not a Fernet key: 32 bytes in URL-safe base64.") from None
+        # Another process may have rotated the key.
+        stamp = self._configured_keys or self._stamp()
+        if not self._loaded or self._loaded[0] != stamp:
+            keys = self._configured_keys or self._stored_keys()
+            try:
+                self._loaded = stamp, MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
+            except ValueError:
+                raise WindwardError(f"{self._source} is not a Fernet key: 32 bytes in URL-safe base64.") from None
+        return self._loaded[1]
 
-    def _stored_key(self) -> str:
+    def _stamp(self) -> object:
+        with contextlib.suppress(FileNotFoundError):
+            status = self._key_file.stat()
+            return status.st_ino, status.st_mtime_ns, status.st_size
+        return None
+
+    def _stored_keys(self) -> str:
         if not self._key_file.exists():
-            # Written aside and linked into place, so that of two first starts both get the same whole key.
-            with tempfile.NamedTemporaryFile(dir=self._key_file.parent) as draft:
-                draft.write(Fernet.generate_key())
-                draft.flush()
-                os.fsync(draft.fileno())
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft.name, self._key_file)
-        return self._key_file.read_text("ascii")
+            # Linked into place, so that of two first starts both get the same whole key.
+            with self._draft(Fernet.generate_key().decode()) as draft, contextlib.suppress(FileExistsError):
+                os.link(draft, self._key_file)
+        return self._key_file.read_text("ascii").strip()
+
+    def _replace_keys(self, keys: str) -> None:
+        with self._draft(keys) as draft:
+            os.replace(draft, self._key_file)
+
+    @contextlib.contextmanager
+    def _draft(self, keys: str) -> Iterator[str]:
+        descriptor, path = tempfile.mkstemp(dir=self._key_file.parent)
+        try:
+            with open(descriptor, "w", encoding="ascii") as file:
+                file.write(keys)
+                file.flush()
+                os.fsync(descriptor)
+            yield path
+            # The key must be on the disk before anything that needs it is.
+            os.fsync(folder := os.open(self._key_file.parent, os.O_RDONLY))
+            os.close(folder)
+        finally:
+            Path(path).unlink(missing_ok=True)

@@ -1,8 +1,12 @@
 """Which values are secret, and how they are hidden."""
 
+import base64
 import contextlib
+import functools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 from windward.model.connections import ConnectionSpec, extra_of, parse_connection
@@ -16,11 +20,13 @@ _SENSITIVE = (
     *("access_key", "access_token", "api_key", "apikey", "authorization", "connection_string", "keyfile_dict"),
     *("passphrase", "passwd", "password", "private_key", "secret", "service_account", "token", "webhook"),
 )
+_BYTES = re.compile(rb'"__type__":"bytes","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
 
 
 class Masker:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        self._known: set[str] = set()
+        #: Each form, and the secret that it is a form of.
+        self._known: dict[str, str] = {}
         self._longest_first: list[str] = []
         self.add(secrets)
 
@@ -30,15 +36,43 @@ class Masker:
         return len(self._longest_first[0]) if self._longest_first else 0
 
     def add(self, secrets: Iterable[str]) -> None:
-        forms = {form for secret in secrets for form in _forms(secret) if len(form.strip()) >= MIN_LENGTH}
-        if not forms <= self._known:
-            self._known |= forms
+        forms = {form: secret for secret in secrets for form in _forms(secret) if len(form.strip()) >= MIN_LENGTH}
+        if not forms.keys() <= self._known.keys():
+            self._known = self._known | forms  # A new dict, since the web's threads read it.
             self._longest_first = sorted(self._known, key=len, reverse=True)
+
+    def found_in(self, encoded: bytes) -> list[str]:
+        """The secrets in a value that is encoded as JSON, in which bytes are base64."""
+        if not self._known:
+            return []
+        texts = [encoded, *map(base64.b64decode, _BYTES.findall(encoded))]
+        forms = (
+            (form.encode(errors="surrogatepass"), json.dumps(form)[1:-1].encode(), secret)
+            for form, secret in self._known.items()
+        )
+        return sorted(
+            {secret for raw, escaped, secret in forms if any(raw in text or escaped in text for text in texts)}
+        )
+
+    def mask_value(self, value: Any) -> Any:
+        """Plain JSON, with the secrets in its text hidden, and whatever stands under a sensitive name."""
+        return _hidden(value, Masker(secrets_in(value)), self)
 
     def mask(self, text: str) -> str:
         for secret in self._longest_first:
             text = text.replace(secret, MASK)
         return text
+
+
+def _hidden(value: Any, *maskers: Masker) -> Any:
+    match value:
+        case str():
+            return functools.reduce(lambda text, masker: masker.mask(text), maskers, value)
+        case Mapping():
+            return {_hidden(key, *maskers): _hidden(item, *maskers) for key, item in value.items()}
+        case list() | tuple():
+            return [_hidden(item, *maskers) for item in value]
+    return value
 
 
 def _forms(secret: str) -> Iterator[str]:

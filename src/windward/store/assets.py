@@ -18,6 +18,12 @@ def pending(tx: Transaction) -> list[Delivery]:
     return fetch(tx, Delivery, select(Delivery).where(delivery.c.fate == Fate.PENDING).order_by(delivery.c.event))
 
 
+def updated_keys(tx: Transaction, dag_id: str) -> set[str]:
+    """The parts of a consumer's condition that have an event waiting."""
+    query = sa.select(delivery.c["keys"]).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING).distinct()
+    return {key for keys in tx.scalars(query) for key in keys}
+
+
 def pending_for(tx: Transaction, dag_id: str) -> list[Sourced]:
     waiting = sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING)
     return _sourced(tx, waiting)

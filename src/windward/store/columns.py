@@ -3,10 +3,15 @@
 import json
 from datetime import UTC, datetime
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
+
+from windward.model.errors import WindwardError
+from windward.model.records import Sealed
+from windward.secrets.cipher import Cipher
 
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 Name = sa.String(250)
@@ -15,6 +20,15 @@ Word = sa.String(32)
 LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
 Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
 NaiveInstant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
+
+#: What encrypted JSON starts with, and plain JSON cannot.
+SEALED = "sealed:"
+#: A column type is shared by all stores, and can tell them apart only by their dialect objects.
+CIPHERS: WeakKeyDictionary[sa.Dialect, Cipher] = WeakKeyDictionary()
+
+
+def cipher_of(tx: sa.Connection) -> Cipher:
+    return CIPHERS[tx.dialect]
 
 
 class Instant(sa.TypeDecorator[datetime]):
@@ -65,10 +79,19 @@ class UserJson(sa.TypeDecorator[Any]):
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
-        return json.dumps(value)
+        if not isinstance(value, Sealed):
+            return json.dumps(value)
+        return value.lost or SEALED + CIPHERS[dialect].encrypt(json.dumps(value).encode()).decode()
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return value and json.loads(value)
+        if not value or not value.startswith(SEALED):
+            return value and json.loads(value)
+        opened = Sealed()
+        try:
+            opened.update(json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It")))
+        except WindwardError:
+            opened.lost = value
+        return opened
 
 
 class Choice(sa.TypeDecorator[Any]):

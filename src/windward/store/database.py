@@ -13,6 +13,7 @@ from windward.model.errors import WindwardError
 from windward.secrets.cipher import Cipher
 from windward.settings import Settings
 from windward.store import schema
+from windward.store.columns import CIPHERS
 
 Transaction = sa.Connection
 
@@ -31,6 +32,7 @@ class Store:
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True
         )
+        CIPHERS[self._engine.dialect] = cipher
         sa.event.listen(self._engine, "connect", _configure_sqlite)
 
     @classmethod

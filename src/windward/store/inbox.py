@@ -1,24 +1,28 @@
-"""Commands from other processes, and the replies to them."""
+"""Commands from other processes, and the replies to them. Both are encrypted, since either can hold a secret."""
 
 from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
+from windward.model.errors import WindwardError
+from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)
 
 
-def post(tx: Transaction, name: str, command: bytes, now: datetime, expires_at: datetime) -> None:
+def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> None:
     # A sender that was killed never collects its reply.
     tx.execute(inbox.delete().where(inbox.c.expires_at < now - timedelta(hours=1)))
-    tx.execute(inbox.insert().values(id=name, command=command, created_at=now, expires_at=expires_at))
+    sealed = cipher_of(tx).encrypt(command)
+    tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor[:250], created_at=now, expires_at=expires_at))
 
 
-def waiting(tx: Transaction, now: datetime) -> list[tuple[str, bytes]]:
-    query = sa.select(inbox.c.id, inbox.c.command).where(_UNANSWERED, inbox.c.expires_at > now)
-    return [(row.id, row.command) for row in tx.execute(query.order_by(inbox.c.created_at))]
+def waiting(tx: Transaction, now: datetime) -> list[tuple[str, bytes, str]]:
+    """Each row's id, command and actor."""
+    query = sa.select(inbox).where(_UNANSWERED, inbox.c.expires_at > now).order_by(inbox.c.created_at)
+    return [(row.id, _readable(tx, row.command), row.actor) for row in tx.execute(query)]
 
 
 def is_waiting(tx: Transaction, name: str) -> bool:
@@ -26,16 +30,19 @@ def is_waiting(tx: Transaction, name: str) -> bool:
 
 
 def answer(tx: Transaction, name: str, reply: bytes) -> None:
-    tx.execute(inbox.update().where(inbox.c.id == name).values(reply=reply))
-
-
-def reply_to(tx: Transaction, name: str) -> bytes | None:
-    reply: bytes | None = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == name))
-    return reply
+    tx.execute(inbox.update().where(inbox.c.id == name).values(reply=cipher_of(tx).encrypt(reply)))
 
 
 def withdraw(tx: Transaction, name: str) -> bytes | None:
     """Remove the row, and return its reply if there was one by then."""
-    reply = reply_to(tx, name)
+    reply = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == name))
     tx.execute(inbox.delete().where(inbox.c.id == name))
-    return reply
+    return None if reply is None else cipher_of(tx).decrypt(reply, "The server's reply")
+
+
+def _readable(tx: Transaction, token: bytes) -> bytes:
+    """A sender with another key must not stop the server, which refuses what it cannot decode."""
+    try:
+        return cipher_of(tx).decrypt(token, "A command")
+    except WindwardError:
+        return b""

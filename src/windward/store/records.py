@@ -23,6 +23,8 @@ TABLES: dict[type[Record], sa.Table] = {
     records.DagFile: schema.dag_file,
     records.Dag: schema.dag,
     records.Pool: schema.pool,
+    records.Backfill: schema.backfill,
+    records.BackfillItem: schema.backfill_item,
     records.Run: schema.run,
     records.TaskInstance: schema.task_instance,
     records.Attempt: schema.attempt,

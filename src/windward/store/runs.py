@@ -7,7 +7,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from windward.model.records import Attempt, Launch, Run, TaskInstance, TaskKey, Wait
+from windward.model.records import UNMAPPED, Attempt, Launch, Run, TaskInstance, TaskKey, Wait
 from windward.model.states import ACTIVE, RunState, RunType, TaskState
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
@@ -16,6 +16,11 @@ from windward.store.records import fetch, select
 from windward.store.schema import attempt, launch, run, task_instance, wait
 
 _NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
+_ENDED_WORST_FIRST = [TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.SUCCESS]
+_WAITING_WORST_FIRST = [
+    *(TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT, TaskState.SCHEDULED, TaskState.DEFERRED),
+    *(TaskState.UP_FOR_RESCHEDULE, TaskState.RUNNING, TaskState.QUEUED, TaskState.NONE),
+]
 _LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE)).union(sa.select(launch.c.run))
 
 
@@ -138,6 +143,37 @@ def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[Task
     for each in fetch(tx, Attempt, query.order_by(attempt.c.try_number)):
         found[TaskKey(each.run, each.task_id, each.map_index)].append(each)
     return dict(found)
+
+
+def telling(
+    tx: Transaction, key: int, task_id: str | None = None, *, near: int = UNMAPPED, unfinished: bool = False
+) -> TaskInstance | None:
+    """The instance that says most about a task or a run: the one in the worst state, at index `near` if it can."""
+    order = (
+        [*_WAITING_WORST_FIRST, *_ENDED_WORST_FIRST]
+        if unfinished
+        else [*_ENDED_WORST_FIRST[:2], *_WAITING_WORST_FIRST, *_ENDED_WORST_FIRST[2:]]
+    )
+    query = select(TaskInstance).where(task_instance.c.run == key)
+    query = query if task_id is None else query.where(task_instance.c.task_id == task_id)
+    rank = sa.case(*((task_instance.c.state == state, place) for place, state in enumerate(order)), else_=len(order))
+    query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index).limit(1)
+    return next(iter(fetch(tx, TaskInstance, query)), None)
+
+
+def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:
+    """Tasks that have a process, or that keep the place of one while they wait."""
+    found, by_key = [], {}
+    for table, holds in ((launch, sa.true()), (wait, wait.c.keeps_place)):
+        same_task = sa.and_(*(table.c[name] == task_instance.c[name] for name in TaskKey._fields))
+        found += fetch(tx, TaskInstance, select(TaskInstance).join_from(table, task_instance, same_task).where(holds))
+    for key in {task.run for task in found}:
+        by_key[key] = by_id(tx, key)
+    return [(by_key[task.run], task) for task in {task.key: task for task in found}.values()]
+
+
+def of_backfill(tx: Transaction, key: int, states: Collection[RunState]) -> list[Run]:
+    return fetch(tx, Run, select(Run).where(run.c.backfill == key, run.c.state.in_(states)).order_by(run.c.id))
 
 
 def launches(tx: Transaction, key: int) -> list[Launch]:

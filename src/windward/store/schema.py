@@ -7,11 +7,12 @@ import sqlalchemy as sa
 
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure, Reason
-from windward.model.records import Fate
+from windward.model.records import Fate, Reprocess
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import Awaited
+from windward.protocol.reports import Rendering
 from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, LongText, Name, UserJson
 
 #: The newest migration.
@@ -71,6 +72,7 @@ inbox = _table(
     "inbox",
     _key("id", Digest),
     _column("command", Blob),
+    _column("actor", Name),
     _column("created_at", Instant),
     _column("expires_at", Instant),
     _optional("reply", Blob),
@@ -130,6 +132,7 @@ run = _table(
     _column("run_after", Instant),
     _column("conf", UserJson),
     _optional("note", LongText),
+    _optional("backfill", Id),
     _column("alerts", Document(dict[str, datetime])),
     _column("state", Choice(RunState)),
     _optional("reason", Document(Reason)),
@@ -142,7 +145,9 @@ run = _table(
     sa.CheckConstraint("(state IN ('success', 'failed')) = (ended_at IS NOT NULL)", name="ended"),
     sa.Index(None, "dag_id", "state", "logical_date"),
     sa.Index(None, "dag_id", "run_after"),
-    sa.Index(None, "state"),
+    sa.Index(None, "state", "ended_at"),
+    sa.Index(None, "run_after"),
+    sa.Index(None, "backfill"),
     sa.Index(None, "graph"),
     sa.Index(None, "sequence"),
 )
@@ -161,6 +166,7 @@ task_instance = _table(
     _optional("result_length", sa.Integer),
     _column("ruled_out", Document(list[str])),
     _optional("label", Name),
+    _optional("note", LongText),
     _optional("started_at", Instant),
     _optional("ended_at", Instant),
     _sequence(),
@@ -168,6 +174,7 @@ task_instance = _table(
         "state NOT IN ('success', 'failed', 'upstream_failed', 'skipped') OR ended_at IS NOT NULL", name="ended"
     ),
     sa.Index(None, "sequence"),
+    sa.Index(None, "state", "run"),
 )
 
 attempt = _table(
@@ -234,7 +241,41 @@ xcom = _table(
     # Orders pushes, since a clock can step back.
     _column("serial", sa.BigInteger),
     _column("created_at", Instant),
+    _column("size", sa.BigInteger),
+    _column("sealed", sa.Boolean),
     _column("value", Blob),
+)
+
+rendering = _table("rendering", *_task_key(), _column("content", Document(Rendering)))
+
+backfill = _table(
+    "backfill",
+    _key("id", Id),
+    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("start", Instant),
+    _column("end", Instant),
+    _column("task_ids", Document(list[str])),
+    _column("reprocess", Choice(Reprocess)),
+    _column("max_active_runs", sa.Integer),
+    _column("backwards", sa.Boolean),
+    _column("conf", UserJson),
+    _column("paused", sa.Boolean),
+    _column("cancelled", sa.Boolean),
+    _column("despite_pause", sa.Boolean),
+    _column("created_at", Instant),
+    _optional("ended_at", Instant),
+    _sequence(),
+    sa.Index(None, "dag_id"),
+)
+
+backfill_item = _table(
+    "backfill_item",
+    _key("backfill", Id, sa.ForeignKey("backfill.id", ondelete="CASCADE")),
+    _key("position", sa.Integer),
+    _column("interval", Document(Interval)),
+    _optional("run", Id),
+    _optional("left_alone", LongText),
+    sa.Index(None, "run", "backfill", "position"),
 )
 
 asset_event = _table(
@@ -275,3 +316,17 @@ pool = _table("pool", _key("name", Name), _column("slots", sa.Integer), _column(
 #: Values in these two are encrypted.
 variable = _table("variable", _key("key", Name), _column("value", Blob), _optional("description", LongText))
 connection = _table("connection", _key("conn_id", Name), _column("value", Blob))
+
+audit = _table(
+    "audit",
+    sa.Column("id", Id, primary_key=True, autoincrement=True),
+    _column("at", Instant),
+    _column("actor", Name),
+    _column("event", Name),
+    _optional("dag_id", Name),
+    _optional("run_id", Name),
+    _optional("task_id", Name),
+    _column("detail", LongText),
+    sa.Index(None, "dag_id", "id"),
+    sa.Index(None, "at"),
+)

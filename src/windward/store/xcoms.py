@@ -1,28 +1,55 @@
-"""XComs. The store keeps their bytes and never decodes them."""
+"""XComs, as bytes that the store never decodes. One that holds secrets is encrypted, with a list of those."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from windward.model.records import TaskKey
 from windward.protocol.requests import GetXComs, XComRow
+from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import run, xcom
 
-_OF_TASK = xcom.delete().where(*(xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields))
-_OF_KEY = _OF_TASK.where(xcom.c.key == sa.bindparam("key"))
-_INSERT = xcom.insert()
+_TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
+_KEY = [*_TASK, xcom.c.key == sa.bindparam("key")]
+_CLEAR, _DELETE, _INSERT = xcom.delete().where(*_TASK), xcom.delete().where(*_KEY), xcom.insert()
+_VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, xcom.c.value, xcom.c.sealed).where(*_KEY)
 
 
-def put(tx: Transaction, task: TaskKey, key: str, value: bytes, serial: int, now: datetime) -> None:
-    where = task._asdict() | {"key": key}
-    tx.execute(_OF_KEY, where)
-    tx.execute(_INSERT, where | {"value": value, "serial": serial, "created_at": now})
+def put(
+    tx: Transaction, task: TaskKey, key: str, value: bytes, serial: int, now: datetime, secrets: Sequence[str] = ()
+) -> None:
+    stored = cipher_of(tx).encrypt(msgspec.msgpack.encode((value, secrets))) if secrets else value
+    delete(tx, task, key)
+    fields = {
+        "key": key,
+        "value": stored,
+        "sealed": bool(secrets),
+        "size": len(value),
+        "serial": serial,
+        "created_at": now,
+    }
+    tx.execute(_INSERT, task._asdict() | fields)
+
+
+def delete(tx: Transaction, task: TaskKey, key: str) -> None:
+    tx.execute(_DELETE, task._asdict() | {"key": key})
 
 
 def clear(tx: Transaction, task: TaskKey) -> None:
-    tx.execute(_OF_TASK, task._asdict())
+    tx.execute(_CLEAR, task._asdict())
+
+
+def has(tx: Transaction, task: TaskKey, key: str) -> bool:
+    return tx.scalar(sa.select(xcom.c.serial).where(*_KEY), task._asdict() | {"key": key}) is not None
+
+
+def get(tx: Transaction, task: TaskKey, key: str) -> XComRow | None:
+    row = tx.execute(_VALUE, task._asdict() | {"key": key}).first()
+    return _opened(tx, row) if row else None
 
 
 def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
@@ -31,22 +58,25 @@ def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
         query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
-    if (
-        wanted.key is not None
-        and (wanted.every_run or not wanted.up_to)
-        and not wanted.only_one
-        and wanted.position is None
-    ):
-        return [XComRow(row.task_id, row.map_index, row.value) for row in tx.execute(query.add_columns(xcom.c.value))]
+    none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
+    if none_can_lose and not wanted.only_one and wanted.position is None:
+        return [_opened(tx, row) for row in tx.execute(query.add_columns(xcom.c.value, xcom.c.sealed))]
     # Keys first and values after, so that large values which lose to a newer one are never read.
     newest: dict[tuple[str, int], dict[str, object]] = {}
     for row in tx.execute(query):
         newest.setdefault((row.task_id, row.map_index), row._asdict())
-    return [XComRow(*task, tx.execute(_VALUE, key).scalar_one()) for task, key in newest.items()]
+    return [_opened(tx, tx.execute(_VALUE, key).one()) for key in newest.values()]
 
 
 def count(tx: Transaction, wanted: GetXComs) -> int:
     return tx.execute(sa.select(sa.func.count()).select_from(_matching(wanted).subquery())).scalar_one()
+
+
+def of_run(tx: Transaction, key: int) -> list[tuple[str, XComRow]]:
+    return [
+        (row.key, _opened(tx, row))
+        for row in tx.execute(sa.select(xcom).where(xcom.c.run == key).order_by(xcom.c.serial))
+    ]
 
 
 def _matching(wanted: GetXComs) -> sa.Select[Any]:
@@ -61,9 +91,8 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
     return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
 
 
-def of_run(tx: Transaction, key: int) -> list[tuple[TaskKey, str, bytes]]:
-    rows = tx.execute(sa.select(xcom).where(xcom.c.run == key).order_by(xcom.c.serial))
-    return [(TaskKey(row.run, row.task_id, row.map_index), row.key, row.value) for row in rows]
-
-
-_VALUE = sa.select(xcom.c.value).where(*(column == sa.bindparam(column.name) for column in xcom.primary_key))
+def _opened(tx: Transaction, row: Any) -> XComRow:
+    if not row.sealed:
+        return XComRow(row.task_id, row.map_index, row.value)
+    content = cipher_of(tx).decrypt(row.value, f"XCom {row.key!r} of task {row.task_id!r}")
+    return XComRow(row.task_id, row.map_index, *msgspec.msgpack.decode(content, type=tuple[bytes, list[str]]))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from windward.logs.files import LogFile
 from windward.logs.lines import LineSplitter
 from windward.model.reasons import Failure, Frame
+from windward.protocol.reports import MAX_FIELD_KEPT, MAX_FIELD_SENT, Field, Rendering
 from windward.secrets.masking import Masker
 
 #: How `faulthandler` prints a frame, which is all that a crashed or stuck interpreter can tell us.
@@ -39,6 +40,20 @@ class Output:
         mask = self._masker.mask
         frames = tuple(Frame(each.path, each.line, each.function, mask(each.source)[:500]) for each in failure.frames)
         return Failure(failure.kind, mask(failure.message)[:4096], frames, mask(failure.fix))
+
+    def shown(self, text: str, limit: int, sent: int | None = None) -> str:
+        """Masked first and cut second. If it was cut at `sent` already, its very end may be part of a secret."""
+        masked = self._masker.mask(text)
+        if sent is not None and len(text) >= sent:
+            masked = masked[: max(len(masked) - self._masker.longest, 0)] + " ..."
+        return masked if len(masked) <= limit else f"{masked[: limit - 4]} ..."
+
+    def masked_rendering(self, given: Rendering) -> Rendering:
+        def kept(text: str) -> str:
+            return self.shown(text, MAX_FIELD_KEPT, MAX_FIELD_SENT)
+
+        fields = {name: Field(kept(each.template), kept(each.rendered)) for name, each in given.fields.items()}
+        return Rendering(fields, {kept(name): kept(url) for name, url in given.links.items()})
 
     def post_mortem(self, kind: str, message: str, fix: str = "") -> Failure:
         """A failure that points at the user's code, if the process dumped its stack as it went."""

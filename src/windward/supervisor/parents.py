@@ -73,7 +73,8 @@ class Parent:
         self._users += 1
         try:
             if not self._ready.is_set():
-                await asyncio.wait_for(self._ready.wait(), patience)
+                async with asyncio.timeout(patience):
+                    await self._ready.wait()
             async with self._in_flight:
                 if self.gone:
                     raise ParentGoneError(f"the runner ended with status {self._process.returncode}")

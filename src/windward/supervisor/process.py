@@ -14,13 +14,13 @@ from windward.model.errors import WindwardError
 from windward.protocol import frames
 from windward.protocol.commands import Write
 from windward.protocol.jobs import Consulted, Deadline, Loaded, Surveyed
-from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Said, Started, Suspended
+from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
 from windward.supervisor.parents import Child, Parents
 
 Findings = Surveyed | Loaded | Consulted
-News = Started | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
+News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
 FromRunner = Findings | News | Mask | Redact | Query | Write
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = msgspec.msgpack.Decoder(FromRunner)

@@ -37,14 +37,14 @@ class Link(Protocol):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, link: Link, *, owner: str) -> None:
+    def __init__(self, settings: Settings, link: Link, *, owner: str, masker: Masker | None = None) -> None:
         """`owner` marks every process that it starts, so that they can be found after a crash."""
         self.settings = settings
         self.link = link
         self.parents = Parents(
             runner_environment(settings) | {OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
-        self.masker = Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+        self.masker = masker or Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
 
     def output_to(self, log: LogFile | None) -> Output:
         return Output(self.masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])

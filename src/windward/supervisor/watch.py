@@ -1,13 +1,15 @@
 """Sees one launch through, from its start to the report that says how it ended."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
+from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
+from windward.model.waits import Asking
 from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, Work
 from windward.protocol.reports import (
     Closed,
@@ -16,6 +18,7 @@ from windward.protocol.reports import (
     Interrupted,
     NotStarted,
     Outcome,
+    Rendered,
     Report,
     Started,
     Suspended,
@@ -75,17 +78,24 @@ class Watch:
         while news := await self._supervisor.next_news(process):
             if isinstance(news, Finished | NotStarted | Closed) and news.failure:
                 news = msgspec.structs.replace(news, failure=output.masked(news.failure))
+            if isinstance(news, Finished) and news.label:
+                news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
             match news:
                 case Deadline(timeout):
                     self._allow(timeout)
                 case Started():
                     self._started = True
-                    self._link.tell(news)
+                    self._link.tell(msgspec.structs.replace(news, at=datetime.now(UTC)))
+                case Rendered(launch, content):
+                    self._link.tell(Rendered(launch, output.masked_rendering(content)))
                 case Dozing():
                     self._link.tell(news)
                 case Finished() | NotStarted() if self._interruption:
                     break
                 case Suspended():
+                    if isinstance(asking := news.awaited, Asking):
+                        texts = {name: output.shown(getattr(asking, name), 1 << 16) for name in ("subject", "body")}
+                        news = msgspec.structs.replace(news, awaited=msgspec.structs.replace(asking, **texts))
                     output.say(f"Waiting without a process, as {news.state}.")
                     return news
                 case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED) if self._overran:

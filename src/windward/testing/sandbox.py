@@ -18,7 +18,7 @@ from windward.model.states import TaskState
 from windward.model.waits import Until, Watching
 from windward.protocol.commands import SetPaused, SetPool, Trigger
 from windward.protocol.jobs import Deadline, Described, Loaded, LoadedDag, Work
-from windward.protocol.reports import Dozing, Finished, Fired, Started, Suspended
+from windward.protocol.reports import Dozing, Finished, Fired, Rendered, Started, Suspended
 from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
 from windward.runner import interrupts
 from windward.runner.dagbag import DagBag
@@ -99,7 +99,7 @@ class Sandbox:
         value: T = self._reply_to(question).open(question.answer)
         return value
 
-    def tell(self, news: Started | Deadline | Dozing) -> None:
+    def tell(self, news: Started | Rendered | Deadline | Dozing) -> None:
         pass  # Nothing else runs meanwhile, and a timeout is raised in the task itself.
 
     def settle(self, result: Finished) -> TaskState | None:

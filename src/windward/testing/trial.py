@@ -95,9 +95,17 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
     if earlier:
         with Store.open(runtime.settings()) as home, home.read() as source, box.store.write() as tx:
             copy = queries.run(tx, dag.dag_id, run.run_id)
-            for serial, (key, name, value) in enumerate(xcoms.of_run(source, earlier.id)):
-                if key.task_id != task_id:
-                    xcoms.put(tx, TaskKey(copy.id, key.task_id, key.map_index), name, value, serial, copy.queued_at)
+            for serial, (name, row) in enumerate(xcoms.of_run(source, earlier.id)):
+                if row.task_id != task_id:
+                    xcoms.put(
+                        tx,
+                        TaskKey(copy.id, row.task_id, row.map_index),
+                        name,
+                        row.value,
+                        serial,
+                        copy.queued_at,
+                        row.secrets,
+                    )
     return _finish(
         box, dag, run, None, test_mode=True, map_index=max(map_index, 0) if dag.get_task(task_id).is_mapped else None
     )

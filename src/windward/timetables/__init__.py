@@ -1,18 +1,30 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
 from windward.timetables.cron import PRESETS
-from windward.timetables.runs import due_after, following, is_periodic, manual_interval, next_run, preceding
-from windward.timetables.spans import span_of
+from windward.timetables.runs import (
+    between,
+    due_after,
+    following,
+    is_periodic,
+    latest_due,
+    manual_interval,
+    next_run,
+    preceding,
+)
+from windward.timetables.spans import INSTANT, span_of
 from windward.timetables.validation import validate
 from windward.timetables.words import in_words, summary
 from windward.timetables.zones import tzinfo_of, zone_of
 
 __all__ = [
+    "INSTANT",
     "PRESETS",
+    "between",
     "due_after",
     "following",
     "in_words",
     "is_periodic",
+    "latest_due",
     "manual_interval",
     "next_run",
     "preceding",

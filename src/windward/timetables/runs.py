@@ -1,6 +1,9 @@
 """The questions that the rest of Windward asks of a schedule."""
 
+from collections.abc import Iterator
 from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from windward.model.schedules import (
     Continuous,
@@ -71,6 +74,27 @@ def preceding(schedule: Schedule, moment: datetime) -> datetime | None:
         return None
     tick = ticks_of(schedule).before(plus(moment, _lead(schedule)))
     return tick and minus(tick, _lead(schedule))
+
+
+def between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
+    """Every run whose logical date is from `start` to `end`."""
+    first = plus(start, _lead(schedule)) if isinstance(schedule, Periodic) else start
+    timing, run = Timing(schedule=schedule, start=first, catchup=True), None
+    while (run := next_run(timing, run, start)) and run.start <= end:
+        yield run
+
+
+def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    """The last of the runs after `last` that are due at `now`."""
+    latest = None
+    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # A cron can jump, where a delta has to step.
+        run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
+        latest = run if run and run.due <= now else None
+    while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
+        latest = run
+        if not isinstance(timing.schedule, Periodic):
+            break
+    return latest
 
 
 def due_after(schedule: Schedule, moment: datetime) -> datetime | None:

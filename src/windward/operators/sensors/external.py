@@ -194,3 +194,13 @@ class ExternalTaskMarker(EmptyOperator):
         self.external_task_id = external_task_id
         self.logical_date = self.execution_date = logical_date or execution_date
         self.recursion_depth = recursion_depth
+        self.marks = str(external_dag_id), str(external_task_id)
+
+    @property
+    def does_nothing(self) -> bool:
+        return False
+
+    def execute(self, context: Context) -> None:
+        """Leaves what its templates came to, for a later clear to follow."""
+        date = self.logical_date and dates.plain(self.logical_date).isoformat()
+        context["ti"].xcom_push("marks", [self.external_dag_id, self.external_task_id, date])

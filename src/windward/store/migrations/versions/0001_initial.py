@@ -25,6 +25,20 @@ def _required(name: str, kind: Any) -> sa.Column[Any]:
 
 def upgrade() -> None:
     _table(
+        "audit",
+        sa.Column("id", Id, autoincrement=True),
+        _required("at", Instant),
+        _required("actor", sa.String(250)),
+        _required("event", sa.String(250)),
+        sa.Column("dag_id", sa.String(250)),
+        sa.Column("run_id", sa.String(250)),
+        sa.Column("task_id", sa.String(250)),
+        _required("detail", LongText),
+        sa.PrimaryKeyConstraint("id", name="pk_audit"),
+        sa.Index("ix_audit_at", "at"),
+        sa.Index("ix_audit_dag_id_id", "dag_id", "id"),
+    )
+    _table(
         "code_version",
         _required("version", sa.String(32)),
         _required("sources", LongText),
@@ -76,6 +90,7 @@ def upgrade() -> None:
         "inbox",
         _required("id", sa.String(32)),
         _required("command", Blob),
+        _required("actor", sa.String(250)),
         _required("created_at", Instant),
         _required("expires_at", Instant),
         sa.Column("reply", Blob),
@@ -110,6 +125,27 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("key", name="pk_variable"),
     )
     _table(
+        "backfill",
+        _required("id", Id),
+        _required("dag_id", sa.String(250)),
+        _required("start", Instant),
+        _required("end", Instant),
+        _required("task_ids", LongText),
+        _required("reprocess", sa.String(32)),
+        _required("max_active_runs", sa.Integer),
+        _required("backwards", sa.Boolean),
+        _required("conf", LongText),
+        _required("paused", sa.Boolean),
+        _required("cancelled", sa.Boolean),
+        _required("despite_pause", sa.Boolean),
+        _required("created_at", Instant),
+        sa.Column("ended_at", Instant),
+        _required("sequence", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_backfill"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_backfill_dag_id", ondelete="CASCADE"),
+        sa.Index("ix_backfill_dag_id", "dag_id"),
+    )
+    _table(
         "run",
         _required("id", Id),
         _required("dag_id", sa.String(250)),
@@ -123,6 +159,7 @@ def upgrade() -> None:
         _required("run_after", Instant),
         _required("conf", LongText),
         sa.Column("note", LongText),
+        sa.Column("backfill", Id),
         _required("alerts", LongText),
         _required("state", sa.String(32)),
         sa.Column("reason", LongText),
@@ -135,11 +172,13 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_run_dag_id", ondelete="CASCADE"),
         sa.UniqueConstraint("dag_id", "logical_date", name="uq_run_dag_id_logical_date"),
         sa.UniqueConstraint("dag_id", "run_id", name="uq_run_dag_id_run_id"),
+        sa.Index("ix_run_backfill", "backfill"),
         sa.Index("ix_run_dag_id_run_after", "dag_id", "run_after"),
         sa.Index("ix_run_dag_id_state_logical_date", "dag_id", "state", "logical_date"),
         sa.Index("ix_run_graph", "graph"),
+        sa.Index("ix_run_run_after", "run_after"),
         sa.Index("ix_run_sequence", "sequence"),
-        sa.Index("ix_run_state", "state"),
+        sa.Index("ix_run_state_ended_at", "state", "ended_at"),
     )
     _table(
         "asset_event",
@@ -174,6 +213,17 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_attempt_run", ondelete="CASCADE"),
     )
     _table(
+        "backfill_item",
+        _required("backfill", Id),
+        _required("position", sa.Integer),
+        _required("interval", LongText),
+        sa.Column("run", Id),
+        sa.Column("left_alone", LongText),
+        sa.PrimaryKeyConstraint("backfill", "position", name="pk_backfill_item"),
+        sa.ForeignKeyConstraint(["backfill"], ["backfill.id"], name="fk_backfill_item_backfill", ondelete="CASCADE"),
+        sa.Index("ix_backfill_item_run_backfill_position", "run", "backfill", "position"),
+    )
+    _table(
         "callback",
         _required("id", sa.String(32)),
         _required("run", Id),
@@ -202,6 +252,15 @@ def upgrade() -> None:
         sa.UniqueConstraint("run", "task_id", "map_index", name="uq_launch_run_task_id_map_index"),
     )
     _table(
+        "rendering",
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("content", LongText),
+        sa.PrimaryKeyConstraint("run", "task_id", "map_index", name="pk_rendering"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_rendering_run", ondelete="CASCADE"),
+    )
+    _table(
         "task_instance",
         _required("run", Id),
         _required("task_id", sa.String(250)),
@@ -217,6 +276,7 @@ def upgrade() -> None:
         sa.Column("result_length", sa.Integer),
         _required("ruled_out", LongText),
         sa.Column("label", sa.String(250)),
+        sa.Column("note", LongText),
         sa.Column("started_at", Instant),
         sa.Column("ended_at", Instant),
         _required("sequence", sa.BigInteger),
@@ -227,6 +287,7 @@ def upgrade() -> None:
         ),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_task_instance_run", ondelete="CASCADE"),
         sa.Index("ix_task_instance_sequence", "sequence"),
+        sa.Index("ix_task_instance_state_run", "state", "run"),
     )
     _table(
         "wait",
@@ -253,6 +314,8 @@ def upgrade() -> None:
         _required("key", sa.String(512)),
         _required("serial", sa.BigInteger),
         _required("created_at", Instant),
+        _required("size", sa.BigInteger),
+        _required("sealed", sa.Boolean),
         _required("value", Blob),
         sa.PrimaryKeyConstraint("run", "task_id", "map_index", "key", name="pk_xcom"),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_xcom_run", ondelete="CASCADE"),

@@ -1,0 +1,109 @@
+"""Changes that people make to a run: clearing tasks so that they run again, and marking tasks and runs."""
+
+from collections.abc import Iterable
+
+from windward.engine import planning
+from windward.engine.graph import Graph
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.engine.turn import Turn
+from windward.model.reasons import Failure, Reason, Why
+from windward.model.records import Dag
+from windward.model.states import ACTIVE, BAD, CALLBACK_FOR, SUSPENDED, RunState, TaskState
+
+
+def clear(turn: Turn, run: ActiveRun, tasks: Iterable[Task]) -> None:
+    """Earlier attempts and their logs are kept. A run that was over goes back in line."""
+    for task in tasks:
+        task.abandon(turn, TaskState.RESTARTING, "it was cleared")
+        task.move(turn, TaskState.NONE, Reason(Why.RUN_QUEUED))
+        task.past_allows = False
+        turn.changes.update(
+            task.record,
+            max_tries=task.record.try_number + task.spec.retries,
+            relaunches=0,
+            suspensions=0,
+            ruled_out=[],
+            **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
+        )
+    _go_on(turn, run)
+
+
+def mark(turn: Turn, run: ActiveRun, tasks: Iterable[Task], state: TaskState, unblocked: Iterable[Task]) -> None:
+    for task in tasks:
+        under_way = task.in_flight or task.state in SUSPENDED
+        _mark(turn, task, state)
+        if under_way and (event := CALLBACK_FOR[state]) in task.spec.callbacks:
+            turn.owe(
+                event,
+                run,
+                task,
+                of_dag=False,
+                failure=Failure("Marked", f"it was marked {state}") if state in BAD else None,
+            )
+    clear(turn, run, unblocked)
+
+
+def mark_run(turn: Turn, run: ActiveRun, state: RunState) -> None:
+    """Its own callbacks are not called: whoever marks it knows how it ended."""
+    if state is RunState.QUEUED:
+        _requeue(turn, run)
+        return
+    for task in touched_by_mark(run, state):
+        cut_off = TaskState.FAILED if task.in_flight or task.state in SUSPENDED else TaskState.SKIPPED
+        _mark(turn, task, TaskState.SUCCESS if state is RunState.SUCCESS else cut_off)
+    run.recount()
+    run.end(turn, state, Reason(Why.MARKED), quietly=True)
+
+
+def touched_by_mark(run: ActiveRun, state: RunState) -> list[Task]:
+    if state is RunState.SUCCESS:
+        return [task for task in run if task in run.unfinished or task.state in BAD]
+    return list(run.unfinished) if state is RunState.FAILED else []
+
+
+def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> None:
+    """Give a run the DAG's present tasks: new ones are added, and those that are gone count as removed."""
+    kept = []
+    for task in run:
+        name = task.spec.task_id
+        if name in graph.tasks and (name in graph.lengths) == (name in run.graph.lengths):
+            kept.append(task.record)
+        elif name in graph.tasks:  # It has become mapped, or has stopped being, so its instances start afresh.
+            turn.changes.remove(task.record)
+        else:
+            turn.changes.update(task.record, state=TaskState.REMOVED, reason=Reason(Why.NOT_IN_DAG), ended_at=turn.now)
+    turn.changes.update(run.record, graph=dag.graph)
+    known = {each.task_id for each in kept}
+    for each in planning.tasks_of(run.record, dag, graph):
+        if each.task_id not in known:
+            turn.changes.remove(each)  # An earlier graph may have left a removed instance of this name.
+            turn.changes.add(each)
+
+
+def _mark(turn: Turn, task: Task, state: TaskState) -> None:
+    task.abandon(turn, state, f"it was marked {state}")
+    task.move(turn, state, Reason(Why.MARKED))
+    turn.settled.append(task)
+
+
+def _go_on(turn: Turn, run: ActiveRun) -> None:
+    run.recount()
+    if run.record.state is RunState.RUNNING:
+        run.carry_on(turn)
+    elif run.unfinished:
+        _requeue(turn, run)
+    else:
+        run.end(turn, *run.outcome(), quietly=run.record.state not in ACTIVE)
+
+
+def _requeue(turn: Turn, run: ActiveRun) -> None:
+    if run.record.state not in ACTIVE:
+        turn.changes.update(
+            run.record,
+            state=RunState.QUEUED,
+            reason=Reason(Why.STOPPING),
+            queued_at=turn.now,
+            started_at=None,
+            ended_at=None,
+        )

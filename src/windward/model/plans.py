@@ -1,0 +1,70 @@
+"""What a command would touch. A preview shows a plan, and the command then carries out the same one."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from windward.model.ids import digest
+from windward.model.records import UNMAPPED
+from windward.model.states import RunState, TaskState
+
+
+class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    dag_id: str
+    #: With none, every run from `start` to `end`.
+    run_ids: list[str] = []
+    start: datetime | None = None
+    end: datetime | None = None
+    #: Also the runs before, or after, those that are named.
+    past: bool = False
+    future: bool = False
+
+    #: Each with one map index, or None for all. With no list, every task.
+    tasks: list[tuple[str, int | None]] | None = None
+    upstream: bool = False
+    downstream: bool = False
+    #: Upstream failures count as failed.
+    only_failed: bool = False
+    only_running: bool = False
+    #: A run that is over takes up the DAG's present tasks when it is cleared.
+    latest_graph: bool = True
+
+
+class PlannedTask(Struct, frozen=True):
+    task_id: str
+    map_index: int = UNMAPPED
+    #: As it is now.
+    state: TaskState = TaskState.NONE
+
+
+class PlannedRun(Struct, frozen=True, kw_only=True):
+    dag_id: str
+    run_id: str
+    logical_date: datetime | None
+    #: As it is now; None for one that is to be made.
+    state: RunState | None
+    tasks: list[PlannedTask] = []
+    #: Tasks that are not marked themselves, but go on because of a mark.
+    unblocked: list[PlannedTask] = []
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    runs: list[PlannedRun] = []
+    #: The DAGs that the events of these tasks can start.
+    consumers: list[str] = []
+    #: How many dates of the range are left alone, by why.
+    left_alone: dict[str, int] = {}
+    #: There are more runs than are listed.
+    truncated: bool = False
+
+    @property
+    def task_count(self) -> int:
+        return sum(len(run.tasks) for run in self.runs)
+
+    @property
+    def digest(self) -> str:
+        """The same for two plans that touch the same things."""
+        touched = [
+            (run.dag_id, run.run_id, [(task.task_id, task.map_index) for task in run.tasks]) for run in self.runs
+        ]
+        return digest(repr(touched))

@@ -1,0 +1,43 @@
+"""A record of a task's templates and links, for people to look at. The supervisor masks it, and then cuts it."""
+
+import json
+import logging
+from typing import Any
+
+from windward.protocol.reports import MAX_FIELD_SENT, Field, Rendering
+from windward.sdk.instances import TaskInstance
+from windward.sdk.operator import BaseOperator
+from windward.sdk.templates import field_names
+from windward.secrets.masking import Masker, secrets_in
+
+log = logging.getLogger("airflow.task")
+
+
+def templates_of(task: BaseOperator) -> dict[str, Any]:
+    return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
+
+
+def fields_of(task: BaseOperator, templates: dict[str, Any]) -> dict[str, Field]:
+    rendered = templates_of(task)
+    return {name: Field(_as_json(name, templates.get(name)), _as_json(name, value)) for name, value in rendered.items()}
+
+
+def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
+    links = {}
+    for link in ti.task.operator_extra_links:
+        try:
+            if url := link.get_link(ti.task, ti_key=ti.key):
+                links[str(link.name)] = str(url)
+        except Exception as error:
+            log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
+    return Rendering(rendering.fields, links)
+
+
+def _as_json(name: str, value: Any) -> str:
+    try:
+        text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+        secrets = list(secrets_in(value, name))
+    except Exception:
+        text, secrets = json.dumps(f"<{type(value).__name__}>"), []
+    text = Masker(secrets).mask(text) if secrets else text
+    return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()

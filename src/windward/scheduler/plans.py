@@ -1,0 +1,264 @@
+"""Works out what a command would touch, from the store alone. Previews and the commands themselves both use this."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from windward import timetables
+from windward.engine import planning, selecting
+from windward.engine.graph import Graph
+from windward.model.assets import keys_of
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
+from windward.model.reasons import Why
+from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
+from windward.model.schedules import Custom, Interval
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.protocol.commands import BackfillOrder
+from windward.protocol.requests import FindRuns, GetXComs
+from windward.scheduler import queries
+from windward.store import code, runs, xcoms
+from windward.store.database import Transaction
+
+#: One command is one commit, during which nothing else is scheduled.
+MAX_RUNS = 10_000
+MAX_TASKS = 200_000
+_MAX_MARKERS = 10
+
+
+class _Planner:
+    def __init__(self, tx: Transaction) -> None:
+        self.tx = tx
+        self.planned: list[PlannedRun] = []
+        self._graphs: dict[str, Graph] = {}
+        self._emitted: set[str] = set()
+        self._tasks = 0
+
+    def graph(self, name: str) -> Graph:
+        if name not in self._graphs:
+            self._graphs[name] = Graph(code.get_graph(self.tx, name))
+        return self._graphs[name]
+
+    def add(
+        self, run: Run, tasks: Sequence[TaskInstance], *, will_run: Graph | None, unblocked: Sequence[TaskInstance] = ()
+    ) -> None:
+        self._tasks += len(tasks)
+        if self._tasks > MAX_TASKS:
+            raise WindwardError(f"That is more than {MAX_TASKS:,} tasks, the limit of one command. Narrow the dates.")
+        self.planned.append(
+            PlannedRun(
+                dag_id=run.dag_id,
+                run_id=run.run_id,
+                logical_date=run.logical_date,
+                state=run.state if run.id else None,
+                tasks=_listed(tasks),
+                unblocked=_listed(unblocked),
+            )
+        )
+        specs = (will_run.tasks.get(each.task_id) for each in unblocked or tasks) if will_run else ()
+        self._emitted.update(key for spec in specs if spec for asset in spec.outlets for key in asset.keys)
+
+    def plan(self, **more: object) -> Plan:
+        waiting = (dag for dag in queries.current_dags(self.tx) if not dag.paused) if self._emitted else ()
+        consumers = [dag.dag_id for dag in waiting if not self._emitted.isdisjoint(keys_of(dag.spec.timing.assets))]
+        return replace(Plan(runs=self.planned, consumers=consumers), **more)
+
+
+def to_clear(tx: Transaction, selection: Selection) -> Plan:
+    planner = _Planner(tx)
+    pending, seen = [(selection, 0)], set[TaskKey]()
+    for each, depth in pending:
+        dag = queries.dag(tx, each.dag_id)
+        for run in _runs_of(planner, each):
+            graph = planner.graph(dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph)
+            stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
+            known = {task.task_id for task in stored if not _is_gone(task)}
+            new = (
+                [task for task in planning.tasks_of(run, dag, graph) if task.task_id not in known]
+                if run.graph != dag.graph
+                else []
+            )
+            reach = selecting.reach_of(each, graph, with_setups=not each.only_failed)
+            tasks = [
+                task for task in selecting.chosen(each, reach, stored) if task.key not in seen and task.task_id in known
+            ]
+            if tasks or (new and reach is not None and selecting.chosen(each, reach, new)):
+                seen.update(task.key for task in tasks)
+                planner.add(
+                    run, _in_order([*tasks, *(new if graph is planner.graph(dag.graph) else ())], graph), will_run=graph
+                )
+            if each.downstream and depth < _MAX_MARKERS:
+                pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]
+    return planner.plan()
+
+
+def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
+    if state not in (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED):
+        raise WindwardError(f"A task cannot be marked {state}. Use success, failed or skipped, or clear it.")
+    planner = _Planner(tx)
+    for run in _runs_of(planner, selection):
+        graph = planner.graph(run.graph)
+        stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
+        chosen = selecting.chosen(selection, selecting.reach_of(selection, graph, with_setups=False), stored)
+        if tasks := _in_order([task for task in chosen if task.state is not state], graph):
+            unblocked = [] if state in BAD else _in_order(selecting.blocked_by(tasks, graph, stored), graph)
+            planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
+    return planner.plan()
+
+
+def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan:
+    if state is RunState.RUNNING:
+        raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
+    planner = _Planner(tx)
+    kept = {RunState.SUCCESS: FINAL - BAD, RunState.FAILED: FINAL}.get(state, frozenset(TaskState))
+    for run in _runs_of(planner, replace(selection, tasks=None)):
+        if run.state is not state and not (state is RunState.QUEUED and run.state in ACTIVE):
+            planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in kept], will_run=None)
+    return planner.plan()
+
+
+def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
+    dag, planner, left_alone = queries.dag(tx, order.dag_id), _Planner(tx), Counter[str]()
+    graph = planner.graph(dag.graph)
+    planning.check_backfill(dag, graph, order)
+    existing = {
+        run.logical_date: run
+        for run in runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=order.start, end=order.end))
+    }
+    for interval in sorted(order.intervals, key=lambda each: each.start, reverse=order.backwards):
+        run = existing.get(interval.start)
+        if run and (why := planning.why_not_again(run, order.reprocess)):
+            left_alone[why] += 1
+            continue
+        run = run or planning.backfill_run(dag, interval, {}, now)
+        tasks = runs.tasks(tx, run.id) if run.id else planning.tasks_of(run, dag, graph)
+        planner.add(
+            run,
+            _in_order(again_in_backfill(tasks, order.task_ids, order.reprocess, new=not run.id), graph),
+            will_run=graph,
+        )
+    return planner.plan(left_alone=dict(left_alone))
+
+
+def again_in_backfill(
+    tasks: Iterable[TaskInstance], subset: Sequence[str], reprocess: Reprocess, *, new: bool
+) -> list[TaskInstance]:
+    """Of a run that failed, only what did not succeed is run again, unless everything is asked for."""
+    wanted = (task for task in tasks if not subset or task.task_id in subset)
+    return [task for task in wanted if new or reprocess is Reprocess.ALL or task.state is not TaskState.SUCCESS]
+
+
+def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUNS) -> Plan:
+    """The runs that are waiting, and those that the schedule would make at once."""
+    dag, planner = queries.dag(tx, dag_id), _Planner(tx)
+    graph = planner.graph(dag.graph)
+    for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
+        planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
+    limit = min(limit, MAX_TASKS // max(len(graph.tasks), 1) // 2)
+    for count, interval in enumerate(due_intervals(dag, now)):
+        if count == limit:
+            return planner.plan(truncated=True)
+        run = planning.scheduled_run(dag, interval, now)
+        planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+    return planner.plan()
+
+
+def due_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
+    """Of a user's own timetable, only the next is known."""
+    timing, custom = dag.spec.timing, isinstance(dag.spec.timing.schedule, Custom)
+    interval = dag.next_interval if custom else timetables.next_run(timing, dag.last_interval, now)
+    while interval and interval.due <= now:
+        yield interval
+        interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None
+
+
+def backfill_intervals(
+    dag: Dag,
+    start: datetime,
+    end: datetime,
+    now: datetime,
+    ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
+) -> list[Interval]:
+    """Those whose logical date is in the range, whatever the DAG's own dates, and which are due."""
+    if start > end:
+        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+    schedule = dag.spec.timing.schedule
+    if not isinstance(schedule, Custom) and not timetables.is_periodic(schedule):
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead."
+        )
+    found: list[Interval] = []
+    for interval in (
+        ask_timetable(dag, start, end) if isinstance(schedule, Custom) else timetables.between(schedule, start, end)
+    ):
+        if interval.due > now:
+            break
+        if len(found) == MAX_RUNS:
+            raise WindwardError(f"That range has more than {MAX_RUNS:,} runs, the limit of one backfill. Split it.")
+        found.append(interval)
+    return found
+
+
+def takes_latest_graph(selection: Selection, run: Run, dag: Dag, tx: Transaction) -> bool:
+    outdated = selection.latest_graph and run.graph != dag.graph and run.state not in ACTIVE
+    return outdated and not dag.problem and not runs.launches(tx, run.id)
+
+
+def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
+    tx, start, end = planner.tx, selection.start, selection.end
+    dag = queries.dag(tx, selection.dag_id)
+    if start and end and start > end:
+        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+    found = [queries.run(tx, dag.dag_id, run_id) for run_id in dict.fromkeys(selection.run_ids)]
+    if found and (selection.past or selection.future):
+        dates = [run.logical_date or run.run_after for run in found]
+        start, end = None if selection.past else min(dates), None if selection.future else max(dates)
+    if not found or selection.past or selection.future:
+        found = runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1))
+    if len(found) > MAX_RUNS:
+        raise WindwardError(f"That is more than {MAX_RUNS:,} runs, the limit of one command. Narrow the dates.")
+    if selection.tasks:
+        known = {
+            task_id for name in {dag.graph, *(run.graph for run in found)} for task_id in planner.graph(name).tasks
+        }
+        for task_id in sorted({task_id for task_id, _ in selection.tasks} - known):
+            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
+    return found
+
+
+def _marked_elsewhere(
+    tx: Transaction, selection: Selection, run: Run, graph: Graph, tasks: Iterable[TaskInstance]
+) -> Iterator[Selection]:
+    """What the ExternalTaskMarkers among `tasks` say depends on them."""
+    for task in tasks:
+        if marks := graph.tasks[task.task_id].marks:
+            said = xcoms.find(tx, GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[task.task_id], key="marks"))
+            dag_id, task_id, date = json.loads(said[0].value) if said else (*marks, None)
+            with contextlib.suppress(NotFoundError):
+                date = datetime.fromisoformat(date) if date else run.logical_date or run.run_after
+                if any(task_id == each.task_id for each in code.get_graph(tx, queries.dag(tx, dag_id).graph).tasks):
+                    yield Selection(
+                        dag_id=dag_id,
+                        start=date,
+                        end=date,
+                        tasks=[(task_id, None)],
+                        downstream=True,
+                        only_failed=selection.only_failed,
+                    )
+
+
+def _is_gone(task: TaskInstance) -> bool:
+    return bool(task.reason and task.reason.why is Why.NOT_IN_DAG)
+
+
+def _in_order(tasks: Iterable[TaskInstance], graph: Graph) -> list[TaskInstance]:
+    known = (task for task in tasks if task.task_id in graph.position)
+    return sorted(known, key=lambda task: (graph.position[task.task_id], task.map_index))
+
+
+def _listed(tasks: Iterable[TaskInstance]) -> list[PlannedTask]:
+    return [PlannedTask(task.task_id, task.map_index, task.state) for task in tasks]

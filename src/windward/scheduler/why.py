@@ -1,0 +1,240 @@
+"""Why something is not running, or failed: the reasons that the engine recorded, followed to their root."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from windward.engine.graph import Graph
+from windward.model.assets import is_met, keys_of
+from windward.model.reasons import Failure, Reason, Why
+from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.model.waits import Watching
+from windward.scheduler import queries, wording
+from windward.store import assets, code, dags, runs
+from windward.store.database import Transaction
+
+#: A chain that is longer is told by its two ends.
+MAX_SHOWN = 6
+_MAX_FOLLOWED = 10_000
+_ABOUT_A_TASK = (Why.UPSTREAM, Why.TRIGGER_RULE, Why.SKIPPED_BY, Why.SETUP, Why.NO_MAP_INPUT, Why.FAIL_FAST)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One link of the chain. Each is explained by the next."""
+
+    dag_id: str
+    run_id: str | None = None
+    task: TaskInstance | None = None
+    state: str = ""
+    #: In words; `reason` has the same as data, where the engine recorded one.
+    text: str = ""
+    reason: Reason | None = None
+    failure: Failure | None = None
+    #: What is in the way: the holders of a pool, or the assets that have not been updated.
+    items: list[str] = field(default_factory=list)
+    #: The words after `windward` of a command that would help.
+    advice: tuple[str, ...] = ()
+
+
+def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
+    dag = queries.dag(tx, dag_id)
+    unfinished = runs.listing(tx, dag_id, states=[RunState.RUNNING]) or runs.listing(tx, dag_id, states=ACTIVE)
+    if unfinished:
+        return of_run(tx, unfinished[-1], server_is_up=server_is_up)
+    chain = [_when_next(tx, dag)]
+    latest = runs.listing(tx, dag_id, limit=1)
+    if latest and latest[0].state is RunState.FAILED:
+        chain = [*of_run(tx, latest[0], server_is_up=True), *chain]
+    return chain if server_is_up or dag.paused or dag.problem else [*chain, _no_server(dag_id)]
+
+
+def of_run(tx: Transaction, run: Run, *, server_is_up: bool) -> list[Cause]:
+    return _finished(_Chain(tx).from_run(run), run, server_is_up)
+
+
+def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, server_is_up: bool) -> list[Cause]:
+    """With no index, the instance of a mapped task that best explains its state."""
+    task = runs.telling(tx, run.id, task_id) if map_index is None else None
+    task = task or queries.task(tx, run, task_id, UNMAPPED if map_index is None else map_index)[0]
+    return _finished(_Chain(tx).from_task(run, task), run, server_is_up or task.state in FINAL)
+
+
+def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
+    chain = [cause for cause, _ in zip(causes, range(_MAX_FOLLOWED), strict=False)]
+    if (left_out := len(chain) - MAX_SHOWN) > 1:
+        chain[2:-3] = [Cause(run.dag_id, text=f"and so on, through {left_out + 1} more tasks")]
+    return chain if server_is_up or run.ended_at else [*chain, _no_server(run.dag_id)]
+
+
+class _Chain:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+        self._seen: set[object] = set()
+
+    def from_run(self, run: Run) -> Iterator[Cause]:
+        if run.id in self._seen:
+            return
+        self._seen.add(run.id)
+        reason = run.reason
+        yield Cause(run.dag_id, run.run_id, None, run.state, str(reason or ""), reason, advice=_advice(run, reason))
+        if reason and reason.why in (Why.TASK_FAILED, Why.DEADLOCK):
+            yield from self._from_name(run, reason.subject)
+        elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
+            for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
+                yield from self.from_run(other)
+        elif run.state is RunState.RUNNING and (task := runs.telling(self._tx, run.id, unfinished=True)):
+            yield from self.from_task(run, task)
+
+    def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
+        task: TaskInstance | None = first
+        while task and task.key not in self._seen:  # A loop, since a chain of tasks can be thousands long.
+            self._seen.add(task.key)
+            yield self._cause(run, task)
+            if not (reason := task.reason):
+                return
+            if reason.why not in _ABOUT_A_TASK:
+                yield from self._beyond(run, task, reason)
+                return
+            task = runs.telling(
+                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.why is Why.UPSTREAM
+            )
+
+    def _from_name(self, run: Run, task_id: str) -> Iterator[Cause]:
+        if task := runs.telling(self._tx, run.id, task_id):
+            yield from self.from_task(run, task)
+        else:
+            yield Cause(run.dag_id, run.run_id, text=f"that run has no task {task_id}")
+
+    def _beyond(self, run: Run, task: TaskInstance, reason: Reason) -> Iterator[Cause]:
+        if reason.why is Why.RUN_QUEUED:
+            yield from self.from_run(run)
+        elif reason.why is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
+            yield from self._from_name(previous, reason.detail)
+        elif reason.why is Why.WATCHING:
+            for wait in runs.waits(self._tx, run.id):
+                if (wait.task_id, wait.map_index) == task.key[1:] and isinstance(wait.awaited, Watching):
+                    yield from self._watched(wait.awaited)
+
+    def _watched(self, watching: Watching) -> Iterator[Cause]:
+        tx, dag_id = self._tx, watching.dag_id
+        if not (dag := dags.named(tx, dag_id)):
+            yield Cause(dag_id, text="there is no such DAG", advice=("dags", "list"))
+            return
+        names: list[str | datetime] = [*watching.run_ids, *watching.logical_dates]
+        for name in names:
+            run = runs.named(tx, dag_id, name) if isinstance(name, str) else runs.dated(tx, dag_id, name)
+            if not run:
+                latest = [
+                    each.logical_date.isoformat() for each in runs.listing(tx, dag_id, limit=3) if each.logical_date
+                ]
+                text = f"it has no run for {name if isinstance(name, str) else name.isoformat()}"
+                yield Cause(dag_id, text=text + "; its latest are" * bool(latest), items=latest)
+                yield _when_next(tx, dag)
+                return
+            states = runs.task_states(tx, run.id, watching.task_ids)
+            lagging = [each for each in watching.task_ids if not set(states.get(each, [None])) <= set(watching.allowed)]
+            if lagging or (not watching.task_ids and run.state not in watching.allowed):
+                yield from self._from_name(run, lagging[0]) if lagging else self.from_run(run)
+                return
+
+    def _cause(self, run: Run, task: TaskInstance) -> Cause:
+        reason, failure, advice = task.reason, None, _advice(run, task.reason)
+        if task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY, TaskState.RUNNING) and task.try_number:
+            attempts = runs.attempts(self._tx, run.id, task.task_id).get(task.key, [])
+            failure = (
+                attempts[-1].failure
+                if attempts and not (reason and reason.why in (Why.MARKED, Why.FAIL_FAST))
+                else None
+            )
+            index = ("--map-index", str(task.map_index)) if task.map_index != UNMAPPED else ()
+            advice = ("tasks", "logs", run.dag_id, task.task_id, run.run_id, *index)
+        text = str(reason) if reason else _plain(task)
+        return Cause(
+            run.dag_id, run.run_id, task, task.state, text, reason, failure, self._in_the_way(run, task), advice
+        )
+
+    def _in_the_way(self, run: Run, task: TaskInstance) -> list[str]:
+        if not (reason := task.reason) or task.state is not TaskState.SCHEDULED:
+            return []
+        found = []
+        for other_run, other, pool in holders(self._tx):
+            same_dag = other_run.dag_id == run.dag_id
+            counts = {
+                Why.POOL_FULL: pool == reason.subject,
+                Why.PARALLELISM: not other.reason or other.reason.why is Why.STARTING,
+                Why.MAX_ACTIVE_TASKS: same_dag
+                and (run.dialect.rules.max_active_tasks_spans_runs or other.run == run.id),
+                Why.MAX_ACTIVE_TIS_PER_DAG: same_dag and other.task_id == task.task_id,
+                Why.MAX_ACTIVE_TIS_PER_DAGRUN: other.key[:2] == task.key[:2],
+            }
+            if counts.get(reason.why):
+                found.append(f"held by {other_run.dag_id}.{wording.task_name(other)} in {other_run.run_id}")
+        return found
+
+
+def holders(tx: Transaction) -> list[tuple[Run, TaskInstance, str]]:
+    """The tasks that take up room, each with its pool."""
+    graphs: dict[str, Graph] = {}
+    found = []
+    for run, task in runs.holding_places(tx):
+        if run.graph not in graphs:
+            graphs[run.graph] = Graph(code.get_graph(tx, run.graph))
+        found.append((run, task, graphs[run.graph].tasks[task.task_id].pool))
+    return found
+
+
+def _when_next(tx: Transaction, dag: Dag) -> Cause:
+    condition, dag_id = dag.spec.timing.assets, dag.dag_id
+    if dag.problem:
+        return Cause(dag_id, state="stuck", text=dag.problem, advice=("dags", "list-import-errors"))
+    if dag.paused:
+        return Cause(
+            dag_id, state="paused", text=dag.pause_reason or "it gets no runs", advice=("dags", "unpause", dag_id)
+        )
+    by_time = f"its next run is due at {dag.next_interval.due:%Y-%m-%d %H:%M:%S} UTC" if dag.next_interval else ""
+    if not condition:
+        ended = (
+            "its schedule has no more runs" if wording.schedule(dag.spec.timing) != "manual" else "it has no schedule"
+        )
+        return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
+    wanted, updated = list(dict.fromkeys(keys_of(condition))), assets.updated_keys(tx, dag_id)
+    missing = [key.partition(":")[2] for key in wanted if key not in updated]
+    text = f"{len(wanted) - len(missing)} of {len(wanted)}, waiting for {', '.join(missing)}"
+    if is_met(condition, updated):
+        text = "its assets have been updated, and its run is about to be made"
+    producers = queries.producers(tx, set(wanted) - updated)
+    items = [
+        f"{name} comes from {', '.join(producers[key]) or 'no DAG'}"
+        for key in wanted
+        if (name := key.partition(":")[2]) in missing
+    ]
+    return Cause(dag_id, state="waiting", text=", or ".join(filter(None, (text, by_time))), items=items)
+
+
+def _plain(task: TaskInstance) -> str:
+    if task.state is TaskState.RUNNING and task.started_at:
+        return f"since {task.started_at:%Y-%m-%d %H:%M:%S} UTC"
+    if task.state in BAD and task.try_number:
+        return f"after {task.try_number} tries" if task.try_number > 1 else ""
+    return "it skipped itself" if task.state is TaskState.SKIPPED else ""
+
+
+def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
+    match reason:
+        case Reason(Why.PAUSED):
+            return "dags", "unpause", run.dag_id
+        case Reason(Why.POOL_MISSING):
+            return "pools", "set", reason.subject, "1"
+        case Reason(Why.POOL_TOO_SMALL):
+            return "pools", "set", reason.subject, reason.detail
+        case Reason(Why.NO_CODE):
+            return "dags", "list-import-errors"
+        case Reason(Why.PERSON):
+            return "tasks", "questions"
+    return ()
+
+
+def _no_server(dag_id: str) -> Cause:
+    return Cause(dag_id, state="stopped", text="no server is running, so there is no worker", advice=("standalone",))

@@ -1,0 +1,25 @@
+"""The audit log. An entry commits with the change that it tells of."""
+
+from datetime import datetime
+
+from windward.store.database import Transaction
+from windward.store.schema import audit
+
+MAX_DETAIL = 4096
+
+
+def record(
+    tx: Transaction,
+    at: datetime,
+    actor: str,
+    event: str,
+    *,
+    dag_id: str | None = None,
+    run_id: str | None = None,
+    task_id: str | None = None,
+    detail: str = "{}",
+) -> None:
+    """`detail` is a JSON object, with its secrets masked."""
+    where = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id}
+    detail = detail if len(detail) <= MAX_DETAIL else '{"too_long_to_keep": true}'
+    tx.execute(audit.insert().values(at=at, actor=actor[:250], event=event, detail=detail, **where))

@@ -1,0 +1,56 @@
+"""Removes what is no longer wanted."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from windward.model.records import Fate
+from windward.store import schema
+from windward.store.database import Transaction
+from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, graph, launch, run
+
+
+def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
+    """Each DAG keeps its latest run, which `depends_on_past` and `prev_..._success` look at."""
+    later = run.alias()
+    has_later = sa.exists().where(
+        later.c.dag_id == run.c.dag_id, later.c.run_after > run.c.run_after, later.c.ended_at < before
+    )
+    in_use = [sa.select(table.c.run) for table in (launch, callback)]
+    under_way = sa.select(schema.backfill.c.id).where(schema.backfill.c.ended_at.is_(None))
+    query = sa.select(run.c.id).where(run.c.ended_at < before, has_later, *(run.c.id.not_in(each) for each in in_use))
+    query = query.where(run.c.backfill.is_(None) | run.c.backfill.not_in(under_way))
+    return list(tx.scalars((query.where(run.c.dag_id.in_(dag_ids)) if dag_ids else query).limit(limit)))
+
+
+def delete_runs(tx: Transaction, keys: Sequence[int] | sa.Select[tuple[int]]) -> list[str]:
+    """Returns their logs."""
+    logs = list(tx.scalars(sa.select(attempt.c.log).where(attempt.c.run.in_(keys))))
+    tx.execute(
+        backfill_item.update().where(backfill_item.c.run.in_(keys)).values(run=None, left_alone="its run was deleted")
+    )
+    tx.execute(run.delete().where(run.c.id.in_(keys)))
+    return logs
+
+
+def delete_dag(tx: Transaction, dag_id: str) -> list[str]:
+    logs = list(tx.scalars(sa.select(attempt.c.log).join(run).where(run.c.dag_id == dag_id)))
+    tx.execute(dag.delete().where(dag.c.dag_id == dag_id))
+    return logs
+
+
+def delete_leftovers(tx: Transaction, before: datetime) -> None:
+    """Old events that nobody waits for, old audit entries, and the graphs and code that nothing refers to."""
+    awaited = sa.select(delivery.c.event).where((delivery.c.fate == Fate.PENDING) | delivery.c.run.is_not(None))
+    tx.execute(asset_event.delete().where(asset_event.c.created_at < before, asset_event.c.id.not_in(awaited)))
+    tx.execute(schema.audit.delete().where(schema.audit.c.at < before))
+    tx.execute(schema.backfill.delete().where(schema.backfill.c.ended_at < before))
+    tx.execute(graph.delete().where(*(~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run))))
+    versions = schema.code_version
+    used = [attempt.c.code_version, schema.dag_file.c.version]
+    unused = [versions.c.version.not_in(sa.select(column).where(column.is_not(None))) for column in used]
+    tx.execute(versions.delete().where(versions.c.created_at < before, *unused))
+    kept = {name for sources in tx.scalars(sa.select(versions.c.sources)) for name in sources.values()}
+    for name in set(tx.scalars(sa.select(schema.source.c.digest))) - kept:
+        tx.execute(schema.source.delete().where(schema.source.c.digest == name))

@@ -1,0 +1,43 @@
+"""Encrypts everything that is stored anew, under the first key."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from windward.store import schema
+from windward.store.columns import SEALED, cipher_of
+from windward.store.database import Transaction
+
+#: Each column that holds ciphertext, and the rows in which it does.
+_ENCRYPTED = [
+    *((column, sa.true()) for column in (schema.variable.c.value, schema.connection.c.value)),
+    *((column, column.is_not(None)) for column in (schema.wait.c.notes, schema.wait.c.news)),
+    *((column, column.is_not(None)) for column in (schema.inbox.c.command, schema.inbox.c.reply)),
+    (schema.xcom.c.value, schema.xcom.c.sealed),
+]
+_SEALED_JSON = [schema.run.c.conf, schema.backfill.c.conf, schema.asset_event.c.extra]
+
+
+def check(tx: Transaction) -> None:
+    """Raises if a Variable or a connection is under a key that is not there, since rotating would not bring it back."""
+    for table, what in ((schema.variable, "Variable"), (schema.connection, "Connection")):
+        for row in tx.execute(sa.select(table)):
+            cipher_of(tx).decrypt(row.value, f"{what} {row[0]!r}")
+
+
+def reencrypt(tx: Transaction) -> None:
+    for column, holds in _ENCRYPTED:
+        for row in _rows(tx, column.table, holds):
+            token = tx.execute(sa.select(column).where(*row)).scalar_one()
+            tx.execute(column.table.update().where(*row).values({column: cipher_of(tx).rotate(token)}))
+    for column in _SEALED_JSON:
+        for row in _rows(tx, column.table, sa.type_coerce(column, sa.Text).startswith(SEALED)):
+            value = tx.execute(sa.select(column).where(*row)).scalar_one()
+            tx.execute(column.table.update().where(*row).values({column: value}))
+
+
+def _rows(tx: Transaction, table: sa.Table, holds: Any) -> Iterator[list[Any]]:
+    """Keys first, so that only one large value is in memory at a time."""
+    for key in tx.execute(sa.select(*table.primary_key).where(holds)).all():
+        yield [column == value for column, value in zip(table.primary_key, key, strict=True)]
