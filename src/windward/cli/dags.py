@@ -1,20 +1,22 @@
 import json
 import re
 import sys
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
-from windward.cli import home, locating, options, output, rows
+from windward.cli import backfill, home, locating, options, output, previews, repairs, rows
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import SetPaused, Trigger
-from windward.scheduler import queries, wording
+from windward.scheduler import plans, queries, wording
 from windward.store import dags, runs
 
-command = options.Verbs("dags", help="List, trigger, pause and test DAGs.")
+command = options.Verbs("dags", help="List, trigger, pause, backfill and test DAGs.")
+command.add_command(backfill.create_and_wait)
+command.add_command(repairs.mark_runs)
 
 as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Take every DAG whose id matches.")
 
@@ -143,11 +145,20 @@ def pause(dag_id: str, as_regex: bool, yes: bool, form: str) -> None:
 @command.command()
 @options.dag_id
 @as_regex
+@options.dry_run
 @options.yes
 @options.form
-def unpause(dag_id: str, as_regex: bool, yes: bool, form: str) -> None:
+def unpause(dag_id: str, as_regex: bool, dry_run: bool, yes: bool, form: str) -> None:
     """Let a DAG run."""
-    _set_paused(dag_id, as_regex, yes, form, paused=False)
+    if not dry_run:
+        _set_paused(dag_id, as_regex, yes, form, paused=False)
+        return
+    if as_regex:
+        raise WindwardError("--dry-run previews one DAG. Give its id.")
+    with home.opened() as here:
+        here.dag(dag_id, fresh=True)
+        with here.read() as tx:
+            previews.agreed(plans.to_unpause(tx, dag_id, datetime.now(UTC)), "start", form, dry_run=True, yes=yes)
 
 
 @command.command("test")

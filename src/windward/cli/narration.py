@@ -15,7 +15,16 @@ from windward.model.states import TaskState
 from windward.model.version import VERSION
 from windward.scheduler import queries, wording
 from windward.scheduler.folder import Folder
-from windward.scheduler.messages import CallbackFailed, DagChanged, FileBroke, InputWanted, Notice, RunEnded, TaskEnded
+from windward.scheduler.messages import (
+    BackfillEnded,
+    CallbackFailed,
+    DagChanged,
+    FileBroke,
+    InputWanted,
+    Notice,
+    RunEnded,
+    TaskEnded,
+)
 from windward.settings import Settings, ignored_airflow_settings
 from windward.store import dags
 from windward.store.database import Store
@@ -109,6 +118,10 @@ class Narrator:
                 _line("asks", f"{run.dag_id}.{wording.task_name(task)}", asking.subject, " | ".join(asking.options))
                 answer = (run.dag_id, task.task_id, run.run_id, asking.options[0], *_index_of(task))
                 output.say(_INDENT, (self._command("tasks respond", *answer), "dim"))
+            case BackfillEnded(backfill, progress):
+                _line(
+                    "failed" if progress.failed else "ended", backfill.dag_id, f"backfill {backfill.id}", str(progress)
+                )
             case CallbackFailed(dag_id, name, failure):
                 _line("failed", dag_id, name)
                 rows.show_failure(failure, _INDENT)

@@ -1,5 +1,7 @@
 """Arguments and options that several verbs share."""
 
+import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -31,6 +33,13 @@ def moment(text: str) -> datetime:
     return parse_moment(text, load_settings().zone)
 
 
+def as_date(run: str | None) -> datetime | None:
+    """Of a word that may be a run id instead."""
+    with contextlib.suppress(WindwardError):
+        return moment(run) if run else None
+    return None
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text.removeprefix("\ufeff") or "{}")
@@ -59,6 +68,10 @@ def without_effect(*names: str, is_flag: bool = True) -> Callable[[Any], Any]:
     return click.option(*names, is_flag=is_flag, hidden=True, expose_value=False)
 
 
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda verb: functools.reduce(lambda done, each: each(done), reversed(decorators), verb)
+
+
 class Verb(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,6 +87,7 @@ task_id = click.argument("task_id", metavar="TASK")
 FORMS = click.Choice(["table", "json", "yaml", "plain"])
 form = click.option("-o", "--output", "form", type=FORMS, default="table", help="How to print the result.")
 yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+dry_run = click.option("-n", "--dry-run", is_flag=True, help="Only show what it would touch.")
 map_index = click.option("--map-index", default=-1, help="Which instance of a mapped task.")
 conf = click.option("-c", "--conf", type=JSON, default="{}", help="A JSON object. It overrides the DAG's params.")
 subdir = click.option("-S", "--subdir", "-f", "--dagfile-path", type=PATH, help="Read this file or folder instead.")

@@ -3,13 +3,12 @@ import getpass
 import json
 import os
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
-from windward.cli import home, locating, options, output, rows
+from windward.cli import home, locating, options, output, repairs, rows
 from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.spec import GraphSpec
@@ -17,7 +16,9 @@ from windward.protocol.commands import Respond
 from windward.scheduler import queries
 from windward.store import code, runs
 
-command = options.Verbs("tasks", help="List and test tasks, and see their states and logs.")
+command = options.Verbs("tasks", help="List, clear, mark and test tasks, and see their states and logs.")
+command.add_command(repairs.clear_tasks)
+command.add_command(repairs.mark_tasks)
 
 run_or_date = click.argument("run", required=False)
 
@@ -53,7 +54,7 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
     RUN is a run id or a logical date; by default, the latest run.
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
-        found = queries.run(tx, dag_id, run, _as_date(run))
+        found = queries.run(tx, dag_id, run, options.as_date(run))
         tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
     output.show(tasks, form, rows.TASK_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
@@ -73,7 +74,7 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
         latest = runs.latest_run_that_tried(tx, dag_id, task_id) if run is None else None
-        found = latest or queries.run(tx, dag_id, run, _as_date(run))
+        found = latest or queries.run(tx, dag_id, run, options.as_date(run))
         attempt = queries.attempt(tx, found, task_id, map_index, try_number)
     output.note(f"{dag_id}.{task_id}, run {found.run_id}, try {attempt.try_number}: {attempt.state}")
     path = here.settings.log_folder / attempt.log
@@ -106,7 +107,7 @@ def respond(
     """Answer a task that waits for a person."""
     with home.opened() as here:
         with here.read() as tx:
-            run_id = queries.run(tx, dag_id, run, _as_date(run)).run_id
+            run_id = queries.run(tx, dag_id, run, options.as_date(run)).run_id
         values = json.dumps(params).encode()
         here.send(
             Respond(
@@ -147,18 +148,12 @@ def try_task(
     dag, earlier = locating.dag_to_test(dag_id, subdir), None
     if run:
         with home.opened() as here, here.read() as tx, contextlib.suppress(NotFoundError):
-            earlier = queries.run(tx, dag_id, run, _as_date(run))
+            earlier = queries.run(tx, dag_id, run, options.as_date(run))
     date = options.moment(run) if run and not earlier else None
 
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
     sys.exit(0 if commands.try_task(dag, task_id, date, earlier, **how) else 1)
-
-
-def _as_date(run: str | None) -> datetime | None:
-    with contextlib.suppress(WindwardError):
-        return options.moment(run) if run else None
-    return None
 
 
 def _tree(graph: GraphSpec) -> list[str]:

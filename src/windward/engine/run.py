@@ -115,7 +115,11 @@ class ActiveRun:
         self._follow_through(turn)
 
     def give_up(self, turn: Turn, reason: Reason) -> None:
-        """Fail the run, and skip whatever is left of it."""
+        """Fail the run, and skip what is left of it."""
+        if not self.record.dialect.rules.timeout_skips_unready:
+            for task in [each for each in self.unfinished if each.state is TaskState.NONE]:
+                task.explain(turn, reason)
+                del self.unfinished[task]
         self._cut_short(turn, list(self.unfinished), reason, TaskState.SKIPPED)
         self.end(turn, RunState.FAILED, reason)
         self._follow_through(turn)

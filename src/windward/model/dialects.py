@@ -41,6 +41,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     #: `dag.start_date` falls back on the one in `default_args`.
     adopts_default_start_date: bool
     checks_slas: bool
+    #: `dagrun_timeout` also skips the tasks that were not yet ready, rather than leave them with no state.
+    timeout_skips_unready: bool
     #: A run that a task triggers has a type of its own, rather than `manual`.
     marks_operator_runs: bool
     #: A deferral that runs out of time raises a timeout, rather than a plain deferral error.
@@ -72,6 +74,7 @@ _RULES = {
         bridges_empty_groups=False,
         adopts_default_start_date=False,
         checks_slas=True,
+        timeout_skips_unready=False,
         marks_operator_runs=False,
         names_deferral_timeouts=False,
         missing_variable_is_key_error=True,
@@ -96,6 +99,7 @@ _RULES = {
         bridges_empty_groups=True,
         adopts_default_start_date=True,
         checks_slas=False,
+        timeout_skips_unready=True,
         marks_operator_runs=True,
         names_deferral_timeouts=True,
         missing_variable_is_key_error=False,

@@ -69,6 +69,7 @@ class Attempt:
         self._results = Results(self.ti)
         self._rendering = Rendering()
         self._dozing = False
+        self._label: str | None = None
 
     def run(self) -> Finished | Suspended:
         result = Finished(launch=self._job.id, outcome=Outcome.SUCCESS)
@@ -82,7 +83,10 @@ class Attempt:
             raise
         except BaseException as error:
             result = self._failed(error)
-        return self._results.added_to(replace(result, label=self._label()))
+        if result.outcome is not Outcome.SUCCESS:
+            with contextlib.suppress(Exception):  # It must not hide why the task ended.
+                self._render_label()
+        return self._results.added_to(replace(result, label=self._label))
 
     def tell_links(self) -> None:
         if self.task.operator_extra_links:
@@ -117,6 +121,7 @@ class Attempt:
             result = None
         self._results.take(result)
         completed(task.post_execute(context, result), context)
+        self._render_label()
         self._results.events = outlet_events.emitted()
 
     def _rendered(self) -> BaseOperator:
@@ -151,17 +156,17 @@ class Attempt:
         delay = dates.duration(decision.retry_delay) if decision and decision.retry_delay is not None else None
         return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
 
-    def _label(self) -> str | None:
+    def _render_label(self) -> None:
         """Rendered last, since the task may put names for it in its context."""
         if self.ti.map_index < 0 or not (template := self.context.get("map_index_template")):
-            return None
+            return
         try:
             label = str(self.task.get_template_env().from_string(template).render(self.context))
         except Exception as error:
-            log.warning("Its map_index_template cannot be rendered: %s", error)
-            return None
+            error.add_note("This is in its map_index_template.")
+            raise
         self.ti.rendered_map_index = label
-        return label.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
+        self._label = label.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
 
     def _doze(self, interval: timedelta | None) -> None:
         if self._dozing != (interval is not None):

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -60,14 +61,18 @@ _readings: list[Reading] = []
 open_groups: list[TaskGroup] = []
 #: Likewise those of setups and teardowns.
 open_scopes: list[Scope] = []
+detached = ContextVar("detached", default=False)
 
 
 @contextlib.contextmanager
 def outside_any_dag() -> Iterator[None]:
+    """A task made here joins no DAG, not even that of a result among its arguments."""
     groups, open_groups[:] = open_groups[:], []
+    token = detached.set(True)
     try:
         yield
     finally:
+        detached.reset(token)
         open_groups[:] = groups
 
 

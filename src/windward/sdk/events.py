@@ -38,7 +38,7 @@ class AssetEvent:
 
 
 class TriggeringEvents(Mapping[Any, list[AssetEvent]]):
-    """By asset, or by URI. Airflow 2 lists the keys as URIs."""
+    """By asset, or by URI. Airflow 2 lists the keys as URIs; Airflow 3 also lists their aliases."""
 
     def __init__(self, run: RunInfo) -> None:
         self._run = run
@@ -63,10 +63,13 @@ class TriggeringEvents(Mapping[Any, list[AssetEvent]]):
         return self[key] or default
 
     def __iter__(self) -> Iterator[Any]:
-        return (asset.uri if self._run.dialect.rules.legacy_context else asset for asset in self._events)
+        if self._run.dialect.rules.legacy_context:
+            return (asset.uri for asset in self._events)
+        aliases = (alias for events in self._events.values() for event in events for alias in event.source_aliases)
+        return iter([*self._events, *dict.fromkeys(aliases)])
 
     def __len__(self) -> int:
-        return len(self._events)
+        return len([*iter(self)])
 
     def __repr__(self) -> str:
         return repr(dict(self))

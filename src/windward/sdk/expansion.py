@@ -23,7 +23,7 @@ class Expansion:
         raise NotImplementedError
 
     def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
-        """Those of the running index, and the names of the ones that came from tasks, which are not templates."""
+        """Those of the running index, and the names of the ones that are not to be rendered."""
         raise NotImplementedError
 
     def references(self) -> Iterator[tuple[BaseOperator, str]]:
@@ -79,15 +79,14 @@ class EachMapping(Expansion):
         return _length(self.given)
 
     def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
-        from_task = isinstance(self.given, XComArg)
-        item = (self.given.items_in(context) if from_task else self.given)[context["ti"].map_index]
-        if isinstance(item, XComArg):
-            item, from_task = item.resolve(context), True
+        items = self.given.items_in(context) if isinstance(self.given, XComArg) else self.given
+        if isinstance(item := items[context["ti"].map_index], XComArg):
+            item = item.resolve(context)
         if not isinstance(item, Mapping) or not all(isinstance(name, str) for name in item):
             raise ValueError(
                 f"expand_kwargs() needs a dict with text keys for each task, not this {type(item).__name__}."
             )
-        return dict(item), set(item) if from_task else set()
+        return dict(item), set()  # Airflow renders these wherever they came from, and DAGs rely on it.
 
 
 class MappedArgument(XComArg):

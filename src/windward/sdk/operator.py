@@ -338,7 +338,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def _constructed(self) -> None:
         if "upstream_task_ids" not in self.__dict__:
             raise InvalidArgumentError(f"{self.task_type}.__init__ must call super().__init__(**kwargs).")
-        self.set_xcomargs_dependencies()
+        if not authoring.detached.get():
+            self.set_xcomargs_dependencies()
 
     def _choice(self, name: str, kind: type[E], value: Any) -> E:
         try:

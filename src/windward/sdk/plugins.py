@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from windward.model.errors import WindwardError
 from windward.sdk import authoring, runtime
 
-_PAGES = "Windward has no UI plugins. Serve the page from an app of your own, on the REST API"
+_PAGES = "Windward has no UI plugins. Serve the page from an app of your own"
 _REFUSED = {
     **dict.fromkeys(
         ("admin_views", "appbuilder_views", "appbuilder_menu_items", "menu_links", "flask_blueprints"), _PAGES

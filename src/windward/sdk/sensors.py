@@ -61,7 +61,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         max_wait: timedelta | float | None = None,
         **kwargs: Any,
     ) -> None:
-        """A timeout skips it with `soft_fail`, as any error does with `never_fail`. With `silent_fail` it pokes on."""
+        """A timeout skips it with `soft_fail`, and a poke's error does with `never_fail`; `silent_fail` pokes on."""
         super().__init__(**kwargs)
         if mode not in self.valid_modes:
             fix = suggestion(str(mode), self.valid_modes, f"Use {' or '.join(self.valid_modes)}.")
@@ -164,7 +164,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
 
     def _time_out(self) -> NoReturn:
         message = f"Its condition was not met within its timeout of {self.timeout:g} s."
-        raise AirflowSkipException(message) if self.soft_fail or self.never_fail else AirflowSensorTimeout(message)
+        raise AirflowSkipException(message) if self.soft_fail else AirflowSensorTimeout(message)
 
     def _seconds(self, name: str, value: Any) -> float:
         seconds = value.total_seconds() if isinstance(value, timedelta) else value
