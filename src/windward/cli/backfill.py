@@ -184,6 +184,6 @@ def _row(backfill: Backfill, progress: Progress) -> Row:
 def _state(backfill: Backfill, progress: Progress) -> str:
     if backfill.cancelled or backfill.paused:
         return "cancelled" if backfill.cancelled else "paused"
-    if not backfill.ended_at:
+    if not backfill.ended_at or progress.running:  # A run of it may have been cleared since.
         return "running"
     return "failed" if progress.failed else "incomplete" if progress.left_alone else "success"

@@ -12,7 +12,7 @@ from windward.scheduler import wording
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
-TASK_COLUMNS = ("task_id", "map_index", "state", "try_number", "start_date", "duration", "reason")
+TASK_COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_number", "start_date", "duration", "reason")
 QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "subject", "options", "params")
 #: What a narrow terminal does without, first to last.
 SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
@@ -77,7 +77,7 @@ def _what_holds_up(tasks: Sequence[TaskInstance]) -> str | None:
     return next((f"task {wording.task_name(task)}: {task.reason}" for task in waiting), None)
 
 
-def of_task(run: Run, task: TaskInstance, attempts: list[Attempt]) -> Row:
+def of_task(run: Run, task: TaskInstance, attempts: list[Attempt], beyond: str = "") -> Row:
     failure = attempts[-1].failure if attempts and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
     return {
         "dag_id": run.dag_id,
@@ -92,7 +92,7 @@ def of_task(run: Run, task: TaskInstance, attempts: list[Attempt]) -> Row:
         "start_date": task.started_at,
         "end_date": task.ended_at,
         "duration": wording.duration(task.started_at, task.ended_at),
-        "reason": "; ".join(str(each) for each in (task.reason, failure) if each) or None,
+        "reason": "; ".join(str(each) for each in (task.reason, failure, beyond) if each) or None,
     }
 
 

@@ -13,7 +13,7 @@ from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.spec import GraphSpec
 from windward.protocol.commands import Respond
-from windward.scheduler import queries
+from windward.scheduler import queries, why
 from windward.store import code, runs
 
 command = options.Verbs("tasks", help="List, clear, mark and test tasks, and see their states and logs.")
@@ -55,7 +55,10 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
         found = queries.run(tx, dag_id, run, options.as_date(run))
-        tasks = [rows.of_task(found, *each) for each in queries.tasks_with_attempts(tx, found)]
+        tasks = [
+            rows.of_task(found, task, attempts, why.of_watched(tx, found, task))
+            for task, attempts in queries.tasks_with_attempts(tx, found)
+        ]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
     output.show(tasks, form, rows.TASK_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
     here.note_if_stalled([found])

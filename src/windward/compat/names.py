@@ -183,7 +183,8 @@ ROWS = [
     # What is refused, with what to write instead
     ("compat.refused", "AssetWatcher", "sdk sdk.definitions.asset"),
     ("compat.refused", "SubDagOperator", "operators.subdag operators.subdag_operator"),
-    ("compat.refused", "Session SASession=Session", "settings"),
+    ("compat.refused", "Session SASession=Session engine", "settings"),
+    ("compat.refused", "clear_task_instances", "models models.taskinstance"),
     ("compat.refused", "create_session provide_session NEW_SESSION", "utils.session utils.db"),
     (
         "compat.refused",
@@ -204,6 +205,7 @@ ROWS = [
     ("compat.legacy", "TaskStateChangeCallback=StateChangeCallback", "models.baseoperator models.abstractoperator"),
     ("compat.legacy", "DagStateChangeCallback=StateChangeCallback", "models.dag"),
     ("compat.tools", "*", "utils.helpers"),
+    ("sdk.describing", "check_cycle=in_order", "utils.dag_cycle_tester"),
 ]
 
 #: Modules and names that Airflow 3 no longer has, so that a file which imports one was written for Airflow 2.

@@ -53,6 +53,13 @@ def provide_session(func: Callable[..., Any]) -> Callable[..., Any]:
     return with_session
 
 
+def clear_task_instances(*args: Any, **kwargs: Any) -> NoReturn:
+    raise WindwardError("clear_task_instances is not supported. Call set_state(None) on each task instance.")
+
+
+engine = Session()
+
+
 class _Table(type):
     def __getattr__(cls, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -58,6 +58,8 @@ def finish(turn: Turn, task: Task, report: Finished) -> None:
     state = state or (TaskState.UP_FOR_RETRY if may_retry else TaskState.FAILED)
     task.drop_wait(turn)
     record.relaunches, record.label = 0, report.label or record.label
+    if task.spec.sleeps:  # Unlike one that reschedules, a poking sensor has its whole timeout in each retry.
+        record.waiting_since = None
     if (event := CALLBACK_FOR[state]) in task.spec.callbacks:
         launch = report.launch if report.lingers else None
         turn.owe(event, task.run, task, of_dag=False, failure=report.failure, launch=launch)
@@ -83,6 +85,8 @@ def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:
         # It has done things and logged them, so what follows is an attempt of its own.
         turn.changes.update(attempt, state=TaskState.RESTARTING, ended_at=turn.now, failure=failure)
         record.max_tries += 1
+        if task.spec.sleeps:
+            record.waiting_since = record.waiting_since or record.started_at
     else:
         turn.changes.update(attempt, state=TaskState.SCHEDULED)
     if isinstance(report, NotStarted):

@@ -29,7 +29,7 @@ def suspend(turn: Turn, task: Task, report: Suspended) -> None:
     record.waiting_since = record.waiting_since or record.started_at
     record.suspensions += 1
     record.relaunches = 0
-    task.move(turn, report.state, _reason(report.awaited))
+    task.move(turn, report.state, _reason(report.awaited, report.state))
     turn.changes.update(task.attempt, state=report.state)
 
 
@@ -56,10 +56,10 @@ def wake(turn: Turn, task: Task, news: bytes | None = None) -> None:
         task.run.offer(turn, task)
 
 
-def _reason(awaited: Awaited) -> Reason:
+def _reason(awaited: Awaited, state: TaskState) -> Reason:
     match awaited:
         case Until(moment):
-            return Reason(Why.UNTIL, until=moment)
+            return Reason(Why.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else Why.UNTIL, until=moment)
         case Watching():
             return Reason(Why.WATCHING, awaited.dag_id, str(awaited))
         case Triggered(classpath):

@@ -29,6 +29,7 @@ class Why(StrEnum):
     TIMETABLE = "timetable"
     SLEEPERS = "sleepers"
     ASLEEP = "asleep"
+    NEXT_POKE = "next_poke"
     UNTIL = "until"
     WATCHING = "watching"
     TRIGGER = "trigger"
@@ -75,6 +76,7 @@ _SENTENCES = {
     Why.TIMETABLE: "its timetable is being asked for its data interval",
     Why.SLEEPERS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
     Why.ASLEEP: "its condition is not met yet; it pokes every {detail}",
+    Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until:%Y-%m-%d %H:%M:%S} UTC",
     Why.UNTIL: "waits until {until:%Y-%m-%d %H:%M:%S} UTC",
     Why.WATCHING: "waits for {detail}",
     Why.TRIGGER: "waits for its trigger, {subject}",

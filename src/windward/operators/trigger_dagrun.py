@@ -91,8 +91,10 @@ class TriggerDagRunOperator(BaseOperator):
         undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_dated
         given = None if self.logical_date is NOTSET else self.logical_date
         date = None if undated or (self.run_after and not given) else dates.plain(given or dates.utcnow())
-        if self.fail_when_dag_is_paused and (outline := runtime.ask(GetOutline(dag_id))) and outline.paused:
-            raise AirflowException(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+        if (outline := runtime.ask(GetOutline(dag_id))) and outline.paused:
+            if self.fail_when_dag_is_paused:
+                raise AirflowException(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+            self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
         by_id = history.find_runs(dag_id, run_id) if run_id else []
         for existing in by_id or (history.find_runs(dag_id, logical_dates=date) if date else []):
             return self._reuse(existing)

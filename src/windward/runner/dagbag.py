@@ -1,8 +1,10 @@
 """`DagBag`: loads DAG files into the calling process, as people's own tests do."""
 
 import os
+import time
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +18,14 @@ from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.sdk.exceptions import AirflowDagDuplicatedIdException
+
+
+class FileLoadStat(NamedTuple):
+    file: str
+    duration: timedelta
+    dag_num: int
+    task_num: int
+    dags: str
 
 
 class DagBag:
@@ -34,6 +44,7 @@ class DagBag:
         self.dags: dict[str, DAG] = {}
         #: By file.
         self.import_errors: dict[str, str] = {}
+        self.dagbag_stats: list[FileLoadStat] = []
         if collect_dags:
             self.collect_dags(safe_mode=safe_mode)
 
@@ -58,7 +69,7 @@ class DagBag:
                 self.process_file(path)
 
     def process_file(self, filepath: str | os.PathLike[str], only_if_updated: bool = True) -> list[DAG]:
-        path, found = os.path.abspath(filepath), []
+        path, found, began = os.path.abspath(filepath), [], time.monotonic()
         try:
             with authoring.within(Reading(path, _dialect(path), survey.marks_of(path).decisive)) as reading:
                 for dag in run_file(reading, self._search_root(path)):
@@ -68,6 +79,9 @@ class DagBag:
         except (Exception, SystemExit) as error:
             failure = failure_of(error)
             self.import_errors[path] = f"{failure.place}: {failure}".removeprefix(": ")
+        took, tasks = timedelta(seconds=time.monotonic() - began), sum(dag.task_count for dag in found)
+        names = str([dag.dag_id for dag in found])
+        self.dagbag_stats.append(FileLoadStat(path.removeprefix(self.dag_folder), took, len(found), tasks, names))
         return found
 
     def bag_dag(self, dag: DAG, root_dag: DAG | None = None) -> None:

@@ -95,7 +95,8 @@ def respond(step: Step, answer: Respond) -> None:
         raise WindwardError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
     given = json.loads(answer.params)
     if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
-        raise WindwardError(f"The answer was not taken: {problem.partition('. Give it')[0]}.")
+        problem = problem.partition(". Give it")[0]
+        raise WindwardError(f"The answer was not taken: {problem}{'.' * (not problem.endswith('?'))}")
     event = {
         "chosen_options": answer.options,
         "params_input": {name: param.default for name, param in asking.params.items()} | given,
@@ -125,7 +126,7 @@ def _problem_with(answer: Respond, asking: Asking) -> str | None:
     for option in answer.options:
         if option not in asking.options:
             others = f"The options are: {', '.join(asking.options)}"
-            return f"{option!r} is not an option. {suggestion(option, asking.options, others)}".rstrip("?")
+            return f"{option!r} is not an option. {suggestion(option, asking.options, others)}"
     if not answer.options or (len(answer.options) > 1 and not asking.multiple):
         return f"choose {'some' if asking.multiple else 'one'} of: {', '.join(asking.options)}"
     return None

@@ -1,5 +1,6 @@
 """Why something is not running, or failed: the reasons that the engine recorded, followed to their root."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -61,8 +62,19 @@ def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, s
     return _finished(_Chain(tx).from_task(run, task), run, server_is_up or task.state in FINAL)
 
 
+def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
+    """How things stand with what a task watches in another DAG, which may show that it will wait for ever."""
+    if not task.reason or task.reason.why is not Why.WATCHING:
+        return ""
+    causes = itertools.islice(_Chain(tx).from_task(run, task), 1, 2)
+    for cause in causes:
+        subject = ".".join([cause.dag_id, *([wording.task_name(cause.task)] if cause.task else [])])
+        return ": ".join(filter(None, (subject, cause.state, " ".join([cause.text, *cause.items]).strip())))
+    return ""
+
+
 def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
-    chain = [cause for cause, _ in zip(causes, range(_MAX_FOLLOWED), strict=False)]
+    chain = list(itertools.islice(causes, _MAX_FOLLOWED))
     if (left_out := len(chain) - MAX_SHOWN) > 1:
         chain[2:-3] = [Cause(run.dag_id, text=f"and so on, through {left_out + 1} more tasks")]
     return chain if server_is_up or run.ended_at else [*chain, _no_server(run.dag_id)]

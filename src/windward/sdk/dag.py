@@ -8,18 +8,18 @@ import os
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jinja2
 
-from windward.model.errors import suggestion
+from windward.model.errors import WindwardError, suggestion
 from windward.model.ids import id_problem
 from windward.protocol.requests import GetOutline
 from windward.sdk import authoring, dates, history, runtime, templates
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
 from windward.sdk.groups import Names, TaskGroup
-from windward.sdk.instances import DagRun
+from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.params import DagParam, ParamsDict
 from windward.sdk.scheduled import Scheduled
@@ -282,6 +282,27 @@ class DAG(Scheduled, LoggingMixin):
 
     def get_active_runs(self) -> list[datetime | None]:
         return [run.logical_date for run in history.find_runs(self.dag_id, states="running")]
+
+    def get_task_instances(
+        self,
+        start_date: datetime | None = None,
+        end_date: datetime | None = None,
+        state: Any = None,
+        session: Any = None,
+    ) -> list[TaskInstance]:
+        """Of the runs with a logical date in the range, which by default starts 30 days ago."""
+        found = history.find_runs(self.dag_id, start=start_date or dates.utcnow() - timedelta(days=30), end=end_date)
+        return [task for run in found for task in DagRun(run, self).get_task_instances(state)]
+
+    def clear(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise WindwardError(
+            "dag.clear() is not supported. Use `windward tasks clear`, or set_state(None) on a task instance."
+        )
+
+    def create_dagrun(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise WindwardError(
+            "dag.create_dagrun() is not supported. In a test use dag.test(), and in a DAG TriggerDagRunOperator."
+        )
 
     def get_is_paused(self, session: Any = None) -> bool | None:
         outline = runtime.ask(GetOutline(self.dag_id))

@@ -14,15 +14,17 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from windward import timetables
+from windward.model.errors import suggestion
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
 from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
-from windward.sdk import dates, templates
+from windward.sdk import dates, runtime, templates
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.dag import DAG
+from windward.sdk.defaults import argument_names
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
 from windward.sdk.operator import BaseOperator, as_list
@@ -263,6 +265,14 @@ def _warnings(dag: DAG) -> Iterator[str]:
             yield f"line {task.defined_at.line}: {name} has no effect: {consequence}"
     if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
+    default_queue = runtime.settings().operators.default_queue
+    if task := next((task for task in dag.tasks if task.queue != default_queue), None):
+        yield f"line {task.defined_at.line}: queue has no effect: every task runs on this machine"
+    taken = set[str]().union(*map(argument_names, {task.operator_class for task in dag.tasks}))
+    for name in [each for each in dag.default_args if taken and each not in taken and each != "provide_context"]:
+        of_dag = "Give it to the DAG itself." if name in argument_names(DAG) or name == "schedule_interval" else ""
+        fix = of_dag or suggestion(str(name), taken)
+        yield f"line {dag.defined_at.line}: no task takes {name!r} of default_args. {fix}".removesuffix(". ")
     if dag.access_control:
         yield f"line {dag.defined_at.line}: access_control has no effect: there are no logins yet"
     for task in dag.tasks:

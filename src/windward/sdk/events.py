@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from windward.model.assets import alias_key, name_key, uri_key
 from windward.model.states import RunType
@@ -17,6 +17,8 @@ from windward.protocol.requests import EventInfo, GetAssetEvents, GetTriggeringE
 from windward.sdk import dates, runtime
 from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalized
 from windward.sdk.instances import DagRun
+
+T = TypeVar("T")
 
 
 class AssetEvent:
@@ -37,7 +39,19 @@ class AssetEvent:
         return f"AssetEvent(uri={self.uri!r}, extra={self.extra!r}, source_task_id={self.source_task_id!r})"
 
 
-class TriggeringEvents(Mapping[Any, list[AssetEvent]]):
+class ByAsset(Mapping[Any, T]):
+    """Lookups by name, for templates, which cannot make an `Asset`."""
+
+    def for_asset(self, *, name: str | None = None, uri: str | None = None) -> T:
+        if not name and not uri:
+            raise ValueError("for_asset() needs name= or uri=.")
+        return self[Asset.ref(uri=uri) if uri else Asset.ref(name=name)]
+
+    def for_asset_alias(self, *, name: str) -> T:
+        return self[AssetAlias(name)]
+
+
+class TriggeringEvents(ByAsset[list[AssetEvent]]):
     """By asset, or by URI. Airflow 2 lists the keys as URIs; Airflow 3 also lists their aliases."""
 
     def __init__(self, run: RunInfo) -> None:
@@ -91,7 +105,7 @@ class PastEvents(list[AssetEvent]):
         return PastEvents(self[:limit])
 
 
-class InletEvents(Mapping[Any, PastEvents]):
+class InletEvents(ByAsset[PastEvents]):
     def __init__(self, inlets: Sequence[Any]) -> None:
         self._inlets = inlets
 
@@ -122,7 +136,7 @@ class OutletEvent:
         self.added.append((Asset(asset) if isinstance(asset, str) else asset, extra or {}))
 
 
-class OutletEvents(Mapping[Any, OutletEvent]):
+class OutletEvents(ByAsset[OutletEvent]):
     """`outlet_events[asset].extra` goes with the event when the task succeeds."""
 
     def __init__(self, outlets: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from urllib.parse import quote, urlencode
 
 from windward.model.plans import Selection
@@ -37,7 +37,15 @@ class DagRunType(str, Enum):  # noqa: UP042
         return self.value if authoring.dialect().rules.legacy_context else super().__str__()
 
 
-class DagRun:
+class _NotATable(type):
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(
+            f"{cls.__name__}.{name} does not exist: it is not a database table here, and has no columns to query. "
+            "Read with DagRun.find and dag_run.get_task_instances"
+        )
+
+
+class DagRun(metaclass=_NotATable):
     def __init__(self, info: RunInfo, dag: DAG | None = None) -> None:
         rules = info.dialect.rules
         kind = f"{rules.asset_word}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
@@ -127,7 +135,7 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance(history.Counting):
+class TaskInstance(history.Counting, metaclass=_NotATable):
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
         if other or not isinstance(info, TaskInfo):
             raise TypeError(
@@ -191,6 +199,9 @@ class TaskInstance(history.Counting):
         where = urlencode({"run": self.run_id, "task": self.task_id, "index": self.map_index, "tab": "logs"})
         return f"{runtime.settings().base_url}/dags/{quote(self.dag_id)}/grid?{where}"
 
+    #: The task's page is also where it is marked.
+    mark_success_url = log_url
+
     def get_dagrun(self, session: Any = None) -> DagRun:
         return self.dag_run
 
@@ -216,6 +227,14 @@ class TaskInstance(history.Counting):
         return run.get_task_instance(self.task_id, map_index=self.map_index) if run else None
 
     previous_ti = property(get_previous_ti)
+
+    def get_previous_start_date(self, state: str | None = None, session: Any = None) -> datetime | None:
+        previous = self.get_previous_ti(state)
+        return dates.convert_to_utc(previous.start_date) if previous else None
+
+    def get_previous_execution_date(self, state: str | None = None, session: Any = None) -> datetime | None:
+        previous = self.get_previous_ti(state)
+        return dates.convert_to_utc(previous.logical_date) if previous else None
 
     def get_template_context(self) -> Context | None:
         return self.context

@@ -1,9 +1,10 @@
 """Plugins, as far as DAGs use them: macros and timetables."""
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -11,14 +12,15 @@ from typing import Any, ClassVar
 from windward.model.errors import WindwardError
 from windward.sdk import authoring, runtime
 
-_PAGES = "Windward has no UI plugins. Serve the page from an app of your own"
+NO_PAGES = "Windward has no UI plugins. Serve the page from an app of your own"
+NO_LISTENERS = "No user code runs in the server. Use callbacks, such as on_failure_callback in default_args"
 _REFUSED = {
     **dict.fromkeys(
-        ("admin_views", "appbuilder_views", "appbuilder_menu_items", "menu_links", "flask_blueprints"), _PAGES
+        ("admin_views", "appbuilder_views", "appbuilder_menu_items", "menu_links", "flask_blueprints"), NO_PAGES
     ),
-    **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "external_views", "react_apps"), _PAGES),
+    **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "external_views", "react_apps"), NO_PAGES),
     **dict.fromkeys(("operator_extra_links", "global_operator_extra_links"), "Put them on the operator's own class"),
-    "listeners": "No user code runs in the server. Use callbacks, such as on_failure_callback in default_args",
+    "listeners": NO_LISTENERS,
     "executors": "Use one of the built-in executors",
     "priority_weight_strategies": "Use priority_weight and weight_rule",
     "ti_deps": "Use a sensor or a trigger rule",
@@ -50,21 +52,37 @@ class AirflowPlugin:
 
 
 def macros_of(name: str) -> SimpleNamespace | None:
-    plugin = next((each for each in _plugins() if each.name == name), None)
+    broken = _load_all()
+    plugin = next((each for each in AirflowPlugin._all if each.name == name), None)
+    if not plugin and broken:
+        raise WindwardError(f"There is no macro or plugin {name!r}. These did not load: {'; '.join(broken)}")
     return SimpleNamespace(**{macro.__name__: macro for macro in plugin.macros}) if plugin else None
 
 
 @functools.cache
-def _plugins() -> list[type[AirflowPlugin]]:
-    """Imported when a template first asks, since most tasks need none."""
+def _load_all() -> list[str]:
+    """Done when a template first asks, since most tasks need none. Returns what went wrong, which spares the rest."""
+    broken: list[str] = []
+
+    @contextlib.contextmanager
+    def alone(what: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            broken.append(f"{what} ({type(error).__name__}: {error})")
+
     folder = runtime.settings().plugins_folder
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     for file in sorted(folder.rglob("*.py")):
-        if b"AirflowPlugin" in file.read_bytes():
-            importlib.import_module(".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"))
+        with alone(file):
+            if b"AirflowPlugin" in file.read_bytes():
+                parts = file.relative_to(folder).with_suffix("").parts
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
     for entry in metadata.entry_points(group="airflow.plugins"):
-        entry.load()
+        with alone(entry.name):
+            entry.load()
     for plugin in AirflowPlugin._all:
-        plugin.on_load()
-    return AirflowPlugin._all
+        with alone(plugin.name):
+            plugin.on_load()
+    return broken

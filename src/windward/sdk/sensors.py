@@ -96,7 +96,8 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
 
     def execute(self, context: Context) -> Any:
         ti = context.get("ti")  # People's own tests call this with an empty context.
-        began = (ti and (ti.waiting_since if self.reschedule else ti.resumed and ti.start_date)) or dates.utcnow()
+        outlasts_attempts = self.reschedule or self.sleeps
+        began = (ti and (ti.waiting_since if outlasts_attempts else ti.resumed and ti.start_date)) or dates.utcnow()
         pokes = ti.suspensions if ti and self.reschedule else 0
         while not (result := self._poke_once(context)):
             pokes += 1

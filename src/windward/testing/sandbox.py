@@ -53,6 +53,7 @@ class Sandbox:
         self.on_notice: Callable[[Notice], None] = lambda _: None
         self._settings, self._masker = settings, masker
         self._scheduler = Scheduler(store, replace(settings, core=replace(settings.core, parallelism=1)), Role.TEST)
+        self._outside: set[str] = set()
         self._lock = threading.RLock()
         self._triggers: dict[str, TriggerRun] = {}
         self._fired: queue.SimpleQueue[Fired] = queue.SimpleQueue()
@@ -74,6 +75,7 @@ class Sandbox:
     def send(self, message: Message) -> Reply:
         match message:
             case Suspended(awaited=Watching(dag_id=dag_id)) if dag_id not in self.dags:
+                self._tell_of_outside(dag_id)
                 message = replace(message, awaited=Until(datetime.now(UTC) + OUTSIDE_POKE))
             case Finished(retry_delay=timedelta()):
                 message = replace(message, retry_delay=None)
@@ -82,6 +84,14 @@ class Sandbox:
             self._scheduler.submit(message, replies.append)
             self._catch_up()
         return replies[0]
+
+    def _tell_of_outside(self, dag_id: str) -> None:
+        if dag_id not in self._outside:
+            self._outside.add(dag_id)
+            print(
+                f"Note: this test does not run DAG {dag_id!r}, so the task waits for a server to. "
+                "To go on without it, stop with Ctrl-C and name the task in --mark-success-pattern."
+            )
 
     def wait(self) -> bool:
         """Sleep until a trigger fires or an alarm is due. False if there is neither to wait for."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -71,6 +72,8 @@ def run_whole(
     conf: bytes,
     mark_success: str | re.Pattern[str] | None = None,
 ) -> Run:
+    for warning in described.spec.warnings:
+        print(f"Note: {warning}", file=sys.stderr)
     run = _begin(box, dag, described, Trigger(dag_id=dag.dag_id, logical_date=logical_date, conf=conf))
     return _finish(box, dag, run, mark_success)
 
