@@ -88,7 +88,7 @@ def test_variables_and_connections_are_kept_but_never_written_in_the_clear(windw
     windward.run("connections", "add", "db", "--conn-uri", "postgres://me:open-sesame@db/shop")
 
     assert windward.run("variables", "get", "greeting").stdout == "안녕 from a Variable\n"
-    assert windward.rows("connections", "list") == [{"conn_id": "db"}]
+    assert [(row["conn_id"], row["password"]) for row in windward.rows("connections", "list")] == [("db", "***")]
     # By another process, since closing these files here would drop this one's locks on them.
     windward.run("-r", "-l", "-e", "open-sesame", "-e", "from a Variable", windward.home, command=["grep"], status=1)
 

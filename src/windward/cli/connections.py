@@ -1,27 +1,120 @@
-import click
+import json
+from pathlib import Path
 
-from windward.cli import home, options, output
-from windward.model.connections import parse_connection
+import click
+from msgspec.structs import asdict, replace
+
+from windward.cli import home, options, output, transfers
+from windward.cli.output import Row
+from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.commands import SetConnection
 from windward.store import vault
+from windward.store.database import Transaction
 
-command = options.Verbs("connections", help="Add and list connections.")
+command = options.Verbs("connections", help="Add, read, import and export connections.")
+
+_COLUMNS = ("conn_id", "conn_type", "host", "port", "schema", "login", "description")
+_HIDDEN = "***"
 
 
 @command.command("list")
 @options.form
 def list_connections(form: str) -> None:
-    """List the ids."""
+    """List the connections, with their passwords and the values of their extras hidden."""
     with home.opened() as here, here.read() as tx:
-        found = [{"conn_id": conn_id} for conn_id in vault.connection_ids(tx)]
-    output.show(found, form, if_empty="There are no connections.")
+        found = [_listed(here, tx, conn_id) for conn_id in vault.connection_ids(tx)]
+    output.show(found, form, _COLUMNS, if_empty="There are no connections.")
 
 
 @command.command()
 @click.argument("conn_id")
-@click.option("--conn-uri", "--conn-json", "text", required=True, help="A URI, or a JSON object.")
-def add(conn_id: str, text: str) -> None:
-    """Create or replace a connection."""
+@click.option("--show-values", is_flag=True, help="Show its password, its extra and its URI in the clear.")
+@options.form
+def get(conn_id: str, show_values: bool, form: str) -> None:
+    """Show one connection."""
+    with home.opened() as here, here.read() as tx:
+        if not (found := vault.get_connection(tx, here.store.cipher, conn_id)):
+            fix = suggestion(conn_id, vault.connection_ids(tx))
+            raise NotFoundError(f"There is no connection {conn_id!r}. {fix}".strip())
+    output.show([asdict(found) | {"get_uri": connection_uri(found)} if show_values else _hidden(found)], form)
+
+
+@command.command()
+@click.argument("conn_id")
+@click.option("--conn-uri", "--conn-json", "text", help="A URI, or a JSON object.")
+@click.option("--conn-type")
+@click.option("--conn-host", "host")
+@click.option("--conn-port", "port", type=click.IntRange(0, 65535))
+@click.option("--conn-schema", "schema")
+@click.option("--conn-login", "login")
+@click.option("--conn-password", "password")
+@click.option("--conn-extra", "extra", type=options.JSON, help="A JSON object.")
+@click.option("--conn-description", "description")
+@click.option("--overwrite", is_flag=True, help="Replace a connection of that id.")
+def add(conn_id: str, text: str | None, overwrite: bool, **fields: object) -> None:
+    """Create a connection, from a URI, a JSON object, or its parts."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    if text and given.keys() - {"extra", "description"}:
+        raise WindwardError("Give the connection whole, with --conn-uri or --conn-json, or in parts, but not both.")
+    if not text and "conn_type" not in given:
+        raise WindwardError("Give --conn-uri, --conn-json, or --conn-type with the other parts.")
+    parts = parse_connection(conn_id, json.dumps(given))
+    whole = (
+        replace(parse_connection(conn_id, text), **{name: getattr(parts, name) for name in given}) if text else parts
+    )
     with home.opened() as here:
-        here.send(SetConnection(conn_id, parse_connection(conn_id, text)))
+        here.send(SetConnection(conn_id, whole, None if overwrite else "new"))
     print(f"Connection {conn_id} is set.")
+
+
+@command.command()
+@click.argument("conn_id")
+def delete(conn_id: str) -> None:
+    """Delete a connection."""
+    with home.opened() as here:
+        here.send(SetConnection(conn_id, None, "existing"))
+    print(f"Connection {conn_id} is deleted.")
+
+
+@command.command("import")
+@click.argument("file", type=options.PATH)
+@click.option("--overwrite", is_flag=True, help="Replace the connections that exist, rather than keep them.")
+def import_connections(file: Path, overwrite: bool) -> None:
+    """Add the connections of a JSON, YAML or .env file: all of them, or none."""
+    from windward.secrets import files  # It brings in YAML.
+
+    found = {each.conn_id: each for each in files.read_connections(file)}
+    with home.opened() as here:
+        with here.read() as tx:
+            kept = [] if overwrite else sorted(found.keys() & vault.connection_ids(tx))
+        changes = [SetConnection(conn_id, found[conn_id]) for conn_id in sorted(found.keys() - kept)]
+        transfers.apply(here, file, changes, "connection", kept)
+
+
+@command.command()
+@click.argument("file", type=options.PATH)
+@click.option("--file-format", "--format", type=click.Choice(["json", "yaml", "env"]), help="By default, as FILE ends.")
+@click.option("--serialization-format", type=click.Choice(["uri", "json"]), default="uri", help="Of an .env line.")
+def export(file: Path, file_format: str | None, serialization_format: str) -> None:
+    """Write every connection, in the clear, to a file that only you can read. FILE may be - for the terminal."""
+    from windward.secrets import files
+
+    with home.opened() as here, here.read() as tx:
+        stored = (vault.get_connection(tx, here.store.cipher, conn_id) for conn_id in vault.connection_ids(tx))
+        found = list(filter(None, stored))
+    text = files.connections_text(found, file_format or files.format_of(file), as_uris=serialization_format == "uri")
+    transfers.write(file, text, len(found), "connection")
+
+
+def _listed(here: home.Home, tx: Transaction, conn_id: str) -> Row:
+    try:
+        found = vault.get_connection(tx, here.store.cipher, conn_id)
+    except WindwardError as error:  # One under a lost key must not hide the others.
+        found = ConnectionSpec(conn_id=conn_id, description=str(error))
+    return _hidden(found or ConnectionSpec(conn_id=conn_id))
+
+
+def _hidden(connection: ConnectionSpec) -> Row:
+    extra = connection.extra and json.dumps(dict.fromkeys(extra_of(connection), _HIDDEN) or _HIDDEN, ensure_ascii=False)
+    return asdict(connection) | {"password": connection.password and _HIDDEN, "extra": extra}

@@ -1,6 +1,12 @@
+import json
+from pathlib import Path
+
 import click
 
-from windward.cli import home, options, output
+from windward.cli import home, options, output, transfers
+from windward.cli.output import Row
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.records import Pool
 from windward.protocol.commands import SetPool
 from windward.scheduler.state import pools_of
 
@@ -11,9 +17,17 @@ command = options.Verbs("pools", help="Limit how many tasks use something at onc
 @options.form
 def list_pools(form: str) -> None:
     """List the pools."""
-    with home.opened() as here, here.read() as tx:
-        pools = pools_of(tx, here.settings).values()
-    output.show([{"pool": each.name, "slots": each.slots, "description": each.description} for each in pools], form)
+    output.show([_row(pool) for pool in _pools().values()], form)
+
+
+@command.command()
+@click.argument("name")
+@options.form
+def get(name: str, form: str) -> None:
+    """Show one pool."""
+    if name not in (pools := _pools()):
+        raise NotFoundError(f"There is no pool {name!r}. {suggestion(name, pools)}".strip())
+    output.show([_row(pools[name])], form)
 
 
 @command.command("set", context_settings={"ignore_unknown_options": True})
@@ -25,3 +39,49 @@ def set_pool(name: str, slots: int, description: str) -> None:
     with home.opened() as here:
         here.send(SetPool(name, slots, description))
     print(f"Pool {name} is set.")
+
+
+@command.command()
+@click.argument("name")
+def delete(name: str) -> None:
+    """Delete a pool. Its tasks then wait, with that reason."""
+    with home.opened() as here:
+        here.send(SetPool(name, None))
+    print(f"Pool {name} is deleted.")
+
+
+@command.command("import")
+@click.argument("file", type=options.PATH)
+def import_pools(file: Path) -> None:
+    """Set the pools of a JSON or YAML file: all of them, or none."""
+    from windward.secrets import files  # It brings in YAML.
+
+    entries, changes = files.read_mapping(file), []
+    for name, entry in entries.items():
+        if not isinstance(entry, dict) or type(entry.get("slots")) is not int:
+            raise WindwardError(f'{file}: pool {name!r} needs a whole number of slots, as in {{"slots": 4}}.')
+        changes.append(SetPool(name, entry["slots"], str(entry.get("description") or "")))
+    with home.opened() as here:
+        transfers.apply(here, file, changes, "pool", [])
+    if counting := [name for name, entry in entries.items() if entry.get("include_deferred")]:
+        output.note(f"include_deferred has no effect, so deferred tasks take no slot of {transfers.named(counting)}.")
+
+
+@command.command()
+@click.argument("file", type=options.PATH)
+def export(file: Path) -> None:
+    """Write every pool to a JSON file. FILE may be - for the terminal."""
+    found = {
+        name: {"slots": pool.slots, "description": pool.description, "include_deferred": False}
+        for name, pool in _pools().items()
+    }
+    transfers.write(file, json.dumps(found, indent=2, ensure_ascii=False) + "\n", len(found), "pool")
+
+
+def _pools() -> dict[str, Pool]:
+    with home.opened() as here, here.read() as tx:
+        return pools_of(tx, here.settings)
+
+
+def _row(pool: Pool) -> Row:
+    return {"pool": pool.name, "slots": pool.slots, "description": pool.description}

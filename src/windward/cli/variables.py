@@ -1,11 +1,14 @@
+import json
+from pathlib import Path
+
 import click
 
-from windward.cli import home, options, output
-from windward.model.errors import NotFoundError, suggestion
+from windward.cli import home, options, output, transfers
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.requests import SetVariable
 from windward.store import vault
 
-command = options.Verbs("variables", help="Read and set Variables.")
+command = options.Verbs("variables", help="Read, set, import and export Variables.")
 
 
 @command.command("list")
@@ -32,8 +35,56 @@ def get(key: str, default: str | None) -> None:
 @click.argument("key")
 @click.argument("value")
 @click.option("--description")
-def set_variable(key: str, value: str, description: str | None) -> None:
+@click.option("-j", "--json", "as_json", is_flag=True, help="Store the text as a JSON string, as Airflow does.")
+def set_variable(key: str, value: str, description: str | None, as_json: bool) -> None:
     """Create or replace a Variable."""
     with home.opened() as here:
-        here.send(SetVariable(key, value, description))
+        here.send(SetVariable(key, json.dumps(value) if as_json else value, description))
     print(f"Variable {key} is set.")
+
+
+@command.command()
+@click.argument("key")
+def delete(key: str) -> None:
+    """Delete a Variable."""
+    with home.opened() as here:
+        here.send(SetVariable(key, None, expect="existing"))
+    print(f"Variable {key} is deleted.")
+
+
+@command.command("import")
+@click.argument("file", type=options.PATH)
+@click.option(
+    "-a",
+    "--action-on-existing-key",
+    "action",
+    type=click.Choice(["overwrite", "skip", "fail"]),
+    default="overwrite",
+    help="What to do with a key that is set already.",
+)
+def import_variables(file: Path, action: str) -> None:
+    """Set the Variables of a JSON, YAML or .env file: all of them, or none."""
+    from windward.secrets import files  # It brings in YAML.
+
+    found = files.read_variables(file)
+    with home.opened() as here:
+        with here.read() as tx:
+            existing = sorted(found.keys() & vault.variable_keys(tx)) if action != "overwrite" else []
+        if existing and action == "fail":
+            raise WindwardError(f"Nothing was imported, since these are set already: {transfers.named(existing)}.")
+        changes = [SetVariable(key, *found[key]) for key in sorted(found.keys() - existing)]
+        transfers.apply(here, file, changes, "Variable", existing)
+
+
+@command.command()
+@click.argument("file", type=options.PATH)
+def export(file: Path) -> None:
+    """Write every Variable, in the clear, to a JSON file that only you can read. FILE may be - for the terminal."""
+    from windward.secrets import files
+
+    with home.opened() as here, here.read() as tx:
+        found = {
+            key: files.StoredVariable(vault.get_variable(tx, here.store.cipher, key) or "", description)
+            for key, description in vault.variable_descriptions(tx).items()
+        }
+    transfers.write(file, files.variables_text(found), len(found), "Variable")

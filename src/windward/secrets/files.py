@@ -1,12 +1,15 @@
 """Variables and connections in the files that Airflow exports and imports: JSON, YAML and .env."""
 
+import contextlib
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from msgspec.structs import asdict
 
-from windward.model.connections import ConnectionSpec, parse_connection
+from windward.model.connections import ConnectionSpec, connection_uri, parse_connection
 from windward.model.errors import WindwardError
 
 
@@ -20,7 +23,34 @@ def read_variables(path: Path) -> dict[str, StoredVariable]:
 
 
 def read_connections(path: Path) -> list[ConnectionSpec]:
-    return [parse_connection(conn_id, _connection_text(value)) for conn_id, value in _entries(path).items()]
+    entries = _entries(path)
+    try:
+        return [parse_connection(conn_id, _connection_text(value)) for conn_id, value in entries.items()]
+    except WindwardError as error:
+        raise WindwardError(f"{path}: {error}") from None
+
+
+def variables_text(variables: Mapping[str, StoredVariable]) -> str:
+    return json.dumps({key: _entry(each) for key, each in variables.items()}, indent=2, ensure_ascii=False) + "\n"
+
+
+def connections_text(connections: Iterable[ConnectionSpec], form: str, *, as_uris: bool) -> str:
+    entries = {each.conn_id: each for each in connections}
+    fields = {
+        conn_id: {name: value for name, value in asdict(each).items() if name != "conn_id"}
+        for conn_id, each in entries.items()
+    }
+    if form == "env":
+        lines = (connection_uri(entries[name]) if as_uris else json.dumps(fields[name]) for name in entries)
+        return "".join(f"{name}={line}\n" for name, line in zip(entries, lines, strict=True))
+    if form == "yaml":
+        return yaml.safe_dump(fields, allow_unicode=True, sort_keys=False)
+    return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
+
+
+def format_of(path: Path) -> str:
+    name = path.name.lower()
+    return "env" if name.endswith(".env") else "yaml" if name.endswith((".yaml", ".yml")) else "json"
 
 
 def read_text(path: Path) -> str:
@@ -37,9 +67,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
     """Errors never quote the file, which holds secrets."""
     text = read_text(path)
     try:
-        entries = yaml.safe_load(text) if path.suffix.lower() in (".yaml", ".yml") else json.loads(text)
+        entries = yaml.safe_load(text) if format_of(path) == "yaml" else json.loads(text)
     except json.JSONDecodeError as error:
         raise WindwardError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Correct it.") from None
+    except (RecursionError, ValueError):
+        raise WindwardError(f"{path} is nested too deeply, or has an impossible number or date. Quote it.") from None
     except yaml.YAMLError as error:
         line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
         raise WindwardError(f"{path}{line} is not valid YAML. Correct it.") from None
@@ -49,7 +81,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _entries(path: Path) -> dict[str, Any]:
-    if not path.name.lower().endswith(".env"):
+    if format_of(path) != "env":
         return read_mapping(path)
     entries = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
@@ -66,6 +98,15 @@ def _variable(entry: Any) -> StoredVariable:
     value, description = (entry["value"], entry["description"]) if described else (entry, None)
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False, default=str)
     return StoredVariable(text, description and str(description))
+
+
+def _entry(variable: StoredVariable) -> Any:
+    """JSON is written as JSON only where importing it gives the same text back."""
+    value: Any = variable.value
+    with contextlib.suppress(ValueError, RecursionError):
+        if _variable(decoded := json.loads(value)) == (value, None):
+            value = decoded
+    return {"value": value, "description": variable.description} if variable.description else value
 
 
 def _connection_text(entry: Any) -> str:

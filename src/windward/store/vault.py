@@ -17,6 +17,11 @@ def variable_keys(tx: Transaction) -> list[str]:
     return list(tx.scalars(sa.select(variable.c.key).order_by(variable.c.key)))
 
 
+def variable_descriptions(tx: Transaction) -> dict[str, str | None]:
+    found = tx.execute(sa.select(variable.c.key, variable.c.description).order_by(variable.c.key))
+    return {row.key: row.description for row in found}
+
+
 def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
     return None if token is None else cipher.decrypt(token, f"Variable {key!r}").decode()
