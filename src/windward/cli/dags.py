@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from windward.cli import backfill, home, locating, options, output, previews, repairs, rows
+from windward import timetables
+from windward.cli import backfill, graphs, home, locating, options, output, previews, repairs, rows
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
-from windward.protocol.commands import SetPaused, Trigger
+from windward.protocol.commands import DeleteDag, SetPaused, Trigger
 from windward.scheduler import plans, queries, wording
-from windward.store import dags, runs
+from windward.store import code, dags, runs
 
 command = options.Verbs("dags", help="List, trigger, pause, backfill and test DAGs.")
 command.add_command(backfill.create_and_wait)
@@ -159,6 +160,57 @@ def unpause(dag_id: str, as_regex: bool, dry_run: bool, yes: bool, form: str) ->
         here.dag(dag_id, fresh=True)
         with here.read() as tx:
             previews.agreed(plans.to_unpause(tx, dag_id, datetime.now(UTC)), "start", form, dry_run=True, yes=yes)
+
+
+@command.command("state")
+@options.dag_id
+@click.argument("run", required=False)
+def run_state(dag_id: str, run: str | None) -> None:
+    """Print the state of a run: by its id or logical date, or else the latest."""
+    with home.opened() as here, here.read_about(dag_id) as tx:
+        print(queries.run(tx, dag_id, run, options.as_date(run)).state)
+
+
+@command.command()
+@options.dag_id
+@click.option("-n", "--num-executions", "count", type=click.IntRange(1, 10_000), default=1)
+def next_execution(dag_id: str, count: int) -> None:
+    """Print the logical dates of the next runs. Of a timetable of your own, only the first is known."""
+    with home.opened() as here:
+        dag, now = here.dag(dag_id, fresh=True), datetime.now(UTC)
+    timing, interval = dag.spec.timing, plans.next_interval(dag, now)
+    if not interval:
+        output.note("No run is scheduled.")
+    while interval and count:
+        print(interval.start.isoformat())
+        interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None
+        count -= 1
+    if dag.paused:
+        output.note(f"The DAG is paused, so it gets no runs until `windward dags unpause {dag_id}`.")
+
+
+@command.command()
+@options.dag_id
+@options.subdir
+@options.bundle
+def show(dag_id: str, subdir: Path | None) -> None:
+    """Print the graph in Graphviz's language, for `dot -Tsvg`."""
+    with home.opened(subdir) as here:
+        dag = here.dag(dag_id, fresh=True)
+        with here.read() as tx:
+            print(output.safe("\n".join(graphs.dot(dag_id, code.get_graph(tx, dag.graph)))))
+
+
+@command.command()
+@options.dag_id
+@options.yes
+def delete(dag_id: str, yes: bool) -> None:
+    """Delete a DAG with its runs and logs. If its file is still there, it comes back as a new DAG."""
+    with home.opened() as here:
+        here.dag(dag_id)
+        previews.confirm("delete", f"DAG {dag_id} with all its runs and logs", yes=yes)
+        here.send(DeleteDag(dag_id))
+    print(f"DAG {dag_id} is deleted.")
 
 
 @command.command("test")

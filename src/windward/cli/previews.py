@@ -41,11 +41,16 @@ def agreed(plan: Plan, verb: str, form: str, *, dry_run: bool, yes: bool) -> boo
     if dry_run or not plan.runs:
         output.note(f"This would {verb} {size(plan)}. Nothing was changed." if plan.runs else "Nothing was changed.")
         return False
-    if not yes:
-        if not sys.stdin.isatty():
-            raise WindwardError(f"Nothing was changed, since there is no terminal to ask. Add --yes to {verb} them.")
-        click.confirm(f"{verb.capitalize()} {size(plan)}?", abort=True, err=True)
+    confirm(verb, size(plan), yes=yes)
     return True
+
+
+def confirm(verb: str, what: str, *, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise WindwardError(f"Nothing was changed, since there is no terminal to ask. Add --yes to {verb} {what}.")
+    click.confirm(f"{verb.capitalize()} {what}?", abort=True, err=True)
 
 
 def size(plan: Plan) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from windward.cli import home, locating, options, output, repairs, rows
-from windward.logs.files import read_log
+from windward.cli import graphs, home, locating, options, output, repairs, rows
+from windward.logs.files import follow_log, read_log
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.spec import GraphSpec
+from windward.model.states import TaskState
 from windward.protocol.commands import Respond
 from windward.scheduler import queries, why
 from windward.store import code, runs
@@ -39,7 +39,7 @@ def list_tasks(dag_id: str, tree: bool, form: str | None, subdir: Path | None) -
         fields = ("task_id", "operator", "upstream", "trigger_rule", "retries", "pool")
         output.show([{name: getattr(task, name) for name in fields} for task in graph.tasks], form)
     elif graph.tasks:
-        print("\n".join(_tree(graph) if tree else sorted(task.task_id for task in graph.tasks)))
+        print("\n".join(graphs.tree(graph) if tree else sorted(task.task_id for task in graph.tasks)))
     if dag.problem:
         output.note(f"These are the tasks that it last had: {dag.problem}.")
 
@@ -69,8 +69,9 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
 @options.task_id
 @run_or_date
 @click.option("-n", "--try-number", "--try", type=int, help="By default, the last.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the attempt ends.")
 @options.map_index
-def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map_index: int) -> None:
+def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, follow: bool, map_index: int) -> None:
     """Print the log of an attempt.
 
     RUN is a run id or a logical date; by default, the latest run in which the task has run.
@@ -81,10 +82,42 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, map
         attempt = queries.attempt(tx, found, task_id, map_index, try_number)
     output.note(f"{dag_id}.{task_id}, run {found.run_id}, try {attempt.try_number}: {attempt.state}")
     path = here.settings.log_folder / attempt.log
+
+    def is_over() -> bool:
+        with here.read() as tx:
+            ended = queries.attempt(tx, found, task_id, map_index, attempt.try_number).ended_at
+        return bool(ended) or not here.server_is_up
+
     try:
-        sys.stdout.writelines(read_log(path))
+        for text in follow_log(path, is_over) if follow and not attempt.ended_at else read_log(path):
+            print(text, end="", flush=follow)
     except FileNotFoundError:
         raise NotFoundError(f"The log {path} is not there. It was deleted, or the log folder has changed.") from None
+
+
+@command.command()
+@options.dag_id
+@options.task_id
+@run_or_date
+@options.map_index
+def state(dag_id: str, task_id: str, run: str | None, map_index: int) -> None:
+    """Print a task's state in a run, by default the latest."""
+    with home.opened() as here, here.read_about(dag_id) as tx:
+        task, _ = queries.task(tx, queries.run(tx, dag_id, run, options.as_date(run)), task_id, map_index)
+    print(None if task.state is TaskState.NONE else task.state)
+
+
+@command.command()
+@options.dag_id
+@options.task_id
+@run_or_date
+@options.map_index
+@options.subdir
+@options.bundle
+@click.pass_context
+def render(context: click.Context, /, **given: Any) -> None:
+    """Print a task's templated fields as they come out for a date or a run."""
+    context.invoke(try_task, **given, dry_run=True, post_mortem=False, params={}, env_vars={})
 
 
 @command.command()
@@ -157,20 +190,3 @@ def try_task(
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
     sys.exit(0 if commands.try_task(dag, task_id, date, earlier, **how) else 1)
-
-
-def _tree(graph: GraphSpec) -> list[str]:
-    """A task that several lead to is opened only once, or a mesh would print without end."""
-    children: dict[str, list[str]] = {task.task_id: [] for task in graph.tasks}
-    for task in graph.tasks:
-        for parent in task.upstream:
-            children[parent].append(task.task_id)
-    lines, seen = [], set()
-    stack = [(task.task_id, 0) for task in reversed(graph.tasks) if not task.upstream]
-    while stack:
-        task_id, depth = stack.pop()
-        lines.append("    " * depth + task_id + " ..." * (task_id in seen and bool(children[task_id])))
-        if task_id not in seen:
-            seen.add(task_id)
-            stack += [(child, depth + 1) for child in reversed(children[task_id])]
-    return lines

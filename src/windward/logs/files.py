@@ -1,14 +1,17 @@
 """Log files. Each line is a UTC time, a space, then what the task wrote."""
 
+import codecs
 import contextlib
 import os
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 MAX_BYTES = 1 << 30
 TAIL_BYTES = 1 << 20
+FOLLOW_SECONDS = 0.2
 
 
 class LogFile:
@@ -53,6 +56,19 @@ class LogFile:
 def read_log(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
         yield from file
+
+
+def follow_log(path: Path, is_over: Callable[[], bool]) -> Iterator[str]:
+    """Its text as it is written, until `is_over`."""
+    decoder, position, over = codecs.getincrementaldecoder("utf-8")("replace"), 0, False
+    while not over:
+        over = is_over()  # Asked before reading, so that the last lines are not missed.
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(position)
+            while chunk := file.read(1 << 16):
+                position += len(chunk)
+                yield decoder.decode(chunk)
+        time.sleep(0 if over else FOLLOW_SECONDS)
 
 
 def remove_logs(folder: Path, names: Iterable[str]) -> None:

@@ -167,10 +167,16 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUN
     return planner.plan()
 
 
+def next_interval(dag: Dag, now: datetime) -> Interval | None:
+    """Worked out anew where it can be, since the stored one goes stale while a DAG is paused."""
+    if isinstance(dag.spec.timing.schedule, Custom):
+        return dag.next_interval
+    return timetables.next_run(dag.spec.timing, dag.last_interval, now)
+
+
 def due_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
     """Of a user's own timetable, only the next is known."""
-    timing, custom = dag.spec.timing, isinstance(dag.spec.timing.schedule, Custom)
-    interval = dag.next_interval if custom else timetables.next_run(timing, dag.last_interval, now)
+    timing, interval = dag.spec.timing, next_interval(dag, now)
     while interval and interval.due <= now:
         yield interval
         interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None

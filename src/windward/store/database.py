@@ -84,6 +84,18 @@ class Store:
         # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
         return self._transaction("BEGIN IMMEDIATE")
 
+    def copy_to(self, path: Path) -> None:
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except OSError as error:
+            raise WindwardError(f"{path} cannot be made: {error.strerror}. Give the name of a new file.") from None
+        try:
+            with self._engine.connect() as connection:
+                connection.exec_driver_sql("VACUUM INTO ?", (str(path.absolute()),))
+        except sa.exc.DatabaseError as error:
+            path.unlink()
+            raise WindwardError(f"The database was not copied to {path}: {error.orig}.") from None
+
     def close(self) -> None:
         self._engine.dispose()
 

@@ -1,0 +1,74 @@
+"""Looking at single things, and looking after the database."""
+
+import shutil
+import subprocess
+
+from instance import PATIENCE, Instance
+
+DAILY = """
+from airflow.sdk import Label
+with DAG("d", start_date=datetime(2024, 1, 1), schedule="@daily", catchup=True, is_paused_upon_creation=True):
+    BashOperator(task_id="a", bash_command="echo {{ ds }}") >> Label('say "hi"') >> EmptyOperator(task_id="b")
+"""
+
+
+def test_single_facts_are_printed_bare_for_scripts(windward):
+    windward.write_dag("d.py", DAILY)
+    assert windward.run("dags", "next-execution", "d", "-n", "2").stdout.split() == [
+        "2024-01-01T00:00:00+00:00",
+        "2024-01-02T00:00:00+00:00",
+    ]
+    assert r'"a" -> "b" [label="say \"hi\""]' in windward.run("dags", "show", "d").stdout
+    assert "echo 2024-05-06" in windward.run("tasks", "render", "d", "a", "2024-05-06").stdout
+
+    windward.run("dags", "trigger", "d", "-r", "one")
+
+    assert windward.run("dags", "state", "d", "one").stdout == "queued\n"
+    assert windward.run("tasks", "state", "d", "a", "one").stdout == "None\n"
+
+
+def test_a_log_is_followed_until_its_attempt_ends(windward):
+    body = """
+        with DAG("d", schedule="@once", start_date=datetime(2024, 1, 1)):
+            task(lambda: [print("before", flush=True), pass_gate("go"), print("뒤")], task_id="t")()
+        """
+    windward.write_dag("d.py", body)
+    windward.start().wait(lambda: "t" in (tasks := windward.tasks("d")) and tasks["t"].state == "running")
+
+    command = [*windward.command, "tasks", "logs", "d", "t", "--follow"]
+    with subprocess.Popen(command, env=windward.environment, stdout=subprocess.PIPE, encoding="utf-8") as follower:
+        assert any("before" in line for line in follower.stdout)
+        windward.open_gate("go")
+
+        assert "뒤" in follower.stdout.read()
+        assert follower.wait(PATIENCE) == 0
+
+
+def test_cleaning_keeps_the_last_run_and_deleting_keeps_nothing(windward):
+    windward.write_dag("d.py", DAILY)
+    windward.run("dags", "backfill", "d", "-s", "2024-01-01", "-e", "2024-01-03")
+    clean = ("db", "clean", "--before", "2999-01-01")
+
+    assert "would delete 2 runs" in windward.run(*clean, "--dry-run").stdout
+    assert "Add --yes" in windward.refusal(*clean)
+    windward.run(*clean, "--yes")
+    assert [run.logical_date.day for run in windward.runs("d")] == [3]
+    assert len(list(windward.home.rglob("logs/*/*.log"))) == 1
+
+    windward.run("dags", "delete", "d", "--yes")
+    assert (windward.runs("d"), list(windward.home.rglob("logs/*/*.log"))) == ([], [])
+
+
+def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward, tmp_path):
+    windward.run("variables", "set", "api_key", "swordfish")
+    old_key = (windward.home / "fernet.key").read_text().strip()
+    windward.start().run("db", "rotate-key", "--yes")
+
+    with Instance(tmp_path / "other") as other:
+        other.home.mkdir()
+        windward.run("db", "backup", other.home / "windward.db")
+        shutil.copy(windward.home / "fernet.key", other.home)
+
+        assert old_key not in (other.home / "fernet.key").read_text()
+        assert other.run("variables", "get", "api_key").stdout == "swordfish\n"
+        assert "File exists" in windward.refusal("db", "backup", other.home / "windward.db")
