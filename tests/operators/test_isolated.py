@@ -19,8 +19,8 @@ import pytest
 from windward import DAG, PythonOperator
 from windward.operators import isolated
 from windward.operators.isolated import ExternalPythonOperator, PythonVirtualenvOperator
-from windward.sdk.decorators import task_decorator_factory
 from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.task_decorator import task_decorator_factory
 
 DATE = datetime(2024, 3, 1)
 WHEEL = "tiny-1.0-py3-none-any.whl"

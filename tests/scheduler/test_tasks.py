@@ -4,6 +4,7 @@ import pytest
 from simulation import work
 
 from windward import DAG, EmptyOperator
+from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol.jobs import RunCallback
@@ -139,15 +140,18 @@ def test_a_callback_is_still_owed_if_its_process_is_lost(sim):
     assert sim.jobs == [callback]
 
 
-def test_a_run_that_passes_its_timeout_stops_its_tasks(sim):
+@pytest.mark.parametrize(("dialect", "unready"), [(Dialect.TWO, "none"), (Dialect.THREE, "skipped")])
+def test_a_run_that_passes_its_timeout_stops_its_tasks(sim, dialect, unready):
     with DAG("d", schedule=None, dagrun_timeout=timedelta(hours=1)) as dag:
         work("a") >> work("b")
+    dag.dialect = dialect
     sim.trigger(dag)
     job = sim.start("a")
 
     sim.wait(hours=1)
 
-    assert (sim.runs(dag)[0].state, sim.states(dag)) == ("failed", {"a": "skipped", "b": "skipped"})
+    assert (sim.runs(dag)[0].state, sim.states(dag)) == ("failed", {"a": "skipped", "b": unready})
+    assert "dagrun_timeout" in sim.why(dag, "b")
     assert [stop.launch for stop in sim.stops] == [job.id]
 
 

@@ -59,7 +59,7 @@ def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
     sim.trigger(dag := single())
     suspend(sim, "d_task", Until(START.replace(year=2099)), TaskState.UP_FOR_RESCHEDULE)
     sim.restart()
-    assert sim.why(dag, "d_task") == "waits until 2099-01-01 00:00:00 UTC"
+    assert sim.why(dag, "d_task") == "its condition is not met yet; it pokes again at 2099-01-01 00:00:00 UTC"
 
     sim.wait(days=365 * 76)
 

@@ -9,7 +9,7 @@ from timetables.examples import utc
 
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
-from windward.model.schedules import Continuous, CronIntervals, CronTriggers, DeltaTriggers, Schedule
+from windward.model.schedules import Continuous, CronIntervals, CronTriggers, Custom, DeltaTriggers, Schedule
 from windward.sdk.timetables import (
     CronDataIntervalTimetable,
     CronTriggerTimetable,
@@ -99,8 +99,7 @@ def test_a_users_subclass_is_never_mistaken_for_its_parent(base):
     class Workdays(base):
         pass
 
-    with pytest.raises(ScheduleError, match="Workdays is a custom class"):
-        stored(Workdays())
+    assert isinstance(stored(Workdays()), Custom)
 
 
 @pytest.mark.parametrize("kind", [CronTriggerTimetable, CronDataIntervalTimetable])
