@@ -72,3 +72,32 @@ def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward,
         assert old_key not in (other.home / "fernet.key").read_text()
         assert other.run("variables", "get", "api_key").stdout == "swordfish\n"
         assert "File exists" in windward.refusal("db", "backup", other.home / "windward.db")
+
+
+def test_an_event_from_outside_shows_what_became_of_it(windward):
+    body = """
+        orders = Asset(name="orders", uri="s3://shop/orders")
+        with DAG("maker"): EmptyOperator(task_id="t", outlets=[orders])
+        with DAG("eager", schedule=[orders]): EmptyOperator(task_id="t")
+        with DAG("asleep", schedule=[orders], is_paused_upon_creation=True): EmptyOperator(task_id="t")
+        """
+    windward.write_dag("d.py", body)
+    (listed,) = windward.rows("assets", "list")
+    assert (listed["producers"], listed["consumers"]) == (["maker.t"], ["asleep", "eager"])
+
+    windward.run("assets", "emit", "orders")
+    (run,) = windward.start().wait_for_runs("eager")
+
+    (event,) = windward.rows("assets", "events", "s3://shop/orders")
+    assert event["consumers"] == ["asleep: consumer_paused", f"eager: triggered {run.run_id}"]
+    assert "Did you mean 'orders'" in windward.refusal("assets", "emit", "order")
+
+
+def test_settings_are_listed_without_the_key(windward):
+    given = {"AIRFLOW__CORE__PARALLELISM": "3", "WINDWARD__CORE__FERNET_KEY": "open-sesame"}
+
+    listed = {row["key"]: row["value"] for row in windward.rows("config", "list", **given)}
+
+    assert (listed["parallelism"], listed["fernet_key"]) == ("3", "***")
+    assert windward.run("config", "get-value", "webserver", "web_server_port").stdout == "8080\n"
+    assert "Did you mean 'parallelism'" in windward.refusal("config", "get-value", "core", "paralelism")

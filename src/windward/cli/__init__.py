@@ -11,7 +11,19 @@ from windward.model.errors import WindwardError
 from windward.model.version import VERSION
 
 #: Each is the `command` of the module of that name, which is imported only when it is asked for.
-_COMMANDS = ("standalone", "why", "dags", "tasks", "backfill", "variables", "connections", "pools", "db")
+_COMMANDS = (
+    "standalone",
+    "why",
+    "dags",
+    "tasks",
+    "backfill",
+    "assets",
+    "variables",
+    "connections",
+    "pools",
+    "config",
+    "db",
+)
 
 
 class _Commands(click.Group):

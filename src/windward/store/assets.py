@@ -37,6 +37,24 @@ def of_asset(tx: Transaction, key: str) -> list[Sourced]:
     return _sourced(tx, _with_key(key))
 
 
+def latest(tx: Transaction, key: str, limit: int) -> list[Sourced]:
+    """Newest first."""
+    # Wrapped, since MySQL takes no LIMIT directly inside IN.
+    newest = _with_key(key).order_by(asset_event_key.c.event.desc()).limit(limit).subquery()
+    return _sourced(tx, sa.select(newest.c.event))[::-1]
+
+
+def by_id(tx: Transaction, event: int) -> list[Sourced]:
+    return _sourced(tx, sa.select(asset_event.c.id).where(asset_event.c.id == event))
+
+
+def fates(tx: Transaction, event: int) -> list[tuple[str, Fate, str | None]]:
+    """For each consumer: its id, what became of the event, and the run that it went into."""
+    query = sa.select(delivery.c.dag_id, delivery.c.fate, run.c.run_id).outerjoin(run, delivery.c.run == run.c.id)
+    found = tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id))
+    return [(dag_id, Fate(fate), run_id) for dag_id, fate, run_id in found]
+
+
 def undelivered_since(tx: Transaction, key: str, dag_id: str, since: datetime) -> list[AssetEvent]:
     delivered = sa.exists().where(delivery.c.event == asset_event.c.id, delivery.c.dag_id == dag_id)
     recent = select(AssetEvent).where(asset_event.c.id.in_(_with_key(key)), asset_event.c.created_at >= since)

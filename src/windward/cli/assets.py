@@ -1,0 +1,85 @@
+import json
+from typing import Any
+
+import click
+
+from windward.cli import home, options, output
+from windward.cli.output import Row
+from windward.model.assets import AssetSpec, uri_key
+from windward.model.records import AssetEvent, Run
+from windward.protocol.commands import EmitEvent
+from windward.scheduler import lineage
+from windward.store import assets
+from windward.store.database import Transaction
+
+command = options.Verbs("assets", help="See assets (Airflow 2's datasets) and their events, and emit one by hand.")
+
+asset_name = click.argument("name", metavar="ASSET")
+
+
+@command.command("list")
+@options.form
+def list_assets(form: str) -> None:
+    """List the assets that DAGs declare, with what produces and what consumes each."""
+    with home.opened() as here:
+        here.refresh()
+        with here.read() as tx:
+            found = [_row(each) for each in lineage.declared(tx)]
+    output.show(found, form, if_empty="No DAG declares an asset.")
+
+
+@command.command()
+@click.option("--name", "--uri", "name", required=True, help="The asset's name or URI.")
+@options.form
+def details(name: str, form: str) -> None:
+    """Show one asset."""
+    with home.opened() as here:
+        here.refresh()
+        with here.read() as tx:
+            output.show([_row(lineage.named(tx, name))], form)
+
+
+@command.command()
+@asset_name
+@click.option("--limit", type=click.IntRange(1, 10_000), default=20, help="By default, 20.")
+@options.form
+def events(name: str, limit: int, form: str) -> None:
+    """List an asset's latest events, and what became of each for each consumer. ASSET is a name or a URI."""
+    with home.opened() as here:
+        asset = _asset(here, name)
+        with here.read() as tx:
+            found = [_of_event(tx, *each) for each in assets.latest(tx, uri_key(asset.uri), limit)]
+    output.show(found, form, if_empty="It has no events yet.")
+
+
+@command.command()
+@asset_name
+@click.option("--extra", type=options.JSON, default="{}", help="A JSON object that goes with the event.")
+@options.form
+def emit(name: str, extra: dict[str, Any], form: str) -> None:
+    """Record that an asset was updated from outside, which can start its consumers."""
+    with home.opened() as here:
+        asset = _asset(here, name)
+        key = here.send(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode()))
+        with here.read() as tx:
+            output.show([_of_event(tx, *each) for each in assets.by_id(tx, key)], form)
+
+
+def _asset(here: home.Home, name: str) -> AssetSpec:
+    here.refresh()
+    with here.read() as tx:
+        return lineage.named(tx, name).asset
+
+
+def _row(each: lineage.Declared) -> Row:
+    return {"name": each.asset.name, "uri": each.asset.uri, "producers": each.producers, "consumers": each.consumers}
+
+
+def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
+    fates = assets.fates(tx, event.id)
+    return {
+        "id": event.id,
+        "timestamp": event.created_at,
+        "source": f"{run.dag_id}.{event.task_id} in {run.run_id}" if run else "outside",
+        "consumers": [f"{dag_id}: {fate}{f' {run_id}' if run_id else ''}" for dag_id, fate, run_id in fates],
+    }
