@@ -6,6 +6,7 @@ import pytest
 from instance import Instance
 
 from windward.model.connections import ConnectionSpec
+from windward.model.errors import WindwardError
 from windward.secrets import files
 
 CONNECTION = ConnectionSpec(
@@ -32,6 +33,29 @@ def test_a_variable_comes_back_as_the_same_text(tmp_path, value, description):
     variables = {"key": files.StoredVariable(value, description)}
 
     assert files.read_variables(as_windows_saves(tmp_path / "v.json", files.variables_text(variables))) == variables
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "password"),
+    [
+        ("c.yaml", "db: {conn_type: x, password: 012345}", "012345"),
+        ("c.yaml", "db: {conn_type: x, password: 1.10}", "1.10"),
+        ("c.yaml", "db: {conn_type: x, password: 2024-01-01}", "2024-01-01"),
+        ("c.json", '{"db": {"conn_type": "x", "password": 1234}}', "1234"),
+        ("c.env", 'export db="x://me:pw@"  # the warehouse', "pw"),
+        ("c.env", "db = x://me:pw@ # the warehouse", "pw"),
+        ("c.env", 'db={"conn_type": "x", "password": "a #b"}', "a #b"),
+    ],
+)
+def test_a_connection_written_by_hand_is_read_as_it_was_meant(tmp_path, name, text, password):
+    (found,) = files.read_connections(as_windows_saves(tmp_path / name, text))
+
+    assert (found.conn_id, found.conn_type, found.password, found.host or None) == ("db", "x", password, None)
+
+
+def test_a_password_that_yaml_reads_as_false_is_refused(tmp_path):
+    with pytest.raises(WindwardError, match=r"c\.yaml: The password of connection 'db' is not text"):
+        files.read_connections(as_windows_saves(tmp_path / "c.yaml", "db: {conn_type: x, password: no}"))
 
 
 def test_exports_move_everything_to_another_home(windward, tmp_path):

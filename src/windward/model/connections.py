@@ -28,7 +28,7 @@ def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
     """Read a URI or a JSON object. Errors never quote the text, which holds a password."""
     try:
         return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, AttributeError):
         raise WindwardError(
             f"Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, "
             "with special characters percent-encoded, or as a JSON object with conn_type, host, login, password, "
@@ -47,6 +47,10 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
         "port": int(port) if port else None,
         "extra": (extra if isinstance(extra, str) else json.dumps(extra)) if extra else None,
     }
+    for name in ("description", "host", "login", "password", "schema"):
+        if isinstance(value := fields.get(name), bool | list | dict):
+            raise WindwardError(f"The {name} of connection {conn_id!r} is not text. Put it in quotes.")
+        fields[name] = None if value is None else str(value)
     return ConnectionSpec(**fields)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,23 @@ from msgspec.structs import asdict
 
 from windward.model.connections import ConnectionSpec, connection_uri, parse_connection
 from windward.model.errors import WindwardError
+
+_QUOTED = re.compile(r"""(["'])(.*)\1(\s+#.*)?""")
+_COMMENT = re.compile(r"\s+#.*")
+
+
+class _Faithful(yaml.SafeLoader):
+    """YAML would read the password 012345 as 5349, so a number or a date stays text unless it is spelled back alike."""
+
+    def as_typed(self, node: yaml.ScalarNode) -> Any:
+        with contextlib.suppress(ValueError):
+            if json.dumps(number := json.loads(node.value)) == node.value:
+                return number
+        return node.value
+
+
+for _kind in ("int", "float", "timestamp"):
+    _Faithful.add_constructor(f"tag:yaml.org,2002:{_kind}", _Faithful.as_typed)
 
 
 class StoredVariable(NamedTuple):
@@ -24,6 +42,8 @@ def read_variables(path: Path) -> dict[str, StoredVariable]:
 
 def read_connections(path: Path) -> list[ConnectionSpec]:
     entries = _entries(path)
+    for conn_id in [name for name, value in entries.items() if not value]:
+        raise WindwardError(f"{path}: connection {conn_id!r} is empty. Give its URI, or remove it.")
     try:
         return [parse_connection(conn_id, _connection_text(value)) for conn_id, value in entries.items()]
     except WindwardError as error:
@@ -67,11 +87,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
     """Errors never quote the file, which holds secrets."""
     text = read_text(path)
     try:
-        entries = yaml.safe_load(text) if format_of(path) == "yaml" else json.loads(text)
+        entries = yaml.load(text, _Faithful) if format_of(path) == "yaml" else json.loads(text)
     except json.JSONDecodeError as error:
         raise WindwardError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Correct it.") from None
     except (RecursionError, ValueError):
-        raise WindwardError(f"{path} is nested too deeply, or has an impossible number or date. Quote it.") from None
+        raise WindwardError(f"{path} is nested too deeply, or has too long a number. Quote it.") from None
     except yaml.YAMLError as error:
         line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
         raise WindwardError(f"{path}{line} is not valid YAML. Correct it.") from None
@@ -89,8 +109,15 @@ def _entries(path: Path) -> dict[str, Any]:
             key, equals, value = line.partition("=")
             if not equals or not key.strip():
                 raise WindwardError(f"{path}, line {number}, is not of the form name=value. Correct it.")
-            entries[key.strip()] = value
+            entries[key.strip().removeprefix("export ").strip()] = _bare(value.strip())
     return entries
+
+
+def _bare(value: str) -> str:
+    """Without the quotes and the comment that a shell would drop. JSON has its own."""
+    if quoted := _QUOTED.fullmatch(value):
+        return quoted[2]
+    return value if value.startswith(("{", "[")) else _COMMENT.sub("", value)
 
 
 def _variable(entry: Any) -> StoredVariable:
