@@ -93,3 +93,14 @@ def test_pausing_lets_running_tasks_finish_and_starts_no_more(sim):
 
     sim.ask(SetPaused(["d"], paused=False))
     assert sim.launched == ["b"]
+
+
+def test_the_reason_of_a_short_line_changes_at_once(sim):
+    with DAG("d", schedule=None) as dag:
+        work("a", pool="db", priority_weight=9)
+        work("b", pool="db")
+    sim.trigger(dag)
+
+    sim.ask(SetPool("db", 1))
+
+    assert sim.why(dag, "b").startswith("pool db is full")

@@ -13,6 +13,7 @@ from windward.model.states import TaskState
 
 #: Where two limits take turns to be the tighter one, a long lane's rows are rewritten at most this often.
 RELABEL_EVERY = timedelta(seconds=1)
+LONG_LANE = 16
 
 Rank = tuple[int, datetime, int, int, int]
 
@@ -66,7 +67,7 @@ class ReadyQueue:
     def _explain(self, turn: Turn, lane: Lane, reason: Reason) -> None:
         if reason != lane.reason:
             due = lane.explained_at + RELABEL_EVERY if lane.explained_at else turn.now
-            if due <= turn.now or self._limits.stopping:
+            if due <= turn.now or len(lane.heap) < LONG_LANE or self._limits.stopping:
                 lane.reason, lane.explained_at = reason, turn.now
                 lane.unexplained = [task for _, task in lane.heap]
             else:
