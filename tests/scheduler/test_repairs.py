@@ -7,7 +7,17 @@ from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import BackfillOrder, Clear, CreateBackfill, Mark, MarkRuns, SetPool, SteerBackfill
+from windward.protocol.commands import (
+    BackfillOrder,
+    Clear,
+    CreateBackfill,
+    DeleteDag,
+    Mark,
+    MarkRuns,
+    Prune,
+    SetPool,
+    SteerBackfill,
+)
 from windward.scheduler import plans, why
 from windward.sdk.dag import DAG
 from windward.store import backfills
@@ -184,3 +194,104 @@ def test_why_follows_a_wait_to_the_holder_of_a_full_pool(sim):
 
     assert [cause.task.task_id for cause in causes] == ["after", "second"]
     assert causes[-1].items == [f"held by d.first in {run_id}"]
+
+
+def with_a_resource():
+    with DAG("d", schedule=None) as dag:
+        make = work("make")
+        make >> work("use") >> work("drop").as_teardown(setups=make)
+    return dag
+
+
+def test_running_failed_work_again_makes_its_resource_again(sim):
+    sim.trigger(dag := with_a_resource())
+    sim.finish("make")
+    sim.finish("use", "failed")
+    sim.finish("drop")
+
+    sim.ask(Clear(Selection(dag_id="d", only_failed=True)))
+    finish_all(sim)
+
+    assert {name: task.try_number for name, task in sim.tasks(dag).items()} == {"make": 2, "use": 2, "drop": 2}
+
+
+def test_a_run_marked_failed_still_tears_down(sim):
+    sim.trigger(dag := with_a_resource())
+    sim.finish("make")
+
+    sim.ask(MarkRuns(Selection(dag_id="d"), RunState.FAILED))
+    sim.finish("drop")
+
+    assert (sim.runs(dag)[0].state, sim.states(dag)["use"], sim.states(dag)["drop"]) == ("failed", "failed", "success")
+
+
+@pytest.mark.parametrize(
+    "again", [Clear(Selection(dag_id="d", only_failed=True)), MarkRuns(Selection(dag_id="d"), RunState.QUEUED)]
+)
+def test_a_run_marked_failed_does_not_succeed_on_the_tasks_that_the_mark_skipped(sim, again):
+    sim.trigger(dag := pipeline(default_args={"retries": 1}))
+    sim.finish("a", "failed")
+    sim.ask(MarkRuns(Selection(dag_id="d"), RunState.FAILED))
+
+    sim.ask(again)
+    finish_all(sim)
+
+    assert (sim.runs(dag)[0].state, sim.states(dag)["c"]) in {("success", "success"), ("failed", "upstream_failed")}
+
+
+def test_a_mark_leaves_removed_tasks_removed(sim, daily):
+    backfill(sim, 1, task_ids=["b"])
+
+    sim.ask(Mark(Selection(dag_id="d"), TaskState.SUCCESS))
+
+    assert sim.states(daily) == {"a": "removed", "b": "success", "c": "removed"}
+
+
+def test_a_later_backfill_runs_the_tasks_that_an_earlier_left_out(sim, daily):
+    backfill(sim, 1, task_ids=["a"])
+    finish_all(sim)
+
+    backfill(sim, 1)
+    finish_all(sim)
+
+    assert {name: task.try_number for name, task in sim.tasks(daily).items()} == {"a": 1, "b": 1, "c": 1}
+
+
+def test_cancelling_ends_a_backfill_that_a_failed_date_holds_up(sim):
+    sim.load(pipeline(schedule="@daily", is_paused_upon_creation=True, default_args={"depends_on_past": True}))
+    key = backfill(sim, 3)
+    finish_all(sim, "failed")
+
+    sim.ask(SteerBackfill(key, "cancel"))
+
+    assert progress(sim, key) == ("3 of 3 failed", True)
+
+
+def test_the_preview_of_an_unpause_leaves_out_the_dates_that_have_a_run(sim):
+    sim.load(pipeline(schedule="@daily", end_date=START + timedelta(days=2), is_paused_upon_creation=True))
+    backfill(sim, 2)
+    finish_all(sim)
+
+    with sim.store.read() as tx:
+        assert [run.logical_date.day for run in plans.to_unpause(tx, "d", sim.now).runs] == [3]
+
+
+def test_a_deleted_dag_whose_file_is_there_does_not_run_its_history_again(sim):
+    sim.load(dag := pipeline(schedule="@daily", end_date=START))
+    finish_all(sim)
+
+    sim.ask(DeleteDag("d"))
+    sim.restart()
+
+    assert (sim.runs(dag), sim.dag("d").paused) == ([], True)
+
+
+def test_cleaning_keeps_the_last_success(sim):
+    dag = pipeline()
+    for outcome in ("success", "success", "failed", "failed"):
+        sim.trigger(dag)
+        finish_all(sim, outcome)
+
+    sim.ask(Prune(sim.now + timedelta(days=1)))
+
+    assert [run.state for run in sim.runs(dag)] == ["success", "failed"]

@@ -10,6 +10,7 @@ import click
 
 from windward.cli import home, options, output, previews, repairs
 from windward.cli.output import Row
+from windward.engine import selecting
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Backfill, Dag, Progress, Reprocess
@@ -104,7 +105,7 @@ def _steering(action: Literal["pause", "unpause", "cancel", "retry"], purpose: s
 
 _steering("pause", "Start no more of its dates. Runs that have started finish.")
 _steering("unpause", "Let it go on.")
-_steering("cancel", "Drop the dates that have not started. Runs that have started finish.")
+_steering("cancel", "Drop the dates that have not started. Runs that are at work finish.")
 _steering("retry", "Run its failed dates again.")
 
 
@@ -131,8 +132,9 @@ def _create(
             raise WindwardError(f"DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.")
         with here.read() as tx:
             task_ids = set(repairs.tasks_matching(tx, dag_id, task_regex) if task_regex else ())
-            if task_ids and not ignore_dependencies:
-                task_ids |= Graph(code.get_graph(tx, dag.graph)).upstream_of(task_ids)
+            graph = Graph(code.get_graph(tx, dag.graph))
+            task_ids |= set() if ignore_dependencies else graph.upstream_of(task_ids)
+            task_ids |= selecting.setups_and_teardowns(task_ids, graph)
             order = BackfillOrder(
                 dag_id=dag_id, intervals=intervals, task_ids=sorted(task_ids), conf=json.dumps(conf).encode(), **fields
             )

@@ -205,12 +205,14 @@ def show(dag_id: str, subdir: Path | None) -> None:
 @options.dag_id
 @options.yes
 def delete(dag_id: str, yes: bool) -> None:
-    """Delete a DAG with its runs and logs. If its file is still there, it comes back as a new DAG."""
+    """Delete a DAG with its runs and logs. If its file is still there, it stays, paused."""
     with home.opened() as here:
-        here.dag(dag_id)
+        stays = not here.dag(dag_id, fresh=True).removed_at
         previews.confirm("delete", f"DAG {dag_id} with all its runs and logs", yes=yes)
         here.send(DeleteDag(dag_id))
     print(f"DAG {dag_id} is deleted.")
+    if stays:
+        output.note("Its file is still there, so it stays in the list, paused. Delete the file too.")
 
 
 @command.command("test")

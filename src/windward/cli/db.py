@@ -36,7 +36,7 @@ def backup(file: Path) -> None:
 @options.yes
 @options.without_effect("--skip-archive")
 def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) -> None:
-    """Delete the runs that ended before a date, with their XComs and logs. Each DAG keeps the last of those."""
+    """Delete the runs that ended before a date, with their logs. Each DAG keeps the last, and the last success."""
     with home.opened() as here:
         for dag_id in dag_ids:
             here.dag(dag_id)

@@ -8,13 +8,17 @@ from collections.abc import Callable
 from rich import progress as bars
 from rich.console import Console
 
-from windward.cli import home
+from windward.cli import home, output
 from windward.model.records import Backfill, Progress
+from windward.model.states import TaskState
+from windward.scheduler import why, wording
 from windward.scheduler.lease import server_lease
 from windward.scheduler.server import Server
 from windward.scheduler.step import Role
 
 POLL_SECONDS = 0.2
+#: After this many polls with no progress, it says what the backfill waits for.
+QUIET_POLLS = 25
 
 Look = Callable[[], tuple[Backfill, Progress]]
 
@@ -28,7 +32,7 @@ async def _follow(here: home.Home, look: Look) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    watcher = asyncio.create_task(_watch(look, stop))
+    watcher = asyncio.create_task(_watch(here, look, stop))
     watcher.add_done_callback(lambda _: stop.set())
     while not stop.is_set() and here.server_is_up:
         await asyncio.sleep(POLL_SECONDS)
@@ -38,16 +42,29 @@ async def _follow(here: home.Home, look: Look) -> None:
     await watcher
 
 
-async def _watch(look: Look, stop: asyncio.Event) -> None:
+async def _watch(here: home.Home, look: Look, stop: asyncio.Event) -> None:
     console = Console(stderr=True)
     columns = bars.BarColumn(), bars.TimeElapsedColumn(), bars.TextColumn("{task.description}", markup=False)
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        line = bar.add_task("")
+        line, quiet, last, told = bar.add_task(""), 0, Progress(), ""
         while not stop.is_set() and not (seen := look())[0].ended_at:
             backfill, progress = seen
+            quiet, last = quiet + 1 if progress == last else 1, progress
+            if quiet % QUIET_POLLS == 0 and told != (told := _hold_up(here, backfill)) and told:
+                output.note(told)
             done = progress.total - progress.waiting - progress.running
             bar.update(
                 line, completed=done, total=progress.total, description=f"{progress}{' (paused)' * backfill.paused}"
             )
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+
+
+def _hold_up(here: home.Home, backfill: Backfill) -> str:
+    """Empty while a task is at work."""
+    with here.read() as tx:
+        root = why.of_dag(tx, backfill.dag_id, server_is_up=True)[-1]
+    if root.state == TaskState.RUNNING and not root.reason:
+        return ""
+    subject = " ".join(filter(None, (root.dag_id, root.run_id, wording.task_name(root.task) if root.task else "")))
+    return f"Waiting on {subject} ({root.state}): {root.failure or root.text}"

@@ -82,6 +82,8 @@ def export(file: Path) -> None:
     """Write every Variable, in the clear, to a JSON file that only you can read. FILE may be - for the terminal."""
     from windward.secrets import files
 
+    if files.format_of(file) == "env":
+        raise WindwardError(f"Variables are exported as JSON, so {file} could not be imported. End its name in .json.")
     with home.opened() as here, here.read() as tx:
         found = {
             key: files.StoredVariable(vault.get_variable(tx, here.store.cipher, key) or "", description)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from windward.engine import planning
+from windward.engine import planning, selecting
 from windward.engine.graph import Graph
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
@@ -48,18 +48,22 @@ def mark_run(turn: Turn, run: ActiveRun, state: RunState) -> None:
     """Its own callbacks are not called: whoever marks it knows how it ended."""
     if state is RunState.QUEUED:
         _requeue(turn, run)
+        clear(turn, run, [task for task in run if selecting.cut_off(task.record)])
         return
-    for task in touched_by_mark(run, state):
-        cut_off = TaskState.FAILED if task.in_flight or task.state in SUSPENDED else TaskState.SKIPPED
-        _mark(turn, task, TaskState.SUCCESS if state is RunState.SUCCESS else cut_off)
+    if state is RunState.FAILED and (owed := selecting.teardowns_owed(run.graph, [task.record for task in run])):
+        for task in [each for each in run.unfinished if each.spec.task_id not in owed]:
+            _mark(turn, task, TaskState.FAILED)
+        _go_on(turn, run)
+        return
+    for task in [each for each in run if each in run.unfinished or (state is RunState.SUCCESS and each.state in BAD)]:
+        if state is RunState.SUCCESS:
+            _mark(turn, task, TaskState.SUCCESS)
+        elif task.in_flight or task.state in (*SUSPENDED, TaskState.UP_FOR_RETRY):
+            _mark(turn, task, TaskState.FAILED)
+        else:
+            _mark(turn, task, TaskState.SKIPPED, Why.RUN_MARKED)
     run.recount()
     run.end(turn, state, Reason(Why.MARKED), quietly=True)
-
-
-def touched_by_mark(run: ActiveRun, state: RunState) -> list[Task]:
-    if state is RunState.SUCCESS:
-        return [task for task in run if task in run.unfinished or task.state in BAD]
-    return list(run.unfinished) if state is RunState.FAILED else []
 
 
 def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> None:
@@ -81,9 +85,9 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> None:
             turn.changes.add(each)
 
 
-def _mark(turn: Turn, task: Task, state: TaskState) -> None:
+def _mark(turn: Turn, task: Task, state: TaskState, why: Why = Why.MARKED) -> None:
     task.abandon(turn, state, f"it was marked {state}")
-    task.move(turn, state, Reason(Why.MARKED))
+    task.move(turn, state, Reason(why))
     turn.settled.append(task)
 
 

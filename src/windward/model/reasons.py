@@ -45,6 +45,7 @@ class Why(StrEnum):
     NOT_IN_DAG = "not_in_dag"
     NOT_IN_BACKFILL = "not_in_backfill"
     MARKED = "marked"
+    RUN_MARKED = "run_marked"
     TASK_FAILED = "task_failed"
     FAIL_FAST = "fail_fast"
     RUN_TIMEOUT = "run_timeout"
@@ -91,6 +92,7 @@ _SENTENCES = {
     Why.NOT_IN_DAG: "the DAG no longer has it",
     Why.NOT_IN_BACKFILL: "its backfill left it out",
     Why.MARKED: "it was marked so by hand",
+    Why.RUN_MARKED: "its run was marked failed before it could start",
     Why.TASK_FAILED: "task {subject} failed",
     Why.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
     Why.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",

@@ -155,7 +155,7 @@ class DeleteRun(Question[None], frozen=True):
 
 
 class DeleteDag(Question[None], frozen=True):
-    """With its history. If its file is still there, it comes back as a new DAG."""
+    """With its history. If its file is still there, it stays, paused and with no runs."""
 
     dag_id: str
 

@@ -7,7 +7,7 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.plans import PlannedTask
 from windward.model.reasons import Reason, Why
 from windward.model.records import Backfill, BackfillItem, Dag, Reprocess, Run
-from windward.model.states import RunState, TaskState
+from windward.model.states import ACTIVE, RunState, TaskState
 from windward.protocol.commands import CreateBackfill, SteerBackfill
 from windward.scheduler import plans
 from windward.scheduler.creation import create_run
@@ -62,8 +62,11 @@ def steer(step: Step, command: SteerBackfill) -> None:
     elif command.action == "cancel":
         step.changes.update(backfill, cancelled=True, paused=False)
         stored.drop_waiting(step.tx, backfill.id, "cancelled")
-        for record in runs.of_backfill(step.tx, backfill.id, [RunState.QUEUED]):
-            repairs.mark_run(step.turn, step.run_named(record.dag_id, record.run_id), RunState.FAILED)
+        for record in runs.of_backfill(step.tx, backfill.id, ACTIVE):
+            run = step.run_named(record.dag_id, record.run_id)
+            # One that is held up, as by depends_on_past, would otherwise keep the backfill from ever ending.
+            if record.state is RunState.QUEUED or all(task.state is TaskState.NONE for task in run.unfinished):
+                repairs.mark_run(step.turn, run, RunState.FAILED)
     else:
         step.changes.update(
             backfill, paused=command.action == "pause", despite_pause=step.state.dags[found.dag_id].paused
@@ -92,7 +95,7 @@ def _start(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None
     existing = runs.dated(step.flushed(), dag.dag_id, item.interval.start)
     # A date that is being retried has this backfill's own failed run.
     reprocess = Reprocess.FAILED if existing and existing.backfill == backfill.id else backfill.reprocess
-    if existing and (why := planning.why_not_again(existing, reprocess)):
+    if existing and (why := plans.why_left_alone(step.tx, existing, backfill.task_ids, reprocess)):
         step.changes.update(item, left_alone=why)
         return
     try:
@@ -116,7 +119,7 @@ def _again(step: Step, dag: Dag, backfill: Backfill, record: Run, reprocess: Rep
     run = step.run_named(dag.dag_id, record.run_id)
     if run.record.graph != dag.graph and not any(task.launch for task in run):
         run = on_latest_graph(step, run)
-    again = plans.again_in_backfill((task.record for task in run), backfill.task_ids, reprocess, new=False)
+    again = plans.again_in_backfill([task.record for task in run], run.graph, backfill.task_ids, reprocess, new=False)
     if backfill.conf:
         step.changes.update(run.record, conf=backfill.conf)
     repairs.clear(step.turn, run, members(run, (PlannedTask(each.task_id, each.map_index) for each in again)))

@@ -1,5 +1,7 @@
 """Commands that remove history. Nothing that still has a process is removed."""
 
+from msgspec.structs import replace
+
 from windward.model.errors import ConflictError
 from windward.protocol.commands import DeleteDag, DeleteRun, Prune, Pruned
 from windward.scheduler import queries
@@ -23,7 +25,9 @@ def delete_dag(step: Step, command: DeleteDag) -> None:
     if busy := [run for run in runs.live(step.tx) if run.dag_id == dag.dag_id and run.state != "queued"]:
         raise ConflictError(f"Run {busy[0].run_id} of DAG {dag.dag_id!r} is still running. Mark it failed first.")
     step.actions.stale_logs += history.delete_dag(step.tx, dag.dag_id)
-    step.actions.loads.add(dag.path)
+    if not dag.removed_at:  # Found anew, it could start on its whole history at once.
+        afresh = replace(dag, last_interval=None, next_interval=None)
+        step.changes.add(replace(afresh, paused=True, pause_reason="it was deleted, but its file is still there"))
     step.start_afresh = True
 
 

@@ -86,6 +86,8 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
             tasks = [
                 task for task in selecting.chosen(each, reach, stored) if task.key not in seen and task.task_id in known
             ]
+            if each.only_failed:
+                tasks = [task for task in selecting.with_resources(tasks, graph, stored) if task.key not in seen]
             if tasks or (new and reach is not None and selecting.chosen(each, reach, new)):
                 seen.update(task.key for task in tasks)
                 planner.add(
@@ -104,8 +106,11 @@ def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
         graph = planner.graph(run.graph)
         stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
         chosen = selecting.chosen(selection, selecting.reach_of(selection, graph, with_setups=False), stored)
-        if tasks := _in_order([task for task in chosen if task.state is not state], graph):
-            unblocked = [] if state in BAD else _in_order(selecting.blocked_by(tasks, graph, stored), graph)
+        if tasks := _in_order([task for task in chosen if task.state not in (state, TaskState.REMOVED)], graph):
+            blocked = [] if state in BAD else selecting.blocked_by(tasks, graph, stored)
+            marked = {task.key for task in tasks}
+            rest = [task for task in stored if task.key not in marked]
+            unblocked = _in_order(selecting.with_resources(blocked, graph, rest), graph)
             planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
     return planner.plan()
 
@@ -114,10 +119,16 @@ def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan
     if state is RunState.RUNNING:
         raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
     planner = _Planner(tx)
-    kept = {RunState.SUCCESS: FINAL - BAD, RunState.FAILED: FINAL}.get(state, frozenset(TaskState))
     for run in _runs_of(planner, replace(selection, tasks=None)):
         if run.state is not state and not (state is RunState.QUEUED and run.state in ACTIVE):
-            planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in kept], will_run=None)
+            stored, graph = runs.tasks(tx, run.id), planner.graph(run.graph)
+            if state is RunState.QUEUED:
+                planner.add(run, list(filter(selecting.cut_off, stored)), will_run=graph)
+                continue
+            owed = selecting.teardowns_owed(graph, stored) if state is RunState.FAILED else set()
+            kept = FINAL if state is RunState.FAILED else FINAL - BAD
+            touched = [task for task in stored if task.state not in kept and task.task_id not in owed]
+            planner.add(run, touched, will_run=None, unblocked=[task for task in stored if task.task_id in owed])
     return planner.plan()
 
 
@@ -131,25 +142,35 @@ def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
     }
     for interval in sorted(order.intervals, key=lambda each: each.start, reverse=order.backwards):
         run = existing.get(interval.start)
-        if run and (why := planning.why_not_again(run, order.reprocess)):
+        if run and (why := why_left_alone(tx, run, order.task_ids, order.reprocess)):
             left_alone[why] += 1
             continue
         run = run or planning.backfill_run(dag, interval, {}, now)
         tasks = runs.tasks(tx, run.id) if run.id else planning.tasks_of(run, dag, graph)
         planner.add(
             run,
-            _in_order(again_in_backfill(tasks, order.task_ids, order.reprocess, new=not run.id), graph),
+            _in_order(again_in_backfill(tasks, graph, order.task_ids, order.reprocess, new=not run.id), graph),
             will_run=graph,
         )
     return planner.plan(left_alone=dict(left_alone))
 
 
+def why_left_alone(tx: Transaction, run: Run, subset: Sequence[str], reprocess: Reprocess) -> str | None:
+    """A date is still missing the tasks that an earlier backfill left out."""
+    if (why := planning.why_not_again(run, reprocess)) and run.backfill and run.state is RunState.SUCCESS:
+        left_out = (each for each in runs.tasks(tx, run.id) if each.reason and each.reason.why is Why.NOT_IN_BACKFILL)
+        if any(not subset or each.task_id in subset for each in left_out):
+            return None
+    return why
+
+
 def again_in_backfill(
-    tasks: Iterable[TaskInstance], subset: Sequence[str], reprocess: Reprocess, *, new: bool
+    tasks: Sequence[TaskInstance], graph: Graph, subset: Sequence[str], reprocess: Reprocess, *, new: bool
 ) -> list[TaskInstance]:
     """Of a run that failed, only what did not succeed is run again, unless everything is asked for."""
     wanted = (task for task in tasks if not subset or task.task_id in subset)
-    return [task for task in wanted if new or reprocess is Reprocess.ALL or task.state is not TaskState.SUCCESS]
+    again = [task for task in wanted if new or reprocess is Reprocess.ALL or task.state is not TaskState.SUCCESS]
+    return selecting.with_resources(again, graph, tasks)
 
 
 def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUNS) -> Plan:
@@ -162,8 +183,9 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUN
     for count, interval in enumerate(due_intervals(dag, now)):
         if count == limit:
             return planner.plan(truncated=True)
-        run = planning.scheduled_run(dag, interval, now)
-        planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+        if not runs.dated(tx, dag_id, interval.start):
+            run = planning.scheduled_run(dag, interval, now)
+            planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
     return planner.plan()
 
 
@@ -232,7 +254,9 @@ def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
             task_id for name in {dag.graph, *(run.graph for run in found)} for task_id in planner.graph(name).tasks
         }
         for task_id in sorted({task_id for task_id, _ in selection.tasks} - known):
-            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
+            is_group = task_id in planner.graph(dag.graph).groups
+            fix = "It is a group: choose its tasks by a pattern." if is_group else suggestion(task_id, known)
+            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
     return found
 
 

@@ -6,16 +6,19 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from windward.model.records import Fate
+from windward.model.states import RunState
 from windward.store import schema
 from windward.store.database import Transaction
 from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, graph, launch, run
 
 
 def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
-    """Each DAG keeps its latest run, which `depends_on_past` and `prev_..._success` look at."""
+    """Each DAG keeps its latest run and its latest success, which `depends_on_past` and `prev_..._success` look at."""
     later = run.alias()
-    has_later = sa.exists().where(
-        later.c.dag_id == run.c.dag_id, later.c.run_after > run.c.run_after, later.c.ended_at < before
+    has_later = (
+        sa.exists()
+        .where(later.c.dag_id == run.c.dag_id, later.c.run_after > run.c.run_after, later.c.ended_at < before)
+        .where((later.c.state == RunState.SUCCESS) | (run.c.state != RunState.SUCCESS))
     )
     in_use = [sa.select(table.c.run) for table in (launch, callback)]
     under_way = sa.select(schema.backfill.c.id).where(schema.backfill.c.ended_at.is_(None))
