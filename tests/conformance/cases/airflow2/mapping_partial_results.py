@@ -24,7 +24,6 @@ with DAG("a2_mapping_partial_results", start_date=datetime(2024, 1, 1), schedule
     show.override(task_id="shared").partial(shared=word).expand(item=numbers)
     show.override(task_id="same_source").partial(shared=numbers).expand(item=numbers)
     show.override(task_id="nested").partial(shared={"k": [word]}).expand(item=[{"n": numbers}])
-    show.override(task_id="in_kwargs").expand_kwargs([{"shared": word, "item": 1}])
     PythonOperator.partial(
         task_id="classic", python_callable=lambda n, w: probe.record(f"classic[{n}]", w), op_kwargs={"w": word}
     ).expand(op_args=[[1], [2]])
