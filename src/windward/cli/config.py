@@ -1,9 +1,8 @@
 import click
-from msgspec.structs import fields
 
 from windward.cli import options, output
 from windward.model.errors import NotFoundError, suggestion
-from windward.settings import load_settings, lookup
+from windward.settings import KEYS, load_settings, lookup
 
 command = options.Verbs("config", help="Show the settings, as this terminal's environment and windward.cfg give them.")
 
@@ -15,10 +14,10 @@ _SECRET = ("fernet_key",)
 @options.form
 def list_settings(section: str | None, form: str) -> None:
     """List Windward's own settings, with the secret ones hidden."""
-    settings, sections = load_settings(), _sections()
-    if section and section not in sections:
-        raise NotFoundError(f"There is no section {section!r}. {suggestion(section, sections)}".strip())
-    values = ((name, key, lookup(settings, name, key)) for name in sections for key in sections[name])
+    settings = load_settings()
+    if section and section not in KEYS:
+        raise NotFoundError(f"There is no section {section!r}. {suggestion(section, KEYS)}".strip())
+    values = ((name, key, lookup(settings, name, key)) for name in KEYS for key in KEYS[name])
     found = [
         {"section": name, "key": key, "value": "***" if value and key in _SECRET else value}
         for name, key, value in values
@@ -32,12 +31,7 @@ def list_settings(section: str | None, form: str) -> None:
 @click.argument("key")
 def get_value(section: str, key: str) -> None:
     """Print one setting, also one that only a DAG reads."""
-    value, keys = lookup(load_settings(), section, key), _sections().get(section, [])
+    value, keys = lookup(load_settings(), section, key), KEYS.get(section, ())
     if value is None and key not in keys:
         raise NotFoundError(f"[{section}] {key} is not set. {suggestion(key, keys)}".strip())
     print(value or "")
-
-
-def _sections() -> dict[str, list[str]]:
-    sections = (each for each in fields(load_settings()) if each.name != "home")
-    return {each.name: [field.name for field in fields(each.type)] for each in sections}

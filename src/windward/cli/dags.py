@@ -2,12 +2,12 @@ import json
 import re
 import sys
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
 
-from windward import timetables
 from windward.cli import backfill, graphs, home, locating, options, output, previews, repairs, rows
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
@@ -177,14 +177,11 @@ def run_state(dag_id: str, run: str | None) -> None:
 def next_execution(dag_id: str, count: int) -> None:
     """Print the logical dates of the next runs. Of a timetable of your own, only the first is known."""
     with home.opened() as here:
-        dag, now = here.dag(dag_id, fresh=True), datetime.now(UTC)
-    timing, interval = dag.spec.timing, plans.next_interval(dag, now)
-    if not interval:
+        dag = here.dag(dag_id, fresh=True)
+    if not (coming := list(islice(plans.coming_intervals(dag, datetime.now(UTC)), count))):
         output.note("No run is scheduled.")
-    while interval and count:
+    for interval in coming:
         print(interval.start.isoformat())
-        interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None
-        count -= 1
     if dag.paused:
         output.note(f"The DAG is paused, so it gets no runs until `windward dags unpause {dag_id}`.")
 

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -173,14 +174,14 @@ def again_in_backfill(
     return selecting.with_resources(again, graph, tasks)
 
 
-def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUNS) -> Plan:
+def to_unpause(tx: Transaction, dag_id: str, now: datetime) -> Plan:
     """The runs that are waiting, and those that the schedule would make at once."""
     dag, planner = queries.dag(tx, dag_id), _Planner(tx)
     graph = planner.graph(dag.graph)
     for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
         planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
-    limit = min(limit, MAX_TASKS // max(len(graph.tasks), 1) // 2)
-    for count, interval in enumerate(due_intervals(dag, now)):
+    limit = min(MAX_RUNS, MAX_TASKS // max(len(graph.tasks), 1) // 2)
+    for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:
             return planner.plan(truncated=True)
         if not runs.dated(tx, dag_id, interval.start):
@@ -189,17 +190,11 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, limit: int = MAX_RUN
     return planner.plan()
 
 
-def next_interval(dag: Dag, now: datetime) -> Interval | None:
-    """Worked out anew where it can be, since the stored one goes stale while a DAG is paused."""
-    if isinstance(dag.spec.timing.schedule, Custom):
-        return dag.next_interval
-    return timetables.next_run(dag.spec.timing, dag.last_interval, now)
-
-
-def due_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
-    """Of a user's own timetable, only the next is known."""
-    timing, interval = dag.spec.timing, next_interval(dag, now)
-    while interval and interval.due <= now:
+def coming_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
+    """Worked out anew, since the stored one goes stale in a pause. Of a user's own timetable, only that is known."""
+    timing, custom = dag.spec.timing, isinstance(dag.spec.timing.schedule, Custom)
+    interval = dag.next_interval if custom else timetables.next_run(timing, dag.last_interval, now)
+    while interval:
         yield interval
         interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None
 
@@ -212,8 +207,7 @@ def backfill_intervals(
     ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
 ) -> list[Interval]:
     """Those whose logical date is in the range, whatever the DAG's own dates, and which are due."""
-    if start > end:
-        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+    _check_range(start, end)
     schedule = dag.spec.timing.schedule
     if not isinstance(schedule, Custom) and not timetables.is_periodic(schedule):
         raise WindwardError(
@@ -236,11 +230,15 @@ def takes_latest_graph(selection: Selection, run: Run, dag: Dag, tx: Transaction
     return outdated and not dag.problem and not runs.launches(tx, run.id)
 
 
+def _check_range(start: datetime | None, end: datetime | None) -> None:
+    if start and end and start > end:
+        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+
+
 def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
     tx, start, end = planner.tx, selection.start, selection.end
     dag = queries.dag(tx, selection.dag_id)
-    if start and end and start > end:
-        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+    _check_range(start, end)
     found = [queries.run(tx, dag.dag_id, run_id) for run_id in dict.fromkeys(selection.run_ids)]
     if found and (selection.past or selection.future):
         dates = [run.logical_date or run.run_after for run in found]

@@ -13,6 +13,9 @@ from windward.settings.schema import Settings
 
 _SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "home"}
 
+#: The names of our own settings, by section.
+KEYS: dict[str, tuple[str, ...]] = {section: kind.__struct_fields__ for section, kind in _SECTIONS.items()}
+
 #: A shell that is set up for Airflow must not point Windward at Airflow's own storage or key.
 _NEVER_FROM_AIRFLOW = {("core", "fernet_key"), ("logging", "base_log_folder")}
 
@@ -66,7 +69,7 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
 
 
 def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:
-    known = {(section, key) for section, kind in _SECTIONS.items() for key in kind.__struct_fields__}
+    known = {(section, key) for section, keys in KEYS.items() for key in keys}
     honoured = {_variable("AIRFLOW", *name) for name in (known | {*_OTHER_NAMES.values()}) - _NEVER_FROM_AIRFLOW}
     theirs = (name for name in environ if name.startswith("AIRFLOW__") and not name.startswith(_READ_BY_TASKS))
     return sorted(name for name in theirs if name not in honoured)
