@@ -144,3 +144,17 @@ def test_months_counted_from_the_start_end_where_catchup_would_have_got_to(day, 
     latest = next_run(Timing(schedule=schedule, start=start), None, now)
 
     assert latest.end == max(run.end for run in every if run.end <= now)
+
+
+@quick
+@given(st.data(), crons, changes, st.timedeltas(timedelta(0), timedelta(minutes=6)))
+def test_a_dag_that_has_run_loses_no_tick_without_catchup(data, cron, change, delay):
+    zone, at = change
+    schedule = data.draw(st.sampled_from([CronIntervals(cron, zone), CronTriggers((cron,), zone)]))
+    timing = Timing(schedule=schedule, start=at - timedelta(days=30))
+    last = next_run(timing, None, at - timedelta(hours=3))
+    ticks = [tick for tick in reference_ticks(cron, zone, at) if tick > last.end]
+
+    for tick, following_tick in pairwise(ticks[:30]):
+        last = next_run(timing, last, min(tick + delay, following_tick - timedelta(seconds=1)))
+        assert last.end == tick

@@ -23,14 +23,6 @@ from windward.timetables import in_words, manual_interval, validate
 VECTORS = Path(__file__).parents[1] / "vectors" / "schedules.jsonl"
 RUNS_RECORDED = 6
 
-# Lines that have no `bug` mark but share the fault of those marked `manual_in_future`: within an hour of a clock
-# change, Airflow misplaces the latest tick. Two tests below show the fault in each recording itself.
-IMPOSSIBLE_MANUAL_INTERVAL = {
-    *(389, 391, 402, 404, 408, 434, 491, 493, 504, 506, 510, 536),
-    *(593, 606, 608, 612, 693, 695, 697, 708, 710, 714, 740),
-}
-SKIPS_THE_DUE_RUN = {412, 413, 418, 468, 472, 474, 514, 515, 520, 570, 574, 576, 672, 678, 718, 719, 724}
-
 
 @dataclass
 class Case:
@@ -113,7 +105,7 @@ def accepted(case: Case) -> bool:
 
 
 def wrong(case: Case) -> bool:
-    return "bug" in case.row or case.line in IMPOSSIBLE_MANUAL_INTERVAL | SKIPS_THE_DUE_RUN
+    return "bug" in case.row
 
 
 def has_year_field(case: Case) -> bool:
@@ -165,20 +157,6 @@ def test_year_field_runs_in_its_years_and_then_ends(case):
 
     assert case.runs == [interval(start, end) for start, end in ends]
     assert manual_interval(case.schedule, case.now) == case.recorded_manual
-
-
-@cases(lambda case: case.line in IMPOSSIBLE_MANUAL_INTERVAL)
-def test_recorded_manual_interval_is_empty_or_backwards_but_the_runs_are_airflows(case):
-    assert case.recorded_manual.start >= case.recorded_manual.end
-    assert case.runs == case.recorded_runs
-
-
-@cases(lambda case: case.line in SKIPS_THE_DUE_RUN)
-def test_recording_without_catchup_has_no_run_due_though_ticks_have_passed(case):
-    assert not case.timing.catchup
-    assert case.last is None
-    assert case.timing.start < case.now - timedelta(days=7)
-    assert case.recorded_runs[0].end > case.now
 
 
 def test_every_recorded_schedule_survives_storage_and_can_be_described():

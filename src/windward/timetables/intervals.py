@@ -1,10 +1,11 @@
 """Schedules whose runs cover the time from one tick to the next."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from windward.model.schedules import CalendarDelta, CronIntervals, DeltaIntervals, Interval, Span, Timing
 from windward.timetables.spans import minus, months_in, nominal_length, plus
-from windward.timetables.ticks import DeltaTicks, ticks_of
+from windward.timetables.ticks import GRACE, DeltaTicks, Ticks, ticks_by_the_wall, ticks_of
+from windward.timetables.zones import clock_change_near, tzinfo_of
 
 Tiled = CronIntervals | DeltaIntervals
 
@@ -19,9 +20,14 @@ def next_interval(schedule: Tiled, timing: Timing, last: Interval | None, now: d
     return Interval(start, end) if end else None
 
 
-def latest_interval(schedule: Tiled, at: datetime) -> Interval | None:
-    """The last interval that is over at `at`."""
-    ticks = ticks_of(schedule)
+def interval_asked_for(schedule: Tiled, at: datetime) -> Interval | None:
+    """The last interval that is over at `at`. Just after the clocks skip a tick it can be empty, as in Airflow."""
+    if isinstance(schedule, CronIntervals) and clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
+        return _latest_interval(ticks_by_the_wall(schedule, at), at)
+    return _latest_interval(ticks_of(schedule), at)
+
+
+def _latest_interval(ticks: Ticks, at: datetime) -> Interval | None:
     end = ticks.at_or_before(at)
     start = end and ticks.before(end)
     return Interval(start, end) if start and end else None
@@ -35,6 +41,8 @@ def _next_start(schedule: Tiled, timing: Timing, last: Interval | None, now: dat
         bounds.append(ticks.at_or_before(last.end) or last.end)
     if not timing.catchup:
         bounds.append(_skip_missed(schedule, timing.start or (last.end if last else None), now))
+        if isinstance(schedule, CronIntervals) and not last:
+            bounds.append(_late_beginning(schedule, timing.start, bounds[-1], now))
     start = ticks.at_or_after(max(bounds)) if bounds else None
     return ticks.after(start) if start and last and not _may_follow(schedule, last, start) else start
 
@@ -49,13 +57,22 @@ def _may_follow(schedule: Tiled, last: Interval, start: datetime) -> bool:
 def _skip_missed(schedule: Tiled, origin: datetime | None, now: datetime) -> datetime:
     """Where the one interval that is still worth running starts."""
     if isinstance(schedule, CronIntervals):
-        latest = latest_interval(schedule, now)
+        latest = _latest_interval(ticks_of(schedule), now)
         return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
     delta = schedule.delta
     if schedule.months_from_start and months_in(delta):
         return _step_to_latest(origin, delta, now) if origin else minus(now, delta)
     length = nominal_length(delta)
     return minus(now - (now - _EPOCH) % length if length else now, delta)
+
+
+def _late_beginning(schedule: CronIntervals, start: datetime | None, latest: datetime, now: datetime) -> datetime:
+    """Where a DAG that has missed its first run begins. One that is on time, or has run before, never skips a tick."""
+    ticks = ticks_of(schedule)
+    first, due = start and ticks.at_or_after(start), ticks.after(latest)
+    missed = first and due and first < latest and due < now - GRACE
+    shown = interval_asked_for(schedule, now) if missed else None
+    return shown.start if shown else latest
 
 
 def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:

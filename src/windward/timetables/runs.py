@@ -20,7 +20,7 @@ from windward.model.schedules import (
     Span,
     Timing,
 )
-from windward.timetables.intervals import latest_interval, next_interval
+from windward.timetables.intervals import interval_asked_for, next_interval
 from windward.timetables.spans import INSTANT, minus, plus
 from windward.timetables.ticks import Periodic, ticks_of
 from windward.timetables.triggers import Triggered, interval_at, next_trigger, reach_of
@@ -46,7 +46,7 @@ def manual_interval(schedule: Schedule, at: datetime) -> Interval:
     """The data that a run covers when someone asks for it at `at`."""
     match schedule:
         case CronIntervals() | DeltaIntervals():
-            return latest_interval(schedule, at) or Interval(at, at)
+            return interval_asked_for(schedule, at) or Interval(at, at)
         case Events(dates, restrict_to_events=True) if dates:
             return interval_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
         case CronTriggers() | DeltaTriggers():

@@ -9,11 +9,12 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from windward.model.schedules import CronIntervals, CronTriggers, DeltaIntervals, DeltaTriggers, Events, Span, Zone
 from windward.timetables.cron import Cron, parse
 from windward.timetables.spans import INSTANT, minus, plus
-from windward.timetables.zones import tzinfo_of
+from windward.timetables.zones import clock_change_near, offsets_near, tzinfo_of
 
 Periodic = CronIntervals | CronTriggers | DeltaIntervals | DeltaTriggers | Events
 
-_DAY = timedelta(days=1)
+#: The scheduler always gets to a tick a little late. Within this time the tick has not been missed.
+GRACE = timedelta(minutes=1)
 
 
 class Ticks(ABC):
@@ -44,6 +45,17 @@ def ticks_of(schedule: Periodic) -> Ticks:
             return ListedTicks(dates)
 
 
+def ticks_by_the_wall(schedule: CronIntervals | CronTriggers, now: datetime) -> Ticks:
+    """The ticks as Airflow finds them when it looks back from `now`, which differ only next to a clock change."""
+    crons = (schedule.cron,) if isinstance(schedule, CronIntervals) else schedule.crons
+    tz = tzinfo_of(schedule.zone)
+    if not clock_change_near(tz, now):
+        return ticks_of(schedule)
+    return MergedTicks(
+        [cron_ticks(c, schedule.zone) if parse(c).fires_every_hour else WallTicks(parse(c), tz, fold=1) for c in crons]
+    )
+
+
 def cron_ticks(cron: str, zone: Zone) -> Ticks:
     parsed, tz = parse(cron), tzinfo_of(zone)
     # When clocks go back, a cron for every hour fires in both passes. Any other fires once, in the second.
@@ -70,11 +82,7 @@ class CronTicks(Ticks):
 
     def _walls_near(self, moment: datetime) -> list[datetime]:
         """What the clock shows at `moment`, by the offsets on both sides of any clock change close enough to matter."""
-        change = abs(self._offset(moment + _DAY) - self._offset(moment - _DAY))
-        return [moment.replace(tzinfo=None) + self._offset(moment + shift) for shift in {-change, change}]
-
-    def _offset(self, moment: datetime) -> timedelta:
-        return moment.astimezone(self.tz).utcoffset() or timedelta(0)
+        return [moment.replace(tzinfo=None) + offset for offset in offsets_near(self.tz, moment)]
 
     def _ticks_at(self, walls: Iterable[datetime]) -> Iterator[datetime]:
         for wall in walls:
@@ -90,6 +98,14 @@ class CronTicks(Ticks):
 
     def _in_utc(self, wall: datetime, fold: int) -> datetime:
         return wall.replace(tzinfo=self.tz, fold=fold).astimezone(UTC)
+
+
+class WallTicks(CronTicks):
+    """Looks back to the last matching time that the clock has shown or skipped. Its tick may be still to come."""
+
+    def before(self, moment: datetime) -> datetime | None:
+        wall = next(self.cron.before(moment.astimezone(self.tz).replace(tzinfo=None)), None)
+        return wall and self._in_utc(wall + self._gap_at(wall), self.fold)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,9 @@ from datetime import datetime, timedelta
 
 from windward.model.schedules import CronTriggers, DeltaTriggers, Events, Interval, Span, Timing
 from windward.timetables.spans import minus
-from windward.timetables.ticks import Ticks, cron_ticks, ticks_of
+from windward.timetables.ticks import GRACE, Ticks, cron_ticks, ticks_by_the_wall, ticks_of
 
 Triggered = CronTriggers | DeltaTriggers | Events
-
-#: The scheduler always gets to a tick a little late. Within this time the tick has not been missed.
-GRACE = timedelta(minutes=1)
 
 
 def next_trigger(schedule: Triggered, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
@@ -40,7 +37,11 @@ def _next_tick(schedule: Triggered, timing: Timing, last: Interval | None, now: 
         return _first_tick(schedule, timing.catchup, now)
     if in_turn is None or in_turn >= now or timing.catchup:
         return in_turn
-    return _skip_missed(schedule, in_turn, now)
+    tick = _skip_missed(schedule, in_turn, now)
+    if isinstance(schedule, CronTriggers) and not last and tick and in_turn < tick < now - GRACE:
+        # Only a DAG that has missed its first run: one that is on time, or has run before, never skips a tick.
+        return max(tick, ticks_by_the_wall(schedule, now).at_or_before(now) or tick)
+    return tick
 
 
 def _skip_missed(schedule: Triggered, overdue: datetime, now: datetime) -> datetime | None:

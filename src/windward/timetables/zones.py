@@ -1,11 +1,13 @@
 """Time zones from any library, reduced to something that can be stored."""
 
 import os
-from datetime import UTC, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from windward.model.errors import ScheduleError, suggestion
 from windward.model.schedules import Zone
+
+_DAY = timedelta(days=1)
 
 
 def zone_of(tz: tzinfo) -> Zone:
@@ -32,6 +34,22 @@ def tzinfo_of(zone: Zone) -> tzinfo:
     except (ZoneInfoNotFoundError, ValueError, OSError):
         fix = suggestion(zone, available_timezones(), "Use an IANA name, such as 'Europe/Paris'.")
         raise ScheduleError(f"There is no time zone called {zone!r}. {fix}") from None
+
+
+def offsets_near(tz: tzinfo, moment: datetime) -> tuple[timedelta, timedelta]:
+    """The offsets before and after a clock change that lies within its own length of `moment`; else one, twice."""
+    change = abs(_offset(tz, moment + _DAY) - _offset(tz, moment - _DAY))
+    return _offset(tz, moment - change), _offset(tz, moment + change)
+
+
+def clock_change_near(tz: tzinfo, moment: datetime) -> timedelta:
+    """How far the clocks go forward next to `moment`: negative when they go back, and nearly always zero."""
+    before, after = offsets_near(tz, moment)
+    return after - before
+
+
+def _offset(tz: tzinfo, moment: datetime) -> timedelta:
+    return moment.astimezone(tz).utcoffset() or timedelta(0)
 
 
 def _fixed(seconds: int) -> tzinfo:
