@@ -74,6 +74,12 @@ ROWS = [
         "RetryPolicy ExceptionRetryPolicy RetryRule RetryAction RetryDecision",
         "sdk sdk.definitions.retry_policy",
     ),
+    (
+        "sdk.access",
+        "ACTION_CAN_CREATE ACTION_CAN_READ ACTION_CAN_EDIT ACTION_CAN_DELETE ACTION_CAN_ACCESS_MENU DAG_ACTIONS "
+        "DEPRECATED_ACTION_CAN_DAG_READ DEPRECATED_ACTION_CAN_DAG_EDIT RESOURCE_DAG RESOURCE_DAG_RUN",
+        "security.permissions",
+    ),
     ("sdk.plugins", "AirflowPlugin", "plugins_manager sdk.plugins_manager"),
     ("runner.dagbag", "DagBag", "models models.dagbag dag_processing.dagbag"),
     # Assets

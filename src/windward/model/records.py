@@ -225,6 +225,8 @@ class Pool(Record, kw_only=True):
     #: -1 is unlimited.
     slots: int
     description: str = ""
+    #: A deferred task keeps its slots.
+    include_deferred: bool = False
 
 
 class Reprocess(StrEnum):

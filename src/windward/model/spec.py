@@ -136,5 +136,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
     owner_links: dict[str, str] = {}
+    #: Its `access_control`, as `model.access.Grants`.
+    grants: dict[str, tuple[str, ...]] = {}
     #: Arguments that were accepted but have no effect, each with its line.
     warnings: tuple[str, ...] = ()

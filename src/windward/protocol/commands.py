@@ -180,6 +180,7 @@ class SetPool(Question[None], frozen=True):
     slots: int | None
     description: str = ""
     expect: Expect = None
+    include_deferred: bool = False
 
 
 class SetConnection(Question[None], frozen=True):

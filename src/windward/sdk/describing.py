@@ -21,6 +21,7 @@ from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, 
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
 from windward.sdk import dates, runtime, templates
+from windward.sdk.access import grants_of
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.dag import DAG
@@ -137,6 +138,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
+        grants=grants_of(dag.access_control or {}),
         owner_links={_text(owner): _text(link) for owner, link in dag.owner_links.items()},
         warnings=tuple(_warnings(dag)),
     )
@@ -273,8 +275,6 @@ def _warnings(dag: DAG) -> Iterator[str]:
         of_dag = "Give it to the DAG itself." if name in argument_names(DAG) or name == "schedule_interval" else ""
         fix = of_dag or suggestion(str(name), taken)
         yield f"line {dag.defined_at.line}: no task takes {name!r} of default_args. {fix}".removesuffix(". ")
-    if dag.access_control:
-        yield f"line {dag.defined_at.line}: access_control has no effect: there are no logins yet"
     for task in dag.tasks:
         for outlet in task.outlets:
             if isinstance(outlet, str):

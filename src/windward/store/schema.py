@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from windward.model.access import TokenKind
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure, Reason
 from windward.model.records import Fate, Reprocess
@@ -116,6 +117,15 @@ dag = _table(
     _optional("next_interval", Document(Interval)),
     _sequence(),
     sa.Index(None, "graph"),
+)
+
+#: Each edit of a DAG's code, numbered from 1.
+dag_version = _table(
+    "dag_version",
+    _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _key("number", sa.Integer),
+    _column("version", Digest),
+    _column("created_at", Instant),
 )
 
 run = _table(
@@ -311,7 +321,13 @@ delivery = _table(
     sa.Index(None, "run"),
 )
 
-pool = _table("pool", _key("name", Name), _column("slots", sa.Integer), _column("description", LongText))
+pool = _table(
+    "pool",
+    _key("name", Name),
+    _column("slots", sa.Integer),
+    _column("description", LongText),
+    _column("include_deferred", sa.Boolean),
+)
 
 #: Values in these two are encrypted.
 variable = _table("variable", _key("key", Name), _column("value", Blob), _optional("description", LongText))
@@ -329,4 +345,30 @@ audit = _table(
     _column("detail", LongText),
     sa.Index(None, "dag_id", "id"),
     sa.Index(None, "at"),
+)
+
+account = _table(
+    "account",
+    _key("username", Name),
+    _column("password_hash", LongText),
+    _column("roles", Document(list[str])),
+    _column("email", Name),
+    _column("first_name", Name),
+    _column("last_name", Name),
+    _column("created_at", Instant),
+    _optional("last_login", Instant),
+)
+
+#: The roles beyond the four that are built in.
+role = _table("role", _key("name", Name))
+
+token = _table(
+    "token",
+    _key("id", Digest),
+    _column("username", Name, sa.ForeignKey("account.username", ondelete="CASCADE")),
+    _column("kind", Choice(TokenKind)),
+    _column("name", Name),
+    _column("created_at", Instant),
+    _optional("expires_at", Instant),
+    sa.Index(None, "username"),
 )

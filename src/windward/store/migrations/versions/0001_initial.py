@@ -109,6 +109,7 @@ def upgrade() -> None:
         _required("name", sa.String(250)),
         _required("slots", sa.Integer),
         _required("description", LongText),
+        _required("include_deferred", sa.Boolean),
         sa.PrimaryKeyConstraint("name", name="pk_pool"),
     )
     _table(
@@ -341,5 +342,39 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_delivery_run", ondelete="SET NULL"),
         sa.Index("ix_delivery_fate", "fate"),
         sa.Index("ix_delivery_run", "run"),
+    )
+    _table(
+        "dag_version",
+        _required("dag_id", sa.String(250)),
+        _required("number", sa.Integer),
+        _required("version", sa.String(32)),
+        _required("created_at", Instant),
+        sa.PrimaryKeyConstraint("dag_id", "number", name="pk_dag_version"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_dag_version_dag_id", ondelete="CASCADE"),
+    )
+    _table(
+        "account",
+        _required("username", sa.String(250)),
+        _required("password_hash", LongText),
+        _required("roles", LongText),
+        _required("email", sa.String(250)),
+        _required("first_name", sa.String(250)),
+        _required("last_name", sa.String(250)),
+        _required("created_at", Instant),
+        sa.Column("last_login", Instant),
+        sa.PrimaryKeyConstraint("username", name="pk_account"),
+    )
+    _table("role", _required("name", sa.String(250)), sa.PrimaryKeyConstraint("name", name="pk_role"))
+    _table(
+        "token",
+        _required("id", sa.String(32)),
+        _required("username", sa.String(250)),
+        _required("kind", sa.String(32)),
+        _required("name", sa.String(250)),
+        _required("created_at", Instant),
+        sa.Column("expires_at", Instant),
+        sa.PrimaryKeyConstraint("id", name="pk_token"),
+        sa.ForeignKeyConstraint(["username"], ["account.username"], name="fk_token_username", ondelete="CASCADE"),
+        sa.Index("ix_token_username", "username"),
     )
     op.bulk_insert(owner, [{"id": 1, "epoch": 0, "sequence": 0, "last_id": 0}])
