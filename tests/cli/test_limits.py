@@ -57,7 +57,7 @@ def test_tasks_wait_for_their_pool_and_then_take_it_by_priority(windward):
     assert "pool db does not exist" in run["reason"]
 
     windward.run("pools", "set", "db", 1, "The warehouse")
-    assert {"pool": "db", "slots": 1, "description": "The warehouse"} in windward.rows("pools", "list")
+    assert ["db", 1, "The warehouse", False] in [[*each.values()] for each in windward.rows("pools", "list")]
     assert [reason.partition(" (")[0] for reason in reasons(windward, "pooled", 1)] == ["pool db is full"] * 2
     finish(windward, "pooled")
     assert windward.notes("pooled") == ["p9", "p5", "p2"]

@@ -103,7 +103,7 @@ def test_it_introduces_itself(windward):
 def test_its_port_answers_health_checks(windward):
     connection = http.client.HTTPConnection("127.0.0.1", windward.port, timeout=120)
     connection.request("GET", "/health")
-    assert json.load(connection.getresponse())["scheduler"] == {"status": "healthy"}
+    assert json.load(connection.getresponse())["scheduler"]["status"] == "healthy"
     connection.close()
 
 

@@ -21,6 +21,10 @@ _COMMANDS = (
     "variables",
     "connections",
     "pools",
+    "users",
+    "roles",
+    "tokens",
+    "audit",
     "config",
     "db",
 )

@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
-from windward.cli import home, options, output
+from windward.cli import home, options, output, rows
 from windward.cli.output import Row
 from windward.model.assets import AssetSpec, uri_key
 from windward.model.records import AssetEvent, Run
-from windward.protocol.commands import EmitEvent
-from windward.scheduler import lineage
+from windward.protocol.commands import EmitEvent, Trigger
+from windward.scheduler import lineage, queries
 from windward.store import assets
 from windward.store.database import Transaction
 
@@ -63,6 +63,20 @@ def emit(name: str, extra: dict[str, Any], form: str) -> None:
         key = here.send(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode()))
         with here.read() as tx:
             output.show([_of_event(tx, *each) for each in assets.by_id(tx, key)], form)
+
+
+@command.command()
+@click.option("--name", "--uri", "name", required=True, help="The asset's name or URI.")
+@options.form
+def materialize(name: str, form: str) -> None:
+    """Trigger the one DAG that produces an asset."""
+    with home.opened() as here:
+        here.refresh()
+        with here.read() as tx:
+            dag_id = lineage.named(tx, name).only_producer()
+        run_id = here.send(Trigger(dag_id=dag_id)).run_id
+        with here.read() as tx:
+            output.show([rows.of_run(queries.run(tx, dag_id, run_id))], form, ("dag_id", *rows.RUN_COLUMNS))
 
 
 def _asset(here: home.Home, name: str) -> AssetSpec:

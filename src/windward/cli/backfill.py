@@ -1,6 +1,5 @@
 """Backfills, under Airflow 3's verbs and Airflow 2's `dags backfill`."""
 
-import json
 import re
 import sys
 from datetime import UTC, datetime
@@ -10,14 +9,11 @@ import click
 
 from windward.cli import home, options, output, previews, repairs
 from windward.cli.output import Row
-from windward.engine import selecting
-from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Backfill, Dag, Progress, Reprocess
-from windward.model.schedules import Interval
-from windward.protocol.commands import BackfillOrder, CreateBackfill, SteerBackfill
-from windward.scheduler import plans
-from windward.store import backfills, code
+from windward.model.records import Backfill, Progress, Reprocess
+from windward.protocol.commands import CreateBackfill, SteerBackfill
+from windward.scheduler import ordering, plans, wording
+from windward.store import backfills
 
 command = options.Verbs("backfill", help="Run a DAG for a range of past dates.")
 
@@ -113,32 +109,20 @@ def _create(
     dag_id: str,
     task_regex: re.Pattern[str] | None,
     ignore_dependencies: bool,
-    conf: dict[str, Any],
     dry_run: bool,
     wait: bool,
     form: str,
     **fields: Any,
 ) -> None:
     with home.opened() as here:
-
-        def ask_timetable(dag: Dag, start: datetime, end: datetime) -> list[Interval]:
-            from windward.scheduler import offline  # Slow to import, and few DAGs have a timetable of their own.
-
-            return offline.ask_timetable(here.store, here.settings, dag, start, end)
-
-        dag, now = here.dag(dag_id, fresh=True), datetime.now(UTC)
-        intervals = plans.backfill_intervals(dag, fields["start"], fields["end"], now, ask_timetable)
-        if not intervals:
-            raise WindwardError(f"DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.")
+        dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
-            task_ids = set(repairs.tasks_matching(tx, dag_id, task_regex) if task_regex else ())
-            graph = Graph(code.get_graph(tx, dag.graph))
-            task_ids |= set() if ignore_dependencies else graph.upstream_of(task_ids)
-            task_ids |= selecting.setups_and_teardowns(task_ids, graph)
-            order = BackfillOrder(
-                dag_id=dag_id, intervals=intervals, task_ids=sorted(task_ids), conf=json.dumps(conf).encode(), **fields
-            )
-            plan = plans.to_backfill(tx, order, now)
+            task_ids = repairs.tasks_matching(tx, dag_id, task_regex) if task_regex else []
+        order = ordering.backfill(
+            here.store, here.settings, dag, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
+        )
+        with here.read() as tx:
+            plan = plans.to_backfill(tx, order, datetime.now(UTC))
         if dry_run or not plan.runs:
             previews.agreed(plan, "run", form, dry_run=True, yes=False)
         else:
@@ -163,7 +147,7 @@ def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
     output.show([_row(backfill, progress)], form, _COLUMNS)
     if not backfill.ended_at and not here.server_is_up:
         output.note(f"No server is running, so it waits for `windward standalone` or `windward backfill wait {key}`.")
-    if wait and _state(backfill, progress) != "success":
+    if wait and wording.backfill_state(backfill, progress) != "success":
         sys.exit(1)
 
 
@@ -173,7 +157,7 @@ def _row(backfill: Backfill, progress: Progress) -> Row:
         "dag_id": backfill.dag_id,
         "from_date": backfill.start,
         "to_date": backfill.end,
-        "state": _state(backfill, progress),
+        "state": wording.backfill_state(backfill, progress),
         "progress": str(progress),
         "reprocess_behavior": backfill.reprocess,
         "max_active_runs": backfill.max_active_runs,
@@ -181,11 +165,3 @@ def _row(backfill: Backfill, progress: Progress) -> Row:
         "created_at": backfill.created_at,
         "completed_at": backfill.ended_at,
     }
-
-
-def _state(backfill: Backfill, progress: Progress) -> str:
-    if backfill.cancelled or backfill.paused:
-        return "cancelled" if backfill.cancelled else "paused"
-    if not backfill.ended_at or progress.running:  # A run of it may have been cleared since.
-        return "running"
-    return "failed" if progress.failed else "incomplete" if progress.left_alone else "success"

@@ -2,11 +2,9 @@ import click
 
 from windward.cli import options, output
 from windward.model.errors import NotFoundError, suggestion
-from windward.settings import KEYS, load_settings, lookup
+from windward.settings import KEYS, load_settings, lookup, masked
 
 command = options.Verbs("config", help="Show the settings, as this terminal's environment and windward.cfg give them.")
-
-_SECRET = ("fernet_key",)
 
 
 @command.command("list")
@@ -17,10 +15,10 @@ def list_settings(section: str | None, form: str) -> None:
     settings = load_settings()
     if section and section not in KEYS:
         raise NotFoundError(f"There is no section {section!r}. {suggestion(section, KEYS)}".strip())
-    values = ((name, key, lookup(settings, name, key)) for name in KEYS for key in KEYS[name])
     found = [
-        {"section": name, "key": key, "value": "***" if value and key in _SECRET else value}
-        for name, key, value in values
+        {"section": name, "key": key, "value": value}
+        for name, values in masked(settings).items()
+        for key, value in values.items()
         if section in (None, name)
     ]
     output.show(found, form)

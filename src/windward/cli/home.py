@@ -5,8 +5,9 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,6 +19,9 @@ from windward.scheduler import lease, queries
 from windward.settings import Settings, load_settings
 from windward.store import dags
 from windward.store.database import Store, Transaction
+
+if TYPE_CHECKING:
+    from windward.scheduler.accounts import Registry
 
 T = TypeVar("T")
 
@@ -48,6 +52,13 @@ class Home:
         from windward.scheduler import client
 
         return client.send(self.store, self.settings, command)
+
+    @contextlib.contextmanager
+    def registry(self) -> Iterator["Registry"]:
+        from windward.scheduler import accounts, client
+
+        with self.store.write() as tx:
+            yield accounts.Registry(tx, client.local_user(), datetime.now(UTC))
 
     def refresh(self, dag_id: str | None = None) -> None:
         """Load the folder, unless a server is keeping it loaded."""

@@ -14,6 +14,7 @@ from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
 from windward.scheduler import queries, wording
+from windward.scheduler.accounts import FIRST_ADMIN
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import (
     BackfillEnded,
@@ -33,8 +34,8 @@ MAX_LISTED = 20
 
 
 class Narrator:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
+    def __init__(self, settings: Settings, store: Store, first_password: str | None) -> None:
+        self._settings, self._store, self._first_password = settings, store, first_password
         #: What happens while the folder loads is told after the introduction.
         self._held: list[Notice] | None = []
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
@@ -52,6 +53,12 @@ class Narrator:
             output.say("  Folder  ", f"{self._settings.dags_folder} ({summary})")
             output.say("  Home    ", str(self._settings.home))
             output.say("  Health  ", f"{self._settings.base_url}/health")
+            output.say("  API     ", f"{self._settings.base_url}/docs")
+            if self._first_password:
+                output.say("  Log in  ", f"as {FIRST_ADMIN}, with the password ", (self._first_password, "bold"))
+                output.say(
+                    " " * 10, ("It is shown only this once. `windward users reset-password` sets another.", "dim")
+                )
             if ignored := ignored_airflow_settings():
                 output.say("  Ignored ", ", ".join(ignored))
             output.say()

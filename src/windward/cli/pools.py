@@ -34,10 +34,11 @@ def get(name: str, form: str) -> None:
 @click.argument("name")
 @click.argument("slots", type=click.IntRange(-1, 2**31 - 1))
 @click.argument("description", default="")
-def set_pool(name: str, slots: int, description: str) -> None:
+@click.option("--include-deferred", is_flag=True, help="Tasks that defer from now on keep their slots.")
+def set_pool(name: str, slots: int, description: str, include_deferred: bool) -> None:
     """Create or resize a pool. SLOTS is -1 for no limit."""
     with home.opened() as here:
-        here.send(SetPool(name, slots, description))
+        here.send(SetPool(name, slots, description, include_deferred=include_deferred))
     print(f"Pool {name} is set.")
 
 
@@ -60,11 +61,11 @@ def import_pools(file: Path) -> None:
     for name, entry in entries.items():
         if not isinstance(entry, dict) or type(entry.get("slots")) is not int:
             raise WindwardError(f'{file}: pool {name!r} needs a whole number of slots, as in {{"slots": 4}}.')
-        changes.append(SetPool(name, entry["slots"], str(entry.get("description") or "")))
+        if not isinstance(counts := entry.get("include_deferred") or False, bool):
+            raise WindwardError(f"{file}: include_deferred of pool {name!r} must be true or false, without quotes.")
+        changes.append(SetPool(name, entry["slots"], str(entry.get("description") or ""), include_deferred=counts))
     with home.opened() as here:
         transfers.apply(here, file, changes, "pool", [])
-    if counting := [name for name, entry in entries.items() if entry.get("include_deferred")]:
-        output.note(f"include_deferred has no effect, so deferred tasks take no slot of {transfers.named(counting)}.")
 
 
 @command.command()
@@ -72,7 +73,7 @@ def import_pools(file: Path) -> None:
 def export(file: Path) -> None:
     """Write every pool to a JSON file. FILE may be - for the terminal."""
     found = {
-        name: {"slots": pool.slots, "description": pool.description, "include_deferred": False}
+        name: {"slots": pool.slots, "description": pool.description, "include_deferred": pool.include_deferred}
         for name, pool in _pools().items()
     }
     transfers.write(file, json.dumps(found, indent=2, ensure_ascii=False) + "\n", len(found), "pool")
@@ -84,4 +85,9 @@ def _pools() -> dict[str, Pool]:
 
 
 def _row(pool: Pool) -> Row:
-    return {"pool": pool.name, "slots": pool.slots, "description": pool.description}
+    return {
+        "pool": pool.name,
+        "slots": pool.slots,
+        "description": pool.description,
+        "include_deferred": pool.include_deferred,
+    }

@@ -5,6 +5,7 @@ import contextlib
 import os
 import resource
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -13,11 +14,14 @@ from msgspec.structs import replace
 from windward.cli import options
 from windward.cli.narration import Narrator
 from windward.model.errors import WindwardError
+from windward.scheduler.accounts import Registry
+from windward.scheduler.client import local_user
 from windward.scheduler.lease import server_lease
 from windward.scheduler.server import Server
 from windward.settings import Settings, load_settings
 from windward.store.database import Store
 from windward.web import hosting
+from windward.web.site import Site
 
 
 @click.command("standalone", cls=options.Verb)
@@ -36,9 +40,11 @@ def command(folder: Path | None, port: int | None) -> None:
         elif not settings.core.dags_folder:
             settings.dags_folder.mkdir(exist_ok=True)
         _allow_many_files()
-        narrator = Narrator(settings, store)
+        with store.write() as tx:
+            password = Registry(tx, local_user(), datetime.now(UTC)).create_first_admin()
+        narrator = Narrator(settings, store, password)
         server = Server(settings, store, narrator.tell)
-        stack.enter_context(hosting.serving(listener, server))
+        stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
         asyncio.run(_run(server, narrator))
 
 

@@ -6,12 +6,13 @@ from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from windward.model.states import BAD, FINAL, GOOD, RunState, TaskState
+from windward.model.version import AIRFLOW_VERSION
 from windward.sdk import dates, runtime
 
 F = TypeVar("F")
 
 #: Providers choose their code paths by this.
-version = "3.3.0"
+version = AIRFLOW_VERSION
 
 StateChangeCallback = Callable[[Any], None]
 

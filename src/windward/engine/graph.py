@@ -36,6 +36,9 @@ class Graph:
             group_id = found[-1].parent
         return found
 
+    def tasks_in(self, group_id: str) -> list[str]:
+        return [name for name in self.tasks if any(group.group_id == group_id for group in self.groups_around(name))]
+
     def in_step(self, one: str, other: str) -> bool:
         """Whether two tasks are in one mapped group, where each index follows only its own."""
         return one in self._mapped_group and self._mapped_group[one] == self._mapped_group.get(other)

@@ -11,6 +11,10 @@ from windward.model.spec import DEFAULT_POOL
 from windward.settings.schema import Core
 
 
+def counts_sleepers(name: str, pool: Pool | None) -> bool:
+    return name != DEFAULT_POOL or bool(pool and pool.include_deferred)
+
+
 class Limits:
     def __init__(
         self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[str, Backfill]
@@ -30,7 +34,7 @@ class Limits:
         claims: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
         if not asleep:
             claims["all"] = 1
-        if not asleep or spec.pool != DEFAULT_POOL:
+        if not asleep or counts_sleepers(spec.pool, self._pools.get(spec.pool)):
             claims["pool", spec.pool] = spec.pool_slots
         if not asleep or self._dags[run.dag_id].spec.max_active_tasks is not None:
             claims |= {("dag", run.dag_id): 1, ("run", run.id): 1}

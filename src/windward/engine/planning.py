@@ -23,6 +23,7 @@ from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
 
 #: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
 _RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
+MAX_NOTE_LENGTH = 1000
 
 
 def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
@@ -48,8 +49,14 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
     kind = RunType.OPERATOR_TRIGGERED if by_task and rules.marks_operator_runs else RunType.MANUAL
     run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
+    check_note(trigger.note)
     run.note = trigger.note
     return run
+
+
+def check_note(note: str | None) -> None:
+    if len(note or "") > MAX_NOTE_LENGTH:
+        raise WindwardError(f"The note has {len(note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}.")
 
 
 def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: datetime) -> Run:

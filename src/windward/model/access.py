@@ -45,6 +45,7 @@ class User(Struct, frozen=True, kw_only=True):
     email: str = ""
     first_name: str = ""
     last_name: str = ""
+    provisional: bool = False
     created_at: datetime
     last_login: datetime | None = None
 

@@ -16,6 +16,10 @@ class ConflictError(WindwardError):
     """What was asked for clashes with what is there."""
 
 
+class ForbiddenError(WindwardError):
+    """Whoever asked may not."""
+
+
 class ScheduleError(WindwardError, ValueError):
     """A schedule that can never be followed."""
 

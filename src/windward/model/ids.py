@@ -32,3 +32,8 @@ def digest(content: bytes | str) -> str:
     """A name for content, 32 characters long."""
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+def number_for(name: str) -> int:
+    """For an API that numbers what we know by name. JavaScript can hold it exactly."""
+    return int(digest(name)[:13], 16)

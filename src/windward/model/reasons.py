@@ -1,5 +1,6 @@
 """Why something waits, or ended as it did. The engine records a reason as it decides."""
 
+from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
 
@@ -134,6 +135,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         text = f"{self.kind}: {self.message}" if self.message else self.kind
         return f"{text.rstrip('.')}. {self.fix}" if self.fix else text
+
+    def masked(self, mask: Callable[[str], str]) -> "Failure":
+        frames = tuple(Frame(each.path, each.line, each.function, mask(each.source)) for each in self.frames)
+        return Failure(self.kind, mask(self.message), frames, mask(self.fix))
 
     @property
     def place(self) -> str:

@@ -72,6 +72,8 @@ class Run(Record, kw_only=True):
     run_after: datetime
     conf: dict[str, Any] = {}
     note: str | None = None
+    #: Who triggered it, as the audit log names them.
+    triggered_by: str | None = None
     #: The backfill that made it, or last ran it again.
     backfill: int | None = None
     #: When each alert that has not gone off yet will.

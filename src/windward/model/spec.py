@@ -9,7 +9,7 @@ from windward.model.assets import AssetSpec
 from windward.model.dialects import Dialect
 from windward.model.lengths import Length
 from windward.model.params import ParamSpec
-from windward.model.schedules import Timing
+from windward.model.schedules import Timing, Zone
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
 
 DEFAULT_POOL = "default_pool"
@@ -58,6 +58,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_active_per_dag: int | None = None
     max_active_per_run: int | None = None
     queue: str = "default"
+    template_fields: tuple[str, ...] = ()
+    links: tuple[str, ...] = ()
 
     inlets: tuple[AssetSpec, ...] = ()
     outlets: tuple[AssetSpec, ...] = ()
@@ -136,6 +138,9 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
     owner_links: dict[str, str] = {}
+    zone: Zone = "UTC"
+    renders_objects: bool = False
+    template_folders: tuple[str, ...] = ()
     #: Its `access_control`, as `model.access.Grants`.
     grants: dict[str, tuple[str, ...]] = {}
     #: Arguments that were accepted but have no effect, each with its line.

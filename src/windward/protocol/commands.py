@@ -41,6 +41,8 @@ class Clear(Question[Plan], frozen=True):
     #: The digest of a preview. The command is refused if it would now do something else.
     expected: str | None = None
     launch: str | None = None
+    #: For each task that it touches.
+    note: str | None = None
 
 
 class Mark(Question[Plan], frozen=True):
@@ -51,6 +53,7 @@ class Mark(Question[Plan], frozen=True):
     state: TaskState
     expected: str | None = None
     launch: str | None = None
+    note: str | None = None
 
 
 class MarkRuns(Question[Plan], frozen=True):

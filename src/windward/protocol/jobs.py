@@ -36,6 +36,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     #: JSON, which unlike MessagePack has room for any integer.
     conf: bytes = b"{}"
     note: str | None = None
+    triggered_by: str | None = None
     queued_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None

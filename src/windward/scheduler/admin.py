@@ -90,7 +90,9 @@ def _apply(step: Step, change: Change) -> None:
             if name in pools:  # Replaced, not updated: the default pool has no row at first.
                 step.changes.remove(pools.pop(name))
             if slots is not None:
-                pools[name] = Pool(name=name, slots=slots, description=description)
+                pools[name] = Pool(
+                    name=name, slots=slots, description=description, include_deferred=change.include_deferred
+                )
                 step.changes.add(pools[name])
 
 

@@ -17,6 +17,7 @@ _LEFT_OUT = {
     "value",
     "connection",
     "conf",
+    "note",
     "extra",
     "params",
     "intervals",

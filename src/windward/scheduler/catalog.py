@@ -8,7 +8,7 @@ from windward.protocol.jobs import Described, LoadedDag
 from windward.scheduler import assets, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
 from windward.scheduler.step import Step
-from windward.store import code
+from windward.store import code, versions
 
 _KEPT = "kept from earlier loads: "
 
@@ -29,6 +29,9 @@ def file_loaded(step: Step, news: FileLoaded) -> None:
         code.put_snapshot(step.tx, loaded.snapshot, step.now)
         sources = list(loaded.snapshot.sources)
         step.changes.update(file, version=loaded.snapshot.version, sources=sources, libraries=loaded.libraries)
+        for dag_id in sorted(state.dags_in[loaded.path] & failures.keys()):
+            if not failures[dag_id]:
+                versions.note(step.flushed(), dag_id, loaded.snapshot.version, step.now)
 
     for dag in [state.dags[dag_id] for dag_id in sorted(state.dags_in[loaded.path])]:
         if failure := failures.get(dag.dag_id, error):

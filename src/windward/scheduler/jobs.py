@@ -21,6 +21,7 @@ def run_info(run: Run) -> RunInfo:
         run_after=run.run_after,
         conf=json.dumps(run.conf).encode(),
         note=run.note,
+        triggered_by=run.triggered_by,
         queued_at=run.queued_at,
         started_at=run.started_at,
         ended_at=run.ended_at,

@@ -19,6 +19,7 @@ from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.logs.files import remove_logs
 from windward.model.errors import WindwardError
+from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.protocol import commands
 from windward.protocol.jobs import Consulted, Loaded
@@ -114,7 +115,7 @@ class Scheduler:
         self._waiting: deque[tuple[Message, OnReply | None]] = deque()
         self._suspects = 0
         self._stopping = False
-        self._loaded_at: dict[str, datetime] = {}
+        self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
             self._epoch = ownership.take_over(tx)
             #: A task can come by a secret without asking for it, so the stored ones are known from the start.
@@ -165,7 +166,7 @@ class Scheduler:
             state.counters.sequence += 1
             self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
             turn = Turn(now, self._new_id)
-            step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self.masker, self._loaded_at)
+            step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self.masker, self.loaded_at)
             if self.state is None:
                 restore(step)
             replies = []
@@ -217,12 +218,13 @@ def _handle(step: Step, message: Message, actor: str | None = None) -> Reply:
             return Reply()
     if isinstance(message, commands.Command) and (task := step.state.launches.get(getattr(message, "launch", ""))):
         actor = f"task {task.run.record.dag_id}.{task.spec.task_id}"
+    step.actor = actor and actor[:MAX_ID_LENGTH]
     try:
         result = _HANDLERS[type(message)](step, message)
     except WindwardError as refusal:  # Handlers refuse before they change anything.
         return Reply.refusing(type(refusal)(step.masker.mask(str(refusal))))
-    if actor:
-        auditing.record(step, actor, message, result)
+    if step.actor:
+        auditing.record(step, step.actor, message, result)
     return Reply.of(result)
 
 

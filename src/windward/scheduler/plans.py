@@ -21,8 +21,8 @@ from windward.model.schedules import Custom, Interval
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.protocol.commands import BackfillOrder
 from windward.protocol.requests import FindRuns, GetXComs
-from windward.scheduler import queries
-from windward.store import code, runs, xcoms
+from windward.scheduler import graphs, queries
+from windward.store import runs, xcoms
 from windward.store.database import Transaction
 
 #: One command is one commit, during which nothing else is scheduled.
@@ -35,14 +35,11 @@ class _Planner:
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
         self.planned: list[PlannedRun] = []
-        self._graphs: dict[str, Graph] = {}
         self._emitted: set[str] = set()
         self._tasks = 0
 
     def graph(self, name: str) -> Graph:
-        if name not in self._graphs:
-            self._graphs[name] = Graph(code.get_graph(self.tx, name))
-        return self._graphs[name]
+        return graphs.named(self.tx, name)
 
     def add(
         self, run: Run, tasks: Sequence[TaskInstance], *, will_run: Graph | None, unblocked: Sequence[TaskInstance] = ()
@@ -75,7 +72,8 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
     for each, depth in pending:
         dag = queries.dag(tx, each.dag_id)
         for run in _runs_of(planner, each):
-            graph = planner.graph(dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph)
+            name = dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph
+            graph = planner.graph(name)
             stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
             known = {task.task_id for task in stored if not _is_gone(task)}
             new = (
@@ -91,9 +89,7 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
                 tasks = [task for task in selecting.with_resources(tasks, graph, stored) if task.key not in seen]
             if tasks or (new and reach is not None and selecting.chosen(each, reach, new)):
                 seen.update(task.key for task in tasks)
-                planner.add(
-                    run, _in_order([*tasks, *(new if graph is planner.graph(dag.graph) else ())], graph), will_run=graph
-                )
+                planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
             if each.downstream and depth < _MAX_MARKERS:
                 pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]
     return planner.plan()
@@ -268,7 +264,7 @@ def _marked_elsewhere(
             dag_id, task_id, date = json.loads(said[0].value) if said else (*marks, None)
             with contextlib.suppress(NotFoundError):
                 date = datetime.fromisoformat(date) if date else run.logical_date or run.run_after
-                if any(task_id == each.task_id for each in code.get_graph(tx, queries.dag(tx, dag_id).graph).tasks):
+                if task_id in graphs.named(tx, queries.dag(tx, dag_id).graph).tasks:
                     yield Selection(
                         dag_id=dag_id,
                         start=date,

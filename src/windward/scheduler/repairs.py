@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from windward.engine import repairs
+from windward.engine.planning import check_note
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
@@ -15,27 +16,29 @@ from windward.scheduler import plans, queries, tasks
 from windward.scheduler.step import Step
 from windward.store import xcoms
 
-MAX_NOTE_LENGTH = 1000
-
 
 def clear(step: Step, command: Clear) -> Plan:
     tasks.check_sender(step, command.launch)
+    check_note(command.note)
     plan = agreed(plans.to_clear(step.flushed(), command.selection), command.expected)
     for planned in plan.runs:
         run, dag = step.run_named(planned.dag_id, planned.run_id), step.state.dags[planned.dag_id]
         if plans.takes_latest_graph(command.selection, run.record, dag, step.tx):
             run = on_latest_graph(step, run)
         repairs.clear(step.turn, run, members(run, planned.tasks))
+        _annotate(step, members(run, planned.tasks), command.note)
         revive(step, run)
     return plan
 
 
 def mark(step: Step, command: Mark) -> Plan:
     tasks.check_sender(step, command.launch)
+    check_note(command.note)
     plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.expected)
     for planned in plan.runs:
         run = step.run_named(planned.dag_id, planned.run_id)
         repairs.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
+        _annotate(step, members(run, planned.tasks), command.note)
         revive(step, run)
     return plan
 
@@ -51,10 +54,7 @@ def mark_runs(step: Step, command: MarkRuns) -> Plan:
 
 
 def set_note(step: Step, command: SetNote) -> None:
-    if len(command.note or "") > MAX_NOTE_LENGTH:
-        raise WindwardError(
-            f"The note has {len(command.note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}."
-        )
+    check_note(command.note)
     run = step.run_named(command.dag_id, command.run_id)
     note = command.note and step.masker.mask(command.note)
     record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
@@ -100,6 +100,11 @@ def revive(step: Step, run: ActiveRun) -> None:
     # A task that is run again may be one that a later run's is waiting for.
     step.recheck_past(run.record.dag_id)
     step.tend(run.record.dag_id)
+
+
+def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:
+    for task in touched if note is not None else ():
+        step.changes.update(task.record, note=step.masker.mask(note or "") or None)
 
 
 def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:

@@ -45,6 +45,7 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
             f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date."
         )
     run.conf, run.note = step.kept_safe(run.conf), run.note and step.masker.mask(run.note)
+    run.triggered_by = step.actor
     create_run(step, dag, run)
     run.reason = planning.obstacle(run, dag, None, 0, step.now) or Reason(Why.STOPPING)
     step.tend(dag.dag_id)

@@ -22,6 +22,7 @@ from windward.scheduler.folder import Folder
 from windward.scheduler.messages import Actions, FromInbox, Message, Notice, Stopping
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
+from windward.scheduler.tally import Tally
 from windward.settings import Settings
 from windward.store import inbox, records
 from windward.store.database import Store, StoreUnavailableError
@@ -49,10 +50,13 @@ class Server:
         #: When the loop last came round with nothing wrong, on the monotonic clock.
         self.heartbeat = time.monotonic()
         self.trouble: str | None = None
+        self.tally = Tally()
         self._settings, self._store, self._on_notice = settings, store, on_notice
         self._scheduler = Scheduler(store, settings, role)
         #: Every secret that is known here.
         self.masker = self._scheduler.masker
+        #: When each file was last loaded.
+        self.loaded_at = self._scheduler.loaded_at
         self._supervisor = Supervisor(settings, self, owner=str(settings.home), masker=self.masker)
         self._wake = asyncio.Event()
         self._bell = asyncio.Event()
@@ -165,6 +169,7 @@ class Server:
         if actions.secrets_changed:
             folder.secrets_changed()
         for notice in actions.notices:
+            self.tally.count(notice)
             self._on_notice(notice)
 
     async def _consult(self, question: Consult) -> None:

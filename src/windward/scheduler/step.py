@@ -48,6 +48,8 @@ class Step:
     touched: dict[int, set[str | None]] = field(default_factory=dict)
     #: Rows were changed behind the back of `state`, so it is to be read again after the commit.
     start_afresh: bool = False
+    #: Who sent the command that is being handled.
+    actor: str | None = None
 
     @property
     def now(self) -> datetime:

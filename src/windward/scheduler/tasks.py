@@ -75,7 +75,9 @@ def dozing(step: Step, report: Dozing) -> None:
 
 def suspended(step: Step, report: Suspended) -> None:
     if task := _owned_by(step, report.launch):
-        waits.suspend(step, task, report)
+        pool = step.state.pools.get(task.spec.pool)
+        counts = bool(pool and pool.include_deferred) and report.state is not TaskState.UP_FOR_RESCHEDULE
+        waits.suspend(step, task, replace(report, keeps_place=report.keeps_place or counts))
     _close(step, report.launch)
     if task:
         waits.take_up(step, task)

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from windward.engine.graph import Graph
 from windward.model.assets import is_met, keys_of
 from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Watching
-from windward.scheduler import queries, wording
-from windward.store import assets, code, dags, runs
+from windward.scheduler import occupancy, queries, wording
+from windward.store import assets, dags, runs
 from windward.store.database import Transaction
 
 #: A chain that is longer is told by its two ends.
@@ -171,7 +170,7 @@ class _Chain:
         if not (reason := task.reason) or task.state is not TaskState.SCHEDULED:
             return []
         found = []
-        for other_run, other, pool in holders(self._tx):
+        for other_run, other, pool in occupancy.holders(self._tx):
             same_dag = other_run.dag_id == run.dag_id
             counts = {
                 Why.POOL_FULL: pool == reason.subject,
@@ -184,17 +183,6 @@ class _Chain:
             if counts.get(reason.why):
                 found.append(f"held by {other_run.dag_id}.{wording.task_name(other)} in {other_run.run_id}")
         return found
-
-
-def holders(tx: Transaction) -> list[tuple[Run, TaskInstance, str]]:
-    """The tasks that take up room, each with its pool."""
-    graphs: dict[str, Graph] = {}
-    found = []
-    for run, task in runs.holding_places(tx):
-        if run.graph not in graphs:
-            graphs[run.graph] = Graph(code.get_graph(tx, run.graph))
-        found.append((run, task, graphs[run.graph].tasks[task.task_id].pool))
-    return found
 
 
 def _when_next(tx: Transaction, dag: Dag) -> Cause:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from windward import timetables
 from windward.model.assets import spell
-from windward.model.records import UNMAPPED
+from windward.model.records import UNMAPPED, Backfill, Progress
 from windward.model.schedules import Timing
 
 
@@ -42,3 +42,11 @@ def schedule(timing: Timing) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def backfill_state(backfill: Backfill, progress: Progress) -> str:
+    if backfill.cancelled or backfill.paused:
+        return "cancelled" if backfill.cancelled else "paused"
+    if not backfill.ended_at or progress.running:  # A run of it may have been cleared since.
+        return "running"
+    return "failed" if progress.failed else "incomplete" if progress.left_alone else "success"

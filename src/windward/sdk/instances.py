@@ -62,7 +62,7 @@ class DagRun(metaclass=_NotATable):
         self.run_after = info.run_after
         if rules.legacy_context:
             self.execution_date, self.external_trigger = info.logical_date, info.was_asked_for
-        self.note = info.note
+        self.note, self.triggering_user_name = info.note, info.triggered_by
         self.queued_at = info.queued_at
         self.start_date = info.started_at
         self.end_date = info.ended_at

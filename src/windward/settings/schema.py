@@ -77,6 +77,13 @@ class Api(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
     base_url: str | None = None
+    expose_config: bool = False
+    maximum_page_limit: Positive = 100
+
+
+class ApiAuth(Struct, frozen=True):
+    #: Seconds for which a login lasts.
+    jwt_expiration_time: Annotated[int, Meta(ge=1, le=10**9)] = 24 * 3600
 
 
 class Settings(Struct, frozen=True):
@@ -88,6 +95,7 @@ class Settings(Struct, frozen=True):
     email: Email = Email()
     logging: Logging = Logging()
     api: Api = Api()
+    api_auth: ApiAuth = ApiAuth()
 
     @property
     def dags_folder(self) -> Path:

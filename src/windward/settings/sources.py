@@ -24,6 +24,7 @@ _OTHER_NAMES = {
     ("api", "host"): ("webserver", "web_server_host"),
     ("api", "port"): ("webserver", "web_server_port"),
     ("api", "base_url"): ("webserver", "base_url"),
+    ("api", "expose_config"): ("webserver", "expose_config"),
     ("scheduler", "min_file_process_interval"): ("dag_processor", "min_file_process_interval"),
     ("scheduler", "dag_dir_list_interval"): ("dag_processor", "refresh_interval"),
     ("scheduler", "parsing_processes"): ("dag_processor", "parsing_processes"),
@@ -66,6 +67,16 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
     derived = {("api", "base_url"): settings.base_url, ("logging", "base_log_folder"): settings.log_folder}
     value = derived.get((section, key)) or getattr(getattr(settings, section, None), key, None)
     return None if value is None else str(value)
+
+
+def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
+    """Our own settings, by section, as they may be shown."""
+
+    def shown(section: str, key: str) -> str | None:
+        value = lookup(settings, section, key)
+        return value and ("***" if f"__{key.upper()}" in _SERVER_ONLY else value)
+
+    return {section: {key: shown(section, key) for key in keys} for section, keys in KEYS.items()}
 
 
 def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:

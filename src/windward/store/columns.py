@@ -8,6 +8,9 @@ from weakref import WeakKeyDictionary
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from windward.model.errors import WindwardError
 from windward.model.records import Sealed
@@ -42,6 +45,19 @@ class Instant(sa.TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and value.replace(tzinfo=UTC)
+
+
+class SecondsBetween(FunctionElement[float]):
+    """From one Instant to another."""
+
+    type = sa.Float()
+    inherit_cache = True
+
+
+@compiles(SecondsBetween)
+def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: Any) -> str:
+    start, end = (compiler.process(each, **options) for each in element.clauses)
+    return f"((julianday({end}) - julianday({start})) * 86400)"
 
 
 class Document(sa.TypeDecorator[Any]):

@@ -30,7 +30,10 @@ class Store:
         self.path = path
         self.cipher = cipher
         self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True
+            sa.URL.create("sqlite", database=str(path)),
+            connect_args={"timeout": _BUSY_SECONDS},
+            hide_parameters=True,
+            max_overflow=-1,  # The scheduler must never queue for a connection behind requests.
         )
         CIPHERS[self._engine.dialect] = cipher
         sa.event.listen(self._engine, "connect", _configure_sqlite)

@@ -54,6 +54,7 @@ def delete_leftovers(tx: Transaction, before: datetime) -> None:
     used = [attempt.c.code_version, schema.dag_file.c.version]
     unused = [versions.c.version.not_in(sa.select(column).where(column.is_not(None))) for column in used]
     tx.execute(versions.delete().where(versions.c.created_at < before, *unused))
+    tx.execute(schema.dag_version.delete().where(schema.dag_version.c.version.not_in(sa.select(versions.c.version))))
     kept = {name for sources in tx.scalars(sa.select(versions.c.sources)) for name in sources.values()}
     for name in set(tx.scalars(sa.select(schema.source.c.digest))) - kept:
         tx.execute(schema.source.delete().where(schema.source.c.digest == name))

@@ -13,7 +13,7 @@ from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
 from windward.store.database import Transaction
 from windward.store.records import fetch, select
-from windward.store.schema import attempt, launch, run, task_instance, wait
+from windward.store.schema import attempt, dag, launch, run, task_instance, wait
 
 _NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
 _ENDED_WORST_FIRST = [TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.SUCCESS]
@@ -170,6 +170,40 @@ def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:
     for key in {task.run for task in found}:
         by_key[key] = by_id(tx, key)
     return [(by_key[task.run], task) for task in {task.key: task for task in found}.values()]
+
+
+def tasks_in(tx: Transaction, states: Collection[TaskState]) -> list[tuple[Run, TaskInstance]]:
+    """Of every run, so ask only for states that tasks pass through."""
+    found = fetch(tx, TaskInstance, select(TaskInstance).where(task_instance.c.state.in_(states)))
+    by_key = {key: by_id(tx, key) for key in {task.run for task in found}}
+    return [(by_key[task.run], task) for task in found]
+
+
+def last_attempts(tx: Transaction, of: Collection[TaskInstance]) -> dict[TaskKey, Attempt]:
+    query = select(Attempt).where(attempt.c.run.in_({task.run for task in of}))
+    query = query.where(attempt.c.task_id.in_({task.task_id for task in of}))
+    query = query.where(attempt.c.map_index.in_({task.map_index for task in of})).order_by(attempt.c.try_number)
+    return {TaskKey(each.run, each.task_id, each.map_index): each for each in fetch(tx, Attempt, query)}
+
+
+def counts(
+    tx: Transaction, dag_id: str | None = None, states: Collection[RunState] = ()
+) -> dict[tuple[str, RunState], int]:
+    query = sa.select(run.c.dag_id, run.c.state, sa.func.count()).group_by(run.c.dag_id, run.c.state)
+    query = query.where(run.c.state.in_(states)) if states else query
+    found = tx.execute(query if dag_id is None else query.where(run.c.dag_id == dag_id))
+    return {(name, state): count for name, state, count in found}
+
+
+def latest_of_each(tx: Transaction, how_many: int = 1) -> dict[str, list[Run]]:
+    """For each DAG, oldest first."""
+    other = run.alias()
+    newest = sa.select(other.c.id).where(other.c.dag_id == dag.c.dag_id).correlate(dag)
+    newest = newest.order_by(other.c.run_after.desc(), other.c.id.desc()).limit(how_many)
+    found = defaultdict(list)
+    for each in fetch(tx, Run, select(Run).join_from(dag, run, run.c.id.in_(newest))):
+        found[each.dag_id].append(each)
+    return {dag_id: sorted(some, key=lambda each: (each.run_after, each.id)) for dag_id, some in found.items()}
 
 
 def of_backfill(tx: Transaction, key: int, states: Collection[RunState]) -> list[Run]:

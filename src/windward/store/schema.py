@@ -142,6 +142,7 @@ run = _table(
     _column("run_after", Instant),
     _column("conf", UserJson),
     _optional("note", LongText),
+    _optional("triggered_by", Name),
     _optional("backfill", Id),
     _column("alerts", Document(dict[str, datetime])),
     _column("state", Choice(RunState)),
@@ -185,6 +186,10 @@ task_instance = _table(
     ),
     sa.Index(None, "sequence"),
     sa.Index(None, "state", "run"),
+    # The orders in which the API lists the tasks of every run.
+    sa.Index(None, "map_index", "run", "task_id"),
+    sa.Index(None, "started_at"),
+    sa.Index(None, "ended_at"),
 )
 
 attempt = _table(
@@ -351,6 +356,8 @@ account = _table(
     "account",
     _key("username", Name),
     _column("password_hash", LongText),
+    # The first admin, until someone chooses its password.
+    _column("provisional", sa.Boolean),
     _column("roles", Document(list[str])),
     _column("email", Name),
     _column("first_name", Name),

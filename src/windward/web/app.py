@@ -1,29 +1,33 @@
-"""The routes."""
+"""Puts the routes together, behind one guard."""
 
-import time
-
-from fastapi import FastAPI
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI
+from fastapi.routing import APIRoute
 
 from windward.model.version import VERSION
-from windward.scheduler.server import Server
+from windward.web import api, guard, metrics, refusals, statics
+from windward.web.envelope import Envelope
+from windward.web.site import Site
 
-#: The scheduler's loop comes round every few seconds even when it is idle.
-STALLED_SECONDS = 30
+ROUTERS = [*api.ROUTERS, metrics.router, statics.router]
 
 
-def create_app(server: Server) -> FastAPI:
-    app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
-
-    @app.get("/health")
-    @app.get("/api/v2/monitor/health")
-    def health() -> JSONResponse:
-        healthy = not server.trouble and time.monotonic() - server.heartbeat < STALLED_SECONDS
-        status = {"status": "healthy" if healthy else "unhealthy"}
-        return JSONResponse({"metadatabase": status, "scheduler": status}, status_code=200 if healthy else 503)
-
-    @app.get("/api/v2/version")
-    def version() -> dict[str, str]:
-        return {"version": VERSION}
-
+def create_app(site: Site) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from other hosts, and would not pass the guard.
+    app = FastAPI(
+        title="Windward",
+        version=VERSION,
+        openapi_url=None,
+        generate_unique_id_function=_operation_id,
+        dependencies=[Depends(guard.admit)],
+    )
+    app.state.site = site
+    for router in ROUTERS:
+        app.include_router(router)
+    app.add_middleware(Envelope)
+    refusals.install(app)
     return app
+
+
+def _operation_id(route: APIRoute) -> str:
+    """One function may answer two paths, of which the longer has the map index."""
+    return route.name + "_by_map_index" * ("{map_index}" in route.path and "hitl" not in route.name)

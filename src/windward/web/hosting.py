@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from windward.model.errors import WindwardError
-from windward.scheduler.server import Server
+from windward.web.site import Site
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,9 +21,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket, server: Server) -> Iterator[None]:
+def serving(listener: socket.socket, site: Site) -> Iterator[None]:
     stop = threading.Event()
-    thread = threading.Thread(target=_serve, args=(listener, server, stop), name="web", daemon=True)
+    thread = threading.Thread(target=_serve, args=(listener, site, stop), name="web", daemon=True)
     thread.start()
     try:
         yield
@@ -32,7 +32,7 @@ def serving(listener: socket.socket, server: Server) -> Iterator[None]:
         thread.join(2)
 
 
-def _serve(listener: socket.socket, server: Server, stop: threading.Event) -> None:
+def _serve(listener: socket.socket, site: Site, stop: threading.Event) -> None:
     # Imported here, so that the first tasks do not wait for them.
     import uvicorn
 
@@ -42,5 +42,5 @@ def _serve(listener: socket.socket, server: Server, stop: threading.Event) -> No
         async def on_tick(self, counter: int) -> bool:
             return stop.is_set() or await super().on_tick(counter)
 
-    config = uvicorn.Config(create_app(server), log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    config = uvicorn.Config(create_app(site), log_config=None, access_log=False, timeout_graceful_shutdown=1)
     Web(config).run([listener])

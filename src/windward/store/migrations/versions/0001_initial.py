@@ -160,6 +160,7 @@ def upgrade() -> None:
         _required("run_after", Instant),
         _required("conf", LongText),
         sa.Column("note", LongText),
+        sa.Column("triggered_by", sa.String(250)),
         sa.Column("backfill", Id),
         _required("alerts", LongText),
         _required("state", sa.String(32)),
@@ -287,7 +288,10 @@ def upgrade() -> None:
             name="ck_task_instance_ended",
         ),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_task_instance_run", ondelete="CASCADE"),
+        sa.Index("ix_task_instance_ended_at", "ended_at"),
+        sa.Index("ix_task_instance_map_index_run_task_id", "map_index", "run", "task_id"),
         sa.Index("ix_task_instance_sequence", "sequence"),
+        sa.Index("ix_task_instance_started_at", "started_at"),
         sa.Index("ix_task_instance_state_run", "state", "run"),
     )
     _table(
@@ -356,6 +360,7 @@ def upgrade() -> None:
         "account",
         _required("username", sa.String(250)),
         _required("password_hash", LongText),
+        _required("provisional", sa.Boolean),
         _required("roles", LongText),
         _required("email", sa.String(250)),
         _required("first_name", sa.String(250)),

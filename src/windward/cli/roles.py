@@ -1,0 +1,42 @@
+import click
+
+from windward.cli import home, options, output
+from windward.model.access import ROLES
+from windward.scheduler import accounts, queries
+
+command = options.Verbs("roles", help="Manage roles of your own, to which DAGs give rights with access_control.")
+
+names = click.argument("names", metavar="ROLE...", nargs=-1, required=True)
+
+
+@command.command("list")
+@options.form
+def list_roles(form: str) -> None:
+    """List the roles, each with the DAGs that name it."""
+    with home.opened() as here, here.read() as tx:
+        dags = queries.current_dags(tx)
+        found = [
+            {"name": name, "built_in": name in ROLES, "dags": [dag.dag_id for dag in dags if name in dag.spec.grants]}
+            for name in accounts.roles(tx)
+        ]
+    output.show(found, form)
+
+
+@command.command()
+@names
+def create(names: tuple[str, ...]) -> None:
+    """Create roles."""
+    with home.opened() as here, here.registry() as registry:
+        for name in names:
+            registry.create_role(name)
+    print(f"Created: {', '.join(names)}.")
+
+
+@command.command()
+@names
+def delete(names: tuple[str, ...]) -> None:
+    """Delete roles, and take them from their users."""
+    with home.opened() as here, here.registry() as registry:
+        for name in names:
+            registry.delete_role(name)
+    print(f"Deleted: {', '.join(names)}.")

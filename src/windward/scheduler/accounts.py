@@ -1,0 +1,155 @@
+"""Changes to users, roles and tokens. They are not run state, so they go straight to the store, with their audit."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from windward.model.access import ADMIN, ROLES, Token, TokenKind, User
+from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.ids import MAX_ID_LENGTH, digest
+from windward.scheduler import queries
+from windward.secrets import passwords
+from windward.store import accounts as stored
+from windward.store import audit
+from windward.store.database import Transaction
+
+FIRST_ADMIN = "admin"
+MAX_PASSWORD_LENGTH = 1024
+LINK_LIFETIME = timedelta(hours=1)
+#: How much of a token's id people are shown, and type.
+SHORT_ID = 12
+
+_NAME = re.compile(r"[\w.@+-]+( [\w.@+-]+)*")
+
+
+def hash_of(password: str) -> str:
+    """Slow on purpose, so call it before opening a transaction."""
+    if not 0 < len(password) <= MAX_PASSWORD_LENGTH:
+        raise WindwardError(f"A password has 1 to {MAX_PASSWORD_LENGTH:,} characters.")
+    return passwords.hashed(password)
+
+
+def roles(tx: Transaction) -> list[str]:
+    """The built-in ones, those that were created, and those that a DAG's `access_control` names."""
+    named = {role for dag in queries.current_dags(tx) for role in dag.spec.grants}
+    return [*ROLES, *sorted({*stored.own_roles(tx), *named} - ROLES.keys())]
+
+
+def user(tx: Transaction, username: str) -> User:
+    if found := stored.user(tx, username):
+        return found
+    fix = suggestion(username, [each.username for each in stored.users(tx)], "`windward users list` shows them all.")
+    raise NotFoundError(f"There is no user {username!r}. {fix}")
+
+
+@dataclass(frozen=True)
+class Registry:
+    """One writing transaction, on behalf of `actor`."""
+
+    tx: Transaction
+    actor: str
+    now: datetime
+
+    def create_user(self, new: User, hashed: str) -> None:
+        _check_name("username", new.username)
+        for field in ("email", "first_name", "last_name"):
+            _check_length(field, getattr(new, field))
+        self._check_roles(new.roles)
+        if (old := stored.user(self.tx, new.username)) and not old.provisional:
+            raise ConflictError(
+                f"There is already a user {new.username!r}. `windward users reset-password` changes it."
+            )
+        stored.delete_user(self.tx, new.username)
+        stored.add_user(self.tx, new, hashed)
+        self._record("create_user", username=new.username, roles=new.roles)
+
+    def delete_user(self, username: str) -> None:
+        stored.delete_user(self.tx, user(self.tx, username).username)
+        self._record("delete_user", username=username)
+
+    def set_password(self, username: str, hashed: str) -> None:
+        """Whoever knew the old one may have made tokens with it, so they all go."""
+        stored.change_user(self.tx, user(self.tx, username).username, password_hash=hashed, provisional=False)
+        stored.delete_tokens_of(self.tx, username)
+        self._record("reset_password", username=username)
+
+    def set_roles(self, username: str, names: list[str]) -> None:
+        had = user(self.tx, username).roles
+        self._check_roles([name for name in names if name not in had])
+        stored.change_user(self.tx, username, roles=list(dict.fromkeys(names)))
+        self._record("set_roles", username=username, roles=names)
+
+    def create_role(self, name: str) -> None:
+        _check_name("role", name)
+        if name not in (*ROLES, *stored.own_roles(self.tx)):
+            stored.add_role(self.tx, name)
+            self._record("create_role", role=name)
+
+    def delete_role(self, name: str) -> None:
+        if name in ROLES:
+            raise WindwardError(f"The role {name} is built in, and cannot be deleted.")
+        self._check_roles([name])
+        for each in stored.users(self.tx):
+            if name in each.roles:
+                self.set_roles(each.username, [role for role in each.roles if role != name])
+        stored.delete_role(self.tx, name)
+        self._record("delete_role", role=name)
+
+    def issue(self, username: str, kind: TokenKind, lifetime: timedelta | None, name: str = "") -> str:
+        """Returns the secret, which is never seen again."""
+        _check_length("name", name)
+        secret = f"ww_{secrets.token_urlsafe(32)}"
+        token = Token(
+            id=digest(secret),
+            username=user(self.tx, username).username,
+            kind=kind,
+            name=name,
+            created_at=self.now,
+            expires_at=self.now + lifetime if lifetime else None,
+        )
+        stored.add_token(self.tx, token)
+        if kind is TokenKind.LOGIN:
+            stored.change_user(self.tx, username, last_login=self.now)
+        event = {TokenKind.LOGIN: "login", TokenKind.API: "create_token", TokenKind.LINK: "create_login_link"}[kind]
+        self._record(event, username=username, token=token.id[:SHORT_ID], name=name)
+        return secret
+
+    def revoke(self, short_id: str) -> None:
+        found = [each for each in stored.tokens(self.tx, self.now) if each.id[:SHORT_ID] == short_id[:SHORT_ID]]
+        if not found:
+            raise NotFoundError(f"There is no token {short_id[:SHORT_ID]!r}. `windward tokens list` shows their ids.")
+        for token in found:
+            stored.delete_token(self.tx, token.id)
+            self._record("revoke_token", username=token.username, token=token.id[:SHORT_ID], name=token.name)
+
+    def create_first_admin(self) -> str | None:
+        """Returns its password, if there were no users."""
+        if stored.users(self.tx):
+            return None
+        password = passwords.random_password()
+        self.create_user(
+            User(username=FIRST_ADMIN, roles=[ADMIN], provisional=True, created_at=self.now), hash_of(password)
+        )
+        return password
+
+    def _check_roles(self, names: list[str]) -> None:
+        known = roles(self.tx)
+        for name in (each for each in names if each not in known):
+            otherwise = f"Use one of {', '.join(known[:20])}, or make it with `windward roles create`."
+            raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
+
+    def _record(self, event: str, **detail: object) -> None:
+        said = json.dumps({name: value for name, value in detail.items() if value}, ensure_ascii=False)
+        audit.record(self.tx, self.now, self.actor, event, detail=said)
+
+
+def _check_name(what: str, name: str) -> None:
+    if len(name) > MAX_ID_LENGTH or not _NAME.fullmatch(name):
+        raise WindwardError(f"A {what} has 1 to {MAX_ID_LENGTH} letters, digits, single spaces or any of _ . @ + -")
+
+
+def _check_length(what: str, text: str) -> None:
+    if len(text) > MAX_ID_LENGTH or "\0" in text:
+        raise WindwardError(f"The {what} may have up to {MAX_ID_LENGTH} characters, none of them NUL.")

@@ -1,0 +1,165 @@
+"""The lists that can be searched, each with its fields under the API's names."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+import sqlalchemy as sa
+
+from windward.model.ids import digest
+from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
+from windward.store.assets import Sourced
+from windward.store.columns import Instant, SecondsBetween
+from windward.store.database import Transaction
+from windward.store.records import build, select
+from windward.store.schema import asset_event, asset_event_key, audit, dag_version, delivery, run, task_instance, xcom
+from windward.store.search import Column, Page, Search, condition, page_of
+
+T = TypeVar("T")
+
+#: For each graph, some of its tasks.
+TasksByGraph = Mapping[str, Sequence[str]]
+
+
+class XComEntry(NamedTuple):
+    run: Run
+    task: TaskKey
+    key: str
+    created_at: datetime
+    size: int
+
+
+class AuditEntry(NamedTuple):
+    id: int
+    at: datetime
+    actor: str
+    event: str
+    dag_id: str | None
+    run_id: str | None
+    task_id: str | None
+    detail: str
+
+
+def _times(table: sa.Table) -> dict[str, Column]:
+    return {
+        "state": table.c.state,
+        "start_date": table.c.started_at,
+        "end_date": table.c.ended_at,
+        "duration": SecondsBetween(table.c.started_at, table.c.ended_at),
+        "updated_at": sa.func.coalesce(table.c.ended_at, table.c.started_at, run.c.queued_at, type_=Instant),
+    }
+
+
+_OF_RUN: dict[str, Column] = {
+    **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
+    "run": run.c.id,
+    "backfill": run.c.backfill,
+    "triggering_user_name": run.c.triggered_by,
+    "data_interval_start": run.c.interval_start,
+    "data_interval_end": run.c.interval_end,
+    "version_number": sa.select(sa.func.max(dag_version.c.number))
+    .where(dag_version.c.dag_id == run.c.dag_id, dag_version.c.created_at <= run.c.queued_at)
+    .correlate(run)
+    .scalar_subquery(),
+}
+_OF_TASK = _times(task_instance) | {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
+_OF_TASK |= {"rendered_map_index": task_instance.c.label}
+_RUN_WIDTH = len(Run.__struct_fields__)
+
+
+def runs(tx: Transaction, search: Search) -> Page[Run]:
+    query = select(Run)
+    for test in (each for each in search.tests if each.field == "consuming_asset"):
+        named = condition(asset_event.c.name, test) | condition(asset_event.c.uri, test)
+        query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
+    search = replace(search, tests=[each for each in search.tests if each.field != "consuming_asset"])
+    return _built(page_of(tx, query, _OF_RUN | _times(run), [run.c.id], search), lambda row: build(Run, row))
+
+
+def graphs_of_runs(tx: Transaction, search: Search) -> list[str]:
+    """Those of the runs that a search for tasks can reach."""
+    tests = [condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]
+    return list(tx.scalars(sa.select(run.c.graph).distinct().where(*tests)))
+
+
+def tasks(
+    tx: Transaction,
+    search: Search,
+    only: TasksByGraph | None = None,
+    operators: Mapping[str, TasksByGraph] | None = None,
+) -> Page[tuple[Run, TaskInstance]]:
+    """A task's pool, queue and operator are in its graph, so the caller works out `only` and `operators` from those."""
+    query = select(Run).add_columns(*select(TaskInstance).selected_columns).select_from(task_instance.join(run))
+    query = query if only is None else query.where(_among(only))
+    cases = [(_among(where), name) for name, where in (operators or {}).items()]
+    fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_="") if cases else sa.literal("")}
+    alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
+    counted = sa.select(task_instance.c.run) if alone else None
+    found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted)
+    return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
+
+
+def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
+    query = select(Run).add_columns(*xcom.primary_key, xcom.c.created_at, xcom.c.size).select_from(xcom.join(run))
+    fields = (
+        _OF_RUN | {name: xcom.c[name] for name in ("task_id", "map_index", "key")} | {"timestamp": xcom.c.created_at}
+    )
+    found = page_of(tx, query, fields, list(xcom.primary_key), search)
+    return _built(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
+
+
+def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sourced]:
+    """With a key, the events of that asset or alias."""
+    query = select(Run).add_columns(*select(AssetEvent).selected_columns).select_from(asset_event.outerjoin(run))
+    if key is not None:
+        of_key = sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
+        query = query.where(asset_event.c.id.in_(of_key))
+    fields: dict[str, Column] = {
+        "id": asset_event.c.id,
+        "name": asset_event.c.name,
+        "uri": asset_event.c.uri,
+        "timestamp": asset_event.c.created_at,
+        "source_dag_id": sa.func.coalesce(run.c.dag_id, ""),
+        "source_run_id": run.c.run_id,
+        "source_task_id": asset_event.c.task_id,
+        "source_map_index": asset_event.c.map_index,
+    }
+
+    def sourced(row: Sequence[Any]) -> Sourced:
+        return build(AssetEvent, row[_RUN_WIDTH:]), None if row[0] is None else build(Run, row[:_RUN_WIDTH])
+
+    return _built(page_of(tx, query, fields, [asset_event.c.id], search), sourced)
+
+
+def aliases(tx: Transaction, but_of_dags: Sequence[str]) -> set[str]:
+    """The names that events have come through."""
+    query = sa.select(asset_event.c.aliases).join(run).where(run.c.dag_id.not_in(but_of_dags)).distinct()
+    return {name for names in tx.scalars(query) for name in names}
+
+
+def audit_entries(tx: Transaction, search: Search) -> Page[AuditEntry]:
+    fields: dict[str, Column] = {name: audit.c[name] for name in ("id", "event", "dag_id", "run_id", "task_id")}
+    fields |= {"when": audit.c.at, "owner": audit.c.actor, "extra": audit.c.detail}
+    query = sa.select(*(audit.c[name] for name in AuditEntry._fields))
+    return _built(page_of(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
+
+
+def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
+    fields = _OF_RUN | _times(run)
+    tests = [condition(fields[each.field], each) for each in search.tests]
+    return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*tests)))
+
+
+def _among(wanted: TasksByGraph) -> sa.ColumnElement[bool]:
+    # Versions of a DAG mostly agree, and SQLite takes only so many terms.
+    graphs = defaultdict(list)
+    for name, task_ids in wanted.items():
+        graphs[tuple(task_ids)].append(name)
+    terms = (run.c.graph.in_(names) & task_instance.c.task_id.in_(ids) for ids, names in graphs.items() if ids)
+    return sa.or_(sa.false(), *terms)
+
+
+def _built(page: Page[Sequence[Any]], make: Callable[[Sequence[Any]], T]) -> Page[T]:
+    return Page([make(row) for row in page.rows], page.total, page.next_cursor, page.previous_cursor)

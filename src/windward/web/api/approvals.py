@@ -1,0 +1,145 @@
+"""The questions that tasks put to people."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from windward.model.access import Right
+from windward.model.errors import ConflictError, NotFoundError
+from windward.model.records import Run, Wait
+from windward.model.waits import Asking
+from windward.protocol.commands import Respond
+from windward.scheduler import queries
+from windward.store.search import Is, Search
+from windward.web.api import instances
+from windward.web.api.searching import Filter, Listing, Pattern, equal, page_of, patterns, ranges
+from windward.web.api.shapes import RUN, TASK, Body, Counted, Whole, as_json, routes
+from windward.web.guard import Visiting, needs
+from windward.web.showing import printable, shown
+from windward.web.visit import ANY, Visit
+
+router = routes("Approvals")
+
+_QUESTIONS = Listing(
+    equal("task_id"),
+    equal("map_index", Whole),
+    equal("response_received", bool),
+    patterns("dag_id", "task_id"),
+    [Filter(f"{name}_search", name, Is.LIKE, Pattern) for name in ("subject", "body")],
+    ranges("created_at"),
+    order="subject created_at dag_id run_id task_id",
+    default="created_at",
+    ti_id="created_at",
+).from_query()
+_ONE = TASK + "/{map_index}/hitlDetails"
+
+
+class Person(BaseModel):
+    id: str
+    name: str
+
+
+class Question(BaseModel):
+    subject: str
+    body: str | None
+    options: list[str]
+    defaults: list[str] | None
+    multiple: bool
+    params: dict[str, Any]
+    assigned_users: list[Person]
+    created_at: datetime
+    response_received: bool = False
+    task_instance: instances.Instance
+
+
+class Questions(Counted):
+    hitl_details: list[Question]
+
+
+class Answer(Body):
+    chosen_options: list[str] = Field(min_length=1)
+    params_input: dict[str, Any] | None = None
+
+
+class Answered(BaseModel):
+    responded_by: Person
+    responded_at: datetime
+    chosen_options: list[str]
+    params_input: dict[str, Any]
+
+
+@router.get(RUN + "/hitlDetails")
+@needs(Right.READ)
+def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
+    """Those that are open. An answer that was given is in the audit log, and in its task's result."""
+
+    def fields(found: tuple[Run, Wait, Asking]) -> dict[str, Any]:
+        run, wait, asking = found
+        where = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": wait.task_id, "map_index": wait.map_index}
+        return where | {
+            "subject": asking.subject,
+            "body": asking.body,
+            "created_at": wait.created_at,
+            "response_received": False,
+        }
+
+    search = visit.within(search if dag_run_id == ANY else search.where("run_id", Is.EQUAL, dag_run_id), dag_id)
+    page = page_of(queries.open_questions(visit.tx), search, fields)
+    return Questions(hitl_details=[_question(visit, *each) for each in page.rows], total_entries=page.total)
+
+
+@router.get(_ONE)
+@needs(Right.READ)
+def get_hitl_detail(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole) -> Question:
+    _, task, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
+    for run, wait, asking in queries.open_questions(visit.tx):
+        if (wait.run, wait.task_id, wait.map_index) == task.key:
+            return _question(visit, run, wait, asking)
+    raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
+
+
+@router.patch(_ONE)
+@needs(Right.EDIT)
+def update_hitl_detail(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole, body: Answer
+) -> Answered:
+    """Answer a question, as the user who is logged in."""
+    run, task, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
+    if task.state != "awaiting_input":
+        raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
+    user, given = visit.user.username, body.params_input or {}
+    answer = Respond(
+        dag_id=run.dag_id,
+        run_id=run.run_id,
+        task_id=task_id,
+        map_index=map_index,
+        options=body.chosen_options,
+        params=as_json(given),
+        user=user,
+    )
+    visit.send(answer)
+    return Answered(
+        responded_by=Person(id=user, name=user),
+        responded_at=visit.now,
+        chosen_options=answer.options,
+        params_input=shown(visit.masker, given),
+    )
+
+
+def _question(visit: Visit, run: Run, wait: Wait, asking: Asking) -> Question:
+    params = {
+        name: {"value": each.default, "description": each.description, "schema": each.schema}
+        for name, each in asking.params.items()
+    }
+    return Question(
+        subject=shown(visit.masker, asking.subject),
+        body=shown(visit.masker, asking.body) or None,
+        options=list(asking.options),
+        defaults=list(asking.defaults) or None,
+        multiple=asking.multiple,
+        params=printable(params, visit.masker.mask),
+        assigned_users=[Person(id=name, name=name) for name in asking.users],
+        created_at=wait.created_at,
+        task_instance=instances.get_task_instance(visit, run.dag_id, run.run_id, wait.task_id, wait.map_index),
+    )

@@ -1,0 +1,75 @@
+"""The audit log."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError
+from windward.store import listings
+from windward.store.search import Is, Search
+from windward.web.api.searching import Filter, Listing, among, equal, patterns
+from windward.web.api.shapes import Counted, Key, Moment, routes
+from windward.web.guard import Visiting, needs
+from windward.web.showing import shown
+
+router = routes("Audit log")
+
+_NAMES = ("dag_id", "task_id", "run_id", "owner", "event")
+_ENTRIES = Listing(
+    *map(equal, _NAMES),
+    patterns(*_NAMES),
+    among("included_events", field="event"),
+    [Filter("excluded_events", "event", Is.NOT_AMONG, list[str])],
+    [Filter("before", "when", Is.LT, Moment), Filter("after", "when", Is.GT, Moment)],
+    order=" ".join(("id", "when", "extra", *_NAMES)),
+    event_log_id="id",
+    dttm="when",
+).from_query()
+
+
+class EventLog(BaseModel):
+    event_log_id: int
+    when: datetime
+    owner: str
+    event: str
+    dag_id: str | None
+    run_id: str | None
+    task_id: str | None
+    extra: str
+    map_index: None = None
+    try_number: None = None
+    logical_date: None = None
+
+
+class EventLogs(Counted):
+    event_logs: list[EventLog]
+
+
+@router.get("/eventLogs")
+@needs(Right.ADMINISTER)
+def get_event_logs(visit: Visiting, search: Search = _ENTRIES) -> EventLogs:
+    """Every change, and who made it. No value is in it."""
+    page = listings.audit_entries(visit.tx, search)
+    found = [
+        EventLog(
+            event_log_id=each.id,
+            when=each.at,
+            owner=each.actor,
+            event=each.event,
+            dag_id=each.dag_id,
+            run_id=each.run_id,
+            task_id=each.task_id,
+            extra=shown(visit.masker, each.detail),
+        )
+        for each in page.rows
+    ]
+    return EventLogs(event_logs=found, total_entries=page.total)
+
+
+@router.get("/eventLogs/{event_log_id}")
+@needs(Right.ADMINISTER)
+def get_event_log(visit: Visiting, event_log_id: Key) -> EventLog:
+    for each in get_event_logs(visit, Search.of(id=event_log_id)).event_logs:
+        return each
+    raise NotFoundError(f"The audit log has no entry {event_log_id}.")

@@ -1,0 +1,110 @@
+"""Clearing, marking and deleting many runs or tasks in one request."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import UNMAPPED, Run
+from windward.store import runs as stored
+from windward.web.api import bulk, instances, repairs, runs
+from windward.web.api.shapes import RUN, Body, Whole, routes
+from windward.web.guard import Visiting, needs
+from windward.web.visit import ANY, Visit
+
+router = routes("Clear and mark")
+
+
+class NamedRun(Body):
+    dag_run_id: str
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+
+
+class RunChange(NamedRun, repairs.RunPatch):
+    pass
+
+
+class TaskChange(repairs.MarkTasks):
+    task_id: str
+    map_index: Whole | None = None
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+    dag_run_id: str | None = Field(None, description="The same.")
+
+
+class ClearRuns(repairs.ClearRun):
+    dag_runs: list[NamedRun] = Field(min_length=1, max_length=1000)
+    only_new: Literal[False] = False
+
+
+@router.post("/dags/{dag_id}/clearDagRuns")
+@needs(Right.EDIT)
+def clear_dag_runs(visit: Visiting, dag_id: str, body: ClearRuns) -> repairs.ToClear | runs.DagRuns:
+    """By default it is a preview."""
+    found = [_run(visit, dag_id, each.dag_id, each.dag_run_id) for each in body.dag_runs]
+    answers = [repairs.clear_dag_run(visit, run.dag_id, run.run_id, body) for run in found]
+    if cleared := [each for each in answers if isinstance(each, runs.DagRun)]:
+        return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
+    tasks = [task for each in answers if isinstance(each, repairs.ToClear) for task in each.task_instances]
+    return repairs.ToClear(task_instances=tasks, total_entries=len(tasks))
+
+
+@router.patch("/dags/{dag_id}/dagRuns")
+@needs(Right.EDIT)
+def bulk_dag_runs(visit: Visiting, dag_id: str, body: bulk.Bulk[RunChange]) -> bulk.Outcomes:
+    """Mark or delete runs."""
+
+    def act(action: bulk.Create[RunChange] | bulk.Update[RunChange] | bulk.Delete[RunChange]) -> list[str]:
+        if isinstance(action, bulk.Create):
+            raise WindwardError("Runs are not made in bulk. Trigger each, or create a backfill.")
+        right = Right.DELETE_RUNS if isinstance(action, bulk.Delete) else Right.EDIT
+        changes = [
+            RunChange(dag_run_id=each, dag_id=None) if isinstance(each, str) else each for each in action.entities
+        ]
+        found = bulk.existing(action, changes, lambda each: _run(visit, dag_id, each.dag_id, each.dag_run_id, right))
+        for change, run in found:
+            if isinstance(action, bulk.Delete):
+                runs.delete_dag_run(visit, run.dag_id, run.run_id)
+            else:
+                repairs.patch_dag_run(visit, run.dag_id, run.run_id, change, action.update_mask)
+        return [f"{run.dag_id}.{run.run_id}" for _, run in found]
+
+    return bulk.each_action(visit, body, act)
+
+
+@router.patch(RUN + "/taskInstances")
+@needs(Right.EDIT)
+def bulk_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, body: bulk.Bulk[TaskChange]) -> bulk.Outcomes:
+    """Mark tasks, or set their notes."""
+
+    def run_of(change: TaskChange) -> Run:
+        run = _run(visit, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
+        if change.map_index is not None or not stored.tasks(visit.tx, run.id, change.task_id):
+            index = UNMAPPED if change.map_index is None else change.map_index
+            instances.named(visit, run.dag_id, run.run_id, change.task_id, index)
+        return run
+
+    def act(action: bulk.Create[TaskChange] | bulk.Update[TaskChange] | bulk.Delete[TaskChange]) -> list[str]:
+        if not isinstance(action, bulk.Update):
+            raise WindwardError("A task instance comes and goes with its run. Clear it, or delete the run.")
+        done = []
+        for change, run in bulk.existing(action, action.entities, run_of):
+            where = (run.dag_id, run.run_id, change.task_id)
+            repairs.patch_task_instance(visit, *where, change, change.map_index, action.update_mask)
+            done.append(f"{'.'.join(where)}[{UNMAPPED if change.map_index is None else change.map_index}]")
+        return done
+
+    return bulk.each_action(visit, body, act)
+
+
+def _run(visit: Visit, in_path: str, in_body: str | None, run_id: str, right: Right = Right.EDIT) -> Run:
+    dag = visit.dag(_either("dag_id", in_path, in_body), right)
+    if not (run := stored.named(visit.tx, dag.dag_id, run_id)):
+        raise NotFoundError(f"DAG {dag.dag_id!r} has no run {run_id[:250]!r}, so nothing was changed.")
+    return run
+
+
+def _either(name: str, in_path: str, in_body: str | None) -> str:
+    if len(given := {in_path, in_body or ANY} - {ANY}) != 1:
+        raise WindwardError(f"Give one {name}: in the path, or with `~` there, in each entry.")
+    return given.pop()

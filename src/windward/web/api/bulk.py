@@ -1,0 +1,108 @@
+"""Many changes in one request. Each action is all or nothing, and is reported on by itself."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.protocol.commands import SetConnection, SetMany, SetPool
+from windward.protocol.requests import SetVariable
+from windward.web.api.shapes import Body
+from windward.web.refusals import status_of
+from windward.web.visit import Visit
+
+E = TypeVar("E", bound=Body)
+T = TypeVar("T")
+Change = SetVariable | SetConnection | SetPool
+
+
+class Create(Body, Generic[E]):
+    action: Literal["create"]
+    entities: list[E]
+    action_on_existence: Literal["fail", "skip", "overwrite"] = "fail"
+
+
+class Update(Body, Generic[E]):
+    action: Literal["update"]
+    entities: list[E]
+    update_mask: list[str] | None = None
+    action_on_non_existence: Literal["fail", "skip"] = "fail"
+
+
+class Delete(Body, Generic[E]):
+    action: Literal["delete"]
+    entities: list[str | E]
+    action_on_non_existence: Literal["fail", "skip"] = "fail"
+
+
+class Bulk(Body, Generic[E]):
+    actions: list[Annotated[Create[E] | Update[E] | Delete[E], Field(discriminator="action")]] = Field(max_length=100)
+
+
+class Outcome(BaseModel):
+    success: list[str] = []
+    errors: list[dict[str, Any]] = []
+
+
+class Outcomes(BaseModel):
+    create: Outcome | None = None
+    update: Outcome | None = None
+    delete: Outcome | None = None
+
+
+def existing(action: Update[E] | Delete[E], entities: Sequence[E], find: Callable[[E], T]) -> list[tuple[E, T]]:
+    """All are looked up before any is changed."""
+    found = []
+    for each in entities:
+        with contextlib.suppress(*[NotFoundError] * (action.action_on_non_existence == "skip")):
+            found.append((each, find(each)))
+    return found
+
+
+def each_action(
+    visit: Visit, bulk: Bulk[E], act: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]
+) -> Outcomes:
+    outcomes: dict[str, Outcome] = {}
+    for action in bulk.actions:
+        outcome = outcomes.setdefault(action.action, Outcome())
+        try:
+            outcome.success += act(action)
+        except WindwardError as error:
+            outcome.errors.append({"error": visit.masker.mask(str(error)), "status_code": status_of(error)})
+    return Outcomes(**outcomes)
+
+
+def of_named(
+    visit: Visit,
+    bulk: Bulk[E],
+    *,
+    name_of: Callable[[E], str],
+    known: Callable[[], Sequence[str]],
+    created: Callable[[E], Change],
+    updated: Callable[[E, list[str] | None], Change],
+    deleted: Callable[[str], Change],
+) -> Outcomes:
+    def act(action: Create[E] | Update[E] | Delete[E]) -> list[str]:
+        entities = {each if isinstance(each, str) else name_of(each): each for each in action.entities}
+        there = entities.keys() & known()
+        if isinstance(action, Create):
+            unfit, policy = there, action.action_on_existence
+        else:
+            unfit, policy = entities.keys() - there, action.action_on_non_existence
+        if unfit and policy == "fail":
+            kind, words = (
+                (ConflictError, "exist already") if isinstance(action, Create) else (NotFoundError, "do not exist")
+            )
+            raise kind(f"These {words}, so nothing was changed: {', '.join(sorted(unfit)[:20])}.")
+        names = [name for name in entities if policy != "skip" or name not in unfit]
+        visit.send(SetMany([change(action, name, entities[name]) for name in names]))
+        return names
+
+    def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E) -> Change:
+        if isinstance(entity, str) or isinstance(action, Delete):
+            return deleted(name)
+        return created(entity) if isinstance(action, Create) else updated(entity, action.update_mask)
+
+    return each_action(visit, bulk, act)

@@ -1,0 +1,325 @@
+"""DAGs."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from windward import timetables
+from windward.engine import planning
+from windward.model.access import Right
+from windward.model.assets import AllOf, Condition, Updated, keys_of
+from windward.model.errors import WindwardError
+from windward.model.ids import digest
+from windward.model.records import Dag
+from windward.model.schedules import Custom
+from windward.model.states import RunState, RunType
+from windward.protocol.commands import DeleteDag, SetPaused
+from windward.scheduler import wording
+from windward.store import dags, listings, runs
+from windward.store.search import Criterion, Is, Page, Search
+from windward.web import sources
+from windward.web.api import files
+from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges
+from windward.web.api.shapes import BUNDLE, Body, Counted, Mask, routes
+from windward.web.guard import Visiting, needs
+from windward.web.showing import shown
+from windward.web.visit import Visit
+
+router = routes("DAGs")
+
+_BY_RUN = "dag_run_"
+_DAGS = Listing(
+    among("tags"),
+    among("owners"),
+    patterns("dag_id", "dag_display_name"),
+    *(equal(name, bool) for name in ("paused", "has_import_errors", "has_asset_schedule", "is_favorite")),
+    equal("last_dag_run_state", RunState, "last_run_state"),
+    equal("bundle_name"),
+    equal("bundle_version"),
+    [Filter("asset_dependency", "assets", Is.LIKE, Pattern)],
+    ranges("start_date", "end_date", prefix=_BY_RUN),
+    among("dag_run_state", RunState),
+    order="dag_id dag_display_name next_dagrun last_run_state last_run_start_date",
+    default="dag_id",
+    state="last_run_state",
+    start_date="last_run_start_date",
+).from_query()
+_TAGS = Listing(patterns(tag_name="name"), order="name", default="name").from_query()
+_STATS = Listing(among("dag_ids", field="dag_id"), order="dag_id", default="dag_id").from_query()
+
+
+class DagTag(BaseModel):
+    name: str
+    dag_id: str
+    dag_display_name: str
+
+
+class DagSummary(BaseModel):
+    dag_id: str
+    dag_display_name: str
+    is_paused: bool
+    is_stale: bool
+    last_parsed_time: datetime | None
+    last_parse_duration: None = None
+    last_expired: None = None
+    bundle_name: str = BUNDLE
+    bundle_version: None = None
+    relative_fileloc: str
+    fileloc: str
+    file_token: str
+    description: str | None
+    timetable_summary: str | None
+    timetable_description: str
+    timetable_partitioned: bool = False
+    timetable_periodic: bool
+    is_backfillable: bool
+    tags: list[DagTag]
+    owners: list[str]
+    max_active_tasks: int
+    max_active_runs: int
+    max_consecutive_failed_dag_runs: int
+    has_task_concurrency_limits: bool
+    has_import_errors: bool
+    next_dagrun_logical_date: datetime | None
+    next_dagrun_data_interval_start: datetime | None
+    next_dagrun_data_interval_end: datetime | None
+    next_dagrun_run_after: datetime | None
+    allowed_run_types: list[str] | None
+
+
+class DagDetails(DagSummary):
+    catchup: bool
+    dag_run_timeout: timedelta | None
+    asset_expression: dict[str, Any] | None
+    doc_md: str | None
+    start_date: datetime | None
+    end_date: datetime | None
+    is_paused_upon_creation: bool | None
+    params: dict[str, Any]
+    render_template_as_native_obj: bool
+    template_search_path: list[str] | None
+    timezone: str
+    last_parsed: datetime | None
+    default_args: dict[str, Any] | None = None
+    owner_links: dict[str, str]
+    active_runs_count: int
+    concurrency: int
+    latest_dag_version: files.DagVersion | None
+
+
+class Dags(Counted):
+    dags: list[DagSummary]
+
+
+class DagTags(Counted):
+    tags: list[str]
+
+
+class StateCount(BaseModel):
+    state: RunState
+    count: int
+
+
+class DagStat(BaseModel):
+    dag_id: str
+    dag_display_name: str
+    stats: list[StateCount]
+
+
+class DagStats(Counted):
+    dags: list[DagStat]
+
+
+class DagPatch(Body):
+    is_paused: bool
+
+
+@router.get("/dags")
+@needs(Right.READ)
+def get_dags(
+    visit: Visiting, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
+) -> Dags:
+    page = _matching(visit, Right.READ, search, tags_match_mode, exclude_stale)
+    return Dags(dags=[DagSummary(**_summary(visit, dag)) for dag in page.rows], total_entries=page.total)
+
+
+@router.patch("/dags")
+@needs(Right.EDIT)
+def patch_dags(
+    visit: Visiting,
+    body: DagPatch,
+    search: Search = _DAGS,
+    tags_match_mode: Literal["any", "all"] = "any",
+    update_mask: Mask = None,
+) -> Dags:
+    """Pause or unpause one page of the DAGs that match. `dag_id_pattern=%` matches all."""
+    body.changes(update_mask)
+    page = _matching(visit, Right.EDIT, search, tags_match_mode, exclude_stale=True)
+    if dag_ids := [dag.dag_id for dag in page.rows]:
+        visit.send(SetPaused(dag_ids, body.is_paused))
+    return Dags(dags=[get_dag(visit, dag_id) for dag_id in dag_ids], total_entries=page.total)
+
+
+@router.get("/dags/{dag_id}")
+@needs(Right.READ)
+def get_dag(visit: Visiting, dag_id: str) -> DagSummary:
+    return DagSummary(**_summary(visit, visit.dag(dag_id)))
+
+
+@router.patch("/dags/{dag_id}")
+@needs(Right.EDIT)
+def patch_dag(visit: Visiting, dag_id: str, body: DagPatch, update_mask: Mask = None) -> DagSummary:
+    """Pause or unpause."""
+    body.changes(update_mask)
+    visit.send(SetPaused([visit.dag(dag_id).dag_id], body.is_paused))
+    return get_dag(visit, dag_id)
+
+
+@router.delete("/dags/{dag_id}", status_code=204)
+@needs(Right.DELETE)
+def delete_dag(visit: Visiting, dag_id: str) -> None:
+    """With its runs and logs. If its file is still there, it stays, paused."""
+    visit.send(DeleteDag(visit.dag(dag_id).dag_id))
+
+
+@router.get("/dags/{dag_id}/details")
+@needs(Right.READ)
+def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
+    dag = visit.dag(dag_id)
+    spec, summary, versions = dag.spec, _summary(visit, dag), visit.versions(dag_id)
+    params = {
+        name: {
+            "value": shown(visit.masker, param.default, name),
+            "description": param.description,
+            "schema": param.schema,
+        }
+        for name, param in spec.params.items()
+    }
+    return DagDetails(
+        **summary,
+        catchup=spec.timing.catchup,
+        dag_run_timeout=visit.graph(dag).spec.run_timeout,
+        asset_expression=_expression(spec.timing.assets) if spec.timing.assets else None,
+        doc_md=shown(visit.masker, spec.doc),
+        start_date=spec.timing.start,
+        end_date=spec.timing.end,
+        is_paused_upon_creation=spec.paused_at_creation,
+        params=params,
+        render_template_as_native_obj=spec.renders_objects,
+        template_search_path=list(spec.template_folders) or None,
+        timezone=str(timetables.tzinfo_of(spec.zone)),
+        last_parsed=summary["last_parsed_time"],
+        owner_links=spec.owner_links,
+        active_runs_count=sum(runs.counts(visit.tx, dag_id, [RunState.RUNNING]).values()),
+        concurrency=summary["max_active_tasks"],
+        latest_dag_version=files.described(visit, versions[-1]) if versions else None,
+    )
+
+
+@router.get("/dagTags")
+@needs(Right.READ)
+def get_dag_tags(visit: Visiting, search: Search = _TAGS) -> DagTags:
+    tags = {tag for dag in visit.dags() if not dag.removed_at for tag in dag.spec.tags}
+    page = page_of(tags, search, lambda tag: {"name": tag})
+    return DagTags(tags=page.rows, total_entries=page.total)
+
+
+@router.get("/dagStats")
+@needs(Right.READ)
+def get_dag_stats(visit: Visiting, search: Search = _STATS) -> DagStats:
+    """Each DAG's runs, counted by state."""
+    counts, dag_ids = runs.counts(visit.tx), [dag.dag_id for dag in visit.dags()]
+    page = page_of(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
+    found = [
+        DagStat(
+            dag_id=dag_id,
+            dag_display_name=visit.title_of(dag_id),
+            stats=[StateCount(state=state, count=counts.get((dag_id, state), 0)) for state in RunState],
+        )
+        for dag_id in page.rows
+    ]
+    return DagStats(dags=found, total_entries=page.total)
+
+
+def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, exclude_stale: bool) -> Page[Dag]:
+    tests = [test for test in search.tests if not test.field.startswith(_BY_RUN)]
+    if of_runs := [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]:
+        tests.append(Criterion("dag_id", Is.AMONG, listings.dags_with_runs(visit.tx, Search(of_runs))))
+    if tags_match_mode == "all":
+        tests += [
+            Criterion("tags", Is.EQUAL, tag) for test in search.tests if test.field == "tags" for tag in test.value
+        ]
+    wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
+    latest = runs.latest_of_each(visit.tx) if wants_runs else {}
+    broken = {file.path for file in dags.broken_files(visit.tx)}
+
+    def fields(dag: Dag) -> dict[str, Any]:
+        run = latest.get(dag.dag_id, [None])[-1]
+        return {
+            "dag_id": dag.dag_id,
+            "dag_display_name": dag.spec.display_name or dag.dag_id,
+            "tags": dag.spec.tags,
+            "owners": [name.strip() for owner in dag.spec.owners for name in owner.split(",")],
+            "paused": dag.paused,
+            "has_import_errors": dag.path in broken,
+            "has_asset_schedule": dag.spec.timing.assets is not None,
+            "assets": [key.partition(":")[2] for key in keys_of(dag.spec.timing.assets)]
+            + [use.asset.name for use in dag.spec.assets if use.role == "schedule"],
+            "is_favorite": False,
+            "bundle_name": BUNDLE,
+            "bundle_version": None,
+            "next_dagrun": dag.next_interval and dag.next_interval.start,
+            "last_run_state": run and run.state,
+            "last_run_start_date": run and run.started_at,
+        }
+
+    wanted = (dag for dag in visit.dags(right) if not (exclude_stale and dag.removed_at))
+    return page_of(wanted, replace(search, tests=tests), fields)
+
+
+def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
+    spec, coming, title = dag.spec, dag.next_interval, visit.title_of(dag.dag_id)
+    schedule, limit = spec.timing.schedule, spec.max_active_tasks
+    periodic = timetables.is_periodic(schedule) or isinstance(schedule, Custom)
+    try:
+        limited = any(task.max_active_per_dag or task.max_active_per_run for task in visit.graph(dag).spec.tasks)
+    except WindwardError:  # One damaged graph must not hide the list.
+        limited = False
+    return {
+        "dag_id": dag.dag_id,
+        "dag_display_name": title,
+        "is_paused": dag.paused,
+        "is_stale": bool(dag.removed_at),
+        "last_parsed_time": visit.site.server.loaded_at.get(dag.path),
+        "relative_fileloc": sources.short_path(visit, dag.path),
+        "fileloc": dag.path,
+        "file_token": digest(dag.path),
+        "description": shown(visit.masker, spec.description),
+        "timetable_summary": None if (summary := wording.schedule(spec.timing)) == "manual" else summary,
+        "timetable_description": timetables.in_words(schedule) if periodic or not spec.timing.assets else summary,
+        "timetable_periodic": periodic,
+        "is_backfillable": periodic and planning.allows(dag, RunType.BACKFILL),
+        "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=title) for tag in spec.tags],
+        "owners": spec.owners,
+        "max_active_tasks": visit.site.settings.core.max_active_tasks_per_dag if limit is None else limit,
+        "max_active_runs": spec.max_active_runs,
+        "max_consecutive_failed_dag_runs": spec.max_consecutive_failed_runs,
+        "has_task_concurrency_limits": limited,
+        "has_import_errors": bool(dag.problem) and any(file.path == dag.path for file in dags.broken_files(visit.tx)),
+        "next_dagrun_logical_date": coming and coming.start,
+        "next_dagrun_data_interval_start": coming and coming.start,
+        "next_dagrun_data_interval_end": coming and coming.end,
+        "next_dagrun_run_after": coming and coming.due,
+        "allowed_run_types": spec.allowed_run_types,
+    }
+
+
+def _expression(condition: Condition) -> dict[str, Any]:
+    if isinstance(condition, Updated):
+        kind, _, name = condition.key.partition(":")
+        return (
+            {"alias": {"name": name}} if kind == "alias" else {"asset" if kind == "uri" else "asset_ref": {kind: name}}
+        )
+    return {"all" if isinstance(condition, AllOf) else "any": [_expression(part) for part in condition.parts]}

@@ -1,0 +1,307 @@
+"""Task instances, and their attempts."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
+
+from windward.engine.graph import Graph
+from windward.model.access import Right
+from windward.model.errors import NotFoundError
+from windward.model.ids import digest
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
+from windward.model.spec import TaskSpec
+from windward.model.states import FINAL, TaskState
+from windward.scheduler import graphs, queries
+from windward.store import listings, renderings, runs
+from windward.store.search import Is, Search
+from windward.web import diagnosis, showing, sources
+from windward.web.api import files
+from windward.web.api.searching import Listing, among, equal, passes, patterns, ranges
+from windward.web.api.shapes import RUN, TASK, Counted, Paged, Whole, paging, routes, seconds
+from windward.web.guard import Visiting, needs
+from windward.web.visit import ANY, Visit
+
+router = routes("Task instances")
+
+_State = Annotated[TaskState, BeforeValidator(lambda given: "none" if given in (None, "no_status") else given)]
+_TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "updated_at", "duration")
+_PLACES = [*among("state", _State), *among("pool"), *among("queue"), *among("executor")]
+_ORDER = (
+    "id state duration start_date end_date map_index try_number logical_date run_after data_interval_start "
+    "data_interval_end rendered_map_index operator task_id dag_id run_id"
+)
+_FILTERS = [
+    *(*_TIMES, *_PLACES, *among("operator")),
+    *(each for name in ("version_number", "try_number", "map_index") for each in among(name, Whole)),
+    *patterns("rendered_map_index", pool_name="pool", queue_name="queue", operator_name="operator"),
+]
+_OF_TASK = Listing(_FILTERS, order=_ORDER, default="map_index").from_query()
+_OF_RUN = Listing(
+    _FILTERS,
+    equal("task_id"),
+    equal("task_group_id"),
+    patterns("task_display_name", "dag_id", "run_id"),
+    order=_ORDER,
+    default="map_index",
+).from_query(cursor=True)
+_BATCH = Listing(
+    _TIMES,
+    _PLACES,
+    among("dag_ids", field="dag_id"),
+    among("dag_run_ids", field="run_id"),
+    among("task_ids", field="task_id"),
+    order=_ORDER,
+)
+TaskSearch: Any = _BATCH.as_body("TaskSearch")
+_IN_THE_GRAPH = ("pool", "queue", "executor", "operator", "task_display_name", "task_group_id")
+
+
+class Try(BaseModel):
+    task_id: str
+    dag_id: str
+    dag_run_id: str
+    map_index: int
+    start_date: datetime | None
+    end_date: datetime | None
+    duration: float | None
+    state: TaskState | None
+    reason: str | None
+    try_number: int
+    max_tries: int
+    task_display_name: str
+    dag_display_name: str
+    hostname: str | None
+    pool: str
+    pool_slots: int
+    queue: str
+    priority_weight: int | None
+    operator: str
+    operator_name: str
+    queued_when: datetime | None
+    dag_version: files.DagVersion | None
+    scheduled_when: None = None
+    unixname: None = None
+    pid: None = None
+    executor: None = None
+    executor_config: str = "{}"
+
+
+class Instance(Try):
+    id: uuid.UUID
+    logical_date: datetime | None
+    run_after: datetime
+    note: str | None
+    rendered_map_index: str | None
+    rendered_fields: dict[str, Any]
+    trigger: None = None
+    triggerer_job: None = None
+
+
+class Instances(Paged):
+    task_instances: list[Instance]
+
+
+class Tries(Counted):
+    task_instances: list[Try]
+
+
+class Dependency(BaseModel):
+    name: str
+    reason: str
+
+
+class Dependencies(BaseModel):
+    dependencies: list[Dependency]
+
+
+class Links(Counted):
+    extra_links: dict[str, str | None]
+
+
+def described(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
+    described = []
+    for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
+        attempts = runs.last_attempts(visit.tx, [task for _, task in found[at : at + 500]])
+        described += [_instance(visit, run, task, attempts.get(task.key)) for run, task in found[at : at + 500]]
+    return described
+
+
+def named(
+    visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int
+) -> tuple[Run, TaskInstance, list[Attempt]]:
+    run = visit.run(dag_id, run_id)
+    if map_index == UNMAPPED and (first := runs.telling(visit.tx, run.id, task_id)) and first.map_index != UNMAPPED:
+        raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
+    return run, *queries.task(visit.tx, run, task_id, map_index)
+
+
+@router.get(RUN + "/taskInstances")
+@needs(Right.READ)
+def get_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
+    """`~` as the id of the DAG or of the run stands for every one."""
+    search = visit.within(search, dag_id)
+    if ANY not in (dag_id, dag_run_id):
+        search = search.where("run", Is.EQUAL, visit.run(dag_id, dag_run_id).id)
+    elif dag_run_id != ANY:
+        search = search.where("run_id", Is.EQUAL, dag_run_id)
+    tests = [test for test in search.tests if test.field in _IN_THE_GRAPH]
+    by_operator = any(name.endswith("operator") for name in search.order)
+    only: dict[str, list[str]] = defaultdict(list)
+    operators: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in listings.graphs_of_runs(visit.tx, search) if tests or by_operator else ():
+        graph = graphs.named(visit.tx, name)
+        for spec in graph.spec.tasks:
+            operators[spec.operator][name].append(spec.task_id)
+            if all(passes(_in_the_graph(graph, spec)[test.field], test) for test in tests):
+                only[name].append(spec.task_id)
+    search = replace(search, tests=[test for test in search.tests if test not in tests])
+    page = listings.tasks(visit.tx, search, only if tests else None, operators if by_operator else None)
+    return Instances(task_instances=described(visit, page.rows), **paging(page))
+
+
+@router.post(RUN + "/taskInstances/list")
+@needs(Right.READ)
+def get_task_instances_batch(visit: Visiting, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
+    """The same list, with its filters in the body."""
+    search = _BATCH.from_body(body, visit.site.settings.api.maximum_page_limit)
+    return get_task_instances(visit, dag_id, dag_run_id, search)
+
+
+@router.get(TASK + "/listMapped")
+@needs(Right.READ)
+def get_mapped_task_instances(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
+) -> Instances:
+    if task_id not in visit.graph(visit.run(dag_id, dag_run_id)).lengths:
+        raise NotFoundError(f"Run {dag_run_id} has no mapped task {task_id!r}.")
+    search = search.where("task_id", Is.EQUAL, task_id).where("map_index", Is.GTE, 0)
+    return get_task_instances(visit, dag_id, dag_run_id, search)
+
+
+@router.get(TASK + "/links")
+@needs(Right.READ)
+def get_extra_links(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED) -> Links:
+    """As its latest attempt left them."""
+    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    rendering = renderings.get(visit.tx, task.key)
+    links = dict.fromkeys(_spec(visit, run, task).links) | (rendering.links if rendering else {})
+    return Links(extra_links=showing.shown(visit.masker, links), total_entries=len(links))
+
+
+@router.get(TASK + "/dependencies")
+@router.get(TASK + "/{map_index}/dependencies")
+@needs(Right.READ)
+def get_task_instance_dependencies(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
+) -> Dependencies:
+    """Why the task waits, followed to the root as `windward why` does."""
+    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    waits = task.state not in FINAL and task.reason
+    chain = diagnosis.of_task(visit, run, task.task_id, task.map_index) if waits else []
+    found = [Dependency(name=diagnosis.subject(cause), reason=diagnosis.sentence(cause)) for cause in chain]
+    return Dependencies(dependencies=found)
+
+
+@router.get(TASK + "/tries")
+@router.get(TASK + "/{map_index}/tries")
+@needs(Right.READ)
+def get_task_instance_tries(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
+) -> Tries:
+    run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
+    return Tries(task_instances=[_try(visit, run, task, each) for each in attempts], total_entries=len(attempts))
+
+
+@router.get(TASK + "/tries/{task_try_number}")
+@router.get(TASK + "/{map_index}/tries/{task_try_number}")
+@needs(Right.READ)
+def get_task_instance_try_details(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Whole, map_index: Whole = UNMAPPED
+) -> Try:
+    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    return _try(visit, run, task, queries.attempt(visit.tx, run, task_id, map_index, task_try_number))
+
+
+@router.get(TASK)
+@router.get(TASK + "/{map_index}")
+@needs(Right.READ)
+def get_task_instance(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
+) -> Instance:
+    run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
+    return _instance(visit, run, task, attempts[-1] if attempts else None)
+
+
+def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
+    return {
+        "pool": spec.pool,
+        "queue": spec.queue,
+        "executor": None,
+        "operator": spec.operator,
+        "task_display_name": spec.display_name or spec.task_id,
+        "task_group_id": [group.group_id for group in graph.groups_around(spec.task_id)],
+    }
+
+
+def _spec(visit: Visit, run: Run, task: TaskInstance) -> TaskSpec:
+    """A run that took up a newer graph keeps the rows of the tasks that this no longer has."""
+    return visit.graph(run).tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
+
+
+def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
+    failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
+    return Instance(
+        **_shared(visit, run, task, attempt),
+        id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
+        start_date=task.started_at,
+        end_date=task.ended_at,
+        duration=seconds(task.started_at, task.ended_at),
+        state=None if task.state is TaskState.NONE else task.state,
+        reason=showing.shown(visit.masker, "; ".join(str(each) for each in (task.reason, failure) if each) or None),
+        try_number=task.try_number,
+        logical_date=run.logical_date,
+        run_after=run.run_after,
+        note=showing.shown(visit.masker, task.note),
+        rendered_map_index=showing.shown(visit.masker, task.label)
+        or (str(task.map_index) if task.map_index >= 0 else None),
+        rendered_fields=showing.rendered(visit.masker, renderings.get(visit.tx, task.key) if attempt else None),
+    )
+
+
+def _try(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
+    return Try(
+        **_shared(visit, run, task, attempt),
+        start_date=attempt.started_at,
+        end_date=attempt.ended_at,
+        duration=seconds(attempt.started_at, attempt.ended_at),
+        state=None if attempt.state is TaskState.NONE else attempt.state,
+        reason=showing.shown(visit.masker, attempt.failure and str(attempt.failure)),
+        try_number=attempt.try_number,
+    )
+
+
+def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> dict[str, Any]:
+    spec, graph, version = _spec(visit, run, task), visit.graph(run), sources.version_of(visit, run, attempt)
+    return {
+        "task_id": task.task_id,
+        "dag_id": run.dag_id,
+        "dag_run_id": run.run_id,
+        "map_index": task.map_index,
+        "max_tries": task.max_tries,
+        "task_display_name": spec.display_name or spec.task_id,
+        "dag_display_name": visit.title_of(run.dag_id),
+        "hostname": attempt and attempt.hostname,
+        "pool": spec.pool,
+        "pool_slots": spec.pool_slots,
+        "queue": spec.queue,
+        "priority_weight": graph.priority(task.task_id) if task.task_id in graph.tasks else None,
+        "operator": spec.operator,
+        "operator_name": spec.operator,
+        "queued_when": attempt and attempt.queued_at,
+        "dag_version": version and files.described(visit, version),
+    }

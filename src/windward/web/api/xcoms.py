@@ -1,0 +1,161 @@
+"""XComs."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import UNMAPPED
+from windward.protocol import values
+from windward.protocol.commands import SetXCom
+from windward.protocol.requests import Expect
+from windward.store import listings, xcoms
+from windward.store.search import Is, Search
+from windward.web import showing
+from windward.web.api.searching import Listing, equal, patterns, ranges
+from windward.web.api.shapes import TASK, Body, Counted, Whole, routes
+from windward.web.guard import Visiting, needs
+from windward.web.visit import ANY, Visit
+
+router = routes("XComs")
+
+_ENTRIES = Listing(
+    equal("xcom_key", field="key"),
+    equal("map_index", Whole),
+    equal("map_index_filter", Whole, "map_index"),
+    patterns("run_id", "task_id", xcom_key="key"),
+    ranges("logical_date", "run_after"),
+    order="key dag_id run_id task_id map_index timestamp run_after",
+    default="dag_id task_id run_id map_index key",
+).from_query()
+_ONE = TASK + "/xcomEntries/{xcom_key:path}"
+
+
+class Entry(BaseModel):
+    key: str
+    timestamp: datetime
+    logical_date: datetime | None
+    run_after: datetime
+    map_index: int
+    task_id: str
+    dag_id: str
+    run_id: str
+    dag_display_name: str
+    task_display_name: str
+
+
+class XCom(Entry):
+    value: Any
+
+
+class Entries(Counted):
+    xcom_entries: list[Entry]
+
+
+class XComPatch(Body):
+    value: Any
+    map_index: Whole = UNMAPPED
+
+
+class NewXCom(XComPatch):
+    key: str
+
+
+@router.get(TASK + "/xcomEntries")
+@needs(Right.READ)
+def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, search: Search = _ENTRIES) -> Entries:
+    """Without their values. `~` as the id of the DAG, the run or the task stands for every one."""
+    search = visit.within(search, dag_id)
+    for field, wanted in (("run_id", dag_run_id), ("task_id", task_id)):
+        search = search if wanted == ANY else search.where(field, Is.EQUAL, wanted)
+    page = listings.xcoms(visit.tx, search)
+    return Entries(xcom_entries=[_entry(visit, each) for each in page.rows], total_entries=page.total)
+
+
+@router.post(TASK + "/xcomEntries", status_code=201)
+@needs(Right.EDIT)
+def create_xcom_entry(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
+    return _set(visit, dag_id, dag_run_id, task_id, body.key, body, "new")
+
+
+@router.get(_ONE)
+@needs(Right.READ)
+def get_xcom_entry(
+    visit: Visiting,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    xcom_key: str,
+    map_index: Whole = UNMAPPED,
+    stringify: bool = False,
+) -> XCom:
+    """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
+    wanted = {"run": visit.run(dag_id, dag_run_id).id, "task_id": task_id, "map_index": map_index, "key": xcom_key}
+    for each in listings.xcoms(visit.tx, Search.of(**wanted)).rows:
+        if row := xcoms.get(visit.tx, each.task, each.key):
+            value = showing.xcom(visit.masker, row, xcom_key)
+            return XCom(**dict(_entry(visit, each)), value=str(value) if stringify and value is not None else value)
+    raise NotFoundError(
+        f"Task {task_id!r} has no XCom {xcom_key[:250]!r} at map index {map_index} in run {dag_run_id}."
+    )
+
+
+@router.patch(_ONE)
+@needs(Right.EDIT)
+def update_xcom_entry(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
+) -> XCom:
+    return _set(visit, dag_id, dag_run_id, task_id, xcom_key, body, "existing")
+
+
+@router.delete(_ONE, status_code=204)
+@needs(Right.EDIT)
+def delete_xcom_entry(
+    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Whole = UNMAPPED
+) -> None:
+    where = visit.dag(dag_id, Right.EDIT).dag_id
+    visit.send(
+        SetXCom(
+            dag_id=where,
+            run_id=dag_run_id,
+            task_id=task_id,
+            map_index=map_index,
+            key=xcom_key,
+            value=None,
+            expect="existing",
+        )
+    )
+
+
+def _set(visit: Visit, dag_id: str, run_id: str, task_id: str, key: str, body: XComPatch, expect: Expect) -> XCom:
+    try:
+        # Encoding escapes our own type tags, so that nobody can make a task import a class by naming it.
+        value = values.encode(body.value)
+    except values.UnencodableError as error:
+        raise WindwardError(f"The value cannot be stored: {error}.") from None
+    where = visit.dag(dag_id, Right.EDIT).dag_id
+    visit.send(
+        SetXCom(
+            dag_id=where, run_id=run_id, task_id=task_id, map_index=body.map_index, key=key, value=value, expect=expect
+        )
+    )
+    return get_xcom_entry(visit, dag_id, run_id, task_id, key, body.map_index)
+
+
+def _entry(visit: Visit, found: listings.XComEntry) -> Entry:
+    run, task_id = found.run, found.task.task_id
+    spec = visit.graph(run).tasks.get(task_id)
+    return Entry(
+        key=found.key,
+        timestamp=found.created_at,
+        logical_date=run.logical_date,
+        run_after=run.run_after,
+        map_index=found.task.map_index,
+        task_id=task_id,
+        dag_id=run.dag_id,
+        run_id=run.run_id,
+        dag_display_name=visit.title_of(run.dag_id),
+        task_display_name=(spec and spec.display_name) or task_id,
+    )

@@ -1,0 +1,43 @@
+"""The chain of `windward why`, as far as one user may follow it."""
+
+import re
+from dataclasses import replace
+
+from windward.model.records import Run
+from windward.scheduler import why, wording
+from windward.scheduler.why import Cause
+from windward.web.visit import Visit
+
+
+def of_dag(visit: Visit, dag_id: str) -> list[Cause]:
+    return _visible(visit, why.of_dag(visit.tx, dag_id, server_is_up=True))
+
+
+def of_run(visit: Visit, run: Run) -> list[Cause]:
+    return _visible(visit, why.of_run(visit.tx, run, server_is_up=True))
+
+
+def of_task(visit: Visit, run: Run, task_id: str, map_index: int | None) -> list[Cause]:
+    return _visible(visit, why.of_task(visit.tx, run, task_id, map_index, server_is_up=True))
+
+
+def subject(cause: Cause) -> str:
+    return " ".join(filter(None, (cause.dag_id, cause.run_id, wording.task_name(cause.task) if cause.task else None)))
+
+
+def sentence(cause: Cause) -> str:
+    said = "; ".join(str(each) for each in (cause.text, cause.failure, *cause.items) if each)
+    return ": ".join(filter(None, (cause.state, said)))
+
+
+def _visible(visit: Visit, chain: list[Cause]) -> list[Cause]:
+    kept: list[Cause] = []
+    for cause in chain:
+        if not visit.sees(cause.dag_id):
+            return [*kept, Cause(cause.dag_id, text="you may not see this DAG")]
+        if cause.items and (hidden := visit.hidden_dags()):
+            names = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, hidden))})\.")
+            cause = replace(cause, items=[item for item in cause.items if not names.search(item)])
+        failure = cause.failure and cause.failure.masked(visit.masker.mask)
+        kept.append(replace(cause, text=visit.masker.mask(cause.text), failure=failure))
+    return kept

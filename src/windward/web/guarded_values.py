@@ -1,0 +1,98 @@
+"""Variables and connections, whose secrets are write-only: shown as a mask, and kept if the mask is sent back."""
+
+import contextlib
+import json
+from typing import Any
+
+from msgspec.structs import replace
+
+from windward.model.connections import ConnectionSpec, extra_of
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.ids import MAX_ID_LENGTH
+from windward.secrets.masking import MASK, secrets_in, secrets_of_variable
+from windward.store import vault
+from windward.web.showing import shown
+from windward.web.visit import Visit
+
+
+def variable(visit: Visit, key: str) -> str | None:
+    """None if its key is lost."""
+    more_names = visit.site.settings.core.sensitive_var_conn_names
+    if (text := _real_variable(visit, key)) is None:
+        return None
+    if any(secrets_in(text, key, more_names)):
+        return MASK
+    if any(secrets_of_variable(key, text, more_names)):
+        return json.dumps(shown(visit.masker, json.loads(text), "", more_names), ensure_ascii=False)
+    return visit.masker.mask(text)
+
+
+def edited_variable(visit: Visit, key: str, given: str | None) -> str:
+    """With nothing given, it stays as it is."""
+    real, hidden = _real_variable(visit, key), variable(visit, key)
+    if (text := _restored(hidden if given is None else given, hidden, real)) is None:
+        raise WindwardError(f"Variable {key!r} was encrypted with a key that is gone. Give it a new value.")
+    return str(text)
+
+
+def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
+    real, mask = _real_connection(visit, conn_id), visit.masker.mask
+    if fields := extra_of(real):
+        more_names = visit.site.settings.core.sensitive_var_conn_names
+        extra: str | None = json.dumps(shown(visit.masker, fields, "", more_names), ensure_ascii=False)
+    else:  # Free text has no names to go by.
+        extra = real.extra if (real.extra or "").strip() in ("", "{}") else MASK
+    description, host = real.description and mask(real.description), real.host and mask(real.host)
+    return replace(real, password=real.password and MASK, extra=extra, description=description, host=host)
+
+
+def edited_connection(visit: Visit, conn_id: str, changes: dict[str, Any]) -> ConnectionSpec:
+    real, hidden = _real_connection(visit, conn_id), connection(visit, conn_id)
+    kept = {name: _restored(given, getattr(hidden, name), getattr(real, name)) for name, given in changes.items()}
+    return replace(real, **kept)
+
+
+def _real_variable(visit: Visit, key: str) -> str | None:
+    try:
+        text = vault.get_variable(visit.tx, visit.site.store.cipher, key)
+    except WindwardError:
+        return None
+    if text is None:
+        raise _unknown("Variable", key, vault.variable_keys(visit.tx))
+    return text
+
+
+def _real_connection(visit: Visit, conn_id: str) -> ConnectionSpec:
+    try:
+        found = vault.get_connection(visit.tx, visit.site.store.cipher, conn_id)
+    except WindwardError as error:  # One under a lost key must not hide the others.
+        return ConnectionSpec(conn_id=conn_id, description=str(error))
+    if not found:
+        raise _unknown("connection", conn_id, vault.connection_ids(visit.tx))
+    return found
+
+
+def _unknown(kind: str, name: str, known: list[str]) -> NotFoundError:
+    return NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
+
+
+def _restored(given: Any, hidden: Any, real: Any) -> Any:
+    """What someone sent after being shown `hidden`, with the `real` parts that they left as they were."""
+    if given == hidden and type(given) is type(hidden) and isinstance(given, str | None):
+        return real
+    match given, hidden, real:
+        case dict(), dict(), dict():
+            return {
+                key: _restored(item, hidden[key], real[key]) if key in hidden.keys() & real else item
+                for key, item in given.items()
+            }
+        case list(), list(), list() if len(given) == len(hidden) or given[: len(hidden)] == hidden:
+            return [*map(_restored, given, hidden, real), *given[len(hidden) :]]
+        case str(), str(), str() if MASK in given:
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.dumps(_restored(*map(json.loads, (given, hidden, real))), ensure_ascii=False)
+    if hidden != real and MASK in json.dumps(given):
+        raise WindwardError(
+            f"A part that was changed still has {MASK} in it, which would replace a secret. Write it in full."
+        )
+    return given

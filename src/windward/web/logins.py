@@ -1,0 +1,44 @@
+"""Turns a password into a token, and a token into a user."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+from windward.model.access import TokenKind, User
+from windward.model.errors import WindwardError
+from windward.model.ids import digest
+from windward.scheduler.accounts import Registry
+from windward.secrets import passwords
+from windward.store import accounts, audit
+from windward.store.database import Transaction
+from windward.web.site import Site
+
+
+class NotLoggedInError(WindwardError):
+    pass
+
+
+def log_in(site: Site, username: str, password: str, address: str) -> str:
+    site.throttle.attempt(username, address, time.monotonic())
+    with site.store.read() as tx:
+        stored = accounts.password_hash(tx, username)
+    right = passwords.matches(password, stored)
+    with site.store.write() as tx:
+        # The password may have been reset while it was being checked.
+        if right and accounts.password_hash(tx, username) == stored:
+            site.throttle.succeeded(username, address)
+            return _begin(site, tx, username)
+        if stored:  # An unknown name is not recorded, since it is often a password in the wrong box.
+            audit.record(tx, datetime.now(UTC), username, "failed_login")
+    raise NotLoggedInError("The username or the password is wrong.")
+
+
+def holder(tx: Transaction, secret: str) -> User | None:
+    return accounts.holder(tx, digest(secret), [TokenKind.API, TokenKind.LOGIN], datetime.now(UTC))
+
+
+def lifetime(site: Site) -> timedelta:
+    return timedelta(seconds=site.settings.api_auth.jwt_expiration_time)
+
+
+def _begin(site: Site, tx: Transaction, username: str) -> str:
+    return Registry(tx, username, datetime.now(UTC)).issue(username, TokenKind.LOGIN, lifetime(site))

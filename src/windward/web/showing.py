@@ -1,0 +1,78 @@
+"""Users' values as they may be shown: masked, and fit for any JSON reader."""
+
+import base64
+import json
+import math
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from windward.protocol.reports import Rendering
+from windward.protocol.requests import XComRow
+from windward.protocol.values import TAG
+from windward.secrets.masking import MASK, Masker, secrets_in
+
+#: JSON libraries give up on nesting not far beyond this.
+MAX_DEPTH = 100
+
+
+def printable(value: Any, text: Callable[[str], str] = str, depth: int = 0) -> Any:
+    """Without lone surrogates, NaN or endless nesting. Each string passes through `text`."""
+    match value:
+        case str():
+            return text(value).encode(errors="backslashreplace").decode()
+        case float() if not math.isfinite(value):
+            return str(value)
+        case dict() | list() | tuple() if depth > MAX_DEPTH:
+            return "..."
+        case dict():
+            return {printable(str(key), text): printable(item, text, depth + 1) for key, item in value.items()}
+        case list() | tuple():
+            return [printable(item, text, depth + 1) for item in value]
+    return value
+
+
+def shown(masker: Masker, value: Any, name: str = "", more_names: str = "") -> Any:
+    """With known secrets hidden, and whatever stands under a sensitive name, however short it is."""
+    value = printable(value)
+    own = set(secrets_in(value, name, more_names)) - {""}
+    inner = Masker(own)
+    return printable(value, lambda text: MASK if text in own else masker.mask(inner.mask(text)))
+
+
+def xcom(masker: Masker, row: XComRow, key: str) -> Any:
+    """As plain JSON. No class that the value names is imported."""
+    own = Masker(row.secrets)
+
+    def untagged(fields: dict[str, Any]) -> Any:
+        content: Any = fields.get("value")
+        match fields.get(TAG), content:
+            case "dict", pairs:
+                return dict(pairs)
+            case "datetime" | "pendulum", [moment, _]:
+                return moment
+            case "timedelta", parts:
+                return str(timedelta(*parts))
+            case "bytes" | "dataframe", encoded:
+                text = base64.b64decode(encoded).decode(errors="replace")
+                return encoded if own.mask(masker.mask(text)) == text else MASK
+            case "serialized" | "model" | "fields", [_, state, *_]:
+                return state
+            case str(), plain:
+                return plain
+        return fields
+
+    return shown(masker, printable(json.loads(row.value, object_hook=untagged), own.mask), key)
+
+
+def rendered(masker: Masker, rendering: Rendering | None) -> dict[str, Any]:
+    fields = rendering.fields if rendering else {}
+    return {name: shown(masker, field_value(field.rendered), name) for name, field in fields.items()}
+
+
+def field_value(text: str) -> Any:
+    """A field that was cut short is no longer JSON, and stays text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

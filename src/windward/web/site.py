@@ -1,0 +1,31 @@
+"""What every request to one server shares."""
+
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from windward.scheduler.server import Server
+from windward.settings import Settings
+from windward.store.database import Store
+from windward.web.throttle import Throttle
+
+#: The scheduler's loop comes round every few seconds even when it is idle.
+STALLED_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Site:
+    settings: Settings
+    store: Store
+    server: Server
+    throttle: Throttle = field(default_factory=Throttle)
+    started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def silence(self) -> timedelta:
+        """How long ago the scheduler last came round with nothing wrong."""
+        return timedelta(seconds=time.monotonic() - self.server.heartbeat)
+
+    @property
+    def is_scheduling(self) -> bool:
+        return not self.server.trouble and self.silence.total_seconds() < STALLED_SECONDS

@@ -1,0 +1,169 @@
+"""One request by one user: a view of the store that has only what that user may see."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from windward.engine.graph import Graph
+from windward.model.access import ADMIN, OVER_DAGS, Right, User, least_role_with
+from windward.model.errors import ForbiddenError, NotFoundError, suggestion
+from windward.model.ids import MAX_ID_LENGTH, number_for
+from windward.model.plans import Plan
+from windward.model.records import Backfill, Dag, Pool, Run
+from windward.protocol.requests import Question
+from windward.scheduler import client, graphs, lineage, occupancy, queries
+from windward.scheduler.accounts import Registry
+from windward.scheduler.state import pools_of
+from windward.store import backfills, dags, versions
+from windward.store.database import Transaction
+from windward.store.search import Is, Search
+from windward.store.versions import Version
+from windward.web.site import Site
+
+T = TypeVar("T")
+
+#: In a path, stands for every DAG, run or task.
+ANY = "~"
+
+
+class Visit:
+    def __init__(self, site: Site, user: User) -> None:
+        self.site, self.user = site, user
+        self.masker = site.server.masker
+        self.now = datetime.now(UTC)
+        self._reading = contextlib.ExitStack()
+        self._dags: dict[str, Dag | None] = {}
+        self._versions: dict[str, list[Version]] = {}
+
+    @cached_property
+    def tx(self) -> Transaction:
+        return self._reading.enter_context(self.site.store.read())
+
+    def close(self) -> None:
+        """End the present view. The next read sees whatever has changed."""
+        self._reading.close()
+        for name in ("tx", "every_dag"):
+            vars(self).pop(name, None)
+        self._dags.clear()
+        self._versions.clear()
+
+    def send(self, command: Question[T]) -> T:
+        self.close()
+        return client.send(self.site.store, self.site.settings, command, self.user.username)
+
+    def allowed(self, plan: Plan) -> Plan:
+        """An ExternalTaskMarker can lead a plan into other DAGs."""
+        for dag_id in {run.dag_id for run in plan.runs}:
+            self.dag(dag_id, Right.EDIT)
+        hidden = self.hidden_dags() if plan.consumers else []
+        return replace(plan, consumers=[dag_id for dag_id in plan.consumers if dag_id not in hidden])
+
+    @contextlib.contextmanager
+    def registry(self) -> Iterator[Registry]:
+        self.close()
+        with self.site.store.write() as tx:
+            yield Registry(tx, self.user.username, self.now)
+
+    def may(self, right: Right, dag: Dag | None = None) -> bool:
+        return self.user.may(right, dag.spec.grants if dag else None)
+
+    def require(self, right: Right, dag: Dag | None = None) -> None:
+        if self.may(right, dag):
+            return
+        if dag and dag.spec.grants and right in OVER_DAGS.values():
+            fix = f"The access_control of DAG {dag.dag_id!r} gives that to none of your roles."
+        else:
+            fix = f"That takes the role {least_role_with(right)}."
+        raise ForbiddenError(f"You may not {right}. {fix}")
+
+    def dag(self, dag_id: str, right: Right = Right.READ) -> Dag:
+        if not (found := self.find_dag(dag_id)):
+            fix = suggestion(dag_id, [each.dag_id for each in self.dags() if not each.removed_at])
+            raise NotFoundError(f"There is no DAG {dag_id[:MAX_ID_LENGTH]!r}. {fix}".strip())
+        self.require(right, found)
+        return found
+
+    def find_dag(self, dag_id: str) -> Dag | None:
+        """Whoever may see it."""
+        if dag_id not in self._dags:
+            self._dags[dag_id] = dags.named(self.tx, dag_id)
+        return self._dags[dag_id]
+
+    def sees(self, dag_id: str) -> bool:
+        return self.may(Right.READ, self.find_dag(dag_id))
+
+    @cached_property
+    def every_dag(self) -> list[Dag]:
+        """Whoever may see them."""
+        found = dags.every(self.tx)
+        self._dags |= {dag.dag_id: dag for dag in found}
+        return found
+
+    def dags(self, right: Right = Right.READ) -> list[Dag]:
+        """With those whose file is gone."""
+        return [dag for dag in self.every_dag if self.may(right, dag)]
+
+    def sees_file(self, path: str) -> bool:
+        """A file's source and errors tell of every DAG in it."""
+        inside = [dag for dag in self.every_dag if dag.path == path and not dag.removed_at]
+        return all(self.may(Right.READ, dag) for dag in inside) if inside else self.may(Right.BROWSE)
+
+    def within(self, search: Search, dag_id: str = ANY, field: str = "dag_id") -> Search:
+        """The search, kept to one DAG, or to all that the user may see."""
+        if dag_id != ANY:
+            return search.where(field, Is.EQUAL, self.dag(dag_id).dag_id)
+        hidden = self.hidden_dags()
+        return search.where(field, Is.NOT_AMONG, hidden) if hidden else search
+
+    def hidden_dags(self) -> list[str]:
+        every = () if ADMIN in self.user.roles else self.every_dag
+        return [dag.dag_id for dag in every if not self.may(Right.READ, dag)]
+
+    def run(self, dag_id: str, run_id: str) -> Run:
+        return queries.run(self.tx, self.dag(dag_id).dag_id, run_id)
+
+    def pools(self) -> dict[str, Pool]:
+        return pools_of(self.tx, self.site.settings)
+
+    def usage(self) -> dict[str, occupancy.Usage]:
+        """Of any pool."""
+        return occupancy.of_pools(self.tx, self.pools())
+
+    def assets(self) -> list[lineage.Declared]:
+        return lineage.declared_by(dag for dag in self.dags() if not dag.removed_at)
+
+    def about_assets(self, search: Search) -> Search:
+        """A search for events, less those of a DAG that is hidden, or of an asset that only such DAGs name."""
+        if not self.hidden_dags():
+            return search
+        known = [each.asset.uri for each in lineage.declared_by(self.every_dag)]
+        hidden = set(known).difference(each.asset.uri for each in self.assets())
+        return self.within(search, field="source_dag_id").where("uri", Is.NOT_AMONG, sorted(hidden))
+
+    def asset(self, number: int) -> lineage.Declared:
+        for each in self.assets():
+            if number_for(each.asset.uri) == number:
+                return each
+        raise NotFoundError(f"No DAG declares an asset with the id {number}.")
+
+    def backfill(self, key: int, right: Right = Right.READ) -> Backfill:
+        if not (found := backfills.by_id(self.tx, key)):
+            raise NotFoundError(f"There is no backfill {key}.")
+        self.dag(found.dag_id, right)
+        return found
+
+    def graph(self, of: Dag | Run) -> Graph:
+        return graphs.named(self.tx, of.graph)
+
+    def versions(self, dag_id: str) -> list[Version]:
+        if dag_id not in self._versions:
+            self._versions[dag_id] = versions.of_dag(self.tx, dag_id)
+        return self._versions[dag_id]
+
+    def title_of(self, dag_id: str) -> str:
+        dag = self.find_dag(dag_id)
+        return (dag and dag.spec.display_name) or dag_id
