@@ -19,7 +19,7 @@ from windward.store.database import Store
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Only a test that is about to fail waits this long.
-PATIENCE = 120
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
 
 #: What `Instance.write_dag` puts before a DAG's body, on one line so that line numbers are easy to count.
 PRELUDE = (
@@ -183,6 +183,10 @@ class Instance:
     def dag(self, dag_id):
         with self._read() as tx:
             return dags.named(tx, dag_id)
+
+    def files(self):
+        with self._read() as tx:
+            return list(queries.stored_files(tx))
 
     def import_errors(self):
         with self._read() as tx:

@@ -95,3 +95,29 @@ def test_previews_and_mistakes_change_nothing(etl):
     assert "There is no backfill 7" in etl.refusal("backfill", "cancel", "7")
     assert "windward dags unpause etl" in etl.run("why", "etl").stdout
     assert etl.runs("etl") == []
+
+
+def test_a_dag_with_its_own_timetable_is_backfilled(windward):
+    windward.write_dag(
+        "own.py",
+        """
+        from airflow.timetables.base import DagRunInfo, DataInterval, Timetable
+
+        class EveryOtherDay(Timetable):
+            def infer_manual_data_interval(self, *, run_after):
+                return DataInterval(run_after, run_after)
+
+            def next_dagrun_info(self, *, last_automated_data_interval, restriction):
+                last = last_automated_data_interval
+                start = last.end if last else restriction.earliest
+                beyond = restriction.latest and start > restriction.latest
+                return None if beyond else DagRunInfo.interval(start, start + timedelta(days=2))
+
+        with DAG("own", start_date=datetime(2024, 1, 1), schedule=EveryOtherDay(), is_paused_upon_creation=True):
+            task(lambda ds=None: note("dates", ds), task_id="tell")()
+        """,
+    )
+
+    windward.run("dags", "backfill", "own", *THREE_DAYS)
+
+    assert sorted(windward.notes("dates")) == ["2024-03-01", "2024-03-03"]

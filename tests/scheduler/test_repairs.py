@@ -7,6 +7,7 @@ from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.model.states import RunState, TaskState
+from windward.operators.sensors.external import ExternalTaskMarker
 from windward.protocol.commands import (
     BackfillOrder,
     Clear,
@@ -295,3 +296,20 @@ def test_cleaning_keeps_the_last_success(sim):
     sim.ask(Prune(sim.now + timedelta(days=1)))
 
     assert [run.state for run in sim.runs(dag)] == ["success", "failed"]
+
+
+def test_clearing_downstream_follows_a_marker_into_another_dag(sim):
+    with DAG("d", start_date=START, schedule=None) as first:
+        work("a") >> ExternalTaskMarker(task_id="marker", external_dag_id="other", external_task_id="wait")
+    with DAG("other", start_date=START, schedule=None) as second:
+        work("before") >> work("wait") >> work("after")
+    for dag in (first, second):
+        sim.trigger(dag, logical_date=START)
+    finish_all(sim)
+
+    plan = sim.ask(Clear(only("a", downstream=True)))
+
+    assert {run.dag_id: [task.task_id for task in run.tasks] for run in plan.runs} == {
+        "d": ["a", "marker"],
+        "other": ["wait", "after"],
+    }

@@ -91,6 +91,18 @@ def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(s
     assert sim.start("d_task").resume.timed_out
 
 
+@pytest.mark.parametrize(("include_deferred", "launched"), [(False, ["other_task"]), (True, [])])
+def test_a_deferred_task_keeps_its_slot_only_if_its_pool_says_so(sim, include_deferred, launched):
+    sim.ask(SetPool("db", 1, include_deferred=include_deferred))
+    sim.trigger(single(pool="db"))
+    suspend(sim, "d_task", Triggered("a.B"))
+    sim.restart()
+
+    sim.trigger(single("other", pool="db"))
+
+    assert sim.launched == launched
+
+
 def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
     run_id = sim.trigger(single())
     suspend(sim, "d_task", Triggered("a.B"))

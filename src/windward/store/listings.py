@@ -66,6 +66,8 @@ _OF_RUN: dict[str, Column] = {
 }
 _OF_TASK = _times(task_instance) | {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
 _OF_TASK |= {"rendered_map_index": task_instance.c.label}
+_INDEXED_ORDERS = ("map_index", "start_date", "end_date")
+_MANY_RUNS = 250
 _RUN_WIDTH = len(Run.__struct_fields__)
 
 
@@ -93,11 +95,19 @@ def tasks(
     """A task's pool, queue and operator are in its graph, so the caller works out `only` and `operators` from those."""
     query = select(Run).add_columns(*select(TaskInstance).selected_columns).select_from(task_instance.join(run))
     query = query if only is None else query.where(_among(only))
+    counted = sa.select(task_instance.c.run)
+    if of_runs := [condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]:
+        search = replace(search, tests=[each for each in search.tests if each.field not in _OF_RUN])
+        keys = sa.select(run.c.id).where(*of_runs).correlate(None)
+        many = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
+        # Adding 0 keeps the database from reading and sorting all their tasks, where an index has the order.
+        walks = many and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
+        query = query.where((task_instance.c.run + 0 if walks else task_instance.c.run).in_(keys))
+        counted = counted.where(task_instance.c.run.in_(keys))
     cases = [(_among(where), name) for name, where in (operators or {}).items()]
     fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_="") if cases else sa.literal("")}
     alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
-    counted = sa.select(task_instance.c.run) if alone else None
-    found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted)
+    found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
     return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
 
 

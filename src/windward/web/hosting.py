@@ -12,12 +12,15 @@ from windward.web.site import Site
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise WindwardError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise WindwardError(f"Cannot listen on {host}:{port}: {cause}. Check [api] host and port.") from None
+    # Connections inherit it. asyncio leaves it unset on a socket that it is given, which costs 40 ms an answer.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 @contextlib.contextmanager

@@ -283,6 +283,7 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
     spec, coming, title = dag.spec, dag.next_interval, visit.title_of(dag.dag_id)
     schedule, limit = spec.timing.schedule, spec.max_active_tasks
     periodic = timetables.is_periodic(schedule) or isinstance(schedule, Custom)
+    summary = wording.schedule(spec.timing)
     try:
         limited = any(task.max_active_per_dag or task.max_active_per_run for task in visit.graph(dag).spec.tasks)
     except WindwardError:  # One damaged graph must not hide the list.
@@ -297,7 +298,7 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
         "fileloc": dag.path,
         "file_token": digest(dag.path),
         "description": shown(visit.masker, spec.description),
-        "timetable_summary": None if (summary := wording.schedule(spec.timing)) == "manual" else summary,
+        "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
         "timetable_description": timetables.in_words(schedule) if periodic or not spec.timing.assets else summary,
         "timetable_periodic": periodic,
         "is_backfillable": periodic and planning.allows(dag, RunType.BACKFILL),

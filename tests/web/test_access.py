@@ -1,0 +1,97 @@
+import re
+
+import pytest
+from callers import Caller, enrol
+
+from windward.web.app import ROUTERS
+
+FILES = {
+    "payroll.py": """
+with DAG("payroll", tags=["hush"], access_control={"finance": {"can_read", "can_edit"}, "auditor": {"can_read"}}):
+    EmptyOperator(task_id="pay_salaries", outlets=[Asset("s3://hush/salaries")])
+"""
+}
+ROUTES = sorted((method, route.path) for router in ROUTERS for route in router.routes for method in route.methods)
+ROLES = [None, "Viewer", "User", "Op", "Admin"]
+#: Written apart from the routes' own declarations. The first pattern that fits a route gives the least role for it.
+LEAST = [
+    (r"GET /(health|docs|openapi.json|static/.*|api/v2/(version|monitor/health))$|POST /auth/token", None),
+    (r"\w+ /api/v2/(config|eventLogs)", "Admin"),
+    (r"\w+ /api/v2/(variables|connections)|(POST|PATCH|DELETE) /api/v2/pools", "Op"),
+    (r"GET |POST .*/list$", "Viewer"),
+    (r"", "User"),
+]
+
+
+def filled(path, dag_id="no_such_dag"):
+    words = {"dag_id": dag_id, "dag_run_id": "paid", "task_id": "pay_salaries", "action": "pause"}
+    return re.sub(r"{(\w+)(:path)?}", lambda found: words.get(found[1], "1"), path)
+
+
+def is_refused(caller, method, path):
+    return caller.send(method, path, {}).status_code in (401, 403)
+
+
+@pytest.fixture(scope="module")
+def callers(windward, finish):
+    finish("payroll", "paid")
+    names = [*filter(None, ROLES), "finance", "auditor"]
+    return {None: Caller(windward)} | {role: Caller(windward, enrol(windward, f"the {role}", role)) for role in names}
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_every_route_is_open_to_just_the_roles_that_it_should_be(windward, callers, role):
+    wrong = []
+    for method, path in ROUTES:
+        least = next(least for pattern, least in LEAST if re.match(pattern, f"{method} {path}"))
+        allowed = ROLES.index(role) >= ROLES.index(least) and "/config" not in path  # It is not exposed.
+        # An Admin would really delete what the path names, and a DAG that is not there gets nobody a 403.
+        dag_id = "no_such_dag" if allowed else "report"
+        if is_refused(callers[role], method, filled(path, dag_id)) == allowed:
+            wrong.append((method, path))
+
+    assert len(ROUTES) > 100
+    assert wrong == []
+
+
+@pytest.mark.parametrize("role", ["Viewer", "User", "Op"])
+def test_every_route_of_a_dag_is_closed_to_the_roles_that_it_does_not_name(callers, role):
+    of_a_dag = [(method, path) for method, path in ROUTES if "{dag_id}" in path]
+
+    assert [each for each in of_a_dag if not is_refused(callers[role], each[0], filled(each[1], "payroll"))] == []
+
+
+def test_no_list_tells_of_a_closed_dag(callers):
+    def telling(role):
+        paths = [filled(path.replace("{dag_run_id}", "~").replace("{task_id}", "~"), "~") for _, path in ROUTES]
+        answers = {path: callers[role].send("GET", path).text for path in paths}
+        answers |= {path: callers[role].send("POST", path, {}).text for path in paths if path.endswith("/list")}
+        return [path for path, text in answers.items() if re.search("payroll|salaries|hush", text)]
+
+    assert len(telling("Admin")) > 8
+    assert telling("Op") == []
+
+
+def test_a_closed_dag_cannot_be_reached_through_a_body(callers, admin):
+    [asset] = admin.get("assets", uri_pattern="hush")["assets"]
+    op, run = callers["Op"], {"dag_id": "payroll", "dag_run_id": "paid"}
+
+    op.post("backfills", {"dag_id": "payroll", "from_date": "2024-01-01", "to_date": "2024-01-02"}, status=403)
+    op.post("dags/~/clearDagRuns", {"dag_runs": [run], "dry_run": False}, status=403)
+    op.post("assets/events", {"asset_id": asset["id"]}, status=404)
+    op.post(f"assets/{asset['id']}/materialize", {}, status=404)
+    deleted = op.patch("dags/~/dagRuns", {"actions": [{"action": "delete", "entities": [run]}]})["delete"]
+    paused = op.patch("dags", {"is_paused": False}, dag_id_pattern="payroll")
+
+    assert ([each["status_code"] for each in deleted["errors"]], paused["total_entries"]) == ([403], 0)
+
+
+def test_a_role_of_ones_own_has_only_what_dags_grant_it(callers):
+    finance, auditor = callers["finance"], callers["auditor"]
+
+    assert [dag["dag_id"] for dag in auditor.get("dags")["dags"]] == ["payroll"]
+    assert "access_control" in auditor.post("dags/payroll/dagRuns", {}, status=403)["detail"]
+    finance.post("dags/payroll/dagRuns", {})
+    finance.call("DELETE", "dags/payroll", status=403)
+    finance.get("dags/etl", status=403)
+    assert "Op" in finance.get("variables", status=403)["detail"]

@@ -1,0 +1,128 @@
+import pytest
+
+BACKFILL = {"dag_id": "daily", "from_date": "2023-01-05", "to_date": "2023-01-06"}
+
+
+@pytest.fixture(scope="module")
+def march(windward, admin):
+    made = admin.post("backfills", {"dag_id": "daily", "from_date": "2022-03-01", "to_date": "2022-03-07"})
+    windward.wait(lambda: admin.get(f"backfills/{made['id']}")["completed_at"])
+    return [f"2022-03-0{day}T00:00:00Z" for day in range(1, 8)]
+
+
+def dates(page):
+    return [run["logical_date"] for run in page["dag_runs"]]
+
+
+def test_a_list_is_filtered_ordered_and_paged(admin, march):
+    wanted = {"logical_date_gt": march[0], "logical_date_lte": march[-1], "order_by": "-logical_date"}
+
+    page = admin.get("dags/~/dagRuns", limit=2, offset=1, **wanted)
+
+    assert (dates(page), page["total_entries"]) == ([march[5], march[4]], 6)
+
+
+def test_cursors_walk_a_list_both_ways(admin, march):
+    def page(cursor):
+        return admin.get("dags/daily/dagRuns", limit=3, order_by="logical_date", run_type="backfill", cursor=cursor)
+
+    first = page("")
+    second = page(first["next_cursor"])
+    third = page(second["next_cursor"])
+
+    assert dates(first) + dates(second) + dates(third) == march
+    assert third["next_cursor"] is None
+    assert dates(page(third["previous_cursor"])) == dates(second)
+
+
+def test_tasks_are_found_by_what_their_graph_says(windward, admin):
+    admin.post("dags/stuck/dagRuns", {"dag_run_id": "held"})
+
+    def held():
+        return admin.get("dags/~/dagRuns/~/taskInstances", pool="warehose", state="scheduled")["task_instances"]
+
+    assert [task["task_id"] for task in windward.wait(held)] == ["query"]
+    causes = admin.get("dags/stuck/why", task_id="after")["causes"]
+    assert [each["task_id"] for each in causes] == ["after", "query"]
+    assert "pool warehose does not exist" in causes[-1]["reason"]
+    assert (
+        'windward_tasks{dag_id="stuck",reason="pool_missing",state="scheduled"} 1' in admin.send("GET", "/metrics").text
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "named"),
+    [
+        ("dags/etl/dagRuns", {"logical_date": "yesterday"}, 422, "logical_date"),
+        ("dags/etl/dagRuns", {"logical_date": "0001-01-01T00:00:00+09:00"}, 422, "logical_date"),
+        ("dags/etl/dagRuns", {"cnof": {}}, 422, "cnof"),
+        ("dags/etl/dagRuns", {"conf": [1]}, 422, "conf"),
+        ("dags/etl/dagRuns", {"conf": {"fail": "maybe"}}, 400, "fail"),
+        ("dags/etl/dagRuns", {"conf": {"big": "x" * (1 << 20)}}, 400, "conf"),
+        ("dags/etl/dagRuns", {"note": "\ud800"}, 422, "note"),
+        ("dags/etl/dagRuns", {"dag_run_id": "../../x"}, 400, "Run id"),
+        ("dags/elt/dagRuns", {}, 404, "Did you mean 'etl'"),
+        ("dags/etl/clearTaskInstances", {"start_date": "2024-02-01", "end_date": "2024-01-01"}, 422, "start_date"),
+        ("backfills", BACKFILL | {"to_date": "2023-01-01"}, 400, "reversed"),
+        ("backfills", BACKFILL | {"task_ids": ["frist"]}, 404, "Did you mean 'first'"),
+        ("pools", {"name": "p", "slots": -2}, 422, "slots"),
+        ("pools", {"name": "default_pool", "slots": 1}, 409, "default_pool"),
+        ("connections", {"connection_id": "c", "conn_type": "x", "extra": "{"}, 422, "extra"),
+        ("variables", {"key": "k", "value": "x" * (21 << 20)}, 413, "20 MiB"),
+    ],
+    ids=range(16),
+)
+def test_a_bad_request_is_told_what_is_wrong_and_changes_nothing(admin, path, body, status, named):
+    before = admin.get("eventLogs")["total_entries"]
+
+    assert named in str(admin.post(path, body, status=status)["detail"])
+    assert admin.get("eventLogs")["total_entries"] == before
+
+
+def test_a_bulk_action_is_all_or_nothing(admin):
+    admin.post("variables", {"key": "there", "value": "old"})
+    entities = [{"key": "fresh", "value": "new"}, {"key": "there", "value": "new"}]
+
+    def values(**policy):
+        admin.patch("variables", {"actions": [{"action": "create", "entities": entities, **policy}]})
+        return {each["key"]: each["value"] for each in admin.get("variables")["variables"]}
+
+    assert values() == {"there": "old"}
+    assert values(action_on_existence="skip") == {"there": "old", "fresh": "new"}
+
+
+def test_tasks_are_marked_and_runs_cleared_in_bulk(windward, admin, finish):
+    run = finish("etl", "bulk", fail=True)
+
+    def mark(*task_ids):
+        entities = [{"task_id": task_id, "new_state": "failed"} for task_id in task_ids]
+        return admin.patch(f"{run}/taskInstances", {"actions": [{"action": "update", "entities": entities}]})["update"]
+
+    assert mark("extract", "nope")["errors"][0]["status_code"] == 404
+    assert windward.tasks("etl", "bulk")["extract"].state == "success"
+    assert mark("extract")["success"] == ["etl.bulk.extract[-1]"]
+    admin.post("dags/etl/clearDagRuns", {"dag_runs": [{"dag_run_id": "bulk"}], "dry_run": False})
+    windward.wait(lambda: admin.get(run)["state"] == "success")
+
+
+def test_a_run_is_waited_for_with_its_results(admin):
+    admin.post("dags/etl/dagRuns", {"dag_run_id": "awaited"})
+
+    answer = admin.send("GET", "dags/etl/dagRuns/awaited/wait", params={"interval": 0.1, "result": "load"})
+
+    assert answer.text.splitlines()[-1] == '{"state": "success", "results": {"load": [2, 4]}}'
+
+
+def test_an_xcom_cannot_name_a_class_for_a_task_to_import(admin, finish):
+    entries = finish("etl", "xcoms") + "/taskInstances/extract/xcomEntries"
+    value = {"__type__": "serialized", "value": ["os.system", "true"]}
+
+    assert admin.post(entries, {"key": "a/b", "value": value})["value"] == value
+    assert admin.get(f"{entries}/when")["value"].startswith("2024-05-06T00:00")
+
+
+def test_the_reference_needs_no_other_host(admin):
+    page = admin.send("GET", "/docs").text
+
+    assert "/api/v2/dags/{dag_id}/dagRuns" in page
+    assert "//" not in page

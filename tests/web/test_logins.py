@@ -1,0 +1,79 @@
+import re
+
+import pytest
+from callers import PASSWORD, Caller, enrol
+
+from windward.web.throttle import PER_USER, WINDOW_SECONDS, Throttle, TooManyAttemptsError
+
+
+def log_in(windward, username, password=PASSWORD, status=201):
+    answer = Caller(windward).post("/auth/token", {"username": username, "password": password}, status=status)
+    return Caller(windward, answer["access_token"]) if status == 201 else answer["detail"]
+
+
+def test_the_first_start_shows_how_to_log_in(windward):
+    password = re.search(r"as admin, with the password (\S+)", windward.output)[1]
+
+    assert log_in(windward, "admin", password).get("eventLogs")["total_entries"] > 0
+
+
+def test_a_user_is_made_changed_and_deleted_from_the_command_line(windward):
+    windward.run("users", "create", "--username", "김", "--password", "비밀번호", "--role", "Viewer")
+    kim = log_in(windward, "김", "비밀번호")
+    kim.get("variables", status=403)
+
+    windward.run("users", "add-role", "-u", "김", "-r", "Op")
+    kim.get("variables")
+    assert "Did you mean 'Admin'" in windward.refusal("users", "add-role", "-u", "김", "-r", "admin")
+
+    windward.run("users", "delete", "-u", "김")
+    kim.get("dags", status=401)
+    assert [row["event"] for row in windward.rows("audit", "--actor", "command line")][:2] == [
+        "delete_user",
+        "set_roles",
+    ]
+
+
+def test_a_revoked_token_and_a_reset_password_stop_working_at_once(windward):
+    other = Caller(windward, enrol(windward, "ana", "Viewer"))
+    script = Caller(windward, windward.run("tokens", "create", "-u", "ana", "--name", "deploys").stdout.strip())
+    script.get("dags")
+
+    [listed] = [row for row in windward.rows("tokens", "list", "-u", "ana") if row["name"] == "deploys"]
+    windward.run("tokens", "revoke", listed["id"])
+    script.get("dags", status=401)
+    other.get("dags")
+
+    windward.run("users", "reset-password", "-u", "ana", "-p", "another")
+    other.get("dags", status=401)
+    log_in(windward, "ana", status=401)
+
+
+def test_no_password_or_token_is_stored(windward):
+    enrol(windward, "bo", "Viewer")
+    token = log_in(windward, "bo").token
+    log_in(windward, "typed-my-password-here", status=401)
+
+    stored = b"".join(path.read_bytes() for path in windward.home.glob("windward.db*"))
+
+    assert b"$argon2id$" in stored
+    assert [each for each in (PASSWORD, token, "typed-my-password-here") if each.encode() in stored] == []
+
+
+def test_guessing_is_cut_off_even_for_the_right_password(windward):
+    enrol(windward, "cy", "Viewer")
+
+    assert {log_in(windward, name, "guess", 401) for name in ["cy"] * 5 + ["nobody"]} == {
+        "The username or the password is wrong."
+    }
+    assert "Try again in" in log_in(windward, "cy", status=429)
+
+
+def test_one_address_cannot_lock_a_user_out_and_many_cannot_guess_without_end():
+    throttle = Throttle()
+    for number in range(PER_USER):
+        throttle.attempt("ana", f"address {number // 5}", now=number)
+
+    with pytest.raises(TooManyAttemptsError):
+        throttle.attempt("ana", "a new address", now=PER_USER)
+    throttle.attempt("ana", "address 0", now=WINDOW_SECONDS + 1)

@@ -1,0 +1,47 @@
+import sqlite3
+import time
+from types import SimpleNamespace
+
+import pytest
+from fastapi import Response
+from prometheus_client.parser import text_string_to_metric_families
+
+from windward.settings import Settings
+from windward.store.database import Store
+from windward.web.api.monitor import get_health
+from windward.web.site import STALLED_SECONDS, Site
+
+
+@pytest.mark.parametrize(
+    ("silence", "trouble", "status"), [(0, None, 200), (STALLED_SECONDS, None, 503), (0, "the disk is full", 503)]
+)
+def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status):
+    server, response = SimpleNamespace(heartbeat=time.monotonic() - silence, trouble=trouble), Response()
+
+    with Store.open(Settings(tmp_path)) as store:
+        get_health(Site(Settings(tmp_path), store, server), response)
+
+    assert response.status_code == status
+
+
+def test_health_follows_a_database_that_refuses_commits_and_recovers(windward, admin):
+    database = sqlite3.connect(windward.home / "windward.db", timeout=60, isolation_level=None)
+    database.execute("CREATE TRIGGER full BEFORE UPDATE ON owner BEGIN SELECT RAISE(ABORT, 'no room'); END")
+    windward.write_dag("new.py", "dag = DAG('new')")
+    windward.wait(lambda: admin.send("GET", "/health").status_code == 503)
+
+    database.execute("DROP TRIGGER full")
+    database.close()
+
+    windward.wait(lambda: admin.send("GET", "/health").ok and windward.dag("new"))
+
+
+def test_metrics_count_what_has_ended(admin, finish):
+    finish("etl", "failing", fail=True)
+
+    families = text_string_to_metric_families(admin.send("GET", "/metrics").text)
+    samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+    assert samples["windward_run_duration_seconds_count", "etl", "failed"] == 1
+    assert samples["windward_task_duration_seconds_count", "etl", "upstream_failed"] == 2
+    assert samples["windward_pool_slots", "default_pool"] == 128

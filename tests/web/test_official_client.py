@@ -1,0 +1,124 @@
+"""Airflow's own client, which checks each answer against Airflow's schemas."""
+
+from datetime import UTC, datetime
+
+import airflow_client.client as airflow
+import pytest
+from callers import PASSWORD, Caller
+
+FILES = {"broken.py": "raise ValueError('no dag today')"}
+SETTINGS = {"WINDWARD__API__EXPOSE_CONFIG": "True"}
+
+
+@pytest.fixture(scope="module")
+def client(windward, admin):
+    token = Caller(windward).post("/auth/token", {"username": "root", "password": PASSWORD}, status=201)
+    with airflow.ApiClient(airflow.Configuration(host=admin.base, access_token=token["access_token"])) as client:
+        yield client
+
+
+def test_it_triggers_watches_clears_and_reads_a_run(windward, client):
+    runs, tasks = airflow.DagRunApi(client), airflow.TaskInstanceApi(client)
+
+    made = runs.trigger_dag_run("etl", airflow.TriggerDAGRunPostBody(logical_date=None, conf={"fail": True}))
+    where = ("etl", made.dag_run_id)
+    assert made.triggering_user_name == "root"
+    windward.wait(lambda: runs.get_dag_run(*where).state == "failed")
+    states = {(each.task_id, each.map_index): each.state for each in tasks.get_task_instances(*where).task_instances}
+    assert states == {
+        ("extract", -1): "success",
+        ("clean", -1): "failed",
+        ("load", 0): "upstream_failed",
+        ("load", 1): "upstream_failed",
+    }
+
+    preview = tasks.post_clear_task_instances("etl", airflow.ClearTaskInstancesBody(dag_run_id=made.dag_run_id))
+    assert (preview.total_entries, runs.get_dag_run(*where).state) == (3, "failed")
+    tasks.post_clear_task_instances("etl", airflow.ClearTaskInstancesBody(dag_run_id=made.dag_run_id, dry_run=False))
+    windward.wait(lambda: runs.get_dag_run(*where).state == "success")
+
+    assert [each.state for each in tasks.get_task_instance_tries(*where, "clean").task_instances] == [
+        "failed",
+        "success",
+    ]
+    assert "KeyError: 'total'" in tasks.get_log(*where, "clean", 1).to_json()
+    assert tasks.get_mapped_task_instances(*where, "load").total_entries == 2
+    assert airflow.XComApi(client).get_xcom_entries(*where, "extract").total_entries == 3
+    value = airflow.XComApi(client).get_xcom_entry_without_preload_content("etl", "load", where[1], "return_value", 1)
+    assert value.json()["value"] == 4
+
+
+def test_it_marks_tasks_and_runs(client, finish):
+    finish("etl", "to_mark", fail=True)
+    runs, tasks = airflow.DagRunApi(client), airflow.TaskInstanceApi(client)
+
+    body = airflow.PatchTaskInstanceBody(new_state="skipped", note="by hand")
+    [marked] = tasks.patch_task_instance("etl", "to_mark", "clean", body).task_instances
+    run = runs.patch_dag_run("etl", "to_mark", airflow.DAGRunPatchBody(state="success", note="fine"))
+
+    assert (marked.state, marked.note, run.state, run.note) == ("skipped", "by hand", "success", "fine")
+
+
+def test_it_reads_dags_and_their_files(client):
+    dags = airflow.DAGApi(client)
+
+    assert [dag.dag_id for dag in dags.get_dags(tags=["판매"]).dags] == ["etl"]
+    assert dags.get_dag_details("daily").timetable_summary == "0 0 * * *"
+    assert dags.patch_dag("stuck", airflow.DAGPatchBody(is_paused=True)).is_paused
+    assert airflow.TaskApi(client).get_task("etl", "clean").downstream_task_ids == ["load"]
+    assert len(airflow.TaskApi(client).get_tasks("etl").tasks) == 3
+    assert 'DAG("etl"' in airflow.DagSourceApi(client).get_dag_source("etl").content
+    assert airflow.DagVersionApi(client).get_dag_versions("etl").total_entries == 1
+    assert airflow.DagStatsApi(client).get_dag_stats(dag_ids=["stuck"]).total_entries == 1
+    assert "warehose" in airflow.DagWarningApi(client).list_dag_warnings().dag_warnings[0].message
+    [error] = airflow.ImportErrorApi(client).get_import_errors().import_errors
+    assert (error.filename, "no dag today" in error.stack_trace) == ("broken.py", True)
+
+
+def test_it_backfills(windward, client):
+    backfills = airflow.BackfillApi(client)
+    start, end = datetime(2023, 3, 1, tzinfo=UTC), datetime(2023, 3, 3, tzinfo=UTC)
+    body = airflow.BackfillPostBody(dag_id="daily", from_date=start, to_date=end)
+
+    assert backfills.create_backfill_dry_run(body).total_entries == 3
+    made = backfills.create_backfill(body)
+    windward.wait(lambda: backfills.get_backfill(made.id).completed_at)
+
+    assert backfills.list_backfills("daily").total_entries == 1
+    assert airflow.DagRunApi(client).get_dag_runs("daily", run_type=["backfill"], state=["success"]).total_entries == 3
+
+
+def test_it_starts_a_consumer_with_asset_events(windward, client):
+    assets = airflow.AssetApi(client)
+    found = assets.get_assets(dag_ids=["report"]).assets
+
+    events = [assets.create_asset_event(airflow.CreateAssetEventsBody(asset_id=each.id)) for each in found]
+    run = windward.wait_for_runs("report")[-1]
+
+    behind = airflow.DagRunApi(client).get_upstream_asset_events("report", run.run_id).asset_events
+    assert events[-1].id in [each.id for each in behind]
+    [latest] = assets.get_asset_events(asset_id=found[-1].id).asset_events
+    assert [each.run_id for each in latest.created_dagruns] == [run.run_id]
+
+
+def test_it_manages_variables_connections_and_pools(client):
+    variables, connections, pools = airflow.VariableApi(client), airflow.ConnectionApi(client), airflow.PoolApi(client)
+
+    variables.post_variable(airflow.VariableBody(key="a/도시", value="서울"))
+    connections.post_connection(airflow.ConnectionBody(connection_id="db", conn_type="postgres", password="s3cret!"))
+    pools.post_pool(airflow.PoolBody(name="db", slots=2))
+
+    assert variables.get_variable("a/도시").value == "서울"
+    assert [each.password for each in connections.get_connections().connections] == ["***"]
+    assert pools.patch_pool("db", airflow.PoolPatchBody(slots=5)).open_slots == 5
+    variables.delete_variable("a/도시")
+    with pytest.raises(airflow.exceptions.NotFoundException):
+        variables.get_variable("a/도시")
+    logged = airflow.EventLogApi(client).get_event_logs(owner="root", event_pattern="variable").event_logs
+    assert [each.event for each in logged] == ["set_variable", "delete_variable"]
+
+
+def test_it_reads_health_version_and_config(client):
+    assert airflow.MonitorApi(client).get_health().scheduler.status == "healthy"
+    assert airflow.VersionApi(client).get_version().version.startswith("3.")
+    assert airflow.ConfigApi(client).get_config_value("core", "parallelism").sections[0].options[0].key == "parallelism"

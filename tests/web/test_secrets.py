@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from windward.web.app import ROUTERS
+
+SECRET = "pa55-w0rd-비밀"
+FILES = {
+    "leaky.py": """
+with DAG("leaky"):
+    @task
+    def fetch():
+        return {"dsn": "db://me:" + BaseHook.get_connection("db").password}
+
+    @task
+    def use(value):
+        note("length", len(value["dsn"]))
+        print(value)
+        raise ValueError(value["dsn"])
+
+    use(fetch())
+    BashOperator(task_id="echo", bash_command="echo {{ conn.db.password }} {{ dag_run.conf.api_key }}")
+"""
+}
+SETTINGS = {"WINDWARD__API__EXPOSE_CONFIG": "True", "WINDWARD__SMTP__SMTP_PASSWORD": "mail-s3cret"}
+
+
+@pytest.fixture(scope="module")
+def run(admin, finish):
+    extra = json.dumps({"region": "eu", "token": "extra-s3cret"})
+    admin.post("connections", {"connection_id": "db", "conn_type": "generic", "password": SECRET, "extra": extra})
+    admin.post("variables", {"key": "slack_token", "value": "variable-s3cret"})
+    return finish("leaky", "one", api_key="conf-s3cret")
+
+
+def leaks(text):
+    return "s3cret" in text or "pa55-w0rd" in text
+
+
+def test_a_secret_reaches_the_next_task_but_no_answer(windward, admin, run):
+    names = {"dag_id": "leaky", "dag_run_id": "one", "connection_id:path": "db", "variable_key:path": "slack_token"}
+    names |= {"xcom_key:path": "return_value", "try_number": "1", "task_try_number": "1"}
+    answers = []
+    for task_id in ("fetch", "use", "echo"):
+        for path in (route.path for router in ROUTERS for route in router.routes if "GET" in route.methods):
+            for name, value in (names | {"task_id": task_id}).items():
+                path = path.replace(f"{{{name}}}", value)
+            answers.append(admin.send("GET", path).text)
+
+    assert windward.notes("length") == [str(len(f"db://me:{SECRET}"))]
+    assert sum("db://me:***" in text for text in answers) >= 4
+    assert list(filter(leaks, answers)) == []
+
+
+def test_a_secret_is_in_the_clear_in_no_file_of_the_home(windward, run):
+    files = [windward.root / "server.log", *filter(lambda path: path.is_file(), windward.home.rglob("*"))]
+
+    assert len(files) > 5
+    assert [path for path in files if leaks(path.read_text("utf-8", "replace"))] == []
+
+
+def test_what_is_sent_back_masked_keeps_its_value(windward, admin, run):
+    shown = admin.get("connections/db")
+    assert (shown["password"], json.loads(shown["extra"])) == ("***", {"region": "eu", "token": "***"})
+
+    admin.patch("connections/db", shown | {"extra": shown["extra"].replace("eu", "us")})
+
+    [real] = windward.rows("connections", "get", "db", "--show-values")
+    assert (real["password"], json.loads(real["extra"])) == (SECRET, {"region": "us", "token": "extra-s3cret"})
