@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from simulation import START, work
 
-from windward.model.errors import ConflictError
+from windward.model.errors import ConflictError, NotFoundError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.model.states import RunState, TaskState
@@ -18,6 +18,7 @@ from windward.protocol.commands import (
     Prune,
     SetPool,
     SteerBackfill,
+    Together,
 )
 from windward.scheduler import plans, why
 from windward.sdk.dag import DAG
@@ -313,3 +314,21 @@ def test_clearing_downstream_follows_a_marker_into_another_dag(sim):
         "d": ["a", "marker"],
         "other": ["wait", "after"],
     }
+
+
+def test_commands_sent_together_are_undone_if_one_is_refused(sim):
+    dag = pipeline()
+    run_id = sim.trigger(dag)
+    job, replies = sim.start("a"), []
+    fail = MarkRuns(Selection(dag_id="d", run_ids=[run_id]), RunState.FAILED)
+
+    sim.scheduler.submit(SetPool("before", 1), replies.append)
+    sim.scheduler.submit(Together([fail, Clear(Selection(dag_id="d", run_ids=["nope"]))]), replies.append)
+    sim.send(SetPool("after", 1))
+
+    with pytest.raises(NotFoundError, match="nope"):
+        replies[1].open(Together.answer)
+    assert {"before", "after"} <= sim.scheduler.state.pools.keys()
+    assert (sim.runs(dag)[0].state, sim.stops) == ("running", [])
+    sim.finish(job)
+    assert sim.launched == ["b"]

@@ -95,7 +95,7 @@ def test_tasks_are_marked_and_runs_cleared_in_bulk(windward, admin, finish):
     run = finish("etl", "bulk", fail=True)
 
     def mark(*task_ids):
-        entities = [{"task_id": task_id, "new_state": "failed"} for task_id in task_ids]
+        entities = [{"task_id": task_id, "new_state": "FAILED"} for task_id in task_ids]
         return admin.patch(f"{run}/taskInstances", {"actions": [{"action": "update", "entities": entities}]})["update"]
 
     assert mark("extract", "nope")["errors"][0]["status_code"] == 404
@@ -103,6 +103,22 @@ def test_tasks_are_marked_and_runs_cleared_in_bulk(windward, admin, finish):
     assert mark("extract")["success"] == ["etl.bulk.extract[-1]"]
     admin.post("dags/etl/clearDagRuns", {"dag_runs": [{"dag_run_id": "bulk"}], "dry_run": False})
     windward.wait(lambda: admin.get(run)["state"] == "success")
+
+
+def test_runs_are_deleted_in_bulk_all_or_not_at_all(windward, admin):
+    for run_id in ("over", "going"):
+        admin.post("dags/stuck/dagRuns", {"dag_run_id": run_id})
+    admin.patch("dags/stuck/dagRuns/over", {"state": "failed", "note": "by hand"})
+    windward.wait(lambda: admin.get("dags/stuck/dagRuns/going")["state"] == "running")
+
+    def delete(*run_ids):
+        return admin.patch("dags/stuck/dagRuns", {"actions": [{"action": "delete", "entities": run_ids}]})["delete"]
+
+    assert delete("over", "going")["errors"][0]["status_code"] == 409
+    assert admin.get("dags/stuck/dagRuns/over")["note"] == "by hand"
+    assert admin.get("eventLogs", event="delete_run")["total_entries"] == 0
+    assert delete("over", "over") == {"success": ["stuck.over"], "errors": []}
+    admin.patch("dags/stuck/dagRuns/going", {"state": "failed"})
 
 
 def test_a_run_is_waited_for_with_its_results(admin):

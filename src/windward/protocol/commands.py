@@ -1,5 +1,6 @@
 """What people ask the scheduler to change. From another process each travels as an inbox row."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -11,7 +12,7 @@ from windward.model.records import UNMAPPED, Reprocess
 from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import Expect, PushXCom, Question, SetVariable
+from windward.protocol.requests import Expect, PushXCom, Question, Reply, SetVariable
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -203,7 +204,8 @@ class RotateKey(Question[None], frozen=True):
     """Encrypt everything anew, under a new key."""
 
 
-Command = (
+#: What can share a transaction with other commands.
+Part = (
     Trigger
     | Clear
     | Mark
@@ -217,13 +219,20 @@ Command = (
     | DropEvents
     | SetPaused
     | DeleteRun
-    | DeleteDag
-    | Prune
     | SetPool
     | SetVariable
     | SetConnection
     | SetMany
-    | RotateKey
 )
+
+
+class Together(Question[list[Reply]], frozen=True):
+    """All of them in order, or if any is refused, none. Each has its own reply, and its own entry in the audit log."""
+
+    answer = list[Reply]
+    commands: Sequence[Part]
+
+
+Command = Part | Together | DeleteDag | Prune | RotateKey
 #: What a task may ask the scheduler to change.
 Write = SetVariable | PushXCom | Trigger | Clear | Mark | MarkRuns

@@ -103,6 +103,13 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
 }
 
 
+class _HalfDoneError(Exception):
+    """A part of a `Together` was refused after others had been applied."""
+
+    def __init__(self, refusal: Reply) -> None:
+        self.refusal = refusal
+
+
 class Scheduler:
     """Whoever makes one must hold the lease."""
 
@@ -144,6 +151,9 @@ class Scheduler:
         batch = list(itertools.islice(self._waiting, size))
         try:
             replies, actions = self._commit([message for message, _ in batch], now)
+        except _HalfDoneError:  # The batch comes again, with a refusal in that command's place.
+            self.state = None
+            return Actions()
         except BaseException as error:
             self.state = None
             outside = isinstance(error, StoreUnavailableError | ownership.LeaseLostError)
@@ -170,8 +180,12 @@ class Scheduler:
             if self.state is None:
                 restore(step)
             replies = []
-            for message in messages:
-                replies.append(_handle(step, message))
+            for position, message in enumerate(messages):
+                try:
+                    replies.append(_handle(step, message))
+                except _HalfDoneError as error:
+                    self._refuse(position, error.refusal)
+                    raise
                 _follow_up(step)
                 if step.start_afresh:  # The rest wait for the next step.
                     break
@@ -183,6 +197,11 @@ class Scheduler:
             self._store.cipher.retire_old_keys()
         remove_logs(self._settings.log_folder, step.actions.stale_logs)
         return replies, step.actions
+
+    def _refuse(self, position: int, refusal: Reply) -> None:
+        message, on_reply = self._waiting[position]
+        refused = FromInbox(message.row, refusal, message.actor) if isinstance(message, FromInbox) else refusal
+        self._waiting[position] = refused, on_reply
 
     def _set_aside(self, error: Exception) -> None:
         """Replace the message that cannot be applied, so that what waits for it learns why and goes on."""
@@ -216,6 +235,8 @@ def _handle(step: Step, message: Message, actor: str | None = None) -> Reply:
             if inbox.is_waiting(step.tx, row):
                 inbox.answer(step.tx, row, msgspec.msgpack.encode(_handle(step, command, by)))
             return Reply()
+        case commands.Together():
+            return _handle_together(step, message, actor)
     if isinstance(message, commands.Command) and (task := step.state.launches.get(getattr(message, "launch", ""))):
         actor = f"task {task.run.record.dag_id}.{task.spec.task_id}"
     step.actor = actor and actor[:MAX_ID_LENGTH]
@@ -226,6 +247,19 @@ def _handle(step: Step, message: Message, actor: str | None = None) -> Reply:
     if step.actor:
         auditing.record(step, step.actor, message, result)
     return Reply.of(result)
+
+
+def _handle_together(step: Step, together: commands.Together, actor: str | None) -> Reply:
+    replies: list[Reply] = []
+    for part in together.commands:
+        reply = _handle(step, part, actor)
+        if reply.refusal is not None:
+            if replies:
+                raise _HalfDoneError(reply)
+            return reply
+        replies.append(reply)
+        _follow_up(step)
+    return Reply.of(replies)
 
 
 def _advance(step: Step) -> None:

@@ -10,7 +10,7 @@ from windward.model.assets import keys_of, uri_key
 from windward.model.errors import NotFoundError
 from windward.model.ids import number_for
 from windward.model.records import AssetEvent, Fate, Run
-from windward.protocol.commands import DropEvents, EmitEvent
+from windward.protocol.commands import DropEvents, EmitEvent, Together
 from windward.scheduler.lineage import Declared
 from windward.store import assets, listings
 from windward.store import runs as stored_runs
@@ -246,8 +246,9 @@ def delete_dag_asset_queued_event(visit: Visiting, dag_id: str, asset_id: Key, b
 
 def _drop(visit: Visit, dag_ids: list[str], uri: str | None, before: datetime | None) -> None:
     commands = [DropEvents(visit.dag(dag_id, Right.EDIT).dag_id, uri, before) for dag_id in dag_ids]
-    if not sum(map(visit.send, commands)):
+    if not _queued(visit, dag_ids, None if uri is None else number_for(uri), before).queued_events:
         raise NotFoundError("No such event is waiting.")
+    visit.send(Together(commands))
 
 
 def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: datetime | None) -> QueuedEvents:

@@ -7,8 +7,9 @@ from pydantic import Field
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED, Run
+from windward.protocol.commands import DeleteRun, Part, Together
 from windward.store import runs as stored
-from windward.web.api import bulk, instances, repairs, runs
+from windward.web.api import bulk, repairs, runs
 from windward.web.api.shapes import RUN, Body, Whole, routes
 from windward.web.guard import Visiting, needs
 from windward.web.visit import ANY, Visit
@@ -42,11 +43,11 @@ class ClearRuns(repairs.ClearRun):
 def clear_dag_runs(visit: Visiting, dag_id: str, body: ClearRuns) -> repairs.ToClear | runs.DagRuns:
     """By default it is a preview."""
     found = [_run(visit, dag_id, each.dag_id, each.dag_run_id) for each in body.dag_runs]
-    answers = [repairs.clear_dag_run(visit, run.dag_id, run.run_id, body) for run in found]
-    if cleared := [each for each in answers if isinstance(each, runs.DagRun)]:
-        return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
-    tasks = [task for each in answers if isinstance(each, repairs.ToClear) for task in each.task_instances]
-    return repairs.ToClear(task_instances=tasks, total_entries=len(tasks))
+    if body.dry_run:
+        return repairs.clearing_preview(visit, found, body)
+    visit.send(Together([command for run in found for command in repairs.clearing(visit, run, body)]))
+    cleared = [runs.get_dag_run(visit, run.dag_id, run.run_id) for run in found]
+    return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
 
 
 @router.patch("/dags/{dag_id}/dagRuns")
@@ -62,12 +63,15 @@ def bulk_dag_runs(visit: Visiting, dag_id: str, body: bulk.Bulk[RunChange]) -> b
             RunChange(dag_run_id=each, dag_id=None) if isinstance(each, str) else each for each in action.entities
         ]
         found = bulk.existing(action, changes, lambda each: _run(visit, dag_id, each.dag_id, each.dag_run_id, right))
-        for change, run in found:
-            if isinstance(action, bulk.Delete):
-                runs.delete_dag_run(visit, run.dag_id, run.run_id)
-            else:
-                repairs.patch_dag_run(visit, run.dag_id, run.run_id, change, action.update_mask)
-        return [f"{run.dag_id}.{run.run_id}" for _, run in found]
+        names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
+        commands: list[Part] = []
+        if isinstance(action, bulk.Delete):
+            commands += [DeleteRun(*name) for name in names]
+        else:
+            for change, run in found:
+                commands += repairs.patching(run, change, action.update_mask)
+        visit.send(Together(commands))
+        return [".".join(name) for name in names]
 
     return bulk.each_action(visit, body, act)
 
@@ -77,22 +81,18 @@ def bulk_dag_runs(visit: Visiting, dag_id: str, body: bulk.Bulk[RunChange]) -> b
 def bulk_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, body: bulk.Bulk[TaskChange]) -> bulk.Outcomes:
     """Mark tasks, or set their notes."""
 
-    def run_of(change: TaskChange) -> Run:
+    def planned(change: TaskChange, mask: list[str] | None) -> tuple[str, list[Part]]:
         run = _run(visit, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
-        if change.map_index is not None or not stored.tasks(visit.tx, run.id, change.task_id):
-            index = UNMAPPED if change.map_index is None else change.map_index
-            instances.named(visit, run.dag_id, run.run_id, change.task_id, index)
-        return run
+        index = UNMAPPED if change.map_index is None else change.map_index
+        name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
+        return name, repairs.marking(visit, run, [(change.task_id, change.map_index)], change, mask)
 
     def act(action: bulk.Create[TaskChange] | bulk.Update[TaskChange] | bulk.Delete[TaskChange]) -> list[str]:
         if not isinstance(action, bulk.Update):
             raise WindwardError("A task instance comes and goes with its run. Clear it, or delete the run.")
-        done = []
-        for change, run in bulk.existing(action, action.entities, run_of):
-            where = (run.dag_id, run.run_id, change.task_id)
-            repairs.patch_task_instance(visit, *where, change, change.map_index, action.update_mask)
-            done.append(f"{'.'.join(where)}[{UNMAPPED if change.map_index is None else change.map_index}]")
-        return done
+        found = bulk.existing(action, action.entities, lambda change: planned(change, action.update_mask))
+        visit.send(Together([command for _, (_, commands) in found for command in commands]))
+        return [name for _, (name, _) in found]
 
     return bulk.each_action(visit, body, act)
 

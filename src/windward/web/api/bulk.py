@@ -1,6 +1,5 @@
 """Many changes in one request. Each action is all or nothing, and is reported on by itself."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -56,8 +55,11 @@ def existing(action: Update[E] | Delete[E], entities: Sequence[E], find: Callabl
     """All are looked up before any is changed."""
     found = []
     for each in entities:
-        with contextlib.suppress(*[NotFoundError] * (action.action_on_non_existence == "skip")):
+        try:
             found.append((each, find(each)))
+        except NotFoundError:
+            if action.action_on_non_existence == "fail":
+                raise
     return found
 
 
@@ -92,10 +94,10 @@ def of_named(
         else:
             unfit, policy = entities.keys() - there, action.action_on_non_existence
         if unfit and policy == "fail":
-            kind, words = (
-                (ConflictError, "exist already") if isinstance(action, Create) else (NotFoundError, "do not exist")
-            )
-            raise kind(f"These {words}, so nothing was changed: {', '.join(sorted(unfit)[:20])}.")
+            listed = ", ".join(sorted(unfit)[:20])
+            if isinstance(action, Create):
+                raise ConflictError(f"These exist already, so nothing was changed: {listed}.")
+            raise NotFoundError(f"These do not exist, so nothing was changed: {listed}.")
         names = [name for name in entities if policy != "skip" or name not in unfit]
         visit.send(SetMany([change(action, name, entities[name]) for name in names]))
         return names

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from windward.engine.planning import MAX_NOTE_LENGTH
 from windward.model.access import Right
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.plans import Plan, Selection
 from windward.model.records import Run, TaskInstance
+from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE, RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote
+from windward.protocol.commands import Clear, Mark, MarkRuns, Part, SetNote, Together
 from windward.scheduler import plans
 from windward.store import runs as stored
 from windward.web.api import instances, runs
@@ -23,6 +24,7 @@ router = routes("Clear and mark")
 
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 Tasks = list[tuple[str, int | None]]
+_IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 
 
 class Reaching(Body):
@@ -60,7 +62,7 @@ class ClearTasks(Reaching):
 
 
 class MarkTasks(Reaching):
-    new_state: Literal["success", "failed", "skipped"] | None = None
+    new_state: Annotated[Literal["success", "failed", "skipped"], _IN_ANY_CASE] | None = None
 
 
 class ClearRun(Body):
@@ -102,17 +104,15 @@ def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) ->
     )
     plan = visit.allowed(plans.to_clear(visit.tx, selection))
     if not body.dry_run:
-        if body.prevent_running_task and any(
-            task.state is TaskState.RUNNING for run in plan.runs for task in run.tasks
-        ):
+        states = {task.state for run in plan.runs for task in run.tasks}
+        if body.prevent_running_task and TaskState.RUNNING in states:
             raise ConflictError("Some of those tasks are running, and prevent_running_task is set.")
         if not body.reset_dag_runs and any(run.state not in ACTIVE for run in plan.runs):
             raise WindwardError("A task that is cleared runs again, so its run must too. Leave out reset_dag_runs.")
         # Through a marker, a plan that has changed since could reach a DAG that this user may not change.
         crosses = body.include_downstream and any(task.marks for task in visit.graph(visit.dag(dag_id)).spec.tasks)
-        plan = visit.send(
-            Clear(selection, plan.digest if crosses or body.prevent_running_task else None, note=body.note)
-        )
+        expected = plan.digest if crosses or body.prevent_running_task else None
+        plan = visit.send(Clear(selection, expected, note=body.note))
     return _listed(visit, _touched(visit, plan))
 
 
@@ -120,30 +120,10 @@ def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) ->
 @needs(Right.EDIT)
 def clear_dag_run(visit: Visiting, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
     """Run a run again. By default it is a preview."""
-    run, latest = visit.run(dag_id, dag_run_id), visit.graph(visit.dag(dag_id))
-    if body.only_failed and body.only_new:
-        raise WindwardError("only_failed and only_new exclude each other.")
-    new = [spec for spec in latest.spec.tasks if spec.task_id not in visit.graph(run).tasks]
-    selection = Selection(
-        dag_id=dag_id,
-        run_ids=[run.run_id],
-        tasks=[(spec.task_id, None) for spec in new] if body.only_new else None,
-        only_failed=body.only_failed,
-        latest_graph=body.only_new or body.run_on_latest_version is not False,
-    )
+    run = visit.run(dag_id, dag_run_id)
     if body.dry_run:
-        plan = plans.to_clear(visit.tx, selection)
-        planned = {task.task_id for each in plan.runs for task in each.tasks}
-        added = (
-            NewTask(task_id=spec.task_id, task_display_name=spec.display_name or spec.task_id)
-            for spec in new
-            if spec.task_id in planned
-        )
-        found: list[instances.Instance | NewTask] = [*instances.described(visit, _touched(visit, plan)), *added]
-        return ToClear(task_instances=found, total_entries=len(found))
-    visit.send(Clear(selection))
-    if body.note is not None:
-        visit.send(SetNote(dag_id, run.run_id, body.note))
+        return clearing_preview(visit, [run], body)
+    visit.send(Together(clearing(visit, run, body)))
     return runs.get_dag_run(visit, dag_id, dag_run_id)
 
 
@@ -153,11 +133,7 @@ def patch_dag_run(
     visit: Visiting, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: Mask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
-    run, changes = visit.run(dag_id, dag_run_id), body.changes(update_mask)
-    if changes.get("state"):
-        visit.send(MarkRuns(Selection(dag_id=dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
-    if "note" in changes:
-        visit.send(SetNote(dag_id, run.run_id, body.note))
+    visit.send(Together(patching(visit.run(dag_id, dag_run_id), body, update_mask)))
     return runs.get_dag_run(visit, dag_id, dag_run_id)
 
 
@@ -212,33 +188,88 @@ def patch_task_group_instances(
     return _mark(visit, run, _in_group(visit, run, group_id), body, update_mask, dry_run=False)
 
 
+def clearing(visit: Visit, run: Run, body: ClearRun) -> list[Part]:
+    commands: list[Part] = [Clear(_to_clear(visit, run, body))]
+    if body.note is not None:
+        commands.append(SetNote(run.dag_id, run.run_id, body.note))
+    return commands
+
+
+def clearing_preview(visit: Visit, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
+    found: list[instances.Instance | NewTask] = []
+    for run in of_runs:
+        plan = plans.to_clear(visit.tx, _to_clear(visit, run, body))
+        planned = {task.task_id for each in plan.runs for task in each.tasks}
+        found += instances.described(visit, _touched(visit, plan))
+        for spec in _new_tasks(visit, run):
+            if spec.task_id in planned:
+                found.append(NewTask(task_id=spec.task_id, task_display_name=spec.display_name or spec.task_id))
+    return ToClear(task_instances=found, total_entries=len(found))
+
+
+def patching(run: Run, body: RunPatch, mask: list[str] | None) -> list[Part]:
+    changes = body.changes(mask)
+    commands: list[Part] = []
+    if changes.get("state"):
+        commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
+    if "note" in changes:
+        commands.append(SetNote(run.dag_id, run.run_id, body.note))
+    return commands
+
+
+def marking(visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None) -> list[Part]:
+    """The mark, if there is one, comes first."""
+    changes, named = body.changes(mask), _named(visit, run, tasks)
+    if not named:
+        task_id, index = tasks[0]
+        raise _no_such_task(visit, run, task_id, index)
+    commands: list[Part] = []
+    if changes.get("new_state"):
+        selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach())
+        commands.append(Mark(selection, TaskState(changes["new_state"]), note=changes.get("note")))
+    if "note" in changes:  # A mark passes over the tasks that have its state already.
+        commands += [SetNote(run.dag_id, run.run_id, body.note, task.task_id, task.map_index) for _, task in named]
+    return commands
+
+
+def _to_clear(visit: Visit, run: Run, body: ClearRun) -> Selection:
+    if body.only_failed and body.only_new:
+        raise WindwardError("only_failed and only_new exclude each other.")
+    return Selection(
+        dag_id=run.dag_id,
+        run_ids=[run.run_id],
+        tasks=[(spec.task_id, None) for spec in _new_tasks(visit, run)] if body.only_new else None,
+        only_failed=body.only_failed,
+        latest_graph=body.only_new or body.run_on_latest_version is not False,
+    )
+
+
+def _new_tasks(visit: Visit, run: Run) -> list[TaskSpec]:
+    latest, known = visit.graph(visit.dag(run.dag_id)), visit.graph(run).tasks
+    return [spec for spec in latest.spec.tasks if spec.task_id not in known]
+
+
 def _mark(
     visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
 ) -> instances.Instances:
-    changes = body.changes(mask)
-    if not (named := _named(visit, run, tasks)):
-        task_id, index = tasks[0]
-        instances.named(visit, run.dag_id, run.run_id, task_id, -1 if index is None else index)
-    touched: list[tuple[Run, TaskInstance]] = []
-    if changes.get("new_state"):
-        selection, state = (
-            Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach()),
-            TaskState(changes["new_state"]),
-        )
-        plan = (
-            plans.to_mark(visit.tx, selection, state)
-            if dry_run
-            else visit.send(Mark(selection, state, note=changes.get("note")))
-        )
-        touched = _touched(visit, plan)
-        if dry_run:
-            return _listed(visit, touched)
-    marked = {task.key for _, task in touched}
-    for _, task in named if "note" in changes and not dry_run else ():
-        if task.key not in marked or body.note is None:
-            visit.send(SetNote(run.dag_id, run.run_id, body.note, task.task_id, task.map_index))
-    now = {task.key: (of, task) for of, task in (*touched, *_named(visit, run, tasks))}
-    return _listed(visit, list(now.values()))
+    commands = marking(visit, run, tasks, body, mask)
+    mark = next((each for each in commands if isinstance(each, Mark)), None)
+    if dry_run:
+        if mark:
+            return _listed(visit, _touched(visit, plans.to_mark(visit.tx, mark.selection, mark.state)))
+        return _listed(visit, _named(visit, run, tasks))
+    replies = visit.send(Together(commands))
+    touched = _touched(visit, replies[0].open(Plan)) if mark else []
+    once_each = {task.key: (of, task) for of, task in (*touched, *_named(visit, run, tasks))}
+    return _listed(visit, list(once_each.values()))
+
+
+def _no_such_task(visit: Visit, run: Run, task_id: str, index: int | None) -> NotFoundError:
+    known = visit.graph(run).tasks
+    if task_id in known and index is not None:
+        return NotFoundError(f"Task {task_id!r} has no map index {index} in run {run.run_id}.")
+    fix = "" if task_id in known else suggestion(task_id, known)
+    return NotFoundError(f"Run {run.run_id} has no task {task_id[:250]!r}. {fix}".strip())
 
 
 def _named(visit: Visit, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
@@ -263,11 +294,9 @@ def _touched(visit: Visit, plan: Plan) -> list[tuple[Run, TaskInstance]]:
     """As they are now."""
     found = []
     for planned in plan.runs:
-        run, wanted = (
-            visit.run(planned.dag_id, planned.run_id),
-            {(task.task_id, task.map_index) for task in planned.tasks},
-        )
-        found += [(run, task) for task in stored.tasks(visit.tx, run.id) if task.key[1:] in wanted]
+        run = visit.run(planned.dag_id, planned.run_id)
+        wanted = {(task.task_id, task.map_index) for task in planned.tasks}
+        found += [(run, task) for task in stored.tasks(visit.tx, run.id) if (task.task_id, task.map_index) in wanted]
     return found
 
 
