@@ -25,6 +25,7 @@ _COMMANDS = (
     "roles",
     "tokens",
     "audit",
+    "state-store",
     "config",
     "db",
 )
@@ -39,7 +40,7 @@ class _Commands(click.Group):
             return self.commands.get(cmd_name)
         # Imports make no garbage, and looking for it would take a fifth of a short command's time.
         gc.disable()
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         gc.freeze()
         gc.enable()
         return command

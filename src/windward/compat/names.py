@@ -93,6 +93,15 @@ ROWS = [
     ("sdk.assets", "Asset", "airflow"),
     ("sdk.assets", "Asset AssetAll AssetAny", "sdk sdk.definitions.asset"),
     ("sdk.assets", "Metadata", "datasets.metadata sdk sdk.definitions.asset.metadata"),
+    # State stores
+    ("sdk.state_stores", "NEVER_EXPIRE", "sdk"),
+    (
+        "sdk.state_stores",
+        "NEVER_EXPIRE TaskStateStoreAccessor=TaskStateStore AssetStateStoreAccessor=AssetStateStore "
+        "AssetStateStoreAccessors=AssetStateStores",
+        "sdk.execution_time.context",
+    ),
+    ("sdk.resumable", "ResumableJobMixin", "sdk sdk.bases.resumablejobmixin"),
     # States and rules
     ("model.states", "TriggerRule", "utils.trigger_rule task.trigger_rule sdk"),
     ("model.states", "WeightRule", "utils.weight_rule task.weight_rule sdk"),

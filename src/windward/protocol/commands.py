@@ -12,7 +12,7 @@ from windward.model.records import UNMAPPED, Reprocess
 from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import Expect, PushXCom, Question, Reply, SetVariable
+from windward.protocol.requests import Expect, PushXCom, Question, Reply, SetState, SetVariable
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -178,6 +178,12 @@ class Prune(Question[Pruned], frozen=True):
     dag_ids: tuple[str, ...] = ()
 
 
+class DropExpiredState(Question[int], frozen=True):
+    """Delete the values of task state stores whose retention is over. The reply is how many."""
+
+    answer = int
+
+
 class SetPool(Question[None], frozen=True):
     name: str
     #: None deletes it.
@@ -233,6 +239,6 @@ class Together(Question[list[Reply]], frozen=True):
     commands: Sequence[Part]
 
 
-Command = Part | Together | DeleteDag | Prune | RotateKey
+Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | Trigger | Clear | Mark | MarkRuns
+Write = SetVariable | PushXCom | SetState | Trigger | Clear | Mark | MarkRuns

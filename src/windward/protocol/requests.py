@@ -1,10 +1,11 @@
 """What user code can ask of the server while it runs."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
+from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.states import RunState, RunType
@@ -17,6 +18,8 @@ Expect = Literal["new", "existing"] | None
 
 MAX_XCOM_BYTES = 256 << 20
 MAX_XCOM_KEY_LENGTH = 512
+MAX_STATE_BYTES = 16 << 20
+MAX_STATE_KEY_LENGTH = 512
 
 _REFUSALS = (WindwardError, NotFoundError, ConflictError)
 
@@ -176,6 +179,48 @@ class GetAssetEvents(Question[list[EventInfo]], frozen=True):
     key: str
 
 
+class FindAssets(Question[list[AssetSpec]], frozen=True):
+    """The assets that a name or an alias stands for."""
+
+    answer = list[AssetSpec]
+    key: str
+
+
+class OfTask(Struct, frozen=True, tag=True):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+
+class OfAsset(Struct, frozen=True, tag=True):
+    uri: str
+
+
+class Kept(Struct, frozen=True):
+    #: JSON.
+    value: bytes
+    #: The secrets that it holds, for its reader to mask too.
+    secrets: list[str] = []
+
+
+class GetState(Question[Kept | None], frozen=True):
+    answer = Kept | None
+    scope: OfTask | OfAsset
+    key: str
+
+
+class SetState(Question[None], frozen=True):
+    launch: str
+    scope: OfTask | OfAsset
+    #: None, with no value, stands for every key.
+    key: str | None
+    #: JSON. None deletes it.
+    value: bytes | None
+    #: None is for ever.
+    retention: timedelta | None = None
+
+
 class SetVariable(Question[None], frozen=True):
     key: str
     #: None deletes it.
@@ -202,6 +247,8 @@ Query = (
     | CountXComs
     | GetTriggeringEvents
     | GetAssetEvents
+    | FindAssets
+    | GetState
     | FindRuns
     | FindTasks
     | GetOutline

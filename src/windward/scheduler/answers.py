@@ -8,11 +8,13 @@ from windward.protocol.jobs import TaskInfo
 from windward.protocol.requests import (
     CountXComs,
     EventInfo,
+    FindAssets,
     FindRuns,
     FindTasks,
     GetAssetEvents,
     GetConnection,
     GetOutline,
+    GetState,
     GetTriggeringEvents,
     GetVariable,
     GetXComs,
@@ -22,8 +24,9 @@ from windward.protocol.requests import (
     Query,
     Reply,
 )
+from windward.scheduler import queries
 from windward.scheduler.jobs import run_info, task_info
-from windward.store import assets, code, dags, runs, vault, xcoms
+from windward.store import assets, code, dags, runs, state_stores, vault, xcoms
 from windward.store.database import Store, StoreUnavailableError, Transaction
 
 
@@ -59,6 +62,12 @@ def _look_up(store: Store, tx: Transaction, query: Query) -> object:
             return runs.sighting(tx, watching)
         case GetAssetEvents(key):
             return _described(assets.of_asset(tx, key))
+        case FindAssets(key):
+            uses = (use for dag in queries.current_dags(tx) for use in dag.spec.assets if key in use.asset.keys)
+            return [use.asset for use in uses][:1] or assets.updated_under(tx, key)
+        case GetState(scope, key):
+            holder = state_stores.holder_of(tx, scope)
+            return state_stores.get(tx, holder, key) if holder else None
         case GetTriggeringEvents(dag_id, run_id):
             run = runs.named(tx, dag_id, run_id)
             return _described(assets.that_triggered(tx, run.id)) if run else []

@@ -6,7 +6,7 @@ from windward.model.errors import ConflictError
 from windward.protocol.commands import DeleteDag, DeleteRun, Prune, Pruned
 from windward.scheduler import queries
 from windward.scheduler.step import Step
-from windward.store import history, runs
+from windward.store import history, runs, state_stores
 
 #: Small enough that scheduling does not notice.
 RUNS_PER_BATCH = 100
@@ -36,4 +36,5 @@ def prune(step: Step, command: Prune) -> Pruned:
     logs = history.delete_runs(step.tx, old)
     if len(old) < RUNS_PER_BATCH and not command.dag_ids:
         history.delete_leftovers(step.tx, command.before)
+        state_stores.delete_expired(step.tx, min(command.before, step.now))
     return Pruned(len(old), logs)

@@ -35,7 +35,7 @@ from windward.protocol.reports import (
     Started,
     Suspended,
 )
-from windward.protocol.requests import PushXCom, Reply, SetVariable
+from windward.protocol.requests import PushXCom, Reply, SetState, SetVariable
 from windward.scheduler import (
     admin,
     assets,
@@ -48,6 +48,7 @@ from windward.scheduler import (
     queries,
     repairs,
     runs,
+    state_stores,
     tasks,
     waits,
 )
@@ -69,6 +70,7 @@ MAX_BATCH = 500
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
+    SetState: state_stores.set_value,
     Rendered: tasks.rendered,
     Dozing: tasks.dozing,
     Suspended: tasks.suspended,
@@ -94,6 +96,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     commands.DeleteRun: deleting.delete_run,
     commands.DeleteDag: deleting.delete_dag,
     commands.Prune: deleting.prune,
+    commands.DropExpiredState: state_stores.drop_expired,
     commands.SetPaused: admin.set_paused,
     commands.SetPool: admin.set_one,
     commands.SetConnection: admin.set_one,
@@ -301,6 +304,7 @@ def _follow_up(step: Step) -> None:
             state.queue.add(task)
         for task in _drain(turn.settled):
             tasks.settled(step, task)
+            state_stores.settled(step, task)
         for run in _drain(turn.ended):
             runs.ended(step, run)
         for callback in _drain(turn.callbacks):

@@ -11,6 +11,7 @@ from typing import Any
 from windward import timetables
 from windward.model.schedules import Custom
 from windward.protocol.jobs import RunInfo
+from windward.protocol.requests import OfTask
 from windward.sdk import dates, macros
 from windward.sdk.authoring import NOTSET
 from windward.sdk.configuration import conf
@@ -18,6 +19,7 @@ from windward.sdk.connections import Connection
 from windward.sdk.events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
 from windward.sdk.instances import TaskInstance
+from windward.sdk.state_stores import AssetStateStores, TaskStateStore
 from windward.sdk.templates import FILTERS
 from windward.sdk.variables import Variable
 
@@ -35,7 +37,7 @@ KEYS = frozenset(
     prev_ds_nodash prev_end_date_success prev_execution_date prev_execution_date_success prev_start_date_success reason
     run_id task task_instance task_instance_key_str task_reschedule_count templates_dict test_mode ti tomorrow_ds
     tomorrow_ds_nodash triggering_asset_events triggering_dataset_events try_number ts ts_nodash ts_nodash_with_tz var
-    yesterday_ds yesterday_ds_nodash
+    yesterday_ds yesterday_ds_nodash asset_state_store task_state_store
     """.split()  # noqa: SIM905
 )
 
@@ -94,7 +96,10 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
             "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
             "partition_key": None,
             "partition_date": None,
+            "task_state_store": TaskStateStore(ti.launch, OfTask(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
         }
+        if task.inlets or task.outlets:
+            context["asset_state_store"] = AssetStateStores(ti.launch, task.inlets, task.outlets)
     return context
 
 

@@ -167,7 +167,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
         self.resumed = False
         #: A sensor calls it with its interval before it sleeps, and with None when it is done.
         self.doze: Callable[[timedelta | None], None] = lambda _: None
-        self._launch = launch
+        self.launch = launch
 
     def __getattr__(self, name: str) -> Any:
         if name in ("pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"):
@@ -243,7 +243,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        xcoms.push(self._launch, self.dag_run.info, key, value)
+        xcoms.push(self.launch, self.dag_run.info, key, value)
 
     def xcom_pull(
         self,

@@ -63,6 +63,12 @@ class Sensors(Struct, frozen=True):
     default_timeout: Seconds = 7 * 24 * 3600
 
 
+class StateStore(Struct, frozen=True):
+    #: 0 is for ever.
+    default_retention_days: Annotated[int, Meta(ge=0, le=1_000_000)] = 30
+    clear_on_success: bool = False
+
+
 class Email(Struct, frozen=True):
     default_email_on_failure: bool = True
     default_email_on_retry: bool = True
@@ -92,6 +98,7 @@ class Settings(Struct, frozen=True):
     scheduler: Scheduler = Scheduler()
     operators: Operators = Operators()
     sensors: Sensors = Sensors()
+    state_store: StateStore = StateStore()
     email: Email = Email()
     logging: Logging = Logging()
     api: Api = Api()

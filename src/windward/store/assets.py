@@ -4,6 +4,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from windward.model.assets import AssetSpec
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Delivery, Fate, Run
 from windward.store.database import Transaction
@@ -53,6 +54,13 @@ def fates(tx: Transaction, event: int) -> list[tuple[str, Fate, str | None]]:
     query = sa.select(delivery.c.dag_id, delivery.c.fate, run.c.run_id).outerjoin(run, delivery.c.run == run.c.id)
     found = tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id))
     return [(dag_id, Fate(fate), run_id) for dag_id, fate, run_id in found]
+
+
+def updated_under(tx: Transaction, key: str) -> list[AssetSpec]:
+    """The assets that have had an event under a key, the most recently updated last."""
+    query = sa.select(asset_event.c.uri, asset_event.c.name).where(asset_event.c.id.in_(_with_key(key)))
+    query = query.group_by(asset_event.c.uri, asset_event.c.name).order_by(sa.func.max(asset_event.c.id))
+    return [AssetSpec(uri, name) for uri, name in tx.execute(query)]
 
 
 def undelivered_since(tx: Transaction, key: str, dag_id: str, since: datetime) -> list[AssetEvent]:

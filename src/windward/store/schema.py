@@ -55,6 +55,15 @@ def _task_key() -> list[sa.Column[Any]]:
     return [_key("run", Id, _of_run()), _key("task_id", Name), _key("map_index", sa.Integer)]
 
 
+def _state() -> list[sa.Column[Any]]:
+    return [
+        _key("key", sa.String(512)),
+        _column("set_at", Instant),
+        _column("sealed", sa.Boolean),
+        _column("value", Blob),
+    ]
+
+
 def _sequence() -> sa.Column[Any]:
     """The commit that last changed the row, so that a reader can ask for what is new."""
     return _column("sequence", sa.BigInteger)
@@ -260,6 +269,13 @@ xcom = _table(
     _column("sealed", sa.Boolean),
     _column("value", Blob),
 )
+
+task_state = _table(
+    "task_state", *_task_key(), *_state(), _optional("expires_at", Instant), sa.Index(None, "expires_at")
+)
+
+#: `asset` is a digest of the URI, which can be too long for a key.
+asset_state = _table("asset_state", _key("asset", Digest), *_state())
 
 rendering = _table("rendering", *_task_key(), _column("content", Document(Rendering)))
 

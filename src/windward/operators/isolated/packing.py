@@ -20,7 +20,9 @@ SERIALIZERS = ("pickle", "cloudpickle", "dill")
 PROTOCOL = 4
 
 #: These work only through the task's own line to its supervisor.
-_STAYING = frozenset({"ti", "task_instance", "var", "conn", "inlet_events", "outlet_events"})
+_STAYING = frozenset(
+    {"ti", "task_instance", "var", "conn", "inlet_events", "outlet_events", "task_state_store", "asset_state_store"}
+)
 #: These can be rebuilt only where Windward is installed.
 _OUR_OBJECTS = frozenset({"conf", "macros", "triggering_asset_events", "triggering_dataset_events"})
 #: These would bring every function of the DAG along, so a copy of some fields goes instead.

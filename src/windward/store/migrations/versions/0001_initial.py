@@ -326,6 +326,29 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_xcom_run", ondelete="CASCADE"),
     )
     _table(
+        "task_state",
+        _required("run", Id),
+        _required("task_id", sa.String(250)),
+        _required("map_index", sa.Integer),
+        _required("key", sa.String(512)),
+        _required("set_at", Instant),
+        _required("sealed", sa.Boolean),
+        _required("value", Blob),
+        sa.Column("expires_at", Instant),
+        sa.PrimaryKeyConstraint("run", "task_id", "map_index", "key", name="pk_task_state"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_task_state_run", ondelete="CASCADE"),
+        sa.Index("ix_task_state_expires_at", "expires_at"),
+    )
+    _table(
+        "asset_state",
+        _required("asset", sa.String(32)),
+        _required("key", sa.String(512)),
+        _required("set_at", Instant),
+        _required("sealed", sa.Boolean),
+        _required("value", Blob),
+        sa.PrimaryKeyConstraint("asset", "key", name="pk_asset_state"),
+    )
+    _table(
         "asset_event_key",
         _required("digest", sa.String(32)),
         _required("event", Id),
