@@ -55,12 +55,13 @@ def events(name: str, limit: int, form: str) -> None:
 @command.command()
 @asset_name
 @click.option("--extra", type=options.JSON, default="{}", help="A JSON object that goes with the event.")
+@click.option("--partition-key", help="The partition that was updated.")
 @options.form
-def emit(name: str, extra: dict[str, Any], form: str) -> None:
+def emit(name: str, extra: dict[str, Any], partition_key: str | None, form: str) -> None:
     """Record that an asset was updated from outside, which can start its consumers."""
     with home.opened() as here:
         asset = _asset(here, name)
-        key = here.send(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode()))
+        key = here.send(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
         with here.read() as tx:
             output.show([_of_event(tx, *each) for each in assets.by_id(tx, key)], form)
 
@@ -90,10 +91,12 @@ def _row(each: lineage.Declared) -> Row:
 
 
 def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
-    fates = assets.fates(tx, event.id)
+    details = assets.details(tx, event.id)
+    fates = [(dag_id, fate, run_id or details.get(dag_id)) for dag_id, fate, run_id in assets.fates(tx, event.id)]
     return {
         "id": event.id,
         "timestamp": event.created_at,
+        "partition_key": event.partition_key,
         "source": f"{run.dag_id}.{event.task_id} in {run.run_id}" if run else "outside",
-        "consumers": [f"{dag_id}: {fate}{f' {run_id}' if run_id else ''}" for dag_id, fate, run_id in fates],
+        "consumers": [f"{dag_id}: {fate}{f' {more}' if more else ''}" for dag_id, fate, more in fates],
     }

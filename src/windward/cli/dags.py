@@ -96,7 +96,9 @@ def list_runs(
                 if not (no_backfill and run.run_id.startswith("backfill__"))
             ]
     if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
-    output.show(listed, form, rows.RUN_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
+    keyed = any(run.partition_key for run in found)
+    columns = [("partition_key" if keyed and name == "logical_date" else name) for name in rows.RUN_COLUMNS]
+    output.show(listed, form, columns, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
     here.note_if_stalled(found)
 
 
@@ -105,14 +107,26 @@ def list_runs(
 @options.conf
 @click.option("-r", "--run-id", help="By default, manual__ and the time.")
 @click.option("-e", "--exec-date", "-l", "--logical-date", "date", type=options.DATE, help="The run's logical date.")
+@click.option("--partition-key", help="The partition that the run is for, if the DAG is partitioned.")
 @click.option("--no-replace-microseconds", "exact", is_flag=True, hidden=True)
 @options.form
 def trigger(
-    dag_id: str, conf: dict[str, Any], run_id: str | None, date: datetime | None, exact: bool, form: str
+    dag_id: str,
+    conf: dict[str, Any],
+    run_id: str | None,
+    date: datetime | None,
+    partition_key: str | None,
+    exact: bool,
+    form: str,
 ) -> None:
     """Make a run now."""
     order = Trigger(
-        dag_id=dag_id, run_id=run_id, logical_date=date, conf=json.dumps(conf).encode(), keep_microseconds=exact
+        dag_id=dag_id,
+        run_id=run_id,
+        logical_date=date,
+        conf=json.dumps(conf).encode(),
+        keep_microseconds=exact,
+        partition_key=partition_key,
     )
     with home.opened() as here:
         if not (server_is_up := here.server_is_up):

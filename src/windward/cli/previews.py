@@ -63,6 +63,7 @@ def _row(run: PlannedRun, most: int | None) -> Row:
         "dag_id": run.dag_id,
         "run_id": run.run_id,
         "logical_date": run.logical_date,
+        "partition_key": run.partition_key,
         "state": run.state or "new",
         "tasks": _names(run.tasks, most),
         "unblocked": _names(run.unblocked, most),

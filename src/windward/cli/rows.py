@@ -60,6 +60,8 @@ def of_run(run: Run, tasks: Sequence[TaskInstance] = ()) -> Row:
         "logical_date": run.logical_date,
         "execution_date": run.logical_date,
         "run_after": run.run_after,
+        "partition_key": run.partition_key,
+        "partition_date": run.partition_date,
         "data_interval_start": run.interval_start,
         "data_interval_end": run.interval_end,
         "start_date": run.started_at,

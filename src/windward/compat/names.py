@@ -93,6 +93,38 @@ ROWS = [
     ("sdk.assets", "Asset", "airflow"),
     ("sdk.assets", "Asset AssetAll AssetAny", "sdk sdk.definitions.asset"),
     ("sdk.assets", "Metadata", "datasets.metadata sdk sdk.definitions.asset.metadata"),
+    ("sdk.assets", "AssetAccessControl", "sdk sdk.definitions.asset sdk.definitions.asset.access_control"),
+    # Partitions
+    *(
+        (
+            f"sdk.partitions.{ours}",
+            names,
+            f"sdk partition_mappers partition_mappers.{theirs} sdk.definitions.partition_mappers.{theirs}",
+        )
+        for ours, names, theirs in (
+            ("mappers", "PartitionMapper RollupMapper", "base"),
+            ("mappers", "IdentityMapper", "identity"),
+            ("mappers", "AllowedKeyMapper", "allowed_key"),
+            ("mappers", "FixedKeyMapper", "fixed_key"),
+            ("mappers", "ChainMapper", "chain"),
+            ("mappers", "ProductMapper", "product"),
+            ("temporal", "StartOfHourMapper StartOfDayMapper StartOfWeekMapper StartOfMonthMapper", "temporal"),
+            ("temporal", "StartOfQuarterMapper StartOfYearMapper FanOutMapper", "temporal"),
+            ("windows", "Window SegmentWindow HourWindow DayWindow WeekWindow MonthWindow", "window"),
+            ("windows", "QuarterWindow YearWindow", "window"),
+            ("windows", "WaitForAll MinimumCount", "wait_policy"),
+        )
+    ),
+    (
+        "sdk.partitions.timetables",
+        "CronPartitionTimetable",
+        "timetables.trigger sdk sdk.definitions.timetables.trigger",
+    ),
+    (
+        "sdk.partitions.timetables",
+        "PartitionedAssetTimetable PartitionedAtRuntime",
+        "timetables.simple sdk sdk.definitions.timetables.assets",
+    ),
     # State stores
     ("sdk.state_stores", "NEVER_EXPIRE", "sdk"),
     (

@@ -1,6 +1,7 @@
 """What a new run looks like: its id, its dates and its tasks."""
 
 import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -11,12 +12,13 @@ from windward import timetables
 from windward.engine.graph import Graph
 from windward.engine.run import MAX_INSTANCES
 from windward.model.errors import NotFoundError, WindwardError, suggestion
-from windward.model.ids import run_id_problem
+from windward.model.ids import digest, run_id_problem
 from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
+from windward.model.partitions import key_problem
 from windward.model.reasons import Reason, Why
 from windward.model.records import UNMAPPED, Backfill, Dag, Reprocess, Run, TaskInstance
-from windward.model.schedules import Custom, Interval
+from windward.model.schedules import CronTriggers, Custom, Interval
 from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE, RunState, RunType
 from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
@@ -29,7 +31,15 @@ MAX_NOTE_LENGTH = 1000
 def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
     named_for = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.due
     run_id = interval.run_id or f"scheduled__{named_for.isoformat()}"
-    return _run(dag, RunType.SCHEDULED, run_id, interval.start, interval, run_after=interval.due, now=now)
+    key, covered = interval.partition_key, interval if interval.dated else None
+    if key and not interval.run_id:
+        # The digest tells apart keys that differ only in what an id cannot hold.
+        run_id += f"__{re.sub(r'[^A-Za-z0-9_.~:+-]', '_', key)[:180]}__{digest(key)[:8]}"
+    run = _run(
+        dag, RunType.SCHEDULED, run_id, covered.start if covered else None, covered, run_after=interval.due, now=now
+    )
+    run.partition_key, run.partition_date = key, interval.partition_date
+    return run
 
 
 def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
@@ -51,7 +61,27 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
     check_note(trigger.note)
     run.note = trigger.note
+    if trigger.partition_key is not None:
+        _give_key(run, dag, trigger.partition_key)
     return run
+
+
+def check_partition_key(key: str) -> None:
+    if problem := key_problem(key):
+        raise WindwardError(f"The partition key {key[:60]!r} {problem}.")
+
+
+def _give_key(run: Run, dag: Dag, key: str) -> None:
+    check_partition_key(key)
+    timing = dag.spec.timing
+    if not timing.partitioned:
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} is not partitioned, so its runs take no partition key. "
+            "Leave the key out, or give it schedule=PartitionedAtRuntime()."
+        )
+    run.partition_key, run.key_unread = key, bool(timing.mappers) or isinstance(timing.schedule, Custom)
+    if isinstance(timing.schedule, CronTriggers):
+        run.partition_date = timetables.partition_date(timing.schedule, key)
 
 
 def check_note(note: str | None) -> None:
@@ -130,6 +160,8 @@ def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: d
         return Reason(Why.NOT_DUE, until=due)
     if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
         return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.TIMETABLE)
+    if run.key_unread:
+        return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.PARTITION_DATE)
     if not belongs_to(run, backfill) and running >= dag.spec.max_active_runs:
         return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
     return None

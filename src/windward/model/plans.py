@@ -41,6 +41,8 @@ class PlannedRun(Struct, frozen=True, kw_only=True):
     dag_id: str
     run_id: str
     logical_date: datetime | None
+    partition_key: str | None = None
+    partition_date: datetime | None = None
     #: As it is now; None for one that is to be made.
     state: RunState | None
     tasks: list[PlannedTask] = []

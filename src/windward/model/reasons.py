@@ -28,6 +28,8 @@ class Why(StrEnum):
     MAX_ACTIVE_RUNS = "max_active_runs"
     NOT_DUE = "not_due"
     TIMETABLE = "timetable"
+    PARTITION_DATE = "partition_date"
+    BAD_PARTITION_KEY = "bad_partition_key"
     SLEEPERS = "sleepers"
     ASLEEP = "asleep"
     NEXT_POKE = "next_poke"
@@ -76,6 +78,8 @@ _SENTENCES = {
     Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
     Why.NOT_DUE: "not due until {until:%Y-%m-%d %H:%M:%S} UTC",
     Why.TIMETABLE: "its timetable is being asked for its data interval",
+    Why.PARTITION_DATE: "its timetable is being asked for the date of its partition",
+    Why.BAD_PARTITION_KEY: "its timetable refuses its partition key ({detail})",
     Why.SLEEPERS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
     Why.ASLEEP: "its condition is not met yet; it pokes every {detail}",
     Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until:%Y-%m-%d %H:%M:%S} UTC",

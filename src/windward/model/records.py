@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, alias_key
 from windward.model.dialects import Dialect
+from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec
@@ -70,6 +71,10 @@ class Run(Record, kw_only=True):
     interval_start: datetime | None
     interval_end: datetime | None
     run_after: datetime
+    partition_key: str | None = None
+    partition_date: datetime | None = None
+    #: Its key came with a trigger, and its timetable has yet to say what date that is.
+    key_unread: bool = False
     conf: dict[str, Any] = {}
     note: str | None = None
     #: Who triggered it, as the audit log names them.
@@ -194,6 +199,9 @@ class AssetEvent(Record, kw_only=True):
     aliases: list[str] = []
     extra: dict[str, Any] = {}
     created_at: datetime
+    partition_key: str | None = None
+    #: That of the run which emitted it, if the key is that run's too.
+    partition_date: datetime | None = None
     run: int | None = None
     task_id: str | None = None
     map_index: int = UNMAPPED
@@ -209,6 +217,12 @@ class Fate(StrEnum):
     CONSUMER_PAUSED = "consumer_paused"
     DROPPED = "dropped"
     NO_LONGER_WANTED = "no_longer_wanted"
+    #: It counts for a partition that has no run yet.
+    IN_PARTITION = "in_partition"
+    KEY_REFUSED = "key_refused"
+    #: The consumer takes only events with a partition key, or only those without.
+    KEY_MISSING = "key_missing"
+    KEY_UNWANTED = "key_unwanted"
 
 
 class Delivery(Record, kw_only=True):
@@ -220,6 +234,32 @@ class Delivery(Record, kw_only=True):
     keys: list[str]
     fate: Fate
     run: int | None = None
+    #: Why a mapper refused its key.
+    detail: str | None = None
+
+
+class Partition(Record, kw_only=True):
+    """One key of a consumer. It gathers events until it has a run; a later event for the key opens another."""
+
+    id: int
+    dag_id: str
+    key: str
+    #: By the key of each asset that is rolled up.
+    needs: dict[str, Need] = {}
+    complete: bool = False
+    run: int | None = None
+
+
+class Share(Record, kw_only=True):
+    """An event's part in a partition. `date` and `carried` are those of its `Place`."""
+
+    partition: int
+    event: int
+    assets: list[str]
+    #: The event's own.
+    key: str
+    date: datetime | None
+    carried: bool
 
 
 class Pool(Record, kw_only=True):

@@ -18,6 +18,10 @@ class Interval(Struct, frozen=True, omit_defaults=True):
     #: A user's own timetable may choose another time for the run, and its id.
     run_after: datetime | None = None
     run_id: str | None = None
+    partition_key: str | None = None
+    partition_date: datetime | None = None
+    #: If not, the run has no logical date or data interval, and the two ends only place it in the schedule.
+    dated: bool = True
 
     @property
     def due(self) -> datetime:
@@ -89,6 +93,9 @@ class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
     #: With no start date and no earlier run, how old the latest tick may be and still get a run.
     #: True is any age; False is a tenth of the time to the next tick, and at least five minutes.
     run_immediately: bool | timedelta = False
+    #: If set, each run is for the partition of the tick that is `partition_offset` from its own.
+    key_format: str | None = None
+    partition_offset: int = 0
 
 
 class DeltaTriggers(Struct, frozen=True, tag="delta_triggers"):
@@ -129,3 +136,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     start: datetime | None = None
     end: datetime | None = None
     catchup: bool = False
+    #: Its runs can have a partition key.
+    partitioned: bool = False
+    #: Set for a consumer of partitions. It changes with the arguments of its mappers.
+    mappers: str | None = None

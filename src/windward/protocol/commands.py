@@ -29,6 +29,7 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     backdated: bool = False
     interval: Interval | None = None
     run_after: datetime | None = None
+    partition_key: str | None = None
     note: str | None = None
     #: The launch that asks, if a task does.
     launch: str | None = None
@@ -135,6 +136,7 @@ class EmitEvent(Question[int], frozen=True):
     uri: str
     name: str
     extra: bytes = b"{}"
+    partition_key: str | None = None
 
 
 class DropEvents(Question[int], frozen=True):

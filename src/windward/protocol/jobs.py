@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from windward.model.dialects import Dialect, Marks
+from windward.model.partitions import KeyedEvent, Need, Placed
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED
 from windward.model.schedules import Interval
@@ -33,6 +34,8 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     interval_start: datetime | None
     interval_end: datetime | None
     run_after: datetime
+    partition_key: str | None = None
+    partition_date: datetime | None = None
     #: JSON, which unlike MessagePack has room for any integer.
     conf: bytes = b"{}"
     note: str | None = None
@@ -161,7 +164,7 @@ class HostTriggers(Struct, frozen=True, tag=True):
 
 
 class Consult(Struct, frozen=True, kw_only=True, tag=True):
-    """Ask a user's own timetable for the run after `last`, and for the intervals of some manual runs."""
+    """Ask a timetable what only code can say: the run after `last`, the dates of manual runs, where events go."""
 
     code: Code
     dag_id: str
@@ -170,6 +173,12 @@ class Consult(Struct, frozen=True, kw_only=True, tag=True):
     manual: list[datetime] = []
     #: For a backfill: also every run with a logical date from the first to the second.
     span: tuple[datetime, datetime] | None = None
+    #: The partition keys of manual runs, for their dates.
+    keys: list[str] = []
+    #: For the mappers of a consumer of partitions.
+    events: list[KeyedEvent] = []
+    #: `Timing.mappers` at the time of asking.
+    mappers: str | None = None
 
 
 class Consulted(Struct, frozen=True, kw_only=True, tag=True):
@@ -177,6 +186,10 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     following: Interval | None = None
     manual: list[Interval] = []
     span: list[Interval] = []
+    #: For each of the keys.
+    dates: list[datetime | Failure | None] = []
+    placed: list[Placed] = []
+    needs: dict[str, dict[str, Need]] = {}
     error: Failure | None = None
 
 

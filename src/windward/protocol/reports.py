@@ -57,6 +57,8 @@ class Emitted(Struct, frozen=True):
     #: A JSON object.
     extra: bytes = b"{}"
     aliases: tuple[str, ...] = ()
+    #: None takes the run's.
+    partition_key: str | None = None
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag=True):

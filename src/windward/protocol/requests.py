@@ -161,6 +161,7 @@ class EventInfo(Struct, frozen=True, kw_only=True):
     aliases: list[str]
     extra: bytes
     created_at: datetime
+    partition_key: str | None = None
     task_id: str | None
     map_index: int
     run: RunInfo | None

@@ -100,6 +100,7 @@ def _described(events: list[assets.Sourced]) -> list[EventInfo]:
             aliases=event.aliases,
             extra=json.dumps(event.extra).encode(),
             created_at=event.created_at,
+            partition_key=event.partition_key,
             task_id=event.task_id,
             map_index=event.map_index,
             run=run_info(run) if run else None,

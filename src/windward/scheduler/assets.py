@@ -3,12 +3,15 @@
 import json
 from datetime import datetime, timedelta
 
+from windward.engine import planning
+from windward.engine.task import Task
 from windward.model.assets import AssetSpec, is_met, keys_of
 from windward.model.errors import WindwardError
-from windward.model.records import AssetEvent, Dag, Delivery, Fate, Run, TaskInstance
+from windward.model.records import AssetEvent, Dag, Delivery, Fate, Run
 from windward.model.schedules import Interval
 from windward.protocol.commands import DropEvents, EmitEvent
 from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
+from windward.scheduler import partitions
 from windward.scheduler.step import Step
 from windward.store import assets as stored
 
@@ -16,7 +19,7 @@ from windward.store import assets as stored
 ABSENCE_ALLOWED = timedelta(hours=1)
 
 
-def emit(step: Step, source: TaskInstance | None, emitted: Emitted) -> int:
+def emit(step: Step, source: Task | None, emitted: Emitted) -> int:
     event = AssetEvent(
         id=step.state.counters.next_id(),
         uri=emitted.asset.uri,
@@ -24,9 +27,13 @@ def emit(step: Step, source: TaskInstance | None, emitted: Emitted) -> int:
         aliases=list(emitted.aliases),
         extra=step.kept_safe(json.loads(emitted.extra)),
         created_at=step.now,
+        partition_key=emitted.partition_key,
     )
     if source:
-        event.run, event.task_id, event.map_index = source.key
+        run = source.run.record
+        event.run, event.task_id, event.map_index = source.record.key
+        if emitted.partition_key in (None, run.partition_key):
+            event.partition_key, event.partition_date = run.partition_key, run.partition_date
     step.changes.add(event)
     for dag_id in sorted({dag_id for key in event.keys for dag_id in step.state.consumers.get(key, ())}):
         dag = step.state.dags[dag_id]
@@ -38,18 +45,22 @@ def emit(step: Step, source: TaskInstance | None, emitted: Emitted) -> int:
 def emit_by_hand(step: Step, command: EmitEvent) -> int:
     if len(command.extra) > MAX_EXTRA_BYTES:
         raise WindwardError(f"The extra has {len(command.extra):,} bytes, and the limit is 1 MiB.")
-    return emit(step, None, Emitted(AssetSpec(command.uri, command.name), command.extra))
+    if (key := command.partition_key) is not None:
+        planning.check_partition_key(key)
+    return emit(step, None, Emitted(AssetSpec(command.uri, command.name), command.extra, partition_key=key))
 
 
 def drop_events(step: Step, command: DropEvents) -> int:
     dropped = 0
-    for dag_id in [command.dag_id] if command.dag_id else list(step.state.pending):
+    consumers = [dag.dag_id for dag in step.state.dags.values() if dag.spec.timing.assets]
+    for dag_id in [command.dag_id] if command.dag_id else consumers:
         events = (event for event, _ in stored.pending_for(step.flushed(), dag_id))
         unwanted = {
             each.id
             for each in events
             if command.uri in (None, each.uri) and not (command.before and each.created_at >= command.before)
         }
+        partitions.release(step, dag_id, unwanted)
         for delivery in step.state.pending[dag_id]:
             if delivery.event in unwanted:
                 step.changes.update(delivery, fate=Fate.DROPPED)
@@ -59,10 +70,13 @@ def drop_events(step: Step, command: DropEvents) -> int:
 
 
 def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
-    """Follow a new or changed condition."""
+    """Follow a new or changed condition, or other mappers."""
     wanted = set(keys_of(dag.spec.timing.assets))
+    partitions.release(step, dag.dag_id)
+    events = stored.unmapped(step.flushed(), dag.dag_id) if step.state.pending[dag.dag_id] else []
+    unfit = {event.id for event in events if _misfit(event, dag)}
     for delivery in step.state.pending[dag.dag_id]:
-        if wanted.isdisjoint(delivery.keys):
+        if wanted.isdisjoint(delivery.keys) or delivery.event in unfit:
             step.changes.update(delivery, fate=Fate.NO_LONGER_WANTED)
     step.state.pending[dag.dag_id] = [each for each in step.state.pending[dag.dag_id] if each.fate is Fate.PENDING]
     # A producer can finish while its consumer's file, saved at the same time, is still loading.
@@ -73,6 +87,8 @@ def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
 
 def condition_is_met(step: Step, dag: Dag) -> bool:
     condition, pending = dag.spec.timing.assets, step.state.pending.get(dag.dag_id)
+    if dag.spec.timing.mappers:
+        return False
     return bool(condition and pending and is_met(condition, {key for each in pending for key in each.keys}))
 
 
@@ -95,10 +111,17 @@ def consume(step: Step, dag: Dag, run: Run) -> None:
 
 def _deliver(step: Step, event: AssetEvent, dag: Dag) -> None:
     keys = [key for key in event.keys if dag.dag_id in step.state.consumers.get(key, ())]
-    delivery = Delivery(
-        event=event.id, dag_id=dag.dag_id, keys=keys, fate=Fate.CONSUMER_PAUSED if dag.paused else Fate.PENDING
-    )
-    step.changes.add(delivery)
-    if not dag.paused:
+    fate = Fate.CONSUMER_PAUSED if dag.paused else _misfit(event, dag) or Fate.PENDING
+    step.changes.add(delivery := Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=fate))
+    if fate is Fate.PENDING:
         step.state.pending[dag.dag_id].append(delivery)
         step.tend(dag.dag_id)
+        if event.partition_key:
+            step.state.to_consult[dag.dag_id] = None
+
+
+def _misfit(event: AssetEvent, dag: Dag) -> Fate | None:
+    """Events with a partition key and those without have separate consumers."""
+    if dag.spec.timing.mappers:
+        return None if event.partition_key else Fate.KEY_MISSING
+    return Fate.KEY_UNWANTED if event.partition_key else None

@@ -39,12 +39,12 @@ def create(step: Step, command: CreateBackfill) -> int:
         created_at=step.now,
     )
     step.changes.add(backfill)
-    intervals = {interval.start: interval for interval in order.intervals}
+    dated = {each.start: each for each in order.intervals}
+    undated = {(each.partition_key, each.partition_date): each for each in order.intervals}
     for position, planned in enumerate(plan.runs):
-        assert planned.logical_date
-        step.changes.add(
-            BackfillItem(backfill=backfill.id, position=position, interval=intervals[planned.logical_date])
-        )
+        date = planned.logical_date
+        interval = dated[date] if date else undated[planned.partition_key, planned.partition_date]
+        step.changes.add(BackfillItem(backfill=backfill.id, position=position, interval=interval))
     step.state.backfills[dag.dag_id] = backfill
     step.tend(dag.dag_id)
     return backfill.id
@@ -92,7 +92,7 @@ def tend(step: Step, dag: Dag) -> None:
 
 
 def _start(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
-    existing = runs.dated(step.flushed(), dag.dag_id, item.interval.start)
+    existing = runs.covering(step.flushed(), dag.dag_id, item.interval)
     # A date that is being retried has this backfill's own failed run.
     reprocess = Reprocess.FAILED if existing and existing.backfill == backfill.id else backfill.reprocess
     if existing and (why := plans.why_left_alone(step.tx, existing, backfill.task_ids, reprocess)):

@@ -124,7 +124,7 @@ def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialec
     step.state.index(dag)
     if old.timing != new.timing or had_problem:
         runs.plan_next(step, dag)
-    if old.timing.assets != new.timing.assets:
+    if (old.timing.assets, old.timing.mappers) != (new.timing.assets, new.timing.mappers):
         assets.adopt_condition(step, dag, news.noticed_at)
     if old_graph != graph:
         code.drop_graph_if_unused(step.flushed(), old_graph)

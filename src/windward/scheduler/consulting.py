@@ -1,10 +1,12 @@
-"""Users' own timetables are code, so a runner is asked for their dates."""
+"""Users' own timetables and partition mappers are code, so a runner is asked what they say."""
 
+from windward.engine import repairs
+from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Custom
 from windward.model.states import RunState, RunType
 from windward.protocol.jobs import Consult, Consulted
-from windward.scheduler import jobs
+from windward.scheduler import jobs, partitions
 from windward.scheduler.messages import DagChanged
 from windward.scheduler.step import Role, Step
 
@@ -18,7 +20,11 @@ def ask_all(step: Step) -> None:
     state = step.state
     for dag_id in [each for each in state.to_consult if each not in state.consulting]:
         del state.to_consult[dag_id]
-        if is_custom(dag := state.dags[dag_id]) and not dag.problem and step.role is not Role.CLERK:
+        if (dag := state.dags[dag_id]).problem or step.role is Role.CLERK:
+            continue
+        events = partitions.unmapped(step, dag)
+        keys = [run.record.partition_key or "" for run in state.active[dag_id].values() if _has_unread_key(run.record)]
+        if is_custom(dag) or events or keys:
             state.consulting.add(dag_id)
             question = Consult(
                 code=jobs.code_of(step, dag_id),
@@ -26,6 +32,9 @@ def ask_all(step: Step) -> None:
                 dialect=dag.spec.dialect,
                 last=dag.last_interval,
                 manual=[run.logical_date or run.run_after for run in _without_interval(step, dag_id)],
+                keys=keys,
+                events=events,
+                mappers=dag.spec.timing.mappers,
             )
             step.actions.consultations.append(question)
 
@@ -34,7 +43,7 @@ def answered(step: Step, answer: Consulted) -> None:
     question = answer.question
     step.state.consulting.discard(question.dag_id)
     dag = step.state.dags[question.dag_id]
-    if not is_custom(dag) or dag.problem:
+    if dag.problem:
         return
     repeats = answer.following and question.last and answer.following.start <= question.last.start
     if answer.error or repeats:
@@ -42,6 +51,28 @@ def answered(step: Step, answer: Consulted) -> None:
         step.changes.update(dag, problem=f"its timetable fails ({why})")
         step.actions.notices.append(DagChanged(dag, "stuck"))
         return
+    partitions.take_in(step, dag, answer)
+    _date_partitions(step, dag, answer)
+    if is_custom(dag):
+        _follow(step, dag, answer)
+    step.tend(dag.dag_id)
+
+
+def _date_partitions(step: Step, dag: Dag, answer: Consulted) -> None:
+    dates = dict(zip(answer.question.keys, answer.dates, strict=True))
+    for run in list(step.state.active[dag.dag_id].values()):
+        if _has_unread_key(run.record) and (key := run.record.partition_key or "") in dates:
+            if isinstance(date := dates[key], Failure):
+                repairs.mark_run(step.turn, run, RunState.FAILED)
+                step.changes.update(
+                    run.record, reason=Reason(Why.BAD_PARTITION_KEY, detail=step.masker.mask(str(date)))
+                )
+            else:
+                step.changes.update(run.record, partition_date=date, key_unread=False)
+
+
+def _follow(step: Step, dag: Dag, answer: Consulted) -> None:
+    question = answer.question
     if question.last == dag.last_interval and dag.dag_id not in step.state.to_consult:
         allowed = dag.spec.allowed_run_types is None or RunType.SCHEDULED in dag.spec.allowed_run_types
         step.changes.update(dag, next_interval=answer.following if allowed else None)
@@ -49,7 +80,10 @@ def answered(step: Step, answer: Consulted) -> None:
     for run in _without_interval(step, dag.dag_id):
         if interval := intervals.get(run.logical_date or run.run_after):
             step.changes.update(run, interval_start=interval.start, interval_end=interval.end)
-    step.tend(dag.dag_id)
+
+
+def _has_unread_key(run: Run) -> bool:
+    return run.key_unread and run.state is RunState.QUEUED
 
 
 def _without_interval(step: Step, dag_id: str) -> list[Run]:

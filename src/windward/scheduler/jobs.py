@@ -19,6 +19,8 @@ def run_info(run: Run) -> RunInfo:
         interval_start=run.interval_start,
         interval_end=run.interval_end,
         run_after=run.run_after,
+        partition_key=run.partition_key,
+        partition_date=run.partition_date,
         conf=json.dumps(run.conf).encode(),
         note=run.note,
         triggered_by=run.triggered_by,

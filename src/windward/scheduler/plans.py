@@ -17,7 +17,7 @@ from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import Why
 from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
-from windward.model.schedules import Custom, Interval
+from windward.model.schedules import CronTriggers, Custom, Interval
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.protocol.commands import BackfillOrder
 from windward.protocol.requests import FindRuns, GetXComs
@@ -52,6 +52,8 @@ class _Planner:
                 dag_id=run.dag_id,
                 run_id=run.run_id,
                 logical_date=run.logical_date,
+                partition_key=run.partition_key,
+                partition_date=run.partition_date,
                 state=run.state if run.id else None,
                 tasks=_listed(tasks),
                 unblocked=_listed(unblocked),
@@ -137,8 +139,10 @@ def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
         run.logical_date: run
         for run in runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=order.start, end=order.end))
     }
-    for interval in sorted(order.intervals, key=lambda each: each.start, reverse=order.backwards):
-        run = existing.get(interval.start)
+    for interval in sorted(
+        order.intervals, key=lambda each: each.partition_date or each.start, reverse=order.backwards
+    ):
+        run = existing.get(interval.start) if interval.dated else runs.covering(tx, dag.dag_id, interval)
         if run and (why := why_left_alone(tx, run, order.task_ids, order.reprocess)):
             left_alone[why] += 1
             continue
@@ -180,7 +184,7 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime) -> Plan:
     for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:
             return planner.plan(truncated=True)
-        if not runs.dated(tx, dag_id, interval.start):
+        if not runs.covering(tx, dag_id, interval):
             run = planning.scheduled_run(dag, interval, now)
             planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
     return planner.plan()
@@ -209,10 +213,15 @@ def backfill_intervals(
         raise WindwardError(
             f"DAG {dag.dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead."
         )
+    candidates: Iterable[Interval]
+    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+        candidates = timetables.partitions_between(schedule, start, end, now)
+    elif isinstance(schedule, Custom):
+        candidates = ask_timetable(dag, start, end)
+    else:
+        candidates = timetables.between(schedule, start, end)
     found: list[Interval] = []
-    for interval in (
-        ask_timetable(dag, start, end) if isinstance(schedule, Custom) else timetables.between(schedule, start, end)
-    ):
+    for interval in candidates:
         if interval.due > now:
             break
         if len(found) == MAX_RUNS:

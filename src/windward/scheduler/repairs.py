@@ -100,6 +100,8 @@ def revive(step: Step, run: ActiveRun) -> None:
     # A task that is run again may be one that a later run's is waiting for.
     step.recheck_past(run.record.dag_id)
     step.tend(run.record.dag_id)
+    if run.record.key_unread:
+        step.state.to_consult[run.record.dag_id] = None
 
 
 def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:

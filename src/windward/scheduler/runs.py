@@ -15,7 +15,7 @@ from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler import assets, backfills, tasks
+from windward.scheduler import assets, backfills, partitions, tasks
 from windward.scheduler.creation import create_run
 from windward.scheduler.jobs import run_info
 from windward.scheduler.messages import DagChanged, RunEnded
@@ -60,10 +60,10 @@ def plan_next(step: Step, dag: Dag) -> None:
 
 def tend(step: Step, dag: Dag) -> None:
     """Make the runs that are due, start those that may start, and set the alarm for the next that will."""
-    wake_at = []
+    wake_at: list[datetime | None] = []
     if step.role is Role.SERVER and not (dag.paused or dag.problem or step.state.limits.stopping):
         try:
-            wake_at.append(_make_due_runs(step, dag))
+            wake_at += _make_due_runs(step, dag), _make_partition_runs(step, dag)
         except WindwardError as error:
             step.changes.update(dag, problem=str(error))
             step.actions.loads.add(dag.path)
@@ -122,6 +122,16 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
     return step.now
 
 
+def _make_partition_runs(step: Step, dag: Dag) -> datetime | None:
+    if not (complete := partitions.complete(step, dag)):
+        return None
+    if _is_stale(step, dag):
+        step.actions.loads.add(dag.path)
+        return None
+    partitions.make_runs(step, dag, complete)
+    return step.now if len(complete) == partitions.RUNS_PER_STEP else None
+
+
 def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
     # Without catch-up, time may have passed the planned run by.
     timing = dag.spec.timing
@@ -129,7 +139,7 @@ def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
     if not interval or interval.end > step.now:
         interval = planned
     run = planning.scheduled_run(dag, interval, step.now)
-    if not stored.dated(step.flushed(), dag.dag_id, interval.start):
+    if not stored.covering(step.flushed(), dag.dag_id, interval):
         create_run(step, dag, run)
     step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)

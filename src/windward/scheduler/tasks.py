@@ -104,7 +104,7 @@ def finished(step: Step, report: Finished) -> TaskState | None:
         for key, value in report.xcoms.items():
             put_xcom(step, task, key, value)
         for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
-            assets.emit(step, task.record, emitted)
+            assets.emit(step, task, emitted)
         attempts.finish(step.turn, task, report)
         _notice_retry(step, task)
     state = task.state if task else None

@@ -10,8 +10,8 @@ from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Watching
-from windward.scheduler import occupancy, queries, wording
-from windward.store import assets, dags, runs
+from windward.scheduler import occupancy, queries, why_partitions, wording
+from windward.store import assets, dags, partitions, runs
 from windward.store.database import Transaction
 
 #: A chain that is longer is told by its two ends.
@@ -42,8 +42,11 @@ def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
     dag = queries.dag(tx, dag_id)
     unfinished = runs.listing(tx, dag_id, states=[RunState.RUNNING]) or runs.listing(tx, dag_id, states=ACTIVE)
     if unfinished:
-        return of_run(tx, unfinished[-1], server_is_up=server_is_up)
+        others = [_when_next(tx, dag)] if partitions.count_waiting(tx, dag_id) else []
+        return [*of_run(tx, unfinished[-1], server_is_up=server_is_up), *others]
     chain = [_when_next(tx, dag)]
+    if kept_out := why_partitions.kept_out(tx, dag_id):
+        chain.append(Cause(dag_id, text="some of its latest events were left out", items=kept_out))
     latest = runs.listing(tx, dag_id, limit=1)
     if latest and latest[0].state is RunState.FAILED:
         chain = [*of_run(tx, latest[0], server_is_up=True), *chain]
@@ -199,6 +202,9 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
             "its schedule has no more runs" if wording.schedule(dag.spec.timing) != "manual" else "it has no schedule"
         )
         return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
+    if dag.spec.timing.mappers:
+        text, lacking = why_partitions.awaited(tx, dag_id, condition)
+        return Cause(dag_id, state="waiting", text=text, items=lacking)
     wanted, updated = list(dict.fromkeys(keys_of(condition))), assets.updated_keys(tx, dag_id)
     missing = [key.partition(":")[2] for key in wanted if key not in updated]
     text = f"{len(wanted) - len(missing)} of {len(wanted)}, waiting for {', '.join(missing)}"

@@ -36,7 +36,8 @@ def span(time: timedelta) -> str:
 
 
 def schedule(timing: Timing) -> str:
-    parts = (timetables.summary(timing.schedule), f"on {spell(timing.assets)}" if timing.assets else None)
+    on = "on partitions of" if timing.mappers else "on"
+    parts = (timetables.summary(timing.schedule), f"{on} {spell(timing.assets)}" if timing.assets else None)
     return ", or ".join(filter(None, parts)) or "manual"
 
 

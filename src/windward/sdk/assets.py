@@ -33,6 +33,19 @@ class BaseAsset:
         return AssetAny(self, other)
 
 
+@dataclass
+class AssetAccessControl:
+    """For Airflow's multi-team mode. There are no teams here, so a DAG that restricts an asset is told so."""
+
+    producer_teams: list[str] = field(default_factory=list)
+    consumer_teams: list[str] | None = None
+    allow_global: bool = True
+
+    @property
+    def restricts(self) -> bool:
+        return self != AssetAccessControl()
+
+
 class Asset(BaseAsset, os.PathLike[str]):
     """Data that tasks update and DAGs wait for. Its URI identifies it, and is never opened."""
 
@@ -45,6 +58,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         *,
         group: str | None = None,
         extra: dict[str, Any] | None = None,
+        access_control: AssetAccessControl | None = None,
     ) -> None:
         if name is None and uri is None:
             raise TypeError("An asset needs a URI or a name, as in Asset('s3://bucket/orders.csv').")
@@ -52,6 +66,9 @@ class Asset(BaseAsset, os.PathLike[str]):
         self.name = _without_login(os.fspath(name or uri or ""))
         self.group = group or self.asset_type
         self.extra = extra or {}
+        if not isinstance(access_control, AssetAccessControl | None):
+            raise TypeError(f"The access_control of asset {self.name!r} is {access_control!r}. Use AssetAccessControl.")
+        self.access_control = access_control or AssetAccessControl()
 
     @staticmethod
     def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:

@@ -94,8 +94,8 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
     else:
         context |= {
             "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
-            "partition_key": None,
-            "partition_date": None,
+            "partition_key": run.partition_key,
+            "partition_date": dates.convert_to_utc(run.partition_date),
             "task_state_store": TaskStateStore(ti.launch, OfTask(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
         }
         if task.inlets or task.outlets:

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from windward import timetables
+from windward.model.assets import spell
 from windward.model.errors import suggestion
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
@@ -30,6 +31,7 @@ from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
 from windward.sdk.operator import BaseOperator, as_list
 from windward.sdk.params import as_json
+from windward.sdk.partitions.timetables import PartitionedAssetTimetable
 from windward.secrets.masking import Masker
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -102,7 +104,7 @@ def _cycle(dag: DAG, ring: list[str]) -> CycleError:
 
 
 def timing_of(dag: DAG) -> Timing:
-    schedule, tasks = dag.schedule_data, dag.tasks
+    schedule, timetable, tasks = dag.schedule_data, dag.timetable, dag.tasks
     timetables.validate(schedule)
     starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
     ends = [task.end_date for task in tasks] if all(task.end_date for task in tasks) else []
@@ -112,6 +114,8 @@ def timing_of(dag: DAG) -> Timing:
         start=dates.plain(min(starts, key=dates.plain, default=dag.default_args.get("start_date"))),
         end=dates.plain(max(filter(None, (*ends, dag.end_date)), key=dates.plain, default=None)),
         catchup=dag.catchup,
+        partitioned=bool(timetable.partitioned or timetable.partitioned_at_runtime),
+        mappers=timetable.fingerprint if isinstance(timetable, PartitionedAssetTimetable) else None,
     )
     dag.check_timing(dag.max_active_runs, has_start=timing.start is not None)
     return timing
@@ -272,6 +276,7 @@ def _warnings(dag: DAG) -> Iterator[str]:
             yield f"line {task.defined_at.line}: {name} has no effect: {consequence}"
     if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
+    yield from _asset_warnings(dag)
     default_queue = runtime.settings().operators.default_queue
     if task := next((task for task in dag.tasks if task.queue != default_queue), None):
         yield f"line {task.defined_at.line}: queue has no effect: every task runs on this machine"
@@ -284,6 +289,22 @@ def _warnings(dag: DAG) -> Iterator[str]:
         for outlet in task.outlets:
             if isinstance(outlet, str):
                 yield f"line {task.defined_at.line}: the outlet {outlet!r} is text, and emits nothing: make it an asset"
+
+
+def _asset_warnings(dag: DAG) -> Iterator[str]:
+    used = (*dag.awaited_assets, *(each for task in dag.tasks for each in (*task.inlets, *task.outlets)))
+    for asset in dict.fromkeys(each for each in used if isinstance(each, Asset) and each.access_control.restricts):
+        yield (
+            f"line {dag.defined_at.line}: the access_control of asset {asset.name!r} has no effect: "
+            "there are no teams, so its events reach every consumer"
+        )
+    if isinstance(timetable := dag.timetable, PartitionedAssetTimetable):
+        for given in timetable.partition_mapper_config:
+            if not timetable.parts_meant_by(given):
+                yield (
+                    f"line {dag.defined_at.line}: the mapper for {spell(given.condition())} has no effect: "
+                    "name the asset as assets= does"
+                )
 
 
 def _text(value: Any) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar
 
 from windward.model.assets import alias_key, name_key, uri_key
+from windward.model.partitions import key_problem
 from windward.model.states import RunType
 from windward.protocol.jobs import RunInfo
 from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
@@ -28,6 +29,7 @@ class AssetEvent:
         self.uri = self.dataset_uri = info.uri
         self.extra: dict[str, Any] = json.loads(info.extra)
         self.timestamp = dates.convert_to_utc(info.created_at)
+        self.partition_key = info.partition_key
         self.source_aliases = [AssetAlias(name) for name in info.aliases]
         self.source_task_id = info.task_id
         self.source_map_index = info.map_index
@@ -131,6 +133,18 @@ class OutletEvent:
     extra: dict[str, Any] = field(default_factory=dict)
     #: For an alias: the assets that it has been made to stand for, each with its event's extra.
     added: list[tuple[Asset, dict[str, Any]]] = field(default_factory=list)
+    partition_keys: set[str] = field(default_factory=set)
+    of_alias: bool = False
+
+    def add_partitions(self, keys: str | Iterable[str]) -> None:
+        """Emit an event for each key, in place of the one that has the run's."""
+        if self.of_alias:
+            raise TypeError("An alias takes no partitions. Make the asset itself an outlet, and add them to that.")
+        listed = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
+        for key in listed:
+            if problem := key_problem(key):
+                raise ValueError(f"The partition key {key!r:.60} {problem}.")
+        self.partition_keys.update(map(str.__str__, listed))
 
     def add(self, asset: Asset | str, extra: dict[str, Any] | None = None) -> None:
         self.added.append((Asset(asset) if isinstance(asset, str) else asset, extra or {}))
@@ -141,7 +155,9 @@ class OutletEvents(ByAsset[OutletEvent]):
 
     def __init__(self, outlets: Sequence[Any]) -> None:
         self._events = {
-            outlet: OutletEvent() for outlet in outlets if isinstance(outlet, Asset | AssetRef | AssetAlias)
+            outlet: OutletEvent(of_alias=isinstance(outlet, AssetAlias))
+            for outlet in outlets
+            if isinstance(outlet, Asset | AssetRef | AssetAlias)
         }
 
     def __getitem__(self, key: Any) -> OutletEvent:
@@ -160,18 +176,21 @@ class OutletEvents(ByAsset[OutletEvent]):
             self[metadata.alias].add(metadata.asset, metadata.extra)
 
     def emitted(self) -> list[Emitted]:
-        direct = [
-            (_asset_of(each), event.extra) for each, event in self._events.items() if not isinstance(each, AssetAlias)
-        ]
+        direct = [(_asset_of(each), event) for each, event in self._events.items() if not isinstance(each, AssetAlias)]
         # One event serves all the aliases that name the same asset with the same extra.
         through: dict[tuple[Asset, bytes], list[str]] = {}
         for alias, event in self._events.items():
             for asset, extra in event.added if isinstance(alias, AssetAlias) else ():
                 through.setdefault((asset, _encoded(asset, extra)), []).append(alias.name)  # type: ignore[union-attr]
         return [
-            *(Emitted(asset.spec, _encoded(asset, extra)) for asset, extra in direct),
+            *(each for asset, event in direct for each in _for_each_key(asset, event)),
             *(Emitted(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()),
         ]
+
+
+def _for_each_key(asset: Asset, event: OutletEvent) -> list[Emitted]:
+    extra, keys = _encoded(asset, event.extra), sorted(event.partition_keys)
+    return [Emitted(asset.spec, extra, partition_key=key) for key in keys] or [Emitted(asset.spec, extra)]
 
 
 def _asset_of(outlet: Asset | AssetRef) -> Asset:

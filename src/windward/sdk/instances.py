@@ -60,6 +60,8 @@ class DagRun(metaclass=_NotATable):
         self.data_interval_start = info.interval_start
         self.data_interval_end = info.interval_end
         self.run_after = info.run_after
+        self.partition_key = info.partition_key
+        self.partition_date = info.partition_date
         if rules.legacy_context:
             self.execution_date, self.external_trigger = info.logical_date, info.was_asked_for
         self.note, self.triggering_user_name = info.note, info.triggered_by

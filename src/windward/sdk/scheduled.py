@@ -15,6 +15,7 @@ from windward.model.schedules import Schedule
 from windward.sdk import authoring, dates, runtime
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.authoring import NOTSET
+from windward.sdk.partitions.timetables import PartitionedAssetTimetable
 from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction, Timetable, schedule_of, timetable_of
 
 
@@ -22,6 +23,8 @@ class AssetOrTimeSchedule:
     """A run at each time of the timetable, and another whenever the assets are updated."""
 
     def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
+        if isinstance(timetable, PartitionedAssetTimetable):
+            raise TypeError("AssetOrTimeSchedule takes a timetable of times. Give PartitionedAssetTimetable by itself.")
         given = datasets if assets is None else assets
         self.timetable = timetable
         self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
@@ -102,12 +105,12 @@ class Scheduled:
 
     @property
     def asset_condition(self) -> Condition | None:
-        given = self.schedule.assets if isinstance(self.schedule, AssetOrTimeSchedule) else self.schedule
+        given = self._by_assets
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
 
     @property
     def awaited_assets(self) -> list[Asset]:
-        given = self.schedule.assets if isinstance(self.schedule, AssetOrTimeSchedule) else self.schedule
+        given = self._by_assets
         return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
 
     def following_schedule(self, dttm: datetime) -> DateTime | None:
@@ -124,6 +127,11 @@ class Scheduled:
             TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
         )
         return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
+
+    @property
+    def _by_assets(self) -> Any:
+        given = self.schedule
+        return given.assets if isinstance(given, AssetOrTimeSchedule | PartitionedAssetTimetable) else given
 
     @property
     def _by_time(self) -> str | timedelta | Timetable | None:

@@ -29,6 +29,7 @@ from windward.model.schedules import (
     Timing,
     Zone,
 )
+from windward.sdk import dates
 
 Delta = timedelta | relativedelta
 
@@ -80,6 +81,8 @@ class Timetable:
     periodic = True
     can_be_scheduled = True
     active_runs_limit: int | None = None
+    partitioned = False
+    partitioned_at_runtime = False
 
     @property
     def summary(self) -> str:
@@ -89,6 +92,19 @@ class Timetable:
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
     ) -> DagRunInfo | None:
         raise NotImplementedError(f"{type(self).__name__} must define next_dagrun_info.")
+
+    def next_dagrun_info_v2(
+        self, *, last_dagrun_info: DagRunInfo | None, restriction: TimeRestriction
+    ) -> DagRunInfo | None:
+        """For a timetable whose runs have partitions rather than intervals."""
+        last = last_dagrun_info and (last_dagrun_info.data_interval or DataInterval.exact(last_dagrun_info.run_after))
+        return self.next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
+
+    def iter_partition_dagrun_infos(self, *, earliest: datetime, latest: datetime) -> Iterable[DagRunInfo]:
+        raise NotImplementedError(f"{type(self).__name__} must define iter_partition_dagrun_infos to be backfilled.")
+
+    def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
+        return None
 
     def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
         raise NotImplementedError(f"{type(self).__name__} must define infer_manual_data_interval.")
@@ -138,7 +154,7 @@ class BuiltInTimetable(Timetable):
         covered = last_automated_data_interval
         last = Interval(_utc(covered[0]), _utc(covered[1])) if covered else None
         run = timetables.next_run(timing, last, datetime.now(UTC))
-        return DagRunInfo.interval(*_data_interval(run)) if run else None
+        return info_of(run) if run else None
 
     def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
         return _data_interval(timetables.manual_interval(self._schedule, _utc(run_after)))
@@ -222,7 +238,7 @@ class CronTriggerTimetable(_CronTimetable):
         self.interval = interval
         self.run_immediately = run_immediately
 
-    def to_schedule(self, dialect: Dialect) -> Schedule:
+    def to_schedule(self, dialect: Dialect) -> CronTriggers:
         return _cron_triggers([self.expression], self)
 
 
@@ -326,6 +342,11 @@ def schedule_of(
     timetable.validate()
     arguments = f"{type(timetable).__qualname__}{timetable.serialize()}"
     return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
+
+
+def info_of(run: Interval) -> DagRunInfo:
+    due, date = dates.convert_to_utc(run.due), dates.convert_to_utc(run.partition_date)
+    return DagRunInfo(due, _data_interval(run) if run.dated else None, date, run.partition_key)
 
 
 def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:

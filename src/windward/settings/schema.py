@@ -51,6 +51,7 @@ class Scheduler(Struct, frozen=True):
     min_file_process_interval: Annotated[float, Meta(ge=0)] = 30
     dag_dir_list_interval: Seconds = 300
     parsing_processes: Positive = min(os.cpu_count() or 1, 4)
+    partition_mapper_max_downstream_keys: Positive = 1000
 
 
 class Operators(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Questions about asset events and their deliveries."""
 
+from collections import defaultdict
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -9,10 +10,13 @@ from windward.model.ids import digest
 from windward.model.records import AssetEvent, Delivery, Fate, Run
 from windward.store.database import Transaction
 from windward.store.records import build, fetch, select
-from windward.store.schema import asset_event, asset_event_key, delivery, run
+from windward.store.schema import asset_event, asset_event_key, asset_partition, delivery, partition_share, run
 
 #: An event, and the run that produced it.
 Sourced = tuple[AssetEvent, Run | None]
+
+_WAITING = delivery.c.fate.in_([Fate.PENDING, Fate.IN_PARTITION])
+_SHARES = partition_share.join(asset_partition)
 
 
 def pending(tx: Transaction) -> list[Delivery]:
@@ -26,12 +30,26 @@ def updated_keys(tx: Transaction, dag_id: str) -> set[str]:
 
 
 def pending_for(tx: Transaction, dag_id: str) -> list[Sourced]:
-    waiting = sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING)
-    return _sourced(tx, waiting)
+    return _sourced(tx, sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, _WAITING))
+
+
+def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:
+    """The oldest of the events that wait for a consumer and are in none of its partitions."""
+    query = select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING)
+    return fetch(tx, AssetEvent, query.order_by(asset_event.c.id).limit(limit))
+
+
+def refusals(tx: Transaction, dag_id: str, limit: int) -> list[tuple[AssetEvent, Fate, str | None]]:
+    """Of a consumer's latest events, those that their key, or the lack of one, kept from it."""
+    query = select(AssetEvent).add_columns(delivery.c.fate, delivery.c.detail).join(delivery)
+    rows = tx.execute(query.where(delivery.c.dag_id == dag_id).order_by(delivery.c.event.desc()).limit(limit))
+    kept_out = (Fate.KEY_REFUSED, Fate.KEY_MISSING, Fate.KEY_UNWANTED)
+    return [(build(AssetEvent, row[:-2]), row.fate, row.detail) for row in rows if row.fate in kept_out]
 
 
 def that_triggered(tx: Transaction, key: int) -> list[Sourced]:
-    return _sourced(tx, sa.select(delivery.c.event).where(delivery.c.run == key))
+    shared = sa.select(partition_share.c.event).select_from(_SHARES).where(asset_partition.c.run == key)
+    return _sourced(tx, shared) or _sourced(tx, sa.select(delivery.c.event).where(delivery.c.run == key))
 
 
 def of_asset(tx: Transaction, key: str) -> list[Sourced]:
@@ -50,10 +68,20 @@ def by_id(tx: Transaction, event: int) -> list[Sourced]:
 
 
 def fates(tx: Transaction, event: int) -> list[tuple[str, Fate, str | None]]:
-    """For each consumer: its id, what became of the event, and the run that it went into."""
+    """For each consumer: its id, what became of the event, and the run that it went into; once for each run."""
     query = sa.select(delivery.c.dag_id, delivery.c.fate, run.c.run_id).outerjoin(run, delivery.c.run == run.c.id)
-    found = tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id))
-    return [(dag_id, Fate(fate), run_id) for dag_id, fate, run_id in found]
+    found = tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id)).all()
+    shared = sa.select(run.c.dag_id, run.c.run_id).select_from(_SHARES.join(run)).order_by(run.c.id)
+    made = defaultdict(list)
+    for dag_id, run_id in tx.execute(shared.where(partition_share.c.event == event)):
+        made[dag_id].append(run_id)
+    return [(dag_id, Fate(fate), each) for dag_id, fate, run_id in found for each in made[dag_id] or [run_id]]
+
+
+def details(tx: Transaction, event: int) -> dict[str, str]:
+    """By consumer: why its mapper refused the event."""
+    query = sa.select(delivery.c.dag_id, delivery.c.detail).where(delivery.c.event == event)
+    return {dag_id: detail for dag_id, detail in tx.execute(query) if detail}
 
 
 def updated_under(tx: Transaction, key: str) -> list[AssetSpec]:

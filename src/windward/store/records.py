@@ -33,6 +33,8 @@ TABLES: dict[type[Record], sa.Table] = {
     records.Callback: schema.callback,
     records.AssetEvent: schema.asset_event,
     records.Delivery: schema.delivery,
+    records.Partition: schema.asset_partition,
+    records.Share: schema.partition_share,
 }
 
 

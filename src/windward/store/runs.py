@@ -8,6 +8,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from windward.model.records import UNMAPPED, Attempt, Launch, Run, TaskInstance, TaskKey, Wait
+from windward.model.schedules import Interval
 from windward.model.states import ACTIVE, RunState, RunType, TaskState
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
@@ -39,6 +40,16 @@ def named(tx: Transaction, dag_id: str, run_id: str) -> Run | None:
 
 def dated(tx: Transaction, dag_id: str, logical_date: datetime) -> Run | None:
     return _first(tx, select(Run).where(run.c.dag_id == dag_id, run.c.logical_date == logical_date))
+
+
+def covering(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
+    """The run that takes the place of a scheduled one: by its logical date, or else by its partition."""
+    if interval.dated:
+        return dated(tx, dag_id, interval.start)
+    date = interval.partition_date
+    query = select(Run).where(run.c.dag_id == dag_id, run.c.partition_key == interval.partition_key)
+    query = query.where(run.c.partition_date == date if date else run.c.run_after == interval.due)
+    return _first(tx, query.where(run.c.run_type.in_([RunType.SCHEDULED, RunType.BACKFILL])))
 
 
 def listing(

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from windward.model.access import TokenKind
 from windward.model.dialects import Dialect
+from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
 from windward.model.records import Fate, Reprocess
 from windward.model.schedules import Interval
@@ -149,6 +150,9 @@ run = _table(
     _optional("interval_start", Instant),
     _optional("interval_end", Instant),
     _column("run_after", Instant),
+    _optional("partition_key", Name),
+    _optional("partition_date", Instant),
+    _column("key_unread", sa.Boolean),
     _column("conf", UserJson),
     _optional("note", LongText),
     _optional("triggered_by", Name),
@@ -165,6 +169,7 @@ run = _table(
     sa.CheckConstraint("(state IN ('success', 'failed')) = (ended_at IS NOT NULL)", name="ended"),
     sa.Index(None, "dag_id", "state", "logical_date"),
     sa.Index(None, "dag_id", "run_after"),
+    sa.Index(None, "dag_id", "partition_key"),
     sa.Index(None, "state", "ended_at"),
     sa.Index(None, "run_after"),
     sa.Index(None, "backfill"),
@@ -317,6 +322,8 @@ asset_event = _table(
     _column("aliases", Document(list[str])),
     _column("extra", UserJson),
     _column("created_at", Instant),
+    _optional("partition_key", Name),
+    _optional("partition_date", Instant),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
     _optional("task_id", Name),
     _column("map_index", sa.Integer),
@@ -338,8 +345,32 @@ delivery = _table(
     _column("keys", Document(list[str])),
     _column("fate", Choice(Fate)),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
+    _optional("detail", LongText),
     sa.Index(None, "fate"),
     sa.Index(None, "run"),
+)
+
+asset_partition = _table(
+    "asset_partition",
+    _key("id", Id),
+    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("key", Name),
+    _column("needs", Document(dict[str, Need])),
+    _column("complete", sa.Boolean),
+    _optional("run", Id, _of_run()),
+    sa.Index(None, "dag_id", "run", "key"),
+    sa.Index(None, "run"),
+)
+
+partition_share = _table(
+    "partition_share",
+    _key("partition", Id, sa.ForeignKey("asset_partition.id", ondelete="CASCADE")),
+    _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
+    _column("assets", Document(list[str])),
+    _column("key", Name),
+    _optional("date", Instant),
+    _column("carried", sa.Boolean),
+    sa.Index(None, "event"),
 )
 
 pool = _table(

@@ -1,6 +1,7 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
 from windward.timetables.cron import PRESETS
+from windward.timetables.partitions import partition_date, partitions_between
 from windward.timetables.runs import (
     between,
     due_after,
@@ -27,6 +28,8 @@ __all__ = [
     "latest_due",
     "manual_interval",
     "next_run",
+    "partition_date",
+    "partitions_between",
     "preceding",
     "span_of",
     "summary",

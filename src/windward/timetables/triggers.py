@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from windward.model.schedules import CronTriggers, DeltaTriggers, Events, Interval, Span, Timing
+from windward.timetables.partitions import partition_made_at
 from windward.timetables.spans import minus
 from windward.timetables.ticks import GRACE, Ticks, cron_ticks, ticks_by_the_wall, ticks_of
 
@@ -13,6 +14,8 @@ def next_trigger(schedule: Triggered, timing: Timing, last: Interval | None, now
     tick = _next_tick(schedule, timing, last, now)
     if tick is None or (timing.end and tick > timing.end):
         return None
+    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+        return partition_made_at(schedule, tick)
     return interval_at(schedule, tick)
 
 

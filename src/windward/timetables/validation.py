@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from windward.model.errors import ScheduleError, suggestion
+from windward.model.partitions import key_problem
 from windward.model.schedules import CronIntervals, CronTriggers, DeltaIntervals, DeltaTriggers, Schedule, Span, Zone
 from windward.timetables.cron import ALL_PRESETS, fields_of, parse
 from windward.timetables.spans import plus
@@ -32,6 +33,8 @@ def validate(schedule: Schedule) -> None:
             _check_crons((cron,), zone)
         case CronTriggers(crons, zone):
             _check_crons(crons, zone)
+            if schedule.key_format is not None and (problem := key_problem(_ANY_DATE.strftime(schedule.key_format))):
+                raise ScheduleError(f"The keys from the key_format {schedule.key_format!r:.60} {problem}.")
         case DeltaIntervals(delta) | DeltaTriggers(delta):
             _check_delta(delta)
 

@@ -178,7 +178,7 @@ def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | 
 def create_asset_event(visit: Visiting, body: NewEvent) -> Event:
     """Record that an asset was updated from outside, which can start its consumers."""
     asset = visit.asset(body.asset_id).asset
-    key = visit.send(EmitEvent(asset.uri, asset.name, as_json(body.extra or {})))
+    key = visit.send(EmitEvent(asset.uri, asset.name, as_json(body.extra or {}), body.partition_key))
     return _event(visit, *assets.by_id(visit.tx, key)[0])
 
 
@@ -318,6 +318,7 @@ def _event(visit: Visit, event: AssetEvent, source: Run | None) -> Event:
         created_dagruns=[_made(run) for run in made if run],
         fates={dag_id: fate for dag_id, fate, _ in fates},
         timestamp=event.created_at,
+        partition_key=event.partition_key,
     )
 
 
@@ -331,4 +332,5 @@ def _made(run: Run) -> MadeRun:
         state=run.state,
         data_interval_start=run.interval_start,
         data_interval_end=run.interval_end,
+        partition_key=run.partition_key,
     )

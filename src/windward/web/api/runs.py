@@ -113,6 +113,8 @@ def described(visit: Visit, run: Run) -> DagRun:
         data_interval_start=run.interval_start,
         data_interval_end=run.interval_end,
         run_after=run.run_after,
+        partition_key=run.partition_key,
+        partition_date=run.partition_date,
         run_type=run.run_type,
         state=run.state,
         reason=showing.shown(visit.masker, run.reason and str(run.reason)),
@@ -152,6 +154,7 @@ def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
         keep_microseconds=body.logical_date is not None,
         interval=Interval(start, end) if start and end else None,
         run_after=body.run_after,
+        partition_key=body.partition_key,
         conf=as_json(body.conf or {}),
         note=body.note,
     )
