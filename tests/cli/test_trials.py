@@ -84,3 +84,34 @@ def test_a_plain_script_can_be_its_own_command(windward):
     assert windward.python(file, "tasks", "list", **beside).stdout.split() == ["announce", "extract", "load"]
     assert "pipeline" in windward.python(file, "dags", "list", **beside).stdout
     assert "for 2024-05-06" in windward.python(file, "dags", "test", "2024-05-06", **beside).stdout
+
+
+def test_a_task_that_exits_the_process_has_failed_whatever_its_status(windward):
+    windward.write_dag(
+        "quits.py",
+        """
+        import contextlib, os, threading
+
+        def hidden():
+            with contextlib.suppress(BaseException):
+                os._exit(0)
+
+        def in_a_thread():
+            thread = threading.Thread(target=os._exit, args=[0])
+            thread.start()
+            thread.join()
+
+        def in_a_fork():
+            assert os.waitpid(os.fork() or os._exit(0), 0)[1] == 0
+
+        with DAG("quits"):
+            for function in (hidden, in_a_thread, in_a_fork):
+                task(function)()
+            task(lambda: os._exit(0), task_id="plain")()
+        """,
+    )
+
+    for name in ("plain", "hidden", "in_a_thread"):
+        shown = windward.run("tasks", "test", "quits", name, status=1)
+        assert "os._exit(0) was called" in shown.stdout + shown.stderr
+    windward.run("tasks", "test", "quits", "in_a_fork")

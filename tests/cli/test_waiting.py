@@ -1,6 +1,7 @@
 """Deferral, sensors and a user's own timetable, under a real server."""
 
 import signal
+import textwrap
 
 import pytest
 from instance import Instance
@@ -91,3 +92,58 @@ def test_a_person_answers_from_the_command_line(windward):
 
     assert windward.wait_for_runs("d")[0].state == "success"
     assert "['Coffee']" in windward.log("d", "next")
+
+
+def test_why_tells_what_a_trigger_waits_for_and_what_made_a_sensor_skip(windward):
+    body = """
+        from airflow.providers.standard.triggers.file import FileTrigger
+        from airflow.sdk import BaseOperator, Variable
+        from airflow.exceptions import AirflowFailException
+
+        class Waits(BaseOperator):
+            def execute(self, context):
+                self.defer(trigger=FileTrigger(f"/nowhere/{Variable.get('api_key')}.csv"), method_name="execute")
+
+        def gives_up():
+            raise AirflowFailException(f"{Variable.get('api_key')} was refused.")
+
+        with DAG("d", start_date=datetime(2024, 1, 1), schedule="@once"):
+            Waits(task_id="waits")
+            task.sensor(lambda: False, task_id="late", timeout=0, poke_interval=0, soft_fail=True)()
+            task.sensor(gives_up, soft_fail=True)()
+    """
+    windward.write("d.py", HEADER + textwrap.dedent(body))
+    expected = {"waits": "deferred", "late": "skipped", "gives_up": "skipped"}
+    windward.start().wait(lambda: all(state_of(windward, "d", name) == state for name, state in expected.items()))
+
+    said = {name: " ".join(windward.run("why", "d", name).stdout.split()) for name in expected}
+
+    assert "waits for its trigger, FileTrigger(filepath=/nowhere/***.csv)" in said["waits"]
+    assert "not met within its timeout of 0 s. It is set to skip rather than fail" in said["late"]
+    assert "it skipped itself: *** was refused" in said["gives_up"]
+
+
+def test_a_watcher_starts_a_run_for_each_event_and_its_failing_neighbour_is_named(windward):
+    flag = windward.root / "flag"
+    body = f"""
+        from airflow.providers.standard.triggers.file import FileDeleteTrigger
+        from airflow.sdk import Asset, AssetWatcher
+
+        class Broken(FileDeleteTrigger):
+            async def run(self):
+                raise OSError("no inbox")
+                yield
+
+        watchers = [AssetWatcher("flag", FileDeleteTrigger({str(flag)!r}, 0.05)), AssetWatcher("bad", Broken("x"))]
+        with DAG("d", schedule=[Asset("inbox", watchers=watchers)]):
+            task(lambda: None, task_id="a")()
+    """
+    windward.write("d.py", HEADER + textwrap.dedent(body))
+    windward.start().wait_for_output("OSError: no inbox")
+    assert "inbox comes from watcher flag" in windward.run("why", "d").stdout
+
+    for count in (1, 2):
+        flag.touch()
+        windward.wait(lambda count=count: [run.state for run in windward.runs("d")] == ["success"] * count)
+        windward.stop(signal.SIGKILL)
+        windward.start()

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import windward
+from windward.compat import alternatives
 from windward.compat.advice import advice_on
 from windward.compat.names import EXPORTS
 from windward.compat.table import aliases
+from windward.runner.failures import failure_of
 
 
 def test_every_name_in_the_table_can_be_imported(own_home):
@@ -48,10 +50,56 @@ def test_type_checkers_see_exactly_what_windward_exports():
         ("from airflow.operators.bash import PythonOperator", "Import it from airflow.operators.python."),
         ("import airflow.operators.pyhton", "Did you mean 'python'?"),
         ("import airflow.providers.nowhere.hooks", "provider"),
+        ("from airflow.secrets.base_secrets import BaseSecretsBackend", "AIRFLOW_CONN_"),
+        ("from airflow import policies", "default_args"),
+        ("from airflow.providers.common.compat.sdk import Stats", "StatsD"),
+        ("from airflow.exceptions import PodReconciliationError", "Use AirflowException"),
+        ("from airflow.example_dags.libs.helper import print_stuff", "stands for the DAG folder"),
     ],
 )
-def test_a_wrong_import_gets_advice(statement, advice):
+def test_a_wrong_import_gets_advice(own_home, statement, advice):
     with pytest.raises(ImportError) as error:
         exec(statement)
 
     assert advice in advice_on(error.value)
+
+
+def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
+    import airflow.sdk
+    from airflow.providers.common.compat import sdk, version_compat
+    from airflow.providers.common.compat.standard.operators import PythonOperator
+
+    shared = [name for name in aliases()["airflow.sdk"].names if not name.startswith("_")]
+
+    assert [name for name in shared if getattr(sdk, name) is not getattr(airflow.sdk, name)] == []
+    assert (sdk.AirflowSkipException, PythonOperator) == (windward.AirflowSkipException, windward.PythonOperator)
+    assert sdk.timezone.datetime is airflow.sdk.timezone.datetime
+    assert (version_compat.AIRFLOW_V_3_3_PLUS, version_compat.AIRFLOW_V_3_4_PLUS) == (True, False)
+
+
+def test_no_alternative_is_kept_for_what_we_have(airflow3):
+    paths = {f"airflow.{path}" for listed in alternatives.MODULES for path in listed.split()}
+    names = {name for listed in alternatives.NAMES for name in listed.split()}
+
+    assert paths & {path for path, alias in aliases().items() if alias.names} == set()
+    assert names & {name for alias in aliases().values() for name in alias.names} == set()
+
+
+@pytest.mark.parametrize(
+    ("expression", "advice"),
+    [
+        ("dag.partial_subset", "get_flat_relatives"),
+        ("dag.tasks[0].run", "dag.test()"),
+        ("dag.task_idz", "Did you mean 'task_ids'?"),
+        ("airflow.models.Trigger", "DagRun.find"),
+        ("airflow.stats", "StatsD"),
+    ],
+)
+def test_a_missing_attribute_gets_advice(airflow3, expression, advice):
+    with windward.DAG("d") as dag:
+        windward.EmptyOperator(task_id="t")
+
+    with pytest.raises(AttributeError) as error:
+        eval(expression, {"dag": dag, "airflow": importlib.import_module("airflow")})
+
+    assert advice in failure_of(error.value).fix

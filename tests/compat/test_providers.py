@@ -85,6 +85,25 @@ def test_a_broken_provider_shows_its_error_and_is_not_warmed(run):
     assert run(script, {f"{HTTP}/__init__.py": "import its_driver"}) == "No module named 'its_driver'"
 
 
+def test_an_installed_compat_provider_wins_on_its_own_paths_and_changes_no_other(run):
+    compat = "airflow/providers/common/compat"
+    files = {f"{compat}/__init__.py": "", f"{compat}/sdk.py": "DAG = 'its own'"}
+    script = """
+        import airflow.sdk
+        from airflow.providers.common.compat.sdk import DAG, Label
+        warmed = finder.modules_to_warm()
+        print(DAG, airflow.sdk.DAG.__module__, Label is airflow.sdk.Label, "windward.sdk.dag" in warmed)
+    """
+
+    assert run(script, files) == "its own windward.sdk.dag True True"
+
+
+def test_airflows_examples_find_their_neighbours_in_the_dag_folder(run):
+    script = "from airflow.example_dags.libs.shared import WORD; print(WORD)"
+
+    assert run(script, {"home/dags/libs/shared.py": "WORD = 'found'"}) == "found"
+
+
 def test_the_standard_provider_is_always_ours(run):
     script = "from airflow.providers.standard.operators.bash import BashOperator; print(BashOperator.__module__)"
 

@@ -4,7 +4,19 @@ from pathlib import Path
 
 import pytest
 
-from windward import DAG, Asset, BaseOperator, BashOperator, Label, Param, PythonOperator, TaskGroup, chain, task
+from windward import (
+    DAG,
+    Asset,
+    BaseOperator,
+    BashOperator,
+    Label,
+    Param,
+    PythonOperator,
+    TaskGroup,
+    chain,
+    task,
+    task_group,
+)
 from windward import EmptyOperator as Empty
 from windward.model.dialects import Dialect, Mark
 from windward.sdk.describing import InvalidDagError, describe
@@ -178,3 +190,10 @@ def test_a_start_date_in_default_args_sets_the_time_zone(either):
 def test_asset_uris_get_one_spelling_and_keep_no_password(given, uri):
     assert Asset(given).uri == uri
     assert "hunter2" not in repr(Asset(given).spec)
+
+
+def test_a_task_group_reports_an_option_that_it_does_not_have(airflow3):
+    with pytest.raises(TypeError, match=r"'<lambda>' has no argument 'tool_tip'\. Did you mean 'tooltip'"):
+        task_group(tool_tip="x")(lambda: None)
+    with DAG("d"), pytest.raises(TypeError, match=r"no argument 'retries'.*default_args"):
+        task_group(lambda: None).override(retries=1)()

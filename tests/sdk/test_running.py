@@ -1,10 +1,16 @@
+import json
 import sys
 import time
 from datetime import datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
+from airflow.models import XCom
 
-from windward import DAG, BaseHook, BaseOperator, BashOperator, PythonOperator, Variable, literal, task
+from windward import DAG, Asset, BaseHook, BaseOperator, BashOperator, PythonOperator, Variable, literal, task
+from windward.model.states import RunState, RunType
+from windward.protocol.jobs import Code, RunInfo, RunTask, TaskInfo
+from windward.runner.attempt import run_task
 
 DATE = datetime(2024, 3, 1)
 
@@ -133,3 +139,80 @@ def test_an_async_function_is_awaited(either):
         seen.append(ds)
 
     assert (run(later), seen) == ("success", ["2024-03-01"])
+
+
+def test_results_can_be_zipped_and_concatenated_with_plain_lists(either):
+    seen = {}
+
+    @task
+    def note(value, ti=None):
+        seen.setdefault(ti.task_id, []).append(value)
+
+    with DAG("d", schedule=None) as dag:
+        letters = task(lambda: ["a", "b"], task_id="letters")()
+        note.override(task_id="zip").expand(value=letters.zip([1, 2, 3]))
+        note.override(task_id="concat").expand(value=letters.concat(["c"]))
+        note.override(task_id="whole")(letters.zip([1], fillvalue=0))
+        with pytest.raises(TypeError, match="not a str"):
+            letters.zip("ab")
+        with pytest.raises(TypeError, match="cannot hold a task's result"):
+            letters.concat([letters])
+    dag.test()
+
+    assert seen == {"zip": [("a", 1), ("b", 2)], "concat": ["a", "b", "c"], "whole": [[("a", 1), ("b", 0)]]}
+
+
+@pytest.mark.parametrize("kind", ["Asset", "Dataset"])
+def test_a_template_can_name_an_asset(either, kind):
+    seen, orders = [], Asset("s3://shop/orders")
+
+    with DAG("d", schedule=None) as dag:
+        emit = task(lambda outlet_events: outlet_events[orders].extra.update(rows=3), task_id="emit", outlets=orders)
+        read = task(lambda text: seen.append(text), task_id="read", inlets=orders)
+        emit() >> read(f"{{{{ inlet_events[{kind}('s3://shop/orders')][-1].extra.rows }}}}")
+    dag.test()
+
+    assert seen == ["3"]
+
+
+def test_a_task_cannot_set_the_xcom_of_another(airflow3, capsys):
+    with DAG("d") as dag:
+        task(lambda run_id: XCom.set("k", 1, task_id="other", dag_id="d", run_id=run_id), task_id="a")()
+
+    assert dag.test().state == "failed"
+    assert "only the XComs of its own instance" in capsys.readouterr().out
+
+
+def test_a_command_whose_output_is_made_a_dict_can_have_multiple_outputs(airflow3):
+    seen = []
+
+    with DAG("d") as dag:
+        made = task.bash(
+            lambda: """echo '{"rows": 3}'""", task_id="a", multiple_outputs=True, output_processor=json.loads
+        )
+        task(lambda rows: seen.append(rows), task_id="b")(made()["rows"])
+    dag.test()
+
+    assert seen == [3]
+
+
+def test_a_function_that_wants_a_date_is_told_when_its_run_has_none(airflow3):
+    with DAG("d") as dag:
+        task(lambda ds: None, task_id="parameter")()
+        task(lambda **context: context["logical_date"], task_id="key")()
+        task(lambda: {}["other"], task_id="other")()
+    run = RunInfo(
+        **dict.fromkeys(("logical_date", "interval_start", "interval_end")),
+        **dict.fromkeys(("run_after", "queued_at"), DATE),
+        dag_id="d",
+        run_id="r",
+        run_type=RunType.MANUAL,
+        dialect=dag.dialect,
+        state=RunState.RUNNING,
+    )
+
+    def fix(task_id):
+        info = TaskInfo(task_id=task_id, try_number=1, max_tries=0)
+        return run_task(RunTask(id="", code=Code(path=""), log="", run=run, task=info), dag, Mock()).failure.fix
+
+    assert ["no logical date" in fix(each) for each in dag.task_ids] == [True, True, False]

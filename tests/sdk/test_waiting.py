@@ -12,6 +12,8 @@ from airflow.utils.session import provide_session
 
 from windward import DAG, BaseNotifier, BaseOperator, BaseTrigger, EmptyOperator, FileSensor, TriggerEvent, task
 from windward.model.errors import WindwardError
+from windward.runner.resuming import suspension
+from windward.sdk.exceptions import TaskDeferred
 
 DATE = datetime(2024, 3, 1)
 
@@ -166,3 +168,18 @@ def test_a_dag_bag_loads_a_folder_and_keeps_errors_by_file(own_home, tmp_path):
 
     assert (bag.dag_ids, bag.get_dag("good").catchup) == (["good"], False)
     assert "line 2: WindwardError: SubDAGs are not supported" in bag.import_errors[str(tmp_path / "bad.py")]
+
+
+def test_a_wait_shows_only_those_arguments_of_its_trigger_that_name_something(own_home):
+    class Job(BaseTrigger):
+        def serialize(self):
+            telling = {
+                "job_ids": [7, "b"],
+                "endpoint": "https://me:word@host/jobs?key=abcd",
+                "target_date": DATE.date(),
+            }
+            return "jobs.Job", telling | {"key": "abcd", "secret_name": "abcd", "api_conn_id": "c", "name": {"a": 1}}
+
+    report = suspension("launch", TaskDeferred(trigger=Job(), method_name="done"), None)
+
+    assert report.awaited.about == "job_ids=[7, b], endpoint=https://host/jobs, target_date=2024-03-01"

@@ -10,6 +10,7 @@ import sys
 from datetime import datetime
 
 from windward.cli import output, rows
+from windward.model.reasons import Failure
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
@@ -25,6 +26,7 @@ from windward.scheduler.messages import (
     Notice,
     RunEnded,
     TaskEnded,
+    WatcherFailed,
 )
 from windward.settings import Settings, ignored_airflow_settings
 from windward.store import dags
@@ -132,6 +134,9 @@ class Narrator:
             case CallbackFailed(dag_id, name, failure):
                 _line("failed", dag_id, name)
                 rows.show_failure(failure, _INDENT)
+            case WatcherFailed(dag_id, name, error, log):
+                _line("failed", dag_id, f"watcher {name}")
+                rows.show_failure(Failure(error, "", fix=f"It starts again shortly. Its log is {log}."), _INDENT)
             case FileBroke(file) if file.error:
                 _line("failed", f"to load {file.path}")
                 rows.show_failure(file.error, _INDENT)

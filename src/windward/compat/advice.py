@@ -1,49 +1,62 @@
-"""What to do about an import from `airflow` that we cannot answer."""
+"""What to do about an import from `airflow`, or an attribute of one of its objects, that we cannot answer."""
 
 import linecache
 import re
+import sys
 import traceback
+from types import ModuleType
 
+from windward.compat import alternatives
 from windward.compat.table import aliases
 from windward.model.errors import suggestion
-from windward.sdk.plugins import NO_LISTENERS, NO_PAGES
+from windward.sdk.plugins import NO_PAGES
 
-_NOT_SERVED = "It is not among the parts of Airflow that Windward has."
+_NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
 _WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
 _WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
-
-#: By the start of a module's path.
-_INSTEAD = {
-    ("airflow.www", "airflow.api_fastapi", "airflow.api_connexion"): NO_PAGES,
-    ("airflow.listeners",): NO_LISTENERS,
-    ("airflow.api.",): "Start another DAG with TriggerDagRunOperator, or with the `windward` command",
-    ("airflow.triggers.external_task", "airflow.providers.standard.triggers.external_task"): (
-        "Use ExternalTaskSensor, which waits without a process"
-    ),
-    ("airflow.task.priority_strategy",): "Use priority_weight and weight_rule",
-    ("airflow.lineage",): "Give the task assets as its inlets and outlets",
-    ("airflow.stats",): "Send metrics with a StatsD or Prometheus client of your own",
-}
 
 
 def advice_on(error: ImportError) -> str:
     module = error.name or ""
     if module.partition(".")[0] in _WEB_FRAMEWORKS and _in_a_plugin(error):
         return f"{NO_PAGES}."
-    if instead := next((text for starts, text in _INSTEAD.items() if f"{module}.".startswith(starts)), None):
+    if instead := alternatives.of_module(module) or alternatives.of_module(_module_wanted(error)):
         return f"{instead}."
     if module.partition(".")[0] != "airflow":
         missing = isinstance(error, ModuleNotFoundError)
         return "Install its package beside Windward, or put it in the DAG folder or in plugins/." if missing else ""
     if (wanted := _WANTED_NAME.search(str(error))) and module in aliases():
-        if homes := [path for path, alias in aliases().items() if wanted[1] in alias.names]:
-            return f"Import it from {homes[0]}."
-        return suggestion(wanted[1], aliases()[module].names, _NOT_SERVED)
+        return _advice_on_name(module, wanted[1])
     if module.startswith("airflow.providers.") and not module.startswith("airflow.providers.standard"):
-        return "It belongs to an Airflow provider package, which is not installed."
+        return "It belongs to an Airflow provider package, which is not installed. Install that beside Windward."
     siblings = [path for path in aliases() if path.rpartition(".")[0] == module.rpartition(".")[0]]
     near = suggestion(module.rpartition(".")[2], [path.rpartition(".")[2] for path in siblings])
     return near or _NOT_SERVED
+
+
+def advice_on_attribute(holder: object, name: str) -> str:
+    if isinstance(holder, ModuleType) and holder.__name__ in aliases():
+        instead = alternatives.of_module(f"{holder.__name__}.{name}")
+        return f"{instead}." if instead else _advice_on_name(holder.__name__, name)
+    instead = alternatives.of_attribute(holder, name)
+    return f"{instead}." if instead else suggestion(name, dir(holder))
+
+
+def _advice_on_name(module: str, name: str) -> str:
+    if instead := alternatives.of_name(name):
+        return f"{instead}."
+    if homes := [path for path, alias in aliases().items() if name in alias.names]:
+        return f"Import it from {homes[0]}."
+    if module.endswith(".exceptions"):
+        near = suggestion(name, dir(sys.modules[module]))
+        return f"Nothing raises it here. Use AirflowException. {near}".strip()
+    return suggestion(name, aliases()[module].names, _NOT_SERVED)
+
+
+def _module_wanted(error: ImportError) -> str:
+    """In `from a import b`, b may be a module."""
+    wanted = _WANTED_NAME.search(str(error))
+    return f"{error.name}.{wanted[1]}" if wanted else ""
 
 
 def _in_a_plugin(error: ImportError) -> bool:

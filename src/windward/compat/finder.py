@@ -16,9 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from windward.compat import provider_names
+from windward.compat.further_names import BRIDGE
 from windward.compat.table import Home, aliases
+from windward.sdk import runtime
 
 _PROVIDERS = "airflow.providers"
+#: Airflow's examples import their neighbours through it, so it stands for the DAG folder that they were copied to.
+EXAMPLES = "airflow.example_dags"
 
 
 class AliasModule(ModuleType):
@@ -66,6 +70,10 @@ class CompletingLoader(SourceFileLoader):
 
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name == EXAMPLES:
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [str(runtime.settings().dags_folder)]
+            return spec
         if not name.startswith("airflow.") or name not in aliases():
             return None
         spec = ModuleSpec(name, self, origin="windward", is_package=True)
@@ -114,7 +122,8 @@ def modules_to_warm() -> list[str]:
     packages = (os.path.join(folder, *path.split(".")[2:]) for folder in _provider_folders() for path in replaceable)
     everything = {*homes, *(module for modules in homes.values() for module in modules)}
     if any(os.path.isfile(os.path.join(package, "__init__.py")) for package in packages):
-        everything -= {*replaceable, *(module for path in replaceable for module in homes[path])}
+        built_in = (path for path in replaceable if not path.startswith(f"airflow.{BRIDGE}"))
+        everything -= {*replaceable, *(module for path in built_in for module in homes[path])}
     return sorted(everything)
 
 

@@ -63,7 +63,7 @@ ROWS = [
     ("sdk.scopes", "ContextWrapper", "decorators.setup_teardown sdk.definitions.decorators.setup_teardown"),
     ("sdk.mapping", "MappedOperator OperatorPartial", "models.mappedoperator sdk.definitions.mappedoperator"),
     ("sdk.mapping", "MappedOperator", "models"),
-    ("sdk.history", "XCom BaseXCom=XCom", "models models.xcom sdk.execution_time.xcom"),
+    ("sdk.xcom_access", "XCom BaseXCom=XCom", "models models.xcom sdk.execution_time.xcom"),
     ("sdk.xcom_arg", "LazyXComAccess=LazyItems LazyXComSelectSequence=LazyItems", "models.xcom"),
     ("sdk.notifiers", "BaseNotifier", "notifications.basenotifier sdk sdk.bases.notifier"),
     ("sdk.links", "BaseOperatorLink", "models models.baseoperator models.baseoperatorlink sdk sdk.bases.operatorlink"),
@@ -85,6 +85,7 @@ ROWS = [
     # Assets
     ("sdk.assets", "AssetAlias", "sdk sdk.definitions.asset"),
     ("sdk.assets", "DatasetAlias=AssetAlias", "datasets"),
+    ("sdk.watchers", "AssetWatcher", "sdk sdk.definitions.asset"),
     ("sdk.asset_decorator", "asset", "sdk sdk.definitions.asset.decorators"),
     ("sdk.scheduled", "AssetOrTimeSchedule", "timetables.assets sdk sdk.definitions.timetables.assets"),
     ("sdk.scheduled", "DatasetOrTimeSchedule=AssetOrTimeSchedule", "timetables.datasets"),
@@ -226,9 +227,8 @@ ROWS = [
         "triggers.base",
     ),
     ("operators.triggers", "DateTimeTrigger TimeDeltaTrigger", "std.triggers.temporal"),
-    ("operators.triggers", "FileTrigger FileDeleteTrigger", "std.triggers.file"),
+    ("operators.triggers", "FileTrigger FileDeleteTrigger DirectoryFileDeleteTrigger", "std.triggers.file"),
     # What is refused, with what to write instead
-    ("compat.refused", "AssetWatcher", "sdk sdk.definitions.asset"),
     ("compat.refused", "SubDagOperator", "operators.subdag operators.subdag_operator"),
     ("compat.refused", "Session SASession=Session engine", "settings"),
     ("compat.refused", "clear_task_instances", "models models.taskinstance"),

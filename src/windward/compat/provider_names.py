@@ -64,7 +64,7 @@ ROWS = [
     ("operators.http.operator", "HttpOperator", "providers.http.operators.http"),
     ("operators.http.removed", "SimpleHttpOperator", "providers.http.operators.http operators.http_operator"),
     ("operators.http.sensor", "HttpSensor", "providers.http.sensors.http sensors.http_sensor operators.sensors"),
-    ("operators.http.triggers", "HttpTrigger", "providers.http.triggers.http"),
+    ("operators.http.triggers", "HttpTrigger HttpSensorTrigger HttpEventTrigger", "providers.http.triggers.http"),
     # Email
     ("operators.mail.sending", "send_email send_email_smtp send_mime_email", "utils.email"),
     ("operators.mail.messages", "build_mime_message get_email_address_list", "utils.email"),

@@ -87,8 +87,3 @@ class SubDagOperator(BaseOperator):
             "SubDAGs are not supported. Make the tasks inside `with TaskGroup(...)`, "
             "or give them a DAG of their own and start it with TriggerDagRunOperator."
         )
-
-
-class AssetWatcher:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise WindwardError("AssetWatcher is not supported. Use a deferrable sensor that has the asset as its outlet.")

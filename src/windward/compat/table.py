@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from windward.compat import names, provider_names
+from windward.compat import further_names, names, provider_names
 
 
 class Home(NamedTuple):
@@ -24,7 +24,7 @@ class Alias:
 @functools.cache
 def aliases() -> dict[str, Alias]:
     table: dict[str, Alias] = {}
-    for ours, listed, places in (*names.ROWS, *provider_names.ROWS):
+    for ours, listed, places in (*names.ROWS, *provider_names.ROWS, *further_names.ROWS):
         for path in (path for place in places.split() for path in _paths(place)):
             alias = table.setdefault(path, Alias())
             for theirs, _, name in (each.partition("=") for each in listed.split()):
@@ -34,6 +34,11 @@ def aliases() -> dict[str, Alias]:
                     alias.names[theirs] = Home(f"windward.{ours}", name or theirs)
             while path := path.rpartition(".")[0]:
                 table.setdefault(path, Alias())
+    for place, sources in further_names.MIRRORS.items():
+        alias = table.setdefault(f"airflow.{place}", Alias())
+        for source in (table[f"airflow.{each}"] for each in sources.split()):
+            alias.names |= {name: home for name, home in source.names.items() if not name.startswith("_")}
+            alias.whole += source.whole
     return table
 
 

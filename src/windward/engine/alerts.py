@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,7 @@ def times_of(alerts: Iterable[Alert], run: Run, durations: Sequence[timedelta]) 
             return (
                 run.queued_at + sum(recent, timedelta()) / len(recent) if len(recent) >= max(alert.runs[0], 1) else None
             )
-        if alert.task_ids and run.run_type is not RunType.SCHEDULED:
+        if alert.since == "told" or (alert.task_ids and run.run_type is not RunType.SCHEDULED):
             return None
         return alert.moment or getattr(run, alert.since)
 
@@ -35,6 +35,11 @@ def times_of(alerts: Iterable[Alert], run: Run, durations: Sequence[timedelta]) 
 def set_alarm(turn: Turn, run: ActiveRun) -> None:
     if when := min(filter(None, (_timeout_at(run), *run.record.alerts.values())), default=None):
         turn.alarms.append((when, run))
+
+
+def expect(turn: Turn, run: ActiveRun, times: Mapping[str, datetime]) -> None:
+    turn.changes.update(run.record, alerts={**run.record.alerts, **times})
+    set_alarm(turn, run)
 
 
 def ring(turn: Turn, run: ActiveRun) -> None:

@@ -69,7 +69,7 @@ def finish(turn: Turn, task: Task, report: Finished) -> None:
         task.run.offer(turn, task)
     else:
         record.result_length, record.ruled_out = report.result_length, report.skip
-        task.run.settle(turn, task, state)
+        task.run.settle(turn, task, state, Reason(Why.SKIPPED_ITSELF, detail=report.excuse) if report.excuse else None)
 
 
 def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:

@@ -83,8 +83,10 @@ class Graph:
         last = [name for name in self.tasks if counts[name] and not any(counts[each] for each in self.children[name])]
         return last or [name for name, children in self.children.items() if not children]
 
-    def priority(self, task_id: str) -> int:
+    def priority(self, task_id: str, tries: int = 0) -> int:
         task = self.tasks[task_id]
+        if task.weights:
+            return task.weights[min(tries, len(task.weights) - 1)]
         if task.weight_rule is WeightRule.ABSOLUTE:
             return task.priority_weight
         return (self._weight_below if task.weight_rule is WeightRule.DOWNSTREAM else self._weight_above)[task_id]

@@ -81,7 +81,7 @@ class ReadyQueue:
 def _rank(task: Task) -> Rank:
     run, graph, task_id = task.run.record, task.run.graph, task.spec.task_id
     return (
-        -graph.priority(task_id),
+        -graph.priority(task_id, task.record.try_number),
         run.logical_date or run.run_after,
         run.id,
         task.record.map_index,

@@ -105,9 +105,9 @@ class ActiveRun:
                 task.move(turn, TaskState.SCHEDULED)
             turn.ready.append(task)
 
-    def settle(self, turn: Turn, task: Task, state: TaskState) -> None:
+    def settle(self, turn: Turn, task: Task, state: TaskState, reason: Reason | None = None) -> None:
         """End a task with the result of its attempt, and follow the consequences."""
-        self._end_task(turn, task, state)
+        self._end_task(turn, task, state, reason)
         self._rule_out(turn, task)
         if state is TaskState.FAILED and self.graph.spec.fail_fast:
             others = [each for each in self.unfinished if not each.spec.is_teardown]

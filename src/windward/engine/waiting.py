@@ -62,7 +62,7 @@ def _reason(awaited: Awaited, state: TaskState) -> Reason:
             return Reason(Why.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else Why.UNTIL, until=moment)
         case Watching():
             return Reason(Why.WATCHING, awaited.dag_id, str(awaited))
-        case Triggered(classpath):
-            return Reason(Why.TRIGGER, classpath.rpartition(".")[2])
+        case Triggered(classpath, about):
+            return Reason(Why.TRIGGER, classpath.rpartition(".")[2] + f"({about})" * bool(about))
         case Asking():
             return Reason(Why.PERSON, detail=awaited.subject[:200])

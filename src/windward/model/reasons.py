@@ -40,6 +40,7 @@ class Why(StrEnum):
 
     TRIGGER_RULE = "trigger_rule"
     SKIPPED_BY = "skipped_by"
+    SKIPPED_ITSELF = "skipped_itself"
     SETUP = "setup"
     NO_MAP_INPUT = "no_map_input"
     EMPTY_MAP = "empty_map"
@@ -94,6 +95,7 @@ _SENTENCES = {
     Why.MAP_SHRANK: "what it is mapped over has become shorter",
     Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
     Why.SKIPPED_BY: "skipped by task {subject}",
+    Why.SKIPPED_ITSELF: "it skipped itself: {detail}",
     Why.NOT_IN_DAG: "the DAG no longer has it",
     Why.NOT_IN_BACKFILL: "its backfill left it out",
     Why.MARKED: "it was marked so by hand",

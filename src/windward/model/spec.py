@@ -30,6 +30,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sleeps: bool = False
     #: Set if the task itself is mapped.
     length: Length | None = None
+    #: Its result is also that of its run.
+    gives_result: bool = False
     #: For an ExternalTaskMarker: the DAG and the task that depend on it.
     marks: tuple[str, str] | None = None
     is_setup: bool = False
@@ -55,6 +57,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pool_slots: int = 1
     priority_weight: int = 1
     weight_rule: WeightRule = WeightRule.DOWNSTREAM
+    #: From a strategy of the user's own, by the number of tries so far. The last also stands for any later.
+    weights: tuple[int, ...] = ()
     max_active_per_dag: int | None = None
     max_active_per_run: int | None = None
     queue: str = "default"
@@ -79,7 +83,8 @@ class Alert(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A time by which a run, or some of its tasks, should be done."""
 
     name: str
-    since: Literal["queued_at", "logical_date", "interval_end", "average_end", "moment"]
+    #: With `told`, a runner works the time out.
+    since: Literal["queued_at", "logical_date", "interval_end", "average_end", "moment", "told"]
     after: timedelta
     moment: datetime | None = None
     #: For `average_end`: the fewest and the most earlier runs to average.
@@ -117,6 +122,13 @@ class AssetUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra: dict[str, Any] = {}
 
 
+class WatcherSpec(Struct, frozen=True):
+    asset: AssetSpec
+    name: str
+    #: A digest of its trigger's class and arguments.
+    version: str
+
+
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of a DAG that always follows the file."""
 
@@ -137,6 +149,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_run_types: tuple[str, ...] | None = None
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
+    watchers: tuple[WatcherSpec, ...] = ()
     owner_links: dict[str, str] = {}
     zone: Zone = "UTC"
     renders_objects: bool = False

@@ -51,6 +51,8 @@ class Triggered(Struct, frozen=True, tag="triggered"):
     """The first event of a trigger, which runs in a trigger process."""
 
     classpath: str
+    #: Those of its arguments that say what it waits for, as they would be written.
+    about: str = ""
 
 
 class Asking(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):

@@ -1,19 +1,28 @@
 """Tasks that wait for a person. `windward tasks respond` gives the answer."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
+from urllib.parse import quote, urlencode
 
+from windward.model.errors import suggestion
+from windward.model.records import UNMAPPED
 from windward.model.states import TaskState
 from windward.model.waits import Asking
-from windward.sdk import dates
-from windward.sdk.context import Context
+from windward.operators.python import PythonOperator
+from windward.sdk import authoring, dates, runtime
+from windward.sdk.context import Context, get_current_context
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.history import listed
+from windward.sdk.instances import TaskInstance
 from windward.sdk.operator import BaseOperator
 from windward.sdk.params import ParamsDict
 from windward.sdk.skipping import BranchMixIn, SkipMixin
 from windward.sdk.triggers import Suspend
+
+#: Where the notifiers of `request_input` find its question in their context.
+_QUESTION = "_question"
 
 
 class HITLTriggerEventError(Exception):
@@ -66,6 +75,9 @@ class HITLOperator(BaseOperator):
             raise InvalidArgumentError(f"Task {self.task_id!r} has several defaults. Keep one, or set multiple=True.")
 
     def execute(self, context: Context) -> Any:
+        raise self._ask(context, "_answered")
+
+    def _ask(self, context: Context, method: str, **kwargs: Any) -> Suspend:
         for notifier in self.notifiers:
             notifier(context)
         asking = Asking(
@@ -81,16 +93,45 @@ class HITLOperator(BaseOperator):
             ),
         )
         timeout_at = dates.plain(dates.utcnow() + self.response_timeout) if self.response_timeout else None
-        raise Suspend(asking, TaskState.AWAITING_INPUT, timeout_at, method="_answered")
+        return Suspend(asking, TaskState.AWAITING_INPUT, timeout_at, method=method, kwargs=kwargs)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         return event
 
+    def generate_link_to_ui(
+        self,
+        *,
+        task_instance: TaskInstance,
+        base_url: str | None = None,
+        options: str | Sequence[str] | None = None,
+        params_input: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The page on which the question is answered, and what to offer there as the answer."""
+        for kind, given, known in (("option", listed(options), self.options), ("param", params_input or (), self.form)):
+            for name in (each for each in given if each not in known):
+                fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
+                raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
+        where: dict[str, Any] = {"run": task_instance.run_id, "task": task_instance.task_id}
+        if task_instance.map_index != UNMAPPED:
+            where["index"] = task_instance.map_index
+        where |= {"option": listed(options), "params": [json.dumps(params_input)] if params_input else []}
+        base = (base_url or runtime.settings().base_url).rstrip("/")
+        return f"{base}/dags/{quote(task_instance.dag_id)}/grid?{urlencode(where, doseq=True)}"
+
+    @staticmethod
+    def generate_link_to_ui_from_context(*, context: Context, **link: Any) -> str:
+        if not isinstance(task := context.get(_QUESTION) or context["task"], HITLOperator):
+            raise ValueError(f"Task {task.task_id!r} asks nobody anything. For a link to its page, use ti.log_url.")
+        return task.generate_link_to_ui(task_instance=context["task_instance"], **link)
+
     def _answered(self, context: Context, event: dict[str, Any] | None = None) -> Any:
-        if event is None and not self.defaults:
+        return self.execute_complete(context, event or self._by_default())
+
+    def _by_default(self) -> dict[str, Any]:
+        if not self.defaults:
             raise HITLTimeoutError(f"Nobody answered within {self.response_timeout}, and there are no defaults.")
-        by_default = {"chosen_options": self.defaults, "params_input": self.form.dump(), "responded_by_user": None}
-        return self.execute_complete(context, event or by_default | {"responded_at": dates.utcnow()})
+        answer = {"chosen_options": self.defaults, "params_input": self.form.dump()}
+        return answer | {"responded_by_user": None, "responded_at": dates.utcnow()}
 
 
 class ApprovalOperator(HITLOperator, SkipMixin):
@@ -127,3 +168,30 @@ class HITLEntryOperator(HITLOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs if "options" in kwargs else {"options": ["OK"], "defaults": ["OK"], **kwargs})
+
+
+def request_input(
+    *, subject: str, options: Sequence[str], timeout: timedelta | None = None, key: str | None = None, **question: Any
+) -> dict[str, Any]:
+    """Ask from inside a task's function, which ends here, and once there is an answer runs again from its top.
+
+    `key` tells its questions apart, where their subjects do not. The other arguments are HITLOperator's.
+    """
+    context = get_current_context()
+    task, key = context["task"], subject if key is None else key
+    if not isinstance(task, PythonOperator):
+        raise AirflowException("request_input() works only in @task and PythonOperator. Use a HITLOperator.")
+    for name in sorted(question.keys() - {"body", "defaults", "multiple", "params", "notifiers", "assigned_users"}):
+        raise TypeError(f"request_input() has no argument {name!r}. Remove it.")
+    with authoring.outside_any_dag():
+        asker = HITLOperator(
+            task_id=task.task_id,
+            subject=subject,
+            options=options,
+            response_timeout=timeout,
+            execution_timeout=None,
+            **question,
+        )
+    if key in task.answers:
+        return task.answers[key] or asker._by_default()
+    raise asker._ask(Context(context, **{_QUESTION: asker}), "execute_again", answers=dict(task.answers), key=key)

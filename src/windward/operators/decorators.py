@@ -45,7 +45,8 @@ class _BashDecoratedOperator(DecoratedOperator, BashOperator):
     template_fields: Collection[str] = (*DecoratedOperator.template_fields, *BashOperator.template_fields)
 
     def __init__(self, **kwargs: Any) -> None:
-        kwargs["multiple_outputs"] = False
+        if not (kwargs.get("output_processor") or kwargs["default_args"].get("output_processor")):
+            kwargs["multiple_outputs"] = False  # The result is a line of text.
         super().__init__(bash_command=None, **kwargs)
 
     def execute(self, context: Context) -> Any:
@@ -111,6 +112,12 @@ class TaskDecoratorCollection(Kind):
 
 
 task = TaskDecoratorCollection(_PythonDecoratedOperator)
+
+# The names under which each kind can be imported by itself.
+python_task, bash_task, sensor_task, short_circuit_task = task.python, task.bash, task.sensor, task.short_circuit
+virtualenv_task, external_python_task, branch_task = task.virtualenv, task.external_python, task.branch
+branch_virtualenv_task, branch_external_python_task = task.branch_virtualenv, task.branch_external_python
+run_if, skip_if = task.run_if, task.skip_if
 
 
 def setup(func: Callable[..., Any]) -> TaskFactory:

@@ -18,6 +18,8 @@ class PythonOperator(BaseOperator):
 
     template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
     ui_color = "#ffefeb"
+    #: What `request_input` has been told in this attempt, by key. None stands for a timeout.
+    answers: Mapping[str, dict[str, Any] | None] = {}
 
     def __init__(
         self,
@@ -53,6 +55,12 @@ class PythonOperator(BaseOperator):
         if self.show_return_value_in_logs and result is not None:
             self.log.info("Returned: %s", _preview(result))
         return result
+
+    def execute_again(
+        self, context: Context, answers: Mapping[str, Any], key: str, event: dict[str, Any] | None = None
+    ) -> Any:
+        self.answers = {**answers, key: event}
+        return self.execute(context)
 
     def execute_callable(self) -> Any:
         return call_with_context(self.python_callable, self.op_args, self._context)

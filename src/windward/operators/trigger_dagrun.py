@@ -18,6 +18,12 @@ from windward.sdk.operator import BaseOperator
 from windward.sdk.triggers import Suspend
 
 
+class DagIsPaused(AirflowException):
+    def __init__(self, dag_id: str) -> None:
+        super().__init__(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+        self.dag_id = dag_id
+
+
 class TriggerDagRunOperator(BaseOperator):
     """Makes a run of another DAG. Waiting for it takes no process."""
 
@@ -93,7 +99,7 @@ class TriggerDagRunOperator(BaseOperator):
         date = None if undated or (self.run_after and not given) else dates.plain(given or dates.utcnow())
         if (outline := runtime.ask(GetOutline(dag_id))) and outline.paused:
             if self.fail_when_dag_is_paused:
-                raise AirflowException(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+                raise DagIsPaused(dag_id)
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
         by_id = history.find_runs(dag_id, run_id) if run_id else []
         for existing in by_id or (history.find_runs(dag_id, logical_dates=date) if date else []):

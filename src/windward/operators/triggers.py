@@ -82,6 +82,20 @@ class FileDeleteTrigger(BaseEventTrigger):
         yield TriggerEvent(True)
 
 
+class DirectoryFileDeleteTrigger(FileDeleteTrigger):
+    def __init__(self, *, directory: str, filename: str, poke_interval: float = 5.0) -> None:
+        super().__init__(os.path.join(directory, filename), poke_interval)
+        self.directory, self.filename = directory, filename
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"directory": self.directory, "filename": self.filename, "poke_interval": self.poke_interval}
+        return "airflow.triggers.file.DirectoryFileDeleteTrigger", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        async for _ in super().run():
+            yield TriggerEvent({"filepath": self.filepath})
+
+
 def has_file(pattern: str, recursive: bool) -> bool:
     """A folder that matches counts if there is a file somewhere in it."""
     matches = glob.iglob(pattern, recursive=recursive)

@@ -243,4 +243,4 @@ class Together(Question[list[Reply]], frozen=True):
 
 Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | SetState | Trigger | Clear | Mark | MarkRuns
+Write = SetVariable | PushXCom | SetState | EmitEvent | Trigger | Clear | Mark | MarkRuns

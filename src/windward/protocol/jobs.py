@@ -9,7 +9,7 @@ from windward.model.partitions import KeyedEvent, Need, Placed
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED
 from windward.model.schedules import Interval
-from windward.model.spec import DagSpec, GraphSpec
+from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
 CALLBACK_TIMEOUT = timedelta(minutes=5)
@@ -156,11 +156,23 @@ class RunTrigger(Struct, frozen=True, kw_only=True, tag=True):
     notes: bytes
 
 
+class RunWatcher(Struct, frozen=True, kw_only=True, tag=True):
+    """Run the trigger of an asset's watcher until it is stopped or fails. It joins the others of its DAG."""
+
+    id: str
+    host: "HostTriggers"
+    log: str
+    watcher: WatcherSpec
+
+
 class HostTriggers(Struct, frozen=True, tag=True):
-    """Be that process. `RunTrigger` and `Stop` follow on the same socket."""
+    """Be that process. `RunTrigger`, `RunWatcher` and `Stop` follow on the same socket."""
 
     code: Code
     dialect: Dialect
+    #: For watchers: the DAG that has them, and what they are, since a change to any needs the file run afresh.
+    dag_id: str = ""
+    watchers: tuple[WatcherSpec, ...] = ()
 
 
 class Consult(Struct, frozen=True, kw_only=True, tag=True):
@@ -194,6 +206,7 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
 
 
 Work = RunTask | RunCallback
+Hosted = RunTrigger | RunWatcher
 Job = Survey | Load | Consult | HostTriggers | Work
 
 

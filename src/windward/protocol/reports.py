@@ -14,6 +14,8 @@ from windward.protocol.jobs import Snapshot
 MAX_EXTRA_BYTES = 1 << 20
 #: A rendered field is sent longer than it is kept, so that the cut comes after masking.
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096
+#: How much of a task's own words a reason keeps.
+MAX_IN_REASON = 300
 
 
 class Field(Struct, frozen=True):
@@ -67,6 +69,8 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     launch: str
     outcome: Outcome
     failure: Failure | None = None
+    #: What it said as it skipped itself.
+    excuse: str = ""
     xcoms: dict[str, bytes] = {}
     events: list[Emitted] = []
     #: Downstream tasks that a branch has ruled out.
@@ -134,6 +138,8 @@ class Closed(Struct, frozen=True, tag=True):
     launch: str
     #: The first of them to fail.
     failure: Failure | None = None
+    #: When the run's deadlines are, by name, for those that the user's code works out.
+    deadlines: dict[str, datetime] = {}
 
 
 Report = Started | Rendered | Dozing | Finished | Suspended | Fired | NotStarted | Interrupted | Closed

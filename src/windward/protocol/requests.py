@@ -131,6 +131,26 @@ class FindRuns(Question[list[RunInfo]], frozen=True, kw_only=True):
     last: int | None = None
 
 
+class ListedXCom(Struct, frozen=True):
+    dag_id: str
+    run_id: str
+    logical_date: datetime | None
+    key: str
+    created_at: datetime
+    row: XComRow
+
+
+class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True):
+    """Every matching XCom of some runs, newest first. None matches any."""
+
+    answer = list[ListedXCom]
+    runs: FindRuns
+    task_ids: list[str] | None
+    key: str | None
+    map_indexes: list[int] | None
+    limit: int | None
+
+
 class FindTasks(Question[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True):
     answer = list[tuple[RunInfo, list[TaskInfo]]]
     runs: FindRuns
@@ -246,6 +266,7 @@ Query = (
     | ListNames
     | GetXComs
     | CountXComs
+    | ListXComs
     | GetTriggeringEvents
     | GetAssetEvents
     | FindAssets

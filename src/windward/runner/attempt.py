@@ -19,7 +19,7 @@ from windward.runner.results import Results
 from windward.runner.resuming import Continuation, Pause, suspension
 from windward.sdk import dates
 from windward.sdk.calling import completed
-from windward.sdk.context import checked_params, context_for, environment_of, set_current_context
+from windward.sdk.context import KEYS, checked_params, context_for, environment_of, set_current_context
 from windward.sdk.dag import DAG
 from windward.sdk.exceptions import (
     AirflowFailException,
@@ -32,6 +32,7 @@ from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.mapping import MappedOperator
 from windward.sdk.operator import BaseOperator
 from windward.sdk.retrying import RetryAction, RetryDecision
+from windward.sdk.templates import DATED, UNDATED
 
 log = logging.getLogger("airflow.task")
 
@@ -77,7 +78,7 @@ class Attempt:
             if suspended := self._run_until_it_pauses():
                 return suspended
         except AirflowSkipException as skip:
-            result = replace(result, outcome=Outcome.SKIPPED)
+            result = replace(result, outcome=Outcome.SKIPPED, excuse=_sendable(str(skip)))
             log.info("Skipped: %s", str(skip) or "the task asked for it")
         except KeyboardInterrupt:
             raise
@@ -141,6 +142,8 @@ class Attempt:
         return task
 
     def _failed(self, error: BaseException) -> Finished:
+        if "logical_date" not in self.context and _wants_a_date(error):
+            error.add_note(UNDATED)
         failure = log_failure("Failed", error)
         self.context["exception"] = error
         decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
@@ -166,12 +169,24 @@ class Attempt:
             error.add_note("This is in its map_index_template.")
             raise
         self.ti.rendered_map_index = label
-        self._label = label.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
+        self._label = _sendable(label)
 
     def _doze(self, interval: timedelta | None) -> None:
         if self._dozing != (interval is not None):
             self._dozing = not self._dozing
             self._line.tell(Dozing(self._job.id, interval))
+
+
+def _wants_a_date(error: BaseException) -> bool:
+    """Whether it is about a key or a parameter that a run with a logical date would have filled."""
+    if not isinstance(error, KeyError | TypeError) or not error.args or not isinstance(text := error.args[0], str):
+        return False
+    names = [text] if isinstance(error, KeyError) else text.partition(" required ")[2].split("'")
+    return any(name in KEYS and name.startswith(DATED) for name in names)
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
+from datetime import datetime
 
 from windward.model.reasons import Failure, Why
 from windward.model.states import CallbackEvent
@@ -34,7 +35,10 @@ def run_callback(job: RunCallback, dag: DAG) -> Closed:
     """For the DAG's own callbacks, and those of a task whose process died."""
     run, task = DagRun(job.run, dag), dag.task_dict.get(job.task.task_id)
     if job.event is CallbackEvent.DEADLINE:
-        return Closed(job.id, _call_each("A deadline's callback", [lambda: lateness.call_deadline(job, dag, run)]))
+        times: dict[str, datetime] = {}
+        failure = _call_each("A deadline's reference", [lambda: times.update(lateness.deadline_times(job, dag))])
+        failure = failure or _call_each("A deadline's callback", [lambda: lateness.call_deadline(job, dag, run)])
+        return Closed(job.id, failure, times)
     if job.event is CallbackEvent.SLA_MISS:
         arguments = lateness.sla_arguments(job, dag, run)
         calls = [functools.partial(each, *arguments) for each in as_list(dag.sla_miss_callback)]

@@ -18,7 +18,7 @@ from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import frames
 from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
-from windward.protocol.jobs import Consult, Job, Load, RunCallback, RunTask, RunTrigger, Stop
+from windward.protocol.jobs import Consult, Hosted, Job, Load, RunCallback, RunTask, Stop
 from windward.protocol.reports import Finished
 from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
 from windward.runner import interrupts
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
-_ORDERS: msgspec.msgpack.Decoder[Reply | RunTrigger | Stop] = msgspec.msgpack.Decoder(Reply | RunTrigger | Stop)
+_ORDERS: msgspec.msgpack.Decoder[Reply | Hosted | Stop] = msgspec.msgpack.Decoder(Reply | Hosted | Stop)
 
 
 class Channel:
@@ -56,7 +56,7 @@ class Channel:
         state: TaskState | None = self._exchange(result).open(TaskState | None)
         return state
 
-    def follow_orders(self, obey: Callable[[RunTrigger | Stop], None]) -> NoReturn:
+    def follow_orders(self, obey: Callable[[Hosted | Stop], None]) -> NoReturn:
         """From now on this thread does all the reading, and passes replies to the threads that ask."""
         self._relayed = queue.SimpleQueue()
         while True:

@@ -24,7 +24,7 @@ from windward.protocol.jobs import (
 )
 from windward.protocol.parents import JOB_VARIABLE
 from windward.protocol.reports import NotStarted, Started
-from windward.runner import interrupts, sources, survey
+from windward.runner import interrupts, sources, survey, watchers
 from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
@@ -86,7 +86,9 @@ def _consult(job: Consult) -> Consulted:
 
 
 def _host_triggers(job: HostTriggers, channel: Channel) -> NoReturn:
-    with authoring.within(Reading(job.code.path, job.dialect, wanted=("", ""))) as reading:
+    with authoring.within(Reading(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+        if job.dag_id:
+            channel.follow_orders(Host(channel.tell, watchers.triggers_in(reading, job.dag_id)).obey)
         # The file may define a trigger, or put one's module on the path. If it is broken, most can still run.
         with contextlib.suppress(Exception, SystemExit):
             run_file(reading)

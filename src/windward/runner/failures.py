@@ -5,7 +5,7 @@ import linecache
 import sys
 import traceback
 
-from windward.compat.advice import advice_on
+from windward.compat.advice import advice_on, advice_on_attribute
 from windward.compat.marks import MixedDialectsError
 from windward.model.errors import suggestion
 from windward.model.reasons import Failure, Frame
@@ -80,7 +80,7 @@ def _fix(error: BaseException) -> str:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             return suggestion(name, [*frame.f_locals, *frame.f_globals], "Import or define it first.")
         case AttributeError(name=str(name)):
-            return suggestion(name, dir(error.obj))
+            return advice_on_attribute(error.obj, name)
     return ""
 
 

@@ -1,17 +1,20 @@
 """Callbacks for work that is late: a missed SLA, or a deadline that has passed."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from windward.compat.refused import Session
 from windward.protocol.jobs import RunCallback
 from windward.sdk import dates
 from windward.sdk.calling import completed, determine_kwargs
 from windward.sdk.context import Context
 from windward.sdk.dag import DAG
+from windward.sdk.deadlines import BaseDeadlineReference
 from windward.sdk.instances import DagRun
 from windward.sdk.notifiers import BaseNotifier
 
@@ -36,9 +39,18 @@ def sla_arguments(job: RunCallback, dag: DAG, run: DagRun) -> tuple[DAG, str, st
     return dag, late_text, blocking_text, misses, blocking
 
 
+def deadline_times(job: RunCallback, dag: DAG) -> Iterator[tuple[str, datetime]]:
+    for position, alert in enumerate(dag.deadline):
+        name, question = alert.names(position)
+        if question in job.late and isinstance(reference := alert.reference, BaseDeadlineReference):
+            about = {"session": Session(), "dag_id": job.run.dag_id, "run_id": job.run.run_id}
+            if since := reference._evaluate_with(**determine_kwargs(reference._evaluate_with, (), about)):
+                yield name, dates.plain(since) + alert.allowed
+
+
 def call_deadline(job: RunCallback, dag: DAG, run: DagRun) -> None:
     for position, alert in enumerate(dag.deadline):
-        if alert.spec(position).name in job.late:
+        if alert.names(position)[0] in job.late:
             about = msgspec.to_builtins(job.run, builtin_types=[bytes]) | {"dag_run_id": run.run_id, "conf": run.conf}
             context = Context(dag_run=about, deadline={"name": alert.name, "deadline_time": dates.utcnow().isoformat()})
             function, given = alert.callback.function, alert.callback.kwargs or {}

@@ -1,15 +1,18 @@
 """How an attempt is put down when it starts to wait, and picked up again in another process."""
 
 import pkgutil
-from datetime import datetime
+import re
+from collections.abc import Mapping
+from datetime import date, datetime
+from enum import Enum
 from typing import Any
 
 from windward.model.states import TaskState
 from windward.model.waits import Triggered, Until
 from windward.protocol import values
 from windward.protocol.jobs import Resume
-from windward.protocol.reports import Suspended
-from windward.sdk import dates
+from windward.protocol.reports import MAX_FIELD_SENT, Suspended
+from windward.sdk import dates, logs
 from windward.sdk.context import Context
 from windward.sdk.exceptions import (
     AirflowFailException,
@@ -21,6 +24,12 @@ from windward.sdk.operator import DEFERRAL_FAILED, BaseOperator
 from windward.sdk.triggers import BaseTaskEndEvent, Suspend, TriggerEvent
 
 Pause = Suspend | TaskDeferred | AirflowRescheduleException
+
+#: Arguments that name a thing. Any other may be a credential that nobody has marked as one, so it is never shown.
+_TELLING = re.compile(
+    r"(.+_)?((?<!conn_)id|name|(file)?path|file(name)?|directory|bucket(_key)?|prefix|table|queue|topic|job|endpoint"
+    r"|moment|time|date|state|status)s?"
+)
 
 
 def suspension(launch: str, pause: Pause, deadline: datetime | None) -> Suspended:
@@ -102,6 +111,28 @@ def _deferral(deferred: TaskDeferred) -> tuple[Suspend, dict[str, Any]]:
         awaited, notes = held[0], {"news": news_of(held[1])}
     else:
         classpath, arguments = deferred.trigger.serialize()
-        awaited, notes = Triggered(classpath), {"trigger": classpath, "arguments": arguments}
+        awaited, notes = Triggered(classpath, _about(arguments)), {"trigger": classpath, "arguments": arguments}
     pause = Suspend(awaited, timeout_at=timeout_at, method=method or "", kwargs=deferred.kwargs or {})
     return pause, notes | {"deferral": True}
+
+
+def _about(arguments: Mapping[str, Any]) -> str:
+    telling = (name for name in arguments if _TELLING.fullmatch(str(name)) and not logs.is_sensitive(name))
+    shown = (f"{name}={text}" for name in telling if (text := _written(arguments[name])))
+    return ", ".join(shown).encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
+
+
+def _written(value: object) -> str:
+    match value:
+        case Enum():
+            return _written(value.value)
+        case str():
+            return re.sub(r"(?<=://)[^/]*@|\?\w+=.*", "", value)  # An address can hold a login or a token.
+        case date():
+            return value.isoformat()
+        case int():
+            return str(value)
+        case list() | tuple():
+            items = ", ".join(filter(None, map(_written, value)))
+            return items and f"[{items}]"
+    return ""

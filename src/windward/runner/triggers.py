@@ -16,8 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from windward.protocol import values
-from windward.protocol.jobs import RunTrigger, Stop
+from windward.protocol.jobs import Hosted, RunTrigger, RunWatcher, Stop
 from windward.protocol.reports import Fired, Said
+from windward.runner import watchers
 from windward.runner.failures import log_failure
 from windward.runner.resuming import news_of
 from windward.sdk.instances import DagRun, TaskInstance
@@ -30,11 +31,16 @@ _running: contextvars.ContextVar[str] = contextvars.ContextVar("wait")
 
 
 class TriggerRun:
-    """Follows a trigger to its first event or its failure, either of which is news for its task."""
+    """Follows a trigger to its first event or its failure, either of which is news for its task.
 
-    def __init__(self, job: RunTrigger, on_end: Callable[[Fired], None]) -> None:
+    A watcher's has no last event, so its only news is a failure.
+    """
+
+    def __init__(
+        self, job: Hosted, on_end: Callable[[Fired], None], trigger_of: watchers.TriggerOf | None = None
+    ) -> None:
         self.job = job
-        self._on_end = on_end
+        self._on_end, self._trigger_of = on_end, trigger_of
         self._for_good = self._named = False
         self._came_round = threading.Event()
         self._came_round.set()
@@ -66,6 +72,9 @@ class TriggerRun:
 
     async def _first_news(self) -> bytes:
         try:
+            if isinstance(self.job, RunWatcher):
+                assert self._trigger_of
+                await watchers.watch(self.job.watcher, self._trigger_of(self.job.watcher))
             trigger = _rebuilt(self.job)
             try:
                 return values.encode(await _first_event(trigger))
@@ -87,8 +96,8 @@ class TriggerRun:
 
 
 class Host:
-    def __init__(self, tell: Callable[[Fired | Said], None]) -> None:
-        self._tell = tell
+    def __init__(self, tell: Callable[[Fired | Said], None], trigger_of: watchers.TriggerOf | None = None) -> None:
+        self._tell, self._trigger_of = tell, trigger_of
         self._runs: dict[str, TriggerRun] = {}
         self._lock = threading.Lock()
         sys.stdout = sys.stderr = stream = _ToItsLog(tell)
@@ -97,10 +106,10 @@ class Host:
                 handler.setStream(stream)
         threading.Thread(target=self._name_blockers, daemon=True).start()
 
-    def obey(self, order: RunTrigger | Stop) -> None:
+    def obey(self, order: Hosted | Stop) -> None:
         with self._lock:
-            if isinstance(order, RunTrigger):
-                self._runs[order.id] = TriggerRun(order, self._on_end)
+            if isinstance(order, Hosted):
+                self._runs[order.id] = TriggerRun(order, self._on_end, self._trigger_of)
             elif stopped := self._runs.get(order.launch):
                 stopped.stop(for_good=order.for_good)
 
@@ -115,7 +124,8 @@ class Host:
             for run in list(self._runs.values()):
                 if run.newly_blocked():
                     advice = "Use `await`, or asyncio.to_thread, for whatever takes time."
-                    name = values.decode(run.job.notes).get("trigger")
+                    job = run.job
+                    name = job.watcher.name if isinstance(job, RunWatcher) else values.decode(job.notes).get("trigger")
                     self._tell(Said(run.job.id, f"WARNING - {name} is blocking its event loop. {advice}\n".encode()))
 
 

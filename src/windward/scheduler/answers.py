@@ -19,6 +19,7 @@ from windward.protocol.requests import (
     GetVariable,
     GetXComs,
     ListNames,
+    ListXComs,
     Look,
     Outline,
     Query,
@@ -50,6 +51,8 @@ def _look_up(store: Store, tx: Transaction, query: Query) -> object:
             return vault.connection_ids(tx) if of_connections else vault.variable_keys(tx)
         case GetXComs():
             return xcoms.find(tx, query)
+        case ListXComs():
+            return xcoms.listed(tx, query)
         case CountXComs(matching):
             return xcoms.count(tx, matching)
         case FindRuns():

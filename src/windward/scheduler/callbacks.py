@@ -1,9 +1,11 @@
 """The callback outbox. A callback stays owed, across crashes, until a process says that it has run."""
 
+from windward.engine import alerts
 from windward.model.reasons import Failure
 from windward.model.records import Callback
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunCallback, TaskInfo
+from windward.protocol.reports import Closed
 from windward.scheduler import jobs
 from windward.scheduler.messages import CallbackFailed
 from windward.scheduler.step import Step
@@ -43,6 +45,13 @@ def done(step: Step, launch: str, failure: Failure | None) -> None:
         if failure:
             name = f"the {callback.event} callback" + ("" if callback.of_dag else f" of {callback.task_id}")
             step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
+
+
+def take_deadlines(step: Step, report: Closed) -> None:
+    if report.deadlines and (callback := claimed_by(step, report.launch)):
+        dag_id = runs.by_id(step.flushed(), callback.run).dag_id
+        if run := step.state.active[dag_id].get(callback.run):
+            alerts.expect(step.turn, run, report.deadlines)
 
 
 def owe_again(step: Step, launch: str) -> None:

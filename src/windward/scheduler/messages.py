@@ -10,7 +10,7 @@ from windward.model.reasons import Failure
 from windward.model.records import Attempt, Backfill, Dag, DagFile, Progress, Run, TaskInstance
 from windward.model.waits import Asking
 from windward.protocol.commands import Command
-from windward.protocol.jobs import Consult, Consulted, Loaded, RunTrigger, Stop, Work
+from windward.protocol.jobs import Consult, Consulted, Hosted, Loaded, Stop, Work
 from windward.protocol.reports import Report
 from windward.protocol.requests import PushXCom, Reply, SetState
 
@@ -89,6 +89,14 @@ class CallbackFailed:
 
 
 @dataclass(frozen=True)
+class WatcherFailed:
+    dag_id: str
+    name: str
+    error: str
+    log: str
+
+
+@dataclass(frozen=True)
 class DagChanged:
     dag: Dag
     how: str
@@ -99,7 +107,7 @@ class FileBroke:
     file: DagFile
 
 
-Notice = RunEnded | TaskEnded | InputWanted | BackfillEnded | CallbackFailed | DagChanged | FileBroke
+Notice = RunEnded | TaskEnded | InputWanted | BackfillEnded | CallbackFailed | WatcherFailed | DagChanged | FileBroke
 
 
 @dataclass
@@ -107,7 +115,7 @@ class Actions:
     """What to do once a step has committed."""
 
     launches: list[Work] = field(default_factory=list)
-    triggers: list[RunTrigger] = field(default_factory=list)
+    triggers: list[Hosted] = field(default_factory=list)
     consultations: list[Consult] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)

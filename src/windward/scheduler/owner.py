@@ -22,7 +22,7 @@ from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.protocol import commands
-from windward.protocol.jobs import Consulted, Loaded
+from windward.protocol.jobs import Consulted, Loaded, RunWatcher
 from windward.protocol.reports import (
     Closed,
     Dozing,
@@ -51,6 +51,7 @@ from windward.scheduler import (
     state_stores,
     tasks,
     waits,
+    watchers,
 )
 from windward.scheduler.messages import Actions, FileGone, FileLoaded, FromInbox, Message, Stopping
 from windward.scheduler.restore import restore
@@ -124,6 +125,8 @@ class Scheduler:
         self._store, self._settings, self._role, self._new_id = store, settings, role, new_id
         self._waiting: deque[tuple[Message, OnReply | None]] = deque()
         self._suspects = 0
+        #: As of the last commit. They run on while the state is read again, and the store does not know of them.
+        self._watchers: dict[str, RunWatcher] = {}
         self._stopping = False
         self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
@@ -181,6 +184,7 @@ class Scheduler:
             turn = Turn(now, self._new_id)
             step = Step(tx, turn, state, self._role, self._settings, self._store.cipher, self.masker, self.loaded_at)
             if self.state is None:
+                state.running_watchers = dict(self._watchers)
                 restore(step)
             replies = []
             for position, message in enumerate(messages):
@@ -196,6 +200,7 @@ class Scheduler:
                 _advance(step)
             ownership.seal(step.flushed(), self._epoch, state.counters)
         self.state = None if step.start_afresh else state
+        self._watchers = dict(state.running_watchers)
         if step.actions.retire_old_keys:
             self._store.cipher.retire_old_keys()
         remove_logs(self._settings.log_folder, step.actions.stale_logs)
@@ -272,8 +277,10 @@ def _advance(step: Step) -> None:
             sleeper.run.offer(step.turn, sleeper)
         elif isinstance(sleeper, ActiveRun):
             alerts.ring(step.turn, sleeper)
-        else:
+        elif isinstance(sleeper, str):
             step.tend(sleeper)
+        else:
+            state.watchers_due = True
     _follow_up(step)
     due, step.to_tend = step.to_tend, {}
     for dag_id in due:
@@ -287,6 +294,7 @@ def _advance(step: Step) -> None:
     tasks.launch_ready(step)
     callbacks.launch_owed(step)
     waits.start_triggers(step)
+    watchers.review(step)
     consulting.ask_all(step)
 
 

@@ -13,8 +13,9 @@ from windward.engine.task import Task
 from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
-from windward.model.spec import DEFAULT_POOL
+from windward.model.spec import DEFAULT_POOL, WatcherSpec
 from windward.model.waits import Watching
+from windward.protocol.jobs import RunWatcher
 from windward.settings import Settings
 from windward.store import backfills, code, dags, ownership, records
 from windward.store.database import Transaction
@@ -29,6 +30,8 @@ class State:
         self.dags_in: dict[str, set[str]] = defaultdict(set)
         #: For each asset key, the DAGs whose condition names it.
         self.consumers: dict[str, set[str]] = defaultdict(set)
+        #: The DAGs that declare a watcher of an asset.
+        self.with_watchers: set[str] = set()
         for dag in dags.every(tx):
             self.index(dag)
         #: Files that also define a DAG id, and get their turn if its owner gives it up.
@@ -46,6 +49,11 @@ class State:
         #: The waits that watch each run, which they name by its DAG and its id or logical date.
         self.watchers: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
         self.unstarted_triggers: dict[str, None] = {}
+        #: The watchers of assets, by their jobs' ids: those that run, and when those that failed may again.
+        self.running_watchers: dict[str, RunWatcher] = {}
+        self.resting_watchers: dict[str, datetime] = {}
+        #: Whether anything has happened that may change which should run.
+        self.watchers_due = True
         #: DAGs whose own timetable is to be asked, and those for which it is being.
         self.to_consult: dict[str, None] = {}
         self.consulting: set[str] = set()
@@ -53,17 +61,21 @@ class State:
         self.backfills = {each.dag_id: each for each in backfills.listing(tx, under_way=True)}
         self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
         self.queue = ReadyQueue(self.limits)
-        self.alarms: Alarms[Task | ActiveRun | str] = Alarms()
+        self.alarms: Alarms[Task | ActiveRun | WatcherSpec | str] = Alarms()
         self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
 
     def index(self, dag: Dag) -> None:
         self.dags[dag.dag_id] = dag
         self.dags_in[dag.path].add(dag.dag_id)
+        if dag.spec.watchers:
+            self.with_watchers.add(dag.dag_id)
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].add(dag.dag_id)
 
     def unindex(self, dag: Dag) -> None:
         self.dags_in[dag.path].discard(dag.dag_id)
+        self.with_watchers.discard(dag.dag_id)
+        self.watchers_due = True
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].discard(dag.dag_id)
 

@@ -9,7 +9,7 @@ from typing import Any
 from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Run, Sealed, TaskInstance, TaskKey
+from windward.model.records import Dag, DagFile, Run, Sealed, TaskInstance, TaskKey
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
@@ -66,6 +66,9 @@ class Step:
         """The transaction, with everything decided so far written, so that a query sees it."""
         if self.changes:
             records.save(self.tx, self.changes, self.state.counters.sequence)
+            if self.state.with_watchers or self.state.running_watchers:
+                saved = (*self.changes.added, *self.changes.changed)
+                self.state.watchers_due |= any(isinstance(each, Dag | DagFile) for each in saved)
             for record in (*self.changes.added, *self.changes.changed) if self.state.watchers else ():
                 if isinstance(record, Run):
                     self.touched.setdefault(record.id, set()).add(None)

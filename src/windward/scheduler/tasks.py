@@ -127,6 +127,7 @@ def cut_off(step: Step, report: NotStarted | Interrupted) -> None:
 
 
 def closed(step: Step, report: Closed) -> None:
+    callbacks.take_deadlines(step, report)
     callbacks.done(step, report.launch, report.failure)
     if not _owned_by(step, report.launch):
         _close(step, report.launch)

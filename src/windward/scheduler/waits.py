@@ -17,7 +17,7 @@ from windward.protocol import values
 from windward.protocol.commands import Respond
 from windward.protocol.jobs import Resume, RunTrigger
 from windward.protocol.reports import Fired, Suspended
-from windward.scheduler import jobs
+from windward.scheduler import jobs, watchers
 from windward.scheduler.messages import InputWanted
 from windward.scheduler.step import Step
 from windward.store import runs
@@ -85,6 +85,8 @@ def start_triggers(step: Step) -> None:
 def fired(step: Step, report: Fired) -> None:
     if task := step.state.waits.get(report.wait):
         waiting.wake(step.turn, task, step.cipher.encrypt(report.news))
+    else:
+        watchers.ended(step, report)
 
 
 def respond(step: Step, answer: Respond) -> None:

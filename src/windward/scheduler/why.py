@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from windward.model.assets import is_met, keys_of
+from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
@@ -211,6 +211,8 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
     if is_met(condition, updated):
         text = "its assets have been updated, and its run is about to be made"
     producers = queries.producers(tx, set(wanted) - updated)
+    for watcher in dag.spec.watchers:
+        producers.setdefault(uri_key(watcher.asset.uri), []).append(f"watcher {watcher.name}")
     items = [
         f"{name} comes from {', '.join(producers[key]) or 'no DAG'}"
         for key in wanted

@@ -12,7 +12,7 @@ from windward.sdk.dag import DAG
 from windward.sdk.operator import BaseOperator
 from windward.sdk.task_decorator import TaskFactory
 
-_OF_ASSET = ("uri", "group", "extra")
+_OF_ASSET = ("watchers", "uri", "group", "extra")
 _NOT_INLETS = ("self", "context", "outlet_events")
 
 

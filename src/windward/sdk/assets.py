@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from windward.model.assets import AllOf, AnyOf, AssetSpec, Condition, Updated, alias_key, name_key, uri_key
 from windward.sdk import authoring
+from windward.sdk.watchers import AssetWatcher
 
 MAX_URI_LENGTH = 3000
 
@@ -59,6 +60,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         group: str | None = None,
         extra: dict[str, Any] | None = None,
         access_control: AssetAccessControl | None = None,
+        watchers: Iterable[AssetWatcher] = (),
     ) -> None:
         if name is None and uri is None:
             raise TypeError("An asset needs a URI or a name, as in Asset('s3://bucket/orders.csv').")
@@ -69,6 +71,9 @@ class Asset(BaseAsset, os.PathLike[str]):
         if not isinstance(access_control, AssetAccessControl | None):
             raise TypeError(f"The access_control of asset {self.name!r} is {access_control!r}. Use AssetAccessControl.")
         self.access_control = access_control or AssetAccessControl()
+        self.watchers = list(watchers)
+        if not all(isinstance(each, AssetWatcher) for each in self.watchers):
+            raise TypeError(f"The watchers of {self.name!r} must be wrapped, as in AssetWatcher(name, trigger).")
 
     @staticmethod
     def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:

@@ -25,6 +25,7 @@ _BUILT_IN_HOOKS = {
     "http": "airflow.providers.http.hooks.http:HttpHook",
     "https": "airflow.providers.http.hooks.http:HttpHook",
     "mysql": "airflow.providers.mysql.hooks.mysql:MySqlHook",
+    "package_index": "airflow.hooks.package_index:PackageIndexHook",
     "postgres": "airflow.providers.postgres.hooks.postgres:PostgresHook",
     "smtp": "airflow.providers.smtp.hooks.smtp:SmtpHook",
     "sqlite": "airflow.providers.sqlite.hooks.sqlite:SqliteHook",
@@ -156,6 +157,10 @@ class BaseHook(LoggingMixin):
     @classmethod
     def get_hook(cls, conn_id: str, hook_params: Mapping[str, Any] | None = None) -> Any:
         return cls.get_connection(conn_id).get_hook(hook_params=hook_params)
+
+    @classmethod
+    async def aget_hook(cls, conn_id: str, hook_params: Mapping[str, Any] | None = None) -> Any:
+        return await asyncio.to_thread(cls.get_hook, conn_id, hook_params)
 
     def get_conn(self) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define get_conn.")

@@ -23,6 +23,7 @@ from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.params import DagParam, ParamsDict
 from windward.sdk.scheduled import Scheduled
+from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 
 if TYPE_CHECKING:
     from windward.sdk.deadlines import DeadlineAlert
@@ -175,6 +176,13 @@ class DAG(Scheduled, LoggingMixin):
     def add_tasks(self, tasks: Iterable[BaseOperator]) -> None:
         for task in tasks:
             self.add_task(task)
+
+    def add_result(self, xcom_arg: XComArg) -> XComArg:
+        """Make a task's result that of the run too."""
+        if not isinstance(xcom_arg, PlainXComArg) or xcom_arg.key != RETURN_KEY:
+            raise ValueError(f"{xcom_arg!r} cannot be a DAG's result. Give it the whole result of one task.")
+        xcom_arg.operator.returns_dag_result = True
+        return xcom_arg
 
     def note_edge(self, upstream: str, downstream: str, label: str | None) -> None:
         self.edge_places.setdefault((upstream, downstream), authoring.caller())

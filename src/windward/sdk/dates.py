@@ -9,6 +9,7 @@ from pendulum import DateTime
 from windward.sdk import runtime
 
 utc = pendulum.UTC
+_EARLIEST, _LATEST = DateTime(2, 1, 1), DateTime(9998, 12, 31)
 
 
 def default_zone() -> dt.tzinfo:
@@ -101,7 +102,9 @@ def plain(value: dt.date | str | None) -> dt.datetime | None:
     """A standard datetime in UTC, which is what messages and the timetables take."""
     if value is None:
         return None
-    moment = coerce_datetime(value).in_timezone(utc)
+    moment = coerce_datetime(value)
+    # Files write datetime.min and datetime.max for "always", and a schedule has to look a little past each.
+    moment = _EARLIEST if moment.year == 1 else _LATEST if moment.year == 9999 else moment.in_timezone(utc)
     return dt.datetime.combine(moment.date(), moment.time(), dt.UTC)
 
 

@@ -4,10 +4,11 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from windward.model.spec import Alert
 from windward.sdk import dates
+from windward.sdk.variables import Variable
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,31 @@ class Reference:
     runs: tuple[int, int] = (0, 0)
 
 
+class BaseDeadlineReference:
+    """Subclass it and define `_evaluate_with`, which a runner calls once for each run."""
+
+    @property
+    def reference_name(self) -> str:
+        return type(self).__name__
+
+    def _evaluate_with(self, *, session: Any, **kwargs: Any) -> datetime | None:
+        """Gets `dag_id` and `run_id`. With None, the run has no deadline."""
+        raise NotImplementedError(f"{self.reference_name} must define _evaluate_with(self, *, session, **kwargs).")
+
+    def serialize_reference(self) -> dict[str, Any]:
+        return {"reference_type": self.reference_name}
+
+
+R = TypeVar("R", bound=type[BaseDeadlineReference])
+
+
 class DeadlineReference:
     """What a deadline's interval is counted from."""
+
+    class TYPES:
+        """When a reference is worked out. A run is queued as it is made, so they come to the same."""
+
+        DAGRUN_CREATED, DAGRUN_QUEUED = ("created",), ("queued",)
 
     DAGRUN_QUEUED_AT = Reference("queued_at")
     DAGRUN_LOGICAL_DATE = Reference("logical_date")
@@ -31,6 +55,35 @@ class DeadlineReference:
     def AVERAGE_RUNTIME(max_runs: int = 10, min_runs: int | None = None) -> Reference:
         """When the run would end if it took as long as the latest ones. With too few of those, no deadline."""
         return Reference("average_end", runs=(min_runs or max_runs or 10, max_runs or 10))
+
+    @classmethod
+    def register_custom_reference(cls, reference_class: R, deadline_reference_type: object = None) -> R:
+        if not (isinstance(reference_class, type) and issubclass(reference_class, BaseDeadlineReference)):
+            raise ValueError(f"{reference_class!r} cannot be a deadline reference. Subclass BaseDeadlineReference.")
+        if deadline_reference_type not in (None, cls.TYPES.DAGRUN_CREATED, cls.TYPES.DAGRUN_QUEUED):
+            raise ValueError("A deadline reference's type is DeadlineReference.TYPES.DAGRUN_CREATED or DAGRUN_QUEUED.")
+        setattr(cls, reference_class.__name__, reference_class())
+        return reference_class
+
+
+def deadline_reference(deadline_reference_type: Any = None) -> Any:
+    """Make a class's instance an attribute of DeadlineReference."""
+    if isinstance(deadline_reference_type, type):
+        return DeadlineReference.register_custom_reference(deadline_reference_type)
+    return lambda kind: DeadlineReference.register_custom_reference(kind, deadline_reference_type)
+
+
+@dataclass(frozen=True)
+class VariableInterval:
+    """As many seconds as a Variable says. It is read as the file loads, which a change to it brings about."""
+
+    key: str
+
+    def resolve(self) -> timedelta:
+        text = Variable.get(self.key, None)
+        if not str(text).strip().isdecimal() or not int(text):
+            raise ValueError(f"Variable {self.key!r} is a deadline's interval. Set it to a number of seconds above 0.")
+        return timedelta(seconds=int(text))
 
 
 @dataclass
@@ -53,25 +106,44 @@ class AsyncCallback(SyncCallback):
 
 @dataclass
 class DeadlineAlert:
-    reference: Reference
-    interval: timedelta
+    reference: Reference | BaseDeadlineReference
+    interval: timedelta | VariableInterval
     callback: SyncCallback
     name: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.reference, Reference):
-            raise TypeError(f"{self.reference!r} cannot start a deadline. Use one of those of DeadlineReference.")
+        if not isinstance(self.reference, Reference | BaseDeadlineReference):
+            raise TypeError(
+                f"{self.reference!r} cannot start a deadline. "
+                "Use one of those of DeadlineReference, or an instance of your own BaseDeadlineReference."
+            )
         if not isinstance(self.callback, SyncCallback):
             raise TypeError(
                 "A deadline's callback must be wrapped, as in SyncCallback(function) or AsyncCallback(...)."
             )
 
-    def spec(self, position: int) -> Alert:
-        reference = self.reference
-        return Alert(
-            name=f"{self.name or 'deadline'} #{position + 1}",
-            since=reference.since,
-            after=dates.duration(self.interval, "A deadline's interval"),
-            moment=reference.moment,
-            runs=reference.runs,
+    @property
+    def allowed(self) -> timedelta:
+        given = self.interval
+        return (
+            given.resolve() if isinstance(given, VariableInterval) else dates.duration(given, "A deadline's interval")
         )
+
+    def names(self, position: int) -> tuple[str, str]:
+        """Its own, and that of the alert which has its time worked out."""
+        name = f"{self.name or 'deadline'} #{position + 1}"
+        return name, f"the time of {name}"
+
+    def specs(self, position: int) -> list[Alert]:
+        (name, question), reference = self.names(position), self.reference
+        if isinstance(reference, Reference):
+            return [
+                Alert(
+                    name=name, since=reference.since, after=self.allowed, moment=reference.moment, runs=reference.runs
+                )
+            ]
+        # A reference of one's own is code. An alert that goes off at once gets it a runner, also across a crash.
+        return [
+            Alert(name=question, since="queued_at", after=timedelta()),
+            Alert(name=name, since="told", after=self.allowed),
+        ]

@@ -11,8 +11,11 @@ from typing import Any, Generic, ParamSpec, overload
 from windward.model.errors import suggestion
 from windward.sdk import context
 from windward.sdk.dag import DAG
+from windward.sdk.defaults import argument_names
+from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.expansion import EachMapping, EveryCombination, Expansion, MappedArgument
 from windward.sdk.groups import TaskGroup
+from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg
 
 P = ParamSpec("P")
 
@@ -36,7 +39,9 @@ def dag(dag_id: Any = "", *args: Any, **options: Any) -> Any:
                 for name, parameter in bound.signature.parameters.items():
                     if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                         bound.arguments[name] = made.param(name, bound.arguments[name])
-                build(*bound.args, **bound.kwargs)
+                returned = build(*bound.args, **bound.kwargs)
+                if isinstance(returned, PlainXComArg) and returned.key == RETURN_KEY:
+                    made.add_result(returned)
             return made
 
         return make
@@ -103,6 +108,10 @@ class Decorated:
 
 
 class TaskGroupFactory(Decorated, Generic[P]):
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(function, options)
+        self._check_options()
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """What the function returns, or else the group."""
         with TaskGroup(**self._options()) as group:
@@ -122,7 +131,15 @@ class TaskGroupFactory(Decorated, Generic[P]):
         group.set_upstream([task for task, _ in expansion.references()])
         return group if result is None else result
 
+    def _check_options(self) -> None:
+        for name in sorted(self.kwargs.keys() - argument_names(TaskGroup)):
+            fix = suggestion(
+                name, argument_names(TaskGroup), "If it is meant for its tasks, move it into default_args."
+            )
+            raise InvalidArgumentError(f"Task group {self.function.__name__!r} has no argument {name!r}. {fix}")
+
     def _options(self) -> dict[str, Any]:
+        self._check_options()  # Again, for those of `override`.
         tooltip = inspect.getdoc(self.function) or ""
         return {"group_id": self.function.__name__, "tooltip": tooltip, "add_suffix_on_collision": True, **self.kwargs}
 

@@ -18,10 +18,10 @@ from windward.model.assets import spell
 from windward.model.errors import suggestion
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
-from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec
+from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
-from windward.sdk import dates, runtime, templates
+from windward.sdk import dates, priorities, runtime, templates
 from windward.sdk.access import grants_of
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
@@ -32,6 +32,7 @@ from windward.sdk.groups import TaskGroup
 from windward.sdk.operator import BaseOperator, as_list
 from windward.sdk.params import as_json
 from windward.sdk.partitions.timetables import PartitionedAssetTimetable
+from windward.sdk.watchers import AssetWatcher
 from windward.secrets.masking import Masker
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -142,6 +143,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
+        watchers=tuple(watchers_of(dag)),
         zone=timetables.zone_of(dag.timezone),
         renders_objects=bool(dag.render_template_as_native_obj),
         template_folders=tuple(map(_text, dag.template_searchpath or ())),
@@ -196,6 +198,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         sleeps=task.sleeps,
         length=task.expansion.length if task.expansion else None,
         marks=task.marks if task.task_type == "ExternalTaskMarker" else None,
+        gives_result=task.returns_dag_result,
         is_setup=task.is_setup,
         is_teardown=task.is_teardown,
         fails_run=bool(task.on_failure_fail_dagrun),
@@ -215,7 +218,8 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         pool=_text(task.pool),
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,
-        weight_rule=WeightRule(task.weight_rule),
+        weight_rule=WeightRule.ABSOLUTE if priorities.is_own(task.weight_rule) else WeightRule(task.weight_rule),
+        weights=_weights(task)[0],
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
         queue=_text(task.queue),
@@ -223,6 +227,14 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
         callbacks=tuple(filter(task.listens_for, CALLBACK_FOR.values())),
     )
+
+
+def _weights(task: BaseOperator) -> tuple[tuple[int, ...], str]:
+    """Or else the attribute of a task instance that its strategy could not be given."""
+    try:
+        return priorities.weights_of(task) if priorities.is_own(task.weight_rule) else (), ""
+    except priorities.NeedsARun as wanted:
+        return (), str(wanted)
 
 
 def _groups(dag: DAG) -> Iterator[GroupSpec]:
@@ -241,7 +253,7 @@ def _id_of(group: TaskGroup | None) -> str | None:
 
 
 def _alerts(dag: DAG) -> Iterator[Alert]:
-    yield from (alert.spec(position) for position, alert in enumerate(dag.deadline))
+    yield from (each for position, alert in enumerate(dag.deadline) for each in alert.specs(position))
     by_sla = defaultdict(list)
     for task in dag.tasks if dag.dialect.rules.checks_slas else ():
         if task.sla:
@@ -261,6 +273,15 @@ def _asset_uses(dag: DAG) -> Iterator[AssetUse]:
         yield from (use(each, "outlet", _text(task.task_id)) for each in task.outlets if isinstance(each, Asset))
 
 
+def watchers_of(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:
+    of_tasks = (each for task in dag.tasks for each in (*task.inlets, *task.outlets) if isinstance(each, Asset))
+    return {
+        WatcherSpec(asset.spec, _text(watcher.name), watcher.version): watcher
+        for asset in (*dag.awaited_assets, *of_tasks)
+        for watcher in asset.watchers
+    }
+
+
 def _doc(dag: DAG) -> str:
     doc = _text(dag.doc_md)
     if doc.endswith(".md") and "\n" not in doc:
@@ -277,6 +298,11 @@ def _warnings(dag: DAG) -> Iterator[str]:
     if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
     yield from _asset_warnings(dag)
+    for task, name in itertools.islice(((task, name) for task in dag.tasks if (name := _weights(task)[1])), 1):
+        yield (
+            f"line {task.defined_at.line}: weight_rule has no effect: it is asked before there is a run, so it cannot "
+            f"read ti.{name}. priority_weight counts instead"
+        )
     default_queue = runtime.settings().operators.default_queue
     if task := next((task for task in dag.tasks if task.queue != default_queue), None):
         yield f"line {task.defined_at.line}: queue has no effect: every task runs on this machine"

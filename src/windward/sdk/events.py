@@ -42,7 +42,7 @@ class AssetEvent:
 
 
 class ByAsset(Mapping[Any, T]):
-    """Lookups by name, for templates, which cannot make an `Asset`."""
+    """Lookups by name, for code that has no `Asset` at hand."""
 
     def for_asset(self, *, name: str | None = None, uri: str | None = None) -> T:
         if not name and not uri:

@@ -1,15 +1,13 @@
 """Reads of other runs and tasks. They ask the server, and never touch its database."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from typing import Any
 
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType
-from windward.protocol import values
 from windward.protocol.jobs import RunInfo, TaskInfo
-from windward.protocol.requests import FindRuns, FindTasks, GetOutline, GetXComs
-from windward.sdk import dates, runtime, xcoms
+from windward.protocol.requests import FindRuns, FindTasks, GetOutline
+from windward.sdk import dates, runtime
 
 
 def listed(given: Any) -> list[Any]:
@@ -102,38 +100,3 @@ class Counting:
             name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"
             found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
         return found
-
-
-class XCom:
-    @staticmethod
-    def get_one(
-        execution_date: datetime | None = None,
-        key: str | None = None,
-        task_id: str | None = None,
-        dag_id: str | None = None,
-        include_prior_dates: bool = False,
-        session: Any = None,
-        *,
-        run_id: str | None = None,
-        map_index: int | None = None,
-    ) -> Any:
-        if (run_id is None) == (execution_date is None):
-            raise ValueError("XCom.get_one() needs either run_id= or execution_date=.")
-        for run in reversed(find_runs(dag_id, run_id, execution_date)):
-            query = GetXComs(
-                dag_id=run.dag_id,
-                run_id=run.run_id,
-                task_ids=None if task_id is None else [task_id],
-                key=key,
-                up_to=run.logical_date if include_prior_dates else None,
-                only_one=True,
-                map_indexes=None if map_index is None else [map_index],
-            )
-            for row in xcoms.fetched(query):
-                return values.decode(row.value)
-        return None
-
-    @classmethod
-    def get_value(cls, *, ti_key: Any, key: str | None = None, session: Any = None) -> Any:
-        where = {name: getattr(ti_key, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
-        return cls.get_one(key=key, **where)

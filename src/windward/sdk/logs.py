@@ -29,6 +29,10 @@ def mask_secret(secret: object, name: str | None = None) -> None:
     hide(secrets_in(secret, name, runtime.settings().core.sensitive_var_conn_names))
 
 
+def is_sensitive(name: str) -> bool:
+    return any(secrets_in("any text", name, runtime.settings().core.sensitive_var_conn_names))
+
+
 def redact(text: str) -> str:
     return runtime.ask(Redact(text.encode(errors="backslashreplace").decode()))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -14,11 +16,12 @@ from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
-from windward.sdk import authoring, dates, runtime, templates
+from windward.sdk import authoring, dates, history, lineage, priorities, runtime, templates
 from windward.sdk.authoring import NOTSET
 from windward.sdk.defaults import taking_defaults, unknown_argument
 from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
 from windward.sdk.groups import TaskGroup, group_for
+from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.nodes import Node
 from windward.sdk.params import ParamsDict
@@ -51,6 +54,8 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     start_trigger_args: StartTriggerArgs | None = None
     #: Other tasks are mapped over its result.
     feeds_a_map = False
+    #: Its result is also that of its run.
+    returns_dag_result = False
     #: For an ExternalTaskMarker: the DAG and the task that depend on it.
     marks: tuple[str, str] | None = None
 
@@ -87,7 +92,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         pool: str | None = None,
         pool_slots: int = 1,
         priority_weight: int = 1,
-        weight_rule: str = NOTSET,
+        weight_rule: str | priorities.PriorityWeightStrategy = NOTSET,
         max_active_tis_per_dag: int | None = None,
         max_active_tis_per_dagrun: int | None = None,
         task_concurrency: int | None = None,
@@ -162,7 +167,9 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self.pool_slots = self._number("pool_slots", pool_slots, least=1)
         self.priority_weight = self._number("priority_weight", priority_weight)
         weight_rule = core.default_task_weight_rule if weight_rule is NOTSET else weight_rule
-        self.weight_rule = self._choice("weight_rule", WeightRule, weight_rule)
+        self.weight_rule: Any = (
+            weight_rule if priorities.is_own(weight_rule) else self._choice("weight_rule", WeightRule, weight_rule)
+        )
         self.max_active_tis_per_dag = task_concurrency if max_active_tis_per_dag is None else max_active_tis_per_dag
         self.max_active_tis_per_dagrun = max_active_tis_per_dagrun
         self.queue = settings.operators.default_queue if queue is NOTSET else queue
@@ -287,7 +294,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def priority_weight_total(self) -> int:
         counted = (
             ()
-            if self.weight_rule == WeightRule.ABSOLUTE
+            if self.weight_rule == WeightRule.ABSOLUTE or priorities.is_own(self.weight_rule)
             else self.get_flat_relatives(self.weight_rule == WeightRule.UPSTREAM)
         )
         return self.priority_weight + sum(task.priority_weight for task in counted)
@@ -296,6 +303,17 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def sleeps(self) -> bool:
         """Whether it is a sensor that keeps its process between pokes."""
         return False
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(getattr(self, "aexecute", None) or getattr(self, "python_callable", None))
+
+    def get_task_instances(
+        self, start_date: datetime | None = None, end_date: datetime | None = None, session: Any = None
+    ) -> list[TaskInstance]:
+        """In the runs with a logical date in the range, oldest first."""
+        found = history.find_tasks(history.runs_query(self.dag_id, start=start_date, end=end_date), self.task_id)
+        return [TaskInstance(info, DagRun(run, self._dag), self) for run, info in found]
 
     def add_inlets(self, inlets: Iterable[Any]) -> None:
         self.inlets += inlets
@@ -323,7 +341,18 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
 
     def prepare_for_execution(self) -> Self:
         """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
-        return copy.copy(self)
+        own = copy.copy(self)
+        if any(isinstance(each, str | lineage.Entity) for each in (*self.inlets, *self.outlets)):
+            own.inlets, own.outlets = (
+                [copy.deepcopy(each) if isinstance(each, lineage.Entity) else each for each in some]
+                for some in (lineage.inlets_of(self), self.outlets)
+            )
+        return own
+
+    def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
+        super().render_template_fields(context, jinja_env)
+        if entities := [each for each in (*self.inlets, *self.outlets) if isinstance(each, lineage.Entity)]:
+            self.render_template(entities, context, jinja_env)
 
     def set_xcomargs_dependencies(self) -> None:
         """Come after each task whose result stands in a templated field."""
@@ -356,6 +385,16 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         if least is not None and number < least:
             raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={value!r}. Use {least} or more.")
         return number
+
+
+class BaseAsyncOperator(BaseOperator):
+    """Subclass it and define `async def aexecute`."""
+
+    async def aexecute(self, context: Context) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `async def aexecute(self, context)`.")
+
+    def execute(self, context: Context) -> Any:
+        return asyncio.run(self.aexecute(context))
 
 
 def as_list(value: Any) -> list[Any]:

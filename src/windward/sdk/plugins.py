@@ -21,14 +21,14 @@ _REFUSED = {
     **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "external_views", "react_apps"), NO_PAGES),
     **dict.fromkeys(("operator_extra_links", "global_operator_extra_links"), "Put them on the operator's own class"),
     "listeners": NO_LISTENERS,
+    "hook_lineage_readers": "Give each task assets as its inlets and outlets",
     "executors": "Use one of the built-in executors",
-    "priority_weight_strategies": "Use priority_weight and weight_rule",
     "ti_deps": "Use a sensor or a trigger rule",
 }
 
 
 class AirflowPlugin:
-    """A timetable needs no plugin here: a DAG can use any class that its file imports."""
+    """A timetable, a priority strategy or a deadline reference needs no plugin here: importing it is enough."""
 
     name: str | None = None
     macros: Sequence[Any] = ()

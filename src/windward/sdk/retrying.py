@@ -65,3 +65,18 @@ class ExceptionRetryPolicy(RetryPolicy):
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         rule = next((rule for rule in self.rules if rule.matches(exception)), None)
         return RetryDecision(rule.action, rule.retry_delay, rule.reason) if rule else RetryDecision(self.default)
+
+
+@dataclass
+class ChainRetryPolicy(RetryPolicy):
+    """The first policy that does not leave it to the default decides."""
+
+    policies: Sequence[RetryPolicy]
+
+    def __post_init__(self) -> None:
+        if not self.policies or not all(isinstance(each, RetryPolicy) for each in self.policies):
+            raise ValueError("ChainRetryPolicy takes a list of one or more retry policies.")
+
+    def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
+        decisions = (policy.evaluate(exception, try_number, max_tries, context) for policy in self.policies)
+        return next((each for each in decisions if each.action is not RetryAction.DEFAULT), RetryDecision())

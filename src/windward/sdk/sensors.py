@@ -27,6 +27,8 @@ from windward.sdk.triggers import Suspend
 
 S = TypeVar("S", bound="type[BaseSensorOperator]")
 
+_SKIPS = "It is set to skip rather than fail."
+
 
 @dataclass
 class PokeReturnValue:
@@ -117,7 +119,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             return super().resume_execution(next_method, next_kwargs, context)
         except AirflowException as error:
             if (self.soft_fail or self.never_fail) and not isinstance(error, AirflowRescheduleException):
-                raise AirflowSkipException(str(error)) from error
+                raise AirflowSkipException(f"{error} {_SKIPS}") from error
             if isinstance(error, TaskDeferralTimeout):
                 raise AirflowSensorTimeout(str(error)) from None
             raise
@@ -127,7 +129,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             return self.poke(context)
         except (AirflowSensorTimeout, AirflowTaskTimeout, AirflowFailException) as error:
             if self.soft_fail or self.never_fail:
-                raise AirflowSkipException(f"{error} It is set to skip rather than fail.") from error
+                raise AirflowSkipException(f"{error} {_SKIPS}") from error
             raise
         except AirflowSkipException:
             raise
@@ -136,7 +138,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
                 self.log.error("The poke failed, and is taken as a no: %r", error)
                 return False
             if self.never_fail:
-                raise AirflowSkipException(f"{error!r}. It is set to skip rather than fail.") from error
+                raise AirflowSkipException(f"{error!r}. {_SKIPS}") from error
             raise
 
     def _leave_if_possible(self, context: Context, began: datetime, interval: float) -> None:
@@ -165,7 +167,9 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
 
     def _time_out(self) -> NoReturn:
         message = f"Its condition was not met within its timeout of {self.timeout:g} s."
-        raise AirflowSkipException(message) if self.soft_fail else AirflowSensorTimeout(message)
+        if self.soft_fail:
+            raise AirflowSkipException(f"{message} {_SKIPS}")
+        raise AirflowSensorTimeout(message)
 
     def _seconds(self, name: str, value: Any) -> float:
         seconds = value.total_seconds() if isinstance(value, timedelta) else value

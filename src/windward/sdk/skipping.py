@@ -13,7 +13,7 @@ from windward.sdk.instances import TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.operator import BaseOperator
 
-SKIP_KEY = "skipmixin_key"
+SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
 
 
 class SkipMixin(LoggingMixin):
@@ -22,7 +22,7 @@ class SkipMixin(LoggingMixin):
         if tasks is None:
             tasks = next(each for each in args if isinstance(each, Iterable))
         if task_ids := sorted(task.task_id for task in tasks):
-            _rule_out(self, get_current_context()["ti"], task_ids, {"skipped": task_ids})
+            _rule_out(self, get_current_context()["ti"], task_ids, {SKIPPED: task_ids})
 
     def skip_downstream(self, *, everything: bool) -> None:
         """Skip the running task's children, or all that follows it. Teardowns still run."""
@@ -38,7 +38,7 @@ class SkipMixin(LoggingMixin):
         children = ti.task.downstream_task_ids
         self.log.info("Following: %s", ", ".join(sorted(chosen)) or "nothing")
         if children:
-            _rule_out(self, ti, sorted(children - followed), {"followed": sorted(children & followed)})
+            _rule_out(self, ti, sorted(children - followed), {FOLLOWED: sorted(children & followed)})
 
 
 class BranchMixIn(SkipMixin):

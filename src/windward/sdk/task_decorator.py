@@ -65,7 +65,7 @@ class TaskFactory(Decorated):
     def __init__(self, function: Callable[..., Any], operator_class: type[BaseOperator], options: Mapping[str, Any]):
         super().__init__(function, options)
         self.operator_class = operator_class
-        self.is_setup = self.is_teardown = self.on_failure_fail_dagrun = False
+        self.is_setup = self.is_teardown = self.on_failure_fail_dagrun = self.returns_dag_result = False
         self.kwargs.setdefault("task_id", getattr(function, "__name__", None))
         if self.kwargs.get("multiple_outputs") is None:
             self.kwargs["multiple_outputs"] = _returns_a_dict(function)
@@ -118,6 +118,8 @@ class TaskFactory(Decorated):
     def _finished(self, operator: BaseOperator) -> PlainXComArg:
         if not (operator.doc or operator.doc_md or operator.doc_json or operator.doc_rst or operator.doc_yaml):
             operator.doc_md = self.function.__doc__
+        if self.returns_dag_result:
+            operator.returns_dag_result = True
         if self.is_setup:
             operator.as_setup()
         if self.is_teardown and "trigger_rule" in self.kwargs:
@@ -132,6 +134,13 @@ class TaskFactory(Decorated):
 
 
 TaskDecorator = Callable[[Callable[..., Any]], TaskFactory]
+
+
+def result(t: TaskFactory) -> TaskFactory:
+    """Above `@task`: the task's result is that of the run too."""
+    if not isinstance(t, TaskFactory):
+        raise TypeError("@result takes a task. Put it above @task.")
+    return t._changed(returns_dag_result=True)
 
 
 def task_decorator_factory(

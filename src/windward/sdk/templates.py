@@ -12,12 +12,17 @@ import jinja2.nativetypes
 import jinja2.sandbox
 
 from windward.model.errors import suggestion
+from windward.sdk.assets import Asset, AssetAlias, Dataset
 
 if TYPE_CHECKING:
     from windward.sdk.context import Context
     from windward.sdk.dag import DAG
 
 R = TypeVar("R")
+
+#: How the names begin that only a run with a logical date has.
+DATED = ("ds", "ts", "logical_date", "data_interval", "prev_data_interval", "task_instance_key_str")
+UNDATED = "This run has no logical date: trigger it with one, or use dag_run.run_after."
 
 
 class Resolvable:
@@ -70,6 +75,7 @@ def environment(dag: DAG | None, *, native: bool = False) -> jinja2.Environment:
         options |= {"loader": loader, "undefined": dag.template_undefined, **(dag.jinja_environment_kwargs or {})}
     made = (NativeEnvironment if native else SandboxedEnvironment)(**options)
     made.filters.update(FILTERS)
+    made.globals.update(Asset=Asset, Dataset=Dataset, AssetAlias=AssetAlias, DatasetAlias=AssetAlias)
     if dag:
         made.globals.update(dag.user_defined_macros or {})
         made.filters.update(dag.user_defined_filters or {})
@@ -204,7 +210,8 @@ def _advice(error: jinja2.TemplateError, context: Context, env: jinja2.Environme
         return f"It was taken for a file, and looked for in {folders}. If it is a command, add a space at its end."
     if isinstance(error, jinja2.UndefinedError) and (error.message or "").endswith("' is undefined"):
         name = str(error.message).split("'")[1]
-        if "logical_date" not in context and name.startswith(("ds", "ts", "logical_date", "data_interval")):
-            return "This run has no logical date: trigger it with one, or use dag_run.run_after."
-        return suggestion(name, [*context, *env.globals])
+        if "logical_date" not in context and name.startswith(DATED):
+            return UNDATED
+        fix = "A template sees only the context. Add other names with the DAG's user_defined_macros."
+        return suggestion(name, [*context, *env.globals], fix)
     return ""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from windward.model.lengths import Combined, Length
 from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import XComNotFound
-from windward.sdk.templates import Resolvable
+from windward.sdk.templates import Resolvable, find
 from windward.sdk.wiring import Wired
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class XComArg(Wired, Resolvable):
             raise ValueError("map() takes a plain function. To run a @task for each item, use its expand().")
         return _Derived("sum", [self], lambda parts: LazyItems(parts[0].__len__, lambda at: f(parts[0][at])))
 
-    def zip(self, *others: XComArg, fillvalue: Any = NOTSET) -> XComArg:
+    def zip(self, *others: XComArg | Sequence[Any], fillvalue: Any = NOTSET) -> XComArg:
         """As long as the shortest, or with a `fillvalue` as long as the longest."""
         how: Literal["min", "max"] = "min" if fillvalue is NOTSET else "max"
 
@@ -58,7 +58,7 @@ class XComArg(Wired, Resolvable):
 
         return _Derived(how, [self, *others], zipped)
 
-    def concat(self, *others: XComArg) -> XComArg:
+    def concat(self, *others: XComArg | Sequence[Any]) -> XComArg:
         def joined(parts: list[Sequence[Any]]) -> Sequence[Any]:
             places = [(part, at) for part in parts for at in range(len(part))]
             return LazyItems(places.__len__, lambda at: places[at][0][places[at][1]])
@@ -94,18 +94,38 @@ class LazyItems(Sequence[Any]):
         return map(self._item, range(len(self)))
 
 
+class _Listed(XComArg):
+    """A list in the file, among the results that are zipped or concatenated."""
+
+    def __init__(self, given: object) -> None:
+        if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+            raise TypeError(f"zip() and concat() take lists and tasks' results, not a {type(given).__name__}.")
+        if next(find(XComArg, given), None):
+            raise TypeError("A list for zip() or concat() cannot hold a task's result. Build the list in a task.")
+        self._items = list(given)
+
+    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return iter(())
+
+    @property
+    def length(self) -> Length:
+        return len(self._items)
+
+    def resolve(self, context: Context) -> Any:
+        return self._items
+
+
 class _Derived(XComArg):
     """What `map`, `zip` or `concat` makes of other results."""
 
     def __init__(
         self,
         how: Literal["sum", "min", "max"],
-        parts: Sequence[XComArg],
+        parts: Sequence[XComArg | Sequence[Any]],
         combine: Callable[[list[Sequence[Any]]], Sequence[Any]],
     ) -> None:
-        if not all(isinstance(part, XComArg) for part in parts):
-            raise TypeError("Only tasks' results can be zipped or concatenated. Return the list from a task.")
-        self._how, self._parts, self._combine = how, parts, combine
+        self._how, self._combine = how, combine
+        self._parts = [part if isinstance(part, XComArg) else _Listed(part) for part in parts]
 
     def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
         return (reference for part in self._parts for reference in part.iter_references())

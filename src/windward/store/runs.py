@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -73,16 +73,21 @@ def listing(
     return fetch(tx, Run, query.order_by(*_NEWEST_FIRST).limit(limit))
 
 
+_DATE_OR_DUE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+
+
 def matching(tx: Transaction, wanted: FindRuns) -> list[Run]:
-    query = select(Run)
+    query = select(Run).where(*meeting(wanted)).order_by(_DATE_OR_DUE.desc(), run.c.id.desc())
+    return fetch(tx, Run, query.limit(wanted.last))[::-1]
+
+
+def meeting(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
     for name in ("dag_id", "run_id", "logical_date", "state", "run_type"):
         if given := getattr(wanted, f"{name}s"):
-            query = query.where(run.c[name].in_(given))
-    date = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+            yield run.c[name].in_(given)
     for bound, holds in ((wanted.start, operator.ge), (wanted.end, operator.le), (wanted.before, operator.lt)):
         if bound:
-            query = query.where(holds(date, bound))
-    return fetch(tx, Run, query.order_by(date.desc(), run.c.id.desc()).limit(wanted.last))[::-1]
+            yield holds(_DATE_OR_DUE, bound)
 
 
 def sighting(tx: Transaction, watching: Watching) -> Sighting | None:

@@ -8,7 +8,8 @@ import msgspec
 import sqlalchemy as sa
 
 from windward.model.records import TaskKey
-from windward.protocol.requests import GetXComs, XComRow
+from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, XComRow
+from windward.store import runs
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import run, xcom
@@ -66,6 +67,19 @@ def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
     for row in tx.execute(query):
         newest.setdefault((row.task_id, row.map_index), row._asdict())
     return [_opened(tx, tx.execute(_VALUE, key).one()) for key in newest.values()]
+
+
+def listed(tx: Transaction, wanted: ListXComs) -> list[ListedXCom]:
+    query = sa.select(xcom, run.c.dag_id, run.c.run_id, run.c.logical_date).join(run).where(*runs.meeting(wanted.runs))
+    if wanted.key is not None:
+        query = query.where(xcom.c.key == wanted.key)
+    for column, allowed in ((xcom.c.task_id, wanted.task_ids), (xcom.c.map_index, wanted.map_indexes)):
+        if allowed is not None:
+            query = query.where(column.in_(allowed))
+    return [
+        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row))
+        for row in tx.execute(query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(wanted.limit))
+    ]
 
 
 def count(tx: Transaction, wanted: GetXComs) -> int:

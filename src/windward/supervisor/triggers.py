@@ -1,4 +1,4 @@
-"""Keeps deferred tasks' triggers running: in one process per DAG file, which lives only while it has any."""
+"""Keeps triggers running, in processes that end with their last: one for a file's tasks, or a DAG's watchers."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -7,7 +7,7 @@ from typing import Any
 from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.protocol import values
-from windward.protocol.jobs import HostTriggers, RunTrigger, Stop
+from windward.protocol.jobs import Hosted, HostTriggers, RunWatcher, Stop
 from windward.protocol.reports import Fired, Said
 from windward.supervisor.output import Output
 from windward.supervisor.process import Process
@@ -24,12 +24,13 @@ class Triggers:
         self._supervisor, self._spawn = supervisor, spawn
         self._hosts: list[_Host] = []
 
-    def start(self, job: RunTrigger, deaths: int = 0) -> None:
+    def start(self, job: Hosted, deaths: int = 0) -> None:
         """Starting one that is running already does nothing."""
         if any(job.id in host.jobs for host in self._hosts):
             return
         # Its last chance it gets alone, so that it cannot take the blame for a neighbour.
-        wanted, alone = HostTriggers(job.code, job.run.dialect), deaths == MAX_DEATHS - 1
+        alone = deaths == MAX_DEATHS - 1
+        wanted = job.host if isinstance(job, RunWatcher) else HostTriggers(job.code, job.run.dialect)
         host = next((each for each in self._hosts if not alone and each.takes(wanted)), None)
         if not host:
             self._hosts.append(host := _Host(self._supervisor, wanted, 1 if alone else MAX_PER_PROCESS))
@@ -51,23 +52,25 @@ class Triggers:
             if (deaths := host.deaths[job.id] + (not host.stopped)) < MAX_DEATHS:
                 if job.id not in host.stopped:
                     self.start(job, deaths)
+                elif isinstance(job, RunWatcher):
+                    self._supervisor.link.tell(Fired(job.id, b""))
                 continue
             self._supervisor.link.tell(Fired(job.id, values.encode({"error": f"its process keeps dying ({why})"})))
 
 
 class _Host:
     def __init__(self, supervisor: Supervisor, job: HostTriggers, room: int) -> None:
-        self.jobs: dict[str, RunTrigger] = {}
+        self.jobs: dict[str, Hosted] = {}
         self.stopped: set[str] = set()
         self.deaths: dict[str, int] = {}
         self._supervisor, self._job, self._room = supervisor, job, room
-        self._orders: asyncio.Queue[RunTrigger | Stop] = asyncio.Queue()
+        self._orders: asyncio.Queue[Hosted | Stop] = asyncio.Queue()
         self._logs: dict[str, Output] = {}
 
     def takes(self, wanted: HostTriggers) -> bool:
         return self._job == wanted and 0 < len(self.jobs) < self._room
 
-    def add(self, job: RunTrigger, deaths: int) -> None:
+    def add(self, job: Hosted, deaths: int) -> None:
         self.jobs[job.id], self.deaths[job.id] = job, deaths
         self._orders.put_nowait(job)
 
@@ -111,10 +114,12 @@ class _Host:
             if isinstance(news, Said) and news.wait in self.jobs:
                 self._log_of(news.wait).feed(news.text)
             elif isinstance(news, Fired):
-                del self.jobs[news.wait], self.deaths[news.wait]
+                job = self.jobs.pop(news.wait)
+                del self.deaths[news.wait]
                 if log := self._logs.pop(news.wait, None):
                     log.close()
-                if news.wait not in self.stopped:
+                # A watcher may be wanted again by now, and could not start beside itself.
+                if news.wait not in self.stopped or isinstance(job, RunWatcher):
                     self._supervisor.link.tell(news)
                 self.stopped.discard(news.wait)
 

@@ -9,9 +9,11 @@ from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
-from windward.model.waits import Asking
+from windward.model.waits import Asking, Triggered
 from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, Work
 from windward.protocol.reports import (
+    MAX_FIELD_SENT,
+    MAX_IN_REASON,
     Closed,
     Dozing,
     Finished,
@@ -80,6 +82,8 @@ class Watch:
                 news = msgspec.structs.replace(news, failure=output.masked(news.failure))
             if isinstance(news, Finished) and news.label:
                 news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
+            if isinstance(news, Finished) and news.excuse:
+                news = msgspec.structs.replace(news, excuse=output.shown(news.excuse, MAX_IN_REASON, MAX_FIELD_SENT))
             match news:
                 case Deadline(timeout):
                     self._allow(timeout)
@@ -96,6 +100,9 @@ class Watch:
                     if isinstance(asking := news.awaited, Asking):
                         texts = {name: output.shown(getattr(asking, name), 1 << 16) for name in ("subject", "body")}
                         news = msgspec.structs.replace(news, awaited=msgspec.structs.replace(asking, **texts))
+                    elif isinstance(trigger := news.awaited, Triggered):
+                        about = output.shown(trigger.about, MAX_IN_REASON, MAX_FIELD_SENT)
+                        news = msgspec.structs.replace(news, awaited=Triggered(trigger.classpath, about))
                     output.say(f"Waiting without a process, as {news.state}.")
                     return news
                 case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED) if self._overran:

@@ -17,6 +17,7 @@ from windward.sdk import authoring, exceptions
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
+from windward.testing.exits import Exited
 from windward.testing.trial import run_one, run_whole, trial
 
 
@@ -63,7 +64,7 @@ def _load(stored: Dag) -> DAG:
         try:
             dag = find_dag(reading, stored.dag_id)
             describe(dag)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, Exited) as error:
             log_failure("The DAG file does not load", error)
             raise WindwardError(f"DAG {stored.dag_id!r} was not tested.") from None
     return dag

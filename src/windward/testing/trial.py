@@ -21,6 +21,7 @@ from windward.protocol.reports import Finished, Outcome, Started
 from windward.protocol.requests import SetVariable
 from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
+from windward.runner.failures import failure_of
 from windward.scheduler import queries
 from windward.scheduler.jobs import run_info
 from windward.scheduler.wording import task_name
@@ -33,14 +34,14 @@ from windward.secrets import files
 from windward.secrets.masking import Masker, secrets_of_environment
 from windward.store import runs, xcoms
 from windward.store.database import Store
-from windward.testing import console
+from windward.testing import console, exits
 from windward.testing.sandbox import Sandbox, sandbox
 
 
 @contextlib.contextmanager
 def trial() -> Iterator[Sandbox]:
     masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
-    with console.masked_output(masker), sandbox(masker) as box:
+    with console.masked_output(masker), sandbox(masker) as box, exits.raised_instead():
         yield box
 
 
@@ -168,7 +169,11 @@ def _do(box: Sandbox, job: Work, mark_success: str | re.Pattern[str] | None, tes
             again = " (resumed)" if job.resume else f" (try {job.task.try_number})" * (job.task.try_number > 1)
             print(f"--> {task_name(job.task)}{again}")
             box.send(Started(launch=job.id))
-            box.send(run_task(job, dag, box, test_mode=test_mode))
+            exits.caught.clear()
+            report = run_task(job, dag, box, test_mode=test_mode)
+            if exits.caught and not (isinstance(report, Finished) and report.failure):
+                report = Finished(launch=job.id, outcome=Outcome.FAILED, failure=failure_of(exits.caught[0]))
+            box.send(report)
 
 
 def _answer_by_default(box: Sandbox) -> bool:

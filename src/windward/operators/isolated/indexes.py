@@ -4,10 +4,25 @@ import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote, unquote, urlsplit
 
-from windward.sdk.connections import Connection
+from windward.sdk.connections import BaseHook, Connection
 from windward.sdk.exceptions import AirflowException
 
 _LOGIN = r"(?<=://)([^/\s]+)@"
+
+
+class PackageIndexHook(BaseHook):
+    conn_name_attr = "pi_conn_id"
+    default_conn_name = "package_index_default"
+    conn_type = "package_index"
+
+    def __init__(self, pi_conn_id: str = default_conn_name, logger_name: str | None = None) -> None:
+        super().__init__(logger_name)
+        self.pi_conn_id = pi_conn_id
+
+    def get_connection_url(self) -> str:
+        return index_url(self.pi_conn_id)
+
+    get_conn = get_connection_url
 
 
 def index_url(conn_id: str) -> str:

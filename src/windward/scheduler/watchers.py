@@ -1,0 +1,59 @@
+"""Keeps an asset's watchers running for as long as an unpaused DAG waits for that asset."""
+
+from datetime import timedelta
+
+import msgspec
+
+from windward.model.ids import digest
+from windward.model.spec import WatcherSpec
+from windward.protocol.jobs import HostTriggers, RunWatcher, Stop
+from windward.protocol.reports import Fired
+from windward.scheduler import jobs
+from windward.scheduler.messages import WatcherFailed
+from windward.scheduler.step import Role, Step
+
+REST_AFTER_FAILURE = timedelta(seconds=30)
+
+
+def review(step: Step) -> None:
+    state = step.state
+    if step.role is not Role.SERVER or state.limits.stopping or not (state.with_watchers or state.running_watchers):
+        return
+    step.flushed()
+    if not state.watchers_due:
+        return
+    state.watchers_due = False
+    wanted = {job.id: job for job in _wanted(step)}
+    for key in state.running_watchers.keys() - wanted.keys():
+        del state.running_watchers[key]
+        step.actions.stops.append(Stop(key, "it has changed, or no DAG waits for its asset", for_good=False))
+    state.resting_watchers = {key: end for key, end in state.resting_watchers.items() if end > step.now}
+    for key in sorted(wanted.keys() - state.running_watchers.keys() - state.resting_watchers.keys()):
+        state.running_watchers[key] = wanted[key]
+        step.actions.triggers.append(wanted[key])
+
+
+def ended(step: Step, report: Fired) -> None:
+    if not (job := step.state.running_watchers.pop(report.wait, None)):
+        return
+    if not report.news:  # It was stopped, and wanted again before it had gone.
+        step.state.watchers_due = True
+        return
+    step.state.resting_watchers[job.id] = step.now + REST_AFTER_FAILURE
+    step.state.alarms.set(job.watcher, step.now + REST_AFTER_FAILURE)
+    error = step.masker.mask(msgspec.json.decode(report.news)["error"])
+    log = str(step.settings.log_folder / job.log)
+    step.actions.notices.append(WatcherFailed(job.host.dag_id, job.watcher.name, error, log))
+
+
+def _wanted(step: Step) -> list[RunWatcher]:
+    """Each once, however many DAGs declare it."""
+    state, found = step.state, dict[WatcherSpec, RunWatcher]()
+    for dag in [state.dags[each] for each in sorted(state.with_watchers) if not state.dags[each].removed_at]:
+        host = HostTriggers(jobs.code_of(step, dag.dag_id), dag.spec.dialect, dag.dag_id, dag.spec.watchers)
+        for watcher in dag.spec.watchers:
+            consumers = (state.dags[each] for key in watcher.asset.keys for each in state.consumers.get(key, ()))
+            if watcher not in found and any(not (each.paused or each.removed_at) for each in consumers):
+                log = f"watchers/{digest(repr((watcher.asset.uri, watcher.name)))}.log"
+                found[watcher] = RunWatcher(id=digest(repr((host, watcher))), host=host, log=log, watcher=watcher)
+    return list(found.values())

@@ -1,0 +1,2 @@
+async def is_ready(response):
+    return response.json()["ready"]
