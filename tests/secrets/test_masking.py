@@ -1,7 +1,8 @@
 import json
 from urllib.parse import quote
 
-from windward.secrets.masking import Masker, secrets_of_environment
+from windward.protocol import values
+from windward.secrets.masking import MAX_PER_VALUE, Masker, secrets_of_environment, secrets_of_xcom
 
 
 def test_a_secret_is_masked_as_it_appears_in_urls_reprs_and_json():
@@ -21,3 +22,27 @@ def test_only_what_has_a_sensitive_name_is_a_secret():
     }
 
     assert set(secrets_of_environment(environment)) == {"key-1", "pass-2", "pass@3", "tok-4"}
+
+
+def test_a_secret_is_masked_as_bytes_are_printed():
+    assert Masker(["pässwört-비밀"]).mask(str("pässwört-비밀".encode())) == "b'***'"
+
+
+def test_numbers_under_a_sensitive_name_are_hidden_but_flags_are_not():
+    value = {"password": 73519246, "pwd": 7, "use_token": True, "copy": 73519246, "port": 5432}
+
+    assert Masker().mask_value(value) == value | {"password": "***", "pwd": "***", "copy": "***"}
+
+
+def test_a_masker_follows_the_one_that_it_is_within_and_adds_nothing_to_it():
+    server = Masker()
+    task = Masker(["word"], within=server)
+    server.add(["sword-fish"])
+
+    assert (task.mask("sword-fish word"), server.mask("word")) == ("*** ***", "word")
+
+
+def test_an_xcom_brings_a_bounded_number_of_secrets():
+    encoded = values.encode({"rows": 12345, "tokens": tuple(f"word-{n}" for n in range(5000))})
+
+    assert secrets_of_xcom("return_value", encoded) == [f"word-{n}" for n in range(MAX_PER_VALUE)]

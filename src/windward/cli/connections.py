@@ -9,6 +9,7 @@ from windward.cli.output import Row
 from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.commands import SetConnection
+from windward.secrets.masking import Masker, secrets_of_connection, without_url_password
 from windward.store import vault
 from windward.store.database import Transaction
 
@@ -117,4 +118,8 @@ def _listed(here: home.Home, tx: Transaction, conn_id: str) -> Row:
 
 def _hidden(connection: ConnectionSpec) -> Row:
     extra = connection.extra and json.dumps(dict.fromkeys(extra_of(connection), _HIDDEN) or _HIDDEN, ensure_ascii=False)
-    return asdict(connection) | {"password": connection.password and _HIDDEN, "extra": extra}
+    masker = Masker(secrets_of_connection(connection))
+    texts = {name: getattr(connection, name) for name in ("description", "login", "schema")}
+    texts["host"] = connection.host and without_url_password(connection.host)
+    masked = {name: text and masker.mask(text) for name, text in texts.items()}
+    return asdict(connection) | masked | {"password": connection.password and _HIDDEN, "extra": extra}

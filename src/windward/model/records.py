@@ -1,5 +1,6 @@
 """The state that the scheduler owns. Each record is one stored row, with the same field names."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -25,8 +26,14 @@ class Record(Struct, kw_only=True, eq=False):
 class Sealed(dict[str, Any]):
     """A user's JSON that holds a secret, and so is stored encrypted."""
 
+    #: Those that it held when it was stored. They stay secret in it after their source has changed.
+    secrets: Sequence[str] = ()
     #: If the key for it is gone: the ciphertext, which is kept as it is.
     lost: str | None = None
+
+
+def secrets_held(value: object) -> list[str]:
+    return list(value.secrets) if isinstance(value, Sealed) else []
 
 
 class DagFile(Record, kw_only=True):

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from windward.protocol import values
 from windward.sdk import authoring
 from windward.sdk.calling import call_with_context
 from windward.sdk.context import Context
 from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.logs import hide, sensitive_names
 from windward.sdk.operator import BaseOperator
 from windward.sdk.skipping import BranchMixIn, SkipMixin
+from windward.secrets.masking import has_sensitive_name, secrets_of_value, secrets_of_xcom
 
 MAX_LOGGED_RESULT = 4096
 
@@ -53,7 +56,9 @@ class PythonOperator(BaseOperator):
         self._context = context
         result = self.execute_callable()
         if self.show_return_value_in_logs and result is not None:
-            self.log.info("Returned: %s", _preview(result))
+            preview = _preview(result)
+            _hide_named_in(result, preview)
+            self.log.info("Returned: %s", preview)
         return result
 
     def execute_again(
@@ -85,6 +90,15 @@ class ShortCircuitOperator(PythonOperator, SkipMixin):
         if not (condition := super().execute(context)):
             self.skip_downstream(everything=self.ignore_downstream_trigger_rules)
         return condition
+
+
+def _hide_named_in(result: object, preview: str) -> None:
+    """It is logged before it is pushed, which would be too late."""
+    if has_sensitive_name(preview, sensitive_names()):
+        try:
+            hide(secrets_of_xcom("", values.encode(result), sensitive_names()))
+        except values.UnencodableError:
+            hide(secrets_of_value(result, "", sensitive_names()))
 
 
 def _preview(result: object) -> str:

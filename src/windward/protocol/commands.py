@@ -33,6 +33,8 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     note: str | None = None
     #: The launch that asks, if a task does.
     launch: str | None = None
+    #: What the conf may hold that only the sender knows to be secret.
+    secrets: Sequence[str] = ()
 
 
 class Clear(Question[Plan], frozen=True):
@@ -114,6 +116,8 @@ class SetXCom(Question[None], frozen=True, kw_only=True):
     #: As `protocol.values` encodes it. None deletes it.
     value: bytes | None
     expect: Expect = None
+    #: Those of the value that it replaces, which it may still hold.
+    secrets: Sequence[str] = ()
 
 
 class Respond(Question[None], frozen=True, kw_only=True):

@@ -38,6 +38,8 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     partition_date: datetime | None = None
     #: JSON, which unlike MessagePack has room for any integer.
     conf: bytes = b"{}"
+    #: Those that the conf holds.
+    secrets: list[str] = []
     note: str | None = None
     triggered_by: str | None = None
     queued_at: datetime
@@ -65,6 +67,8 @@ class Resume(Struct, frozen=True, kw_only=True):
     """How a suspended attempt goes on. Only runners read the two encoded values."""
 
     notes: bytes
+    #: Those that the attempt had come by.
+    secrets: list[str] = []
     news: bytes | None = None
     timed_out: bool = False
 
@@ -154,6 +158,7 @@ class RunTrigger(Struct, frozen=True, kw_only=True, tag=True):
     run: RunInfo
     task: TaskInfo
     notes: bytes
+    secrets: list[str] = []
 
 
 class RunWatcher(Struct, frozen=True, kw_only=True, tag=True):

@@ -81,6 +81,8 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     retry_delay: timedelta | None = None
     #: The process stays to run callbacks, and `Closed` follows.
     lingers: bool = False
+    #: The secrets that only its launch knows. The supervisor fills this in.
+    secrets: list[str] = []
 
 
 class Suspended(Struct, frozen=True, kw_only=True, tag=True):
@@ -92,6 +94,8 @@ class Suspended(Struct, frozen=True, kw_only=True, tag=True):
     notes: bytes
     timeout_at: datetime | None = None
     keeps_place: bool = False
+    #: The secrets that only its launch knows. The supervisor fills this in.
+    secrets: list[str] = []
 
 
 class Dozing(Struct, frozen=True, tag=True):

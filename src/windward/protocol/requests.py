@@ -56,6 +56,8 @@ class Mask(Question[None], frozen=True):
     """Hide these in logs from now on. The supervisor answers this itself."""
 
     secrets: list[str]
+    #: In every task's log, rather than in the asker's alone.
+    everywhere: bool = False
 
 
 class Redact(Question[str], frozen=True):
@@ -65,8 +67,14 @@ class Redact(Question[str], frozen=True):
     text: str
 
 
-class GetVariable(Question[str | None], frozen=True):
-    answer = str | None
+class VariableRow(Struct, frozen=True):
+    text: str
+    #: The secrets that it held when it was stored, for its reader to mask too.
+    secrets: list[str] = []
+
+
+class GetVariable(Question[VariableRow | None], frozen=True):
+    answer = VariableRow | None
     key: str
 
 
@@ -180,6 +188,8 @@ class EventInfo(Struct, frozen=True, kw_only=True):
     name: str
     aliases: list[str]
     extra: bytes
+    #: Those that the extra holds.
+    secrets: list[str] = []
     created_at: datetime
     partition_key: str | None = None
     task_id: str | None
@@ -240,6 +250,8 @@ class SetState(Question[None], frozen=True):
     value: bytes | None
     #: None is for ever.
     retention: timedelta | None = None
+    #: The secrets that only its launch knows. The supervisor fills this in.
+    secrets: list[str] = []
 
 
 class SetVariable(Question[None], frozen=True):
@@ -251,12 +263,16 @@ class SetVariable(Question[None], frozen=True):
     launch: str | None = None
     while_loading: bool = False
     expect: Expect = None
+    #: The secrets that only its launch knows. The supervisor fills this in.
+    secrets: list[str] = []
 
 
 class PushXCom(Question[None], frozen=True):
     launch: str
     key: str
     value: bytes
+    #: The secrets that only its launch knows. The supervisor fills this in.
+    secrets: list[str] = []
 
 
 #: Answered from the store.

@@ -6,9 +6,10 @@ from typing import Any
 
 from windward.protocol.reports import MAX_FIELD_SENT, Field, Rendering
 from windward.sdk.instances import TaskInstance
+from windward.sdk.logs import sensitive_names
 from windward.sdk.operator import BaseOperator
 from windward.sdk.templates import field_names
-from windward.secrets.masking import Masker, secrets_in
+from windward.secrets.masking import Masker, has_sensitive_name
 
 log = logging.getLogger("airflow.task")
 
@@ -36,8 +37,8 @@ def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
 def _as_json(name: str, value: Any) -> str:
     try:
         text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
-        secrets = list(secrets_in(value, name))
+        if has_sensitive_name(name, sensitive_names()) or has_sensitive_name(text, sensitive_names()):
+            text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
     except Exception:
-        text, secrets = json.dumps(f"<{type(value).__name__}>"), []
-    text = Masker(secrets).mask(text) if secrets else text
+        text = json.dumps(f"<{type(value).__name__}>")
     return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()

@@ -9,7 +9,7 @@ from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPau
 from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler import runs, tasks
 from windward.scheduler.step import Step
-from windward.secrets.masking import secrets_of_connection, secrets_of_variable
+from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
 from windward.store import rotation, vault
 
 MAX_VALUE_BYTES = 16 << 20
@@ -77,9 +77,9 @@ def _apply(step: Step, change: Change) -> None:
     match change:
         case SetVariable(key, value, description):
             step.masker.add(secrets_of_variable(key, value or "", more_names))
-            changed = vault.set_variable(
-                step.tx, step.cipher, key, value, description and step.masker.mask(description)
-            )
+            held = step.secrets_in((value or "").encode(), [*change.secrets, *vault.secrets_held(step.tx, key)])
+            description = description and Masker(held, within=step.masker).mask(description)
+            changed = vault.set_variable(step.tx, step.cipher, key, value, description, held)
             # A file that sets a Variable as it loads would otherwise be loaded for ever.
             step.actions.secrets_changed |= changed and not change.while_loading
         case SetConnection(conn_id, connection):
@@ -90,6 +90,7 @@ def _apply(step: Step, change: Change) -> None:
             if name in pools:  # Replaced, not updated: the default pool has no row at first.
                 step.changes.remove(pools.pop(name))
             if slots is not None:
+                description = step.masker.mask(description)
                 pools[name] = Pool(
                     name=name, slots=slots, description=description, include_deferred=change.include_deferred
                 )

@@ -4,6 +4,7 @@ import json
 
 from windward.engine.graph import Graph
 from windward.model.errors import WindwardError
+from windward.model.records import secrets_held
 from windward.protocol.jobs import TaskInfo
 from windward.protocol.requests import (
     CountXComs,
@@ -44,7 +45,7 @@ def answer(store: Store, query: Query) -> Reply:
 def _look_up(store: Store, tx: Transaction, query: Query) -> object:
     match query:
         case GetVariable(key):
-            return vault.get_variable(tx, store.cipher, key)
+            return vault.variable_row(tx, store.cipher, key)
         case GetConnection(conn_id):
             return vault.get_connection(tx, store.cipher, conn_id)
         case ListNames(of_connections):
@@ -102,6 +103,7 @@ def _described(events: list[assets.Sourced]) -> list[EventInfo]:
             name=event.name,
             aliases=event.aliases,
             extra=json.dumps(event.extra).encode(),
+            secrets=secrets_held(event.extra),
             created_at=event.created_at,
             partition_key=event.partition_key,
             task_id=event.task_id,

@@ -1,6 +1,7 @@
 """Asset events. Each gets one delivery row per consumer, in the commit of the result that emitted it."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from windward.engine import planning
@@ -19,13 +20,13 @@ from windward.store import assets as stored
 ABSENCE_ALLOWED = timedelta(hours=1)
 
 
-def emit(step: Step, source: Task | None, emitted: Emitted) -> int:
+def emit(step: Step, source: Task | None, emitted: Emitted, secrets: Iterable[str] = ()) -> int:
     event = AssetEvent(
         id=step.state.counters.next_id(),
         uri=emitted.asset.uri,
         name=emitted.asset.name,
         aliases=list(emitted.aliases),
-        extra=step.kept_safe(json.loads(emitted.extra)),
+        extra=step.kept_safe(json.loads(emitted.extra), secrets),
         created_at=step.now,
         partition_key=emitted.partition_key,
     )

@@ -25,6 +25,12 @@ _LEFT_OUT = {
     "expect",
     "launch",
     "while_loading",
+    "secrets",
+    "description",
+    "keep_microseconds",
+    "backdated",
+    "covers_its_date",
+    "latest_graph",
 }
 
 

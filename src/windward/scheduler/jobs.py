@@ -2,7 +2,7 @@
 
 import json
 
-from windward.model.records import Run, TaskInstance
+from windward.model.records import Run, TaskInstance, secrets_held
 from windward.protocol.jobs import Code, RunInfo, TaskInfo
 from windward.scheduler.step import Step
 from windward.store import runs
@@ -22,6 +22,7 @@ def run_info(run: Run) -> RunInfo:
         partition_key=run.partition_key,
         partition_date=run.partition_date,
         conf=json.dumps(run.conf).encode(),
+        secrets=secrets_held(run.conf),
         note=run.note,
         triggered_by=run.triggered_by,
         queued_at=run.queued_at,

@@ -8,12 +8,13 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.plans import Plan, PlannedTask
-from windward.model.records import TaskKey
+from windward.model.records import TaskKey, secrets_held
 from windward.model.states import ACTIVE
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.scheduler import plans, queries, tasks
 from windward.scheduler.step import Step
+from windward.secrets.masking import secrets_of_xcom
 from windward.store import xcoms
 
 
@@ -56,9 +57,8 @@ def mark_runs(step: Step, command: MarkRuns) -> Plan:
 def set_note(step: Step, command: SetNote) -> None:
     check_note(command.note)
     run = step.run_named(command.dag_id, command.run_id)
-    note = command.note and step.masker.mask(command.note)
     record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
-    step.changes.update(record, note=note or None)
+    step.changes.update(record, note=step.note_on(run.record, command.note))
 
 
 def set_xcom(step: Step, command: SetXCom) -> None:
@@ -73,7 +73,9 @@ def set_xcom(step: Step, command: SetXCom) -> None:
     if command.value is None:
         xcoms.delete(step.tx, task.record.key, command.key)
     else:
-        tasks.put_xcom(step, task, command.key, command.value)
+        named = secrets_of_xcom(command.key, command.value, step.settings.core.sensitive_var_conn_names)
+        secrets = [*named, *command.secrets, *secrets_held(run.record.conf)]
+        tasks.put_xcom(step, task, command.key, command.value, secrets)
 
 
 def agreed(plan: Plan, expected: str | None) -> Plan:
@@ -105,8 +107,9 @@ def revive(step: Step, run: ActiveRun) -> None:
 
 
 def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:
-    for task in touched if note is not None else ():
-        step.changes.update(task.record, note=step.masker.mask(note or "") or None)
+    if note is not None:
+        for task in touched:
+            step.changes.update(task.record, note=step.note_on(task.run.record, note))
 
 
 def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:

@@ -44,7 +44,8 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
         raise ConflictError(
             f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date."
         )
-    run.conf, run.note = step.kept_safe(run.conf), run.note and step.masker.mask(run.note)
+    run.conf = step.kept_safe(run.conf, command.secrets)
+    run.note = step.note_on(run, run.note)
     run.triggered_by = step.actor
     create_run(step, dag, run)
     run.reason = planning.obstacle(run, dag, None, 0, step.now) or Reason(Why.STOPPING)

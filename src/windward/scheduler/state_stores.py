@@ -18,7 +18,7 @@ def set_value(step: Step, request: SetState) -> None:
     if request.key is None or request.value is None:
         stored.delete(step.tx, holder, request.key)
     else:
-        kept = Kept(request.value, step.masker.found_in(request.value))
+        kept = Kept(request.value, step.secrets_in(request.value, request.secrets))
         stored.put(step.tx, holder, request.key, kept, step.now, _expiry(step.now, request.retention))
 
 

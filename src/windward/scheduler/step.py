@@ -1,6 +1,7 @@
 """One transaction of the scheduler, while it is open."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
@@ -9,11 +10,11 @@ from typing import Any
 from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Dag, DagFile, Run, Sealed, TaskInstance, TaskKey
+from windward.model.records import Dag, DagFile, Run, Sealed, TaskInstance, TaskKey, secrets_held
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
-from windward.secrets.masking import Masker, secrets_in
+from windward.secrets.masking import Masker, secrets_of_value
 from windward.settings import Settings
 from windward.store import records, runs
 from windward.store.database import Transaction
@@ -37,7 +38,7 @@ class Step:
     role: Role
     settings: Settings
     cipher: Cipher
-    #: Every secret that is known.
+    #: The secrets of the whole server. Those of a conf or an XCom travel with it instead.
     masker: Masker
     #: When each file was last loaded by this process.
     loaded_at: dict[str, datetime]
@@ -101,7 +102,19 @@ class Step:
         for held in self.state.held_by_past.pop(dag_id, {}).values():
             self.turn.need_past += held
 
-    def kept_safe(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Marked for encryption, if it holds a known secret or has a sensitive name in it."""
-        self.masker.add(secrets_in(given, more_names=self.settings.core.sensitive_var_conn_names))
-        return Sealed(given) if given and self.masker.found_in(json.dumps(given).encode()) else given
+    def secrets_in(self, encoded: bytes, also: Iterable[str] = ()) -> list[str]:
+        """Those that the whole server knows, and those of `also`, which only its sender does."""
+        return Masker(also, within=self.masker).found_in(encoded)
+
+    def kept_safe(self, given: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
+        """Marked for encryption, if it holds a secret or has a sensitive name in it."""
+        if not given:
+            return given
+        named = secrets_of_value(given, more_names=self.settings.core.sensitive_var_conn_names)
+        sealed = Sealed(given)
+        sealed.secrets = sorted({*named, *self.secrets_in(json.dumps(given).encode(), also)})
+        return sealed if sealed.secrets else given
+
+    def note_on(self, run: Run, note: str | None) -> str | None:
+        """Notes are stored in the clear, and so without the server's secrets or the run's."""
+        return Masker(secrets_held(run.conf), within=self.masker).mask(note) if note else None

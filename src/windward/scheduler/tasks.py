@@ -95,16 +95,16 @@ def claim(step: Step, task: Task) -> None:
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
-    put_xcom(step, owner(step, request.launch), request.key, request.value)
+    put_xcom(step, owner(step, request.launch), request.key, request.value, request.secrets)
 
 
 def finished(step: Step, report: Finished) -> TaskState | None:
     """Returns the task's new state, or None if the report came too late or a second time."""
     if task := _owned_by(step, report.launch):
         for key, value in report.xcoms.items():
-            put_xcom(step, task, key, value)
+            put_xcom(step, task, key, value, report.secrets)
         for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
-            assets.emit(step, task, emitted)
+            assets.emit(step, task, emitted, report.secrets)
         attempts.finish(step.turn, task, report)
         _notice_retry(step, task)
     state = task.state if task else None
@@ -177,10 +177,9 @@ def _owned_by(step: Step, launch: str) -> Task | None:
     return task if task and task.in_flight else None
 
 
-def put_xcom(step: Step, task: Task, key: str, value: bytes) -> None:
-    xcoms.put(
-        step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, step.masker.found_in(value)
-    )
+def put_xcom(step: Step, task: Task, key: str, value: bytes, secrets: list[str]) -> None:
+    held = step.secrets_in(value, secrets)
+    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held)
 
 
 def _notice_retry(step: Step, task: Task) -> None:

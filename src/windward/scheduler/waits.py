@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from datetime import datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from windward.engine import waiting
@@ -24,7 +25,8 @@ from windward.store import runs
 
 
 def suspend(step: Step, task: Task, report: Suspended) -> None:
-    waiting.suspend(step.turn, task, replace(report, notes=step.cipher.encrypt(report.notes)))
+    notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, report.secrets)))
+    waiting.suspend(step.turn, task, replace(report, notes=notes))
     if isinstance(report.awaited, Asking):
         step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited))
 
@@ -71,13 +73,15 @@ def start_triggers(step: Step) -> None:
             continue
         del step.state.unstarted_triggers[wait_id]
         if task.wait and task.attempt and task.state in SUSPENDED:
+            notes, secrets = _notes(step, task.wait)
             job = RunTrigger(
                 id=wait_id,
                 code=jobs.code_of(step, run.dag_id),
                 log=task.attempt.log,
                 run=jobs.run_info(run),
                 task=jobs.task_info(task.record),
-                notes=_opened(step, task.wait.notes),
+                notes=notes,
+                secrets=secrets,
             )
             step.actions.triggers.append(job)
 
@@ -109,9 +113,17 @@ def respond(step: Step, answer: Respond) -> None:
 
 
 def resume_of(step: Step, wait: Wait) -> Resume:
-    return Resume(
-        notes=_opened(step, wait.notes), news=wait.news and _opened(step, wait.news), timed_out=wait.timed_out
-    )
+    notes, secrets = _notes(step, wait)
+    return Resume(notes=notes, secrets=secrets, news=wait.news and _opened(step, wait.news), timed_out=wait.timed_out)
+
+
+def _notes(step: Step, wait: Wait) -> tuple[bytes, list[str]]:
+    """With the secrets that the attempt had come by."""
+    try:
+        content = step.cipher.decrypt(wait.notes, "The task's deferral")
+    except WindwardError as error:
+        return values.encode({"error": str(error)}), []
+    return msgspec.msgpack.decode(content, type=tuple[bytes, list[str]])
 
 
 def _opened(step: Step, sealed: bytes) -> bytes:

@@ -15,7 +15,7 @@ from windward.model.errors import suggestion
 from windward.protocol.requests import GetConnection, ListNames
 from windward.sdk import runtime
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
-from windward.sdk.logs import LoggingMixin, hide
+from windward.sdk.logs import LoggingMixin, hide, sensitive_names
 from windward.secrets.masking import secrets_of_connection
 
 _PREFIX = "AIRFLOW_CONN_"
@@ -67,7 +67,7 @@ class Connection(LoggingMixin):
         spec = parse_connection(conn_id, text) if text else runtime.ask(GetConnection(str(conn_id)))
         if spec is None:
             raise _missing(str(conn_id))
-        hide(secrets_of_connection(spec, runtime.settings().core.sensitive_var_conn_names))
+        hide(secrets_of_connection(spec, sensitive_names()), everywhere=True)
         return cls(**msgspec.structs.asdict(spec))
 
     @classmethod

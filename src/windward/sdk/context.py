@@ -19,9 +19,11 @@ from windward.sdk.connections import Connection
 from windward.sdk.events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
 from windward.sdk.instances import TaskInstance
+from windward.sdk.logs import hide, sensitive_names
 from windward.sdk.state_stores import AssetStateStores, TaskStateStore
 from windward.sdk.templates import FILTERS
 from windward.sdk.variables import Variable
+from windward.secrets.masking import secrets_of_value
 
 
 class Context(dict[str, Any]):
@@ -106,6 +108,8 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
 def checked_params(ti: TaskInstance) -> dict[str, Any]:
     """The DAG's params, then the task's, then the run's conf."""
     params = copy.copy(ti.task.params)
+    defaults = {name: params.get_param(name).value for name in params}
+    hide(secrets_of_value(defaults, more_names=sensitive_names()))
     params.update(ti.dag_run.conf)
     return params.validate()
 

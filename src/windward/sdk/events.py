@@ -18,6 +18,7 @@ from windward.protocol.requests import EventInfo, GetAssetEvents, GetTriggeringE
 from windward.sdk import dates, runtime
 from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalized
 from windward.sdk.instances import DagRun
+from windward.sdk.logs import hide
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class AssetEvent:
         self.asset = self.dataset = Asset(info.name, info.uri)
         self.uri = self.dataset_uri = info.uri
         self.extra: dict[str, Any] = json.loads(info.extra)
+        hide(info.secrets)
         self.timestamp = dates.convert_to_utc(info.created_at)
         self.partition_key = info.partition_key
         self.source_aliases = [AssetAlias(name) for name in info.aliases]

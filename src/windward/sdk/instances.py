@@ -17,6 +17,7 @@ from windward.protocol.commands import Clear, Mark, MarkRuns
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import authoring, dates, history, runtime, xcoms
 from windward.sdk.authoring import NOTSET
+from windward.sdk.logs import hide
 from windward.sdk.xcom_arg import RETURN_KEY
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class DagRun(metaclass=_NotATable):
         self.run_type = kind if rules.legacy_context else DagRunType(kind)
         self.state = info.state
         self.conf: dict[str, Any] = json.loads(info.conf)
+        hide(info.secrets)
         self.logical_date = info.logical_date
         self.data_interval_start = info.interval_start
         self.data_interval_end = info.interval_end

@@ -26,7 +26,7 @@ class LoggingMixin:
 def mask_secret(secret: object, name: str | None = None) -> None:
     """Show text as *** in logs from now on. In a dict, or given a `name`, only what has a sensitive name."""
     name = name or ("" if isinstance(secret, dict) else "secret")
-    hide(secrets_in(secret, name, runtime.settings().core.sensitive_var_conn_names))
+    hide(secrets_in(secret, name, sensitive_names()), everywhere=True)
 
 
 def is_sensitive(name: str) -> bool:
@@ -37,6 +37,12 @@ def redact(text: str) -> str:
     return runtime.ask(Redact(text.encode(errors="backslashreplace").decode()))
 
 
-def hide(secrets: Iterable[str]) -> None:
-    if found := list(secrets):
-        runtime.ask(Mask(found))
+def hide(secrets: Iterable[str], *, everywhere: bool = False) -> None:
+    """In this task's log and in whatever it stores; or in every task's."""
+    # A lone surrogate cannot be sent, and is written to a log as its escape.
+    if found := [secret.encode(errors="backslashreplace").decode() for secret in secrets]:
+        runtime.ask(Mask(found, everywhere))
+
+
+def sensitive_names() -> str:
+    return runtime.settings().core.sensitive_var_conn_names

@@ -9,7 +9,7 @@ from windward.protocol.requests import GetVariable, ListNames, SetVariable
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import AirflowRuntimeError
-from windward.sdk.logs import hide
+from windward.sdk.logs import hide, sensitive_names
 from windward.secrets.masking import secrets_of_variable
 
 
@@ -57,15 +57,16 @@ class Variable:
 
 def _look_up(key: str) -> str | None:
     text = os.environ.get(f"AIRFLOW_VAR_{key.upper()}")
-    if text is None:
-        text = runtime.ask(GetVariable(key))
+    if text is None and (row := runtime.ask(GetVariable(key))):
+        text = row.text
+        hide(row.secrets)
     if text is not None:
         _hide(key, text)
     return text
 
 
 def _hide(key: str, text: str) -> None:
-    hide(secrets_of_variable(key, text, runtime.settings().core.sensitive_var_conn_names))
+    hide(secrets_of_variable(key, text, sensitive_names()), everywhere=True)
 
 
 def _parsed(key: str, text: str) -> Any:

@@ -12,7 +12,8 @@ from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, PushXCom, XComRow
 from windward.sdk import runtime
 from windward.sdk.authoring import NOTSET
-from windward.sdk.logs import hide
+from windward.sdk.logs import hide, sensitive_names
+from windward.secrets.masking import secrets_of_xcom
 
 
 def encoded(run: RunInfo, key: object, value: object) -> bytes:
@@ -26,6 +27,7 @@ def encoded(run: RunInfo, key: object, value: object) -> bytes:
         raise ValueError(
             f"XCom {key!r} has {len(data):,} bytes, and the limit is 256 MiB. Pass on a file's path instead."
         )
+    hide(secrets_of_xcom(key, data, sensitive_names()))
     return data
 
 

@@ -3,11 +3,12 @@
 import base64
 import contextlib
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 from windward.model.connections import ConnectionSpec, extra_of, parse_connection
 from windward.model.errors import WindwardError
@@ -15,16 +16,22 @@ from windward.model.errors import WindwardError
 MASK = "***"
 #: Hiding something shorter would garble logs, and show the secret by where it strikes.
 MIN_LENGTH = 4
+#: Each secret is sought in every line of a log, so one value, such as a list of "tokens", may bring only so much.
+MAX_PER_VALUE = 200
+MAX_LENGTH = 8192
 
 _SENSITIVE = (
     *("access_key", "access_token", "api_key", "apikey", "authorization", "connection_string", "keyfile_dict"),
-    *("passphrase", "passwd", "password", "private_key", "secret", "service_account", "token", "webhook"),
+    *("passphrase", "passwd", "password", "private_key", "pwd", "secret", "service_account", "token", "webhook"),
 )
 _BYTES = re.compile(rb'"__type__":"bytes","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
+_URL_PASSWORD = re.compile(r"(?:^|//)[^/@:\s]*:([^/\s]+)@")
 
 
 class Masker:
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
+    def __init__(self, secrets: Iterable[str] = (), within: "Masker | None" = None) -> None:
+        """It also hides whatever `within` knows, now or later, and adds nothing to that."""
+        self._within = within
         #: Each form, and the secret that it is a form of.
         self._known: dict[str, str] = {}
         self._longest_first: list[str] = []
@@ -33,7 +40,13 @@ class Masker:
     @property
     def longest(self) -> int:
         """How much of a stream to hold back so that no secret is cut in two."""
-        return len(self._longest_first[0]) if self._longest_first else 0
+        forms = self._every_form()
+        return len(forms[0]) if forms else 0
+
+    @property
+    def own(self) -> list[str]:
+        """Less those of `within`."""
+        return sorted(set(self._known.values()))
 
     def add(self, secrets: Iterable[str]) -> None:
         forms = {form: secret for secret in secrets for form in _forms(secret) if len(form.strip()) >= MIN_LENGTH}
@@ -43,61 +56,121 @@ class Masker:
 
     def found_in(self, encoded: bytes) -> list[str]:
         """The secrets in a value that is encoded as JSON, in which bytes are base64."""
+        inherited = self._within.found_in(encoded) if self._within else []
         if not self._known:
-            return []
+            return inherited
         texts = [encoded, *map(base64.b64decode, _BYTES.findall(encoded))]
         forms = (
             (form.encode(errors="surrogatepass"), json.dumps(form)[1:-1].encode(), secret)
             for form, secret in self._known.items()
         )
-        return sorted(
-            {secret for raw, escaped, secret in forms if any(raw in text or escaped in text for text in texts)}
-        )
+        found = {secret for raw, escaped, secret in forms if any(raw in text or escaped in text for text in texts)}
+        return sorted(found.union(inherited))
 
-    def mask_value(self, value: Any) -> Any:
-        """Plain JSON, with the secrets in its text hidden, and whatever stands under a sensitive name."""
-        return _hidden(value, Masker(secrets_in(value)), self)
+    def mask_value(self, value: Any, name: str = "", more_names: str = "") -> Any:
+        """Plain JSON, with the secrets in it hidden, and whatever stands under a sensitive name, however short."""
+        words = _words(more_names)
+        masker = Masker(secrets_of_value(value, name, more_names), within=self)
+        return _hidden(value, _is_sensitive(name, words), words, masker)
 
     def mask(self, text: str) -> str:
-        for secret in self._longest_first:
+        for secret in self._every_form():
             text = text.replace(secret, MASK)
         return text
 
+    def knows(self, text: str) -> bool:
+        return text in self._known or bool(self._within and self._within.knows(text))
 
-def _hidden(value: Any, *maskers: Masker) -> Any:
+    def _every_form(self) -> list[str]:
+        """Longest first, since one secret may be part of another."""
+        inherited = self._within._every_form() if self._within else []
+        if inherited and self._longest_first:
+            return sorted([*inherited, *self._longest_first], key=len, reverse=True)
+        return inherited or self._longest_first
+
+
+def _hidden(value: Any, sensitive: bool, words: tuple[str, ...], masker: Masker) -> Any:
     match value:
-        case str():
-            return functools.reduce(lambda text, masker: masker.mask(text), maskers, value)
         case Mapping():
-            return {_hidden(key, *maskers): _hidden(item, *maskers) for key, item in value.items()}
+            return {
+                masker.mask(key): _hidden(item, sensitive or _is_sensitive(key, words), words, masker)
+                for key, item in value.items()
+            }
         case list() | tuple():
-            return [_hidden(item, *maskers) for item in value]
-    return value
+            return [_hidden(item, sensitive, words, masker) for item in value]
+        case str():
+            return MASK if sensitive and value else masker.mask(value)
+    return MASK if _is_number(value) and (sensitive or masker.knows(str(value))) else value
 
 
 def _forms(secret: str) -> Iterator[str]:
     """A secret as it shows up in URLs, reprs and JSON, and line by line, since logs are masked by the line."""
     with contextlib.suppress(UnicodeEncodeError):
-        yield from (quote(secret, safe=""), quote(secret), quote_plus(secret))
-    yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])
+        yield from (quote(secret, safe=""), quote(secret), quote_plus(secret), repr(secret.encode())[2:-1])
+    yield from (secret, repr(secret)[1:-1], ascii(secret)[1:-1], json.dumps(secret)[1:-1])
     yield from (line.strip() for line in secret.splitlines())
 
 
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
-    """The text in `value` that stands under a sensitive name. `more_names` is a comma-separated list."""
-    words = (*_SENSITIVE, *filter(None, more_names.lower().replace(" ", "").split(",")))
-    return _search(value, any(word in name.lower() for word in words), words)
+    """The text and numbers in `value` that stand under a sensitive name. `more_names` is a comma-separated list."""
+    words = _words(more_names)
+    return _search(value, _is_sensitive(name, words), words)
+
+
+def secrets_of_value(value: object, name: str = "", more_names: str = "") -> list[str]:
+    """The same, within limits, for data of any size."""
+    found = dict.fromkeys(secret[:MAX_LENGTH] for secret in secrets_in(value, name, more_names) if secret)
+    return list(itertools.islice(found, MAX_PER_VALUE))
+
+
+def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:
+    """Most values have no sensitive name in them, and are never parsed."""
+    if not (has_sensitive_name(key, more_names) or has_sensitive_name(encoded.decode(), more_names)):
+        return []
+    return secrets_of_value(json.loads(encoded, object_hook=_untagged), key, more_names)
+
+
+def has_sensitive_name(text: str, more_names: str = "") -> bool:
+    return _is_sensitive(text, _words(more_names))
+
+
+def _untagged(fields: dict[str, Any]) -> Any:
+    """Without the words of `protocol.values` itself, which are no secret."""
+    match fields:
+        case {"__type__": "dict", "value": pairs}:
+            return dict(pairs)
+        case {"__type__": "serialized" | "model" | "fields", "value": [_, state, *_]}:
+            return state
+        case {"__type__": "datetime" | "pendulum", "value": [moment, _]}:
+            return moment
+        case {"__type__": _, "value": content}:
+            return content
+    return fields
+
+
+@functools.cache
+def _words(more_names: str) -> tuple[str, ...]:
+    return (*_SENSITIVE, *filter(None, more_names.lower().replace(" ", "").split(",")))
+
+
+def _is_sensitive(name: object, words: tuple[str, ...]) -> bool:
+    lowered = str(name).lower()
+    return any(word in lowered for word in words)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _search(value: object, sensitive: bool, words: tuple[str, ...]) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _search(item, sensitive or any(word in str(key).lower() for word in words), words)
+            yield from _search(item, sensitive or _is_sensitive(key, words), words)
     elif isinstance(value, list | tuple | set):
         for item in value:
             yield from _search(item, sensitive, words)
-    elif sensitive and isinstance(value, str):
-        yield value
+    elif sensitive and (isinstance(value, str) or _is_number(value)):
+        yield value if isinstance(value, str) else str(value)
 
 
 def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
@@ -108,7 +181,17 @@ def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
 
 
 def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> list[str]:
-    return [*secrets_in(connection.password, "password"), *secrets_in(extra_of(connection), "", more_names)]
+    extra = extra_of(connection)
+    found = [*secrets_in(connection.password, "password"), *secrets_in(extra, "", more_names)]
+    for text in (connection.host, *extra.values()):
+        if isinstance(text, str) and (url := _URL_PASSWORD.search(text)):
+            found += [url[1], unquote(url[1])]
+    return found
+
+
+def without_url_password(text: str) -> str:
+    url = _URL_PASSWORD.search(text)
+    return text[: url.start(1)] + MASK + text[url.end(1) :] if url else text
 
 
 def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> Iterator[str]:

@@ -97,14 +97,16 @@ class UserJson(sa.TypeDecorator[Any]):
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
         if not isinstance(value, Sealed):
             return json.dumps(value)
-        return value.lost or SEALED + CIPHERS[dialect].encrypt(json.dumps(value).encode()).decode()
+        content = json.dumps([value, value.secrets]).encode()
+        return value.lost or SEALED + CIPHERS[dialect].encrypt(content).decode()
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         if not value or not value.startswith(SEALED):
             return value and json.loads(value)
         opened = Sealed()
         try:
-            opened.update(json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It")))
+            fields, opened.secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It"))
+            opened.update(fields)
         except WindwardError:
             opened.lost = value
         return opened

@@ -1,14 +1,17 @@
 """Variables and connections, encrypted at rest."""
 
 import contextlib
+from collections.abc import Sequence
 
 import msgspec
 import sqlalchemy as sa
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
+from windward.protocol.requests import VariableRow
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
+from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import connection, variable
 
@@ -22,19 +25,36 @@ def variable_descriptions(tx: Transaction) -> dict[str, str | None]:
     return {row.key: row.description for row in found}
 
 
-def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
+def variable_row(tx: Transaction, cipher: Cipher, key: str) -> VariableRow | None:
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
-    return None if token is None else cipher.decrypt(token, f"Variable {key!r}").decode()
+    if token is None:
+        return None
+    return msgspec.msgpack.decode(cipher.decrypt(token, f"Variable {key!r}"), type=VariableRow)
 
 
-def set_variable(tx: Transaction, cipher: Cipher, key: str, value: str | None, description: str | None) -> bool:
+def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
+    row = variable_row(tx, cipher, key)
+    return row.text if row else None
+
+
+def secrets_held(tx: Transaction, key: str) -> list[str]:
+    """Those of a Variable, if it is there and can be read."""
+    with contextlib.suppress(WindwardError):
+        if row := variable_row(tx, cipher_of(tx), key):
+            return row.secrets
+    return []
+
+
+def set_variable(
+    tx: Transaction, cipher: Cipher, key: str, value: str | None, description: str | None, held: Sequence[str] = ()
+) -> bool:
     """A value of None deletes it; a description of None keeps the one it has. True if the value is new."""
     if value is None:
         return bool(tx.execute(variable.delete().where(variable.c.key == key)).rowcount)
     changed = True
     with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
         changed = get_variable(tx, cipher, key) != value
-    fields: dict[str, object] = {"value": cipher.encrypt(value.encode())}
+    fields: dict[str, object] = {"value": cipher.encrypt(msgspec.msgpack.encode(VariableRow(value, list(held))))}
     if description is not None:
         fields["description"] = description
     if not tx.execute(variable.update().where(variable.c.key == key).values(fields)).rowcount:

@@ -25,6 +25,10 @@ class Output:
         self._user_folders = tuple(user_folders)
         self._recent: deque[str] = deque(maxlen=200)
 
+    @property
+    def masker(self) -> Masker:
+        return self._masker
+
     def feed(self, data: bytes) -> None:
         self._write(self._splitter.feed(data))
 

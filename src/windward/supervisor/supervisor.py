@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Protocol, cast
 
 import msgspec
@@ -12,11 +12,11 @@ from windward.logs.files import LogFile
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.commands import Write
+from windward.protocol.commands import Trigger, Write
 from windward.protocol.jobs import Consult, Consulted, Job, Load, Loaded, Survey, Surveyed
 from windward.protocol.parents import OWNER_VARIABLE
-from windward.protocol.reports import Report
-from windward.protocol.requests import Mask, Query, Redact, Reply
+from windward.protocol.reports import Finished, Report, Suspended
+from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
 from windward.secrets.masking import Masker, secrets_of_environment
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
@@ -24,6 +24,9 @@ from windward.supervisor.parents import Parents
 from windward.supervisor.process import Findings, FromRunner, Process
 
 IMPORT_TIMEOUT = "ImportTimeout"
+
+#: Messages whose values are stored, each with the secrets that it holds.
+_Stored = Finished | Suspended | PushXCom | SetState | SetVariable | Trigger
 
 
 class Link(Protocol):
@@ -46,8 +49,10 @@ class Supervisor:
         )
         self.masker = masker or Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
 
-    def output_to(self, log: LogFile | None) -> Output:
-        return Output(self.masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
+    def output_to(self, log: LogFile | None, secrets: Iterable[str] = (), within: Output | None = None) -> Output:
+        """Each has a masker of its own, so that one run's secrets do not strike words out of another's log."""
+        masker = Masker(secrets, within=within.masker if within else self.masker)
+        return Output(masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
 
     @contextlib.asynccontextmanager
     async def started(self, job: Job, libraries: Sequence[str], output: Output) -> AsyncIterator[Process]:
@@ -58,17 +63,22 @@ class Supervisor:
         finally:
             process.close()
 
-    async def next_news(self, process: Process) -> FromRunner | None:
+    async def next_news(self, process: Process, output: Output) -> FromRunner | None:
         """Answer the process's questions until it has something to report, or has ended."""
-        while isinstance(message := await process.receive(), Mask | Redact | Query | Write):
+        while True:
+            message = await process.receive()
+            if isinstance(message, _Stored) and (own := output.masker.own):
+                message = msgspec.structs.replace(message, secrets=own)
             if isinstance(message, Mask):
-                self.masker.add(message.secrets)
+                masker = self.masker if message.everywhere else output.masker
+                masker.add(message.secrets)
                 await process.send(Reply())
             elif isinstance(message, Redact):
-                await process.send(Reply.of(self.masker.mask(message.text)))
-            else:
+                await process.send(Reply.of(output.masker.mask(message.text)))
+            elif isinstance(message, Query | Write):
                 await process.send(await self.link.ask(message))
-        return message
+            else:
+                return message
 
     async def survey(self, paths: list[str]) -> dict[str, Marks]:
         """Marks are only hints here: a survey that fails gives none, and each file's load shows why."""
@@ -89,7 +99,7 @@ class Supervisor:
         try:
             async with self.started(job, libraries, output) as process:
                 timer = asyncio.get_running_loop().call_later(limit, process.terminate, 1)
-                result = await self.next_news(process)
+                result = await self.next_news(process, output)
                 timed_out = timer.when() <= asyncio.get_running_loop().time()
                 timer.cancel()
                 if not isinstance(result, Findings):

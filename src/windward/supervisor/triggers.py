@@ -85,7 +85,7 @@ class _Host:
             async with self._supervisor.started(self._job, self._job.code.libraries, output) as process:
                 sending = asyncio.create_task(self._send_orders(process))
                 try:
-                    await self._listen(process)
+                    await self._listen(process, output)
                 finally:
                     sending.cancel()
                 await process.eradicate()
@@ -109,10 +109,10 @@ class _Host:
         if wait in self.jobs:
             process.terminate(1)
 
-    async def _listen(self, process: Process) -> None:
-        while self.jobs and (news := await self._supervisor.next_news(process)):
+    async def _listen(self, process: Process, output: Output) -> None:
+        while self.jobs and (news := await self._supervisor.next_news(process, output)):
             if isinstance(news, Said) and news.wait in self.jobs:
-                self._log_of(news.wait).feed(news.text)
+                self._log_of(news.wait, output).feed(news.text)
             elif isinstance(news, Fired):
                 job = self.jobs.pop(news.wait)
                 del self.deaths[news.wait]
@@ -123,9 +123,10 @@ class _Host:
                     self._supervisor.link.tell(news)
                 self.stopped.discard(news.wait)
 
-    def _log_of(self, wait: str) -> Output:
+    def _log_of(self, wait: str, shared: Output) -> Output:
         if wait not in self._logs:
-            self._logs[wait] = self._supervisor.output_to(
-                LogFile(self._supervisor.settings.log_folder / self.jobs[wait].log)
-            )
+            job = self.jobs[wait]
+            log = LogFile(self._supervisor.settings.log_folder / job.log)
+            secrets = [] if isinstance(job, RunWatcher) else job.secrets
+            self._logs[wait] = self._supervisor.output_to(log, secrets, within=shared)
         return self._logs[wait]

@@ -10,7 +10,7 @@ from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.model.waits import Asking, Triggered
-from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, Work
+from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, RunTask, Work
 from windward.protocol.reports import (
     MAX_FIELD_SENT,
     MAX_IN_REASON,
@@ -61,7 +61,9 @@ class Watch:
             log = LogFile(settings.log_folder / self._job.log)
         except OSError as error:
             return NotStarted(self._job.id, Failure("NoLog", f"its log cannot be written: {error}"))
-        output = self._supervisor.output_to(log)
+        output = self._supervisor.output_to(log, self._job.run.secrets)
+        if isinstance(self._job, RunTask) and self._job.resume:
+            output.masker.add(self._job.resume.secrets)
         try:
             async with self._supervisor.started(self._job, self._job.code.libraries, output) as self._process:
                 if self._interruption:
@@ -77,7 +79,7 @@ class Watch:
             output.close()
 
     async def _follow(self, process: Process, output: Output) -> Report:
-        while news := await self._supervisor.next_news(process):
+        while news := await self._supervisor.next_news(process, output):
             if isinstance(news, Finished | NotStarted | Closed) and news.failure:
                 news = msgspec.structs.replace(news, failure=output.masked(news.failure))
             if isinstance(news, Finished) and news.label:

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from windward.model.connections import ConnectionSpec, extra_of
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH
-from windward.secrets.masking import MASK, secrets_in, secrets_of_variable
+from windward.protocol import values
+from windward.protocol.requests import XComRow
+from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
 from windward.store import vault
-from windward.web.showing import shown
+from windward.web.showing import shown, xcom
 from windward.web.visit import Visit
 
 
@@ -20,11 +22,12 @@ def variable(visit: Visit, key: str) -> str | None:
     more_names = visit.site.settings.core.sensitive_var_conn_names
     if (text := _real_variable(visit, key)) is None:
         return None
-    if any(secrets_in(text, key, more_names)):
+    if text and has_sensitive_name(key, more_names):
         return MASK
+    masker = Masker(vault.secrets_held(visit.tx, key), within=visit.masker)
     if any(secrets_of_variable(key, text, more_names)):
-        return json.dumps(shown(visit.masker, json.loads(text), "", more_names), ensure_ascii=False)
-    return visit.masker.mask(text)
+        return json.dumps(shown(masker, json.loads(text), "", more_names), ensure_ascii=False)
+    return masker.mask(text)
 
 
 def edited_variable(visit: Visit, key: str, given: str | None) -> str:
@@ -42,14 +45,28 @@ def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
         extra: str | None = json.dumps(shown(visit.masker, fields, "", more_names), ensure_ascii=False)
     else:  # Free text has no names to go by.
         extra = real.extra if (real.extra or "").strip() in ("", "{}") else MASK
-    description, host = real.description and mask(real.description), real.host and mask(real.host)
-    return replace(real, password=real.password and MASK, extra=extra, description=description, host=host)
+    texts = {name: getattr(real, name) for name in ("description", "login", "schema")}
+    texts["host"] = real.host and without_url_password(real.host)
+    masked = {name: text and mask(text) for name, text in texts.items()}
+    return replace(real, password=real.password and MASK, extra=extra, **masked)
 
 
 def edited_connection(visit: Visit, conn_id: str, changes: dict[str, Any]) -> ConnectionSpec:
     real, hidden = _real_connection(visit, conn_id), connection(visit, conn_id)
     kept = {name: _restored(given, getattr(hidden, name), getattr(real, name)) for name, given in changes.items()}
     return replace(real, **kept)
+
+
+def edited_xcom(visit: Visit, row: XComRow, key: str, given: Any) -> bytes | None:
+    """The value with the secrets that were sent back masked, encoded; or None if it has no mask to undo."""
+    hidden = xcom(visit.masker, row, key)
+    if MASK not in json.dumps(given) or MASK not in json.dumps(hidden):
+        return None
+    if given == hidden:
+        return row.value
+    if values.TAG.encode() in row.value:
+        raise WindwardError(f"The XCom is not plain JSON, so {MASK} cannot stand for a part of it. Write it in full.")
+    return values.encode(_restored(given, hidden, json.loads(row.value)))
 
 
 def _real_variable(visit: Visit, key: str) -> str | None:
@@ -82,17 +99,21 @@ def _restored(given: Any, hidden: Any, real: Any) -> Any:
         return real
     match given, hidden, real:
         case dict(), dict(), dict():
-            return {
-                key: _restored(item, hidden[key], real[key]) if key in hidden.keys() & real else item
-                for key, item in given.items()
-            }
+            old = given.keys() & hidden.keys() & real.keys()
+            _check_unmasked({key: item for key, item in given.items() if key not in old}, hidden, real)
+            return {key: _restored(item, hidden[key], real[key]) if key in old else item for key, item in given.items()}
         case list(), list(), list() if len(given) == len(hidden) or given[: len(hidden)] == hidden:
+            _check_unmasked(given[len(hidden) :], hidden, real)
             return [*map(_restored, given, hidden, real), *given[len(hidden) :]]
         case str(), str(), str() if MASK in given:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.dumps(_restored(*map(json.loads, (given, hidden, real))), ensure_ascii=False)
-    if hidden != real and MASK in json.dumps(given):
+    _check_unmasked(given, hidden, real)
+    return given
+
+
+def _check_unmasked(changed: Any, hidden: Any, real: Any) -> None:
+    if hidden != real and MASK in json.dumps(changed):
         raise WindwardError(
             f"A part that was changed still has {MASK} in it, which would replace a secret. Write it in full."
         )
-    return given

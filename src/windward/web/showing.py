@@ -7,10 +7,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from windward.model.records import secrets_held
 from windward.protocol.reports import Rendering
 from windward.protocol.requests import XComRow
 from windward.protocol.values import TAG
-from windward.secrets.masking import MASK, Masker, secrets_in
+from windward.secrets.masking import MASK, Masker
 
 #: JSON libraries give up on nesting not far beyond this.
 MAX_DEPTH = 100
@@ -34,15 +35,13 @@ def printable(value: Any, text: Callable[[str], str] = str, depth: int = 0) -> A
 
 def shown(masker: Masker, value: Any, name: str = "", more_names: str = "") -> Any:
     """With known secrets hidden, and whatever stands under a sensitive name, however short it is."""
-    value = printable(value)
-    own = set(secrets_in(value, name, more_names)) - {""}
-    inner = Masker(own)
-    return printable(value, lambda text: MASK if text in own else masker.mask(inner.mask(text)))
+    held = [printable(secret) for secret in secrets_held(value)]
+    return Masker(held, within=masker).mask_value(printable(value), name, more_names)
 
 
 def xcom(masker: Masker, row: XComRow, key: str) -> Any:
     """As plain JSON. No class that the value names is imported."""
-    own = Masker(row.secrets)
+    own = Masker(row.secrets, within=masker)
 
     def untagged(fields: dict[str, Any]) -> Any:
         content: Any = fields.get("value")
@@ -55,14 +54,14 @@ def xcom(masker: Masker, row: XComRow, key: str) -> Any:
                 return str(timedelta(*parts))
             case "bytes" | "dataframe", encoded:
                 text = base64.b64decode(encoded).decode(errors="replace")
-                return encoded if own.mask(masker.mask(text)) == text else MASK
+                return encoded if own.mask(text) == text else MASK
             case "serialized" | "model" | "fields", [_, state, *_]:
                 return state
             case str(), plain:
                 return plain
         return fields
 
-    return shown(masker, printable(json.loads(row.value, object_hook=untagged), own.mask), key)
+    return shown(own, json.loads(row.value, object_hook=untagged), key)
 
 
 def rendered(masker: Masker, rendering: Rendering | None) -> dict[str, Any]:

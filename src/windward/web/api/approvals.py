@@ -129,7 +129,7 @@ def update_hitl_detail(
 
 def _question(visit: Visit, run: Run, wait: Wait, asking: Asking) -> Question:
     params = {
-        name: {"value": each.default, "description": each.description, "schema": each.schema}
+        name: {"value": shown(visit.masker, each.default, name), "description": each.description, "schema": each.schema}
         for name, each in asking.params.items()
     }
     return Question(

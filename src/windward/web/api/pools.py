@@ -66,7 +66,7 @@ class PoolPatch(Body):
 @needs(Right.BROWSE)
 def get_pools(visit: Visiting, search: Search = _POOLS) -> Pools:
     usage = visit.usage()
-    page = page_of((_described(each, usage[name]) for name, each in visit.pools().items()), search)
+    page = page_of((_described(visit, each, usage[name]) for name, each in visit.pools().items()), search)
     return Pools(pools=page.rows, total_entries=page.total)
 
 
@@ -94,7 +94,7 @@ def bulk_pools(visit: Visiting, body: bulk.Bulk[PoolBody]) -> bulk.Outcomes:
 @router.get("/pools/{pool_name:path}")
 @needs(Right.BROWSE)
 def get_pool(visit: Visiting, pool_name: str) -> Pool:
-    return _described(_named(visit, pool_name), visit.usage()[pool_name])
+    return _described(visit, _named(visit, pool_name), visit.usage()[pool_name])
 
 
 @router.patch("/pools/{pool_name:path}")
@@ -123,17 +123,16 @@ def _created(body: PoolBody, expect: Expect = None) -> SetPool:
 
 
 def _updated(visit: Visit, name: str, changes: dict[str, Any]) -> SetPool:
-    pool = asdict(_named(visit, name)) | {
-        key: value for key, value in changes.items() if value is not None or key == "description"
-    }
+    given = {key: value for key, value in changes.items() if value is not None or key == "description"}
+    pool = asdict(_named(visit, name)) | given
     return SetPool(name, pool["slots"], pool["description"] or "", "existing", pool["include_deferred"])
 
 
-def _described(pool: records.Pool, usage: occupancy.Usage) -> Pool:
+def _described(visit: Visit, pool: records.Pool, usage: occupancy.Usage) -> Pool:
     return Pool(
         name=pool.name,
         slots=pool.slots,
-        description=pool.description or None,
+        description=visit.masker.mask(pool.description) or None,
         include_deferred=pool.include_deferred,
         occupied_slots=usage.occupied,
         running_slots=usage.slots[TaskState.RUNNING],

@@ -51,9 +51,7 @@ class VariableBody(Body):
 def get_variables(visit: Visiting, search: Search = _VARIABLES) -> Variables:
     descriptions = vault.variable_descriptions(visit.tx)
     page = page_of(descriptions, search, lambda key: {"key": key, "description": descriptions[key]})
-    found = [
-        Variable(key=key, value=guarded_values.variable(visit, key), description=descriptions[key]) for key in page.rows
-    ]
+    found = [_described(visit, key, descriptions[key]) for key in page.rows]
     return Variables(variables=found, total_entries=page.total)
 
 
@@ -81,8 +79,7 @@ def bulk_variables(visit: Visiting, body: bulk.Bulk[VariableBody]) -> bulk.Outco
 @router.get("/variables/{variable_key:path}")
 @needs(Right.OPERATE)
 def get_variable(visit: Visiting, variable_key: str) -> Variable:
-    value = guarded_values.variable(visit, variable_key)
-    return Variable(key=variable_key, value=value, description=vault.variable_descriptions(visit.tx)[variable_key])
+    return _described(visit, variable_key, vault.variable_descriptions(visit.tx).get(variable_key))
 
 
 @router.patch("/variables/{variable_key:path}")
@@ -101,6 +98,11 @@ def delete_variable(visit: Visiting, variable_key: str) -> None:
     visit.send(SetVariable(variable_key, None, expect="existing"))
 
 
+def _described(visit: Visit, key: str, description: str | None) -> Variable:
+    value = guarded_values.variable(visit, key)
+    return Variable(key=key, value=value, description=description and visit.masker.mask(description))
+
+
 def _created(body: VariableBody) -> SetVariable:
     return SetVariable(body.key, body.text, body.description)
 
@@ -108,4 +110,5 @@ def _created(body: VariableBody) -> SetVariable:
 def _updated(visit: Visit, body: VariableBody, mask: list[str] | None) -> SetVariable:
     changes = body.changes(mask)
     text = guarded_values.edited_variable(visit, body.key, body.text if "value" in changes else None)
-    return SetVariable(body.key, text, body.description or "" if "description" in changes else None, expect="existing")
+    description = (body.description or "") if "description" in changes else None
+    return SetVariable(body.key, text, description, expect="existing")

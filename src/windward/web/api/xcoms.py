@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
 from pydantic import BaseModel
 
 from windward.model.access import Right
@@ -10,10 +11,10 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
-from windward.protocol.requests import Expect
+from windward.protocol.requests import XComRow
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
-from windward.web import showing
+from windward.web import guarded_values, showing
 from windward.web.api.searching import Listing, equal, patterns, ranges
 from windward.web.api.shapes import TASK, Body, Counted, Whole, routes
 from windward.web.guard import Visiting, needs
@@ -77,7 +78,9 @@ def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str
 @router.post(TASK + "/xcomEntries", status_code=201)
 @needs(Right.EDIT)
 def create_xcom_entry(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
-    return _set(visit, dag_id, dag_run_id, task_id, body.key, body, "new")
+    command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, body.key)
+    visit.send(replace(command, value=_encoded(body.value), expect="new"))
+    return get_xcom_entry(visit, dag_id, dag_run_id, task_id, body.key, body.map_index)
 
 
 @router.get(_ONE)
@@ -92,14 +95,9 @@ def get_xcom_entry(
     stringify: bool = False,
 ) -> XCom:
     """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
-    wanted = {"run": visit.run(dag_id, dag_run_id).id, "task_id": task_id, "map_index": map_index, "key": xcom_key}
-    for each in listings.xcoms(visit.tx, Search.of(**wanted)).rows:
-        if row := xcoms.get(visit.tx, each.task, each.key):
-            value = showing.xcom(visit.masker, row, xcom_key)
-            return XCom(**dict(_entry(visit, each)), value=str(value) if stringify and value is not None else value)
-    raise NotFoundError(
-        f"Task {task_id!r} has no XCom {xcom_key[:250]!r} at map index {map_index} in run {dag_run_id}."
-    )
+    entry, row = _found(visit, dag_id, dag_run_id, task_id, map_index, xcom_key)
+    value = showing.xcom(visit.masker, row, xcom_key)
+    return XCom(**dict(_entry(visit, entry)), value=str(value) if stringify and value is not None else value)
 
 
 @router.patch(_ONE)
@@ -107,7 +105,13 @@ def get_xcom_entry(
 def update_xcom_entry(
     visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
 ) -> XCom:
-    return _set(visit, dag_id, dag_run_id, task_id, xcom_key, body, "existing")
+    """Whatever is sent back as `***` keeps its value."""
+    command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
+    _, row = _found(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
+    plain = _encoded(body.value)
+    value = guarded_values.edited_xcom(visit, row, xcom_key, body.value) or plain
+    visit.send(replace(command, value=value, secrets=row.secrets))
+    return get_xcom_entry(visit, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
 @router.delete(_ONE, status_code=204)
@@ -115,33 +119,34 @@ def update_xcom_entry(
 def delete_xcom_entry(
     visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Whole = UNMAPPED
 ) -> None:
-    where = visit.dag(dag_id, Right.EDIT).dag_id
-    visit.send(
-        SetXCom(
-            dag_id=where,
-            run_id=dag_run_id,
-            task_id=task_id,
-            map_index=map_index,
-            key=xcom_key,
-            value=None,
-            expect="existing",
-        )
+    visit.send(_command(visit, dag_id, dag_run_id, task_id, map_index, xcom_key))
+
+
+def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str) -> SetXCom:
+    """With no value yet, so as it stands it deletes."""
+    dag_id = visit.dag(dag_id, Right.EDIT).dag_id
+    return SetXCom(
+        dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index, key=key, value=None, expect="existing"
     )
 
 
-def _set(visit: Visit, dag_id: str, run_id: str, task_id: str, key: str, body: XComPatch, expect: Expect) -> XCom:
+def _encoded(value: Any) -> bytes:
     try:
         # Encoding escapes our own type tags, so that nobody can make a task import a class by naming it.
-        value = values.encode(body.value)
+        return values.encode(value)
     except values.UnencodableError as error:
         raise WindwardError(f"The value cannot be stored: {error}.") from None
-    where = visit.dag(dag_id, Right.EDIT).dag_id
-    visit.send(
-        SetXCom(
-            dag_id=where, run_id=run_id, task_id=task_id, map_index=body.map_index, key=key, value=value, expect=expect
-        )
-    )
-    return get_xcom_entry(visit, dag_id, run_id, task_id, key, body.map_index)
+
+
+def _found(
+    visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str
+) -> tuple[listings.XComEntry, XComRow]:
+    search = Search.of(run=visit.run(dag_id, run_id).id, task_id=task_id, map_index=map_index, key=key)
+    entries = listings.xcoms(visit.tx, search).rows
+    row = xcoms.get(visit.tx, entries[0].task, key) if entries else None
+    if not row:
+        raise NotFoundError(f"Task {task_id!r} has no XCom {key[:250]!r} at map index {map_index} in run {run_id}.")
+    return entries[0], row
 
 
 def _entry(visit: Visit, found: listings.XComEntry) -> Entry:
