@@ -9,13 +9,19 @@ FILES = {
     "payroll.py": """
 with DAG("payroll", tags=["hush"], access_control={"finance": {"can_read", "can_edit"}, "auditor": {"can_read"}}):
     EmptyOperator(task_id="pay_salaries", outlets=[Asset("s3://hush/salaries")])
-"""
+""",
+    "bonus.py": """
+with DAG("bonus", access_control={"finance": {"can_read"}}):
+    share = 5_000_000 / 0
+""",
+    "open.py": 'dag = DAG("open", access_control={})',
 }
 ROUTES = sorted((method, route.path) for router in ROUTERS for route in router.routes for method in route.methods)
 ROLES = [None, "Viewer", "User", "Op", "Admin"]
 #: Written apart from the routes' own declarations. The first pattern that fits a route gives the least role for it.
 LEAST = [
     (r"GET /(health|docs|openapi.json|static/.*|api/v2/(version|monitor/health))$|POST /auth/token", None),
+    (r"\w+ /api/v1/", None),
     (r"\w+ /api/v2/(config|eventLogs)", "Admin"),
     (r"\w+ /api/v2/(variables|connections)|(POST|PATCH|DELETE) /api/v2/pools", "Op"),
     (r"GET |POST .*/list$", "Viewer"),
@@ -95,3 +101,15 @@ def test_a_role_of_ones_own_has_only_what_dags_grant_it(callers):
     finance.call("DELETE", "dags/payroll", status=403)
     finance.get("dags/etl", status=403)
     assert "Op" in finance.get("variables", status=403)["detail"]
+
+
+def test_the_error_of_a_closed_file_that_never_loaded_shows_no_code(callers):
+    def trace(role):
+        return callers[role].get("importErrors", filename="bonus.py")["import_errors"][0]["stack_trace"]
+
+    assert "5_000_000" in trace("Admin")
+    assert trace("Viewer") == "ZeroDivisionError: the file has access_control, so only an Admin may see more"
+
+
+def test_an_empty_access_control_leaves_a_dag_to_the_usual_roles(callers):
+    assert callers["Viewer"].get("dags/open")["dag_id"] == "open"

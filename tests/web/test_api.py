@@ -1,6 +1,14 @@
 import pytest
 
 BACKFILL = {"dag_id": "daily", "from_date": "2023-01-05", "to_date": "2023-01-06"}
+FILES = {
+    "nightly.py": """
+from airflow.timetables.interval import CronDataIntervalTimetable
+
+with DAG("nightly", schedule=CronDataIntervalTimetable("0 0 * * *", "UTC"), is_paused_upon_creation=True):
+    EmptyOperator(task_id="only")
+"""
+}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +69,10 @@ def test_tasks_are_found_by_what_their_graph_says(windward, admin):
         ("dags/etl/dagRuns", {"conf": {"big": "x" * (1 << 20)}}, 400, "conf"),
         ("dags/etl/dagRuns", {"note": "\ud800"}, 422, "note"),
         ("dags/etl/dagRuns", {"dag_run_id": "../../x"}, 400, "Run id"),
+        *(("dags/etl/dagRuns", {"dag_run_id": run_id}, 400, "URL") for run_id in ("~", ".", "..")),
+        ("variables", {"key": "a\nb", "value": "x"}, 400, "control character"),
+        ("pools", {"name": "..", "slots": 1}, 400, "'..'"),
+        ("/api/v1/dags/etl/dagRuns", {}, 404, "/api/v2"),
         ("dags/elt/dagRuns", {}, 404, "Did you mean 'etl'"),
         ("dags/etl/clearTaskInstances", {"start_date": "2024-02-01", "end_date": "2024-01-01"}, 422, "start_date"),
         ("backfills", BACKFILL | {"to_date": "2023-01-01"}, 400, "reversed"),
@@ -70,13 +82,51 @@ def test_tasks_are_found_by_what_their_graph_says(windward, admin):
         ("connections", {"connection_id": "c", "conn_type": "x", "extra": "{"}, 422, "extra"),
         ("variables", {"key": "k", "value": "x" * (21 << 20)}, 413, "20 MiB"),
     ],
-    ids=range(16),
+    ids=range(22),
 )
 def test_a_bad_request_is_told_what_is_wrong_and_changes_nothing(admin, path, body, status, named):
     before = admin.get("eventLogs")["total_entries"]
 
     assert named in str(admin.post(path, body, status=status)["detail"])
     assert admin.get("eventLogs")["total_entries"] == before
+
+
+def test_a_run_for_a_past_date_covers_that_date_unless_the_command_line_made_it(windward, admin):
+    made = admin.post("dags/nightly/dagRuns", {"logical_date": "2024-02-05T03:00:00Z"})
+    windward.run("dags", "trigger", "nightly", "-r", "typed", "-l", "2024-03-05T03:00:00Z")
+    typed = admin.get("dags/nightly/dagRuns/typed")
+
+    assert (made["data_interval_start"], made["data_interval_end"]) == ("2024-02-04T00:00:00Z", "2024-02-05T00:00:00Z")
+    assert made["run_after"] == made["queued_at"]
+    assert typed["data_interval_end"] == typed["run_after"][:10] + "T00:00:00Z"
+    assert (made["triggered_by"], typed["triggered_by"]) == ("rest_api", "cli")
+    assert [each["extra"] for each in admin.get("eventLogs", run_id=made["dag_run_id"])["event_logs"]] == [
+        '{"logical_date":"2024-02-05T03:00:00Z"}'
+    ]
+
+
+def test_dags_are_paused_in_bulk_only_by_a_pattern(admin):
+    def paused(**filters):
+        return [dag["dag_id"] for dag in admin.patch("dags", {"is_paused": True}, **filters)["dags"]]
+
+    assert paused() == paused(paused=False) == []
+    assert not admin.get("dags/etl")["is_paused"]
+    assert paused(dag_id_prefix_pattern="night") == paused(dag_id_pattern="~", paused=True) == ["nightly"]
+
+
+def test_a_filter_is_honoured_or_refused(admin, finish):
+    task = finish("etl", "filtered") + "/taskInstances/extract"
+
+    assert admin.get("dags/etl/dagRuns", bundle_version="v1")["total_entries"] == 0
+    assert admin.get(f"{task}/xcomEntries", dag_display_name_pattern="et")["total_entries"] == 3
+    assert admin.get(f"{task}/xcomEntries", dag_display_name_prefix_pattern="rep")["total_entries"] == 0
+    assert admin.get("assets", only_active=False)["total_entries"] == 2
+    assert admin.get("dags/~/dagRuns/~/hitlDetails", state="awaiting_input")["total_entries"] == 0
+    admin.get(f"{task}/links", try_number=1)
+    admin.get(f"{task}/links", try_number=2, status=400)
+    admin.get("dags", timetable_type="NullTimetable", status=400)
+    admin.get("eventLogs", map_index=0, status=400)
+    admin.get("dags/etl/dagRuns", order_by="-conf", cursor="", status=400)
 
 
 def test_a_bulk_action_is_all_or_nothing(admin):

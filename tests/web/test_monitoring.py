@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from windward.settings import Settings
 from windward.store.database import Store
+from windward.web.api import monitor
 from windward.web.api.monitor import get_health
 from windward.web.site import STALLED_SECONDS, Site
 
@@ -45,3 +46,17 @@ def test_metrics_count_what_has_ended(admin, finish):
     assert samples["windward_run_duration_seconds_count", "etl", "failed"] == 1
     assert samples["windward_task_duration_seconds_count", "etl", "upstream_failed"] == 2
     assert samples["windward_pool_slots", "default_pool"] == 128
+
+
+def test_health_fails_while_nothing_can_be_written_though_the_scheduler_is_idle(tmp_path, monkeypatch):
+    monkeypatch.setattr(monitor, "WRITE_PATIENCE", 0)
+    server = SimpleNamespace(heartbeat=time.monotonic(), trouble=None)
+
+    with Store.open(Settings(tmp_path)) as store:
+
+        def status():
+            return get_health(Site(Settings(tmp_path), store, server), Response()).metadatabase.status
+
+        with store.write():
+            assert status() == "unhealthy"
+        assert status() == "healthy"

@@ -1,5 +1,7 @@
 """Airflow's own client, which checks each answer against Airflow's schemas."""
 
+import inspect
+import re
 from datetime import UTC, datetime
 
 import airflow_client.client as airflow
@@ -122,3 +124,32 @@ def test_it_reads_health_version_and_config(client):
     assert airflow.MonitorApi(client).get_health().scheduler.status == "healthy"
     assert airflow.VersionApi(client).get_version().version.startswith("3.")
     assert airflow.ConfigApi(client).get_config_value("core", "parallelism").sections[0].options[0].key == "parallelism"
+
+
+def test_it_waits_for_a_run(client, finish):
+    finish("etl", "awaited")
+
+    last = airflow.DagRunApi(client).wait_dag_run_until_finished("etl", "awaited", interval=1, result=["load"])
+
+    assert last == {"state": "success", "results": {"load": [2, 4]}}
+
+
+def test_none_of_its_parameters_is_unknown_to_a_path_that_is_served(admin):
+    def shape(path):
+        return re.sub(r"{\w+}", "{}", path)
+
+    ours = {
+        (method.upper(), shape(path)): {each["name"] for each in operation.get("parameters", ())}
+        for path, operations in admin.get("/openapi.json")["paths"].items()
+        for method, operation in operations.items()
+    }
+    theirs = {}
+    for api in (each for name, each in vars(airflow).items() if name.endswith("Api")):
+        for source in (inspect.getsource(each) for name, each in vars(api).items() if name.endswith("_serialize")):
+            route = re.search(r"method='(\w+)'", source)[1], shape(re.search(r"resource_path='(.+)'", source)[1])
+            theirs[route] = set(re.findall(r"_query_params.append\(\s*\(\s*'(\w+)'", source))
+    served = theirs.keys() & ours.keys()
+
+    assert sum(len(theirs[route]) for route in served) > 300
+    unknown = {name for route in served for name in theirs[route] - ours[route]}
+    assert {name for name in unknown if not name.startswith("partition_")} == set()

@@ -53,7 +53,8 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     by_task = trigger.launch is not None
     named_for = (logical_date if by_task else None) or run_after
     inferred = logical_date and not isinstance(schedule, Custom) and not trigger.interval
-    interval = timetables.manual_interval(schedule, named_for) if inferred else trigger.interval
+    covered = (logical_date if trigger.covers_its_date else None) or named_for
+    interval = timetables.manual_interval(schedule, covered) if inferred else trigger.interval
     if trigger.interval and (not logical_date or trigger.interval.start > trigger.interval.end):
         raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
     run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)

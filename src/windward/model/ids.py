@@ -7,6 +7,8 @@ MAX_ID_LENGTH = 250
 
 _KEY = re.compile(r"[\w.-]+")
 _RUN_ID = re.compile(r"[\w.~:+-]+")
+_DOTS = (".", "..")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def id_problem(text: object) -> str | None:
@@ -14,7 +16,16 @@ def id_problem(text: object) -> str | None:
     return _problem(text, _KEY, "letters, digits, '_', '-' and '.'")
 
 
+def name_problem(text: str) -> str | None:
+    """Why a URL could not name a Variable, a connection, a pool or an XCom that is called `text`."""
+    if text in _DOTS:
+        return "cannot be '.' or '..'"
+    return "cannot hold a control character" if _CONTROL.search(text) else None
+
+
 def run_id_problem(text: str) -> str | None:
+    if text in (*_DOTS, "~"):
+        return "has another meaning in a URL. Choose another"
     return _problem(text, _RUN_ID, "letters, digits and _ . ~ : + -")
 
 

@@ -25,8 +25,10 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     #: A JSON object.
     conf: bytes = b"{}"
     keep_microseconds: bool = False
-    #: Work out its interval from its logical date, rather than from the time of the trigger.
+    #: As if it had been asked for at its logical date.
     backdated: bool = False
+    #: Work out its interval from its logical date, as Airflow's API does. Its command line goes by `run_after`.
+    covers_its_date: bool = False
     interval: Interval | None = None
     run_after: datetime | None = None
     partition_key: str | None = None

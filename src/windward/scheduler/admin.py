@@ -2,7 +2,7 @@
 
 from windward import timetables
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
-from windward.model.ids import MAX_ID_LENGTH
+from windward.model.ids import MAX_ID_LENGTH, name_problem
 from windward.model.records import Dag, Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPaused, SetPool
@@ -102,8 +102,10 @@ def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:
         raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
     if expect == "new" and name in known:
         raise ConflictError(f"There is already a {kind} {name!r}. Delete it first, or choose another name.")
-    if not 0 < len(name) <= MAX_ID_LENGTH or "\0" in name:
-        raise WindwardError(f"The name of a {kind} must have 1 to {MAX_ID_LENGTH} characters, none of them NUL.")
+    if not 0 < len(name) <= MAX_ID_LENGTH:
+        raise WindwardError(f"The name of a {kind} must have 1 to {MAX_ID_LENGTH} characters.")
+    if problem := name_problem(name):
+        raise WindwardError(f"The name of a {kind} {problem}: {name!r}.")
 
 
 def _check_size(what: str, text: str | None) -> None:

@@ -1,4 +1,4 @@
-"""What the audit log says of a command. It names what changed, and never holds a value."""
+"""What the audit log says of a command. It names what changed and how, and holds none of a user's data."""
 
 from typing import Any
 

@@ -24,6 +24,8 @@ from windward.store.database import Store
 T = TypeVar("T")
 
 PATIENCE = timedelta(seconds=60)
+#: Ends the name of an actor who has no login. No username can have brackets.
+COMMAND_LINE = "(command line)"
 
 
 def send(store: Store, settings: Settings, command: Question[T], actor: str | None = None) -> T:
@@ -58,9 +60,9 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
 
 def local_user() -> str:
     try:
-        return f"{getpass.getuser()} (command line)"
+        return f"{getpass.getuser()} {COMMAND_LINE}"
     except (KeyError, OSError):  # A container may run as an id that has no name.
-        return f"user {os.getuid()} (command line)"
+        return f"user {os.getuid()} {COMMAND_LINE}"
 
 
 def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:

@@ -7,6 +7,7 @@ from windward.engine.planning import check_note
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.ids import name_problem
 from windward.model.plans import Plan, PlannedTask
 from windward.model.records import TaskKey, secrets_held
 from windward.model.states import ACTIVE
@@ -66,6 +67,8 @@ def set_xcom(step: Step, command: SetXCom) -> None:
     task = _task(step, run, command.task_id, command.map_index)
     if not 0 < len(command.key) <= MAX_XCOM_KEY_LENGTH or len(command.value or b"") > MAX_XCOM_BYTES:
         raise WindwardError(f"An XCom's key has 1 to {MAX_XCOM_KEY_LENGTH} characters, and its value up to 256 MiB.")
+    if command.expect == "new" and (problem := name_problem(command.key)):
+        raise WindwardError(f"An XCom's key {problem}: {command.key!r}.")
     exists = xcoms.has(step.tx, task.record.key, command.key)
     if command.expect and exists != (command.expect == "existing"):
         kind, words = (ConflictError, "already has an") if exists else (NotFoundError, "has no")

@@ -29,6 +29,7 @@ class Store:
     def __init__(self, path: Path, cipher: Cipher) -> None:
         self.path = path
         self.cipher = cipher
+        self._write_failed = False
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
             connect_args={"timeout": _BUSY_SECONDS},
@@ -83,9 +84,34 @@ class Store:
         """One consistent view. It never waits for a writer."""
         return self._transaction("BEGIN")
 
-    def write(self) -> contextlib.AbstractContextManager[Transaction]:
-        # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
-        return self._transaction("BEGIN IMMEDIATE")
+    @contextlib.contextmanager
+    def write(self, patience: float | None = None) -> Iterator[Transaction]:
+        """`patience` is how many seconds to wait for other writers."""
+        try:
+            # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
+            with self._transaction("BEGIN IMMEDIATE", patience) as tx:
+                yield tx
+        except StoreUnavailableError:
+            self._write_failed = True
+            raise
+
+    def takes_writes(self, patience: float) -> bool:
+        """It only takes the lock, which costs no disk, unless a write has failed since it last said yes."""
+        sequence, epoch = sa.select(schema.owner.c.sequence), schema.owner.c.epoch
+        try:
+            with self.read() as tx:
+                before = tx.scalar(sequence)
+            with contextlib.suppress(StoreUnavailableError):
+                with self.write(patience) as tx:
+                    if self._write_failed:  # There and back, since SQLite does not write a row that is unchanged.
+                        tx.execute(schema.owner.update().values(epoch=epoch + 1))
+                        tx.execute(schema.owner.update().values(epoch=epoch - 1))
+                self._write_failed = False
+                return True
+            with self.read() as tx:  # A busy scheduler can keep others from the lock.
+                return bool(tx.scalar(sequence) != before)
+        except StoreUnavailableError:
+            return False
 
     def copy_to(self, path: Path) -> None:
         try:
@@ -103,9 +129,12 @@ class Store:
         self._engine.dispose()
 
     @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator[Transaction]:
+    def _transaction(self, begin: str, patience: float | None = None) -> Iterator[Transaction]:
         try:
             with self._engine.connect() as tx:
+                if patience is not None:
+                    tx.detach()  # The pool must not get back a connection with this timeout.
+                    tx.exec_driver_sql(f"PRAGMA busy_timeout = {round(patience * 1000)}")
                 tx.exec_driver_sql(begin)
                 yield tx
                 tx.commit()

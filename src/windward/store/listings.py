@@ -56,6 +56,7 @@ _OF_RUN: dict[str, Column] = {
     **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
     "run": run.c.id,
     "backfill": run.c.backfill,
+    "bundle_version": sa.literal(None, sa.Text),
     "triggering_user_name": run.c.triggered_by,
     "data_interval_start": run.c.interval_start,
     "data_interval_end": run.c.interval_end,

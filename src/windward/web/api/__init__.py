@@ -24,25 +24,26 @@ from windward.web.api import (
 )
 
 #: Paths that end in a word come before those in which a map index would stand there.
-ROUTERS = [
-    each.router
-    for each in (
-        *(
-            monitor,
-            dags,
-            why,
-            tasks,
-            files,
-            runs,
-            logs,
-            xcoms,
-            approvals,
-            repairs,
-            batches,
-            instances,
-            backfills,
-            assets,
-        ),
-        *(variables, connections, pools, config, audit, reference),
-    )
-]
+_MODULES = (
+    monitor,
+    dags,
+    why,
+    tasks,
+    files,
+    runs,
+    logs,
+    xcoms,
+    approvals,
+    repairs,
+    batches,
+    instances,
+    backfills,
+    assets,
+    variables,
+    connections,
+    pools,
+    config,
+    audit,
+    reference,
+)
+ROUTERS = [each.router for each in _MODULES]

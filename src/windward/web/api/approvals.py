@@ -8,12 +8,13 @@ from pydantic import BaseModel, Field
 from windward.model.access import Right
 from windward.model.errors import ConflictError, NotFoundError
 from windward.model.records import Run, Wait
+from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.protocol.commands import Respond
 from windward.scheduler import queries
 from windward.store.search import Is, Search
 from windward.web.api import instances
-from windward.web.api.searching import Filter, Listing, Pattern, equal, page_of, patterns, ranges
+from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges, unsupported
 from windward.web.api.shapes import RUN, TASK, Body, Counted, Whole, as_json, routes
 from windward.web.guard import Visiting, needs
 from windward.web.showing import printable, shown
@@ -25,6 +26,7 @@ _QUESTIONS = Listing(
     equal("task_id"),
     equal("map_index", Whole),
     equal("response_received", bool),
+    among("state", instances.State),
     patterns("dag_id", "task_id"),
     [Filter(f"{name}_search", name, Is.LIKE, Pattern) for name in ("subject", "body")],
     ranges("created_at"),
@@ -32,6 +34,7 @@ _QUESTIONS = Listing(
     default="created_at",
     ti_id="created_at",
 ).from_query()
+_BY_RESPONDER = unsupported("responded_by_user_id", "responded_by_user_name", why="only open questions are listed")
 _ONE = TASK + "/{map_index}/hitlDetails"
 
 
@@ -69,7 +72,7 @@ class Answered(BaseModel):
     params_input: dict[str, Any]
 
 
-@router.get(RUN + "/hitlDetails")
+@router.get(RUN + "/hitlDetails", dependencies=[_BY_RESPONDER])
 @needs(Right.READ)
 def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
     """Those that are open. An answer that was given is in the audit log, and in its task's result."""
@@ -82,9 +85,12 @@ def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Sear
             "body": asking.body,
             "created_at": wait.created_at,
             "response_received": False,
+            "state": TaskState.AWAITING_INPUT,
         }
 
-    search = visit.within(search if dag_run_id == ANY else search.where("run_id", Is.EQUAL, dag_run_id), dag_id)
+    search = visit.within(search, dag_id)
+    if dag_run_id != ANY:
+        search = search.where("run_id", Is.EQUAL, dag_run_id)
     page = page_of(queries.open_questions(visit.tx), search, fields)
     return Questions(hitl_details=[_question(visit, *each) for each in page.rows], total_entries=page.total)
 

@@ -11,7 +11,7 @@ from windward.model.errors import NotFoundError
 from windward.model.ids import number_for
 from windward.model.records import AssetEvent, Fate, Run
 from windward.protocol.commands import DropEvents, EmitEvent, Together
-from windward.scheduler.lineage import Declared
+from windward.scheduler.lineage import Declared, declared_by
 from windward.store import assets, listings
 from windward.store import runs as stored_runs
 from windward.store.search import Search
@@ -137,12 +137,14 @@ class QueuedEvents(Counted):
 
 @router.get("/assets")
 @needs(Right.BROWSE)
-def get_assets(visit: Visiting, search: Search = _ASSETS) -> Assets:
+def get_assets(visit: Visiting, search: Search = _ASSETS, only_active: bool = True) -> Assets:
+    """An asset is active while the file of some DAG that names it is there."""
+
     def fields(each: Declared) -> dict[str, Any]:
         dag_ids = [*each.consumers, *(dag_id for dag_id, _ in each.uses)]
         return {"id": number_for(each.asset.uri), "name": each.asset.name, "uri": each.asset.uri, "dag_ids": dag_ids}
 
-    page = page_of(visit.assets(), search, fields)
+    page = page_of(visit.assets() if only_active else declared_by(visit.dags()), search, fields)
     return Assets(assets=[_asset(visit, each) for each in page.rows], total_entries=page.total)
 
 
@@ -167,8 +169,12 @@ def get_asset_alias(visit: Visiting, asset_alias_id: Key) -> Alias:
 @needs(Right.BROWSE)
 def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | None = None) -> Events:
     """`fates` says what became of each for each consumer."""
-    uris = [each.asset.uri for each in visit.assets() if number_for(each.asset.uri) == asset_id]
-    key = None if asset_id is None else uri_key("".join(uris))
+    key = None
+    if asset_id is not None:
+        uris = {number_for(each.asset.uri): each.asset.uri for each in visit.assets()}
+        if asset_id not in uris:
+            return Events(asset_events=[], total_entries=0)
+        key = uri_key(uris[asset_id])
     page = listings.events(visit.tx, visit.about_assets(search), key)
     return Events(asset_events=[_event(visit, *each) for each in page.rows], total_entries=page.total)
 
@@ -220,9 +226,9 @@ def get_asset_queued_events(visit: Visiting, asset_id: Key, before: Moment | Non
 @router.get("/dags/{dag_id}/assets/{asset_id}/queuedEvents")
 @needs(Right.READ)
 def get_dag_asset_queued_event(visit: Visiting, dag_id: str, asset_id: Key, before: Moment | None = None) -> Queued:
-    for each in _queued(visit, [visit.dag(dag_id).dag_id], asset_id, before).queued_events:
-        return each
-    raise NotFoundError(f"No event of asset {asset_id} waits for DAG {dag_id!r}.")
+    if not (found := _queued(visit, [visit.dag(dag_id).dag_id], asset_id, before).queued_events):
+        raise NotFoundError(f"No event of asset {asset_id} waits for DAG {dag_id!r}.")
+    return found[0]
 
 
 @router.delete("/dags/{dag_id}/assets/queuedEvents", status_code=204)
@@ -268,10 +274,8 @@ def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: date
 
 def _aliases(visit: Visit) -> list[Alias]:
     keys = {key for dag in visit.dags() for key in keys_of(dag.spec.timing.assets) if key.startswith("alias:")}
-    return [
-        _alias(name)
-        for name in {key.removeprefix("alias:") for key in keys} | listings.aliases(visit.tx, visit.hidden_dags())
-    ]
+    scheduled_on = {key.removeprefix("alias:") for key in keys}
+    return [_alias(name) for name in scheduled_on | listings.aliases(visit.tx, visit.hidden_dags())]
 
 
 def _alias(name: str) -> Alias:

@@ -8,7 +8,7 @@ from windward.model.access import Right
 from windward.model.errors import NotFoundError
 from windward.store import listings
 from windward.store.search import Is, Search
-from windward.web.api.searching import Filter, Listing, among, equal, patterns
+from windward.web.api.searching import Filter, Listing, among, equal, patterns, unsupported
 from windward.web.api.shapes import Counted, Key, Moment, routes
 from windward.web.guard import Visiting, needs
 from windward.web.showing import shown
@@ -46,10 +46,10 @@ class EventLogs(Counted):
     event_logs: list[EventLog]
 
 
-@router.get("/eventLogs")
+@router.get("/eventLogs", dependencies=[unsupported("map_index", "try_number", why="an entry is of no one attempt")])
 @needs(Right.ADMINISTER)
 def get_event_logs(visit: Visiting, search: Search = _ENTRIES) -> EventLogs:
-    """Every change, and who made it. No value is in it."""
+    """Every change, and who made it."""
     page = listings.audit_entries(visit.tx, search)
     found = [
         EventLog(
@@ -70,6 +70,6 @@ def get_event_logs(visit: Visiting, search: Search = _ENTRIES) -> EventLogs:
 @router.get("/eventLogs/{event_log_id}")
 @needs(Right.ADMINISTER)
 def get_event_log(visit: Visiting, event_log_id: Key) -> EventLog:
-    for each in get_event_logs(visit, Search.of(id=event_log_id)).event_logs:
-        return each
-    raise NotFoundError(f"The audit log has no entry {event_log_id}.")
+    if not (found := get_event_logs(visit, Search.of(id=event_log_id)).event_logs):
+        raise NotFoundError(f"The audit log has no entry {event_log_id}.")
+    return found[0]

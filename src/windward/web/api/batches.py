@@ -105,6 +105,7 @@ def _run(visit: Visit, in_path: str, in_body: str | None, run_id: str, right: Ri
 
 
 def _either(name: str, in_path: str, in_body: str | None) -> str:
-    if len(given := {in_path, in_body or ANY} - {ANY}) != 1:
+    given = {each for each in (in_path, in_body) if each and each != ANY}
+    if len(given) != 1:
         raise WindwardError(f"Give one {name}: in the path, or with `~` there, in each entry.")
     return given.pop()

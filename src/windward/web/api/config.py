@@ -66,11 +66,10 @@ def _section(sections: dict[str, dict[str, str]], name: str) -> dict[str, str]:
 
 def _answer(sections: dict[str, dict[str, str]], accept: str) -> Config | Response:
     if accept.startswith("text/plain"):
-        parts = (
-            f"[{name}]\n" + "".join(f"{key} = {value}\n" for key, value in values.items())
-            for name, values in sections.items()
-        )
-        return PlainTextResponse("\n".join(parts))
+        lines = []
+        for name, values in sections.items():
+            lines += [f"[{name}]", *(f"{key} = {value}" for key, value in values.items()), ""]
+        return PlainTextResponse("\n".join(lines))
     return Config(
         sections=[
             Section(name=name, options=[Option(key=key, value=value) for key, value in values.items()])

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
+from fastapi import Request
 from pydantic import BaseModel
 
 from windward import timetables
@@ -21,7 +22,7 @@ from windward.store import dags, listings, runs
 from windward.store.search import Criterion, Is, Page, Search
 from windward.web import sources
 from windward.web.api import files
-from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges
+from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges, unsupported
 from windward.web.api.shapes import BUNDLE, Body, Counted, Mask, routes
 from windward.web.guard import Visiting, needs
 from windward.web.showing import shown
@@ -135,8 +136,11 @@ class DagStats(Counted):
 class DagPatch(Body):
     is_paused: bool
 
+    def paused(self, mask: list[str] | None) -> bool:
+        return bool(self.changes(mask)["is_paused"])
 
-@router.get("/dags")
+
+@router.get("/dags", dependencies=[unsupported("timetable_type", why="a schedule is stored with no class name")])
 @needs(Right.READ)
 def get_dags(
     visit: Visiting, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
@@ -149,16 +153,23 @@ def get_dags(
 @needs(Right.EDIT)
 def patch_dags(
     visit: Visiting,
+    request: Request,
     body: DagPatch,
     search: Search = _DAGS,
     tags_match_mode: Literal["any", "all"] = "any",
+    exclude_stale: bool = True,
     update_mask: Mask = None,
 ) -> Dags:
-    """Pause or unpause one page of the DAGs that match. `dag_id_pattern=%` matches all."""
-    body.changes(update_mask)
-    page = _matching(visit, Right.EDIT, search, tags_match_mode, exclude_stale=True)
+    """Pause or unpause one page of the DAGs that match. With no pattern for the id none does, and `~` matches all."""
+    paused = body.paused(update_mask)
+    given = request.query_params
+    if "dag_id_pattern" not in given and not given.get("dag_id_prefix_pattern"):
+        return Dags(dags=[], total_entries=0)
+    page = _matching(visit, Right.EDIT, search, tags_match_mode, exclude_stale)
+    if stale := [dag.dag_id for dag in page.rows if dag.removed_at]:
+        raise WindwardError(f"The file of DAG {stale[0]!r} is gone, so nothing was changed. Leave out exclude_stale.")
     if dag_ids := [dag.dag_id for dag in page.rows]:
-        visit.send(SetPaused(dag_ids, body.is_paused))
+        visit.send(SetPaused(dag_ids, paused))
     return Dags(dags=[get_dag(visit, dag_id) for dag_id in dag_ids], total_entries=page.total)
 
 
@@ -172,8 +183,7 @@ def get_dag(visit: Visiting, dag_id: str) -> DagSummary:
 @needs(Right.EDIT)
 def patch_dag(visit: Visiting, dag_id: str, body: DagPatch, update_mask: Mask = None) -> DagSummary:
     """Pause or unpause."""
-    body.changes(update_mask)
-    visit.send(SetPaused([visit.dag(dag_id).dag_id], body.is_paused))
+    visit.send(SetPaused([visit.dag(dag_id).dag_id], body.paused(update_mask)))
     return get_dag(visit, dag_id)
 
 
@@ -245,12 +255,12 @@ def get_dag_stats(visit: Visiting, search: Search = _STATS) -> DagStats:
 
 def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, exclude_stale: bool) -> Page[Dag]:
     tests = [test for test in search.tests if not test.field.startswith(_BY_RUN)]
-    if of_runs := [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]:
+    of_runs = [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]
+    if of_runs:
         tests.append(Criterion("dag_id", Is.AMONG, listings.dags_with_runs(visit.tx, Search(of_runs))))
     if tags_match_mode == "all":
-        tests += [
-            Criterion("tags", Is.EQUAL, tag) for test in search.tests if test.field == "tags" for tag in test.value
-        ]
+        tags = [tag for test in search.tests if test.field == "tags" for tag in test.value]
+        tests += [Criterion("tags", Is.EQUAL, tag) for tag in tags]
     wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
     latest = runs.latest_of_each(visit.tx) if wants_runs else {}
     broken = {file.path for file in dags.broken_files(visit.tx)}
@@ -320,7 +330,8 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
 def _expression(condition: Condition) -> dict[str, Any]:
     if isinstance(condition, Updated):
         kind, _, name = condition.key.partition(":")
-        return (
-            {"alias": {"name": name}} if kind == "alias" else {"asset" if kind == "uri" else "asset_ref": {kind: name}}
-        )
-    return {"all" if isinstance(condition, AllOf) else "any": [_expression(part) for part in condition.parts]}
+        if kind == "alias":
+            return {"alias": {"name": name}}
+        return {"asset": {"uri": name}} if kind == "uri" else {"asset_ref": {kind: name}}
+    parts = [_expression(part) for part in condition.parts]
+    return {"all": parts} if isinstance(condition, AllOf) else {"any": parts}

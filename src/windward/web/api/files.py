@@ -15,7 +15,7 @@ from windward.model.records import DagFile
 from windward.store import dags
 from windward.store.search import Search
 from windward.store.versions import Version
-from windward.web import sources
+from windward.web import load_errors, sources
 from windward.web.api.searching import Listing, equal, page_of, patterns
 from windward.web.api.shapes import BUNDLE, Counted, Key, Whole, routes
 from windward.web.guard import Visiting, needs
@@ -171,7 +171,8 @@ def _errors(visit: Visit) -> list[LoadError]:
 
 
 def _error(visit: Visit, file: DagFile) -> LoadError:
-    frames = reversed(file.error.frames) if file.error else ()
+    error = load_errors.visible(visit, file)
+    frames = reversed(error.frames) if error else ()
     trace = "".join(
         f'  File "{each.path}", line {each.line}, in {each.function}\n    {each.source}\n' for each in frames
     )
@@ -179,5 +180,5 @@ def _error(visit: Visit, file: DagFile) -> LoadError:
         import_error_id=number_for(file.path),
         timestamp=visit.site.server.loaded_at.get(file.path, visit.site.started_at),
         filename=sources.short_path(visit, file.path),
-        stack_trace=shown(visit.masker, f"{trace}{file.error}"),
+        stack_trace=shown(visit.masker, f"{trace}{error}"),
     )

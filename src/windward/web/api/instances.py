@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from windward.engine.graph import Graph
 from windward.model.access import Right
-from windward.model.errors import NotFoundError
+from windward.model.errors import NotFoundError, WindwardError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
@@ -28,16 +28,20 @@ from windward.web.visit import ANY, Visit
 
 router = routes("Task instances")
 
-_State = Annotated[TaskState, BeforeValidator(lambda given: "none" if given in (None, "no_status") else given)]
+State = Annotated[TaskState, BeforeValidator(lambda given: "none" if given in (None, "no_status") else given)]
 _TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "updated_at", "duration")
-_PLACES = [*among("state", _State), *among("pool"), *among("queue"), *among("executor")]
+_PLACES = [*among("state", State), *among("pool"), *among("queue"), *among("executor")]
 _ORDER = (
     "id state duration start_date end_date map_index try_number logical_date run_after data_interval_start "
     "data_interval_end rendered_map_index operator task_id dag_id run_id"
 )
 _FILTERS = [
-    *(*_TIMES, *_PLACES, *among("operator")),
-    *(each for name in ("version_number", "try_number", "map_index") for each in among(name, Whole)),
+    *_TIMES,
+    *_PLACES,
+    *among("operator"),
+    *among("version_number", Whole),
+    *among("try_number", Whole),
+    *among("map_index", Whole),
     *patterns("rendered_map_index", pool_name="pool", queue_name="queue", operator_name="operator"),
 ]
 _OF_TASK = Listing(_FILTERS, order=_ORDER, default="map_index").from_query()
@@ -126,8 +130,9 @@ class Links(Counted):
 def described(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
     described = []
     for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
-        attempts = runs.last_attempts(visit.tx, [task for _, task in found[at : at + 500]])
-        described += [_instance(visit, run, task, attempts.get(task.key)) for run, task in found[at : at + 500]]
+        some = found[at : at + 500]
+        attempts = runs.last_attempts(visit.tx, [task for _, task in some])
+        described += [_instance(visit, run, task, attempts.get(task.key)) for run, task in some]
     return described
 
 
@@ -135,7 +140,8 @@ def named(
     visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int
 ) -> tuple[Run, TaskInstance, list[Attempt]]:
     run = visit.run(dag_id, run_id)
-    if map_index == UNMAPPED and (first := runs.telling(visit.tx, run.id, task_id)) and first.map_index != UNMAPPED:
+    first = runs.telling(visit.tx, run.id, task_id) if map_index == UNMAPPED else None
+    if first and first.map_index != UNMAPPED:
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
     return run, *queries.task(visit.tx, run, task_id, map_index)
 
@@ -153,7 +159,8 @@ def get_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, search: Se
     by_operator = any(name.endswith("operator") for name in search.order)
     only: dict[str, list[str]] = defaultdict(list)
     operators: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in listings.graphs_of_runs(visit.tx, search) if tests or by_operator else ():
+    in_reach = listings.graphs_of_runs(visit.tx, search) if tests or by_operator else []
+    for name in in_reach:
         graph = graphs.named(visit.tx, name)
         for spec in graph.spec.tasks:
             operators[spec.operator][name].append(spec.task_id)
@@ -185,9 +192,18 @@ def get_mapped_task_instances(
 
 @router.get(TASK + "/links")
 @needs(Right.READ)
-def get_extra_links(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED) -> Links:
+def get_extra_links(
+    visit: Visiting,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    map_index: Whole = UNMAPPED,
+    try_number: Whole | None = None,
+) -> Links:
     """As its latest attempt left them."""
     run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    if try_number not in (None, task.try_number):
+        raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
     rendering = renderings.get(visit.tx, task.key)
     links = dict.fromkeys(_spec(visit, run, task).links) | (rendering.links if rendering else {})
     return Links(extra_links=showing.shown(visit.masker, links), total_entries=len(links))
@@ -255,6 +271,8 @@ def _spec(visit: Visit, run: Run, task: TaskInstance) -> TaskSpec:
 
 def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
+    reason = "; ".join(str(each) for each in (task.reason, failure) if each)
+    index = None if task.map_index == UNMAPPED else str(task.map_index)
     return Instance(
         **_shared(visit, run, task, attempt),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
@@ -262,13 +280,12 @@ def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | Non
         end_date=task.ended_at,
         duration=seconds(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
-        reason=showing.shown(visit.masker, "; ".join(str(each) for each in (task.reason, failure) if each) or None),
+        reason=showing.shown(visit.masker, reason or None),
         try_number=task.try_number,
         logical_date=run.logical_date,
         run_after=run.run_after,
         note=showing.shown(visit.masker, task.note),
-        rendered_map_index=showing.shown(visit.masker, task.label)
-        or (str(task.map_index) if task.map_index >= 0 else None),
+        rendered_map_index=showing.shown(visit.masker, task.label) or index,
         rendered_fields=showing.rendered(visit.masker, renderings.get(visit.tx, task.key) if attempt else None),
     )
 

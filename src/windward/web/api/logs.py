@@ -62,11 +62,14 @@ def _as_one(masker: Masker, pages: Iterable[LogPage], end: int, *, over: bool) -
     yield b'{"content":['
     more = False
     for number, page in enumerate(pages):
-        yield b"," * bool(number) + b",".join(_messages(masker, page))
+        if number:
+            yield b","
+        yield b",".join(_messages(masker, page))
         end, more = page.end, bool(page.lines) and page.end < page.size
     yield b'],"continuation_token":%s}' % as_json(str(end) if more or not over else None)
 
 
 def _messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
     for line in page.lines:  # Masked again, for a secret that became known after it was written.
-        yield as_json(({"timestamp": line.stamp} if line.stamp else {}) | {"event": masker.mask(line.text)})
+        stamp = {"timestamp": line.stamp} if line.stamp else {}
+        yield as_json(stamp | {"event": masker.mask(line.text)})

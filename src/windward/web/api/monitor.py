@@ -6,14 +6,16 @@ from typing import Literal
 from fastapi import Request, Response
 from pydantic import BaseModel
 
+from windward.model.errors import NotFoundError
 from windward.model.version import AIRFLOW_VERSION, VERSION
-from windward.store import ownership
-from windward.store.database import StoreUnavailableError
 from windward.web import logins
 from windward.web.api.shapes import PREFIX, Body, routes
 from windward.web.guard import Here, Open, needs
 
 router = routes("Logins and health", prefix="")
+
+#: Seconds for which the health check waits for its turn to write.
+WRITE_PATIENCE = 5.0
 
 
 class Credentials(Body):
@@ -67,21 +69,13 @@ def create_token(site: Here, request: Request, body: Credentials) -> Login:
 @router.get("/health", include_in_schema=False)
 @needs(Open.TO_ALL)
 def get_health(site: Here, response: Response) -> Health:
-    """The status is 503 if scheduling has stalled or the database cannot be read."""
-    try:
-        with site.store.read() as tx:
-            ownership.counters(tx)
-        database = Status(status="healthy")
-    except StoreUnavailableError:
-        database = Status(status="unhealthy")
+    """The status is 503 if scheduling has stalled or the database cannot be written."""
+    database = _status(site.store.takes_writes(WRITE_PATIENCE))
     # One loop does the work of Airflow's three processes.
-    loop, beat = (
-        Status(status="healthy" if site.is_scheduling else "unhealthy").status,
-        datetime.now(UTC) - site.silence,
-    )
-    response.status_code = 200 if loop == database.status == "healthy" else 503
+    loop, beat = _status(site.is_scheduling), datetime.now(UTC) - site.silence
+    response.status_code = 200 if loop == database == "healthy" else 503
     return Health(
-        metadatabase=database,
+        metadatabase=Status(status=database),
         scheduler=SchedulerStatus(status=loop, latest_scheduler_heartbeat=beat),
         triggerer=TriggererStatus(status=loop, latest_triggerer_heartbeat=beat),
         dag_processor=ProcessorStatus(status=loop, latest_dag_processor_heartbeat=beat),
@@ -93,3 +87,13 @@ def get_health(site: Here, response: Response) -> Health:
 def get_version() -> Versions:
     """`version` is the Airflow whose API this is."""
     return Versions(version=AIRFLOW_VERSION, windward_version=VERSION)
+
+
+@router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
+@needs(Open.TO_ALL)
+def refuse_old_api() -> None:
+    raise NotFoundError(f"Airflow 2's /api/v1 is not served. Use {PREFIX}, which /docs describes.")
+
+
+def _status(well: bool) -> Literal["healthy", "unhealthy"]:
+    return "healthy" if well else "unhealthy"

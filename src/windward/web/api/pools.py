@@ -100,7 +100,7 @@ def get_pool(visit: Visiting, pool_name: str) -> Pool:
 @router.patch("/pools/{pool_name:path}")
 @needs(Right.OPERATE)
 def patch_pool(visit: Visiting, pool_name: str, body: PoolPatch, update_mask: Mask = None) -> Pool:
-    if not {body.pool, body.name} <= {None, pool_name}:
+    if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
     visit.send(_updated(visit, pool_name, body.changes(update_mask)))
     return get_pool(visit, pool_name)

@@ -39,8 +39,10 @@ def _kind(schema: dict[str, Any]) -> Markup:
         return Markup('<a href="#schema-{0}">{0}</a>').format(name)
     if choices := schema.get("anyOf") or schema.get("oneOf"):
         return Markup(" or ").join(map(_kind, choices))
-    if values := schema.get("enum") or ("const" in schema and [schema["const"]]):
-        return Markup(" | ").join(values)
+    if "enum" in schema:
+        return Markup(" | ").join(schema["enum"])
+    if "const" in schema:
+        return Markup.escape(schema["const"])
     if "items" in schema:
         return Markup("list of {}").format(_kind(schema["items"]))
     return Markup.escape(schema.get("format") or schema.get("type", "any"))

@@ -1,6 +1,7 @@
 """Runs."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Annotated, Any
@@ -16,11 +17,12 @@ from windward.model.records import UNMAPPED, Run
 from windward.model.schedules import Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteRun, Trigger
+from windward.scheduler.client import COMMAND_LINE
 from windward.store import listings, runs, xcoms
 from windward.store.search import Is, Search
 from windward.web import showing, sources
 from windward.web.api import files
-from windward.web.api.searching import Filter, Listing, Pattern, among, patterns, ranges
+from windward.web.api.searching import Filter, Listing, Pattern, among, equal, patterns, ranges
 from windward.web.api.shapes import RUN, Body, Moment, Paged, Whole, as_json, paging, routes, seconds
 from windward.web.guard import Visiting, needs
 from windward.web.visit import Visit
@@ -33,6 +35,7 @@ _ORDER = "id state dag_id run_id logical_date run_after start_date end_date upda
 _RUNS = Listing(
     _TIMES,
     _CONF,
+    equal("bundle_version"),
     among("run_type", RunType),
     among("state", RunState),
     among("dag_version", Whole, "version_number"),
@@ -118,7 +121,7 @@ def described(visit: Visit, run: Run) -> DagRun:
         run_type=run.run_type,
         state=run.state,
         reason=showing.shown(visit.masker, run.reason and str(run.reason)),
-        triggered_by=_TRIGGERED_BY.get(run.run_type),
+        triggered_by=_origin(run),
         triggering_user_name=run.triggered_by,
         conf=showing.shown(visit.masker, run.conf),
         note=showing.shown(visit.masker, run.note),
@@ -126,10 +129,23 @@ def described(visit: Visit, run: Run) -> DagRun:
     )
 
 
+def _origin(run: Run) -> str | None:
+    if run.run_type in _TRIGGERED_BY:
+        return _TRIGGERED_BY[run.run_type]
+    if not run.triggered_by:
+        return None
+    if run.triggered_by.endswith(COMMAND_LINE):
+        return "cli"
+    # In Airflow 2, a run that a task triggers is a manual one too.
+    return "operator" if re.fullmatch(r"task \S+\.\S+", run.triggered_by) else "rest_api"
+
+
 @router.get("/dags/{dag_id}/dagRuns")
 @needs(Right.READ)
 def get_dag_runs(visit: Visiting, dag_id: str, search: Search = _RUNS) -> DagRuns:
     """`~` as the DAG's id lists the runs of every DAG."""
+    if search.cursor is not None and {"conf", "-conf"} & set(search.order):
+        raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
     page = listings.runs(visit.tx, visit.within(search, dag_id))
     return DagRuns(dag_runs=[described(visit, run) for run in page.rows], **paging(page))
 
@@ -152,6 +168,7 @@ def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
         run_id=body.dag_run_id or None,
         logical_date=body.logical_date,
         keep_microseconds=body.logical_date is not None,
+        covers_its_date=body.logical_date is not None,
         interval=Interval(start, end) if start and end else None,
         run_after=body.run_after,
         partition_key=body.partition_key,
@@ -184,14 +201,16 @@ def wait_dag_run_until_finished(
     result: Annotated[list[str] | None, Query(description="Tasks whose return values go in the last line.")] = None,
 ) -> StreamingResponse:
     """A line of JSON with the run's state, again and again until it is over."""
-    visit.run(dag_id, dag_run_id)
+    run_id = visit.run(dag_id, dag_run_id).run_id
     visit.close()
 
     def look() -> tuple[bool, dict[str, Any]]:
         try:
-            run = visit.run(dag_id, dag_run_id)
-            ended = run.ended_at is not None
-            return ended, {"state": run.state} | ({"results": _results(visit, run, result)} if ended and result else {})
+            run = visit.run(dag_id, run_id)
+            line: dict[str, Any] = {"state": run.state}
+            if run.ended_at and result:
+                line["results"] = _results(visit, run, result)
+            return run.ended_at is not None, line
         except NotFoundError as error:
             return True, {"detail": str(error)}
         finally:
@@ -205,12 +224,14 @@ def wait_dag_run_until_finished(
                 return
             await asyncio.sleep(max(interval, 0.05))
 
-    return StreamingResponse(lines(), media_type="application/x-ndjson")
+    # No Content-Type, as in Airflow: its client cannot read one for lines of JSON.
+    return StreamingResponse(lines())
 
 
 def _results(visit: Visit, run: Run, task_ids: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for task in (task for task_id in dict.fromkeys(task_ids) for task in runs.tasks(visit.tx, run.id, task_id)):
+    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.tasks(visit.tx, run.id, task_id)]
+    for task in wanted:
         if row := xcoms.get(visit.tx, task.key, "return_value"):
             value = showing.xcom(visit.masker, row, "return_value")
             if task.map_index == UNMAPPED:

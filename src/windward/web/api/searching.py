@@ -80,9 +80,10 @@ class Listing:
             _parameter("limit", Count, 50),
             _parameter("offset", Count, 0),
             _parameter("order_by", list[str], self._default, by),
-            *[_parameter("cursor", str | None, None, "Page by cursor. The first one is empty.")] * cursor,
             *(_parameter(each.name, each.kind | None, None, _MEANINGS.get(each.how)) for each in self._filters),
         ]
+        if cursor:
+            parameters.append(_parameter("cursor", str | None, None, "Page by cursor. The first one is empty."))
         site = inspect.Parameter("site", inspect.Parameter.KEYWORD_ONLY, annotation=Here)
         read.__signature__ = inspect.Signature([site, *parameters])  # type: ignore[attr-defined]
         return Depends(read)
@@ -102,11 +103,26 @@ class Listing:
         return [Criterion(each.field, each.how, value) for each, value in values if value not in (None, ANY, "", [])]
 
     def _order(self, names: Sequence[str]) -> list[str]:
-        for name in (each for each in names if each.removeprefix("-") not in self._orders):
-            raise WindwardError(f"order_by cannot be {name[:50]!r}. Use one of: {', '.join(self._orders)}.")
         if len(names) > 10:
             raise WindwardError("order_by takes up to 10 fields.")
-        return ["-" * name.startswith("-") + self._orders[name.removeprefix("-")] for name in names]
+        order = []
+        for name in names:
+            if not (field := self._orders.get(name.removeprefix("-"))):
+                raise WindwardError(f"order_by cannot be {name[:50]!r}. Use one of: {', '.join(self._orders)}.")
+            order.append(f"-{field}" if name.startswith("-") else field)
+        return order
+
+
+def unsupported(*names: str, why: str) -> Any:
+    """A route's dependency that refuses filters of Airflow's: ignoring one would give too much."""
+
+    async def refuse(**given: str | None) -> None:
+        if used := [name for name in names if given[name]]:
+            raise WindwardError(f"{used[0]} is not supported: {why}. Leave it out.")
+
+    parameters = [_parameter(name, str | None, None, f"Refused: {why}.") for name in names]
+    refuse.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Depends(refuse)
 
 
 def _parameter(name: str, kind: Any, default: Any, meaning: str | None = None) -> inspect.Parameter:
@@ -133,8 +149,10 @@ def passes(value: Any, test: Criterion) -> bool:
     match test.how:
         case _ if value is None:
             return False
-        case Is.AMONG | Is.NOT_AMONG:
-            return (value in test.value) == (test.how is Is.AMONG)
+        case Is.AMONG:
+            return value in test.value
+        case Is.NOT_AMONG:
+            return value not in test.value
         case Is.LIKE:
             globs = (glob.escape(part.lower()).replace("%", "*").replace("_", "?") for part in test.parts)
             return any(fnmatch.fnmatchcase(value.lower(), f"*{each}*") for each in globs)

@@ -45,7 +45,9 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _storable(cls, given: Any) -> Any:
-        for name, value in given.items() if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for name, value in given.items():
             try:
                 json.dumps(value, ensure_ascii=False, default=str).encode()
             except (UnicodeEncodeError, RecursionError):
@@ -57,8 +59,8 @@ class Body(BaseModel):
         given = self.model_dump(exclude_unset=True, by_alias=True)
         wanted = {name.strip() for names in mask or () for name in names.split(",")} - {""}
         known = [field.alias or name for name, field in type(self).model_fields.items()]
-        for name in sorted(wanted.difference(known)):
-            raise WindwardError(f"update_mask names {name[:50]!r}. The fields are: {', '.join(known)}.")
+        if unknown := wanted.difference(known):
+            raise WindwardError(f"update_mask names {min(unknown)[:50]!r}. The fields are: {', '.join(known)}.")
         return {name: value for name, value in given.items() if name in wanted or not wanted}
 
 

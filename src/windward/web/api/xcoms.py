@@ -1,8 +1,10 @@
 """XComs."""
 
+import dataclasses
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
+from fastapi import Query
 from msgspec.structs import replace
 from pydantic import BaseModel
 
@@ -15,7 +17,7 @@ from windward.protocol.requests import XComRow
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
 from windward.web import guarded_values, showing
-from windward.web.api.searching import Listing, equal, patterns, ranges
+from windward.web.api.searching import Listing, equal, passes, patterns, ranges
 from windward.web.api.shapes import TASK, Body, Counted, Whole, routes
 from windward.web.guard import Visiting, needs
 from windward.web.visit import ANY, Visit
@@ -26,7 +28,7 @@ _ENTRIES = Listing(
     equal("xcom_key", field="key"),
     equal("map_index", Whole),
     equal("map_index_filter", Whole, "map_index"),
-    patterns("run_id", "task_id", xcom_key="key"),
+    patterns("run_id", "task_id", "dag_display_name", xcom_key="key"),
     ranges("logical_date", "run_after"),
     order="key dag_id run_id task_id map_index timestamp run_after",
     default="dag_id task_id run_id map_index key",
@@ -68,9 +70,10 @@ class NewXCom(XComPatch):
 @needs(Right.READ)
 def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, search: Search = _ENTRIES) -> Entries:
     """Without their values. `~` as the id of the DAG, the run or the task stands for every one."""
-    search = visit.within(search, dag_id)
+    search = _by_title(visit, visit.within(search, dag_id))
     for field, wanted in (("run_id", dag_run_id), ("task_id", task_id)):
-        search = search if wanted == ANY else search.where(field, Is.EQUAL, wanted)
+        if wanted != ANY:
+            search = search.where(field, Is.EQUAL, wanted)
     page = listings.xcoms(visit.tx, search)
     return Entries(xcom_entries=[_entry(visit, each) for each in page.rows], total_entries=page.total)
 
@@ -93,6 +96,7 @@ def get_xcom_entry(
     xcom_key: str,
     map_index: Whole = UNMAPPED,
     stringify: bool = False,
+    deserialize: Annotated[bool, Query(description="Either way, the value is plain JSON.")] = False,
 ) -> XCom:
     """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
     entry, row = _found(visit, dag_id, dag_run_id, task_id, map_index, xcom_key)
@@ -120,6 +124,16 @@ def delete_xcom_entry(
     visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Whole = UNMAPPED
 ) -> None:
     visit.send(_command(visit, dag_id, dag_run_id, task_id, map_index, xcom_key))
+
+
+def _by_title(visit: Visit, search: Search) -> Search:
+    """A display name is in its DAG's spec, where the database cannot search it."""
+    if not (tests := [test for test in search.tests if test.field == "dag_display_name"]):
+        return search
+    titles = {dag.dag_id: visit.title_of(dag.dag_id) for dag in visit.dags()}
+    dag_ids = [dag_id for dag_id, title in titles.items() if all(passes(title, test) for test in tests)]
+    rest = dataclasses.replace(search, tests=[test for test in search.tests if test not in tests])
+    return rest.where("dag_id", Is.AMONG, dag_ids)
 
 
 def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str) -> SetXCom:
