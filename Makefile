@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PORT ?= 8080
 
-.PHONY: run test drills lint format constraints clean
+.PHONY: run test drills screenshots lint format constraints clean
 
 run: .venv/runs  ## Run the examples, with their home in .windward
 	@WINDWARD_HOME=$${WINDWARD_HOME:-.windward} WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=False \
@@ -16,9 +16,12 @@ test: .venv/tests  ## The test suite
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto -m "not drill"
 
-drills: .venv/tests  ## The slow checks: conformance, packaging, crashes
+drills: .venv/tests .venv/axe.min.js  ## The slow checks: conformance, the browser, packaging, crashes
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto -m drill
+	$(BIN)/pytest -n auto --dist loadgroup -m drill
+
+screenshots: .venv/tests  ## Remake the README's pictures
+	$(BIN)/python docs/screenshots/make
 
 lint: .venv/tests
 	$(BIN)/ruff check
@@ -48,3 +51,7 @@ $(BIN)/python:
 .venv/tests: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/runs
+
+# The accessibility checker of the browser tests. Without npm they skip that check.
+.venv/axe.min.js: | $(BIN)/python
+	-cd .venv && npm pack --silent axe-core@4.14.1 && tar -xzf axe-core-*.tgz --strip-components=1 package/axe.min.js

@@ -16,12 +16,19 @@ with DAG("bonus", access_control={"finance": {"can_read"}}):
 """,
     "open.py": 'dag = DAG("open", access_control={})',
 }
-ROUTES = sorted((method, route.path) for router in ROUTERS for route in router.routes for method in route.methods)
+EVERY_ROUTE = {(method, route.path) for router in ROUTERS for route in router.routes for method in route.methods}
+#: One would end the walker's login, and the other never ends. Each has a test of its own.
+ROUTES = sorted(EVERY_ROUTE - {("POST", "/logout"), ("GET", "/events")})
 ROLES = [None, "Viewer", "User", "Op", "Admin"]
 #: Written apart from the routes' own declarations. The first pattern that fits a route gives the least role for it.
 LEAST = [
     (r"GET /(health|docs|openapi.json|static/.*|api/v2/(version|monitor/health))$|POST /auth/token", None),
     (r"\w+ /api/v1/", None),
+    (r"\w+ /(login|preferences)$", None),
+    (r"\w+ /admin/(users|tokens|audit|config)|GET /dags/.*/audit", "Admin"),
+    (r"\w+ /admin/(connections|variables|pools/)", "Op"),
+    (r"GET /(rerun|mark|pause|backfill)$|GET /(backfills|datasets)/.*/", "User"),
+    (r"GET /dags/.*/(trigger|unpause|delete|delete-run|note|answer)$", "User"),
     (r"\w+ /api/v2/(config|eventLogs)", "Admin"),
     (r"\w+ /api/v2/(variables|connections)|(POST|PATCH|DELETE) /api/v2/pools", "Op"),
     (r"GET |POST .*/list$", "Viewer"),
@@ -35,7 +42,8 @@ def filled(path, dag_id="no_such_dag"):
 
 
 def is_refused(caller, method, path):
-    return caller.send(method, path, {}).status_code in (401, 403)
+    answer = caller.send(method, path, {})
+    return answer.status_code in (401, 403) or answer.headers.get("Location", "").startswith("/login")
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +58,11 @@ def test_every_route_is_open_to_just_the_roles_that_it_should_be(windward, calle
     wrong = []
     for method, path in ROUTES:
         least = next(least for pattern, least in LEAST if re.match(pattern, f"{method} {path}"))
-        allowed = ROLES.index(role) >= ROLES.index(least) and "/config" not in path  # It is not exposed.
+        allowed = ROLES.index(role) >= ROLES.index(least) and "/api/v2/config" not in path  # It is not exposed.
         # An Admin would really delete what the path names, and a DAG that is not there gets nobody a 403.
         dag_id = "no_such_dag" if allowed else "report"
-        if is_refused(callers[role], method, filled(path, dag_id)) == allowed:
+        # The login page refuses an empty password, from anyone.
+        if is_refused(callers[role], method, filled(path, dag_id)) == allowed and path != "/login":
             wrong.append((method, path))
 
     assert len(ROUTES) > 100
@@ -70,6 +79,7 @@ def test_every_route_of_a_dag_is_closed_to_the_roles_that_it_does_not_name(calle
 def test_no_list_tells_of_a_closed_dag(callers):
     def telling(role):
         paths = [filled(path.replace("{dag_run_id}", "~").replace("{task_id}", "~"), "~") for _, path in ROUTES]
+        paths += ["/search?q=a", "/runs?state=success", "/?show=paused", "/rerun?matching=all&everything"]
         answers = {path: callers[role].send("GET", path).text for path in paths}
         answers |= {path: callers[role].send("POST", path, {}).text for path in paths if path.endswith("/list")}
         return [path for path, text in answers.items() if re.search("payroll|salaries|hush", text)]
@@ -86,6 +96,9 @@ def test_a_closed_dag_cannot_be_reached_through_a_body(callers, admin):
     op.post("dags/~/clearDagRuns", {"dag_runs": [run], "dry_run": False}, status=403)
     op.post("assets/events", {"asset_id": asset["id"]}, status=404)
     op.post(f"assets/{asset['id']}/materialize", {}, status=404)
+    for page in ("/rerun", "/mark", "/pause", "/backfill", "/events"):
+        assert op.send("GET", f"{page}?dag=payroll&run=paid").status_code == 403
+    assert callers[None].send("GET", "/events").status_code == 401
     deleted = op.patch("dags/~/dagRuns", {"actions": [{"action": "delete", "entities": [run]}]})["delete"]
     paused = op.patch("dags", {"is_paused": False}, dag_id_pattern="payroll")
 

@@ -43,9 +43,18 @@ def test_a_secret_reaches_the_next_task_but_no_answer(windward, admin, run):
     answers = []
     for task_id in ("fetch", "use", "echo"):
         for path in (route.path for router in ROUTERS for route in router.routes if "GET" in route.methods):
+            if path == "/events":
+                continue
             for name, value in (names | {"task_id": task_id}).items():
                 path = path.replace(f"{{{name}}}", value)
             answers.append(admin.send("GET", path).text)
+
+        for tab in ("logs", "rendered", "xcom", "details"):
+            answers.append(admin.send("GET", f"/dags/leaky/grid?run=one&task={task_id}&tab={tab}").text)
+    for page in ("grid?run=one", "log?run=one&task=use", "xcom?run=one&task=fetch&key=return_value"):
+        answers.append(admin.send("GET", f"/dags/leaky/{page}").text)
+    for page in ("connections/edit?id=db", "variables/edit?id=slack_token"):
+        answers.append(admin.send("GET", f"/admin/{page}").text)
 
     assert windward.notes("length") == [str(len(f"db://me:{SECRET}"))]
     assert sum("db://me:***" in text for text in answers) >= 4

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import click
@@ -76,6 +77,19 @@ def delete(conn_id: str) -> None:
     with home.opened() as here:
         here.send(SetConnection(conn_id, None, "existing"))
     print(f"Connection {conn_id} is deleted.")
+
+
+@command.command()
+@click.argument("conn_id")
+@options.form
+def test(conn_id: str, form: str) -> None:
+    """Try a connection with its hook. The exit status is 1 if it does not work."""
+    from windward.testing import commands  # It brings in the SDK.
+
+    with output.aside():
+        works, message = commands.try_connection(conn_id)
+    output.show([{"conn_id": conn_id, "works": works, "message": message}], form)
+    sys.exit(0 if works else 1)
 
 
 @command.command("import")

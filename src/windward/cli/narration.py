@@ -36,8 +36,9 @@ MAX_LISTED = 20
 
 
 class Narrator:
-    def __init__(self, settings: Settings, store: Store, first_password: str | None) -> None:
+    def __init__(self, settings: Settings, store: Store, first_password: str | None, link: str | None) -> None:
         self._settings, self._store, self._first_password = settings, store, first_password
+        self._link = link
         #: What happens while the folder loads is told after the introduction.
         self._held: list[Notice] | None = []
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
@@ -56,6 +57,11 @@ class Narrator:
             output.say("  Home    ", str(self._settings.home))
             output.say("  Health  ", f"{self._settings.base_url}/health")
             output.say("  API     ", f"{self._settings.base_url}/docs")
+            if self._link:
+                output.say("  Open    ", (f"{self._settings.base_url}/login?token={self._link}", "bold"))
+                output.say(" " * 10, (f"It logs you in as {FIRST_ADMIN}, once, within an hour.", "dim"))
+            else:
+                output.say("  Open    ", (self._settings.base_url, "bold"))
             if self._first_password:
                 output.say("  Log in  ", f"as {FIRST_ADMIN}, with the password ", (self._first_password, "bold"))
                 output.say(

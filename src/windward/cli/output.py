@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
@@ -138,3 +139,8 @@ def _cell(value: object) -> str:
 
 def _plain(value: object) -> str:
     return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def aside() -> contextlib.AbstractContextManager[object]:
+    """What users' code prints goes to stderr, which leaves stdout to the result."""
+    return contextlib.redirect_stdout(sys.stderr)

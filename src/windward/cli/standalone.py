@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 from datetime import UTC, datetime
+from ipaddress import ip_address
 from pathlib import Path
 
 import click
@@ -41,8 +42,12 @@ def command(folder: Path | None, port: int | None) -> None:
             settings.dags_folder.mkdir(exist_ok=True)
         _allow_many_files()
         with store.write() as tx:
-            password = Registry(tx, local_user(), datetime.now(UTC)).create_first_admin()
-        narrator = Narrator(settings, store, password)
+            registry = Registry(tx, local_user(), datetime.now(UTC))
+            password = registry.create_first_admin()
+            # Where others can reach the port, the output tends to go to a log that others can read.
+            is_private = ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
+            link = registry.link_for_first_admin() if is_private else None
+        narrator = Narrator(settings, store, password, link)
         server = Server(settings, store, narrator.tell)
         stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
         asyncio.run(_run(server, narrator))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from windward.cli import graphs, home, locating, options, output, repairs, rows
 from windward.logs.files import follow_log, read_log
@@ -114,10 +115,17 @@ def state(dag_id: str, task_id: str, run: str | None, map_index: int) -> None:
 @options.map_index
 @options.subdir
 @options.bundle
+@click.option(
+    "-o", "--output", "form", type=click.Choice(["plain", "json"]), default="plain", help="JSON has the templates too."
+)
 @click.pass_context
-def render(context: click.Context, /, **given: Any) -> None:
+def render(context: click.Context, /, form: str, **given: Any) -> None:
     """Print a task's templated fields as they come out for a date or a run."""
-    context.invoke(try_task, **given, dry_run=True, post_mortem=False, params={}, env_vars={})
+    fields: dict[str, Any] | None = {} if form == "json" else None
+    with output.aside() if fields is not None else contextlib.nullcontext():
+        context.invoke(try_task, **given, dry_run=True, post_mortem=False, params={}, env_vars={}, fields=fields)
+    if fields is not None:
+        print(msgspec.json.encode(fields).decode())
 
 
 @command.command()
@@ -189,4 +197,5 @@ def try_task(
 
     from windward.testing import commands  # It brings in the SDK, which no other verb needs.
 
-    sys.exit(0 if commands.try_task(dag, task_id, date, earlier, **how) else 1)
+    if not commands.try_task(dag, task_id, date, earlier, **how):
+        sys.exit(1)

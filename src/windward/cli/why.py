@@ -84,8 +84,8 @@ def _row(cause: why.Cause) -> Row:
         "task_id": task and task.task_id,
         "map_index": task.map_index if task and task.map_index != UNMAPPED else None,
         "state": cause.state or None,
-        "reason": cause.text,
+        "reason": str(cause.reason or cause.text),
         "failure": cause.failure and str(cause.failure),
-        "items": cause.items,
+        "items": list(map(str, cause.items)),
         "command": f"windward {shlex.join(cause.advice)}" if cause.advice else None,
     }

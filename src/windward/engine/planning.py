@@ -176,6 +176,12 @@ def held_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
     return dag.paused and not (backfill and backfill.despite_pause and belongs_to(run, backfill))
 
 
+def has_dates(dag: Dag) -> bool:
+    """Whether its schedule has dates of its own, which a backfill can fill."""
+    schedule = dag.spec.timing.schedule
+    return isinstance(schedule, Custom) or timetables.is_periodic(schedule)
+
+
 def allows(dag: Dag, run_type: RunType) -> bool:
     return dag.spec.allowed_run_types is None or run_type in dag.spec.allowed_run_types
 

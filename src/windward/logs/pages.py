@@ -1,7 +1,7 @@
 """Reads a log a page at a time, from either end, so that its size does not matter. A place is a byte offset."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,34 @@ def pages_from(path: Path, start: int) -> Iterator[LogPage]:
     while (page := page_from(path, start)).lines:
         yield page
         start = page.end
+
+
+def search(path: Path, start: int, wanted: Callable[[str], bool], needles: Sequence[str], most: int) -> LogPage:
+    """The first lines from `start` that are wanted. Each has one of the needles, in either case of ASCII."""
+    found: list[Line] = []
+    plain, room, at = [each.encode(errors="replace").lower() for each in needles], PAGE_BYTES, start
+    while True:
+        data, size = _read(path, at, PAGE_BYTES)
+        data = data[: data.rfind(b"\n") + 1] or data * (len(data) == PAGE_BYTES)
+        if not data:
+            return LogPage(found, start, size, size)
+        for begin, end in _lines_with(data.lower(), plain):
+            [line] = _page([data[begin:end]], at + begin, size).lines
+            if wanted(line.text):
+                found.append(line)
+                if len(found) == most or (room := room - (end - begin)) < 0:
+                    return LogPage(found, start, min(at + end + 1, size), size)
+        at += len(data)
+
+
+def _lines_with(data: bytes, needles: Sequence[bytes]) -> list[tuple[int, int]]:
+    spans = set()
+    for needle in needles:
+        end = -1
+        while (hit := data.find(needle, end + 1)) >= 0:
+            end = end if (end := data.find(b"\n", hit)) >= 0 else len(data)
+            spans.add((data.rfind(b"\n", 0, hit) + 1, end))
+    return sorted(spans)
 
 
 def _read(path: Path, start: int, length: int) -> tuple[bytes, int]:

@@ -24,7 +24,10 @@ class ScheduleError(WindwardError, ValueError):
     """A schedule that can never be followed."""
 
 
+def nearest(given: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(given, list(map(str, known)), n=1)), None)
+
+
 def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
     """Name the nearest known word, as a sentence that can end a message."""
-    close = difflib.get_close_matches(given, list(map(str, known)), n=1)
-    return f"Did you mean {close[0]!r}?" if close else otherwise
+    return otherwise if (close := nearest(given, known)) is None else f"Did you mean {close!r}?"

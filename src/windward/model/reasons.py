@@ -5,6 +5,9 @@ from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from windward.model.phrases import Phrase
 
 
 class Why(StrEnum):
@@ -58,12 +61,12 @@ class Why(StrEnum):
     UNREADABLE = "unreadable"
 
 
-_SENTENCES = {
+SENTENCES = {
     Why.RUN_QUEUED: "its run has not started",
     Why.UPSTREAM: "waits for upstream task {subject}",
     Why.UPSTREAM_ABSENT: "upstream task {subject} is not in this run: its start_date or end_date excludes the date",
     Why.PREVIOUS_RUN: "depends_on_past: waits for {detail} to succeed in run {subject}",
-    Why.RETRY: "retries at {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.RETRY: "retries at {until}",
     Why.LAST_PROCESS: "waits for the process of its last attempt to end",
     Why.STARTING: "its process is starting",
     Why.PAUSED: "the DAG is paused",
@@ -71,27 +74,27 @@ _SENTENCES = {
     Why.STOPPING: "the server is not running",
     Why.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
     Why.POOL_FULL: "pool {subject} is full ({limit} slots)",
-    Why.POOL_MISSING: "pool {subject} does not exist; create it with `windward pools set`",
+    Why.POOL_MISSING: "pool {subject} does not exist",
     Why.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
     Why.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
     Why.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
     Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
     Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
-    Why.NOT_DUE: "not due until {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.NOT_DUE: "not due until {until}",
     Why.TIMETABLE: "its timetable is being asked for its data interval",
     Why.PARTITION_DATE: "its timetable is being asked for the date of its partition",
     Why.BAD_PARTITION_KEY: "its timetable refuses its partition key ({detail})",
     Why.SLEEPERS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
     Why.ASLEEP: "its condition is not met yet; it pokes every {detail}",
-    Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until:%Y-%m-%d %H:%M:%S} UTC",
-    Why.UNTIL: "waits until {until:%Y-%m-%d %H:%M:%S} UTC",
+    Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until}",
+    Why.UNTIL: "waits until {until}",
     Why.WATCHING: "waits for {detail}",
     Why.TRIGGER: "waits for its trigger, {subject}",
     Why.PERSON: "waits for a person to answer: {detail}",
     Why.SETUP: "setup task {subject} did not succeed",
     Why.NO_MAP_INPUT: "task {subject}, which it is mapped over, left no result",
     Why.EMPTY_MAP: "it is mapped over nothing",
-    Why.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit:,}; map over batches instead",
+    Why.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
     Why.MAP_SHRANK: "what it is mapped over has become shorter",
     Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
     Why.SKIPPED_BY: "skipped by task {subject}",
@@ -116,9 +119,18 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     limit: int | None = None
     until: datetime | None = None
 
+    @property
+    def phrase(self) -> Phrase:
+        return Phrase(SENTENCES[self.why], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
+
+    @property
+    def needs_a_person(self) -> bool:
+        """No amount of waiting will end it."""
+        return self.why in (Why.POOL_MISSING, Why.POOL_TOO_SMALL, Why.NO_CODE, Why.PERSON, Why.UPSTREAM_ABSENT)
+
     def __str__(self) -> str:
-        sentence = _SENTENCES[self.why]
-        return sentence.format(subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
+        fix = "; create it with `windward pools set`" if self.why is Why.POOL_MISSING else ""
+        return self.phrase + fix
 
 
 class Frame(Struct, frozen=True):
@@ -137,6 +149,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     #: The user's own frames, innermost first.
     frames: tuple[Frame, ...] = ()
     fix: str = ""
+    #: The `connection` or the `Variable` that it asked for in vain, and its name.
+    missing: tuple[str, str] | None = None
 
     def __str__(self) -> str:
         text = f"{self.kind}: {self.message}" if self.message else self.kind
@@ -144,7 +158,12 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def masked(self, mask: Callable[[str], str]) -> "Failure":
         frames = tuple(Frame(each.path, each.line, each.function, mask(each.source)) for each in self.frames)
-        return Failure(self.kind, mask(self.message), frames, mask(self.fix))
+        return replace(self, message=mask(self.message), frames=frames, fix=mask(self.fix))
+
+    @property
+    def likeness(self) -> tuple[str, ...]:
+        """The same for the same fault. Messages often hold the run's date, so it goes by the line instead."""
+        return self.kind, *(frame.source for frame in self.frames[:1])
 
     @property
     def place(self) -> str:

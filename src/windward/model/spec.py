@@ -28,6 +28,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trivial: bool = False
     #: It is a sensor that keeps its process between pokes.
     sleeps: bool = False
+    #: For a sensor: how long it may wait in all.
+    patience: timedelta | None = None
     #: Set if the task itself is mapped.
     length: Length | None = None
     #: Its result is also that of its run.
@@ -129,6 +131,14 @@ class WatcherSpec(Struct, frozen=True):
     version: str
 
 
+class Mention(Struct, frozen=True):
+    """Something outside a DAG that one of its tasks names."""
+
+    kind: Literal["connection", "Variable", "pool", "watches", "triggers"]
+    name: str
+    task_id: str
+
+
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of a DAG that always follows the file."""
 
@@ -150,6 +160,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
     watchers: tuple[WatcherSpec, ...] = ()
+    mentions: tuple[Mention, ...] = ()
     owner_links: dict[str, str] = {}
     zone: Zone = "UTC"
     renders_objects: bool = False

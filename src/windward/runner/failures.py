@@ -37,7 +37,7 @@ def failure_of(error: BaseException) -> Failure:
     if template := next((each for each in stack if each[0].co_filename == "<template>"), None):
         message += f" (line {template[1]} of the template)" * (template[1] > 1)
     fix = " ".join(map(str, getattr(error, "__notes__", ()))) or _fix(error)
-    return Failure(type(error).__name__, _clean(message), tuple(frames[:MAX_FRAMES]), _clean(fix))
+    return Failure(type(error).__name__, _clean(message), tuple(frames[:MAX_FRAMES]), _clean(fix), _missing(error))
 
 
 def log_failure(heading: str, error: BaseException) -> Failure:
@@ -64,6 +64,12 @@ def _frame(path: str, line: int, function: str = "<module>") -> Frame:
     except (SyntaxError, UnicodeError):
         source = ""
     return Frame(_clean(path), line, function, _clean(source))
+
+
+def _missing(error: BaseException) -> tuple[str, str] | None:
+    """Hooks often raise an error of their own on top of ours."""
+    notes = (getattr(each, "windward_missing", None) for each in (error, error.__cause__, error.__context__))
+    return next(((kind, _clean(name)) for kind, name in filter(None, notes)), None)
 
 
 def _fix(error: BaseException) -> str:

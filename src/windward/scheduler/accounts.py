@@ -134,6 +134,11 @@ class Registry:
         )
         return password
 
+    def link_for_first_admin(self) -> str | None:
+        """The secret of a link that logs it in once, if it is still there."""
+        first = stored.user(self.tx, FIRST_ADMIN)
+        return self.issue(FIRST_ADMIN, TokenKind.LINK, LINK_LIFETIME) if first and ADMIN in first.roles else None
+
     def _check_roles(self, names: list[str]) -> None:
         known = roles(self.tx)
         for name in (each for each in names if each not in known):

@@ -58,6 +58,7 @@ class Folder:
         """`stored` has the files that the store knows, each with the dialect of its DAGs if it has any."""
         self.files = {path: File(has_dags=dialect is not None) for path, dialect in stored.items()}
         self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
+        self.scanned_at: datetime | None = None
         self._stored = stored
         self._stamps: dict[str, object] = {}
         #: The stamped paths whose changes raise no file event.
@@ -72,7 +73,7 @@ class Folder:
     async def scan(self, only: Callable[[str], bool] = lambda _: True) -> None:
         """Look for changes, and begin the loads that they call for. `only` narrows which files may be run."""
         async with self._scanning:
-            noticed_at = datetime.now(UTC)
+            self.scanned_at = noticed_at = datetime.now(UTC)
             found, stamps, unwatched = await asyncio.to_thread(self._look, self._dependencies())
             changed = self._take_note(found, stamps, unwatched)
             fit = await asyncio.to_thread(self._worth_running, changed & found.keys())

@@ -22,7 +22,7 @@ from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.protocol.commands import BackfillOrder
 from windward.protocol.requests import FindRuns, GetXComs
 from windward.scheduler import graphs, queries
-from windward.store import runs, xcoms
+from windward.store import runs, summaries, xcoms
 from windward.store.database import Transaction
 
 #: One command is one commit, during which nothing else is scheduled.
@@ -73,7 +73,9 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
     pending, seen = [(selection, 0)], set[TaskKey]()
     for each, depth in pending:
         dag = queries.dag(tx, each.dag_id)
-        for run in _runs_of(planner, each):
+        found = _runs_of(planner, each)
+        worth_reading = summaries.with_failures(tx, [run.id for run in found]) if each.only_failed else None
+        for run in (run for run in found if worth_reading is None or run.id in worth_reading):
             name = dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph
             graph = planner.graph(name)
             stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
@@ -174,13 +176,20 @@ def again_in_backfill(
     return selecting.with_resources(again, graph, tasks)
 
 
-def to_unpause(tx: Transaction, dag_id: str, now: datetime) -> Plan:
+def to_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
+    planner = _Planner(tx)
+    graph = planner.graph(dag.graph)
+    planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+    return planner.plan()
+
+
+def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS) -> Plan:
     """The runs that are waiting, and those that the schedule would make at once."""
     dag, planner = queries.dag(tx, dag_id), _Planner(tx)
     graph = planner.graph(dag.graph)
     for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
         planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
-    limit = min(MAX_RUNS, MAX_TASKS // max(len(graph.tasks), 1) // 2)
+    limit = min(most, MAX_TASKS // max(len(graph.tasks), 1) // 2)
     for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:
             return planner.plan(truncated=True)
@@ -209,7 +218,7 @@ def backfill_intervals(
     """Those whose logical date is in the range, whatever the DAG's own dates, and which are due."""
     _check_range(start, end)
     schedule = dag.spec.timing.schedule
-    if not isinstance(schedule, Custom) and not timetables.is_periodic(schedule):
+    if not planning.has_dates(dag):
         raise WindwardError(
             f"DAG {dag.dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead."
         )

@@ -51,6 +51,7 @@ class Server:
         self.heartbeat = time.monotonic()
         self.trouble: str | None = None
         self.tally = Tally()
+        self.scanned_at: Callable[[], datetime | None] = lambda: None
         self._settings, self._store, self._on_notice = settings, store, on_notice
         self._scheduler = Scheduler(store, settings, role)
         #: Every secret that is known here.
@@ -71,7 +72,7 @@ class Server:
             async with asyncio.TaskGroup() as group:
                 with self._store.read() as tx:
                     folder = Folder(self._supervisor, group, self.ask, queries.stored_files(tx))
-                self._group, self._folder = group, folder
+                self._group, self._folder, self.scanned_at = group, folder, lambda: folder.scanned_at
                 executor = LocalExecutor(self._supervisor, group)
                 group.create_task(self._schedule(executor, folder))
                 services = [

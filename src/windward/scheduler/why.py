@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from windward.model.assets import is_met, keys_of, uri_key
+from windward.model.phrases import Phrase
 from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
@@ -78,7 +79,7 @@ def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
 def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
     chain = list(itertools.islice(causes, _MAX_FOLLOWED))
     if (left_out := len(chain) - MAX_SHOWN) > 1:
-        chain[2:-3] = [Cause(run.dag_id, text=f"and so on, through {left_out + 1} more tasks")]
+        chain[2:-3] = [Cause(run.dag_id, text=Phrase("and so on, through {count} more tasks", count=left_out + 1))]
     return chain if server_is_up or run.ended_at else [*chain, _no_server(run.dag_id)]
 
 
@@ -92,7 +93,15 @@ class _Chain:
             return
         self._seen.add(run.id)
         reason = run.reason
-        yield Cause(run.dag_id, run.run_id, None, run.state, str(reason or ""), reason, advice=_advice(run, reason))
+        yield Cause(
+            run.dag_id,
+            run.run_id,
+            None,
+            run.state,
+            reason.phrase if reason else "",
+            reason,
+            advice=_advice(run, reason),
+        )
         if reason and reason.why in (Why.TASK_FAILED, Why.DEADLOCK):
             yield from self._from_name(run, reason.subject)
         elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
@@ -119,7 +128,7 @@ class _Chain:
         if task := runs.telling(self._tx, run.id, task_id):
             yield from self.from_task(run, task)
         else:
-            yield Cause(run.dag_id, run.run_id, text=f"that run has no task {task_id}")
+            yield Cause(run.dag_id, run.run_id, text=Phrase("that run has no task {task}", task=task_id))
 
     def _beyond(self, run: Run, task: TaskInstance, reason: Reason) -> Iterator[Cause]:
         if reason.why is Why.RUN_QUEUED:
@@ -134,7 +143,7 @@ class _Chain:
     def _watched(self, watching: Watching) -> Iterator[Cause]:
         tx, dag_id = self._tx, watching.dag_id
         if not (dag := dags.named(tx, dag_id)):
-            yield Cause(dag_id, text="there is no such DAG", advice=("dags", "list"))
+            yield Cause(dag_id, text=Phrase("there is no such DAG"), advice=("dags", "list"))
             return
         names: list[str | datetime] = [*watching.run_ids, *watching.logical_dates]
         for name in names:
@@ -143,8 +152,10 @@ class _Chain:
                 latest = [
                     each.logical_date.isoformat() for each in runs.listing(tx, dag_id, limit=3) if each.logical_date
                 ]
-                text = f"it has no run for {name if isinstance(name, str) else name.isoformat()}"
-                yield Cause(dag_id, text=text + "; its latest are" * bool(latest), items=latest)
+                text = Phrase("it has no run for {run}", run=name if isinstance(name, str) else name.isoformat())
+                yield Cause(
+                    dag_id, text=Phrase("{cause}; its latest are", cause=text) if latest else text, items=latest
+                )
                 yield _when_next(tx, dag)
                 return
             states = runs.task_states(tx, run.id, watching.task_ids)
@@ -164,7 +175,7 @@ class _Chain:
             )
             index = ("--map-index", str(task.map_index)) if task.map_index != UNMAPPED else ()
             advice = ("tasks", "logs", run.dag_id, task.task_id, run.run_id, *index)
-        text = str(reason) if reason else _plain(task)
+        text = reason.phrase if reason else _plain(task)
         return Cause(
             run.dag_id, run.run_id, task, task.state, text, reason, failure, self._in_the_way(run, task), advice
         )
@@ -172,7 +183,7 @@ class _Chain:
     def _in_the_way(self, run: Run, task: TaskInstance) -> list[str]:
         if not (reason := task.reason) or task.state is not TaskState.SCHEDULED:
             return []
-        found = []
+        found: list[str] = []
         for other_run, other, pool in occupancy.holders(self._tx):
             same_dag = other_run.dag_id == run.dag_id
             counts = {
@@ -184,7 +195,13 @@ class _Chain:
                 Why.MAX_ACTIVE_TIS_PER_DAGRUN: other.key[:2] == task.key[:2],
             }
             if counts.get(reason.why):
-                found.append(f"held by {other_run.dag_id}.{wording.task_name(other)} in {other_run.run_id}")
+                found.append(
+                    Phrase(
+                        "held by {task} in {run}",
+                        task=f"{other_run.dag_id}.{wording.task_name(other)}",
+                        run=other_run.run_id,
+                    )
+                )
         return found
 
 
@@ -194,12 +211,17 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
         return Cause(dag_id, state="stuck", text=dag.problem, advice=("dags", "list-import-errors"))
     if dag.paused:
         return Cause(
-            dag_id, state="paused", text=dag.pause_reason or "it gets no runs", advice=("dags", "unpause", dag_id)
+            dag_id,
+            state="paused",
+            text=dag.pause_reason or Phrase("it gets no runs"),
+            advice=("dags", "unpause", dag_id),
         )
-    by_time = f"its next run is due at {dag.next_interval.due:%Y-%m-%d %H:%M:%S} UTC" if dag.next_interval else ""
+    by_time = Phrase("its next run is due at {time}", time=dag.next_interval.due) if dag.next_interval else ""
     if not condition:
         ended = (
-            "its schedule has no more runs" if wording.schedule(dag.spec.timing) != "manual" else "it has no schedule"
+            Phrase("its schedule has no more runs")
+            if wording.schedule(dag.spec.timing) != "manual"
+            else Phrase("it has no schedule")
         )
         return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
     if dag.spec.timing.mappers:
@@ -207,26 +229,31 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
         return Cause(dag_id, state="waiting", text=text, items=lacking)
     wanted, updated = list(dict.fromkeys(keys_of(condition))), assets.updated_keys(tx, dag_id)
     missing = [key.partition(":")[2] for key in wanted if key not in updated]
-    text = f"{len(wanted) - len(missing)} of {len(wanted)}, waiting for {', '.join(missing)}"
+    text = wording.condition(len(wanted), missing)
     if is_met(condition, updated):
-        text = "its assets have been updated, and its run is about to be made"
+        text = Phrase("its assets have been updated, and its run is about to be made")
     producers = queries.producers(tx, set(wanted) - updated)
     for watcher in dag.spec.watchers:
         producers.setdefault(uri_key(watcher.asset.uri), []).append(f"watcher {watcher.name}")
-    items = [
-        f"{name} comes from {', '.join(producers[key]) or 'no DAG'}"
+    items: list[str] = [
+        Phrase("{asset} comes from {tasks}", asset=name, tasks=", ".join(producers[key]) or Phrase("no DAG"))
         for key in wanted
         if (name := key.partition(":")[2]) in missing
     ]
-    return Cause(dag_id, state="waiting", text=", or ".join(filter(None, (text, by_time))), items=items)
+    return Cause(
+        dag_id,
+        state="waiting",
+        text=Phrase("{one}, or {other}", one=text, other=by_time) if by_time else text,
+        items=items,
+    )
 
 
 def _plain(task: TaskInstance) -> str:
     if task.state is TaskState.RUNNING and task.started_at:
-        return f"since {task.started_at:%Y-%m-%d %H:%M:%S} UTC"
+        return Phrase("since {time}", time=task.started_at)
     if task.state in BAD and task.try_number:
-        return f"after {task.try_number} tries" if task.try_number > 1 else ""
-    return "it skipped itself" if task.state is TaskState.SKIPPED else ""
+        return Phrase("after {count} tries", count=task.try_number) if task.try_number > 1 else ""
+    return Phrase("it skipped itself") if task.state is TaskState.SKIPPED else ""
 
 
 def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:

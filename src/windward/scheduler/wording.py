@@ -5,6 +5,7 @@ from typing import Protocol
 
 from windward import timetables
 from windward.model.assets import spell
+from windward.model.phrases import Phrase
 from windward.model.records import UNMAPPED, Backfill, Progress
 from windward.model.schedules import Timing
 
@@ -39,6 +40,13 @@ def schedule(timing: Timing) -> str:
     on = "on partitions of" if timing.mappers else "on"
     parts = (timetables.summary(timing.schedule), f"{on} {spell(timing.assets)}" if timing.assets else None)
     return ", or ".join(filter(None, parts)) or "manual"
+
+
+def condition(wanted: int, missing: list[str]) -> Phrase:
+    """How far a DAG that is scheduled on assets is from its next run."""
+    return Phrase(
+        "{met} of {all}, waiting for {missing}", met=wanted - len(missing), all=wanted, missing=", ".join(missing)
+    )
 
 
 def counted(number: int, noun: str) -> str:

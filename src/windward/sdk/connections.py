@@ -205,4 +205,6 @@ def _missing(conn_id: str) -> AirflowNotFoundException:
     known = [name.removeprefix(_PREFIX).lower() for name in os.environ if name.startswith(_PREFIX)]
     known += runtime.ask(ListNames(of_connections=True))
     fix = f"Create it with `windward connections add`, or set {_PREFIX}{conn_id.upper()}."
-    return AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")
+    error = AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")
+    vars(error)["windward_missing"] = "connection", str(conn_id)
+    return error

@@ -8,6 +8,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -29,9 +30,11 @@ from windward.sdk.dag import DAG
 from windward.sdk.defaults import argument_names
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
+from windward.sdk.mentions import mentions_in
 from windward.sdk.operator import BaseOperator, as_list
 from windward.sdk.params import as_json
 from windward.sdk.partitions.timetables import PartitionedAssetTimetable
+from windward.sdk.sensors import BaseSensorOperator
 from windward.sdk.watchers import AssetWatcher
 from windward.secrets.masking import Masker
 
@@ -144,6 +147,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
         watchers=tuple(watchers_of(dag)),
+        mentions=mentions_in(dag.tasks),
         zone=timetables.zone_of(dag.timezone),
         renders_objects=bool(dag.render_template_as_native_obj),
         template_folders=tuple(map(_text, dag.template_searchpath or ())),
@@ -196,6 +200,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         links=tuple(_text(link.name) for link in task.operator_extra_links),
         trivial=task.does_nothing,
         sleeps=task.sleeps,
+        patience=_patience(task),
         length=task.expansion.length if task.expansion else None,
         marks=task.marks if task.task_type == "ExternalTaskMarker" else None,
         gives_result=task.returns_dag_result,
@@ -289,6 +294,11 @@ def _doc(dag: DAG) -> str:
             if (path := Path(folder, doc)).is_file():
                 return path.read_text("utf-8-sig", "replace")
     return doc
+
+
+def _patience(task: BaseOperator) -> timedelta | None:
+    seconds = getattr(task, "timeout", None) if isinstance(task, BaseSensorOperator) else None
+    return timedelta(seconds=seconds) if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
 
 
 def _warnings(dag: DAG) -> Iterator[str]:

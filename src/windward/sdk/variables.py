@@ -82,4 +82,5 @@ def _missing(key: str) -> Exception:
     error = kind(f"Variable {key} does not exist")
     fix = f"Create it with `windward variables set`, or set AIRFLOW_VAR_{key.upper()}."
     error.add_note(suggestion(key, Variable.keys(), fix))
+    vars(error)["windward_missing"] = "Variable", str(key)
     return error

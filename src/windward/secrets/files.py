@@ -4,8 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import yaml
 from msgspec.structs import asdict
@@ -31,16 +30,25 @@ for _kind in ("int", "float", "timestamp"):
     _Faithful.add_constructor(f"tag:yaml.org,2002:{_kind}", _Faithful.as_typed)
 
 
+class Source(Protocol):
+    """A path, or a file that was uploaded."""
+
+    @property
+    def name(self) -> str: ...
+
+    def read_text(self, encoding: str) -> str: ...
+
+
 class StoredVariable(NamedTuple):
     value: str
     description: str | None = None
 
 
-def read_variables(path: Path) -> dict[str, StoredVariable]:
+def read_variables(path: Source) -> dict[str, StoredVariable]:
     return {key: _variable(value) for key, value in _entries(path).items()}
 
 
-def read_connections(path: Path) -> list[ConnectionSpec]:
+def read_connections(path: Source) -> list[ConnectionSpec]:
     entries = _entries(path)
     for conn_id in [name for name, value in entries.items() if not value]:
         raise WindwardError(f"{path}: connection {conn_id!r} is empty. Give its URI, or remove it.")
@@ -68,12 +76,12 @@ def connections_text(connections: Iterable[ConnectionSpec], form: str, *, as_uri
     return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
 
 
-def format_of(path: Path) -> str:
+def format_of(path: Source) -> str:
     name = path.name.lower()
     return "env" if name.endswith(".env") else "yaml" if name.endswith((".yaml", ".yml")) else "json"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Source) -> str:
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:
@@ -83,7 +91,7 @@ def read_text(path: Path) -> str:
         raise WindwardError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Source) -> dict[str, Any]:
     """Errors never quote the file, which holds secrets."""
     text = read_text(path)
     try:
@@ -100,7 +108,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in entries.items()}
 
 
-def _entries(path: Path) -> dict[str, Any]:
+def _entries(path: Source) -> dict[str, Any]:
     if format_of(path) != "env":
         return read_mapping(path)
     entries = {}

@@ -40,6 +40,8 @@ class Core(Struct, frozen=True):
     # macOS system libraries crash in a process that was forked without an exec.
     execute_tasks_new_python_interpreter: bool = sys.platform == "darwin"
     sensitive_var_conn_names: str = ""
+    #: `Enabled` lets an Op make the server try a connection.
+    test_connection: str = "Disabled"
     fernet_key: str | None = None
 
 

@@ -52,6 +52,10 @@ def that_triggered(tx: Transaction, key: int) -> list[Sourced]:
     return _sourced(tx, shared) or _sourced(tx, sa.select(delivery.c.event).where(delivery.c.run == key))
 
 
+def count_behind(tx: Transaction, key: int) -> int:
+    return tx.scalar(sa.select(sa.func.count()).where(delivery.c.run == key)) or 0
+
+
 def of_asset(tx: Transaction, key: str) -> list[Sourced]:
     return _sourced(tx, _with_key(key))
 

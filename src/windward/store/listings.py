@@ -55,6 +55,8 @@ def _times(table: sa.Table) -> dict[str, Column]:
 _OF_RUN: dict[str, Column] = {
     **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
     "run": run.c.id,
+    "names": run.c.dag_id + " " + run.c.run_id,
+    "date": sa.func.coalesce(run.c.logical_date, run.c.run_after),
     "backfill": run.c.backfill,
     "bundle_version": sa.literal(None, sa.Text),
     "triggering_user_name": run.c.triggered_by,
@@ -79,6 +81,14 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
         query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
     search = replace(search, tests=[each for each in search.tests if each.field != "consuming_asset"])
     return _built(page_of(tx, query, _OF_RUN | _times(run), [run.c.id], search), lambda row: build(Run, row))
+
+
+def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
+    """The key, the DAG and the id of each run that matches, newest first."""
+    fields = _OF_RUN | _times(run)
+    query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(run.c.run_after.desc()).limit(search.limit)
+    found = tx.execute(query.where(*(condition(fields[each.field], each) for each in search.tests)))
+    return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 
 
 def graphs_of_runs(tx: Transaction, search: Search) -> list[str]:

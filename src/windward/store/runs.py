@@ -211,13 +211,14 @@ def counts(
     return {(name, state): count for name, state, count in found}
 
 
-def latest_of_each(tx: Transaction, how_many: int = 1) -> dict[str, list[Run]]:
+def latest_of_each(tx: Transaction, how_many: int = 1, dag_ids: Collection[str] | None = None) -> dict[str, list[Run]]:
     """For each DAG, oldest first."""
     other = run.alias()
     newest = sa.select(other.c.id).where(other.c.dag_id == dag.c.dag_id).correlate(dag)
     newest = newest.order_by(other.c.run_after.desc(), other.c.id.desc()).limit(how_many)
     found = defaultdict(list)
-    for each in fetch(tx, Run, select(Run).join_from(dag, run, run.c.id.in_(newest))):
+    query = select(Run).join_from(dag, run, run.c.id.in_(newest))
+    for each in fetch(tx, Run, query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids))):
         found[each.dag_id].append(each)
     return {dag_id: sorted(some, key=lambda each: (each.run_after, each.id)) for dag_id, some in found.items()}
 

@@ -53,6 +53,12 @@ def get(tx: Transaction, task: TaskKey, key: str) -> XComRow | None:
     return _opened(tx, row) if row else None
 
 
+def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
+    """The start of a value. None if it is encrypted."""
+    query = sa.select(sa.func.substr(xcom.c.value, 1, length, type_=sa.LargeBinary)).where(*_KEY, ~xcom.c.sealed)
+    return tx.scalar(query, task._asdict() | {"key": key})
+
+
 def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
     query = _matching(wanted)
     if wanted.position is not None:

@@ -41,9 +41,7 @@ class Output:
             self._log.close()
 
     def masked(self, failure: Failure) -> Failure:
-        mask = self._masker.mask
-        frames = tuple(Frame(each.path, each.line, each.function, mask(each.source)[:500]) for each in failure.frames)
-        return Failure(failure.kind, mask(failure.message)[:4096], frames, mask(failure.fix))
+        return failure.masked(lambda text: self._masker.mask(text)[:4096])
 
     def shown(self, text: str, limit: int, sent: int | None = None) -> str:
         """Masked first and cut second. If it was cut at `sent` already, its very end may be part of a secret."""

@@ -11,10 +11,13 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
+from windward.protocol.reports import Field
+from windward.runner import rendering
 from windward.runner.failures import log_failure
 from windward.runner.loading import find_dag
 from windward.sdk import authoring, exceptions
 from windward.sdk.authoring import Reading
+from windward.sdk.connections import Connection
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.testing.exits import Exited
@@ -37,7 +40,17 @@ def try_task(
     dry_run: bool,
     post_mortem: bool,
     map_index: int = -1,
+    fields: dict[str, Field] | None = None,
 ) -> bool:
+    """A dry run prints the templated fields, or puts them into `fields`."""
+
+    def show(rendered: Any) -> None:
+        if fields is None:
+            return _show_fields(rendered)
+        for name, each in rendering.fields_of(rendered, templates).items():
+            fields[name] = Field(box.masker.mask(each.template), box.masker.mask(each.rendered))
+        return None
+
     with trial() as box:
         dag = _load(stored)
         try:
@@ -45,7 +58,8 @@ def try_task(
         except exceptions.TaskNotFound as error:
             raise NotFoundError(str(error)) from None
         if dry_run:
-            task.execute = lambda context: _show_fields(context["task"])  # type: ignore[method-assign]
+            templates = rendering.templates_of(task)
+            task.execute = lambda context: show(context["task"])  # type: ignore[method-assign]
             task.on_execute_callback = task.on_success_callback = task.on_failure_callback = None
             task.pre_execute = task.post_execute = lambda *_: None  # type: ignore[method-assign]
         if post_mortem:
@@ -57,6 +71,16 @@ def try_task(
             conf=json.dumps({**(earlier.conf if earlier else {}), **params}).encode(),
         )
         return run_one(box, dag, task_id, trigger, earlier, map_index).state is RunState.SUCCESS
+
+
+def try_connection(conn_id: str) -> tuple[bool, str]:
+    """Whether it works, and what its hook says."""
+    with trial() as box:
+        try:
+            works, message = Connection.get(conn_id).test_connection()
+        except exceptions.AirflowNotFoundException as error:
+            raise NotFoundError(str(error)) from None
+        return works, box.masker.mask(message)
 
 
 def _load(stored: Dag) -> DAG:

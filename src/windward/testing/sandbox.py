@@ -51,7 +51,7 @@ class Sandbox:
         self.dags: dict[str, DAG] = {}
         self.jobs: deque[Work] = deque()
         self.on_notice: Callable[[Notice], None] = lambda _: None
-        self._settings, self._masker = settings, masker
+        self._settings, self.masker = settings, masker
         self._scheduler = Scheduler(store, replace(settings, core=replace(settings.core, parallelism=1)), Role.TEST)
         self._outside: set[str] = set()
         self._lock = threading.RLock()
@@ -125,10 +125,10 @@ class Sandbox:
     def _reply_to(self, question: Any) -> Reply:
         match question:
             case Mask(secrets):
-                self._masker.add(secrets)
+                self.masker.add(secrets)
                 return Reply()
             case Redact(text):
-                return Reply.of(self._masker.mask(text))
+                return Reply.of(self.masker.mask(text))
             case Look(Watching(dag_id=dag_id)) | GetOutline(dag_id) | GetXComs(dag_id=dag_id):
                 if dag_id not in self.dags and Store.exists(self._settings):
                     with Store.open(self._settings) as home:

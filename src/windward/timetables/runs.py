@@ -87,14 +87,23 @@ def between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Inte
 def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
     """The last of the runs after `last` that are due at `now`."""
     latest = None
-    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # A cron can jump, where a delta has to step.
+    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # Jump where that is possible, and else step.
         run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
         latest = run if run and run.due <= now else None
+    elif (delta := fixed_delta(timing.schedule)) and (run := next_run(timing, last, now)) and run.due <= now:
+        jump = min(now - run.due, (timing.end or now) - run.start) // delta * delta
+        latest = Interval(run.start + jump, run.end + jump)
     while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
         latest = run
         if not isinstance(timing.schedule, Periodic):
             break
     return latest
+
+
+def fixed_delta(schedule: Schedule) -> timedelta | None:
+    """The time between runs, if it is always the same."""
+    delta = schedule.delta if isinstance(schedule, DeltaIntervals | DeltaTriggers) else None
+    return delta if isinstance(delta, timedelta) else None
 
 
 def due_after(schedule: Schedule, moment: datetime) -> datetime | None:

@@ -2,9 +2,11 @@
 
 import re
 from datetime import timedelta
+from functools import lru_cache
 
 from msgspec.structs import asdict
 
+from windward.model.phrases import Phrase
 from windward.model.schedules import (
     CalendarDelta,
     Continuous,
@@ -45,19 +47,23 @@ def summary(schedule: Schedule) -> str:
             return schedule.description or _count(len(dates), "events")
 
 
-def in_words(schedule: Schedule) -> str:
+def cron_of(schedule: Schedule) -> str:
+    return summary(schedule) if isinstance(schedule, CronIntervals | CronTriggers) else ""
+
+
+def in_words(schedule: Schedule, locale: str = "en_US") -> str:
     """A phrase for someone who does not read cron. Times of day are in the schedule's own zone."""
     match schedule:
         case Never():
-            return "Only when triggered"
+            return Phrase("Only when triggered")
         case Once():
-            return "A single run"
+            return Phrase("A single run")
         case Continuous():
-            return "Again as soon as the previous run ends"
+            return Phrase("Again as soon as the previous run ends")
         case CronIntervals(cron):
-            return _cron_in_words(cron)
+            return _cron_in_words(cron, locale)
         case CronTriggers(crons):
-            return "; ".join(map(_cron_in_words, crons))
+            return "; ".join(_cron_in_words(cron, locale) for cron in crons)
         case DeltaIntervals(delta) | DeltaTriggers(delta):
             return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", span_in_words(delta))
         case Custom():
@@ -90,7 +96,8 @@ def _count(number: int, plural: str) -> str:
     return f"{number} {plural.removesuffix('s') if number == 1 else plural}"
 
 
-def _cron_in_words(cron: str) -> str:
+@lru_cache(maxsize=1024)
+def _cron_in_words(cron: str, locale: str) -> str:
     fields = ["*" if field == "?" else field.upper() for field in fields_of(cron)]
     try:
         minute, hour, day, month, weekday, *rest = fields
@@ -99,11 +106,11 @@ def _cron_in_words(cron: str) -> str:
         time, year = [*rest[:1], minute, hour], rest[1:]
         weekday = re.sub(r"L(\d)", r"\1L", weekday)
         if "*" in (day, weekday) or re.search("#|L", weekday) or day.endswith("W"):
-            return _describe([*time, day, month, weekday, *year])
+            return _describe([*time, day, month, weekday, *year], locale)
         # With both kinds of day given, either one is enough.
-        by_day = _describe([*time, day, month, "*", *year])
-        by_weekday = _describe([*time, "*", month, weekday, *year])
-        return f"{by_day}; also {by_weekday[0].lower()}{by_weekday[1:]}"
+        by_day = _describe([*time, day, month, "*", *year], locale)
+        by_weekday = _describe([*time, "*", month, weekday, *year], locale)
+        return Phrase("{days}; also {weekdays}", days=by_day, weekdays=by_weekday[0].lower() + by_weekday[1:])
     except Exception:  # It raises all sorts for syntax that it does not know, and a caption must not break a page.
         return cron
 
@@ -114,10 +121,10 @@ def _without_overshoot(field: str, size: int) -> str:
     return "0" if step and int(step[1]) >= size else field
 
 
-def _describe(fields: list[str]) -> str:
+def _describe(fields: list[str], locale: str) -> str:
     from cron_descriptor import ExpressionDescriptor, Options  # type: ignore[import-untyped]
 
     options = Options()
-    options.locale_code = "en_US"
+    options.locale_code = locale
     options.use_24hour_time_format = True
     return str(ExpressionDescriptor(" ".join(fields), options).get_description())

@@ -1,14 +1,15 @@
 """Puts the routes together, behind one guard."""
 
 from fastapi import Depends, FastAPI
+from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.routing import APIRoute
 
 from windward.model.version import VERSION
-from windward.web import api, guard, metrics, refusals, statics
+from windward.web import api, guard, metrics, pages, refusals, statics
 from windward.web.envelope import Envelope
 from windward.web.site import Site
 
-ROUTERS = [*api.ROUTERS, metrics.router, statics.router]
+ROUTERS = [*api.ROUTERS, metrics.router, statics.router, *pages.ROUTERS]
 
 
 def create_app(site: Site) -> FastAPI:
@@ -24,7 +25,8 @@ def create_app(site: Site) -> FastAPI:
     for router in ROUTERS:
         app.include_router(router)
     app.add_middleware(Envelope)
-    refusals.install(app)
+    app.add_middleware(GZipMiddleware, compresslevel=5)
+    refusals.install(app, as_page=pages.refusal)
     return app
 
 

@@ -3,9 +3,13 @@
 import re
 from dataclasses import replace
 
+from windward.model.phrases import Phrase
+from windward.model.reasons import Why
 from windward.model.records import Run
+from windward.model.states import BAD, FINAL
 from windward.scheduler import why, wording
 from windward.scheduler.why import Cause
+from windward.web.showing import masked
 from windward.web.visit import Visit
 
 
@@ -21,6 +25,19 @@ def of_task(visit: Visit, run: Run, task_id: str, map_index: int | None) -> list
     return _visible(visit, why.of_task(visit.tx, run, task_id, map_index, server_is_up=True))
 
 
+def is_blocked(chain: list[Cause]) -> bool:
+    """Whether its first link waits for something that will not happen by itself."""
+    if not chain or chain[0].state in FINAL:
+        return False
+    past = (
+        any(each.reason and each.reason.why in (Why.PREVIOUS_RUN, Why.WATCHING) for each in chain)
+        and chain[-1].state in BAD
+    )
+    return past or any(
+        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") for each in chain
+    )
+
+
 def subject(cause: Cause) -> str:
     return " ".join(filter(None, (cause.dag_id, cause.run_id, wording.task_name(cause.task) if cause.task else None)))
 
@@ -34,10 +51,11 @@ def _visible(visit: Visit, chain: list[Cause]) -> list[Cause]:
     kept: list[Cause] = []
     for cause in chain:
         if not visit.sees(cause.dag_id):
-            return [*kept, Cause(cause.dag_id, text="you may not see this DAG")]
+            return [*kept, Cause(cause.dag_id, text=Phrase("you may not see this DAG"))]
         if cause.items and (hidden := visit.hidden_dags()):
             names = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, hidden))})\.")
             cause = replace(cause, items=[item for item in cause.items if not names.search(item)])
+        items = [masked(visit.masker, item) for item in cause.items]
         failure = cause.failure and cause.failure.masked(visit.masker.mask)
-        kept.append(replace(cause, text=visit.masker.mask(cause.text), failure=failure))
+        kept.append(replace(cause, text=masked(visit.masker, cause.text), failure=failure, items=items))
     return kept

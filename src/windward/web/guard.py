@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -47,10 +48,12 @@ Here = Annotated[Site, Depends(site_of)]
 def admit(request: Request, site: Here, bearer: _Bearer) -> Iterator[Visit | None]:
     if (need := NEEDS.get(request.scope["endpoint"])) is None:
         raise ForbiddenError("Nobody may use this address.")
+    if request.method not in ("GET", "HEAD") and not bearer and not _is_from_here(request, site):
+        raise ForbiddenError("The request came from a page of another site, so nothing was changed.")
     if need is Open.TO_ALL:
         yield None
         return
-    visit = _visit(site, bearer.credentials if bearer else None)
+    visit = _visit(site, bearer.credentials if bearer else request.cookies.get(logins.cookie_name(site)))
     try:
         if isinstance(need, Right):
             _check(visit, need, request.path_params.get("dag_id", ANY))
@@ -62,12 +65,20 @@ def admit(request: Request, site: Here, bearer: _Bearer) -> Iterator[Visit | Non
 Visiting = Annotated[Visit, Depends(admit)]
 
 
+def _is_from_here(request: Request, site: Site) -> bool:
+    """A browser sends at least one of these headers with a write. Without either, no page is behind it."""
+    if fetched := request.headers.get("sec-fetch-site"):
+        return fetched in ("same-origin", "none")
+    origin, own = request.headers.get("origin"), (request.headers.get("host"), urlsplit(site.settings.base_url).netloc)
+    return origin is None or origin.partition("://")[2] in own
+
+
 def _visit(site: Site, secret: str | None) -> Visit:
     if not secret:
         raise logins.NotLoggedInError("Log in first: POST /auth/token gives a token for `Authorization: Bearer`.")
     with site.store.read() as tx:
         if user := logins.holder(tx, secret):
-            return Visit(site, user)
+            return Visit(site, user, secret)
     raise logins.NotLoggedInError("The token is unknown, has expired or was revoked. POST /auth/token gives another.")
 
 

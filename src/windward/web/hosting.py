@@ -25,17 +25,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def serving(listener: socket.socket, site: Site) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=_serve, args=(listener, site, stop), name="web", daemon=True)
+    thread = threading.Thread(target=_serve, args=(listener, site), name="web", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        stop.set()
+        site.closing.set()
         thread.join(2)
 
 
-def _serve(listener: socket.socket, site: Site, stop: threading.Event) -> None:
+def _serve(listener: socket.socket, site: Site) -> None:
     # Imported here, so that the first tasks do not wait for them.
     import uvicorn
 
@@ -43,7 +42,7 @@ def _serve(listener: socket.socket, site: Site, stop: threading.Event) -> None:
 
     class Web(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
-            return stop.is_set() or await super().on_tick(counter)
+            return site.closing.is_set() or await super().on_tick(counter)
 
     config = uvicorn.Config(create_app(site), log_config=None, access_log=False, timeout_graceful_shutdown=1)
     Web(config).run([listener])

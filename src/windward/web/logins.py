@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from windward.model.access import TokenKind, User
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
+from windward.model.phrases import Phrase
 from windward.scheduler.accounts import Registry
 from windward.secrets import passwords
 from windward.store import accounts, audit
@@ -29,7 +30,28 @@ def log_in(site: Site, username: str, password: str, address: str) -> str:
             return _begin(site, tx, username)
         if stored:  # An unknown name is not recorded, since it is often a password in the wrong box.
             audit.record(tx, datetime.now(UTC), username, "failed_login")
-    raise NotLoggedInError("The username or the password is wrong.")
+    raise NotLoggedInError(Phrase("The username or the password is wrong."))
+
+
+def follow_link(site: Site, secret: str) -> str:
+    """A link is good once."""
+    with site.store.write() as tx:
+        if user := accounts.holder(tx, digest(secret), [TokenKind.LINK], datetime.now(UTC)):
+            accounts.delete_token(tx, digest(secret))
+            return _begin(site, tx, user.username)
+    raise NotLoggedInError(Phrase("That link was used already, or is over an hour old. Log in with a password."))
+
+
+def log_out(site: Site, secret: str) -> None:
+    with site.store.write() as tx:
+        if user := accounts.holder(tx, digest(secret), [TokenKind.LOGIN], datetime.now(UTC)):
+            accounts.delete_token(tx, digest(secret))
+            audit.record(tx, datetime.now(UTC), user.username, "logout")
+
+
+def cookie_name(site: Site) -> str:
+    """Browsers share a host's cookies among its ports, and so among instances."""
+    return f"windward_{digest(str(site.settings.home))[:8]}"
 
 
 def holder(tx: Transaction, secret: str) -> User | None:

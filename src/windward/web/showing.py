@@ -8,6 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 from windward.model.records import secrets_held
+from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 from windward.protocol.reports import Rendering
 from windward.protocol.requests import XComRow
 from windward.protocol.values import TAG
@@ -37,6 +39,16 @@ def shown(masker: Masker, value: Any, name: str = "", more_names: str = "") -> A
     """With known secrets hidden, and whatever stands under a sensitive name, however short it is."""
     held = [printable(secret) for secret in secrets_held(value)]
     return Masker(held, within=masker).mask_value(printable(value), name, more_names)
+
+
+def masked(masker: Masker, text: str) -> str:
+    """A phrase that holds no secret stays a phrase."""
+    safe: str = printable(text, masker.mask)
+    return text if safe == text else safe
+
+
+def message_of(masker: Masker, error: WindwardError) -> str:
+    return masked(masker, error.args[0] if error.args and isinstance(error.args[0], Phrase) else str(error))
 
 
 def xcom(masker: Masker, row: XComRow, key: str) -> Any:

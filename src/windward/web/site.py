@@ -1,5 +1,6 @@
 """What every request to one server shares."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -19,6 +20,7 @@ class Site:
     store: Store
     server: Server
     throttle: Throttle = field(default_factory=Throttle)
+    closing: threading.Event = field(default_factory=threading.Event)
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property

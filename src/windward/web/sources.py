@@ -33,7 +33,7 @@ def version_of(visit: Visit, run: Run, attempt: Attempt | None) -> Version | Non
     return next(reversed(in_time or ran[:1] or versions_of(visit, run)), None)
 
 
-def of(visit: Visit, dag: Dag, which: Version) -> dict[str, str]:
+def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[str, str]:
     """Each file's text by its path, the DAG's own file first."""
     files = versions.files(visit.tx, which.version)
     if not files:
@@ -41,7 +41,9 @@ def of(visit: Visit, dag: Dag, which: Version) -> dict[str, str]:
     others = {each.path for each in visit.every_dag if not visit.sees(each.dag_id) and not each.removed_at}
     if dag.path in others:
         raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
-    paths = sorted(files.keys() - others, key=lambda path: (path != dag.path, path))
+    paths = sorted(
+        (path for path in files.keys() - others if only in (None, path)), key=lambda path: (path != dag.path, path)
+    )
     return {path: shown(visit.masker, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
 
 

@@ -7,16 +7,21 @@ from fastapi import APIRouter, Response
 
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
+from windward.web import cues
 from windward.web.guard import Open, needs
 
 router = APIRouter(include_in_schema=False)
 
-_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_TYPES = {"css": "text/css", "js": "text/javascript"}
 
 
 @cache
 def _contents() -> dict[str, bytes]:
-    return {each.name: each.read_bytes() for each in (files("windward.web") / "static").iterdir()}
+    """The sheets of `styles/` are served as one, which saves a cold page as many requests."""
+    root = files("windward.web")
+    sheets = [each.read_bytes() for each in sorted((root / "styles").iterdir(), key=lambda each: each.name)]
+    whole = b"\n".join([*sheets, cues.as_css().encode()])
+    return {each.name: each.read_bytes() for each in (root / "static").iterdir()} | {"windward.css": whole}
 
 
 @cache

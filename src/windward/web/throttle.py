@@ -6,6 +6,7 @@ from collections import deque
 
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
+from windward.model.phrases import Phrase
 
 WINDOW_SECONDS = 300
 #: Failures allowed in that time. One address cannot lock a user out, and many cannot guess without end.
@@ -14,7 +15,7 @@ PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 20, 50
 
 class TooManyAttemptsError(WindwardError):
     def __init__(self, seconds: int) -> None:
-        super().__init__(f"Too many failed logins. Try again in {seconds} s.")
+        super().__init__(Phrase("Too many failed logins. Try again in {seconds} s.", seconds=seconds))
         self.seconds = seconds
 
 

@@ -12,6 +12,7 @@ from windward.engine.graph import Graph
 from windward.model.access import ADMIN, OVER_DAGS, Right, User, least_role_with
 from windward.model.errors import ForbiddenError, NotFoundError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, number_for
+from windward.model.phrases import Phrase
 from windward.model.plans import Plan
 from windward.model.records import Backfill, Dag, Pool, Run
 from windward.protocol.requests import Question
@@ -31,8 +32,8 @@ ANY = "~"
 
 
 class Visit:
-    def __init__(self, site: Site, user: User) -> None:
-        self.site, self.user = site, user
+    def __init__(self, site: Site, user: User, token: str) -> None:
+        self.site, self.user, self.token = site, user, token
         self.masker = site.server.masker
         self.now = datetime.now(UTC)
         self._reading = contextlib.ExitStack()
@@ -55,10 +56,10 @@ class Visit:
         self.close()
         return client.send(self.site.store, self.site.settings, command, self.user.username)
 
-    def allowed(self, plan: Plan) -> Plan:
+    def allowed(self, plan: Plan, right: Right = Right.EDIT) -> Plan:
         """An ExternalTaskMarker can lead a plan into other DAGs."""
         for dag_id in {run.dag_id for run in plan.runs}:
-            self.dag(dag_id, Right.EDIT)
+            self.dag(dag_id, right)
         hidden = self.hidden_dags() if plan.consumers else []
         return replace(plan, consumers=[dag_id for dag_id in plan.consumers if dag_id not in hidden])
 
@@ -75,10 +76,10 @@ class Visit:
         if self.may(right, dag):
             return
         if dag and dag.spec.grants and right in OVER_DAGS.values():
-            fix = f"The access_control of DAG {dag.dag_id!r} gives that to none of your roles."
+            fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
         else:
-            fix = f"That takes the role {least_role_with(right)}."
-        raise ForbiddenError(f"You may not {right}. {fix}")
+            fix = Phrase("That takes the role {role}.", role=least_role_with(right))
+        raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
 
     def dag(self, dag_id: str, right: Right = Right.READ) -> Dag:
         if not (found := self.find_dag(dag_id)):

@@ -7,13 +7,13 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from windward.model.access import Right
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import ForbiddenError, WindwardError
+from windward.model.errors import WindwardError
 from windward.protocol.commands import SetConnection
 from windward.protocol.requests import Expect
 from windward.secrets.masking import MASK
 from windward.store import vault
 from windward.store.search import Search
-from windward.web import guarded_values
+from windward.web import errands, guarded_values
 from windward.web.api import bulk
 from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, routes
@@ -55,6 +55,11 @@ class Connection(BaseModel):
 
 class Connections(Counted):
     connections: list[Connection]
+
+
+class Tested(BaseModel):
+    status: bool
+    message: str
 
 
 class ConnectionBody(Body):
@@ -100,8 +105,13 @@ def bulk_connections(visit: Visiting, body: bulk.Bulk[ConnectionBody]) -> bulk.O
 
 @router.post("/connections/test")
 @needs(Right.OPERATE)
-def test_connection(visit: Visiting, body: ConnectionBody) -> None:
-    raise ForbiddenError("Testing connections is off, since it makes the server call out. Try it in a task.")
+def test_connection(visit: Visiting, body: ConnectionBody) -> Tested:
+    """It needs `[core] test_connection`. Whatever is sent as `***` is taken from the stored connection."""
+    is_stored = body.connection_id in vault.connection_ids(visit.tx)
+    command = _updated(visit, body, None) if is_stored else _created(body)
+    assert command.connection
+    works, message = errands.test_connection(visit.site, command.connection)
+    return Tested(status=works, message=visit.masker.mask(message))
 
 
 @router.get("/connections/{connection_id:path}")

@@ -14,7 +14,6 @@ from windward.model.assets import AllOf, Condition, Updated, keys_of
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.records import Dag
-from windward.model.schedules import Custom
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
 from windward.scheduler import wording
@@ -292,7 +291,7 @@ def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, 
 def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
     spec, coming, title = dag.spec, dag.next_interval, visit.title_of(dag.dag_id)
     schedule, limit = spec.timing.schedule, spec.max_active_tasks
-    periodic = timetables.is_periodic(schedule) or isinstance(schedule, Custom)
+    periodic = planning.has_dates(dag)
     summary = wording.schedule(spec.timing)
     try:
         limited = any(task.max_active_per_dag or task.max_active_per_run for task in visit.graph(dag).spec.tasks)

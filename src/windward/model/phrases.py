@@ -1,0 +1,28 @@
+"""Sentences that keep their parts, so that a page can say them in another language or time zone."""
+
+import string
+from datetime import datetime
+from typing import Any, Self
+
+
+class English(string.Formatter):
+    """`{count:run}` gives `1 run` or `2,000 runs`."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, datetime):
+            return f"{value:%Y-%m-%d %H:%M:%S} UTC"
+        if isinstance(value, int):
+            return f"{value:,} {format_spec}{'s' * (value != 1)}" if format_spec else f"{value:,}"
+        return str(value)
+
+
+class Phrase(str):
+    """As text, it is the English sentence."""
+
+    template: str
+    values: dict[str, Any]
+
+    def __new__(cls, template: str, /, **values: Any) -> Self:
+        phrase = super().__new__(cls, English().format(template, **values))
+        phrase.template, phrase.values = template, values
+        return phrase

@@ -1,0 +1,175 @@
+"""Many runs or tasks at a glance, each in one query that reads only what a page shows."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from windward.model.reasons import Failure, Reason
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
+from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
+from windward.store.columns import SecondsBetween
+from windward.store.database import Transaction
+from windward.store.records import build, fetch, select
+from windward.store.schema import attempt, audit, backfill, dag, owner, run, task_instance
+
+Keys = Collection[int] | sa.Select[tuple[int]]
+Counts = Counter[TaskState]
+
+_task = task_instance.c
+_DATE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+_LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
+
+
+class Cell(NamedTuple):
+    """Those instances of one task in one run that have one state."""
+
+    run: int
+    task_id: str
+    state: TaskState
+    instances: int
+    mapped: bool
+    tries: int
+
+
+class Failed(NamedTuple):
+    task_id: str
+    map_index: int
+    failure: Failure | None
+
+
+def before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
+    """The runs that end with `last`, or with the latest, and go back no further than `first`. Oldest first."""
+    place, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
+    query = query.where(place <= (last.run_after, last.id)) if last else query
+    query = query.where(place >= (first.run_after, first.id)) if first else query
+    return fetch(tx, Run, query.order_by(run.c.run_after.desc(), run.c.id.desc()).limit(limit))[::-1]
+
+
+def after(tx: Transaction, of: Run, limit: int) -> list[Run]:
+    later = sa.tuple_(run.c.run_after, run.c.id) > (of.run_after, of.id)
+    query = select(Run).where(run.c.dag_id == of.dag_id, later)
+    return fetch(tx, Run, query.order_by(run.c.run_after, run.c.id).limit(limit))
+
+
+def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
+    return fetch(tx, Run, select(Run).where(run.c.id.in_(keys)))
+
+
+def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
+    same = (_task.run, _task.task_id, _task.state)
+    query = sa.select(*same, sa.func.count(), sa.func.max(_task.map_index) != UNMAPPED, sa.func.max(_task.try_number))
+    return list(
+        map(Cell._make, tx.execute(query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same)))
+    )
+
+
+def tasks(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
+    return fetch(tx, TaskInstance, select(TaskInstance).where(_task.run == key, _task.task_id.in_(task_ids)))
+
+
+def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
+    query = sa.select(_task.run, _task.state, sa.func.count()).where(_task.run.in_(keys))
+    query = query if task_ids is None else query.where(_task.task_id.in_(task_ids))
+    counts: dict[int, Counts] = defaultdict(Counter)
+    for key, state, count in tx.execute(query.group_by(_task.run, _task.state)):
+        counts[key][state] = count
+    return counts
+
+
+def stuck(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
+    """The tasks, by run and id, that cannot go on unaided."""
+    waiting = _task.state.in_(set(TaskState) - FINAL)
+    found = tx.execute(sa.select(_task.run, _task.task_id, _task.reason).where(_task.run.in_(keys), waiting).distinct())
+    return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_a_person}
+
+
+def first_failures(tx: Transaction, keys: Keys) -> dict[int, Failed]:
+    """For each run, the task that failed first."""
+    query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
+    query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(_task.ended_at.desc())
+    found = tx.execute(query.where(_task.run.in_(keys), _task.state == TaskState.FAILED))
+    return {key: Failed(name, index, why if isinstance(why, Failure) else None) for key, name, index, why in found}
+
+
+def with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:
+    return set(tx.scalars(sa.select(_task.run).distinct().where(_task.run.in_(keys), _task.state.in_(BAD))))
+
+
+def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Iterator[tuple[Run, Attempt]]:
+    """How the task ended in the runs before, newest first."""
+    query = select(Run).add_columns(*select(Attempt).selected_columns)
+    query = query.select_from(run.join(task_instance).join(attempt, _LAST_ATTEMPT))
+    query = query.where(run.c.dag_id == of.dag_id, run.c.run_after < of.run_after)
+    query = query.where(_task.task_id == task.task_id, _task.map_index == task.map_index)
+    width = len(Run.__struct_fields__)
+    for row in tx.execute(query.order_by(run.c.run_after.desc()).limit(limit)).all():
+        yield build(Run, row[:width]), build(Attempt, row[width:])
+
+
+def durations(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> dict[str, list[timedelta]]:
+    """Of each task's successes, with a mapped task's averaged in each run."""
+    seconds = sa.func.avg(SecondsBetween(attempt.c.started_at, attempt.c.ended_at))
+    query = sa.select(attempt.c.task_id, seconds).where(attempt.c.run.in_(keys), attempt.c.task_id.in_(task_ids))
+    query = query.where(attempt.c.state == TaskState.SUCCESS, attempt.c.started_at.is_not(None))
+    found = defaultdict(list)
+    for task_id, length in tx.execute(query.group_by(attempt.c.run, attempt.c.task_id)):
+        found[task_id].append(timedelta(seconds=float(length)))
+    return found
+
+
+def failed_since(tx: Transaction, moment: datetime) -> set[str]:
+    """The DAGs with a run that failed since then, whatever its date."""
+    return set(
+        tx.scalars(sa.select(run.c.dag_id).distinct().where(run.c.state == RunState.FAILED, run.c.ended_at >= moment))
+    )
+
+
+def states_by_date(
+    tx: Transaction, dag_id: str, start: datetime, end: datetime
+) -> list[tuple[datetime, RunState, str]]:
+    """Each run's date, state and id."""
+    query = sa.select(_DATE, run.c.state, run.c.run_id).where(run.c.dag_id == dag_id, start <= _DATE, end > _DATE)
+    return [(date, state, run_id) for date, state, run_id in tx.execute(query)]
+
+
+def backfilled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
+    query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL)
+    return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
+
+
+def count_queued(tx: Transaction, dag_id: str, starts: Sequence[datetime]) -> list[int]:
+    """How many runs were made from each of those times until the next."""
+    times = sorted(tx.scalars(sa.select(run.c.queued_at).where(run.c.dag_id == dag_id)))
+    places = [*(bisect_left(times, start) for start in starts), len(times)]
+    return [end - start for start, end in pairwise(places)]
+
+
+def count_in(tx: Transaction, state: TaskState) -> int:
+    return tx.scalar(sa.select(sa.func.count()).where(_task.state == state)) or 0
+
+
+class Position(NamedTuple):
+    """How far the store has come. Whatever changes moves one of these."""
+
+    sequence: int
+    audit: int
+
+
+def position(tx: Transaction) -> Position:
+    last_entry = sa.select(sa.func.coalesce(sa.func.max(audit.c.id), 0)).scalar_subquery()
+    return Position(*tx.execute(sa.select(owner.c.sequence, last_entry)).one())
+
+
+def has_changed(tx: Transaction, dag_id: str, since: Position) -> bool:
+    tasks = sa.select(_task.run).where(_task.sequence > since.sequence)
+    places = [
+        sa.exists().where(audit.c.id > since.audit, audit.c.dag_id.is_(None) | (audit.c.dag_id == dag_id)),
+        sa.exists().where(run.c.id.in_(tasks), run.c.dag_id == dag_id),
+        *(sa.exists().where(t.c.sequence > since.sequence, t.c.dag_id == dag_id) for t in (run, dag, backfill)),
+    ]
+    return bool(tx.scalar(sa.select(sa.or_(*places))))

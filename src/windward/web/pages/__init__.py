@@ -1,0 +1,35 @@
+"""The pages. Each is rendered whole and works without scripts; `static/` makes them quick and live."""
+
+from windward.web.pages import (
+    approvals,
+    backfills,
+    calendar,
+    code,
+    controls,
+    datasets,
+    finder,
+    gantt,
+    graph,
+    grid,
+    home,
+    live,
+    logs,
+    redirects,
+    repairs,
+    runs,
+    session,
+    values,
+)
+from windward.web.pages.admin import capacity, connections, records, users, variables
+from windward.web.pages.session import refusal
+
+#: `redirects` takes whatever is left, so it comes last.
+ROUTERS = [
+    each.router
+    for each in (
+        *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
+        *(datasets, backfills, approvals, connections, variables, capacity, users, records, redirects),
+    )
+]
+
+__all__ = ["ROUTERS", "refusal"]

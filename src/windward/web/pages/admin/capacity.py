@@ -1,0 +1,63 @@
+"""Pools and workers: who has each slot, and who waits for one."""
+
+import socket
+
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError
+from windward.model.phrases import Phrase
+from windward.model.records import Pool
+from windward.protocol.commands import SetPool
+from windward.store import runs
+from windward.web.guard import needs
+from windward.web.pages.admin import sections
+from windward.web.pages.paging import window
+from windward.web.pages.view import BOTH, Viewing, routes
+
+router = routes()
+
+
+@router.get("/admin/pools")
+@needs(Right.BROWSE)
+def pools(view: Viewing) -> Response:
+    every = view.visit.pools()
+    page = window(view.form, [every[name] for name in sections.matching(view, sorted(every))], 100)
+    return sections.render(
+        view, "pools", page=page, usage=view.visit.usage(), undefined=sections.undefined(view, "pool", list(every))
+    )
+
+
+@router.api_route("/admin/pools/edit", methods=BOTH)
+@needs(Right.OPERATE)
+def edit(view: Viewing) -> Response:
+    form, name = view.form, view.form.raw("id")
+    if not (current := view.visit.pools().get(name) if name else Pool(name="", slots=1)):
+        raise NotFoundError(Phrase("There is no pool '{name}'.", name=name[:250]))
+    with form.attempt():
+        if form.confirms():
+            form.needed("slots")
+            command = SetPool(
+                name or form.needed("name"),
+                form.number("slots"),
+                form.text("description"),
+                "existing" if name else "new",
+                form.flag("include_deferred"),
+            )
+            view.visit.send(command)
+            return view.done(Phrase("Saved {name}.", name=command.name))
+    return view.page("sheets/pool.html", current=current)
+
+
+@router.api_route("/admin/pools/delete", methods=BOTH)
+@needs(Right.OPERATE)
+def delete(view: Viewing) -> Response:
+    return sections.deleting(view, "pool", lambda name: view.visit.send(SetPool(name, None)))
+
+
+@router.get("/admin/workers")
+@needs(Right.BROWSE)
+def workers(view: Viewing) -> Response:
+    at_work = [(run, task) for run, task in runs.holding_places(view.visit.tx) if task.state in ("queued", "running")]
+    page = window(view.form, [each for each in at_work if view.visit.sees(each[0].dag_id)], 100)
+    return sections.render(view, "workers", host=socket.gethostname(), processes=len(at_work), page=page)

@@ -1,0 +1,53 @@
+"""The audit log and the settings."""
+
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.store import listings
+from windward.store.listings import AuditEntry
+from windward.store.search import Is, Search
+from windward.web.api import config
+from windward.web.guard import Open, needs
+from windward.web.pages import dag_page
+from windward.web.pages.admin import sections
+from windward.web.pages.focus import Focus
+from windward.web.pages.paging import Window
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+ROWS = 100
+
+
+@router.get("/admin")
+@needs(Open.TO_USERS)
+def admin(view: Viewing) -> Response:
+    allowed = (name for name, (_, right) in sections.SECTIONS.items() if view.visit.may(right))
+    return view.done(to=f"/admin/{next(allowed, 'pools')}")
+
+
+@router.get("/admin/audit")
+@needs(Right.ADMINISTER)
+def audit(view: Viewing) -> Response:
+    return sections.render(view, "audit", dag=None, page=_entries(view, Search()))
+
+
+@router.get("/dags/{dag_id}/audit")
+@needs(Right.ADMINISTER)
+def audit_of_dag(view: Viewing, dag_id: str) -> Response:
+    return dag_page.render(view, Focus.of(view, dag_id), "audit", page=_entries(view, Search.of(dag_id=dag_id)))
+
+
+@router.get("/admin/config")
+@needs(Right.ADMINISTER)
+def settings(view: Viewing) -> Response:
+    return sections.render(
+        view, "config", settings=config.exposed(view.visit) if view.site.settings.api.expose_config else None
+    )
+
+
+def _entries(view: View, search: Search) -> Window[AuditEntry]:
+    for field, name in (("owner", "actor"), ("event", "q")):
+        search = search.where(field, Is.LIKE, view.form.text(name)[:250]) if view.form.text(name) else search
+    found = listings.audit_entries(view.visit.tx, Search(search.tests, ["-id"], ROWS, skip := view.form.offset("skip")))
+    return Window(found.rows, skip, found.total, ROWS)

@@ -1,0 +1,58 @@
+"""The questions that tasks put to people."""
+
+import json
+
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError
+from windward.model.phrases import Phrase
+from windward.model.records import UNMAPPED
+from windward.protocol.commands import Respond
+from windward.scheduler import queries
+from windward.web.guard import needs
+from windward.web.pages import params
+from windward.web.pages.forms import FieldError
+from windward.web.pages.paging import window
+from windward.web.pages.view import BOTH, Viewing, routes
+
+router = routes()
+
+
+@router.get("/approvals")
+@needs(Right.READ)
+def approvals(view: Viewing) -> Response:
+    found = [each for each in queries.open_questions(view.visit.tx) if view.visit.sees(each[0].dag_id)]
+    return view.page("approvals.html", page=window(view.form, found, 50))
+
+
+@router.api_route("/dags/{dag_id}/answer", methods=BOTH)
+@needs(Right.EDIT)
+def answer(view: Viewing, dag_id: str) -> Response:
+    form, visit, index = view.form, view.visit, view.form.number("map")
+    run, task_id, index = visit.run(dag_id, form.text("run")), form.text("task"), UNMAPPED if index is None else index
+    questions = {
+        (wait.run, wait.task_id, wait.map_index): asking for _, wait, asking in queries.open_questions(visit.tx)
+    }
+    if not (asking := questions.get((run.id, task_id, index))):
+        raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
+    inputs = params.inputs_for(view, asking.params)
+    with form.attempt():
+        if form.confirms():
+            if not form.every("option"):
+                raise FieldError("option", Phrase("Choose an answer."))
+            given = json.dumps(params.conf_from(view, inputs)).encode()
+            user = visit.user.username
+            visit.send(
+                Respond(
+                    dag_id=dag_id,
+                    run_id=run.run_id,
+                    task_id=task_id,
+                    map_index=index,
+                    options=form.every("option"),
+                    params=given,
+                    user=user,
+                )
+            )
+            return view.done(Phrase("The answer is recorded."))
+    return view.page("sheets/answer.html", asking=asking, inputs=inputs, run=run)

@@ -1,0 +1,137 @@
+"""A DAG's source, version by version, and its documents."""
+
+import difflib
+import re
+from collections import Counter
+from functools import lru_cache
+
+from fastapi import Response
+from markupsafe import Markup, escape
+from pygments.lexers.python import PythonLexer
+from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+from windward.model.access import Right
+from windward.model.records import Attempt
+from windward.store import runs, summaries
+from windward.web import sources
+from windward.web.guard import needs
+from windward.web.pages import dag_page
+from windward.web.pages.focus import Focus
+from windward.web.pages.paging import window
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+LINES = 3000
+MOST_VERSIONS = 100
+#: A larger file is shown plain, and is not compared.
+MOST_CHARACTERS = 300_000
+_STYLES = {
+    Comment: "c",
+    String: "s",
+    Number: "n",
+    Keyword: "k",
+    Operator.Word: "k",
+    Name.Decorator: "f",
+    Name.Function: "f",
+    Name.Class: "f",
+}
+_WARNING = re.compile(r"line (\d+): (.*)", re.DOTALL)
+
+
+@router.get("/dags/{dag_id}/code")
+@needs(Right.READ)
+def code(view: Viewing, dag_id: str) -> Response:
+    focus, visit, form = Focus.of(view, dag_id), view.visit, view.form
+    dag, attempt, known = focus.dag, _attempt(view, focus), visit.versions(dag_id)
+    ran = sources.version_of(visit, focus.run, attempt) if focus.run and (focus.run_is_chosen or attempt) else None
+    version, base, files, changes = None, None, dict[str, str](), {}
+    with form.attempt():
+        version = sources.version(visit, dag, form.number("version") or (ran.number if ran else None))
+        files = sources.of(visit, dag, version)
+        if form.number("base"):
+            base = sources.version(visit, dag, form.number("base"))
+            changes = _changes(view, sources.of(visit, dag, base), files)
+
+    names = {sources.short_path(visit, path): path for path in files}
+    frame = (
+        attempt.failure.frames[0] if attempt and attempt.failure and attempt.failure.frames and version == ran else None
+    )
+    path = names.get(form.text("file")) or (frame.path if frame and frame.path in files else next(iter(files), ""))
+    text = files.get(path, "")
+    marked = frame.line if frame and frame.path == path else _line_of(text, focus.task_id) if focus.task_id else None
+    current = version == known[-1] and path == dag.path if known else False
+    warnings = [found.groups() for each in dag.spec.warnings if current and (found := _WARNING.fullmatch(each))]
+    starts = [each.created_at for each in known[-MOST_VERSIONS:]]
+    counts = Counter(dict(zip(known[-MOST_VERSIONS:], summaries.count_queued(visit.tx, dag_id, starts), strict=True)))
+    return dag_page.render(
+        view,
+        focus,
+        "code",
+        versions=counts,
+        version=version,
+        ran=ran,
+        attempt=attempt,
+        base=base,
+        changes=changes,
+        names=names,
+        path=path,
+        page=window(form, _highlighted(text) if path.endswith(".py") else text.split("\n"), LINES, (marked or 1) - 1),
+        marked=marked,
+        warnings=[(int(line), view.masked(message)) for line, message in warnings],
+    )
+
+
+@router.get("/dags/{dag_id}/docs")
+@needs(Right.READ)
+def docs(view: Viewing, dag_id: str) -> Response:
+    focus = Focus.of(view, dag_id)
+    documented = [spec for spec in view.visit.graph(focus.dag).spec.tasks if spec.doc]
+    return dag_page.render(
+        view, focus, "docs", page=window(view.form, documented, 50), path=sources.short_path(view.visit, focus.dag.path)
+    )
+
+
+def _attempt(view: View, focus: Focus) -> Attempt | None:
+    found = runs.attempts(view.visit.tx, focus.run.id, focus.task_id) if focus.run and focus.task_id else {}
+    tries = next((each for key, each in sorted(found.items()) if focus.map_index in (None, key.map_index)), [])
+    return next((each for each in reversed(tries) if view.form.number("try") in (None, each.try_number)), None)
+
+
+def _line_of(text: str, task_id: str) -> int | None:
+    """Found by name, since a task's line is not kept for each version."""
+    name = re.escape(re.sub(r"__\d+$", "", task_id.rpartition(".")[2]))
+    for pattern in (rf"""task_id\s*=\s*["']{name}["']""", rf"\bdef {name}\(", rf"""["']{name}["']"""):
+        if found := re.search(pattern, text):
+            return text.count("\n", 0, found.start()) + 1
+    return None
+
+
+def _highlighted(text: str) -> list[str]:
+    return text.split("\n") if len(text) > MOST_CHARACTERS else _as_python(text)
+
+
+@lru_cache(maxsize=16)
+def _as_python(text: str) -> list[str]:
+    lines = [""]
+    for kind, piece in PythonLexer(stripnl=False).get_tokens(text):
+        style = next((style for known, style in _STYLES.items() if kind[: len(known)] == known), None)
+        first, *rest = (
+            f'<span class="{style}">{escape(part)}</span>' if style and part else str(escape(part))
+            for part in piece.split("\n")
+        )
+        lines[-1] += first
+        lines += rest
+    return [Markup(line) for line in lines[:-1]]
+
+
+def _changes(view: View, old: dict[str, str], new: dict[str, str]) -> dict[str, list[str] | None]:
+    """For each file that differs, the lines of a unified diff. None for one that is too large."""
+    found: dict[str, list[str] | None] = {}
+    for path in new | old:
+        if (before := old.get(path, "")) != (after := new.get(path, "")):
+            lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="")
+            found[sources.short_path(view.visit, path)] = (
+                list(lines)[2:] if max(len(before), len(after)) <= MOST_CHARACTERS else None
+            )
+    return found

@@ -1,0 +1,109 @@
+"""Triggering, pausing and deleting a DAG."""
+
+import json
+
+from fastapi import Response
+
+from windward import timetables
+from windward.engine import planning
+from windward.model.access import Right
+from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
+from windward.model.records import Dag
+from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, Trigger
+from windward.scheduler import plans
+from windward.store import runs
+from windward.web.guard import needs
+from windward.web.pages import links, params, status
+from windward.web.pages.forms import FieldError
+from windward.web.pages.view import BOTH, Viewing, routes
+
+router = routes()
+
+_RUNS_LISTED = 8
+
+
+@router.api_route("/dags/{dag_id}/trigger", methods=BOTH)
+@needs(Right.TRIGGER)
+def trigger(view: Viewing, dag_id: str) -> Response:
+    form, visit, dag, run, consumers = view.form, view.visit, view.visit.dag(dag_id), None, []
+    inputs = params.inputs_for(view, dag.spec.params)
+    with form.attempt():
+        command = Trigger(
+            dag_id=dag_id,
+            run_id=form.text("run_id") or None,
+            logical_date=form.moment("logical_date"),
+            backdated=bool(form.text("logical_date")),
+            conf=json.dumps(params.conf_from(view, inputs)).encode(),
+            note=form.text("note") or None,
+        )
+        run = planning.manual_run(dag, command, visit.now)
+        consumers = visit.allowed(plans.to_trigger(visit.tx, dag, run), Right.TRIGGER).consumers
+        if form.confirms():
+            made = visit.send(command)
+            return view.done(Phrase("The run is triggered."), to=links.dag(dag_id, run=made.run_id))
+    return view.page("sheets/trigger.html", dag=dag, inputs=inputs, run=run, consumers=consumers)
+
+
+@router.api_route("/pause", methods=BOTH)
+@needs(Right.EDIT)
+def pause(view: Viewing) -> Response:
+    form, dags = view.form, [view.visit.dag(dag_id, Right.EDIT) for dag_id in view.form.every("dag")]
+    with form.attempt():
+        if not dags:
+            raise WindwardError(Phrase("Select the DAGs first."))
+        if form.confirms():
+            view.visit.send(SetPaused([dag.dag_id for dag in dags], True))
+            return view.done(Phrase("Paused {names}.", names=", ".join(dag.dag_id for dag in dags)))
+    return view.page("sheets/pause.html", dags=dags)
+
+
+@router.api_route("/dags/{dag_id}/unpause", methods=BOTH)
+@needs(Right.EDIT)
+def unpause(view: Viewing, dag_id: str) -> Response:
+    """The switch posts here, and needs no confirmation if nothing would start."""
+    form, visit, dag = view.form, view.visit, view.visit.dag(dag_id)
+    plan, due = visit.allowed(plans.to_unpause(visit.tx, dag_id, visit.now, _RUNS_LISTED)), status.runs_due(visit, dag)
+    catch_up = form.choice("catch_up", ("as_specified", "latest", "none"))
+    with form.attempt():
+        if form.confirms() or (form.posted and not (plan.runs or due or "seen" in form.given)):
+            visit.send(SetPaused([dag_id], False, catch_up))  # type: ignore[arg-type]
+            return view.done(Phrase("Unpaused {names}.", names=dag_id))
+    return view.page(
+        "sheets/unpause.html",
+        dag=dag,
+        plan=plan,
+        due=due,
+        catch_up=catch_up,
+        waiting=sum(run.state is not None for run in plan.runs),
+        coming=timetables.next_run(dag.spec.timing, due.last if due else dag.last_interval, visit.now),
+    )
+
+
+@router.api_route("/dags/{dag_id}/delete", methods=BOTH)
+@needs(Right.DELETE)
+def delete(view: Viewing, dag_id: str) -> Response:
+    dag = view.visit.dag(dag_id)
+    with view.form.attempt():
+        if view.form.confirms():
+            _check_name(view.form.text("name"), dag)
+            view.visit.send(DeleteDag(dag_id))
+            return view.done(Phrase("Deleted {name}.", name=dag_id), to="/")
+    return view.page("sheets/delete.html", dag=dag, run=None, count=sum(runs.counts(view.visit.tx, dag_id).values()))
+
+
+@router.api_route("/dags/{dag_id}/delete-run", methods=BOTH)
+@needs(Right.DELETE_RUNS)
+def delete_run(view: Viewing, dag_id: str) -> Response:
+    dag, run = view.visit.dag(dag_id), view.visit.run(dag_id, view.form.text("run"))
+    with view.form.attempt():
+        if view.form.confirms():
+            _check_name(view.form.text("name"), dag)
+            view.visit.send(DeleteRun(dag_id, run.run_id))
+            return view.done(Phrase("Deleted {name}.", name=run.run_id), to=links.dag(dag_id))
+    return view.page("sheets/delete.html", dag=dag, run=run, count=1)
+
+
+def _check_name(typed: str, dag: Dag) -> None:
+    if typed != dag.dag_id:
+        raise FieldError("name", Phrase("That is not the DAG's id, so nothing was deleted."))

@@ -1,0 +1,171 @@
+"""Datasets: who updates each, who waits for it, and what became of each update."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.model.assets import is_met, keys_of, uri_key
+from windward.model.phrases import Phrase
+from windward.model.records import AssetEvent, Dag, Fate, Run
+from windward.protocol.commands import EmitEvent
+from windward.scheduler.lineage import Declared
+from windward.store import assets, listings, runs
+from windward.store.search import Search
+from windward.web.guard import needs
+from windward.web.pages import links, status
+from windward.web.pages.drawing import Box, Drawing
+from windward.web.pages.paging import Window, window
+from windward.web.pages.view import BOTH, View, Viewing, routes
+
+router = routes()
+
+ROWS, EVENTS = 100, 25
+FATES = {
+    Fate.PENDING: Phrase("pending, until the rest of its condition is met"),
+    Fate.TRIGGERED: Phrase("triggered a run"),
+    Fate.CONSUMER_PAUSED: Phrase("ignored, since it was paused"),
+    Fate.DROPPED: Phrase("dropped by hand"),
+    Fate.NO_LONGER_WANTED: Phrase("ignored, since its schedule has changed"),
+}
+
+
+@dataclass(frozen=True)
+class Consumer:
+    dag: Dag
+    #: Each part of its condition, and whether an update of that waits.
+    checklist: dict[str, bool]
+    summary: str
+    #: Whether one more event of this dataset would start it.
+    would_start: bool
+
+
+@dataclass(frozen=True)
+class Event:
+    event: AssetEvent
+    source: Run | None
+    #: For each consumer: its id, what became of the event, and the run that it went into.
+    fates: list[tuple[str, str, str | None]]
+
+
+@router.get("/datasets")
+@needs(Right.BROWSE)
+def list_datasets(view: Viewing) -> Response:
+    wanted, every = view.form.text("q").casefold(), view.visit.assets()
+    found = [
+        each
+        for each in every
+        if wanted in " ".join([each.asset.name, each.asset.uri, *each.producers, *each.consumers]).casefold()
+    ]
+    page = window(view.form, found, ROWS)
+    latest = {each.asset.uri: assets.latest(view.visit.tx, uri_key(each.asset.uri), 1) for each in page.rows}
+    return view.page("datasets.html", page=page, latest=latest, total=len(every), **_lineage(view, found, None))
+
+
+@router.get("/datasets/{number}")
+@needs(Right.BROWSE)
+def dataset(view: Viewing, number: int) -> Response:
+    visit, skip = view.visit, view.form.offset("skip")
+    found = visit.asset(number)
+    events = listings.events(
+        visit.tx, visit.about_assets(Search(order=["-id"], limit=EVENTS, offset=skip)), uri_key(found.asset.uri)
+    )
+    producers = dict.fromkeys(dag_id for dag_id, _ in found.tasks("outlet"))
+    return view.page(
+        "dataset.html",
+        dataset=found,
+        consumers=_consumers(view, found),
+        watchers=[
+            (dag.dag_id, each)
+            for dag in visit.dags()
+            for each in dag.spec.mentions
+            if each.kind == "watches" and each.name in producers and not dag.removed_at
+        ],
+        page=Window([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),
+        **_lineage(view, _connected(visit.assets(), found), found),
+    )
+
+
+@router.api_route("/datasets/{number}/event", methods=BOTH)
+@needs(Right.EMIT)
+def record_event(view: Viewing, number: int) -> Response:
+    found = view.visit.asset(number)
+    with view.form.attempt():
+        extra = json.dumps(view.form.object("extra")).encode()
+        if view.form.confirms():
+            view.visit.send(EmitEvent(found.asset.uri, found.asset.name, extra))
+            return view.done(Phrase("The event is recorded."))
+    return view.page("sheets/event.html", dataset=found, consumers=_consumers(view, found))
+
+
+def _consumers(view: View, found: Declared) -> list[Consumer]:
+    def consumer(dag: Dag) -> Consumer:
+        condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
+        checklist = {key.partition(":")[2]: key in updated for key in keys_of(condition)}
+        starts = not dag.paused and condition is not None and is_met(condition, {*updated, *found.asset.keys})
+        return Consumer(dag, checklist, status.of_condition(view.visit, dag), starts)
+
+    return [consumer(view.visit.dag(dag_id)) for dag_id in found.consumers]
+
+
+def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
+    def said(dag_id: str, fate: Fate, run_id: str | None) -> str:
+        run = runs.named(view.visit.tx, dag_id, run_id) if run_id else None
+        others = assets.count_behind(view.visit.tx, run.id) - 1 if run else 0
+        return Phrase("merged with {count:other event} into a run", count=others) if others > 0 else FATES[fate]
+
+    fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]
+    return Event(event, source, [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates])
+
+
+def _connected(every: list[Declared], centre: Declared) -> list[Declared]:
+    """The datasets that lead to one, or follow from it."""
+    made_by: dict[str, list[Declared]] = {}
+    read_by: dict[str, list[Declared]] = {}
+    for each in every:
+        for dag_id, _ in each.tasks("outlet"):
+            made_by.setdefault(dag_id, []).append(each)
+        for dag_id in each.consumers:
+            read_by.setdefault(dag_id, []).append(each)
+    found = {centre.asset.uri: centre}
+    for upwards in (True, False):
+        line, seen = [centre], set[str]()
+        for each in line:
+            for dag_id in (
+                {dag_id for dag_id, _ in each.tasks("outlet")} - seen if upwards else set(each.consumers) - seen
+            ):
+                seen.add(dag_id)
+                line += (read_by if upwards else made_by).get(dag_id, ())
+        found |= {each.asset.uri: each for each in line}
+    return [found[uri] for uri in sorted(found)]
+
+
+def _lineage(view: View, datasets: Iterable[Declared], centre: Declared | None) -> dict[str, Any]:
+    drawing, latest, placed = Drawing(), runs.latest_of_each(view.visit.tx), None
+
+    def dag(dag_id: str) -> str:
+        state, paused = latest[dag_id][-1].state if dag_id in latest else "none", view.visit.dag(dag_id).paused
+        detail = view.words.say("Paused DAG") if paused else "DAG"
+        drawing.boxes.setdefault(
+            f"dag:{dag_id}", Box(dag_id, view.visit.title_of(dag_id), ["dag"], links.dag(dag_id), detail, state)
+        )
+        return f"dag:{dag_id}"
+
+    for each in datasets:
+        uri, styles = each.asset.uri, ["dataset", *["chosen"] * (centre is not None and each.asset == centre.asset)]
+        drawing.boxes[key := f"dataset:{uri}"] = Box(
+            uri, each.asset.name, styles, links.dataset(uri), view.words.say("Dataset")
+        )
+        for dag_id, _ in each.tasks("outlet"):
+            drawing.tie(dag(dag_id), key)
+        for dag_id in each.consumers:
+            drawing.tie(key, dag(dag_id))
+        for dag_id, _ in (task for task in each.tasks("inlet") if task[0] not in each.consumers):
+            drawing.tie(key, dag(dag_id)).styles = ["margin"]
+    drawing.trim(f"dataset:{centre.asset.uri}" if centre else None)
+    with view.form.attempt():
+        placed = drawing.lay_out() if drawing.boxes else None
+    return {"drawing": drawing, "placed": placed}

@@ -1,0 +1,88 @@
+"""One box that finds DAGs, tasks, datasets, pages and actions."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from fastapi import Response
+
+from windward.engine import planning
+from windward.model.access import Right
+from windward.model.phrases import Phrase
+from windward.model.records import Dag
+from windward.web.guard import Open, needs
+from windward.web.pages import links
+from windward.web.pages.admin.sections import SECTIONS
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+MOST_OF_A_KIND = 8
+_PAGES = {
+    "/": Phrase("DAGs"),
+    "/runs": Phrase("Runs"),
+    "/datasets": Phrase("Datasets (assets)"),
+    "/backfills": Phrase("Backfills"),
+    "/approvals": Phrase("Approvals"),
+    "/import-errors": Phrase("Import errors"),
+}
+
+
+class Found(NamedTuple):
+    title: str
+    link: str
+    #: Where it is. This is searched too.
+    place: str = ""
+    is_action: bool = False
+
+
+@router.get("/search")
+@needs(Open.TO_USERS)
+def search(view: Viewing) -> Response:
+    visit, words = view.visit, view.form.text("q").casefold().split()
+    dags = [dag for dag in visit.dags() if not dag.removed_at]
+    pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if visit.may(right)}
+
+    def best(candidates: Iterator[Found]) -> list[Found]:
+        texts = ((each, f"{each.title} {view.words.text(each.title)}".casefold()) for each in candidates)
+        matching = (
+            each
+            for each, text in texts
+            if all(word in f"{text} {each.place.casefold()}" for word in words)
+            and (not words or any(word in text for word in words))
+        )
+        return list(islice(matching, MOST_OF_A_KIND))
+
+    datasets = visit.assets() if words and visit.may(Right.BROWSE) else []
+    groups = {
+        Phrase("DAGs"): best(
+            Found(" ".join(dict.fromkeys([dag.dag_id, dag.spec.display_name or dag.dag_id])), links.dag(dag.dag_id))
+            for dag in dags
+        ),
+        Phrase("Tasks"): best(each for dag in (dags if words else ()) for each in _tasks(view, dag)),
+        Phrase("Datasets"): best(Found(each.asset.name, links.dataset(each.asset.uri)) for each in datasets),
+        Phrase("Actions"): best(each for dag in (dags if words else ()) for each in _actions(view, dag)),
+        Phrase("Pages"): best(Found(title, path) for path, title in pages.items()),
+    }
+    return view.page("sheets/search.html", groups={title: found for title, found in groups.items() if found})
+
+
+def _tasks(view: View, dag: Dag) -> Iterator[Found]:
+    words = view.form.text("q").casefold().split()
+    for task_id in view.visit.graph(dag).tasks:
+        if any(word in task_id.casefold() for word in words):
+            yield Found(task_id, links.dag(dag.dag_id, task=task_id), dag.dag_id)
+
+
+def _actions(view: View, dag: Dag) -> Iterator[Found]:
+    dag_id = dag.dag_id
+    if view.visit.may(Right.TRIGGER, dag):
+        yield Found(Phrase("Trigger {dag}", dag=dag_id), links.dag(dag_id, "trigger"), is_action=True)
+    if view.visit.may(Right.EDIT, dag):
+        yield Found(Phrase("Re-run failed in {dag}", dag=dag_id), links.to("/rerun", dag=dag_id), is_action=True)
+        if planning.has_dates(dag):
+            yield Found(Phrase("Backfill {dag}", dag=dag_id), links.to("/backfill", dag=dag_id), is_action=True)
+        if dag.paused:
+            yield Found(Phrase("Unpause {dag}", dag=dag_id), links.dag(dag_id, "unpause"), is_action=True)
+        else:
+            yield Found(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)

@@ -1,0 +1,141 @@
+"""One run as a graph, with the datasets and other DAGs that it touches at the margins."""
+
+from collections import Counter, defaultdict
+
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.model.assets import keys_of
+from windward.model.records import UNMAPPED, TaskInstance
+from windward.model.spec import TaskSpec
+from windward.model.states import TaskState, TriggerRule
+from windward.store import runs
+from windward.web.guard import needs
+from windward.web.pages import cells, dag_page, links, redirects
+from windward.web.pages.drawing import Box, Drawing, Frame, clipped
+from windward.web.pages.focus import Focus, selecting
+from windward.web.pages.outline import Folding, by_group, title_of
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+
+@router.get("/dags/{dag_id}/graph")
+@needs(Right.READ)
+def graph(view: Viewing, dag_id: str) -> Response:
+    if moved := redirects.of_airflow_2(view, dag_id, "graph"):
+        return moved
+    focus, placed = Focus.of(view, dag_id), None
+    sketch = _Sketch(view, focus)
+    view.visit.close()  # Laying out can take a while.
+    with view.form.attempt():
+        placed = sketch.drawing.lay_out() if sketch.drawing.boxes else None
+    return dag_page.render(
+        view, focus, "graph", drawing=sketch.drawing, placed=placed, choices=dag_page.runs_near(view, focus)
+    )
+
+
+class _Sketch:
+    def __init__(self, view: View, focus: Focus) -> None:
+        self._view, self._focus, self._graph = view, focus, focus.graph
+        self._folding = Folding(focus.graph, view.form, focus.task_id)
+        self._tasks: dict[str, list[TaskInstance]] = defaultdict(list)
+        for task in runs.tasks(view.visit.tx, focus.run.id) if focus.run else ():
+            self._tasks[task.task_id].append(task)
+        self.drawing = Drawing()
+        self._add_tasks()
+        self._add_arrows()
+        self._add_margins()
+        found = [key for key, box in self.drawing.boxes.items() if "found" in box.styles]
+        self.drawing.trim(self._key(focus.task_id) if focus.task_id in self._graph.tasks else next(iter(found), None))
+        for key, box in self.drawing.boxes.items():
+            box.link = box.link or selecting(view, task=key.removeprefix("task:"))
+
+    def _key(self, task_id: str | None) -> str:
+        group_id = self._folding.hiding(task_id or "")
+        return f"group:{group_id}" if group_id else f"task:{task_id}"
+
+    def _add_tasks(self) -> None:
+        graph, selected, wanted = self._graph, self._focus.task_id, self._view.form.text("q").casefold()
+        self._related = (
+            {selected, *graph.upstream_of([selected]), *graph.downstream_of([selected])}
+            if selected in graph.tasks
+            else None
+        )
+        for line in by_group(self._folding):
+            members = [line.name] if line.spec else line.members
+            if line.spec:
+                key, box = f"task:{line.name}", self._of_task(line.spec)
+            else:
+                toggle, parent = self._view.link(**self._folding.toggled(line.name)), graph.groups[line.name].parent
+                if not line.folded:
+                    self.drawing.frames[line.name] = Frame(line.title, toggle, parent)
+                    continue
+                size = self._view.words.say("{count:task}", count=len(members))
+                key, box = f"group:{line.name}", Box(line.name, line.title, ["group"], toggle, size, frame=parent)
+            self._add_state(box, [task for name in members for task in self._tasks.get(name, ())])
+            box.styles += ["chosen"] * (line.name == selected)
+            box.styles += ["aside"] * bool(self._related and self._related.isdisjoint(members))
+            box.styles += ["found"] * bool(wanted and any(wanted in name.casefold() for name in (*members, line.title)))
+            self.drawing.boxes[key] = box
+
+    def _of_task(self, spec: TaskSpec) -> Box:
+        rule = spec.trigger_rule if spec.trigger_rule is not TriggerRule.ALL_SUCCESS else ""
+        tag = "setup" if spec.is_setup else "teardown" if spec.is_teardown else rule
+        title = title_of(spec) + " [ ]" * (spec.task_id in self._graph.lengths)
+        return Box(spec.task_id, title, ["task"], "", clipped(spec.operator), tag=tag, frame=spec.group)
+
+    def _add_state(self, box: Box, tasks: list[TaskInstance]) -> None:
+        counts = Counter(task.state for task in tasks)
+        box.state = cells.in_order(counts)[0][0] if tasks else TaskState.NONE
+        box.styles += ["stuck"] * any(task.reason.needs_a_person for task in tasks if task.reason and not task.ended_at)
+        if "group" in box.styles or any(task.map_index != UNMAPPED for task in tasks):
+            box.stack = cells.stack(counts) if tasks else None
+            box.remark = f"\N{MULTIPLICATION SIGN}{len(tasks):,}" if "task" in box.styles else ""
+        elif tasks and tasks[0].started_at:
+            box.remark = self._view.words.span((tasks[0].ended_at or self._view.visit.now) - tasks[0].started_at)
+
+    def _add_arrows(self) -> None:
+        labels = {(each.upstream, each.downstream): each.label for each in self._graph.spec.labels}
+        keys = {task_id: self._key(task_id) for task_id in self._graph.tasks}
+        for child, parents in self._graph.parents.items():
+            for parent in (each for each in parents if keys[each] != keys[child]):
+                ends = [self.drawing.boxes[keys[name]] for name in (parent, child)]
+                arrow = self.drawing.tie(keys[parent], keys[child], labels.get((parent, child), ""))
+                arrow.styles = ["untaken"] * any(box.state is TaskState.SKIPPED for box in ends)
+                if self._related:
+                    arrow.styles.append("aside" if any("aside" in box.styles for box in ends) else "related")
+
+    def _add_margins(self) -> None:
+        dag, visit, say = self._focus.dag, self._view.visit, self._view.words.say
+        first = [name for name, parents in self._graph.parents.items() if not parents]
+        for use in dag.spec.assets:
+            tasks = [name for name in ([use.task_id] if use.task_id else first) if name in self._graph.tasks]
+            # One that is both read and written has a box on either side.
+            key = f"{use.role == 'outlet'}:{use.asset.uri}"
+            self.drawing.boxes[key] = Box(
+                use.asset.uri, use.asset.name, ["dataset"], links.dataset(use.asset.uri), say("Dataset")
+            )
+            for name in tasks:
+                self._tie_margin(key, self._key(name), outwards=use.role == "outlet")
+            for other in visit.dags() if use.role == "outlet" else ():
+                if not other.removed_at and not set(use.asset.keys).isdisjoint(keys_of(other.spec.timing.assets)):
+                    self._tie_margin(self._other_dag(other.dag_id, "after"), key, outwards=True)
+        for each in (
+            each
+            for each in dag.spec.mentions
+            if each.kind in ("watches", "triggers") and each.task_id in self._graph.tasks
+        ):
+            outwards = each.kind == "triggers"
+            self._tie_margin(
+                self._other_dag(each.name, "after" if outwards else "before"),
+                self._key(each.task_id),
+                outwards=outwards,
+            )
+
+    def _other_dag(self, dag_id: str, side: str) -> str:
+        self.drawing.boxes[key := f"{side}:{dag_id}"] = Box(dag_id, dag_id, ["dag"], links.dag(dag_id, "graph"), "DAG")
+        return key
+
+    def _tie_margin(self, outer: str, inner: str, *, outwards: bool) -> None:
+        self.drawing.tie(*((inner, outer) if outwards else (outer, inner))).styles = ["margin"]

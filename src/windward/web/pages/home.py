@@ -1,0 +1,136 @@
+"""The DAG list, and the files that do not load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastapi import Response
+
+from windward import discovery
+from windward.model.access import Right
+from windward.model.phrases import Phrase
+from windward.model.records import Dag, DagFile, Run
+from windward.model.states import RunState, TaskState
+from windward.store import dags, runs, summaries
+from windward.web import sources
+from windward.web.guard import Open, needs
+from windward.web.pages.cells import in_order
+from windward.web.pages.paging import window
+from windward.web.pages.status import Standings, Status, Tone
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+ROWS = 100
+RECENT_RUNS = 14
+MAX_SKIPPED_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Row:
+    dag: Dag
+    status: Status
+    recent: list[Run]
+    counts: list[tuple[TaskState, int]]
+
+
+@router.get("/")
+@needs(Open.TO_USERS)
+def home(view: Viewing) -> Response:
+    visit, form, standings = view.visit, view.form, Standings(view.visit)
+    broken = _broken(view)
+    paths = {file.path for file in broken}
+    filters: dict[str, tuple[Phrase, Callable[[Dag], object]]] = {
+        "failed": (Phrase("Failed in 24 h"), lambda dag: dag.dag_id in standings.failed_lately),
+        "blocked": (Phrase("Blocked"), standings.is_blocked),
+        "late": (Phrase("Late"), standings.is_late),
+        "running": (
+            Phrase("Running"),
+            lambda dag: any(run.state is RunState.RUNNING for run in standings.active.get(dag.dag_id, ())),
+        ),
+        "broken": (Phrase("Import errors"), lambda dag: dag.path in paths),
+        "paused": (Phrase("Paused"), lambda dag: dag.paused),
+    }
+    current, removed = ([dag for dag in visit.dags() if bool(dag.removed_at) == gone] for gone in (False, True))
+    show = form.choice("show", ["", *filters, "removed"])
+    matching = [dag for dag in (removed if show == "removed" else current) if _matches(view, dag)]
+    matching = [dag for dag in matching if show not in filters or filters[show][1](dag)]
+    page = window(form, sorted(matching, key=lambda dag: list(Tone).index(standings.tone(dag))), ROWS)
+
+    recent = runs.latest_of_each(visit.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
+    counts = summaries.task_counts(visit.tx, [each[-1].id for each in recent.values()])
+    rows = [
+        Row(
+            dag,
+            standings.status(dag),
+            some := recent.get(dag.dag_id, []),
+            in_order(counts[some[-1].id]) if some else [],
+        )
+        for dag in page.rows
+    ]
+    strip = {name: (label, sum(bool(test(dag)) for dag in current)) for name, (label, test) in filters.items()}
+    strip["broken"] = (strip["broken"][0], len(broken))
+    if removed:
+        strip["removed"] = (Phrase("Removed"), len(removed))
+    files = broken if show in ("", "broken") and not (page.start or form.text("tag") or form.text("owner")) else []
+    return view.page(
+        "home.html",
+        rows=rows,
+        page=page,
+        strip=strip,
+        show=show,
+        total=len(current),
+        files=[
+            (sources.short_path(visit, each.path), each.error)
+            for each in files
+            if form.text("q").lower() in each.path.lower()
+        ],
+        skipped=_skipped(view) if not visit.every_dag and visit.may(Right.BROWSE) else [],
+    )
+
+
+@router.get("/import-errors")
+@needs(Open.TO_USERS)
+def import_errors(view: Viewing) -> Response:
+    visit = view.visit
+    found = [
+        (
+            sources.short_path(visit, file.path),
+            file.error,
+            [dag for dag in visit.dags() if dag.path == file.path and not dag.removed_at],
+        )
+        for file in _broken(view)
+    ]
+    return view.page("import_errors.html", page=window(view.form, found, ROWS))
+
+
+def _broken(view: View) -> list[DagFile]:
+    found = [file for file in dags.broken_files(view.visit.tx) if view.visit.sees_file(file.path)]
+    for file in found:
+        file.error = file.error and file.error.masked(view.visit.masker.mask)
+    return found
+
+
+def _matches(view: View, dag: Dag) -> bool:
+    spec, form = dag.spec, view.form
+    words = " ".join([dag.dag_id, spec.display_name or "", *spec.tags, *spec.owners]).casefold()
+    named = set(form.every("tag")) <= set(spec.tags) and set(form.every("owner")) <= set(spec.owners)
+    return named and all(word in words for word in form.text("q").casefold().split())
+
+
+def _skipped(view: View) -> list[tuple[str, Phrase]]:
+    """The folder's files, each with why it gives no DAG."""
+    settings, loaded = view.site.settings, view.site.server.loaded_at
+    found, broken = discovery.python_files(settings), {file.path for file in dags.broken_files(view.visit.tx)}
+
+    def why(path: str) -> Phrase:
+        if path in loaded:
+            return Phrase("It loads, but defines no DAG. Call a @dag function, or assign the DAG to a name.")
+        if found.get(path, True):
+            return Phrase("It is hidden, or .airflowignore leaves it out.")
+        if not discovery.may_hold_dags(path, settings):
+            return Phrase("It does not mention airflow or windward, and dag or asset.")
+        return Phrase("It is loading.")
+
+    paths = sorted({*found, *map(str, Path(settings.dags_folder).glob("*.py"))} - broken)
+    return [(sources.short_path(view.visit, path), why(path)) for path in paths[:MAX_SKIPPED_SHOWN]]

@@ -1,0 +1,116 @@
+"""A part of an attempt's log: its end, a page of it, or what a search finds."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from urllib.parse import quote
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from markupsafe import Markup, escape
+
+from windward.logs import pages
+from windward.logs.pages import Line
+from windward.model.access import Right
+from windward.model.errors import NotFoundError
+from windward.model.ids import digest
+from windward.model.records import UNMAPPED, Attempt
+from windward.scheduler import queries
+from windward.web.guard import needs
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+LINES = 1000
+_BEFORE_A_LINKED_LINE = 200
+_ERRORS = ("ERROR - ", "CRITICAL - ", "Failed: ", "Traceback ")
+LEVELS = {"": (), "warning": ("WARNING - ", *_ERRORS), "error": _ERRORS}
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    name: str
+    exists: bool
+    html: Markup
+    start: int
+    end: int
+    size: int
+    is_search: bool
+    #: It shows the end of a log that may still grow.
+    follows: bool
+
+
+def excerpt(view: View, attempt: Attempt) -> Excerpt:
+    form, mask, path = view.form, view.visit.masker.mask, view.site.settings.log_folder / attempt.log
+    find, starts, line = form.raw("find")[:200], LEVELS[form.choice("level", LEVELS)], form.number("line")
+    if find or starts:
+        # Masked before it is matched, so that a search cannot spell out a secret.
+        def wanted(text: str) -> bool:
+            return text.startswith(starts or "") and find.lower() in mask(text).lower()
+
+        page = pages.search(path, form.offset("after"), wanted, [find] if find else starts, LINES)
+    elif line is not None:
+        before = pages.page_before(path, form.offset("line"), _BEFORE_A_LINKED_LINE)
+        page = pages.page_from(path, form.offset("line"), LINES - len(before.lines))
+        page = page._replace(lines=before.lines + page.lines, start=before.start)
+    elif form.text("after"):
+        page = pages.page_from(path, form.offset("after"), LINES)
+    else:
+        page = pages.page_before(path, form.offset("before") if form.text("before") else None, LINES)
+    is_tail = not (find or starts or line is not None or form.text("before") or form.text("after"))
+    name = digest(repr((attempt.log, find, starts, line, form.text("before"), form.text("after"), is_tail or page.end)))
+    return Excerpt(
+        name, path.exists(), _html(view, page.lines), page.start, page.end, page.size, bool(find or starts), is_tail
+    )
+
+
+@router.get("/dags/{dag_id}/log")
+@needs(Right.READ)
+def log(view: Viewing, dag_id: str) -> Response:
+    """The whole of it as a download, or with `after` the lines that a page which follows it lacks."""
+    form, visit = view.form, view.visit
+    index = form.number("map")
+    run = visit.run(dag_id, form.text("run"))
+    attempt = queries.attempt(
+        visit.tx, run, form.text("task"), UNMAPPED if index is None else index, form.number("try")
+    )
+    path = view.site.settings.log_folder / attempt.log
+    visit.close()
+    if form.text("after"):
+        page = pages.page_from(path, form.offset("after"))
+        # A task can write faster than anyone reads, and then the page skips to the end.
+        if skips := len(page.lines) > LINES or page.size - page.start > pages.PAGE_BYTES:
+            page = pages.page_before(path, None, LINES)
+        over = bool(attempt.ended_at) and page.end >= page.size
+        state = {"Log-End": str(page.end), "Log-Over": str(over), "Log-Skips": str(skips)}
+        return Response(_html(view, page.lines), media_type="text/html", headers=state)
+    if not path.exists():
+        raise NotFoundError("The log has been removed, or is not written yet.")
+    text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in pages.pages_from(path, 0))
+    name = quote(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log", safe="")
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+    return StreamingResponse(map(visit.masker.mask, text), media_type="text/plain", headers=headers)
+
+
+def _html(view: View, lines: list[Line]) -> Markup:
+    """Masked again, for a secret that became known after it was written."""
+    address = escape(view.link(line=None, before=None, after=None, find=None, level=None).partition("?")[2])
+    clocks: dict[str, str] = {"": "·"}
+    parts, linked = [], view.form.number("line")
+    for at, stamp, text in lines:
+        if (second := stamp[:19]) not in clocks:
+            clocks[second] = _clock(view, second)
+        text = view.visit.masker.mask(_COLOURS.sub("", text))
+        level = " error" if text.startswith(_ERRORS) else " warning" if text.startswith("WARNING - ") else ""
+        level += " linked" * (at == linked)
+        link = f'<a href="?{address}&amp;line={at}" tabindex="-1" title="{stamp}">{clocks[second]}</a>'
+        parts.append(f'<div class="line{level}" id="at-{at}">{link}<span>{escape(text)}</span></div>')
+    return Markup("".join(parts))
+
+
+def _clock(view: View, second: str) -> str:
+    try:
+        return view.words.clock(datetime.fromisoformat(f"{second}Z"))[11:]
+    except ValueError:
+        return "·"

@@ -1,0 +1,132 @@
+"""The panel of one task or one run: what happened to it, and why."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from windward.model.errors import NotFoundError, suggestion
+from windward.model.phrases import Phrase
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
+from windward.model.spec import TaskSpec
+from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
+from windward.protocol.reports import Rendering
+from windward.scheduler.why import Cause
+from windward.store import assets, renderings, runs, summaries
+from windward.web import diagnosis, sources
+from windward.web.pages import cells, logs, postmortem, status, values
+from windward.web.pages.focus import Focus
+from windward.web.pages.view import View
+
+TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
+MOST_INSTANCES = 120
+
+
+@dataclass
+class TaskPanel:
+    template = "panel/task.html"
+    tabs = TABS
+
+    spec: TaskSpec
+    run: Run | None
+    task: TaskInstance | None = None
+    tab: str = "details"
+    #: Of a mapped task: some of its instances, and all of them counted.
+    instances: list[TaskInstance] = field(default_factory=list)
+    counts: list[tuple[TaskState, int]] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    #: The one on show.
+    attempt: Attempt | None = None
+    version: int | None = None
+    chain: list[Cause] = field(default_factory=list)
+    blocked: bool = False
+    since: datetime | None = None
+    wait: Wait | None = None
+    failure: postmortem.Postmortem | None = None
+    rendering: Rendering | None = None
+    #: Whatever its tab shows.
+    content: Any = None
+
+
+@dataclass
+class RunPanel:
+    template = "panel/run.html"
+
+    run: Run
+    chain: list[Cause]
+    blocked: bool
+    counts: list[tuple[TaskState, int]]
+    error: status.Status | None
+    events: list[assets.Sourced]
+    versions: list[int]
+
+
+def of_run(view: View, run: Run) -> RunPanel:
+    visit, tx = view.visit, view.visit.tx
+    chain = diagnosis.of_run(visit, run) if run.state is not RunState.SUCCESS else []
+    first = summaries.first_failures(tx, [run.id]).get(run.id)
+    return RunPanel(
+        run,
+        chain,
+        diagnosis.is_blocked(chain),
+        cells.in_order(summaries.task_counts(tx, [run.id])[run.id]),
+        status.of_failed(visit, run, first) if first else None,
+        [each for each in assets.that_triggered(tx, run.id) if not each[1] or visit.sees(each[1].dag_id)],
+        [each.number for each in sources.versions_of(visit, run)],
+    )
+
+
+def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
+    visit, tx, run = view.visit, view.visit.tx, focus.run
+    every = runs.tasks(tx, run.id, task_id) if run else []
+    spec = (visit.graph(run).tasks.get(task_id) if run else None) or visit.graph(focus.dag).tasks.get(task_id)
+    if not spec and not every:
+        fix = suggestion(task_id, focus.graph.tasks)
+        raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
+    panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), run)
+    if not run or not every:
+        return panel
+
+    ranked = sorted(every, key=lambda each: cells.WORST_FIRST.index(each.state))
+    task = panel.task = next((each for each in every if each.map_index == focus.map_index), ranked[0])
+    if task.map_index != UNMAPPED:
+        shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
+        panel.instances = [shown[index] for index in sorted(shown)]
+        panel.counts = cells.in_order(summaries.Counts(each.state for each in every))
+    panel.attempts = runs.attempts(tx, run.id, task_id).get(task.key, [])
+    chosen = [each for each in panel.attempts if each.try_number == view.form.number("try")]
+    attempt = panel.attempt = next(reversed(chosen or panel.attempts), None)
+    panel.version = version.number if (version := sources.version_of(visit, run, attempt)) else None
+    panel.rendering = renderings.get(tx, task.key)
+    if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
+        panel.failure = postmortem.of(visit, focus.dag, run, attempt, attempt.failure)
+    if task.reason:
+        panel.chain = diagnosis.of_task(visit, run, task_id, task.map_index)
+        panel.blocked = diagnosis.is_blocked(panel.chain)
+    if task.state not in FINAL:
+        panel.since = _waiting_since(view, run, task, panel.spec)
+        panel.wait = next(
+            (each for each in runs.waits(tx, run.id) if (each.task_id, each.map_index) == task.key[1:]), None
+        )
+    panel.tab = view.form.choice("tab", TABS)
+    panel.content = _content(view, panel, run, task)
+    return panel
+
+
+def _content(view: View, panel: TaskPanel, run: Run, task: TaskInstance) -> Any:
+    match panel.tab:
+        case "logs":
+            return logs.excerpt(view, panel.attempt) if panel.attempt else None
+        case "rendered":
+            return values.rendered(view, run, task, panel.spec, panel.rendering)
+        case "xcom":
+            return values.xcoms_of(view, task)
+    return None
+
+
+def _waiting_since(view: View, run: Run, task: TaskInstance, spec: TaskSpec) -> datetime | None:
+    if task.state in SUSPENDED or task.state is TaskState.RUNNING:
+        return min(filter(None, (task.waiting_since, task.started_at)), default=None)
+    if task.state is TaskState.UP_FOR_RETRY:
+        return task.ended_at
+    parents = summaries.tasks(view.visit.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
+    return max(filter(None, (run.queued_at, run.started_at, *(each.ended_at for each in parents))))

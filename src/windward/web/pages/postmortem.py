@@ -1,0 +1,79 @@
+"""What there is to know about a failure: where in the code, since when, and what has changed."""
+
+import contextlib
+import textwrap
+from dataclasses import dataclass
+
+from windward.model.access import Right
+from windward.model.errors import WindwardError, nearest
+from windward.model.reasons import Failure
+from windward.model.records import Attempt, Dag, Run, TaskKey
+from windward.model.states import TaskState
+from windward.store import summaries, vault
+from windward.web import sources
+from windward.web.visit import Visit
+
+RUNS_SEARCHED = 200
+_LINES_BEFORE, _LINES_AFTER = 3, 1
+
+
+@dataclass(frozen=True)
+class Postmortem:
+    failure: Failure
+    #: The user's innermost frame, in the code that the attempt ran: its file, and numbered lines.
+    path: str
+    lines: list[tuple[int, str]]
+    #: The run in which this error began, if that is an earlier one, and how many have had it.
+    began: Run | None
+    streak: int
+    last_success: Run | None
+    #: The versions of that success and of this attempt, if they differ.
+    changed: tuple[int, int] | None
+    is_same_code: bool
+    #: For a missing connection or Variable.
+    nearest: str
+
+
+def of(visit: Visit, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> Postmortem:
+    began, streak, unbroken, good = None, 1, True, None
+    for earlier, its in summaries.earlier_attempts(
+        visit.tx, run, TaskKey(run.id, attempt.task_id, attempt.map_index), RUNS_SEARCHED
+    ):
+        if its.state is TaskState.SUCCESS:
+            good = earlier, its
+            break
+        unbroken = unbroken and its.failure is not None and its.failure.likeness == failure.likeness
+        if unbroken:
+            began, streak = earlier, streak + 1
+    now, then = sources.version_of(visit, run, attempt), sources.version_of(visit, *good) if good else None
+    same = bool(good and attempt.code_version and good[1].code_version == attempt.code_version)
+    return Postmortem(
+        failure=failure.masked(visit.masker.mask),
+        path=sources.short_path(visit, failure.frames[0].path) if failure.frames else "",
+        lines=_lines(visit, dag, run, attempt, failure),
+        began=began,
+        streak=streak,
+        last_success=good[0] if good else None,
+        changed=(then.number, now.number) if then and now and then.version != now.version else None,
+        is_same_code=same,
+        nearest=_nearest(visit, *failure.missing) if failure.missing and visit.may(Right.OPERATE) else "",
+    )
+
+
+def _lines(visit: Visit, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> list[tuple[int, str]]:
+    if not failure.frames:
+        return []
+    frame, version, text = failure.frames[0], sources.version_of(visit, run, attempt), ""
+    if version and version.version == attempt.code_version:
+        with contextlib.suppress(WindwardError):  # It has been cleaned away, or is not for this user.
+            text = sources.of(visit, dag, version, only=frame.path).get(frame.path, "")
+    first = max(frame.line - _LINES_BEFORE, 1)
+    around = "\n".join(line[:500] for line in text.split("\n")[first - 1 : frame.line + _LINES_AFTER]).rstrip()
+    if not around:
+        return [(frame.line, visit.masker.mask(frame.source))]
+    return list(enumerate(textwrap.dedent(around).split("\n"), first))
+
+
+def _nearest(visit: Visit, kind: str, name: str) -> str:
+    known = vault.connection_ids(visit.tx) if kind == "connection" else vault.variable_keys(visit.tx)
+    return nearest(name, known) or ""

@@ -1,0 +1,149 @@
+"""Re-running, marking and notes. Each shows its plan, and then carries out that plan or nothing."""
+
+from collections import defaultdict
+from datetime import timedelta
+from typing import Any
+
+from fastapi import Response
+from msgspec.structs import replace
+
+from windward.engine.planning import check_note
+from windward.model.access import Right
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.phrases import Phrase
+from windward.model.plans import Plan, Selection
+from windward.model.records import UNMAPPED
+from windward.model.states import RunState, TaskState
+from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, Together
+from windward.scheduler import plans, queries
+from windward.store import listings
+from windward.store.search import Is, Search
+from windward.web.guard import needs
+from windward.web.pages import matches
+from windward.web.pages.view import BOTH, View, Viewing, routes
+from windward.web.visit import ANY
+
+router = routes()
+
+RECENT = timedelta(days=7)
+_REACH = ("upstream", "downstream", "past", "future")
+
+
+@router.api_route("/rerun", methods=BOTH)
+@needs(Right.EDIT)
+def rerun(view: Viewing) -> Response:
+    """Of named runs; or of the runs that match some filters, which by default are those of the last week."""
+    form, visit, plan, older = view.form, view.visit, None, 0
+    by_default = not any(form.text(name) for name in ("run", "seen", "matching", *matches.FILTERS))
+    if by_default:
+        form.assume(**{"from": view.words.local(visit.now - RECENT).date().isoformat()})
+    with form.attempt():
+        only_failed = not form.flag("everything", form.text("scope") == "all")
+        chosen = [replace(each, only_failed=only_failed) for each in _selections(view, downstream=True)]
+        parts = [visit.allowed(plans.to_clear(visit.tx, each)) for each in chosen]
+        plan = _joined(parts)
+        older = _failed_before(view)
+        if form.confirms(plan.digest):
+            visit.send(
+                Together([Clear(each, part.digest) for each, part in zip(chosen, parts, strict=True) if part.runs])
+            )
+            return view.done(
+                Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
+            )
+    dags = [visit.dag(dag_id) for dag_id in dict.fromkeys(run.dag_id for run in plan.runs)] if plan else []
+    return view.page("sheets/rerun.html", plan=plan, dags=dags, older=older)
+
+
+@router.api_route("/mark", methods=BOTH)
+@needs(Right.EDIT)
+def mark(view: Viewing) -> Response:
+    """Tasks if any are named, and else whole runs."""
+    form, visit, plan = view.form, view.visit, None
+    of_tasks = bool(form.every("task") or form.every("group"))
+    states = ["success", "failed", "skipped" if of_tasks else "queued"]
+    state = form.choice("as", states)
+    with form.attempt():
+        if not any(form.text(name) for name in ("run", "matching")):
+            raise WindwardError(Phrase("Select the runs first."))
+        parts = [_marking(view, each, state) for each in _selections(view, downstream=False)]
+        plan = _joined([part for part, _ in parts])
+        if form.confirms(f"{state}{plan.digest}"):
+            visit.send(Together([command for part, command in parts if part.runs]))
+            return view.done(Phrase("Marked as {state}.", state=view.words.state(state)))
+    return view.page("sheets/mark.html", plan=plan, states=states, state=state, of_tasks=of_tasks)
+
+
+@router.api_route("/dags/{dag_id}/note", methods=BOTH)
+@needs(Right.EDIT)
+def note(view: Viewing, dag_id: str) -> Response:
+    form, index = view.form, view.form.number("map")
+    run, task_id, index = (
+        view.visit.run(dag_id, form.text("run")),
+        form.text("task") or None,
+        UNMAPPED if index is None else index,
+    )
+    current = queries.task(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
+    with form.attempt():
+        check_note(form.text("note"))
+        if form.confirms():
+            view.visit.send(SetNote(dag_id, run.run_id, form.text("note") or None, task_id, index))
+            return view.done(Phrase("The note is saved."))
+    return view.page("sheets/note.html", current=view.masked(current or ""))
+
+
+def _selections(view: View, *, downstream: bool) -> list[Selection]:
+    """One for each DAG."""
+    form, visit = view.form, view.visit
+    dag_ids = [visit.dag(dag_id, Right.EDIT).dag_id for dag_id in form.every("dag")]
+    named: dict[str, list[str]] = defaultdict(list)
+    if form.every("run"):
+        named.update(dict.fromkeys(dag_ids[:1], form.every("run")))
+    elif dag_ids or form.text("matching"):
+        search = matches.search_of(view, ANY).where(
+            "dag_id", Is.AMONG, dag_ids or [dag.dag_id for dag in visit.dags(Right.EDIT)]
+        )
+        if len(found := listings.run_names(visit.tx, Search(search.tests, limit=plans.MAX_RUNS + 1))) > plans.MAX_RUNS:
+            raise WindwardError(
+                Phrase(
+                    "That is more than {count:run}, the limit of one action. Narrow the dates.", count=plans.MAX_RUNS
+                )
+            )
+        for _, dag_id, run_id in reversed(found):
+            named[dag_id].append(run_id)
+    else:
+        raise WindwardError(Phrase("Select the DAGs first."))
+    tasks = [(task_id, form.number("map")) for task_id in form.every("task")]
+    for group_id in form.every("group") if dag_ids else ():
+        if not (inside := visit.graph(visit.dag(dag_ids[0])).tasks_in(group_id)):
+            raise NotFoundError(Phrase("There is no group '{name}'.", name=group_id[:250]))
+        tasks += [(task_id, None) for task_id in inside]
+    reach: dict[str, Any] = {
+        name: form.flag(name, downstream and name == "downstream" and bool(tasks)) for name in _REACH
+    }
+    return [
+        Selection(dag_id=dag_id, run_ids=run_ids, tasks=tasks or None, **reach) for dag_id, run_ids in named.items()
+    ]
+
+
+def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, Mark | MarkRuns]:
+    visit = view.visit
+    if chosen.tasks:
+        plan = visit.allowed(plans.to_mark(visit.tx, chosen, TaskState(state)))
+        return plan, Mark(chosen, TaskState(state), plan.digest, note=view.form.text("note") or None)
+    plan = visit.allowed(plans.to_mark_runs(visit.tx, chosen, RunState(state)))
+    return plan, MarkRuns(chosen, RunState(state), plan.digest)
+
+
+def _joined(parts: list[Plan]) -> Plan:
+    consumers = sorted({dag_id for part in parts for dag_id in part.consumers})
+    return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers)
+
+
+def _failed_before(view: View) -> int:
+    """How many failed runs the range leaves out at its start."""
+    if not (start := view.form.dates()[0]) or view.form.text("matching") or view.form.every("run"):
+        return 0
+    search = (
+        Search.of(state=RunState.FAILED).where("dag_id", Is.AMONG, view.form.every("dag")).where("date", Is.LT, start)
+    )
+    return listings.runs(view.visit.tx, Search(search.tests, limit=0)).total

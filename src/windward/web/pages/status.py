@@ -1,0 +1,158 @@
+"""How a DAG or a run stands, in one sentence."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import StrEnum
+
+from windward import timetables
+from windward.model.assets import keys_of
+from windward.model.phrases import Phrase
+from windward.model.reasons import Why
+from windward.model.records import Dag, Run
+from windward.model.states import ACTIVE, BAD, RunState
+from windward.scheduler import wording
+from windward.scheduler.why import Cause
+from windward.store import assets, runs, summaries
+from windward.store.summaries import Failed
+from windward.web import diagnosis
+from windward.web.pages import links
+from windward.web.pages.prose import brief
+from windward.web.visit import Visit
+
+LATE = timedelta(minutes=2)
+
+
+class Tone(StrEnum):
+    """The worst first."""
+
+    BROKEN = "broken"
+    FAILED = "failed"
+    BLOCKED = "blocked"
+    WARNING = "warning"
+    BUSY = "busy"
+    CALM = "calm"
+
+
+@dataclass(frozen=True)
+class Status:
+    tone: Tone = Tone.CALM
+    text: str = ""
+    link: str | None = None
+
+
+@dataclass
+class Standings:
+    """What the statuses of all DAGs need, fetched once."""
+
+    visit: Visit
+    active: dict[str, list[Run]] = field(default_factory=dict)
+    _chains: dict[str, list[Cause]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        tx = self.visit.tx
+        self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_of_each(tx).items()}
+        self.failed_runs = {key[0]: count for key, count in runs.counts(tx, states=[RunState.FAILED]).items()}
+        self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
+        self._failures = summaries.first_failures(
+            tx, [run.id for run in self.latest.values() if run.state is RunState.FAILED]
+        )
+        for run in (each for each in runs.live(tx) if each.state in ACTIVE):
+            self.active.setdefault(run.dag_id, []).append(run)
+
+    def chain(self, dag: Dag) -> list[Cause]:
+        """Of its oldest run that is under way."""
+        if dag.dag_id not in self._chains:
+            oldest = min(
+                self.active.get(dag.dag_id, ()), key=lambda run: (not run.started_at, run.run_after), default=None
+            )
+            self._chains[dag.dag_id] = diagnosis.of_run(self.visit, oldest) if oldest else []
+        return self._chains[dag.dag_id]
+
+    def is_blocked(self, dag: Dag) -> bool:
+        return not dag.paused and diagnosis.is_blocked(self.chain(dag))
+
+    def is_late(self, dag: Dag) -> bool:
+        return not dag.paused and dag.next_interval is not None and dag.next_interval.due < self.visit.now - LATE
+
+    def tone(self, dag: Dag) -> Tone:
+        latest = self.latest.get(dag.dag_id)
+        if dag.problem and not dag.removed_at:
+            return Tone.BROKEN
+        if self.is_blocked(dag):
+            return Tone.BLOCKED
+        if latest and latest.state is RunState.FAILED:
+            return Tone.FAILED
+        return Tone.WARNING if self.is_late(dag) or dag.dag_id in self.failed_runs or dag.pause_reason else Tone.CALM
+
+    def status(self, dag: Dag) -> Status:
+        visit, tone, latest = self.visit, self.tone(dag), self.latest.get(dag.dag_id)
+        if dag.removed_at:
+            return Status(text=Phrase("Its file no longer defines it"))
+        if tone is Tone.BROKEN:
+            return Status(
+                tone, Phrase("Stale: {problem}", problem=visit.masker.mask(dag.problem or "")), "/import-errors"
+            )
+        if tone is Tone.FAILED and latest:
+            return of_failed(visit, latest, self._failures.get(latest.id))
+        if dag.paused:
+            return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
+        if chain := self.chain(dag):
+            return of_waiting(chain)
+        if count := self.failed_runs.get(dag.dag_id):
+            return Status(
+                tone,
+                Phrase("{count:older run} still failed", count=count),
+                links.dag(dag.dag_id, "runs", state="failed"),
+            )
+        if self.is_late(dag) and dag.next_interval:
+            return Status(
+                tone, Phrase("Late: a run was due at {time}", time=dag.next_interval.due), links.dag(dag.dag_id)
+            )
+        return Status(text=of_condition(visit, dag), link=links.dag(dag.dag_id, "graph"))
+
+
+def of_failed(visit: Visit, run: Run, first: Failed | None) -> Status:
+    if not first or (run.reason and run.reason.why is not Why.TASK_FAILED):
+        return Status(Tone.FAILED, run.reason.phrase if run.reason else Phrase("failed"), links.run(run))
+    return Status(Tone.FAILED, error_of(visit, first), links.run(run, first.task_id, first.map_index))
+
+
+def error_of(visit: Visit, failed: Failed) -> str:
+    if not failed.failure:
+        return Phrase("{task}: {cause}", task=failed.task_id, cause=Phrase("it was marked so by hand"))
+    return f"{failed.task_id}: {failed.failure.kind} {brief(visit.masker.mask(failed.failure.message))}".strip()
+
+
+def of_waiting(chain: list[Cause]) -> Status:
+    """The cause at the root, with a link to the first task, whose panel has the whole chain."""
+    first, blocked = next((each for each in chain if each.task), chain[0]), diagnosis.is_blocked(chain)
+    own = [each for each in chain if (each.dag_id, each.run_id) == (first.dag_id, first.run_id)]
+    root, task = own[-1], first.task
+    link = links.dag(first.dag_id, run=first.run_id, task=task.task_id if task else None)
+    cause = root.text if root.reason or not root.task else Phrase("running")
+    if (last := chain[-1]) is not root and last.task and last.state in BAD:
+        cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{wording.task_name(last.task)}")
+    text = Phrase("{task}: {cause}", task=wording.task_name(root.task), cause=cause) if root.task else cause
+    return Status(Tone.BLOCKED if blocked else Tone.BUSY, text, link)
+
+
+def runs_due(visit: Visit, dag: Dag) -> timetables.Backlog | None:
+    """Less the dates that a backfill has filled."""
+    if dag.problem or not (due := timetables.backlog(dag.spec.timing, dag.last_interval, visit.now)):
+        return None
+    made = summaries.backfilled(visit.tx, dag.dag_id, due.first.start, due.last.start)
+    return due._replace(runs=due.runs - made) if due.runs > made else None
+
+
+def of_paused(visit: Visit, dag: Dag) -> str:
+    if dag.pause_reason:
+        return Phrase("Paused: {reason}", reason=dag.pause_reason)
+    due = runs_due(visit, dag)
+    return Phrase("Paused: {count:run} due", count=due.runs) if due else Phrase("Paused")
+
+
+def of_condition(visit: Visit, dag: Dag) -> str:
+    if not (wanted := list(dict.fromkeys(keys_of(dag.spec.timing.assets)))):
+        return ""
+    updated = assets.updated_keys(visit.tx, dag.dag_id)
+    return wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])

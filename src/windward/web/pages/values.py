@@ -1,0 +1,116 @@
+"""A task's rendered templates and XComs, masked and cut to size."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+import pydantic_core
+from fastapi import Response
+
+from windward.model.access import Right
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey
+from windward.model.spec import TaskSpec
+from windward.protocol.reports import Field, Rendering
+from windward.protocol.values import TAG
+from windward.store import listings, xcoms
+from windward.store.search import Search
+from windward.web import errands, showing
+from windward.web.guard import needs
+from windward.web.pages.prose import pretty
+from windward.web.pages.view import View, Viewing, routes
+
+router = routes()
+
+MOST_XCOMS = 100
+_READ, _SHOWN = 64 << 10, 2000
+_KINDS = {b"{": "dict", b"[": "list", b'"': "str", b"t": "bool", b"f": "bool", b"n": "None"}
+#: A live page asks again and again, and each preview costs a process.
+_PREVIEW_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Rendered:
+    #: Each with its name, its template and its result.
+    fields: list[tuple[str, Any, Any]] = field(default_factory=list)
+    is_preview: bool = False
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class XCom:
+    key: str
+    kind: str
+    size: int
+    #: None for a large value that holds a secret.
+    preview: str | None
+
+
+_previews: dict[tuple[TaskKey, str], tuple[float, Rendering | WindwardError]] = {}
+_previews_lock = threading.Lock()
+
+
+def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: Rendering | None) -> Rendered:
+    found = stored or (_preview(view, run, task) if spec.template_fields and not task.try_number else Rendering())
+    if isinstance(found, WindwardError):
+        return Rendered(is_preview=True, problem=showing.message_of(view.visit.masker, found))
+    fields = [
+        (name, *(view.masked(showing.field_value(text), name) for text in (each.template, each.rendered)))
+        for name, each in found.fields.items()
+    ]
+    return Rendered(
+        [(name, template, result) for name, template, result in fields], is_preview=not stored and not task.try_number
+    )
+
+
+def xcoms_of(view: View, task: TaskInstance) -> list[XCom]:
+    search = Search(
+        Search.of(run=task.run, task_id=task.task_id, map_index=task.map_index).tests, ["timestamp"], MOST_XCOMS
+    )
+    return [_xcom(view, task.key, each.key, each.size) for each in listings.xcoms(view.visit.tx, search).rows]
+
+
+@router.get("/dags/{dag_id}/xcom")
+@needs(Right.READ)
+def download(view: Viewing, dag_id: str) -> Response:
+    form, index = view.form, view.form.number("map")
+    task = TaskKey(view.visit.run(dag_id, form.text("run")).id, form.text("task"), UNMAPPED if index is None else index)
+    if not (row := xcoms.get(view.visit.tx, task, key := form.raw("key"))):
+        raise NotFoundError(f"Task {task.task_id[:250]!r} has no XCom {key[:250]!r} in that run.")
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{task.task_id}.{key}.json', safe='')}"}
+    content = pydantic_core.to_json(showing.xcom(view.visit.masker, row, key))
+    return Response(content, media_type="application/json", headers=headers)
+
+
+def _xcom(view: View, task: TaskKey, key: str, size: int) -> XCom:
+    tx = view.visit.tx
+    row = xcoms.get(tx, task, key) if size <= _READ else None
+    if (head := row.value if row else xcoms.head(tx, task, key, _READ)) is None:
+        return XCom(key, "", size, None)
+    try:
+        start = pydantic_core.from_json(head.decode(errors="ignore"), allow_partial="trailing-strings")
+    except ValueError:  # It is nested more deeply than the parser goes.
+        start = "…"
+    kind = start[TAG] if isinstance(start, dict) and TAG in start else _KINDS.get(head[:1], type(start).__name__)
+    value = showing.xcom(view.visit.masker, row, key) if row else view.masked(start, key)
+    return XCom(key, str(kind), size, pretty(value, _SHOWN))
+
+
+def _preview(view: View, run: Run, task: TaskInstance) -> Rendering | WindwardError:
+    versions = view.visit.versions(run.dag_id)
+    key, now = (task.key, versions[-1].version if versions else ""), time.monotonic()
+    with _previews_lock:
+        for stale in [each for each, (at, _) in _previews.items() if at < now - _PREVIEW_SECONDS]:
+            del _previews[stale]
+        if key in _previews:
+            return _previews[key][1]
+    found: Rendering | WindwardError
+    try:
+        found = Rendering({name: Field(**each) for name, each in errands.render(view.site, run, task).items()})
+    except WindwardError as error:
+        found = error
+    with _previews_lock:
+        _previews[key] = now, found
+    return found

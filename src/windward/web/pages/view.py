@@ -1,0 +1,164 @@
+"""One request for a page: who reads it, in what language, and how it is answered."""
+
+import contextlib
+import operator
+from collections.abc import AsyncIterator
+from datetime import tzinfo
+from functools import cache
+from typing import Annotated, Any
+from urllib.parse import quote, unquote, urlsplit
+from zoneinfo import ZoneInfo
+
+import jinja2
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from windward import timetables
+from windward.engine import planning
+from windward.model.access import Right
+from windward.model.errors import nearest
+from windward.model.phrases import Phrase
+from windward.model.states import TaskState
+from windward.model.version import VERSION
+from windward.scheduler import wording
+from windward.store import summaries
+from windward.web import cues, showing, sources, statics
+from windward.web.guard import Visiting
+from windward.web.pages import links, prose
+from windward.web.pages.forms import Form
+from windward.web.pages.words import LANGUAGES, LEFT_ALONE, RUN_TYPES, STATES, Words
+from windward.web.refusals import status_of
+from windward.web.site import Site
+from windward.web.visit import Visit
+
+#: An action is shown by GET, and previewed or carried out by POST.
+BOTH = ["GET", "POST"]
+_NOTICE = "windward_notice"
+
+
+def routes() -> APIRouter:
+    return APIRouter(include_in_schema=False)
+
+
+class Frame:
+    """What needs no login."""
+
+    def __init__(self, request: Request, posted: Any = None) -> None:
+        self.request, self.path = request, request.url.path
+        self.site: Site = request.app.state.site
+        asked = self.preference("language") or request.headers.get("accept-language", "")[:2].lower()
+        zone = zone_named(self.preference("zone")) or self.site.settings.zone
+        self.words = Words(asked if asked in LANGUAGES else "en", zone)
+        self.form = Form(request.query_params if posted is None else posted, zone, posted=posted is not None)
+
+    def preference(self, name: str) -> str:
+        return unquote(self.request.cookies.get(f"windward_{name}", ""))
+
+    def link(self, **changes: Any) -> str:
+        """This page, with some of its query changed."""
+        query = self.request.query_params
+        kept = {name: query.getlist(name) for name in query if name != "since"}
+        return links.to(quote(self.path), **kept | {name.rstrip("_"): value for name, value in changes.items()})
+
+    @property
+    def back(self) -> str:
+        """The page from which an action was opened."""
+        with contextlib.suppress(ValueError):
+            came = urlsplit(self.request.headers.get("referer", ""))
+            before = came._replace(scheme="", netloc="").geturl() if unquote(came.path) != self.path else ""
+            return links.local(self.form.text("back") or before)
+        return "/"
+
+    def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+        problem, notice = self.form.problem, unquote(self.request.cookies.get(_NOTICE, ""))
+        context |= {"view": self, "form": self.form, "words": self.words, "_": self.words.html, "notice": notice}
+        context["problem"] = showing.message_of(self.site.server.masker, problem) if problem else None
+        html = _templates().get_template(template).render(context).encode(errors="backslashreplace")
+        # A preview that shows a problem has done its job.
+        refused = problem and self.form.posted and not self.form.is_preview
+        response = HTMLResponse(html, status_of(problem) if problem and refused else status)
+        if notice:
+            response.delete_cookie(_NOTICE)
+        return response
+
+    def done(self, notice: Phrase | None = None, to: str | None = None) -> Response:
+        response = RedirectResponse(to or self.back, 303)
+        if notice:
+            response.set_cookie(_NOTICE, quote(self.words.text(notice)[:300], safe=""), max_age=30, httponly=True)
+        return response
+
+
+class View(Frame):
+    def __init__(self, request: Request, visit: Visit, posted: Any) -> None:
+        super().__init__(request, posted)
+        self.visit = visit
+
+    def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+        """The position comes from the same transaction as the content, so that live updates miss nothing."""
+        tx = self.visit.tx
+        open_questions = summaries.count_in(tx, TaskState.AWAITING_INPUT)
+        return super().page(
+            template,
+            status,
+            visit=self.visit,
+            position=summaries.position(tx),
+            open_questions=open_questions,
+            **context,
+        )
+
+    def masked(self, value: Any, name: str = "") -> Any:
+        return showing.shown(self.visit.masker, value, name, self.site.settings.core.sensitive_var_conn_names)
+
+
+async def _posted(request: Request) -> AsyncIterator[Any]:
+    if request.method != "POST":
+        yield None
+        return
+    async with request.form(max_fields=25_000, max_part_size=17 << 20) as form:
+        yield form
+
+
+async def _frame(request: Request, posted: Annotated[Any, Depends(_posted)]) -> Frame:
+    return Frame(request, posted)
+
+
+async def _view(request: Request, visit: Visiting, posted: Annotated[Any, Depends(_posted)]) -> View:
+    return View(request, visit, posted)
+
+
+Framed = Annotated[Frame, Depends(_frame)]
+Viewing = Annotated[View, Depends(_view)]
+
+
+def zone_named(name: str) -> tzinfo | None:
+    with contextlib.suppress(ValueError, LookupError, OSError):
+        return ZoneInfo(name) if name else None
+    return None
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    @jinja2.pass_context
+    def show(context: jinja2.runtime.Context, value: Any) -> Any:
+        return value if type(value) is str else context["words"].show(value)
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("windward.web"),
+        autoescape=True,
+        finalize=show,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {
+        "markdown": prose.markdown,
+        "pretty": prose.pretty,
+        "brief": prose.brief,
+        "merge": operator.or_,
+    }
+    templates.globals |= {"links": links, "wording": wording, "timetables": timetables, "Right": Right}
+    templates.globals |= {"STATES": STATES, "RUN_TYPES": RUN_TYPES, "LANGUAGES": LANGUAGES, "CUES": cues.CUES}
+    templates.globals |= {"LEFT_ALONE": LEFT_ALONE, "short_path": sources.short_path, "nearest": nearest}
+    templates.globals |= {"static": statics.folder(), "VERSION": VERSION, "has_dates": planning.has_dates}
+    return templates

@@ -1,0 +1,70 @@
+// The panel's width, and its log: opened at the error, and followed while it grows.
+
+const FOLLOW_MS = 500;
+const MOST_LINES = 5000;
+const root = document.documentElement;
+const known = new WeakSet();
+
+const isNew = (element) => element && !known.has(element) && known.add(element);
+
+export function adopt(panel) {
+  const [grip, wrap, log] = ["#grip", "#wrap", ".log"].map((selector) => panel.querySelector(selector));
+  if (isNew(grip)) makeResizable(grip);
+  if (isNew(wrap)) {
+    wrap.checked = localStorage.wrap !== "off";
+    wrap.onchange = () => (root.dataset.wrap = localStorage.wrap = wrap.checked ? "on" : "off");
+    wrap.onchange();
+  }
+  if (isNew(log)) {
+    const line = log.querySelector(".linked") ?? (log.matches("[data-tail]:not([data-follow])") && firstOfLastError(log));
+    if (line) log.scrollTop = line.offsetTop - log.clientHeight / 3;
+    else if (log.hasAttribute("data-tail")) log.scrollTop = log.scrollHeight;
+    if (log.dataset.follow) follow(log);
+  }
+}
+
+function firstOfLastError(log) {
+  const errors = [...log.querySelectorAll(".error")];
+  return errors.findLast((line) => line.lastChild.textContent.startsWith("Failed: ")) ?? errors.at(-1);
+}
+
+function makeResizable(grip) {
+  const resize = (percent) => {
+    localStorage.panel = grip.ariaValueNow = Math.round(Math.min(Math.max(percent, 25), 80));
+    root.style.setProperty("--panel", `${localStorage.panel}%`);
+  };
+  resize(Number(localStorage.panel) || 45);
+  grip.onpointerdown = (event) => grip.setPointerCapture(event.pointerId);
+  grip.onpointermove = (event) => grip.hasPointerCapture(event.pointerId) && resize(100 - (100 * event.clientX) / innerWidth);
+  grip.onkeydown = (event) => resize(Number(localStorage.panel) + ({ ArrowLeft: 5, ArrowRight: -5 }[event.key] ?? 0));
+}
+
+async function follow(log) {
+  const url = new URL(log.dataset.follow, location);
+  for (let over = false; !over && log.isConnected; ) {
+    await new Promise((resume) => setTimeout(resume, FOLLOW_MS));
+    url.searchParams.set("after", log.dataset.end);
+    const response = document.hidden ? null : await fetch(url).catch(() => null);
+    if (!response) continue; // The page's banner tells of a lost server.
+    if (!response.headers.has("Log-End")) return;
+    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
+    const skips = response.headers.get("Log-Skips") === "True";
+    const had = [...log.querySelectorAll(".line")];
+    // Whoever has scrolled up is reading, so nothing is taken away until they are back at the end.
+    if (!atEnd && (skips || had.length > MOST_LINES)) continue;
+    const html = await response.text();
+    for (const line of skips ? had : had.slice(0, -MOST_LINES)) line.remove();
+    log.insertAdjacentHTML("beforeend", html);
+    pointAtEarlierLines(log);
+    if (atEnd) log.scrollTop = log.scrollHeight;
+    log.dataset.end = response.headers.get("Log-End");
+    over = response.headers.get("Log-Over") === "True";
+  }
+}
+
+function pointAtEarlierLines(log) {
+  const [link, start] = [log.querySelector(".more"), log.querySelector(".line")?.id.slice(3) ?? "0"];
+  const url = new URL(link.href);
+  url.searchParams.set("before", start);
+  Object.assign(link, { href: url, hidden: start === "0" });
+}

@@ -1,0 +1,76 @@
+// The one dialog. It shows an action's form, and keeps its preview in step with what is typed.
+
+import { fetchPage, morph } from "./swap.js";
+
+const TYPING_MS = 150;
+const dialog = document.getElementById("dialog");
+let typing, previewing;
+
+function cancelPreview() {
+  clearTimeout(typing);
+  previewing?.abort();
+}
+
+export function open(sheet) {
+  cancelPreview();
+  const shown = dialog.open && dialog.firstElementChild;
+  // A form that was refused keeps what was typed into it, a password or a file too.
+  if (shown && shown.getAttribute("action") === sheet.getAttribute("action") && sheet.querySelector("#problem, [role=status]")) {
+    morph(shown, sheet);
+  } else {
+    dialog.replaceChildren(sheet);
+    if (!dialog.open) dialog.showModal();
+    (sheet.querySelector("[autofocus]") ?? sheet.querySelector(".body :is(input:not([type=hidden]), select, textarea), footer a"))?.focus();
+  }
+  dialog.querySelector("[aria-invalid]")?.focus();
+}
+
+async function preview(form) {
+  previewing = new AbortController();
+  const fields = new URLSearchParams(new FormData(form));
+  const isPost = form.getAttribute("method") === "post";
+  const address = form.getAttribute("action") + (isPost ? "" : `?${fields}`);
+  try {
+    const { page } = await fetchPage(address, { signal: previewing.signal, ...(isPost && { method: "POST", body: fields }) });
+    if (page.getElementById("sheet")) morph(form, page.getElementById("sheet"), { live: true });
+  } catch (error) {
+    if (error.name !== "AbortError") document.getElementById("page").dataset.health = "lost";
+  }
+}
+
+document.addEventListener("input", ({ target }) => {
+  const form = target.form;
+  if (!form?.hasAttribute("data-previews") || target.type === "password") return;
+  cancelPreview();
+  // Its button names a plan, which is out of date until the new one is here.
+  if (form.elements.plan?.value) form.querySelector("#confirm").disabled = true;
+  typing = setTimeout(() => preview(form), TYPING_MS);
+});
+
+document.addEventListener("submit", async (event) => {
+  cancelPreview();
+  if (!event.target.matches("dialog .search")) return;
+  event.preventDefault();
+  await preview(event.target);
+  dialog.querySelector("#found a")?.click();
+}, { capture: true });
+
+dialog.addEventListener("keydown", (event) => {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const stops = [...dialog.querySelectorAll(".search :is(input, a)")];
+  if (!stops.length) return;
+  if (step) stops[stops.indexOf(document.activeElement) + step]?.focus();
+  else if (event.key === "Escape") dialog.close(); // A search field would only empty itself.
+  else return;
+  event.preventDefault();
+});
+
+dialog.addEventListener("pointerdown", (event) => {
+  if (event.target === dialog && !dialog.querySelector("footer")) dialog.close();
+});
+
+dialog.addEventListener("close", () => {
+  if (dialog.open) return;
+  cancelPreview();
+  dialog.replaceChildren();
+});

@@ -1,0 +1,86 @@
+"""What the views work out, apart from any page."""
+
+from datetime import UTC, datetime, timedelta
+
+from starlette.datastructures import ImmutableMultiDict
+
+from windward.engine.graph import Graph
+from windward.logs import pages
+from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
+from windward.web.pages import outline
+from windward.web.pages.drawing import MOST_BOXES, Box, Drawing, Frame
+from windward.web.pages.forms import Form
+from windward.web.pages.timescale import Timescale
+
+START = datetime(2024, 1, 1, tzinfo=UTC)
+DIAMOND = Graph(
+    GraphSpec(
+        tasks=(
+            TaskSpec(task_id="a"),
+            TaskSpec(task_id="g.b", group="g", upstream=("a",)),
+            TaskSpec(task_id="c", upstream=("a",)),
+            TaskSpec(task_id="g.d", group="g", upstream=("g.b", "c")),
+        ),
+        groups=(GroupSpec(group_id="g", label="g"),),
+    )
+)
+
+
+def form(**given):
+    return Form(ImmutableMultiDict(given), UTC, posted=False)
+
+
+def sketch(lines):
+    return [" " * line.depth + line.title + ("" if line.first_at is None else f" ^{line.first_at}") for line in lines]
+
+
+def test_a_tree_branches_once_and_either_way():
+    assert sketch(outline.by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
+    assert sketch(outline.by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
+
+
+def test_a_folded_group_opens_for_the_selected_task():
+    assert sketch(outline.by_group(outline.Folding(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
+    assert sketch(outline.by_group(outline.Folding(DIAMOND, form(flip="g"), "g.d"))) == ["a", "g", " b", " d", "c"]
+
+
+def test_a_long_pause_is_folded():
+    def at(seconds):
+        return START + timedelta(seconds=seconds)
+
+    scale = Timescale(START, at(3620), [(at(0), at(10)), (at(3610), at(3620))])
+
+    assert scale.folds == [(at(10), at(3610))]
+    assert [round(scale.x(at(seconds))) for seconds in (0, 10, 3610, 3620)] == [0, 47, 53, 100]
+
+
+def test_a_drawing_that_is_too_large_keeps_what_is_near_the_selection_and_is_laid_out_left_to_right():
+    drawing = Drawing(
+        {str(n): Box(str(n), '"; <b>', ["task"], "", frame="f" if n == 2500 else None) for n in range(5000)}
+    )
+    drawing.frames = {"f": Frame("f", "", None), "unused": Frame("", "", None)}
+    for n in range(4999):
+        drawing.tie(str(n), str(n + 1))
+
+    drawing.trim("2500")
+    placed = drawing.lay_out()
+
+    assert (len(placed.boxes), len(placed.frames), drawing.left_out) == (MOST_BOXES, 1, 5000 - MOST_BOXES)
+    assert {"2400", "2600"} <= drawing.boxes.keys()
+    assert [box.x for box in placed.boxes] == sorted({box.x for box in placed.boxes})
+
+
+def test_a_last_date_takes_in_its_whole_day():
+    assert form(to="2024-01-01").dates() == (None, START + timedelta(days=1, microseconds=-1))
+    assert form(to="2024-01-01T00:00:00").dates() == (None, START)
+
+
+def test_a_search_finds_lines_across_the_pages_that_it_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_BYTES", 64)
+    (tmp_path / "log").write_bytes(b"".join(b"line %d \xff%s\n" % (n, b" Needle" * (n % 7 == 0)) for n in range(50)))
+
+    first = pages.search(tmp_path / "log", 0, bool, ["needle"], 5)
+    rest = pages.search(tmp_path / "log", first.end, bool, ["needle"], 5)
+
+    assert [int(line.text.split()[1]) for line in first.lines + rest.lines] == list(range(0, 50, 7))
+    assert rest.end == rest.size
