@@ -73,7 +73,7 @@ def postgres():
     import psycopg
 
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    programs = Path(_program("PostgreSQL", ["initdb"], debian)).resolve().parent
+    programs = Path(find_program("PostgreSQL", ["initdb"], debian)).resolve().parent
     server = Database(free_port())
     with _folder() as folder:
         (folder / "password").write_text(server.password)
@@ -96,13 +96,15 @@ def mysql():
     """MariaDB, or else MySQL."""
     import pymysql
 
-    program = _program("MariaDB or MySQL", ["mariadbd", "mysqld"], ["/usr/sbin", "/usr/libexec"])
+    program = find_program("MariaDB or MySQL", ["mariadbd", "mysqld"], ["/usr/sbin", "/usr/libexec"])
     server = Database(free_port())
     with _folder() as folder:
         shared = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
         if b"MariaDB" in subprocess.check_output([program, "--version"]):
             shared.append("--innodb-log-file-size=8M")
-            _run([_program("MariaDB", ["mariadb-install-db", "mysql_install_db"]), *shared, "--skip-test-db"], folder)
+            _run(
+                [find_program("MariaDB", ["mariadb-install-db", "mysql_install_db"]), *shared, "--skip-test-db"], folder
+            )
         else:
             _run([program, *shared, "--initialize-insecure"], folder)
             shared.append("--loose-mysqlx=off")
@@ -178,12 +180,15 @@ def certificate(folder):
     return context, str(folder / "server.pem")
 
 
-def _program(product, names, folders=()):
+def give_up(why):
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+def find_program(product, names, folders=()):
     path = os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)])
     for name in names:
         if found := shutil.which(name, path=path):
             return found
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     return give_up(f"{product} is not installed: there is no {names[0]} on PATH. .ci/run names Debian's packages.")
 
 

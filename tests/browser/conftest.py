@@ -1,33 +1,29 @@
 """Chromium, on a server that has the made-up shop of the README's screenshots."""
 
-import os
 import shutil
 
 import pytest
 from callers import PASSWORD, Caller, enrol
 from instance import PATIENCE, ROOT, Instance
 from playwright.sync_api import expect, sync_playwright
+from servers import find_program, give_up
 
 expect.set_options(timeout=PATIENCE * 1000)
 
 
-def required(found, name):
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return found
-
-
 @pytest.fixture(scope="module")
 def chromium():
-    program = required(shutil.which("chromium"), "chromium")
+    path = find_program("Chromium", ["chromium"])
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
 
 
 @pytest.fixture(scope="module")
 def axe():
     path = ROOT / ".venv/axe.min.js"
-    return required(path.exists() and path, "axe-core").read_text("utf-8")
+    return (
+        path.read_text("utf-8") if path.exists() else give_up("axe-core is not there: `make drills` gets it with npm.")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +40,8 @@ def windward(tmp_path_factory, request, chromium):
         if files:
             instance.wait(lambda: len(instance.files()) >= len(files))
         else:
-            instance.wait_for_runs("daily_sales", 44)
+            for count in (11, 22, 33, 44):  # Each has a patience of its own.
+                instance.wait_for_runs("daily_sales", count)
         yield instance
 
 

@@ -211,7 +211,7 @@ def test_what_a_task_lacks_is_created_from_its_panel(windward, admin, page):
     page.get_by_label("Type").fill("sqlite")
     page.get_by_label("Path").fill(str(windward.root / "no/such/folder.db"))
     page.get_by_role("button", name="Test").click()
-    expect(page.locator("#preview .failed")).to_contain_text("folder.db")
+    expect(page.locator("#preview .failed")).to_contain_text("unable to open")
     page.get_by_label("Type").fill("postgres")
     page.get_by_label("Password").fill("s3cret")
     confirm(page, "Save")

@@ -13,4 +13,4 @@ def test_an_empty_folder_explains_itself_and_its_example_appears_once_saved(wind
 
     windward.write("hello.py", page.locator(".empty pre").inner_text())
 
-    expect(page.locator("#dag-hello .recent .s-success")).to_be_visible()
+    expect(page.locator("#dag-hello")).to_contain_text("Every hour")

@@ -59,7 +59,7 @@ def test_every_view_shows_its_content_within_its_width_and_passes_axe(new_page, 
     page.goto("/datasets")
     for path, content in (VIEWS | {page.locator("#list th a").nth(1).get_attribute("href"): ".checklist"}).items():
         page.goto(path)
-        expect(page.locator(content).first).to_be_visible()
+        expect(page.locator(content).locator("visible=true").first).to_be_visible()
         assert page.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= innerWidth)"), (
             path
         )

@@ -6,8 +6,10 @@ from starlette.datastructures import ImmutableMultiDict
 
 from windward.engine.graph import Graph
 from windward.logs import pages
+from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.web.pages import outline
+from windward.web.pages.datasets import FATES
 from windward.web.pages.drawing import MOST_BOXES, Box, Drawing, Frame
 from windward.web.pages.forms import Form
 from windward.web.pages.timescale import Timescale
@@ -68,6 +70,10 @@ def test_a_drawing_that_is_too_large_keeps_what_is_near_the_selection_and_is_lai
     assert (len(placed.boxes), len(placed.frames), drawing.left_out) == (MOST_BOXES, 1, 5000 - MOST_BOXES)
     assert {"2400", "2600"} <= drawing.boxes.keys()
     assert [box.x for box in placed.boxes] == sorted({box.x for box in placed.boxes})
+
+
+def test_every_fate_of_an_event_has_words():
+    assert FATES.keys() == set(Fate)
 
 
 def test_a_last_date_takes_in_its_whole_day():

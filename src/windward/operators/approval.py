@@ -113,7 +113,7 @@ class HITLOperator(BaseOperator):
                 raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
         where: dict[str, Any] = {"run": task_instance.run_id, "task": task_instance.task_id}
         if task_instance.map_index != UNMAPPED:
-            where["index"] = task_instance.map_index
+            where["map"] = task_instance.map_index
         where |= {"option": listed(options), "params": [json.dumps(params_input)] if params_input else []}
         base = (base_url or runtime.settings().base_url).rstrip("/")
         return f"{base}/dags/{quote(task_instance.dag_id)}/grid?{urlencode(where, doseq=True)}"

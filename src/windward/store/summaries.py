@@ -15,7 +15,7 @@ from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
 from windward.store.columns import SecondsBetween
 from windward.store.database import Transaction
 from windward.store.records import build, fetch, select
-from windward.store.schema import attempt, audit, backfill, dag, owner, run, task_instance
+from windward.store.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
 
 Keys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]
@@ -169,6 +169,7 @@ def has_changed(tx: Transaction, dag_id: str, since: Position) -> bool:
     tasks = sa.select(_task.run).where(_task.sequence > since.sequence)
     places = [
         sa.exists().where(audit.c.id > since.audit, audit.c.dag_id.is_(None) | (audit.c.dag_id == dag_id)),
+        sa.exists().where(dag_file.c.sequence > since.sequence, dag_file.c.path == dag.c.path, dag.c.dag_id == dag_id),
         sa.exists().where(run.c.id.in_(tasks), run.c.dag_id == dag_id),
         *(sa.exists().where(t.c.sequence > since.sequence, t.c.dag_id == dag_id) for t in (run, dag, backfill)),
     ]

@@ -1,6 +1,7 @@
 """The questions that tasks put to people."""
 
 import json
+from dataclasses import replace
 
 from fastapi import Response
 
@@ -38,6 +39,11 @@ def answer(view: Viewing, dag_id: str) -> Response:
         raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
     inputs = params.inputs_for(view, asking.params)
     with form.attempt():
+        # A link from `generate_link_to_ui` can offer an answer.
+        offered = form.object("params")
+        form.assume(
+            **{each.field: replace(each, default=offered[each.name]).initial for each in inputs if each.name in offered}
+        )
         if form.confirms():
             if not form.every("option"):
                 raise FieldError("option", Phrase("Choose an answer."))

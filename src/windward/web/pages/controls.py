@@ -36,6 +36,7 @@ def trigger(view: Viewing, dag_id: str) -> Response:
             backdated=bool(form.text("logical_date")),
             conf=json.dumps(params.conf_from(view, inputs)).encode(),
             note=form.text("note") or None,
+            partition_key=form.text("partition_key") or None,
         )
         run = planning.manual_run(dag, command, visit.now)
         consumers = visit.allowed(plans.to_trigger(visit.tx, dag, run), Right.TRIGGER).consumers

@@ -30,6 +30,10 @@ FATES = {
     Fate.CONSUMER_PAUSED: Phrase("ignored, since it was paused"),
     Fate.DROPPED: Phrase("dropped by hand"),
     Fate.NO_LONGER_WANTED: Phrase("ignored, since its schedule has changed"),
+    Fate.IN_PARTITION: Phrase("counted for a partition"),
+    Fate.KEY_REFUSED: Phrase("ignored, since a mapper refused its partition key"),
+    Fate.KEY_MISSING: Phrase("ignored, since it has no partition key"),
+    Fate.KEY_UNWANTED: Phrase("ignored, since it has a partition key"),
 }
 
 
@@ -78,6 +82,7 @@ def dataset(view: Viewing, number: int) -> Response:
         "dataset.html",
         dataset=found,
         consumers=_consumers(view, found),
+        listeners=[each for dag in visit.dags() for each in dag.spec.watchers if each.asset == found.asset],
         watchers=[
             (dag.dag_id, each)
             for dag in visit.dags()
@@ -96,7 +101,9 @@ def record_event(view: Viewing, number: int) -> Response:
     with view.form.attempt():
         extra = json.dumps(view.form.object("extra")).encode()
         if view.form.confirms():
-            view.visit.send(EmitEvent(found.asset.uri, found.asset.name, extra))
+            view.visit.send(
+                EmitEvent(found.asset.uri, found.asset.name, extra, view.form.text("partition_key") or None)
+            )
             return view.done(Phrase("The event is recorded."))
     return view.page("sheets/event.html", dataset=found, consumers=_consumers(view, found))
 
@@ -105,7 +112,11 @@ def _consumers(view: View, found: Declared) -> list[Consumer]:
     def consumer(dag: Dag) -> Consumer:
         condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
         checklist = {key.partition(":")[2]: key in updated for key in keys_of(condition)}
-        starts = not dag.paused and condition is not None and is_met(condition, {*updated, *found.asset.keys})
+        starts = (
+            not (dag.paused or dag.spec.timing.mappers)
+            and condition is not None
+            and is_met(condition, {*updated, *found.asset.keys})
+        )
         return Consumer(dag, checklist, status.of_condition(view.visit, dag), starts)
 
     return [consumer(view.visit.dag(dag_id)) for dag_id in found.consumers]

@@ -74,7 +74,7 @@ class Form:
 
     def flag(self, name: str, default: bool = False) -> bool:
         """A box that is not ticked is not sent, so its default holds only until the form has been seen."""
-        return name in self.given or (default and "seen" not in self.given)
+        return self.text(name) != "false" if name in self.given else default and "seen" not in self.given
 
     def choice(self, name: str, options: Iterable[S]) -> S:
         """By default, the first."""

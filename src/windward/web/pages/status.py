@@ -12,7 +12,7 @@ from windward.model.records import Dag, Run
 from windward.model.states import ACTIVE, BAD, RunState
 from windward.scheduler import wording
 from windward.scheduler.why import Cause
-from windward.store import assets, runs, summaries
+from windward.store import assets, partitions, runs, summaries
 from windward.store.summaries import Failed
 from windward.web import diagnosis
 from windward.web.pages import links
@@ -154,5 +154,7 @@ def of_paused(visit: Visit, dag: Dag) -> str:
 def of_condition(visit: Visit, dag: Dag) -> str:
     if not (wanted := list(dict.fromkeys(keys_of(dag.spec.timing.assets)))):
         return ""
+    if dag.spec.timing.mappers:
+        return Phrase("{count:partition} without a run", count=partitions.count_waiting(visit.tx, dag.dag_id))
     updated = assets.updated_keys(visit.tx, dag.dag_id)
     return wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
