@@ -152,4 +152,4 @@ def test_none_of_its_parameters_is_unknown_to_a_path_that_is_served(admin):
 
     assert sum(len(theirs[route]) for route in served) > 300
     unknown = {name for route in served for name in theirs[route] - ours[route]}
-    assert {name for name in unknown if not name.startswith("partition_")} == set()
+    assert set(unknown) == set()

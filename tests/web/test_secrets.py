@@ -19,7 +19,10 @@ with DAG("leaky"):
         raise ValueError(value["dsn"])
 
     use(fetch())
-    BashOperator(task_id="echo", bash_command="echo {{ conn.db.password }} {{ dag_run.conf.api_key }}")
+    command = "echo {{ conn.db.password }} {{ dag_run.conf.api_key }} {{ ti.xcom_pull('fetch') }}"
+    BashOperator(task_id="echo", bash_command=command).set_downstream(
+        BashOperator(task_id="never", bash_command=command, trigger_rule="all_failed")
+    )
 """
 }
 SETTINGS = {"WINDWARD__API__EXPOSE_CONFIG": "True", "WINDWARD__SMTP__SMTP_PASSWORD": "mail-s3cret"}
@@ -76,3 +79,14 @@ def test_what_is_sent_back_masked_keeps_its_value(windward, admin, run):
 
     [real] = windward.rows("connections", "get", "db", "--show-values")
     assert (real["password"], json.loads(real["extra"])) == (SECRET, {"region": "us", "token": "extra-s3cret"})
+
+
+def test_the_preview_of_a_task_that_never_ran_is_masked(admin, run):
+    page = admin.send("GET", "/dags/leaky/grid?run=one&task=never&tab=rendered").text
+
+    assert ("This is a preview" in page, "echo *** *** " in page, "db://me:***" in page, leaks(page)) == (
+        True,
+        True,
+        True,
+        False,
+    )

@@ -55,6 +55,8 @@ def _times(table: sa.Table) -> dict[str, Column]:
 _OF_RUN: dict[str, Column] = {
     **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
     "run": run.c.id,
+    "partition_key": run.c.partition_key,
+    "partition_date": run.c.partition_date,
     "names": run.c.dag_id + " " + run.c.run_id,
     "date": sa.func.coalesce(run.c.logical_date, run.c.run_after),
     "backfill": run.c.backfill,

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from windward.model.records import secrets_held
 from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
+from windward.model.records import secrets_held
 from windward.protocol.reports import Rendering
 from windward.protocol.requests import XComRow
 from windward.protocol.values import TAG

@@ -62,6 +62,12 @@ class Aliases(Counted):
     asset_aliases: list[Alias]
 
 
+class Watcher(BaseModel):
+    name: str
+    trigger_id: int
+    created_date: datetime
+
+
 class LastEvent(BaseModel):
     id: int | None = None
     timestamp: datetime | None = None
@@ -77,7 +83,7 @@ class Asset(Dated):
     producing_tasks: list[TaskUse]
     consuming_tasks: list[TaskUse]
     aliases: list[Alias]
-    watchers: list[None] = []
+    watchers: list[Watcher]
     last_asset_event: LastEvent
 
 
@@ -301,6 +307,12 @@ def _asset(visit: Visit, found: Declared) -> Asset:
         producing_tasks=tasks("outlet"),
         consuming_tasks=tasks("inlet"),
         aliases=[_alias(name) for event in latest for name in event.aliases],
+        watchers=[
+            Watcher(name=each.name, trigger_id=number_for(each.version), created_date=dates(dag.dag_id)["created_at"])
+            for dag in map(visit.dag, found.consumers)
+            for each in dag.spec.watchers
+            if each.asset == found.asset
+        ],
         last_asset_event=LastEvent(id=latest[0].id, timestamp=latest[0].created_at) if latest else LastEvent(),
         **dates(*(dag_id for dag_id, _ in found.uses)),
     )

@@ -61,8 +61,8 @@ class NewBackfill(Body):
 
 class PlannedDate(BaseModel):
     logical_date: datetime | None
-    partition_key: None = None
-    partition_date: None = None
+    partition_key: str | None
+    partition_date: datetime | None
 
 
 class PlannedDates(Counted):
@@ -87,7 +87,10 @@ def create_backfill(visit: Visiting, body: NewBackfill) -> Backfill:
 def create_backfill_dry_run(visit: Visiting, body: NewBackfill) -> PlannedDates:
     """The dates that it would run, in their order."""
     order = _order(visit, body)
-    dates = [PlannedDate(logical_date=run.logical_date) for run in plans.to_backfill(visit.tx, order, visit.now).runs]
+    dates = [
+        PlannedDate(logical_date=run.logical_date, partition_key=run.partition_key, partition_date=run.partition_date)
+        for run in plans.to_backfill(visit.tx, order, visit.now).runs
+    ]
     return PlannedDates(backfills=dates, total_entries=len(dates))
 
 

@@ -72,7 +72,7 @@ class DagSummary(BaseModel):
     description: str | None
     timetable_summary: str | None
     timetable_description: str
-    timetable_partitioned: bool = False
+    timetable_partitioned: bool
     timetable_periodic: bool
     is_backfillable: bool
     tags: list[DagTag]
@@ -309,6 +309,7 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
         "description": shown(visit.masker, spec.description),
         "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
         "timetable_description": timetables.in_words(schedule) if periodic or not spec.timing.assets else summary,
+        "timetable_partitioned": spec.timing.partitioned,
         "timetable_periodic": periodic,
         "is_backfillable": periodic and planning.allows(dag, RunType.BACKFILL),
         "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=title) for tag in spec.tags],

@@ -316,7 +316,7 @@ def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None)
         "pool": spec.pool,
         "pool_slots": spec.pool_slots,
         "queue": spec.queue,
-        "priority_weight": graph.priority(task.task_id) if task.task_id in graph.tasks else None,
+        "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,

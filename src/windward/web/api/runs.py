@@ -36,6 +36,8 @@ _RUNS = Listing(
     _TIMES,
     _CONF,
     equal("bundle_version"),
+    patterns("partition_key"),
+    ranges("partition_date"),
     among("run_type", RunType),
     among("state", RunState),
     among("dag_version", Whole, "version_number"),
@@ -198,7 +200,9 @@ def wait_dag_run_until_finished(
     dag_id: str,
     dag_run_id: str,
     interval: Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")],
-    result: Annotated[list[str] | None, Query(description="Tasks whose return values go in the last line.")] = None,
+    result: Annotated[
+        list[str] | None, Query(description="Tasks whose results end it; else those with `@result`.")
+    ] = None,
 ) -> StreamingResponse:
     """A line of JSON with the run's state, again and again until it is over."""
     run_id = visit.run(dag_id, dag_run_id).run_id
@@ -208,8 +212,9 @@ def wait_dag_run_until_finished(
         try:
             run = visit.run(dag_id, run_id)
             line: dict[str, Any] = {"state": run.state}
-            if run.ended_at and result:
-                line["results"] = _results(visit, run, result)
+            wanted = result or [task.task_id for task in visit.graph(run).spec.tasks if task.gives_result]
+            if run.ended_at and wanted:
+                line["results"] = _results(visit, run, wanted)
             return run.ended_at is not None, line
         except NotFoundError as error:
             return True, {"detail": str(error)}

@@ -12,7 +12,7 @@ from windward.model.phrases import Phrase
 from windward.model.records import Dag, DagFile, Run
 from windward.model.states import RunState, TaskState
 from windward.store import dags, runs, summaries
-from windward.web import sources
+from windward.web import load_errors, sources
 from windward.web.guard import Open, needs
 from windward.web.pages.cells import in_order
 from windward.web.pages.paging import window
@@ -107,7 +107,8 @@ def import_errors(view: Viewing) -> Response:
 def _broken(view: View) -> list[DagFile]:
     found = [file for file in dags.broken_files(view.visit.tx) if view.visit.sees_file(file.path)]
     for file in found:
-        file.error = file.error and file.error.masked(view.visit.masker.mask)
+        error = load_errors.visible(view.visit, file)
+        file.error = error.masked(view.visit.masker.mask) if error else None
     return found
 
 

@@ -11,10 +11,11 @@ from fastapi import Response
 
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey
+from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey, secrets_held
 from windward.model.spec import TaskSpec
 from windward.protocol.reports import Field, Rendering
 from windward.protocol.values import TAG
+from windward.secrets.masking import Masker
 from windward.store import listings, xcoms
 from windward.store.search import Search
 from windward.web import errands, showing
@@ -54,10 +55,11 @@ _previews_lock = threading.Lock()
 
 def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: Rendering | None) -> Rendered:
     found = stored or (_preview(view, run, task) if spec.template_fields and not task.try_number else Rendering())
+    masker = Masker(secrets_held(run.conf), within=view.visit.masker)
     if isinstance(found, WindwardError):
-        return Rendered(is_preview=True, problem=showing.message_of(view.visit.masker, found))
+        return Rendered(is_preview=True, problem=showing.message_of(masker, found))
     fields = [
-        (name, *(view.masked(showing.field_value(text), name) for text in (each.template, each.rendered)))
+        (name, *(showing.shown(masker, showing.field_value(text), name) for text in (each.template, each.rendered)))
         for name, each in found.fields.items()
     ]
     return Rendered(
