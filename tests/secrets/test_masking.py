@@ -46,3 +46,14 @@ def test_an_xcom_brings_a_bounded_number_of_secrets():
     encoded = values.encode({"rows": 12345, "tokens": tuple(f"word-{n}" for n in range(5000))})
 
     assert secrets_of_xcom("return_value", encoded) == [f"word-{n}" for n in range(MAX_PER_VALUE)]
+
+
+def test_a_number_is_secret_only_under_a_name_that_ends_in_a_sensitive_word():
+    value = {"db_password": 73519246, "max_tokens": 4096, "secret": {"port": 5432, "key": "text"}}
+
+    assert Masker().mask_value(value) == {
+        "db_password": "***",
+        "max_tokens": 4096,
+        "secret": {"port": 5432, "key": "***"},
+    }
+    assert list(secrets_in(value)) == ["73519246", "text"]

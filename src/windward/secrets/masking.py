@@ -71,7 +71,7 @@ class Masker:
         """Plain JSON, with the secrets in it hidden, and whatever stands under a sensitive name, however short."""
         words = _words(more_names)
         masker = Masker(secrets_of_value(value, name, more_names), within=self)
-        return _hidden(value, _is_sensitive(name, words), words, masker)
+        return _hidden(value, name, _is_sensitive(name, words), words, masker)
 
     def mask(self, text: str) -> str:
         for secret in self._every_form():
@@ -89,18 +89,18 @@ class Masker:
         return inherited or self._longest_first
 
 
-def _hidden(value: Any, sensitive: bool, words: tuple[str, ...], masker: Masker) -> Any:
+def _hidden(value: Any, name: object, sensitive: bool, words: tuple[str, ...], masker: Masker) -> Any:
     match value:
         case Mapping():
             return {
-                masker.mask(key): _hidden(item, sensitive or _is_sensitive(key, words), words, masker)
+                masker.mask(key): _hidden(item, key, sensitive or _is_sensitive(key, words), words, masker)
                 for key, item in value.items()
             }
         case list() | tuple():
-            return [_hidden(item, sensitive, words, masker) for item in value]
+            return [_hidden(item, name, sensitive, words, masker) for item in value]
         case str():
             return MASK if sensitive and value else masker.mask(value)
-    return MASK if _is_number(value) and (sensitive or masker.knows(str(value))) else value
+    return MASK if _is_number(value) and (_names_a_secret(name, words) or masker.knows(str(value))) else value
 
 
 def _forms(secret: str) -> Iterator[str]:
@@ -114,7 +114,7 @@ def _forms(secret: str) -> Iterator[str]:
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
     """The text and numbers in `value` that stand under a sensitive name. `more_names` is a comma-separated list."""
     words = _words(more_names)
-    return _search(value, _is_sensitive(name, words), words)
+    return _search(value, name, _is_sensitive(name, words), words)
 
 
 def secrets_of_value(value: object, name: str = "", more_names: str = "") -> list[str]:
@@ -158,18 +158,23 @@ def _is_sensitive(name: object, words: tuple[str, ...]) -> bool:
     return any(word in lowered for word in words)
 
 
+def _names_a_secret(name: object, words: tuple[str, ...]) -> bool:
+    """A number under `db_password` is a secret, and one under `max_tokens` or `token_limit` only counts them."""
+    return str(name).lower().endswith(words)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _search(value: object, sensitive: bool, words: tuple[str, ...]) -> Iterator[str]:
+def _search(value: object, name: object, sensitive: bool, words: tuple[str, ...]) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _search(item, sensitive or _is_sensitive(key, words), words)
+            yield from _search(item, key, sensitive or _is_sensitive(key, words), words)
     elif isinstance(value, list | tuple | set):
         for item in value:
-            yield from _search(item, sensitive, words)
-    elif sensitive and (isinstance(value, str) or _is_number(value)):
+            yield from _search(item, name, sensitive, words)
+    elif sensitive and (isinstance(value, str) or (_is_number(value) and _names_a_secret(name, words))):
         yield value if isinstance(value, str) else str(value)
 
 

@@ -182,7 +182,9 @@ def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:
     found, by_key = [], {}
     for table, holds in ((launch, sa.true()), (wait, wait.c.keeps_place)):
         same_task = sa.and_(*(table.c[name] == task_instance.c[name] for name in TaskKey._fields))
-        found += fetch(tx, TaskInstance, select(TaskInstance).join_from(table, task_instance, same_task).where(holds))
+        # Naming the runs keeps the database from reading every task to find these few.
+        query = select(TaskInstance).where(task_instance.c.run.in_(sa.select(table.c.run).correlate(None)))
+        found += fetch(tx, TaskInstance, query.where(sa.exists().where(same_task, holds)))
     for key in {task.run for task in found}:
         by_key[key] = by_id(tx, key)
     return [(by_key[task.run], task) for task in {task.key: task for task in found}.values()]

@@ -31,6 +31,14 @@ def pretty(value: Any, most: int = 10_000) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
+def fields(text: str) -> dict[str, Any]:
+    """Of a JSON object. Masking can leave one that is no longer JSON."""
+    try:
+        return dict(json.loads(text or "{}"))
+    except (ValueError, TypeError):
+        return {"": text}
+
+
 def brief(value: object, most: int = 200) -> str:
     """Its first line."""
     line, _, rest = str(value).strip().partition("\n")

@@ -155,6 +155,7 @@ def _templates() -> jinja2.Environment:
         "markdown": prose.markdown,
         "pretty": prose.pretty,
         "brief": prose.brief,
+        "fields": prose.fields,
         "merge": operator.or_,
     }
     templates.globals |= {"links": links, "wording": wording, "timetables": timetables, "Right": Right}
