@@ -2,7 +2,7 @@ import json
 from urllib.parse import quote
 
 from windward.protocol import values
-from windward.secrets.masking import MAX_PER_VALUE, Masker, secrets_of_environment, secrets_of_xcom
+from windward.secrets.masking import MAX_PER_VALUE, Masker, secrets_in, secrets_of_environment, secrets_of_xcom
 
 
 def test_a_secret_is_masked_as_it_appears_in_urls_reprs_and_json():
