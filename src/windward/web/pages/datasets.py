@@ -1,9 +1,7 @@
 """Datasets: who updates each, who waits for it, and what became of each update."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from fastapi import Response
 
@@ -16,8 +14,7 @@ from windward.scheduler.lineage import Declared
 from windward.store import assets, listings, runs
 from windward.store.search import Search
 from windward.web.guard import needs
-from windward.web.pages import links, status
-from windward.web.pages.drawing import Box, Drawing
+from windward.web.pages import lineage, status
 from windward.web.pages.paging import Window, window
 from windward.web.pages.view import BOTH, View, Viewing, routes
 
@@ -66,7 +63,7 @@ def list_datasets(view: Viewing) -> Response:
     ]
     page = window(view.form, found, ROWS)
     latest = {each.asset.uri: assets.latest(view.visit.tx, uri_key(each.asset.uri), 1) for each in page.rows}
-    return view.page("datasets.html", page=page, latest=latest, total=len(every), **_lineage(view, found, None))
+    return view.page("datasets.html", page=page, latest=latest, total=len(every), **lineage.drawn(view, found, None))
 
 
 @router.get("/datasets/{number}")
@@ -90,7 +87,7 @@ def dataset(view: Viewing, number: int) -> Response:
             if each.kind == "watches" and each.name in producers and not dag.removed_at
         ],
         page=Window([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),
-        **_lineage(view, _connected(visit.assets(), found), found),
+        **lineage.drawn(view, lineage.connected(visit.assets(), found), found),
     )
 
 
@@ -130,53 +127,3 @@ def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
 
     fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]
     return Event(event, source, [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates])
-
-
-def _connected(every: list[Declared], centre: Declared) -> list[Declared]:
-    """The datasets that lead to one, or follow from it."""
-    made_by: dict[str, list[Declared]] = {}
-    read_by: dict[str, list[Declared]] = {}
-    for each in every:
-        for dag_id, _ in each.tasks("outlet"):
-            made_by.setdefault(dag_id, []).append(each)
-        for dag_id in each.consumers:
-            read_by.setdefault(dag_id, []).append(each)
-    found = {centre.asset.uri: centre}
-    for upwards in (True, False):
-        line, seen = [centre], set[str]()
-        for each in line:
-            for dag_id in (
-                {dag_id for dag_id, _ in each.tasks("outlet")} - seen if upwards else set(each.consumers) - seen
-            ):
-                seen.add(dag_id)
-                line += (read_by if upwards else made_by).get(dag_id, ())
-        found |= {each.asset.uri: each for each in line}
-    return [found[uri] for uri in sorted(found)]
-
-
-def _lineage(view: View, datasets: Iterable[Declared], centre: Declared | None) -> dict[str, Any]:
-    drawing, latest, placed = Drawing(), runs.latest_of_each(view.visit.tx), None
-
-    def dag(dag_id: str) -> str:
-        state, paused = latest[dag_id][-1].state if dag_id in latest else "none", view.visit.dag(dag_id).paused
-        detail = view.words.say("Paused DAG") if paused else "DAG"
-        drawing.boxes.setdefault(
-            f"dag:{dag_id}", Box(dag_id, view.visit.title_of(dag_id), ["dag"], links.dag(dag_id), detail, state)
-        )
-        return f"dag:{dag_id}"
-
-    for each in datasets:
-        uri, styles = each.asset.uri, ["dataset", *["chosen"] * (centre is not None and each.asset == centre.asset)]
-        drawing.boxes[key := f"dataset:{uri}"] = Box(
-            uri, each.asset.name, styles, links.dataset(uri), view.words.say("Dataset")
-        )
-        for dag_id, _ in each.tasks("outlet"):
-            drawing.tie(dag(dag_id), key)
-        for dag_id in each.consumers:
-            drawing.tie(key, dag(dag_id))
-        for dag_id, _ in (task for task in each.tasks("inlet") if task[0] not in each.consumers):
-            drawing.tie(key, dag(dag_id)).styles = ["margin"]
-    drawing.trim(f"dataset:{centre.asset.uri}" if centre else None)
-    with view.form.attempt():
-        placed = drawing.lay_out() if drawing.boxes else None
-    return {"drawing": drawing, "placed": placed}
