@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 import pytest
@@ -61,6 +63,44 @@ class Mailbox:
             return "550 No such user"
         envelope.rcpt_tos.append(address)
         return "250 OK"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """An S3 server with one empty bucket."""
+
+    endpoint: str
+    name: str = "windward"
+    key: str = "testing"
+    secret: str = "testing-secret"
+
+    @property
+    def url(self):
+        return f"s3://{self.name}"
+
+    @property
+    def environment(self):
+        """What points a process at this server, and keeps it from looking for any other."""
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
+            "AWS_ACCESS_KEY_ID": self.key,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    @property
+    def files(self):
+        """An fsspec file system that remembers no listing."""
+        import s3fs
+
+        return s3fs.S3FileSystem(
+            endpoint_url=self.endpoint,
+            key=self.key,
+            secret=self.secret,
+            use_listings_cache=False,
+        )
 
 
 def free_port():
@@ -159,6 +199,25 @@ def http(handler, *, tls=None):
             thread.join()
 
 
+@contextlib.contextmanager
+def s3():
+    """moto's server. While the block lasts, this process and those that it starts have `Bucket.environment`."""
+    port = free_port()
+    bucket = Bucket(f"http://{HOST}:{port}")
+
+    def create():
+        socket.create_connection((HOST, port)).close()
+        bucket.files.call_s3("create_bucket", Bucket=bucket.name)
+
+    command = [sys.executable, "-m", "moto.server", "--host", HOST, "--port", str(port)]
+    with (
+        mock.patch.dict(os.environ, bucket.environment),
+        tempfile.TemporaryDirectory(prefix="windward-") as folder,
+        _serving(command, Path(folder), signal.SIGKILL, create, unprivileged=False),
+    ):
+        yield bucket
+
+
 def certificate(folder):
     """A server's SSLContext with a self-signed certificate for HOST, and the file by which a client can trust it."""
     from cryptography import x509
@@ -212,10 +271,12 @@ def _run(command, folder):
 
 
 @contextlib.contextmanager
-def _serving(command, folder, stop_signal, first_use):
+def _serving(command, folder, stop_signal, first_use, *, unprivileged=True):
     """Run a server, and wait until `first_use` goes through."""
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, **_unprivileged())
+        process = subprocess.Popen(
+            command, cwd=folder, stdout=log, stderr=log, **(_unprivileged() if unprivileged else {})
+        )
     try:
         deadline = time.monotonic() + PATIENCE
         while True:
