@@ -71,11 +71,13 @@ with DAG(
 
     @task
     def convert_currency(**context):
-        rates = {"EUR": 1.08, "KRW": 0.00072, "USD": 1.0}
-        currency = "CHF" if age(context) in (0, 1, 12) else "EUR"
+        takings = {"CHF" if age(context) in (0, 1, 12) else "EUR": 1_204_118}
         log.info("Converting 48,211 orders to USD")
         log.warning("312 orders have no country, and keep the shop's currency")
-        total = 1_204_118 * rates[currency]
+        rates = {"EUR": 1.08, "KRW": 0.00072, "USD": 1.0}
+        total = 0.0
+        for currency, amount in takings.items():
+            total += amount * rates[currency]
         return round(total)
 
     @task
