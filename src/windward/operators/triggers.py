@@ -3,7 +3,6 @@
 import asyncio
 import glob
 import os
-import time
 from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 from typing import Any
@@ -31,7 +30,7 @@ class DateTimeTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # In steps, since the wall clock can move while we sleep.
-        while (left := self.moment.timestamp() - time.time()) > 0:
+        while (left := self.moment.timestamp() - dates.utcnow().timestamp()) > 0:
             await asyncio.sleep(min(left, 60))
         yield self._event()
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from windward.runner.failures import log_failure
 from windward.runner.line import Line
 from windward.runner.results import Results
 from windward.runner.resuming import Continuation, Pause, suspension
-from windward.sdk import dates
+from windward.sdk import clock, dates
 from windward.sdk.calling import completed
 from windward.sdk.context import KEYS, checked_params, context_for, environment_of, set_current_context
 from windward.sdk.dag import DAG
@@ -44,7 +44,10 @@ def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> 
         failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
         log.error("%s", failure)
         return Finished(launch=job.id, outcome=Outcome.FAILED, failure=failure)
-    attempt = Attempt(job, task, line, test_mode=test_mode)
+    return carry_out(Attempt(job, task, line, test_mode=test_mode), job, line)
+
+
+def carry_out(attempt: "Attempt", job: RunTask, line: Line) -> Finished | Suspended | Closed:
     with set_current_context(attempt.context), _environment(environment_of(attempt.context)):
         result = attempt.run()
         attempt.tell_links()
@@ -55,7 +58,7 @@ def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> 
         if state not in CALLBACK_FOR:
             return Closed(job.id)
         attempt.ti.state = state
-        attempt.ti.end_date = None if state is TaskState.SKIPPED else datetime.now(UTC)
+        attempt.ti.end_date = None if state is TaskState.SKIPPED else clock.now()
         return Closed(job.id, callbacks.call(attempt.task, CALLBACK_FOR[state], attempt.context))
 
 
@@ -63,7 +66,7 @@ class Attempt:
     def __init__(self, job: RunTask, task: BaseOperator, line: Line, *, test_mode: bool) -> None:
         self.task = task.prepare_for_execution()
         self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
-        self.ti.start_date = job.task.started_at or datetime.now(UTC)
+        self.ti.start_date = job.task.started_at or clock.now()
         self.ti.resumed, self.ti.doze = job.resume is not None, self._doze
         self.context = context_for(self.ti, job.previous_success, test_mode=test_mode)
         self._job, self._line = job, line
@@ -97,8 +100,8 @@ class Attempt:
         continuation = Continuation(self._job.resume)
         timeout = self.task.execution_timeout and dates.duration(self.task.execution_timeout)
         began = self._job.task.started_at if continuation.keeps_the_clock else None
-        deadline = (began or datetime.now(UTC)) + timeout if timeout else None
-        self._line.tell(Deadline(deadline - datetime.now(UTC) if deadline else None))
+        deadline = (began or clock.now()) + timeout if timeout else None
+        self._line.tell(Deadline(deadline - clock.now() if deadline else None))
         try:
             with interrupts.allowed(timeout, deadline):
                 self._work(continuation)

@@ -6,8 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
+from windward.sdk import clock
 from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
 
@@ -31,11 +32,11 @@ def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[No
         _raise(AirflowTaskTimeout(f"it was still running after its execution_timeout of {timeout}"))
 
     timed = timeout is not None and threading.current_thread() is threading.main_thread()
-    if deadline and deadline <= datetime.now(UTC):
+    if deadline and deadline <= clock.now():
         on_alarm()
     if deadline and timed:
         before = signal.signal(signal.SIGALRM, on_alarm)
-        signal.setitimer(signal.ITIMER_REAL, min(max((deadline - datetime.now(UTC)).total_seconds(), 1e-3), 1e8))
+        signal.setitimer(signal.ITIMER_REAL, min(max((deadline - clock.now()).total_seconds(), 1e-3), 1e8))
     _State.armed_in = os.getpid()
     try:
         yield

@@ -73,8 +73,18 @@ class FreshLoader(machinery.SourceFileLoader):
 def install_loader() -> None:
     if _finder_for not in sys.path_hooks:
         sys.path_hooks.insert(0, _finder_for)
-        for folder in [each for each in sys.path_importer_cache if is_users(os.path.join(each, ""))]:
-            del sys.path_importer_cache[folder]
+        _forget_finders()
+
+
+def remove_loader() -> None:
+    if _finder_for in sys.path_hooks:
+        sys.path_hooks.remove(_finder_for)
+        _forget_finders()
+
+
+def _forget_finders() -> None:
+    for folder in [each for each in sys.path_importer_cache if is_users(os.path.join(each, ""))]:
+        del sys.path_importer_cache[folder]
 
 
 def snapshot() -> Snapshot:

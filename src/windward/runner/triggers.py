@@ -37,14 +37,18 @@ class TriggerRun:
     """
 
     def __init__(
-        self, job: Hosted, on_end: Callable[[Fired], None], trigger_of: watchers.TriggerOf | None = None
+        self,
+        job: Hosted,
+        on_end: Callable[[Fired], None],
+        trigger_of: watchers.TriggerOf | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.job = job
         self._on_end, self._trigger_of = on_end, trigger_of
         self._for_good = self._named = False
         self._came_round = threading.Event()
         self._came_round.set()
-        self._loop = asyncio.new_event_loop()
+        self._loop = loop or asyncio.new_event_loop()
         context = contextvars.copy_context()
         context.run(_running.set, job.id)
         self._task = self._loop.create_task(self._first_news(), context=context)

@@ -6,7 +6,7 @@ from typing import Any, overload
 import pendulum
 from pendulum import DateTime
 
-from windward.sdk import runtime
+from windward.sdk import clock, runtime
 
 utc = pendulum.UTC
 _EARLIEST, _LATEST = DateTime(2, 1, 1), DateTime(9998, 12, 31)
@@ -21,7 +21,7 @@ def parse_timezone(name: str | int) -> pendulum.Timezone | pendulum.FixedTimezon
 
 
 def utcnow() -> dt.datetime:
-    return dt.datetime.now(utc)
+    return clock.now().replace(tzinfo=utc)
 
 
 def utc_epoch() -> dt.datetime:

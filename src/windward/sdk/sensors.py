@@ -1,6 +1,5 @@
 """The base of sensors: tasks that wait for something to become true."""
 
-import time
 import zlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -9,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
 from windward.model.waits import Awaited, Until
-from windward.sdk import dates, runtime
+from windward.sdk import clock, dates, runtime
 from windward.sdk.context import Context
 from windward.sdk.exceptions import (
     AirflowException,
@@ -109,7 +108,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             if ti:
                 self._leave_if_possible(context, began, interval)
                 ti.doze(timedelta(seconds=self.poke_interval))
-            time.sleep(interval)
+            clock.sleep(interval)
         if ti:
             ti.doze(None)
         return result.xcom_value if isinstance(result, PokeReturnValue) else None

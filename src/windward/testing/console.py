@@ -10,6 +10,7 @@ from typing import TextIO
 
 from windward.model.records import Attempt, Run, TaskInstance
 from windward.model.states import FINAL, TaskState
+from windward.protocol.jobs import RunTask
 from windward.scheduler.messages import Notice, TaskEnded
 from windward.scheduler.wording import duration, task_name
 from windward.sdk import runtime
@@ -58,6 +59,11 @@ def masked_output(masker: Masker) -> Iterator[None]:
         root.setLevel(level)
         out.flush()
         err.flush()
+
+
+def show_start(job: RunTask) -> None:
+    again = " (resumed)" if job.resume else f" (try {job.task.try_number})" * (job.task.try_number > 1)
+    print(f"--> {task_name(job.task)}{again}")
 
 
 def show_progress(notice: Notice) -> None:

@@ -4,8 +4,11 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
+
+from windward.protocol.reports import Finished, Outcome, Report
+from windward.runner.failures import failure_of
 
 
 class Exited(BaseException):
@@ -14,6 +17,14 @@ class Exited(BaseException):
 
 #: Also those that the task caught. Under a server it would have had no such chance.
 caught: list[Exited] = []
+
+
+def unless_exited(launch: str, attempt: Callable[[], Report]) -> Report:
+    caught.clear()
+    report = attempt()
+    if caught and not (isinstance(report, Finished) and report.failure):
+        return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure_of(caught[0]))
+    return report
 
 
 @contextlib.contextmanager

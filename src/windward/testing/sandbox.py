@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from windward.model.dialects import Dialect, Mark, Marks
 from windward.model.errors import WindwardError
+from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.model.waits import Until, Watching
 from windward.protocol.commands import SetPaused, SetPool, Trigger
-from windward.protocol.jobs import Deadline, Described, Loaded, LoadedDag, Work
+from windward.protocol.jobs import Deadline, Described, Hosted, Loaded, LoadedDag, Work
 from windward.protocol.reports import Dozing, Finished, Fired, Rendered, Started, Suspended
 from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
 from windward.runner import interrupts
@@ -28,7 +29,7 @@ from windward.scheduler.answers import answer
 from windward.scheduler.messages import Actions, FileLoaded, Message, Notice
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
-from windward.sdk import runtime
+from windward.sdk import clock, runtime
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.secrets.masking import Masker
@@ -54,17 +55,21 @@ class Sandbox:
         self._settings, self.masker = settings, masker
         self._scheduler = Scheduler(store, replace(settings, core=replace(settings.core, parallelism=1)), Role.TEST)
         self._outside: set[str] = set()
+        self._paths: dict[str, str] = {}
         self._lock = threading.RLock()
         self._triggers: dict[str, TriggerRun] = {}
         self._fired: queue.SimpleQueue[Fired] = queue.SimpleQueue()
 
     def add(self, dag: DAG, described: Described) -> None:
         """Its retries come at once, and its pools have no limit."""
-        spec, graph = described.spec, described.graph
-        tasks = tuple(replace(task, retry_delay=timedelta(), retry_factor=0) for task in graph.tasks)
-        reading = Described(spec, replace(graph, tasks=tasks, alerts=()))
+        tasks = tuple(replace(task, retry_delay=timedelta(), retry_factor=0) for task in described.graph.tasks)
+        self._take_in(dag, described, tasks)
+
+    def _take_in(self, dag: DAG, described: Described, tasks: tuple[TaskSpec, ...]) -> None:
+        spec = described.spec
+        reading = Described(spec, replace(described.graph, tasks=tasks, alerts=()))
         # A path of its own, or adding a second DAG of one file would remove the first.
-        path = f"{dag.fileloc} ({dag.dag_id})" if self.dags else dag.fileloc
+        path = self._paths.setdefault(dag.dag_id, f"{dag.fileloc} ({dag.dag_id})" if self.dags else dag.fileloc)
         self.dags[dag.dag_id] = dag
         loaded = LoadedDag(dag_id=spec.dag_id, readings={spec.dialect: reading})
         self.send(FileLoaded(Loaded(path=path, marks=Marks(Mark(spec.dialect, "a test", path, 1)), dags=[loaded])))
@@ -76,9 +81,12 @@ class Sandbox:
         match message:
             case Suspended(awaited=Watching(dag_id=dag_id)) if dag_id not in self.dags:
                 self._tell_of_outside(dag_id)
-                message = replace(message, awaited=Until(datetime.now(UTC) + OUTSIDE_POKE))
+                message = replace(message, awaited=Until(clock.now() + OUTSIDE_POKE))
             case Finished(retry_delay=timedelta()):
                 message = replace(message, retry_delay=None)
+        return self._submit(message)
+
+    def _submit(self, message: Message) -> Reply:
         replies: list[Reply] = []
         with self._lock, interrupts.held():
             self._scheduler.submit(message, replies.append)
@@ -99,7 +107,7 @@ class Sandbox:
         if not alarm and not self._triggers:
             return False
         with contextlib.suppress(queue.Empty):
-            fired = self._fired.get(timeout=max((alarm - datetime.now(UTC)).total_seconds(), 0) if alarm else None)
+            fired = self._fired.get(timeout=max((alarm - clock.now()).total_seconds(), 0) if alarm else None)
             self._triggers.pop(fired.wait, None)
             self.send(fired)
         self._catch_up()
@@ -134,19 +142,25 @@ class Sandbox:
                     with Store.open(self._settings) as home:
                         return answer(home, question)
             case Trigger(dag_id=dag_id) if dag_id not in self.dags:
-                first = next(iter(self.dags.values()))
-                if other := DagBag(first.fileloc).get_dag(dag_id) or DagBag().get_dag(dag_id):
+                if other := self._find(dag_id):
                     self.add(other, describe(other))
         return answer(self.store, question) if isinstance(question, Query) else self.send(question)
 
+    def _find(self, dag_id: str) -> DAG | None:
+        first = next(iter(self.dags.values()))
+        return DagBag(first.fileloc).get_dag(dag_id) or DagBag().get_dag(dag_id)
+
+    def _start(self, job: Hosted) -> TriggerRun:
+        return TriggerRun(job, self._fired.put)
+
     def _catch_up(self) -> None:
-        while self._scheduler.has_work(now := datetime.now(UTC)):
+        while self._scheduler.has_work(now := clock.now()):
             self._act(self._scheduler.step(now))
 
     def _act(self, actions: Actions) -> None:
         self.jobs += actions.launches
         for job in actions.triggers:
-            self._triggers[job.id] = TriggerRun(job, self._fired.put)
+            self._triggers[job.id] = self._start(job)
         for order in actions.stops:
             if stopped := self._triggers.pop(order.launch, None):
                 stopped.stop(for_good=order.for_good)

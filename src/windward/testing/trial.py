@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.model.records import Run, TaskKey
+from windward.model.schedules import Timing
 from windward.model.spec import GraphSpec
 from windward.protocol.commands import Respond, SetConnection, Trigger
 from windward.protocol.jobs import Described, RunInfo, RunTask, Work
@@ -21,10 +22,8 @@ from windward.protocol.reports import Finished, Outcome, Started
 from windward.protocol.requests import SetVariable
 from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
-from windward.runner.failures import failure_of
 from windward.scheduler import queries
 from windward.scheduler.jobs import run_info
-from windward.scheduler.wording import task_name
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
@@ -115,25 +114,25 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
     )
 
 
-def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> RunInfo:
-    timing, date = described.spec.timing, trigger.logical_date
+def dated(trigger: Trigger, timing: Timing) -> Trigger:
+    date = trigger.logical_date
     if date is None:  # Now, unless the DAG's own dates leave that out.
         date = min(filter(None, (datetime.now(UTC), timing.end)))
         date = max(filter(None, (date, timing.start)))
     if (timing.start and date < timing.start) or (timing.end and date > timing.end):
         span = f"from {timing.start or 'the start'} to {timing.end or 'any time'}"
         raise WindwardError(f"No task would run: {date} is outside the DAG's dates, {span}. Give another date.")
+    exact = bool(date.microsecond and date == timing.start)
+    return replace(trigger, logical_date=date, backdated=True, keep_microseconds=exact)
+
+
+def _begin(box: Sandbox, dag: DAG, described: Described, trigger: Trigger) -> RunInfo:
+    trigger = dated(trigger, described.spec.timing)
+    assert trigger.logical_date
     box.add(dag, described)
-    print(f"Testing {dag.dag_id} for {date.isoformat(timespec='seconds')}, as Airflow {dag.dialect}\n")
+    print(f"Testing {dag.dag_id} for {trigger.logical_date.isoformat(timespec='seconds')}, as Airflow {dag.dialect}\n")
     box.on_notice = console.show_progress
-    return box.ask(
-        replace(
-            trigger,
-            logical_date=date,
-            backdated=True,
-            keep_microseconds=bool(date.microsecond and date == timing.start),
-        )
-    )
+    return box.ask(trigger)
 
 
 def _finish(
@@ -145,7 +144,7 @@ def _finish(
     test_mode: bool = False,
     map_index: int | None = None,
 ) -> Run:
-    while box.jobs or _answer_by_default(box) or box.wait():
+    while box.jobs or answer_by_default(box) or box.wait():
         if box.jobs:
             job = box.jobs.popleft()
             if map_index is not None:
@@ -166,17 +165,12 @@ def _do(box: Sandbox, job: Work, mark_success: str | re.Pattern[str] | None, tes
         elif mark_success and re.fullmatch(mark_success, job.task.task_id):
             box.send(Finished(launch=job.id, outcome=Outcome.SUCCESS))
         else:
-            again = " (resumed)" if job.resume else f" (try {job.task.try_number})" * (job.task.try_number > 1)
-            print(f"--> {task_name(job.task)}{again}")
+            console.show_start(job)
             box.send(Started(launch=job.id))
-            exits.caught.clear()
-            report = run_task(job, dag, box, test_mode=test_mode)
-            if exits.caught and not (isinstance(report, Finished) and report.failure):
-                report = Finished(launch=job.id, outcome=Outcome.FAILED, failure=failure_of(exits.caught[0]))
-            box.send(report)
+            box.send(exits.unless_exited(job.id, lambda: run_task(job, dag, box, test_mode=test_mode)))
 
 
-def _answer_by_default(box: Sandbox) -> bool:
+def answer_by_default(box: Sandbox) -> bool:
     """There is nobody to ask. A question without defaults leaves the run stuck, with that reason."""
     with box.store.read() as tx:
         asked = [(run, task, asking) for run, task, asking in queries.open_questions(tx) if asking.defaults]

@@ -1,0 +1,97 @@
+"""What a test gets back: plain values, which stay usable after the kit has closed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from windward.model.errors import NotFoundError, WindwardError
+from windward.model.records import UNMAPPED
+from windward.model.states import RunState, TaskState
+from windward.scheduler.wording import task_name
+from windward.sdk.xcom_arg import RETURN_KEY
+from windward.testing.kit import names
+
+
+@dataclass(frozen=True)
+class Event:
+    """An update of a dataset."""
+
+    uri: str
+    name: str
+    extra: dict[str, Any]
+    task_id: str
+    aliases: tuple[str, ...] = ()
+    partition_key: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult:
+    task_id: str
+    map_index: int
+    state: TaskState
+    #: Why it was skipped, did not run or still waits.
+    reason: str
+    tries: int
+    #: What its last try raised.
+    error: BaseException | None
+    xcoms: Mapping[str, Any] = field(repr=False)
+    #: Its templated fields, as its last try had them.
+    rendered: Mapping[str, Any] = field(repr=False)
+    #: All that its tries printed or logged, with secrets masked.
+    log: str = field(repr=False)
+    events: Sequence[Event] = field(repr=False)
+
+    @property
+    def result(self) -> Any:
+        return self.xcoms.get(RETURN_KEY)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RunResult:
+    dag_id: str
+    run_id: str
+    #: It is still `running` if a task waits for what no amount of time would bring.
+    state: RunState
+    logical_date: datetime | None
+    data_interval_start: datetime | None
+    data_interval_end: datetime | None
+    conf: Mapping[str, Any]
+    #: In the order of the graph.
+    tasks: Sequence[TaskResult]
+    #: The runs that its tasks started, directly or not.
+    triggered: Sequence["RunResult"] = ()
+
+    @property
+    def states(self) -> dict[str, TaskState]:
+        return {task_name(task): task.state for task in self.tasks}
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for task in self.tasks for event in task.events]
+
+    def __getitem__(self, name: str) -> TaskResult:
+        """`run["load"]`, or `run["load[2]"]` for one instance of a mapped task."""
+        wanted = names.parse(name, self.dag_id)
+        if wanted.dag_id != self.dag_id:
+            raise NotFoundError(f"This is a run of DAG {self.dag_id!r}. Those of others are in its `triggered`.")
+        instances = self._instances(wanted.task_id)
+        index = UNMAPPED if wanted.map_index is None else wanted.map_index
+        if found := next((each for each in instances if each.map_index == index), None):
+            return found
+        if index == UNMAPPED:
+            raise WindwardError(f"Task {name!r} is mapped. Ask for run['{name}[0]'], or for run.mapped({name!r}).")
+        has = f"its last is {task_name(instances[-1])}" if instances[-1].map_index >= 0 else "it was not mapped"
+        raise NotFoundError(f"The run has no {name}: {has}.")
+
+    def mapped(self, task_id: str) -> list[TaskResult]:
+        """The instances of a mapped task, in order. There are none if it was never expanded."""
+        return [each for each in self._instances(task_id) if each.map_index != UNMAPPED]
+
+    def __repr__(self) -> str:
+        errors = "".join(f"; {task_name(task)}: {task.error!r}" for task in self.tasks if task.error)
+        return f"<Run of {self.dag_id}: {self.state}{errors}>"
+
+    def _instances(self, task_id: str) -> list[TaskResult]:
+        names.check(names.Name(self.dag_id, task_id, None), dict.fromkeys(task.task_id for task in self.tasks))
+        return [task for task in self.tasks if task.task_id == task_id]
