@@ -63,3 +63,8 @@ def test_sales_are_counted_for_each_region(windward):
     assert "450 in sales, from 4 regions" in windward.log(
         "regional_sales", "add_up", first_run(windward, "regional_sales")
     )
+
+
+def test_the_rollup_waits_for_every_hour_and_then_triggers_the_mail(windward):
+    assert "Every hour of 2024-03-01" in windward.log("rollup_mail", "write", first_run(windward, "rollup_mail"))
+    assert "24 of 24 are done" in windward.log("daily_rollup", "hours_counted")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from windward.operators.sensors.code import PythonSensor as PythonSensor
     from windward.operators.sensors.external import ExternalTaskSensor as ExternalTaskSensor
     from windward.operators.sensors.files import FileSensor as FileSensor
+    from windward.operators.sensors.wait_for import WaitFor as WaitFor
     from windward.operators.trigger_dagrun import TriggerDagRunOperator as TriggerDagRunOperator
     from windward.sdk.asset_decorator import asset as asset
     from windward.sdk.assets import Asset as Asset

@@ -272,12 +272,15 @@ ONLY_IN_TWO = frozenset(
     """.split()  # noqa: SIM905
 )
 
+#: What Airflow does not have, each with its module.
+ADDITIONS = {"WaitFor": "operators.sensors.wait_for"}
+
 #: What `from windward import ...` gives.
 EXPORTS = """
     DAG dag task task_group TaskGroup BaseOperator BaseHook XComArg Param Variable Connection Context TriggerRule
     get_current_context literal Label chain chain_linear cross_downstream Asset Dataset Metadata
     AirflowException AirflowFailException AirflowSkipException
     setup teardown asset AssetAlias BaseSensorOperator PokeReturnValue BaseTrigger TriggerEvent BaseNotifier
-    ObjectStoragePath TriggerDagRunOperator ExternalTaskSensor FileSensor PythonSensor
+    ObjectStoragePath TriggerDagRunOperator ExternalTaskSensor FileSensor PythonSensor WaitFor
     BashOperator BranchPythonOperator EmptyOperator LatestOnlyOperator PythonOperator ShortCircuitOperator
     """.split()  # noqa: SIM905

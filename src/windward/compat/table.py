@@ -44,7 +44,9 @@ def aliases() -> dict[str, Alias]:
 
 @functools.cache
 def exported_by_windward() -> dict[str, Home]:
-    return {name: home for alias in aliases().values() for name, home in alias.names.items() if name in names.EXPORTS}
+    own = {name: Home(f"windward.{module}", name) for name, module in names.ADDITIONS.items()}
+    shared = {name: home for alias in aliases().values() for name, home in alias.names.items() if name in names.EXPORTS}
+    return shared | own
 
 
 def _paths(place: str) -> list[str]:

@@ -5,7 +5,7 @@ from windward.engine.turn import Turn
 from windward.model.reasons import Reason, Why
 from windward.model.records import Wait
 from windward.model.states import SUSPENDED, TaskState
-from windward.model.waits import Asking, Awaited, Triggered, Until, Watching
+from windward.model.waits import Asking, Awaited, Coverage, Covering, Triggered, Until, Watching
 from windward.protocol.jobs import Stop
 from windward.protocol.reports import Suspended
 
@@ -56,11 +56,21 @@ def wake(turn: Turn, task: Task, news: bytes | None = None) -> None:
         task.run.offer(turn, task)
 
 
+def count(turn: Turn, task: Task, wanted: Covering, coverage: Coverage) -> None:
+    """Wake the task if there is nothing left to wait for, and otherwise say how far it is."""
+    if coverage.is_complete or coverage.problem:
+        wake(turn, task)
+    elif coverage.date:
+        task.explain(turn, Reason(Why.COVERING, coverage.subject, f"{coverage.done:,}", coverage.total, coverage.date))
+    else:
+        task.explain(turn, _reason(wanted, task.state))
+
+
 def _reason(awaited: Awaited, state: TaskState) -> Reason:
     match awaited:
         case Until(moment):
             return Reason(Why.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else Why.UNTIL, until=moment)
-        case Watching():
+        case Watching() | Covering():
             return Reason(Why.WATCHING, awaited.dag_id, str(awaited))
         case Triggered(classpath, about):
             return Reason(Why.TRIGGER, classpath.rpartition(".")[2] + f"({about})" * bool(about))

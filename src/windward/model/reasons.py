@@ -38,6 +38,7 @@ class Why(StrEnum):
     NEXT_POKE = "next_poke"
     UNTIL = "until"
     WATCHING = "watching"
+    COVERING = "covering"
     TRIGGER = "trigger"
     PERSON = "person"
 
@@ -89,6 +90,7 @@ SENTENCES = {
     Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until}",
     Why.UNTIL: "waits until {until}",
     Why.WATCHING: "waits for {detail}",
+    Why.COVERING: "{detail} of {limit}, waiting for {subject} of {until}",
     Why.TRIGGER: "waits for its trigger, {subject}",
     Why.PERSON: "waits for a person to answer: {detail}",
     Why.SETUP: "setup task {subject} did not succeed",

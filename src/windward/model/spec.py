@@ -137,6 +137,8 @@ class Mention(Struct, frozen=True):
     kind: Literal["connection", "Variable", "pool", "watches", "triggers"]
     name: str
     task_id: str
+    #: For `watches`: the tasks or groups of that DAG. With none, its whole run.
+    targets: tuple[str, ...] = ()
 
 
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -47,6 +47,39 @@ class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watch
         return f"{f'{tasks} of ' if tasks else ''}DAG {self.dag_id} ({which}) to be {' or '.join(self.allowed)}"
 
 
+class Covering(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="covering"):
+    """The runs of a DAG that cover a stretch of time, or some tasks in each of them."""
+
+    dag_id: str
+    start: datetime
+    end: datetime
+    task_ids: tuple[str, ...] = ()
+    group: str | None = None
+    allowed: tuple[str, ...] = ("success",)
+    #: A run that will never exist is not needed.
+    missing_ok: bool = False
+
+    def __str__(self) -> str:
+        ends = dict.fromkeys(each.isoformat() for each in (self.start, self.end))
+        return f"the runs of DAG {self.dag_id} that cover {' to '.join(ends)}"
+
+
+class Coverage(Struct, frozen=True, kw_only=True):
+    """How far the runs of a `Covering` have come."""
+
+    done: int
+    total: int
+    #: The DAG and the task of the first that is not done, and its date if that is known.
+    subject: str = ""
+    date: datetime | None = None
+    #: Why they will never all be done.
+    problem: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.done == self.total
+
+
 class Triggered(Struct, frozen=True, tag="triggered"):
     """The first event of a trigger, which runs in a trigger process."""
 
@@ -68,4 +101,4 @@ class Asking(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"
     users: tuple[str, ...] = ()
 
 
-Awaited = Until | Watching | Triggered | Asking
+Awaited = Until | Watching | Covering | Triggered | Asking

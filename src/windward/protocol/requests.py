@@ -9,7 +9,7 @@ from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.states import RunState, RunType
-from windward.model.waits import Sighting, Watching
+from windward.model.waits import Coverage, Covering, Sighting, Watching
 from windward.protocol.jobs import RunInfo, TaskInfo
 
 T = TypeVar("T")
@@ -182,6 +182,11 @@ class Look(Question[Sighting | None], frozen=True):
     at: Watching
 
 
+class CountCovering(Question[Coverage], frozen=True):
+    answer = Coverage
+    wanted: Covering
+
+
 class EventInfo(Struct, frozen=True, kw_only=True):
     id: int
     uri: str
@@ -291,4 +296,5 @@ Query = (
     | FindTasks
     | GetOutline
     | Look
+    | CountCovering
 )

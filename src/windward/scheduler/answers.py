@@ -7,6 +7,7 @@ from windward.model.errors import WindwardError
 from windward.model.records import secrets_held
 from windward.protocol.jobs import TaskInfo
 from windward.protocol.requests import (
+    CountCovering,
     CountXComs,
     EventInfo,
     FindAssets,
@@ -26,7 +27,7 @@ from windward.protocol.requests import (
     Query,
     Reply,
 )
-from windward.scheduler import queries
+from windward.scheduler import coverage, queries
 from windward.scheduler.jobs import run_info, task_info
 from windward.store import assets, code, dags, runs, state_stores, vault, xcoms
 from windward.store.database import Store, StoreUnavailableError, Transaction
@@ -64,6 +65,8 @@ def _look_up(store: Store, tx: Transaction, query: Query) -> object:
             return _outline(tx, dag_id)
         case Look(watching):
             return runs.sighting(tx, watching)
+        case CountCovering(covering):
+            return coverage.survey(tx, covering).coverage
         case GetAssetEvents(key):
             return _described(assets.of_asset(tx, key))
         case FindAssets(key):

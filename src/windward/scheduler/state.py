@@ -14,7 +14,7 @@ from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
 from windward.model.spec import DEFAULT_POOL, WatcherSpec
-from windward.model.waits import Watching
+from windward.model.waits import Covering, Watching
 from windward.protocol.jobs import RunWatcher
 from windward.settings import Settings
 from windward.store import backfills, code, dags, ownership, records
@@ -48,6 +48,8 @@ class State:
         self.waits: dict[str, Task] = {}
         #: The waits that watch each run, which they name by its DAG and its id or logical date.
         self.watchers: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
+        #: For each DAG, the waits for those of its runs that cover some time.
+        self.coverings: dict[str, dict[str, Covering]] = defaultdict(dict)
         self.unstarted_triggers: dict[str, None] = {}
         #: The watchers of assets, by their jobs' ids: those that run, and when those that failed may again.
         self.running_watchers: dict[str, RunWatcher] = {}

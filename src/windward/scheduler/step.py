@@ -10,7 +10,7 @@ from typing import Any
 from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Dag, DagFile, Run, Sealed, TaskInstance, TaskKey, secrets_held
+from windward.model.records import Backfill, Dag, DagFile, Run, Sealed, TaskInstance, TaskKey, secrets_held
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
@@ -47,6 +47,8 @@ class Step:
     to_tend: dict[str, None] = field(default_factory=dict)
     #: While any run is watched: the runs that have changed, each with its changed tasks, and None for itself.
     touched: dict[int, set[str | None]] = field(default_factory=dict)
+    #: Likewise the DAGs whose coming runs may have changed.
+    replanned: set[str] = field(default_factory=set)
     #: Rows were changed behind the back of `state`, so it is to be read again after the commit.
     start_afresh: bool = False
     #: Who sent the command that is being handled.
@@ -70,11 +72,14 @@ class Step:
             if self.state.with_watchers or self.state.running_watchers:
                 saved = (*self.changes.added, *self.changes.changed)
                 self.state.watchers_due |= any(isinstance(each, Dag | DagFile) for each in saved)
-            for record in (*self.changes.added, *self.changes.changed) if self.state.watchers else ():
+            is_watched = self.state.watchers or self.state.coverings
+            for record in (*self.changes.added, *self.changes.changed) if is_watched else ():
                 if isinstance(record, Run):
                     self.touched.setdefault(record.id, set()).add(None)
                 elif isinstance(record, TaskInstance):
                     self.touched.setdefault(record.run, set()).add(record.task_id)
+                elif isinstance(record, Dag | Backfill):
+                    self.replanned.add(record.dag_id)
             self.turn.changes = Changes()
         return self.tx
 

@@ -11,14 +11,15 @@ from windward.engine import waiting
 from windward.engine.task import Task
 from windward.model.errors import WindwardError, suggestion
 from windward.model.params import params_problem
+from windward.model.reasons import Why
 from windward.model.records import Wait
 from windward.model.states import SUSPENDED
-from windward.model.waits import Asking, Triggered, Watching
+from windward.model.waits import Asking, Covering, Triggered, Watching
 from windward.protocol import values
 from windward.protocol.commands import Respond
 from windward.protocol.jobs import Resume, RunTrigger
 from windward.protocol.reports import Fired, Suspended
-from windward.scheduler import jobs, watchers
+from windward.scheduler import coverage, jobs, watchers
 from windward.scheduler.messages import InputWanted
 from windward.scheduler.step import Step
 from windward.store import runs
@@ -40,6 +41,9 @@ def take_up(step: Step, task: Task) -> None:
         for key in _keys(wait.awaited):
             step.state.watchers[key][wait.id] = wait.awaited
         _look(step, wait.id, wait.awaited)
+    elif isinstance(wait.awaited, Covering):
+        step.state.coverings[wait.awaited.dag_id][wait.id] = wait.awaited
+        _count(step, wait.id, wait.awaited)
     elif isinstance(wait.awaited, Triggered):
         step.state.unstarted_triggers[wait.id] = None
 
@@ -51,18 +55,36 @@ def forget(step: Step, wait: Wait) -> None:
         step.state.watchers[key].pop(wait.id, None)
         if not step.state.watchers[key]:
             del step.state.watchers[key]
+    if isinstance(wait.awaited, Covering):
+        step.state.coverings[wait.awaited.dag_id].pop(wait.id, None)
+        if not step.state.coverings[wait.awaited.dag_id]:
+            del step.state.coverings[wait.awaited.dag_id]
 
 
 def review(step: Step) -> None:
     """Look again for the tasks that watch a run which has changed."""
     step.flushed()
     touched, step.touched = step.touched, {}
+    replanned, step.replanned = step.replanned, set()
+    stale: dict[str, Covering] = {}
+    for dag_id in sorted(replanned.intersection(step.state.coverings)):
+        coming = step.state.dags[dag_id].next_interval
+        for wait_id, wanted in step.state.coverings[dag_id].items():
+            reason = step.state.waits[wait_id].record.reason
+            if not (reason and reason.why is Why.COVERING) or _may_matter(coming.due if coming else None, wanted):
+                stale[wait_id] = wanted
     for key, task_ids in touched.items():
         run = runs.by_id(step.tx, key)
         for name in (run.run_id, run.logical_date):
             for wait_id, watching in list(step.state.watchers.get((run.dag_id, name), {}).items()):
                 if not task_ids.isdisjoint(watching.task_ids or [None]):
                     _look(step, wait_id, watching)
+        for wait_id, wanted in step.state.coverings.get(run.dag_id, {}).items():
+            is_wanted = wanted.group or not task_ids.isdisjoint([None, *wanted.task_ids])
+            if is_wanted and _may_matter(run.interval_end or run.logical_date or run.run_after, wanted):
+                stale[wait_id] = wanted
+    for wait_id, wanted in stale.items():
+        _count(step, wait_id, wanted)
 
 
 def start_triggers(step: Step) -> None:
@@ -150,6 +172,17 @@ def _look(step: Step, wait_id: str, watching: Watching) -> None:
     task = step.state.waits[wait_id]
     if task.state in SUSPENDED and runs.sighting(step.flushed(), watching):
         waiting.wake(step.turn, task)
+
+
+def _may_matter(due: datetime | None, wanted: Covering) -> bool:
+    """A DAG that is catching up changes all the time, which should cost nothing for days that it has not reached."""
+    return due is None or due > wanted.start or wanted.start == wanted.end
+
+
+def _count(step: Step, wait_id: str, wanted: Covering) -> None:
+    task = step.state.waits[wait_id]
+    if task.state in SUSPENDED:
+        waiting.count(step.turn, task, wanted, coverage.survey(step.flushed(), wanted).coverage)
 
 
 def _keys(watching: Watching) -> Iterator[tuple[str, str | datetime | None]]:

@@ -10,14 +10,15 @@ from windward.model.phrases import Phrase
 from windward.model.reasons import Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
-from windward.model.waits import Watching
-from windward.scheduler import occupancy, queries, why_partitions, wording
+from windward.model.waits import Awaited, Covering, Watching
+from windward.scheduler import absences, coverage, occupancy, queries, why_partitions, wording
 from windward.store import assets, dags, partitions, runs
 from windward.store.database import Transaction
 
 #: A chain that is longer is told by its two ends.
 MAX_SHOWN = 6
 _MAX_FOLLOWED = 10_000
+ABOUT_A_DAG = (Why.WATCHING, Why.COVERING)
 _ABOUT_A_TASK = (Why.UPSTREAM, Why.TRIGGER_RULE, Why.SKIPPED_BY, Why.SETUP, Why.NO_MAP_INPUT, Why.FAIL_FAST)
 
 
@@ -37,6 +38,8 @@ class Cause:
     items: list[str] = field(default_factory=list)
     #: The words after `windward` of a command that would help.
     advice: tuple[str, ...] = ()
+    #: What the link before it waits for will never come by itself.
+    dead_end: bool = False
 
 
 def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
@@ -67,7 +70,7 @@ def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, s
 
 def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
     """How things stand with what a task watches in another DAG, which may show that it will wait for ever."""
-    if not task.reason or task.reason.why is not Why.WATCHING:
+    if not task.reason or task.reason.why not in ABOUT_A_DAG:
         return ""
     causes = itertools.islice(_Chain(tx).from_task(run, task), 1, 2)
     for cause in causes:
@@ -107,7 +110,9 @@ class _Chain:
         elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
             for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
                 yield from self.from_run(other)
-        elif run.state is RunState.RUNNING and (task := runs.telling(self._tx, run.id, unfinished=True)):
+        elif run.state is RunState.RUNNING and (
+            task := self._in_vain(run) or runs.telling(self._tx, run.id, unfinished=True)
+        ):
             yield from self.from_task(run, task)
 
     def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
@@ -135,16 +140,46 @@ class _Chain:
             yield from self.from_run(run)
         elif reason.why is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
             yield from self._from_name(previous, reason.detail)
-        elif reason.why is Why.WATCHING:
+        elif reason.why in ABOUT_A_DAG:
             for wait in runs.waits(self._tx, run.id):
-                if (wait.task_id, wait.map_index) == task.key[1:] and isinstance(wait.awaited, Watching):
+                if (wait.task_id, wait.map_index) != task.key[1:]:
+                    continue
+                if dead_end := self._dead_end(run, wait.awaited):
+                    yield dead_end
+                elif isinstance(wait.awaited, Watching):
                     yield from self._watched(wait.awaited)
+                elif isinstance(wait.awaited, Covering):
+                    yield from self._covered(wait.awaited)
+
+    def _in_vain(self, run: Run) -> TaskInstance | None:
+        """A task of the run that waits for what will never come."""
+        for wait in runs.waits(self._tx, run.id):
+            if self._dead_end(run, wait.awaited):
+                return runs.telling(self._tx, run.id, wait.task_id, near=wait.map_index, unfinished=True)
+        return None
+
+    def _dead_end(self, run: Run, awaited: Awaited) -> Cause | None:
+        if not isinstance(awaited, Watching | Covering):
+            return None
+        if not (dag := dags.named(self._tx, awaited.dag_id)):
+            return Cause(awaited.dag_id, text=Phrase("there is no such DAG"), advice=("dags", "list"), dead_end=True)
+        for date in awaited.logical_dates if isinstance(awaited, Watching) else ():
+            if not runs.dated(self._tx, dag.dag_id, date) and (found := absences.explain(self._tx, dag, date, run)):
+                schedule = Phrase("its schedule is {schedule}", schedule=wording.schedule(dag.spec.timing))
+                items: list[str] = [] if found[1] else [schedule]
+                return Cause(dag.dag_id, text=found[0], items=items, advice=found[1], dead_end=True)
+        return None
+
+    def _covered(self, wanted: Covering) -> Iterator[Cause]:
+        found = coverage.survey(self._tx, wanted)
+        if not found.run:
+            yield _when_next(self._tx, queries.dag(self._tx, wanted.dag_id))
+        else:
+            yield from self._from_name(found.run, found.task_id) if found.task_id else self.from_run(found.run)
 
     def _watched(self, watching: Watching) -> Iterator[Cause]:
         tx, dag_id = self._tx, watching.dag_id
-        if not (dag := dags.named(tx, dag_id)):
-            yield Cause(dag_id, text=Phrase("there is no such DAG"), advice=("dags", "list"))
-            return
+        dag = queries.dag(tx, dag_id)
         names: list[str | datetime] = [*watching.run_ids, *watching.logical_dates]
         for name in names:
             run = runs.named(tx, dag_id, name) if isinstance(name, str) else runs.dated(tx, dag_id, name)

@@ -81,6 +81,17 @@ class MappedOperator(BaseOperator):
         given = self._defaults | self.partial_kwargs
         return hasattr(self._class, "poke") and given.get("mode", "poke") == "poke" and not given.get("deferrable")
 
+    def known_arguments(self) -> list[dict[str, Sequence[Any]]]:
+        """Sets of the operator's arguments, each with the values that it can take, as far as the file gives them."""
+        accepted, given = argument_names(self._class), None if self._into else self.expansion.given
+        shared: dict[str, Sequence[Any]] = {
+            name: [value] for name, value in (self._defaults | self.partial_kwargs).items() if name in accepted
+        }
+        if isinstance(given, dict):
+            return [shared | {name: values for name, values in given.items() if isinstance(values, list | tuple)}]
+        rows = [each for each in given if isinstance(each, Mapping)] if isinstance(given, list | tuple) else []
+        return [shared | {name: [value] for name, value in row.items()} for row in rows] or [shared]
+
     def set_xcomargs_dependencies(self) -> None:
         shared = [self.partial_kwargs.get(name) for name in templates.field_names(self._class.template_fields)]
         for argument in templates.find(XComArg, [shared, self.expansion.given]):

@@ -1,16 +1,18 @@
 """What a DAG names outside itself, as far as that shows without running a task."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from windward.model.spec import DEFAULT_POOL, Mention
 from windward.sdk import templates
+from windward.sdk.mapping import MappedOperator
 from windward.sdk.operator import BaseOperator
 
 #: `var.value.get(...)` is left out, since it can have a default.
 _IN_A_TEMPLATE = re.compile(r"\{\{-?\s*(var\.value|var\.json|conn)\.(?!get\b)(\w+)")
 _OTHER_DAGS: dict[str, Any] = {"external_dag_id": "watches", "trigger_dag_id": "triggers"}
+_TARGETS = ("external_task_id", "external_task_ids", "external_task_group_id")
 
 
 def mentions_in(tasks: list[BaseOperator]) -> tuple[Mention, ...]:
@@ -29,13 +31,27 @@ def _of(task: BaseOperator) -> Iterator[Mention]:
         # Hooks often work without their default connection.
         if name.endswith("conn_id") and isinstance(value, str) and not value.endswith("_default"):
             yield Mention("connection", str(value), task_id)
-        elif name in _OTHER_DAGS and isinstance(value, str) and task.task_type != "ExternalTaskMarker":
-            yield Mention(_OTHER_DAGS[name], str(value), task_id)
+    yield from _ties(task) if task.task_type != "ExternalTaskMarker" else ()
     for field in templates.field_names(task.template_fields):
         for source, name in (each for text in _texts(getattr(task, field)) for each in _IN_A_TEMPLATE.findall(text)):
             yield Mention("connection" if source == "conn" else "Variable", name, task_id)
 
 
+def _ties(task: BaseOperator) -> Iterator[Mention]:
+    targets: dict[tuple[Any, str], list[str]] = {}
+    for given in task.known_arguments() if isinstance(task, MappedOperator) else [_listed(vars(task))]:
+        named = [str(each) for name in _TARGETS for value in given.get(name, ()) for each in _texts(value)]
+        for name, kind in _OTHER_DAGS.items():
+            for dag_id in (each for each in given.get(name, ()) if isinstance(each, str)):
+                targets.setdefault((kind, str(dag_id)), []).extend(filter(str.isprintable, named))
+    for (kind, dag_id), names in targets.items():
+        yield Mention(kind, dag_id, str(task.task_id), tuple(sorted(set(names))))
+
+
+def _listed(attributes: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: [attributes[name]] for name in (*_OTHER_DAGS, *_TARGETS) if name in attributes}
+
+
 def _texts(value: Any) -> list[str]:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else [value]
     return [each for each in items if isinstance(each, str)]

@@ -102,6 +102,17 @@ def sighting(tx: Transaction, watching: Watching) -> Sighting | None:
     return watching.judge(found)
 
 
+def around(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[Run]:
+    """The runs that may touch a stretch of time, and the nearest on either side of it."""
+    own, begins = select(Run).where(run.c.dag_id == dag_id), sa.func.coalesce(run.c.interval_start, _DATE_OR_DUE)
+    found = [
+        *fetch(tx, Run, own.where(run.c.run_after < start).order_by(*_NEWEST_FIRST).limit(1)),
+        *fetch(tx, Run, own.where((run.c.run_after >= start) | (run.c.logical_date >= start), begins <= end)),
+        *fetch(tx, Run, own.where(run.c.run_after > end, begins > end).order_by(run.c.run_after).limit(1)),
+    ]
+    return sorted({each.id: each for each in found}.values(), key=lambda each: each.id)
+
+
 def previous(tx: Transaction, of: Run, *, scheduled_only: bool) -> Run | None:
     query = select(Run).where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date)
     if scheduled_only:
@@ -135,6 +146,17 @@ def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[st
     states: dict[str, list[TaskState]] = defaultdict(list)
     for task_id, state in tx.execute(query.where(task_instance.c.run == key, task_instance.c.task_id.in_(task_ids))):
         states[task_id] += [state] * (state is not TaskState.REMOVED)
+    return dict(states)
+
+
+def task_states_of(
+    tx: Transaction, keys: Collection[int], task_ids: Collection[str]
+) -> dict[tuple[int, str], set[str]]:
+    query = sa.select(task_instance.c.run, task_instance.c.task_id, task_instance.c.state).distinct()
+    query = query.where(task_instance.c.run.in_(keys), task_instance.c.task_id.in_(task_ids))
+    states: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for key, task_id, state in tx.execute(query.where(task_instance.c.state != TaskState.REMOVED)):
+        states[key, task_id].add(state)
     return dict(states)
 
 

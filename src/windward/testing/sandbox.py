@@ -16,11 +16,11 @@ from windward.model.dialects import Dialect, Mark, Marks
 from windward.model.errors import WindwardError
 from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
-from windward.model.waits import Until, Watching
+from windward.model.waits import Covering, Until, Watching
 from windward.protocol.commands import SetPaused, SetPool, Trigger
 from windward.protocol.jobs import Deadline, Described, Hosted, Loaded, LoadedDag, Work
 from windward.protocol.reports import Dozing, Finished, Fired, Rendered, Started, Suspended
-from windward.protocol.requests import GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
+from windward.protocol.requests import CountCovering, GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
 from windward.runner import interrupts
 from windward.runner.dagbag import DagBag
 from windward.runner.timetables import consult
@@ -79,7 +79,7 @@ class Sandbox:
 
     def send(self, message: Message) -> Reply:
         match message:
-            case Suspended(awaited=Watching(dag_id=dag_id)) if dag_id not in self.dags:
+            case Suspended(awaited=Watching(dag_id=dag_id) | Covering(dag_id=dag_id)) if dag_id not in self.dags:
                 self._tell_of_outside(dag_id)
                 message = replace(message, awaited=Until(clock.now() + OUTSIDE_POKE))
             case Finished(retry_delay=timedelta()):
@@ -137,7 +137,12 @@ class Sandbox:
                 return Reply()
             case Redact(text):
                 return Reply.of(self.masker.mask(text))
-            case Look(Watching(dag_id=dag_id)) | GetOutline(dag_id) | GetXComs(dag_id=dag_id):
+            case (
+                Look(Watching(dag_id=dag_id))
+                | CountCovering(Covering(dag_id=dag_id))
+                | GetOutline(dag_id)
+                | GetXComs(dag_id=dag_id)
+            ):
                 if dag_id not in self.dags and Store.exists(self._settings):
                     with Store.open(self._settings) as home:
                         return answer(home, question)

@@ -30,11 +30,12 @@ def is_blocked(chain: list[Cause]) -> bool:
     if not chain or chain[0].state in FINAL:
         return False
     past = (
-        any(each.reason and each.reason.why in (Why.PREVIOUS_RUN, Why.WATCHING) for each in chain)
+        any(each.reason and each.reason.why in (Why.PREVIOUS_RUN, *why.ABOUT_A_DAG) for each in chain)
         and chain[-1].state in BAD
     )
     return past or any(
-        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") for each in chain
+        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
+        for each in chain
     )
 
 

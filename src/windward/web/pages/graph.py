@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from fastapi import Response
 
 from windward.model.access import Right
-from windward.model.assets import keys_of
 from windward.model.records import UNMAPPED, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import TaskState, TriggerRule
 from windward.store import runs
 from windward.web.guard import needs
-from windward.web.pages import cells, dag_page, links, redirects
+from windward.web.pages import cells, dag_page, redirects
 from windward.web.pages.drawing import Box, Drawing, Frame, clipped
 from windward.web.pages.focus import Focus, selecting
+from windward.web.pages.margins import Margins
 from windward.web.pages.outline import Folding, by_group, title_of
 from windward.web.pages.view import View, Viewing, routes
 
@@ -45,7 +45,7 @@ class _Sketch:
         self.drawing = Drawing()
         self._add_tasks()
         self._add_arrows()
-        self._add_margins()
+        Margins(view, self.drawing, focus.graph, self._key).add(focus.dag)
         found = [key for key, box in self.drawing.boxes.items() if "found" in box.styles]
         self.drawing.trim(self._key(focus.task_id) if focus.task_id in self._graph.tasks else next(iter(found), None))
         for key, box in self.drawing.boxes.items():
@@ -105,37 +105,3 @@ class _Sketch:
                 arrow.styles = ["untaken"] * any(box.state is TaskState.SKIPPED for box in ends)
                 if self._related:
                     arrow.styles.append("aside" if any("aside" in box.styles for box in ends) else "related")
-
-    def _add_margins(self) -> None:
-        dag, visit, say = self._focus.dag, self._view.visit, self._view.words.say
-        first = [name for name, parents in self._graph.parents.items() if not parents]
-        for use in dag.spec.assets:
-            tasks = [name for name in ([use.task_id] if use.task_id else first) if name in self._graph.tasks]
-            # One that is both read and written has a box on either side.
-            key = f"{use.role == 'outlet'}:{use.asset.uri}"
-            self.drawing.boxes[key] = Box(
-                use.asset.uri, use.asset.name, ["dataset"], links.dataset(use.asset.uri), say("Dataset")
-            )
-            for name in tasks:
-                self._tie_margin(key, self._key(name), outwards=use.role == "outlet")
-            for other in visit.dags() if use.role == "outlet" else ():
-                if not other.removed_at and not set(use.asset.keys).isdisjoint(keys_of(other.spec.timing.assets)):
-                    self._tie_margin(self._other_dag(other.dag_id, "after"), key, outwards=True)
-        for each in (
-            each
-            for each in dag.spec.mentions
-            if each.kind in ("watches", "triggers") and each.task_id in self._graph.tasks
-        ):
-            outwards = each.kind == "triggers"
-            self._tie_margin(
-                self._other_dag(each.name, "after" if outwards else "before"),
-                self._key(each.task_id),
-                outwards=outwards,
-            )
-
-    def _other_dag(self, dag_id: str, side: str) -> str:
-        self.drawing.boxes[key := f"{side}:{dag_id}"] = Box(dag_id, dag_id, ["dag"], links.dag(dag_id, "graph"), "DAG")
-        return key
-
-    def _tie_margin(self, outer: str, inner: str, *, outwards: bool) -> None:
-        self.drawing.tie(*((inner, outer) if outwards else (outer, inner))).styles = ["margin"]

@@ -1,9 +1,11 @@
-"""The graph across DAGs."""
+"""The graph across DAGs: their datasets, sensors and triggers."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from windward.scheduler import ties
 from windward.scheduler.lineage import Declared
+from windward.scheduler.ties import Tie
 from windward.store import runs
 from windward.web.pages import links
 from windward.web.pages.drawing import Box, Drawing
@@ -54,7 +56,31 @@ def drawn(view: View, datasets: Iterable[Declared], centre: Declared | None) -> 
             drawing.tie(key, dag(dag_id))
         for dag_id, _ in (task for task in each.tasks("inlet") if task[0] not in each.consumers):
             drawing.tie(key, dag(dag_id)).styles = ["margin"]
+    labels: dict[tuple[str, str], dict[str, None]] = {}
+    for tie in _ties_to_draw(view, [box.name for box in drawing.boxes.values() if "dag" in box.styles], centre):
+        labels.setdefault((dag(tie.upstream), dag(tie.downstream)), {})[label_of(view, tie)] = None
+    for ends, words in labels.items():
+        drawing.tie(*ends, ", ".join(words)).styles = ["margin"]
     drawing.trim(f"dataset:{centre.asset.uri}" if centre else None)
     with view.form.attempt():
         placed = drawing.lay_out() if drawing.boxes else None
     return {"drawing": drawing, "placed": placed}
+
+
+def visible_ties(view: View) -> list[Tie]:
+    """Less those with a hidden DAG at either end."""
+    hidden = set(view.visit.hidden_dags())
+    return [tie for tie in ties.declared_by(view.visit.dags()) if hidden.isdisjoint((tie.upstream, tie.downstream))]
+
+
+def label_of(view: View, tie: Tie) -> str:
+    return view.words.say("triggers") if tie.triggers else view.words.say("awaited by")
+
+
+def _ties_to_draw(view: View, drawn_dags: list[str], centre: Declared | None) -> list[Tie]:
+    current = {dag.dag_id for dag in view.visit.dags() if not dag.removed_at}
+    every = [tie for tie in visible_ties(view) if tie.upstream != tie.downstream]
+    every = [tie for tie in every if current.issuperset((tie.upstream, tie.downstream))]
+    wanted = view.form.text("q").casefold()
+    matching = [] if centre else [dag_id for dag_id in current if wanted in dag_id.casefold()]
+    return ties.around(every, [*drawn_dags, *matching])

@@ -132,6 +132,8 @@ def of_waiting(chain: list[Cause]) -> Status:
     cause = root.text if root.reason or not root.task else Phrase("running")
     if (last := chain[-1]) is not root and last.task and last.state in BAD:
         cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{wording.task_name(last.task)}")
+    elif last.dead_end:
+        cause = Phrase("waits on {dag}, but {cause}", dag=last.dag_id, cause=last.text)
     text = Phrase("{task}: {cause}", task=wording.task_name(root.task), cause=cause) if root.task else cause
     return Status(Tone.BLOCKED if blocked else Tone.BUSY, text, link)
 
