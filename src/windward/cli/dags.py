@@ -8,16 +8,17 @@ from typing import Any
 
 import click
 
-from windward.cli import backfill, graphs, home, locating, options, output, previews, repairs, rows
+from windward.cli import backfill, graphs, home, locating, options, output, previews, repairs, rows, simulating
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import DeleteDag, SetPaused, Trigger
 from windward.scheduler import plans, queries, wording
 from windward.store import code, dags, runs
 
-command = options.Verbs("dags", help="List, trigger, pause, backfill and test DAGs.")
+command = options.Verbs("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
 command.add_command(backfill.create_and_wait)
 command.add_command(repairs.mark_runs)
+command.add_command(simulating.simulate)
 
 as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Take every DAG whose id matches.")
 

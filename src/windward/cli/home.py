@@ -89,23 +89,36 @@ class Home:
 @contextlib.contextmanager
 def opened(subdir: Path | None = None) -> Iterator[Home]:
     """Another file or folder than the home's own is read into a scratch database, so it changes nothing."""
-    settings = load_settings()
-    if subdir is None and not settings.core.dags_folder and not settings.dags_folder.is_dir() and Path("dags").is_dir():
-        settings = load_settings(dags_folder=Path("dags").absolute())
+    settings = _settings(subdir)
     path = subdir and Path(os.path.abspath(subdir.expanduser()))
     if path is None or path == settings.dags_folder:
         with Store.open(settings) as store:
             yield Home(settings, store)
         return
-    if not path.exists():
-        raise WindwardError(f"{path} does not exist. Give a DAG file, or a folder of them.")
-    inside = path.is_relative_to(settings.dags_folder)
-    folder = settings.dags_folder if inside else path if path.is_dir() else path.parent
+    folder, _ = place_to_read(subdir)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch, Store.scratch(Path(scratch), settings) as store:
         core = replace(
             settings.core, dags_folder=str(folder), plugins_folder=str(load_settings(dags_folder=folder).plugins_folder)
         )
         yield Home(replace(settings, home=Path(scratch), core=core), store, only=path)
+
+
+def place_to_read(subdir: Path | None) -> tuple[Path, Path]:
+    """The DAG folder, and the part of it that is wanted."""
+    own = _settings(subdir).dags_folder
+    path = Path(os.path.abspath(subdir.expanduser())) if subdir else own
+    if not path.exists():
+        raise WindwardError(
+            f"{path} does not exist. Give a DAG file, or a folder of them{'' if subdir else ', with -S'}."
+        )
+    return own if path.is_relative_to(own) else path if path.is_dir() else path.parent, path
+
+
+def _settings(subdir: Path | None) -> Settings:
+    settings = load_settings()
+    if subdir is None and not settings.core.dags_folder and not settings.dags_folder.is_dir() and Path("dags").is_dir():
+        return load_settings(dags_folder=Path("dags").absolute())
+    return settings
 
 
 def _blame_a_file(tx: Transaction, dag_id: str) -> WindwardError | None:

@@ -31,7 +31,7 @@ COLOURS = {
 
 MAX_CELL = 500
 #: Columns of sentences. Where a row is too wide for the terminal, they go below it.
-_PROSE = ("note", "reason", "description")
+_PROSE = ("note", "reason", "description", "cause")
 _GAP, _BELOW = "  ", "    "
 _UNLIMITED = 10**6
 

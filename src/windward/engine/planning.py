@@ -129,15 +129,17 @@ def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], su
     return _run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, interval, run_after=last_event_at, now=now)
 
 
-def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
-    def covers_the_date(task: TaskSpec) -> bool:
-        start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
-        return (
-            date is None
-            or run.run_type is RunType.BACKFILL
-            or ((start is None or start <= date) and (end is None or date <= end))
-        )
+def covers(run: Run, dag: Dag, task: TaskSpec) -> bool:
+    """Whether the run has the task, given the task's own dates."""
+    start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
+    return (
+        date is None
+        or run.run_type is RunType.BACKFILL
+        or ((start is None or start <= date) and (end is None or date <= end))
+    )
 
+
+def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     def indexes(task: TaskSpec) -> Sequence[int]:
         """A task that is mapped over what the file itself holds is expanded from the start."""
         length = graph.lengths.get(task.task_id)
@@ -147,7 +149,8 @@ def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     queued = Reason(Why.RUN_QUEUED)
     return [
         TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
-        for task in filter(covers_the_date, graph.spec.tasks)
+        for task in graph.spec.tasks
+        if covers(run, dag, task)
         for index in indexes(task)
     ]
 

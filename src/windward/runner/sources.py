@@ -18,6 +18,8 @@ _STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdli
 
 #: Every file of the user's that this process has run.
 executed: dict[str, bytes] = {}
+#: Off for a command that promises to store nothing.
+keeps_compiled = True
 
 
 def is_library(path: str) -> bool:
@@ -62,6 +64,8 @@ class FreshLoader(machinery.SourceFileLoader):
                 code: CodeType = marshal.loads(cached[len(stamp) :])
                 return code
         code = compile(source, self.path, "exec", dont_inherit=True)
+        if not keeps_compiled:
+            return code
         with contextlib.suppress(OSError):
             cache.parent.mkdir(mode=0o700, exist_ok=True)
             draft = cache.with_suffix(f".{os.getpid()}")

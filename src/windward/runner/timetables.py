@@ -29,7 +29,7 @@ def consult(job: Consult, dag: DAG) -> Consulted:
         placed = partitions.place(job.events, mappers)
         return Consulted(
             question=job,
-            following=_following(dag, job.last, _restriction(dag)),
+            following=following_run(dag, job.last, _restriction(dag)),
             manual=manual,
             span=_span(dag, job.span),
             dates=[_partition_date(dag, key) for key in job.keys],
@@ -53,14 +53,14 @@ def _span(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:
     found: list[Interval] = []
     while span and len(found) <= MAX_SPAN:
         limits = TimeRestriction(dates.convert_to_utc(span[0]), dates.convert_to_utc(span[1]), catchup=True)
-        interval = _following(dag, found[-1] if found else None, limits)
+        interval = following_run(dag, found[-1] if found else None, limits)
         if not interval or interval.start > span[1] or (found and interval.start <= found[-1].start):
             break
         found.append(interval)
     return found
 
 
-def _following(dag: DAG, last: Interval | None, restriction: TimeRestriction) -> Interval | None:
+def following_run(dag: DAG, last: Interval | None, restriction: TimeRestriction) -> Interval | None:
     info = dag.timetable.next_dagrun_info_v2(last_dagrun_info=info_of(last) if last else None, restriction=restriction)
     return None if info is None else _interval(dag, info)
 

@@ -1,8 +1,9 @@
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 
-from windward.engine.dialects import choose, dialects_among
-from windward.model.dialects import Dialect
+from windward.engine.dialects import Choice, choose, dialects_among
+from windward.model.dialects import Dialect, Marks
 from windward.runner import survey
 from windward.scheduler import queries
 from windward.sdk import runtime
@@ -15,9 +16,19 @@ def dialect_of(path: str) -> Dialect:
     settings, marks = runtime.settings(), survey.marks_of(path)
     if marks.decisive or settings.core.dialect:
         return choose(marks, settings.core.dialect, None, frozenset()).dialect
-    if Store.exists(settings):
-        with Store.open(settings) as store, store.read() as tx:
-            if stored := queries.stored_files(tx).get(path):
-                return stored
+    if stored := stored_dialects().get(path):
+        return stored
     neighbours = (survey.marks_if_clear(str(file)) for file in Path(path).parent.glob("*.py"))
     return choose(marks, None, None, dialects_among(neighbours)).dialect
+
+
+def dialect_among(marks: Marks, stored: Dialect | None, neighbours: frozenset[Dialect]) -> Dialect:
+    return choose(marks, runtime.settings().core.dialect, Choice(stored, "") if stored else None, neighbours).dialect
+
+
+def stored_dialects() -> Mapping[str, Dialect | None]:
+    """By file."""
+    if not Store.exists(settings := runtime.settings()):
+        return {}
+    with Store.open(settings) as store, store.read() as tx:
+        return queries.stored_files(tx)
