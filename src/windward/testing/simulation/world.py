@@ -63,6 +63,10 @@ def _reached(first: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
 
 def _note_conditions(dag: Dag, updated: set[str], notes: Notes) -> None:
     dag_id, watched = dag.dag_id, {key for watcher in dag.spec.watchers for key in watcher.asset.keys}
+    for gate in getattr(dag.spec.timing, "gates", ()):
+        tests = " and ".join(f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name))
+        if tests:
+            notes.add(dag_id, Kind.ASSUMED, f"every update of {gate.uri} passes {tests} for {dag_id}.")
     for key in dict.fromkeys(keys_of(dag.spec.timing.assets)):
         name = key.partition(":")[2]
         if key in watched:
