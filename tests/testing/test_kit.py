@@ -257,6 +257,25 @@ def test_a_triggered_dag_runs_too_and_can_have_its_tasks_replaced(dag_kit, write
     assert [(each.dag_id, each.conf, each["total"].result) for each in run.triggered] == [("sums", {"a": 1}, 9)]
 
 
+def test_a_cycle_of_triggers_ends(dag_kit, write):
+    run = dag_kit.run(write(waiting("TriggerDagRunOperator(task_id='t', trigger_dag_id='waits')")))
+
+    assert [each.state for each in run.triggered] == ["success"] * 8 + ["failed"]
+    assert "Name 'waits:t' in replace=" in str(run.triggered[-1]["t"].error)
+
+
+def test_a_failed_run_holds_up_a_task_that_depends_on_the_past(dag_kit, write):
+    path = write("""
+        with DAG("d", schedule="@daily", start_date=datetime(2024, 1, 1)):
+            EmptyOperator(task_id="t", depends_on_past=True, outlets=[Asset("s3://b/one")])
+    """)
+
+    assert [event.uri for event in dag_kit.run(path, logical_date="2024-05-05").events] == ["s3://b/one"]
+    dag_kit.run(path, logical_date="2024-05-06", replace={"t": Fail()})
+
+    assert "2024-05-06" in dag_kit.run(path, logical_date="2024-05-07")["t"].reason
+
+
 def test_a_question_without_a_default_is_left_waiting_and_holds_up_no_later_run(dag_kit, write):
     path = write("""
         from airflow.providers.standard.operators.hitl import ApprovalOperator

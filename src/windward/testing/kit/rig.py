@@ -16,8 +16,8 @@ from windward.model.plans import Selection
 from windward.model.states import RunState
 from windward.model.waits import Until
 from windward.protocol import values
-from windward.protocol.commands import MarkRuns
-from windward.protocol.jobs import Deadline, Described, Hosted, RunTask, RunTrigger, Work
+from windward.protocol.commands import MarkRuns, Trigger
+from windward.protocol.jobs import Deadline, Described, Hosted, RunInfo, RunTask, RunTrigger, Work
 from windward.protocol.reports import Closed, Dozing, Finished, Fired, Outcome, Rendered, Started, Suspended
 from windward.protocol.requests import Reply
 from windward.runner.attempt import carry_out
@@ -44,6 +44,9 @@ from windward.testing.trial import answer_by_default
 #: Real seconds for which a trigger may wait on a socket or a thread before the clock skips on regardless.
 TRIGGER_SECONDS = 30
 
+#: How long a chain of runs that trigger each other may get. A cycle would never end.
+MAX_CHAIN = 10
+
 #: A DAG, a run, a task and a map index.
 Key = tuple[str, str, str, int]
 
@@ -64,6 +67,7 @@ class Rig(Sandbox):
         self.seen: defaultdict[Key, Seen] = defaultdict(Seen)
         self._finder = find
         self._patience: defaultdict[tuple[Key, int], Patience] = defaultdict(Patience)
+        self._chains: dict[tuple[str, str], tuple[str, ...]] = {}
         self._running: RunTask | None = None
         self._deadline: datetime | None = None
         self._deferred: dict[str, _Deferred] = {}
@@ -81,6 +85,7 @@ class Rig(Sandbox):
         """One call of `Kit.run`."""
         self.seen.clear()
         self._patience.clear()
+        self._chains.clear()
         self.on_notice = self._show
         with self.logs.kept(self.masker), exits.raised_instead():
             yield
@@ -107,6 +112,8 @@ class Rig(Sandbox):
 
     def send(self, message: Message) -> Reply:
         match message:
+            case Trigger() if self._running:
+                return self._trigger(message, self._running)
             case Suspended(awaited=Until(moment)) if self._running:
                 try:
                     message = replace(message, awaited=Until(self._end_of(self._running, moment - self.clock.now())))
@@ -116,6 +123,18 @@ class Rig(Sandbox):
             case Finished(outcome=Outcome.SUCCESS) if self._running:
                 self.seen[_key(self._running)].events = message.events
         return self._submit(message)
+
+    def _trigger(self, order: Trigger, by: RunTask) -> Reply:
+        chain = (*self._chains.get((by.run.dag_id, by.run.run_id), (by.run.dag_id,)), order.dag_id)
+        if len(chain) > MAX_CHAIN:
+            fix = f"Name '{by.run.dag_id}:{by.task.task_id}' in replace= to end it."
+            return Reply(
+                refusal=f"A test follows {MAX_CHAIN} runs that trigger each other: {' -> '.join(chain)}. {fix}"
+            )
+        reply = self._submit(replace(order, launch=by.id))
+        if reply.refusal is None:
+            self._chains[order.dag_id, reply.open(RunInfo).run_id] = chain
+        return reply
 
     def tell(self, news: Started | Rendered | Deadline | Dozing) -> None:
         if isinstance(news, Deadline):
