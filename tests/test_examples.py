@@ -68,3 +68,9 @@ def test_sales_are_counted_for_each_region(windward):
 def test_the_rollup_waits_for_every_hour_and_then_triggers_the_mail(windward):
     assert "Every hour of 2024-03-01" in windward.log("rollup_mail", "write", first_run(windward, "rollup_mail"))
     assert "24 of 24 are done" in windward.log("daily_rollup", "hours_counted")
+
+
+def test_a_large_value_a_secret_and_a_file_are_passed_on(windward):
+    run_id = first_run(windward, "large_values")
+    assert "149,997 kWh in all" in windward.log("large_values", "publish", run_id)
+    assert "Calling the meters with ***" in windward.log("large_values", "download", run_id)

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from windward.sdk.notifiers import BaseNotifier as BaseNotifier
     from windward.sdk.operator import BaseOperator as BaseOperator
     from windward.sdk.params import Param as Param
+    from windward.sdk.secret import Secret as Secret
     from windward.sdk.sensors import BaseSensorOperator as BaseSensorOperator
     from windward.sdk.sensors import PokeReturnValue as PokeReturnValue
     from windward.sdk.storage import ObjectStoragePath as ObjectStoragePath

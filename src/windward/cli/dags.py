@@ -222,6 +222,7 @@ def delete(dag_id: str, yes: bool) -> None:
         stays = not here.dag(dag_id, fresh=True).removed_at
         previews.confirm("delete", f"DAG {dag_id} with all its runs and logs", yes=yes)
         here.send(DeleteDag(dag_id))
+        here.sweep()
     print(f"DAG {dag_id} is deleted.")
     if stays:
         output.note("Its file is still there, so it stays in the list, paused. Delete the file too.")

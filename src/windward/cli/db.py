@@ -7,7 +7,7 @@ from windward.cli import home, options, output, previews
 from windward.logs.files import remove_logs
 from windward.protocol.commands import Prune, RotateKey
 from windward.scheduler import wording
-from windward.store import history
+from windward.store import blobs, history, scratches
 
 command = options.Verbs("db", help="Back up, clean and upgrade the database.")
 
@@ -25,8 +25,14 @@ def backup(file: Path) -> None:
     """Copy the database as it is at one moment to a new file. The server may be running."""
     with home.opened() as here:
         here.store.copy_to(file)
+        with here.read() as tx:
+            apart = [(blobs.count(tx), "large XCom"), (scratches.count(tx), "scratch folder")]
     print(f"The database is copied to {file}.")
     output.note("The copy has no logs, and not the key without which its secrets cannot be read. Keep that apart.")
+    if missing := " and ".join(wording.counted(count, what) for count, what in apart if count):
+        output.note(
+            f"It only refers to {missing}. Copy those next: xcoms/ and scratch/ in the home, or where [storage] says."
+        )
 
 
 @command.command()
@@ -36,7 +42,7 @@ def backup(file: Path) -> None:
 @options.yes
 @options.without_effect("--skip-archive")
 def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) -> None:
-    """Delete the runs that ended before a date, with their logs. Each DAG keeps the last, and the last success."""
+    """Delete the runs that ended before a date, with their files. Each DAG keeps the last, and the last success."""
     with home.opened() as here:
         for dag_id in dag_ids:
             here.dag(dag_id)
@@ -51,6 +57,7 @@ def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) 
         while (batch := here.send(Prune(before, dag_ids))).runs:
             remove_logs(here.settings.log_folder, batch.logs)
             deleted += batch.runs
+        here.sweep()
     print(f"Deleted {wording.counted(deleted, 'run')}.")
 
 

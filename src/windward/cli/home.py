@@ -53,6 +53,13 @@ class Home:
 
         return client.send(self.store, self.settings, command)
 
+    def sweep(self) -> None:
+        """Remove the files of what has just been deleted. There may be no server to do it."""
+        from windward.scheduler import sweeping
+
+        if problem := sweeping.sweep(self.store):
+            output.note(problem)
+
     @contextlib.contextmanager
     def registry(self) -> Iterator["Registry"]:
         from windward.scheduler import accounts, client

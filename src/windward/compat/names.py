@@ -273,13 +273,13 @@ ONLY_IN_TWO = frozenset(
 )
 
 #: What Airflow does not have, each with its module.
-ADDITIONS = {"WaitFor": "operators.sensors.wait_for"}
+ADDITIONS = {"Secret": "sdk.secret", "WaitFor": "operators.sensors.wait_for"}
 
 #: What `from windward import ...` gives.
 EXPORTS = """
     DAG dag task task_group TaskGroup BaseOperator BaseHook XComArg Param Variable Connection Context TriggerRule
     get_current_context literal Label chain chain_linear cross_downstream Asset Dataset Metadata
-    AirflowException AirflowFailException AirflowSkipException
+    AirflowException AirflowFailException AirflowSkipException Secret
     setup teardown asset AssetAlias BaseSensorOperator PokeReturnValue BaseTrigger TriggerEvent BaseNotifier
     ObjectStoragePath TriggerDagRunOperator ExternalTaskSensor FileSensor PythonSensor WaitFor
     BashOperator BranchPythonOperator EmptyOperator LatestOnlyOperator PythonOperator ShortCircuitOperator

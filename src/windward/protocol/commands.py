@@ -12,7 +12,7 @@ from windward.model.records import UNMAPPED, Reprocess
 from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import Expect, PushXCom, Question, Reply, SetState, SetVariable
+from windward.protocol.requests import ClaimScratch, Expect, Offloaded, PushXCom, Question, Reply, SetState, SetVariable
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -120,6 +120,8 @@ class SetXCom(Question[None], frozen=True, kw_only=True):
     expect: Expect = None
     #: Those of the value that it replaces, which it may still hold.
     secrets: Sequence[str] = ()
+    #: With this, `value` is only the start.
+    offloaded: Offloaded | None = None
 
 
 class Respond(Question[None], frozen=True, kw_only=True):
@@ -249,4 +251,4 @@ class Together(Question[list[Reply]], frozen=True):
 
 Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | SetState | EmitEvent | Trigger | Clear | Mark | MarkRuns
+Write = SetVariable | PushXCom | ClaimScratch | SetState | EmitEvent | Trigger | Clear | Mark | MarkRuns

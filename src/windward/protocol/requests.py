@@ -17,6 +17,8 @@ T = TypeVar("T")
 Expect = Literal["new", "existing"] | None
 
 MAX_XCOM_BYTES = 256 << 20
+#: A larger one goes to a file.
+MAX_XCOM_IN_ROW = 64 << 10
 MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
@@ -58,6 +60,8 @@ class Mask(Question[None], frozen=True):
     secrets: list[str]
     #: In every task's log, rather than in the asker's alone.
     everywhere: bool = False
+    #: Even those that are too short to be hidden inside other words.
+    however_short: bool = False
 
 
 class Redact(Question[str], frozen=True):
@@ -272,12 +276,31 @@ class SetVariable(Question[None], frozen=True):
     secrets: list[str] = []
 
 
+class Offloaded(Struct, frozen=True):
+    """A value that has been written to a file."""
+
+    blob: str
+    size: int
+    #: Those that it holds.
+    secrets: list[str]
+
+
 class PushXCom(Question[None], frozen=True):
     launch: str
     key: str
     value: bytes
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: list[str] = []
+    #: The server fills this in, and leaves only the start of `value`.
+    offloaded: Offloaded | None = None
+
+
+class ClaimScratch(Question[str], frozen=True):
+    """The reply is the path or URL of the run's scratch folder, which the asker makes."""
+
+    answer = str
+    dag_id: str
+    run_id: str
 
 
 #: Answered from the store.

@@ -1,5 +1,6 @@
 """Users' values as JSON that remembers their types. Nothing is ever pickled."""
 
+import abc
 import base64
 import dataclasses
 import io
@@ -20,10 +21,21 @@ import pendulum
 
 #: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
 TAG = "__type__"
+_SECRET = b'{"__type__":"secret",'
+_FRAME = b'{"__type__":"dataframe","value":"'
 
 
 class UnencodableError(TypeError):
     pass
+
+
+class Concealed(abc.ABC):
+    """What the encoding knows of the SDK's `Secret`."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def reveal(self) -> object: ...
 
 
 def encode(value: object, *, keep_nested_tuples: bool = True) -> bytes:
@@ -37,6 +49,26 @@ def encode(value: object, *, keep_nested_tuples: bool = True) -> bytes:
 def decode(data: bytes) -> Any:
     """Rebuild a value. This imports the classes that it names, so only runners may call it."""
     return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
+
+
+def conceals(data: bytes) -> bool:
+    """Whether it holds a `Secret`. In text the quotes would be escaped, so nothing else looks like one."""
+    return _SECRET in data
+
+
+def head(data: bytes, length: int) -> bytes:
+    """Its start, but nothing of a frame, in whose Parquet a secret cannot be found."""
+    return b"".join(data[:length].partition(_FRAME)[:2])
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The arguments that rebuild an instance of a dataclass or an attrs class."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
+    if hasattr(kind, "__attrs_attrs__"):
+        return {f.alias: getattr(value, f.name) for f in kind.__attrs_attrs__ if f.init}
+    return None
 
 
 def _tagged(kind: str, value: object) -> dict[str, object]:
@@ -68,6 +100,8 @@ def _key(key: object) -> str:
     plain = _to_json(key)
     if isinstance(plain, str):
         return plain
+    if isinstance(plain, dict) and conceals(encode(key)):
+        raise UnencodableError("a Secret cannot be a key of a dict. Make it a value")
     return str(key) if isinstance(plain, dict | list) else json.dumps(plain)
 
 
@@ -84,6 +118,8 @@ def _scalar_to_json(value: object) -> object | None:
         case timedelta():
             exact = timedelta.__add__(timedelta(), value)  # A pendulum Duration splits its fields differently.
             return _tagged("timedelta", [exact.days, exact.seconds, exact.microseconds])
+        case Concealed():
+            return _tagged("secret", _to_json(value.reveal()))
         case Decimal():
             return _tagged("decimal", str(value))
         case UUID():
@@ -99,15 +135,13 @@ def _object_to_json(value: Any) -> object:
     if numpy and isinstance(value, numpy.generic):
         return _to_json(value.item())
     if pandas and isinstance(value, pandas.DataFrame):
-        return _tagged("dataframe", base64.b64encode(value.to_parquet()).decode())
+        return _tagged("dataframe", base64.b64encode(_parquet(value)).decode())
     if hasattr(kind, "serialize") and hasattr(kind, "deserialize"):
         how, state = "serialized", [value.serialize(), getattr(kind, "__version__", 0)]
     elif hasattr(kind, "model_validate"):
         how, state = "model", [value.model_dump(mode="json", by_alias=True)]
-    elif dataclasses.is_dataclass(kind):
-        how, state = "fields", [{f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}]
-    elif hasattr(kind, "__attrs_attrs__"):
-        how, state = "fields", [{f.alias: getattr(value, f.name) for f in kind.__attrs_attrs__ if f.init}]
+    elif (fields := fields_of(value)) is not None:
+        how, state = "fields", [fields]
     else:
         raise UnencodableError(
             f"a value of type {kind.__qualname__} cannot be stored. Use JSON types, dates, sets, bytes, "
@@ -116,6 +150,18 @@ def _object_to_json(value: Any) -> object:
     if "<locals>" in kind.__qualname__:
         raise UnencodableError(f"class {kind.__name__} is defined inside a function. Move it to the top of its file")
     return _tagged(how, [f"{kind.__module__}:{kind.__qualname__}", *map(_to_json, state)])
+
+
+def _parquet(frame: Any) -> bytes:
+    try:
+        return bytes(frame.to_parquet())
+    except ImportError:
+        raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
+    except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise UnencodableError(
+            f"this DataFrame cannot be stored as Parquet ({cause}). Give each column its own name and one plain type"
+        ) from None
 
 
 def _datetime(text: str, zone: str | None) -> datetime:
@@ -143,6 +189,7 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
     "uuid": UUID,
     "path": Path,
     "dataframe": _dataframe,
+    "secret": lambda content: pkgutil.resolve_name("windward.sdk.secret:Secret")(content),
     "serialized": lambda parts: pkgutil.resolve_name(parts[0]).deserialize(parts[1], parts[2]),
     "model": lambda parts: pkgutil.resolve_name(parts[0]).model_validate(parts[1]),
     "fields": lambda parts: pkgutil.resolve_name(parts[0])(**parts[1]),

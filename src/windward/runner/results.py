@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.protocol.reports import Emitted, Finished
+from windward.protocol.requests import MAX_XCOM_IN_ROW
 from windward.sdk import runtime, xcoms
 from windward.sdk.exceptions import (
     AirflowException,
@@ -30,11 +31,16 @@ class Results:
         result = returned if task.do_xcom_push else None
         # A post_execute hook may pull the result. Otherwise it travels with the report, which saves a commit.
         watched = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
-        for key, value in _outputs(task, result).items():
-            if watched:
-                self._ti.xcom_push(key, value)
-            else:
-                self._xcoms[str.__str__(key)] = xcoms.encoded(self._ti.dag_run.info, key, value)
+        outputs = {
+            str.__str__(key): xcoms.encoded(self._ti.dag_run.info, self._ti.task_id, key, value)
+            for key, value in _outputs(task, result).items()
+        }
+        # A large one goes to a file. If that fails, it does so here, where retries and callbacks see the error.
+        if watched or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
+            for key, data in outputs.items():
+                xcoms.push(self._ti.launch, key, data)
+        else:
+            self._xcoms |= outputs
         if result is not None:
             self._length = len(result) if _can_be_mapped(result) else 0
         if task.feeds_a_map and self._ti.map_index < 0:

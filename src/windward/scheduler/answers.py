@@ -1,5 +1,6 @@
 """Answers user code's questions. Reads go straight to the store."""
 
+import contextlib
 import json
 
 from windward.engine.graph import Graph
@@ -31,19 +32,24 @@ from windward.scheduler import coverage, queries
 from windward.scheduler.jobs import run_info, task_info
 from windward.store import assets, code, dags, runs, state_stores, vault, xcoms
 from windward.store.database import Store, StoreUnavailableError, Transaction
+from windward.store.places import MissingError
 
 
-def answer(store: Store, query: Query) -> Reply:
+def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
+    """Without `read_files`, a large XCom raises `InAFileError`."""
     try:
+        # A value may be replaced, and its file swept, between reading the row and the file.
+        with contextlib.suppress(MissingError), store.read() as tx:
+            return Reply.of(_look_up(store, tx, query, read_files))
         with store.read() as tx:
-            return Reply.of(_look_up(store, tx, query))
-    except StoreUnavailableError:
+            return Reply.of(_look_up(store, tx, query, read_files))
+    except (StoreUnavailableError, xcoms.InAFileError):
         raise
     except WindwardError as error:
         return Reply.refusing(error)
 
 
-def _look_up(store: Store, tx: Transaction, query: Query) -> object:
+def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> object:
     match query:
         case GetVariable(key):
             return vault.variable_row(tx, store.cipher, key)
@@ -52,9 +58,9 @@ def _look_up(store: Store, tx: Transaction, query: Query) -> object:
         case ListNames(of_connections):
             return vault.connection_ids(tx) if of_connections else vault.variable_keys(tx)
         case GetXComs():
-            return xcoms.find(tx, query)
+            return xcoms.find(tx, query, read_files=read_files)
         case ListXComs():
-            return xcoms.listed(tx, query)
+            return xcoms.listed(tx, query, read_files=read_files)
         case CountXComs(matching):
             return xcoms.count(tx, matching)
         case FindRuns():

@@ -12,7 +12,7 @@ from windward.model.waits import Asking
 from windward.protocol.commands import Command
 from windward.protocol.jobs import Consult, Consulted, Hosted, Loaded, Stop, Work
 from windward.protocol.reports import Report
-from windward.protocol.requests import PushXCom, Reply, SetState
+from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,19 @@ class Stopping:
 
 
 #: A reply is its own answer, and so serves to wait for all that came before it.
-Message = Command | FromInbox | Report | PushXCom | SetState | Consulted | FileLoaded | FileGone | Stopping | Reply
+Message = (
+    Command
+    | FromInbox
+    | Report
+    | PushXCom
+    | ClaimScratch
+    | SetState
+    | Consulted
+    | FileLoaded
+    | FileGone
+    | Stopping
+    | Reply
+)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from windward.protocol.reports import (
     Started,
     Suspended,
 )
-from windward.protocol.requests import PushXCom, Reply, SetState, SetVariable
+from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState, SetVariable
 from windward.scheduler import (
     admin,
     assets,
@@ -58,7 +58,7 @@ from windward.scheduler.restore import restore
 from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step
 from windward.settings import Settings
-from windward.store import inbox, ownership
+from windward.store import blobs, inbox, ownership
 from windward.store.database import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,7 @@ MAX_BATCH = 500
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
+    ClaimScratch: tasks.claim_scratch,
     SetState: state_stores.set_value,
     Rendered: tasks.rendered,
     Dozing: tasks.dozing,
@@ -131,6 +132,7 @@ class Scheduler:
         self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
             self._epoch = ownership.take_over(tx)
+            blobs.give_up_all(tx)  # Whoever was writing them has died.
             #: A task can come by a secret without asking for it, so the stored ones are known from the start.
             self.masker = queries.known_secrets(tx, settings)
 

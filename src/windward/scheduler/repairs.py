@@ -75,6 +75,8 @@ def set_xcom(step: Step, command: SetXCom) -> None:
         raise kind(f"Task {command.task_id!r} {words} XCom {command.key!r} in run {command.run_id}.")
     if command.value is None:
         xcoms.delete(step.tx, task.record.key, command.key)
+    elif command.offloaded:
+        tasks.put_xcom(step, task, command.key, command.value, [], command.offloaded)
     else:
         named = secrets_of_xcom(command.key, command.value, step.settings.core.sensitive_var_conn_names)
         secrets = [*named, *command.secrets, *secrets_held(run.record.conf)]

@@ -15,9 +15,10 @@ from windward.model.records import Callback, Launch
 from windward.protocol.commands import SetPaused, Trigger
 from windward.protocol.jobs import Consult
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
-from windward.protocol.requests import FindTasks, Look, Query, Reply
-from windward.scheduler import bell, queries, watching
+from windward.protocol.requests import FindTasks, Look, PushXCom, Query, Reply
+from windward.scheduler import bell, offloading, queries, watching
 from windward.scheduler.answers import answer
+from windward.scheduler.courier import Courier
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import Actions, FromInbox, Message, Notice, Stopping
 from windward.scheduler.owner import Scheduler
@@ -27,6 +28,7 @@ from windward.settings import Settings
 from windward.store import inbox, records
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
+from windward.store.xcoms import InAFileError
 from windward.supervisor.families import end_survivors
 from windward.supervisor.supervisor import Supervisor
 from windward.supervisor.triggers import Triggers
@@ -59,6 +61,7 @@ class Server:
         #: When each file was last loaded.
         self.loaded_at = self._scheduler.loaded_at
         self._supervisor = Supervisor(settings, self, owner=str(settings.home), masker=self.masker)
+        self._courier = Courier(store, settings, self.masker)
         self._wake = asyncio.Event()
         self._bell = asyncio.Event()
         self._taken_from_inbox: set[str] = set()
@@ -78,6 +81,7 @@ class Server:
                 services = [
                     group.create_task(self._keep_folder(folder, on_ready)),
                     group.create_task(self._serve_inbox(folder, group)),
+                    group.create_task(self._courier.keep_sweeping()),
                 ]
                 await stop.wait()
                 for service in services:
@@ -108,7 +112,14 @@ class Server:
             await self.ask(Reply())
         while isinstance(message, Query):
             with contextlib.suppress(StoreUnavailableError):
-                return answer(self._store, message)
+                try:
+                    return answer(self._store, message, read_files=False)
+                except InAFileError:
+                    return await self._courier.fetch(message)
+            await asyncio.sleep(RETRY_SECONDS)
+        while isinstance(message, PushXCom) and offloading.is_large(message.value):
+            with contextlib.suppress(StoreUnavailableError):
+                return await self._courier.push(message, self.ask)
             await asyncio.sleep(RETRY_SECONDS)
         if isinstance(message, Trigger) and not self._path_of(message.dag_id):  # Its file may still be loading.
             await self._folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(message.dag_id) is not None)

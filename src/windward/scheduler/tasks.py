@@ -21,12 +21,12 @@ from windward.protocol.reports import (
     Started,
     Suspended,
 )
-from windward.protocol.requests import PushXCom
-from windward.scheduler import assets, callbacks, jobs, waits
+from windward.protocol.requests import ClaimScratch, Offloaded, PushXCom
+from windward.scheduler import assets, callbacks, jobs, queries, waits
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
 from windward.scheduler.wording import span
-from windward.store import code, renderings, runs, xcoms
+from windward.store import code, renderings, runs, scratches, xcoms
 
 _DISOWNED = "This launch no longer owns its task."
 
@@ -95,7 +95,12 @@ def claim(step: Step, task: Task) -> None:
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
-    put_xcom(step, owner(step, request.launch), request.key, request.value, request.secrets)
+    put_xcom(step, owner(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
+
+
+def claim_scratch(step: Step, request: ClaimScratch) -> str:
+    run = queries.run(step.flushed(), request.dag_id, request.run_id)
+    return scratches.claim(step.tx, run.id, step.settings.scratch_root)
 
 
 def finished(step: Step, report: Finished) -> TaskState | None:
@@ -177,9 +182,11 @@ def _owned_by(step: Step, launch: str) -> Task | None:
     return task if task and task.in_flight else None
 
 
-def put_xcom(step: Step, task: Task, key: str, value: bytes, secrets: list[str]) -> None:
-    held = step.secrets_in(value, secrets)
-    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held)
+def put_xcom(
+    step: Step, task: Task, key: str, value: bytes, secrets: list[str], offloaded: Offloaded | None = None
+) -> None:
+    held = offloaded.secrets if offloaded else step.secrets_in(value, secrets)
+    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
 
 
 def _notice_retry(step: Step, task: Task) -> None:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from windward.sdk import scratch
 from windward.sdk.assets import Metadata
 from windward.sdk.context import Context
 
@@ -12,6 +13,8 @@ from windward.sdk.context import Context
 def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `kwargs` that `func` names, or all of them if it takes `**`."""
     parameters = list(inspect.signature(func).parameters.values())
+    if isinstance(kwargs.get(scratch.NAME), scratch.Scratch) and _has_own_scratch(parameters, len(args)):
+        kwargs = {name: value for name, value in kwargs.items() if name != scratch.NAME}
     for parameter in parameters[: len(args)]:
         if parameter.name in kwargs and parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             raise ValueError(
@@ -21,6 +24,15 @@ def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Ma
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return dict(kwargs)
     return {parameter.name: kwargs[parameter.name] for parameter in parameters if parameter.name in kwargs}
+
+
+def _has_own_scratch(parameters: list[inspect.Parameter], by_position: int) -> bool:
+    """Airflow has no such name in its context, so a function may give it a value or a default of its own."""
+    for index, each in enumerate(parameters):
+        if each.name == scratch.NAME:
+            given = index < by_position and each.kind is not each.KEYWORD_ONLY
+            return given or not (each.default is None or each.default is each.empty)
+    return False
 
 
 def call_with_context(func: Callable[..., Any], args: Collection[Any], context: Context) -> Any:

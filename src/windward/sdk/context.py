@@ -12,7 +12,7 @@ from windward import timetables
 from windward.model.schedules import Custom
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import OfTask
-from windward.sdk import dates, macros
+from windward.sdk import dates, macros, scratch
 from windward.sdk.authoring import NOTSET
 from windward.sdk.configuration import conf
 from windward.sdk.connections import Connection
@@ -85,6 +85,8 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
         prev_end_date_success=dates.convert_to_utc(previous_success.ended_at) if previous_success else None,
     )
     context[f"triggering_{run.dialect.rules.asset_word}_events"] = TriggeringEvents(run)
+    if scratch.NAME not in (task.dag.user_defined_macros or ()):  # In Airflow the name is free for a DAG's own use.
+        context[scratch.NAME] = scratch.Scratch(run.dag_id, run.run_id)
     if run.logical_date:
         context |= _dated(ti, previous_success)
     if legacy:

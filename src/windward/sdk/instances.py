@@ -247,7 +247,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        xcoms.push(self.launch, self.dag_run.info, key, value)
+        xcoms.push(self.launch, key, xcoms.encoded(self.dag_run.info, self.task_id, key, value))
 
     def xcom_pull(
         self,

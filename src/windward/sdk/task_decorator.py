@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from windward.sdk import context
+from windward.sdk import context, scratch
 from windward.sdk.authoring import NOTSET
 from windward.sdk.decorators import Decorated
 from windward.sdk.expansion import Expansion
@@ -157,7 +157,8 @@ def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
     for each in signature.parameters.values():
         required = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.default is each.empty
         # Python allows no required positional parameter after an optional one.
-        if required and (each.name in context.KEYS or (optional_from_here and each.kind is not each.KEYWORD_ONLY)):
+        from_context = each.name in context.KEYS or each.name == scratch.NAME
+        if required and (from_context or (optional_from_here and each.kind is not each.KEYWORD_ONLY)):
             each, optional_from_here = each.replace(default=NOTSET), True
         parameters.append(each)
     return signature.replace(parameters=parameters)

@@ -1,5 +1,6 @@
 """Pushing and pulling XComs. The two dialects answer a pull differently."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,24 +16,30 @@ from windward.sdk.authoring import NOTSET
 from windward.sdk.logs import hide, sensitive_names
 from windward.secrets.masking import secrets_of_xcom
 
+log = logging.getLogger("airflow.task")
 
-def encoded(run: RunInfo, key: object, value: object) -> bytes:
+_HEAVY_BYTES = 16 << 20
+
+
+def encoded(run: RunInfo, task_id: str, key: object, value: object) -> bytes:
     if not isinstance(key, str) or len(key) > MAX_XCOM_KEY_LENGTH:
         raise ValueError(f"{str(key)[:60]!r} is not an XCom key. Use text of up to {MAX_XCOM_KEY_LENGTH} characters.")
     try:
         data = values.encode(value, keep_nested_tuples=run.dialect.rules.keeps_nested_tuples)
     except values.UnencodableError as error:
-        raise TypeError(f"XCom {key!r}: {error}.") from None
+        raise TypeError(f"XCom {key!r} of task {task_id!r}: {error}.") from None
     if len(data) > MAX_XCOM_BYTES:
         raise ValueError(
-            f"XCom {key!r} has {len(data):,} bytes, and the limit is 256 MiB. Pass on a file's path instead."
+            f"XCom {key!r} of task {task_id!r} has {len(data):,} bytes, and the limit is 256 MiB. "
+            "Write it to a file in `scratch`, and pass on the path."
         )
+    if len(data) > _HEAVY_BYTES:
+        log.warning("XCom %r has %d MiB, which each reader loads whole. The limit is 256 MiB.", key, len(data) >> 20)
     hide(secrets_of_xcom(key, data, sensitive_names()))
     return data
 
 
-def push(launch: str, run: RunInfo, key: str, value: object) -> None:
-    data = encoded(run, key, value)
+def push(launch: str, key: str, data: bytes) -> None:
     runtime.ask(PushXCom(launch, str.__str__(key), data))
 
 

@@ -35,6 +35,7 @@ class Masker:
         #: Each form, and the secret that it is a form of.
         self._known: dict[str, str] = {}
         self._longest_first: list[str] = []
+        self._short: frozenset[str] = frozenset()
         self.add(secrets)
 
     @property
@@ -48,7 +49,14 @@ class Masker:
         """Less those of `within`."""
         return sorted(set(self._known.values()))
 
-    def add(self, secrets: Iterable[str]) -> None:
+    def add(self, secrets: Iterable[str], *, however_short: bool = False) -> None:
+        """With `however_short`, a short one is hidden too, but only where it stands as a word of its own."""
+        if however_short:
+            secrets = list(secrets)
+            forms_of_short = (
+                form.strip() for each in secrets if len(each.strip()) < MIN_LENGTH for form in _forms(each)
+            )
+            self._short |= set(filter(None, forms_of_short))
         forms = {form: secret for secret in secrets for form in _forms(secret) if len(form.strip()) >= MIN_LENGTH}
         if not forms.keys() <= self._known.keys():
             self._known = self._known | forms  # A new dict, since the web's threads read it.
@@ -76,10 +84,14 @@ class Masker:
     def mask(self, text: str) -> str:
         for secret in self._every_form():
             text = text.replace(secret, MASK)
-        return text
+        short = self._every_short()
+        return _as_words(short).sub(MASK, text) if short else text
 
     def knows(self, text: str) -> bool:
         return text in self._known or bool(self._within and self._within.knows(text))
+
+    def _every_short(self) -> frozenset[str]:
+        return self._short | self._within._every_short() if self._within else self._short
 
     def _every_form(self) -> list[str]:
         """Longest first, since one secret may be part of another."""
@@ -87,6 +99,13 @@ class Masker:
         if inherited and self._longest_first:
             return sorted([*inherited, *self._longest_first], key=len, reverse=True)
         return inherited or self._longest_first
+
+
+@functools.lru_cache(maxsize=64)
+def _as_words(texts: frozenset[str]) -> re.Pattern[str]:
+    either = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    # In a repr or in JSON, the letter of an escape may stand just before it.
+    return re.compile(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?:{either})(?![^\W_])")
 
 
 def _hidden(value: Any, name: object, sensitive: bool, words: tuple[str, ...], masker: Masker) -> Any:

@@ -72,6 +72,13 @@ class StateStore(Struct, frozen=True):
     clear_on_success: bool = False
 
 
+class Storage(Struct, frozen=True):
+    #: Each is a folder or an fsspec URL.
+    xcom_path: str | None = None
+    scratch_path: str | None = None
+    timeout: Seconds = 300
+
+
 class Email(Struct, frozen=True):
     default_email_on_failure: bool = True
     default_email_on_retry: bool = True
@@ -102,6 +109,7 @@ class Settings(Struct, frozen=True):
     operators: Operators = Operators()
     sensors: Sensors = Sensors()
     state_store: StateStore = StateStore()
+    storage: Storage = Storage()
     email: Email = Email()
     logging: Logging = Logging()
     api: Api = Api()
@@ -121,6 +129,14 @@ class Settings(Struct, frozen=True):
     @property
     def log_folder(self) -> Path:
         return _absolute(self.logging.base_log_folder or self.home / "logs")
+
+    @property
+    def xcom_root(self) -> str:
+        return _root(self.storage.xcom_path, "xcoms")
+
+    @property
+    def scratch_root(self) -> str:
+        return _root(self.storage.scratch_path, "scratch")
 
     @property
     def base_url(self) -> str:
@@ -143,6 +159,14 @@ class Settings(Struct, frozen=True):
 
     def make_home(self) -> None:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _root(given: str | None, in_the_home: str) -> str:
+    """A URL, an absolute path, or one that is relative to the home."""
+    if not given:
+        return in_the_home
+    path = given.removeprefix("file://")
+    return path.rstrip("/") if "://" in path else os.path.normpath(os.path.expanduser(path))
 
 
 def _absolute(path: str | Path) -> Path:

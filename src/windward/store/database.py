@@ -153,6 +153,11 @@ class Store:
         migrations.upgrade(self)
 
 
+def home_of(tx: Transaction) -> Path:
+    """For a throwaway database, its own folder."""
+    return Path(str(tx.engine.url.database)).parent
+
+
 def revision_of(tx: Transaction) -> str | None:
     if not sa.inspect(tx).has_table("windward_version"):
         return None

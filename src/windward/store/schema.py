@@ -272,7 +272,33 @@ xcom = _table(
     _column("created_at", Instant),
     _column("size", sa.BigInteger),
     _column("sealed", sa.Boolean),
+    # Only its start, if it has a `blob`.
     _column("value", Blob),
+    _optional("blob", Digest),
+)
+
+#: The file of a large XCom. The database itself takes the owner away, so no way of deleting one can forget the file.
+blob = _table(
+    "blob",
+    _key("id", Digest),
+    _column("location", LongText),
+    _column("file_key", Blob),
+    # It is being written, and has no owner yet.
+    _column("pending", sa.Boolean),
+    _optional("run", Id),
+    _optional("task_id", Name),
+    _optional("map_index", sa.Integer),
+    _optional("key", sa.String(512)),
+    sa.ForeignKeyConstraint(["run", "task_id", "map_index", "key"], list(xcom.primary_key), ondelete="SET NULL"),
+    sa.Index(None, "run", "task_id", "map_index"),
+)
+
+scratch = _table(
+    "scratch",
+    _key("id", Digest),
+    _column("location", LongText),
+    _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
+    sa.UniqueConstraint("run"),
 )
 
 task_state = _table(

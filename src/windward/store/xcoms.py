@@ -1,4 +1,7 @@
-"""XComs, as bytes that the store never decodes. One that holds secrets is encrypted, with a list of those."""
+"""XComs, as bytes that the store never decodes. One that holds secrets is encrypted, with a list of those.
+
+The row of a large one has only its start. Reading the whole then reads a file, which may be slow.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -7,9 +10,11 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
-from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, XComRow
-from windward.store import runs
+from windward.protocol import values
+from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, Offloaded, XComRow
+from windward.store import blobs, runs
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import run, xcom
@@ -17,23 +22,41 @@ from windward.store.schema import run, xcom
 _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
 _KEY = [*_TASK, xcom.c.key == sa.bindparam("key")]
 _CLEAR, _DELETE, _INSERT = xcom.delete().where(*_TASK), xcom.delete().where(*_KEY), xcom.insert()
-_VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, xcom.c.value, xcom.c.sealed).where(*_KEY)
+_CONTENT = xcom.c.value, xcom.c.sealed, xcom.c.blob
+_VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(*_KEY)
+
+
+class InAFileError(WindwardError):
+    """For a caller that must not wait for a file."""
 
 
 def put(
-    tx: Transaction, task: TaskKey, key: str, value: bytes, serial: int, now: datetime, secrets: Sequence[str] = ()
+    tx: Transaction,
+    task: TaskKey,
+    key: str,
+    value: bytes,
+    serial: int,
+    now: datetime,
+    secrets: Sequence[str] = (),
+    offloaded: Offloaded | None = None,
 ) -> None:
-    stored = cipher_of(tx).encrypt(msgspec.msgpack.encode((value, secrets))) if secrets else value
+    if offloaded:
+        blobs.check_pending(tx, offloaded.blob)
+    sealed = bool(secrets) or values.conceals(value)  # A short Secret is not among `secrets`.
+    stored = cipher_of(tx).encrypt(msgspec.msgpack.encode((value, secrets))) if sealed else value
     delete(tx, task, key)
     fields = {
         "key": key,
         "value": stored,
-        "sealed": bool(secrets),
-        "size": len(value),
+        "sealed": sealed,
+        "size": offloaded.size if offloaded else len(value),
+        "blob": offloaded.blob if offloaded else None,
         "serial": serial,
         "created_at": now,
     }
     tx.execute(_INSERT, task._asdict() | fields)
+    if offloaded:
+        blobs.attach(tx, offloaded.blob, task, key)
 
 
 def delete(tx: Transaction, task: TaskKey, key: str) -> None:
@@ -59,7 +82,7 @@ def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
     return tx.scalar(query, task._asdict() | {"key": key})
 
 
-def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
+def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
     query = _matching(wanted)
     if wanted.position is not None:
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
@@ -67,15 +90,15 @@ def find(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
         query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
     none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
     if none_can_lose and not wanted.only_one and wanted.position is None:
-        return [_opened(tx, row) for row in tx.execute(query.add_columns(xcom.c.value, xcom.c.sealed))]
+        return [_opened(tx, row, read_files) for row in tx.execute(query.add_columns(*_CONTENT))]
     # Keys first and values after, so that large values which lose to a newer one are never read.
     newest: dict[tuple[str, int], dict[str, object]] = {}
     for row in tx.execute(query):
         newest.setdefault((row.task_id, row.map_index), row._asdict())
-    return [_opened(tx, tx.execute(_VALUE, key).one()) for key in newest.values()]
+    return [_opened(tx, tx.execute(_VALUE, key).one(), read_files) for key in newest.values()]
 
 
-def listed(tx: Transaction, wanted: ListXComs) -> list[ListedXCom]:
+def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
     query = sa.select(xcom, run.c.dag_id, run.c.run_id, run.c.logical_date).join(run).where(*runs.meeting(wanted.runs))
     if wanted.key is not None:
         query = query.where(xcom.c.key == wanted.key)
@@ -83,7 +106,7 @@ def listed(tx: Transaction, wanted: ListXComs) -> list[ListedXCom]:
         if allowed is not None:
             query = query.where(column.in_(allowed))
     return [
-        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row))
+        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row, read_files))
         for row in tx.execute(query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(wanted.limit))
     ]
 
@@ -111,8 +134,12 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
     return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
 
 
-def _opened(tx: Transaction, row: Any) -> XComRow:
-    if not row.sealed:
+def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
+    if not row.sealed and not row.blob:
         return XComRow(row.task_id, row.map_index, row.value)
-    content = cipher_of(tx).decrypt(row.value, f"XCom {row.key!r} of task {row.task_id!r}")
-    return XComRow(row.task_id, row.map_index, *msgspec.msgpack.decode(content, type=tuple[bytes, list[str]]))
+    what, value, secrets = f"XCom {row.key!r} of task {row.task_id!r}", row.value, list[str]()
+    if row.blob and not read_files:
+        raise InAFileError(f"{what} is over 64 KiB, which is too large for this use. Set a smaller one.")
+    if row.sealed:
+        value, secrets = msgspec.msgpack.decode(cipher_of(tx).decrypt(value, what), type=tuple[bytes, list[str]])
+    return XComRow(row.task_id, row.map_index, blobs.read(tx, row.blob, what) if row.blob else value, secrets)

@@ -71,7 +71,7 @@ class Supervisor:
                 message = msgspec.structs.replace(message, secrets=own)
             if isinstance(message, Mask):
                 masker = self.masker if message.everywhere else output.masker
-                masker.add(message.secrets)
+                masker.add(message.secrets, however_short=message.however_short)
                 await process.send(Reply())
             elif isinstance(message, Redact):
                 await process.send(Reply.of(output.masker.mask(message.text)))

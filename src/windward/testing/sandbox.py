@@ -34,8 +34,9 @@ from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.secrets.masking import Masker
 from windward.settings import Settings
-from windward.store import vault
+from windward.store import leftovers, scratches, vault
 from windward.store.database import Store
+from windward.store.places import remove
 from windward.testing.dialects import dialect_of
 
 T = TypeVar("T")
@@ -133,7 +134,7 @@ class Sandbox:
     def _reply_to(self, question: Any) -> Reply:
         match question:
             case Mask(secrets):
-                self.masker.add(secrets)
+                self.masker.add(secrets, however_short=question.however_short)
                 return Reply()
             case Redact(text):
                 return Reply.of(self.masker.mask(text))
@@ -183,5 +184,21 @@ def sandbox(masker: Masker) -> Iterator[Sandbox]:
         with store.read() as tx:
             masker.add(vault.secrets(tx, store.cipher, settings.core.sensitive_var_conn_names))
         box = Sandbox(store, settings, masker)
-        with runtime.using(box):
+        with runtime.using(box), _scratch_removed(store):
             yield box
+
+
+@contextlib.contextmanager
+def _scratch_removed(store: Store) -> Iterator[None]:
+    """A setting may have put it outside the test's own folder."""
+    try:
+        yield
+    finally:
+        with store.write() as tx:
+            scratches.disown_all(tx)
+            places = [each.place for each in leftovers.listed(tx)]
+        for place in places:
+            try:
+                remove(place)
+            except WindwardError as error:
+                print(f"Note: {error}. Delete it yourself.")

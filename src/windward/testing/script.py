@@ -34,7 +34,7 @@ class ScriptRuntime:
     def _reply_to(self, question: Any) -> Reply:
         match question:
             case Mask(secrets):
-                self._masker.add(secrets)
+                self._masker.add(secrets, however_short=question.however_short)
                 return Reply()
             case Redact(text):
                 return Reply.of(self._masker.mask(text))

@@ -58,6 +58,8 @@ def xcom(masker: Masker, row: XComRow, key: str) -> Any:
     def untagged(fields: dict[str, Any]) -> Any:
         content: Any = fields.get("value")
         match fields.get(TAG), content:
+            case "secret", _:
+                return MASK
             case "dict", pairs:
                 return dict(pairs)
             case "datetime" | "pendulum", [moment, _]:

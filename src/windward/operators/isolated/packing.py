@@ -12,6 +12,7 @@ from typing import Any
 
 import pendulum
 
+from windward.sdk import scratch
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.exceptions import AirflowException
 
@@ -64,6 +65,8 @@ def packed(
 ) -> bytes:
     """The arguments, and the context values that the function asks for. Each of those can fail to load alone."""
     held_back = (_STAYING if expect_airflow else _STAYING | _OUR_OBJECTS).difference(kwargs)
+    if scratch.NAME not in {*inspect.signature(function).parameters, *kwargs}:
+        held_back |= {scratch.NAME}  # Sending it makes the folder, and `**` alone is no sign that it is wanted.
     needed = required_names(function, len(args))
     for name in held_back.intersection(needed):
         fix = "Pass what it needs from it as a templated argument" if name in _STAYING else "Set expect_airflow=True"

@@ -10,10 +10,11 @@ from pydantic import BaseModel
 
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED
+from windward.model.records import UNMAPPED, secrets_held
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.requests import XComRow
+from windward.scheduler import offloading
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
 from windward.web import guarded_values, showing
@@ -82,7 +83,7 @@ def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str
 @needs(Right.EDIT)
 def create_xcom_entry(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
     command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, body.key)
-    visit.send(replace(command, value=_encoded(body.value), expect="new"))
+    _set(visit, replace(command, value=_encoded(body.value), expect="new"))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, body.key, body.map_index)
 
 
@@ -114,7 +115,7 @@ def update_xcom_entry(
     _, row = _found(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     plain = _encoded(body.value)
     value = guarded_values.edited_xcom(visit, row, xcom_key, body.value) or plain
-    visit.send(replace(command, value=value, secrets=row.secrets))
+    _set(visit, replace(command, value=value, secrets=row.secrets))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
@@ -142,6 +143,12 @@ def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: in
     return SetXCom(
         dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index, key=key, value=None, expect="existing"
     )
+
+
+def _set(visit: Visit, command: SetXCom) -> None:
+    site, of_run = visit.site, secrets_held(visit.run(command.dag_id, command.run_id).conf)
+    with offloading.set_by_hand(site.store, site.settings, visit.masker, command, of_run) as to_send:
+        visit.send(to_send)
 
 
 def _encoded(value: Any) -> bytes:

@@ -328,8 +328,37 @@ def upgrade() -> None:
         _required("size", sa.BigInteger),
         _required("sealed", sa.Boolean),
         _required("value", Blob),
+        sa.Column("blob", sa.String(32)),
         sa.PrimaryKeyConstraint("run", "task_id", "map_index", "key", name="pk_xcom"),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_xcom_run", ondelete="CASCADE"),
+    )
+    _table(
+        "blob",
+        _required("id", sa.String(32)),
+        _required("location", LongText),
+        _required("file_key", Blob),
+        _required("pending", sa.Boolean),
+        sa.Column("run", Id),
+        sa.Column("task_id", sa.String(250)),
+        sa.Column("map_index", sa.Integer),
+        sa.Column("key", sa.String(512)),
+        sa.PrimaryKeyConstraint("id", name="pk_blob"),
+        sa.ForeignKeyConstraint(
+            ["run", "task_id", "map_index", "key"],
+            ["xcom.run", "xcom.task_id", "xcom.map_index", "xcom.key"],
+            name="fk_blob_run",
+            ondelete="SET NULL",
+        ),
+        sa.Index("ix_blob_run_task_id_map_index", "run", "task_id", "map_index"),
+    )
+    _table(
+        "scratch",
+        _required("id", sa.String(32)),
+        _required("location", LongText),
+        sa.Column("run", Id),
+        sa.PrimaryKeyConstraint("id", name="pk_scratch"),
+        sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_scratch_run", ondelete="SET NULL"),
+        sa.UniqueConstraint("run", name="uq_scratch_run"),
     )
     _table(
         "task_state",

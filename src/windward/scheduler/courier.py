@@ -1,0 +1,98 @@
+"""Does a server's work on files in threads, so that a slow store holds up only the task that needs it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from windward.model.errors import WindwardError
+from windward.protocol.requests import PushXCom, Query, Reply
+from windward.scheduler import offloading, sweeping
+from windward.scheduler.answers import answer
+from windward.secrets.masking import Masker
+from windward.settings import Settings
+from windward.store import blobs, leftovers
+from windward.store.database import Store, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+#: Each transfer holds a few copies of its value in memory.
+TRANSFERS = 4
+SWEEP_SECONDS, SWEEP_SECONDS_AT_MOST = 2.0, 300.0
+
+
+class Courier:
+    def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
+        self._store, self._settings, self._masker = store, settings, masker
+        self._turns = asyncio.Semaphore(TRANSFERS)
+
+    async def fetch(self, query: Query) -> Reply:
+        try:
+            return await self._transfer(lambda: answer(self._store, query))
+        except TimeoutError:
+            return self._too_slow("A large XCom was not read")
+
+    async def push(self, push: PushXCom, commit: Callable[[PushXCom], Awaitable[Reply]]) -> Reply:
+        name, over = blobs.new_name(), threading.Event()
+
+        def give_up() -> None:
+            over.wait()
+            blobs.give_up(self._store, name)
+
+        def write() -> PushXCom:
+            try:
+                return offloading.pushed(self._store, self._settings, self._masker, name, push)
+            finally:
+                # From here, since a write that outlasts its timeout must end before its file is swept.
+                _in_thread(give_up)
+
+        try:
+            return await commit(await self._transfer(write))
+        except TimeoutError:
+            return self._too_slow(f"XCom {push.key!r} was not stored")
+        except StoreUnavailableError:
+            raise
+        except WindwardError as error:
+            return Reply.refusing(error)
+        finally:
+            over.set()
+
+    async def keep_sweeping(self) -> None:
+        pause = SWEEP_SECONDS
+        while True:
+            problem = None
+            with contextlib.suppress(StoreUnavailableError):
+                with self._store.read() as tx:
+                    due = leftovers.exist(tx)
+                if due and (problem := await asyncio.wrap_future(_in_thread(lambda: sweeping.sweep(self._store)))):
+                    log.warning("%s", self._masker.mask(problem))
+            pause = min(2 * pause, SWEEP_SECONDS_AT_MOST) if problem else SWEEP_SECONDS
+            await asyncio.sleep(pause)
+
+    async def _transfer(self, work: Callable[[], T]) -> T:
+        async with self._turns, asyncio.timeout(self._settings.storage.timeout):
+            return await asyncio.wrap_future(_in_thread(work))
+
+    def _too_slow(self, what: str) -> Reply:
+        fix = "Check the store at [storage] xcom_path, or raise [storage] timeout."
+        return Reply(refusal=f"{what} within {self._settings.storage.timeout:g} s. {fix}")
+
+
+def _in_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Not in a pool, whose threads are joined at exit: a store that hangs must not keep the server from stopping."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="courier", daemon=True).start()
+    return future

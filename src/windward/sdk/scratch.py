@@ -1,0 +1,90 @@
+"""`scratch` in the context: the run's own folder, which costs nothing until it is used."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from windward.model.errors import WindwardError
+from windward.protocol.requests import ClaimScratch
+from windward.sdk import runtime
+
+if TYPE_CHECKING:
+    from windward.sdk.storage import ObjectStoragePath
+
+NAME = "scratch"
+
+
+class Scratch(os.PathLike[str]):
+    """Stands for a `pathlib.Path`, or for an `ObjectStoragePath` if `[storage] scratch_path` is a URL."""
+
+    def __init__(self, dag_id: str, run_id: str) -> None:
+        self._claim = ClaimScratch(dag_id, run_id)
+
+    @functools.cached_property
+    def _folder(self) -> Path | ObjectStoragePath:
+        place = runtime.ask(self._claim)
+        try:
+            folder = _path(place)
+            if isinstance(folder, Path):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            elif not folder.fs.async_impl:  # Object stores have no folders, and would make a misspelt bucket.
+                folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError, ImportError) as error:
+            cause = str(error).rstrip(".")
+            raise WindwardError(f"The scratch folder cannot be made: {cause}. Check [storage] scratch_path.") from None
+        return folder
+
+    def __truediv__(self, name: str | os.PathLike[str]) -> Path | ObjectStoragePath:
+        return self._folder / name
+
+    def __getattr__(self, name: str) -> Any:
+        # Rendering and pickling probe every value for attributes, which must not make the folder.
+        if name.startswith("_") or not (hasattr(Path, name) or _is_of_object_storage(name)):
+            raise AttributeError(f"scratch is a path, and has no attribute {name!r}.")
+        return getattr(self._folder, name)
+
+    def __fspath__(self) -> str:
+        return str(self._folder)
+
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        return f"<scratch of run {self._claim.run_id}>"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Scratch):
+            return self._claim == other._claim
+        return isinstance(other, os.PathLike) and self._folder == other
+
+    def __hash__(self) -> int:
+        return hash(self._folder)
+
+    def __deepcopy__(self, memo: object) -> Scratch:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._folder.__reduce__()
+
+    def serialize(self) -> str:
+        return str(self)
+
+    @staticmethod
+    def deserialize(data: str, version: int) -> Path | ObjectStoragePath:
+        return _path(data)
+
+
+def _path(place: str) -> Path | ObjectStoragePath:
+    if "://" not in place:
+        return Path(place)
+    from windward.sdk.storage import ObjectStoragePath  # Slow to import.
+
+    return ObjectStoragePath(place)
+
+
+def _is_of_object_storage(name: str) -> bool:
+    from windward.sdk.storage import ObjectStoragePath
+
+    return hasattr(ObjectStoragePath, name)

@@ -1,0 +1,109 @@
+"""Files outside the database, on a disk or in an object store. Any call here may be slow.
+
+A location is an fsspec URL, an absolute path, or a path below the home, which thus can be moved.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from windward.model.errors import WindwardError
+from windward.secrets.masking import without_url_password
+
+
+class MissingError(WindwardError):
+    pass
+
+
+def resolved(home: Path, location: str) -> str:
+    return location if _is_url(location) else str(home / location)
+
+
+def write(place: str, content: bytes) -> None:
+    """Once this returns, a power cut cannot take the file."""
+    with _explained("written", place):
+        if _is_url(place):
+            files, path = _remote(place)
+            if _has_folders(files):
+                files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            files.pipe_file(path, content)
+            return
+        folder = Path(place).parent
+        made = [each for each in (folder, *folder.parents) if not each.exists()]
+        for each in reversed(made):
+            each.mkdir(mode=0o700, exist_ok=True)
+        with open(os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        for each in (folder, *(new.parent for new in made)):
+            _sync(each)
+
+
+def read(place: str) -> bytes:
+    with _explained("read", place):
+        if not _is_url(place):
+            return Path(place).read_bytes()
+        files, path = _remote(place)
+        return bytes(files.cat_file(path))
+
+
+def remove(place: str) -> None:
+    """A file, or a folder with all that is in it. It need not exist."""
+    with _explained("deleted", place), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if _is_url(place):
+            files, path = _remote(place)
+            files.invalidate_cache()  # Tasks have written there since this process last looked.
+            files.rm(path, recursive=True)
+            if files.exists(path):  # A bulk delete can succeed as a whole, and refuse each file.
+                raise PermissionError("the store has kept it")
+        elif os.path.isdir(place) and not os.path.islink(place):
+            _remove_folder(place)
+        else:
+            os.unlink(place)
+
+
+def _remove_folder(folder: str) -> None:
+    # Tools leave read-only folders, out of which nothing can be deleted.
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                os.chmod(path, 0o700)
+    shutil.rmtree(folder)
+
+
+def _is_url(location: str) -> bool:
+    return "://" in location
+
+
+def _remote(url: str) -> tuple[Any, str]:
+    import fsspec  # type: ignore[import-untyped]  # Slow to import, and most homes never need it.
+
+    files, path = fsspec.url_to_fs(url)
+    return files, path
+
+
+def _has_folders(files: Any) -> bool:
+    """The object stores are the asynchronous ones. There, making a folder would make a misspelt bucket."""
+    return not files.async_impl
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _explained(verb: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each store's library has errors of its own.
+        kind = MissingError if isinstance(error, FileNotFoundError) else WindwardError
+        cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        raise kind(f"{without_url_password(place)} cannot be {verb}: {cause}") from error

@@ -1,0 +1,44 @@
+import copy
+import pickle
+from dataclasses import dataclass
+
+import pandas
+import pytest
+
+from windward import Secret
+from windward.protocol import values
+from windward.sdk.logs import redact
+
+pytestmark = pytest.mark.usefixtures("own_home")
+
+
+@dataclass
+class Login:
+    word: str
+
+
+@pytest.mark.parametrize("value", ["hunter2!", "", 7, b"\xff\x00key", {"a": ("b",)}, None, Login("open sesame")])
+def test_it_is_shown_by_nothing_and_survives_every_copy(value):
+    secret = Secret(value)
+
+    assert [str(secret), f"{secret:>9}", repr([secret])] == ["***", "***", "[Secret(***)]"]
+    assert values.conceals(values.encode({"in": [secret]}))
+    for again in (values.decode(values.encode(secret)), copy.deepcopy(secret), pickle.loads(pickle.dumps(secret))):
+        assert again.reveal() == value
+
+
+def test_each_part_is_masked_from_the_moment_that_it_is_wrapped():
+    Secret({"login": Login("open sesame"), "pin": 42, "raw": b"\xff\x00key"})
+
+    assert redact(r"open sesame, 42, '\n42', 1425, b'\xff\x00key'") == r"***, ***, '\n***', 1425, b'***'"
+
+
+def test_text_cannot_pass_for_one():
+    assert not values.conceals(values.encode([values.encode(Secret("abc")).decode(), {"__type__": "secret"}]))
+
+
+def test_it_is_refused_where_it_would_be_lost():
+    with pytest.raises(values.UnencodableError, match="cannot be a key"):
+        values.encode({Secret("abcd"): 1})
+    with pytest.raises(values.UnencodableError, match="DataFrame cannot be stored as Parquet"):
+        values.encode(pandas.DataFrame({"a": [Secret("abcd")]}))

@@ -1,0 +1,86 @@
+"""The ledger of large XComs' files, at each point where a process can die or a store can fail."""
+
+import asyncio
+import threading
+
+import pytest
+from msgspec.structs import replace
+
+from windward.model.errors import WindwardError
+from windward.protocol.requests import PushXCom, Reply
+from windward.scheduler.courier import Courier
+from windward.scheduler.owner import Scheduler
+from windward.scheduler.step import Role
+from windward.scheduler.sweeping import sweep
+from windward.secrets.masking import Masker
+from windward.settings import load_settings
+from windward.settings.schema import Storage
+from windward.store import blobs, leftovers, places
+from windward.store.database import Store
+
+
+@pytest.fixture
+def store(own_home):
+    with Store.open(load_settings()) as store:
+        yield store
+
+
+def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, own_home):
+    blobs.write(store, "xcoms", "a", b"value")
+    assert sweep(store) is None
+    assert (own_home / "xcoms/a").exists()
+
+    Scheduler(store, load_settings(), Role.SERVER)
+
+    with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
+        blobs.check_pending(tx, "a")
+    assert sweep(store) is None
+    assert not (own_home / "xcoms/a").exists()
+
+
+def test_a_file_that_is_cut_short_or_gone_is_never_taken_for_the_value(store, own_home):
+    blobs.write(store, "xcoms", "a", b"value" * 100)
+    file = own_home / "xcoms/a"
+    with store.read() as tx:
+        assert blobs.read(tx, "a", "It") == b"value" * 100
+        for length in (400, 0):
+            file.write_bytes(file.read_bytes()[:length])
+            with pytest.raises(WindwardError, match="damaged"):
+                blobs.read(tx, "a", "It")
+        file.unlink()
+        with pytest.raises(WindwardError, match=r"xcoms/a cannot be read.*clear the task"):
+            blobs.read(tx, "a", "It")
+
+
+def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(store, own_home):
+    with pytest.raises(WindwardError, match="cannot be written"):
+        blobs.write(store, "nosuchstore://bucket", "a", b"value")
+    blobs.write(store, "xcoms", "b", b"value")
+    blobs.give_up(store, "a")
+    blobs.give_up(store, "b")
+
+    assert "nosuchstore://bucket/a cannot be deleted" in sweep(store)
+
+    with store.read() as tx:
+        assert [each.id for each in leftovers.listed(tx)] == ["a"]
+    assert not (own_home / "xcoms/b").exists()
+
+
+def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(store, own_home, monkeypatch):
+    may_write, given_up = threading.Event(), threading.Event()
+    write, give_up = places.write, blobs.give_up
+    monkeypatch.setattr(places, "write", lambda *given: may_write.wait() and write(*given))
+    monkeypatch.setattr(blobs, "give_up", lambda *given: (give_up(*given), given_up.set()))
+    courier = Courier(store, replace(load_settings(), storage=Storage(timeout=0.01)), Masker())
+
+    async def commit(_):
+        return Reply()
+
+    reply = asyncio.run(courier.push(PushXCom("launch", "key", b"1" * 70_000), commit))
+
+    assert "raise [storage] timeout" in reply.refusal
+    may_write.set()
+    assert given_up.wait(120)
+    assert len(list(own_home.glob("xcoms/*"))) == 1
+    assert sweep(store) is None
+    assert list(own_home.glob("xcoms/*")) == []
