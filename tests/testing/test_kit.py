@@ -314,3 +314,21 @@ def test_a_mistake_in_the_test_names_its_fix(dag_kit, write, mistake, message):
 def test_a_file_that_does_not_load_names_its_line(dag_kit, write):
     with pytest.raises(WindwardError, match=r"dag.py, line 2: .*Variable absent does not exist"):
         dag_kit.load(write("Variable.get('absent')"))
+
+
+def test_large_xcoms_and_scratch_files_stay_in_the_kits_home(write, monkeypatch, tmp_path):
+    monkeypatch.setenv("WINDWARD__STORAGE__XCOM_PATH", str(tmp_path / "real"))
+    monkeypatch.setenv("AIRFLOW__STORAGE__SCRATCH_PATH", str(tmp_path / "real"))
+    path = write("""
+        from windward import Secret
+        with DAG("d"):
+            task(lambda: os.urandom(1 << 20), task_id="large")()
+            task(lambda: Secret("hunter22"), task_id="token")()
+            task(lambda scratch: (scratch / "a").write_text("abc"), task_id="file")()
+    """)
+
+    with Kit() as kit:
+        run = kit.run(path)
+
+    assert (len(run["large"].result), run["token"].result.reveal(), run["file"].result) == (1 << 20, "hunter22", 3)
+    assert not (tmp_path / "real").exists()

@@ -11,7 +11,10 @@ from windward.testing.dialects import dialect_of
 from windward.testing.files import imports_undone
 
 #: Settings that point at an installation's own storage.
-_ELSEWHERE = ("WINDWARD__LOGGING__BASE_LOG_FOLDER",)
+_ELSEWHERE = (
+    "WINDWARD__LOGGING__BASE_LOG_FOLDER",
+    *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
+)
 
 
 @contextlib.contextmanager
