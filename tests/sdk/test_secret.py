@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import pandas
 import pytest
 
-from windward import Secret
+from windward import DAG, Secret, task
 from windward.protocol import values
 from windward.sdk.logs import redact
+from windward.testing import Kit
 
 pytestmark = pytest.mark.usefixtures("own_home")
 
@@ -42,3 +43,19 @@ def test_it_is_refused_where_it_would_be_lost():
         values.encode({Secret("abcd"): 1})
     with pytest.raises(values.UnencodableError, match="DataFrame cannot be stored as Parquet"):
         values.encode(pandas.DataFrame({"a": [Secret("abcd")]}))
+
+
+def test_the_kit_gives_secrets_back_whole_and_removes_scratch():
+    with Kit() as kit:
+        with DAG("d") as dag:
+
+            @task
+            def make(scratch):
+                (scratch / "file").touch()
+                return [Secret("plum-tree"), scratch, "x" * 70_000]
+
+            make()
+        secret, folder, _ = kit.run(dag)["make"].result
+        assert secret.reveal() == "plum-tree"
+        assert (folder / "file").exists()
+    assert not folder.exists()
