@@ -119,10 +119,10 @@ class Instance:
         assert re.fullmatch(r"Error: .+\n", done.stderr), done.stderr
         return done.stderr
 
-    def start(self):
+    def start(self, port=0):
         with open(self.root / "server.log", "wb") as log:
             self.server = subprocess.Popen(
-                [*self.command, "standalone", self.folder, "--port", "0"],
+                [*self.command, "standalone", self.folder, "--port", str(port)],
                 cwd=self.root,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,

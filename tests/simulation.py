@@ -40,7 +40,7 @@ class Simulation:
         self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
         self.jobs, self.stops, self.notices, self.triggers, self.consultations = [], [], [], [], []
-        self._files = {}
+        self.examinations, self._files = [], {}
         self.restart()
 
     def restart(self):
@@ -78,6 +78,7 @@ class Simulation:
             self.stops += actions.stops
             self.triggers += actions.triggers
             self.consultations += actions.consultations
+            self.examinations += actions.examinations
             self.notices += actions.notices
 
     def wait(self, **time):

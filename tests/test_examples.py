@@ -45,6 +45,12 @@ def test_an_export_starts_the_report(windward):
     assert "in revenue" in windward.log("orders_report", "report", run_id)
 
 
+def test_the_price_list_is_published_when_it_is_whole(windward):
+    assert "Publishing 3 prices" in windward.log(
+        "price_list_publish", "publish", first_run(windward, "price_list_publish")
+    )
+
+
 def test_the_newsletter_takes_one_branch_and_cleans_up(windward):
     tasks = windward.tasks("newsletter", first_run(windward, "newsletter"))
 

@@ -2,6 +2,7 @@ from simulation import work
 
 from windward import DAG
 from windward.protocol.commands import SetPaused, SetPool
+from windward.scheduler import why
 
 
 def fan(dag_id, width, dag_options=(), **options):
@@ -104,3 +105,19 @@ def test_the_reason_of_a_short_line_changes_at_once(sim):
     sim.ask(SetPool("db", 1))
 
     assert sim.why(dag, "b").startswith("pool db is full")
+
+
+def test_why_tells_of_the_task_that_needs_a_person_whichever_run_has_it(sim):
+    with DAG("d", schedule=None) as calm:
+        work("flaky", retries=1)
+    with DAG("d", schedule=None) as stuck:
+        work("flaky", retries=1), work("query", pool="warehose")
+    for dag in (calm, stuck):
+        sim.load(dag, path="/dags/d.py")
+        sim.trigger(dag)
+        sim.finish("flaky", "failed")
+
+    with sim.store.read() as tx:
+        chain = why.of_dag(tx, "d", server_is_up=True)
+
+    assert (chain[-1].text, why.is_blocked(chain)) == ("pool warehose does not exist", True)

@@ -103,8 +103,10 @@ def test_why_names_what_each_partition_lacks_and_what_was_left_out(sim):
         "2024-01-01: 1 of 24 from sales, waiting for 2024-01-01T00:00:00, 2024-01-01T02:00:00, 2024-01-01T03:00:00 "
         "and 20 more; waiting for stock",
         "some of its latest events were left out",
-        f"event {bare} of sales: it has no partition key, and this DAG takes only events that have one",
-        f"event {bad} of sales for noon: ValueError: time data 'noon' does not match format '%Y-%m-%dT%H:%M:%S'",
+        f"event {bare} of sales, from outside: ignored, since it has no partition key, "
+        "and this DAG takes only events that have one",
+        f"event {bad} of sales [noon], from outside: ignored, since a mapper refused its partition key: "
+        "ValueError: time data 'noon' does not match format '%Y-%m-%dT%H:%M:%S'",
     ]
 
 

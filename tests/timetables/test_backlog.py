@@ -22,6 +22,7 @@ STARTS = st.sampled_from([datetime(2024, 3, 1, 0, 7, tzinfo=UTC), datetime(2024,
 
 @given(SCHEDULES, STARTS, st.integers(0, 1000), st.none() | st.integers(0, 1000), st.booleans())
 @example(CronIntervals("*/20 * * * *", "America/New_York"), datetime(2024, 11, 1, tzinfo=UTC), 100, None, True)
+@example(CronIntervals("@hourly", "Australia/Lord_Howe"), datetime(2024, 10, 1, tzinfo=UTC), 112, None, True)
 @example(CronTriggers(("0 1-3 * * *",), "America/New_York"), datetime(2024, 3, 8, tzinfo=UTC), 100, None, True)
 @settings(max_examples=60)
 def test_the_count_is_of_the_runs_that_would_be_made(schedule, start, hours, last_hour, catchup):

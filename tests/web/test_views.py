@@ -8,8 +8,8 @@ from windward.engine.graph import Graph
 from windward.logs import pages
 from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
+from windward.scheduler.why_assets import FATES
 from windward.web.pages import outline
-from windward.web.pages.datasets import FATES
 from windward.web.pages.drawing import MOST_BOXES, Box, Drawing, Frame
 from windward.web.pages.forms import Form
 from windward.web.pages.timescale import Timescale

@@ -24,7 +24,7 @@ def list_assets(form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            found = [_row(each) for each in lineage.declared(tx)]
+            found = [_row(tx, each) for each in lineage.declared(tx)]
     output.show(found, form, if_empty="No DAG declares an asset.")
 
 
@@ -36,7 +36,7 @@ def details(name: str, form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            output.show([_row(lineage.named(tx, name))], form)
+            output.show([_row(tx, lineage.named(tx, name))], form)
 
 
 @command.command()
@@ -86,17 +86,19 @@ def _asset(here: home.Home, name: str) -> AssetSpec:
         return lineage.named(tx, name).asset
 
 
-def _row(each: lineage.Declared) -> Row:
-    return {"name": each.asset.name, "uri": each.asset.uri, "producers": each.producers, "consumers": each.consumers}
+def _row(tx: Transaction, each: lineage.Declared) -> Row:
+    problems = [seen.problem for seen in assets.troubled(tx) if seen.uri == each.asset.uri]
+    sides = {"producers": each.producers, "consumers": each.consumers}
+    return {"name": each.asset.name, "uri": each.asset.uri, **sides, "problems": problems}
 
 
 def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
     details = assets.details(tx, event.id)
-    fates = [(dag_id, fate, run_id or details.get(dag_id)) for dag_id, fate, run_id in assets.fates(tx, event.id)]
+    fates = [(dag_id, fate, run_id, details.get(dag_id)) for dag_id, fate, run_id in assets.fates(tx, event.id)]
     return {
         "id": event.id,
         "timestamp": event.created_at,
         "partition_key": event.partition_key,
         "source": f"{run.dag_id}.{event.task_id} in {run.run_id}" if run else "outside",
-        "consumers": [f"{dag_id}: {fate}{f' {more}' if more else ''}" for dag_id, fate, more in fates],
+        "consumers": [f"{dag_id}: {' '.join(filter(None, said))}" for dag_id, *said in fates],
     }

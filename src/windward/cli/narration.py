@@ -18,6 +18,7 @@ from windward.scheduler import queries, wording
 from windward.scheduler.accounts import FIRST_ADMIN
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import (
+    AssetTrouble,
     BackfillEnded,
     CallbackFailed,
     DagChanged,
@@ -143,6 +144,11 @@ class Narrator:
             case WatcherFailed(dag_id, name, error, log):
                 _line("failed", dag_id, f"watcher {name}")
                 rows.show_failure(Failure(error, "", fix=f"It starts again shortly. Its log is {log}."), _INDENT)
+            case AssetTrouble(uri, str(problem)):
+                _line("failed", f"to look at {uri}")
+                rows.show_failure(Failure(problem, "", fix="It is tried again, and no event is lost."), _INDENT)
+            case AssetTrouble(uri, None):
+                _line("success", f"{uri} can be looked at again")
             case FileBroke(file) if file.error:
                 _line("failed", f"to load {file.path}")
                 rows.show_failure(file.error, _INDENT)

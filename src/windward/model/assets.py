@@ -1,8 +1,11 @@
 """Assets (Airflow 2's datasets) and the conditions that DAGs put on them."""
 
 from collections.abc import Container, Iterator
+from datetime import timedelta
 
 from msgspec import Struct
+
+from windward.model.phrases import Phrase
 
 
 class AssetSpec(Struct, frozen=True):
@@ -40,6 +43,54 @@ class AnyOf(Struct, frozen=True, tag="any"):
 
 
 Condition = Updated | AllOf | AnyOf
+
+
+class Gate(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What an asset's events must pass, in this order, before they count for one consumer."""
+
+    uri: str
+    after_run: bool = False
+    changed: bool = False
+    checked: bool = False
+    #: For the content's store.
+    conn_id: str | None = None
+
+    @property
+    def needs_a_runner(self) -> bool:
+        return self.changed or self.checked
+
+
+class Files(Struct, frozen=True, tag="files"):
+    """The file or the folder that the asset's URI names."""
+
+    every: timedelta
+    conn_id: str | None
+
+
+class Rows(Struct, frozen=True, tag="rows"):
+    every: timedelta
+    conn_id: str
+    sql: str
+
+
+class Peer(Struct, frozen=True, tag="peer"):
+    """The same asset in another installation."""
+
+    every: timedelta
+    conn_id: str
+
+
+#: Somewhere outside that is polled for updates of an asset.
+Source = Files | Rows | Peer
+
+
+def name_of(source: Source) -> Phrase:
+    match source:
+        case Rows(conn_id=conn_id):
+            return Phrase("a query on {connection}", connection=conn_id)
+        case Peer(conn_id=conn_id):
+            return Phrase("the instance at {connection}", connection=conn_id)
+    return Phrase("a watch on its files")
 
 
 def keys_of(condition: Condition | None) -> Iterator[str]:

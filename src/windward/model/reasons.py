@@ -62,6 +62,8 @@ class Why(StrEnum):
     UNREADABLE = "unreadable"
 
 
+NEED_A_PERSON = (Why.POOL_MISSING, Why.POOL_TOO_SMALL, Why.NO_CODE, Why.PERSON, Why.UPSTREAM_ABSENT)
+
 SENTENCES = {
     Why.RUN_QUEUED: "its run has not started",
     Why.UPSTREAM: "waits for upstream task {subject}",
@@ -128,7 +130,7 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     @property
     def needs_a_person(self) -> bool:
         """No amount of waiting will end it."""
-        return self.why in (Why.POOL_MISSING, Why.POOL_TOO_SMALL, Why.NO_CODE, Why.PERSON, Why.UPSTREAM_ABSENT)
+        return self.why in NEED_A_PERSON
 
     def __str__(self) -> str:
         fix = "; create it with `windward pools set`" if self.why is Why.POOL_MISSING else ""

@@ -1,7 +1,7 @@
 """The state that the scheduler owns. Each record is one stored row, with the same field names."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -212,6 +212,8 @@ class AssetEvent(Record, kw_only=True):
     run: int | None = None
     task_id: str | None = None
     map_index: int = UNMAPPED
+    #: The key of the watcher that found it in a `Source`. Only the DAGs that have that watcher take it.
+    watcher: str | None = None
 
     @property
     def keys(self) -> list[str]:
@@ -230,6 +232,17 @@ class Fate(StrEnum):
     #: The consumer takes only events with a partition key, or only those without.
     KEY_MISSING = "key_missing"
     KEY_UNWANTED = "key_unwanted"
+    #: These two wait for the run that emitted it to succeed, which one that failed may yet.
+    AWAITS_RUN = "awaits_run"
+    RUN_FAILED = "run_failed"
+    UNEXAMINED = "unexamined"
+    UNCHANGED = "unchanged"
+    CHECK_FAILED = "check_failed"
+    NOT_WATCHED = "not_watched"
+
+
+#: At a gate, with its fate still open.
+HELD = (Fate.AWAITS_RUN, Fate.UNEXAMINED)
 
 
 class Delivery(Record, kw_only=True):
@@ -241,8 +254,29 @@ class Delivery(Record, kw_only=True):
     keys: list[str]
     fate: Fate
     run: int | None = None
-    #: Why a mapper refused its key.
+    #: What a mapper or a gate had to say of it.
     detail: str | None = None
+
+
+class Observation(Record, kw_only=True):
+    """What was last seen of an asset by a watcher, or by one consumer's gate."""
+
+    id: str
+    uri: str
+    #: Set for a gate.
+    dag_id: str | None = None
+    #: When it was first wanted. What happened before then is no news.
+    since: datetime
+    #: A fingerprint, or whatever else its runner needs to go on from there.
+    position: str | None = None
+    #: Why it cannot look now.
+    problem: str | None = None
+    problem_since: datetime | None = None
+
+
+def back_off(failing_for: timedelta) -> timedelta:
+    """How long to wait before the next try. Waiting as long again doubles it, with no count to keep."""
+    return min(max(failing_for, timedelta(seconds=2)), timedelta(minutes=2))
 
 
 class Partition(Record, kw_only=True):

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from windward.model.assets import Condition
+from windward.model.assets import Condition, Gate
 
 #: An IANA name, or a fixed offset in seconds east of UTC.
 Zone = str | int
@@ -133,6 +133,7 @@ class Timing(Struct, frozen=True, kw_only=True):
 
     schedule: Schedule
     assets: Condition | None = None
+    gates: tuple[Gate, ...] = ()
     start: datetime | None = None
     end: datetime | None = None
     catchup: bool = False
@@ -140,3 +141,6 @@ class Timing(Struct, frozen=True, kw_only=True):
     partitioned: bool = False
     #: Set for a consumer of partitions. It changes with the arguments of its mappers.
     mappers: str | None = None
+
+    def gate_for(self, uri: str) -> Gate:
+        return next((gate for gate in self.gates if gate.uri == uri), None) or Gate(uri=uri)

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from windward.model.assets import AssetSpec
+from windward.model.assets import AssetSpec, Source
 from windward.model.dialects import Dialect
+from windward.model.ids import digest
 from windward.model.lengths import Length
 from windward.model.params import ParamSpec
 from windward.model.schedules import Timing, Zone
@@ -127,8 +128,15 @@ class AssetUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class WatcherSpec(Struct, frozen=True):
     asset: AssetSpec
     name: str
-    #: A digest of its trigger's class and arguments.
+    #: A digest of its trigger's class and arguments, or of what it polls.
     version: str
+    #: Set for one of our own, which has no trigger.
+    source: Source | None = None
+
+    @property
+    def key(self) -> str:
+        """That of its `Observation`, which all DAGs that declare it share."""
+        return digest(repr((self.asset.uri, self.name, self.version if self.source else None)))
 
 
 class Mention(Struct, frozen=True):

@@ -147,6 +147,22 @@ class EmitEvent(Question[int], frozen=True):
     partition_key: str | None = None
 
 
+class Observe(Question[bool], frozen=True, kw_only=True):
+    """A watcher's new position, and the events on the way to it. False, with nothing stored, if it was not at `old`.
+
+    So an update becomes an event once, whichever of the watcher, the server and the database is cut off.
+    """
+
+    answer = bool
+    key: str
+    old: str | None
+    new: str | None
+    events: Sequence[EmitEvent] = ()
+    problem: str | None = None
+    #: The secrets that only its process knows. The supervisor fills this in.
+    secrets: Sequence[str] = ()
+
+
 class DropEvents(Question[int], frozen=True):
     """Forget events that wait for a consumer's other assets. The reply is how many."""
 
@@ -251,4 +267,4 @@ class Together(Question[list[Reply]], frozen=True):
 
 Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | ClaimScratch | SetState | EmitEvent | Trigger | Clear | Mark | MarkRuns
+Write = SetVariable | PushXCom | ClaimScratch | SetState | Observe | EmitEvent | Trigger | Clear | Mark | MarkRuns

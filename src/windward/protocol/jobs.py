@@ -4,10 +4,11 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
+from windward.model.assets import Gate
 from windward.model.dialects import Dialect, Marks
 from windward.model.partitions import KeyedEvent, Need, Placed
 from windward.model.reasons import Failure, Reason
-from windward.model.records import UNMAPPED
+from windward.model.records import UNMAPPED, Fate
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
@@ -210,9 +211,39 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     error: Failure | None = None
 
 
+class Examine(Struct, frozen=True, kw_only=True, tag=True):
+    """Put events of one asset through a consumer's `changed()` and `checked()`."""
+
+    code: Code
+    dag_id: str
+    dialect: Dialect
+    gate: Gate
+    #: The fingerprint of what last passed.
+    baseline: str | None
+    #: The extra of each, as JSON, by its id.
+    events: dict[int, bytes]
+    #: Those that the extras hold.
+    secrets: list[str] = []
+
+
+class Verdict(Struct, frozen=True):
+    event: int
+    fate: Fate
+    detail: str | None = None
+
+
+class Examined(Struct, frozen=True, kw_only=True, tag=True):
+    question: Examine
+    verdicts: list[Verdict] = []
+    #: As it stands after those.
+    baseline: str | None = None
+    #: What kept it from a verdict on the rest.
+    error: Failure | None = None
+
+
 Work = RunTask | RunCallback
 Hosted = RunTrigger | RunWatcher
-Job = Survey | Load | Consult | HostTriggers | Work
+Job = Survey | Load | Consult | Examine | HostTriggers | Work
 
 
 class Stop(Struct, frozen=True, tag=True):

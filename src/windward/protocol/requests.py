@@ -226,6 +226,13 @@ class FindAssets(Question[list[AssetSpec]], frozen=True):
     key: str
 
 
+class GetObservation(Question[tuple[datetime, str | None] | None], frozen=True):
+    """Since when a watcher has been wanted, and its position."""
+
+    answer = tuple[datetime, str | None] | None
+    key: str
+
+
 class OfTask(Struct, frozen=True, tag=True):
     dag_id: str
     run_id: str
@@ -314,6 +321,7 @@ Query = (
     | GetTriggeringEvents
     | GetAssetEvents
     | FindAssets
+    | GetObservation
     | GetState
     | FindRuns
     | FindTasks

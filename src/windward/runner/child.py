@@ -15,6 +15,8 @@ from windward.protocol.jobs import (
     Consult,
     Consulted,
     Deadline,
+    Examine,
+    Examined,
     HostTriggers,
     Load,
     RunTask,
@@ -31,6 +33,7 @@ from windward.runner.channel import Channel, flush_output
 from windward.runner.failures import failure_of, log_failure
 from windward.runner.inspecting import inspect_file
 from windward.runner.loading import find_dag, run_file
+from windward.runner.observing.examining import examine
 from windward.runner.timetables import consult
 from windward.runner.triggers import Host
 from windward.sdk import authoring, runtime
@@ -68,6 +71,8 @@ def _do(channel: Channel) -> object:
             return msgspec.structs.replace(loaded, reads_secrets=channel.read_secrets)
         case Consult():
             return _consult(job)
+        case Examine():
+            return _examine(job)
         case HostTriggers():
             _host_triggers(job, channel)
     os.environ[JOB_VARIABLE] = job.id
@@ -83,6 +88,14 @@ def _consult(job: Consult) -> Consulted:
             return consult(job, find_dag(reading, job.dag_id))
         except BaseException as error:
             return Consulted(question=job, error=failure_of(error))
+
+
+def _examine(job: Examine) -> Examined:
+    with authoring.within(Reading(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+        try:
+            return examine(job, find_dag(reading, job.dag_id))
+        except BaseException as error:
+            return Examined(question=job, error=failure_of(error))
 
 
 def _host_triggers(job: HostTriggers, channel: Channel) -> NoReturn:

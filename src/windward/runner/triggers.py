@@ -78,7 +78,7 @@ class TriggerRun:
         try:
             if isinstance(self.job, RunWatcher):
                 assert self._trigger_of
-                await watchers.watch(self.job.watcher, self._trigger_of(self.job.watcher))
+                await watchers.watch(self.job.watcher, self._trigger_of)
             trigger = _rebuilt(self.job)
             try:
                 return values.encode(await _first_event(trigger))

@@ -37,7 +37,12 @@ def triggers_in(reading: Reading, dag_id: str) -> TriggerOf:
     return trigger_of
 
 
-async def watch(watcher: WatcherSpec, written: BaseTrigger) -> NoReturn:
+async def watch(watcher: WatcherSpec, trigger_of: TriggerOf) -> NoReturn:
+    if watcher.source:
+        from windward.runner.observing.polling import poll  # Its libraries are too heavy for every task's parent.
+
+        await poll(watcher, watcher.source)
+    written = trigger_of(watcher)
     while True:
         trigger = type(written)(**written.serialize()[1])
         try:

@@ -16,6 +16,7 @@ from windward.protocol.requests import (
     FindTasks,
     GetAssetEvents,
     GetConnection,
+    GetObservation,
     GetOutline,
     GetState,
     GetTriggeringEvents,
@@ -78,6 +79,8 @@ def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> o
         case FindAssets(key):
             uses = (use for dag in queries.current_dags(tx) for use in dag.spec.assets if key in use.asset.keys)
             return [use.asset for use in uses][:1] or assets.updated_under(tx, key)
+        case GetObservation(key):
+            return (seen := assets.observed(tx, key)) and (seen.since, seen.position)
         case GetState(scope, key):
             holder = state_stores.holder_of(tx, scope)
             return state_stores.get(tx, holder, key) if holder else None

@@ -5,7 +5,7 @@ from windward.model.ids import digest
 from windward.model.reasons import Failure, Frame
 from windward.model.records import Dag, DagFile
 from windward.protocol.jobs import Described, LoadedDag
-from windward.scheduler import assets, runs
+from windward.scheduler import assets, gates, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
 from windward.scheduler.step import Step
 from windward.store import code, versions
@@ -124,8 +124,10 @@ def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialec
     step.state.index(dag)
     if old.timing != new.timing or had_problem:
         runs.plan_next(step, dag)
-    if (old.timing.assets, old.timing.mappers) != (new.timing.assets, new.timing.mappers):
+    if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "gates")):
         assets.adopt_condition(step, dag, news.noticed_at)
+    if had_problem or news.noticed_at:
+        gates.examine_again(step, dag)
     if old_graph != graph:
         code.drop_graph_if_unused(step.flushed(), old_graph)
 

@@ -9,8 +9,8 @@ from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.model.records import Attempt, Backfill, Dag, DagFile, Progress, Run, TaskInstance
 from windward.model.waits import Asking
-from windward.protocol.commands import Command
-from windward.protocol.jobs import Consult, Consulted, Hosted, Loaded, Stop, Work
+from windward.protocol.commands import Command, Observe
+from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Hosted, Loaded, Stop, Work
 from windward.protocol.reports import Report
 from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState
 
@@ -58,7 +58,9 @@ Message = (
     | PushXCom
     | ClaimScratch
     | SetState
+    | Observe
     | Consulted
+    | Examined
     | FileLoaded
     | FileGone
     | Stopping
@@ -109,6 +111,13 @@ class WatcherFailed:
 
 
 @dataclass(frozen=True)
+class AssetTrouble:
+    uri: str
+    #: None when it is over.
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class DagChanged:
     dag: Dag
     how: str
@@ -119,7 +128,17 @@ class FileBroke:
     file: DagFile
 
 
-Notice = RunEnded | TaskEnded | InputWanted | BackfillEnded | CallbackFailed | WatcherFailed | DagChanged | FileBroke
+Notice = (
+    RunEnded
+    | TaskEnded
+    | InputWanted
+    | BackfillEnded
+    | CallbackFailed
+    | WatcherFailed
+    | AssetTrouble
+    | DagChanged
+    | FileBroke
+)
 
 
 @dataclass
@@ -129,6 +148,7 @@ class Actions:
     launches: list[Work] = field(default_factory=list)
     triggers: list[Hosted] = field(default_factory=list)
     consultations: list[Consult] = field(default_factory=list)
+    examinations: list[Examine] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     secrets_changed: bool = False

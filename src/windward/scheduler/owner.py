@@ -21,8 +21,9 @@ from windward.logs.files import remove_logs
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
+from windward.model.records import Observation
 from windward.protocol import commands
-from windward.protocol.jobs import Consulted, Loaded, RunWatcher
+from windward.protocol.jobs import Consulted, Examined, Loaded, RunWatcher
 from windward.protocol.reports import (
     Closed,
     Dozing,
@@ -45,6 +46,7 @@ from windward.scheduler import (
     catalog,
     consulting,
     deleting,
+    gates,
     queries,
     repairs,
     runs,
@@ -78,6 +80,8 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Suspended: tasks.suspended,
     Fired: waits.fired,
     Consulted: consulting.answered,
+    Examined: gates.answered,
+    commands.Observe: watchers.observe,
     Finished: tasks.finished,
     NotStarted: tasks.cut_off,
     Interrupted: tasks.cut_off,
@@ -279,6 +283,8 @@ def _advance(step: Step) -> None:
             sleeper.run.offer(step.turn, sleeper)
         elif isinstance(sleeper, ActiveRun):
             alerts.ring(step.turn, sleeper)
+        elif isinstance(sleeper, Observation):
+            state.to_examine[sleeper.id] = None
         elif isinstance(sleeper, str):
             step.tend(sleeper)
         else:
@@ -298,6 +304,7 @@ def _advance(step: Step) -> None:
     waits.start_triggers(step)
     watchers.review(step)
     consulting.ask_all(step)
+    gates.ask_all(step)
 
 
 def _follow_up(step: Step) -> None:

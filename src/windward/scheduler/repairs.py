@@ -13,7 +13,7 @@ from windward.model.records import TaskKey, secrets_held
 from windward.model.states import ACTIVE
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
-from windward.scheduler import plans, queries, tasks
+from windward.scheduler import gates, plans, queries, tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_xcom
 from windward.store import xcoms
@@ -104,6 +104,7 @@ def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
 def revive(step: Step, run: ActiveRun) -> None:
     if run.record.state in ACTIVE:
         step.state.active[run.record.dag_id][run.record.id] = run
+    gates.follow_run(step, run.record)
     # A task that is run again may be one that a later run's is waiting for.
     step.recheck_past(run.record.dag_id)
     step.tend(run.record.dag_id)

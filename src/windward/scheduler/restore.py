@@ -3,9 +3,9 @@
 from windward.engine import alerts, planning
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
-from windward.model.records import Callback, Run
+from windward.model.records import HELD, Callback, Run
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler import callbacks, tasks, waits
+from windward.scheduler import callbacks, gates, tasks, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
 
@@ -19,6 +19,8 @@ def restore(step: Step) -> None:
     for record in runs.live(tx):
         if step.role is not Role.ERRAND or planning.belongs_to(record, state.backfills.get(record.dag_id)):
             _restore_run(step, record)
+    for held in assets.with_fate(step.flushed(), HELD):
+        gates.admit(step, *held)
     for callback in records.fetch(tx, Callback):
         callbacks.take_on(step, callback)
     for dag_id in state.dags:

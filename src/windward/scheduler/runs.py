@@ -15,7 +15,7 @@ from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler import assets, backfills, partitions, tasks
+from windward.scheduler import assets, backfills, gates, partitions, tasks
 from windward.scheduler.creation import create_run
 from windward.scheduler.jobs import run_info
 from windward.scheduler.messages import DagChanged, RunEnded
@@ -93,6 +93,7 @@ def ended(step: Step, run: ActiveRun) -> None:
     step.state.alarms.cancel(run)
     step.tend(dag.dag_id)
     step.actions.notices.append(RunEnded(run.record))
+    gates.follow_run(step, run.record)
     if (limit := dag.spec.max_consecutive_failed_runs) and run.record.state is RunState.FAILED and not dag.paused:
         latest = stored.listing(step.flushed(), dag.dag_id, limit=limit)
         if len(latest) == limit and all(each.state is RunState.FAILED for each in latest):

@@ -13,7 +13,7 @@ from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.records import Callback, Launch
 from windward.protocol.commands import SetPaused, Trigger
-from windward.protocol.jobs import Consult
+from windward.protocol.jobs import Consult, Examine
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
 from windward.protocol.requests import FindTasks, Look, PushXCom, Query, Reply
 from windward.scheduler import bell, offloading, queries, watching
@@ -66,6 +66,8 @@ class Server:
         self._bell = asyncio.Event()
         self._taken_from_inbox: set[str] = set()
         self._consulting = asyncio.Semaphore(2 * settings.scheduler.parsing_processes)
+        # Apart, since a check can take minutes, and no timetable should wait for that.
+        self._examining = asyncio.Semaphore(settings.core.parallelism)
 
     async def run(self, stop: asyncio.Event, on_ready: Callable[[Folder], None]) -> None:
         """Schedule until `stop` is set. `on_ready` is called when the folder has loaded, but for slow files."""
@@ -176,6 +178,8 @@ class Server:
             triggers.stop(order)
         for question in actions.consultations:
             self._group.create_task(self._consult(question))
+        for events in actions.examinations:
+            self._group.create_task(self._examine(events))
         for path in actions.loads:
             folder.request(path)
         if actions.secrets_changed:
@@ -187,6 +191,10 @@ class Server:
     async def _consult(self, question: Consult) -> None:
         async with self._consulting:
             self.tell(await self._supervisor.consult(question))
+
+    async def _examine(self, question: Examine) -> None:
+        async with self._examining:
+            self.tell(await self._supervisor.examine(question))
 
     async def _keep_folder(self, folder: Folder, on_ready: Callable[[Folder], None]) -> None:
         await folder.scan()

@@ -12,7 +12,7 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, suggestion
-from windward.model.records import Callback, Dag, DagFile, Delivery, Pool
+from windward.model.records import Callback, Dag, DagFile, Delivery, Observation, Pool
 from windward.model.spec import DEFAULT_POOL, WatcherSpec
 from windward.model.waits import Covering, Watching
 from windward.protocol.jobs import RunWatcher
@@ -32,6 +32,7 @@ class State:
         self.consumers: dict[str, set[str]] = defaultdict(set)
         #: The DAGs that declare a watcher of an asset.
         self.with_watchers: set[str] = set()
+        self.with_gates: set[str] = set()
         for dag in dags.every(tx):
             self.index(dag)
         #: Files that also define a DAG id, and get their turn if its owner gives it up.
@@ -56,6 +57,10 @@ class State:
         self.resting_watchers: dict[str, datetime] = {}
         #: Whether anything has happened that may change which should run.
         self.watchers_due = True
+        self.observations = {each.id: each for each in records.fetch(tx, Observation)}
+        #: By their observations: the gates with events for a runner, and those that have a runner now.
+        self.to_examine: dict[str, None] = {}
+        self.examining: set[str] = set()
         #: DAGs whose own timetable is to be asked, and those for which it is being.
         self.to_consult: dict[str, None] = {}
         self.consulting: set[str] = set()
@@ -63,7 +68,7 @@ class State:
         self.backfills = {each.dag_id: each for each in backfills.listing(tx, under_way=True)}
         self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
         self.queue = ReadyQueue(self.limits)
-        self.alarms: Alarms[Task | ActiveRun | WatcherSpec | str] = Alarms()
+        self.alarms: Alarms[Task | ActiveRun | WatcherSpec | Observation | str] = Alarms()
         self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
 
     def index(self, dag: Dag) -> None:
@@ -71,12 +76,15 @@ class State:
         self.dags_in[dag.path].add(dag.dag_id)
         if dag.spec.watchers:
             self.with_watchers.add(dag.dag_id)
+        if dag.spec.timing.gates:
+            self.with_gates.add(dag.dag_id)
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].add(dag.dag_id)
 
     def unindex(self, dag: Dag) -> None:
         self.dags_in[dag.path].discard(dag.dag_id)
         self.with_watchers.discard(dag.dag_id)
+        self.with_gates.discard(dag.dag_id)
         self.watchers_due = True
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].discard(dag.dag_id)

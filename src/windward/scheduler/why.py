@@ -1,24 +1,27 @@
 """Why something is not running, or failed: the reasons that the engine recorded, followed to their root."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.phrases import Phrase
-from windward.model.reasons import Failure, Reason, Why
+from windward.model.reasons import NEED_A_PERSON, Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Awaited, Covering, Watching
-from windward.scheduler import absences, coverage, occupancy, queries, why_partitions, wording
+from windward.scheduler import absences, coverage, occupancy, queries, why_assets, why_partitions, wording
 from windward.store import assets, dags, partitions, runs
 from windward.store.database import Transaction
 
 #: A chain that is longer is told by its two ends.
 MAX_SHOWN = 6
 _MAX_FOLLOWED = 10_000
+#: How many waits on other runs are followed, in search of one that will not end by itself.
+_MAX_TRIED = 20
 ABOUT_A_DAG = (Why.WATCHING, Why.COVERING)
+_ABOUT_ANOTHER_RUN = (Why.PREVIOUS_RUN, *ABOUT_A_DAG)
 _ABOUT_A_TASK = (Why.UPSTREAM, Why.TRIGGER_RULE, Why.SKIPPED_BY, Why.SETUP, Why.NO_MAP_INPUT, Why.FAIL_FAST)
 
 
@@ -44,17 +47,31 @@ class Cause:
 
 def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
     dag = queries.dag(tx, dag_id)
-    unfinished = runs.listing(tx, dag_id, states=[RunState.RUNNING]) or runs.listing(tx, dag_id, states=ACTIVE)
-    if unfinished:
+    if unfinished := runs.listing(tx, dag_id, states=ACTIVE):
         others = [_when_next(tx, dag)] if partitions.count_waiting(tx, dag_id) else []
-        return [*of_run(tx, unfinished[-1], server_is_up=server_is_up), *others]
-    chain = [_when_next(tx, dag)]
-    if kept_out := why_partitions.kept_out(tx, dag_id):
-        chain.append(Cause(dag_id, text="some of its latest events were left out", items=kept_out))
+        return [*of_run(tx, most_pressing(tx, unfinished), server_is_up=server_is_up), *others, *_of_events(tx, dag)]
+    chain = [_when_next(tx, dag), *_of_events(tx, dag)]
     latest = runs.listing(tx, dag_id, limit=1)
     if latest and latest[0].state is RunState.FAILED:
         chain = [*of_run(tx, latest[0], server_is_up=True), *chain]
     return chain if server_is_up or dag.paused or dag.problem else [*chain, _no_server(dag_id)]
+
+
+def most_pressing(tx: Transaction, unfinished: Sequence[Run]) -> Run:
+    """One that needs a person, or else the oldest that is under way."""
+    blocked = _Chain(tx).blocked_task(unfinished) if len(unfinished) > 1 else None
+    return blocked[0] if blocked else min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
+
+
+def is_blocked(chain: list[Cause]) -> bool:
+    """Whether its first link waits for something that will not happen by itself."""
+    if not chain or chain[0].state in FINAL:
+        return False
+    past = any(each.reason and each.reason.why in _ABOUT_ANOTHER_RUN for each in chain) and chain[-1].state in BAD
+    return past or any(
+        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
+        for each in chain
+    )
 
 
 def of_run(tx: Transaction, run: Run, *, server_is_up: bool) -> list[Cause]:
@@ -87,9 +104,19 @@ def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cau
 
 
 class _Chain:
-    def __init__(self, tx: Transaction) -> None:
-        self._tx = tx
+    def __init__(self, tx: Transaction, *, on_trial: bool = False) -> None:
+        """One that is on trial takes the first way that it finds, so that trials do not multiply."""
+        self._tx, self._on_trial = tx, on_trial
         self._seen: set[object] = set()
+
+    def blocked_task(self, among: Sequence[Run]) -> tuple[Run, TaskInstance] | None:
+        by_key = {run.id: run for run in among}
+        for whys in () if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
+            for task in runs.waiting_because(self._tx, list(by_key), whys, _MAX_TRIED):
+                trial = _Chain(self._tx, on_trial=True).from_task(by_key[task.run], task)
+                if task.key not in self._seen and is_blocked(list(trial)):
+                    return by_key[task.run], task
+        return None
 
     def from_run(self, run: Run) -> Iterator[Cause]:
         if run.id in self._seen:
@@ -110,9 +137,9 @@ class _Chain:
         elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
             for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
                 yield from self.from_run(other)
-        elif run.state is RunState.RUNNING and (
-            task := self._in_vain(run) or runs.telling(self._tx, run.id, unfinished=True)
-        ):
+        elif run.state is RunState.RUNNING and (blocked := self.blocked_task([run])):
+            yield from self.from_task(*blocked)
+        elif run.state is RunState.RUNNING and (task := runs.telling(self._tx, run.id, unfinished=True)):
             yield from self.from_task(run, task)
 
     def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
@@ -150,13 +177,6 @@ class _Chain:
                     yield from self._watched(wait.awaited)
                 elif isinstance(wait.awaited, Covering):
                     yield from self._covered(wait.awaited)
-
-    def _in_vain(self, run: Run) -> TaskInstance | None:
-        """A task of the run that waits for what will never come."""
-        for wait in runs.waits(self._tx, run.id):
-            if self._dead_end(run, wait.awaited):
-                return runs.telling(self._tx, run.id, wait.task_id, near=wait.map_index, unfinished=True)
-        return None
 
     def _dead_end(self, run: Run, awaited: Awaited) -> Cause | None:
         if not isinstance(awaited, Watching | Covering):
@@ -269,9 +289,9 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
         text = Phrase("its assets have been updated, and its run is about to be made")
     producers = queries.producers(tx, set(wanted) - updated)
     for watcher in dag.spec.watchers:
-        producers.setdefault(uri_key(watcher.asset.uri), []).append(f"watcher {watcher.name}")
+        producers.setdefault(uri_key(watcher.asset.uri), []).append(why_assets.watcher_name(watcher))
     items: list[str] = [
-        Phrase("{asset} comes from {tasks}", asset=name, tasks=", ".join(producers[key]) or Phrase("no DAG"))
+        Phrase("{asset} comes from {tasks}", asset=name, tasks=_listed(producers[key]))
         for key in wanted
         if (name := key.partition(":")[2]) in missing
     ]
@@ -281,6 +301,21 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
         text=Phrase("{one}, or {other}", one=text, other=by_time) if by_time else text,
         items=items,
     )
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else ", ".join(names) or Phrase("no DAG")
+
+
+def _of_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
+    if not dag.spec.timing.assets:
+        return
+    for _, trouble in why_assets.troubles(assets.troubled(tx), dag):
+        yield Cause(dag.dag_id, state="retrying", text=trouble)
+    if held := why_assets.held(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
+    if kept_out := why_assets.kept_out(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("some of its latest events were left out"), items=kept_out)
 
 
 def _plain(task: TaskInstance) -> str:

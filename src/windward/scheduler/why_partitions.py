@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from windward.engine import partitions
 from windward.model.assets import Condition, keys_of, spell
-from windward.model.records import Fate, Partition, Share
+from windward.model.records import Partition, Share
 from windward.scheduler import wording
 from windward.store import assets
 from windward.store import partitions as stored
@@ -12,12 +12,6 @@ from windward.store.database import Transaction
 
 MAX_PARTITIONS = 100
 MAX_KEYS = 3
-RECENT_EVENTS = 10
-
-_KEPT_OUT = {
-    Fate.KEY_MISSING: "it has no partition key, and this DAG takes only events that have one",
-    Fate.KEY_UNWANTED: "it has a partition key, and only a PartitionedAssetTimetable takes those",
-}
 
 
 def awaited(tx: Transaction, dag_id: str, condition: Condition) -> tuple[str, list[str]]:
@@ -33,14 +27,6 @@ def awaited(tx: Transaction, dag_id: str, condition: Condition) -> tuple[str, li
         for partition, shares in stored.waiting(tx, dag_id, limit=MAX_PARTITIONS)
     ]
     return ", and ".join(filter(None, parts)) or f"for a partition of {spell(condition)}", lines
-
-
-def kept_out(tx: Transaction, dag_id: str) -> list[str]:
-    return [
-        f"event {event.id} of {event.name}{f' for {event.partition_key}' * bool(event.partition_key)}: "
-        f"{detail or _KEPT_OUT[fate]}"
-        for event, fate, detail in assets.refusals(tx, dag_id, RECENT_EVENTS)
-    ]
 
 
 def _lacking(partition: Partition, shares: Sequence[Share], condition: Condition) -> Iterator[str]:

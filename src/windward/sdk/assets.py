@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import timedelta
+from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from windward.model.assets import AllOf, AnyOf, AssetSpec, Condition, Updated, alias_key, name_key, uri_key
-from windward.sdk import authoring
+from msgspec.structs import replace
+
+from windward.model.assets import (
+    AllOf,
+    AnyOf,
+    AssetSpec,
+    Condition,
+    Gate,
+    Source,
+    Updated,
+    alias_key,
+    name_key,
+    uri_key,
+)
+from windward.sdk import authoring, polled
 from windward.sdk.watchers import AssetWatcher
 
 MAX_URI_LENGTH = 3000
@@ -48,7 +63,11 @@ class AssetAccessControl:
 
 
 class Asset(BaseAsset, os.PathLike[str]):
-    """Data that tasks update and DAGs wait for. Its URI identifies it, and is never opened."""
+    """Data that tasks update and DAGs wait for. Its URI identifies it, and is opened only if a DAG asks for that.
+
+    `changed`, `checked`, `after_run`, `watched` and `from_instance` each give a copy with one more condition, which
+    holds for the DAG that is scheduled on that copy.
+    """
 
     asset_type = "asset"
 
@@ -74,6 +93,39 @@ class Asset(BaseAsset, os.PathLike[str]):
         self.watchers = list(watchers)
         if not all(isinstance(each, AssetWatcher) for each in self.watchers):
             raise TypeError(f"The watchers of {self.name!r} must be wrapped, as in AssetWatcher(name, trigger).")
+        self.gate = Gate(uri=self.uri)
+        self.checks: tuple[Callable[[Any], object], ...] = ()
+        self.sources: tuple[Source, ...] = ()
+
+    def changed(self, *, conn_id: str | None = None) -> Self:
+        """Count an event only if its `extra["fingerprint"]`, or else the content at the URI, is new."""
+        return self._with(gate=replace(self.gate, changed=True, conn_id=conn_id))
+
+    def checked(self, check: Callable[[Self], object]) -> Self:
+        """Count an event only if `check` returns true for this asset, with the event's `extra` on it."""
+        if not callable(check):
+            raise TypeError(f"checked() got {check!r}. Give it the function itself, as in orders.checked(has_rows).")
+        return self._with(gate=replace(self.gate, checked=True), checks=(*self.checks, check))
+
+    def after_run(self) -> Self:
+        """Count a task's event only once its whole run has succeeded."""
+        return self._with(gate=replace(self.gate, after_run=True))
+
+    def watched(
+        self, *, sql: str | None = None, conn_id: str | None = None, every: timedelta | float | None = None
+    ) -> Self:
+        """Also take a change of the files at the URI, or of the result of `sql`, for an update."""
+        source = polled.files(self.uri, conn_id, every) if sql is None else polled.rows(sql, conn_id, every)
+        return self._with(sources=(*self.sources, source))
+
+    def from_instance(self, conn_id: str, *, every: timedelta | float | None = None) -> Self:
+        """Also take the events of this URI in the Windward or Airflow 3 that an HTTP connection leads to."""
+        return self._with(sources=(*self.sources, polled.peer(conn_id, every)))
+
+    def _with(self, **changes: object) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
 
     @staticmethod
     def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import spell
+from windward.model.assets import Gate, name_of, spell
 from windward.model.errors import suggestion
+from windward.model.ids import digest
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
 from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
@@ -115,6 +117,7 @@ def timing_of(dag: DAG) -> Timing:
     timing = Timing(
         schedule=schedule,
         assets=dag.asset_condition,
+        gates=_gates(dag),
         start=dates.plain(min(starts, key=dates.plain, default=dag.default_args.get("start_date"))),
         end=dates.plain(max(filter(None, (*ends, dag.end_date)), key=dates.plain, default=None)),
         catchup=dag.catchup,
@@ -146,7 +149,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
-        watchers=tuple(watchers_of(dag)),
+        watchers=(*watchers_of(dag), *_polled(dag)),
         mentions=mentions_in(dag.tasks),
         zone=timetables.zone_of(dag.timezone),
         renders_objects=bool(dag.render_template_as_native_obj),
@@ -276,6 +279,28 @@ def _asset_uses(dag: DAG) -> Iterator[AssetUse]:
     for task in dag.tasks:
         yield from (use(each, "inlet", _text(task.task_id)) for each in task.inlets if isinstance(each, Asset))
         yield from (use(each, "outlet", _text(task.task_id)) for each in task.outlets if isinstance(each, Asset))
+
+
+def _gates(dag: DAG) -> tuple[Gate, ...]:
+    first: dict[str, Asset] = {}
+    for asset in dag.awaited_assets:
+        other = first.setdefault(asset.uri, asset)
+        if (asset.gate, asset.checks) != (other.gate, other.checks):
+            raise ValueError(
+                f"its schedule has {asset.name!r} twice, with different conditions. "
+                "Name it once, and chain them, as in orders.changed().checked(has_rows)."
+            )
+    return tuple(each.gate for each in first.values() if each.gate != Gate(uri=each.uri))
+
+
+def _polled(dag: DAG) -> list[WatcherSpec]:
+    """How often it is polled is no part of a source's version, so a change of that keeps its position."""
+    found = (
+        WatcherSpec(asset.spec, str(name_of(source)), digest(repr(replace(source, every=timedelta()))), source)
+        for asset in dag.awaited_assets
+        for source in asset.sources
+    )
+    return list(dict.fromkeys(found))
 
 
 def watchers_of(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:

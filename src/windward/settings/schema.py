@@ -53,6 +53,8 @@ class Scheduler(Struct, frozen=True):
     min_file_process_interval: Annotated[float, Meta(ge=0)] = 30
     dag_dir_list_interval: Seconds = 300
     parsing_processes: Positive = min(os.cpu_count() or 1, 4)
+    #: For an asset's `changed()` and `checked()` together, and for one look of `watched()` or `from_instance()`.
+    asset_check_timeout: Seconds = 600
     partition_mapper_max_downstream_keys: Positive = 1000
 
 

@@ -1,20 +1,38 @@
 """Questions about asset events and their deliveries."""
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
 from windward.model.assets import AssetSpec
 from windward.model.ids import digest
-from windward.model.records import AssetEvent, Delivery, Fate, Run
+from windward.model.records import HELD, AssetEvent, Delivery, Fate, Observation, Run
 from windward.store.database import Transaction
 from windward.store.records import build, fetch, select
-from windward.store.schema import asset_event, asset_event_key, asset_partition, delivery, partition_share, run
+from windward.store.schema import (
+    asset_event,
+    asset_event_key,
+    asset_partition,
+    delivery,
+    observation,
+    partition_share,
+    run,
+)
 
 #: An event, and the run that produced it.
 Sourced = tuple[AssetEvent, Run | None]
 
+#: A delivery, its event, and the run that produced that.
+Delivered = tuple[Delivery, AssetEvent, Run | None]
+
+_DELIVERED = (
+    select(Delivery)
+    .add_columns(*select(AssetEvent).selected_columns, *select(Run).selected_columns)
+    .select_from(delivery.join(asset_event).outerjoin(run, asset_event.c.run == run.c.id))
+)
 _WAITING = delivery.c.fate.in_([Fate.PENDING, Fate.IN_PARTITION])
 _SHARES = partition_share.join(asset_partition)
 
@@ -33,18 +51,40 @@ def pending_for(tx: Transaction, dag_id: str) -> list[Sourced]:
     return _sourced(tx, sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, _WAITING))
 
 
+def queued_for(tx: Transaction, dag_id: str) -> list[AssetEvent]:
+    """Those that are pending, and those that may yet be."""
+    query = select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, _WAITING | delivery.c.fate.in_(HELD))
+    return fetch(tx, AssetEvent, query.order_by(asset_event.c.id))
+
+
 def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:
     """The oldest of the events that wait for a consumer and are in none of its partitions."""
     query = select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING)
     return fetch(tx, AssetEvent, query.order_by(asset_event.c.id).limit(limit))
 
 
-def refusals(tx: Transaction, dag_id: str, limit: int) -> list[tuple[AssetEvent, Fate, str | None]]:
-    """Of a consumer's latest events, those that their key, or the lack of one, kept from it."""
-    query = select(AssetEvent).add_columns(delivery.c.fate, delivery.c.detail).join(delivery)
-    rows = tx.execute(query.where(delivery.c.dag_id == dag_id).order_by(delivery.c.event.desc()).limit(limit))
-    kept_out = (Fate.KEY_REFUSED, Fate.KEY_MISSING, Fate.KEY_UNWANTED)
-    return [(build(AssetEvent, row[:-2]), row.fate, row.detail) for row in rows if row.fate in kept_out]
+def with_fate(
+    tx: Transaction, fates: Collection[Fate], *, dag_id: str | None = None, source: int | None = None
+) -> list[Delivered]:
+    """Oldest first. `source` is the run that emitted them."""
+    query = _DELIVERED.where(delivery.c.fate.in_(fates)).order_by(delivery.c.event)
+    query = query if dag_id is None else query.where(delivery.c.dag_id == dag_id)
+    return _delivered(tx, query if source is None else query.where(asset_event.c.run == source))
+
+
+def latest_for(tx: Transaction, dag_id: str, limit: int) -> list[Delivered]:
+    """Newest first."""
+    return _delivered(tx, _DELIVERED.where(delivery.c.dag_id == dag_id).order_by(delivery.c.event.desc()).limit(limit))
+
+
+def observed(tx: Transaction, key: str) -> Observation | None:
+    return next(iter(fetch(tx, Observation, select(Observation).where(observation.c.id == key))), None)
+
+
+def troubled(tx: Transaction) -> list[Observation]:
+    """Without their positions, which can be long."""
+    columns = [sa.null() if each is observation.c.position else each for each in select(Observation).selected_columns]
+    return fetch(tx, Observation, sa.select(*columns).where(observation.c.problem.is_not(None)))
 
 
 def that_triggered(tx: Transaction, key: int) -> list[Sourced]:
@@ -83,7 +123,7 @@ def fates(tx: Transaction, event: int) -> list[tuple[str, Fate, str | None]]:
 
 
 def details(tx: Transaction, event: int) -> dict[str, str]:
-    """By consumer: why its mapper refused the event."""
+    """By consumer: what its mapper or its gate said of the event."""
     query = sa.select(delivery.c.dag_id, delivery.c.detail).where(delivery.c.event == event)
     return {dag_id: detail for dag_id, detail in tx.execute(query) if detail}
 
@@ -95,20 +135,26 @@ def updated_under(tx: Transaction, key: str) -> list[AssetSpec]:
     return [AssetSpec(uri, name) for uri, name in tx.execute(query)]
 
 
-def undelivered_since(tx: Transaction, key: str, dag_id: str, since: datetime) -> list[AssetEvent]:
+def undelivered_since(tx: Transaction, key: str, dag_id: str, since: datetime) -> list[Sourced]:
     delivered = sa.exists().where(delivery.c.event == asset_event.c.id, delivery.c.dag_id == dag_id)
-    recent = select(AssetEvent).where(asset_event.c.id.in_(_with_key(key)), asset_event.c.created_at >= since)
-    return fetch(tx, AssetEvent, recent.where(~delivered).order_by(asset_event.c.id))
+    return _sourced(tx, _with_key(key), asset_event.c.created_at >= since, ~delivered)
 
 
 def _with_key(key: str) -> sa.Select[tuple[int]]:
     return sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
 
 
-def _sourced(tx: Transaction, ids: sa.Select[tuple[int]]) -> list[Sourced]:
-    query = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
+def _delivered(tx: Transaction, query: sa.Select[Any]) -> list[Delivered]:
+    first = len(Delivery.__struct_fields__)
+    return [(build(Delivery, row[:first]), *_with_source(row[first:])) for row in tx.execute(query)]
+
+
+def _with_source(row: Sequence[Any]) -> Sourced:
     split = len(AssetEvent.__struct_fields__)
-    return [
-        (build(AssetEvent, row[:split]), build(Run, row[split:]) if row[split] is not None else None)
-        for row in tx.execute(query.where(asset_event.c.id.in_(ids)).order_by(asset_event.c.id))
-    ]
+    return build(AssetEvent, row[:split]), build(Run, row[split:]) if row[split] is not None else None
+
+
+def _sourced(tx: Transaction, ids: sa.Select[tuple[int]], *more: sa.ColumnElement[bool]) -> list[Sourced]:
+    query = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
+    query = query.where(asset_event.c.id.in_(ids), *more).order_by(asset_event.c.id)
+    return [_with_source(row) for row in tx.execute(query)]

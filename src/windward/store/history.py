@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from windward.model.records import Fate
+from windward.model.records import HELD, Fate
 from windward.model.states import RunState
 from windward.store import schema
 from windward.store.database import Transaction
@@ -45,7 +45,8 @@ def delete_dag(tx: Transaction, dag_id: str) -> list[str]:
 
 def delete_leftovers(tx: Transaction, before: datetime) -> None:
     """Old events that nobody waits for, old audit entries, and the graphs and code that nothing refers to."""
-    delivered = sa.select(delivery.c.event).where((delivery.c.fate == Fate.PENDING) | delivery.c.run.is_not(None))
+    still_open = delivery.c.fate.in_([Fate.PENDING, *HELD])
+    delivered = sa.select(delivery.c.event).where(still_open | delivery.c.run.is_not(None))
     awaited = delivered.union(sa.select(schema.partition_share.c.event))
     tx.execute(asset_event.delete().where(asset_event.c.created_at < before, asset_event.c.id.not_in(awaited)))
     tx.execute(schema.audit.delete().where(schema.audit.c.at < before))

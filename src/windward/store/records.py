@@ -33,6 +33,7 @@ TABLES: dict[type[Record], sa.Table] = {
     records.Callback: schema.callback,
     records.AssetEvent: schema.asset_event,
     records.Delivery: schema.delivery,
+    records.Observation: schema.observation,
     records.Partition: schema.asset_partition,
     records.Share: schema.partition_share,
 }

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from windward.model.reasons import Why
 from windward.model.records import UNMAPPED, Attempt, Launch, Run, TaskInstance, TaskKey, Wait
 from windward.model.schedules import Interval
 from windward.model.states import ACTIVE, RunState, RunType, TaskState
@@ -197,6 +198,14 @@ def telling(
     rank = sa.case(*((task_instance.c.state == state, place) for place, state in enumerate(order)), else_=len(order))
     query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index).limit(1)
     return next(iter(fetch(tx, TaskInstance, query)), None)
+
+
+def waiting_because(tx: Transaction, keys: Collection[int], whys: Collection[Why], limit: int) -> list[TaskInstance]:
+    """Unfinished tasks of some runs, the oldest run's first."""
+    reason = sa.type_coerce(task_instance.c.reason, sa.Text)
+    query = select(TaskInstance).where(task_instance.c.run.in_(keys), task_instance.c.state.in_(_WAITING_WORST_FIRST))
+    query = query.where(sa.or_(*(reason.startswith(f'{{"why":"{why}"', autoescape=True) for why in whys)))
+    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key).limit(limit))
 
 
 def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:

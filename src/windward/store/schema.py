@@ -353,6 +353,7 @@ asset_event = _table(
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
     _optional("task_id", Name),
     _column("map_index", sa.Integer),
+    _optional("watcher", Digest),
     sa.Index(None, "run"),
 )
 
@@ -372,8 +373,20 @@ delivery = _table(
     _column("fate", Choice(Fate)),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
     _optional("detail", LongText),
-    sa.Index(None, "fate"),
+    sa.Index(None, "fate", "dag_id"),
+    sa.Index(None, "dag_id", "event"),
     sa.Index(None, "run"),
+)
+
+observation = _table(
+    "observation",
+    _key("id", Digest),
+    _column("uri", LongText),
+    _optional("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("since", Instant),
+    _optional("position", LongText),
+    _optional("problem", LongText),
+    _optional("problem_since", Instant),
 )
 
 asset_partition = _table(

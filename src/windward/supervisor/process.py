@@ -13,13 +13,13 @@ import psutil
 from windward.model.errors import WindwardError
 from windward.protocol import frames
 from windward.protocol.commands import Write
-from windward.protocol.jobs import Consulted, Deadline, Loaded, Surveyed
+from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed
 from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
 from windward.supervisor.parents import Child, Parents
 
-Findings = Surveyed | Loaded | Consulted
+Findings = Surveyed | Loaded | Consulted | Examined
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
 FromRunner = Findings | News | Mask | Redact | Query | Write
 

@@ -12,8 +12,8 @@ from windward.logs.files import LogFile
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
-from windward.protocol.commands import Trigger, Write
-from windward.protocol.jobs import Consult, Consulted, Job, Load, Loaded, Survey, Surveyed
+from windward.protocol.commands import Observe, Trigger, Write
+from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Job, Load, Loaded, Survey, Surveyed, Verdict
 from windward.protocol.parents import OWNER_VARIABLE
 from windward.protocol.reports import Finished, Report, Suspended
 from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
@@ -24,9 +24,10 @@ from windward.supervisor.parents import Parents
 from windward.supervisor.process import Findings, FromRunner, Process
 
 IMPORT_TIMEOUT = "ImportTimeout"
+MAX_DETAIL = 500
 
 #: Messages whose values are stored, each with the secrets that it holds.
-_Stored = Finished | Suspended | PushXCom | SetState | SetVariable | Trigger
+_Stored = Finished | Suspended | PushXCom | SetState | SetVariable | Trigger | Observe
 
 
 class Link(Protocol):
@@ -93,9 +94,23 @@ class Supervisor:
         result = await self._inspect(job, job.code.libraries)
         return Consulted(question=job, error=result) if isinstance(result, Failure) else cast(Consulted, result)
 
-    async def _inspect(self, job: Survey | Load | Consult, libraries: Sequence[str] = ()) -> Findings | Failure:
-        output = self.output_to(None)
-        limit = self.settings.core.dagbag_import_timeout
+    async def examine(self, job: Examine) -> Examined:
+        output = self.output_to(None, job.secrets)
+        result = await self._inspect(job, job.code.libraries, output)
+        if not isinstance(result, Examined):
+            return Examined(question=job, error=cast(Failure, result))
+        verdicts = [
+            Verdict(each.event, each.fate, output.shown(each.detail or "", MAX_DETAIL) or None)
+            for each in result.verdicts
+        ]
+        return msgspec.structs.replace(result, verdicts=verdicts)
+
+    async def _inspect(
+        self, job: Survey | Load | Consult | Examine, libraries: Sequence[str] = (), output: Output | None = None
+    ) -> Findings | Failure:
+        output = output or self.output_to(None)
+        examines = isinstance(job, Examine)
+        limit = self.settings.scheduler.asset_check_timeout if examines else self.settings.core.dagbag_import_timeout
         try:
             async with self.started(job, libraries, output) as process:
                 timer = asyncio.get_running_loop().call_later(limit, process.terminate, 1)
@@ -106,11 +121,14 @@ class Supervisor:
                     await process.eradicate()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if isinstance(result, Loaded | Consulted) and result.error:
+        if isinstance(result, Loaded | Consulted | Examined) and result.error:
             return msgspec.structs.replace(result, error=output.masked(result.error))
         if isinstance(result, Findings):
             return result
         if not timed_out:
             return output.death(process.status)
+        if examines:
+            fix = "Make it quicker, or raise [scheduler] asset_check_timeout."
+            return output.post_mortem("Timeout", f"it was still being examined after {limit:g} s", fix)
         fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
         return output.post_mortem(IMPORT_TIMEOUT, f"the file was still running after {limit:g} s", fix)

@@ -38,7 +38,8 @@ def _count(timing: Timing, first: Interval, final: Interval) -> int:
             while tick <= final.due:
                 # By the wall for as long as the clocks keep their offset, and tick by tick where they change it.
                 end = ticks_of(schedule).at_or_before(_steady_until(tick, final.due, zone)) or tick
-                count += parse(cron).count(*(each.astimezone(tz).replace(tzinfo=None) for each in (tick, end)))
+                walls = (each.astimezone(tz).replace(tzinfo=None) for each in (tick, end))
+                count += parse(cron).count(*walls) if end > tick else 1
                 tick = ticks_of(schedule).after(end) or datetime.max.replace(tzinfo=UTC)
             return count
     count, run = 1, first

@@ -4,10 +4,9 @@ import re
 from dataclasses import replace
 
 from windward.model.phrases import Phrase
-from windward.model.reasons import Why
 from windward.model.records import Run
-from windward.model.states import BAD, FINAL
-from windward.scheduler import why, wording
+from windward.scheduler import why, why_assets, wording
+from windward.scheduler.lineage import Declared
 from windward.scheduler.why import Cause
 from windward.web.showing import masked
 from windward.web.visit import Visit
@@ -25,18 +24,12 @@ def of_task(visit: Visit, run: Run, task_id: str, map_index: int | None) -> list
     return _visible(visit, why.of_task(visit.tx, run, task_id, map_index, server_is_up=True))
 
 
-def is_blocked(chain: list[Cause]) -> bool:
-    """Whether its first link waits for something that will not happen by itself."""
-    if not chain or chain[0].state in FINAL:
-        return False
-    past = (
-        any(each.reason and each.reason.why in (Why.PREVIOUS_RUN, *why.ABOUT_A_DAG) for each in chain)
-        and chain[-1].state in BAD
-    )
-    return past or any(
-        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
-        for each in chain
-    )
+def problems_of(visit: Visit, found: Declared) -> list[str]:
+    """What keeps its watchers and its consumers' gates from looking at it."""
+    troubled = [each for each in visit.troubled_assets if each.uri == found.asset.uri]
+    dags = map(visit.dag, dict.fromkeys(dag_id for dag_id, _ in found.uses)) if troubled else ()
+    said = (masked(visit.masker, text) for dag in dags for _, text in why_assets.troubles(troubled, dag))
+    return list(dict.fromkeys(said))
 
 
 def subject(cause: Cause) -> str:

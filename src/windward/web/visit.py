@@ -14,12 +14,12 @@ from windward.model.errors import ForbiddenError, NotFoundError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, number_for
 from windward.model.phrases import Phrase
 from windward.model.plans import Plan
-from windward.model.records import Backfill, Dag, Pool, Run
+from windward.model.records import Backfill, Dag, Observation, Pool, Run
 from windward.protocol.requests import Question
 from windward.scheduler import client, graphs, lineage, occupancy, queries
 from windward.scheduler.accounts import Registry
 from windward.scheduler.state import pools_of
-from windward.store import backfills, dags, versions
+from windward.store import assets, backfills, dags, versions
 from windward.store.database import Transaction
 from windward.store.search import Is, Search
 from windward.store.versions import Version
@@ -44,10 +44,14 @@ class Visit:
     def tx(self) -> Transaction:
         return self._reading.enter_context(self.site.store.read())
 
+    @cached_property
+    def troubled_assets(self) -> list[Observation]:
+        return assets.troubled(self.tx)
+
     def close(self) -> None:
         """End the present view. The next read sees whatever has changed."""
         self._reading.close()
-        for name in ("tx", "every_dag"):
+        for name in ("tx", "every_dag", "troubled_assets"):
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()

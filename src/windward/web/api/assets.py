@@ -12,9 +12,11 @@ from windward.model.ids import number_for
 from windward.model.records import AssetEvent, Fate, Run
 from windward.protocol.commands import DropEvents, EmitEvent, Together
 from windward.scheduler.lineage import Declared, declared_by
+from windward.scheduler.why_assets import FATES, said
 from windward.store import assets, listings
 from windward.store import runs as stored_runs
 from windward.store.search import Search
+from windward.web import diagnosis
 from windward.web.api import runs
 from windward.web.api.searching import Listing, among, equal, page_of, patterns, ranges
 from windward.web.api.shapes import RUN, Body, Counted, Key, Moment, Whole, as_json, routes
@@ -85,6 +87,7 @@ class Asset(Dated):
     aliases: list[Alias]
     watchers: list[Watcher]
     last_asset_event: LastEvent
+    problems: list[str]
 
 
 class Assets(Counted):
@@ -116,6 +119,7 @@ class Event(BaseModel):
     source_map_index: int
     created_dagruns: list[MadeRun]
     fates: dict[str, Fate]
+    reasons: dict[str, str]
     timestamp: datetime
     partition_key: str | None = None
 
@@ -174,7 +178,7 @@ def get_asset_alias(visit: Visiting, asset_alias_id: Key) -> Alias:
 @router.get("/assets/events")
 @needs(Right.BROWSE)
 def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | None = None) -> Events:
-    """`fates` says what became of each for each consumer."""
+    """`fates` says what became of each for each consumer, and `reasons` says why."""
     key = None
     if asset_id is not None:
         uris = {number_for(each.asset.uri): each.asset.uri for each in visit.assets()}
@@ -267,7 +271,7 @@ def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: date
     first = {
         (dag_id, number_for(event.uri)): event.created_at
         for dag_id in dag_ids
-        for event, _ in reversed(assets.pending_for(visit.tx, dag_id))
+        for event in reversed(assets.queued_for(visit.tx, dag_id))
         if not before or event.created_at < before
     }
     found = [
@@ -313,6 +317,7 @@ def _asset(visit: Visit, found: Declared) -> Asset:
             for each in dag.spec.watchers
             if each.asset == found.asset
         ],
+        problems=diagnosis.problems_of(visit, found),
         last_asset_event=LastEvent(id=latest[0].id, timestamp=latest[0].created_at) if latest else LastEvent(),
         **dates(*(dag_id for dag_id, _ in found.uses)),
     )
@@ -321,6 +326,7 @@ def _asset(visit: Visit, found: Declared) -> Asset:
 def _event(visit: Visit, event: AssetEvent, source: Run | None) -> Event:
     fates = [each for each in assets.fates(visit.tx, event.id) if visit.sees(each[0])]
     made = (stored_runs.named(visit.tx, dag_id, run_id) for dag_id, _, run_id in fates if run_id)
+    details = assets.details(visit.tx, event.id)
     return Event(
         id=event.id,
         asset_id=number_for(event.uri),
@@ -333,6 +339,7 @@ def _event(visit: Visit, event: AssetEvent, source: Run | None) -> Event:
         source_map_index=event.map_index,
         created_dagruns=[_made(run) for run in made if run],
         fates={dag_id: fate for dag_id, fate, _ in fates},
+        reasons={dag_id: visit.masker.mask(said(FATES[fate], details.get(dag_id))) for dag_id, fate, _ in fates},
         timestamp=event.created_at,
         partition_key=event.partition_key,
     )

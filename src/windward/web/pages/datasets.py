@@ -9,29 +9,22 @@ from windward.model.access import Right
 from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.phrases import Phrase
 from windward.model.records import AssetEvent, Dag, Fate, Run
+from windward.model.spec import WatcherSpec
 from windward.protocol.commands import EmitEvent
+from windward.scheduler import why_assets
 from windward.scheduler.lineage import Declared
 from windward.store import assets, listings, runs
 from windward.store.search import Search
+from windward.web import diagnosis
 from windward.web.guard import needs
 from windward.web.pages import lineage, status
 from windward.web.pages.paging import Window, window
 from windward.web.pages.view import BOTH, View, Viewing, routes
+from windward.web.showing import masked
 
 router = routes()
 
 ROWS, EVENTS = 100, 25
-FATES = {
-    Fate.PENDING: Phrase("pending, until the rest of its condition is met"),
-    Fate.TRIGGERED: Phrase("triggered a run"),
-    Fate.CONSUMER_PAUSED: Phrase("ignored, since it was paused"),
-    Fate.DROPPED: Phrase("dropped by hand"),
-    Fate.NO_LONGER_WANTED: Phrase("ignored, since its schedule has changed"),
-    Fate.IN_PARTITION: Phrase("counted for a partition"),
-    Fate.KEY_REFUSED: Phrase("ignored, since a mapper refused its partition key"),
-    Fate.KEY_MISSING: Phrase("ignored, since it has no partition key"),
-    Fate.KEY_UNWANTED: Phrase("ignored, since it has a partition key"),
-}
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,8 @@ class Consumer:
     summary: str
     #: Whether one more event of this dataset would start it.
     would_start: bool
+    #: What an event of this dataset must pass, as its file says it.
+    gates: list[str]
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,15 @@ def list_datasets(view: Viewing) -> Response:
     ]
     page = window(view.form, found, ROWS)
     latest = {each.asset.uri: assets.latest(view.visit.tx, uri_key(each.asset.uri), 1) for each in page.rows}
-    return view.page("datasets.html", page=page, latest=latest, total=len(every), **lineage.drawn(view, found, None))
+    problems = {each.asset.uri: diagnosis.problems_of(view.visit, each) for each in page.rows}
+    return view.page(
+        "datasets.html",
+        page=page,
+        latest=latest,
+        problems=problems,
+        total=len(every),
+        **lineage.drawn(view, found, None),
+    )
 
 
 @router.get("/datasets/{number}")
@@ -79,7 +82,8 @@ def dataset(view: Viewing, number: int) -> Response:
         "dataset.html",
         dataset=found,
         consumers=_consumers(view, found),
-        listeners=[each for dag in visit.dags() for each in dag.spec.watchers if each.asset == found.asset],
+        problems=diagnosis.problems_of(visit, found),
+        listeners=dict.fromkeys(map(why_assets.watcher_name, _watchers(view, found))),
         watchers=[
             (dag.dag_id, each)
             for dag in visit.dags()
@@ -105,6 +109,10 @@ def record_event(view: Viewing, number: int) -> Response:
     return view.page("sheets/event.html", dataset=found, consumers=_consumers(view, found))
 
 
+def _watchers(view: View, found: Declared) -> list[WatcherSpec]:
+    return [each for dag in view.visit.dags() for each in dag.spec.watchers if each.asset.uri == found.asset.uri]
+
+
 def _consumers(view: View, found: Declared) -> list[Consumer]:
     def consumer(dag: Dag) -> Consumer:
         condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
@@ -114,7 +122,9 @@ def _consumers(view: View, found: Declared) -> list[Consumer]:
             and condition is not None
             and is_met(condition, {*updated, *found.asset.keys})
         )
-        return Consumer(dag, checklist, status.of_condition(view.visit, dag), starts)
+        gate = dag.spec.timing.gate_for(found.asset.uri)
+        gates = [f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name)]
+        return Consumer(dag, checklist, status.of_condition(view.visit, dag), starts, gates)
 
     return [consumer(view.visit.dag(dag_id)) for dag_id in found.consumers]
 
@@ -123,7 +133,11 @@ def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
     def said(dag_id: str, fate: Fate, run_id: str | None) -> str:
         run = runs.named(view.visit.tx, dag_id, run_id) if run_id else None
         others = assets.count_behind(view.visit.tx, run.id) - 1 if run else 0
-        return Phrase("merged with {count:other event} into a run", count=others) if others > 0 else FATES[fate]
+        words = (
+            Phrase("merged with {count:other event} into a run", count=others) if others > 0 else why_assets.FATES[fate]
+        )
+        return masked(view.visit.masker, why_assets.said(words, details.get(dag_id)))
 
+    details = assets.details(view.visit.tx, event.id)
     fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]
     return Event(event, source, [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates])

@@ -10,7 +10,7 @@ from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
 from windward.protocol.reports import Rendering
-from windward.scheduler.why import Cause
+from windward.scheduler.why import Cause, is_blocked
 from windward.store import assets, renderings, runs, summaries
 from windward.web import diagnosis, sources
 from windward.web.pages import cells, logs, postmortem, status, values
@@ -67,7 +67,7 @@ def of_run(view: View, run: Run) -> RunPanel:
     return RunPanel(
         run,
         chain,
-        diagnosis.is_blocked(chain),
+        is_blocked(chain),
         cells.in_order(summaries.task_counts(tx, [run.id])[run.id]),
         status.of_failed(visit, run, first) if first else None,
         [each for each in assets.that_triggered(tx, run.id) if not each[1] or visit.sees(each[1].dag_id)],
@@ -101,7 +101,7 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
         panel.failure = postmortem.of(visit, focus.dag, run, attempt, attempt.failure)
     if task.reason:
         panel.chain = diagnosis.of_task(visit, run, task_id, task.map_index)
-        panel.blocked = diagnosis.is_blocked(panel.chain)
+        panel.blocked = is_blocked(panel.chain)
     if task.state not in FINAL:
         panel.since = _waiting_since(view, run, task, panel.spec)
         panel.wait = next(

@@ -8,15 +8,16 @@ from windward import timetables
 from windward.model.assets import keys_of
 from windward.model.phrases import Phrase
 from windward.model.reasons import Why
-from windward.model.records import Dag, Run
+from windward.model.records import Dag, Fate, Observation, Run
 from windward.model.states import ACTIVE, BAD, RunState
-from windward.scheduler import wording
+from windward.scheduler import why, why_assets, wording
 from windward.scheduler.why import Cause
 from windward.store import assets, partitions, runs, summaries
 from windward.store.summaries import Failed
 from windward.web import diagnosis
 from windward.web.pages import links
 from windward.web.pages.prose import brief
+from windward.web.showing import masked
 from windward.web.visit import Visit
 
 LATE = timedelta(minutes=2)
@@ -60,16 +61,19 @@ class Standings:
             self.active.setdefault(run.dag_id, []).append(run)
 
     def chain(self, dag: Dag) -> list[Cause]:
-        """Of its oldest run that is under way."""
+        """Of the run that most needs looking at."""
         if dag.dag_id not in self._chains:
-            oldest = min(
-                self.active.get(dag.dag_id, ()), key=lambda run: (not run.started_at, run.run_after), default=None
+            active = self.active.get(dag.dag_id)
+            self._chains[dag.dag_id] = (
+                diagnosis.of_run(self.visit, why.most_pressing(self.visit.tx, active)) if active else []
             )
-            self._chains[dag.dag_id] = diagnosis.of_run(self.visit, oldest) if oldest else []
         return self._chains[dag.dag_id]
 
     def is_blocked(self, dag: Dag) -> bool:
-        return not dag.paused and diagnosis.is_blocked(self.chain(dag))
+        return not dag.paused and (why.is_blocked(self.chain(dag)) or bool(self._troubles(dag)))
+
+    def _troubles(self, dag: Dag) -> list[tuple[Observation, str]]:
+        return why_assets.troubles(self.visit.troubled_assets, dag)
 
     def is_late(self, dag: Dag) -> bool:
         return not dag.paused and dag.next_interval is not None and dag.next_interval.due < self.visit.now - LATE
@@ -96,6 +100,8 @@ class Standings:
             return of_failed(visit, latest, self._failures.get(latest.id))
         if dag.paused:
             return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
+        for seen, trouble in self._troubles(dag):
+            return Status(tone, masked(visit.masker, trouble), links.dataset(seen.uri))
         if chain := self.chain(dag):
             return of_waiting(chain)
         if count := self.failed_runs.get(dag.dag_id):
@@ -125,7 +131,7 @@ def error_of(visit: Visit, failed: Failed) -> str:
 
 def of_waiting(chain: list[Cause]) -> Status:
     """The cause at the root, with a link to the first task, whose panel has the whole chain."""
-    first, blocked = next((each for each in chain if each.task), chain[0]), diagnosis.is_blocked(chain)
+    first, blocked = next((each for each in chain if each.task), chain[0]), why.is_blocked(chain)
     own = [each for each in chain if (each.dag_id, each.run_id) == (first.dag_id, first.run_id)]
     root, task = own[-1], first.task
     link = links.dag(first.dag_id, run=first.run_id, task=task.task_id if task else None)
@@ -159,4 +165,8 @@ def of_condition(visit: Visit, dag: Dag) -> str:
     if dag.spec.timing.mappers:
         return Phrase("{count:partition} without a run", count=partitions.count_waiting(visit.tx, dag.dag_id))
     updated = assets.updated_keys(visit.tx, dag.dag_id)
-    return wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
+    summary = wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
+    for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.gates else ():
+        if last.fate not in (Fate.PENDING, Fate.TRIGGERED):
+            return Phrase("{summary}. Its last event: {fate}", summary=summary, fate=why_assets.FATES[last.fate])
+    return summary

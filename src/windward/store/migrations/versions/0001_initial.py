@@ -199,6 +199,7 @@ def upgrade() -> None:
         sa.Column("run", Id),
         sa.Column("task_id", sa.String(250)),
         _required("map_index", sa.Integer),
+        sa.Column("watcher", sa.String(32)),
         sa.PrimaryKeyConstraint("id", name="pk_asset_event"),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_asset_event_run", ondelete="SET NULL"),
         sa.Index("ix_asset_event_run", "run"),
@@ -403,8 +404,21 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_delivery_dag_id", ondelete="CASCADE"),
         sa.ForeignKeyConstraint(["event"], ["asset_event.id"], name="fk_delivery_event", ondelete="CASCADE"),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_delivery_run", ondelete="SET NULL"),
-        sa.Index("ix_delivery_fate", "fate"),
+        sa.Index("ix_delivery_fate_dag_id", "fate", "dag_id"),
+        sa.Index("ix_delivery_dag_id_event", "dag_id", "event"),
         sa.Index("ix_delivery_run", "run"),
+    )
+    _table(
+        "observation",
+        _required("id", sa.String(32)),
+        _required("uri", LongText),
+        sa.Column("dag_id", sa.String(250)),
+        _required("since", Instant),
+        sa.Column("position", LongText),
+        sa.Column("problem", LongText),
+        sa.Column("problem_since", Instant),
+        sa.PrimaryKeyConstraint("id", name="pk_observation"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_observation_dag_id", ondelete="CASCADE"),
     )
     _table(
         "asset_partition",

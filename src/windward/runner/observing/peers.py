@@ -1,0 +1,162 @@
+"""Follows an asset's events in another installation, through Airflow 3's API."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import msgspec
+
+from windward.model.errors import WindwardError
+from windward.operators.http.hook import HttpHook
+from windward.protocol.reports import MAX_EXTRA_BYTES
+from windward.protocol.requests import Mask
+from windward.runner.observing.looks import Look, Update
+from windward.sdk import runtime
+
+#: An event has its time before it commits, so it can appear behind later ones. This much is always read again.
+OVERLAP = timedelta(minutes=5)
+PAGE = 100
+EVENTS_PER_LOOK = 1000
+TIMEOUT_SECONDS = 30
+
+
+class _Event(msgspec.Struct):
+    id: int
+    timestamp: datetime
+    extra: dict[str, Any] | None = None
+    partition_key: str | None = None
+    source_dag_id: str | None = None
+    source_task_id: str | None = None
+    source_run_id: str | None = None
+
+
+class _Position(msgspec.Struct):
+    #: Nothing before this is wanted.
+    floor: datetime
+    #: The events from there on that have been taken, each as its time and id.
+    taken: set[tuple[datetime, int]]
+
+
+class PeerLooker:
+    def __init__(self, uri: str, conn_id: str) -> None:
+        self._uri, self._api = uri, _Api(conn_id)
+        #: Moves on while nothing happens, which is not worth storing.
+        self._read_up_to: datetime | None = None
+
+    def __call__(self, position: str | None, since: datetime) -> Look:
+        stored = msgspec.json.decode(position, type=_Position) if position else _Position(since, set())
+        with self._api as api:
+            asset_id, their_time = self._asset_id(), api.their_time
+            floor, fresh = max(stored.floor, self._read_up_to or stored.floor), dict[tuple[datetime, int], _Event]()
+            for event in self._events(asset_id, floor):
+                if (event.timestamp, event.id) not in stored.taken:
+                    fresh[event.timestamp, event.id] = event
+                if len(fresh) == EVENTS_PER_LOOK:
+                    break
+        if not fresh:
+            self._read_up_to = their_time and their_time - OVERLAP
+            return Look(position)
+        floor = max(floor, min(max(fresh)[0], their_time or max(fresh)[0]) - OVERLAP)
+        moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor})
+        # Not those that the peer has from a peer: two instances that follow each other would never stop.
+        updates = [self._update(each) for each in fresh.values() if "from_instance" not in (each.extra or {})]
+        return Look(msgspec.json.encode(moved).decode(), updates, soon=0 if len(fresh) == EVENTS_PER_LOOK else None)
+
+    def _asset_id(self) -> int:
+        # The pattern is one of LIKE, in which `_` stands for any character. `|` and `\` have meanings of their own.
+        pattern, offset = self._uri.rstrip("/").replace("|", "_").replace("\\", "_"), 0
+        while page := self._api.get("assets", uri_pattern=pattern, order_by="id", limit=PAGE, offset=offset)["assets"]:
+            for each in page:
+                if each["uri"].rstrip("/") == self._uri.rstrip("/"):
+                    return int(each["id"])
+            offset += len(page)
+        raise WindwardError(f"{self._api.address} has no asset {self._uri!r} that this login may see.")
+
+    def _events(self, asset_id: int, start: datetime) -> Iterator[_Event]:
+        """Oldest first. Each page starts at a time, so that a clean-up over there shifts none out of sight."""
+        offset = 0
+        while True:
+            found = self._api.get(
+                "assets/events",
+                asset_id=asset_id,
+                timestamp_gte=start.isoformat(),
+                order_by="timestamp",
+                limit=PAGE,
+                offset=offset,
+            )
+            yield from (page := msgspec.convert(found["asset_events"], list[_Event]))
+            if not page or offset + len(page) >= found["total_entries"]:
+                return
+            start, offset = page[-1].timestamp, offset + len(page) if page[-1].timestamp == start else 0
+
+    def _update(self, event: _Event) -> Update:
+        origin = {name: getattr(event, name) for name in ("id", "source_dag_id", "source_task_id", "source_run_id")}
+        origin |= {"conn_id": self._api.conn_id, "timestamp": event.timestamp.isoformat()}
+        extra = {**(event.extra or {}), "from_instance": origin}
+        if len(json.dumps(extra)) > MAX_EXTRA_BYTES:
+            extra = {"from_instance": origin | {"extra": "left out, since it is over 1 MiB"}}
+        return Update(extra, event.partition_key)
+
+
+class _Api:
+    """With a login, it asks for tokens. With only a password, that is the token."""
+
+    def __init__(self, conn_id: str) -> None:
+        self.conn_id, self.address = conn_id, ""
+        #: As of its last answer.
+        self.their_time: datetime | None = None
+        self._tokens: dict[tuple[str | None, ...], str] = {}
+
+    def __enter__(self) -> "_Api":
+        hook = HttpHook(http_conn_id=self.conn_id)
+        self._connection, self._session = hook.get_connection(self.conn_id), hook.get_conn()
+        self._session.auth = None
+        self.address = hook.url_from_endpoint(None).rstrip("/").removesuffix("/api/v2")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.close()
+
+    def get(self, path: str, **query: object) -> Any:
+        login = (self.address, self._connection.login, self._connection.password)
+        if login in self._tokens:
+            try:
+                return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
+            except PermissionError:
+                pass  # It has expired.
+        self._tokens = {login: self._new_token()}
+        return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
+
+    def _new_token(self) -> str:
+        if not self._connection.login:
+            return self._connection.password or ""
+        body = {"username": self._connection.login, "password": self._connection.password or ""}
+        token = str(self._send("POST", "auth/token", "", json=body)["access_token"])
+        runtime.ask(Mask([token]))
+        return token
+
+    def _send(self, method: str, path: str, token: str, **more: Any) -> Any:
+        url, headers = f"{self.address}/{path}", {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            # A redirect would take the password along.
+            response = self._session.request(
+                method, url, headers=headers, timeout=TIMEOUT_SECONDS, allow_redirects=False, **more
+            )
+        except OSError as error:
+            raise ConnectionError(f"{self.address} cannot be reached ({_root_of(error)}).") from None
+        if response.status_code in (401, 403):
+            raise PermissionError(f"{self.address} refuses the login. Correct connection {self.conn_id!r}.")
+        if response.status_code >= 300 or "json" not in response.headers.get("Content-Type", ""):
+            fix = "It must be a Windward or an Airflow 3." * (response.status_code < 500)
+            raise ConnectionError(f"{url} answered {response.status_code} {response.reason}. {fix}".strip())
+        self.their_time = parsedate_to_datetime(date) if (date := response.headers.get("Date")) else None
+        return response.json()
+
+
+def _root_of(error: BaseException) -> BaseException:
+    """requests wraps the one line that matters in three others."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error

@@ -1,0 +1,85 @@
+"""The files that an asset's URI names: one, a folder's, or a pattern's."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from windward.model.errors import WindwardError
+from windward.sdk.storage.path import ObjectStoragePath, StatResult
+from windward.sdk.storage.stores import LOCAL
+
+MAX_FILES = 100_000
+#: What editors, rsync, browsers, Spark and the like call a file until it is whole.
+_DRAFT_ENDINGS = (".tmp", ".part", ".partial", ".crdownload", ".filepart", "~", "._COPYING_")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "Content-MD5", "ino")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    #: Below the place.
+    name: str
+    #: In seconds since 1970, or 0 if its store does not say.
+    modified: float
+    #: Changes when it is written. Empty if only its content can tell.
+    version: str
+
+
+class Place:
+    def __init__(self, location: str, conn_id: str | None) -> None:
+        path = ObjectStoragePath(location, conn_id=conn_id)
+        self.is_local = path.protocol in LOCAL
+        self._fs, self._path = path.fs, path.path
+
+    def files(self) -> list[File]:
+        """By name. Within a folder, hidden and half-written files are left out."""
+        self._fs.invalidate_cache()
+        root = self._path.partition("*")[0].rpartition("/")[0] if "*" in self._path else self._path.rstrip("/")
+        try:
+            if "*" in self._path:
+                found = self._fs.glob(self._path, detail=True)
+            elif (info := self._fs.info(self._path))["type"] == "directory":
+                # fsspec's own walk takes an error for an empty folder. Object stores list by themselves, and raise.
+                found = self._fs.find(self._path, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"}))
+            else:
+                return [_file(self._path, "", info)]
+        except FileNotFoundError as error:
+            if error.__cause__ and not _is_absence(error.__cause__):  # fsspec's word for any HTTP failure.
+                raise ConnectionError(f"{self._path} cannot be read: {error.__cause__}") from None
+            return []
+        if len(found) > MAX_FILES:
+            raise WindwardError(f"It has {len(found):,} files, and the limit is {MAX_FILES:,}. Name a smaller folder.")
+        named = (
+            (path, path.removeprefix(root).lstrip("/"), self._followed(info)) for path, info in sorted(found.items())
+        )
+        return [_file(path, name, info) for path, name, info in named if info["type"] == "file" and not _is_draft(name)]
+
+    def digest_of(self, file: File) -> str:
+        digest = hashlib.sha256()
+        with self._fs.open(file.path, "rb") as stream:
+            while chunk := stream.read(1 << 22):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    def fingerprint(self) -> str | None:
+        """Of names and content. None if there is no file."""
+        parts = [(file.name, self.digest_of(file)) for file in self.files()]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
+
+    def _followed(self, info: dict[str, Any]) -> dict[str, Any]:
+        """A listing describes a link itself, which stays the same when its target changes."""
+        return self._fs.info(info["name"]) if info.get("islink") and self._fs.exists(info["name"]) else info
+
+
+def _file(path: str, name: str, info: dict[str, Any]) -> File:
+    modified = float(StatResult(info).st_mtime)
+    marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+    return File(path, name, modified, repr((info.get("size"), modified, marks)) if modified or marks else "")
+
+
+def _is_draft(name: str) -> bool:
+    return name.endswith(_DRAFT_ENDINGS) or any(part.startswith((".", "_temporary")) for part in name.split("/"))
+
+
+def _is_absence(cause: BaseException) -> bool:
+    return not type(cause).__module__.startswith("aiohttp") or getattr(cause, "status", None) in (404, 410)

@@ -1,0 +1,31 @@
+"""Finds that a query gives other rows than before."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from windward.model.assets import Rows
+from windward.model.errors import WindwardError
+from windward.runner.observing.looks import Look, Update
+from windward.sdk.connections import BaseHook
+
+
+def look(source: Rows, position: str | None, _: datetime) -> Look:
+    hook = BaseHook.get_hook(source.conn_id)
+    if not hasattr(hook, "get_records"):
+        raise WindwardError(f"Connection {source.conn_id!r} is no SQL database: its hook is a {type(hook).__name__}.")
+    hook.log_sql = False
+    # Sorted, since without ORDER BY the same rows can come in any order.
+    rows = sorted(ascii([_plain(value) for value in _values(row)]) for row in hook.get_records(source.sql) or ())
+    fingerprint = hashlib.sha256("\n".join(rows).encode()).hexdigest()
+    return Look(fingerprint, [] if position in (None, fingerprint) else [Update({"fingerprint": fingerprint})])
+
+
+def _values(row: Any) -> Iterable[object]:
+    return row.values() if isinstance(row, Mapping) else row
+
+
+def _plain(value: object) -> object:
+    """A memoryview prints as its address."""
+    return bytes(value) if isinstance(value, memoryview) else value

@@ -1,0 +1,186 @@
+import json
+import os
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import servers
+
+from windward.runner.observing import files, peers
+from windward.runner.observing.places import Place
+from windward.sdk.polled import place_of
+
+pytestmark = pytest.mark.usefixtures("airflow3")
+
+LONG_AGO, AHEAD = datetime(2024, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
+
+
+class Watch:
+    """Looks with a clock of its own."""
+
+    def __init__(self, path, since=AHEAD):
+        self.now, self.position, self.since = 0, None, since
+        self.looker = files.FileLooker(str(path), None, lambda: self.now)
+        self.look()
+
+    def look(self, after=0):
+        self.now += after
+        self.last = self.looker(self.position, self.since)
+        self.position = self.last.position
+        return [name for update in self.last.updates for name in update.extra["files"]]
+
+    def settled(self):
+        return self.look() + self.look(after=files.SETTLE_SECONDS)
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    (tmp_path / "inbox").mkdir()
+    (tmp_path / "inbox/old.csv").write_text("1")
+    return tmp_path / "inbox"
+
+
+def fingerprint(path):
+    return Place(str(path), None).fingerprint()
+
+
+def test_a_fingerprint_goes_by_names_and_content(inbox):
+    seen = [fingerprint(inbox)]
+    os.utime(inbox / "old.csv", (0, 0))
+    (inbox / ".old.csv.crc").write_text("x")
+    assert fingerprint(inbox) == seen[0]
+
+    for change in (lambda: (inbox / "old.csv").write_text("2"), lambda: (inbox / "old.csv").rename(inbox / "new.csv")):
+        change()
+        seen.append(fingerprint(inbox))
+    assert len(set(seen)) == 3
+    assert fingerprint(inbox / "absent") is None
+
+
+def test_a_uri_names_its_file_however_it_is_spelled(inbox):
+    (inbox / "주문 1.csv").write_text("1")
+    quoted = (inbox / "주문 1.csv").as_uri()
+
+    for uri in (quoted, quoted.removeprefix("file://"), quoted.replace("file://", "file://localhost")):
+        assert place_of(uri) == str(inbox / "주문 1.csv")
+    assert fingerprint(place_of(quoted))
+
+
+def test_what_was_there_before_is_no_news_but_what_came_before_the_first_look_is(inbox):
+    assert Watch(inbox).settled() == []
+    assert Watch(inbox, since=LONG_AGO).settled() == ["old.csv"]
+
+
+def test_files_that_come_together_make_one_update_when_all_are_still(inbox):
+    watch = Watch(inbox)
+    (inbox / "a.csv").write_text("1")
+    assert watch.look() == []
+    (inbox / "b.csv").write_text("1")
+    (inbox / "c.csv.part").write_text("1")
+
+    assert [watch.look(after=2), watch.look(after=2), watch.settled()] == [[], ["a.csv", "b.csv"], []]
+
+
+def test_a_writer_that_pauses_is_waited_for_and_named_in_the_end(inbox):
+    watch = Watch(inbox / "old.csv")
+    with (inbox / "old.csv").open("a", buffering=1) as stream:
+        stream.write("half\n")
+        assert (watch.settled(), watch.last.problem) == ([], None)
+        assert watch.look(after=files.PATIENCE_SECONDS) == []
+        assert f"process {os.getpid()} keeps it open" in watch.last.problem
+
+    assert watch.look() == ["old.csv"]
+
+
+def test_a_folder_that_never_rests_still_has_updates(inbox):
+    watch, found = Watch(inbox), []
+    for second in range(70):
+        (inbox / f"{second}.csv").write_text("1")
+        found += watch.look(after=1)
+    assert len(found) == len(set(found)) > 50
+
+
+def test_a_file_that_goes_is_no_update_and_one_that_returns_is(inbox):
+    watch = Watch(inbox / "*.csv")
+    (inbox / "old.csv").rename(inbox / "old.done")
+    assert watch.settled() == []
+
+    (inbox / "old.done").rename(inbox / "old.csv")
+    assert watch.settled() == ["old.csv"]
+
+
+def test_a_link_changes_with_its_target(inbox, tmp_path):
+    (tmp_path / "real").write_text("1")
+    (inbox / "link").symlink_to(tmp_path / "real")
+    (inbox / "broken").symlink_to(tmp_path / "absent")
+    watch = Watch(inbox)
+
+    (tmp_path / "real").write_text("22")
+
+    assert watch.settled() == ["link"]
+
+
+class Instance(BaseHTTPRequestHandler):
+    """An API in which the test says when each event becomes visible."""
+
+    events, now = [], LONG_AGO
+
+    def do_GET(self):
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        if "events" in self.path:
+            start = datetime.fromisoformat(query["timestamp_gte"])
+            key, rows = (
+                "asset_events",
+                sorted(
+                    (each for each in self.events if each["timestamp"] >= start), key=lambda each: each["timestamp"]
+                ),
+            )
+        else:
+            key, rows = "assets", [{"id": 1, "uri": "x://orders2"}, {"id": 2, "uri": "x://orders"}]
+        page = rows[int(query["offset"]) :][: int(query["limit"])]
+        self.send_response_only(200)
+        self.send_header("Date", format_datetime(self.now, usegmt=True))
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({key: page, "total_entries": len(rows)}, default=datetime.isoformat).encode())
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """Makes events visible, each as its id and its second, and gives the ids that are taken."""
+    monkeypatch.setattr(Instance, "events", [])
+    position = None
+
+    def after(*events, **more):
+        nonlocal position
+        Instance.events += [{"id": key, "timestamp": LONG_AGO + timedelta(seconds=at), **more} for key, at in events]
+        Instance.now = max(each["timestamp"] for each in Instance.events)
+        look, taken = None, []
+        while not look or look.soon == 0:
+            look = looker(position, LONG_AGO)
+            position = look.position
+            taken += [each.extra["from_instance"]["id"] for each in look.updates]
+        return taken
+
+    with servers.http(Instance) as address:
+        monkeypatch.setenv("AIRFLOW_CONN_HQ", json.dumps({"conn_type": "http", "host": address, "password": "a token"}))
+        looker = peers.PeerLooker("x://orders", "hq")
+        yield after
+
+
+def test_an_event_that_commits_behind_a_later_one_is_taken_once(follow):
+    assert follow((1, -1), (3, 1000)) == [3]
+    assert follow() == []
+    assert follow((2, 900)) == [2]
+    assert follow((4, 5000)) == [4]
+    assert follow() == []
+
+
+def test_a_long_backlog_with_equal_times_is_taken_whole(follow):
+    assert follow(*((key, key // 250 * 200) for key in range(2500))) == list(range(2500))
+
+
+def test_an_event_is_not_passed_on_a_second_time(follow):
+    assert follow((1, 1), extra={"from_instance": {}}) == []
