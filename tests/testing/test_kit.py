@@ -194,6 +194,18 @@ def test_only_a_task_that_succeeds_emits_events(dag_kit, write):
     assert run["real"].log == "called back\n"
 
 
+def test_a_consumer_with_conditions_is_run_like_any_dag(dag_kit, write):
+    path = write("""
+        orders = Asset("file:///nowhere/orders")
+        with DAG("d", schedule=orders.watched().changed().after_run()):
+            BashOperator(task_id="t", bash_command="true", outlets=[orders])
+    """)
+
+    run = dag_kit.run(path)
+
+    assert (run.state, len(run.events), run.triggered) == ("success", 1, [])
+
+
 def test_retries_wait_in_skipped_time(dag_kit, write):
     path = write(waiting("BashOperator(task_id='t', bash_command='false', retries=3, retry_delay=timedelta(days=1))"))
     then = lambda ti: (ti.start_date - datetime.now(UTC)).total_seconds() / 86400  # noqa: E731

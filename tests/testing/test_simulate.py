@@ -160,6 +160,27 @@ def test_it_says_what_it_cannot_know_and_stops_cycles(windward):
         assert notes.count(expected) == 1, notes
 
 
+def test_dataset_conditions_are_taken_to_pass(windward):
+    windward.write_dag(
+        "gated.py",
+        """
+        orders = Asset("file:///nowhere/orders")
+        with DAG("export", schedule="@daily"):
+            EmptyOperator(task_id="work", outlets=[orders])
+        gated = orders.watched().changed().checked(lambda _: note("checked"))
+        report = DAG("report", schedule=gated | Asset("x://b/far").from_instance("peer"))
+        """,
+    )
+
+    rows, notes = simulate(windward, *DAY)
+
+    assert [row["dag_id"] for row in rows] == ["export", "report"]
+    assert "Assumed: every update of file:///nowhere/orders passes changed() and checked() for report." in notes
+    assert "Not known: when file:///nowhere/orders is updated from outside" in notes
+    assert "Not known: when x://b/far is updated from outside" in notes
+    assert not (windward.root / "checked.notes").exists()
+
+
 def test_partitions_are_rolled_up(windward):
     windward.write_dag(
         "sales.py",

@@ -63,9 +63,9 @@ def _reached(first: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
 
 def _note_conditions(dag: Dag, updated: set[str], notes: Notes) -> None:
     dag_id, watched = dag.dag_id, {key for watcher in dag.spec.watchers for key in watcher.asset.keys}
-    for gate in getattr(dag.spec.timing, "gates", ()):
-        tests = " and ".join(f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name))
-        if tests:
+    for gate in dag.spec.timing.gates:
+        asked = {"after_run()": gate.after_run, "changed()": gate.changed, "checked()": gate.checked}
+        if tests := " and ".join(name for name in asked if asked[name]):
             notes.add(dag_id, Kind.ASSUMED, f"every update of {gate.uri} passes {tests} for {dag_id}.")
     for key in dict.fromkeys(keys_of(dag.spec.timing.assets)):
         name = key.partition(":")[2]
