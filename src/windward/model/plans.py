@@ -56,6 +56,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     consumers: list[str] = []
     #: How many dates of the range are left alone, by why.
     left_alone: dict[str, int] = {}
+    #: Tasks that were asked for, but that the DAG no longer has.
+    gone: list[str] = []
     #: There are more runs than are listed.
     truncated: bool = False
 

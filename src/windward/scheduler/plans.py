@@ -70,7 +70,7 @@ class _Planner:
 
 def to_clear(tx: Transaction, selection: Selection) -> Plan:
     planner = _Planner(tx)
-    pending, seen = [(selection, 0)], set[TaskKey]()
+    pending, seen, gone = [(selection, 0)], set[TaskKey](), set[str]()
     for each, depth in pending:
         dag = queries.dag(tx, each.dag_id)
         found = _runs_of(planner, each)
@@ -78,7 +78,8 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
         for run in (run for run in found if worth_reading is None or run.id in worth_reading):
             name = dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph
             graph = planner.graph(name)
-            stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
+            had = runs.tasks(tx, run.id)
+            stored = [task for task in had if task.task_id in graph.tasks]
             known = {task.task_id for task in stored if not _is_gone(task)}
             new = (
                 [task for task in planning.tasks_of(run, dag, graph) if task.task_id not in known]
@@ -86,17 +87,21 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
                 else []
             )
             reach = selecting.reach_of(each, graph, with_setups=not each.only_failed)
-            tasks = [
-                task for task in selecting.chosen(each, reach, stored) if task.key not in seen and task.task_id in known
-            ]
+            wanted = {task.key: task for task in selecting.chosen(each, reach, stored)}
+            as_it_was = _as_it_was(each, planner.graph(run.graph), had) if name != run.graph else []
+            # A task that is gone may have been renamed, so what the DAG has gained runs in its place.
+            if lost := {task.task_id for task in as_it_was} - graph.tasks.keys():
+                gone |= lost
+                wanted |= {task.key: task for task in as_it_was}
+            tasks = [task for task in wanted.values() if task.key not in seen and task.task_id in known]
             if each.only_failed:
                 tasks = [task for task in selecting.with_resources(tasks, graph, stored) if task.key not in seen]
-            if tasks or (new and reach is not None and selecting.chosen(each, reach, new)):
+            if tasks or (new and (lost or (reach is not None and selecting.chosen(each, reach, new)))):
                 seen.update(task.key for task in tasks)
                 planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
             if each.downstream and depth < _MAX_MARKERS:
                 pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]
-    return planner.plan()
+    return planner.plan(gone=sorted(gone))
 
 
 def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
@@ -291,6 +296,12 @@ def _marked_elsewhere(
                         downstream=True,
                         only_failed=selection.only_failed,
                     )
+
+
+def _as_it_was(selection: Selection, graph: Graph, tasks: Iterable[TaskInstance]) -> list[TaskInstance]:
+    """What a selection means in the graph that a run is about to give up."""
+    reach = selecting.reach_of(selection, graph, with_setups=False)
+    return selecting.chosen(selection, reach, (task for task in tasks if not _is_gone(task)))
 
 
 def _is_gone(task: TaskInstance) -> bool:
