@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from windward.engine.rules import Tally
 from windward.engine.turn import Turn
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import STOPPED, Failure, Reason
 from windward.model.records import UNMAPPED, Attempt, Launch, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED
@@ -75,7 +75,7 @@ class Task:
         if self.wait and isinstance(self.wait.awaited, Triggered) and self.state in SUSPENDED:
             turn.stops.append(Stop(self.wait.id, why))
         if self.attempt and not self.attempt.ended_at:
-            turn.changes.update(self.attempt, state=state, ended_at=turn.now, failure=Failure("Stopped", why))
+            turn.changes.update(self.attempt, state=state, ended_at=turn.now, failure=Failure(STOPPED, why))
         self.drop_wait(turn)
         turn.abandoned.append(self)
 

@@ -122,6 +122,8 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     limit: int | None = None
     until: datetime | None = None
+    #: Of a sensor that sleeps: its last poke.
+    since: datetime | None = None
 
     @property
     def phrase(self) -> Phrase:
@@ -142,6 +144,10 @@ class Frame(Struct, frozen=True):
     line: int
     function: str
     source: str
+
+
+#: The kind of failure of a try that was cleared or marked while it ran.
+STOPPED = "Stopped"
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):

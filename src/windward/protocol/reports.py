@@ -16,6 +16,8 @@ MAX_EXTRA_BYTES = 1 << 20
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096
 #: How much of a task's own words a reason keeps.
 MAX_IN_REASON = 300
+#: A sensor that pokes more often than this reports only its first poke, since each report is a commit.
+LEAST_POKE_REPORTED = timedelta(seconds=5)
 
 
 class Field(Struct, frozen=True):

@@ -11,7 +11,17 @@ from msgspec.structs import replace
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.jobs import Deadline, RunTask
-from windward.protocol.reports import MAX_FIELD_SENT, Closed, Dozing, Finished, Outcome, Rendered, Rendering, Suspended
+from windward.protocol.reports import (
+    LEAST_POKE_REPORTED,
+    MAX_FIELD_SENT,
+    Closed,
+    Dozing,
+    Finished,
+    Outcome,
+    Rendered,
+    Rendering,
+    Suspended,
+)
 from windward.runner import callbacks, interrupts, rendering
 from windward.runner.failures import log_failure
 from windward.runner.line import Line
@@ -175,8 +185,8 @@ class Attempt:
         self._label = _sendable(label)
 
     def _doze(self, interval: timedelta | None) -> None:
-        if self._dozing != (interval is not None):
-            self._dozing = not self._dozing
+        if self._dozing != (interval is not None) or (interval and interval >= LEAST_POKE_REPORTED):
+            self._dozing = interval is not None
             self._line.tell(Dozing(self._job.id, interval))
 
 

@@ -11,6 +11,7 @@ from windward.model.reasons import Reason, Why
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunInfo, RunTask
 from windward.protocol.reports import (
+    LEAST_POKE_REPORTED,
     Closed,
     Dozing,
     Finished,
@@ -69,7 +70,10 @@ def rendered(step: Step, report: Rendered) -> None:
 
 def dozing(step: Step, report: Dozing) -> None:
     if task := _owned_by(step, report.launch):
-        task.explain(step.turn, None if report.interval is None else Reason(Why.ASLEEP, detail=span(report.interval)))
+        reason = None if report.interval is None else Reason(Why.ASLEEP, detail=span(report.interval))
+        if reason and report.interval and report.interval >= LEAST_POKE_REPORTED:
+            reason = replace(reason, since=step.now, until=step.now + report.interval)
+        task.explain(step.turn, reason)
         claim(step, task)
 
 

@@ -107,7 +107,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             interval = self._interval(pokes, repr(ti and ti.key))
             if ti:
                 self._leave_if_possible(context, began, interval)
-                ti.doze(timedelta(seconds=self.poke_interval))
+                ti.doze(timedelta(seconds=interval))
             clock.sleep(interval)
         if ti:
             ti.doze(None)
