@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from windward.engine.limits import counts_sleepers
+from windward.model.reasons import Why
 from windward.model.records import Pool, Run, TaskInstance
 from windward.model.states import SUSPENDED, TaskState
 from windward.scheduler import graphs
@@ -38,7 +39,7 @@ def of_pools(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, Usa
         if task.key in holding and (not asleep or counts_sleepers(spec.pool, pools.get(spec.pool))):
             pool.holders.append((run, task))
             pool.occupied += spec.pool_slots
-        elif task.state is TaskState.SCHEDULED:
+        elif task.reason and task.reason.why in (Why.POOL_FULL, Why.POOL_TOO_SMALL):
             pool.waiters.append((run, task))
     return usage
 
