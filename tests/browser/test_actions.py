@@ -101,11 +101,13 @@ def test_25_runs_are_in_view_beside_the_panel(windward, page):
     assert page.locator("thead a").nth(15).bounding_box()["x"] >= page.locator(".corner").bounding_box()["width"]
 
 
-def test_the_last_week_is_run_again_in_two_clicks(windward, page):
+def test_what_failed_in_the_last_week_is_offered_in_one_click(windward, page):
     windward.wait_for_runs("weekly", 10)
     page.goto("/")
 
     page.locator("#dag-weekly").get_by_label("Re-run failed").click()
+    expect(page.locator("#confirm")).to_have_text("Re-run 20 tasks in 10 runs")
+    page.get_by_label("Also older runs").uncheck()
     confirm(page, "Re-run 16 tasks in 8 runs")
 
     expect(page.locator("#dag-weekly")).to_contain_text("2 older runs still failed")

@@ -75,7 +75,7 @@ def test_why_a_run_failed_takes_no_click_and_its_line_and_log_take_one(page):
     page.get_by_text("convert_currency: KeyError 'CHF'").click()
 
     expect(page.locator("#failure .marked")).to_contain_text("rates[currency]")
-    expect(page.locator("#failure")).to_contain_text("failed this way in 2 runs")
+    expect(page.locator("#failure")).to_contain_text("failed this way in 3 runs")
     expect(page.locator(".log .error")).to_be_in_viewport()
 
 
@@ -86,7 +86,7 @@ def test_why_a_task_waits_takes_no_click_and_its_root_takes_one(page):
 
     page.locator("#dag-marketing_attribution .status.blocked").click()
 
-    expect(page.locator(".chain li").last).to_contain_text("convert_currency KeyError 'CHF'", use_inner_text=True)
+    expect(page.locator(".chain li").last).to_contain_text("convert_currency KeyError: 'CHF'", use_inner_text=True)
 
 
 def test_the_selection_carries_across_tabs_and_back_works(page):

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from callers import PASSWORD, Caller, enrol
+from reading import submit, text_of
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FILES = {
@@ -48,18 +49,6 @@ with DAG("chatty"):
     talk()
 """,
 }
-
-
-def text_of(answer):
-    assert answer.ok, answer.text
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", answer.text.partition("<main")[2])).split())
-
-
-def submit(caller, page, **changes):
-    """Press the main button of a page's form."""
-    hidden = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', page.text.partition('id="sheet"')[2])
-    fields = [(name, html.unescape(value)) for name, value in hidden if name not in changes]
-    return caller.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])
 
 
 def test_a_visitor_is_sent_to_log_in_and_then_back(windward, admin):

@@ -189,6 +189,11 @@ def allows(dag: Dag, run_type: RunType) -> bool:
     return dag.spec.allowed_run_types is None or run_type in dag.spec.allowed_run_types
 
 
+def check_allowed(dag: Dag, run: Run) -> None:
+    if not allows(dag, run.run_type):
+        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: its allowed_run_types leave out '{run.run_type}'.")
+
+
 def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
     if len(text) > MAX_CONF_BYTES:
         raise WindwardError(

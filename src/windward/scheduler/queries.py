@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from windward.model.dialects import Dialect
-from windward.model.errors import NotFoundError, suggestion
+from windward.model.errors import ConflictError, NotFoundError, suggestion
+from windward.model.phrases import Phrase
 from windward.model.records import Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import TaskState
 from windward.model.waits import Asking
@@ -26,6 +27,29 @@ def dag(tx: Transaction, dag_id: str) -> Dag:
     if found := dags.named(tx, dag_id):
         return found
     raise unknown_dag(dag_id, [each.dag_id for each in current_dags(tx)], len(dags.broken_files(tx)))
+
+
+def check_defined(of: Dag) -> None:
+    if of.removed_at:
+        raise ConflictError(
+            Phrase("No file defines {dag} now, so none of its tasks can run. Put its file back first.", dag=of.dag_id)
+        )
+
+
+def check_unused(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None) -> None:
+    """That a new run can have this id and this logical date."""
+    if run_id and runs.named(tx, dag_id, run_id):
+        raise ConflictError(
+            Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
+        )
+    if date and (other := runs.dated(tx, dag_id, date)):
+        raise ConflictError(
+            Phrase(
+                "DAG '{dag}' already has a run for that logical date: {run}. Give another date.",
+                dag=dag_id,
+                run=other.run_id,
+            )
+        )
 
 
 def path_of(tx: Transaction, dag_id: str) -> str | None:

@@ -8,14 +8,14 @@ import msgspec
 from windward import timetables
 from windward.engine import planning
 from windward.engine.run import ActiveRun
-from windward.model.errors import ConflictError, WindwardError
+from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler import assets, backfills, gates, partitions, tasks
+from windward.scheduler import assets, backfills, gates, partitions, queries, tasks
 from windward.scheduler.creation import create_run
 from windward.scheduler.jobs import run_info
 from windward.scheduler.messages import DagChanged, RunEnded
@@ -32,18 +32,13 @@ def trigger(step: Step, command: Trigger) -> RunInfo:
     tasks.check_sender(step, command.launch)
     dag = step.state.dag(command.dag_id)
     run = planning.manual_run(dag, command, step.now)
-    if not planning.allows(dag, run.run_type) and step.role is not Role.TEST:
-        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: its allowed_run_types leave out '{run.run_type}'.")
+    if step.role is not Role.TEST:
+        planning.check_allowed(dag, run)
     if command.logical_date is None and run.logical_date and stored.dated(step.flushed(), dag.dag_id, run.logical_date):
         # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
         exact = msgspec.structs.replace(command, keep_microseconds=True)
         run = planning.manual_run(dag, exact, _unused(step, dag, step.now))
-    if stored.named(step.flushed(), dag.dag_id, run.run_id):
-        raise ConflictError(f"DAG {dag.dag_id!r} already has a run {run.run_id!r}. Give another run id or date.")
-    if run.logical_date and (other := stored.dated(step.tx, dag.dag_id, run.logical_date)):
-        raise ConflictError(
-            f"DAG {dag.dag_id!r} already has a run for that logical date: {other.run_id}. Give another date."
-        )
+    queries.check_unused(step.flushed(), dag.dag_id, run.run_id, run.logical_date)
     run.conf = step.kept_safe(run.conf, command.secrets)
     run.note = step.note_on(run, run.note)
     run.triggered_by = step.actor

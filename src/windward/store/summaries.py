@@ -23,6 +23,7 @@ Counts = Counter[TaskState]
 _task = task_instance.c
 _DATE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
 _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
+_WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 
 
 class Cell(NamedTuple):
@@ -34,12 +35,16 @@ class Cell(NamedTuple):
     instances: int
     mapped: bool
     tries: int
+    #: Whether the try before the last one failed.
+    retried: bool
 
 
 class Failed(NamedTuple):
     task_id: str
     map_index: int
     failure: Failure | None
+    #: How many of its run's tasks have failed.
+    of: int = 1
 
 
 def before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
@@ -56,13 +61,27 @@ def after(tx: Transaction, of: Run, limit: int) -> list[Run]:
     return fetch(tx, Run, query.order_by(run.c.run_after, run.c.id).limit(limit))
 
 
+def last_with(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
+    """The latest run that has the task."""
+    has_it = sa.exists().where(_task.run == run.c.id, _task.task_id == task_id)
+    query = select(Run).where(run.c.dag_id == dag_id, has_it).order_by(run.c.run_after.desc(), run.c.id.desc())
+    return next(iter(fetch(tx, Run, query.limit(1))), None)
+
+
 def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
     return fetch(tx, Run, select(Run).where(run.c.id.in_(keys)))
 
 
 def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
     same = (_task.run, _task.task_id, _task.state)
-    query = sa.select(*same, sa.func.count(), sa.func.max(_task.map_index) != UNMAPPED, sa.func.max(_task.try_number))
+    failed_before = sa.exists().where(
+        *(attempt.c[name] == _task[name] for name in TaskKey._fields),
+        attempt.c.try_number == _task.try_number - 1,
+        attempt.c.state.in_(_WENT_WRONG),
+    )
+    retried = sa.func.max(sa.case((_task.try_number < 2, 0), (failed_before, 1), else_=0)) == 1
+    mapped = sa.func.max(_task.map_index) != UNMAPPED
+    query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
     return list(
         map(Cell._make, tx.execute(query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same)))
     )
@@ -92,8 +111,28 @@ def first_failures(tx: Transaction, keys: Keys) -> dict[int, Failed]:
     """For each run, the task that failed first."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
     query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(_task.ended_at.desc())
-    found = tx.execute(query.where(_task.run.in_(keys), _task.state == TaskState.FAILED))
-    return {key: Failed(name, index, why if isinstance(why, Failure) else None) for key, name, index, why in found}
+    found = tx.execute(query.where(_task.run.in_(keys), _task.state == TaskState.FAILED)).all()
+    counts = Counter(key for key, *_ in found)
+    return {
+        key: Failed(name, index, why if isinstance(why, Failure) else None, counts[key])
+        for key, name, index, why in found
+    }
+
+
+def latest_failures(tx: Transaction, since: datetime, limit: int) -> list[tuple[str, str, str, Failure]]:
+    """The DAG, the run, the task and the error of the tasks whose last try has failed since then. Newest first."""
+    query = sa.select(run.c.dag_id, run.c.run_id, _task.task_id, attempt.c.failure)
+    query = query.select_from(task_instance.join(run).join(attempt, _LAST_ATTEMPT))
+    query = query.where(_task.state.in_(_WENT_WRONG), _task.ended_at >= since).order_by(_task.ended_at.desc())
+    found = tx.execute(query.limit(limit))
+    return [(dag_id, run_id, name, why) for dag_id, run_id, name, why in found if isinstance(why, Failure)]
+
+
+def earlier_failures(tx: Transaction, keys: Keys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:
+    """The run, the map index and the error of the task's failed tries, also those that a later try made good."""
+    query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure).order_by(attempt.c.run.desc())
+    query = query.where(attempt.c.run.in_(keys), attempt.c.task_id == task_id, attempt.c.state.in_(_WENT_WRONG))
+    return [(key, index, why) for key, index, why in tx.execute(query.limit(limit)) if isinstance(why, Failure)]
 
 
 def with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:

@@ -54,6 +54,7 @@ def admit(request: Request, site: Here, bearer: _Bearer) -> Iterator[Visit | Non
         yield None
         return
     visit = _visit(site, bearer.credentials if bearer else request.cookies.get(logins.cookie_name(site)))
+    request.state.visit = visit  # For the page that tells of a refusal.
     try:
         if isinstance(need, Right):
             _check(visit, need, request.path_params.get("dag_id", ANY))

@@ -6,10 +6,11 @@ from fastapi import Response
 
 from windward.engine import planning
 from windward.model.access import Right
+from windward.model.errors import ConflictError
 from windward.model.phrases import Phrase
 from windward.model.records import Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
-from windward.scheduler import ordering, plans, wording
+from windward.scheduler import ordering, plans, queries, wording
 from windward.store import backfills, summaries
 from windward.store.search import Search
 from windward.web.guard import needs
@@ -70,6 +71,11 @@ def create(view: Viewing) -> Response:
     dag = visit.dag(form.needed("dag"), Right.EDIT)
     inputs, plan = params.inputs_for(view, dag.spec.params), None
     with form.attempt():
+        queries.check_defined(dag)
+        for other in backfills.listing(visit.tx, dag.dag_id, under_way=True):
+            raise ConflictError(
+                Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(other.id))
+            )
         start, end = form.dates()
         if start and end:
             conf = params.conf_from(view, inputs)

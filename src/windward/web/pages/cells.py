@@ -22,6 +22,7 @@ WORST_FIRST = [
     *(TaskState.RESTARTING, TaskState.RUNNING, TaskState.DEFERRED, TaskState.UP_FOR_RESCHEDULE, TaskState.QUEUED),
     *(TaskState.SCHEDULED, TaskState.NONE, TaskState.SUCCESS, TaskState.SKIPPED, TaskState.REMOVED),
 ]
+_NOT_RUN = (TaskState.NONE, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.REMOVED)
 
 
 def in_order(counts: Counts) -> list[tuple[TaskState, int]]:
@@ -102,7 +103,7 @@ class Cells:
     def _of_task(self, found: list[summaries.Cell]) -> _Look:
         if found[0].mapped or len(found) > 1:
             return self._of_many(Counter({cell.state: cell.instances for cell in found}))
-        if found[0].state is TaskState.SUCCESS and found[0].tries > 1:
+        if found[0].state is TaskState.SUCCESS and found[0].retried:
             return _Look(
                 "s-success retried", str(self._view.words.html("success on try {number}", number=found[0].tries))
             )
@@ -110,6 +111,12 @@ class Cells:
 
     def _of_many(self, counts: Counts) -> _Look:
         worst, said = in_order(counts)[0][0], str(escape(in_words(self._view.words, counts)))
+        count = f"<b>{_short(counts[worst])}</b>"
         if len(counts) == 1:
-            return _Look(f"alike s-{worst}", said, is_counted=True)
-        return _Look(f"many s-{worst}", said, str(stack(counts)), is_counted=True)
+            # What has not run may not have been expanded either, so its count would mislead.
+            return _Look(f"alike s-{worst}", said, "" if worst in _NOT_RUN else count, is_counted=True)
+        return _Look(f"many s-{worst}", said, f"{stack(counts)}{count}", is_counted=True)
+
+
+def _short(count: int) -> str:
+    return str(count) if count < 1000 else f"{count // 1000}k"

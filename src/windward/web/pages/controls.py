@@ -11,7 +11,7 @@ from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
 from windward.model.records import Dag
 from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, Trigger
-from windward.scheduler import plans
+from windward.scheduler import plans, queries
 from windward.store import runs
 from windward.web.guard import needs
 from windward.web.pages import links, params, status
@@ -29,6 +29,7 @@ def trigger(view: Viewing, dag_id: str) -> Response:
     form, visit, dag, run, consumers = view.form, view.visit, view.visit.dag(dag_id), None, []
     inputs = params.inputs_for(view, dag.spec.params)
     with form.attempt():
+        queries.check_defined(dag)
         command = Trigger(
             dag_id=dag_id,
             run_id=form.text("run_id") or None,
@@ -38,7 +39,12 @@ def trigger(view: Viewing, dag_id: str) -> Response:
             note=form.text("note") or None,
             partition_key=form.text("partition_key") or None,
         )
-        run = planning.manual_run(dag, command, visit.now)
+        wanted = planning.manual_run(dag, command, visit.now)
+        planning.check_allowed(dag, wanted)
+        # What is left to the clock is made unique when the run is.
+        run_id, date = wanted.run_id if command.logical_date else command.run_id, command.logical_date
+        queries.check_unused(visit.tx, dag_id, run_id, wanted.logical_date if date else None)
+        run = wanted
         consumers = visit.allowed(plans.to_trigger(visit.tx, dag, run), Right.TRIGGER).consumers
         if form.confirms():
             made = visit.send(command)

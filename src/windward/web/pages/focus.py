@@ -5,7 +5,7 @@ from typing import Any
 
 from windward.engine.graph import Graph
 from windward.model.records import Dag, Run
-from windward.store import runs
+from windward.store import runs, summaries
 from windward.web.pages import links
 from windward.web.pages.view import View
 
@@ -22,12 +22,21 @@ class Focus:
     map_index: int | None
 
     @classmethod
-    def of(cls, view: View, dag_id: str) -> "Focus":
+    def of(cls, view: View, dag_id: str, *, with_panel: bool = False) -> "Focus":
+        """A task's panel settles on one run, so that a new run cannot take the place of the one being read."""
         visit, form = view.visit, view.form
-        dag, run_id = visit.dag(dag_id), form.text("run")
-        run = visit.run(dag_id, run_id) if run_id else next(iter(runs.listing(visit.tx, dag_id, limit=1)), None)
-        graph = visit.graph(run if run and run_id else dag)
-        return cls(dag, run, bool(run_id), graph, form.text("task") or None, form.number("map"))
+        dag, task_id = visit.dag(dag_id), form.text("task") or None
+        if form.text("run"):
+            run: Run | None = visit.run(dag_id, form.text("run"))
+        else:
+            run = next(iter(runs.listing(visit.tx, dag_id, limit=1)), None)
+            if with_panel and run and task_id:
+                is_gone = task_id not in visit.graph(dag).tasks
+                run = (summaries.last_with(visit.tx, dag_id, task_id) if is_gone else None) or run
+                if is_gone or task_id in visit.graph(run).tasks:
+                    view.settle(run=run.run_id)
+        is_chosen = bool(form.text("run"))
+        return cls(dag, run, is_chosen, visit.graph(run if run and is_chosen else dag), task_id, form.number("map"))
 
     def link(self, tab: str, /, **more: Any) -> str:
         run_id = self.run.run_id if self.run and self.run_is_chosen else None

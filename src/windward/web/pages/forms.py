@@ -23,6 +23,10 @@ class FieldError(WindwardError):
         self.field = field
 
 
+class UnfilledError(FieldError):
+    """Nobody has come to the field yet, which is no mistake until the form is confirmed."""
+
+
 class Form:
     def __init__(self, given: ImmutableMultiDict[str, Any], zone: tzinfo, *, posted: bool) -> None:
         self.given, self.posted, self._zone = given, posted, zone
@@ -45,6 +49,10 @@ class Form:
     def assume(self, **values: str) -> None:
         """Go on as if these had been given."""
         self.given = ImmutableMultiDict([*self.given.multi_items(), *values.items()])
+
+    @property
+    def is_unfinished(self) -> bool:
+        return isinstance(self.problem, UnfilledError) and "confirm" not in self.given
 
     def is_at_fault(self, name: str) -> bool:
         return isinstance(self.problem, FieldError) and self.problem.field == name

@@ -51,7 +51,7 @@ class Row:
 @router.get("/dags/{dag_id}/gantt")
 @needs(Right.READ)
 def gantt(view: Viewing, dag_id: str) -> Response:
-    focus, tx, now = Focus.of(view, dag_id), view.visit.tx, view.visit.now
+    focus, tx, now = Focus.of(view, dag_id, with_panel=True), view.visit.tx, view.visit.now
     choices = dag_page.runs_near(view, focus)
     if not (run := focus.run):
         return dag_page.render(view, focus, "gantt", page=None, choices=choices)

@@ -25,7 +25,7 @@ router = routes()
 def graph(view: Viewing, dag_id: str) -> Response:
     if moved := redirects.of_airflow_2(view, dag_id, "graph"):
         return moved
-    focus, placed = Focus.of(view, dag_id), None
+    focus, placed = Focus.of(view, dag_id, with_panel=True), None
     sketch = _Sketch(view, focus)
     view.visit.close()  # Laying out can take a while.
     with view.form.attempt():

@@ -11,7 +11,7 @@ from windward.model.records import Run, TaskInstance
 from windward.model.states import TaskState
 from windward.store import runs, summaries
 from windward.web.guard import needs
-from windward.web.pages import columns, dag_page, outline, redirects
+from windward.web.pages import causes, columns, dag_page, outline, redirects
 from windward.web.pages.cells import WORST_FIRST, Cells, in_words
 from windward.web.pages.focus import Focus
 from windward.web.pages.outline import Folding, Line
@@ -30,7 +30,7 @@ ROWS = 100
 def grid(view: Viewing, dag_id: str) -> Response:
     if moved := redirects.of_airflow_2(view, dag_id, "grid"):
         return moved
-    focus, visit = Focus.of(view, dag_id), view.visit
+    focus, visit = Focus.of(view, dag_id, with_panel=True), view.visit
     across, folding = columns.of(view, focus), Folding(visit.graph(focus.dag), view.form, focus.task_id)
     graphs = {column.run.graph: column.run for column in across.columns if column.run.graph != focus.dag.graph}
     former = {name: spec for run in graphs.values() for name, spec in visit.graph(run).tasks.items()}
@@ -42,7 +42,7 @@ def grid(view: Viewing, dag_id: str) -> Response:
 @router.get("/dags/{dag_id}/tree")
 @needs(Right.READ)
 def tree(view: Viewing, dag_id: str) -> Response:
-    focus = Focus.of(view, dag_id)
+    focus = Focus.of(view, dag_id, with_panel=True)
     upwards = view.form.text("direction", view.preference("direction")) == "up"
     lines = (
         outline.flat(focus.graph.spec.tasks)
@@ -101,9 +101,15 @@ def _remarks(view: View, run: Run, lines: Sequence[Line]) -> dict[str, tuple[Tas
         if task.reason and task.reason.why is Why.TRIGGER_RULE:
             return Phrase("{state} after {task}", state=STATES[task.state], task=task.reason.subject)
         if task.reason:
-            return task.reason.phrase
-        if len(found[task.task_id]) > 1:
-            return in_words(view.words, summaries.Counts(each.state for each in found[task.task_id]))
-        return (task.ended_at or view.visit.now) - task.started_at if task.started_at else None
+            return causes.reworded(view.visit, task) or task.reason.phrase
+        if task.started_at and len(found[task.task_id]) == 1:
+            return (task.ended_at or view.visit.now) - task.started_at
+        return None
 
-    return {task.task_id: (task.state, remark(task)) for task in worst}
+    def counted(task: TaskInstance) -> object:
+        if len(instances := found[task.task_id]) == 1:
+            return remark(task)
+        counts, said = in_words(view.words, summaries.Counts(each.state for each in instances)), remark(task)
+        return f"{counts} · {view.words.text(said)}" if said else counts
+
+    return {task.task_id: (task.state, counted(task)) for task in worst}

@@ -25,15 +25,15 @@ class SameError:
     keys: list[int]
 
 
-def search_of(view: View, dag_id: str = ANY, *, by_error: bool = True) -> Search:
+def search_of(view: View, dag_id: str = ANY, *, by_error: bool = True, timed_by: str = "date") -> Search:
     form, (start, end) = view.form, view.form.dates()
     state, kind = form.choice("state", ["", *RunState]), form.choice("type", ["", *RunType])
     search = view.visit.within(Search(), dag_id)
     for field, how, value in (
         ("state", Is.EQUAL, state),
         ("run_type", Is.EQUAL, kind),
-        ("date", Is.GTE, start),
-        ("date", Is.LTE, end),
+        (timed_by, Is.GTE, start),
+        (timed_by, Is.LTE, end),
         ("names", Is.LIKE, form.text("q")[:250]),
         ("backfill", Is.EQUAL, form.number("backfill")),
     ):

@@ -13,7 +13,7 @@ from windward.protocol.reports import Rendering
 from windward.scheduler.why import Cause, is_blocked
 from windward.store import assets, renderings, runs, summaries
 from windward.web import diagnosis, sources
-from windward.web.pages import cells, logs, postmortem, status, values
+from windward.web.pages import causes, cells, logs, postmortem, status, values
 from windward.web.pages.focus import Focus
 from windward.web.pages.view import View
 
@@ -62,7 +62,7 @@ class RunPanel:
 
 def of_run(view: View, run: Run) -> RunPanel:
     visit, tx = view.visit, view.visit.tx
-    chain = diagnosis.of_run(visit, run) if run.state is not RunState.SUCCESS else []
+    chain = causes.retold(visit, diagnosis.of_run(visit, run)) if run.state is not RunState.SUCCESS else []
     first = summaries.first_failures(tx, [run.id]).get(run.id)
     return RunPanel(
         run,
@@ -79,7 +79,7 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     visit, tx, run = view.visit, view.visit.tx, focus.run
     every = runs.tasks(tx, run.id, task_id) if run else []
     spec = (visit.graph(run).tasks.get(task_id) if run else None) or visit.graph(focus.dag).tasks.get(task_id)
-    if not spec and not every:
+    if not (spec or every or summaries.last_with(tx, focus.dag.dag_id, task_id)):
         fix = suggestion(task_id, focus.graph.tasks)
         raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
     panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), run)
@@ -100,7 +100,7 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
         panel.failure = postmortem.of(visit, focus.dag, run, attempt, attempt.failure)
     if task.reason:
-        panel.chain = diagnosis.of_task(visit, run, task_id, task.map_index)
+        panel.chain = causes.retold(visit, diagnosis.of_task(visit, run, task_id, task.map_index))
         panel.blocked = is_blocked(panel.chain)
     if task.state not in FINAL:
         panel.since = _waiting_since(view, run, task, panel.spec)

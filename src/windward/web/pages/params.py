@@ -1,14 +1,18 @@
 """A form built from Params, and the conf that comes back from it."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from windward.model.params import ParamSpec, schema_problem
 from windward.model.phrases import Phrase
-from windward.web.pages.forms import FieldError
+from windward.web.pages.forms import FieldError, UnfilledError
 from windward.web.pages.view import View
+
+_KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,11 @@ class Input:
     @property
     def initial(self) -> str:
         if self.default is None:
-            return ""
+            return "null" if self.kind == "select" and "null" in self.choices and self.spec.has_default else ""
         as_it_is = isinstance(self.default, str) and self.kind not in ("select", "json")
-        return self.default if as_it_is else _as_json(self.default, indent=2 if self.kind == "json" else None)
+        if as_it_is:  # A browser sends every line ending alike.
+            return str(self.default).replace("\r\n", "\n").replace("\r", "\n")
+        return _as_json(self.default, indent=2 if self.kind == "json" else None)
 
     @property
     def initial_choices(self) -> list[str]:
@@ -45,6 +51,12 @@ class Input:
     def is_required(self) -> bool:
         return not self.spec.has_default or (self.spec.default is None and bool(schema_problem(None, self.spec.schema)))
 
+    @property
+    def takes_text(self) -> bool:
+        """It is a box for JSON, in which plain words stand for a string."""
+        types = _types(self.spec)
+        return self.kind == "json" and ("string" in types or (not types and self.spec.default is None))
+
 
 def inputs_for(view: View, params: Mapping[str, ParamSpec]) -> list[Input]:
     return [_input(view, name, spec) for name, spec in params.items()]
@@ -53,47 +65,90 @@ def inputs_for(view: View, params: Mapping[str, ParamSpec]) -> list[Input]:
 def conf_from(view: View, inputs: list[Input]) -> dict[str, Any]:
     """The free `conf` field goes over the rest."""
     more = view.form.object("conf")
-    conf = {each.name: _value(view, each) for each in inputs if each.name not in more}
+    unfilled = [each for each in inputs if each.name not in more and _is_unfilled(view, each)]
+    conf = {each.name: _value(view, each) for each in inputs if each.name not in more and each not in unfilled}
     for each in (each for each in inputs if each.name in conf):
         if problem := schema_problem(conf[each.name], each.spec.schema):
             raise FieldError(each.field, f"{each.title}: {view.visit.masker.mask(problem)}")
+    if unfilled:
+        names = ", ".join(each.title for each in unfilled)
+        raise UnfilledError(unfilled[0].field, Phrase("Give a value for {names}.", names=names))
     return conf | more
 
 
 def _input(view: View, name: str, spec: ParamSpec) -> Input:
-    schema, default = spec.schema, view.masked(spec.default, name)
-    types = schema.get("type") or {bool: "boolean", int: "number", float: "number", str: "string"}.get(
-        type(spec.default), "any"
-    )
-    [kind, *others] = [each for each in (types if isinstance(types, list) else [types]) if each != "null"] or ["any"]
-    items = _part(schema, "items")
-    listed = schema.get("enum") or ((items.get("enum") or schema.get("examples")) if kind == "array" else None) or []
-    labels = _part(schema, "values_display")
-    choices = {_as_json(each): str(labels.get(str(each), each)) for each in listed} if isinstance(listed, list) else {}
-    if choices:
-        kind = "select" if "enum" in schema else "multiple"
-    elif others or kind not in ("boolean", "integer", "number", "string") or default != spec.default:
-        kind = "text" if kind == "string" and not others else "json"
-    elif kind == "string":
-        many_lines = schema.get("format") == "multiline" or "\n" in str(default)
-        kind = "textarea" if many_lines else "date" if schema.get("format") == "date" else "text"
-    return Input(name, spec, {"boolean": "checkbox", "integer": "number"}.get(kind, kind), default, choices)
+    """A field that could not hold the default would send something else, so such a default gets a plainer one."""
+    schema, default, types = spec.schema, view.masked(spec.default, name), _types(spec)
+    named = [each for each in types if each != "null"]
+    kind = (named[0] if len(named) == 1 else "any") if types else _KINDS.get(type(spec.default), "any")
+    is_shown = default == spec.default
+
+    def choices(values: list[Any]) -> dict[str, str]:
+        labels = _part(schema, "values_display")
+        return {_as_json(each): str(labels.get(str(each), each)) for each in values}
+
+    if isinstance(listed := schema.get("enum"), list) and listed:
+        return Input(name, spec, "select", default, choices(listed))
+    listed = _part(schema, "items").get("enum") or schema.get("examples")
+    if kind == "array" and isinstance(listed, list) and listed and is_shown and isinstance(default, list | None):
+        return Input(name, spec, "multiple", default, choices([*listed, *(default or ())]))
+    if kind == "boolean" and is_shown:
+        if isinstance(default, bool) and "null" not in types:
+            return Input(name, spec, "checkbox", default, {})
+        return Input(name, spec, "select", default, choices([True, False, *([None] if "null" in types else [])]))
+    if kind in ("integer", "number") and is_shown and _is_number(default):
+        return Input(name, spec, "number", default, {})
+    if kind != "string":
+        return Input(name, spec, "json", default, {})
+    if schema.get("format") == "multiline" or {"\n", "\r"} & set(str(default)):
+        return Input(name, spec, "textarea", default, {})
+    return Input(name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default, {})
+
+
+def _is_unfilled(view: View, each: Input) -> bool:
+    return each.is_required and each.kind != "multiple" and not view.form.raw(each.field)
 
 
 def _value(view: View, each: Input) -> Any:
-    form, text = view.form, view.form.raw(each.field, each.initial)
+    """A field that is as it began gives the default itself, also one that is shown masked."""
+    form, text, takes_null = view.form, view.form.raw(each.field, each.initial), "null" in _types(each.spec)
     if each.kind == "checkbox":
         return form.flag(each.field, bool(each.default))
     if each.kind == "multiple":
         chosen = form.every(each.field) if "seen" in form.given else each.initial_choices
-        return [json.loads(choice) for choice in chosen if choice in each.choices]
-    if not text and each.is_required:
-        raise FieldError(each.field, Phrase("{name} has no default. Give it a value.", name=each.title))
-    if text == each.initial:  # Which also keeps a default that is shown masked.
+        if set(chosen) == set(each.initial_choices) and not each.is_required:
+            return each.spec.default
+        return [json.loads(choice) for choice in chosen if choice in each.choices] or (None if takes_null else [])
+    if text == each.initial:
         return each.spec.default
     if each.kind in ("select", "number", "json"):
-        return form.json(each.field)
-    return text if text or not schema_problem("", each.spec.schema) else None
+        return _parsed(view, each, text)
+    return text if text or not (takes_null or schema_problem("", each.spec.schema)) else None
+
+
+def _parsed(view: View, each: Input, text: str) -> Any:
+    try:
+        return view.form.json(each.field)
+    except FieldError as error:
+        if each.takes_text and not text.lstrip().startswith(("{", "[", '"')):
+            return text
+        raise FieldError(each.field, Phrase("{name}: {cause}", name=each.title, cause=error.args[0])) from None
+
+
+def _types(spec: ParamSpec) -> list[Any]:
+    types = spec.schema.get("type") or []
+    return types if isinstance(types, list) else [types]
+
+
+def _is_number(default: Any) -> bool:
+    return default is None or type(default) is int or (type(default) is float and math.isfinite(default))
+
+
+def _is_date(default: Any) -> bool:
+    try:
+        return default is None or date.fromisoformat(default).isoformat() == default
+    except (TypeError, ValueError):
+        return False
 
 
 def _part(schema: dict[str, Any], name: str) -> dict[str, Any]:

@@ -32,15 +32,17 @@ _REACH = ("upstream", "downstream", "past", "future")
 @router.api_route("/rerun", methods=BOTH)
 @needs(Right.EDIT)
 def rerun(view: Viewing) -> Response:
-    """Of named runs; or of the runs that match some filters, which by default are those of the last week."""
-    form, visit, plan, older = view.form, view.visit, None, 0
+    """Of named runs; or of those that match some filters, and by default those dated or run in the last week."""
+    form, visit, plan, older, removed = view.form, view.visit, None, 0, []
     by_default = not any(form.text(name) for name in ("run", "seen", "matching", *matches.FILTERS))
     if by_default:
-        form.assume(**{"from": view.words.local(visit.now - RECENT).date().isoformat()})
+        form.assume(**{"from": view.words.local(visit.now - RECENT).date().isoformat(), "ran": "on"})
     with form.attempt():
-        only_failed = not form.flag("everything", form.text("scope") == "all")
-        chosen = [replace(each, only_failed=only_failed) for each in _selections(view, downstream=True)]
-        parts = [visit.allowed(plans.to_clear(visit.tx, each)) for each in chosen]
+        if len(form.every("dag")) == 1:
+            queries.check_defined(visit.dag(form.every("dag")[0], Right.EDIT))
+        selected = _selections(view, downstream=True)
+        removed = [each.dag_id for each in selected if visit.dag(each.dag_id).removed_at]
+        chosen, parts = _clearing(view, [each for each in selected if each.dag_id not in removed])
         plan = _joined(parts)
         older = _failed_before(view)
         if form.confirms(plan.digest):
@@ -51,7 +53,7 @@ def rerun(view: Viewing) -> Response:
                 Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
             )
     dags = [visit.dag(dag_id) for dag_id in dict.fromkeys(run.dag_id for run in plan.runs)] if plan else []
-    return view.page("sheets/rerun.html", plan=plan, dags=dags, older=older)
+    return view.page("sheets/rerun.html", plan=plan, dags=dags, older=older, removed=removed)
 
 
 @router.api_route("/mark", methods=BOTH)
@@ -99,10 +101,7 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
     if form.every("run"):
         named.update(dict.fromkeys(dag_ids[:1], form.every("run")))
     elif dag_ids or form.text("matching"):
-        search = matches.search_of(view, ANY).where(
-            "dag_id", Is.AMONG, dag_ids or [dag.dag_id for dag in visit.dags(Right.EDIT)]
-        )
-        if len(found := listings.run_names(visit.tx, Search(search.tests, limit=plans.MAX_RUNS + 1))) > plans.MAX_RUNS:
+        if len(found := _matching(view, dag_ids or [dag.dag_id for dag in visit.dags(Right.EDIT)])) > plans.MAX_RUNS:
             raise WindwardError(
                 Phrase(
                     "That is more than {count:run}, the limit of one action. Narrow the dates.", count=plans.MAX_RUNS
@@ -125,6 +124,29 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
     ]
 
 
+def _matching(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]:
+    """With `ran`, also the runs of any date that ended in the range, or are still running in it."""
+    searches = [matches.search_of(view, ANY)]
+    if view.form.flag("ran"):
+        searches.append(matches.search_of(view, ANY, timed_by="end_date"))
+        if not (end := view.form.dates()[1]) or end >= view.visit.now:
+            searches.append(Search.of(state=RunState.RUNNING))
+    limited = (Search(each.where("dag_id", Is.AMONG, dag_ids).tests, limit=plans.MAX_RUNS + 1) for each in searches)
+    return list(dict.fromkeys(found for each in limited for found in listings.run_names(view.visit.tx, each)))
+
+
+def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], list[Plan]]:
+    """The scope `any` means what has failed, or everything if nothing has."""
+    form, visit = view.form, view.visit
+    only_failed = not form.flag("everything", form.text("scope") == "all")
+    chosen = [replace(each, only_failed=only_failed) for each in selected]
+    parts = [visit.allowed(plans.to_clear(visit.tx, each)) for each in chosen]
+    if form.text("scope") == "any" and not any(part.runs or part.gone for part in parts):
+        form.assume(scope="all")
+        return _clearing(view, selected)
+    return chosen, parts
+
+
 def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, Mark | MarkRuns]:
     visit = view.visit
     if chosen.tasks:
@@ -136,7 +158,8 @@ def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, Mark | Ma
 
 def _joined(parts: list[Plan]) -> Plan:
     consumers = sorted({dag_id for part in parts for dag_id in part.consumers})
-    return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers)
+    gone = sorted({task_id for part in parts for task_id in part.gone})
+    return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers, gone=gone)
 
 
 def _failed_before(view: View) -> int:
@@ -146,4 +169,8 @@ def _failed_before(view: View) -> int:
     search = (
         Search.of(state=RunState.FAILED).where("dag_id", Is.AMONG, view.form.every("dag")).where("date", Is.LT, start)
     )
-    return listings.runs(view.visit.tx, Search(search.tests, limit=0)).total
+    count = listings.runs(view.visit.tx, Search(search.tests, limit=0)).total
+    if view.form.flag("ran"):
+        ran = [*search.tests, *matches.search_of(view, ANY, timed_by="end_date").tests]
+        count -= listings.runs(view.visit.tx, Search(ran, limit=0)).total
+    return count

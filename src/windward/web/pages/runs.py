@@ -55,11 +55,15 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
         found = listings.runs(visit.tx, Search(matches.search_of(view, dag_id).tests, ["-run_after"], ROWS, skip))
         if form.text("state") == RunState.FAILED or form.text("error"):
             errors = errors_of(view, matches.search_of(view, dag_id, by_error=False))
-    failures = summaries.first_failures(visit.tx, [run.id for run in found.rows if run.state is RunState.FAILED])
+    failures = summaries.first_failures(visit.tx, [run.id for run in found.rows if run.state is not RunState.SUCCESS])
 
     def row(run: Run) -> Row:
-        waits = Status(Tone.BUSY, run.reason.phrase if run.reason else "", links.run(run))
-        said = status.of_failed(visit, run, failures.get(run.id)) if run.state is RunState.FAILED else waits
+        if run.state is RunState.FAILED:
+            said = status.of_failed(visit, run, failures.get(run.id))
+        elif run.state is RunState.RUNNING:  # One chain for each row on show, as in the DAG list.
+            said = status.of_running(visit, run, failures.get(run.id))
+        else:
+            said = Status(Tone.BUSY, run.reason.phrase if run.reason else "", links.run(run))
         return Row(run, said, [each.number for each in sources.versions_of(visit, run)])
 
     filters = {name: form.text(name) for name in matches.FILTERS if form.text(name)}

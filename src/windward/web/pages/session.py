@@ -1,5 +1,6 @@
 """Logging in and out, and a reader's preferences."""
 
+import contextlib
 import zoneinfo
 from functools import cache
 from urllib.parse import quote
@@ -12,7 +13,7 @@ from windward.web import logins
 from windward.web.guard import Open, needs
 from windward.web.pages import links
 from windward.web.pages.forms import FieldError
-from windward.web.pages.view import BOTH, Frame, Framed, Viewing, routes, zone_named
+from windward.web.pages.view import BOTH, Frame, Framed, View, Viewing, routes, zone_named
 
 router = routes()
 
@@ -68,6 +69,10 @@ def refusal(request: Request, status: int, detail: str) -> Response:
     if status == 401:
         wanted = frame.link() if request.method == "GET" else frame.back
         return RedirectResponse(links.to("/login", next=None if wanted == "/" else wanted), 303)
+    # After a fault of the server's own, the store may not be there to read.
+    if status < 500 and (visit := getattr(request.state, "visit", None)):
+        with contextlib.closing(visit):
+            return View(request, visit, None).page("refusal.html", status, detail=detail, code=status)
     return frame.page("refusal.html", status, detail=detail, code=status)
 
 

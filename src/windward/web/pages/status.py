@@ -1,6 +1,6 @@
 """How a DAG or a run stands, in one sentence."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import StrEnum
 
@@ -15,7 +15,7 @@ from windward.scheduler.why import Cause
 from windward.store import assets, partitions, runs, summaries
 from windward.store.summaries import Failed
 from windward.web import diagnosis
-from windward.web.pages import links
+from windward.web.pages import causes, links
 from windward.web.pages.prose import brief
 from windward.web.showing import masked
 from windward.web.visit import Visit
@@ -54,11 +54,11 @@ class Standings:
         self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_of_each(tx).items()}
         self.failed_runs = {key[0]: count for key, count in runs.counts(tx, states=[RunState.FAILED]).items()}
         self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
-        self._failures = summaries.first_failures(
-            tx, [run.id for run in self.latest.values() if run.state is RunState.FAILED]
-        )
         for run in (each for each in runs.live(tx) if each.state in ACTIVE):
             self.active.setdefault(run.dag_id, []).append(run)
+        failed = [run.id for run in self.latest.values() if run.state is RunState.FAILED]
+        started = [run.id for some in self.active.values() for run in some if run.started_at]
+        self._failures = summaries.first_failures(tx, [*failed, *started])
 
     def chain(self, dag: Dag) -> list[Cause]:
         """Of the run that most needs looking at."""
@@ -69,6 +69,11 @@ class Standings:
             )
         return self._chains[dag.dag_id]
 
+    def failing(self, dag: Dag) -> Run | None:
+        """Its latest run that is still under way, but in which a task has failed."""
+        found = (run for run in self.active.get(dag.dag_id, ()) if run.id in self._failures)
+        return max(found, key=lambda run: run.run_after, default=None)
+
     def is_blocked(self, dag: Dag) -> bool:
         return not dag.paused and (why.is_blocked(self.chain(dag)) or bool(self._troubles(dag)))
 
@@ -76,7 +81,8 @@ class Standings:
         return why_assets.troubles(self.visit.troubled_assets, dag)
 
     def is_late(self, dag: Dag) -> bool:
-        return not dag.paused and dag.next_interval is not None and dag.next_interval.due < self.visit.now - LATE
+        due = dag.next_interval.due if dag.next_interval and not (dag.paused or dag.removed_at) else None
+        return due is not None and due < self.visit.now - LATE
 
     def tone(self, dag: Dag) -> Tone:
         latest = self.latest.get(dag.dag_id)
@@ -84,7 +90,7 @@ class Standings:
             return Tone.BROKEN
         if self.is_blocked(dag):
             return Tone.BLOCKED
-        if latest and latest.state is RunState.FAILED:
+        if (latest and latest.state is RunState.FAILED) or self.failing(dag):
             return Tone.FAILED
         return Tone.WARNING if self.is_late(dag) or dag.dag_id in self.failed_runs or dag.pause_reason else Tone.CALM
 
@@ -96,14 +102,16 @@ class Standings:
             return Status(
                 tone, Phrase("Stale: {problem}", problem=visit.masker.mask(dag.problem or "")), "/import-errors"
             )
-        if tone is Tone.FAILED and latest:
+        if tone is Tone.FAILED and latest and latest.state is RunState.FAILED:
             return of_failed(visit, latest, self._failures.get(latest.id))
+        if run := self.failing(dag):
+            return of_failing(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
         if dag.paused:
             return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
         for seen, trouble in self._troubles(dag):
             return Status(tone, masked(visit.masker, trouble), links.dataset(seen.uri))
         if chain := self.chain(dag):
-            return of_waiting(chain)
+            return of_waiting(visit, chain)
         if count := self.failed_runs.get(dag.dag_id):
             return Status(
                 tone,
@@ -123,14 +131,30 @@ def of_failed(visit: Visit, run: Run, first: Failed | None) -> Status:
     return Status(Tone.FAILED, error_of(visit, first), links.run(run, first.task_id, first.map_index))
 
 
+def of_failing(visit: Visit, run: Run, first: Failed, chain: list[Cause]) -> Status:
+    """Of a run that goes on after a task has failed. If it is blocked too, both are told."""
+    if why.is_blocked(chain):
+        blocked, more = of_waiting(visit, chain), first.of - 1
+        names = Phrase("{names} and {count} more", names=first.task_id, count=more) if more else first.task_id
+        return replace(blocked, text=Phrase("{names} failed; {cause}", names=names, cause=blocked.text))
+    text = Phrase("{count:task} failed so far. {error}", count=first.of, error=error_of(visit, first))
+    return Status(Tone.FAILED, text, links.run(run, first.task_id, first.map_index))
+
+
+def of_running(visit: Visit, run: Run, first: Failed | None) -> Status:
+    chain = diagnosis.of_run(visit, run)
+    return of_failing(visit, run, first, chain) if first else of_waiting(visit, chain)
+
+
 def error_of(visit: Visit, failed: Failed) -> str:
     if not failed.failure:
         return Phrase("{task}: {cause}", task=failed.task_id, cause=Phrase("it was marked so by hand"))
     return f"{failed.task_id}: {failed.failure.kind} {brief(visit.masker.mask(failed.failure.message))}".strip()
 
 
-def of_waiting(chain: list[Cause]) -> Status:
+def of_waiting(visit: Visit, chain: list[Cause]) -> Status:
     """The cause at the root, with a link to the first task, whose panel has the whole chain."""
+    chain = causes.retold(visit, chain)
     first, blocked = next((each for each in chain if each.task), chain[0]), why.is_blocked(chain)
     own = [each for each in chain if (each.dag_id, each.run_id) == (first.dag_id, first.run_id)]
     root, task = own[-1], first.task
@@ -138,7 +162,9 @@ def of_waiting(chain: list[Cause]) -> Status:
     cause = root.text if root.reason or not root.task else Phrase("running")
     if (last := chain[-1]) is not root and last.task and last.state in BAD:
         cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{wording.task_name(last.task)}")
-    elif last.dead_end:
+    elif last.dag_id != root.dag_id and (last.state == "paused" or (last.reason and last.reason.why is Why.PAUSED)):
+        cause = Phrase("{dag} is paused", dag=last.dag_id)
+    elif last.dead_end or (last.dag_id != root.dag_id and why.is_blocked([last])):
         cause = Phrase("waits on {dag}, but {cause}", dag=last.dag_id, cause=last.text)
     text = Phrase("{task}: {cause}", task=wording.task_name(root.task), cause=cause) if root.task else cause
     return Status(Tone.BLOCKED if blocked else Tone.BUSY, text, link)

@@ -50,6 +50,8 @@ class Frame:
         zone = zone_named(self.preference("zone")) or self.site.settings.zone
         self.words = Words(asked if asked in LANGUAGES else "en", zone)
         self.form = Form(request.query_params if posted is None else posted, zone, posted=posted is not None)
+        #: What the address left open and the page has settled. Its links keep that.
+        self.settled: dict[str, str] = {}
 
     def preference(self, name: str) -> str:
         return unquote(self.request.cookies.get(f"windward_{name}", ""))
@@ -57,8 +59,12 @@ class Frame:
     def link(self, **changes: Any) -> str:
         """This page, with some of its query changed."""
         query = self.request.query_params
-        kept = {name: query.getlist(name) for name in query if name != "since"}
+        kept = {name: query.getlist(name) for name in query if name != "since"} | self.settled
         return links.to(quote(self.path), **kept | {name.rstrip("_"): value for name, value in changes.items()})
+
+    def settle(self, **values: str) -> None:
+        self.settled |= values
+        self.form.assume(**values)
 
     @property
     def back(self) -> str:

@@ -7,6 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from babel.messages.pofile import read_po
+from jinja2.filters import do_filesizeformat
 from markupsafe import Markup, escape
 
 from windward import timetables
@@ -136,6 +137,9 @@ class Words(English):
         return (
             self.say("{seconds}s", seconds=f"{exact:.1f}".removesuffix(".0")) if exact >= 1 else f"{exact * 1000:.0f}ms"
         )
+
+    def size(self, count: int) -> str:
+        return do_filesizeformat(count) if count >= 1000 else self.say("{count:byte}", count=count)
 
     def schedule(self, timing: Timing) -> str:
         delta = timetables.fixed_delta(timing.schedule)

@@ -1,6 +1,7 @@
 // The keyboard. A key presses whatever has it as its `data-key`, so it can do nothing that the page does not offer.
 
 const BY_PLACE = { Slash: "/", BracketLeft: "[", BracketRight: "]" };
+const SELECTIONS = "#block, #chosen";
 const FAILURES = ".view tbody a.s-failed, .box.s-failed, a.status.failed, a.status.broken, .dates .s-failed";
 
 /** In a Korean input mode the key says ㄱ, and then its place on the keyboard counts. */
@@ -12,12 +13,14 @@ export function keyOf(event) {
 
 export const lettersAreOn = () => document.documentElement.dataset.keys !== "off";
 
+const isOffered = (target) => target.closest(SELECTIONS)?.checkVisibility() ?? true;
+
 /** That of the selection, else of the row in focus, else of the panel, else of the page. */
 function targetOf(key) {
-  const all = [...document.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)].filter((each) => !each.closest("form[hidden]"));
+  const all = [...document.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)].filter(isOffered);
   const row = document.activeElement.closest("[data-row]");
   return (
-    all.find((each) => each.closest("#block")) ??
+    all.find((each) => each.closest(SELECTIONS)) ??
     all.find((each) => row?.contains(each)) ??
     all.find((each) => each.closest("#panel")) ??
     all.find((each) => !each.closest("[data-row]"))

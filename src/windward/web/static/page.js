@@ -81,6 +81,8 @@ addEventListener("popstate", () => go(location.href, {}, null));
 const revealed = new WeakSet();
 
 async function adopt(how) {
+  const { address } = document.getElementById("page").dataset;
+  if (address) history.replaceState(null, "", address + location.hash);
   for (const time of document.querySelectorAll(".about time, .panel time")) {
     if (!time.closest("a, table")) time.tabIndex = 0; // So that its UTC time shows on focus too.
   }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from fastapi import Response
@@ -9,8 +10,11 @@ from fastapi import Response
 from windward.model.access import Right
 from windward.model.errors import nearest
 from windward.model.phrases import Phrase
+from windward.store import summaries
 from windward.web.pages.forms import FieldError
 from windward.web.pages.view import View
+
+_LATELY, _FAILURES_SEARCHED = timedelta(days=7), 1000
 
 SECTIONS = {
     "connections": (Phrase("Connections"), Right.OPERATE),
@@ -25,8 +29,8 @@ SECTIONS = {
 
 class Undefined(NamedTuple):
     name: str
-    #: Each DAG that uses it, with the first task that does.
-    users: list[tuple[str, str]]
+    #: Each DAG that uses it, with the first task that does, and a run if that task failed for lack of it.
+    users: list[tuple[str, str, str | None]]
     nearest: str | None
 
 
@@ -56,13 +60,24 @@ def in_environment(prefix: str) -> list[str]:
 
 
 def undefined(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
-    """The names that DAGs use, but nobody has defined."""
-    found: dict[str, list[tuple[str, str]]] = {}
-    for dag in (dag for dag in view.visit.dags() if not dag.removed_at):
-        for each in (each for each in dag.spec.mentions if each.kind == kind and each.name not in stored):
-            if not (prefix and prefix + each.name.upper() in os.environ):
-                found.setdefault(each.name, []).append((dag.dag_id, each.task_id))
-    return [Undefined(name, users, nearest(name, stored)) for name, users in sorted(found.items())]
+    """The names that DAGs use, or that tasks have lately asked for in vain, but nobody has defined."""
+    visit = view.visit
+    dags = {dag.dag_id: dag for dag in visit.dags() if not dag.removed_at}
+    found: dict[str, dict[str, tuple[str, str, str | None]]] = {}
+    for dag_id, run_id, task_id, failure in summaries.latest_failures(
+        visit.tx, visit.now - _LATELY, _FAILURES_SEARCHED
+    ):
+        lacked, name = failure.missing or ("", "")
+        if lacked == kind and dag_id in dags and visit.masker.mask(name) == name:
+            found.setdefault(name, {}).setdefault(dag_id, (dag_id, task_id, run_id))
+    for dag_id, dag in dags.items():
+        for each in (each for each in dag.spec.mentions if each.kind == kind):
+            found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
+    return [
+        Undefined(name, list(users.values()), nearest(name, stored))
+        for name, users in sorted(found.items())
+        if name not in stored and not (prefix and prefix + name.upper() in os.environ)
+    ]
 
 
 def matching(view: View, names: list[str]) -> list[str]:
