@@ -8,7 +8,6 @@ from instance import PATIENCE
 
 from windward.model.access import TokenKind, User
 from windward.scheduler import accounts
-from windward.settings import Settings
 from windward.store.database import Store
 
 PASSWORD = "correct horse"
@@ -17,7 +16,7 @@ _hashed = cache(accounts.hash_of)
 
 def enrol(instance, username, *roles):
     """Make a user, and give a token of theirs. The command would take a second for each."""
-    with Store.open(Settings(instance.home)) as store, store.write() as tx:
+    with Store.open(instance.settings) as store, store.write() as tx:
         registry = accounts.Registry(tx, "a test", datetime.now(UTC))
         for role in roles:
             registry.create_role(role)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from windward.model.errors import NotFoundError
 from windward.scheduler import queries
-from windward.settings import Settings
+from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.database import Store
 
@@ -119,10 +119,14 @@ class Instance:
         assert re.fullmatch(r"Error: .+\n", done.stderr), done.stderr
         return done.stderr
 
-    def start(self, port=0):
+    @property
+    def settings(self):
+        return load_settings(environ=self.environment)
+
+    def start(self, port=0, verb="standalone"):
         with open(self.root / "server.log", "wb") as log:
             self.server = subprocess.Popen(
-                [*self.command, "standalone", self.folder, "--port", str(port)],
+                [*self.command, verb, self.folder, "--port", str(port)],
                 cwd=self.root,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
@@ -212,5 +216,5 @@ class Instance:
         return []
 
     def _read(self):
-        self._store = self._store or Store.open(Settings(self.home))
+        self._store = self._store or Store.open(self.settings)
         return self._store.read()

@@ -165,6 +165,18 @@ def mysql():
 
 
 @contextlib.contextmanager
+def redis(port=None):
+    """Gives its URL. It keeps nothing, so one that follows it on the same port starts empty."""
+    program, port = find_program("Redis", ["redis-server"]), port or free_port()
+    command = [program, "--bind", HOST, "--port", str(port), "--save", ""]
+    with (
+        _folder() as folder,
+        _serving(command, folder, signal.SIGKILL, lambda: socket.create_connection((HOST, port)).close()),
+    ):
+        yield f"redis://{HOST}:{port}/0"
+
+
+@contextlib.contextmanager
 def smtp(*, starttls=None, tls=None, login=None):
     """`starttls` and `tls` take a server's SSLContext. With a `login`, mail needs it and PASSWORD."""
     from aiosmtpd.controller import Controller

@@ -69,9 +69,12 @@ def stamp(path: str) -> object:
     with contextlib.suppress(OSError):
         if os.path.isdir(path):
             return frozenset(os.listdir(path)) - {"__pycache__"}
-        status = os.stat(path)
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamp_of(os.stat(path))
     return None
+
+
+def stamp_of(status: os.stat_result) -> object:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_watched(path: str, settings: Settings) -> bool:

@@ -22,7 +22,7 @@ def test_arguments_that_do_nothing_are_reported(windward):
     windward.write_dag("d.py", f'with DAG("d", default_args={defaults}): EmptyOperator(task_id="t", queue="gpu")')
 
     assert windward.run("dags", "test", "d").stderr.splitlines() == [
-        "Note: line 2: queue has no effect: every task runs on this machine",
+        "Note: line 2: queue has no effect: the task runs on the server's machine",
         "Note: line 2: no task takes 'retires' of default_args. Did you mean 'retries'?",
         "Note: line 2: no task takes 'catchup' of default_args. Give it to the DAG itself.",
     ]

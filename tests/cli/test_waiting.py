@@ -140,7 +140,7 @@ def test_a_watcher_starts_a_run_for_each_event_and_its_failing_neighbour_is_name
     """
     windward.write("d.py", HEADER + textwrap.dedent(body))
     windward.start().wait_for_output("OSError: no inbox")
-    assert "inbox comes from watcher flag" in windward.run("why", "d").stdout
+    assert "inbox comes from the watcher flag" in windward.run("why", "d").stdout
 
     for count in (1, 2):
         flag.touch()

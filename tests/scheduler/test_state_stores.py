@@ -101,7 +101,7 @@ def test_a_value_with_a_secret_is_encrypted_and_survives_a_new_key(sim):
 
     sim.ask(RotateKey())
 
-    assert not any(b"hunter2" in file.read_bytes() for file in sim.store.path.parent.glob("windward.db*"))
+    assert not any(b"hunter2" in file.read_bytes() for file in sim.store.backend.path.parent.glob("windward.db*"))
     assert [kept(sim, scope) for scope in (mine, ORDERS)] == [
         Kept(b'"Bearer hunter2-hunter2"', ["hunter2-hunter2"])
     ] * 2

@@ -73,7 +73,7 @@ def test_a_trigger_is_started_again_after_a_restart_and_resumes_its_task_once(si
     sim.restart()
     first, again = sim.triggers
     assert (again.id, again.notes) == (first.id, b'"hunter2"')
-    assert b"hunter2" not in sim.store.path.read_bytes()
+    assert b"hunter2" not in sim.store.backend.path.read_bytes()
 
     sim.send(Fired(first.id, b"1"))
     sim.send(Fired(first.id, b"2"))

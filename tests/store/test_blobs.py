@@ -76,7 +76,7 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     async def commit(_):
         return Reply()
 
-    reply = asyncio.run(courier.push(PushXCom("launch", "key", b"1" * 70_000), commit))
+    reply = asyncio.run(courier.deliver(PushXCom("launch", "key", b"1" * 70_000), commit))
 
     assert "raise [storage] timeout" in reply.refusal
     may_write.set()

@@ -24,7 +24,7 @@ def test_commits_are_durable_and_the_home_is_private(own_home):
         assert tx.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
         assert tx.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (own_home, store.path)] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (own_home, store.backend.path)] == [0o700, 0o600]
 
 
 @pytest.mark.parametrize(

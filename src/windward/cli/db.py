@@ -16,7 +16,7 @@ command = options.Verbs("db", help="Back up, clean and upgrade the database.")
 def migrate() -> None:
     """Create the database, or bring it up to this version. Any other command does so too."""
     with home.opened() as here:
-        print(f"The database {here.store.path} is up to date.")
+        print(f"The database {here.store.backend} is up to date.")
 
 
 @command.command()

@@ -37,7 +37,7 @@ async def _follow(here: home.Home, look: Look) -> None:
     while not stop.is_set() and here.server_is_up:
         await asyncio.sleep(POLL_SECONDS)
     if not stop.is_set():
-        with server_lease(here.settings.home, f"for backfill {look()[0].id}"):
+        with server_lease(here.store, f"for backfill {look()[0].id}"):
             await Server(here.settings, here.store, lambda _: None, Role.ERRAND).run(stop, lambda _: None)
     await watcher
 

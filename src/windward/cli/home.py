@@ -33,7 +33,7 @@ class Home:
 
     @property
     def server_is_up(self) -> bool:
-        return lease.server_is_up(self.settings.home)
+        return lease.server_is_up(self.store, self.settings)
 
     def note_if_stalled(self, runs: Iterable[Run]) -> None:
         """After a crash the stored states still say "running"."""

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import logging
 import os
 import shlex
 import shutil
 import sys
 from datetime import datetime
 
-from windward.cli import output, rows
+from windward.cli import output, rows, signals
+from windward.model.fleet import ExecutorName
 from windward.model.reasons import Failure
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
@@ -37,18 +37,19 @@ MAX_LISTED = 20
 
 
 class Narrator:
-    def __init__(self, settings: Settings, store: Store, first_password: str | None, link: str | None) -> None:
-        self._settings, self._store, self._first_password = settings, store, first_password
-        self._link = link
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self.first_password: str | None = None
+        self.link: str | None = None
         #: What happens while the folder loads is told after the introduction.
         self._held: list[Notice] | None = []
-        logging.basicConfig(level=logging.WARNING, format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("windward").setLevel(logging.INFO)
+        signals.log_to_terminal()
 
-    def introduce(self, folder: Folder) -> None:
+    def introduce(self, folder: Folder | None) -> None:
         with self._store.read() as tx:
             found, broken = queries.current_dags(tx), dags.broken_files(tx)
-        loading = sum(file.loaded_at is None and file.loading is not None for file in folder.files.values())
+        files = folder.files.values() if folder else ()
+        loading = sum(file.loaded_at is None and file.loading is not None for file in files)
         summary = wording.counted(len(found), "DAG")
         summary += f", {wording.counted(len(broken), 'file')} that did not load" * bool(broken)
         summary += f", {wording.counted(loading, 'file')} still loading" * bool(loading)
@@ -56,15 +57,19 @@ class Narrator:
             output.say((f"Windward {VERSION}", "bold"), " is running. Ctrl-C stops it.")
             output.say("  Folder  ", f"{self._settings.dags_folder} ({summary})")
             output.say("  Home    ", str(self._settings.home))
+            if self._store.backend.is_shared:
+                output.say("  Store   ", f"{self._store.backend} ({'this' if folder else 'another'} server schedules)")
+            if self._settings.executors.names != [ExecutorName.LOCAL]:
+                output.say("  Tasks   ", ", ".join(self._settings.executors.names))
             output.say("  Health  ", f"{self._settings.base_url}/health")
             output.say("  API     ", f"{self._settings.base_url}/docs")
-            if self._link:
-                output.say("  Open    ", (f"{self._settings.base_url}/login?token={self._link}", "bold"))
+            if self.link:
+                output.say("  Open    ", (f"{self._settings.base_url}/login?token={self.link}", "bold"))
                 output.say(" " * 10, (f"It logs you in as {FIRST_ADMIN}, once, within an hour.", "dim"))
             else:
                 output.say("  Open    ", (self._settings.base_url, "bold"))
-            if self._first_password:
-                output.say("  Log in  ", f"as {FIRST_ADMIN}, with the password ", (self._first_password, "bold"))
+            if self.first_password:
+                output.say("  Log in  ", f"as {FIRST_ADMIN}, with the password ", (self.first_password, "bold"))
                 output.say(
                     " " * 10, ("It is shown only this once. `windward users reset-password` sets another.", "dim")
                 )

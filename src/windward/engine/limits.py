@@ -27,14 +27,17 @@ class Limits:
         self._used: Counter[Hashable] = Counter()
         self._claims: dict[Task, dict[Hashable, int]] = {}
 
-    def take(self, task: Task, *, asleep: bool = False) -> None:
-        """Asleep, it keeps only what a DAG's author has limited on purpose: a named pool, or a limit that was given."""
+    def take(self, task: Task, *, asleep: bool = False, stranded: bool = False) -> None:
+        """Asleep, it keeps only what a DAG's author has limited on purpose: a named pool, or a limit that was given.
+
+        Stranded on a queue with no worker, it must not keep the tasks of other queues from starting.
+        """
         self.release(task)
         spec, run = task.spec, task.run.record
         claims: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
-        if not asleep:
+        if not (asleep or stranded):
             claims["all"] = 1
-        if not asleep or counts_sleepers(spec.pool, self._pools.get(spec.pool)):
+        if not (asleep or stranded) or counts_sleepers(spec.pool, self._pools.get(spec.pool)):
             claims["pool", spec.pool] = spec.pool_slots
         if not asleep or self._dags[run.dag_id].spec.max_active_tasks is not None:
             claims |= {("dag", run.dag_id): 1, ("run", run.id): 1}

@@ -1,14 +1,31 @@
+"""What the scheduler needs of an executor that sends launches elsewhere."""
+
 from typing import Protocol
 
-from windward.protocol.jobs import Stop, Work
+from windward.protocol.reports import Delayed, Finished, Interrupted, NotStarted
+from windward.protocol.workers import Offer, Presence
+
+#: All but `Delayed` end the lease, and so are for when no process of the launch can be left.
+News = Delayed | NotStarted | Interrupted | Finished
+
+
+class Listener(Protocol):
+    def tell(self, report: News) -> None: ...
+
+    def heard(self, presence: Presence) -> None: ...
 
 
 class Executor(Protocol):
-    """Takes launches. Each one must lead to a last report, which says that its process is gone."""
+    """It gets a worker to claim each launch. The worker then reports to the servers, whichever of them schedules.
 
-    def launch(self, job: Work) -> None: ...
+    One lives for as long as its server schedules. It is called in the scheduler's loop, and so must never block.
+    """
 
-    def stop(self, order: Stop) -> None: ...
+    def offer(self, offer: Offer) -> None:
+        """Called again when a node takes it, and for every launch whenever the scheduler reads its state afresh."""
 
-    async def shut_down(self) -> None:
-        """Return when every launch has made its last report."""
+    def release(self, launch: str) -> None:
+        """Its lease is over."""
+
+    async def run(self) -> None:
+        """Begins after the first offers, which are all that there are. When it is cancelled, launches live on."""

@@ -1,7 +1,9 @@
 """Runs launches on this machine, under the server's own supervisor."""
 
 import asyncio
+from collections.abc import Coroutine
 from functools import partial
+from typing import Any
 
 from windward.protocol.jobs import Stop, Work
 from windward.supervisor.supervisor import Supervisor
@@ -12,30 +14,44 @@ FINISH_SECONDS = 3
 CLEAN_UP_SECONDS = 5
 
 
-class LocalExecutor:
-    def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
-        self._supervisor = supervisor
+class Watches:
+    """The launches that one process sees through."""
+
+    def __init__(self, group: asyncio.TaskGroup) -> None:
         self._group = group
         self._watches: dict[str, tuple[Watch, asyncio.Task[None]]] = {}
-
-    def launch(self, job: Work) -> None:
-        watch = Watch(self._supervisor, job)
-        task = self._group.create_task(watch.run())
-        self._watches[job.id] = watch, task
-        task.add_done_callback(partial(self._forget, job.id))
 
     def stop(self, order: Stop) -> None:
         if order.launch in self._watches:
             self._watches[order.launch][0].stop(order.why)
 
-    async def shut_down(self) -> None:
+    async def shut_down(self, why: str = "the server was stopped") -> None:
+        """Return when every launch has made its last report."""
         if tasks := [task for _, task in self._watches.values()]:
             await asyncio.wait(tasks, timeout=FINISH_SECONDS)
             for watch, _ in list(self._watches.values()):
-                watch.stop("the server was stopped", CLEAN_UP_SECONDS)
+                watch.stop(why, CLEAN_UP_SECONDS)
             await asyncio.wait(tasks)
+
+    def _begin(self, launch: str, watch: Watch, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._group.create_task(run)
+        self._watches[launch] = watch, task
+        task.add_done_callback(partial(self._forget, launch))
+        return task
 
     def _forget(self, launch: str, task: asyncio.Task[None]) -> None:
         # A callback that is owed again runs under the same id.
         if launch in self._watches and self._watches[launch][1] is task:
             del self._watches[launch]
+
+
+class LocalExecutor(Watches):
+    """For a database with one server, whose launches need no lease: they end with it."""
+
+    def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
+        super().__init__(group)
+        self._supervisor = supervisor
+
+    def launch(self, job: Work) -> None:
+        watch = Watch(self._supervisor, job)
+        self._begin(job.id, watch, watch.run())

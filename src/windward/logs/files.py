@@ -53,6 +53,14 @@ class LogFile:
             os.write(self._descriptor, data)
 
 
+def append_to(path: Path, lines: bytes) -> None:
+    """Lines that a `LogFile` elsewhere has stamped. A full log disk loses them, but must not fail their task."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
+            file.write(lines)
+
+
 def read_log(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
         yield from file

@@ -18,6 +18,10 @@ class Why(StrEnum):
     RETRY = "retry"
     LAST_PROCESS = "last_process"
     STARTING = "starting"
+    OFFERED = "offered"
+    NO_WORKER = "no_worker"
+    NO_BROKER = "no_broker"
+    POD = "pod"
     PAUSED = "paused"
     NO_CODE = "no_code"
     STOPPING = "stopping"
@@ -62,7 +66,15 @@ class Why(StrEnum):
     UNREADABLE = "unreadable"
 
 
-NEED_A_PERSON = (Why.POOL_MISSING, Why.POOL_TOO_SMALL, Why.NO_CODE, Why.PERSON, Why.UPSTREAM_ABSENT)
+NEED_A_PERSON = (
+    Why.POOL_MISSING,
+    Why.POOL_TOO_SMALL,
+    Why.NO_CODE,
+    Why.PERSON,
+    Why.UPSTREAM_ABSENT,
+    Why.NO_WORKER,
+    Why.NO_BROKER,
+)
 
 SENTENCES = {
     Why.RUN_QUEUED: "its run has not started",
@@ -72,6 +84,10 @@ SENTENCES = {
     Why.RETRY: "retries at {until}",
     Why.LAST_PROCESS: "waits for the process of its last attempt to end",
     Why.STARTING: "its process is starting",
+    Why.OFFERED: "waits for a worker of queue {subject} to have room",
+    Why.NO_WORKER: "no worker serves queue {subject}",
+    Why.NO_BROKER: "the broker cannot be reached: {detail}",
+    Why.POD: "waits for its pod {subject}: {detail}",
     Why.PAUSED: "the DAG is paused",
     Why.NO_CODE: "{detail}",
     Why.STOPPING: "the server is not running",

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, alias_key
 from windward.model.dialects import Dialect
+from windward.model.fleet import ExecutorName
 from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
 from windward.model.schedules import Interval
@@ -159,6 +160,21 @@ class Launch(Record, kw_only=True):
     map_index: int
     try_number: int
     created_at: datetime
+
+
+class Lease(Record, kw_only=True):
+    """The right to run a launch, for one that can outlive its scheduler. Its id is the launch's."""
+
+    id: str
+    executor: ExecutorName
+    log: str
+    #: The node that has it. None while it is on offer.
+    holder: str | None = None
+    #: Set when its holder is to stop it.
+    stop: str | None = None
+    #: The last of its holder's messages to be applied, and the encrypted reply, for when that comes again.
+    serial: int = 0
+    reply: bytes | None = None
 
 
 class Wait(Record, kw_only=True):

@@ -65,6 +65,9 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_active_per_dag: int | None = None
     max_active_per_run: int | None = None
     queue: str = "default"
+    #: As its file spells it. None is the first of `[core] executor`.
+    executor: str | None = None
+    executor_config: dict[str, Any] = {}
     template_fields: tuple[str, ...] = ()
     links: tuple[str, ...] = ()
 

@@ -131,7 +131,6 @@ class RunTask(Struct, frozen=True, kw_only=True, tag=True):
     task: TaskInfo
     previous_success: RunInfo | None = None
     resume: Resume | None = None
-    queue: str = "default"
 
 
 class RunCallback(Struct, frozen=True, kw_only=True, tag=True):

@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from windward.model.assets import AssetSpec
-from windward.model.reasons import Failure
+from windward.model.reasons import Failure, Reason
 from windward.model.states import TaskState
 from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot
@@ -136,6 +136,13 @@ class Interrupted(Struct, frozen=True, tag=True):
     why: str
     #: An orderly stop, which never counts against the task.
     planned: bool = False
+
+
+class Delayed(Struct, frozen=True, tag=True):
+    """An executor says why a launch that it has on offer has no process yet."""
+
+    launch: str
+    reason: Reason
 
 
 class Closed(Struct, frozen=True, tag=True):

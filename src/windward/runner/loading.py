@@ -23,7 +23,7 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     sources.install_loader()
     sys.path += [folder for folder in (*sources.search_path(path), *more_folders) if folder not in sys.path]
     # The same in every process, since an XCom can name a class of this file.
-    name = f"windward_dag_{digest(path)[:12]}_{re.sub(r'[^A-Za-z0-9]', '_', Path(path).stem)}"
+    name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{re.sub(r'[^A-Za-z0-9]', '_', Path(path).stem)}"
     loader = sources.FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
     assert spec

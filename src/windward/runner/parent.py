@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from windward.protocol import frames
-from windward.protocol.parents import SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned
+from windward.protocol.parents import PATIENCE_VARIABLE, RENEWED, SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned
 from windward.runner import child, warming
 from windward.sdk import runtime
 
@@ -26,6 +26,7 @@ class Parent:
         self._control = control
         self._children: set[int] = set()
         self._exits, self._exit_signal = socket.socketpair()
+        self._patience, self._renewed_at = float(os.environ.get(PATIENCE_VARIABLE, 0)), time.monotonic()
 
     def serve(self, libraries: Sequence[str]) -> None:
         self._control.set_inheritable(False)
@@ -47,7 +48,10 @@ class Parent:
             self._end_children()
 
     def _wait(self) -> bool:
-        readable = select.select([self._control, self._exits], [], [])[0]
+        left = self._renewed_at + self._patience - time.monotonic() if self._patience and self._children else None
+        if left is not None and left <= 0:
+            return False
+        readable = select.select([self._control, self._exits], [], [], left)[0]
         if self._exits in readable:
             self._exits.recv(4096)
             for exited in self._reap():
@@ -56,7 +60,10 @@ class Parent:
             request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
             if not request:
                 return False
-            self._say(self._spawn(descriptors))
+            if request == RENEWED or not self._children:
+                self._renewed_at = time.monotonic()
+            if request == SPAWN:
+                self._say(self._spawn(descriptors))
         return True
 
     def _spawn(self, descriptors: list[int]) -> Spawned | NotSpawned:

@@ -11,6 +11,7 @@ from types import CodeType
 
 from windward.model.ids import digest
 from windward.protocol.jobs import Snapshot
+from windward.protocol.parents import MIRROR_VARIABLE
 from windward.sdk import runtime
 from windward.sdk.authoring import OUR_CODE
 
@@ -92,7 +93,12 @@ def _forget_finders() -> None:
 
 
 def snapshot() -> Snapshot:
-    return Snapshot(digest("".join(path + digest(executed[path]) for path in sorted(executed))), dict(executed))
+    files = {as_on_server(path): content for path, content in executed.items()}
+    return Snapshot(digest("".join(path + digest(files[path]) for path in sorted(files))), files)
+
+
+def as_on_server(path: str) -> str:
+    return path.removeprefix(os.environ.get(MIRROR_VARIABLE, ""))
 
 
 def _finder_for(folder: str) -> machinery.FileFinder:

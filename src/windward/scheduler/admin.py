@@ -10,7 +10,7 @@ from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler import runs, tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
-from windward.store import rotation, vault
+from windward.store import ownership, rotation, vault
 
 MAX_VALUE_BYTES = 16 << 20
 
@@ -38,6 +38,7 @@ def set_many(step: Step, command: SetMany) -> None:
         _check(step, change)
     for change in command.changes:
         _apply(step, change)
+    ownership.secrets_changed(step.tx)
 
 
 def rotate_key(step: Step, _: RotateKey) -> None:

@@ -1,11 +1,30 @@
 """Wakes the server when there is something in its inbox. It is only a hint: the server also polls."""
 
+import asyncio
 import contextlib
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
-def install(home: Path) -> int | None:
+@contextlib.contextmanager
+def listening(home: Path, on_ring: Callable[[], None]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        if (descriptor := _install(home)) is not None:
+            stack.callback(os.close, descriptor)
+            stack.callback(loop.remove_reader, descriptor)
+            loop.add_reader(descriptor, _hear, descriptor, on_ring)
+        yield
+
+
+def _hear(descriptor: int, on_ring: Callable[[], None]) -> None:
+    with contextlib.suppress(BlockingIOError):  # A server that has yet to notice that its term is over had it first.
+        os.read(descriptor, 4096)
+    on_ring()
+
+
+def _install(home: Path) -> int | None:
     """A descriptor that becomes readable at each ring, or None on a file system without named pipes."""
     try:
         with contextlib.suppress(FileExistsError):

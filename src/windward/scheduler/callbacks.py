@@ -6,7 +6,7 @@ from windward.model.records import Callback
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunCallback, TaskInfo
 from windward.protocol.reports import Closed
-from windward.scheduler import jobs
+from windward.scheduler import jobs, leases
 from windward.scheduler.messages import CallbackFailed
 from windward.scheduler.step import Step
 from windward.store import runs
@@ -88,4 +88,4 @@ def _launch(step: Step, callback: Callback) -> None:
         reason=run.reason,
         late=callback.late,
     )
-    step.actions.launches.append(job)
+    leases.run_here(step, job)

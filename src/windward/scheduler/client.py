@@ -1,5 +1,6 @@
 """Changes run state from outside the server: through its inbox if it is up, otherwise under the lease."""
 
+import contextlib
 import getpass
 import os
 import time
@@ -20,6 +21,7 @@ from windward.scheduler.step import Role
 from windward.settings import Settings
 from windward.store import inbox
 from windward.store.database import Store
+from windward.store.ownership import LeaseLostError
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
         ) from None
     row, now, actor = uuid.uuid4().hex, datetime.now(UTC), actor or local_user()
     with store.write() as tx:
+        inbox.tidy(tx, now)
         inbox.post(tx, row, body, actor, now, now + PATIENCE)
     bell.ring(settings.home)
     deadline = time.monotonic() + PATIENCE.total_seconds()
@@ -66,7 +69,7 @@ def local_user() -> str:
 
 
 def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:
-    with try_lease(settings.home) as held:
+    with try_lease(store, settings) as held, contextlib.suppress(LeaseLostError):
         if held:
             clerk = Scheduler(store, settings, Role.CLERK)
             for message in messages:
@@ -74,3 +77,4 @@ def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Mess
             while clerk.has_work(now := datetime.now(UTC)):
                 clerk.step(now)
         return held
+    return False

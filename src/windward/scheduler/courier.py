@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from windward.model.errors import WindwardError
 from windward.protocol.requests import PushXCom, Query, Reply
@@ -16,6 +16,7 @@ from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import blobs, leftovers
 from windward.store.database import Store, StoreUnavailableError
+from windward.store.xcoms import InAFileError
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,24 @@ class Courier:
         self._store, self._settings, self._masker = store, settings, masker
         self._turns = asyncio.Semaphore(TRANSFERS)
 
-    async def fetch(self, query: Query) -> Reply:
+    async def answer(self, query: Query) -> Reply:
+        try:
+            return answer(self._store, query, read_files=False)
+        except InAFileError:
+            return await self._fetch(query)
+
+    async def deliver(self, message: Any, commit: Callable[[Any], Awaitable[Reply]]) -> Reply:
+        """A large XCom is written to its file first."""
+        is_large = isinstance(message, PushXCom) and offloading.is_large(message.value)
+        return await (self._push(message, commit) if is_large else commit(message))
+
+    async def _fetch(self, query: Query) -> Reply:
         try:
             return await self._transfer(lambda: answer(self._store, query))
         except TimeoutError:
             return self._too_slow("A large XCom was not read")
 
-    async def push(self, push: PushXCom, commit: Callable[[PushXCom], Awaitable[Reply]]) -> Reply:
+    async def _push(self, push: PushXCom, commit: Callable[[PushXCom], Awaitable[Reply]]) -> Reply:
         name, over = blobs.new_name(), threading.Event()
 
         def give_up() -> None:

@@ -7,12 +7,16 @@ import msgspec
 
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
-from windward.model.records import Attempt, Backfill, Dag, DagFile, Progress, Run, TaskInstance
+from windward.model.records import Attempt, Backfill, Dag, DagFile, Lease, Progress, Run, TaskInstance
 from windward.model.waits import Asking
 from windward.protocol.commands import Command, Observe
 from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Hosted, Loaded, Stop, Work
-from windward.protocol.reports import Report
+from windward.protocol.reports import Delayed, Report
 from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState
+from windward.protocol.workers import Claim, Offer, Post
+
+#: What another server passes on for a holder of leases.
+Relayed = Claim | Post
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,13 @@ class FileGone:
 class FromInbox:
     row: str
     #: A reply in place of the command refuses it.
-    command: Command | Reply
+    command: Command | Relayed | Reply
     actor: str
 
     @classmethod
     def of(cls, row: str, body: bytes, actor: str) -> "FromInbox":
         try:
-            return cls(row, msgspec.msgpack.decode(body, type=Command), actor)
+            return cls(row, msgspec.msgpack.decode(body, type=Command | Relayed), actor)
         except msgspec.DecodeError as error:
             fix = "Restart it after an upgrade, and give both the same [core] fernet_key."
             return cls(row, Reply(refusal=f"The server cannot read this command ({error}). {fix}"), actor)
@@ -55,6 +59,8 @@ Message = (
     Command
     | FromInbox
     | Report
+    | Delayed
+    | Relayed
     | PushXCom
     | ClaimScratch
     | SetState
@@ -146,6 +152,8 @@ class Actions:
     """What to do once a step has committed."""
 
     launches: list[Work] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
+    released: list[Lease] = field(default_factory=list)
     triggers: list[Hosted] = field(default_factory=list)
     consultations: list[Consult] = field(default_factory=list)
     examinations: list[Examine] = field(default_factory=list)

@@ -123,7 +123,9 @@ def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def known_secrets(tx: Transaction, settings: Settings) -> Masker:
+def known_secrets(tx: Transaction, settings: Settings, into: Masker | None = None) -> Masker:
     """What anything that is shown must pass through."""
     more_names = settings.core.sensitive_var_conn_names
-    return Masker([*secrets_of_environment(os.environ, more_names), *vault.secrets(tx, cipher_of(tx), more_names)])
+    masker = into or Masker()
+    masker.add([*secrets_of_environment(os.environ, more_names), *vault.secrets(tx, cipher_of(tx), more_names)])
+    return masker

@@ -2,10 +2,11 @@
 
 from windward.engine import alerts, planning
 from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
 from windward.model.records import HELD, Callback, Run
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler import callbacks, gates, tasks, waits
+from windward.scheduler import callbacks, gates, leases, tasks, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
 
@@ -19,6 +20,11 @@ def restore(step: Step) -> None:
     for record in runs.live(tx):
         if step.role is not Role.ERRAND or planning.belongs_to(record, state.backfills.get(record.dag_id)):
             _restore_run(step, record)
+    for lease in state.leases.values() if step.role is Role.SERVER else ():
+        if (task := state.launches.get(lease.id)) and lease.executor is not ExecutorName.LOCAL:
+            leases.tell_executor(step, task, lease)
+        elif not lease.holder:
+            state.withdrawn.append(lease.id)
     for held in assets.with_fate(step.flushed(), HELD):
         gates.admit(step, *held)
     for callback in records.fetch(tx, Callback):

@@ -1,248 +1,203 @@
-"""Drives the scheduler in a running server: real time, real processes, and the inbox."""
+"""A running server. It serves workers and pages for as long as it lives, and schedules whenever no other does."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import socket
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import NoReturn
 
-from windward.executors.base import Executor
-from windward.executors.local import LocalExecutor
-from windward.model.errors import WindwardError
-from windward.model.records import Callback, Launch
-from windward.protocol.commands import SetPaused, Trigger
-from windward.protocol.jobs import Consult, Examine
-from windward.protocol.reports import Interrupted, Rendered, Report, Started
-from windward.protocol.requests import FindTasks, Look, PushXCom, Query, Reply
-from windward.scheduler import bell, offloading, queries, watching
-from windward.scheduler.answers import answer
+from windward.executors.choice import checked_makers
+from windward.executors.crew import Crew, backstop
+from windward.model.fleet import Node, NodeKind
+from windward.protocol.jobs import Stop, Work
+from windward.protocol.requests import Reply
+from windward.scheduler import membership, queries
 from windward.scheduler.courier import Courier
 from windward.scheduler.folder import Folder
-from windward.scheduler.messages import Actions, FromInbox, Message, Notice, Stopping
+from windward.scheduler.gateway import Gateway, OwnOffice
+from windward.scheduler.messages import Notice, Relayed, Stopping
 from windward.scheduler.owner import Scheduler
+from windward.scheduler.relay import Relay
 from windward.scheduler.step import Role
 from windward.scheduler.tally import Tally
+from windward.scheduler.term import Staff, Term
 from windward.settings import Settings
-from windward.store import inbox, records
+from windward.store import nodes, ownership
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
-from windward.store.xcoms import InAFileError
-from windward.supervisor.families import end_survivors
+from windward.supervisor import seats
+from windward.supervisor.groups import until_the_end
 from windward.supervisor.supervisor import Supervisor
-from windward.supervisor.triggers import Triggers
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
-RETRY_SECONDS = 1.0
-UNHURRIED_SECONDS = 0.05
-#: How long a command waits for its DAG's file to load, and start-up for the folder, before going on without.
-LOAD_PATIENCE = 5.0
+STAND_BY_SECONDS = 0.5
 STOP_PATIENCE = 12.0
+
+#: Gets the folder once it has loaded, or None from a server that stands by.
+OnReady = Callable[[Folder | None], None]
 
 
 class Server:
-    """Whoever runs one must hold the lease."""
+    """On SQLite, whoever runs one must hold the file lock."""
 
     def __init__(
         self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], role: Role = Role.SERVER
     ) -> None:
-        #: When the loop last came round with nothing wrong, on the monotonic clock.
-        self.heartbeat = time.monotonic()
-        self.trouble: str | None = None
         self.tally = Tally()
-        self.scanned_at: Callable[[], datetime | None] = lambda: None
-        self._settings, self._store, self._on_notice = settings, store, on_notice
-        self._scheduler = Scheduler(store, settings, role)
-        #: Every secret that is known here.
-        self.masker = self._scheduler.masker
-        #: When each file was last loaded.
-        self.loaded_at = self._scheduler.loaded_at
-        self._supervisor = Supervisor(settings, self, owner=str(settings.home), masker=self.masker)
-        self._courier = Courier(store, settings, self.masker)
-        self._wake = asyncio.Event()
-        self._bell = asyncio.Event()
-        self._taken_from_inbox: set[str] = set()
-        self._consulting = asyncio.Semaphore(2 * settings.scheduler.parsing_processes)
-        # Apart, since a check can take minutes, and no timetable should wait for that.
-        self._examining = asyncio.Semaphore(settings.core.parallelism)
+        #: None until it runs.
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._settings, self._store, self._on_notice, self._role = settings, store, on_notice, role
+        self._executors = checked_makers(settings) if role is Role.SERVER else {}
+        with store.read() as tx:
+            #: Every secret that is known here.
+            self.masker, self._secrets = queries.known_secrets(tx, settings), ownership.secrets_version(tx)
+        self._courier, self._relay = Courier(store, settings, self.masker), Relay(store)
+        self.gateway = Gateway(settings, store, self.masker, self._courier, self._submit)
+        self._term: Term | None = None
+        self._crew: Crew | None = None
+        self._stopping = self._stood_by = False
+        self._came_round_at = self._leader_seen_at = time.monotonic()
 
-    async def run(self, stop: asyncio.Event, on_ready: Callable[[Folder], None]) -> None:
-        """Schedule until `stop` is set. `on_ready` is called when the folder has loaded, but for slow files."""
-        self._recover()
-        self._supervisor.parents.warm_up()
-        try:
-            async with asyncio.TaskGroup() as group:
-                with self._store.read() as tx:
-                    folder = Folder(self._supervisor, group, self.ask, queries.stored_files(tx))
-                self._group, self._folder, self.scanned_at = group, folder, lambda: folder.scanned_at
-                executor = LocalExecutor(self._supervisor, group)
-                group.create_task(self._schedule(executor, folder))
-                services = [
-                    group.create_task(self._keep_folder(folder, on_ready)),
-                    group.create_task(self._serve_inbox(folder, group)),
-                    group.create_task(self._courier.keep_sweeping()),
-                ]
-                await stop.wait()
-                for service in services:
-                    service.cancel()
-                self.tell(Stopping())
-                # If the database is away, results cannot be stored, and the next start runs those tasks again.
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(STOP_PATIENCE):
-                        await executor.shut_down()
-                        await self.ask(Stopping())
-                raise _StoppedError  # Cancels whatever else is left in the group.
-        except* _StoppedError:
-            pass
-        finally:
-            self._supervisor.parents.close()
+    @property
+    def schedules(self) -> bool:
+        return self._term is not None
 
-    def tell(self, report: Report | Message) -> None:
-        self._scheduler.submit(report)
-        if isinstance(
-            report, Started | Rendered
-        ):  # Nothing waits for these, and a quick task's result saves their commit.
-            asyncio.get_running_loop().call_later(UNHURRIED_SECONDS, self._wake.set)
-        else:
-            self._wake.set()
+    @property
+    def heartbeat(self) -> float:
+        """When scheduling was last known to go on, here or in another server, on the monotonic clock."""
+        return term.heartbeat if (term := self._term) else self._leader_seen_at
 
-    async def ask(self, message: Query | Message) -> Reply:
-        if isinstance(message, FindTasks | Look):  # The asker's own start may not be stored yet.
-            await self.ask(Reply())
-        while isinstance(message, Query):
-            with contextlib.suppress(StoreUnavailableError):
-                try:
-                    return answer(self._store, message, read_files=False)
-                except InAFileError:
-                    return await self._courier.fetch(message)
-            await asyncio.sleep(RETRY_SECONDS)
-        while isinstance(message, PushXCom) and offloading.is_large(message.value):
-            with contextlib.suppress(StoreUnavailableError):
-                return await self._courier.push(message, self.ask)
-            await asyncio.sleep(RETRY_SECONDS)
-        if isinstance(message, Trigger) and not self._path_of(message.dag_id):  # Its file may still be loading.
-            await self._folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(message.dag_id) is not None)
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._scheduler.submit(message, lambda value: None if reply.done() else reply.set_result(value))
-        self._wake.set()
-        return await reply
+    @property
+    def trouble(self) -> str | None:
+        return term.trouble if (term := self._term) else None
 
-    def _recover(self) -> None:
-        """Whatever was running when the last server died is made dead for certain, and only then offered again."""
-        with self._store.read() as tx:
-            lost = [launch.id for launch in records.fetch(tx, Launch)]
-            lost += [each.id for each in records.fetch(tx, Callback) if each.launch == each.id]
-        end_survivors(str(self._settings.home), lost, grace=2)
-        for launch in lost:
-            self._scheduler.submit(Interrupted(launch, "the server died"))
+    @property
+    def loaded_at(self) -> dict[str, datetime]:
+        """When this server last loaded each file."""
+        return term.scheduler.loaded_at if (term := self._term) else {}
 
-    async def _schedule(self, executor: Executor, folder: Folder) -> None:
-        triggers = Triggers(self._supervisor, self._group.create_task)
+    def scanned_at(self) -> datetime | None:
+        return term.folder.scanned_at if (term := self._term) else None
+
+    async def run(self, stop: asyncio.Event, on_ready: OnReady) -> None:
+        """Until `stop` is set. `on_ready` is called once."""
+        async with contextlib.AsyncExitStack() as stack:
+            node, seat = self._join(stack) if self._store.backend.is_shared else (None, None)
+            self._supervisor = Supervisor(
+                self._settings,
+                owner=str(seat.folder if seat else self._settings.home),
+                masker=self.masker,
+                environment=backstop(self._settings.scheduler.launch_lease_timeout) if seat else {},
+            )
+            stack.callback(self._supervisor.parents.close)
+            group = await stack.enter_async_context(until_the_end())
+            if node and seat:
+                self._crew = Crew(OwnOffice(self.gateway, node), seat, group, self._supervisor.parents.renewed)
+                group.create_task(self._crew.keep_leases())
+                group.create_task(self._come_round())
+            group.create_task(self._relay.keep_collecting())
+            group.create_task(self._take_turns(node, _once(on_ready)))
+            self.loop = asyncio.get_running_loop()
+            await stop.wait()
+            await self._wind_down()
+
+    def _join(self, stack: contextlib.AsyncExitStack) -> tuple[Node, seats.Seat]:
+        seat = stack.enter_context(seats.taken(self._settings.home, NodeKind.SERVER))
+        url = self._settings.base_url if self._role is Role.SERVER else None
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        node = Node(id=seat.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC), url=url)
+        stack.enter_context(membership.joined(self._store, self._settings, node, lambda: self._came_round_at))
+        return node, seat
+
+    async def _come_round(self) -> NoReturn:
         while True:
-            self._wake.clear()
-            now = datetime.now(UTC)
+            self._came_round_at = time.monotonic()
+            await asyncio.sleep(1)
+
+    async def _take_turns(self, node: Node | None, on_ready: OnReady) -> None:
+        launch = self._launch if self._crew else None
+        staff = Staff(
+            self._settings,
+            self._store,
+            self._supervisor,
+            self._courier,
+            self._executors,
+            self._notice,
+            launch,
+            self._stop,
+        )
+        while not self._stopping:
             try:
-                if self._scheduler.has_work(now):
-                    self._act(self._scheduler.step(now), executor, triggers, folder)
-            except LeaseLostError:
-                raise
-            except Exception as error:
-                if self.trouble != str(error):
-                    log.error("Scheduling waits: %s", error, exc_info=not isinstance(error, StoreUnavailableError))
-                self.trouble = str(error)
-                await asyncio.sleep(RETRY_SECONDS)
-                continue
-            self.heartbeat, self.trouble = time.monotonic(), None
-            await self._rest()
+                if scheduler := await asyncio.to_thread(self._try_to_lead, node):
+                    await Term(scheduler, staff).run(self._begin, on_ready)
+                on_ready(None)
+            except (LeaseLostError, StoreUnavailableError) as error:
+                if not node:
+                    raise
+                if self._term:
+                    log.warning("%s This server stands by.", error)
+            finally:
+                self._term, self._stood_by = None, True
+            await asyncio.sleep(STAND_BY_SECONDS)
 
-    async def _rest(self) -> None:
-        # No timer between messages: a chain would pay it once per task. Under load they pile up during
-        # the commit, so batches grow just when that is needed.
-        now, alarm = datetime.now(UTC), self._scheduler.next_alarm()
-        seconds = min((alarm - now).total_seconds(), POLL_SECONDS) if alarm else POLL_SECONDS
-        timer = asyncio.get_running_loop().call_later(0 if self._scheduler.has_work(now) else seconds, self._wake.set)
-        await asyncio.sleep(0)
-        await self._wake.wait()
-        timer.cancel()
+    def _try_to_lead(self, node: Node | None) -> Scheduler | None:
+        if node:
+            with self._store.read() as tx:
+                if self._secrets != (version := ownership.secrets_version(tx)):
+                    self._secrets = version
+                    queries.known_secrets(tx, self._settings, self.masker)
+                servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
+            if any(each.schedules and each.node.id != node.id for each in servers):
+                self._leader_seen_at = time.monotonic()
+                return None
+            # Until its own sign of life is fresh, any other could take the lease straight back.
+            if all(each.node.id != node.id for each in servers):
+                return None
+        return Scheduler(self._store, self._settings, self._role, server=node.id if node else None, masker=self.masker)
 
-    def _act(self, actions: Actions, executor: Executor, triggers: Triggers, folder: Folder) -> None:
-        for job in actions.launches:
-            executor.launch(job)
-        for trigger in actions.triggers:
-            triggers.start(trigger)
-        for order in actions.stops:
-            executor.stop(order)
-            triggers.stop(order)
-        for question in actions.consultations:
-            self._group.create_task(self._consult(question))
-        for events in actions.examinations:
-            self._group.create_task(self._examine(events))
-        for path in actions.loads:
-            folder.request(path)
-        if actions.secrets_changed:
-            folder.secrets_changed()
-        for notice in actions.notices:
-            self.tally.count(notice)
-            self._on_notice(notice)
+    def _begin(self, term: Term) -> None:
+        if self._stood_by:
+            log.info("This server schedules.")
+        self._term = term
+        if self._stopping:
+            term.tell(Stopping())
 
-    async def _consult(self, question: Consult) -> None:
-        async with self._consulting:
-            self.tell(await self._supervisor.consult(question))
+    async def _submit(self, message: Relayed) -> Reply:
+        if term := self._term:
+            with contextlib.suppress(LeaseLostError):
+                return await term.commit(message)
+        return await self._relay.send(message)
 
-    async def _examine(self, question: Examine) -> None:
-        async with self._examining:
-            self.tell(await self._supervisor.examine(question))
+    def _launch(self, job: Work, since: float) -> None:
+        assert self._crew
+        self._crew.launch(job, self._supervisor, since, self._settings.scheduler.launch_lease_timeout)
 
-    async def _keep_folder(self, folder: Folder, on_ready: Callable[[Folder], None]) -> None:
-        await folder.scan()
-        async with asyncio.TaskGroup() as group:
-            group.create_task(watching.watch(folder, self._settings))
-            await folder.settle(LOAD_PATIENCE / 2)
-            on_ready(folder)
+    def _stop(self, order: Stop) -> None:
+        if self._crew:
+            self._crew.stop(order)
 
-    async def _serve_inbox(self, folder: Folder, group: asyncio.TaskGroup) -> None:
-        if (rung := bell.install(self._settings.home)) is not None:
-            asyncio.get_running_loop().add_reader(rung, self._on_ring, rung)
-        while True:
-            self._bell.clear()
-            with contextlib.suppress(StoreUnavailableError), self._store.read() as tx:
-                for row, body, actor in inbox.waiting(tx, datetime.now(UTC)):
-                    if row not in self._taken_from_inbox:
-                        self._taken_from_inbox.add(row)
-                        group.create_task(self._obey(FromInbox.of(row, body, actor), folder))
-            self._supervisor.parents.tidy()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._bell.wait()
+    def _notice(self, notice: Notice) -> None:
+        self.tally.count(notice)
+        self._on_notice(notice)
 
-    def _on_ring(self, descriptor: int) -> None:
-        os.read(descriptor, 4096)
-        self._bell.set()
-
-    async def _obey(self, message: FromInbox, folder: Folder) -> None:
-        match message.command:
-            case Trigger(dag_id=dag_id) | SetPaused(dag_ids=[dag_id]):
-                with contextlib.suppress(WindwardError):
-                    await self._freshen(dag_id, folder)
-        await self.ask(message)
-        self._taken_from_inbox.discard(message.row)
-
-    async def _freshen(self, dag_id: str, folder: Folder) -> None:
-        """People save a file and trigger it in one breath, and mean the file as they saved it."""
-        await folder.scan()
-        await folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(dag_id) is not None)
-        if (known := self._path_of(dag_id)) and (file := folder.files.get(known)):
-            stale = folder.is_older_than(known, self._settings.scheduler.min_file_process_interval)
-            if load := folder.load(known) if stale else file.loading:
-                await asyncio.wait([load], timeout=LOAD_PATIENCE)
-
-    def _path_of(self, dag_id: str) -> str | None:
-        dag = self._scheduler.state.dags.get(dag_id) if self._scheduler.state else None
-        return dag.path if dag and not dag.removed_at else None
+    async def _wind_down(self) -> None:
+        """Tasks on workers go on. If the database is away, our own cannot store their results, and run again."""
+        self._stopping = True
+        if term := self._term:
+            term.tell(Stopping())
+        with contextlib.suppress(TimeoutError, LeaseLostError):
+            async with asyncio.timeout(STOP_PATIENCE):
+                if own := self._crew or (term and term.local):
+                    await own.shut_down()
+                if self._term:
+                    await self._term.commit(Stopping())
 
 
-class _StoppedError(Exception):
-    pass
+def _once(on_ready: OnReady) -> OnReady:
+    calls = [on_ready]
+    return lambda folder: calls.pop()(folder) if calls else None

@@ -12,7 +12,7 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, suggestion
-from windward.model.records import Callback, Dag, DagFile, Delivery, Observation, Pool
+from windward.model.records import Callback, Dag, DagFile, Delivery, Lease, Observation, Pool
 from windward.model.spec import DEFAULT_POOL, WatcherSpec
 from windward.model.waits import Covering, Watching
 from windward.protocol.jobs import RunWatcher
@@ -40,6 +40,9 @@ class State:
 
         self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
         self.launches: dict[str, Task] = {}
+        self.leases = {each.id: each for each in records.fetch(tx, Lease)}
+        #: Launches that were stopped while they were still on offer, and so have no process to wait for.
+        self.withdrawn = [each.id for each in self.leases.values() if each.stop and not each.holder]
         #: Callbacks that need a process, by DAG; and those that have one, by its launch.
         self.owed_callbacks: dict[str, deque[Callback]] = defaultdict(deque)
         self.claimed_callbacks: dict[str, Callback] = {}

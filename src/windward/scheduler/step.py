@@ -42,6 +42,8 @@ class Step:
     masker: Masker
     #: When each file was last loaded by this process.
     loaded_at: dict[str, datetime]
+    #: This server's node, if others can share its database.
+    server: str | None = None
     actions: Actions = field(default_factory=Actions)
     #: DAGs that may now be able to make or start a run. A dict keeps the order repeatable.
     to_tend: dict[str, None] = field(default_factory=dict)

@@ -1,18 +1,23 @@
 """Launches tasks, and takes their reports."""
 
 import copy
+import functools
 
 from msgspec.structs import replace
 
 from windward.engine import attempts, past
 from windward.engine.task import Task
 from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
+from windward.model.records import Run
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunInfo, RunTask
 from windward.protocol.reports import (
     LEAST_POKE_REPORTED,
+    MAX_IN_REASON,
     Closed,
+    Delayed,
     Dozing,
     Finished,
     Interrupted,
@@ -23,7 +28,8 @@ from windward.protocol.reports import (
     Suspended,
 )
 from windward.protocol.requests import ClaimScratch, Offloaded, PushXCom
-from windward.scheduler import assets, callbacks, jobs, queries, waits
+from windward.protocol.workers import Claim
+from windward.scheduler import assets, callbacks, jobs, leases, queries, waits
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
 from windward.scheduler.wording import span
@@ -33,27 +39,58 @@ _DISOWNED = "This launch no longer owns its task."
 
 
 def launch_ready(step: Step) -> None:
-    about: dict[int, tuple[RunInfo, RunInfo | None]] = {}
+    while step.state.withdrawn:
+        _close(step, step.state.withdrawn.pop())
+    about = functools.cache(lambda run: _about(step, run))
     for task in step.state.queue.admit(step.turn):
-        run, record = task.run.record, task.record
-        if run.id not in about:
-            about[run.id] = jobs.run_info(run), jobs.previous_success(step, run)
+        record = task.record
         if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
             xcoms.clear(step.tx, record.key)
         launch = attempts.launch(step.turn, task)
         step.state.launches[launch.id] = task
-        assert task.attempt
-        job = RunTask(
-            id=launch.id,
-            code=jobs.code_of(step, run.dag_id),
-            log=task.attempt.log,
-            run=about[run.id][0],
-            previous_success=about[run.id][1],
-            task=replace(jobs.task_info(record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
-            resume=waits.resume_of(step, task.wait) if task.wait else None,
-            queue=task.spec.queue,
-        )
-        step.actions.launches.append(job)
+        if (executor := leases.executor_of(step, task)) is ExecutorName.LOCAL:
+            leases.run_here(step, _job(step, task, *about(task.run.record)))
+        else:
+            leases.put_on_offer(step, task, executor)
+
+
+def claimed(step: Step, bid: Claim) -> RunTask | None:
+    """The first node to ask gets it, and may ask again."""
+    lease, task = step.state.leases.get(bid.launch), _owned_by(step, bid.launch)
+    if not lease or lease.holder not in (None, bid.holder) or lease.serial:
+        return None
+    if not task or step.state.dags[task.run.record.dag_id].path not in step.state.files:
+        cut_off(step, Interrupted(bid.launch, "its file is gone", planned=True))
+        return None
+    step.changes.update(lease, holder=bid.holder)
+    task.explain(step.turn, Reason(Why.STARTING))
+    claim(step, task)
+    leases.tell_executor(step, task, lease)
+    return _job(step, task, *_about(step, task.run.record))
+
+
+def delayed(step: Step, report: Delayed) -> None:
+    if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
+        task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
+        claim(step, task)
+
+
+def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:
+    return jobs.run_info(run), jobs.previous_success(step, run)
+
+
+def _job(step: Step, task: Task, run: RunInfo, previous_success: RunInfo | None) -> RunTask:
+    assert task.launch
+    assert task.attempt
+    return RunTask(
+        id=task.launch.id,
+        code=jobs.code_of(step, run.dag_id),
+        log=task.attempt.log,
+        run=run,
+        previous_success=previous_success,
+        task=replace(jobs.task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
+        resume=waits.resume_of(step, task.wait) if task.wait else None,
+    )
 
 
 def started(step: Step, report: Started) -> None:
@@ -91,7 +128,8 @@ def claim(step: Step, task: Task) -> None:
     """Have the task hold what its state calls for."""
     limits, reason = step.state.limits, task.record.reason
     if task.launch:
-        limits.take(task, asleep=reason is not None and reason.why is Why.ASLEEP)
+        why = reason.why if reason else None
+        limits.take(task, asleep=why is Why.ASLEEP, stranded=why is Why.NO_WORKER)
     elif task.wait and task.wait.keeps_place:
         limits.take(task, asleep=True)
     else:
@@ -199,6 +237,7 @@ def _notice_retry(step: Step, task: Task) -> None:
 
 
 def _close(step: Step, launch: str) -> None:
+    leases.end(step, launch)
     if task := step.state.launches.pop(launch, None):
         attempts.close(step.turn, task)
         claim(step, task)

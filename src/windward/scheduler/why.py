@@ -243,7 +243,7 @@ class _Chain:
             same_dag = other_run.dag_id == run.dag_id
             counts = {
                 Why.POOL_FULL: pool == reason.subject,
-                Why.PARALLELISM: not other.reason or other.reason.why is Why.STARTING,
+                Why.PARALLELISM: not other.reason or other.reason.why in (Why.STARTING, Why.OFFERED, Why.POD),
                 Why.MAX_ACTIVE_TASKS: same_dag
                 and (run.dialect.rules.max_active_tasks_spans_runs or other.run == run.id),
                 Why.MAX_ACTIVE_TIS_PER_DAG: same_dag and other.task_id == task.task_id,
@@ -336,6 +336,8 @@ def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
             return "pools", "set", reason.subject, reason.detail
         case Reason(Why.NO_CODE):
             return "dags", "list-import-errors"
+        case Reason(Why.NO_WORKER):
+            return "celery", "worker", "--queues", reason.subject
         case Reason(Why.PERSON):
             return "tasks", "questions"
     return ()

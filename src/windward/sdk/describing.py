@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from windward import timetables
 from windward.model.assets import Gate, name_of, spell
 from windward.model.errors import suggestion
+from windward.model.fleet import ExecutorName
 from windward.model.ids import digest
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
@@ -44,8 +45,6 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 #: Task arguments that are accepted so that files load, and then reported.
 _WITHOUT_EFFECT = {
-    "executor": "every task runs on this machine",
-    "executor_config": "every task runs on this machine",
     "resources": "tasks are not limited in CPU or memory",
 }
 
@@ -231,6 +230,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
         queue=_text(task.queue),
+        executor=_text(task.executor) if task.executor else None,
         inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
         callbacks=tuple(filter(task.listens_for, CALLBACK_FOR.values())),
@@ -338,9 +338,7 @@ def _warnings(dag: DAG) -> Iterator[str]:
             f"line {task.defined_at.line}: weight_rule has no effect: it is asked before there is a run, so it cannot "
             f"read ti.{name}. priority_weight counts instead"
         )
-    default_queue = runtime.settings().operators.default_queue
-    if task := next((task for task in dag.tasks if task.queue != default_queue), None):
-        yield f"line {task.defined_at.line}: queue has no effect: every task runs on this machine"
+    yield from _executor_warnings(dag)
     taken = set[str]().union(*map(argument_names, {task.operator_class for task in dag.tasks}))
     for name in [each for each in dag.default_args if taken and each not in taken and each != "provide_context"]:
         of_dag = "Give it to the DAG itself." if name in argument_names(DAG) or name == "schedule_interval" else ""
@@ -350,6 +348,20 @@ def _warnings(dag: DAG) -> Iterator[str]:
         for outlet in task.outlets:
             if isinstance(outlet, str):
                 yield f"line {task.defined_at.line}: the outlet {outlet!r} is text, and emits nothing: make it an asset"
+
+
+def _executor_warnings(dag: DAG) -> Iterator[str]:
+    settings, found = runtime.settings(), dict[str, int]()
+    for task in dag.tasks:
+        executor = settings.executors.of_task(task.executor and _text(task.executor), task.queue)
+        line = task.defined_at.line
+        if task.executor and not settings.executors.named(_text(task.executor)):
+            found.setdefault(f"executor has no effect: {task.executor} is not in [core] executor", line)
+        if task.executor_config and executor is not ExecutorName.KUBERNETES:
+            found.setdefault("executor_config has no effect: only KubernetesExecutor reads it", line)
+        if task.queue != settings.operators.default_queue and executor is ExecutorName.LOCAL:
+            found.setdefault("queue has no effect: the task runs on the server's machine", line)
+    return (f"line {line}: {text}" for text, line in found.items())
 
 
 def _asset_warnings(dag: DAG) -> Iterator[str]:

@@ -1,6 +1,23 @@
 """Configuration: `WINDWARD__SECTION__KEY`, then `AIRFLOW__SECTION__KEY`, then `windward.cfg`."""
 
 from windward.settings.schema import Settings
-from windward.settings.sources import KEYS, ignored_airflow_settings, load_settings, lookup, masked, runner_environment
+from windward.settings.sources import (
+    KEYS,
+    ignored_airflow_settings,
+    load_settings,
+    lookup,
+    masked,
+    runner_environment,
+    worker_environment,
+)
 
-__all__ = ["KEYS", "Settings", "ignored_airflow_settings", "load_settings", "lookup", "masked", "runner_environment"]
+__all__ = [
+    "KEYS",
+    "Settings",
+    "ignored_airflow_settings",
+    "load_settings",
+    "lookup",
+    "masked",
+    "runner_environment",
+    "worker_environment",
+]

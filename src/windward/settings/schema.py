@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
+from windward.settings.executors import Executors, executors_in
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -19,6 +20,7 @@ Seconds = Annotated[float, Meta(gt=0)]
 class Core(Struct, frozen=True):
     dags_folder: str | None = None
     plugins_folder: str | None = None
+    executor: str = "LocalExecutor"
     dialect: Dialect | None = None
     default_timezone: str = "UTC"
     dags_are_paused_at_creation: bool = True
@@ -56,6 +58,19 @@ class Scheduler(Struct, frozen=True):
     #: For an asset's `changed()` and `checked()` together, and for one look of `watched()` or `from_instance()`.
     asset_check_timeout: Seconds = 600
     partition_mapper_max_downstream_keys: Positive = 1000
+    #: How long the server that schedules may be silent before another takes over.
+    lease_timeout: Annotated[float, Meta(ge=1, le=600)] = 5
+    #: How long a worker may be silent before its tasks are given to another. It stops them itself 10 s sooner.
+    launch_lease_timeout: Annotated[float, Meta(ge=20, le=86_400)] = 80
+
+
+class Database(Struct, frozen=True):
+    sql_alchemy_conn: str | None = None
+
+
+class Celery(Struct, frozen=True):
+    broker_url: str | None = None
+    worker_concurrency: Positive = 16
 
 
 class Operators(Struct, frozen=True):
@@ -108,6 +123,8 @@ class Settings(Struct, frozen=True):
     home: Path
     core: Core = Core()
     scheduler: Scheduler = Scheduler()
+    database: Database = Database()
+    celery: Celery = Celery()
     operators: Operators = Operators()
     sensors: Sensors = Sensors()
     state_store: StateStore = StateStore()
@@ -127,6 +144,10 @@ class Settings(Struct, frozen=True):
             return _absolute(self.core.plugins_folder)
         nearby = (self.dags_folder / "plugins", self.dags_folder.parent / "plugins")
         return next(filter(Path.is_dir, nearby), self.home / "plugins")
+
+    @property
+    def executors(self) -> Executors:
+        return executors_in(self.core.executor)
 
     @property
     def log_folder(self) -> Path:

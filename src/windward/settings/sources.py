@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,14 @@ _SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings
 #: The names of our own settings, by section.
 KEYS: dict[str, tuple[str, ...]] = {section: kind.__struct_fields__ for section, kind in _SECTIONS.items()}
 
-#: A shell that is set up for Airflow must not point Windward at Airflow's own storage or key.
-_NEVER_FROM_AIRFLOW = {("core", "fernet_key"), ("logging", "base_log_folder")}
+#: A shell that is set up for Airflow must not point Windward at Airflow's own storage, workers or key.
+_NEVER_FROM_AIRFLOW = {
+    ("core", "fernet_key"),
+    ("core", "executor"),
+    ("database", "sql_alchemy_conn"),
+    ("celery", "broker_url"),
+    ("logging", "base_log_folder"),
+}
 
 #: Where Airflow's other version keeps the same setting.
 _OTHER_NAMES = {
@@ -40,6 +47,13 @@ _SERVER_ONLY = (
     "__RESULT_BACKEND",
     "__SECRET_KEY",
     "__JWT_SECRET",
+)
+
+
+#: Sections and keys that are about one machine, or about the server, and so are not handed to workers.
+_NOT_FOR_WORKERS = re.compile(
+    "__(API|API_AUTH|WEBSERVER|DATABASE|STORAGE|CELERY[A-Z_]*|KUBERNETES_EXECUTOR)__"
+    "|_FOLDER$|__EXECUTOR$|__EXECUTE_TASKS_NEW_PYTHON_INTERPRETER$"
 )
 
 
@@ -93,10 +107,31 @@ def runner_environment(settings: Settings) -> dict[str, str]:
         for name, value in os.environ.items()
         if not (name.startswith(("AIRFLOW__", "WINDWARD__")) and any(part in name for part in _SERVER_ONLY))
     }
+    if settings.core.plugins_folder:
+        kept["WINDWARD__CORE__PLUGINS_FOLDER"] = str(settings.plugins_folder)
     return kept | {
         "WINDWARD_HOME": str(settings.home),
         "WINDWARD__CORE__DAGS_FOLDER": str(settings.dags_folder),
         "WINDWARD__API__BASE_URL": settings.base_url,
+    }
+
+
+def worker_environment(settings: Settings) -> dict[str, str]:
+    """The settings that decide how a DAG file is read and run, under the prefix that a worker's own can override."""
+    file = _read_file(settings.home / "windward.cfg")
+    found = {
+        _variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
+    }
+    for prefix in ("AIRFLOW__", "WINDWARD__"):
+        found |= {
+            f"AIRFLOW__{name.removeprefix(prefix)}": text
+            for name, text in os.environ.items()
+            if name.startswith(prefix)
+        }
+    return {
+        name: text
+        for name, text in found.items()
+        if not _NOT_FOR_WORKERS.search(name) and not any(part in name for part in _SERVER_ONLY)
     }
 
 

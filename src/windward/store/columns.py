@@ -60,6 +60,22 @@ def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: 
     return f"((julianday({end}) - julianday({start})) * 86400)"
 
 
+class Now(FunctionElement[datetime]):
+    """The database's own clock, which all servers share."""
+
+    type = Instant()
+    inherit_cache = True
+
+
+@compiles(Now)
+def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
+    return {
+        "sqlite": "(strftime('%Y-%m-%d %H:%M:%f', 'now') || '000')",
+        "postgresql": "(clock_timestamp() AT TIME ZONE 'UTC')",
+        "mysql": "UTC_TIMESTAMP(6)",
+    }[compiler.dialect.name]
+
+
 class Document(sa.TypeDecorator[Any]):
     """One of our own structs, as JSON."""
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,12 +11,10 @@ from windward.model.errors import WindwardError
 from windward.secrets.cipher import Cipher
 from windward.settings import Settings
 from windward.store import schema
+from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
 from windward.store.columns import CIPHERS
 
 Transaction = sa.Connection
-
-FILE_NAME = "windward.db"
-_BUSY_SECONDS = 30
 
 
 class StoreUnavailableError(WindwardError):
@@ -26,32 +22,34 @@ class StoreUnavailableError(WindwardError):
 
 
 class Store:
-    def __init__(self, path: Path, cipher: Cipher) -> None:
-        self.path = path
-        self.cipher = cipher
+    def __init__(self, backend: Backend, home: Path, cipher: Cipher) -> None:
+        self.backend, self.home, self.cipher = backend, home, cipher
         self._write_failed = False
         self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(path)),
-            connect_args={"timeout": _BUSY_SECONDS},
+            backend.url,
+            connect_args=backend.connect_args,
+            execution_options={"windward_home": home},
             hide_parameters=True,
+            pool_size=10,
             max_overflow=-1,  # The scheduler must never queue for a connection behind requests.
         )
         CIPHERS[self._engine.dialect] = cipher
-        sa.event.listen(self._engine, "connect", _configure_sqlite)
+        sa.event.listen(self._engine, "connect", backend.configure)
 
     @classmethod
     def open(cls, settings: Settings) -> "Store":
-        """Open the home's database, creating or upgrading it if need be."""
-        path = settings.home / FILE_NAME
+        """Open the installation's database, creating or upgrading it if need be."""
+        backend = backend_for(settings)
         try:
             settings.make_home()
-            if not path.exists():  # Closing a file that SQLite has open would drop this process's locks on it.
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+            # Closing a file that SQLite has open would drop this process's locks on it.
+            if isinstance(backend, Sqlite) and not backend.path.exists():
+                os.close(os.open(backend.path, os.O_CREAT | os.O_WRONLY, 0o600))
         except OSError as error:
             raise WindwardError(
                 f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
             ) from None
-        store = cls(path, _cipher(settings))
+        store = cls(backend, settings.home, _cipher(settings))
         store._bring_up_to_date()
         return store
 
@@ -59,10 +57,12 @@ class Store:
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
         """A throwaway database, with the home's Variables and connections if there is a home."""
         has_home = cls.exists(settings)
-        store = cls(folder / FILE_NAME, _cipher(settings) if has_home else Cipher(folder / "fernet.key"))
+        store = cls(
+            Sqlite(folder / FILE_NAME), folder, _cipher(settings) if has_home else Cipher(folder / "fernet.key")
+        )
         with store.write() as tx:
             schema.metadata.create_all(tx)
-            tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0))
+            tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
             if has_home:
                 with cls.open(settings) as home, home.read() as source:
                     for table in (schema.variable, schema.connection):
@@ -72,7 +72,7 @@ class Store:
 
     @staticmethod
     def exists(settings: Settings) -> bool:
-        return (settings.home / FILE_NAME).exists()
+        return bool(settings.database.sql_alchemy_conn) or (settings.home / FILE_NAME).exists()
 
     def __enter__(self) -> "Store":
         return self
@@ -82,18 +82,27 @@ class Store:
 
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
         """One consistent view. It never waits for a writer."""
-        return self._transaction("BEGIN")
+        return self._connection(self.backend.begin_read)
 
     @contextlib.contextmanager
-    def write(self, patience: float | None = None) -> Iterator[Transaction]:
+    def write(self, patience: float = BUSY_SECONDS) -> Iterator[Transaction]:
         """`patience` is how many seconds to wait for other writers."""
         try:
-            # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
-            with self._transaction("BEGIN IMMEDIATE", patience) as tx:
-                yield tx
+            with self._connection(lambda tx: self.backend.begin_write(tx, patience)) as tx:
+                try:
+                    yield tx
+                    tx.commit()
+                finally:
+                    tx.rollback()
+                    if not tx.invalidated:
+                        self.backend.end_write(tx)
         except StoreUnavailableError:
             self._write_failed = True
             raise
+
+    def jot(self) -> contextlib.AbstractContextManager[Transaction]:
+        """For writes that stand alone, such as a sign of life. On a server, they wait for no other writer."""
+        return self._connection(self.backend.begin_jot)
 
     def takes_writes(self, patience: float) -> bool:
         """It only takes the lock, which costs no disk, unless a write has failed since it last said yes."""
@@ -129,20 +138,25 @@ class Store:
         self._engine.dispose()
 
     @contextlib.contextmanager
-    def _transaction(self, begin: str, patience: float | None = None) -> Iterator[Transaction]:
+    def _connection(self, begin: Callable[[Transaction], None]) -> Iterator[Transaction]:
         try:
             with self._engine.connect() as tx:
-                if patience is not None:
-                    tx.detach()  # The pool must not get back a connection with this timeout.
-                    tx.exec_driver_sql(f"PRAGMA busy_timeout = {round(patience * 1000)}")
-                tx.exec_driver_sql(begin)
+                try:
+                    begin(tx)
+                except sa.exc.DBAPIError as error:
+                    if not error.connection_invalidated:
+                        raise
+                    tx.rollback()  # It had died in the pool, and the next statement gets a new one.
+                    begin(tx)
                 yield tx
                 tx.commit()
-        except sa.exc.DatabaseError as error:
+        except sa.exc.DBAPIError as error:
             # Subclasses such as IntegrityError are the statement's fault; a damaged file raises the base class.
-            if type(error) not in (sa.exc.OperationalError, sa.exc.DatabaseError):
+            outside = isinstance(error, sa.exc.OperationalError) or type(error) is sa.exc.DatabaseError
+            if not (outside or error.connection_invalidated):
                 raise
-            raise StoreUnavailableError(f"The database {self.path} cannot be used: {error.orig}.") from error
+            cause = str(error.orig).partition("\n")[0].rstrip(".")
+            raise StoreUnavailableError(f"The database {self.backend} cannot be used: {cause}.") from error
 
     def _bring_up_to_date(self) -> None:
         with self.read() as tx:
@@ -155,7 +169,8 @@ class Store:
 
 def home_of(tx: Transaction) -> Path:
     """For a throwaway database, its own folder."""
-    return Path(str(tx.engine.url.database)).parent
+    home: Path = tx.get_execution_options()["windward_home"]
+    return home
 
 
 def revision_of(tx: Transaction) -> str | None:
@@ -167,9 +182,3 @@ def revision_of(tx: Transaction) -> str | None:
 
 def _cipher(settings: Settings) -> Cipher:
     return Cipher(settings.home / "fernet.key", settings.core.fernet_key)
-
-
-def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
-    connection.isolation_level = None  # We say BEGIN ourselves.
-    connection.execute("PRAGMA synchronous = FULL")
-    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,5 +1,6 @@
 """Commands from other processes, and the replies to them. Both are encrypted, since either can hold a secret."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 import sqlalchemy as sa
@@ -12,9 +13,12 @@ from windward.store.schema import inbox
 _UNANSWERED = inbox.c.reply.is_(None)
 
 
-def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> None:
-    # A sender that was killed never collects its reply.
+def tidy(tx: Transaction, now: datetime) -> None:
+    """A sender that was killed never collects its reply."""
     tx.execute(inbox.delete().where(inbox.c.expires_at < now - timedelta(hours=1)))
+
+
+def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> None:
     sealed = cipher_of(tx).encrypt(command)
     tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor[:250], created_at=now, expires_at=expires_at))
 
@@ -38,6 +42,15 @@ def withdraw(tx: Transaction, name: str) -> bytes | None:
     reply = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == name))
     tx.execute(inbox.delete().where(inbox.c.id == name))
     return None if reply is None else cipher_of(tx).decrypt(reply, "The server's reply")
+
+
+def replies(tx: Transaction, names: Collection[str]) -> dict[str, bytes]:
+    query = sa.select(inbox.c.id, inbox.c.reply).where(inbox.c.id.in_(names), ~_UNANSWERED)
+    return {name: _readable(tx, reply) for name, reply in tx.execute(query)}
+
+
+def discard(tx: Transaction, names: Collection[str]) -> None:
+    tx.execute(inbox.delete().where(inbox.c.id.in_(names)))
 
 
 def _readable(tx: Transaction, token: bytes) -> bytes:

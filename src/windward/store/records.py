@@ -29,6 +29,7 @@ TABLES: dict[type[Record], sa.Table] = {
     records.TaskInstance: schema.task_instance,
     records.Attempt: schema.attempt,
     records.Launch: schema.launch,
+    records.Lease: schema.lease,
     records.Wait: schema.wait,
     records.Callback: schema.callback,
     records.AssetEvent: schema.asset_event,

@@ -12,7 +12,7 @@ from windward.store.database import Transaction
 #: Each column that holds ciphertext, and the rows in which it does.
 _ENCRYPTED = [
     *((column, sa.true()) for column in (schema.variable.c.value, schema.connection.c.value)),
-    *((column, column.is_not(None)) for column in (schema.wait.c.notes, schema.wait.c.news)),
+    *((column, column.is_not(None)) for column in (schema.wait.c.notes, schema.wait.c.news, schema.lease.c.reply)),
     *((column, column.is_not(None)) for column in (schema.inbox.c.command, schema.inbox.c.reply)),
     (schema.blob.c.file_key, sa.true()),
     *((table.c.value, table.c.sealed) for table in (schema.xcom, schema.task_state, schema.asset_state)),

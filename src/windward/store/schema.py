@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from windward.model.access import TokenKind
 from windward.model.dialects import Dialect
+from windward.model.fleet import ExecutorName, Node, NodeKind
 from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
 from windward.model.records import Fate, Reprocess
@@ -77,6 +78,35 @@ owner = _table(
     _column("epoch", sa.BigInteger),
     _sequence(),
     _column("last_id", sa.BigInteger),
+    # Rises with each change of a Variable or a connection, so that every server learns what to mask.
+    _column("secrets", sa.BigInteger),
+    # The server that schedules, on a database that several can share.
+    _optional("holder", Digest),
+)
+
+#: Written outside the scheduler's transactions, by whichever server hears from the node.
+node = _table(
+    "node",
+    _key("id", Digest),
+    _column("kind", Choice(NodeKind)),
+    _column("about", Document(Node)),
+    _column("seen_at", Instant),
+    # Rises each time that it renews its leases. A number, since no two clocks need agree on it.
+    _column("renewals", sa.BigInteger),
+    # A server's id under its key, by which another can tell whether it has the same.
+    _optional("proof", Blob),
+)
+
+lease = _table(
+    "lease",
+    _key("id", Digest),
+    _column("executor", Choice(ExecutorName)),
+    _column("log", Name),
+    _optional("holder", Digest),
+    _optional("stop", LongText),
+    _column("serial", sa.BigInteger),
+    _optional("reply", Blob),
+    sa.Index(None, "holder"),
 )
 
 inbox = _table(

@@ -16,7 +16,7 @@ import msgspec
 
 from windward.model.errors import WindwardError
 from windward.protocol import frames
-from windward.protocol.parents import SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned, Unfit
+from windward.protocol.parents import RENEWED, SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned, Unfit
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,11 @@ class Parent:
                 return await self._asked[-1]
         finally:
             self._users -= 1
+
+    def renewed(self) -> None:
+        with contextlib.suppress(OSError):  # It is gone, or has more of these waiting than it needs.
+            if self._children:
+                self._control.send(RENEWED)
 
     def close(self) -> None:
         if self.gone:
@@ -151,6 +156,10 @@ class Parents:
                 if self._unfit.isdisjoint(wanted):  # It died or hung without naming a library, so trust none.
                     self._unfit.update(wanted)
         return await self._parent_for(()).spawn(channel, output, max(self._import_timeout, 60))
+
+    def renewed(self) -> None:
+        for parent in (*self._current.values(), *self._retired):
+            parent.renewed()
 
     def tidy(self) -> None:
         """Give back the memory of parents that are no longer needed."""

@@ -74,9 +74,15 @@ class Process:
 
     def terminate(self, grace: float) -> None:
         """TERM now and KILL later, to the process and all that it started."""
-        if not self._kill_timer and not self._exited.done() and not self._closed:
+        if self._exited.done() or self._closed:
+            return
+        if not self._kill_timer:
             self._family = families.send(families.family_of([self.pid]), signal.SIGTERM)
-            self._kill_timer = self._loop.call_later(grace, self._kill)
+        elif self._kill_timer.when() > self._loop.time() + grace:
+            self._kill_timer.cancel()
+        else:
+            return
+        self._kill_timer = self._loop.call_later(grace, self._kill)
 
     async def eradicate(self) -> None:
         """Return only when nothing that the process started is left."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol, cast
 
 import msgspec
@@ -41,14 +43,36 @@ class Link(Protocol):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, link: Link, *, owner: str, masker: Masker | None = None) -> None:
-        """`owner` marks every process that it starts, so that they can be found after a crash."""
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link | None = None,
+        *,
+        owner: str,
+        masker: Masker | None = None,
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        """`owner` marks every process that it starts, so that they can be found after a crash.
+
+        `environment` is for its runners, where ours does not have the same name.
+        """
         self.settings = settings
-        self.link = link
+        self._link, self.log_folder = link, settings.log_folder
         self.parents = Parents(
-            runner_environment(settings) | {OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
+            {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
         self.masker = masker or Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+
+    @property
+    def link(self) -> Link:
+        assert self._link, "one without a link only lends its parents"
+        return self._link
+
+    def linked_to(self, link: Link, log_folder: Path | None = None) -> "Supervisor":
+        """One with the same warm parents."""
+        other = copy.copy(self)
+        other._link, other.log_folder = link, log_folder or self.log_folder
+        return other
 
     def output_to(self, log: LogFile | None, secrets: Iterable[str] = (), within: Output | None = None) -> Output:
         """Each has a masker of its own, so that one run's secrets do not strike words out of another's log."""

@@ -126,7 +126,7 @@ class _Host:
     def _log_of(self, wait: str, shared: Output) -> Output:
         if wait not in self._logs:
             job = self.jobs[wait]
-            log = LogFile(self._supervisor.settings.log_folder / job.log)
+            log = LogFile(self._supervisor.log_folder / job.log)
             secrets = [] if isinstance(job, RunWatcher) else job.secrets
             self._logs[wait] = self._supervisor.output_to(log, secrets, within=shared)
         return self._logs[wait]

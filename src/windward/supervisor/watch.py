@@ -46,6 +46,10 @@ class Watch:
         self._interruption: Interrupted | None = None
         self._overran: timedelta | None = None
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._interruption is not None
+
     def stop(self, why: str, grace: float | None = None) -> None:
         self._interruption = self._interruption or Interrupted(self._job.id, why, planned=True)
         if self._process:
@@ -56,9 +60,11 @@ class Watch:
         await self._link.ask(await self._last_report())
 
     async def _last_report(self) -> Report:
+        if self._interruption:
+            return self._interruption
         settings = self._supervisor.settings
         try:
-            log = LogFile(settings.log_folder / self._job.log)
+            log = LogFile(self._supervisor.log_folder / self._job.log)
         except OSError as error:
             return NotStarted(self._job.id, Failure("NoLog", f"its log cannot be written: {error}"))
         output = self._supervisor.output_to(log, self._job.run.secrets)

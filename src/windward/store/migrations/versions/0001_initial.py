@@ -102,7 +102,31 @@ def upgrade() -> None:
         _required("epoch", sa.BigInteger),
         _required("sequence", sa.BigInteger),
         _required("last_id", sa.BigInteger),
+        _required("secrets", sa.BigInteger),
+        sa.Column("holder", sa.String(32)),
         sa.PrimaryKeyConstraint("id", name="pk_owner"),
+    )
+    _table(
+        "node",
+        _required("id", sa.String(32)),
+        _required("kind", sa.String(32)),
+        _required("about", LongText),
+        _required("seen_at", Instant),
+        _required("renewals", sa.BigInteger),
+        sa.Column("proof", Blob),
+        sa.PrimaryKeyConstraint("id", name="pk_node"),
+    )
+    _table(
+        "lease",
+        _required("id", sa.String(32)),
+        _required("executor", sa.String(32)),
+        _required("log", sa.String(250)),
+        sa.Column("holder", sa.String(32)),
+        sa.Column("stop", LongText),
+        _required("serial", sa.BigInteger),
+        sa.Column("reply", Blob),
+        sa.PrimaryKeyConstraint("id", name="pk_lease"),
+        sa.Index("ix_lease_holder", "holder"),
     )
     _table(
         "pool",
@@ -484,4 +508,4 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["username"], ["account.username"], name="fk_token_username", ondelete="CASCADE"),
         sa.Index("ix_token_username", "username"),
     )
-    op.bulk_insert(owner, [{"id": 1, "epoch": 0, "sequence": 0, "last_id": 0}])
+    op.bulk_insert(owner, [{"id": 1, "epoch": 0, "sequence": 0, "last_id": 0, "secrets": 0}])

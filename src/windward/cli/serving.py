@@ -1,0 +1,70 @@
+"""Starts a server in this process, for `standalone` and `server`."""
+
+import asyncio
+import contextlib
+import os
+from datetime import UTC, datetime
+from ipaddress import ip_address
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from windward.cli import signals
+from windward.cli.narration import Narrator
+from windward.model.errors import WindwardError
+from windward.scheduler.accounts import Registry
+from windward.scheduler.client import local_user
+from windward.scheduler.lease import server_lease
+from windward.scheduler.server import Server
+from windward.settings import Settings, load_settings
+from windward.store.database import Store
+from windward.web import hosting
+from windward.web.site import Site
+
+
+def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
+    """`alone`, it prints a link that logs the local admin in."""
+    settings = _settings_for(folder)
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(Store.open(settings))
+        stack.enter_context(server_lease(store, f"for {settings.dags_folder}"))
+        listener = stack.enter_context(hosting.listen(settings.api.host, settings.api.port if port is None else port))
+        settings = replace(settings, api=replace(settings.api, port=listener.getsockname()[1]))
+        if folder:
+            settings.folder_note.write_bytes(os.fsencode(settings.dags_folder))
+        elif not settings.core.dags_folder:
+            settings.dags_folder.mkdir(exist_ok=True)
+        signals.allow_many_files()
+        narrator = Narrator(settings, store)
+        # Before the first password is made, which a start that fails would never show.
+        server = Server(settings, store, narrator.tell)
+        with store.write() as tx:
+            registry = Registry(tx, local_user(), datetime.now(UTC))
+            password = registry.create_first_admin()
+            # Where others can reach the port, the output tends to go to a log that others can read.
+            is_private = alone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
+            link = registry.link_for_first_admin() if is_private else None
+        narrator.first_password, narrator.link = password, link
+        stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
+        asyncio.run(_run(server, narrator))
+
+
+def _settings_for(folder: Path | None) -> Settings:
+    settings = load_settings(dags_folder=folder and Path(os.path.abspath(folder.expanduser())))
+    if settings.dags_folder.is_file():
+        raise WindwardError(f"{settings.dags_folder} is a file. Give its folder, or try it with `windward dags test`.")
+    if settings.core.dags_folder and not settings.dags_folder.is_dir():
+        raise WindwardError(f"The DAG folder {settings.dags_folder} does not exist. Create it, or give another.")
+    return settings
+
+
+async def _run(server: Server, narrator: Narrator) -> None:
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if not stop.is_set():
+            narrator.stopping()
+        stop.set()
+
+    signals.on_stop(on_signal)
+    await server.run(stop, narrator.introduce)

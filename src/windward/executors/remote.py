@@ -1,0 +1,172 @@
+"""A worker's line to the servers. It stays with one for as long as that renews its leases, and then tries the next."""
+
+import asyncio
+import contextlib
+import io
+import ipaddress
+import logging
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from windward.executors.crew import RENEWAL_PATIENCE
+from windward.model.errors import WindwardError
+from windward.model.fleet import Node
+from windward.model.version import VERSION
+from windward.protocol.requests import Reply
+from windward.protocol.workers import (
+    LAUNCH_HEADER,
+    PATH,
+    VERSION_HEADER,
+    Assignment,
+    Bid,
+    Post,
+    Renewal,
+    Shipment,
+    Wanted,
+)
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+#: A large XCom takes long. A server that hangs is noticed by its renewals, well before this.
+REQUEST_SECONDS = 600
+#: Machines start in any order.
+START_PATIENCE = 30
+
+
+class UnreachableError(Exception):
+    pass
+
+
+class MisfitError(UnreachableError):
+    """Something answers there, but no server of this version. During an upgrade, the next may be one."""
+
+
+class RefusedError(WindwardError):
+    pass
+
+
+class Remote:
+    def __init__(self, base_url: str, secret: str) -> None:
+        self.is_reachable = True
+        self._first, self._servers = base_url, [base_url]
+        self._requests: set[asyncio.Task[bytes]] = set()
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
+            timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=RENEWAL_PATIENCE),
+            # The server closes a connection that has been idle for 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def greet(self, node: Node) -> None:
+        """Raises unless there is a server of this version at `[api] base_url`."""
+        deadline, fix = time.monotonic() + START_PATIENCE, "Set [api] base_url to the address of a Windward server."
+        while True:
+            try:
+                async with asyncio.timeout(RENEWAL_PATIENCE):
+                    await self._request("renew", node)
+                return
+            except MisfitError as error:
+                raise WindwardError(f"{self._first} cannot be used: {error}. {fix}") from None
+            except (UnreachableError, TimeoutError) as error:
+                if time.monotonic() > deadline:
+                    raise WindwardError(
+                        f"{self._first} cannot be reached ({str(error) or 'no answer'}). {fix}"
+                    ) from None
+            await asyncio.sleep(2 * RETRY_SECONDS)
+
+    async def renew_for(self, node: Node) -> Renewal | None:
+        server = self._servers[0]
+        try:
+            async with asyncio.timeout(RENEWAL_PATIENCE):
+                renewal = msgspec.msgpack.decode(await self._request("renew", node), type=Renewal)
+        except (UnreachableError, RefusedError, TimeoutError) as error:
+            if self.is_reachable:
+                log.warning("The server %s cannot be used: %s", server, str(error) or "it does not answer")
+            self.is_reachable = False
+            self._turn_from(server)
+            return None
+        if not self.is_reachable:
+            log.info("The server %s answers.", server)
+        self.is_reachable = True
+        others = [url for url in renewal.servers if _is_loopback(self._first) or not _is_loopback(url)]
+        self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
+        return renewal
+
+    async def claim(self, bid: Bid) -> Assignment | None:
+        with contextlib.suppress(RefusedError):
+            assignment: Assignment | None = await self._insist("claim", bid, Assignment | None)
+            return assignment
+        return None
+
+    async def files(self, wanted: Wanted) -> Shipment:
+        shipment: Shipment = await self._insist("files", wanted, Shipment)
+        return shipment
+
+    async def post(self, post: Post) -> Reply:
+        try:
+            reply: Reply = await self._insist("post", post, Reply)
+        except RefusedError as error:
+            return Reply(refusal=str(error))
+        return reply
+
+    async def _insist(self, what: str, body: object, answer: Any) -> Any:
+        """Each of these can be repeated without harm."""
+        while True:
+            server, request = self._servers[0], asyncio.create_task(self._request(what, body))
+            self._requests.add(request)
+            try:
+                await asyncio.wait([request])
+            finally:
+                self._requests.discard(request)
+                request.cancel()
+            if request.cancelled():
+                continue
+            with contextlib.suppress(UnreachableError):
+                return msgspec.msgpack.decode(request.result(), type=answer)
+            self._turn_from(server)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _turn_from(self, server: str) -> None:
+        if server == self._servers[0]:
+            self._servers.append(self._servers.pop(0))
+            for request in self._requests:
+                request.cancel()
+
+    async def _request(self, what: str, body: object) -> bytes:
+        url, headers = f"{self._servers[0]}{PATH}/{what}", {LAUNCH_HEADER: getattr(body, "launch", "")}
+        data = io.BytesIO(content) if len(content := msgspec.msgpack.encode(body)) > 1 << 20 else content
+        try:
+            # A redirect would take the secret along.
+            async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
+                content = await response.read()
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+            raise MisfitError("it is no http:// or https:// URL") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnreachableError(str(error) or type(error).__name__) from None
+        is_ours = VERSION_HEADER in response.headers
+        if is_ours and response.status == 200:
+            return content
+        if is_ours and response.status in (400, 403):
+            raise RefusedError(content.decode())
+        if response.status == 413:
+            raise RefusedError(
+                f"A proxy before {url} refuses a message this large. Raise its limit on a request's body."
+            )
+        said = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
+        raise (UnreachableError if response.status >= 500 else MisfitError)(said)
+
+
+def _is_loopback(url: str) -> bool:
+    """Such an address means something only on the server's own machine."""
+    host = urlsplit(url).hostname or ""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified
+    return host == "localhost"

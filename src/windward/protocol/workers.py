@@ -1,0 +1,124 @@
+"""What passes between servers and the nodes that hold leases."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from windward.model.fleet import ExecutorName, Node
+from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
+from windward.protocol.jobs import RunTask
+from windward.protocol.reports import Closed, Dozing, Finished, Interrupted, NotStarted, Rendered, Started, Suspended
+from windward.protocol.requests import ClaimScratch, PushXCom, Query, Question, SetState, SetVariable
+
+#: Every request of a worker goes below this path, and says in this header which Windward it is.
+PATH, VERSION_HEADER = "/workers", "Windward-Version"
+#: Names the launch, so that a server can refuse a request before it reads a large body.
+LAUNCH_HEADER = "Windward-Launch"
+#: For the last report of a launch whose earlier serials are not known.
+LAST_SERIAL = 2**62
+
+#: All that a launch can change.
+Deed = (
+    Finished
+    | Suspended
+    | NotStarted
+    | Interrupted
+    | Closed
+    | SetVariable
+    | PushXCom
+    | ClaimScratch
+    | SetState
+    | Trigger
+    | Clear
+    | Mark
+    | MarkRuns
+)
+Progress = Started | Rendered | Dozing
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """A launch as its executor knows it. Only `id` and `token` go to a worker."""
+
+    id: str
+    executor: ExecutorName
+    #: Lets one node claim it, and opens nothing else.
+    token: str
+    #: Whether one has.
+    taken: bool
+    queue: str
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    try_number: int
+    config: dict[str, Any]
+
+
+class Presence(Struct, frozen=True):
+    """What a Celery worker says of itself through the broker."""
+
+    node: Node
+    #: It has had room all the while, so a message for its queues would have reached it.
+    idle: bool = False
+    gone: bool = False
+
+
+class Bid(Struct, frozen=True):
+    launch: str
+    token: str
+
+
+class Claim(Question[RunTask | None], frozen=True):
+    """None if another node has the launch, or it is no longer wanted."""
+
+    answer = RunTask | None
+    launch: str
+    holder: str
+
+
+class Assignment(Struct, frozen=True, kw_only=True):
+    job: RunTask
+    lease_seconds: float
+    #: The server's own paths, and a digest of all that it has there.
+    dags_folder: str
+    plugins_folder: str
+    files: str
+    environment: dict[str, str]
+
+
+class Post(Struct, frozen=True, kw_only=True, tag=True):
+    """Everything that a launch has to say, and at most one thing that it waits for an answer to."""
+
+    launch: str
+    #: Rises from one post to the next. One that comes again has no second effect, and gets the same reply.
+    serial: int
+    log: bytes = b""
+    told: list[Progress] = []
+    asked: Deed | Query | None = None
+    #: The server fills this in.
+    holder: str = ""
+
+
+class Renewal(Struct, frozen=True):
+    #: The node's launches, each with why it is to be stopped, if it is.
+    leases: dict[str, str | None]
+    #: Where else it can turn.
+    servers: list[str] = []
+
+
+class Wanted(Struct, frozen=True):
+    launch: str
+    #: The digest of each file that the worker has, by the server's path.
+    have: dict[str, str]
+
+
+class Shipped(Struct, frozen=True):
+    digest: str
+    executable: bool
+    #: None if the worker has it.
+    content: bytes | None
+
+
+class Shipment(Struct, frozen=True):
+    digest: str
+    files: dict[str, Shipped]

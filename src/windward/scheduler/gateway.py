@@ -1,0 +1,155 @@
+"""What any server does for a holder of leases. A node's secret opens only its own launches, while they live."""
+
+import asyncio
+import contextlib
+import os
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from windward.executors.crew import RENEWAL_PATIENCE
+from windward.logs.files import append_to
+from windward.model.connections import parse_connection
+from windward.model.errors import ForbiddenError, WindwardError
+from windward.model.fleet import Node, NodeKind
+from windward.protocol.reports import Closed, Finished, NotStarted, Rendered
+from windward.protocol.requests import GetConnection, GetVariable, Query, Reply, VariableRow
+from windward.protocol.workers import Assignment, Bid, Claim, Post, Renewal, Shipment, Wanted
+from windward.scheduler import leases
+from windward.scheduler.courier import Courier
+from windward.scheduler.messages import Relayed
+from windward.scheduler.shipping import Catalogue
+from windward.secrets.masking import Masker
+from windward.settings import Settings, worker_environment
+from windward.store import nodes
+from windward.store.database import Store, StoreUnavailableError
+from windward.supervisor.output import Output
+
+_NOT_HELD = "This launch no longer owns its task."
+_LOGS_REMEMBERED = 10_000
+
+
+class Gateway:
+    """`claim` and `post` belong to the server's loop. The rest block, and may be called from any thread."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        masker: Masker,
+        courier: Courier,
+        submit: Callable[[Relayed], Awaitable[Reply]],
+    ) -> None:
+        self._settings, self._store, self._courier, self._submit = settings, store, courier, submit
+        self._masker, self._output = masker, Output(masker, None, ())
+        self._catalogue, self._environment = Catalogue(settings), worker_environment(settings)
+        #: The serial of the last post whose lines were written, by launch and log.
+        self._logged: OrderedDict[tuple[str, str], int] = OrderedDict()
+
+    async def claim(self, holder: str, bid: Bid) -> Assignment | None:
+        if not leases.is_token_of(self._store.cipher, bid.token, bid.launch):
+            raise ForbiddenError("The token is not that of the launch.")
+        if not (job := (await self._submit(Claim(bid.launch, holder))).open(Claim.answer)):
+            return None
+        return Assignment(
+            job=job,
+            lease_seconds=self._settings.scheduler.launch_lease_timeout,
+            dags_folder=str(self._settings.dags_folder),
+            plugins_folder=str(self._settings.plugins_folder),
+            files=await asyncio.to_thread(self._catalogue.digest_for, [job.code.path, *job.code.sources]),
+            environment=self._environment,
+        )
+
+    def renew(self, holder: str, about: Node) -> Renewal:
+        with self._store.read() as tx:
+            held = nodes.leases_of(tx, holder)
+            if not held and not nodes.is_known(tx, holder):
+                return Renewal({})
+            servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
+        if held:
+            with self._store.jot() as tx:
+                if not nodes.renew(tx, holder) and about.kind is not NodeKind.SERVER:
+                    nodes.put(tx, replace(about, id=holder))
+        return Renewal(held, [each.node.url for each in servers if each.node.url])
+
+    def files(self, wanted: Wanted) -> Shipment:
+        """Only after `log_of`."""
+        with self._store.read() as tx:
+            sources = nodes.sources_of(tx, wanted.launch)
+        return self._catalogue.shipment(wanted.have, sources)
+
+    def log_of(self, holder: str, launch: str) -> str:
+        """Raises unless that node holds the launch."""
+        with self._store.read() as tx:
+            if log := nodes.log_of(tx, launch, holder):
+                return log
+        raise ForbiddenError(_NOT_HELD)
+
+    async def post(self, holder: str, log: str, post: Post) -> Reply:
+        """`log` is from `log_of`."""
+        if any(getattr(each, "launch", post.launch) != post.launch for each in (*post.told, post.asked)):
+            raise ForbiddenError("A launch may speak only for itself.")
+        if post.log and post.serial != self._logged.get((post.launch, log)):
+            await asyncio.to_thread(self._write_log, log, post.log)
+            self._logged[post.launch, log] = post.serial
+            if len(self._logged) > _LOGS_REMEMBERED:
+                self._logged.popitem(last=False)
+        if isinstance(post.asked, Query):
+            return _from_environment(post.asked) or await self._courier.answer(post.asked)
+        if not (post.told or post.asked):
+            return Reply()
+        told = [self._masked(each) for each in post.told]
+
+        def commit(asked: Any) -> Awaitable[Reply]:
+            return self._submit(Post(launch=post.launch, serial=post.serial, told=told, asked=asked, holder=holder))
+
+        return await self._courier.deliver(self._masked(post.asked), commit)
+
+    def _write_log(self, log: str, lines: bytes) -> None:
+        append_to(self._settings.log_folder / log, self._masker.mask(lines.decode(errors="replace")).encode())
+
+    def _masked(self, report: Any) -> Any:
+        """A worker knows only the secrets that its tasks have asked for."""
+        if isinstance(report, Rendered):
+            return Rendered(report.launch, self._output.masked_rendering(report.content))
+        if isinstance(report, Finished | NotStarted | Closed) and report.failure:
+            return replace(report, failure=self._output.masked(report.failure))
+        return report
+
+
+class OwnOffice:
+    """The gateway as the server's own crew uses it."""
+
+    def __init__(self, gateway: Gateway, node: Node) -> None:
+        self._gateway, self._node = gateway, node
+
+    async def post(self, post: Post) -> Reply:
+        while True:
+            try:
+                log = self._gateway.log_of(self._node.id, post.launch)
+                return await self._gateway.post(self._node.id, log, post)
+            except StoreUnavailableError:
+                await asyncio.sleep(1)
+            except WindwardError as error:
+                return Reply.refusing(error)
+
+    async def renew(self) -> Renewal | None:
+        with contextlib.suppress(StoreUnavailableError, TimeoutError):
+            async with asyncio.timeout(RENEWAL_PATIENCE):
+                return await asyncio.to_thread(self._gateway.renew, self._node.id, self._node)
+        return None
+
+
+def _from_environment(query: Query) -> Reply | None:
+    """What a task beside the server would find in its own."""
+    match query:
+        case GetVariable(key) if (text := os.environ.get(f"AIRFLOW_VAR_{key.upper()}")) is not None:
+            return Reply.of(VariableRow(text))
+        case GetConnection(conn_id) if text := os.environ.get(f"AIRFLOW_CONN_{conn_id.upper()}"):
+            try:
+                return Reply.of(parse_connection(conn_id, text))
+            except WindwardError as error:
+                return Reply.refusing(error)
+    return None

@@ -1,0 +1,225 @@
+"""What each message leads to within one step, and what follows from that."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from windward.engine import alerts
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.model.errors import WindwardError
+from windward.model.ids import MAX_ID_LENGTH
+from windward.model.records import Observation
+from windward.protocol import commands
+from windward.protocol.jobs import Consulted, Examined
+from windward.protocol.reports import (
+    Closed,
+    Delayed,
+    Dozing,
+    Finished,
+    Fired,
+    Interrupted,
+    NotStarted,
+    Rendered,
+    Started,
+    Suspended,
+)
+from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState, SetVariable
+from windward.protocol.workers import Claim, Post
+from windward.scheduler import (
+    admin,
+    assets,
+    auditing,
+    backfills,
+    callbacks,
+    catalog,
+    consulting,
+    deleting,
+    gates,
+    leases,
+    repairs,
+    runs,
+    state_stores,
+    tasks,
+    waits,
+    watchers,
+)
+from windward.scheduler.messages import FileGone, FileLoaded, FromInbox, Message, Stopping
+from windward.scheduler.step import Step
+from windward.store import inbox
+
+T = TypeVar("T")
+
+_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
+    Claim: tasks.claimed,
+    Delayed: tasks.delayed,
+    Started: tasks.started,
+    PushXCom: tasks.push_xcom,
+    ClaimScratch: tasks.claim_scratch,
+    SetState: state_stores.set_value,
+    Rendered: tasks.rendered,
+    Dozing: tasks.dozing,
+    Suspended: tasks.suspended,
+    Fired: waits.fired,
+    Consulted: consulting.answered,
+    Examined: gates.answered,
+    commands.Observe: watchers.observe,
+    Finished: tasks.finished,
+    NotStarted: tasks.cut_off,
+    Interrupted: tasks.cut_off,
+    Closed: tasks.closed,
+    FileLoaded: catalog.file_loaded,
+    FileGone: catalog.file_gone,
+    commands.Trigger: runs.trigger,
+    commands.Clear: repairs.clear,
+    commands.Mark: repairs.mark,
+    commands.MarkRuns: repairs.mark_runs,
+    commands.SetNote: repairs.set_note,
+    commands.SetXCom: repairs.set_xcom,
+    commands.CreateBackfill: backfills.create,
+    commands.SteerBackfill: backfills.steer,
+    commands.Respond: waits.respond,
+    commands.EmitEvent: assets.emit_by_hand,
+    commands.DropEvents: assets.drop_events,
+    commands.DeleteRun: deleting.delete_run,
+    commands.DeleteDag: deleting.delete_dag,
+    commands.Prune: deleting.prune,
+    commands.DropExpiredState: state_stores.drop_expired,
+    commands.SetPaused: admin.set_paused,
+    commands.SetPool: admin.set_one,
+    commands.SetConnection: admin.set_one,
+    SetVariable: admin.set_one,
+    commands.SetMany: admin.set_many,
+    commands.RotateKey: admin.rotate_key,
+}
+
+
+class HalfDoneError(Exception):
+    """A part of a `Together` was refused after others had been applied."""
+
+    def __init__(self, refusal: Reply) -> None:
+        self.refusal = refusal
+
+
+def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
+    match message:
+        case Reply():
+            return message
+        case Stopping():
+            return Reply()
+        case FromInbox(row, command, by):
+            # The reply commits with the effects, so a command applies once, or never if it was withdrawn.
+            if inbox.is_waiting(step.tx, row):
+                inbox.answer(step.tx, row, msgspec.msgpack.encode(handle(step, command, by or None)))
+            return Reply()
+        case Post():
+            return _handle_post(step, message)
+        case commands.Together():
+            return _handle_together(step, message, actor)
+    if isinstance(message, commands.Command) and (task := step.state.launches.get(getattr(message, "launch", ""))):
+        actor = f"task {task.run.record.dag_id}.{task.spec.task_id}"
+    step.actor = actor and actor[:MAX_ID_LENGTH]
+    try:
+        result = _HANDLERS[type(message)](step, message)
+    except WindwardError as refusal:  # Handlers refuse before they change anything.
+        return Reply.refusing(type(refusal)(step.masker.mask(str(refusal))))
+    if step.actor:
+        auditing.record(step, step.actor, message, result)
+    return Reply.of(result)
+
+
+def _handle_post(step: Step, post: Post) -> Reply:
+    lease = step.state.leases.get(post.launch)
+    if not lease or lease.holder != post.holder or post.serial < lease.serial:
+        return Reply(refusal="This launch no longer owns its task.")
+    if post.serial == lease.serial:
+        return (
+            msgspec.msgpack.decode(step.cipher.decrypt(lease.reply, "Its reply"), type=Reply)
+            if lease.reply
+            else Reply()
+        )
+    for progress in post.told:
+        handle(step, progress)
+    reply = handle(step, cast(Message, post.asked)) if post.asked else Reply()
+    if step.state.leases.get(post.launch) is lease:
+        sealed = step.cipher.encrypt(msgspec.msgpack.encode(reply)) if reply != Reply() else None
+        step.changes.update(lease, serial=post.serial, reply=sealed)
+    return reply
+
+
+def _handle_together(step: Step, together: commands.Together, actor: str | None) -> Reply:
+    replies: list[Reply] = []
+    for part in together.commands:
+        reply = handle(step, part, actor)
+        if reply.refusal is not None:
+            if replies:
+                raise HalfDoneError(reply)
+            return reply
+        replies.append(reply)
+        follow_up(step)
+    return Reply.of(replies)
+
+
+def advance(step: Step) -> None:
+    state = step.state
+    for sleeper in list(state.alarms.due(step.now)):
+        if isinstance(sleeper, Task):
+            sleeper.run.offer(step.turn, sleeper)
+        elif isinstance(sleeper, ActiveRun):
+            alerts.ring(step.turn, sleeper)
+        elif isinstance(sleeper, Observation):
+            state.to_examine[sleeper.id] = None
+        elif isinstance(sleeper, str):
+            step.tend(sleeper)
+        else:
+            state.watchers_due = True
+    follow_up(step)
+    due, step.to_tend = step.to_tend, {}
+    for dag_id in due:
+        runs.tend(step, state.dags[dag_id])
+        follow_up(step)
+    # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
+    for dag_id in step.to_tend:
+        state.alarms.set(dag_id, step.now)
+    waits.review(step)
+    follow_up(step)
+    tasks.launch_ready(step)
+    callbacks.launch_owed(step)
+    waits.start_triggers(step)
+    watchers.review(step)
+    consulting.ask_all(step)
+    gates.ask_all(step)
+
+
+def follow_up(step: Step) -> None:
+    """Act on what the engine has decided, until that leads to nothing more."""
+    turn, state = step.turn, step.state
+    while True:
+        for when, sleeper in _drain(turn.alarms):
+            state.alarms.set(sleeper, when)
+        for wait in _drain(turn.dropped_waits):
+            waits.forget(step, wait)
+        for task in _drain(turn.abandoned):
+            tasks.claim(step, task)
+        for task in _drain(turn.ready):
+            state.queue.add(task)
+        for task in _drain(turn.settled):
+            tasks.settled(step, task)
+            state_stores.settled(step, task)
+        for run in _drain(turn.ended):
+            runs.ended(step, run)
+        for callback in _drain(turn.callbacks):
+            callbacks.take_on(step, callback)
+        for order in _drain(turn.stops):
+            leases.stop(step, order)
+        if not turn.need_past:
+            return
+        for task in _drain(turn.need_past):
+            tasks.consult_past(step, task)
+
+
+def _drain(items: list[T]) -> list[T]:
+    taken = items.copy()
+    items.clear()
+    return taken
