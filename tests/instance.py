@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import databases
+
 from windward.model.errors import NotFoundError
 from windward.scheduler import queries
 from windward.settings import load_settings
@@ -64,6 +66,7 @@ class Instance:
             "WINDWARD_HOME": str(self.home),
             "WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "SIGNALS": str(root),
+            **({} if databases.VARIABLE in environment else databases.environment()),
             **environment,
         }
         self.server = None

@@ -27,6 +27,8 @@ HOST = "127.0.0.1"
 #: Has characters that a URL must escape.
 PASSWORD = "s3cr@t/w:rd"
 PATIENCE = 60
+#: Where .ci/run installs it.
+MYSQLD = "/opt/windward-mysql/bin/mysqld"
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def postgres():
+def postgres(*settings):
     import psycopg
 
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
@@ -127,16 +129,16 @@ def postgres():
                 connection.execute(f"CREATE DATABASE {server.name}")
 
         # SIGINT, since on SIGTERM it would wait for every client to leave.
-        with _serving([programs / "postgres", *options.split()], folder, signal.SIGINT, create):
+        with _serving([programs / "postgres", *options.split(), *settings], folder, signal.SIGINT, create):
             yield server
 
 
 @contextlib.contextmanager
-def mysql():
-    """MariaDB, or else MySQL."""
+def mysql(*settings):
+    """MySQL, or else MariaDB. TEST_MYSQLD names another program."""
     import pymysql
 
-    program = find_program("MariaDB or MySQL", ["mariadbd", "mysqld"], ["/usr/sbin", "/usr/libexec"])
+    program = find_program("MySQL", [os.environ.get("TEST_MYSQLD", MYSQLD), "mysqld"], ["/usr/sbin", "/usr/libexec"])
     server = Database(free_port())
     with _folder() as folder:
         shared = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
@@ -146,6 +148,8 @@ def mysql():
                 [find_program("MariaDB", ["mariadb-install-db", "mysql_install_db"]), *shared, "--skip-test-db"], folder
             )
         else:
+            shared += ["--skip-log-bin", "--performance-schema=off", "--innodb-doublewrite=off"]
+            shared += ["--innodb-flush-method=nosync", "--loose-innodb-log-writer-threads=off"]
             _run([program, *shared, "--initialize-insecure"], folder)
             shared.append("--loose-mysqlx=off")
         (folder / "start.sql").write_text(
@@ -155,12 +159,13 @@ def mysql():
         )
         (folder / "start.sql").chmod(0o644)
         options = [f"--bind-address={HOST}", f"--port={server.port}", f"--socket={folder}/socket", "--local-infile"]
+        options += ["--secure-file-priv="]
         options += [f"--init-file={folder}/start.sql", "--skip-name-resolve", "--innodb-flush-log-at-trx-commit=0"]
 
         def connect():
             pymysql.connect(host=HOST, port=server.port, user=server.login, password=server.password).close()
 
-        with _serving([program, *shared, *options], folder, signal.SIGKILL, connect):
+        with _serving([program, *shared, *options, *settings], folder, signal.SIGKILL, connect):
             yield server
 
 
@@ -260,7 +265,7 @@ def find_program(product, names, folders=()):
     for name in names:
         if found := shutil.which(name, path=path):
             return found
-    return give_up(f"{product} is not installed: there is no {names[0]} on PATH. .ci/run names Debian's packages.")
+    return give_up(f"{product} is not installed: there is no {names[-1]} on PATH. .ci/run says how to get it.")
 
 
 def _unprivileged():

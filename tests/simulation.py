@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, datetime, timedelta
 
+import databases
 from msgspec.structs import replace
 
 from windward.model.dialects import Mark, Marks
@@ -18,6 +19,7 @@ from windward.scheduler.wording import task_name
 from windward.sdk import runtime
 from windward.sdk.describing import describe
 from windward.sdk.operator import BaseOperator
+from windward.settings.schema import Database
 from windward.store import dags, runs
 from windward.store.database import Store
 
@@ -37,7 +39,10 @@ class Simulation:
             core=replace(settings.core, **{"dags_are_paused_at_creation": False, **core}),
             scheduler=replace(settings.scheduler, min_file_process_interval=1e9),
         )
-        self.store = Store.scratch(folder, self.settings)
+        if url := databases.fresh(databases.CHOSEN):
+            self.store = Store.open(replace(self.settings, home=folder, database=Database(sql_alchemy_conn=url)))
+        else:
+            self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
         self.jobs, self.stops, self.notices, self.triggers, self.consultations = [], [], [], [], []
         self.examinations, self._files = [], {}

@@ -5,11 +5,15 @@ import click
 
 from windward.cli import home, options, output, previews
 from windward.logs.files import remove_logs
+from windward.model.errors import WindwardError
 from windward.protocol.commands import Prune, RotateKey
-from windward.scheduler import wording
-from windward.store import blobs, history, scratches
+from windward.scheduler import lease, wording
+from windward.settings import Settings, load_settings
+from windward.store import blobs, copying, history, scratches, whereabouts
+from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
+from windward.store.database import Store
 
-command = options.Verbs("db", help="Back up, clean and upgrade the database.")
+command = options.Verbs("db", help="Back up, copy, clean and upgrade the database.")
 
 
 @command.command()
@@ -22,9 +26,9 @@ def migrate() -> None:
 @command.command()
 @click.argument("file", type=options.PATH)
 def backup(file: Path) -> None:
-    """Copy the database as it is at one moment to a new file. The server may be running."""
+    """Copy the database as it is at one moment to a new SQLite file. The server may be running."""
     with home.opened() as here:
-        here.store.copy_to(file)
+        copying.back_up(here.store, here.settings, file)
         with here.read() as tx:
             apart = [(blobs.count(tx), "large XCom"), (scratches.count(tx), "scratch folder")]
     print(f"The database is copied to {file}.")
@@ -33,6 +37,45 @@ def backup(file: Path) -> None:
         output.note(
             f"It only refers to {missing}. Copy those next: xcoms/ and scratch/ in the home, or where [storage] says."
         )
+
+
+@command.command()
+@click.argument("url", required=False)
+@click.option("--to", metavar="URL", help="The same as the argument.")
+def copy(url: str | None, to: str | None) -> None:
+    """Copy the home's SQLite database to an empty one on PostgreSQL or MySQL: at URL, or else the configured one."""
+    if url and to and url != to:
+        raise click.UsageError("Give the target once: as an argument, or with --to.")
+    settings = load_settings()
+    origin, destination = _ends_of_copy(settings, url or to)
+    with Store.open(settings, origin) as source, lease.try_lease(source, settings) as held:
+        if not held:
+            raise WindwardError(f"A server or a command is using {origin}. Stop it first, so that nothing is missed.")
+        with Store.open(settings, destination) as target:
+            rows = copying.copy(source, target, _tell_of_table)
+    print(f"Copied {rows:,} rows to {destination}, and read each back. {origin} is as it was.")
+    output.note("Set [database] sql_alchemy_conn to use it. Keep this home, which has the key, the logs and the files.")
+
+
+def _ends_of_copy(settings: Settings, url: str | None) -> tuple[Sqlite, Backend]:
+    configured = backend_for(settings)
+    origin = configured if isinstance(configured, Sqlite) else Sqlite(settings.home / FILE_NAME)
+    destination = backend_at(url, settings.home, "The target") if url else configured
+    if not destination.is_shared:
+        raise WindwardError(
+            "Give a target on PostgreSQL or MySQL, as in `windward db copy postgresql://user:password@host/windward`. "
+            "For a copy in a file, use `windward db backup`."
+        )
+    if not origin.path.exists():
+        raise WindwardError(f"{origin} does not exist. Set WINDWARD_HOME to the home that is to be copied.")
+    if whereabouts.elsewhere(settings) not in (str(origin), str(destination)):
+        whereabouts.check_default_is_current(settings)
+    return origin, destination
+
+
+def _tell_of_table(name: str, rows: int) -> None:
+    if rows:
+        print(f"{rows:12,}  {name}", flush=True)
 
 
 @command.command()

@@ -17,6 +17,7 @@ from windward.scheduler.client import local_user
 from windward.scheduler.lease import server_lease
 from windward.scheduler.server import Server
 from windward.settings import Settings, load_settings
+from windward.store import whereabouts
 from windward.store.database import Store
 from windward.web import hosting
 from windward.web.site import Site
@@ -44,6 +45,7 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
             # Where others can reach the port, the output tends to go to a log that others can read.
             is_private = alone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
             link = registry.link_for_first_admin() if is_private else None
+        whereabouts.note(settings, store.backend)
         narrator.first_password, narrator.link = password, link
         stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
         asyncio.run(_run(server, narrator))

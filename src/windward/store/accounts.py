@@ -56,7 +56,7 @@ def add_token(tx: Transaction, new: Token) -> None:
 
 
 def tokens(tx: Transaction, now: datetime, username: str | None = None) -> list[Token]:
-    query = sa.select(token).where(_valid_at(now)).order_by(token.c.created_at)
+    query = sa.select(token).where(_valid_at(now)).order_by(token.c.created_at, token.c.id)
     query = query if username is None else query.where(token.c.username == username)
     return [Token(**row) for row in tx.execute(query).mappings()]
 

@@ -38,7 +38,7 @@ _SHARES = partition_share.join(asset_partition)
 
 
 def pending(tx: Transaction) -> list[Delivery]:
-    return fetch(tx, Delivery, select(Delivery).where(delivery.c.fate == Fate.PENDING).order_by(delivery.c.event))
+    return fetch(tx, Delivery, select(Delivery).where(delivery.c.fate == Fate.PENDING).order_by(*delivery.primary_key))
 
 
 def updated_keys(tx: Transaction, dag_id: str) -> set[str]:
@@ -67,7 +67,7 @@ def with_fate(
     tx: Transaction, fates: Collection[Fate], *, dag_id: str | None = None, source: int | None = None
 ) -> list[Delivered]:
     """Oldest first. `source` is the run that emitted them."""
-    query = _DELIVERED.where(delivery.c.fate.in_(fates)).order_by(delivery.c.event)
+    query = _DELIVERED.where(delivery.c.fate.in_(fates)).order_by(*delivery.primary_key)
     query = query if dag_id is None else query.where(delivery.c.dag_id == dag_id)
     return _delivered(tx, query if source is None else query.where(asset_event.c.run == source))
 
@@ -84,7 +84,8 @@ def observed(tx: Transaction, key: str) -> Observation | None:
 def troubled(tx: Transaction) -> list[Observation]:
     """Without their positions, which can be long."""
     columns = [sa.null() if each is observation.c.position else each for each in select(Observation).selected_columns]
-    return fetch(tx, Observation, sa.select(*columns).where(observation.c.problem.is_not(None)))
+    query = sa.select(*columns).where(observation.c.problem.is_not(None))
+    return fetch(tx, Observation, query.order_by(observation.c.since, observation.c.id))
 
 
 def that_triggered(tx: Transaction, key: int) -> list[Sourced]:

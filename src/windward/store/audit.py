@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from windward.model.ids import MAX_ID_LENGTH
 from windward.store.database import Transaction
 from windward.store.schema import audit
 
@@ -20,6 +21,7 @@ def record(
     detail: str = "{}",
 ) -> None:
     """`detail` is a JSON object, with its secrets masked."""
-    where = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id}
+    names = {"actor": actor, "dag_id": dag_id, "run_id": run_id, "task_id": task_id}
+    fitted = {column: name and name[:MAX_ID_LENGTH] for column, name in names.items()}
     detail = detail if len(detail) <= MAX_DETAIL else '{"too_long_to_keep": true}'
-    tx.execute(audit.insert().values(at=at, actor=actor[:250], event=event, detail=detail, **where))
+    tx.execute(audit.insert().values(at=at, event=event, detail=detail, **fitted))

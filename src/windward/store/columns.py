@@ -8,19 +8,33 @@ from weakref import WeakKeyDictionary
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.functions import FunctionElement
 
 from windward.model.errors import WindwardError
 from windward.model.records import Sealed
 from windward.secrets.cipher import Cipher
 
+
+class _PostgresText(sa.TypeDecorator[str]):
+    """Ordered by code point. PostgreSQL refuses NUL, so that is escaped, in a way that keeps the order."""
+
+    impl = sa.Text(collation="C")
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\1", "\1\3").replace("\0", "\1\2")
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\1\2", "\0").replace("\1\3", "\1")
+
+
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-Name = sa.String(250)
-Digest = sa.String(32)
-Word = sa.String(32)
-LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
+Name = sa.String(250).with_variant(_PostgresText(), "postgresql")
+#: The longest that leaves an XCom's primary key within MySQL's 3,072 bytes.
+Key = sa.String(512).with_variant(_PostgresText(), "postgresql")
+Digest = sa.String(32).with_variant(_PostgresText(), "postgresql")
+LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(_PostgresText(), "postgresql")
+_Word = sa.String(32).with_variant(sa.Text(collation="C"), "postgresql")
+_Json = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(sa.Text(collation="C"), "postgresql")
 Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
 NaiveInstant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 
@@ -47,39 +61,10 @@ class Instant(sa.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-class SecondsBetween(FunctionElement[float]):
-    """From one Instant to another."""
-
-    type = sa.Float()
-    inherit_cache = True
-
-
-@compiles(SecondsBetween)
-def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: Any) -> str:
-    start, end = (compiler.process(each, **options) for each in element.clauses)
-    return f"((julianday({end}) - julianday({start})) * 86400)"
-
-
-class Now(FunctionElement[datetime]):
-    """The database's own clock, which all servers share."""
-
-    type = Instant()
-    inherit_cache = True
-
-
-@compiles(Now)
-def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
-    return {
-        "sqlite": "(strftime('%Y-%m-%d %H:%M:%f', 'now') || '000')",
-        "postgresql": "(clock_timestamp() AT TIME ZONE 'UTC')",
-        "mysql": "UTC_TIMESTAMP(6)",
-    }[compiler.dialect.name]
-
-
 class Document(sa.TypeDecorator[Any]):
     """One of our own structs, as JSON."""
 
-    impl = LongText
+    impl = _Json
     cache_ok = True
 
     def __init__(self, kind: Any) -> None:
@@ -107,7 +92,7 @@ class Unreadable(msgspec.Struct, frozen=True):
 class UserJson(sa.TypeDecorator[Any]):
     """A user's JSON, kept as ASCII so that NUL, NaN and any integer survive."""
 
-    impl = LongText
+    impl = _Json
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
@@ -131,7 +116,7 @@ class UserJson(sa.TypeDecorator[Any]):
 class Choice(sa.TypeDecorator[Any]):
     """An enum, stored as its value."""
 
-    impl = Word
+    impl = _Word
     cache_ok = True
 
     def __init__(self, kind: Any) -> None:

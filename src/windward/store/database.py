@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.secrets.cipher import Cipher
 from windward.settings import Settings
-from windward.store import schema
+from windward.store import schema, whereabouts
 from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
 from windward.store.columns import CIPHERS
 
 Transaction = sa.Connection
+
+_LONG_SECONDS = 600
 
 
 class StoreUnavailableError(WindwardError):
@@ -22,35 +25,43 @@ class StoreUnavailableError(WindwardError):
 
 
 class Store:
-    def __init__(self, backend: Backend, home: Path, cipher: Cipher) -> None:
-        self.backend, self.home, self.cipher = backend, home, cipher
+    def __init__(self, backend: Backend, home: Path, cipher: Cipher, silence: float = _LONG_SECONDS) -> None:
+        """A writer that says nothing for `silence` seconds counts as frozen, and a database server cuts it off."""
+        self.backend, self.home, self.cipher, self._silence = backend, home, cipher, silence
         self._write_failed = False
-        self._engine = sa.create_engine(
-            backend.url,
-            connect_args=backend.connect_args,
+        #: A longer silence, and until when it is allowed.
+        self._leeway = 0.0, 0.0
+        self._engine = backend.engine(
             execution_options={"windward_home": home},
             hide_parameters=True,
             pool_size=10,
             max_overflow=-1,  # The scheduler must never queue for a connection behind requests.
         )
         CIPHERS[self._engine.dialect] = cipher
-        sa.event.listen(self._engine, "connect", backend.configure)
 
     @classmethod
-    def open(cls, settings: Settings) -> "Store":
-        """Open the installation's database, creating or upgrading it if need be."""
-        backend = backend_for(settings)
+    def open(cls, settings: Settings, backend: Backend | None = None) -> "Store":
+        """Open the installation's database, or another under its key, creating or upgrading it if need be."""
+        if not backend and not settings.database.sql_alchemy_conn:
+            whereabouts.check_default_is_current(settings)
+        backend = backend or backend_for(settings)
         try:
             settings.make_home()
             # Closing a file that SQLite has open would drop this process's locks on it.
             if isinstance(backend, Sqlite) and not backend.path.exists():
                 os.close(os.open(backend.path, os.O_CREAT | os.O_WRONLY, 0o600))
         except OSError as error:
+            if isinstance(backend, Sqlite) and backend.path.parent != settings.home and settings.home.is_dir():
+                raise WindwardError(f"The database {backend} cannot be made: {error.strerror}.") from None
             raise WindwardError(
                 f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
             ) from None
-        store = cls(backend, settings.home, _cipher(settings))
-        store._bring_up_to_date()
+        store = cls(backend, settings.home, _cipher(settings), settings.scheduler.lease_timeout)
+        try:
+            store._bring_up_to_date()
+        except BaseException:
+            store.close()
+            raise
         return store
 
     @classmethod
@@ -72,7 +83,8 @@ class Store:
 
     @staticmethod
     def exists(settings: Settings) -> bool:
-        return bool(settings.database.sql_alchemy_conn) or (settings.home / FILE_NAME).exists()
+        is_elsewhere = settings.database.sql_alchemy_conn or whereabouts.elsewhere(settings)
+        return bool(is_elsewhere) or (settings.home / FILE_NAME).exists()
 
     def __enter__(self) -> "Store":
         return self
@@ -84,21 +96,42 @@ class Store:
         """One consistent view. It never waits for a writer."""
         return self._connection(self.backend.begin_read)
 
-    @contextlib.contextmanager
-    def write(self, patience: float = BUSY_SECONDS) -> Iterator[Transaction]:
+    def write(self, patience: float = BUSY_SECONDS) -> contextlib.AbstractContextManager[Transaction]:
         """`patience` is how many seconds to wait for other writers."""
+        longer, until = self._leeway
+        return self._write(patience, longer if time.monotonic() < until else self._silence)
+
+    def long_write(self) -> contextlib.AbstractContextManager[Transaction]:
+        """For upkeep, which can be slow and has no server waiting to take over."""
+        return self._write(_LONG_SECONDS if self.backend.is_shared else BUSY_SECONDS, _LONG_SECONDS)
+
+    @contextlib.contextmanager
+    def _write(self, patience: float, silence: float) -> Iterator[Transaction]:
+        began = None
         try:
-            with self._connection(lambda tx: self.backend.begin_write(tx, patience)) as tx:
-                try:
-                    yield tx
-                    tx.commit()
-                finally:
-                    tx.rollback()
-                    if not tx.invalidated:
-                        self.backend.end_write(tx)
+            with self._connection(lambda tx: self.backend.begin_write(tx, patience, silence), self._end_write) as tx:
+                began = time.monotonic(), time.process_time()
+                yield tx
         except StoreUnavailableError:
             self._write_failed = True
+            if began:
+                self._allow_for(time.monotonic() - began[0], time.process_time() - began[1])
             raise
+
+    def _allow_for(self, seconds: float, of_work: float) -> None:
+        """A writer that was cut off while it worked was not frozen. Without more time, it would never get through."""
+        if seconds > self._silence and of_work > seconds / 5:
+            self._leeway = 2 * seconds, time.monotonic() + max(60, 4 * seconds)
+
+    def _end_write(self, tx: Transaction) -> None:
+        try:
+            tx.rollback()
+            if not tx.invalidated:
+                self.backend.end_write(tx)
+        except BaseException as error:
+            tx.invalidate()  # Closing it frees the lock too, and what has committed stays so.
+            if not isinstance(error, sa.exc.DBAPIError):
+                raise
 
     def jot(self) -> contextlib.AbstractContextManager[Transaction]:
         """For writes that stand alone, such as a sign of life. On a server, they wait for no other writer."""
@@ -122,45 +155,46 @@ class Store:
         except StoreUnavailableError:
             return False
 
-    def copy_to(self, path: Path) -> None:
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-        except OSError as error:
-            raise WindwardError(f"{path} cannot be made: {error.strerror}. Give the name of a new file.") from None
+    def vacuum_into(self, path: Path) -> None:
+        """SQLite only."""
         try:
             with self._engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM INTO ?", (str(path.absolute()),))
         except sa.exc.DatabaseError as error:
-            path.unlink()
             raise WindwardError(f"The database was not copied to {path}: {error.orig}.") from None
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextlib.contextmanager
-    def _connection(self, begin: Callable[[Transaction], None]) -> Iterator[Transaction]:
+    def _connection(
+        self, begin: Callable[[Transaction], None], end: Callable[[Transaction], None] = lambda _: None
+    ) -> Iterator[Transaction]:
+        connected = False
         try:
             with self._engine.connect() as tx:
                 try:
-                    begin(tx)
-                except sa.exc.DBAPIError as error:
-                    if not error.connection_invalidated:
-                        raise
-                    tx.rollback()  # It had died in the pool, and the next statement gets a new one.
-                    begin(tx)
-                yield tx
-                tx.commit()
+                    try:
+                        begin(tx)
+                    except sa.exc.DBAPIError as error:
+                        if not error.connection_invalidated:
+                            raise
+                        tx.rollback()  # It had died in the pool, and the next statement gets a new one.
+                        begin(tx)
+                    connected = True
+                    yield tx
+                    tx.commit()
+                finally:
+                    end(tx)
         except sa.exc.DBAPIError as error:
-            # Subclasses such as IntegrityError are the statement's fault; a damaged file raises the base class.
-            outside = isinstance(error, sa.exc.OperationalError) or type(error) is sa.exc.DatabaseError
-            if not (outside or error.connection_invalidated):
+            if connected and not error.connection_invalidated and not self.backend.is_outage(error.orig):
                 raise
-            cause = str(error.orig).partition("\n")[0].rstrip(".")
+            cause = self.backend.cause(error.orig)
             raise StoreUnavailableError(f"The database {self.backend} cannot be used: {cause}.") from error
 
     def _bring_up_to_date(self) -> None:
         with self.read() as tx:
-            if revision_of(tx) == schema.REVISION:
+            if schema.revision_of(tx) == schema.REVISION:
                 return
         from windward.store import migrations  # Alembic is slow to import, and rarely needed.
 
@@ -171,13 +205,6 @@ def home_of(tx: Transaction) -> Path:
     """For a throwaway database, its own folder."""
     home: Path = tx.get_execution_options()["windward_home"]
     return home
-
-
-def revision_of(tx: Transaction) -> str | None:
-    if not sa.inspect(tx).has_table("windward_version"):
-        return None
-    revision: str | None = tx.scalar(sa.text("SELECT version_num FROM windward_version"))
-    return revision
 
 
 def _cipher(settings: Settings) -> Cipher:

@@ -27,7 +27,7 @@ def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: i
     return list(tx.scalars((query.where(run.c.dag_id.in_(dag_ids)) if dag_ids else query).limit(limit)))
 
 
-def delete_runs(tx: Transaction, keys: Sequence[int] | sa.Select[tuple[int]]) -> list[str]:
+def delete_runs(tx: Transaction, keys: Sequence[int]) -> list[str]:
     """Returns their logs."""
     logs = list(tx.scalars(sa.select(attempt.c.log).where(attempt.c.run.in_(keys))))
     tx.execute(

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
 from windward.store.assets import Sourced
-from windward.store.columns import Instant, SecondsBetween
+from windward.store.columns import Instant, Name
 from windward.store.database import Transaction
+from windward.store.expressions import SecondsBetween
 from windward.store.records import build, select
 from windward.store.schema import asset_event, asset_event_key, audit, dag_version, delivery, run, task_instance, xcom
 from windward.store.search import Column, Page, Search, condition, page_of
@@ -88,7 +89,11 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
     """The key, the DAG and the id of each run that matches, newest first."""
     fields = _OF_RUN | _times(run)
-    query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(run.c.run_after.desc()).limit(search.limit)
+    query = (
+        sa.select(run.c.id, run.c.dag_id, run.c.run_id)
+        .order_by(run.c.run_after.desc(), run.c.id.desc())
+        .limit(search.limit)
+    )
     found = tx.execute(query.where(*(condition(fields[each.field], each) for each in search.tests)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 
@@ -117,7 +122,7 @@ def tasks(
         walks = many and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
         query = query.where((task_instance.c.run + 0 if walks else task_instance.c.run).in_(keys))
         counted = counted.where(task_instance.c.run.in_(keys))
-    cases = [(_among(where), name) for name, where in (operators or {}).items()]
+    cases = [(_among(where), sa.literal(name, Name)) for name, where in (operators or {}).items()]
     fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_="") if cases else sa.literal("")}
     alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
     found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
@@ -145,7 +150,7 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
         "uri": asset_event.c.uri,
         "timestamp": asset_event.c.created_at,
         "source_dag_id": sa.func.coalesce(run.c.dag_id, ""),
-        "source_run_id": run.c.run_id,
+        "source_run_id": sa.type_coerce(run.c.run_id, Name),  # Not the column, which says that it is never NULL.
         "source_task_id": asset_event.c.task_id,
         "source_map_index": asset_event.c.map_index,
     }

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from windward.model.fleet import Node, NodeKind
 from windward.model.ids import digest
-from windward.store.columns import Now
 from windward.store.database import Transaction
+from windward.store.expressions import Now
 from windward.store.schema import dag, dag_file, launch, lease, node, owner, run
 
 FORGOTTEN_AFTER = timedelta(minutes=10)

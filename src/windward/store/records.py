@@ -18,6 +18,9 @@ from windward.store.database import Transaction
 
 R = TypeVar("R", bound=Record)
 
+#: Few enough for any database's limit on parameters.
+_AT_ONCE = 500
+
 #: Parents come before the rows that refer to them.
 TABLES: dict[type[Record], sa.Table] = {
     records.DagFile: schema.dag_file,
@@ -63,7 +66,7 @@ def select(kind: type[Record]) -> sa.Select[Any]:
 
 def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, **bound: object) -> list[R]:
     """Run a query that began as `select(kind)`; with none, read the whole table."""
-    rows = tx.execute(select(kind) if query is None else query, bound)
+    rows = tx.execute(select(kind).order_by(*TABLES[kind].primary_key) if query is None else query, bound)
     return [build(kind, row) for row in rows]
 
 
@@ -71,6 +74,11 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     """A document that cannot be decoded becomes None: a note or a cached date is not worth the whole record."""
     readable = (None if isinstance(value, Unreadable) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
+
+
+def in_parts(values: Iterable[object]) -> list[list[object]]:
+    listed = list(values)
+    return [listed[at : at + _AT_ONCE] for at in range(0, len(listed), _AT_ONCE)]
 
 
 def _by_kind(some: Iterable[Record]) -> dict[type[Record], list[Any]]:

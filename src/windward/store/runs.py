@@ -14,7 +14,7 @@ from windward.model.states import ACTIVE, RunState, RunType, TaskState
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
 from windward.store.database import Transaction
-from windward.store.records import fetch, select
+from windward.store.records import fetch, in_parts, select
 from windward.store.schema import attempt, dag, launch, run, task_instance, wait
 
 _NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
@@ -109,7 +109,7 @@ def around(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list
     found = [
         *fetch(tx, Run, own.where(run.c.run_after < start).order_by(*_NEWEST_FIRST).limit(1)),
         *fetch(tx, Run, own.where((run.c.run_after >= start) | (run.c.logical_date >= start), begins <= end)),
-        *fetch(tx, Run, own.where(run.c.run_after > end, begins > end).order_by(run.c.run_after).limit(1)),
+        *fetch(tx, Run, own.where(run.c.run_after > end, begins > end).order_by(run.c.run_after, run.c.id).limit(1)),
     ]
     return sorted({each.id: each for each in found}.values(), key=lambda each: each.id)
 
@@ -147,7 +147,7 @@ def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[st
     states: dict[str, list[TaskState]] = defaultdict(list)
     for task_id, state in tx.execute(query.where(task_instance.c.run == key, task_instance.c.task_id.in_(task_ids))):
         states[task_id] += [state] * (state is not TaskState.REMOVED)
-    return dict(states)
+    return {task_id: sorted(some) for task_id, some in states.items()}
 
 
 def task_states_of(
@@ -179,7 +179,7 @@ def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[Task
     if task_id is not None:
         query = query.where(attempt.c.task_id == task_id)
     found = defaultdict(list)
-    for each in fetch(tx, Attempt, query.order_by(attempt.c.try_number)):
+    for each in fetch(tx, Attempt, query.order_by(*attempt.primary_key)):
         found[TaskKey(each.run, each.task_id, each.map_index)].append(each)
     return dict(found)
 
@@ -196,8 +196,8 @@ def telling(
     query = select(TaskInstance).where(task_instance.c.run == key)
     query = query if task_id is None else query.where(task_instance.c.task_id == task_id)
     rank = sa.case(*((task_instance.c.state == state, place) for place, state in enumerate(order)), else_=len(order))
-    query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index).limit(1)
-    return next(iter(fetch(tx, TaskInstance, query)), None)
+    query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index, task_instance.c.task_id)
+    return next(iter(fetch(tx, TaskInstance, query.limit(1))), None)
 
 
 def waiting_because(tx: Transaction, keys: Collection[int], whys: Collection[Why], limit: int) -> list[TaskInstance]:
@@ -218,12 +218,13 @@ def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:
         found += fetch(tx, TaskInstance, query.where(sa.exists().where(same_task, holds)))
     for key in {task.run for task in found}:
         by_key[key] = by_id(tx, key)
-    return [(by_key[task.run], task) for task in {task.key: task for task in found}.values()]
+    return [(by_key[task.run], task) for _, task in sorted({task.key: task for task in found}.items())]
 
 
 def tasks_in(tx: Transaction, states: Collection[TaskState]) -> list[tuple[Run, TaskInstance]]:
     """Of every run, so ask only for states that tasks pass through."""
     found = fetch(tx, TaskInstance, select(TaskInstance).where(task_instance.c.state.in_(states)))
+    found.sort(key=lambda task: task.key)
     by_key = {key: by_id(tx, key) for key in {task.run for task in found}}
     return [(by_key[task.run], task) for task in found]
 
@@ -246,14 +247,16 @@ def counts(
 
 def latest_of_each(tx: Transaction, how_many: int = 1, dag_ids: Collection[str] | None = None) -> dict[str, list[Run]]:
     """For each DAG, oldest first."""
-    other = run.alias()
-    newest = sa.select(other.c.id).where(other.c.dag_id == dag.c.dag_id).correlate(dag)
-    newest = newest.order_by(other.c.run_after.desc(), other.c.id.desc()).limit(how_many)
+    newest = sa.select(run.c.id).where(run.c.dag_id == dag.c.dag_id).order_by(*_NEWEST_FIRST).limit(1)
+    # A subquery for each place is the one form that every database answers from the index.
+    query = sa.select(dag.c.dag_id, *(newest.offset(place).scalar_subquery() for place in range(how_many)))
+    rows = tx.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
+    keys = [key for row in rows for key in row[1:] if key is not None]
+    latest = [each for some in in_parts(keys) for each in fetch(tx, Run, select(Run).where(run.c.id.in_(some)))]
     found = defaultdict(list)
-    query = select(Run).join_from(dag, run, run.c.id.in_(newest))
-    for each in fetch(tx, Run, query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids))):
+    for each in sorted(latest, key=lambda each: (each.dag_id, each.run_after, each.id)):
         found[each.dag_id].append(each)
-    return {dag_id: sorted(some, key=lambda each: (each.run_after, each.id)) for dag_id, some in found.items()}
+    return dict(found)
 
 
 def of_backfill(tx: Transaction, key: int, states: Collection[RunState]) -> list[Run]:
@@ -261,17 +264,17 @@ def of_backfill(tx: Transaction, key: int, states: Collection[RunState]) -> list
 
 
 def launches(tx: Transaction, key: int) -> list[Launch]:
-    return fetch(tx, Launch, select(Launch).where(launch.c.run == key))
+    return fetch(tx, Launch, select(Launch).where(launch.c.run == key).order_by(launch.c.task_id, launch.c.map_index))
 
 
 def waits(tx: Transaction, key: int) -> list[Wait]:
-    return fetch(tx, Wait, select(Wait).where(wait.c.run == key))
+    return fetch(tx, Wait, select(Wait).where(wait.c.run == key).order_by(wait.c.task_id, wait.c.map_index))
 
 
 def waits_of_tasks_in(tx: Transaction, state: TaskState) -> list[Wait]:
     same_task = sa.and_(*(wait.c[name] == task_instance.c[name] for name in TaskKey._fields))
     query = select(Wait).join_from(wait, task_instance, same_task).where(task_instance.c.state == state)
-    return fetch(tx, Wait, query.order_by(wait.c.created_at))
+    return fetch(tx, Wait, query.order_by(wait.c.created_at, *task_instance.primary_key))
 
 
 def _first(tx: Transaction, query: sa.Select[tuple[object, ...]]) -> Run | None:

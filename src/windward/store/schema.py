@@ -16,10 +16,11 @@ from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import Awaited
 from windward.protocol.reports import Rendering
-from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, LongText, Name, UserJson
+from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson
 
 #: The newest migration.
 REVISION = "0001"
+VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
     naming_convention={
@@ -32,9 +33,15 @@ metadata = sa.MetaData(
 )
 
 
+def revision_of(tx: sa.Connection) -> str | None:
+    if not sa.inspect(tx).has_table(VERSION_TABLE):
+        return None
+    revision: str | None = tx.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return revision
+
+
 def _table(name: str, *parts: Any) -> sa.Table:
-    # Ids differ by letter case and may be in any script, whatever the server's defaults.
-    return sa.Table(name, metadata, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
+    return sa.Table(name, metadata, *parts)
 
 
 def _key(name: str, kind: Any, *more: Any) -> sa.Column[Any]:
@@ -59,7 +66,7 @@ def _task_key() -> list[sa.Column[Any]]:
 
 def _state() -> list[sa.Column[Any]]:
     return [
-        _key("key", sa.String(512)),
+        _key("key", Key),
         _column("set_at", Instant),
         _column("sealed", sa.Boolean),
         _column("value", Blob),
@@ -198,7 +205,7 @@ run = _table(
     sa.UniqueConstraint("dag_id", "logical_date"),
     sa.CheckConstraint("(state IN ('success', 'failed')) = (ended_at IS NOT NULL)", name="ended"),
     sa.Index(None, "dag_id", "state", "logical_date"),
-    sa.Index(None, "dag_id", "run_after"),
+    sa.Index(None, "dag_id", "run_after", "id"),
     sa.Index(None, "dag_id", "partition_key"),
     sa.Index(None, "state", "ended_at"),
     sa.Index(None, "run_after"),
@@ -213,12 +220,12 @@ task_instance = _table(
     _column("state", Choice(TaskState)),
     _optional("reason", Document(Reason)),
     _column("try_number", sa.Integer),
-    _column("max_tries", sa.Integer),
+    _column("max_tries", sa.BigInteger),
     _column("relaunches", sa.Integer),
     _optional("not_before", Instant),
     _optional("waiting_since", Instant),
     _column("suspensions", sa.Integer),
-    _optional("result_length", sa.Integer),
+    _optional("result_length", sa.BigInteger),
     _column("ruled_out", Document(list[str])),
     _optional("label", Name),
     _optional("note", LongText),
@@ -232,8 +239,8 @@ task_instance = _table(
     sa.Index(None, "state", "run"),
     # The orders in which the API lists the tasks of every run.
     sa.Index(None, "map_index", "run", "task_id"),
-    sa.Index(None, "started_at"),
-    sa.Index(None, "ended_at"),
+    sa.Index(None, "started_at", postgresql_ops={"started_at": "NULLS FIRST"}),
+    sa.Index(None, "ended_at", postgresql_ops={"ended_at": "NULLS FIRST"}),
 )
 
 attempt = _table(
@@ -296,7 +303,7 @@ callback = _table(
 xcom = _table(
     "xcom",
     *_task_key(),
-    _key("key", sa.String(512)),
+    _key("key", Key),
     # Orders pushes, since a clock can step back.
     _column("serial", sa.BigInteger),
     _column("created_at", Instant),
@@ -318,7 +325,7 @@ blob = _table(
     _optional("run", Id),
     _optional("task_id", Name),
     _optional("map_index", sa.Integer),
-    _optional("key", sa.String(512)),
+    _optional("key", Key),
     sa.ForeignKeyConstraint(["run", "task_id", "map_index", "key"], list(xcom.primary_key), ondelete="SET NULL"),
     sa.Index(None, "run", "task_id", "map_index"),
 )
@@ -348,7 +355,7 @@ backfill = _table(
     _column("end", Instant),
     _column("task_ids", Document(list[str])),
     _column("reprocess", Choice(Reprocess)),
-    _column("max_active_runs", sa.Integer),
+    _column("max_active_runs", sa.BigInteger),
     _column("backwards", sa.Boolean),
     _column("conf", UserJson),
     _column("paused", sa.Boolean),
@@ -445,7 +452,7 @@ partition_share = _table(
 pool = _table(
     "pool",
     _key("name", Name),
-    _column("slots", sa.Integer),
+    _column("slots", sa.BigInteger),
     _column("description", LongText),
     _column("include_deferred", sa.Boolean),
 )

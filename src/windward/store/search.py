@@ -12,8 +12,9 @@ import msgspec
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.store.columns import Choice
+from windward.store.columns import Choice, LongText
 from windward.store.database import Transaction
+from windward.store.expressions import ordered
 
 T = TypeVar("T")
 Column = sa.ColumnElement[Any]
@@ -86,9 +87,11 @@ def condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
         case Is.NOT_AMONG:
             return column.not_in(test.value)
         case Is.LIKE:
-            return sa.or_(*(sa.type_coerce(column, sa.Text).ilike(f"%{part}%") for part in test.parts))
+            # Naming an escape keeps a backslash from being one, as it is on some databases.
+            patterns = (f"%{part.replace('/', '//')}%" for part in test.parts)
+            return sa.or_(*(sa.type_coerce(column, LongText).ilike(each, escape="/") for each in patterns))
         case Is.PREFIXED:
-            return sa.or_(*(sa.func.substr(column, 1, len(part)) == part for part in test.parts))
+            return sa.or_(*(sa.func.substr(column, 1, len(part), type_=LongText) == part for part in test.parts))
     compared: sa.ColumnElement[bool] = COMPARISONS[test.how](column, test.value)
     return compared
 
@@ -106,7 +109,7 @@ def page_of(
     order = _order(fields, unique, search.order)
     if search.cursor is not None:
         return _by_cursor(tx, query.where(*conditions), order, search)
-    rows = tx.execute(_sorted(query.where(*conditions), order).limit(search.limit).offset(search.offset)).all()
+    rows = tx.execute(_sorted(tx, query.where(*conditions), order).limit(search.limit).offset(search.offset)).all()
     if len(rows) < search.limit and (rows or not search.offset):
         return Page(list(rows), search.offset + len(rows))
     counting = (query if counted is None else counted).where(*conditions)
@@ -128,17 +131,17 @@ def _order(fields: Mapping[str, Column], unique: Sequence[Column], names: Sequen
     return order + [(column, descends) for column in unique if not any(column is each for each, _ in order)]
 
 
-def _sorted(query: sa.Select[Any], order: _Order) -> sa.Select[Any]:
-    return query.order_by(*(column.desc() if descends else column for column, descends in order))
+def _sorted(tx: Transaction, query: sa.Select[Any], order: _Order) -> sa.Select[Any]:
+    return query.order_by(*(ordered(tx, column, descends=descends) for column, descends in order))
 
 
 def _by_cursor(tx: Transaction, query: sa.Select[Any], order: _Order, search: Search) -> Page[Sequence[Any]]:
     backwards, values = _opened(search.cursor, order) if search.cursor else (False, [])
     order = [(column, descends != backwards) for column, descends in order]
     if values:
-        query = query.where(_beyond(order, values, nulls_are_least=tx.dialect.name != "postgresql"))
+        query = query.where(_beyond(order, values))
     keyed = query.add_columns(*(column.label(f"sorted_{at}") for at, (column, _) in enumerate(order)))
-    found = tx.execute(_sorted(keyed, order).limit(search.limit + 1)).all()
+    found = tx.execute(_sorted(tx, keyed, order).limit(search.limit + 1)).all()
     rows, more = list(found[: search.limit])[:: -1 if backwards else 1], len(found) > search.limit
     has_next, has_previous = (True, more) if backwards else (more, bool(values))
     return Page(
@@ -148,15 +151,14 @@ def _by_cursor(tx: Transaction, query: sa.Select[Any], order: _Order, search: Se
     )
 
 
-def _beyond(order: _Order, values: Sequence[Any], *, nulls_are_least: bool) -> sa.ColumnElement[bool]:
+def _beyond(order: _Order, values: Sequence[Any]) -> sa.ColumnElement[bool]:
     beyond: sa.ColumnElement[bool] = sa.false()
     for (column, descends), value in reversed(list(zip(order, values, strict=True))):
-        nulls_follow = descends == nulls_are_least
         if value is None:
-            beyond = (column.is_(None) & beyond) | (sa.false() if nulls_follow else column.is_not(None))
+            beyond = (column.is_(None) & beyond) | (sa.false() if descends else column.is_not(None))
         else:
             later = column < value if descends else column > value
-            beyond = later | ((column == value) & beyond) | (column.is_(None) if nulls_follow else sa.false())
+            beyond = later | ((column == value) & beyond) | (column.is_(None) if descends else sa.false())
     return beyond
 
 

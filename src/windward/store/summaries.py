@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
-from windward.store.columns import SecondsBetween
 from windward.store.database import Transaction
+from windward.store.expressions import SecondsBetween, ordered
 from windward.store.records import build, fetch, select
 from windward.store.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
 
@@ -69,7 +69,7 @@ def last_with(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
 
 
 def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
-    return fetch(tx, Run, select(Run).where(run.c.id.in_(keys)))
+    return fetch(tx, Run, select(Run).where(run.c.id.in_(keys)).order_by(run.c.id))
 
 
 def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
@@ -82,20 +82,20 @@ def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
     retried = sa.func.max(sa.case((_task.try_number < 2, 0), (failed_before, 1), else_=0)) == 1
     mapped = sa.func.max(_task.map_index) != UNMAPPED
     query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
-    return list(
-        map(Cell._make, tx.execute(query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same)))
-    )
+    query = query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same).order_by(*same)
+    return list(map(Cell._make, tx.execute(query)))
 
 
 def tasks(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
-    return fetch(tx, TaskInstance, select(TaskInstance).where(_task.run == key, _task.task_id.in_(task_ids)))
+    query = select(TaskInstance).where(_task.run == key, _task.task_id.in_(task_ids))
+    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
 
 
 def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
     query = sa.select(_task.run, _task.state, sa.func.count()).where(_task.run.in_(keys))
     query = query if task_ids is None else query.where(_task.task_id.in_(task_ids))
     counts: dict[int, Counts] = defaultdict(Counter)
-    for key, state, count in tx.execute(query.group_by(_task.run, _task.state)):
+    for key, state, count in tx.execute(query.group_by(_task.run, _task.state).order_by(_task.run, _task.state)):
         counts[key][state] = count
     return counts
 
@@ -107,10 +107,14 @@ def stuck(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
     return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_a_person}
 
 
+def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
+    return [ordered(tx, _task[name], descends=True) for name in ("ended_at", *TaskKey._fields)]
+
+
 def first_failures(tx: Transaction, keys: Keys) -> dict[int, Failed]:
     """For each run, the task that failed first."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
-    query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(_task.ended_at.desc())
+    query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(*_last_ended_first(tx))
     found = tx.execute(query.where(_task.run.in_(keys), _task.state == TaskState.FAILED)).all()
     counts = Counter(key for key, *_ in found)
     return {
@@ -123,14 +127,15 @@ def latest_failures(tx: Transaction, since: datetime, limit: int) -> list[tuple[
     """The DAG, the run, the task and the error of the tasks whose last try has failed since then. Newest first."""
     query = sa.select(run.c.dag_id, run.c.run_id, _task.task_id, attempt.c.failure)
     query = query.select_from(task_instance.join(run).join(attempt, _LAST_ATTEMPT))
-    query = query.where(_task.state.in_(_WENT_WRONG), _task.ended_at >= since).order_by(_task.ended_at.desc())
+    query = query.where(_task.state.in_(_WENT_WRONG), _task.ended_at >= since).order_by(*_last_ended_first(tx))
     found = tx.execute(query.limit(limit))
     return [(dag_id, run_id, name, why) for dag_id, run_id, name, why in found if isinstance(why, Failure)]
 
 
 def earlier_failures(tx: Transaction, keys: Keys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:
     """The run, the map index and the error of the task's failed tries, also those that a later try made good."""
-    query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure).order_by(attempt.c.run.desc())
+    query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure)
+    query = query.order_by(*(column.desc() for column in attempt.primary_key))
     query = query.where(attempt.c.run.in_(keys), attempt.c.task_id == task_id, attempt.c.state.in_(_WENT_WRONG))
     return [(key, index, why) for key, index, why in tx.execute(query.limit(limit)) if isinstance(why, Failure)]
 
@@ -146,7 +151,7 @@ def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Ite
     query = query.where(run.c.dag_id == of.dag_id, run.c.run_after < of.run_after)
     query = query.where(_task.task_id == task.task_id, _task.map_index == task.map_index)
     width = len(Run.__struct_fields__)
-    for row in tx.execute(query.order_by(run.c.run_after.desc()).limit(limit)).all():
+    for row in tx.execute(query.order_by(run.c.run_after.desc(), run.c.id.desc()).limit(limit)).all():
         yield build(Run, row[:width]), build(Attempt, row[width:])
 
 
@@ -173,7 +178,7 @@ def states_by_date(
 ) -> list[tuple[datetime, RunState, str]]:
     """Each run's date, state and id."""
     query = sa.select(_DATE, run.c.state, run.c.run_id).where(run.c.dag_id == dag_id, start <= _DATE, end > _DATE)
-    return [(date, state, run_id) for date, state, run_id in tx.execute(query)]
+    return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 
 def backfilled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:

@@ -17,6 +17,7 @@ from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, Offloade
 from windward.store import blobs, runs
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
+from windward.store.expressions import ordered
 from windward.store.schema import run, xcom
 
 _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
@@ -85,9 +86,9 @@ def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
 def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
     query = _matching(wanted)
     if wanted.position is not None:
-        query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
+        query = query.order_by(xcom.c.map_index, xcom.c.serial).offset(wanted.position).limit(1)
     else:
-        query = query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(1 if wanted.only_one else None)
+        query = query.order_by(*_newest_first(tx)).limit(1 if wanted.only_one else None)
     none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
     if none_can_lose and not wanted.only_one and wanted.position is None:
         return [_opened(tx, row, read_files) for row in tx.execute(query.add_columns(*_CONTENT))]
@@ -107,7 +108,7 @@ def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> l
             query = query.where(column.in_(allowed))
     return [
         ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row, read_files))
-        for row in tx.execute(query.order_by(run.c.logical_date.desc(), xcom.c.serial.desc()).limit(wanted.limit))
+        for row in tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit))
     ]
 
 
@@ -120,6 +121,10 @@ def of_run(tx: Transaction, key: int) -> list[tuple[str, XComRow]]:
         (row.key, _opened(tx, row))
         for row in tx.execute(sa.select(xcom).where(xcom.c.run == key).order_by(xcom.c.serial))
     ]
+
+
+def _newest_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
+    return [ordered(tx, run.c.logical_date, descends=True), xcom.c.serial.desc()]
 
 
 def _matching(wanted: GetXComs) -> sa.Select[Any]:

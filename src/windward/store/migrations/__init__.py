@@ -1,4 +1,7 @@
-"""Brings a database to the current schema, in one transaction."""
+"""Brings a database to the current schema, in one transaction.
+
+MySQL commits at each change of a table, so there every migration after the first must be safe to run again.
+"""
 
 import contextlib
 import fcntl
@@ -12,10 +15,13 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
+from windward.store import schema
 from windward.store.backends import Sqlite
 
 if TYPE_CHECKING:
     from windward.store.database import Store
+
+_OWN_DATABASE = "Give Windward a database of its own."
 
 
 def upgrade(store: "Store") -> None:
@@ -26,11 +32,13 @@ def upgrade(store: "Store") -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with store.read() as tx:
             if sa.inspect(tx).has_table("dag_run"):
-                raise WindwardError(f"{store.backend} holds Airflow's tables. Give Windward a database of its own.")
+                raise WindwardError(f"{store.backend} holds Airflow's tables. {_OWN_DATABASE}")
         if isinstance(store.backend, Sqlite):
             with contextlib.closing(sqlite3.connect(store.backend.path, timeout=30)) as connection:
                 connection.execute("PRAGMA journal_mode = WAL")
-        with store.write() as tx:
+        with store.long_write() as tx:
+            if schema.revision_of(tx) is None:
+                _clear_the_way(tx, str(store.backend))
             config.attributes["connection"] = tx
             try:
                 command.upgrade(config, "head")
@@ -38,3 +46,14 @@ def upgrade(store: "Store") -> None:
                 raise WindwardError(
                     f"{store.backend} was written by a newer Windward ({error}). Upgrade this one."
                 ) from None
+
+
+def _clear_the_way(tx: sa.Connection, name: str) -> None:
+    """A first start that was cut short on MySQL has left some tables, with nothing in them and no version."""
+    present = sa.inspect(tx).get_table_names()
+    for table in [each for each in reversed(schema.metadata.sorted_tables) if each.name in present]:
+        if schema.VERSION_TABLE not in present:
+            raise WindwardError(f"{name} has another program's table {table.name!r}. {_OWN_DATABASE}")
+        if table is not schema.owner and tx.scalar(sa.select(sa.literal(1)).select_from(table).limit(1)):
+            raise WindwardError(f"{name} has data, but {schema.VERSION_TABLE} is empty. Restore it from a backup.")
+    schema.metadata.drop_all(tx)

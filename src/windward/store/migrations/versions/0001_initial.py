@@ -16,7 +16,14 @@ Instant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 
 
 def _table(name: str, *parts: Any) -> sa.Table:
-    return op.create_table(name, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin")
+    """Text may be in any script, and compares by code point, whatever the server's defaults."""
+    for part in parts:
+        if isinstance(part, sa.Column) and isinstance(part.type, sa.String):
+            part.type = part.type.with_variant(sa.Text(collation="C"), "postgresql")
+    # Unlike utf8mb4_bin, these do not overlook trailing spaces.
+    collation = "utf8mb4_nopad_bin" if getattr(op.get_bind().dialect, "is_mariadb", False) else "utf8mb4_0900_bin"
+    options: dict[str, Any] = {"mysql_charset": "utf8mb4", "mysql_collate": collation}
+    return op.create_table(name, *parts, mysql_engine="InnoDB", mysql_row_format="DYNAMIC", **options)
 
 
 def _required(name: str, kind: Any) -> sa.Column[Any]:
@@ -131,7 +138,7 @@ def upgrade() -> None:
     _table(
         "pool",
         _required("name", sa.String(250)),
-        _required("slots", sa.Integer),
+        _required("slots", sa.BigInteger),
         _required("description", LongText),
         _required("include_deferred", sa.Boolean),
         sa.PrimaryKeyConstraint("name", name="pk_pool"),
@@ -157,7 +164,7 @@ def upgrade() -> None:
         _required("end", Instant),
         _required("task_ids", LongText),
         _required("reprocess", sa.String(32)),
-        _required("max_active_runs", sa.Integer),
+        _required("max_active_runs", sa.BigInteger),
         _required("backwards", sa.Boolean),
         _required("conf", LongText),
         _required("paused", sa.Boolean),
@@ -203,7 +210,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("dag_id", "run_id", name="uq_run_dag_id_run_id"),
         sa.Index("ix_run_backfill", "backfill"),
         sa.Index("ix_run_dag_id_partition_key", "dag_id", "partition_key"),
-        sa.Index("ix_run_dag_id_run_after", "dag_id", "run_after"),
+        sa.Index("ix_run_dag_id_run_after_id", "dag_id", "run_after", "id"),
         sa.Index("ix_run_dag_id_state_logical_date", "dag_id", "state", "logical_date"),
         sa.Index("ix_run_graph", "graph"),
         sa.Index("ix_run_run_after", "run_after"),
@@ -301,12 +308,12 @@ def upgrade() -> None:
         _required("state", sa.String(32)),
         sa.Column("reason", LongText),
         _required("try_number", sa.Integer),
-        _required("max_tries", sa.Integer),
+        _required("max_tries", sa.BigInteger),
         _required("relaunches", sa.Integer),
         sa.Column("not_before", Instant),
         sa.Column("waiting_since", Instant),
         _required("suspensions", sa.Integer),
-        sa.Column("result_length", sa.Integer),
+        sa.Column("result_length", sa.BigInteger),
         _required("ruled_out", LongText),
         sa.Column("label", sa.String(250)),
         sa.Column("note", LongText),
@@ -319,10 +326,10 @@ def upgrade() -> None:
             name="ck_task_instance_ended",
         ),
         sa.ForeignKeyConstraint(["run"], ["run.id"], name="fk_task_instance_run", ondelete="CASCADE"),
-        sa.Index("ix_task_instance_ended_at", "ended_at"),
+        sa.Index("ix_task_instance_ended_at", "ended_at", postgresql_ops={"ended_at": "NULLS FIRST"}),
         sa.Index("ix_task_instance_map_index_run_task_id", "map_index", "run", "task_id"),
         sa.Index("ix_task_instance_sequence", "sequence"),
-        sa.Index("ix_task_instance_started_at", "started_at"),
+        sa.Index("ix_task_instance_started_at", "started_at", postgresql_ops={"started_at": "NULLS FIRST"}),
         sa.Index("ix_task_instance_state_run", "state", "run"),
     )
     _table(

@@ -1,0 +1,52 @@
+"""SQLite: a file, for one machine."""
+
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from windward.store.backends.base import BUSY_SECONDS, Backend
+
+FILE_NAME = "windward.db"
+
+
+class Sqlite(Backend):
+    is_shared = False
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(sa.URL.create("sqlite", database=str(path)))
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def engine(self, **options: Any) -> sa.Engine:
+        engine = sa.create_engine(self.url, connect_args={"timeout": BUSY_SECONDS}, **options)
+        sa.event.listen(engine, "connect", _configure)
+        return engine
+
+    def begin_read(self, tx: sa.Connection) -> None:
+        tx.exec_driver_sql("BEGIN")
+
+    def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
+        if patience != BUSY_SECONDS:
+            tx.detach()  # The pool must not get back a connection with this timeout.
+            tx.exec_driver_sql(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+        # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
+        tx.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def begin_jot(self, tx: sa.Connection) -> None:
+        tx.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def is_outage(self, error: Any) -> bool:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR:
+            return str(error).startswith(("no such table", "no such column"))
+        # Subclasses such as IntegrityError are the statement's fault; a damaged file raises the base class.
+        return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # We say BEGIN ourselves.
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,57 @@
+"""Empty databases for Windward's own tables, on servers whose defaults are as awkward as can be.
+
+With TEST_DATABASE=postgres or mysql, every `Instance` and `Simulation` gets one in place of its SQLite file.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import uuid
+
+import pytest
+import servers
+import sqlalchemy as sa
+
+VARIABLE = "WINDWARD__DATABASE__SQL_ALCHEMY_CONN"
+CHOSEN = os.environ.get("TEST_DATABASE", "sqlite")
+#: As parameters. Tests of one server share a process, and so start it once.
+POSTGRES, MYSQL = (
+    pytest.param(kind, marks=[pytest.mark.drill, pytest.mark.xdist_group(kind)]) for kind in ("postgres", "mysql")
+)
+
+_SCHEMES = {"postgres": "postgresql", "mysql": "mysql"}
+_DRIVERS = {"postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
+_AWKWARD = {"postgres": "TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'", "mysql": "CHARACTER SET latin1"}
+
+
+@functools.cache
+def server(kind):
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    if kind == "postgres":
+        return stack.enter_context(servers.postgres("-c", "timezone=Asia/Seoul", "-c", "datestyle=German"))
+    defaults = "--character-set-server=latin1 --default-time-zone=+09:00 --default-storage-engine=MyISAM"
+    more = "--sql-mode=ANSI,NO_BACKSLASH_ESCAPES --max-allowed-packet=16M"
+    return stack.enter_context(servers.mysql(*defaults.split(), *more.split()))
+
+
+def execute(kind, statement, url=None):
+    """As another program would, in the database at `url` if there is one. Gives the rows."""
+    address = server(kind).url(_DRIVERS[kind], url and sa.make_url(url).database)
+    with sa.create_engine(address, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect() as connection:
+        result = connection.execute(sa.text(statement))
+        return result.all() if result.returns_rows else None
+
+
+def fresh(kind, options=None):
+    """Its URL, or "" for SQLite."""
+    if kind == "sqlite":
+        return ""
+    name = f"test_{uuid.uuid4().hex}"
+    execute(kind, f"CREATE DATABASE {name} {options or _AWKWARD[kind]}")
+    return server(kind).url(_SCHEMES[kind], name)
+
+
+def environment(kind=CHOSEN):
+    return {VARIABLE: url} if (url := fresh(kind)) else {}
