@@ -2,14 +2,19 @@
 
 from typing import Protocol
 
-from windward.protocol.reports import Delayed, Finished, Interrupted, NotStarted
+from windward.protocol.reports import Delayed, Finished, Interrupted, NotStarted, Recalled
 from windward.protocol.workers import Offer, Presence
 
-#: All but `Delayed` end the lease, and so are for when no process of the launch can be left.
-News = Delayed | NotStarted | Interrupted | Finished
+#: The last three end the lease whoever holds it, and so are for when no process of the launch can be left.
+News = Delayed | Recalled | NotStarted | Interrupted | Finished
 
 
 class Listener(Protocol):
+    #: The same for every server of one database.
+    installation: str
+    #: Higher for each scheduler than for the one before, which may not know yet that it has been replaced.
+    epoch: int
+
     def tell(self, report: News) -> None: ...
 
     def heard(self, presence: Presence) -> None: ...

@@ -25,12 +25,12 @@ class Watches:
         if order.launch in self._watches:
             self._watches[order.launch][0].stop(order.why)
 
-    async def shut_down(self, why: str = "the server was stopped") -> None:
+    async def shut_down(self, why: str = "the server was stopped", *, planned: bool = True) -> None:
         """Return when every launch has made its last report."""
         if tasks := [task for _, task in self._watches.values()]:
             await asyncio.wait(tasks, timeout=FINISH_SECONDS)
             for watch, _ in list(self._watches.values()):
-                watch.stop(why, CLEAN_UP_SECONDS)
+                watch.stop(why, CLEAN_UP_SECONDS, planned=planned)
             await asyncio.wait(tasks)
 
     def _begin(self, launch: str, watch: Watch, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -96,7 +96,7 @@ class Remote:
         if not self.is_reachable:
             log.info("The server %s answers.", server)
         self.is_reachable = True
-        others = [url for url in renewal.servers if _is_loopback(self._first) or not _is_loopback(url)]
+        others = [url for url in renewal.servers if is_loopback(self._first) or not is_loopback(url)]
         self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
         return renewal
 
@@ -164,7 +164,7 @@ class Remote:
         raise (UnreachableError if response.status >= 500 else MisfitError)(said)
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     """Such an address means something only on the server's own machine."""
     host = urlsplit(url).hostname or ""
     with contextlib.suppress(ValueError):

@@ -22,6 +22,8 @@ class Why(StrEnum):
     NO_WORKER = "no_worker"
     NO_BROKER = "no_broker"
     POD = "pod"
+    POD_STUCK = "pod_stuck"
+    NO_CLUSTER = "no_cluster"
     PAUSED = "paused"
     NO_CODE = "no_code"
     STOPPING = "stopping"
@@ -74,6 +76,8 @@ NEED_A_PERSON = (
     Why.UPSTREAM_ABSENT,
     Why.NO_WORKER,
     Why.NO_BROKER,
+    Why.POD_STUCK,
+    Why.NO_CLUSTER,
 )
 
 SENTENCES = {
@@ -88,6 +92,8 @@ SENTENCES = {
     Why.NO_WORKER: "no worker serves queue {subject}",
     Why.NO_BROKER: "the broker cannot be reached: {detail}",
     Why.POD: "waits for its pod {subject}: {detail}",
+    Why.POD_STUCK: "its pod {subject} cannot start: {detail}",
+    Why.NO_CLUSTER: "the Kubernetes API cannot be used: {detail}",
     Why.PAUSED: "the DAG is paused",
     Why.NO_CODE: "{detail}",
     Why.STOPPING: "the server is not running",

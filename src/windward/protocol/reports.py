@@ -145,6 +145,13 @@ class Delayed(Struct, frozen=True, tag=True):
     reason: Reason
 
 
+class Recalled(Struct, frozen=True, tag=True):
+    """An executor gives up a launch that it has on offer. If a node has claimed it meanwhile, this has no effect."""
+
+    launch: str
+    report: NotStarted | Interrupted | Finished
+
+
 class Closed(Struct, frozen=True, tag=True):
     """The process is gone, and the callbacks that it owed have been called."""
 

@@ -21,6 +21,7 @@ from windward.protocol.reports import (
     Fired,
     Interrupted,
     NotStarted,
+    Recalled,
     Rendered,
     Started,
     Suspended,
@@ -54,6 +55,7 @@ T = TypeVar("T")
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Claim: tasks.claimed,
     Delayed: tasks.delayed,
+    Recalled: tasks.recalled,
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
     ClaimScratch: tasks.claim_scratch,

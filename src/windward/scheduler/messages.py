@@ -11,7 +11,7 @@ from windward.model.records import Attempt, Backfill, Dag, DagFile, Lease, Progr
 from windward.model.waits import Asking
 from windward.protocol.commands import Command, Observe
 from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Hosted, Loaded, Stop, Work
-from windward.protocol.reports import Delayed, Report
+from windward.protocol.reports import Delayed, Recalled, Report
 from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState
 from windward.protocol.workers import Claim, Offer, Post
 
@@ -60,6 +60,7 @@ Message = (
     | FromInbox
     | Report
     | Delayed
+    | Recalled
     | Relayed
     | PushXCom
     | ClaimScratch

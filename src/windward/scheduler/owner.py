@@ -70,6 +70,7 @@ class Scheduler:
         self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
             self.epoch = ownership.take_over(tx, server, settings.scheduler.lease_timeout)
+            self.installation = ownership.installation(tx)
             if not store.backend.is_shared:
                 blobs.give_up_all(tx)  # Whoever was writing them has died.
             #: A task can come by a secret without asking for it, so the stored ones are known from the start.

@@ -23,6 +23,7 @@ from windward.protocol.reports import (
     Interrupted,
     NotStarted,
     Outcome,
+    Recalled,
     Rendered,
     Started,
     Suspended,
@@ -73,6 +74,14 @@ def delayed(step: Step, report: Delayed) -> None:
     if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
         task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
         claim(step, task)
+
+
+def recalled(step: Step, recall: Recalled) -> None:
+    if (lease := step.state.leases.get(recall.launch)) and not lease.holder:
+        report = recall.report
+        if not isinstance(report, Interrupted) and report.failure:
+            report = replace(report, failure=report.failure.masked(step.masker.mask))
+        finished(step, report) if isinstance(report, Finished) else cut_off(step, report)
 
 
 def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:

@@ -66,6 +66,7 @@ class Term:
         self.heartbeat = time.monotonic()
         self.trouble: str | None = None
         self.scheduler, self._staff, self._settings, self._store = scheduler, staff, staff.settings, staff.store
+        self.installation, self.epoch = scheduler.installation, scheduler.epoch
         self._supervisor = staff.supervisor.linked_to(self)
         self._overseer = Overseer(staff.store, staff.settings, self.tell)
         self._executors = {name: make(self) for name, make in staff.executors.items()}

@@ -243,7 +243,8 @@ class _Chain:
             same_dag = other_run.dag_id == run.dag_id
             counts = {
                 Why.POOL_FULL: pool == reason.subject,
-                Why.PARALLELISM: not other.reason or other.reason.why in (Why.STARTING, Why.OFFERED, Why.POD),
+                Why.PARALLELISM: not other.reason
+                or other.reason.why in (Why.STARTING, Why.OFFERED, Why.POD, Why.POD_STUCK, Why.NO_CLUSTER),
                 Why.MAX_ACTIVE_TASKS: same_dag
                 and (run.dialect.rules.max_active_tasks_spans_runs or other.run == run.id),
                 Why.MAX_ACTIVE_TIS_PER_DAG: same_dag and other.task_id == task.task_id,

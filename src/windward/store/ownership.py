@@ -1,5 +1,6 @@
 """The row that fences off a former scheduler, and numbers commits and new rows."""
 
+import uuid
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -30,8 +31,14 @@ def take_over(tx: Transaction, server: str | None, timeout: float) -> int:
     """Begin a new epoch, after which no earlier holder of the lease can commit. A command has no `server`."""
     if any(each.schedules and each.node.id != server for each in nodes.live_servers(tx, timeout)):
         raise LeaseLostError(_TAKEN)
-    tx.execute(owner.update().values(epoch=owner.c.epoch + 1, holder=server))
+    named = sa.func.coalesce(owner.c.installation, uuid.uuid4().hex)
+    tx.execute(owner.update().values(epoch=owner.c.epoch + 1, holder=server, installation=named))
     return int(tx.execute(sa.select(owner.c.epoch)).scalar_one())
+
+
+def installation(tx: Transaction) -> str:
+    """Only after `take_over`."""
+    return str(tx.execute(sa.select(owner.c.installation)).scalar_one())
 
 
 def counters(tx: Transaction) -> Counters:

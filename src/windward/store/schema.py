@@ -89,6 +89,8 @@ owner = _table(
     _column("secrets", sa.BigInteger),
     # The server that schedules, on a database that several can share.
     _optional("holder", Digest),
+    # Made by the first scheduler. It marks what is ours in a cluster that others use too.
+    _optional("installation", Digest),
 )
 
 #: Written outside the scheduler's transactions, by whichever server hears from the node.

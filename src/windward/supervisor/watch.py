@@ -50,8 +50,8 @@ class Watch:
     def is_stopped(self) -> bool:
         return self._interruption is not None
 
-    def stop(self, why: str, grace: float | None = None) -> None:
-        self._interruption = self._interruption or Interrupted(self._job.id, why, planned=True)
+    def stop(self, why: str, grace: float | None = None, *, planned: bool = True) -> None:
+        self._interruption = self._interruption or Interrupted(self._job.id, why, planned)
         if self._process:
             self._process.terminate(grace or self._grace)
 

@@ -111,6 +111,7 @@ def upgrade() -> None:
         _required("last_id", sa.BigInteger),
         _required("secrets", sa.BigInteger),
         sa.Column("holder", sa.String(32)),
+        sa.Column("installation", sa.String(32)),
         sa.PrimaryKeyConstraint("id", name="pk_owner"),
     )
     _table(
