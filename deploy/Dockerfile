@@ -1,0 +1,29 @@
+# One image for servers, Celery workers and tasks' pods. From the repository's root:
+#   docker build -f deploy/Dockerfile -t windward .
+ARG PYTHON=3.12
+
+FROM python:${PYTHON}-slim AS build
+ARG EXTRAS=celery,kubernetes,mysql,postgres
+WORKDIR /source
+COPY pyproject.toml constraints.txt hatch_build.py README.md ./
+COPY src src
+RUN python -m venv /opt/windward/venv \
+    && /opt/windward/venv/bin/pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
+
+FROM python:${PYTHON}-slim
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10000 --user-group --create-home --home-dir /var/lib/windward windward \
+    && mkdir -p /opt/windward/dags
+COPY --from=build /opt/windward/venv /opt/windward/venv
+ENV PATH=/opt/windward/venv/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    WINDWARD_HOME=/var/lib/windward/home
+# By number, so that Kubernetes can tell that it is not root.
+USER 10000:10000
+WORKDIR /var/lib/windward
+EXPOSE 8080
+# It reaps what tasks leave behind. A task's pod gives its whole command as arguments, so this must run any.
+ENTRYPOINT ["tini", "--"]
+CMD ["windward", "server", "/opt/windward/dags"]
