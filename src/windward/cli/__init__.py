@@ -15,6 +15,7 @@ _COMMANDS = (
     "standalone",
     "server",
     "celery",
+    "kubernetes",
     "why",
     "dags",
     "tasks",

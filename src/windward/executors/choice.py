@@ -27,4 +27,11 @@ def checked_makers(settings: Settings) -> dict[ExecutorName, Maker]:
 
         broker = Broker.checked(settings)
         makers[ExecutorName.CELERY] = lambda listener: CeleryExecutor(broker, listener)
+    if ExecutorName.KUBERNETES in settings.executors.names:
+        need_extra("kubernetes", "kubernetes")
+        from windward.executors.kubernetes.checks import checked_cluster
+        from windward.executors.kubernetes.executor import KubernetesExecutor
+
+        cluster = checked_cluster(settings)
+        makers[ExecutorName.KUBERNETES] = lambda listener: KubernetesExecutor(settings, cluster, listener)
     return makers

@@ -25,7 +25,7 @@ from windward.model.schedules import Never, Timing
 from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
-from windward.sdk import dates, priorities, runtime, templates
+from windward.sdk import dates, pods, priorities, runtime, templates
 from windward.sdk.access import grants_of
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
@@ -231,10 +231,24 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
         queue=_text(task.queue),
         executor=_text(task.executor) if task.executor else None,
+        executor_config=_executor_config(task),
         inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
         callbacks=tuple(filter(task.listens_for, CALLBACK_FOR.values())),
     )
+
+
+def _executor_of(task: BaseOperator) -> ExecutorName:
+    return runtime.settings().executors.of_task(task.executor and _text(task.executor), task.queue)
+
+
+def _executor_config(task: BaseOperator) -> dict[str, Any]:
+    try:
+        return pods.config_of(task.executor_config, task.dag.folder) if task.executor_config else {}
+    except ValueError as error:
+        if _executor_of(task) is ExecutorName.KUBERNETES:
+            raise ValueError(f"its executor_config cannot be used: {error}") from None
+        return {}  # The same file must load on a laptop, which may lack the template.
 
 
 def _weights(task: BaseOperator) -> tuple[tuple[int, ...], str]:
@@ -353,12 +367,15 @@ def _warnings(dag: DAG) -> Iterator[str]:
 def _executor_warnings(dag: DAG) -> Iterator[str]:
     settings, found = runtime.settings(), dict[str, int]()
     for task in dag.tasks:
-        executor = settings.executors.of_task(task.executor and _text(task.executor), task.queue)
-        line = task.defined_at.line
+        executor, line = _executor_of(task), task.defined_at.line
         if task.executor and not settings.executors.named(_text(task.executor)):
             found.setdefault(f"executor has no effect: {task.executor} is not in [core] executor", line)
         if task.executor_config and executor is not ExecutorName.KUBERNETES:
             found.setdefault("executor_config has no effect: only KubernetesExecutor reads it", line)
+        elif task.executor_config:
+            for key in (str(each) for each in task.executor_config if each not in pods.KEYS):
+                fix = suggestion(key, pods.KEYS, "Put it in a pod_override.")
+                found.setdefault(f"{key!r} of executor_config has no effect. {fix}", line)
         if task.queue != settings.operators.default_queue and executor is ExecutorName.LOCAL:
             found.setdefault("queue has no effect: the task runs on the server's machine", line)
     return (f"line {line}: {text}" for text, line in found.items())

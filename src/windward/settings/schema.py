@@ -73,6 +73,21 @@ class Celery(Struct, frozen=True):
     worker_concurrency: Positive = 16
 
 
+class KubernetesExecutor(Struct, frozen=True):
+    namespace: str = "default"
+    pod_template_file: str | None = None
+    worker_container_repository: str | None = None
+    worker_container_tag: str | None = None
+    #: None means yes, unless a kubeconfig or a context is named.
+    in_cluster: bool | None = None
+    config_file: str | None = None
+    cluster_context: str | None = None
+    delete_worker_pods: bool = True
+    #: This is about a pod that failed, and not about one that reported its task's failure.
+    delete_worker_pods_on_failure: bool = False
+    worker_pods_pending_timeout: Seconds = 600
+
+
 class Operators(Struct, frozen=True):
     default_owner: str = "airflow"
     default_queue: str = "default"
@@ -125,6 +140,7 @@ class Settings(Struct, frozen=True):
     scheduler: Scheduler = Scheduler()
     database: Database = Database()
     celery: Celery = Celery()
+    kubernetes_executor: KubernetesExecutor = KubernetesExecutor()
     operators: Operators = Operators()
     sensors: Sensors = Sensors()
     state_store: StateStore = StateStore()

@@ -23,6 +23,7 @@ _NEVER_FROM_AIRFLOW = {
     ("core", "executor"),
     ("database", "sql_alchemy_conn"),
     ("celery", "broker_url"),
+    *(("kubernetes_executor", key) for key in KEYS["kubernetes_executor"] if "worker_pods" not in key),
     ("logging", "base_log_folder"),
 }
 

@@ -83,6 +83,16 @@ def rendered(masker: Masker, rendering: Rendering | None) -> dict[str, Any]:
     return {name: shown(masker, field_value(field.rendered), name) for name, field in fields.items()}
 
 
+def executor_config(masker: Masker, config: dict[str, Any]) -> str:
+    """As JSON. A pod's variable has its name beside its value, where masking by key would not see it."""
+
+    def by_name(fields: dict[str, Any]) -> dict[str, Any]:
+        is_variable = fields.keys() == {"name", "value"}
+        return fields | {"value": shown(masker, fields["value"], str(fields["name"]))} if is_variable else fields
+
+    return json.dumps(shown(masker, json.loads(json.dumps(config), object_hook=by_name)), ensure_ascii=False)
+
+
 def field_value(text: str) -> Any:
     """A field that was cut short is no longer JSON, and stays text."""
     try:

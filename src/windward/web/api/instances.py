@@ -91,8 +91,8 @@ class Try(BaseModel):
     scheduled_when: None = None
     unixname: None = None
     pid: None = None
-    executor: None = None
-    executor_config: str = "{}"
+    executor: str | None
+    executor_config: str
 
 
 class Instance(Try):
@@ -257,7 +257,7 @@ def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
     return {
         "pool": spec.pool,
         "queue": spec.queue,
-        "executor": None,
+        "executor": spec.executor,
         "operator": spec.operator,
         "task_display_name": spec.display_name or spec.task_id,
         "task_group_id": [group.group_id for group in graph.groups_around(spec.task_id)],
@@ -316,6 +316,8 @@ def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None)
         "pool": spec.pool,
         "pool_slots": spec.pool_slots,
         "queue": spec.queue,
+        "executor": spec.executor,
+        "executor_config": showing.executor_config(visit.masker, spec.executor_config),
         "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
         "operator": spec.operator,
         "operator_name": spec.operator,

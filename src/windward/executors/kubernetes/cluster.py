@@ -1,0 +1,165 @@
+"""The calls that we make to the Kubernetes API, all about the pods of one namespace. Each of them blocks."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import kubernetes.dynamic
+import urllib3
+
+from windward.model.errors import WindwardError
+from windward.protocol.pods import Manifest
+from windward.settings.schema import KubernetesExecutor as Options
+
+T = TypeVar("T")
+
+#: All that we do with pods.
+VERBS = ("create", "delete", "list", "watch")
+CONNECT_SECONDS, REQUEST_SECONDS = 5, 35
+#: The cluster is asked to end a watch after the first. One that is silent for the second is given up.
+WATCH_SECONDS, SILENCE_SECONDS = 50, 60
+_PAGE = 500
+
+#: Its annotations differ from one version to the next, and the older have none.
+_client: Any = kubernetes
+
+
+class ClusterError(Exception):
+    def __init__(self, words: str, status: int = 0) -> None:
+        super().__init__(" ".join(words.split()))
+        #: 0 if there was no answer.
+        self.status = status
+
+    @property
+    def is_invalid(self) -> bool:
+        """The manifest is wrong in itself. A policy or a webhook that denies it uses the same statuses."""
+        return self.status in (400, 422) and " denied " not in str(self)
+
+    @property
+    def is_over_quota(self) -> bool:
+        return self.status == 403 and "exceeded quota" in str(self)
+
+
+class Cluster:
+    def __init__(self, options: Options) -> None:
+        """Reads the credentials, and connects to nothing yet."""
+        self.namespace, self._pods = options.namespace, f"/api/v1/namespaces/{options.namespace}/pods"
+        if not re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", options.namespace):
+            raise WindwardError(
+                f"[kubernetes_executor] namespace is {options.namespace!r}. Use lower-case letters, digits and hyphens."
+            )
+        configuration = _configuration(options)
+        configuration.retries = False  # The executor has its own, and says why it waits.
+        configuration.connection_pool_maxsize = 16
+        self.url: str = configuration.host
+        # The typed client would refuse fields that are newer than itself, and is slow to build its objects.
+        self._api = _client.dynamic.DynamicClient(_client.client.ApiClient(configuration), discoverer=lambda *_: None)
+
+    def may(self, verb: str) -> bool:
+        review = {"spec": {"resourceAttributes": {"namespace": self.namespace, "resource": "pods", "verb": verb}}}
+        return bool(
+            self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"]
+        )
+
+    def create(self, pod: Manifest, *, dry_run: bool = False) -> None:
+        """It is no error if the pod is there already."""
+        with _unless(409):
+            self._call("POST", self._pods, pod, fieldValidation="Strict", dryRun="All" if dry_run else None)
+
+    def delete(self, name: str) -> None:
+        with _unless(404):
+            self._call("DELETE", f"{self._pods}/{name}")
+
+    def listing(self, selector: str, read: Callable[[Manifest], T]) -> tuple[list[T], str]:
+        """What `read` makes of each pod, and the version from which to watch."""
+        found, position = list[T](), None
+        while True:
+            page = self._call("GET", self._pods, labelSelector=selector, limit=_PAGE, **{"continue": position})
+            found += map(read, page["items"])
+            if not (position := page["metadata"].get("continue")):
+                return found, page["metadata"]["resourceVersion"]
+
+    def changes(self, selector: str, version: str) -> Iterator[tuple[Manifest, bool]]:
+        """Each pod that changes, and whether it is gone. Whenever this ends, the caller must list them again."""
+        query = {"labelSelector": selector, "resourceVersion": version, "watch": "true"}
+        with _unless(410), _explained(), contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
+            response = self._open("GET", self._pods, None, query | {"timeoutSeconds": WATCH_SECONDS}, SILENCE_SECONDS)
+            with contextlib.closing(response):
+                for event in map(json.loads, response):
+                    if event["type"] == "ERROR":
+                        raise ClusterError(event["object"].get("message", ""), event["object"].get("code", 0))
+                    yield event["object"], event["type"] == "DELETED"
+
+    def _call(self, method: str, path: str, body: Manifest | None = None, **query: Any) -> Any:
+        with _explained():
+            return json.loads(self._open(method, path, body, query, REQUEST_SECONDS).data)
+
+    def _open(self, method: str, path: str, body: Manifest | None, query: dict[str, Any], patience: float) -> Any:
+        return self._api.request(
+            method,
+            path,
+            body,
+            query_params=[(key, value) for key, value in query.items() if value is not None],
+            content_type="application/json",
+            serialize=False,
+            _request_timeout=(CONNECT_SECONDS, patience),
+        )
+
+
+def _configuration(options: Options) -> Any:
+    configuration, path = (
+        _client.client.Configuration(),
+        options.config_file and os.path.expanduser(options.config_file),
+    )
+    if not (path or options.cluster_context) if options.in_cluster is None else options.in_cluster:
+        try:
+            _client.config.load_incluster_config(configuration)
+        except (_client.config.ConfigException, OSError) as error:
+            raise WindwardError(
+                f"This server has no service account of a pod ({str(error).rstrip('.')}). "
+                "Outside a cluster, set [kubernetes_executor] config_file to a kubeconfig."
+            ) from None
+        return configuration
+    try:
+        if path:
+            open(path, "rb").close()  # The client says of a missing file only that it has no configuration.
+        _client.config.load_kube_config(path, options.cluster_context, configuration, persist_config=False)
+    except Exception as error:  # It trusts the file's shape, and so can raise anything.
+        # A YAML error would quote the file, which has credentials.
+        said = str(error).partition("\n")[0] if isinstance(error, _client.config.ConfigException) else ""
+        said = getattr(error, "strerror", said) or "It is not a kubeconfig"
+        raise WindwardError(
+            f"The kubeconfig {path or 'of this user'} cannot be used. {said.rstrip('.')}. "
+            "Check [kubernetes_executor] config_file and cluster_context."
+        ) from None
+    return configuration
+
+
+@contextlib.contextmanager
+def _unless(status: int) -> Iterator[None]:
+    try:
+        yield
+    except ClusterError as error:
+        if error.status != status:
+            raise
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ClusterError:
+        raise
+    except _client.client.ApiException as error:
+        words = str(error.reason)
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            words = json.loads(error.body)["message"]
+        raise ClusterError(words, error.status or 0) from None
+    except (ValueError, KeyError, TypeError):
+        raise ClusterError("what answers there is no Kubernetes API") from None
+    except Exception as error:  # From the network, or from a plugin that fetches credentials.
+        cause = getattr(error.__cause__, "strerror", None) or re.sub(r"<.*?>|\w+Connection\w*\(.*?\):", "", str(error))
+        raise ClusterError(cause or type(error).__name__) from None
