@@ -19,6 +19,7 @@ CHOSEN = os.environ.get("TEST_DATABASE", "sqlite")
 POSTGRES, MYSQL = (
     pytest.param(kind, marks=[pytest.mark.drill, pytest.mark.xdist_group(kind)]) for kind in ("postgres", "mysql")
 )
+opens_the_file = pytest.mark.skipif(CHOSEN != "sqlite", reason="it opens windward.db")
 
 _SCHEMES = {"postgres": "postgresql", "mysql": "mysql"}
 _DRIVERS = {"postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}

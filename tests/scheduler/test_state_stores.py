@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from databases import opens_the_file
 from msgspec.structs import replace
 from simulation import work
 
@@ -93,6 +94,7 @@ def test_a_deleted_run_takes_its_tasks_state_and_leaves_the_assets(sim):
     assert kept(sim, ORDERS) == Kept(b"1")
 
 
+@opens_the_file
 def test_a_value_with_a_secret_is_encrypted_and_survives_a_new_key(sim):
     sim.ask(SetVariable("api_token", "hunter2-hunter2"))
     job, mine = begin(sim)

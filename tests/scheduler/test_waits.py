@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from databases import opens_the_file
 from simulation import START, work
 
 from windward import DAG, BaseSensorOperator
@@ -67,6 +68,7 @@ def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
     assert (job.task.try_number, job.resume.timed_out) == (1, False)
 
 
+@opens_the_file
 def test_a_trigger_is_started_again_after_a_restart_and_resumes_its_task_once(sim):
     sim.trigger(single())
     suspend(sim, "d_task", Triggered("a.B"))

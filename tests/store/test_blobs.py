@@ -16,15 +16,12 @@ from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.settings.schema import Storage
 from windward.store import blobs, leftovers, places
-from windward.store.database import Store
+
+#: A server that starts gives up unfinished files only where it is the only one.
+on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
-@pytest.fixture
-def store(own_home):
-    with Store.open(load_settings()) as store:
-        yield store
-
-
+@on_sqlite
 def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, own_home):
     blobs.write(store, "xcoms", "a", b"value")
     assert sweep(store) is None

@@ -1,22 +1,11 @@
-import sqlite3
 import stat
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.store import schema, vault
+from windward.store import vault
 from windward.store.database import Store
-
-
-def test_the_migrations_add_up_to_the_schema(own_home):
-    with Store.open(load_settings()) as store, store.read() as tx:
-        context = MigrationContext.configure(tx, opts={"version_table": "windward_version"})
-
-        assert compare_metadata(context, schema.metadata) == []
-        assert context.get_current_revision() == schema.REVISION
 
 
 def test_commits_are_durable_and_the_home_is_private(own_home):
@@ -25,21 +14,6 @@ def test_commits_are_durable_and_the_home_is_private(own_home):
         assert tx.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
     assert [stat.S_IMODE(path.stat().st_mode) for path in (own_home, store.backend.path)] == [0o700, 0o600]
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ("CREATE TABLE dag_run (id)", "holds Airflow's tables"),
-        ("CREATE TABLE windward_version (version_num); INSERT INTO windward_version VALUES ('9')", "a newer Windward"),
-    ],
-)
-def test_a_database_that_is_not_ours_to_change_is_refused(own_home, script, message):
-    own_home.mkdir()
-    sqlite3.connect(own_home / "windward.db").executescript(script).connection.close()
-
-    with pytest.raises(WindwardError, match=message):
-        Store.open(load_settings())
 
 
 def test_variables_are_encrypted_and_a_lost_key_is_named(own_home):

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from callers import PASSWORD, Caller, enrol
+from databases import opens_the_file
 
 from windward.web.throttle import PER_USER, WINDOW_SECONDS, Throttle, TooManyAttemptsError
 
@@ -49,6 +50,7 @@ def test_a_revoked_token_and_a_reset_password_stop_working_at_once(windward):
     log_in(windward, "ana", status=401)
 
 
+@opens_the_file
 def test_no_password_or_token_is_stored(windward):
     enrol(windward, "bo", "Viewer")
     token = log_in(windward, "bo").token

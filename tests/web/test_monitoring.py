@@ -3,6 +3,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from databases import opens_the_file
 from fastapi import Response
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,6 +26,7 @@ def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status)
     assert response.status_code == status
 
 
+@opens_the_file
 def test_health_follows_a_database_that_refuses_commits_and_recovers(windward, admin):
     database = sqlite3.connect(windward.home / "windward.db", timeout=60, isolation_level=None)
     database.execute("CREATE TRIGGER full BEFORE UPDATE ON owner BEGIN SELECT RAISE(ABORT, 'no room'); END")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import servers
 from callers import Caller, enrol
+from databases import opens_the_file
 from instance import Instance
 
 LARGE = """
@@ -170,6 +171,7 @@ def test_large_values_pass_through_files_which_go_with_their_owners(own, place):
     assert place.files("xcoms") == set()
 
 
+@opens_the_file
 def test_a_store_that_hangs_holds_up_one_task_and_a_crash_then_leaves_nothing_behind(own):
     own.write(
         "plugged/sitecustomize.py",

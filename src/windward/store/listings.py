@@ -122,8 +122,10 @@ def tasks(
         walks = many and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
         query = query.where((task_instance.c.run + 0 if walks else task_instance.c.run).in_(keys))
         counted = counted.where(task_instance.c.run.in_(keys))
-    cases = [(_among(where), sa.literal(name, Name)) for name, where in (operators or {}).items()]
-    fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_="") if cases else sa.literal("")}
+    cases = [(_among(where), name) for name, where in (operators or {}).items()]
+    # Empty text from a column brings that column's collation, where a literal would have the server's.
+    unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
+    fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
     alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
     found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
     return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))

@@ -8,6 +8,8 @@ import sqlalchemy as sa
 BUSY_SECONDS = 30
 #: How long a database server's machine may be silent before the connection is given up.
 NETWORK_SECONDS = 10
+#: A writer asks anew for the lock this often. Else each thread of a frozen process would get it, and keep it, in turn.
+QUEUE_SECONDS = 1
 SETTING = "[database] sql_alchemy_conn"
 
 

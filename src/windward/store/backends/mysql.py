@@ -1,15 +1,15 @@
 """MySQL, through PyMySQL. Writers take turns by a named lock, which belongs to the connection and must be released."""
 
-import inspect
 import math
 import socket
+import time
 from typing import Any
 
 import pymysql  # type: ignore[import-untyped]
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.store.backends.base import NETWORK_SECONDS, SETTING, Backend
+from windward.store.backends.base import NETWORK_SECONDS, QUEUE_SECONDS, Backend
 
 #: Names of locks are shared by all of a server's databases, and have at most 64 characters.
 _LOCK = "CONCAT('windward:', CRC32(DATABASE()))"
@@ -65,11 +65,13 @@ class MySql(Backend):
         super().__init__(url.set(drivername="mysql+pymysql").difference_update_query(["charset", "collation"]))
 
     def engine(self, **options: Any) -> sa.Engine:
-        engine = sa.create_engine(self.url, pool_recycle=600, **options)  # Servers drop idle connections.
         try:
-            inspect.signature(pymysql.Connection).bind(**engine.dialect.create_connect_args(self.url)[1])
-        except TypeError as error:
-            raise WindwardError(f"{SETTING} has an option that PyMySQL lacks: it {error}. Leave that out.") from None
+            engine = sa.create_engine(self.url, pool_recycle=600, **options)  # Servers drop idle connections.
+            arguments = engine.dialect.create_connect_args(self.url)[1]
+            if self.url.query:
+                pymysql.Connection(**arguments, defer_connect=True)
+        except (TypeError, ValueError, OSError) as error:
+            raise WindwardError(f"The URL of {self} has an option that PyMySQL cannot use: {error}.") from None
         sa.event.listen(engine, "do_connect", self._connect)
         sa.event.listen(engine, "handle_error", _leave_a_replica)
         return engine
@@ -80,11 +82,9 @@ class MySql(Backend):
         with connection.cursor() as cursor:
             cursor.execute("SELECT VERSION(), @@max_allowed_packet")
             [(version, connection.largest_packet)] = cursor.fetchall()
-            wanted = "utf8mb4_nopad_bin" if "MariaDB" in version else "utf8mb4_0900_bin"  # As the tables have.
-            if not cursor.execute("SHOW COLLATION LIKE %s", [wanted]):
+            if not cursor.execute("SHOW COLLATION WHERE Collation IN ('utf8mb4_0900_bin', 'utf8mb4_nopad_bin')"):
                 connection.close()
                 raise WindwardError(f"The server of {self} is MySQL {version}. Windward needs 8.0.17 or newer.")
-            cursor.execute(f"SET NAMES utf8mb4 COLLATE {wanted}")
             cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         return connection
 
@@ -94,8 +94,10 @@ class MySql(Backend):
 
     def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
         tx.exec_driver_sql("SET " + ", ".join(f"{name} = {math.ceil(silence)}" for name in _SILENCES))
-        if not tx.exec_driver_sql(f"SELECT GET_LOCK({_LOCK}, {math.ceil(patience)})").scalar():
-            raise sa.exc.OperationalError(None, None, pymysql.OperationalError(1205, "another writer holds it"))
+        deadline = time.monotonic() + patience
+        while not tx.exec_driver_sql(f"SELECT GET_LOCK({_LOCK}, {min(math.ceil(patience), QUEUE_SECONDS)})").scalar():
+            if time.monotonic() >= deadline:
+                raise sa.exc.OperationalError(None, None, pymysql.OperationalError(1205, "another writer holds it"))
         tx.exec_driver_sql("START TRANSACTION")
 
     def end_write(self, tx: sa.Connection) -> None:

@@ -10,11 +10,10 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg
 
 from windward.model.errors import WindwardError
-from windward.store.backends.base import NETWORK_SECONDS, Backend
+from windward.store.backends.base import NETWORK_SECONDS, QUEUE_SECONDS, Backend
 
 #: Any number that no other program in the database uses for an advisory lock.
 _LOCK = int.from_bytes(b"windward")
-_LOOK_SECONDS = 1.0
 #: Starts of SQLSTATEs: the connection, a login or a right, a standby, a deadlock, a missing table or column,
 #: resources, a lock, the operator, the disk, and damage.
 _OUTAGES = ("08", "28", "3D", "42501", "25006", "25P", "40", "42P01", "42703", "53", "55P03", "57", "58", "XX")
@@ -75,7 +74,7 @@ class Postgres(Backend):
     def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
         deadline = time.monotonic() + patience
         while True:
-            wait = min(deadline - time.monotonic(), _LOOK_SECONDS)
+            wait = min(deadline - time.monotonic(), QUEUE_SECONDS)
             try:
                 tx.exec_driver_sql(
                     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; "
@@ -101,13 +100,14 @@ class Postgres(Backend):
     def load(self, tx: sa.Connection, table: sa.TableClause, rows: Sequence[Sequence[Any]]) -> None:
         quote = tx.dialect.identifier_preparer.quote
         statement = f"COPY {quote(table.name)} ({', '.join(map(quote, table.c.keys()))}) FROM STDIN"
-        texts = [(at, each.type.bind_processor(tx.dialect)) for at, each in enumerate(table.c) if _is_text(each)]
+        kinds = [each.type.dialect_impl(tx.dialect) for each in table.c]
+        escaped = [(at, kind) for at, kind in enumerate(kinds) if isinstance(kind, sa.TypeDecorator)]
         connection = cast(psycopg.Connection[Any], tx.connection.driver_connection)
         try:
             with connection.cursor() as cursor, cursor.copy(statement.encode()) as copy:
                 for row in map(list, rows):
-                    for at, process in texts:
-                        row[at] = process(row[at]) if process else row[at]
+                    for at, kind in escaped:
+                        row[at] = kind.process_bind_param(row[at], tx.dialect)
                     copy.write_row(row)
         except psycopg.Error as error:
             if lost := connection.closed:
@@ -126,10 +126,6 @@ def _leave_a_standby(context: sa.engine.ExceptionContext) -> None:
     """After a failover the same name leads to the new primary, but only for a new connection."""
     if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
         context.is_disconnect = True
-
-
-def _is_text(column: sa.ColumnClause[Any]) -> bool:
-    return isinstance(column.type, sa.String)
 
 
 def _milliseconds(seconds: float) -> int:

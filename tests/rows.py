@@ -1,0 +1,42 @@
+"""Rows for any table, for tests of the store."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from windward.model.schedules import Never, Timing
+from windward.model.spec import DagSpec
+from windward.store.columns import Choice, Document, Instant, UserJson
+
+#: After 2038, and not on a whole millisecond.
+LATE = datetime(2106, 2, 7, 6, 28, 16, 123457, tzinfo=UTC)
+AWKWARD = "적재 🚚 \\ ' \" % \0 \1\2 \t\n "
+
+
+def add(tx, table, **given):
+    """A row with something in each column that needs it. Rows with no given key refer to each other."""
+    needed = {each.name: sample(each) for each in table.c if not each.nullable and each.autoincrement is not True}
+    tx.execute(table.insert().values(needed | given))
+
+
+def sample(column):
+    match column.type:
+        case Choice(kind=members):
+            return next(iter(members))
+        case Document(kind=kind) if kind is DagSpec:
+            return DagSpec(dag_id="d", dialect=2, timing=Timing(schedule=Never()))
+        case Document() if column.name in ("alerts", "needs") or column.table.name == "code_version":
+            return {}
+        case Document():
+            return [AWKWARD]
+        case UserJson():
+            return {AWKWARD: 2**70}
+        case Instant():
+            return LATE
+        case sa.Boolean():
+            return False
+        case sa.Integer():
+            return 1
+        case sa.LargeBinary():
+            return bytes(range(256))
+    return AWKWARD

@@ -1,0 +1,162 @@
+"""First starts, and databases that Windward must refuse."""
+
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+
+import databases
+import pytest
+import servers
+import sqlalchemy as sa
+from alembic import op
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from databases import MYSQL, POSTGRES, VARIABLE
+from instance import Instance
+
+from windward.model.errors import WindwardError
+from windward.settings import load_settings
+from windward.store import accounts, ownership, schema
+from windward.store.backends import backend_for
+from windward.store.database import Store
+
+on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
+
+
+def refusal(url=None):
+    settings = load_settings()
+    with pytest.raises(WindwardError) as caught:
+        Store.open(load_settings(environ={"WINDWARD_HOME": str(settings.home), VARIABLE: url}) if url else settings)
+    line = str(caught.value)
+    assert "\n" not in line
+    assert "s3cr" not in line
+    assert "w:rd" not in line
+    return line
+
+
+def as_another_program(*statements):
+    (settings := load_settings()).make_home()
+    with (engine := backend_for(settings).engine()).begin() as connection:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+    engine.dispose()
+
+
+def test_the_migrations_add_up_to_the_schema(store, kind):
+    with store.read() as tx:
+        context = MigrationContext.configure(tx, opts={"version_table": schema.VERSION_TABLE})
+        differences = compare_metadata(context, schema.metadata)
+        # Alembic cannot tell that an index with NULLS FIRST is the one that was asked for.
+        special = [each.name for each in schema.task_instance.indexes if each.dialect_options["postgresql"]["ops"]]
+
+        assert [each for each in differences if kind != "postgres" or getattr(each[1], "name", "") not in special] == []
+        assert context.get_current_revision() == schema.REVISION
+
+
+def test_several_first_starts_at_once_all_succeed(url, tmp_path):
+    def start(number):
+        return Instance(tmp_path / str(number), **{VARIABLE: url}).run("db", "migrate", WINDWARD_HOME=home(number))
+
+    def home(number):
+        return str(tmp_path / ("home" if url.startswith("sqlite") else f"home{number}"))
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all("is up to date" in done.stdout for done in threads.map(start, range(3)))
+
+
+def test_a_first_start_that_was_cut_short_can_be_run_again(url, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(op, "bulk_insert", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            Store.open(load_settings())
+
+    with Store.open(load_settings()) as store, store.read() as tx:
+        assert ownership.counters(tx).sequence == 0
+
+
+def test_tables_with_data_and_no_version_are_left_alone(url):
+    with Store.open(load_settings()) as store, store.write() as tx:
+        accounts.add_role(tx, "precious")
+    as_another_program("DELETE FROM windward_version")
+
+    assert "has data, but windward_version is empty" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("CREATE TABLE dag_run (id INT)", "holds Airflow's tables"),
+        ("CREATE TABLE account (id INT)", "another program's table 'account'"),
+        ("CREATE TABLE windward_version (version_num TEXT); INSERT INTO windward_version VALUES ('9')", "a newer"),
+    ],
+)
+def test_a_database_that_is_not_ours_to_change_is_refused(url, script, message):
+    as_another_program(*script.split(";"))
+
+    assert message in refusal()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("user:s3cr@host/db", "is not a URL"),
+        ("postgresql://user:s3cr@127.0.0.1:port/db", "is not a URL"),
+        ("postgresql://user:s3cr@127.0.0.1", "names no database"),
+        ("postgresql://user:t@s3cr@127.0.0.1/db", "as %40"),
+        ("mysql://user:t@t/s3cr@127.0.0.1/db", "as %40"),
+        ("mysql://user:s3cr@127.0.0.1:99999/db", "from 1 to 65535"),
+        ("mysql://user:s3cr@127.0.0.1:{port}/db?ssl_mode=REQUIRED", "ssl_mode"),
+        ("mysql://user:s3cr@127.0.0.1:{port}/db?connect_timeout=soon", "option"),
+        ("mysql://user:s3cr@127.0.0.1:{port}/db?ssl_ca=/no/such/file", "option"),
+        ("postgresql://user:s3cr@127.0.0.1:{port}/db?colour=red", "colour"),
+        ("mssql://user:s3cr@127.0.0.1/db", "is for mssql"),
+        ("postgresql://user:s3cr@127.0.0.1:{port}/db", "refused"),
+        ("mysql://user:s3cr@127.0.0.1:{port}/db", "refused"),
+        ("sqlite:////no/such/folder/a.db", "cannot be made"),
+    ],
+)
+def test_a_wrong_url_is_refused_in_a_line_without_its_password(own_home, given, message):
+    assert message in refusal(given.format(port=servers.free_port()))
+
+
+@pytest.mark.parametrize(("scheme", "extra"), [("postgresql", "postgres"), ("mysql", "mysql")])
+def test_a_missing_driver_is_named_by_its_extra(own_home, monkeypatch, scheme, extra):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+
+    assert f"windward[{extra}]" in refusal(f"{scheme}://user:s3cr@127.0.0.1/db")
+
+
+@on_servers
+def test_a_wrong_password_or_database_is_named(kind, own_home):
+    right = sa.make_url(databases.server(kind).url(kind))
+    password, name = (
+        refusal(wrong.render_as_string(hide_password=False))
+        for wrong in (right.set(password="s3cr"), right.set(database="absent"))
+    )
+
+    assert "used: password authentication failed" in password or "used: Access denied" in password
+    assert 'used: database "absent" does not exist' in name or "used: Unknown database 'absent'" in name
+
+
+@on_servers
+def test_airflows_spellings_of_a_driver_work(store, kind, monkeypatch):
+    spellings = {
+        "postgres": ["postgres", "postgresql+psycopg2", "postgresql+psycopg", "postgresql+asyncpg"],
+        "mysql": ["mysql+mysqldb", "mysql+mysqlconnector", "mysql+pymysql", "mysql+aiomysql"],
+    }
+    with store.write() as tx:
+        accounts.add_role(tx, "적재🚚")
+    for scheme in spellings[kind]:
+        given = store.backend.url.set(drivername=scheme, query={"charset": "utf8"} if kind == "mysql" else {})
+        monkeypatch.setenv(VARIABLE, given.render_as_string(hide_password=False))
+
+        with Store.open(load_settings()) as same, same.read() as tx:
+            assert accounts.own_roles(tx) == ["적재🚚"]
+
+
+@pytest.mark.parametrize("kind", [POSTGRES])
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_postgres_must_be_in_utf8(kind, own_home, encoding):
+    assert f"has the encoding {encoding}" in refusal(databases.fresh(kind, f"TEMPLATE template0 ENCODING '{encoding}'"))
