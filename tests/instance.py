@@ -13,11 +13,13 @@ from pathlib import Path
 
 import databases
 
+from windward.logs.files import read_log
 from windward.model.errors import NotFoundError
 from windward.scheduler import queries
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.database import Store
+from windward.store.log_reading import Log
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Only a test that is about to fail waits this long.
@@ -211,7 +213,10 @@ class Instance:
         return next(attempts for task, attempts in self._tasks_with_attempts(dag_id, run_id) if task.task_id == task_id)
 
     def log(self, dag_id, task_id, run_id=None):
-        return (self.home / "logs" / self.attempts(dag_id, task_id, run_id)[-1].log).read_text("utf-8")
+        name = self.attempts(dag_id, task_id, run_id)[-1].log
+        log = Log(self._store, self.settings, name)
+        assert log.exists() or not log.must_exist, f"{task_id} has no log"
+        return "".join(read_log(log))
 
     def _tasks_with_attempts(self, dag_id, run_id):
         with self._read() as tx, contextlib.suppress(NotFoundError):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windward.logs.files import LogFile, read_log
+from windward.logs.files import FileSource, LogFile, read_log
 from windward.logs.lines import MAX_LINE, LineSplitter
 from windward.secrets.masking import Masker
 
@@ -39,6 +39,6 @@ def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):
         log.write([f"line {number}"])
     log.close()
 
-    text = "".join(read_log(tmp_path / "a.log"))
+    text = "".join(read_log(FileSource(tmp_path / "a.log")))
     assert len(text) < 2100
     assert all(part in text for part in ("line 0\n", "bytes left out", "line 999\n"))

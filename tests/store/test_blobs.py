@@ -1,7 +1,9 @@
 """The ledger of large XComs' files, at each point where a process can die or a store can fail."""
 
 import asyncio
+import os
 import threading
+from datetime import timedelta
 
 import pytest
 from msgspec.structs import replace
@@ -15,7 +17,7 @@ from windward.scheduler.sweeping import sweep
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.settings.schema import Storage
-from windward.store import blobs, leftovers, places
+from windward.store import blobs, leftovers, pieces, places, schema
 
 #: A server that starts gives up unfinished files only where it is the only one.
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
@@ -68,7 +70,7 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     write, give_up = places.write, blobs.give_up
     monkeypatch.setattr(places, "write", lambda *given: may_write.wait() and write(*given))
     monkeypatch.setattr(blobs, "give_up", lambda *given: (give_up(*given), given_up.set()))
-    courier = Courier(store, replace(load_settings(), storage=Storage(timeout=0.01)), Masker())
+    courier = Courier(store, replace(load_settings(), storage=Storage(xcom_path="xcoms", timeout=0.01)), Masker())
 
     async def commit(_):
         return Reply()
@@ -81,3 +83,43 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     assert len(list(own_home.glob("xcoms/*"))) == 1
     assert sweep(store) is None
     assert list(own_home.glob("xcoms/*")) == []
+
+
+def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, own_home):
+    value = os.urandom(2 * pieces.PIECE_BYTES + 5)
+    blobs.write(store, blobs.IN_DATABASE, "a", value)
+    with store.read() as tx:
+        assert blobs.read(tx, "a", "It") == value
+
+    blobs.give_up(store, "a")
+
+    assert sweep(store) is None
+    with store.read() as tx:
+        assert tx.execute(schema.blob_piece.select()).first() is None
+    assert not list(own_home.rglob("a"))
+
+
+def test_among_several_servers_a_file_is_given_up_only_by_its_age(store, own_home):
+    blobs.write(store, "xcoms", "a", b"value")
+
+    blobs.give_up_older_than(store, timedelta(hours=1))
+    sweep(store)
+    assert (own_home / "xcoms/a").exists()
+
+    blobs.give_up_older_than(store, timedelta(hours=-1))
+    sweep(store)
+    assert not (own_home / "xcoms/a").exists()
+
+
+def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, own_home, monkeypatch):
+    def write_late(*given):
+        blobs.give_up_older_than(store, timedelta(hours=-1))
+        sweep(store)
+        write(*given)
+
+    write = places.write
+    monkeypatch.setattr(places, "write", write_late)
+
+    with pytest.raises(WindwardError, match="given up"):
+        blobs.write(store, "xcoms", "a", b"value")
+    assert not (own_home / "xcoms/a").exists()

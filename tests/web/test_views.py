@@ -6,6 +6,7 @@ from starlette.datastructures import ImmutableMultiDict
 
 from windward.engine.graph import Graph
 from windward.logs import pages
+from windward.logs.files import FileSource
 from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.scheduler.why_assets import FATES
@@ -85,8 +86,8 @@ def test_a_search_finds_lines_across_the_pages_that_it_reads(tmp_path, monkeypat
     monkeypatch.setattr(pages, "PAGE_BYTES", 64)
     (tmp_path / "log").write_bytes(b"".join(b"line %d \xff%s\n" % (n, b" Needle" * (n % 7 == 0)) for n in range(50)))
 
-    first = pages.search(tmp_path / "log", 0, bool, ["needle"], 5)
-    rest = pages.search(tmp_path / "log", first.end, bool, ["needle"], 5)
+    first = pages.search(FileSource(tmp_path / "log"), 0, bool, ["needle"], 5)
+    rest = pages.search(FileSource(tmp_path / "log"), first.end, bool, ["needle"], 5)
 
     assert [int(line.text.split()[1]) for line in first.lines + rest.lines] == list(range(0, 50, 7))
     assert rest.end == rest.size

@@ -4,14 +4,15 @@ from pathlib import Path
 import click
 
 from windward.cli import home, options, output, previews
-from windward.logs.files import remove_logs
-from windward.model.errors import WindwardError
+from windward.logs.files import read_log, remove_logs
+from windward.model.errors import NotFoundError, WindwardError
 from windward.protocol.commands import Prune, RotateKey
 from windward.scheduler import lease, wording
 from windward.settings import Settings, load_settings
-from windward.store import blobs, copying, history, scratches, whereabouts
+from windward.store import blobs, copying, history, logs, scratches, whereabouts
 from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
 from windward.store.database import Store
+from windward.store.log_reading import Log
 
 command = options.Verbs("db", help="Back up, copy, clean and upgrade the database.")
 
@@ -32,7 +33,7 @@ def backup(file: Path) -> None:
         with here.read() as tx:
             apart = [(blobs.count(tx), "large XCom"), (scratches.count(tx), "scratch folder")]
     print(f"The database is copied to {file}.")
-    output.note("The copy has no logs, and not the key without which its secrets cannot be read. Keep that apart.")
+    output.note("The copy has no log files, and not the key without which its secrets cannot be read. Keep that apart.")
     if missing := " and ".join(wording.counted(count, what) for count, what in apart if count):
         output.note(
             f"It only refers to {missing}. Copy those next: xcoms/ and scratch/ in the home, or where [storage] says."
@@ -98,10 +99,26 @@ def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) 
         previews.confirm("delete", doomed, yes=yes)
         deleted = 0
         while (batch := here.send(Prune(before, dag_ids))).runs:
-            remove_logs(here.settings.log_folder, batch.logs)
+            remove_logs(here.settings.log_folders, batch.logs)
             deleted += batch.runs
         here.sweep()
     print(f"Deleted {wording.counted(deleted, 'run')}.")
+
+
+@command.command("logs")
+@click.argument("name", required=False)
+def show_logs(name: str | None) -> None:
+    """List the logs of watchers and of DAGs' own callbacks that are not files, or print the one with that NAME."""
+    with home.opened() as here:
+        if name is None:
+            with here.read() as tx:
+                names = logs.names_of_no_task(tx)
+            print(*names, sep="\n", end="\n" * bool(names))
+            return
+        if not (log := Log(here.store, here.settings, name)).exists():
+            raise NotFoundError(f"There is no log {name!r}. `windward db logs` lists them.")
+        for text in read_log(log):
+            print(text, end="")
 
 
 @command.command()

@@ -31,6 +31,8 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
         stack.enter_context(server_lease(store, f"for {settings.dags_folder}"))
         listener = stack.enter_context(hosting.listen(settings.api.host, settings.api.port if port is None else port))
         settings = replace(settings, api=replace(settings.api, port=listener.getsockname()[1]))
+        if alone and store.backend.is_shared:
+            settings = settings.with_files_at_home()
         if folder:
             settings.folder_note.write_bytes(os.fsencode(settings.dags_folder))
         elif not settings.core.dags_folder:

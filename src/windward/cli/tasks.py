@@ -10,12 +10,13 @@ import click
 import msgspec
 
 from windward.cli import graphs, home, locating, options, output, repairs, rows
-from windward.logs.files import follow_log, read_log
+from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.states import TaskState
 from windward.protocol.commands import Respond
 from windward.scheduler import queries, why
 from windward.store import code, runs
+from windward.store.log_reading import Log
 
 command = options.Verbs("tasks", help="List, clear, mark and test tasks, and see their states and logs.")
 command.add_command(repairs.clear_tasks)
@@ -82,18 +83,20 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, fol
         found = latest or queries.run(tx, dag_id, run, options.as_date(run))
         attempt = queries.attempt(tx, found, task_id, map_index, try_number)
     output.note(f"{dag_id}.{task_id}, run {found.run_id}, try {attempt.try_number}: {attempt.state}")
-    path = here.settings.log_folder / attempt.log
+    log = Log(here.store, here.settings, attempt.log)
 
     def is_over() -> bool:
         with here.read() as tx:
             ended = queries.attempt(tx, found, task_id, map_index, attempt.try_number).ended_at
         return bool(ended) or not here.server_is_up
 
-    try:
-        for text in follow_log(path, is_over) if follow and not attempt.ended_at else read_log(path):
-            print(text, end="", flush=follow)
-    except FileNotFoundError:
-        raise NotFoundError(f"The log {path} is not there. It was deleted, or the log folder has changed.") from None
+    follows = follow and not attempt.ended_at
+    if not follows and not log.exists():
+        if log.must_exist:
+            raise NotFoundError(f"The log {here.settings.log_folder / attempt.log} is not there. It was deleted.")
+        output.note("The task has written nothing, or has written it to a file that is not on this machine.")
+    for text in read_log(log, is_over) if follows else read_log(log):
+        print(text, end="", flush=follow)
 
 
 @command.command()

@@ -1,1 +1,1 @@
-"""Task logs: one text file per attempt."""
+"""Task logs: one text per attempt."""

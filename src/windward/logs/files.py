@@ -5,13 +5,18 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Protocol
 
 MAX_BYTES = 1 << 30
 TAIL_BYTES = 1 << 20
 FOLLOW_SECONDS = 0.2
+#: The folder of the logs that never end.
+WATCHERS = "watchers"
+
+_READ_BYTES = 1 << 20
 
 
 class LogFile:
@@ -61,26 +66,57 @@ def append_to(path: Path, lines: bytes) -> None:
             file.write(lines)
 
 
-def read_log(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-        yield from file
+class LogFolder:
+    """Where a supervisor writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def open(self, name: str) -> LogFile:
+        return LogFile(self.path / name)
+
+    async def stored(self, name: str) -> None:
+        """Return once readers can find all that has been written to it so far."""
 
 
-def follow_log(path: Path, is_over: Callable[[], bool]) -> Iterator[str]:
+class Source(Protocol):
+    """A log, wherever it is kept. One that is not there is empty."""
+
+    def size(self) -> int: ...
+
+    def read(self, start: int, length: int) -> bytes: ...
+
+
+class FileSource:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def size(self) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            return self._path.stat().st_size
+        return 0
+
+    def read(self, start: int, length: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(min(start, file.seek(0, os.SEEK_END)))
+            return file.read(length)
+        return b""
+
+
+def read_log(source: Source, is_over: Callable[[], bool] = lambda: True) -> Iterator[str]:
     """Its text as it is written, until `is_over`."""
     decoder, position, over = codecs.getincrementaldecoder("utf-8")("replace"), 0, False
     while not over:
         over = is_over()  # Asked before reading, so that the last lines are not missed.
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            file.seek(position)
-            while chunk := file.read(1 << 16):
-                position += len(chunk)
-                yield decoder.decode(chunk)
+        while position < source.size() and (chunk := source.read(position, _READ_BYTES)):
+            position += len(chunk)
+            yield decoder.decode(chunk)
         time.sleep(0 if over else FOLLOW_SECONDS)
+    yield decoder.decode(b"", final=True)
 
 
-def remove_logs(folder: Path, names: Iterable[str]) -> None:
-    for path in (folder / name for name in names):
+def remove_logs(folders: Sequence[Path], names: Iterable[str]) -> None:
+    for path in (folder / name for name in names for folder in folders):
         with contextlib.suppress(OSError):
             path.unlink(missing_ok=True)
             path.parent.rmdir()  # It fails unless that was the day's last.

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
+
+from windward.logs.files import Source
 
 PAGE_BYTES = 1 << 20
 
@@ -20,39 +21,39 @@ class LogPage(NamedTuple):
     lines: list[Line]
     start: int
     end: int
-    #: Of the whole file.
+    #: Of the whole log.
     size: int
 
 
-def page_from(path: Path, start: int, most: int | None = None) -> LogPage:
+def page_from(log: Source, start: int, most: int | None = None) -> LogPage:
     """`start` is where a line starts. A line that is still being written is left for the next page."""
-    data, size = _read(path, start, PAGE_BYTES)
+    data, size = _read(log, start, PAGE_BYTES)
     whole = data.split(b"\n")[:-1] or [data] * (len(data) == PAGE_BYTES)
     return _page(whole[:most], min(start, size), size)
 
 
-def page_before(path: Path, end: int | None, most: int) -> LogPage:
+def page_before(log: Source, end: int | None, most: int) -> LogPage:
     """With no `end`, the last lines."""
-    end = min(_read(path, 0, 0)[1], 2**62 if end is None else end)
+    end = min(log.size(), 2**62 if end is None else end)
     start = max(end - PAGE_BYTES, 0)
-    data, size = _read(path, start, end - start)
+    data, size = _read(log, start, end - start)
     *whole, unfinished = data.split(b"\n")
     kept = whole[bool(start) :][-most:]  # The first may have lost its beginning.
     return _page(kept, end - len(unfinished) - sum(len(line) + 1 for line in kept), size)
 
 
-def pages_from(path: Path, start: int) -> Iterator[LogPage]:
-    while (page := page_from(path, start)).lines:
+def pages_from(log: Source, start: int) -> Iterator[LogPage]:
+    while (page := page_from(log, start)).lines:
         yield page
         start = page.end
 
 
-def search(path: Path, start: int, wanted: Callable[[str], bool], needles: Sequence[str], most: int) -> LogPage:
+def search(log: Source, start: int, wanted: Callable[[str], bool], needles: Sequence[str], most: int) -> LogPage:
     """The first lines from `start` that are wanted. Each has one of the needles, in either case of ASCII."""
     found: list[Line] = []
     plain, room, at = [each.encode(errors="replace").lower() for each in needles], PAGE_BYTES, start
     while True:
-        data, size = _read(path, at, PAGE_BYTES)
+        data, size = _read(log, at, PAGE_BYTES)
         data = data[: data.rfind(b"\n") + 1] or data * (len(data) == PAGE_BYTES)
         if not data:
             return LogPage(found, start, size, size)
@@ -75,14 +76,9 @@ def _lines_with(data: bytes, needles: Sequence[bytes]) -> list[tuple[int, int]]:
     return sorted(spans)
 
 
-def _read(path: Path, start: int, length: int) -> tuple[bytes, int]:
-    try:
-        with path.open("rb") as file:
-            size = file.seek(0, 2)
-            file.seek(min(start, size))
-            return file.read(length), size
-    except FileNotFoundError:
-        return b"", 0
+def _read(log: Source, start: int, length: int) -> tuple[bytes, int]:
+    size = log.size()
+    return log.read(start, min(length, size - start)) if start < size else b"", size
 
 
 def _page(raw: list[bytes], start: int, size: int) -> LogPage:

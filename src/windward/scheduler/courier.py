@@ -1,21 +1,23 @@
 """Does a server's work on files in threads, so that a slow store holds up only the task that needs it."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 import threading
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from windward.model.errors import WindwardError
 from windward.protocol.requests import PushXCom, Query, Reply
-from windward.scheduler import offloading, sweeping
+from windward.scheduler import archiving, offloading, sweeping
 from windward.scheduler.answers import answer
+from windward.scheduler.relay import SHELF_LIFE
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import blobs, leftovers
 from windward.store.database import Store, StoreUnavailableError
+from windward.store.impatience import in_thread
 from windward.store.xcoms import InAFileError
 
 log = logging.getLogger(__name__)
@@ -54,14 +56,14 @@ class Courier:
 
         def give_up() -> None:
             over.wait()
-            blobs.give_up(self._store, name)
+            blobs.give_up(self._store, name)  # If the database is away, its age will tell.
 
         def write() -> PushXCom:
             try:
                 return offloading.pushed(self._store, self._settings, self._masker, name, push)
             finally:
                 # From here, since a write that outlasts its timeout must end before its file is swept.
-                _in_thread(give_up)
+                in_thread(give_up)
 
         try:
             return await commit(await self._transfer(write))
@@ -74,37 +76,34 @@ class Courier:
         finally:
             over.set()
 
-    async def keep_sweeping(self) -> None:
+    async def keep_tidying(self) -> None:
+        """For the server that schedules."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keep_sweeping())
+            if url := self._settings.log_url:
+                group.create_task(archiving.keep_archiving(self._store, url, self._masker))
+
+    async def _keep_sweeping(self) -> None:
         pause = SWEEP_SECONDS
         while True:
             problem = None
             with contextlib.suppress(StoreUnavailableError):
-                with self._store.read() as tx:
-                    due = leftovers.exist(tx)
-                if due and (problem := await asyncio.wrap_future(_in_thread(lambda: sweeping.sweep(self._store)))):
+                if problem := await asyncio.wrap_future(in_thread(self._sweep)):
                     log.warning("%s", self._masker.mask(problem))
             pause = min(2 * pause, SWEEP_SECONDS_AT_MOST) if problem else SWEEP_SECONDS
             await asyncio.sleep(pause)
 
+    def _sweep(self) -> str | None:
+        # By then its write has timed out, and a message about it in the inbox has expired.
+        blobs.give_up_older_than(self._store, timedelta(seconds=self._settings.storage.timeout) + SHELF_LIFE)
+        with self._store.read() as tx:
+            due = leftovers.exist(tx)
+        return sweeping.sweep(self._store) if due else None
+
     async def _transfer(self, work: Callable[[], T]) -> T:
         async with self._turns, asyncio.timeout(self._settings.storage.timeout):
-            return await asyncio.wrap_future(_in_thread(work))
+            return await asyncio.wrap_future(in_thread(work))
 
     def _too_slow(self, what: str) -> Reply:
         fix = "Check the store at [storage] xcom_path, or raise [storage] timeout."
         return Reply(refusal=f"{what} within {self._settings.storage.timeout:g} s. {fix}")
-
-
-def _in_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Not in a pool, whose threads are joined at exit: a store that hangs must not keep the server from stopping."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="courier", daemon=True).start()
-    return future

@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.executors.crew import RENEWAL_PATIENCE
-from windward.logs.files import append_to
 from windward.model.connections import parse_connection
 from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.fleet import Node, NodeKind
@@ -20,6 +19,7 @@ from windward.protocol.workers import Assignment, Bid, Claim, Post, Renewal, Shi
 from windward.scheduler import leases
 from windward.scheduler.courier import Courier
 from windward.scheduler.messages import Relayed
+from windward.scheduler.scribe import Scribe
 from windward.scheduler.shipping import Catalogue
 from windward.secrets.masking import Masker
 from windward.settings import Settings, worker_environment
@@ -40,10 +40,11 @@ class Gateway:
         store: Store,
         masker: Masker,
         courier: Courier,
+        scribe: Scribe,
         submit: Callable[[Relayed], Awaitable[Reply]],
     ) -> None:
         self._settings, self._store, self._courier, self._submit = settings, store, courier, submit
-        self._masker, self._output = masker, Output(masker, None, ())
+        self._scribe, self._output = scribe, Output(masker, None, ())
         self._catalogue, self._environment = Catalogue(settings), worker_environment(settings)
         #: The serial of the last post whose lines were written, by launch and log.
         self._logged: OrderedDict[tuple[str, str], int] = OrderedDict()
@@ -92,7 +93,7 @@ class Gateway:
         if any(getattr(each, "launch", post.launch) != post.launch for each in (*post.told, post.asked)):
             raise ForbiddenError("A launch may speak only for itself.")
         if post.log and post.serial != self._logged.get((post.launch, log)):
-            await asyncio.to_thread(self._write_log, log, post.log)
+            await self._scribe.append(log, post.log, f"{post.launch}:{post.serial}")
             self._logged[post.launch, log] = post.serial
             if len(self._logged) > _LOGS_REMEMBERED:
                 self._logged.popitem(last=False)
@@ -106,9 +107,6 @@ class Gateway:
             return self._submit(Post(launch=post.launch, serial=post.serial, told=told, asked=asked, holder=holder))
 
         return await self._courier.deliver(self._masked(post.asked), commit)
-
-    def _write_log(self, log: str, lines: bytes) -> None:
-        append_to(self._settings.log_folder / log, self._masker.mask(lines.decode(errors="replace")).encode())
 
     def _masked(self, report: Any) -> Any:
         """A worker knows only the secrets that its tasks have asked for."""

@@ -9,6 +9,7 @@ from windward.engine import alerts
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.records import Observation
 from windward.protocol import commands
@@ -48,9 +49,14 @@ from windward.scheduler import (
 )
 from windward.scheduler.messages import FileGone, FileLoaded, FromInbox, Message, Stopping
 from windward.scheduler.step import Step
-from windward.store import inbox
+from windward.store import blobs, inbox
 
 T = TypeVar("T")
+
+_NO_SHARED_SCRATCH = (
+    "scratch is a folder in the server's home, and this task runs on a worker. "
+    "Set the server's [storage] scratch_path to a URL, or to a folder that every machine mounts."
+)
 
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Claim: tasks.claimed,
@@ -141,9 +147,17 @@ def _handle_post(step: Step, post: Post) -> Reply:
             if lease.reply
             else Reply()
         )
+    offloaded = post.asked.offloaded if isinstance(post.asked, PushXCom) else None
+    if offloaded and not blobs.is_pending(step.tx, offloaded.blob):
+        # The server that relayed it has stopped waiting. Its serial stays free for the one that the worker repeats.
+        return Reply(refusal="The value was given up before it could be committed. Set it again.")
     for progress in post.told:
         handle(step, progress)
-    reply = handle(step, cast(Message, post.asked)) if post.asked else Reply()
+    lacks_scratch = lease.executor is not ExecutorName.LOCAL and not step.settings.storage.scratch_path
+    if lacks_scratch and isinstance(post.asked, ClaimScratch):
+        reply = Reply(refusal=_NO_SHARED_SCRATCH)
+    else:
+        reply = handle(step, cast(Message, post.asked)) if post.asked else Reply()
     if step.state.leases.get(post.launch) is lease:
         sealed = step.cipher.encrypt(msgspec.msgpack.encode(reply)) if reply != Reply() else None
         step.changes.update(lease, serial=post.serial, reply=sealed)

@@ -48,8 +48,9 @@ def set_by_hand(
 def _written(
     store: Store, settings: Settings, masker: Masker, name: str, key: str, value: bytes
 ) -> tuple[bytes, Offloaded]:
+    in_database = store.backend.is_shared and not settings.storage.xcom_path
     try:
-        blobs.write(store, settings.xcom_root, name, value)
+        blobs.write(store, blobs.IN_DATABASE if in_database else settings.xcom_root, name, value)
     except StoreUnavailableError:
         raise
     except WindwardError as error:

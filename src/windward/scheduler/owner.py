@@ -129,7 +129,7 @@ class Scheduler:
         self._watchers = dict(step.state.running_watchers)
         if step.actions.retire_old_keys:
             self._store.cipher.retire_old_keys()
-        remove_logs(self._settings.log_folder, step.actions.stale_logs)
+        remove_logs(self._settings.log_folders, step.actions.stale_logs)
         self._suspects = max(self._suspects - len(replies), 0)
         for reply in replies:
             if on_reply := self._waiting.popleft()[1]:

@@ -15,6 +15,7 @@ from windward.store import inbox
 from windward.store.database import Store, StoreUnavailableError
 
 PATIENCE = timedelta(seconds=60)
+SHELF_LIFE = 10 * PATIENCE
 #: It looks for replies often at first, and then less and less.
 SOONEST_SECONDS, LATEST_SECONDS = 0.004, 0.25
 
@@ -58,7 +59,7 @@ class Relay:
     def _post(self, row: str, message: Relayed) -> None:
         now = datetime.now(UTC)
         with self._store.jot() as tx:
-            inbox.post(tx, row, msgspec.msgpack.encode(message), "", now, now + PATIENCE * 10)
+            inbox.post(tx, row, msgspec.msgpack.encode(message), "", now, now + SHELF_LIFE)
         bell.ring(self._store.home)
 
     def _replies(self, rows: list[str]) -> dict[str, bytes]:

@@ -22,6 +22,7 @@ from windward.scheduler.gateway import Gateway, OwnOffice
 from windward.scheduler.messages import Notice, Relayed, Stopping
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.relay import Relay
+from windward.scheduler.scribe import Scribe
 from windward.scheduler.step import Role
 from windward.scheduler.tally import Tally
 from windward.scheduler.term import Staff, Term
@@ -57,7 +58,8 @@ class Server:
             #: Every secret that is known here.
             self.masker, self._secrets = queries.known_secrets(tx, settings), ownership.secrets_version(tx)
         self._courier, self._relay = Courier(store, settings, self.masker), Relay(store)
-        self.gateway = Gateway(settings, store, self.masker, self._courier, self._submit)
+        self._scribe = Scribe(store, settings, self.masker)
+        self.gateway = Gateway(settings, store, self.masker, self._courier, self._scribe, self._submit)
         self._term: Term | None = None
         self._crew: Crew | None = None
         self._stopping = self._stood_by = False
@@ -92,6 +94,7 @@ class Server:
                 self._settings,
                 owner=str(seat.folder if seat else self._settings.home),
                 masker=self.masker,
+                logs=self._scribe,
                 environment=backstop(self._settings.scheduler.launch_lease_timeout) if seat else {},
             )
             stack.callback(self._supervisor.parents.close)
@@ -196,6 +199,7 @@ class Server:
                     await own.shut_down()
                 if self._term:
                     await self._term.commit(Stopping())
+                await self._scribe.stored()
 
 
 def _once(on_ready: OnReady) -> OnReady:

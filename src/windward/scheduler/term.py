@@ -90,7 +90,7 @@ class Term:
                 self.folder = Folder(self._supervisor, self._group, self.ask, stored)
                 self.local = LocalExecutor(self._supervisor, self._group)
                 self._triggers = Triggers(self._supervisor, self._group.create_task)
-                for service in (self._keep_folder(on_ready), self._serve_inbox(), self._staff.courier.keep_sweeping()):
+                for service in (self._keep_folder(on_ready), self._serve_inbox(), self._staff.courier.keep_tidying()):
                     self._group.create_task(service)
                 if leased or self._executors or self._store.backend.is_shared:
                     self._group.create_task(self._keep_leases())

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import msgspec
 
+from windward.logs.files import WATCHERS
 from windward.model.ids import digest
 from windward.model.spec import WatcherSpec
 from windward.protocol.commands import Observe
@@ -66,7 +67,8 @@ def ended(step: Step, report: Fired) -> None:
     error = step.masker.mask(msgspec.json.decode(report.news)["error"])
     if seen := step.state.observations.get(job.watcher.key):
         step.changes.update(seen, problem=error[:MAX_PROBLEM_LENGTH], problem_since=step.now)
-    log = str(step.settings.log_folder / job.log)
+    in_pieces = step.settings.keeps_logs_in_pieces(step.server is not None)
+    log = f"what `windward db logs {job.log}` prints" if in_pieces else str(step.settings.log_folder / job.log)
     step.actions.notices.append(WatcherFailed(job.host.dag_id, job.watcher.name, error, log))
 
 
@@ -79,6 +81,6 @@ def _wanted(step: Step) -> list[RunWatcher]:
             waiting = [each for key in watcher.asset.keys for each in state.consumers.get(key, ())]
             consumers = [dag] if watcher.source else [state.dags[each] for each in waiting]
             if watcher not in found and any(not (each.paused or each.removed_at) for each in consumers):
-                log = f"watchers/{digest(repr((watcher.asset.uri, watcher.name)))}.log"
+                log = f"{WATCHERS}/{digest(repr((watcher.asset.uri, watcher.name)))}.log"
                 found[watcher] = RunWatcher(id=digest(repr((host, watcher))), host=host, log=log, watcher=watcher)
     return list(found.values())

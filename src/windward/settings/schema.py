@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
@@ -117,7 +118,10 @@ class Email(Struct, frozen=True):
 
 
 class Logging(Struct, frozen=True):
+    #: A folder or an fsspec URL.
     base_log_folder: str | None = None
+    remote_logging: bool = False
+    remote_base_log_folder: str | None = None
     logging_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
 
 
@@ -167,7 +171,34 @@ class Settings(Struct, frozen=True):
 
     @property
     def log_folder(self) -> Path:
-        return _absolute(self.logging.base_log_folder or self.home / "logs")
+        given = _root(self.logging.base_log_folder, "")
+        return _absolute(given) if given and "://" not in given else self.home / "logs"
+
+    @property
+    def log_folders(self) -> list[Path]:
+        """Where this home's log files can be."""
+        return list(dict.fromkeys([self.log_folder, self.home / "logs"]))
+
+    @property
+    def log_url(self) -> str | None:
+        """Where finished logs go."""
+        remote = self.logging.remote_logging
+        root = _root(self.logging.remote_base_log_folder if remote else self.logging.base_log_folder, "")
+        if remote and "://" not in root:
+            raise WindwardError("[logging] remote_logging needs a URL in remote_base_log_folder, as in s3://bucket.")
+        return root if "://" in root else None
+
+    def keeps_logs_in_pieces(self, database_is_shared: bool) -> bool:
+        """Otherwise they are files in `log_folder`."""
+        return bool(self.log_url) or (database_is_shared and not self.logging.base_log_folder)
+
+    def with_files_at_home(self) -> "Settings":
+        """For a server that is the only one, even if its database could be shared."""
+        return replace(
+            self,
+            logging=replace(self.logging, base_log_folder=self.logging.base_log_folder or str(self.log_folder)),
+            storage=replace(self.storage, xcom_path=self.storage.xcom_path or self.xcom_root),
+        )
 
     @property
     def xcom_root(self) -> str:

@@ -25,6 +25,8 @@ _NEVER_FROM_AIRFLOW = {
     ("celery", "broker_url"),
     *(("kubernetes_executor", key) for key in KEYS["kubernetes_executor"] if "worker_pods" not in key),
     ("logging", "base_log_folder"),
+    ("logging", "remote_logging"),
+    ("logging", "remote_base_log_folder"),
 }
 
 #: Where Airflow's other version keeps the same setting.

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from windward.model.records import HELD, Fate
 from windward.model.states import RunState
-from windward.store import schema
+from windward.store import logs, schema
 from windward.store.database import Transaction
 from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, graph, launch, run
 
@@ -29,27 +29,33 @@ def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: i
 
 def delete_runs(tx: Transaction, keys: Sequence[int]) -> list[str]:
     """Returns their logs."""
-    logs = list(tx.scalars(sa.select(attempt.c.log).where(attempt.c.run.in_(keys))))
+    names = _discard_logs(tx, sa.select(attempt.c.log).where(attempt.c.run.in_(keys)))
     tx.execute(
         backfill_item.update().where(backfill_item.c.run.in_(keys)).values(run=None, left_alone="its run was deleted")
     )
     tx.execute(run.delete().where(run.c.id.in_(keys)))
-    return logs
+    return names
 
 
 def delete_dag(tx: Transaction, dag_id: str) -> list[str]:
-    logs = list(tx.scalars(sa.select(attempt.c.log).join(run).where(run.c.dag_id == dag_id)))
+    names = _discard_logs(tx, sa.select(attempt.c.log).join(run).where(run.c.dag_id == dag_id))
     tx.execute(dag.delete().where(dag.c.dag_id == dag_id))
-    return logs
+    return names
+
+
+def _discard_logs(tx: Transaction, query: sa.Select[tuple[str]]) -> list[str]:
+    logs.discard(tx, query)
+    return list(tx.scalars(query))
 
 
 def delete_leftovers(tx: Transaction, before: datetime) -> None:
-    """Old events that nobody waits for, old audit entries, and the graphs and code that nothing refers to."""
+    """Old events that nobody waits for, old audit entries and logs, and the graphs and code that nothing refers to."""
     still_open = delivery.c.fate.in_([Fate.PENDING, *HELD])
     delivered = sa.select(delivery.c.event).where(still_open | delivery.c.run.is_not(None))
     awaited = delivered.union(sa.select(schema.partition_share.c.event))
     tx.execute(asset_event.delete().where(asset_event.c.created_at < before, asset_event.c.id.not_in(awaited)))
     tx.execute(schema.audit.delete().where(schema.audit.c.at < before))
+    logs.discard(tx, logs.of_no_task(before))
     tx.execute(schema.backfill.delete().where(schema.backfill.c.ended_at < before))
     tx.execute(graph.delete().where(*(~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run))))
     versions = schema.code_version

@@ -6,12 +6,15 @@ A location is an fsspec URL, an absolute path, or a path below the home, which t
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from windward.model.errors import WindwardError
 from windward.secrets.masking import without_url_password
+
+#: S3 takes none below 5 MiB, and at most 10,000 of them.
+_PART_BYTES = 8 << 20
 
 
 class MissingError(WindwardError):
@@ -22,13 +25,22 @@ def resolved(home: Path, location: str) -> str:
     return location if _is_url(location) else str(home / location)
 
 
+def check(url: str, what: str) -> None:
+    """Raises unless a package for that kind of store is installed. It does not reach out to the store."""
+    import fsspec  # type: ignore[import-untyped]
+
+    try:
+        fsspec.get_filesystem_class(url.partition("://")[0])
+    except (ImportError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise WindwardError(f"{what} cannot be used: {cause}. It takes an fsspec URL, as in s3://bucket.") from None
+
+
 def write(place: str, content: bytes) -> None:
     """Once this returns, a power cut cannot take the file."""
     with _explained("written", place):
         if _is_url(place):
-            files, path = _remote(place)
-            if _has_folders(files):
-                files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            files, path = _ready_for(place)
             files.pipe_file(path, content)
             return
         folder = Path(place).parent
@@ -41,6 +53,23 @@ def write(place: str, content: bytes) -> None:
             os.fsync(file.fileno())
         for each in (folder, *(new.parent for new in made)):
             _sync(each)
+
+
+def write_in_parts(url: str, parts: Iterable[bytes]) -> None:
+    """If this raises, a fragment may be there."""
+    with _explained("written", url):
+        files, path = _ready_for(url)
+        with files.open(path, "wb", block_size=_PART_BYTES) as file:
+            for part in parts:
+                file.write(part)
+
+
+def read_range(url: str, start: int, end: int) -> bytes:
+    with _explained("read", url):
+        files, path = _remote(url)
+        if len(content := bytes(files.cat_file(path, start=start, end=end))) != end - start:
+            raise OSError("it has been cut short")
+        return content
 
 
 def read(place: str) -> bytes:
@@ -80,9 +109,16 @@ def _is_url(location: str) -> bool:
 
 
 def _remote(url: str) -> tuple[Any, str]:
-    import fsspec  # type: ignore[import-untyped]  # Slow to import, and most homes never need it.
+    import fsspec  # Slow to import, and most homes never need it.
 
     files, path = fsspec.url_to_fs(url)
+    return files, path
+
+
+def _ready_for(url: str) -> tuple[Any, str]:
+    files, path = _remote(url)
+    if _has_folders(files):
+        files.makedirs(path.rpartition("/")[0], exist_ok=True)
     return files, path
 
 

@@ -324,6 +324,7 @@ blob = _table(
     _column("file_key", Blob),
     # It is being written, and has no owner yet.
     _column("pending", sa.Boolean),
+    _column("begun_at", Instant),
     _optional("run", Id),
     _optional("task_id", Name),
     _optional("map_index", sa.Integer),
@@ -331,6 +332,39 @@ blob = _table(
     sa.ForeignKeyConstraint(["run", "task_id", "map_index", "key"], list(xcom.primary_key), ondelete="SET NULL"),
     sa.Index(None, "run", "task_id", "map_index"),
 )
+
+#: The content of a `blob` that has no file.
+blob_piece = _table("blob_piece", _key("blob", Digest), _key("start", sa.BigInteger), _column("content", Blob))
+
+log_piece = _table(
+    "log_piece",
+    _key("log", Name),
+    _key("start", sa.BigInteger),
+    _column("size", sa.Integer),
+    # Tells lines that are sent a second time from new ones.
+    _column("source", Name),
+    _column("written_at", Instant),
+    _column("content", Blob),
+    sa.UniqueConstraint("log", "source"),
+)
+
+#: The start of a log, in an object store. One without a `log` is to be removed.
+log_object = _table(
+    "log_object",
+    _key("id", Digest),
+    _optional("log", Name),
+    _column("location", LongText),
+    _column("size", sa.BigInteger),
+    _column("pending", sa.Boolean),
+    _column("written_at", Instant),
+    sa.Index(None, "log"),
+    sa.Index(None, "pending", "log"),
+)
+
+#: Logs whose run has been deleted, and whose pieces and objects have yet to be.
+stale_log = _table("stale_log", _key("log", Name))
+
+log_folder = _table("log_folder", _key("id", Digest), _column("path", LongText))
 
 scratch = _table(
     "scratch",

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 import msgspec
 
-from windward.logs.files import LogFile
+from windward.logs.files import LogFile, LogFolder
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
@@ -50,6 +50,7 @@ class Supervisor:
         *,
         owner: str,
         masker: Masker | None = None,
+        logs: LogFolder | None = None,
         environment: Mapping[str, str] = {},
     ) -> None:
         """`owner` marks every process that it starts, so that they can be found after a crash.
@@ -57,7 +58,7 @@ class Supervisor:
         `environment` is for its runners, where ours does not have the same name.
         """
         self.settings = settings
-        self._link, self.log_folder = link, settings.log_folder
+        self._link, self.logs = link, logs or LogFolder(settings.log_folder)
         self.parents = Parents(
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
@@ -71,7 +72,7 @@ class Supervisor:
     def linked_to(self, link: Link, log_folder: Path | None = None) -> "Supervisor":
         """One with the same warm parents."""
         other = copy.copy(self)
-        other._link, other.log_folder = link, log_folder or self.log_folder
+        other._link, other.logs = link, LogFolder(log_folder) if log_folder else self.logs
         return other
 
     def output_to(self, log: LogFile | None, secrets: Iterable[str] = (), within: Output | None = None) -> Output:

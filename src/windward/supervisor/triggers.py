@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.protocol import values
 from windward.protocol.jobs import Hosted, HostTriggers, RunWatcher, Stop
@@ -114,10 +113,11 @@ class _Host:
             if isinstance(news, Said) and news.wait in self.jobs:
                 self._log_of(news.wait, output).feed(news.text)
             elif isinstance(news, Fired):
-                job = self.jobs.pop(news.wait)
-                del self.deaths[news.wait]
                 if log := self._logs.pop(news.wait, None):
                     log.close()
+                    await self._supervisor.logs.stored(self.jobs[news.wait].log)  # Before its task goes on.
+                job = self.jobs.pop(news.wait)
+                del self.deaths[news.wait]
                 # A watcher may be wanted again by now, and could not start beside itself.
                 if news.wait not in self.stopped or isinstance(job, RunWatcher):
                     self._supervisor.link.tell(news)
@@ -126,7 +126,7 @@ class _Host:
     def _log_of(self, wait: str, shared: Output) -> Output:
         if wait not in self._logs:
             job = self.jobs[wait]
-            log = LogFile(self._supervisor.log_folder / job.log)
+            log = self._supervisor.logs.open(job.log)
             secrets = [] if isinstance(job, RunWatcher) else job.secrets
             self._logs[wait] = self._supervisor.output_to(log, secrets, within=shared)
         return self._logs[wait]

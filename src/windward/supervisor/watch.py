@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from windward.logs.files import LogFile
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
@@ -57,14 +56,18 @@ class Watch:
 
     async def run(self) -> None:
         """Returns when the last report has been acknowledged."""
-        await self._link.ask(await self._last_report())
+        await self._report(await self._last_report())
+
+    async def _report(self, report: Report) -> Reply:
+        await self._supervisor.logs.stored(self._job.log)  # Whoever follows the log stops when the attempt ends.
+        return await self._link.ask(report)
 
     async def _last_report(self) -> Report:
         if self._interruption:
             return self._interruption
         settings = self._supervisor.settings
         try:
-            log = LogFile(self._supervisor.log_folder / self._job.log)
+            log = self._supervisor.logs.open(self._job.log)
         except OSError as error:
             return NotStarted(self._job.id, Failure("NoLog", f"its log cannot be written: {error}"))
         output = self._supervisor.output_to(log, self._job.run.secrets)
@@ -132,7 +135,7 @@ class Watch:
         """Commit the result, and let the process run the callbacks for the state that it led to."""
         self._allow(None)
         process.drain_output()
-        verdict: Reply = await self._link.ask(result)
+        verdict = await self._report(result)
         self._settled, self._succeeded = True, result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
         self._allow(CALLBACK_TIMEOUT)
         await process.send(verdict)

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from windward.model.errors import ConflictError, ForbiddenError, NotFoundError, WindwardError
 from windward.model.phrases import Phrase
 from windward.store.database import StoreUnavailableError
+from windward.store.log_reading import UnreadableLogError
 from windward.web.logins import NotLoggedInError
 from windward.web.showing import message_of, printable
 from windward.web.throttle import TooManyAttemptsError
@@ -26,6 +27,7 @@ _STATUSES = {
     ConflictError: 409,
     TooManyAttemptsError: 429,
     StoreUnavailableError: 503,
+    UnreadableLogError: 503,
 }
 
 

@@ -1,5 +1,6 @@
 """Task logs."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -48,11 +49,13 @@ def get_log(
     run, _, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
     attempt = queries.attempt(visit.tx, run, task_id, map_index, try_number)
     visit.close()
-    path, start = visit.site.settings.log_folder / attempt.log, int(token or 0)
+    log, start = visit.site.log(attempt.log), int(token or 0)
+    first = page_from(log, start)  # While a failure can still be told by the status.
+    every = itertools.chain([first], pages_from(log, first.end)) if first.lines else iter([])
     if accept.startswith(_NDJSON):
-        lines = (b"\n".join([*_messages(visit.masker, page), b""]) for page in pages_from(path, start))
+        lines = (b"\n".join([*_messages(visit.masker, page), b""]) for page in every)
         return StreamingResponse(lines, media_type=_NDJSON)
-    pages = pages_from(path, start) if full_content else [page_from(path, start)]
+    pages = every if full_content else [first]
     return StreamingResponse(
         _as_one(visit.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
     )

@@ -1,5 +1,6 @@
 """A part of an attempt's log: its end, a page of it, or what a search finds."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,6 +17,7 @@ from windward.model.errors import NotFoundError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt
 from windward.scheduler import queries
+from windward.store.log_reading import UnreadableLogError
 from windward.web.guard import needs
 from windward.web.pages.view import View, Viewing, routes
 
@@ -31,7 +33,8 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 @dataclass(frozen=True)
 class Excerpt:
     name: str
-    exists: bool
+    #: None if a task that wrote nothing would have left no log either.
+    exists: bool | None
     html: Markup
     start: int
     end: int
@@ -39,29 +42,39 @@ class Excerpt:
     is_search: bool
     #: It shows the end of a log that may still grow.
     follows: bool
+    #: Why it cannot be read.
+    problem: str | None = None
 
 
 def excerpt(view: View, attempt: Attempt) -> Excerpt:
-    form, mask, path = view.form, view.visit.masker.mask, view.site.settings.log_folder / attempt.log
+    try:
+        return _excerpt(view, attempt)
+    except UnreadableLogError as error:  # The rest of the page is of use all the same.
+        return Excerpt("", True, Markup(), 0, 0, 0, False, False, view.visit.masker.mask(str(error)))
+
+
+def _excerpt(view: View, attempt: Attempt) -> Excerpt:
+    form, mask, source = view.form, view.visit.masker.mask, view.site.log(attempt.log)
     find, starts, line = form.raw("find")[:200], LEVELS[form.choice("level", LEVELS)], form.number("line")
     if find or starts:
         # Masked before it is matched, so that a search cannot spell out a secret.
         def wanted(text: str) -> bool:
             return text.startswith(starts or "") and find.lower() in mask(text).lower()
 
-        page = pages.search(path, form.offset("after"), wanted, [find] if find else starts, LINES)
+        page = pages.search(source, form.offset("after"), wanted, [find] if find else starts, LINES)
     elif line is not None:
-        before = pages.page_before(path, form.offset("line"), _BEFORE_A_LINKED_LINE)
-        page = pages.page_from(path, form.offset("line"), LINES - len(before.lines))
+        before = pages.page_before(source, form.offset("line"), _BEFORE_A_LINKED_LINE)
+        page = pages.page_from(source, form.offset("line"), LINES - len(before.lines))
         page = page._replace(lines=before.lines + page.lines, start=before.start)
     elif form.text("after"):
-        page = pages.page_from(path, form.offset("after"), LINES)
+        page = pages.page_from(source, form.offset("after"), LINES)
     else:
-        page = pages.page_before(path, form.offset("before") if form.text("before") else None, LINES)
+        page = pages.page_before(source, form.offset("before") if form.text("before") else None, LINES)
     is_tail = not (find or starts or line is not None or form.text("before") or form.text("after"))
     name = digest(repr((attempt.log, find, starts, line, form.text("before"), form.text("after"), is_tail or page.end)))
+    exists = source.exists() or (False if source.must_exist else None)
     return Excerpt(
-        name, path.exists(), _html(view, page.lines), page.start, page.end, page.size, bool(find or starts), is_tail
+        name, exists, _html(view, page.lines), page.start, page.end, page.size, bool(find or starts), is_tail
     )
 
 
@@ -75,19 +88,21 @@ def log(view: Viewing, dag_id: str) -> Response:
     attempt = queries.attempt(
         visit.tx, run, form.text("task"), UNMAPPED if index is None else index, form.number("try")
     )
-    path = view.site.settings.log_folder / attempt.log
     visit.close()
+    source = view.site.log(attempt.log)
     if form.text("after"):
-        page = pages.page_from(path, form.offset("after"))
+        page = pages.page_from(source, form.offset("after"))
         # A task can write faster than anyone reads, and then the page skips to the end.
         if skips := len(page.lines) > LINES or page.size - page.start > pages.PAGE_BYTES:
-            page = pages.page_before(path, None, LINES)
+            page = pages.page_before(source, None, LINES)
         over = bool(attempt.ended_at) and page.end >= page.size
         state = {"Log-End": str(page.end), "Log-Over": str(over), "Log-Skips": str(skips)}
         return Response(_html(view, page.lines), media_type="text/html", headers=state)
-    if not path.exists():
+    if not source.exists():
         raise NotFoundError("The log has been removed, or is not written yet.")
-    text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in pages.pages_from(path, 0))
+    first = pages.page_from(source, 0)  # While a failure can still be told by the status.
+    every = itertools.chain([first], pages.pages_from(source, first.end))
+    text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in every)
     name = quote(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log", safe="")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
     return StreamingResponse(map(visit.masker.mask, text), media_type="text/plain", headers=headers)

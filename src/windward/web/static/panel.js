@@ -45,7 +45,7 @@ async function follow(log) {
     await new Promise((resume) => setTimeout(resume, FOLLOW_MS));
     url.searchParams.set("after", log.dataset.end);
     const response = document.hidden ? null : await fetch(url).catch(() => null);
-    if (!response) continue; // The page's banner tells of a lost server.
+    if (!response || response.status === 503) continue; // The page's banner tells of a lost server.
     if (!response.headers.has("Log-End")) return;
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
     const skips = response.headers.get("Log-Skips") === "True";

@@ -371,6 +371,7 @@ def upgrade() -> None:
         _required("location", LongText),
         _required("file_key", Blob),
         _required("pending", sa.Boolean),
+        _required("begun_at", Instant),
         sa.Column("run", Id),
         sa.Column("task_id", sa.String(250)),
         sa.Column("map_index", sa.Integer),
@@ -383,6 +384,43 @@ def upgrade() -> None:
             ondelete="SET NULL",
         ),
         sa.Index("ix_blob_run_task_id_map_index", "run", "task_id", "map_index"),
+    )
+    _table(
+        "blob_piece",
+        _required("blob", sa.String(32)),
+        _required("start", sa.BigInteger),
+        _required("content", Blob),
+        sa.PrimaryKeyConstraint("blob", "start", name="pk_blob_piece"),
+    )
+    _table(
+        "log_piece",
+        _required("log", sa.String(250)),
+        _required("start", sa.BigInteger),
+        _required("size", sa.Integer),
+        _required("source", sa.String(250)),
+        _required("written_at", Instant),
+        _required("content", Blob),
+        sa.PrimaryKeyConstraint("log", "start", name="pk_log_piece"),
+        sa.UniqueConstraint("log", "source", name="uq_log_piece_log_source"),
+    )
+    _table(
+        "log_object",
+        _required("id", sa.String(32)),
+        sa.Column("log", sa.String(250)),
+        _required("location", LongText),
+        _required("size", sa.BigInteger),
+        _required("pending", sa.Boolean),
+        _required("written_at", Instant),
+        sa.PrimaryKeyConstraint("id", name="pk_log_object"),
+        sa.Index("ix_log_object_log", "log"),
+        sa.Index("ix_log_object_pending_log", "pending", "log"),
+    )
+    _table("stale_log", _required("log", sa.String(250)), sa.PrimaryKeyConstraint("log", name="pk_stale_log"))
+    _table(
+        "log_folder",
+        _required("id", sa.String(32)),
+        _required("path", LongText),
+        sa.PrimaryKeyConstraint("id", name="pk_log_folder"),
     )
     _table(
         "scratch",

@@ -1,0 +1,92 @@
+"""Reads a log by byte ranges, wherever it was written: in a folder, in the database or in an object store."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from windward.logs.files import FileSource, Source
+from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
+from windward.settings import Settings
+from windward.store import logs, places
+from windward.store.database import Store
+from windward.store.impatience import Impatience
+
+#: While a log is read from front to back, each request asks for twice as much, up to this.
+MOST_AHEAD = 8 << 20
+_STAMP_BYTES = 24
+
+
+class UnreadableLogError(WindwardError):
+    pass
+
+
+class Log:
+    """It has several parts if the settings changed while its task was waiting."""
+
+    def __init__(self, store: Store, settings: Settings, name: str, impatience: Impatience | None = None) -> None:
+        with store.read() as tx:
+            self._paths = [folder / name for folder in (*settings.log_folders, *logs.folders(tx))]
+        self._stored = StoredLog(store, name, impatience)
+        self._parts: Sequence[Source] = []
+        is_local = settings.executors.names == [ExecutorName.LOCAL]
+        #: Otherwise a task that writes nothing leaves no log.
+        self.must_exist = is_local and not (store.backend.is_shared or settings.log_url)
+
+    def exists(self) -> bool:
+        return bool(self._find())
+
+    def size(self) -> int:
+        return sum(part.size() for part in self._find())
+
+    def read(self, start: int, length: int) -> bytes:
+        *earlier, last = self._parts or self._find() or [self._stored]
+        data = b""
+        for part in earlier:
+            data += part.read(start, length - len(data))
+            start = max(start - part.size(), 0)
+        return data + last.read(start, length - len(data))
+
+    def _find(self) -> Sequence[Source]:
+        files = {os.path.realpath(path): FileSource(path) for path in self._paths if os.path.isfile(path)}
+        found: list[Source] = [*files.values(), *[self._stored] * bool(self._stored.size())]
+        if len(found) != len(self._parts):
+            if len(found) > 1:  # An empty one has only just been opened.
+                found.sort(key=lambda part: part.read(0, _STAMP_BYTES) or b"~")
+            self._parts = found
+        return self._parts
+
+
+class StoredLog:
+    """An object, and the pieces after it. Without `impatience` it waits for the store however long that takes."""
+
+    def __init__(self, store: Store, name: str, impatience: Impatience | None = None) -> None:
+        self._store, self._name, self._impatience = store, name, impatience
+        self._held_from, self._held = 0, b""
+
+    def size(self) -> int:
+        with self._store.read() as tx:
+            return logs.size(tx, self._name)
+
+    def read(self, start: int, length: int) -> bytes:
+        end, held_to = start + length, self._held_from + len(self._held)
+        if not self._held_from <= start <= end <= held_to:
+            ahead = min(2 * len(self._held), MOST_AHEAD) if self._held_from <= start <= held_to else 0
+            self._held_from, self._held = start, self._fetch(start, max(end, start + ahead))
+        return self._held[start - self._held_from : end - self._held_from]
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        missed = None
+        while True:
+            with self._store.read() as tx:
+                moved = logs.moved(tx, self._name)
+                rest = logs.read(tx, self._name, max(start, moved.size if moved else 0), end)
+            if not moved or start >= min(end, moved.size):
+                return rest
+            fetch = partial(places.read_range, moved.location, start, min(end, moved.size))
+            try:
+                return (self._impatience.call(fetch) if self._impatience else fetch()) + rest
+            except WindwardError as error:
+                if moved == missed or not isinstance(error, places.MissingError):
+                    raise UnreadableLogError(f"The log is in object storage, but {error}.") from None
+                missed = moved  # A longer one may just have taken its place.

@@ -1,0 +1,262 @@
+"""Logs as pieces and objects, at each point where two writers can meet, a process can die or a store can fail."""
+
+import asyncio
+import contextlib
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import fsspec
+import pytest
+from msgspec.structs import replace
+
+from windward.logs import pages
+from windward.logs.files import LogFile, read_log
+from windward.model.errors import WindwardError
+from windward.scheduler import archiving
+from windward.scheduler.scribe import Scribe
+from windward.scheduler.sweeping import sweep
+from windward.secrets.masking import Masker
+from windward.settings import load_settings
+from windward.settings.schema import Logging
+from windward.store import history, logs, places
+from windward.store.database import StoreUnavailableError
+from windward.store.impatience import Impatience
+from windward.store.log_reading import Log, UnreadableLogError
+
+NAME = "2024-01-01/a.log"
+
+#: What these test does not depend on the database.
+on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+@pytest.fixture
+def root():
+    return f"memory://{uuid.uuid4().hex}"
+
+
+def write(store, *lines, name=NAME):
+    for line in lines:
+        logs.append(store, name, f"{line}\n".encode(), uuid.uuid4().hex)
+
+
+def text(store, name=NAME):
+    return "".join(read_log(Log(store, load_settings(), name)))
+
+
+def objects(root):
+    files = fsspec.filesystem("memory")
+    return [files.cat_file(each).decode() for each in files.find(root)]
+
+
+def with_pieces(store):
+    with store.read() as tx:
+        return logs.finished(tx)
+
+
+def archive(store, root):
+    return asyncio.run(archiving.archive(store, root))
+
+
+def clean(store):
+    with store.write() as tx:
+        history.delete_leftovers(tx, datetime.now(UTC) + timedelta(days=1))
+
+
+def with_logs(**given):
+    return replace(load_settings(), logging=Logging(**given))
+
+
+def test_writers_of_one_log_lose_nothing_and_repeat_nothing(store):
+    def say(writer):
+        for number in range(15):
+            logs.append(store, NAME, f"{writer % 3} says {number}\n".encode(), f"{writer % 3}:{number}")
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(say, range(6)))
+
+    lines = text(store).splitlines()
+    assert sorted(lines, key=lambda line: line[0]) == [f"{who} says {n}" for who in range(3) for n in range(15)]
+
+
+def test_every_range_reads_the_same_across_an_object_and_pieces(store, root):
+    write(store, "one", "둘")
+    archive(store, root)
+    write(store, "three", "four")
+    whole, log = "one\n둘\nthree\nfour\n".encode(), Log(store, load_settings(), NAME)
+
+    assert log.size() == len(whole)
+    for start in range(len(whole) + 2):
+        for length in (0, 1, 5, 100):
+            assert log.read(start, length) == whole[start : start + length]
+
+
+def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_goes_on(store, root):
+    write(store, "task")
+    archive(store, root)
+    reader = Log(store, load_settings(), NAME)
+    end = pages.page_from(reader, 0).end
+    write(store, "callback")
+
+    assert archive(store, root) is None
+    assert sweep(store) is None
+
+    assert (objects(root), with_pieces(store)) == (["task\ncallback\n"], [])
+    assert [line.text for line in pages.page_from(reader, end).lines] == ["callback"]
+
+
+@on_sqlite
+def test_lines_that_come_during_a_move_are_kept(store, root, monkeypatch):
+    write(store, "early")
+    upload = places.write_in_parts
+    monkeypatch.setattr(places, "write_in_parts", lambda *given: (upload(*given), write(store, "late")))
+
+    archive(store, root)
+
+    assert (objects(root), text(store)) == (["early\n"], "early\nlate\n")
+
+
+@on_sqlite
+def test_a_move_that_fails_loses_no_line_and_leaves_no_fragment(store, root, monkeypatch):
+    def break_off(url, parts):
+        places.write(url, b"li")
+        raise WindwardError("it is away")
+
+    write(store, "line")
+    with monkeypatch.context() as patch:
+        patch.setattr(places, "write_in_parts", break_off)
+        assert "it is away. Logs stay in the database" in archive(store, root)
+    assert text(store) == "line\n"
+
+    assert archive(store, root) is None
+    assert sweep(store) is None
+    assert objects(root) == ["line\n"]
+
+
+@on_sqlite
+def test_a_log_that_is_deleted_during_its_move_leaves_no_object(store, root, monkeypatch):
+    def upload_late(url, parts):
+        content = b"".join(parts)
+        clean(store)
+        sweep(store)
+        places.write(url, content)
+
+    write(store, "line")
+    monkeypatch.setattr(places, "write_in_parts", upload_late)
+
+    archive(store, root)
+
+    assert (objects(root), with_pieces(store), text(store)) == ([], [], "")
+
+
+def test_cleaning_takes_the_old_logs_of_no_task_and_tries_their_objects_again(store, root, monkeypatch):
+    def refuse(place):
+        raise WindwardError("it is away")
+
+    write(store, "of a DAG's callback")
+    write(store, "of a watcher", name="watchers/a.log")
+    archive(store, root)
+    with store.write() as tx:
+        history.delete_leftovers(tx, datetime.now(UTC) - timedelta(days=1))
+    sweep(store)
+    with store.read() as tx:
+        assert logs.names_of_no_task(tx) == [NAME, "watchers/a.log"]
+
+    clean(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(places, "remove", refuse)
+        assert "1 left to delete" in sweep(store)
+    assert with_pieces(store) == []
+    assert sweep(store) is None
+    assert objects(root) == []
+
+
+@on_sqlite
+def test_an_object_that_is_gone_or_cut_short_is_told_of(store, root):
+    write(store, "line")
+    archive(store, root)
+    files = fsspec.filesystem("memory")
+    [path] = files.find(root)
+
+    files.pipe_file(path, b"li")
+    with pytest.raises(UnreadableLogError, match="cut short"):
+        text(store)
+    files.rm(path)
+    with pytest.raises(UnreadableLogError, match=f"{root}/2024-01-01/a.* cannot be read"):
+        text(store)
+
+
+def test_a_store_that_hangs_gets_only_so_many_threads():
+    impatience, answers = Impatience(seconds=0.01, at_once=1), threading.Event()
+
+    with pytest.raises(WindwardError, match="not answered within"):
+        impatience.call(answers.wait)
+    with pytest.raises(WindwardError, match="not answered earlier requests"):
+        impatience.call(pytest.fail)
+    answers.set()
+
+
+@on_sqlite
+def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tmp_path, own_home):
+    Scribe(store, with_logs(base_log_folder=str(tmp_path / "former")), Masker())
+    write(store, "2000-01-01T00:00:00.000Z in pieces")
+    (tmp_path / "former" / NAME).parent.mkdir(parents=True)
+    (tmp_path / "former" / NAME).write_text("1999-01-01T00:00:00.000Z in a former folder\n")
+    with contextlib.closing(LogFile(own_home / "logs" / NAME)) as file:
+        file.write(["at home"])
+
+    page = pages.page_before(Log(store, load_settings(), NAME), None, 10)
+
+    assert [line.text for line in page.lines] == ["in a former folder", "in pieces", "at home"]
+
+
+@on_sqlite
+def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatch, own_home):
+    append, doubts = logs.append, [StoreUnavailableError("The link dropped.")]
+
+    async def run():
+        scribe = Scribe(store, with_logs(base_log_folder=root), Masker())
+        log = scribe.open(NAME)
+
+        def append_in_doubt(*given):
+            append(*given)
+            if doubts:
+                loop.call_soon_threadsafe(log.write, ["second"])
+                raise doubts.pop()
+
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(logs, "append", append_in_doubt)
+        log.write(["first"])
+        await scribe.stored(NAME)
+        log.close()
+        await scribe.stored(NAME)
+
+    monkeypatch.setattr("windward.scheduler.scribe._RETRY_SECONDS", 0)
+    asyncio.run(run())
+
+    assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]
+    assert list(own_home.rglob("*log*")) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"base_log_folder": "cloudwatch://group"}, "URL for logs .* cannot be used: .*cloudwatch"),
+        ({"remote_logging": True}, "needs a URL in remote_base_log_folder"),
+    ],
+)
+@on_sqlite
+def test_a_place_that_cannot_take_logs_is_refused_at_the_start(store, given, said):
+    with pytest.raises(WindwardError, match=said):
+        Scribe(store, with_logs(**given), Masker())
+
+
+def test_airflows_own_remote_logs_are_left_alone(own_home):
+    theirs = {"__LOGGING__REMOTE_LOGGING": "True", "__LOGGING__REMOTE_BASE_LOG_FOLDER": "s3://bucket/logs/"}
+
+    def url(prefix):
+        named = {prefix + name: text for name, text in theirs.items()}
+        return load_settings(environ={"WINDWARD_HOME": str(own_home), **named}).log_url
+
+    assert (url("WINDWARD"), url("AIRFLOW")) == ("s3://bucket/logs", None)
