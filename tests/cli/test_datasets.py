@@ -38,6 +38,7 @@ for name, condition in {
     "gated": orders.after_run().changed().checked(has_rows),
     "inbox": Dataset(f"{root}/inbox").watched().changed(),
     "table": Dataset("shop://orders").watched(sql="SELECT id FROM orders", conn_id="shop", every=0.2),
+    "misspelt": Dataset("s3://nobucket/drop").watched(),
     "object": Dataset("s3://BUCKET/drop").watched(every=0.2).changed(),
 }.items():
     with DAG(name, schedule=[condition]):
@@ -109,11 +110,16 @@ def test_a_query_is_watched_and_shows_its_problem_until_it_works(windward):
 def test_objects_are_watched_and_compared_by_content(windward, bucket):
     bucket.files.pipe(f"{bucket.name}/drop/day=1/a.csv", b"1")
     fates(windward, "object", 1)
-    Caller(windward, windward.token).post("assets/events", {"asset_id": asset_id(windward, "s3://")})
+    Caller(windward, windward.token).post("assets/events", {"asset_id": asset_id(windward, bucket.url)})
     fates(windward, "object", 2)
     bucket.files.pipe(f"{bucket.name}/drop/day=1/a.csv", b"2")
 
     assert [fate for fate, _ in fates(windward, "object", 3)] == ["triggered", "unchanged", "triggered"]
+
+
+def test_a_missing_bucket_is_a_problem_and_a_missing_file_is_mentioned(windward):
+    assert "no bucket 'nobucket'" in windward.wait(lambda: problems(Caller(windward, windward.token), "nobucket"))[0]
+    assert "there is no file at" in windward.run("why", "inbox").stdout
 
 
 def asset_id(windward, pattern):

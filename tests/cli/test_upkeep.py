@@ -90,6 +90,7 @@ def test_an_event_from_outside_shows_what_became_of_it(windward):
 
     (event,) = windward.rows("assets", "events", "s3://shop/orders")
     assert event["consumers"] == ["asleep: consumer_paused", f"eager: triggered {run.run_id}"]
+    assert event["reasons"] == ["asleep: ignored, since it was paused"]
     assert "Did you mean 'orders'" in windward.refusal("assets", "emit", "order")
 
 

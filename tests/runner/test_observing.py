@@ -125,7 +125,7 @@ def test_a_link_changes_with_its_target(inbox, tmp_path):
 class Instance(BaseHTTPRequestHandler):
     """An API in which the test says when each event becomes visible."""
 
-    events, now = [], LONG_AGO
+    events, now, state = [], LONG_AGO, "running"
 
     def do_GET(self):
         query = dict(parse_qsl(urlsplit(self.path).query))
@@ -137,19 +137,24 @@ class Instance(BaseHTTPRequestHandler):
                     (each for each in self.events if each["timestamp"] >= start), key=lambda each: each["timestamp"]
                 ),
             )
+        elif "dagRuns" in self.path:
+            return self.answer({"state": self.state})
         else:
             key, rows = "assets", [{"id": 1, "uri": "x://orders2"}, {"id": 2, "uri": "x://orders"}]
         page = rows[int(query["offset"]) :][: int(query["limit"])]
+        return self.answer({key: page, "total_entries": len(rows)})
+
+    def answer(self, body):
         self.send_response_only(200)
         self.send_header("Date", format_datetime(self.now, usegmt=True))
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps({key: page, "total_entries": len(rows)}, default=datetime.isoformat).encode())
+        self.wfile.write(json.dumps(body, default=datetime.isoformat).encode())
 
 
 @pytest.fixture
-def follow(monkeypatch):
-    """Makes events visible, each as its id and its second, and gives the ids that are taken."""
+def follow(monkeypatch, request):
+    """Makes events visible, each as its id and its second, and gives the ids taken, negative for a failed run."""
     monkeypatch.setattr(Instance, "events", [])
     position = None
 
@@ -161,12 +166,13 @@ def follow(monkeypatch):
         while not look or look.soon == 0:
             look = looker(position, LONG_AGO)
             position = look.position
-            taken += [each.extra["from_instance"]["id"] for each in look.updates]
+            origins = [each.extra["from_instance"] for each in look.updates]
+            taken += [-each["id"] if each.get("run_failed") else each["id"] for each in origins]
         return taken
 
     with servers.http(Instance) as address:
         monkeypatch.setenv("AIRFLOW_CONN_HQ", json.dumps({"conn_type": "http", "host": address, "password": "a token"}))
-        looker = peers.PeerLooker("x://orders", "hq")
+        looker = peers.PeerLooker("x://orders", "hq", after_run=getattr(request, "param", False))
         yield after
 
 
@@ -184,3 +190,42 @@ def test_a_long_backlog_with_equal_times_is_taken_whole(follow):
 
 def test_an_event_is_not_passed_on_a_second_time(follow):
     assert follow((1, 1), extra={"from_instance": {}}) == []
+
+
+@pytest.mark.parametrize("follow", [True], indirect=True)
+@pytest.mark.parametrize(("state", "taken"), [("success", [1, 3]), ("failed", [-1, -3])])
+def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow, monkeypatch, state, taken):
+    of_run = {"source_dag_id": "d", "source_run_id": "manual__2024-01-01T00:00:00+00:00"}
+    assert [follow((1, 0), **of_run), follow((2, 5000)), follow((3, 9000), **of_run)] == [[], [2], []]
+
+    monkeypatch.setattr(Instance, "state", state)
+
+    assert [follow(), follow()] == [taken, []]
+
+
+def test_a_pattern_takes_in_the_folders_that_it_matches(inbox):
+    watch = Watch(inbox / "day=*")
+    (inbox / "day=1").mkdir()
+    (inbox / "day=1/a.csv").write_text("1")
+
+    assert watch.settled() == ["day=1/a.csv"]
+
+
+def test_over_http_the_login_is_used_and_only_not_found_means_absent(monkeypatch):
+    class Site(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response_only(int(self.path[1:]) if self.headers["Authorization"] == "Basic YTpi" else 401)
+            self.send_header("Content-Length", "1")
+            self.send_header("ETag", "1")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with servers.http(Site) as address:
+        monkeypatch.setenv(
+            "AIRFLOW_CONN_SITE", json.dumps({"conn_type": "http", "host": address, "login": "a", "password": "b"})
+        )
+
+        assert [len(Place(f"{address}/{status}", "site").files()) for status in (200, 404)] == [1, 0]
+        with pytest.raises(ConnectionError, match="503"):
+            Place(f"{address}/503", "site").files()

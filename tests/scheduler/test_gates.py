@@ -249,6 +249,56 @@ def test_a_source_feeds_only_the_dags_that_follow_it_and_each_step_counts_once(s
     assert (len(sim.runs(following)), sim.runs(plain), fates(sim, "plain")) == (1, [], ["not_watched"])
 
 
+def observe(sim, asset, **extra):
+    key = sim.triggers[0].watcher.key
+    old = sim.scheduler.state.observations[key].position
+    sim.ask(
+        Observe(key=key, old=old, new=f"{old}.", events=[EmitEvent(asset.uri, asset.name, json.dumps(extra).encode())])
+    )
+
+
+def test_a_paused_follower_catches_up_though_another_kept_the_source_going(sim):
+    consumer_of(sim, ORDERS.from_instance("hq"), "other")
+    paused = consumer_of(sim, ORDERS.from_instance("hq"))
+    sim.ask(SetPaused(["consumer"], paused=True))
+    observe(sim, ORDERS)
+    assert sim.runs(paused) == []
+
+    sim.ask(SetPaused(["consumer"], paused=False))
+
+    assert len(sim.runs(paused)) == 1
+
+
+@pytest.mark.parametrize(("outcome", "fate"), [("success", "triggered"), ("failed", "run_failed")])
+def test_a_change_that_is_seen_during_a_producers_run_shares_its_fate(sim, outcome, fate):
+    file = Dataset("/data/orders.csv")
+    consumer_of(sim, file.watched().after_run())
+    with DAG("producer", schedule=None) as producer:
+        work("write", outlets=[file])
+    sim.trigger(producer)
+
+    observe(sim, file)
+    assert fates(sim) == ["awaits_run"]
+    sim.finish("write", outcome)
+    sim.wait(seconds=3)
+    observe(sim, file)
+    sim.wait(seconds=3)
+    observe(sim, file)
+
+    assert fates(sim) == [fate, fate, "triggered"]
+
+
+def test_a_watched_asset_is_compared_by_what_is_watched(sim, tmp_path):
+    (tmp_path / "a.csv").write_text("1")
+    file = Dataset(str(tmp_path / "a.csv"))
+    consumer = consumer_of(sim, file.watched().changed())
+
+    emit(sim, file, fingerprint="the producer's"), observe(sim, file)
+    examine_all(sim, consumer)
+
+    assert fates(sim) == ["triggered", "unchanged"]
+
+
 def test_a_source_is_not_polled_for_a_dag_that_does_not_follow_it(sim):
     consumer_of(sim, ORDERS.from_instance("hq")), consumer_of(sim, ORDERS, "plain")
     sim.ask(SetPaused(["consumer"], paused=True))
@@ -274,8 +324,9 @@ def test_one_asset_under_two_conditions_is_refused(sim):
         (lambda: Dataset("/data").watched(every=0), "too short"),
         (lambda: ORDERS.from_instance("https://hq"), "id of an HTTP connection"),
         (lambda: ORDERS.checked(True), "the function itself"),
+        (lambda: (ORDERS & REFUNDS).changed(), "Call it on each asset itself"),
     ],
 )
 def test_a_wrong_argument_is_an_error_of_the_file(mistake, words):
-    with pytest.raises((TypeError, ValueError), match=words):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=words):
         mistake()

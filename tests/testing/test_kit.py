@@ -344,3 +344,13 @@ def test_large_xcoms_and_scratch_files_stay_in_the_kits_home(write, monkeypatch,
 
     assert (len(run["large"].result), run["token"].result.reveal(), run["file"].result) == (1 << 20, "hunter22", 3)
     assert not (tmp_path / "real").exists()
+
+
+def test_execution_timeout_counts_through_a_wait_that_has_no_process(dag_kit, write):
+    path = write("""
+        from windward import WaitFor
+        with DAG("d"):
+            WaitFor(task_id="wait", external_dag_id="absent", execution_timeout=timedelta(minutes=5))
+    """)
+
+    assert "execution_timeout" in str(dag_kit.run(path)["wait"].error)

@@ -8,7 +8,7 @@ from windward.cli.output import Row
 from windward.model.assets import AssetSpec, uri_key
 from windward.model.records import AssetEvent, Run
 from windward.protocol.commands import EmitEvent, Trigger
-from windward.scheduler import lineage, queries
+from windward.scheduler import lineage, queries, why_assets
 from windward.store import assets
 from windward.store.database import Transaction
 
@@ -94,11 +94,15 @@ def _row(tx: Transaction, each: lineage.Declared) -> Row:
 
 def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
     details = assets.details(tx, event.id)
-    fates = [(dag_id, fate, run_id, details.get(dag_id)) for dag_id, fate, run_id in assets.fates(tx, event.id)]
+    fates = assets.fates(tx, event.id)
+    explained = ((dag_id, fate) for dag_id, fate, run_id in fates if not run_id or dag_id in details)
     return {
         "id": event.id,
         "timestamp": event.created_at,
         "partition_key": event.partition_key,
-        "source": f"{run.dag_id}.{event.task_id} in {run.run_id}" if run else "outside",
-        "consumers": [f"{dag_id}: {' '.join(filter(None, said))}" for dag_id, *said in fates],
+        "source": why_assets.origin_of(event, run),
+        "consumers": [f"{dag_id}: {fate} {run_id or ''}".strip() for dag_id, fate, run_id in fates],
+        "reasons": [
+            f"{name}: {why_assets.said(why_assets.FATES[fate], details.get(name))}" for name, fate in explained
+        ],
     }

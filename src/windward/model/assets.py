@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from datetime import timedelta
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -11,6 +12,11 @@ from windward.model.phrases import Phrase
 class AssetSpec(Struct, frozen=True):
     uri: str
     name: str
+
+    @property
+    def title(self) -> str:
+        """A URI must be ASCII, and nobody can read a percent-encoded name."""
+        return unquote(self.name) if self.name == self.uri else self.name
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -78,6 +84,8 @@ class Peer(Struct, frozen=True, tag="peer"):
 
     every: timedelta
     conn_id: str
+    #: Only the peer knows how its runs end, so `after_run()` is for the watcher to see to.
+    after_run: bool = False
 
 
 #: Somewhere outside that is polled for updates of an asset.

@@ -12,6 +12,21 @@ from windward.model.errors import WindwardError
 _NESTED_EXTRA = "__extra__"
 
 
+#: The options of a request. In an HTTP connection's extra, any other field is a header.
+HTTP_OPTIONS = (
+    "allow_redirects",
+    "cert",
+    "check_response",
+    "max_redirects",
+    "proxies",
+    "stream",
+    "timeout",
+    "trust_env",
+    "verify",
+)
+OTHER_HTTP_NAMES = {"proxy": "proxies", "verify_ssl": "verify"}
+
+
 class ConnectionSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     conn_id: str
     conn_type: str | None = None

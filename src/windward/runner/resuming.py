@@ -39,7 +39,12 @@ def suspension(launch: str, pause: Pause, deadline: datetime | None) -> Suspende
         pause = Suspend(Until(dates.plain(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
     elif isinstance(pause, TaskDeferred):
         pause, notes = _deferral(pause)
-    notes |= {"method": pause.method, "kwargs": pause.kwargs, "quiet": pause.keeps_place}
+    notes |= {
+        "method": pause.method,
+        "kwargs": pause.kwargs,
+        "quiet": pause.keeps_place,
+        "rescheduled": pause.state is TaskState.UP_FOR_RESCHEDULE,
+    }
     try:
         encoded = values.encode(notes)
     except values.UnencodableError as error:
@@ -78,7 +83,7 @@ class Continuation:
     def keeps_the_clock(self) -> bool:
         """Whether `execution_timeout` counts from the first start. A deferral that timed out says so itself."""
         timed_out = self._resume and self._resume.timed_out and self._notes.get("deferral")
-        return self.quiet or (self._notes.get("method") is not None and not timed_out)
+        return self.quiet or bool(self._resume and not self._notes.get("rescheduled") and not timed_out)
 
     def call(self, task: BaseOperator, context: Context) -> Any:
         resume, notes = self._resume, self._notes

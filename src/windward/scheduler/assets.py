@@ -94,7 +94,7 @@ def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
         no_longer_gated = delivery.fate is Fate.RUN_FAILED and not dag.spec.timing.gate_for(event.uri).after_run
         if wanted.isdisjoint(delivery.keys) or _misfit(event, dag) or no_longer_gated:
             step.changes.update(delivery, fate=Fate.NO_LONGER_WANTED)
-        else:
+        elif delivery.fate in HELD:
             gates.admit(step, delivery, event, source)
     # A producer can finish while its consumer's file, saved at the same time, is still loading.
     for key in sorted(wanted) if noticed_at else ():
@@ -128,7 +128,8 @@ def consume(step: Step, dag: Dag, run: Run) -> None:
 
 def _deliver(step: Step, event: AssetEvent, source: Run | None, dag: Dag) -> None:
     keys = [key for key in event.keys if dag.dag_id in step.state.consumers.get(key, ())]
-    fate = Fate.CONSUMER_PAUSED if dag.paused else _misfit(event, dag) or Fate.PENDING
+    # A source catches up after a pause, also while another DAG keeps it going.
+    fate = Fate.CONSUMER_PAUSED if dag.paused and not event.watcher else _misfit(event, dag) or Fate.PENDING
     step.changes.add(delivery := Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=fate))
     if fate is Fate.PENDING:
         gates.admit(step, delivery, event, source)

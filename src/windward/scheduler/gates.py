@@ -1,8 +1,9 @@
 """What a consumer's `after_run()`, `changed()` and `checked()` do with an event, before it is pending."""
 
 import json
+from datetime import timedelta
 
-from windward.model.assets import Gate
+from windward.model.assets import Gate, Peer
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Dag, Delivery, Fate, Observation, Run, back_off, secrets_held
 from windward.model.states import ACTIVE, RunState
@@ -12,6 +13,8 @@ from windward.scheduler.step import Step
 from windward.store import assets as stored
 
 EVENTS_PER_QUESTION = 500
+#: Beyond its period, how long after a write a watch may tell of it.
+WATCH_LAG = timedelta(seconds=4)
 _AFTER_RUN = (Fate.AWAITS_RUN, Fate.RUN_FAILED)
 
 
@@ -19,9 +22,8 @@ def admit(step: Step, delivery: Delivery, event: AssetEvent, source: Run | None)
     """Take it as far as it can go now."""
     dag = step.state.dags[delivery.dag_id]
     gate = dag.spec.timing.gate_for(event.uri)
-    if gate.after_run and event.task_id and not (source and source.state is RunState.SUCCESS):
-        fate = Fate.AWAITS_RUN if source and source.state in ACTIVE else Fate.RUN_FAILED
-        step.changes.update(delivery, fate=fate, detail=None if source else "its run has been deleted")
+    if gate.after_run and (obstacle := _of_its_run(step, dag, event, source)):
+        step.changes.update(delivery, fate=obstacle[0], detail=obstacle[1])
     elif gate.needs_a_runner:
         step.changes.update(delivery, fate=Fate.UNEXAMINED, detail=None)
         step.state.to_examine[_observation(step, dag, gate).id] = None
@@ -34,6 +36,8 @@ def follow_run(step: Step, run: Run) -> None:
     if step.state.with_gates:
         for delivery, event, _ in stored.with_fate(step.flushed(), _AFTER_RUN, source=run.id):
             admit(step, delivery, event, run)
+        for delivery, event, _ in stored.with_fate(step.flushed(), [Fate.AWAITS_RUN], watched=True):
+            admit(step, delivery, event, None)
 
 
 def forget_others(step: Step, dag: Dag) -> None:
@@ -89,6 +93,31 @@ def examine_again(step: Step, dag: Dag) -> None:
     for gate in dag.spec.timing.gates:
         if (key := _key(dag.dag_id, gate.uri)) in step.state.observations:
             step.state.to_examine[key] = None
+
+
+def _of_its_run(step: Step, dag: Dag, event: AssetEvent, source: Run | None) -> tuple[Fate, str | None] | None:
+    """None once there is no run to wait for."""
+    polled = next((each.source for each in dag.spec.watchers if each.key == event.watcher), None)
+    if isinstance(polled, Peer):
+        return (Fate.RUN_FAILED, None) if event.extra["from_instance"].get("run_failed") else None
+    if polled:
+        return _of_its_writers(step, event, polled.every + WATCH_LAG)
+    if not event.task_id or (source and source.state is RunState.SUCCESS):
+        return None
+    if not source:
+        return Fate.RUN_FAILED, "its run has been deleted"
+    return Fate.AWAITS_RUN if source.state in ACTIVE else Fate.RUN_FAILED, None
+
+
+def _of_its_writers(step: Step, event: AssetEvent, lag: timedelta) -> tuple[Fate, str] | None:
+    """A watch cannot tell who wrote, so any run that has the asset as an outlet and was under way may have."""
+    uses = ((dag.dag_id, use) for dag in step.state.dags.values() for use in dag.spec.assets)
+    producers = {dag_id for dag_id, use in uses if use.role == "outlet" and use.asset.uri == event.uri}
+    writers = stored.writers(step.flushed(), producers, event.created_at - lag, event.created_at)
+    for states, fate in ((ACTIVE, Fate.AWAITS_RUN), ({RunState.FAILED}, Fate.RUN_FAILED)):
+        if run := next((each for each in writers if each.state in states), None):
+            return fate, f"the change was seen during {run.run_id} of {run.dag_id}"
+    return None
 
 
 def _let_through(step: Step, delivery: Delivery, detail: str | None) -> None:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from urllib.parse import unquote
 
 from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.phrases import Phrase
@@ -292,7 +293,7 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
     for watcher in dag.spec.watchers:
         producers.setdefault(uri_key(watcher.asset.uri), []).append(why_assets.watcher_name(watcher))
     items: list[str] = [
-        Phrase("{asset} comes from {tasks}", asset=name, tasks=_listed(producers[key]))
+        Phrase("{asset} comes from {tasks}", asset=unquote(name), tasks=_listed(producers[key]))
         for key in wanted
         if (name := key.partition(":")[2]) in missing
     ]
@@ -313,6 +314,8 @@ def _of_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
         return
     for _, trouble in why_assets.troubles(assets.troubled(tx), dag):
         yield Cause(dag.dag_id, state="retrying", text=trouble)
+    for watcher in why_assets.seeing_nothing(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("there is no file at {asset} now", asset=unquote(watcher.asset.uri)))
     if held := why_assets.held(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
     if kept_out := why_assets.kept_out(tx, dag):

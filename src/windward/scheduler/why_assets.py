@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from windward.model.assets import name_of
+from windward.model.assets import AssetSpec, Files, name_of
 from windward.model.phrases import Phrase
-from windward.model.records import HELD, Dag, Fate, Observation
+from windward.model.records import HELD, AssetEvent, Dag, Fate, Observation, Run
 from windward.model.spec import WatcherSpec
 from windward.store import assets
 from windward.store.database import Transaction
@@ -61,13 +61,27 @@ def troubles(troubled: Iterable[Observation], dag: Dag) -> list[tuple[Observatio
     ]
 
 
+def seeing_nothing(tx: Transaction, dag: Dag) -> list[WatcherSpec]:
+    """That may be as it should, or the path may be misspelt."""
+    of_files = ((each, assets.observed(tx, each.key)) for each in dag.spec.watchers if isinstance(each.source, Files))
+    return [watcher for watcher, seen in of_files if seen and seen.position == "" and not seen.problem]
+
+
+def origin_of(event: AssetEvent, run: Run | None) -> str:
+    if run or event.task_id:
+        return f"{run.dag_id}.{event.task_id} in {run.run_id}" if run else str(event.task_id)
+    if event.watcher and (peer := event.extra.get("from_instance")):
+        return Phrase("the instance at {connection}", connection=peer["conn_id"])
+    return Phrase("a watch") if event.watcher else Phrase("outside")
+
+
 def watcher_name(watcher: WatcherSpec) -> str:
     return name_of(watcher.source) if watcher.source else Phrase("the watcher {name}", name=watcher.name)
 
 
 def _trouble(seen: Observation, watcher: WatcherSpec | None) -> str:
     if watcher:
-        subject = Phrase("{watcher} fails for {asset}", watcher=watcher_name(watcher), asset=watcher.asset.name)
+        subject = Phrase("{watcher} fails for {asset}", watcher=watcher_name(watcher), asset=watcher.asset.title)
     else:
         subject = Phrase("the events of {asset} cannot be examined for {dag}", asset=seen.uri, dag=seen.dag_id)
     return Phrase("{subject}, since {time}: {problem}", subject=subject, time=seen.problem_since, problem=seen.problem)
@@ -75,8 +89,8 @@ def _trouble(seen: Observation, watcher: WatcherSpec | None) -> str:
 
 def _line(found: assets.Delivered) -> str:
     delivery, event, run = found
-    name = f"{event.name} [{event.partition_key}]" if event.partition_key else event.name
-    source = f"{run.dag_id}.{event.task_id}, {run.run_id}" if run else Phrase("outside")
+    name = AssetSpec(event.uri, event.name).title + f" [{event.partition_key}]" * bool(event.partition_key)
+    source = origin_of(event, run)
     fate = said(FATES[delivery.fate], delivery.detail)
     return Phrase(
         "event {id} of {asset}, from {source}: {fate}", id=str(event.id), asset=name, source=source, fate=fate

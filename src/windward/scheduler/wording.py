@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 from typing import Protocol
+from urllib.parse import unquote
 
 from windward import timetables
 from windward.model.assets import spell
@@ -45,7 +46,10 @@ def schedule(timing: Timing) -> str:
 def condition(wanted: int, missing: list[str]) -> Phrase:
     """How far a DAG that is scheduled on assets is from its next run."""
     return Phrase(
-        "{met} of {all}, waiting for {missing}", met=wanted - len(missing), all=wanted, missing=", ".join(missing)
+        "{met} of {all}, waiting for {missing}",
+        met=wanted - len(missing),
+        all=wanted,
+        missing=unquote(", ".join(missing)),
     )
 
 

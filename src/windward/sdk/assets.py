@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from windward.sdk.watchers import AssetWatcher
 
 MAX_URI_LENGTH = 3000
 
+_CONDITIONS = ("changed", "checked", "after_run", "watched", "from_instance")
 _SAME_SCHEME = {"postgresql": "postgres", "mariadb": "mysql"}
 _DEFAULT_PORTS = {"postgres": 5432, "mysql": 3306}
 
@@ -41,6 +42,12 @@ class BaseAsset:
 
     def iter_assets(self) -> Iterator[Asset]:
         return iter(())
+
+    if not TYPE_CHECKING:  # Or every misspelt attribute would pass.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            fix = f" Call it on each asset itself, as in Asset(uri).{name}(...)." if name in _CONDITIONS else ""
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}.{fix}", name=name, obj=self)
 
     def __and__(self, other: BaseAsset) -> AssetAll:
         return AssetAll(self, other)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import Gate, name_of, spell
+from windward.model.assets import Gate, Peer, name_of, spell
 from windward.model.errors import suggestion
 from windward.model.fleet import ExecutorName
 from windward.model.ids import digest
@@ -312,7 +312,9 @@ def _polled(dag: DAG) -> list[WatcherSpec]:
     found = (
         WatcherSpec(asset.spec, str(name_of(source)), digest(repr(replace(source, every=timedelta()))), source)
         for asset in dag.awaited_assets
-        for source in asset.sources
+        for source in [
+            replace(each, after_run=asset.gate.after_run) if isinstance(each, Peer) else each for each in asset.sources
+        ]
     )
     return list(dict.fromkeys(found))
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from windward.model.assets import AssetSpec
 from windward.model.ids import digest
 from windward.model.records import HELD, AssetEvent, Delivery, Fate, Observation, Run
+from windward.model.states import ACTIVE, RunState
 from windward.store.database import Transaction
 from windward.store.records import build, fetch, select
 from windward.store.schema import (
@@ -57,6 +58,12 @@ def queued_for(tx: Transaction, dag_id: str) -> list[AssetEvent]:
     return fetch(tx, AssetEvent, query.order_by(asset_event.c.id))
 
 
+def writers(tx: Transaction, dag_ids: Collection[str], start: datetime, end: datetime) -> list[Run]:
+    """The runs of some DAGs that were under way at any time from `start` to `end`."""
+    since = run.c.state.in_(ACTIVE) | (run.c.state.in_(set(RunState) - ACTIVE) & (run.c.ended_at >= start))
+    return fetch(tx, Run, select(Run).where(run.c.dag_id.in_(dag_ids), run.c.started_at <= end, since))
+
+
 def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:
     """The oldest of the events that wait for a consumer and are in none of its partitions."""
     query = select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, delivery.c.fate == Fate.PENDING)
@@ -64,11 +71,17 @@ def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[Ass
 
 
 def with_fate(
-    tx: Transaction, fates: Collection[Fate], *, dag_id: str | None = None, source: int | None = None
+    tx: Transaction,
+    fates: Collection[Fate],
+    *,
+    dag_id: str | None = None,
+    source: int | None = None,
+    watched: bool = False,
 ) -> list[Delivered]:
     """Oldest first. `source` is the run that emitted them."""
     query = _DELIVERED.where(delivery.c.fate.in_(fates)).order_by(*delivery.primary_key)
     query = query if dag_id is None else query.where(delivery.c.dag_id == dag_id)
+    query = query.where(asset_event.c.watcher.is_not(None)) if watched else query
     return _delivered(tx, query if source is None else query.where(asset_event.c.run == source))
 
 

@@ -5,23 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from windward.model.connections import HTTP_OPTIONS, OTHER_HTTP_NAMES
 from windward.model.errors import suggestion
 from windward.sdk.connections import Connection
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-
-#: What `extra_options` takes. In a connection's extra, any other field is a header.
-OPTIONS = (
-    "allow_redirects",
-    "cert",
-    "check_response",
-    "max_redirects",
-    "proxies",
-    "stream",
-    "timeout",
-    "trust_env",
-    "verify",
-)
-_OTHER_NAMES = {"proxy": "proxies", "verify_ssl": "verify"}
 
 
 def base_url_of(connection: Connection, default_host: str = "") -> str:
@@ -66,13 +53,13 @@ def headers_and_options(connection: Connection) -> tuple[dict[str, str], dict[st
 
 
 def is_option(name: str) -> bool:
-    return name in OPTIONS or name in _OTHER_NAMES
+    return name in HTTP_OPTIONS or name in OTHER_HTTP_NAMES
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    options = {_OTHER_NAMES.get(name, name): value for name, value in (given or {}).items()}
-    for name in options.keys() - OPTIONS:
-        fix = suggestion(name, OPTIONS, f"Use one of: {', '.join(OPTIONS)}.")
+    options = {OTHER_HTTP_NAMES.get(name, name): value for name, value in (given or {}).items()}
+    for name in options.keys() - HTTP_OPTIONS:
+        fix = suggestion(name, HTTP_OPTIONS, f"Use one of: {', '.join(HTTP_OPTIONS)}.")
         raise InvalidArgumentError(f"extra_options has the unknown option {name!r}. {fix}")
     if isinstance(options.get("proxies"), str):
         options["proxies"] = dict.fromkeys(["http", "https"], options["proxies"])

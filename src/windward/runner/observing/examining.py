@@ -9,11 +9,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from windward.model.assets import Files
+from windward.model.assets import Files, Rows
 from windward.model.errors import WindwardError
 from windward.model.records import Fate
 from windward.protocol.jobs import Examine, Examined, Verdict
 from windward.runner.failures import failure_of
+from windward.runner.observing import rows
 from windward.sdk import polled
 from windward.sdk.assets import Asset
 from windward.sdk.dag import DAG
@@ -29,9 +30,12 @@ def examine(job: Examine, dag: DAG) -> Examined:
         raise WindwardError(f"The schedule of DAG {dag.dag_id!r} has changed since its file was loaded.")
     of_content = functools.cache(lambda: _of_content(asset))
     objection_to = functools.cache(lambda extra: _objection(asset, json.loads(extra)))
+    # A task's event and the watch's event of one write must have the same fingerprint.
+    is_watched = any(isinstance(each, Files | Rows) for each in asset.sources)
     verdicts, baseline = [], job.baseline
     for event, extra in job.events.items():
-        fingerprint, remark = (_given(json.loads(extra)) or of_content()) if job.gate.changed else (None, None)
+        given = None if is_watched else _given(json.loads(extra))
+        fingerprint, remark = (given or of_content()) if job.gate.changed else (None, None)
         if fingerprint and fingerprint == baseline:
             verdicts.append(Verdict(event, Fate.UNCHANGED))
         elif objection := objection_to(extra):
@@ -51,6 +55,8 @@ def _given(extra: dict[str, Any]) -> Fingerprint | None:
 def _of_content(asset: Asset) -> Fingerprint:
     from windward.runner.observing.places import Place  # Importing fsspec takes longer than most checks.
 
+    if queries := [each for each in asset.sources if isinstance(each, Rows)]:
+        return " ".join(map(rows.fingerprint, queries)), None
     if not (location := polled.place_of(asset.uri)):
         return None, 'taken as changed: its URI names no files, and the event has no extra["fingerprint"]'
     conn_ids = (asset.gate.conn_id, *(each.conn_id for each in asset.sources if isinstance(each, Files)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
@@ -22,6 +23,15 @@ EVENTS_PER_LOOK = 1000
 TIMEOUT_SECONDS = 30
 
 
+#: An event's time and id; a DAG's id and a run's.
+_Key = tuple[datetime, int]
+_Run = tuple[str, str]
+
+
+class _NotFoundError(ConnectionError):
+    pass
+
+
 class _Event(msgspec.Struct):
     id: int
     timestamp: datetime
@@ -31,38 +41,65 @@ class _Event(msgspec.Struct):
     source_task_id: str | None = None
     source_run_id: str | None = None
 
+    @property
+    def run(self) -> _Run | None:
+        return (self.source_dag_id, self.source_run_id) if self.source_dag_id and self.source_run_id else None
+
 
 class _Position(msgspec.Struct):
     #: Nothing before this is wanted.
     floor: datetime
-    #: The events from there on that have been taken, each as its time and id.
-    taken: set[tuple[datetime, int]]
+    #: The events from there on that have been taken.
+    taken: set[_Key]
 
 
 class PeerLooker:
-    def __init__(self, uri: str, conn_id: str) -> None:
-        self._uri, self._api = uri, _Api(conn_id)
+    def __init__(self, uri: str, conn_id: str, *, after_run: bool = False) -> None:
+        self._uri, self._api, self._after_run = uri, _Api(conn_id), after_run
         #: Moves on while nothing happens, which is not worth storing.
         self._read_up_to: datetime | None = None
+        #: How the runs behind untaken events had ended before this look, so that it sees all their events.
+        self._ended: dict[_Run, str] = {}
 
     def __call__(self, position: str | None, since: datetime) -> Look:
         stored = msgspec.json.decode(position, type=_Position) if position else _Position(since, set())
+        floor = max(stored.floor, self._read_up_to or stored.floor)
         with self._api as api:
             asset_id, their_time = self._asset_id(), api.their_time
-            floor, fresh = max(stored.floor, self._read_up_to or stored.floor), dict[tuple[datetime, int], _Event]()
-            for event in self._events(asset_id, floor):
-                if (event.timestamp, event.id) not in stored.taken:
-                    fresh[event.timestamp, event.id] = event
-                if len(fresh) == EVENTS_PER_LOOK:
-                    break
+            fresh, held = self._untaken(asset_id, floor, stored.taken)
+            # Not those that the peer has from a peer: two instances that follow each other would never stop.
+            updates = [self._update(each) for each in fresh.values() if "from_instance" not in (each.extra or {})]
+            states = {run: self._state_of(run) for run in held}
+        self._ended = {run: state for run, state in states.items() if state not in ("queued", "running")}
+        is_full = len(fresh) == EVENTS_PER_LOOK
+        reached = [*held.values(), *filter(None, [their_time]), *([max(fresh)[0]] if fresh else [])]
+        floor = max(floor, min(reached, default=floor) - OVERLAP)
+        soon = 0 if is_full or self._ended else None
         if not fresh:
-            self._read_up_to = their_time and their_time - OVERLAP
-            return Look(position)
-        floor = max(floor, min(max(fresh)[0], their_time or max(fresh)[0]) - OVERLAP)
+            self._read_up_to = floor
+            return Look(position, soon=soon)
         moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor})
-        # Not those that the peer has from a peer: two instances that follow each other would never stop.
-        updates = [self._update(each) for each in fresh.values() if "from_instance" not in (each.extra or {})]
-        return Look(msgspec.json.encode(moved).decode(), updates, soon=0 if len(fresh) == EVENTS_PER_LOOK else None)
+        return Look(msgspec.json.encode(moved).decode(), updates, soon=soon)
+
+    def _untaken(
+        self, asset_id: int, floor: datetime, taken: set[_Key]
+    ) -> tuple[dict[_Key, _Event], dict[_Run, datetime]]:
+        """Those to take now, and for the runs that others wait for, the time of the first."""
+        fresh, held = dict[_Key, _Event](), dict[_Run, datetime]()
+        for event in (each for each in self._events(asset_id, floor) if (each.timestamp, each.id) not in taken):
+            if self._after_run and event.run and event.run not in self._ended:
+                held.setdefault(event.run, event.timestamp)
+            else:
+                fresh[event.timestamp, event.id] = event
+            if len(fresh) == EVENTS_PER_LOOK:
+                break
+        return fresh, held
+
+    def _state_of(self, run: _Run) -> str:
+        try:
+            return str(self._api.get("dags/{}/dagRuns/{}".format(*(quote(each, safe="") for each in run)))["state"])
+        except _NotFoundError:
+            return "deleted"
 
     def _asset_id(self) -> int:
         # The pattern is one of LIKE, in which `_` stands for any character. `|` and `\` have meanings of their own.
@@ -94,6 +131,8 @@ class PeerLooker:
     def _update(self, event: _Event) -> Update:
         origin = {name: getattr(event, name) for name in ("id", "source_dag_id", "source_task_id", "source_run_id")}
         origin |= {"conn_id": self._api.conn_id, "timestamp": event.timestamp.isoformat()}
+        if event.run and self._ended.get(event.run, "success") != "success":
+            origin["run_failed"] = True
         extra = {**(event.extra or {}), "from_instance": origin}
         if len(json.dumps(extra)) > MAX_EXTRA_BYTES:
             extra = {"from_instance": origin | {"extra": "left out, since it is over 1 MiB"}}
@@ -150,7 +189,8 @@ class _Api:
             raise PermissionError(f"{self.address} refuses the login. Correct connection {self.conn_id!r}.")
         if response.status_code >= 300 or "json" not in response.headers.get("Content-Type", ""):
             fix = "It must be a Windward or an Airflow 3." * (response.status_code < 500)
-            raise ConnectionError(f"{url} answered {response.status_code} {response.reason}. {fix}".strip())
+            kind = _NotFoundError if response.status_code == 404 else ConnectionError
+            raise kind(f"{url} answered {response.status_code} {response.reason}. {fix}".strip())
         self.their_time = parsedate_to_datetime(date) if (date := response.headers.get("Date")) else None
         return response.json()
 

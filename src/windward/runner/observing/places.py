@@ -28,7 +28,8 @@ class File:
 class Place:
     def __init__(self, location: str, conn_id: str | None) -> None:
         path = ObjectStoragePath(location, conn_id=conn_id)
-        self.is_local = path.protocol in LOCAL
+        self.is_local, self._is_http = path.protocol in LOCAL, path.protocol in ("http", "https")
+        self._bucket = path.bucket
         self._fs, self._path = path.fs, path.path
 
     def files(self) -> list[File]:
@@ -38,14 +39,14 @@ class Place:
         try:
             if "*" in self._path:
                 found = self._fs.glob(self._path, detail=True)
+                for folder in [path for path, info in found.items() if info["type"] == "directory"]:
+                    found |= self._below(folder)
             elif (info := self._fs.info(self._path))["type"] == "directory":
-                # fsspec's own walk takes an error for an empty folder. Object stores list by themselves, and raise.
-                found = self._fs.find(self._path, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"}))
+                found = self._below(self._path)
             else:
                 return [_file(self._path, "", info)]
         except FileNotFoundError as error:
-            if error.__cause__ and not _is_absence(error.__cause__):  # fsspec's word for any HTTP failure.
-                raise ConnectionError(f"{self._path} cannot be read: {error.__cause__}") from None
+            self._check_absence(error.__cause__)
             return []
         if len(found) > MAX_FILES:
             raise WindwardError(f"It has {len(found):,} files, and the limit is {MAX_FILES:,}. Name a smaller folder.")
@@ -66,6 +67,18 @@ class Place:
         parts = [(file.name, self.digest_of(file)) for file in self.files()]
         return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
+    def _below(self, folder: str) -> dict[str, dict[str, Any]]:
+        # fsspec's own walk takes an error for an empty folder. Object stores list by themselves, and raise.
+        return dict(self._fs.find(folder, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"})))
+
+    def _check_absence(self, cause: BaseException | None) -> None:
+        """fsspec calls any failure over HTTP a missing file, and a missing bucket too."""
+        if self._is_http:
+            if getattr(cause, "status", None) not in (404, 410):
+                raise ConnectionError(f"{self._path} cannot be read: {str(cause or '') or 'no answer'}") from None
+        elif self._fs.async_impl and not self._fs.exists(self._bucket):
+            raise WindwardError(f"There is no bucket {self._bucket!r} that this login can see.") from None
+
     def _followed(self, info: dict[str, Any]) -> dict[str, Any]:
         """A listing describes a link itself, which stays the same when its target changes."""
         return self._fs.info(info["name"]) if info.get("islink") and self._fs.exists(info["name"]) else info
@@ -79,7 +92,3 @@ def _file(path: str, name: str, info: dict[str, Any]) -> File:
 
 def _is_draft(name: str) -> bool:
     return name.endswith(_DRAFT_ENDINGS) or any(part.startswith((".", "_temporary")) for part in name.split("/"))
-
-
-def _is_absence(cause: BaseException) -> bool:
-    return not type(cause).__module__.startswith("aiohttp") or getattr(cause, "status", None) in (404, 410)

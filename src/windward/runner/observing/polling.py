@@ -74,5 +74,5 @@ def _looker(uri: str, source: Source) -> Looker:
         case Rows():
             return functools.partial(rows.look, source)
         case Peer():
-            return PeerLooker(uri, source.conn_id)
+            return PeerLooker(uri, source.conn_id, after_run=source.after_run)
     return FileLooker(polled.place_of(uri) or uri, source.conn_id)

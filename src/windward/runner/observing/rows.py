@@ -12,14 +12,18 @@ from windward.sdk.connections import BaseHook
 
 
 def look(source: Rows, position: str | None, _: datetime) -> Look:
+    found = fingerprint(source)
+    return Look(found, [] if position in (None, found) else [Update({"fingerprint": found})])
+
+
+def fingerprint(source: Rows) -> str:
     hook = BaseHook.get_hook(source.conn_id)
     if not hasattr(hook, "get_records"):
         raise WindwardError(f"Connection {source.conn_id!r} is no SQL database: its hook is a {type(hook).__name__}.")
     hook.log_sql = False
     # Sorted, since without ORDER BY the same rows can come in any order.
     rows = sorted(ascii([_plain(value) for value in _values(row)]) for row in hook.get_records(source.sql) or ())
-    fingerprint = hashlib.sha256("\n".join(rows).encode()).hexdigest()
-    return Look(fingerprint, [] if position in (None, fingerprint) else [Update({"fingerprint": fingerprint})])
+    return hashlib.sha256("\n".join(rows).encode()).hexdigest()
 
 
 def _values(row: Any) -> Iterable[object]:

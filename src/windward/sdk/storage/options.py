@@ -1,11 +1,13 @@
 """Turns a connection into the options of an fsspec filesystem."""
 
+import base64
 import inspect
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from windward.model.connections import HTTP_OPTIONS, OTHER_HTTP_NAMES
 from windward.sdk.connections import Connection
 from windward.sdk.exceptions import AirflowException
 
@@ -21,6 +23,8 @@ Options = dict[str, Any]
 
 
 def options_from(connection: Connection, protocol: str, filesystem: type) -> Options:
+    if protocol in ("http", "https"):
+        return _http(connection)
     kind = CLOUDS.get(protocol, connection.conn_type or "")
     if kind not in _MAPPINGS:
         return _generic(connection, filesystem)
@@ -34,6 +38,15 @@ def _generic(connection: Connection, filesystem: type) -> Options:
     login = next((name for name in ("login", "user") if name in takes), "username")
     fields = {"host": connection.host, "port": connection.port, login: connection.login}
     return _present({**fields, "password": connection.password}) | connection.extra_dejson
+
+
+def _http(connection: Connection) -> Options:
+    extra = connection.extra_dejson
+    headers = {name: str(extra[name]) for name in extra.keys() - {*HTTP_OPTIONS, *OTHER_HTTP_NAMES}}
+    if connection.login:
+        login = base64.b64encode(f"{connection.login}:{connection.password or ''}".encode()).decode()
+        headers["Authorization"] = f"Basic {login}"
+    return {"headers": headers}
 
 
 def _aws(connection: Connection, extra: Options) -> Options:

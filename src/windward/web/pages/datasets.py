@@ -43,6 +43,7 @@ class Consumer:
 class Event:
     event: AssetEvent
     source: Run | None
+    origin: str
     #: For each consumer: its id, what became of the event, and the run that it went into.
     fates: list[tuple[str, str, str | None]]
 
@@ -54,7 +55,7 @@ def list_datasets(view: Viewing) -> Response:
     found = [
         each
         for each in every
-        if wanted in " ".join([each.asset.name, each.asset.uri, *each.producers, *each.consumers]).casefold()
+        if wanted in " ".join([each.asset.title, each.asset.uri, *each.producers, *each.consumers]).casefold()
     ]
     page = window(view.form, found, ROWS)
     latest = {each.asset.uri: assets.latest(view.visit.tx, uri_key(each.asset.uri), 1) for each in page.rows}
@@ -140,4 +141,9 @@ def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
 
     details = assets.details(view.visit.tx, event.id)
     fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]
-    return Event(event, source, [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates])
+    return Event(
+        event,
+        source,
+        why_assets.origin_of(event, source),
+        [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates],
+    )

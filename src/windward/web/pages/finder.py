@@ -60,7 +60,7 @@ def search(view: Viewing) -> Response:
             for dag in dags
         ),
         Phrase("Tasks"): best(each for dag in (dags if words else ()) for each in _tasks(view, dag)),
-        Phrase("Datasets"): best(Found(each.asset.name, links.dataset(each.asset.uri)) for each in datasets),
+        Phrase("Datasets"): best(Found(each.asset.title, links.dataset(each.asset.uri)) for each in datasets),
         Phrase("Actions"): best(each for dag in (dags if words else ()) for each in _actions(view, dag)),
         Phrase("Pages"): best(Found(title, path) for path, title in pages.items()),
     }

@@ -48,7 +48,7 @@ def drawn(view: View, datasets: Iterable[Declared], centre: Declared | None) -> 
     for each in datasets:
         uri, styles = each.asset.uri, ["dataset", *["chosen"] * (centre is not None and each.asset == centre.asset)]
         drawing.boxes[key := f"dataset:{uri}"] = Box(
-            uri, each.asset.name, styles, links.dataset(uri), view.words.say("Dataset")
+            uri, each.asset.title, styles, links.dataset(uri), view.words.say("Dataset")
         )
         for dag_id, _ in each.tasks("outlet"):
             drawing.tie(dag(dag_id), key)

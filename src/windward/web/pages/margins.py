@@ -39,7 +39,7 @@ class Margins:
             uri, is_written, sides = use.asset.uri, use.role == "outlet", declared.get(use.asset.uri)
             # One that is both read and written has a box on either side.
             self._drawing.boxes[box := f"{is_written}:{uri}"] = Box(
-                uri, use.asset.name, ["dataset"], links.dataset(uri), self._view.words.say("Dataset")
+                uri, use.asset.title, ["dataset"], links.dataset(uri), self._view.words.say("Dataset")
             )
             tasks = self._keys([use.task_id] if use.task_id else self._first)
             self._join((key, box) if is_written else (box, key) for key in tasks)
