@@ -153,7 +153,8 @@ class Instance:
 
     @property
     def output(self):
-        return (self.root / "server.log").read_text("utf-8", "replace")
+        log = self.root / "server.log"
+        return log.read_text("utf-8", "replace") if log.exists() else ""
 
     @property
     def port(self):

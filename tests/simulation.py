@@ -45,7 +45,7 @@ class Simulation:
             self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
         self.jobs, self.stops, self.notices, self.triggers, self.consultations = [], [], [], [], []
-        self.examinations, self._files = [], {}
+        self.examinations, self.offers, self._files = [], [], {}
         self.restart()
 
     def restart(self):
@@ -84,6 +84,7 @@ class Simulation:
             self.triggers += actions.triggers
             self.consultations += actions.consultations
             self.examinations += actions.examinations
+            self.offers += actions.offers
             self.notices += actions.notices
 
     def wait(self, **time):

@@ -96,13 +96,13 @@ class Remote:
         if not self.is_reachable:
             log.info("The server %s answers.", server)
         self.is_reachable = True
-        others = [url for url in renewal.servers if is_loopback(self._first) or not is_loopback(url)]
-        self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
+        self._learn(renewal.servers)
         return renewal
 
     async def claim(self, bid: Bid) -> Assignment | None:
         with contextlib.suppress(RefusedError):
             assignment: Assignment | None = await self._insist("claim", bid, Assignment | None)
+            self._learn(assignment.servers if assignment else [])
             return assignment
         return None
 
@@ -133,6 +133,10 @@ class Remote:
                 return msgspec.msgpack.decode(request.result(), type=answer)
             self._turn_from(server)
             await asyncio.sleep(RETRY_SECONDS)
+
+    def _learn(self, servers: list[str]) -> None:
+        if others := [url for url in servers if is_loopback(self._first) or not is_loopback(url)]:
+            self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
 
     def _turn_from(self, server: str) -> None:
         if server == self._servers[0]:

@@ -84,6 +84,8 @@ class Assignment(Struct, frozen=True, kw_only=True):
     plugins_folder: str
     files: str
     environment: dict[str, str]
+    #: As in a renewal, since this server may be gone before the first.
+    servers: list[str]
 
 
 class Post(Struct, frozen=True, kw_only=True, tag=True):

@@ -46,6 +46,8 @@ class Gateway:
         self._settings, self._store, self._courier, self._submit = settings, store, courier, submit
         self._scribe, self._output = scribe, Output(masker, None, ())
         self._catalogue, self._environment = Catalogue(settings), worker_environment(settings)
+        #: The address of each that is alive. Its server keeps this up to date.
+        self.servers: list[str] = []
         #: The serial of the last post whose lines were written, by launch and log.
         self._logged: OrderedDict[tuple[str, str], int] = OrderedDict()
 
@@ -61,6 +63,7 @@ class Gateway:
             plugins_folder=str(self._settings.plugins_folder),
             files=await asyncio.to_thread(self._catalogue.digest_for, [job.code.path, *job.code.sources]),
             environment=self._environment,
+            servers=self.servers,
         )
 
     def renew(self, holder: str, about: Node) -> Renewal:
@@ -68,12 +71,11 @@ class Gateway:
             held = nodes.leases_of(tx, holder)
             if not held and not nodes.is_known(tx, holder):
                 return Renewal({})
-            servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
         if held:
             with self._store.jot() as tx:
                 if not nodes.renew(tx, holder) and about.kind is not NodeKind.SERVER:
                     nodes.put(tx, replace(about, id=holder))
-        return Renewal(held, [each.node.url for each in servers if each.node.url])
+        return Renewal(held, self.servers)
 
     def files(self, wanted: Wanted) -> Shipment:
         """Only after `log_of`."""

@@ -120,7 +120,17 @@ class Server:
     async def _come_round(self) -> NoReturn:
         while True:
             self._came_round_at = time.monotonic()
-            await asyncio.sleep(1)
+            with contextlib.suppress(StoreUnavailableError):
+                await asyncio.to_thread(self._look_around)
+            await asyncio.sleep(STAND_BY_SECONDS)
+
+    def _look_around(self) -> None:
+        with self._store.read() as tx:
+            servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
+            if self._secrets != (version := ownership.secrets_version(tx)) and not self._term:
+                queries.known_secrets(tx, self._settings, self.masker)
+                self._secrets = version
+        self.gateway.servers = [each.node.url for each in servers if each.node.url]
 
     async def _take_turns(self, node: Node | None, on_ready: OnReady) -> None:
         launch = self._launch if self._crew else None
@@ -151,9 +161,6 @@ class Server:
     def _try_to_lead(self, node: Node | None) -> Scheduler | None:
         if node:
             with self._store.read() as tx:
-                if self._secrets != (version := ownership.secrets_version(tx)):
-                    self._secrets = version
-                    queries.known_secrets(tx, self._settings, self.masker)
                 servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
             if any(each.schedules and each.node.id != node.id for each in servers):
                 self._leader_seen_at = time.monotonic()

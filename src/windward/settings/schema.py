@@ -62,7 +62,7 @@ class Scheduler(Struct, frozen=True):
     #: How long the server that schedules may be silent before another takes over.
     lease_timeout: Annotated[float, Meta(ge=1, le=600)] = 5
     #: How long a worker may be silent before its tasks are given to another. It stops them itself 10 s sooner.
-    launch_lease_timeout: Annotated[float, Meta(ge=20, le=86_400)] = 80
+    launch_lease_timeout: Annotated[float, Meta(ge=20, le=86_400)] = 90
 
 
 class Database(Struct, frozen=True):

@@ -8,10 +8,13 @@ import sqlalchemy as sa
 
 from windward.model.fleet import Node, NodeKind
 from windward.model.ids import digest
+from windward.model.records import TaskKey
 from windward.store.database import Transaction
 from windward.store.expressions import Now
 from windward.store.schema import dag, dag_file, launch, lease, node, owner, run
 
+#: A worker's row is written every few seconds.
+SILENT_AFTER = timedelta(seconds=15)
 FORGOTTEN_AFTER = timedelta(minutes=10)
 
 
@@ -89,6 +92,16 @@ def sources_of(tx: Transaction, launch_id: str) -> list[str]:
     path = tx.scalar(sa.select(dag.c.path).select_from(launch.join(run).join(dag)).where(launch.c.id == launch_id))
     sources = tx.scalar(sa.select(dag_file.c.sources).where(dag_file.c.id == digest(path))) if path else None
     return [path, *sources] if isinstance(sources, list) else []
+
+
+def holders(tx: Transaction) -> dict[TaskKey, str | None]:
+    """Of the tasks that have a lease."""
+    rows = tx.execute(
+        sa.select(launch.c.run, launch.c.task_id, launch.c.map_index, lease.c.holder).join(
+            lease, lease.c.id == launch.c.id
+        )
+    )
+    return {TaskKey(*row[:3]): row.holder for row in rows}
 
 
 def held(tx: Transaction) -> list[Held]:

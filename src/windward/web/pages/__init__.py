@@ -20,7 +20,7 @@ from windward.web.pages import (
     session,
     values,
 )
-from windward.web.pages.admin import capacity, connections, records, users, variables
+from windward.web.pages.admin import connections, pools, records, users, variables, workers
 from windward.web.pages.session import refusal
 
 #: `redirects` takes whatever is left, so it comes last.
@@ -28,7 +28,7 @@ ROUTERS = [
     each.router
     for each in (
         *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
-        *(datasets, backfills, approvals, connections, variables, capacity, users, records, redirects),
+        *(datasets, backfills, approvals, connections, variables, pools, workers, users, records, redirects),
     )
 ]
 

@@ -1,6 +1,4 @@
-"""Pools and workers: who has each slot, and who waits for one."""
-
-import socket
+"""Pools: who has each slot, and who waits for one."""
 
 from fastapi import Response
 
@@ -9,7 +7,6 @@ from windward.model.errors import NotFoundError
 from windward.model.phrases import Phrase
 from windward.model.records import Pool
 from windward.protocol.commands import SetPool
-from windward.store import runs
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.paging import window
@@ -53,11 +50,3 @@ def edit(view: Viewing) -> Response:
 @needs(Right.OPERATE)
 def delete(view: Viewing) -> Response:
     return sections.deleting(view, "pool", lambda name: view.visit.send(SetPool(name, None)))
-
-
-@router.get("/admin/workers")
-@needs(Right.BROWSE)
-def workers(view: Viewing) -> Response:
-    at_work = [(run, task) for run, task in runs.holding_places(view.visit.tx) if task.state in ("queued", "running")]
-    page = window(view.form, [each for each in at_work if view.visit.sees(each[0].dag_id)], 100)
-    return sections.render(view, "workers", host=socket.gethostname(), processes=len(at_work), page=page)

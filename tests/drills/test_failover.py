@@ -1,0 +1,245 @@
+"""Two servers and two workers, each on a host of its own with a home of its own, and each fault in turn."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import sys
+import time
+from collections import Counter
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import pytest
+import servers
+from cryptography.fernet import Fernet
+from hosts import Network
+from instance import Instance
+from links import Link
+from workers import Worker, celery_settings
+
+from windward.protocol.commands import SetPaused, Trigger
+from windward.scheduler import client
+from windward.store import assets, nodes, runs
+from windward.store.database import Store
+
+pytestmark = pytest.mark.drill
+
+DAGS = """
+import fcntl
+
+def alone(name):
+    lock = open(Path(os.environ["SIGNALS"], f"{name}.lock"), "w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note("beside_itself", name)
+    return lock
+
+with DAG("held"):
+    @task
+    def hold(run_id):
+        with alone(run_id):
+            note(run_id, os.environ.get("WORKER", "a server"))
+            pass_gate(run_id)
+
+    hold()
+
+ticks = Asset("ticks")
+with DAG("ticker", schedule=timedelta(seconds=3), start_date=datetime.fromtimestamp(START), catchup=True):
+    @task(outlets=[ticks])
+    def tick(run_id):
+        with alone(run_id):
+            time.sleep(0.2)
+
+    tick()
+
+with DAG("follower", schedule=[ticks]):
+    EmptyOperator(task_id="follow")
+"""
+
+
+class Cluster(contextlib.ExitStack):
+    def __init__(self, root, database, broker):
+        super().__init__()
+        self.root, self._rounds = root, itertools.count()
+        network = self.enter_context(Network())
+        to_database, to_broker = (
+            self.enter_context(Link(port, network.address)) for port in (database.port, urlsplit(broker).port)
+        )
+        given = {
+            "WINDWARD__DATABASE__SQL_ALCHEMY_CONN": dataclasses.replace(
+                database, host=network.address, port=to_database.port
+            ).url("postgresql"),
+            "WINDWARD__CORE__FERNET_KEY": Fernet.generate_key().decode(),
+            "WINDWARD__SCHEDULER__LAUNCH_LEASE_TIMEOUT": "20",
+            "SIGNALS": str(root),
+            **celery_settings(f"redis://{network.address}:{to_broker.port}/0"),
+        }
+        self.desk = self.enter_context(Instance(root, **given))
+        self.desk.write_dag("dags.py", DAGS.replace("START", str(int(time.time()))))
+        self.store = self.enter_context(Store.open(self.desk.settings))
+        self.hosts, self.servers, self.workers = {name: network.host() for name in ("s1", "s2", "w1", "w2")}, {}, {}
+        for name in ("s1", "s2"):
+            (root / name).mkdir()
+            host = self.hosts[name]
+            command = [*host.prefix, sys.executable, "-m", "windward"]
+            server = Instance(
+                root / name, folder=self.desk.folder, command=command, WINDWARD__API__HOST=host.address, **given
+            )
+            self.servers[name] = self.enter_context(server).start(8080, "server")
+        for name in ("w1", "w2"):
+            self.start_worker(name)
+
+    def start_worker(self, name):
+        first = f"http://{self.hosts[self.leader()].address}:8080"
+        self.workers[name] = self.enter_context(Worker(self.desk, name, server=first, prefix=self.hosts[name].prefix))
+
+    def wait(self, condition, what=""):
+        return self.desk.wait(condition, what)
+
+    def leader(self, other_than=None):
+        def found():
+            with self.store.read() as tx:
+                urls = [each.node.url for each in nodes.live_servers(tx, 5) if each.schedules]
+            return [
+                name
+                for name in self.servers
+                if name != other_than and f"http://{self.hosts[name].address}:8080" in urls
+            ]
+
+        return self.wait(found, "for a server to schedule")[0]
+
+    def hold_both_workers(self):
+        """Gives runs whose task is now running, each with its worker."""
+        holding = {}
+        while set(holding.values()) != {"w1", "w2"}:
+            run_id = f"held{next(self._rounds)}"
+            client.send(self.store, self.desk.settings, Trigger(dag_id="held", run_id=run_id))
+            holding[run_id] = self.wait(lambda run_id=run_id: self.desk.notes(run_id), f"for {run_id} to start")[0]
+            self.wait(lambda run_id=run_id: self.desk.tasks("held", run_id)["hold"].state == "running")
+            if list(holding.values()).count(holding[run_id]) > 1:
+                self.let_go({run_id: holding.pop(run_id)})
+        return holding
+
+    def let_go(self, holding):
+        for run_id in holding:
+            self.desk.open_gate(run_id)
+        self.wait(
+            lambda: all(run.ended_at for run in self.desk.runs("held") if run.run_id in holding),
+            f"for {holding} to end",
+        )
+
+    def see_work_go_on(self):
+        before = len(self.desk.wait_for_runs("follower"))
+        self.desk.wait_for_runs("follower", before + 1)
+
+    @contextlib.contextmanager
+    def fault(self, kind, name):
+        server = self.servers.get(name)
+        process = server.server if server else self.workers[name].process
+        if kind == "partition":
+            with self.hosts[name].cut_off():
+                yield
+        elif kind == "pause":
+            process.send_signal(signal.SIGSTOP)
+            try:
+                yield
+            finally:
+                process.send_signal(signal.SIGCONT)
+        else:
+            (server or self.workers[name]).stop(signal.SIGKILL)
+            yield
+            server.start(8080, "server") if server else self.start_worker(name)
+
+    def check_promises(self):
+        client.send(self.store, self.desk.settings, SetPaused(["ticker"], paused=True))
+        assert self.desk.notes("beside_itself") == []
+        ticks = self.desk.runs("ticker")
+        assert {later.logical_date - run.logical_date for run, later in itertools.pairwise(ticks)} == {
+            timedelta(seconds=3)
+        }
+        every = [*ticks, *self.desk.runs("held"), *self.desk.runs("follower")]
+        assert {run.state for run in every if run.ended_at} == {"success"}
+
+        def settled():
+            with self.store.read() as tx:
+                found = assets.latest_for(tx, "follower", 10_000)
+            return all(delivery.fate == "triggered" for delivery, *_ in found) and found
+
+        events = Counter(source.run_id for *_, source in self.wait(settled, "for every event to have made a run"))
+        assert {events[run.run_id] for run in ticks if run.ended_at} == {1}
+        with self.store.read() as tx:
+            for attempts in (each for run in every if run.ended_at for each in runs.attempts(tx, run.id).values()):
+                assert [each.state for each in attempts] == ["restarting"] * (len(attempts) - 1) + ["success"]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with servers.postgres() as database, servers.redis() as broker, Cluster(tmp_path, database, broker) as made:
+        yield made
+
+
+def test_another_server_takes_over_and_no_task_notices(cluster):
+    for kind in ("kill", "pause", "partition"):
+        holding, leader = cluster.hold_both_workers(), cluster.leader()
+        with cluster.fault(kind, leader):
+            cluster.leader(other_than=leader)
+            cluster.see_work_go_on()
+            cluster.let_go(holding)
+        cluster.servers[leader].wait_for_output("another server schedules" if kind == "kill" else "stands by")
+
+        assert {run_id: cluster.desk.notes(run_id) for run_id in holding} == {
+            key: [name] for key, name in holding.items()
+        }
+
+    holding, standby = cluster.hold_both_workers(), next(name for name in cluster.servers if name != cluster.leader())
+    for kind in ("kill", "pause", "partition"):
+        with cluster.fault(kind, standby):
+            cluster.see_work_go_on()
+    cluster.let_go(holding)
+
+    assert [len(cluster.desk.notes(run_id)) for run_id in holding] == [1, 1]
+    cluster.check_promises()
+
+
+def test_a_lost_workers_task_runs_again_on_the_other_and_never_beside_itself(cluster):
+    for kind, name, other in (("kill", "w1", "w2"), ("pause", "w2", "w1"), ("partition", "w1", "w2")):
+        holding = cluster.hold_both_workers()
+        lost, kept = sorted(holding, key=lambda run_id: holding[run_id] != name)
+        with cluster.fault(kind, name):
+            cluster.wait(lambda lost=lost: len(cluster.desk.notes(lost)) > 1, f"for {lost} to start again")
+        cluster.let_go(holding)
+
+        assert [cluster.desk.notes(lost), cluster.desk.notes(kept)] == [[name, other], [other]]
+        assert f"its worker {name} was lost" in cluster.desk.attempts("held", "hold", lost)[0].failure.message
+
+    cluster.check_promises()
+
+
+def test_servers_of_one_home_take_over_each_others_own_tasks(tmp_path):
+    with servers.postgres() as database, contextlib.ExitStack() as stack:
+        given = {"WINDWARD__DATABASE__SQL_ALCHEMY_CONN": database.url("postgres"), "SIGNALS": str(tmp_path)}
+        one = stack.enter_context(Instance(tmp_path, **given))
+        one.write_dag("dags.py", DAGS.partition("ticks =")[0])
+        (tmp_path / "two").mkdir()
+        two = stack.enter_context(Instance(tmp_path / "two", folder=one.folder, **given))
+        one.start(verb="server")
+        assert "another key" in two.refusal("server", one.folder, "--port", "0")
+        two.environment["WINDWARD_HOME"] = str(one.home)
+        two.start(verb="server")
+        for run_id in ("paused", "killed"):
+            one.run("dags", "trigger", "held", "-r", run_id)
+            one.wait(lambda run_id=run_id: one.notes(run_id))
+
+        one.server.send_signal(signal.SIGSTOP)
+        two.wait_for_output("This server schedules")
+        one.server.send_signal(signal.SIGCONT)
+        one.open_gate("paused")
+        one.wait_for_runs("held")
+        one.stop(signal.SIGKILL)
+        two.wait(lambda: len(one.notes("killed")) > 1)
+        one.open_gate("killed")
+
+        assert [run.state for run in one.wait_for_runs("held", 2)] == ["success"] * 2
+        assert [len(one.notes(name)) for name in ("paused", "killed", "beside_itself")] == [1, 2, 0]

@@ -1,0 +1,56 @@
+"""Hosts in network namespaces, joined by a bridge that leads nowhere else."""
+
+import contextlib
+import os
+import subprocess
+
+import servers
+
+
+class Host:
+    def __init__(self, network, name, address):
+        self.name, self.address, self._ip = name, address, network.ip
+        #: Before a command, to run it there.
+        self.prefix = [network.program, "netns", "exec", name]
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Its packets vanish, and nobody is told."""
+        self._ip("link", "set", self.name, "nomaster")
+        try:
+            yield
+        finally:
+            self._ip("link", "set", self.name, "master", self.name.rpartition("-")[0])
+
+
+class Network(contextlib.ExitStack):
+    """`address` is this process's own on it."""
+
+    def __enter__(self):
+        self.program = servers.find_program("iproute2", ["ip"], ["/usr/sbin"])
+        if os.geteuid():
+            servers.give_up("Only root can make network namespaces.")
+        # 198.18.0.0/15 is set aside for tests.
+        self._bridge, self._subnet, self._count = f"ww{os.getpid()}", f"198.18.{os.getpid() % 256}", 1
+        self.address = f"{self._subnet}.1"
+        self.ip("link", "add", self._bridge, "type", "bridge")
+        self.callback(self.ip, "link", "delete", self._bridge)
+        self.ip("address", "add", f"{self.address}/24", "dev", self._bridge)
+        # A bridge would otherwise take the address of one of its ports, and change it when that one is cut off.
+        self.ip("link", "set", self._bridge, "address", "02:00:00:00:00:01", "up")
+        return self
+
+    def ip(self, *words):
+        subprocess.run([self.program, *words], check=True)
+
+    def host(self):
+        self._count += 1
+        name, address = f"{self._bridge}-{self._count}", f"{self._subnet}.{self._count}"
+        self.ip("netns", "add", name)
+        self.callback(self.ip, "netns", "delete", name)
+        self.ip("link", "add", name, "type", "veth", "peer", "name", "eth0", "netns", name)
+        self.ip("link", "set", name, "master", self._bridge, "up")
+        self.ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+        for device in ("lo", "eth0"):
+            self.ip("-n", name, "link", "set", device, "up")
+        return Host(self, name, address)
