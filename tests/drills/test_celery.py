@@ -46,7 +46,7 @@ with DAG("held"):
 with DAG("elsewhere"):
     task(held, queue="그래픽")()
 
-with DAG("tour"):
+with DAG("tour", template_searchpath=os.path.join(os.environ["SIGNALS"], "scripts")):
     @task
     def first():
         note("tour", sorted(name for name in os.environ if "CONN" in name or "BROKER" in name or "KEY" in name))
@@ -72,7 +72,7 @@ with DAG("sensors"):
 def write_dags(instance):
     instance.write("helpers.py", "def greeting(): return 'hello'")
     instance.write("query.sql", "SELECT 1")
-    instance.write("run.sh", "echo {{ dag.dag_id }} ran")
+    instance.write("../scripts/run.sh", "echo {{ dag.dag_id }} ran")
     instance.write_dag("dags.py", DAGS)
 
 
@@ -125,6 +125,7 @@ def test_a_worker_needs_only_the_broker_and_the_server(windward):
 
     assert "hello seoul shop.example ***" in windward.log("tour", "first", "one")
     assert "edited seoul" in windward.log("tour", "first", "two")
+    assert (worker.home / f"nodes/worker-0/code{windward.root}/scripts/run.sh").exists()
     assert "tour ran" in windward.log("tour", "script", "one")
     assert not any("WINDWARD" in line or "AIRFLOW" in line for line in windward.notes("tour"))
     returned = windward.admin.get("dags/tour/dagRuns/one/taskInstances/first/xcomEntries/return_value")["value"]

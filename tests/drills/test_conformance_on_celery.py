@@ -1,11 +1,11 @@
 """Every recorded case gives the same result on PostgreSQL, with its tasks on a Celery worker."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 import servers
+import warm_cli
 from instance import ROOT
 from workers import celery_settings
 
@@ -19,9 +19,9 @@ SHARDS = 4
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_case_matches_its_recording(shard):
     cases = CASES[shard::SHARDS]
-    with servers.postgres() as database, servers.redis() as broker:
+    with servers.postgres() as database, servers.redis() as broker, warm_cli.command() as windward:
         given = {"WINDWARD__DATABASE__SQL_ALCHEMY_CONN": database.url("postgresql"), **celery_settings(broker)}
-        given["WINDWARD"] = os.path.join(os.path.dirname(sys.executable), "windward")
+        given["WINDWARD"] = windward
         words = [*(f"--env={name}={value}" for name, value in given.items()), *(f"--only={case}" for case in cases)]
 
         done = subprocess.run(

@@ -45,7 +45,7 @@ def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, d
     assert sim.why(dag, "a") == "waits for a worker of queue gpu to have room"
 
     jobs = [sim.ask(Claim(launch, holder)) for holder in ("one", "two", "one")]
-    assert [job and job.task.task_id for job in jobs] == ["a", None, "a"]
+    assert [job and job[0].task.task_id for job in jobs] == ["a", None, "a"]
     assert post(sim, launch, 1, Finished(launch=launch, outcome=Outcome.FAILED), holder="two").refusal
     post(sim, launch, 1, Finished(launch=launch, outcome=Outcome.SUCCESS))
 
@@ -131,10 +131,10 @@ def test_a_commit_whose_answer_is_lost_applies_once_and_still_launches(sim, dag,
     def cut(tx):
         if arrives:
             tx.connection.commit()
-        raise sa.exc.OperationalError(None, None, OSError("the link dropped"))
+        raise sa.exc.OperationalError(None, None, OSError("the link dropped"), connection_invalidated=True)
 
     replies = []
-    sim.scheduler.submit(Trigger(dag_id="d", logical_date=START), replies.append)
+    sim.scheduler.submit(Trigger(dag_id="d", run_id="second", logical_date=START), replies.append)
     sa.event.listen(sim.store._engine, "commit", cut, once=True)
     with pytest.raises(StoreUnavailableError):
         sim.settle()

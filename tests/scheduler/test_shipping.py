@@ -5,6 +5,7 @@ import pytest
 
 from windward.executors.mirror import Mirror
 from windward.model.errors import WindwardError
+from windward.protocol.workers import Needs
 from windward.scheduler import shipping
 from windward.settings import load_settings, worker_environment
 
@@ -17,14 +18,14 @@ class Pair:
         self.catalogue = shipping.Catalogue(load_settings(dags_folder=folder))
         self.sent = []
 
-    def files(self, *sources):
+    def files(self, *sources, folders=()):
         async def fetch(wanted):
-            shipment = self.catalogue.shipment(wanted.have, sources)
+            shipment = self.catalogue.shipment(wanted.have, needs)
             self.sent = [os.path.basename(name) for name, each in shipment.files.items() if each.content is not None]
             return shipment
 
-        sources = list(map(str, sources))
-        asyncio.run(self.mirror.catch_up("launch", self.catalogue.digest_for(sources), fetch))
+        needs = Needs(tuple(map(str, sources)), tuple(map(str, folders)))
+        asyncio.run(self.mirror.catch_up("launch", self.catalogue.digest_for(needs), fetch))
         project = self.mirror.path_of(str(self.folder.parent))
         return {str(each.relative_to(project)) for each in project.rglob("*") if each.is_file()}
 
@@ -42,13 +43,31 @@ def pair(own_home, tmp_path, monkeypatch):
 
 
 def test_a_worker_gets_the_code_and_nothing_of_the_home(pair, own_home):
-    wanted = {"dags/a.py", "dags/sql/주문.sql", "dags/.env", "plugins/p.py", "include/x.csv", "helpers.py"}
-    save(own_home, *wanted, "fernet.key", "windward.db", "other.py", "dags/.git/config", "dags/venv/pyvenv.cfg")
+    wanted = {"dags/a.py", "dags/sql/주문.sql", "dags/.env", "plugins/p.py", "include/x.csv", "helpers.py", "sql/q.sql"}
+    save(
+        own_home,
+        *wanted,
+        "fernet.key",
+        "windward.db",
+        "other.py",
+        ".aws/credentials",
+        "dags/.git/config",
+        "dags/venv/pyvenv.cfg",
+    )
     (own_home / "dags/key").symlink_to(own_home / "fernet.key")
     (own_home / "dags/loop").symlink_to(own_home / "dags")
+    pair.files(own_home / ".aws/credentials")
     os.mkfifo(own_home / "dags/pipe")
 
-    assert pair.files(own_home / "dags/a.py", own_home / "helpers.py") == wanted
+    assert (
+        pair.files(
+            own_home / "dags/a.py",
+            own_home / "helpers.py",
+            own_home / "fernet.key",
+            folders=[own_home / "sql", own_home, "/etc"],
+        )
+        == wanted
+    )
 
 
 def test_a_home_that_is_its_own_dag_folder_keeps_its_secrets(own_home, tmp_path):

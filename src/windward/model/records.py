@@ -46,6 +46,8 @@ class DagFile(Record, kw_only=True):
     sources: list[str] = []
     #: Installed libraries that a warm parent may import for this file's tasks.
     libraries: list[str] = []
+    #: What else of its project it reads as it loads.
+    data_files: list[str] = []
     error: Failure | None = None
 
 

@@ -5,6 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from windward.model.fleet import ExecutorName, Node
+from windward.model.records import DagFile
+from windward.model.spec import DagSpec
 from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import Closed, Dozing, Finished, Interrupted, NotStarted, Rendered, Started, Suspended
@@ -68,10 +70,21 @@ class Bid(Struct, frozen=True):
     token: str
 
 
-class Claim(Question[RunTask | None], frozen=True):
+class Needs(Struct, frozen=True):
+    """What a DAG is known to use on the server's disk."""
+
+    files: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, file: DagFile, spec: DagSpec) -> "Needs":
+        return cls((file.path, *file.sources, *file.data_files), spec.template_folders)
+
+
+class Claim(Question[tuple[RunTask, Needs] | None], frozen=True):
     """None if another node has the launch, or it is no longer wanted."""
 
-    answer = RunTask | None
+    answer = tuple[RunTask, Needs] | None
     launch: str
     holder: str
 

@@ -29,6 +29,7 @@ def file_loaded(step: Step, news: FileLoaded) -> None:
         code.put_snapshot(step.tx, loaded.snapshot, step.now)
         sources = list(loaded.snapshot.sources)
         step.changes.update(file, version=loaded.snapshot.version, sources=sources, libraries=loaded.libraries)
+        step.changes.update(file, data_files=sorted(loaded.data_files))
         for dag_id in sorted(state.dags_in[loaded.path] & failures.keys()):
             if not failures[dag_id]:
                 versions.note(step.flushed(), dag_id, loaded.snapshot.version, step.now)

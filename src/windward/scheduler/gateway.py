@@ -54,14 +54,15 @@ class Gateway:
     async def claim(self, holder: str, bid: Bid) -> Assignment | None:
         if not leases.is_token_of(self._store.cipher, bid.token, bid.launch):
             raise ForbiddenError("The token is not that of the launch.")
-        if not (job := (await self._submit(Claim(bid.launch, holder))).open(Claim.answer)):
+        if not (granted := (await self._submit(Claim(bid.launch, holder))).open(Claim.answer)):
             return None
+        job, needs = granted
         return Assignment(
             job=job,
             lease_seconds=self._settings.scheduler.launch_lease_timeout,
             dags_folder=str(self._settings.dags_folder),
             plugins_folder=str(self._settings.plugins_folder),
-            files=await asyncio.to_thread(self._catalogue.digest_for, [job.code.path, *job.code.sources]),
+            files=await asyncio.to_thread(self._catalogue.digest_for, needs),
             environment=self._environment,
             servers=self.servers,
         )
@@ -80,8 +81,8 @@ class Gateway:
     def files(self, wanted: Wanted) -> Shipment:
         """Only after `log_of`."""
         with self._store.read() as tx:
-            sources = nodes.sources_of(tx, wanted.launch)
-        return self._catalogue.shipment(wanted.have, sources)
+            needs = nodes.needs_of(tx, wanted.launch)
+        return self._catalogue.shipment(wanted.have, needs)
 
     def log_of(self, holder: str, launch: str) -> str:
         """Raises unless that node holds the launch."""

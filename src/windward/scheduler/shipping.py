@@ -5,18 +5,18 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from windward import discovery
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.protocol.workers import Shipment, Shipped
+from windward.protocol.workers import Needs, Shipment, Shipped
 from windward.settings import Settings
 
 MAX_BYTES, MAX_FILES = 256 << 20, 50_000
-#: A DAG file and its imports are looked at for each launch, and any other file this often.
+#: A DAG file and what it reads as it loads are looked at for each launch, and any other file this often.
 FRESH_SECONDS = 1.0
 #: Beside a folder that is called `dags`.
 _OF_THE_PROJECT = ("config", "include")
@@ -33,26 +33,25 @@ class Catalogue:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._project = settings.dags_folder.parent if settings.dags_folder.name == "dags" else settings.dags_folder
-        #: Modules that DAG files import from the project, outside the folders that are sent whole.
-        self._imported: set[str] = set()
+        #: What DAGs use beside the DAG folder.
+        self._beside: set[str] = set()
         self._entries: dict[str, _Entry] = {}
         self._digest, self._problem, self._made_at = "", "", -FRESH_SECONDS
         self._lock = threading.Lock()
 
-    def digest_for(self, sources: list[str]) -> str:
+    def digest_for(self, needs: Needs) -> str:
         """Empty if there is too much to send, so that the worker asks, and learns why."""
-        own = {path for path in sources if Path(path).is_relative_to(self._project)}
+        files, folders = set(filter(os.path.isfile, self._near(needs.files))), set(self._near(needs.folders))
         with self._lock:
-            stamps = {path: entry.stamp if (entry := self._entries.get(path)) else None for path in own}
-            if time.monotonic() - self._made_at > FRESH_SECONDS or any(
-                discovery.stamp(path) != stamps[path] for path in own
-            ):
-                self._imported |= own
+            stamps = {path: entry.stamp if (entry := self._entries.get(path)) else None for path in files}
+            is_stale = time.monotonic() - self._made_at > FRESH_SECONDS or not folders <= self._beside
+            if is_stale or any(discovery.stamp(path) != stamps[path] for path in files):
+                self._beside |= files | folders
                 self._take_stock()
             return self._digest
 
-    def shipment(self, have: dict[str, str], sources: list[str]) -> Shipment:
-        self.digest_for(sources)
+    def shipment(self, have: dict[str, str], needs: Needs) -> Shipment:
+        self.digest_for(needs)
         with self._lock:
             whole, entries, problem = self._digest, self._entries, self._problem
         if problem:
@@ -65,6 +64,13 @@ class Catalogue:
                     entry.digest if content is None else _digest(content, entry.executable), entry.executable, content
                 )
         return Shipment(whole, files)
+
+    def _near(self, paths: Iterable[str]) -> Iterator[str]:
+        """The DAG folder may lie in someone's home, where hidden files hold their own logins."""
+        around = os.path.join(self._settings.dags_folder.parent, "")
+        for path in map(os.path.normpath, paths):
+            if path.startswith(around) and "/." not in path[len(around) - 1 :]:
+                yield path
 
     def _take_stock(self) -> None:
         found, size = {}, 0
@@ -97,7 +103,7 @@ class Catalogue:
             os.path.realpath(settings.log_folder),
         )
         roots = (settings.dags_folder, settings.plugins_folder, *(self._project / name for name in _OF_THE_PROJECT))
-        pending: list[tuple[str, tuple[str, ...]]] = [(str(each), ()) for each in (*roots, *self._imported)]
+        pending: list[tuple[str, tuple[str, ...]]] = [(str(each), ()) for each in (*roots, *self._beside)]
         done = set()
         while pending:
             path, above = pending.pop()

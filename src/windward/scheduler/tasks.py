@@ -29,7 +29,7 @@ from windward.protocol.reports import (
     Suspended,
 )
 from windward.protocol.requests import ClaimScratch, Offloaded, PushXCom
-from windward.protocol.workers import Claim
+from windward.protocol.workers import Claim, Needs
 from windward.scheduler import assets, callbacks, jobs, leases, queries, waits
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
@@ -55,7 +55,7 @@ def launch_ready(step: Step) -> None:
             leases.put_on_offer(step, task, executor)
 
 
-def claimed(step: Step, bid: Claim) -> RunTask | None:
+def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
     """The first node to ask gets it, and may ask again."""
     lease, task = step.state.leases.get(bid.launch), _owned_by(step, bid.launch)
     if not lease or lease.holder not in (None, bid.holder) or lease.serial:
@@ -67,7 +67,8 @@ def claimed(step: Step, bid: Claim) -> RunTask | None:
     task.explain(step.turn, Reason(Why.STARTING))
     claim(step, task)
     leases.tell_executor(step, task, lease)
-    return _job(step, task, *_about(step, task.run.record))
+    dag = step.state.dags[task.run.record.dag_id]
+    return _job(step, task, *_about(step, task.run.record)), Needs.of(step.state.files[dag.path], dag.spec)
 
 
 def delayed(step: Step, report: Delayed) -> None:

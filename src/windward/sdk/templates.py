@@ -12,6 +12,7 @@ import jinja2.nativetypes
 import jinja2.sandbox
 
 from windward.model.errors import suggestion
+from windward.protocol.parents import MIRROR_VARIABLE
 from windward.sdk.assets import Asset, AssetAlias, Dataset
 
 if TYPE_CHECKING:
@@ -68,10 +69,18 @@ FILTERS: dict[str, Callable[[Any], str | None]] = {
 }
 
 
+def _search_path(dag: DAG) -> Iterator[str]:
+    """On a worker, an absolute path means the copy of the server's folder, and then its own."""
+    for folder in map(os.fspath, dag.template_searchpath or ()):
+        if (mirror := os.environ.get(MIRROR_VARIABLE)) and folder.startswith("/") and not folder.startswith(mirror):
+            yield mirror + folder
+        yield folder
+
+
 def environment(dag: DAG | None, *, native: bool = False) -> jinja2.Environment:
     options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "extensions": ["jinja2.ext.do"], "cache_size": 0}
     if dag:
-        loader = jinja2.FileSystemLoader([dag.folder, *(dag.template_searchpath or ())], encoding="utf-8-sig")
+        loader = jinja2.FileSystemLoader([dag.folder, *_search_path(dag)], encoding="utf-8-sig")
         options |= {"loader": loader, "undefined": dag.template_undefined, **(dag.jinja_environment_kwargs or {})}
     made = (NativeEnvironment if native else SandboxedEnvironment)(**options)
     made.filters.update(FILTERS)

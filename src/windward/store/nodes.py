@@ -8,9 +8,11 @@ import sqlalchemy as sa
 
 from windward.model.fleet import Node, NodeKind
 from windward.model.ids import digest
-from windward.model.records import TaskKey
+from windward.model.records import DagFile, TaskKey
+from windward.protocol.workers import Needs
 from windward.store.database import Transaction
 from windward.store.expressions import Now
+from windward.store.records import fetch, select
 from windward.store.schema import dag, dag_file, launch, lease, node, owner, run
 
 #: A worker's row is written every few seconds.
@@ -87,11 +89,12 @@ def log_of(tx: Transaction, launch_id: str, holder: str) -> str | None:
     return log
 
 
-def sources_of(tx: Transaction, launch_id: str) -> list[str]:
-    """The file of the launch's DAG, and what that imports."""
-    path = tx.scalar(sa.select(dag.c.path).select_from(launch.join(run).join(dag)).where(launch.c.id == launch_id))
-    sources = tx.scalar(sa.select(dag_file.c.sources).where(dag_file.c.id == digest(path))) if path else None
-    return [path, *sources] if isinstance(sources, list) else []
+def needs_of(tx: Transaction, launch_id: str) -> Needs:
+    query = sa.select(dag.c.path, dag.c.spec).select_from(launch.join(run).join(dag)).where(launch.c.id == launch_id)
+    for path, spec in tx.execute(query).all():
+        for file in fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path))):
+            return Needs.of(file, spec)
+    return Needs()
 
 
 def holders(tx: Transaction) -> dict[TaskKey, str | None]:

@@ -146,6 +146,7 @@ dag_file = _table(
     _optional("version", Digest),
     _column("sources", Document(list[str])),
     _column("libraries", Document(list[str])),
+    _column("data_files", Document(list[str])),
     _optional("error", Document(Failure)),
     _sequence(),
 )

@@ -83,6 +83,7 @@ def upgrade() -> None:
         sa.Column("version", sa.String(32)),
         _required("sources", LongText),
         _required("libraries", LongText),
+        _required("data_files", LongText),
         sa.Column("error", LongText),
         _required("sequence", sa.BigInteger),
         sa.PrimaryKeyConstraint("id", name="pk_dag_file"),
