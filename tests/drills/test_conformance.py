@@ -1,11 +1,15 @@
-"""Every recorded case gives the result that Airflow gave."""
+"""Every recorded case gives the result that Airflow gave, whatever the database and the executor."""
 
-import shlex
+import contextlib
 import subprocess
 import sys
 
+import databases
 import pytest
+import servers
+import warm_cli
 from instance import ROOT
+from workers import celery_settings
 
 pytestmark = pytest.mark.drill
 
@@ -15,12 +19,17 @@ SHARDS = 4
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_every_case_matches_its_recording(shard):
-    cases = CASES[shard::SHARDS]
-    cli = shlex.join([sys.executable, "-m", "windward"])
-    only = [f"--only={case}" for case in cases]
+@pytest.mark.parametrize(("database", "executor"), [("sqlite", "local"), ("mysql", "local"), ("postgres", "celery")])
+def test_every_case_matches_its_recording(database, executor, shard):
+    cases, given = CASES[shard::SHARDS], databases.environment(database)
+    with contextlib.ExitStack() as stack:
+        cli = stack.enter_context(warm_cli.command())
+        if executor == "celery":
+            given |= {"WINDWARD": cli, **celery_settings(stack.enter_context(servers.redis()))}
+            cli = ROOT / "benchmarks/with-worker"
+        options = [*(f"--only={case}" for case in cases), *(f"--env={name}={value}" for name, value in given.items())]
 
-    done = subprocess.run([sys.executable, SUITE / "run", "--cli", cli, *only], capture_output=True, text=True)
+        done = subprocess.run([sys.executable, SUITE / "run", "--cli", cli, *options], capture_output=True, text=True)
 
     report = "\n".join(line for line in done.stdout.splitlines() if not line.startswith("ok "))
     assert report.endswith(f"{len(cases)} passed, 0 failed"), f"{report}\n{done.stderr}"
