@@ -136,3 +136,22 @@ def test_a_dag_is_paused_after_too_many_failures_in_a_row(sim):
     sim.finish("a", "failed")
 
     assert (sim.dag("d").pause_reason, days(sim, dag)) == ("its last 2 runs failed", [1, 2])
+
+
+def test_more_dags_than_one_step_takes_all_get_their_run(sim, monkeypatch):
+    monkeypatch.setattr("windward.scheduler.handling.MAX_TENDED", 2)
+    made = [DAG(f"d{number}", schedule="@once", start_date=START) for number in range(9)]
+
+    sim.load(*made)
+
+    assert [len(sim.runs(dag)) for dag in made] == [1] * 9
+
+
+def test_a_later_task_sees_a_success_that_came_while_its_run_was_under_way(sim):
+    with DAG("d", schedule="@daily", start_date=START, end_date=START + timedelta(days=1), catchup=True) as dag:
+        work("a") >> work("b")
+    sim.load(dag)
+    earlier, later = sim.start("a"), sim.start("a")
+    sim.finish(earlier), sim.finish("b"), sim.finish(later)
+
+    assert (later.previous_success, sim.start("b").previous_success.run_id) == (None, earlier.run.run_id)

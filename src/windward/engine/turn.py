@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from windward.model.records import UNMAPPED, Callback, Record, Wait
+from windward.model.records import UNMAPPED, Callback, Record, Run, Wait
 from windward.model.states import CallbackEvent
 from windward.protocol.jobs import Stop
 
@@ -23,16 +23,21 @@ class Changes:
         self.added: dict[Record, None] = {}
         self.changed: dict[Record, None] = {}
         self.removed: dict[Record, None] = {}
+        #: The DAGs that have a run among these.
+        self.runs_of: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.added or self.changed or self.removed)
 
     def add(self, record: Record) -> None:
         self.added[record] = None
+        self.touch(record)
 
     def touch(self, record: Record) -> None:
         if record not in self.added:
             self.changed[record] = None
+        if isinstance(record, Run):
+            self.runs_of.add(record.dag_id)
 
     def update(self, record: Record, **fields: object) -> None:
         """Set fields, and write the record only if that changed any."""

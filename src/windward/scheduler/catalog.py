@@ -104,7 +104,8 @@ def _create(
     step.changes.add(dag)
     step.state.index(dag)
     runs.plan_next(step, dag)
-    assets.adopt_condition(step, dag, news.noticed_at)
+    if spec.timing.assets:
+        assets.adopt_condition(step, dag, news.noticed_at)
     step.actions.notices.append(DagChanged(dag, "found"))
     return dag
 

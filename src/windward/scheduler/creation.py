@@ -14,7 +14,9 @@ from windward.store import runs
 
 def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
     graph = step.state.graph(step.tx, dag.graph)
-    if runs.named(step.flushed(), dag.dag_id, run.run_id):  # The other dialect gave this name to another date.
+    if runs.named(
+        step.with_runs_of(dag.dag_id), dag.dag_id, run.run_id
+    ):  # The other dialect gave this name to another date.
         run.run_id += f"_{step.turn.new_id()[:8]}"
     run.id = step.state.counters.next_id()
     run.alerts = alerts.times_of(graph.spec.alerts, run, _durations(step, dag, graph.spec.alerts))

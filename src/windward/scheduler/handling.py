@@ -1,5 +1,6 @@
 """What each message leads to within one step, and what follows from that."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -52,6 +53,8 @@ from windward.scheduler.step import Step
 from windward.store import blobs, inbox
 
 T = TypeVar("T")
+
+MAX_TENDED = 250
 
 _NO_SHARED_SCRATCH = (
     "scratch is a folder in the server's home, and this task runs on a worker. "
@@ -191,13 +194,16 @@ def advance(step: Step) -> None:
         else:
             state.watchers_due = True
     follow_up(step)
-    due, step.to_tend = step.to_tend, {}
-    for dag_id in due:
+    # At midnight every DAG is due, and that must not be one commit that all other work waits for.
+    due = [*itertools.islice(step.to_tend, MAX_TENDED), *itertools.islice(state.untended, MAX_TENDED)]
+    state.untended |= step.to_tend
+    step.to_tend = {}
+    for dag_id in dict.fromkeys(due):
+        del state.untended[dag_id]
         runs.tend(step, state.dags[dag_id])
         follow_up(step)
     # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
-    for dag_id in step.to_tend:
-        state.alarms.set(dag_id, step.now)
+    state.untended |= step.to_tend
     waits.review(step)
     follow_up(step)
     tasks.launch_ready(step)

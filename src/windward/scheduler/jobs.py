@@ -42,5 +42,8 @@ def code_of(step: Step, dag_id: str) -> Code:
 
 
 def previous_success(step: Step, run: Run) -> RunInfo | None:
-    previous = runs.previous_success(step.tx, run)
-    return run_info(previous) if previous else None
+    known = step.state.previous_successes[run.dag_id]
+    if run.id not in known:
+        previous = runs.previous_success(step.with_runs_of(run.dag_id), run)
+        known[run.id] = run_info(previous) if previous else None
+    return known[run.id]

@@ -82,7 +82,7 @@ class Scheduler:
 
     def has_work(self, now: datetime) -> bool:
         alarm = self.next_alarm()
-        return bool(self._waiting) or self.state is None or (alarm is not None and alarm <= now)
+        return self.state is None or bool(self._waiting or self.state.untended) or (alarm is not None and alarm <= now)
 
     def next_alarm(self) -> datetime | None:
         times = (

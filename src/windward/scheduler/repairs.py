@@ -104,6 +104,7 @@ def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
 def revive(step: Step, run: ActiveRun) -> None:
     if run.record.state in ACTIVE:
         step.state.active[run.record.dag_id][run.record.id] = run
+    step.state.previous_successes.pop(run.record.dag_id, None)
     gates.follow_run(step, run.record)
     # A task that is run again may be one that a later run's is waiting for.
     step.recheck_past(run.record.dag_id)

@@ -86,6 +86,7 @@ def ended(step: Step, run: ActiveRun) -> None:
     dag = step.state.dags[run.record.dag_id]
     step.state.active[dag.dag_id].pop(run.record.id, None)
     step.state.alarms.cancel(run)
+    step.state.previous_successes.pop(dag.dag_id, None)
     step.tend(dag.dag_id)
     step.actions.notices.append(RunEnded(run.record))
     gates.follow_run(step, run.record)
@@ -136,7 +137,7 @@ def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
     if not interval or interval.end > step.now:
         interval = planned
     run = planning.scheduled_run(dag, interval, step.now)
-    if not stored.covering(step.flushed(), dag.dag_id, interval):
+    if not stored.covering(step.with_runs_of(dag.dag_id), dag.dag_id, interval):
         create_run(step, dag, run)
     step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)
@@ -172,6 +173,6 @@ def _is_stale(step: Step, dag: Dag) -> bool:
 
 def _unused(step: Step, dag: Dag, moment: datetime) -> datetime:
     """The first logical date from `moment` on that no run of the DAG has."""
-    while stored.dated(step.flushed(), dag.dag_id, moment):
+    while stored.dated(step.with_runs_of(dag.dag_id), dag.dag_id, moment):
         moment += timedelta(microseconds=1)
     return moment

@@ -15,7 +15,7 @@ from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import Callback, Dag, DagFile, Delivery, Lease, Observation, Pool
 from windward.model.spec import DEFAULT_POOL, WatcherSpec
 from windward.model.waits import Covering, Watching
-from windward.protocol.jobs import RunWatcher
+from windward.protocol.jobs import RunInfo, RunWatcher
 from windward.settings import Settings
 from windward.store import backfills, code, dags, ownership, records
 from windward.store.database import Transaction
@@ -40,6 +40,10 @@ class State:
 
         self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
         self.launches: dict[str, Task] = {}
+        #: By DAG and run, until a run of that DAG ends or is repaired.
+        self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
+        #: DAGs that were due for tending in a step that had too many.
+        self.untended: dict[str, None] = {}
         self.leases = {each.id: each for each in records.fetch(tx, Lease)}
         #: Launches that were stopped while they were still on offer, and so have no process to wait for.
         self.withdrawn = [each.id for each in self.leases.values() if each.stop and not each.holder]

@@ -85,6 +85,10 @@ class Step:
             self.turn.changes = Changes()
         return self.tx
 
+    def with_runs_of(self, dag_id: str) -> Transaction:
+        """For a query on one DAG's runs. Writing for each of many DAGs in turn would cost ten times as much."""
+        return self.flushed() if dag_id in self.changes.runs_of else self.tx
+
     def run_named(self, dag_id: str, run_id: str) -> ActiveRun:
         """A run in memory, even one that is over."""
         if not (record := runs.named(self.flushed(), dag_id, run_id)):

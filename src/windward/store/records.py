@@ -1,7 +1,7 @@
 """Writes and reads the scheduler's records, each as the row of the same shape."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -46,19 +46,22 @@ TABLES: dict[type[Record], sa.Table] = {
 def save(tx: Transaction, changes: Changes, sequence: int) -> None:
     removed, added, changed = _by_kind(changes.removed), _by_kind(changes.added), _by_kind(changes.changed)
     for kind, table in TABLES.items():
+        if kind not in removed and kind not in added and kind not in changed:
+            continue
         stamp = {"sequence": sequence} if "sequence" in table.c else {}
         insert, update, delete = _statements(table)
         if kind in removed:
-            tx.execute(delete, [_key_of(table, record) for record in removed[kind]])
+            tx.execute(delete, list(_parameters(table, removed[kind], {}, with_values=False)))
         if kind in added:
             tx.execute(insert, [msgspec.structs.asdict(record) | stamp for record in added[kind]])
         if kind in changed:
-            tx.execute(update, [_key_of(table, record) | _values_of(table, record) | stamp for record in changed[kind]])
+            tx.execute(update, list(_parameters(table, changed[kind], stamp, with_values=True)))
     if events := added.get(records.AssetEvent):
         keys = [{"digest": digest(k), "event": e.id} for e in events for k in e.keys]
         tx.execute(schema.asset_event_key.insert(), keys)
 
 
+@cache
 def select(kind: type[Record]) -> sa.Select[Any]:
     table = TABLES[kind]
     return sa.select(*(table.c[name] for name in kind.__struct_fields__))
@@ -94,9 +97,11 @@ def _statements(table: sa.Table) -> tuple[sa.Insert, sa.Update, sa.Delete]:
     return table.insert(), table.update().where(*by_key), table.delete().where(*by_key)
 
 
-def _key_of(table: sa.Table, record: Record) -> dict[str, object]:
-    return {f"key_{column.name}": getattr(record, column.name) for column in table.primary_key}
-
-
-def _values_of(table: sa.Table, record: Record) -> dict[str, object]:
-    return {name: getattr(record, name) for name in record.__struct_fields__ if not table.c[name].primary_key}
+def _parameters(
+    table: sa.Table, some: list[Record], more: dict[str, int], *, with_values: bool
+) -> Iterator[dict[str, Any]]:
+    keys = [(column.name, f"key_{column.name}") for column in table.primary_key]
+    for record in some:
+        fields = msgspec.structs.asdict(record)
+        key = {parameter: fields.pop(name) for name, parameter in keys}
+        yield fields | key | more if with_values else key

@@ -23,6 +23,9 @@ _WAITING_WORST_FIRST = [
     *(TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT, TaskState.SCHEDULED, TaskState.DEFERRED),
     *(TaskState.UP_FOR_RESCHEDULE, TaskState.RUNNING, TaskState.QUEUED, TaskState.NONE),
 ]
+_OF_DAG = select(Run).where(run.c.dag_id == sa.bindparam("dag"))
+_NAMED = _OF_DAG.where(run.c.run_id == sa.bindparam("name"))
+_DATED = _OF_DAG.where(run.c.logical_date == sa.bindparam("date"))
 _LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE)).union(sa.select(launch.c.run))
 
 
@@ -36,11 +39,11 @@ def by_id(tx: Transaction, key: int) -> Run:
 
 
 def named(tx: Transaction, dag_id: str, run_id: str) -> Run | None:
-    return _first(tx, select(Run).where(run.c.dag_id == dag_id, run.c.run_id == run_id))
+    return next(iter(fetch(tx, Run, _NAMED, dag=dag_id, name=run_id)), None)
 
 
 def dated(tx: Transaction, dag_id: str, logical_date: datetime) -> Run | None:
-    return _first(tx, select(Run).where(run.c.dag_id == dag_id, run.c.logical_date == logical_date))
+    return next(iter(fetch(tx, Run, _DATED, dag=dag_id, date=logical_date)), None)
 
 
 def covering(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
