@@ -121,3 +121,20 @@ def test_why_tells_of_the_task_that_needs_a_person_whichever_run_has_it(sim):
         chain = why.of_dag(tx, "d", server_is_up=True)
 
     assert (chain[-1].text, why.is_blocked(chain)) == ("pool warehose does not exist", True)
+
+
+def test_behind_a_full_server_each_of_many_runs_has_its_reason_and_its_turn(sim):
+    with DAG("d", schedule=None, max_active_runs=200) as dag:
+        work("a")
+    for _ in range(120):
+        sim.trigger(dag)
+    assert "parallelism" in sim.why(dag, "a")
+
+    sim.ask(SetPaused(["d"], paused=True))
+    sim.wait(seconds=1)
+    assert sim.why(dag, "a") == "the DAG is paused"
+    sim.ask(SetPaused(["d"], paused=False))
+    while sim.launched:
+        sim.finish("a")
+
+    assert {run.state for run in sim.runs(dag)} == {"success"}

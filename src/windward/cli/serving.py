@@ -15,6 +15,7 @@ from windward.model.errors import WindwardError
 from windward.scheduler.accounts import Registry
 from windward.scheduler.client import local_user
 from windward.scheduler.lease import server_lease
+from windward.scheduler.owner import collect_less_often
 from windward.scheduler.server import Server
 from windward.settings import Settings, load_settings
 from windward.store import whereabouts
@@ -38,6 +39,7 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
         elif not settings.core.dags_folder:
             settings.dags_folder.mkdir(exist_ok=True)
         signals.allow_many_files()
+        collect_less_often()
         narrator = Narrator(settings, store)
         # Before the first password is made, which a start that fails would never show.
         server = Server(settings, store, narrator.tell)

@@ -27,6 +27,10 @@ class Limits:
         self._used: Counter[Hashable] = Counter()
         self._claims: dict[Task, dict[Hashable, int]] = {}
 
+    @property
+    def is_full(self) -> bool:
+        return self._used["all"] >= self._core.parallelism
+
     def take(self, task: Task, *, asleep: bool = False, stranded: bool = False) -> None:
         """Asleep, it keeps only what a DAG's author has limited on purpose: a named pool, or a limit that was given.
 
@@ -111,5 +115,4 @@ class Limits:
         return Reason(Why.SLEEPERS, limit=limit) if task.spec.sleeps and self._used["sleepers"] >= limit else None
 
     def _parallelism_left(self) -> Reason | None:
-        limit = self._core.parallelism
-        return Reason(Why.PARALLELISM, limit=limit) if self._used["all"] >= limit else None
+        return Reason(Why.PARALLELISM, limit=self._core.parallelism) if self.is_full else None

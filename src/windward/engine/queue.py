@@ -13,7 +13,7 @@ from windward.model.states import TaskState
 
 #: Where two limits take turns to be the tighter one, a long lane's rows are rewritten at most this often.
 RELABEL_EVERY = timedelta(seconds=1)
-LONG_LANE = 16
+LONG_LANE, MANY_LANES = 16, 64
 
 Rank = tuple[int, datetime, int, int, int]
 
@@ -33,6 +33,7 @@ class ReadyQueue:
         self._members: set[Task] = set()
         #: When `admit` should be called again, even if nothing happens, to correct reasons.
         self.relabel_at: datetime | None = None
+        self._swept_at: datetime | None = None
 
     def add(self, task: Task) -> None:
         if task not in self._members:
@@ -46,7 +47,7 @@ class ReadyQueue:
         self.relabel_at = None
         heads = [(lane.heap[0][0], key) for key, lane in self._lanes.items()]
         heapq.heapify(heads)
-        while heads:
+        while heads and not (len(heads) > MANY_LANES and self._limits.is_full):
             key = heapq.heappop(heads)[1]
             lane = self._lanes[key]
             task = lane.heap[0][1]
@@ -63,6 +64,18 @@ class ReadyQueue:
                 heapq.heappush(heads, (lane.heap[0][0], key))
             else:
                 del self._lanes[key]
+        if heads:
+            self._explain_the_rest(turn, [self._lanes[key] for _, key in heads])
+
+    def _explain_the_rest(self, turn: Turn, lanes: list[Lane]) -> None:
+        """None of them can start, so those that have a reason are looked at only now and then."""
+        if is_due := self._swept_at is None or not self._swept_at <= turn.now < self._swept_at + RELABEL_EVERY:
+            self._swept_at = turn.now
+        elif self._swept_at:
+            self.relabel_at = self._swept_at + RELABEL_EVERY
+        for lane in lanes:
+            if (is_due or lane.unexplained) and (reason := self._limits.obstacle(lane.heap[0][1])):
+                self._explain(turn, lane, reason)
 
     def _explain(self, turn: Turn, lane: Lane, reason: Reason) -> None:
         if reason != lane.reason:

@@ -3,6 +3,7 @@
 It has no clock, loop or process of its own. The server, `dags test` and the tests each drive it.
 """
 
+import gc
 import itertools
 import logging
 import uuid
@@ -42,6 +43,11 @@ log = logging.getLogger(__name__)
 OnReply = Callable[[Reply], object]
 
 MAX_BATCH = 500
+
+
+def collect_less_often() -> None:
+    """For a process that schedules. Active runs are many objects that live long, and each collection walks them."""
+    gc.set_threshold(20_000, 10, 20)
 
 
 class Scheduler:
