@@ -32,8 +32,8 @@ from windward.protocol.workers import (
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
-#: A large XCom takes long. A server that hangs is noticed by its renewals, well before this.
-REQUEST_SECONDS = 600
+#: A request can be lost on a link that stays open, but a large XCom takes long. So each try gets twice the time.
+FIRST_PATIENCE, LAST_PATIENCE = 20, 600
 #: Machines start in any order.
 START_PATIENCE = 30
 
@@ -57,7 +57,7 @@ class Remote:
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
-            timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=RENEWAL_PATIENCE),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=RENEWAL_PATIENCE),
             # The server closes a connection that has been idle for 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
         )
@@ -119,15 +119,19 @@ class Remote:
 
     async def _insist(self, what: str, body: object, answer: Any) -> Any:
         """Each of these can be repeated without harm."""
+        patience = FIRST_PATIENCE
         while True:
             server, request = self._servers[0], asyncio.create_task(self._request(what, body))
-            self._requests.add(request)
+            # One that is large enough to make renewals late must get through in the end.
+            if patience < LAST_PATIENCE:
+                self._requests.add(request)
             try:
-                await asyncio.wait([request])
+                done, _ = await asyncio.wait([request], timeout=patience)
             finally:
                 self._requests.discard(request)
                 request.cancel()
-            if request.cancelled():
+            if not done or request.cancelled():
+                patience = min(2 * patience, LAST_PATIENCE)
                 continue
             with contextlib.suppress(UnreachableError):
                 return msgspec.msgpack.decode(request.result(), type=answer)
@@ -139,7 +143,7 @@ class Remote:
             self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
 
     def _turn_from(self, server: str) -> None:
-        if server == self._servers[0]:
+        if server == self._servers[0] and len(self._servers) > 1:
             self._servers.append(self._servers.pop(0))
             for request in self._requests:
                 request.cancel()

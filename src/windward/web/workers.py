@@ -1,6 +1,7 @@
 """The routes for workers. They take a node's secret and no user's token, and so stand apart from all others."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine
 from typing import Any
 
@@ -18,6 +19,8 @@ from windward.protocol.requests import MAX_XCOM_BYTES
 from windward.protocol.workers import LAUNCH_HEADER, PATH, VERSION_HEADER, Bid, Post, Wanted
 from windward.store.database import StoreUnavailableError
 from windward.web.site import Site
+
+log = logging.getLogger(__name__)
 
 #: For the routes that anyone can call, and for those that only the holder of a launch can.
 MAX_OPEN_BYTES, MAX_HELD_BYTES = 64 << 10, 2 * MAX_XCOM_BYTES
@@ -46,6 +49,9 @@ class WorkerRoutes:
             return 403, str(error)
         except (WindwardError, msgspec.DecodeError, ClientDisconnect) as error:
             return 400, self._site.server.masker.mask(str(error))
+        except Exception as error:  # A 500 would be asked again for ever.
+            log.exception("A worker's request failed")
+            return 400, f"The server could not answer ({type(error).__name__}). See its output."
 
     async def _answer(self, request: Request) -> object:
         if not (secret := request.headers.get("authorization", "").removeprefix("Bearer ")):
@@ -56,13 +62,13 @@ class WorkerRoutes:
         if what == "claim":
             return await self._in_the_server(gateway.claim(holder, await _body(request, Bid, MAX_OPEN_BYTES)))
         launch = request.headers.get(LAUNCH_HEADER, "")
-        log = await run_in_threadpool(gateway.log_of, holder, launch)
+        log_name = await run_in_threadpool(gateway.log_of, holder, launch)
         body = await _body(request, Wanted if what == "files" else Post, MAX_HELD_BYTES)
         if body.launch != launch:
             raise ForbiddenError("A launch may speak only for itself.")
         if isinstance(body, Wanted):
             return await run_in_threadpool(gateway.files, body)
-        return await self._in_the_server(gateway.post(holder, log, body))
+        return await self._in_the_server(gateway.post(holder, log_name, body))
 
     async def _in_the_server(self, work: Coroutine[Any, Any, object]) -> object:
         if not (loop := self._site.server.loop) or loop.is_closed():
