@@ -119,7 +119,7 @@ def is_met(condition: Condition, updated: Container[str]) -> bool:
 def spell(condition: Condition, *, nested: bool = False) -> str:
     """The condition as its author would write it."""
     if isinstance(condition, Updated):
-        return condition.key.partition(":")[2]
+        return unquote(condition.key.partition(":")[2])
     joint = " & " if isinstance(condition, AllOf) else " | "
     text = joint.join(spell(part, nested=True) for part in condition.parts)
     return f"({text})" if nested and len(condition.parts) > 1 else text

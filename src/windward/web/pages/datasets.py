@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from windward.model.access import Right
-from windward.model.assets import is_met, keys_of, uri_key
+from windward.model.assets import Updated, is_met, keys_of, spell, uri_key
 from windward.model.phrases import Phrase
 from windward.model.records import AssetEvent, Dag, Fate, Run
 from windward.model.spec import WatcherSpec
@@ -117,7 +117,7 @@ def _watchers(view: View, found: Declared) -> list[WatcherSpec]:
 def _consumers(view: View, found: Declared) -> list[Consumer]:
     def consumer(dag: Dag) -> Consumer:
         condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
-        checklist = {key.partition(":")[2]: key in updated for key in keys_of(condition)}
+        checklist = {spell(Updated(key)): key in updated for key in keys_of(condition)}
         starts = (
             not (dag.paused or dag.spec.timing.mappers)
             and condition is not None

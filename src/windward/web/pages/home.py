@@ -97,7 +97,7 @@ def import_errors(view: Viewing) -> Response:
         (
             sources.short_path(visit, file.path),
             file.error,
-            [dag for dag in visit.dags() if dag.path == file.path and not dag.removed_at],
+            [dag for dag in visit.dags() if dag.path == file.path and dag.problem and not dag.removed_at],
         )
         for file in _broken(view)
     ]
