@@ -107,6 +107,8 @@ def install(name: str) -> None:
 
 def answer_for_airflow() -> None:
     """Make sure that `import airflow` means us in this process, even beside a real one."""
+    if "airflow" in sys.modules:
+        return
     shim = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_shim")
     sys.path.insert(0, shim)
     try:

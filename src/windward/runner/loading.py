@@ -1,9 +1,9 @@
 """Runs a DAG file, and collects the DAGs that it made."""
 
+import os
 import re
 import sys
 from importlib import util
-from pathlib import Path
 
 from windward.compat.finder import answer_for_airflow
 from windward.model.errors import WindwardError
@@ -12,6 +12,8 @@ from windward.runner import sources
 from windward.sdk import authoring
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 
 
 def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
@@ -22,8 +24,9 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     answer_for_airflow()
     sources.install_loader()
     sys.path += [folder for folder in (*sources.search_path(path), *more_folders) if folder not in sys.path]
+    stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
-    name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{re.sub(r'[^A-Za-z0-9]', '_', Path(path).stem)}"
+    name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{stem}"
     loader = sources.FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
     assert spec

@@ -35,10 +35,11 @@ def is_users(path: str) -> bool:
 def search_path(dag_file: str) -> list[str]:
     """Where a DAG file's local imports are looked for, after everything that is installed."""
     settings = runtime.settings()
-    folder = settings.dags_folder
-    project = folder.parent if folder.name == "dags" else folder
-    places = (folder, settings.plugins_folder, project / "dags", project / "config", project, Path(dag_file).parent)
-    return [str(place) for place in dict.fromkeys(places) if place.is_dir()]
+    folder = str(settings.dags_folder)
+    project = os.path.dirname(folder) if os.path.basename(folder) == "dags" else folder
+    beside = (os.path.join(project, name) for name in ("dags", "config"))
+    places = (folder, str(settings.plugins_folder), *beside, project, os.path.dirname(dag_file))
+    return list(filter(os.path.isdir, dict.fromkeys(places)))
 
 
 def places_for(module: str, dag_file: str) -> list[str]:

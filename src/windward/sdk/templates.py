@@ -107,9 +107,11 @@ class Templated:
         """Called before the fields are rendered."""
 
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
-        self._do_render_template_fields(
-            self, self.template_fields, context, jinja_env or self.get_template_env(), set()
-        )
+        # Making an environment costs a new process more than most tasks' rendering does.
+        if not all(_is_empty(getattr(self, name)) for name in field_names(self.template_fields)):
+            self._do_render_template_fields(
+                self, self.template_fields, context, jinja_env or self.get_template_env(), set()
+            )
 
     def render_template(
         self,
@@ -179,6 +181,10 @@ class Templated:
         if text.endswith(tuple(field_names(self.template_ext))):
             return env.get_template(text).render(context)
         return text if _is_plain(text, env) else env.from_string(text).render(context)
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (type(value) in (list, tuple, dict) and not value)
 
 
 def field_names(fields: Collection[str] | None) -> Collection[str]:
