@@ -332,3 +332,26 @@ def test_commands_sent_together_are_undone_if_one_is_refused(sim):
     assert (sim.runs(dag)[0].state, sim.stops) == ("running", [])
     sim.finish(job)
     assert sim.launched == ["b"]
+
+
+def test_a_retry_waits_for_an_upstream_task_that_was_cleared(sim):
+    dag = pipeline(default_args={"retries": 1})
+    sim.trigger(dag)
+    sim.finish("a")
+    sim.finish("b", "failed")
+
+    sim.ask(Clear(only("a")))
+    sim.wait(minutes=10)
+    assert (sim.launched, sim.why(dag, "b")) == (["a"], "waits for upstream task a")
+
+    sim.finish("a")
+    assert sim.finish("b", "failed").task.try_number == 2
+    assert sim.states(dag)["b"] == "failed"
+
+
+def test_a_task_that_is_cleared_in_line_still_says_why_it_waits(sim):
+    sim.trigger(dag := pipeline(default_args={"pool": "absent"}))
+
+    sim.ask(Clear(only("a")))
+
+    assert sim.why(dag, "a").startswith("pool absent does not exist")

@@ -30,17 +30,17 @@ class ReadyQueue:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._lanes: dict[Hashable, Lane] = {}
-        self._members: set[Task] = set()
+        self._members: dict[Task, Lane] = {}
         #: When `admit` should be called again, even if nothing happens, to correct reasons.
         self.relabel_at: datetime | None = None
         self._swept_at: datetime | None = None
 
     def add(self, task: Task) -> None:
-        if task not in self._members:
-            self._members.add(task)
-            lane = self._lanes.setdefault(self._limits.lane_of(task), Lane())
+        # One that is cleared while it stands in line keeps its place, but has lost its reason.
+        if not (lane := self._members.get(task)):
+            lane = self._members[task] = self._lanes.setdefault(self._limits.lane_of(task), Lane())
             heapq.heappush(lane.heap, (_rank(task), task))
-            lane.unexplained.append(task)
+        lane.unexplained.append(task)
 
     def admit(self, turn: Turn) -> Iterator[Task]:
         """Yield the tasks that may start, with their slots taken, and give each of the rest its reason."""
@@ -51,15 +51,14 @@ class ReadyQueue:
             key = heapq.heappop(heads)[1]
             lane = self._lanes[key]
             task = lane.heap[0][1]
-            if (
-                task.state is TaskState.SCHEDULED and not task.launch
-            ):  # It may have been skipped while it stood in line.
+            # It may have been skipped while it stood in line.
+            if task.state is TaskState.SCHEDULED and not task.launch:
                 if reason := self._limits.obstacle(task):
                     self._explain(turn, lane, reason)
                     continue
                 self._limits.take(task)
                 yield task
-            self._members.remove(heapq.heappop(lane.heap)[1])
+            del self._members[heapq.heappop(lane.heap)[1]]
             if lane.heap:
                 heapq.heappush(heads, (lane.heap[0][0], key))
             else:

@@ -80,7 +80,7 @@ class ActiveRun:
             if task.state is TaskState.NONE:
                 self._undecided.append(task)
             elif task.state not in FINAL:
-                self.offer(turn, task)
+                self._offer_again(turn, task)
             elif task.state is TaskState.SUCCESS:
                 self._rule_out(turn, task)
         self._follow_through(turn)
@@ -90,7 +90,24 @@ class ActiveRun:
         self._follow_through(turn)
 
     def offer(self, turn: Turn, task: Task) -> None:
-        """Put a task whose dependencies are met in line for a slot, or set the alarm for when it may be."""
+        """Put a task whose dependencies were met in line for a slot, or set the alarm for when it may be."""
+        self._offer_again(turn, task)
+        if self._undecided:
+            self._follow_through(turn)
+
+    def _offer_again(self, turn: Turn, task: Task) -> None:
+        """A task upstream may have been cleared or marked since, and then no new attempt may begin yet."""
+        is_between_attempts = task.state in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY) and not task.wait
+        if is_between_attempts and task.spec.upstream and ruling_on(task)[0] is not RUN:
+            if task.attempt and not task.attempt.ended_at:  # Its process never got to start.
+                task.abandon(turn, TaskState.RESTARTING, "a task upstream was changed")
+                task.record.max_tries += 1
+            task.move(turn, TaskState.NONE)
+            self._undecided.append(task)
+        else:
+            self._line_up(turn, task)
+
+    def _line_up(self, turn: Turn, task: Task) -> None:
         if task.state in SUSPENDED:
             waiting.check(turn, task)
         if task.state not in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):
@@ -210,7 +227,7 @@ class ActiveRun:
             self._end_task(turn, task, TaskState.SUCCESS)
         else:
             task.move(turn, TaskState.SCHEDULED)
-            self.offer(turn, task)
+            self._line_up(turn, task)
 
     def _expand(self, turn: Turn, family: Family, length: int) -> None:
         """Give a family that many members. After a clear it may have had some other number."""
