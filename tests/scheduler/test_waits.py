@@ -56,6 +56,17 @@ def test_a_wait_that_stands_for_a_sleeping_process_keeps_its_named_pool(sim, kee
     assert sim.launched == (launched or ["d_task"])
 
 
+def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim):
+    sim.ask(SetPool("default_pool", 1))
+    sim.trigger(dag := single())
+    suspend(sim, "d_task", Until(sim.now + timedelta(hours=1)), keeps_place=True)
+    sim.trigger(single("other"))
+
+    sim.wait(hours=1)
+
+    assert (sim.launched, sim.why(dag, "d_task")) == (["other_task"], "pool default_pool is full (1 slots)")
+
+
 def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
     sim.trigger(dag := single())
     suspend(sim, "d_task", Until(START.replace(year=2099)), TaskState.UP_FOR_RESCHEDULE)

@@ -58,8 +58,13 @@ class Limits:
 
     def obstacle(self, task: Task) -> Reason | None:
         """What keeps the task from starting now. Those that need a person come first."""
-        if task in self._claims:  # It kept its place while it waited.
-            return self._dag_state(task) or self._parallelism_left()
+        if kept := self._claims.get(task):  # While it waited. It needs only what it gave up.
+            return (
+                self._dag_state(task)
+                or (None if ("pool", task.spec.pool) in kept else self._pool(task))
+                or (None if ("run", task.run.record.id) in kept else self._max_active_tasks(task))
+                or self._parallelism_left()
+            )
         return (
             self._dag_state(task)
             or self._pool(task)
