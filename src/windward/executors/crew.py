@@ -62,7 +62,7 @@ class Crew(Watches):
             self._claiming.remove(launch)
 
     def has(self, launch: str) -> bool:
-        return launch in self._watches or launch in self._claiming
+        return launch in self._watches or launch in self._claiming or launch in self._disowning
 
     def launch(
         self,
@@ -77,6 +77,8 @@ class Crew(Watches):
         link = PostingLink(job.id, self._seat.spool / log, self._office.post)
         link.on_progress = on_progress
         watch = Watch(supervisor.linked_to(link, self._seat.spool), replace(job, log=log))
+        if job.id in self._disowning:  # Its commit was confirmed late, and the scheduler is about to start another.
+            watch.stop("its lease has ended")
         self._terms[job.id] = since, lease_seconds
         return self._begin(job.id, watch, self._see_through(job.id, watch, link))
 
@@ -97,9 +99,8 @@ class Crew(Watches):
             await watch.run()
         finally:
             posting.cancel()
-            if self._watches[launch][0] is watch:
-                del self._terms[launch]
-                shutil.rmtree(self._seat.spool / launch, ignore_errors=True)
+            del self._terms[launch]
+            shutil.rmtree(self._seat.spool / launch, ignore_errors=True)
 
     async def _renew(self) -> bool:
         asked_at, running, claiming = time.monotonic(), dict(self._watches), set(self._claiming)
@@ -111,14 +112,14 @@ class Crew(Watches):
                 watch.stop(why, None if launch in renewal.leases else 1)
             if launch in renewal.leases and launch in self._terms:
                 self._terms[launch] = max(asked_at, self._terms[launch][0]), self._terms[launch][1]
-        for launch in renewal.leases.keys() - running.keys() - claiming - self._disowning:
+        for launch in renewal.leases.keys() - running.keys() - claiming:
             if not self.has(launch):
+                self._disowning.add(launch)
                 self._group.create_task(self._disown(launch))
         return True
 
     async def _disown(self, launch: str) -> None:
         """It is from before a restart. Taking the seat has ended its process."""
-        self._disowning.add(launch)
         await self._office.post(
             Post(launch=launch, serial=LAST_SERIAL, asked=Interrupted(launch, "its supervisor died"))
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Coroutine
-from functools import partial
 from typing import Any
 
 from windward.protocol.jobs import Stop, Work
@@ -36,13 +35,8 @@ class Watches:
     def _begin(self, launch: str, watch: Watch, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._group.create_task(run)
         self._watches[launch] = watch, task
-        task.add_done_callback(partial(self._forget, launch))
+        task.add_done_callback(lambda _: self._watches.pop(launch))
         return task
-
-    def _forget(self, launch: str, task: asyncio.Task[None]) -> None:
-        # A callback that is owed again runs under the same id.
-        if launch in self._watches and self._watches[launch][1] is task:
-            del self._watches[launch]
 
 
 class LocalExecutor(Watches):

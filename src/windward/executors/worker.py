@@ -86,6 +86,8 @@ class Worker:
 
     async def _run(self, launch: str, token: str) -> None:
         try:
+            if self.crew.has(launch):  # It is being given back, from before a restart.
+                return
             with self.crew.claiming(launch):
                 since = time.monotonic()
                 assignment = await self._remote.claim(Bid(launch, token))

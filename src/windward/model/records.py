@@ -213,7 +213,7 @@ class Callback(Record, kw_only=True):
     failure: Failure | None = None
     #: The tasks that missed their SLA, or the name of the deadline that passed.
     late: list[str] = []
-    #: Who is running it: the task's own launch, which has the real exception, or a process named by `id`.
+    #: Who is running it: the task's own launch, which has the real exception, or one of its own.
     launch: str | None = None
 
 

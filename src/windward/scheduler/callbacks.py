@@ -30,7 +30,7 @@ def launch_owed(step: Step) -> None:
     state = step.state
     if state.limits.stopping or not state.owed_callbacks:
         return
-    room = MAX_PROCESSES - sum(each.launch == each.id for each in state.claimed_callbacks.values())
+    room = MAX_PROCESSES - sum(launch not in state.launches for launch in state.claimed_callbacks)
     for dag_id, owed in list(state.owed_callbacks.items()):
         while owed and room > 0 and not state.dags[dag_id].problem:
             _launch(step, owed.popleft())
@@ -64,8 +64,9 @@ def _launch(step: Step, callback: Callback) -> None:
     run = runs.by_id(step.flushed(), callback.run)
     instances = runs.tasks(step.tx, run.id, callback.task_id)
     instance = next((each for each in instances if each.map_index == callback.map_index), None)
-    step.changes.update(callback, launch=callback.id)
-    step.state.claimed_callbacks[callback.id] = callback
+    launch = step.turn.new_id()
+    step.changes.update(callback, launch=launch)
+    step.state.claimed_callbacks[launch] = callback
     task = TaskInfo(
         task_id=callback.task_id,
         map_index=callback.map_index,
@@ -76,7 +77,7 @@ def _launch(step: Step, callback: Callback) -> None:
         ended_at=instance.ended_at if instance else None,
     )
     job = RunCallback(
-        id=callback.id,
+        id=launch,
         code=jobs.code_of(step, run.dag_id),
         log=callback.log,
         run=jobs.run_info(run),

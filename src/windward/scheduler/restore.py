@@ -4,11 +4,19 @@ from windward.engine import alerts, planning
 from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
-from windward.model.records import HELD, Callback, Run
+from windward.model.records import HELD, Callback, Launch, Lease, Run
 from windward.model.states import ACTIVE, RunState
 from windward.scheduler import callbacks, gates, leases, tasks, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
+from windward.store.database import Transaction
+
+
+def without_a_lease(tx: Transaction) -> list[str]:
+    """The launches that cannot have outlived the last scheduler."""
+    launches = {each.id for each in records.fetch(tx, Launch)}
+    launches |= {each.launch for each in records.fetch(tx, Callback) if each.launch}
+    return sorted(launches - {each.id for each in records.fetch(tx, Lease)})
 
 
 def restore(step: Step) -> None:

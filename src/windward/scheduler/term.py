@@ -13,7 +13,7 @@ from windward.executors.choice import Maker
 from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
-from windward.model.records import Callback, Launch, Lease
+from windward.model.records import Lease
 from windward.protocol.commands import SetPaused, Trigger
 from windward.protocol.jobs import Consult, Examine, Stop, Work
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
@@ -25,6 +25,7 @@ from windward.scheduler.folder import Folder
 from windward.scheduler.messages import Actions, FromInbox, Message, Notice
 from windward.scheduler.overseer import Overseer
 from windward.scheduler.owner import Scheduler
+from windward.scheduler.restore import without_a_lease
 from windward.settings import Settings
 from windward.store import inbox, ownership, records
 from windward.store.database import Store, StoreUnavailableError
@@ -80,10 +81,8 @@ class Term:
     async def run(self, on_start: Callable[["Term"], None], on_ready: Callable[[Folder], None]) -> None:
         """Until it is cancelled, or raises LeaseLostError. `on_ready` is called when the folder has loaded."""
         with self._store.read() as tx:
-            stored, leased = queries.stored_files(tx), {each.id for each in records.fetch(tx, Lease)}
-            lost = {each.id for each in records.fetch(tx, Launch)}
-            lost |= {each.id for each in records.fetch(tx, Callback) if each.launch == each.id}
-        self._recover(lost - leased)
+            stored, leased, lost = queries.stored_files(tx), records.fetch(tx, Lease), without_a_lease(tx)
+        self._recover(lost)
         self._supervisor.parents.warm_up()
         try:
             async with until_the_end() as self._group:
@@ -136,11 +135,11 @@ class Term:
         finally:
             self._asking.discard(reply)
 
-    def _recover(self, lost: set[str]) -> None:
+    def _recover(self, lost: list[str]) -> None:
         """What ran without a lease when the last server died is made dead for certain, and only then offered again."""
         if not self._store.backend.is_shared:
             end_survivors(str(self._settings.home), lost, grace=2)
-        for launch in sorted(lost):
+        for launch in lost:
             self.scheduler.submit(Interrupted(launch, "the server died"))
 
     async def _schedule(self) -> NoReturn:
