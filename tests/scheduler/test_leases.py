@@ -6,7 +6,7 @@ from windward import DAG
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
 from windward.model.states import TaskState
-from windward.protocol.commands import Mark, Selection, Trigger
+from windward.protocol.commands import Clear, Mark, Selection, Trigger
 from windward.protocol.reports import Delayed, Finished, Interrupted, Outcome, Started
 from windward.protocol.workers import Claim, Post
 from windward.scheduler import leases
@@ -160,3 +160,11 @@ def test_executors_go_by_airflows_spellings(setting, executor, queue, chosen):
 def test_a_misspelt_executor_is_named():
     with pytest.raises(WindwardError, match="Did you mean 'CeleryExecutor'"):
         Executors("CeleryExecuter")
+
+
+def test_a_task_that_is_cleared_while_on_offer_is_offered_again(sim, dag, launch):
+    sim.ask(Clear(Selection(dag_id="d")))
+
+    [offer] = sim.offers
+    assert sim.ask(Claim(launch, "one")) is None
+    assert sim.ask(Claim(offer.id, "one"))[0].task.task_id == "a"

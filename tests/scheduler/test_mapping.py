@@ -4,6 +4,7 @@ from windward import DAG, BaseOperator, task, task_group
 from windward.engine import run as engine
 from windward.model.plans import Selection
 from windward.protocol.commands import Clear
+from windward.store import xcoms
 
 
 @task
@@ -133,3 +134,17 @@ def test_a_failed_setup_stops_all_its_work_whatever_the_trigger_rule(sim):
     sim.finish("create", "failed")
 
     assert (sim.launched, sim.why(dag, "b")) == ([], "setup task create did not succeed")
+
+
+def test_a_map_that_has_shrunk_drops_the_results_of_its_surplus(sim):
+    sim.trigger(dag := fan_out())
+    sim.finish("source", result_length=2)
+    for name in ("each[0]", "each[1]"):
+        sim.finish(name, xcoms={"return_value": b"1"})
+
+    sim.ask(Clear(Selection(dag_id="d")))
+    sim.finish("source", result_length=1)
+    sim.finish("each[0]", xcoms={"return_value": b"2"})
+
+    with sim.store.read() as tx:
+        assert [(row.map_index, row.value) for _, row in xcoms.of_run(tx, sim.runs(dag)[0].id)] == [(0, b"2")]

@@ -8,7 +8,7 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.reasons import Failure, Reason, Why
-from windward.model.records import Dag
+from windward.model.records import Dag, TaskKey
 from windward.model.states import ACTIVE, BAD, CALLBACK_FOR, SUSPENDED, RunState, TaskState
 
 
@@ -66,15 +66,16 @@ def mark_run(turn: Turn, run: ActiveRun, state: RunState) -> None:
     run.end(turn, state, Reason(Why.MARKED), quietly=True)
 
 
-def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> None:
-    """Give a run the DAG's present tasks: new ones are added, and those that are gone count as removed."""
-    kept = []
+def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]:
+    """Give a run the DAG's present tasks, and count those that are gone as removed. Gives the instances replaced."""
+    kept, replaced = [], []
     for task in run:
         name = task.spec.task_id
         if name in graph.tasks and (name in graph.lengths) == (name in run.graph.lengths):
             kept.append(task.record)
         elif name in graph.tasks:  # It has become mapped, or has stopped being, so its instances start afresh.
             turn.changes.remove(task.record)
+            replaced.append(task.record.key)
         else:
             turn.changes.update(task.record, state=TaskState.REMOVED, reason=Reason(Why.NOT_IN_DAG), ended_at=turn.now)
     turn.changes.update(run.record, graph=dag.graph)
@@ -83,6 +84,7 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> None:
         if each.task_id not in known:
             turn.changes.remove(each)  # An earlier graph may have left a removed instance of this name.
             turn.changes.add(each)
+    return replaced
 
 
 def _mark(turn: Turn, task: Task, state: TaskState, why: Why = Why.MARKED) -> None:

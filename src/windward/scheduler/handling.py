@@ -49,7 +49,7 @@ from windward.scheduler import (
     watchers,
 )
 from windward.scheduler.messages import FileGone, FileLoaded, FromInbox, Message, Stopping
-from windward.scheduler.step import Step
+from windward.scheduler.step import Role, Step
 from windward.store import blobs, inbox
 
 T = TypeVar("T")
@@ -235,8 +235,11 @@ def follow_up(step: Step) -> None:
             callbacks.take_on(step, callback)
         for order in _drain(turn.stops):
             leases.stop(step, order)
-        if not turn.need_past:
+        withdrawn = _drain(state.withdrawn) if step.role is not Role.CLERK else []
+        if not (withdrawn or turn.need_past):
             return
+        for launch in withdrawn:
+            tasks.close(step, launch)
         for task in _drain(turn.need_past):
             tasks.consult_past(step, task)
 

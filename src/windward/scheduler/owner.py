@@ -113,7 +113,11 @@ class Scheduler:
         except BaseException as error:
             self.state = None
             outside = isinstance(error, StoreUnavailableError | ownership.LeaseLostError)
-            if outside or not batch or not isinstance(error, Exception):
+            if outside or not isinstance(error, Exception):
+                raise
+            with self._store.read() as tx:  # What a former leader writes can clash before it comes to the fence.
+                ownership.last_commit(tx, self.epoch)
+            if not batch:
                 raise
             log.exception("A step failed, and has been rolled back")
             if self._suspects:

@@ -91,7 +91,8 @@ def agreed(plan: Plan, expected: str | None) -> Plan:
 
 def on_latest_graph(step: Step, run: ActiveRun) -> ActiveRun:
     dag = step.state.dags[run.record.dag_id]
-    repairs.regraft(step.turn, run, dag, step.state.graph(step.tx, dag.graph))
+    for replaced in repairs.regraft(step.turn, run, dag, step.state.graph(step.tx, dag.graph)):
+        xcoms.clear(step.tx, replaced)
     step.flushed()
     return step.read_run(run.record)
 

@@ -40,8 +40,6 @@ _DISOWNED = "This launch no longer owns its task."
 
 
 def launch_ready(step: Step) -> None:
-    while step.state.withdrawn:
-        _close(step, step.state.withdrawn.pop())
     about = functools.cache(lambda run: _about(step, run))
     for task in step.state.queue.admit(step.turn):
         record = task.record
@@ -129,7 +127,7 @@ def suspended(step: Step, report: Suspended) -> None:
         pool = step.state.pools.get(task.spec.pool)
         counts = bool(pool and pool.include_deferred) and report.state is not TaskState.UP_FOR_RESCHEDULE
         waits.suspend(step, task, replace(report, keeps_place=report.keeps_place or counts))
-    _close(step, report.launch)
+    close(step, report.launch)
     if task:
         waits.take_up(step, task)
 
@@ -166,7 +164,7 @@ def finished(step: Step, report: Finished) -> TaskState | None:
         _notice_retry(step, task)
     state = task.state if task else None
     if not report.lingers:
-        _close(step, report.launch)
+        close(step, report.launch)
     return state
 
 
@@ -180,14 +178,14 @@ def cut_off(step: Step, report: NotStarted | Interrupted) -> None:
         callbacks.done(step, report.launch, report.failure)
     else:
         callbacks.owe_again(step, report.launch)
-    _close(step, report.launch)
+    close(step, report.launch)
 
 
 def closed(step: Step, report: Closed) -> None:
     callbacks.take_deadlines(step, report)
     callbacks.done(step, report.launch, report.failure)
     if not _owned_by(step, report.launch):
-        _close(step, report.launch)
+        close(step, report.launch)
 
 
 def consult_past(step: Step, task: Task) -> None:
@@ -211,6 +209,8 @@ def consult_past(step: Step, task: Task) -> None:
 def settled(step: Step, task: Task) -> None:
     run = task.run.record
     step.state.alarms.cancel(task)
+    if task.state is TaskState.REMOVED:  # Or whoever gathers the map's results would get this one too.
+        xcoms.clear(step.tx, task.record.key)
     step.turn.need_past += step.state.held_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
     step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
 
@@ -246,7 +246,7 @@ def _notice_retry(step: Step, task: Task) -> None:
         step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))
 
 
-def _close(step: Step, launch: str) -> None:
+def close(step: Step, launch: str) -> None:
     leases.end(step, launch)
     if task := step.state.launches.pop(launch, None):
         attempts.close(step.turn, task)
