@@ -1,0 +1,57 @@
+"""What really happened outside the database: which processes ran, what they worked out, and what they were told."""
+
+from chaos.promises import promise
+from windward.model.states import CALLBACK_FOR, TaskState
+from windward.protocol.jobs import RunTask
+from windward.protocol.reports import Finished
+from windward.store import code
+
+
+class Ledger:
+    def __init__(self, world):
+        self.graphs, self.commands = {}, {}
+        #: By launch: its attempt, and the result that its code came to.
+        self.attempts, self.results = {}, {}
+        #: By attempt: the launch whose result the scheduler has confirmed.
+        self.confirmed = {}
+        self.callbacks_owed, self.callbacks_run = set(), set()
+        self._world, self._latest, self._launched = world, {}, set()
+
+    def know(self, graph):
+        self.graphs[code.name_of(graph)] = graph
+
+    def graph_of(self, job):
+        return self.graphs[self._run_of(job).graph]
+
+    def began(self, process):
+        job = process.job
+        promise(job.id not in self._launched, "a launch has one process", job.id)
+        self._launched.add(job.id)
+        if isinstance(job, RunTask):
+            what = self.attempts[job.id] = self._attempt_of(job)
+            earlier, self._latest[what[:3]] = self._latest.get(what[:3]), process
+            promise(not (earlier and earlier.is_alive), "a task never runs beside itself", what)
+        self._world.note(f"{process.node} starts", job.id, self._attempt_of(job))
+
+    def worked_out(self, process, result):
+        self.results[process.job.id] = result
+
+    def answered(self, process, report, reply):
+        if isinstance(report, Finished) and reply.refusal is None and (state := reply.open(TaskState | None)):
+            attempt = self.attempts[report.launch]
+            promise(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
+            self.confirmed[attempt] = report.launch
+            spec = next(each for each in self.graph_of(process.job).tasks if each.task_id == attempt[1])
+            if CALLBACK_FOR.get(state) in spec.callbacks:
+                self.callbacks_owed.add((*attempt, CALLBACK_FOR[state]))
+
+    def called_back(self, job, event, of_dag):
+        if not of_dag:
+            self.callbacks_run.add((*self._attempt_of(job), event))
+
+    def _attempt_of(self, job):
+        return self._run_of(job).id, job.task.task_id, job.task.map_index, job.task.try_number
+
+    def _run_of(self, job):
+        named = job.run.dag_id, job.run.run_id
+        return next(run for run in self._world.stored.runs.values() if (run.dag_id, run.run_id) == named)

@@ -1,0 +1,175 @@
+"""The promises, checked from outside: after every commit, and once all work should be over."""
+
+import json
+from collections import Counter
+
+from chaos import rules
+from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE
+from chaos.rules import BAD, FINAL
+from chaos.stored import key_of, spec_of, why
+from windward.model.assets import AllOf, keys_of
+from windward.model.schedules import CronIntervals, CronTriggers, Once
+from windward.protocol import commands
+
+ACTIVE = ("queued", "running")
+
+
+class BrokenPromise(AssertionError):
+    pass
+
+
+def promise(holds, words, *evidence):
+    if not holds:
+        raise BrokenPromise(words, *map(str, evidence))
+
+
+class Commit:
+    def __init__(self, before, after, ledger):
+        self.before, self.after, self.ledger = before, after, ledger
+        #: Those that this commit has carried out, or refused.
+        self.commands = [ledger.commands[row] for row in after.replies if row not in before.replies]
+        self.launches = [each for launch, each in after.launches.items() if launch not in before.launches]
+        self.tasks = [each for key, each in after.tasks.items() if each != before.tasks.get(key)]
+        self.runs = [each for key, each in after.runs.items() if each != before.runs.get(key)]
+
+    def graph(self, row):
+        return self.ledger.graphs[self.after.runs[row.run].graph]
+
+    def spec(self, row):
+        return next((each for each in self.graph(row).tasks if each.task_id == row.task_id), None)
+
+    def check(self):
+        self._results()
+        self._order()
+        self._states()
+        self._events()
+        self._commands_once()
+
+    def _results(self):
+        after, ledger = self.after, self.ledger
+        for key, attempt in self.before.attempts.items():
+            promise(not attempt.ended_at or after.attempts.get(key) == attempt, "an attempt ends once", attempt)
+        for key, launch in ledger.confirmed.items():
+            state = ledger.results[launch].outcome.removesuffix("_for_good")
+            promise(after.attempts[key].state == state, "a confirmed result is stored", after.attempts[key], launch)
+        for key, attempt in after.attempts.items():
+            if attempt.state == "success" and not attempt.failure and attempt != self.before.attempts.get(key):
+                made = [each for launch, each in ledger.results.items() if ledger.attempts[launch] == key]
+                promise(any(each.outcome == "success" for each in made), "a success was really earned", attempt)
+        for xcom in after.xcoms:
+            task, by = after.tasks.get(key_of(xcom)), json.loads(xcom.value)
+            promise(task and why(task) != "map_shrank", "a map has only the results of its instances", xcom)
+            had_it = by in self.before.launches and self.before.tasks[key_of(task)].state in ACTIVE
+            promise(had_it or xcom in self.before.xcoms, "only the launch that owns a task writes for it", xcom)
+        for task in self.tasks:
+            key = (*key_of(task), task.try_number)
+            failed_itself = task.state == "failed" and not task.reason and key in after.attempts
+            gave_up = any(
+                each.outcome == "failed_for_good" and ledger.attempts[launch] == key
+                for launch, each in ledger.results.items()
+            )
+            promise(not failed_itself or gave_up or task.try_number > task.max_tries, "retries are used", task)
+
+    def _order(self):
+        after = self.after
+        for launch in self.launches:
+            task = after.tasks[key_of(launch)]
+            promise(task.try_number <= task.max_tries + 1, "retries are not exceeded", task)
+            if key_of(task) not in after.waits:  # Otherwise it goes on from where it was.
+                promise(key_of(task) not in map(key_of, after.xcoms), "an attempt begins with no XComs", task)
+                states = rules.upstream_states(after, self.graph(task), task)
+                promise(rules.allows(self.spec(task).trigger_rule, states), "upstream tasks come first", task, states)
+        for task in () if self.commands else self.tasks:
+            if why(task) == "trigger_rule" and not self.spec(task).is_teardown:
+                states = rules.upstream_states(after, self.graph(task), task)
+                possible = rules.could_allow(self.spec(task).trigger_rule, states)
+                promise(not possible, "a task is given up only if it can never run", task, states)
+
+    def _states(self):
+        after = self.after
+        owned = Counter(map(key_of, after.launches.values()))
+        for task in self.tasks:
+            promise(task.reason or task.state in (*FINAL, "running"), "whatever waits says why", task)
+            promise(task.state not in ACTIVE or owned[key_of(task)] == 1, "a task under way has one launch", task)
+            attempt = after.attempts.get((*key_of(task), task.try_number))
+            promise(task.state not in FINAL or not attempt or attempt.ended_at, "a task ends with its attempt", task)
+        for run in {*self.runs, *(after.runs[task.run] for task in self.tasks)}:
+            states = {each.state for each in after.tasks.values() if each.run == run.id}
+            promise(run.state != "queued" or run.reason, "whatever waits says why", run)
+            promise(run.state != "running" or states - FINAL, "a run ends with its last task", run)
+            promise(run.state in ACTIVE or states <= {*FINAL, "none"}, "a run that is over has no work", run, states)
+            promise(run.state != "success" or run.reason or self._ends_well(run), "a failure fails its run", run)
+
+    def _ends_well(self, run):
+        work = [each for each in self.ledger.graphs[run.graph].tasks if not each.is_teardown]
+        last = {each.task_id for each in work} - {name for each in work for name in each.upstream}
+        return not any(task.state in BAD for name in last for task in self.after.families[run.id, name])
+
+    def _events(self):
+        before, after, ledger = self.before, self.after, self.ledger
+        by = Counter(json.loads(event.extra)["by"] for event in after.events.values())
+        promise(max(by.values(), default=1) == 1, "an update makes one event", by)
+        for launch, result in ledger.results.items():
+            if result.events:
+                attempt = after.attempts[ledger.attempts[launch]]
+                was_accepted = attempt.state == "success" and not attempt.failure
+                promise(was_accepted == (launch in by), "a success and its events commit together", attempt)
+        for event in (each for key, each in after.events.items() if key not in before.events):
+            for dag_id, dag in before.dags.items():
+                if f"uri:{event.uri}" in keys_of(spec_of(dag).timing.assets) and not dag.removed_at:
+                    delivery = after.deliveries.get((event.id, dag_id))
+                    promise(delivery, "each event's fate is recorded", event, dag_id)
+                    is_due = not dag.paused and not any(isinstance(each, commands.SetPaused) for each in self.commands)
+                    promise(not is_due or delivery.fate in ("pending", "triggered"), "no event is lost", delivery)
+        for key, delivery in before.deliveries.items():
+            now = after.deliveries[key]
+            promise(
+                now == delivery or (delivery.fate, now.fate) == ("pending", "triggered"), "an event is taken once", now
+            )
+        for run in self.runs:
+            if run.id not in before.runs and run.run_type == "asset_triggered":
+                taken = [each for each in after.deliveries.values() if each.run == run.id]
+                promise(_is_met(after, run.dag_id, taken), "a consumer runs only on its condition", run)
+
+    def _commands_once(self):
+        confs = Counter(run.conf for run in self.after.runs.values() if run.run_type == "manual")
+        promise(max(confs.values(), default=1) == 1, "a trigger makes one run", confs)
+        dates = Counter((run.dag_id, run.logical_date) for run in self.after.runs.values() if run.logical_date)
+        promise(max(dates.values(), default=1) == 1, "an interval has one run", dates)
+        promise(self.before.runs.keys() <= self.after.runs.keys(), "no run is lost")
+
+
+def check_the_end(stored, ledger, accepted):
+    """`accepted` are the commands that were not refused."""
+    for run in stored.runs.values():
+        promise(
+            run.state not in ACTIVE,
+            "all work ends",
+            run,
+            [each for each in stored.tasks.values() if each.run == run.id],
+        )
+    for left in (stored.launches, stored.leases, stored.waits, stored.callbacks):
+        promise(not left, "nothing is left over", left)
+    promise(all(each.ended_at for each in stored.backfills.values()), "all work ends", stored.backfills)
+    promise(
+        ledger.callbacks_owed <= ledger.callbacks_run, "callbacks run", ledger.callbacks_owed - ledger.callbacks_run
+    )
+    made = {each.conf for each in stored.runs.values()} | {each.extra for each in stored.events.values()}
+    for command in accepted:
+        if mark := getattr(command, "conf", None) or getattr(command, "extra", None):
+            promise(mark.decode() in made, "a command that was accepted took effect", command)
+    for dag_id, dag in stored.dags.items():
+        pending = [each for each in stored.deliveries.values() if each.dag_id == dag_id and each.fate == "pending"]
+        promise(not pending or not _is_met(stored, dag_id, pending), "each event reaches its consumer", pending)
+        timing, runs = spec_of(dag).timing, [each for each in stored.runs.values() if each.dag_id == dag_id]
+        if isinstance(timing.schedule, CronIntervals | CronTriggers) and timing.catchup:
+            wanted = {f"{FIRST_DATE + n * HOUR:%F %T.%f}" for n in range((LAST_DATE - FIRST_DATE) // HOUR + 1)}
+            promise(wanted <= {each.logical_date for each in runs}, "no interval is missed", dag_id, runs)
+        elif isinstance(timing.schedule, Once):
+            promise(sum(each.run_type == "scheduled" for each in runs) <= 1, "an interval has one run", runs)
+
+
+def _is_met(stored, dag_id, deliveries):
+    condition = spec_of(stored.dags[dag_id]).timing.assets
+    updated = {f"uri:{stored.events[each.event].uri}" for each in deliveries}
+    return (all if isinstance(condition, AllOf) else any)(key in updated for key in keys_of(condition))

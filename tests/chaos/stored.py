@@ -1,0 +1,69 @@
+"""What the database holds at one moment, read with plain SQL."""
+
+import functools
+import json
+from collections import defaultdict, namedtuple
+
+import msgspec
+
+from windward.model.spec import DagSpec
+
+
+def key_of(row):
+    return row.run, row.task_id, row.map_index
+
+
+def why(row):
+    return json.loads(row.reason)["why"] if row.reason else None
+
+
+@functools.lru_cache(64)
+def spec_of(dag):
+    return msgspec.json.decode(dag.spec, type=DagSpec)
+
+
+@functools.cache
+def _shape(columns):
+    return namedtuple("Row", columns)._make
+
+
+class Stored:
+    def __init__(self, connection):
+        def rows(table, columns, where="1"):
+            return map(_shape(columns), connection.execute(f"SELECT {columns} FROM {table} WHERE {where}"))
+
+        task = "run, task_id, map_index"
+        self.dags = {each.dag_id: each for each in rows("dag", "dag_id, spec, paused, problem, removed_at")}
+        self.runs = {
+            each.id: each
+            for each in rows(
+                "run", "id, dag_id, run_id, run_type, dialect, graph, logical_date, conf, backfill, state, reason"
+            )
+        }
+        self.tasks = {each[:3]: each for each in rows("task_instance", f"{task}, state, reason, try_number, max_tries")}
+        self.attempts = {each[:4]: each for each in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
+        self.launches = {each.id: each for each in rows("launch", f"{task}, try_number, id")}
+        self.waits = {each[:3]: each for each in rows("wait", f"{task}, keeps_place")}
+        self.xcoms = list(rows("xcom", f"{task}, value"))
+        self.leases = list(rows("lease", "id, holder, stop"))
+        self.callbacks = list(rows("callback", "id"))
+        self.pools = dict(rows("pool", "name, slots"))
+        self.events = {each.id: each for each in rows("asset_event", "id, uri, extra")}
+        self.deliveries = {each[:2]: each for each in rows("delivery", "event, dag_id, fate, run")}
+        self.backfills = {
+            each.id: each for each in rows("backfill", "id, max_active_runs, paused, despite_pause, ended_at")
+        }
+        self.replies = dict(rows("inbox", "id, reply", "reply IS NOT NULL"))
+
+    def __eq__(self, other):
+        return all(value == getattr(other, name) for name, value in vars(self).items() if name != "families")
+
+    def states(self):
+        return {(key, each.state) for key, each in (*self.runs.items(), *self.tasks.items())}
+
+    @functools.cached_property
+    def families(self):
+        found = defaultdict(list)
+        for task in self.tasks.values():
+            found[task.run, task.task_id].append(task)
+        return found

@@ -1,0 +1,103 @@
+"""A fixed set of histories keeps every promise, and would not if the scheduler had a bug."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from instance import ROOT
+
+from chaos.commits import ShakyStore
+from chaos.promises import BrokenPromise
+from chaos.world import World
+from windward.scheduler import leases, restore, tasks
+from windward.scheduler.owner import Scheduler
+from windward.store import ownership
+
+#: A function, a piece of it, what is put in its place, and the promises of which that must break one.
+BUGS = {
+    "a cleared task does not wait for its old process": (
+        leases.stop,
+        "if not lease.holder:",
+        "if True:",
+        "beside itself",
+    ),
+    "a launch that lost its task can still report": (
+        tasks._owned_by,
+        " and task.in_flight",
+        "",
+        "an attempt ends once|only the launch that owns|no step fails",
+    ),
+    "an unconfirmed commit is taken for a failed one": (
+        Scheduler._settle_doubt,
+        "doubted if sequence == doubted[1].state.counters.sequence else None",
+        "None",
+        "all work ends|nothing is left over|callbacks run|a reload changes nothing",
+    ),
+    "a former leader is not fenced off": (
+        ownership.seal,
+        '"held": epoch',
+        '"held": tx.scalar(sa.select(owner.c.epoch))',
+        "a former leader writes nothing",
+    ),
+    "pending events are forgotten at a restart": (
+        restore.restore,
+        "state.pending[delivery.dag_id].append(delivery)",
+        "pass",
+        "each event reaches its consumer|a reload changes nothing",
+    ),
+    "slots in use are forgotten at a restart": (
+        restore._restore_run,
+        "tasks.claim(step, task)",
+        "pass",
+        " holds|a reload changes nothing",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with ShakyStore(tmp_path_factory.mktemp("chaos")) as shaky:
+        yield shaky
+
+
+def plant(monkeypatch, function, old, new):
+    source, made = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(old) == 1, f"{function.__name__} has changed; plant the bug another way"
+    exec(source.replace(old, new), function.__globals__, made)
+    monkeypatch.setattr(function, "__code__", made[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.drill)], ids=str)
+def test_nothing_is_lost_or_doubled(store, seeds):
+    attempts = 0
+    for seed in seeds:
+        (world := World(store, seed)).live()
+        attempts += world.totals()["attempts"]
+
+    assert attempts > 10 * len(seeds)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(store, monkeypatch, bug):
+    *change, broken = BUGS[bug]
+    plant(monkeypatch, *change)
+
+    with pytest.raises(BrokenPromise, match=broken) as caught:  # noqa: PT012
+        for seed in range(150):
+            World(store, seed).live()
+
+    assert f"Seed {seed}." in caught.value.__notes__[0]
+    assert "steps" in caught.value.__notes__[1]
+
+
+@pytest.mark.drill
+def test_a_seed_has_one_history():
+    def history(hash_seed):
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "-m", "chaos", "7"], cwd=ROOT / "tests", env=environment)
+
+    assert history("1") == history("2") != b""
