@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 
@@ -22,7 +23,7 @@ with DAG("적재"):
     @task
     def make():
         print("made 🚚")
-        return "가" * 100_000
+        return "가" * 500_000
 
     @task
     def use(value):
@@ -126,9 +127,10 @@ def test_a_home_moves_whole_and_its_old_file_is_then_refused(windward, kind):
     assert "s3cr" not in done.stdout + done.stderr
     assert "already has data" in windward.refusal("db", "copy", **{VARIABLE: url})
     with Instance(windward.root, **{VARIABLE: url}) as moved:
+        shutil.rmtree(windward.home / "xcoms")
         moved.start().run("tasks", "clear", "적재", "--task-regex", "use", "--yes")
         moved.wait(lambda: len(moved.notes("used")) == 2)
-        assert moved.notes("used") == ["100000 swordfish"] * 2
+        assert moved.notes("used") == ["500000 swordfish"] * 2
         assert "made 🚚" in moved.log("적재", "make")
     for words in (["variables", "list"], ["db", "copy", databases.fresh(kind)]):
         assert "s3cr" not in (line := windward.refusal(*words))

@@ -55,7 +55,7 @@ def copy(url: str | None, to: str | None) -> None:
         with Store.open(settings, destination) as target:
             rows = copying.copy(source, target, _tell_of_table)
     print(f"Copied {rows:,} rows to {destination}, and read each back. {origin} is as it was.")
-    output.note("Set [database] sql_alchemy_conn to use it. Keep this home, which has the key, the logs and the files.")
+    output.note("Set [database] sql_alchemy_conn to use it. Keep this home, which has the key and the logs so far.")
 
 
 def _ends_of_copy(settings: Settings, url: str | None) -> tuple[Sqlite, Backend]:

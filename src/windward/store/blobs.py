@@ -51,7 +51,7 @@ def read(tx: Transaction, name: str, what: str) -> bytes:
     key, place = cipher_of(tx).decrypt(row.file_key, what), places.resolved(home_of(tx), row.location)
     fix = "Put the file back, or clear the task that made it."
     try:
-        stored = memoryview(_read_pieces(tx, name) if _name_in_database(place) else places.read(place))
+        stored = memoryview(read_pieces(tx, name) if _name_in_database(place) else places.read(place))
         return AESGCM(key).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], None)
     except places.MissingError as error:
         raise places.MissingError(f"{what} is kept in a file, but {error}. {fix}") from None
@@ -123,7 +123,7 @@ def _write_pieces(store: Store, name: str, content: bytes) -> None:
             tx.execute(blob_piece.insert(), piece)
 
 
-def _read_pieces(tx: Transaction, name: str) -> bytearray:
+def read_pieces(tx: Transaction, name: str) -> bytearray:
     """One by one, since a driver holds all of a result, and some of them twice."""
     content, query = bytearray(), sa.select(blob_piece.c.content).where(blob_piece.c.blob == name)
     while piece := tx.scalar(query.where(blob_piece.c.start == len(content))):

@@ -9,13 +9,16 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.settings import Settings
-from windward.store import schema
+from windward.store import blobs, places, schema
 from windward.store.backends import Backend, Sqlite
 from windward.store.database import Store, Transaction
+from windward.store.pieces import PIECE_BYTES
 
 #: Some tables can have rows of megabytes, and the long ones have not.
 _LONG_TABLES = (schema.task_instance, schema.attempt, schema.run, schema.audit)
 _MANY_ROWS, _FEW_ROWS = 2000, 100
+#: In the home, unless `[storage] xcom_path` names another place.
+_XCOMS = "xcoms"
 
 Rows = Sequence[Sequence[Any]]
 
@@ -32,6 +35,8 @@ def copy(source: Store, target: Store, on_table: Callable[[str, int], None] = la
             count = _copy_table(tx, into, target.backend, table)
             on_table(table.name, count)
             total += count
+        if target.backend.is_shared:
+            _take_in_xcoms(source.home, into)
     if target.backend.is_shared:
         with target.jot() as into:
             for table in tables:
@@ -76,6 +81,23 @@ def _copy_table(tx: Transaction, into: Transaction, backend: Backend, table: sa.
     if table.autoincrement_column is not None:
         backend.count_on(into, table.autoincrement_column)
     return sent.count
+
+
+def _take_in_xcoms(home: Path, into: Transaction) -> None:
+    """Those that are files in the home, which a server with a home of its own could not read."""
+    blob, piece = schema.blob, schema.blob_piece
+    for name, location in into.execute(sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))).all():
+        # A restored backup may have come without its files.
+        if location != f"{_XCOMS}/{name}" or not (home / location).is_file():
+            continue
+        content = places.read(str(home / location))
+        for start in range(0, len(content), PIECE_BYTES):
+            into.execute(
+                piece.insert(), {"blob": name, "start": start, "content": content[start : start + PIECE_BYTES]}
+            )
+        if blobs.read_pieces(into, name) != content:
+            raise WindwardError(f"{home / location} reads back unlike what was written. Nothing was copied.")
+        into.execute(blob.update().where(blob.c.id == name).values(location=f"{blobs.IN_DATABASE}/{name}"))
 
 
 class _Tally:
