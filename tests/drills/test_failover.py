@@ -227,6 +227,7 @@ def test_servers_of_one_home_take_over_each_others_own_tasks(tmp_path):
         one.start(verb="server")
         assert "another key" in two.refusal("server", one.folder, "--port", "0")
         two.environment["WINDWARD_HOME"] = str(one.home)
+        assert f"has its DAGs in {one.folder}," in two.refusal("server", tmp_path / "two", "--port", "0")
         two.start(verb="server")
         for run_id in ("paused", "killed"):
             one.run("dags", "trigger", "held", "-r", run_id)

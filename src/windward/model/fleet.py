@@ -28,6 +28,7 @@ class Node(Struct, frozen=True, kw_only=True):
     started_at: datetime
     #: A server's.
     url: str | None = None
+    dags_folder: str | None = None
     #: A worker's.
     queues: list[str] = []
     slots: int = 0

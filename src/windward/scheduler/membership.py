@@ -30,6 +30,7 @@ def joined(store: Store, settings: Settings, node: Node, came_round_at: Callable
         for other in nodes.live_servers(tx, timeout):
             if other.node.id != node.id:
                 _check_key(store, other)
+                _check_folder(node, other.node)
         nodes.put(tx, node, store.cipher.encrypt(node.id.encode()))
     thread = threading.Thread(target=beat, name="membership", daemon=True)
     thread.start()
@@ -50,3 +51,12 @@ def _check_key(store: Store, other: nodes.Seen) -> None:
             f"The server {other.node.name} uses this database with another key. "
             "Give every server the same [core] fernet_key, such as the one in that server's fernet.key."
         ) from None
+
+
+def _check_folder(node: Node, other: Node) -> None:
+    """A launch names its file by the scheduler's path, and a worker can fetch the files from any server."""
+    if node.dags_folder and other.dags_folder and node.dags_folder != other.dags_folder:
+        raise WindwardError(
+            f"The server {other.name} has its DAGs in {other.dags_folder}, and this one in {node.dags_folder}. "
+            "Give every server the same path, which may be a symbolic link. To change it, stop them all first."
+        )

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from windward.executors.choice import checked_makers
 from windward.executors.crew import Crew, backstop
 from windward.model.fleet import Node, NodeKind
@@ -111,9 +113,10 @@ class Server:
 
     def _join(self, stack: contextlib.AsyncExitStack) -> tuple[Node, seats.Seat]:
         seat = stack.enter_context(seats.taken(self._settings.home, NodeKind.SERVER))
-        url = self._settings.base_url if self._role is Role.SERVER else None
         name = f"{socket.gethostname()}:{os.getpid()}"
-        node = Node(id=seat.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC), url=url)
+        node = Node(id=seat.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
+        if self._role is Role.SERVER:
+            node = replace(node, url=self._settings.base_url, dags_folder=str(self._settings.dags_folder))
         stack.enter_context(membership.joined(self._store, self._settings, node, lambda: self._came_round_at))
         return node, seat
 
