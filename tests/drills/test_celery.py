@@ -59,6 +59,14 @@ with DAG("tour", template_searchpath=os.path.join(os.environ["SIGNALS"], "script
 
     second(first()) >> BashOperator(task_id="script", bash_command="run.sh", trigger_rule="all_done")
 
+with DAG("late", template_searchpath=os.path.join(os.environ["SIGNALS"], "scripts")):
+    @task
+    def reads(run_id):
+        held(run_id)
+        Path(__file__).parents[1].joinpath("scripts/run.sh").read_text()
+
+    reads()
+
 class Gate(BaseSensorOperator):
     def poke(self, context):
         return Path(os.environ["SIGNALS"], "sensors.open").exists()
@@ -176,6 +184,32 @@ def test_a_lost_message_is_sent_again_and_a_repeated_one_does_nothing(windward, 
         windward.open_gate(run_id)
 
         assert (state(windward, "held", run_id), len(windward.notes(run_id))) == ("success", 1)
+
+
+@pytest.mark.xdist_group("celery")
+def test_a_task_that_waits_for_a_worker_outlives_a_rotation_of_the_key(windward, broker):
+    windward.open_gate(trigger(windward, "held", "rotated"))
+    windward.wait(lambda: "worker" in reason(windward, "held", "rotated"))
+    windward.run("db", "rotate-key", "--yes")
+
+    with Worker(windward, "plain") as worker:
+        assert state(windward, "held", "rotated") == "success"
+
+    assert "refuses a task: Its token was not made with this server's key" in worker.output
+
+
+@pytest.mark.xdist_group("celery")
+def test_a_server_that_did_not_start_a_task_leaves_it_the_files_from_beside_the_folder(windward):
+    with Worker(windward, "plain"):
+        trigger(windward, "late", "reading")
+        windward.wait(lambda: windward.notes("reading"))
+        windward.stop()
+        windward.start(windward.port)
+        windward.open_gate(trigger(windward, "held", "meanwhile"))
+        state(windward, "held", "meanwhile")
+        windward.open_gate("reading")
+
+        assert state(windward, "late", "reading") == "success"
 
 
 @pytest.mark.xdist_group("celery")

@@ -66,7 +66,8 @@ async def _work(settings: Settings, queues: list[str], slots: int, name: str | N
 
 
 def _narrate(job: RunTask, report: object) -> None:
-    subject = f"{job.run.dag_id}.{job.task.task_id}  {job.run.run_id}"
+    index = f"[{job.task.map_index}]" if job.task.map_index >= 0 else ""
+    subject = f"{job.run.dag_id}.{job.task.task_id}{index}  {job.run.run_id}"
     match report:
         case Finished(outcome=outcome):
             log.info("%-8s %s", outcome.partition("_")[0], subject)

@@ -52,7 +52,7 @@ class RefusedError(WindwardError):
 
 class Remote:
     def __init__(self, base_url: str, secret: str) -> None:
-        self.is_reachable = True
+        self.is_reachable, self._is_refused = True, False
         self._first, self._servers = base_url, [base_url]
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
@@ -100,11 +100,16 @@ class Remote:
         return renewal
 
     async def claim(self, bid: Bid) -> Assignment | None:
-        with contextlib.suppress(RefusedError):
+        try:
             assignment: Assignment | None = await self._insist("claim", bid, Assignment | None)
-            self._learn(assignment.servers if assignment else [])
-            return assignment
-        return None
+        except RefusedError as error:
+            if not self._is_refused:
+                log.warning("The server %s refuses a task: %s", self._servers[0], error)
+            self._is_refused = True
+            return None
+        self._is_refused = False
+        self._learn(assignment.servers if assignment else [])
+        return assignment
 
     async def files(self, wanted: Wanted) -> Shipment:
         shipment: Shipment = await self._insist("files", wanted, Shipment)

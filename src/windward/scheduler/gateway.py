@@ -28,6 +28,10 @@ from windward.store.database import Store, StoreUnavailableError
 from windward.supervisor.output import Output
 
 _NOT_HELD = "This launch no longer owns its task."
+_NOT_OUR_TOKEN = (
+    "Its token was not made with this server's key. Unless the key has just been rotated, "
+    "the task is of another installation: check [api] base_url and [celery] broker_url."
+)
 _LOGS_REMEMBERED = 10_000
 
 
@@ -53,7 +57,7 @@ class Gateway:
 
     async def claim(self, holder: str, bid: Bid) -> Assignment | None:
         if not leases.is_token_of(self._store.cipher, bid.token, bid.launch):
-            raise ForbiddenError("The token is not that of the launch.")
+            raise ForbiddenError(_NOT_OUR_TOKEN)
         if not (granted := (await self._submit(Claim(bid.launch, holder))).open(Claim.answer)):
             return None
         job, needs = granted
@@ -78,10 +82,10 @@ class Gateway:
                     nodes.put(tx, replace(about, id=holder))
         return Renewal(held, self.servers)
 
-    def files(self, wanted: Wanted) -> Shipment:
-        """Only after `log_of`."""
+    def files(self, holder: str, wanted: Wanted) -> Shipment:
+        """Only after `log_of`. The worker removes what is left out, so this is for all of its launches."""
         with self._store.read() as tx:
-            needs = nodes.needs_of(tx, wanted.launch)
+            needs = nodes.needs_of(tx, holder)
         return self._catalogue.shipment(wanted.have, needs)
 
     def log_of(self, holder: str, launch: str) -> str:

@@ -89,12 +89,18 @@ def log_of(tx: Transaction, launch_id: str, holder: str) -> str | None:
     return log
 
 
-def needs_of(tx: Transaction, launch_id: str) -> Needs:
-    query = sa.select(dag.c.path, dag.c.spec).select_from(launch.join(run).join(dag)).where(launch.c.id == launch_id)
-    for path, spec in tx.execute(query).all():
-        for file in fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path))):
-            return Needs.of(file, spec)
-    return Needs()
+def needs_of(tx: Transaction, holder: str) -> Needs:
+    """Of all the launches that a node holds."""
+    its_runs = launch.join(run).join(lease, lease.c.id == launch.c.id)
+    its_dags = sa.select(run.c.dag_id).select_from(its_runs).where(lease.c.holder == holder)
+    found = [
+        Needs.of(file, spec)
+        for path, spec in tx.execute(sa.select(dag.c.path, dag.c.spec).where(dag.c.dag_id.in_(its_dags))).all()
+        for file in fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
+    ]
+    return Needs(
+        tuple(path for each in found for path in each.files), tuple(path for each in found for path in each.folders)
+    )
 
 
 def holders(tx: Transaction) -> dict[TaskKey, str | None]:

@@ -67,7 +67,7 @@ class WorkerRoutes:
         if body.launch != launch:
             raise ForbiddenError("A launch may speak only for itself.")
         if isinstance(body, Wanted):
-            return await run_in_threadpool(gateway.files, body)
+            return await run_in_threadpool(gateway.files, holder, body)
         return await self._in_the_server(gateway.post(holder, log_name, body))
 
     async def _in_the_server(self, work: Coroutine[Any, Any, object]) -> object:

@@ -51,7 +51,9 @@ class CeleryExecutor:
     def offer(self, offer: Offer) -> None:
         if offer.taken:
             self.release(offer.id)
-        elif offer.id not in self._waiting:
+        elif waiting := self._waiting.get(offer.id):
+            waiting.offer = offer  # After a rotation of the key, only the new token is good.
+        else:
             self._waiting[offer.id] = _Waiting(offer, time.monotonic(), told=Reason(Why.OFFERED, offer.queue))
             self._outbox.put(offer)
 
