@@ -86,8 +86,13 @@ def safe(text: str) -> str:
 def console() -> Console:
     from rich.console import Console
 
+    class Raising(Console):
+        def on_broken_pipe(self) -> None:
+            """Rich would exit, and a server must outlive whoever reads its output."""
+            raise BrokenPipeError
+
     # In a pipe nothing is folded, so that each row stays one line for grep.
-    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
+    return Raising(highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
 
 
 def _table(rows: Sequence[Row], columns: Sequence[str], spare: Sequence[str], room: int) -> None:
