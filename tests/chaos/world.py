@@ -114,9 +114,9 @@ class World:
         self.fleet.start_arrivals()
 
     def _tick(self, choices):
-        self.now += timedelta(milliseconds=10)
         actions, weights = zip(*choices, strict=True)
         self.dice.choices(actions, weights)[0]()
+        self.now += timedelta(milliseconds=10)
 
     def _chores(self):
         """What can happen next in the ordinary way, each with its weight."""

@@ -168,3 +168,11 @@ def test_a_task_that_is_cleared_while_on_offer_is_offered_again(sim, dag, launch
     [offer] = sim.offers
     assert sim.ask(Claim(launch, "one")) is None
     assert sim.ask(Claim(offer.id, "one"))[0].task.task_id == "a"
+
+
+def test_a_claim_that_comes_again_after_a_clear_does_not_free_the_task(sim, dag, launch):
+    sim.ask(Claim(launch, "one"))
+    sim.ask(Clear(Selection(dag_id="d")))
+
+    assert sim.ask(Claim(launch, "one")) is None
+    assert sim.why(dag, "a") == "waits for the process of its last attempt to end"

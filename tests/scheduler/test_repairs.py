@@ -355,3 +355,24 @@ def test_a_task_that_is_cleared_in_line_still_says_why_it_waits(sim):
     sim.ask(Clear(only("a")))
 
     assert sim.why(dag, "a").startswith("pool absent does not exist")
+
+
+def test_a_backfills_run_that_is_cleared_waits_for_the_backfills_limit(sim):
+    sim.load(dag := pipeline(schedule="@daily", catchup=False, is_paused_upon_creation=True))
+    backfill(sim, 2, max_active_runs=1)
+    sim.finish("a", "failed")
+
+    sim.ask(Clear(only("a", run_ids=[sim.runs(dag)[0].run_id])))
+
+    assert str(sim.runs(dag)[0].reason) == "its backfill is at max_active_runs=1"
+
+
+def test_a_run_that_ends_and_is_cleared_while_its_task_stands_in_line_goes_on(sim):
+    run_id = sim.trigger(dag := pipeline(default_args={"pool": "late"}))
+
+    sim.ask(
+        Together([MarkRuns(Selection(dag_id="d"), RunState.FAILED), Clear(Selection(dag_id="d", run_ids=[run_id]))])
+    )
+    sim.ask(SetPool("late", 1))
+
+    assert (sim.launched, sim.runs(dag)[0].state) == (["a"], "running")

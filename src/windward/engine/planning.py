@@ -156,19 +156,24 @@ def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
 
 
 def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
-    """What keeps a queued run from starting. The runs of a backfill that is under way have a limit of their own."""
-    due = max(run.run_after, run.logical_date or run.run_after)
+    """What keeps a queued run from starting. `running` counts those of its backfill, or those of none."""
     if held_by_pause(run, dag, backfill):
         return Reason(Why.PAUSED)
-    if due > now:
+    if (due := due_at(run)) > now:
         return Reason(Why.NOT_DUE, until=due)
     if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
         return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.TIMETABLE)
     if run.key_unread:
         return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.PARTITION_DATE)
-    if not belongs_to(run, backfill) and running >= dag.spec.max_active_runs:
-        return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
-    return None
+    if backfill and belongs_to(run, backfill):
+        return (
+            Reason(Why.BACKFILL_FULL, limit=backfill.max_active_runs) if running >= backfill.max_active_runs else None
+        )
+    return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs) if running >= dag.spec.max_active_runs else None
+
+
+def due_at(run: Run) -> datetime:
+    return max(run.run_after, run.logical_date or run.run_after)
 
 
 def belongs_to(run: Run, backfill: Backfill | None) -> bool:

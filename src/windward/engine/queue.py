@@ -1,6 +1,7 @@
 """Ready tasks, in order of priority. A long line behind one limit costs nothing and holds up nobody else."""
 
 import heapq
+import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -15,7 +16,7 @@ from windward.model.states import TaskState
 RELABEL_EVERY = timedelta(seconds=1)
 LONG_LANE, MANY_LANES = 16, 64
 
-Rank = tuple[int, datetime, int, int, int]
+Rank = tuple[int, datetime, int, int, int, int]
 
 
 @dataclass(eq=False)
@@ -31,6 +32,7 @@ class ReadyQueue:
         self._limits = limits
         self._lanes: dict[Hashable, Lane] = {}
         self._members: dict[Task, Lane] = {}
+        self._arrivals = itertools.count()
         #: When `admit` should be called again, even if nothing happens, to correct reasons.
         self.relabel_at: datetime | None = None
         self._swept_at: datetime | None = None
@@ -39,7 +41,7 @@ class ReadyQueue:
         # One that is cleared while it stands in line keeps its place, but has lost its reason.
         if not (lane := self._members.get(task)):
             lane = self._members[task] = self._lanes.setdefault(self._limits.lane_of(task), Lane())
-            heapq.heappush(lane.heap, (_rank(task), task))
+            heapq.heappush(lane.heap, (_rank(task, next(self._arrivals)), task))
         lane.unexplained.append(task)
 
     def admit(self, turn: Turn) -> Iterator[Task]:
@@ -90,7 +92,8 @@ class ReadyQueue:
         lane.unexplained.clear()
 
 
-def _rank(task: Task) -> Rank:
+def _rank(task: Task, arrival: int) -> Rank:
+    """A run that has ended and been read again can stand in line twice, so `arrival` breaks ties."""
     run, graph, task_id = task.run.record, task.run.graph, task.spec.task_id
     return (
         -graph.priority(task_id, task.record.try_number),
@@ -98,4 +101,5 @@ def _rank(task: Task) -> Rank:
         run.id,
         task.record.map_index,
         graph.position[task_id],
+        arrival,
     )

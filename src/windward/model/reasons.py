@@ -35,6 +35,7 @@ class Why(StrEnum):
     MAX_ACTIVE_TIS_PER_DAG = "max_active_tis_per_dag"
     MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun"
     MAX_ACTIVE_RUNS = "max_active_runs"
+    BACKFILL_FULL = "backfill_full"
     NOT_DUE = "not_due"
     TIMETABLE = "timetable"
     PARTITION_DATE = "partition_date"
@@ -105,6 +106,7 @@ SENTENCES = {
     Why.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
     Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
     Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
+    Why.BACKFILL_FULL: "its backfill is at max_active_runs={limit}",
     Why.NOT_DUE: "not due until {until}",
     Why.TIMETABLE: "its timetable is being asked for its data interval",
     Why.PARTITION_DATE: "its timetable is being asked for the date of its partition",

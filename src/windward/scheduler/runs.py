@@ -1,6 +1,7 @@
 """Makes runs, starts them, and clears up after them."""
 
 import logging
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -65,19 +66,19 @@ def tend(step: Step, dag: Dag) -> None:
             step.actions.loads.add(dag.path)
     backfills.tend(step, dag)
     active, backfill = step.state.active[dag.dag_id].values(), step.state.backfills.get(dag.dag_id)
-    running = sum(
-        run.record.state is RunState.RUNNING and not planning.belongs_to(run.record, backfill) for run in active
+    running = Counter(
+        planning.belongs_to(run.record, backfill) for run in active if run.record.state is RunState.RUNNING
     )
+    now = _END_OF_TIME if step.role is Role.TEST else step.now
     queued = [run for run in active if run.record.state is RunState.QUEUED]
     for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
-        if reason := planning.obstacle(
-            run.record, dag, backfill, running, _END_OF_TIME if step.role is Role.TEST else step.now
-        ):
+        in_backfill = planning.belongs_to(run.record, backfill)
+        if reason := planning.obstacle(run.record, dag, backfill, running[in_backfill], now):
             step.changes.update(run.record, reason=reason)
             wake_at.append(reason.until)
         else:
             run.start(step.turn)
-            running += not planning.belongs_to(run.record, backfill)
+            running[in_backfill] += 1
     if when := min(filter(None, wake_at), default=None):
         step.state.alarms.set(dag.dag_id, when)
 
@@ -162,7 +163,7 @@ def _next(step: Step, dag: Dag) -> Interval | None:
 
 
 def _is_due(run: Run, now: datetime) -> bool:
-    return not (run.reason and run.reason.until and run.reason.until > now)
+    return run.state is RunState.RUNNING or planning.due_at(run) <= now
 
 
 def _is_stale(step: Step, dag: Dag) -> bool:

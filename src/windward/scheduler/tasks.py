@@ -59,7 +59,8 @@ def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
     if not lease or lease.holder not in (None, bid.holder) or lease.serial:
         return None
     if not task or step.state.dags[task.run.record.dag_id].path not in step.state.files:
-        cut_off(step, Interrupted(bid.launch, "its file is gone", planned=True))
+        if not lease.holder:  # Otherwise it may have a process by now, and only its holder can tell.
+            cut_off(step, Interrupted(bid.launch, "its file is gone", planned=True))
         return None
     step.changes.update(lease, holder=bid.holder)
     task.explain(step.turn, Reason(Why.STARTING))
