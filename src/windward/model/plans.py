@@ -60,6 +60,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     gone: list[str] = []
     #: There are more runs than are listed.
     truncated: bool = False
+    #: How many successes a mark would take back. Their events are out, and what follows them may have run.
+    overturned: int = 0
 
     @property
     def task_count(self) -> int:
@@ -67,8 +69,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> str:
-        """The same for two plans that touch the same things."""
+        """The same for two plans that touch the same things, unless a task to be marked has succeeded in between."""
         touched = [
             (run.dag_id, run.run_id, [(task.task_id, task.map_index) for task in run.tasks]) for run in self.runs
         ]
-        return digest(repr(touched))
+        return digest(repr((touched, self.overturned)))

@@ -118,7 +118,8 @@ def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
             rest = [task for task in stored if task.key not in marked]
             unblocked = _in_order(selecting.with_resources(blocked, graph, rest), graph)
             planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
-    return planner.plan()
+    plan = planner.plan()
+    return replace(plan, overturned=sum(task.state is TaskState.SUCCESS for run in plan.runs for task in run.tasks))
 
 
 def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan:
