@@ -38,9 +38,9 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
         raise WindwardError(
             f"It holds a number that is too large, or text that is not valid Unicode ({type(error).__name__})."
         ) from None
-    row, now, actor = uuid.uuid4().hex, datetime.now(UTC), actor or local_user()
+    row, actor = uuid.uuid4().hex, actor or local_user()
     with store.write() as tx:
-        inbox.tidy(tx, now)
+        inbox.tidy(tx, now := inbox.clock(tx))
         inbox.post(tx, row, body, actor, now, now + PATIENCE)
     bell.ring(settings.home)
     deadline = time.monotonic() + PATIENCE.total_seconds()

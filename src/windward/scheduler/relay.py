@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import NoReturn
 
 import msgspec
@@ -57,8 +57,8 @@ class Relay:
                     await asyncio.to_thread(self._discard, list(replies))
 
     def _post(self, row: str, message: Relayed) -> None:
-        now = datetime.now(UTC)
         with self._store.jot() as tx:
+            now = inbox.clock(tx)
             inbox.post(tx, row, msgspec.msgpack.encode(message), "", now, now + SHELF_LIFE)
         bell.ring(self._store.home)
 

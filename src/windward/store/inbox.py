@@ -8,9 +8,15 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
+from windward.store.expressions import Now
 from windward.store.schema import inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)
+
+
+def clock(tx: Transaction) -> datetime:
+    """Rows expire by the database's, since a sender's may be minutes apart from the scheduler's."""
+    return tx.execute(sa.select(Now())).scalar_one()
 
 
 def tidy(tx: Transaction, now: datetime) -> None:
@@ -23,9 +29,9 @@ def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, 
     tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor[:250], created_at=now, expires_at=expires_at))
 
 
-def waiting(tx: Transaction, now: datetime) -> list[tuple[str, bytes, str]]:
+def waiting(tx: Transaction) -> list[tuple[str, bytes, str]]:
     """Each row's id, command and actor."""
-    query = sa.select(inbox).where(_UNANSWERED, inbox.c.expires_at > now).order_by(inbox.c.created_at)
+    query = sa.select(inbox).where(_UNANSWERED, inbox.c.expires_at > Now()).order_by(inbox.c.created_at)
     return [(row.id, _readable(tx, row.command), row.actor) for row in tx.execute(query)]
 
 
