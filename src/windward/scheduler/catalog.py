@@ -1,6 +1,7 @@
 """Keeps the stored DAGs in step with their files."""
 
 from windward.engine import dialects
+from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.reasons import Failure, Frame
 from windward.model.records import Dag, DagFile
@@ -72,7 +73,7 @@ def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
         return None if loaded.borrowed else _clash(dag, path, reading.spec.line)
 
     graph = code.name_of(reading.graph)
-    if not dag or dag.graph != graph or dag.problem:
+    if not dag or dag.graph != graph or dag.problem or not _is_readable(step, graph):
         code.put_graph(step.tx, graph, reading.graph)
     if dag:
         _revise(step, dag, reading, graph, choice, news)
@@ -82,6 +83,14 @@ def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
     step.tend(dag.dag_id)
     step.state.to_consult[dag.dag_id] = None  # A user's timetable may have changed its code, or its mind.
     return None
+
+
+def _is_readable(step: Step, graph: str) -> bool:
+    try:
+        code.get_graph(step.tx, graph)
+    except WindwardError:
+        return False
+    return True
 
 
 def _create(
