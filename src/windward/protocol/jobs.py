@@ -14,6 +14,8 @@ from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
 CALLBACK_TIMEOUT = timedelta(minutes=5)
+#: A file that has lost DAGs or tasks may only be half written, until it has stayed as it is for this long.
+STILL_SECONDS = 2.0
 
 
 class Code(Struct, frozen=True, kw_only=True):

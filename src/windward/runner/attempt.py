@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
-from windward.protocol.jobs import Deadline, RunTask
+from windward.protocol.jobs import Deadline, RunTask, Work
 from windward.protocol.reports import (
     LEAST_POKE_REPORTED,
     MAX_FIELD_SENT,
@@ -50,11 +50,16 @@ log = logging.getLogger("airflow.task")
 def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> Finished | Suspended | Closed:
     """Returns the last report, for the caller to send."""
     if not (task := dag.task_dict.get(job.task.task_id)):
-        message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
-        failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
-        log.error("%s", failure)
-        return Finished(launch=job.id, outcome=Outcome.FAILED, failure=failure)
+        return Finished(launch=job.id, outcome=Outcome.FAILED, failure=task_not_found(job))
     return carry_out(Attempt(job, task, line, test_mode=test_mode), job, line)
+
+
+def task_not_found(job: Work) -> Failure:
+    """Also logs it."""
+    message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
+    failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
+    log.error("%s", failure)
+    return failure
 
 
 def carry_out(attempt: "Attempt", job: RunTask, line: Line) -> Finished | Suspended | Closed:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import sys
+import time
 import traceback
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ import msgspec
 
 from windward.protocol.jobs import (
     CALLBACK_TIMEOUT,
+    STILL_SECONDS,
     Consult,
     Consulted,
     Deadline,
@@ -27,7 +29,7 @@ from windward.protocol.jobs import (
 from windward.protocol.parents import JOB_VARIABLE
 from windward.protocol.reports import NotStarted, Started
 from windward.runner import interrupts, sources, survey, watchers
-from windward.runner.attempt import run_task
+from windward.runner.attempt import run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
 from windward.runner.failures import failure_of, log_failure
@@ -113,6 +115,8 @@ def _work(job: Work, reading: Reading, channel: Channel) -> object:
         dag = find_dag(reading, job.run.dag_id)
     except BaseException as error:
         return NotStarted(job.id, log_failure("The DAG file does not load", error))
+    if job.task.task_id and job.task.task_id not in dag.task_dict and _was_just_saved(job.code.path):
+        return NotStarted(job.id, task_not_found(job))
     if not isinstance(job, RunTask):
         channel.tell(Deadline(CALLBACK_TIMEOUT))
         return run_callback(job, dag)
@@ -124,6 +128,14 @@ def _work(job: Work, reading: Reading, channel: Channel) -> object:
         )
     )
     return run_task(job, dag, channel)
+
+
+def _was_just_saved(path: str) -> bool:
+    """If so, the rest of it may still be on its way."""
+    try:
+        return abs(time.time() - os.stat(path).st_ctime) < STILL_SECONDS
+    except OSError:
+        return True
 
 
 def reseed() -> None:

@@ -12,7 +12,7 @@ from windward import discovery
 from windward.engine.dialects import choose, dialects_among
 from windward.model.dialects import Dialect, Marks
 from windward.model.reasons import Failure
-from windward.protocol.jobs import Load, Loaded
+from windward.protocol.jobs import STILL_SECONDS, Described, Load, Loaded
 from windward.scheduler.messages import FileGone, FileLoaded
 from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
 
@@ -28,6 +28,8 @@ class File:
     depends_on: set[str] = field(default_factory=set)
     error: Failure | None = None
     has_dags: bool = False
+    #: How many DAGs and tasks it had when it last loaded.
+    size: int = 0
     loaded_at: float | None = None
     noticed_at: datetime | None = None
     loading: asyncio.Task[None] | None = None
@@ -189,7 +191,7 @@ class Folder:
                 self.load(path)
 
     async def _load(self, path: str, file: File) -> None:
-        loaded = await self._run(path, file)
+        loaded = await self._run_whole(path, file)
         if file.has_dags and not loaded.dags and not loaded.error and _is_blank(path):
             loaded = Loaded(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
         sources = loaded.snapshot.sources if loaded.snapshot else file.depends_on
@@ -208,6 +210,19 @@ class Folder:
         if not file.changed_meanwhile.isdisjoint(file.depends_on):
             self.load(path)
 
+    async def _run_whole(self, path: str, file: File) -> Loaded:
+        """The first half of a file can be sound Python, and must not be taken for an edit."""
+        while True:
+            stamp, loaded = discovery.stamp(path), await self._run(path, file)
+            if loaded.error:
+                return loaded
+            if (size := _size_of(loaded)) < file.size and file.noticed_at:
+                await asyncio.sleep(STILL_SECONDS)
+                if discovery.stamp(path) != stamp:
+                    continue
+            file.size = size
+            return loaded
+
     async def _run(self, path: str, file: File) -> Loaded:
         likely = (
             self._settings.core.dialect
@@ -219,6 +234,13 @@ class Folder:
             load = group.create_task(self._supervisor.load(Load(path, likely)))
             await asyncio.wait([load], timeout=SLOW_LOAD_SECONDS)
         return load.result()
+
+
+def _size_of(loaded: Loaded) -> int:
+    return sum(
+        1 + max((len(each.graph.tasks) for each in dag.readings.values() if isinstance(each, Described)), default=0)
+        for dag in loaded.dags
+    )
 
 
 def _is_blank(path: str) -> bool:
