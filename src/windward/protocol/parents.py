@@ -3,6 +3,17 @@
 from msgspec import Struct
 
 
+class Kin(Struct, frozen=True):
+    """How to know the processes of one job."""
+
+    #: Its first process, which leads a session.
+    leader: int
+    #: Empty for a job that is no launch, such as a load.
+    job: str
+    #: The inode of the pipe that takes its output.
+    output: int
+
+
 class Ready(Struct, frozen=True, tag=True):
     pass
 
@@ -30,10 +41,17 @@ class Exited(Struct, frozen=True, tag=True):
     status: int
 
 
-FromParent = Ready | Unfit | Spawned | NotSpawned | Exited
+class Present(Struct, frozen=True, tag=True):
+    """Answers the oldest roll call."""
+
+
+FromParent = Ready | Unfit | Spawned | NotSpawned | Exited | Present
 
 #: A request for a process is this byte, carrying the job's socket and its output pipe.
+#: A byte with the length of the job's id follows, and then the id.
 SPAWN = b"s"
+#: A parent that has been told to stop, or is ending its children, does not answer this.
+ROLL_CALL = b"?"
 #: Says that the leases of the parent's children have been renewed.
 RENEWED = b"r"
 #: If set, the seconds without that after which a parent ends its children: its supervisor is frozen or cut off.

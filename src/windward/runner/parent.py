@@ -13,7 +13,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from windward.protocol import frames
-from windward.protocol.parents import PATIENCE_VARIABLE, RENEWED, SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned
+from windward.protocol.parents import (
+    PATIENCE_VARIABLE,
+    RENEWED,
+    ROLL_CALL,
+    SPAWN,
+    Exited,
+    FromParent,
+    Kin,
+    NotSpawned,
+    Present,
+    Ready,
+    Spawned,
+)
 from windward.runner import child, warming
 from windward.sdk import runtime
 
@@ -24,7 +36,8 @@ ORPHAN_GRACE_SECONDS = 2.0
 class Parent:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._children: set[int] = set()
+        self._children: dict[int, Kin] = {}
+        self._told_to_stop = False
         self._exits, self._exit_signal = socket.socketpair()
         self._patience, self._renewed_at = float(os.environ.get(PATIENCE_VARIABLE, 0)), time.monotonic()
 
@@ -37,7 +50,7 @@ class Parent:
         self._exit_signal.setblocking(False)
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._control.shutdown(socket.SHUT_RD))
+        signal.signal(signal.SIGTERM, self._on_term)
         gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
         try:
             with contextlib.suppress(ConnectionError):
@@ -47,11 +60,16 @@ class Parent:
         finally:
             self._end_children()
 
+    def _on_term(self, *_: object) -> None:
+        self._told_to_stop = True
+
     def _wait(self) -> bool:
         left = self._renewed_at + self._patience - time.monotonic() if self._patience and self._children else None
         if left is not None and left <= 0:
             return False
         readable = select.select([self._control, self._exits], [], [], left)[0]
+        if self._told_to_stop:
+            return False
         if self._exits in readable:
             self._exits.recv(4096)
             for exited in self._reap():
@@ -60,13 +78,18 @@ class Parent:
             request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
             if not request:
                 return False
-            if request == RENEWED or not self._children:
+            if request == ROLL_CALL:
+                self._say(Present())
+            elif request == RENEWED or not self._children:
                 self._renewed_at = time.monotonic()
             if request == SPAWN:
-                self._say(self._spawn(descriptors))
+                length = self._control.recv(1)[0]
+                job = self._control.recv(length).decode() if length else ""
+                self._say(self._spawn(job, descriptors))
         return True
 
-    def _spawn(self, descriptors: list[int]) -> Spawned | NotSpawned:
+    def _spawn(self, job: str, descriptors: list[int]) -> Spawned | NotSpawned:
+        output = os.fstat(descriptors[1]).st_ino
         try:
             if not (pid := os.fork()):
                 self._become_child(*descriptors)
@@ -75,7 +98,7 @@ class Parent:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        self._children.add(pid)
+        self._children[pid] = Kin(pid, job, output)
         return Spawned(pid)
 
     def _become_child(self, channel: int, output: int) -> NoReturn:
@@ -102,25 +125,17 @@ class Parent:
         ended = []
         while self._children and (found := os.waitpid(-1, os.WNOHANG))[0]:
             if found[0] in self._children:
-                self._children.remove(found[0])
+                del self._children[found[0]]
                 ended.append(Exited(found[0], os.waitstatus_to_exitcode(found[1])))
         return ended
 
     def _end_children(self) -> None:
         """Nobody is left to take their results, and a restart must not find them running."""
-        groups = set(self._children)
-        _signal_groups(groups, signal.SIGTERM)
-        deadline = time.monotonic() + ORPHAN_GRACE_SECONDS
-        while self._children and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if self._children:
+            from windward.supervisor import families  # Not before, or every task would carry psutil.
+
+            families.end(self._children.values(), ORPHAN_GRACE_SECONDS)
             self._reap()
-        _signal_groups(groups, signal.SIGKILL)
 
     def _say(self, message: FromParent) -> None:
         self._control.sendall(frames.pack(message))
-
-
-def _signal_groups(groups: set[int], number: signal.Signals) -> None:
-    for group in groups:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)

@@ -3,17 +3,41 @@
 import contextlib
 import os
 import signal
+import sys
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 
 import psutil
 
-from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
+from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE, Kin
 
 _ALREADY_GONE = (ProcessLookupError, PermissionError, psutil.Error)
 
 
-def family_of(leaders: Iterable[int]) -> set[psutil.Process]:
+def family_of(jobs: Collection[Kin]) -> set[psutil.Process]:
+    """All that lives of what these jobs started, even in a session of its own whose parent has died."""
+    marks = {f"{JOB_VARIABLE}={each.job}".encode() for each in jobs if each.job}
+    pipes = {f"pipe:[{each.output}]" for each in jobs}
+    sessions = {each.leader for each in jobs}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if (session := os.getsid(pid)) not in sessions and _is_stray(pid, marks, pipes):
+                sessions.add(session)
+    return _members_of(sessions - {os.getsid(0)})
+
+
+def _is_stray(pid: int, marks: set[bytes], pipes: set[str]) -> bool:
+    if sys.platform != "linux":
+        return f"{JOB_VARIABLE}={psutil.Process(pid).environ().get(JOB_VARIABLE)}".encode() in marks
+    # Every process of the machine is looked at, and psutil would take ten times as long.
+    with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+        if not marks.isdisjoint(file.read().split(b"\0")):
+            return True
+    # A fork shows the environment that the warm parent began with, and a command may be given an empty one.
+    return any(os.readlink(f"/proc/{pid}/fd/{stream}") in pipes for stream in (2, 1))
+
+
+def _members_of(leaders: Iterable[int]) -> set[psutil.Process]:
     """The living members of the sessions that `leaders` lead, and their descendants in other sessions."""
     sessions = set(leaders)
     found: set[psutil.Process] = set()
@@ -57,19 +81,30 @@ def end_survivors(owner: str, unfinished_jobs: Container[str], grace: float) -> 
 
     A daemon that a finished task started on purpose carries the id of a finished job, and is left alone.
     """
-    marked, sessions = set(), set()
+    deadline = time.monotonic() + grace
+    # Again and again, since one may start another in a new session as it ends.
+    while left := send(_members_of(sessions := _marked_sessions(owner, unfinished_jobs)), signal.SIGTERM):
+        while left := living(left) | _members_of(sessions):
+            if time.monotonic() > deadline and not send(left, signal.SIGKILL):
+                return
+            time.sleep(0.02)
+
+
+def end(jobs: Collection[Kin], grace: float) -> None:
+    """TERM now and KILL later. Returns only when all that they started is dead."""
+    left, deadline = send(family_of(jobs), signal.SIGTERM), time.monotonic() + grace
+    while left := living(left) or family_of(jobs):
+        if time.monotonic() > deadline and not send(left | family_of(jobs), signal.SIGKILL):
+            return
+        time.sleep(0.02)
+
+
+def _marked_sessions(owner: str, unfinished_jobs: Container[str]) -> set[int]:
+    sessions = set()
     for process in psutil.process_iter():
         with contextlib.suppress(*_ALREADY_GONE):
             environment = process.environ()
             job = environment.get(JOB_VARIABLE)
             if environment.get(OWNER_VARIABLE) == owner and (job is None or job in unfinished_jobs):
-                marked.add(process)
                 sessions.add(os.getsid(process.pid))
-    if os.getsid(0) in sessions:  # This server was itself started by a task.
-        marked, sessions = {each for each in marked if os.getsid(each.pid) != os.getsid(0)}, sessions - {os.getsid(0)}
-    left = send(marked | family_of(sessions), signal.SIGTERM)
-    deadline = time.monotonic() + grace
-    while left := living(left) | family_of(sessions):
-        if time.monotonic() > deadline and not send(left, signal.SIGKILL):
-            return
-        time.sleep(0.02)
+    return sessions - {os.getsid(0)}  # This server may itself have been started by a task.

@@ -11,12 +11,24 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from windward.model.errors import WindwardError
 from windward.protocol import frames
-from windward.protocol.parents import RENEWED, SPAWN, Exited, FromParent, NotSpawned, Ready, Spawned, Unfit
+from windward.protocol.parents import (
+    RENEWED,
+    ROLL_CALL,
+    SPAWN,
+    Exited,
+    FromParent,
+    NotSpawned,
+    Present,
+    Ready,
+    Spawned,
+    Unfit,
+)
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +37,12 @@ MAX_PARENTS = 8
 
 _DECODER: msgspec.msgpack.Decoder[FromParent] = msgspec.msgpack.Decoder(FromParent)
 
-#: A process's id, and its exit status to come: None if the parent dies first.
-Child = tuple[int, asyncio.Future[int | None]]
+
+class Child(NamedTuple):
+    pid: int
+    #: Its exit status to come: None if the parent dies first, or is what ends it.
+    exited: asyncio.Future[int | None]
+    parent: "Parent"
 
 
 class ParentGoneError(WindwardError):
@@ -43,6 +59,7 @@ class Parent:
         self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
         self._users = 0
         self._asked: deque[asyncio.Future[Child]] = deque()
+        self._called: deque[asyncio.Event] = deque()
         self._children: dict[int, asyncio.Future[int | None]] = {}
         self._buffer = bytearray()
         self._installed = _installed_state()
@@ -68,7 +85,7 @@ class Parent:
     def outdated(self) -> bool:
         return self._installed != _installed_state()
 
-    async def spawn(self, channel: int, output: int, patience: float) -> Child:
+    async def spawn(self, job: str, channel: int, output: int, patience: float) -> Child:
         self.used_at = time.monotonic()
         self._users += 1
         try:
@@ -78,11 +95,20 @@ class Parent:
             async with self._in_flight:
                 if self.gone:
                     raise ParentGoneError(f"the runner ended with status {self._process.returncode}")
-                socket.send_fds(self._control, [SPAWN], [channel, output])
+                socket.send_fds(self._control, [SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
                 self._asked.append(self._loop.create_future())
                 return await self._asked[-1]
         finally:
             self._users -= 1
+
+    async def roll_call(self) -> None:
+        """Returns when it has shown that it carries on, or else when it is gone."""
+        async with self._in_flight:
+            if not self.gone:
+                self._called.append(answered := asyncio.Event())
+                with contextlib.suppress(ConnectionError):  # Reading will show that too.
+                    self._control.send(ROLL_CALL)
+                await answered.wait()
 
     def renewed(self) -> None:
         with contextlib.suppress(OSError):  # It is gone, or has more of these waiting than it needs.
@@ -97,7 +123,8 @@ class Parent:
         self._control.close()
         self._process.kill()
         self._process.wait()
-        self._ready.set()
+        for event in (self._ready, *self._called):
+            event.set()
         for answer in self._asked:
             if not answer.done():
                 answer.set_exception(ParentGoneError("the runner ended while it was starting a process"))
@@ -119,6 +146,8 @@ class Parent:
         match message:
             case Ready():
                 self._ready.set()
+            case Present():
+                self._called.popleft().set()
             case Unfit():
                 self._on_unfit(message)
             case Exited(pid, status):
@@ -127,7 +156,7 @@ class Parent:
                 self._children[pid] = self._loop.create_future()
                 # If nobody waits any more, the child finds its socket closed and exits.
                 if not (answer := self._asked.popleft()).done():
-                    answer.set_result((pid, self._children[pid]))
+                    answer.set_result(Child(pid, self._children[pid], self))
             case NotSpawned(why):
                 if not (answer := self._asked.popleft()).done():
                     answer.set_exception(OSError(why))
@@ -146,16 +175,17 @@ class Parents:
     def warm_up(self) -> None:
         self._parent_for(())
 
-    async def spawn(self, libraries: Sequence[str], channel: int, output: int) -> Child:
-        while wanted := tuple(name for name in libraries if name not in self._unfit):
-            parent = self._parent_for(wanted)
-            try:
-                return await parent.spawn(channel, output, self._import_timeout)
-            except (ParentGoneError, TimeoutError, ConnectionError):
-                parent.close()
-                if self._unfit.isdisjoint(wanted):  # It died or hung without naming a library, so trust none.
-                    self._unfit.update(wanted)
-        return await self._parent_for(()).spawn(channel, output, max(self._import_timeout, 60))
+    async def spawn(self, libraries: Sequence[str], job: str, channel: int, output: int) -> Child:
+        """After a ParentGoneError, the next call gets another parent, with fewer libraries if it had any."""
+        wanted = tuple(name for name in libraries if name not in self._unfit)
+        parent = self._parent_for(wanted)
+        try:
+            return await parent.spawn(job, channel, output, max(self._import_timeout, 0 if wanted else 60))
+        except (ParentGoneError, TimeoutError, ConnectionError) as error:
+            parent.close()
+            if self._unfit.isdisjoint(wanted):  # It died or hung without naming a library, so trust none.
+                self._unfit.update(wanted)
+            raise ParentGoneError(str(error) or "the runner did not get ready in time") from None
 
     def renewed(self) -> None:
         for parent in (*self._current.values(), *self._retired):

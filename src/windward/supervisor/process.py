@@ -14,10 +14,11 @@ from windward.model.errors import WindwardError
 from windward.protocol import frames
 from windward.protocol.commands import Write
 from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed
+from windward.protocol.parents import Kin
 from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
-from windward.supervisor.parents import Child, Parents
+from windward.supervisor.parents import Child, ParentGoneError, Parents
 
 Findings = Surveyed | Loaded | Consulted | Examined
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
@@ -28,8 +29,11 @@ _CHUNK = 1 << 16
 
 
 class Process:
-    def __init__(self, child: Child, channel: socket.socket, output: int, on_output: Callable[[bytes], None]) -> None:
-        self.pid, self._exited = child
+    def __init__(
+        self, child: Child, job: str, channel: socket.socket, output: int, on_output: Callable[[bytes], None]
+    ) -> None:
+        self.pid, self._exited, self._parent = child
+        self._kin = Kin(self.pid, job, os.fstat(output).st_ino)
         self._loop = asyncio.get_running_loop()
         self._channel, self._output, self._on_output = channel, output, on_output
         self._buffer = bytearray()
@@ -45,7 +49,19 @@ class Process:
         self._exited.add_done_callback(self._on_exit)
 
     @classmethod
-    async def start(cls, parents: Parents, libraries: Sequence[str], on_output: Callable[[bytes], None]) -> "Process":
+    async def start(
+        cls, parents: Parents, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+    ) -> "Process":
+        # Each try has a socket of its own, since a parent that died may have left a child that holds the last.
+        for _ in range(len(libraries) + 1):
+            with contextlib.suppress(ParentGoneError):
+                return await cls._try_to_start(parents, libraries, job, on_output)
+        return await cls._try_to_start(parents, libraries, job, on_output)
+
+    @classmethod
+    async def _try_to_start(
+        cls, parents: Parents, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+    ) -> "Process":
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             channel, their_channel = socket.socketpair()
             ours.enter_context(channel)
@@ -53,14 +69,20 @@ class Process:
             output, their_output = os.pipe()
             ours.callback(os.close, output)
             theirs.callback(os.close, their_output)
-            child = await parents.spawn(libraries, their_channel.fileno(), their_output)
+            child = await parents.spawn(libraries, job, their_channel.fileno(), their_output)
             ours.pop_all()
-        return cls(child, channel, output, on_output)
+        return cls(child, job, channel, output, on_output)
 
     @property
     def status(self) -> int | None:
         """Once it has ended: negative for a signal, and None if its parent died first."""
         return self._exited.result()
+
+    async def has_lost_its_parent(self) -> bool:
+        """A parent ends its children as it goes, and what they then report is not their own doing."""
+        if not self._exited.done():
+            await self._parent.roll_call()
+        return self._exited.done() and self.status is None
 
     async def send(self, message: object) -> None:
         # If it has died, `receive` says so.
@@ -77,7 +99,7 @@ class Process:
         if self._exited.done() or self._closed:
             return
         if not self._kill_timer:
-            self._family = families.send(families.family_of([self.pid]), signal.SIGTERM)
+            self._family = families.send(families.family_of([self._kin]), signal.SIGTERM)
         elif self._kill_timer.when() > self._loop.time() + grace:
             self._kill_timer.cancel()
         else:
@@ -109,7 +131,7 @@ class Process:
         os.close(self._output)
 
     def _kill(self) -> bool:
-        self._family = families.living(self._family) | families.family_of([self.pid])
+        self._family = families.living(self._family) | families.family_of([self._kin])
         return bool(families.send(self._family, signal.SIGKILL))
 
     def _read_channel(self) -> bool:

@@ -15,7 +15,19 @@ from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol.commands import Observe, Trigger, Write
-from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Job, Load, Loaded, Survey, Surveyed, Verdict
+from windward.protocol.jobs import (
+    Consult,
+    Consulted,
+    Examine,
+    Examined,
+    Job,
+    Load,
+    Loaded,
+    Survey,
+    Surveyed,
+    Verdict,
+    Work,
+)
 from windward.protocol.parents import OWNER_VARIABLE
 from windward.protocol.reports import Finished, Report, Suspended
 from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
@@ -62,6 +74,8 @@ class Supervisor:
         self.parents = Parents(
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
+        #: How often each callback that is still owed has failed to start.
+        self.false_starts: dict[object, int] = {}
         self.masker = masker or Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
 
     @property
@@ -82,7 +96,7 @@ class Supervisor:
 
     @contextlib.asynccontextmanager
     async def started(self, job: Job, libraries: Sequence[str], output: Output) -> AsyncIterator[Process]:
-        process = await Process.start(self.parents, libraries, output.feed)
+        process = await Process.start(self.parents, libraries, job.id if isinstance(job, Work) else "", output.feed)
         try:
             await process.send(job)
             yield process
@@ -131,7 +145,12 @@ class Supervisor:
         return msgspec.structs.replace(result, verdicts=verdicts)
 
     async def _inspect(
-        self, job: Survey | Load | Consult | Examine, libraries: Sequence[str] = (), output: Output | None = None
+        self,
+        job: Survey | Load | Consult | Examine,
+        libraries: Sequence[str] = (),
+        output: Output | None = None,
+        *,
+        last_try: bool = False,
     ) -> Findings | Failure:
         output = output or self.output_to(None)
         examines = isinstance(job, Examine)
@@ -150,6 +169,8 @@ class Supervisor:
             return msgspec.structs.replace(result, error=output.masked(result.error))
         if isinstance(result, Findings):
             return result
+        if process.status is None and not last_try:  # Its parent died, which says nothing about its file.
+            return await self._inspect(job, libraries, output, last_try=True)
         if not timed_out:
             return output.death(process.status)
         if examines:

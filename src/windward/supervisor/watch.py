@@ -31,6 +31,8 @@ from windward.supervisor.supervisor import Supervisor
 
 #: The runner raises the timeout inside the task first, where callbacks can see it. This is its head start.
 TIMEOUT_GRACE = 2.0
+#: A callback that cannot start is given up after this many more tries.
+MAX_FALSE_STARTS = 5
 
 
 class Watch:
@@ -56,7 +58,20 @@ class Watch:
 
     async def run(self) -> None:
         """Returns when the last report has been acknowledged."""
-        await self._report(await self._last_report())
+        report = await self._last_report()
+        if isinstance(self._job, RunCallback):
+            report = await self._kept_owed(self._job, report)
+        await self._report(report)
+
+    async def _kept_owed(self, job: RunCallback, report: Report) -> Report:
+        """The pause gives a deploy time to finish, or a new load time to show that the file is broken."""
+        callback = job.run.dag_id, job.run.run_id, job.task.task_id, job.task.map_index, job.event, job.of_dag
+        count = self._supervisor.false_starts.pop(callback, 0)
+        if not isinstance(report, NotStarted) or count == MAX_FALSE_STARTS:
+            return report
+        self._supervisor.false_starts[callback] = count + 1
+        await asyncio.sleep(0.25 * 2**count)
+        return Interrupted(job.id, str(report.failure))
 
     async def _report(self, report: Report) -> Reply:
         await self._supervisor.logs.stored(self._job.log)  # Whoever follows the log stops when the attempt ends.
@@ -95,6 +110,8 @@ class Watch:
                 news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
             if isinstance(news, Finished) and news.excuse:
                 news = msgspec.structs.replace(news, excuse=output.shown(news.excuse, MAX_IN_REASON, MAX_FIELD_SENT))
+            if isinstance(news, Finished) and await process.has_lost_its_parent():
+                break
             match news:
                 case Deadline(timeout):
                     self._allow(timeout)
