@@ -15,7 +15,7 @@ import databases
 
 from windward.logs.files import read_log
 from windward.model.errors import NotFoundError
-from windward.scheduler import queries
+from windward.scheduler import client, queries
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.database import Store
@@ -129,6 +129,12 @@ class Instance:
         return load_settings(environ=self.environment)
 
     def start(self, port=0, verb="standalone"):
+        self.spawn(port, verb)
+        self.wait_for_output("/health")
+        return self
+
+    def spawn(self, port=0, verb="standalone"):
+        """Start a server, and do not wait for it."""
         with open(self.root / "server.log", "wb") as log:
             self.server = subprocess.Popen(
                 [*self.command, verb, self.folder, "--port", str(port)],
@@ -139,8 +145,6 @@ class Instance:
                 stderr=log,
                 start_new_session=True,
             )
-        self.wait_for_output("/health")
-        return self
 
     def stop(self, number=signal.SIGTERM):
         """Signal the server alone, and give its exit status."""
@@ -208,10 +212,10 @@ class Instance:
 
     def tasks(self, dag_id, run_id=None):
         """By id, of the latest run unless one is named."""
-        return {task.task_id: task for task, _ in self._tasks_with_attempts(dag_id, run_id)}
+        return {task.task_id: task for task, _ in self.instances(dag_id, run_id)}
 
     def attempts(self, dag_id, task_id, run_id=None):
-        return next(attempts for task, attempts in self._tasks_with_attempts(dag_id, run_id) if task.task_id == task_id)
+        return next(attempts for task, attempts in self.instances(dag_id, run_id) if task.task_id == task_id)
 
     def log(self, dag_id, task_id, run_id=None):
         name = self.attempts(dag_id, task_id, run_id)[-1].log
@@ -219,11 +223,25 @@ class Instance:
         assert log.exists() or not log.must_exist, f"{task_id} has no log"
         return "".join(read_log(log))
 
-    def _tasks_with_attempts(self, dag_id, run_id):
+    def query(self, function, *arguments):
+        """The result of one of the store's functions."""
+        with self._read() as tx:
+            return function(tx, *arguments)
+
+    def send(self, command):
+        """As the command line would, without the half second that it takes to start."""
+        return client.send(self.store, self.settings, command)
+
+    def instances(self, dag_id, run_id=None):
+        """Each with its attempts."""
         with self._read() as tx, contextlib.suppress(NotFoundError):
             return queries.tasks_with_attempts(tx, queries.run(tx, dag_id, run_id))
         return []
 
     def _read(self):
+        return self.store.read()
+
+    @property
+    def store(self):
         self._store = self._store or Store.open(self.settings)
-        return self._store.read()
+        return self._store

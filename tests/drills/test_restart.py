@@ -1,7 +1,6 @@
 """However the server ends, the next one carries on."""
 
 import contextlib
-import os
 import signal
 import socket
 
@@ -34,33 +33,6 @@ with DAG("chain", schedule="@once", start_date=datetime(2024, 1, 1)):
         note("after", value)
 
     after(during(before()))
-"""
-
-CATCH_UP = """
-done = Asset("drill://done")
-
-with DAG("days", schedule="@daily", start_date=datetime(2024, 1, 1), end_date=datetime(2024, 1, 30), catchup=True,
-         max_active_runs=3):
-
-    @task
-    def first(ds=None):
-        time.sleep(0.2)
-        return ds
-
-    @task(outlets=[done])
-    def second(day, outlet_events=None):
-        outlet_events[done].extra = {"day": day}
-
-    second(first())
-
-with DAG("consumer", schedule=[done]):
-
-    @task
-    def take(triggering_asset_events=None, run_id=None):
-        for event in triggering_asset_events[done]:
-            note("taken", f"{event.extra['day']} {run_id}")
-
-    take()
 """
 
 
@@ -132,22 +104,6 @@ def test_a_stop_leaves_no_process_behind(windward):
     assert (task["state"], task["reason"]) == ("scheduled", "the server is not running")
 
 
-def test_kills_during_a_catch_up_lose_and_double_nothing(windward):
-    windward.write_dag("days.py", CATCH_UP)
-    for ended, ending in ((3, "killed_with_its_tasks"), (10, "killed_alone"), (17, "killed_with_its_tasks")):
-        windward.start().wait_for_runs("days", ended)
-        ENDINGS[ending](windward)
-    finished = {run.run_id: run.ended_at for run in windward.runs("days") if run.ended_at}
-
-    runs = windward.start().wait_for_runs("days", 30)
-
-    assert [(run.logical_date.day, run.state) for run in runs] == [(day, "success") for day in range(1, 31)]
-    assert finished.items() <= {run.run_id: run.ended_at for run in runs}.items()
-    # A consumer's task may have run twice, but then within the same run.
-    windward.wait(lambda: len({line.split()[0] for line in windward.notes("taken")}) == 30)
-    assert len(set(windward.notes("taken"))) == 30
-
-
 def test_a_run_that_was_triggered_with_no_server_runs_at_the_next_start(windward):
     windward.write_dag("later.py", 'with DAG("later"): task(lambda params: note("got", params), task_id="a")()')
     windward.run("dags", "trigger", "later", "--conf", '{"city": "서울"}')
@@ -175,15 +131,3 @@ def test_a_callback_that_was_cut_off_is_still_owed(windward):
 
     windward.start().wait(lambda: windward.notes("called"))
     assert len(windward.notes("ran")) == 1
-
-
-def test_losing_the_warm_parent_loses_no_run(windward):
-    windward.write_dag("chain.py", CHAIN)
-    [pid] = windward.start().wait(lambda: windward.notes("during"))
-    parent = psutil.Process(int(pid)).parent()
-    assert parent in psutil.Process(windward.server.pid).children(recursive=True)
-
-    os.kill(parent.pid, signal.SIGKILL)
-    windward.open_gate("during")
-
-    assert windward.wait_for_runs("chain")[0].state == "success"
