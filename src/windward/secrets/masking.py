@@ -18,7 +18,8 @@ MASK = "***"
 MIN_LENGTH = 4
 #: Each secret is sought in every line of a log, so one value, such as a list of "tokens", may bring only so much.
 MAX_PER_VALUE = 200
-MAX_LENGTH = 8192
+#: A longer one is sought in pieces of this length, up to this many.
+MAX_LENGTH, MAX_PIECES = 8192, 8
 
 _SENSITIVE = (
     *("access_key", "access_token", "api_key", "apikey", "authorization", "connection_string", "keyfile_dict"),
@@ -82,8 +83,32 @@ class Masker:
         return _hidden(value, name, _is_sensitive(name, words), words, masker)
 
     def mask(self, text: str) -> str:
-        for secret in self._every_form():
-            text = text.replace(secret, MASK)
+        return self._struck(text, self._spans(text))
+
+    def mask_start(self, text: str) -> tuple[str, str]:
+        """Of a text that has yet to end: its start, masked, and the rest, in which a secret may still be arriving."""
+        spans, cut = self._spans(text), max(len(text) - self.longest, 0)
+        cut = min((start for start, end in spans if start < cut < end), default=cut)
+        return self._struck(text[:cut], [span for span in spans if span[0] < cut]), text[cut:]
+
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        """All are found before any is hidden, which would leave the rest of one that overlaps it."""
+        spans = []
+        for form in self._every_form():
+            at = text.find(form)
+            while at >= 0:
+                spans.append((at, end := at + len(form)))
+                overlapping = text.rfind(form, at + 1, end + len(form) - 1)
+                at = overlapping if overlapping >= 0 else text.find(form, end)
+        return sorted(spans, key=lambda span: (span[0], -span[1]))
+
+    def _struck(self, text: str, spans: list[tuple[int, int]]) -> str:
+        kept, reached = [], 0
+        for start, end in spans:
+            if start >= reached:
+                kept.append(text[reached:start])
+            reached = max(reached, end)
+        text = MASK.join([*kept, text[reached:]]) if spans else text
         short = self._every_short()
         return _as_words(short).sub(MASK, text) if short else text
 
@@ -138,8 +163,15 @@ def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[
 
 def secrets_of_value(value: object, name: str = "", more_names: str = "") -> list[str]:
     """The same, within limits, for data of any size."""
-    found = dict.fromkeys(secret[:MAX_LENGTH] for secret in secrets_in(value, name, more_names) if secret)
-    return list(itertools.islice(found, MAX_PER_VALUE))
+    whole = list(itertools.islice(dict.fromkeys(filter(None, secrets_in(value, name, more_names))), MAX_PER_VALUE))
+    # The start of each comes first. A last piece reaches back, so that it is not too short to be sought.
+    pieces = (
+        secret[: start + MAX_LENGTH][-MAX_LENGTH:]
+        for start in range(0, MAX_PIECES * MAX_LENGTH, MAX_LENGTH)
+        for secret in whole
+        if start < len(secret)
+    )
+    return list(dict.fromkeys(pieces))[:MAX_PER_VALUE]
 
 
 def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:

@@ -45,9 +45,8 @@ class Output:
 
     def shown(self, text: str, limit: int, sent: int | None = None) -> str:
         """Masked first and cut second. If it was cut at `sent` already, its very end may be part of a secret."""
-        masked = self._masker.mask(text)
-        if sent is not None and len(text) >= sent:
-            masked = masked[: max(len(masked) - self._masker.longest, 0)] + " ..."
+        was_cut = sent is not None and len(text) >= sent
+        masked = f"{self._masker.mask_start(text)[0]} ..." if was_cut else self._masker.mask(text)
         return masked if len(masked) <= limit else f"{masked[: limit - 4]} ..."
 
     def masked_rendering(self, given: Rendering) -> Rendering:
