@@ -29,6 +29,10 @@ class UnencodableError(TypeError):
     pass
 
 
+class UndecodableError(ValueError):
+    pass
+
+
 class Concealed(abc.ABC):
     """What the encoding knows of the SDK's `Secret`."""
 
@@ -44,11 +48,28 @@ def encode(value: object, *, keep_nested_tuples: bool = True) -> bytes:
         return json.dumps(_to_json(value, flatten), separators=(",", ":")).encode()
     except RecursionError:
         raise UnencodableError("the value contains itself, or is nested too deeply") from None
+    except ValueError as error:
+        if not _is_about_digits(error):
+            raise
+        digits = sys.get_int_max_str_digits()
+        raise UnencodableError(f"an integer has over {digits:,} digits. Store it as bytes or as text") from None
 
 
 def decode(data: bytes) -> Any:
     """Rebuild a value. This imports the classes that it names, so only runners may call it."""
-    return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
+    try:
+        return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
+    except (ValueError, RecursionError) as error:
+        if not (
+            isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError) or _is_about_digits(error)
+        ):
+            raise  # It is from a user's class.
+        raise UndecodableError(f"A stored value is damaged ({type(error).__name__}). Set it again.") from None
+
+
+def _is_about_digits(error: Exception) -> bool:
+    """Python has no class of error for an integer that is too long."""
+    return "integer string conversion" in str(error)
 
 
 def conceals(data: bytes) -> bool:
@@ -166,7 +187,12 @@ def _parquet(frame: Any) -> bytes:
 
 def _datetime(text: str, zone: str | None) -> datetime:
     moment = datetime.fromisoformat(text)
-    return moment.astimezone(ZoneInfo(zone)) if zone else moment
+    if not zone:
+        return moment
+    # Converting would move a time that the clocks skip, and overflow in the years 1 and 9999.
+    readings = (moment.replace(tzinfo=ZoneInfo(zone), fold=fold) for fold in (0, 1))
+    same = next((each for each in readings if each.utcoffset() == moment.utcoffset()), None)
+    return same or moment.astimezone(ZoneInfo(zone))
 
 
 def _dataframe(text: str) -> object:
@@ -190,11 +216,32 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
     "path": Path,
     "dataframe": _dataframe,
     "secret": lambda content: pkgutil.resolve_name("windward.sdk.secret:Secret")(content),
-    "serialized": lambda parts: pkgutil.resolve_name(parts[0]).deserialize(parts[1], parts[2]),
-    "model": lambda parts: pkgutil.resolve_name(parts[0]).model_validate(parts[1]),
-    "fields": lambda parts: pkgutil.resolve_name(parts[0])(**parts[1]),
+}
+#: What a class must have to be rebuilt in each way. So a stored name can call no function, and make no other object.
+_MARKS = {
+    "serialized": ("deserialize",),
+    "model": ("model_validate",),
+    "fields": ("__dataclass_fields__", "__attrs_attrs__"),
 }
 
 
 def _from_json(fields: dict[str, Any]) -> object:
-    return _BUILDERS[fields[TAG]](fields["value"]) if TAG in fields else fields
+    match fields:
+        case {"__type__": str(how), "value": [str(name), state, *more]} if how in _MARKS and ":" in name:
+            return _instance(how, name, state, more)
+        case {"__type__": how}:
+            try:
+                return _BUILDERS[how](fields["value"])
+            except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, OSError) as error:
+                raise UndecodableError(f"A stored value of type {how!r:.40} is damaged. Set it again.") from error
+    return fields
+
+
+def _instance(how: str, name: str, state: Any, more: list[Any]) -> object:
+    kind: Any = pkgutil.resolve_name(name)
+    if not isinstance(kind, type) or not any(hasattr(kind, mark) for mark in _MARKS[how]):
+        raise UndecodableError(
+            f"A stored value names {name}, which is no class that values are stored as. Set it again."
+        )
+    build: Any = kind if how == "fields" else getattr(kind, _MARKS[how][0])
+    return build(**state) if how == "fields" else build(state, *more)
