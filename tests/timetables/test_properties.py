@@ -1,5 +1,6 @@
 from datetime import timedelta
 from itertools import pairwise
+from zoneinfo import ZoneInfo
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -81,6 +82,33 @@ def test_no_tick_is_lost_or_doubled_when_the_clocks_change(cron, change, offset)
     runs = runs_of(Timing(schedule=CronTriggers((cron,), zone), start=start, catchup=True), at, len(expected))
 
     assert [run.end for run in runs] == expected
+
+
+def changes_of(zone, year):
+    """The days in which its offset changes, each by its end."""
+    days = [utc(f"{year}-01-01T00:00") + timedelta(days=n) for n in range(366)]
+    offsets = [(day, day.astimezone(ZoneInfo(zone)).utcoffset()) for day in days]
+    return [day for (_, before), (day, after) in pairwise(offsets) if before != after]
+
+
+#: Among them: a day that was skipped, changes for Ramadan and at 24:00, and zones that have moved or given changes up.
+RESTLESS = [
+    *(("Pacific/Apia", 2011), ("Africa/Casablanca", 2024), ("Africa/Cairo", 2024), ("Asia/Tehran", 2021)),
+    *(("America/Sao_Paulo", 2018), ("America/St_Johns", 2010), ("Asia/Pyongyang", 2018), ("America/Havana", 2024)),
+    *(("America/Nuuk", 2024), ("America/Caracas", 2016), ("Europe/Moscow", 2014), ("Europe/Berlin", 2040)),
+]
+
+
+@settings(quick, max_examples=60)
+@given(crons, st.sampled_from([(zone, day) for zone, year in RESTLESS for day in changes_of(zone, year)]))
+def test_intervals_run_from_tick_to_tick_through_the_odd_changes_of_other_zones_and_years(cron, change):
+    zone, day = change
+    start = day - timedelta(hours=30)
+    ticks = [tick for tick in reference_ticks(cron, zone, day) if start <= tick < day + timedelta(hours=30)]
+
+    runs = runs_of(Timing(schedule=CronIntervals(cron, zone), start=start, catchup=True), day, len(ticks) - 1)
+
+    assert [(run.start, run.end) for run in runs] == list(pairwise(ticks))
 
 
 @quick
