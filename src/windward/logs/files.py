@@ -2,6 +2,8 @@
 
 import codecs
 import contextlib
+import errno
+import logging
 import os
 import time
 from collections import deque
@@ -10,60 +12,100 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
+log = logging.getLogger(__name__)
+
 MAX_BYTES = 1 << 30
 TAIL_BYTES = 1 << 20
 FOLLOW_SECONDS = 0.2
 #: The folder of the logs that never end.
 WATCHERS = "watchers"
+DISK_WAS_FULL = "the disk was full"
 
 _READ_BYTES = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class LogFile:
-    """Appends to one attempt's log. Past the limit it keeps the head, and the tail for when it closes."""
+    """Appends to one attempt's log. Past the limit it keeps the head, and the tail for when it closes.
+
+    A full disk must not fail the task. The tail is kept then too, for when there is room again.
+    """
 
     def __init__(self, path: Path, max_bytes: int = MAX_BYTES, tail_bytes: int = TAIL_BYTES) -> None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._room = max_bytes - tail_bytes - os.fstat(self._descriptor).st_size
-        self._tail_bytes = tail_bytes
+        self._path, self._room, self._tail_bytes = path, max_bytes - tail_bytes, tail_bytes
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = _open(path)
+            self._room -= os.fstat(self._descriptor).st_size
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
         self._tail: deque[bytes] = deque()
         self._held = self._dropped = 0
+        #: What the disk did not take of the last write.
+        self._unwritten = b""
 
     def write(self, lines: list[str]) -> None:
         if not lines:
             return
-        stamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z ")
-        data = (stamp + f"\n{stamp}".join(lines) + "\n").encode(errors="replace")
+        data = _stamped(lines)
         self._room -= len(data)
-        if self._room >= 0:
-            self._append(data)
-            return
         self._tail.append(data)
         self._held += len(data)
+        if self._room >= 0:
+            self._catch_up()
         while self._held > self._tail_bytes and len(self._tail) > 1:
             size = len(self._tail.popleft())
             self._held -= size
             self._dropped += size
 
     def close(self) -> None:
-        if self._dropped:
-            self._append(f"[{self._dropped:,} bytes left out: this log passed its size limit]\n".encode())
-        self._append(b"".join(self._tail))
-        os.close(self._descriptor)
+        self._catch_up()
+        if lost := len(self._unwritten) + self._held + self._dropped:
+            log.warning("The disk did not take the last %s bytes of the log %s.", f"{lost:,}", self._path)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _catch_up(self) -> None:
+        if self._unwritten:
+            self._append(self._unwritten)
+        if not self._unwritten:
+            why = DISK_WAS_FULL if self._room >= 0 else "this log passed its size limit of 1 GiB"
+            self._append(b"".join([gap(self._dropped, why), *self._tail]))
+            self._tail.clear()
+            self._held = self._dropped = 0
 
     def _append(self, data: bytes) -> None:
-        # A full log disk loses lines, but must not fail the task that wrote them.
+        self._unwritten = data
         with contextlib.suppress(OSError):
-            os.write(self._descriptor, data)
+            while self._unwritten:
+                if self._descriptor is None:
+                    self._descriptor = _open(self._path)
+                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
 
 
-def append_to(path: Path, lines: bytes) -> None:
-    """Lines that a `LogFile` elsewhere has stamped. A full log disk loses them, but must not fail their task."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
-            file.write(lines)
+def gap(size: int, why: str) -> bytes:
+    """The line that stands for what was left out."""
+    return _stamped([f"[{size:,} bytes left out: {why}]"]) if size else b""
+
+
+def append_to(path: Path, lines: bytes) -> bool:
+    """Lines that a `LogFile` elsewhere has stamped: all of them, or none if the disk does not take them."""
+    with contextlib.suppress(OSError), open(_open(path), "ab", buffering=0) as file:
+        if (written := file.write(lines)) == len(lines):
+            return True
+        file.truncate(file.tell() - written)
+    return False
+
+
+def _open(path: Path) -> int:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def _stamped(lines: list[str]) -> bytes:
+    stamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z ")
+    return (stamp + f"\n{stamp}".join(lines) + "\n").encode(errors="replace")
 
 
 class LogFolder:

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import tempfile
 import uuid
 from pathlib import Path
 
 from windward.executors.posting import LOG_SECONDS
-from windward.logs.files import LogFile, LogFolder, append_to
+from windward.logs.files import DISK_WAS_FULL, LogFile, LogFolder, append_to, gap
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import logs, places
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.pieces import PIECE_BYTES
+
+log = logging.getLogger(__name__)
 
 #: The loop's other threads renew leases, and must not queue behind a flood of output.
 _WRITERS = 3
@@ -27,6 +30,8 @@ class Scribe(LogFolder):
         self._in_pieces = settings.keeps_logs_in_pieces(store.backend.is_shared)
         self._turns = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
         self._drafts: dict[_Draft, asyncio.Task[None]] = {}
+        #: By log, the bytes that its disk has not taken since it last took any.
+        self._lost: dict[str, int] = {}
         if url := settings.log_url:
             places.check(url, "The URL for logs in [logging]")
         elif self.path != settings.home / "logs":
@@ -38,10 +43,18 @@ class Scribe(LogFolder):
 
         def write() -> None:
             masked = self._masker.mask(lines.decode(errors="replace")).encode()
-            logs.append(self._store, name, masked, source) if self._in_pieces else append_to(self.path / name, masked)
+            logs.append(self._store, name, masked, source) if self._in_pieces else self._append_to_file(name, masked)
 
         async with self._turns:
             await asyncio.to_thread(write)
+
+    def _append_to_file(self, name: str, lines: bytes) -> None:
+        """A full disk loses them, and the log says so. To refuse them would hold up their task's result."""
+        lost = self._lost.pop(name, 0)
+        if not append_to(self.path / name, gap(lost, DISK_WAS_FULL) + lines):
+            self._lost[name] = lost + len(lines)
+            if not lost:
+                log.warning("The disk does not take the lines of the log %s.", self.path / name)
 
     def open(self, name: str) -> LogFile:
         if not self._in_pieces:
