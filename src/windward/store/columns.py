@@ -1,6 +1,8 @@
 """Column types that behave the same on every database."""
 
+import contextlib
 import json
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -48,6 +50,20 @@ def cipher_of(tx: sa.Connection) -> Cipher:
     return CIPHERS[tx.dialect]
 
 
+class UnreadableValueError(Exception):
+    """No WindwardError, which would be taken for a refusal. The store catches it, and sets the value aside."""
+
+    def __init__(self, kind: sa.types.TypeEngine[Any]) -> None:
+        self.family = family_of(kind)
+
+
+def family_of(kind: sa.types.TypeEngine[Any]) -> object:
+    """The same for columns that are decoded alike, and None for those that cannot raise."""
+    if isinstance(kind, Instant | UserJson):
+        return type(kind)
+    return kind.kind if isinstance(kind, Choice) or (isinstance(kind, Document) and not kind.spare) else None
+
+
 class Instant(sa.TypeDecorator[datetime]):
     """An aware time, stored as UTC to the microsecond."""
 
@@ -57,8 +73,17 @@ class Instant(sa.TypeDecorator[datetime]):
     def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and datetime.astimezone(value, UTC).replace(tzinfo=None)
 
-    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
+    def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Callable[[Any], datetime | None]:
+        parse = self.impl_instance.result_processor(dialect, coltype)
+
+        def read(value: Any) -> datetime | None:
+            try:
+                moment: datetime | None = parse(value) if parse else value
+                return None if moment is None else moment.replace(tzinfo=UTC)
+            except (AttributeError, TypeError, ValueError):
+                raise UnreadableValueError(self) from None
+
+        return read
 
 
 class Document(sa.TypeDecorator[Any]):
@@ -67,9 +92,10 @@ class Document(sa.TypeDecorator[Any]):
     impl = _Json
     cache_ok = True
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, spare: bool = False) -> None:
+        """The readers of a `spare` one can do without it, since it is a note or will be written again."""
         super().__init__()
-        self.kind = kind
+        self.kind, self.spare = kind, spare
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else msgspec.json.encode(value).decode()
@@ -79,12 +105,14 @@ class Document(sa.TypeDecorator[Any]):
             return None
         try:
             return msgspec.json.decode(value, type=self.kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, TypeError, UnicodeError) as error:
+            if not self.spare:
+                raise UnreadableValueError(self) from None
             return Unreadable(str(error))
 
 
 class Unreadable(msgspec.Struct, frozen=True):
-    """Stands for a document that cannot be decoded, so that one bad row does not hide the rest."""
+    """Stands for a spare document that cannot be decoded, so that one bad row does not hide the rest."""
 
     why: str
 
@@ -102,8 +130,13 @@ class UserJson(sa.TypeDecorator[Any]):
         return value.lost or SEALED + CIPHERS[dialect].encrypt(content).decode()
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        if not value or not value.startswith(SEALED):
-            return value and json.loads(value)
+        if value is None:
+            return None
+        if not isinstance(value, str) or not value.startswith(SEALED):
+            with contextlib.suppress(TypeError, ValueError):
+                if isinstance(fields := json.loads(value), dict):
+                    return fields
+            raise UnreadableValueError(self)
         opened = Sealed()
         try:
             fields, opened.secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It"))
@@ -128,4 +161,7 @@ class Choice(sa.TypeDecorator[Any]):
         return None if value is None else str(value.value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return value and self._members[value]
+        try:
+            return None if value is None else self._members[value]
+        except KeyError:
+            raise UnreadableValueError(self) from None

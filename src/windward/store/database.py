@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.secrets.cipher import Cipher
 from windward.settings import Settings
-from windward.store import schema, whereabouts
+from windward.store import salvage, schema, whereabouts
 from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
-from windward.store.columns import CIPHERS
+from windward.store.columns import CIPHERS, UnreadableValueError
 
 Transaction = sa.Connection
 
@@ -22,6 +22,10 @@ _LONG_SECONDS = 600
 
 class StoreUnavailableError(WindwardError):
     """The database cannot be used just now, through no fault of what was asked of it."""
+
+
+class SetAsideError(StoreUnavailableError):
+    """What was being read had a bad row, which is now out of the way."""
 
 
 class Store:
@@ -191,6 +195,17 @@ class Store:
                 raise
             cause = self.backend.cause(error.orig)
             raise StoreUnavailableError(f"The database {self.backend} cannot be used: {cause}.") from error
+        except UnreadableValueError as error:
+            self._salvage(error.family)
+            raise SetAsideError(
+                f"The database {self.backend} had a row that cannot be read, which is now in set_aside. Try again."
+            ) from None
+
+    def _salvage(self, family: object) -> None:
+        with self.read() as tx:
+            places = salvage.find(tx, family)
+        with self.write() as tx:
+            salvage.set_aside(tx, places)
 
     def _bring_up_to_date(self) -> None:
         with self.read() as tx:

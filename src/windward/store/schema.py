@@ -98,7 +98,7 @@ node = _table(
     "node",
     _key("id", Digest),
     _column("kind", Choice(NodeKind)),
-    _column("about", Document(Node)),
+    _column("about", Document(Node, spare=True)),
     _column("seen_at", Instant),
     # Rises each time that it renews its leases. A number, since no two clocks need agree on it.
     _column("renewals", sa.BigInteger),
@@ -137,7 +137,7 @@ code_version = _table(
     _column("created_at", Instant),
 )
 
-graph = _table("graph", _key("digest", Digest), _column("spec", Document(GraphSpec)))
+graph = _table("graph", _key("digest", Digest), _column("spec", Document(GraphSpec, spare=True)))
 
 dag_file = _table(
     "dag_file",
@@ -147,7 +147,7 @@ dag_file = _table(
     _column("sources", Document(list[str])),
     _column("libraries", Document(list[str])),
     _column("data_files", Document(list[str])),
-    _optional("error", Document(Failure)),
+    _optional("error", Document(Failure, spare=True)),
     _sequence(),
 )
 
@@ -155,7 +155,7 @@ dag = _table(
     "dag",
     _key("dag_id", Name),
     _column("path", LongText),
-    _column("spec", Document(DagSpec)),
+    _column("spec", Document(DagSpec, spare=True)),
     _column("graph", Digest),
     _column("dialect_reason", LongText),
     _column("paused", sa.Boolean),
@@ -199,7 +199,7 @@ run = _table(
     _optional("backfill", Id),
     _column("alerts", Document(dict[str, datetime])),
     _column("state", Choice(RunState)),
-    _optional("reason", Document(Reason)),
+    _optional("reason", Document(Reason, spare=True)),
     _column("queued_at", Instant),
     _optional("started_at", Instant),
     _optional("ended_at", Instant),
@@ -221,7 +221,7 @@ task_instance = _table(
     "task_instance",
     *_task_key(),
     _column("state", Choice(TaskState)),
-    _optional("reason", Document(Reason)),
+    _optional("reason", Document(Reason, spare=True)),
     _column("try_number", sa.Integer),
     _column("max_tries", sa.BigInteger),
     _column("relaunches", sa.Integer),
@@ -257,7 +257,7 @@ attempt = _table(
     _optional("ended_at", Instant),
     _optional("code_version", Digest),
     _optional("hostname", Name),
-    _optional("failure", Document(Failure)),
+    _optional("failure", Document(Failure, spare=True)),
 )
 
 launch = _table(
@@ -298,7 +298,7 @@ callback = _table(
     _column("try_number", sa.Integer),
     _column("event", Choice(CallbackEvent)),
     _column("log", Name),
-    _optional("failure", Document(Failure)),
+    _optional("failure", Document(Failure, spare=True)),
     _column("late", Document(list[str])),
     _optional("launch", Digest),
 )
@@ -382,7 +382,7 @@ task_state = _table(
 #: `asset` is a digest of the URI, which can be too long for a key.
 asset_state = _table("asset_state", _key("asset", Digest), *_state())
 
-rendering = _table("rendering", *_task_key(), _column("content", Document(Rendering)))
+rendering = _table("rendering", *_task_key(), _column("content", Document(Rendering, spare=True)))
 
 backfill = _table(
     "backfill",
@@ -510,6 +510,15 @@ audit = _table(
     _column("detail", LongText),
     sa.Index(None, "dag_id", "id"),
     sa.Index(None, "at"),
+)
+
+#: Rows with a value that could not be read, each as it was then. Only people read this.
+set_aside = _table(
+    "set_aside",
+    sa.Column("id", Id, primary_key=True, autoincrement=True),
+    _column("at", Instant),
+    _column("place", LongText),
+    _column("content", LongText),
 )
 
 account = _table(

@@ -59,6 +59,9 @@ def admit(request: Request, site: Here, bearer: _Bearer) -> Iterator[Visit | Non
         if isinstance(need, Right):
             _check(visit, need, request.path_params.get("dag_id", ANY))
         yield visit
+    except Exception as error:
+        visit.close(error)
+        raise
     finally:
         visit.close()
 

@@ -48,13 +48,16 @@ class Visit:
     def troubled_assets(self) -> list[Observation]:
         return assets.troubled(self.tx)
 
-    def close(self) -> None:
-        """End the present view. The next read sees whatever has changed."""
-        self._reading.close()
+    def close(self, error: BaseException | None = None) -> None:
+        """End the present view. The next read sees whatever has changed.
+
+        If `error` is the database's, this raises what the store makes of it.
+        """
         for name in ("tx", "every_dag", "troubled_assets"):
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()
+        self._reading.__exit__(type(error), error, error.__traceback__) if error else self._reading.close()
 
     def send(self, command: Question[T]) -> T:
         self.close()

@@ -1,6 +1,7 @@
 """Brings a database to the current schema, in one transaction.
 
 MySQL commits at each change of a table, so there every migration after the first must be safe to run again.
+A migration leaves alone a value that it cannot convert, which is then reported and set aside.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
-from windward.store import schema
+from windward.store import salvage, schema
 from windward.store.backends import Sqlite
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def upgrade(store: "Store") -> None:
             with contextlib.closing(sqlite3.connect(store.backend.path, timeout=30)) as connection:
                 connection.execute("PRAGMA journal_mode = WAL")
         with store.long_write() as tx:
-            if schema.revision_of(tx) is None:
+            if (before := schema.revision_of(tx)) is None:
                 _clear_the_way(tx, str(store.backend))
             config.attributes["connection"] = tx
             try:
@@ -46,6 +47,8 @@ def upgrade(store: "Store") -> None:
                 raise WindwardError(
                     f"{store.backend} was written by a newer Windward ({error}). Upgrade this one."
                 ) from None
+            if before not in (None, schema.REVISION):
+                salvage.set_aside(tx, salvage.find(tx))
 
 
 def _clear_the_way(tx: sa.Connection, name: str) -> None:

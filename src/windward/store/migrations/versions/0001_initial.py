@@ -542,6 +542,14 @@ def upgrade() -> None:
         sa.Column("last_login", Instant),
         sa.PrimaryKeyConstraint("username", name="pk_account"),
     )
+    _table(
+        "set_aside",
+        sa.Column("id", Id, autoincrement=True),
+        _required("at", Instant),
+        _required("place", LongText),
+        _required("content", LongText),
+        sa.PrimaryKeyConstraint("id", name="pk_set_aside"),
+    )
     _table("role", _required("name", sa.String(250)), sa.PrimaryKeyConstraint("name", name="pk_role"))
     _table(
         "token",
