@@ -13,12 +13,14 @@ from windward.web.api import monitor
 from windward.web.api.monitor import get_health
 from windward.web.site import STALLED_SECONDS, Site
 
+ROOMY = SimpleNamespace(shortage=None)
+
 
 @pytest.mark.parametrize(
     ("silence", "trouble", "status"), [(0, None, 200), (STALLED_SECONDS, None, 503), (0, "the disk is full", 503)]
 )
 def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status):
-    server, response = SimpleNamespace(heartbeat=time.monotonic() - silence, trouble=trouble), Response()
+    server, response = SimpleNamespace(heartbeat=time.monotonic() - silence, trouble=trouble, disks=ROOMY), Response()
 
     with Store.open(Settings(tmp_path)) as store:
         get_health(Site(Settings(tmp_path), store, server), response)
@@ -52,7 +54,7 @@ def test_metrics_count_what_has_ended(admin, finish):
 
 def test_health_fails_while_nothing_can_be_written_though_the_scheduler_is_idle(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "WRITE_PATIENCE", 0)
-    server = SimpleNamespace(heartbeat=time.monotonic(), trouble=None)
+    server = SimpleNamespace(heartbeat=time.monotonic(), trouble=None, disks=ROOMY)
 
     with Store.open(Settings(tmp_path)) as store:
 

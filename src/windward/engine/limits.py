@@ -20,6 +20,7 @@ class Limits:
         self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[str, Backfill]
     ) -> None:
         self.stopping = False
+        self.disk_shortage: Reason | None = None
         self._core = core
         self._dags = dags
         self._pools = pools
@@ -87,7 +88,7 @@ class Limits:
             return Reason(Why.PAUSED)
         if dag.problem:
             return Reason(Why.NO_CODE, detail=dag.problem)
-        return Reason(Why.STOPPING) if self.stopping else None
+        return Reason(Why.STOPPING) if self.stopping else self.disk_shortage
 
     def _pool(self, task: Task) -> Reason | None:
         name, wanted = task.spec.pool, task.spec.pool_slots

@@ -27,6 +27,7 @@ class Why(StrEnum):
     PAUSED = "paused"
     NO_CODE = "no_code"
     STOPPING = "stopping"
+    LOW_DISK = "low_disk"
     PARALLELISM = "parallelism"
     POOL_FULL = "pool_full"
     POOL_MISSING = "pool_missing"
@@ -79,6 +80,7 @@ NEED_A_PERSON = (
     Why.NO_BROKER,
     Why.POD_STUCK,
     Why.NO_CLUSTER,
+    Why.LOW_DISK,
 )
 
 SENTENCES = {
@@ -98,6 +100,7 @@ SENTENCES = {
     Why.PAUSED: "the DAG is paused",
     Why.NO_CODE: "{detail}",
     Why.STOPPING: "the server is not running",
+    Why.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
     Why.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
     Why.POOL_FULL: "pool {subject} is full ({limit} slots)",
     Why.POOL_MISSING: "pool {subject} does not exist",

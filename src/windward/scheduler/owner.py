@@ -16,7 +16,7 @@ import msgspec
 
 from windward.engine.turn import Turn
 from windward.logs.files import remove_logs
-from windward.model.reasons import Failure
+from windward.model.reasons import Failure, Reason
 from windward.protocol.jobs import Loaded, RunWatcher
 from windward.protocol.reports import (
     Finished,
@@ -73,6 +73,8 @@ class Scheduler:
         self._stopping, self._server = False, server
         #: A step whose commit was sent and not confirmed, with its replies.
         self._in_doubt: tuple[list[Reply], Step] | None = None
+        #: While this is set, no task starts. It takes effect at the next step.
+        self.disk_shortage: Reason | None = None
         self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
             self.epoch = ownership.take_over(tx, server, settings.scheduler.lease_timeout)
@@ -151,6 +153,7 @@ class Scheduler:
             state = self.state or State(tx, self._settings)
             state.counters.sequence += 1
             self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
+            state.limits.disk_shortage = self.disk_shortage
             turn = Turn(now, self._new_id)
             step = Step(
                 tx,

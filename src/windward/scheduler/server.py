@@ -19,6 +19,7 @@ from windward.protocol.jobs import Stop, Work
 from windward.protocol.requests import Reply
 from windward.scheduler import membership, queries
 from windward.scheduler.courier import Courier
+from windward.scheduler.disks import Disks
 from windward.scheduler.folder import Folder
 from windward.scheduler.gateway import Gateway, OwnOffice
 from windward.scheduler.messages import Notice, Relayed, Stopping
@@ -30,7 +31,7 @@ from windward.scheduler.tally import Tally
 from windward.scheduler.term import Staff, Term
 from windward.settings import Settings
 from windward.store import nodes, ownership
-from windward.store.database import Store, StoreUnavailableError
+from windward.store.database import SetAsideError, Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor import seats
 from windward.supervisor.groups import until_the_end
@@ -62,6 +63,7 @@ class Server:
         self._courier, self._relay = Courier(store, settings, self.masker), Relay(store)
         self._scribe = Scribe(store, settings, self.masker)
         self.gateway = Gateway(settings, store, self.masker, self._courier, self._scribe, self._submit)
+        self.disks = Disks(settings, store)
         self._term: Term | None = None
         self._crew: Crew | None = None
         self._stopping = self._stood_by = False
@@ -105,6 +107,8 @@ class Server:
                 self._crew = Crew(OwnOffice(self.gateway, node), seat, group, self._supervisor.parents.renewed)
                 group.create_task(self._crew.keep_leases())
                 group.create_task(self._come_round())
+            group.create_task(self.disks.keep_watch(self._heed_disks))
+            await self.disks.has_looked.wait()
             group.create_task(self._relay.keep_collecting())
             group.create_task(self._take_turns(node, _once(on_ready)))
             self.loop = asyncio.get_running_loop()
@@ -153,7 +157,7 @@ class Server:
                     await Term(scheduler, staff).run(self._begin, on_ready)
                 on_ready(None)
             except (LeaseLostError, StoreUnavailableError) as error:
-                if not node:
+                if not node and not isinstance(error, SetAsideError):
                     raise
                 if self._term:
                     log.warning("%s This server stands by.", error)
@@ -179,6 +183,12 @@ class Server:
         self._term = term
         if self._stopping:
             term.tell(Stopping())
+        self._heed_disks()
+
+    def _heed_disks(self) -> None:
+        if (term := self._term) and term.scheduler.disk_shortage != self.disks.shortage:
+            term.scheduler.disk_shortage = self.disks.shortage
+            term.tell(Reply())
 
     async def _submit(self, message: Relayed) -> Reply:
         if term := self._term:

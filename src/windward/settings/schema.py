@@ -110,6 +110,8 @@ class Storage(Struct, frozen=True):
     xcom_path: str | None = None
     scratch_path: str | None = None
     timeout: Seconds = 300
+    #: With less on a disk that the server writes to, no task starts.
+    min_free_mib: Count = 256
 
 
 class Email(Struct, frozen=True):

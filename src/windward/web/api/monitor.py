@@ -48,6 +48,7 @@ class Health(BaseModel):
     scheduler: SchedulerStatus
     triggerer: TriggererStatus
     dag_processor: ProcessorStatus
+    disk: Status
 
 
 class Versions(BaseModel):
@@ -69,16 +70,18 @@ def create_token(site: Here, request: Request, body: Credentials) -> Login:
 @router.get("/health", include_in_schema=False)
 @needs(Open.TO_ALL)
 def get_health(site: Here, response: Response) -> Health:
-    """The status is 503 if scheduling has stalled or the database cannot be written."""
+    """The status is 503 if scheduling has stalled, the database cannot be written or a disk is nearly full."""
     database = _status(site.store.takes_writes(WRITE_PATIENCE))
     # One loop does the work of Airflow's three processes.
     loop, beat = _status(site.is_scheduling), datetime.now(UTC) - site.silence
-    response.status_code = 200 if loop == database == "healthy" else 503
+    disk = _status(not site.server.disks.shortage)
+    response.status_code = 200 if loop == database == disk == "healthy" else 503
     return Health(
         metadatabase=Status(status=database),
         scheduler=SchedulerStatus(status=loop, latest_scheduler_heartbeat=beat),
         triggerer=TriggererStatus(status=loop, latest_triggerer_heartbeat=beat),
         dag_processor=ProcessorStatus(status=loop, latest_dag_processor_heartbeat=beat),
+        disk=Status(status=disk),
     )
 
 
