@@ -56,15 +56,26 @@ def _pass_over(step: Step, dag: Dag, *, but_the_latest: bool) -> None:
     step.changes.update(dag, last_interval=latest or dag.last_interval)
 
 
-def _check(step: Step, change: Change) -> None:
-    match change:
+def check_sizes(command: object) -> None:
+    """A sender checks too, so that what is too large is refused before it has been encrypted and stored."""
+    match command:
         case SetVariable(key, value):
+            _check_size(f"Variable {key[:MAX_ID_LENGTH]!r}", value)
+        case SetConnection(conn_id, connection) if connection:
+            _check_size(f"The extra of connection {conn_id[:MAX_ID_LENGTH]!r}", connection.extra)
+        case SetMany(changes):
+            for change in changes:
+                check_sizes(change)
+
+
+def _check(step: Step, change: Change) -> None:
+    check_sizes(change)
+    match change:
+        case SetVariable(key):
             tasks.check_sender(step, change.launch)
             _check_name("Variable", key, change.expect, vault.variable_keys(step.tx) if change.expect else [])
-            _check_size(f"Variable {key!r}", value)
-        case SetConnection(conn_id, connection):
+        case SetConnection(conn_id):
             _check_name("connection", conn_id, change.expect, vault.connection_ids(step.tx) if change.expect else [])
-            _check_size(f"The extra of connection {conn_id!r}", connection.extra if connection else None)
         case SetPool(name, slots):
             _check_name("pool", name, "existing" if slots is None else change.expect, list(step.state.pools))
             if slots is None and name == DEFAULT_POOL:
@@ -110,5 +121,5 @@ def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:
 
 
 def _check_size(what: str, text: str | None) -> None:
-    if len(text or "") > MAX_VALUE_BYTES:
-        raise WindwardError(f"{what} has {len(text or ''):,} characters, and the limit is 16 MiB. Keep it in a file.")
+    if (size := len((text or "").encode(errors="replace"))) > MAX_VALUE_BYTES:
+        raise WindwardError(f"{what} has {size:,} bytes, and the limit is 16 MiB. Keep it in a file.")
