@@ -50,6 +50,8 @@ class Courier:
             return await self._transfer(lambda: answer(self._store, query))
         except TimeoutError:
             return self._too_slow("A large XCom was not read")
+        except MemoryError:
+            return _too_large("A large XCom was not read")
 
     async def _push(self, push: PushXCom, commit: Callable[[PushXCom], Awaitable[Reply]]) -> Reply:
         name, over = blobs.new_name(), threading.Event()
@@ -69,6 +71,8 @@ class Courier:
             return await commit(await self._transfer(write))
         except TimeoutError:
             return self._too_slow(f"XCom {push.key!r} was not stored")
+        except MemoryError:
+            return _too_large(f"XCom {push.key!r} was not stored")
         except StoreUnavailableError:
             raise
         except WindwardError as error:
@@ -107,3 +111,7 @@ class Courier:
     def _too_slow(self, what: str) -> Reply:
         fix = "Check the store at [storage] xcom_path, or raise [storage] timeout."
         return Reply(refusal=f"{what} within {self._settings.storage.timeout:g} s. {fix}")
+
+
+def _too_large(what: str) -> Reply:
+    return Reply(refusal=f"{what}: the server ran out of memory. Give it more, or pass on a path in `scratch`.")

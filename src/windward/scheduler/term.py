@@ -237,7 +237,7 @@ class Term:
     def _take_from_inbox(self) -> bool:
         with self._store.read() as tx:
             ownership.last_commit(tx, self.scheduler.epoch)  # An idle scheduler would not notice otherwise.
-            found = [each for each in inbox.waiting(tx) if each[0] not in self._taken_from_inbox]
+            found = inbox.waiting(tx, self._taken_from_inbox)
         for row, body, actor in found:
             self._taken_from_inbox.add(row)
             self._group.create_task(self._obey(FromInbox.of(row, body, actor)))

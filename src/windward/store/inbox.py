@@ -12,6 +12,7 @@ from windward.store.expressions import Now
 from windward.store.schema import inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)
+_COMMAND = sa.select(inbox.c.command).where(inbox.c.id == sa.bindparam("name"))
 
 
 def clock(tx: Transaction) -> datetime:
@@ -29,10 +30,11 @@ def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, 
     tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor[:250], created_at=now, expires_at=expires_at))
 
 
-def waiting(tx: Transaction) -> list[tuple[str, bytes, str]]:
-    """Each row's id, command and actor."""
-    query = sa.select(inbox).where(_UNANSWERED, inbox.c.expires_at > Now()).order_by(inbox.c.created_at)
-    return [(row.id, _readable(tx, row.command), row.actor) for row in tx.execute(query)]
+def waiting(tx: Transaction, taken: Collection[str] = ()) -> list[tuple[str, bytes, str]]:
+    """Each row's id, command and actor. A command can have megabytes, so those that are `taken` are not read again."""
+    query = sa.select(inbox.c.id, inbox.c.actor).where(_UNANSWERED, inbox.c.expires_at > Now())
+    found = tx.execute(query.order_by(inbox.c.created_at)).all()
+    return [(name, _command(tx, name), actor) for name, actor in found if name not in taken]
 
 
 def is_waiting(tx: Transaction, name: str) -> bool:
@@ -57,6 +59,14 @@ def replies(tx: Transaction, names: Collection[str]) -> dict[str, bytes]:
 
 def discard(tx: Transaction, names: Collection[str]) -> None:
     tx.execute(inbox.delete().where(inbox.c.id.in_(names)))
+
+
+def _command(tx: Transaction, name: str) -> bytes:
+    """One that does not fit into memory is refused, like one that cannot be decoded."""
+    try:
+        return _readable(tx, tx.execute(_COMMAND, {"name": name}).scalar_one())
+    except MemoryError:
+        return b""
 
 
 def _readable(tx: Transaction, token: bytes) -> bytes:
