@@ -87,7 +87,9 @@ def _give_key(run: Run, dag: Dag, key: str) -> None:
 
 def check_note(note: str | None) -> None:
     if len(note or "") > MAX_NOTE_LENGTH:
-        raise WindwardError(f"The note has {len(note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}.")
+        raise WindwardError(
+            f"The note has {len(note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}. Shorten it."
+        )
 
 
 def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: datetime) -> Run:

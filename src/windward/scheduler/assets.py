@@ -52,7 +52,9 @@ def emit_by_hand(step: Step, command: EmitEvent) -> int:
 
 def checked(command: EmitEvent) -> Emitted:
     if len(command.extra) > MAX_EXTRA_BYTES:
-        raise WindwardError(f"The extra has {len(command.extra):,} bytes, and the limit is 1 MiB.")
+        raise WindwardError(
+            f"The extra has {len(command.extra):,} bytes, and the limit is 1 MiB. Pass a path to the data instead."
+        )
     if (key := command.partition_key) is not None:
         planning.check_partition_key(key)
     return Emitted(AssetSpec(command.uri, command.name), command.extra, partition_key=key)

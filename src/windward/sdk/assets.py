@@ -244,7 +244,9 @@ def normalized(given: Any) -> str:
     if not isinstance(uri, str) or not uri.strip():
         raise ValueError(f"{uri!r} is not an asset URI. Use text, such as 's3://bucket/orders.csv'.")
     if len(uri) > MAX_URI_LENGTH:
-        raise ValueError(f"The asset URI {uri[:60]!r}... is longer than the limit of {MAX_URI_LENGTH} characters.")
+        raise ValueError(
+            f"The asset URI {uri[:60]!r}... is over the limit of {MAX_URI_LENGTH:,} characters. Shorten it."
+        )
     uri = _without_login(uri)
     if not uri.isascii():
         raise ValueError(f"The asset URI {uri!r} is not ASCII. Percent-encode it, with urllib.parse.quote.")

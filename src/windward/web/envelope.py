@@ -31,7 +31,9 @@ class Envelope:
             message = await receive()
             received += len(message.get("body", b""))
             if max(announced, received) > MAX_BODY_BYTES:
-                raise HTTPException(413, "The body of a request may have up to 20 MiB.")
+                raise HTTPException(
+                    413, "The body of a request may have up to 20 MiB. Send it in parts, or a path to the data."
+                )
             return message
 
         async def stamping(message: Message) -> None:
