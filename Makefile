@@ -14,7 +14,7 @@ run: .venv/runs  ## Run the examples, with their home in .windward
 
 test: .venv/tests  ## The test suite
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto -m "not drill"
+	$(BIN)/pytest -n auto -m "not drill and not soak"
 
 drills: .venv/tests .venv/axe.min.js  ## The slow checks: conformance, the browser, packaging, crashes
 	@$(BIN)/python -m compileall -q src

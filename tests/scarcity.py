@@ -1,0 +1,71 @@
+"""Small disks that a test can fill, and a cap on memory."""
+
+import contextlib
+import errno
+import os
+import subprocess
+import sys
+
+import servers
+
+_CAPPED = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]) << 20,) * 2)
+os.execv(sys.executable, [sys.executable, "-m", "windward", *sys.argv[2:]])
+"""
+
+
+def capped(mib):
+    """An `Instance`'s command. The cap holds for the server and for each process that it starts."""
+    return sys.executable, "-c", _CAPPED, mib
+
+
+class Disk(contextlib.AbstractContextManager):
+    """A tmpfs of its own."""
+
+    def __init__(self, path, mib, inodes=1000):
+        if sys.platform != "linux" or os.geteuid():
+            servers.give_up("Only root on Linux can mount a tmpfs.")
+        self.path = path
+        path.mkdir(parents=True, exist_ok=True)
+        options = f"size={mib}m,nr_inodes={inodes},mode=700"
+        subprocess.run(["mount", "-t", "tmpfs", "-o", options, "windward-test", path], check=True)
+
+    def __exit__(self, *_):
+        subprocess.run(["umount", "--lazy", self.path], check=True)
+
+    @contextlib.contextmanager
+    def filled(self, leaving=0):
+        assert os.path.ismount(self.path)
+        with open(filler := self.path / "filler", "wb", buffering=0) as file:
+            with _until_full():
+                while True:
+                    file.write(bytes(1 << 20))
+            file.truncate(file.tell() - leaving)
+        try:
+            yield
+        finally:
+            filler.unlink()
+
+    @contextlib.contextmanager
+    def out_of_inodes(self):
+        assert os.path.ismount(self.path)
+        made = []
+        with _until_full():
+            while True:
+                (path := self.path / f"filler{len(made)}").touch()
+                made.append(path)
+        try:
+            yield
+        finally:
+            for path in made:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _until_full():
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
