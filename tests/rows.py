@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from windward.model.schedules import Never, Timing
+from windward.model.schedules import Interval, Never, Timing
 from windward.model.spec import DagSpec
+from windward.model.waits import Until
 from windward.store.columns import Choice, Document, Instant, UserJson
 
 #: After 2038, and not on a whole millisecond.
@@ -25,6 +26,10 @@ def sample(column):
             return next(iter(members))
         case Document(kind=kind) if kind is DagSpec:
             return DagSpec(dag_id="d", dialect=2, timing=Timing(schedule=Never()))
+        case Document(kind=kind) if kind is Interval:
+            return Interval(LATE, LATE)
+        case Document() if column.name == "awaited":
+            return Until(LATE)
         case Document() if column.name in ("alerts", "needs") or column.table.name == "code_version":
             return {}
         case Document():
