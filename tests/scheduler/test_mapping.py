@@ -148,3 +148,37 @@ def test_a_map_that_has_shrunk_drops_the_results_of_its_surplus(sim):
 
     with sim.store.read() as tx:
         assert [(row.map_index, row.value) for _, row in xcoms.of_run(tx, sim.runs(dag)[0].id)] == [(0, b"2")]
+
+
+def test_a_map_is_blocked_by_a_failed_source_without_waiting_for_its_other_parents(sim):
+    with DAG("d", schedule=None) as dag:
+        work("slow") >> named("each", trigger_rule="all_done").expand(value=named("source")())
+    sim.trigger(dag)
+
+    sim.finish("source", "failed")
+
+    assert sim.states(dag)["each"] == "upstream_failed"
+    assert sim.why(dag, "each") == "task source, which it is mapped over, left no result"
+
+
+def test_a_map_over_a_map_whose_instances_all_failed_is_empty(sim):
+    with DAG("d", schedule=None) as dag:
+        named("second", trigger_rule="all_done").expand(value=named("first").expand(value=[1]))
+    sim.trigger(dag)
+
+    sim.finish("first[0]", "failed")
+
+    assert (sim.states(dag)["second"], sim.why(dag, "second")) == ("skipped", "it is mapped over nothing")
+
+
+def test_a_mapped_branch_skips_an_index_that_comes_to_be_after_it_ran(sim):
+    with DAG("d", schedule=None) as dag:
+        named("pick").expand(value=[1, 2]) >> named("each").expand(value=named("source")())
+    sim.trigger(dag)
+    sim.finish("pick[0]", skip=["each"])
+    sim.finish("pick[1]")
+    sim.restart()
+
+    sim.finish("source", result_length=2)
+
+    assert (sim.launched, sim.why(dag, "each[0]")) == (["each[1]"], "skipped by task pick")

@@ -165,3 +165,18 @@ def test_a_dag_that_fails_fast_stops_the_rest(sim):
 
     assert sim.states(dag) == {"a": "failed", "b": "failed", "c": "skipped"}
     assert str(sim.runs(dag)[0].reason) == "task a failed"
+
+
+def test_a_branch_skips_a_task_that_a_failure_had_blocked_and_a_waiting_join_sees_that(sim):
+    with DAG("d", schedule=None) as dag:
+        [work("check"), work("pick")] >> (side := work("side"))
+        [side, work("slow")] >> work("join", trigger_rule="one_success")
+    sim.trigger(dag)
+    sim.finish("check", "failed")
+    assert sim.states(dag)["side"] == "upstream_failed"
+
+    sim.finish("pick", skip=["side"])
+    sim.finish("slow", "skipped")
+
+    assert (sim.why(dag, "side"), sim.states(dag)["join"]) == ("skipped by task pick", "skipped")
+    assert sim.runs(dag)[0].state == "success"

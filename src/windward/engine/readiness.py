@@ -8,12 +8,25 @@ from windward.engine.rules import RUN, SKIP, UPSTREAM_FAILED, WAIT, Tally, Verdi
 from windward.engine.task import Family, Task
 from windward.model.lengths import Length, evaluate, sources_of
 from windward.model.reasons import Reason, Why
+from windward.model.records import UNMAPPED
 from windward.model.states import BAD, FINAL, TaskState, TriggerRule
 
 Ruling = tuple[Verdict, Reason | None]
 
 
 def ruling_on(task: Task) -> Ruling:
+    verdict, reason = _by_upstream(task)
+    if verdict is UPSTREAM_FAILED or task.spec.task_id not in task.run.graph.lengths:
+        return verdict, reason
+    lost = _lost_input(task.run.graph.lengths[task.spec.task_id], task.run.families)
+    if lost and lost[0] is not verdict:
+        return lost
+    if verdict is RUN and (by := _skipper_at_index(task)):
+        return SKIP, Reason(Why.SKIPPED_BY, by)
+    return verdict, reason
+
+
+def _by_upstream(task: Task) -> Ruling:
     spec, graph = task.spec, task.run.graph
     family = task.run.families[spec.task_id]
     in_step, setups = graph.parents_in_step.get(spec.task_id), graph.setups.get(spec.task_id, ())
@@ -39,10 +52,31 @@ def length_of(length: Length, families: Mapping[str, Family]) -> int | Ruling:
         if not (source := families.get(name)) or source.own.pending:
             return WAIT, Reason(Why.UPSTREAM if source else Why.UPSTREAM_ABSENT, name)
         lengths = [each.record.result_length for each in source.members.values() if each.state is TaskState.SUCCESS]
-        if not lengths or (not source.expanded and lengths[0] is None):
+        if not source.expanded and (not lengths or lengths[0] is None):
             return UPSTREAM_FAILED if source.own.bad or lengths else SKIP, Reason(Why.NO_MAP_INPUT, name)
         results[name] = sum(each is not None for each in lengths) if source.expanded else lengths[0] or 0
     return evaluate(length, results)
+
+
+def _lost_input(length: Length, families: Mapping[str, Family]) -> Ruling | None:
+    """A task that is mapped over one that failed or was skipped as a whole shares its fate, whatever its own rule."""
+    whole = {name: family.own for name in sources_of(length) if (family := families.get(name)) and not family.expanded}
+    if failed := next((name for name, own in whole.items() if own.bad), None):
+        return UPSTREAM_FAILED, Reason(Why.NO_MAP_INPUT, failed)
+    if skipped := next((name for name, own in whole.items() if own.skipped), None):
+        return SKIP, Reason(Why.NO_MAP_INPUT, skipped)
+    return None
+
+
+def _skipper_at_index(task: Task) -> str | None:
+    """The mapped branch that ruled out this index, which may not have existed at the time."""
+    if task.record.map_index == UNMAPPED:
+        return None
+    for parent in filter(None, map(task.run.families.get, task.spec.upstream)):
+        by = parent.members.get(task.record.map_index)
+        if by and by.state is TaskState.SUCCESS and task.spec.task_id in by.record.ruled_out:
+            return parent.spec.task_id
+    return None
 
 
 def _tally(task: Task, task_ids: Iterable[str]) -> Tally:

@@ -42,6 +42,11 @@ class Tally:
         setattr(self, state, count := getattr(self, state) + 1)
         return bool(count == 1)
 
+    def reopen(self, state: TaskState) -> None:
+        """Count one task that had ended in `state` as pending again."""
+        self.pending += 1
+        setattr(self, state, getattr(self, state) - 1)
+
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
             self.pending + other.pending,

@@ -125,6 +125,7 @@ class ActiveRun:
     def settle(self, turn: Turn, task: Task, state: TaskState, reason: Reason | None = None) -> None:
         """End a task with the result of its attempt, and follow the consequences."""
         self._end_task(turn, task, state, reason)
+        self._overrule(turn, task)
         self._rule_out(turn, task)
         if state is TaskState.FAILED and self.graph.spec.fail_fast:
             others = [each for each in self.unfinished if not each.spec.is_teardown]
@@ -266,6 +267,18 @@ class ActiveRun:
             for task in speaks_for:
                 if task.state is TaskState.NONE:
                     self._end_task(turn, task, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, by.spec.task_id))
+
+    def _overrule(self, turn: Turn, by: Task) -> None:
+        """A task that a branch leaves out is skipped even if another of its parents has failed by then."""
+        for family in filter(None, map(self.families.get, by.record.ruled_out)):
+            task, name = family.members.get(by.record.map_index), family.spec.task_id
+            if task and task.state is TaskState.UPSTREAM_FAILED:
+                family.own.reopen(task.state)
+                for child in filter(None, map(self.families.get, self.graph.children[name])):
+                    if not self.graph.in_step(name, child.spec.task_id):
+                        child.upstream.reopen(task.state)
+                self.unfinished[task] = None
+                self._end_task(turn, task, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, by.spec.task_id))
 
     def _cut_short(self, turn: Turn, tasks: list[Task], reason: Reason, state_if_under_way: TaskState) -> None:
         for task in tasks:

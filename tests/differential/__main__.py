@@ -1,0 +1,74 @@
+"""Run random DAGs on Airflow and on Windward, and compare how they end."""
+
+import argparse
+import contextlib
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from differential import recordings, systems, writing
+from differential.comparing import compare
+from differential.plans import plan
+
+
+def seed_range(text):
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="tests/differential", description=__doc__)
+    add = parser.add_argument
+    add("dialect", type=int, choices=[2, 3])
+    add("seeds", nargs="*", type=seed_range, help="such as 7 or 0-99 (default: all that are recorded)")
+    add("--airflow", type=Path, help="the `airflow` command to ask (default: use the recording)")
+    add("--record", action="store_true", help="add its answers to the recording")
+    add("--show", action="store_true", help="only print the DAG file")
+    arguments = parser.parse_args()
+    if arguments.record and not arguments.airflow:
+        parser.error("--record needs --airflow")
+    return arguments
+
+
+def ask_airflow(arguments, seeds, recorded, folder):
+    airflow, dialect, results = arguments.airflow.absolute(), arguments.dialect, {}
+    version = systems.version_of(airflow, folder)
+    if not version.startswith(f"{dialect}."):
+        sys.exit(f"{airflow} is version {version}, not {dialect}.")
+    with contextlib.closing(systems.on_airflow(airflow, seeds, dialect, folder / "airflow")) as answers:
+        for seed, result in answers:
+            results[seed] = result
+            if arguments.record:
+                recordings.write(dialect, version, recorded | results)
+    return results
+
+
+def main():
+    arguments = parse_arguments()
+    dialect, recorded = arguments.dialect, recordings.read(arguments.dialect)
+    seeds = sorted({seed for each in arguments.seeds for seed in each} or recorded)
+    if arguments.show:
+        print(writing.file_of(seeds, dialect))
+        return 0
+    if not seeds or (not arguments.airflow and {*seeds} - {*recorded}):
+        sys.exit("Name seeds that are recorded, or give --airflow.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    folder = Path(tempfile.mkdtemp(prefix="differential-"))
+    expected = ask_airflow(arguments, seeds, recorded, folder) if arguments.airflow else recorded
+    tally = Counter()
+    for seed, result in systems.on_windward(seeds, dialect, folder / "windward"):
+        findings = compare(plan(seed, dialect), dialect, expected[seed], result)
+        for finding in findings:
+            print(f"Seed {seed}, {finding}", flush=True)
+        tally["same" if not findings else "excused" if all(each.excuse for each in findings) else "different"] += 1
+    shutil.rmtree(folder)
+    print(f"{tally['same']} the same, {tally['excused']} excused, {tally['different']} different")
+    return int(tally["different"] > 0)
+
+
+sys.exit(main())

@@ -1,0 +1,140 @@
+"""Run the seeds' DAGs under a real scheduler, Airflow's or Windward's, and read what became of them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from http.client import HTTPConnection
+
+import servers
+import sqlalchemy as sa
+from instance import Instance, clean_environment
+
+from differential.results import result_of
+from differential.writing import dag_id, files_of
+
+#: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
+ACTIVE_RUNS = 12
+#: Seconds in which some run must end.
+PATIENCE = 300
+
+
+def on_windward(seeds, dialect, folder):
+    """Yields each seed with its result."""
+    (tries := folder / "tries").mkdir(parents=True)
+    with Instance(folder, DIFFERENTIAL_TRIES=str(tries), WINDWARD__CORE__DIALECT=str(dialect)) as windward:
+        for name, source in files_of(seeds, dialect).items():
+            windward.write(name, source)
+        windward.start()
+        for seed in seeds:
+            name = dag_id(seed)
+            windward.wait(lambda name=name: windward.import_errors() or windward.runs(name), f"for {name}")
+            if errors := windward.import_errors():
+                raise RuntimeError(f"Windward cannot load {errors}")
+            [run] = windward.wait_for_runs(name)
+            rows = [(each.task_id, each.map_index, each.state) for each in windward.instances(name)]
+            yield seed, result_of(run.state, rows, tries / name)
+
+
+def version_of(airflow, folder):
+    environment = clean_environment() | {"AIRFLOW_HOME": str(folder / "version")}
+    return subprocess.check_output([airflow, "version"], env=environment, text=True).split()[-1]
+
+
+def on_airflow(airflow, seeds, dialect, folder):
+    """Yields each seed with its result, as its run ends. Its command line would take seconds for each, so this reads its tables."""
+    for name in ("dags", "tries"):
+        (folder / name).mkdir(parents=True)
+    for name, source in files_of(seeds, dialect).items():
+        (folder / "dags" / name).write_text(source, "utf-8")
+    with servers.postgres() as server, contextlib.ExitStack() as stack:
+        url = server.url("postgresql+psycopg")
+        database = stack.enter_context(sa.create_engine(url, isolation_level="AUTOCOMMIT").connect())
+        environment = _environment(airflow, folder, server.url("postgresql+psycopg2"))
+        with _started([airflow, "db", "migrate"], environment, folder) as migration:
+            if migration.wait():
+                raise RuntimeError(f"Airflow cannot make its tables: see {folder}/db.log")
+        verbs = [["scheduler", "--skip-serve-logs"]]
+        if dialect == 3:
+            verbs += [["api-server", "--apps", "execution"], ["dag-processor"]]
+        processes = [stack.enter_context(_started([airflow, *verb], environment, folder)) for verb in verbs]
+        if dialect == 3:
+            _await_answer(int(environment["AIRFLOW__API__PORT"]))
+        yield from _follow(database, seeds, processes, folder)
+
+
+def _await_answer(port):
+    """Airflow 3 fails the tasks that it starts before its API is up."""
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(servers.HOST, port, PATIENCE)) as api:
+            api.request("GET", "/execution/health")
+            api.getresponse()
+            return
+        time.sleep(1)
+    raise RuntimeError("Airflow's API does not answer")
+
+
+def _follow(database, seeds, processes, folder):
+    def ask(statement, **values):
+        return database.execute(sa.text(statement), values)
+
+    left, deadline = {dag_id(seed): seed for seed in seeds}, time.monotonic() + PATIENCE
+    while left:
+        time.sleep(1)
+        if errors := ask("SELECT filename, stacktrace FROM import_error").all():
+            raise RuntimeError(f"Airflow cannot load {errors}")
+        if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
+            raise RuntimeError(f"Airflow stopped short of {', '.join(left)}: see the logs in {folder}")
+        loaded = ask("SELECT dag_id FROM dag WHERE dag_id = ANY(:left) ORDER BY is_paused, dag_id", left=list(left))
+        ask("UPDATE dag SET is_paused = false WHERE is_paused AND dag_id = ANY(:due)", due=loaded.scalars().all()[:ACTIVE_RUNS])
+        for name, state in ask("SELECT dag_id, state FROM dag_run WHERE state IN ('success', 'failed')").all():
+            if name in left:
+                if ask("SELECT 1 FROM log WHERE event = 'state mismatch' AND dag_id = :name", name=name).all():
+                    raise RuntimeError(f"Airflow lost a task of {name}, as it can on a busy machine: try again")
+                rows = ask("SELECT task_id, map_index, state FROM task_instance WHERE dag_id = :name", name=name)
+                yield left.pop(name), result_of(state, rows, folder / "tries" / name)
+                deadline = time.monotonic() + PATIENCE
+
+
+def _environment(airflow, folder, url):
+    port = servers.free_port()
+    settings = {
+        "CORE__EXECUTOR": "LocalExecutor",
+        "CORE__PARALLELISM": 4,
+        "CORE__LOAD_EXAMPLES": False,
+        "CORE__DAGBAG_IMPORT_TIMEOUT": PATIENCE,
+        "CORE__EXECUTION_API_SERVER_URL": f"http://{servers.HOST}:{port}/execution/",
+        "DATABASE__SQL_ALCHEMY_CONN": url,
+        "API__HOST": servers.HOST,
+        "API__PORT": port,
+        "API_AUTH__JWT_SECRET": os.urandom(64).hex(),
+        # Airflow 2 would otherwise do part of the scheduler's work again after each task.
+        "SCHEDULER__SCHEDULE_AFTER_TASK_EXECUTION": False,
+        # Each file is loaded once. The two versions keep this in different sections.
+        "SCHEDULER__MIN_FILE_PROCESS_INTERVAL": 86400,
+        "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 86400,
+    }
+    return clean_environment() | {
+        "AIRFLOW_HOME": str(folder),
+        "DIFFERENTIAL_TRIES": str(folder / "tries"),
+        "PATH": os.pathsep.join([str(airflow.parent), os.environ["PATH"]]),
+        "no_proxy": servers.HOST,
+        **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
+    }
+
+
+@contextlib.contextmanager
+def _started(command, environment, folder):
+    with open(folder / f"{command[1]}.log", "wb") as log:
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
