@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PORT ?= 8080
 
-.PHONY: run test drills screenshots lint format constraints clean
+.PHONY: run test drills soak screenshots lint format constraints clean
 
 run: .venv/runs  ## Run the examples, with their home in .windward
 	@WINDWARD_HOME=$${WINDWARD_HOME:-.windward} WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=False \
@@ -19,6 +19,13 @@ test: .venv/tests  ## The test suite
 drills: .venv/tests .venv/axe.min.js  ## The slow checks: conformance, the browser, packaging, crashes
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist loadgroup -m drill
+
+soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the heavy limits, 100,000 tasks
+	@$(BIN)/python -m compileall -q src
+	cd tests && ../$(BIN)/python -m chaos 0 10000
+	KILLS=100 $(BIN)/pytest -s tests/faults/test_kills.py
+	$(BIN)/pytest -m soak
+	$(BIN)/python benchmarks/soak
 
 screenshots: .venv/tests  ## Remake the README's pictures
 	$(BIN)/python docs/screenshots/make

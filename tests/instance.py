@@ -214,10 +214,6 @@ class Instance:
         """By id, of the latest run unless one is named."""
         return {task.task_id: task for task, _ in self.instances(dag_id, run_id)}
 
-    def instances(self, dag_id, run_id=None):
-        """With every map index."""
-        return [task for task, _ in self._tasks_with_attempts(dag_id, run_id)]
-
     def attempts(self, dag_id, task_id, run_id=None):
         return next(attempts for task, attempts in self.instances(dag_id, run_id) if task.task_id == task_id)
 

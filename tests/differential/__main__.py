@@ -9,8 +9,6 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
-
 from differential import recordings, systems, writing
 from differential.comparing import compare
 from differential.plans import plan
@@ -22,7 +20,7 @@ def seed_range(text):
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="tests/differential", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m differential", description=__doc__)
     add = parser.add_argument
     add("dialect", type=int, choices=[2, 3])
     add("seeds", nargs="*", type=seed_range, help="such as 7 or 0-99 (default: all that are recorded)")

@@ -18,7 +18,7 @@ _AT_ONCE = {
     "none_failed": dict.fromkeys(BAD, BLOCKED),
     "none_failed_min_one_success": dict.fromkeys(BAD, BLOCKED),
 }
-_NEED_ONE = ("one_success", "one_failed", "one_done", "none_failed_min_one_success")
+_NEED_ONE = ("one_success", "one_failed", "one_done", "none_failed_min_one_success", "all_done_min_one_success")
 
 
 def find(task, dialect, result, ours):
@@ -35,7 +35,17 @@ def find(task, dialect, result, ours):
         return "Airflow's bug: it cannot map over a task of a mapped group"
     if dialect == 3 and _missed_by_short_circuit(task, result, ours):
         return "Airflow's bug: a short circuit misses a mapped task"
+    if dialect == 3 and _was_unwrapped(task, theirs, ours):
+        return "Airflow's bug: a mapped group's results are no list if there is just one"
     return None
+
+
+def _was_unwrapped(task, theirs, ours):
+    def wrapped(seen):
+        return [seen[0], *([*each[:3], each[3:]] for each in seen[1:])]
+
+    from_group = task.reads and task.reads.in_mapped_group and task.reads.group is not task.group
+    return bool(from_group) and {index: wrapped(seen) for index, seen in theirs.items()} == ours
 
 
 def _is_tie(task, index, result, theirs, ours):

@@ -166,7 +166,9 @@ class _Planner:
         if task.parents and self.chance("setup") and (setups or self.chance(0.3)):
             task.role, task.fails_run = "teardown", self.chance(0.4)
             # An edge from inside its group would change which tasks are the group's first.
-            setups = [each for each in setups if not task.group or each.group is not task.group or each in task.ancestors]
+            setups = [
+                each for each in setups if not task.group or each.group is not task.group or each in task.ancestors
+            ]
             if setups and (setup := self.dice.choice(setups)) not in task.parents and self.chance(0.85):
                 task.after.append(setup)
                 task.parents.append(setup)

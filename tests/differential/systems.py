@@ -9,10 +9,9 @@ from http.client import HTTPConnection
 
 import servers
 import sqlalchemy as sa
-from instance import Instance, clean_environment
-
 from differential.results import result_of
 from differential.writing import dag_id, files_of
+from instance import Instance, clean_environment
 
 #: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
 ACTIVE_RUNS = 12
@@ -33,7 +32,7 @@ def on_windward(seeds, dialect, folder):
             if errors := windward.import_errors():
                 raise RuntimeError(f"Windward cannot load {errors}")
             [run] = windward.wait_for_runs(name)
-            rows = [(each.task_id, each.map_index, each.state) for each in windward.instances(name)]
+            rows = [(each.task_id, each.map_index, each.state) for each, _ in windward.instances(name)]
             yield seed, result_of(run.state, rows, tries / name)
 
 
@@ -43,7 +42,7 @@ def version_of(airflow, folder):
 
 
 def on_airflow(airflow, seeds, dialect, folder):
-    """Yields each seed with its result, as its run ends. Its command line would take seconds for each, so this reads its tables."""
+    """Yields each seed with its result. This reads Airflow's tables, since its command line takes seconds a call."""
     for name in ("dags", "tries"):
         (folder / name).mkdir(parents=True)
     for name, source in files_of(seeds, dialect).items():
@@ -88,7 +87,10 @@ def _follow(database, seeds, processes, folder):
         if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
             raise RuntimeError(f"Airflow stopped short of {', '.join(left)}: see the logs in {folder}")
         loaded = ask("SELECT dag_id FROM dag WHERE dag_id = ANY(:left) ORDER BY is_paused, dag_id", left=list(left))
-        ask("UPDATE dag SET is_paused = false WHERE is_paused AND dag_id = ANY(:due)", due=loaded.scalars().all()[:ACTIVE_RUNS])
+        ask(
+            "UPDATE dag SET is_paused = false WHERE is_paused AND dag_id = ANY(:due)",
+            due=loaded.scalars().all()[:ACTIVE_RUNS],
+        )
         for name, state in ask("SELECT dag_id, state FROM dag_run WHERE state IN ('success', 'failed')").all():
             if name in left:
                 if ask("SELECT 1 FROM log WHERE event = 'state mismatch' AND dag_id = :name", name=name).all():
@@ -128,7 +130,9 @@ def _environment(airflow, folder, url):
 @contextlib.contextmanager
 def _started(command, environment, folder):
     with open(folder / f"{command[1]}.log", "wb") as log:
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+        )
     try:
         yield process
     finally:

@@ -86,9 +86,7 @@ def _group(group, body):
 
 
 def _task(task):
-    options = _arguments(
-        task_id=task.name, trigger_rule=task.rule != "all_success" and task.rule, retries=task.retries
-    )
+    options = _arguments(task_id=task.name, trigger_rule=task.rule != "all_success" and task.rule, retries=task.retries)
     if task.kind == "short_circuit":
         options += f", ignore_downstream_trigger_rules={task.skips_all}"
     if task.kind == "empty":
@@ -96,7 +94,9 @@ def _task(task):
     else:
         given = _arguments(does=task.does, gives=task.gives, reads=task.reads) + ", item=item" * task.takes_item
         over = ", ".join(f"{name}={_text(each)}" for name, each in zip(("item", "other"), task.over, strict=False))
-        made = f"{_DECORATORS[task.kind]}({options})(act)" + (f".partial({given}).expand({over})" if over else f"({given})")
+        made = f"{_DECORATORS[task.kind]}({options})(act)" + (
+            f".partial({given}).expand({over})" if over else f"({given})"
+        )
     if task.role:
         made += f".as_{task.role}({_arguments(on_failure_fail_dagrun=task.fails_run)})"
     yield f"{_text(task)} = {made}"

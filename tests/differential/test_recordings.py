@@ -1,0 +1,28 @@
+"""A part of the recorded DAGs end on Windward as they did on Airflow."""
+
+import pytest
+from differential import recordings, systems
+from differential.comparing import compare
+from differential.plans import plan
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("dialect", [2, 3])
+def test_random_dags_end_as_on_airflow(tmp_path, dialect):
+    recorded = recordings.read(dialect)
+    seeds = sorted(recorded)[:: len(recorded) // 30]
+
+    ours = dict(systems.on_windward(seeds, dialect, tmp_path))
+
+    findings = [
+        (seed, each) for seed in seeds for each in compare(plan(seed, dialect), dialect, recorded[seed], ours[seed])
+    ]
+    assert [f"Seed {seed}, {each}" for seed, each in findings if not each.excuse] == []
+
+
+def test_a_changed_state_is_a_difference():
+    seed, result = next(each for each in recordings.read(3).items() if each[1].get("t0") == ["success", [1]])
+
+    findings = compare(plan(seed, 3), 3, result, result | {"t0": ["failed", [1]]})
+
+    assert [(each.subject, each.excuse) for each in findings] == [("t0", None)]
