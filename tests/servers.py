@@ -155,7 +155,7 @@ def mysql(*settings):
         (folder / "start.sql").write_text(
             f"CREATE DATABASE {server.name} CHARACTER SET utf8mb4;\n"
             f"CREATE USER {server.login}@'{HOST}' IDENTIFIED BY '{server.password}';\n"
-            f"GRANT ALL ON *.* TO {server.login}@'{HOST}';\n"
+            f"GRANT ALL ON *.* TO {server.login}@'{HOST}' WITH GRANT OPTION;\n"
         )
         (folder / "start.sql").chmod(0o644)
         options = [f"--bind-address={HOST}", f"--port={server.port}", f"--socket={folder}/socket", "--local-infile"]

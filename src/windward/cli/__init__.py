@@ -31,6 +31,7 @@ _COMMANDS = (
     "state-store",
     "config",
     "db",
+    "import-airflow",
 )
 
 

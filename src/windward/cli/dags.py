@@ -13,7 +13,7 @@ from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import DeleteDag, SetPaused, Trigger
 from windward.scheduler import plans, queries, wording
-from windward.store import code, dags, runs
+from windward.store import code, dags, imports, runs
 
 command = options.Verbs("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
 command.add_command(backfill.create_and_wait)
@@ -260,6 +260,11 @@ def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bo
         if not as_regex and not here.server_is_up:
             here.dag(dag_id)
         here.send(SetPaused(dag_ids, paused))
+        with here.read() as tx:
+            if not paused and imports.awaits_cut_over(tx):
+                output.note(
+                    "There has been no cut-over yet. What Airflow has too must be paused there, or both run it."
+                )
     output.show([{"dag_id": each, "is_paused": paused} for each in dag_ids], form)
 
 

@@ -159,6 +159,8 @@ def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
 
 def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
     """What keeps a queued run from starting. `running` counts those of its backfill, or those of none."""
+    if held_for_airflow(run):
+        return run.reason
     if held_by_pause(run, dag, backfill):
         return Reason(Why.PAUSED)
     if (due := due_at(run)) > now:
@@ -180,6 +182,11 @@ def due_at(run: Run) -> datetime:
 
 def belongs_to(run: Run, backfill: Backfill | None) -> bool:
     return backfill is not None and run.backfill == backfill.id
+
+
+def held_for_airflow(run: Run) -> bool:
+    """Only an import gives this reason, and only an import takes it away."""
+    return run.reason is not None and run.reason.why is Why.IN_AIRFLOW
 
 
 def held_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:

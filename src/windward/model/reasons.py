@@ -25,6 +25,7 @@ class Why(StrEnum):
     POD_STUCK = "pod_stuck"
     NO_CLUSTER = "no_cluster"
     PAUSED = "paused"
+    IN_AIRFLOW = "in_airflow"
     NO_CODE = "no_code"
     STOPPING = "stopping"
     LOW_DISK = "low_disk"
@@ -98,6 +99,7 @@ SENTENCES = {
     Why.POD_STUCK: "its pod {subject} cannot start: {detail}",
     Why.NO_CLUSTER: "the Kubernetes API cannot be used: {detail}",
     Why.PAUSED: "the DAG is paused",
+    Why.IN_AIRFLOW: "Airflow had not finished it at the last import, and keeps it until the cut-over",
     Why.NO_CODE: "{detail}",
     Why.STOPPING: "the server is not running",
     Why.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
@@ -172,6 +174,9 @@ class Frame(Struct, frozen=True):
     function: str
     source: str
 
+
+#: The `pause_reason` of a DAG between an import and the cut-over.
+AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
 
 #: The kind of failure of a try that was cleared or marked while it ran.
 STOPPED = "Stopped"

@@ -367,6 +367,30 @@ class BackfillItem(Record, kw_only=True):
     left_alone: str | None = None
 
 
+class ImportedRun(Record, kw_only=True):
+    """What a run was when it was last taken from Airflow, by which a top-up tells which side has changed it."""
+
+    #: A digest of its DAG's id and its own.
+    id: str
+    dag_id: str
+    run: int
+    theirs: str
+    ours: str
+    unfinished: bool
+    #: Its DAG's graph then, if the run is to be read again when that changes.
+    graph: str | None = None
+    #: Where Airflow keeps its logs, as a template.
+    logs: str
+    #: The commit of the last import that found it in Airflow.
+    seen: int
+
+
+class ImportedEvent(Record, kw_only=True):
+    #: A digest of what names it in Airflow.
+    id: str
+    event: int
+
+
 class Progress(Struct, frozen=True):
     """A backfill's dates, counted."""
 

@@ -223,11 +223,13 @@ _MARKS = {
     "model": ("model_validate",),
     "fields": ("__dataclass_fields__", "__attrs_attrs__"),
 }
+#: For a value from Airflow, which does not record the way. It is the first that the class allows.
+ANY_WAY = "object"
 
 
 def _from_json(fields: dict[str, Any]) -> object:
     match fields:
-        case {"__type__": str(how), "value": [str(name), state, *more]} if how in _MARKS and ":" in name:
+        case {"__type__": str(how), "value": [str(name), state, *more]} if how in (*_MARKS, ANY_WAY) and ":" in name:
             return _instance(how, name, state, more)
         case {"__type__": how}:
             try:
@@ -239,9 +241,11 @@ def _from_json(fields: dict[str, Any]) -> object:
 
 def _instance(how: str, name: str, state: Any, more: list[Any]) -> object:
     kind: Any = pkgutil.resolve_name(name)
-    if not isinstance(kind, type) or not any(hasattr(kind, mark) for mark in _MARKS[how]):
+    ways = [way for way, marks in _MARKS.items() if how in (way, ANY_WAY) and any(hasattr(kind, m) for m in marks)]
+    if not isinstance(kind, type) or not ways:
         raise UndecodableError(
             f"A stored value names {name}, which is no class that values are stored as. Set it again."
         )
-    build: Any = kind if how == "fields" else getattr(kind, _MARKS[how][0])
-    return build(**state) if how == "fields" else build(state, *more)
+    way = ways[0]
+    build: Any = kind if way == "fields" else getattr(kind, _MARKS[way][0])
+    return build(**state) if way == "fields" else build(state, *more if way == "serialized" else ())

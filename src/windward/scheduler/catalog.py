@@ -3,13 +3,13 @@
 from windward.engine import dialects
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.model.reasons import Failure, Frame
+from windward.model.reasons import AWAITS_CUT_OVER, Failure, Frame
 from windward.model.records import Dag, DagFile
 from windward.protocol.jobs import Described, LoadedDag
 from windward.scheduler import assets, gates, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
 from windward.scheduler.step import Step
-from windward.store import code, versions
+from windward.store import code, imports, versions
 
 _KEPT = "kept from earlier loads: "
 
@@ -110,6 +110,8 @@ def _create(
             "its dates differ between Airflow 2 and 3, and nothing shows which it was written for. "
             "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
         )
+    elif not paused and imports.awaits_cut_over(step.tx):
+        dag.paused, dag.pause_reason = True, AWAITS_CUT_OVER
     step.changes.add(dag)
     step.state.index(dag)
     runs.plan_next(step, dag)

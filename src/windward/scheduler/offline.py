@@ -27,12 +27,12 @@ def refresh(store: Store, settings: Settings, dag_id: str | None = None, only: s
 
     No file is run unless it is `only`, or below it.
     """
-    news = asyncio.run(_load(store, settings, dag_id, only))
+    news = asyncio.run(load(store, settings, dag_id, only))
     # If a server has come up meanwhile, it is doing the same.
     client.apply_if_no_server(store, settings, news)
 
 
-async def _load(store: Store, settings: Settings, dag_id: str | None, only: str | None) -> list[FileLoaded | FileGone]:
+async def load(store: Store, settings: Settings, dag_id: str | None, only: str | None) -> list[FileLoaded | FileGone]:
     news: list[FileLoaded | FileGone] = []
 
     async def collect(message: FileLoaded | FileGone) -> None:

@@ -194,7 +194,8 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS
     dag, planner = queries.dag(tx, dag_id), _Planner(tx)
     graph = planner.graph(dag.graph)
     for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
-        planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
+        if not planning.held_for_airflow(run):
+            planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
     limit = min(most, MAX_TASKS // max(len(graph.tasks), 1) // 2)
     for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.phrases import Phrase
-from windward.model.reasons import NEED_A_PERSON, Failure, Reason, Why
+from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Failure, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Awaited, Covering, Watching
@@ -271,7 +271,9 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
             dag_id,
             state="paused",
             text=dag.pause_reason or Phrase("it gets no runs"),
-            advice=("dags", "unpause", dag_id),
+            advice=("import-airflow", "--cut-over")
+            if dag.pause_reason == AWAITS_CUT_OVER
+            else ("dags", "unpause", dag_id),
         )
     by_time = Phrase("its next run is due at {time}", time=dag.next_interval.due) if dag.next_interval else ""
     if not condition:
@@ -334,6 +336,8 @@ def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
     match reason:
         case Reason(Why.PAUSED):
             return "dags", "unpause", run.dag_id
+        case Reason(Why.IN_AIRFLOW):
+            return ("import-airflow",)
         case Reason(Why.POOL_MISSING):
             return "pools", "set", reason.subject, "1"
         case Reason(Why.POOL_TOO_SMALL):

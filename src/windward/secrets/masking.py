@@ -190,7 +190,7 @@ def _untagged(fields: dict[str, Any]) -> Any:
     match fields:
         case {"__type__": "dict", "value": pairs}:
             return dict(pairs)
-        case {"__type__": "serialized" | "model" | "fields", "value": [_, state, *_]}:
+        case {"__type__": "serialized" | "model" | "fields" | "object", "value": [_, state, *_]}:
             return state
         case {"__type__": "datetime" | "pendulum", "value": [moment, _]}:
             return moment

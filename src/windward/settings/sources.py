@@ -18,7 +18,7 @@ _SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings
 KEYS: dict[str, tuple[str, ...]] = {section: kind.__struct_fields__ for section, kind in _SECTIONS.items()}
 
 #: A shell that is set up for Airflow must not point Windward at Airflow's own storage, workers or key.
-_NEVER_FROM_AIRFLOW = {
+NEVER_FROM_AIRFLOW = {
     ("core", "fernet_key"),
     ("core", "executor"),
     ("database", "sql_alchemy_conn"),
@@ -30,7 +30,7 @@ _NEVER_FROM_AIRFLOW = {
 }
 
 #: Where Airflow's other version keeps the same setting.
-_OTHER_NAMES = {
+OTHER_NAMES = {
     ("api", "host"): ("webserver", "web_server_host"),
     ("api", "port"): ("webserver", "web_server_port"),
     ("api", "base_url"): ("webserver", "base_url"),
@@ -80,10 +80,16 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
         return str(getattr(settings, key))
     if found := _find(section, key, os.environ, _read_file(settings.home / "windward.cfg")):
         return found[1]
-    section, key = next((ours for ours, other in _OTHER_NAMES.items() if other == (section, key)), (section, key))
+    section, key = next((ours for ours, other in OTHER_NAMES.items() if other == (section, key)), (section, key))
     derived = {("api", "base_url"): settings.base_url, ("logging", "base_log_folder"): settings.log_folder}
     value = derived.get((section, key)) or getattr(getattr(settings, section, None), key, None)
     return None if value is None else str(value)
+
+
+def converted(section: str, key: str, text: str | None) -> object:
+    """What a text would mean for one of our own settings. With none, its default."""
+    field = {each.name: each for each in msgspec.structs.fields(_SECTIONS[section])}[key]
+    return field.default if text is None else _converted(field, f"[{section}] {key}", text)
 
 
 def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
@@ -98,7 +104,7 @@ def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
 
 def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:
     known = {(section, key) for section, keys in KEYS.items() for key in keys}
-    honoured = {_variable("AIRFLOW", *name) for name in (known | {*_OTHER_NAMES.values()}) - _NEVER_FROM_AIRFLOW}
+    honoured = {variable("AIRFLOW", *name) for name in (known | {*OTHER_NAMES.values()}) - NEVER_FROM_AIRFLOW}
     theirs = (name for name in environ if name.startswith("AIRFLOW__") and not name.startswith(_READ_BY_TASKS))
     return sorted(name for name in theirs if name not in honoured)
 
@@ -123,7 +129,7 @@ def worker_environment(settings: Settings) -> dict[str, str]:
     """The settings that decide how a DAG file is read and run, under the prefix that a worker's own can override."""
     file = _read_file(settings.home / "windward.cfg")
     found = {
-        _variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
+        variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
     }
     for prefix in ("AIRFLOW__", "WINDWARD__"):
         found |= {
@@ -154,32 +160,32 @@ def _read_file(path: Path) -> configparser.ConfigParser:
 def _read_section(section: str, kind: Any, environ: Mapping[str, str], file: configparser.ConfigParser) -> Any:
     values = {}
     for field in msgspec.structs.fields(kind):
-        other = _OTHER_NAMES.get((section, field.name))
+        other = OTHER_NAMES.get((section, field.name))
         found = _find(section, field.name, environ, file) or (other and _find(*other, environ, file))
-        if not found:
-            continue
-        source, text = found
-        try:
-            values[field.name] = msgspec.convert(
-                text.upper() if field.name == "logging_level" else text, field.type, strict=False
-            )
-        except msgspec.ValidationError as error:
-            problem = str(error).replace(", got `str`", "")
-            raise WindwardError(f"{source} is {text!r}. {problem}; its default is {field.default}.") from None
+        if found:
+            values[field.name] = _converted(field, *found)
     return kind(**values)
+
+
+def _converted(field: msgspec.structs.FieldInfo, source: str, text: str) -> object:
+    try:
+        return msgspec.convert(text.upper() if field.name == "logging_level" else text, field.type, strict=False)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace(", got `str`", "")
+        raise WindwardError(f"{source} is {text!r}. {problem}; its default is {field.default}.") from None
 
 
 def _find(
     section: str, key: str, environ: Mapping[str, str], file: configparser.ConfigParser | None
 ) -> tuple[str, str] | None:
     """The first source that sets the key, and its text."""
-    for prefix in ("WINDWARD",) if (section, key) in _NEVER_FROM_AIRFLOW else ("WINDWARD", "AIRFLOW"):
-        if text := environ.get(_variable(prefix, section, key), "").strip():
-            return _variable(prefix, section, key), text
+    for prefix in ("WINDWARD",) if (section, key) in NEVER_FROM_AIRFLOW else ("WINDWARD", "AIRFLOW"):
+        if text := environ.get(variable(prefix, section, key), "").strip():
+            return variable(prefix, section, key), text
     if file and (text := file.get(section, key, fallback="")):
         return f"[{section}] {key} in windward.cfg", text
     return None
 
 
-def _variable(prefix: str, section: str, key: str) -> str:
+def variable(prefix: str, section: str, key: str) -> str:
     return f"{prefix}__{section.replace('.', '_')}__{key}".upper()

@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
+from windward.logs import airflow
 from windward.logs.files import FileSource, Source
 from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.settings import Settings
-from windward.store import logs, places
+from windward.store import imports, logs, places
 from windward.store.database import Store
 from windward.store.impatience import Impatience
 
@@ -27,6 +28,7 @@ class Log:
     def __init__(self, store: Store, settings: Settings, name: str, impatience: Impatience | None = None) -> None:
         with store.read() as tx:
             self._paths = [folder / name for folder in (*settings.log_folders, *logs.folders(tx))]
+            self._in_airflow = imports.log_place(tx, name)
         self._stored = StoredLog(store, name, impatience)
         self._parts: Sequence[Source] = []
         is_local = settings.executors.names == [ExecutorName.LOCAL]
@@ -48,6 +50,8 @@ class Log:
         return data + last.read(start, length - len(data))
 
     def _find(self) -> Sequence[Source]:
+        if self._in_airflow:
+            return [airflow.log_at(self._in_airflow)]
         files = {os.path.realpath(path): FileSource(path) for path in self._paths if os.path.isfile(path)}
         found: list[Source] = [*files.values(), *[self._stored] * bool(self._stored.size())]
         if len(found) != len(self._parts):

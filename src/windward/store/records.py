@@ -40,6 +40,8 @@ TABLES: dict[type[Record], sa.Table] = {
     records.Observation: schema.observation,
     records.Partition: schema.asset_partition,
     records.Share: schema.partition_share,
+    records.ImportedRun: schema.imported_run,
+    records.ImportedEvent: schema.imported_event,
 }
 
 

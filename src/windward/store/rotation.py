@@ -14,7 +14,7 @@ _ENCRYPTED = [
     *((column, sa.true()) for column in (schema.variable.c.value, schema.connection.c.value)),
     *((column, column.is_not(None)) for column in (schema.wait.c.notes, schema.wait.c.news, schema.lease.c.reply)),
     *((column, column.is_not(None)) for column in (schema.inbox.c.command, schema.inbox.c.reply)),
-    (schema.blob.c.file_key, sa.true()),
+    *((column, sa.true()) for column in (schema.blob.c.file_key, schema.import_memo.c.content)),
     *((table.c.value, table.c.sealed) for table in (schema.xcom, schema.task_state, schema.asset_state)),
 ]
 _SEALED_JSON = [schema.run.c.conf, schema.backfill.c.conf, schema.asset_event.c.extra]

@@ -521,6 +521,28 @@ set_aside = _table(
     _column("content", LongText),
 )
 
+#: One row, once Airflow has been imported. It is encrypted, since it has digests of passwords.
+import_memo = _table(
+    "import_memo", _key("id", sa.Integer), _column("awaits_cut_over", sa.Boolean), _column("content", Blob)
+)
+
+#: Rows in these two outlive what they name, so that a top-up does not bring back what was deleted here.
+imported_run = _table(
+    "imported_run",
+    _key("id", Digest),
+    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("run", Id),
+    _column("theirs", Digest),
+    _column("ours", Digest),
+    _column("unfinished", sa.Boolean),
+    _optional("graph", Digest),
+    _column("logs", LongText),
+    _column("seen", sa.BigInteger),
+    sa.Index(None, "dag_id"),
+    sa.Index(None, "run"),
+)
+imported_event = _table("imported_event", _key("id", Digest), _column("event", Id), sa.Index(None, "event"))
+
 account = _table(
     "account",
     _key("username", Name),

@@ -80,6 +80,15 @@ def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: Connecti
         tx.execute(connection.insert().values(conn_id=conn_id, value=token))
 
 
+def copy(source: Transaction, target: Transaction) -> None:
+    """Into a store that has none, under that store's own key."""
+    for table in (variable, connection):
+        for row in source.execute(sa.select(table)).mappings():
+            with contextlib.suppress(WindwardError):
+                token = cipher_of(target).encrypt(cipher_of(source).decrypt(row["value"], "It"))
+                target.execute(table.insert().values({**row, "value": token}))
+
+
 def secrets(tx: Transaction, cipher: Cipher, more_names: str) -> list[str]:
     """All that is to be masked. A value under a lost key cannot be printed either, and is left out."""
     found = []

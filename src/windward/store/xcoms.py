@@ -5,7 +5,7 @@ The row of a large one has only its start. Reading the whole then reads a file, 
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -31,6 +31,15 @@ class InAFileError(WindwardError):
     """For a caller that must not wait for a file."""
 
 
+class New(NamedTuple):
+    task: TaskKey
+    key: str
+    value: bytes
+    serial: int
+    created_at: datetime
+    secrets: Sequence[str]
+
+
 def put(
     tx: Transaction,
     task: TaskKey,
@@ -43,21 +52,30 @@ def put(
 ) -> None:
     if offloaded:
         blobs.check_pending(tx, offloaded.blob)
-    sealed = bool(secrets) or values.conceals(value)  # A short Secret is not among `secrets`.
-    stored = cipher_of(tx).encrypt(msgspec.msgpack.encode((value, secrets))) if sealed else value
+    row = _row(tx, New(task, key, value, serial, now, secrets))
     delete(tx, task, key)
-    fields = {
-        "key": key,
-        "value": stored,
-        "sealed": sealed,
-        "size": offloaded.size if offloaded else len(value),
-        "blob": offloaded.blob if offloaded else None,
-        "serial": serial,
-        "created_at": now,
-    }
-    tx.execute(_INSERT, task._asdict() | fields)
+    tx.execute(_INSERT, row | {"size": offloaded.size, "blob": offloaded.blob} if offloaded else row)
     if offloaded:
         blobs.attach(tx, offloaded.blob, task, key)
+
+
+def add_all(tx: Transaction, some: Sequence[New]) -> None:
+    """Each stays whole in its row, however large."""
+    if some:
+        tx.execute(_INSERT, [_row(tx, each) for each in some])
+
+
+def _row(tx: Transaction, new: New) -> dict[str, object]:
+    sealed = bool(new.secrets) or values.conceals(new.value)  # A short Secret is not among `secrets`.
+    return new.task._asdict() | {
+        "key": new.key,
+        "value": cipher_of(tx).encrypt(msgspec.msgpack.encode((new.value, new.secrets))) if sealed else new.value,
+        "sealed": sealed,
+        "size": len(new.value),
+        "blob": None,
+        "serial": new.serial,
+        "created_at": new.created_at,
+    }
 
 
 def delete(tx: Transaction, task: TaskKey, key: str) -> None:

@@ -69,7 +69,7 @@ def xcom(masker: Masker, row: XComRow, key: str) -> Any:
             case "bytes" | "dataframe", encoded:
                 text = base64.b64decode(encoded).decode(errors="replace")
                 return encoded if own.mask(text) == text else MASK
-            case "serialized" | "model" | "fields", [_, state, *_]:
+            case "serialized" | "model" | "fields" | "object", [_, state, *_]:
                 return state
             case str(), plain:
                 return plain

@@ -550,6 +550,36 @@ def upgrade() -> None:
         _required("content", LongText),
         sa.PrimaryKeyConstraint("id", name="pk_set_aside"),
     )
+    _table(
+        "import_memo",
+        _required("id", sa.Integer),
+        _required("awaits_cut_over", sa.Boolean),
+        _required("content", Blob),
+        sa.PrimaryKeyConstraint("id", name="pk_import_memo"),
+    )
+    _table(
+        "imported_run",
+        _required("id", sa.String(32)),
+        _required("dag_id", sa.String(250)),
+        _required("run", Id),
+        _required("theirs", sa.String(32)),
+        _required("ours", sa.String(32)),
+        _required("unfinished", sa.Boolean),
+        sa.Column("graph", sa.String(32)),
+        _required("logs", LongText),
+        _required("seen", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_imported_run"),
+        sa.ForeignKeyConstraint(["dag_id"], ["dag.dag_id"], name="fk_imported_run_dag_id", ondelete="CASCADE"),
+        sa.Index("ix_imported_run_dag_id", "dag_id"),
+        sa.Index("ix_imported_run_run", "run"),
+    )
+    _table(
+        "imported_event",
+        _required("id", sa.String(32)),
+        _required("event", Id),
+        sa.PrimaryKeyConstraint("id", name="pk_imported_event"),
+        sa.Index("ix_imported_event_event", "event"),
+    )
     _table("role", _required("name", sa.String(250)), sa.PrimaryKeyConstraint("name", name="pk_role"))
     _table(
         "token",

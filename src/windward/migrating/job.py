@@ -1,0 +1,102 @@
+"""One import while it is under way: what was asked for, both sides, and what the last one left on record."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from windward.migrating.airflow_home import AirflowHome
+from windward.migrating.cells import UnreadableError
+from windward.migrating.report import Report
+from windward.migrating.source import Source
+from windward.model.errors import WindwardError
+from windward.model.ids import digest
+from windward.model.schedules import Interval
+from windward.scheduler.step import Step
+
+#: What is being read, how many of them have been, and how many there are.
+OnProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    home: Path | None = None
+    database: str | None = None
+    fernet_keys: tuple[str, ...] = ()
+    dags_folder: Path | None = None
+    since: datetime | None = None
+    prefer: Literal["airflow", "windward"] | None = None
+    skip_unreadable: bool = False
+    cut_over: bool = False
+    #: Also turn on the DAGs that were on at an earlier import.
+    drained: bool = False
+    ignore_heartbeat: bool = False
+
+
+class Agreed(Struct, frozen=True):
+    """Digests of something on each side, when it was last taken. None if it was not there."""
+
+    theirs: str | None = None
+    ours: str | None = None
+
+
+class DagMemo(Struct):
+    #: The place in its schedule that the last import gave it.
+    position: Interval | None = None
+    was_on: bool = False
+    handed_over: bool = False
+
+
+class Memo(Struct):
+    database: str = ""
+    since: datetime | None = None
+    #: By kind, and then by name.
+    agreed: dict[str, dict[str, Agreed]] = {}
+    dags: dict[str, DagMemo] = {}
+
+
+@dataclass
+class Job:
+    order: Order
+    home: AirflowHome
+    source: Source
+    step: Step
+    memo: Memo
+    report: Report
+    on_progress: OnProgress
+    #: Runs that the cut-over must not start, since it is not known what Airflow has done of them.
+    in_doubt: set[int] = field(default_factory=set)
+
+    @property
+    def is_same_source(self) -> bool:
+        """What another database lacks has not been deleted."""
+        return self.memo.database == str(self.source.backend)
+
+    @contextlib.contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as error:
+            self.cannot_read(what, error)
+
+    def cannot_read(self, what: str, error: UnreadableError) -> None:
+        if not self.order.skip_unreadable:
+            raise WindwardError(
+                f"{what} cannot be read: {error}. Nothing was imported. "
+                "Repair it in Airflow, or leave such rows out with --skip-unreadable."
+            ) from None
+        self.report.unreadable.append(f"{what}: {error}")
+
+    def settle(self, what: str) -> Literal["airflow", "windward"] | None:
+        """Which side wins, of two that have both changed something."""
+        if not self.order.prefer:
+            self.report.conflicts.append(what)
+        return self.order.prefer
+
+
+def fingerprint(value: object) -> str | None:
+    return None if value is None else digest(repr(value))

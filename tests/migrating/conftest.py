@@ -1,0 +1,46 @@
+import contextlib
+import shutil
+
+import pytest
+from instance import Instance
+from migrating.recorded import Home
+
+from windward.migrating import importing
+from windward.migrating.job import Order
+
+
+class Move:
+    """An Airflow home, and the Windward that it is imported into."""
+
+    def __init__(self, airflow, windward):
+        self.airflow, self.windward = airflow, windward
+
+    def run(self, now=None, **order):
+        """At the time of the recording."""
+        return importing.run(Order(home=self.airflow.path, **order), lambda _: True, now=now or self.airflow.now)
+
+    def runs(self):
+        """As `Home.runs` gives them."""
+        return {
+            (run.dag_id, run.run_id): (run.logical_date, run.interval_start, run.interval_end, run.state)
+            for dag_id in {dag_id for dag_id, _ in self.airflow.runs()}
+            for run in self.windward.runs(dag_id)
+        }
+
+
+@pytest.fixture
+def move(own_home, tmp_path, monkeypatch):
+    """Without `files` there is no DAG folder, which saves a second."""
+    with contextlib.ExitStack() as stack:
+
+        def make(name="2.11.2-sqlite", stage="first", *, files=True, **environment):
+            airflow = Home(tmp_path / "airflow 집", name, stage)
+            windward = stack.enter_context(Instance(tmp_path, folder=airflow.path / "dags", **environment))
+            for variable, value in windward.environment.items():
+                if variable.startswith("WINDWARD"):
+                    monkeypatch.setenv(variable, value)
+            if not files:
+                shutil.rmtree(airflow.path / "dags")
+            return Move(airflow, windward)
+
+        yield make

@@ -1,0 +1,133 @@
+import contextlib
+import shutil
+import sqlite3
+
+import pytest
+import sqlalchemy as sa
+from cryptography.fernet import Fernet
+from migrating.record import KEY
+
+from windward.migrating import importing, snapshots
+from windward.migrating.job import Order
+from windward.model.errors import WindwardError
+from windward.scheduler import lease
+from windward.store import schema, vault
+
+OTHER_KEY = Fernet.generate_key().decode()
+
+
+def is_empty(windward):
+    tables = (table for table in schema.metadata.sorted_tables if table is not schema.owner)
+    rows = windward.query(lambda tx: [row for table in tables for row in tx.execute(sa.select(table))])
+    return not rows and not (windward.home / "windward.cfg").exists()
+
+
+def test_a_bad_row_is_named_and_nothing_is_imported(move):
+    move = move(files=False)
+    faults = {
+        "UPDATE alembic_version SET version_num = 'f00'": "schema version 'f00'",
+        "ALTER TABLE dag_run DROP COLUMN conf": r"no column dag_run\.conf",
+        "DROP TABLE xcom": "no such table: xcom",
+        "UPDATE variable SET val = 'gAAAA' WHERE \"key\" = 'api_token'": "Variable 'api_token' cannot be read",
+        "UPDATE connection SET host = CAST(x'ff' AS TEXT)": "Connection 'shop' cannot be read: its host is not UTF-8",
+        "UPDATE slot_pool SET slots = -7 WHERE pool = 'warehouse'": "Pool 'warehouse' cannot be read",
+        "UPDATE dag_run SET end_date = 'soon' WHERE run_id = 'tour'": "Run 'tour' of DAG 'showcase'.*end_date",
+        "UPDATE dag_run SET conf = x'8005ff' WHERE run_id = 'tour'": "Run 'tour' of DAG 'showcase'.*conf",
+        "UPDATE task_instance SET state = 'odd' WHERE task_id = 'left'": "'tour'.*task 'left', its state is 'odd'",
+        "UPDATE xcom SET value = x'7b' WHERE \"key\" = 'day'": "XCom 'day' of task 'numbers' in run 'tour'",
+        "UPDATE dataset_event SET extra = '{'": "Dataset event 1 cannot be read: its extra is not JSON",
+    }
+    for statement, message in faults.items():
+        move.airflow.move_to("first")
+        move.airflow.sql(statement)
+
+        with pytest.raises(WindwardError, match=message):
+            move.run()
+
+        assert is_empty(move.windward), statement
+    assert move.run(skip_unreadable=True).unreadable == ["Dataset event 1: its extra is not JSON"]
+    assert len(move.runs()) == len(move.airflow.runs())
+
+
+def test_a_wrong_key_is_named_but_not_shown_and_any_of_several_may_fit(move):
+    move = move(files=False)
+    for key, message in {OTHER_KEY: "key is wrong.*'shop'", "": "no key is set", "short": "not 32 bytes"}.items():
+        move.airflow.set("fernet_key", key)
+
+        with pytest.raises(WindwardError, match=message) as refusal:
+            move.run(skip_unreadable=True)
+
+        assert OTHER_KEY not in str(refusal.value)
+        assert is_empty(move.windward)
+    assert move.run(fernet_keys=(f"{OTHER_KEY},{KEY}",)).counts["Variables"].new == 3
+
+
+def test_a_preview_that_is_declined_or_a_commit_that_fails_leaves_nothing(move, monkeypatch):
+    move = move(files=False)
+    order = Order(home=move.airflow.path)
+
+    assert importing.run(order, None).counts["runs"].new == len(move.airflow.runs())
+    assert not move.windward.home.exists()
+    assert not importing.run(order, lambda _: False).applied
+    monkeypatch.setattr(importing.ownership, "seal", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        move.run()
+    assert is_empty(move.windward)
+
+
+def test_it_is_refused_while_a_server_has_the_lease(move):
+    move = move(files=False)
+    with lease.server_lease(move.windward.store, "a test"), pytest.raises(WindwardError, match="Stop that"):
+        move.run()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"", "Airflow's tables"), (b"x" * 999, "not a database")]
+)
+def test_a_missing_or_foreign_database_is_named_and_not_made(move, content, message):
+    move = move(files=False)
+    file = move.airflow.path / "airflow.db"
+    file.unlink() if content is None else file.write_bytes(content)
+    before = move.airflow.files()
+
+    with pytest.raises(WindwardError, match=message):
+        move.run()
+
+    assert move.airflow.files() == before
+
+
+def test_a_commit_that_is_only_in_the_wal_is_read_without_touching_it(move):
+    move = move("3.3.2-sqlite", files=False)
+    with contextlib.closing(sqlite3.connect(move.airflow.path / "airflow.db", isolation_level=None)) as live:
+        live.execute("INSERT INTO variable (\"key\", val) VALUES ('fresh', 'yes')")
+        before = move.airflow.files()
+
+        move.run()
+
+        assert move.airflow.files() == before
+    assert "fresh" in move.windward.query(vault.variable_keys)
+
+
+def test_a_database_that_is_written_during_the_copy_is_read_under_its_own_locks(move, monkeypatch):
+    move, copy = move(files=False), shutil.copyfile
+
+    def copy_and_write(source, target):
+        copy(source, target)
+        move.airflow.sql("INSERT INTO variable (\"key\", val) VALUES ('fresh', 'yes')")
+
+    monkeypatch.setattr(snapshots.shutil, "copyfile", copy_and_write)
+    move.run()
+
+    assert "fresh" in move.windward.query(vault.variable_keys)
+
+
+def test_a_copied_home_reads_its_own_database_and_says_so(move, tmp_path):
+    move = move(files=False)
+    copy = shutil.copytree(move.airflow.path, tmp_path / "copy")
+    move.airflow.sql("DELETE FROM dag_run")
+
+    report = importing.run(Order(home=copy), None)
+
+    assert report.database == str(copy / "airflow.db")
+    assert report.counts["runs"].new
+    assert f"written for a home at {move.airflow.path}" in report.notes[0]

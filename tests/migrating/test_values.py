@@ -1,0 +1,80 @@
+import json
+import math
+import pickle
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from servers import Bucket
+
+from windward.logs import airflow
+from windward.migrating import pickles, tagged
+from windward.protocol import values
+
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=50)
+@given(PLAIN, st.integers(0, 5))
+def test_plain_data_is_read_from_a_pickle_of_any_protocol(value, protocol):
+    data = pickle.dumps({"a": value, "again": value}, protocol)
+
+    assert pickles.is_pickle(data)
+    assert pickles.plain_data(data) == json.loads(json.dumps({"a": value, "again": value}))
+
+
+def test_a_pickle_of_objects_loops_or_endless_references_is_not_plain():
+    loop, wide = [], ["x" * 1000]
+    loop.append(loop)
+    for _ in range(40):
+        wide = [wide, wide]
+
+    for value in (datetime.now(UTC), {1, 2}, b"bytes", loop, wide):
+        with pytest.raises(pickles.NotPlainError):
+            pickles.plain_data(pickle.dumps(value))
+
+
+def typed(name, data):
+    return {"__classname__": name, "__version__": 1, "__data__": data}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "length"),
+    [
+        ({"__type__": "date", "value": "mine"}, {"__type__": "date", "value": "mine"}, 2),
+        ([math.inf], [math.inf], 1),
+        ({"__type": "tuple", "__var": [{"__type": "timedelta", "__var": 60}]}, (timedelta(minutes=1),), 1),
+        (typed("datetime.datetime", {"timestamp": 0, "tz": "UTC"}), datetime(1970, 1, 1, tzinfo=UTC), 0),
+        (typed("numpy.int64", 3), 3, 0),
+        (typed("servers.Bucket", {"endpoint": "here"}), Bucket("here"), 0),
+        (None, None, None),
+    ],
+)
+def test_tagged_json_becomes_the_same_value(theirs, ours, length):
+    found = tagged.translated(theirs)
+
+    assert (values.decode(found.value), found.length, found.is_whole) == (ours, length, True)
+
+
+@pytest.mark.parametrize("theirs", [typed("unusual_prefix_1_shop.Order", {"id": 1}), typed("datetime.date", "soon")])
+def test_what_cannot_be_rebuilt_stays_json(theirs):
+    found = tagged.translated(theirs)
+
+    assert (values.decode(found.value), found.is_whole) == (theirs, False)
+
+
+def test_a_stored_name_calls_no_function():
+    with pytest.raises(values.UndecodableError):
+        values.decode(tagged.translated(typed("os.getcwd", {})).value)
+
+
+def test_a_log_outside_airflows_folder_is_only_pointed_at(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "other.log").write_text("private")
+
+    assert b"look for it at" in airflow.log_at(f"{tmp_path}/logs/../other.log").read(0, 999)
