@@ -45,7 +45,7 @@ def test_a_bad_row_is_named_and_nothing_is_imported(move):
             move.run()
 
         assert is_empty(move.windward), statement
-    assert move.run(skip_unreadable=True).unreadable == ["Dataset event 1: its extra is not JSON"]
+    assert move.run(skip_unreadable=True).unreadable == {"Dataset event 1": "its extra is not JSON"}
     assert len(move.runs()) == len(move.airflow.runs())
 
 

@@ -117,7 +117,7 @@ def _show(report: Report, form: str) -> None:
     }
     _list("Settings left", [f"{', '.join(names)}: {why}" for why, names in left.items()])
     _list("Skipped", [f"{what}: {count:,}" for what, count in report.skipped.items()])
-    _list("Left out, since they cannot be read", report.unreadable)
+    _list("Left out, since they cannot be read", [": ".join(each) for each in report.unreadable.items()])
     _list("Changed on both sides. Windward's stays until you choose with --prefer", report.conflicts)
     _list("Notes", report.notes)
     print(flush=True)

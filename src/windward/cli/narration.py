@@ -10,7 +10,7 @@ from datetime import datetime
 
 from windward.cli import output, rows, signals
 from windward.model.fleet import ExecutorName
-from windward.model.reasons import Failure
+from windward.model.reasons import AWAITS_CUT_OVER, Failure
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
@@ -109,9 +109,10 @@ class Narrator:
             output.say(f"... and {len(found) - MAX_LISTED} more; `windward dags list` shows them all.")
         if paused := [dag.dag_id for dag in found if dag.paused]:
             names = ", ".join(paused[:MAX_LISTED]) + " ..." * (len(paused) > MAX_LISTED)
-            output.say(
-                "\n", (f"Paused: {names}", "yellow"), f"\nTo start one: {self._command('dags unpause', paused[0])}"
-            )
+            hint = f"To start one: {self._command('dags unpause', paused[0])}"
+            if any(dag.pause_reason == AWAITS_CUT_OVER for dag in found):
+                hint = f"To take over from Airflow, stop both, and run: {self._command('import-airflow', '--cut-over')}"
+            output.say("\n", (f"Paused: {names}", "yellow"), f"\n{hint}")
         else:
             output.say(f"\nIn another terminal, try: {self._command('dags list-runs', found[0].dag_id)}")
         output.say()

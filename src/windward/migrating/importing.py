@@ -88,7 +88,7 @@ def _bring_over(job: Job, file: SettingsFile, scratch: Path) -> None:
     _tell_of_the_source(job)
     awaits = not job.order.cut_over and bool(alive or not memo.database or imports.awaits_cut_over(step.tx))
     memo.since = job.order.since or memo.since
-    imports.put_memo(step.tx, b"{}", awaits_cut_over=True)  # So that loading turns no DAG on.
+    imports.put_memo(step.tx, b"{}", awaits_cut_over=awaits or job.order.cut_over)  # So that loading turns no DAG on.
     their_settings.choose(job, file)
     step.settings = _settings_with(file, job, scratch)
     vault.take_all(job)
@@ -99,7 +99,7 @@ def _bring_over(job: Job, file: SettingsFile, scratch: Path) -> None:
     schedules.settle_all(job, survey, airflow_is_alive=bool(alive))
     if job.source.version >= (3, 3):
         job.report.skip("values in state stores", sum(map(job.source.count, ("task_state_store", "asset_state_store"))))
-    memo.database = job.report.database
+    memo.database = job.source.place
     imports.put_memo(step.flushed(), msgspec.json.encode(memo), awaits_cut_over=awaits)
 
 

@@ -74,7 +74,7 @@ class Job:
     @property
     def is_same_source(self) -> bool:
         """What another database lacks has not been deleted."""
-        return self.memo.database == str(self.source.backend)
+        return self.memo.database == self.source.place
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -89,7 +89,7 @@ class Job:
                 f"{what} cannot be read: {error}. Nothing was imported. "
                 "Repair it in Airflow, or leave such rows out with --skip-unreadable."
             ) from None
-        self.report.unreadable.append(f"{what}: {error}")
+        self.report.unreadable[what] = str(error)
 
     def settle(self, what: str) -> Literal["airflow", "windward"] | None:
         """Which side wins, of two that have both changed something."""

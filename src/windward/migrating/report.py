@@ -38,7 +38,8 @@ class Report(Struct, kw_only=True):
     settings_left: dict[str, str] = {}
     #: What has changed on both sides. Windward's stays.
     conflicts: list[str] = []
-    unreadable: list[str] = []
+    #: Each row with what is wrong with it.
+    unreadable: dict[str, str] = {}
     notes: list[str] = []
     dags: list[DagLine] = []
     #: False for a dry run.

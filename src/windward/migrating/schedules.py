@@ -117,6 +117,8 @@ def _describe(job: Job, dag: Dag, line: DagLine, held: list[Run]) -> None:
         notes.append(
             f"it cannot run here, since {dag.problem}" if line.in_airflow == "on" else "only its history comes"
         )
+    elif line.in_airflow == "gone":
+        notes.append("Airflow no longer finds its file, so the cut-over does not turn it on")
     elif dag.spec.dialect != job.source.dialect:
         notes.append(f"it is read as Airflow {dag.spec.dialect}, because of {dag.dialect_reason}")
     if following and line.in_airflow != "gone":

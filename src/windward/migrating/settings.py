@@ -128,7 +128,8 @@ def _own(name: Name, file: SettingsFile) -> str | None:
 
 def _is_our_default(name: Name, text: str) -> bool:
     with contextlib.suppress(KeyError):
-        return str(sources.converted(*name, text)).lower() == str(sources.converted(*name, None)).lower()
+        default = sources.converted(*name, None)
+        return default in (sources.converted(*name, text), text.upper())  # Airflow writes `utc`.
     return False
 
 

@@ -57,6 +57,12 @@ class Source:
     def title(self) -> str:
         return "Airflow 2.10 or 2.11" if self.revision == "5f2621c13b39" else "Airflow {}.{}".format(*self.version)
 
+    @property
+    def place(self) -> str:
+        """The same for any login."""
+        url = self.backend.url
+        return f"{url.host or ''}:{url.port or ''}/{url.database}" if self.backend.is_shared else str(self.backend)
+
     def variables(self) -> list[Row]:
         return self._all(self._select("variable", "key", "val", "description", "is_encrypted"))
 

@@ -20,7 +20,7 @@ MAX_TRIES = 1000
 _STATES = {str(each): each for each in S} | {None: S.NONE, "shutdown": S.RESTARTING, "sensing": S.DEFERRED}
 _LINED_UP = (S.SCHEDULED, S.QUEUED)
 _UNDER_WAY = (S.RUNNING, S.RESTARTING, *SUSPENDED)
-_FAILED = Failure("Failed", "Airflow ran this try, and its log has the cause")
+_FAILED = Failure("Failed", "in Airflow; its log has the cause")
 _CUT_OFF = Failure(STOPPED, "Airflow had not finished this try")
 _FORGOTTEN = Failure(STOPPED, "Airflow kept no record of this try")
 
