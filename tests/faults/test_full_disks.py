@@ -20,13 +20,13 @@ with DAG("quick"):
 
 with DAG("held"):
     @task
-    def first(run_id):
+    def first(run_id, ti):
         print("before")
         note(run_id, "began")
         pass_gate(run_id + "-write")
         for number in range(3000):
             print(number, "x" * 1000)
-        Variable.get("anything", None)  # Once this is answered, all but the last lines have reached the server.
+        ti.xcom_push("wrote", True)  # Once this is stored, all but the last lines have reached the server.
         note(run_id, "wrote")
         pass_gate(run_id + "-end")
         print("after")
