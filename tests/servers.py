@@ -3,6 +3,7 @@
 import contextlib
 import email
 import email.policy
+import getpass
 import ipaddress
 import os
 import shutil
@@ -29,6 +30,7 @@ PASSWORD = "s3cr@t/w:rd"
 PATIENCE = 60
 #: Where .ci/run installs it.
 MYSQLD = "/opt/windward-mysql/bin/mysqld"
+SSH_FOLDER = "/opt/windward-ssh/bin"
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,27 @@ def s3():
         _serving(command, Path(folder), signal.SIGKILL, create, unprivileged=False),
     ):
         yield bucket
+
+
+@contextlib.contextmanager
+def ssh():
+    """OpenSSH, with SFTP. Gives a connection's JSON, for our own user."""
+    sshd, port = find_program("OpenSSH's server", ["sshd"], [SSH_FOLDER, "/usr/sbin"]), free_port()
+    with tempfile.TemporaryDirectory(prefix="windward-") as name:
+        folder = Path(name)
+        for key in ("host", "user"):
+            keygen = find_program("OpenSSH", ["ssh-keygen"], [SSH_FOLDER])
+            subprocess.run([keygen, "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+        (folder / "config").write_text(
+            f"ListenAddress {HOST}:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
+            "PidFile none\nStrictModes no\nPasswordAuthentication no\nSubsystem sftp internal-sftp\n"
+        )
+        command = [sshd, "-D", "-e", "-f", folder / "config"]
+        with _serving(
+            command, folder, signal.SIGTERM, lambda: socket.create_connection((HOST, port)).close(), unprivileged=False
+        ):
+            extra = {"key_file": str(folder / "user"), "look_for_keys": "false", "known_hosts": "none"}
+            yield {"host": HOST, "port": port, "login": getpass.getuser(), "extra": extra}
 
 
 def certificate(folder):

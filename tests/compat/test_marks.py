@@ -2,11 +2,11 @@ import ast
 
 import pytest
 
-from windward.compat.marks import MixedDialectsError, findings_in, weigh
+from windward.compat.marks import MixedDialectsError, clues_in, weigh
 
 
 def marks(source):
-    found = weigh(findings_in(ast.parse(source), "/a.py"))
+    found = weigh(clues_in(ast.parse(source), "/a.py"))
     return tuple(mark and mark.dialect for mark in (found.decisive, found.hint))
 
 

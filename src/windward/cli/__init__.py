@@ -13,6 +13,8 @@ from windward.model.version import VERSION
 #: Each is the `command` of the module of that name, which is imported only when it is asked for.
 _COMMANDS = (
     "standalone",
+    "check",
+    "providers",
     "server",
     "celery",
     "kubernetes",

@@ -2,7 +2,6 @@ import json
 import re
 import sys
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -190,10 +189,11 @@ def run_state(dag_id: str, run: str | None) -> None:
 @options.dag_id
 @click.option("-n", "--num-executions", "count", type=click.IntRange(1, 10_000), default=1)
 def next_execution(dag_id: str, count: int) -> None:
-    """Print the logical dates of the next runs. Of a timetable of your own, only the first is known."""
+    """Print the logical dates of the next runs."""
     with home.opened() as here:
         dag = here.dag(dag_id, fresh=True)
-    if not (coming := list(islice(plans.coming_intervals(dag, datetime.now(UTC)), count))):
+        coming = here.coming_intervals(dag, count)
+    if not coming:
         output.note("No run is scheduled.")
     for interval in coming:
         print(interval.start.isoformat())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from windward.cli import output
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
+from windward.model.schedules import Interval
 from windward.protocol.requests import Question
 from windward.scheduler import lease, queries
 from windward.settings import Settings, load_settings
@@ -30,6 +32,11 @@ class Home:
     def __init__(self, settings: Settings, store: Store, only: Path | None = None) -> None:
         self.settings, self.store = settings, store
         self._only = only
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it reads all of its DAG folder."""
+        return self._only in (None, self.settings.dags_folder)
 
     @property
     def server_is_up(self) -> bool:
@@ -80,6 +87,11 @@ class Home:
 
         offline.refresh(self.store, self.settings, dag_id, only=str(self._only) if self._only else None)
 
+    def coming_intervals(self, dag: Dag, count: int) -> list[Interval]:
+        from windward.scheduler import offline
+
+        return offline.coming_intervals(self.store, self.settings, dag, count)
+
     def dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
         """With `fresh`, as its file is now; otherwise its file is loaded only if the DAG is new."""
         with self.read() as tx:
@@ -97,16 +109,23 @@ class Home:
 def opened(subdir: Path | None = None) -> Iterator[Home]:
     """Another file or folder than the home's own is read into a scratch database, so it changes nothing."""
     settings = _settings(subdir)
-    path = subdir and Path(os.path.abspath(subdir.expanduser()))
-    if path is None or path == settings.dags_folder:
+    if subdir and Path(os.path.abspath(subdir.expanduser())) != settings.dags_folder:
+        with on_scratch(subdir) as here:
+            yield here
+    else:
         with Store.open(settings) as store:
             yield Home(settings, store)
-        return
-    folder, _ = place_to_read(subdir)
+
+
+@contextlib.contextmanager
+def on_scratch(subdir: Path | None) -> Iterator[Home]:
+    """An empty database with the home's settings, Variables, connections and pools."""
+    settings, (folder, path) = _settings(subdir), place_to_read(subdir)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch, Store.scratch(Path(scratch), settings) as store:
-        core = replace(
-            settings.core, dags_folder=str(folder), plugins_folder=str(load_settings(dags_folder=folder).plugins_folder)
-        )
+        with contextlib.suppress(FileNotFoundError):  # Runners read it for themselves.
+            shutil.copy(settings.home / "windward.cfg", scratch)
+        there = load_settings(dags_folder=folder)
+        core = replace(there.core, plugins_folder=str(there.plugins_folder), config_folder=str(there.config_folder))
         yield Home(replace(settings, home=Path(scratch), core=core), store, only=path)
 
 

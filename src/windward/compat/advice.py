@@ -6,9 +6,10 @@ import sys
 import traceback
 from types import ModuleType
 
-from windward.compat import alternatives
+from windward.compat import alternatives, packages
 from windward.compat.table import aliases
 from windward.model.errors import suggestion
+from windward.model.providers import provider_of
 from windward.sdk.plugins import NO_PAGES
 
 _NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
@@ -17,18 +18,23 @@ _WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
 
 
 def advice_on(error: ImportError) -> str:
-    module = error.name or ""
+    module = _module_named(error)
     if module.partition(".")[0] in _WEB_FRAMEWORKS and _in_a_plugin(error):
         return f"{NO_PAGES}."
+    wanted = _WANTED_NAME.search(str(error))
+    if wanted and module.startswith("airflow.") and (instead := alternatives.of_name(wanted[1])):
+        return f"{instead}."
     if instead := alternatives.of_module(module) or alternatives.of_module(_module_wanted(error)):
         return f"{instead}."
     if module.partition(".")[0] != "airflow":
-        missing = isinstance(error, ModuleNotFoundError)
-        return "Install its package beside Windward, or put it in the DAG folder or in plugins/." if missing else ""
-    if (wanted := _WANTED_NAME.search(str(error))) and module in aliases():
+        return packages.advice_on_library(module) if isinstance(error, ModuleNotFoundError) and module else ""
+    is_ours = getattr(getattr(sys.modules.get(module), "__spec__", None), "origin", None) == "windward"
+    if wanted and module in aliases() and (is_ours or not provider_of(module)):
         return _advice_on_name(module, wanted[1])
-    if module.startswith("airflow.providers.") and not module.startswith("airflow.providers.standard"):
-        return "It belongs to an Airflow provider package, which is not installed. Install that beside Windward."
+    if wanted and (near := suggestion(wanted[1], dir(sys.modules.get(module)))):
+        return near
+    if provider_of(module) not in (None, "airflow.providers.standard"):
+        return packages.advice_on_provider(module)
     siblings = [path for path in aliases() if path.rpartition(".")[0] == module.rpartition(".")[0]]
     near = suggestion(module.rpartition(".")[2], [path.rpartition(".")[2] for path in siblings])
     return near or _NOT_SERVED
@@ -51,6 +57,20 @@ def _advice_on_name(module: str, name: str) -> str:
         near = suggestion(name, dir(sys.modules[module]))
         return f"Nothing raises it here. Use AirflowException. {near}".strip()
     return suggestion(name, aliases()[module].names, _NOT_SERVED)
+
+
+def _module_named(error: ImportError) -> str:
+    """An error names only the first part of a path that is missing, which may not tell one package from another."""
+    name = error.name or ""
+    if not isinstance(error, ModuleNotFoundError):
+        return name
+    if whole := getattr(error, "windward_wanted", None):
+        return str(whole)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        statement = linecache.getline(frame.f_code.co_filename, line)
+        if found := re.match(rf"\s*(?:from|import) ({re.escape(name)}\b[\w.]*)(?: import \(?(\w+))?", statement):
+            return f"{found[1]}.{found[2]}" if found[1] == "google.cloud" and found[2] else found[1]
+    return name
 
 
 def _module_wanted(error: ImportError) -> str:

@@ -3,11 +3,6 @@
 from windward.sdk.plugins import NO_LISTENERS, NO_PAGES
 
 _READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
-_NO_METRICS = "Send metrics with a StatsD or Prometheus client of your own"
-_NO_BACKENDS = (
-    "There are no secrets backends. Set AIRFLOW_CONN_* and AIRFLOW_VAR_*, "
-    "or use `windward connections import` and `windward variables import`"
-)
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"
 _OWN_LINK = "Write a BaseOperatorLink of your own"
 
@@ -17,21 +12,22 @@ MODULES = {
     "listeners sdk.listener": NO_LISTENERS,
     "api": "Start another DAG with TriggerDagRunOperator, or with the `windward` command",
     "cli": "Run the `windward` command",
-    "stats metrics sdk.observability": _NO_METRICS,
-    "secrets sdk.bases.secrets_backend": _NO_BACKENDS,
+    "metrics": "Use Stats, from airflow.stats",
+    "secrets.environment_variables secrets.metastore": "Variable and Connection read both already",
     "lineage.backend providers.common.compat.openlineage": _NO_OPENLINEAGE,
     "jobs serialization utils.sqlalchemy models.base models.serialized_dag models.dagcode models.trigger": _READS,
     "models.renderedtifields models.taskreschedule models.taskfail models.asset models.backfill": _READS,
     "datasets.manager assets.manager": "Give a task the asset as its outlet, or use `windward assets`",
-    "policies": "There are no cluster policies. Share default_args, or check the DAGs of a DagBag in a test",
     "executors": "An executor is chosen in the settings. Remove the import",
-    "kubernetes": "It has moved to airflow.providers.cncf.kubernetes, which must be installed",
-    "contrib": "Import it from its provider package, under airflow.providers, and install that",
+    "kubernetes contrib.kubernetes": "Use kubernetes.client.models, or airflow.providers.cncf.kubernetes",
+    "contrib": "It has no successor of the same kind. Look for one in its provider package, under airflow.providers",
+    "providers.snowflake.transfers.s3_to_snowflake": "Use CopyFromExternalStageToSnowflakeOperator",
+    "providers.amazon.aws.transfers.mysql_to_s3": "Use SqlToS3Operator",
+    "providers.snowflake.transfers.snowflake_to_slack": "Use SqlToSlackWebhookOperator, of the slack provider",
     "operators.smooth providers.standard.operators.smooth": "Use EmptyOperator",
     "providers.standard.decorators.stub": "Tasks are written in Python. Start another program with BashOperator",
     "providers.standard.sensors.asset": "It needs Airflow 3.4. Schedule the DAG on the asset",
     "providers.standard.triggers.hitl providers.standard.utils.hitl": "Subclass HITLOperator, or call request_input()",
-    "utils.python_virtualenv providers.standard.utils.python_virtualenv": "Use PythonVirtualenvOperator",
     "triggers.testing triggers.callback": "Subclass BaseTrigger, and yield a TriggerEvent from its run()",
     "triggers.shared_stream": "Each trigger runs by itself, so yield its events from run()",
     "sdk.bases.timetable": "Subclass Timetable, from airflow.timetables.base",
@@ -40,10 +36,17 @@ MODULES = {
 }
 
 NAMES = {
-    "Stats": _NO_METRICS,
+    "BigQueryCreateEmptyTableOperator BigQueryCreateExternalTableOperator": "Use BigQueryCreateTableOperator",
+    "BigQueryPatchDatasetOperator": "Use BigQueryUpdateDatasetOperator",
+    "DataflowCreatePythonJobOperator DataflowCreateJavaJobOperator": "Use the operators of the apache-beam provider",
+    "DataprocSubmitPigJobOperator DataprocSubmitHiveJobOperator DataprocSubmitSparkSqlJobOperator "
+    "DataprocSubmitSparkJobOperator DataprocSubmitHadoopJobOperator DataprocSubmitPySparkJobOperator": (
+        "Use DataprocSubmitJobOperator"
+    ),
+    "DataprocScaleClusterOperator": "Use DataprocUpdateClusterOperator",
+    "S3KeySizeSensor": "Use S3KeySensor with a check_fn",
     "DownstreamTasksSkipped": "Call skip() or skip_all_except(), of SkipMixin",
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
-    "SET_DURING_EXECUTION": "Give the parameter a default of None",
     "AIRFLOW_VAR_NAME_FORMAT_MAPPING": "Use context_to_airflow_vars(context)",
     "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
     "hookimpl get_listener_manager HookLineageReader": NO_LISTENERS,
@@ -57,7 +60,7 @@ NAMES = {
     "MapXComArg ZipXComArg ConcatXComArg": "Call map(), zip() or concat() on a task's result, which is an XComArg",
     "BaseOperatorMeta ExecutorSafeguard": "Subclass BaseOperator, which has no metaclass",
     "working_directory": "Use tempfile.TemporaryDirectory",
-    "prepare_virtualenv write_python_script": "Use PythonVirtualenvOperator",
+    "prepare_virtualenv": "Use PythonVirtualenvOperator",
     "render_template render_template_as_native render_template_to_string": "Use a task's render_template()",
 }
 

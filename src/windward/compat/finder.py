@@ -17,7 +17,8 @@ from typing import Any
 
 from windward.compat import provider_names
 from windward.compat.further_names import BRIDGE
-from windward.compat.table import Home, aliases
+from windward.compat.moved import successors
+from windward.compat.table import Alias, Home, aliases
 from windward.sdk import runtime
 
 _PROVIDERS = "airflow.providers"
@@ -27,13 +28,14 @@ EXAMPLES = "airflow.example_dags"
 
 class AliasModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        alias = aliases()[self.__name__]
+        alias = _alias(self.__name__)
         if name == "__all__":
+            alias = aliases().get(self.__name__, alias)  # Without what needs a provider, if there is anything else.
             public = [each for home in alias.whole for each in dir(importlib.import_module(home))]
             return [each for each in (*alias.names, *public) if not each.startswith("_")]
         if home := alias.names.get(name):
             return _active(home, self.__name__)
-        for module in () if name.startswith("_") else map(importlib.import_module, alias.whole):
+        for module in () if name.startswith("_") else map(_imported, alias.whole):
             if hasattr(module, name):
                 return getattr(module, name)
         if f"{self.__name__}.{name}" in aliases():  # Files reach `airflow.utils.dates` without importing it.
@@ -42,7 +44,7 @@ class AliasModule(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `airflow.decorators.task_group` is a function and a module, and importing the one must not hide the other.
-        if not (isinstance(value, AliasModule) and name in aliases()[self.__name__].names):
+        if not (isinstance(value, AliasModule) and name in _alias(self.__name__).names):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
@@ -57,7 +59,7 @@ class CompletingLoader(SourceFileLoader):
         own = vars(module).get("__getattr__")
 
         def missing(name: str) -> Any:
-            home = aliases()[self.name].names.get(name)
+            home = _alias(self.name).names.get(name)
             if own:
                 with contextlib.suppress(AttributeError) if home else contextlib.nullcontext():
                     return own(name)
@@ -74,7 +76,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(runtime.settings().dags_folder)]
             return spec
-        if not name.startswith("airflow.") or name not in aliases():
+        if not name.startswith("airflow.") or not is_served(name):
             return None
         spec = ModuleSpec(name, self, origin="windward", is_package=True)
         if name == _PROVIDERS:
@@ -83,7 +85,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if not found.origin:  # Only a folder, such as `common`, in which other providers may lie.
                 spec.submodule_search_locations = list(found.submodule_search_locations or ())
                 return spec
-            if aliases()[name].names and isinstance(found.loader, SourceFileLoader):
+            if _alias(name).names and isinstance(found.loader, SourceFileLoader):
                 found.loader = CompletingLoader(name, found.origin)
             return found
         return spec
@@ -117,6 +119,10 @@ def answer_for_airflow() -> None:
         sys.path.remove(shim)
 
 
+def is_served(module: str) -> bool:
+    return module in aliases() or module in successors()
+
+
 def modules_to_warm() -> list[str]:
     """Those that a warm parent can import without running an installed provider, which may be broken or unfit."""
     homes = {path: {home.module for home in alias.names.values()} for path, alias in aliases().items()}
@@ -129,12 +135,30 @@ def modules_to_warm() -> list[str]:
     return sorted(everything)
 
 
+@functools.cache
+def _alias(module: str) -> Alias:
+    ours, moved = aliases().get(module, Alias()), successors().get(module, Alias())
+    return Alias(moved.names | ours.names, ours.whole + moved.whole)
+
+
 def _active(home: Home, asked_at: str) -> Any:
     """Our object, unless an installed provider has it at its own path."""
     path, name = _own_paths().get(home, home)
     if path == asked_at:
         path, name = home
-    return getattr(importlib.import_module(path), name)
+    module = _imported(path)
+    if not hasattr(module, name):  # An AttributeError would be taken to be about the old name.
+        raise ImportError(f"cannot import name {name!r} from {path!r}", name=path)
+    return getattr(module, name)
+
+
+def _imported(path: str) -> ModuleType:
+    try:
+        return importlib.import_module(path)
+    except ModuleNotFoundError as error:
+        if path.startswith(f"{error.name}."):
+            vars(error)["windward_wanted"] = path
+        raise
 
 
 @functools.cache

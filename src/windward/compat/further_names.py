@@ -3,6 +3,7 @@
 #: It only hands on what lives elsewhere, so a name is never its own, even where it is installed.
 BRIDGE = "providers.common.compat"
 _SDK = f"{BRIDGE}.sdk"
+_LOADING = f"utils.module_loading sdk.module_loading sdk._shared.module_loading {BRIDGE}.module_loading"
 
 ROWS = [
     ("compat.versions", "__version__=SDK_VERSION", "sdk"),
@@ -85,7 +86,8 @@ ROWS = [
     ("compat.plumbing", "KeywordParameters", f"utils.operator_helpers sdk.bases.decorator {_SDK}"),
     ("compat.plumbing", "get_unique_task_id", f"decorators.base sdk.bases.decorator {_SDK}"),
     ("compat.plumbing", "is_async_callable", f"sdk.bases.decorator {BRIDGE}.standard.operators"),
-    ("compat.plumbing", "import_string qualname", f"utils.module_loading sdk.module_loading {BRIDGE}.module_loading"),
+    ("sdk.importing", "import_string", _LOADING),
+    ("compat.plumbing", "qualname", _LOADING),
     ("compat.plumbing", "redact", f"utils.log.secrets_masker sdk.execution_time.secrets_masker {_SDK}"),
     ("compat.plumbing", "get_async_connection", f"{BRIDGE}.connection"),
     ("compat.plumbing", "get_async_hook", f"{BRIDGE}.hook"),
@@ -97,6 +99,28 @@ ROWS = [
     ("sdk.mapping", "MappedOperator", _SDK),
     ("sdk.plugins", "AirflowPlugin", _SDK),
     ("sdk.xcom_arg", "XCOM_RETURN_KEY=RETURN_KEY", _SDK),
+    # For an installation's own code
+    ("sdk.backends", "BaseSecretsBackend", "secrets secrets.base_secrets sdk.bases.secrets_backend"),
+    ("sdk.backends", "LocalFilesystemBackend", "secrets.local_filesystem"),
+    ("sdk.policies", "hookimpl", "policies"),
+    ("sdk.policies", "pod_mutation_hook", "settings"),
+    ("compat.stats", "Stats", f"stats observability.stats sdk.observability.stats {_SDK}"),
+    # For providers
+    ("compat.manager", "ProvidersManager HookInfo DialectInfo", "providers_manager"),
+    ("compat.manager", "ProvidersManagerTaskRuntime=ProvidersManager", "sdk.providers_manager_runtime"),
+    ("compat.plumbing", "SET_DURING_EXECUTION", f"sdk.definitions._internal.types {_SDK}"),
+    ("compat.borrowed", "is_valid_dotpath iter_namespace", _LOADING),
+    ("compat.borrowed", "add_deprecated_classes", "utils.deprecation_tools"),
+    ("compat.borrowed", "md5", "utils.hashlib_wrapper"),
+    ("compat.borrowed", "convert_camel_to_snake validate_key", "utils.helpers"),
+    ("compat.borrowed", "getuser", "utils.platform"),
+    ("compat.borrowed", "patch_environ", "utils.process_utils"),
+    ("compat.borrowed", "to_boolean get_random_string", "utils.strings"),
+    ("compat.yaml", "*", "utils.yaml"),
+    ("operators.isolated.containers", "_SERIALIZERS=SERIALIZERS", "std.operators.python"),
+    ("operators.isolated.containers", "write_python_script", "std.utils.python_virtualenv"),
+    ("compat.refused", "expand_alias_to_assets", "models.asset"),
+    ("compat.refused", "AssetDetails AssetAliasDetails", "api_fastapi.auth.managers.models.resource_details"),
 ]
 
 #: Modules that also have every public name of some others.

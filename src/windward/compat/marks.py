@@ -4,7 +4,9 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+from windward.compat.moved import successors
 from windward.compat.names import ONLY_IN_TWO
+from windward.compat.table import aliases
 from windward.model.dialects import Dialect, Mark, Marks
 from windward.sdk.authoring import mixed
 from windward.sdk.dag import REMOVED_ARGUMENTS
@@ -15,7 +17,7 @@ _OLD_KEY_IN_TEMPLATE = re.compile(rf"\{{\{{[^{{}}]{{0,200}}?(?<![\w.])({_OLD_KEY
 _ABOUT_VERSIONS = re.compile(r"version|airflow_?v?_?[23]|TYPE_CHECKING", re.IGNORECASE)
 
 #: A mark, and whether it decides rather than hints.
-Finding = tuple[Mark, bool]
+Clue = tuple[Mark, bool]
 
 
 class MixedDialectsError(Exception):
@@ -24,15 +26,15 @@ class MixedDialectsError(Exception):
         self.mark = two
 
 
-def findings_in(tree: ast.AST, path: str) -> Iterator[Finding]:
+def clues_in(tree: ast.AST, path: str) -> Iterator[Clue]:
     for node in unguarded(tree):
         for dialect, what, decides in _of_node(node):
             yield Mark(dialect, what, path, getattr(node, "lineno", 1), not what.startswith("windward")), decides
 
 
-def weigh(findings: Iterable[Finding]) -> Marks:
+def weigh(clues: Iterable[Clue]) -> Marks:
     first: dict[tuple[Dialect, bool], Mark] = {}
-    for mark, decides in findings:
+    for mark, decides in clues:
         if (known := first.get((mark.dialect, decides))) is None or (mark.from_airflow and not known.from_airflow):
             first[mark.dialect, decides] = mark
     two, three = first.get((Dialect.TWO, True)), first.get((Dialect.THREE, True))
@@ -77,9 +79,13 @@ def _of_node(node: ast.AST) -> Iterator[tuple[Dialect, str, bool]]:
 def _of_name(dotted: str) -> Iterator[tuple[Dialect, str, bool]]:
     parts = dotted.split(".")
     for prefix in (".".join(parts[:length]) for length in range(2, len(parts) + 1)):
-        if prefix in ONLY_IN_TWO:
+        if prefix in ONLY_IN_TWO or _is_from_before_providers(prefix):
             yield Dialect.TWO, prefix, True
         elif prefix in ("airflow.sdk", "windward.DAG", "windward.dag"):
             yield Dialect.THREE, prefix, True
         elif prefix == "airflow.providers.standard":
             yield Dialect.THREE, prefix, False
+
+
+def _is_from_before_providers(module: str) -> bool:
+    return module in successors() and module not in aliases() and not module.startswith("airflow.providers.")

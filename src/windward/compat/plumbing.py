@@ -1,13 +1,12 @@
 """The small functions that people's own operators, hooks and decorators borrow from Airflow."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from windward.sdk import logs
-from windward.sdk.authoring import NOTSET
+from windward.sdk.authoring import ArgNotSet
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.connections import BaseHook, Connection
 from windward.sdk.context import Context
@@ -16,8 +15,16 @@ from windward.sdk.groups import TaskGroup, group_for
 from windward.secrets.masking import MASK
 
 
+class _SetDuringExecution(ArgNotSet):
+    def __repr__(self) -> str:
+        return "(set when the task runs)"
+
+
+SET_DURING_EXECUTION = _SetDuringExecution()
+
+
 def is_arg_set(value: object) -> bool:
-    return value is not NOTSET
+    return not isinstance(value, ArgNotSet)
 
 
 def is_async_callable(func: Callable[..., Any]) -> bool:
@@ -45,13 +52,6 @@ class KeywordParameters:
 def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGroup | None = None) -> str:
     group = task_group or group_for(dag)
     return group.dag.names.free(group.child_id(""), task_id) if group else task_id
-
-
-def import_string(dotted_path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(":".join(dotted_path.rsplit(".", 1)))
-    except (AttributeError, ValueError) as error:
-        raise ImportError(f"{dotted_path!r} cannot be imported: {error}") from None
 
 
 def qualname(o: Any) -> str:

@@ -57,6 +57,10 @@ def clear_task_instances(*args: Any, **kwargs: Any) -> NoReturn:
     raise WindwardError("clear_task_instances is not supported. Call set_state(None) on each task instance.")
 
 
+def expand_alias_to_assets(*args: Any, **kwargs: Any) -> NoReturn:
+    raise WindwardError("expand_alias_to_assets is not supported. Read the alias's events in inlet_events.")
+
+
 engine = Session()
 
 
@@ -79,6 +83,16 @@ RenderedTaskInstanceFields = _Table("RenderedTaskInstanceFields", (), {})
 SlaMiss = _Table("SlaMiss", (), {})
 TaskFail = _Table("TaskFail", (), {})
 TaskReschedule = _Table("TaskReschedule", (), {})
+
+
+class AssetDetails:
+    """The common.compat provider imports it along with `Asset`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise WindwardError("Auth managers are not supported. Use `windward users` and `windward roles`.")
+
+
+AssetAliasDetails = AssetDetails
 
 
 class SubDagOperator(BaseOperator):

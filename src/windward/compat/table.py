@@ -17,8 +17,15 @@ class Alias:
     """One of Airflow's modules."""
 
     names: dict[str, Home] = field(default_factory=dict)
-    #: Modules of ours whose every public name it has too.
+    #: Modules whose every public name it has too.
     whole: list[str] = field(default_factory=list)
+
+    def add(self, module: str, listed: list[str]) -> None:
+        for theirs, _, name in (each.partition("=") for each in listed):
+            if theirs == "*":
+                self.whole.append(module)
+            else:
+                self.names[theirs] = Home(module, name or theirs)
 
 
 @functools.cache
@@ -26,12 +33,7 @@ def aliases() -> dict[str, Alias]:
     table: dict[str, Alias] = {}
     for ours, listed, places in (*names.ROWS, *provider_names.ROWS, *further_names.ROWS):
         for path in (path for place in places.split() for path in _paths(place)):
-            alias = table.setdefault(path, Alias())
-            for theirs, _, name in (each.partition("=") for each in listed.split()):
-                if theirs == "*":
-                    alias.whole.append(f"windward.{ours}")
-                else:
-                    alias.names[theirs] = Home(f"windward.{ours}", name or theirs)
+            table.setdefault(path, Alias()).add(f"windward.{ours}", listed.split())
             while path := path.rpartition(".")[0]:
                 table.setdefault(path, Alias())
     for place, sources in further_names.MIRRORS.items():

@@ -119,17 +119,12 @@ class Worker:
 
     def _supervisor_for(self, assignment: Assignment) -> Supervisor:
         """The same one for as long as the server's settings stay the same."""
-        key = repr(
-            (assignment.dags_folder, assignment.plugins_folder, assignment.environment, assignment.lease_seconds)
-        )
+        folders = {name: getattr(assignment, name) for name in ("dags_folder", "plugins_folder", "config_folder")}
+        key = repr((folders, assignment.environment, assignment.lease_seconds))
         if key not in self._supervisors:
             settings = load_settings(environ={**assignment.environment, **os.environ})
-            dags, plugins = (
-                str(self._mirror.path_of(each)) for each in (assignment.dags_folder, assignment.plugins_folder)
-            )
-            settings = replace(
-                settings, api=self._settings.api, core=replace(settings.core, dags_folder=dags, plugins_folder=plugins)
-            )
+            core = replace(settings.core, **{name: str(self._mirror.path_of(path)) for name, path in folders.items()})
+            settings = replace(settings, api=self._settings.api, core=core)
             environment = (
                 assignment.environment | backstop(assignment.lease_seconds) | {MIRROR_VARIABLE: str(self._mirror.root)}
             )

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, alias_key
 from windward.model.dialects import Dialect
+from windward.model.findings import Finding
 from windward.model.fleet import ExecutorName
 from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
@@ -48,6 +49,8 @@ class DagFile(Record, kw_only=True):
     libraries: list[str] = []
     #: What else of its project it reads as it loads.
     data_files: list[str] = []
+    #: Those that are about none of its DAGs in particular.
+    findings: list[Finding] = []
     error: Failure | None = None
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, Source
 from windward.model.dialects import Dialect
+from windward.model.findings import Finding
 from windward.model.ids import digest
 from windward.model.lengths import Length
 from windward.model.params import ParamSpec
@@ -145,11 +146,15 @@ class WatcherSpec(Struct, frozen=True):
 class Mention(Struct, frozen=True):
     """Something outside a DAG that one of its tasks names."""
 
-    kind: Literal["connection", "Variable", "pool", "watches", "triggers"]
+    kind: Literal["connection", "Variable", "pool", "watches", "triggers", "alias"]
     name: str
     task_id: str
     #: For `watches`: the tasks or groups of that DAG. With none, its whole run.
     targets: tuple[str, ...] = ()
+    #: For `watches`: how far it looks back from its own date, if that is fixed.
+    delta: timedelta | None = None
+    path: str = ""
+    line: int = 0
 
 
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -182,3 +187,4 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grants: dict[str, tuple[str, ...]] = {}
     #: Arguments that were accepted but have no effect, each with its line.
     warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()

@@ -8,10 +8,12 @@ from windward.operators import isolated
 from windward.operators.bash import BashOperator
 from windward.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from windward.operators.sensors.code import PythonSensor
+from windward.sdk import providers
 from windward.sdk.calling import call_with_context
 from windward.sdk.context import Context
 from windward.sdk.decorators import TaskGroupFactory
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
+from windward.sdk.importing import import_string
 from windward.sdk.operator import BaseOperator
 from windward.sdk.task_decorator import (
     DecoratedOperator,
@@ -20,6 +22,16 @@ from windward.sdk.task_decorator import (
     TaskFactory,
     task_decorator_factory,
 )
+
+_OF_PROVIDERS = {
+    "docker": "docker",
+    "kubernetes": "cncf-kubernetes",
+    "kubernetes_cmd": "cncf-kubernetes",
+    "pyspark": "apache-spark",
+    "sftp_sensor": "sftp",
+    "snowpark": "snowflake",
+    "sql": "common-sql",
+}
 
 
 class _PythonDecoratedOperator(PassesTheFunction, PythonOperator):
@@ -107,8 +119,14 @@ class TaskDecoratorCollection(Kind):
         return cls.skip_if(lambda context: not condition(context), skip_message)
 
     def __getattr__(self, name: str) -> Any:
-        fix = suggestion(name, dir(self), "It may come from an Airflow provider package.")
-        raise AttributeError(f"There is no @task.{name}. {fix}")
+        offered = {} if name.startswith("_") else providers.decorator_paths()
+        if name in offered:
+            return import_string(offered[name])
+        fix = suggestion(name, [*dir(self), *offered], "If a provider has it, run `windward providers add NAME`.")
+        if provider := _OF_PROVIDERS.get(name):
+            fix = f"Run `windward providers add {provider}`."
+        problems = () if name.startswith("_") else providers.problems()
+        raise AttributeError(" ".join([f"There is no @task.{name}.", fix, *problems]))
 
 
 task = TaskDecoratorCollection(_PythonDecoratedOperator)

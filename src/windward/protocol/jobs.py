@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from windward.model.assets import Gate
 from windward.model.dialects import Dialect, Marks
+from windward.model.findings import Finding
 from windward.model.partitions import KeyedEvent, Need, Placed
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED, Fate
@@ -86,6 +87,14 @@ class Surveyed(Struct, frozen=True, tag=True):
     marks: dict[str, Marks]
 
 
+class Vet(Struct, frozen=True, tag=True):
+    """Load the cluster policies, to see that they can run."""
+
+
+class Vetted(Struct, frozen=True, tag=True):
+    error: Failure | None = None
+
+
 class Load(Struct, frozen=True, tag=True):
     """Run a file and describe the DAGs that it makes."""
 
@@ -123,6 +132,7 @@ class Loaded(Struct, frozen=True, kw_only=True, tag=True):
     #: What else the result depends on, so that a change to any of it loads the file again.
     data_files: list[str] = []
     reads_secrets: bool = False
+    findings: list[Finding] = []
 
 
 class RunTask(Struct, frozen=True, kw_only=True, tag=True):
@@ -190,6 +200,8 @@ class Consult(Struct, frozen=True, kw_only=True, tag=True):
     dialect: Dialect
     last: Interval | None
     manual: list[datetime] = []
+    #: Also this many runs after `last`.
+    ahead: int = 0
     #: For a backfill: also every run with a logical date from the first to the second.
     span: tuple[datetime, datetime] | None = None
     #: The partition keys of manual runs, for their dates.
@@ -204,6 +216,7 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     question: Consult
     following: Interval | None = None
     manual: list[Interval] = []
+    ahead: list[Interval] = []
     span: list[Interval] = []
     #: For each of the keys.
     dates: list[datetime | Failure | None] = []
@@ -244,7 +257,7 @@ class Examined(Struct, frozen=True, kw_only=True, tag=True):
 
 Work = RunTask | RunCallback
 Hosted = RunTrigger | RunWatcher
-Job = Survey | Load | Consult | Examine | HostTriggers | Work
+Job = Survey | Vet | Load | Consult | Examine | HostTriggers | Work
 
 
 class Stop(Struct, frozen=True, tag=True):

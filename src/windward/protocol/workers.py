@@ -95,6 +95,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     #: The server's own paths, and a digest of all that it has there.
     dags_folder: str
     plugins_folder: str
+    config_folder: str
     files: str
     environment: dict[str, str]
     #: As in a renewal, since this server may be gone before the first.

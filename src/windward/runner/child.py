@@ -24,6 +24,8 @@ from windward.protocol.jobs import (
     RunTask,
     Survey,
     Surveyed,
+    Vet,
+    Vetted,
     Work,
 )
 from windward.protocol.parents import JOB_VARIABLE
@@ -34,7 +36,7 @@ from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
 from windward.runner.failures import failure_of, log_failure
 from windward.runner.inspecting import inspect_file
-from windward.runner.loading import find_dag, run_file
+from windward.runner.loading import find_dag, prepare, run_file
 from windward.runner.observing.examining import examine
 from windward.runner.timetables import consult
 from windward.runner.triggers import Host
@@ -68,6 +70,8 @@ def _do(channel: Channel) -> object:
     match job:
         case Survey(paths):
             return Surveyed({path: survey.marks_if_clear(path) for path in paths})
+        case Vet():
+            return _vet()
         case Load():
             loaded = inspect_file(job)
             return msgspec.structs.replace(loaded, reads_secrets=channel.read_secrets)
@@ -82,6 +86,14 @@ def _do(channel: Channel) -> object:
         Reading(job.code.path, job.run.dialect, wanted=(job.run.dag_id, job.task.task_id))
     ) as reading:
         return _work(job, reading, channel)
+
+
+def _vet() -> Vetted:
+    try:
+        prepare(*sources.search_path(os.path.join(runtime.settings().dags_folder, "")))
+    except BaseException as error:
+        return Vetted(failure_of(error))
+    return Vetted()
 
 
 def _consult(job: Consult) -> Consulted:

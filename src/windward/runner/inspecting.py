@@ -10,7 +10,8 @@ import msgspec
 from windward.model.dialects import Dialect, Marks
 from windward.model.reasons import Failure
 from windward.protocol.jobs import Described, Load, Loaded, LoadedDag
-from windward.runner import libraries, sources, survey
+from windward.runner import checks, libraries, sources, survey
+from windward.runner.checks.slowness import Stopwatch
 from windward.runner.failures import failure_of
 from windward.runner.loading import run_file
 from windward.sdk import authoring
@@ -24,13 +25,15 @@ MAX_DATA_FILES = 1000
 def inspect_file(job: Load) -> Loaded:
     already_warm, reads = set(sys.modules), _Reads(sources.search_path(job.path))
     marks, dags, error, awaited = Marks(), [], None, []
+    made, stopwatch = None, Stopwatch()
     try:
         marks = survey.marks_if_clear(job.path)
         likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
         with authoring.within(Reading(job.path, likeliest, marks.decisive)) as reading:
             sys.addaudithook(reads.note)
-            made = run_file(reading)
-            marks = survey.marks_of(job.path, sources.executed)
+            with stopwatch:
+                made = run_file(reading)
+            marks = survey.marks_of(job.path, [each for each in sources.executed if each not in sources.of_policies])
             marks = msgspec.structs.replace(marks, decisive=marks.decisive or reading.mark)
             dags = _described(made, job.path, [marks.decisive.dialect] if marks.decisive else list(Dialect))
     except BaseException as raised:
@@ -41,13 +44,15 @@ def inspect_file(job: Load) -> Loaded:
         if isinstance(raised, ModuleNotFoundError) and raised.name:
             awaited = sources.places_for(raised.name, job.path)
     data_files = reads.finish() + awaited
+    warmable = libraries.warmable(job.path, already_warm) if dags else []
     return Loaded(
         path=job.path,
         marks=marks,
         dags=dags,
         error=error,
         snapshot=sources.snapshot(),
-        libraries=libraries.warmable(job.path, already_warm) if dags else [],
+        libraries=warmable,
+        findings=[*checks.of_file(job.path, made), *(stopwatch.findings(warmable) if dags else ())],
         data_files=data_files,
     )
 
@@ -71,7 +76,7 @@ def _described(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[Load
 def _read_as(dialect: Dialect, dag: DAG) -> Described | list[Failure]:
     dag.dialect = dialect
     try:
-        return describe(dag)
+        return checks.with_findings(describe(dag), dag)
     except Exception as error:
         return [failure_of(error)]
 

@@ -9,11 +9,24 @@ from windward.compat.finder import answer_for_airflow
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.runner import sources
-from windward.sdk import authoring
+from windward.sdk import authoring, policies
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
+from windward.sdk.describing import InvalidDagError
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
+
+
+def prepare(*folders: str) -> None:
+    """Make the folders importable, and put the cluster policies in force."""
+    answer_for_airflow()
+    sources.install_loader()
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    before = set(sources.executed)
+    try:
+        policies.load(folders)
+    finally:
+        sources.of_policies.update(sources.executed.keys() - before)
 
 
 def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
@@ -21,9 +34,7 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     path = reading.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
-    answer_for_airflow()
-    sources.install_loader()
-    sys.path += [folder for folder in (*sources.search_path(path), *more_folders) if folder not in sys.path]
+    prepare(*sources.search_path(path), *more_folders)
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{stem}"
@@ -37,12 +48,16 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     finally:
         del authoring.open_groups[depth:]
     held = (value for value in list(vars(module).values()) if issubclass(type(value), DAG))
-    return list(dict.fromkeys((*reading.dags, *held)))
+    wanted = reading.wanted and reading.wanted[0]
+    made = dict.fromkeys((*reading.dags, *held))
+    return [dag for dag in made if (wanted and dag.dag_id != wanted) or policies.admits(dag, reading.dialect)]
 
 
 def find_dag(reading: Reading, dag_id: str) -> DAG:
     for dag in reversed(run_file(reading)):
         if dag.dag_id == dag_id:
+            if dag.breach:
+                raise InvalidDagError(*dag.breach)
             dag.dialect = reading.dialect
             return dag
     raise WindwardError(f"{reading.path} no longer defines DAG {dag_id!r}.")

@@ -19,6 +19,8 @@ _STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdli
 
 #: Every file of the user's that this process has run.
 executed: dict[str, bytes] = {}
+#: Those of them that the cluster policies brought, which say nothing of a DAG's dialect.
+of_policies: set[str] = set()
 #: Off for a command that promises to store nothing.
 keeps_compiled = True
 
@@ -38,7 +40,14 @@ def search_path(dag_file: str) -> list[str]:
     folder = str(settings.dags_folder)
     project = os.path.dirname(folder) if os.path.basename(folder) == "dags" else folder
     beside = (os.path.join(project, name) for name in ("dags", "config"))
-    places = (folder, str(settings.plugins_folder), *beside, project, os.path.dirname(dag_file))
+    places = (
+        folder,
+        str(settings.plugins_folder),
+        str(settings.config_folder),
+        *beside,
+        project,
+        os.path.dirname(dag_file),
+    )
     return list(filter(os.path.isdir, dict.fromkeys(places)))
 
 

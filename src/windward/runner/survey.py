@@ -8,13 +8,18 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
-from windward.compat.marks import Finding, MixedDialectsError, findings_in, weigh
+from windward.compat.marks import Clue, MixedDialectsError, clues_in, weigh
 from windward.model.dialects import Marks
 from windward.runner.sources import search_path
 
 
 def marks_of(path: str, also: Iterable[str] = ()) -> Marks:
     """Raises MixedDialectsError. `also` are files that it turned out to import."""
+    return weigh(clue for file in files_behind(path, also) for clue in _clues(file))
+
+
+def files_behind(path: str, also: Iterable[str] = ()) -> list[str]:
+    """The file, and the user's own that it imports."""
     roots, files = search_path(path), dict.fromkeys((path, *also))
     pending = list(files)
     while pending:
@@ -24,7 +29,7 @@ def marks_of(path: str, also: Iterable[str] = ()) -> Marks:
                 if file not in files:
                     files[file] = None
                     pending.append(file)
-    return weigh(finding for file in files for finding in _findings(file))
+    return list(files)
 
 
 def marks_if_clear(path: str) -> Marks:
@@ -70,5 +75,5 @@ def _imports(path: str) -> list[ast.Import | ast.ImportFrom]:
 
 
 @functools.cache
-def _findings(path: str) -> list[Finding]:
-    return list(findings_in(tree_of(path), path))
+def _clues(path: str) -> list[Clue]:
+    return list(clues_in(tree_of(path), path))

@@ -31,6 +31,7 @@ def consult(job: Consult, dag: DAG) -> Consulted:
             question=job,
             following=following_run(dag, job.last, _restriction(dag)),
             manual=manual,
+            ahead=_ahead(dag, job.last, job.ahead),
             span=_span(dag, job.span),
             dates=[_partition_date(dag, key) for key in job.keys],
             placed=placed,
@@ -43,6 +44,13 @@ def consult(job: Consult, dag: DAG) -> Consulted:
 def _restriction(dag: DAG) -> TimeRestriction:
     timing = timing_of(dag)
     return TimeRestriction(dates.convert_to_utc(timing.start), dates.convert_to_utc(timing.end), timing.catchup)
+
+
+def _ahead(dag: DAG, last: Interval | None, count: int) -> list[Interval]:
+    found: list[Interval] = []
+    while len(found) < count and (last := following_run(dag, last, _restriction(dag))):
+        found.append(last)
+    return found
 
 
 def _span(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:

@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 
 from windward.compat.finder import answer_for_airflow, modules_to_warm
 from windward.model.errors import WindwardError
+from windward.model.providers import provider_of
 from windward.protocol.parents import Unfit
 from windward.runner import sources
 from windward.runner.rehearsal import rehearse
-from windward.sdk import runtime
+from windward.sdk import policies, providers, runtime
 
 #: Most DAG files import some of these, and each would cost every task a few milliseconds.
 _COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string textwrap _strptime urllib.request".split()  # noqa: SIM905
@@ -31,6 +32,7 @@ def warm_the_basics() -> None:
     for module in (*_COMMON, *modules_to_warm()):
         if module not in _ON_DEMAND:
             importlib.import_module(module)
+    policies.of_packages()
     rehearse()
 
 
@@ -46,6 +48,8 @@ def warm(library: str) -> Unfit | None:
     try:
         with runtime.using(sealed):
             importlib.import_module(library)
+            if provider_of(library):
+                providers.installed()  # Most hooks ask.
     except BaseException as error:
         return Unfit(library, sealed.why or f"it cannot be imported on its own ({type(error).__name__})")
     if why := sealed.why or (_sockets() - sockets and "it opens a socket") or (_has_threads() and "it starts a thread"):

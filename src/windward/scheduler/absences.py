@@ -51,7 +51,9 @@ def explain(tx: Transaction, dag: Dag, date: datetime, waiter: Run) -> tuple[Phr
         if period and periods.date_for(schedule, period) == date:
             absence = covering.absence(dag, period, backfill_of(tx, dag.dag_id))
         else:
-            absence, fix = Absence.OFF_SCHEDULE, _fitting_delta(tx, schedule, date, anchor, waiter)
+            waiting = dags.named(tx, waiter.dag_id) if waiter.run_type in covering.PLANNED else None
+            own = waiter.logical_date or waiter.run_after
+            absence, fix = Absence.OFF_SCHEDULE, _fitting_delta(schedule, date, anchor, own, waiting)
     elif isinstance(schedule, Once) and not (dag.next_interval and dag.next_interval.start == date):
         absence = Absence.OFF_SCHEDULE
     elif isinstance(schedule, Never) and not timing.assets:
@@ -69,29 +71,49 @@ def _is_triggered(tx: Transaction, dag: Dag) -> bool:
     return any((each.kind, each.name) == ("triggers", dag.dag_id) for each in mentions)
 
 
-def _fitting_delta(tx: Transaction, schedule: Periodic, date: datetime, anchor: datetime, waiter: Run) -> Phrase | None:
-    def dated(moment: datetime) -> datetime | None:
-        period = periods.period_dated(schedule, moment, anchor)
-        return period and periods.date_for(schedule, period)
+def misfit(waiting: Dag, other: Dag, delta: timedelta) -> str | None:
+    """If none of the dates that a sensor will ask for is on the other DAG's schedule: what would fit."""
+    own, theirs = waiting.spec.timing.schedule, other.spec.timing.schedule
+    if not (
+        isinstance(own, Periodic) and isinstance(theirs, Periodic) and waiting.next_interval and other.next_interval
+    ):
+        return None
+    first, other_first = waiting.next_interval.start, other.next_interval.start
+    own_anchor, anchor = waiting.next_interval.due, other.next_interval.due
+    # From both sides, since either schedule may be the rarer one.
+    if any(_dated(theirs, each - delta, anchor) == each - delta for each in _some_dates(own, first, 60)) or any(
+        _dated(own, each + delta, own_anchor) == each + delta for each in _some_dates(theirs, other_first, 60)
+    ):
+        return None
+    return str(_fitting_delta(theirs, first - delta, anchor, first, waiting) or "use WaitFor")
 
-    own, before = waiter.logical_date or waiter.run_after, dated(date)
+
+def _dated(schedule: Periodic, moment: datetime, anchor: datetime) -> datetime | None:
+    period = periods.period_dated(schedule, moment, anchor)
+    return period and periods.date_for(schedule, period)
+
+
+def _fitting_delta(
+    schedule: Periodic, date: datetime, anchor: datetime, own: datetime, waiting: Dag | None
+) -> Phrase | None:
+    """`own` is the date of the run that waits. `waiting` is its DAG, if its schedule made it."""
+    before = _dated(schedule, date, anchor)
     after = timetables.following(schedule, before or date)
     # A later date than its own would have the sensor wait for a run that is not due yet.
     choices = [each for each in (before, after if after and (after <= own or not before) else None) if each]
     if not choices:
         return None
     delta = own - min(choices, key=lambda each: abs(each - date))
-    waiting = dags.named(tx, waiter.dag_id)
-    others = _some_dates(waiting.spec.timing.schedule, own) if waiting and waiter.run_type in covering.PLANNED else None
-    if others is not None and all(dated(each - delta) == each - delta for each in others):
+    others = _some_dates(waiting.spec.timing.schedule, own) if waiting else None
+    if others is not None and all(_dated(schedule, each - delta, anchor) == each - delta for each in others):
         return Phrase("execution_delta={delta} would fit", delta=_written(delta))
     return Phrase("execution_delta={delta} would fit this run but not all, so use WaitFor", delta=_written(delta))
 
 
-def _some_dates(schedule: Schedule, own: datetime) -> list[datetime]:
+def _some_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[datetime]:
     """The next few, and one in each season, since only one of two zones may change its clocks."""
     found = [own]
-    while len(found) < 8 and (date := timetables.following(schedule, found[-1])):
+    while len(found) < count and (date := timetables.following(schedule, found[-1])):
         found.append(date)
     seasons = () if periods.floats(schedule) else (own + timedelta(days) for days in (91, 182, 273))
     return [*found, *filter(None, (timetables.following(schedule, each) for each in seasons))]

@@ -25,7 +25,7 @@ def file_loaded(step: Step, news: FileLoaded) -> None:
         step.changes.add(file)
     if error and error != file.error:
         step.actions.notices.append(FileBroke(file))
-    step.changes.update(file, error=error)
+    step.changes.update(file, error=error, findings=loaded.findings)
     if loaded.snapshot and loaded.dags:
         code.put_snapshot(step.tx, loaded.snapshot, step.now)
         sources = list(loaded.snapshot.sources)

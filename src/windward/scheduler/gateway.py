@@ -66,6 +66,7 @@ class Gateway:
             lease_seconds=self._settings.scheduler.launch_lease_timeout,
             dags_folder=str(self._settings.dags_folder),
             plugins_folder=str(self._settings.plugins_folder),
+            config_folder=str(self._settings.config_folder),
             files=await asyncio.to_thread(self._catalogue.digest_for, needs),
             environment=self._environment,
             servers=self.servers,

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
+from itertools import islice
 from pathlib import PurePath
+from typing import Any
 
 from windward.model.errors import WindwardError
 from windward.model.records import Dag
-from windward.model.schedules import Interval
+from windward.model.schedules import Custom, Interval
 from windward.protocol.commands import Write
 from windward.protocol.jobs import Code, Consult, Consulted
 from windward.protocol.reports import Report
 from windward.protocol.requests import Query, Reply, SetVariable
-from windward.scheduler import client, queries
+from windward.scheduler import client, plans, queries
 from windward.scheduler.answers import answer
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import FileGone, FileLoaded
@@ -45,7 +47,7 @@ async def load(store: Store, settings: Settings, dag_id: str | None, only: str |
         loads = (each.loaded for each in news if isinstance(each, FileLoaded))
         return any(dag.dag_id == dag_id and not dag.borrowed for loaded in loads for dag in loaded.dags)
 
-    supervisor = Supervisor(settings, _Link(store, settings), owner="a command")
+    supervisor = Supervisor(settings, Link(store, settings), owner="a command")
     with store.read() as tx:
         stored, likely = queries.stored_files(tx), _likely_to_hold(dag_id, queries.path_of(tx, dag_id or ""))
     try:
@@ -77,7 +79,7 @@ def _likely_to_hold(dag_id: str | None, last_path: str | None) -> Callable[[str]
     return likely
 
 
-class _Link:
+class Link:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store, self._settings = store, settings
 
@@ -95,16 +97,25 @@ class _Link:
 
 
 def ask_timetable(store: Store, settings: Settings, dag: Dag, start: datetime, end: datetime) -> list[Interval]:
-    """The runs of a user's own timetable in a range, from a runner of the caller's own."""
-    question = Consult(
-        code=Code(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, last=None, span=(start, end)
-    )
+    """The runs of a user's own timetable in a range."""
+    return _consult(store, settings, dag, last=None, span=(start, end)).span
+
+
+def coming_intervals(store: Store, settings: Settings, dag: Dag, count: int) -> list[Interval]:
+    if isinstance(dag.spec.timing.schedule, Custom):
+        return _consult(store, settings, dag, last=dag.last_interval, ahead=count).ahead
+    return list(islice(plans.coming_intervals(dag, datetime.now(UTC)), count))
+
+
+def _consult(store: Store, settings: Settings, dag: Dag, **about: Any) -> Consulted:
+    """With a runner of the caller's own."""
+    question = Consult(code=Code(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, **about)
 
     async def ask() -> Consulted:
-        supervisor = Supervisor(settings, _Link(store, settings), owner="a command")
+        supervisor = Supervisor(settings, Link(store, settings), owner="a command")
         with contextlib.closing(supervisor.parents):
             return await supervisor.consult(question)
 
     if error := (answered := asyncio.run(ask())).error:
         raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {error.place}: {error}")
-    return answered.span
+    return answered

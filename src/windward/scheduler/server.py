@@ -17,7 +17,7 @@ from windward.executors.crew import Crew, backstop
 from windward.model.fleet import Node, NodeKind
 from windward.protocol.jobs import Stop, Work
 from windward.protocol.requests import Reply
-from windward.scheduler import membership, queries
+from windward.scheduler import membership, offline, queries
 from windward.scheduler.courier import Courier
 from windward.scheduler.disks import Disks
 from windward.scheduler.folder import Folder
@@ -102,6 +102,8 @@ class Server:
                 environment=backstop(self._settings.scheduler.launch_lease_timeout) if seat else {},
             )
             stack.callback(self._supervisor.parents.close)
+            if self._role is Role.SERVER:
+                await self._supervisor.linked_to(offline.Link(self._store, self._settings)).vet_policies()
             group = await stack.enter_async_context(until_the_end())
             if node and seat:
                 self._crew = Crew(OwnOffice(self.gateway, node), seat, group, self._supervisor.parents.renewed)

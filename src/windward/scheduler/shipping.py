@@ -102,7 +102,8 @@ class Catalogue:
             *(os.path.realpath(settings.home / name) for name in _OF_THE_HOME),
             os.path.realpath(settings.log_folder),
         )
-        roots = (settings.dags_folder, settings.plugins_folder, *(self._project / name for name in _OF_THE_PROJECT))
+        roots = [settings.dags_folder, settings.plugins_folder, settings.config_folder]
+        roots += [self._project / name for name in _OF_THE_PROJECT]
         pending: list[tuple[str, tuple[str, ...]]] = [(str(each), ()) for each in (*roots, *self._beside)]
         done = set()
         while pending:

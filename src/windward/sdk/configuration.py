@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from windward.sdk import runtime
+from windward.sdk import providers, runtime
 from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import AirflowConfigException
-from windward.settings import lookup
+from windward.sdk.importing import import_string
+from windward.settings import lookup, section_of
 
 _TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 
@@ -32,11 +33,24 @@ class Configuration:
     def getlist(self, section: str, key: str, delimiter: str = ",", fallback: Any = NOTSET, **_: Any) -> Any:
         return self._read(section, key, fallback, lambda text: [each.strip() for each in text.split(delimiter)], "")
 
+    def getimport(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        path = self.get(section, key, fallback)
+        try:
+            return import_string(path) if path else None
+        except ImportError as error:
+            raise AirflowConfigException(f"[{section}] {key} cannot be imported ({error}). Correct it.") from None
+
+    def getsection(self, section: str, **_: Any) -> dict[str, str] | None:
+        return providers.defaults(section) | section_of(runtime.settings(), section) or None
+
+    def has_section(self, section: str) -> bool:
+        return self.getsection(section) is not None
+
     def get_mandatory_value(self, section: str, key: str, **options: Any) -> Any:
         return self.get(section, key, **options)
 
     def has_option(self, section: str, option: str) -> bool:
-        return self.get(section, option, None) is not None
+        return self.get(section, option, None) is not None or option in providers.defaults(section)
 
     def set(self, section: str, option: str, value: object) -> None:
         """For this process only."""
@@ -44,7 +58,7 @@ class Configuration:
 
     def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any], kind: str) -> Any:
         text = lookup(runtime.settings(), section, key)
-        if text is None and fallback is NOTSET:
+        if text is None and fallback is NOTSET and (text := providers.defaults(section).get(key)) is None:
             variable = f"WINDWARD__{section}__{key}".upper()
             raise AirflowConfigException(f"[{section}] {key} is not set. Set it in windward.cfg, or as {variable}.")
         try:

@@ -1,10 +1,8 @@
-"""Connections (`AIRFLOW_CONN_<ID>` in the environment, then the database), and the base of hooks."""
+"""Connections (a secrets backend, `AIRFLOW_CONN_<ID>`, then the database), and the base of hooks."""
 
 import asyncio
-import functools
 import json
 import os
-import pkgutil
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,8 +11,9 @@ import msgspec
 from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
 from windward.model.errors import suggestion
 from windward.protocol.requests import GetConnection, ListNames
-from windward.sdk import runtime
+from windward.sdk import backends, providers, runtime
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
+from windward.sdk.importing import import_string
 from windward.sdk.logs import LoggingMixin, hide, sensitive_names
 from windward.secrets.masking import secrets_of_connection
 
@@ -22,13 +21,13 @@ _PREFIX = "AIRFLOW_CONN_"
 
 #: By their public paths, which lead to an installed provider's hook if there is one, and else to ours.
 _BUILT_IN_HOOKS = {
-    "http": "airflow.providers.http.hooks.http:HttpHook",
-    "https": "airflow.providers.http.hooks.http:HttpHook",
-    "mysql": "airflow.providers.mysql.hooks.mysql:MySqlHook",
-    "package_index": "airflow.hooks.package_index:PackageIndexHook",
-    "postgres": "airflow.providers.postgres.hooks.postgres:PostgresHook",
-    "smtp": "airflow.providers.smtp.hooks.smtp:SmtpHook",
-    "sqlite": "airflow.providers.sqlite.hooks.sqlite:SqliteHook",
+    "http": "airflow.providers.http.hooks.http.HttpHook",
+    "https": "airflow.providers.http.hooks.http.HttpHook",
+    "mysql": "airflow.providers.mysql.hooks.mysql.MySqlHook",
+    "package_index": "airflow.hooks.package_index.PackageIndexHook",
+    "postgres": "airflow.providers.postgres.hooks.postgres.PostgresHook",
+    "smtp": "airflow.providers.smtp.hooks.smtp.SmtpHook",
+    "sqlite": "airflow.providers.sqlite.hooks.sqlite.SqliteHook",
 }
 
 
@@ -65,8 +64,10 @@ class Connection(LoggingMixin):
     def get(cls, conn_id: str) -> Self:
         text = os.environ.get(f"{_PREFIX}{str(conn_id).upper()}")
         spec = parse_connection(conn_id, text) if text else runtime.ask(GetConnection(str(conn_id)))
+        outside = backends.look_up("connection", str(conn_id))
+        spec = outside.value.spec if outside.value else spec
         if spec is None:
-            raise _missing(str(conn_id))
+            raise outside.noted_on(_missing(str(conn_id)))
         hide(secrets_of_connection(spec, sensitive_names()), everywhere=True)
         return cls(**msgspec.structs.asdict(spec))
 
@@ -103,7 +104,7 @@ class Connection(LoggingMixin):
 
     def get_hook(self, *, hook_params: Mapping[str, Any] | None = None) -> Any:
         """The hook for this type of connection, made with `hook_params` as its further arguments."""
-        kind = pkgutil.resolve_name(_hook_path(self))
+        kind = import_string(_hook_path(self))
         return kind(**{kind.conn_name_attr: self.conn_id, **(hook_params or {})})
 
     def test_connection(self) -> tuple[bool, str]:
@@ -170,28 +171,14 @@ def _hook_path(connection: Connection) -> str:
     conn_type = connection.conn_type or ""
     if path := _BUILT_IN_HOOKS.get(conn_type):
         return path
-    installed, problems = _installed_hooks()
+    installed = providers.hook_paths()
     if path := installed.get(conn_type):
         return path
-    fix = f"Install the provider for it, or use one of: {', '.join(sorted({*_BUILT_IN_HOOKS, *installed}))}."
+    known = ", ".join(sorted({*_BUILT_IN_HOOKS, *installed}))
+    fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
     near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
     message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
-    raise AirflowException(" ".join(filter(None, [message, near, fix, *problems])))
-
-
-@functools.cache
-def _installed_hooks() -> tuple[dict[str, str], list[str]]:
-    """The hooks that providers announce, by type, and what is wrong with the providers that cannot be asked."""
-    from importlib.metadata import entry_points  # Slow to import, and the built-in types do without it.
-
-    hooks, problems = {}, []
-    for entry in entry_points(group="apache_airflow_provider"):
-        try:
-            for each in entry.load()().get("connection-types") or ():
-                hooks[each["connection-type"]] = ":".join(each["hook-class-name"].rsplit(".", 1))
-        except Exception as error:
-            problems.append(f"The provider at {entry.module} cannot be loaded: {error!r}.")
-    return hooks, problems
+    raise AirflowException(" ".join(filter(None, [message, near, fix, *providers.problems()])))
 
 
 def _decoded(value: object) -> object:

@@ -9,10 +9,11 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from windward import timetables
+from windward.model.dialects import Dialect
 from windward.model.schedules import Custom
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import OfTask
-from windward.sdk import dates, macros, scratch
+from windward.sdk import dates, macros, policies, scratch
 from windward.sdk.authoring import NOTSET
 from windward.sdk.configuration import conf
 from windward.sdk.connections import Connection
@@ -43,7 +44,18 @@ KEYS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+#: How the names begin that only one dialect has.
+_ONLY_IN = {
+    Dialect.TWO: "conf execution_date expanded_ti_count next_ prev_ds prev_execution test_mode tomorrow_ yesterday_",
+    Dialect.THREE: "asset_state_store partition_ task_reschedule_count task_state_store",
+}
+
 _current: list[Context] = []
+
+
+def keys_in(dialect: Dialect) -> frozenset[str]:
+    others = tuple(start for each, starts in _ONLY_IN.items() if each is not dialect for start in starts.split())
+    return frozenset(key for key in KEYS if not key.startswith(others))
 
 
 def get_current_context() -> Context:
@@ -122,6 +134,7 @@ def environment_of(context: Context, in_env_var_format: bool = True) -> dict[str
     date = run and run.logical_date and run.logical_date.isoformat()
     email = ti and ti.task.email
     found = {
+        **{name.removeprefix("airflow.ctx."): value for name, value in policies.context_variables(context).items()},
         "dag_email": email if isinstance(email, str) else ",".join(email or ()),
         "dag_owner": ti and ti.task.owner,
         "dag_id": ti and ti.dag_id,

@@ -46,6 +46,10 @@ REMOVED_ARGUMENTS = {
 class DAG(Scheduled, LoggingMixin):
     """Arguments that are left out take the defaults of the file's dialect."""
 
+    is_policed = False
+    #: What a cluster policy has against it, and the line that this is about.
+    breach: tuple[str, Place] | None = None
+
     def __init__(
         self,
         dag_id: str,

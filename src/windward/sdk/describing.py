@@ -63,6 +63,8 @@ class CycleError(InvalidDagError, AirflowDagCycleException):
 
 def describe(dag: DAG) -> Described:
     """The DAG in its present `dialect`."""
+    if dag.breach:
+        raise InvalidDagError(*dag.breach)
     for task in dag.tasks:
         task.set_xcomargs_dependencies()  # Again, for fields that were assigned later.
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from windward.sdk import authoring, templates
@@ -66,6 +66,8 @@ class MappedOperator(BaseOperator):
         self._class, self._strict, self._into = partial.operator_class, strict, into
         self._defaults = merged_defaults(partial.kwargs)
         self.ui_color = self._class.ui_color
+        if isinstance(links := self._class.operator_extra_links, Collection):  # A property needs the real task.
+            self.operator_extra_links = links
         expansion.note_sources()
 
     @property

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from windward.sdk import context, scratch
+from windward.sdk import context, scratch, source
 from windward.sdk.authoring import NOTSET
 from windward.sdk.decorators import Decorated
 from windward.sdk.expansion import Expansion
@@ -40,6 +40,10 @@ class DecoratedOperator(BaseOperator):
         self.op_args = op_args or ()
         self.op_kwargs = op_kwargs or {}
         super().__init__(task_id=task_id, **(kwargs_to_upstream or {}), **kwargs)
+
+    def get_python_source(self) -> str:
+        """For a decorator that runs the function elsewhere."""
+        return source.definition_of(source.plain_function(self.python_callable, self.task_id))
 
 
 class PassesTheFunction(DecoratedOperator):

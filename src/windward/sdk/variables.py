@@ -1,4 +1,4 @@
-"""Variables: `AIRFLOW_VAR_<KEY>` in the environment, then the database."""
+"""Variables: a secrets backend, `AIRFLOW_VAR_<KEY>` in the environment, then the database."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.protocol.requests import GetVariable, ListNames, SetVariable
-from windward.sdk import authoring, runtime
+from windward.sdk import authoring, backends, runtime
 from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import AirflowRuntimeError
 from windward.sdk.logs import hide, sensitive_names
@@ -17,11 +17,13 @@ class Variable:
     @classmethod
     def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
         """Airflow 2 calls the fallback `default_var`, and Airflow 3 `default`."""
-        text = _look_up(key)
+        outside, own = backends.look_up("Variable", key), _look_up(key)
+        text = own if outside.value is None else _as_text(outside.value)
         if text is None:
             if (fallback := default_var if default is NOTSET else default) is NOTSET:
-                raise _missing(key)
+                raise outside.noted_on(_missing(key))
             return fallback
+        _hide(key, text)
         return _parsed(key, text) if deserialize_json else text
 
     @classmethod
@@ -60,9 +62,11 @@ def _look_up(key: str) -> str | None:
     if text is None and (row := runtime.ask(GetVariable(key))):
         text = row.text
         hide(row.secrets)
-    if text is not None:
-        _hide(key, text)
     return text
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _hide(key: str, text: str) -> None:

@@ -8,6 +8,8 @@ from windward.settings.sources import (
     lookup,
     masked,
     runner_environment,
+    secrets_backend,
+    section_of,
     worker_environment,
 )
 
@@ -19,5 +21,7 @@ __all__ = [
     "lookup",
     "masked",
     "runner_environment",
+    "secrets_backend",
+    "section_of",
     "worker_environment",
 ]

@@ -17,10 +17,14 @@ Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 
+#: The module that holds an installation's cluster policies.
+LOCAL_SETTINGS = "airflow_local_settings"
+
 
 class Core(Struct, frozen=True):
     dags_folder: str | None = None
     plugins_folder: str | None = None
+    config_folder: str | None = None
     executor: str = "LocalExecutor"
     dialect: Dialect | None = None
     default_timezone: str = "UTC"
@@ -166,6 +170,13 @@ class Settings(Struct, frozen=True):
             return _absolute(self.core.plugins_folder)
         nearby = (self.dags_folder / "plugins", self.dags_folder.parent / "plugins")
         return next(filter(Path.is_dir, nearby), self.home / "plugins")
+
+    @property
+    def config_folder(self) -> Path:
+        if self.core.config_folder:
+            return _absolute(self.core.config_folder)
+        nearby = (self.dags_folder / "config", self.dags_folder.parent / "config")
+        return next((each for each in nearby if (each / f"{LOCAL_SETTINGS}.py").is_file()), self.home / "config")
 
     @property
     def executors(self) -> Executors:

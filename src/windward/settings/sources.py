@@ -40,7 +40,10 @@ OTHER_NAMES = {
     ("scheduler", "parsing_processes"): ("dag_processor", "parsing_processes"),
 }
 
-_READ_BY_TASKS = ("AIRFLOW__SMTP__", "AIRFLOW__EMAIL__", "AIRFLOW__STANDARD__")
+_PREFIXES = ("WINDWARD", "AIRFLOW")
+_READ_BY_TASKS = tuple(
+    f"AIRFLOW__{start}" for start in ("SMTP__", "EMAIL__", "STANDARD__", "SECRETS__BACKEND", "WORKERS__SECRETS_BACKEND")
+)
 
 #: Parts of the variables that only the server may see.
 _SERVER_ONLY = (
@@ -76,7 +79,7 @@ def load_settings(*, dags_folder: Path | None = None, environ: Mapping[str, str]
 def lookup(settings: Settings, section: str, key: str) -> str | None:
     """Any setting as text, also one that only a DAG or a provider knows."""
     section, key = section.lower(), key.lower()
-    if key in ("dags_folder", "plugins_folder") and section == "core":
+    if key in ("dags_folder", "plugins_folder", "config_folder") and section == "core":
         return str(getattr(settings, key))
     if found := _find(section, key, os.environ, _read_file(settings.home / "windward.cfg")):
         return found[1]
@@ -90,6 +93,22 @@ def converted(section: str, key: str, text: str | None) -> object:
     """What a text would mean for one of our own settings. With none, its default."""
     field = {each.name: each for each in msgspec.structs.fields(_SECTIONS[section])}[key]
     return field.default if text is None else _converted(field, f"[{section}] {key}", text)
+
+
+def section_of(settings: Settings, section: str) -> dict[str, str]:
+    """Each key of it that has a value."""
+    file, starts = _read_file(settings.home / "windward.cfg"), [variable(each, section, "") for each in _PREFIXES]
+    keys = {*KEYS.get(section, ()), *(file.options(section) if file.has_section(section) else ())}
+    keys |= {name.removeprefix(start).lower() for name in os.environ for start in starts if name.startswith(start)}
+    return {key: text for key in sorted(keys) if (text := lookup(settings, section, key)) is not None}
+
+
+def secrets_backend(settings: Settings) -> tuple[str, str, str] | None:
+    """The setting that names one, the path of its class, and its arguments as JSON."""
+    for section, key in (("workers", "secrets_backend"), ("secrets", "backend")):
+        if path := lookup(settings, section, key):
+            return f"[{section}] {key}", path, lookup(settings, section, f"{key}_kwargs") or "{}"
+    return None
 
 
 def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
@@ -118,6 +137,8 @@ def runner_environment(settings: Settings) -> dict[str, str]:
     }
     if settings.core.plugins_folder:
         kept["WINDWARD__CORE__PLUGINS_FOLDER"] = str(settings.plugins_folder)
+    if settings.core.config_folder:
+        kept["WINDWARD__CORE__CONFIG_FOLDER"] = str(settings.config_folder)
     return kept | {
         "WINDWARD_HOME": str(settings.home),
         "WINDWARD__CORE__DAGS_FOLDER": str(settings.dags_folder),
@@ -179,7 +200,7 @@ def _find(
     section: str, key: str, environ: Mapping[str, str], file: configparser.ConfigParser | None
 ) -> tuple[str, str] | None:
     """The first source that sets the key, and its text."""
-    for prefix in ("WINDWARD",) if (section, key) in NEVER_FROM_AIRFLOW else ("WINDWARD", "AIRFLOW"):
+    for prefix in ("WINDWARD",) if (section, key) in NEVER_FROM_AIRFLOW else _PREFIXES:
         if text := environ.get(variable(prefix, section, key), "").strip():
             return variable(prefix, section, key), text
     if file and (text := file.get(section, key, fallback="")):

@@ -1,6 +1,7 @@
 """Questions about DAGs and their files."""
 
 from windward.model.dialects import Dialect
+from windward.model.ids import digest
 from windward.model.records import Dag, DagFile
 from windward.model.schedules import Never, Timing
 from windward.model.spec import DagSpec
@@ -15,6 +16,14 @@ def every(tx: Transaction) -> list[Dag]:
 
 def named(tx: Transaction, dag_id: str) -> Dag | None:
     return next(map(_readable, fetch(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))), None)
+
+
+def files(tx: Transaction) -> list[DagFile]:
+    return sorted(fetch(tx, DagFile, select(DagFile)), key=lambda each: each.path)
+
+
+def file_at(tx: Transaction, path: str) -> DagFile | None:
+    return next(iter(fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))), None)
 
 
 def broken_files(tx: Transaction) -> list[DagFile]:

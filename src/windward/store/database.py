@@ -70,7 +70,7 @@ class Store:
 
     @classmethod
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
-        """A throwaway database, with the home's Variables and connections if there is a home."""
+        """A throwaway database, with the home's Variables, connections and pools if there is a home."""
         has_home = cls.exists(settings)
         store = cls(
             Sqlite(folder / FILE_NAME), folder, _cipher(settings) if has_home else Cipher(folder / "fernet.key")
@@ -80,7 +80,7 @@ class Store:
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
             if has_home:
                 with cls.open(settings) as home, home.read() as source:
-                    for table in (schema.variable, schema.connection):
+                    for table in (schema.variable, schema.connection, schema.pool):
                         for row in source.execute(sa.select(table)).mappings():
                             tx.execute(table.insert().values(dict(row)))
         return store

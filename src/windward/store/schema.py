@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from windward.model.access import TokenKind
 from windward.model.dialects import Dialect
+from windward.model.findings import Finding
 from windward.model.fleet import ExecutorName, Node, NodeKind
 from windward.model.partitions import Need
 from windward.model.reasons import Failure, Reason
@@ -147,6 +148,7 @@ dag_file = _table(
     _column("sources", Document(list[str])),
     _column("libraries", Document(list[str])),
     _column("data_files", Document(list[str])),
+    _column("findings", Document(list[Finding])),
     _optional("error", Document(Failure, spare=True)),
     _sequence(),
 )

@@ -13,16 +13,16 @@ import psutil
 from windward.model.errors import WindwardError
 from windward.protocol import frames
 from windward.protocol.commands import Write
-from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed
+from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
 from windward.protocol.parents import Kin
 from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
 from windward.supervisor.parents import Child, ParentGoneError, Parents
 
-Findings = Surveyed | Loaded | Consulted | Examined
+Inspected = Surveyed | Vetted | Loaded | Consulted | Examined
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
-FromRunner = Findings | News | Mask | Redact | Query | Write
+FromRunner = Inspected | News | Mask | Redact | Query | Write
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = msgspec.msgpack.Decoder(FromRunner)
 _CHUNK = 1 << 16

@@ -26,6 +26,8 @@ from windward.protocol.jobs import (
     Survey,
     Surveyed,
     Verdict,
+    Vet,
+    Vetted,
     Work,
 )
 from windward.protocol.parents import OWNER_VARIABLE
@@ -35,7 +37,7 @@ from windward.secrets.masking import Masker, secrets_of_environment
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
 from windward.supervisor.parents import Parents
-from windward.supervisor.process import Findings, FromRunner, Process
+from windward.supervisor.process import FromRunner, Inspected, Process
 
 IMPORT_TIMEOUT = "ImportTimeout"
 MAX_DETAIL = 500
@@ -125,6 +127,11 @@ class Supervisor:
         result = await self._inspect(Survey(paths))
         return result.marks if isinstance(result, Surveyed) else {}
 
+    async def vet_policies(self) -> None:
+        """If no runner can tell, each file's load will."""
+        if isinstance(result := await self._inspect(Vet()), Vetted) and (error := result.error):
+            raise WindwardError(f"The cluster policies do not load. {f'{error.place}: {error}'.removeprefix(': ')}")
+
     async def load(self, job: Load) -> Loaded:
         result = await self._inspect(job)
         return Loaded(path=job.path, error=result) if isinstance(result, Failure) else cast(Loaded, result)
@@ -146,12 +153,12 @@ class Supervisor:
 
     async def _inspect(
         self,
-        job: Survey | Load | Consult | Examine,
+        job: Survey | Vet | Load | Consult | Examine,
         libraries: Sequence[str] = (),
         output: Output | None = None,
         *,
         last_try: bool = False,
-    ) -> Findings | Failure:
+    ) -> Inspected | Failure:
         output = output or self.output_to(None)
         examines = isinstance(job, Examine)
         limit = self.settings.scheduler.asset_check_timeout if examines else self.settings.core.dagbag_import_timeout
@@ -161,13 +168,13 @@ class Supervisor:
                 result = await self.next_news(process, output)
                 timed_out = timer.when() <= asyncio.get_running_loop().time()
                 timer.cancel()
-                if not isinstance(result, Findings):
+                if not isinstance(result, Inspected):
                     await process.eradicate()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if isinstance(result, Loaded | Consulted | Examined) and result.error:
+        if isinstance(result, Vetted | Loaded | Consulted | Examined) and result.error:
             return msgspec.structs.replace(result, error=output.masked(result.error))
-        if isinstance(result, Findings):
+        if isinstance(result, Inspected):
             return result
         if process.status is None and not last_try:  # Its parent died, which says nothing about its file.
             return await self._inspect(job, libraries, output, last_try=True)

@@ -24,7 +24,7 @@ from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
 from windward.scheduler import queries
 from windward.scheduler.jobs import run_info
-from windward.sdk import authoring, runtime
+from windward.sdk import authoring, backends, runtime
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
@@ -55,10 +55,16 @@ def run_dag(
 ) -> DagRun:
     """`dag.test()`."""
     described = describe(dag)
-    with trial() as box:
-        for key, variable in files.read_variables(Path(variables_file)).items() if variables_file else ():
+    variables = files.read_variables(Path(variables_file)) if variables_file else {}
+    connections = files.read_connections(Path(connections_file)) if connections_file else []
+    with (
+        backends.outranked("Variable", variables),
+        backends.outranked("connection", (each.conn_id for each in connections)),
+        trial() as box,
+    ):
+        for key, variable in variables.items():
             box.ask(SetVariable(key, variable.value))
-        for each in files.read_connections(Path(connections_file)) if connections_file else ():
+        for each in connections:
             box.ask(SetConnection(each.conn_id, each))
         run = run_whole(box, dag, described, logical_date, json.dumps(conf or {}).encode(), mark_success)
     return DagRun(run_info(run), dag)

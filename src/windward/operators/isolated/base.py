@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.operators.isolated import commands, failures, packing, source
+from windward.operators.isolated import commands, failures, packing
 from windward.operators.python import PythonOperator
 from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
-from windward.sdk import authoring, runtime
+from windward.sdk import authoring, runtime, source
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 
 

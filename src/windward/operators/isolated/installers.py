@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
 def is_venv_installed() -> bool:
     """Whether this machine can build a virtual environment."""
-    return bool(_find_uv()) or any(map(importlib.util.find_spec, ("pip", "ensurepip")))
+    return bool(find_uv()) or any(map(importlib.util.find_spec, ("pip", "ensurepip")))
 
 
 def python_in(folder: Path) -> Path:
@@ -60,7 +60,7 @@ def build(recipe: Recipe, folder: Path, scratch: Path) -> None:
         _step("Installing the requirements", install, environment, f"{'uv' if uv else 'pip'} says why in the log.")
 
 
-def _find_uv() -> str | None:
+def find_uv() -> str | None:
     return shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts"))
 
 
@@ -68,7 +68,7 @@ def _chosen_uv() -> str | None:
     method = conf.get("standard", "venv_install_method", fallback="auto")
     if method not in ("auto", "pip", "uv"):
         raise AirflowConfigException(f"[standard] venv_install_method is {method!r}. Use auto, pip or uv.")
-    uv = None if method == "pip" else _find_uv()
+    uv = None if method == "pip" else find_uv()
     if method == "uv" and not uv:
         raise AirflowConfigException("[standard] venv_install_method is uv, which is missing. Run `pip install uv`.")
     return uv

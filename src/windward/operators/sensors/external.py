@@ -22,6 +22,10 @@ class AirflowExternalTaskSensorException(AirflowException):
     pass
 
 
+class DuplicateStateError(AirflowExternalTaskSensorException):
+    pass
+
+
 class ExternalDagNotFoundError(AirflowExternalTaskSensorException):
     pass
 

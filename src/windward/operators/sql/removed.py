@@ -45,3 +45,54 @@ class SqliteOperator(SQLExecuteQueryOperator):
     def __init__(self, *, sqlite_conn_id: str = "sqlite_default", **kwargs: Any) -> None:
         super().__init__(**{"conn_id": sqlite_conn_id, **kwargs})
         self.sqlite_conn_id = self.conn_id
+
+
+class SnowflakeOperator(SQLExecuteQueryOperator):
+    def __init__(
+        self,
+        *,
+        snowflake_conn_id: str = "snowflake_default",
+        warehouse: str | None = None,
+        database: str | None = None,
+        role: str | None = None,
+        schema: str | None = None,
+        authenticator: str | None = None,
+        session_parameters: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"conn_id": snowflake_conn_id, **kwargs})
+        self.snowflake_conn_id = self.conn_id
+        given = {"warehouse": warehouse, "database": database, "role": role, "schema": schema}
+        session = {**given, "authenticator": authenticator, "session_parameters": session_parameters}
+        self.hook_params = {name: value for name, value in session.items() if value} | dict(self.hook_params)
+
+
+class MsSqlOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, mssql_conn_id: str = "mssql_default", database: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": mssql_conn_id, **kwargs})
+        self.hook_params = ({"schema": database} if database else {}) | dict(self.hook_params)
+
+
+class JdbcOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, jdbc_conn_id: str = "jdbc_default", **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": jdbc_conn_id, **kwargs})
+
+
+class OracleOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, oracle_conn_id: str = "oracle_default", **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": oracle_conn_id, **kwargs})
+
+
+class RedshiftSQLOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, redshift_conn_id: str = "redshift_default", **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": redshift_conn_id, **kwargs})
+
+
+class TrinoOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, trino_conn_id: str = "trino_default", **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": trino_conn_id, **kwargs})
+
+
+class VerticaOperator(SQLExecuteQueryOperator):
+    def __init__(self, *, vertica_conn_id: str = "vertica_default", **kwargs: Any) -> None:
+        super().__init__(**{"conn_id": vertica_conn_id, **kwargs})

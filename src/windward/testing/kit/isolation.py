@@ -10,10 +10,11 @@ from windward.sdk import runtime
 from windward.testing.dialects import dialect_of
 from windward.testing.files import imports_undone
 
-#: Settings that point at an installation's own storage.
+#: Settings that point at an installation's own storage and secrets.
 _ELSEWHERE = (
     "WINDWARD__LOGGING__BASE_LOG_FOLDER",
     *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
+    *(f"{prefix}__{key}BACKEND" for prefix in ("WINDWARD", "AIRFLOW") for key in ("SECRETS__", "WORKERS__SECRETS_")),
 )
 
 

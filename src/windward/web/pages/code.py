@@ -7,12 +7,15 @@ from functools import lru_cache
 
 from fastapi import Response
 from markupsafe import Markup, escape
+from msgspec.structs import replace
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from windward.model.access import Right
-from windward.model.records import Attempt
-from windward.store import runs, summaries
+from windward.model.findings import Finding
+from windward.model.records import Attempt, Dag
+from windward.scheduler import findings
+from windward.store import dags, runs, summaries
 from windward.web import sources
 from windward.web.guard import needs
 from windward.web.pages import dag_page
@@ -36,7 +39,6 @@ _STYLES = {
     Name.Function: "f",
     Name.Class: "f",
 }
-_WARNING = re.compile(r"line (\d+): (.*)", re.DOTALL)
 
 
 @router.get("/dags/{dag_id}/code")
@@ -60,8 +62,7 @@ def code(view: Viewing, dag_id: str) -> Response:
     path = names.get(form.text("file")) or (frame.path if frame and frame.path in files else next(iter(files), ""))
     text = files.get(path, "")
     marked = frame.line if frame and frame.path == path else _line_of(text, focus.task_id) if focus.task_id else None
-    current = version == known[-1] and path == dag.path if known else False
-    warnings = [found.groups() for each in dag.spec.warnings if current and (found := _WARNING.fullmatch(each))]
+    found = _findings(view, dag, files) if known and version == known[-1] else []
     starts = [each.created_at for each in known[-MOST_VERSIONS:]]
     counts = Counter(dict(zip(known[-MOST_VERSIONS:], summaries.count_queued(visit.tx, dag_id, starts), strict=True)))
     return dag_page.render(
@@ -78,7 +79,8 @@ def code(view: Viewing, dag_id: str) -> Response:
         path=path,
         page=window(form, _highlighted(text) if path.endswith(".py") else text.split("\n"), LINES, (marked or 1) - 1),
         marked=marked,
-        warnings=[(int(line), view.masked(message)) for line, message in warnings],
+        findings=[each for each in found if each.path == path],
+        elsewhere=[(sources.short_path(visit, each.path), each) for each in found if each.path != path],
     )
 
 
@@ -90,6 +92,17 @@ def docs(view: Viewing, dag_id: str) -> Response:
     return dag_page.render(
         view, focus, "docs", page=window(view.form, documented, 50), path=sources.short_path(view.visit, focus.dag.path)
     )
+
+
+def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
+    tx, lines = view.visit.tx, {path: text.split("\n") for path, text in files.items()}
+    examiner = findings.Examiner(tx, view.visit.site.settings, may=view.visit.may)
+    file = dags.file_at(tx, dag.path)
+    return [
+        replace(each, message=view.masked(each.message))
+        for each in sorted({*(file.findings if file else ()), *examiner.of_dag(dag)})
+        if not any(map(findings.is_silenced, lines.get(each.path, [])[each.line - 1 : each.line]))
+    ]
 
 
 def _attempt(view: View, focus: Focus) -> Attempt | None:

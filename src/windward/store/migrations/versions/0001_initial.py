@@ -84,6 +84,7 @@ def upgrade() -> None:
         _required("sources", LongText),
         _required("libraries", LongText),
         _required("data_files", LongText),
+        _required("findings", LongText),
         sa.Column("error", LongText),
         _required("sequence", sa.BigInteger),
         sa.PrimaryKeyConstraint("id", name="pk_dag_file"),

@@ -10,6 +10,7 @@ from fastapi import Response
 from windward.model.access import Right
 from windward.model.errors import nearest
 from windward.model.phrases import Phrase
+from windward.settings import secrets_backend
 from windward.store import summaries
 from windward.web.pages.forms import FieldError
 from windward.web.pages.view import View
@@ -70,7 +71,8 @@ def undefined(view: View, kind: str, stored: list[str], prefix: str | None = Non
         lacked, name = failure.missing or ("", "")
         if lacked == kind and dag_id in dags and visit.masker.mask(name) == name:
             found.setdefault(name, {}).setdefault(dag_id, (dag_id, task_id, run_id))
-    for dag_id, dag in dags.items():
+    # Only a task can tell what a secrets backend has.
+    for dag_id, dag in () if prefix and secrets_backend(visit.site.settings) else dags.items():
         for each in (each for each in dag.spec.mentions if each.kind == kind):
             found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
     return [

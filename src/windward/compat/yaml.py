@@ -1,0 +1,5 @@
+"""`airflow.utils.yaml`, which is PyYAML."""
+
+from yaml import YAMLError, dump, safe_dump, safe_load, safe_load_all
+
+__all__ = ["YAMLError", "dump", "safe_dump", "safe_load", "safe_load_all"]

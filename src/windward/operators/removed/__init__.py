@@ -1,0 +1,1 @@
+"""Classes that providers have dropped, each on its successor. A module here needs its provider."""

@@ -1,0 +1,8 @@
+from typing import Any
+
+from airflow.providers.google.cloud.sensors.gcs import GCSObjectExistenceSensor
+
+
+class GCSObjectExistenceAsyncSensor(GCSObjectExistenceSensor):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"deferrable": True})

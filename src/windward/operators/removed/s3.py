@@ -1,0 +1,30 @@
+from collections.abc import Collection
+from typing import Any
+
+from airflow.providers.amazon.aws.hooks.s3 import S3Hook
+
+from windward.sdk.context import Context
+from windward.sdk.history import listed
+from windward.sdk.sensors import BaseSensorOperator
+
+
+class S3PrefixSensor(BaseSensorOperator):
+    template_fields: Collection[str] = ("prefix", "bucket_name")
+
+    def __init__(
+        self,
+        *,
+        bucket_name: str,
+        prefix: str | list[str],
+        delimiter: str = "/",
+        aws_conn_id: str = "aws_default",
+        verify: str | bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bucket_name, self.prefix, self.delimiter = bucket_name, prefix, delimiter
+        self.aws_conn_id, self.verify = aws_conn_id, verify
+
+    def poke(self, context: Context) -> bool:
+        hook = S3Hook(aws_conn_id=self.aws_conn_id, verify=self.verify)
+        return all(hook.check_for_prefix(each, self.delimiter, self.bucket_name) for each in listed(self.prefix))

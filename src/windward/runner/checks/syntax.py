@@ -1,0 +1,76 @@
+"""Finds things in the syntax trees of users' files."""
+
+import ast
+import functools
+import inspect
+import linecache
+from collections.abc import Iterable
+
+from windward.runner.sources import is_users
+from windward.runner.survey import tree_of
+from windward.sdk.authoring import Place
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def dotted(node: ast.AST) -> str:
+    """Of `a.b(...).c`, `a.b.c`."""
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(value, name):
+            return f"{dotted(value)}.{name}"
+        case ast.Call(function):
+            return dotted(function)
+    return ""
+
+
+def last_name(node: ast.AST) -> str:
+    return dotted(node).rpartition(".")[2]
+
+
+@functools.cache
+def functions_in(path: str) -> dict[int, Function]:
+    """By their first line, which is that of a decorator if they have any."""
+    found = (node for node in ast.walk(tree_of(path)) if isinstance(node, Function))
+    return {(node.decorator_list[0] if node.decorator_list else node).lineno: node for node in found}
+
+
+def definition(function: object) -> tuple[str, Function] | None:
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    node = functions_in(code.co_filename).get(code.co_firstlineno) if code and is_users(code.co_filename) else None
+    return (code.co_filename, node) if code and node and node.name == code.co_name else None
+
+
+def own_nodes(function: Function) -> Iterable[ast.AST]:
+    """Not those of the functions inside it."""
+    stack: list[ast.AST] = list(function.body)
+    while stack:
+        if not isinstance(node := stack.pop(), Function | ast.Lambda):
+            yield node
+            stack += ast.iter_child_nodes(node)
+
+
+def narrowed(call: Place, *words: str) -> Place:
+    """The line of a call that has the first of some words, or else the line where the call begins."""
+    ends = (each.end_lineno or call.line for each in calls_by_line(call.path).get(call.line, ()))
+    lines = range(call.line, max(ends, default=call.line) + 1)
+    found = (line for word in words for line in lines if word in linecache.getline(call.path, line))
+    return Place(call.path, next(found, call.line))
+
+
+@functools.cache
+def first_arguments(path: str, of: tuple[str, ...]) -> set[object]:
+    """The constants with which a file calls some functions."""
+    calls = (call for some in calls_by_line(path).values() for call in some if dotted(call.func).endswith(of))
+    firsts = (each for call in calls for each in [*call.args, *(named.value for named in call.keywords)][:1])
+    return {each.value for each in firsts if isinstance(each, ast.Constant)}
+
+
+@functools.cache
+def calls_by_line(path: str) -> dict[int, list[ast.Call]]:
+    found: dict[int, list[ast.Call]] = {}
+    for node in ast.walk(tree_of(path)):
+        if isinstance(node, ast.Call):
+            found.setdefault(node.lineno, []).append(node)
+    return found

@@ -1,0 +1,181 @@
+"""Templates that cannot be rendered, and those that never will be."""
+
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jinja2
+from jinja2 import meta, nodes
+
+from windward.model.dialects import Dialect
+from windward.model.errors import suggestion
+from windward.model.findings import Finding, Mistake
+from windward.model.schedules import Never
+from windward.model.spec import DagSpec
+from windward.runner.checks import syntax
+from windward.sdk import context, scratch, templates
+from windward.sdk.authoring import OUR_CODE, Place
+from windward.sdk.dag import DAG
+from windward.sdk.defaults import argument_names
+from windward.sdk.mapping import MappedOperator
+from windward.sdk.operator import BaseOperator
+
+#: Other tools have `{{ ... }}` too, so only Airflow's own names count. dbt's `var(...)` is not one.
+_MEANT_FOR_AIRFLOW = re.compile(rf"\{{\{{-?\s*({'|'.join(sorted(context.KEYS))})\b(?!\s*\()[^{{}}]*\}}\}}")
+_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
+_RENDERING = frozenset({"render_template", "render_template_fields", "get_template_env", "Template", "from_string"})
+_INSTEAD = {
+    "execution_date": "logical_date",
+    "next_execution_date": "data_interval_end",
+    "next_ds": "data_interval_end | ds",
+    "yesterday_ds": "macros.ds_add(ds, -1)",
+    "tomorrow_ds": "macros.ds_add(ds, 1)",
+}
+
+
+class Flaw(NamedTuple):
+    #: By which its line is found.
+    word: str
+    problem: str
+    is_certain: bool = True
+
+
+def mistakes(dag: DAG, spec: DagSpec) -> Iterator[Finding]:
+    reader = _Reader(dag, spec)
+    for task in dag.tasks:
+        kind: Any = task.operator_class
+        given = _arguments(task)
+        if _renders_by_itself(kind):
+            continue
+        own = kind if isinstance(task, MappedOperator) else task
+        fields = templates.field_names(own.template_fields)
+        rendered = {text: name for name in fields for text in _texts(given.get(name))}
+        for text, name in rendered.items():
+            yield from reader.findings(task, name, text, tuple(templates.field_names(own.template_ext)))
+        for name in _own_arguments(kind).intersection(given).difference(fields):
+            yield from _unrendered(task, name, given[name], fields, rendered)
+        yield from _unrendered(task, "params", task._own_params, fields, rendered)
+
+
+def _arguments(task: BaseOperator) -> Mapping[str, Any]:
+    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+
+
+@functools.cache
+def _own_arguments(kind: type) -> set[str]:
+    return argument_names(kind) - argument_names(BaseOperator) | {"pool", "queue", "email"}
+
+
+@functools.cache
+def _renders_by_itself(kind: type) -> bool:
+    """Then it may render other fields, or with more names."""
+    codes = (getattr(each, "__code__", None) for base in kind.__mro__ for each in vars(base).values())
+    theirs = (code for code in codes if code and not code.co_filename.startswith(OUR_CODE))
+    return any(not _RENDERING.isdisjoint((code.co_name, *code.co_names)) for code in theirs)
+
+
+def _unrendered(
+    task: BaseOperator, name: str, value: object, fields: Collection[str], rendered: Collection[str]
+) -> Iterator[Finding]:
+    for text in _texts(value):
+        if "{{" in text and text not in rendered and (found := _MEANT_FOR_AIRFLOW.search(text)):
+            fix = f"Its templated fields are {', '.join(fields)}." if fields else "It has no templated field."
+            message = (
+                f"Task {task.task_id!r}: {name} is not templated, so {' '.join(found[0].split())[:80]} stays as it is. "
+                f"{fix} Move it to one, or add {name} to the template_fields of a subclass."
+            )
+            yield Finding(*syntax.narrowed(task.defined_at, found[0], f"{name}="), Mistake.NOT_TEMPLATED, message)
+
+
+class _Reader:
+    def __init__(self, dag: DAG, spec: DagSpec) -> None:
+        self._dag, self._spec = dag, spec
+        self._flaws: dict[tuple[object, ...], list[Flaw]] = {}
+
+    @functools.cached_property
+    def _env(self) -> jinja2.Environment:
+        return self._dag.get_template_env(force_sandboxed=True)
+
+    def findings(self, task: BaseOperator, field: str, text: str, endings: tuple[str, ...]) -> Iterator[Finding]:
+        start, file = f"Task {task.task_id!r}: {field}", None
+        if text.endswith(endings):
+            try:
+                assert self._env.loader
+                text, file, _ = self._env.loader.get_source(self._env, text)
+            except jinja2.TemplateNotFound:
+                fix = (
+                    "Put it beside the DAG file or in template_searchpath; if it is a command, add a space at its end."
+                )
+                message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
+                yield Finding(*syntax.narrowed(task.defined_at, f"{field}="), Mistake.BAD_TEMPLATE, message)
+                return
+        for flaw in self._flaws_of(text, task) if "{" in text else ():
+            place = syntax.narrowed(task.defined_at, flaw.word, f"{field}=")
+            if file:
+                found = re.search(rf"\{{[{{%][^}}]*?{re.escape(flaw.word)}", text)
+                place = Place(file, text.count("\n", 0, found.end() if found else 0) + 1)
+            yield Finding(*place, Mistake.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
+
+    def _flaws_of(self, text: str, task: BaseOperator) -> list[Flaw]:
+        """Parsing is slow, and the tasks of a loop differ only between their tags."""
+        tags = [text] if self._dag.jinja_environment_kwargs else _TAG.findall(text)
+        params = frozenset(task.params) if "params" in text else frozenset[str]()
+        if (key := (params, *tags)) not in self._flaws:
+            self._flaws[key] = list(self._examined(text, params)) if tags else []
+        return self._flaws[key]
+
+    def _examined(self, text: str, params: Collection[str]) -> Iterator[Flaw]:
+        try:
+            tree = self._env.parse(text)
+            names = meta.find_undeclared_variables(tree)
+        except jinja2.TemplateSyntaxError as error:
+            fix = "Correct it, or keep it from Jinja with literal() or {% raw %}."
+            yield Flaw("{", f"is no valid template ({(error.message or '').rstrip('.')}). {fix}")
+            return
+        guarded, strict = _guarded_in(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
+        known = context.keys_in(self._spec.dialect) | {scratch.NAME, *self._env.globals}
+        for name in sorted(names - known - guarded):
+            yield Flaw(name, f"uses {name}, {self._about(name, known)}", strict)
+        # A conf can bring further params, but a scheduled run has none.
+        if not isinstance(self._spec.timing.schedule, Never) or self._spec.timing.assets:
+            for name in sorted(_params_in(tree) - {*params, *dir(dict)} - guarded):
+                fix = suggestion(name, params, "Add it to the params.")
+                yield Flaw(name, f"uses params.{name}, which is not defined. {fix}", is_certain=False)
+
+    def _about(self, name: str, known: Collection[str]) -> str:
+        if self._spec.dialect is Dialect.THREE and name in context.keys_in(Dialect.TWO):
+            return f"which only Airflow 2 has. Use {_INSTEAD.get(name, 'logical_date or the data interval')}."
+        fix = f"Write params.{name}." if name in self._dag.params else suggestion(name, known)
+        return f"which is not defined. {fix or 'Add it to user_defined_macros, or pass it in params.'}"
+
+
+def _params_in(tree: nodes.Template) -> set[str]:
+    read: list[nodes.Getattr | nodes.Getitem] = [*tree.find_all(nodes.Getattr), *tree.find_all(nodes.Getitem)]
+    of_params = (each for each in read if isinstance(each.node, nodes.Name) and each.node.name == "params")
+    return set(filter(None, map(_name_of, of_params)))
+
+
+def _guarded_in(tree: nodes.Template) -> set[str]:
+    """The names that it does not count on."""
+    tests = (node.node for node in tree.find_all(nodes.Test) if node.name in ("defined", "undefined"))
+    defaults = (node.node for node in tree.find_all(nodes.Filter) if node.name in ("default", "d"))
+    asked = (node.expr for node in tree.find_all(nodes.Compare) if isinstance(node.expr, nodes.Const))
+    return set(filter(None, map(_name_of, (*tests, *defaults, *asked))))
+
+
+def _name_of(node: nodes.Node | None) -> str | None:
+    match node:
+        case nodes.Name(name=name) | nodes.Getattr(attr=name) | nodes.Const(value=str(name)):
+            return name
+        case nodes.Getitem(arg=nodes.Const(value=str(name))):
+            return name
+    return None
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | set | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -1,0 +1,35 @@
+"""Run beside the real providers: imports each module and each successor, and prints what fails, as JSON."""
+
+import importlib
+import json
+import warnings
+from pathlib import Path
+
+import airflow.providers
+
+from windward.compat.moved import successors
+from windward.compat.packages import is_installed
+from windward.model.providers import provider_of
+
+KINDS = {"hooks", "operators", "sensors", "triggers", "transfers", "notifications", "decorators", "secrets", "links"}
+
+warnings.simplefilter("ignore")
+[folder] = map(Path, airflow.providers.__path__)
+paths = (file.relative_to(folder).with_suffix("").parts for file in sorted(folder.rglob("*.py")))
+modules = [".".join(["airflow.providers", *parts]) for parts in paths if KINDS & {*parts} and parts[-1] != "__init__"]
+failed, moved = {}, {}
+for module in modules:
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        failed[module] = f"{type(error).__name__}: {error}"
+for module, alias in successors().items():
+    for name, (target, _) in [*alias.names.items(), *(("__all__", (each, "")) for each in alias.whole)]:
+        needed = provider_of(module) or provider_of(target)
+        if target not in failed and (not needed or is_installed(needed)):
+            try:
+                getattr(importlib.import_module(module), name)
+                moved[f"{module}.{name}"] = None
+            except Exception as error:
+                moved[f"{module}.{name}"] = f"{type(error).__name__}: {error}"
+print(json.dumps({"modules": modules, "failed": failed, "moved": moved}))
