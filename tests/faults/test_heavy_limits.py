@@ -167,5 +167,5 @@ def test_a_simulation_may_have_20_000_runs(tmp_path):
     windward.write_dag("dags.py", "dag = DAG('often', schedule='* * * * *', start_date=datetime(2024, 1, 1))")
     words = ("dags", "simulate", "-S", windward.folder, "--from=2024-01-01T00:00")
 
-    assert "20,000" in windward.run(*words, "--to=2024-01-14T21:19").stdout
+    assert len(windward.run(*words, "--to=2024-01-14T21:19").stdout.splitlines()) == 1 + 20_000
     assert "more than 20,000 runs, which is the limit" in windward.refusal(*words, "--to=2024-01-14T21:21")

@@ -70,6 +70,7 @@ def result_of(kind, **arguments):
     return seen[0] if seen else "failed"
 
 
+@pytest.mark.built_in
 def test_data_is_the_query_of_a_get_and_the_body_of_anything_else(site):
     HttpHook("get").run("a", {"x": 1}, params={"y": 2})
     HttpHook().run("/b", {"x": 1})
@@ -86,9 +87,9 @@ def test_data_is_the_query_of_a_get_and_the_body_of_anything_else(site):
     ("fields", "url"),
     [
         ({"host": "h", "schema": "https", "port": 8443}, "https://h:8443/a"),
-        ({"host": "https://h/v1", "port": 8443}, "https://h:8443/v1/a"),
-        ({"uri": "https://h/v1"}, "https://h/v1/a"),
-        ({"uri": "http://[::1]:81"}, "http://[::1]:81/a"),
+        pytest.param({"host": "https://h/v1", "port": 8443}, "https://h:8443/v1/a", marks=pytest.mark.built_in),
+        pytest.param({"uri": "https://h/v1"}, "https://h/v1/a", marks=pytest.mark.built_in),
+        pytest.param({"uri": "http://[::1]:81"}, "http://[::1]:81/a", marks=pytest.mark.built_in),
     ],
 )
 def test_the_url_is_put_together_from_the_connection(connect, fields, url):
@@ -97,6 +98,7 @@ def test_the_url_is_put_together_from_the_connection(connect, fields, url):
     assert HttpHook().url_from_endpoint("a") == url
 
 
+@pytest.mark.built_in
 def test_there_is_no_default_connection_but_a_whole_url_needs_none(site, monkeypatch):
     monkeypatch.delenv("AIRFLOW_CONN_HTTP_DEFAULT")
 
@@ -105,6 +107,7 @@ def test_there_is_no_default_connection_but_a_whole_url_needs_none(site, monkeyp
     assert HttpHook("GET", None).run(f"{site.url}/a?x=1").json() == {"x": "1"}
 
 
+@pytest.mark.built_in
 def test_a_connection_gives_the_login_and_headers_but_keeps_its_options(site, connect):
     connect(host=site.url, login="ada", password="pass", extra={"X-Key": "k", "X-Version": 2, "timeout": "30"})
     HttpHook().run(headers={"X-Key": "mine"})
@@ -115,6 +118,7 @@ def test_a_connection_gives_the_login_and_headers_but_keeps_its_options(site, co
 
 
 @pytest.mark.parametrize("get", [HttpHook("GET").run, lambda **how: asyncio.run(HttpAsyncHook("GET").run(**how))])
+@pytest.mark.built_in
 def test_a_redirect_to_another_host_does_not_take_the_connections_key(site, connect, get):
     connect(host=site.url, extra={"X-Key": "k"})
     handler, other = recorder()
@@ -133,6 +137,7 @@ def test_an_error_status_raises_unless_checking_is_off(site):
     assert HttpHook().run(extra_options={"check_response": False}).status_code == 404
 
 
+@pytest.mark.built_in
 def test_a_certificate_is_verified_unless_the_connection_says_otherwise(connect, tmp_path):
     context, trusted = servers.certificate(tmp_path)
     with servers.http(recorder()[0], tls=context) as url:
@@ -146,6 +151,7 @@ def test_a_certificate_is_verified_unless_the_connection_says_otherwise(connect,
             assert HttpHook().run().ok
 
 
+@pytest.mark.built_in
 def test_a_subclass_may_bring_its_own_session(site):
     class WithToken(HttpHook):
         def get_conn(self, headers):
@@ -179,7 +185,7 @@ def test_each_page_changes_the_first_request(site, deferrable):
 
 
 def test_a_deferred_request_that_fails_fails_the_task(site, capsys):
-    site.statuses.append(503)
+    site.statuses += [503] * 3
 
     assert result_of(HttpOperator, deferrable=True) == "failed"
     assert "503:Service Unavailable" in capsys.readouterr().out
@@ -192,6 +198,7 @@ def test_retry_args_repeat_a_request_even_if_it_was_to_be_deferred(site):
     assert len(site.seen) == 3
 
 
+@pytest.mark.built_in
 def test_an_unknown_option_is_refused_at_once(airflow2):
     with pytest.raises(TypeError, match="Did you mean 'timeout'"):
         HttpOperator(task_id="a", extra_options={"timout": 1})
@@ -203,7 +210,7 @@ def test_an_unknown_option_is_refused_at_once(airflow2):
         ([404, 404], {}, None),
         ([404, 404], {"deferrable": True}, None),
         ([404, 500], {}, "failed"),
-        ([503, 502], {"response_error_codes_allowlist": ["502", 503]}, None),
+        pytest.param([503, 502], {"response_error_codes_allowlist": ["502", 503]}, None, marks=pytest.mark.built_in),
         ([202, 202], {"response_check": lambda response: response.status_code == 200}, None),
     ],
 )

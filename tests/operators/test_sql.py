@@ -1,4 +1,4 @@
-"""The hooks, on each database and with each driver."""
+"""The hooks, on each database and with each driver. `../providers` runs these on the real providers too."""
 
 import json
 import sys
@@ -24,8 +24,8 @@ from airflow.providers.sqlite.hooks.sqlite import SqliteHook
 from windward import AirflowException, BaseHook, Connection
 
 NASTY = "Robert'); DROP TABLE t; -- 100% \\ 안녕"
-POSTGRES = ["psycopg2", "psycopg"]
-MYSQL = ["pymysql", *["MySQLdb"] * bool(find_spec("MySQLdb"))]
+POSTGRES = [pytest.param("psycopg2", marks=pytest.mark.built_in), "psycopg"]
+MYSQL = [pytest.param("pymysql", marks=pytest.mark.built_in), *["MySQLdb"] * bool(find_spec("MySQLdb"))]
 on_postgres = pytest.mark.parametrize("db", POSTGRES, indirect=True)
 on_mysql = pytest.mark.parametrize("db", MYSQL, indirect=True)
 
@@ -46,9 +46,9 @@ def mysql():
 def db(request, airflow2, monkeypatch, tmp_path):
     """The hook of the connection `db`, with an empty table `t`."""
     if request.param == "sqlite":
-        url = f"sqlite:///{tmp_path}/a.db"
+        url = json.dumps({"conn_type": "sqlite", "host": f"{tmp_path}/a.db"})
     else:
-        kind, preferred = ("postgres", "psycopg2") if request.param in POSTGRES else ("mysql", "MySQLdb")
+        kind, preferred = ("postgres", "psycopg2") if "psycopg" in request.param else ("mysql", "MySQLdb")
         url = request.getfixturevalue(kind).url(kind)
         if request.param != preferred:
             monkeypatch.setitem(sys.modules, preferred, None)
@@ -102,7 +102,7 @@ def test_an_error_late_in_an_unsplit_script_is_not_lost(db):
     assert len(rows(db)) == 2
 
 
-@pytest.mark.parametrize(("commit_every", "left"), [(2, 2), (0, 0)])
+@pytest.mark.parametrize(("commit_every", "left"), [(2, 2), pytest.param(0, 0, marks=pytest.mark.built_in)])
 def test_insert_rows_keeps_the_batches_that_it_has_committed(db, commit_every, left):
     with pytest.raises(Exception, match=r"(?i)unique|duplicate"):
         db.insert_rows("t", ((n, "a") for n in (1, 2, 3, 1)), commit_every=commit_every)
@@ -110,13 +110,23 @@ def test_insert_rows_keeps_the_batches_that_it_has_committed(db, commit_every, l
     assert len(rows(db)) == left
 
 
-def test_replace_overwrites_the_row_with_the_same_key(db):
+def test_replace_overwrites_the_row_with_the_key_that_is_named(db):
+    key = {"replace_index": "id"} if db.conn_type == "postgres" else {}
+    db.insert_rows("t", [(1, "old"), (2, "kept")])
+    db.insert_rows("t", [(1, "new")], ["id", "name"], replace=True, **key)
+
+    assert rows(db) == [(1, "new"), (2, "kept")]
+
+
+@pytest.mark.built_in
+def test_replace_finds_the_key_by_itself_and_takes_dicts(db):
     db.insert_rows("t", [(1, "old"), (2, "kept")])
     db.insert_rows("t", [{"name": "new", "id": 1}], ["id", "name"], replace=True, fast_executemany=True)
 
     assert rows(db) == [(1, "new"), (2, "kept")]
 
 
+@pytest.mark.built_in
 def test_columns_may_be_keywords_or_hold_anything(db):
     quote = "`" if db.conn_type == "mysql" else '"'
     db.run([f"ALTER TABLE t ADD {quote}{name}{quote} TEXT" for name in ("order", "% of (all)")])
@@ -125,12 +135,28 @@ def test_columns_may_be_keywords_or_hold_anything(db):
     assert rows(db) == [(1, None, "a", "b")]
 
 
+@pytest.mark.built_in
 def test_data_frames_come_whole_or_in_chunks(db):
     db.insert_rows("t", [(n, "a") for n in range(5)])
     query = f"SELECT id FROM t WHERE id > {db.placeholder} ORDER BY id"
 
     assert db.get_pandas_df(query, [2]).to_dict("list") == {"id": [3, 4]}
     assert [len(chunk) for chunk in db.get_pandas_df_by_chunks(query, [-1], chunksize=2)] == [2, 2, 1]
+
+
+def test_a_query_gives_a_data_frame(db):
+    db.insert_rows("t", [(1, "a")])
+
+    assert db.get_df("SELECT * FROM t").to_dict("list") == {"id": [1], "name": ["a"]}
+
+
+@pytest.mark.built_in
+def test_a_sqlite_uri_may_have_its_path_as_sqlalchemy_writes_it(own_home, monkeypatch, tmp_path):
+    monkeypatch.setenv("AIRFLOW_CONN_DB", f"sqlite:///{tmp_path}/a.db")
+
+    BaseHook.get_hook("db").run("CREATE TABLE t (a)")
+
+    assert (tmp_path / "a.db").stat().st_size
 
 
 def test_the_engine_and_the_uri_reach_the_same_database(db):
@@ -144,6 +170,7 @@ def test_the_engine_and_the_uri_reach_the_same_database(db):
         engine.dispose()
 
 
+@pytest.mark.built_in
 def test_the_generated_checks_run_on_every_database(db):
     db.insert_rows("t", [(1, "a"), (2, "a"), (3, None)])
     columns = {
@@ -158,6 +185,7 @@ def test_the_generated_checks_run_on_every_database(db):
         SQLTableCheckOperator(task_id="a", conn_id="db", table="t", checks=checks).execute({})
 
 
+@pytest.mark.built_in
 def test_rows_go_to_the_columns_that_the_table_has(db):
     db.run("ALTER TABLE t ADD size INTEGER")
     SQLInsertRowsOperator(task_id="a", conn_id="db", table_name="t", rows=[(1, 5)], ignored_columns=["name"]).execute(
@@ -177,6 +205,7 @@ def test_database_overrides_that_of_the_connection(db):
 
 
 @on_postgres
+@pytest.mark.built_in
 def test_schema_is_the_database_if_there_is_one_of_that_name(db, caplog):
     found = [PostgresHook("db", schema=name).get_first("SELECT current_database()") for name in ("postgres", "public")]
 
@@ -195,11 +224,17 @@ def test_a_table_survives_a_dump_and_a_load(db, tmp_path):
     db.bulk_load("t", tmp_path / "t.tsv")
 
     assert rows(db) == before
+
+
+@on_postgres
+@pytest.mark.built_in
+def test_a_copy_from_a_missing_file_fails(db, tmp_path):
     with pytest.raises(FileNotFoundError):
         db.copy_expert("COPY t FROM STDIN CSV", tmp_path / "absent.csv")
 
 
 @on_postgres
+@pytest.mark.built_in
 def test_a_list_becomes_json_or_an_array_as_its_column_needs(db):
     db.run("ALTER TABLE t ADD doc JSONB, ADD tags INTEGER[], ADD at TIMESTAMP")
     given = [(1, "a", {"a": 1}, [1, 2], datetime(2024, 1, 1)), (2, "b", [{"a": 1}], [], None)]
@@ -220,6 +255,7 @@ def test_an_upsert_changes_only_the_named_fields(db):
 
 
 @on_postgres
+@pytest.mark.built_in
 def test_extras_choose_the_cursor_and_reach_libpq(db):
     hook = with_extra(db, cursor="realdictcursor", application_name="nightly")
 
@@ -244,6 +280,7 @@ def test_the_removed_operator_sets_its_runtime_parameters(db):
 
 
 @pytest.mark.parametrize("db", ["psycopg2"], indirect=True)
+@pytest.mark.built_in
 def test_the_connection_suits_psycopg2_extras(db):
     from psycopg2.extras import execute_values
 
@@ -255,6 +292,7 @@ def test_the_connection_suits_psycopg2_extras(db):
 
 
 @on_mysql
+@pytest.mark.built_in
 def test_mysql_loads_a_file_only_when_the_code_allows_it(db, tmp_path):
     (path := tmp_path / "it's.tsv").write_text("1\ta\n2\t\\N\n")
 
@@ -279,6 +317,7 @@ def test_the_mysql_server_writes_a_dump_itself(db):
 
 
 @pytest.mark.parametrize("db", ["pymysql"], indirect=True)
+@pytest.mark.built_in
 def test_mysql_refuses_a_server_that_it_was_told_to_verify_and_cannot(db):
     works, message = with_extra(db, ssl_mode="VERIFY_IDENTITY").test_connection()
 
@@ -287,6 +326,7 @@ def test_mysql_refuses_a_server_that_it_was_told_to_verify_and_cannot(db):
 
 
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+@pytest.mark.built_in
 def test_sqlite_explains_a_script_and_can_be_read_only(db):
     with pytest.raises(Exception, match="split_statements=True"):
         db.run("SELECT 1; SELECT 2")
@@ -296,6 +336,7 @@ def test_sqlite_explains_a_script_and_can_be_read_only(db):
         db.run(" -- nothing", split_statements=True)
 
 
+@pytest.mark.built_in
 def test_splitting_leaves_bodies_and_directives_whole():
     function = "CREATE FUNCTION f() RETURNS int AS $$ BEGIN PERFORM 1; RETURN 2; END $$ LANGUAGE plpgsql"
     long = "INSERT INTO t VALUES " + ", ".join(["(1, 'a')"] * 2500)
@@ -304,6 +345,7 @@ def test_splitting_leaves_bodies_and_directives_whole():
     assert DbApiHook.split_sql_string(";\n".join(parts), strip_semicolon=True) == parts
 
 
+@pytest.mark.built_in
 def test_a_users_own_hook_needs_only_a_connection(own_home, tmp_path, monkeypatch):
     import sqlite3
 
@@ -326,8 +368,9 @@ def test_a_users_own_hook_needs_only_a_connection(own_home, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("kind", "drivers", "extra"), [(PostgresHook, POSTGRES, "postgres"), (MySqlHook, ["MySQLdb", "pymysql"], "mysql")]
+    ("kind", "drivers", "extra"), [(PostgresHook, ["psycopg2", "psycopg"], "postgres"), (MySqlHook, ["MySQLdb", "pymysql"], "mysql")]
 )
+@pytest.mark.built_in
 def test_a_missing_driver_names_the_extra(monkeypatch, kind, drivers, extra):
     for driver in drivers:
         monkeypatch.setitem(sys.modules, driver, None)
@@ -336,6 +379,7 @@ def test_a_missing_driver_names_the_extra(monkeypatch, kind, drivers, extra):
         kind(connection=Connection("db")).get_conn()
 
 
+@pytest.mark.built_in
 def test_a_slip_in_a_hooks_arguments_is_refused():
     with pytest.raises(TypeError, match="Did you mean 'sqlite_conn_id'"):
         SqliteHook(conn_id="db")

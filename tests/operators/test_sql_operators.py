@@ -1,3 +1,4 @@
+import json
 from datetime import datetime
 
 import pytest
@@ -24,7 +25,7 @@ DATE = datetime(2024, 3, 8)
 @pytest.fixture(autouse=True)
 def db(airflow2, monkeypatch, tmp_path):
     for name in ("db", "other"):
-        monkeypatch.setenv(f"AIRFLOW_CONN_{name.upper()}", f"sqlite:///{tmp_path}/{name}.db")
+        monkeypatch.setenv(f"AIRFLOW_CONN_{name.upper()}", json.dumps({"conn_type": "sqlite", "host": f"{tmp_path}/{name}.db"}))
         BaseHook.get_hook(name).run("CREATE TABLE t (n INTEGER, ds TEXT)")
     hook = BaseHook.get_hook("db")
     hook.insert_rows("t", [(1, "2024-03-01"), (2, "2024-03-08"), (3, "2024-03-08")])

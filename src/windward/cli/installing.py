@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from windward.model.errors import WindwardError
 from windward.model.providers import PREFIX, short_name
 from windward.model.version import AIRFLOW_VERSION
-from windward.operators.isolated.installers import find_uv
+from windward.operators.isolated.installers import find_uv, index_environment
 
 #: Each with the version that Windward stands in for.
 _CORE = {"apache-airflow": AIRFLOW_VERSION, "apache-airflow-core": AIRFLOW_VERSION, "apache-airflow-task-sdk": "1.3.0"}
@@ -62,16 +62,18 @@ def _requirement(given: str) -> Requirement:
 def _install(uv: str | None, requirements: list[str], scratch: Path) -> None:
     # So that no provider takes a library to a version that Windward cannot work with.
     ours = [each for each in metadata.requires("windward") or () if "extra ==" not in each]
+    (bounds := scratch / "bounds.txt").write_text("\n".join(ours))
+    requirements = [*requirements, "--constraint", str(bounds)]
     install = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
     if real := [f"{each.name}=={each.version}" for name in _CORE for each in metadata.distributions(name=name)]:
-        _run(*install, *requirements, *ours, *real)
+        _run(*install, *requirements, *real)
     elif uv:
         (overrides := scratch / "overrides.txt").write_text("".join(f"{name}; os_name == 'none'\n" for name in _CORE))
-        _run(*install, "--override", overrides, *requirements, *ours)
+        _run(*install, "--override", overrides, *requirements)
     else:
         # pip cannot leave a requirement out. So it plans with empty stand-ins, and then installs the rest of its plan.
         stand_ins = [_empty_wheel(scratch, name, version) for name, version in _CORE.items()]
-        _run(*install, "--dry-run", "--quiet", "--report", scratch / "plan.json", *stand_ins, *requirements, *ours)
+        _run(*install, "--dry-run", "--quiet", "--report", scratch / "plan.json", *stand_ins, *requirements)
         planned = (each["metadata"] for each in json.loads((scratch / "plan.json").read_bytes())["install"])
         if pins := [f"{each['name']}=={each['version']}" for each in planned if each["name"] not in _CORE]:
             _run(*install, "--no-deps", *pins)
@@ -87,7 +89,7 @@ def _empty_wheel(folder: Path, name: str, version: str) -> Path:
 
 
 def _run(*command: str | Path) -> None:
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    subprocess.run(command, check=True, stdout=sys.stderr, env=index_environment(None, for_uv=True))
 
 
 def _as_loaded(packages: list[str]) -> list[str]:

@@ -60,7 +60,6 @@ NAMES = {
     "MapXComArg ZipXComArg ConcatXComArg": "Call map(), zip() or concat() on a task's result, which is an XComArg",
     "BaseOperatorMeta ExecutorSafeguard": "Subclass BaseOperator, which has no metaclass",
     "working_directory": "Use tempfile.TemporaryDirectory",
-    "prepare_virtualenv": "Use PythonVirtualenvOperator",
     "render_template render_template_as_native render_template_to_string": "Use a task's render_template()",
 }
 

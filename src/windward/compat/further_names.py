@@ -3,6 +3,7 @@
 #: It only hands on what lives elsewhere, so a name is never its own, even where it is installed.
 BRIDGE = "providers.common.compat"
 _SDK = f"{BRIDGE}.sdk"
+_MASKER = "utils.log.secrets_masker sdk.execution_time.secrets_masker"
 _LOADING = f"utils.module_loading sdk.module_loading sdk._shared.module_loading {BRIDGE}.module_loading"
 
 ROWS = [
@@ -88,7 +89,9 @@ ROWS = [
     ("compat.plumbing", "is_async_callable", f"sdk.bases.decorator {BRIDGE}.standard.operators"),
     ("sdk.importing", "import_string", _LOADING),
     ("compat.plumbing", "qualname", _LOADING),
-    ("compat.plumbing", "redact", f"utils.log.secrets_masker sdk.execution_time.secrets_masker {_SDK}"),
+    ("compat.plumbing", "redact", f"{_MASKER} sdk.log {_SDK}"),
+    ("compat.plumbing", "SecretsMasker Redactable Redacted", _MASKER),
+    ("sdk.logs", "should_hide_value_for_key=is_sensitive", _MASKER),
     ("compat.plumbing", "get_async_connection", f"{BRIDGE}.connection"),
     ("compat.plumbing", "get_async_hook", f"{BRIDGE}.hook"),
     ("sdk.calling", "determine_kwargs", _SDK),
@@ -117,8 +120,11 @@ ROWS = [
     ("compat.borrowed", "patch_environ", "utils.process_utils"),
     ("compat.borrowed", "to_boolean get_random_string", "utils.strings"),
     ("compat.yaml", "*", "utils.yaml"),
-    ("operators.isolated.containers", "_SERIALIZERS=SERIALIZERS", "std.operators.python"),
-    ("operators.isolated.containers", "write_python_script", "std.utils.python_virtualenv"),
+    ("operators.isolated.lent", "_SERIALIZERS=SERIALIZERS", "std.operators.python"),
+    ("operators.isolated.lent", "prepare_virtualenv write_python_script", "std.utils.python_virtualenv"),
+    ("compat.refused", "SerializedDAG", "serialization.serialized_objects serialization.definitions.dag"),
+    ("compat.refused", "SerializedBaseOperator", "serialization.serialized_objects"),
+    ("compat.refused", "SerializedMappedOperator", "serialization.definitions.mappedoperator"),
     ("compat.refused", "expand_alias_to_assets", "models.asset"),
     ("compat.refused", "AssetDetails AssetAliasDetails", "api_fastapi.auth.managers.models.resource_details"),
 ]

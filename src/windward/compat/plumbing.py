@@ -73,6 +73,19 @@ def redact(value: Any, name: str | None = None) -> Any:
     return value
 
 
+Redactable = Redacted = Any
+
+
+class SecretsMasker:
+    """Logs are masked outside the task's process, so every instance knows the same secrets."""
+
+    def add_mask(self, secret: object, name: str | None = None) -> None:
+        logs.mask_secret(secret, name)
+
+    def redact(self, item: Any, name: str | None = None, max_depth: int | None = None) -> Any:
+        return redact(item, name)
+
+
 async def get_async_connection(conn_id: str, hook: BaseHook | type[BaseHook] | None = None) -> Connection:
     return await (hook or BaseHook).aget_connection(conn_id)
 

@@ -12,6 +12,7 @@ from windward.model.reasons import Failure, Frame
 from windward.runner.sources import is_users
 from windward.sdk.authoring import OUR_CODE
 from windward.sdk.describing import InvalidDagError
+from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
 
 MAX_FRAMES = 10
 
@@ -87,6 +88,8 @@ def _fix(error: BaseException) -> str:
             return suggestion(name, [*frame.f_locals, *frame.f_globals], "Import or define it first.")
         case AttributeError(name=str(name)):
             return advice_on_attribute(error.obj, name)
+        case AirflowOptionalProviderFeatureException(__context__=ModuleNotFoundError() as missing):
+            return "" if "pip install" in str(error) else advice_on(missing)
     return ""
 
 

@@ -56,7 +56,7 @@ def build(recipe: Recipe, folder: Path, scratch: Path) -> None:
         # Not in `folder`, which may be kept, since a requirement can hold a password.
         (listing := scratch / "requirements.txt").write_text("\n".join(recipe.requirements), "utf-8")
         install += [*recipe.options, *(["--no-index"] if recipe.index_urls == [] else []), "-r", str(listing)]
-        environment = _index_environment(recipe.index_urls, for_uv=bool(uv))
+        environment = index_environment(recipe.index_urls, for_uv=bool(uv))
         _step("Installing the requirements", install, environment, f"{'uv' if uv else 'pip'} says why in the log.")
 
 
@@ -77,7 +77,7 @@ def _chosen_uv() -> str | None:
 def _base_python(version: str | None, *, can_search: bool) -> str:
     if not version or "{}.{}.{}.".format(*sys.version_info).startswith(f"{version}."):
         return sys.executable
-    if found := version if can_search else shutil.which(f"python{version}"):
+    if found := version if can_search else shutil.which(f"python{version}") or shutil.which(version):
         return found
     raise AirflowException(
         f"python_version is {version!r}, but python{version} is not on PATH. Install it, or run `pip install uv`, "
@@ -95,7 +95,7 @@ def _share_our_packages(folder: Path) -> None:
         (theirs / "zz_windward.pth").write_text("".join(lines))
 
 
-def _index_environment(urls: list[str] | None, *, for_uv: bool) -> dict[str, str]:
+def index_environment(urls: list[str] | None, *, for_uv: bool) -> dict[str, str]:
     """Not options, since anyone on the machine can read a command line."""
     environment = dict(os.environ)
     if urls:

@@ -51,12 +51,13 @@ def own_nodes(function: Function) -> Iterable[ast.AST]:
             stack += ast.iter_child_nodes(node)
 
 
-def narrowed(call: Place, *words: str) -> Place:
-    """The line of a call that has the first of some words, or else the line where the call begins."""
+def narrowed(call: Place, argument: str, word: str = "") -> Place:
+    """The line of a call on which an argument has a word, or else the nearest that can be found."""
     ends = (each.end_lineno or call.line for each in calls_by_line(call.path).get(call.line, ()))
-    lines = range(call.line, max(ends, default=call.line) + 1)
-    found = (line for word in words for line in lines if word in linecache.getline(call.path, line))
-    return Place(call.path, next(found, call.line))
+    last, line = max(ends, default=call.line), call.line
+    for text in (f"{argument}=", word):
+        line = next((each for each in range(line, last + 1) if text in linecache.getline(call.path, each)), line)
+    return Place(call.path, line)
 
 
 @functools.cache

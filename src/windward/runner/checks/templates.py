@@ -85,7 +85,7 @@ def _unrendered(
                 f"Task {task.task_id!r}: {name} is not templated, so {' '.join(found[0].split())[:80]} stays as it is. "
                 f"{fix} Move it to one, or add {name} to the template_fields of a subclass."
             )
-            yield Finding(*syntax.narrowed(task.defined_at, found[0], f"{name}="), Mistake.NOT_TEMPLATED, message)
+            yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), Mistake.NOT_TEMPLATED, message)
 
 
 class _Reader:
@@ -108,10 +108,10 @@ class _Reader:
                     "Put it beside the DAG file or in template_searchpath; if it is a command, add a space at its end."
                 )
                 message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
-                yield Finding(*syntax.narrowed(task.defined_at, f"{field}="), Mistake.BAD_TEMPLATE, message)
+                yield Finding(*syntax.narrowed(task.defined_at, field), Mistake.BAD_TEMPLATE, message)
                 return
         for flaw in self._flaws_of(text, task) if "{" in text else ():
-            place = syntax.narrowed(task.defined_at, flaw.word, f"{field}=")
+            place = syntax.narrowed(task.defined_at, field, flaw.word)
             if file:
                 found = re.search(rf"\{{[{{%][^}}]*?{re.escape(flaw.word)}", text)
                 place = Place(file, text.count("\n", 0, found.end() if found else 0) + 1)

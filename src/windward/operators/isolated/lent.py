@@ -1,11 +1,12 @@
-"""What `@task.docker` borrows from Airflow to call a function in a container."""
+"""What providers borrow from Airflow to run Python elsewhere: in a container, or in a virtual environment."""
 
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from windward.operators.isolated import packing
+from windward.operators.isolated import installers, packing
 
 #: The provider runs it with the file of arguments and the file for the result.
 _SCRIPT = """\
@@ -51,3 +52,21 @@ def write_python_script(
     jinja_context: Mapping[str, Any], filename: str, render_template_as_native_obj: bool = False
 ) -> None:
     Path(filename).write_text(_SCRIPT.format_map(jinja_context), "utf-8")
+
+
+def prepare_virtualenv(
+    venv_directory: str,
+    python_bin: str,
+    system_site_packages: bool,
+    requirements: Sequence[str] | None = None,
+    requirements_file_path: str | None = None,
+    pip_install_options: Sequence[str] | None = None,
+    index_urls: list[str] | None = None,
+) -> str:
+    """Gives its interpreter."""
+    listed = [*(requirements or ()), *([f"-r {Path(requirements_file_path).absolute()}"] if requirements_file_path else ())]
+    version = python_bin.removeprefix("python")
+    recipe = installers.Recipe(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
+    with tempfile.TemporaryDirectory(prefix="windward-") as scratch:
+        installers.build(recipe, Path(venv_directory), Path(scratch))
+    return str(installers.python_in(Path(venv_directory)))
