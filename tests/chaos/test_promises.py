@@ -16,6 +16,9 @@ from windward.scheduler import leases, restore, tasks
 from windward.scheduler.owner import Scheduler
 from windward.store import ownership
 
+#: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
+RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 7111)
+
 #: A function, a piece of it, what is put in its place, and the promises of which that must break one.
 BUGS = {
     "a cleared task does not wait for its old process": (
@@ -70,7 +73,7 @@ def plant(monkeypatch, function, old, new):
     monkeypatch.setattr(function, "__code__", made[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.drill)], ids=str)
+@pytest.mark.parametrize("seeds", [RARE, pytest.param(range(100), marks=pytest.mark.drill)], ids=["rare", "first"])
 def test_nothing_is_lost_or_doubled(store, seeds):
     attempts = 0
     for seed in seeds:

@@ -50,7 +50,8 @@ def start(turn: Turn, task: Task, report: Started) -> None:
     )
 
 
-def finish(turn: Turn, task: Task, report: Finished) -> None:
+def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
+    """Returns what its result made of it. A task that is to retry may be moved on at once."""
     record, attempt = task.record, _attempt(task)
     state = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}.get(report.outcome)
     may_retry = report.outcome is Outcome.FAILED and record.try_number <= record.max_tries
@@ -70,6 +71,7 @@ def finish(turn: Turn, task: Task, report: Finished) -> None:
     else:
         record.result_length, record.ruled_out = report.result_length, report.skip
         task.run.settle(turn, task, state, Reason(Why.SKIPPED_ITSELF, detail=report.excuse) if report.excuse else None)
+    return state
 
 
 def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:

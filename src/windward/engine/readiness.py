@@ -70,7 +70,7 @@ def _lost_input(length: Length, families: Mapping[str, Family]) -> Ruling | None
 
 def _skipper_at_index(task: Task) -> str | None:
     """The mapped branch that ruled out this index, which may not have existed at the time."""
-    if task.record.map_index == UNMAPPED:
+    if task.record.map_index == UNMAPPED or task.state is not TaskState.NONE:
         return None
     for parent in filter(None, map(task.run.families.get, task.spec.upstream)):
         by = parent.members.get(task.record.map_index)

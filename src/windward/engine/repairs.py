@@ -78,11 +78,13 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]
             replaced.append(task.record.key)
         else:
             turn.changes.update(task.record, state=TaskState.REMOVED, reason=Reason(Why.NOT_IN_DAG), ended_at=turn.now)
+    for each in (each for each in run.former if each.task_id in graph.tasks):  # It is back, and starts afresh too.
+        turn.changes.remove(each)
+        replaced.append(each.key)
     turn.changes.update(run.record, graph=dag.graph)
     known = {each.task_id for each in kept}
     for each in planning.tasks_of(run.record, dag, graph):
         if each.task_id not in known:
-            turn.changes.remove(each)  # An earlier graph may have left a removed instance of this name.
             turn.changes.add(each)
     return replaced
 

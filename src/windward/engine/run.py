@@ -35,6 +35,9 @@ class ActiveRun:
         #: Tasks that have ended but are not counted yet, and tasks to look at again.
         self._ended: list[Task] = []
         self._undecided: deque[Task] = deque()
+        instances = list(instances)
+        #: Of tasks that an earlier graph had.
+        self.former = [each for each in instances if each.task_id not in graph.tasks]
         in_graph = (each for each in instances if each.task_id in graph.tasks)
         for each in sorted(in_graph, key=lambda instance: (graph.position[instance.task_id], instance.map_index)):
             self.adopt(each)
@@ -206,7 +209,8 @@ class ActiveRun:
         verdict, reason = (RUN, None) if follows else ruling_on(task)
         if verdict is RUN and not family.sized:
             if isinstance(length := length_of(self.graph.lengths[spec.task_id], self.families), int):
-                self._expand(turn, family, length)
+                for each in self._sized_along_with(family):
+                    self._expand(turn, each, length)
                 return
             verdict, reason = length
         self._apply(turn, task, verdict, reason)
@@ -229,6 +233,15 @@ class ActiveRun:
         else:
             task.move(turn, TaskState.SCHEDULED)
             self._line_up(turn, task)
+
+    def _sized_along_with(self, family: Family) -> list[Family]:
+        """Itself, and what comes before it in its mapped group. An index must not find its parent's missing."""
+        found = {family.spec.task_id: family}
+        for each in (line := [family]):
+            for name in self.graph.parents_in_step.get(each.spec.task_id, ()):
+                if name not in found and (parent := self.families.get(name)) and parent.expanded and not parent.sized:
+                    line.append(found.setdefault(name, parent))
+        return line
 
     def _expand(self, turn: Turn, family: Family, length: int) -> None:
         """Give a family that many members. After a clear it may have had some other number."""

@@ -156,14 +156,14 @@ def claim_scratch(step: Step, request: ClaimScratch) -> str:
 
 def finished(step: Step, report: Finished) -> TaskState | None:
     """Returns the task's new state, or None if the report came too late or a second time."""
+    state = None
     if task := _owned_by(step, report.launch):
         for key, value in report.xcoms.items():
             put_xcom(step, task, key, value, report.secrets)
         for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
             assets.emit(step, task, emitted, report.secrets)
-        attempts.finish(step.turn, task, report)
+        state = attempts.finish(step.turn, task, report)
         _notice_retry(step, task)
-    state = task.state if task else None
     if not report.lingers:
         close(step, report.launch)
     return state
