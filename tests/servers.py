@@ -1,9 +1,9 @@
 """Real servers for tests, each on a free port of the loopback address and gone when its block ends."""
 
+import asyncio
 import contextlib
 import email
 import email.policy
-import getpass
 import ipaddress
 import os
 import shutil
@@ -30,7 +30,6 @@ PASSWORD = "s3cr@t/w:rd"
 PATIENCE = 60
 #: Where .ci/run installs it.
 MYSQLD = "/opt/windward-mysql/bin/mysqld"
-SSH_FOLDER = "/opt/windward-ssh/bin"
 
 
 @dataclass(frozen=True)
@@ -238,24 +237,34 @@ def s3():
 
 
 @contextlib.contextmanager
-def ssh():
-    """OpenSSH, with SFTP. Gives a connection's JSON, for our own user."""
-    sshd, port = find_program("OpenSSH's server", ["sshd"], [SSH_FOLDER, "/usr/sbin"]), free_port()
-    with tempfile.TemporaryDirectory(prefix="windward-") as name:
-        folder = Path(name)
-        for key in ("host", "user"):
-            keygen = find_program("OpenSSH", ["ssh-keygen"], [SSH_FOLDER])
-            subprocess.run([keygen, "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
-        (folder / "config").write_text(
-            f"ListenAddress {HOST}:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
-            "PidFile none\nStrictModes no\nPasswordAuthentication no\nSubsystem sftp internal-sftp\n"
-        )
-        command = [sshd, "-D", "-e", "-f", folder / "config"]
-        with _serving(
-            command, folder, signal.SIGTERM, lambda: socket.create_connection((HOST, port)).close(), unprivileged=False
-        ):
-            extra = {"key_file": str(folder / "user"), "look_for_keys": "false", "known_hosts": "none"}
-            yield {"host": HOST, "port": port, "login": getpass.getuser(), "extra": extra}
+def ssh(folder):
+    """An SSH server with SFTP, which takes one key. Gives the fields of a connection to it."""
+    import asyncssh
+
+    async def run(process):
+        command = await asyncio.create_subprocess_shell(process.command, stdout=subprocess.PIPE)
+        process.stdout.write((await command.communicate())[0])
+        process.exit(command.returncode)
+
+    async def listen():
+        host, user = (asyncssh.generate_private_key("ssh-ed25519") for _ in range(2))
+        user.write_private_key(folder / "ssh.key")
+        keys = {
+            "server_host_keys": [host],
+            "authorized_client_keys": asyncssh.import_authorized_keys(user.export_public_key().decode()),
+        }
+        return await asyncssh.listen(HOST, 0, process_factory=run, sftp_factory=True, encoding=None, **keys)
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        server = loop.run_until_complete(listen())
+        (thread := threading.Thread(target=loop.run_forever)).start()
+        try:
+            extra = {"key_file": str(folder / "ssh.key"), "look_for_keys": "false", "no_host_key_check": "true"}
+            yield {"host": HOST, "port": server.get_port(), "login": "ada", "extra": extra}
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            server.close()
 
 
 def certificate(folder):

@@ -50,9 +50,6 @@ def test_type_checkers_see_exactly_what_windward_exports():
         ("from airflow.operators.bash import PythonOperator", "Import it from airflow.operators.python."),
         ("import airflow.operators.pyhton", "Did you mean 'python'?"),
         ("import airflow.providers.nowhere.hooks", "provider"),
-        ("from airflow.secrets.base_secrets import BaseSecretsBackend", "AIRFLOW_CONN_"),
-        ("from airflow import policies", "default_args"),
-        ("from airflow.providers.common.compat.sdk import Stats", "StatsD"),
         ("from airflow.exceptions import PodReconciliationError", "Use AirflowException"),
         ("from airflow.example_dags.libs.helper import print_stuff", "stands for the DAG folder"),
     ],
@@ -92,7 +89,7 @@ def test_no_alternative_is_kept_for_what_we_have(airflow3):
         ("dag.tasks[0].run", "dag.test()"),
         ("dag.task_idz", "Did you mean 'task_ids'?"),
         ("airflow.models.Trigger", "DagRun.find"),
-        ("airflow.stats", "StatsD"),
+        ("airflow.listeners", "callbacks"),
     ],
 )
 def test_a_missing_attribute_gets_advice(airflow3, expression, advice):

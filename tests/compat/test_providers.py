@@ -143,3 +143,20 @@ def test_the_built_ins_import_no_library_until_they_are_used(run):
     """
 
     assert run(script) == "True []"
+
+
+def test_an_old_path_leads_to_the_installed_successor_or_names_its_provider(run):
+    amazon = "airflow/providers/amazon"
+    files = {f"{amazon}/{package}__init__.py": "" for package in ("", "aws/", "aws/operators/")}
+    files[f"{amazon}/aws/operators/athena.py"] = "class AthenaOperator: pass"
+    script = """
+        from airflow.contrib.operators.aws_athena_operator import AWSAthenaOperator as oldest
+        from airflow.providers.amazon.aws.operators.athena import AthenaOperator, AWSAthenaOperator
+        from windward.compat.advice import advice_on
+        try:
+            from airflow.contrib.operators.kubernetes_pod_operator import KubernetesPodOperator
+        except ImportError as error:
+            print(oldest is AWSAthenaOperator is AthenaOperator, advice_on(error))
+    """
+
+    assert run(script, files) == "True Its provider is not installed. Run `windward providers add cncf-kubernetes`."

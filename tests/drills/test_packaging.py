@@ -8,7 +8,7 @@ import sys
 import pytest
 from instance import ROOT, Instance, clean_environment
 
-pytestmark = pytest.mark.drill
+pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("packaging")]
 
 TYPED = """
 from airflow import DAG
@@ -90,3 +90,15 @@ def test_mypy_sees_the_types_behind_airflow(windward, venv):
 
     assert "typed.py:10: error: Incompatible types in assignment" in report
     assert "Found 1 error" in report
+
+
+@pytest.mark.parametrize("venv", ["git_url"], indirect=True)
+def test_pip_adds_a_provider_without_airflow(windward, venv):
+    windward.write_dag("ftp.py", "from airflow.providers.ftp.hooks.ftp import FTPHook\ndag = DAG('ftp')")
+
+    assert "providers add ftp" in windward.run("check", "examples/ftp.py", status=1).stdout
+    assert "ftp" in windward.run("providers", "add", "ftp", "--installer", "pip").stdout
+
+    assert "loads" in windward.run("check", "examples/ftp.py").stdout
+    assert "apache-airflow==" not in call(venv / "bin/pip", "freeze")
+    assert "could not install" in windward.run("providers", "add", "ftp==0.0.0", status=1).stderr

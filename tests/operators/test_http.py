@@ -173,7 +173,7 @@ def test_the_result_is_the_text_or_what_the_filter_makes_of_it(site, deferrable)
     assert result_of(HttpOperator, response_check=lambda response: "x" in response.json(), **request) == "failed"
 
 
-@pytest.mark.parametrize("deferrable", [False, True])
+@pytest.mark.parametrize("deferrable", [False, pytest.param(True, marks=pytest.mark.built_in)])
 def test_each_page_changes_the_first_request(site, deferrable):
     def following(response):
         page = int(response.json().get("page", 1))
@@ -221,6 +221,7 @@ def test_a_sensor_waits_through_the_statuses_that_mean_not_yet(site, statuses, o
     assert len(site.seen) == (2 if result else 3)
 
 
+@pytest.mark.built_in
 def test_the_async_hook_retries_only_the_servers_own_errors(site):
     async def fetch():
         return await (await HttpAsyncHook("GET", retry_delay=0).run(data={"x": "1"})).text()

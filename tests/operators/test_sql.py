@@ -75,7 +75,9 @@ def test_values_travel_as_parameters(db):
     assert db.get_first("SELECT '100%'", []) == ("100%",)
 
 
-@pytest.mark.parametrize(("autocommit", "left"), [(False, []), (True, [(1, "a")])])
+@pytest.mark.parametrize(
+    ("autocommit", "left"), [(False, []), pytest.param(True, [(1, "a")], marks=pytest.mark.built_in)]
+)
 def test_a_failure_undoes_earlier_statements_unless_they_autocommit(db, autocommit, left):
     with pytest.raises(Exception, match="nowhere"):
         db.run(["INSERT INTO t VALUES (1, 'a')", "DELETE FROM nowhere"], autocommit)
@@ -368,7 +370,8 @@ def test_a_users_own_hook_needs_only_a_connection(own_home, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("kind", "drivers", "extra"), [(PostgresHook, ["psycopg2", "psycopg"], "postgres"), (MySqlHook, ["MySQLdb", "pymysql"], "mysql")]
+    ("kind", "drivers", "extra"),
+    [(PostgresHook, ["psycopg2", "psycopg"], "postgres"), (MySqlHook, ["MySQLdb", "pymysql"], "mysql")],
 )
 @pytest.mark.built_in
 def test_a_missing_driver_names_the_extra(monkeypatch, kind, drivers, extra):

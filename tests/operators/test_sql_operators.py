@@ -25,7 +25,9 @@ DATE = datetime(2024, 3, 8)
 @pytest.fixture(autouse=True)
 def db(airflow2, monkeypatch, tmp_path):
     for name in ("db", "other"):
-        monkeypatch.setenv(f"AIRFLOW_CONN_{name.upper()}", json.dumps({"conn_type": "sqlite", "host": f"{tmp_path}/{name}.db"}))
+        monkeypatch.setenv(
+            f"AIRFLOW_CONN_{name.upper()}", json.dumps({"conn_type": "sqlite", "host": f"{tmp_path}/{name}.db"})
+        )
         BaseHook.get_hook(name).run("CREATE TABLE t (n INTEGER, ds TEXT)")
     hook = BaseHook.get_hook("db")
     hook.insert_rows("t", [(1, "2024-03-01"), (2, "2024-03-08"), (3, "2024-03-08")])
@@ -71,7 +73,12 @@ def test_the_output_processor_gets_every_result_with_its_columns():
 
 
 @pytest.mark.parametrize(
-    ("conn_id", "advice"), [("bd", "There is no connection"), ("othr", "Did you mean 'other'"), ("web", "runs no SQL")]
+    ("conn_id", "advice"),
+    [
+        ("bd", "There is no connection"),
+        ("othr", "Did you mean 'other'"),
+        pytest.param("web", "runs no SQL", marks=pytest.mark.built_in),
+    ],
 )
 def test_a_wrong_connection_is_explained(monkeypatch, conn_id, advice):
     monkeypatch.setenv("AIRFLOW_CONN_WEB", "http://127.0.0.1")
@@ -107,7 +114,10 @@ def test_a_value_check_compares_within_its_tolerance(values, wanted, tolerance, 
     assert passes(SQLValueCheckOperator, sql=f"SELECT {values}", pass_value=wanted, tolerance=tolerance) is holds
 
 
-@pytest.mark.parametrize(("value", "holds"), [("0", True), ("3", True), ("4", False), ("NULL", False)])
+@pytest.mark.parametrize(
+    ("value", "holds"),
+    [("0", True), ("3", True), ("4", False), pytest.param("NULL", False, marks=pytest.mark.built_in)],
+)
 def test_a_threshold_is_a_number_or_a_query(value, holds):
     bounds = {"min_threshold": 0, "max_threshold": "SELECT MAX(n) FROM t"}
 
@@ -134,7 +144,12 @@ def test_an_interval_check_compares_the_runs_day_with_an_earlier_one(limits, opt
         ({"less_than": 3, "tolerance": 0.1}, {}, True),
         ({"equal_to": 3.2, "tolerance": 0.1}, {}, True),
         ({"greater_than": 3, "leq_to": 9}, {}, False),
-        ({"equal_to": 2, "partition_clause": "n = 2 OR n = 3"}, {"partition_clause": "n < 3"}, True),
+        pytest.param(
+            {"equal_to": 2, "partition_clause": "n = 2 OR n = 3"},
+            {"partition_clause": "n < 3"},
+            True,
+            marks=pytest.mark.built_in,
+        ),
         ({"equal_to": 0}, {"partition_clause": "n > 9"}, True),
         ({"equal_to": 0}, {"partition_clause": "n > 9", "accept_none": False}, False),
     ],
@@ -152,12 +167,14 @@ def test_a_column_check_heeds_tolerances_and_partitions(check, options, holds):
         ({"max": {"geq_to": 3, "less_than": 3}}, "cannot be both"),
     ],
 )
+@pytest.mark.built_in
 def test_a_column_check_that_makes_no_sense_is_refused_at_once(measures, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         SQLColumnCheckOperator(task_id="a", table="t", column_mapping={"n": measures})
 
 
 @pytest.mark.parametrize("accept_none", [False, True])
+@pytest.mark.built_in
 def test_a_table_check_on_no_rows_holds_only_if_that_is_accepted(accept_none):
     options = {"checks": {"positive": {"check_statement": "n > 0"}}, "partition_clause": "n > 9"}
 
@@ -176,6 +193,7 @@ def test_a_branch_follows_the_truth_of_the_first_value(value, followed):
     assert (dag.test(DATE).state, ran) == ("success" if followed else "failed", followed)
 
 
+@pytest.mark.built_in
 def test_inserted_rows_may_come_from_a_task_and_are_never_rendered(db):
     with dag_on_db() as dag:
         made = task(lambda: [[4]], task_id="make")()
@@ -192,10 +210,11 @@ def test_inserted_rows_may_come_from_a_task_and_are_never_rendered(db):
 
 
 @pytest.mark.parametrize("options", [{}, {"page_size": 2}, {"page_size": 1, "deferrable": True}])
-def test_a_transfer_copies_every_row_once(db, options):
+@pytest.mark.parametrize("end", ["", pytest.param(" -- all", marks=pytest.mark.built_in)])
+def test_a_transfer_copies_every_row_once(db, options, end):
     state = state_of(
         GenericTransfer,
-        sql="SELECT * FROM t ORDER BY n -- all",
+        sql=f"SELECT * FROM t ORDER BY n{end}",
         source_conn_id="db",
         destination_conn_id="other",
         destination_table="copy",
@@ -222,7 +241,7 @@ def test_a_sensor_waits_on_nothing_or_zero_unless_told_to_fail():
         return SqlSensor(task_id="a", conn_id="db", sql=f"SELECT {sql}", **options).poke({})
 
     assert [poke("1"), poke("0"), poke("NULL"), poke("1 WHERE 0")] == [True, False, False, False]
-    with pytest.raises(AirflowException, match="no row"):
+    with pytest.raises(AirflowException, match=r"(?i)no row"):
         poke("1 WHERE 0", fail_on_empty=True)
-    with pytest.raises(AirflowException, match="gave 2"):
+    with pytest.raises(AirflowException, match=r"(gave|met\. self\.failure\()\s?2"):
         poke("1, 2", selector=lambda row: row[1], failure=lambda value: value == 2)

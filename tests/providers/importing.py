@@ -1,7 +1,8 @@
-"""Run beside the real providers: imports each module and each successor, and prints what fails, as JSON."""
+"""Run beside the real providers: imports the modules of those that are named, and each successor. Prints JSON."""
 
 import importlib
 import json
+import sys
 import warnings
 from pathlib import Path
 
@@ -9,14 +10,17 @@ import airflow.providers
 
 from windward.compat.moved import successors
 from windward.compat.packages import is_installed
-from windward.model.providers import provider_of
+from windward.model.providers import provider_of, short_name
+from windward.runner.failures import failure_of
 
 KINDS = {"hooks", "operators", "sensors", "triggers", "transfers", "notifications", "decorators", "secrets", "links"}
 
 warnings.simplefilter("ignore")
 [folder] = map(Path, airflow.providers.__path__)
+NAMED = {*sys.argv[1:]}
 paths = (file.relative_to(folder).with_suffix("").parts for file in sorted(folder.rglob("*.py")))
 modules = [".".join(["airflow.providers", *parts]) for parts in paths if KINDS & {*parts} and parts[-1] != "__init__"]
+modules = [each for each in modules if short_name(provider_of(each)) in NAMED]
 failed, moved = {}, {}
 for module in modules:
     try:
@@ -31,5 +35,5 @@ for module, alias in successors().items():
                 getattr(importlib.import_module(module), name)
                 moved[f"{module}.{name}"] = None
             except Exception as error:
-                moved[f"{module}.{name}"] = f"{type(error).__name__}: {error}"
+                moved[f"{module}.{name}"] = str(failure_of(error))
 print(json.dumps({"modules": modules, "failed": failed, "moved": moved}))

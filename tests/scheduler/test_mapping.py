@@ -182,3 +182,36 @@ def test_a_mapped_branch_skips_an_index_that_comes_to_be_after_it_ran(sim):
     sim.finish("source", result_length=2)
 
     assert (sim.launched, sim.why(dag, "each[0]")) == (["each[1]"], "skipped by task pick")
+
+
+def test_a_task_that_leaves_the_dag_and_returns_mapped_starts_afresh(sim):
+    def edition(each):
+        with DAG("d", schedule=None) as dag:
+            work("stays"), each()
+        return dag
+
+    sim.trigger(dag := edition(lambda: named("each")()))
+    sim.finish("stays")
+    sim.finish("each", xcoms={"return_value": b"1"})
+    for each in (list, lambda: named("each").expand(value=[1, 2])):
+        sim.load(edition(each))
+        sim.ask(Clear(Selection(dag_id="d", latest_graph=True)))
+        sim.finish("stays")
+
+    assert sim.states(dag) == {"stays": "success", "each[0]": "queued", "each[1]": "queued"}
+    with sim.store.read() as tx:
+        assert not xcoms.of_run(tx, sim.runs(dag)[0].id)
+
+
+def test_an_index_that_a_group_gains_waits_for_its_own_parent(sim):
+    with DAG("d", schedule=None) as dag:
+        task_group("g")(lambda value: named("a")(value) >> named("b")()).expand(value=named("source")())
+    sim.trigger(dag)
+    sim.finish("source", result_length=1)
+    for name in ("g.a[0]", "g.b[0]"):
+        sim.finish(name)
+
+    sim.ask(Clear(Selection(dag_id="d", tasks=[("source", None), ("g.b", None)])))
+    sim.finish("source", result_length=2)
+
+    assert (sim.states(dag)["g.a[1]"], sim.states(dag)["g.b[1]"]) == ("queued", "none")

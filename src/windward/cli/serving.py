@@ -14,9 +14,10 @@ from windward.cli.narration import Narrator
 from windward.model.errors import WindwardError
 from windward.scheduler.accounts import Registry
 from windward.scheduler.client import local_user
+from windward.scheduler.folder import Folder
 from windward.scheduler.lease import server_lease
 from windward.scheduler.owner import collect_less_often
-from windward.scheduler.server import Server
+from windward.scheduler.server import OnReady, Server
 from windward.settings import Settings, load_settings
 from windward.store import whereabouts
 from windward.store.database import Store
@@ -41,18 +42,20 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
         signals.allow_many_files()
         collect_less_often()
         narrator = Narrator(settings, store)
-        # Before the first password is made, which a start that fails would never show.
         server = Server(settings, store, narrator.tell)
-        with store.write() as tx:
-            registry = Registry(tx, local_user(), datetime.now(UTC))
-            password = registry.create_first_admin()
-            # Where others can reach the port, the output tends to go to a log that others can read.
-            is_private = alone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
-            link = registry.link_for_first_admin() if is_private else None
         whereabouts.note(settings, store.backend)
-        narrator.first_password, narrator.link = password, link
+        # Where others can reach the port, the output tends to go to a log that others can read.
+        is_private = alone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
+
+        def on_ready(loaded: Folder | None) -> None:
+            with store.write() as tx:  # Not before, since a start that fails would never show the password.
+                registry = Registry(tx, local_user(), datetime.now(UTC))
+                narrator.first_password = registry.create_first_admin()
+                narrator.link = registry.link_for_first_admin() if is_private else None
+            narrator.introduce(loaded)
+
         stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
-        asyncio.run(_run(server, narrator))
+        asyncio.run(_run(server, narrator, on_ready))
 
 
 def _settings_for(folder: Path | None) -> Settings:
@@ -64,7 +67,7 @@ def _settings_for(folder: Path | None) -> Settings:
     return settings
 
 
-async def _run(server: Server, narrator: Narrator) -> None:
+async def _run(server: Server, narrator: Narrator, on_ready: OnReady) -> None:
     stop = asyncio.Event()
 
     def on_signal() -> None:
@@ -73,4 +76,4 @@ async def _run(server: Server, narrator: Narrator) -> None:
         stop.set()
 
     signals.on_stop(on_signal)
-    await server.run(stop, narrator.introduce)
+    await server.run(stop, on_ready)

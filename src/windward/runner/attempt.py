@@ -151,7 +151,9 @@ class Attempt:
             self.task = self.ti.task = context["task"] = task
             context["params"] = checked_params(self.ti)
         task.unrendered = from_tasks
-        task.prepare_template()
+        # Otherwise files are read as they are rendered, so that an error can name its file.
+        if type(task).prepare_template is not BaseOperator.prepare_template:
+            task.resolve_template_files()
         templates = rendering.templates_of(task)
         task.render_template_fields(context)
         if templates:

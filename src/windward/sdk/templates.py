@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import date
@@ -105,6 +106,21 @@ class Templated:
 
     def prepare_template(self) -> None:
         """Called before the fields are rendered."""
+
+    def resolve_template_files(self) -> None:
+        """Put each template file's text in place of its name, and call `prepare_template`."""
+        endings, env = tuple(field_names(self.template_ext)), self.get_template_env()
+
+        def resolved(value: Any) -> Any:
+            if isinstance(value, str) and value.endswith(endings) and env.loader and id(value) not in self.unrendered:
+                with contextlib.suppress(jinja2.TemplateNotFound):  # Rendering will say so.
+                    return env.loader.get_source(env, value)[0]
+            return value
+
+        for name in field_names(self.template_fields) if endings else ():
+            if isinstance(value := getattr(self, name), str | list) and id(value) not in self.unrendered:
+                setattr(self, name, list(map(resolved, value)) if isinstance(value, list) else resolved(value))
+        self.prepare_template()
 
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
         # Making an environment costs a new process more than most tasks' rendering does.

@@ -42,7 +42,8 @@ OTHER_NAMES = {
 
 _PREFIXES = ("WINDWARD", "AIRFLOW")
 _READ_BY_TASKS = tuple(
-    f"AIRFLOW__{start}" for start in ("SMTP__", "EMAIL__", "STANDARD__", "SECRETS__BACKEND", "WORKERS__SECRETS_BACKEND")
+    f"AIRFLOW__{start}"
+    for start in ("SMTP__", "EMAIL__", "STANDARD__", "METRICS__STATSD_", "SECRETS__BACKEND", "WORKERS__SECRETS_BACKEND")
 )
 
 #: Parts of the variables that only the server may see.

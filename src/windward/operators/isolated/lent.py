@@ -64,7 +64,10 @@ def prepare_virtualenv(
     index_urls: list[str] | None = None,
 ) -> str:
     """Gives its interpreter."""
-    listed = [*(requirements or ()), *([f"-r {Path(requirements_file_path).absolute()}"] if requirements_file_path else ())]
+    listed = [
+        *(requirements or ()),
+        *([f"-r {Path(requirements_file_path).absolute()}"] if requirements_file_path else ()),
+    ]
     version = python_bin.removeprefix("python")
     recipe = installers.Recipe(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch:

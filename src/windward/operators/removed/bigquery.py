@@ -81,7 +81,8 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
         query = self._of_any | {"query": statement, "queryParameters": self.query_params}
         if table := self.destination_dataset_table:
             hook = BigQueryHook(gcp_conn_id=self.gcp_conn_id, impersonation_chain=self.impersonation_chain)
-            parts = hook.split_tablename(table, self.project_id or hook.project_id)
+            names_its_project = table.replace(":", ".").count(".") > 1  # Asking the hook for one costs a login.
+            parts = hook.split_tablename(table, "-" if names_its_project else self.project_id or hook.project_id)
             query |= self._of_a_destination
             query["destinationTable"] = dict(zip(("projectId", "datasetId", "tableId"), parts, strict=True))
         given = {name: value for name, value in query.items() if value is not None}

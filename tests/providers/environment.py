@@ -1,13 +1,16 @@
+"""An environment with Windward and the real providers, at the versions in `constraints.txt`."""
+
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from instance import ROOT, clean_environment
 
 from windward.operators.isolated.installers import find_uv
 
 PROVIDERS = "amazon google postgres mysql http slack ssh sftp docker cncf-kubernetes snowflake databricks sqlite"
+#: Without these a few modules of those do not import, in Airflow either.
+OPTIONAL = "google[leveldb] apache-beam common-ai duckdb openlineage"
 #: What the built-in operators' own tests need.
 FOR_TESTS = "aiosmtpd hypothesis pymysql[rsa] pytest"
 
@@ -18,12 +21,11 @@ def call(*words, **environment):
     return done.stdout
 
 
-@pytest.fixture(scope="session")
-def python(tmp_path_factory):
-    """Of an environment with Windward and the real providers, at the versions in `constraints.txt`."""
-    venv, uv = tmp_path_factory.mktemp("providers") / "venv", Path(find_uv())
+def make(venv):
+    """Gives its interpreter."""
+    uv = Path(find_uv())
     python, pinned = venv / "bin/python", {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
     call(uv, "venv", "--python", sys.executable, venv)
     call(uv, "pip", "install", "--python", python, "--editable", ROOT, uv.name, *FOR_TESTS.split(), **pinned)
-    call(python, "-m", "windward", "providers", "add", *PROVIDERS.split(), **pinned)
+    call(python, "-m", "windward", "providers", "add", *PROVIDERS.split(), *OPTIONAL.split(), **pinned)
     return python
