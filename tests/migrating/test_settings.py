@@ -86,3 +86,13 @@ def test_editing_the_file_keeps_its_other_lines(tmp_path):
         file.set(section, key, text)
 
     assert file.text == "[a]\n  # why\n  y: 2\n  z = 3\n      4\n\n[b]\nx = 5\n\n[c]\nx = 6\n"
+
+
+def test_airflows_cluster_policies_stay_in_force(move):
+    move = move(files=False)
+    (config := move.airflow.home / "config").mkdir()
+    (config / "airflow_local_settings.py").touch()
+
+    move.run()
+
+    assert move.windward.settings.config_folder == config

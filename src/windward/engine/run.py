@@ -128,12 +128,16 @@ class ActiveRun:
     def settle(self, turn: Turn, task: Task, state: TaskState, reason: Reason | None = None) -> None:
         """End a task with the result of its attempt, and follow the consequences."""
         self._end_task(turn, task, state, reason)
-        self._overrule(turn, task)
+        overruled = self._overrule(turn, task)
         self._rule_out(turn, task)
         if state is TaskState.FAILED and self.graph.spec.fail_fast:
             others = [each for each in self.unfinished if not each.spec.is_teardown]
             self._cut_short(turn, others, Reason(Why.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
         self._follow_through(turn)
+        children = (self.families.get(child) for name in overruled for child in self.graph.children[name])
+        for each in [each for child in children if child for each in child.members.values()]:
+            if each.state in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):  # It may have counted on that failure.
+                self.offer(turn, each)
 
     def give_up(self, turn: Turn, reason: Reason) -> None:
         """Fail the run, and skip what is left of it."""
@@ -281,8 +285,9 @@ class ActiveRun:
                 if task.state is TaskState.NONE:
                     self._end_task(turn, task, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, by.spec.task_id))
 
-    def _overrule(self, turn: Turn, by: Task) -> None:
+    def _overrule(self, turn: Turn, by: Task) -> list[str]:
         """A task that a branch leaves out is skipped even if another of its parents has failed by then."""
+        overruled = []
         for family in filter(None, map(self.families.get, by.record.ruled_out)):
             task, name = family.members.get(by.record.map_index), family.spec.task_id
             if task and task.state is TaskState.UPSTREAM_FAILED:
@@ -292,6 +297,8 @@ class ActiveRun:
                         child.upstream.reopen(task.state)
                 self.unfinished[task] = None
                 self._end_task(turn, task, TaskState.SKIPPED, Reason(Why.SKIPPED_BY, by.spec.task_id))
+                overruled.append(name)
+        return overruled
 
     def _cut_short(self, turn: Turn, tasks: list[Task], reason: Reason, state_if_under_way: TaskState) -> None:
         for task in tasks:

@@ -10,6 +10,7 @@ from windward.migrating.job import Agreed, Job, fingerprint
 from windward.migrating.settings_file import SettingsFile
 from windward.model.errors import WindwardError
 from windward.settings import KEYS, sources
+from windward.settings.schema import LOCAL_SETTINGS
 
 #: Of these, only the keys that Windward has too can mean anything here. Other sections are read by tasks.
 _AIRFLOWS_OWN = {
@@ -82,6 +83,8 @@ def _wanted(job: Job) -> dict[Name, str | None]:
     for key in ("dags", "plugins"):
         folder = _folder(job, key)
         wanted["core", f"{key}_folder"] = str(folder) if folder.is_dir() else None
+    has_policies = ((config := job.home.path / "config") / f"{LOCAL_SETTINGS}.py").is_file()
+    wanted["core", "config_folder"] = str(config) if has_policies else None
     return wanted
 
 
