@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
+from windward.model.findings import Finding, Mistake
 from windward.model.schedules import Interval, Never, Timing
 from windward.model.spec import DagSpec
 from windward.model.waits import Until
@@ -32,6 +33,8 @@ def sample(column):
             return Until(LATE)
         case Document() if column.name in ("alerts", "needs") or column.table.name == "code_version":
             return {}
+        case Document() if column.name == "findings":
+            return [Finding(AWKWARD, 1, Mistake.NO_EFFECT, AWKWARD)]
         case Document():
             return [AWKWARD]
         case UserJson():

@@ -38,7 +38,7 @@ MISTAKES = {
     "long_id": ('with DAG("long_id"):\n    EmptyOperator(task_id="x" * 251)', 3, "250"),
     "exits": ("sys.exit(3)", 2, r"sys\.exit\(3\).*Raise an exception"),
     "segfault": ("import ctypes\nctypes.string_at(0)", 3, "Segmentation fault"),
-    "no_module": ("import not_installed", 2, "not_installed.*Install"),
+    "no_module": ("import not_installed", 2, "not_installed.*pip install not-installed"),
     "relative": ("from . import signals", 2, "no leading dot"),
     "evaluates": ('eval("1 +")', 2, "SyntaxError"),
     "no_variable": ('Variable.get("absent")', 2, "windward variables set"),

@@ -90,7 +90,7 @@ def test_editing_the_file_keeps_its_other_lines(tmp_path):
 
 def test_airflows_cluster_policies_stay_in_force(move):
     move = move(files=False)
-    (config := move.airflow.home / "config").mkdir()
+    (config := move.airflow.path / "config").mkdir()
     (config / "airflow_local_settings.py").touch()
 
     move.run()

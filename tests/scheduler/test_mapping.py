@@ -194,7 +194,7 @@ def test_a_task_that_leaves_the_dag_and_returns_mapped_starts_afresh(sim):
     sim.finish("stays")
     sim.finish("each", xcoms={"return_value": b"1"})
     for each in (list, lambda: named("each").expand(value=[1, 2])):
-        sim.load(edition(each))
+        sim.load(edition(each), path="/dags/d.py")
         sim.ask(Clear(Selection(dag_id="d", latest_graph=True)))
         sim.finish("stays")
 

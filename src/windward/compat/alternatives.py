@@ -49,7 +49,7 @@ NAMES = {
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
     "AIRFLOW_VAR_NAME_FORMAT_MAPPING": "Use context_to_airflow_vars(context)",
     "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
-    "hookimpl get_listener_manager HookLineageReader": NO_LISTENERS,
+    "get_listener_manager HookLineageReader": NO_LISTENERS,
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
     "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _READS,
     "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _OWN_LINK,
