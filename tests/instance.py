@@ -15,7 +15,8 @@ import databases
 
 from windward.logs.files import read_log
 from windward.model.errors import NotFoundError
-from windward.scheduler import client, queries
+from windward.scheduler import client
+from windward.scheduler.reading import queries
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.database import Store

@@ -11,11 +11,11 @@ from windward.model.reasons import Failure
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import Loaded, LoadedDag, RunTask
 from windward.protocol.reports import Emitted, Finished, Outcome, Started
-from windward.scheduler import queries
 from windward.scheduler.messages import FileLoaded
 from windward.scheduler.owner import Scheduler
+from windward.scheduler.reading import queries
+from windward.scheduler.reading.wording import task_name
 from windward.scheduler.step import Role
-from windward.scheduler.wording import task_name
 from windward.sdk import runtime
 from windward.sdk.describing import describe
 from windward.sdk.operator import BaseOperator

@@ -1,4 +1,4 @@
-"""The nodes that run processes, and their leases. They keep the rules of `Crew` and `Overseer`, without the timers."""
+"""The nodes that run processes, and their leases. They keep the rules of `Crew` and `monitor`, without the timers."""
 
 from chaos.processes import Process
 from windward.protocol.reports import Interrupted

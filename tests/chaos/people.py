@@ -14,8 +14,8 @@ from windward.model.reasons import Failure
 from windward.model.states import RunState, TaskState
 from windward.protocol import commands
 from windward.protocol.jobs import Described, Loaded, LoadedDag
-from windward.scheduler import plans
 from windward.scheduler.messages import FileGone, FileLoaded, FromInbox
+from windward.scheduler.reading import plans
 from windward.store import dags, inbox
 
 

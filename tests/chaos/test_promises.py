@@ -12,7 +12,8 @@ from instance import ROOT
 from chaos.commits import ShakyStore
 from chaos.promises import BrokenPromise
 from chaos.world import World
-from windward.scheduler import leases, restore, tasks
+from windward.scheduler import restore
+from windward.scheduler.handlers import dispatch, tasks
 from windward.scheduler.owner import Scheduler
 from windward.store import ownership
 
@@ -22,7 +23,7 @@ RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 
 #: A function, a piece of it, what is put in its place, and the promises of which that must break one.
 BUGS = {
     "a cleared task does not wait for its old process": (
-        leases.stop,
+        dispatch.stop,
         "if not lease.holder:",
         "if True:",
         "beside itself",

@@ -12,7 +12,7 @@ from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
-from windward.scheduler import plans
+from windward.scheduler.reading import plans
 from windward.store import assets, runs
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("interventions")]

@@ -12,7 +12,7 @@ from windward.engine import planning
 from windward.model.records import Fate, TaskKey
 from windward.model.states import TaskState
 from windward.protocol import values
-from windward.scheduler import plans
+from windward.scheduler.reading import plans
 from windward.store import assets, runs, vault, xcoms
 
 HOMES = [

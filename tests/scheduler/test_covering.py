@@ -13,7 +13,7 @@ from windward.model.states import TaskState
 from windward.model.waits import Covering, Watching
 from windward.protocol.commands import BackfillOrder, CreateBackfill, SetPaused, SteerBackfill
 from windward.protocol.reports import Suspended
-from windward.scheduler import coverage, why
+from windward.scheduler.reading import coverage, why
 from windward.sdk import authoring, dates
 from windward.sdk.describing import describe
 from windward.sdk.timetables import EventsTimetable

@@ -2,7 +2,7 @@ from simulation import work
 
 from windward import DAG
 from windward.protocol.commands import SetPaused, SetPool
-from windward.scheduler import why
+from windward.scheduler.reading import why
 
 
 def fan(dag_id, width, dag_options=(), **options):

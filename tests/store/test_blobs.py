@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.protocol.requests import PushXCom, Reply
-from windward.scheduler.courier import Courier
 from windward.scheduler.owner import Scheduler
+from windward.scheduler.serving.sweeping import sweep
+from windward.scheduler.serving.transfers import Transfers
 from windward.scheduler.step import Role
-from windward.scheduler.sweeping import sweep
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.settings.schema import Storage
@@ -70,12 +70,12 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     write, give_up = places.write, blobs.give_up
     monkeypatch.setattr(places, "write", lambda *given: may_write.wait() and write(*given))
     monkeypatch.setattr(blobs, "give_up", lambda *given: (give_up(*given), given_up.set()))
-    courier = Courier(store, replace(load_settings(), storage=Storage(xcom_path="xcoms", timeout=0.01)), Masker())
+    transfers = Transfers(store, replace(load_settings(), storage=Storage(xcom_path="xcoms", timeout=0.01)), Masker())
 
     async def commit(_):
         return Reply()
 
-    reply = asyncio.run(courier.deliver(PushXCom("launch", "key", b"1" * 70_000), commit))
+    reply = asyncio.run(transfers.deliver(PushXCom("launch", "key", b"1" * 70_000), commit))
 
     assert "raise [storage] timeout" in reply.refusal
     may_write.set()

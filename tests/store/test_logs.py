@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from windward.logs import pages
 from windward.logs.files import LogFile, read_log
 from windward.model.errors import WindwardError
-from windward.scheduler import archiving
-from windward.scheduler.scribe import Scribe
-from windward.scheduler.sweeping import sweep
+from windward.scheduler.serving import archiving
+from windward.scheduler.serving.log_writer import LogWriter
+from windward.scheduler.serving.sweeping import sweep
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.settings.schema import Logging
@@ -199,7 +199,7 @@ def test_a_store_that_hangs_gets_only_so_many_threads():
 
 @on_sqlite
 def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tmp_path, own_home):
-    Scribe(store, with_logs(base_log_folder=str(tmp_path / "former")), Masker())
+    LogWriter(store, with_logs(base_log_folder=str(tmp_path / "former")), Masker())
     write(store, "2000-01-01T00:00:00.000Z in pieces")
     (tmp_path / "former" / NAME).parent.mkdir(parents=True)
     (tmp_path / "former" / NAME).write_text("1999-01-01T00:00:00.000Z in a former folder\n")
@@ -216,8 +216,8 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
     append, doubts = logs.append, [StoreUnavailableError("The link dropped.")]
 
     async def run():
-        scribe = Scribe(store, with_logs(base_log_folder=root), Masker())
-        log = scribe.open(NAME)
+        log_writer = LogWriter(store, with_logs(base_log_folder=root), Masker())
+        log = log_writer.open(NAME)
 
         def append_in_doubt(*given):
             append(*given)
@@ -228,11 +228,11 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
         loop = asyncio.get_running_loop()
         monkeypatch.setattr(logs, "append", append_in_doubt)
         log.write(["first"])
-        await scribe.stored(NAME)
+        await log_writer.stored(NAME)
         log.close()
-        await scribe.stored(NAME)
+        await log_writer.stored(NAME)
 
-    monkeypatch.setattr("windward.scheduler.scribe._RETRY_SECONDS", 0)
+    monkeypatch.setattr("windward.scheduler.serving.log_writer._RETRY_SECONDS", 0)
     asyncio.run(run())
 
     assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]
@@ -249,7 +249,7 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
 @on_sqlite
 def test_a_place_that_cannot_take_logs_is_refused_at_the_start(store, given, said):
     with pytest.raises(WindwardError, match=said):
-        Scribe(store, with_logs(**given), Masker())
+        LogWriter(store, with_logs(**given), Masker())
 
 
 def test_airflows_own_remote_logs_are_left_alone(own_home):

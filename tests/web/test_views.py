@@ -9,7 +9,7 @@ from windward.logs import pages
 from windward.logs.files import FileSource
 from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
-from windward.scheduler.why_assets import FATES
+from windward.scheduler.reading.why_assets import FATES
 from windward.web.pages import outline
 from windward.web.pages.drawing import MOST_BOXES, Box, Drawing, Frame
 from windward.web.pages.forms import Form

@@ -8,7 +8,7 @@ from windward.cli.output import Row
 from windward.model.assets import AssetSpec, uri_key
 from windward.model.records import AssetEvent, Run
 from windward.protocol.commands import EmitEvent, Trigger
-from windward.scheduler import lineage, queries, why_assets
+from windward.scheduler.reading import lineage, queries, why_assets
 from windward.store import assets
 from windward.store.database import Transaction
 

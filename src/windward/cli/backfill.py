@@ -12,7 +12,8 @@ from windward.cli.output import Row
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Backfill, Progress, Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
-from windward.scheduler import ordering, plans, wording
+from windward.scheduler import backfill_orders
+from windward.scheduler.reading import plans, wording
 from windward.store import backfills
 
 command = options.Verbs("backfill", help="Run a DAG for a range of past dates.")
@@ -118,7 +119,7 @@ def _create(
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
             task_ids = repairs.tasks_matching(tx, dag_id, task_regex) if task_regex else []
-        order = ordering.backfill(
+        order = backfill_orders.backfill(
             here.store, here.settings, dag, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
         )
         with here.read() as tx:

@@ -13,7 +13,8 @@ from windward.model.errors import WindwardError
 from windward.model.findings import Finding, Mistake
 from windward.model.records import Dag, DagFile
 from windward.model.schedules import Interval
-from windward.scheduler import findings, queries, wording
+from windward.scheduler import findings
+from windward.scheduler.reading import queries, wording
 from windward.store import dags
 
 NEXT_RUNS = 3

@@ -11,7 +11,7 @@ from windward.cli import backfill, graphs, home, locating, options, output, prev
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import DeleteDag, SetPaused, Trigger
-from windward.scheduler import plans, queries, wording
+from windward.scheduler.reading import plans, queries, wording
 from windward.store import code, dags, imports, runs
 
 command = options.Verbs("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")

@@ -7,7 +7,8 @@ from windward.cli import home, options, output, previews
 from windward.logs.files import read_log, remove_logs
 from windward.model.errors import NotFoundError, WindwardError
 from windward.protocol.commands import Prune, RotateKey
-from windward.scheduler import lease, wording
+from windward.scheduler import lease
+from windward.scheduler.reading import wording
 from windward.settings import Settings, load_settings
 from windward.store import blobs, copying, history, logs, scratches, whereabouts
 from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for

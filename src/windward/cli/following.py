@@ -11,9 +11,9 @@ from rich.console import Console
 from windward.cli import home, output
 from windward.model.records import Backfill, Progress
 from windward.model.states import TaskState
-from windward.scheduler import why, wording
 from windward.scheduler.lease import server_lease
-from windward.scheduler.server import Server
+from windward.scheduler.reading import why, wording
+from windward.scheduler.serving.server import Server
 from windward.scheduler.step import Role
 
 POLL_SECONDS = 0.2

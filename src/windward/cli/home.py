@@ -17,7 +17,8 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
 from windward.model.schedules import Interval
 from windward.protocol.requests import Question
-from windward.scheduler import lease, queries
+from windward.scheduler import lease
+from windward.scheduler.reading import queries
 from windward.settings import Settings, load_settings
 from windward.store import dags
 from windward.store.database import Store, Transaction
@@ -62,7 +63,7 @@ class Home:
 
     def sweep(self) -> None:
         """Remove the files of what has just been deleted. There may be no server to do it."""
-        from windward.scheduler import sweeping
+        from windward.scheduler.serving import sweeping
 
         if problem := sweeping.sweep(self.store):
             output.note(problem)

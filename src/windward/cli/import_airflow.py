@@ -12,7 +12,7 @@ from windward.migrating import importing
 from windward.migrating.job import Order
 from windward.migrating.report import Report
 from windward.model.errors import WindwardError
-from windward.scheduler.wording import counted
+from windward.scheduler.reading.wording import counted
 from windward.store import imports
 
 #: Of any one list. `-o json` has them all.

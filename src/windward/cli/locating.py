@@ -7,7 +7,7 @@ from pathlib import Path
 from windward.cli import home
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.store import dags
 
 

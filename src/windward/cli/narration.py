@@ -14,7 +14,6 @@ from windward.model.reasons import AWAITS_CUT_OVER, Failure
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
-from windward.scheduler import queries, wording
 from windward.scheduler.accounts import FIRST_ADMIN
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import (
@@ -29,6 +28,7 @@ from windward.scheduler.messages import (
     TaskEnded,
     WatcherFailed,
 )
+from windward.scheduler.reading import queries, wording
 from windward.settings import Settings, ignored_airflow_settings
 from windward.store import dags
 from windward.store.database import Store

@@ -8,7 +8,7 @@ from windward.cli.output import Row
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import Pool
 from windward.protocol.commands import SetPool
-from windward.scheduler.state import pools_of
+from windward.scheduler.reading.queries import pools_of
 
 command = options.Verbs("pools", help="Limit how many tasks use something at once.")
 

@@ -9,7 +9,7 @@ from windward.cli import output
 from windward.cli.output import Row
 from windward.model.errors import WindwardError
 from windward.model.plans import Plan, PlannedRun, PlannedTask
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 
 MAX_RUNS_SHOWN = 30
 MAX_TASKS_SHOWN = 8

@@ -11,7 +11,7 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns
-from windward.scheduler import plans, queries
+from windward.scheduler.reading import plans, queries
 from windward.store import code
 from windward.store.database import Transaction
 

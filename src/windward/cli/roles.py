@@ -2,7 +2,8 @@ import click
 
 from windward.cli import home, options, output
 from windward.model.access import ROLES
-from windward.scheduler import accounts, queries
+from windward.scheduler import accounts
+from windward.scheduler.reading import queries
 
 command = options.Verbs("roles", help="Manage roles of your own, to which DAGs give rights with access_control.")
 

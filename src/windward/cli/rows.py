@@ -8,7 +8,7 @@ from windward.model.reasons import Failure, Why
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import FINAL, TaskState
 from windward.model.waits import Asking
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")

@@ -17,7 +17,7 @@ from windward.scheduler.client import local_user
 from windward.scheduler.folder import Folder
 from windward.scheduler.lease import server_lease
 from windward.scheduler.owner import collect_less_often
-from windward.scheduler.server import OnReady, Server
+from windward.scheduler.serving.server import OnReady, Server
 from windward.settings import Settings, load_settings
 from windward.store import whereabouts
 from windward.store.database import Store

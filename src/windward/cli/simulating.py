@@ -14,7 +14,7 @@ from windward import timetables
 from windward.cli import home, options, output
 from windward.model.errors import WindwardError
 from windward.model.schedules import Timing
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 
 if TYPE_CHECKING:
     from windward.testing.simulation.runs import Simulated

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 from windward.cli import home, options
 from windward.protocol.commands import DropExpiredState
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 from windward.store import state_stores
 
 command = options.Verbs("state-store", help="Clean up what tasks have kept between their attempts.")

@@ -14,7 +14,7 @@ from windward.logs.files import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.states import TaskState
 from windward.protocol.commands import Respond
-from windward.scheduler import queries, why
+from windward.scheduler.reading import queries, why
 from windward.store import code, runs
 from windward.store.log_reading import Log
 

@@ -9,7 +9,7 @@ from windward.cli import home, output
 from windward.model.errors import WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
 from windward.protocol.requests import SetVariable
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 
 MAX_NAMED = 10
 

@@ -8,7 +8,7 @@ from windward.cli import home, options, output, rows
 from windward.cli.output import Row
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import UNMAPPED, Run
-from windward.scheduler import queries, why, wording
+from windward.scheduler.reading import queries, why, wording
 from windward.store import code, runs
 from windward.store.database import Transaction
 

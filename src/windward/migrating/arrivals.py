@@ -16,7 +16,7 @@ from windward.model.ids import digest
 from windward.model.reasons import Reason, Why
 from windward.model.records import Attempt, Run, TaskInstance
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler import graphs
+from windward.scheduler.reading import graphs
 
 
 def name_of(dag_id: object, run_id: object) -> str:

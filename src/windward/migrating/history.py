@@ -10,7 +10,7 @@ from windward.migrating.job import Job
 from windward.migrating.shapes import Shapes
 from windward.model.records import ImportedRun, Run
 from windward.model.states import ACTIVE
-from windward.scheduler import graphs
+from windward.scheduler.reading import graphs
 from windward.store import history, imports, runs
 
 #: A batch has about this many task instances, or one run.

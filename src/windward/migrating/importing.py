@@ -23,7 +23,8 @@ from windward.migrating.report import Report
 from windward.migrating.settings_file import SettingsFile, replaced
 from windward.migrating.source import Source
 from windward.model.errors import WindwardError
-from windward.scheduler import client, lease, queries
+from windward.scheduler import client, lease
+from windward.scheduler.reading import queries
 from windward.scheduler.restore import restore
 from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step

@@ -9,7 +9,8 @@ from windward.migrating.job import Job
 from windward.model.records import Dag
 from windward.model.schedules import Never, Timing
 from windward.model.spec import DagSpec, GraphSpec
-from windward.scheduler import catalog, offline
+from windward.scheduler import offline
+from windward.scheduler.handlers import catalog
 from windward.scheduler.messages import FileGone, FileLoaded
 from windward.settings.schema import Database
 from windward.store import code, vault

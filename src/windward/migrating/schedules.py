@@ -13,7 +13,8 @@ from windward.migrating.source import Row
 from windward.model.reasons import AWAITS_CUT_OVER, Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Interval
-from windward.scheduler import plans, runs
+from windward.scheduler.handlers import runs
+from windward.scheduler.reading import plans
 from windward.store import runs as stored
 from windward.store import summaries
 

@@ -11,7 +11,7 @@ from windward.model.lengths import sources_of
 from windward.model.records import UNMAPPED, Dag, Run
 from windward.model.spec import GraphSpec, TaskSpec
 from windward.model.states import TaskState
-from windward.scheduler import graphs
+from windward.scheduler.reading import graphs
 from windward.store import code
 from windward.store.database import Transaction
 

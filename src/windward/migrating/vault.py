@@ -14,8 +14,8 @@ from windward.model.errors import WindwardError
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import SetConnection, SetPool
 from windward.protocol.requests import SetVariable
-from windward.scheduler import admin
-from windward.scheduler.admin import Change
+from windward.scheduler.handlers import admin
+from windward.scheduler.handlers.admin import Change
 from windward.store import vault
 
 _GIVE_A_KEY = "Give the key that Airflow runs with, in AIRFLOW__CORE__FERNET_KEY or with --fernet-key"

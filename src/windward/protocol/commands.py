@@ -76,7 +76,7 @@ class BackfillOrder(Struct, frozen=True, kw_only=True):
     dag_id: str
     start: datetime
     end: datetime
-    #: From `scheduler.plans.backfill_intervals`, so that the scheduler is not held up working them out.
+    #: From `scheduler.reading.plans.backfill_intervals`, so that the scheduler is not held up working them out.
     intervals: list[Interval]
     #: With none, all of them.
     task_ids: list[str] = []

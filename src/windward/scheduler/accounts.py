@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from windward.model.access import ADMIN, ROLES, Token, TokenKind, User
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, digest
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.secrets import passwords
 from windward.store import accounts as stored
 from windward.store import audit

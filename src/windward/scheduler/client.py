@@ -13,7 +13,8 @@ import msgspec
 
 from windward.model.errors import WindwardError
 from windward.protocol.requests import Question, Reply
-from windward.scheduler import admin, bell
+from windward.scheduler import inbox_bell
+from windward.scheduler.handlers import admin
 from windward.scheduler.lease import try_lease
 from windward.scheduler.messages import FromInbox, Message
 from windward.scheduler.owner import Scheduler
@@ -51,7 +52,7 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
         if not is_sent:
             raise
         trouble = error  # The commit may have arrived all the same, and then the command will be applied.
-    bell.ring(settings.home)
+    inbox_bell.ring(settings.home)
     try:
         reply = _awaited(store, settings, FromInbox.of(row, body, actor))
     finally:

@@ -14,7 +14,7 @@ from windward.model.findings import Finding, Mistake
 from windward.model.records import Dag, Pool
 from windward.model.schedules import Never
 from windward.model.spec import DEFAULT_POOL, Mention
-from windward.scheduler import absences, queries, wording
+from windward.scheduler.reading import absences, queries, wording
 from windward.settings import Settings, secrets_backend
 from windward.store import assets, code, dags, records, vault
 from windward.store.database import Transaction

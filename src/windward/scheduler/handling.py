@@ -30,7 +30,7 @@ from windward.protocol.reports import (
 )
 from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState, SetVariable
 from windward.protocol.workers import Claim, Post
-from windward.scheduler import (
+from windward.scheduler.handlers import (
     admin,
     assets,
     auditing,
@@ -39,8 +39,8 @@ from windward.scheduler import (
     catalog,
     consulting,
     deleting,
+    dispatch,
     gates,
-    leases,
     repairs,
     runs,
     state_stores,
@@ -234,7 +234,7 @@ def follow_up(step: Step) -> None:
         for callback in _drain(turn.callbacks):
             callbacks.take_on(step, callback)
         for order in _drain(turn.stops):
-            leases.stop(step, order)
+            dispatch.stop(step, order)
         withdrawn = _drain(state.withdrawn) if step.role is not Role.CLERK else []
         if not (withdrawn or turn.need_past):
             return

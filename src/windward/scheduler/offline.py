@@ -15,10 +15,11 @@ from windward.protocol.commands import Write
 from windward.protocol.jobs import Code, Consult, Consulted
 from windward.protocol.reports import Report
 from windward.protocol.requests import Query, Reply, SetVariable
-from windward.scheduler import client, plans, queries
-from windward.scheduler.answers import answer
+from windward.scheduler import client
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import FileGone, FileLoaded
+from windward.scheduler.reading import plans, queries
+from windward.scheduler.reading.answers import answer
 from windward.settings import Settings
 from windward.store.database import Store
 from windward.supervisor.supervisor import Supervisor

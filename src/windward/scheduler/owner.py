@@ -25,11 +25,9 @@ from windward.protocol.reports import (
 )
 from windward.protocol.requests import Reply
 from windward.protocol.workers import Post
-from windward.scheduler import (
-    queries,
-)
 from windward.scheduler.handling import HalfDoneError, advance, follow_up, handle
 from windward.scheduler.messages import Actions, FileLoaded, FromInbox, Message, Stopping
+from windward.scheduler.reading import queries
 from windward.scheduler.restore import restore
 from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step

@@ -6,7 +6,7 @@ from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
 from windward.model.records import HELD, Callback, Launch, Lease, Run
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler import callbacks, gates, leases, tasks, waits
+from windward.scheduler.handlers import callbacks, dispatch, gates, tasks, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
 from windward.store.database import Transaction
@@ -30,7 +30,7 @@ def restore(step: Step) -> None:
             _restore_run(step, record)
     for lease in state.leases.values() if step.role is Role.SERVER else ():
         if (task := state.launches.get(lease.id)) and lease.executor is not ExecutorName.LOCAL:
-            leases.tell_executor(step, task, lease)
+            dispatch.tell_executor(step, task, lease)
         elif not lease.holder:
             state.withdrawn.append(lease.id)
     for held in assets.with_fate(step.flushed(), HELD):

@@ -11,11 +11,11 @@ from windward.engine.queue import ReadyQueue
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.assets import keys_of
-from windward.model.errors import NotFoundError, suggestion
-from windward.model.records import Callback, Dag, DagFile, Delivery, Lease, Observation, Pool
-from windward.model.spec import DEFAULT_POOL, WatcherSpec
+from windward.model.records import Callback, Dag, DagFile, Delivery, Lease, Observation
+from windward.model.spec import WatcherSpec
 from windward.model.waits import Covering, Watching
 from windward.protocol.jobs import RunInfo, RunWatcher
+from windward.scheduler.reading.queries import pools_of, unknown_dag
 from windward.settings import Settings
 from windward.store import backfills, code, dags, ownership, records
 from windward.store.database import Transaction
@@ -106,14 +106,3 @@ class State:
         if (graph := self._graphs.get(name)) is None:
             graph = self._graphs[name] = Graph(code.get_graph(tx, name))
         return graph
-
-
-def unknown_dag(dag_id: str, known: list[str], broken_files: int) -> NotFoundError:
-    where = "dags list-import-errors` shows files that did not load" if broken_files else "dags list` shows them all"
-    return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, f'`windward {where}.')}")
-
-
-def pools_of(tx: Transaction, settings: Settings) -> dict[str, Pool]:
-    """The default pool follows its setting until someone gives it a size of its own."""
-    default = Pool(name=DEFAULT_POOL, slots=settings.core.default_pool_task_slot_count, description="Default pool")
-    return {pool.name: pool for pool in (default, *records.fetch(tx, Pool))}

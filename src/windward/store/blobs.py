@@ -1,7 +1,7 @@
 """The files of large XComs, and the ledger by which none is lost track of.
 
 A file is entered as pending, then written, and only then attached to its XCom, in that XCom's commit. Deleting the
-XCom, by whatever way, leaves the entry without an owner, and `scheduler/sweeping.py` then removes the file.
+XCom, by whatever way, leaves the entry without an owner, and `scheduler/serving/sweeping.py` then removes the file.
 With `IN_DATABASE` for a root, pieces in the database take the place of the file.
 """
 

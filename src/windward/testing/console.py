@@ -12,7 +12,7 @@ from windward.model.records import Attempt, Run, TaskInstance
 from windward.model.states import FINAL, TaskState
 from windward.protocol.jobs import RunTask
 from windward.scheduler.messages import Notice, TaskEnded
-from windward.scheduler.wording import duration, task_name
+from windward.scheduler.reading.wording import duration, task_name
 from windward.sdk import runtime
 from windward.secrets.masking import Masker
 

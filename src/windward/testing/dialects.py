@@ -5,7 +5,7 @@ from pathlib import Path
 from windward.engine.dialects import Choice, choose, dialects_among
 from windward.model.dialects import Dialect, Marks
 from windward.runner import survey
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.sdk import runtime
 from windward.store.database import Store
 

@@ -25,9 +25,9 @@ from windward.runner import interrupts
 from windward.runner.dagbag import DagBag
 from windward.runner.timetables import consult
 from windward.runner.triggers import TriggerRun
-from windward.scheduler.answers import answer
 from windward.scheduler.messages import Actions, FileLoaded, Message, Notice
 from windward.scheduler.owner import Scheduler
+from windward.scheduler.reading.answers import answer
 from windward.scheduler.step import Role
 from windward.sdk import clock, runtime
 from windward.sdk.dag import DAG

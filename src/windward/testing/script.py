@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from windward.model.dialects import Dialect
 from windward.protocol.requests import Mask, Query, Question, Redact, Reply
 from windward.scheduler import client
-from windward.scheduler.answers import answer
+from windward.scheduler.reading.answers import answer
 from windward.sdk import runtime
 from windward.sdk.dag import DAG
 from windward.sdk.instances import DagRun

@@ -22,8 +22,8 @@ from windward.protocol.reports import Finished, Outcome, Started
 from windward.protocol.requests import SetVariable
 from windward.runner.attempt import run_task
 from windward.runner.callbacks import run_callback
-from windward.scheduler import queries
-from windward.scheduler.jobs import run_info
+from windward.scheduler.reading import queries
+from windward.scheduler.reading.infos import run_info
 from windward.sdk import authoring, backends, runtime
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from windward.model.phrases import Phrase
 from windward.model.records import Run
-from windward.scheduler import why, why_assets, wording
-from windward.scheduler.lineage import Declared
-from windward.scheduler.why import Cause
+from windward.scheduler.reading import why, why_assets, wording
+from windward.scheduler.reading.lineage import Declared
+from windward.scheduler.reading.why import Cause
 from windward.web.showing import masked
 from windward.web.visit import Visit
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from windward.model.access import Right
 from windward.model.states import ACTIVE, FINAL, TaskState
-from windward.scheduler.tally import Totals
+from windward.scheduler.serving.tally import Totals
 from windward.store import dags, runs
 from windward.web.guard import Visiting, needs
 from windward.web.visit import Visit

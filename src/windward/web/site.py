@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
-from windward.scheduler.server import Server
+from windward.scheduler.serving.server import Server
 from windward.settings import Settings
 from windward.store.database import Store
 from windward.store.impatience import Impatience

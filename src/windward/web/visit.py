@@ -16,9 +16,10 @@ from windward.model.phrases import Phrase
 from windward.model.plans import Plan
 from windward.model.records import Backfill, Dag, Observation, Pool, Run
 from windward.protocol.requests import Question
-from windward.scheduler import client, graphs, lineage, occupancy, queries
+from windward.scheduler import client
 from windward.scheduler.accounts import Registry
-from windward.scheduler.state import pools_of
+from windward.scheduler.reading import graphs, lineage, occupancy, queries
+from windward.scheduler.reading.queries import pools_of
 from windward.store import assets, backfills, dags, versions
 from windward.store.database import Transaction
 from windward.store.search import Is, Search

@@ -7,7 +7,7 @@ from typing import Any
 
 from windward.model.records import Run, TaskInstance
 from windward.protocol import values
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.store import xcoms
 from windward.testing import console
 from windward.testing.kit.results import Event, RunResult, TaskResult

@@ -8,7 +8,7 @@ from typing import Any
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
-from windward.scheduler.wording import task_name
+from windward.scheduler.reading.wording import task_name
 from windward.sdk.xcom_arg import RETURN_KEY
 from windward.testing.kit import names
 

@@ -11,7 +11,7 @@ from windward.model.records import Run, Wait
 from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.protocol.commands import Respond
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.store.search import Is, Search
 from windward.web.api import instances
 from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges, unsupported

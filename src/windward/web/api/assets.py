@@ -11,8 +11,8 @@ from windward.model.errors import NotFoundError
 from windward.model.ids import number_for
 from windward.model.records import AssetEvent, Fate, Run
 from windward.protocol.commands import DropEvents, EmitEvent, Together
-from windward.scheduler.lineage import Declared, declared_by
-from windward.scheduler.why_assets import FATES, said
+from windward.scheduler.reading.lineage import Declared, declared_by
+from windward.scheduler.reading.why_assets import FATES, said
 from windward.store import assets, listings
 from windward.store import runs as stored_runs
 from windward.store.search import Search

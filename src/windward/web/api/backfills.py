@@ -11,7 +11,8 @@ from windward.model import records
 from windward.model.access import Right
 from windward.model.records import Reprocess
 from windward.protocol.commands import BackfillOrder, CreateBackfill, SteerBackfill
-from windward.scheduler import ordering, plans, wording
+from windward.scheduler import backfill_orders
+from windward.scheduler.reading import plans, wording
 from windward.store import backfills
 from windward.store.search import Search
 from windward.web.api.searching import Listing, page_of
@@ -111,7 +112,7 @@ def steer_backfill(
 
 
 def _order(visit: Visit, body: NewBackfill) -> BackfillOrder:
-    return ordering.backfill(
+    return backfill_orders.backfill(
         visit.site.store,
         visit.site.settings,
         visit.dag(body.dag_id, Right.EDIT),

@@ -16,7 +16,7 @@ from windward.model.ids import digest
 from windward.model.records import Dag
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 from windward.store import dags, listings, runs
 from windward.store.search import Criterion, Is, Page, Search
 from windward.web import sources

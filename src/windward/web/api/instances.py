@@ -16,7 +16,7 @@ from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, TaskState
-from windward.scheduler import graphs, queries
+from windward.scheduler.reading import graphs, queries
 from windward.store import listings, renderings, runs
 from windward.store.search import Is, Search
 from windward.web import diagnosis, showing, sources

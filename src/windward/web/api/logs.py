@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from windward.logs.pages import LogPage, page_from, pages_from
 from windward.model.access import Right
 from windward.model.records import UNMAPPED
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.secrets.masking import Masker
 from windward.web.api import instances
 from windward.web.api.shapes import TASK, Whole, as_json, routes

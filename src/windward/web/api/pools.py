@@ -12,7 +12,7 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.model.states import SUSPENDED, TaskState
 from windward.protocol.commands import SetPool
 from windward.protocol.requests import Expect
-from windward.scheduler import occupancy
+from windward.scheduler.reading import occupancy
 from windward.store.search import Search
 from windward.web.api import bulk
 from windward.web.api.searching import Listing, page_of, patterns

@@ -13,7 +13,7 @@ from windward.model.records import Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE, RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, Part, SetNote, Together
-from windward.scheduler import plans
+from windward.scheduler.reading import plans
 from windward.store import runs as stored
 from windward.web.api import instances, runs
 from windward.web.api.shapes import RUN, TASK, Body, Counted, Mask, Moment, Whole, routes

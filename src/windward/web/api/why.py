@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from windward.model.access import Right
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.web import diagnosis
 from windward.web.api.shapes import Whole, routes
 from windward.web.guard import Visiting, needs

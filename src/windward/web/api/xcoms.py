@@ -14,7 +14,7 @@ from windward.model.records import UNMAPPED, secrets_held
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.requests import XComRow
-from windward.scheduler import offloading
+from windward.scheduler.serving import offloading
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
 from windward.web import guarded_values, showing

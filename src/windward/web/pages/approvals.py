@@ -10,7 +10,7 @@ from windward.model.errors import NotFoundError
 from windward.model.phrases import Phrase
 from windward.model.records import UNMAPPED
 from windward.protocol.commands import Respond
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.web.guard import needs
 from windward.web.pages import params
 from windward.web.pages.forms import FieldError

@@ -10,7 +10,8 @@ from windward.model.errors import ConflictError
 from windward.model.phrases import Phrase
 from windward.model.records import Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
-from windward.scheduler import ordering, plans, queries, wording
+from windward.scheduler import backfill_orders
+from windward.scheduler.reading import plans, queries, wording
 from windward.store import backfills, summaries
 from windward.store.search import Search
 from windward.web.guard import needs
@@ -79,7 +80,7 @@ def create(view: Viewing) -> Response:
         start, end = form.dates()
         if start and end:
             conf = params.conf_from(view, inputs)
-            order = ordering.backfill(
+            order = backfill_orders.backfill(
                 view.site.store,
                 view.site.settings,
                 dag,

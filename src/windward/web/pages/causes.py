@@ -10,7 +10,7 @@ from windward.model.phrases import Phrase
 from windward.model.reasons import SENTENCES, Reason, Why
 from windward.model.records import TaskInstance
 from windward.model.waits import Covering, Watching
-from windward.scheduler.why import Cause
+from windward.scheduler.reading.why import Cause
 from windward.store import runs
 from windward.web.pages.words import STATES
 from windward.web.showing import masked

@@ -11,7 +11,7 @@ from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
 from windward.model.records import Dag
 from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, Trigger
-from windward.scheduler import plans, queries
+from windward.scheduler.reading import plans, queries
 from windward.store import runs
 from windward.web.guard import needs
 from windward.web.pages import links, params, status

@@ -11,8 +11,8 @@ from windward.model.phrases import Phrase
 from windward.model.records import AssetEvent, Dag, Fate, Run
 from windward.model.spec import WatcherSpec
 from windward.protocol.commands import EmitEvent
-from windward.scheduler import why_assets
-from windward.scheduler.lineage import Declared
+from windward.scheduler.reading import why_assets
+from windward.scheduler.reading.lineage import Declared
 from windward.store import assets, listings, runs
 from windward.store.search import Search
 from windward.web import diagnosis

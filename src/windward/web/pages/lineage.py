@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from windward.scheduler import ties
-from windward.scheduler.lineage import Declared
-from windward.scheduler.ties import Tie
+from windward.scheduler.reading import ties
+from windward.scheduler.reading.lineage import Declared
+from windward.scheduler.reading.ties import Tie
 from windward.store import runs
 from windward.web.pages import links
 from windward.web.pages.drawing import Box, Drawing

@@ -16,7 +16,7 @@ from windward.model.access import Right
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt
-from windward.scheduler import queries
+from windward.scheduler.reading import queries
 from windward.store.log_reading import UnreadableLogError
 from windward.web.guard import needs
 from windward.web.pages.view import View, Viewing, routes

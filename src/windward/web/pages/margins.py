@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from windward.engine.graph import Graph
 from windward.model.records import Dag
-from windward.scheduler.ties import Tie
+from windward.scheduler.reading.ties import Tie
 from windward.web.pages import lineage, links
 from windward.web.pages.drawing import Box, Drawing
 from windward.web.pages.view import View

@@ -10,7 +10,7 @@ from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
 from windward.protocol.reports import Rendering
-from windward.scheduler.why import Cause, is_blocked
+from windward.scheduler.reading.why import Cause, is_blocked
 from windward.store import assets, renderings, runs, summaries
 from windward.web import diagnosis, sources
 from windward.web.pages import causes, cells, logs, postmortem, status, values

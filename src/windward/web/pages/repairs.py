@@ -15,7 +15,7 @@ from windward.model.plans import Plan, Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, Together
-from windward.scheduler import plans, queries
+from windward.scheduler.reading import plans, queries
 from windward.store import listings
 from windward.store.search import Is, Search
 from windward.web.guard import needs

@@ -10,8 +10,8 @@ from windward.model.phrases import Phrase
 from windward.model.reasons import Why
 from windward.model.records import Dag, Fate, Observation, Run
 from windward.model.states import ACTIVE, BAD, RunState
-from windward.scheduler import why, why_assets, wording
-from windward.scheduler.why import Cause
+from windward.scheduler.reading import why, why_assets, wording
+from windward.scheduler.reading.why import Cause
 from windward.store import assets, partitions, runs, summaries
 from windward.store.summaries import Failed
 from windward.web import diagnosis

@@ -20,7 +20,7 @@ from windward.model.errors import nearest
 from windward.model.phrases import Phrase
 from windward.model.states import TaskState
 from windward.model.version import VERSION
-from windward.scheduler import wording
+from windward.scheduler.reading import wording
 from windward.store import summaries
 from windward.web import cues, showing, sources, statics
 from windward.web.guard import Visiting

@@ -1,0 +1,52 @@
+"""Turns a wish for a backfill into an order. Finding its dates would hold up the scheduler, so the sender does it."""
+
+import json
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Any
+
+from windward.engine import selecting
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.records import Dag
+from windward.model.schedules import Interval
+from windward.protocol.commands import BackfillOrder
+from windward.scheduler.reading import graphs, plans
+from windward.settings import Settings
+from windward.store.database import Store
+
+
+def backfill(
+    store: Store,
+    settings: Settings,
+    dag: Dag,
+    *,
+    start: datetime,
+    end: datetime,
+    task_ids: Collection[str],
+    conf: dict[str, Any],
+    with_upstream: bool = True,
+    **more: Any,
+) -> BackfillOrder:
+    """`more` are further fields of the order."""
+
+    def ask_timetable(dag: Dag, start: datetime, end: datetime) -> list[Interval]:
+        from windward.scheduler import offline  # Slow to import, and few DAGs have a timetable of their own.
+
+        return offline.ask_timetable(store, settings, dag, start, end)
+
+    if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
+        raise WindwardError(f"DAG {dag.dag_id!r} has no logical date in that range that is due yet. Widen the range.")
+    with store.read() as tx:
+        graph = graphs.named(tx, dag.graph)
+    for task_id in (each for each in task_ids if each not in graph.tasks):
+        raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, graph.tasks)}".strip())
+    wanted = {*task_ids, *(graph.upstream_of(task_ids) if with_upstream else ())}
+    return BackfillOrder(
+        dag_id=dag.dag_id,
+        start=start,
+        end=end,
+        intervals=intervals,
+        task_ids=sorted(wanted | selecting.setups_and_teardowns(wanted, graph)),
+        conf=json.dumps(conf).encode(),
+        **more,
+    )

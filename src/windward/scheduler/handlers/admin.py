@@ -1,0 +1,125 @@
+"""Commands that change how things run, rather than a run."""
+
+from windward import timetables
+from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.ids import MAX_ID_LENGTH, name_problem
+from windward.model.records import Dag, Pool
+from windward.model.spec import DEFAULT_POOL
+from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPaused, SetPool
+from windward.protocol.requests import Expect, SetVariable
+from windward.scheduler.handlers import runs, tasks
+from windward.scheduler.step import Step
+from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
+from windward.store import ownership, rotation, vault
+
+MAX_VALUE_BYTES = 16 << 20
+
+Change = SetVariable | SetConnection | SetPool
+
+
+def set_paused(step: Step, command: SetPaused) -> None:
+    for dag in [step.state.dag(dag_id) for dag_id in command.dag_ids]:
+        if dag.paused and not command.paused:
+            if command.catch_up != "as_specified":
+                _pass_over(step, dag, but_the_latest=command.catch_up == "latest")
+            runs.plan_next(step, dag)
+        if command.paused and (backfill := step.state.backfills.get(dag.dag_id)):
+            step.changes.update(backfill, despite_pause=False)  # Whoever pauses a DAG wants all of it to stop.
+        step.changes.update(dag, paused=command.paused, pause_reason=None)
+        step.tend(dag.dag_id)
+
+
+def set_one(step: Step, change: Change) -> None:
+    set_many(step, SetMany([change]))
+
+
+def set_many(step: Step, command: SetMany) -> None:
+    for change in command.changes:
+        _check(step, change)
+    for change in command.changes:
+        _apply(step, change)
+    ownership.secrets_changed(step.tx)
+
+
+def rotate_key(step: Step, _: RotateKey) -> None:
+    rotation.check(step.flushed())
+    step.cipher.add_key()
+    rotation.reencrypt(step.tx)
+    step.actions.retire_old_keys = step.start_afresh = True
+
+
+def _pass_over(step: Step, dag: Dag, *, but_the_latest: bool) -> None:
+    """Count the runs that are due as made."""
+    latest = timetables.latest_due(dag.spec.timing, dag.last_interval, step.now)
+    if latest and but_the_latest:
+        latest = timetables.latest_due(dag.spec.timing, dag.last_interval, latest.due - timetables.INSTANT)
+    step.changes.update(dag, last_interval=latest or dag.last_interval)
+
+
+def check_sizes(command: object) -> None:
+    """A sender checks too, so that what is too large is refused before it has been encrypted and stored."""
+    match command:
+        case SetVariable(key, value):
+            _check_size(f"Variable {key[:MAX_ID_LENGTH]!r}", value)
+        case SetConnection(conn_id, connection) if connection:
+            _check_size(f"The extra of connection {conn_id[:MAX_ID_LENGTH]!r}", connection.extra)
+        case SetMany(changes):
+            for change in changes:
+                check_sizes(change)
+
+
+def _check(step: Step, change: Change) -> None:
+    check_sizes(change)
+    match change:
+        case SetVariable(key):
+            tasks.check_sender(step, change.launch)
+            _check_name("Variable", key, change.expect, vault.variable_keys(step.tx) if change.expect else [])
+        case SetConnection(conn_id):
+            _check_name("connection", conn_id, change.expect, vault.connection_ids(step.tx) if change.expect else [])
+        case SetPool(name, slots):
+            _check_name("pool", name, "existing" if slots is None else change.expect, list(step.state.pools))
+            if slots is None and name == DEFAULT_POOL:
+                raise WindwardError(f"{DEFAULT_POOL} cannot be deleted. `windward pools set` changes its size.")
+            if slots is not None and not -1 <= slots < 2**31:
+                raise WindwardError(f"Pool {name!r} cannot have {slots} slots. Give 0 or more, or -1 for no limit.")
+
+
+def _apply(step: Step, change: Change) -> None:
+    more_names, pools = step.settings.core.sensitive_var_conn_names, step.state.pools
+    match change:
+        case SetVariable(key, value, description):
+            step.masker.add(secrets_of_variable(key, value or "", more_names))
+            held = step.secrets_in((value or "").encode(), [*change.secrets, *vault.secrets_held(step.tx, key)])
+            description = description and Masker(held, within=step.masker).mask(description)
+            changed = vault.set_variable(step.tx, step.cipher, key, value, description, held)
+            # A file that sets a Variable as it loads would otherwise be loaded for ever.
+            step.actions.secrets_changed |= changed and not change.while_loading
+        case SetConnection(conn_id, connection):
+            step.masker.add(secrets_of_connection(connection, more_names) if connection else ())
+            vault.set_connection(step.tx, step.cipher, conn_id, connection)
+            step.actions.secrets_changed = True
+        case SetPool(name, slots, description):
+            if name in pools:  # Replaced, not updated: the default pool has no row at first.
+                step.changes.remove(pools.pop(name))
+            if slots is not None:
+                description = step.masker.mask(description)
+                pools[name] = Pool(
+                    name=name, slots=slots, description=description, include_deferred=change.include_deferred
+                )
+                step.changes.add(pools[name])
+
+
+def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:
+    if expect == "existing" and name not in known:
+        raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
+    if expect == "new" and name in known:
+        raise ConflictError(f"There is already a {kind} {name!r}. Delete it first, or choose another name.")
+    if not 0 < len(name) <= MAX_ID_LENGTH:
+        raise WindwardError(f"The name of a {kind} must have 1 to {MAX_ID_LENGTH} characters.")
+    if problem := name_problem(name):
+        raise WindwardError(f"The name of a {kind} {problem}: {name!r}.")
+
+
+def _check_size(what: str, text: str | None) -> None:
+    if (size := len((text or "").encode(errors="replace"))) > MAX_VALUE_BYTES:
+        raise WindwardError(f"{what} has {size:,} bytes, and the limit is 16 MiB. Keep it in a file.")

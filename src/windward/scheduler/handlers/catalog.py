@@ -1,0 +1,154 @@
+"""Keeps the stored DAGs in step with their files."""
+
+from windward.engine import dialects
+from windward.model.errors import WindwardError
+from windward.model.ids import digest
+from windward.model.reasons import AWAITS_CUT_OVER, Failure, Frame
+from windward.model.records import Dag, DagFile
+from windward.protocol.jobs import Described, LoadedDag
+from windward.scheduler.handlers import assets, gates, runs
+from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
+from windward.scheduler.step import Step
+from windward.store import code, imports, versions
+
+_KEPT = "kept from earlier loads: "
+
+
+def file_loaded(step: Step, news: FileLoaded) -> None:
+    loaded, state = news.loaded, step.state
+    step.loaded_at[loaded.path] = step.now
+    failures = {each.dag_id: _take_in(step, each, news) for each in loaded.dags}
+    error = loaded.error or next(filter(None, failures.values()), None)
+
+    if not (file := state.files.get(loaded.path)):
+        file = state.files[loaded.path] = DagFile(id=digest(loaded.path), path=loaded.path)
+        step.changes.add(file)
+    if error and error != file.error:
+        step.actions.notices.append(FileBroke(file))
+    step.changes.update(file, error=error, findings=loaded.findings)
+    if loaded.snapshot and loaded.dags:
+        code.put_snapshot(step.tx, loaded.snapshot, step.now)
+        sources = list(loaded.snapshot.sources)
+        step.changes.update(file, version=loaded.snapshot.version, sources=sources, libraries=loaded.libraries)
+        step.changes.update(file, data_files=sorted(loaded.data_files))
+        for dag_id in sorted(state.dags_in[loaded.path] & failures.keys()):
+            if not failures[dag_id]:
+                versions.note(step.flushed(), dag_id, loaded.snapshot.version, step.now)
+
+    for dag in [state.dags[dag_id] for dag_id in sorted(state.dags_in[loaded.path])]:
+        if failure := failures.get(dag.dag_id, error):
+            # The last good graph stays in force, and its work waits for a file that loads.
+            step.changes.update(dag, problem=dag.problem if dag.removed_at else f"its file does not load ({failure})")
+        elif dag.dag_id not in failures:
+            _remove(step, dag, f"{loaded.path} no longer defines the DAG")
+
+
+def file_gone(step: Step, news: FileGone) -> None:
+    if file := step.state.files.pop(news.path, None):
+        step.changes.remove(file)
+    step.loaded_at.pop(news.path, None)
+    for dag_id in sorted(step.state.dags_in[news.path]):
+        _remove(step, step.state.dags[dag_id], f"its file {news.path} is gone, or ignored")
+
+
+def _remove(step: Step, dag: Dag, why: str) -> None:
+    if not dag.removed_at:
+        step.changes.update(dag, removed_at=step.now, problem=why)
+        step.actions.notices.append(DagChanged(dag, "removed"))
+        step.actions.loads |= step.state.claimants.pop(dag.dag_id, set())
+
+
+def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
+    path, dag = news.loaded.path, step.state.dags.get(loaded.dag_id)
+    stored = None
+    afresh = dialects.choose(news.loaded.marks, step.settings.core.dialect, None, news.neighbours)
+    if dag and dag.dialect_reason and (afresh.dialect != dag.spec.dialect or afresh.doubtful):
+        stored = dialects.Choice(dag.spec.dialect, _KEPT + dag.dialect_reason.removeprefix(_KEPT))
+    choice = dialects.choose(news.loaded.marks, step.settings.core.dialect, stored, news.neighbours)
+    reading = loaded.readings[choice.dialect]
+    if not isinstance(reading, Described):
+        return reading[0]
+    if dag and dag.path != path and not dag.removed_at and (loaded.borrowed or not dag.borrowed):
+        step.state.claimants[dag.dag_id].add(path)
+        return None if loaded.borrowed else _clash(dag, path, reading.spec.line)
+
+    graph = code.name_of(reading.graph)
+    if not dag or dag.graph != graph or dag.problem or not _is_readable(step, graph):
+        code.put_graph(step.tx, graph, reading.graph)
+    if dag:
+        _revise(step, dag, reading, graph, choice, news)
+    else:
+        dag = _create(step, loaded, reading, graph, choice, news)
+    step.changes.update(dag, borrowed=loaded.borrowed)
+    step.tend(dag.dag_id)
+    step.state.to_consult[dag.dag_id] = None  # A user's timetable may have changed its code, or its mind.
+    return None
+
+
+def _is_readable(step: Step, graph: str) -> bool:
+    try:
+        code.get_graph(step.tx, graph)
+    except WindwardError:
+        return False
+    return True
+
+
+def _create(
+    step: Step, loaded: LoadedDag, reading: Described, graph: str, choice: dialects.Choice, news: FileLoaded
+) -> Dag:
+    spec = reading.spec
+    paused = (
+        step.settings.core.dags_are_paused_at_creation if spec.paused_at_creation is None else spec.paused_at_creation
+    )
+    dag = Dag(
+        dag_id=spec.dag_id, path=news.loaded.path, spec=spec, graph=graph, dialect_reason=choice.reason, paused=paused
+    )
+    others = (other.spec.timing for other in loaded.readings.values() if isinstance(other, Described))
+    if choice.doubtful and any(dialects.changes_intervals(spec.timing, timing) for timing in others):
+        dag.paused = True
+        dag.pause_reason = (
+            "its dates differ between Airflow 2 and 3, and nothing shows which it was written for. "
+            "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
+        )
+    elif not paused and imports.awaits_cut_over(step.tx):
+        dag.paused, dag.pause_reason = True, AWAITS_CUT_OVER
+    step.changes.add(dag)
+    step.state.index(dag)
+    runs.plan_next(step, dag)
+    if spec.timing.assets:
+        assets.adopt_condition(step, dag, news.noticed_at)
+    step.actions.notices.append(DagChanged(dag, "found"))
+    return dag
+
+
+def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialects.Choice, news: FileLoaded) -> None:
+    old, new, old_graph, had_problem = dag.spec, reading.spec, dag.graph, dag.problem
+    moves_dates = old.dialect != new.dialect and dialects.changes_intervals(old.timing, new.timing)
+    if moves_dates and dag.dialect_reason and not dag.paused:
+        reason = f"it changed from Airflow {old.dialect} to {new.dialect}, which moves its dates. Check them first"
+        step.changes.update(dag, paused=True, pause_reason=reason)
+        step.actions.notices.append(DagChanged(dag, "paused"))
+    elif had_problem:
+        step.actions.notices.append(DagChanged(dag, "loads again"))
+    step.state.unindex(dag)
+    step.changes.update(
+        dag, path=news.loaded.path, spec=new, graph=graph, dialect_reason=choice.reason, problem=None, removed_at=None
+    )
+    step.state.index(dag)
+    if old.timing != new.timing or had_problem:
+        runs.plan_next(step, dag)
+    if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "gates")):
+        assets.adopt_condition(step, dag, news.noticed_at)
+    if had_problem or news.noticed_at:
+        gates.examine_again(step, dag)
+    if old_graph != graph:
+        code.drop_graph_if_unused(step.flushed(), old_graph)
+
+
+def _clash(owner: Dag, path: str, line: int) -> Failure:
+    return Failure(
+        "DuplicateDagId",
+        f"DAG id {owner.dag_id!r} in {path} is already used in {owner.path}, line {owner.spec.line}",
+        (Frame(path, line, "<module>", ""),),
+        "Rename one of the two.",
+    )

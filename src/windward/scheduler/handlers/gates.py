@@ -1,0 +1,159 @@
+"""What a consumer's `after_run()`, `changed()` and `checked()` do with an event, before it is pending."""
+
+import json
+from datetime import timedelta
+
+from windward.model.assets import Gate, Peer
+from windward.model.ids import digest
+from windward.model.records import AssetEvent, Dag, Delivery, Fate, Observation, Run, back_off, secrets_held
+from windward.model.states import ACTIVE, RunState
+from windward.protocol.jobs import Examine, Examined
+from windward.scheduler.handlers import jobs, observations
+from windward.scheduler.step import Step
+from windward.store import assets as stored
+
+EVENTS_PER_QUESTION = 500
+#: Beyond its period, how long after a write a watch may tell of it.
+WATCH_LAG = timedelta(seconds=4)
+_AFTER_RUN = (Fate.AWAITS_RUN, Fate.RUN_FAILED)
+
+
+def admit(step: Step, delivery: Delivery, event: AssetEvent, source: Run | None) -> None:
+    """Take it as far as it can go now."""
+    dag = step.state.dags[delivery.dag_id]
+    gate = dag.spec.timing.gate_for(event.uri)
+    if gate.after_run and (obstacle := _of_its_run(step, dag, event, source)):
+        step.changes.update(delivery, fate=obstacle[0], detail=obstacle[1])
+    elif gate.needs_a_runner:
+        step.changes.update(delivery, fate=Fate.UNEXAMINED, detail=None)
+        step.state.to_examine[_observation(step, dag, gate).id] = None
+    else:
+        _let_through(step, delivery, None)
+
+
+def follow_run(step: Step, run: Run) -> None:
+    """It has ended, or is to run again. Its events go on together, and so make one run of each consumer."""
+    if step.state.with_gates:
+        for delivery, event, _ in stored.with_fate(step.flushed(), _AFTER_RUN, source=run.id):
+            admit(step, delivery, event, run)
+        for delivery, event, _ in stored.with_fate(step.flushed(), [Fate.AWAITS_RUN], watched=True):
+            admit(step, delivery, event, None)
+
+
+def forget_others(step: Step, dag: Dag) -> None:
+    """What a gate that is gone had seen must not count if it comes back."""
+    kept = {gate.uri for gate in dag.spec.timing.gates if gate.needs_a_runner}
+    for seen in list(step.state.observations.values()):
+        if seen.dag_id == dag.dag_id and seen.uri not in kept:
+            observations.forget(step, seen)
+
+
+def ask_all(step: Step) -> None:
+    """One question for each gate at a time, since each answer moves the baseline of the next."""
+    state = step.state
+    for key in [each for each in state.to_examine if each not in state.examining]:
+        del state.to_examine[key]
+        if (seen := state.observations.get(key)) and seen.dag_id and not (dag := state.dags[seen.dag_id]).problem:
+            if events := _batch([event for _, event in _unexamined(step, dag, seen.uri)]):
+                state.examining.add(key)
+                step.actions.examinations.append(_question(step, dag, seen, events))
+            else:
+                observations.set_problem(step, seen, None)
+
+
+def answered(step: Step, answer: Examined) -> None:
+    question, state = answer.question, step.state
+    key = _key(question.dag_id, question.gate.uri)
+    state.examining.discard(key)
+    if not (seen := state.observations.get(key)):
+        return
+    dag = state.dags[question.dag_id]
+    waiting = {delivery.event: delivery for delivery, _ in _unexamined(step, dag, seen.uri)}
+    as_asked = (seen.position, dag.spec.timing.gate_for(seen.uri)) == (question.baseline, question.gate)
+    if not as_asked or not question.events.keys() <= waiting.keys():
+        state.to_examine[key] = None
+        return
+    for verdict in answer.verdicts:
+        if verdict.fate is Fate.PENDING:
+            _let_through(step, waiting[verdict.event], verdict.detail)
+        else:
+            step.changes.update(waiting[verdict.event], fate=verdict.fate, detail=verdict.detail)
+    if answer.verdicts:
+        step.changes.update(seen, position=answer.baseline)
+    error = answer.error
+    observations.set_problem(step, seen, f"{error.place}: {error}".removeprefix(": ") if error else None)
+    if seen.problem_since:
+        state.alarms.set(seen, step.now + back_off(step.now - seen.problem_since))
+    elif len(waiting) > len(answer.verdicts):
+        state.to_examine[key] = None
+
+
+def examine_again(step: Step, dag: Dag) -> None:
+    """Its file has loaded, which may be the fix."""
+    for gate in dag.spec.timing.gates:
+        if (key := _key(dag.dag_id, gate.uri)) in step.state.observations:
+            step.state.to_examine[key] = None
+
+
+def _of_its_run(step: Step, dag: Dag, event: AssetEvent, source: Run | None) -> tuple[Fate, str | None] | None:
+    """None once there is no run to wait for."""
+    polled = next((each.source for each in dag.spec.watchers if each.key == event.watcher), None)
+    if isinstance(polled, Peer):
+        return (Fate.RUN_FAILED, None) if event.extra["from_instance"].get("run_failed") else None
+    if polled:
+        return _of_its_writers(step, event, polled.every + WATCH_LAG)
+    if not event.task_id or (source and source.state is RunState.SUCCESS):
+        return None
+    if not source:
+        return Fate.RUN_FAILED, "its run has been deleted"
+    return Fate.AWAITS_RUN if source.state in ACTIVE else Fate.RUN_FAILED, None
+
+
+def _of_its_writers(step: Step, event: AssetEvent, lag: timedelta) -> tuple[Fate, str] | None:
+    """A watch cannot tell who wrote, so any run that has the asset as an outlet and was under way may have."""
+    uses = ((dag.dag_id, use) for dag in step.state.dags.values() for use in dag.spec.assets)
+    producers = {dag_id for dag_id, use in uses if use.role == "outlet" and use.asset.uri == event.uri}
+    writers = stored.writers(step.flushed(), producers, event.created_at - lag, event.created_at)
+    for states, fate in ((ACTIVE, Fate.AWAITS_RUN), ({RunState.FAILED}, Fate.RUN_FAILED)):
+        if run := next((each for each in writers if each.state in states), None):
+            return fate, f"the change was seen during {run.run_id} of {run.dag_id}"
+    return None
+
+
+def _let_through(step: Step, delivery: Delivery, detail: str | None) -> None:
+    step.changes.update(delivery, fate=Fate.PENDING, detail=detail)
+    step.state.pending[delivery.dag_id].append(delivery)
+    step.tend(delivery.dag_id)
+    if step.state.dags[delivery.dag_id].spec.timing.mappers:
+        step.state.to_consult[delivery.dag_id] = None
+
+
+def _key(dag_id: str, uri: str) -> str:
+    return digest(repr((dag_id, uri)))
+
+
+def _observation(step: Step, dag: Dag, gate: Gate) -> Observation:
+    return observations.begun(step, _key(dag.dag_id, gate.uri), gate.uri, dag.dag_id)
+
+
+def _unexamined(step: Step, dag: Dag, uri: str) -> list[tuple[Delivery, AssetEvent]]:
+    found = stored.with_fate(step.flushed(), [Fate.UNEXAMINED], dag_id=dag.dag_id)
+    return [(delivery, event) for delivery, event, _ in found if event.uri == uri]
+
+
+def _batch(events: list[AssetEvent]) -> list[AssetEvent]:
+    """The oldest, and all others of their runs."""
+    sources = {event.run for event in events[:EVENTS_PER_QUESTION] if event.run}
+    return [event for place, event in enumerate(events) if place < EVENTS_PER_QUESTION or event.run in sources]
+
+
+def _question(step: Step, dag: Dag, seen: Observation, events: list[AssetEvent]) -> Examine:
+    return Examine(
+        code=jobs.code_of(step, dag.dag_id),
+        dag_id=dag.dag_id,
+        dialect=dag.spec.dialect,
+        gate=dag.spec.timing.gate_for(seen.uri),
+        baseline=seen.position,
+        events={event.id: json.dumps(event.extra).encode() for event in events},
+        secrets=sorted({secret for event in events for secret in secrets_held(event.extra)}),
+    )

@@ -1,0 +1,128 @@
+"""Commands that change runs which exist: each carries out the plan that a preview of it shows."""
+
+from collections.abc import Iterable
+
+from windward.engine import repairs
+from windward.engine.planning import check_note
+from windward.engine.run import ActiveRun
+from windward.engine.task import Task
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.ids import name_problem
+from windward.model.plans import Plan, PlannedTask
+from windward.model.records import TaskKey, secrets_held
+from windward.model.states import ACTIVE
+from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
+from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
+from windward.scheduler.handlers import gates, tasks
+from windward.scheduler.reading import plans, queries
+from windward.scheduler.step import Step
+from windward.secrets.masking import secrets_of_xcom
+from windward.store import xcoms
+
+
+def clear(step: Step, command: Clear) -> Plan:
+    tasks.check_sender(step, command.launch)
+    check_note(command.note)
+    plan = agreed(plans.to_clear(step.flushed(), command.selection), command.expected)
+    for planned in plan.runs:
+        run, dag = step.run_named(planned.dag_id, planned.run_id), step.state.dags[planned.dag_id]
+        if plans.takes_latest_graph(command.selection, run.record, dag, step.tx):
+            run = on_latest_graph(step, run)
+        repairs.clear(step.turn, run, members(run, planned.tasks))
+        _annotate(step, members(run, planned.tasks), command.note)
+        revive(step, run)
+    return plan
+
+
+def mark(step: Step, command: Mark) -> Plan:
+    tasks.check_sender(step, command.launch)
+    check_note(command.note)
+    plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.expected)
+    for planned in plan.runs:
+        run = step.run_named(planned.dag_id, planned.run_id)
+        repairs.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
+        _annotate(step, members(run, planned.tasks), command.note)
+        revive(step, run)
+    return plan
+
+
+def mark_runs(step: Step, command: MarkRuns) -> Plan:
+    tasks.check_sender(step, command.launch)
+    plan = agreed(plans.to_mark_runs(step.flushed(), command.selection, command.state), command.expected)
+    for planned in plan.runs:
+        run = step.run_named(planned.dag_id, planned.run_id)
+        repairs.mark_run(step.turn, run, command.state)
+        revive(step, run)
+    return plan
+
+
+def set_note(step: Step, command: SetNote) -> None:
+    check_note(command.note)
+    run = step.run_named(command.dag_id, command.run_id)
+    record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
+    step.changes.update(record, note=step.note_on(run.record, command.note))
+
+
+def set_xcom(step: Step, command: SetXCom) -> None:
+    run = step.run_named(command.dag_id, command.run_id)
+    task = _task(step, run, command.task_id, command.map_index)
+    if not 0 < len(command.key) <= MAX_XCOM_KEY_LENGTH or len(command.value or b"") > MAX_XCOM_BYTES:
+        raise WindwardError(f"An XCom's key has 1 to {MAX_XCOM_KEY_LENGTH} characters, and its value up to 256 MiB.")
+    if command.expect == "new" and (problem := name_problem(command.key)):
+        raise WindwardError(f"An XCom's key {problem}: {command.key!r}.")
+    exists = xcoms.has(step.tx, task.record.key, command.key)
+    if command.expect and exists != (command.expect == "existing"):
+        kind, words = (ConflictError, "already has an") if exists else (NotFoundError, "has no")
+        raise kind(f"Task {command.task_id!r} {words} XCom {command.key!r} in run {command.run_id}.")
+    if command.value is None:
+        xcoms.delete(step.tx, task.record.key, command.key)
+    elif command.offloaded:
+        tasks.put_xcom(step, task, command.key, command.value, [], command.offloaded)
+    else:
+        named = secrets_of_xcom(command.key, command.value, step.settings.core.sensitive_var_conn_names)
+        secrets = [*named, *command.secrets, *secrets_held(run.record.conf)]
+        tasks.put_xcom(step, task, command.key, command.value, secrets)
+
+
+def agreed(plan: Plan, expected: str | None) -> Plan:
+    if expected not in (None, plan.digest):
+        raise ConflictError("Things have changed since the preview, so nothing was done. Look at it again.")
+    return plan
+
+
+def on_latest_graph(step: Step, run: ActiveRun) -> ActiveRun:
+    dag = step.state.dags[run.record.dag_id]
+    for replaced in repairs.regraft(step.turn, run, dag, step.state.graph(step.tx, dag.graph)):
+        xcoms.clear(step.tx, replaced)
+    step.flushed()
+    return step.read_run(run.record)
+
+
+def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
+    found = (run.find(TaskKey(run.record.id, each.task_id, each.map_index)) for each in planned)
+    return list(filter(None, found))
+
+
+def revive(step: Step, run: ActiveRun) -> None:
+    if run.record.state in ACTIVE:
+        step.state.active[run.record.dag_id][run.record.id] = run
+    step.state.previous_successes.pop(run.record.dag_id, None)
+    gates.follow_run(step, run.record)
+    # A task that is run again may be one that a later run's is waiting for.
+    step.recheck_past(run.record.dag_id)
+    step.tend(run.record.dag_id)
+    if run.record.key_unread:
+        step.state.to_consult[run.record.dag_id] = None
+
+
+def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:
+    if note is not None:
+        for task in touched:
+            step.changes.update(task.record, note=step.note_on(task.run.record, note))
+
+
+def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:
+    key = queries.task(step.flushed(), run.record, task_id, map_index)[0].key
+    if not (task := run.find(key)):
+        raise NotFoundError(f"Task {task_id!r} has been removed from run {run.record.run_id}.")
+    return task

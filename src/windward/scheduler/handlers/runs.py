@@ -1,0 +1,180 @@
+"""Makes runs, starts them, and clears up after them."""
+
+import logging
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from windward import timetables
+from windward.engine import planning
+from windward.engine.run import ActiveRun
+from windward.model.errors import WindwardError
+from windward.model.reasons import Reason, Why
+from windward.model.records import Dag, Run
+from windward.model.schedules import Continuous, Interval
+from windward.model.states import RunState, RunType
+from windward.protocol.commands import Trigger
+from windward.protocol.jobs import RunInfo
+from windward.scheduler.handlers import assets, backfills, gates, partitions, tasks
+from windward.scheduler.handlers.creation import create_run
+from windward.scheduler.messages import DagChanged, RunEnded
+from windward.scheduler.reading import queries
+from windward.scheduler.reading.infos import run_info
+from windward.scheduler.step import Role, Step
+from windward.store import runs as stored
+
+log = logging.getLogger(__name__)
+
+#: A test does not wait for a date in the future.
+_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+
+
+def trigger(step: Step, command: Trigger) -> RunInfo:
+    tasks.check_sender(step, command.launch)
+    dag = step.state.dag(command.dag_id)
+    run = planning.manual_run(dag, command, step.now)
+    if step.role is not Role.TEST:
+        planning.check_allowed(dag, run)
+    if command.logical_date is None and run.logical_date and stored.dated(step.flushed(), dag.dag_id, run.logical_date):
+        # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
+        exact = msgspec.structs.replace(command, keep_microseconds=True)
+        run = planning.manual_run(dag, exact, _unused(step, dag, step.now))
+    queries.check_unused(step.flushed(), dag.dag_id, run.run_id, run.logical_date)
+    run.conf = step.kept_safe(run.conf, command.secrets)
+    run.note = step.note_on(run, run.note)
+    run.triggered_by = step.actor
+    create_run(step, dag, run)
+    run.reason = planning.obstacle(run, dag, None, 0, step.now) or Reason(Why.STOPPING)
+    step.tend(dag.dag_id)
+    step.state.to_consult[dag.dag_id] = None
+    return run_info(run)
+
+
+def plan_next(step: Step, dag: Dag) -> None:
+    step.changes.update(dag, next_interval=_next(step, dag))
+    step.state.to_consult[dag.dag_id] = None
+
+
+def tend(step: Step, dag: Dag) -> None:
+    """Make the runs that are due, start those that may start, and set the alarm for the next that will."""
+    wake_at: list[datetime | None] = []
+    if step.role is Role.SERVER and not (dag.paused or dag.problem or step.state.limits.stopping):
+        try:
+            wake_at += _make_due_runs(step, dag), _make_partition_runs(step, dag)
+        except WindwardError as error:
+            step.changes.update(dag, problem=str(error))
+            step.actions.loads.add(dag.path)
+    backfills.tend(step, dag)
+    active, backfill = step.state.active[dag.dag_id].values(), step.state.backfills.get(dag.dag_id)
+    running = Counter(
+        planning.belongs_to(run.record, backfill) for run in active if run.record.state is RunState.RUNNING
+    )
+    now = _END_OF_TIME if step.role is Role.TEST else step.now
+    queued = [run for run in active if run.record.state is RunState.QUEUED]
+    for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
+        in_backfill = planning.belongs_to(run.record, backfill)
+        if reason := planning.obstacle(run.record, dag, backfill, running[in_backfill], now):
+            step.changes.update(run.record, reason=reason)
+            wake_at.append(reason.until)
+        else:
+            run.start(step.turn)
+            running[in_backfill] += 1
+    if when := min(filter(None, wake_at), default=None):
+        step.state.alarms.set(dag.dag_id, when)
+
+
+def ended(step: Step, run: ActiveRun) -> None:
+    dag = step.state.dags[run.record.dag_id]
+    step.state.active[dag.dag_id].pop(run.record.id, None)
+    step.state.alarms.cancel(run)
+    step.state.previous_successes.pop(dag.dag_id, None)
+    step.tend(dag.dag_id)
+    step.actions.notices.append(RunEnded(run.record))
+    gates.follow_run(step, run.record)
+    if (limit := dag.spec.max_consecutive_failed_runs) and run.record.state is RunState.FAILED and not dag.paused:
+        latest = stored.listing(step.flushed(), dag.dag_id, limit=limit)
+        if len(latest) == limit and all(each.state is RunState.FAILED for each in latest):
+            step.changes.update(dag, paused=True, pause_reason=f"its last {limit} runs failed")
+            step.actions.notices.append(DagChanged(dag, "paused"))
+
+
+def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
+    """Returns when to look again, unless that depends on an event."""
+    active, backfill = step.state.active[dag.dag_id], step.state.backfills.get(dag.dag_id)
+    # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
+    for _ in range(dag.spec.max_active_runs + 1):
+        due = dag.next_interval if dag.next_interval and dag.next_interval.due <= step.now else None
+        by_assets = assets.condition_is_met(step, dag) and planning.allows(dag, RunType.ASSET_TRIGGERED)
+        if not (due or by_assets):
+            return dag.next_interval.due if dag.next_interval else None
+        # A manual run for next week takes no place from the schedule.
+        records = (run.record for run in active.values() if not planning.belongs_to(run.record, backfill))
+        if sum(_is_due(record, step.now) for record in records) >= dag.spec.max_active_runs:
+            return None
+        if _is_stale(step, dag):
+            step.actions.loads.add(dag.path)
+            return None
+        if by_assets:
+            _make_asset_run(step, dag)
+        elif due:
+            _make_scheduled_run(step, dag, due)
+    return step.now
+
+
+def _make_partition_runs(step: Step, dag: Dag) -> datetime | None:
+    if not (complete := partitions.complete(step, dag)):
+        return None
+    if _is_stale(step, dag):
+        step.actions.loads.add(dag.path)
+        return None
+    partitions.make_runs(step, dag, complete)
+    return step.now if len(complete) == partitions.RUNS_PER_STEP else None
+
+
+def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
+    # Without catch-up, time may have passed the planned run by.
+    timing = dag.spec.timing
+    interval = planned if timing.catchup and not isinstance(timing.schedule, Continuous) else _next(step, dag)
+    if not interval or interval.end > step.now:
+        interval = planned
+    run = planning.scheduled_run(dag, interval, step.now)
+    if not stored.covering(step.with_runs_of(dag.dag_id), dag.dag_id, interval):
+        create_run(step, dag, run)
+    step.changes.update(dag, last_interval=interval)
+    plan_next(step, dag)
+
+
+def _make_asset_run(step: Step, dag: Dag) -> None:
+    last_event_at, sources = assets.pending_summary(step, dag)
+    run = planning.asset_run(dag, _unused(step, dag, last_event_at), sources, step.turn.new_id()[:8], step.now)
+    create_run(step, dag, run)
+    assets.consume(step, dag, run)
+
+
+def _next(step: Step, dag: Dag) -> Interval | None:
+    if not planning.allows(dag, RunType.SCHEDULED):
+        return None
+    try:
+        return timetables.next_run(dag.spec.timing, dag.last_interval, step.now)
+    except (ArithmeticError, ValueError, LookupError) as error:
+        log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
+        step.changes.update(dag, problem=f"its schedule cannot be followed ({error})")
+        return None
+
+
+def _is_due(run: Run, now: datetime) -> bool:
+    return run.state is RunState.RUNNING or planning.due_at(run) <= now
+
+
+def _is_stale(step: Step, dag: Dag) -> bool:
+    loaded_at = step.loaded_at.get(dag.path)
+    limit = timedelta(seconds=step.settings.scheduler.min_file_process_interval)
+    return loaded_at is None or step.now - loaded_at > limit
+
+
+def _unused(step: Step, dag: Dag, moment: datetime) -> datetime:
+    """The first logical date from `moment` on that no run of the DAG has."""
+    while stored.dated(step.with_runs_of(dag.dag_id), dag.dag_id, moment):
+        moment += timedelta(microseconds=1)
+    return moment

@@ -1,0 +1,256 @@
+"""Launches tasks, and takes their reports."""
+
+import copy
+import functools
+
+from msgspec.structs import replace
+
+from windward.engine import attempts, past
+from windward.engine.task import Task
+from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
+from windward.model.reasons import Reason, Why
+from windward.model.records import Run
+from windward.model.states import TaskState
+from windward.protocol.jobs import RunInfo, RunTask
+from windward.protocol.reports import (
+    LEAST_POKE_REPORTED,
+    MAX_IN_REASON,
+    Closed,
+    Delayed,
+    Dozing,
+    Finished,
+    Interrupted,
+    NotStarted,
+    Outcome,
+    Recalled,
+    Rendered,
+    Started,
+    Suspended,
+)
+from windward.protocol.requests import ClaimScratch, Offloaded, PushXCom
+from windward.protocol.workers import Claim, Needs
+from windward.scheduler.handlers import assets, callbacks, dispatch, jobs, waits
+from windward.scheduler.messages import TaskEnded
+from windward.scheduler.reading import queries
+from windward.scheduler.reading.infos import run_info, task_info
+from windward.scheduler.reading.wording import span
+from windward.scheduler.step import Step
+from windward.store import code, renderings, runs, scratches, xcoms
+
+_DISOWNED = "This launch no longer owns its task."
+
+
+def launch_ready(step: Step) -> None:
+    about = functools.cache(lambda run: _about(step, run))
+    for task in step.state.queue.admit(step.turn):
+        record = task.record
+        if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
+            xcoms.clear(step.tx, record.key)
+        launch = attempts.launch(step.turn, task)
+        step.state.launches[launch.id] = task
+        if (executor := dispatch.executor_of(step, task)) is ExecutorName.LOCAL:
+            dispatch.run_here(step, _job(step, task, *about(task.run.record)))
+        else:
+            dispatch.put_on_offer(step, task, executor)
+
+
+def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
+    """The first node to ask gets it, and may ask again."""
+    lease, task = step.state.leases.get(bid.launch), _owned_by(step, bid.launch)
+    if not lease or lease.holder not in (None, bid.holder) or lease.serial:
+        return None
+    if not task or step.state.dags[task.run.record.dag_id].path not in step.state.files:
+        if not lease.holder:  # Otherwise it may have a process by now, and only its holder can tell.
+            cut_off(step, Interrupted(bid.launch, "its file is gone", planned=True))
+        return None
+    step.changes.update(lease, holder=bid.holder)
+    task.explain(step.turn, Reason(Why.STARTING))
+    claim(step, task)
+    dispatch.tell_executor(step, task, lease)
+    dag = step.state.dags[task.run.record.dag_id]
+    return _job(step, task, *_about(step, task.run.record)), Needs.of(step.state.files[dag.path], dag.spec)
+
+
+def delayed(step: Step, report: Delayed) -> None:
+    if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
+        task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
+        claim(step, task)
+
+
+def recalled(step: Step, recall: Recalled) -> None:
+    if (lease := step.state.leases.get(recall.launch)) and not lease.holder:
+        report = recall.report
+        if not isinstance(report, Interrupted) and report.failure:
+            report = replace(report, failure=report.failure.masked(step.masker.mask))
+        finished(step, report) if isinstance(report, Finished) else cut_off(step, report)
+
+
+def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:
+    return run_info(run), jobs.previous_success(step, run)
+
+
+def _job(step: Step, task: Task, run: RunInfo, previous_success: RunInfo | None) -> RunTask:
+    assert task.launch
+    assert task.attempt
+    return RunTask(
+        id=task.launch.id,
+        code=jobs.code_of(step, run.dag_id),
+        log=task.attempt.log,
+        run=run,
+        previous_success=previous_success,
+        task=replace(task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
+        resume=waits.resume_of(step, task.wait) if task.wait else None,
+    )
+
+
+def started(step: Step, report: Started) -> None:
+    if task := _owned_by(step, report.launch):
+        attempts.start(step.turn, task, report)
+        if report.snapshot:
+            code.put_snapshot(step.tx, report.snapshot, step.now)
+
+
+def rendered(step: Step, report: Rendered) -> None:
+    if task := _owned_by(step, report.launch):
+        renderings.put(step.tx, task.record.key, report.content)
+
+
+def dozing(step: Step, report: Dozing) -> None:
+    if task := _owned_by(step, report.launch):
+        reason = None if report.interval is None else Reason(Why.ASLEEP, detail=span(report.interval))
+        if reason and report.interval and report.interval >= LEAST_POKE_REPORTED:
+            reason = replace(reason, since=step.now, until=step.now + report.interval)
+        task.explain(step.turn, reason)
+        claim(step, task)
+
+
+def suspended(step: Step, report: Suspended) -> None:
+    if task := _owned_by(step, report.launch):
+        pool = step.state.pools.get(task.spec.pool)
+        counts = bool(pool and pool.include_deferred) and report.state is not TaskState.UP_FOR_RESCHEDULE
+        waits.suspend(step, task, replace(report, keeps_place=report.keeps_place or counts))
+    close(step, report.launch)
+    if task:
+        waits.take_up(step, task)
+
+
+def claim(step: Step, task: Task) -> None:
+    """Have the task hold what its state calls for."""
+    limits, reason = step.state.limits, task.record.reason
+    if task.launch:
+        why = reason.why if reason else None
+        limits.take(task, asleep=why is Why.ASLEEP, stranded=why is Why.NO_WORKER)
+    elif task.wait and task.wait.keeps_place:
+        limits.take(task, asleep=True)
+    else:
+        limits.release(task)
+
+
+def push_xcom(step: Step, request: PushXCom) -> None:
+    put_xcom(step, owner(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
+
+
+def claim_scratch(step: Step, request: ClaimScratch) -> str:
+    run = queries.run(step.flushed(), request.dag_id, request.run_id)
+    return scratches.claim(step.tx, run.id, step.settings.scratch_root)
+
+
+def finished(step: Step, report: Finished) -> TaskState | None:
+    """Returns the task's new state, or None if the report came too late or a second time."""
+    state = None
+    if task := _owned_by(step, report.launch):
+        for key, value in report.xcoms.items():
+            put_xcom(step, task, key, value, report.secrets)
+        for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
+            assets.emit(step, task, emitted, report.secrets)
+        state = attempts.finish(step.turn, task, report)
+        _notice_retry(step, task)
+    if not report.lingers:
+        close(step, report.launch)
+    return state
+
+
+def cut_off(step: Step, report: NotStarted | Interrupted) -> None:
+    if task := _owned_by(step, report.launch):
+        attempts.relaunch(step.turn, task, report)
+        _notice_retry(step, task)
+        if isinstance(report, NotStarted):
+            step.actions.loads.add(step.state.dags[task.run.record.dag_id].path)
+    if isinstance(report, NotStarted):
+        callbacks.done(step, report.launch, report.failure)
+    else:
+        callbacks.owe_again(step, report.launch)
+    close(step, report.launch)
+
+
+def closed(step: Step, report: Closed) -> None:
+    callbacks.take_deadlines(step, report)
+    callbacks.done(step, report.launch, report.failure)
+    if not _owned_by(step, report.launch):
+        close(step, report.launch)
+
+
+def consult_past(step: Step, task: Task) -> None:
+    if task.state is not TaskState.NONE or task.past_allows or task not in task.run.unfinished:
+        return
+    run, task_id = task.run.record, task.spec.task_id
+    scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
+    previous = runs.previous(step.flushed(), run, scheduled_only=scheduled_only) if run.logical_date else None
+    if previous:
+        states = runs.task_states(step.tx, previous.id, past.watched_by(task))
+        facts = past.Past(previous, states, task_id in states or runs.task_ran_before(step.tx, run, task_id))
+        if obstacle := past.obstacle(task, facts):
+            task.explain(step.turn, Reason(Why.PREVIOUS_RUN, previous.run_id, obstacle))
+            waiting = step.state.held_by_past[run.dag_id].setdefault((previous.id, obstacle), [])
+            waiting += [task] if task not in waiting else []
+            return
+    task.past_allows = True
+    task.run.reconsider(step.turn, task)
+
+
+def settled(step: Step, task: Task) -> None:
+    run = task.run.record
+    step.state.alarms.cancel(task)
+    if task.state is TaskState.REMOVED:  # Or whoever gathers the map's results would get this one too.
+        xcoms.clear(step.tx, task.record.key)
+    step.turn.need_past += step.state.held_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
+    step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
+
+
+def owner(step: Step, launch: str) -> Task:
+    """The task that a launch may write for: while it runs, and then from its callbacks."""
+    task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
+    if not task:
+        raise WindwardError(_DISOWNED)
+    return task
+
+
+def check_sender(step: Step, launch: str | None) -> None:
+    """Refuse a command from a process that has lost its task. Callbacks and people may always send one."""
+    if launch and not callbacks.claimed_by(step, launch):
+        owner(step, launch)
+
+
+def _owned_by(step: Step, launch: str) -> Task | None:
+    task = step.state.launches.get(launch)
+    return task if task and task.in_flight else None
+
+
+def put_xcom(
+    step: Step, task: Task, key: str, value: bytes, secrets: list[str], offloaded: Offloaded | None = None
+) -> None:
+    held = offloaded.secrets if offloaded else step.secrets_in(value, secrets)
+    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
+
+
+def _notice_retry(step: Step, task: Task) -> None:
+    if task in task.run.unfinished and task.attempt and task.attempt.ended_at:
+        step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))
+
+
+def close(step: Step, launch: str) -> None:
+    dispatch.end(step, launch)
+    if task := step.state.launches.pop(launch, None):
+        attempts.close(step.turn, task)
+        claim(step, task)

@@ -1,0 +1,192 @@
+"""Tasks that wait without a process: for another DAG, a trigger or a person. The engine minds the clock."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from windward.engine import waiting
+from windward.engine.task import Task
+from windward.model.errors import WindwardError, suggestion
+from windward.model.params import params_problem
+from windward.model.reasons import Why
+from windward.model.records import Wait
+from windward.model.states import SUSPENDED
+from windward.model.waits import Asking, Covering, Triggered, Watching
+from windward.protocol import values
+from windward.protocol.commands import Respond
+from windward.protocol.jobs import Resume, RunTrigger
+from windward.protocol.reports import Fired, Suspended
+from windward.scheduler.handlers import jobs, watchers
+from windward.scheduler.messages import InputWanted
+from windward.scheduler.reading import coverage
+from windward.scheduler.reading.infos import run_info, task_info
+from windward.scheduler.step import Step
+from windward.store import runs
+
+
+def suspend(step: Step, task: Task, report: Suspended) -> None:
+    notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, report.secrets)))
+    waiting.suspend(step.turn, task, replace(report, notes=notes))
+    if isinstance(report.awaited, Asking):
+        step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited))
+
+
+def take_up(step: Step, task: Task) -> None:
+    """Begin to look out for what a task waits for: when its process has gone, and after a restart."""
+    if not (wait := task.wait) or task.state not in SUSPENDED:
+        return
+    step.state.waits[wait.id] = task
+    if isinstance(wait.awaited, Watching):
+        for key in _keys(wait.awaited):
+            step.state.watchers[key][wait.id] = wait.awaited
+        _look(step, wait.id, wait.awaited)
+    elif isinstance(wait.awaited, Covering):
+        step.state.coverings[wait.awaited.dag_id][wait.id] = wait.awaited
+        _count(step, wait.id, wait.awaited)
+    elif isinstance(wait.awaited, Triggered):
+        step.state.unstarted_triggers[wait.id] = None
+
+
+def forget(step: Step, wait: Wait) -> None:
+    step.state.waits.pop(wait.id, None)
+    step.state.unstarted_triggers.pop(wait.id, None)
+    for key in _keys(wait.awaited) if isinstance(wait.awaited, Watching) else ():
+        step.state.watchers[key].pop(wait.id, None)
+        if not step.state.watchers[key]:
+            del step.state.watchers[key]
+    if isinstance(wait.awaited, Covering):
+        step.state.coverings[wait.awaited.dag_id].pop(wait.id, None)
+        if not step.state.coverings[wait.awaited.dag_id]:
+            del step.state.coverings[wait.awaited.dag_id]
+
+
+def review(step: Step) -> None:
+    """Look again for the tasks that watch a run which has changed."""
+    step.flushed()
+    touched, step.touched = step.touched, {}
+    replanned, step.replanned = step.replanned, set()
+    stale: dict[str, Covering] = {}
+    for dag_id in sorted(replanned.intersection(step.state.coverings)):
+        coming = step.state.dags[dag_id].next_interval
+        for wait_id, wanted in step.state.coverings[dag_id].items():
+            reason = step.state.waits[wait_id].record.reason
+            if not (reason and reason.why is Why.COVERING) or _may_matter(coming.due if coming else None, wanted):
+                stale[wait_id] = wanted
+    for key, task_ids in touched.items():
+        run = runs.by_id(step.tx, key)
+        for name in (run.run_id, run.logical_date):
+            for wait_id, watching in list(step.state.watchers.get((run.dag_id, name), {}).items()):
+                if not task_ids.isdisjoint(watching.task_ids or [None]):
+                    _look(step, wait_id, watching)
+        for wait_id, wanted in step.state.coverings.get(run.dag_id, {}).items():
+            is_wanted = wanted.group or not task_ids.isdisjoint([None, *wanted.task_ids])
+            if is_wanted and _may_matter(run.interval_end or run.logical_date or run.run_after, wanted):
+                stale[wait_id] = wanted
+    for wait_id, wanted in stale.items():
+        _count(step, wait_id, wanted)
+
+
+def start_triggers(step: Step) -> None:
+    for wait_id in [] if step.state.limits.stopping else list(step.state.unstarted_triggers):
+        task = step.state.waits[wait_id]
+        run = task.run.record
+        if step.state.dags[run.dag_id].removed_at:
+            continue
+        del step.state.unstarted_triggers[wait_id]
+        if task.wait and task.attempt and task.state in SUSPENDED:
+            notes, secrets = _notes(step, task.wait)
+            job = RunTrigger(
+                id=wait_id,
+                code=jobs.code_of(step, run.dag_id),
+                log=task.attempt.log,
+                run=run_info(run),
+                task=task_info(task.record),
+                notes=notes,
+                secrets=secrets,
+            )
+            step.actions.triggers.append(job)
+
+
+def fired(step: Step, report: Fired) -> None:
+    if task := step.state.waits.get(report.wait):
+        waiting.wake(step.turn, task, step.cipher.encrypt(report.news))
+    else:
+        watchers.ended(step, report)
+
+
+def respond(step: Step, answer: Respond) -> None:
+    run = step.run_named(answer.dag_id, answer.run_id)
+    family = run.families.get(answer.task_id)
+    task = family.members.get(answer.map_index) if family else None
+    if not (task and task.wait and task.state in SUSPENDED and isinstance(asking := task.wait.awaited, Asking)):
+        raise WindwardError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
+    given = json.loads(answer.params)
+    if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
+        problem = problem.partition(". Give it")[0]
+        raise WindwardError(f"The answer was not taken: {problem}{'.' * (not problem.endswith('?'))}")
+    event = {
+        "chosen_options": answer.options,
+        "params_input": {name: param.default for name, param in asking.params.items()} | given,
+        "responded_at": step.now,
+        "responded_by_user": {"id": answer.user, "name": answer.user},
+    }
+    waiting.wake(step.turn, task, step.cipher.encrypt(values.encode({"event": event})))
+
+
+def resume_of(step: Step, wait: Wait) -> Resume:
+    notes, secrets = _notes(step, wait)
+    return Resume(notes=notes, secrets=secrets, news=wait.news and _opened(step, wait.news), timed_out=wait.timed_out)
+
+
+def _notes(step: Step, wait: Wait) -> tuple[bytes, list[str]]:
+    """With the secrets that the attempt had come by."""
+    try:
+        content = step.cipher.decrypt(wait.notes, "The task's deferral")
+    except WindwardError as error:
+        return values.encode({"error": str(error)}), []
+    return msgspec.msgpack.decode(content, type=tuple[bytes, list[str]])
+
+
+def _opened(step: Step, sealed: bytes) -> bytes:
+    """Under a lost key there is nothing to resume from. The runner then fails that attempt, and no other."""
+    try:
+        return step.cipher.decrypt(sealed, "The task's deferral")
+    except WindwardError as error:
+        return values.encode({"error": str(error)})
+
+
+def _problem_with(answer: Respond, asking: Asking) -> str | None:
+    if asking.users and answer.user not in asking.users:
+        return f"only {', '.join(asking.users)} may answer"
+    for option in answer.options:
+        if option not in asking.options:
+            others = f"The options are: {', '.join(asking.options)}"
+            return f"{option!r} is not an option. {suggestion(option, asking.options, others)}"
+    if not answer.options or (len(answer.options) > 1 and not asking.multiple):
+        return f"choose {'some' if asking.multiple else 'one'} of: {', '.join(asking.options)}"
+    return None
+
+
+def _look(step: Step, wait_id: str, watching: Watching) -> None:
+    task = step.state.waits[wait_id]
+    if task.state in SUSPENDED and runs.sighting(step.flushed(), watching):
+        waiting.wake(step.turn, task)
+
+
+def _may_matter(due: datetime | None, wanted: Covering) -> bool:
+    """A DAG that is catching up changes all the time, which should cost nothing for days that it has not reached."""
+    return due is None or due > wanted.start or wanted.start == wanted.end
+
+
+def _count(step: Step, wait_id: str, wanted: Covering) -> None:
+    task = step.state.waits[wait_id]
+    if task.state in SUSPENDED:
+        waiting.count(step.turn, task, wanted, coverage.survey(step.flushed(), wanted).coverage)
+
+
+def _keys(watching: Watching) -> Iterator[tuple[str, str | datetime | None]]:
+    names: set[str | datetime] = {*watching.run_ids, *watching.logical_dates}
+    return ((watching.dag_id, name) for name in names)

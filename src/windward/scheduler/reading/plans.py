@@ -1,0 +1,319 @@
+"""Works out what a command would touch, from the store alone. Previews and the commands themselves both use this."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from windward import timetables
+from windward.engine import planning, selecting
+from windward.engine.graph import Graph
+from windward.model.assets import keys_of
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
+from windward.model.reasons import Why
+from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
+from windward.model.schedules import CronTriggers, Custom, Interval
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.protocol.commands import BackfillOrder
+from windward.protocol.requests import FindRuns, GetXComs
+from windward.scheduler.reading import graphs, queries
+from windward.store import runs, summaries, xcoms
+from windward.store.database import Transaction
+
+#: One command is one commit, during which nothing else is scheduled.
+MAX_RUNS = 10_000
+MAX_TASKS = 200_000
+_MAX_MARKERS = 10
+
+
+class _Planner:
+    def __init__(self, tx: Transaction) -> None:
+        self.tx = tx
+        self.planned: list[PlannedRun] = []
+        self._emitted: set[str] = set()
+        self._tasks = 0
+
+    def graph(self, name: str) -> Graph:
+        return graphs.named(self.tx, name)
+
+    def add(
+        self, run: Run, tasks: Sequence[TaskInstance], *, will_run: Graph | None, unblocked: Sequence[TaskInstance] = ()
+    ) -> None:
+        self._tasks += len(tasks)
+        if self._tasks > MAX_TASKS:
+            raise WindwardError(f"That is more than {MAX_TASKS:,} tasks, the limit of one command. Narrow the dates.")
+        self.planned.append(
+            PlannedRun(
+                dag_id=run.dag_id,
+                run_id=run.run_id,
+                logical_date=run.logical_date,
+                partition_key=run.partition_key,
+                partition_date=run.partition_date,
+                state=run.state if run.id else None,
+                tasks=_listed(tasks),
+                unblocked=_listed(unblocked),
+            )
+        )
+        specs = (will_run.tasks.get(each.task_id) for each in unblocked or tasks) if will_run else ()
+        self._emitted.update(key for spec in specs if spec for asset in spec.outlets for key in asset.keys)
+
+    def plan(self, **more: object) -> Plan:
+        waiting = (dag for dag in queries.current_dags(self.tx) if not dag.paused) if self._emitted else ()
+        consumers = [dag.dag_id for dag in waiting if not self._emitted.isdisjoint(keys_of(dag.spec.timing.assets))]
+        return replace(Plan(runs=self.planned, consumers=consumers), **more)
+
+
+def to_clear(tx: Transaction, selection: Selection) -> Plan:
+    planner = _Planner(tx)
+    pending, seen, gone = [(selection, 0)], set[TaskKey](), set[str]()
+    for each, depth in pending:
+        dag = queries.dag(tx, each.dag_id)
+        found = _runs_of(planner, each)
+        worth_reading = summaries.with_failures(tx, [run.id for run in found]) if each.only_failed else None
+        for run in (run for run in found if worth_reading is None or run.id in worth_reading):
+            name = dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph
+            graph = planner.graph(name)
+            had = runs.tasks(tx, run.id)
+            stored = [task for task in had if task.task_id in graph.tasks]
+            known = {task.task_id for task in stored if not _is_gone(task)}
+            new = (
+                [task for task in planning.tasks_of(run, dag, graph) if task.task_id not in known]
+                if run.graph != dag.graph
+                else []
+            )
+            reach = selecting.reach_of(each, graph, with_setups=not each.only_failed)
+            wanted = {task.key: task for task in selecting.chosen(each, reach, stored)}
+            as_it_was = _as_it_was(each, planner.graph(run.graph), had) if name != run.graph else []
+            # A task that is gone may have been renamed, so what the DAG has gained runs in its place.
+            if lost := {task.task_id for task in as_it_was} - graph.tasks.keys():
+                gone |= lost
+                wanted |= {task.key: task for task in as_it_was}
+            tasks = [task for task in wanted.values() if task.key not in seen and task.task_id in known]
+            if each.only_failed:
+                tasks = [task for task in selecting.with_resources(tasks, graph, stored) if task.key not in seen]
+            if tasks or (new and (lost or (reach is not None and selecting.chosen(each, reach, new)))):
+                seen.update(task.key for task in tasks)
+                planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
+            if each.downstream and depth < _MAX_MARKERS:
+                pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]
+    return planner.plan(gone=sorted(gone))
+
+
+def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
+    if state not in (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED):
+        raise WindwardError(f"A task cannot be marked {state}. Use success, failed or skipped, or clear it.")
+    planner = _Planner(tx)
+    for run in _runs_of(planner, selection):
+        graph = planner.graph(run.graph)
+        stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
+        chosen = selecting.chosen(selection, selecting.reach_of(selection, graph, with_setups=False), stored)
+        if tasks := _in_order([task for task in chosen if task.state not in (state, TaskState.REMOVED)], graph):
+            blocked = [] if state in BAD else selecting.blocked_by(tasks, graph, stored)
+            marked = {task.key for task in tasks}
+            rest = [task for task in stored if task.key not in marked]
+            unblocked = _in_order(selecting.with_resources(blocked, graph, rest), graph)
+            planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
+    plan = planner.plan()
+    return replace(plan, overturned=sum(task.state is TaskState.SUCCESS for run in plan.runs for task in run.tasks))
+
+
+def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan:
+    if state is RunState.RUNNING:
+        raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
+    planner = _Planner(tx)
+    for run in _runs_of(planner, replace(selection, tasks=None)):
+        if run.state is not state and not (state is RunState.QUEUED and run.state in ACTIVE):
+            stored, graph = runs.tasks(tx, run.id), planner.graph(run.graph)
+            if state is RunState.QUEUED:
+                planner.add(run, list(filter(selecting.cut_off, stored)), will_run=graph)
+                continue
+            owed = selecting.teardowns_owed(graph, stored) if state is RunState.FAILED else set()
+            kept = FINAL if state is RunState.FAILED else FINAL - BAD
+            touched = [task for task in stored if task.state not in kept and task.task_id not in owed]
+            planner.add(run, touched, will_run=None, unblocked=[task for task in stored if task.task_id in owed])
+    return planner.plan()
+
+
+def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
+    dag, planner, left_alone = queries.dag(tx, order.dag_id), _Planner(tx), Counter[str]()
+    graph = planner.graph(dag.graph)
+    planning.check_backfill(dag, graph, order)
+    existing = {
+        run.logical_date: run
+        for run in runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=order.start, end=order.end))
+    }
+    for interval in sorted(
+        order.intervals, key=lambda each: each.partition_date or each.start, reverse=order.backwards
+    ):
+        run = existing.get(interval.start) if interval.dated else runs.covering(tx, dag.dag_id, interval)
+        if run and (why := why_left_alone(tx, run, order.task_ids, order.reprocess)):
+            left_alone[why] += 1
+            continue
+        run = run or planning.backfill_run(dag, interval, {}, now)
+        tasks = runs.tasks(tx, run.id) if run.id else planning.tasks_of(run, dag, graph)
+        planner.add(
+            run,
+            _in_order(again_in_backfill(tasks, graph, order.task_ids, order.reprocess, new=not run.id), graph),
+            will_run=graph,
+        )
+    return planner.plan(left_alone=dict(left_alone))
+
+
+def why_left_alone(tx: Transaction, run: Run, subset: Sequence[str], reprocess: Reprocess) -> str | None:
+    """A date is still missing the tasks that an earlier backfill left out."""
+    if (why := planning.why_not_again(run, reprocess)) and run.backfill and run.state is RunState.SUCCESS:
+        left_out = (each for each in runs.tasks(tx, run.id) if each.reason and each.reason.why is Why.NOT_IN_BACKFILL)
+        if any(not subset or each.task_id in subset for each in left_out):
+            return None
+    return why
+
+
+def again_in_backfill(
+    tasks: Sequence[TaskInstance], graph: Graph, subset: Sequence[str], reprocess: Reprocess, *, new: bool
+) -> list[TaskInstance]:
+    """Of a run that failed, only what did not succeed is run again, unless everything is asked for."""
+    wanted = (task for task in tasks if not subset or task.task_id in subset)
+    again = [task for task in wanted if new or reprocess is Reprocess.ALL or task.state is not TaskState.SUCCESS]
+    return selecting.with_resources(again, graph, tasks)
+
+
+def to_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
+    planner = _Planner(tx)
+    graph = planner.graph(dag.graph)
+    planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+    return planner.plan()
+
+
+def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS) -> Plan:
+    """The runs that are waiting, and those that the schedule would make at once."""
+    dag, planner = queries.dag(tx, dag_id), _Planner(tx)
+    graph = planner.graph(dag.graph)
+    for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
+        if not planning.held_for_airflow(run):
+            planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
+    limit = min(most, MAX_TASKS // max(len(graph.tasks), 1) // 2)
+    for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
+        if count == limit:
+            return planner.plan(truncated=True)
+        if not runs.covering(tx, dag_id, interval):
+            run = planning.scheduled_run(dag, interval, now)
+            planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+    return planner.plan()
+
+
+def coming_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
+    """Worked out anew, since the stored one goes stale in a pause. Of a user's own timetable, only that is known."""
+    timing, custom = dag.spec.timing, isinstance(dag.spec.timing.schedule, Custom)
+    interval = dag.next_interval if custom else timetables.next_run(timing, dag.last_interval, now)
+    while interval:
+        yield interval
+        interval = timetables.next_run(timing, interval, now) if timetables.is_periodic(timing.schedule) else None
+
+
+def backfill_intervals(
+    dag: Dag,
+    start: datetime,
+    end: datetime,
+    now: datetime,
+    ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
+) -> list[Interval]:
+    """Those whose logical date is in the range, whatever the DAG's own dates, and which are due."""
+    _check_range(start, end)
+    schedule = dag.spec.timing.schedule
+    if not planning.has_dates(dag):
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead."
+        )
+    candidates: Iterable[Interval]
+    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+        candidates = timetables.partitions_between(schedule, start, end, now)
+    elif isinstance(schedule, Custom):
+        candidates = ask_timetable(dag, start, end)
+    else:
+        candidates = timetables.between(schedule, start, end)
+    found: list[Interval] = []
+    for interval in candidates:
+        if interval.due > now:
+            break
+        if len(found) == MAX_RUNS:
+            raise WindwardError(f"That range has more than {MAX_RUNS:,} runs, the limit of one backfill. Split it.")
+        found.append(interval)
+    return found
+
+
+def takes_latest_graph(selection: Selection, run: Run, dag: Dag, tx: Transaction) -> bool:
+    outdated = selection.latest_graph and run.graph != dag.graph and run.state not in ACTIVE
+    return outdated and not dag.problem and not runs.launches(tx, run.id)
+
+
+def _check_range(start: datetime | None, end: datetime | None) -> None:
+    if start and end and start > end:
+        raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
+
+
+def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
+    tx, start, end = planner.tx, selection.start, selection.end
+    dag = queries.dag(tx, selection.dag_id)
+    _check_range(start, end)
+    found = [queries.run(tx, dag.dag_id, run_id) for run_id in dict.fromkeys(selection.run_ids)]
+    if found and (selection.past or selection.future):
+        dates = [run.logical_date or run.run_after for run in found]
+        start, end = None if selection.past else min(dates), None if selection.future else max(dates)
+    if not found or selection.past or selection.future:
+        found = runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1))
+    if len(found) > MAX_RUNS:
+        raise WindwardError(f"That is more than {MAX_RUNS:,} runs, the limit of one command. Narrow the dates.")
+    if selection.tasks:
+        known = {
+            task_id for name in {dag.graph, *(run.graph for run in found)} for task_id in planner.graph(name).tasks
+        }
+        for task_id in sorted({task_id for task_id, _ in selection.tasks} - known):
+            is_group = task_id in planner.graph(dag.graph).groups
+            fix = "It is a group: choose its tasks by a pattern." if is_group else suggestion(task_id, known)
+            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
+    return found
+
+
+def _marked_elsewhere(
+    tx: Transaction, selection: Selection, run: Run, graph: Graph, tasks: Iterable[TaskInstance]
+) -> Iterator[Selection]:
+    """What the ExternalTaskMarkers among `tasks` say depends on them."""
+    for task in tasks:
+        if marks := graph.tasks[task.task_id].marks:
+            said = xcoms.find(tx, GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[task.task_id], key="marks"))
+            dag_id, task_id, date = json.loads(said[0].value) if said else (*marks, None)
+            with contextlib.suppress(NotFoundError):
+                date = datetime.fromisoformat(date) if date else run.logical_date or run.run_after
+                if task_id in graphs.named(tx, queries.dag(tx, dag_id).graph).tasks:
+                    yield Selection(
+                        dag_id=dag_id,
+                        start=date,
+                        end=date,
+                        tasks=[(task_id, None)],
+                        downstream=True,
+                        only_failed=selection.only_failed,
+                    )
+
+
+def _as_it_was(selection: Selection, graph: Graph, tasks: Iterable[TaskInstance]) -> list[TaskInstance]:
+    """What a selection means in the graph that a run is about to give up."""
+    reach = selecting.reach_of(selection, graph, with_setups=False)
+    return selecting.chosen(selection, reach, (task for task in tasks if not _is_gone(task)))
+
+
+def _is_gone(task: TaskInstance) -> bool:
+    return bool(task.reason and task.reason.why is Why.NOT_IN_DAG)
+
+
+def _in_order(tasks: Iterable[TaskInstance], graph: Graph) -> list[TaskInstance]:
+    known = (task for task in tasks if task.task_id in graph.position)
+    return sorted(known, key=lambda task: (graph.position[task.task_id], task.map_index))
+
+
+def _listed(tasks: Iterable[TaskInstance]) -> list[PlannedTask]:
+    return [PlannedTask(task.task_id, task.map_index, task.state) for task in tasks]

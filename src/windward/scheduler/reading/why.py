@@ -1,0 +1,355 @@
+"""Why something is not running, or failed: the reasons that the engine recorded, followed to their root."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from urllib.parse import unquote
+
+from windward.model.assets import is_met, keys_of, uri_key
+from windward.model.phrases import Phrase
+from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Failure, Reason, Why
+from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.model.waits import Awaited, Covering, Watching
+from windward.scheduler.reading import absences, coverage, occupancy, queries, why_assets, why_partitions, wording
+from windward.store import assets, dags, partitions, runs
+from windward.store.database import Transaction
+
+#: A chain that is longer is told by its two ends.
+MAX_SHOWN = 6
+_MAX_FOLLOWED = 10_000
+#: How many waits on other runs are followed, in search of one that will not end by itself.
+_MAX_TRIED = 20
+ABOUT_A_DAG = (Why.WATCHING, Why.COVERING)
+_ABOUT_ANOTHER_RUN = (Why.PREVIOUS_RUN, *ABOUT_A_DAG)
+_ABOUT_A_TASK = (Why.UPSTREAM, Why.TRIGGER_RULE, Why.SKIPPED_BY, Why.SETUP, Why.NO_MAP_INPUT, Why.FAIL_FAST)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One link of the chain. Each is explained by the next."""
+
+    dag_id: str
+    run_id: str | None = None
+    task: TaskInstance | None = None
+    state: str = ""
+    #: In words; `reason` has the same as data, where the engine recorded one.
+    text: str = ""
+    reason: Reason | None = None
+    failure: Failure | None = None
+    #: What is in the way: the holders of a pool, or the assets that have not been updated.
+    items: list[str] = field(default_factory=list)
+    #: The words after `windward` of a command that would help.
+    advice: tuple[str, ...] = ()
+    #: What the link before it waits for will never come by itself.
+    dead_end: bool = False
+
+
+def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
+    dag = queries.dag(tx, dag_id)
+    if unfinished := runs.listing(tx, dag_id, states=ACTIVE):
+        others = [_when_next(tx, dag)] if partitions.count_waiting(tx, dag_id) else []
+        return [*of_run(tx, most_pressing(tx, unfinished), server_is_up=server_is_up), *others, *_of_events(tx, dag)]
+    chain = [_when_next(tx, dag), *_of_events(tx, dag)]
+    latest = runs.listing(tx, dag_id, limit=1)
+    if latest and latest[0].state is RunState.FAILED:
+        chain = [*of_run(tx, latest[0], server_is_up=True), *chain]
+    return chain if server_is_up or dag.paused or dag.problem else [*chain, _no_server(dag_id)]
+
+
+def most_pressing(tx: Transaction, unfinished: Sequence[Run]) -> Run:
+    """One that needs a person, or else the oldest that is under way."""
+    blocked = _Chain(tx).blocked_task(unfinished) if len(unfinished) > 1 else None
+    return blocked[0] if blocked else min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
+
+
+def is_blocked(chain: list[Cause]) -> bool:
+    """Whether its first link waits for something that will not happen by itself."""
+    if not chain or chain[0].state in FINAL:
+        return False
+    past = any(each.reason and each.reason.why in _ABOUT_ANOTHER_RUN for each in chain) and chain[-1].state in BAD
+    return past or any(
+        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
+        for each in chain
+    )
+
+
+def of_run(tx: Transaction, run: Run, *, server_is_up: bool) -> list[Cause]:
+    return _finished(_Chain(tx).from_run(run), run, server_is_up)
+
+
+def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, server_is_up: bool) -> list[Cause]:
+    """With no index, the instance of a mapped task that best explains its state."""
+    task = runs.telling(tx, run.id, task_id) if map_index is None else None
+    task = task or queries.task(tx, run, task_id, UNMAPPED if map_index is None else map_index)[0]
+    return _finished(_Chain(tx).from_task(run, task), run, server_is_up or task.state in FINAL)
+
+
+def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
+    """How things stand with what a task watches in another DAG, which may show that it will wait for ever."""
+    if not task.reason or task.reason.why not in ABOUT_A_DAG:
+        return ""
+    causes = itertools.islice(_Chain(tx).from_task(run, task), 1, 2)
+    for cause in causes:
+        subject = ".".join([cause.dag_id, *([wording.task_name(cause.task)] if cause.task else [])])
+        return ": ".join(filter(None, (subject, cause.state, " ".join([cause.text, *cause.items]).strip())))
+    return ""
+
+
+def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
+    chain = list(itertools.islice(causes, _MAX_FOLLOWED))
+    if (left_out := len(chain) - MAX_SHOWN) > 1:
+        chain[2:-3] = [Cause(run.dag_id, text=Phrase("and so on, through {count} more tasks", count=left_out + 1))]
+    return chain if server_is_up or run.ended_at else [*chain, _no_server(run.dag_id)]
+
+
+class _Chain:
+    def __init__(self, tx: Transaction, *, on_trial: bool = False) -> None:
+        """One that is on trial takes the first way that it finds, so that trials do not multiply."""
+        self._tx, self._on_trial = tx, on_trial
+        self._seen: set[object] = set()
+
+    def blocked_task(self, among: Sequence[Run]) -> tuple[Run, TaskInstance] | None:
+        by_key = {run.id: run for run in among}
+        for whys in () if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
+            for task in runs.waiting_because(self._tx, list(by_key), whys, _MAX_TRIED):
+                trial = _Chain(self._tx, on_trial=True).from_task(by_key[task.run], task)
+                if task.key not in self._seen and is_blocked(list(trial)):
+                    return by_key[task.run], task
+        return None
+
+    def from_run(self, run: Run) -> Iterator[Cause]:
+        if run.id in self._seen:
+            return
+        self._seen.add(run.id)
+        reason = run.reason
+        yield Cause(
+            run.dag_id,
+            run.run_id,
+            None,
+            run.state,
+            reason.phrase if reason else "",
+            reason,
+            advice=_advice(run, reason),
+        )
+        if reason and reason.why in (Why.TASK_FAILED, Why.DEADLOCK):
+            yield from self._from_name(run, reason.subject)
+        elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
+            for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
+                yield from self.from_run(other)
+        elif run.state is RunState.RUNNING and (blocked := self.blocked_task([run])):
+            yield from self.from_task(*blocked)
+        elif run.state is RunState.RUNNING and (task := runs.telling(self._tx, run.id, unfinished=True)):
+            yield from self.from_task(run, task)
+
+    def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
+        task: TaskInstance | None = first
+        while task and task.key not in self._seen:  # A loop, since a chain of tasks can be thousands long.
+            self._seen.add(task.key)
+            yield self._cause(run, task)
+            if not (reason := task.reason):
+                return
+            if reason.why not in _ABOUT_A_TASK:
+                yield from self._beyond(run, task, reason)
+                return
+            task = runs.telling(
+                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.why is Why.UPSTREAM
+            )
+
+    def _from_name(self, run: Run, task_id: str) -> Iterator[Cause]:
+        if task := runs.telling(self._tx, run.id, task_id):
+            yield from self.from_task(run, task)
+        else:
+            yield Cause(run.dag_id, run.run_id, text=Phrase("that run has no task {task}", task=task_id))
+
+    def _beyond(self, run: Run, task: TaskInstance, reason: Reason) -> Iterator[Cause]:
+        if reason.why is Why.RUN_QUEUED:
+            yield from self.from_run(run)
+        elif reason.why is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
+            yield from self._from_name(previous, reason.detail)
+        elif reason.why in ABOUT_A_DAG:
+            for wait in runs.waits(self._tx, run.id):
+                if (wait.task_id, wait.map_index) != task.key[1:]:
+                    continue
+                if dead_end := self._dead_end(run, wait.awaited):
+                    yield dead_end
+                elif isinstance(wait.awaited, Watching):
+                    yield from self._watched(wait.awaited)
+                elif isinstance(wait.awaited, Covering):
+                    yield from self._covered(wait.awaited)
+
+    def _dead_end(self, run: Run, awaited: Awaited) -> Cause | None:
+        if not isinstance(awaited, Watching | Covering):
+            return None
+        if not (dag := dags.named(self._tx, awaited.dag_id)):
+            return Cause(awaited.dag_id, text=Phrase("there is no such DAG"), advice=("dags", "list"), dead_end=True)
+        for date in awaited.logical_dates if isinstance(awaited, Watching) else ():
+            if not runs.dated(self._tx, dag.dag_id, date) and (found := absences.explain(self._tx, dag, date, run)):
+                schedule = Phrase("its schedule is {schedule}", schedule=wording.schedule(dag.spec.timing))
+                items: list[str] = [] if found[1] else [schedule]
+                return Cause(dag.dag_id, text=found[0], items=items, advice=found[1], dead_end=True)
+        return None
+
+    def _covered(self, wanted: Covering) -> Iterator[Cause]:
+        found = coverage.survey(self._tx, wanted)
+        if not found.run:
+            yield _when_next(self._tx, queries.dag(self._tx, wanted.dag_id))
+        else:
+            yield from self._from_name(found.run, found.task_id) if found.task_id else self.from_run(found.run)
+
+    def _watched(self, watching: Watching) -> Iterator[Cause]:
+        tx, dag_id = self._tx, watching.dag_id
+        dag = queries.dag(tx, dag_id)
+        names: list[str | datetime] = [*watching.run_ids, *watching.logical_dates]
+        for name in names:
+            run = runs.named(tx, dag_id, name) if isinstance(name, str) else runs.dated(tx, dag_id, name)
+            if not run:
+                latest = [
+                    each.logical_date.isoformat() for each in runs.listing(tx, dag_id, limit=3) if each.logical_date
+                ]
+                text = Phrase("it has no run for {run}", run=name if isinstance(name, str) else name.isoformat())
+                yield Cause(
+                    dag_id, text=Phrase("{cause}; its latest are", cause=text) if latest else text, items=latest
+                )
+                yield _when_next(tx, dag)
+                return
+            states = runs.task_states(tx, run.id, watching.task_ids)
+            lagging = [each for each in watching.task_ids if not set(states.get(each, [None])) <= set(watching.allowed)]
+            if lagging or (not watching.task_ids and run.state not in watching.allowed):
+                yield from self._from_name(run, lagging[0]) if lagging else self.from_run(run)
+                return
+
+    def _cause(self, run: Run, task: TaskInstance) -> Cause:
+        reason, failure, advice = task.reason, None, _advice(run, task.reason)
+        if task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY, TaskState.RUNNING) and task.try_number:
+            attempts = runs.attempts(self._tx, run.id, task.task_id).get(task.key, [])
+            failure = (
+                attempts[-1].failure
+                if attempts and not (reason and reason.why in (Why.MARKED, Why.FAIL_FAST))
+                else None
+            )
+            index = ("--map-index", str(task.map_index)) if task.map_index != UNMAPPED else ()
+            advice = ("tasks", "logs", run.dag_id, task.task_id, run.run_id, *index)
+        text = reason.phrase if reason else _plain(task)
+        return Cause(
+            run.dag_id, run.run_id, task, task.state, text, reason, failure, self._in_the_way(run, task), advice
+        )
+
+    def _in_the_way(self, run: Run, task: TaskInstance) -> list[str]:
+        if not (reason := task.reason) or task.state is not TaskState.SCHEDULED:
+            return []
+        found: list[str] = []
+        for other_run, other, pool in occupancy.holders(self._tx):
+            same_dag = other_run.dag_id == run.dag_id
+            counts = {
+                Why.POOL_FULL: pool == reason.subject,
+                Why.PARALLELISM: not other.reason
+                or other.reason.why in (Why.STARTING, Why.OFFERED, Why.POD, Why.POD_STUCK, Why.NO_CLUSTER),
+                Why.MAX_ACTIVE_TASKS: same_dag
+                and (run.dialect.rules.max_active_tasks_spans_runs or other.run == run.id),
+                Why.MAX_ACTIVE_TIS_PER_DAG: same_dag and other.task_id == task.task_id,
+                Why.MAX_ACTIVE_TIS_PER_DAGRUN: other.key[:2] == task.key[:2],
+            }
+            if counts.get(reason.why):
+                found.append(
+                    Phrase(
+                        "held by {task} in {run}",
+                        task=f"{other_run.dag_id}.{wording.task_name(other)}",
+                        run=other_run.run_id,
+                    )
+                )
+        return found
+
+
+def _when_next(tx: Transaction, dag: Dag) -> Cause:
+    condition, dag_id = dag.spec.timing.assets, dag.dag_id
+    if dag.problem:
+        return Cause(dag_id, state="stuck", text=dag.problem, advice=("dags", "list-import-errors"))
+    if dag.paused:
+        return Cause(
+            dag_id,
+            state="paused",
+            text=dag.pause_reason or Phrase("it gets no runs"),
+            advice=("import-airflow", "--cut-over")
+            if dag.pause_reason == AWAITS_CUT_OVER
+            else ("dags", "unpause", dag_id),
+        )
+    by_time = Phrase("its next run is due at {time}", time=dag.next_interval.due) if dag.next_interval else ""
+    if not condition:
+        ended = (
+            Phrase("its schedule has no more runs")
+            if wording.schedule(dag.spec.timing) != "manual"
+            else Phrase("it has no schedule")
+        )
+        return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
+    if dag.spec.timing.mappers:
+        text, lacking = why_partitions.awaited(tx, dag_id, condition)
+        return Cause(dag_id, state="waiting", text=text, items=lacking)
+    wanted, updated = list(dict.fromkeys(keys_of(condition))), assets.updated_keys(tx, dag_id)
+    missing = [key.partition(":")[2] for key in wanted if key not in updated]
+    text = wording.condition(len(wanted), missing)
+    if is_met(condition, updated):
+        text = Phrase("its assets have been updated, and its run is about to be made")
+    producers = queries.producers(tx, set(wanted) - updated)
+    for watcher in dag.spec.watchers:
+        producers.setdefault(uri_key(watcher.asset.uri), []).append(why_assets.watcher_name(watcher))
+    items: list[str] = [
+        Phrase("{asset} comes from {tasks}", asset=unquote(name), tasks=_listed(producers[key]))
+        for key in wanted
+        if (name := key.partition(":")[2]) in missing
+    ]
+    return Cause(
+        dag_id,
+        state="waiting",
+        text=Phrase("{one}, or {other}", one=text, other=by_time) if by_time else text,
+        items=items,
+    )
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else ", ".join(names) or Phrase("no DAG")
+
+
+def _of_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
+    if not dag.spec.timing.assets:
+        return
+    for _, trouble in why_assets.troubles(assets.troubled(tx), dag):
+        yield Cause(dag.dag_id, state="retrying", text=trouble)
+    for watcher in why_assets.seeing_nothing(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("there is no file at {asset} now", asset=unquote(watcher.asset.uri)))
+    if held := why_assets.held(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
+    if kept_out := why_assets.kept_out(tx, dag):
+        yield Cause(dag.dag_id, text=Phrase("some of its latest events were left out"), items=kept_out)
+
+
+def _plain(task: TaskInstance) -> str:
+    if task.state is TaskState.RUNNING and task.started_at:
+        return Phrase("since {time}", time=task.started_at)
+    if task.state in BAD and task.try_number:
+        return Phrase("after {count} tries", count=task.try_number) if task.try_number > 1 else ""
+    return Phrase("it skipped itself") if task.state is TaskState.SKIPPED else ""
+
+
+def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
+    match reason:
+        case Reason(Why.PAUSED):
+            return "dags", "unpause", run.dag_id
+        case Reason(Why.IN_AIRFLOW):
+            return ("import-airflow",)
+        case Reason(Why.POOL_MISSING):
+            return "pools", "set", reason.subject, "1"
+        case Reason(Why.POOL_TOO_SMALL):
+            return "pools", "set", reason.subject, reason.detail
+        case Reason(Why.NO_CODE):
+            return "dags", "list-import-errors"
+        case Reason(Why.NO_WORKER):
+            return "celery", "worker", "--queues", reason.subject
+        case Reason(Why.PERSON):
+            return "tasks", "questions"
+    return ()
+
+
+def _no_server(dag_id: str) -> Cause:
+    return Cause(dag_id, state="stopped", text="no server is running, so there is no worker", advice=("standalone",))

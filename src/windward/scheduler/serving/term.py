@@ -1,0 +1,266 @@
+"""One server's turn at scheduling: the loop, the DAG folder, the inbox, and the processes that serve those."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from windward.executors.choice import Maker
+from windward.executors.local import LocalExecutor
+from windward.model.errors import WindwardError
+from windward.model.fleet import ExecutorName
+from windward.model.records import Lease
+from windward.protocol.commands import SetPaused, Trigger
+from windward.protocol.jobs import Consult, Examine, Stop, Work
+from windward.protocol.reports import Interrupted, Rendered, Report, Started
+from windward.protocol.requests import FindTasks, Look, Query, Reply
+from windward.protocol.workers import Presence
+from windward.scheduler import folder_events, inbox_bell
+from windward.scheduler.folder import Folder
+from windward.scheduler.messages import Actions, FromInbox, Message, Notice
+from windward.scheduler.owner import Scheduler
+from windward.scheduler.reading import queries
+from windward.scheduler.restore import without_a_lease
+from windward.scheduler.serving.lease_monitor import LeaseMonitor
+from windward.scheduler.serving.transfers import Transfers
+from windward.settings import Settings
+from windward.store import inbox, ownership, records
+from windward.store.database import Store, StoreUnavailableError
+from windward.store.ownership import LeaseLostError
+from windward.supervisor.families import end_survivors
+from windward.supervisor.groups import until_the_end
+from windward.supervisor.supervisor import Supervisor
+from windward.supervisor.triggers import Triggers
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2.0
+#: No bell rings from another machine, so a shared inbox is looked at often, and more so while it is in use.
+SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
+RETRY_SECONDS = 1.0
+UNHURRIED_SECONDS = 0.05
+#: How long a command waits for its DAG's file to load, and start-up for the folder, before going on without.
+LOAD_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class ServerParts:
+    """What a term borrows from its server."""
+
+    settings: Settings
+    store: Store
+    supervisor: Supervisor
+    transfers: Transfers
+    executors: Mapping[ExecutorName, Maker]
+    on_notice: Callable[[Notice], None]
+    #: These run launches under leases, which outlast the term. `launch` also gets a time before the lease began.
+    launch: Callable[[Work, float], object] | None
+    stop: Callable[[Stop], None]
+
+
+class Term:
+    def __init__(self, scheduler: Scheduler, parts: ServerParts) -> None:
+        #: When the loop last came round with nothing wrong, on the monotonic clock.
+        self.heartbeat = time.monotonic()
+        self.trouble: str | None = None
+        self.scheduler, self._parts, self._settings, self._store = scheduler, parts, parts.settings, parts.store
+        self.installation, self.epoch = scheduler.installation, scheduler.epoch
+        self._supervisor = parts.supervisor.linked_to(self)
+        self._lease_monitor = LeaseMonitor(parts.store, parts.settings, self.tell)
+        self._executors = {name: make(self) for name, make in parts.executors.items()}
+        self._wake, self._bell, self._has_stepped = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._asking: set[asyncio.Future[Reply]] = set()
+        self._taken_from_inbox: set[str] = set()
+        self._consulting = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
+        # Apart, since a check can take minutes, and no timetable should wait for that.
+        self._examining = asyncio.Semaphore(self._settings.core.parallelism)
+
+    async def run(self, on_start: Callable[["Term"], None], on_ready: Callable[[Folder], None]) -> None:
+        """Until it is cancelled, or raises LeaseLostError. `on_ready` is called when the folder has loaded."""
+        with self._store.read() as tx:
+            stored, leased, lost = queries.stored_files(tx), records.fetch(tx, Lease), without_a_lease(tx)
+        self._recover(lost)
+        self._supervisor.parents.warm_up()
+        try:
+            async with until_the_end() as self._group:
+                self.folder = Folder(self._supervisor, self._group, self.ask, stored)
+                self.local = LocalExecutor(self._supervisor, self._group)
+                self._triggers = Triggers(self._supervisor, self._group.create_task)
+                for service in (self._keep_folder(on_ready), self._serve_inbox(), self._parts.transfers.keep_tidying()):
+                    self._group.create_task(service)
+                if leased or self._executors or self._store.backend.is_shared:
+                    self._group.create_task(self._keep_leases())
+                on_start(self)
+                await self._schedule()
+        finally:
+            for reply in self._asking:
+                if not reply.done():
+                    reply.set_exception(LeaseLostError("This server no longer schedules."))
+
+    def tell(self, report: Report | Message) -> None:
+        self.scheduler.submit(report)
+        # Nothing waits for these, and a quick task's result saves their commit.
+        if isinstance(report, Started | Rendered):
+            asyncio.get_running_loop().call_later(UNHURRIED_SECONDS, self._wake.set)
+        else:
+            self._wake.set()
+
+    def heard(self, presence: Presence) -> None:
+        self._lease_monitor.heard(presence)
+
+    async def ask(self, message: Query | Message) -> Reply:
+        if isinstance(message, FindTasks | Look):  # The asker's own start may not be stored yet.
+            await self.commit(Reply())
+        while True:
+            with contextlib.suppress(StoreUnavailableError):
+                transfers = self._parts.transfers
+                return await (
+                    transfers.answer(message) if isinstance(message, Query) else transfers.deliver(message, self.commit)
+                )
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def commit(self, message: Message) -> Reply:
+        """Raises LeaseLostError if the term ends first."""
+        if isinstance(wanted := getattr(message, "asked", message), Trigger):  # Its file may still be loading.
+            await self.folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(wanted.dag_id) is not None)
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._asking.add(reply)
+        self.scheduler.submit(message, lambda value: None if reply.done() else reply.set_result(value))
+        self._wake.set()
+        try:
+            return await reply
+        finally:
+            self._asking.discard(reply)
+
+    def _recover(self, lost: list[str]) -> None:
+        """What ran without a lease when the last server died is made dead for certain, and only then offered again."""
+        if not self._store.backend.is_shared:
+            end_survivors(str(self._settings.home), lost, grace=2)
+        for launch in lost:
+            self.scheduler.submit(Interrupted(launch, "the server died"))
+
+    async def _schedule(self) -> NoReturn:
+        while True:
+            self._wake.clear()
+            now, began = datetime.now(UTC), time.monotonic()
+            try:
+                if self.scheduler.has_work(now):
+                    self._act(self.scheduler.step(now), self.heartbeat if self.trouble else began)
+            except LeaseLostError:
+                raise
+            except Exception as error:
+                if self.trouble != str(error):
+                    log.error("Scheduling waits: %s", error, exc_info=not isinstance(error, StoreUnavailableError))
+                self.trouble = str(error)
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            self.heartbeat, self.trouble = time.monotonic(), None
+            if self.scheduler.state:
+                self._has_stepped.set()
+            await self._rest()
+
+    async def _rest(self) -> None:
+        # No timer between messages: a chain would pay it once per task. Under load they pile up during
+        # the commit, so batches grow just when that is needed.
+        now, alarm = datetime.now(UTC), self.scheduler.next_alarm()
+        seconds = min((alarm - now).total_seconds(), POLL_SECONDS) if alarm else POLL_SECONDS
+        timer = asyncio.get_running_loop().call_later(0 if self.scheduler.has_work(now) else seconds, self._wake.set)
+        await asyncio.sleep(0)
+        await self._wake.wait()
+        timer.cancel()
+
+    def _act(self, actions: Actions, began: float) -> None:
+        for job in actions.launches:
+            self._parts.launch(job, began) if self._parts.launch else self.local.launch(job)
+        for offer in actions.offers:
+            if executor := self._executors.get(offer.executor):
+                executor.offer(offer)
+            elif not offer.taken:
+                self.tell(Interrupted(offer.id, f"{offer.executor} is no longer in use", planned=True))
+        for lease in actions.released:
+            if executor := self._executors.get(lease.executor):
+                executor.release(lease.id)
+        for trigger in actions.triggers:
+            self._triggers.start(trigger)
+        for order in actions.stops:
+            for stop in (self.local.stop, self._parts.stop, self._triggers.stop):
+                stop(order)
+        for question in actions.consultations:
+            self._group.create_task(self._consult(question))
+        for events in actions.examinations:
+            self._group.create_task(self._examine(events))
+        for path in actions.loads:
+            self.folder.request(path)
+        if actions.secrets_changed:
+            self.folder.secrets_changed()
+        for notice in actions.notices:
+            self._parts.on_notice(notice)
+
+    async def _consult(self, question: Consult) -> None:
+        async with self._consulting:
+            self.tell(await self._supervisor.consult(question))
+
+    async def _examine(self, question: Examine) -> None:
+        async with self._examining:
+            self.tell(await self._supervisor.examine(question))
+
+    async def _keep_leases(self) -> None:
+        await self._has_stepped.wait()
+        for executor in self._executors.values():
+            self._group.create_task(executor.run())
+        await self._lease_monitor.keep_watch()
+
+    async def _keep_folder(self, on_ready: Callable[[Folder], None]) -> None:
+        await self.folder.scan()
+        self._group.create_task(folder_events.watch(self.folder, self._settings))
+        await self.folder.settle(LOAD_PATIENCE / 2)
+        on_ready(self.folder)
+
+    async def _serve_inbox(self) -> NoReturn:
+        used_at = -BUSY_FOR_SECONDS
+        with inbox_bell.listening(self._settings.home, self._bell.set):
+            while True:
+                self._bell.clear()
+                with contextlib.suppress(StoreUnavailableError):
+                    used_at = time.monotonic() if self._take_from_inbox() else used_at
+                is_busy = time.monotonic() - used_at < BUSY_FOR_SECONDS
+                shared = BUSY_POLL_SECONDS if is_busy else SHARED_POLL_SECONDS
+                if not is_busy:
+                    self._supervisor.parents.tidy()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(shared if self._store.backend.is_shared else POLL_SECONDS):
+                        await self._bell.wait()
+
+    def _take_from_inbox(self) -> bool:
+        with self._store.read() as tx:
+            ownership.last_commit(tx, self.scheduler.epoch)  # An idle scheduler would not notice otherwise.
+            found = inbox.waiting(tx, self._taken_from_inbox)
+        for row, body, actor in found:
+            self._taken_from_inbox.add(row)
+            self._group.create_task(self._obey(FromInbox.of(row, body, actor)))
+        return bool(found)
+
+    async def _obey(self, message: FromInbox) -> None:
+        match message.command:
+            case Trigger(dag_id=dag_id) | SetPaused(dag_ids=[dag_id]):
+                with contextlib.suppress(WindwardError):
+                    await self._freshen(dag_id)
+        await self.commit(message)
+        self._taken_from_inbox.discard(message.row)
+
+    async def _freshen(self, dag_id: str) -> None:
+        """People save a file and trigger it in one breath, and mean the file as they saved it."""
+        await self.folder.scan()
+        await self.folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(dag_id) is not None)
+        if (known := self._path_of(dag_id)) and (file := self.folder.files.get(known)):
+            stale = self.folder.is_older_than(known, self._settings.scheduler.min_file_process_interval)
+            if load := self.folder.load(known) if stale else file.loading:
+                await asyncio.wait([load], timeout=LOAD_PATIENCE)
+
+    def _path_of(self, dag_id: str) -> str | None:
+        dag = self.scheduler.state.dags.get(dag_id) if self.scheduler.state else None
+        return dag.path if dag and not dag.removed_at else None

@@ -1,0 +1,35 @@
+"""A worker's large value, when a server stops waiting for the one that schedules."""
+
+from simulation import Simulation, work
+
+from windward import DAG
+from windward.protocol.requests import PushXCom
+from windward.protocol.workers import Claim, Post
+from windward.scheduler.serving import offloading
+from windward.secrets.masking import Masker
+from windward.store import blobs, xcoms
+
+VALUE = b'"%s"' % (b"x" * 70_000)
+
+
+def test_a_push_that_was_given_up_in_the_inbox_does_not_fail_the_one_that_repeats_it(airflow3, tmp_path):
+    sim = Simulation(tmp_path, executor="CeleryExecutor")
+    with DAG("d", schedule=None) as dag:
+        work("a")
+    sim.trigger(dag)
+    [launch] = sim.scheduler.state.leases
+    sim.ask(Claim(launch, "worker"))
+
+    def post_of(name):
+        push = offloading.pushed(sim.store, sim.settings, Masker(), name, PushXCom(launch, "key", VALUE))
+        return Post(launch=launch, serial=1, asked=push, holder="worker")
+
+    with sim.store:
+        stale = post_of("first")
+        blobs.give_up(sim.store, "first")
+
+        assert sim.send(stale).refusal
+        assert [sim.send(post_of(name)).refusal for name in ("second", "third")] == [None, None]
+        with sim.store.read() as tx:
+            assert xcoms.get(tx, sim.tasks(dag)["a"].key, "key").value == VALUE
+            assert blobs.is_pending(tx, "third")
