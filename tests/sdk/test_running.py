@@ -216,3 +216,17 @@ def test_a_function_that_wants_a_date_is_told_when_its_run_has_none(airflow3):
         return run_task(RunTask(id="", code=Code(path=""), log="", run=run, task=info), dag, Mock()).failure.fix
 
     assert ["no logical date" in fix(each) for each in dag.task_ids] == [True, True, False]
+
+
+def test_a_log_url_selects_the_instance_of_a_mapped_task(airflow3):
+    urls = []
+    with DAG("d") as dag:
+        task(lambda ti: urls.append(ti.log_url), task_id="one")()
+        task(lambda x, ti: urls.append(ti.log_url), task_id="each").expand(x=[5, 6])
+    dag.test(DATE)
+
+    assert sorted(url.partition("&")[2] for url in urls) == [
+        "task=each&map=0&tab=logs",
+        "task=each&map=1&tab=logs",
+        "task=one&tab=logs",
+    ]

@@ -4,18 +4,16 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from windward.model.errors import suggestion
-from windward.model.records import UNMAPPED
 from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.operators.python import PythonOperator
-from windward.sdk import authoring, dates, runtime
+from windward.sdk import authoring, dates
 from windward.sdk.context import Context, get_current_context
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.history import listed
-from windward.sdk.instances import TaskInstance
+from windward.sdk.instances import TaskInstance, page_url
 from windward.sdk.operator import BaseOperator
 from windward.sdk.params import ParamsDict
 from windward.sdk.skipping import BranchMixIn, SkipMixin
@@ -111,12 +109,8 @@ class HITLOperator(BaseOperator):
             for name in (each for each in given if each not in known):
                 fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
                 raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
-        where: dict[str, Any] = {"run": task_instance.run_id, "task": task_instance.task_id}
-        if task_instance.map_index != UNMAPPED:
-            where["map"] = task_instance.map_index
-        where |= {"option": listed(options), "params": [json.dumps(params_input)] if params_input else []}
-        base = (base_url or runtime.settings().base_url).rstrip("/")
-        return f"{base}/dags/{quote(task_instance.dag_id)}/grid?{urlencode(where, doseq=True)}"
+        params = [json.dumps(params_input)] if params_input else []
+        return page_url(task_instance, base_url, option=listed(options), params=params)
 
     @staticmethod
     def generate_link_to_ui_from_context(*, context: Context, **link: Any) -> str:

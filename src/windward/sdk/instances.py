@@ -200,8 +200,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
 
     @property
     def log_url(self) -> str:
-        where = urlencode({"run": self.run_id, "task": self.task_id, "index": self.map_index, "tab": "logs"})
-        return f"{runtime.settings().base_url}/dags/{quote(self.dag_id)}/grid?{where}"
+        return page_url(self, tab="logs")
 
     #: The task's page is also where it is marked.
     mark_success_url = log_url
@@ -277,3 +276,12 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
 
     def results_of(self, task: BaseOperator, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
         return xcoms.Pull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))
+
+
+def page_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
+    """The grid of its DAG, with this instance selected."""
+    where: dict[str, Any] = {"run": ti.run_id, "task": ti.task_id}
+    if ti.map_index != UNMAPPED:
+        where["map"] = ti.map_index
+    base = (base_url or runtime.settings().base_url).rstrip("/")
+    return f"{base}/dags/{quote(ti.dag_id)}/grid?{urlencode(where | query, doseq=True)}"
