@@ -5,8 +5,14 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from windward.operators.subprocess import SubprocessHook, SubprocessResult
-from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
+from windward.operators.subprocess import (
+    SubprocessHook,
+    SubprocessResult,
+    checked_variables,
+    ending,
+    exit_codes,
+    job_marks,
+)
 from windward.sdk import authoring
 from windward.sdk.context import Context, environment_of
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
@@ -41,14 +47,13 @@ class BashOperator(BaseOperator):
         super().__init__(**kwargs)
         if skip_exit_code is not None and "skip_exit_code" not in self.default_args:
             authoring.note_removed("skip_exit_code=", "Write skip_on_exit_code=")
-        skips = skip_on_exit_code if skip_exit_code is None else skip_exit_code
         self.bash_command = bash_command
         self.env = env
         self.append_env = append_env
         self.cwd = cwd
         self.output_encoding = output_encoding
         self.output_processor = output_processor
-        self.skip_on_exit_code = skips if isinstance(skips, Container) else [] if skips is None else [skips]
+        self.skip_on_exit_code = exit_codes(skip_on_exit_code if skip_exit_code is None else skip_exit_code)
 
     @cached_property
     def subprocess_hook(self) -> SubprocessHook:
@@ -56,12 +61,7 @@ class BashOperator(BaseOperator):
 
     def get_env(self, context: Context) -> dict[str, str]:
         inherited = os.environ if self.env is None or self.append_env else {}
-        for name, value in (self.env or {}).items():
-            if not isinstance(value, str | bytes | os.PathLike):
-                raise TypeError(f"env[{name!r}] is of type {type(value).__name__}. Make it text, with str().")
-        # By these, what the command leaves running after a crash is found and ended before the task runs again.
-        marks = {name: os.environ[name] for name in (OWNER_VARIABLE, JOB_VARIABLE) if name in os.environ}
-        return {**inherited, **(self.env or {}), **environment_of(context), **marks}
+        return {**inherited, **checked_variables(self.env, "env"), **environment_of(context), **job_marks()}
 
     def execute(self, context: Context) -> Any:
         if self.cwd and not os.path.isdir(self.cwd):
@@ -73,8 +73,8 @@ class BashOperator(BaseOperator):
         if status in self.skip_on_exit_code:
             raise AirflowSkipException(f"The command exited with status {status}, which means skip.")
         if status:
-            how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-            raise AirflowException(f"The command {how}." + (f" Its last line was: {last_line}" if last_line else ""))
+            said = f" Its last line was: {last_line}" if last_line else ""
+            raise AirflowException(f"The command {ending(status)}.{said}")
         return self.output_processor(last_line) if self.output_processor else last_line
 
     def on_kill(self) -> None:

@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
 from windward.sdk.connections import BaseHook
 
 #: A child left in the background may hold the output open for ever. It gets this long after the command ends.
@@ -36,6 +37,7 @@ class SubprocessHook(BaseHook):
         cwd: str | None = None,
     ) -> SubprocessResult:
         """Without a `cwd` it runs in a temporary folder."""
+        env = None if env is None else {**env, **job_marks()}
         with contextlib.ExitStack() as stack:
             cwd = cwd or stack.enter_context(
                 tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True)
@@ -58,6 +60,28 @@ class SubprocessHook(BaseHook):
         if self.sub_process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.sub_process.pid, signal.SIGTERM)
+
+
+def job_marks() -> dict[str, str]:
+    """By these variables, what a command leaves running after a crash is found and ended before its task runs again."""
+    return {name: os.environ[name] for name in (OWNER_VARIABLE, JOB_VARIABLE) if name in os.environ}
+
+
+def checked_variables(variables: Mapping[str, Any] | None, argument: str) -> Mapping[str, Any]:
+    for name, value in (variables or {}).items():
+        if not isinstance(value, str | bytes | os.PathLike):
+            raise TypeError(f"{argument}[{name!r}] is of type {type(value).__name__}. Make it text, with str().")
+    return variables or {}
+
+
+def exit_codes(given: int | Container[int] | None) -> Container[int]:
+    if isinstance(given, Container):
+        return given
+    return [] if given is None else [given]
+
+
+def ending(status: int) -> str:
+    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
 
 
 def _output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:

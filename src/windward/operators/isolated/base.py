@@ -12,7 +12,7 @@ from typing import Any
 from windward.model.errors import suggestion
 from windward.operators.isolated import commands, failures, packing
 from windward.operators.python import PythonOperator
-from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
+from windward.operators.subprocess import checked_variables, ending, exit_codes
 from windward.sdk import authoring, runtime, source
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 
@@ -46,8 +46,7 @@ class IsolatedOperator(PythonOperator):
         if self.serializer not in packing.SERIALIZERS:
             fix = suggestion(str(serializer), packing.SERIALIZERS, f"Use one of: {', '.join(packing.SERIALIZERS)}.")
             raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown serializer {serializer!r}. {fix}")
-        skips = skip_on_exit_code
-        self.skip_on_exit_code = skips if isinstance(skips, Container) else [] if skips is None else [skips]
+        self.skip_on_exit_code = exit_codes(skip_on_exit_code)
         self.string_args = [string_args] if isinstance(string_args, str) else list(string_args or ())
         self.expect_airflow = expect_airflow
         self.env_vars = env_vars
@@ -69,12 +68,7 @@ class IsolatedOperator(PythonOperator):
         raise NotImplementedError
 
     def _environment(self) -> dict[str, str]:
-        for name, value in (self.env_vars or {}).items():
-            if not isinstance(value, str | bytes | os.PathLike):
-                raise TypeError(f"env_vars[{name!r}] is of type {type(value).__name__}. Make it text, with str().")
-        # By these, an interpreter that survives a crash is found and ended before the task runs again.
-        marks = {name: os.environ[name] for name in (OWNER_VARIABLE, JOB_VARIABLE) if name in os.environ}
-        return {**(os.environ if self.inherit_env else {}), **(self.env_vars or {}), **marks}
+        return {**(os.environ if self.inherit_env else {}), **checked_variables(self.env_vars, "env_vars")}
 
     def _write_call(self, folder: Path, serializer: ModuleType) -> str:
         function = source.plain_function(self.python_callable, self.task_id)
@@ -108,12 +102,12 @@ class IsolatedOperator(PythonOperator):
 
     def _failure(self, folder: Path, status: int, last_line: str) -> AirflowException:
         function = source.plain_function(self.python_callable, self.task_id)
-        ending = f"The interpreter of {function.__name__}() {commands.ending(status)}"
+        ended = f"The interpreter of {function.__name__}() {ending(status)}"
         if status in self.skip_on_exit_code:
-            return AirflowSkipException(f"{ending}, which means skip.")
+            return AirflowSkipException(f"{ended}, which means skip.")
         if (report := folder / "error.json").exists():
             return failures.reported(json.loads(report.read_text()), function, self._how_to_install)
-        return AirflowException(f"{ending}." + (f" Its last line was: {last_line}" if last_line else ""))
+        return AirflowException(f"{ended}." + (f" Its last line was: {last_line}" if last_line else ""))
 
     def _result(self, file: Path, serializer: ModuleType) -> Any:
         if not file.exists():  # It called sys.exit(0).

@@ -26,7 +26,3 @@ def run(command: Sequence[str], env: Mapping[str, str]) -> SubprocessResult:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         raise
-
-
-def ending(status: int) -> str:
-    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"

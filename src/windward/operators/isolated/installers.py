@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from windward.operators.isolated import commands
+from windward.operators.subprocess import ending
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException
 
@@ -112,4 +113,4 @@ def index_environment(urls: list[str] | None, *, for_uv: bool) -> dict[str, str]
 
 def _step(what: str, command: Sequence[str], environment: Mapping[str, str], fix: str) -> None:
     if status := commands.run(command, environment).exit_code:
-        raise AirflowException(f"{what} failed: {Path(command[0]).name} {commands.ending(status)}. {fix}")
+        raise AirflowException(f"{what} failed: {Path(command[0]).name} {ending(status)}. {fix}")

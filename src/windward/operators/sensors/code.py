@@ -1,6 +1,5 @@
 """Sensors that ask a function or a command."""
 
-import os
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -58,9 +57,7 @@ class BashSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         command = [shutil.which("bash") or "bash", "-c", self.bash_command]
-        status = SubprocessHook().run_command(
-            command, os.environ if self.env is None else self.env, self.output_encoding
-        )[0]
+        status = SubprocessHook().run_command(command, self.env, self.output_encoding).exit_code
         if status and self.retry_exit_code not in (None, status):
             raise AirflowFailException(
                 f"The command exited with status {status}; only {self.retry_exit_code} means wait."
