@@ -10,9 +10,9 @@ from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.operators.python import PythonOperator
 from windward.sdk import authoring, dates
+from windward.sdk.arguments import listed
 from windward.sdk.context import Context, get_current_context
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-from windward.sdk.history import listed
 from windward.sdk.instances import TaskInstance, page_url
 from windward.sdk.operator import BaseOperator
 from windward.sdk.params import ParamsDict

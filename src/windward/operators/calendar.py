@@ -7,9 +7,9 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.sdk import dates
+from windward.sdk.arguments import listed
 from windward.sdk.context import Context
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.history import listed
 from windward.sdk.skipping import BaseBranchOperator
 
 TaskIds = str | Iterable[str] | None

@@ -8,7 +8,8 @@ from typing import Any
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import GetOutline, Look
 from windward.sdk import dates, runtime
-from windward.sdk.history import find_runs, listed
+from windward.sdk.arguments import listed
+from windward.sdk.history import find_runs
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
 _MODULE = "airflow.providers.standard.triggers.external_task"

@@ -11,6 +11,7 @@ from windward.protocol.commands import Clear, Trigger
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import GetOutline, Look
 from windward.sdk import authoring, dates, history, runtime
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.authoring import NOTSET
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, DagNotFound, DagRunAlreadyExists
@@ -71,7 +72,7 @@ class TriggerDagRunOperator(BaseOperator):
         self.wait_for_completion = wait_for_completion
         self.allowed_states = [RunState(state) for state in allowed_states or ["success"]]
         self.failed_states = [RunState(state) for state in (["failed"] if failed_states is None else failed_states)]
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
         self.poke_interval = poke_interval
 
     def execute(self, context: Context) -> None:

@@ -13,11 +13,11 @@ from windward.protocol.reports import Closed
 from windward.runner import lateness
 from windward.runner.failures import log_failure
 from windward.sdk import exceptions
+from windward.sdk.arguments import as_list, listed
 from windward.sdk.context import Context, checked_params, context_for, set_current_context
 from windward.sdk.dag import DAG
-from windward.sdk.history import listed
 from windward.sdk.instances import DagRun, TaskInstance
-from windward.sdk.operator import BaseOperator, as_list
+from windward.sdk.operator import BaseOperator
 
 _RUN_REASONS = {Why.RUN_TIMEOUT: "timed_out", Why.DEADLOCK: "all_tasks_deadlocked"}
 

@@ -16,6 +16,7 @@ from windward.model.errors import WindwardError, suggestion
 from windward.model.ids import id_problem
 from windward.protocol.requests import GetOutline
 from windward.sdk import authoring, dates, history, runtime, templates
+from windward.sdk.arguments import listed
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
 from windward.sdk.groups import Names, TaskGroup
@@ -119,7 +120,7 @@ class DAG(Scheduled, LoggingMixin):
         self.on_success_callback = on_success_callback
         self.on_failure_callback = on_failure_callback
         self.sla_miss_callback = sla_miss_callback
-        self.deadline: list[DeadlineAlert] = history.listed(deadline)
+        self.deadline: list[DeadlineAlert] = listed(deadline)
 
         one_folder = isinstance(template_searchpath, str | os.PathLike)
         self.template_searchpath: Any = [template_searchpath] if one_folder else template_searchpath

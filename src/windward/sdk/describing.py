@@ -27,6 +27,7 @@ from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
 from windward.sdk import dates, pods, priorities, runtime, templates
 from windward.sdk.access import grants_of
+from windward.sdk.arguments import as_list, text_of
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.dag import DAG
@@ -34,7 +35,7 @@ from windward.sdk.defaults import argument_names
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
 from windward.sdk.mentions import mentions_in
-from windward.sdk.operator import BaseOperator, as_list
+from windward.sdk.operator import BaseOperator
 from windward.sdk.params import as_json
 from windward.sdk.partitions.timetables import PartitionedAssetTimetable
 from windward.sdk.sensors import BaseSensorOperator
@@ -134,29 +135,31 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
     if (timing.assets or not isinstance(timing.schedule, Never)) and (problem := params_problem(params, {})):
         raise ValueError(f"{problem.partition('. Give')[0]}. Scheduled runs have no conf, so give it a valid default.")
     return DagSpec(
-        dag_id=_text(dag.dag_id),
+        dag_id=text_of(dag.dag_id),
         dialect=dag.dialect,
         timing=timing,
         line=dag.defined_at.line,
-        display_name=_text(dag.dag_display_name) if dag.dag_display_name != dag.dag_id else None,
-        description=dag.description and _text(dag.description),
+        display_name=text_of(dag.dag_display_name) if dag.dag_display_name != dag.dag_id else None,
+        description=dag.description and text_of(dag.description),
         doc=dag.doc_md and _doc(dag),
-        owners=tuple(sorted({_text(task.owner) for task in dag.tasks})),
-        tags=tuple(sorted(set(map(_text, dag.tags)))),
+        owners=tuple(sorted({text_of(task.owner) for task in dag.tasks})),
+        tags=tuple(sorted(set(map(text_of, dag.tags)))),
         params=params,
         max_active_runs=int(dag.max_active_runs),
         max_active_tasks=None if dag.own_max_active_tasks is None else dag.max_active_tasks,
         max_consecutive_failed_runs=int(dag.max_consecutive_failed_dag_runs),
-        allowed_run_types=None if dag.allowed_run_types is None else tuple(map(_text, as_list(dag.allowed_run_types))),
+        allowed_run_types=None
+        if dag.allowed_run_types is None
+        else tuple(map(text_of, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
         watchers=(*watchers_of(dag), *_polled(dag)),
         mentions=mentions_in(dag.tasks),
         zone=timetables.zone_of(dag.timezone),
         renders_objects=bool(dag.render_template_as_native_obj),
-        template_folders=tuple(map(_text, dag.template_searchpath or ())),
+        template_folders=tuple(map(text_of, dag.template_searchpath or ())),
         grants=grants_of(dag.access_control or {}),
-        owner_links={_text(owner): _text(link) for owner, link in dag.owner_links.items()},
+        owner_links={text_of(owner): text_of(link) for owner, link in dag.owner_links.items()},
         warnings=tuple(_warnings(dag)),
     )
 
@@ -190,18 +193,18 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
     start, end = dates.plain(task.start_date), dates.plain(task.end_date)
     ignore_first, backoff = task.ignore_first_depends_on_past, task.retry_exponential_backoff
     return TaskSpec(
-        task_id=_text(task.task_id),
+        task_id=text_of(task.task_id),
         operator=task.operator_name,
-        display_name=_text(task.task_display_name) if task.task_display_name != task.task_id else None,
-        owner=_text(task.owner),
+        display_name=text_of(task.task_display_name) if task.task_display_name != task.task_id else None,
+        owner=text_of(task.owner),
         doc=next(
-            (_text(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None
+            (text_of(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None
         ),
         group=_id_of(task.task_group),
-        upstream=tuple(sorted(map(_text, task.upstream_task_ids))),
+        upstream=tuple(sorted(map(text_of, task.upstream_task_ids))),
         trigger_rule=TriggerRule(task.trigger_rule),
-        template_fields=tuple(map(_text, templates.field_names(task.template_fields))),
-        links=tuple(_text(link.name) for link in task.operator_extra_links),
+        template_fields=tuple(map(text_of, templates.field_names(task.template_fields))),
+        links=tuple(text_of(link.name) for link in task.operator_extra_links),
         trivial=task.does_nothing,
         sleeps=task.sleeps,
         patience=_patience(task),
@@ -224,15 +227,15 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         retry_factor=2 if backoff is True else float(backoff or 0),
         max_retry_delay=task.max_retry_delay and dates.duration(task.max_retry_delay),
         timeout=task.execution_timeout and dates.duration(task.execution_timeout),
-        pool=_text(task.pool),
+        pool=text_of(task.pool),
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,
         weight_rule=WeightRule.ABSOLUTE if priorities.is_own(task.weight_rule) else WeightRule(task.weight_rule),
         weights=_weights(task)[0],
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
-        queue=_text(task.queue),
-        executor=_text(task.executor) if task.executor else None,
+        queue=text_of(task.queue),
+        executor=text_of(task.executor) if task.executor else None,
         executor_config=_executor_config(task),
         inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
@@ -241,7 +244,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
 
 
 def _executor_of(task: BaseOperator) -> ExecutorName:
-    return runtime.settings().executors.of_task(task.executor and _text(task.executor), task.queue)
+    return runtime.settings().executors.of_task(task.executor and text_of(task.executor), task.queue)
 
 
 def _executor_config(task: BaseOperator) -> dict[str, Any]:
@@ -264,16 +267,16 @@ def _weights(task: BaseOperator) -> tuple[tuple[int, ...], str]:
 def _groups(dag: DAG) -> Iterator[GroupSpec]:
     for group_id, group in dag.task_group_dict.items():
         yield GroupSpec(
-            group_id=_text(group_id),
-            label=_text(group.label),
+            group_id=text_of(group_id),
+            label=text_of(group.label),
             parent=_id_of(group.parent_group),
-            tooltip=_text(group.tooltip or ""),
+            tooltip=text_of(group.tooltip or ""),
             length=group.expansion.length if group.expansion else None,
         )
 
 
 def _id_of(group: TaskGroup | None) -> str | None:
-    return _text(group.group_id) if group and group.group_id else None
+    return text_of(group.group_id) if group and group.group_id else None
 
 
 def _alerts(dag: DAG) -> Iterator[Alert]:
@@ -281,7 +284,7 @@ def _alerts(dag: DAG) -> Iterator[Alert]:
     by_sla = defaultdict(list)
     for task in dag.tasks if dag.dialect.rules.checks_slas else ():
         if task.sla:
-            by_sla[dates.duration(task.sla, "sla")].append(_text(task.task_id))
+            by_sla[dates.duration(task.sla, "sla")].append(text_of(task.task_id))
     for sla, task_ids in by_sla.items():
         yield Alert(name=f"SLA of {sla}", since="interval_end", after=sla, task_ids=tuple(task_ids))
 
@@ -289,12 +292,12 @@ def _alerts(dag: DAG) -> Iterator[Alert]:
 def _asset_uses(dag: DAG) -> Iterator[AssetUse]:
     def use(asset: Asset, role: Literal["schedule", "inlet", "outlet"], task_id: str | None = None) -> AssetUse:
         extra = Masker().mask_value(as_json(asset.extra)) if isinstance(asset.extra, dict) else {}
-        return AssetUse(asset=asset.spec, role=role, task_id=task_id, group=_text(asset.group), extra=extra)
+        return AssetUse(asset=asset.spec, role=role, task_id=task_id, group=text_of(asset.group), extra=extra)
 
     yield from (use(asset, "schedule") for asset in dag.awaited_assets)
     for task in dag.tasks:
-        yield from (use(each, "inlet", _text(task.task_id)) for each in task.inlets if isinstance(each, Asset))
-        yield from (use(each, "outlet", _text(task.task_id)) for each in task.outlets if isinstance(each, Asset))
+        yield from (use(each, "inlet", text_of(task.task_id)) for each in task.inlets if isinstance(each, Asset))
+        yield from (use(each, "outlet", text_of(task.task_id)) for each in task.outlets if isinstance(each, Asset))
 
 
 def _gates(dag: DAG) -> tuple[Gate, ...]:
@@ -324,14 +327,14 @@ def _polled(dag: DAG) -> list[WatcherSpec]:
 def watchers_of(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:
     of_tasks = (each for task in dag.tasks for each in (*task.inlets, *task.outlets) if isinstance(each, Asset))
     return {
-        WatcherSpec(asset.spec, _text(watcher.name), watcher.version): watcher
+        WatcherSpec(asset.spec, text_of(watcher.name), watcher.version): watcher
         for asset in (*dag.awaited_assets, *of_tasks)
         for watcher in asset.watchers
     }
 
 
 def _doc(dag: DAG) -> str:
-    doc = _text(dag.doc_md)
+    doc = text_of(dag.doc_md)
     if doc.endswith(".md") and "\n" not in doc:
         for folder in (dag.folder, *(dag.template_searchpath or ())):
             if (path := Path(folder, doc)).is_file():
@@ -372,7 +375,7 @@ def _executor_warnings(dag: DAG) -> Iterator[str]:
     settings, found = runtime.settings(), dict[str, int]()
     for task in dag.tasks:
         executor, line = _executor_of(task), task.defined_at.line
-        if task.executor and not settings.executors.named(_text(task.executor)):
+        if task.executor and not settings.executors.named(text_of(task.executor)):
             found.setdefault(f"executor has no effect: {task.executor} is not in [core] executor", line)
         if task.executor_config and executor is not ExecutorName.KUBERNETES:
             found.setdefault("executor_config has no effect: only KubernetesExecutor reads it", line)
@@ -399,11 +402,6 @@ def _asset_warnings(dag: DAG) -> Iterator[str]:
                     f"line {dag.defined_at.line}: the mapper for {spell(given.condition())} has no effect: "
                     "name the asset as assets= does"
                 )
-
-
-def _text(value: Any) -> str:
-    """Plain text, also for a member of an enum."""
-    return str.__str__(value) if isinstance(value, str) else str(value)
 
 
 def _checked(spec: S) -> S:

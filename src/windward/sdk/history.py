@@ -1,6 +1,5 @@
 """Reads of other runs and tasks. They ask the server, and never touch its database."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from windward.model.records import UNMAPPED
@@ -8,13 +7,7 @@ from windward.model.states import RunState, RunType
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.requests import FindRuns, FindTasks, GetOutline
 from windward.sdk import dates, runtime
-
-
-def listed(given: Any) -> list[Any]:
-    """For arguments that take nothing, one thing or several."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+from windward.sdk.arguments import listed
 
 
 def runs_query(

@@ -17,6 +17,7 @@ from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
 from windward.sdk import authoring, dates, history, lineage, priorities, runtime, templates
+from windward.sdk.arguments import as_list
 from windward.sdk.authoring import NOTSET
 from windward.sdk.defaults import taking_defaults, unknown_argument
 from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
@@ -395,8 +396,3 @@ class BaseAsyncOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         return asyncio.run(self.aexecute(context))
-
-
-def as_list(value: Any) -> list[Any]:
-    """For arguments that take nothing, one thing or several."""
-    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]

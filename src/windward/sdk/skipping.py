@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from windward.model.errors import suggestion
+from windward.sdk.arguments import listed
 from windward.sdk.context import Context, get_current_context
 from windward.sdk.dag import DAG
 from windward.sdk.exceptions import AirflowException
@@ -64,9 +65,8 @@ def _rule_out(by: SkipMixin, ti: TaskInstance, task_ids: list[str], record: dict
 
 
 def _chosen(dag: DAG, given: object) -> set[str]:
-    names = () if given is None else given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     chosen: set[str] = set()
-    for name in names:
+    for name in listed(given):
         if not isinstance(name, str):
             raise AirflowException(f"A branch must return a task id, a list of them or None, not {name!r}.")
         if name in dag.task_group_dict:

@@ -10,8 +10,9 @@ from windward.model.records import UNMAPPED
 from windward.protocol import values
 from windward.protocol.requests import GetXComs, ListXComs
 from windward.sdk import authoring, runtime, xcoms
+from windward.sdk.arguments import listed
 from windward.sdk.context import get_current_context
-from windward.sdk.history import find_runs, listed, runs_query
+from windward.sdk.history import find_runs, runs_query
 from windward.sdk.logs import hide
 from windward.sdk.xcom_arg import RETURN_KEY
 

@@ -7,7 +7,7 @@ from windward.operators.http import triggers
 from windward.operators.http.hook import HttpHook
 from windward.operators.http.targets import checked_options
 from windward.protocol import values
-from windward.sdk import runtime
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException
@@ -73,7 +73,7 @@ class HttpOperator(BaseOperator):
         self.tcp_keep_alive_idle = tcp_keep_alive_idle
         self.tcp_keep_alive_count = tcp_keep_alive_count
         self.tcp_keep_alive_interval = tcp_keep_alive_interval
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
         self.warn_on_non_idempotent = warn_on_non_idempotent
         self.retry_args = retry_args
 

@@ -4,10 +4,9 @@ from typing import Any
 from windward.operators.http.hook import HttpHook
 from windward.operators.http.operator import given_response, keep_alive
 from windward.operators.http.targets import checked_options
-from windward.sdk import runtime
+from windward.sdk.arguments import as_list, is_deferrable
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException
-from windward.sdk.operator import as_list
 from windward.sdk.sensors import BaseSensorOperator
 
 
@@ -52,7 +51,7 @@ class HttpSensor(BaseSensorOperator):
         self.tcp_keep_alive_idle = tcp_keep_alive_idle
         self.tcp_keep_alive_count = tcp_keep_alive_count
         self.tcp_keep_alive_interval = tcp_keep_alive_interval
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
 
     def poke(self, context: Context) -> Any:
         hook = HttpHook(self.method, self.http_conn_id, **keep_alive(self))

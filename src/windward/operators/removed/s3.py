@@ -3,8 +3,8 @@ from typing import Any
 
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 
+from windward.sdk.arguments import listed
 from windward.sdk.context import Context
-from windward.sdk.history import listed
 from windward.sdk.sensors import BaseSensorOperator
 
 

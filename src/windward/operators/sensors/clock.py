@@ -7,7 +7,8 @@ from typing import Any
 from windward.model.waits import Awaited, Until
 from windward.operators.calendar import day_in_question, weekdays
 from windward.operators.triggers import DateTimeTrigger
-from windward.sdk import dates, runtime
+from windward.sdk import dates
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.context import Context
 from windward.sdk.sensors import BaseSensorOperator
 
@@ -26,8 +27,7 @@ class _WaitsForAMoment(BaseSensorOperator):
     ) -> None:
         """The last three only save Airflow a worker, and the result is the same without them."""
         super().__init__(**kwargs)
-        configured = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
-        self.deferrable = self.always_defers or configured
+        self.deferrable = self.always_defers or is_deferrable(deferrable)
         self.end_from_trigger = end_from_trigger
 
     def moment(self, context: Context) -> datetime:

@@ -11,10 +11,10 @@ from windward.model.waits import Awaited, Sighting, Watching
 from windward.operators.empty import EmptyOperator
 from windward.protocol.requests import GetOutline, Look
 from windward.sdk import authoring, dates, runtime
+from windward.sdk.arguments import is_deferrable, listed
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
-from windward.sdk.history import listed
 from windward.sdk.sensors import BaseSensorOperator
 
 
@@ -100,7 +100,7 @@ class ExternalTaskSensor(BaseSensorOperator):
         self.execution_delta = execution_delta
         self.execution_date_fn = execution_date_fn
         self.check_existence = check_existence
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
         self._watching: Watching | None = None
 
     def poke(self, context: Context) -> bool:

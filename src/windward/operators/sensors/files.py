@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from windward.operators.triggers import FileTrigger, has_file
-from windward.sdk import runtime
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.connections import BaseHook
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowNotFoundException
@@ -53,7 +53,7 @@ class FileSensor(BaseSensorOperator):
         self.filepath = filepath
         self.fs_conn_id = fs_conn_id
         self.recursive = recursive
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
 
     @property
     def path(self) -> str:

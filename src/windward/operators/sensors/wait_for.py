@@ -8,9 +8,9 @@ from windward.model.states import RunState, TaskState
 from windward.model.waits import Covering
 from windward.protocol.requests import CountCovering
 from windward.sdk import dates, runtime
+from windward.sdk.arguments import listed
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
-from windward.sdk.history import listed
 from windward.sdk.sensors import BaseSensorOperator
 from windward.timetables.periods import period_of
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from windward.operators.sql.hook import DbApiHook, Parameters
 from windward.operators.sql.operators import database_hook, first_cell
-from windward.sdk import runtime
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.sensors import BaseSensorOperator
@@ -44,7 +44,7 @@ class SqlSensor(BaseSensorOperator):
         self.selector = selector
         self.fail_on_empty = fail_on_empty
         self.hook_params = hook_params
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
 
     def poke(self, context: Context) -> bool:
         if not (rows := self._get_hook().get_records(self.sql, self.parameters)):

@@ -8,7 +8,7 @@ from windward.operators.sql.hook import DbApiHook, Sql
 from windward.operators.sql.operators import BaseSQLOperator, database_hook
 from windward.operators.sql.statements import quoted
 from windward.operators.sql.triggers import SQLExecuteQueryTrigger
-from windward.sdk import runtime
+from windward.sdk.arguments import is_deferrable
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.context import Context
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
@@ -154,7 +154,7 @@ class GenericTransfer(BaseOperator):
         self.insert_args = insert_args or {}
         self.page_size = page_size
         self.paginated_sql_statement_clause = paginated_sql_statement_clause or "{} LIMIT {} OFFSET {}"
-        self.deferrable = runtime.settings().operators.default_deferrable if deferrable is None else deferrable
+        self.deferrable = is_deferrable(deferrable)
 
     @cached_property
     def source_hook(self) -> DbApiHook:

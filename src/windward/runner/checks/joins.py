@@ -8,9 +8,9 @@ from windward.engine.rules import SKIP, Tally, judge
 from windward.model.findings import Finding, Mistake
 from windward.model.states import TriggerRule
 from windward.runner.checks import functions, syntax
+from windward.sdk.arguments import listed
 from windward.sdk.dag import DAG
 from windward.sdk.describing import in_order
-from windward.sdk.history import listed
 from windward.sdk.operator import BaseOperator
 from windward.sdk.skipping import BranchMixIn
 
