@@ -16,8 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import Gate, Peer, name_of, spell
-from windward.model.errors import suggestion
+from windward.model.assets import Gate, Peer, name_of
 from windward.model.fleet import ExecutorName
 from windward.model.ids import digest
 from windward.model.params import params_problem
@@ -25,15 +24,15 @@ from windward.model.schedules import Never, Timing
 from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
 from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
 from windward.protocol.jobs import Described
-from windward.sdk import dates, pods, priorities, runtime, templates
+from windward.sdk import dates, pods, priorities, templates
 from windward.sdk.access import grants_of
 from windward.sdk.arguments import as_list, text_of
 from windward.sdk.assets import Asset
 from windward.sdk.authoring import NOTSET, Place
 from windward.sdk.dag import DAG
-from windward.sdk.defaults import argument_names
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
 from windward.sdk.groups import TaskGroup
+from windward.sdk.ineffective import executor_of, warnings_about
 from windward.sdk.mentions import mentions_in
 from windward.sdk.operator import BaseOperator
 from windward.sdk.params import as_json
@@ -43,11 +42,6 @@ from windward.sdk.watchers import AssetWatcher
 from windward.secrets.masking import Masker
 
 S = TypeVar("S", bound=msgspec.Struct)
-
-#: Task arguments that are accepted so that files load, and then reported.
-_WITHOUT_EFFECT = {
-    "resources": "tasks are not limited in CPU or memory",
-}
 
 
 class InvalidDagError(AirflowException):
@@ -160,7 +154,7 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
         template_folders=tuple(map(text_of, dag.template_searchpath or ())),
         grants=grants_of(dag.access_control or {}),
         owner_links={text_of(owner): text_of(link) for owner, link in dag.owner_links.items()},
-        warnings=tuple(_warnings(dag)),
+        warnings=tuple(warnings_about(dag)),
     )
 
 
@@ -231,7 +225,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,
         weight_rule=WeightRule.ABSOLUTE if priorities.is_own(task.weight_rule) else WeightRule(task.weight_rule),
-        weights=_weights(task)[0],
+        weights=_weights(task),
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
         queue=text_of(task.queue),
@@ -243,25 +237,20 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
     )
 
 
-def _executor_of(task: BaseOperator) -> ExecutorName:
-    return runtime.settings().executors.of_task(task.executor and text_of(task.executor), task.queue)
-
-
 def _executor_config(task: BaseOperator) -> dict[str, Any]:
     try:
         return pods.config_of(task.executor_config, task.dag.folder) if task.executor_config else {}
     except ValueError as error:
-        if _executor_of(task) is ExecutorName.KUBERNETES:
+        if executor_of(task) is ExecutorName.KUBERNETES:
             raise ValueError(f"its executor_config cannot be used: {error}") from None
         return {}  # The same file must load on a laptop, which may lack the template.
 
 
-def _weights(task: BaseOperator) -> tuple[tuple[int, ...], str]:
-    """Or else the attribute of a task instance that its strategy could not be given."""
+def _weights(task: BaseOperator) -> tuple[int, ...]:
     try:
-        return priorities.weights_of(task) if priorities.is_own(task.weight_rule) else (), ""
-    except priorities.NeedsARun as wanted:
-        return (), str(wanted)
+        return priorities.weights_of(task) if priorities.is_own(task.weight_rule) else ()
+    except priorities.NeedsARun:  # It is among the DAG's warnings.
+        return ()
 
 
 def _groups(dag: DAG) -> Iterator[GroupSpec]:
@@ -345,63 +334,6 @@ def _doc(dag: DAG) -> str:
 def _patience(task: BaseOperator) -> timedelta | None:
     seconds = getattr(task, "timeout", None) if isinstance(task, BaseSensorOperator) else None
     return timedelta(seconds=seconds) if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
-
-
-def _warnings(dag: DAG) -> Iterator[str]:
-    for name, consequence in _WITHOUT_EFFECT.items():
-        if task := next((task for task in dag.tasks if getattr(task, name)), None):
-            yield f"line {task.defined_at.line}: {name} has no effect: {consequence}"
-    if not dag.dialect.rules.checks_slas and (task := next((task for task in dag.tasks if task.sla), None)):
-        yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
-    yield from _asset_warnings(dag)
-    for task, name in itertools.islice(((task, name) for task in dag.tasks if (name := _weights(task)[1])), 1):
-        yield (
-            f"line {task.defined_at.line}: weight_rule has no effect: it is asked before there is a run, so it cannot "
-            f"read ti.{name}. priority_weight counts instead"
-        )
-    yield from _executor_warnings(dag)
-    taken = set[str]().union(*map(argument_names, {task.operator_class for task in dag.tasks}))
-    for name in [each for each in dag.default_args if taken and each not in taken and each != "provide_context"]:
-        of_dag = "Give it to the DAG itself." if name in argument_names(DAG) or name == "schedule_interval" else ""
-        fix = of_dag or suggestion(str(name), taken)
-        yield f"line {dag.defined_at.line}: no task takes {name!r} of default_args. {fix}".removesuffix(". ")
-    for task in dag.tasks:
-        for outlet in task.outlets:
-            if isinstance(outlet, str):
-                yield f"line {task.defined_at.line}: the outlet {outlet!r} is text, and emits nothing: make it an asset"
-
-
-def _executor_warnings(dag: DAG) -> Iterator[str]:
-    settings, found = runtime.settings(), dict[str, int]()
-    for task in dag.tasks:
-        executor, line = _executor_of(task), task.defined_at.line
-        if task.executor and not settings.executors.named(text_of(task.executor)):
-            found.setdefault(f"executor has no effect: {task.executor} is not in [core] executor", line)
-        if task.executor_config and executor is not ExecutorName.KUBERNETES:
-            found.setdefault("executor_config has no effect: only KubernetesExecutor reads it", line)
-        elif task.executor_config:
-            for key in (str(each) for each in task.executor_config if each not in pods.KEYS):
-                fix = suggestion(key, pods.KEYS, "Put it in a pod_override.")
-                found.setdefault(f"{key!r} of executor_config has no effect. {fix}", line)
-        if task.queue != settings.operators.default_queue and executor is ExecutorName.LOCAL:
-            found.setdefault("queue has no effect: the task runs on the server's machine", line)
-    return (f"line {line}: {text}" for text, line in found.items())
-
-
-def _asset_warnings(dag: DAG) -> Iterator[str]:
-    used = (*dag.awaited_assets, *(each for task in dag.tasks for each in (*task.inlets, *task.outlets)))
-    for asset in dict.fromkeys(each for each in used if isinstance(each, Asset) and each.access_control.restricts):
-        yield (
-            f"line {dag.defined_at.line}: the access_control of asset {asset.name!r} has no effect: "
-            "there are no teams, so its events reach every consumer"
-        )
-    if isinstance(timetable := dag.timetable, PartitionedAssetTimetable):
-        for given in timetable.partition_mapper_config:
-            if not timetable.parts_meant_by(given):
-                yield (
-                    f"line {dag.defined_at.line}: the mapper for {spell(given.condition())} has no effect: "
-                    "name the asset as assets= does"
-                )
 
 
 def _checked(spec: S) -> S:
