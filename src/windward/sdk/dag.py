@@ -364,4 +364,6 @@ def _or(value: Any, default: Any) -> Any:
 
 
 def _bounded(own: Any, of_dag: Any, tighter: Callable[[Any, Any], Any]) -> Any:
-    return of_dag if own is None or own is of_dag else own if of_dag is None else tighter(own, of_dag)
+    if own is None or own is of_dag:
+        return of_dag
+    return own if of_dag is None else tighter(own, of_dag)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from windward.protocol.requests import Mask, Redact
 from windward.sdk import runtime
-from windward.secrets.masking import secrets_in
+from windward.secrets.masking import has_sensitive_name, secrets_in
 
 
 class LoggingMixin:
@@ -30,7 +30,7 @@ def mask_secret(secret: object, name: str | None = None) -> None:
 
 
 def is_sensitive(name: str) -> bool:
-    return any(secrets_in("any text", name, runtime.settings().core.sensitive_var_conn_names))
+    return has_sensitive_name(name, sensitive_names())
 
 
 def redact(text: str) -> str:

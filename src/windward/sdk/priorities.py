@@ -5,6 +5,8 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from windward.model.records import UNMAPPED
+
 if TYPE_CHECKING:
     from windward.sdk.operator import BaseOperator
 
@@ -38,7 +40,7 @@ class _AnyInstance:
         for name in ("dag_id", "task_id", "pool", "pool_slots", "queue", "priority_weight", "executor_config"):
             setattr(self, name, getattr(task, name))
         if not task.is_mapped:
-            self.map_index = -1
+            self.map_index = UNMAPPED
 
     def __getattr__(self, name: str) -> NoReturn:
         raise NeedsARun(name)

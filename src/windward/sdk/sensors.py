@@ -20,6 +20,7 @@ from windward.sdk.exceptions import (
     InvalidArgumentError,
     TaskDeferralTimeout,
 )
+from windward.sdk.instances import TaskInstance
 from windward.sdk.operator import BaseOperator
 from windward.sdk.skipping import SkipMixin
 from windward.sdk.triggers import Suspend
@@ -97,8 +98,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
 
     def execute(self, context: Context) -> Any:
         ti = context.get("ti")  # People's own tests call this with an empty context.
-        outlasts_attempts = self.reschedule or self.sleeps
-        began = (ti and (ti.waiting_since if outlasts_attempts else ti.resumed and ti.start_date)) or dates.utcnow()
+        began = self._waiting_since(ti) or dates.utcnow()
         pokes = ti.suspensions if ti and self.reschedule else 0
         while not (result := self._poke_once(context)):
             pokes += 1
@@ -122,6 +122,14 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             if isinstance(error, TaskDeferralTimeout):
                 raise AirflowSensorTimeout(str(error)) from None
             raise
+
+    def _waiting_since(self, ti: TaskInstance | None) -> datetime | None:
+        """From when its timeout counts, if that began in an earlier process. Only a deferral's is per attempt."""
+        if not ti:
+            return None
+        if self.reschedule or self.sleeps:
+            return ti.waiting_since
+        return ti.start_date if ti.resumed else None
 
     def _poke_once(self, context: Context) -> bool | PokeReturnValue:
         try:

@@ -93,9 +93,8 @@ class ExternalTaskSensor(BaseSensorOperator):
         self.allowed_states = self._states(allowed_states or ["success"])
         self.skipped_states = self._states(skipped_states)
         self.failed_states = self._states(failed_states)
-        if len({*self.allowed_states, *self.skipped_states, *self.failed_states}) < sum(
-            map(len, (self.allowed_states, self.skipped_states, self.failed_states))
-        ):
+        states = [*self.allowed_states, *self.skipped_states, *self.failed_states]
+        if len(set(states)) < len(states):
             raise self._bad("has a state in more than one of allowed_states, skipped_states and failed_states")
         self.execution_delta = execution_delta
         self.execution_date_fn = execution_date_fn
@@ -122,18 +121,15 @@ class ExternalTaskSensor(BaseSensorOperator):
         return None if self.execution_date_fn and not self.deferrable else self._watching
 
     def _to_watch(self, context: Context) -> Watching | None:
-        task_ids = self._task_ids()
-        return (
-            None
-            if task_ids is None
-            else Watching(
-                dag_id=str.__str__(self.external_dag_id),
-                logical_dates=tuple(map(dates.plain, self._get_dttm_filter(context))),
-                task_ids=tuple(map(str.__str__, task_ids)),
-                allowed=tuple(self.allowed_states),
-                failed=tuple(self.failed_states),
-                skipped=tuple(self.skipped_states),
-            )
+        if (task_ids := self._task_ids()) is None:
+            return None
+        return Watching(
+            dag_id=str.__str__(self.external_dag_id),
+            logical_dates=tuple(map(dates.plain, self._get_dttm_filter(context))),
+            task_ids=tuple(map(str.__str__, task_ids)),
+            allowed=tuple(self.allowed_states),
+            failed=tuple(self.failed_states),
+            skipped=tuple(self.skipped_states),
         )
 
     def _get_dttm_filter(self, context: Context) -> list[datetime]:
@@ -158,7 +154,9 @@ class ExternalTaskSensor(BaseSensorOperator):
             if group and group not in outline.groups:
                 fix = suggestion(group, outline.groups)
                 raise ExternalTaskGroupNotFoundError(f"DAG {dag_id!r} has no task group {group!r}. {fix}")
-        return (outline.groups.get(group) or None if outline else None) if group else wanted
+        if not group:
+            return wanted
+        return (outline.groups.get(group) or None) if outline else None
 
     def _failure_kind(self) -> type[AirflowException]:
         if authoring.dialect().rules.legacy_context:

@@ -1,4 +1,3 @@
-import contextlib
 import os
 from collections.abc import Collection
 from typing import Any
@@ -20,9 +19,12 @@ class FSHook(BaseHook):
 
     def __init__(self, fs_conn_id: str = default_conn_name) -> None:
         self.fs_conn_id = fs_conn_id
-        self.basepath = "/"
-        with contextlib.suppress(*[AirflowNotFoundException] * (fs_conn_id == self.default_conn_name)):
-            self.basepath = self.get_connection(fs_conn_id).extra_dejson.get("path", "")
+        try:
+            self.basepath: str = self.get_connection(fs_conn_id).extra_dejson.get("path", "")
+        except AirflowNotFoundException:
+            if fs_conn_id != self.default_conn_name:
+                raise
+            self.basepath = "/"
 
     def get_conn(self) -> None:
         pass
