@@ -1,7 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windward.logs.files import FileSource, LogFile, read_log
 from windward.logs.lines import MAX_LINE, LineSplitter
 from windward.secrets.masking import Masker
 
@@ -31,14 +30,3 @@ def test_a_secret_at_the_cut_of_an_endless_line_is_masked(offset):
 
 def test_bytes_that_are_not_text_are_replaced():
     assert lines_of(b"a\xffb\r\n", 1) == ["a\ufffdb"]
-
-
-def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):
-    log = LogFile(tmp_path / "a.log", max_bytes=2000, tail_bytes=500)
-    for number in range(1000):
-        log.write([f"line {number}"])
-    log.close()
-
-    text = "".join(read_log(FileSource(tmp_path / "a.log")))
-    assert len(text) < 2100
-    assert all(part in text for part in ("line 0\n", "bytes left out", "line 999\n"))

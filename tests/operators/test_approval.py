@@ -1,11 +1,11 @@
-"""Questions for a person: links to them, and those that a function asks itself."""
+"""Questions for a person: approvals, links to them, and those that a function asks itself."""
 
 from datetime import datetime, timedelta
 
 import pytest
-from airflow.providers.standard.operators.hitl import HITLOperator, request_input
+from airflow.providers.standard.operators.hitl import ApprovalOperator, HITLOperator, request_input
 
-from windward import DAG, BaseOperator, Param, task
+from windward import DAG, BaseOperator, EmptyOperator, Param, task
 
 DATE = datetime(2024, 3, 1)
 
@@ -85,3 +85,19 @@ def test_a_link_leads_to_the_tasks_page(airflow3, monkeypatch, given, start, end
 
     assert seen[0].startswith(start)
     assert seen[0].endswith(end)
+
+
+def test_a_rejection_skips_what_follows(airflow3, capsys):
+    with DAG("d") as dag:
+        ApprovalOperator(task_id="ask", subject="Ship?", defaults="Reject") >> EmptyOperator(task_id="ship")
+
+    assert dag.test(DATE).state == "success"
+    assert "ship: skipped (skipped by task ask)" in capsys.readouterr().out
+
+
+def test_a_question_without_defaults_leaves_a_test_stuck_with_its_reason(airflow3, capsys):
+    with DAG("d") as dag:
+        ApprovalOperator(task_id="ask", subject="Ship {{ ds }}?")
+
+    assert dag.test(DATE).state == "running"
+    assert "ask: waits for a person to answer: Ship 2024-03-01?" in capsys.readouterr().out

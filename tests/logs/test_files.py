@@ -1,0 +1,12 @@
+from windward.logs.files import FileSource, LogFile, read_log
+
+
+def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):
+    log = LogFile(tmp_path / "a.log", max_bytes=2000, tail_bytes=500)
+    for number in range(1000):
+        log.write([f"line {number}"])
+    log.close()
+
+    text = "".join(read_log(FileSource(tmp_path / "a.log")))
+    assert len(text) < 2100
+    assert all(part in text for part in ("line 0\n", "bytes left out", "line 999\n"))
