@@ -7,7 +7,7 @@ import databases
 from msgspec.structs import replace
 
 from windward.model.dialects import Mark, Marks
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import Loaded, LoadedDag, RunTask
 from windward.protocol.reports import Emitted, Finished, Outcome, Started

@@ -9,8 +9,8 @@ from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
 from windward.model.dialects import Mark as DialectMark
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
+from windward.model.failures import Failure
 from windward.model.plans import Selection
-from windward.model.reasons import Failure
 from windward.model.states import RunState, TaskState
 from windward.protocol import commands
 from windward.protocol.jobs import Described, Loaded, LoadedDag

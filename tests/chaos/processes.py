@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.model.waits import Triggered, Until
 from windward.protocol.jobs import RunTask

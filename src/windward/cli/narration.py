@@ -9,8 +9,9 @@ import sys
 from datetime import datetime
 
 from windward.cli import output, rows, signals
+from windward.model.failures import Failure
 from windward.model.fleet import ExecutorName
-from windward.model.reasons import AWAITS_CUT_OVER, Failure
+from windward.model.reasons import AWAITS_CUT_OVER
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from windward.cli import output
 from windward.cli.output import Row
-from windward.model.reasons import Failure, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Why
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import FINAL, TaskState
 from windward.model.waits import Asking

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 from windward.engine.task import Task
 from windward.engine.turn import Turn
-from windward.model.reasons import Failure, Reason, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Reason, Why
 from windward.model.records import Attempt, Launch
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started

@@ -7,7 +7,8 @@ from windward.engine.graph import Graph
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.engine.turn import Turn
-from windward.model.reasons import Failure, Reason, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, TaskKey
 from windward.model.states import ACTIVE, BAD, CALLBACK_FOR, SUSPENDED, RunState, TaskState
 

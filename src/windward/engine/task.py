@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from windward.engine.rules import Tally
 from windward.engine.turn import Turn
-from windward.model.reasons import STOPPED, Failure, Reason
+from windward.model.failures import STOPPED, Failure
+from windward.model.reasons import Reason
 from windward.model.records import UNMAPPED, Attempt, Launch, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED

@@ -15,8 +15,8 @@ from windward.executors.crew import Crew, backstop
 from windward.executors.mirror import Mirror
 from windward.executors.remote import Remote
 from windward.model.errors import WindwardError
+from windward.model.failures import Failure
 from windward.model.fleet import Node, NodeKind
-from windward.model.reasons import Failure
 from windward.protocol.jobs import RunTask
 from windward.protocol.parents import MIRROR_VARIABLE
 from windward.protocol.reports import Closed, Dozing, Finished, NotStarted

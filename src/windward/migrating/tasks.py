@@ -8,7 +8,8 @@ from windward.logs import airflow
 from windward.migrating import cells
 from windward.migrating.job import Job
 from windward.migrating.source import Row
-from windward.model.reasons import STOPPED, Failure, Reason, Why
+from windward.model.failures import STOPPED, Failure
+from windward.model.reasons import Reason, Why
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE, BAD, FINAL, SUSPENDED, RunState

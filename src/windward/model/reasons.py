@@ -1,11 +1,9 @@
 """Why something waits, or ended as it did. The engine records a reason as it decides."""
 
-from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from windward.model.phrases import Phrase
 
@@ -168,45 +166,5 @@ class Reason(Struct, frozen=True, omit_defaults=True):
         return self.phrase + fix
 
 
-class Frame(Struct, frozen=True):
-    path: str
-    line: int
-    function: str
-    source: str
-
-
 #: The `pause_reason` of a DAG between an import and the cut-over.
 AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
-
-#: The kind of failure of a try that was cleared or marked while it ran.
-STOPPED = "Stopped"
-
-
-class Failure(Struct, frozen=True, omit_defaults=True):
-    """What went wrong in an attempt or an import."""
-
-    #: The exception's class, or a word such as `Killed` where there was none.
-    kind: str
-    message: str
-    #: The user's own frames, innermost first.
-    frames: tuple[Frame, ...] = ()
-    fix: str = ""
-    #: The `connection` or the `Variable` that it asked for in vain, and its name.
-    missing: tuple[str, str] | None = None
-
-    def __str__(self) -> str:
-        text = f"{self.kind}: {self.message}" if self.message else self.kind
-        return f"{text.rstrip('.')}. {self.fix}" if self.fix else text
-
-    def masked(self, mask: Callable[[str], str]) -> "Failure":
-        frames = tuple(Frame(each.path, each.line, each.function, mask(each.source)) for each in self.frames)
-        return replace(self, message=mask(self.message), frames=frames, fix=mask(self.fix))
-
-    @property
-    def likeness(self) -> tuple[str, ...]:
-        """The same for the same fault. Messages often hold the run's date, so it goes by the line instead."""
-        return self.kind, *(frame.source for frame in self.frames[:1])
-
-    @property
-    def place(self) -> str:
-        return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, alias_key
 from windward.model.dialects import Dialect
+from windward.model.failures import Failure
 from windward.model.findings import Finding
 from windward.model.fleet import ExecutorName
 from windward.model.partitions import Need
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Reason
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState

@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from windward.model.assets import Gate
 from windward.model.dialects import Dialect, Marks
+from windward.model.failures import Failure
 from windward.model.findings import Finding
 from windward.model.partitions import KeyedEvent, Need, Placed
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Reason
 from windward.model.records import UNMAPPED, Fate
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec

@@ -6,7 +6,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from windward.model.assets import AssetSpec
-from windward.model.reasons import Failure, Reason
+from windward.model.failures import Failure
+from windward.model.reasons import Reason
 from windward.model.states import TaskState
 from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot

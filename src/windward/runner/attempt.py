@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.jobs import Deadline, RunTask, Work
 from windward.protocol.reports import (

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
-from windward.model.reasons import Failure, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Why
 from windward.model.states import CallbackEvent
 from windward.operators.mail import alerts
 from windward.protocol.jobs import RunCallback

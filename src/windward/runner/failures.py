@@ -8,7 +8,7 @@ import traceback
 from windward.compat.advice import advice_on, advice_on_attribute
 from windward.compat.marks import MixedDialectsError
 from windward.model.errors import suggestion
-from windward.model.reasons import Failure, Frame
+from windward.model.failures import Failure, Frame
 from windward.runner.sources import is_users
 from windward.sdk.authoring import OUR_CODE
 from windward.sdk.describing import InvalidDagError

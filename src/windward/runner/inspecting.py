@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from windward.model.dialects import Dialect, Marks
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.jobs import Described, Load, Loaded, LoadedDag
 from windward.runner import checks, libraries, sources, survey
 from windward.runner.checks.slowness import Stopwatch

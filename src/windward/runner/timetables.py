@@ -3,9 +3,9 @@
 from datetime import datetime
 from itertools import islice
 
+from windward.model.failures import Failure
 from windward.model.ids import run_id_problem
 from windward.model.partitions import key_problem
-from windward.model.reasons import Failure
 from windward.model.schedules import Interval
 from windward.protocol.jobs import Consult, Consulted
 from windward.runner import partitions

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from windward import discovery
 from windward.engine.dialects import choose, dialects_among
 from windward.model.dialects import Dialect, Marks
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.jobs import STILL_SECONDS, Described, Load, Loaded
 from windward.scheduler.messages import FileGone, FileLoaded
 from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor

@@ -6,7 +6,7 @@ from datetime import datetime
 import msgspec
 
 from windward.model.dialects import Dialect
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.records import Attempt, Backfill, Dag, DagFile, Lease, Progress, Run, TaskInstance
 from windward.model.waits import Asking
 from windward.protocol.commands import Command, Observe

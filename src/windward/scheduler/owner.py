@@ -16,7 +16,8 @@ import msgspec
 
 from windward.engine.turn import Turn
 from windward.logs.files import remove_logs
-from windward.model.reasons import Failure, Reason
+from windward.model.failures import Failure
+from windward.model.reasons import Reason
 from windward.protocol.jobs import Loaded, RunWatcher
 from windward.protocol.reports import (
     Finished,

@@ -7,10 +7,11 @@ import sqlalchemy as sa
 
 from windward.model.access import TokenKind
 from windward.model.dialects import Dialect
+from windward.model.failures import Failure
 from windward.model.findings import Finding
 from windward.model.fleet import ExecutorName, Node, NodeKind
 from windward.model.partitions import Need
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Reason
 from windward.model.records import Fate, Reprocess
 from windward.model.schedules import Interval
 from windward.model.spec import DagSpec, GraphSpec

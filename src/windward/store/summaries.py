@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from windward.model.reasons import Failure, Reason
+from windward.model.failures import Failure
+from windward.model.reasons import Reason
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
 from windward.store.database import Transaction

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from windward.logs.files import LogFile
 from windward.logs.lines import LineSplitter
-from windward.model.reasons import Failure, Frame
+from windward.model.failures import Failure, Frame
 from windward.protocol.reports import MAX_FIELD_KEPT, MAX_FIELD_SENT, Field, Rendering
 from windward.secrets.masking import Masker
 

@@ -13,7 +13,7 @@ import msgspec
 from windward.logs.files import LogFile, LogFolder
 from windward.model.dialects import Marks
 from windward.model.errors import WindwardError
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.commands import Observe, Trigger, Write
 from windward.protocol.jobs import (
     Consult,

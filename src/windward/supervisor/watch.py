@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from windward.model.errors import WindwardError
+from windward.model.failures import Failure
 from windward.model.ids import MAX_ID_LENGTH
-from windward.model.reasons import Failure
 from windward.model.waits import Asking, Triggered
 from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, RunTask, Work
 from windward.protocol.reports import (

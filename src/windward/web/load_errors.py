@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from windward.model.access import ADMIN
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.records import DagFile
 from windward.web.visit import Visit
 

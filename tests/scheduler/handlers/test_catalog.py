@@ -5,7 +5,7 @@ from simulation import START, work
 from windward import DAG
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.commands import SetPaused, SetPool
 from windward.protocol.jobs import Loaded
 from windward.scheduler.messages import FileGone, FileLoaded

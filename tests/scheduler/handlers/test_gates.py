@@ -4,7 +4,7 @@ import pytest
 from simulation import work
 
 from windward import DAG, Dataset
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.states import RunState
 from windward.protocol.commands import Clear, DeleteRun, DropEvents, EmitEvent, MarkRuns, Observe, Selection, SetPaused
 from windward.protocol.jobs import Examined

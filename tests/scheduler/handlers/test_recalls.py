@@ -2,7 +2,7 @@ import pytest
 from simulation import Simulation, work
 
 from windward import DAG
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.reports import Finished, Outcome, Recalled
 from windward.protocol.workers import Claim
 

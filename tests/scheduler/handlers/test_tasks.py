@@ -6,7 +6,7 @@ from simulation import work
 from windward import DAG, EmptyOperator
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.jobs import RunCallback
 from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome
 from windward.protocol.requests import PushXCom

@@ -17,7 +17,8 @@ from windward.executors.kubernetes.cluster import Cluster, ClusterError
 from windward.executors.kubernetes.manifests import pod_for, pod_name
 from windward.executors.kubernetes.sightings import Sighting, Stage
 from windward.executors.kubernetes.view import View
-from windward.model.reasons import Failure, Reason, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Reason, Why
 from windward.protocol.reports import Delayed, Finished, Interrupted, NotStarted, Recalled
 from windward.protocol.workers import Offer
 from windward.settings import Settings

@@ -2,7 +2,7 @@
 
 from windward.executors.base import News
 from windward.executors.kubernetes.sightings import Sighting, Stage
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome
 
 _MORE_MEMORY = "Give it more in its executor_config, or in the pod template."

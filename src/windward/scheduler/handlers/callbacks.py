@@ -1,7 +1,7 @@
 """The callback outbox. A callback stays owed, across crashes, until a process says that it has run."""
 
 from windward.engine import alerts
-from windward.model.reasons import Failure
+from windward.model.failures import Failure
 from windward.model.records import Callback
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunCallback, TaskInfo

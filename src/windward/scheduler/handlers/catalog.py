@@ -2,8 +2,9 @@
 
 from windward.engine import dialects
 from windward.model.errors import WindwardError
+from windward.model.failures import Failure, Frame
 from windward.model.ids import digest
-from windward.model.reasons import AWAITS_CUT_OVER, Failure, Frame
+from windward.model.reasons import AWAITS_CUT_OVER
 from windward.model.records import Dag, DagFile
 from windward.protocol.jobs import Described, LoadedDag
 from windward.scheduler.handlers import assets, gates, runs

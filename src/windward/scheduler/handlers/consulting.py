@@ -1,7 +1,8 @@
 """Users' own timetables and partition mappers are code, so a runner is asked what they say."""
 
 from windward.engine import repairs
-from windward.model.reasons import Failure, Reason, Why
+from windward.model.failures import Failure
+from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Custom
 from windward.model.states import RunState, RunType

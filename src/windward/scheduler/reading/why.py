@@ -7,8 +7,9 @@ from datetime import datetime
 from urllib.parse import unquote
 
 from windward.model.assets import is_met, keys_of, uri_key
+from windward.model.failures import Failure
 from windward.model.phrases import Phrase
-from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Failure, Reason, Why
+from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Awaited, Covering, Watching

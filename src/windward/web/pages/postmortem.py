@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from windward.model.access import Right
 from windward.model.errors import WindwardError, nearest
-from windward.model.reasons import STOPPED, Failure
+from windward.model.failures import STOPPED, Failure
 from windward.model.records import Attempt, Dag, Run, TaskKey
 from windward.model.states import TaskState
 from windward.store import summaries, vault
