@@ -13,7 +13,7 @@ from pathlib import Path
 
 import databases
 
-from windward.logs.files import read_log
+from windward.logs.sources import read_log
 from windward.model.errors import NotFoundError
 from windward.scheduler import client
 from windward.scheduler.reading import queries

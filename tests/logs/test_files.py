@@ -1,4 +1,5 @@
-from windward.logs.files import FileSource, LogFile, read_log
+from windward.logs.files import LogFile
+from windward.logs.sources import FileSource, read_log
 
 
 def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):

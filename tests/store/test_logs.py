@@ -12,7 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from windward.logs import pages
-from windward.logs.files import LogFile, read_log
+from windward.logs.files import LogFile
+from windward.logs.sources import read_log
 from windward.model.errors import WindwardError
 from windward.scheduler.serving import archiving
 from windward.scheduler.serving.log_writer import LogWriter

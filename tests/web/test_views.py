@@ -6,7 +6,7 @@ from starlette.datastructures import ImmutableMultiDict
 
 from windward.engine.graph import Graph
 from windward.logs import pages
-from windward.logs.files import FileSource
+from windward.logs.sources import FileSource
 from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.scheduler.reading.why_assets import FATES

@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 from windward.cli import home, options, output, previews
-from windward.logs.files import read_log, remove_logs
+from windward.logs.files import remove_logs
+from windward.logs.sources import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.protocol.commands import Prune, RotateKey
 from windward.scheduler import lease

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from windward.cli import graphs, home, locating, options, output, repairs, rows
-from windward.logs.files import read_log
+from windward.logs.sources import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.states import TaskState
 from windward.protocol.commands import Respond

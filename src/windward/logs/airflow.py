@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PurePath
 
-from windward.logs.files import FileSource, Source
+from windward.logs.sources import FileSource, Source
 from windward.model.records import UNMAPPED, Attempt, Run
 
 PREFIX = "airflow/"

@@ -1,27 +1,22 @@
-"""Log files. Each line is a UTC time, a space, then what the task wrote."""
+"""Writes log files. Each line is a UTC time, a space, then what the task wrote."""
 
-import codecs
 import contextlib
 import errno
 import logging
 import os
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Protocol
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 30
 TAIL_BYTES = 1 << 20
-FOLLOW_SECONDS = 0.2
 #: The folder of the logs that never end.
 WATCHERS = "watchers"
 DISK_WAS_FULL = "the disk was full"
 
-_READ_BYTES = 1 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -119,42 +114,6 @@ class LogFolder:
 
     async def stored(self, name: str) -> None:
         """Return once readers can find all that has been written to it so far."""
-
-
-class Source(Protocol):
-    """A log, wherever it is kept. One that is not there is empty."""
-
-    def size(self) -> int: ...
-
-    def read(self, start: int, length: int) -> bytes: ...
-
-
-class FileSource:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def size(self) -> int:
-        with contextlib.suppress(FileNotFoundError):
-            return self._path.stat().st_size
-        return 0
-
-    def read(self, start: int, length: int) -> bytes:
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(min(start, file.seek(0, os.SEEK_END)))
-            return file.read(length)
-        return b""
-
-
-def read_log(source: Source, is_over: Callable[[], bool] = lambda: True) -> Iterator[str]:
-    """Its text as it is written, until `is_over`."""
-    decoder, position, over = codecs.getincrementaldecoder("utf-8")("replace"), 0, False
-    while not over:
-        over = is_over()  # Asked before reading, so that the last lines are not missed.
-        while position < source.size() and (chunk := source.read(position, _READ_BYTES)):
-            position += len(chunk)
-            yield decoder.decode(chunk)
-        time.sleep(0 if over else FOLLOW_SECONDS)
-    yield decoder.decode(b"", final=True)
 
 
 def remove_logs(folders: Sequence[Path], names: Iterable[str]) -> None:

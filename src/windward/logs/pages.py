@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from windward.logs.files import Source
+from windward.logs.sources import Source
 
 PAGE_BYTES = 1 << 20
 

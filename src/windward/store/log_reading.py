@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from windward.logs import airflow
-from windward.logs.files import FileSource, Source
+from windward.logs.sources import FileSource, Source
 from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.settings import Settings
