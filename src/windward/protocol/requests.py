@@ -100,6 +100,8 @@ class XComRow(Struct, frozen=True):
     value: bytes
     #: The secrets that it holds, for its reader to mask too.
     secrets: list[str] = []
+    #: Set if `value` is just the `item` that was asked for: the length of its list.
+    one_of: int | None = None
 
 
 class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
@@ -120,6 +122,8 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
     map_indexes: list[int] | None = None
     #: Only the value at this place among a mapped task's values.
     position: int | None = None
+    #: Of a list, this item is enough. The whole may come all the same.
+    item: int | None = None
 
 
 class CountXComs(Question[int], frozen=True):

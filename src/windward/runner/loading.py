@@ -1,5 +1,6 @@
 """Runs a DAG file, and collects the DAGs that it made."""
 
+import gc
 import os
 import re
 import sys
@@ -14,6 +15,8 @@ from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
 from windward.sdk.describing import InvalidDagError
 
+#: Nearly all that a DAG file makes is kept, so looking for garbage as often as usual is wasted on a large one.
+GC_THRESHOLD = 100_000
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 
 
@@ -43,9 +46,12 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     assert spec
     module = sys.modules[name] = util.module_from_spec(spec)
     depth = len(authoring.open_groups)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(GC_THRESHOLD)
     try:
         exec(loader.get_code(name), vars(module))
     finally:
+        gc.set_threshold(*thresholds)
         del authoring.open_groups[depth:]
     held = (value for value in list(vars(module).values()) if issubclass(type(value), DAG))
     wanted = reading.wanted and reading.wanted[0]

@@ -89,6 +89,11 @@ def reading() -> Reading | None:
     return _readings[-1] if _readings else None
 
 
+def is_for_a_task() -> bool:
+    """Then the file's load has already made its checks, and each task need not pay for them again."""
+    return bool(_readings and _readings[-1].wanted)
+
+
 def dialect(path: str | None = None) -> Dialect:
     return _readings[-1].dialect if _readings else runtime.current().dialect_of(path or caller().path)
 

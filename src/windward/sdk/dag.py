@@ -190,7 +190,8 @@ class DAG(Scheduled, LoggingMixin):
         return xcom_arg
 
     def note_edge(self, upstream: str, downstream: str, label: str | None) -> None:
-        self.edge_places.setdefault((upstream, downstream), authoring.caller())
+        if not authoring.is_for_a_task():
+            self.edge_places.setdefault((upstream, downstream), authoring.caller())
         if label:
             self.edge_labels[upstream, downstream] = label
 

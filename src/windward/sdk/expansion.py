@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from windward.model.lengths import Combined, Length, sources_of
 from windward.sdk import templates
 from windward.sdk.xcom_arg import RETURN_KEY, XComArg
+from windward.sdk.xcoms import as_items
 
 if TYPE_CHECKING:
     from windward.sdk.context import Context
@@ -106,11 +107,6 @@ class MappedArgument(XComArg):
         raise TypeError(
             f"{self._name} has no value yet, since its group is mapped. Pass it to a task, and build the text there."
         )
-
-
-def as_items(value: Any) -> Sequence[Any]:
-    """A dict is mapped over as its pairs."""
-    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 def _length(value: Any) -> Length:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -273,6 +273,9 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
             return pull.searching(task.task_id, self.map_index)
         found = pull.searching(task.task_id, None if task.is_mapped else UNMAPPED)
         return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.searching_xcom_pull else found
+
+    def items_of(self, task: BaseOperator, key: str) -> Sequence[Any]:
+        return xcoms.Pull(self.dag_run.info, None, None, key, False, None).items(str.__str__(task.task_id))
 
     def results_of(self, task: BaseOperator, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
         return xcoms.Pull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))

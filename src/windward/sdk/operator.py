@@ -358,7 +358,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def set_xcomargs_dependencies(self) -> None:
         """Come after each task whose result stands in a templated field."""
         for name in templates.field_names(self.template_fields):
-            if (value := getattr(self, name, None)) is not None and not isinstance(value, str):
+            if not templates.is_plain_data(value := getattr(self, name, None)):
                 for argument in templates.find(XComArg, value):
                     self.set_upstream(argument)
 

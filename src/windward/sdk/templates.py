@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 #: How the names begin that only a run with a logical date has.
 DATED = ("ds", "ts", "logical_date", "data_interval", "prev_data_interval", "task_instance_key_str")
 UNDATED = "This run has no logical date: trigger it with one, or use dag_run.run_after."
@@ -201,6 +203,14 @@ class Templated:
 
 def _is_empty(value: object) -> bool:
     return value is None or (type(value) in (list, tuple, dict) and not value)
+
+
+def is_plain_data(value: Any) -> bool:
+    """A quick test, for each field of each task: whether it surely holds no object."""
+    kind = type(value)
+    if kind is list or kind is tuple or kind is dict:
+        return _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+    return kind in _SCALARS
 
 
 def field_names(fields: Collection[str] | None) -> Collection[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from windward.model.lengths import Combined, Length
@@ -176,8 +176,10 @@ class PlainXComArg(XComArg):
     def items_in(self, context: Context) -> Sequence[Any]:
         if self.operator.is_mapped:
             return LazyItems(*context["ti"].results_of(self.operator, self.key))
-        value = self.resolve(context)
-        return list(value.items()) if isinstance(value, Mapping) else value or []
+        if self.key != RETURN_KEY:
+            self.resolve(context)  # It raises if there is no such key.
+        items: Sequence[Any] = context["ti"].items_of(self.operator, self.key)
+        return items
 
     def resolve(self, context: Context) -> Any:
         value = context["ti"].result_of(self.operator, self.key)

@@ -1,7 +1,7 @@
 """Pushing and pulling XComs. The two dialects answer a pull differently."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,10 @@ class Pull:
             lambda at: values.decode(fetched(replace(query, position=at))[0].value),
         )
 
+    def items(self, task_id: str) -> Sequence[Any]:
+        """Of the result of a task that is not mapped."""
+        return _Items(self._query([task_id], map_indexes=[UNMAPPED]))
+
     def _rows(self, task_ids: list[str] | None, **narrower: Any) -> list[XComRow]:
         return fetched(self._query(task_ids, **narrower))
 
@@ -106,6 +110,39 @@ class Pull:
             up_to=(self.run.logical_date or self.run.run_after) if self.include_prior_dates else None,
             **narrower,
         )
+
+
+class _Items(Sequence[Any]):
+    """A mapped task's instance asks for the length and one item. Whoever asks for more gets the whole."""
+
+    def __init__(self, query: GetXComs) -> None:
+        self._query, self._requests = query, 0
+        self._length: int | None = None
+        self._whole: Sequence[Any] | None = None
+
+    def __len__(self) -> int:
+        if self._length is None and self._whole is None:
+            self._ask_for(0)
+        return self._length or 0 if self._whole is None else len(self._whole)
+
+    def __getitem__(self, at: Any) -> Any:
+        row = self._ask_for(at) if self._whole is None else None
+        return values.decode(row.value) if row else (self._whole or [])[at]
+
+    def _ask_for(self, at: int) -> XComRow | None:
+        """None if the whole has come instead."""
+        self._requests += 1
+        rows = fetched(replace(self._query, item=at if self._requests <= 2 else None))
+        if rows and rows[0].one_of:
+            self._length = rows[0].one_of
+            return rows[0]
+        self._whole = as_items(values.decode(rows[0].value) or []) if rows else []
+        return None
+
+
+def as_items(value: Any) -> Sequence[Any]:
+    """A dict is mapped over as its pairs."""
+    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 def fetched(query: GetXComs) -> list[XComRow]:

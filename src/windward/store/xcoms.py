@@ -104,7 +104,7 @@ def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
 def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
     query = _matching(wanted)
     if wanted.position is not None:
-        query = query.order_by(xcom.c.map_index, xcom.c.serial).offset(wanted.position).limit(1)
+        query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
         query = query.order_by(*_newest_first(tx)).limit(1 if wanted.only_one else None)
     none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
@@ -128,6 +128,13 @@ def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> l
         ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row, read_files))
         for row in tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit))
     ]
+
+
+def serial_if_over(tx: Transaction, wanted: GetXComs, size: int) -> int | None:
+    """Of the one value that matches. It is new at each write."""
+    query = _matching(wanted).with_only_columns(xcom.c.serial).where(xcom.c.size > size)
+    serial: int | None = tx.scalar(query)
+    return serial
 
 
 def count(tx: Transaction, wanted: GetXComs) -> int:

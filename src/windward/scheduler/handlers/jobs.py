@@ -1,6 +1,5 @@
 """What a runner is told about the work that it is given."""
 
-
 from windward.model.records import Run
 from windward.protocol.jobs import Code, RunInfo
 from windward.scheduler.reading.infos import run_info

@@ -9,9 +9,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from windward.model.errors import WindwardError
-from windward.protocol.requests import PushXCom, Query, Reply
+from windward.protocol.requests import GetXComs, PushXCom, Query, Reply
 from windward.scheduler.reading.answers import answer
 from windward.scheduler.serving import archiving, offloading, sweeping
+from windward.scheduler.serving.long_lists import LongLists
 from windward.scheduler.serving.relay import SHELF_LIFE
 from windward.secrets.masking import Masker
 from windward.settings import Settings
@@ -33,8 +34,14 @@ class Transfers:
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
         self._store, self._settings, self._masker = store, settings, masker
         self._turns = asyncio.Semaphore(TRANSFERS)
+        self._long_lists = LongLists(store, self._whole)
 
     async def answer(self, query: Query) -> Reply:
+        if isinstance(query, GetXComs) and query.item is not None:
+            return await self._long_lists.answer(query, query.item)
+        return await self._whole(query)
+
+    async def _whole(self, query: Query) -> Reply:
         try:
             return answer(self._store, query, read_files=False)
         except InAFileError:

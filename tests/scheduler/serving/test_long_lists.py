@@ -1,0 +1,30 @@
+import asyncio
+import json
+
+from simulation import work
+
+from windward import DAG
+from windward.protocol.requests import GetXComs
+from windward.scheduler.reading.answers import answer
+from windward.scheduler.serving.long_lists import LongLists
+
+
+def test_a_long_list_is_read_once_for_all_its_items(sim):
+    with DAG("d", schedule=None) as dag:
+        work("source")
+    query = GetXComs(dag_id="d", run_id=sim.trigger(dag), task_ids=["source"], key="k")
+    sim.finish("source", xcoms={"k": json.dumps(list(range(5000))).encode()})
+    reads = []
+
+    async def fetch(query):
+        reads.append(query)
+        return answer(sim.store, query)
+
+    async def ask(*positions):
+        lists = LongLists(sim.store, fetch)
+        return [(await lists.answer(query, each)).open(query.answer)[0] for each in positions]
+
+    whole, *items = asyncio.run(ask(0, 1, 4999))
+
+    assert (len(json.loads(whole.value)), whole.one_of, len(reads)) == (5000, None, 1)
+    assert [(each.value, each.one_of) for each in items] == [(b"1", 5000), (b"4999", 5000)]
