@@ -23,7 +23,8 @@ def failure_of(error: BaseException) -> Failure:
     frames = [
         _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_users(code.co_filename)
     ]
-    frames = [frame for frame, _ in itertools.groupby(frames)]  # A recursion would crowd out its caller.
+    # A recursion would crowd out its caller, and a generator expression would show its line twice.
+    frames = [[*same][-1] for _, same in itertools.groupby(frames, lambda frame: (frame.path, frame.line))]
     message = _text(error)
     match error:
         case SyntaxError(filename=str(path)) if not path.startswith("<"):  # Not text that was given to `eval`.
