@@ -22,7 +22,7 @@ class Clock:
 
     def __init__(self, folder, off_by=0):
         found = [*Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")]
-        library = found[0] if found else servers.give_up("libfaketime is not installed. .ci/run says how to get it.")
+        library = found[0] if found else servers.give_up("This needs libfaketime. Try `apt install faketime`.")
         self._folder, self._wall, self._passed = folder, off_by, 0
         folder.mkdir(parents=True)
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)

@@ -29,7 +29,7 @@ class Network(contextlib.ExitStack):
     def __enter__(self):
         self.program = servers.find_program("iproute2", ["ip"], ["/usr/sbin"])
         if os.geteuid():
-            servers.give_up("Only root can make network namespaces.")
+            servers.give_up("This makes network namespaces, so run it as root on Linux.")
         # 198.18.0.0/15 is set aside for tests.
         self._bridge, self._subnet, self._count = f"ww{os.getpid()}", f"198.18.{os.getpid() % 256}", 1
         self.address = f"{self._subnet}.1"

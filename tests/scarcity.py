@@ -25,11 +25,12 @@ class Disk(contextlib.AbstractContextManager):
 
     def __init__(self, path, mib, inodes=1000):
         if sys.platform != "linux" or os.geteuid():
-            servers.give_up("Only root on Linux can mount a tmpfs.")
+            servers.give_up("This mounts a tmpfs, so run it as root on Linux.")
         self.path = path
         path.mkdir(parents=True, exist_ok=True)
         options = f"size={mib}m,nr_inodes={inodes},mode=700"
-        subprocess.run(["mount", "-t", "tmpfs", "-o", options, "windward-test", path], check=True)
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "windward-test", path]).returncode:
+            servers.give_up("Root cannot mount a tmpfs here. In a container, add the capability SYS_ADMIN.")
 
     def __exit__(self, *_):
         subprocess.run(["umount", "--lazy", self.path], check=True)

@@ -30,6 +30,19 @@ PASSWORD = "s3cr@t/w:rd"
 PATIENCE = 60
 #: Where .ci/run installs it.
 MYSQLD = "/opt/windward-mysql/bin/mysqld"
+#: How to get what a test may find missing.
+INSTALL = {
+    "Chromium": "apt install chromium",
+    "Docker Compose": "micromamba install -c conda-forge docker-compose",
+    "Kubernetes": "micromamba install -c conda-forge etcd kubernetes-server",
+    "MariaDB": "apt install mariadb-server",
+    "MySQL": "apt install mariadb-server` or `brew install mysql",
+    "PostgreSQL": "apt install postgresql` or `brew install postgresql",
+    "Redis": "apt install redis-server` or `brew install redis",
+    "git": "apt install git",
+    "iproute2": "apt install iproute2",
+    "pkg-config": "apt install pkg-config",
+}
 
 
 @dataclass(frozen=True)
@@ -289,6 +302,7 @@ def certificate(folder):
 
 
 def give_up(why):
+    """Skip the test for what the machine lacks, or fail it in CI, which must lack nothing."""
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
 
 
@@ -297,7 +311,7 @@ def find_program(product, names, folders=()):
     for name in names:
         if found := shutil.which(name, path=path):
             return found
-    return give_up(f"{product} is not installed: there is no {names[-1]} on PATH. .ci/run says how to get it.")
+    return give_up(f"This needs {product}, and there is no {names[-1]} on PATH. Try `{INSTALL[product]}`.")
 
 
 def _unprivileged():

@@ -300,7 +300,6 @@ def test_a_result_that_cannot_travel_says_so(airflow3, tiny, capsys):
 @pytest.mark.filterwarnings("ignore:Cannot (locate|pickle)")
 @pytest.mark.parametrize("serializer", ["cloudpickle", "dill"])
 def test_other_serializers_carry_what_the_dag_file_defines(airflow3, bare, tmp_path, monkeypatch, serializer):
-    pytest.importorskip(serializer)
     (tmp_path / f"{serializer}_dag.py").write_text(
         "import threading\nLOCK, TWO = threading.Lock(), 2\n"
         "class Point:\n    x = 4\n"

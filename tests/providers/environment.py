@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from instance import ROOT, clean_environment
+from servers import find_program, give_up
 
 from windward.operators.isolated.installers import find_uv
 
@@ -23,6 +24,9 @@ def call(*words, **environment):
 
 def make(venv):
     """Gives its interpreter."""
+    pkg_config = find_program("pkg-config", ["pkg-config"])
+    if all(subprocess.run([pkg_config, "--exists", name]).returncode for name in ("mysqlclient", "libmariadb")):
+        give_up("The mysql provider needs MySQL's headers. Try `apt install libmariadb-dev`.")
     uv = Path(find_uv())
     python, pinned = venv / "bin/python", {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
     call(uv, "venv", "--python", sys.executable, venv)
