@@ -74,6 +74,8 @@ def _answer(line):
 
     for number, descriptor in enumerate(socket.recv_fds(line, 1, 3)[1]):
         os.dup2(descriptor, number)
+    # The server's own were perhaps files, and would still try to seek.
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
     words, environment, folder = marshal.loads(line.makefile("rb").read())
     os.environ.clear()
     os.environ.update(environment)
