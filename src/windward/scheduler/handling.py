@@ -1,18 +1,13 @@
-"""What each message leads to within one step, and what follows from that."""
+"""Takes each message to its handler, and turns the result or the refusal into a reply."""
 
-import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import msgspec
 
-from windward.engine import alerts
-from windward.engine.run import ActiveRun
-from windward.engine.task import Task
 from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.model.ids import MAX_ID_LENGTH
-from windward.model.records import Observation
 from windward.protocol import commands
 from windward.protocol.jobs import Consulted, Examined
 from windward.protocol.reports import (
@@ -30,16 +25,15 @@ from windward.protocol.reports import (
 )
 from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState, SetVariable
 from windward.protocol.workers import Claim, Post
+from windward.scheduler.advancing import follow_up
 from windward.scheduler.handlers import (
     admin,
     assets,
     auditing,
     backfills,
-    callbacks,
     catalog,
     consulting,
     deleting,
-    dispatch,
     gates,
     repairs,
     runs,
@@ -49,12 +43,8 @@ from windward.scheduler.handlers import (
     watchers,
 )
 from windward.scheduler.messages import FileGone, FileLoaded, FromInbox, Message, Stopping
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import Step
 from windward.store import blobs, inbox
-
-T = TypeVar("T")
-
-MAX_TENDED = 250
 
 _NO_SHARED_SCRATCH = (
     "scratch is a folder in the server's home, and this task runs on a worker. "
@@ -178,73 +168,3 @@ def _handle_together(step: Step, together: commands.Together, actor: str | None)
         replies.append(reply)
         follow_up(step)
     return Reply.of(replies)
-
-
-def advance(step: Step) -> None:
-    state = step.state
-    for sleeper in list(state.alarms.due(step.now)):
-        if isinstance(sleeper, Task):
-            sleeper.run.offer(step.turn, sleeper)
-        elif isinstance(sleeper, ActiveRun):
-            alerts.ring(step.turn, sleeper)
-        elif isinstance(sleeper, Observation):
-            state.to_examine[sleeper.id] = None
-        elif isinstance(sleeper, str):
-            step.tend(sleeper)
-        else:
-            state.watchers_due = True
-    follow_up(step)
-    # At midnight every DAG is due, and that must not be one commit that all other work waits for.
-    due = [*itertools.islice(step.to_tend, MAX_TENDED), *itertools.islice(state.untended, MAX_TENDED)]
-    state.untended |= step.to_tend
-    step.to_tend = {}
-    for dag_id in dict.fromkeys(due):
-        del state.untended[dag_id]
-        runs.tend(step, state.dags[dag_id])
-        follow_up(step)
-    # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
-    state.untended |= step.to_tend
-    waits.review(step)
-    follow_up(step)
-    tasks.launch_ready(step)
-    callbacks.launch_owed(step)
-    waits.start_triggers(step)
-    watchers.review(step)
-    consulting.ask_all(step)
-    gates.ask_all(step)
-
-
-def follow_up(step: Step) -> None:
-    """Act on what the engine has decided, until that leads to nothing more."""
-    turn, state = step.turn, step.state
-    while True:
-        for when, sleeper in _drain(turn.alarms):
-            state.alarms.set(sleeper, when)
-        for wait in _drain(turn.dropped_waits):
-            waits.forget(step, wait)
-        for task in _drain(turn.abandoned):
-            tasks.claim(step, task)
-        for task in _drain(turn.ready):
-            state.queue.add(task)
-        for task in _drain(turn.settled):
-            tasks.settled(step, task)
-            state_stores.settled(step, task)
-        for run in _drain(turn.ended):
-            runs.ended(step, run)
-        for callback in _drain(turn.callbacks):
-            callbacks.take_on(step, callback)
-        for order in _drain(turn.stops):
-            dispatch.stop(step, order)
-        withdrawn = _drain(state.withdrawn) if step.role is not Role.CLERK else []
-        if not (withdrawn or turn.need_past):
-            return
-        for launch in withdrawn:
-            tasks.close(step, launch)
-        for task in _drain(turn.need_past):
-            tasks.consult_past(step, task)
-
-
-def _drain(items: list[T]) -> list[T]:
-    taken = items.copy()
-    items.clear()
-    return taken

@@ -19,14 +19,11 @@ from windward.logs.files import remove_logs
 from windward.model.failures import Failure
 from windward.model.reasons import Reason
 from windward.protocol.jobs import Loaded, RunWatcher
-from windward.protocol.reports import (
-    Finished,
-    Outcome,
-    Suspended,
-)
+from windward.protocol.reports import Finished, Outcome, Suspended
 from windward.protocol.requests import Reply
 from windward.protocol.workers import Post
-from windward.scheduler.handling import HalfDoneError, advance, follow_up, handle
+from windward.scheduler.advancing import advance, follow_up
+from windward.scheduler.handling import HalfDoneError, handle
 from windward.scheduler.messages import Actions, FileLoaded, FromInbox, Message, Stopping
 from windward.scheduler.reading import queries
 from windward.scheduler.restore import restore
@@ -153,17 +150,16 @@ class Scheduler:
             state.counters.sequence += 1
             self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
             state.limits.disk_shortage = self.disk_shortage
-            turn = Turn(now, self._new_id)
             step = Step(
-                tx,
-                turn,
-                state,
-                self._role,
-                self._settings,
-                self._store.cipher,
-                self.masker,
-                self.loaded_at,
-                self._server,
+                tx=tx,
+                turn=Turn(now, self._new_id),
+                state=state,
+                role=self._role,
+                settings=self._settings,
+                cipher=self._store.cipher,
+                masker=self.masker,
+                loaded_at=self.loaded_at,
+                server=self._server,
             )
             if self.state is None:
                 state.running_watchers = dict(self._watchers)

@@ -144,16 +144,16 @@ class Server:
         self.gateway.servers = [each.node.url for each in servers if each.node.url]
 
     async def _take_turns(self, node: Node | None, on_ready: OnReady) -> None:
-        launch = self._launch if self._crew else None
         parts = ServerParts(
-            self._settings,
-            self._store,
-            self._supervisor,
-            self._transfers,
-            self._executors,
-            self._notice,
-            launch,
-            self._stop,
+            settings=self._settings,
+            store=self._store,
+            masker=self.masker,
+            supervisor=self._supervisor,
+            transfers=self._transfers,
+            executors=self._executors,
+            on_notice=self._notice,
+            launch=self._launch if self._crew else None,
+            stop=self._stop,
         )
         while not self._stopping:
             try:

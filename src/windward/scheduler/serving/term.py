@@ -26,7 +26,9 @@ from windward.scheduler.owner import Scheduler
 from windward.scheduler.reading import queries
 from windward.scheduler.restore import without_a_lease
 from windward.scheduler.serving.lease_monitor import LeaseMonitor
+from windward.scheduler.serving.tidying import keep_tidying
 from windward.scheduler.serving.transfers import Transfers
+from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import inbox, ownership, records
 from windward.store.database import Store, StoreUnavailableError
@@ -53,6 +55,7 @@ class ServerParts:
 
     settings: Settings
     store: Store
+    masker: Masker
     supervisor: Supervisor
     transfers: Transfers
     executors: Mapping[ExecutorName, Maker]
@@ -90,8 +93,9 @@ class Term:
                 self.folder = Folder(self._supervisor, self._group, self.ask, stored)
                 self.local = LocalExecutor(self._supervisor, self._group)
                 self._triggers = Triggers(self._supervisor, self._group.create_task)
-                for service in (self._keep_folder(on_ready), self._serve_inbox(), self._parts.transfers.keep_tidying()):
-                    self._group.create_task(service)
+                self._group.create_task(self._keep_folder(on_ready))
+                self._group.create_task(self._serve_inbox())
+                self._group.create_task(keep_tidying(self._store, self._settings, self._parts.masker))
                 if leased or self._executors or self._store.backend.is_shared:
                     self._group.create_task(self._keep_leases())
                 on_start(self)

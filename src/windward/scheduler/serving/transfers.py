@@ -1,33 +1,26 @@
-"""Does a server's work on files in threads, so that a slow store holds up only the task that needs it."""
+"""Reads and writes large XComs in threads, so that a slow store holds up only the task that needs it."""
 
 import asyncio
-import contextlib
-import logging
 import threading
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from windward.model.errors import WindwardError
 from windward.protocol.requests import GetXComs, PushXCom, Query, Reply
 from windward.scheduler.reading.answers import answer
-from windward.scheduler.serving import archiving, offloading, sweeping
+from windward.scheduler.serving import offloading
 from windward.scheduler.serving.long_lists import LongLists
-from windward.scheduler.serving.relay import SHELF_LIFE
 from windward.secrets.masking import Masker
 from windward.settings import Settings
-from windward.store import blobs, leftovers
+from windward.store import blobs
 from windward.store.database import Store, StoreUnavailableError
 from windward.store.impatience import in_thread
 from windward.store.xcoms import InAFileError
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 #: Each transfer holds a few copies of its value in memory.
 TRANSFERS = 4
-SWEEP_SECONDS, SWEEP_SECONDS_AT_MOST = 2.0, 300.0
 
 
 class Transfers:
@@ -86,30 +79,6 @@ class Transfers:
             return Reply.refusing(error)
         finally:
             over.set()
-
-    async def keep_tidying(self) -> None:
-        """For the server that schedules."""
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._keep_sweeping())
-            if url := self._settings.log_url:
-                group.create_task(archiving.keep_archiving(self._store, url, self._masker))
-
-    async def _keep_sweeping(self) -> None:
-        pause = SWEEP_SECONDS
-        while True:
-            problem = None
-            with contextlib.suppress(StoreUnavailableError):
-                if problem := await asyncio.wrap_future(in_thread(self._sweep)):
-                    log.warning("%s", self._masker.mask(problem))
-            pause = min(2 * pause, SWEEP_SECONDS_AT_MOST) if problem else SWEEP_SECONDS
-            await asyncio.sleep(pause)
-
-    def _sweep(self) -> str | None:
-        # By then its write has timed out, and a message about it in the inbox has expired.
-        blobs.give_up_older_than(self._store, timedelta(seconds=self._settings.storage.timeout) + SHELF_LIFE)
-        with self._store.read() as tx:
-            due = leftovers.exist(tx)
-        return sweeping.sweep(self._store) if due else None
 
     async def _transfer(self, work: Callable[[], T]) -> T:
         async with self._turns, asyncio.timeout(self._settings.storage.timeout):
