@@ -54,7 +54,7 @@ BUGS = {
     ),
     "slots in use are forgotten at a restart": (
         restore._restore_run,
-        "tasks.claim(step, task)",
+        "tasks.hold_slots(step, task)",
         "pass",
         " holds|a reload changes nothing",
     ),

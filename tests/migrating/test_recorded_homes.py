@@ -30,7 +30,7 @@ HOMES = [
 def next_run(move, dag_id):
     dag = move.windward.dag(dag_id)
     for interval in plans.coming_intervals(dag, move.airflow.now):
-        if not move.windward.query(runs.covering, dag_id, interval):
+        if not move.windward.query(runs.in_place_of, dag_id, interval):
             return planning.scheduled_run(dag, interval, move.airflow.now)
     return None
 

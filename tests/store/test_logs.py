@@ -62,7 +62,7 @@ def archive(store, root):
 
 def clean(store):
     with store.write() as tx:
-        history.delete_leftovers(tx, datetime.now(UTC) + timedelta(days=1))
+        history.delete_unused(tx, datetime.now(UTC) + timedelta(days=1))
 
 
 def with_logs(**given):
@@ -159,7 +159,7 @@ def test_cleaning_takes_the_old_logs_of_no_task_and_tries_their_objects_again(st
     write(store, "of a watcher", name="watchers/a.log")
     archive(store, root)
     with store.write() as tx:
-        history.delete_leftovers(tx, datetime.now(UTC) - timedelta(days=1))
+        history.delete_unused(tx, datetime.now(UTC) - timedelta(days=1))
     sweep(store)
     with store.read() as tx:
         assert logs.names_of_no_task(tx) == [NAME, "watchers/a.log"]

@@ -206,7 +206,7 @@ def test_deleting_a_dag_takes_all_that_is_its_own_and_disowns_its_files(store):
                 add(tx, table, **{name: value for name, value in links.items() if name in table.c})
 
         history.delete_dag(tx, AWKWARD)
-        history.delete_leftovers(tx, LATE + TICK)
+        history.delete_unused(tx, LATE + TICK)
 
         left = {table.name for table in schema.metadata.sorted_tables if tx.execute(sa.select(table)).first()}
         assert not left & {"run", "task_instance", "xcom", "delivery", "asset_event", "asset_event_key", "backfill"}

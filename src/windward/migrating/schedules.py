@@ -109,7 +109,7 @@ def _describe(job: Job, dag: Dag, line: DagLine, held: list[Run]) -> None:
     tx, now, timing = job.step.tx, job.step.now, dag.spec.timing
     line.unfinished = len(held)
     coming = zip(range(_MAX_PASSED), plans.coming_intervals(dag, now), strict=False)
-    following = next((each for _, each in coming if not stored.covering(tx, dag.dag_id, each)), None)
+    following = next((each for _, each in coming if not stored.in_place_of(tx, dag.dag_id, each)), None)
     line.next_run = following.start if following else None
     if following and following.due <= now and (owed := timetables.backlog(timing, dag.last_interval, now)):
         line.due = owed.runs - summaries.backfilled(tx, dag.dag_id, owed.first.start, owed.last.start)

@@ -68,7 +68,7 @@ def follow_up(step: Step) -> None:
         for wait in _drain(turn.dropped_waits):
             waits.forget(step, wait)
         for task in _drain(turn.abandoned):
-            tasks.claim(step, task)
+            tasks.hold_slots(step, task)
         for task in _drain(turn.ready):
             state.queue.add(task)
         for task in _drain(turn.settled):

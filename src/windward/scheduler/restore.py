@@ -54,7 +54,7 @@ def _restore_run(step: Step, record: Run) -> None:
     for task in run:
         if task.launch:
             step.state.launches[task.launch.id] = task
-        tasks.claim(step, task)
+        tasks.hold_slots(step, task)
         waits.take_up(step, task)
     if record.state in ACTIVE:
         step.state.active[record.dag_id][record.id] = run

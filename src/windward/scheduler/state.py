@@ -55,7 +55,7 @@ class State:
         self.held_by_past: dict[str, dict[tuple[int, str], list[Task]]] = defaultdict(dict)
         self.waits: dict[str, Task] = {}
         #: The waits that watch each run, which they name by its DAG and its id or logical date.
-        self.watchers: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
+        self.watchings: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
         #: For each DAG, the waits for those of its runs that cover some time.
         self.coverings: dict[str, dict[str, Covering]] = defaultdict(dict)
         self.unstarted_triggers: dict[str, None] = {}

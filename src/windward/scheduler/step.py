@@ -74,7 +74,7 @@ class Step:
             if self.state.with_watchers or self.state.running_watchers:
                 saved = (*self.changes.added, *self.changes.changed)
                 self.state.watchers_due |= any(isinstance(each, Dag | DagFile) for each in saved)
-            is_watched = self.state.watchers or self.state.coverings
+            is_watched = self.state.watchings or self.state.coverings
             for record in (*self.changes.added, *self.changes.changed) if is_watched else ():
                 if isinstance(record, Run):
                     self.touched.setdefault(record.id, set()).add(None)

@@ -48,7 +48,7 @@ def _discard_logs(tx: Transaction, query: sa.Select[tuple[str]]) -> list[str]:
     return list(tx.scalars(query))
 
 
-def delete_leftovers(tx: Transaction, before: datetime) -> None:
+def delete_unused(tx: Transaction, before: datetime) -> None:
     """Old events that nobody waits for, old audit entries and logs, and the graphs and code that nothing refers to."""
     still_open = delivery.c.fate.in_([Fate.PENDING, *HELD])
     delivered = sa.select(delivery.c.event).where(still_open | delivery.c.run.is_not(None))

@@ -46,7 +46,7 @@ def dated(tx: Transaction, dag_id: str, logical_date: datetime) -> Run | None:
     return next(iter(fetch(tx, Run, _DATED, dag=dag_id, date=logical_date)), None)
 
 
-def covering(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
+def in_place_of(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
     """The run that takes the place of a scheduled one: by its logical date, or else by its partition."""
     if interval.dated:
         return dated(tx, dag_id, interval.start)
@@ -81,11 +81,11 @@ _DATE_OR_DUE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
 
 
 def matching(tx: Transaction, wanted: FindRuns) -> list[Run]:
-    query = select(Run).where(*meeting(wanted)).order_by(_DATE_OR_DUE.desc(), run.c.id.desc())
+    query = select(Run).where(*conditions_of(wanted)).order_by(_DATE_OR_DUE.desc(), run.c.id.desc())
     return fetch(tx, Run, query.limit(wanted.last))[::-1]
 
 
-def meeting(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
+def conditions_of(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
     for name in ("dag_id", "run_id", "logical_date", "state", "run_type"):
         if given := getattr(wanted, f"{name}s"):
             yield run.c[name].in_(given)

@@ -118,7 +118,11 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
 
 
 def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
-    query = sa.select(xcom, run.c.dag_id, run.c.run_id, run.c.logical_date).join(run).where(*runs.meeting(wanted.runs))
+    query = (
+        sa.select(xcom, run.c.dag_id, run.c.run_id, run.c.logical_date)
+        .join(run)
+        .where(*runs.conditions_of(wanted.runs))
+    )
     if wanted.key is not None:
         query = query.where(xcom.c.key == wanted.key)
     for column, allowed in ((xcom.c.task_id, wanted.task_ids), (xcom.c.map_index, wanted.map_indexes)):

@@ -140,7 +140,7 @@ def test_a_watcher_is_woken_by_the_commit_that_it_waits_for_even_if_that_run_cam
 
     assert sim.launched == ["d_task"]
     sim.finish("d_task")
-    assert (sim.scheduler.state.watchers, sim.scheduler.state.waits) == ({}, {})
+    assert (sim.scheduler.state.watchings, sim.scheduler.state.waits) == ({}, {})
 
 
 def test_only_a_fitting_answer_from_a_named_person_resumes_a_question(sim):

@@ -92,7 +92,7 @@ def tend(step: Step, dag: Dag) -> None:
 
 
 def _start(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
-    existing = runs.covering(step.flushed(), dag.dag_id, item.interval)
+    existing = runs.in_place_of(step.flushed(), dag.dag_id, item.interval)
     # A date that is being retried has this backfill's own failed run.
     reprocess = Reprocess.FAILED if existing and existing.backfill == backfill.id else backfill.reprocess
     if existing and (why := plans.why_left_alone(step.tx, existing, backfill.task_ids, reprocess)):

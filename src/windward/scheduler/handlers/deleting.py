@@ -35,6 +35,6 @@ def prune(step: Step, command: Prune) -> Pruned:
     old = history.prunable(step.flushed(), command.before, command.dag_ids, RUNS_PER_BATCH)
     logs = history.delete_runs(step.tx, old)
     if len(old) < RUNS_PER_BATCH and not command.dag_ids:
-        history.delete_leftovers(step.tx, command.before)
+        history.delete_unused(step.tx, command.before)
         state_stores.delete_expired(step.tx, min(command.before, step.now))
     return Pruned(len(old), logs)

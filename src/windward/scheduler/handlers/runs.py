@@ -139,7 +139,7 @@ def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
     if not interval or interval.end > step.now:
         interval = planned
     run = planning.scheduled_run(dag, interval, step.now)
-    if not stored.covering(step.with_runs_of(dag.dag_id), dag.dag_id, interval):
+    if not stored.in_place_of(step.with_runs_of(dag.dag_id), dag.dag_id, interval):
         create_run(step, dag, run)
     step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)

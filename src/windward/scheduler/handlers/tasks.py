@@ -66,7 +66,7 @@ def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
         return None
     step.changes.update(lease, holder=bid.holder)
     task.explain(step.turn, Reason(Why.STARTING))
-    claim(step, task)
+    hold_slots(step, task)
     dispatch.tell_executor(step, task, lease)
     dag = step.state.dags[task.run.record.dag_id]
     return _job(step, task, *_about(step, task.run.record)), Needs.of(step.state.files[dag.path], dag.spec)
@@ -75,7 +75,7 @@ def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
 def delayed(step: Step, report: Delayed) -> None:
     if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
         task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
-        claim(step, task)
+        hold_slots(step, task)
 
 
 def recalled(step: Step, recall: Recalled) -> None:
@@ -84,24 +84,6 @@ def recalled(step: Step, recall: Recalled) -> None:
         if not isinstance(report, Interrupted) and report.failure:
             report = replace(report, failure=report.failure.masked(step.masker.mask))
         finished(step, report) if isinstance(report, Finished) else cut_off(step, report)
-
-
-def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:
-    return run_info(run), jobs.previous_success(step, run)
-
-
-def _job(step: Step, task: Task, run: RunInfo, previous_success: RunInfo | None) -> RunTask:
-    assert task.launch
-    assert task.attempt
-    return RunTask(
-        id=task.launch.id,
-        code=jobs.code_of(step, run.dag_id),
-        log=task.attempt.log,
-        run=run,
-        previous_success=previous_success,
-        task=replace(task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
-        resume=waits.resume_of(step, task.wait) if task.wait else None,
-    )
 
 
 def started(step: Step, report: Started) -> None:
@@ -122,7 +104,7 @@ def dozing(step: Step, report: Dozing) -> None:
         if reason and report.interval and report.interval >= LEAST_POKE_REPORTED:
             reason = replace(reason, since=step.now, until=step.now + report.interval)
         task.explain(step.turn, reason)
-        claim(step, task)
+        hold_slots(step, task)
 
 
 def suspended(step: Step, report: Suspended) -> None:
@@ -135,7 +117,7 @@ def suspended(step: Step, report: Suspended) -> None:
         waits.take_up(step, task)
 
 
-def claim(step: Step, task: Task) -> None:
+def hold_slots(step: Step, task: Task) -> None:
     """Have the task hold what its state calls for."""
     limits, reason = step.state.limits, task.record.reason
     if task.launch:
@@ -148,7 +130,7 @@ def claim(step: Step, task: Task) -> None:
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
-    put_xcom(step, owner(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
+    put_xcom(step, _writable_by(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
 
 
 def claim_scratch(step: Step, request: ClaimScratch) -> str:
@@ -218,23 +200,10 @@ def settled(step: Step, task: Task) -> None:
     step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
 
 
-def owner(step: Step, launch: str) -> Task:
-    """The task that a launch may write for: while it runs, and then from its callbacks."""
-    task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
-    if not task:
-        raise WindwardError(_DISOWNED)
-    return task
-
-
 def check_sender(step: Step, launch: str | None) -> None:
     """Refuse a command from a process that has lost its task. Callbacks and people may always send one."""
     if launch and not callbacks.claimed_by(step, launch):
-        owner(step, launch)
-
-
-def _owned_by(step: Step, launch: str) -> Task | None:
-    task = step.state.launches.get(launch)
-    return task if task and task.in_flight else None
+        _writable_by(step, launch)
 
 
 def put_xcom(
@@ -244,13 +213,44 @@ def put_xcom(
     xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
 
 
-def _notice_retry(step: Step, task: Task) -> None:
-    if task in task.run.unfinished and task.attempt and task.attempt.ended_at:
-        step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))
-
-
 def close(step: Step, launch: str) -> None:
     dispatch.end(step, launch)
     if task := step.state.launches.pop(launch, None):
         attempts.close(step.turn, task)
-        claim(step, task)
+        hold_slots(step, task)
+
+
+def _writable_by(step: Step, launch: str) -> Task:
+    """The task that a launch may write for: while it runs, and then from its callbacks."""
+    task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
+    if not task:
+        raise WindwardError(_DISOWNED)
+    return task
+
+
+def _owned_by(step: Step, launch: str) -> Task | None:
+    task = step.state.launches.get(launch)
+    return task if task and task.in_flight else None
+
+
+def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:
+    return run_info(run), jobs.previous_success(step, run)
+
+
+def _job(step: Step, task: Task, run: RunInfo, previous_success: RunInfo | None) -> RunTask:
+    assert task.launch
+    assert task.attempt
+    return RunTask(
+        id=task.launch.id,
+        code=jobs.code_of(step, run.dag_id),
+        log=task.attempt.log,
+        run=run,
+        previous_success=previous_success,
+        task=replace(task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
+        resume=waits.resume_of(step, task.wait) if task.wait else None,
+    )
+
+
+def _notice_retry(step: Step, task: Task) -> None:
+    if task in task.run.unfinished and task.attempt and task.attempt.ended_at:
+        step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))

@@ -41,7 +41,7 @@ def take_up(step: Step, task: Task) -> None:
     step.state.waits[wait.id] = task
     if isinstance(wait.awaited, Watching):
         for key in _keys(wait.awaited):
-            step.state.watchers[key][wait.id] = wait.awaited
+            step.state.watchings[key][wait.id] = wait.awaited
         _look(step, wait.id, wait.awaited)
     elif isinstance(wait.awaited, Covering):
         step.state.coverings[wait.awaited.dag_id][wait.id] = wait.awaited
@@ -54,9 +54,9 @@ def forget(step: Step, wait: Wait) -> None:
     step.state.waits.pop(wait.id, None)
     step.state.unstarted_triggers.pop(wait.id, None)
     for key in _keys(wait.awaited) if isinstance(wait.awaited, Watching) else ():
-        step.state.watchers[key].pop(wait.id, None)
-        if not step.state.watchers[key]:
-            del step.state.watchers[key]
+        step.state.watchings[key].pop(wait.id, None)
+        if not step.state.watchings[key]:
+            del step.state.watchings[key]
     if isinstance(wait.awaited, Covering):
         step.state.coverings[wait.awaited.dag_id].pop(wait.id, None)
         if not step.state.coverings[wait.awaited.dag_id]:
@@ -78,7 +78,7 @@ def review(step: Step) -> None:
     for key, task_ids in touched.items():
         run = runs.by_id(step.tx, key)
         for name in (run.run_id, run.logical_date):
-            for wait_id, watching in list(step.state.watchers.get((run.dag_id, name), {}).items()):
+            for wait_id, watching in list(step.state.watchings.get((run.dag_id, name), {}).items()):
                 if not task_ids.isdisjoint(watching.task_ids or [None]):
                     _look(step, wait_id, watching)
         for wait_id, wanted in step.state.coverings.get(run.dag_id, {}).items():

@@ -150,7 +150,7 @@ def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
     for interval in sorted(
         order.intervals, key=lambda each: each.partition_date or each.start, reverse=order.backwards
     ):
-        run = existing.get(interval.start) if interval.dated else runs.covering(tx, dag.dag_id, interval)
+        run = existing.get(interval.start) if interval.dated else runs.in_place_of(tx, dag.dag_id, interval)
         if run and (why := why_left_alone(tx, run, order.task_ids, order.reprocess)):
             left_alone[why] += 1
             continue
@@ -200,7 +200,7 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS
     for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:
             return planner.plan(truncated=True)
-        if not runs.covering(tx, dag_id, interval):
+        if not runs.in_place_of(tx, dag_id, interval):
             run = planning.scheduled_run(dag, interval, now)
             planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
     return planner.plan()
