@@ -12,7 +12,7 @@ from windward.model.ids import digest
 from windward.model.records import HELD, AssetEvent, Delivery, Fate, Observation, Run
 from windward.model.states import ACTIVE, RunState
 from windward.store.database import Transaction
-from windward.store.records import build, fetch, select
+from windward.store.records import build, fetch, fetch_one, select
 from windward.store.schema import (
     asset_event,
     asset_event_key,
@@ -91,7 +91,7 @@ def latest_for(tx: Transaction, dag_id: str, limit: int) -> list[Delivered]:
 
 
 def observed(tx: Transaction, key: str) -> Observation | None:
-    return next(iter(fetch(tx, Observation, select(Observation).where(observation.c.id == key))), None)
+    return fetch_one(tx, Observation, select(Observation).where(observation.c.id == key))
 
 
 def troubled(tx: Transaction) -> list[Observation]:

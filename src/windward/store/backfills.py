@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from windward.model.records import Backfill, BackfillItem, Progress
 from windward.model.states import RunState
 from windward.store.database import Transaction
-from windward.store.records import fetch, select
+from windward.store.records import fetch, fetch_one, select
 from windward.store.schema import backfill, backfill_item, run
 
 _WAITING = sa.and_(backfill_item.c.run.is_(None), backfill_item.c.left_alone.is_(None))
@@ -19,7 +19,7 @@ def next_id(tx: Transaction) -> int:
 
 
 def by_id(tx: Transaction, key: int) -> Backfill | None:
-    return next(iter(fetch(tx, Backfill, select(Backfill).where(backfill.c.id == min(key, 2**62)))), None)
+    return fetch_one(tx, Backfill, select(Backfill).where(backfill.c.id == min(key, 2**62)))
 
 
 def listing(tx: Transaction, dag_id: str | None = None, *, under_way: bool = False) -> list[Backfill]:
@@ -49,16 +49,13 @@ def requeue_failed(tx: Transaction, key: int) -> int:
 
 def progress(tx: Transaction, of: Backfill) -> Progress:
     left_alone = backfill_item.c.left_alone.is_not(None)
-    query = sa.select(run.c.state, left_alone, sa.func.count()).select_from(
-        backfill_item.outerjoin(run, backfill_item.c.run == run.c.id)
-    )
+    query = sa.select(run.c.state, left_alone, sa.func.count())
+    query = query.outerjoin_from(backfill_item, run, backfill_item.c.run == run.c.id)
+    query = query.where(backfill_item.c.backfill == of.id).group_by(run.c.state, left_alone)
     counts = Counter[str]()
-    for state, is_left_alone, count in tx.execute(
-        query.where(backfill_item.c.backfill == of.id).group_by(run.c.state, left_alone)
-    ):
-        counts["left_alone" if is_left_alone else "running" if state is RunState.QUEUED else state or "waiting"] += (
-            count
-        )
+    for state, is_left_alone, count in tx.execute(query):
+        of_run = "running" if state is RunState.QUEUED else state or "waiting"
+        counts["left_alone" if is_left_alone else of_run] += count
     return Progress(**counts)
 
 

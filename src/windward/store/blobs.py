@@ -7,6 +7,7 @@ With `IN_DATABASE` for a root, pieces in the database take the place of the file
 
 import os
 import uuid
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def write(store: Store, root: str, name: str, content: bytes) -> None:
     with store.jot() as tx:
         tx.execute(blob.insert().values(pending=True, **entry))
     place, sealed = places.resolved(store.home, location), nonce + AESGCM(key).encrypt(nonce, content, None)
-    _write_pieces(store, name, sealed) if root == IN_DATABASE else places.write(place, sealed)
+    if root == IN_DATABASE:
+        _write_pieces(store, name, sealed)
+    else:
+        places.write(place, sealed)
     with store.read() as tx:
         if is_pending(tx, name):
             return
@@ -66,6 +70,20 @@ def remove(store: Store, place: str) -> None:
         pieces.delete(store, blob_piece, blob_piece.c.blob == name)
     else:
         places.remove(place)
+
+
+def pieces_of(name: str, content: bytes) -> Iterator[dict[str, object]]:
+    """As rows of `blob_piece`."""
+    for start in range(0, len(content), pieces.PIECE_BYTES):
+        yield {"blob": name, "start": start, "content": content[start : start + pieces.PIECE_BYTES]}
+
+
+def read_pieces(tx: Transaction, name: str) -> bytearray:
+    """One by one, since a driver holds all of a result, and some of them twice."""
+    content, query = bytearray(), sa.select(blob_piece.c.content).where(blob_piece.c.blob == name)
+    while piece := tx.scalar(query.where(blob_piece.c.start == len(content))):
+        content += piece
+    return content
 
 
 def is_pending(tx: Transaction, name: str) -> bool:
@@ -117,15 +135,6 @@ def _name_in_database(place: str) -> str | None:
 
 
 def _write_pieces(store: Store, name: str, content: bytes) -> None:
-    for start in range(0, len(content), pieces.PIECE_BYTES):
-        piece = {"blob": name, "start": start, "content": content[start : start + pieces.PIECE_BYTES]}
+    for piece in pieces_of(name, content):
         with store.jot() as tx:
             tx.execute(blob_piece.insert(), piece)
-
-
-def read_pieces(tx: Transaction, name: str) -> bytearray:
-    """One by one, since a driver holds all of a result, and some of them twice."""
-    content, query = bytearray(), sa.select(blob_piece.c.content).where(blob_piece.c.blob == name)
-    while piece := tx.scalar(query.where(blob_piece.c.start == len(content))):
-        content += piece
-    return content

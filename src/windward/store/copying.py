@@ -12,7 +12,6 @@ from windward.settings import Settings
 from windward.store import blobs, places, schema
 from windward.store.backends import Backend, Sqlite
 from windward.store.database import Store, Transaction
-from windward.store.pieces import PIECE_BYTES
 
 #: Some tables can have rows of megabytes, and the long ones have not.
 _LONG_TABLES = (schema.task_instance, schema.attempt, schema.run, schema.audit)
@@ -85,16 +84,14 @@ def _copy_table(tx: Transaction, into: Transaction, backend: Backend, table: sa.
 
 def _take_in_xcoms(home: Path, into: Transaction) -> None:
     """Those that are files in the home, which a server with a home of its own could not read."""
-    blob, piece = schema.blob, schema.blob_piece
+    blob = schema.blob
     for name, location in into.execute(sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))).all():
         # A restored backup may have come without its files.
         if location != f"{_XCOMS}/{name}" or not (home / location).is_file():
             continue
         content = places.read(str(home / location))
-        for start in range(0, len(content), PIECE_BYTES):
-            into.execute(
-                piece.insert(), {"blob": name, "start": start, "content": content[start : start + PIECE_BYTES]}
-            )
+        for piece in blobs.pieces_of(name, content):
+            into.execute(schema.blob_piece.insert(), piece)
         if blobs.read_pieces(into, name) != content:
             raise WindwardError(f"{home / location} reads back unlike what was written. Nothing was copied.")
         into.execute(blob.update().where(blob.c.id == name).values(location=f"{blobs.IN_DATABASE}/{name}"))

@@ -6,7 +6,7 @@ from windward.model.records import Dag, DagFile
 from windward.model.schedules import Never, Timing
 from windward.model.spec import DagSpec
 from windward.store.database import Transaction
-from windward.store.records import fetch, select
+from windward.store.records import fetch, fetch_one, select
 from windward.store.schema import dag, dag_file
 
 
@@ -15,7 +15,8 @@ def every(tx: Transaction) -> list[Dag]:
 
 
 def named(tx: Transaction, dag_id: str) -> Dag | None:
-    return next(map(_readable, fetch(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))), None)
+    found = fetch_one(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))
+    return _readable(found) if found else None
 
 
 def files(tx: Transaction) -> list[DagFile]:
@@ -23,7 +24,7 @@ def files(tx: Transaction) -> list[DagFile]:
 
 
 def file_at(tx: Transaction, path: str) -> DagFile | None:
-    return next(iter(fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))), None)
+    return fetch_one(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
 
 
 def broken_files(tx: Transaction) -> list[DagFile]:

@@ -11,7 +11,7 @@ from windward.model.states import ACTIVE
 from windward.store import runs, schema
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
-from windward.store.records import fetch, in_parts, select
+from windward.store.records import fetch, fetch_one, in_parts, select
 from windward.store.schema import attempt, delivery, import_memo, imported_event, imported_run, run, xcom
 
 _PARTS_OF_A_RUN = (
@@ -41,7 +41,7 @@ def entries(tx: Transaction, names: Iterable[str]) -> dict[str, ImportedRun]:
 
 
 def entry_of(tx: Transaction, key: int) -> ImportedRun | None:
-    return next(iter(fetch(tx, ImportedRun, select(ImportedRun).where(imported_run.c.run == key))), None)
+    return fetch_one(tx, ImportedRun, select(ImportedRun).where(imported_run.c.run == key))
 
 
 def runs_here(tx: Transaction, names: Iterable[str]) -> dict[str, int]:

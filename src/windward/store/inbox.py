@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
+from windward.model.ids import MAX_ID_LENGTH
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.expressions import Now
@@ -26,8 +27,8 @@ def tidy(tx: Transaction, now: datetime) -> None:
 
 
 def post(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> None:
-    sealed = cipher_of(tx).encrypt(command)
-    tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor[:250], created_at=now, expires_at=expires_at))
+    sealed, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
+    tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor, created_at=now, expires_at=expires_at))
 
 
 def waiting(tx: Transaction, taken: Collection[str] = ()) -> list[tuple[str, bytes, str]]:

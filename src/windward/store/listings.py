@@ -15,6 +15,7 @@ from windward.store.columns import Instant, Name
 from windward.store.database import Transaction
 from windward.store.expressions import SecondsBetween
 from windward.store.records import build, select
+from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 from windward.store.schema import asset_event, asset_event_key, audit, dag_version, delivery, run, task_instance, xcom
 from windward.store.search import Column, Page, Search, condition, page_of
 
@@ -59,7 +60,7 @@ _OF_RUN: dict[str, Column] = {
     "partition_key": run.c.partition_key,
     "partition_date": run.c.partition_date,
     "names": run.c.dag_id + " " + run.c.run_id,
-    "date": sa.func.coalesce(run.c.logical_date, run.c.run_after),
+    "date": DATE_OR_DUE,
     "backfill": run.c.backfill,
     "bundle_version": sa.literal(None, sa.Text),
     "triggering_user_name": run.c.triggered_by,
@@ -89,11 +90,7 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
     """The key, the DAG and the id of each run that matches, newest first."""
     fields = _OF_RUN | _times(run)
-    query = (
-        sa.select(run.c.id, run.c.dag_id, run.c.run_id)
-        .order_by(run.c.run_after.desc(), run.c.id.desc())
-        .limit(search.limit)
-    )
+    query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(*NEWEST_FIRST).limit(search.limit)
     found = tx.execute(query.where(*(condition(fields[each.field], each) for each in search.tests)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 

@@ -75,6 +75,11 @@ def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, *
     return [build(kind, row) for row in rows]
 
 
+def fetch_one(tx: Transaction, kind: type[R], query: sa.Select[Any], **bound: object) -> R | None:
+    """All of the result is read, so a query that can match many rows needs its own limit."""
+    return next(iter(fetch(tx, kind, query, **bound)), None)
+
+
 def build(kind: type[R], values: Iterable[Any]) -> R:
     """A document that cannot be decoded becomes None: a note or a cached date is not worth the whole record."""
     readable = (None if isinstance(value, Unreadable) else value for value in values)

@@ -14,10 +14,11 @@ from windward.model.states import ACTIVE, RunState, RunType, TaskState
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
 from windward.store.database import Transaction
-from windward.store.records import fetch, in_parts, select
+from windward.store.records import fetch, fetch_one, in_parts, select
 from windward.store.schema import attempt, dag, launch, run, task_instance, wait
 
-_NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
+DATE_OR_DUE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+NEWEST_FIRST = (run.c.run_after.desc(), run.c.id.desc())
 _ENDED_WORST_FIRST = [TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.SUCCESS]
 _WAITING_WORST_FIRST = [
     *(TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT, TaskState.SCHEDULED, TaskState.DEFERRED),
@@ -39,11 +40,11 @@ def by_id(tx: Transaction, key: int) -> Run:
 
 
 def named(tx: Transaction, dag_id: str, run_id: str) -> Run | None:
-    return next(iter(fetch(tx, Run, _NAMED, dag=dag_id, name=run_id)), None)
+    return fetch_one(tx, Run, _NAMED, dag=dag_id, name=run_id)
 
 
 def dated(tx: Transaction, dag_id: str, logical_date: datetime) -> Run | None:
-    return next(iter(fetch(tx, Run, _DATED, dag=dag_id, date=logical_date)), None)
+    return fetch_one(tx, Run, _DATED, dag=dag_id, date=logical_date)
 
 
 def in_place_of(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
@@ -53,7 +54,7 @@ def in_place_of(tx: Transaction, dag_id: str, interval: Interval) -> Run | None:
     date = interval.partition_date
     query = select(Run).where(run.c.dag_id == dag_id, run.c.partition_key == interval.partition_key)
     query = query.where(run.c.partition_date == date if date else run.c.run_after == interval.due)
-    return _first(tx, query.where(run.c.run_type.in_([RunType.SCHEDULED, RunType.BACKFILL])))
+    return fetch_one(tx, Run, query.where(run.c.run_type.in_([RunType.SCHEDULED, RunType.BACKFILL])).limit(1))
 
 
 def listing(
@@ -66,22 +67,18 @@ def listing(
     limit: int | None = None,
 ) -> list[Run]:
     """Newest first. `start` and `end` bound the logical date, or the due time of a run that has none."""
-    date = sa.func.coalesce(run.c.logical_date, run.c.run_after)
     query = select(Run).where(run.c.dag_id == dag_id)
     if states:
         query = query.where(run.c.state.in_(states))
     if start:
-        query = query.where(date >= start)
+        query = query.where(start <= DATE_OR_DUE)
     if end:
-        query = query.where(date <= end)
-    return fetch(tx, Run, query.order_by(*_NEWEST_FIRST).limit(limit))
-
-
-_DATE_OR_DUE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
+        query = query.where(end >= DATE_OR_DUE)
+    return fetch(tx, Run, query.order_by(*NEWEST_FIRST).limit(limit))
 
 
 def matching(tx: Transaction, wanted: FindRuns) -> list[Run]:
-    query = select(Run).where(*conditions_of(wanted)).order_by(_DATE_OR_DUE.desc(), run.c.id.desc())
+    query = select(Run).where(*conditions_of(wanted)).order_by(DATE_OR_DUE.desc(), run.c.id.desc())
     return fetch(tx, Run, query.limit(wanted.last))[::-1]
 
 
@@ -91,7 +88,7 @@ def conditions_of(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
             yield run.c[name].in_(given)
     for bound, holds in ((wanted.start, operator.ge), (wanted.end, operator.le), (wanted.before, operator.lt)):
         if bound:
-            yield holds(_DATE_OR_DUE, bound)
+            yield holds(DATE_OR_DUE, bound)
 
 
 def sighting(tx: Transaction, watching: Watching) -> Sighting | None:
@@ -108,9 +105,9 @@ def sighting(tx: Transaction, watching: Watching) -> Sighting | None:
 
 def around(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[Run]:
     """The runs that may touch a stretch of time, and the nearest on either side of it."""
-    own, begins = select(Run).where(run.c.dag_id == dag_id), sa.func.coalesce(run.c.interval_start, _DATE_OR_DUE)
+    own, begins = select(Run).where(run.c.dag_id == dag_id), sa.func.coalesce(run.c.interval_start, DATE_OR_DUE)
     found = [
-        *fetch(tx, Run, own.where(run.c.run_after < start).order_by(*_NEWEST_FIRST).limit(1)),
+        *fetch(tx, Run, own.where(run.c.run_after < start).order_by(*NEWEST_FIRST).limit(1)),
         *fetch(tx, Run, own.where((run.c.run_after >= start) | (run.c.logical_date >= start), begins <= end)),
         *fetch(tx, Run, own.where(run.c.run_after > end, begins > end).order_by(run.c.run_after, run.c.id).limit(1)),
     ]
@@ -121,7 +118,7 @@ def previous(tx: Transaction, of: Run, *, scheduled_only: bool) -> Run | None:
     query = select(Run).where(run.c.dag_id == of.dag_id, run.c.logical_date < of.logical_date)
     if scheduled_only:
         query = query.where(run.c.run_type.not_in([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))
-    return _first(tx, query.order_by(run.c.logical_date.desc()))
+    return fetch_one(tx, Run, query.order_by(run.c.logical_date.desc()).limit(1))
 
 
 _PREVIOUS_SUCCESS = (
@@ -134,8 +131,7 @@ _PREVIOUS_SUCCESS = (
 
 
 def previous_success(tx: Transaction, of: Run) -> Run | None:
-    found = fetch(tx, Run, _PREVIOUS_SUCCESS, dag=of.dag_id, before=of.logical_date) if of.logical_date else []
-    return found[0] if found else None
+    return fetch_one(tx, Run, _PREVIOUS_SUCCESS, dag=of.dag_id, before=of.logical_date) if of.logical_date else None
 
 
 def tasks(tx: Transaction, key: int, task_id: str | None = None) -> list[TaskInstance]:
@@ -173,7 +169,7 @@ def task_ran_before(tx: Transaction, of: Run, task_id: str) -> bool:
 
 def latest_run_that_tried(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
     tried = sa.exists().where(attempt.c.run == run.c.id, attempt.c.task_id == task_id)
-    return _first(tx, select(Run).where(run.c.dag_id == dag_id, tried).order_by(*_NEWEST_FIRST))
+    return fetch_one(tx, Run, select(Run).where(run.c.dag_id == dag_id, tried).order_by(*NEWEST_FIRST).limit(1))
 
 
 def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[TaskKey, list[Attempt]]:
@@ -200,7 +196,7 @@ def telling(
     query = query if task_id is None else query.where(task_instance.c.task_id == task_id)
     rank = sa.case(*((task_instance.c.state == state, place) for place, state in enumerate(order)), else_=len(order))
     query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index, task_instance.c.task_id)
-    return next(iter(fetch(tx, TaskInstance, query.limit(1))), None)
+    return fetch_one(tx, TaskInstance, query.limit(1))
 
 
 def waiting_because(tx: Transaction, keys: Collection[int], whys: Collection[Why], limit: int) -> list[TaskInstance]:
@@ -213,23 +209,17 @@ def waiting_because(tx: Transaction, keys: Collection[int], whys: Collection[Why
 
 def holding_places(tx: Transaction) -> list[tuple[Run, TaskInstance]]:
     """Tasks that have a process, or that keep the place of one while they wait."""
-    found, by_key = [], {}
+    found = []
     for table, holds in ((launch, sa.true()), (wait, wait.c.keeps_place)):
-        same_task = sa.and_(*(table.c[name] == task_instance.c[name] for name in TaskKey._fields))
         # Naming the runs keeps the database from reading every task to find these few.
         query = select(TaskInstance).where(task_instance.c.run.in_(sa.select(table.c.run).correlate(None)))
-        found += fetch(tx, TaskInstance, query.where(sa.exists().where(same_task, holds)))
-    for key in {task.run for task in found}:
-        by_key[key] = by_id(tx, key)
-    return [(by_key[task.run], task) for _, task in sorted({task.key: task for task in found}.items())]
+        found += fetch(tx, TaskInstance, query.where(sa.exists().where(_same_task(table), holds)))
+    return _with_their_runs(tx, {task.key: task for task in found}.values())
 
 
 def tasks_in(tx: Transaction, states: Collection[TaskState]) -> list[tuple[Run, TaskInstance]]:
     """Of every run, so ask only for states that tasks pass through."""
-    found = fetch(tx, TaskInstance, select(TaskInstance).where(task_instance.c.state.in_(states)))
-    found.sort(key=lambda task: task.key)
-    by_key = {key: by_id(tx, key) for key in {task.run for task in found}}
-    return [(by_key[task.run], task) for task in found]
+    return _with_their_runs(tx, fetch(tx, TaskInstance, select(TaskInstance).where(task_instance.c.state.in_(states))))
 
 
 def last_attempts(tx: Transaction, of: Collection[TaskInstance]) -> dict[TaskKey, Attempt]:
@@ -250,7 +240,7 @@ def counts(
 
 def latest_of_each(tx: Transaction, how_many: int = 1, dag_ids: Collection[str] | None = None) -> dict[str, list[Run]]:
     """For each DAG, oldest first."""
-    newest = sa.select(run.c.id).where(run.c.dag_id == dag.c.dag_id).order_by(*_NEWEST_FIRST).limit(1)
+    newest = sa.select(run.c.id).where(run.c.dag_id == dag.c.dag_id).order_by(*NEWEST_FIRST).limit(1)
     # A subquery for each place is the one form that every database answers from the index.
     query = sa.select(dag.c.dag_id, *(newest.offset(place).scalar_subquery() for place in range(how_many)))
     rows = tx.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
@@ -275,11 +265,14 @@ def waits(tx: Transaction, key: int) -> list[Wait]:
 
 
 def waits_of_tasks_in(tx: Transaction, state: TaskState) -> list[Wait]:
-    same_task = sa.and_(*(wait.c[name] == task_instance.c[name] for name in TaskKey._fields))
-    query = select(Wait).join_from(wait, task_instance, same_task).where(task_instance.c.state == state)
+    query = select(Wait).join_from(wait, task_instance, _same_task(wait)).where(task_instance.c.state == state)
     return fetch(tx, Wait, query.order_by(wait.c.created_at, *task_instance.primary_key))
 
 
-def _first(tx: Transaction, query: sa.Select[tuple[object, ...]]) -> Run | None:
-    found = fetch(tx, Run, query.limit(1))
-    return found[0] if found else None
+def _same_task(table: sa.Table) -> sa.ColumnElement[bool]:
+    return sa.and_(*(table.c[name] == task_instance.c[name] for name in TaskKey._fields))
+
+
+def _with_their_runs(tx: Transaction, some: Collection[TaskInstance]) -> list[tuple[Run, TaskInstance]]:
+    by_key = {key: by_id(tx, key) for key in {task.run for task in some}}
+    return [(by_key[task.run], task) for task in sorted(some, key=lambda task: task.key)]

@@ -15,14 +15,14 @@ from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
 from windward.store.database import Transaction
 from windward.store.expressions import SecondsBetween, ordered
-from windward.store.records import build, fetch, select
+from windward.store.records import build, fetch, fetch_one, select
+from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 from windward.store.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
 
 Keys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]
 
 _task = task_instance.c
-_DATE = sa.func.coalesce(run.c.logical_date, run.c.run_after)
 _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
 _WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 
@@ -53,7 +53,7 @@ def before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Ru
     place, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
     query = query.where(place <= (last.run_after, last.id)) if last else query
     query = query.where(place >= (first.run_after, first.id)) if first else query
-    return fetch(tx, Run, query.order_by(run.c.run_after.desc(), run.c.id.desc()).limit(limit))[::-1]
+    return fetch(tx, Run, query.order_by(*NEWEST_FIRST).limit(limit))[::-1]
 
 
 def after(tx: Transaction, of: Run, limit: int) -> list[Run]:
@@ -65,8 +65,8 @@ def after(tx: Transaction, of: Run, limit: int) -> list[Run]:
 def last_with(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
     """The latest run that has the task."""
     has_it = sa.exists().where(_task.run == run.c.id, _task.task_id == task_id)
-    query = select(Run).where(run.c.dag_id == dag_id, has_it).order_by(run.c.run_after.desc(), run.c.id.desc())
-    return next(iter(fetch(tx, Run, query.limit(1))), None)
+    query = select(Run).where(run.c.dag_id == dag_id, has_it).order_by(*NEWEST_FIRST)
+    return fetch_one(tx, Run, query.limit(1))
 
 
 def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
@@ -152,7 +152,7 @@ def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Ite
     query = query.where(run.c.dag_id == of.dag_id, run.c.run_after < of.run_after)
     query = query.where(_task.task_id == task.task_id, _task.map_index == task.map_index)
     width = len(Run.__struct_fields__)
-    for row in tx.execute(query.order_by(run.c.run_after.desc(), run.c.id.desc()).limit(limit)).all():
+    for row in tx.execute(query.order_by(*NEWEST_FIRST).limit(limit)).all():
         yield build(Run, row[:width]), build(Attempt, row[width:])
 
 
@@ -178,7 +178,9 @@ def states_by_date(
     tx: Transaction, dag_id: str, start: datetime, end: datetime
 ) -> list[tuple[datetime, RunState, str]]:
     """Each run's date, state and id."""
-    query = sa.select(_DATE, run.c.state, run.c.run_id).where(run.c.dag_id == dag_id, start <= _DATE, end > _DATE)
+    query = sa.select(DATE_OR_DUE, run.c.state, run.c.run_id).where(
+        run.c.dag_id == dag_id, start <= DATE_OR_DUE, end > DATE_OR_DUE
+    )
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 

@@ -17,7 +17,7 @@ from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
 from windward.store import salvage, schema
-from windward.store.backends import Sqlite
+from windward.store.backends import BUSY_SECONDS, Sqlite
 
 if TYPE_CHECKING:
     from windward.store.database import Store
@@ -35,7 +35,7 @@ def upgrade(store: "Store") -> None:
             if sa.inspect(tx).has_table("dag_run"):
                 raise WindwardError(f"{store.backend} holds Airflow's tables. {_OWN_DATABASE}")
         if isinstance(store.backend, Sqlite):
-            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=30)) as connection:
+            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=BUSY_SECONDS)) as connection:
                 connection.execute("PRAGMA journal_mode = WAL")
         with store.long_write() as tx:
             if (before := schema.revision_of(tx)) is None:
