@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -101,13 +101,19 @@ def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: dateti
 def check_backfill(dag: Dag, graph: Graph, order: BackfillOrder) -> None:
     if not allows(dag, RunType.BACKFILL):
         raise WindwardError(f"DAG {dag.dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.")
-    for task_id in sorted(set(order.task_ids) - graph.tasks.keys()):
-        raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, graph.tasks)}".strip())
+    check_has_tasks(dag, graph, sorted(order.task_ids))
     if order.backwards and (task := next((task for task in graph.spec.tasks if task.depends_on_past), None)):
         raise WindwardError(f"It cannot run backwards, since task {task.task_id!r} has depends_on_past.")
     if order.max_active_runs is not None and not 0 < order.max_active_runs <= 10_000:
         raise WindwardError(f"max_active_runs is {order.max_active_runs}. Give a number from 1 to 10,000.")
     _checked_conf(dag, order.conf)
+
+
+def check_has_tasks(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
+    for task_id in task_ids:
+        if task_id not in graph.tasks:
+            fix = suggestion(task_id, graph.tasks)
+            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
 
 
 def why_not_again(run: Run, reprocess: Reprocess) -> str | None:

@@ -12,6 +12,7 @@ from windward.model.states import TaskState
 from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot
 
+DISOWNED = "This launch no longer owns its task."
 MAX_EXTRA_BYTES = 1 << 20
 #: A rendered field is sent longer than it is kept, so that the cut comes after masking.
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096

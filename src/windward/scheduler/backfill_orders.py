@@ -5,8 +5,8 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any
 
-from windward.engine import selecting
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.engine import planning, selecting
+from windward.model.errors import WindwardError
 from windward.model.records import Dag
 from windward.model.schedules import Interval
 from windward.protocol.commands import BackfillOrder
@@ -38,8 +38,7 @@ def backfill(
         raise WindwardError(f"DAG {dag.dag_id!r} has no logical date in that range that is due yet. Widen the range.")
     with store.read() as tx:
         graph = graphs.named(tx, dag.graph)
-    for task_id in (each for each in task_ids if each not in graph.tasks):
-        raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {suggestion(task_id, graph.tasks)}".strip())
+    planning.check_has_tasks(dag, graph, task_ids)
     wanted = {*task_ids, *(graph.upstream_of(task_ids) if with_upstream else ())}
     return BackfillOrder(
         dag_id=dag.dag_id,

@@ -11,6 +11,7 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.protocol import commands
 from windward.protocol.jobs import Consulted, Examined
 from windward.protocol.reports import (
+    DISOWNED,
     Closed,
     Delayed,
     Dozing,
@@ -133,7 +134,7 @@ def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
 def _handle_post(step: Step, post: Post) -> Reply:
     lease = step.state.leases.get(post.launch)
     if not lease or lease.holder != post.holder or post.serial < lease.serial:
-        return Reply(refusal="This launch no longer owns its task.")
+        return Reply(refusal=DISOWNED)
     if post.serial == lease.serial:
         return (
             msgspec.msgpack.decode(step.cipher.decrypt(lease.reply, "Its reply"), type=Reply)

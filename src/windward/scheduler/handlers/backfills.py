@@ -24,7 +24,7 @@ def create(step: Step, command: CreateBackfill) -> int:
     order, dag = command.order, step.state.dag(command.order.dag_id)
     plan = agreed(plans.to_backfill(step.flushed(), order, step.now), command.expected)
     if other := step.state.backfills.get(dag.dag_id):
-        raise ConflictError(f"DAG {dag.dag_id!r} already has backfill {other.id} under way. Wait for it, or cancel it.")
+        raise _under_way(other)
     backfill = Backfill(
         id=stored.next_id(step.tx),
         dag_id=dag.dag_id,
@@ -129,11 +129,13 @@ def _again(step: Step, dag: Dag, backfill: Backfill, record: Run, reprocess: Rep
 
 def _retry(step: Step, backfill: Backfill, current: Backfill | None) -> None:
     if current and current is not backfill:
-        raise ConflictError(
-            f"DAG {backfill.dag_id!r} already has backfill {current.id} under way. Wait for it, or cancel it."
-        )
+        raise _under_way(current)
     if not stored.requeue_failed(step.tx, backfill.id):
         raise ConflictError(f"Backfill {backfill.id} has no failed runs.")
     paused = step.state.dags[backfill.dag_id].paused
     step.changes.update(backfill, ended_at=None, cancelled=False, paused=False, despite_pause=paused)
     step.state.backfills[backfill.dag_id] = backfill
+
+
+def _under_way(other: Backfill) -> ConflictError:
+    return ConflictError(f"DAG {other.dag_id!r} already has backfill {other.id} under way. Wait for it, or cancel it.")

@@ -1,6 +1,6 @@
 """Users' own timetables and partition mappers are code, so a runner is asked what they say."""
 
-from windward.engine import repairs
+from windward.engine import planning, repairs
 from windward.model.failures import Failure
 from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
@@ -75,7 +75,7 @@ def _date_partitions(step: Step, dag: Dag, answer: Consulted) -> None:
 def _follow(step: Step, dag: Dag, answer: Consulted) -> None:
     question = answer.question
     if question.last == dag.last_interval and dag.dag_id not in step.state.to_consult:
-        allowed = dag.spec.allowed_run_types is None or RunType.SCHEDULED in dag.spec.allowed_run_types
+        allowed = planning.allows(dag, RunType.SCHEDULED)
         step.changes.update(dag, next_interval=answer.following if allowed else None)
     intervals = dict(zip(question.manual, answer.manual, strict=True))
     for run in _without_interval(step, dag.dag_id):

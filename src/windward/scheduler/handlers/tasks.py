@@ -14,6 +14,7 @@ from windward.model.records import Run
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunInfo, RunTask
 from windward.protocol.reports import (
+    DISOWNED,
     LEAST_POKE_REPORTED,
     MAX_IN_REASON,
     Closed,
@@ -37,8 +38,6 @@ from windward.scheduler.reading.infos import run_info, task_info
 from windward.scheduler.reading.wording import span
 from windward.scheduler.step import Step
 from windward.store import code, renderings, runs, scratches, xcoms
-
-_DISOWNED = "This launch no longer owns its task."
 
 
 def launch_ready(step: Step) -> None:
@@ -224,7 +223,7 @@ def _writable_by(step: Step, launch: str) -> Task:
     """The task that a launch may write for: while it runs, and then from its callbacks."""
     task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
     if not task:
-        raise WindwardError(_DISOWNED)
+        raise WindwardError(DISOWNED)
     return task
 
 

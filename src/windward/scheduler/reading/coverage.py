@@ -107,9 +107,7 @@ class _Judge:
     def _tasks_in(self, name: str) -> list[str | None]:
         if not (group := self._wanted.group):
             return [*self._wanted.task_ids] or [None]
-        graph = graphs.named(self._tx, name)
-        inside = [each for each in graph.tasks if any(group == one.group_id for one in graph.groups_around(each))]
-        return [*inside] or [group]
+        return [*graphs.named(self._tx, name).tasks_in(group)] or [group]
 
     def _unknown(self, place: str, name: str, task_id: str | None) -> str | None:
         graph = graphs.named(self._tx, name)

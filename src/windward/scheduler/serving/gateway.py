@@ -13,7 +13,7 @@ from windward.executors.crew import RENEWAL_PATIENCE
 from windward.model.connections import parse_connection
 from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.fleet import Node, NodeKind
-from windward.protocol.reports import Closed, Finished, NotStarted, Rendered
+from windward.protocol.reports import DISOWNED, Closed, Finished, NotStarted, Rendered
 from windward.protocol.requests import GetConnection, GetVariable, Query, Reply, VariableRow
 from windward.protocol.workers import Assignment, Bid, Claim, Post, Renewal, Shipment, Wanted
 from windward.scheduler.handlers import dispatch
@@ -27,7 +27,6 @@ from windward.store import nodes
 from windward.store.database import Store, StoreUnavailableError
 from windward.supervisor.output import Output
 
-_NOT_HELD = "This launch no longer owns its task."
 _NOT_OUR_TOKEN = (
     "Its token was not made with this server's key. Unless the key has just been rotated, "
     "the task is of another installation: check [api] base_url and [celery] broker_url."
@@ -94,7 +93,7 @@ class Gateway:
         with self._store.read() as tx:
             if log := nodes.log_of(tx, launch, holder):
                 return log
-        raise ForbiddenError(_NOT_HELD)
+        raise ForbiddenError(DISOWNED)
 
     async def post(self, holder: str, log: str, post: Post) -> Reply:
         """`log` is from `log_of`."""
