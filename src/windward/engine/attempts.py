@@ -18,11 +18,12 @@ MAX_RETRY_DELAY = timedelta(days=1)
 
 def launch(turn: Turn, task: Task) -> Launch:
     record = task.record
-    where = {"run": record.run, "task_id": record.task_id, "map_index": record.map_index}
     if task.attempt is None or task.attempt.ended_at:
         record.try_number += 1
         task.attempt = Attempt(
-            **where,  # type: ignore[arg-type]
+            run=record.run,
+            task_id=record.task_id,
+            map_index=record.map_index,
             try_number=record.try_number,
             state=TaskState.QUEUED,
             log=turn.new_log(),
@@ -30,7 +31,14 @@ def launch(turn: Turn, task: Task) -> Launch:
         )
         turn.changes.add(task.attempt)
     turn.changes.update(task.attempt, state=TaskState.QUEUED)
-    task.launch = Launch(id=turn.new_id(), **where, try_number=record.try_number, created_at=turn.now)  # type: ignore[arg-type]
+    task.launch = Launch(
+        id=turn.new_id(),
+        run=record.run,
+        task_id=record.task_id,
+        map_index=record.map_index,
+        try_number=record.try_number,
+        created_at=turn.now,
+    )
     turn.changes.add(task.launch)
     record.not_before = record.ended_at = None
     task.move(turn, TaskState.QUEUED, Reason(Why.STARTING))

@@ -6,6 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
 from msgspec.structs import replace
@@ -43,12 +44,18 @@ def backstop(lease_seconds: float) -> dict[str, str]:
     return {PATIENCE_VARIABLE: str(lease_seconds - BACKSTOP_AHEAD)}
 
 
+@dataclass
+class _Lease:
+    #: When it was last known to be ours, on the monotonic clock.
+    since: float
+    seconds: float
+
+
 class Crew(Watches):
     def __init__(self, office: Office, seat: Seat, group: asyncio.TaskGroup, on_renewal: Callable[[], None]) -> None:
         super().__init__(group)
         self._office, self._seat, self._on_renewal = office, seat, on_renewal
-        #: By launch: when it was last known to be ours, on the monotonic clock, and for how long that holds.
-        self._terms: dict[str, tuple[float, float]] = {}
+        self._leases: dict[str, _Lease] = {}
         self._claiming: list[str] = []
         self._disowning: set[str] = set()
 
@@ -79,7 +86,7 @@ class Crew(Watches):
         watch = Watch(supervisor.linked_to(link, self._seat.spool), replace(job, log=log))
         if job.id in self._disowning:  # Its commit was confirmed late, and the scheduler is about to start another.
             watch.stop("its lease has ended")
-        self._terms[job.id] = since, lease_seconds
+        self._leases[job.id] = _Lease(since, lease_seconds)
         return self._begin(job.id, watch, self._see_through(job.id, watch, link))
 
     async def keep_leases(self) -> NoReturn:
@@ -91,7 +98,7 @@ class Crew(Watches):
 
     async def _see_through(self, launch: str, watch: Watch, link: PostingLink) -> None:
         # This process may have been frozen since it got the lease, and another may be running the task by now.
-        while time.monotonic() - self._terms[launch][0] > RENEWAL_PATIENCE and not watch.is_stopped:
+        while time.monotonic() - self._leases[launch].since > RENEWAL_PATIENCE and not watch.is_stopped:
             if not await self._renew():
                 await asyncio.sleep(RENEW_SECONDS)
         posting = self._group.create_task(link.keep_posting())
@@ -99,7 +106,7 @@ class Crew(Watches):
             await watch.run()
         finally:
             posting.cancel()
-            del self._terms[launch]
+            del self._leases[launch]
             shutil.rmtree(self._seat.spool / launch, ignore_errors=True)
 
     async def _renew(self) -> bool:
@@ -110,8 +117,8 @@ class Crew(Watches):
         for launch, (watch, _) in running.items():
             if why := renewal.leases.get(launch, "its lease has ended"):
                 watch.stop(why, None if launch in renewal.leases else 1)
-            if launch in renewal.leases and launch in self._terms:
-                self._terms[launch] = max(asked_at, self._terms[launch][0]), self._terms[launch][1]
+            if launch in renewal.leases and (lease := self._leases.get(launch)):
+                lease.since = max(asked_at, lease.since)
         for launch in renewal.leases.keys() - running.keys() - claiming:
             if not self.has(launch):
                 self._disowning.add(launch)
@@ -128,7 +135,7 @@ class Crew(Watches):
     async def _stop_in_time(self) -> NoReturn:
         while True:
             await asyncio.sleep(0.5)
-            for launch, (since, seconds) in self._terms.items():
-                if (left := since + seconds - time.monotonic()) < STOP_AHEAD:
-                    why = f"no server could be reached for {seconds - STOP_AHEAD:g} s"
+            for launch, lease in self._leases.items():
+                if (left := lease.since + lease.seconds - time.monotonic()) < STOP_AHEAD:
+                    why = f"no server could be reached for {lease.seconds - STOP_AHEAD:g} s"
                     self._watches[launch][0].stop(why, max(left - KILL_AHEAD, 0.1))

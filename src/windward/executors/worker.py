@@ -133,7 +133,10 @@ class Worker:
 
     def _note(self, launch: str, progress: Progress) -> None:
         if isinstance(progress, Dozing):
-            self._asleep.discard(launch) if progress.interval is None else self._asleep.add(launch)
+            if progress.interval is None:
+                self._asleep.discard(launch)
+            else:
+                self._asleep.add(launch)
             self.on_change()
 
     def _renewed(self) -> None:

@@ -110,11 +110,10 @@ class Cluster:
 
 
 def _configuration(options: Options) -> Any:
-    configuration, path = (
-        _client.client.Configuration(),
-        options.config_file and os.path.expanduser(options.config_file),
-    )
-    if not (path or options.cluster_context) if options.in_cluster is None else options.in_cluster:
+    configuration = _client.client.Configuration()
+    path = options.config_file and os.path.expanduser(options.config_file)
+    in_cluster = not (path or options.cluster_context) if options.in_cluster is None else options.in_cluster
+    if in_cluster:
         try:
             _client.config.load_incluster_config(configuration)
         except (_client.config.ConfigException, OSError) as error:

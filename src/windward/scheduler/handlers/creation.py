@@ -14,9 +14,8 @@ from windward.store import runs
 
 def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
     graph = step.state.graph(step.tx, dag.graph)
-    if runs.named(
-        step.with_runs_of(dag.dag_id), dag.dag_id, run.run_id
-    ):  # The other dialect gave this name to another date.
+    # The other dialect may have given this name to another date.
+    if runs.named(step.with_runs_of(dag.dag_id), dag.dag_id, run.run_id):
         run.run_id += f"_{step.turn.new_id()[:8]}"
     run.id = step.state.counters.next_id()
     run.alerts = alerts.times_of(graph.spec.alerts, run, _durations(step, dag, graph.spec.alerts))

@@ -82,7 +82,10 @@ def recalled(step: Step, recall: Recalled) -> None:
         report = recall.report
         if not isinstance(report, Interrupted) and report.failure:
             report = replace(report, failure=report.failure.masked(step.masker.mask))
-        finished(step, report) if isinstance(report, Finished) else cut_off(step, report)
+        if isinstance(report, Finished):
+            finished(step, report)
+        else:
+            cut_off(step, report)
 
 
 def started(step: Step, report: Started) -> None:
@@ -184,7 +187,8 @@ def consult_past(step: Step, task: Task) -> None:
         if obstacle := past.obstacle(task, facts):
             task.explain(step.turn, Reason(Why.PREVIOUS_RUN, previous.run_id, obstacle))
             waiting = step.state.held_by_past[run.dag_id].setdefault((previous.id, obstacle), [])
-            waiting += [task] if task not in waiting else []
+            if task not in waiting:
+                waiting.append(task)
             return
     task.past_allows = True
     task.run.reconsider(step.turn, task)

@@ -36,26 +36,20 @@ class LeaseMonitor:
         calm_from = looked_at = time.monotonic()
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            began, (heard, self._heard) = time.monotonic(), (self._heard, {})
+            began = time.monotonic()
+            heard, self._heard = self._heard, {}
             with contextlib.suppress(StoreUnavailableError):
                 held, seen, vacated = await asyncio.to_thread(self._look, list(heard.values()))
-                calm_from, looked_at = began if began - looked_at > GRACE_SECONDS else calm_from, began
+                if began - looked_at > GRACE_SECONDS:
+                    calm_from = began
+                looked_at, is_calm = began, began - calm_from > GRACE_SECONDS
                 self._since = {each: self._since.get(each, time.monotonic()) for each in held}
                 for each, since in self._since.items():
-                    name = (
-                        f"{seen[each.holder].node.kind} {seen[each.holder].node.name}"
-                        if each.holder in seen
-                        else "worker"
-                    )
+                    name, silence = _name_of(seen.get(each.holder)), began - since
                     if each.holder in vacated:
                         self._tell(Interrupted(each.launch, f"its {name} died"))
-                    elif (
-                        began - since > self._settings.scheduler.launch_lease_timeout
-                        and began - calm_from > GRACE_SECONDS
-                    ):
-                        self._tell(
-                            Interrupted(each.launch, f"its {name} was lost: it was silent for {began - since:.0f} s")
-                        )
+                    elif is_calm and silence > self._settings.scheduler.launch_lease_timeout:
+                        self._tell(Interrupted(each.launch, f"its {name} was lost: it was silent for {silence:.0f} s"))
 
     def _look(self, heard: list[Presence]) -> tuple[list[nodes.Held], dict[str, nodes.Seen], set[str]]:
         with self._store.read() as tx:
@@ -89,3 +83,7 @@ class LeaseMonitor:
 
 def _is_forgotten(seen: nodes.Seen) -> bool:
     return seen.node.kind is NodeKind.POD or seen.silence > nodes.FORGOTTEN_AFTER
+
+
+def _name_of(seen: nodes.Seen | None) -> str:
+    return f"{seen.node.kind} {seen.node.name}" if seen else "worker"

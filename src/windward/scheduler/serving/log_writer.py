@@ -43,7 +43,10 @@ class LogWriter(LogFolder):
 
         def write() -> None:
             masked = self._masker.mask(lines.decode(errors="replace")).encode()
-            logs.append(self._store, name, masked, source) if self._in_pieces else self._append_to_file(name, masked)
+            if self._in_pieces:
+                logs.append(self._store, name, masked, source)
+            else:
+                self._append_to_file(name, masked)
 
         async with self._turns:
             await asyncio.to_thread(write)

@@ -179,7 +179,10 @@ class Term:
 
     def _act(self, actions: Actions, began: float) -> None:
         for job in actions.launches:
-            self._parts.launch(job, began) if self._parts.launch else self.local.launch(job)
+            if self._parts.launch:
+                self._parts.launch(job, began)
+            else:
+                self.local.launch(job)
         for offer in actions.offers:
             if executor := self._executors.get(offer.executor):
                 executor.offer(offer)
