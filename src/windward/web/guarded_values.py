@@ -24,10 +24,10 @@ def variable(visit: Visit, key: str) -> str | None:
         return None
     if text and has_sensitive_name(key, more_names):
         return MASK
-    masker = Masker(vault.secrets_held(visit.tx, key), within=visit.masker)
+    held = vault.secrets_held(visit.tx, key)
     if any(secrets_of_variable(key, text, more_names)):
-        return json.dumps(shown(masker, json.loads(text), "", more_names), ensure_ascii=False)
-    return masker.mask(text)
+        return json.dumps(shown(visit, json.loads(text), secrets=held), ensure_ascii=False)
+    return Masker(held, within=visit.masker).mask(text)
 
 
 def edited_variable(visit: Visit, key: str, given: str | None) -> str:
@@ -41,8 +41,7 @@ def edited_variable(visit: Visit, key: str, given: str | None) -> str:
 def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
     real, mask = _real_connection(visit, conn_id), visit.masker.mask
     if fields := extra_of(real):
-        more_names = visit.site.settings.core.sensitive_var_conn_names
-        extra: str | None = json.dumps(shown(visit.masker, fields, "", more_names), ensure_ascii=False)
+        extra: str | None = json.dumps(shown(visit, fields), ensure_ascii=False)
     else:  # Free text has no names to go by.
         extra = real.extra if (real.extra or "").strip() in ("", "{}") else MASK
     texts = {name: getattr(real, name) for name in ("description", "login", "schema")}
@@ -59,7 +58,7 @@ def edited_connection(visit: Visit, conn_id: str, changes: dict[str, Any]) -> Co
 
 def edited_xcom(visit: Visit, row: XComRow, key: str, given: Any) -> bytes | None:
     """The value with the secrets that were sent back masked, encoded; or None if it has no mask to undo."""
-    hidden = xcom(visit.masker, row, key)
+    hidden = xcom(visit, row, key)
     if MASK not in json.dumps(given) or MASK not in json.dumps(hidden):
         return None
     if given == hidden:

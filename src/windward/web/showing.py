@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from windward.protocol.reports import Rendering
 from windward.protocol.requests import XComRow
 from windward.protocol.values import TAG
 from windward.secrets.masking import MASK, Masker
+from windward.web.visit import Visit
 
 #: JSON libraries give up on nesting not far beyond this.
 MAX_DEPTH = 100
@@ -35,10 +36,13 @@ def printable(value: Any, text: Callable[[str], str] = str, depth: int = 0) -> A
     return value
 
 
-def shown(masker: Masker, value: Any, name: str = "", more_names: str = "") -> Any:
-    """With known secrets hidden, and whatever stands under a sensitive name, however short it is."""
-    held = [printable(secret) for secret in secrets_held(value)]
-    return Masker(held, within=masker).mask_value(printable(value), name, more_names)
+def shown(visit: Visit, value: Any, name: str = "", secrets: Iterable[str] = ()) -> Any:
+    """With known secrets hidden, and whatever stands under a sensitive name, however short it is.
+
+    `secrets` are those of this value alone, which the server's masker does not know.
+    """
+    masker = Masker([*secrets, *map(printable, secrets_held(value))], within=visit.masker)
+    return masker.mask_value(printable(value), name, visit.site.settings.core.sensitive_var_conn_names)
 
 
 def masked(masker: Masker, text: str) -> str:
@@ -51,9 +55,9 @@ def message_of(masker: Masker, error: WindwardError) -> str:
     return masked(masker, error.args[0] if error.args and isinstance(error.args[0], Phrase) else str(error))
 
 
-def xcom(masker: Masker, row: XComRow, key: str) -> Any:
+def xcom(visit: Visit, row: XComRow, key: str) -> Any:
     """As plain JSON. No class that the value names is imported."""
-    own = Masker(row.secrets, within=masker)
+    own = Masker(row.secrets, within=visit.masker)
 
     def untagged(fields: dict[str, Any]) -> Any:
         content: Any = fields.get("value")
@@ -75,22 +79,22 @@ def xcom(masker: Masker, row: XComRow, key: str) -> Any:
                 return plain
         return fields
 
-    return shown(own, json.loads(row.value, object_hook=untagged), key)
+    return shown(visit, json.loads(row.value, object_hook=untagged), key, row.secrets)
 
 
-def rendered(masker: Masker, rendering: Rendering | None) -> dict[str, Any]:
+def rendered(visit: Visit, rendering: Rendering | None) -> dict[str, Any]:
     fields = rendering.fields if rendering else {}
-    return {name: shown(masker, field_value(field.rendered), name) for name, field in fields.items()}
+    return {name: shown(visit, field_value(field.rendered), name) for name, field in fields.items()}
 
 
-def executor_config(masker: Masker, config: dict[str, Any]) -> str:
+def executor_config(visit: Visit, config: dict[str, Any]) -> str:
     """As JSON. A pod's variable has its name beside its value, where masking by key would not see it."""
 
     def by_name(fields: dict[str, Any]) -> dict[str, Any]:
         is_variable = fields.keys() == {"name", "value"}
-        return fields | {"value": shown(masker, fields["value"], str(fields["name"]))} if is_variable else fields
+        return fields | {"value": shown(visit, fields["value"], str(fields["name"]))} if is_variable else fields
 
-    return json.dumps(shown(masker, json.loads(json.dumps(config), object_hook=by_name)), ensure_ascii=False)
+    return json.dumps(shown(visit, json.loads(json.dumps(config), object_hook=by_name)), ensure_ascii=False)
 
 
 def field_value(text: str) -> Any:

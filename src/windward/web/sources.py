@@ -44,12 +44,12 @@ def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[
     paths = sorted(
         (path for path in files.keys() - others if only in (None, path)), key=lambda path: (path != dag.path, path)
     )
-    return {path: shown(visit.masker, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
+    return {path: shown(visit, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
 
 
 def short_path(visit: Visit, path: str) -> str:
     folder = visit.site.settings.dags_folder
-    text: str = shown(visit.masker, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
+    text: str = shown(visit, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
     return text
 
 

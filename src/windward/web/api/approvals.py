@@ -129,18 +129,18 @@ def update_hitl_detail(
         responded_by=Person(id=user, name=user),
         responded_at=visit.now,
         chosen_options=answer.options,
-        params_input=shown(visit.masker, given),
+        params_input=shown(visit, given),
     )
 
 
 def _question(visit: Visit, run: Run, wait: Wait, asking: Asking) -> Question:
     params = {
-        name: {"value": shown(visit.masker, each.default, name), "description": each.description, "schema": each.schema}
+        name: {"value": shown(visit, each.default, name), "description": each.description, "schema": each.schema}
         for name, each in asking.params.items()
     }
     return Question(
-        subject=shown(visit.masker, asking.subject),
-        body=shown(visit.masker, asking.body) or None,
+        subject=shown(visit, asking.subject),
+        body=shown(visit, asking.body) or None,
         options=list(asking.options),
         defaults=list(asking.defaults) or None,
         multiple=asking.multiple,

@@ -60,7 +60,7 @@ def get_event_logs(visit: Visiting, search: Search = _ENTRIES) -> EventLogs:
             dag_id=each.dag_id,
             run_id=each.run_id,
             task_id=each.task_id,
-            extra=shown(visit.masker, each.detail),
+            extra=shown(visit, each.detail),
         )
         for each in page.rows
     ]

@@ -134,7 +134,7 @@ def _described(visit: Visit, backfill: records.Backfill) -> Backfill:
         dag_display_name=visit.title_of(backfill.dag_id),
         from_date=backfill.start,
         to_date=backfill.end,
-        dag_run_conf=shown(visit.masker, backfill.conf),
+        dag_run_conf=shown(visit, backfill.conf),
         is_paused=backfill.paused,
         reprocess_behavior=next(word for word, meaning in _REPROCESS.items() if meaning is backfill.reprocess),
         max_active_runs=backfill.max_active_runs,

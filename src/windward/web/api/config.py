@@ -37,7 +37,7 @@ def exposed(visit: Visit) -> dict[str, dict[str, str]]:
     if not visit.site.settings.api.expose_config:
         raise ForbiddenError("The settings are not exposed. Set [api] expose_config to True, or use `windward config`.")
     return {
-        section: {key: shown(visit.masker, value or "") for key, value in values.items()}
+        section: {key: shown(visit, value or "") for key, value in values.items()}
         for section, values in masked(visit.site.settings).items()
     }
 

@@ -200,7 +200,7 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
     spec, summary, versions = dag.spec, _summary(visit, dag), visit.versions(dag_id)
     params = {
         name: {
-            "value": shown(visit.masker, param.default, name),
+            "value": shown(visit, param.default, name),
             "description": param.description,
             "schema": param.schema,
         }
@@ -211,7 +211,7 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
         catchup=spec.timing.catchup,
         dag_run_timeout=visit.graph(dag).spec.run_timeout,
         asset_expression=_expression(spec.timing.assets) if spec.timing.assets else None,
-        doc_md=shown(visit.masker, spec.doc),
+        doc_md=shown(visit, spec.doc),
         start_date=spec.timing.start,
         end_date=spec.timing.end,
         is_paused_upon_creation=spec.paused_at_creation,
@@ -306,7 +306,7 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
         "relative_fileloc": sources.short_path(visit, dag.path),
         "fileloc": dag.path,
         "file_token": digest(dag.path),
-        "description": shown(visit.masker, spec.description),
+        "description": shown(visit, spec.description),
         "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
         "timetable_description": timetables.in_words(schedule) if periodic or not spec.timing.assets else summary,
         "timetable_partitioned": spec.timing.partitioned,

@@ -180,5 +180,5 @@ def _error(visit: Visit, file: DagFile) -> LoadError:
         import_error_id=number_for(file.path),
         timestamp=visit.site.server.loaded_at.get(file.path, visit.site.started_at),
         filename=sources.short_path(visit, file.path),
-        stack_trace=shown(visit.masker, f"{trace}{error}"),
+        stack_trace=shown(visit, f"{trace}{error}"),
     )

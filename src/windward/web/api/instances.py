@@ -206,7 +206,7 @@ def get_extra_links(
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
     rendering = renderings.get(visit.tx, task.key)
     links = dict.fromkeys(_spec(visit, run, task).links) | (rendering.links if rendering else {})
-    return Links(extra_links=showing.shown(visit.masker, links), total_entries=len(links))
+    return Links(extra_links=showing.shown(visit, links), total_entries=len(links))
 
 
 @router.get(TASK + "/dependencies")
@@ -280,13 +280,13 @@ def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | Non
         end_date=task.ended_at,
         duration=seconds(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
-        reason=showing.shown(visit.masker, reason or None),
+        reason=showing.shown(visit, reason or None),
         try_number=task.try_number,
         logical_date=run.logical_date,
         run_after=run.run_after,
-        note=showing.shown(visit.masker, task.note),
-        rendered_map_index=showing.shown(visit.masker, task.label) or index,
-        rendered_fields=showing.rendered(visit.masker, renderings.get(visit.tx, task.key) if attempt else None),
+        note=showing.shown(visit, task.note),
+        rendered_map_index=showing.shown(visit, task.label) or index,
+        rendered_fields=showing.rendered(visit, renderings.get(visit.tx, task.key) if attempt else None),
     )
 
 
@@ -297,7 +297,7 @@ def _try(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
         end_date=attempt.ended_at,
         duration=seconds(attempt.started_at, attempt.ended_at),
         state=None if attempt.state is TaskState.NONE else attempt.state,
-        reason=showing.shown(visit.masker, attempt.failure and str(attempt.failure)),
+        reason=showing.shown(visit, attempt.failure and str(attempt.failure)),
         try_number=attempt.try_number,
     )
 
@@ -317,7 +317,7 @@ def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None)
         "pool_slots": spec.pool_slots,
         "queue": spec.queue,
         "executor": spec.executor,
-        "executor_config": showing.executor_config(visit.masker, spec.executor_config),
+        "executor_config": showing.executor_config(visit, spec.executor_config),
         "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
         "operator": spec.operator,
         "operator_name": spec.operator,

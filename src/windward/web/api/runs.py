@@ -122,11 +122,11 @@ def described(visit: Visit, run: Run) -> DagRun:
         partition_date=run.partition_date,
         run_type=run.run_type,
         state=run.state,
-        reason=showing.shown(visit.masker, run.reason and str(run.reason)),
+        reason=showing.shown(visit, run.reason and str(run.reason)),
         triggered_by=_origin(run),
         triggering_user_name=run.triggered_by,
-        conf=showing.shown(visit.masker, run.conf),
-        note=showing.shown(visit.masker, run.note),
+        conf=showing.shown(visit, run.conf),
+        note=showing.shown(visit, run.note),
         dag_versions=[files.described(visit, each) for each in sources.versions_of(visit, run)],
     )
 
@@ -238,7 +238,7 @@ def _results(visit: Visit, run: Run, task_ids: list[str]) -> dict[str, Any]:
     wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.tasks(visit.tx, run.id, task_id)]
     for task in wanted:
         if row := xcoms.get(visit.tx, task.key, "return_value"):
-            value = showing.xcom(visit.masker, row, "return_value")
+            value = showing.xcom(visit, row, "return_value")
             if task.map_index == UNMAPPED:
                 results[task.task_id] = value
             else:

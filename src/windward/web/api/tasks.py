@@ -112,7 +112,7 @@ def _task(visit: Visit, dag: Dag, spec: TaskSpec) -> Task:
         weight_rule=spec.weight_rule,
         template_fields=list(spec.template_fields),
         downstream_task_ids=sorted(visit.graph(dag).children[spec.task_id]),
-        doc_md=shown(visit.masker, spec.doc),
+        doc_md=shown(visit, spec.doc),
         operator_name=spec.operator,
         class_ref={"class_name": spec.operator},
         is_mapped=spec.length is not None,

@@ -101,7 +101,7 @@ def get_xcom_entry(
 ) -> XCom:
     """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
     entry, row = _found(visit, dag_id, dag_run_id, task_id, map_index, xcom_key)
-    value = showing.xcom(visit.masker, row, xcom_key)
+    value = showing.xcom(visit, row, xcom_key)
     return XCom(**dict(_entry(visit, entry)), value=str(value) if stringify and value is not None else value)
 
 

@@ -55,16 +55,15 @@ _previews_lock = threading.Lock()
 
 def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: Rendering | None) -> Rendered:
     found = stored or (_preview(view, run, task) if spec.template_fields and not task.try_number else Rendering())
-    masker = Masker(secrets_held(run.conf), within=view.visit.masker)
+    secrets = secrets_held(run.conf)
     if isinstance(found, WindwardError):
-        return Rendered(is_preview=True, problem=showing.message_of(masker, found))
-    fields = [
-        (name, *(showing.shown(masker, showing.field_value(text), name) for text in (each.template, each.rendered)))
-        for name, each in found.fields.items()
-    ]
-    return Rendered(
-        [(name, template, result) for name, template, result in fields], is_preview=not stored and not task.try_number
-    )
+        return Rendered(is_preview=True, problem=showing.message_of(Masker(secrets, within=view.visit.masker), found))
+
+    def shown(name: str, text: str) -> Any:
+        return showing.shown(view.visit, showing.field_value(text), name, secrets)
+
+    fields = [(name, shown(name, each.template), shown(name, each.rendered)) for name, each in found.fields.items()]
+    return Rendered(fields, is_preview=not stored and not task.try_number)
 
 
 def xcoms_of(view: View, task: TaskInstance) -> list[XCom]:
@@ -82,7 +81,7 @@ def download(view: Viewing, dag_id: str) -> Response:
     if not (row := xcoms.get(view.visit.tx, task, key := form.raw("key"))):
         raise NotFoundError(f"Task {task.task_id[:250]!r} has no XCom {key[:250]!r} in that run.")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{task.task_id}.{key}.json', safe='')}"}
-    content = pydantic_core.to_json(showing.xcom(view.visit.masker, row, key))
+    content = pydantic_core.to_json(showing.xcom(view.visit, row, key))
     return Response(content, media_type="application/json", headers=headers)
 
 
@@ -96,7 +95,7 @@ def _xcom(view: View, task: TaskKey, key: str, size: int) -> XCom:
     except ValueError:  # It is nested more deeply than the parser goes.
         start = "…"
     kind = start[TAG] if isinstance(start, dict) and TAG in start else _KINDS.get(head[:1], type(start).__name__)
-    value = showing.xcom(view.visit.masker, row, key) if row else view.masked(start, key)
+    value = showing.xcom(view.visit, row, key) if row else view.masked(start, key)
     return XCom(key, str(kind), size, pretty(value, _SHOWN))
 
 

@@ -113,7 +113,7 @@ class View(Frame):
         )
 
     def masked(self, value: Any, name: str = "") -> Any:
-        return showing.shown(self.visit.masker, value, name, self.site.settings.core.sensitive_var_conn_names)
+        return showing.shown(self.visit, value, name)
 
 
 async def _posted(request: Request) -> AsyncIterator[Any]:
