@@ -49,7 +49,7 @@ class _Snapshot(Collector):
         yield from ProcessCollector(registry=None).collect()
 
     def _dags(self) -> Iterator[Metric]:
-        current = [dag for dag in self._visit.dags() if not dag.removed_at]
+        current = self._visit.current_dags()
         yield _gauge("dag_paused", "1 if it is paused.", {(dag.dag_id,): dag.paused for dag in current}, "dag_id")
         late: dict[tuple[str, ...], float] = {
             (dag.dag_id,): max((self._visit.now - dag.next_interval.due).total_seconds(), 0)

@@ -58,7 +58,10 @@ class Visit:
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()
-        self._reading.__exit__(type(error), error, error.__traceback__) if error else self._reading.close()
+        if error:
+            self._reading.__exit__(type(error), error, error.__traceback__)
+        else:
+            self._reading.close()
 
     def send(self, command: Question[T]) -> T:
         self.close()
@@ -91,13 +94,13 @@ class Visit:
 
     def dag(self, dag_id: str, right: Right = Right.READ) -> Dag:
         if not (found := self.find_dag(dag_id)):
-            fix = suggestion(dag_id, [each.dag_id for each in self.dags() if not each.removed_at])
+            fix = suggestion(dag_id, [each.dag_id for each in self.current_dags()])
             raise NotFoundError(f"There is no DAG {dag_id[:MAX_ID_LENGTH]!r}. {fix}".strip())
         self.require(right, found)
         return found
 
     def find_dag(self, dag_id: str) -> Dag | None:
-        """Whoever may see it."""
+        """Also one that this user may not see."""
         if dag_id not in self._dags:
             self._dags[dag_id] = dags.named(self.tx, dag_id)
         return self._dags[dag_id]
@@ -107,7 +110,7 @@ class Visit:
 
     @cached_property
     def every_dag(self) -> list[Dag]:
-        """Whoever may see them."""
+        """Also those that this user may not see."""
         found = dags.every(self.tx)
         self._dags |= {dag.dag_id: dag for dag in found}
         return found
@@ -115,6 +118,9 @@ class Visit:
     def dags(self, right: Right = Right.READ) -> list[Dag]:
         """With those whose file is gone."""
         return [dag for dag in self.every_dag if self.may(right, dag)]
+
+    def current_dags(self, right: Right = Right.READ) -> list[Dag]:
+        return [dag for dag in self.dags(right) if not dag.removed_at]
 
     def sees_file(self, path: str) -> bool:
         """A file's source and errors tell of every DAG in it."""
@@ -143,7 +149,7 @@ class Visit:
         return occupancy.of_pools(self.tx, self.pools())
 
     def assets(self) -> list[lineage.Declared]:
-        return lineage.declared_by(dag for dag in self.dags() if not dag.removed_at)
+        return lineage.declared_by(self.current_dags())
 
     def about_assets(self, search: Search) -> Search:
         """A search for events, less those of a DAG that is hidden, or of an asset that only such DAGs name."""

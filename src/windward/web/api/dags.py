@@ -230,7 +230,7 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
 @router.get("/dagTags")
 @needs(Right.READ)
 def get_dag_tags(visit: Visiting, search: Search = _TAGS) -> DagTags:
-    tags = {tag for dag in visit.dags() if not dag.removed_at for tag in dag.spec.tags}
+    tags = {tag for dag in visit.current_dags() for tag in dag.spec.tags}
     page = page_of(tags, search, lambda tag: {"name": tag})
     return DagTags(tags=page.rows, total_entries=page.total)
 

@@ -8,7 +8,6 @@ from fastapi import Response
 from windward.model.access import Right
 from windward.model.errors import NotFoundError
 from windward.model.phrases import Phrase
-from windward.model.records import UNMAPPED
 from windward.protocol.commands import Respond
 from windward.scheduler.reading import queries
 from windward.web.guard import needs
@@ -30,8 +29,8 @@ def approvals(view: Viewing) -> Response:
 @router.api_route("/dags/{dag_id}/answer", methods=BOTH)
 @needs(Right.EDIT)
 def answer(view: Viewing, dag_id: str) -> Response:
-    form, visit, index = view.form, view.visit, view.form.number("map")
-    run, task_id, index = visit.run(dag_id, form.text("run")), form.text("task"), UNMAPPED if index is None else index
+    form, visit, index = view.form, view.visit, view.form.map_index()
+    run, task_id = visit.run(dag_id, form.text("run")), form.text("task")
     questions = {
         (wait.run, wait.task_id, wait.map_index): asking for _, wait, asking in queries.open_questions(visit.tx)
     }

@@ -31,7 +31,7 @@ def list_backfills(view: Viewing) -> Response:
     tx = view.visit.tx
     page = window(view.form, [each for each in backfills.listing(tx) if view.visit.sees(each.dag_id)], ROWS)
     progress = {each.id: backfills.progress(tx, each) for each in page.rows}
-    dags = [dag for dag in view.visit.dags(Right.EDIT) if not dag.removed_at and planning.has_dates(dag)]
+    dags = [dag for dag in view.visit.current_dags(Right.EDIT) if planning.has_dates(dag)]
     return view.page("backfills.html", page=page, progress=progress, dags=dags)
 
 

@@ -87,9 +87,9 @@ def dataset(view: Viewing, number: int) -> Response:
         listeners=dict.fromkeys(map(why_assets.watcher_name, _watchers(view, found))),
         watchers=[
             (dag.dag_id, each)
-            for dag in visit.dags()
+            for dag in visit.current_dags()
             for each in dag.spec.mentions
-            if each.kind == "watches" and each.name in producers and not dag.removed_at
+            if each.kind == "watches" and each.name in producers
         ],
         page=Window([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),
         **lineage.drawn(view, lineage.connected(visit.assets(), found), found),

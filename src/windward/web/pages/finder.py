@@ -40,7 +40,7 @@ class Found(NamedTuple):
 @needs(Open.TO_USERS)
 def search(view: Viewing) -> Response:
     visit, words = view.visit, view.form.text("q").casefold().split()
-    dags = [dag for dag in visit.dags() if not dag.removed_at]
+    dags = visit.current_dags()
     pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if visit.may(right)}
 
     def best(candidates: Iterator[Found]) -> list[Found]:

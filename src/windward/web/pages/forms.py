@@ -11,6 +11,7 @@ from starlette.datastructures import ImmutableMultiDict, UploadFile
 
 from windward.model.errors import ConflictError, ForbiddenError, WindwardError
 from windward.model.phrases import Phrase
+from windward.model.records import UNMAPPED
 from windward.timetables import INSTANT
 from windward.timetables.parsing import parse_moment
 
@@ -93,6 +94,9 @@ class Form:
         if (text := self.text(name)) and not re.fullmatch(r"-?[0-9]{1,15}", text):
             raise FieldError(name, Phrase("'{text}' is not a whole number.", text=text[:50]))
         return int(text) if text else None
+
+    def map_index(self) -> int:
+        return UNMAPPED if (index := self.number("map")) is None else index
 
     def offset(self, name: str) -> int:
         return max(self.number(name) or 0, 0)

@@ -53,7 +53,7 @@ def tree(view: Viewing, dag_id: str) -> Response:
         view, focus, "tree", Folding(focus.graph, view.form, None), columns.of(view, focus), lines, upwards=upwards
     )
     if view.form.text("direction"):
-        response.set_cookie("windward_direction", "up" if upwards else "down", max_age=365 * 86400)
+        view.keep_preference(response, "direction", "up" if upwards else "down")
     return response
 
 

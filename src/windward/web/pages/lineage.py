@@ -78,7 +78,7 @@ def label_of(view: View, tie: Tie) -> str:
 
 
 def _ties_to_draw(view: View, drawn_dags: list[str], centre: Declared | None) -> list[Tie]:
-    current = {dag.dag_id for dag in view.visit.dags() if not dag.removed_at}
+    current = {dag.dag_id for dag in view.visit.current_dags()}
     every = [tie for tie in visible_ties(view) if tie.upstream != tie.downstream]
     every = [tie for tie in every if current.issuperset((tie.upstream, tie.downstream))]
     wanted = view.form.text("q").casefold()

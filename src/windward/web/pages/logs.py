@@ -4,7 +4,6 @@ import itertools
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from urllib.parse import quote
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -15,11 +14,11 @@ from windward.logs.pages import Line
 from windward.model.access import Right
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
-from windward.model.records import UNMAPPED, Attempt
+from windward.model.records import Attempt
 from windward.scheduler.reading import queries
 from windward.store.log_reading import UnreadableLogError
 from windward.web.guard import needs
-from windward.web.pages.view import View, Viewing, routes
+from windward.web.pages.view import View, Viewing, as_download, routes
 
 router = routes()
 
@@ -83,11 +82,9 @@ def _excerpt(view: View, attempt: Attempt) -> Excerpt:
 def log(view: Viewing, dag_id: str) -> Response:
     """The whole of it as a download, or with `after` the lines that a page which follows it lacks."""
     form, visit = view.form, view.visit
-    index = form.number("map")
+    index = form.map_index()
     run = visit.run(dag_id, form.text("run"))
-    attempt = queries.attempt(
-        visit.tx, run, form.text("task"), UNMAPPED if index is None else index, form.number("try")
-    )
+    attempt = queries.attempt(visit.tx, run, form.text("task"), index, form.number("try"))
     visit.close()
     source = view.site.log(attempt.log)
     if form.text("after"):
@@ -103,8 +100,7 @@ def log(view: Viewing, dag_id: str) -> Response:
     first = pages.page_from(source, 0)  # While a failure can still be told by the status.
     every = itertools.chain([first], pages.pages_from(source, first.end))
     text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in every)
-    name = quote(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log", safe="")
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+    headers = as_download(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log")
     return StreamingResponse(map(visit.masker.mask, text), media_type="text/plain", headers=headers)
 
 

@@ -54,7 +54,7 @@ class Margins:
         """A group or a whole run is over when its last tasks are."""
         graph, found = self._graph, [name for name in tie.targets if name in self._graph.tasks]
         for group_id in (name for name in tie.targets if name in graph.groups):
-            inside = [name for name in graph.tasks if any(group_id == g.group_id for g in graph.groups_around(name))]
+            inside = graph.tasks_in(group_id)
             followed = {parent for name in inside for parent in graph.parents[name]}
             found += [name for name in inside if name not in followed]
         return found or self._last

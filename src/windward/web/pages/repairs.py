@@ -12,7 +12,6 @@ from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.phrases import Phrase
 from windward.model.plans import Plan, Selection
-from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, Together
 from windward.scheduler.reading import plans, queries
@@ -78,12 +77,8 @@ def mark(view: Viewing) -> Response:
 @router.api_route("/dags/{dag_id}/note", methods=BOTH)
 @needs(Right.EDIT)
 def note(view: Viewing, dag_id: str) -> Response:
-    form, index = view.form, view.form.number("map")
-    run, task_id, index = (
-        view.visit.run(dag_id, form.text("run")),
-        form.text("task") or None,
-        UNMAPPED if index is None else index,
-    )
+    form, index = view.form, view.form.map_index()
+    run, task_id = view.visit.run(dag_id, form.text("run")), form.text("task") or None
     current = queries.task(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
     with form.attempt():
         check_note(form.text("note"))

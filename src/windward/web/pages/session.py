@@ -3,7 +3,6 @@
 import contextlib
 import zoneinfo
 from functools import cache
-from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
@@ -16,8 +15,6 @@ from windward.web.pages.forms import FieldError
 from windward.web.pages.view import BOTH, Frame, Framed, View, Viewing, routes, zone_named
 
 router = routes()
-
-_YEAR = 365 * 86400
 
 
 @router.api_route("/login", methods=BOTH)
@@ -53,7 +50,7 @@ def preferences(frame: Framed) -> Response:
                 raise FieldError("zone", Phrase("There is no such time zone. Choose one from the list."))
             response = frame.done()
             for name in form.given.keys() & {"language", "zone", "theme", "keys"}:
-                response.set_cookie(f"windward_{name}", quote(form.text(name)[:64], safe=""), max_age=_YEAR)
+                frame.keep_preference(response, name, form.text(name)[:64])
             return response
     return frame.page("sheets/preferences.html", zones=_zones())
 

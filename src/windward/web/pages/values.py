@@ -4,14 +4,13 @@ import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
 
 import pydantic_core
 from fastapi import Response
 
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, Run, TaskInstance, TaskKey, secrets_held
+from windward.model.records import Run, TaskInstance, TaskKey, secrets_held
 from windward.model.spec import TaskSpec
 from windward.protocol.reports import Field, Rendering
 from windward.protocol.values import TAG
@@ -21,7 +20,7 @@ from windward.store.search import Search
 from windward.web import errands, showing
 from windward.web.guard import needs
 from windward.web.pages.prose import pretty
-from windward.web.pages.view import View, Viewing, routes
+from windward.web.pages.view import View, Viewing, as_download, routes
 
 router = routes()
 
@@ -76,11 +75,11 @@ def xcoms_of(view: View, task: TaskInstance) -> list[XCom]:
 @router.get("/dags/{dag_id}/xcom")
 @needs(Right.READ)
 def download(view: Viewing, dag_id: str) -> Response:
-    form, index = view.form, view.form.number("map")
-    task = TaskKey(view.visit.run(dag_id, form.text("run")).id, form.text("task"), UNMAPPED if index is None else index)
+    form, index = view.form, view.form.map_index()
+    task = TaskKey(view.visit.run(dag_id, form.text("run")).id, form.text("task"), index)
     if not (row := xcoms.get(view.visit.tx, task, key := form.raw("key"))):
         raise NotFoundError(f"Task {task.task_id[:250]!r} has no XCom {key[:250]!r} in that run.")
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{task.task_id}.{key}.json', safe='')}"}
+    headers = as_download(f"{task.task_id}.{key}.json")
     content = pydantic_core.to_json(showing.xcom(view.visit, row, key))
     return Response(content, media_type="application/json", headers=headers)
 

@@ -34,10 +34,16 @@ from windward.web.visit import Visit
 #: An action is shown by GET, and previewed or carried out by POST.
 BOTH = ["GET", "POST"]
 _NOTICE = "windward_notice"
+_YEAR = 365 * 86400
 
 
 def routes() -> APIRouter:
     return APIRouter(include_in_schema=False)
+
+
+def as_download(filename: str) -> dict[str, str]:
+    """The headers that make a browser save the answer."""
+    return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}"}
 
 
 class Frame:
@@ -55,6 +61,9 @@ class Frame:
 
     def preference(self, name: str) -> str:
         return unquote(self.request.cookies.get(f"windward_{name}", ""))
+
+    def keep_preference(self, response: Response, name: str, value: str) -> None:
+        response.set_cookie(f"windward_{name}", quote(value, safe=""), max_age=_YEAR)
 
     def link(self, **changes: Any) -> str:
         """This page, with some of its query changed."""

@@ -63,7 +63,7 @@ def in_environment(prefix: str) -> list[str]:
 def undefined(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
     """The names that DAGs use, or that tasks have lately asked for in vain, but nobody has defined."""
     visit = view.visit
-    dags = {dag.dag_id: dag for dag in visit.dags() if not dag.removed_at}
+    dags = {dag.dag_id: dag for dag in visit.current_dags()}
     found: dict[str, dict[str, tuple[str, str, str | None]]] = {}
     for dag_id, run_id, task_id, failure in summaries.latest_failures(
         visit.tx, visit.now - _LATELY, _FAILURES_SEARCHED

@@ -19,7 +19,7 @@ router = routes()
 @router.get("/admin/users")
 @needs(Right.ADMINISTER)
 def users(view: Viewing) -> Response:
-    tx, dags = view.visit.tx, [dag for dag in view.visit.dags() if not dag.removed_at]
+    tx, dags = view.visit.tx, view.visit.current_dags()
     every = {user.username: user for user in stored.users(tx)}
     return sections.render(
         view,
