@@ -20,15 +20,17 @@ from windward.web.pages import (
     session,
     values,
 )
-from windward.web.pages.admin import connections, pools, records, users, variables, workers
-from windward.web.pages.session import refusal
+from windward.web.pages.admin import audit, config, connections, index, pools, users, variables, workers
+from windward.web.pages.refused import refusal
 
 #: `redirects` takes whatever is left, so it comes last.
 ROUTERS = [
     each.router
     for each in (
         *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
-        *(datasets, backfills, approvals, connections, variables, pools, workers, users, records, redirects),
+        *(datasets, backfills, approvals),
+        *(index, connections, variables, pools, workers, users, audit, config),
+        redirects,
     )
 ]
 

@@ -14,7 +14,7 @@ from windward.web.guard import needs
 from windward.web.pages import params
 from windward.web.pages.forms import FieldError
 from windward.web.pages.paging import window
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
@@ -26,7 +26,7 @@ def approvals(view: Viewing) -> Response:
     return view.page("approvals.html", page=window(view.form, found, 50))
 
 
-@router.api_route("/dags/{dag_id}/answer", methods=BOTH)
+@router.api_route("/dags/{dag_id}/answer", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def answer(view: Viewing, dag_id: str) -> Response:
     form, visit, index = view.form, view.visit, view.form.map_index()

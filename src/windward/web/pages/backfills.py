@@ -18,7 +18,7 @@ from windward.web.guard import needs
 from windward.web.pages import params
 from windward.web.pages.paging import window
 from windward.web.pages.runs import errors_of
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
@@ -52,7 +52,7 @@ def backfill(view: Viewing, key: int) -> Response:
     )
 
 
-@router.api_route("/backfills/{key}/{action}", methods=BOTH)
+@router.api_route("/backfills/{key}/{action}", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def steer(view: Viewing, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
     found = view.visit.backfill(key, Right.EDIT)
@@ -65,7 +65,7 @@ def steer(view: Viewing, key: int, action: Literal["pause", "unpause", "cancel",
     )
 
 
-@router.api_route("/backfill", methods=BOTH)
+@router.api_route("/backfill", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def create(view: Viewing) -> Response:
     form, visit = view.form, view.visit

@@ -11,35 +11,13 @@ from windward.model.states import TaskState
 from windward.store import summaries
 from windward.store.summaries import Counts
 from windward.web.pages.columns import Column
+from windward.web.pages.counts import in_order, in_words, stack
 from windward.web.pages.focus import Focus, selecting
 from windward.web.pages.outline import Folding, Line
 from windward.web.pages.view import View
-from windward.web.pages.words import STATES, Words
+from windward.web.pages.words import STATES
 
-#: The order of a stacked bar, and of a row of counts.
-WORST_FIRST = [
-    *(TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT),
-    *(TaskState.RESTARTING, TaskState.RUNNING, TaskState.DEFERRED, TaskState.UP_FOR_RESCHEDULE, TaskState.QUEUED),
-    *(TaskState.SCHEDULED, TaskState.NONE, TaskState.SUCCESS, TaskState.SKIPPED, TaskState.REMOVED),
-]
 _NOT_RUN = (TaskState.NONE, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.REMOVED)
-
-
-def in_order(counts: Counts) -> list[tuple[TaskState, int]]:
-    return [(state, counts[state]) for state in WORST_FIRST if counts[state]]
-
-
-def in_words(words: Words, counts: Counts) -> str:
-    return ", ".join(f"{words.state(state)} {count:,}" for state, count in in_order(counts))
-
-
-def stack(counts: Counts) -> Markup:
-    """A bar in which even one instance in a thousand shows."""
-    least, parts, x = counts.total() / 8, [], 0.0
-    for state, count in in_order(counts):
-        parts.append(f'<rect class="s-{state}" x="{x:g}" width="{max(count, least):g}" height="1"/>')
-        x += max(count, least)
-    return Markup(f'<svg class="stack" viewBox="0 0 {x:g} 1" preserveAspectRatio="none">{"".join(parts)}</svg>')
 
 
 class _Look(NamedTuple):

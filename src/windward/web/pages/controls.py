@@ -16,14 +16,14 @@ from windward.store import runs
 from windward.web.guard import needs
 from windward.web.pages import links, params, status
 from windward.web.pages.forms import FieldError
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
 _RUNS_LISTED = 8
 
 
-@router.api_route("/dags/{dag_id}/trigger", methods=BOTH)
+@router.api_route("/dags/{dag_id}/trigger", methods=GET_AND_POST)
 @needs(Right.TRIGGER)
 def trigger(view: Viewing, dag_id: str) -> Response:
     form, visit, dag, run, consumers = view.form, view.visit, view.visit.dag(dag_id), None, []
@@ -52,7 +52,7 @@ def trigger(view: Viewing, dag_id: str) -> Response:
     return view.page("sheets/trigger.html", dag=dag, inputs=inputs, run=run, consumers=consumers)
 
 
-@router.api_route("/pause", methods=BOTH)
+@router.api_route("/pause", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def pause(view: Viewing) -> Response:
     form, dags = view.form, [view.visit.dag(dag_id, Right.EDIT) for dag_id in view.form.every("dag")]
@@ -65,7 +65,7 @@ def pause(view: Viewing) -> Response:
     return view.page("sheets/pause.html", dags=dags)
 
 
-@router.api_route("/dags/{dag_id}/unpause", methods=BOTH)
+@router.api_route("/dags/{dag_id}/unpause", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def unpause(view: Viewing, dag_id: str) -> Response:
     """The switch posts here, and needs no confirmation if nothing would start."""
@@ -87,7 +87,7 @@ def unpause(view: Viewing, dag_id: str) -> Response:
     )
 
 
-@router.api_route("/dags/{dag_id}/delete", methods=BOTH)
+@router.api_route("/dags/{dag_id}/delete", methods=GET_AND_POST)
 @needs(Right.DELETE)
 def delete(view: Viewing, dag_id: str) -> Response:
     dag = view.visit.dag(dag_id)
@@ -99,7 +99,7 @@ def delete(view: Viewing, dag_id: str) -> Response:
     return view.page("sheets/delete.html", dag=dag, run=None, count=sum(runs.counts(view.visit.tx, dag_id).values()))
 
 
-@router.api_route("/dags/{dag_id}/delete-run", methods=BOTH)
+@router.api_route("/dags/{dag_id}/delete-run", methods=GET_AND_POST)
 @needs(Right.DELETE_RUNS)
 def delete_run(view: Viewing, dag_id: str) -> Response:
     dag, run = view.visit.dag(dag_id), view.visit.run(dag_id, view.form.text("run"))

@@ -19,7 +19,7 @@ from windward.web import diagnosis
 from windward.web.guard import needs
 from windward.web.pages import lineage, status
 from windward.web.pages.paging import Window, window
-from windward.web.pages.view import BOTH, View, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 from windward.web.showing import masked
 
 router = routes()
@@ -96,7 +96,7 @@ def dataset(view: Viewing, number: int) -> Response:
     )
 
 
-@router.api_route("/datasets/{number}/event", methods=BOTH)
+@router.api_route("/datasets/{number}/event", methods=GET_AND_POST)
 @needs(Right.EMIT)
 def record_event(view: Viewing, number: int) -> Response:
     found = view.visit.asset(number)

@@ -10,7 +10,8 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TaskState, TriggerRule
 from windward.store import runs
 from windward.web.guard import needs
-from windward.web.pages import cells, dag_page, redirects
+from windward.web.pages import dag_page, redirects
+from windward.web.pages.counts import in_order, stack
 from windward.web.pages.drawing import Box, Drawing, Frame, clipped
 from windward.web.pages.focus import Focus, selecting
 from windward.web.pages.margins import Margins
@@ -87,10 +88,10 @@ class _Sketch:
 
     def _add_state(self, box: Box, tasks: list[TaskInstance]) -> None:
         counts = Counter(task.state for task in tasks)
-        box.state = cells.in_order(counts)[0][0] if tasks else TaskState.NONE
+        box.state = in_order(counts)[0][0] if tasks else TaskState.NONE
         box.styles += ["stuck"] * any(task.reason.needs_a_person for task in tasks if task.reason and not task.ended_at)
         if "group" in box.styles or any(task.map_index != UNMAPPED for task in tasks):
-            box.stack = cells.stack(counts) if tasks else None
+            box.stack = stack(counts) if tasks else None
             box.remark = f"\N{MULTIPLICATION SIGN}{len(tasks):,}" if "task" in box.styles else ""
         elif tasks and tasks[0].started_at:
             box.remark = self._view.words.span((tasks[0].ended_at or self._view.visit.now) - tasks[0].started_at)

@@ -12,7 +12,8 @@ from windward.model.states import TaskState
 from windward.store import runs, summaries
 from windward.web.guard import needs
 from windward.web.pages import causes, columns, dag_page, outline, redirects
-from windward.web.pages.cells import WORST_FIRST, Cells, in_words
+from windward.web.pages.cells import Cells
+from windward.web.pages.counts import WORST_FIRST, in_words
 from windward.web.pages.focus import Focus
 from windward.web.pages.outline import Folding, Line
 from windward.web.pages.paging import window

@@ -14,7 +14,7 @@ from windward.model.states import RunState, TaskState
 from windward.store import dags, runs, summaries
 from windward.web import load_errors, sources
 from windward.web.guard import Open, needs
-from windward.web.pages.cells import in_order
+from windward.web.pages.counts import in_order
 from windward.web.pages.paging import window
 from windward.web.pages.status import Standings, Status, Tone
 from windward.web.pages.view import View, Viewing, routes

@@ -13,7 +13,8 @@ from windward.protocol.reports import Rendering
 from windward.scheduler.reading.why import Cause, is_blocked
 from windward.store import assets, renderings, runs, summaries
 from windward.web import diagnosis, sources
-from windward.web.pages import causes, cells, logs, postmortem, status, values
+from windward.web.pages import causes, logs, postmortem, status, values
+from windward.web.pages.counts import WORST_FIRST, in_order
 from windward.web.pages.focus import Focus
 from windward.web.pages.view import View
 
@@ -68,7 +69,7 @@ def of_run(view: View, run: Run) -> RunPanel:
         run,
         chain,
         is_blocked(chain),
-        cells.in_order(summaries.task_counts(tx, [run.id])[run.id]),
+        in_order(summaries.task_counts(tx, [run.id])[run.id]),
         status.of_failed(visit, run, first) if first else None,
         [each for each in assets.that_triggered(tx, run.id) if not each[1] or visit.sees(each[1].dag_id)],
         [each.number for each in sources.versions_of(visit, run)],
@@ -86,12 +87,12 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     if not run or not every:
         return panel
 
-    ranked = sorted(every, key=lambda each: cells.WORST_FIRST.index(each.state))
+    ranked = sorted(every, key=lambda each: WORST_FIRST.index(each.state))
     task = panel.task = next((each for each in every if each.map_index == focus.map_index), ranked[0])
     if task.map_index != UNMAPPED:
         shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
-        panel.counts = cells.in_order(summaries.Counts(each.state for each in every))
+        panel.counts = in_order(summaries.Counts(each.state for each in every))
     panel.attempts = runs.attempts(tx, run.id, task_id).get(task.key, [])
     chosen = [each for each in panel.attempts if each.try_number == view.form.number("try")]
     attempt = panel.attempt = next(reversed(chosen or panel.attempts), None)

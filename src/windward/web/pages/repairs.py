@@ -19,7 +19,7 @@ from windward.store import listings
 from windward.store.search import Is, Search
 from windward.web.guard import needs
 from windward.web.pages import matches
-from windward.web.pages.view import BOTH, View, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 from windward.web.visit import ANY
 
 router = routes()
@@ -28,7 +28,7 @@ RECENT = timedelta(days=7)
 _REACH = ("upstream", "downstream", "past", "future")
 
 
-@router.api_route("/rerun", methods=BOTH)
+@router.api_route("/rerun", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def rerun(view: Viewing) -> Response:
     """Of named runs; or of those that match some filters, and by default those dated or run in the last week."""
@@ -55,7 +55,7 @@ def rerun(view: Viewing) -> Response:
     return view.page("sheets/rerun.html", plan=plan, dags=dags, older=older, removed=removed)
 
 
-@router.api_route("/mark", methods=BOTH)
+@router.api_route("/mark", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def mark(view: Viewing) -> Response:
     """Tasks if any are named, and else whole runs."""
@@ -74,7 +74,7 @@ def mark(view: Viewing) -> Response:
     return view.page("sheets/mark.html", plan=plan, states=states, state=state, of_tasks=of_tasks)
 
 
-@router.api_route("/dags/{dag_id}/note", methods=BOTH)
+@router.api_route("/dags/{dag_id}/note", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def note(view: Viewing, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()

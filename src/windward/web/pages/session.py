@@ -1,33 +1,31 @@
 """Logging in and out, and a reader's preferences."""
 
-import contextlib
 import zoneinfo
 from functools import cache
 
-from fastapi import Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi import Response
 
 from windward.model.phrases import Phrase
 from windward.web import logins
 from windward.web.guard import Open, needs
 from windward.web.pages import links
 from windward.web.pages.forms import FieldError
-from windward.web.pages.view import BOTH, Frame, Framed, View, Viewing, routes, zone_named
+from windward.web.pages.view import GET_AND_POST, PublicView, PublicViewing, Viewing, routes, zone_named
 
 router = routes()
 
 
-@router.api_route("/login", methods=BOTH)
+@router.api_route("/login", methods=GET_AND_POST)
 @needs(Open.TO_ALL)
-def login(frame: Framed) -> Response:
-    form, site, client = frame.form, frame.site, frame.request.client
+def login(view: PublicViewing) -> Response:
+    form, site, client = view.form, view.site, view.request.client
     with form.attempt():
         if form.posted:
             address = client.host if client else ""
-            return _enter(frame, logins.log_in(site, form.text("username"), form.raw("password"), address))
+            return _enter(view, logins.log_in(site, form.text("username"), form.raw("password"), address))
         if form.text("token"):
-            return _enter(frame, logins.follow_link(site, form.text("token")))
-    return frame.page("login.html")
+            return _enter(view, logins.follow_link(site, form.text("token")))
+    return view.page("login.html")
 
 
 @router.post("/logout")
@@ -39,20 +37,20 @@ def logout(view: Viewing) -> Response:
     return response
 
 
-@router.api_route("/preferences", methods=BOTH)
+@router.api_route("/preferences", methods=GET_AND_POST)
 @needs(Open.TO_ALL)
-def preferences(frame: Framed) -> Response:
+def preferences(view: PublicViewing) -> Response:
     """They are kept in the browser, so they hold on the login page too."""
-    form = frame.form
+    form = view.form
     with form.attempt():
         if form.confirms():
             if form.text("zone") and not zone_named(form.text("zone")):
                 raise FieldError("zone", Phrase("There is no such time zone. Choose one from the list."))
-            response = frame.done()
+            response = view.done()
             for name in form.given.keys() & {"language", "zone", "theme", "keys"}:
-                frame.keep_preference(response, name, form.text(name)[:64])
+                view.keep_preference(response, name, form.text(name)[:64])
             return response
-    return frame.page("sheets/preferences.html", zones=_zones())
+    return view.page("sheets/preferences.html", zones=_zones())
 
 
 @router.get("/keys")
@@ -61,21 +59,9 @@ def keys(view: Viewing) -> Response:
     return view.page("sheets/keys.html")
 
 
-def refusal(request: Request, status: int, detail: str) -> Response:
-    frame = Frame(request)
-    if status == 401:
-        wanted = frame.link() if request.method == "GET" else frame.back
-        return RedirectResponse(links.to("/login", next=None if wanted == "/" else wanted), 303)
-    # After a fault of the server's own, the store may not be there to read.
-    if status < 500 and (visit := getattr(request.state, "visit", None)):
-        with contextlib.closing(visit):
-            return View(request, visit, None).page("refusal.html", status, detail=detail, code=status)
-    return frame.page("refusal.html", status, detail=detail, code=status)
-
-
-def _enter(frame: Frame, token: str) -> Response:
-    site, response = frame.site, frame.done(to=links.local(frame.form.text("next")))
-    secure = frame.request.url.scheme == "https" or site.settings.base_url.startswith("https:")
+def _enter(view: PublicView, token: str) -> Response:
+    site, response = view.site, view.done(to=links.local(view.form.text("next")))
+    secure = view.request.url.scheme == "https" or site.settings.base_url.startswith("https:")
     seconds = int(logins.lifetime(site).total_seconds())
     response.set_cookie(logins.cookie_name(site), token, seconds, httponly=True, samesite="lax", secure=secure)
     return response

@@ -1,38 +1,29 @@
 """One request for a page: who reads it, in what language, and how it is answered."""
 
 import contextlib
-import operator
 from collections.abc import AsyncIterator
 from datetime import tzinfo
-from functools import cache
 from typing import Annotated, Any
 from urllib.parse import quote, unquote, urlsplit
 from zoneinfo import ZoneInfo
 
-import jinja2
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from windward import timetables
-from windward.engine import planning
-from windward.model.access import Right
-from windward.model.errors import nearest
 from windward.model.phrases import Phrase
 from windward.model.states import TaskState
-from windward.model.version import VERSION
-from windward.scheduler.reading import wording
 from windward.store import summaries
-from windward.web import cues, showing, sources, statics
+from windward.web import showing
 from windward.web.guard import Visiting
-from windward.web.pages import links, prose
+from windward.web.pages import links, templating
 from windward.web.pages.forms import Form
-from windward.web.pages.words import LANGUAGES, LEFT_ALONE, RUN_TYPES, STATES, Words
+from windward.web.pages.words import LANGUAGES, Words
 from windward.web.refusals import status_of
 from windward.web.site import Site
 from windward.web.visit import Visit
 
 #: An action is shown by GET, and previewed or carried out by POST.
-BOTH = ["GET", "POST"]
+GET_AND_POST = ["GET", "POST"]
 _NOTICE = "windward_notice"
 _YEAR = 365 * 86400
 
@@ -46,7 +37,7 @@ def as_download(filename: str) -> dict[str, str]:
     return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}"}
 
 
-class Frame:
+class PublicView:
     """What needs no login."""
 
     def __init__(self, request: Request, posted: Any = None) -> None:
@@ -88,7 +79,7 @@ class Frame:
         problem, notice = self.form.problem, unquote(self.request.cookies.get(_NOTICE, ""))
         context |= {"view": self, "form": self.form, "words": self.words, "_": self.words.html, "notice": notice}
         context["problem"] = showing.message_of(self.site.server.masker, problem) if problem else None
-        html = _templates().get_template(template).render(context).encode(errors="backslashreplace")
+        html = templating.environment().get_template(template).render(context).encode(errors="backslashreplace")
         # A preview that shows a problem has done its job.
         refused = problem and self.form.posted and not self.form.is_preview
         response = HTMLResponse(html, status_of(problem) if problem and refused else status)
@@ -103,7 +94,7 @@ class Frame:
         return response
 
 
-class View(Frame):
+class View(PublicView):
     def __init__(self, request: Request, visit: Visit, posted: Any) -> None:
         super().__init__(request, posted)
         self.visit = visit
@@ -133,15 +124,15 @@ async def _posted(request: Request) -> AsyncIterator[Any]:
         yield form
 
 
-async def _frame(request: Request, posted: Annotated[Any, Depends(_posted)]) -> Frame:
-    return Frame(request, posted)
+async def _public_view(request: Request, posted: Annotated[Any, Depends(_posted)]) -> PublicView:
+    return PublicView(request, posted)
 
 
 async def _view(request: Request, visit: Visiting, posted: Annotated[Any, Depends(_posted)]) -> View:
     return View(request, visit, posted)
 
 
-Framed = Annotated[Frame, Depends(_frame)]
+PublicViewing = Annotated[PublicView, Depends(_public_view)]
 Viewing = Annotated[View, Depends(_view)]
 
 
@@ -149,32 +140,3 @@ def zone_named(name: str) -> tzinfo | None:
     with contextlib.suppress(ValueError, LookupError, OSError):
         return ZoneInfo(name) if name else None
     return None
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    @jinja2.pass_context
-    def show(context: jinja2.runtime.Context, value: Any) -> Any:
-        return value if type(value) is str else context["words"].show(value)
-
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("windward.web"),
-        autoescape=True,
-        finalize=show,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    templates.filters |= {
-        "markdown": prose.markdown,
-        "pretty": prose.pretty,
-        "brief": prose.brief,
-        "fields": prose.fields,
-        "merge": operator.or_,
-    }
-    templates.globals |= {"links": links, "wording": wording, "timetables": timetables, "Right": Right}
-    templates.globals |= {"STATES": STATES, "RUN_TYPES": RUN_TYPES, "LANGUAGES": LANGUAGES, "CUES": cues.CUES}
-    templates.globals |= {"LEFT_ALONE": LEFT_ALONE, "short_path": sources.short_path, "nearest": nearest}
-    templates.globals |= {"static": statics.folder(), "VERSION": VERSION, "has_dates": planning.has_dates}
-    return templates

@@ -16,7 +16,7 @@ from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.forms import FieldError, Form
 from windward.web.pages.paging import window
-from windward.web.pages.view import BOTH, View, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 
 router = routes()
 
@@ -64,7 +64,7 @@ def connections(view: Viewing) -> Response:
     )
 
 
-@router.api_route("/admin/connections/edit", methods=BOTH)
+@router.api_route("/admin/connections/edit", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def edit(view: Viewing) -> Response:
     form, visit, conn_id, tested = view.form, view.visit, view.form.raw("id"), None
@@ -90,7 +90,7 @@ def edit(view: Viewing) -> Response:
     return view.page("sheets/connection.html", current=current, kinds=KINDS, kind=kind, labels=labels, tested=tested)
 
 
-@router.api_route("/admin/connections/delete", methods=BOTH)
+@router.api_route("/admin/connections/delete", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def delete(view: Viewing) -> Response:
     return sections.deleting(view, "connection", lambda name: view.visit.send(SetConnection(name, None, "existing")))

@@ -10,7 +10,7 @@ from windward.protocol.commands import SetPool
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.paging import window
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
@@ -25,7 +25,7 @@ def pools(view: Viewing) -> Response:
     )
 
 
-@router.api_route("/admin/pools/edit", methods=BOTH)
+@router.api_route("/admin/pools/edit", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def edit(view: Viewing) -> Response:
     form, name = view.form, view.form.raw("id")
@@ -46,7 +46,7 @@ def edit(view: Viewing) -> Response:
     return view.page("sheets/pool.html", current=current)
 
 
-@router.api_route("/admin/pools/delete", methods=BOTH)
+@router.api_route("/admin/pools/delete", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def delete(view: Viewing) -> Response:
     return sections.deleting(view, "pool", lambda name: view.visit.send(SetPool(name, None)))

@@ -11,7 +11,7 @@ from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.forms import FieldError
 from windward.web.pages.paging import window
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
@@ -31,7 +31,7 @@ def users(view: Viewing) -> Response:
     )
 
 
-@router.api_route("/admin/users/edit", methods=BOTH)
+@router.api_route("/admin/users/edit", methods=GET_AND_POST)
 @needs(Right.ADMINISTER)
 def edit(view: Viewing) -> Response:
     form, visit, name = view.form, view.visit, view.form.raw("id")
@@ -57,7 +57,7 @@ def edit(view: Viewing) -> Response:
     return view.page("sheets/user.html", current=current, roles=accounts.roles(visit.tx))
 
 
-@router.api_route("/admin/users/delete", methods=BOTH)
+@router.api_route("/admin/users/delete", methods=GET_AND_POST)
 @needs(Right.ADMINISTER)
 def delete(view: Viewing) -> Response:
     def delete_user(name: str) -> None:
@@ -69,7 +69,7 @@ def delete(view: Viewing) -> Response:
     return sections.deleting(view, "user", delete_user)
 
 
-@router.api_route("/admin/tokens/revoke", methods=BOTH)
+@router.api_route("/admin/tokens/revoke", methods=GET_AND_POST)
 @needs(Right.ADMINISTER)
 def revoke(view: Viewing) -> Response:
     with view.form.attempt():

@@ -16,7 +16,7 @@ from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.forms import FieldError
 from windward.web.pages.paging import window
-from windward.web.pages.view import BOTH, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
 router = routes()
 
@@ -51,7 +51,7 @@ def variables(view: Viewing) -> Response:
     )
 
 
-@router.api_route("/admin/variables/edit", methods=BOTH)
+@router.api_route("/admin/variables/edit", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def edit(view: Viewing) -> Response:
     form, visit, key = view.form, view.visit, view.form.raw("id")
@@ -72,13 +72,13 @@ def edit(view: Viewing) -> Response:
     )
 
 
-@router.api_route("/admin/variables/delete", methods=BOTH)
+@router.api_route("/admin/variables/delete", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def delete(view: Viewing) -> Response:
     return sections.deleting(view, "Variable", lambda key: view.visit.send(SetVariable(key, None, expect="existing")))
 
 
-@router.api_route("/admin/variables/import", methods=BOTH)
+@router.api_route("/admin/variables/import", methods=GET_AND_POST)
 @needs(Right.OPERATE)
 def import_variables(view: Viewing) -> Response:
     form = view.form

@@ -1,4 +1,4 @@
-"""The audit log and the settings."""
+"""The audit log, whole or of one DAG."""
 
 from fastapi import Response
 
@@ -6,8 +6,7 @@ from windward.model.access import Right
 from windward.store import listings
 from windward.store.listings import AuditEntry
 from windward.store.search import Is, Search
-from windward.web.api import config
-from windward.web.guard import Open, needs
+from windward.web.guard import needs
 from windward.web.pages import dag_page
 from windward.web.pages.admin import sections
 from windward.web.pages.focus import Focus
@@ -17,13 +16,6 @@ from windward.web.pages.view import View, Viewing, routes
 router = routes()
 
 ROWS = 100
-
-
-@router.get("/admin")
-@needs(Open.TO_USERS)
-def admin(view: Viewing) -> Response:
-    allowed = (name for name, (_, right) in sections.SECTIONS.items() if view.visit.may(right))
-    return view.done(to=f"/admin/{next(allowed, 'pools')}")
 
 
 @router.get("/admin/audit")
@@ -36,14 +28,6 @@ def audit(view: Viewing) -> Response:
 @needs(Right.ADMINISTER)
 def audit_of_dag(view: Viewing, dag_id: str) -> Response:
     return dag_page.render(view, Focus.of(view, dag_id), "audit", page=_entries(view, Search.of(dag_id=dag_id)))
-
-
-@router.get("/admin/config")
-@needs(Right.ADMINISTER)
-def settings(view: Viewing) -> Response:
-    return sections.render(
-        view, "config", settings=config.exposed(view.visit) if view.site.settings.api.expose_config else None
-    )
 
 
 def _entries(view: View, search: Search) -> Window[AuditEntry]:
