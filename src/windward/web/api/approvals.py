@@ -112,7 +112,7 @@ def update_hitl_detail(
 ) -> Answered:
     """Answer a question, as the user who is logged in."""
     run, task, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
-    if task.state != "awaiting_input":
+    if task.state is not TaskState.AWAITING_INPUT:
         raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
     user, given = visit.user.username, body.params_input or {}
     answer = Respond(

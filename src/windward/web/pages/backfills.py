@@ -11,7 +11,7 @@ from windward.model.phrases import Phrase
 from windward.model.records import Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
 from windward.scheduler import backfill_orders
-from windward.scheduler.reading import plans, queries, wording
+from windward.scheduler.reading import plans, queries
 from windward.store import backfills, summaries
 from windward.store.search import Search
 from windward.web.guard import needs
@@ -45,7 +45,6 @@ def backfill(view: Viewing, key: int) -> Response:
         backfill=found,
         dag=view.visit.dag(found.dag_id),
         progress=progress,
-        state=wording.backfill_state(found, progress),
         page=page,
         runs={run.id: run for run in summaries.keyed(tx, [each.run for each in page.rows if each.run])},
         errors=errors_of(view, Search.of(backfill=key)),
@@ -73,9 +72,9 @@ def create(view: Viewing) -> Response:
     inputs, plan = params.inputs_for(view, dag.spec.params), None
     with form.attempt():
         queries.check_defined(dag)
-        for other in backfills.listing(visit.tx, dag.dag_id, under_way=True):
+        if under_way := backfills.listing(visit.tx, dag.dag_id, under_way=True):
             raise ConflictError(
-                Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(other.id))
+                Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(under_way[0].id))
             )
         start, end = form.dates()
         if start and end:

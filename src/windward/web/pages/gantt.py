@@ -108,13 +108,9 @@ class _Chart:
             # What a later try waits for is its delay, or a person.
             ready = attempt.queued_at if attempt.try_number > 1 else max(parent[0] if parent else free, free)
             end = attempt.ended_at or self._now
-            state = (
-                TaskState.FAILED
-                if attempt.state is TaskState.UP_FOR_RETRY
-                else attempt.state
-                if attempt.ended_at
-                else task.state
-            )
+            state = attempt.state if attempt.ended_at else task.state
+            if attempt.state is TaskState.UP_FOR_RETRY:
+                state = TaskState.FAILED
             yield Bar(free, ready, attempt.started_at or end, end, state, attempt.try_number)
             if not attempt.ended_at:
                 return

@@ -43,6 +43,10 @@ class _Sketch:
         self._tasks: dict[str, list[TaskInstance]] = defaultdict(list)
         for task in runs.tasks(view.visit.tx, focus.run.id) if focus.run else ():
             self._tasks[task.task_id].append(task)
+        #: The selected task, with all that leads to it or follows it.
+        self._related: set[str] = set()
+        if (selected := focus.task_id) and selected in focus.graph.tasks:
+            self._related = {selected, *focus.graph.upstream_of([selected]), *focus.graph.downstream_of([selected])}
         self.drawing = Drawing()
         self._add_tasks()
         self._add_arrows()
@@ -58,11 +62,6 @@ class _Sketch:
 
     def _add_tasks(self) -> None:
         graph, selected, wanted = self._graph, self._focus.task_id, self._view.form.text("q").casefold()
-        self._related = (
-            {selected, *graph.upstream_of([selected]), *graph.downstream_of([selected])}
-            if selected in graph.tasks
-            else None
-        )
         for line in by_group(self._folding):
             members = [line.name] if line.spec else line.members
             if line.spec:

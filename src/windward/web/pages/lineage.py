@@ -25,9 +25,8 @@ def connected(every: list[Declared], centre: Declared) -> list[Declared]:
     for upwards in (True, False):
         line, seen = [centre], set[str]()
         for each in line:
-            for dag_id in (
-                {dag_id for dag_id, _ in each.tasks("outlet")} - seen if upwards else set(each.consumers) - seen
-            ):
+            beside = {dag_id for dag_id, _ in each.tasks("outlet")} if upwards else set(each.consumers)
+            for dag_id in beside - seen:
                 seen.add(dag_id)
                 line += (read_by if upwards else made_by).get(dag_id, ())
         found |= {each.asset.uri: each for each in line}

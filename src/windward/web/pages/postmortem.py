@@ -36,8 +36,7 @@ class Postmortem:
     lines: list[tuple[int, str]]
     #: None if the try was stopped, and did not fail by itself.
     history: History | None
-    last_success: Run | None
-    #: The versions of that success and of this attempt, if they differ.
+    #: The versions of the last success and of this attempt, if they differ.
     changed: tuple[int, int] | None
     is_same_code: bool
     #: For a missing connection or Variable.
@@ -57,7 +56,6 @@ def of(visit: Visit, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> 
         history=None
         if attempt.state is TaskState.RESTARTING or failure.kind == STOPPED
         else _history(visit, run, attempt.task_id, failure),
-        last_success=good[0] if good else None,
         changed=(then.number, now.number) if then and now and then.version != now.version else None,
         is_same_code=same,
         nearest=_nearest(visit, *failure.missing) if failure.missing and visit.may(Right.OPERATE) else "",

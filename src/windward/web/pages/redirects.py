@@ -83,13 +83,10 @@ def _link(
     form, task = view.form, task or view.form.text("task_id")
     # Alerts often hold an id or a date whose + was never encoded.
     run, date = run or form.text("dag_run_id").replace(" ", "+"), form.text("execution_date").replace(" ", "+")
-    with contextlib.suppress(WindwardError):
-        found = (
-            runs.dated(view.visit.tx, view.visit.dag(dag).dag_id, parse_moment(date, view.words.zone))
-            if date and not run
-            else None
-        )
-        run = found.run_id if found else run
+    if date and not run:
+        with contextlib.suppress(WindwardError):
+            found = runs.dated(view.visit.tx, view.visit.dag(dag).dag_id, parse_moment(date, view.words.zone))
+            run = found.run_id if found else run
     index = map or form.text("map_index")
     in_panel = _PANEL_TABS.get(tab or "") if task else None
     address = links.dag(dag, "grid" if in_panel else _TABS.get(tab or "", "grid"))

@@ -108,7 +108,8 @@ class Standings:
             return of_failing(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
         if dag.paused:
             return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
-        for seen, trouble in self._troubles(dag):
+        if troubles := self._troubles(dag):
+            seen, trouble = troubles[0]
             return Status(tone, masked(visit.masker, trouble), links.dataset(seen.uri))
         if chain := self.chain(dag):
             return of_waiting(visit, chain)

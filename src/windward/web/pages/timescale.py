@@ -8,30 +8,12 @@ from itertools import pairwise
 #: A pause is folded if it is this many times as long as all the work, and long in itself.
 _TIMES_THE_WORK, _LEAST_PAUSE = 0.5, timedelta(seconds=10)
 _FOLDED_SHARE = 0.06
+#: Seconds between two ticks.
 _STEPS = [
-    0.005,
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.5,
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-    3600,
-    7200,
-    21600,
-    86400,
+    *(0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5),
+    *(1, 2, 5, 10, 15, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30)),
+    *(3600 * hours for hours in (1, 2, 6, 24)),
 ]
 
 
@@ -57,9 +39,6 @@ class Timescale:
         begin, finish = self._moments[at : at + 2]
         share = min(max((moment - begin) / (finish - begin), 0), 1) if finish > begin else 0
         return round(100 * (self._places[at] + share * (self._places[at + 1] - self._places[at])) / self._places[-1], 2)
-
-    def width(self, length: timedelta) -> float:
-        return round(100 * length.total_seconds() / self._places[-1], 2)
 
     def ticks(self) -> list[tuple[float, timedelta]]:
         """Round times since the start, outside the folds."""

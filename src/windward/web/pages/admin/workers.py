@@ -9,6 +9,7 @@ from fastapi import Response
 from windward.model.access import Right
 from windward.model.fleet import Node, NodeKind
 from windward.model.phrases import Phrase
+from windward.model.states import TaskState
 from windward.store import nodes, runs
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
@@ -44,7 +45,7 @@ def workers(view: Viewing) -> Response:
     at_work = [
         (run, task, holders.get(task.key, ""))
         for run, task in runs.holding_places(tx)
-        if task.state in ("queued", "running")
+        if task.state in (TaskState.QUEUED, TaskState.RUNNING)
     ]
     counts = Counter(holder for *_, holder in at_work)
     shown = [
