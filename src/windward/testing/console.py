@@ -1,64 +1,13 @@
-"""What a test prints: progress, the tasks' own output with secrets masked, and a summary."""
+"""What a test prints: each task's start and end, and a summary."""
 
-import contextlib
-import io
-import logging
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TextIO
+from collections.abc import Sequence
 
 from windward.model.records import Attempt, Run, TaskInstance
 from windward.model.states import FINAL, TaskState
 from windward.protocol.jobs import RunTask
 from windward.scheduler.messages import Notice, TaskEnded
 from windward.scheduler.reading.wording import duration, task_name
-from windward.sdk import runtime
-from windward.secrets.masking import Masker
-
-
-class MaskedStream(io.TextIOBase):
-    def __init__(self, target: TextIO, masker: Masker) -> None:
-        self._target, self._masker = target, masker
-        self._unfinished = ""
-
-    encoding = "utf-8"
-
-    def write(self, text: str) -> int:
-        lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
-        self._target.write(self._masker.mask(lines + newline))
-        self._target.flush()
-        return len(text)
-
-    def flush(self) -> None:
-        """A debugger's prompt has no end of line."""
-        self._target.write(self._masker.mask(self._unfinished))
-        self._unfinished = ""
-        self._target.flush()
-
-    def fileno(self) -> int:
-        return self._target.fileno()
-
-    def close(self) -> None:
-        pass
-
-
-@contextlib.contextmanager
-def masked_output(masker: Masker) -> Iterator[None]:
-    out, err = MaskedStream(sys.stdout, masker), MaskedStream(sys.stderr, masker)
-    root, handler = logging.getLogger(), logging.StreamHandler(out)
-    handler.setFormatter(logging.Formatter("%(levelname)s - %(message)s"))
-    level = root.level
-    root.setLevel(runtime.settings().logging.logging_level)
-    root.addHandler(handler)
-    try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            yield
-    finally:
-        root.removeHandler(handler)
-        root.setLevel(level)
-        out.flush()
-        err.flush()
 
 
 def show_start(job: RunTask) -> None:

@@ -37,6 +37,7 @@ from windward.settings import Settings
 from windward.store import leftovers, scratches, vault
 from windward.store.database import Store
 from windward.store.places import remove
+from windward.testing import masking
 from windward.testing.dialects import dialect_of
 
 T = TypeVar("T")
@@ -133,11 +134,8 @@ class Sandbox:
 
     def _reply_to(self, question: Any) -> Reply:
         match question:
-            case Mask(secrets):
-                self.masker.add(secrets, however_short=question.however_short)
-                return Reply()
-            case Redact(text):
-                return Reply.of(self.masker.mask(text))
+            case Mask() | Redact():
+                return masking.reply_to(question, self.masker)
             case (
                 Look(Watching(dag_id=dag_id))
                 | CountCovering(Covering(dag_id=dag_id))

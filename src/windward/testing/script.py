@@ -1,7 +1,6 @@
 """The SDK's runtime in a process that Windward did not start: a script, a notebook or a test."""
 
 import functools
-import os
 from typing import Any, TypeVar
 
 from windward.model.dialects import Dialect
@@ -11,8 +10,8 @@ from windward.scheduler.reading.answers import answer
 from windward.sdk import runtime
 from windward.sdk.dag import DAG
 from windward.sdk.instances import DagRun
-from windward.secrets.masking import Masker, secrets_of_environment
 from windward.store.database import Store
+from windward.testing import masking
 from windward.testing.dialects import dialect_of
 from windward.testing.trial import run_dag
 
@@ -21,7 +20,7 @@ T = TypeVar("T")
 
 class ScriptRuntime:
     def __init__(self) -> None:
-        self._masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
+        self._masker = masking.new_masker()
 
     @functools.cached_property
     def _store(self) -> Store:
@@ -32,12 +31,8 @@ class ScriptRuntime:
         return value
 
     def _reply_to(self, question: Any) -> Reply:
-        match question:
-            case Mask(secrets):
-                self._masker.add(secrets, however_short=question.however_short)
-                return Reply()
-            case Redact(text):
-                return Reply.of(self._masker.mask(text))
+        if isinstance(question, Mask | Redact):
+            return masking.reply_to(question, self._masker)
         if isinstance(question, Query):
             return answer(self._store, question)
         return Reply.of(client.send(self._store, runtime.settings(), question))

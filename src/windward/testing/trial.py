@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -30,17 +29,16 @@ from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.sdk.instances import DagRun
 from windward.secrets import files
-from windward.secrets.masking import Masker, secrets_of_environment
 from windward.store import runs, xcoms
 from windward.store.database import Store
-from windward.testing import console, exits
+from windward.testing import console, exits, masking
 from windward.testing.sandbox import Sandbox, sandbox
 
 
 @contextlib.contextmanager
 def trial() -> Iterator[Sandbox]:
-    masker = Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
-    with console.masked_output(masker), sandbox(masker) as box, exits.raised_instead():
+    masker = masking.new_masker()
+    with masking.masked_output(masker), sandbox(masker) as box, exits.raised_instead():
         yield box
 
 
@@ -102,22 +100,19 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
     spec = replace(whole.spec, timing=replace(whole.spec.timing, start=None, end=None))
     run = _begin(box, dag, Described(spec, GraphSpec(tasks=(alone,))), trigger)
     if earlier:
-        with Store.open(runtime.settings()) as home, home.read() as source, box.store.write() as tx:
-            copy = queries.run(tx, dag.dag_id, run.run_id)
-            for serial, (name, row) in enumerate(xcoms.of_run(source, earlier.id)):
-                if row.task_id != task_id:
-                    xcoms.put(
-                        tx,
-                        TaskKey(copy.id, row.task_id, row.map_index),
-                        name,
-                        row.value,
-                        serial,
-                        copy.queued_at,
-                        row.secrets,
-                    )
-    return _finish(
-        box, dag, run, None, test_mode=True, map_index=max(map_index, 0) if dag.get_task(task_id).is_mapped else None
-    )
+        _copy_xcoms(earlier, box, run, less=task_id)
+    index = max(map_index, 0) if dag.get_task(task_id).is_mapped else None
+    return _finish(box, dag, run, None, test_mode=True, map_index=index)
+
+
+def _copy_xcoms(earlier: Run, box: Sandbox, info: RunInfo, *, less: str) -> None:
+    """From a run in the home to the test's own, less those of one task."""
+    with Store.open(runtime.settings()) as home, home.read() as source, box.store.write() as tx:
+        run = queries.run(tx, info.dag_id, info.run_id)
+        for serial, (name, row) in enumerate(xcoms.of_run(source, earlier.id)):
+            if row.task_id != less:
+                key = TaskKey(run.id, row.task_id, row.map_index)
+                xcoms.put(tx, key, name, row.value, serial, run.queued_at, row.secrets)
 
 
 def dated(trigger: Trigger, timing: Timing) -> Trigger:

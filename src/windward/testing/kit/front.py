@@ -23,9 +23,10 @@ from windward.sdk.connections import Connection
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.sdk.variables import Variable
-from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_environment
+from windward.secrets.masking import secrets_of_connection
 from windward.store import runs
 from windward.store.database import Store
+from windward.testing import masking
 from windward.testing.kit import isolation, names
 from windward.testing.kit.collecting import result_of
 from windward.testing.kit.results import RunResult
@@ -60,7 +61,7 @@ class Kit:
             settings = runtime.settings()
             (folder := self.home / "kit").mkdir()
             store = stack.enter_context(Store.scratch(folder, settings))
-            masker = Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+            masker = masking.new_masker()
             rig = stack.enter_context(contextlib.closing(Rig(store, settings, masker, self._shelf.find)))
             stack.enter_context(runtime.using(rig))
             stack.enter_context(clock.using(rig.clock))

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import TextIO
 
 from windward.secrets.masking import Masker
-from windward.testing import console
+from windward.testing import masking
 
 
 class Logs:
@@ -20,7 +20,7 @@ class Logs:
     @contextlib.contextmanager
     def kept(self, masker: Masker) -> Iterator[None]:
         out, err = _Copying(sys.stdout, self), _Copying(sys.stderr, self)
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), console.masked_output(masker):
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), masking.masked_output(masker):
             yield
 
     @contextlib.contextmanager

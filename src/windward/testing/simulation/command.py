@@ -33,7 +33,8 @@ def simulate(only: Path, named: Sequence[str], start: datetime, end: datetime) -
     notes = Notes()
     with trial() as box:  # Files read the home's Variables, and whatever they set goes nowhere.
         loaded = folder.load(only)
-        for dag_id in (each for each in named if each not in loaded.dags):
+        if unknown := [each for each in named if each not in loaded.dags]:
+            dag_id = unknown[0]
             fix = suggestion(dag_id, loaded.dags, "".join(f"It may be in {each}" for each in loaded.problems[:1]))
             raise NotFoundError(box.masker.mask(f"There is no DAG {dag_id!r} in {only}. {fix}".strip()))
         world = World(loaded.dags, notes)
