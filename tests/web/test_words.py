@@ -48,5 +48,5 @@ def test_values_in_a_message_stay_text():
 @pytest.mark.parametrize(
     ("seconds", "text"), [(0.0123, "12ms"), (1.26, "1.3s"), (59.7, "1m"), (156, "2m 36s"), (7260, "2h 1m"), (-5, "0ms")]
 )
-def test_durations(seconds, text):
+def test_a_length_of_time_is_said_in_its_two_largest_units(seconds, text):
     assert Words("en", UTC).span(timedelta(seconds=seconds)) == text

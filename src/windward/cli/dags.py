@@ -7,7 +7,19 @@ from typing import Any
 
 import click
 
-from windward.cli import backfill, graphs, home, locating, options, output, previews, repairs, rows, simulating
+from windward.cli import (
+    backfill,
+    failures,
+    graphs,
+    home,
+    locating,
+    options,
+    output,
+    previews,
+    repairs,
+    rows,
+    simulating,
+)
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import DeleteDag, SetPaused, Trigger
@@ -58,7 +70,7 @@ def list_import_errors(subdir: Path | None, form: str) -> None:
             broken = dags.broken_files(tx)
     if form == "table" and broken:
         for file in broken:
-            rows.show_import_error(file)
+            failures.show_import_error(file)
     else:
         output.show([rows.of_broken_file(file) for file in broken], form, if_empty="Every file loads.")
     sys.exit(1 if broken else 0)

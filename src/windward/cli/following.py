@@ -50,8 +50,11 @@ async def _watch(here: home.Home, look: Look, stop: asyncio.Event) -> None:
         while not stop.is_set() and not (seen := look())[0].ended_at:
             backfill, progress = seen
             quiet, last = quiet + 1 if progress == last else 1, progress
-            if quiet % QUIET_POLLS == 0 and told != (told := _hold_up(here, backfill)) and told:
-                output.note(told)
+            if quiet % QUIET_POLLS == 0:
+                hold_up = _hold_up(here, backfill)
+                if hold_up and hold_up != told:
+                    output.note(hold_up)
+                told = hold_up
             done = progress.total - progress.waiting - progress.running
             bar.update(
                 line, completed=done, total=progress.total, description=f"{progress}{' (paused)' * backfill.paused}"

@@ -8,7 +8,7 @@ import shutil
 import sys
 from datetime import datetime
 
-from windward.cli import output, rows, signals
+from windward.cli import failures, output, rows, signals
 from windward.model.failures import Failure
 from windward.model.fleet import ExecutorName
 from windward.model.reasons import AWAITS_CUT_OVER
@@ -35,6 +35,7 @@ from windward.store import dags
 from windward.store.database import Store
 
 MAX_LISTED = 20
+_INDENT = " " * 10
 
 
 class Narrator:
@@ -66,13 +67,13 @@ class Narrator:
             output.say("  API     ", f"{self._settings.base_url}/docs")
             if self.link:
                 output.say("  Open    ", (f"{self._settings.base_url}/login?token={self.link}", "bold"))
-                output.say(" " * 10, (f"It logs you in as {FIRST_ADMIN}, once, within an hour.", "dim"))
+                output.say(_INDENT, (f"It logs you in as {FIRST_ADMIN}, once, within an hour.", "dim"))
             else:
                 output.say("  Open    ", (self._settings.base_url, "bold"))
             if self.first_password:
                 output.say("  Log in  ", f"as {FIRST_ADMIN}, with the password ", (self.first_password, "bold"))
                 output.say(
-                    " " * 10, ("It is shown only this once. `windward users reset-password` sets another.", "dim")
+                    _INDENT, ("It is shown only this once. `windward users reset-password` sets another.", "dim")
                 )
             if ignored := ignored_airflow_settings():
                 output.say("  Ignored ", ", ".join(ignored))
@@ -82,7 +83,7 @@ class Narrator:
             elif not broken and not loading:
                 output.say("Save a DAG file in the folder, and it is picked up at once.\n")
             for file in broken[:MAX_LISTED]:
-                rows.show_import_error(file)
+                failures.show_import_error(file)
                 output.say()
             if len(broken) > MAX_LISTED:
                 output.say(f"{len(broken)} files do not load; `windward dags list-import-errors` shows them all.")
@@ -132,7 +133,7 @@ class Narrator:
                     f"try {attempt.try_number}",
                     again,
                 )
-                rows.show_failure(attempt.failure, _INDENT)
+                failures.show(attempt.failure, _INDENT)
                 output.say(
                     _INDENT,
                     (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *_index_of(task)), "dim"),
@@ -147,18 +148,18 @@ class Narrator:
                 )
             case CallbackFailed(dag_id, name, failure):
                 _line("failed", dag_id, name)
-                rows.show_failure(failure, _INDENT)
+                failures.show(failure, _INDENT)
             case WatcherFailed(dag_id, name, error, log):
                 _line("failed", dag_id, f"watcher {name}")
-                rows.show_failure(Failure(error, "", fix=f"It starts again shortly. Its log is {log}."), _INDENT)
+                failures.show(Failure(error, "", fix=f"It starts again shortly. Its log is {log}."), _INDENT)
             case AssetTrouble(uri, str(problem)):
                 _line("failed", f"to look at {uri}")
-                rows.show_failure(Failure(problem, "", fix="It is tried again, and no event is lost."), _INDENT)
+                failures.show(Failure(problem, "", fix="It is tried again, and no event is lost."), _INDENT)
             case AssetTrouble(uri, None):
                 _line("success", f"{uri} can be looked at again")
             case FileBroke(file) if file.error:
                 _line("failed", f"to load {file.path}")
-                rows.show_failure(file.error, _INDENT)
+                failures.show(file.error, _INDENT)
             case DagChanged(dag, "found") if dag.paused:
                 _line(
                     "found",
@@ -173,9 +174,6 @@ class Narrator:
         """As it can be pasted into another terminal."""
         home = f"WINDWARD_HOME={shlex.quote(str(self._settings.home))} " * bool(os.environ.get("WINDWARD_HOME"))
         return f"{home}{_program()} {verb} {shlex.join(arguments)}"
-
-
-_INDENT = " " * 10
 
 
 @functools.cache

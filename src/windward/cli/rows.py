@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from windward.cli import output
 from windward.cli.output import Row
-from windward.model.failures import Failure
 from windward.model.reasons import Why
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import FINAL, TaskState
@@ -17,9 +15,6 @@ TASK_COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_numb
 QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "subject", "options", "params")
 #: What a narrow terminal does without, first to last.
 SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
-
-MAX_MESSAGE_LINES = 10
-MAX_MESSAGE_LENGTH = 1000
 
 
 def of_dag(dag: Dag) -> Row:
@@ -112,19 +107,3 @@ def of_question(run: Run, wait: Wait, asking: Asking) -> Row:
         "assigned_users": asking.users,
         "timeout_at": wait.timeout_at,
     }
-
-
-def show_import_error(file: DagFile) -> None:
-    assert file.error
-    output.say((file.path, "bold red"))
-    show_failure(file.error, "  ")
-
-
-def show_failure(failure: Failure, indent: str) -> None:
-    whole = f"{failure.kind}: {failure.message}".removesuffix(": ").rstrip()
-    head = "\n".join(whole[:MAX_MESSAGE_LENGTH].split("\n")[:MAX_MESSAGE_LINES])
-    output.say(indent, head.replace("\n", f"\n{indent}"), " ..." * (head != whole))
-    for frame in failure.frames[:3]:
-        output.say(indent, (f"{frame.path}, line {frame.line}", "dim"), f": {frame.source}" * bool(frame.source))
-    if failure.fix:
-        output.say(indent, (failure.fix, "cyan"))

@@ -46,9 +46,9 @@ def simulate(dag_ids: tuple[str, ...], start: datetime, end: datetime, subdir: P
     rows = [_row(each, found.timings[each.run.dag_id]) for each in found.runs]
     if rows or form in ("json", "yaml"):
         output.show(rows, form, COLUMNS, spare=("logical_date", "data_interval_end"))
-    count = wording.counted(
-        len(rows), "run"
-    ) + f" of {wording.counted(len({row['dag_id'] for row in rows}), 'DAG')}" * bool(rows)
+    count = wording.counted(len(rows), "run")
+    if rows:
+        count += f" of {wording.counted(len({row['dag_id'] for row in rows}), 'DAG')}"
     output.note(f"{count} from {start.isoformat()} to {end.isoformat()}.")
     if not found.timings:
         output.note(f"There are no DAGs in {only}.")

@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from windward.cli import home, options, output, rows
+from windward.cli import failures, home, options, output
 from windward.cli.output import Row
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.records import UNMAPPED, Run
@@ -71,7 +71,7 @@ def _tell(cause: why.Cause, before: why.Cause | None) -> None:
     if len(cause.items) > MAX_ITEMS:
         output.say(f"  and {len(cause.items) - MAX_ITEMS:,} more")
     if cause.failure:
-        rows.show_failure(cause.failure, "  ")
+        failures.show(cause.failure, "  ")
     if cause.advice:
         output.say("  ", (f"windward {shlex.join(cause.advice)}", "dim"))
 
