@@ -1,6 +1,7 @@
 """What people build their own operators from."""
 
 import asyncio
+import copy
 import signal
 from datetime import datetime
 
@@ -11,6 +12,7 @@ from airflow.lineage import AUTO
 from airflow.lineage.entities import File
 from airflow.providers.common.compat.sdk import (
     BaseAsyncOperator,
+    BaseOperator,
     ChainRetryPolicy,
     ExceptionRetryPolicy,
     RetryAction,
@@ -110,3 +112,22 @@ def test_a_dag_may_run_from_the_first_date_to_the_last(either):
         EmptyOperator(task_id="t")
 
     assert dag.test(DATE).state == "success"
+
+
+def test_a_subclass_can_extend_deep_copying_and_keep_attributes_shallow():
+    class Cloudy(BaseOperator):
+        shallow_copy_attrs = ("clients",)
+
+        def __deepcopy__(self, memo):
+            return super().__deepcopy__(memo)
+
+    with DAG("copied") as dag:
+        task = Cloudy(task_id="a")
+        task.clients, task.rows = [object()], [[1]]
+
+    copied = copy.deepcopy(dag).get_task("a")
+
+    assert copied.dag.get_task("a") is copied is not task
+    assert copied.clients[0] is task.clients[0]
+    assert copied.rows == task.rows
+    assert copied.rows[0] is not task.rows[0]

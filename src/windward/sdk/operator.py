@@ -362,6 +362,12 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
                 for argument in templates.find(XComArg, value):
                     self.set_upstream(argument)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        own = memo[id(self)] = object.__new__(type(self))
+        for name, value in vars(self).items():
+            vars(own)[name] = copy.copy(value) if name in self.shallow_copy_attrs else copy.deepcopy(value, memo)
+        return own
+
     def __repr__(self) -> str:
         return f"<Task({self.task_type}): {getattr(self, 'task_id', '?')}>"
 
