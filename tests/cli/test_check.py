@@ -42,6 +42,25 @@ FILES = {
             mapped.expand(x=[1])
             if os.environ.get("NEVER"):
                 sometimes()
+
+        @dag(schedule=None)
+        def scoped():
+            @task
+            def mapped(): ...  # never-called
+            @task
+            def passed(): ...  # never-called
+            @task
+            def prepared(x): ...  # never-called
+            @task
+            def nested(): ...  # never-called
+            @task
+            def borrowed(): ...
+            @task
+            def takes(mapped):
+                return mapped, nested(), borrowed.function()
+            takes(passed)
+            prepared.partial(x=1)
+        scoped()
     """,
     "templates": """
         class Report(BaseOperator):
@@ -68,11 +87,29 @@ FILES = {
             Report(task_id="old", query="{{ execution_date }}")  # bad-template
             Report(task_id="param", query="{{ params.m }}")  # bad-template
             Report(task_id="syntax", query="{{ ds ")  # bad-template
-            Report(task_id="file", query="query.sql")
+            Report(task_id="file", query=["query.sql", "named.sql"])
             BashOperator(task_id="script", bash_command="/opt/run.sh")  # bad-template
             Report(task_id="guarded", query="{{ a | default(1) }} {% if b is defined %}{{ b }}{% endif %}")
             Report(task_id="scoped", query="{% for c in [1] %}{{ c }}{% endfor %} {% raw %}{{ d }}{% endraw %}")
             Report(task_id="literal", query=literal("{{ e }}"))
+            Report(task_id="macro", query="{{ macros.ds_ad(ds, 1) }}")  # bad-template
+            Report(task_id="plugin", query="{{ macros.own.f() }} {{ macros.timedelta(1) }} {{ macros.uuid.uuid4() }}")
+            Report(task_id="variable", query="{{ var.bucket }}")  # bad-template
+            Report(task_id="halved", query=f"{START} {{ ds }}")  # not-templated
+            Report(task_id="braces", query="{ ds; } ${ ds } {'ds': 1} { task => 1 }")
+            Report(task_id="bracketed", title="{{ (logical_date - macros.timedelta(1)).year }}")  # not-templated
+
+            @task
+            def in_code():
+                "Like {{ ds }}."
+                return "/data/{{ ds }}"  # not-templated
+            @task
+            def by_hand(task=None, **context):
+                return task.render_template("{{ ds }}", context)
+            @task.bash
+            def command():
+                return "echo {{ ds }}"
+            in_code(), by_hand(), command()
             for n in range(100):
                 Report(task_id=f"loop{n}", query=f"{n} {{{{ nope }}}}")  # bad-template
     """,
@@ -90,6 +127,27 @@ FILES = {
         @dag(schedule="@daily", start_date=datetime.today())  # moving-start-date
         def decorated(): ...
         decorated()
+    """,
+    "far_dates": """
+        def defaults():
+            return {"start_date": datetime.now()}  # moving-start-date
+        def lately():
+            return datetime.now() - timedelta(days=2)
+        def make(name, start):
+            with DAG(name, schedule="@daily", start_date=start): ...  # moving-start-date
+
+        with DAG("from_a_function", schedule="@daily", default_args={**defaults(), "retries": 1}): ...
+        with DAG("overridden", schedule="@daily", default_args=defaults() | {"start_date": START}): ...
+        with DAG("called", schedule="@daily", start_date=lately()): ...  # moving-start-date
+        make("made", lately())
+        arguments = {}
+        arguments["start_date"] = datetime.fromtimestamp(time.time())  # moving-start-date
+        with DAG("set_later", schedule="@daily", default_args=arguments): ...
+        with DAG("of_a_task", schedule="@daily", start_date=START):
+            EmptyOperator(task_id="a", start_date=datetime.now())  # moving-start-date
+        config = {"start": START, "loaded": datetime.now()}
+        with DAG("configured", schedule="@daily", start_date=config["start"]): ...
+        with DAG("zoned", schedule="@daily", start_date=START.replace(tzinfo=datetime.now().tzinfo)): ...
     """,
     "branches": """
         def arms(*names):
@@ -109,11 +167,44 @@ FILES = {
             BranchPythonOperator(task_id="pick", python_callable=one) >> arms("a", "b") >> join
         with DAG("both_at_times"):
             BranchPythonOperator(task_id="pick", python_callable=some) >> arms("a", "b") >> arms("join")[0]
+        A = "a"
+        def named():
+            choice = A
+            if random.random() < 0.5:
+                choice = {0: "b"}[0]
+            return choice
+
+        def grown():
+            choice = ["a"]
+            choice.append("b")
+            return choice
+
+        with DAG("by_names"):
+            join = EmptyOperator(task_id="join")  # skipped-join
+            BranchPythonOperator(task_id="pick", python_callable=named) >> arms("a", "b") >> join
+        with DAG("by_a_lambda"):
+            join = EmptyOperator(task_id="join")  # skipped-join
+            BranchPythonOperator(task_id="pick", python_callable=lambda: A) >> arms("a", "b") >> join
+        with DAG("by_a_list"):
+            BranchPythonOperator(task_id="pick", python_callable=grown) >> arms("a", "b") >> arms("join")[0]
         with DAG("no_telling"):
             BranchPythonOperator(task_id="pick", python_callable=list) >> arms("a", "b") >> arms("join")[0]
     """,
     "set_up": """
+        from airflow.providers.sqlite.hooks.sqlite import SqliteHook
+        KEY = "constant"
+
+        def helper(KEY="own"):
+            return SqliteHook("positional"), Variable.get(KEY)  # missing-connection
+
+        class Own(BaseOperator):
+            def execute(self, context):
+                return Variable.get(KEY), helper()  # missing-variable
+
         with DAG("set_up"):
+            Own(task_id="own")
+            BashOperator(task_id="d", bash_command="{{ 1 ~ var.value.get('no-default') }}")  # missing-variable
+            BashOperator(task_id="e", bash_command="{% for conn in [] %}{{ 1 ~ conn.host }}{% endfor %}")
             BashOperator(task_id="a", bash_command="true", pool="heavy")  # missing-pool
             BashOperator(task_id="b", bash_command="{{ conn.warehouse.host }}")  # missing-connection
             BashOperator(task_id="c", bash_command="{{ var.value.given }} {{ var.value.stored }}", pool="light")
@@ -184,6 +275,7 @@ def windward(tmp_path_factory):
         windward.write("old.py", OLD)
         windward.write("helper.py", "import bs4  # missing-import\n")
         windward.write("query.sql", "SELECT '{{ ds }}',\n  '{{ day }}'  # bad-template\n")
+        windward.write("named.sql", "SELECT\n  '{{ var.json['in_a_file'] }}'  # missing-variable\n")
         windward.run("variables", "set", "stored", "1")
         windward.run("pools", "set", "light", "1")
         yield windward

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from windward.model.findings import Finding
+from windward.model.spec import Mention
 from windward.protocol.jobs import Described
 from windward.runner.checks import functions, imports, joins, start_dates, templates
 from windward.sdk.dag import DAG
@@ -21,10 +22,16 @@ def of_file(path: str, dags: list[DAG] | None) -> list[Finding]:
 
 
 def with_findings(described: Described, dag: DAG) -> Described:
-    spec, named = described.spec, {(each.kind, each.name) for each in described.spec.mentions}
-    found = _gathered(templates.mistakes(dag, spec), start_dates.moving(dag, spec), joins.always_skipped(dag))
-    looked_up = [each for each in functions.lookups(dag) if (each.kind, each.name) not in named]
-    return replace(described, spec=replace(spec, findings=tuple(found), mentions=(*spec.mentions, *looked_up)))
+    spec, reader = described.spec, templates.Reader(dag, described.spec)
+    found = _gathered(
+        reader.mistakes(), templates.in_functions(dag), start_dates.moving(dag, spec), joins.always_skipped(dag)
+    )
+    named, looked_up = {(each.kind, each.name) for each in spec.mentions}, dict[tuple[str, str], Mention]()
+    with contextlib.suppress(Exception):
+        for each in itertools.chain(reader.lookups.values(), functions.lookups(dag)):
+            looked_up.setdefault((each.kind, each.name), each)
+    further = [each for key, each in looked_up.items() if key not in named]
+    return replace(described, spec=replace(spec, findings=tuple(found), mentions=(*spec.mentions, *further)))
 
 
 def _gathered(*checks: Iterable[Finding]) -> list[Finding]:

@@ -1,7 +1,7 @@
 """A task that joins the arms of a branch, and is skipped whichever arm is taken."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from windward.engine.rules import SKIP, Tally, judge
@@ -65,9 +65,8 @@ def _choices(task: BaseOperator) -> list[set[str]] | None:
     if "follow_task_ids_if_true" in own:
         named: list[list[Any]] = [listed(own["follow_task_ids_if_true"]), listed(own.get("follow_task_ids_if_false"))]
     elif isinstance(task, BranchMixIn) and not task.is_mapped:
-        found = syntax.definition(functions.callable_of(task) or getattr(task, "choose_branch", None))
-        returns = [node.value for node in syntax.own_nodes(found[1]) if isinstance(node, ast.Return)] if found else []
-        named = [names for value in returns for names in _picks(value, task)]
+        chooser = _Chooser(task)
+        named = chooser.picks_among(syntax.results(chooser.function))
     else:
         return None
     dag, groups = task.dag, task.dag.task_group_dict
@@ -79,21 +78,54 @@ def _choices(task: BaseOperator) -> list[set[str]] | None:
     ]
 
 
-def _picks(value: ast.expr | None, branch: BaseOperator) -> list[list[Any]]:
-    """Something that is no task's id stands for what cannot be told."""
-    match value:
-        case None | ast.Constant(None):
-            return [[]]
-        case ast.Constant(name):
-            return [[name]]
-        case ast.List(items) | ast.Tuple(items) | ast.Set(items) if all(isinstance(i, ast.Constant) for i in items):
-            return [[ast.literal_eval(item) for item in items]]
-        case ast.IfExp(_, one, other):
-            return _picks(one, branch) + _picks(other, branch)
-        case ast.Call(_, [ast.List(items) | ast.Tuple(items)]) if syntax.last_name(value) == "choice":
-            return [names for item in items for names in _picks(item, branch)]
-        case ast.JoinedStr() | ast.Attribute(attr="task_id") | ast.Call(ast.Attribute(attr="choice")):
-            # It is one id. That of a group could stand for several children.
-            is_plain = all(child.task_group is branch.task_group for child in branch.downstream_list)
-            return [[child] for child in branch.downstream_task_ids] if is_plain else [[...]]
-    return [[...]]
+class _Chooser:
+    """Reads from a branch's source what it can return. `...` stands for what cannot be told."""
+
+    def __init__(self, branch: BaseOperator) -> None:
+        self._branch, self._followed = branch, set[str]()
+        self.function = functions.callable_of(branch) or getattr(branch, "choose_branch", None)
+
+    def picks_among(self, values: Iterable[ast.expr | None]) -> list[list[Any]]:
+        return [names for value in values for names in self._picks(value)]
+
+    def _picks(self, value: ast.expr | None) -> list[list[Any]]:
+        match value:
+            case None | ast.Constant(None):
+                return [[]]
+            case ast.Constant(name):
+                return [[name]]
+            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                picks = [self._picks(item) for item in items]
+                is_fixed = all(len(each) == 1 for each in picks)
+                return [[name for each in picks for name in each[0]]] if is_fixed else [[...]]
+            case ast.IfExp(_, one, other):
+                return self.picks_among([one, other])
+            case ast.Subscript(ast.Dict(_, items)):
+                return self.picks_among(items)
+            case ast.Call(_, [ast.List(items) | ast.Tuple(items)]) if syntax.last_name(value) == "choice":
+                return self.picks_among(items)
+            case ast.Name(name):
+                return self._picks_by_name(name)
+            case ast.JoinedStr() | ast.Attribute(attr="task_id") | ast.Call(ast.Attribute(attr="choice")):
+                # It is one id. That of a group could stand for several children.
+                is_plain = all(child.task_group is self._branch.task_group for child in self._branch.downstream_list)
+                return [[child] for child in self._branch.downstream_task_ids] if is_plain else [[...]]
+        return [[...]]
+
+    def _picks_by_name(self, name: str) -> list[list[Any]]:
+        if isinstance(outer := syntax.outer_value(self.function, name), str):
+            return [[outer]]
+        found = syntax.definition(self.function)
+        nodes = list(ast.walk(found[1])) if found and name not in self._followed else []
+        given = [
+            node.value for node in nodes if isinstance(node, ast.Assign) and [*map(ast.unparse, node.targets)] == [name]
+        ]
+        # A loop or an argument may give it another value, and a list may grow.
+        uses = sum(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store) for node in nodes)
+        uses += sum(isinstance(node, ast.arg) and node.arg == name for node in nodes)
+        if not given or uses > len(given) or any(isinstance(each, ast.List | ast.Set) for each in given):
+            return [[...]]
+        self._followed.add(name)
+        picks = self.picks_among(given)
+        self._followed.remove(name)
+        return picks

@@ -1,6 +1,7 @@
 """Finds things in the syntax trees of users' files."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -42,7 +43,33 @@ def definition(function: object) -> tuple[str, Function] | None:
     return (code.co_filename, node) if code and node and node.name == code.co_name else None
 
 
-def own_nodes(function: Function) -> Iterable[ast.AST]:
+def results(function: object) -> list[ast.expr | None]:
+    """What a function or a lambda returns. Empty if its source cannot be found."""
+    if found := definition(function):
+        return returned_by(found[1])
+    code = getattr(function, "__code__", None)
+    calls = calls_by_line(code.co_filename).values() if code and is_users(code.co_filename) else ()
+    given = (each.value for some in calls for call in some for each in call.keywords)
+    lambdas = [each for each in given if isinstance(each, ast.Lambda) and code and each.lineno == code.co_firstlineno]
+    return [lambdas[0].body] if len(lambdas) == 1 else []
+
+
+def returned_by(function: Function) -> list[ast.expr | None]:
+    return [node.value for node in own_nodes(function) if isinstance(node, ast.Return)]
+
+
+def outer_value(function: object, name: str) -> object:
+    """What a name from around a function holds. None for one of its own, which has no value yet."""
+    function = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
+    if not inspect.isfunction(function) or name in (*function.__code__.co_varnames, *function.__code__.co_cellvars):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    with contextlib.suppress(ValueError):  # The cell is empty.
+        return cells[name].cell_contents if name in cells else function.__globals__.get(name)
+    return None
+
+
+def own_nodes(function: Function | ast.Module) -> Iterable[ast.AST]:
     """Not those of the functions inside it."""
     stack: list[ast.AST] = list(function.body)
     while stack:

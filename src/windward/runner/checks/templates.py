@@ -1,9 +1,10 @@
 """Templates that cannot be rendered, and those that never will be."""
 
+import ast
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jinja2
 from jinja2 import meta, nodes
@@ -12,19 +13,29 @@ from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
 from windward.model.findings import Finding, Mistake
 from windward.model.schedules import Never
-from windward.model.spec import DagSpec
-from windward.runner.checks import syntax
-from windward.sdk import context, scratch, templates
+from windward.model.spec import DagSpec, Mention
+from windward.operators.python import PythonOperator
+from windward.runner.checks import functions, syntax
+from windward.sdk import context, macros, scratch, templates
 from windward.sdk.authoring import OUR_CODE, Place
 from windward.sdk.dag import DAG
 from windward.sdk.defaults import argument_names
 from windward.sdk.mapping import MappedOperator
 from windward.sdk.operator import BaseOperator
 
+_NAME = rf"(?:{'|'.join(sorted(context.KEYS))})\b(?!\s*\()"
 #: Other tools have `{{ ... }}` too, so only Airflow's own names count. dbt's `var(...)` is not one.
-_MEANT_FOR_AIRFLOW = re.compile(rf"\{{\{{-?\s*({'|'.join(sorted(context.KEYS))})\b(?!\s*\()[^{{}}]*\}}\}}")
+_MEANT_FOR_AIRFLOW = re.compile(rf"\{{\{{-?[\s(]*{_NAME}[^{{}}]*\}}\}}|\{{%-?\s*(?:if|for \w+ in) {_NAME}[^{{}}]*%\}}")
+#: What an f-string leaves of `{{ ds }}`.
+_HALVED = re.compile(rf"(?<![{{$])\{{ {_NAME}(?:[.\[][^{{}}\n]*| ?\|[^{{}}\n]*)? \}}(?!\}})")
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
+#: `get` with a default is left out.
+_LOOKUP = re.compile(
+    r"""(?<![\w.'"])(var\.value|var\.json|conn)"""
+    r"""(?:\.get\(\s*['"]([^'"]+)['"]\s*\)|\[['"]([^'"]+)['"]\]|\.(?!get\b)(\w+))"""
+)
 _RENDERING = frozenset({"render_template", "render_template_fields", "get_template_env", "Template", "from_string"})
+_MAY_RENDER = re.compile(r"render|template|from_string|replace|write|\bsub\b", re.IGNORECASE)
 _INSTEAD = {
     "execution_date": "logical_date",
     "next_execution_date": "data_interval_end",
@@ -41,21 +52,24 @@ class Flaw(NamedTuple):
     is_certain: bool = True
 
 
-def mistakes(dag: DAG, spec: DagSpec) -> Iterator[Finding]:
-    reader = _Reader(dag, spec)
-    for task in dag.tasks:
-        kind: Any = task.operator_class
-        given = _arguments(task)
-        if _renders_by_itself(kind):
-            continue
-        own = kind if isinstance(task, MappedOperator) else task
-        fields = templates.field_names(own.template_fields)
-        rendered = {text: name for name in fields for text in _texts(given.get(name))}
-        for text, name in rendered.items():
-            yield from reader.findings(task, name, text, tuple(templates.field_names(own.template_ext)))
-        for name in _own_arguments(kind).intersection(given).difference(fields):
-            yield from _unrendered(task, name, given[name], fields, rendered)
-        yield from _unrendered(task, "params", task._own_params, fields, rendered)
+def in_functions(dag: DAG) -> Iterator[Finding]:
+    """Templates in the code of a task, which nothing renders."""
+    plain = (task for task in dag.tasks if issubclass(task.operator_class, PythonOperator))
+    for task, path, function in functions.of_tasks(plain):
+        code = [node for statement in function.body for node in ast.walk(statement)]
+        remarks = {node.value for node in code if isinstance(node, ast.Expr)}
+        if not _MAY_RENDER.search(" ".join(syntax.last_name(node) for node in code if isinstance(node, ast.Call))):
+            for node in (node for node in code if isinstance(node, ast.Constant) and node not in remarks):
+                if isinstance(node.value, str) and (found := _MEANT_FOR_AIRFLOW.search(node.value)):
+                    message = (
+                        f"Task {task.task_id!r}: a function's code is not templated, so {_shown(found)} "
+                        "stays as it is. Pass it as an argument, or read it from the context."
+                    )
+                    yield Finding(path, node.lineno, Mistake.NOT_TEMPLATED, message)
+
+
+def _shown(found: re.Match[str]) -> str:
+    return " ".join(found[0].split())[:80]
 
 
 def _arguments(task: BaseOperator) -> Mapping[str, Any]:
@@ -79,25 +93,43 @@ def _unrendered(
     task: BaseOperator, name: str, value: object, fields: Collection[str], rendered: Collection[str]
 ) -> Iterator[Finding]:
     for text in _texts(value):
-        if "{{" in text and text not in rendered and (found := _MEANT_FOR_AIRFLOW.search(text)):
+        if "{" in text and text not in rendered and (found := _MEANT_FOR_AIRFLOW.search(text)):
             fix = f"Its templated fields are {', '.join(fields)}." if fields else "It has no templated field."
             message = (
-                f"Task {task.task_id!r}: {name} is not templated, so {' '.join(found[0].split())[:80]} stays as it is. "
+                f"Task {task.task_id!r}: {name} is not templated, so {_shown(found)} stays as it is. "
                 f"{fix} Move it to one, or add {name} to the template_fields of a subclass."
             )
             yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), Mistake.NOT_TEMPLATED, message)
 
 
-class _Reader:
+class Reader:
     def __init__(self, dag: DAG, spec: DagSpec) -> None:
         self._dag, self._spec = dag, spec
         self._flaws: dict[tuple[object, ...], list[Flaw]] = {}
+        #: The Variables and connections that the templates read so far have named.
+        self.lookups: dict[tuple[str, str], Mention] = {}
+
+    def mistakes(self) -> Iterator[Finding]:
+        for task in self._dag.tasks:
+            kind: Any = task.operator_class
+            given = _arguments(task)
+            if _renders_by_itself(kind):
+                continue
+            own = kind if isinstance(task, MappedOperator) else task
+            fields = templates.field_names(own.template_fields)
+            rendered = {text: name for name in fields for text in _texts(given.get(name))}
+            for text, name in rendered.items():
+                yield from self._findings(task, name, text, tuple(templates.field_names(own.template_ext)))
+            for name in _own_arguments(kind).difference(fields):
+                if (value := given.get(name, given.get(f"_{name}"))) is not None:
+                    yield from _unrendered(task, name, value, fields, rendered)
+            yield from _unrendered(task, "params", task._own_params, fields, rendered)
 
     @functools.cached_property
     def _env(self) -> jinja2.Environment:
         return self._dag.get_template_env(force_sandboxed=True)
 
-    def findings(self, task: BaseOperator, field: str, text: str, endings: tuple[str, ...]) -> Iterator[Finding]:
+    def _findings(self, task: BaseOperator, field: str, text: str, endings: tuple[str, ...]) -> Iterator[Finding]:
         start, file = f"Task {task.task_id!r}: {field}", None
         if text.endswith(endings):
             try:
@@ -110,12 +142,24 @@ class _Reader:
                 message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
                 yield Finding(*syntax.narrowed(task.defined_at, field), Mistake.BAD_TEMPLATE, message)
                 return
-        for flaw in self._flaws_of(text, task) if "{" in text else ():
-            place = syntax.narrowed(task.defined_at, field, flaw.word)
-            if file:
-                found = re.search(rf"\{{[{{%][^}}]*?{re.escape(flaw.word)}", text)
-                place = Place(file, text.count("\n", 0, found.end() if found else 0) + 1)
-            yield Finding(*place, Mistake.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
+        if "{" not in text:
+            return
+
+        def place_of(word: str) -> Place:
+            if not file:
+                return syntax.narrowed(task.defined_at, field, word)
+            found = re.search(rf"\{{[{{%][^}}]*?{re.escape(word)}", text)
+            return Place(file, text.count("\n", 0, found.end() if found else 0) + 1)
+
+        for flaw in self._flaws_of(text, task):
+            yield Finding(*place_of(flaw.word), Mistake.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
+        if not file and (halved := _HALVED.search(text)):
+            message = f"{start} has {_shown(halved)}, which is no template. In an f-string, write four braces a side."
+            yield Finding(*place_of(halved[0]), Mistake.NOT_TEMPLATED, message)
+        for kind, name in _looked_up_in(text):
+            if (kind, name) not in self.lookups and (kind == "Variable" or "conn" not in self._env.globals):
+                path, line = place_of(name)
+                self.lookups[kind, name] = Mention(kind, name, str(task.task_id), path=path, line=line)
 
     def _flaws_of(self, text: str, task: BaseOperator) -> list[Flaw]:
         """Parsing is slow, and the tasks of a loop differ only between their tags."""
@@ -137,6 +181,14 @@ class _Reader:
         known = context.keys_in(self._spec.dialect) | {scratch.NAME, *self._env.globals}
         for name in sorted(names - known - guarded):
             yield Flaw(name, f"uses {name}, {self._about(name, known)}", strict)
+        from_context = names - self._env.globals.keys() - guarded
+        of_var = _attributes_of("var", tree.find_all(nodes.Getattr)) if "var" in from_context else set()
+        for name in sorted(of_var - {"value", "json", *dir(dict)}):
+            yield Flaw(name, f"uses var.{name}, which is not defined. Write var.value.{name}.", strict)
+        called = _attributes_of("macros", (each.node for each in tree.find_all(nodes.Call)))
+        for name in sorted(called - vars(macros).keys()) if "macros" in from_context else ():
+            fix = suggestion(name, vars(macros), "A plugin's macro is macros.PLUGIN.NAME.")
+            yield Flaw(name, f"uses macros.{name}, which is not defined. {fix}")
         # A conf can bring further params, but a scheduled run has none.
         if not isinstance(self._spec.timing.schedule, Never) or self._spec.timing.assets:
             for name in sorted(_params_in(tree) - {*params, *dir(dict)} - guarded):
@@ -148,6 +200,19 @@ class _Reader:
             return f"which only Airflow 2 has. Use {_INSTEAD.get(name, 'logical_date or the data interval')}."
         fix = f"Write params.{name}." if name in self._dag.params else suggestion(name, known)
         return f"which is not defined. {fix or 'Add it to user_defined_macros, or pass it in params.'}"
+
+
+def _looked_up_in(text: str) -> Iterator[tuple[Literal["connection", "Variable"], str]]:
+    if re.search(r"\{%-?\s*(raw|(for|set) (conn|var))\b", text):
+        return
+    for found in (each for tag in _TAG.findall(text) if tag[1] != "#" for each in _LOOKUP.finditer(tag)):
+        if (name := next(filter(None, found.groups()[1:]))).isprintable():
+            yield "connection" if found[1] == "conn" else "Variable", name
+
+
+def _attributes_of(owner: str, among: Iterable[nodes.Node]) -> set[str]:
+    read = (each for each in among if isinstance(each, nodes.Getattr))
+    return {each.attr for each in read if isinstance(each.node, nodes.Name) and each.node.name == owner}
 
 
 def _params_in(tree: nodes.Template) -> set[str]:
