@@ -126,6 +126,19 @@ def test_a_file_with_airflow_2_marks_keeps_the_dates_that_airflow_3_gave_it(move
     assert "read as Airflow 2" in line.note
 
 
+def test_a_dag_with_its_own_timetable_keeps_its_place_and_shows_airflows_next_run(move):
+    move = move()
+    source = (move.airflow.path / "dags/pipelines.py").read_text("utf-8")
+    own = "from airflow.timetables.base import Timetable\nclass Own(Timetable):\n"
+    own += "    def next_dagrun_info(self, **_): ...\n"
+    move.windward.write("pipelines.py", own + source.replace("timedelta(days=400)", "Own()"))
+
+    line = next(line for line in move.run().dags if line.dag_id == "delta")
+
+    assert f"own timetable will be asked for the next run, and Airflow's is {line.next_run_in_airflow:%F}" in line.note
+    assert move.windward.dag("delta").last_interval.end == line.next_run_in_airflow
+
+
 def test_runs_keep_the_tasks_that_they_had_and_get_their_graph_when_the_file_comes(move):
     move = move()
     airflow, windward = move.airflow, move.windward

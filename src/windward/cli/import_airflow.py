@@ -99,6 +99,7 @@ def _show(report: Report, form: str) -> None:
     rows = [
         {
             **msgspec.structs.asdict(line),
+            "next_logical_date": line.next_run,
             "here": "paused" if line.is_paused else "on",
             "due": line.due or "",
             "unfinished": line.unfinished or "",
@@ -106,7 +107,7 @@ def _show(report: Report, form: str) -> None:
         for line in sorted(lines, key=lambda line: line.dag_id)
     ]
     print()
-    columns = ("dag_id", "in_airflow", "here", "next_run", "due", "unfinished", "note")
+    columns = ("dag_id", "in_airflow", "here", "next_logical_date", "due", "unfinished", "note")
     output.show(rows, form, columns, if_empty="Airflow has no DAGs.")
     _tell_of_more(len(report.dags))
     if report.settings_taken:

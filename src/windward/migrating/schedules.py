@@ -12,7 +12,7 @@ from windward.migrating.report import DagLine
 from windward.migrating.source import Row
 from windward.model.reasons import AWAITS_CUT_OVER, Reason, Why
 from windward.model.records import Dag, Run
-from windward.model.schedules import Interval
+from windward.model.schedules import Custom, Interval
 from windward.scheduler.handlers import runs
 from windward.scheduler.reading import plans
 from windward.store import runs as stored
@@ -122,6 +122,9 @@ def _describe(job: Job, dag: Dag, line: DagLine, held: list[Run]) -> None:
         notes.append("Airflow no longer finds its file, so the cut-over does not turn it on")
     elif dag.spec.dialect != job.source.dialect:
         notes.append(f"it is read as Airflow {dag.spec.dialect}, because of {dag.dialect_reason}")
+    if isinstance(timing.schedule, Custom) and not following and not dag.problem:
+        theirs = f", and Airflow's is {line.next_run_in_airflow.isoformat()}" if line.next_run_in_airflow else ""
+        notes.append(f"its own timetable will be asked for the next run{theirs}")
     if following and line.in_airflow != "gone":
         notes.append(_discrepancy(job, dag, following, line))
     line.note = "; ".join(filter(None, notes))
