@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import pytest
 from hypothesis import settings as hypothesis_settings
@@ -14,6 +15,12 @@ answer_for_airflow()
 # A run in the background or under nohup ignores these, and so would every process that a test sends them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Each reason for a skip, once, since it says what to install."""
+    for reason, count in Counter(each.longrepr[2] for each in terminalreporter.stats.get("skipped", ())).items():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}", yellow=True)
 
 
 @pytest.fixture

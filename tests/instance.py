@@ -55,7 +55,7 @@ def clean_environment():
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("AIRFLOW", "WINDWARD", "FORCE_COLOR", "TTY_", "PYTHONPATH"))
+        if not name.startswith(("AIRFLOW", "WINDWARD", "FORCE_COLOR", "TTY_", "PYTHONPATH", "PYTEST_ADDOPTS"))
     }
 
 
