@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import warnings
 
 from windward.runner import child, warming
 from windward.runner.parent import Parent
@@ -13,5 +14,7 @@ if __name__ == "__main__":
     warming.send_logs_to_output()
     if role == "child":
         child.serve(int(descriptor))
+    # From 3.12 on Python warns of any thread at a fork, and `warming` admits only those that are ready for one.
+    warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"windward\.runner\.")
     shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
     Parent(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)
