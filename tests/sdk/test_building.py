@@ -192,6 +192,19 @@ def test_asset_uris_get_one_spelling_and_keep_no_password(given, uri):
     assert "hunter2" not in repr(Asset(given).spec)
 
 
+def test_a_task_group_knows_the_tasks_that_were_joined_to_it_as_a_whole(airflow3):
+    with DAG("joined"):
+        first, last = Empty(task_id="first"), Empty(task_id="last")
+        with TaskGroup("g") as g:
+            Empty(task_id="x") >> Empty(task_id="y")
+        with TaskGroup("h") as h:
+            first >> Empty(task_id="x")
+        first >> g >> h >> last
+
+    assert (g.upstream_task_ids, g.downstream_task_ids) == ({"first"}, set())
+    assert (h.upstream_task_ids, h.downstream_task_ids) == ({"g.y"}, {"last"})
+
+
 def test_a_task_group_reports_an_option_that_it_does_not_have(airflow3):
     with pytest.raises(TypeError, match=r"'<lambda>' has no argument 'tool_tip'\. Did you mean 'tooltip'"):
         task_group(tool_tip="x")(lambda: None)

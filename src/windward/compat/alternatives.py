@@ -89,8 +89,8 @@ ATTRIBUTES = {
         "deps": "Use a sensor or a trigger rule",
     },
     "TaskGroup": {
-        "upstream_task_ids upstream_list upstream_group_ids": "Edges join tasks. Look at those of the group's roots",
-        "downstream_task_ids downstream_list downstream_group_ids": "Edges join tasks. Look at those of its leaves",
+        "upstream_list upstream_group_ids": "Edges join tasks. Look at those of the group's roots",
+        "downstream_list downstream_group_ids": "Edges join tasks. Look at those of its leaves",
         "topological_sort": "Use dag.topological_sort()",
         "get_task_group_dict": "Use dag.task_group_dict",
     },

@@ -76,6 +76,9 @@ class TaskGroup(Wired):
         self.doc_md = doc_md
         self.expansion: Expansion | None = None
         self._before: list[Node] = []
+        #: The tasks that were joined to the group as a whole. The edges themselves are its tasks'.
+        self.upstream_task_ids: set[str] = set()
+        self.downstream_task_ids: set[str] = set()
         self.children: dict[str, Node | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
@@ -173,6 +176,11 @@ class TaskGroup(Wired):
 
     def follow(self, before: Wired) -> None:
         self._before += [] if self.children else before.leaves
+        self.upstream_task_ids.update(task.task_id for task in before.leaves)
+
+    def lead(self, after: Wired) -> None:
+        if not isinstance(after, TaskGroup):
+            self.downstream_task_ids.update(task.task_id for task in after.roots)
 
 
 def group_for(dag: DAG | None) -> TaskGroup | None:

@@ -30,6 +30,9 @@ class Wired:
     def follow(self, before: Wired) -> None:
         """Called as it is put after something."""
 
+    def lead(self, after: Wired) -> None:
+        """Called as it is put before something."""
+
     def set_upstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
         connect(task_or_task_list, self, edge_modifier.label if edge_modifier else None)
 
@@ -103,6 +106,7 @@ def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
             connect(before.upstream, after, before.label)
         else:
             after.follow(before)
+            before.lead(after)
             for leaf, root in itertools.product(before.leaves, after.roots):
                 leaf.precede(root, label)
 
