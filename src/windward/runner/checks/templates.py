@@ -94,10 +94,10 @@ def _unrendered(
 ) -> Iterator[Finding]:
     for text in _texts(value):
         if "{" in text and text not in rendered and (found := _MEANT_FOR_AIRFLOW.search(text)):
-            fix = f"Its templated fields are {', '.join(fields)}." if fields else "It has no templated field."
+            fix = f"Move it to one that is ({', '.join(fields)}), or add" if fields else "Add"
             message = (
                 f"Task {task.task_id!r}: {name} is not templated, so {_shown(found)} stays as it is. "
-                f"{fix} Move it to one, or add {name} to the template_fields of a subclass."
+                f"{fix} {name} to the template_fields of a subclass."
             )
             yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), Mistake.NOT_TEMPLATED, message)
 
