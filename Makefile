@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PORT ?= 8080
 
-.PHONY: run test drills soak screenshots lint format constraints clean
+.PHONY: run test drills soak bench screenshots lint format constraints clean
 
 run: .venv/runs  ## Run the examples, with their home in .windward
 	@WINDWARD_HOME=$${WINDWARD_HOME:-.windward} WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=False \
@@ -26,6 +26,10 @@ soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the hea
 	KILLS=100 $(BIN)/pytest -s tests/faults/test_kills.py
 	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/soak
+
+bench: .venv/tests .venv/airflow  ## Windward beside Airflow, for a quarter of an hour. Linux only
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/python benchmarks/compare $(BIN)/windward .venv/airflow/bin/airflow
 
 screenshots: .venv/tests  ## Remake the README's pictures
 	$(BIN)/python docs/screenshots/make
@@ -58,6 +62,12 @@ $(BIN)/python:
 .venv/tests: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/runs
+
+# In an environment of its own. Only the benchmark runs it.
+.venv/airflow: | .venv/tests
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@ apache-airflow==3.3.2 psycopg2-binary asyncpg \
+		|| { rm -rf $@; exit 1; }
 
 # The accessibility checker of the browser tests. Without npm they skip that check.
 .venv/axe.min.js: | $(BIN)/python

@@ -1,4 +1,4 @@
-"""Runs a made-up task a few times in a warm parent.
+"""Runs and describes a made-up DAG a few times in a warm parent.
 
 The first calls of any code fill caches and specialise its bytecode. Done here, that is done once, on shared pages,
 rather than in every task's process.
@@ -20,6 +20,7 @@ from windward.runner import sources
 from windward.runner.attempt import run_task
 from windward.sdk import authoring
 from windward.sdk.dag import DAG
+from windward.sdk.describing import describe
 
 ROUNDS = 6
 _DATE = datetime(2024, 1, 1, tzinfo=UTC)
@@ -42,6 +43,7 @@ def rehearse() -> None:
                 first >> task(_echo)(1)
             for task_id in dag.task_ids:
                 frames.pack(run_task(_job(task_id, dialect), dag, _Silent()))
+            frames.pack(describe(dag))
         sources.search_path(__file__)
         sources.snapshot()
         socket.gethostname()

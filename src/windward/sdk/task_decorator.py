@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -74,15 +73,12 @@ class TaskFactory(Decorated):
         self.kwargs.setdefault("task_id", getattr(function, "__name__", None))
         if self.kwargs.get("multiple_outputs") is None:
             self.kwargs["multiple_outputs"] = _returns_a_dict(function)
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return _with_context_optional(inspect.signature(self.function))
+        self._signature = None if authoring.is_for_a_task() else _with_context_optional(inspect.signature(function))
 
     # Not the function's own signature, since any argument may be another task's result.
     def __call__(self, *args: Any, **kwargs: Any) -> PlainXComArg:
-        if not authoring.is_for_a_task():
-            self._check_call(args, self._shared | kwargs)
+        if self._signature:
+            self._check_call(self._signature, args, self._shared | kwargs)
         return self._finished(self.operator_class(**self._arguments(op_args=args, op_kwargs=self._shared | kwargs)))
 
     def _expanded(self, expansion: Expansion, names: list[str], *, strict: bool) -> PlainXComArg:
@@ -108,15 +104,15 @@ class TaskFactory(Decorated):
 
     __lshift__ = __rrshift__ = __rlshift__ = __rshift__
 
-    def _check_call(self, args: Collection[Any], kwargs: Mapping[str, Any]) -> None:
-        for name in context.KEYS.intersection(self._signature.parameters) - {"exception", "reason"}:
-            if (default := self._signature.parameters[name].default) is not None and default is not NOTSET:
+    def _check_call(self, signature: inspect.Signature, args: Collection[Any], kwargs: Mapping[str, Any]) -> None:
+        for name in context.KEYS.intersection(signature.parameters) - {"exception", "reason"}:
+            if (default := signature.parameters[name].default) is not None and default is not NOTSET:
                 raise ValueError(
                     f"The default of {name} in task {self.kwargs['task_id']!r} would never be used, since the context "
                     "has that name. Make it None, or rename the parameter."
                 )
         try:
-            self._signature.bind(*args, **kwargs)
+            signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"Task {self.kwargs['task_id']!r} cannot be called like this: {error}.") from None
 
