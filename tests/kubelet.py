@@ -50,6 +50,11 @@ class Kubelet(contextlib.AbstractContextManager):
             self._fates[name] = {}, {"reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}
             self._kill(name)
 
+    def fall_silent_on(self, name):
+        """Its process goes on, but its status stays as it is."""
+        with self._turn:
+            self._left_alone.add(name)
+
     def lose(self, name, *, dies):
         """Its node is heard no more, and the cluster in the end forgets the pod."""
         with self._turn:

@@ -20,6 +20,7 @@ from windward.executors.kubernetes.view import View
 from windward.model.errors import WindwardError
 from windward.model.reasons import Why
 from windward.settings import load_settings
+from windward.store import runs
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("kubernetes")]
 
@@ -66,7 +67,7 @@ with DAG("일별_매출"):
 
     back(there(here()))
 
-for name in ("evicted", "forgotten", "cleared", "outage", "quota"):
+for name in ("evicted", "forgotten", "cleared", "outage", "quota", "silent"):
     one(name)
 one("greedy", retries=1)
 one("unschedulable", {"nodeSelector": {"disk": "tape"}})
@@ -331,6 +332,17 @@ def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(clu
             wait_for_no_pods(windward, cluster, dag_id)
         assert [len(kubelet.made_for(each)) for each in ("adopted", "pending")] == [1, 1]
         assert [len(cluster.pods(dag_id=each)) for each in ("foreign", "newer")] == [1, 1]
+
+
+def test_a_success_stands_and_frees_its_slot_though_its_node_never_reports_the_pods_end(windward, admin, kubelet):
+    trigger(admin, "silent")
+    kubelet.fall_silent_on(pod := pod_at_gate(windward, "silent"))
+
+    assert outcome(windward, "silent") == [("success", None)]
+    windward.wait(lambda: not windward.query(runs.launches, windward.runs("silent")[0].id), "for its slot")
+    kubelet.lose(pod, dies=True)
+
+    assert (outcome(windward, "silent"), len(kubelet.made_for("silent"))) == ([("success", None)], 1)
 
 
 def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with_celery):

@@ -226,7 +226,8 @@ def test_a_stored_dag_that_cannot_be_decoded_is_set_aside_until_its_file_loads(t
         assert "Traceback" not in windward.output
 
 
-def test_a_start_date_of_now_stores_no_more_after_a_hundred_loads_than_after_one(tmp_path):
+@pytest.mark.parametrize("loads", [100, pytest.param(1000, marks=pytest.mark.soak)])
+def test_a_start_date_of_now_stores_no_more_after_many_loads_than_after_one(tmp_path, loads):
     body = """
         note("loads")
         with DAG("restless", schedule="@daily", start_date=datetime.now(), default_args={"start_date": datetime.now()}):
@@ -235,7 +236,7 @@ def test_a_start_date_of_now_stores_no_more_after_a_hundred_loads_than_after_one
     tables = (schema.dag, schema.graph, schema.dag_version, schema.code_version)
     with Instance(tmp_path, WINDWARD__SCHEDULER__DAG_DIR_LIST_INTERVAL="0.001") as windward:
         windward.write_dag("restless.py", body)
-        windward.start().wait(lambda: len(windward.notes("loads")) > 100)
+        windward.start().wait(lambda: len(windward.notes("loads")) > loads)
 
         counts = [windward.query(sa.Connection.scalar, sa.select(sa.func.count()).select_from(each)) for each in tables]
 
