@@ -36,6 +36,8 @@ RETRY_SECONDS = 0.25
 FIRST_PATIENCE, LAST_PATIENCE = 20, 600
 #: Machines start in any order.
 START_PATIENCE = 30
+#: A server that stalled may be back before a worker hears of it. But after long, its address may be a stranger's.
+REMEMBER_SECONDS = 120
 
 
 class UnreachableError(Exception):
@@ -54,6 +56,7 @@ class Remote:
     def __init__(self, base_url: str, secret: str) -> None:
         self.is_reachable, self._is_refused = True, False
         self._first, self._servers = base_url, [base_url]
+        self._last_named: dict[str, float] = {}
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
@@ -145,7 +148,10 @@ class Remote:
 
     def _learn(self, servers: list[str]) -> None:
         if others := [url for url in servers if is_loopback(self._first) or not is_loopback(url)]:
-            self._servers = list(dict.fromkeys([self._servers[0], *others, self._first]))
+            now = time.monotonic()
+            lately = {url: then for url, then in self._last_named.items() if now - then < REMEMBER_SECONDS}
+            self._last_named = lately | dict.fromkeys(others, now)
+            self._servers = list(dict.fromkeys([self._servers[0], *others, *lately, self._first]))
 
     def _turn_from(self, server: str) -> None:
         if server == self._servers[0] and len(self._servers) > 1:
