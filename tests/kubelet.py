@@ -107,10 +107,10 @@ class Kubelet(contextlib.AbstractContextManager):
         (folder := self._folder / name).mkdir()
         programs = folder if container["image"] == "bare" else f"{Path(sys.executable).parent}:{os.defpath}"
         environment = {"PATH": str(programs), "HOME": str(folder), "HOSTNAME": name}
-        environment |= {each["name"]: each.get("value", "") for each in container["env"]}
+        environment |= {each["name"]: each.get("value", "") for each in container.get("env", [])}
         with (folder / "log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
-                [*container.get("command", ["/usr/bin/env"]), *container["args"]],
+                [*container.get("command", ["/usr/bin/env"]), *container.get("args", [])],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,

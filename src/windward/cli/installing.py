@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ _TAKEN_FOR_GRANTED = (
 #: Without this its deferrable tasks cannot run.
 _EXTRAS = {"amazon": {"aiobotocore"}}
 _IF_IT_FAILS = {
-    "mysql": "Its driver needs a compiler, pkg-config and MySQL's headers. Without it, the built-in MySqlHook is used.",
+    "mysql": "If that is mysqlclient: it needs a compiler, pkg-config and MySQL's headers. Or use the built-in MySqlHook.",
 }
 
 
@@ -63,7 +64,9 @@ def _install(uv: str | None, requirements: list[str], scratch: Path) -> None:
     # So that no provider takes a library to a version that Windward cannot work with.
     ours = [each for each in metadata.requires("windward") or () if "extra ==" not in each]
     (bounds := scratch / "bounds.txt").write_text("\n".join(ours))
-    requirements = [*requirements, "--constraint", str(bounds)]
+    # To uv the option takes the place of its variable.
+    theirs = os.environ.get("UV_CONSTRAINT", "").split() if uv else []
+    requirements = [*requirements, *(f"--constraint={each}" for each in (bounds, *theirs))]
     install = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
     if real := [f"{each.name}=={each.version}" for name in _CORE for each in metadata.distributions(name=name)]:
         _run(*install, *requirements, *real)

@@ -42,7 +42,7 @@ with DAG("docker", schedule=None):
     read("{{ dag.dag_id }}", times=2)
 
 with DAG("kubernetes", schedule=None, default_args={"kubernetes_conn_id": "cluster", "get_logs": False}):
-    pod = {"image": "python", "namespace": "windward", "startup_check_interval_seconds": 1}
+    pod = {"image": "python", "namespace": "windward-tasks", "startup_check_interval_seconds": 1}
     KubernetesPodOperator(
         task_id="deferred",
         cmds=["sh", "-c"],
