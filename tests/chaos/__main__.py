@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import signal
 import sys
 import tempfile
 import traceback
@@ -12,14 +13,23 @@ from chaos.commits import ShakyStore
 from chaos.promises import BrokenPromise
 from chaos.world import World
 
+#: Seconds of CPU. A history takes a fraction of one.
+ENDLESS = 30
+
 
 @functools.cache
 def store_in(folder):
     return ShakyStore(Path(tempfile.mkdtemp(dir=folder)))
 
 
+def interrupt(_, frame):
+    raise BrokenPromise("every step ends", *traceback.format_stack(frame, 3))
+
+
 def live(folder, seed):
     world = World(store_in(folder), seed)
+    signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, ENDLESS)
     try:
         world.live()
     except BrokenPromise as broken:

@@ -18,7 +18,7 @@ from windward.scheduler.owner import Scheduler
 from windward.store import ownership
 
 #: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
-RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032)
+RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032, 8386)
 
 #: A function, a piece of it, what is put in its place, and the promises of which that must break one.
 BUGS = {

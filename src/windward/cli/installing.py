@@ -27,7 +27,7 @@ _TAKEN_FOR_GRANTED = (
 #: Without this its deferrable tasks cannot run.
 _EXTRAS = {"amazon": {"aiobotocore"}}
 _IF_IT_FAILS = {
-    "mysql": "mysqlclient needs a compiler, pkg-config and MySQL's headers. Without it, the built-in MySqlHook is used.",
+    "mysql": "mysqlclient needs a compiler, pkg-config and MySQL's headers. Without it, the built-in hook is used.",
 }
 
 

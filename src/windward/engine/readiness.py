@@ -117,13 +117,15 @@ def _unfinished_parent(task: Task, family: Family) -> Reason:
 
 
 def root_of(task: Task) -> Task:
-    """The failure that `task` is a consequence of."""
+    """The failure that `task` is a consequence of. After a clear, two tasks may blame each other."""
+    seen = {task}
     while (reason := task.record.reason) and (task.state is TaskState.UPSTREAM_FAILED or reason.why is Why.FAIL_FAST):
         if not (family := task.run.families.get(reason.subject)):
             break
         in_step = task.run.graph.in_step(task.spec.task_id, reason.subject)
         members = family.at(task.record.map_index) if in_step else family.members.values()
-        if not (cause := next((each for each in members if each.state in BAD and each.record.reason != reason), None)):
+        causes = (each for each in members if each.state in BAD and each.record.reason != reason and each not in seen)
+        if not (cause := next(causes, None)):
             break
-        task = cause
+        seen.add(task := cause)
     return task
