@@ -51,6 +51,7 @@ class Parent:
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_term)
+        _kept = warming.fill_gaps()
         gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
         try:
             with contextlib.suppress(ConnectionError):

@@ -24,6 +24,8 @@ _COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string text
 _ON_DEMAND = {"windward.sdk.storage"}
 #: jemalloc, which pyarrow brings, stops and restarts this thread around a fork by itself.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
+#: For each size. More than this saves nothing further.
+_GAP_BYTES = 60_000
 
 
 def warm_the_basics() -> None:
@@ -34,6 +36,15 @@ def warm_the_basics() -> None:
             importlib.import_module(module)
     policies.of_packages()
     rehearse()
+
+
+def fill_gaps() -> list[bytes]:
+    """Objects of each small size, to be kept in the gaps that imports have left in Python's heap.
+
+    Otherwise a child's own objects land there, and it copies a shared page for each: 0.4 MB more for every task.
+    """
+    empty = sys.getsizeof(b"")
+    return [bytes(size - empty) for size in range(48, 513, 16) for _ in range(_GAP_BYTES // size)]
 
 
 def send_logs_to_output() -> None:
