@@ -28,7 +28,7 @@ soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the hea
 	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/soak
 
-bench: .venv/tests .venv/airflow  ## Windward beside Airflow, for a quarter of an hour. Linux only
+bench: .venv/tests .venv/airflow  ## Windward beside Airflow, for ten minutes. Linux only
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/compare $(BIN)/windward .venv/airflow/bin/airflow
 
