@@ -92,9 +92,10 @@ def test_why_a_task_waits_takes_no_click_and_its_root_takes_one(page):
 def test_the_selection_carries_across_tabs_and_back_works(page):
     page.goto(f"{SALES}/grid")
     page.locator("[id='task-extract.payments'] .retried").last.click()
-    page.keyboard.press("Tab")  # Focus goes on from the grid in one step.
-    expect(page.locator(".grid :focus")).to_have_count(0)
     expect(page.locator(".tries a")).to_have_count(2)
+    expect(page.locator(".grid [aria-current]:focus")).to_have_count(1)
+    page.keyboard.press("Tab")  # Focus goes on from the grid to the panel in one step.
+    expect(page.locator(".grid :focus")).to_have_count(0)
     page.keyboard.press("[")
     expect(page.locator("#failure")).to_contain_text("ConnectionError")
 
