@@ -49,14 +49,17 @@ def mark_run(turn: Turn, run: ActiveRun, state: RunState) -> None:
     """Its own callbacks are not called: whoever marks it knows how it ended."""
     if state is RunState.QUEUED:
         _requeue(turn, run)
-        clear(turn, run, [task for task in run if selecting.cut_off(task.record)])
+        records = [task.record for task in run]
+        again = selecting.with_resources(selecting.stopped(run.graph, records), run.graph, records)
+        keys = {record.key for record in again}
+        clear(turn, run, [task for task in run if task.record.key in keys])
         return
     if state is RunState.FAILED and (owed := selecting.teardowns_owed(run.graph, [task.record for task in run])):
         for task in [each for each in run.unfinished if each.spec.task_id not in owed]:
             _mark(turn, task, TaskState.FAILED)
         _go_on(turn, run)
         return
-    for task in [each for each in run if each in run.unfinished or (state is RunState.SUCCESS and each.state in BAD)]:
+    for task in [task for task in run if selecting.changed_by_run_mark(task.record, state)]:
         if state is RunState.SUCCESS:
             _mark(turn, task, TaskState.SUCCESS)
         elif task.in_flight or task.state in (*SUSPENDED, TaskState.UP_FOR_RETRY):
@@ -78,7 +81,8 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]
             turn.changes.remove(task.record)
             replaced.append(task.record.key)
         else:
-            turn.changes.update(task.record, state=TaskState.REMOVED, reason=Reason(Why.NOT_IN_DAG), ended_at=turn.now)
+            ended_at = task.record.ended_at or turn.now
+            turn.changes.update(task.record, state=TaskState.REMOVED, reason=Reason(Why.NOT_IN_DAG), ended_at=ended_at)
     for each in (each for each in run.former if each.task_id in graph.tasks):  # It is back, and starts afresh too.
         turn.changes.remove(each)
         replaced.append(each.key)

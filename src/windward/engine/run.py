@@ -9,7 +9,7 @@ from windward.engine.readiness import length_of, root_of, ruling_on
 from windward.engine.rules import RUN, SKIP, WAIT, Tally, Verdict
 from windward.engine.task import Family, Task
 from windward.engine.turn import Turn
-from windward.model.reasons import Reason, Why
+from windward.model.reasons import STOPPED_WITH_RUN, Reason, Why
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import ACTIVE, BAD, FINAL, SUSPENDED, CallbackEvent, RunState, TaskState, TriggerRule
 
@@ -172,7 +172,21 @@ class ActiveRun:
             if not family.own.total:
                 names += [name for name in family.spec.upstream if name not in seen]
                 seen.update(family.spec.upstream)
+        if reason := self._unrepaired_stop():
+            return RunState.FAILED, reason
         return RunState.SUCCESS, Reason(Why.NO_TASKS) if self.graph.tasks and not self.families else None
+
+    def _unrepaired_stop(self) -> Reason | None:
+        """Return why the run was stopped, if it was. Stopped tasks are skipped, so its last tasks do not show it."""
+        if self.graph.spec.fail_fast:
+            for task in self:
+                if task.state is TaskState.FAILED and not task.spec.is_teardown:
+                    return Reason(Why.TASK_FAILED, root_of(task).spec.task_id)
+        for task in self:
+            reason = task.record.reason
+            if reason and reason.why in STOPPED_WITH_RUN:
+                return Reason(Why.MARKED) if reason.why is Why.RUN_MARKED else reason
+        return None
 
     def _follow_through(self, turn: Turn) -> None:
         # Counts come first, so that no decision is taken on half the news.
@@ -232,7 +246,7 @@ class ActiveRun:
         elif verdict is not RUN:
             self._end_task(turn, task, TaskState.SKIPPED if verdict is SKIP else TaskState.UPSTREAM_FAILED, reason)
         elif spec.trivial:
-            task.record.started_at = turn.now
+            task.record.started_at = task.record.ended_at = turn.now
             self._end_task(turn, task, TaskState.SUCCESS)
         else:
             task.move(turn, TaskState.SCHEDULED)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from windward.engine.graph import Graph
 from windward.model.plans import Selection
-from windward.model.reasons import Why
-from windward.model.records import UNMAPPED, TaskInstance
-from windward.model.states import BAD, FINAL, TaskState
+from windward.model.reasons import STOPPED_WITH_RUN, Why
+from windward.model.records import UNMAPPED, TaskInstance, TaskKey
+from windward.model.states import BAD, FINAL, RunState, TaskState
 
 _RUNNING = (TaskState.QUEUED, TaskState.RUNNING)
+#: The reasons of a task that ended only because of how its upstream tasks ended.
+_DECIDED_BY_UPSTREAM = (Why.TRIGGER_RULE, Why.SETUP, Why.NO_MAP_INPUT)
 
 #: For each task, its map indexes; None is all of them.
 Reach = dict[str, set[int] | None]
@@ -34,15 +36,63 @@ def reach_of(selection: Selection, graph: Graph, *, with_setups: bool) -> Reach 
     return reach
 
 
-def chosen(selection: Selection, reach: Reach | None, instances: Iterable[TaskInstance]) -> list[TaskInstance]:
-    states = [*(BAD if selection.only_failed else ()), *(_RUNNING if selection.only_running else ())]
-    covered = (each for each in instances if _covers(reach, each))
-    return [each for each in covered if not states or each.state in states or (selection.only_failed and cut_off(each))]
+def chosen(
+    selection: Selection, reach: Reach | None, graph: Graph, instances: Sequence[TaskInstance]
+) -> list[TaskInstance]:
+    """Return the instances that the selection covers. Stopped tasks count as failed."""
+    covered = [task for task in instances if _covers(reach, task)]
+    if not (selection.only_failed or selection.only_running):
+        return covered
+    keys: set[TaskKey] = set()
+    if selection.only_failed:
+        keys.update(task.key for task in covered if task.state in BAD)
+        keys.update(task.key for task in stopped(graph, instances))
+    if selection.only_running:
+        keys.update(task.key for task in covered if task.state in _RUNNING)
+    return [task for task in covered if task.key in keys]
 
 
-def cut_off(instance: TaskInstance) -> bool:
-    """It is skipped only because its run was marked failed."""
-    return bool(instance.reason and instance.reason.why is Why.RUN_MARKED)
+def is_stopped(instance: TaskInstance) -> bool:
+    """Return whether `fail_fast`, `dagrun_timeout` or a mark on the run kept the task from a result of its own."""
+    return instance.reason is not None and instance.reason.why in STOPPED_WITH_RUN
+
+
+def stopped(graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
+    """Return the stopped tasks of a run, and the tasks that were skipped as a consequence."""
+    return _with_consequences([task for task in instances if is_stopped(task)], graph, instances)
+
+
+def stopped_by(repaired: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
+    """Return the other tasks that `fail_fast` stopped because one of `repaired` had failed."""
+    failures = {task.task_id for task in repaired if task.state is TaskState.FAILED and not is_stopped(task)}
+    direct = [
+        task
+        for task in instances
+        if task.reason and task.reason.why is Why.FAIL_FAST and task.reason.subject in failures
+    ]
+    keys = {task.key for task in repaired}
+    return [task for task in _with_consequences(direct, graph, instances) if task.key not in keys]
+
+
+def _with_consequences(
+    direct: list[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
+) -> list[TaskInstance]:
+    """Add the tasks whose trigger rule took a stopped task for an ordinary skip, such as a stopped setup's teardown."""
+    if not direct:
+        return []
+    decided: dict[str, list[TaskInstance]] = {}
+    for task in instances:
+        if task.reason and task.reason.why in _DECIDED_BY_UPSTREAM:
+            decided.setdefault(task.task_id, []).append(task)
+    found = list(direct)
+    pending = list(dict.fromkeys(task.task_id for task in direct))
+    while pending:
+        task_id = pending.pop()
+        for dependent in (*graph.children.get(task_id, ()), *graph.followers.get(task_id, ())):
+            if dependent in decided:
+                found += decided.pop(dependent)
+                pending.append(dependent)
+    return found
 
 
 def with_resources(
@@ -58,6 +108,13 @@ def with_resources(
     return [*again, *(each for each in instances if each.task_id in needed and each.key not in keys)]
 
 
+def changed_by_run_mark(instance: TaskInstance, state: RunState) -> bool:
+    """Return whether marking the task's run `success` or `failed` gives the task a new state."""
+    if instance.state not in FINAL:
+        return True
+    return state is RunState.SUCCESS and (instance.state in BAD or is_stopped(instance))
+
+
 def teardowns_owed(graph: Graph, instances: Sequence[TaskInstance]) -> set[str]:
     """Those that still run when the run is marked failed. With no work left to fail, the mark is meant for them."""
     known = [each for each in instances if each.task_id in graph.tasks]
@@ -69,15 +126,14 @@ def teardowns_owed(graph: Graph, instances: Sequence[TaskInstance]) -> set[str]:
     return _teardowns_of(set_up, graph) & unfinished
 
 
-def blocked_by(marked: Sequence[TaskInstance], graph: Graph, instances: Iterable[TaskInstance]) -> list[TaskInstance]:
-    """What failed downstream of tasks that are being marked, and is to be tried again."""
-    below = graph.downstream_of({each.task_id for each in marked} & graph.tasks.keys())
-    keys = {each.key for each in marked}
-    return [
-        each
-        for each in instances
-        if each.task_id in below and (each.state in BAD or cut_off(each)) and each.key not in keys
-    ]
+def blocked_by(marked: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
+    """Return the tasks to try again after a mark: those failed or stopped downstream, and those that it had stopped."""
+    below = graph.downstream_of({task.task_id for task in marked} & graph.tasks.keys())
+    keys = {task.key for task in instances if task.task_id in below and task.state in BAD}
+    keys.update(task.key for task in stopped(graph, instances) if task.task_id in below)
+    keys.update(task.key for task in stopped_by(marked, graph, instances))
+    keys.difference_update(task.key for task in marked)
+    return [task for task in instances if task.key in keys]
 
 
 def _add(reach: Reach, task_id: str, index: int | None) -> None:

@@ -63,7 +63,8 @@ class Task:
             raise IllegalMoveError(f"{record.state} -> {state} is not allowed for {record!r}, after {self.attempt!r}")
         record.state, record.reason = state, reason
         if state in FINAL or state is S.UP_FOR_RETRY:
-            record.ended_at = turn.now
+            # A launch and a clear reset it, so a task that has already ended keeps its duration.
+            record.ended_at = record.ended_at or turn.now
         turn.changes.touch(record)
 
     def explain(self, turn: Turn, reason: Reason | None) -> None:

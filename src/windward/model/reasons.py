@@ -82,6 +82,9 @@ NEED_A_PERSON = (
     Why.LOW_DISK,
 )
 
+#: The reasons of a task that got no result of its own, because its whole run was stopped.
+STOPPED_WITH_RUN = (Why.FAIL_FAST, Why.RUN_TIMEOUT, Why.RUN_MARKED)
+
 SENTENCES = {
     Why.RUN_QUEUED: "its run has not started",
     Why.UPSTREAM: "waits for upstream task {subject}",

@@ -74,8 +74,7 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
     for each, depth in pending:
         dag = queries.dag(tx, each.dag_id)
         found = _runs_of(planner, each)
-        worth_reading = summaries.with_failures(tx, [run.id for run in found]) if each.only_failed else None
-        for run in (run for run in found if worth_reading is None or run.id in worth_reading):
+        for run in _with_failures(tx, found) if each.only_failed else found:
             name = dag.graph if takes_latest_graph(each, run, dag, tx) else run.graph
             graph = planner.graph(name)
             had = runs.tasks(tx, run.id)
@@ -87,16 +86,17 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
                 else []
             )
             reach = selecting.reach_of(each, graph, with_setups=not each.only_failed)
-            wanted = {task.key: task for task in selecting.chosen(each, reach, stored)}
+            wanted = {task.key: task for task in selecting.chosen(each, reach, graph, stored)}
             as_it_was = _as_it_was(each, planner.graph(run.graph), had) if name != run.graph else []
             # A task that is gone may have been renamed, so what the DAG has gained runs in its place.
             if lost := {task.task_id for task in as_it_was} - graph.tasks.keys():
                 gone |= lost
                 wanted |= {task.key: task for task in as_it_was}
             tasks = [task for task in wanted.values() if task.key not in seen and task.task_id in known]
-            if each.only_failed:
-                tasks = [task for task in selecting.with_resources(tasks, graph, stored) if task.key not in seen]
-            if tasks or (new and (lost or (reach is not None and selecting.chosen(each, reach, new)))):
+            stopped = selecting.stopped_by(list(wanted.values()), graph, stored)
+            more = selecting.with_resources([*tasks, *stopped] if each.only_failed else stopped, graph, stored)
+            tasks = list({task.key: task for task in (*tasks, *more) if task.key not in seen}.values())
+            if tasks or (new and (lost or (reach is not None and selecting.chosen(each, reach, graph, new)))):
                 seen.update(task.key for task in tasks)
                 planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
             if each.downstream and depth < _MAX_MARKERS:
@@ -111,8 +111,12 @@ def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
     for run in _runs_of(planner, selection):
         graph = planner.graph(run.graph)
         stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
-        chosen = selecting.chosen(selection, selecting.reach_of(selection, graph, with_setups=False), stored)
-        if tasks := _in_order([task for task in chosen if task.state not in (state, TaskState.REMOVED)], graph):
+        chosen = selecting.chosen(selection, selecting.reach_of(selection, graph, with_setups=False), graph, stored)
+        # A stopped task may have that state already, and the mark then accepts it as its result.
+        changed = [
+            task for task in chosen if task.state not in (state, TaskState.REMOVED) or selecting.is_stopped(task)
+        ]
+        if tasks := _in_order(changed, graph):
             blocked = [] if state in BAD else selecting.blocked_by(tasks, graph, stored)
             marked = {task.key for task in tasks}
             rest = [task for task in stored if task.key not in marked]
@@ -130,11 +134,12 @@ def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan
         if run.state is not state and not (state is RunState.QUEUED and run.state in ACTIVE):
             stored, graph = runs.tasks(tx, run.id), planner.graph(run.graph)
             if state is RunState.QUEUED:
-                planner.add(run, list(filter(selecting.cut_off, stored)), will_run=graph)
+                again = selecting.with_resources(selecting.stopped(graph, stored), graph, stored)
+                planner.add(run, _in_order(again, graph), will_run=graph)
                 continue
             owed = selecting.teardowns_owed(graph, stored) if state is RunState.FAILED else set()
-            kept = FINAL if state is RunState.FAILED else FINAL - BAD
-            touched = [task for task in stored if task.state not in kept and task.task_id not in owed]
+            changed = [task for task in stored if selecting.changed_by_run_mark(task, state)]
+            touched = [task for task in changed if task.task_id not in owed]
             planner.add(run, touched, will_run=None, unblocked=[task for task in stored if task.task_id in owed])
     return planner.plan()
 
@@ -279,6 +284,12 @@ def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
     return found
 
 
+def _with_failures(tx: Transaction, found: list[Run]) -> list[Run]:
+    """Return the runs that may have a failed or stopped task, so that the tasks of the others need not be read."""
+    failing = summaries.with_failures(tx, [run.id for run in found])
+    return [run for run in found if run.state is not RunState.SUCCESS or run.id in failing]
+
+
 def _marked_elsewhere(
     tx: Transaction, selection: Selection, run: Run, graph: Graph, tasks: Iterable[TaskInstance]
 ) -> Iterator[Selection]:
@@ -303,7 +314,7 @@ def _marked_elsewhere(
 def _as_it_was(selection: Selection, graph: Graph, tasks: Iterable[TaskInstance]) -> list[TaskInstance]:
     """What a selection means in the graph that a run is about to give up."""
     reach = selecting.reach_of(selection, graph, with_setups=False)
-    return selecting.chosen(selection, reach, (task for task in tasks if not _is_gone(task)))
+    return selecting.chosen(selection, reach, graph, [task for task in tasks if not _is_gone(task)])
 
 
 def _is_gone(task: TaskInstance) -> bool:
