@@ -3,21 +3,27 @@
 from fastapi import Depends, FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.routing import APIRoute
+from starlette.types import ASGIApp
 
 from windward.model.version import VERSION
 from windward.web import api, guard, metrics, pages, refusals, statics
+from windward.web.base_path import AddBasePath, StripBasePath, base_path_of
 from windward.web.envelope import Envelope
 from windward.web.site import Site
+from windward.web.workers import WorkerRoutes
 
 ROUTERS = [*api.ROUTERS, metrics.router, statics.router, *pages.ROUTERS]
 
 
-def create_app(site: Site) -> FastAPI:
+def create_app(site: Site) -> ASGIApp:
+    """Return the application that answers every request on the port."""
+    base_path = base_path_of(site.settings.base_url)
     # FastAPI's own documentation pages load scripts from other hosts, and would not pass the guard.
     app = FastAPI(
         title="Windward",
         version=VERSION,
         openapi_url=None,
+        servers=[{"url": base_path}] if base_path else None,
         generate_unique_id_function=_operation_id,
         dependencies=[Depends(guard.admit)],
     )
@@ -25,9 +31,9 @@ def create_app(site: Site) -> FastAPI:
     for router in ROUTERS:
         app.include_router(router)
     app.add_middleware(Envelope)
-    app.add_middleware(GZipMiddleware, compresslevel=5)
     refusals.install(app, as_page=pages.refusal)
-    return app
+    for_users = GZipMiddleware(AddBasePath(app, base_path), compresslevel=5)
+    return StripBasePath(WorkerRoutes(site, for_users), base_path)
 
 
 def _operation_id(route: APIRoute) -> str:

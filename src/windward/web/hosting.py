@@ -39,13 +39,10 @@ def _serve(listener: socket.socket, site: Site) -> None:
     import uvicorn
 
     from windward.web.app import create_app
-    from windward.web.workers import WorkerRoutes
 
     class Web(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
             return site.closing.is_set() or await super().on_tick(counter)
 
-    config = uvicorn.Config(
-        WorkerRoutes(site, create_app(site)), log_config=None, access_log=False, timeout_graceful_shutdown=1
-    )
+    config = uvicorn.Config(create_app(site), log_config=None, access_log=False, timeout_graceful_shutdown=1)
     Web(config).run([listener])

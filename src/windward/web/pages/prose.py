@@ -23,6 +23,9 @@ def markdown(text: str) -> Markup:
     tokens = parser.parse(first + newline + textwrap.dedent(rest))
     for token in tokens:
         token.attrs.pop("style", None)  # A table's alignment, which the content security policy would refuse.
+        for child in token.children or ():
+            if child.type == "link_open":
+                child.attrSet("rel", "noreferrer")  # As every link that a DAG's author wrote.
     return Markup(parser.renderer.render(tokens, parser.options, {}))
 
 

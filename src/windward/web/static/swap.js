@@ -1,5 +1,8 @@
 // Fetches pages and works them into the one on show, so that focus, scroll and typed text stay as they are.
 
+// The path of `[api] base_url`, with a slash at its end. This file is two folders below it.
+const BASE_PATH = new URL("../..", import.meta.url).pathname;
+
 const keyOf = (node) => node.getAttribute?.("id"); // A form's `id` property may be one of its fields.
 
 /** Make `old` like `fresh`. `how.live` keeps the order of rows; `how.reset` also sets the fields not being typed in. */
@@ -51,8 +54,9 @@ function morphChildren(parent, fresh, how) {
 export async function fetchPage(address, options) {
   const response = await fetch(address, options);
   const url = new URL(response.url);
-  if (url.pathname === "/login") {
-    location.assign(`/login?next=${encodeURIComponent(location.pathname + location.search)}`);
+  if (url.pathname === `${BASE_PATH}login`) {
+    const here = `/${location.pathname.slice(BASE_PATH.length)}${location.search}`;
+    location.assign(`${BASE_PATH}login?next=${encodeURIComponent(here)}`);
     throw new DOMException("The login has ended.", "AbortError");
   }
   url.searchParams.delete("since");
