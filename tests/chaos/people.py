@@ -2,8 +2,6 @@
 
 import json
 
-import msgspec
-
 from chaos import pipelines
 from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
 from windward.model.dialects import Mark as DialectMark
@@ -12,7 +10,7 @@ from windward.model.errors import WindwardError
 from windward.model.failures import Failure
 from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
-from windward.protocol import commands
+from windward.protocol import commands, wire
 from windward.protocol.jobs import Described, Loaded, LoadedDag
 from windward.scheduler.messages import FileGone, FileLoaded, FromInbox
 from windward.scheduler.reading import plans
@@ -73,7 +71,7 @@ class Operator:
     def send(self, command):
         world, row = self._world, self._world.new_id()
         with world.store.write() as tx:
-            inbox.post(tx, row, msgspec.msgpack.encode(command), "", world.now, world.now + 1000 * HOUR)
+            inbox.post(tx, row, wire.encode(command), "", world.now, world.now + 1000 * HOUR)
         world.ledger.commands[row] = command
         self._letters.append(world.mail.send(FromInbox(row, command, "")))
 

@@ -144,7 +144,7 @@ LATER = """
 import sys
 from windward.cli import main
 from windward.store import migrations, schema
-migrations.__file__, schema.REVISION = sys.argv[1] + "/__init__.py", "0002"
+migrations.__file__, schema.REVISION = sys.argv[1] + "/__init__.py", "later"
 main(sys.argv[2:])
 """
 MIGRATION = """
@@ -152,7 +152,7 @@ import os, signal
 import sqlalchemy as sa
 from alembic import op
 
-revision, down_revision = "0002", "0001"
+revision, down_revision = "later", "LATEST"
 
 def upgrade():
     tx = op.get_bind()
@@ -168,7 +168,7 @@ def upgrade():
 @pytest.mark.parametrize("kind", ["sqlite", POSTGRES, MYSQL])
 def test_an_upgrade_that_is_killed_can_be_run_again_and_sets_aside_what_it_cannot_convert(tmp_path, kind):
     folder = shutil.copytree(Path(migrations.__file__).parent, tmp_path / "migrations")
-    (folder / "versions" / "0002_later.py").write_text(MIGRATION)
+    (folder / "versions" / "later.py").write_text(MIGRATION.replace("LATEST", schema.REVISION))
     later = [sys.executable, "-c", LATER, folder]
     with Instance(tmp_path, **{VARIABLE: databases.fresh(kind)}) as windward:
         with Store.open(windward.settings) as store, store.write() as tx:
@@ -178,11 +178,11 @@ def test_an_upgrade_that_is_killed_can_be_run_again_and_sets_aside_what_it_canno
                 tx.exec_driver_sql(f"UPDATE run SET run_type = '{old}' WHERE id = {key}")
 
         windward.run("db", "migrate", command=later, status=-signal.SIGKILL, DIE="1")
-        assert execute(windward, "SELECT version_num FROM windward_version") == [("0001",)]
+        assert execute(windward, "SELECT version_num FROM windward_version") == [(schema.REVISION,)]
         done = windward.run("db", "migrate", command=later)
 
         assert "run.run_type of row 2 cannot be read" in done.stderr
-        assert execute(windward, "SELECT version_num FROM windward_version") == [("0002",)]
+        assert execute(windward, "SELECT version_num FROM windward_version") == [("later",)]
         assert execute(windward, "SELECT run_type, state FROM run ORDER BY id") == [
             ("manual", "queued"),
             ("scheduled", "queued"),

@@ -1,18 +1,26 @@
 import click
 
 from windward.cli import home, options, output
+from windward.scheduler.client import COMMAND_LINE
 from windward.store import listings
-from windward.store.search import Criterion, Is, Search
+from windward.store.search import Is, Search
 
 
 @click.command("audit", cls=options.Verb)
 @click.option("--dag-id", help="Only what was done to this DAG.")
-@click.option("--actor", help="Only what was done by those whose name holds this.")
+@click.option("--actor", help="Only what this user or task did. `command line` stands for every user of the CLI.")
+@click.option("--search", default="", help="Only entries with this text in their event or in what changed.")
 @click.option("--limit", type=click.IntRange(1, 100_000), default=50, help="By default, 50.")
 @options.form
-def command(dag_id: str | None, actor: str | None, limit: int, form: str) -> None:
+def command(dag_id: str | None, actor: str | None, search: str, limit: int, form: str) -> None:
     """List the latest changes, newest first, and who made each."""
-    tests = [Criterion("dag_id", Is.EQUAL, dag_id), Criterion("owner", Is.LIKE, actor)]
+    wanted = Search(order=["-id"], limit=limit)
+    if dag_id:
+        wanted = wanted.where("dag_id", Is.EQUAL, dag_id)
+    if actor and f"({actor})" == COMMAND_LINE:
+        wanted = wanted.where("owner", Is.LIKE, COMMAND_LINE)
+    elif actor:
+        wanted = wanted.where("owner", Is.AMONG, [actor, f"{actor} {COMMAND_LINE}", f"task {actor}"])
     with home.opened() as here, here.read() as tx:
-        found = listings.audit_entries(tx, Search([each for each in tests if each.value], ["-id"], limit))
+        found = listings.audit_entries(tx, wanted, search)
     output.show([each._asdict() for each in found.rows], form, if_empty="Nothing has been changed yet.")

@@ -16,6 +16,7 @@ from windward.executors.crew import RENEWAL_PATIENCE
 from windward.model.errors import WindwardError
 from windward.model.fleet import Node
 from windward.model.version import VERSION
+from windward.protocol import wire
 from windward.protocol.requests import Reply
 from windward.protocol.workers import (
     LAUNCH_HEADER,
@@ -161,7 +162,7 @@ class Remote:
 
     async def _request(self, what: str, body: object) -> bytes:
         url, headers = f"{self._servers[0]}{PATH}/{what}", {LAUNCH_HEADER: getattr(body, "launch", "")}
-        data = io.BytesIO(content) if len(content := msgspec.msgpack.encode(body)) > 1 << 20 else content
+        data = io.BytesIO(content) if len(content := wire.encode(body)) > 1 << 20 else content
         try:
             # A redirect would take the secret along.
             async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:

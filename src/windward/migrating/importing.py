@@ -71,8 +71,8 @@ def run(
             files.enter_context(replaced(settings.home / _SETTINGS_FILE, file.content))
             if order.dags_folder:
                 files.enter_context(replaced(settings.folder_note, os.fsencode(order.dags_folder)))
-            detail = msgspec.json.encode({"cut_over": order.cut_over, "database": report.database, **report.counts})
-            audit.record(tx, step.now, client.local_user(), "import_airflow", detail=detail.decode())
+            detail = {"cut_over": order.cut_over, "database": report.database, **report.counts}
+            audit.record(tx, step.now, client.local_user(), "import_airflow", detail=detail)
             ownership.seal(step.flushed(), epoch, step.state.counters)
             report.applied = True
     return report

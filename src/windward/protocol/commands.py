@@ -13,6 +13,7 @@ from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import ClaimScratch, Expect, Offloaded, PushXCom, Question, Reply, SetState, SetVariable
+from windward.protocol.wire import NO_SECRETS, Secrets
 
 MAX_CONF_BYTES = 1 << 20
 
@@ -36,7 +37,7 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     #: The launch that asks, if a task does.
     launch: str | None = None
     #: What the conf may hold that only the sender knows to be secret.
-    secrets: Sequence[str] = ()
+    secrets: Secrets = NO_SECRETS
 
 
 class Clear(Question[Plan], frozen=True):
@@ -119,7 +120,7 @@ class SetXCom(Question[None], frozen=True, kw_only=True):
     value: bytes | None
     expect: Expect = None
     #: Those of the value that it replaces, which it may still hold.
-    secrets: Sequence[str] = ()
+    secrets: Secrets = NO_SECRETS
     #: With this, `value` is only the start.
     offloaded: Offloaded | None = None
 
@@ -160,7 +161,7 @@ class Observe(Question[bool], frozen=True, kw_only=True):
     events: Sequence[EmitEvent] = ()
     problem: str | None = None
     #: The secrets that only its process knows. The supervisor fills this in.
-    secrets: Sequence[str] = ()
+    secrets: Secrets = NO_SECRETS
 
 
 class DropEvents(Question[int], frozen=True):

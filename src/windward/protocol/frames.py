@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from windward.model.errors import WindwardError
+from windward.protocol import wire
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ HEADER = struct.Struct("!HI")
 
 
 def pack(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = wire.encode(message)
     return HEADER.pack(VERSION, len(body)) + body
 
 

@@ -11,6 +11,7 @@ from windward.model.reasons import Reason
 from windward.model.states import TaskState
 from windward.model.waits import Awaited
 from windward.protocol.jobs import Snapshot
+from windward.protocol.wire import NO_SECRETS, Secrets
 
 DISOWNED = "This launch no longer owns its task."
 MAX_EXTRA_BYTES = 1 << 20
@@ -86,7 +87,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     #: The process stays to run callbacks, and `Closed` follows.
     lingers: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
-    secrets: list[str] = []
+    secrets: Secrets = NO_SECRETS
 
 
 class Suspended(Struct, frozen=True, kw_only=True, tag=True):
@@ -99,7 +100,7 @@ class Suspended(Struct, frozen=True, kw_only=True, tag=True):
     timeout_at: datetime | None = None
     keeps_place: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
-    secrets: list[str] = []
+    secrets: Secrets = NO_SECRETS
 
 
 class Dozing(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.states import RunState, RunType
 from windward.model.waits import Coverage, Covering, Sighting, Watching
 from windward.protocol.jobs import RunInfo, TaskInfo
+from windward.protocol.wire import NO_SECRETS, Secrets
 
 T = TypeVar("T")
 #: What a change takes for granted about its target. With None, it creates or replaces.
@@ -271,7 +272,7 @@ class SetState(Question[None], frozen=True):
     #: None is for ever.
     retention: timedelta | None = None
     #: The secrets that only its launch knows. The supervisor fills this in.
-    secrets: list[str] = []
+    secrets: Secrets = NO_SECRETS
 
 
 class SetVariable(Question[None], frozen=True):
@@ -284,7 +285,7 @@ class SetVariable(Question[None], frozen=True):
     while_loading: bool = False
     expect: Expect = None
     #: The secrets that only its launch knows. The supervisor fills this in.
-    secrets: list[str] = []
+    secrets: Secrets = NO_SECRETS
 
 
 class Offloaded(Struct, frozen=True):
@@ -293,7 +294,7 @@ class Offloaded(Struct, frozen=True):
     blob: str
     size: int
     #: Those that it holds.
-    secrets: list[str]
+    secrets: Secrets
 
 
 class PushXCom(Question[None], frozen=True):
@@ -301,7 +302,7 @@ class PushXCom(Question[None], frozen=True):
     key: str
     value: bytes
     #: The secrets that only its launch knows. The supervisor fills this in.
-    secrets: list[str] = []
+    secrets: Secrets = NO_SECRETS
     #: The server fills this in, and leaves only the start of `value`.
     offloaded: Offloaded | None = None
 

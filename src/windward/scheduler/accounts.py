@@ -1,6 +1,5 @@
 """Changes to users, roles and tokens. They are not run state, so they go straight to the store, with their audit."""
 
-import json
 import re
 import secrets
 from dataclasses import dataclass
@@ -66,8 +65,9 @@ class Registry:
         self._record("create_user", username=new.username, roles=new.roles)
 
     def delete_user(self, username: str) -> None:
-        stored.delete_user(self.tx, user(self.tx, username).username)
-        self._record("delete_user", username=username)
+        deleted = user(self.tx, username)
+        stored.delete_user(self.tx, deleted.username)
+        self._record("delete_user", username=username, roles=deleted.roles)
 
     def set_password(self, username: str, hashed: str) -> None:
         """Whoever knew the old one may have made tokens with it, so they all go."""
@@ -79,7 +79,9 @@ class Registry:
         had = user(self.tx, username).roles
         self._check_roles([name for name in names if name not in had])
         stored.change_user(self.tx, username, roles=list(dict.fromkeys(names)))
-        self._record("set_roles", username=username, roles=names)
+        added = [name for name in names if name not in had]
+        removed = [name for name in had if name not in names]
+        self._record("set_roles", username=username, roles=names, added=added, removed=removed)
 
     def create_role(self, name: str) -> None:
         _check_name("role", name)
@@ -146,8 +148,8 @@ class Registry:
             raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
 
     def _record(self, event: str, **detail: object) -> None:
-        said = json.dumps({name: value for name, value in detail.items() if value}, ensure_ascii=False)
-        audit.record(self.tx, self.now, self.actor, event, detail=said)
+        given = {name: value for name, value in detail.items() if value != ""}
+        audit.record(self.tx, self.now, self.actor, event, detail=given)
 
 
 def _check_name(what: str, name: str) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from windward.model.errors import WindwardError
+from windward.protocol import wire
 from windward.protocol.requests import Question, Reply
 from windward.scheduler import inbox_bell
 from windward.scheduler.handlers import admin
@@ -36,7 +37,7 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
     """Apply a command exactly once, or raise and leave it unapplied. `actor` is for the audit log."""
     admin.check_sizes(command)
     try:
-        body = msgspec.msgpack.encode(command)
+        body = wire.encode(command)
     except (UnicodeEncodeError, OverflowError) as error:
         raise WindwardError(
             f"It holds a number that is too large, or text that is not valid Unicode ({type(error).__name__})."

@@ -9,6 +9,7 @@ from windward.model.dialects import Dialect
 from windward.model.failures import Failure
 from windward.model.records import Attempt, Backfill, Dag, DagFile, Lease, Progress, Run, TaskInstance
 from windward.model.waits import Asking
+from windward.protocol import wire
 from windward.protocol.commands import Command, Observe
 from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Hosted, Loaded, Stop, Work
 from windward.protocol.reports import Delayed, Recalled, Report
@@ -43,7 +44,7 @@ class FromInbox:
     @classmethod
     def of(cls, row: str, body: bytes, actor: str) -> "FromInbox":
         try:
-            return cls(row, msgspec.msgpack.decode(body, type=Command | Relayed), actor)
+            return cls(row, wire.decode(body, Command | Relayed), actor)
         except msgspec.DecodeError as error:
             fix = "Restart it after an upgrade, and give both the same [core] fernet_key."
             return cls(row, Reply(refusal=f"The server cannot read this command ({error}). {fix}"), actor)

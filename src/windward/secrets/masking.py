@@ -85,6 +85,17 @@ class Masker:
     def mask(self, text: str) -> str:
         return self._struck(text, self._spans(text))
 
+    def mask_strings(self, value: Any) -> Any:
+        """Return plain JSON with the known secrets hidden in its strings, whatever their names."""
+        match value:
+            case str():
+                return self.mask(value)
+            case dict():
+                return {key: self.mask_strings(item) for key, item in value.items()}
+            case list() | tuple():
+                return [self.mask_strings(item) for item in value]
+        return value
+
     def mask_start(self, text: str) -> tuple[str, str]:
         """Of a text that has yet to end: its start, masked, and the rest, in which a secret may still be arriving."""
         spans, cut = self._spans(text), max(len(text) - self.longest, 0)

@@ -1,5 +1,6 @@
 """The lists that can be searched, each with its fields under the API's names."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
 from windward.store.assets import Sourced
-from windward.store.columns import Instant, Name
+from windward.store.columns import Instant, LongText, Name
 from windward.store.database import Transaction
 from windward.store.expressions import SecondsBetween
 from windward.store.records import build, select
@@ -166,10 +167,16 @@ def aliases(tx: Transaction, but_of_dags: Sequence[str]) -> set[str]:
     return {name for names in tx.scalars(query) for name in names}
 
 
-def audit_entries(tx: Transaction, search: Search) -> Page[AuditEntry]:
+def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[AuditEntry]:
+    """Return a page of the audit log. With `text`, only entries that have it in their event or in what changed."""
     fields: dict[str, Column] = {name: audit.c[name] for name in ("id", "event", "dag_id", "run_id", "task_id")}
     fields |= {"when": audit.c.at, "owner": audit.c.actor, "extra": audit.c.detail}
     query = sa.select(*(audit.c[name] for name in AuditEntry._fields))
+    if text:
+        sought = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}
+        sought[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]
+        tests = (sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in sought.items())
+        query = query.where(sa.or_(*tests))
     return _built(page_of(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
 
 

@@ -21,7 +21,7 @@ from windward.protocol.reports import Rendering
 from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson
 
 #: The newest migration.
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(

@@ -11,7 +11,7 @@ import msgspec
 import psutil
 
 from windward.model.errors import WindwardError
-from windward.protocol import frames
+from windward.protocol import frames, wire
 from windward.protocol.commands import Write
 from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
 from windward.protocol.parents import Kin
@@ -24,7 +24,7 @@ Inspected = Surveyed | Vetted | Loaded | Consulted | Examined
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
 FromRunner = Inspected | News | Mask | Redact | Query | Write
 
-_DECODER: msgspec.msgpack.Decoder[FromRunner] = msgspec.msgpack.Decoder(FromRunner)
+_DECODER: msgspec.msgpack.Decoder[FromRunner] = wire.decoder(FromRunner)
 _CHUNK = 1 << 16
 
 

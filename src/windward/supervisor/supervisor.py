@@ -33,6 +33,7 @@ from windward.protocol.jobs import (
 from windward.protocol.parents import OWNER_VARIABLE
 from windward.protocol.reports import Finished, Report, Suspended
 from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
+from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, secrets_of_environment
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
@@ -110,7 +111,7 @@ class Supervisor:
         while True:
             message = await process.receive()
             if isinstance(message, _Stored) and (own := output.masker.own):
-                message = msgspec.structs.replace(message, secrets=own)
+                message = msgspec.structs.replace(message, secrets=Secrets(own))
             if isinstance(message, Mask):
                 masker = self.masker if message.everywhere else output.masker
                 masker.add(message.secrets, however_short=message.however_short)

@@ -15,6 +15,7 @@ from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.fleet import Node
 from windward.model.ids import digest
 from windward.model.version import VERSION
+from windward.protocol import wire
 from windward.protocol.requests import MAX_XCOM_BYTES
 from windward.protocol.workers import LAUNCH_HEADER, PATH, VERSION_HEADER, Bid, Post, Wanted
 from windward.store.database import StoreUnavailableError
@@ -87,4 +88,4 @@ async def _body(request: Request, kind: Any, limit: int) -> Any:
         content += chunk
         if len(content) > limit:
             raise WindwardError(f"A worker's request may have up to {limit:,} bytes.")
-    return msgspec.msgpack.decode(content, type=kind)
+    return wire.decode(content, kind)

@@ -1,4 +1,4 @@
-"""What the audit log says of a command. It names what changed and how, and holds none of a user's data."""
+"""Writes a command's entry in the audit log: what changed and how, but none of a user's data."""
 
 from typing import Any
 
@@ -11,27 +11,21 @@ from windward.protocol.requests import SetVariable
 from windward.scheduler.step import Step
 from windward.store import audit
 
-#: Values can be secret, and the rest is plumbing.
-_LEFT_OUT = {
-    "type",
-    "value",
-    "connection",
-    "conf",
-    "note",
-    "extra",
-    "params",
-    "intervals",
-    "expected",
-    "expect",
-    "launch",
-    "while_loading",
-    "secrets",
-    "description",
-    "keep_microseconds",
-    "backdated",
-    "covers_its_date",
-    "latest_graph",
-}
+#: The only fields of a command that are recorded. The log is not encrypted, so add none that can hold a user's data.
+_AUDITED_FIELDS = frozenset(
+    {
+        # What changed.
+        *("dag_id", "dag_ids", "run_id", "run_ids", "task_id", "task_ids", "tasks", "map_index"),
+        *("id", "key", "name", "conn_id", "uri", "partition_key"),
+        # Which dates.
+        *("logical_date", "run_after", "start", "end", "before", "past", "future"),
+        # The choices made.
+        *("upstream", "downstream", "only_failed", "only_running", "state", "action", "paused", "catch_up"),
+        *("reprocess", "max_active_runs", "backwards", "slots", "include_deferred", "options", "user", "interval"),
+    }
+)
+#: Fields that hold a struct, whose own fields are recorded in their place.
+_NESTED_FIELDS = frozenset({"selection", "order"})
 
 
 def record(step: Step, actor: str, command: Any, result: object) -> None:
@@ -39,7 +33,7 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
         for change in command.changes:
             record(step, actor, change, None)
         return
-    fields = _flat(msgspec.to_builtins(command, builtin_types=[bytes]))
+    fields = _audited_fields(command)
     if isinstance(result, Plan):
         fields |= {"runs": len(result.runs), "task_count": result.task_count}
         fields["run_id"] = result.runs[0].run_id if len(result.runs) == 1 else None
@@ -49,9 +43,20 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
         fields["id"] = result
     dag_ids = fields.pop("dag_ids", None) or [fields.pop("dag_id", None)]
     where = {name: fields.pop(name, None) for name in ("run_id", "task_id")}
-    detail = step.masker.mask(msgspec.json.encode({name: value for name, value in fields.items() if value}).decode())
+    detail = {name: step.masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     for dag_id in dag_ids:
         audit.record(step.tx, step.now, actor, _event(command), dag_id=dag_id, detail=detail, **where)
+
+
+def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:
+    """Return the fields to record. An option that is unset is left out, but a number is kept even if it is 0."""
+    found = {}
+    for name, value in msgspec.structs.asdict(command).items():
+        if name in _NESTED_FIELDS:
+            found.update(_audited_fields(value))
+        elif name in _AUDITED_FIELDS and (value or type(value) is int):
+            found[name] = value
+    return found
 
 
 def _event(command: object) -> str:
@@ -73,8 +78,3 @@ def _event(command: object) -> str:
 def _in_words(command: object) -> str:
     name = type(command).__name__.replace("XCom", "Xcom")
     return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)[1:]
-
-
-def _flat(fields: dict[str, Any]) -> dict[str, Any]:
-    nested = fields.pop("selection", None) or fields.pop("order", None) or {}
-    return {name: value for name, value in (nested | fields).items() if name not in _LEFT_OUT}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -210,9 +211,9 @@ def check_sender(step: Step, launch: str | None) -> None:
 
 
 def put_xcom(
-    step: Step, task: Task, key: str, value: bytes, secrets: list[str], offloaded: Offloaded | None = None
+    step: Step, task: Task, key: str, value: bytes, secrets: Iterable[str], offloaded: Offloaded | None = None
 ) -> None:
-    held = offloaded.secrets if offloaded else step.secrets_in(value, secrets)
+    held = list(offloaded.secrets) if offloaded else step.secrets_in(value, secrets)
     xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
 
 

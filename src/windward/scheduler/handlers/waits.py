@@ -28,7 +28,7 @@ from windward.store import runs
 
 
 def suspend(step: Step, task: Task, report: Suspended) -> None:
-    notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, report.secrets)))
+    notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
     waiting.suspend(step.turn, task, replace(report, notes=notes))
     if isinstance(report.awaited, Asking):
         step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited))

@@ -9,6 +9,7 @@ from windward.model.errors import WindwardError
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.requests import MAX_XCOM_IN_ROW, Offloaded, PushXCom
+from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, secrets_of_xcom
 from windward.settings import Settings
 from windward.store import blobs
@@ -58,4 +59,4 @@ def _written(
             f"XCom {key!r} has {len(value):,} bytes and so goes to a file, but {error}. "
             "Check [storage] xcom_path, and the server's access to it."
         ) from None
-    return values.head(value, HEAD_BYTES), Offloaded(name, len(value), masker.found_in(value))
+    return values.head(value, HEAD_BYTES), Offloaded(name, len(value), Secrets(masker.found_in(value)))

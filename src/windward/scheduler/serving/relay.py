@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import msgspec
 
+from windward.protocol import wire
 from windward.protocol.requests import Reply
 from windward.scheduler import inbox_bell
 from windward.scheduler.messages import Relayed
@@ -59,7 +60,7 @@ class Relay:
     def _post(self, row: str, message: Relayed) -> None:
         with self._store.jot() as tx:
             now = inbox.clock(tx)
-            inbox.post(tx, row, msgspec.msgpack.encode(message), "", now, now + SHELF_LIFE)
+            inbox.post(tx, row, wire.encode(message), "", now, now + SHELF_LIFE)
         inbox_bell.ring(self._store.home)
 
     def _replies(self, rows: list[str]) -> dict[str, bytes]:

@@ -49,6 +49,10 @@ def upgrade(store: "Store") -> None:
                 ) from None
             if before not in (None, schema.REVISION):
                 salvage.set_aside(tx, salvage.find(tx))
+        if isinstance(store.backend, Sqlite) and before is not None:
+            # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
+            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=BUSY_SECONDS)) as connection:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _clear_the_way(tx: sa.Connection, name: str) -> None:

@@ -14,6 +14,7 @@ from windward.model.records import UNMAPPED, secrets_held
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.requests import XComRow
+from windward.protocol.wire import Secrets
 from windward.scheduler.serving import offloading
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
@@ -115,7 +116,7 @@ def update_xcom_entry(
     _, row = _found(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     plain = _encoded(body.value)
     value = guarded_values.edited_xcom(visit, row, xcom_key, body.value) or plain
-    _set(visit, replace(command, value=value, secrets=row.secrets))
+    _set(visit, replace(command, value=value, secrets=Secrets(row.secrets)))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 

@@ -31,7 +31,8 @@ def audit_of_dag(view: Viewing, dag_id: str) -> Response:
 
 
 def _entries(view: View, search: Search) -> Window[AuditEntry]:
-    for field, name in (("owner", "actor"), ("event", "q")):
-        search = search.where(field, Is.LIKE, view.form.text(name)[:250]) if view.form.text(name) else search
-    found = listings.audit_entries(view.visit.tx, Search(search.tests, ["-id"], ROWS, skip := view.form.offset("skip")))
+    actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
+    if actor:
+        search = search.where("owner", Is.EQUAL, actor)
+    found = listings.audit_entries(view.visit.tx, Search(search.tests, ["-id"], ROWS, skip), text)
     return Window(found.rows, skip, found.total, ROWS)

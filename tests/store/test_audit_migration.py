@@ -1,0 +1,42 @@
+"""0.1.0 wrote the secrets of a large XCom to the audit log."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from alembic import command
+from alembic.config import Config
+
+from windward.settings import load_settings
+from windward.store import listings, migrations, schema
+from windward.store.backends import backend_for
+from windward.store.database import Store
+from windward.store.search import Search
+
+FILE = '"offloaded":{"blob":"4f1c","size":70020'
+#: Each detail as 0.1.0 wrote it, and as it is after the upgrade.
+DETAILS = {
+    f'{{"key":"rows",{FILE},"secrets":["hunter2-비밀","a\\"]}}"]}}}}': f'{{"key":"rows",{FILE}}}}}',
+    f'{{"map_index":***,"key":"k",{FILE},"secrets":["hunter2"]}}}}': f'{{"map_index":***,"key":"k",{FILE}}}}}',
+    '{"key":"a,\\"secrets\\":[b"}': '{"key":"a,\\"secrets\\":[b"}',
+}
+
+
+def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, own_home):
+    settings = load_settings()
+    settings.make_home()
+    config = Config()
+    config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+    engine = backend_for(settings).engine()
+    with engine.begin() as tx:
+        config.attributes["connection"] = tx
+        command.upgrade(config, "0001")
+        for detail in DETAILS:
+            tx.execute(schema.audit.insert().values(at=datetime.now(UTC), actor="ana", event="set_xcom", detail=detail))
+    engine.dispose()
+
+    with Store.open(settings) as store, store.read() as tx:
+        entries = listings.audit_entries(tx, Search(order=["id"])).rows
+        files = b"".join(path.read_bytes() for path in own_home.glob("windward.db*"))
+
+    assert [(entry.actor, entry.detail) for entry in entries] == [("ana", detail) for detail in DETAILS.values()]
+    assert b"hunter2" not in files
