@@ -7,6 +7,7 @@ import io
 import json
 import math
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
@@ -225,6 +226,7 @@ _MARKS = {
 }
 #: For a value from Airflow, which does not record the way. It is the first that the class allows.
 ANY_WAY = "object"
+_DAG_MODULE = re.compile(r"windward_dag_[0-9a-f]{12}_(?P<file>.*)")
 
 
 def _from_json(fields: dict[str, Any]) -> object:
@@ -239,8 +241,24 @@ def _from_json(fields: dict[str, Any]) -> object:
     return fields
 
 
+def _current_name(name: str) -> str:
+    """Return the name that a stored class has in this process.
+
+    A DAG file's module is named after the file's path, which changes when the DAG folder moves.
+    """
+    module, _, qualified = name.partition(":")
+    stored = _DAG_MODULE.fullmatch(module)
+    if not stored or module in sys.modules:
+        return name
+    for loaded in list(sys.modules):
+        match = _DAG_MODULE.fullmatch(loaded)
+        if match and match["file"] == stored["file"]:
+            return f"{loaded}:{qualified}"
+    return name
+
+
 def _instance(how: str, name: str, state: Any, more: list[Any]) -> object:
-    kind: Any = pkgutil.resolve_name(name)
+    kind: Any = pkgutil.resolve_name(_current_name(name))
     ways = [way for way, marks in _MARKS.items() if how in (way, ANY_WAY) and any(hasattr(kind, m) for m in marks)]
     if not isinstance(kind, type) or not ways:
         raise UndecodableError(
