@@ -37,10 +37,15 @@ def server(kind):
     return stack.enter_context(servers.mysql(*defaults.split(), *more.split()))
 
 
+def engine(kind, url=None):
+    """Return an engine that connects as another program would, to the database at `url` if there is one."""
+    address = server(kind).url(_DRIVERS[kind], url and sa.make_url(url).database)
+    return sa.create_engine(address, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+
+
 def execute(kind, statement, url=None):
     """As another program would, in the database at `url` if there is one. Gives the rows."""
-    address = server(kind).url(_DRIVERS[kind], url and sa.make_url(url).database)
-    with sa.create_engine(address, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect() as connection:
+    with engine(kind, url).connect() as connection:
         result = connection.execute(sa.text(statement))
         return result.all() if result.returns_rows else None
 
