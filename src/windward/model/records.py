@@ -14,7 +14,7 @@ from windward.model.findings import Finding
 from windward.model.fleet import ExecutorName
 from windward.model.partitions import Need
 from windward.model.reasons import Reason
-from windward.model.schedules import Interval
+from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import Awaited
@@ -72,6 +72,8 @@ class Dag(Record, kw_only=True):
     borrowed: bool = False
     last_interval: Interval | None = None
     next_interval: Interval | None = None
+    #: Of a paused DAG with a custom timetable: what a runner counted when the file was last loaded.
+    backlog: Backlog | None = None
 
 
 class Run(Record, kw_only=True):
@@ -353,6 +355,8 @@ class Backfill(Record, kw_only=True):
     max_active_runs: int
     backwards: bool = False
     conf: dict[str, Any] = {}
+    #: Whether runs that exist already get `conf` too, even an empty one. Otherwise they keep their own.
+    replaces_conf: bool = False
     paused: bool = False
     cancelled: bool = False
     #: It was asked for while its DAG was paused, so that pause does not hold it.
@@ -369,6 +373,10 @@ class BackfillItem(Record, kw_only=True):
     interval: Interval
     run: int | None = None
     left_alone: str | None = None
+    #: The date's result, kept while it waits for a retry, and after a later backfill or catch-up has taken its run.
+    result: RunState | None = None
+    #: Its retry was asked for since the backfill was last paused, so that pause does not hold it.
+    despite_pause: bool = False
 
 
 class ImportedRun(Record, kw_only=True):

@@ -1,6 +1,7 @@
 """Schedules as plain data. `windward.timetables` turns them into dates."""
 
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -26,6 +27,16 @@ class Interval(Struct, frozen=True, omit_defaults=True):
     @property
     def due(self) -> datetime:
         return self.run_after or self.end
+
+
+class Backlog(NamedTuple):
+    """The scheduled runs that are due and have not been made."""
+
+    runs: int
+    first: Interval
+    last: Interval
+    #: A custom timetable was too slow to count to the end, so more than `runs` are due.
+    truncated: bool = False
 
 
 class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -13,7 +13,7 @@ from windward.model.fleet import ExecutorName, Node, NodeKind
 from windward.model.partitions import Need
 from windward.model.reasons import Reason
 from windward.model.records import Fate, Reprocess
-from windward.model.schedules import Interval
+from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import Awaited
@@ -21,7 +21,7 @@ from windward.protocol.reports import Rendering
 from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson
 
 #: The newest migration.
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -168,6 +168,7 @@ dag = _table(
     _column("borrowed", sa.Boolean),
     _optional("last_interval", Document(Interval)),
     _optional("next_interval", Document(Interval)),
+    _optional("backlog", Document(Backlog, spare=True)),
     _sequence(),
     sa.Index(None, "graph"),
 )
@@ -398,6 +399,7 @@ backfill = _table(
     _column("max_active_runs", sa.BigInteger),
     _column("backwards", sa.Boolean),
     _column("conf", UserJson),
+    sa.Column("replaces_conf", sa.Boolean, nullable=False, server_default=sa.false()),
     _column("paused", sa.Boolean),
     _column("cancelled", sa.Boolean),
     _column("despite_pause", sa.Boolean),
@@ -414,6 +416,8 @@ backfill_item = _table(
     _column("interval", Document(Interval)),
     _optional("run", Id),
     _optional("left_alone", LongText),
+    _optional("result", Choice(RunState)),
+    sa.Column("despite_pause", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index(None, "run", "backfill", "position"),
 )
 

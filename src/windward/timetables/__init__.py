@@ -1,6 +1,7 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
-from windward.timetables.backlog import Backlog, backlog
+from windward.model.schedules import Backlog
+from windward.timetables.backlog import backlog
 from windward.timetables.cron import PRESETS
 from windward.timetables.partitions import partition_date, partitions_between
 from windward.timetables.runs import (

@@ -2,19 +2,12 @@
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import NamedTuple
 
-from windward.model.schedules import CronIntervals, CronTriggers, Interval, Timing
+from windward.model.schedules import Backlog, CronIntervals, CronTriggers, Interval, Timing
 from windward.timetables.cron import parse
 from windward.timetables.runs import fixed_delta, latest_due, next_run
 from windward.timetables.ticks import ticks_of
 from windward.timetables.zones import tzinfo_of
-
-
-class Backlog(NamedTuple):
-    runs: int
-    first: Interval
-    last: Interval
 
 
 def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | None:
