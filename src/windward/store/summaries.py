@@ -1,10 +1,8 @@
 """Many runs or tasks at a glance, each in one query that reads only what a page shows."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from datetime import datetime, timedelta
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -25,6 +23,11 @@ Counts = Counter[TaskState]
 _task = task_instance.c
 _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
 _WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
+_PREVIOUS_TRY_FAILED = sa.exists().where(
+    *(attempt.c[name] == _task[name] for name in TaskKey._fields),
+    attempt.c.try_number == _task.try_number - 1,
+    attempt.c.state.in_(_WENT_WRONG),
+)
 
 
 class Cell(NamedTuple):
@@ -75,16 +78,24 @@ def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
 
 def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
     same = (_task.run, _task.task_id, _task.state)
-    failed_before = sa.exists().where(
-        *(attempt.c[name] == _task[name] for name in TaskKey._fields),
-        attempt.c.try_number == _task.try_number - 1,
-        attempt.c.state.in_(_WENT_WRONG),
-    )
-    retried = sa.func.max(sa.case((_task.try_number < 2, 0), (failed_before, 1), else_=0)) == 1
+    retried = sa.func.max(sa.case((_task.try_number < 2, 0), (_PREVIOUS_TRY_FAILED, 1), else_=0)) == 1
     mapped = sa.func.max(_task.map_index) != UNMAPPED
     query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
     query = query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same).order_by(*same)
     return list(map(Cell._make, tx.execute(query)))
+
+
+def retried(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> set[TaskKey]:
+    """Return the task instances that succeeded after a failed try."""
+    query = sa.select(*task_instance.primary_key).where(_task.run.in_(keys), _task.task_id.in_(task_ids))
+    query = query.where(_task.try_number > 1, _task.state == TaskState.SUCCESS, _PREVIOUS_TRY_FAILED)
+    return set(map(TaskKey._make, tx.execute(query)))
+
+
+def removed_task_ids(tx: Transaction, keys: Keys) -> list[str]:
+    """Return the ids of the tasks that have a removed instance in some runs."""
+    query = sa.select(_task.task_id).distinct().where(_task.state == TaskState.REMOVED, _task.run.in_(keys))
+    return sorted(tx.scalars(query))
 
 
 def tasks(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
@@ -187,13 +198,6 @@ def states_by_date(
 def backfilled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
     query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL)
     return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
-
-
-def count_queued(tx: Transaction, dag_id: str, starts: Sequence[datetime]) -> list[int]:
-    """How many runs were made from each of those times until the next."""
-    times = sorted(tx.scalars(sa.select(run.c.queued_at).where(run.c.dag_id == dag_id)))
-    places = [*(bisect_left(times, start) for start in starts), len(times)]
-    return [end - start for start, end in pairwise(places)]
 
 
 def count_in(tx: Transaction, state: TaskState) -> int:

@@ -1,6 +1,10 @@
 """The code that a DAG had, as stored."""
 
 import importlib.util
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from windward.model.errors import ForbiddenError, NotFoundError
@@ -21,16 +25,49 @@ def version(visit: Visit, dag: Dag, number: int | None) -> Version:
 
 
 def versions_of(visit: Visit, run: Run) -> list[Version]:
-    """Those that were in force at some time while the run was under way."""
-    known = [each for each in visit.versions(run.dag_id) if each.created_at <= (run.ended_at or visit.now)]
-    return known[max(sum(each.created_at <= run.queued_at for each in known) - 1, 0) :]
+    """Return the versions that a run's attempts ran, oldest first."""
+    return versions_of_runs(visit, [run])[run.id]
+
+
+def versions_of_runs(visit: Visit, runs: Sequence[Run]) -> dict[int, list[Version]]:
+    """Return the versions that each run's attempts ran, by the run's key, oldest first.
+
+    A run that has not run any code gets the version that was current when it was queued.
+    """
+    known = {run.id: visit.versions(run.dag_id) for run in runs}
+    # Most DAGs have one version, and their attempts need not be read.
+    edited = [key for key, candidates in known.items() if len(candidates) > 1]
+    ran: dict[int, set[Version]] = defaultdict(set)
+    for use in versions.used_by(visit.tx, edited):
+        ran[use.run].update(_version_run_at(known[use.run], use.version, moment) for moment in (use.first, use.last))
+    for run in runs:
+        if known[run.id] and not ran[run.id]:
+            ran[run.id].add(_current_at(known[run.id], run.queued_at))
+    return {run.id: sorted(ran[run.id]) for run in runs}
 
 
 def version_of(visit: Visit, run: Run, attempt: Attempt | None) -> Version | None:
-    """The one that an attempt ran."""
-    ran = [each for each in visit.versions(run.dag_id) if attempt and each.version == attempt.code_version]
-    in_time = [each for each in ran if attempt and each.created_at <= attempt.queued_at]
-    return next(reversed(in_time or ran[:1] or versions_of(visit, run)), None)
+    """Return the version that an attempt ran. With no attempt, the version that was current when the run was queued."""
+    known = visit.versions(run.dag_id)
+    if not known:
+        return None
+    if not attempt:
+        return _current_at(known, run.queued_at)
+    return _version_run_at(known, attempt.code_version, attempt.started_at or attempt.queued_at)
+
+
+def _current_at(known: Sequence[Version], moment: datetime) -> Version:
+    return known[max(bisect_right(known, moment, key=lambda version: version.created_at) - 1, 0)]
+
+
+def _version_run_at(known: Sequence[Version], digest: str | None, moment: datetime) -> Version:
+    """Return the version with that digest. Reverting an edit repeats a digest, so the nearest one is taken."""
+    current = _current_at(known, moment)
+    if current.version == digest:
+        return current
+    same_code = [version for version in known if version.version == digest]
+    # On a tie the later one wins: an attempt can run a saved file before the server has loaded it.
+    return min(reversed(same_code), key=lambda version: abs(version.number - current.number), default=current)
 
 
 def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[str, str]:

@@ -18,6 +18,8 @@ from windward.web.pages.view import View
 from windward.web.pages.words import STATES
 
 _NOT_RUN = (TaskState.NONE, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.REMOVED)
+#: The least part of a mixed cell that its worst state fills, however few instances have it.
+_FAILED_SHARE, _WORST_SHARE = 0.8, 0.5
 
 
 class _Look(NamedTuple):
@@ -75,25 +77,35 @@ class Cells:
     def _looks(self, line: Line) -> dict[int, _Look]:
         if line.spec:
             return {key: self._of_task(found) for key in self._columns if (found := self._found.get((key, line.name)))}
-        counts = summaries.task_counts(self._view.visit.tx, self._columns.keys(), line.members) if line.folded else {}
-        return {key: self._of_many(each) for key, each in counts.items()}
+        if not line.folded:
+            return {}
+        tx, keys = self._view.visit.tx, self._columns.keys()
+        retried = {task.run for task in summaries.retried(tx, keys, line.members)}
+        counts = summaries.task_counts(tx, keys, line.members)
+        return {key: self._of_many(of_run, retried=key in retried) for key, of_run in counts.items()}
 
     def _of_task(self, found: list[summaries.Cell]) -> _Look:
         if found[0].mapped or len(found) > 1:
-            return self._of_many(Counter({cell.state: cell.instances for cell in found}))
+            retried = any(cell.retried and cell.state is TaskState.SUCCESS for cell in found)
+            return self._of_many(Counter({cell.state: cell.instances for cell in found}), retried=retried)
         if found[0].state is TaskState.SUCCESS and found[0].retried:
             return _Look(
                 "s-success retried", str(self._view.words.html("success on try {number}", number=found[0].tries))
             )
         return self._plain[found[0].state]
 
-    def _of_many(self, counts: Counts) -> _Look:
-        worst, said = in_order(counts)[0][0], str(escape(in_words(self._view.words, counts)))
-        count = f"<b>{_short(counts[worst])}</b>"
+    def _of_many(self, counts: Counts, *, retried: bool) -> _Look:
+        worst, said = in_order(counts)[0][0], in_words(self._view.words, counts)
+        styles = f"s-{worst}"
+        if retried:
+            styles += " retried"
+            said = self._view.words.say("{counts}, some after a retry", counts=said)
+        said, count = str(escape(said)), f"<b>{_short(counts[worst])}</b>"
         if len(counts) == 1:
             # What has not run may not have been expanded either, so its count would mislead.
-            return _Look(f"alike s-{worst}", said, "" if worst in _NOT_RUN else count, is_counted=True)
-        return _Look(f"many s-{worst}", said, f"{stack(counts)}{count}", is_counted=True)
+            return _Look(f"alike {styles}", said, "" if worst in _NOT_RUN else count, is_counted=True)
+        share = _FAILED_SHARE if worst is TaskState.FAILED else _WORST_SHARE
+        return _Look(f"many {styles}", said, f"{stack(counts, worst_share=share)}{count}", is_counted=True)
 
 
 def _short(count: int) -> str:

@@ -13,9 +13,10 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from windward.model.access import Right
 from windward.model.findings import Finding
-from windward.model.records import Attempt, Dag
+from windward.model.records import Attempt, Dag, TaskKey
 from windward.scheduler import findings
-from windward.store import dags, runs, summaries
+from windward.store import dags, runs
+from windward.store.versions import Version
 from windward.web import sources
 from windward.web.guard import needs
 from windward.web.pages import dag_page
@@ -26,7 +27,9 @@ from windward.web.pages.view import View, Viewing, routes
 router = routes()
 
 LINES = 3000
-MOST_VERSIONS = 100
+VERSIONS = 100
+#: Counting a version's runs reads their attempts, so it goes back only this many runs.
+MOST_RUNS_COUNTED = 1000
 #: A larger file is shown plain, and is not compared.
 MOST_CHARACTERS = 300_000
 _STYLES = {
@@ -46,7 +49,11 @@ _STYLES = {
 def code(view: Viewing, dag_id: str) -> Response:
     focus, visit, form = Focus.of(view, dag_id), view.visit, view.form
     dag, attempt, known = focus.dag, _attempt(view, focus), visit.versions(dag_id)
-    ran = sources.version_of(visit, focus.run, attempt) if focus.run and (focus.run_is_chosen or attempt) else None
+    ran = None
+    if focus.run and attempt:
+        ran = sources.version_of(visit, focus.run, attempt)
+    elif focus.run and focus.run_is_chosen:
+        ran = max(sources.versions_of(visit, focus.run), default=None)
     version, base, files, changes = None, None, dict[str, str](), {}
     with form.attempt():
         version = sources.version(visit, dag, form.number("version") or (ran.number if ran else None))
@@ -63,13 +70,17 @@ def code(view: Viewing, dag_id: str) -> Response:
     text = files.get(path, "")
     marked = frame.line if frame and frame.path == path else _line_of(text, focus.task_id) if focus.task_id else None
     found = _findings(view, dag, files) if known and version == known[-1] else []
-    starts = [each.created_at for each in known[-MOST_VERSIONS:]]
-    counts = Counter(dict(zip(known[-MOST_VERSIONS:], summaries.count_queued(visit.tx, dag_id, starts), strict=True)))
+    newest_first = known[::-1]
+    position = newest_first.index(version) if version else 0
+    run_counts, runs_counted = _run_counts(view, dag)
     return dag_page.render(
         view,
         focus,
         "code",
-        versions=counts,
+        known_versions=known,
+        versions=window(form, newest_first, VERSIONS, position, parameter="versions"),
+        run_counts=run_counts,
+        runs_counted=runs_counted,
         version=version,
         ran=ran,
         attempt=attempt,
@@ -94,6 +105,14 @@ def docs(view: Viewing, dag_id: str) -> Response:
     )
 
 
+def _run_counts(view: View, dag: Dag) -> tuple[Counter[Version], int | None]:
+    """Return how many runs ran each version, and how many runs were counted unless that was all of them."""
+    found = runs.listing(view.visit.tx, dag.dag_id, limit=MOST_RUNS_COUNTED + 1)
+    by_run = sources.versions_of_runs(view.visit, found[:MOST_RUNS_COUNTED])
+    counts = Counter(version for ran in by_run.values() for version in ran)
+    return counts, MOST_RUNS_COUNTED if len(found) > MOST_RUNS_COUNTED else None
+
+
 def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
     tx, lines = view.visit.tx, {path: text.split("\n") for path, text in files.items()}
     examiner = findings.Examiner(tx, view.visit.site.settings, may=view.visit.may)
@@ -106,9 +125,13 @@ def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
 
 
 def _attempt(view: View, focus: Focus) -> Attempt | None:
-    found = runs.attempts(view.visit.tx, focus.run.id, focus.task_id) if focus.run and focus.task_id else {}
-    tries = next((each for key, each in sorted(found.items()) if focus.map_index in (None, key.map_index)), [])
-    return next((each for each in reversed(tries) if view.form.number("try") in (None, each.try_number)), None)
+    """Return the attempt that the task's panel shows for the same selection."""
+    tx, run, task_id = view.visit.tx, focus.run, focus.task_id
+    task = runs.telling(tx, run.id, task_id) if run and task_id else None
+    if not task:
+        return None
+    key = TaskKey(task.run, task.task_id, task.map_index if focus.map_index is None else focus.map_index)
+    return focus.attempt_among(runs.attempts(tx, task.run, task.task_id).get(key, []))
 
 
 def _line_of(text: str, task_id: str) -> int | None:

@@ -1,6 +1,5 @@
 """The runs across the top of the grid and the tree."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -8,6 +7,7 @@ from windward import timetables
 from windward.model.records import Dag, Run
 from windward.model.states import RunType
 from windward.store import summaries
+from windward.web import sources
 from windward.web.pages.focus import Focus
 from windward.web.pages.view import View
 
@@ -26,8 +26,9 @@ class Column:
     #: Of the longest.
     share: float
     label: str
-    #: Set if it is the first run of that version.
-    version: int | None
+    #: The numbers of the code versions that it ran, and whether the run before it ran others.
+    versions: list[int]
+    changes_version: bool
     follows_a_gap: bool
 
 
@@ -55,16 +56,16 @@ def of(view: View, focus: Focus) -> Columns:
     lengths = [(run.ended_at or view.visit.now) - run.started_at if run.started_at else None for run in found]
     longest = max(filter(None, lengths), default=timedelta(0))
 
-    versions = view.visit.versions(dag_id)
-    times = [each.created_at for each in versions]
-    numbers = [versions[max(bisect_right(times, run.queued_at) - 1, 0)].number if versions else None for run in found]
+    versions = sources.versions_of_runs(view.visit, found)
+    numbers = [[version.number for version in versions[run.id]] for run in found]
     columns = [
         Column(
             run,
             length,
             length / longest if length else 0,
             label,
-            number if at and number != numbers[at - 1] else None,
+            number,
+            at > 0 and number != numbers[at - 1],
             gap,
         )
         for at, (run, length, label, number, gap) in enumerate(

@@ -22,10 +22,14 @@ def in_words(words: Words, counts: Counts) -> str:
     return ", ".join(f"{words.state(state)} {count:,}" for state, count in in_order(counts))
 
 
-def stack(counts: Counts) -> Markup:
-    """A bar in which even one instance in a thousand shows."""
-    least, parts, x = counts.total() / 8, [], 0.0
-    for state, count in in_order(counts):
-        parts.append(f'<rect class="s-{state}" x="{x:g}" width="{max(count, least):g}" height="1"/>')
-        x += max(count, least)
+def stack(counts: Counts, worst_share: float = 0) -> Markup:
+    """Return a bar in which even one instance in a thousand shows. The worst state fills at least `worst_share`."""
+    widths = {state: max(count, counts.total() / 8) for state, count in in_order(counts)}
+    if worst_share:
+        worst, *others = widths
+        widths[worst] = max(widths[worst], sum(widths[state] for state in others) * worst_share / (1 - worst_share))
+    parts, x = [], 0.0
+    for state, width in widths.items():
+        parts.append(f'<rect class="s-{state}" x="{x:g}" width="{width:g}" height="1"/>')
+        x += width
     return Markup(f'<svg class="stack" viewBox="0 0 {x:g} 1" preserveAspectRatio="none">{"".join(parts)}</svg>')

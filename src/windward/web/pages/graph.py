@@ -26,13 +26,20 @@ router = routes()
 def graph(view: Viewing, dag_id: str) -> Response:
     if moved := redirects.of_airflow_2(view, dag_id, "graph"):
         return moved
-    focus, placed = Focus.of(view, dag_id, with_panel=True), None
+    wants_current = view.form.text("graph") == "current"
+    focus, placed = Focus.of(view, dag_id, with_panel=not wants_current), None
+    # A link to a task that has not run yet leads to the only graph that has it.
+    is_new_task = focus.task_id and not focus.run_is_chosen and focus.task_id not in focus.graph.tasks
+    without_run = focus.run is not None and bool(wants_current or is_new_task)
+    if without_run:
+        focus = focus.without_run(view)
     sketch = _Sketch(view, focus)
     view.visit.close()  # Laying out can take a while.
     with view.form.attempt():
         placed = sketch.drawing.lay_out() if sketch.drawing.boxes else None
+    choices = dag_page.runs_near(view, focus)
     return dag_page.render(
-        view, focus, "graph", drawing=sketch.drawing, placed=placed, choices=dag_page.runs_near(view, focus)
+        view, focus, "graph", drawing=sketch.drawing, placed=placed, choices=choices, without_run=without_run
     )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from fastapi import Response
 
+from windward.engine.graph import Graph
 from windward.model.access import Right
 from windward.model.phrases import Phrase
 from windward.model.reasons import Why
-from windward.model.records import Run, TaskInstance
+from windward.model.records import Dag, Run, TaskInstance
+from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.store import runs, summaries
 from windward.web.guard import needs
@@ -31,13 +33,11 @@ ROWS = 100
 def grid(view: Viewing, dag_id: str) -> Response:
     if moved := redirects.of_airflow_2(view, dag_id, "grid"):
         return moved
-    focus, visit = Focus.of(view, dag_id, with_panel=True), view.visit
-    across, folding = columns.of(view, focus), Folding(visit.graph(focus.dag), view.form, focus.task_id)
-    graphs = {column.run.graph: column.run for column in across.columns if column.run.graph != focus.dag.graph}
-    former = {name: spec for run in graphs.values() for name, spec in visit.graph(run).tasks.items()}
-    gone = [spec for name, spec in former.items() if name not in folding.graph.tasks]
+    focus = Focus.of(view, dag_id, with_panel=True)
+    # The rows serve every run across, so they do not change with the selected one.
+    folding = Folding(view.visit.graph(focus.dag), view.form, focus.task_id)
     lines = outline.flat(folding.graph.spec.tasks) if _is_filtered(view) else outline.by_group(folding)
-    return _page(view, focus, "grid", folding, across, lines + outline.flat(gone))
+    return _page(view, focus, "grid", folding, lines)
 
 
 @router.get("/dags/{dag_id}/tree")
@@ -50,9 +50,7 @@ def tree(view: Viewing, dag_id: str) -> Response:
         if _is_filtered(view)
         else outline.by_dependency(focus.graph, upwards=upwards)
     )
-    response = _page(
-        view, focus, "tree", Folding(focus.graph, view.form, None), columns.of(view, focus), lines, upwards=upwards
-    )
+    response = _page(view, focus, "tree", Folding(focus.graph, view.form, None), lines, upwards=upwards)
     if view.form.text("direction"):
         view.keep_preference(response, "direction", "up" if upwards else "down")
     return response
@@ -62,9 +60,20 @@ def _is_filtered(view: View) -> bool:
     return bool(view.form.text("q") or view.form.text("state"))
 
 
-def _page(
-    view: View, focus: Focus, tab: str, folding: Folding, across: columns.Columns, lines: list[Line], **more: object
-) -> Response:
+def _other_tasks(view: View, focus: Focus, shown: Graph, across: columns.Columns) -> list[TaskSpec]:
+    """Return the tasks that the DAG or a run on show has, and the graph that gives the rows lacks."""
+    visit = view.visit
+    removed = summaries.removed_task_ids(visit.tx, [column.run.id for column in across.columns])
+    specs = {task_id: TaskSpec(task_id=task_id, operator="") for task_id in removed}
+    owners: list[Run | Dag] = [*(column.run for column in across.columns), focus.dag]
+    for owner in {owner.graph: owner for owner in owners}.values():
+        specs |= visit.graph(owner).tasks
+    return [spec for task_id, spec in specs.items() if task_id not in shown.tasks]
+
+
+def _page(view: View, focus: Focus, tab: str, folding: Folding, lines: list[Line], **more: object) -> Response:
+    across = columns.of(view, focus)
+    lines = lines + outline.flat(_other_tasks(view, focus, folding.graph, across))
     wanted = view.form.text("q").casefold()
     lines = [line for line in lines if wanted in f"{line.name} {line.title}".casefold()] if wanted else lines
     if focus.run and (state := view.form.choice("state", ["", *TaskState])):
@@ -79,6 +88,7 @@ def _page(
         page=page,
         across=across,
         folding=folding,
+        current_tasks=view.visit.graph(focus.dag).tasks,
         cells=Cells(view, focus, folding, across.columns, page.rows),
         remarks=_remarks(view, latest, page.rows) if latest else {},
         **more,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from windward.engine.graph import Graph
 from windward.model.records import Dag
+from windward.model.spec import AssetUse
 from windward.scheduler.reading.ties import Tie
 from windward.web.pages import lineage, links
 from windward.web.pages.drawing import Box, Drawing
@@ -34,8 +35,13 @@ class Margins:
                 self._join(((other, key) for key in self._keys(tasks)), lineage.label_of(self._view, tie))
 
     def _add_datasets(self, dag: Dag) -> None:
-        declared = {each.asset.uri: each for each in self._view.visit.assets()} if dag.spec.assets else {}
-        for use in dag.spec.assets:
+        # The tasks' datasets come from the graph, since a run's may be older than the DAG's.
+        uses = [use for use in dag.spec.assets if not use.task_id]
+        for spec in self._graph.spec.tasks:
+            uses += [AssetUse(asset=asset, role="inlet", task_id=spec.task_id) for asset in spec.inlets]
+            uses += [AssetUse(asset=asset, role="outlet", task_id=spec.task_id) for asset in spec.outlets]
+        declared = {each.asset.uri: each for each in self._view.visit.assets()} if uses else {}
+        for use in uses:
             uri, is_written, sides = use.asset.uri, use.role == "outlet", declared.get(use.asset.uri)
             # One that is both read and written has a box on either side.
             self._drawing.boxes[box := f"{is_written}:{uri}"] = Box(

@@ -11,6 +11,7 @@ from windward.web.pages.forms import Form
 
 #: The groups of a DAG with more tasks start out folded.
 MOST_UNFOLDED = 60
+_NO_TASK = dict.fromkeys(("task", "map", "instances", "try"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Folding:
         """The changes to the address that fold or unfold a group."""
         others = [each for each in self.flipped if each != group_id]
         flips = self.is_folded(group_id) == self._by_default
-        return {"flip": others + [group_id] * flips} | ({"task": None, "map": None} if group_id in self._open else {})
+        return {"flip": others + [group_id] * flips} | (_NO_TASK if group_id in self._open else {})
 
     def hiding(self, task_id: str) -> str | None:
         """The outermost folded group around a task."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.phrases import Phrase
-from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
 from windward.protocol.reports import Rendering
@@ -34,6 +34,8 @@ class TaskPanel:
     #: Of a mapped task: some of its instances, and all of them counted.
     instances: list[TaskInstance] = field(default_factory=list)
     counts: list[tuple[TaskState, int]] = field(default_factory=list)
+    #: Those that succeeded after a failed try.
+    retried: set[TaskKey] = field(default_factory=set)
     attempts: list[Attempt] = field(default_factory=list)
     #: The one on show.
     attempt: Attempt | None = None
@@ -87,15 +89,16 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     if not run or not every:
         return panel
 
-    ranked = sorted(every, key=lambda each: WORST_FIRST.index(each.state))
-    task = panel.task = next((each for each in every if each.map_index == focus.map_index), ranked[0])
+    task = panel.task = next((each for each in every if each.map_index == focus.map_index), every[0])
     if task.map_index != UNMAPPED:
+        panel.retried = summaries.retried(tx, [run.id], [task_id])
+        ranked = sorted(every, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
         shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
         panel.counts = in_order(summaries.Counts(each.state for each in every))
     panel.attempts = runs.attempts(tx, run.id, task_id).get(task.key, [])
-    chosen = [each for each in panel.attempts if each.try_number == view.form.number("try")]
-    attempt = panel.attempt = next(reversed(chosen or panel.attempts), None)
+    attempt = panel.attempt = focus.attempt_among(panel.attempts)
+    chosen = attempt is not None and attempt.try_number == focus.try_number
     panel.version = version.number if (version := sources.version_of(visit, run, attempt)) else None
     panel.rendering = renderings.get(tx, task.key)
     if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):

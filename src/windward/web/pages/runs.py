@@ -56,6 +56,7 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
         if form.text("state") == RunState.FAILED or form.text("error"):
             errors = errors_of(view, matches.search_of(view, dag_id, by_error=False))
     failures = summaries.first_failures(visit.tx, [run.id for run in found.rows if run.state is not RunState.SUCCESS])
+    versions = sources.versions_of_runs(visit, found.rows)
 
     def row(run: Run) -> Row:
         if run.state is RunState.FAILED:
@@ -64,7 +65,7 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
             said = status.of_running(visit, run, failures.get(run.id))
         else:
             said = Status(Tone.BUSY, run.reason.phrase if run.reason else "", links.run(run))
-        return Row(run, said, [each.number for each in sources.versions_of(visit, run)])
+        return Row(run, said, [version.number for version in versions[run.id]])
 
     filters = {name: form.text(name) for name in matches.FILTERS if form.text(name)}
     page = Window([row(run) for run in found.rows], skip, found.total, ROWS)

@@ -16,15 +16,17 @@ from windward.protocol.reports import Field, Rendering
 from windward.protocol.values import TAG
 from windward.secrets.masking import Masker
 from windward.store import listings, xcoms
-from windward.store.search import Search
+from windward.store.search import Is, Search
 from windward.web import errands, showing
 from windward.web.guard import needs
+from windward.web.pages.paging import Window
 from windward.web.pages.prose import pretty
 from windward.web.pages.view import View, Viewing, as_download, routes
 
 router = routes()
 
-MOST_XCOMS = 100
+XCOMS = 100
+RETURN_KEY = "return_value"
 _READ, _SHOWN = 64 << 10, 2000
 _KINDS = {b"{": "dict", b"[": "list", b'"': "str", b"t": "bool", b"f": "bool", b"n": "None"}
 #: A live page asks again and again, and each preview costs a process.
@@ -65,11 +67,16 @@ def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: R
     return Rendered(fields, is_preview=not stored and not task.try_number)
 
 
-def xcoms_of(view: View, task: TaskInstance) -> list[XCom]:
-    search = Search(
-        Search.of(run=task.run, task_id=task.task_id, map_index=task.map_index).tests, ["timestamp"], MOST_XCOMS
-    )
-    return [_xcom(view, task.key, each.key, each.size) for each in listings.xcoms(view.visit.tx, search).rows]
+def xcoms_of(view: View, task: TaskInstance) -> Window[XCom]:
+    """Return a page of a task's XComs: its return value first, and then the others in the order they were pushed."""
+    tx, start = view.visit.tx, view.form.offset("keys")
+    of_task = Search.of(run=task.run, task_id=task.task_id, map_index=task.map_index)
+    returned = listings.xcoms(tx, of_task.where("key", Is.EQUAL, RETURN_KEY)).rows
+    first = [] if start else returned
+    others = of_task.where("key", Is.NOT_AMONG, [RETURN_KEY])
+    found = listings.xcoms(tx, Search(others.tests, ["timestamp"], XCOMS - len(first), max(start - len(returned), 0)))
+    rows = [_xcom(view, task.key, entry.key, entry.size) for entry in (*first, *found.rows)]
+    return Window(rows, start, found.total + len(returned), XCOMS, parameter="keys")
 
 
 @router.get("/dags/{dag_id}/xcom")

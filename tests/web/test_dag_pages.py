@@ -1,0 +1,188 @@
+"""A DAG's tabs and its task panel show what a run really did, also after the DAG's file has changed."""
+
+import html
+import re
+
+import pytest
+from reading import text_of
+
+from windward.model.plans import Selection
+from windward.model.states import TaskState
+from windward.protocol.commands import Mark
+from windward.store import versions
+
+EDITED = """
+with DAG({dag_id!r}):
+    first = BashOperator(task_id="first", bash_command="true")
+    second = BashOperator(task_id={second!r}, bash_command={command!r})
+    last = BashOperator(task_id="last", bash_command="true")
+    {edges}
+"""
+BEFORE = {"second": "old_name", "command": "false", "edges": "first >> second >> last"}
+AFTER = {"second": "new_name", "command": "true", "edges": "second >> first >> last"}
+FILES = {
+    **{f"{dag_id}.py": EDITED.format(dag_id=dag_id, **BEFORE) for dag_id in ("renamed", "marked", "cleared")},
+    "wide.py": """
+from airflow.sdk import TaskGroup
+
+with DAG("wide", tags=[f"tag{n}" for n in range(10)]):
+    @task(retries=1, retry_delay=timedelta(milliseconds=200))
+    def part(n, ti):
+        if n == 2 or (n == 1 and ti.try_number == 1):
+            raise ValueError(n)
+
+    @task
+    def push(ti):
+        for n in range(101):
+            ti.xcom_push(f"key_{n}", n)
+        return "the result"
+
+    with TaskGroup("group"):
+        part.expand(n=[0, 1, 2])
+    push()
+""",
+}
+
+
+def page(admin, path, **query):
+    answer = admin.send("GET", path, params=query)
+    assert answer.status_code == 200, answer.text
+    return answer
+
+
+def link(answer, label):
+    """The address of the link with that text or that aria-label."""
+    found = re.search(rf'<a [^>]*?href="([^"]*)"[^>]*?(?:aria-label="{label}"[^>]*>|>{label}</a>)', answer.text)
+    assert found, f"no link {label!r}"
+    return html.unescape(found[1])
+
+
+def boxes(answer):
+    """The graph's tasks, each with its state."""
+    return dict(re.findall(r'<a id="task%3A(\w+)" class="box [^"]*?s-(\w+)"', answer.text))
+
+
+def edit(windward, dag_id, **changes):
+    count = len(windward.query(versions.of_dag, dag_id))
+    windward.write_dag(f"{dag_id}.py", EDITED.format(dag_id=dag_id, **changes))
+    windward.wait(lambda: len(windward.query(versions.of_dag, dag_id)) > count, "for the new version")
+
+
+def versions_of(admin, path):
+    return [version["version_number"] for version in admin.get(path)["dag_versions"]]
+
+
+@pytest.fixture(scope="module")
+def renamed(windward, finish):
+    finish("renamed", "one")
+    edit(windward, "renamed", **AFTER)
+
+
+@pytest.fixture(scope="module")
+def wide(finish):
+    finish("wide", "one")
+
+
+@pytest.mark.parametrize("query", [{}, {"run": "one"}, {"task": "first"}, {"task": "old_name"}])
+def test_the_graph_draws_a_run_with_the_tasks_that_it_had(admin, renamed, query):
+    graph = page(admin, "/dags/renamed/graph", **query)
+
+    assert boxes(graph) == {"first": "success", "old_name": "failed", "last": "upstream_failed"}
+    assert "The DAG has changed since this run" in text_of(graph)
+
+
+def test_the_current_graph_is_one_click_away_and_has_no_states_of_a_run(admin, renamed):
+    current = page(admin, link(page(admin, "/dags/renamed/graph"), "Show the current graph"))
+    new_task = page(admin, "/dags/renamed/graph", task="new_name")
+
+    assert boxes(current) == boxes(new_task) == {"new_name": "none", "first": "none", "last": "none"}
+
+
+@pytest.mark.parametrize("tab", ["grid", "tree"])
+@pytest.mark.parametrize("query", [{}, {"run": "one"}])
+def test_the_grid_and_the_tree_have_a_row_for_old_and_new_tasks(admin, renamed, tab, query):
+    answer = page(admin, f"/dags/renamed/{tab}", **query)
+
+    assert sorted(re.findall(r'data-task="(\w+)"', answer.text)) == ["first", "last", "new_name", "old_name"]
+    assert re.search(r'aria-label="old_name, [^"]*, failed"', answer.text)
+    assert "old_name removed" in text_of(answer)
+
+
+def test_a_run_is_credited_to_the_versions_that_its_attempts_ran(windward, admin, finish):
+    path = finish("marked", "one")
+    edit(windward, "marked", **BEFORE | {"command": "true # second version"})
+    edit(windward, "marked", **BEFORE | {"command": "true # third version"})
+    assert versions_of(admin, path) == [1]
+
+    windward.send(Mark(Selection(dag_id="marked", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS))
+    windward.wait(lambda: admin.get(path)["state"] == "success")
+
+    assert versions_of(admin, path) == [1, 3]
+    assert "Version v1 v3" in text_of(page(admin, "/dags/marked/grid", run="one"))
+    assert "v1 v3" in text_of(page(admin, "/dags/marked/runs"))
+    assert "v1 + v3" in page(admin, "/dags/marked/grid").text
+    counts = re.findall(r"<b>v(\d)</b>.*?<small>(\d+) run", page(admin, "/dags/marked/code").text)
+    assert counts == [("3", "1"), ("2", "0"), ("1", "1")]
+
+
+def test_every_xcom_can_be_reached_and_the_return_value_comes_first(admin, wide):
+    first = page(admin, "/dags/wide/grid", run="one", task="push", tab="xcom")
+    second = page(admin, link(first, "Next page"))
+
+    keys = re.findall(r"<code><b>(\w+)</b>", first.text + second.text)
+    assert keys == ["return_value", *(f"key_{n}" for n in range(101))]
+    assert "1 to 100 of 102" in text_of(first)
+    assert "101 to 102 of 102" in text_of(second)
+
+
+def test_tags_that_do_not_fit_in_the_header_are_counted_and_listed(admin):
+    assert "tag9" in text_of(page(admin, link(page(admin, "/dags/wide/grid"), r"\+2")))
+
+
+def test_the_code_tab_keeps_the_try_and_the_mapped_instance(admin, wide):
+    grid = page(admin, "/dags/wide/grid", run="one", task="group.part", map=1, **{"try": 1})
+    code = page(admin, link(grid, "Code"))
+    back = page(admin, link(code, "Grid"))
+
+    assert "As try 1 of group.part[1] ran it" in text_of(code)
+    assert "ValueError: 1" in text_of(back)
+
+
+def test_the_code_tab_shows_the_instance_that_the_panel_picked(admin, wide):
+    code = page(admin, link(page(admin, "/dags/wide/grid", task="group.part"), "Code"))
+
+    assert "As try 2 of group.part[2] ran it" in text_of(code)
+
+
+@pytest.mark.parametrize("name", ["group.part", "group"])
+def test_a_cell_of_many_instances_shows_a_failure_and_a_retry(admin, wide, name):
+    grid = page(admin, "/dags/wide/grid", flip="group" if name == "group" else "")
+
+    styles, cell = re.search(rf'<a class="([^"]*)"[^>]*aria-label="{name}, (.*?)</a>', grid.text).groups()
+    widths = {state: float(width) for state, width in re.findall(r'class="s-(\w+)" x="\S+" width="(\S+)"', cell)}
+    assert {"s-failed", "retried"} <= set(styles.split())
+    assert widths["failed"] > 3 * widths["success"]
+
+
+def test_the_panel_marks_the_instance_that_needed_a_retry(admin, wide):
+    panel = page(admin, "/dags/wide/grid", task="group.part")
+
+    assert re.findall(r'class="mark s-success retried"[^>]* title="([^"]*)"', panel.text) == ["[1] success on try 2"]
+
+
+def test_an_instance_that_does_not_exist_is_not_passed_off_as_another(admin, wide):
+    assert "This run has no instance 7" in text_of(page(admin, "/dags/wide/grid", task="group.part", map=7))
+
+
+def test_a_mapped_tasks_panel_stays_with_its_instance_and_acts_on_all(windward, admin, finish):
+    finish("wide", "two")
+    opened = page(admin, "/dags/wide/grid", run="two", task="group.part")
+    address = html.unescape(re.search(r'data-address="([^"]*)"', opened.text)[1])
+
+    windward.send(Mark(Selection(dag_id="wide", run_ids=["two"], tasks=[("group.part", 0)]), TaskState.FAILED))
+
+    updated = page(admin, address)
+    assert "group.part[2]" in text_of(opened)
+    assert "group.part[2]" in text_of(updated)
+    assert "map=" not in link(updated, "Mark")
+    assert "map=0" in link(page(admin, link(updated, r"\[0\] failed")), "Mark")
