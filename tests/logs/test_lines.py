@@ -30,3 +30,28 @@ def test_a_secret_at_the_cut_of_an_endless_line_is_masked(offset):
 
 def test_bytes_that_are_not_text_are_replaced():
     assert lines_of(b"a\xffb\r\n", 1) == ["a\ufffdb"]
+
+
+@given(st.integers(1, 40))
+def test_a_carriage_return_ends_a_line_and_makes_no_empty_one(size):
+    assert lines_of(b"\r10%\r20%\r\ndone\r\r\n\r\n\rlast\r", size) == ["10%", "20%", "done", "", "last"]
+
+
+def test_an_unfinished_line_shows_all_but_what_may_become_a_secret():
+    splitter = LineSplitter(Masker([SECRET, "x" * 500]))
+
+    shown = [(splitter.feed(part.encode()), splitter.unfinished) for part in ("as p@s", "s-비밀 or p@", "rt", "\n")]
+
+    assert shown == [([], "as "), ([], "as *** or "), ([], "as *** or p@rt"), (["as *** or p@rt"], "")]
+
+
+def test_a_short_secret_that_is_split_across_writes_is_masked():
+    masker = Masker()
+    masker.add(["q7z"], however_short=True)
+    splitter = LineSplitter(masker)
+
+    assert splitter.feed(b"pin q7") + splitter.feed(b"z\n") == ["pin ***"]
+
+
+def test_a_secret_with_colour_codes_inside_is_masked():
+    assert lines_of("is p@\x1b[01;31m\x1b[Kss\x1b[m-비밀\n".encode(), 99) == ["is ***"]

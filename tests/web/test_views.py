@@ -5,8 +5,6 @@ from datetime import UTC, datetime, timedelta
 from starlette.datastructures import ImmutableMultiDict
 
 from windward.engine.graph import Graph
-from windward.logs import pages
-from windward.logs.sources import FileSource
 from windward.model.records import Fate
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.scheduler.reading.why_assets import FATES
@@ -80,14 +78,3 @@ def test_every_fate_of_an_event_has_words():
 def test_a_last_date_takes_in_its_whole_day():
     assert form(to="2024-01-01").dates() == (None, START + timedelta(days=1, microseconds=-1))
     assert form(to="2024-01-01T00:00:00").dates() == (None, START)
-
-
-def test_a_search_finds_lines_across_the_pages_that_it_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 64)
-    (tmp_path / "log").write_bytes(b"".join(b"line %d \xff%s\n" % (n, b" Needle" * (n % 7 == 0)) for n in range(50)))
-
-    first = pages.search(FileSource(tmp_path / "log"), 0, bool, ["needle"], 5)
-    rest = pages.search(FileSource(tmp_path / "log"), first.end, bool, ["needle"], 5)
-
-    assert [int(line.text.split()[1]) for line in first.lines + rest.lines] == list(range(0, 50, 7))
-    assert rest.end == rest.size

@@ -39,11 +39,20 @@ class LogFile:
         self._held = self._dropped = 0
         #: What the disk did not take of the last write.
         self._unwritten = b""
+        #: How many characters it has been given of a line that has not ended.
+        self._begun = 0
+        self._ends_in_a_line = False
 
-    def write(self, lines: list[str]) -> None:
-        if not lines:
+    def write(self, lines: list[str], unfinished: str = "") -> None:
+        """Append lines, and the start of the next one. The text of the next call must begin with that start."""
+        stamp = _stamp()
+        text = stamp + f"\n{stamp}".join([*lines, unfinished])
+        end = len(text) if unfinished else len(text) - len(stamp)
+        start = len(stamp) + self._begun if self._begun else 0
+        self._begun = len(unfinished)
+        if start >= end:
             return
-        data = _stamped(lines)
+        data = text[start:end].encode(errors="replace")
         self._room -= len(data)
         self._tail.append(data)
         self._held += len(data)
@@ -66,7 +75,10 @@ class LogFile:
             self._append(self._unwritten)
         if not self._unwritten:
             why = DISK_WAS_FULL if self._room >= 0 else "this log passed its size limit of 1 GiB"
-            self._append(b"".join([gap(self._dropped, why), *self._tail]))
+            line_end = b"\n" if self._dropped and self._ends_in_a_line else b""
+            data = b"".join([line_end, gap(self._dropped, why), *self._tail])
+            self._append(data)
+            self._ends_in_a_line = not data.endswith(b"\n")
             self._tail.clear()
             self._held = self._dropped = 0
 
@@ -81,7 +93,7 @@ class LogFile:
 
 def gap(size: int, why: str) -> bytes:
     """The line that stands for what was left out."""
-    return _stamped([f"[{size:,} bytes left out: {why}]"]) if size else b""
+    return f"{_stamp()}[{size:,} bytes left out: {why}]\n".encode() if size else b""
 
 
 def append_to(path: Path, lines: bytes) -> bool:
@@ -98,9 +110,8 @@ def _open(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
-def _stamped(lines: list[str]) -> bytes:
-    stamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z ")
-    return (stamp + f"\n{stamp}".join(lines) + "\n").encode(errors="replace")
+def _stamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z ")
 
 
 class LogFolder:

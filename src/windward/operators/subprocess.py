@@ -50,6 +50,7 @@ class SubprocessHook(BaseHook):
             tail = ""
             for text in codecs.iterdecode(_output(process), output_encoding, "backslashreplace"):
                 sys.stdout.write(text)
+                sys.stdout.flush()  # Progress output may have no line end.
                 tail = (tail + text)[-MAX_LAST_LINE:]
                 tail = tail[tail.rfind("\n", 0, -1) + 1 :]
             if tail and not tail.endswith("\n"):

@@ -56,7 +56,8 @@ def log_failure(heading: str, error: BaseException) -> Failure:
     elsewhere = any(not is_users(path) and not path.startswith(OUR_CODE) for path in files)
     if chained or elsewhere or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
         lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
-    print("\n".join(lines), file=sys.stdout, flush=True)
+    # One write gives the lines one time in the log, by which the Errors filter keeps them together.
+    print("\n".join([*lines, ""]), end="", file=sys.stdout, flush=True)
     return failure
 
 

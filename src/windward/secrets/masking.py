@@ -40,12 +40,6 @@ class Masker:
         self.add(secrets)
 
     @property
-    def longest(self) -> int:
-        """How much of a stream to hold back so that no secret is cut in two."""
-        forms = self._every_form()
-        return len(forms[0]) if forms else 0
-
-    @property
     def own(self) -> list[str]:
         """Less those of `within`."""
         return sorted(set(self._known.values()))
@@ -98,7 +92,9 @@ class Masker:
 
     def mask_start(self, text: str) -> tuple[str, str]:
         """Of a text that has yet to end: its start, masked, and the rest, in which a secret may still be arriving."""
-        spans, cut = self._spans(text), max(len(text) - self.longest, 0)
+        spans = self._spans(text)
+        forms = (*self._every_form(), *self._every_short())
+        cut = min((_start_of_prefix(text, form) for form in forms), default=len(text))
         cut = min((start for start, end in spans if start < cut < end), default=cut)
         return self._struck(text[:cut], [span for span in spans if span[0] < cut]), text[cut:]
 
@@ -135,6 +131,14 @@ class Masker:
         if inherited and self._longest_first:
             return sorted([*inherited, *self._longest_first], key=len, reverse=True)
         return inherited or self._longest_first
+
+
+def _start_of_prefix(text: str, form: str) -> int:
+    """Return where the longest end of `text` starts that `form` begins with, or the text's length if none does."""
+    at = text.find(form[0], max(len(text) - len(form), 0))
+    while at >= 0 and not form.startswith(text[at:]):
+        at = text.find(form[0], at + 1)
+    return at if at >= 0 else len(text)
 
 
 @functools.lru_cache(maxsize=64)

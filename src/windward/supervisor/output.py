@@ -79,4 +79,4 @@ class Output:
     def _write(self, lines: list[str]) -> None:
         self._recent.extend(lines)
         if self._log:
-            self._log.write(lines)
+            self._log.write(lines, self._splitter.unfinished)

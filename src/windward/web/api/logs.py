@@ -8,7 +8,7 @@ from fastapi import Header, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from windward.logs.pages import LogPage, page_from, pages_from
+from windward.logs.pages import LogPage, pages_from
 from windward.model.access import Right
 from windward.model.records import UNMAPPED
 from windward.scheduler.reading import queries
@@ -50,12 +50,13 @@ def get_log(
     attempt = queries.attempt(visit.tx, run, task_id, map_index, try_number)
     visit.close()
     log, start = visit.site.log(attempt.log), int(token or 0)
-    first = page_from(log, start)  # While a failure can still be told by the status.
-    every = itertools.chain([first], pages_from(log, first.end)) if first.lines else iter([])
+    remaining = pages_from(log, start)
+    first = list(itertools.islice(remaining, 1))  # While a failure can still be told by the status.
+    every = itertools.chain(first, remaining)
     if accept.startswith(_NDJSON):
         lines = (b"\n".join([*_messages(visit.masker, page), b""]) for page in every)
         return StreamingResponse(lines, media_type=_NDJSON)
-    pages = every if full_content else [first]
+    pages = every if full_content else first
     return StreamingResponse(
         _as_one(visit.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
     )

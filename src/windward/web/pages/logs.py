@@ -1,7 +1,7 @@
 """A part of an attempt's log: its end, a page of it, or what a search finds."""
 
 import itertools
-import re
+import logging
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,7 +10,9 @@ from fastapi.responses import StreamingResponse
 from markupsafe import Markup, escape
 
 from windward.logs import pages
-from windward.logs.pages import Line
+from windward.logs.lines import without_terminal_codes
+from windward.logs.pages import LogPage
+from windward.logs.search import level_of, search
 from windward.model.access import Right
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
@@ -24,9 +26,8 @@ router = routes()
 
 LINES = 1000
 _BEFORE_A_LINKED_LINE = 200
-_ERRORS = ("ERROR - ", "CRITICAL - ", "Failed: ", "Traceback ")
-LEVELS = {"": (), "warning": ("WARNING - ", *_ERRORS), "error": _ERRORS}
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+LEVELS = {"": logging.NOTSET, "warning": logging.WARNING, "error": logging.ERROR}
+_STYLES = {logging.WARNING: " warning", logging.ERROR: " error", logging.CRITICAL: " error"}
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,10 @@ def excerpt(view: View, attempt: Attempt) -> Excerpt:
 
 def _excerpt(view: View, attempt: Attempt) -> Excerpt:
     form, mask, source = view.form, view.visit.masker.mask, view.site.log(attempt.log)
-    find, starts, line = form.raw("find")[:200], LEVELS[form.choice("level", LEVELS)], form.number("line")
-    if find or starts:
-        # Masked before it is matched, so that a search cannot spell out a secret.
-        def wanted(text: str) -> bool:
-            return text.startswith(starts or "") and find.lower() in mask(text).lower()
-
-        page = pages.search(source, form.offset("after"), wanted, [find] if find else starts, LINES)
+    find, level, line = form.raw("find")[:200], LEVELS[form.choice("level", LEVELS)], form.number("line")
+    is_search = bool(find or level)
+    if is_search:
+        page = search(source, form.offset("after"), LINES, text=find, level=level, mask=mask)
     elif line is not None:
         before = pages.page_before(source, form.offset("line"), _BEFORE_A_LINKED_LINE)
         page = pages.page_from(source, form.offset("line"), LINES - len(before.lines))
@@ -69,12 +67,12 @@ def _excerpt(view: View, attempt: Attempt) -> Excerpt:
         page = pages.page_from(source, form.offset("after"), LINES)
     else:
         page = pages.page_before(source, form.offset("before") if form.text("before") else None, LINES)
-    is_tail = not (find or starts or line is not None or form.text("before") or form.text("after"))
-    name = digest(repr((attempt.log, find, starts, line, form.text("before"), form.text("after"), is_tail or page.end)))
+    is_tail = not (is_search or line is not None or form.text("before") or form.text("after"))
+    if not is_tail:
+        page = page.with_unfinished()
+    name = digest(repr((attempt.log, find, level, line, form.text("before"), form.text("after"), is_tail or page.end)))
     exists = source.exists() or (False if source.must_exist else None)
-    return Excerpt(
-        name, exists, _html(view, page.lines), page.start, page.end, page.size, bool(find or starts), is_tail
-    )
+    return Excerpt(name, exists, _html(view, page), page.start, page.end, page.size, is_search, is_tail)
 
 
 @router.get("/dags/{dag_id}/log")
@@ -92,31 +90,35 @@ def log(view: Viewing, dag_id: str) -> Response:
         # A task can write faster than anyone reads, and then the page skips to the end.
         if skips := len(page.lines) > LINES or page.size - page.start > pages.PAGE_BYTES:
             page = pages.page_before(source, None, LINES)
-        over = bool(attempt.ended_at) and page.end >= page.size
+        over = bool(attempt.ended_at) and page.with_unfinished().end >= page.size
         state = {"Log-End": str(page.end), "Log-Over": str(over), "Log-Skips": str(skips)}
-        return Response(_html(view, page.lines), media_type="text/html", headers=state)
+        return Response(_html(view, page), media_type="text/html", headers=state)
     if not source.exists():
         raise NotFoundError("The log has been removed, or is not written yet.")
-    first = pages.page_from(source, 0)  # While a failure can still be told by the status.
-    every = itertools.chain([first], pages.pages_from(source, first.end))
+    remaining = pages.pages_from(source, 0)
+    first = list(itertools.islice(remaining, 1))  # While a failure can still be told by the status.
+    every = itertools.chain(first, remaining)
     text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in every)
     headers = as_download(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log")
     return StreamingResponse(map(visit.masker.mask, text), media_type="text/plain", headers=headers)
 
 
-def _html(view: View, lines: list[Line]) -> Markup:
+def _html(view: View, page: LogPage) -> Markup:
     """Masked again, for a secret that became known after it was written."""
     address = escape(view.link(line=None, before=None, after=None, find=None, level=None).partition("?")[2])
     clocks: dict[str, str] = {"": "·"}
     parts, linked = [], view.form.number("line")
-    for at, stamp, text in lines:
+    for at, stamp, text in page.with_unfinished().lines:
         if (second := stamp[:19]) not in clocks:
             clocks[second] = _clock(view, second)
-        text = view.visit.masker.mask(_COLOURS.sub("", text))
-        level = " error" if text.startswith(_ERRORS) else " warning" if text.startswith("WARNING - ") else ""
-        level += " linked" * (at == linked)
+        text = view.visit.masker.mask(without_terminal_codes(text))
+        styles = _STYLES.get(level_of(text) or logging.NOTSET, "")
+        if at == linked:
+            styles += " linked"
+        if page.unfinished and at == page.unfinished.at:
+            styles += " unfinished"
         link = f'<a href="?{address}&amp;line={at}" tabindex="-1" title="{stamp}">{clocks[second]}</a>'
-        parts.append(f'<div class="line{level}" id="at-{at}">{link}<span>{escape(text)}</span></div>')
+        parts.append(f'<div class="line{styles}" id="at-{at}">{link}<span>{escape(text)}</span></div>')
     return Markup("".join(parts))
 
 

@@ -54,7 +54,12 @@ async function follow(log) {
     if (!atEnd && (skips || had.length > MOST_LINES)) continue;
     const html = await response.text();
     for (const line of skips ? had : had.slice(0, -MOST_LINES)) line.remove();
-    log.insertAdjacentHTML("beforeend", html);
+    // The answer starts with the line that had not ended. Left as it is while it does not grow, it can be selected.
+    const unfinished = log.querySelector(".unfinished");
+    const fresh = document.createRange().createContextualFragment(html);
+    if (unfinished?.textContent === fresh.textContent && fresh.querySelector(".unfinished")) fresh.replaceChildren();
+    else unfinished?.remove();
+    log.append(fresh);
     pointAtEarlierLines(log);
     if (atEnd) log.scrollTop = log.scrollHeight;
     log.dataset.end = response.headers.get("Log-End");
