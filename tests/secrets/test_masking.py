@@ -1,8 +1,18 @@
 import json
 from urllib.parse import quote
 
+import pytest
+
 from windward.protocol import values
-from windward.secrets.masking import MAX_PER_VALUE, Masker, secrets_in, secrets_of_environment, secrets_of_xcom
+from windward.secrets.masking import (
+    MAX_PER_VALUE,
+    Masker,
+    secrets_in,
+    secrets_of_environment,
+    secrets_of_variable,
+    secrets_of_xcom,
+)
+from windward.secrets.shared import MAX_RECENT, SharedMasker
 
 
 def test_a_secret_is_masked_as_it_appears_in_urls_reprs_and_json():
@@ -18,10 +28,10 @@ def test_only_what_has_a_sensitive_name_is_a_secret():
         "AIRFLOW_VAR_REGION": "seoul",
         "AIRFLOW_VAR_API_KEY": "key-1",
         "AIRFLOW_VAR_SETUP": '{"host": "db", "auth": {"password": "pass-2"}}',
-        "AIRFLOW_CONN_DB": "postgres://me:pass%403@db/x?token=tok-4&sslmode=off",
+        "AIRFLOW_CONN_DB": "postgres://me:pass%403@db/x?token=token-4&sslmode=off",
     }
 
-    assert set(secrets_of_environment(environment)) == {"key-1", "pass-2", "pass@3", "tok-4"}
+    assert set(secrets_of_environment(environment)) == {"key-1", "pass-2", "pass@3", "token-4"}
 
 
 def test_a_secret_is_masked_as_bytes_are_printed():
@@ -57,3 +67,92 @@ def test_a_number_is_secret_only_under_a_name_that_ends_in_a_sensitive_word():
         "secret": {"port": 5432, "key": "***"},
     }
     assert list(secrets_in(value)) == ["73519246", "text"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "X-API-Key",
+        "stripe-api-key",
+        "apiKey",
+        "API KEY",
+        "api.key",
+        "AccessKeyId",
+        "Private-Key",
+        "PASS_WORD",
+        "PinCode",
+    ],
+)
+def test_a_name_is_sensitive_whatever_its_separators_and_case(name):
+    value = {"headers": {name: "s3cret"}}
+
+    assert Masker().mask_value(value, more_names="pin_code") == {"headers": {name: "***"}}
+    assert secrets_of_variable(name, "s3cret", "pin_code") == ["s3cret"]
+    assert secrets_of_xcom("return_value", values.encode(value), "pin_code") == ["s3cret"]
+
+
+@pytest.mark.parametrize("name", ["ship_to_kenya", "sec_retention", "map_wd_id", "api_url"])
+def test_letters_of_neighbouring_words_make_no_sensitive_name(name):
+    assert secrets_of_variable(name, "s3cret") == []
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("webhook_enabled", "true"),
+        ("use_token", "False"),
+        ("api_key", "null"),
+        ("max_tokens", "4096"),
+        ("maxToken", "4096"),
+        ("prompt_tokens", "1000000"),
+        ("token_price", "0.002"),
+        ("token_ttl", "30 minutes"),
+        ("token_type", "Bearer"),
+        ("PASSWORD_MIN_LENGTH", "12"),
+    ],
+)
+def test_flags_and_plain_settings_are_not_secrets(key, text):
+    assert secrets_of_variable(key, text) == secrets_of_variable("settings", json.dumps({key: text})) == []
+    assert Masker().mask_value({key: text}) == {key: text}
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [("db_password", "4096"), ("api_key_prod", "81726354"), ("webhook_url", "https://h/T0"), ("license_type", "gold")],
+)
+def test_what_only_looks_like_a_setting_is_a_secret(key, text):
+    assert set(secrets_of_variable(key, text, "license_type")) == {text}
+
+
+def test_a_common_password_in_the_environment_is_masked_only_within_its_connection():
+    uri = "postgres://postgres:postgres@db/shop"
+
+    masker = SharedMasker(secrets_of_environment({"AIRFLOW_CONN_DB": uri}))
+
+    assert masker.mask(f"postgres is up; AIRFLOW_CONN_DB={uri}") == "postgres is up; AIRFLOW_CONN_DB=***"
+
+
+def test_a_server_masks_no_short_or_common_value():
+    common, distinctive = ["postgres", "Airflow", "ab12", "12345678", "development"], ["hunter2", "supersecret"]
+    masker = SharedMasker()
+
+    masker.set_source("connection db", [*common, distinctive[0]])
+    masker.add_recent([*common, distinctive[1]])
+
+    assert masker.own == distinctive
+
+
+def test_a_server_keeps_a_bounded_number_of_tokens_and_all_present_secrets():
+    masker = SharedMasker(["from-environment"])
+    masker.set_source("connection db", ["BEGIN KEY\nold-password"])
+    masker.set_source("connection db", ["BEGIN KEY\nnew-password"])
+    masker.add_recent(["from-environment", "BEGIN KEY\nnew-password"])
+    assert masker.mask("old-password") == "***"
+
+    for number in range(3 * MAX_RECENT):
+        masker.add_recent([f"token-{number:04}"])
+        masker.set_source("variable rotating_token", [f"rotating-{number:04}"])
+
+    assert len(masker.own) == MAX_RECENT + 3
+    assert masker.mask("from-environment, BEGIN KEY, new-password, token-0767") == "***, ***, ***, ***"
+    assert masker.mask("old-password token-0000") == "old-password token-0000"

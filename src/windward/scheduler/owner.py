@@ -29,7 +29,7 @@ from windward.scheduler.reading import queries
 from windward.scheduler.restore import restore
 from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step
-from windward.secrets.masking import Masker
+from windward.secrets.shared import SharedMasker
 from windward.settings import Settings
 from windward.store import blobs, ownership
 from windward.store.database import Store, StoreUnavailableError
@@ -57,7 +57,7 @@ class Scheduler:
         new_id: Callable[[], str] = lambda: uuid.uuid4().hex,
         *,
         server: str | None = None,
-        masker: Masker | None = None,
+        masker: SharedMasker | None = None,
     ) -> None:
         #: None until the first step, and after one that failed. Others may read it, and must not change it.
         self.state: State | None = None
@@ -78,7 +78,7 @@ class Scheduler:
             if not store.backend.is_shared:
                 blobs.give_up_all(tx)  # Whoever was writing them has died.
             #: A task can come by a secret without asking for it, so the stored ones are known from the start.
-            self.masker = queries.known_secrets(tx, settings, masker)
+            self.masker = masker or queries.known_secrets(tx, settings)
 
     def submit(self, message: Message, on_reply: OnReply | None = None) -> None:
         """`on_reply` is called once the message's effects have committed."""
@@ -162,6 +162,8 @@ class Scheduler:
                 server=self._server,
             )
             if self.state is None:
+                # Another server may have changed them, or a step that was rolled back.
+                queries.known_secrets(tx, self._settings, self.masker)
                 state.running_watchers = dict(self._watchers)
                 restore(step)
             replies = []

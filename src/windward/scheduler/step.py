@@ -15,6 +15,7 @@ from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import Masker, secrets_of_value
+from windward.secrets.shared import SharedMasker
 from windward.settings import Settings
 from windward.store import records, runs
 from windward.store.database import Transaction
@@ -39,7 +40,7 @@ class Step:
     settings: Settings
     cipher: Cipher
     #: The secrets of the whole server. Those of a conf or an XCom travel with it instead.
-    masker: Masker
+    masker: SharedMasker
     #: When each file was last loaded by this process.
     loaded_at: dict[str, datetime]
     #: This server's node, if others can share its database.

@@ -68,7 +68,7 @@ class Connection(LoggingMixin):
         spec = outside.value.spec if outside.value else spec
         if spec is None:
             raise outside.noted_on(_missing(str(conn_id)))
-        hide(secrets_of_connection(spec, sensitive_names()), everywhere=True)
+        hide(secrets_of_connection(spec, sensitive_names()), everywhere=bool(outside.value))
         return cls(**msgspec.structs.asdict(spec))
 
     @classmethod

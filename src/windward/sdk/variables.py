@@ -23,7 +23,7 @@ class Variable:
             if (fallback := default_var if default is NOTSET else default) is NOTSET:
                 raise outside.noted_on(_missing(key))
             return fallback
-        _hide(key, text)
+        _hide(key, text, from_backend=outside.value is not None)
         return _parsed(key, text) if deserialize_json else text
 
     @classmethod
@@ -69,8 +69,9 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _hide(key: str, text: str) -> None:
-    hide(secrets_of_variable(key, text, sensitive_names()), everywhere=True)
+def _hide(key: str, text: str, *, from_backend: bool = False) -> None:
+    """Mask the Variable's secrets. The server knows them already, unless they come from a secrets backend."""
+    hide(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend)
 
 
 def _parsed(key: str, text: str) -> Any:

@@ -7,11 +7,12 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from windward.model.connections import ConnectionSpec, extra_of, parse_connection
 from windward.model.errors import WindwardError
+from windward.secrets.names import SensitiveNames, sensitive_names
 
 MASK = "***"
 #: Hiding something shorter would garble logs, and show the secret by where it strikes.
@@ -21,28 +22,35 @@ MAX_PER_VALUE = 200
 #: A longer one is sought in pieces of this length, up to this many.
 MAX_LENGTH, MAX_PIECES = 8192, 8
 
-_SENSITIVE = (
-    *("access_key", "access_token", "api_key", "apikey", "authorization", "connection_string", "keyfile_dict"),
-    *("passphrase", "passwd", "password", "private_key", "pwd", "secret", "service_account", "token", "webhook"),
-)
+#: Likely to occur by chance: under 6 characters, a number of up to 8 digits, or one word of up to 10 letters.
+_COMMON = re.compile(r".{0,5}|\d{1,8}|[A-Z]?[a-z]{1,9}|[a-z]{10}|[A-Z]{1,10}")
+_LONGER_COMMON_WORDS = frozenset({"administrator", "development", "elasticsearch", "integration", "placeholder"})
 _BYTES = re.compile(rb'"__type__":"bytes","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
 _URL_PASSWORD = re.compile(r"(?:^|//)[^/@:\s]*:([^/\s]+)@")
+
+
+class _Form(NamedTuple):
+    """One way in which a secret can be written."""
+
+    #: Several secrets can share a form, as keys share their first line.
+    secrets: tuple[str, ...]
+    raw: bytes
+    as_json: bytes
 
 
 class Masker:
     def __init__(self, secrets: Iterable[str] = (), within: "Masker | None" = None) -> None:
         """It also hides whatever `within` knows, now or later, and adds nothing to that."""
         self._within = within
-        #: Each form, and the secret that it is a form of.
-        self._known: dict[str, str] = {}
-        self._longest_first: list[str] = []
+        #: Replaced and never changed, since other threads read it.
+        self._known: dict[str, _Form] = {}
         self._short: frozenset[str] = frozenset()
         self.add(secrets)
 
     @property
     def own(self) -> list[str]:
         """Less those of `within`."""
-        return sorted(set(self._known.values()))
+        return sorted({secret for form in self._known.values() for secret in form.secrets})
 
     def add(self, secrets: Iterable[str], *, however_short: bool = False) -> None:
         """With `however_short`, a short one is hidden too, but only where it stands as a word of its own."""
@@ -52,10 +60,26 @@ class Masker:
                 form.strip() for each in secrets if len(each.strip()) < MIN_LENGTH for form in _forms(each)
             )
             self._short |= set(filter(None, forms_of_short))
-        forms = {form: secret for secret in secrets for form in _forms(secret) if len(form.strip()) >= MIN_LENGTH}
-        if not forms.keys() <= self._known.keys():
-            self._known = self._known | forms  # A new dict, since the web's threads read it.
-            self._longest_first = sorted(self._known, key=len, reverse=True)
+        added: dict[str, _Form] = {}
+        for secret in secrets:
+            for text in _forms(secret):
+                known = added.get(text) or self._known.get(text)
+                if not known and len(text.strip()) >= MIN_LENGTH:
+                    added[text] = _Form((secret,), text.encode(errors="surrogatepass"), json.dumps(text)[1:-1].encode())
+                elif known and secret not in known.secrets:
+                    added[text] = known._replace(secrets=(*known.secrets, secret))
+        if added:
+            self._known = self._known | added
+
+    def _remove(self, secret: str) -> None:
+        known = dict(self._known)
+        for text in known.keys() & set(_forms(secret)):
+            others = tuple(other for other in known[text].secrets if other != secret)
+            if others:
+                known[text] = known[text]._replace(secrets=others)
+            else:
+                del known[text]
+        self._known = known
 
     def found_in(self, encoded: bytes) -> list[str]:
         """The secrets in a value that is encoded as JSON, in which bytes are base64."""
@@ -63,18 +87,19 @@ class Masker:
         if not self._known:
             return inherited
         texts = [encoded, *map(base64.b64decode, _BYTES.findall(encoded))]
-        forms = (
-            (form.encode(errors="surrogatepass"), json.dumps(form)[1:-1].encode(), secret)
-            for form, secret in self._known.items()
-        )
-        found = {secret for raw, escaped, secret in forms if any(raw in text or escaped in text for text in texts)}
+        found = {
+            form.secrets[-1]
+            for text in texts
+            for form in self._known.values()
+            if form.raw in text or (form.as_json != form.raw and form.as_json in text)
+        }
         return sorted(found.union(inherited))
 
     def mask_value(self, value: Any, name: str = "", more_names: str = "") -> Any:
         """Plain JSON, with the secrets in it hidden, and whatever stands under a sensitive name, however short."""
-        words = _words(more_names)
+        names = sensitive_names(more_names)
         masker = Masker(secrets_of_value(value, name, more_names), within=self)
-        return _hidden(value, name, _is_sensitive(name, words), words, masker)
+        return _hidden(value, name, names.match(name), names, masker)
 
     def mask(self, text: str) -> str:
         return self._struck(text, self._spans(text))
@@ -125,12 +150,8 @@ class Masker:
     def _every_short(self) -> frozenset[str]:
         return self._short | self._within._every_short() if self._within else self._short
 
-    def _every_form(self) -> list[str]:
-        """Longest first, since one secret may be part of another."""
-        inherited = self._within._every_form() if self._within else []
-        if inherited and self._longest_first:
-            return sorted([*inherited, *self._longest_first], key=len, reverse=True)
-        return inherited or self._longest_first
+    def _every_form(self) -> Iterable[str]:
+        return itertools.chain(self._known, self._within._every_form()) if self._within else self._known
 
 
 def _start_of_prefix(text: str, form: str) -> int:
@@ -148,18 +169,20 @@ def _as_words(texts: frozenset[str]) -> re.Pattern[str]:
     return re.compile(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?:{either})(?![^\W_])")
 
 
-def _hidden(value: Any, name: object, sensitive: bool, words: tuple[str, ...], masker: Masker) -> Any:
+def _hidden(value: Any, name: object, sensitive: bool, names: SensitiveNames, masker: Masker) -> Any:
     match value:
         case Mapping():
             return {
-                masker.mask(key): _hidden(item, key, sensitive or _is_sensitive(key, words), words, masker)
+                masker.mask(key): _hidden(item, key, sensitive or names.match(key), names, masker)
                 for key, item in value.items()
             }
         case list() | tuple():
-            return [_hidden(item, name, sensitive, words, masker) for item in value]
-        case str():
-            return MASK if sensitive and value else masker.mask(value)
-    return MASK if _is_number(value) and (_names_a_secret(name, words) or masker.knows(str(value))) else value
+            return [_hidden(item, name, sensitive, names, masker) for item in value]
+    if sensitive and names.is_secret(value, name):
+        return MASK
+    if isinstance(value, str):
+        return masker.mask(value)
+    return MASK if _is_number(value) and masker.knows(str(value)) else value
 
 
 def _forms(secret: str) -> Iterator[str]:
@@ -172,8 +195,8 @@ def _forms(secret: str) -> Iterator[str]:
 
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
     """The text and numbers in `value` that stand under a sensitive name. `more_names` is a comma-separated list."""
-    words = _words(more_names)
-    return _search(value, name, _is_sensitive(name, words), words)
+    names = sensitive_names(more_names)
+    return _search(value, name, names.match(name), names)
 
 
 def secrets_of_value(value: object, name: str = "", more_names: str = "") -> list[str]:
@@ -191,13 +214,19 @@ def secrets_of_value(value: object, name: str = "", more_names: str = "") -> lis
 
 def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:
     """Most values have no sensitive name in them, and are never parsed."""
-    if not (has_sensitive_name(key, more_names) or has_sensitive_name(encoded.decode(), more_names)):
+    if not (has_sensitive_name(key, more_names) or sensitive_names(more_names).may_be_in(encoded.decode())):
         return []
     return secrets_of_value(json.loads(encoded, object_hook=_untagged), key, more_names)
 
 
 def has_sensitive_name(text: str, more_names: str = "") -> bool:
-    return _is_sensitive(text, _words(more_names))
+    return sensitive_names(more_names).match(text)
+
+
+def is_common(secret: str) -> bool:
+    """Return whether a secret is so short or so ordinary that unrelated text may well contain it."""
+    text = secret.strip()
+    return bool(_COMMON.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
 
 
 def _untagged(fields: dict[str, Any]) -> Any:
@@ -214,33 +243,18 @@ def _untagged(fields: dict[str, Any]) -> Any:
     return fields
 
 
-@functools.cache
-def _words(more_names: str) -> tuple[str, ...]:
-    return (*_SENSITIVE, *filter(None, more_names.lower().replace(" ", "").split(",")))
-
-
-def _is_sensitive(name: object, words: tuple[str, ...]) -> bool:
-    lowered = str(name).lower()
-    return any(word in lowered for word in words)
-
-
-def _names_a_secret(name: object, words: tuple[str, ...]) -> bool:
-    """A number under `db_password` is a secret, and one under `max_tokens` or `token_limit` only counts them."""
-    return str(name).lower().endswith(words)
-
-
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _search(value: object, name: object, sensitive: bool, words: tuple[str, ...]) -> Iterator[str]:
+def _search(value: object, name: object, sensitive: bool, names: SensitiveNames) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _search(item, key, sensitive or _is_sensitive(key, words), words)
+            yield from _search(item, key, sensitive or names.match(key), names)
     elif isinstance(value, list | tuple | set):
         for item in value:
-            yield from _search(item, name, sensitive, words)
-    elif sensitive and (isinstance(value, str) or (_is_number(value) and _names_a_secret(name, words))):
+            yield from _search(item, name, sensitive, names)
+    elif sensitive and names.is_secret(value, name):
         yield value if isinstance(value, str) else str(value)
 
 
@@ -272,6 +286,8 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
             yield from secrets_of_variable(name.removeprefix("AIRFLOW_VAR_"), text, more_names)
         elif name.startswith("AIRFLOW_CONN_"):
             try:
-                yield from secrets_of_connection(parse_connection(name, text), more_names)
+                secrets = secrets_of_connection(parse_connection(name, text), more_names)
             except WindwardError:
-                yield text
+                secrets = [text]
+            # A task that reads the connection masks a common password itself. Any other can only print the whole.
+            yield from (text if is_common(secret) else secret for secret in secrets)

@@ -35,6 +35,7 @@ from windward.protocol.reports import Finished, Report, Suspended
 from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
 from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, secrets_of_environment
+from windward.secrets.shared import SharedMasker
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
 from windward.supervisor.parents import Parents
@@ -64,7 +65,7 @@ class Supervisor:
         link: Link | None = None,
         *,
         owner: str,
-        masker: Masker | None = None,
+        masker: SharedMasker | None = None,
         logs: LogFolder | None = None,
         environment: Mapping[str, str] = {},
     ) -> None:
@@ -79,7 +80,7 @@ class Supervisor:
         )
         #: How often each callback that is still owed has failed to start.
         self.false_starts: dict[object, int] = {}
-        self.masker = masker or Masker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+        self.masker = masker or SharedMasker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
 
     @property
     def link(self) -> Link:
@@ -113,8 +114,9 @@ class Supervisor:
             if isinstance(message, _Stored) and (own := output.masker.own):
                 message = msgspec.structs.replace(message, secrets=Secrets(own))
             if isinstance(message, Mask):
-                masker = self.masker if message.everywhere else output.masker
-                masker.add(message.secrets, however_short=message.however_short)
+                output.masker.add(message.secrets, however_short=message.however_short)
+                if message.everywhere:
+                    self.masker.add_recent(message.secrets)
                 await process.send(Reply())
             elif isinstance(message, Redact):
                 await process.send(Reply.of(output.masker.mask(message.text)))
@@ -134,7 +136,10 @@ class Supervisor:
             raise WindwardError(f"The cluster policies do not load. {f'{error.place}: {error}'.removeprefix(': ')}")
 
     async def load(self, job: Load) -> Loaded:
-        result = await self._inspect(job)
+        output = self.output_to(None)
+        result = await self._inspect(job, output=output)
+        # A secret that a file got as it loaded may be in its DAGs' docs or Params for as long as they are in force.
+        self.masker.set_source(f"file {job.path}", output.masker.own)
         return Loaded(path=job.path, error=result) if isinstance(result, Failure) else cast(Loaded, result)
 
     async def consult(self, job: Consult) -> Consulted:

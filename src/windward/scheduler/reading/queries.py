@@ -11,7 +11,8 @@ from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstanc
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
 from windward.model.waits import Asking
-from windward.secrets.masking import Masker, secrets_of_environment
+from windward.secrets.masking import secrets_of_environment
+from windward.secrets.shared import SharedMasker
 from windward.settings import Settings
 from windward.store import code, dags, records, runs, vault
 from windward.store.columns import cipher_of
@@ -123,11 +124,11 @@ def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def known_secrets(tx: Transaction, settings: Settings, into: Masker | None = None) -> Masker:
-    """What anything that is shown must pass through."""
+def known_secrets(tx: Transaction, settings: Settings, into: SharedMasker | None = None) -> SharedMasker:
+    """Return a masker for the secrets of the environment and of all Variables and connections, or update `into`."""
     more_names = settings.core.sensitive_var_conn_names
-    masker = into or Masker()
-    masker.add([*secrets_of_environment(os.environ, more_names), *vault.secrets(tx, cipher_of(tx), more_names)])
+    masker = into or SharedMasker(secrets_of_environment(os.environ, more_names))
+    masker.set_source("stored", vault.secrets(tx, cipher_of(tx), more_names))
     return masker
 
 
