@@ -31,7 +31,7 @@ LEAST = [
     (r"GET /dags/.*/(trigger|unpause|delete|delete-run|note|answer)$", "User"),
     (r"\w+ /api/v2/(config|eventLogs)", "Admin"),
     (r"\w+ /api/v2/(variables|connections)|(POST|PATCH|DELETE) /api/v2/pools", "Op"),
-    (r"GET |POST .*/list$", "Viewer"),
+    (r"GET |POST .*/list$|POST /account$", "Viewer"),
     (r"", "User"),
 ]
 

@@ -28,9 +28,12 @@ def list_roles(form: str) -> None:
 def create(names: tuple[str, ...]) -> None:
     """Create roles."""
     with home.opened() as here, here.registry() as registry:
-        for name in names:
-            registry.create_role(name)
-    print(f"Created: {', '.join(names)}.")
+        created = [name for name in names if registry.create_role(name)]
+    if created:
+        print(f"Created: {', '.join(created)}.")
+    for name in names:
+        if name not in created:
+            print(f"There is already a role {name!r}, which is left as it is.")
 
 
 @command.command()

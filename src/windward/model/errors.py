@@ -16,6 +16,10 @@ class ConflictError(WindwardError):
     """What was asked for clashes with what is there."""
 
 
+class ChangedError(ConflictError):
+    """An edit started from a version that has since been replaced."""
+
+
 class ForbiddenError(WindwardError):
     """Whoever asked may not."""
 

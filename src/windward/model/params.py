@@ -13,7 +13,22 @@ class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema: dict[str, Any] = {}
 
 
+class Violation(Struct, frozen=True):
+    """How a value breaks a schema. It has no keyword if the schema itself is at fault."""
+
+    message: str
+    #: The JSON Schema keyword, such as `minimum`, with its own value and the part of the value that breaks it.
+    keyword: str | None = None
+    limit: Any = None
+    value: Any = None
+
+
 def schema_problem(value: object, schema: Mapping[str, Any]) -> str | None:
+    violation = schema_violation(value, schema)
+    return violation.message if violation else None
+
+
+def schema_violation(value: object, schema: Mapping[str, Any]) -> Violation | None:
     if not schema:
         return None
     import jsonschema  # Slow to import, and most DAGs have no schemas.
@@ -26,10 +41,10 @@ def schema_problem(value: object, schema: Mapping[str, Any]) -> str | None:
         validator = kind(schema, format_checker=jsonschema.FormatChecker(), registry=referencing.Registry())
         error = jsonschema.exceptions.best_match(validator.iter_errors(value))  # type: ignore[arg-type]
     except jsonschema.SchemaError as invalid:
-        return f"its schema is not valid JSON Schema: {invalid.message}"
+        return Violation(f"its schema is not valid JSON Schema: {invalid.message}")
     except referencing.exceptions.Unresolvable as missing:
-        return f"its schema refers to {missing.ref!r}, which is not part of it"
-    return error.message if error else None
+        return Violation(f"its schema refers to {missing.ref!r}, which is not part of it")
+    return Violation(error.message, error.validator, error.validator_value, error.instance) if error else None
 
 
 def params_problem(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> str | None:

@@ -108,6 +108,8 @@ class SetNote(Question[None], frozen=True):
     note: str | None
     task_id: str | None = None
     map_index: int = UNMAPPED
+    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    etag: str | None = None
 
 
 class SetXCom(Question[None], frozen=True, kw_only=True):
@@ -218,6 +220,8 @@ class SetPool(Question[None], frozen=True):
     description: str = ""
     expect: Expect = None
     include_deferred: bool = False
+    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    etag: str | None = None
 
 
 class SetConnection(Question[None], frozen=True):
@@ -225,6 +229,8 @@ class SetConnection(Question[None], frozen=True):
     #: None deletes it.
     connection: ConnectionSpec | None
     expect: Expect = None
+    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    etag: str | None = None
 
 
 class SetMany(Question[None], frozen=True):

@@ -7,7 +7,8 @@ from msgspec import Raw, Struct, msgpack
 
 from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.errors import ChangedError, ConflictError, NotFoundError, WindwardError
+from windward.model.phrases import Phrase
 from windward.model.states import RunState, RunType
 from windward.model.waits import Coverage, Covering, Sighting, Watching
 from windward.protocol.jobs import RunInfo, TaskInfo
@@ -24,7 +25,7 @@ MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
 
-_REFUSALS = (WindwardError, NotFoundError, ConflictError)
+_REFUSALS = (WindwardError, NotFoundError, ConflictError, ChangedError)
 
 
 class Question(Struct, Generic[T], frozen=True, tag=True):
@@ -39,6 +40,8 @@ class Reply(Struct, frozen=True, tag=True):
     refusal: str | None = None
     #: Which of `_REFUSALS` it is.
     kind: int = 0
+    #: The template and the values of a refusal that is a `Phrase`, so that a page can translate it.
+    phrase: tuple[str, dict[str, str | int]] | None = None
 
     @classmethod
     def of(cls, value: object) -> "Reply":
@@ -46,10 +49,18 @@ class Reply(Struct, frozen=True, tag=True):
 
     @classmethod
     def refusing(cls, error: WindwardError) -> "Reply":
-        return cls(refusal=str(error), kind=_REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0)
+        kind = _REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0
+        message = error.args[0] if error.args else None
+        phrase = None
+        if isinstance(message, Phrase) and all(type(value) in (str, int) for value in message.values.values()):
+            phrase = (message.template, message.values)
+        return cls(refusal=str(error), kind=kind, phrase=phrase)
 
     def open(self, kind: Any) -> Any:
         """The value, or the refusal as an error."""
+        if self.phrase:
+            template, values = self.phrase
+            raise _REFUSALS[self.kind](Phrase(template, **values))
         if self.refusal is not None:
             raise _REFUSALS[self.kind](self.refusal)
         return msgpack.decode(self.value, type=kind)
@@ -286,6 +297,8 @@ class SetVariable(Question[None], frozen=True):
     expect: Expect = None
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
+    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    etag: str | None = None
 
 
 class Offloaded(Struct, frozen=True):

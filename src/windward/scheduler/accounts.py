@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from windward.model.access import ADMIN, ROLES, Token, TokenKind, User
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, digest
+from windward.model.phrases import Phrase
 from windward.scheduler.reading import queries
 from windward.secrets import passwords
 from windward.store import accounts as stored
@@ -26,7 +27,7 @@ _NAME = re.compile(r"[\w.@+-]+( [\w.@+-]+)*")
 def hash_of(password: str) -> str:
     """Slow on purpose, so call it before opening a transaction."""
     if not 0 < len(password) <= MAX_PASSWORD_LENGTH:
-        raise WindwardError(f"A password has 1 to {MAX_PASSWORD_LENGTH:,} characters.")
+        raise WindwardError(Phrase("A password has 1 to {limit} characters.", limit=MAX_PASSWORD_LENGTH))
     return passwords.hashed(password)
 
 
@@ -52,15 +53,17 @@ class Registry:
     now: datetime
 
     def create_user(self, new: User, hashed: str) -> None:
-        _check_name("username", new.username)
+        _check_name(new.username)
         for field in ("email", "first_name", "last_name"):
             _check_length(field, getattr(new, field))
         self._check_roles(new.roles)
-        if (old := stored.user(self.tx, new.username)) and not old.provisional:
+        if stored.user(self.tx, new.username):
             raise ConflictError(
-                f"There is already a user {new.username!r}. `windward users reset-password` changes it."
+                Phrase(
+                    "There is already a user '{name}'. Choose another name, or reset that user's password.",
+                    name=new.username,
+                )
             )
-        stored.delete_user(self.tx, new.username)
         stored.add_user(self.tx, new, hashed)
         self._record("create_user", username=new.username, roles=new.roles)
 
@@ -69,11 +72,20 @@ class Registry:
         stored.delete_user(self.tx, deleted.username)
         self._record("delete_user", username=username, roles=deleted.roles)
 
-    def set_password(self, username: str, hashed: str) -> None:
-        """Whoever knew the old one may have made tokens with it, so they all go."""
+    def set_password(self, username: str, hashed: str, keep_token: str = "") -> None:
+        """Set the password, and end the user's logins and tokens, except the one whose id is `keep_token`.
+
+        Whoever knew the old password may have made tokens with it.
+        """
         stored.change_user(self.tx, user(self.tx, username).username, password_hash=hashed, provisional=False)
-        stored.delete_tokens_of(self.tx, username)
+        stored.delete_tokens_of(self.tx, username, keep_token)
         self._record("reset_password", username=username)
+
+    def set_email(self, username: str, email: str) -> None:
+        _check_length("email", email)
+        if email != user(self.tx, username).email:
+            stored.change_user(self.tx, username, email=email)
+            self._record("set_email", username=username)
 
     def set_roles(self, username: str, names: list[str]) -> None:
         had = user(self.tx, username).roles
@@ -83,11 +95,14 @@ class Registry:
         removed = [name for name in had if name not in names]
         self._record("set_roles", username=username, roles=names, added=added, removed=removed)
 
-    def create_role(self, name: str) -> None:
-        _check_name("role", name)
-        if name not in (*ROLES, *stored.own_roles(self.tx)):
-            stored.add_role(self.tx, name)
-            self._record("create_role", role=name)
+    def create_role(self, name: str) -> bool:
+        """Create the role. Return False, and change nothing, if it exists."""
+        _check_name(name)
+        if name in (*ROLES, *stored.own_roles(self.tx)):
+            return False
+        stored.add_role(self.tx, name)
+        self._record("create_role", role=name)
+        return True
 
     def delete_role(self, name: str) -> None:
         if name in ROLES:
@@ -152,9 +167,11 @@ class Registry:
         audit.record(self.tx, self.now, self.actor, event, detail=given)
 
 
-def _check_name(what: str, name: str) -> None:
+def _check_name(name: str) -> None:
     if len(name) > MAX_ID_LENGTH or not _NAME.fullmatch(name):
-        raise WindwardError(f"A {what} has 1 to {MAX_ID_LENGTH} letters, digits, single spaces or any of _ . @ + -")
+        raise WindwardError(
+            Phrase("A name has 1 to {limit} letters, digits, single spaces or any of _ . @ + -", limit=MAX_ID_LENGTH)
+        )
 
 
 def _check_length(what: str, text: str) -> None:

@@ -125,7 +125,8 @@ def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
     try:
         result = _HANDLERS[type(message)](step, message)
     except WindwardError as refusal:  # Handlers refuse before they change anything.
-        return Reply.refusing(type(refusal)(step.masker.mask(str(refusal))))
+        masked = step.masker.mask(str(refusal))
+        return Reply.refusing(refusal if masked == str(refusal) else type(refusal)(masked))
     if step.actor:
         auditing.record(step, step.actor, message, result)
     return Reply.of(result)

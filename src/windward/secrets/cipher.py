@@ -1,6 +1,7 @@
 """Encrypts stored Variables and connections with the installation's own key."""
 
 import contextlib
+import hmac
 import os
 import tempfile
 from collections.abc import Iterator
@@ -28,6 +29,11 @@ class Cipher:
             raise WindwardError(
                 f"{what} was encrypted with another key. Put that key back in {self._source}, or set the value again."
             ) from None
+
+    def keyed_hash(self, data: bytes) -> str:
+        """Return a hash that only the holder of the current key can compute."""
+        key = (self._configured_keys or self._stored_keys()).partition(",")[0].strip()
+        return hmac.new(b"keyed hash:" + key.encode(), data, "sha256").hexdigest()[:32]
 
     def rotate(self, token: bytes) -> bytes:
         """Under the first key; or as it is, if its own key is gone."""

@@ -71,8 +71,8 @@ def delete_token(tx: Transaction, token_id: str) -> None:
     tx.execute(token.delete().where(token.c.id == token_id))
 
 
-def delete_tokens_of(tx: Transaction, username: str) -> None:
-    tx.execute(token.delete().where(token.c.username == username))
+def delete_tokens_of(tx: Transaction, username: str, keep_id: str = "") -> None:
+    tx.execute(token.delete().where(token.c.username == username, token.c.id != keep_id))
 
 
 def _valid_at(now: datetime) -> sa.ColumnElement[bool]:

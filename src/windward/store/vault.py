@@ -51,15 +51,18 @@ def set_variable(
     """A value of None deletes it; a description of None keeps the one it has. True if the value is new."""
     if value is None:
         return bool(tx.execute(variable.delete().where(variable.c.key == key)).rowcount)
-    changed = True
+    old, new = None, VariableRow(value, list(held))
     with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
-        changed = get_variable(tx, cipher, key) != value
-    fields: dict[str, object] = {"value": cipher.encrypt(msgspec.msgpack.encode(VariableRow(value, list(held))))}
+        old = variable_row(tx, cipher, key)
+    # An equal value keeps its ciphertext, and so its entity tag. Some DAG files set one at every load.
+    fields: dict[str, object] = {
+        "value": variable.c.value if old == new else cipher.encrypt(msgspec.msgpack.encode(new))
+    }
     if description is not None:
         fields["description"] = description
     if not tx.execute(variable.update().where(variable.c.key == key).values(fields)).rowcount:
         tx.execute(variable.insert().values(key=key, **fields))
-    return changed
+    return old is None or old.text != value
 
 
 def connection_ids(tx: Transaction) -> list[str]:
@@ -74,6 +77,9 @@ def get_connection(tx: Transaction, cipher: Cipher, conn_id: str) -> ConnectionS
 
 
 def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: ConnectionSpec | None) -> None:
+    with contextlib.suppress(WindwardError):
+        if get_connection(tx, cipher, conn_id) == spec:
+            return  # It keeps its ciphertext, and so its entity tag.
     token = spec and cipher.encrypt(msgspec.json.encode(spec))
     tx.execute(connection.delete().where(connection.c.conn_id == conn_id))
     if token:

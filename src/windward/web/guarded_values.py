@@ -1,6 +1,5 @@
 """Variables and connections, whose secrets are write-only: shown as a mask, and kept if the mask is sent back."""
 
-import contextlib
 import json
 from typing import Any
 
@@ -13,6 +12,7 @@ from windward.protocol import values
 from windward.protocol.requests import XComRow
 from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
 from windward.store import vault
+from windward.web.masked_edits import restore
 from windward.web.showing import shown, xcom
 from windward.web.visit import Visit
 
@@ -33,7 +33,7 @@ def variable(visit: Visit, key: str) -> str | None:
 def edited_variable(visit: Visit, key: str, given: str | None) -> str:
     """With nothing given, it stays as it is."""
     real, hidden = _real_variable(visit, key), variable(visit, key)
-    if (text := _restored(hidden if given is None else given, hidden, real)) is None:
+    if (text := restore(hidden if given is None else given, hidden, real)) is None:
         raise WindwardError(f"Variable {key!r} was encrypted with a key that is gone. Give it a new value.")
     return str(text)
 
@@ -52,7 +52,7 @@ def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
 
 def edited_connection(visit: Visit, conn_id: str, changes: dict[str, Any]) -> ConnectionSpec:
     real, hidden = _real_connection(visit, conn_id), connection(visit, conn_id)
-    kept = {name: _restored(given, getattr(hidden, name), getattr(real, name)) for name, given in changes.items()}
+    kept = {name: restore(given, getattr(hidden, name), getattr(real, name)) for name, given in changes.items()}
     return replace(real, **kept)
 
 
@@ -65,7 +65,7 @@ def edited_xcom(visit: Visit, row: XComRow, key: str, given: Any) -> bytes | Non
         return row.value
     if values.TAG.encode() in row.value:
         raise WindwardError(f"The XCom is not plain JSON, so {MASK} cannot stand for a part of it. Write it in full.")
-    return values.encode(_restored(given, hidden, json.loads(row.value)))
+    return values.encode(restore(given, hidden, json.loads(row.value)))
 
 
 def _real_variable(visit: Visit, key: str) -> str | None:
@@ -90,29 +90,3 @@ def _real_connection(visit: Visit, conn_id: str) -> ConnectionSpec:
 
 def _unknown(kind: str, name: str, known: list[str]) -> NotFoundError:
     return NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
-
-
-def _restored(given: Any, hidden: Any, real: Any) -> Any:
-    """What someone sent after being shown `hidden`, with the `real` parts that they left as they were."""
-    if given == hidden and type(given) is type(hidden) and isinstance(given, str | None):
-        return real
-    match given, hidden, real:
-        case dict(), dict(), dict():
-            old = given.keys() & hidden.keys() & real.keys()
-            _check_unmasked({key: item for key, item in given.items() if key not in old}, hidden, real)
-            return {key: _restored(item, hidden[key], real[key]) if key in old else item for key, item in given.items()}
-        case list(), list(), list() if len(given) == len(hidden) or given[: len(hidden)] == hidden:
-            _check_unmasked(given[len(hidden) :], hidden, real)
-            return [*map(_restored, given, hidden, real), *given[len(hidden) :]]
-        case str(), str(), str() if MASK in given:
-            with contextlib.suppress(ValueError, RecursionError):
-                return json.dumps(_restored(*map(json.loads, (given, hidden, real))), ensure_ascii=False)
-    _check_unmasked(given, hidden, real)
-    return given
-
-
-def _check_unmasked(changed: Any, hidden: Any, real: Any) -> None:
-    if hidden != real and MASK in json.dumps(changed):
-        raise WindwardError(
-            f"A part that was changed still has {MASK} in it, which would replace a secret. Write it in full."
-        )

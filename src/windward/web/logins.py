@@ -33,6 +33,15 @@ def log_in(site: Site, username: str, password: str, address: str) -> str:
     raise NotLoggedInError(Phrase("The username or the password is wrong."))
 
 
+def check_password(site: Site, username: str, password: str, address: str, stored: str | None) -> bool:
+    """Check the password of a user who is logged in. A wrong one counts towards the limit on failed logins."""
+    site.throttle.attempt(username, address, time.monotonic())
+    if not passwords.matches(password, stored):
+        return False
+    site.throttle.succeeded(username, address)
+    return True
+
+
 def follow_link(site: Site, secret: str) -> str:
     """A link is good once."""
     with site.store.write() as tx:

@@ -17,7 +17,7 @@ from windward.scheduler.handlers import gates, tasks
 from windward.scheduler.reading import plans, queries
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_xcom
-from windward.store import xcoms
+from windward.store import etags, xcoms
 
 
 def clear(step: Step, command: Clear) -> Plan:
@@ -60,6 +60,8 @@ def set_note(step: Step, command: SetNote) -> None:
     check_note(command.note)
     run = step.run_named(command.dag_id, command.run_id)
     record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
+    if command.etag is not None:
+        etags.check(command.etag, etags.of_note(step.tx, record.note))
     step.changes.update(record, note=step.note_on(run.record, command.note))
 
 

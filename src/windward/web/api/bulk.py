@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
+from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
 from windward.protocol.requests import SetVariable
+from windward.web.api import updates
 from windward.web.api.shapes import Body
 from windward.web.refusals import status_of
 from windward.web.visit import Visit
@@ -99,12 +101,15 @@ def of_named(
                 raise ConflictError(f"These exist already, so nothing was changed: {listed}.")
             raise NotFoundError(f"These do not exist, so nothing was changed: {listed}.")
         names = [name for name in entities if policy != "skip" or name not in unfit]
-        visit.send(SetMany([change(action, name, entities[name]) for name in names]))
+        updates.send(visit, lambda: SetMany([change(action, name, entities[name]) for name in names]))
         return names
 
     def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E) -> Change:
         if isinstance(entity, str) or isinstance(action, Delete):
             return deleted(name)
-        return created(entity) if isinstance(action, Create) else updated(entity, action.update_mask)
+        if isinstance(action, Update):
+            return updated(entity, action.update_mask)
+        # The scheduler checks again, since someone may take the name before this is committed.
+        return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
 
     return each_action(visit, bulk, act)

@@ -11,10 +11,10 @@ from windward.model.errors import WindwardError
 from windward.protocol.commands import SetConnection
 from windward.protocol.requests import Expect
 from windward.secrets.masking import MASK
-from windward.store import vault
+from windward.store import etags, vault
 from windward.store.search import Search
 from windward.web import errands, guarded_values
-from windward.web.api import bulk
+from windward.web.api import bulk, updates
 from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, routes
 from windward.web.guard import Visiting, needs
@@ -128,7 +128,7 @@ def patch_connection(visit: Visiting, connection_id: str, body: ConnectionBody, 
     """Whatever is sent back as `***` keeps its value."""
     if body.connection_id != connection_id:
         raise WindwardError("The connection_id in the body is not the one in the path. A connection cannot be renamed.")
-    visit.send(_updated(visit, body, update_mask))
+    updates.send(visit, lambda: _updated(visit, body, update_mask))
     return get_connection(visit, connection_id)
 
 
@@ -145,6 +145,5 @@ def _created(body: ConnectionBody, expect: Expect = None) -> SetConnection:
 
 def _updated(visit: Visit, body: ConnectionBody, mask: list[str] | None) -> SetConnection:
     changes = {name: value for name, value in body.changes(mask).items() if name in _FIELDS}
-    return SetConnection(
-        body.connection_id, guarded_values.edited_connection(visit, body.connection_id, changes), "existing"
-    )
+    edited = guarded_values.edited_connection(visit, body.connection_id, changes)
+    return SetConnection(body.connection_id, edited, "existing", etags.of_connection(visit.tx, body.connection_id))

@@ -13,11 +13,13 @@ from windward.model.states import SUSPENDED, TaskState
 from windward.protocol.commands import SetPool
 from windward.protocol.requests import Expect
 from windward.scheduler.reading import occupancy
+from windward.store import etags
 from windward.store.search import Search
-from windward.web.api import bulk
+from windward.web.api import bulk, updates
 from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, Whole, routes
 from windward.web.guard import Visiting, needs
+from windward.web.masked_edits import restore
 from windward.web.visit import Visit
 
 router = routes("Pools")
@@ -102,7 +104,7 @@ def get_pool(visit: Visiting, pool_name: str) -> Pool:
 def patch_pool(visit: Visiting, pool_name: str, body: PoolPatch, update_mask: Mask = None) -> Pool:
     if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
-    visit.send(_updated(visit, pool_name, body.changes(update_mask)))
+    updates.send(visit, lambda: _updated(visit, pool_name, body.changes(update_mask)))
     return get_pool(visit, pool_name)
 
 
@@ -124,8 +126,13 @@ def _created(body: PoolBody, expect: Expect = None) -> SetPool:
 
 def _updated(visit: Visit, name: str, changes: dict[str, Any]) -> SetPool:
     given = {key: value for key, value in changes.items() if value is not None or key == "description"}
-    pool = asdict(_named(visit, name)) | given
-    return SetPool(name, pool["slots"], pool["description"] or "", "existing", pool["include_deferred"])
+    stored = _named(visit, name)
+    pool = asdict(stored) | given
+    description = stored.description
+    if "description" in given:
+        description = restore(given["description"] or "", visit.masker.mask(description), description)
+    etag = etags.of_pool(visit.tx, stored)
+    return SetPool(name, pool["slots"], description, "existing", pool["include_deferred"], etag)
 
 
 def _described(visit: Visit, pool: records.Pool, usage: occupancy.Usage) -> Pool:

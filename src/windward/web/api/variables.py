@@ -9,13 +9,14 @@ from pydantic import BaseModel
 from windward.model.access import Right
 from windward.model.errors import WindwardError
 from windward.protocol.requests import SetVariable
-from windward.store import vault
+from windward.store import etags, vault
 from windward.store.search import Search
 from windward.web import guarded_values
-from windward.web.api import bulk
+from windward.web.api import bulk, updates
 from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, routes
 from windward.web.guard import Visiting, needs
+from windward.web.masked_edits import restore
 from windward.web.visit import Visit
 
 router = routes("Variables")
@@ -88,7 +89,7 @@ def patch_variable(visit: Visiting, variable_key: str, body: VariableBody, updat
     """Whatever is sent back as `***` keeps its value."""
     if body.key != variable_key:
         raise WindwardError("The key in the body is not the one in the path. A Variable cannot be renamed.")
-    visit.send(_updated(visit, body, update_mask))
+    updates.send(visit, lambda: _updated(visit, body, update_mask))
     return get_variable(visit, variable_key)
 
 
@@ -110,5 +111,8 @@ def _created(body: VariableBody) -> SetVariable:
 def _updated(visit: Visit, body: VariableBody, mask: list[str] | None) -> SetVariable:
     changes = body.changes(mask)
     text = guarded_values.edited_variable(visit, body.key, body.text if "value" in changes else None)
-    description = (body.description or "") if "description" in changes else None
-    return SetVariable(body.key, text, description, expect="existing")
+    description = None
+    if "description" in changes:
+        stored = vault.variable_descriptions(visit.tx).get(body.key) or ""
+        description = restore(body.description or "", visit.masker.mask(stored), stored)
+    return SetVariable(body.key, text, description, expect="existing", etag=etags.of_variable(visit.tx, body.key))

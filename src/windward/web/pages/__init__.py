@@ -1,6 +1,7 @@
 """The pages. Each is rendered whole and works without scripts; `static/` makes them quick and live."""
 
 from windward.web.pages import (
+    account,
     approvals,
     backfills,
     calendar,
@@ -28,7 +29,7 @@ ROUTERS = [
     each.router
     for each in (
         *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
-        *(datasets, backfills, approvals),
+        *(datasets, backfills, approvals, account),
         *(index, connections, variables, pools, workers, users, audit, config),
         redirects,
     )

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta, tzinfo
+from decimal import Decimal
 from typing import Any, TypeVar
 
 from starlette.datastructures import ImmutableMultiDict, UploadFile
@@ -17,6 +19,9 @@ from windward.timetables.parsing import parse_moment
 
 S = TypeVar("S", bound=str)
 
+#: What a number field can send, which is more than JSON allows: `.5` and `007` are numbers too.
+_NUMBER = re.compile(r"[-+]?([0-9]{1,400}\.?[0-9]{0,400}|\.[0-9]{1,400})([eE][-+]?[0-9]{1,3})?")
+
 
 class FieldError(WindwardError):
     def __init__(self, field: str, message: str) -> None:
@@ -26,6 +31,25 @@ class FieldError(WindwardError):
 
 class UnfilledError(FieldError):
     """Nobody has come to the field yet, which is no mistake until the form is confirmed."""
+
+
+@contextlib.contextmanager
+def marking(field: str) -> Iterator[None]:
+    """Mark the field as the cause of an error that is raised inside."""
+    try:
+        yield
+    except WindwardError as error:
+        raise FieldError(field, error.args[0]) from None
+
+
+def parse_number(text: str, *, prefer_integer: bool) -> int | float | None:
+    """Return the number that a field's text means, or None. With `prefer_integer`, `6.0` and `1e3` give an int."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    exact = Decimal(text)
+    if text.lstrip("+-").isdigit() or (prefer_integer and exact == exact.to_integral_value()):
+        return int(exact)
+    return float(exact) if math.isfinite(exact) else None
 
 
 class Form:
@@ -91,9 +115,14 @@ class Form:
         return next((each for each in options if each == self.text(name)), options[0])
 
     def number(self, name: str) -> int | None:
-        if (text := self.text(name)) and not re.fullmatch(r"-?[0-9]{1,15}", text):
+        """Return a whole number, or None if the field is empty."""
+        text = self.text(name)
+        if not text:
+            return None
+        value = parse_number(text, prefer_integer=True)
+        if not isinstance(value, int) or abs(value) >= 10**15:
             raise FieldError(name, Phrase("'{text}' is not a whole number.", text=text[:50]))
-        return int(text) if text else None
+        return value
 
     def map_index(self) -> int:
         return UNMAPPED if (index := self.number("map")) is None else index
@@ -102,10 +131,9 @@ class Form:
         return max(self.number(name) or 0, 0)
 
     def moment(self, name: str, default: str = "") -> datetime | None:
-        try:
-            found = parse_moment(text, self._zone) if (text := self.text(name, default)) else None
-        except WindwardError as error:
-            raise FieldError(name, str(error)) from None
+        text = self.text(name, default)
+        with marking(name):
+            found = parse_moment(text, self._zone) if text else None
         if found and not 1000 <= found.year < 9000:
             raise FieldError(name, Phrase("The year must be from 1000 to 8999."))
         return found
@@ -123,6 +151,11 @@ class Form:
         try:
             value = json.loads(self.text(name, default).removeprefix("\ufeff") or "null")
             json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            place = {"line": error.lineno, "column": error.colno}
+            raise FieldError(
+                name, Phrase("That is not JSON. The mistake is at line {line}, column {column}.", **place)
+            ) from None
         except (ValueError, RecursionError) as error:
             raise FieldError(name, Phrase("That is not JSON: {cause}.", cause=str(error))) from None
         return value

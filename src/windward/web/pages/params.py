@@ -9,7 +9,8 @@ from typing import Any
 
 from windward.model.params import ParamSpec, schema_problem
 from windward.model.phrases import Phrase
-from windward.web.pages.forms import FieldError, UnfilledError
+from windward.web.pages import param_errors
+from windward.web.pages.forms import FieldError, UnfilledError, parse_number
 from windward.web.pages.view import View
 
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
@@ -65,11 +66,20 @@ def inputs_for(view: View, params: Mapping[str, ParamSpec]) -> list[Input]:
 def conf_from(view: View, inputs: list[Input]) -> dict[str, Any]:
     """The free `conf` field goes over the rest."""
     more = view.form.object("conf")
-    unfilled = [each for each in inputs if each.name not in more and _is_unfilled(view, each)]
-    conf = {each.name: _value(view, each) for each in inputs if each.name not in more and each not in unfilled}
-    for each in (each for each in inputs if each.name in conf):
-        if problem := schema_problem(conf[each.name], each.spec.schema):
-            raise FieldError(each.field, f"{each.title}: {view.visit.masker.mask(problem)}")
+    conf, unfilled = {}, []
+    for param in inputs:
+        if param.name in more:
+            continue
+        if _is_unfilled(view, param):
+            unfilled.append(param)
+            continue
+        value = _value(view, param)
+        problem = param_errors.describe(view, param.name, value, param.spec.schema)
+        if problem and value is None:  # The field was emptied, and the Param does not take null.
+            unfilled.append(param)
+        elif problem:
+            raise _refusal(param, problem)
+        conf[param.name] = value
     if unfilled:
         names = ", ".join(each.title for each in unfilled)
         raise UnfilledError(unfilled[0].field, Phrase("Give a value for {names}.", names=names))
@@ -121,7 +131,9 @@ def _value(view: View, each: Input) -> Any:
         return [json.loads(choice) for choice in chosen if choice in each.choices] or (None if takes_null else [])
     if text == each.initial:
         return each.spec.default
-    if each.kind in ("select", "number", "json"):
+    if each.kind == "number":
+        return _number(each, text.strip())
+    if each.kind in ("select", "json"):
         return _parsed(view, each, text)
     return text if text or not (takes_null or schema_problem("", each.spec.schema)) else None
 
@@ -132,7 +144,22 @@ def _parsed(view: View, each: Input, text: str) -> Any:
     except FieldError as error:
         if each.takes_text and not text.lstrip().startswith(("{", "[", '"')):
             return text
-        raise FieldError(each.field, Phrase("{name}: {cause}", name=each.title, cause=error.args[0])) from None
+        raise _refusal(each, error.args[0]) from None
+
+
+def _number(param: Input, text: str) -> int | float | None:
+    if not text:
+        return None
+    types = _types(param.spec)
+    is_integer = "integer" in types if types else isinstance(param.spec.default, int)
+    number = parse_number(text, prefer_integer=is_integer)
+    if number is None:
+        raise _refusal(param, Phrase("'{text}' is not a number.", text=text[:50]))
+    return number
+
+
+def _refusal(param: Input, cause: str) -> FieldError:
+    return FieldError(param.field, Phrase("{name}: {cause}", name=param.title, cause=cause))
 
 
 def _types(spec: ParamSpec) -> list[Any]:

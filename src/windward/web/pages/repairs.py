@@ -15,10 +15,12 @@ from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, Together
 from windward.scheduler.reading import plans, queries
-from windward.store import listings
+from windward.store import etags, listings
 from windward.store.search import Is, Search
 from windward.web.guard import needs
 from windward.web.pages import matches
+from windward.web.pages.edits import Edit
+from windward.web.pages.forms import marking
 from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 from windward.web.visit import ANY
 
@@ -80,12 +82,16 @@ def note(view: Viewing, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
     run, task_id = view.visit.run(dag_id, form.text("run")), form.text("task") or None
     current = queries.task(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
+    edit = Edit(form, etags.of_note(view.visit.tx, current), {"note": view.masked(current)})
     with form.attempt():
-        check_note(form.text("note"))
         if form.confirms():
-            view.visit.send(SetNote(dag_id, run.run_id, form.text("note") or None, task_id, index))
+            etag, text = edit.checked_etag(), edit.unmasked("note", current)
+            with marking("note"):
+                check_note(text)
+            if text != (current or ""):
+                view.visit.send(SetNote(dag_id, run.run_id, text if text.strip() else None, task_id, index, etag))
             return view.done(Phrase("The note is saved."))
-    return view.page("sheets/note.html", current=view.masked(current or ""))
+    return view.page("sheets/note.html", edit=edit)
 
 
 def _selections(view: View, *, downstream: bool) -> list[Selection]:

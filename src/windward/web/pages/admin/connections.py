@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fastapi import Response
+from msgspec.structs import replace
 
 from windward.model.access import Right
 from windward.model.connections import ConnectionSpec
@@ -10,17 +11,20 @@ from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
 from windward.protocol.commands import SetConnection
 from windward.secrets.masking import MASK
-from windward.store import vault
+from windward.store import etags, vault
 from windward.web import errands, guarded_values, showing
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
-from windward.web.pages.forms import FieldError, Form
+from windward.web.pages.edits import Edit
+from windward.web.pages.forms import FieldError
 from windward.web.pages.paging import window
 from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 
 router = routes()
 
 _PREFIX = "AIRFLOW_CONN_"
+#: The fields that have one line in the form, and those that have a text area.
+_LINES, _TEXTS = ("conn_type", "host", "schema", "login"), ("extra", "description")
 _LABELS = {
     "host": Phrase("Host"),
     "port": Phrase("Port"),
@@ -68,26 +72,28 @@ def connections(view: Viewing) -> Response:
 @needs(Right.OPERATE)
 def edit(view: Viewing) -> Response:
     form, visit, conn_id, tested = view.form, view.visit, view.form.raw("id"), None
-    current = guarded_values.connection(visit, conn_id) if conn_id else ConnectionSpec(conn_id="")
+    current, etag = ConnectionSpec(conn_id=conn_id), None
+    if conn_id and (not form.posted or conn_id in vault.connection_ids(visit.tx)):
+        current, etag = guarded_values.connection(visit, conn_id), etags.of_connection(visit.tx, conn_id)
+    shown = {name: getattr(current, name) for name in (*_LINES, *_TEXTS)}
+    edit = Edit(form, etag, shown | {"port": None if current.port is None else str(current.port)})
     with form.attempt():
-        if form.confirms() or (form.posted and "test" in form.given):
-            name, changes = conn_id or form.needed("name"), _changes(form, current)
-            spec = (
-                guarded_values.edited_connection(visit, conn_id, changes)
-                if conn_id
-                else ConnectionSpec(conn_id=name, **changes)
-            )
-            if "test" not in form.given:
-                visit.send(SetConnection(name, spec, "existing" if conn_id else "new"))
-                return view.done(Phrase("Saved {name}.", name=name))
-            tested = _test(view, spec)
+        if form.posted and "test" in form.given:
+            tested = _test(view, _edited(view, edit, conn_id))
+        elif form.confirms():
+            etag = edit.checked_etag() if conn_id else None
+            spec = _edited(view, edit, conn_id)
+            visit.send(SetConnection(conn_id or spec.conn_id, spec, None if conn_id else "new", etag))
+            return view.done(Phrase("Saved {name}.", name=spec.conn_id))
     kind = KINDS.get(form.text("conn_type", current.conn_type or ""), Kind())
     labels = {
         name: kind.labels.get(name, label)
         for name, label in _LABELS.items()
-        if name in kind.labels or getattr(current, name) or form.text(name)
+        if name in kind.labels or getattr(current, name) not in (None, "") or form.text(name)
     }
-    return view.page("sheets/connection.html", current=current, kinds=KINDS, kind=kind, labels=labels, tested=tested)
+    return view.page(
+        "sheets/connection.html", edit=edit, current=current, kinds=KINDS, kind=kind, labels=labels, tested=tested
+    )
 
 
 @router.api_route("/admin/connections/delete", methods=GET_AND_POST)
@@ -103,14 +109,23 @@ def _test(view: View, spec: ConnectionSpec) -> tuple[bool, str]:
         return False, showing.message_of(view.visit.masker, error)
 
 
-def _changes(form: Form, current: ConnectionSpec) -> dict[str, Any]:
-    port, extra = form.number("port"), form.text("extra")
+def _edited(view: View, edit: Edit, conn_id: str) -> ConnectionSpec:
+    """Return the connection as the form has it, with the stored secrets in place of their masks."""
+    form, name = view.form, conn_id or view.form.needed("name")
+    form.needed("conn_type")
+    port = form.number("port")
     if port is not None and not 0 <= port <= 65535:
         raise FieldError("port", Phrase("A port is a number from 0 to 65535."))
-    if extra != MASK:
+    if form.text("extra") != MASK:
         form.object("extra")
+    typed = {field: edit.line(field) for field in _LINES} | {field: edit.text(field) for field in _TEXTS}
     changes: dict[str, Any] = {
-        name: form.text(name) or None for name in ("description", "host", "schema", "login", "extra")
+        field: text if text.strip() else None for field, text in typed.items() if text != edit.shown[field]
     }
-    password = form.raw("password") or (None if form.flag("no_password") else current.password)
-    return changes | {"conn_type": form.needed("conn_type"), "port": port, "password": password}
+    if conn_id:
+        spec = guarded_values.edited_connection(view.visit, conn_id, changes)
+    else:
+        spec = ConnectionSpec(conn_id=name, **changes)
+    if form.raw("password") or form.flag("no_password"):
+        spec = replace(spec, password=form.raw("password") or None)
+    return replace(spec, port=port)

@@ -10,13 +10,15 @@ from windward.model.phrases import Phrase
 from windward.protocol.commands import SetMany
 from windward.protocol.requests import SetVariable
 from windward.secrets import files
-from windward.store import vault
+from windward.store import etags, vault
 from windward.web import guarded_values
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
-from windward.web.pages.forms import FieldError
+from windward.web.pages.edits import Edit
+from windward.web.pages.forms import FieldError, marking
 from windward.web.pages.paging import window
 from windward.web.pages.view import GET_AND_POST, Viewing, routes
+from windward.web.visit import Visit
 
 router = routes()
 
@@ -55,21 +57,28 @@ def variables(view: Viewing) -> Response:
 @needs(Right.OPERATE)
 def edit(view: Viewing) -> Response:
     form, visit, key = view.form, view.visit, view.form.raw("id")
-    current = (guarded_values.variable(visit, key) or "") if key else ""
+    descriptions = vault.variable_descriptions(visit.tx)
+    edit = Edit(form, None, {})
+    if key in descriptions or (key and not form.posted):
+        shown = {"value": guarded_values.variable(visit, key), "description": view.masked(descriptions[key])}
+        edit = Edit(form, etags.of_variable(visit.tx, key), shown)
     with form.attempt():
         if form.confirms():
-            # A text area changes line ends, so a value that looks the same is left as it is.
-            given = None if form.raw("value") == current.replace("\r\n", "\n") else form.raw("value")
-            name, value = (
-                (key, guarded_values.edited_variable(visit, key, given))
-                if key
-                else (form.needed("name"), form.raw("value"))
-            )
-            visit.send(SetVariable(name, value, form.text("description"), expect="existing" if key else "new"))
-            return view.done(Phrase("Saved {name}.", name=name))
-    return view.page(
-        "sheets/variable.html", current=current, description=vault.variable_descriptions(visit.tx).get(key) or ""
-    )
+            if key:
+                command = _changed(visit, edit, key, descriptions.get(key))
+            else:
+                command = SetVariable(form.needed("name"), edit.text("value"), edit.text("description"), expect="new")
+            visit.send(command)
+            return view.done(Phrase("Saved {name}.", name=command.key))
+    return view.page("sheets/variable.html", edit=edit)
+
+
+def _changed(visit: Visit, edit: Edit, key: str, description: str | None) -> SetVariable:
+    etag, typed = edit.checked_etag(), edit.text("value")
+    with marking("value"):
+        value = guarded_values.edited_variable(visit, key, None if typed == edit.shown["value"] else typed)
+    edited = edit.unmasked("description", description)
+    return SetVariable(key, value, None if edited == (description or "") else edited, etag=etag)
 
 
 @router.api_route("/admin/variables/delete", methods=GET_AND_POST)

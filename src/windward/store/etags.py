@@ -1,0 +1,52 @@
+"""Entity tags: each names one version of a Variable, connection, pool, user or note.
+
+An edit carries the tag of the version that it started from, and the transaction that writes it compares that with the
+current tag. Tags are sent to browsers, so they are keyed hashes, and cover a secret only as its ciphertext or its
+salted hash. A tag cannot be used to check a guess of a secret.
+"""
+
+import msgspec
+import sqlalchemy as sa
+
+from windward.model.errors import ChangedError
+from windward.model.phrases import Phrase
+from windward.model.records import Pool
+from windward.store.columns import cipher_of
+from windward.store.database import Transaction
+from windward.store.schema import account, connection, variable
+
+
+def of_variable(tx: Transaction, key: str) -> str:
+    return _of_row(tx, sa.select(variable).where(variable.c.key == key))
+
+
+def of_connection(tx: Transaction, conn_id: str) -> str:
+    return _of_row(tx, sa.select(connection).where(connection.c.conn_id == conn_id))
+
+
+def of_user(tx: Transaction, username: str) -> str:
+    """Return the user's tag, which a login does not change."""
+    columns = (account.c.password_hash, account.c.roles, account.c.email)
+    return _of_row(tx, sa.select(*columns).where(account.c.username == username))
+
+
+def of_pool(tx: Transaction, pool: Pool | None) -> str:
+    return _tag(tx, pool)
+
+
+def of_note(tx: Transaction, note: str | None) -> str:
+    return _tag(tx, note or "")
+
+
+def check(expected: str, current: str) -> None:
+    """Refuse an edit that started from another version."""
+    if expected != current:
+        raise ChangedError(Phrase("Someone changed this while you were editing it, so nothing was saved."))
+
+
+def _of_row(tx: Transaction, query: sa.Select) -> str:  # type: ignore[type-arg]
+    return _tag(tx, [tuple(row) for row in tx.execute(query)])
+
+
+def _tag(tx: Transaction, content: object) -> str:
+    return cipher_of(tx).keyed_hash(msgspec.msgpack.encode(content))
