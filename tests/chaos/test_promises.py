@@ -54,7 +54,7 @@ BUGS = {
     ),
     "slots in use are forgotten at a restart": (
         restore._restore_run,
-        "tasks.hold_slots(step, task)",
+        "step.state.limits.update(task)",
         "pass",
         " holds|a reload changes nothing",
     ),

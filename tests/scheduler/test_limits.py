@@ -31,7 +31,7 @@ def test_a_task_waits_for_a_missing_pool_then_for_room_in_it(sim):
 
     sim.wait(seconds=1)
     sim.ask(SetPool("db", 3))
-    assert (sim.launched, sim.why(dag, "t1")) == (["t0"], "pool db is full (3 slots)")
+    assert (sim.launched, sim.why(dag, "t1")) == (["t0"], "needs 2 slots, 1 of 3 are free in pool db")
 
 
 def test_slots_stay_taken_across_a_restart(sim):

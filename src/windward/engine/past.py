@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from windward.engine.run import ActiveRun
 from windward.engine.task import Task
+from windward.model.reasons import Why
 from windward.model.records import Run
-from windward.model.states import GOOD, TaskState
+from windward.model.states import GOOD, SUSPENDED, TaskState
+from windward.model.waits import Covering, Watching
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,21 @@ def obstacle(task: Task, past: Past) -> str | None:
     if spec.task_id not in past.states:
         return None if spec.ignore_first_depends_on_past and not past.ran_before else spec.task_id
     return next((each for each in watched_by(task) if not GOOD.issuperset(past.states.get(each, ()))), None)
+
+
+def only_waits_for_other_runs(run: ActiveRun) -> bool:
+    """Return whether the run can do nothing until another run of its DAG goes on."""
+    is_waiting = False
+    for task in run.unfinished:
+        if _waits_for_own_dag(task):
+            is_waiting = True
+        elif task.state is not TaskState.NONE:
+            return False
+    return is_waiting
+
+
+def _waits_for_own_dag(task: Task) -> bool:
+    if task.state in SUSPENDED and task.wait:
+        awaited = task.wait.awaited
+        return isinstance(awaited, Watching | Covering) and awaited.dag_id == task.run.record.dag_id
+    return task.record.reason is not None and task.record.reason.why is Why.PREVIOUS_RUN

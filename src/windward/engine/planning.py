@@ -147,6 +147,20 @@ def covers(run: Run, dag: Dag, task: TaskSpec) -> bool:
     )
 
 
+def why_no_tasks(run: Run, dag: Dag, graph: Graph) -> Reason | None:
+    """Return why the run has none of the DAG's tasks, or None if it has some."""
+    tasks, timing, date = graph.spec.tasks, dag.spec.timing, run.logical_date
+    if not tasks or not date or any(covers(run, dag, task) for task in tasks):
+        return None
+    first_start = min(task.start or timing.start or date for task in tasks)
+    last_end = max(task.end or timing.end or date for task in tasks)
+    if date < first_start:
+        return Reason(Why.BEFORE_START_DATE, until=first_start)
+    if date > last_end:
+        return Reason(Why.AFTER_END_DATE, until=last_end)
+    return Reason(Why.NO_TASKS)
+
+
 def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     def indexes(task: TaskSpec) -> Sequence[int]:
         """A task that is mapped over what the file itself holds is expanded from the start."""
@@ -180,6 +194,11 @@ def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: d
             Reason(Why.BACKFILL_FULL, limit=backfill.max_active_runs) if running >= backfill.max_active_runs else None
         )
     return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs) if running >= dag.spec.max_active_runs else None
+
+
+def start_order(run: Run) -> tuple[datetime, int]:
+    """Return the key by which a DAG's queued runs are started."""
+    return run.logical_date or run.run_after, run.id
 
 
 def due_at(run: Run) -> datetime:

@@ -76,6 +76,13 @@ class ActiveRun:
         turn.changes.update(self.record, state=RunState.RUNNING, reason=None, started_at=turn.now)
         self.carry_on(turn)
 
+    def make_way(self, turn: Turn, reason: Reason) -> None:
+        """Queue a running run again, so that an earlier one can start. It must have no task at work."""
+        turn.changes.update(self.record, state=RunState.QUEUED, reason=reason, started_at=None)
+        for task in self.unfinished:
+            if task.state is TaskState.NONE:
+                task.explain(turn, Reason(Why.RUN_QUEUED))
+
     def carry_on(self, turn: Turn) -> None:
         """Look at every unfinished task: at the start, after a clear, and when the run is read back."""
         alerts.set_alarm(turn, self)
@@ -115,7 +122,9 @@ class ActiveRun:
             waiting.check(turn, task)
         if task.state not in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):
             return
-        if (not_before := task.record.not_before) and not_before > turn.now:
+        if self.record.state is RunState.QUEUED:  # Its wait ended after the run had made way.
+            task.explain(turn, Reason(Why.RUN_QUEUED))
+        elif (not_before := task.record.not_before) and not_before > turn.now:
             task.explain(turn, Reason(Why.RETRY, until=not_before))
             turn.alarms.append((not_before, task))
         elif task.launch:

@@ -29,6 +29,7 @@ class Why(StrEnum):
     LOW_DISK = "low_disk"
     PARALLELISM = "parallelism"
     POOL_FULL = "pool_full"
+    POOL_RESERVED = "pool_reserved"
     POOL_MISSING = "pool_missing"
     POOL_TOO_SMALL = "pool_too_small"
     MAX_ACTIVE_TASKS = "max_active_tasks"
@@ -66,6 +67,8 @@ class Why(StrEnum):
     RUN_TIMEOUT = "run_timeout"
     DEADLOCK = "deadlock"
     NO_TASKS = "no_tasks"
+    BEFORE_START_DATE = "before_start_date"
+    AFTER_END_DATE = "after_end_date"
     UNREADABLE = "unreadable"
 
 
@@ -106,6 +109,7 @@ SENTENCES = {
     Why.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
     Why.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
     Why.POOL_FULL: "pool {subject} is full ({limit} slots)",
+    Why.POOL_RESERVED: "the free slots of pool {subject} are kept for a task that goes before this backfill",
     Why.POOL_MISSING: "pool {subject} does not exist",
     Why.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
     Why.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
@@ -141,7 +145,9 @@ SENTENCES = {
     Why.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
     Why.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",
     Why.DEADLOCK: "no task can ever start: {subject} waits for a task that is not in this run",
-    Why.NO_TASKS: "no task's start_date and end_date cover this run's logical date",
+    Why.NO_TASKS: "no task will run, since no task's start_date and end_date cover the logical date",
+    Why.BEFORE_START_DATE: "no task will run, since the logical date is before the start_date of {until}",
+    Why.AFTER_END_DATE: "no task will run, since the logical date is after the end_date of {until}",
     Why.UNREADABLE: "the stored run cannot be read: {detail}",
 }
 
@@ -154,9 +160,19 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     until: datetime | None = None
     #: Of a sensor that sleeps: its last poke.
     since: datetime | None = None
+    #: Of a pool that has too little room for the task: its free slots.
+    free: int = 0
 
     @property
     def phrase(self) -> Phrase:
+        if self.free:
+            return Phrase(
+                "needs {wanted} slots, {free} of {limit} are free in pool {subject}",
+                wanted=self.detail,
+                free=self.free,
+                limit=self.limit,
+                subject=self.subject,
+            )
         return Phrase(SENTENCES[self.why], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
 
     @property

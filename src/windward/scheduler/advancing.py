@@ -51,6 +51,7 @@ def advance(step: Step) -> None:
     state.untended |= step.to_tend
     waits.review(step)
     follow_up(step)
+    runs.review_later_runs(step)
     tasks.launch_ready(step)
     callbacks.launch_owed(step)
     waits.start_triggers(step)
@@ -68,7 +69,7 @@ def follow_up(step: Step) -> None:
         for wait in _drain(turn.dropped_waits):
             waits.forget(step, wait)
         for task in _drain(turn.abandoned):
-            tasks.hold_slots(step, task)
+            state.limits.update(task)
         for task in _drain(turn.ready):
             state.queue.add(task)
         for task in _drain(turn.settled):

@@ -6,7 +6,7 @@ from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
 from windward.model.records import HELD, Callback, Launch, Lease, Run
 from windward.model.states import ACTIVE, RunState
-from windward.scheduler.handlers import callbacks, dispatch, gates, tasks, waits
+from windward.scheduler.handlers import callbacks, dispatch, gates, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
 from windward.store.database import Transaction
@@ -54,7 +54,7 @@ def _restore_run(step: Step, record: Run) -> None:
     for task in run:
         if task.launch:
             step.state.launches[task.launch.id] = task
-        tasks.hold_slots(step, task)
+        step.state.limits.update(task)
         waits.take_up(step, task)
     if record.state in ACTIVE:
         step.state.active[record.dag_id][record.id] = run

@@ -53,6 +53,8 @@ class State:
         self.pending: dict[str, list[Delivery]] = defaultdict(list)
         #: For each DAG, the tasks that wait for a (run, task) of the past.
         self.held_by_past: dict[str, dict[tuple[int, str], list[Task]]] = defaultdict(dict)
+        #: For each DAG, the running runs that keep an earlier one queued, and make way once they only wait.
+        self.later_runs: dict[str, list[ActiveRun]] = {}
         self.waits: dict[str, Task] = {}
         #: The waits that watch each run, which they name by its DAG and its id or logical date.
         self.watchings: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)

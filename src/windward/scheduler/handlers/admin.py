@@ -107,6 +107,7 @@ def _apply(step: Step, change: Change) -> None:
                     name=name, slots=slots, description=description, include_deferred=change.include_deferred
                 )
                 step.changes.add(pools[name])
+            step.state.limits.update_all(lambda task: task.spec.pool == name)
 
 
 def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:

@@ -136,6 +136,8 @@ def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialec
         dag, path=news.loaded.path, spec=new, graph=graph, dialect_reason=choice.reason, problem=None, removed_at=None
     )
     step.state.index(dag)
+    if old.max_active_tasks != new.max_active_tasks:
+        step.state.limits.update_all(lambda task: task.run.record.dag_id == dag.dag_id)
     if old.timing != new.timing or had_problem:
         runs.plan_next(step, dag)
     if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "gates")):

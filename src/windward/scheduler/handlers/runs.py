@@ -1,13 +1,12 @@
 """Makes runs, starts them, and clears up after them."""
 
 import logging
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from windward import timetables
-from windward.engine import planning
+from windward.engine import past, planning
 from windward.engine.run import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
@@ -66,28 +65,82 @@ def tend(step: Step, dag: Dag) -> None:
             step.changes.update(dag, problem=str(error))
             step.actions.loads.add(dag.path)
     backfills.tend(step, dag)
-    active, backfill = step.state.active[dag.dag_id].values(), step.state.backfills.get(dag.dag_id)
-    running = Counter(
-        planning.belongs_to(run.record, backfill) for run in active if run.record.state is RunState.RUNNING
-    )
-    now = _END_OF_TIME if step.role is Role.TEST else step.now
-    queued = [run for run in active if run.record.state is RunState.QUEUED]
-    for run in sorted(queued, key=lambda run: (run.record.logical_date or run.record.run_after, run.record.id)):
-        in_backfill = planning.belongs_to(run.record, backfill)
-        if reason := planning.obstacle(run.record, dag, backfill, running[in_backfill], now):
-            step.changes.update(run.record, reason=reason)
-            wake_at.append(reason.until)
-        else:
-            run.start(step.turn)
-            running[in_backfill] += 1
+    wake_at += _start_queued_runs(step, dag)
     if when := min(filter(None, wake_at), default=None):
         step.state.alarms.set(dag.dag_id, when)
+
+
+def review_later_runs(step: Step) -> None:
+    """Tend each DAG in which a run that keeps an earlier one queued has come to a halt."""
+    for dag_id, later in step.state.later_runs.items():
+        if any(map(past.only_waits_for_other_runs, later)):
+            step.state.untended[dag_id] = None
+
+
+def _start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
+    """Start the runs that may start, oldest first, and return the times at which others are due."""
+    backfill = step.state.backfills.get(dag.dag_id)
+    active = sorted(step.state.active[dag.dag_id].values(), key=lambda run: planning.start_order(run.record))
+    # A backfill's runs and the others each have their own max_active_runs.
+    running: dict[bool, list[ActiveRun]] = {False: [], True: []}
+    for run in active:
+        if run.record.state is RunState.RUNNING:
+            running[planning.belongs_to(run.record, backfill)].append(run)
+    now = _END_OF_TIME if step.role is Role.TEST else step.now
+    due_times: list[datetime] = []
+    is_full = {False: False, True: False}
+    step.state.later_runs.pop(dag.dag_id, None)
+    for run in [run for run in active if run.record.state is RunState.QUEUED]:
+        in_backfill = planning.belongs_to(run.record, backfill)
+        peers = running[in_backfill]
+        reason = planning.obstacle(run.record, dag, backfill, len(peers), now)
+        if reason and reason.why in (Why.MAX_ACTIVE_RUNS, Why.BACKFILL_FULL) and not is_full[in_backfill]:
+            if _make_room(step, run, peers, reason):
+                reason = None
+            else:
+                is_full[in_backfill] = True
+        if not reason:
+            run.start(step.turn)
+            peers.append(run)
+            continue
+        step.changes.update(run.record, reason=reason)
+        if reason.until:
+            due_times.append(reason.until)
+    return due_times
+
+
+def _make_room(step: Step, run: ActiveRun, running: list[ActiveRun], at_limit: Reason) -> bool:
+    """Queue later runs that only wait, and take them out of `running`, if that lets `run` start.
+
+    Otherwise a run that is cleared would wait for a place which is held by a run that depends on it.
+    """
+    assert at_limit.limit is not None
+    place = planning.start_order(run.record)
+    waiting, working = [], []
+    for other in running:
+        if planning.start_order(other.record) < place:
+            continue
+        if past.only_waits_for_other_runs(other):
+            waiting.append(other)
+        else:
+            working.append(other)
+    needed = len(running) - at_limit.limit + 1
+    if len(waiting) < needed:
+        if working:
+            step.state.later_runs.setdefault(run.record.dag_id, []).extend(working)
+        return False
+    for other in waiting[-needed:]:
+        other.make_way(step.turn, at_limit)
+        running.remove(other)
+    return True
 
 
 def ended(step: Step, run: ActiveRun) -> None:
     dag = step.state.dags[run.record.dag_id]
     step.state.active[dag.dag_id].pop(run.record.id, None)
     step.state.alarms.cancel(run)
+    if not run.families and run.record.state is RunState.SUCCESS:  # Only the DAG knows which of its dates is why.
+        step.changes.update(run.record, reason=planning.why_no_tasks(run.record, dag, run.graph) or run.record.reason)
     step.state.previous_successes.pop(dag.dag_id, None)
     step.tend(dag.dag_id)
     step.actions.notices.append(RunEnded(run.record))

@@ -12,7 +12,7 @@ from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
 from windward.model.records import Run
-from windward.model.states import TaskState
+from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo, RunTask
 from windward.protocol.reports import (
     DISOWNED,
@@ -66,7 +66,7 @@ def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
         return None
     step.changes.update(lease, holder=bid.holder)
     task.explain(step.turn, Reason(Why.STARTING))
-    hold_slots(step, task)
+    step.state.limits.update(task)
     dispatch.tell_executor(step, task, lease)
     dag = step.state.dags[task.run.record.dag_id]
     return _job(step, task, *_about(step, task.run.record)), Needs.of(step.state.files[dag.path], dag.spec)
@@ -75,7 +75,7 @@ def claimed(step: Step, bid: Claim) -> tuple[RunTask, Needs] | None:
 def delayed(step: Step, report: Delayed) -> None:
     if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
         task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
-        hold_slots(step, task)
+        step.state.limits.update(task)
 
 
 def recalled(step: Step, recall: Recalled) -> None:
@@ -107,7 +107,7 @@ def dozing(step: Step, report: Dozing) -> None:
         if reason and report.interval and report.interval >= LEAST_POKE_REPORTED:
             reason = replace(reason, since=step.now, until=step.now + report.interval)
         task.explain(step.turn, reason)
-        hold_slots(step, task)
+        step.state.limits.update(task)
 
 
 def suspended(step: Step, report: Suspended) -> None:
@@ -118,18 +118,6 @@ def suspended(step: Step, report: Suspended) -> None:
     close(step, report.launch)
     if task:
         waits.take_up(step, task)
-
-
-def hold_slots(step: Step, task: Task) -> None:
-    """Have the task hold what its state calls for."""
-    limits, reason = step.state.limits, task.record.reason
-    if task.launch:
-        why = reason.why if reason else None
-        limits.take(task, asleep=why is Why.ASLEEP, stranded=why is Why.NO_WORKER)
-    elif task.wait and task.wait.keeps_place:
-        limits.take(task, asleep=True)
-    else:
-        limits.release(task)
 
 
 def push_xcom(step: Step, request: PushXCom) -> None:
@@ -180,6 +168,8 @@ def consult_past(step: Step, task: Task) -> None:
     if task.state is not TaskState.NONE or task.past_allows or task not in task.run.unfinished:
         return
     run, task_id = task.run.record, task.spec.task_id
+    if run.state is not RunState.RUNNING:  # It has made way for an earlier run, and asks again when it restarts.
+        return
     scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
     previous = runs.previous(step.flushed(), run, scheduled_only=scheduled_only) if run.logical_date else None
     if previous:
@@ -221,7 +211,7 @@ def close(step: Step, launch: str) -> None:
     dispatch.end(step, launch)
     if task := step.state.launches.pop(launch, None):
         attempts.close(step.turn, task)
-        hold_slots(step, task)
+        step.state.limits.update(task)
 
 
 def _writable_by(step: Step, launch: str) -> Task:

@@ -1,16 +1,19 @@
-"""Which tasks take up a pool's slots, and which wait for them."""
+"""Which tasks take up a pool's slots or count under another limit, and which wait for a pool."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from windward.engine.limits import counts_sleepers
+from windward.engine import limits
 from windward.model.reasons import Why
-from windward.model.records import Pool, Run, TaskInstance
+from windward.model.records import Dag, Launch, Pool, Run, TaskInstance, TaskKey
 from windward.model.states import SUSPENDED, TaskState
-from windward.scheduler.reading import graphs
-from windward.store import runs
+from windward.scheduler.reading import graphs, queries
+from windward.store import records, runs
 from windward.store.database import Transaction
+
+_WAITS_FOR_POOL = (Why.POOL_FULL, Why.POOL_TOO_SMALL, Why.POOL_RESERVED)
 
 
 @dataclass
@@ -22,24 +25,54 @@ class Usage:
     slots: Counter[TaskState] = field(default_factory=Counter)
 
 
-def holders(tx: Transaction) -> list[tuple[Run, TaskInstance, str]]:
-    """The tasks that take up room, each with its pool."""
-    return [(run, task, graphs.named(tx, run.graph).tasks[task.task_id].pool) for run, task in runs.holding_places(tx)]
+class Holder(NamedTuple):
+    run: Run
+    task: TaskInstance
+    #: How much of each limit it uses, as the scheduler counts.
+    claims: dict[Hashable, int]
+
+
+def holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[Holder]:
+    """Return the tasks that take up room."""
+    launched = {TaskKey(launch.run, launch.task_id, launch.map_index) for launch in records.fetch(tx, Launch)}
+    dags: dict[str, Dag] = {}
+    found = []
+    for run, task in runs.holding_places(tx):
+        if run.dag_id not in dags:
+            dags[run.dag_id] = queries.dag(tx, run.dag_id)
+        spec = graphs.named(tx, run.graph).tasks[task.task_id]
+        # Those with no launch are here because they keep their place.
+        activity = limits.activity_of(task, has_launch=task.key in launched, keeps_place=True)
+        assert activity
+        found.append(Holder(run, task, limits.claims_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool))))
+    return found
+
+
+def in_the_way_of(tx: Transaction, run: Run, task: TaskInstance) -> list[Holder]:
+    """Return the tasks that use up the limit which a scheduled task waits for."""
+    key = limits.limit_key(task.reason, run, task.task_id) if task.reason else None
+    if not key:
+        return []
+    pools = {pool.name: pool for pool in records.fetch(tx, Pool)}
+    return [holder for holder in holders(tx, pools) if key in holder.claims]
 
 
 def of_pools(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, Usage]:
+    """Return the usage of each pool, by its name."""
     usage: defaultdict[str, Usage] = defaultdict(Usage)
-    holding = {task.key: (run, task) for run, task in runs.holding_places(tx)}
-    others = runs.tasks_in(tx, [TaskState.SCHEDULED, *SUSPENDED])
-    for run, task in (holding | {task.key: (run, task) for run, task in others}).values():
+    found = {holder.task.key: holder for holder in holders(tx, pools)}
+    for run, task in runs.tasks_in(tx, [TaskState.SCHEDULED, *SUSPENDED]):
+        found.setdefault(task.key, Holder(run, task, {}))
+    for run, task, claims in found.values():
         spec = graphs.named(tx, run.graph).tasks[task.task_id]
-        pool = usage[spec.pool]
-        pool.slots[task.state] += spec.pool_slots
-        asleep = task.state in SUSPENDED or (task.state is TaskState.RUNNING and task.reason)
-        if task.key in holding and (not asleep or counts_sleepers(spec.pool, pools.get(spec.pool))):
+        pool, held = usage[spec.pool], claims.get(limits.pool_key(spec.pool), 0)
+        # As in Airflow's API, the running and queued slots are a part of the occupied ones.
+        if held or task.state not in (TaskState.RUNNING, TaskState.QUEUED):
+            pool.slots[task.state] += spec.pool_slots
+        if held:
             pool.holders.append((run, task))
-            pool.occupied += spec.pool_slots
-        elif task.reason and task.reason.why in (Why.POOL_FULL, Why.POOL_TOO_SMALL):
+            pool.occupied += held
+        elif task.reason and task.reason.why in _WAITS_FOR_POOL:
             pool.waiters.append((run, task))
     return usage
 

@@ -238,29 +238,12 @@ class _Chain:
         )
 
     def _in_the_way(self, run: Run, task: TaskInstance) -> list[str]:
-        if not (reason := task.reason) or task.state is not TaskState.SCHEDULED:
+        if task.state is not TaskState.SCHEDULED:
             return []
-        found: list[str] = []
-        for other_run, other, pool in occupancy.holders(self._tx):
-            same_dag = other_run.dag_id == run.dag_id
-            counts = {
-                Why.POOL_FULL: pool == reason.subject,
-                Why.PARALLELISM: not other.reason
-                or other.reason.why in (Why.STARTING, Why.OFFERED, Why.POD, Why.POD_STUCK, Why.NO_CLUSTER),
-                Why.MAX_ACTIVE_TASKS: same_dag
-                and (run.dialect.rules.max_active_tasks_spans_runs or other.run == run.id),
-                Why.MAX_ACTIVE_TIS_PER_DAG: same_dag and other.task_id == task.task_id,
-                Why.MAX_ACTIVE_TIS_PER_DAGRUN: other.key[:2] == task.key[:2],
-            }
-            if counts.get(reason.why):
-                found.append(
-                    Phrase(
-                        "held by {task} in {run}",
-                        task=f"{other_run.dag_id}.{wording.task_name(other)}",
-                        run=other_run.run_id,
-                    )
-                )
-        return found
+        return [
+            Phrase("held by {task} in {run}", task=f"{other.dag_id}.{wording.task_name(holder)}", run=other.run_id)
+            for other, holder, _ in occupancy.in_the_way_of(self._tx, run, task)
+        ]
 
 
 def _when_next(tx: Transaction, dag: Dag) -> Cause:
