@@ -55,10 +55,10 @@ class Simulation:
         for message in self._files.values():
             self.send(message)
 
-    def load(self, *made, path="/dags/a.py"):
+    def load(self, *made, path="/dags/a.py", noticed_at=None):
         found = [LoadedDag(dag_id=dag.dag_id, readings={dag.dialect: describe(dag)}) for dag in made]
         marks = Marks(Mark(made[0].dialect, "a test", path, 1)) if made else Marks()
-        self._files[path] = FileLoaded(Loaded(path=path, marks=marks, dags=found))
+        self._files[path] = FileLoaded(Loaded(path=path, marks=marks, dags=found), noticed_at=noticed_at)
         self.send(self._files[path])
 
     def trigger(self, dag, conf=None, **options):

@@ -20,6 +20,8 @@ from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
 SLOW_LOAD_SECONDS = 0.5
 #: A folder with no files at all is more likely in the middle of a deploy than meant to be empty.
 EMPTY_FOLDER_SECONDS = 120
+#: A load that fails is tried again after the first of these, and after twice as long each time, up to a limit.
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, MAX_RETRY_SECONDS_AFTER_TIMEOUT = 2, 30, 120
 
 
 @dataclass
@@ -31,14 +33,24 @@ class File:
     #: How many DAGs and tasks it had when it last loaded.
     size: int = 0
     loaded_at: float | None = None
+    #: How many of its loads in a row have failed.
+    failures: int = 0
     noticed_at: datetime | None = None
     loading: asyncio.Task[None] | None = None
     #: What changed during the load in progress, whose own dependencies are not known yet.
     changed_meanwhile: set[str] = field(default_factory=set)
 
     @property
-    def worth_retrying(self) -> bool:
-        return self.error is not None and self.error.kind != IMPORT_TIMEOUT
+    def timed_out(self) -> bool:
+        return self.error is not None and self.error.kind == IMPORT_TIMEOUT
+
+    @property
+    def retry_delay(self) -> float:
+        """Return the seconds to wait after a failed load. A file that never had DAGs holds up no run."""
+        longest = MAX_RETRY_SECONDS_AFTER_TIMEOUT if self.timed_out else MAX_RETRY_SECONDS
+        if not (self.has_dags or self.timed_out):
+            return longest
+        return min(FIRST_RETRY_SECONDS * 2.0 ** min(self.failures - 1, 16), longest)
 
     def abandon_load(self) -> None:
         if self.loading:
@@ -104,6 +116,23 @@ class Folder:
     def request(self, path: str) -> None:
         """Load a file for the scheduler. Before the first scan that is needless: it loads them all."""
         if self._stamps:
+            self.load(path)
+
+    def retry_failed(self) -> None:
+        """Load again the files whose last load failed, once their delay is over.
+
+        Only a few that timed out are tried at once, since stuck files must leave room for the loads of the others.
+        """
+        failed = {path: file for path, file in self.files.items() if file.failures}
+        room = self._settings.scheduler.parsing_processes
+        room -= sum(1 for file in failed.values() if file.timed_out and file.loading)
+        for path, file in sorted(failed.items(), key=lambda item: (item[1].failures, item[1].loaded_at)):
+            if file.loading or not self.is_older_than(path, file.retry_delay):
+                continue
+            if file.timed_out:
+                if room <= 0:
+                    continue
+                room -= 1
             self.load(path)
 
     def is_older_than(self, path: str, seconds: float) -> bool:
@@ -186,7 +215,7 @@ class Folder:
                 continue
             if file.loading:
                 file.changed_meanwhile |= changed
-            elif not changed.isdisjoint(file.depends_on) or (new_code and file.worth_retrying):
+            elif not changed.isdisjoint(file.depends_on) or (new_code and file.error and not file.timed_out):
                 file.noticed_at = datetime.now(UTC)
                 self.load(path)
 
@@ -204,6 +233,7 @@ class Folder:
             file.marks = loaded.marks
             self._neighbours = dialects_among(each.marks for each in self.files.values())
         file.error, file.loaded_at = loaded.error, time.monotonic()
+        file.failures = file.failures + 1 if loaded.error else 0
         file.has_dags = bool(loaded.dags) or (file.has_dags and bool(loaded.error))
         await self._report(FileLoaded(loaded, self._neighbours, file.noticed_at))
         file.loading = file.noticed_at = None

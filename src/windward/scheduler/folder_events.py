@@ -30,6 +30,7 @@ async def watch(folder: Folder, settings: Settings) -> None:
                 # Not `wait_for`, which on Python 3.11 loses a cancellation that comes together with the hint.
                 async with asyncio.timeout(POLL_SECONDS):
                     await hint.wait()
+            folder.retry_failed()
             if hint.is_set() or folder.changed_unwatched() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
                 hint.clear()
                 scanned_at = time.monotonic()
@@ -42,25 +43,49 @@ async def watch(folder: Folder, settings: Settings) -> None:
 
 
 async def _listen(path: Path, hint: asyncio.Event) -> None:
+    recursive = True
     while True:
-        # A deploy may swap the whole folder, or the link to it, and a watch stays with the old one.
-        watched = _identity(path)
         try:
-            events = watchfiles.awatch(
-                path, debounce=500, step=50, rust_timeout=1000 * POLL_SECONDS, yield_on_timeout=True, watch_filter=None
-            )
-            async with contextlib.aclosing(events):
-                first = True
-                async for changes in events:
-                    if changes or first:  # The first time, for what was saved before the watch began.
-                        hint.set()
-                    first = False
-                    if _identity(path) != watched:
-                        break
+            await _pass_on_events(path, hint, recursive=recursive)
+        except* PermissionError:
+            # A recursive watch stops at the first subfolder that it cannot read, such as lost+found.
+            if not recursive:
+                await asyncio.sleep(POLL_SECONDS)
+            recursive = False
         # The folder is away, the system has no watches left, or a file's name is not text.
         except* (OSError, RuntimeError):
             await asyncio.sleep(POLL_SECONDS)
         hint.set()
+
+
+async def _pass_on_events(path: Path, hint: asyncio.Event, *, recursive: bool) -> None:
+    """Set `hint` at each change, and return when the watch has to be set up again."""
+    # A deploy may swap the whole folder, or the link to it, and a watch stays with the old one.
+    watched = _identity(path)
+    subfolders = [] if recursive else await asyncio.to_thread(_readable_subfolders, path)
+    events = watchfiles.awatch(
+        path,
+        *subfolders,
+        recursive=recursive,
+        debounce=500,
+        step=50,
+        rust_timeout=1000 * POLL_SECONDS,
+        yield_on_timeout=True,
+        watch_filter=None,
+    )
+    async with contextlib.aclosing(events):
+        first = True
+        async for changes in events:
+            if changes or first:  # The first time, for what was saved before the watch began.
+                hint.set()
+            first = False
+            has_new_folder = not recursive and any(os.path.isdir(changed) for _, changed in changes)
+            if has_new_folder or _identity(path) != watched:
+                return
+
+
+def _readable_subfolders(path: Path) -> list[str]:
+    return [folder for folder, _, _ in os.walk(path)][1:]
 
 
 async def _refresh(folder: Folder, settings: Settings) -> None:
@@ -68,10 +93,8 @@ async def _refresh(folder: Folder, settings: Settings) -> None:
     every = settings.scheduler.dag_dir_list_interval
     while True:
         await asyncio.sleep(min(every, 30) / 6)
-        for path, file in list(folder.files.items()):
-            if folder.is_older_than(path, min(every, 30) if file.worth_retrying else every) and (
-                load := folder.load(path)
-            ):
+        for path in list(folder.files):
+            if folder.is_older_than(path, every) and (load := folder.load(path)):
                 await asyncio.wait([load], timeout=1)  # One at a time, leaving room for a file that was just saved.
 
 

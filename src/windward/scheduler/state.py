@@ -1,6 +1,7 @@
 """What the scheduler keeps in memory. All of it can be read back from the store."""
 
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from datetime import datetime
 from weakref import WeakValueDictionary
 
@@ -19,6 +20,14 @@ from windward.scheduler.reading.queries import pools_of, unknown_dag
 from windward.settings import Settings
 from windward.store import backfills, code, dags, ownership, records
 from windward.store.database import Transaction
+
+
+@dataclass
+class LoadDelay:
+    """A stretch of time in which a DAG got no runs because its file had yet to load."""
+
+    since: datetime
+    until: datetime | None = None
 
 
 class State:
@@ -44,6 +53,7 @@ class State:
         self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
         #: DAGs that were due for tending in a step that had too many.
         self.untended: dict[str, None] = {}
+        self.load_delays: dict[str, LoadDelay] = {}
         self.leases = {each.id: each for each in records.fetch(tx, Lease)}
         #: Launches that were stopped while they were still on offer, and so have no process to wait for.
         self.withdrawn = [each.id for each in self.leases.values() if each.stop and not each.holder]

@@ -7,7 +7,7 @@ from windward.model.ids import digest
 from windward.model.reasons import AWAITS_CUT_OVER
 from windward.model.records import Dag, DagFile
 from windward.protocol.jobs import Described, LoadedDag
-from windward.scheduler.handlers import assets, gates, runs
+from windward.scheduler.handlers import assets, gates, load_delays, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
 from windward.scheduler.step import Step
 from windward.store import code, imports, versions
@@ -40,6 +40,7 @@ def file_loaded(step: Step, news: FileLoaded) -> None:
         if failure := failures.get(dag.dag_id, error):
             # The last good graph stays in force, and its work waits for a file that loads.
             step.changes.update(dag, problem=dag.problem if dag.removed_at else f"its file does not load ({failure})")
+            load_delays.load_failed(step, dag)
         elif dag.dag_id not in failures:
             _remove(step, dag, f"{loaded.path} no longer defines the DAG")
 
@@ -53,6 +54,7 @@ def file_gone(step: Step, news: FileGone) -> None:
 
 
 def _remove(step: Step, dag: Dag, why: str) -> None:
+    load_delays.forget(step, dag)
     if not dag.removed_at:
         step.changes.update(dag, removed_at=step.now, problem=why)
         step.actions.notices.append(DagChanged(dag, "removed"))
@@ -77,6 +79,8 @@ def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
     if not dag or dag.graph != graph or dag.problem or not _is_readable(step, graph):
         code.put_graph(step.tx, graph, reading.graph)
     if dag:
+        file = step.state.files.get(dag.path)
+        load_delays.load_succeeded(step, dag, file.error if file else None, was_edited=news.noticed_at is not None)
         _revise(step, dag, reading, graph, choice, news)
     else:
         dag = _create(step, loaded, reading, graph, choice, news)

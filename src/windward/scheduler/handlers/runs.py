@@ -15,7 +15,7 @@ from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
 from windward.protocol.jobs import RunInfo
-from windward.scheduler.handlers import assets, backfills, gates, partitions, tasks
+from windward.scheduler.handlers import assets, backfills, gates, load_delays, partitions, tasks
 from windward.scheduler.handlers.creation import create_run
 from windward.scheduler.messages import DagChanged, RunEnded
 from windward.scheduler.reading import queries
@@ -64,6 +64,8 @@ def tend(step: Step, dag: Dag) -> None:
         except WindwardError as error:
             step.changes.update(dag, problem=str(error))
             step.actions.loads.add(dag.path)
+    if dag.paused:
+        load_delays.forget(step, dag)
     backfills.tend(step, dag)
     wake_at += _start_queued_runs(step, dag)
     if when := min(filter(None, wake_at), default=None):
@@ -167,6 +169,7 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
             return None
         if _is_stale(step, dag):
             step.actions.loads.add(dag.path)
+            load_delays.load_requested(step, dag)
             return None
         if by_assets:
             _make_asset_run(step, dag)
@@ -209,7 +212,7 @@ def _next(step: Step, dag: Dag) -> Interval | None:
     if not planning.allows(dag, RunType.SCHEDULED):
         return None
     try:
-        return timetables.next_run(dag.spec.timing, dag.last_interval, step.now)
+        return load_delays.next_delayed(step, dag) or timetables.next_run(dag.spec.timing, dag.last_interval, step.now)
     except (ArithmeticError, ValueError, LookupError) as error:
         log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
         step.changes.update(dag, problem=f"its schedule cannot be followed ({error})")
