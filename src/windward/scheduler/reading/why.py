@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from urllib.parse import unquote
 
+from msgspec.structs import replace
+
 from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.failures import Failure
 from windward.model.phrases import Phrase
@@ -13,7 +15,17 @@ from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Reason, Why
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Awaited, Covering, Watching
-from windward.scheduler.reading import absences, coverage, occupancy, queries, why_assets, why_partitions, wording
+from windward.scheduler.reading import (
+    absences,
+    coverage,
+    graphs,
+    occupancy,
+    queries,
+    why_assets,
+    why_partitions,
+    wording,
+)
+from windward.scheduler.reading.upstream_paths import UpstreamPaths
 from windward.store import assets, dags, partitions, runs
 from windward.store.database import Transaction
 
@@ -115,8 +127,7 @@ class _Chain:
         by_key = {run.id: run for run in among}
         for whys in () if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
             for task in runs.waiting_because(self._tx, list(by_key), whys, _MAX_TRIED):
-                trial = _Chain(self._tx, on_trial=True).from_task(by_key[task.run], task)
-                if task.key not in self._seen and is_blocked(list(trial)):
+                if task.key not in self._seen and self._is_stuck(by_key[task.run], task):
                     return by_key[task.run], task
         return None
 
@@ -145,7 +156,11 @@ class _Chain:
             yield from self.from_task(run, task)
 
     def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
-        task: TaskInstance | None = first
+        *on_the_way, last = self._path_to_stuck(run, first)
+        for waiting, parent in zip(on_the_way, [*on_the_way, last][1:], strict=True):
+            self._seen.add(waiting.key)
+            yield self._cause(run, replace(waiting, reason=Reason(Why.UPSTREAM, parent.task_id)))
+        task: TaskInstance | None = last
         while task and task.key not in self._seen:  # A loop, since a chain of tasks can be thousands long.
             self._seen.add(task.key)
             yield self._cause(run, task)
@@ -157,6 +172,27 @@ class _Chain:
             task = runs.telling(
                 self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.why is Why.UPSTREAM
             )
+
+    def _path_to_stuck(self, run: Run, task: TaskInstance) -> list[TaskInstance]:
+        """Return the tasks from this one to an upstream task that will not go on by itself, or else only this one.
+
+        The engine names any unfinished parent, which may be running while another is stuck.
+        """
+        if not task.reason or task.reason.why is not Why.UPSTREAM or task.key in self._seen:
+            return [task]
+        paths = None
+        for whys in (NEED_A_PERSON,) if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
+            if not (candidates := runs.waiting_because(self._tx, [run.id], whys, _MAX_FOLLOWED)):
+                continue
+            paths = paths or UpstreamPaths(graphs.named(self._tx, run.graph), runs.tasks(self._tx, run.id), task)
+            upstream = [other for other in candidates if other in paths and other.key not in self._seen]
+            for other in upstream[:_MAX_TRIED]:
+                if self._is_stuck(run, other):
+                    return paths.path_to(other)
+        return [task]
+
+    def _is_stuck(self, run: Run, task: TaskInstance) -> bool:
+        return is_blocked(list(_Chain(self._tx, on_trial=True).from_task(run, task)))
 
     def _from_name(self, run: Run, task_id: str) -> Iterator[Cause]:
         if task := runs.telling(self._tx, run.id, task_id):
