@@ -2,14 +2,15 @@
 
 import html
 import re
+from datetime import UTC, datetime
 
 import pytest
 from reading import text_of
 
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.protocol.commands import Mark
-from windward.store import versions
+from windward.protocol.commands import Clear, Mark
+from windward.store import history, versions
 
 EDITED = """
 with DAG({dag_id!r}):
@@ -23,6 +24,7 @@ AFTER = {"second": "new_name", "command": "true", "edges": "second >> first >> l
 FILES = {
     **{f"{dag_id}.py": EDITED.format(dag_id=dag_id, **BEFORE) for dag_id in ("renamed", "marked", "cleared")},
     "wide.py": """
+from airflow.exceptions import AirflowSkipException
 from airflow.sdk import TaskGroup
 
 with DAG("wide", tags=[f"tag{n}" for n in range(10)]):
@@ -40,6 +42,13 @@ with DAG("wide", tags=[f"tag{n}" for n in range(10)]):
     with TaskGroup("group"):
         part.expand(n=[0, 1, 2])
     push()
+
+with DAG("flaky"):
+    @task(retries=1, retry_delay=timedelta(milliseconds=100))
+    def work(ti):
+        raise AirflowSkipException() if ti.try_number == 4 else ValueError()
+
+    work()
 """,
 }
 
@@ -186,3 +195,59 @@ def test_a_mapped_tasks_panel_stays_with_its_instance_and_acts_on_all(windward, 
     assert "group.part[2]" in text_of(updated)
     assert "map=" not in link(updated, "Mark")
     assert "map=0" in link(page(admin, link(updated, r"\[0\] failed")), "Mark")
+
+
+def gantt_of(answer):
+    """For each row, the titles of its bars that have a length, without that length."""
+    rows = re.findall(r'<tr id="row-([^"]*)"(.*?)</tr>', answer.text, re.DOTALL)
+    bar = r'<rect class="(?!fold)[^>]* width="(?!0(?:\.0)?%)[^>]*><title>([^:]*):'
+    return {name: re.findall(bar, row) for name, row in rows}
+
+
+def critical_path(answer):
+    return re.findall(r'<tr id="row-([^"]*)"(?:(?!</tr>).)*aria-label="Critical path"', answer.text, re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def cleared(windward, admin, finish):
+    """A run whose failed task was renamed and moved to the front before a re-run."""
+    path = finish("cleared", "one")
+    edit(windward, "cleared", **AFTER)
+    windward.send(Clear(Selection(dag_id="cleared", run_ids=["one"], only_failed=True, latest_graph=True)))
+    windward.wait(lambda: admin.get(path)["state"] == "success")
+    with windward.store.write() as tx:
+        history.delete_unused(tx, datetime(2000, 1, 1, tzinfo=UTC))
+    return path
+
+
+def test_the_gantt_measures_each_try_against_the_graph_that_it_ran_on(admin, cleared):
+    answer = page(admin, "/dags/cleared/gantt")
+    rows = gantt_of(answer)
+
+    assert sorted(rows) == ["first", "last", "new_name", "old_name"]
+    assert (rows["old_name"][0], rows["old_name"][-1]) == ("Waiting for dependencies", "Try 1, failed")
+    assert "Waiting for dependencies" not in rows["first"] + rows["new_name"]
+    assert critical_path(answer) == ["first", "last"]
+
+
+def test_a_task_that_a_re_run_removed_keeps_its_row_and_its_settings(admin, cleared):
+    details = text_of(page(admin, "/dags/cleared/grid", task="old_name", tab="details"))
+
+    assert versions_of(admin, cleared) == [1, 2]
+    assert 'data-task="old_name"' in page(admin, "/dags/cleared/grid").text
+    assert "Operator BashOperator Code v1" in details
+    assert "Upstream first Downstream last" in details
+    assert admin.get(f"{cleared}/taskInstances/old_name")["operator"] == "BashOperator"
+
+
+def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(windward, admin, finish):
+    path = finish("flaky", "one")
+    windward.send(Clear(Selection(dag_id="flaky", run_ids=["one"], only_failed=True)))
+    windward.wait(lambda: admin.get(path)["state"] == "success")
+
+    answer = page(admin, "/dags/flaky/gantt")
+
+    bars = [title for title in gantt_of(answer)["work"] if title != "Waiting for a slot"]
+    assert bars == ["Try 1, failed", "Retry delay", "Try 2, failed", "Try 3, failed", "Retry delay", "Try 4, skipped"]
+    drawn = {styles.removesuffix(" critical") for styles in re.findall(r'<rect class="([^"]*)"', answer.text)}
+    assert drawn <= set(re.findall(r'<i class="key ([^"]*)"', answer.text))

@@ -7,7 +7,8 @@ from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.failures import Failure
 from windward.model.reasons import Reason, Why
-from windward.model.records import Attempt, Launch
+from windward.model.records import Attempt, Launch, TaskKey
+from windward.model.spec import TaskSpec
 from windward.model.states import CALLBACK_FOR, TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started
 
@@ -74,7 +75,8 @@ def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
         launch = report.launch if report.lingers else None
         turn.owe(event, task.run, task, of_dag=False, failure=report.failure, launch=launch)
     if may_retry:
-        record.not_before = turn.now + (retry_delay(task) if report.retry_delay is None else report.retry_delay)
+        delay = retry_delay(task.spec, record.key, record.try_number)
+        record.not_before = turn.now + (delay if report.retry_delay is None else report.retry_delay)
         task.move(turn, state)
         task.run.offer(turn, task)
     else:
@@ -114,17 +116,17 @@ def close(turn: Turn, task: Task) -> None:
         task.run.offer(turn, task)
 
 
-def retry_delay(task: Task) -> timedelta:
-    spec, record = task.spec, task.record
+def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
+    """Return how long a task instance waits after that try has failed."""
     if not spec.retry_factor:
         return spec.retry_delay
     longest = min(spec.max_retry_delay or MAX_RETRY_DELAY, MAX_RETRY_DELAY)
     try:
-        seconds = max(spec.retry_delay.total_seconds(), 1) * spec.retry_factor ** (record.try_number - 1)
+        seconds = max(spec.retry_delay.total_seconds(), 1) * spec.retry_factor ** (try_number - 1)
     except OverflowError:
         return longest
     # Up to as long again, so that tasks which failed together do not come back together.
-    spread = zlib.crc32(repr((record.key, record.try_number)).encode()) / 2**32
+    spread = zlib.crc32(repr((key, try_number)).encode()) / 2**32
     return timedelta(seconds=min(seconds * (1 + spread), longest.total_seconds()))
 
 

@@ -9,7 +9,7 @@ from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.failures import Failure
 from windward.model.reasons import Reason, Why
-from windward.model.records import Dag, TaskKey
+from windward.model.records import Dag, FormerGraph, TaskKey
 from windward.model.states import ACTIVE, BAD, CALLBACK_FOR, SUSPENDED, RunState, TaskState
 
 
@@ -86,6 +86,7 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]
     for each in (each for each in run.former if each.task_id in graph.tasks):  # It is back, and starts afresh too.
         turn.changes.remove(each)
         replaced.append(each.key)
+    turn.changes.add(FormerGraph(run=run.record.id, id=turn.new_id(), graph=run.record.graph, replaced_at=turn.now))
     turn.changes.update(run.record, graph=dag.graph)
     known = {each.task_id for each in kept}
     for each in planning.tasks_of(run.record, dag, graph):

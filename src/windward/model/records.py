@@ -106,6 +106,15 @@ class Run(Record, kw_only=True):
     ended_at: datetime | None = None
 
 
+class FormerGraph(Record, kw_only=True):
+    """A graph that a run had until a re-run gave it the DAG's latest. Its earlier attempts ran on this one."""
+
+    run: int
+    id: str
+    graph: str
+    replaced_at: datetime
+
+
 class TaskKey(NamedTuple):
     run: int
     task_id: str

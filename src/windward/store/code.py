@@ -7,10 +7,14 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
+from windward.model.records import FormerGraph
 from windward.model.spec import GraphSpec
 from windward.protocol.jobs import Snapshot
 from windward.store.database import Transaction
-from windward.store.schema import code_version, dag, graph, run, source
+from windward.store.records import fetch, select
+from windward.store.schema import code_version, dag, former_graph, graph, run, source
+
+_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run, former_graph)]
 
 
 def name_of(spec: GraphSpec) -> str:
@@ -31,8 +35,17 @@ def get_graph(tx: Transaction, name: str) -> GraphSpec:
 
 
 def drop_graph_if_unused(tx: Transaction, name: str) -> None:
-    unused = [~sa.exists().where(table.c.graph == name) for table in (dag, run)]
-    tx.execute(graph.delete().where(graph.c.digest == name, *unused))
+    tx.execute(graph.delete().where(graph.c.digest == name, *_UNUSED))
+
+
+def drop_unused_graphs(tx: Transaction) -> None:
+    tx.execute(graph.delete().where(*_UNUSED))
+
+
+def former_graphs(tx: Transaction, run_key: int) -> list[FormerGraph]:
+    """Return the graphs that a run had before its present one, oldest first."""
+    query = select(FormerGraph).where(former_graph.c.run == run_key)
+    return fetch(tx, FormerGraph, query.order_by(former_graph.c.replaced_at, former_graph.c.id))
 
 
 def put_snapshot(tx: Transaction, snapshot: Snapshot, now: datetime) -> None:

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 
 from windward.model.records import HELD, Fate
 from windward.model.states import RunState
-from windward.store import logs, schema
+from windward.store import code, logs, schema
 from windward.store.database import Transaction
-from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, graph, launch, run
+from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, launch, run
 
 
 def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
@@ -57,7 +57,7 @@ def delete_unused(tx: Transaction, before: datetime) -> None:
     tx.execute(schema.audit.delete().where(schema.audit.c.at < before))
     logs.discard(tx, logs.of_no_task(before))
     tx.execute(schema.backfill.delete().where(schema.backfill.c.ended_at < before))
-    tx.execute(graph.delete().where(*(~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run))))
+    code.drop_unused_graphs(tx)
     versions = schema.code_version
     used = [attempt.c.code_version, schema.dag_file.c.version]
     unused = [versions.c.version.not_in(sa.select(column).where(column.is_not(None))) for column in used]

@@ -29,6 +29,7 @@ TABLES: dict[type[Record], sa.Table] = {
     records.Backfill: schema.backfill,
     records.BackfillItem: schema.backfill_item,
     records.Run: schema.run,
+    records.FormerGraph: schema.former_graph,
     records.TaskInstance: schema.task_instance,
     records.Attempt: schema.attempt,
     records.Launch: schema.launch,

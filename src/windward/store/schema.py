@@ -21,7 +21,7 @@ from windward.protocol.reports import Rendering
 from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson
 
 #: The newest migration.
-REVISION = "0003"
+REVISION = "0004"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -219,6 +219,14 @@ run = _table(
     sa.Index(None, "backfill"),
     sa.Index(None, "graph"),
     sa.Index(None, "sequence"),
+)
+
+former_graph = _table(
+    "former_graph",
+    _key("run", Id, _of_run()),
+    _key("id", Digest),
+    _column("graph", Digest),
+    _column("replaced_at", Instant),
 )
 
 task_instance = _table(

@@ -24,6 +24,7 @@ from windward.web.api import files
 from windward.web.api.searching import Listing, among, equal, passes, patterns, ranges
 from windward.web.api.shapes import RUN, TASK, Counted, Paged, Whole, paging, routes, seconds
 from windward.web.guard import Visiting, needs
+from windward.web.run_graphs import RunGraphs
 from windward.web.visit import ANY, Visit
 
 router = routes("Task instances")
@@ -205,7 +206,7 @@ def get_extra_links(
     if try_number not in (None, task.try_number):
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
     rendering = renderings.get(visit.tx, task.key)
-    links = dict.fromkeys(_spec(visit, run, task).links) | (rendering.links if rendering else {})
+    links = dict.fromkeys(_spec(_graph_of(visit, run, task), task).links) | (rendering.links if rendering else {})
     return Links(extra_links=showing.shown(visit, links), total_entries=len(links))
 
 
@@ -264,9 +265,15 @@ def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
     }
 
 
-def _spec(visit: Visit, run: Run, task: TaskInstance) -> TaskSpec:
-    """A run that took up a newer graph keeps the rows of the tasks that this no longer has."""
-    return visit.graph(run).tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
+def _graph_of(visit: Visit, run: Run, task: TaskInstance) -> Graph:
+    """Return the run's graph, or for a task that a re-run has removed, the last one that had it."""
+    graph = visit.graph(run)
+    return graph if task.task_id in graph.tasks else RunGraphs(visit, run).of_task(task.task_id)
+
+
+def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
+    """Return the task's spec, or an empty one if no stored graph of its run has it."""
+    return graph.tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
 
 
 def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
@@ -274,7 +281,7 @@ def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | Non
     reason = "; ".join(str(each) for each in (task.reason, failure) if each)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
     return Instance(
-        **_shared(visit, run, task, attempt),
+        **_shared(visit, run, task, attempt, _graph_of(visit, run, task)),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
         start_date=task.started_at,
         end_date=task.ended_at,
@@ -292,7 +299,7 @@ def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | Non
 
 def _try(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
     return Try(
-        **_shared(visit, run, task, attempt),
+        **_shared(visit, run, task, attempt, RunGraphs(visit, run).of_task(task.task_id, attempt)),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
         duration=seconds(attempt.started_at, attempt.ended_at),
@@ -302,8 +309,8 @@ def _try(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
     )
 
 
-def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> dict[str, Any]:
-    spec, graph, version = _spec(visit, run, task), visit.graph(run), sources.version_of(visit, run, attempt)
+def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph) -> dict[str, Any]:
+    spec, version = _spec(graph, task), sources.version_of(visit, run, attempt)
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from windward.engine.graph import Graph
-from windward.model.records import UNMAPPED, Attempt, Dag, Run
+from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance
 from windward.store import runs, summaries
 from windward.web.pages import links
 from windward.web.pages.view import View
@@ -59,6 +59,9 @@ class Focus:
     @property
     def graph_is_outdated(self) -> bool:
         return self.run is not None and self.run.graph != self.dag.graph
+
+    def shows(self, task: TaskInstance) -> bool:
+        return task.task_id == self.task_id and self.map_index in (None, task.map_index)
 
     def attempt_among(self, attempts: Sequence[Attempt]) -> Attempt | None:
         """Return the selected try, or else the last."""

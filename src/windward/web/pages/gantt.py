@@ -11,28 +11,36 @@ from typing import NamedTuple
 
 from fastapi import Response
 
-from windward.engine.graph import Graph
+from windward.engine.attempts import retry_delay
 from windward.model.access import Right
+from windward.model.failures import STOPPED
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FINAL, TaskState
 from windward.store import runs, summaries
 from windward.web.guard import needs
 from windward.web.pages import dag_page
+from windward.web.pages.counts import WORST_FIRST
 from windward.web.pages.focus import Focus
 from windward.web.pages.paging import window
 from windward.web.pages.timescale import Timescale
 from windward.web.pages.view import Viewing, routes
+from windward.web.run_graphs import RunGraphs
 
 router = routes()
 
 ROWS = 200
 RUNS_FOR_MEDIAN = 20
+_NEVER_RETRIED = ("AirflowFailException", "AirflowSensorTimeout", STOPPED)
 
 
 class Bar(NamedTuple):
-    """One try. It could start from `free`, but for its dependencies; from `ready`, but for a slot."""
+    """One try: its waits, one after the other, and then its work."""
 
+    #: When its retry delay began. Without one, this is `free`.
+    since: datetime
+    #: When its wait for its dependencies began.
     free: datetime
+    #: When its wait for a slot began.
     ready: datetime
     start: datetime
     end: datetime
@@ -55,80 +63,126 @@ def gantt(view: Viewing, dag_id: str) -> Response:
     choices = dag_page.runs_near(view, focus)
     if not (run := focus.run):
         return dag_page.render(view, focus, "gantt", page=None, choices=choices)
-    rows = _Chart(run, view.visit.graph(run), runs.tasks(tx, run.id), runs.attempts(tx, run.id), now).rows()
+    rows = _Chart(run, RunGraphs(view.visit, run), runs.tasks(tx, run.id), runs.attempts(tx, run.id), now).rows()
     bars = [bar for row in rows for bar in row.bars]
-    start = min((bar.free for bar in bars), default=run.queued_at)
+    start = min((bar.since for bar in bars), default=run.queued_at)
     end = max((bar.end for bar in bars), default=start) if run.ended_at else now
     scale = Timescale(start, end, [(bar.start, bar.end) for bar in bars if bar.try_number])
-    page = window(
-        view.form, rows, ROWS, next((at for at, row in enumerate(rows) if row.task.task_id == focus.task_id), 0)
-    )
+    page = window(view.form, rows, ROWS, next((at for at, row in enumerate(rows) if focus.shows(row.task)), 0))
     earlier = [each.id for each in summaries.before(tx, dag_id, run, RUNS_FOR_MEDIAN + 1)[:-1]]
     lengths = summaries.durations(tx, earlier, {row.task.task_id for row in page.rows})
     medians = {
         name: timedelta(seconds=statistics.median(each.total_seconds() for each in some))
         for name, some in lengths.items()
     }
-    return dag_page.render(view, focus, "gantt", page=page, scale=scale, medians=medians, choices=choices)
+    drawn = {bar.state for row in page.rows for bar in row.bars if bar.try_number}
+    states = [state for state in reversed(WORST_FIRST) if state in drawn]
+    return dag_page.render(
+        view, focus, "gantt", page=page, scale=scale, medians=medians, states=states, choices=choices
+    )
 
 
 class _Chart:
+    """Works out the bars of a run. Each try is measured against the graph that the run had at the time."""
+
     def __init__(
-        self, run: Run, graph: Graph, tasks: list[TaskInstance], attempts: dict[TaskKey, list[Attempt]], now: datetime
+        self,
+        run: Run,
+        graphs: RunGraphs,
+        tasks: list[TaskInstance],
+        attempts: dict[TaskKey, list[Attempt]],
+        now: datetime,
     ) -> None:
-        self._run, self._graph, self._attempts, self._now = run, graph, attempts, now
-        self._tasks = sorted(
-            (each for each in tasks if each.task_id in graph.tasks),
-            key=lambda each: (graph.position[each.task_id], each.map_index),
-        )
-        self._start = min(
-            filter(None, (run.started_at or run.queued_at, *(each[0].queued_at for each in attempts.values())))
-        )
+        self._run, self._graphs, self._attempts, self._now = run, graphs, attempts, now
+        shown = [task for task in tasks if task.task_id in graphs.present.tasks or task.key in attempts]
+        self._tasks = sorted(shown, key=self._position)
+        self._start = min([run.started_at or run.queued_at, *(tries[0].queued_at for tries in attempts.values())])
         #: For each task: when any try of it ended, and of which instance.
         self._ends: dict[str, list[tuple[datetime, TaskKey]]] = defaultdict(list)
         for task in self._tasks:
-            ends = {task.ended_at, *(each.ended_at for each in attempts.get(task.key, ()))}
+            ends = {task.ended_at, *(attempt.ended_at for attempt in attempts.get(task.key, ()))}
             self._ends[task.task_id] += [(end, task.key) for end in ends if end]
-        for each in self._ends.values():
-            each.sort()
+        for of_task in self._ends.values():
+            of_task.sort()
 
     def rows(self) -> list[Row]:
         critical = set(self._critical_path())
         return [Row(task, list(self._bars(task)), task.key in critical) for task in self._tasks]
 
-    def _last_parent(self, task_id: str, by: datetime) -> tuple[datetime, TaskKey] | None:
-        """The upstream instance that ended last before then."""
-        ends = (self._ends[parent] for parent in self._graph.parents[task_id])
-        return max((each[at - 1] for each in ends if (at := bisect_right(each, by, key=itemgetter(0)))), default=None)
+    def _position(self, task: TaskInstance) -> tuple[int, bool, str, int]:
+        """A removed task stands where it stood in its own graph."""
+        graph = self._graphs.of_task(task.task_id)
+        position = graph.position.get(task.task_id, len(graph.tasks))
+        return position, graph is self._graphs.present, task.task_id, task.map_index
+
+    def _last_parent(self, task_id: str, attempt: Attempt | None, by: datetime) -> tuple[datetime, TaskKey] | None:
+        """Return the upstream instance that ended last before then."""
+        found = []
+        for parent in self._graphs.of_task(task_id, attempt).parents.get(task_id, ()):
+            ends = self._ends[parent]
+            if count := bisect_right(ends, by, key=itemgetter(0)):
+                found.append(ends[count - 1])
+        return max(found, default=None)
 
     def _bars(self, task: TaskInstance) -> Iterator[Bar]:
-        free = self._start
+        previous, delay, retries_used = None, None, 0
         for attempt in self._attempts.get(task.key, ()):
-            parent = self._last_parent(task.task_id, attempt.queued_at)
-            # What a later try waits for is its delay, or a person.
-            ready = attempt.queued_at if attempt.try_number > 1 else max(parent[0] if parent else free, free)
             end = attempt.ended_at or self._now
             state = attempt.state if attempt.ended_at else task.state
             if attempt.state is TaskState.UP_FOR_RETRY:
                 state = TaskState.FAILED
-            yield Bar(free, ready, attempt.started_at or end, end, state, attempt.try_number)
+            waits = self._waits(task, attempt, previous, delay)
+            yield Bar(*waits, attempt.started_at or end, end, state, attempt.try_number)
             if not attempt.ended_at:
                 return
-            free = end
+            previous, delay = attempt, self._retry_delay(task, attempt, retries_used)
+            retries_used = 0 if delay is None else retries_used + 1
         if task.state not in FINAL and not self._run.ended_at:
-            parent = self._last_parent(task.task_id, self._now)
-            ready = max(parent[0] if parent else free, free) if task.state is TaskState.SCHEDULED else self._now
-            yield Bar(free, ready, self._now, self._now, task.state, None)
+            since, free, ready = self._waits(task, None, previous, delay)
+            if task.state is TaskState.NONE:
+                ready = self._now
+            yield Bar(since, free, ready, self._now, self._now, task.state, None)
+
+    def _waits(
+        self, task: TaskInstance, attempt: Attempt | None, previous: Attempt | None, delay: timedelta | None
+    ) -> tuple[datetime, datetime, datetime]:
+        """Return when a try's retry delay, its wait for its dependencies and its wait for a slot began."""
+        queued_at = attempt.queued_at if attempt else self._now
+        if not previous or not previous.ended_at:
+            since = free = min(self._graphs.added_at(task.task_id) or self._start, queued_at)
+        elif delay is not None:
+            since, free = previous.ended_at, previous.ended_at + min(delay, queued_at - previous.ended_at)
+        elif previous.ended_at <= self._run.queued_at <= queued_at:
+            since = free = self._run.queued_at  # It waited for nothing until somebody asked for the re-run.
+        else:
+            since = free = queued_at
+        parent = self._last_parent(task.task_id, attempt, queued_at)
+        return since, free, max(parent[0], free) if parent else free
+
+    def _retry_delay(self, task: TaskInstance, attempt: Attempt, retries_used: int) -> timedelta | None:
+        """Return the delay after an attempt, or None if no automatic retry followed it."""
+        spec = self._graphs.of_task(task.task_id, attempt).tasks.get(task.task_id)
+        if not spec or attempt.state not in (TaskState.FAILED, TaskState.UP_FOR_RETRY):
+            return None
+        if attempt.try_number == task.try_number:
+            if task.not_before and attempt.ended_at:
+                return task.not_before - attempt.ended_at
+            return None
+        if attempt.failure and attempt.failure.kind in _NEVER_RETRIED:
+            return None
+        # A clear gives a task all its retries again, and `max_tries` tells after which try the last clear came.
+        follows_last_clear = attempt.try_number > task.max_tries - spec.retries
+        if retries_used < spec.retries or follows_last_clear:
+            return retry_delay(spec, task.key, attempt.try_number)
+        return None
 
     def _critical_path(self) -> Iterator[TaskKey]:
-        """From the task that ran last, back through whichever upstream task held up each."""
-        ran = [
-            (each[-1].ended_at or self._now, key)
-            for key, each in self._attempts.items()
-            if key.task_id in self._graph.tasks
-        ]
-        step = max(ran, default=None)
-        while step:
+        """Yield the task that ran last, and then whichever upstream task held up each one."""
+        step = max(((tries[-1].ended_at or self._now, key) for key, tries in self._attempts.items()), default=None)
+        seen = set()  # Edges from two graphs can form a cycle.
+        while step and step[1] not in seen:
             end, key = step
+            seen.add(key)
             yield key
-            step = self._last_parent(key.task_id, self._attempts[key][-1].queued_at if key in self._attempts else end)
+            tries = [attempt for attempt in self._attempts.get(key, ()) if attempt.queued_at <= end]
+            step = self._last_parent(key.task_id, tries[-1] if tries else None, tries[-1].queued_at if tries else end)

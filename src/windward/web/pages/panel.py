@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.phrases import Phrase
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey, Wait
@@ -17,6 +18,7 @@ from windward.web.pages import causes, logs, postmortem, status, values
 from windward.web.pages.counts import WORST_FIRST, in_order
 from windward.web.pages.focus import Focus
 from windward.web.pages.view import View
+from windward.web.run_graphs import RunGraphs
 
 TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
 MOST_INSTANCES = 120
@@ -27,7 +29,9 @@ class TaskPanel:
     template = "panel/task.html"
     tabs = TABS
 
+    #: The task, and the graph around it, as the try on show knew them.
     spec: TaskSpec
+    graph: Graph
     run: Run | None
     task: TaskInstance | None = None
     tab: str = "details"
@@ -81,11 +85,12 @@ def of_run(view: View, run: Run) -> RunPanel:
 def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     visit, tx, run = view.visit, view.visit.tx, focus.run
     every = runs.tasks(tx, run.id, task_id) if run else []
-    spec = (visit.graph(run).tasks.get(task_id) if run else None) or visit.graph(focus.dag).tasks.get(task_id)
+    graph = focus.graph if task_id in focus.graph.tasks else visit.graph(focus.dag)
+    spec = graph.tasks.get(task_id)
     if not (spec or every or summaries.last_with(tx, focus.dag.dag_id, task_id)):
         fix = suggestion(task_id, focus.graph.tasks)
         raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
-    panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), run)
+    panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), graph, run)
     if not run or not every:
         return panel
 
@@ -99,6 +104,8 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     panel.attempts = runs.attempts(tx, run.id, task_id).get(task.key, [])
     attempt = panel.attempt = focus.attempt_among(panel.attempts)
     chosen = attempt is not None and attempt.try_number == focus.try_number
+    panel.graph = RunGraphs(visit, run).of_task(task_id, attempt if chosen or task.started_at else None)
+    panel.spec = panel.graph.tasks.get(task_id, panel.spec)
     panel.version = version.number if (version := sources.version_of(visit, run, attempt)) else None
     panel.rendering = renderings.get(tx, task.key)
     if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
