@@ -246,6 +246,15 @@ FILES = {
         with DAG("fed", schedule=[Asset("s3://lake/orders")]): ...
         with DAG("starved", schedule=[Asset("s3://lake/order")]): ...  # no-producer
     """,
+    "scopes": """
+        def step(name):
+            return EmptyOperator(task_id=name)
+
+        with DAG("scopes"), step("up").as_setup() >> step("down").as_teardown():
+            with step("prepare").as_setup():
+                step("inside")
+            EmptyOperator(task_id="after")  # outside-scope
+    """,
     "slow": """
         quick = 1
         time.sleep(1.5)  # slow-import
@@ -316,6 +325,7 @@ def test_each_mistake_is_found_at_its_line_and_nothing_else_is(windward, report)
         ("templates", "Did you mean 'logical_date'?"),
         ("templates", "execution_date, which only Airflow 2 has. Use logical_date."),
         ("sensors", "execution_delta=timedelta(hours=4) would fit"),
+        ("scopes", "but teardown 'down' does not wait for it"),
         ("datasets", "Did you mean 's3://lake/orders'?"),
         ("set_up", "`windward pools set heavy SLOTS`"),
     ],

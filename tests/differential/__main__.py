@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from differential import recordings, systems, writing
+from differential import nestings, recordings, systems, writing
 from differential.comparing import compare
 from differential.plans import plan
 
@@ -26,6 +26,7 @@ def parse_arguments():
     add("seeds", nargs="*", type=seed_range, help="such as 7 or 0-99 (default: all that are recorded)")
     add("--airflow", type=Path, help="the `airflow` command to ask (default: use the recording)")
     add("--record", action="store_true", help="add its answers to the recording")
+    add("--edges", action="store_true", help="compare the edges of nested setups, teardowns and groups; run nothing")
     add("--show", action="store_true", help="only print the DAG file")
     arguments = parser.parse_args()
     if arguments.record and not arguments.airflow:
@@ -33,11 +34,37 @@ def parse_arguments():
     return arguments
 
 
-def ask_airflow(arguments, seeds, recorded, folder):
-    airflow, dialect, results = arguments.airflow.absolute(), arguments.dialect, {}
+def checked_version(airflow, dialect, folder):
     version = systems.version_of(airflow, folder)
     if not version.startswith(f"{dialect}."):
         sys.exit(f"{airflow} is version {version}, not {dialect}.")
+    return version
+
+
+def compare_edges(arguments, seeds, expected, folder):
+    dialect, tally = arguments.dialect, Counter()
+    if arguments.airflow:
+        airflow = arguments.airflow.absolute()
+        version = checked_version(airflow, dialect, folder)
+        expected = expected | systems.edges_on_airflow(airflow, seeds, dialect, folder / "airflow")
+        if arguments.record:
+            recordings.write(dialect, version, expected, "edges")
+    for seed in seeds:
+        if expected[seed] is None:
+            tally["refused"] += 1
+            continue
+        difference = {*expected[seed].split()} ^ {*systems.edges_on_windward(seed, dialect).split()}
+        if difference:
+            print(f"Seed {seed}, only one has {' '.join(sorted(difference))}")
+        tally["different" if difference else "same"] += 1
+    shutil.rmtree(folder)
+    print(f"{tally['same']} the same, {tally['refused']} refused by Airflow, {tally['different']} different")
+    return int(tally["different"] > 0)
+
+
+def ask_airflow(arguments, seeds, recorded, folder):
+    airflow, dialect, results = arguments.airflow.absolute(), arguments.dialect, {}
+    version = checked_version(airflow, dialect, folder)
     with contextlib.closing(systems.on_airflow(airflow, seeds, dialect, folder / "airflow")) as answers:
         for seed, result in answers:
             results[seed] = result
@@ -48,8 +75,11 @@ def ask_airflow(arguments, seeds, recorded, folder):
 
 def main():
     arguments = parse_arguments()
-    dialect, recorded = arguments.dialect, recordings.read(arguments.dialect)
+    dialect, recorded = arguments.dialect, recordings.read(arguments.dialect, "edges" if arguments.edges else "runs")
     seeds = sorted({seed for each in arguments.seeds for seed in each} or recorded)
+    if arguments.show and arguments.edges:
+        print(*(nestings.file_of(seed, dialect) for seed in seeds), sep="\n")
+        return 0
     if arguments.show:
         print(writing.file_of(seeds, dialect))
         return 0
@@ -57,6 +87,8 @@ def main():
         sys.exit("Name seeds that are recorded, or give --airflow.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="differential-"))
+    if arguments.edges:
+        return compare_edges(arguments, seeds, recorded, folder)
     expected = ask_airflow(arguments, seeds, recorded, folder) if arguments.airflow else recorded
     tally = Counter()
     for seed, result in systems.on_windward(seeds, dialect, folder / "windward"):

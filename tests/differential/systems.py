@@ -1,6 +1,7 @@
 """Run the seeds' DAGs under a real scheduler, Airflow's or Windward's, and read what became of them."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -9,9 +10,14 @@ from http.client import HTTPConnection
 
 import servers
 import sqlalchemy as sa
+from differential import edges, nestings
 from differential.results import result_of
 from differential.writing import dag_id, files_of
 from instance import Instance, clean_environment
+
+from windward.compat.finder import answer_for_airflow
+from windward.model.dialects import Dialect
+from windward.sdk import authoring
 
 #: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
 ACTIVE_RUNS = 12
@@ -34,6 +40,24 @@ def on_windward(seeds, dialect, folder):
             [run] = windward.wait_for_runs(name)
             rows = [(each.task_id, each.map_index, each.state) for each, _ in windward.instances(name)]
             yield seed, result_of(run.state, rows, tries / name)
+
+
+def edges_on_windward(seed, dialect):
+    answer_for_airflow()
+    with authoring.within(authoring.Reading("nesting.py", Dialect(dialect))):
+        return edges.edges_of(nestings.file_of(seed, dialect))
+
+
+def edges_on_airflow(airflow, seeds, dialect, folder):
+    """Return each seed's edges, or None where Airflow refuses the file."""
+    output = subprocess.check_output(
+        [airflow.with_name("python"), "-P", edges.__file__],
+        input=json.dumps([nestings.file_of(seed, dialect) for seed in seeds]),
+        env=clean_environment() | {"AIRFLOW_HOME": str(folder)},
+        text=True,
+    )
+    answers = [line.removeprefix(edges.PREFIX) for line in output.splitlines() if line.startswith(edges.PREFIX)]
+    return dict(zip(seeds, map(json.loads, answers), strict=True))
 
 
 def version_of(airflow, folder):

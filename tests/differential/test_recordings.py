@@ -26,3 +26,14 @@ def test_a_changed_state_is_a_difference():
     findings = compare(plan(seed, 3), 3, result, result | {"t0": ["failed", [1]]})
 
     assert [(each.subject, each.excuse) for each in findings] == [("t0", None)]
+
+
+@pytest.mark.parametrize("dialect", [2, 3])
+def test_nested_setups_teardowns_and_groups_get_the_edges_that_airflow_gives(dialect):
+    recorded = recordings.read(dialect, "edges")
+    expected = {seed: edges for seed, edges in recorded.items() if edges is not None}
+
+    ours = {seed: systems.edges_on_windward(seed, dialect) for seed in expected}
+
+    assert len(recorded) == 500
+    assert ours == expected

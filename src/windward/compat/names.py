@@ -60,7 +60,11 @@ ROWS = [
     ("sdk.dates", "*", "utils.timezone sdk.timezone"),
     ("sdk.macros", "*", "macros sdk.macros sdk.execution_time.macros"),
     ("operators.decorators", "setup teardown", "decorators sdk sdk.definitions.decorators"),
-    ("sdk.scopes", "ContextWrapper", "decorators.setup_teardown sdk.definitions.decorators.setup_teardown"),
+    (
+        "sdk.scopes",
+        "ContextWrapper context_wrapper",
+        "decorators.setup_teardown sdk.definitions.decorators.setup_teardown",
+    ),
     ("sdk.mapping", "MappedOperator OperatorPartial", "models.mappedoperator sdk.definitions.mappedoperator"),
     ("sdk.mapping", "MappedOperator", "models"),
     ("sdk.xcom_access", "XCom BaseXCom=XCom", "models models.xcom sdk.execution_time.xcom"),

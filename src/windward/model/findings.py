@@ -14,6 +14,7 @@ class Mistake(StrEnum):
     BAD_TEMPLATE = "bad-template"
     MOVING_START_DATE = "moving-start-date"
     SKIPPED_JOIN = "skipped-join"
+    OUTSIDE_SCOPE = "outside-scope"
     MISSING_POOL = "missing-pool"
     MISSING_CONNECTION = "missing-connection"
     MISSING_VARIABLE = "missing-variable"

@@ -18,7 +18,6 @@ from windward.sdk.exceptions import InvalidArgumentError
 if TYPE_CHECKING:
     from windward.sdk.dag import DAG
     from windward.sdk.groups import TaskGroup
-    from windward.sdk.scopes import Scope
 
 OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -59,8 +58,6 @@ _readings: list[Reading] = []
 
 #: The `with` blocks that are open, innermost last. A DAG stands here as its root group.
 open_groups: list[TaskGroup] = []
-#: Likewise those of setups and teardowns.
-open_scopes: list[Scope] = []
 detached = ContextVar("detached", default=False)
 
 

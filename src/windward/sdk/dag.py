@@ -24,6 +24,7 @@ from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.params import DagParam, ParamsDict
 from windward.sdk.scheduled import Scheduled
+from windward.sdk.scopes import Scope, open_scopes
 from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 
 if TYPE_CHECKING:
@@ -146,6 +147,8 @@ class DAG(Scheduled, LoggingMixin):
         self.task_dict: dict[str, BaseOperator] = {}
         self.task_group_dict: dict[str, TaskGroup] = {}
         self.task_group = TaskGroup(None, dag=self)
+        #: The `with` blocks of its setups and teardowns.
+        self.scopes: list[Scope] = []
         self.edge_labels: dict[tuple[str, str], str] = {}
         #: The line that made each edge, in order, to point at the one that closes a cycle.
         self.edge_places: dict[tuple[str, str], Place] = {}
@@ -173,8 +176,8 @@ class DAG(Scheduled, LoggingMixin):
         self.names.take(task.task_id, task.defined_at.line)
         task._dag, task.task_group = self, group or task.task_group or self.task_group
         self.task_dict[task.task_id] = task.task_group.children[task.task_id] = task
-        if authoring.open_scopes:
-            authoring.open_scopes[-1].add_task(task)
+        if open_scopes.scopes:
+            open_scopes.note_new_task(task, is_wired=task.joins_scopes)
         task.start_date = _bounded(task.start_date, self.start_date, max)
         task.end_date = _bounded(task.end_date, self.end_date, min)
 

@@ -10,7 +10,7 @@ from windward.model.ids import id_problem
 from windward.sdk import authoring
 from windward.sdk.exceptions import AirflowException, DuplicateTaskIdFound, TaskAlreadyInTaskGroup
 from windward.sdk.nodes import Node
-from windward.sdk.wiring import Wired
+from windward.sdk.wiring import EdgeModifier, Side, Wired, roots_of
 
 if TYPE_CHECKING:
     from windward.sdk.dag import DAG
@@ -75,7 +75,6 @@ class TaskGroup(Wired):
         self.group_display_name = group_display_name
         self.doc_md = doc_md
         self.expansion: Expansion | None = None
-        self._before: list[Node] = []
         #: The tasks that were joined to the group as a whole. The edges themselves are its tasks'.
         self.upstream_task_ids: set[str] = set()
         self.downstream_task_ids: set[str] = set()
@@ -171,11 +170,28 @@ class TaskGroup(Wired):
 
     @property
     def leaves(self) -> Sequence[Node]:
-        is_bridge = not self.children and self.dag.dialect.rules.bridges_empty_groups
-        return list(self._before if is_bridge else self.get_leaves())
+        return list(self.get_leaves())
+
+    def set_downstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+        super().set_downstream(task_or_task_list, edge_modifier)
+        if self.leaves or not self.dag.dialect.rules.bridges_empty_groups:
+            return
+        earlier = self._substitute_leaves()
+        waiting = {task.task_id for task in roots_of(task_or_task_list)}
+        # The leaves of a group around this one can be the very tasks that are to wait. Airflow makes a cycle of that.
+        if all(waiting.isdisjoint({task.task_id, *task.get_flat_relative_ids(upstream=True)}) for task in earlier):
+            for task in earlier:
+                task.set_downstream(task_or_task_list, edge_modifier)
+
+    def _substitute_leaves(self) -> Sequence[Node]:
+        """Return what stands for a group with no work in Airflow 3: its upstream tasks, or its parent's leaves."""
+        if self.upstream_task_ids:
+            return [self.dag.task_dict[task_id] for task_id in sorted(self.upstream_task_ids)]
+        if self.parent_group is None:
+            return []
+        return self.parent_group.leaves or self.parent_group._substitute_leaves()
 
     def follow(self, before: Wired) -> None:
-        self._before += [] if self.children else before.leaves
         self.upstream_task_ids.update(task.task_id for task in before.leaves)
 
     def lead(self, after: Wired) -> None:

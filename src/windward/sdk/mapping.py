@@ -50,6 +50,8 @@ class OperatorPartial:
 
 
 class MappedOperator(BaseOperator):
+    joins_scopes = False
+
     def __init__(
         self, *, partial: OperatorPartial, expansion: Expansion, strict: bool, into: str | None, **kwargs: Any
     ):

@@ -25,6 +25,8 @@ class Node(Wired):
     defined_at: Place
     trigger_rule: TriggerRule
     is_setup = is_teardown = on_failure_fail_dagrun = False
+    #: Whether a `with` block of setups or teardowns wires it when it is made there.
+    joins_scopes = True
     expansion: Expansion | None = None
     _dag: DAG | None = None
 

@@ -1,48 +1,171 @@
-"""`with setup >> teardown:` puts the tasks that are made inside between the two."""
+"""`with setup >> teardown:` puts the tasks that are made inside between the two.
+
+The edges are those that Airflow makes, as recorded in tests/differential. In a few nestings Airflow leaves a task
+outside its block. `windward check` reports those from `DAG.scopes`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from windward.sdk import authoring
 from windward.sdk.exceptions import AirflowException
+from windward.sdk.nodes import Node
 from windward.sdk.wiring import Wired
 
-if TYPE_CHECKING:
-    from windward.sdk.nodes import Node
+
+@dataclass
+class _Level:
+    """Some setups or some teardowns, and the work that was made while they were innermost."""
+
+    tasks: Sequence[Node] = ()
+    work: list[Node] = field(default_factory=list)
+
+
+class _Stack:
+    """Nested setups, or nested teardowns. An outer level encloses the one within it."""
+
+    def __init__(self, *, of_setups: bool) -> None:
+        self._of_setups = of_setups
+        self._levels: list[_Level] = []
+
+    @property
+    def innermost(self) -> _Level:
+        return self._levels[-1] if self._levels else _Level()
+
+    def push(self, tasks: Sequence[Node]) -> None:
+        if set(tasks) == set(self.innermost.tasks):
+            return
+        if self._levels and not self.innermost.tasks:
+            self._levels.pop()
+        self._levels.append(_Level(tasks))
+
+    def pop(self) -> None:
+        if self._levels:
+            self.enclose(self._levels.pop().tasks)
+
+    def enclose(self, inner: Sequence[Node]) -> None:
+        """Put the innermost setups before `inner`, or the innermost teardowns after it."""
+        for outer in self.innermost.tasks:
+            for task in inner:
+                if task is outer:
+                    continue
+                if self._of_setups:
+                    outer.precede(task)
+                else:
+                    task.precede(outer)
+
+
+class _End:
+    """One end of the open blocks: their setups or their teardowns."""
+
+    def __init__(self, *, is_start: bool) -> None:
+        self.is_start = is_start
+        #: The tasks that follow `with`.
+        self.named = _Stack(of_setups=is_start)
+        #: The tasks that were found from those that are named at the other end.
+        self.implied = _Stack(of_setups=is_start)
+
+    def outermost_of(self, work: Sequence[Node]) -> Sequence[Node]:
+        """Return the work that has no neighbour on this side, or else its first or last task."""
+        free = [task for task in work if not task.get_direct_relative_ids(upstream=self.is_start)]
+        return free or [work[0 if self.is_start else -1]]
+
+    def nearest_to(self, named: Node) -> list[Node]:
+        """Return the setups that are the fewest edges away from a teardown, or the reverse."""
+        seen, frontier = {named}, named.get_direct_relatives(upstream=self.is_start)
+        while frontier:
+            found = [task for task in frontier if (task.is_setup if self.is_start else task.is_teardown)]
+            if found:
+                return found
+            seen.update(frontier)
+            neighbours = (other for task in frontier for other in (*task.upstream_list, *task.downstream_list))
+            frontier = [task for task in dict.fromkeys(neighbours) if task not in seen]
+        return []
+
+
+class _OpenScopes:
+    """The blocks that are open. They are wired together, since an inner block can use the ends of an outer one."""
+
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+        self._start, self._finish = _End(is_start=True), _End(is_start=False)
+        #: False from the end of an inner block to the start of the next: Airflow wires no task that is made there.
+        self._collects_work = False
+
+    def enter(self, scope: Scope) -> None:
+        own, other = (self._finish, self._start) if scope.named[0].is_teardown else (self._start, self._finish)
+        own.named.push(scope.named)
+        other.implied.push(other.nearest_to(scope.named[0]))
+        scope.ends += other.implied.innermost.tasks
+        self.scopes.append(scope)
+        self._collects_work = True
+
+    def note_new_task(self, task: Node, *, is_wired: bool) -> None:
+        for scope in self.scopes:
+            scope.tasks.append(task)
+        if is_wired and self._collects_work:
+            self.add_work(task)
+
+    def add_work(self, task: Node) -> None:
+        self._start.named.innermost.work.append(task)
+        self._finish.named.innermost.work.append(task)
+
+    def leave(self) -> None:
+        self.scopes.pop()
+        self._collects_work = False
+        for own, other in ((self._start, self._finish), (self._finish, self._start)):
+            work = [task for task in own.named.innermost.work if not task.is_setup and not task.is_teardown]
+            if work:
+                own.named.enclose(own.outermost_of(work))
+                other.implied.enclose(other.named.innermost.tasks or other.outermost_of(work))
+        for end in (self._start, self._finish):
+            end.named.pop()
+            end.implied.pop()
+
+
+open_scopes = _OpenScopes()
 
 
 class Scope:
-    def __init__(self, ends: Iterable[Wired]) -> None:
-        tasks = [task for end in ends for task in end.roots]
-        if not all(task.is_setup or task.is_teardown for task in tasks):
+    """One `with` block of setups or of teardowns."""
+
+    def __init__(self, named: Sequence[Wired]) -> None:
+        #: Its setups and teardowns.
+        self.ends = [task for item in named for task in item.roots]
+        # Of a list that has both operators and results of `@task` functions, Airflow wires only the operators.
+        self.named = [item for item in named if isinstance(item, Node)] or self.ends[:]
+        if not self.named or not all(task.is_setup or task.is_teardown for task in self.ends):
             raise AirflowException(
                 "Only a setup or a teardown task can follow `with`. Use as_setup() or as_teardown()."
             )
-        near = [*tasks, *(other for task in tasks for other in task.get_direct_relatives(upstream=task.is_teardown))]
-        self._setups = [task for task in near if task.is_setup]
-        self._teardowns = [task for task in near if task.is_teardown]
-        self._work: dict[Node, None] = {}
+        if len({task.is_teardown for task in self.named}) > 1:
+            raise AirflowException(
+                "A list after `with` must hold only setups or only teardowns. "
+                "Write `with setups >> context_wrapper(teardowns):`."
+            )
+        self.defined_at = authoring.caller()
+        #: Every task that is written inside it, at any depth.
+        self.tasks: list[Node] = []
 
     def __enter__(self) -> Scope:
-        for task in (*self._setups, *self._teardowns) if authoring.open_scopes else ():
-            authoring.open_scopes[-1].add_task(task)
-        authoring.open_scopes.append(self)
+        open_scopes.enter(self)
+        if dag := self.named[0].get_dag():
+            dag.scopes.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        authoring.open_scopes.pop()
-        inside = {task.task_id for task in self._work}
-        for task in self._work:
-            if task.upstream_task_ids.isdisjoint(inside):
-                task.set_upstream(self._setups)
-            if task.downstream_task_ids.isdisjoint(inside):
-                task.set_downstream(self._teardowns)
+        open_scopes.leave()
 
     def add_task(self, task: Wired) -> None:
-        """For a task that was made before the block."""
-        self._work.update(dict.fromkeys(task.roots))
+        """Add a task that was made before the block."""
+        if self not in open_scopes.scopes:
+            raise AirflowException("add_task() was called after its `with` block had ended. Move it into the block.")
+        for node in task.roots:
+            open_scopes.note_new_task(node, is_wired=False)
+            open_scopes.add_work(node)
 
 
 class ContextWrapper(list[Any]):
@@ -52,4 +175,7 @@ class ContextWrapper(list[Any]):
         return Scope(self).__enter__()
 
     def __exit__(self, *_: object) -> None:
-        authoring.open_scopes[-1].__exit__()
+        open_scopes.leave()
+
+
+context_wrapper = ContextWrapper

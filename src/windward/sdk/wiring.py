@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from windward.model.states import TriggerRule
-from windward.sdk import authoring
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -59,7 +58,9 @@ class Wired:
         return Scope([self]).__enter__()
 
     def __exit__(self, *_: object) -> None:
-        authoring.open_scopes[-1].__exit__()
+        from windward.sdk.scopes import open_scopes
+
+        open_scopes.leave()
 
     def __rshift__(self, other: S) -> S:
         self.set_downstream(other)
@@ -90,6 +91,35 @@ class EdgeModifier(Wired):
         self.upstream: list[Wired] = []
         self.downstream: list[Wired] = []
 
+    @property
+    def roots(self) -> Sequence[Node]:
+        return roots_of(self.downstream)
+
+    @property
+    def leaves(self) -> Sequence[Node]:
+        return [task for member in self.upstream for task in member.leaves]
+
+    def add_upstream(self, members: Sequence[Wired]) -> None:
+        self.upstream += members
+        connect(members, _widened(self.roots, self.leaves), self.label)
+
+    def add_downstream(self, members: Sequence[Wired]) -> None:
+        self.downstream += members
+        connect(_widened(self.leaves, self.roots), members, self.label)
+
+
+def _widened(first: Sequence[Node], second: Sequence[Node]) -> list[Wired]:
+    """Return the side of a label that was given first.
+
+    As in Airflow, if the edge crosses task groups then each task's group stands for it.
+    """
+    if len({task.task_group for task in (*first, *second)}) < 2:
+        return list(first)
+    # Joining a group to one of its own tasks would make a cycle.
+    groups = {task.task_group for task in first}
+    usable = {group for group in groups if group and not group.is_root and not any(map(group.has_task, second))}
+    return list(dict.fromkeys(task.task_group if task.task_group in usable else task for task in first))
+
 
 def Label(label: str) -> EdgeModifier:
     """Name an edge in the graph view: `check >> Label("when empty") >> alert`."""
@@ -97,14 +127,18 @@ def Label(label: str) -> EdgeModifier:
 
 
 def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
-    for before, after in itertools.product(_members(upstream), _members(downstream)):
+    befores, afters = _members(upstream), _members(downstream)
+    tasks_after = []
+    for after in afters:
         if isinstance(after, EdgeModifier):
-            after.upstream.append(before)
-            connect(before, after.downstream, after.label)
-        elif isinstance(before, EdgeModifier):
-            before.downstream.append(after)
-            connect(before.upstream, after, before.label)
+            after.add_upstream(befores)
         else:
+            tasks_after.append(after)
+    for before in befores:
+        if isinstance(before, EdgeModifier):
+            before.add_downstream(afters)
+            continue
+        for after in tasks_after:
             after.follow(before)
             before.lead(after)
             for leaf, root in itertools.product(before.leaves, after.roots):
@@ -114,7 +148,9 @@ def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
 def chain(*tasks: Side) -> None:
     """Join each to the next. Two lists side by side are joined pair by pair."""
     for before, after in itertools.pairwise(tasks):
-        if isinstance(before, Wired) or isinstance(after, Wired):
+        if isinstance(before, Wired):
+            before.set_downstream(after)
+        elif isinstance(after, Wired):
             connect(before, after)
         elif len(_members(before)) != len(_members(after)):
             raise AirflowException(
@@ -122,18 +158,25 @@ def chain(*tasks: Side) -> None:
                 "To join each to all, use chain_linear() or cross_downstream()."
             )
         else:
-            for pair in zip(before, after, strict=True):
-                connect(*pair)
+            for first, second in zip(_members(before), _members(after), strict=True):
+                first.set_downstream(second)
 
 
 def chain_linear(*elements: Side) -> None:
     """Join everything in each step to everything in the next."""
     for before, after in itertools.pairwise(elements):
-        connect(before, after)
+        cross_downstream(_members(before), after)
 
 
 def cross_downstream(from_tasks: Sequence[Wired], to_tasks: Side) -> None:
-    connect(from_tasks, to_tasks)
+    afterwards = _members(to_tasks)
+    for before in _members(from_tasks):
+        before.set_downstream(afterwards)
+
+
+def roots_of(side: Side) -> list[Node]:
+    """Return the tasks that would wait for whatever is put before `side`."""
+    return [task for member in _members(side) for task in member.roots]
 
 
 def _members(side: Any) -> Sequence[Wired]:

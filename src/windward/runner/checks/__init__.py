@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from windward.model.findings import Finding
 from windward.model.spec import Mention
 from windward.protocol.jobs import Described
-from windward.runner.checks import functions, imports, joins, start_dates, templates
+from windward.runner.checks import functions, imports, joins, scopes, start_dates, templates
 from windward.sdk.dag import DAG
 
 #: Of one kind, in one file or DAG.
@@ -24,7 +24,11 @@ def of_file(path: str, dags: list[DAG] | None) -> list[Finding]:
 def with_findings(described: Described, dag: DAG) -> Described:
     spec, reader = described.spec, templates.Reader(dag, described.spec)
     found = _gathered(
-        reader.mistakes(), templates.in_functions(dag), start_dates.moving(dag, spec), joins.always_skipped(dag)
+        reader.mistakes(),
+        templates.in_functions(dag),
+        start_dates.moving(dag, spec),
+        joins.always_skipped(dag),
+        scopes.unwired_work(dag),
     )
     named, looked_up = {(each.kind, each.name) for each in spec.mentions}, dict[tuple[str, str], Mention]()
     with contextlib.suppress(Exception):
