@@ -19,6 +19,7 @@ from windward import (
 )
 from windward import EmptyOperator as Empty
 from windward.model.dialects import Dialect, Mark
+from windward.sdk.configuration import conf
 from windward.sdk.describing import InvalidDagError, describe
 
 START = datetime(2024, 1, 1)
@@ -210,3 +211,8 @@ def test_a_task_group_reports_an_option_that_it_does_not_have(airflow3):
         task_group(tool_tip="x")(lambda: None)
     with DAG("d"), pytest.raises(TypeError, match=r"no argument 'retries'.*default_args"):
         task_group(lambda: None).override(retries=1)()
+
+
+def test_the_image_of_kubernetes_workers_reads_as_empty_text_until_it_is_set():
+    assert conf.get("kubernetes_executor", "worker_container_repository") == ""
+    assert conf.get("kubernetes_executor", "worker_container_tag", fallback="latest") == "latest"

@@ -12,6 +12,12 @@ from windward.sdk.importing import import_string
 from windward.settings import lookup, section_of
 
 _TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+#: Unset, these read as empty text in Airflow, with or without their provider. Its example DAGs rely on that.
+_EMPTY_BY_DEFAULT = {
+    ("kubernetes_executor", "worker_container_repository"),
+    ("kubernetes_executor", "worker_container_tag"),
+    ("kubernetes_executor", "pod_template_file"),
+}
 
 
 class Configuration:
@@ -58,6 +64,8 @@ class Configuration:
 
     def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any], kind: str) -> Any:
         text = lookup(runtime.settings(), section, key)
+        if text is None and fallback is NOTSET and (section, key) in _EMPTY_BY_DEFAULT:
+            text = ""
         if text is None and fallback is NOTSET and (text := providers.defaults(section).get(key)) is None:
             variable = f"WINDWARD__{section}__{key}".upper()
             raise AirflowConfigException(f"[{section}] {key} is not set. Set it in windward.cfg, or as {variable}.")
