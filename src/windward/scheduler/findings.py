@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from windward import timetables
@@ -97,7 +97,8 @@ class Examiner:
             through_alias = not key.startswith(alias_key("")) and self._has_aliases
             if key not in self._produced and not through_alias and not assets.latest(self._tx, key, 1):
                 name = key.partition(":")[2]
-                known = {each.partition(":")[2] for each in self._produced if self._may(Right.BROWSE, None)}
+                visible = [other for other in self._dags.values() if self._may(Right.READ, other)]
+                known = {each.partition(":")[2] for each in _produced_by(visible) if self._may(Right.BROWSE, None)}
                 fix = suggestion(name, known, self._broken or "Give it to a task as an outlet.")
                 yield Finding(dag.path, dag.spec.line, Mistake.NO_PRODUCER, f"No task updates {name}. {fix}")
 
@@ -119,11 +120,7 @@ class Examiner:
 
     @cached_property
     def _produced(self) -> set[str]:
-        specs = [each.spec for each in self._dags.values()]
-        written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
-        watched = [each.asset for spec in specs for each in spec.watchers]
-        aliases = {alias_key(each.name) for each in self._mentions if each.kind == "alias"}
-        return {key for asset in (*written, *watched) for key in asset.keys} | aliases
+        return _produced_by(self._dags.values())
 
     @cached_property
     def _stored(self) -> dict[str, set[str]]:
@@ -140,6 +137,15 @@ class Examiner:
     @cached_property
     def _broken(self) -> str:
         return "It may be in a file that does not load." if dags.broken_files(self._tx) else ""
+
+
+def _produced_by(producers: Iterable[Dag]) -> set[str]:
+    """Return the keys of the assets and aliases that these DAGs update."""
+    specs = [dag.spec for dag in producers]
+    written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
+    watched = [watcher.asset for spec in specs for watcher in spec.watchers]
+    aliases = {alias_key(mention.name) for spec in specs for mention in spec.mentions if mention.kind == "alias"}
+    return {key for asset in (*written, *watched) for key in asset.keys} | aliases
 
 
 def is_silenced(line: str) -> bool:

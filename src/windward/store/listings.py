@@ -153,6 +153,7 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
         "source_run_id": sa.type_coerce(run.c.run_id, Name),  # Not the column, which says that it is never NULL.
         "source_task_id": asset_event.c.task_id,
         "source_map_index": asset_event.c.map_index,
+        "task_of_deleted_run": sa.case((run.c.id.is_(None), sa.func.coalesce(asset_event.c.task_id, "")), else_=""),
     }
 
     def sourced(row: Sequence[Any]) -> Sourced:
@@ -178,6 +179,11 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
         tests = (sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in sought.items())
         query = query.where(sa.or_(*tests))
     return _built(page_of(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
+
+
+def triggering_users(tx: Transaction) -> list[str]:
+    """Return every user and task that has triggered a run."""
+    return list(tx.scalars(sa.select(run.c.triggered_by).distinct().where(run.c.triggered_by.is_not(None))))
 
 
 def dags_with_runs(tx: Transaction, search: Search) -> set[str]:

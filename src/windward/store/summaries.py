@@ -200,8 +200,10 @@ def backfilled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> 
     return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
 
 
-def count_in(tx: Transaction, state: TaskState) -> int:
-    return tx.scalar(sa.select(sa.func.count()).where(_task.state == state)) or 0
+def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:
+    """Return how many task instances each DAG has in a state."""
+    query = sa.select(run.c.dag_id, sa.func.count()).join_from(task_instance, run, _task.run == run.c.id)
+    return dict(tx.execute(query.where(_task.state == state).group_by(run.c.dag_id)).all())
 
 
 class Position(NamedTuple):

@@ -51,6 +51,11 @@ def used_by(tx: Transaction, run_keys: Collection[int]) -> list[Use]:
     return [Use(*row) for keys in in_parts(run_keys) for row in tx.execute(query.where(attempt.c.run.in_(keys)))]
 
 
+def dags_with(tx: Transaction, version: str) -> list[str]:
+    """Return the ids of the DAGs that this code defined."""
+    return list(tx.scalars(sa.select(dag_version.c.dag_id).distinct().where(dag_version.c.version == version)))
+
+
 def files(tx: Transaction, version: str) -> dict[str, str]:
     """Each file's path, and the digest of its content. Empty once `db clean` has removed the version."""
     found = tx.scalar(sa.select(code_version.c.sources).where(code_version.c.version == version))

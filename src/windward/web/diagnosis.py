@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-from windward.model.phrases import Phrase
 from windward.model.records import Run
 from windward.scheduler.reading import why, why_assets, wording
 from windward.scheduler.reading.lineage import Declared
@@ -45,7 +44,10 @@ def _visible(visit: Visit, chain: list[Cause]) -> list[Cause]:
     kept: list[Cause] = []
     for cause in chain:
         if not visit.sees(cause.dag_id):
-            return [*kept, Cause(cause.dag_id, text=Phrase("you may not see this DAG"))]
+            break  # The link before it says that it waits for such a DAG.
+        reason = visit.reason(cause.reason)
+        if reason and reason != cause.reason:
+            cause = replace(cause, reason=reason, text=reason.phrase)
         if cause.items and (hidden := visit.hidden_dags()):
             names = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, hidden))})\.")
             cause = replace(cause, items=[item for item in cause.items if not names.search(item)])

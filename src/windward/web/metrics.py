@@ -35,7 +35,8 @@ class _Snapshot(Collector):
         yield _gauge(
             "scheduler_silence_seconds", "Since the scheduler last came round.", {(): site.silence.total_seconds()}
         )
-        yield _gauge("import_errors", "Files that do not load.", {(): len(dags.broken_files(visit.tx))})
+        broken = [file for file in dags.broken_files(visit.tx) if visit.sees_file(file.path)]
+        yield _gauge("import_errors", "Files that do not load.", {(): len(broken)})
         yield from self._dags()
         yield from self._work()
         yield from self._pools()

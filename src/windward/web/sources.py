@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from windward.model.access import ADMIN, Right
 from windward.model.errors import ForbiddenError, NotFoundError
 from windward.model.records import Attempt, Dag, Run
 from windward.store import versions
@@ -78,10 +79,35 @@ def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[
     others = {each.path for each in visit.every_dag if not visit.sees(each.dag_id) and not each.removed_at}
     if dag.path in others:
         raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
+    if _had_hidden_dag(visit, dag, which, files):
+        raise ForbiddenError(
+            f"You may not see version {which.number}, since it had a DAG with access_control. Ask an Admin for it."
+        )
     paths = sorted(
         (path for path in files.keys() - others if only in (None, path)), key=lambda path: (path != dag.path, path)
     )
     return {path: shown(visit, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
+
+
+def _had_hidden_dag(visit: Visit, dag: Dag, which: Version, files: dict[str, str]) -> bool:
+    """Return whether a version's code defined a DAG that the user may not see, wherever that DAG is now."""
+    if ADMIN in visit.user.roles:
+        return False
+    defined = [visit.find_dag(dag_id) for dag_id in versions.dags_with(visit.tx, which.version)]
+    if not all(visit.may(Right.READ, other) for other in defined):
+        return True
+    if any(other and other.spec.grants for other in defined):
+        return False
+
+    def has_access_control(digest: str) -> bool:
+        return b"access_control" in versions.content(visit.tx, digest)
+
+    # No record says that a deleted DAG was in this version, or one in an imported file, so go by the text.
+    latest = versions.files(visit.tx, visit.versions(dag.dag_id)[-1].version)
+    changed = {path: digest for path, digest in files.items() if digest not in latest.values()}
+    return any(
+        has_access_control(digest) and not has_access_control(latest.get(path, "")) for path, digest in changed.items()
+    )
 
 
 def short_path(visit: Visit, path: str) -> str:

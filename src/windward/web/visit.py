@@ -10,17 +10,20 @@ from msgspec.structs import replace
 
 from windward.engine.graph import Graph
 from windward.model.access import ADMIN, OVER_DAGS, Right, User, least_role_with
+from windward.model.assets import uri_key
 from windward.model.errors import ForbiddenError, NotFoundError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, number_for
 from windward.model.phrases import Phrase
 from windward.model.plans import Plan
-from windward.model.records import Backfill, Dag, Observation, Pool, Run
+from windward.model.reasons import Reason, Why
+from windward.model.records import AssetEvent, Backfill, Dag, Observation, Pool, Run
 from windward.protocol.requests import Question
 from windward.scheduler import client
 from windward.scheduler.accounts import Registry
 from windward.scheduler.reading import graphs, lineage, occupancy, queries
 from windward.scheduler.reading.queries import pools_of
-from windward.store import assets, backfills, dags, versions
+from windward.scheduler.reading.why import ABOUT_A_DAG
+from windward.store import assets, backfills, dags, listings, versions
 from windward.store.database import Transaction
 from windward.store.search import Is, Search
 from windward.store.versions import Version
@@ -30,6 +33,8 @@ T = TypeVar("T")
 
 #: In a path, stands for every DAG, run or task.
 ANY = "~"
+#: What the name of an actor starts with if it is a task.
+_TASK = "task "
 
 
 class Visit:
@@ -54,7 +59,7 @@ class Visit:
 
         If `error` is the database's, this raises what the store makes of it.
         """
-        for name in ("tx", "every_dag", "troubled_assets"):
+        for name in ("tx", "every_dag", "troubled_assets", "_hidden_producers"):
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()
@@ -87,7 +92,11 @@ class Visit:
         if self.may(right, dag):
             return
         if dag and dag.spec.grants and right in OVER_DAGS.values():
-            fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
+            # The request may have reached the DAG without naming it, as through an ExternalTaskMarker.
+            if self.may(Right.READ, dag):
+                fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
+            else:
+                fix = Phrase("This involves a DAG whose access_control lets none of your roles see it.")
         else:
             fix = Phrase("That takes the role {role}.", role=least_role_with(right))
         raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
@@ -138,6 +147,24 @@ class Visit:
         every = () if ADMIN in self.user.roles else self.every_dag
         return [dag.dag_id for dag in every if not self.may(Right.READ, dag)]
 
+    def is_in_hidden_dag(self, name: str) -> bool:
+        """Return whether `DAG` or `DAG.TASK` is of a DAG that the user may not see. Both ids can contain dots."""
+        parts = name.split(".")
+        candidates = (self.find_dag(".".join(parts[:count])) for count in range(1, len(parts) + 1))
+        return ADMIN not in self.user.roles and any(dag and not self.may(Right.READ, dag) for dag in candidates)
+
+    def actor(self, name: str | None) -> str | None:
+        """Return the name of whoever triggered a run, as the user may see it."""
+        if name and name.startswith(_TASK) and self.is_in_hidden_dag(name.removeprefix(_TASK)):
+            return Phrase("a task that you may not see")
+        return name
+
+    def reason(self, reason: Reason | None) -> Reason | None:
+        """Return why a task waits, without the name or the progress of a DAG that the user may not see."""
+        if reason and reason.why in ABOUT_A_DAG and self.is_in_hidden_dag(reason.subject):
+            return Reason(Why.WATCHING, detail=Phrase("a DAG that you may not see"))
+        return reason
+
     def run(self, dag_id: str, run_id: str) -> Run:
         return queries.run(self.tx, self.dag(dag_id).dag_id, run_id)
 
@@ -145,8 +172,8 @@ class Visit:
         return pools_of(self.tx, self.site.settings)
 
     def usage(self) -> dict[str, occupancy.Usage]:
-        """Of any pool."""
-        return occupancy.of_pools(self.tx, self.pools())
+        """Return the usage of each pool by the DAGs that the user may see."""
+        return occupancy.of_pools(self.tx, self.pools(), set(self.hidden_dags()))
 
     def assets(self) -> list[lineage.Declared]:
         return lineage.declared_by(self.current_dags())
@@ -157,7 +184,26 @@ class Visit:
             return search
         known = [each.asset.uri for each in lineage.declared_by(self.every_dag)]
         hidden = set(known).difference(each.asset.uri for each in self.assets())
-        return self.within(search, field="source_dag_id").where("uri", Is.NOT_AMONG, sorted(hidden))
+        search = self.within(search, field="source_dag_id").where("uri", Is.NOT_AMONG, sorted(hidden))
+        return search.where("task_of_deleted_run", Is.NOT_AMONG, sorted(self._hidden_producers))
+
+    def sees_event(self, event: AssetEvent, source: Run | None) -> bool:
+        return self.sees(source.dag_id) if source else event.task_id not in self._hidden_producers
+
+    def latest_event(self, uri: str) -> AssetEvent | None:
+        """Return the asset's latest event of those that the user may see."""
+        found = assets.latest(self.tx, uri_key(uri), 1)
+        if found and not self.sees_event(*found[0]):
+            search = self.about_assets(Search(order=["-id"], limit=1, cursor=""))
+            found = listings.events(self.tx, search, uri_key(uri)).rows
+        return found[0][0] if found else None
+
+    @cached_property
+    def _hidden_producers(self) -> set[str]:
+        """The ids of the tasks with outlets in hidden DAGs. Once its run is deleted, an event has only that id."""
+        dags = map(self.find_dag, self.hidden_dags())
+        uses = [use for dag in dags if dag for use in dag.spec.assets]
+        return {use.task_id for use in uses if use.role == "outlet" and use.task_id}
 
     def asset(self, number: int) -> lineage.Declared:
         for each in self.assets():
@@ -166,7 +212,8 @@ class Visit:
         raise NotFoundError(f"No DAG declares an asset with the id {number}.")
 
     def backfill(self, key: int, right: Right = Right.READ) -> Backfill:
-        if not (found := backfills.by_id(self.tx, key)):
+        found = backfills.by_id(self.tx, key)
+        if not found or not self.sees(found.dag_id):
             raise NotFoundError(f"There is no backfill {key}.")
         self.dag(found.dag_id, right)
         return found

@@ -216,7 +216,7 @@ def materialize_asset(visit: Visiting, asset_id: Key, body: runs.NewRun | None =
 def get_upstream_asset_events(visit: Visiting, dag_id: str, dag_run_id: str) -> Events:
     """The events that made the run."""
     behind = assets.that_triggered(visit.tx, visit.run(dag_id, dag_run_id).id)
-    found = [_event(visit, event, run) for event, run in behind if not run or visit.sees(run.dag_id)]
+    found = [_event(visit, event, run) for event, run in behind if visit.sees_event(event, run)]
     return Events(asset_events=found, total_entries=len(found))
 
 
@@ -300,7 +300,7 @@ def _asset(visit: Visit, found: Declared) -> Asset:
     def tasks(role: str) -> list[TaskUse]:
         return [TaskUse(dag_id=dag_id, task_id=task_id, **dates(dag_id)) for dag_id, task_id in found.tasks(role)]
 
-    latest = [event for event, _ in assets.latest(visit.tx, uri_key(found.asset.uri), 1)]
+    latest = visit.latest_event(found.asset.uri)
     return Asset(
         id=number_for(found.asset.uri),
         name=found.asset.name,
@@ -310,7 +310,7 @@ def _asset(visit: Visit, found: Declared) -> Asset:
         scheduled_dags=[DagUse(dag_id=dag_id, **dates(dag_id)) for dag_id in found.consumers],
         producing_tasks=tasks("outlet"),
         consuming_tasks=tasks("inlet"),
-        aliases=[_alias(name) for event in latest for name in event.aliases],
+        aliases=[_alias(name) for name in latest.aliases] if latest else [],
         watchers=[
             Watcher(name=each.name, trigger_id=number_for(each.version), created_date=dates(dag.dag_id)["created_at"])
             for dag in map(visit.dag, found.consumers)
@@ -318,7 +318,7 @@ def _asset(visit: Visit, found: Declared) -> Asset:
             if each.asset == found.asset
         ],
         problems=diagnosis.problems_of(visit, found),
-        last_asset_event=LastEvent(id=latest[0].id, timestamp=latest[0].created_at) if latest else LastEvent(),
+        last_asset_event=LastEvent(id=latest.id, timestamp=latest.created_at) if latest else LastEvent(),
         **dates(*(dag_id for dag_id, _ in found.uses)),
     )
 

@@ -278,7 +278,7 @@ def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
 
 def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
-    reason = "; ".join(str(each) for each in (task.reason, failure) if each)
+    reason = "; ".join(str(each) for each in (visit.reason(task.reason), failure) if each)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
     return Instance(
         **_shared(visit, run, task, attempt, _graph_of(visit, run, task)),

@@ -124,7 +124,7 @@ def described(visit: Visit, run: Run) -> DagRun:
         state=run.state,
         reason=showing.shown(visit, run.reason and str(run.reason)),
         triggered_by=_origin(run),
-        triggering_user_name=run.triggered_by,
+        triggering_user_name=visit.actor(run.triggered_by),
         conf=showing.shown(visit, run.conf),
         note=showing.shown(visit, run.note),
         dag_versions=[files.described(visit, each) for each in sources.versions_of(visit, run)],
@@ -148,6 +148,9 @@ def get_dag_runs(visit: Visiting, dag_id: str, search: Search = _RUNS) -> DagRun
     """`~` as the DAG's id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
         raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
+    if any(test.field == "triggering_user_name" for test in search.tests) and visit.hidden_dags():
+        hidden = [name for name in listings.triggering_users(visit.tx) if visit.actor(name) != name]
+        search = search.where("triggering_user_name", Is.NOT_AMONG, hidden)
     page = listings.runs(visit.tx, visit.within(search, dag_id))
     return DagRuns(dag_runs=[described(visit, run) for run in page.rows], **paging(page))
 

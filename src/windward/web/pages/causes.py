@@ -33,6 +33,9 @@ def retold(visit: Visit, chain: list[Cause]) -> list[Cause]:
 
 def reworded(visit: Visit, task: TaskInstance) -> str | None:
     """A task's reason, if it is one that is stored with a part in English."""
+    visible = visit.reason(task.reason)
+    if visible and visible != task.reason:
+        return visible.phrase
     match task.reason:
         case Reason(Why.ASLEEP, since=datetime() as since, until=datetime() as until):
             return Phrase(SENTENCES[Why.ASLEEP], detail=until - since)

@@ -58,7 +58,7 @@ def list_datasets(view: Viewing) -> Response:
         if wanted in " ".join([each.asset.title, each.asset.uri, *each.producers, *each.consumers]).casefold()
     ]
     page = window(view.form, found, ROWS)
-    latest = {each.asset.uri: assets.latest(view.visit.tx, uri_key(each.asset.uri), 1) for each in page.rows}
+    latest = {each.asset.uri: view.visit.latest_event(each.asset.uri) for each in page.rows}
     problems = {each.asset.uri: diagnosis.problems_of(view.visit, each) for each in page.rows}
     return view.page(
         "datasets.html",

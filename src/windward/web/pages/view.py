@@ -102,7 +102,8 @@ class View(PublicView):
     def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         """The position comes from the same transaction as the content, so that live updates miss nothing."""
         tx = self.visit.tx
-        open_questions = summaries.count_in(tx, TaskState.AWAITING_INPUT)
+        waiting = summaries.counts_by_dag(tx, TaskState.AWAITING_INPUT)
+        open_questions = sum(count for dag_id, count in waiting.items() if self.visit.sees(dag_id))
         return super().page(
             template,
             status,
