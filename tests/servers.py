@@ -38,6 +38,7 @@ INSTALL = {
     "MariaDB": "apt install mariadb-server",
     "MySQL": "apt install mariadb-server` or `brew install mysql",
     "PostgreSQL": "apt install postgresql` or `brew install postgresql",
+    "RabbitMQ": "micromamba install -c conda-forge rabbitmq-server",
     "Redis": "apt install redis-server` or `brew install redis",
     "git": "apt install git",
     "iproute2": "apt install iproute2",

@@ -13,16 +13,17 @@ def celery_settings(broker):
 
 
 class Worker(contextlib.AbstractContextManager):
-    def __init__(self, instance, name, *words, server=None, prefix=(), home=None):
+    def __init__(self, instance, name, *words, server=None, prefix=(), home=None, **more):
         """It works for `instance`, which it reaches at `server`. Its tasks find its name in WORKER."""
         self.instance, self.log = instance, instance.root / f"{name}.log"
         self.home = home or instance.root / name
         environment = clean_environment() | {
             "WINDWARD_HOME": str(self.home),
-            "WINDWARD__CELERY__BROKER_URL": instance.environment["WINDWARD__CELERY__BROKER_URL"],
+            **{name: text for name, text in instance.environment.items() if name.startswith("WINDWARD__CELERY")},
             "WINDWARD__API__BASE_URL": server or f"http://127.0.0.1:{instance.port}",
             "SIGNALS": instance.environment["SIGNALS"],
             "WORKER": name,
+            **more,
         }
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(

@@ -1,13 +1,17 @@
 import asyncio
 import contextlib
+import ssl
 from datetime import UTC, datetime
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 
+import aiohttp
 import msgspec
 import pytest
 import servers
 
 from windward.executors import remote
+from windward.model.errors import WindwardError
 from windward.model.fleet import Node, NodeKind
 from windward.model.version import VERSION
 from windward.protocol.workers import VERSION_HEADER, Renewal
@@ -45,3 +49,32 @@ def test_a_server_that_was_missed_is_still_tried_for_a_while(monkeypatch, memory
 
     with servers.http(naming(live)) as other:
         assert asyncio.run(renew_after_losing_the_first(other)) == [False, is_found]
+
+
+def test_a_certificate_that_is_not_trusted_stops_the_start_at_once(tmp_path):
+    async def greet(url):
+        async with contextlib.aclosing(remote.Remote(url, "secret")) as client:
+            await client.greet(WORKER)
+
+    context, _ = servers.certificate(tmp_path)
+    with (
+        servers.http(naming([]), tls=context) as url,
+        pytest.raises(WindwardError, match=r"not trusted.*SSL_CERT_FILE"),
+    ):
+        asyncio.run(greet(url))
+
+
+def test_a_worker_that_was_given_https_never_turns_to_a_server_without_it(tmp_path, monkeypatch):
+    context, authority = servers.certificate(tmp_path)
+    trusting = partial(aiohttp.TCPConnector, ssl=ssl.create_default_context(cafile=authority))
+    monkeypatch.setattr(aiohttp, "TCPConnector", trusting)
+
+    async def renewals(plain):
+        with servers.http(naming([plain]), tls=context) as first:
+            client = remote.Remote(first, "secret")
+            before = await client.renew_for(WORKER)
+        async with contextlib.aclosing(client):
+            return [before, await client.renew_for(WORKER), await client.renew_for(WORKER)]
+
+    with servers.http(naming([])) as plain:
+        assert [renewal is not None for renewal in asyncio.run(renewals(plain))] == [True, False, False]

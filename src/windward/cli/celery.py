@@ -49,6 +49,7 @@ async def _work(settings: Settings, queues: list[str], slots: int, name: str | N
     ):
         me.on_result = _narrate
         consumer = Consumer(broker, me)
+        await consumer.wait_until_started()
         signals.on_stop(stops.release)
         announcing = group.create_task(consumer.keep_announcing())
         output.say((f"Windward {VERSION}", "bold"), f" worker {me.about.name} is ready. Ctrl-C lets its tasks finish.")

@@ -148,11 +148,18 @@ class Remote:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _learn(self, servers: list[str]) -> None:
-        if others := [url for url in servers if is_loopback(self._first) or not is_loopback(url)]:
+        others = [url for url in servers if self._may_use(url)]
+        if others:
             now = time.monotonic()
             lately = {url: then for url, then in self._last_named.items() if now - then < REMEMBER_SECONDS}
             self._last_named = lately | dict.fromkeys(others, now)
             self._servers = list(dict.fromkeys([self._servers[0], *others, *lately, self._first]))
+
+    def _may_use(self, url: str) -> bool:
+        """Return whether another server's address can stand in for `[api] base_url`."""
+        if urlsplit(self._first).scheme == "https" and urlsplit(url).scheme != "https":
+            return False  # Secrets would travel in clear, and to a server that was not verified.
+        return is_loopback(self._first) or not is_loopback(url)
 
     def _turn_from(self, server: str) -> None:
         if server == self._servers[0] and len(self._servers) > 1:
@@ -169,6 +176,11 @@ class Remote:
                 content = await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise MisfitError("it is no http:// or https:// URL") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise MisfitError(
+                f"its certificate is not trusted ({error.certificate_error}). If a private CA issued it, "
+                "set SSL_CERT_FILE to that CA's certificate"
+            ) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
         is_ours = VERSION_HEADER in response.headers

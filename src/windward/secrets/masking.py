@@ -269,14 +269,15 @@ def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> l
     extra = extra_of(connection)
     found = [*secrets_in(connection.password, "password"), *secrets_in(extra, "", more_names)]
     for text in (connection.host, *extra.values()):
-        if isinstance(text, str) and (url := _URL_PASSWORD.search(text)):
-            found += [url[1], unquote(url[1])]
+        if isinstance(text, str):
+            for password in _URL_PASSWORD.findall(text):
+                found += [password, unquote(password)]
     return found
 
 
 def without_url_password(text: str) -> str:
-    url = _URL_PASSWORD.search(text)
-    return text[: url.start(1)] + MASK + text[url.end(1) :] if url else text
+    """Return the text with the password of each URL in it masked."""
+    return _URL_PASSWORD.sub(lambda url: f"{text[url.start() : url.start(1)]}{MASK}@", text)
 
 
 def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> Iterator[str]:

@@ -76,6 +76,12 @@ class Database(Struct, frozen=True):
 class Celery(Struct, frozen=True):
     broker_url: str | None = None
     worker_concurrency: Positive = 16
+    #: Use TLS even if the URL's scheme does not ask for it.
+    ssl_active: bool = False
+    #: Paths of PEM files: a private CA's certificate, and the client's certificate and key.
+    ssl_cacert: str | None = None
+    ssl_cert: str | None = None
+    ssl_key: str | None = None
 
 
 class KubernetesExecutor(Struct, frozen=True):

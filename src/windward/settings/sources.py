@@ -22,12 +22,15 @@ NEVER_FROM_AIRFLOW = {
     ("core", "fernet_key"),
     ("core", "executor"),
     ("database", "sql_alchemy_conn"),
-    ("celery", "broker_url"),
+    *(("celery", key) for key in KEYS["celery"] if key != "worker_concurrency"),
     *(("kubernetes_executor", key) for key in KEYS["kubernetes_executor"] if "worker_pods" not in key),
     ("logging", "base_log_folder"),
     ("logging", "remote_logging"),
     ("logging", "remote_base_log_folder"),
 }
+
+#: A section whose keys are the broker's own. `AIRFLOW__*` sets none of them, as it does not set the broker.
+BROKER_OPTIONS_SECTION = "celery_broker_transport_options"
 
 #: Where Airflow's other version keeps the same setting.
 OTHER_NAMES = {
@@ -51,6 +54,7 @@ _SERVER_ONLY = (
     "__SQL_ALCHEMY_CONN",
     "__FERNET_KEY",
     "__BROKER_URL",
+    "__CELERY_BROKER_TRANSPORT_OPTIONS__",
     "__RESULT_BACKEND",
     "__SECRET_KEY",
     "__JWT_SECRET",
@@ -201,7 +205,8 @@ def _find(
     section: str, key: str, environ: Mapping[str, str], file: configparser.ConfigParser | None
 ) -> tuple[str, str] | None:
     """The first source that sets the key, and its text."""
-    for prefix in ("WINDWARD",) if (section, key) in NEVER_FROM_AIRFLOW else _PREFIXES:
+    is_only_ours = (section, key) in NEVER_FROM_AIRFLOW or section == BROKER_OPTIONS_SECTION
+    for prefix in ("WINDWARD",) if is_only_ours else _PREFIXES:
         if text := environ.get(variable(prefix, section, key), "").strip():
             return variable(prefix, section, key), text
     if file and (text := file.get(section, key, fallback="")):

@@ -5,17 +5,37 @@ import contextlib
 import logging
 import threading
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
 
+from billiard.exceptions import RestartFreqExceeded
 from celery.worker import state
 
-from windward.executors.celery.broker import TASK, Broker, queue_named, said
+from windward.executors.celery.broker import TASK, Broker, queue_named
 from windward.executors.worker import Worker
 from windward.protocol.workers import Presence
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 ANNOUNCE_SECONDS = 1.5
+#: Celery tries again within a second or two, so it has recovered when it has logged no error for this long.
+RECOVERED_SECONDS = 3.0
+
+
+class _ErrorHandler(logging.Handler):
+    """Passes on the errors that Celery's consumer logs. It has no other way to report them."""
+
+    def __init__(self, on_error: Callable[[BaseException], object]) -> None:
+        super().__init__()
+        self._on_error = on_error
+
+    def emit(self, record: logging.LogRecord) -> None:
+        candidates = [*(record.args or ()), *(record.exc_info or ())]
+        errors = [candidate for candidate in candidates if isinstance(candidate, Exception)]
+        if errors and not isinstance(errors[0], RestartFreqExceeded):
+            self._on_error(errors[0])
 
 
 class Consumer:
@@ -23,12 +43,19 @@ class Consumer:
 
     def __init__(self, broker: Broker, worker: Worker) -> None:
         self._broker, self._worker, self._loop = broker, worker, asyncio.get_running_loop()
-        self._changed, self._full_at, self._is_connected = asyncio.Event(), 0.0, True
+        self._changed, self._full_at = asyncio.Event(), 0.0
+        #: Has None once Celery takes messages, or the error that kept it from starting.
+        self._started: asyncio.Future[BaseException | None] = self._loop.create_future()
+        self._failed_at, self._is_failing = float("-inf"), False
         worker.on_change = self._on_change
 
         def launch(launch_id: str, token: str) -> None:
             asyncio.run_coroutine_threadsafe(self._accept(str(launch_id), str(token)), self._loop).result()
 
+        celery_log = logging.getLogger("celery.worker")
+        celery_log.setLevel(logging.WARNING)
+        celery_log.propagate = False
+        celery_log.addHandler(_ErrorHandler(lambda error: self._call_soon(self._on_consumer_error, error)))
         broker.app.task(launch, name=TASK, lazy=False, shared=False)
         self._celery = broker.app.WorkController(
             hostname=f"windward@{worker.about.name}",
@@ -38,29 +65,37 @@ class Consumer:
             without_heartbeat=True,
             without_mingle=True,
             without_gossip=True,
+            ready_callback=lambda _: self._call_soon(self._on_start, None),
         )
         self._thread = threading.Thread(target=self._consume, name="celery", daemon=True)
         self._thread.start()
+
+    async def wait_until_started(self) -> None:
+        """Return once the worker takes messages. Raises if the broker refuses it."""
+        error = await self._started
+        if error:
+            state.should_stop = 0
+            raise self._broker.unusable(error)
 
     async def keep_announcing(self) -> NoReturn:
         while True:
             if not self._thread.is_alive() and not self._worker.about.draining:
                 raise RuntimeError("Celery's consumer has ended.")
             self._on_change()
-            await self.announce(idle=time.monotonic() - self._full_at > ANNOUNCE_SECONDS)
+            # A worker that gets no messages serves no queue, even if it can still send.
+            if time.monotonic() - self._failed_at > RECOVERED_SECONDS:
+                await self.announce(idle=time.monotonic() - self._full_at > ANNOUNCE_SECONDS)
             await asyncio.sleep(ANNOUNCE_SECONDS)
 
     async def announce(self, *, idle: bool = False, gone: bool = False) -> None:
         try:
             await asyncio.to_thread(self._broker.announce, Presence(self._worker.about, idle, gone))
         except Exception as error:  # Each transport has errors of its own.
-            if self._is_connected:
-                log.warning("The broker %s cannot be reached: %s", self._broker.shown, said(error))
-            self._is_connected = False
+            self._report(error)
         else:
-            if not self._is_connected:
+            if self._is_failing:
                 log.info("The broker answers again.")
-            self._is_connected = True
+            self._is_failing = False
 
     async def drain(self) -> None:
         """Take nothing more, and return when the last task has ended."""
@@ -69,10 +104,32 @@ class Consumer:
         await asyncio.to_thread(self._thread.join, 3)  # On its way out it puts back a message that it has just got.
         await self._worker.drain()
 
+    def _report(self, error: BaseException) -> None:
+        if not self._is_failing:
+            log.warning("The broker %s cannot be used: %s", self._broker.shown, self._broker.describe(error))
+        self._is_failing = True
+
+    def _on_start(self, error: BaseException | None) -> None:
+        if not self._started.done():
+            self._started.set_result(error)
+
+    def _on_consumer_error(self, error: BaseException) -> None:
+        # A refusal will not pass by itself. A broker that is away may come back, or be one of a failover list.
+        if self._broker.is_refusal(error) and not self._started.done():
+            self._on_start(error)
+        else:
+            self._failed_at = time.monotonic()
+            self._report(error)
+
+    def _call_soon(self, call: Callable[[T], None], argument: T) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(call, argument)
+
     def _consume(self) -> None:
         self._broker.app.set_current()  # Celery looks its task up in the thread's application.
         with contextlib.suppress(SystemExit):
             self._celery.start()
+        self._call_soon(self._on_start, RuntimeError("Celery's consumer has ended"))
 
     async def _accept(self, launch: str, token: str) -> None:
         self._worker.take(launch, token)

@@ -8,10 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from windward.executors.base import Listener
-from windward.executors.celery.broker import Broker, said
+from windward.executors.celery.broker import Broker, QueueRefusedError
 from windward.model.reasons import Reason, Why
 from windward.protocol.reports import Delayed
 from windward.protocol.workers import Offer, Presence
@@ -35,6 +36,8 @@ class _Waiting:
     sent_at: float
     times_sent: int = 1
     told: Reason | None = None
+    #: Why the broker refused its last message.
+    refusal: str | None = None
 
 
 class CeleryExecutor:
@@ -79,7 +82,8 @@ class CeleryExecutor:
                 idle_at[name] = max(idle_at.get(name, 0), heard_at if presence.idle else 0)
         for launch, each in self._waiting.items():
             name = each.offer.queue
-            if each.told != (reason := self._reason(name, is_served=name in idle_at, now=now)):
+            reason = self._reason(each, is_served=name in idle_at, now=now)
+            if each.told != reason:
                 each.told = reason
                 self._listener.tell(Delayed(launch, reason))
             factor = 2 ** min(each.times_sent - 1, 10)
@@ -88,9 +92,10 @@ class CeleryExecutor:
                 each.sent_at, each.times_sent = now, each.times_sent + 1
                 self._outbox.put(each.offer)
 
-    def _reason(self, name: str, *, is_served: bool, now: float) -> Reason:
-        if self._trouble:
-            return Reason(Why.NO_BROKER, detail=self._trouble)
+    def _reason(self, waiting: _Waiting, *, is_served: bool, now: float) -> Reason:
+        name, trouble = waiting.offer.queue, self._trouble or waiting.refusal
+        if trouble:
+            return Reason(Why.NO_BROKER, detail=trouble)
         return Reason(
             Why.OFFERED if is_served or now - self._listening_since < SILENCE_SECONDS / 2 else Why.NO_WORKER, name
         )
@@ -110,21 +115,33 @@ class CeleryExecutor:
             self._listening_since = time.monotonic()
         self._trouble = trouble and (self._trouble or trouble)
 
+    def _published(self, launch: str, refusal: str | None) -> None:
+        waiting = self._waiting.get(launch)
+        if not waiting:
+            return
+        if refusal and not waiting.refusal:
+            log.error("The broker %s refuses queue %s: %s", self._broker.shown, waiting.offer.queue, refusal)
+        waiting.refusal = refusal
+
     def _keep_publishing(self) -> None:
         failed = False
         while offer := self._outbox.get():
             while offer.id in self._waiting and not self._over.is_set():
                 try:
                     self._broker.publish(offer.id, offer.token, offer.queue)
+                    refusal = None
+                except QueueRefusedError as error:  # Other queues must not wait. This is sent again like a lost one.
+                    refusal = str(error)
                 except Exception as error:  # Each transport has errors of its own.
                     failed = True
-                    self._soon(self._set_trouble, said(error))
+                    self._soon(self._set_trouble, self._broker.describe(error))
                     self._over.wait(1)
-                else:
-                    if failed:
-                        self._soon(self._set_trouble, None)
-                    failed = False
-                    break
+                    continue
+                if failed:
+                    self._soon(self._set_trouble, None)
+                failed = False
+                self._soon(partial(self._published, offer.id), refusal)
+                break
 
     def _keep_listening(self) -> None:
         while not self._over.is_set():
@@ -135,7 +152,7 @@ class CeleryExecutor:
                     self._over,
                 )
             except Exception as error:
-                self._soon(self._set_trouble, said(error))
+                self._soon(self._set_trouble, self._broker.describe(error))
                 self._over.wait(1)
 
     def _soon(self, call: Callable[[T], None], argument: T) -> None:

@@ -28,10 +28,12 @@ _client: Any = kubernetes
 
 
 class ClusterError(Exception):
-    def __init__(self, words: str, status: int = 0) -> None:
+    def __init__(self, words: str, status: int = 0, reason: str = "") -> None:
         super().__init__(" ".join(words.split()))
         #: 0 if there was no answer.
         self.status = status
+        #: The cluster's name for the kind of failure, such as `AlreadyExists` or `Conflict`.
+        self.reason = reason
 
     @property
     def is_invalid(self) -> bool:
@@ -65,9 +67,13 @@ class Cluster:
         )
 
     def create(self, pod: Manifest, *, dry_run: bool = False) -> None:
-        """It is no error if the pod is there already."""
-        with _unless(409):
+        """Create the pod, unless it exists already."""
+        try:
             self._call("POST", self._pods, pod, fieldValidation="Strict", dryRun="All" if dry_run else None)
+        except ClusterError as error:
+            # The status does not tell: two pods that update a quota at once get a 409 too, and no pod is made.
+            if error.reason != "AlreadyExists":
+                raise
 
     def delete(self, name: str) -> None:
         with _unless(404):
@@ -153,10 +159,11 @@ def _explained() -> Iterator[None]:
     except ClusterError:
         raise
     except _client.client.ApiException as error:
-        words = str(error.reason)
+        words, reason = str(error.reason), ""
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            words = json.loads(error.body)["message"]
-        raise ClusterError(words, error.status or 0) from None
+            body = json.loads(error.body)
+            words, reason = body["message"], body.get("reason", "")
+        raise ClusterError(words, error.status or 0, reason) from None
     except (ValueError, KeyError, TypeError):
         raise ClusterError("what answers there is no Kubernetes API") from None
     except Exception as error:  # From the network, or from a plugin that fetches credentials.

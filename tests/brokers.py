@@ -1,0 +1,162 @@
+"""Real brokers for tests: RabbitMQ, and Redis with TLS or behind Sentinel. All listen on the loopback address only."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import kombu
+from servers import HOST, PASSWORD, _folder, _serving, certificate, find_program, free_port
+
+#: Where .ci/run installs it.
+RABBITMQ = "/opt/windward-rabbitmq"
+MASTER_NAME = "windward"
+
+
+def _is_listening(port):
+    return lambda: socket.create_connection((HOST, port)).close()
+
+
+@dataclass(frozen=True)
+class RabbitMQ:
+    """Its virtual hosts are `classic` and `quorum`, named for their default type of queue.
+
+    The user `windward` may do anything. The user `writer` may declare queues and publish, but not consume.
+    """
+
+    port: int
+    tls_port: int
+    #: The certificate of `tls_port`, which is for the address HOST.
+    authority: str
+
+    def url(self, virtual_host, user="windward"):
+        return f"amqp://{user}:{quote(PASSWORD, safe='')}@{HOST}:{self.port}/{virtual_host}"
+
+    def tls_url(self, host=HOST):
+        return f"amqps://windward:{quote(PASSWORD, safe='')}@{host}:{self.tls_port}/classic"
+
+
+@contextlib.contextmanager
+def rabbitmq():
+    # The script in conda's `bin` would first change to a folder of the installation.
+    program = find_program("RabbitMQ", [f"{RABBITMQ}/lib/rabbitmq/sbin/rabbitmq-server", "rabbitmq-server"])
+    epmd, epmd_port = find_program("RabbitMQ", [f"{RABBITMQ}/bin/epmd", "epmd"]), free_port()
+    with _folder() as folder, _folder() as epmd_folder:
+        server = RabbitMQ(free_port(), free_port(), certificate(folder)[1])
+        (folder / "definitions.json").write_text(json.dumps(_definitions()))
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = {HOST}:{server.port}\n"
+            f"listeners.ssl.1 = {HOST}:{server.tls_port}\n"
+            f"ssl_options.certfile = {folder}/server.pem\n"
+            f"ssl_options.keyfile = {folder}/server.key\n"
+            "ssl_options.verify = verify_none\n"
+            f"load_definitions = {folder}/definitions.json\n"
+            "disk_free_limit.absolute = 1MB\n"
+            # RabbitMQ 4.3 refuses both by default.
+            "deprecated_features.permit.transient_nonexcl_queues = false\n"
+            "deprecated_features.permit.global_qos = false\n"
+        )
+        environment = {
+            "PATH": f"{Path(epmd).parent}{os.pathsep}{os.defpath}",
+            "HOME": folder,
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": epmd_port,
+            "ERL_AFLAGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_NODENAME": "windward@localhost",
+            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_CONF_ENV_FILE": folder / "none",
+            "RABBITMQ_CONFIG_FILE": folder / "rabbitmq.conf",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
+            "RABBITMQ_MNESIA_BASE": folder / "data",
+            "RABBITMQ_LOG_BASE": folder,
+            "RABBITMQ_LOGS": "-",
+            # With this the script becomes the server, so that one signal ends it.
+            "RABBITMQ_ALLOW_INPUT": "yes",
+        }
+        command = ["env", "-i", *(f"{name}={value}" for name, value in environment.items()), program, "-noinput"]
+
+        def connect():
+            with kombu.Connection(server.url("quorum")) as connection:
+                connection.ensure_connection(max_retries=0)
+            _is_listening(server.tls_port)()
+
+        epmd_command = [epmd, "-address", HOST, "-port", str(epmd_port)]
+        with (
+            _serving(epmd_command, epmd_folder, signal.SIGKILL, _is_listening(epmd_port)),
+            _serving(command, folder, signal.SIGKILL, connect),
+        ):
+            yield server
+
+
+def _definitions():
+    kinds, readable = ("classic", "quorum"), {"windward": ".*", "writer": r"^windward\.events$"}
+    return {
+        "vhosts": [{"name": kind, "metadata": {"default_queue_type": kind}} for kind in kinds],
+        "users": [{"name": user, "password": PASSWORD, "tags": []} for user in readable],
+        "permissions": [
+            {"user": user, "vhost": kind, "configure": ".*", "write": ".*", "read": pattern}
+            for user, pattern in readable.items()
+            for kind in kinds
+        ],
+    }
+
+
+@contextlib.contextmanager
+def redis_with(configuration, *options, port):
+    """Run Redis with a configuration file, which Sentinel needs and rewrites."""
+    program = find_program("Redis", ["redis-server"])
+    with _folder() as folder:
+        (folder / "redis.conf").write_text(f'bind {HOST}\nsave ""\n{configuration}\n')
+        (folder / "redis.conf").chmod(0o666)
+        with _serving([program, "redis.conf", *options], folder, signal.SIGKILL, _is_listening(port)):
+            yield
+
+
+@contextlib.contextmanager
+def redis_with_tls(*, needs_client_certificate=False):
+    """Give its port, and a folder with `server.pem` and `server.key`, which are good for a client too."""
+    port = free_port()
+    with _folder() as folder:
+        certificate(folder)
+        configuration = (
+            f"port 0\ntls-port {port}\ntls-cert-file {folder}/server.pem\ntls-key-file {folder}/server.key\n"
+            f"tls-ca-cert-file {folder}/server.pem\ntls-auth-clients {'yes' if needs_client_certificate else 'no'}"
+        )
+        with redis_with(configuration, port=port):
+            yield port, folder
+
+
+@dataclass(frozen=True)
+class Sentinel:
+    port: int
+    #: Closing it kills the master.
+    master: contextlib.ExitStack
+    replica_port: int
+    password: str = "for-sentinel"
+    redis_password: str = "for-redis"
+
+
+@contextlib.contextmanager
+def sentinel():
+    """A Sentinel that watches a master and its replica."""
+    master_port = free_port()
+    with contextlib.ExitStack() as master:
+        server = Sentinel(free_port(), master, free_port())
+        shared = f"requirepass {server.redis_password}\nmasterauth {server.redis_password}\nrepl-diskless-sync-delay 0"
+        master.enter_context(redis_with(f"port {master_port}\n{shared}", port=master_port))
+        replica = f"port {server.replica_port}\n{shared}\nreplicaof {HOST} {master_port}"
+        watching = (
+            f"port {server.port}\nrequirepass {server.password}\n"
+            f"sentinel monitor {MASTER_NAME} {HOST} {master_port} 1\n"
+            f"sentinel auth-pass {MASTER_NAME} {server.redis_password}\n"
+            f"sentinel known-replica {MASTER_NAME} {HOST} {server.replica_port}\n"
+            f"sentinel down-after-milliseconds {MASTER_NAME} 1500\n"
+            f"sentinel failover-timeout {MASTER_NAME} 5000"
+        )
+        with redis_with(replica, port=server.replica_port), redis_with(watching, "--sentinel", port=server.port):
+            yield server
