@@ -30,6 +30,7 @@ def axe():
 def windward(tmp_path_factory, request, chromium):
     """With a module's `FILES`, or else the shop."""
     settings = {"WINDWARD__API__EXPOSE_CONFIG": "True", "WINDWARD__CORE__TEST_CONNECTION": "Enabled"}
+    settings |= getattr(request.module, "SETTINGS", {})
     with Instance(tmp_path_factory.mktemp("browser"), **settings) as instance:
         files = getattr(request.module, "FILES", None)
         for name, body in (files or {"churn.py": "import panads  # dag"}).items():

@@ -46,6 +46,8 @@ function send(form, button, entry) {
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href]");
   for (const menu of document.querySelectorAll(".menu[open]")) {
+    // A dialog gives the focus back to where it was, which cannot be inside a closed menu.
+    if (link && menu.contains(link)) menu.querySelector("summary").focus();
     if (link || !menu.contains(event.target)) menu.open = false;
   }
   if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey) return;

@@ -23,11 +23,12 @@ export function open(sheet) {
     (sheet.querySelector("[autofocus]") ?? sheet.querySelector(".body :is(input:not([type=hidden]), select, textarea), footer a"))?.focus();
   }
   dialog.querySelector("[aria-invalid]")?.focus();
+  dialog.querySelector(".conflict")?.scrollIntoView({ block: "nearest" });
 }
 
-async function preview(form) {
+async function preview(form, button) {
   previewing = new AbortController();
-  const fields = new URLSearchParams(new FormData(form));
+  const fields = new URLSearchParams(new FormData(form, button));
   const isPost = form.getAttribute("method") === "post";
   const address = form.getAttribute("action") + (isPost ? "" : `?${fields}`);
   try {
@@ -38,8 +39,24 @@ async function preview(form) {
   }
 }
 
+/** Send the form by a button that only asks for an answer, such as Test, and say so until the answer is here. */
+async function ask(form, button) {
+  const pending = Object.assign(document.createElement("p"), { id: "pending", className: "callout", role: "status" });
+  pending.textContent = button.dataset.pending;
+  form.querySelector("#preview").replaceChildren(pending);
+  pending.scrollIntoView({ block: "nearest" });
+  await preview(form, button);
+  pending.remove();
+  form.querySelector("[data-answer]")?.scrollIntoView({ block: "nearest" });
+}
+
 document.addEventListener("input", ({ target }) => {
   const form = target.form;
+  // An answer is about the fields as they were.
+  if (form?.querySelector("[data-answer], #pending")) {
+    cancelPreview();
+    form.querySelector("#preview").replaceChildren();
+  }
   if (!form?.hasAttribute("data-previews") || target.type === "password") return;
   cancelPreview();
   // Its button names a plan, which is out of date until the new one is here.
@@ -49,6 +66,10 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("submit", async (event) => {
   cancelPreview();
+  if (event.submitter?.dataset.pending) {
+    event.preventDefault();
+    return ask(event.target, event.submitter);
+  }
   if (!event.target.matches("dialog .search")) return;
   event.preventDefault();
   await preview(event.target);

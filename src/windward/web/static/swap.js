@@ -73,9 +73,21 @@ export function pinned(address) {
   return url;
 }
 
+/** Where the focus goes if the element that has it is removed: to the next row, the row before, or the content. */
+function focusFallbacks(element) {
+  const row = element.closest("[data-row]");
+  return [row, row?.nextElementSibling, row?.previousElementSibling].map((near) => near?.querySelector("[data-open]"));
+}
+
 export function show(page, how) {
+  const focused = document.activeElement;
+  const fallbacks = focusFallbacks(focused);
   document.title = page.title;
   morph(document.getElementById("page"), page.getElementById("page"), how);
+  if (!focused.isConnected) {
+    const target = fallbacks.find((link) => link?.isConnected) ?? document.querySelector("main");
+    target.focus({ preventScroll: true });
+  }
   const notice = page.querySelector("#notice p");
   if (notice) document.getElementById("notice").replaceChildren(notice);
   document.dispatchEvent(new CustomEvent("shown", { detail: how }));
