@@ -1,5 +1,9 @@
 """What a supervisor and a warm parent say to each other."""
 
+import os
+import stat
+from typing import NamedTuple
+
 from msgspec import Struct
 
 
@@ -14,15 +18,45 @@ class Kin(Struct, frozen=True):
     output: int
 
 
+class Stamp(NamedTuple):
+    """The state of a file or a folder, for telling whether it has changed. All zero if it is missing."""
+
+    inode: int = 0
+    #: These two are zero for a folder that was looked for and not listed.
+    size: int = 0
+    changed_at: int = 0
+
+
+def stamp_of(path: str, *, content: bool = True) -> Stamp:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return Stamp()
+    if stat.S_ISDIR(status.st_mode) and not content:
+        return Stamp(status.st_ino)
+    return Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+class Inputs(Struct, frozen=True):
+    """The files that libraries read, or looked for, as they were imported."""
+
+    data_files: dict[str, Stamp]
+    #: The sources and metadata of packages, which are many and seldom change.
+    package_files: dict[str, Stamp]
+
+
 class Ready(Struct, frozen=True, tag=True):
-    pass
+    inputs: Inputs
 
 
 class Unfit(Struct, frozen=True, tag=True):
-    """A library cannot be shared between tasks. The parent exits after saying so."""
+    """The libraries cannot all be shared between tasks. The parent exits after saying so."""
 
-    library: str
-    why: str
+    #: For each module that tasks must import for themselves, what it does.
+    volatile: dict[str, str]
+    #: The modules that can be preloaded all the same.
+    instead: tuple[str, ...]
+    inputs: Inputs
 
 
 class Spawned(Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 """`python -m windward.runner parent|child DESCRIPTOR [LIBRARY...]`, as the supervisor starts it."""
 
+import os
 import socket
 import sys
 import warnings
@@ -18,3 +19,4 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"windward\.runner\.")
     shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
     Parent(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)
+    os._exit(0)  # The exit handlers of preloaded libraries are for the tasks.

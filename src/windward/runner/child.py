@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import socket
-import sys
 import time
 import traceback
 from typing import NoReturn
@@ -148,9 +147,3 @@ def _was_just_saved(path: str) -> bool:
         return abs(time.time() - os.stat(path).st_ctime) < STILL_SECONDS
     except OSError:
         return True
-
-
-def reseed() -> None:
-    """Python does this for `random` at a fork, but NumPy does not."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()

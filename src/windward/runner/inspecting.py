@@ -23,7 +23,7 @@ MAX_DATA_FILES = 1000
 
 
 def inspect_file(job: Load) -> Loaded:
-    already_warm, reads = set(sys.modules), _Reads(sources.search_path(job.path))
+    order, reads = libraries.ImportOrder(), _Reads(sources.search_path(job.path))
     marks, dags, error, awaited = Marks(), [], None, []
     made, stopwatch = None, Stopwatch()
     try:
@@ -31,6 +31,7 @@ def inspect_file(job: Load) -> Loaded:
         likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
         with authoring.within(Reading(job.path, likeliest, marks.decisive)) as reading:
             sys.addaudithook(reads.note)
+            sys.addaudithook(order.on_audit_event)
             with stopwatch:
                 made = run_file(reading)
             marks = survey.marks_of(job.path, [each for each in sources.executed if each not in sources.of_policies])
@@ -44,7 +45,7 @@ def inspect_file(job: Load) -> Loaded:
         if isinstance(raised, ModuleNotFoundError) and raised.name:
             awaited = sources.places_for(raised.name, job.path)
     data_files = reads.finish() + awaited
-    warmable = libraries.warmable(job.path, already_warm) if dags else []
+    warmable = libraries.warmable(job.path, order) if dags else []
     return Loaded(
         path=job.path,
         marks=marks,

@@ -1,14 +1,17 @@
 """Which installed libraries a warm parent may import for a file.
 
 Only those that the file imports before it does anything else: a library may read, as it is imported, an
-environment variable or a path that an earlier line has set.
+environment variable or a path that an earlier line has set. The syntax gives the candidates, and `ImportOrder` rules
+out what the syntax cannot show. The parent then observes the imports themselves.
 """
 
 import ast
 import sys
-from collections.abc import Container, Iterator
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
-from windward.runner.sources import is_library, search_path
+from windward.runner.sources import is_library, is_users, search_path
 from windward.runner.survey import local_files, modules_named, tree_of
 
 #: Calls that only make a value.
@@ -21,13 +24,48 @@ _HARMLESS = frozenset(
 )
 
 
-def warmable(path: str, already_warm: Container[str]) -> list[str]:
+class ImportOrder:
+    """Watches a load for the first moment at which the user's own code could affect the import of a library."""
+
+    def __init__(self) -> None:
+        self._already_warm = set(sys.modules)
+        self._imported_before: set[str] | None = None
+
+    def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._imported_before is not None:
+            return
+        if event in ("os.putenv", "os.unsetenv", "os.chdir"):
+            # A cluster policy can do this, or any function that the file calls. A library's own import may.
+            if not _libraries_being_imported():
+                self._imported_before = set(sys.modules)
+        elif event == "exec" and is_users(getattr(arguments[0], "co_filename", "")):
+            # A library that imports the user's module, such as optional settings, would not find it in a parent.
+            unfinished = _libraries_being_imported()
+            if unfinished:
+                self._imported_before = set(sys.modules) - unfinished
+
+    def is_unaffected(self, module: str) -> bool:
+        return self._imported_before is None or module in self._imported_before
+
+    def is_new(self, module: str) -> bool:
+        return module not in self._already_warm
+
+
+def _libraries_being_imported() -> set[str]:
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == "<module>"]
+    names = {frame.f_globals.get("__name__", "") for frame in frames if is_library(frame.f_code.co_filename)}
+    return names - {"__main__"}  # Windward's own, where that is installed.
+
+
+def warmable(path: str, order: ImportOrder) -> list[str]:
     """To be called once the file has run, so that `sys.modules` shows what each name turned out to be."""
     wanted: dict[str, None] = {}
     for module in _leading_imports(path, search_path(path), set()):
         if module is None:
             break
-        if module not in already_warm and is_library(getattr(sys.modules.get(module), "__file__", None) or ""):
+        if order.is_new(module) and is_library(getattr(sys.modules.get(module), "__file__", None) or ""):
+            if not order.is_unaffected(module):
+                break
             wanted[module] = None
     return [module for module in wanted if module.partition(".")[0] != "windward"]
 
@@ -49,7 +87,10 @@ def _flattened(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in body:
         if isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test):
             continue
-        yield from _flattened(statement.body) if isinstance(statement, ast.Try) else [statement]
+        if isinstance(statement, ast.Try):
+            yield from _flattened([*statement.body, *statement.orelse, *statement.finalbody])
+        else:
+            yield statement
 
 
 def _is_inert(node: ast.AST) -> bool:

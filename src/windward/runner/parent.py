@@ -1,9 +1,9 @@
 """A warm parent: it forks a process for each request, and reports each exit."""
 
-import atexit
 import contextlib
 import gc
 import os
+import random
 import select
 import signal
 import socket
@@ -20,13 +20,14 @@ from windward.protocol.parents import (
     SPAWN,
     Exited,
     FromParent,
+    Inputs,
     Kin,
     NotSpawned,
     Present,
     Ready,
     Spawned,
 )
-from windward.runner import child, warming
+from windward.runner import child, process_state, warming
 from windward.sdk import runtime
 
 #: When the server is gone, its tasks get this long to clean up.
@@ -37,6 +38,7 @@ class Parent:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._children: dict[int, Kin] = {}
+        self._generators: list[random.Random] = []
         self._told_to_stop = False
         self._exits, self._exit_signal = socket.socketpair()
         self._patience, self._renewed_at = float(os.environ.get(PATIENCE_VARIABLE, 0)), time.monotonic()
@@ -44,9 +46,12 @@ class Parent:
     def serve(self, libraries: Sequence[str]) -> None:
         self._control.set_inheritable(False)
         warming.warm_the_basics()
-        for library in libraries:
-            if unfit := warming.warm(library):
+        inputs = Inputs({}, {})
+        if libraries:
+            observer = warming.preload(libraries)
+            if unfit := warming.unfit_report(observer):
                 return self._say(unfit)
+            inputs, self._generators = observer.inputs, list(observer.generators.values())
         self._exit_signal.setblocking(False)
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -55,7 +60,7 @@ class Parent:
         gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
         try:
             with contextlib.suppress(ConnectionError):
-                self._say(Ready())
+                self._say(Ready(inputs))
                 while self._wait():
                     pass
         finally:
@@ -116,8 +121,7 @@ class Parent:
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
                 os.execv(sys.executable, [sys.executable, "-P", "-m", "windward.runner", "child", str(channel)])
-            atexit._clear()  # What a warm library registered is for our exit, not for each task's.
-            child.reseed()
+            process_state.reseed(self._generators)
             child.serve(channel)
         finally:
             os._exit(1)

@@ -1,13 +1,10 @@
 """Imports what every job needs, and a DAG file's libraries, before any process is forked."""
 
-import contextlib
 import importlib
 import logging
-import os
-import stat
 import sys
-import threading
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from windward.compat.finder import answer_for_airflow, modules_to_warm
@@ -15,6 +12,7 @@ from windward.model.errors import WindwardError
 from windward.model.providers import provider_of
 from windward.protocol.parents import Unfit
 from windward.runner import sources
+from windward.runner.import_observer import ImportObserver, ObservedModule
 from windward.runner.rehearsal import rehearse
 from windward.sdk import policies, providers, runtime
 
@@ -22,8 +20,6 @@ from windward.sdk import policies, providers, runtime
 _COMMON = "csv decimal glob hashlib pprint shutil sqlite3 statistics string textwrap _strptime urllib.request".split()  # noqa: SIM905
 #: Too large to keep in every parent, for the few files that use them.
 _ON_DEMAND = {"windward.sdk.storage"}
-#: jemalloc, which pyarrow brings, stops and restarts this thread around a fork by itself.
-_HARMLESS_THREADS = {"jemalloc_bg_thd"}
 #: For each size. More than this saves nothing further.
 _GAP_BYTES = 60_000
 
@@ -54,55 +50,64 @@ def send_logs_to_output() -> None:
     logging.basicConfig(stream=sys.stdout, level=level, format="%(levelname)s - %(message)s")
 
 
-def warm(library: str) -> Unfit | None:
-    sockets, sealed = _sockets(), _Sealed()
-    try:
-        with runtime.using(sealed):
-            importlib.import_module(library)
-            if provider_of(library):
-                providers.installed()  # Most hooks ask.
-    except BaseException as error:
-        return Unfit(library, sealed.why or f"it cannot be imported on its own ({type(error).__name__})")
-    if why := sealed.why or (_sockets() - sockets and "it opens a socket") or (_has_threads() and "it starts a thread"):
-        return Unfit(library, f"{why} when it is imported")
-    return None
+def preload(libraries: Sequence[str]) -> ImportObserver:
+    """Import the libraries under observation, up to the first that fails."""
+    observer = ImportObserver()
+    with runtime.using(_Sealed(observer)):
+        for library in libraries:
+            # Most hooks ask which providers are installed.
+            if not observer.import_library(library, then=providers.installed if provider_of(library) else None):
+                break
+    observer.finish()
+    return observer
+
+
+def unfit_report(observer: ImportObserver) -> Unfit | None:
+    """Say which modules each task must import for itself, and which can be preloaded below them. None if all can."""
+    modules = observer.modules
+    volatile = {name: module.volatile for name, module in modules.items() if module.volatile}
+    if not volatile:
+        return None
+    excluded = _with_dependents(volatile, modules)
+    # A module that is imported later must find what an excluded one has done to the environment or the path.
+    limits = [modules[name].affects_imports_from for name in excluded]
+    limit = min((limit for limit in limits if limit is not None), default=len(modules))
+    instead = []
+    for module in list(modules.values())[:limit]:
+        is_entry_point = module.importer is None or module.importer in excluded
+        is_library = module.name in sys.modules and module.name.partition(".")[0] not in sys.stdlib_module_names
+        if is_entry_point and is_library and module.name not in excluded:
+            instead.append(module.name)
+    return Unfit(volatile, tuple(instead), observer.inputs)
+
+
+def _with_dependents(names: Iterable[str], modules: Mapping[str, ObservedModule]) -> set[str]:
+    """Return `names`, and every module that cannot be imported without one of them."""
+    dependents = defaultdict(list)
+    for module in modules.values():
+        for needed in (*module.imports, module.name.rpartition(".")[0]):
+            dependents[needed].append(module.name)
+    found, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending += dependents[name]
+    return found
 
 
 class _Sealed:
     """The runtime of a parent. What a library learnt from it would be stale in every later task."""
 
-    why = ""
+    def __init__(self, observer: ImportObserver) -> None:
+        self._observer = observer
 
     def ask(self, *_: Any, **__: Any) -> NoReturn:
-        self.why = "it reads a Variable or a connection"
-        raise WindwardError(self.why)
+        self._observer.mark_cut_short("reads a Variable or a connection")
+        raise WindwardError("A preloaded library cannot read a Variable or a connection.")
 
-    dialect_of = test = ask
+    def dialect_of(self, *_: Any, **__: Any) -> NoReturn:
+        self._observer.mark_cut_short("defines a DAG or a task")
+        raise WindwardError("A preloaded library cannot define a DAG or a task.")
 
-
-def _sockets() -> set[int]:
-    found = set()
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                found.add(descriptor)
-    return found
-
-
-def _has_threads() -> bool:
-    if threading.active_count() > 1:
-        return True
-    # A library that is ready for a fork, such as OpenBLAS under NumPy, stops its threads at the first one.
-    if _native_threads():
-        if not (pid := os.fork()):
-            os._exit(0)
-        os.waitpid(pid, 0)
-    return _native_threads()
-
-
-def _native_threads() -> bool:
-    names = []
-    for thread in Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):
-            names += [(thread / "comm").read_text().strip()] * (thread.name != str(os.getpid()))
-    return not _HARMLESS_THREADS.issuperset(names)
+    test = dialect_of

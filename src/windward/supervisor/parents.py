@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import socket
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,17 +24,26 @@ from windward.protocol.parents import (
     SPAWN,
     Exited,
     FromParent,
+    Inputs,
     NotSpawned,
     Present,
     Ready,
     Spawned,
+    Stamp,
     Unfit,
+    stamp_of,
 )
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MAX_PARENTS = 8
+#: Libraries are imported again after this long, since the files that their C extensions read are not observed.
+MAX_AGE_SECONDS = 600
+#: A library can have thousands of source files, so tasks that follow each other closely share one look at them.
+PACKAGE_CHECK_SECONDS = 0.1
+#: How often a set of libraries may be replaced by the modules below them before none is preloaded.
+MAX_REPLACEMENTS = 3
 
 _DECODER: msgspec.msgpack.Decoder[FromParent] = msgspec.msgpack.Decoder(FromParent)
 
@@ -49,12 +59,37 @@ class ParentGoneError(WindwardError):
     pass
 
 
+class OutdatedError(ParentGoneError):
+    pass
+
+
+class Validity:
+    """Tells whether importing some libraries again would still give what it gave."""
+
+    def __init__(self, *, expires: bool) -> None:
+        self.inputs = Inputs({}, {})
+        self._installed = _installed_state()
+        self._expires_at = time.monotonic() + MAX_AGE_SECONDS if expires else math.inf
+        self._next_package_check = 0.0
+
+    def holds(self) -> bool:
+        now = time.monotonic()
+        if now > self._expires_at or self._installed != _installed_state() or _any_changed(self.inputs.data_files):
+            return False
+        if now >= self._next_package_check:
+            if _any_changed(self.inputs.package_files):
+                return False
+            self._next_package_check = now + PACKAGE_CHECK_SECONDS
+        return True
+
+
 class Parent:
-    def __init__(self, libraries: Sequence[str], environment: Mapping[str, str], on_unfit: Callable[[Unfit], None]):
+    def __init__(self, libraries: Sequence[str], environment: Mapping[str, str]):
         self.used_at = time.monotonic()
-        self.gone = False
+        self.gone = self.was_ready = False
+        self.validity = Validity(expires=bool(libraries))
+        self.unfit: Unfit | None = None
         self._loop = asyncio.get_running_loop()
-        self._on_unfit = on_unfit
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
         self._users = 0
@@ -62,7 +97,6 @@ class Parent:
         self._called: deque[asyncio.Event] = deque()
         self._children: dict[int, asyncio.Future[int | None]] = {}
         self._buffer = bytearray()
-        self._installed = _installed_state()
         self._control, theirs = socket.socketpair()
         with theirs:
             # In a session of its own it outlives a kill of our process group, and then ends its children.
@@ -81,10 +115,6 @@ class Parent:
     def idle(self) -> bool:
         return not self._children and not self._users
 
-    @property
-    def outdated(self) -> bool:
-        return self._installed != _installed_state()
-
     async def spawn(self, job: str, channel: int, output: int, patience: float) -> Child:
         self.used_at = time.monotonic()
         self._users += 1
@@ -92,6 +122,8 @@ class Parent:
             if not self._ready.is_set():
                 async with asyncio.timeout(patience):
                     await self._ready.wait()
+                if not self.gone and not self.validity.holds():
+                    raise OutdatedError("a file that its libraries read changed while it started")
             async with self._in_flight:
                 if self.gone:
                     raise ParentGoneError(f"the runner ended with status {self._process.returncode}")
@@ -144,12 +176,13 @@ class Parent:
 
     def _handle(self, message: FromParent) -> None:
         match message:
-            case Ready():
+            case Ready(inputs):
+                self.was_ready, self.validity.inputs = True, inputs
                 self._ready.set()
             case Present():
                 self._called.popleft().set()
             case Unfit():
-                self._on_unfit(message)
+                self.unfit, self.validity.inputs = message, message.inputs
             case Exited(pid, status):
                 self._children.pop(pid).set_result(status)
             case Spawned(pid):
@@ -170,21 +203,25 @@ class Parents:
         self._import_timeout = import_timeout
         self._current: dict[tuple[str, ...], Parent] = {}
         self._retired: list[Parent] = []
-        self._unfit: set[str] = set()
+        #: For libraries that cannot all be preloaded, the modules that can.
+        self._replacements: dict[tuple[str, ...], tuple[tuple[str, ...], Validity]] = {}
+        self._logged: set[str] = set()
 
     def warm_up(self) -> None:
         self._parent_for(())
 
     async def spawn(self, libraries: Sequence[str], job: str, channel: int, output: int) -> Child:
-        """After a ParentGoneError, the next call gets another parent, with fewer libraries if it had any."""
-        wanted = tuple(name for name in libraries if name not in self._unfit)
+        """After a ParentGoneError, the next call gets another parent, with fewer libraries if they were the cause."""
+        wanted = self._preloadable(tuple(libraries))
         parent = self._parent_for(wanted)
         try:
             return await parent.spawn(job, channel, output, max(self._import_timeout, 0 if wanted else 60))
+        except OutdatedError:
+            raise
         except (ParentGoneError, TimeoutError, ConnectionError) as error:
             parent.close()
-            if self._unfit.isdisjoint(wanted):  # It died or hung without naming a library, so trust none.
-                self._unfit.update(wanted)
+            if wanted and not parent.was_ready:
+                self._replace(wanted, parent)
             raise ParentGoneError(str(error) or "the runner did not get ready in time") from None
 
     def renewed(self) -> None:
@@ -209,16 +246,37 @@ class Parents:
 
     def _parent_for(self, libraries: tuple[str, ...]) -> Parent:
         parent = self._current.get(libraries)
-        if parent is None or parent.gone or parent.outdated:
+        if parent is None or parent.gone or not parent.validity.holds():
             if parent:
                 self._retired.append(self._current.pop(libraries))
             self.tidy()
-            parent = self._current[libraries] = Parent(libraries, self._environment, self._note_unfit)
+            parent = self._current[libraries] = Parent(libraries, self._environment)
         return parent
 
-    def _note_unfit(self, news: Unfit) -> None:
-        self._unfit.add(news.library)
-        log.info("Each task imports %s for itself, because %s.", news.library, news.why)
+    def _preloadable(self, libraries: tuple[str, ...]) -> tuple[str, ...]:
+        for _ in range(MAX_REPLACEMENTS + 1):
+            if libraries not in self._replacements:
+                return libraries
+            instead, validity = self._replacements[libraries]
+            if not validity.holds():
+                del self._replacements[libraries]
+                return libraries
+            libraries = instead
+        return ()
+
+    def _replace(self, libraries: tuple[str, ...], parent: Parent) -> None:
+        if parent.unfit is None:  # It died or hung without naming a module, so trust none.
+            self._replacements[libraries] = (), parent.validity
+            return
+        self._replacements[libraries] = parent.unfit.instead, parent.validity
+        for module, why in parent.unfit.volatile.items():
+            if module not in self._logged:
+                self._logged.add(module)
+                log.info("Each task imports %s for itself, because it %s when it is imported.", module, why)
+
+
+def _any_changed(files: Mapping[str, Stamp]) -> bool:
+    return any(stamp_of(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
 
 
 def _installed_state() -> list[int]:
