@@ -3,10 +3,13 @@
 import json
 import socket
 import sys
+import time
 
 import psutil
 import pytest
 from instance import Instance
+
+from windward.runner.import_observer import RECENT_CHANGE_SECONDS
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("isolation")]
 
@@ -83,6 +86,127 @@ def test_tasks_draw_different_random_values_though_numpy_is_kept_warm(windward):
     assert windward.wait_for_runs("draws")[0].state == "success"
     assert windward.notes("parents") == ["True"] * 3
     assert len({each for line in windward.notes("drawn") for each in json.loads(line)}) == 12
+
+
+def in_three_tasks(windward, name, imports, expression):
+    """The value of `expression` in each task of a chain, and what the parent of each had preloaded."""
+    body = f"""
+        {imports}
+        with DAG({name!r}, {ONCE}):
+            @task
+            def look():
+                import psutil
+                note({name!r}, repr({expression}))
+                note("{name}_parents", " ".join(psutil.Process().parent().cmdline()[6:]))
+
+            look() >> look() >> look()
+    """
+    windward.write_dag(f"uses_{name}.py", body)
+    assert windward.wait_for_runs(name)[0].state == "success"
+    return windward.notes(name), windward.notes(f"{name}_parents")
+
+
+def test_faker_and_factory_boy_stay_preloaded_and_give_each_task_its_own_values(windward):
+    expression = "(faker.Faker().sha1(), factory.fuzzy.FuzzyText(length=20).fuzz())"
+    values, parents = in_three_tasks(windward, "fakes", "import faker, factory.fuzzy", expression)
+
+    assert len({text for value in values for text in eval(value)}) == 6
+    assert parents == ["faker factory.fuzzy"] * 3
+
+
+def test_a_module_that_keeps_an_id_runs_in_each_task_on_top_of_its_preloaded_libraries(windward):
+    windward.write("../site-packages/in_house.py", "import pandas, boto3, uuid\nRUN = uuid.uuid4()")
+    values, parents = in_three_tasks(windward, "in_house", "import in_house", "in_house.RUN")
+
+    assert len(set(values)) == 3
+    assert parents == ["pandas boto3"] * 3
+    assert "Each task imports in_house for itself, because it draws a random value" in windward.output
+
+
+def test_a_library_that_seeds_the_global_generators_gives_every_task_the_same_numbers(windward):
+    windward.write("../site-packages/seeds.py", "import random, numpy\nrandom.seed(1), numpy.random.seed(1)")
+    values, _ = in_three_tasks(windward, "seeds", "import seeds", "(seeds.random.random(), seeds.numpy.random.rand())")
+
+    assert values == ["(0.13436424411240122, 0.417022004702574)"] * 3
+
+
+def test_the_next_task_sees_a_token_file_that_was_rotated(windward):
+    token = windward.root / "token"
+    token.write_text("x")
+    windward.write("../site-packages/tokens.py", f"import pathlib\nTOKEN = pathlib.Path({str(token)!r}).read_text()")
+    windward.wait(lambda: time.time() - token.stat().st_ctime > RECENT_CHANGE_SECONDS)
+    rotate = f"Path({str(token)!r}).write_text(tokens.TOKEN + 'x') and tokens.TOKEN"
+    values, parents = in_three_tasks(windward, "rotation", "import tokens", rotate)
+
+    assert values == ["'x'", "'xx'", "'xxx'"]
+    assert parents[0] == "tokens"
+
+
+def test_a_preloaded_librarys_exit_handler_runs_in_each_task_and_nowhere_else(windward):
+    library = """
+        import atexit, os
+        buffer = []
+
+        @atexit.register
+        def flush():
+            if buffer:
+                with open(os.environ["SIGNALS"] + "/flushed.notes", "a") as file:
+                    print(*buffer, file=file)
+    """
+    windward.write("../site-packages/buffers.py", library)
+    _, parents = in_three_tasks(windward, "buffers", "import buffers", "buffers.buffer.append('row')")
+
+    assert windward.notes("flushed") == ["row"] * 3
+    assert parents == ["buffers"] * 3
+
+
+def test_a_library_finds_the_settings_module_of_the_dag_folder(windward):
+    library = "try:\n    from team_settings import MODE\nexcept ImportError:\n    MODE = 'default'"
+    windward.write("../site-packages/configurable.py", library)
+    windward.write("team_settings.py", "MODE = 'ours'")
+
+    assert in_three_tasks(windward, "configured", "import configurable", "configurable.MODE")[0] == ["'ours'"] * 3
+
+
+def test_a_library_sees_the_environment_that_an_earlier_call_has_set(windward):
+    windward.write("../site-packages/regional.py", "import os\nREGION = os.environ.get('TEAM_REGION')")
+    # By its name alone, the call looks harmless.
+    imports = "resolve = os.environ.setdefault; resolve('TEAM_REGION', 'seoul'); import regional"
+
+    assert in_three_tasks(windward, "regional", imports, "regional.REGION")[0] == ["'seoul'"] * 3
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_a_process_pool_finds_the_files_functions_and_variables_with_any_start_method(windward, method):
+    windward.run("variables", "set", "exponent", "2")
+    body = f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        from dataclasses import dataclass
+
+        AT_THE_TOP = int(Variable.get("exponent"))
+
+        @dataclass
+        class Result:
+            value: int
+
+        def power(n):
+            return Result(n ** int(Variable.get("exponent")) + AT_THE_TOP)
+
+        with DAG("pool_{method}", {ONCE}):
+            @task
+            def powers():
+                with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context({method!r})) as pool:
+                    note({method!r}, list(pool.map(power, range(3))))
+
+            powers()
+    """
+    windward.write_dag(f"pool_{method}.py", body)
+
+    assert windward.wait_for_runs(f"pool_{method}")[0].state == "success", windward.log(f"pool_{method}", "powers")
+    assert windward.notes(method) == ["[Result(value=2), Result(value=3), Result(value=6)]"]
+    windward.run("dags", "test", f"pool_{method}")
+    assert windward.notes(method)[1] == windward.notes(method)[0]
 
 
 def test_a_child_that_still_holds_the_output_holds_up_no_attempt_and_no_slot(windward):

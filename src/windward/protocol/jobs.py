@@ -16,6 +16,8 @@ from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
 CALLBACK_TIMEOUT = timedelta(minutes=5)
+#: A longer wait for the server's reply does not count against a process's time limit.
+SLOW_REPLY_SECONDS = 1.0
 #: A file that has lost DAGs or tasks may only be half written, until it has stayed as it is for this long.
 STILL_SECONDS = 2.0
 

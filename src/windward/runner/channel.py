@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import queue
 import socket
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import DupFd
 from typing import IO, Any, NoReturn, TypeVar
 
 import msgspec
@@ -16,12 +18,13 @@ import msgspec
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
-from windward.protocol import frames
+from windward.protocol import frames, wire
 from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
 from windward.protocol.jobs import Consult, Hosted, Job, Load, RunCallback, RunTask, Stop
 from windward.protocol.reports import Finished
 from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
-from windward.runner import interrupts
+from windward.runner import interrupts, spawned_processes
+from windward.sdk import runtime
 
 T = TypeVar("T")
 
@@ -31,15 +34,17 @@ _ORDERS: msgspec.msgpack.Decoder[Reply | Hosted | Stop] = msgspec.msgpack.Decode
 
 
 class Channel:
-    def __init__(self, stream: socket.socket) -> None:
-        self.job = frames.receive(stream, _JOBS)
+    def __init__(self, stream: socket.socket, job: Job | None = None, lock_file: IO[bytes] | None = None) -> None:
+        """`job` and `lock_file` are for a process that joins its task's channel."""
+        self.job = job or frames.receive(stream, _JOBS)
         self.read_secrets = False
         self._stream = stream
         self._masked: set[tuple[str, bool, bool]] = set()
         self._among_threads = threading.Lock()
-        self._among_processes: IO[bytes] | None = None
+        self._among_processes: IO[bytes] | None = lock_file
         self._relayed: queue.SimpleQueue[Reply] | None = None
         os.register_at_fork(before=self._share, after_in_child=self._forget_threads)
+        spawned_processes.preparers.append(self._for_spawned_process)
 
     def ask(self, question: Question[T]) -> T:
         answer: T = self._reply_to(question).open(question.answer)
@@ -107,12 +112,24 @@ class Channel:
                 if shared:
                     fcntl.lockf(shared, fcntl.LOCK_UN)
 
-    def _share(self) -> None:
+    def _share(self) -> IO[bytes]:
         with self._among_threads:
             self._among_processes = self._among_processes or tempfile.TemporaryFile()  # noqa: SIM115
+            return self._among_processes
+
+    def _for_spawned_process(self) -> Callable[[], None]:
+        stream, lock_file = DupFd(self._stream.fileno()), DupFd(self._share().fileno())
+        return functools.partial(_join_channel, stream, lock_file, wire.encode(self.job))
 
     def _forget_threads(self) -> None:
         self._among_threads = threading.Lock()
+
+
+def _join_channel(stream: Any, lock_file: Any, job: bytes) -> None:
+    descriptor = stream.detach()
+    os.set_inheritable(descriptor, False)
+    lock = open(lock_file.detach(), "wb")  # noqa: SIM115  # It is needed until the process ends.
+    runtime.use(Channel(socket.socket(fileno=descriptor), _JOBS.decode(job), lock))
 
 
 def flush_output() -> None:

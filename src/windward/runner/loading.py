@@ -7,9 +7,10 @@ import sys
 from importlib import util
 
 from windward.compat.finder import answer_for_airflow
+from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.runner import sources
+from windward.runner import sources, spawned_processes
 from windward.sdk import authoring, policies
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
@@ -41,6 +42,7 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{stem}"
+    spawned_processes.dag_files[name] = path, reading.dialect, reading.wanted
     loader = sources.FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
     assert spec
@@ -57,6 +59,11 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     wanted = reading.wanted and reading.wanted[0]
     made = dict.fromkeys((*reading.dags, *held))
     return [dag for dag in made if (wanted and dag.dag_id != wanted) or policies.admits(dag, reading.dialect)]
+
+
+def run_in_spawned_process(path: str, dialect: Dialect, wanted: tuple[str, str] | None) -> None:
+    with authoring.within(Reading(path, dialect, wanted=wanted)) as reading:
+        run_file(reading)
 
 
 def find_dag(reading: Reading, dag_id: str) -> DAG:

@@ -40,9 +40,14 @@ def ask(question: Question[T]) -> T:
     return current().ask(question)
 
 
+def use(runtime: Runtime) -> None:
+    """Use `runtime` for the rest of this process."""
+    _in_use.append(runtime)
+
+
 @contextlib.contextmanager
 def using(runtime: Runtime) -> Iterator[None]:
-    _in_use.append(runtime)
+    use(runtime)
     try:
         yield
     finally:

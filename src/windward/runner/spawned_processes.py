@@ -1,0 +1,55 @@
+"""Prepares the new interpreters that a task starts with `multiprocessing` or joblib.
+
+With the `spawn` and `forkserver` start methods, a function is sent to such a process by the name of its module. A DAG
+file's module is on no import path, so the process is told where to find it. It also gets the task's channel, for
+Variables and connections, as a fork would.
+"""
+
+import importlib.util
+import multiprocessing.context
+import multiprocessing.process
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+#: By module name, the arguments of `loading.run_in_spawned_process`.
+dag_files: dict[str, tuple[Any, ...]] = {}
+#: Each is called as a process is started, and returns what that process must call first.
+preparers: list[Callable[[], Callable[[], object]]] = []
+
+
+class _OriginalDirectory(str):
+    """Replaces a value that both libraries pickle for a new process before anything else, to send ours with it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return str, (str(self),)
+        return _prepare_process, (str(self), dag_files, [preparer() for preparer in preparers])
+
+
+def _prepare_process(directory: str, files: dict[str, tuple[Any, ...]], steps: list[Callable[[], object]]) -> str:
+    dag_files.update(files)
+    sys.meta_path.append(_DagFileImporter())
+    for step in steps:
+        step()
+    return _OriginalDirectory(directory)
+
+
+class _DagFileImporter:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in dag_files:
+            return None
+        return importlib.util.spec_from_loader(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Let Python make the module. `exec_module` replaces it in `sys.modules`."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        # By name, so that a process that runs only a library's functions never imports the SDK.
+        pkgutil.resolve_name("windward.runner.loading:run_in_spawned_process")(*dag_files[module.__name__])
+
+
+vars(multiprocessing.process)["ORIGINAL_DIR"] = _OriginalDirectory(vars(multiprocessing.process)["ORIGINAL_DIR"] or "")
