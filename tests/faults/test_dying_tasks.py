@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -235,3 +236,64 @@ def test_a_killed_servers_tasks_end_with_their_commands_though_no_other_server_s
 
         windward.wait(lambda: all(witness.is_free(tmp_path, line) for line in held))
         check_that_both_run_again_at_no_cost(windward.start(port), "held")
+
+
+def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_short(tmp_path):
+    body = """
+        import signal
+        with DAG("stopping", schedule="@once", start_date=datetime(2024, 1, 1)):
+            @task
+            def finishes():
+                signal.signal(signal.SIGTERM, lambda *_: Path(os.environ["SIGNALS"], "warned.open").touch())
+                note("finishes")
+                pass_gate("warned")
+
+            @task
+            def swallows():
+                try:
+                    note("swallows")
+                    pass_gate("restarted")
+                except BaseException:
+                    pass
+
+            finishes(), swallows()
+    """
+    with Instance(tmp_path) as windward:
+        windward.write_dag("stopping.py", body)
+        windward.start().wait(lambda: windward.notes("finishes") and windward.notes("swallows"))
+        windward.stop()
+        windward.open_gate("restarted")
+
+        assert windward.start().wait_for_runs("stopping")[0].state == "success"
+        assert [len(windward.notes(name)) for name in ("finishes", "swallows")] == [1, 2]
+
+
+def test_a_frozen_server_times_out_nothing_that_finished_in_time(tmp_path):
+    body = """
+        if "WINDWARD_JOB" in os.environ:
+            note("loading")
+            pass_gate("frozen")
+
+        def asks():
+            return Variable.get("missing", None)
+
+        with DAG("patient", schedule="@once", start_date=datetime(2024, 1, 1)):
+            task(lambda: note("ran"), task_id="no_timeout")()
+            task(lambda: note("ran"), task_id="quick", execution_timeout=timedelta(seconds=2))()
+            task(asks, execution_timeout=timedelta(seconds=2))()
+        with DAG("limited", schedule="@once", start_date=datetime(2024, 1, 1), dagrun_timeout=timedelta(seconds=8)):
+            task(lambda: note("ran"), task_id="quick")()
+    """
+    with Instance(tmp_path, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="6") as windward:
+        windward.write_dag("patient.py", body)
+        windward.start().wait(lambda: len(windward.notes("loading")) == 4)
+        windward.server.send_signal(signal.SIGSTOP)
+        try:
+            windward.open_gate("frozen")
+            windward.wait(lambda: len(windward.notes("ran")) == 3)
+            time.sleep(9)  # The freeze itself, which outlasts every limit.
+        finally:
+            windward.server.send_signal(signal.SIGCONT)
+
+        assert [windward.wait_for_runs(name)[0].state for name in ("patient", "limited")] == ["success"] * 2
+        assert len(windward.notes("loading")) == 4

@@ -86,6 +86,8 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     retry_delay: timedelta | None = None
     #: The process stays to run callbacks, and `Closed` follows.
     lingers: bool = False
+    #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is no success.
+    ended_early: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 

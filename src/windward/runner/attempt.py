@@ -87,7 +87,7 @@ class Attempt:
         self._job, self._line = job, line
         self._results = Results(self.ti)
         self._rendering = Rendering()
-        self._dozing = False
+        self._dozing = self._exited = False
         self._label: str | None = None
 
     def run(self) -> Finished | Suspended:
@@ -105,7 +105,8 @@ class Attempt:
         if result.outcome is not Outcome.SUCCESS:
             with contextlib.suppress(Exception):  # It must not hide why the task ended.
                 self._render_label()
-        return self._results.added_to(replace(result, label=self._label))
+        ended_early = self._exited or interrupts.was_terminated()
+        return self._results.added_to(replace(result, label=self._label, ended_early=ended_early))
 
     def tell_links(self) -> None:
         if self.task.operator_extra_links:
@@ -137,7 +138,7 @@ class Attempt:
         except SystemExit as exit_:
             if exit_.code not in (0, None) or not self._job.run.dialect.rules.clean_exit_succeeds:
                 raise
-            result = None
+            result, self._exited = None, True
         self._results.take(result)
         completed(task.post_execute(context, result), context)
         self._render_label()

@@ -5,9 +5,11 @@ import faulthandler
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from windward.protocol.jobs import SLOW_REPLY_SECONDS
 from windward.sdk import clock
 from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
@@ -17,6 +19,14 @@ class _State:
     armed_in: int | None = None
     holding = False
     pending: BaseException | None = None
+    was_terminated = False
+    #: When the execution_timeout ends, on the monotonic clock.
+    alarm_at: float | None = None
+
+
+def was_terminated() -> bool:
+    """Tell whether the task has been sent the exception that stops it."""
+    return _State.was_terminated
 
 
 def listen() -> None:
@@ -36,12 +46,12 @@ def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[No
         on_alarm()
     if deadline and timed:
         before = signal.signal(signal.SIGALRM, on_alarm)
-        signal.setitimer(signal.ITIMER_REAL, min(max((deadline - clock.now()).total_seconds(), 1e-3), 1e8))
+        _set_alarm(time.monotonic() + (deadline - clock.now()).total_seconds())
     _State.armed_in = os.getpid()
     try:
         yield
     finally:
-        _State.armed_in = None
+        _State.armed_in = _State.alarm_at = None
         if timed:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
@@ -49,21 +59,35 @@ def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[No
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Put an interruption off, so that no message is left half sent or half read."""
+    """Put an interruption off, so that no message is left half sent or half read.
+
+    If the server is slow to reply, that time is added to the task's execution_timeout.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    _State.holding = True
+    _State.holding, began = True, time.monotonic()
     try:
         yield
     finally:
+        waited = time.monotonic() - began
+        if waited > SLOW_REPLY_SECONDS and _State.alarm_at and _State.armed_in == os.getpid():
+            _set_alarm(_State.alarm_at + waited)
+            if isinstance(_State.pending, AirflowTaskTimeout):
+                _State.pending = None
         _State.holding, pending, _State.pending = False, _State.pending, None
         if pending:
             raise pending
 
 
+def _set_alarm(at: float) -> None:
+    _State.alarm_at = at
+    signal.setitimer(signal.ITIMER_REAL, min(max(at - time.monotonic(), 1e-3), 1e8))
+
+
 def _on_term(*_: object) -> None:
     if _State.armed_in == os.getpid():
+        _State.was_terminated = True
         _raise(AirflowTaskTerminated("its process was told to stop (SIGTERM)"))
     else:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -73,4 +97,5 @@ def _on_term(*_: object) -> None:
 def _raise(error: BaseException) -> None:
     if not _State.holding:
         raise error
-    _State.pending = error
+    if not isinstance(_State.pending, AirflowTaskTerminated):
+        _State.pending = error

@@ -64,11 +64,19 @@ def living(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
 def send(processes: Iterable[psutil.Process], number: signal.Signals) -> set[psutil.Process]:
     """Signal each process, and return those that could be reached."""
     reached = set()
-    for process in processes:
+    # Oldest first, or a task could see its command end, and report a result, before its own signal came.
+    for process in sorted(processes, key=_age_order):
         with contextlib.suppress(*_ALREADY_GONE):
             process.send_signal(number)
             reached.add(process)
     return reached
+
+
+def _age_order(process: psutil.Process) -> tuple[float, int]:
+    try:
+        return process.create_time(), process.pid
+    except _ALREADY_GONE:
+        return 0, process.pid
 
 
 def kill_group(leader: int) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -13,12 +14,13 @@ import psutil
 from windward.model.errors import WindwardError
 from windward.protocol import frames, wire
 from windward.protocol.commands import Write
-from windward.protocol.jobs import Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
+from windward.protocol.jobs import SLOW_REPLY_SECONDS, Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
 from windward.protocol.parents import Kin
 from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
-from windward.supervisor.parents import Child, ParentGoneError, Parents
+from windward.supervisor.parents import MAX_REPLACEMENTS, Child, ParentGoneError, Parents
+from windward.supervisor.timeouts import Timeout
 
 Inspected = Surveyed | Vetted | Loaded | Consulted | Examined
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
@@ -40,6 +42,12 @@ class Process:
         self._inbox: asyncio.Queue[FromRunner | None] = asyncio.Queue()
         self._family: set[psutil.Process] = set()
         self._kill_timer: asyncio.TimerHandle | None = None
+        self._timeout: Timeout | None = None
+        #: Since when its last message has been waiting for us to deal with it.
+        self._handling_since: float | None = None
+        self._received = 0
+        #: How many messages it had sent when it was told to stop.
+        self._sent_before_stop: int | None = None
         self._closed = False
         self._sending = asyncio.Lock()
         channel.setblocking(False)
@@ -53,10 +61,10 @@ class Process:
         cls, parents: Parents, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
     ) -> "Process":
         # Each try has a socket of its own, since a parent that died may have left a child that holds the last.
-        for _ in range(len(libraries) + 1):
+        for _ in range(MAX_REPLACEMENTS + 1 if libraries else 1):
             with contextlib.suppress(ParentGoneError):
                 return await cls._try_to_start(parents, libraries, job, on_output)
-        return await cls._try_to_start(parents, libraries, job, on_output)
+        return await cls._try_to_start(parents, (), job, on_output)
 
     @classmethod
     async def _try_to_start(
@@ -78,6 +86,17 @@ class Process:
         """Once it has ended: negative for a signal, and None if its parent died first."""
         return self._exited.result()
 
+    @property
+    def was_told_to_stop(self) -> bool:
+        """Whether `terminate` came before the message that was last received."""
+        return self._sent_before_stop is not None and self._received > self._sent_before_stop
+
+    def set_timeout(self, seconds: float | None, on_expiry: Callable[[], None]) -> None:
+        """Replace its time limit. None lifts it."""
+        if self._timeout:
+            self._timeout.cancel()
+        self._timeout = None if seconds is None else Timeout(seconds, self._is_held_up, on_expiry)
+
     async def has_lost_its_parent(self) -> bool:
         """A parent ends its children as it goes, and what they then report is not their own doing."""
         if not self._exited.done():
@@ -85,6 +104,7 @@ class Process:
         return self._exited.done() and self.status is None
 
     async def send(self, message: object) -> None:
+        self._handling_since = None
         # If it has died, `receive` says so.
         with contextlib.suppress(OSError):
             async with self._sending:
@@ -92,13 +112,19 @@ class Process:
 
     async def receive(self) -> FromRunner | None:
         """The next message, or None once the process has ended and all that it sent has been read."""
-        return await self._inbox.get()
+        self._handling_since = None
+        message = await self._inbox.get()
+        self._handling_since = time.monotonic()
+        self._received += 1
+        return message
 
     def terminate(self, grace: float) -> None:
         """TERM now and KILL later, to the process and all that it started."""
         if self._exited.done() or self._closed:
             return
         if not self._kill_timer:
+            self._read_channel()
+            self._sent_before_stop = self._received + self._inbox.qsize()
             self._family = families.send(families.family_of([self._kin]), signal.SIGTERM)
         elif self._kill_timer.when() > self._loop.time() + grace:
             self._kill_timer.cancel()
@@ -123,12 +149,16 @@ class Process:
         self.drain_output()
         self._closed = True
         families.kill_group(self.pid)
-        if self._kill_timer:
-            self._kill_timer.cancel()
+        for timer in (self._kill_timer, self._timeout):
+            if timer:
+                timer.cancel()
         for descriptor in (self._channel.fileno(), self._output):
             self._loop.remove_reader(descriptor)
         self._channel.close()
         os.close(self._output)
+
+    def _is_held_up(self) -> bool:
+        return self._handling_since is not None and time.monotonic() - self._handling_since > SLOW_REPLY_SECONDS
 
     def _kill(self) -> bool:
         self._family = families.living(self._family) | families.family_of([self._kin])

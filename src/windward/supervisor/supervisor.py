@@ -1,6 +1,5 @@
 """Runs jobs in processes of their own, and stands between them and the server."""
 
-import asyncio
 import contextlib
 import copy
 import os
@@ -170,10 +169,9 @@ class Supervisor:
         limit = self.settings.scheduler.asset_check_timeout if examines else self.settings.core.dagbag_import_timeout
         try:
             async with self.started(job, libraries, output) as process:
-                timer = asyncio.get_running_loop().call_later(limit, process.terminate, 1)
+                process.set_timeout(limit, lambda: process.terminate(1))
                 result = await self.next_news(process, output)
-                timed_out = timer.when() <= asyncio.get_running_loop().time()
-                timer.cancel()
+                timed_out = process.was_told_to_stop
                 if not isinstance(result, Inspected):
                     await process.eradicate()
         except (OSError, WindwardError) as error:

@@ -40,7 +40,6 @@ class Watch:
         self._supervisor, self._link, self._job = supervisor, supervisor.link, job
         self._grace = supervisor.settings.core.killed_task_cleanup_time
         self._process: Process | None = None
-        self._timer: asyncio.TimerHandle | None = None
         self._started = self._succeeded = False
         #: From here on only callbacks remain.
         self._settled = isinstance(job, RunCallback)
@@ -99,7 +98,6 @@ class Watch:
             return NotStarted(self._job.id, Failure("NoProcess", f"no process could be started: {error}"))
         finally:
             self._process = None
-            self._allow(None)
             output.close()
 
     async def _follow(self, process: Process, output: Output) -> Report:
@@ -110,7 +108,7 @@ class Watch:
                 news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
             if isinstance(news, Finished) and news.excuse:
                 news = msgspec.structs.replace(news, excuse=output.shown(news.excuse, MAX_IN_REASON, MAX_FIELD_SENT))
-            if isinstance(news, Finished) and await process.has_lost_its_parent():
+            if isinstance(news, Finished | NotStarted) and await self._comes_of_a_stop(process, news):
                 break
             match news:
                 case Deadline(timeout):
@@ -122,8 +120,6 @@ class Watch:
                     self._link.tell(Rendered(launch, output.masked_rendering(content)))
                 case Dozing():
                     self._link.tell(news)
-                case Finished() | NotStarted() if self._interruption:
-                    break
                 case Suspended():
                     if isinstance(asking := news.awaited, Asking):
                         texts = {name: output.shown(getattr(asking, name), 1 << 16) for name in ("subject", "body")}
@@ -133,8 +129,6 @@ class Watch:
                         news = msgspec.structs.replace(news, awaited=Triggered(trigger.classpath, about))
                     output.say(f"Waiting without a process, as {news.state}.")
                     return news
-                case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED) if self._overran:
-                    break  # Whatever it says after our TERM, it did not get to finish.
                 case Finished(lingers=True):
                     await self._hand_over(process, news)
                 case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED):
@@ -147,6 +141,17 @@ class Watch:
         await process.eradicate()
         process.drain_output()
         return self._explain_silence(process, output)
+
+    async def _comes_of_a_stop(self, process: Process, result: Finished | NotStarted) -> bool:
+        """Tell whether a result says only that the process was stopped, and so is not the task's own."""
+        is_success = isinstance(result, Finished) and result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
+        if process.was_told_to_stop and self._overran is not None and is_success:
+            return True  # It has ignored its timeout.
+        if isinstance(result, Finished) and is_success and not result.ended_early:
+            return False
+        if process.was_told_to_stop and self._interruption:
+            return True
+        return isinstance(result, Finished) and await process.has_lost_its_parent()
 
     async def _hand_over(self, process: Process, result: Finished) -> None:
         """Commit the result, and let the process run the callbacks for the state that it led to."""
@@ -184,14 +189,11 @@ class Watch:
         )
 
     def _allow(self, time: timedelta | None) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if time is not None:
-            self._timer = asyncio.get_running_loop().call_later(
-                max(time.total_seconds(), 0) + TIMEOUT_GRACE, self._overrun, time
-            )
+        assert self._process
+        seconds = None if time is None else max(time.total_seconds(), 0) + TIMEOUT_GRACE
+        self._process.set_timeout(seconds, lambda: self._overrun(time))
 
-    def _overrun(self, time: timedelta) -> None:
+    def _overrun(self, time: timedelta | None) -> None:
         self._overran = time
         if self._process:
             self._process.terminate(self._grace)

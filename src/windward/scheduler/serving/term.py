@@ -36,6 +36,7 @@ from windward.store.ownership import LeaseLostError
 from windward.supervisor.families import end_survivors
 from windward.supervisor.groups import until_the_end
 from windward.supervisor.supervisor import Supervisor
+from windward.supervisor.timeouts import CATCH_UP_SECONDS
 from windward.supervisor.triggers import Triggers
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ POLL_SECONDS = 2.0
 SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
 RETRY_SECONDS = 1.0
 UNHURRIED_SECONDS = 0.05
+STALL_SECONDS = 0.5
 #: How long a command waits for its DAG's file to load, and start-up for the folder, before going on without.
 LOAD_PATIENCE = 5.0
 
@@ -165,17 +167,22 @@ class Term:
             self.heartbeat, self.trouble = time.monotonic(), None
             if self.scheduler.state:
                 self._has_stepped.set()
-            await self._rest()
+            await self._rest(began)
 
-    async def _rest(self) -> None:
+    async def _rest(self, step_began: float) -> None:
         # No timer between messages: a chain would pay it once per task. Under load they pile up during
         # the commit, so batches grow just when that is needed.
         now, alarm = datetime.now(UTC), self.scheduler.next_alarm()
         seconds = min((alarm - now).total_seconds(), POLL_SECONDS) if alarm else POLL_SECONDS
-        timer = asyncio.get_running_loop().call_later(0 if self.scheduler.has_work(now) else seconds, self._wake.set)
+        seconds = 0 if self.scheduler.has_work(now) else seconds
+        timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
         await asyncio.sleep(0)
         await self._wake.wait()
         timer.cancel()
+        # After a long step or a freeze, results that came in time are read before a timer can overrule them.
+        is_late = time.monotonic() - step_began > max(seconds, 0) + STALL_SECONDS
+        if is_late and alarm and alarm <= datetime.now(UTC):
+            await asyncio.sleep(CATCH_UP_SECONDS)
 
     def _act(self, actions: Actions, began: float) -> None:
         for job in actions.launches:
