@@ -2,6 +2,7 @@
 
 const MOST_FITTED = 1.15;
 const READABLE = 0.75;
+const NARROW = 500;
 let canvas, size, found;
 /** The point of the drawing that is in the middle of the pane, and the scale. Null while it is fitted. */
 let camera = null;
@@ -18,10 +19,15 @@ export function adopt(element, how) {
   }
   if (isNew || size !== drawing().dataset.size) camera = null;
   size = drawing().dataset.size;
-  const wanted = canvas.querySelector(".found") ?? canvas.querySelector(".chosen");
+  const wanted = canvas.querySelector(".found") ?? canvas.querySelector(".chosen") ?? (isNew ? startOnPhone() : null);
   if (!how.live && wanted && (wanted.id !== found || !camera)) reveal(wanted);
   found = wanted?.id;
   look();
+}
+
+/** A whole graph cannot be read in a narrow pane, which opens at a failure or at the first box instead. */
+function startOnPhone() {
+  return canvas.clientWidth < NARROW ? (canvas.querySelector(".box.s-failed") ?? canvas.querySelector(".box")) : null;
 }
 
 function fitted() {

@@ -7,9 +7,11 @@ const known = new WeakSet();
 
 const isNew = (element) => element && !known.has(element) && known.add(element);
 
-export function adopt(panel) {
+export function adopt(panel, how) {
   const [grip, wrap, log] = ["#grip", "#wrap", ".log"].map((selector) => panel.querySelector(selector));
   if (isNew(grip)) makeResizable(grip);
+  const instance = panel.querySelector(".instances [aria-current]");
+  if (instance && !how.live) instance.parentElement.scrollTop = instance.offsetTop - instance.parentElement.clientHeight / 3;
   if (isNew(wrap)) {
     wrap.checked = localStorage.wrap !== "off";
     wrap.onchange = () => (root.dataset.wrap = localStorage.wrap = wrap.checked ? "on" : "off");
