@@ -34,6 +34,8 @@ class Filter:
     field: str
     how: Is
     kind: Any
+    #: For a list. It is not part of `kind`, since FastAPI before 0.140 would then not see that it is a list.
+    max_items: int | None = None
 
 
 def equal(name: str, kind: Any = str, field: str = "") -> list[Filter]:
@@ -41,7 +43,7 @@ def equal(name: str, kind: Any = str, field: str = "") -> list[Filter]:
 
 
 def among(name: str, kind: Any = str, field: str = "") -> list[Filter]:
-    return [Filter(name, field or name, Is.AMONG, Annotated[list[kind], Field(max_length=1000)])]
+    return [Filter(name, field or name, Is.AMONG, list[kind], max_items=1000)]
 
 
 def ranges(*fields: str, prefix: str = "") -> list[Filter]:
@@ -80,7 +82,10 @@ class Listing:
             _parameter("limit", Count, 50),
             _parameter("offset", Count, 0),
             _parameter("order_by", list[str], self._default, by),
-            *(_parameter(each.name, each.kind | None, None, _MEANINGS.get(each.how)) for each in self._filters),
+            *(
+                _parameter(one.name, one.kind | None, None, _MEANINGS.get(one.how), one.max_items)
+                for one in self._filters
+            ),
         ]
         if cursor:
             parameters.append(_parameter("cursor", str | None, None, "Page by cursor. The first one is empty."))
@@ -89,7 +94,9 @@ class Listing:
         return Depends(read)
 
     def as_body(self, name: str) -> type[Body]:
-        fields: dict[str, Any] = {each.name: (each.kind | None, None) for each in self._filters}
+        fields: dict[str, Any] = {
+            one.name: (one.kind | None, Field(None, max_length=one.max_items)) for one in self._filters
+        }
         paging: dict[str, Any] = {"page_limit": (Count, 100), "page_offset": (Count, 0), "order_by": (str | None, None)}
         return create_model(name, __base__=Body, **fields, **paging)
 
@@ -125,8 +132,10 @@ def unsupported(*names: str, why: str) -> Any:
     return Depends(refuse)
 
 
-def _parameter(name: str, kind: Any, default: Any, meaning: str | None = None) -> inspect.Parameter:
-    annotation = Annotated[kind, Query(description=meaning)]
+def _parameter(
+    name: str, kind: Any, default: Any, meaning: str | None = None, max_items: int | None = None
+) -> inspect.Parameter:
+    annotation = Annotated[kind, Query(description=meaning, max_length=max_items)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
