@@ -1,9 +1,14 @@
 """The `windward` command: parse, call a command or a query, print."""
 
+import contextlib
 import gc
 import importlib
 import os
+import select
+import signal
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -37,7 +42,35 @@ _COMMANDS = (
 )
 
 
+@contextlib.contextmanager
+def _quiet_if_output_is_closed() -> Iterator[None]:
+    """Exit as SIGPIPE would make other programs, once the reader of the output has gone, as `head` does."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # Python would do it at exit, and print the error.
+    except* BrokenPipeError:
+        streams = select.poll()
+        for descriptor in (1, 2):
+            streams.register(descriptor, select.POLLOUT)
+        closed = [descriptor for descriptor, events in streams.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+        if not closed:  # It was another pipe, or a socket.
+            raise
+        for descriptor in closed:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        sys.exit(128 + signal.SIGPIPE)
+
+
 class _Commands(click.Group):
+    def make_context(self, *arguments: Any, **options: Any) -> click.Context:
+        with _quiet_if_output_is_closed():  # It prints for --help and --version.
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _quiet_if_output_is_closed():
+            return super().invoke(ctx)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS, *self.commands]
 
