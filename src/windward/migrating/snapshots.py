@@ -70,7 +70,8 @@ def _engine(backend: Backend, scratch: Path) -> sa.Engine:
         return sa.create_engine(backend.url, connect_args=arguments | {"charset": "utf8mb4"}, **options)
     return sa.create_engine(
         backend.url,
-        connect_args=arguments | {"client_encoding": "utf8"},
+        # Behind PgBouncer, a prepared statement would stay in a session that other clients get.
+        connect_args=arguments | {"client_encoding": "utf8", "prepare_threshold": None},
         json_deserializer=bytes,
         use_native_hstore=False,
         **options,

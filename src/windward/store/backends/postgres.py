@@ -1,4 +1,7 @@
-"""PostgreSQL, through psycopg. Writers take turns by an advisory lock that ends with the transaction."""
+"""PostgreSQL, through psycopg. Writers take turns by an advisory lock that ends with the transaction.
+
+Nothing is kept in a session, since a pooler such as PgBouncer may run each transaction in another.
+"""
 
 import re
 import time
@@ -17,6 +20,8 @@ _LOCK = int.from_bytes(b"windward")
 #: Starts of SQLSTATEs: the connection, a login or a right, a standby, a deadlock, a missing table or column,
 #: resources, a lock, the operator, the disk, and damage.
 _OUTAGES = ("08", "28", "3D", "42501", "25006", "25P", "40", "42P01", "42703", "53", "55P03", "57", "58", "XX")
+#: For each transaction. Floats keep every digit, and compiling a query would take longer than running any of ours.
+_SETTINGS = "SET LOCAL extra_float_digits = 3; SET LOCAL jit = off"
 _PREAMBLE = re.compile(r"^(connection failed: )?(connection to server .*? failed: )?(FATAL: +)?")
 
 # The server's own timeout runs only between statements. One that is frozen in the middle of a batch counts as active.
@@ -51,7 +56,7 @@ class Postgres(Backend):
             "application_name": "windward",
         }
         arguments = {name: value for name, value in defaults.items() if name not in self.url.query}
-        arguments |= {"autocommit": True, "client_encoding": "utf8"}
+        arguments |= {"autocommit": True, "client_encoding": "utf8", "prepare_threshold": None}
         engine = sa.create_engine(self.url, connect_args=arguments, use_native_hstore=False, **options)
         engine.dialect.statement_compiler = _Compiler
         sa.event.listen(engine, "connect", self._configure, insert=True)
@@ -65,11 +70,11 @@ class Postgres(Backend):
                 f"The database {self} has the encoding {encoding}, which cannot hold all text. "
                 "Make one with CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0."
             )
-        # psycopg reads times in some styles only. Compiling a query would take longer than running any of ours.
-        connection.execute("SET DateStyle = ISO; SET extra_float_digits = 3; SET jit = off")
+        # psycopg reads times in some styles only. A pooler carries this one setting along with its client.
+        connection.execute("SET DateStyle = ISO")
 
     def begin_read(self, tx: sa.Connection) -> None:
-        tx.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        tx.exec_driver_sql(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}")
 
     def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
         deadline = time.monotonic() + patience
@@ -77,7 +82,7 @@ class Postgres(Backend):
             wait = min(deadline - time.monotonic(), QUEUE_SECONDS)
             try:
                 tx.exec_driver_sql(
-                    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; "
+                    f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}; SET LOCAL statement_timeout = 0; "
                     f"SET LOCAL idle_in_transaction_session_timeout = {_milliseconds(silence)}; "
                     f"SET LOCAL lock_timeout = {_milliseconds(wait)}; SELECT pg_advisory_xact_lock({_LOCK}); "
                     f"SET LOCAL lock_timeout = {_milliseconds(patience)}"
