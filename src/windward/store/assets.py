@@ -12,6 +12,7 @@ from windward.model.ids import digest
 from windward.model.records import HELD, AssetEvent, Delivery, Fate, Observation, Run
 from windward.model.states import ACTIVE, RunState
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.records import build, fetch, fetch_one, select
 from windward.store.schema import (
     asset_event,
@@ -61,7 +62,7 @@ def queued_for(tx: Transaction, dag_id: str) -> list[AssetEvent]:
 def writers(tx: Transaction, dag_ids: Collection[str], start: datetime, end: datetime) -> list[Run]:
     """The runs of some DAGs that were under way at any time from `start` to `end`."""
     since = run.c.state.in_(ACTIVE) | (run.c.state.in_(set(RunState) - ACTIVE) & (run.c.ended_at >= start))
-    return fetch(tx, Run, select(Run).where(run.c.dag_id.in_(dag_ids), run.c.started_at <= end, since))
+    return fetch(tx, Run, select(Run).where(among(run.c.dag_id, dag_ids), run.c.started_at <= end, since))
 
 
 def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:

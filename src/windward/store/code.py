@@ -11,6 +11,7 @@ from windward.model.records import FormerGraph
 from windward.model.spec import GraphSpec
 from windward.protocol.jobs import Snapshot
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.records import fetch, select
 from windward.store.schema import code_version, dag, former_graph, graph, run, source
 
@@ -53,6 +54,6 @@ def put_snapshot(tx: Transaction, snapshot: Snapshot, now: datetime) -> None:
         return
     names = {path: digest(content) for path, content in snapshot.sources.items()}
     contents = {names[path]: content for path, content in snapshot.sources.items()}
-    for name in contents.keys() - set(tx.scalars(sa.select(source.c.digest).where(source.c.digest.in_(contents)))):
+    for name in contents.keys() - set(tx.scalars(sa.select(source.c.digest).where(among(source.c.digest, contents)))):
         tx.execute(source.insert().values(digest=name, content=contents[name]))
     tx.execute(code_version.insert().values(version=snapshot.version, sources=names, created_at=now))

@@ -1,6 +1,8 @@
 """Expressions that each database spells in its own way."""
 
+import json
 import math
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +12,9 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from windward.store.columns import Instant
+
+#: A longer list is sent as one parameter. SQLite takes 32,766 parameters in a statement, and PostgreSQL 65,535.
+_MOST_PARAMETERS = 500
 
 
 class _Seconds(sa.TypeDecorator[float]):
@@ -54,6 +59,50 @@ def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
         "postgresql": "(clock_timestamp() AT TIME ZONE 'UTC')",
         "mysql": "UTC_TIMESTAMP(6)",
     }[compiler.dialect.name]
+
+
+class _Packed(sa.TypeDecorator[Any]):
+    """A list of a column's values as one parameter: an array on PostgreSQL, and JSON on SQLite."""
+
+    impl = sa.types.NullType
+    cache_ok = True
+
+    def __init__(self, item: sa.types.TypeEngine[Any]) -> None:
+        super().__init__()
+        self.item = item
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> Any:
+        encode = self.item.dialect_impl(dialect).bind_processor(dialect)
+        items = list(map(encode, value)) if encode else value
+        return items if dialect.name == "postgresql" else json.dumps(items)
+
+
+class _Values(FunctionElement[Any]):
+    """What follows IN. Its clauses are the same list twice: packed, and as a parameter for each value."""
+
+    inherit_cache = True
+
+
+@compiles(_Values)
+def _values(element: _Values, compiler: SQLCompiler, **options: Any) -> str:
+    packed, separate = element.clauses
+    if compiler.dialect.name == "mysql":  # Its driver writes values into the statement, so their number has no limit.
+        return compiler.process(separate, **options)
+    parameter = compiler.process(packed, **options)
+    if compiler.dialect.name == "sqlite":
+        return f"(SELECT value FROM json_each({parameter}))"
+    item = separate.type.compile(compiler.dialect).partition(" COLLATE")[0]
+    return f"(SELECT unnest(CAST({parameter} AS {item}[])))"
+
+
+def among(column: sa.ColumnElement[Any], values: Collection[Any], *, packed: bool = False) -> sa.ColumnElement[bool]:
+    """Return `column IN values` for a list of any length. With `packed`, even a short list is one parameter."""
+    if not values or (len(values) <= _MOST_PARAMETERS and not packed):
+        return column.in_(values)
+    kind = sa.BigInteger() if isinstance(column.type, sa.Integer) else column.type
+    listed = list(values)
+    both = sa.bindparam(None, listed, type_=_Packed(kind)), sa.bindparam(None, listed, type_=kind, expanding=True)
+    return column.bool_op("IN")(_Values(*both))
 
 
 def ordered(tx: sa.Connection, column: sa.ColumnElement[Any], *, descends: bool) -> sa.ColumnElement[Any]:

@@ -9,6 +9,7 @@ from windward.model.records import HELD, Fate
 from windward.model.states import RunState
 from windward.store import code, logs, schema
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, launch, run
 
 
@@ -24,16 +25,18 @@ def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: i
     under_way = sa.select(schema.backfill.c.id).where(schema.backfill.c.ended_at.is_(None))
     query = sa.select(run.c.id).where(run.c.ended_at < before, has_later, *(run.c.id.not_in(each) for each in in_use))
     query = query.where(run.c.backfill.is_(None) | run.c.backfill.not_in(under_way))
-    return list(tx.scalars((query.where(run.c.dag_id.in_(dag_ids)) if dag_ids else query).limit(limit)))
+    return list(tx.scalars((query.where(among(run.c.dag_id, dag_ids)) if dag_ids else query).limit(limit)))
 
 
 def delete_runs(tx: Transaction, keys: Sequence[int]) -> list[str]:
     """Returns their logs."""
-    names = _discard_logs(tx, sa.select(attempt.c.log).where(attempt.c.run.in_(keys)))
+    names = _discard_logs(tx, sa.select(attempt.c.log).where(among(attempt.c.run, keys)))
     tx.execute(
-        backfill_item.update().where(backfill_item.c.run.in_(keys)).values(run=None, left_alone="its run was deleted")
+        backfill_item.update()
+        .where(among(backfill_item.c.run, keys))
+        .values(run=None, left_alone="its run was deleted")
     )
-    tx.execute(run.delete().where(run.c.id.in_(keys)))
+    tx.execute(run.delete().where(among(run.c.id, keys)))
     return names
 
 

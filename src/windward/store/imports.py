@@ -11,6 +11,7 @@ from windward.model.states import ACTIVE
 from windward.store import runs, schema
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.records import fetch, fetch_one, in_parts, select
 from windward.store.schema import attempt, delivery, import_memo, imported_event, imported_run, run, xcom
 
@@ -51,14 +52,14 @@ def runs_here(tx: Transaction, names: Iterable[str]) -> dict[str, int]:
 
 
 def mark_seen(tx: Transaction, names: Collection[str], sequence: int) -> None:
-    tx.execute(imported_run.update().where(imported_run.c.id.in_(names)).values(seen=sequence))
+    tx.execute(imported_run.update().where(among(imported_run.c.id, names)).values(seen=sequence))
 
 
 def rivals(tx: Transaction, dag_id: str, run_ids: Collection[str], dates: Collection[datetime]) -> list[Run]:
     """The runs that have one of these ids or logical dates. Two queries, so that each uses its index."""
     own = select(Run).where(run.c.dag_id == dag_id)
-    found = fetch(tx, Run, own.where(run.c.run_id.in_(run_ids)))
-    return found + fetch(tx, Run, own.where(run.c.logical_date.in_(dates), run.c.run_id.not_in(run_ids)))
+    found = fetch(tx, Run, own.where(among(run.c.run_id, run_ids)))
+    return found + fetch(tx, Run, own.where(among(run.c.logical_date, dates), ~among(run.c.run_id, run_ids)))
 
 
 def contents(tx: Transaction, key: int) -> tuple[list[TaskInstance], list[int]]:
@@ -73,7 +74,7 @@ def forget(tx: Transaction, key: int) -> None:
 def empty(tx: Transaction, keys: Collection[int]) -> None:
     """The runs themselves stay, and so do their ties to asset events."""
     for table in _PARTS_OF_A_RUN if keys else ():
-        tx.execute(table.delete().where(table.c.run.in_(keys)))
+        tx.execute(table.delete().where(among(table.c.run, keys)))
 
 
 def _unseen(sequence: int) -> sa.ColumnElement[bool]:
@@ -105,11 +106,11 @@ def events(tx: Transaction, names: Collection[str]) -> dict[str, int | None]:
     """None for one that has been deleted here."""
     ours = schema.asset_event.c.id
     query = sa.select(imported_event.c.id, ours).outerjoin(schema.asset_event, ours == imported_event.c.event)
-    return {row[0]: row[1] for row in tx.execute(query.where(imported_event.c.id.in_(names)))}
+    return {row[0]: row[1] for row in tx.execute(query.where(among(imported_event.c.id, names)))}
 
 
 def deliveries(tx: Transaction, of_events: Collection[int]) -> list[Delivery]:
-    return fetch(tx, Delivery, select(Delivery).where(delivery.c.event.in_(of_events)))
+    return fetch(tx, Delivery, select(Delivery).where(among(delivery.c.event, of_events)))
 
 
 def pending(tx: Transaction) -> list[Delivery]:

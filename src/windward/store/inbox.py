@@ -9,7 +9,7 @@ from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
-from windward.store.expressions import Now
+from windward.store.expressions import Now, among
 from windward.store.schema import inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)
@@ -54,12 +54,12 @@ def withdraw(tx: Transaction, name: str) -> bytes | None:
 
 
 def replies(tx: Transaction, names: Collection[str]) -> dict[str, bytes]:
-    query = sa.select(inbox.c.id, inbox.c.reply).where(inbox.c.id.in_(names), ~_UNANSWERED)
+    query = sa.select(inbox.c.id, inbox.c.reply).where(among(inbox.c.id, names), ~_UNANSWERED)
     return {name: _readable(tx, reply) for name, reply in tx.execute(query)}
 
 
 def discard(tx: Transaction, names: Collection[str]) -> None:
-    tx.execute(inbox.delete().where(inbox.c.id.in_(names)))
+    tx.execute(inbox.delete().where(among(inbox.c.id, names)))
 
 
 def _command(tx: Transaction, name: str) -> bytes:

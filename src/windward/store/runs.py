@@ -14,6 +14,7 @@ from windward.model.states import ACTIVE, RunState, RunType, TaskState
 from windward.model.waits import Sighting, Watching
 from windward.protocol.requests import FindRuns
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.records import fetch, fetch_one, in_parts, select
 from windward.store.schema import attempt, dag, launch, run, task_instance, wait
 
@@ -85,7 +86,7 @@ def matching(tx: Transaction, wanted: FindRuns) -> list[Run]:
 def conditions_of(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
     for name in ("dag_id", "run_id", "logical_date", "state", "run_type"):
         if given := getattr(wanted, f"{name}s"):
-            yield run.c[name].in_(given)
+            yield among(run.c[name], given)
     for bound, holds in ((wanted.start, operator.ge), (wanted.end, operator.le), (wanted.before, operator.lt)):
         if bound:
             yield holds(DATE_OR_DUE, bound)
@@ -144,7 +145,7 @@ def tasks(tx: Transaction, key: int, task_id: str | None = None) -> list[TaskIns
 def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[str, list[TaskState]]:
     query = sa.select(task_instance.c.task_id, task_instance.c.state).distinct()
     states: dict[str, list[TaskState]] = defaultdict(list)
-    for task_id, state in tx.execute(query.where(task_instance.c.run == key, task_instance.c.task_id.in_(task_ids))):
+    for task_id, state in tx.execute(query.where(task_instance.c.run == key, among(task_instance.c.task_id, task_ids))):
         states[task_id] += [state] * (state is not TaskState.REMOVED)
     return {task_id: sorted(some) for task_id, some in states.items()}
 
@@ -153,7 +154,7 @@ def task_states_of(
     tx: Transaction, keys: Collection[int], task_ids: Collection[str]
 ) -> dict[tuple[int, str], set[str]]:
     query = sa.select(task_instance.c.run, task_instance.c.task_id, task_instance.c.state).distinct()
-    query = query.where(task_instance.c.run.in_(keys), task_instance.c.task_id.in_(task_ids))
+    query = query.where(among(task_instance.c.run, keys), among(task_instance.c.task_id, task_ids))
     states: dict[tuple[int, str], set[str]] = defaultdict(set)
     for key, task_id, state in tx.execute(query.where(task_instance.c.state != TaskState.REMOVED)):
         states[key, task_id].add(state)
@@ -202,7 +203,9 @@ def telling(
 def waiting_because(tx: Transaction, keys: Collection[int], whys: Collection[Why], limit: int) -> list[TaskInstance]:
     """Unfinished tasks of some runs, the oldest run's first."""
     reason = sa.type_coerce(task_instance.c.reason, sa.Text)
-    query = select(TaskInstance).where(task_instance.c.run.in_(keys), task_instance.c.state.in_(_WAITING_WORST_FIRST))
+    query = select(TaskInstance).where(
+        among(task_instance.c.run, keys), task_instance.c.state.in_(_WAITING_WORST_FIRST)
+    )
     query = query.where(sa.or_(*(reason.startswith(f'{{"why":"{why}"', autoescape=True) for why in whys)))
     return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key).limit(limit))
 
@@ -223,9 +226,9 @@ def tasks_in(tx: Transaction, states: Collection[TaskState]) -> list[tuple[Run, 
 
 
 def last_attempts(tx: Transaction, of: Collection[TaskInstance]) -> dict[TaskKey, Attempt]:
-    query = select(Attempt).where(attempt.c.run.in_({task.run for task in of}))
-    query = query.where(attempt.c.task_id.in_({task.task_id for task in of}))
-    query = query.where(attempt.c.map_index.in_({task.map_index for task in of})).order_by(attempt.c.try_number)
+    query = select(Attempt).where(among(attempt.c.run, {task.run for task in of}))
+    query = query.where(among(attempt.c.task_id, {task.task_id for task in of}))
+    query = query.where(among(attempt.c.map_index, {task.map_index for task in of})).order_by(attempt.c.try_number)
     return {TaskKey(each.run, each.task_id, each.map_index): each for each in fetch(tx, Attempt, query)}
 
 
@@ -243,7 +246,7 @@ def latest_of_each(tx: Transaction, how_many: int = 1, dag_ids: Collection[str] 
     newest = sa.select(run.c.id).where(run.c.dag_id == dag.c.dag_id).order_by(*NEWEST_FIRST).limit(1)
     # A subquery for each place is the one form that every database answers from the index.
     query = sa.select(dag.c.dag_id, *(newest.offset(place).scalar_subquery() for place in range(how_many)))
-    rows = tx.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
+    rows = tx.execute(query if dag_ids is None else query.where(among(dag.c.dag_id, dag_ids)))
     keys = [key for row in rows for key in row[1:] if key is not None]
     latest = [each for some in in_parts(keys) for each in fetch(tx, Run, select(Run).where(run.c.id.in_(some)))]
     found = defaultdict(list)

@@ -14,10 +14,13 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.store.columns import Choice, LongText
 from windward.store.database import Transaction
-from windward.store.expressions import ordered
+from windward.store.expressions import among, ordered
 
 T = TypeVar("T")
 Column = sa.ColumnElement[Any]
+
+#: Each is a term of an OR, and SQLite takes expressions up to 1,000 deep.
+_MOST_PARTS = 900
 
 
 class Is(Enum):
@@ -50,7 +53,10 @@ class Criterion(NamedTuple):
 
     @property
     def parts(self) -> list[str]:
-        return [part.strip() for part in self.value.split("|") if part.strip()] or [self.value]
+        parts = [part.strip() for part in self.value.split("|") if part.strip()]
+        if len(parts) > _MOST_PARTS:
+            raise WindwardError(f"A pattern has {len(parts):,} parts between |, and may have {_MOST_PARTS}. Split it.")
+        return parts or [self.value]
 
 
 @dataclass(frozen=True)
@@ -83,9 +89,9 @@ class Page(Generic[T]):
 def condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
     match test.how:
         case Is.AMONG:
-            return column.in_(test.value)
+            return among(column, test.value)
         case Is.NOT_AMONG:
-            return column.not_in(test.value)
+            return ~among(column, test.value)
         case Is.LIKE:
             # Naming an escape keeps a backslash from being one, as it is on some databases.
             patterns = (f"%{part.replace('/', '//')}%" for part in test.parts)

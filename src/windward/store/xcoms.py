@@ -17,7 +17,7 @@ from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, Offloade
 from windward.store import blobs, runs
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
-from windward.store.expressions import ordered
+from windward.store.expressions import among, ordered
 from windward.store.schema import run, xcom
 
 _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
@@ -127,7 +127,7 @@ def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> l
         query = query.where(xcom.c.key == wanted.key)
     for column, allowed in ((xcom.c.task_id, wanted.task_ids), (xcom.c.map_index, wanted.map_indexes)):
         if allowed is not None:
-            query = query.where(column.in_(allowed))
+            query = query.where(among(column, allowed))
     return [
         ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row, read_files))
         for row in tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit))
@@ -162,9 +162,9 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
         in_reach |= run.c.logical_date <= wanted.up_to
     query = sa.select(*xcom.primary_key).join(run).where(run.c.dag_id == wanted.dag_id, in_reach)
     if wanted.task_ids is not None:
-        query = query.where(xcom.c.task_id.in_(wanted.task_ids))
+        query = query.where(among(xcom.c.task_id, wanted.task_ids))
     if wanted.map_indexes is not None:
-        query = query.where(xcom.c.map_index.in_(wanted.map_indexes))
+        query = query.where(among(xcom.c.map_index, wanted.map_indexes))
     return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
 
 
