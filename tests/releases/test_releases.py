@@ -68,6 +68,21 @@ def test_the_backup_restores_as_that_release_documented(version, kind, tmp_path)
         windward.query(assert_every_value_is_readable)
 
 
+@pytest.mark.drill
+def test_db_restore_takes_the_backup_and_the_runs_finish(version, kind, tmp_path):
+    """The backup of each kind of database is restored to SQLite, in a home that still has its files and its key."""
+    with Recorded(tmp_path, version, kind) as windward:
+        windward.environment[databases.VARIABLE] = ""
+        for name in ("database", "windward.db"):
+            (windward.home / name).unlink(missing_ok=True)
+
+        assert "missing" not in windward.run("db", "restore", tmp_path / "backup.db").stderr
+
+        api = log_in(windward.start())
+        assert_same_answers(api, windward.recorded["answers"])
+        finish_the_runs(windward, api)
+
+
 def stored_rows(engine, tables):
     with engine.connect() as connection:
         if connection.dialect.name == "postgresql":

@@ -14,6 +14,7 @@ from windward.model.states import RunState
 from windward.settings import load_settings
 from windward.store import audit, copying, schema
 from windward.store.backends import Sqlite
+from windward.store.backup import back_up
 from windward.store.database import Store
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
@@ -68,11 +69,14 @@ def test_every_value_arrives_and_audit_ids_go_on(full, store):
 
 
 def test_a_backup_of_any_database_is_a_sqlite_file(full, store, tmp_path):
+    with full.write() as tx:  # They refer to files, which test_backup.py is about.
+        for table in (schema.blob, schema.blob_piece, schema.log_object):
+            tx.execute(table.delete())
     copying.copy(full, store)
 
-    copying.back_up(store, load_settings(), tmp_path / "backup.db")
+    back_up(store, load_settings(), tmp_path / "backup.db", exclude=["logs", "scratch"])
 
-    assert [path.name for path in tmp_path.glob("backup*")] == ["backup.db"]
+    assert [path.name for path in tmp_path.glob("*backup*")] == ["backup.db"]
     with Store.open(load_settings(), Sqlite(tmp_path / "backup.db")) as backup:
         assert contents(backup) == contents(full)
 

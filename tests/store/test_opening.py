@@ -2,8 +2,10 @@
 
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import databases
+import psutil
 import pytest
 import servers
 import sqlalchemy as sa
@@ -13,10 +15,12 @@ from alembic.migration import MigrationContext
 from databases import MYSQL, POSTGRES, VARIABLE
 from instance import Instance
 
+from windward.cli.serving import serve
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.store import accounts, ownership, schema
 from windward.store.backends import backend_for
+from windward.store.backup import back_up
 from windward.store.database import Store
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
@@ -126,6 +130,47 @@ def test_a_missing_driver_is_named_by_its_extra(own_home, monkeypatch, scheme, e
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
 
     assert f"windward[{extra}]" in refusal(f"{scheme}://user:s3cr@127.0.0.1/db")
+
+
+def mount(monkeypatch, *mounts):
+    table = [SimpleNamespace(mountpoint=str(place), fstype=kind) for place, kind in [("/", "ext4"), *mounts]]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
+
+
+@pytest.mark.parametrize("file_system", ["nfs", "nfs4", "cifs", "fuse.sshfs"])
+def test_sqlite_is_not_made_on_a_network_file_system(own_home, tmp_path, monkeypatch, file_system):
+    (share := tmp_path / "share").mkdir()
+    own_home.symlink_to(share)
+    mount(monkeypatch, (share, "autofs"), (share, file_system))
+
+    line = refusal()
+
+    assert f"network file system ({file_system} at {share})" in line
+    assert "Set WINDWARD_HOME" in line
+    assert not (share / "windward.db").exists()
+
+
+def test_only_the_disk_of_the_sqlite_file_itself_must_be_local(own_home, tmp_path, monkeypatch):
+    (local := tmp_path / "local").mkdir()
+    mount(monkeypatch, (tmp_path, "nfs4"), (local, "xfs"), (tmp_path / "local" / "wind", "nfs4"))
+    monkeypatch.setenv(VARIABLE, f"sqlite:///{local}/windward.db")
+
+    Store.open(load_settings()).close()
+
+    assert (local / "windward.db").exists()
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_no_server_starts_on_a_network_file_system_but_a_backup_can_be_made(own_home, tmp_path, monkeypatch, alone):
+    Store.open(load_settings()).close()
+    mount(monkeypatch, (tmp_path, "nfs4"))
+
+    with pytest.raises(WindwardError, match="network file system"):
+        serve(None, 0, alone=alone)
+    with Store.open(load_settings()) as store:
+        back_up(store, load_settings(), tmp_path / "backup.db")
+
+    assert (tmp_path / "backup.db").exists()
 
 
 @on_servers

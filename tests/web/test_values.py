@@ -147,7 +147,7 @@ def test_large_values_pass_through_files_which_go_with_their_owners(own, place):
     assert caller.get(f"{entries}/held")["value"] == {"filler": "x" * 70_000, "password": "***"}
     tab = xcom_tab(caller, "large", "one", "make")
     assert [word for word in ("dataframe", "120.0 kB", "row", "holds a secret") if word not in tab] == []
-    assert "4 large XComs" in own.run("db", "backup", own.root / "copy.db").stderr
+    assert "4 large XComs" in own.run("db", "backup", own.root / "copy.db").stdout
 
     own.run("db", "rotate-key", "--yes")
     cleared(own, caller, "large", "one", "use")
@@ -298,7 +298,7 @@ def test_scratch_is_the_runs_own_from_its_first_use_until_the_run_is_deleted(own
 
     ran(own, "unused", "one")
     assert not (own.home / "scratch").exists()
-    assert "scratch folder" not in own.run("db", "backup", own.root / "copy.db").stderr
+    assert "scratch folder" not in own.run("db", "backup", own.root / "copy.db").stdout
 
     ran(own, "files", "one")
     first = place.files("scratch")

@@ -3,20 +3,22 @@ from pathlib import Path
 
 import click
 
-from windward.cli import home, options, output, previews
+from windward.cli import home, options, output, previews, transfers
 from windward.logs.files import remove_logs
 from windward.logs.sources import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.protocol.commands import Prune, RotateKey
 from windward.scheduler import lease
 from windward.scheduler.reading import wording
+from windward.secrets.cipher import KEY_FILE, read_keys
+from windward.secrets.masking import without_url_password
 from windward.settings import Settings, load_settings
-from windward.store import blobs, copying, history, logs, scratches, whereabouts
+from windward.store import backup, copying, history, logs, restore, whereabouts
 from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
 from windward.store.database import Store
 from windward.store.log_reading import Log
 
-command = options.Verbs("db", help="Back up, copy, clean and upgrade the database.")
+command = options.Verbs("db", help="Back up, restore, copy, clean and upgrade the database.")
 
 
 @command.command()
@@ -26,20 +28,67 @@ def migrate() -> None:
         print(f"The database {here.store.backend} is up to date.")
 
 
-@command.command()
+@command.command("backup")
 @click.argument("file", type=options.PATH)
-def backup(file: Path) -> None:
-    """Copy the database as it is at one moment to a new SQLite file. The server may be running."""
+@click.option("--include-key", is_flag=True, help="Add the key. Whoever has the file can then read every secret.")
+@click.option(
+    "--exclude", type=click.Choice([backup.LOGS, backup.SCRATCH]), multiple=True, help="Leave these out. Repeatable."
+)
+def back_up(file: Path, include_key: bool, exclude: tuple[str, ...]) -> None:
+    """Write the database, large XComs, logs and scratch folders to one new file. The server may be running."""
     with home.opened() as here:
-        copying.back_up(here.store, here.settings, file)
-        with here.read() as tx:
-            apart = [(blobs.count(tx), "large XCom"), (scratches.count(tx), "scratch folder")]
-    print(f"The database is copied to {file}.")
-    output.note("The copy has no log files, and not the key without which its secrets cannot be read. Keep that apart.")
-    if missing := " and ".join(wording.counted(count, what) for count, what in apart if count):
-        output.note(
-            f"It only refers to {missing}. Copy those next: xcoms/ and scratch/ in the home, or where [storage] says."
-        )
+        settings = here.settings
+        contents = backup.back_up(here.store, settings, file, exclude=exclude, include_key=include_key)
+    print(f"Backed up {_described(contents)} to {file}.")
+    _note_missing(contents)
+    if include_key:
+        output.note("The backup holds the key to its secrets. Keep it as you would a password.")
+    else:
+        key = "[core] fernet_key" if settings.core.fernet_key else settings.home / KEY_FILE
+        output.note(f"A restore also needs the key, which is not in the backup. Keep a copy of {key} apart from it.")
+
+
+@command.command("restore")
+@click.argument("file", type=options.PATH)
+@click.option("--key-file", type=options.PATH, help="The fernet.key of the home that was backed up.")
+@click.option("--without-key", is_flag=True, help="Restore although the key is lost, so that no secret can be read.")
+@options.yes
+def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bool) -> None:
+    """Restore a backup into the configured database, whichever kind it came from. Stop the servers first."""
+    settings, given_keys = load_settings(), read_keys(key_file) if key_file else []
+    with Store.open(settings) as target, lease.try_lease(target, settings) as held:
+        if not held:
+            raise WindwardError(f"A server or a command is using {target.backend}. Stop it first.")
+        with restore.open_backup(file, settings) as source:
+            keys = restore.keys_to_add(source, target, settings, given_keys)
+            if keys is None and not without_key:
+                raise WindwardError(
+                    f"Nothing was restored, since the secrets in {file} are under another key. Give the {KEY_FILE} "
+                    "of the time of the backup with --key-file. If that is lost, --without-key restores the rest."
+                )
+            with target.read() as tx:
+                has_data = copying.table_with_data(tx)
+            if has_data:
+                previews.confirm("replace", f"all that {target.backend} holds", yes=yes)
+            if keys:
+                target.cipher.include_keys(keys)
+            contents = restore.restore(source, target, settings)
+        home.Home(settings, target).sweep()
+    print(f"Restored {_described(contents)} from {file}.")
+    _note_missing(contents)
+    output.note("A server will now run what was unfinished at the time of the backup, and what has fallen due since.")
+
+
+def _described(contents: backup.Contents) -> str:
+    counts = [(contents.xcoms, "large XCom"), (contents.logs, "log"), (contents.scratch_folders, "scratch folder")]
+    *first, last = ["the database", *(wording.counted(count, what) for count, what in counts if count)]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _note_missing(contents: backup.Contents) -> None:
+    if contents.missing:
+        places = transfers.named([without_url_password(place) for place in contents.missing])
+        output.note(f"These files of XComs or logs are missing: {places}. Put them back, or clear their tasks.")
 
 
 @command.command()

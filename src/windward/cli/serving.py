@@ -20,6 +20,7 @@ from windward.scheduler.owner import collect_less_often
 from windward.scheduler.serving.server import OnReady, Server
 from windward.settings import Settings, load_settings
 from windward.store import whereabouts
+from windward.store.backends import backend_for
 from windward.store.database import Store
 from windward.web import hosting
 from windward.web.site import Site
@@ -29,6 +30,7 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
     """`alone`, it prints a link that logs the local admin in."""
     settings = _settings_for(folder)
     with contextlib.ExitStack() as stack:
+        backend_for(settings).check_disk_is_local()
         store = stack.enter_context(Store.open(settings))
         stack.enter_context(server_lease(store, f"for {settings.dags_folder}"))
         listener = stack.enter_context(hosting.listen(settings.api.host, settings.api.port if port is None else port))

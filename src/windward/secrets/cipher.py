@@ -11,6 +11,22 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from windward.model.errors import WindwardError
 
+#: In the home.
+KEY_FILE = "fernet.key"
+
+
+def read_keys(path: Path) -> list[str]:
+    """Return the keys in a copy of a home's key file."""
+    try:
+        keys = [key.strip() for key in path.read_text("utf-8-sig").split(",")]
+        for key in keys:
+            Fernet(key)
+    except OSError as error:
+        raise WindwardError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError:
+        raise WindwardError(f"{path} is not a Fernet key. Give a copy of a home's {KEY_FILE}.") from None
+    return keys
+
 
 class Cipher:
     def __init__(self, key_file: Path, configured_keys: str | None = None) -> None:
@@ -40,6 +56,16 @@ class Cipher:
         with contextlib.suppress(InvalidToken):
             return self._fernet.rotate(token)
         return token
+
+    def keys(self) -> list[str]:
+        """Return the keys that there are, without making one."""
+        if not self._configured_keys and not self._key_file.exists():
+            return []
+        return [key.strip() for key in (self._configured_keys or self._stored_keys()).split(",")]
+
+    def include_keys(self, keys: list[str]) -> None:
+        """Put these keys first in the key file. The others stay, since earlier backups may need them."""
+        self._replace_keys(",".join(dict.fromkeys([*keys, *self.keys()])))
 
     def add_key(self) -> None:
         """Put a new key first in the key file. Configured keys are for their owner to change."""

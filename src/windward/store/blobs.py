@@ -115,12 +115,6 @@ def give_up_all(tx: Transaction) -> None:
     tx.execute(blob.update().where(blob.c.run.is_(None), blob.c.pending).values(pending=False))
 
 
-def count(tx: Transaction) -> int:
-    """Of those outside the database."""
-    apart = blob.c.run.is_not(None), ~blob.c.location.startswith(f"{IN_DATABASE}/", autoescape=True)
-    return tx.execute(sa.select(sa.func.count()).where(*apart)).scalar_one()
-
-
 def _give_up(store: Store, *which: sa.ColumnElement[bool]) -> None:
     with store.read() as tx:
         if not tx.scalar(sa.select(blob.c.id).where(blob.c.pending, *which).limit(1)):

@@ -1,6 +1,5 @@
 """Copies every table to another database, in one transaction, with each value as it is stored."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.settings import Settings
 from windward.store import blobs, places, schema
-from windward.store.backends import Backend, Sqlite
+from windward.store.backends import Backend
 from windward.store.database import Store, Transaction
 
 #: Some tables can have rows of megabytes, and the long ones have not.
@@ -22,14 +20,16 @@ _XCOMS = "xcoms"
 Rows = Sequence[Sequence[Any]]
 
 
-def copy(source: Store, target: Store, on_table: Callable[[str, int], None] = lambda *_: None) -> int:
-    """Gives the number of rows. Unless they all read back the same, the target is left empty."""
+def copy(
+    source: Store, target: Store, on_table: Callable[[str, int], None] = lambda *_: None, *, replace: bool = False
+) -> int:
+    """Copy every row, and return their number. Unless they all read back the same, the target is left as it was."""
     tables, total = schema.metadata.sorted_tables, 0
     with target.long_write() as into, source.read() as tx:
-        for table in tables:
-            if table is not schema.owner and into.scalar(sa.select(sa.literal(1)).select_from(table).limit(1)):
-                raise WindwardError(f"{target.backend} already has data, in {table.name!r}. Give an empty database.")
-        into.execute(schema.owner.delete())
+        if not replace and (used := table_with_data(into)):
+            raise WindwardError(f"{target.backend} already has data, in {used!r}. Give an empty database.")
+        for table in reversed(tables):
+            into.execute(table.delete())
         for table in tables:
             count = _copy_table(tx, into, target.backend, table)
             on_table(table.name, count)
@@ -43,21 +43,12 @@ def copy(source: Store, target: Store, on_table: Callable[[str, int], None] = la
     return total
 
 
-def back_up(source: Store, settings: Settings, path: Path) -> None:
-    """To a new SQLite file, whichever database the source is."""
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    except OSError as error:
-        raise WindwardError(f"{path} cannot be made: {error.strerror}. Give the name of a new file.") from None
-    try:
-        if source.backend.is_shared:
-            with Store.open(settings, Sqlite(path.absolute())) as target:
-                copy(source, target)
-        else:
-            source.vacuum_into(path)
-    except BaseException:
-        path.unlink()
-        raise
+def table_with_data(tx: Transaction) -> str | None:
+    """Return the name of a table that has rows, or None if the database is as new."""
+    for table in schema.metadata.sorted_tables:
+        if table is not schema.owner and tx.scalar(sa.select(sa.literal(1)).select_from(table).limit(1)):
+            return table.name
+    return None
 
 
 def _copy_table(tx: Transaction, into: Transaction, backend: Backend, table: sa.Table) -> int:
@@ -86,8 +77,8 @@ def _take_in_xcoms(home: Path, into: Transaction) -> None:
     """Those that are files in the home, which a server with a home of its own could not read."""
     blob = schema.blob
     for name, location in into.execute(sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))).all():
-        # A restored backup may have come without its files.
-        if location != f"{_XCOMS}/{name}" or not (home / location).is_file():
+        # A backup from 0.1.0 may have come without its files.
+        if not location.startswith(f"{_XCOMS}/") or not (home / location).is_file():
             continue
         content = places.read(str(home / location))
         for piece in blobs.pieces_of(name, content):

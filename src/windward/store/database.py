@@ -9,7 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.secrets.cipher import Cipher
+from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
 from windward.store import salvage, schema, whereabouts
 from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
@@ -53,6 +53,7 @@ class Store:
             settings.make_home()
             # Closing a file that SQLite has open would drop this process's locks on it.
             if isinstance(backend, Sqlite) and not backend.path.exists():
+                backend.check_disk_is_local()
                 os.close(os.open(backend.path, os.O_CREAT | os.O_WRONLY, 0o600))
         except OSError as error:
             if isinstance(backend, Sqlite) and backend.path.parent != settings.home and settings.home.is_dir():
@@ -72,9 +73,7 @@ class Store:
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
         """A throwaway database, with the home's Variables, connections and pools if there is a home."""
         has_home = cls.exists(settings)
-        store = cls(
-            Sqlite(folder / FILE_NAME), folder, _cipher(settings) if has_home else Cipher(folder / "fernet.key")
-        )
+        store = cls(Sqlite(folder / FILE_NAME), folder, _cipher(settings) if has_home else Cipher(folder / KEY_FILE))
         with store.write() as tx:
             schema.metadata.create_all(tx)
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
@@ -223,4 +222,4 @@ def home_of(tx: Transaction) -> Path:
 
 
 def _cipher(settings: Settings) -> Cipher:
-    return Cipher(settings.home / "fernet.key", settings.core.fernet_key)
+    return Cipher(settings.home / KEY_FILE, settings.core.fernet_key)

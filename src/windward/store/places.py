@@ -6,6 +6,7 @@ A location is an fsspec URL, an absolute path, or a path below the home, which t
 import contextlib
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def write(place: str, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         for each in (folder, *(new.parent for new in made)):
-            _sync(each)
+            sync(each)
 
 
 def write_in_parts(url: str, parts: Iterable[bytes]) -> None:
@@ -78,6 +79,70 @@ def read(place: str) -> bytes:
             return Path(place).read_bytes()
         files, path = _remote(place)
         return bytes(files.cat_file(path))
+
+
+def read_in_parts(place: str, size: int) -> Iterator[bytes]:
+    with _explained("read", place), contextlib.ExitStack() as stack:
+        if _is_url(place):
+            files, path = _remote(place)
+            file = stack.enter_context(files.open(path, "rb", block_size=_PART_BYTES))
+        else:
+            file = stack.enter_context(open(place, "rb"))
+        while part := file.read(size):
+            yield part
+
+
+def exists(place: str) -> bool:
+    with _explained("read", place):
+        if not _is_url(place):
+            return os.path.lexists(place)
+        files, path = _remote(place)
+        return bool(files.exists(path))
+
+
+def walk(place: str) -> list[tuple[str, int]]:
+    """Return the relative path and the mode of each file, folder and link below a folder, which need not exist."""
+    with _explained("read", place):
+        if not _is_url(place):
+            return list(_walk_folder(place, ""))
+        files, root = _remote(place)
+        # Some tools mark a folder with an empty object whose name ends in a slash.
+        paths = [path for path in files.find(root) if not path.endswith("/")]
+        return [(path.removeprefix(f"{root}/"), stat.S_IFREG | 0o600) for path in paths]
+
+
+def _walk_folder(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
+    with contextlib.suppress(FileNotFoundError):
+        for name in sorted(os.listdir(folder)):
+            with contextlib.suppress(FileNotFoundError):
+                mode = os.lstat(f"{folder}/{name}").st_mode
+                if stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
+                    yield prefix + name, mode
+                if stat.S_ISDIR(mode):
+                    yield from _walk_folder(f"{folder}/{name}", f"{prefix}{name}/")
+
+
+def create(place: str, mode: int, parts: Iterable[bytes]) -> None:
+    """Make what `walk` has listed, unless the place is taken. An object store takes only files."""
+    if exists(place):
+        return
+    if _is_url(place):
+        if stat.S_ISREG(mode):
+            write_in_parts(place, parts)
+        return
+    with _explained("written", place):
+        Path(place).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if stat.S_ISDIR(mode):
+            os.mkdir(place, stat.S_IMODE(mode) | stat.S_IRWXU)
+        elif stat.S_ISLNK(mode):
+            os.symlink(b"".join(parts), place)
+        else:
+            # Renamed into place, or a part of a file would pass for the whole after a crash.
+            draft = Path(place).with_name(".windward-draft")
+            with open(draft, "wb") as file:
+                os.fchmod(file.fileno(), mode & 0o777)
+                file.writelines(parts)
+            draft.replace(place)
 
 
 def remove(place: str) -> None:
@@ -127,7 +192,7 @@ def _has_folders(files: Any) -> bool:
     return not files.async_impl
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

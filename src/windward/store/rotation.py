@@ -18,6 +18,7 @@ _ENCRYPTED = [
     *((table.c.value, table.c.sealed) for table in (schema.xcom, schema.task_state, schema.asset_state)),
 ]
 _SEALED_JSON = [schema.run.c.conf, schema.backfill.c.conf, schema.asset_event.c.extra]
+_SAMPLE_ROWS = 20
 
 
 def check(tx: Transaction) -> None:
@@ -25,6 +26,18 @@ def check(tx: Transaction) -> None:
     for table, what in ((schema.variable, "Variable"), (schema.connection, "Connection")):
         for row in tx.execute(sa.select(table)):
             cipher_of(tx).decrypt(row.value, f"{what} {row[0]!r}")
+
+
+def sample(tx: Transaction) -> list[bytes]:
+    """Return some ciphertexts of each kind, by which to tell whether a key is the database's."""
+    tokens: list[bytes] = []
+    for column, holds in _ENCRYPTED:
+        tokens += tx.scalars(sa.select(column).where(holds).limit(_SAMPLE_ROWS))
+    for column in _SEALED_JSON:
+        text = sa.type_coerce(column, sa.Text)
+        sealed = tx.scalars(sa.select(text).where(text.startswith(SEALED)).limit(_SAMPLE_ROWS))
+        tokens += [value.removeprefix(SEALED).encode() for value in sealed]
+    return tokens
 
 
 def reencrypt(tx: Transaction) -> None:

@@ -17,9 +17,5 @@ def claim(tx: Transaction, run: int, root: str) -> str:
     return places.resolved(home_of(tx), location)
 
 
-def count(tx: Transaction) -> int:
-    return tx.execute(sa.select(sa.func.count()).where(scratch.c.run.is_not(None))).scalar_one()
-
-
 def disown_all(tx: Transaction) -> None:
     tx.execute(scratch.update().values(run=None))

@@ -26,6 +26,9 @@ class Backend:
     def engine(self, **options: Any) -> sa.Engine:
         raise NotImplementedError
 
+    def check_disk_is_local(self) -> None:
+        """Raise if the database is a file on a network file system."""
+
     def begin_read(self, tx: sa.Connection) -> None:
         raise NotImplementedError
 

@@ -6,9 +6,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from windward.store.backends.base import BUSY_SECONDS, Backend
+from windward.model.errors import WindwardError
+from windward.store.backends.base import BUSY_SECONDS, SETTING, Backend
 
 FILE_NAME = "windward.db"
+
+#: As Linux and macOS name them. WAL mode needs memory that all processes share, and locks that these do not ensure.
+_NETWORK_FILE_SYSTEMS = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "davfs", "sshfs"),
+    *("beegfs", "ceph", "ceph-fuse", "gfs2", "glusterfs", "gpfs", "juicefs", "lustre", "ocfs2", "wekafs"),
+    *("blobfuse", "blobfuse2", "gcsfuse", "mountpoint-s3", "rclone", "s3fs"),
+}
 
 
 class Sqlite(Backend):
@@ -25,6 +33,21 @@ class Sqlite(Backend):
         engine = sa.create_engine(self.url, connect_args={"timeout": BUSY_SECONDS}, **options)
         sa.event.listen(engine, "connect", _configure)
         return engine
+
+    def check_disk_is_local(self) -> None:
+        import psutil  # Slow to import, and most commands never get here.
+
+        path = self.path.resolve()
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+        # The deepest mount holds the file. Of two at one place, as with an automounter, the later one does.
+        mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+        if mount and mount.fstype.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
+            raise WindwardError(
+                f"{self.path} is on a network file system ({mount.fstype} at {mount.mountpoint}), where SQLite can "
+                f"lose data. Set WINDWARD_HOME to a folder on a local disk, or set {SETTING} to "
+                "sqlite:////a/local/folder/windward.db, PostgreSQL or MySQL. "
+                "To keep existing data, run `windward db backup` before the change and `db restore` after it."
+            )
 
     def begin_read(self, tx: sa.Connection) -> None:
         tx.exec_driver_sql("BEGIN")
