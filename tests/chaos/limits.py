@@ -60,9 +60,9 @@ def _check_start(commit, run):
         return
 
     def under_way(each):
-        return each.backfill and not after.backfills[each.backfill].ended_at
+        return each.backfill if each.backfill and not after.backfills[each.backfill].ended_at else None
 
     running = [each for each in after.runs.values() if each.dag_id == run.dag_id and each.state == "running"]
-    peers = [each for each in running if bool(under_way(each)) == bool(under_way(run))]
+    peers = [each for each in running if under_way(each) == under_way(run)]
     limits = after.backfills[run.backfill] if under_way(run) else spec_of(after.dags[run.dag_id])
     promise(len(peers) <= limits.max_active_runs, "max_active_runs holds", peers)

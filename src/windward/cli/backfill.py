@@ -9,11 +9,13 @@ import click
 
 from windward.cli import home, options, output, previews, repairs
 from windward.cli.output import Row
-from windward.model.errors import NotFoundError, WindwardError
+from windward.model.errors import WindwardError
 from windward.model.records import Backfill, Progress, Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
 from windward.scheduler import backfill_orders
-from windward.scheduler.reading import plans, wording
+from windward.scheduler.reading import backfills as queries
+from windward.scheduler.reading import plans
+from windward.scheduler.reading.backfills import BackfillStatus
 from windward.store import backfills
 
 command = options.Verbs("backfill", help="Run a DAG for a range of past dates.")
@@ -27,7 +29,9 @@ shared = options.together(
     click.option("-i", "--ignore-dependencies", is_flag=True, help="With -t, leave out what leads to them."),
     click.option("-B", "--run-backwards", "backwards", is_flag=True, help="The latest date first."),
     click.option("--max-active-runs", type=int, help="By default 10, or the DAG's own limit if that is lower."),
-    click.option("-c", "--conf", "--dag-run-conf", type=options.JSON, default="{}", help="A JSON object."),
+    click.option(
+        "-c", "--conf", "--dag-run-conf", type=options.JSON, help="A JSON object. Without it, runs keep their own."
+    ),
     options.dry_run,
     options.form,
 )
@@ -77,8 +81,8 @@ def create_and_wait(
 def list_backfills(dag_id: str | None, form: str) -> None:
     """List the backfills, newest first, each with how far it has come."""
     with home.opened() as here, here.read_about(dag_id) if dag_id else here.read() as tx:
-        found = [_row(each, backfills.progress(tx, each)) for each in backfills.listing(tx, dag_id)]
-    output.show(found, form, _COLUMNS, if_empty="There are no backfills.")
+        found = [_row(backfill, queries.status_of(tx, backfill)) for backfill in backfills.listing(tx, dag_id)]
+    _show(found, form)
 
 
 @command.command("wait")
@@ -103,7 +107,7 @@ def _steering(action: Literal["pause", "unpause", "cancel", "retry"], purpose: s
 _steering("pause", "Start no more of its dates. Runs that have started finish.")
 _steering("unpause", "Let it go on.")
 _steering("cancel", "Drop the dates that have not started. Runs that are at work finish.")
-_steering("retry", "Run its failed dates again.")
+_steering("retry", "Run its failed dates again, and no others. One that is paused or cancelled stays so.")
 
 
 def _create(
@@ -136,30 +140,37 @@ def _create(
 def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
     def look() -> tuple[Backfill, Progress]:
         with here.read() as tx:
-            if not (found := backfills.by_id(tx, key)):
-                raise NotFoundError(f"There is no backfill {key}. `windward backfill list` shows them.")
+            found = queries.by_id(tx, key)
             return found, backfills.progress(tx, found)
 
     if wait and not look()[0].ended_at:
         from windward.cli import following  # It brings in the server.
 
         following.to_its_end(here, look)
-    backfill, progress = look()
-    output.show([_row(backfill, progress)], form, _COLUMNS)
+    with here.read() as tx:
+        backfill = queries.by_id(tx, key)
+        status = queries.status_of(tx, backfill)
+    _show([_row(backfill, status)], form)
     if not backfill.ended_at and not here.server_is_up:
         output.note(f"No server is running, so it waits for `windward standalone` or `windward backfill wait {key}`.")
-    if wait and wording.backfill_state(backfill, progress) != "success":
+    if wait and status.name != "success":
         sys.exit(1)
 
 
-def _row(backfill: Backfill, progress: Progress) -> Row:
+def _show(rows: list[Row], form: str) -> None:
+    columns = [*_COLUMNS, "reason"] if any(row["reason"] for row in rows) else _COLUMNS
+    output.show(rows, form, columns, if_empty="There are no backfills.")
+
+
+def _row(backfill: Backfill, status: BackfillStatus) -> Row:
     return {
         "id": backfill.id,
         "dag_id": backfill.dag_id,
         "from_date": backfill.start,
         "to_date": backfill.end,
-        "state": wording.backfill_state(backfill, progress),
-        "progress": str(progress),
+        "state": status.name,
+        "progress": str(status.progress),
+        "reason": str(status.reason) if status.reason else None,
         "reprocess_behavior": backfill.reprocess,
         "max_active_runs": backfill.max_active_runs,
         "task_ids": backfill.task_ids,

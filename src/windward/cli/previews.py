@@ -18,7 +18,9 @@ MAX_TASKS_SHOWN = 8
 def show(plan: Plan, form: str) -> None:
     if form == "table":
         listed = [_row(run, MAX_TASKS_SHOWN) for run in plan.runs[:MAX_RUNS_SHOWN]]
-        output.show(listed, form, ("dag_id", "run_id", "state", "tasks", "unblocked"), if_empty="It touches no runs.")
+        output.show(
+            listed, form, ("dag_id", "run_id", "ds", "state", "tasks", "unblocked"), if_empty="It touches no runs."
+        )
         if len(plan.runs) > MAX_RUNS_SHOWN:
             output.note(f"... and {len(plan.runs) - MAX_RUNS_SHOWN:,} more runs; -o json lists them all.")
     else:
@@ -31,6 +33,12 @@ def tell_of_effects(plan: Plan) -> None:
         output.note(f"More runs are due than these {len(plan.runs):,}.")
     for why, count in plan.left_alone.items():
         output.note(f"Left alone: {wording.counted(count, 'date')} ({why}).")
+    if plan.conf_replaced:
+        output.note(f"This replaces the conf of {wording.counted(plan.conf_replaced, 'run')}.")
+    if plan.conf_kept:
+        output.note(
+            f"This keeps the earlier conf of {wording.counted(plan.conf_kept, 'run')}. Give --conf to replace it."
+        )
     if plan.consumers:
         output.note(f"These tasks update assets that can start: {', '.join(plan.consumers)}.")
 
@@ -63,6 +71,7 @@ def _row(run: PlannedRun, most: int | None) -> Row:
         "dag_id": run.dag_id,
         "run_id": run.run_id,
         "logical_date": run.logical_date,
+        "ds": run.ds,
         "partition_key": run.partition_key,
         "state": run.state or "new",
         "tasks": _names(run.tasks, most),

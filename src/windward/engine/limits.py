@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from enum import Enum, auto
 
-from windward.engine.planning import belongs_to, held_by_pause
+from windward.engine.planning import backfill_of, held_by_pause
 from windward.engine.task import Task
 from windward.model.reasons import Reason, Why
 from windward.model.records import Backfill, Dag, Pool, Run, TaskInstance
@@ -77,7 +77,7 @@ def _max_active_tasks_key(run: Run) -> Hashable:
 
 class Limits:
     def __init__(
-        self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[str, Backfill]
+        self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[int, Backfill]
     ) -> None:
         self.stopping = False
         self.disk_shortage: Reason | None = None
@@ -125,7 +125,7 @@ class Limits:
 
     def in_backfill(self, task: Task) -> bool:
         run = task.run.record
-        return belongs_to(run, self._backfills.get(run.dag_id))
+        return backfill_of(run, self._backfills) is not None
 
     def fits_without_backfills(self, task: Task) -> bool:
         """Return whether its pool will have room for it once the working tasks of backfills have ended."""
@@ -166,7 +166,7 @@ class Limits:
 
     def _dag_state(self, task: Task) -> Reason | None:
         dag = self._dags[task.run.record.dag_id]
-        if held_by_pause(task.run.record, dag, self._backfills.get(dag.dag_id)):
+        if held_by_pause(task.run.record, dag, backfill_of(task.run.record, self._backfills)):
             return Reason(Why.PAUSED)
         if dag.problem:
             return Reason(Why.NO_CODE, detail=dag.problem)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -17,10 +17,10 @@ from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
 from windward.model.partitions import key_problem
 from windward.model.reasons import Reason, Why
-from windward.model.records import UNMAPPED, Backfill, Dag, Reprocess, Run, TaskInstance
+from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
 from windward.model.schedules import CronTriggers, Custom, Interval
 from windward.model.spec import TaskSpec
-from windward.model.states import ACTIVE, RunState, RunType
+from windward.model.states import RunType
 from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
 
 #: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
@@ -116,14 +116,6 @@ def check_has_tasks(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
             raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
 
 
-def why_not_again(run: Run, reprocess: Reprocess) -> str | None:
-    """Why a backfill leaves alone a date that has a run."""
-    if run.state in ACTIVE:
-        return "still running"
-    wanted = reprocess is Reprocess.ALL or (reprocess is Reprocess.FAILED and run.state is RunState.FAILED)
-    return None if wanted else "already succeeded" if run.state is RunState.SUCCESS else "already failed"
-
-
 def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
     """`sources` are the intervals of the runs that produced the events."""
     rules = dag.spec.dialect.rules
@@ -203,6 +195,11 @@ def start_order(run: Run) -> tuple[datetime, int]:
 
 def due_at(run: Run) -> datetime:
     return max(run.run_after, run.logical_date or run.run_after)
+
+
+def backfill_of(run: Run, under_way: Mapping[int, Backfill]) -> Backfill | None:
+    """Return the backfill that has the run, if that has not ended."""
+    return under_way.get(run.backfill) if run.backfill else None
 
 
 def belongs_to(run: Run, backfill: Backfill | None) -> bool:

@@ -15,8 +15,8 @@ from windward.model.records import Dag, Run
 from windward.model.schedules import Custom, Interval
 from windward.scheduler.handlers import runs
 from windward.scheduler.reading import plans
+from windward.store import backfills
 from windward.store import runs as stored
-from windward.store import summaries
 
 _JOBS = {"SchedulerJob": "scheduler", "BackfillJob": "backfill", "LocalTaskJob": "task"}
 #: How many dates with a run already are looked past, in search of the next.
@@ -112,7 +112,7 @@ def _describe(job: Job, dag: Dag, line: DagLine, held: list[Run]) -> None:
     following = next((each for _, each in coming if not stored.in_place_of(tx, dag.dag_id, each)), None)
     line.next_run = following.start if following else None
     if following and following.due <= now and (owed := timetables.backlog(timing, dag.last_interval, now)):
-        line.due = owed.runs - summaries.backfilled(tx, dag.dag_id, owed.first.start, owed.last.start)
+        line.due = owed.runs - backfills.count_filled(tx, dag.dag_id, owed.first.start, owed.last.start)
     notes = [line.note]
     if dag.problem:
         notes.append(

@@ -49,6 +49,11 @@ class PlannedRun(Struct, frozen=True, kw_only=True):
     #: Tasks that are not marked themselves, but go on because of a mark.
     unblocked: list[PlannedTask] = []
 
+    @property
+    def ds(self) -> str | None:
+        """The `ds` that its tasks get: the day of the logical date in UTC."""
+        return self.logical_date.date().isoformat() if self.logical_date else None
+
 
 class Plan(Struct, frozen=True, kw_only=True):
     runs: list[PlannedRun] = []
@@ -56,6 +61,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     consumers: list[str] = []
     #: How many dates of the range are left alone, by why.
     left_alone: dict[str, int] = {}
+    #: How many runs of a backfill have a conf of their own that it would replace, and how many keep theirs.
+    conf_replaced: int = 0
+    conf_kept: int = 0
     #: Tasks that were asked for, but that the DAG no longer has.
     gone: list[str] = []
     #: There are more runs than are listed.

@@ -62,6 +62,7 @@ class Why(StrEnum):
     NOT_IN_BACKFILL = "not_in_backfill"
     MARKED = "marked"
     RUN_MARKED = "run_marked"
+    BACKFILL_CANCELLED = "backfill_cancelled"
     TASK_FAILED = "task_failed"
     FAIL_FAST = "fail_fast"
     RUN_TIMEOUT = "run_timeout"
@@ -139,6 +140,7 @@ SENTENCES = {
     Why.SKIPPED_ITSELF: "it skipped itself: {detail}",
     Why.NOT_IN_DAG: "the DAG no longer has it",
     Why.NOT_IN_BACKFILL: "its backfill left it out",
+    Why.BACKFILL_CANCELLED: "its backfill was cancelled",
     Why.MARKED: "it was marked so by hand",
     Why.RUN_MARKED: "its run was marked failed before it could start",
     Why.TASK_FAILED: "task {subject} failed",

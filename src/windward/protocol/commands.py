@@ -85,6 +85,8 @@ class BackfillOrder(Struct, frozen=True, kw_only=True):
     max_active_runs: int | None = None
     backwards: bool = False
     conf: bytes = b"{}"
+    #: Whether runs that exist already get `conf` too. It is False if the sender gave none.
+    replaces_conf: bool = False
 
 
 class CreateBackfill(Question[int], frozen=True):

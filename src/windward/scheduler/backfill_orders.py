@@ -23,11 +23,11 @@ def backfill(
     start: datetime,
     end: datetime,
     task_ids: Collection[str],
-    conf: dict[str, Any],
+    conf: dict[str, Any] | None,
     with_upstream: bool = True,
     **more: Any,
 ) -> BackfillOrder:
-    """`more` are further fields of the order."""
+    """Return the order. With no `conf`, runs that exist keep their own. `more` are further fields of the order."""
 
     def ask_timetable(dag: Dag, start: datetime, end: datetime) -> list[Interval]:
         from windward.scheduler import offline  # Slow to import, and few DAGs have a timetable of their own.
@@ -46,6 +46,7 @@ def backfill(
         end=end,
         intervals=intervals,
         task_ids=sorted(wanted | selecting.setups_and_teardowns(wanted, graph)),
-        conf=json.dumps(conf).encode(),
+        conf=json.dumps(conf or {}).encode(),
+        replaces_conf=conf is not None,
         **more,
     )

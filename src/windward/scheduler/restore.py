@@ -26,7 +26,7 @@ def restore(step: Step) -> None:
     if step.role is Role.CLERK:
         return
     for record in runs.live(tx):
-        if step.role is not Role.ERRAND or planning.belongs_to(record, state.backfills.get(record.dag_id)):
+        if step.role is not Role.ERRAND or planning.backfill_of(record, state.backfills):
             _restore_run(step, record)
     for lease in state.leases.values() if step.role is Role.SERVER else ():
         if (task := state.launches.get(lease.id)) and lease.executor is not ExecutorName.LOCAL:

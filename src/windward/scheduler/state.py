@@ -12,7 +12,7 @@ from windward.engine.queue import ReadyQueue
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.assets import keys_of
-from windward.model.records import Callback, Dag, DagFile, Delivery, Lease, Observation
+from windward.model.records import Backfill, Callback, Dag, DagFile, Delivery, Lease, Observation
 from windward.model.spec import WatcherSpec
 from windward.model.waits import Covering, Watching
 from windward.protocol.jobs import RunInfo, RunWatcher
@@ -83,8 +83,11 @@ class State:
         #: DAGs whose own timetable is to be asked, and those for which it is being.
         self.to_consult: dict[str, None] = {}
         self.consulting: set[str] = set()
-        #: Each DAG has at most one under way.
-        self.backfills = {each.dag_id: each for each in backfills.listing(tx, under_way=True)}
+        #: Those that have not ended, by id. Of a DAG's, all but one are cancelled and wait for their last runs.
+        self.backfills: dict[int, Backfill] = {}
+        self.backfills_by_dag: dict[str, dict[int, Backfill]] = defaultdict(dict)
+        for backfill in reversed(backfills.listing(tx, under_way=True)):
+            self.add_backfill(backfill)
         self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
         self.queue = ReadyQueue(self.limits)
         self.alarms: Alarms[Task | ActiveRun | WatcherSpec | Observation | str] = Alarms()
@@ -107,6 +110,12 @@ class State:
         self.watchers_due = True
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].discard(dag.dag_id)
+
+    def add_backfill(self, backfill: Backfill) -> None:
+        self.backfills[backfill.id] = self.backfills_by_dag[backfill.dag_id][backfill.id] = backfill
+
+    def remove_backfill(self, backfill: Backfill) -> None:
+        del self.backfills[backfill.id], self.backfills_by_dag[backfill.dag_id][backfill.id]
 
     def dag(self, dag_id: str) -> Dag:
         if (dag := self.dags.get(dag_id)) and not dag.removed_at:

@@ -1,16 +1,21 @@
-"""Questions about backfills."""
+"""Queries about backfills and their dates."""
 
-from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
+from windward.model.reasons import Why
 from windward.model.records import Backfill, BackfillItem, Progress
-from windward.model.states import RunState
+from windward.model.states import ACTIVE, BAD, RunState, RunType
 from windward.store.database import Transaction
-from windward.store.records import fetch, fetch_one, select
-from windward.store.schema import backfill, backfill_item, run
+from windward.store.records import build, fetch, fetch_one, select
+from windward.store.schema import backfill, backfill_item, run, task_instance
 
-_WAITING = sa.and_(backfill_item.c.run.is_(None), backfill_item.c.left_alone.is_(None))
+_item = backfill_item.c
+_WAITING = sa.and_(_item.run.is_(None), _item.left_alone.is_(None))
+_WITH_RUNS = backfill_item.outerjoin(run, _item.run == run.c.id)
 
 
 def next_id(tx: Transaction) -> int:
@@ -29,35 +34,98 @@ def listing(tx: Transaction, dag_id: str | None = None, *, under_way: bool = Fal
     return fetch(tx, Backfill, query if dag_id is None else query.where(backfill.c.dag_id == dag_id))
 
 
-def items(tx: Transaction, key: int) -> list[BackfillItem]:
-    return fetch(tx, BackfillItem, _of(key))
+def dates(tx: Transaction, of: Backfill) -> list[tuple[BackfillItem, str]]:
+    """Return the backfill's dates in their order, each with its state, which is the name of a field of `Progress`."""
+    query = _items(of.id).add_columns(_date_state(of)).select_from(_WITH_RUNS)
+    return [(build(BackfillItem, row[:-1]), row[-1]) for row in tx.execute(query)]
 
 
-def waiting(tx: Transaction, key: int, limit: int) -> list[BackfillItem]:
-    return fetch(tx, BackfillItem, _of(key).where(_WAITING).limit(limit))
-
-
-def drop_waiting(tx: Transaction, key: int, why: str) -> None:
-    tx.execute(backfill_item.update().where(backfill_item.c.backfill == key, _WAITING).values(left_alone=why))
-
-
-def requeue_failed(tx: Transaction, key: int) -> int:
-    failed = sa.select(run.c.id).where(run.c.backfill == key, run.c.state == RunState.FAILED)
-    again = backfill_item.update().where(backfill_item.c.backfill == key, backfill_item.c.run.in_(failed))
-    return tx.execute(again.values(run=None)).rowcount
+def run_keys(tx: Transaction, of: Backfill, date_state: str = "") -> list[int]:
+    """Return the runs of the backfill's dates, or of those in one state, whoever has run them since."""
+    query = sa.select(run.c.id).select_from(_WITH_RUNS).where(_item.backfill == of.id, run.c.id.is_not(None))
+    return list(tx.scalars(query.where(_date_state(of) == date_state) if date_state else query))
 
 
 def progress(tx: Transaction, of: Backfill) -> Progress:
-    left_alone = backfill_item.c.left_alone.is_not(None)
-    query = sa.select(run.c.state, left_alone, sa.func.count())
-    query = query.outerjoin_from(backfill_item, run, backfill_item.c.run == run.c.id)
-    query = query.where(backfill_item.c.backfill == of.id).group_by(run.c.state, left_alone)
-    counts = Counter[str]()
-    for state, is_left_alone, count in tx.execute(query):
-        of_run = "running" if state is RunState.QUEUED else state or "waiting"
-        counts["left_alone" if is_left_alone else of_run] += count
-    return Progress(**counts)
+    states = sa.select(_date_state(of).label("state")).select_from(_WITH_RUNS).where(_item.backfill == of.id).subquery()
+    counts = tx.execute(sa.select(states.c.state, sa.func.count()).group_by(states.c.state))
+    return Progress(**dict(counts.all()))
 
 
-def _of(key: int) -> sa.Select[tuple[object, ...]]:
-    return select(BackfillItem).where(backfill_item.c.backfill == key).order_by(backfill_item.c.position)
+def waiting(tx: Transaction, key: int, limit: int, *, despite_pause: bool = False) -> list[BackfillItem]:
+    """Return the next dates to start. With `despite_pause`, only those that a pause does not hold."""
+    query = _items(key).where(_WAITING).limit(limit)
+    return fetch(tx, BackfillItem, query.where(_item.despite_pause) if despite_pause else query)
+
+
+def waiting_for_retry(tx: Transaction, key: int) -> list[BackfillItem]:
+    return fetch(tx, BackfillItem, _items(key).where(_WAITING, _item.result.is_not(None)))
+
+
+def retryable(tx: Transaction, of: Backfill) -> list[BackfillItem]:
+    """Return the failed dates that nobody has run again with success since."""
+    query = _items(of.id).select_from(_WITH_RUNS)
+    return fetch(tx, BackfillItem, query.where(_date_state(of) == "failed", _run_state(of) == "failed"))
+
+
+def hold_retries(tx: Transaction, key: int) -> None:
+    tx.execute(backfill_item.update().where(_item.backfill == key, _item.despite_pause).values(despite_pause=False))
+
+
+def drop_waiting(tx: Transaction, key: int, why: str) -> None:
+    tx.execute(backfill_item.update().where(_item.backfill == key, _WAITING).values(left_alone=why))
+
+
+def drop_date(tx: Transaction, key: int, run_key: int, why: str) -> None:
+    tx.execute(backfill_item.update().where(_item.backfill == key, _item.run == run_key).values(left_alone=why))
+
+
+def keep_results(tx: Transaction, run_key: int) -> None:
+    """Store what the run has come to in each backfill that has it, before it is run again for another purpose."""
+    follows_run = sa.and_(_item.run == run_key, _item.result.is_(None), _item.left_alone.is_(None))
+    owners = select(Backfill).where(backfill.c.id.in_(sa.select(_item.backfill).where(follows_run)))
+    for owner in fetch(tx, Backfill, owners):
+        state = tx.execute(sa.select(_run_state(owner)).select_from(run).where(run.c.id == run_key)).scalar_one()
+        # Only a cancelled backfill gives up a run that is still active.
+        kept = {"left_alone": "cancelled"} if state == "running" else {"result": RunState(state)}
+        tx.execute(backfill_item.update().where(follows_run, _item.backfill == owner.id).values(kept))
+
+
+def count_filled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
+    """Count the backfill runs with a logical date in the range that leave nothing for catch-up to do."""
+    lacks_tasks = sa.exists().where(task_instance.c.run == run.c.id, _has_reason(task_instance, Why.NOT_IN_BACKFILL))
+    incomplete = sa.and_(run.c.backfill.is_not(None), lacks_tasks | _has_reason(run, Why.BACKFILL_CANCELLED))
+    query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL, ~incomplete)
+    return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
+
+
+def _items(key: int) -> sa.Select[Any]:
+    return select(BackfillItem).where(_item.backfill == key).order_by(_item.position)
+
+
+def _date_state(of: Backfill) -> sa.ColumnElement[str]:
+    return sa.case(
+        (_item.left_alone.is_not(None), "left_alone"),
+        (run.c.id.is_(None), "waiting"),
+        (_item.result == RunState.SUCCESS, "success"),
+        (_item.result == RunState.FAILED, "failed"),
+        else_=_run_state(of),
+    )
+
+
+def _run_state(of: Backfill) -> sa.ColumnElement[str]:
+    """Return how a run stands now. A backfill of some tasks goes by those, since others may decide the run's state."""
+    failed = run.c.state == RunState.FAILED
+    if of.task_ids:
+        failed = _has_failed_task(of.task_ids) | (failed & ~_has_failed_task())
+    return sa.case((run.c.state.in_(ACTIVE), "running"), (failed, "failed"), else_="success")
+
+
+def _has_failed_task(among: Sequence[str] = ()) -> sa.Exists:
+    failed = sa.exists().where(task_instance.c.run == run.c.id, task_instance.c.state.in_(BAD))
+    return failed.where(task_instance.c.task_id.in_(among)) if among else failed
+
+
+def _has_reason(table: sa.Table, why: Why) -> sa.ColumnElement[bool]:
+    text = sa.type_coerce(table.c.reason, sa.Text)
+    return sa.and_(text.is_not(None), text.startswith(f'{{"why":"{why}"', autoescape=True))

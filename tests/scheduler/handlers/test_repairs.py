@@ -266,7 +266,7 @@ def test_cancelling_ends_a_backfill_that_a_failed_date_holds_up(sim):
 
     sim.ask(SteerBackfill(key, "cancel"))
 
-    assert progress(sim, key) == ("3 of 3 failed", True)
+    assert progress(sim, key) == ("1 of 3 failed, 2 not run", True)
 
 
 def test_the_preview_of_an_unpause_leaves_out_the_dates_that_have_a_run(sim):

@@ -7,7 +7,7 @@ from windward.model.records import Dag, Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPaused, SetPool
 from windward.protocol.requests import Expect, SetVariable
-from windward.scheduler.handlers import runs, tasks
+from windward.scheduler.handlers import backfills, runs, tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
 from windward.store import ownership, rotation, vault
@@ -23,8 +23,8 @@ def set_paused(step: Step, command: SetPaused) -> None:
             if command.catch_up != "as_specified":
                 _pass_over(step, dag, but_the_latest=command.catch_up == "latest")
             runs.plan_next(step, dag)
-        if command.paused and (backfill := step.state.backfills.get(dag.dag_id)):
-            step.changes.update(backfill, despite_pause=False)  # Whoever pauses a DAG wants all of it to stop.
+        if command.paused or dag.paused:
+            backfills.follow_dag_pause(step, dag)
         step.changes.update(dag, paused=command.paused, pause_reason=None)
         step.tend(dag.dag_id)
 

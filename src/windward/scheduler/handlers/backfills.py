@@ -1,17 +1,20 @@
 """Backfills: stored lists of dates, which become runs a few at a time."""
 
 import json
+from collections.abc import Sequence
 
+from windward.engine import backfills as rules
 from windward.engine import planning, repairs
-from windward.model.errors import ConflictError, NotFoundError, WindwardError
-from windward.model.plans import PlannedTask
+from windward.engine.backfills import BackfillState
+from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
-from windward.model.records import Backfill, BackfillItem, Dag, Reprocess, Run
-from windward.model.states import ACTIVE, RunState, TaskState
+from windward.model.records import Backfill, BackfillItem, Dag, Reprocess, Run, TaskInstance
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.protocol.commands import CreateBackfill, SteerBackfill
 from windward.scheduler.handlers.creation import create_run
-from windward.scheduler.handlers.repairs import agreed, members, on_latest_graph, revive
+from windward.scheduler.handlers.repairs import agreed, on_latest_graph, revive
 from windward.scheduler.messages import BackfillEnded
+from windward.scheduler.reading import backfills as queries
 from windward.scheduler.reading import plans
 from windward.scheduler.step import Step
 from windward.store import backfills as stored
@@ -23,8 +26,7 @@ DEFAULT_RUNS_AT_ONCE = 10
 def create(step: Step, command: CreateBackfill) -> int:
     order, dag = command.order, step.state.dag(command.order.dag_id)
     plan = agreed(plans.to_backfill(step.flushed(), order, step.now), command.expected)
-    if other := step.state.backfills.get(dag.dag_id):
-        raise _under_way(other)
+    queries.check_none_under_way(step.tx, dag.dag_id)
     backfill = Backfill(
         id=stored.next_id(step.tx),
         dag_id=dag.dag_id,
@@ -35,107 +37,154 @@ def create(step: Step, command: CreateBackfill) -> int:
         max_active_runs=order.max_active_runs or max(min(DEFAULT_RUNS_AT_ONCE, dag.spec.max_active_runs), 1),
         backwards=order.backwards,
         conf=step.kept_safe(json.loads(order.conf)),
+        replaces_conf=order.replaces_conf,
         despite_pause=dag.paused,
         created_at=step.now,
     )
     step.changes.add(backfill)
-    dated = {each.start: each for each in order.intervals}
-    undated = {(each.partition_key, each.partition_date): each for each in order.intervals}
+    dated = {interval.start: interval for interval in order.intervals}
+    undated = {(interval.partition_key, interval.partition_date): interval for interval in order.intervals}
     for position, planned in enumerate(plan.runs):
         date = planned.logical_date
         interval = dated[date] if date else undated[planned.partition_key, planned.partition_date]
         step.changes.add(BackfillItem(backfill=backfill.id, position=position, interval=interval))
-    step.state.backfills[dag.dag_id] = backfill
+    step.state.add_backfill(backfill)
     step.tend(dag.dag_id)
     return backfill.id
 
 
 def steer(step: Step, command: SteerBackfill) -> None:
-    if not (found := stored.by_id(step.flushed(), command.id)):
-        raise NotFoundError(f"There is no backfill {command.id}. `windward backfill list` shows them.")
-    current = step.state.backfills.get(found.dag_id)
-    backfill = current if current and current.id == found.id else found
-    if command.action == "retry":
-        _retry(step, backfill, current)
-    elif backfill.ended_at or backfill.cancelled:
-        raise ConflictError(f"Backfill {backfill.id} is over already.")
+    backfill = step.state.backfills.get(command.id) or queries.by_id(step.flushed(), command.id)
+    dag = step.state.dags[backfill.dag_id]
+    queries.check_action(step.flushed(), backfill, dag, command.action)
+    step.changes.update(backfill, **rules.transition(backfill, dag, command.action, step.now))
+    step.state.add_backfill(backfill)
+    if command.action == "pause":
+        stored.hold_retries(step.tx, backfill.id)
     elif command.action == "cancel":
-        step.changes.update(backfill, cancelled=True, paused=False)
-        stored.drop_waiting(step.tx, backfill.id, "cancelled")
-        for record in runs.of_backfill(step.tx, backfill.id, ACTIVE):
-            run = step.run_named(record.dag_id, record.run_id)
-            # One that is held up, as by depends_on_past, would otherwise keep the backfill from ever ending.
-            if record.state is RunState.QUEUED or all(task.state is TaskState.NONE for task in run.unfinished):
-                repairs.mark_run(step.turn, run, RunState.FAILED)
-    else:
-        step.changes.update(
-            backfill, paused=command.action == "pause", despite_pause=step.state.dags[found.dag_id].paused
-        )
-    step.tend(backfill.dag_id)
+        _drop_waiting_dates(step, backfill)
+        _drop_idle_runs(step, backfill)
+    elif command.action == "retry":
+        for item in stored.retryable(step.tx, backfill):
+            step.changes.update(item, run=None, result=RunState.FAILED, despite_pause=True)
+    step.tend(dag.dag_id)
+
+
+def follow_dag_pause(step: Step, dag: Dag) -> None:
+    """Make the DAG's backfills obey its pause flag, which has just been set or cleared."""
+    for backfill in step.state.backfills_by_dag[dag.dag_id].values():
+        step.changes.update(backfill, despite_pause=False)
 
 
 def tend(step: Step, dag: Dag) -> None:
-    """Start as many of its dates as it has room for, and end it when there is nothing left."""
-    if not (backfill := step.state.backfills.get(dag.dag_id)):
+    """Start as many dates as the DAG's backfills have room for, and end those that have nothing left."""
+    for backfill in list(step.state.backfills_by_dag[dag.dag_id].values()):
+        _tend_one(step, dag, backfill)
+
+
+def complete_run(step: Step, dag: Dag, record: Run) -> bool:
+    """Run, for the DAG's schedule, the tasks that a backfill left out. Return False if the run must end first."""
+    tasks = plans.tasks_to_catch_up(step.flushed(), dag, record)
+    if not tasks:
+        return True
+    if record.state in ACTIVE:
+        return False
+    _run_again(step, dag, record, tasks, backfill=None)
+    return True
+
+
+def _tend_one(step: Step, dag: Dag, backfill: Backfill) -> None:
+    state, is_held = rules.state_of(backfill, dag), rules.held_by_dag_pause(backfill, dag)
+    if state is BackfillState.CANCELLING and is_held:
+        # Its runs cannot finish now. They stay as the DAG's own, and go on when that is unpaused.
+        _drop_waiting_dates(step, backfill)
+        _end(step, dag, backfill)
         return
-    under_way = sum(run.record.backfill == backfill.id for run in step.state.active[dag.dag_id].values())
-    held = backfill.paused or dag.problem or (dag.paused and not backfill.despite_pause) or step.state.limits.stopping
-    room = 0 if held else backfill.max_active_runs - under_way
-    items = stored.waiting(step.flushed(), backfill.id, max(room, 1))
-    for item in items[: max(room, 0)]:
-        _start(step, dag, backfill, item)
-        step.tend(dag.dag_id)
-    if not items and not under_way:
-        step.changes.update(backfill, ended_at=step.now)
-        del step.state.backfills[dag.dag_id]
-        step.actions.notices.append(BackfillEnded(backfill, stored.progress(step.flushed(), backfill)))
+    active = sum(run.record.backfill == backfill.id for run in step.state.active[dag.dag_id].values())
+    room = backfill.max_active_runs - active
+    if room > 0 and not (is_held or dag.problem or step.state.limits.stopping):
+        for item in stored.waiting(step.flushed(), backfill.id, room, despite_pause=state is BackfillState.PAUSED):
+            _start(step, dag, backfill, item)
+            step.tend(dag.dag_id)
+            active += 1
+    if not active and not stored.waiting(step.flushed(), backfill.id, 1):
+        _end(step, dag, backfill)
+
+
+def _end(step: Step, dag: Dag, backfill: Backfill) -> None:
+    step.changes.update(backfill, **rules.transition(backfill, dag, "end", step.now))
+    step.state.remove_backfill(backfill)
+    step.actions.notices.append(BackfillEnded(backfill, stored.progress(step.flushed(), backfill)))
 
 
 def _start(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
     existing = runs.in_place_of(step.flushed(), dag.dag_id, item.interval)
-    # A date that is being retried has this backfill's own failed run.
-    reprocess = Reprocess.FAILED if existing and existing.backfill == backfill.id else backfill.reprocess
-    if existing and (why := plans.why_left_alone(step.tx, existing, backfill.task_ids, reprocess)):
-        step.changes.update(item, left_alone=why)
-        return
     try:
-        record = _again(step, dag, backfill, existing, reprocess) if existing else _new(step, dag, backfill, item)
+        if existing:
+            _start_existing(step, dag, backfill, item, existing)
+        else:
+            step.changes.update(item, run=_create_run(step, dag, backfill, item).id, result=None)
     except WindwardError as error:
         step.changes.update(item, left_alone=str(error))
+
+
+def _create_run(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> Run:
+    record = planning.backfill_run(dag, item.interval, backfill.conf, step.now)
+    record.backfill = backfill.id
+    run = create_run(step, dag, record)
+    if backfill.task_ids:
+        subset = set(backfill.task_ids)
+        rules.leave_out(step.turn, run, [task for task in run if task.spec.task_id not in subset])
+    return record
+
+
+def _start_existing(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem, record: Run) -> None:
+    is_retry = item.result is RunState.FAILED or record.backfill == backfill.id
+    reprocess = Reprocess.FAILED if is_retry else backfill.reprocess
+    plan = plans.for_existing_run(step.tx, dag, record, backfill.task_ids, reprocess)
+    if plan.left_alone and not is_retry:
+        step.changes.update(item, left_alone=plan.left_alone)
         return
-    step.changes.update(record, backfill=backfill.id)
-    step.changes.update(item, run=record.id)
+    if not plan.left_alone:
+        # What is still to come in the run of a cancelled backfill just goes on, unless all is to start afresh.
+        tasks = [task for task in plan.tasks if task.state in FINAL or reprocess is Reprocess.ALL]
+        _run_again(step, dag, record, tasks if record.state in ACTIVE else plan.tasks, backfill)
+    step.changes.update(item, run=record.id, result=None)
 
 
-def _new(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> Run:
-    run = create_run(step, dag, planning.backfill_run(dag, item.interval, backfill.conf, step.now))
-    for task in [each for each in run if backfill.task_ids and each.spec.task_id not in backfill.task_ids]:
-        task.move(step.turn, TaskState.REMOVED, Reason(Why.NOT_IN_BACKFILL))
-    run.recount()
-    return run.record
-
-
-def _again(step: Step, dag: Dag, backfill: Backfill, record: Run, reprocess: Reprocess) -> Run:
+def _run_again(step: Step, dag: Dag, record: Run, tasks: Sequence[TaskInstance], backfill: Backfill | None) -> None:
+    """Hand the run to a backfill, or with none to the DAG's schedule, and run those tasks and no others."""
     run = step.run_named(dag.dag_id, record.run_id)
-    if run.record.graph != dag.graph and not any(task.launch for task in run):
+    stored.keep_results(step.tx, record.id)
+    if plans.backfill_takes_latest_graph(step.tx, dag, record):
         run = on_latest_graph(step, run)
-    again = plans.again_in_backfill([task.record for task in run], run.graph, backfill.task_ids, reprocess, new=False)
-    if backfill.conf:
+    chosen = {task.key for task in tasks}
+    if record.state not in ACTIVE:
+        others = [task for task in run if task.record.key not in chosen]
+        never_ran = [task for task in others if task.state is TaskState.NONE or rules.is_left_out(record, task.record)]
+        rules.leave_out(step.turn, run, never_ran)
+    step.changes.update(run.record, backfill=backfill.id if backfill else None)
+    if backfill and backfill.replaces_conf:
         step.changes.update(run.record, conf=backfill.conf)
-    repairs.clear(step.turn, run, members(run, (PlannedTask(each.task_id, each.map_index) for each in again)))
+    repairs.clear(step.turn, run, [task for task in run if task.record.key in chosen])
     revive(step, run)
-    return run.record
 
 
-def _retry(step: Step, backfill: Backfill, current: Backfill | None) -> None:
-    if current and current is not backfill:
-        raise _under_way(current)
-    if not stored.requeue_failed(step.tx, backfill.id):
-        raise ConflictError(f"Backfill {backfill.id} has no failed runs.")
-    paused = step.state.dags[backfill.dag_id].paused
-    step.changes.update(backfill, ended_at=None, cancelled=False, paused=False, despite_pause=paused)
-    step.state.backfills[backfill.dag_id] = backfill
+def _drop_waiting_dates(step: Step, backfill: Backfill) -> None:
+    """Drop the dates that have not started. One that waits for a retry goes back to being failed."""
+    for item in stored.waiting_for_retry(step.flushed(), backfill.id):
+        if record := runs.in_place_of(step.tx, backfill.dag_id, item.interval):
+            step.changes.update(item, run=record.id, result=None if record.backfill == backfill.id else item.result)
+    stored.drop_waiting(step.flushed(), backfill.id, "cancelled")
 
 
-def _under_way(other: Backfill) -> ConflictError:
-    return ConflictError(f"DAG {other.dag_id!r} already has backfill {other.id} under way. Wait for it, or cancel it.")
+def _drop_idle_runs(step: Step, backfill: Backfill) -> None:
+    """Fail the runs that are not at work, as Airflow does. They count as not run, unless a task has failed."""
+    for record in runs.of_backfill(step.tx, backfill.id, ACTIVE):
+        run = step.run_named(record.dag_id, record.run_id)
+        if not rules.is_dropped_by_cancel(run):
+            continue
+        repairs.mark_run(step.turn, run, RunState.FAILED)
+        if not any(task.state in BAD for task in run):
+            step.changes.update(run.record, reason=Reason(Why.BACKFILL_CANCELLED))
+            stored.drop_date(step.tx, backfill.id, record.id, "cancelled")

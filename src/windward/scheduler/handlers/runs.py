@@ -1,6 +1,7 @@
 """Makes runs, starts them, and clears up after them."""
 
 import logging
+from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -10,7 +11,7 @@ from windward.engine import past, planning
 from windward.engine.run import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
-from windward.model.records import Dag, Run
+from windward.model.records import Backfill, Dag, Run
 from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
@@ -81,26 +82,26 @@ def review_later_runs(step: Step) -> None:
 
 def _start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
     """Start the runs that may start, oldest first, and return the times at which others are due."""
-    backfill = step.state.backfills.get(dag.dag_id)
     active = sorted(step.state.active[dag.dag_id].values(), key=lambda run: planning.start_order(run.record))
-    # A backfill's runs and the others each have their own max_active_runs.
-    running: dict[bool, list[ActiveRun]] = {False: [], True: []}
+    backfill_of = {run: planning.backfill_of(run.record, step.state.backfills) for run in active}
+    # Each backfill has its own max_active_runs, and so have the runs of none.
+    running: dict[Backfill | None, list[ActiveRun]] = defaultdict(list)
     for run in active:
         if run.record.state is RunState.RUNNING:
-            running[planning.belongs_to(run.record, backfill)].append(run)
+            running[backfill_of[run]].append(run)
     now = _END_OF_TIME if step.role is Role.TEST else step.now
     due_times: list[datetime] = []
-    is_full = {False: False, True: False}
+    full: set[Backfill | None] = set()
     step.state.later_runs.pop(dag.dag_id, None)
     for run in [run for run in active if run.record.state is RunState.QUEUED]:
-        in_backfill = planning.belongs_to(run.record, backfill)
-        peers = running[in_backfill]
+        backfill = backfill_of[run]
+        peers = running[backfill]
         reason = planning.obstacle(run.record, dag, backfill, len(peers), now)
-        if reason and reason.why in (Why.MAX_ACTIVE_RUNS, Why.BACKFILL_FULL) and not is_full[in_backfill]:
+        if reason and reason.why in (Why.MAX_ACTIVE_RUNS, Why.BACKFILL_FULL) and backfill not in full:
             if _make_room(step, run, peers, reason):
                 reason = None
             else:
-                is_full[in_backfill] = True
+                full.add(backfill)
         if not reason:
             run.start(step.turn)
             peers.append(run)
@@ -156,7 +157,7 @@ def ended(step: Step, run: ActiveRun) -> None:
 
 def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
     """Returns when to look again, unless that depends on an event."""
-    active, backfill = step.state.active[dag.dag_id], step.state.backfills.get(dag.dag_id)
+    active = step.state.active[dag.dag_id]
     # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
     for _ in range(dag.spec.max_active_runs + 1):
         due = dag.next_interval if dag.next_interval and dag.next_interval.due <= step.now else None
@@ -164,7 +165,7 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
         if not (due or by_assets):
             return dag.next_interval.due if dag.next_interval else None
         # A manual run for next week takes no place from the schedule.
-        records = (run.record for run in active.values() if not planning.belongs_to(run.record, backfill))
+        records = (run.record for run in active.values() if not planning.backfill_of(run.record, step.state.backfills))
         if sum(_is_due(record, step.now) for record in records) >= dag.spec.max_active_runs:
             return None
         if _is_stale(step, dag):
@@ -173,8 +174,8 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
             return None
         if by_assets:
             _make_asset_run(step, dag)
-        elif due:
-            _make_scheduled_run(step, dag, due)
+        elif due and not make_scheduled_run(step, dag, due):
+            return None
     return step.now
 
 
@@ -188,17 +189,21 @@ def _make_partition_runs(step: Step, dag: Dag) -> datetime | None:
     return step.now if len(complete) == partitions.RUNS_PER_STEP else None
 
 
-def _make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> None:
+def make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
+    """Make or complete the run, and move the schedule on. Return False if a backfill's run must end first."""
     # Without catch-up, time may have passed the planned run by.
     timing = dag.spec.timing
     interval = planned if timing.catchup and not isinstance(timing.schedule, Continuous) else _next(step, dag)
     if not interval or interval.end > step.now:
         interval = planned
-    run = planning.scheduled_run(dag, interval, step.now)
-    if not stored.in_place_of(step.with_runs_of(dag.dag_id), dag.dag_id, interval):
-        create_run(step, dag, run)
+    existing = stored.in_place_of(step.with_runs_of(dag.dag_id), dag.dag_id, interval)
+    if not existing:
+        create_run(step, dag, planning.scheduled_run(dag, interval, step.now))
+    elif not backfills.complete_run(step, dag, existing):
+        return False
     step.changes.update(dag, last_interval=interval)
     plan_next(step, dag)
+    return True
 
 
 def _make_asset_run(step: Step, dag: Dag) -> None:

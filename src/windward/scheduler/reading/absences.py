@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from windward import timetables
 from windward.engine import covering
+from windward.engine.backfills import blocking
 from windward.engine.covering import Absence
 from windward.model.phrases import Phrase
 from windward.model.records import Backfill, Dag, Run
@@ -17,8 +18,7 @@ from windward.timetables.ticks import Periodic
 
 def backfill_of(tx: Transaction, dag_id: str) -> Backfill | None:
     """The one that may still make runs."""
-    under_way = backfills.listing(tx, under_way=True)
-    return next((each for each in under_way if each.dag_id == dag_id and not each.cancelled), None)
+    return blocking(backfills.listing(tx, dag_id, under_way=True))
 
 
 def cause(dag: Dag, absence: Absence) -> Phrase:

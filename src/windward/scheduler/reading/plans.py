@@ -10,7 +10,9 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from windward import timetables
+from windward.engine import backfills as backfill_rules
 from windward.engine import planning, selecting
+from windward.engine.backfills import DatePlan
 from windward.engine.graph import Graph
 from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, WindwardError, suggestion
@@ -18,11 +20,11 @@ from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import Why
 from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
 from windward.model.schedules import CronTriggers, Custom, Interval
-from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.model.states import ACTIVE, BAD, FINAL, RunState, RunType, TaskState
 from windward.protocol.commands import BackfillOrder
 from windward.protocol.requests import FindRuns, GetXComs
 from windward.scheduler.reading import graphs, queries
-from windward.store import runs, summaries, xcoms
+from windward.store import backfills, runs, summaries, xcoms
 from windward.store.database import Transaction
 
 #: One command is one commit, during which nothing else is scheduled.
@@ -152,39 +154,71 @@ def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
         run.logical_date: run
         for run in runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=order.start, end=order.end))
     }
+    conf, differing = json.loads(order.conf), 0
     for interval in sorted(
         order.intervals, key=lambda each: each.partition_date or each.start, reverse=order.backwards
     ):
         run = existing.get(interval.start) if interval.dated else runs.in_place_of(tx, dag.dag_id, interval)
-        if run and (why := why_left_alone(tx, run, order.task_ids, order.reprocess)):
-            left_alone[why] += 1
+        if run:
+            date_plan = for_existing_run(tx, dag, run, order.task_ids, order.reprocess)
+        else:
+            run = planning.backfill_run(dag, interval, {}, now)
+            tasks = planning.tasks_of(run, dag, graph)
+            date_plan = DatePlan([task for task in tasks if not order.task_ids or task.task_id in order.task_ids])
+        if date_plan.left_alone:
+            left_alone[date_plan.left_alone] += 1
             continue
-        run = run or planning.backfill_run(dag, interval, {}, now)
-        tasks = runs.tasks(tx, run.id) if run.id else planning.tasks_of(run, dag, graph)
-        planner.add(
-            run,
-            _in_order(again_in_backfill(tasks, graph, order.task_ids, order.reprocess, new=not run.id), graph),
-            will_run=graph,
-        )
-    return planner.plan(left_alone=dict(left_alone))
+        planner.add(run, _in_order(date_plan.tasks, graph), will_run=graph)
+        if run.conf and run.conf != conf:
+            differing += 1
+    return planner.plan(
+        left_alone=dict(left_alone),
+        conf_replaced=differing if order.replaces_conf else 0,
+        conf_kept=0 if order.replaces_conf else differing,
+    )
 
 
-def why_left_alone(tx: Transaction, run: Run, subset: Sequence[str], reprocess: Reprocess) -> str | None:
-    """A date is still missing the tasks that an earlier backfill left out."""
-    if (why := planning.why_not_again(run, reprocess)) and run.backfill and run.state is RunState.SUCCESS:
-        left_out = (each for each in runs.tasks(tx, run.id) if each.reason and each.reason.why is Why.NOT_IN_BACKFILL)
-        if any(not subset or each.task_id in subset for each in left_out):
-            return None
-    return why
+def for_existing_run(tx: Transaction, dag: Dag, run: Run, subset: Sequence[str], reprocess: Reprocess) -> DatePlan:
+    """Return what a backfill does with a date that has this run."""
+    if run.state in ACTIVE:
+        owner = backfills.by_id(tx, run.backfill) if run.backfill else None
+        if not (owner and owner.cancelled):
+            return DatePlan(left_alone="still running")
+    elif not subset and not run.backfill and (why := backfill_rules.why_left_alone(run, reprocess)):
+        return DatePlan(left_alone=why)  # The common case, which needs no look at the tasks.
+    elif run.graph != dag.graph and runs.launches(tx, run.id):
+        return DatePlan(left_alone="still running")
+    return _plan_date(tx, dag, run, subset, reprocess)
 
 
-def again_in_backfill(
-    tasks: Sequence[TaskInstance], graph: Graph, subset: Sequence[str], reprocess: Reprocess, *, new: bool
-) -> list[TaskInstance]:
-    """Of a run that failed, only what did not succeed is run again, unless everything is asked for."""
-    wanted = (task for task in tasks if not subset or task.task_id in subset)
-    again = [task for task in wanted if new or reprocess is Reprocess.ALL or task.state is not TaskState.SUCCESS]
-    return selecting.with_resources(again, graph, tasks)
+def tasks_to_catch_up(tx: Transaction, dag: Dag, run: Run) -> list[TaskInstance]:
+    """Return the tasks that a scheduled run would have had, but that a backfill left out of this one."""
+    if not run.backfill:
+        return []
+    if run.state in ACTIVE:
+        return [task for task in runs.tasks(tx, run.id) if backfill_rules.is_left_out(run, task)]
+    specs = graphs.named(tx, dag.graph if backfill_takes_latest_graph(tx, dag, run) else run.graph).tasks
+    as_scheduled = replace(run, run_type=RunType.SCHEDULED)
+    tasks = _plan_date(tx, dag, run, (), Reprocess.MISSING).tasks
+    return [task for task in tasks if planning.covers(as_scheduled, dag, specs[task.task_id])]
+
+
+def backfill_takes_latest_graph(tx: Transaction, dag: Dag, run: Run) -> bool:
+    return run.graph != dag.graph and run.state not in ACTIVE and not runs.launches(tx, run.id)
+
+
+def _plan_date(tx: Transaction, dag: Dag, run: Run, subset: Sequence[str], reprocess: Reprocess) -> DatePlan:
+    graph = graphs.named(tx, run.graph)
+    stored = [task for task in runs.tasks(tx, run.id) if task.task_id in graph.tasks]
+    added: list[TaskInstance] = []
+    if backfill_takes_latest_graph(tx, dag, run):
+        old, graph = graph, graphs.named(tx, dag.graph)
+        # A task that has become mapped, or has stopped being, starts afresh.
+        same = {name for name in graph.tasks if (name in graph.lengths) == (name in old.lengths)}
+        stored = [task for task in stored if task.task_id in same]
+        known = {task.task_id for task in stored}
+        added = [task for task in planning.tasks_of(run, dag, graph) if task.task_id not in known]
+    return backfill_rules.plan_date(run, stored, added, graph, set(subset), reprocess)
 
 
 def to_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
@@ -205,9 +239,12 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS
     for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
         if count == limit:
             return planner.plan(truncated=True)
-        if not runs.in_place_of(tx, dag_id, interval):
+        existing = runs.in_place_of(tx, dag_id, interval)
+        if not existing:
             run = planning.scheduled_run(dag, interval, now)
             planner.add(run, planning.tasks_of(run, dag, graph), will_run=graph)
+        elif existing.state not in ACTIVE and (left_out := tasks_to_catch_up(tx, dag, existing)):
+            planner.add(existing, _in_order(left_out, graph), will_run=graph)
     return planner.plan()
 
 

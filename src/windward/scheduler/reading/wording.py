@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from windward import timetables
 from windward.model.assets import spell
 from windward.model.phrases import Phrase
-from windward.model.records import UNMAPPED, Backfill, Progress
+from windward.model.records import UNMAPPED
 from windward.model.schedules import Timing
 
 
@@ -55,11 +55,3 @@ def condition(wanted: int, missing: list[str]) -> Phrase:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def backfill_state(backfill: Backfill, progress: Progress) -> str:
-    if backfill.cancelled or backfill.paused:
-        return "cancelled" if backfill.cancelled else "paused"
-    if not backfill.ended_at or progress.running:  # A run of it may have been cleared since.
-        return "running"
-    return "failed" if progress.failed else "incomplete" if progress.left_alone else "success"

@@ -12,7 +12,8 @@ from windward.model.access import Right
 from windward.model.records import Reprocess
 from windward.protocol.commands import BackfillOrder, CreateBackfill, SteerBackfill
 from windward.scheduler import backfill_orders
-from windward.scheduler.reading import plans, wording
+from windward.scheduler.reading import plans
+from windward.scheduler.reading.backfills import status_of
 from windward.store import backfills
 from windward.store.search import Search
 from windward.web.api.searching import Listing, page_of
@@ -42,6 +43,7 @@ class Backfill(BaseModel):
     updated_at: datetime
     state: str
     progress: dict[str, int]
+    reason: str | None = Field(description="What holds it up, if anything does.")
 
 
 class Backfills(Counted):
@@ -106,7 +108,7 @@ def get_backfill(visit: Visiting, backfill_id: Key) -> Backfill:
 def steer_backfill(
     visit: Visiting, backfill_id: Key, action: Literal["pause", "unpause", "cancel", "retry"]
 ) -> Backfill:
-    """`retry` runs its failed dates again."""
+    """`retry` runs its failed dates again, and no others."""
     visit.send(SteerBackfill(visit.backfill(backfill_id, Right.EDIT).id, action))
     return get_backfill(visit, backfill_id)
 
@@ -119,7 +121,7 @@ def _order(visit: Visit, body: NewBackfill) -> BackfillOrder:
         start=body.from_date,
         end=body.to_date,
         task_ids=body.task_ids,
-        conf=body.dag_run_conf or {},
+        conf=body.dag_run_conf,
         reprocess=_REPROCESS[body.reprocess_behavior],
         max_active_runs=body.max_active_runs,
         backwards=body.run_backwards,
@@ -127,7 +129,7 @@ def _order(visit: Visit, body: NewBackfill) -> BackfillOrder:
 
 
 def _described(visit: Visit, backfill: records.Backfill) -> Backfill:
-    progress = backfills.progress(visit.tx, backfill)
+    status = status_of(visit.tx, backfill)
     return Backfill(
         id=backfill.id,
         dag_id=backfill.dag_id,
@@ -141,6 +143,7 @@ def _described(visit: Visit, backfill: records.Backfill) -> Backfill:
         created_at=backfill.created_at,
         completed_at=backfill.ended_at,
         updated_at=backfill.ended_at or backfill.created_at,
-        state=wording.backfill_state(backfill, progress),
-        progress=asdict(progress),
+        state=status.name,
+        progress=asdict(status.progress),
+        reason=visit.masker.mask(status.reason) if status.reason else None,
     )

@@ -1,24 +1,27 @@
 """Backfills: the list, each one's page, and the form."""
 
+from dataclasses import replace
 from typing import Literal
 
 from fastapi import Response
 
 from windward.engine import planning
+from windward.engine.backfills import held_by_dag_pause
 from windward.model.access import Right
-from windward.model.errors import ConflictError
 from windward.model.phrases import Phrase
-from windward.model.records import Reprocess
+from windward.model.records import Backfill, Reprocess
 from windward.protocol.commands import CreateBackfill, SteerBackfill
 from windward.scheduler import backfill_orders
 from windward.scheduler.reading import plans, queries
+from windward.scheduler.reading.backfills import BackfillStatus, check_action, check_none_under_way, status_of
 from windward.store import backfills, summaries
-from windward.store.search import Search
+from windward.store.search import Is, Search
 from windward.web.guard import needs
 from windward.web.pages import params
 from windward.web.pages.paging import window
 from windward.web.pages.runs import errors_of
-from windward.web.pages.view import GET_AND_POST, Viewing, routes
+from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
+from windward.web.showing import masked
 
 router = routes()
 
@@ -30,37 +33,49 @@ ROWS, DATES = 50, 1000
 def list_backfills(view: Viewing) -> Response:
     tx = view.visit.tx
     page = window(view.form, [each for each in backfills.listing(tx) if view.visit.sees(each.dag_id)], ROWS)
-    progress = {each.id: backfills.progress(tx, each) for each in page.rows}
+    statuses = {backfill.id: _status(view, backfill) for backfill in page.rows}
     dags = [dag for dag in view.visit.current_dags(Right.EDIT) if planning.has_dates(dag)]
-    return view.page("backfills.html", page=page, progress=progress, dags=dags)
+    return view.page("backfills.html", page=page, statuses=statuses, dags=dags)
 
 
 @router.get("/backfills/{key}")
 @needs(Right.READ)
 def backfill(view: Viewing, key: int) -> Response:
     found, tx = view.visit.backfill(key), view.visit.tx
-    progress, page = backfills.progress(tx, found), window(view.form, backfills.items(tx, key), DATES)
+    page = window(view.form, backfills.dates(tx, found), DATES)
+    failed_runs = Search().where("run", Is.AMONG, backfills.run_keys(tx, found, "failed"))
     return view.page(
         "backfill.html",
         backfill=found,
         dag=view.visit.dag(found.dag_id),
-        progress=progress,
+        standing=_status(view, found),
+        retryable=len(backfills.retryable(tx, found)),
         page=page,
-        runs={run.id: run for run in summaries.keyed(tx, [each.run for each in page.rows if each.run])},
-        errors=errors_of(view, Search.of(backfill=key)),
+        runs={run.id: run for run in summaries.keyed(tx, [item.run for item, _ in page.rows if item.run])},
+        errors=errors_of(view, failed_runs),
     )
 
 
 @router.api_route("/backfills/{key}/{action}", methods=GET_AND_POST)
 @needs(Right.EDIT)
 def steer(view: Viewing, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
-    found = view.visit.backfill(key, Right.EDIT)
+    found, tx = view.visit.backfill(key, Right.EDIT), view.visit.tx
+    dag, is_allowed = view.visit.dag(found.dag_id), False
     with view.form.attempt():
+        check_action(tx, found, dag, action)
+        is_allowed = True
         if view.form.confirms():
             view.visit.send(SteerBackfill(key, action))
             return view.done(to=f"/backfills/{key}")
     return view.page(
-        "sheets/steer.html", backfill=found, action=action, progress=backfills.progress(view.visit.tx, found)
+        "sheets/steer.html",
+        backfill=found,
+        dag=dag,
+        action=action,
+        is_allowed=is_allowed,
+        is_held_by_dag=held_by_dag_pause(found, dag) and not found.ended_at,
+        standing=_status(view, found),
+        retryable=len(backfills.retryable(tx, found)),
     )
 
 
@@ -72,13 +87,9 @@ def create(view: Viewing) -> Response:
     inputs, plan = params.inputs_for(view, dag.spec.params), None
     with form.attempt():
         queries.check_defined(dag)
-        if under_way := backfills.listing(visit.tx, dag.dag_id, under_way=True):
-            raise ConflictError(
-                Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(under_way[0].id))
-            )
+        check_none_under_way(visit.tx, dag.dag_id)
         start, end = form.dates()
         if start and end:
-            conf = params.conf_from(view, inputs)
             order = backfill_orders.backfill(
                 view.site.store,
                 view.site.settings,
@@ -86,11 +97,7 @@ def create(view: Viewing) -> Response:
                 start=start,
                 end=end,
                 task_ids=form.every("task"),
-                conf={
-                    name: value
-                    for name, value in conf.items()
-                    if name not in dag.spec.params or value != dag.spec.params[name].default
-                },
+                conf=params.conf_from(view, inputs),
                 reprocess=form.choice("mode", Reprocess),
                 max_active_runs=form.number("at_once"),
                 backwards=form.text("order") == "backwards",
@@ -100,3 +107,8 @@ def create(view: Viewing) -> Response:
                 key = visit.send(CreateBackfill(order, plan.digest))
                 return view.done(Phrase("The backfill has begun."), to=f"/backfills/{key}")
     return view.page("sheets/backfill.html", dag=dag, graph=visit.graph(dag), inputs=inputs, plan=plan)
+
+
+def _status(view: View, backfill: Backfill) -> BackfillStatus:
+    status = status_of(view.visit.tx, backfill)
+    return replace(status, reason=masked(view.visit.masker, status.reason)) if status.reason else status
