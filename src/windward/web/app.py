@@ -9,6 +9,7 @@ from windward.model.version import VERSION
 from windward.web import api, guard, metrics, pages, refusals, statics
 from windward.web.base_path import AddBasePath, StripBasePath, base_path_of
 from windward.web.envelope import Envelope
+from windward.web.response_masking import MaskResponses
 from windward.web.site import Site
 from windward.web.workers import WorkerRoutes
 
@@ -32,7 +33,7 @@ def create_app(site: Site) -> ASGIApp:
         app.include_router(router)
     app.add_middleware(Envelope)
     refusals.install(app, as_page=pages.refusal)
-    for_users = GZipMiddleware(AddBasePath(app, base_path), compresslevel=5)
+    for_users = GZipMiddleware(AddBasePath(MaskResponses(app, site.server.masker), base_path), compresslevel=5)
     return StripBasePath(WorkerRoutes(site, for_users), base_path)
 
 

@@ -10,7 +10,14 @@ from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH
 from windward.protocol import values
 from windward.protocol.requests import XComRow
-from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
+from windward.secrets.masking import (
+    MASK,
+    Masker,
+    has_sensitive_name,
+    secrets_of_connection,
+    secrets_of_variable,
+    without_url_password,
+)
 from windward.store import vault
 from windward.web.masked_edits import restore
 from windward.web.showing import shown, xcom
@@ -22,10 +29,10 @@ def variable(visit: Visit, key: str) -> str | None:
     more_names = visit.site.settings.core.sensitive_var_conn_names
     if (text := _real_variable(visit, key)) is None:
         return None
-    if text and has_sensitive_name(key, more_names):
+    held, own = vault.secrets_held(visit.tx, key), secrets_of_variable(key, text, more_names)
+    if own and has_sensitive_name(key, more_names):
         return MASK
-    held = vault.secrets_held(visit.tx, key)
-    if any(secrets_of_variable(key, text, more_names)):
+    if own:
         return json.dumps(shown(visit, json.loads(text), secrets=held), ensure_ascii=False)
     return Masker(held, within=visit.masker).mask(text)
 
@@ -39,9 +46,12 @@ def edited_variable(visit: Visit, key: str, given: str | None) -> str:
 
 
 def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
-    real, mask = _real_connection(visit, conn_id), visit.masker.mask
+    real = _real_connection(visit, conn_id)
+    # The server's masker does not have those that are short or common.
+    own = secrets_of_connection(real, visit.site.settings.core.sensitive_var_conn_names)
+    mask = Masker(own, within=visit.masker).mask
     if fields := extra_of(real):
-        extra: str | None = json.dumps(shown(visit, fields), ensure_ascii=False)
+        extra: str | None = json.dumps(shown(visit, fields, secrets=own), ensure_ascii=False)
     else:  # Free text has no names to go by.
         extra = real.extra if (real.extra or "").strip() in ("", "{}") else MASK
     texts = {name: getattr(real, name) for name in ("description", "login", "schema")}

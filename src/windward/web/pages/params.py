@@ -1,5 +1,6 @@
 """A form built from Params, and the conf that comes back from it."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from windward.model.params import ParamSpec, schema_problem
 from windward.model.phrases import Phrase
+from windward.secrets.masking import MASK
 from windward.web.pages import param_errors
 from windward.web.pages.forms import FieldError, UnfilledError, parse_number
 from windward.web.pages.view import View
@@ -26,6 +28,8 @@ class Input:
     default: Any
     #: For each choice, its JSON and its words.
     choices: dict[str, str]
+    #: The choices that hold a secret, each by the text that the form has in place of its JSON.
+    masked_choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def field(self) -> str:
@@ -37,6 +41,9 @@ class Input:
 
     @property
     def initial(self) -> str:
+        for text, value in self.masked_choices.items():
+            if value == self.spec.default:
+                return text
         if self.default is None:
             return "null" if self.kind == "select" and "null" in self.choices and self.spec.has_default else ""
         as_it_is = isinstance(self.default, str) and self.kind not in ("select", "json")
@@ -47,6 +54,9 @@ class Input:
     @property
     def initial_choices(self) -> list[str]:
         return [_as_json(each) for each in self.default] if isinstance(self.default, list) else []
+
+    def value_of(self, choice: str) -> Any:
+        return self.masked_choices[choice] if choice in self.masked_choices else json.loads(choice)
 
     @property
     def is_required(self) -> bool:
@@ -93,19 +103,26 @@ def _input(view: View, name: str, spec: ParamSpec) -> Input:
     kind = (named[0] if len(named) == 1 else "any") if types else _KINDS.get(type(spec.default), "any")
     is_shown = default == spec.default
 
-    def choices(values: list[Any]) -> dict[str, str]:
-        labels = _part(schema, "values_display")
-        return {_as_json(each): str(labels.get(str(each), each)) for each in values}
+    def with_choices(kind: str, values: list[Any]) -> Input:
+        labels, choices = _part(schema, "values_display"), {}
+        masked_choices: dict[str, Any] = {}
+        for value in values:
+            text = _as_json(value)
+            if view.visit.masker.mask(text) != text:
+                text = f"{MASK}{len(masked_choices)}"
+                masked_choices[text] = value
+            choices[text] = str(labels.get(str(value), value))
+        return Input(name, spec, kind, default, choices, masked_choices)
 
     if isinstance(listed := schema.get("enum"), list) and listed:
-        return Input(name, spec, "select", default, choices(listed))
+        return with_choices("select", listed)
     listed = _part(schema, "items").get("enum") or schema.get("examples")
     if kind == "array" and isinstance(listed, list) and listed and is_shown and isinstance(default, list | None):
-        return Input(name, spec, "multiple", default, choices([*listed, *(default or ())]))
+        return with_choices("multiple", [*listed, *(default or ())])
     if kind == "boolean" and is_shown:
         if isinstance(default, bool) and "null" not in types:
             return Input(name, spec, "checkbox", default, {})
-        return Input(name, spec, "select", default, choices([True, False, *([None] if "null" in types else [])]))
+        return with_choices("select", [True, False, *([None] if "null" in types else [])])
     if kind in ("integer", "number") and is_shown and _is_number(default):
         return Input(name, spec, "number", default, {})
     if kind != "string":
@@ -128,9 +145,11 @@ def _value(view: View, each: Input) -> Any:
         chosen = form.every(each.field) if "seen" in form.given else each.initial_choices
         if set(chosen) == set(each.initial_choices) and not each.is_required:
             return each.spec.default
-        return [json.loads(choice) for choice in chosen if choice in each.choices] or (None if takes_null else [])
+        return [each.value_of(choice) for choice in chosen if choice in each.choices] or (None if takes_null else [])
     if text == each.initial:
         return each.spec.default
+    if text in each.masked_choices:
+        return each.value_of(text)
     if each.kind == "number":
         return _number(each, text.strip())
     if each.kind in ("select", "json"):
