@@ -4,7 +4,12 @@ import pytest
 from callers import PASSWORD, Caller, enrol
 from databases import opens_the_file
 
+from windward.model.errors import WindwardError
+from windward.settings import load_settings
 from windward.web.throttle import PER_USER, WINDOW_SECONDS, Throttle, TooManyAttemptsError
+
+#: The tests play an ingress on loopback, behind a load balancer. Its address is only ever text in a header.
+SETTINGS = {"WINDWARD__API__TRUSTED_PROXIES": "127.0.0.1, 192.0.2.0/24"}
 
 
 def log_in(windward, username, password=PASSWORD, status=201):
@@ -69,6 +74,28 @@ def test_guessing_is_cut_off_even_for_the_right_password(windward):
         "The username or the password is wrong."
     }
     assert "Try again in" in log_in(windward, "cy", status=429)
+
+    windward.run("users", "reset-password", "-u", "cy", "-p", "another")
+    log_in(windward, "cy", "another").get("dags")
+
+
+def test_clients_behind_trusted_proxies_do_not_lock_each_other_out(windward):
+    def status(forwarded_for, password):
+        headers = {"X-Forwarded-For": f"{forwarded_for}, 192.0.2.7"}
+        body = {"username": "di", "password": password}
+        return Caller(windward).send("POST", "/auth/token", body, headers=headers).status_code
+
+    enrol(windward, "di", "Viewer")
+
+    assert [status("203.0.113.1", "guess") for _ in range(6)] == [401] * 5 + [429]
+    assert status("203.0.113.2, 203.0.113.1", PASSWORD) == 429  # A client can write what comes before its address.
+    assert status("203.0.113.2", PASSWORD) == 201
+
+
+@pytest.mark.parametrize("given", ["ingress.local", "*", "10.0.0.1/8", "10.0.0.1 10.0.0.2"])
+def test_a_trusted_proxy_that_is_no_address_is_refused(own_home, given):
+    with pytest.raises(WindwardError, match=r"\[api\] trusted_proxies: .* Give addresses or networks"):
+        load_settings(environ={"WINDWARD_HOME": str(own_home), "WINDWARD__API__TRUSTED_PROXIES": given})
 
 
 def test_one_address_cannot_lock_a_user_out_and_many_cannot_guess_without_end():

@@ -1,5 +1,6 @@
 """Every setting, with its default. Sections and keys keep Airflow's names."""
 
+import ipaddress
 import os
 import sys
 from datetime import tzinfo
@@ -143,6 +144,17 @@ class Api(Struct, frozen=True):
     base_url: str | None = None
     expose_config: bool = False
     maximum_page_limit: Positive = 100
+    #: The addresses and networks, with commas between them, whose X-Forwarded-* headers are believed.
+    trusted_proxies: str = "127.0.0.1,::1"
+
+    def __post_init__(self) -> None:
+        for entry in self.trusted_proxies.split(","):
+            try:
+                ipaddress.ip_network(entry.strip())
+            except ValueError as error:
+                raise WindwardError(
+                    f"[api] trusted_proxies: {error}. Give addresses or networks, such as 10.0.0.5, 10.42.0.0/16."
+                ) from None
 
 
 class ApiAuth(Struct, frozen=True):

@@ -44,5 +44,11 @@ def _serve(listener: socket.socket, site: Site) -> None:
         async def on_tick(self, counter: int) -> bool:
             return site.closing.is_set() or await super().on_tick(counter)
 
-    config = uvicorn.Config(create_app(site), log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        create_app(site),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=1,
+        forwarded_allow_ips=site.settings.api.trusted_proxies,
+    )
     Web(config).run([listener])

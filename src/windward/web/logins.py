@@ -19,9 +19,9 @@ class NotLoggedInError(WindwardError):
 
 
 def log_in(site: Site, username: str, password: str, address: str) -> str:
-    site.throttle.attempt(username, address, time.monotonic())
     with site.store.read() as tx:
         stored = accounts.password_hash(tx, username)
+    site.throttle.attempt(username, address, time.monotonic(), password_hash=stored)
     right = passwords.matches(password, stored)
     with site.store.write() as tx:
         # The password may have been reset while it was being checked.
@@ -35,7 +35,7 @@ def log_in(site: Site, username: str, password: str, address: str) -> str:
 
 def check_password(site: Site, username: str, password: str, address: str, stored: str | None) -> bool:
     """Check the password of a user who is logged in. A wrong one counts towards the limit on failed logins."""
-    site.throttle.attempt(username, address, time.monotonic())
+    site.throttle.attempt(username, address, time.monotonic(), password_hash=stored)
     if not passwords.matches(password, stored):
         return False
     site.throttle.succeeded(username, address)

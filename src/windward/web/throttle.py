@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import deque
+from typing import NamedTuple
 
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
@@ -19,27 +19,42 @@ class TooManyAttemptsError(WindwardError):
         self.seconds = seconds
 
 
+class _Failure(NamedTuple):
+    at: float
+    #: A digest, since the name that was typed may be very long, or a password.
+    user: str
+    address: str
+    password_hash: str | None
+
+
 class Throttle:
     def __init__(self) -> None:
-        self._failures: deque[tuple[float, str, str]] = deque()
+        self._failures: list[_Failure] = []
         self._lock = threading.Lock()
 
-    def attempt(self, username: str, address: str, now: float) -> None:
-        """It counts as a failure until `succeeded`, so that guesses made side by side count too."""
+    def attempt(self, username: str, address: str, now: float, password_hash: str | None = None) -> None:
+        """Count a login as failed until `succeeded`, so that concurrent guesses count too. Raise if it is one too many.
+
+        `password_hash` is the user's stored one. Failures against an earlier password are forgotten, so a reset
+        lifts the lock on every server, whichever process made it.
+        """
         user = digest(username)
         with self._lock:
-            while self._failures and self._failures[0][0] <= now - WINDOW_SECONDS:
-                self._failures.popleft()
-            for limit, times in (
-                (PER_USER_AND_ADDRESS, [at for at, *who in self._failures if who == [user, address]]),
-                (PER_USER, [at for at, name, _ in self._failures if name == user]),
-                (PER_ADDRESS, [at for at, _, place in self._failures if place == address]),
+            recent = [failure for failure in self._failures if failure.at > now - WINDOW_SECONDS]
+            self._failures = [
+                failure for failure in recent if failure.user != user or failure.password_hash == password_hash
+            ]
+            of_user = [failure for failure in self._failures if failure.user == user]
+            for limit, failures in (
+                (PER_USER_AND_ADDRESS, [failure for failure in of_user if failure.address == address]),
+                (PER_USER, of_user),
+                (PER_ADDRESS, [failure for failure in self._failures if failure.address == address]),
             ):
-                if len(times) >= limit:
-                    raise TooManyAttemptsError(math.ceil(times[-limit] + WINDOW_SECONDS - now))
-            self._failures.append((now, user, address))
+                if len(failures) >= limit:
+                    raise TooManyAttemptsError(math.ceil(failures[-limit].at + WINDOW_SECONDS - now))
+            self._failures.append(_Failure(now, user, address, password_hash))
 
     def succeeded(self, username: str, address: str) -> None:
         who = (digest(username), address)
         with self._lock:
-            self._failures = deque(each for each in self._failures if each[1:] != who)
+            self._failures = [failure for failure in self._failures if (failure.user, failure.address) != who]
