@@ -49,6 +49,15 @@ with DAG("flaky"):
         raise AirflowSkipException() if ti.try_number == 4 else ValueError()
 
     work()
+
+with DAG("typo", params={"table": "sales"}):
+    BashOperator(task_id="inline", bash_command="echo {{ params.table }}", env={"DAY": "{{ params.tabel }}"})
+    BashOperator(task_id="in_a_file", bash_command="load.sh")
+""",
+    "many.py": """
+for n in range(25):
+    with DAG(f"feeder_{n}", schedule=Asset("shared")):
+        BashOperator(task_id="feed", bash_command="true", pool=f"missing_{n}", outlets=[Asset("fed")])
 """,
 }
 
@@ -251,3 +260,30 @@ def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(w
     assert bars == ["Try 1, failed", "Retry delay", "Try 2, failed", "Try 3, failed", "Retry delay", "Try 4, skipped"]
     drawn = {styles.removesuffix(" critical") for styles in re.findall(r'<rect class="([^"]*)"', answer.text)}
     assert drawn <= set(re.findall(r'<i class="key ([^"]*)"', answer.text))
+
+
+def test_rendered_shows_the_template_that_failed(windward, admin, finish):
+    windward.write("load.sh", "load {{ params.tabel }}")
+    path = finish("typo", "one")
+
+    inline, in_a_file = (
+        text_of(page(admin, "/dags/typo/grid", task=task_id, tab="rendered")) for task_id in ("inline", "in_a_file")
+    )
+
+    assert 'env { "DAY": "{{ params.tabel }}" } Not rendered' in inline
+    assert "bash_command echo {{ params.table }} echo sales" in inline
+    assert "bash_command load {{ params.tabel }} Not rendered" in in_a_file
+    assert admin.get(f"{path}/taskInstances/inline")["rendered_fields"] == {"bash_command": "echo sales"}
+
+
+@pytest.mark.parametrize(
+    ("address", "notice", "count"),
+    [
+        ("/datasets", "and 15 more", 2),
+        ("/admin/pools", "and 6 more", 1),
+        ("/search?q=feeder", "There are more.", 2),
+        ("/?q=wide", "+5", 1),
+    ],
+)
+def test_a_list_that_is_cut_says_so(admin, address, notice, count):
+    assert text_of(page(admin, address)).count(notice) == count

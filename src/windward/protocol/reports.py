@@ -33,6 +33,8 @@ class Field(Struct, frozen=True):
 class Rendering(Struct, frozen=True):
     fields: dict[str, Field] = {}
     links: dict[str, str] = {}
+    #: If rendering failed: the template of each field that has no result, as JSON.
+    unrendered: dict[str, str] = {}
 
 
 class Rendered(Struct, frozen=True, tag=True):

@@ -156,7 +156,12 @@ class Attempt:
         if type(task).prepare_template is not BaseOperator.prepare_template:
             task.resolve_template_files()
         templates = rendering.templates_of(task)
-        task.render_template_fields(context)
+        try:
+            task.render_template_fields(context)
+        except Exception:
+            self._rendering = rendering.after_failure(task, templates)
+            self._line.tell(Rendered(self._job.id, self._rendering))
+            raise
         if templates:
             self._rendering = Rendering(rendering.fields_of(task, templates))
             self._line.tell(Rendered(self._job.id, self._rendering))

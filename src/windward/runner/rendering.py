@@ -1,5 +1,6 @@
 """A record of a task's templates and links, for people to look at. The supervisor masks it, and then cuts it."""
 
+import contextlib
 import json
 import logging
 from typing import Any
@@ -23,6 +24,17 @@ def fields_of(task: BaseOperator, templates: dict[str, Any]) -> dict[str, Field]
     return {name: Field(_as_json(name, templates.get(name)), _as_json(name, value)) for name, value in rendered.items()}
 
 
+def after_failure(task: BaseOperator, templates: dict[str, Any]) -> Rendering:
+    """Return the fields that were rendered before one failed, and the templates of the others."""
+    fields = {name: field for name, field in fields_of(task, templates).items() if field.rendered != field.template}
+    # An error names a line of a template file, so the file's text is shown in place of its name.
+    if type(task).prepare_template is BaseOperator.prepare_template:
+        with contextlib.suppress(Exception):  # It must not hide why the task failed.
+            task.resolve_template_files()
+    unrendered = {name: _as_json(name, value) for name, value in templates_of(task).items() if name not in fields}
+    return Rendering(fields, unrendered=unrendered)
+
+
 def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
     links = {}
     for link in ti.task.operator_extra_links:
@@ -31,7 +43,7 @@ def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
                 links[str(link.name)] = str(url)
         except Exception as error:
             log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
-    return Rendering(rendering.fields, links)
+    return Rendering(rendering.fields, links, rendering.unrendered)
 
 
 def _as_json(name: str, value: Any) -> str:

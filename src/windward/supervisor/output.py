@@ -54,7 +54,8 @@ class Output:
             return self.shown(text, MAX_FIELD_KEPT, MAX_FIELD_SENT)
 
         fields = {name: Field(kept(each.template), kept(each.rendered)) for name, each in given.fields.items()}
-        return Rendering(fields, {kept(name): kept(url) for name, url in given.links.items()})
+        links = {kept(name): kept(url) for name, url in given.links.items()}
+        return Rendering(fields, links, {name: kept(template) for name, template in given.unrendered.items()})
 
     def post_mortem(self, kind: str, message: str, fix: str = "") -> Failure:
         """A failure that points at the user's code, if the process dumped its stack as it went."""

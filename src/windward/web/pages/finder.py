@@ -51,7 +51,7 @@ def search(view: Viewing) -> Response:
             if all(word in f"{text} {each.place.casefold()}" for word in words)
             and (not words or any(word in text for word in words))
         )
-        return list(islice(matching, MOST_OF_A_KIND))
+        return list(islice(matching, MOST_OF_A_KIND + 1))  # One more tells the page that the list is cut.
 
     datasets = visit.assets() if words and visit.may(Right.BROWSE) else []
     groups = {
@@ -64,7 +64,8 @@ def search(view: Viewing) -> Response:
         Phrase("Actions"): best(each for dag in (dags if words else ()) for each in _actions(view, dag)),
         Phrase("Pages"): best(Found(title, path) for path, title in pages.items()),
     }
-    return view.page("sheets/search.html", groups={title: found for title, found in groups.items() if found})
+    with_matches = {title: found for title, found in groups.items() if found}
+    return view.page("sheets/search.html", groups=with_matches, most=MOST_OF_A_KIND)
 
 
 def _tasks(view: View, dag: Dag) -> Iterator[Found]:

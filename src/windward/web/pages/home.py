@@ -23,7 +23,6 @@ router = routes()
 
 ROWS = 100
 RECENT_RUNS = 14
-MAX_SKIPPED_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -134,4 +133,4 @@ def _skipped(view: View) -> list[tuple[str, Phrase]]:
         return Phrase("It is loading.")
 
     paths = sorted({*found, *map(str, Path(settings.dags_folder).glob("*.py"))} - broken)
-    return [(sources.short_path(view.visit, path), why(path)) for path in paths[:MAX_SKIPPED_SHOWN]]
+    return [(sources.short_path(view.visit, path), why(path)) for path in paths]

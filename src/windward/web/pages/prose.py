@@ -18,7 +18,7 @@ def _parser() -> MarkdownIt:
 
 
 def markdown(text: str) -> Markup:
-    first, newline, rest = text[:MAX_DOCUMENT].partition("\n")  # A docstring's first line has no indent.
+    first, newline, rest = pretty(text, MAX_DOCUMENT).partition("\n")  # A docstring's first line has no indent.
     parser = _parser()
     tokens = parser.parse(first + newline + textwrap.dedent(rest))
     for token in tokens:

@@ -37,6 +37,8 @@ _PREVIEW_SECONDS = 60
 class Rendered:
     #: Each with its name, its template and its result.
     fields: list[tuple[str, Any, Any]] = field(default_factory=list)
+    #: If rendering failed: the fields that have no result, each with its template.
+    unrendered: list[tuple[str, Any]] = field(default_factory=list)
     is_preview: bool = False
     problem: str | None = None
 
@@ -64,7 +66,8 @@ def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: R
         return showing.shown(view.visit, showing.field_value(text), name, secrets)
 
     fields = [(name, shown(name, each.template), shown(name, each.rendered)) for name, each in found.fields.items()]
-    return Rendered(fields, is_preview=not stored and not task.try_number)
+    unrendered = [(name, shown(name, template)) for name, template in found.unrendered.items()]
+    return Rendered(fields, unrendered, is_preview=not stored and not task.try_number)
 
 
 def xcoms_of(view: View, task: TaskInstance) -> Window[XCom]:
