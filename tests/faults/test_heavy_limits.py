@@ -1,6 +1,8 @@
 """The limits that take minutes or gigabytes to reach, in processes whose memory is capped."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import instance
 import pytest
@@ -169,3 +171,27 @@ def test_a_simulation_may_have_20_000_runs(tmp_path):
 
     assert len(windward.run(*words, "--to=2024-01-14T21:19").stdout.splitlines()) == 1 + 20_000
     assert "more than 20,000 runs, which is the limit" in windward.refusal(*words, "--to=2024-01-14T21:21")
+
+
+def test_a_reduce_over_800_mb_of_results_does_not_grow_the_server(tmp_path):
+    body = """
+    with DAG("heavy"):
+        @task
+        def part(n):
+            return str(n % 10) * 2_000_000
+
+        @task
+        def total(parts):
+            note("total", sum(map(len, parts)))
+
+        total(part.expand(n=list(range(400))))
+    """
+    with Instance(tmp_path) as windward:
+        windward.write_dag("dags.py", body)
+        windward.start().run("dags", "trigger", "heavy")
+
+        assert windward.wait_for_runs("heavy")[0].state == "success"
+        assert windward.notes("total") == ["800000000"]
+        peak_kib = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{windward.server.pid}/status").read_text())[1]
+        print("peak", peak_kib)
+        assert int(peak_kib) < 300 << 10

@@ -21,6 +21,8 @@ Expect = Literal["new", "existing"] | None
 MAX_XCOM_BYTES = 256 << 20
 #: A larger one goes to a file.
 MAX_XCOM_IN_ROW = 64 << 10
+#: One reply holds several XComs only up to this size in all. The asker fetches the rest in batches.
+MAX_XCOM_BATCH_BYTES = 4 << 20
 MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
@@ -106,6 +108,15 @@ class ListNames(Question[list[str]], frozen=True):
     of_connections: bool
 
 
+class OmittedValue(Struct, frozen=True):
+    """Where to ask for a value that was left out of a reply."""
+
+    dag_id: str
+    run_id: str
+    key: str
+    size: int
+
+
 class XComRow(Struct, frozen=True):
     task_id: str
     map_index: int
@@ -114,6 +125,8 @@ class XComRow(Struct, frozen=True):
     secrets: list[str] = []
     #: Set if `value` is just the `item` that was asked for: the length of its list.
     one_of: int | None = None
+    #: Set if `value` is empty because the reply would have been too large. A reply with one row has its value.
+    omitted: OmittedValue | None = None
 
 
 class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):

@@ -112,11 +112,12 @@ class XCom:
             map_indexes=None if map_indexes is None else listed(map_indexes),
             limit=limit or None,
         )
+        matches = runtime.ask(query)
+        hide(secret for match in matches for secret in match.row.secrets)
         found = Entries()
-        for each in runtime.ask(query):
-            hide(each.row.secrets)
-            where = each.dag_id, each.run_id, each.row.task_id, each.row.map_index, each.key
-            found.append(Entry(*where, values.decode(each.row.value), each.created_at, each.logical_date))
+        for match, value in zip(matches, xcoms.decoded([match.row for match in matches]), strict=True):
+            where = match.dag_id, match.run_id, match.row.task_id, match.row.map_index, match.key
+            found.append(Entry(*where, value, match.created_at, match.logical_date))
         return found
 
     @classmethod

@@ -1,16 +1,26 @@
 """Pushing and pulling XComs. The two dialects answer a pull differently."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
+from windward.model.errors import WindwardError
 from windward.model.records import UNMAPPED
 from windward.protocol import values
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, PushXCom, XComRow
+from windward.protocol.requests import (
+    MAX_XCOM_BATCH_BYTES,
+    MAX_XCOM_BYTES,
+    MAX_XCOM_KEY_LENGTH,
+    CountXComs,
+    GetXComs,
+    PushXCom,
+    XComRow,
+)
 from windward.sdk import runtime
 from windward.sdk.authoring import NOTSET
 from windward.sdk.logs import hide, sensitive_names
@@ -62,13 +72,13 @@ class Pull:
             if not rows:
                 return self.default
             if map_indexes is not None or rows[0].map_index == UNMAPPED:
-                return values.decode(rows[0].value)
+                return next(decoded(rows[:1]))
             rows = self._rows([rows[0].task_id]) if task_ids is None else rows
         task_order, index_order = _positions(wanted), _positions(indexes)
         rows.sort(
             key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(row.map_index, row.map_index))
         )
-        return [values.decode(row.value) for row in rows]
+        return list(decoded(rows))
 
     def exact(self, task_ids: str | Iterable[str], map_indexes: int | Iterable[int] | None) -> Any:
         """Airflow 3: a place for each task and index that was asked for."""
@@ -77,11 +87,12 @@ class Pull:
         rows = self._rows(wanted, map_indexes=indexes, every_run=indexes is None)
         if indexes is None:
             found: dict[str, list[Any]] = {task_id: [] for task_id in wanted}
-            for row in sorted(rows, key=lambda row: row.map_index):
-                found[row.task_id].append(values.decode(row.value))
+            rows.sort(key=lambda row: row.map_index)
+            for row, value in zip(rows, decoded(rows), strict=True):
+                found[row.task_id].append(value)
             pulled = [each for task_id in wanted for each in found[task_id] or [None]]
         else:
-            stored = {(row.task_id, row.map_index): values.decode(row.value) for row in rows}
+            stored = {(row.task_id, row.map_index): value for row, value in zip(rows, decoded(rows), strict=True)}
             pulled = [stored.get((task_id, index), self.default) for task_id in wanted for index in indexes]
         single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
         return pulled[0] if single else pulled
@@ -149,6 +160,53 @@ def fetched(query: GetXComs) -> list[XComRow]:
     rows = runtime.ask(query)
     hide(secret for row in rows for secret in row.secrets)
     return rows
+
+
+def decoded(rows: Sequence[XComRow]) -> Iterator[Any]:
+    """Yield the value of each row. Those that the server left out are fetched a batch at a time."""
+    omitted: dict[tuple[str, str, str, str], deque[XComRow]] = defaultdict(deque)
+    for row in rows:
+        if row.omitted:
+            omitted[_source_of(row)].append(row)
+    loaded: dict[tuple[tuple[str, str, str, str], int], bytes] = {}
+    for row in rows:
+        if not row.omitted:
+            yield values.decode(row.value)
+            continue
+        source = _source_of(row)
+        if (source, row.map_index) not in loaded:
+            for map_index, value in _fetch_batch(omitted[source]).items():
+                loaded[source, map_index] = value
+        yield values.decode(loaded.pop((source, row.map_index)))
+
+
+def _source_of(row: XComRow) -> tuple[str, str, str, str]:
+    assert row.omitted
+    return row.omitted.dag_id, row.omitted.run_id, row.task_id, row.omitted.key
+
+
+def _fetch_batch(pending: deque[XComRow]) -> dict[int, bytes]:
+    """Take as many rows of one task off `pending` as fit a reply, and return their values by map index."""
+    dag_id, run_id, task_id, key = _source_of(pending[0])
+    indexes: list[int] = []
+    size = 0
+    while pending and pending[0].omitted:
+        size += pending[0].omitted.size
+        if indexes and size > MAX_XCOM_BATCH_BYTES:
+            break
+        indexes.append(pending.popleft().map_index)
+    query = GetXComs(dag_id=dag_id, run_id=run_id, task_ids=[task_id], key=key, map_indexes=indexes)
+    found = {row.map_index: row.value for row in fetched(query) if not row.omitted}
+    for index in set(indexes) - found.keys():
+        # It has been replaced by a larger one, or deleted.
+        rows = fetched(replace(query, map_indexes=[index]))
+        if not rows:
+            raise WindwardError(
+                f"XCom {key!r} of task {task_id!r} was deleted while this task was reading it. "
+                "Run this task again once that one has finished."
+            )
+        found[index] = rows[0].value
+    return found
 
 
 def _listed(given: Any) -> list[Any]:

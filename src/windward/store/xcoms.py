@@ -3,6 +3,7 @@
 The row of a large one has only its start. Reading the whole then reads a file, which may be slow.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -13,7 +14,15 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
 from windward.protocol import values
-from windward.protocol.requests import GetXComs, ListedXCom, ListXComs, Offloaded, XComRow
+from windward.protocol.requests import (
+    MAX_XCOM_BATCH_BYTES,
+    GetXComs,
+    ListedXCom,
+    ListXComs,
+    Offloaded,
+    OmittedValue,
+    XComRow,
+)
 from windward.store import blobs, runs
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
@@ -24,6 +33,14 @@ _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
 _KEY = [*_TASK, xcom.c.key == sa.bindparam("key")]
 _CLEAR, _DELETE, _INSERT = xcom.delete().where(*_TASK), xcom.delete().where(*_KEY), xcom.insert()
 _CONTENT = xcom.c.value, xcom.c.sealed, xcom.c.blob
+#: A search reads only small values, since it cannot know beforehand how many it will find.
+_SMALL_BYTES = 1 << 10
+_CONTENT_IF_SMALL = (
+    sa.case((xcom.c.size <= _SMALL_BYTES, xcom.c.value)).label("value"),
+    xcom.c.sealed,
+    xcom.c.blob,
+    xcom.c.size,
+)
 _VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(*_KEY)
 
 
@@ -107,20 +124,21 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
         query = query.order_by(*_newest_first(tx)).limit(1 if wanted.only_one else None)
+    rows = tx.execute(query.add_columns(run.c.dag_id, run.c.run_id, *_CONTENT_IF_SMALL)).all()
     none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
-    if none_can_lose and not wanted.only_one and wanted.position is None:
-        return [_opened(tx, row, read_files) for row in tx.execute(query.add_columns(*_CONTENT))]
-    # Keys first and values after, so that large values which lose to a newer one are never read.
-    newest: dict[tuple[str, int], dict[str, object]] = {}
-    for row in tx.execute(query):
-        newest.setdefault((row.task_id, row.map_index), row._asdict())
-    return [_opened(tx, tx.execute(_VALUE, key).one(), read_files) for key in newest.values()]
+    if not none_can_lose:
+        newest: dict[tuple[str, int], Any] = {}
+        for row in rows:
+            newest.setdefault((row.task_id, row.map_index), row)
+        rows = list(newest.values())
+    return _with_values(tx, rows, read_files)
 
 
 def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
     query = (
-        sa.select(xcom, run.c.dag_id, run.c.run_id, run.c.logical_date)
-        .join(run)
+        sa.select(*xcom.primary_key, xcom.c.created_at, *_CONTENT_IF_SMALL)
+        .add_columns(run.c.dag_id, run.c.run_id, run.c.logical_date)
+        .join_from(xcom, run)
         .where(*runs.conditions_of(wanted.runs))
     )
     if wanted.key is not None:
@@ -128,9 +146,10 @@ def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> l
     for column, allowed in ((xcom.c.task_id, wanted.task_ids), (xcom.c.map_index, wanted.map_indexes)):
         if allowed is not None:
             query = query.where(among(column, allowed))
+    rows = tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit)).all()
     return [
-        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, _opened(tx, row, read_files))
-        for row in tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit))
+        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, opened)
+        for row, opened in zip(rows, _with_values(tx, rows, read_files), strict=True)
     ]
 
 
@@ -166,6 +185,37 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
     if wanted.map_indexes is not None:
         query = query.where(among(xcom.c.map_index, wanted.map_indexes))
     return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
+
+
+def _with_values(tx: Transaction, rows: Sequence[Any], read_files: bool) -> list[XComRow]:
+    """Complete the rows of a search. If the larger values would not fit one reply, they are all left out."""
+    larger = [row for row in rows if row.value is None]
+    fits = len(larger) == 1 or sum(row.size for row in larger) <= MAX_XCOM_BATCH_BYTES
+    contents = _contents(tx, larger) if fits else {}
+    found = []
+    for row in rows:
+        whole = row if row.value is not None else contents.get((row.run, row.task_id, row.key, row.map_index))
+        if whole:
+            found.append(_opened(tx, whole, read_files))
+        else:
+            omitted = OmittedValue(row.dag_id, row.run_id, row.key, row.size)
+            found.append(XComRow(row.task_id, row.map_index, b"", omitted=omitted))
+    return found
+
+
+def _contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str, str, int], Any]:
+    """Read the rows whole, with one query for all the instances of a mapped task."""
+    indexes = defaultdict(list)
+    for row in rows:
+        indexes[row.run, row.task_id, row.key].append(row.map_index)
+    contents = {}
+    for (run_key, task_id, key), map_indexes in indexes.items():
+        query = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(
+            xcom.c.run == run_key, xcom.c.task_id == task_id, xcom.c.key == key, among(xcom.c.map_index, map_indexes)
+        )
+        for content in tx.execute(query):
+            contents[run_key, task_id, key, content.map_index] = content
+    return contents
 
 
 def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
