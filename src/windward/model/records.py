@@ -35,8 +35,15 @@ class Sealed(dict[str, Any]):
     lost: str | None = None
 
 
+class SealedText(str):
+    """A note or a description that holds a secret, and so is stored encrypted. Its attributes are as in `Sealed`."""
+
+    secrets: Sequence[str] = ()
+    lost: str | None = None
+
+
 def secrets_held(value: object) -> list[str]:
-    return list(value.secrets) if isinstance(value, Sealed) else []
+    return list(value.secrets) if isinstance(value, Sealed | SealedText) else []
 
 
 class DagFile(Record, kw_only=True):

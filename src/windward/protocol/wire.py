@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from windward.model.records import SealedText
+
 
 class Secrets:
     """Secret values that travel with a message, so that the receiver can mask them.
@@ -52,6 +54,8 @@ def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 def _encode_custom(value: object) -> object:
     if isinstance(value, Secrets):
         return list(value)
+    if isinstance(value, SealedText):
+        return str(value)
     raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from windward.engine.run import ActiveRun
 from windward.engine.turn import Changes, Turn
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Backfill, Dag, DagFile, Run, Sealed, TaskInstance, TaskKey, secrets_held
+from windward.model.records import Backfill, Dag, DagFile, Run, Sealed, SealedText, TaskInstance, TaskKey, secrets_held
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
-from windward.secrets.masking import Masker, secrets_of_value
+from windward.secrets.masking import MASK, Masker, secrets_of_value
 from windward.secrets.shared import SharedMasker
 from windward.settings import Settings
 from windward.store import records, runs
@@ -127,6 +127,21 @@ class Step:
         sealed.secrets = sorted({*named, *self.secrets_in(json.dumps(given).encode(), also)})
         return sealed if sealed.secrets else given
 
-    def note_on(self, run: Run, note: str | None) -> str | None:
-        """Notes are stored in the clear, and so without the server's secrets or the run's."""
-        return Masker(secrets_held(run.conf), within=self.masker).mask(note) if note else None
+    def sealed_text(self, given: str, also: Iterable[str] = (), old: str | None = None) -> str:
+        """Return a note or a description to store, marked for encryption if it holds a secret.
+
+        `old` is the text that it replaces. If `given` is only that text as it is shown, with masks, `old` is kept.
+        """
+        masker = Masker([*also, *secrets_held(old)], within=self.masker)
+        if old and MASK in given and given == masker.mask(old):
+            given = old
+        secrets = masker.found_in(given.encode())
+        if not secrets:
+            return given
+        sealed = SealedText(given)
+        sealed.secrets = secrets
+        return sealed
+
+    def note_on(self, run: Run, note: str | None, old: str | None = None) -> str | None:
+        """Return a note to store on a run or on one of its tasks."""
+        return self.sealed_text(note, secrets_held(run.conf), old) if note else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -12,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from windward.model.errors import WindwardError
-from windward.model.records import Sealed
+from windward.model.records import Sealed, SealedText, secrets_held
 from windward.secrets.cipher import Cipher
 
 
@@ -42,6 +43,8 @@ NaiveInstant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 
 #: What encrypted JSON starts with, and plain JSON cannot.
 SEALED = "sealed:"
+#: Text can start with anything, so it takes a whole Fernet token to count as encrypted.
+_SEALED_TEXT = re.compile(rf"{SEALED}gAAAA[A-Za-z0-9_=-]{{95,}}")
 #: A column type is shared by all stores, and can tell them apart only by their dialect objects.
 CIPHERS: WeakKeyDictionary[sa.Dialect, Cipher] = WeakKeyDictionary()
 
@@ -143,6 +146,34 @@ class UserJson(sa.TypeDecorator[Any]):
             opened.update(fields)
         except WindwardError:
             opened.lost = value
+        return opened
+
+
+class UserText(sa.TypeDecorator[str]):
+    """A note or a description. It is encrypted if it holds a secret."""
+
+    impl = LongText
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if isinstance(value, SealedText) and value.lost:
+            return value.lost
+        # Text that only looks encrypted is encrypted too, so that it reads back as it was written.
+        if isinstance(value, SealedText) or (value and _SEALED_TEXT.fullmatch(value)):
+            return SEALED + CIPHERS[dialect].encrypt(json.dumps([value, secrets_held(value)]).encode()).decode()
+        return value
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if not isinstance(value, str) or not _SEALED_TEXT.fullmatch(value):
+            return value
+        try:
+            text, secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It"))
+        except WindwardError:
+            opened = SealedText("(encrypted with a key that is gone)")
+            opened.lost = value
+        else:
+            opened = SealedText(text)
+            opened.secrets = secrets
         return opened
 
 

@@ -5,12 +5,12 @@ current tag. Tags are sent to browsers, so they are keyed hashes, and cover a se
 salted hash. A tag cannot be used to check a guess of a secret.
 """
 
-import msgspec
 import sqlalchemy as sa
 
 from windward.model.errors import ChangedError
 from windward.model.phrases import Phrase
 from windward.model.records import Pool
+from windward.protocol import wire
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
 from windward.store.schema import account, connection, variable
@@ -49,4 +49,4 @@ def _of_row(tx: Transaction, query: sa.Select) -> str:  # type: ignore[type-arg]
 
 
 def _tag(tx: Transaction, content: object) -> str:
-    return cipher_of(tx).keyed_hash(msgspec.msgpack.encode(content))
+    return cipher_of(tx).keyed_hash(wire.encode(content))

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from windward.store import schema
-from windward.store.columns import SEALED, cipher_of
+from windward.store.columns import SEALED, UserJson, UserText, cipher_of
 from windward.store.database import Transaction
 
 #: Each column that holds ciphertext, and the rows in which it does.
@@ -17,7 +17,13 @@ _ENCRYPTED = [
     *((column, sa.true()) for column in (schema.blob.c.file_key, schema.import_memo.c.content)),
     *((table.c.value, table.c.sealed) for table in (schema.xcom, schema.task_state, schema.asset_state)),
 ]
-_SEALED_JSON = [schema.run.c.conf, schema.backfill.c.conf, schema.asset_event.c.extra]
+#: The columns whose own type encrypts a value that holds a secret.
+_SEALABLE = [
+    column
+    for table in schema.metadata.sorted_tables
+    for column in table.c
+    if isinstance(column.type, UserJson | UserText)
+]
 _SAMPLE_ROWS = 20
 
 
@@ -33,9 +39,9 @@ def sample(tx: Transaction) -> list[bytes]:
     tokens: list[bytes] = []
     for column, holds in _ENCRYPTED:
         tokens += tx.scalars(sa.select(column).where(holds).limit(_SAMPLE_ROWS))
-    for column in _SEALED_JSON:
+    for column in _SEALABLE:
         text = sa.type_coerce(column, sa.Text)
-        sealed = tx.scalars(sa.select(text).where(text.startswith(SEALED)).limit(_SAMPLE_ROWS))
+        sealed = tx.scalars(sa.select(text).where(text.startswith(f"{SEALED}gAAAA")).limit(_SAMPLE_ROWS))
         tokens += [value.removeprefix(SEALED).encode() for value in sealed]
     return tokens
 
@@ -45,7 +51,7 @@ def reencrypt(tx: Transaction) -> None:
         for row in _rows(tx, column.table, holds):
             token = tx.execute(sa.select(column).where(*row)).scalar_one()
             tx.execute(column.table.update().where(*row).values({column: cipher_of(tx).rotate(token)}))
-    for column in _SEALED_JSON:
+    for column in _SEALABLE:
         for row in _rows(tx, column.table, sa.type_coerce(column, sa.Text).startswith(SEALED)):
             value = tx.execute(sa.select(column).where(*row)).scalar_one()
             tx.execute(column.table.update().where(*row).values({column: value}))

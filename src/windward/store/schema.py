@@ -18,7 +18,7 @@ from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import Awaited
 from windward.protocol.reports import Rendering
-from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson
+from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson, UserText
 
 #: The newest migration.
 REVISION = "0004"
@@ -198,7 +198,7 @@ run = _table(
     _optional("partition_date", Instant),
     _column("key_unread", sa.Boolean),
     _column("conf", UserJson),
-    _optional("note", LongText),
+    _optional("note", UserText),
     _optional("triggered_by", Name),
     _optional("backfill", Id),
     _column("alerts", Document(dict[str, datetime])),
@@ -243,7 +243,7 @@ task_instance = _table(
     _optional("result_length", sa.BigInteger),
     _column("ruled_out", Document(list[str])),
     _optional("label", Name),
-    _optional("note", LongText),
+    _optional("note", UserText),
     _optional("started_at", Instant),
     _optional("ended_at", Instant),
     _sequence(),
@@ -505,12 +505,12 @@ pool = _table(
     "pool",
     _key("name", Name),
     _column("slots", sa.BigInteger),
-    _column("description", LongText),
+    _column("description", UserText),
     _column("include_deferred", sa.Boolean),
 )
 
 #: Values in these two are encrypted.
-variable = _table("variable", _key("key", Name), _column("value", Blob), _optional("description", LongText))
+variable = _table("variable", _key("key", Name), _column("value", Blob), _optional("description", UserText))
 connection = _table("connection", _key("conn_id", Name), _column("value", Blob))
 
 audit = _table(

@@ -25,6 +25,11 @@ def variable_descriptions(tx: Transaction) -> dict[str, str | None]:
     return {row.key: row.description for row in found}
 
 
+def variable_description(tx: Transaction, key: str) -> str | None:
+    found: str | None = tx.scalar(sa.select(variable.c.description).where(variable.c.key == key))
+    return found
+
+
 def variable_row(tx: Transaction, cipher: Cipher, key: str) -> VariableRow | None:
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
     if token is None:

@@ -62,7 +62,7 @@ def set_note(step: Step, command: SetNote) -> None:
     record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
     if command.etag is not None:
         etags.check(command.etag, etags.of_note(step.tx, record.note))
-    step.changes.update(record, note=step.note_on(run.record, command.note))
+    step.changes.update(record, note=step.note_on(run.record, command.note, record.note))
 
 
 def set_xcom(step: Step, command: SetXCom) -> None:
@@ -120,7 +120,7 @@ def revive(step: Step, run: ActiveRun) -> None:
 def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:
     if note is not None:
         for task in touched:
-            step.changes.update(task.record, note=step.note_on(task.run.record, note))
+            step.changes.update(task.record, note=step.note_on(task.run.record, note, task.record.note))
 
 
 def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:

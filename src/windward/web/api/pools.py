@@ -20,6 +20,7 @@ from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, Whole, routes
 from windward.web.guard import Visiting, needs
 from windward.web.masked_edits import restore
+from windward.web.showing import shown
 from windward.web.visit import Visit
 
 router = routes("Pools")
@@ -130,7 +131,7 @@ def _updated(visit: Visit, name: str, changes: dict[str, Any]) -> SetPool:
     pool = asdict(stored) | given
     description = stored.description
     if "description" in given:
-        description = restore(given["description"] or "", visit.masker.mask(description), description)
+        description = restore(given["description"] or "", shown(visit, description), description)
     etag = etags.of_pool(visit.tx, stored)
     return SetPool(name, pool["slots"], description, "existing", pool["include_deferred"], etag)
 
@@ -139,7 +140,7 @@ def _described(visit: Visit, pool: records.Pool, usage: occupancy.Usage) -> Pool
     return Pool(
         name=pool.name,
         slots=pool.slots,
-        description=visit.masker.mask(pool.description) or None,
+        description=shown(visit, pool.description) or None,
         include_deferred=pool.include_deferred,
         occupied_slots=usage.occupied,
         running_slots=usage.slots[TaskState.RUNNING],

@@ -18,6 +18,8 @@ from windward.store import runs as stored
 from windward.web.api import instances, runs
 from windward.web.api.shapes import RUN, TASK, Body, Counted, Mask, Moment, Whole, routes
 from windward.web.guard import Visiting, needs
+from windward.web.masked_edits import restore
+from windward.web.showing import shown
 from windward.web.visit import Visit
 
 router = routes("Clear and mark")
@@ -191,7 +193,7 @@ def patch_task_group_instances(
 def clearing(visit: Visit, run: Run, body: ClearRun) -> list[Part]:
     commands: list[Part] = [Clear(_to_clear(visit, run, body))]
     if body.note is not None:
-        commands.append(SetNote(run.dag_id, run.run_id, body.note))
+        commands.append(SetNote(run.dag_id, run.run_id, _note(visit, body.note, run.note)))
     return commands
 
 
@@ -228,7 +230,10 @@ def marking(visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[st
         selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach())
         commands.append(Mark(selection, TaskState(changes["new_state"]), note=changes.get("note")))
     if "note" in changes:  # A mark passes over the tasks that have its state already.
-        commands += [SetNote(run.dag_id, run.run_id, body.note, task.task_id, task.map_index) for _, task in named]
+        commands += [
+            SetNote(run.dag_id, run.run_id, _note(visit, body.note, task.note), task.task_id, task.map_index)
+            for _, task in named
+        ]
     return commands
 
 
@@ -302,3 +307,9 @@ def _touched(visit: Visit, plan: Plan) -> list[tuple[Run, TaskInstance]]:
 
 def _listed(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
     return instances.Instances(task_instances=instances.described(visit, found), total_entries=len(found))
+
+
+def _note(visit: Visit, given: str | None, stored: str | None) -> str | None:
+    """Return the note to store. A mask that was sent back never replaces the secret that it stands for."""
+    note: str | None = restore(given, shown(visit, stored), stored)
+    return note
