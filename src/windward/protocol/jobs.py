@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from windward.model.assets import Gate
+from windward.model.connections import ConnectionSpec
 from windward.model.dialects import Dialect, Marks
 from windward.model.failures import Failure
 from windward.model.findings import Finding
@@ -258,9 +259,22 @@ class Examined(Struct, frozen=True, kw_only=True, tag=True):
     error: Failure | None = None
 
 
+class Preview(Struct, frozen=True, tag=True):
+    """Render the templates of a task that has not run."""
+
+    #: What its first attempt would be given.
+    launch: RunTask
+
+
+class TryConnection(Struct, frozen=True, tag=True):
+    """Test a connection, which need not be stored."""
+
+    connection: ConnectionSpec
+
+
 Work = RunTask | RunCallback
 Hosted = RunTrigger | RunWatcher
-Job = Survey | Vet | Load | Consult | Examine | HostTriggers | Work
+Job = Survey | Vet | Load | Consult | Examine | Preview | TryConnection | HostTriggers | Work
 
 
 class Stop(Struct, frozen=True, tag=True):

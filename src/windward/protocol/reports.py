@@ -37,6 +37,18 @@ class Rendering(Struct, frozen=True):
     unrendered: dict[str, str] = {}
 
 
+class Previewed(Struct, frozen=True, tag=True):
+    """The result of a `Preview`. If a template failed, it has both that error and what was rendered before."""
+
+    rendering: Rendering = Rendering()
+    error: Failure | None = None
+
+
+class ConnectionTried(Struct, frozen=True, tag=True):
+    works: bool
+    message: str
+
+
 class Rendered(Struct, frozen=True, tag=True):
     launch: str
     content: Rendering

@@ -129,7 +129,7 @@ class Attempt:
 
     def _work(self, continuation: Continuation) -> None:
         context, outlet_events = self.context, self.context["outlet_events"]
-        task = self._rendered()
+        task = self.render()
         if not continuation.quiet:
             completed(task.pre_execute(context), context)
             callbacks.call(task, "execute", context)
@@ -144,7 +144,8 @@ class Attempt:
         self._render_label()
         self._results.events = outlet_events.emitted()
 
-    def _rendered(self) -> BaseOperator:
+    def render(self) -> BaseOperator:
+        """Render the templates, report them, and return the task to execute."""
         context, task, from_tasks = self.context, self.task, set[int]()
         context["params"] = checked_params(self.ti)
         if isinstance(task, MappedOperator):

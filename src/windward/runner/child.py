@@ -20,16 +20,18 @@ from windward.protocol.jobs import (
     Examined,
     HostTriggers,
     Load,
+    Preview,
     RunTask,
     Survey,
     Surveyed,
+    TryConnection,
     Vet,
     Vetted,
     Work,
 )
 from windward.protocol.parents import JOB_VARIABLE
 from windward.protocol.reports import NotStarted, Started
-from windward.runner import interrupts, sources, survey, watchers
+from windward.runner import interrupts, previews, sources, survey, watchers
 from windward.runner.attempt import run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
@@ -78,6 +80,10 @@ def _do(channel: Channel) -> object:
             return _consult(job)
         case Examine():
             return _examine(job)
+        case Preview():
+            return previews.preview(job)
+        case TryConnection():
+            return previews.try_connection(job)
         case HostTriggers():
             _host_triggers(job, channel)
     os.environ[JOB_VARIABLE] = job.id

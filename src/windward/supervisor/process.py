@@ -16,13 +16,25 @@ from windward.protocol import frames, wire
 from windward.protocol.commands import Write
 from windward.protocol.jobs import SLOW_REPLY_SECONDS, Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
 from windward.protocol.parents import Kin
-from windward.protocol.reports import Closed, Dozing, Finished, Fired, NotStarted, Rendered, Said, Started, Suspended
+from windward.protocol.reports import (
+    Closed,
+    ConnectionTried,
+    Dozing,
+    Finished,
+    Fired,
+    NotStarted,
+    Previewed,
+    Rendered,
+    Said,
+    Started,
+    Suspended,
+)
 from windward.protocol.requests import Mask, Query, Redact
 from windward.supervisor import families
 from windward.supervisor.parents import MAX_REPLACEMENTS, Child, ParentGoneError, Parents
 from windward.supervisor.timeouts import Timeout
 
-Inspected = Surveyed | Vetted | Loaded | Consulted | Examined
+Inspected = Surveyed | Vetted | Loaded | Consulted | Examined | Previewed | ConnectionTried
 News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
 FromRunner = Inspected | News | Mask | Redact | Query | Write
 

@@ -22,18 +22,20 @@ from windward.protocol.jobs import (
     Job,
     Load,
     Loaded,
+    Preview,
     Survey,
     Surveyed,
+    TryConnection,
     Verdict,
     Vet,
     Vetted,
     Work,
 )
 from windward.protocol.parents import OWNER_VARIABLE
-from windward.protocol.reports import Finished, Report, Suspended
+from windward.protocol.reports import MAX_FIELD_KEPT, ConnectionTried, Finished, Previewed, Report, Suspended
 from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, SetState, SetVariable
 from windward.protocol.wire import Secrets
-from windward.secrets.masking import Masker, secrets_of_environment
+from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_environment
 from windward.secrets.shared import SharedMasker
 from windward.settings import Settings, runner_environment
 from windward.supervisor.output import Output
@@ -156,9 +158,25 @@ class Supervisor:
         ]
         return msgspec.structs.replace(result, verdicts=verdicts)
 
+    async def preview(self, job: Preview) -> Previewed:
+        output = self.output_to(None, job.launch.run.secrets)
+        result = await self._inspect(job, job.launch.code.libraries, output)
+        if not isinstance(result, Previewed):
+            return Previewed(error=cast(Failure, result))
+        return Previewed(output.masked_rendering(result.rendering), result.error)
+
+    async def try_connection(self, job: TryConnection) -> ConnectionTried:
+        output = self.output_to(
+            None, secrets_of_connection(job.connection, self.settings.core.sensitive_var_conn_names)
+        )
+        result = await self._inspect(job, output=output)
+        if not isinstance(result, ConnectionTried):
+            return ConnectionTried(False, str(result))
+        return ConnectionTried(result.works, output.shown(result.message, MAX_FIELD_KEPT))
+
     async def _inspect(
         self,
-        job: Survey | Vet | Load | Consult | Examine,
+        job: Survey | Vet | Load | Consult | Examine | Preview | TryConnection,
         libraries: Sequence[str] = (),
         output: Output | None = None,
         *,
@@ -176,7 +194,7 @@ class Supervisor:
                     await process.eradicate()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if isinstance(result, Vetted | Loaded | Consulted | Examined) and result.error:
+        if isinstance(result, Vetted | Loaded | Consulted | Examined | Previewed) and result.error:
             return msgspec.structs.replace(result, error=output.masked(result.error))
         if isinstance(result, Inspected):
             return result
@@ -187,5 +205,7 @@ class Supervisor:
         if examines:
             fix = "Make it quicker, or raise [scheduler] asset_check_timeout."
             return output.post_mortem("Timeout", f"it was still being examined after {limit:g} s", fix)
+        if isinstance(job, Preview | TryConnection):
+            return output.post_mortem("Timeout", f"there was no answer in {limit:g} s")
         fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
         return output.post_mortem(IMPORT_TIMEOUT, f"the file was still running after {limit:g} s", fix)

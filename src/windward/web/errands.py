@@ -1,67 +1,76 @@
-"""What a request wants of users' code. None of that may run in the server, so the command line does it."""
+"""Runs user code for a request. It runs as a supervised job, like a load: never in the server, nor with its keys."""
 
-import json
-import os
-import subprocess
-import sys
+import asyncio
+import concurrent.futures
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.phrases import Phrase
-from windward.model.records import Run, TaskInstance
+from windward.model.records import UNMAPPED, Run, TaskInstance
+from windward.model.states import TaskState
+from windward.protocol.jobs import Code, Preview, RunTask, TryConnection
+from windward.protocol.reports import Previewed
+from windward.scheduler.reading import queries
+from windward.scheduler.reading.infos import run_info, task_info
+from windward.store import dags, runs
+from windward.supervisor.supervisor import Supervisor
 from windward.web.site import Site
+from windward.web.visit import Visit
 
-PATIENCE_SECONDS = 30
+T = TypeVar("T")
+
 _at_once = threading.BoundedSemaphore(2)
 
 
-def render(site: Site, run: Run, task: TaskInstance) -> dict[str, dict[str, str]]:
-    """Each templated field's `template` and `rendered`, as JSON."""
-    where = (run.dag_id, task.task_id, run.run_id)
-    fields: dict[str, dict[str, str]] = _ask(
-        site, "tasks", "render", "-o", "json", f"--map-index={task.map_index}", "--", *where
+def render(visit: Visit, run: Run, task: TaskInstance) -> Previewed:
+    """Render the templates of a task that has not run, with the code as it is now. The result is masked."""
+    dag = visit.dag(run.dag_id)
+    queries.check_defined(dag)
+    file, previous = dags.file_at(visit.tx, dag.path), runs.previous_success(visit.tx, run)
+    spec = visit.graph(run).tasks.get(task.task_id)
+    # A mapped task that has not expanded is shown as its first instance.
+    map_index = 0 if task.map_index == UNMAPPED and spec and spec.length else task.map_index
+    launch = RunTask(
+        id="preview",
+        code=Code(path=dag.path, libraries=file.libraries or [] if file else []),
+        log="",
+        run=run_info(run),
+        task=replace(task_info(task), map_index=map_index, try_number=1, state=TaskState.RUNNING),
+        previous_success=run_info(previous) if previous else None,
     )
-    return fields
+    return _run(visit.site, lambda supervisor: supervisor.preview(Preview(launch)))
 
 
 def test_connection(site: Site, connection: ConnectionSpec) -> tuple[bool, str]:
+    """Return whether the connection works, and its hook's message, masked."""
     if site.settings.core.test_connection.lower() != "enabled":
         raise ForbiddenError(
             Phrase(
                 "Testing connections is off, since it makes the server call out. Set [core] test_connection to Enabled."
             )
         )
-    given = {"AIRFLOW_CONN_ON_TRIAL": json.dumps(asdict(connection))}
-    [result] = _ask(site, "connections", "test", "on_trial", "-o", "json", environment=given)
-    return result["works"], result["message"]
+    result = _run(site, lambda supervisor: supervisor.try_connection(TryConnection(connection)))
+    return result.works, result.message
 
 
-def _ask(site: Site, *words: str, environment: Mapping[str, str] = {}) -> Any:
+def _run(site: Site, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+    loop = site.server.loop
+    if not loop or loop.is_closed():
+        raise WindwardError(Phrase("the server is not running"))
     if not _at_once.acquire(timeout=1):
         raise WindwardError(Phrase("Two such requests are under way already. Try again in a moment."))
+    # The supervisor ends a job that is too slow. This limit is for a scheduler that has stalled.
+    seconds = round(3 * site.settings.core.dagbag_import_timeout)
+    future = asyncio.run_coroutine_threadsafe(site.server.run_read_only(job), loop)
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "windward", *words],
-            env={**os.environ, **environment, "WINDWARD_HOME": str(site.settings.home)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=PATIENCE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise WindwardError(Phrase("There was no answer in {seconds} s.", seconds=PATIENCE_SECONDS)) from None
+        return future.result(seconds)
+    except (TimeoutError, concurrent.futures.CancelledError):
+        future.cancel()
+        raise WindwardError(Phrase("There was no answer in {seconds} s.", seconds=seconds)) from None
     finally:
         _at_once.release()
-    try:
-        return json.loads(done.stdout)
-    except ValueError:
-        lines = done.stderr.strip().splitlines()
-        raise WindwardError(
-            next((line for line in lines if line.startswith(("Failed:", "Error:"))), "".join(lines[-1:]))
-        ) from None

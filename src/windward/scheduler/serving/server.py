@@ -5,10 +5,11 @@ import contextlib
 import logging
 import os
 import socket
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from windward.scheduler.serving import membership
 from windward.scheduler.serving.disks import Disks
 from windward.scheduler.serving.gateway import Gateway, OwnOffice
 from windward.scheduler.serving.log_writer import LogWriter
+from windward.scheduler.serving.previews import ReadOnlyLink
 from windward.scheduler.serving.relay import Relay
 from windward.scheduler.serving.tally import Tally
 from windward.scheduler.serving.term import ServerParts, Term
@@ -40,6 +42,8 @@ from windward.supervisor.groups import until_the_end
 from windward.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 STAND_BY_SECONDS = 0.5
 STOP_PATIENCE = 12.0
@@ -118,6 +122,11 @@ class Server:
             self.loop = asyncio.get_running_loop()
             await stop.wait()
             await self._wind_down()
+
+    async def run_read_only(self, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+        """Run a job that may read what a task can, and changes nothing. It must be awaited on `loop`."""
+        with tempfile.TemporaryDirectory(prefix="windward-preview-", ignore_cleanup_errors=True) as scratch:
+            return await job(self._supervisor.linked_to(ReadOnlyLink(self._transfers, scratch)))
 
     def _join(self, stack: contextlib.AsyncExitStack) -> tuple[Node, seats.Seat]:
         seat = stack.enter_context(seats.taken(self._settings.home, NodeKind.SERVER))

@@ -28,8 +28,8 @@ class WatchedAttempt(Attempt):
         self._replacement, self._seen = replacement, seen
         seen.error = None
 
-    def _rendered(self) -> BaseOperator:
-        task = super()._rendered()
+    def render(self) -> BaseOperator:
+        task = super().render()
         self._seen.rendered = rendering.templates_of(task)
         replacements.apply(self._replacement, task, self.ti.try_number)
         return task

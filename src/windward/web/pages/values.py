@@ -12,9 +12,8 @@ from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Run, TaskInstance, TaskKey, secrets_held
 from windward.model.spec import TaskSpec
-from windward.protocol.reports import Field, Rendering
+from windward.protocol.reports import Previewed, Rendering
 from windward.protocol.values import TAG
-from windward.secrets.masking import Masker
 from windward.store import listings, xcoms
 from windward.store.search import Is, Search
 from windward.web import errands, showing
@@ -52,22 +51,26 @@ class XCom:
     preview: str | None
 
 
-_previews: dict[tuple[TaskKey, str], tuple[float, Rendering | WindwardError]] = {}
+_previews: dict[tuple[TaskKey, str], tuple[float, Previewed]] = {}
 _previews_lock = threading.Lock()
 
 
 def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: Rendering | None) -> Rendered:
-    found = stored or (_preview(view, run, task) if spec.template_fields and not task.try_number else Rendering())
-    secrets = secrets_held(run.conf)
-    if isinstance(found, WindwardError):
-        return Rendered(is_preview=True, problem=showing.message_of(Masker(secrets, within=view.visit.masker), found))
+    found, problem, secrets = stored or Rendering(), None, secrets_held(run.conf)
+    # The fields of a mapped task are not known until its file is run.
+    if not stored and (spec.template_fields or spec.length) and not task.try_number:
+        try:
+            preview = _preview(view, run, task)
+        except WindwardError as error:
+            return Rendered(is_preview=True, problem=showing.message_of(view.visit.masker, error))
+        found, problem = preview.rendering, str(preview.error) if preview.error else None
 
     def shown(name: str, text: str) -> Any:
         return showing.shown(view.visit, showing.field_value(text), name, secrets)
 
     fields = [(name, shown(name, each.template), shown(name, each.rendered)) for name, each in found.fields.items()]
     unrendered = [(name, shown(name, template)) for name, template in found.unrendered.items()]
-    return Rendered(fields, unrendered, is_preview=not stored and not task.try_number)
+    return Rendered(fields, unrendered, is_preview=not stored and not task.try_number, problem=problem)
 
 
 def xcoms_of(view: View, task: TaskInstance) -> Window[XCom]:
@@ -108,7 +111,7 @@ def _xcom(view: View, task: TaskKey, key: str, size: int) -> XCom:
     return XCom(key, str(kind), size, pretty(value, _SHOWN))
 
 
-def _preview(view: View, run: Run, task: TaskInstance) -> Rendering | WindwardError:
+def _preview(view: View, run: Run, task: TaskInstance) -> Previewed:
     versions = view.visit.versions(run.dag_id)
     key, now = (task.key, versions[-1].version if versions else ""), time.monotonic()
     with _previews_lock:
@@ -116,11 +119,7 @@ def _preview(view: View, run: Run, task: TaskInstance) -> Rendering | WindwardEr
             del _previews[stale]
         if key in _previews:
             return _previews[key][1]
-    found: Rendering | WindwardError
-    try:
-        found = Rendering({name: Field(**each) for name, each in errands.render(view.site, run, task).items()})
-    except WindwardError as error:
-        found = error
+    found = errands.render(view.visit, run, task)
     with _previews_lock:
         _previews[key] = now, found
     return found
