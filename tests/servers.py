@@ -37,6 +37,7 @@ INSTALL = {
     "Kubernetes": "micromamba install -c conda-forge etcd kubernetes-server",
     "MariaDB": "apt install mariadb-server",
     "MySQL": "apt install mariadb-server` or `brew install mysql",
+    "PgBouncer": "apt install pgbouncer` or `brew install pgbouncer",
     "PostgreSQL": "apt install postgresql` or `brew install postgresql",
     "RabbitMQ": "micromamba install -c conda-forge rabbitmq-server",
     "Redis": "apt install redis-server` or `brew install redis",
@@ -146,6 +147,29 @@ def postgres(*settings):
         # SIGINT, since on SIGTERM it would wait for every client to leave.
         with _serving([programs / "postgres", *options.split(), *settings], folder, signal.SIGINT, create):
             yield server
+
+
+@contextlib.contextmanager
+def pgbouncer(server):
+    """PgBouncer in transaction mode before a PostgreSQL server. Yields the server as its clients see it."""
+    import psycopg
+
+    program = find_program("PgBouncer", ["pgbouncer"], ["/usr/sbin"])
+    pooled = Database(free_port())
+    with _folder() as folder:
+        (folder / "users.txt").write_text(f'"{server.login}" "{server.password}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={server.host} port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {pooled.port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users.txt\npool_mode = transaction\n"
+            # Each transaction gets the next session, and none keeps anything.
+            "server_round_robin = 1\nserver_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+        )
+        for name in ("users.txt", "pgbouncer.ini"):
+            (folder / name).chmod(0o644)
+        command = [program, "pgbouncer.ini"]
+        with _serving(command, folder, signal.SIGKILL, lambda: psycopg.connect(pooled.url("postgresql")).close()):
+            yield pooled
 
 
 @contextlib.contextmanager
