@@ -3,10 +3,14 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from instance import Instance
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
+from windward.protocol.commands import SetConnection, SetMany
+from windward.protocol.requests import SetVariable
 from windward.secrets import files
 
 CONNECTION = ConnectionSpec(
@@ -25,6 +29,75 @@ def test_a_connection_comes_back_whole_from_each_format_as_windows_saves_it(tmp_
     text = files.connections_text([CONNECTION], files.format_of(tmp_path / name), as_uris=as_uris)
 
     assert files.read_connections(as_windows_saves(tmp_path / name, text)) == [CONNECTION]
+
+
+TEXT = st.text(st.sampled_from("aZ09 #=:/@%?&'\"\\{[,-.\t\r\n\x00\x7f\x85\u2028\ufeff한🚚"), max_size=6)
+TEXTS = TEXT | st.sampled_from(
+    ["Sales.db", "https://API.example.com/V1", "no", "~", "012", "1e+20", "NaN", '"\\ud800"']
+)
+CONNECTIONS = st.builds(
+    ConnectionSpec,
+    conn_id=st.sampled_from(["Sales.db", "no", "7", "창 고"]),
+    conn_type=st.sampled_from([None, "sqlite", "google_cloud_platform", "Custom"]),
+    port=st.sampled_from([None, 0, 5432]),
+    extra=st.none() | TEXTS.filter(bool) | st.dictionaries(TEXT, TEXTS | st.integers(), max_size=2).map(json.dumps),
+    **dict.fromkeys(["description", "host", "login", "password", "schema"], st.none() | TEXTS),
+)
+
+
+def saved(form, text):
+    return files.InMemory(f"export.{form}", text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize("form", ["json", "yaml", "env"])
+@settings(max_examples=60)
+@given(CONNECTIONS)
+def test_any_connection_comes_back_exactly_from_each_format(form, connection):
+    assert files.read_connections(saved(form, files.connections_text([connection], form))) == [connection]
+    assert files.changed_by_export([connection], form) == []
+
+
+@pytest.mark.parametrize("form", ["json", "yaml"])
+@settings(max_examples=60)
+@given(TEXT, TEXTS | st.just('{\n  "a": 1e+20\n}'), st.none() | TEXTS.filter(bool))
+def test_any_variable_comes_back_exactly_from_each_format(form, key, value, description):
+    variables = {key: files.StoredVariable(value, description)}
+
+    assert files.read_variables(saved(form, files.variables_text(variables, form))) == variables
+
+
+def test_an_env_file_has_a_uri_where_that_loses_nothing_and_says_what_a_forced_one_loses(windward):
+    windward.run("connections", "add", "plain", "--conn-uri", "mysql://me:pw@db/shop")
+    sales = {"conn_type": "sqlite", "host": "Sales.db", "description": "매출"}
+    windward.run("connections", "add", "sales", "--conn-json", json.dumps(sales))
+
+    whole = windward.run("connections", "export", "-", "--format", "env")
+    forced = windward.run("connections", "export", "-", "--format", "env", "--serialization-format", "uri")
+
+    assert whole.stdout.startswith("plain=mysql://me:pw@db/shop\nsales={")
+    assert files.read_connections(saved("env", whole.stdout))[1] == ConnectionSpec(conn_id="sales", **sales)
+    assert whole.stderr == ""
+    assert "as they are: sales (description, host)." in forced.stderr
+
+
+@pytest.mark.parametrize("conn_id", ["a=b", "#a", "export a", " a"])
+def test_an_id_that_an_env_file_cannot_hold_is_refused(conn_id):
+    with pytest.raises(WindwardError, match="cannot hold the id"):
+        files.connections_text([ConnectionSpec(conn_id=conn_id)], "env")
+
+
+def test_an_export_without_secrets_lists_what_it_left_out(windward):
+    windward.send(
+        SetMany([SetVariable("city", "서울"), SetVariable("api_key", "k"), SetConnection("창고", CONNECTION)])
+    )
+
+    variables = windward.run("variables", "export", "-", "--without-secrets")
+    connections = windward.run("connections", "export", "-", "--without-secrets")
+
+    assert json.loads(variables.stdout) == {"city": "서울"}
+    assert "Left out, as secret or unreadable: api_key." in variables.stderr
+    assert json.loads(connections.stdout)["창고"]["password"] == "***"
+    assert "창고 (password)." in connections.stderr
 
 
 @pytest.mark.parametrize("description", [None, "설명"])

@@ -10,6 +10,7 @@ from windward.cli.output import Row
 from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.commands import SetConnection
+from windward.scheduler.reading.queries import known_secrets
 from windward.secrets.masking import Masker, secrets_of_connection, without_url_password
 from windward.store import vault
 from windward.store.database import Transaction
@@ -97,29 +98,46 @@ def test(conn_id: str, form: str) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace the connections that exist, rather than keep them.")
 def import_connections(file: Path, overwrite: bool) -> None:
     """Add the connections of a JSON, YAML or .env file: all of them, or none."""
+    from windward.scheduler.reading import exports
     from windward.secrets import files  # It brings in YAML.
 
-    found = {each.conn_id: each for each in files.read_connections(file)}
+    found = files.read_connections(file)
     with home.opened() as here:
         with here.read() as tx:
-            kept = [] if overwrite else sorted(found.keys() & vault.connection_ids(tx))
-        changes = [SetConnection(conn_id, found[conn_id]) for conn_id in sorted(found.keys() - kept)]
-        transfers.apply(here, file, changes, "connection", kept)
+            plan = exports.plan_import(tx, found, overwrite=overwrite)
+        transfers.apply(here, file, plan.changes, "connection", plan.kept)
+    if plan.incomplete:
+        output.note(f"The file has no secrets for these, so set them: {', '.join(plan.incomplete)}.")
 
 
 @command.command()
 @click.argument("file", type=options.PATH)
 @click.option("--file-format", "--format", type=click.Choice(["json", "yaml", "env"]), help="By default, as FILE ends.")
-@click.option("--serialization-format", type=click.Choice(["uri", "json"]), default="uri", help="Of an .env line.")
-def export(file: Path, file_format: str | None, serialization_format: str) -> None:
+@click.option(
+    "--serialization-format",
+    type=click.Choice(["uri", "json"]),
+    help="Of an .env line. By default a URI, or JSON if a URI would change the connection.",
+)
+@transfers.without_secrets
+def export(file: Path, file_format: str | None, serialization_format: str | None, without_secrets: bool) -> None:
     """Write every connection, in the clear, to a file that only you can read. FILE may be - for the terminal."""
+    from windward.scheduler.reading import exports
     from windward.secrets import files
 
     with home.opened() as here, here.read() as tx:
-        stored = (vault.get_connection(tx, here.store.cipher, conn_id) for conn_id in vault.connection_ids(tx))
-        found = list(filter(None, stored))
-    text = files.connections_text(found, file_format or files.format_of(file), as_uris=serialization_format == "uri")
-    transfers.write(file, text, len(found), "connection")
+        if without_secrets:
+            masker, more_names = known_secrets(tx, here.settings), here.settings.core.sensitive_var_conn_names
+            found, left_out = exports.connections_without_secrets(tx, masker, more_names)
+        else:
+            stored = (vault.get_connection(tx, here.store.cipher, conn_id) for conn_id in vault.connection_ids(tx))
+            found, left_out = list(filter(None, stored)), []
+    form = file_format or files.format_of(file)
+    as_uris = None if serialization_format is None else serialization_format == "uri"
+    transfers.write(file, files.connections_text(found, form, as_uris=as_uris), len(found), "connection")
+    transfers.note_left_out(left_out)
+    if changed := files.changed_by_export(found, form, as_uris=as_uris):
+        fix = " A URI cannot hold them, so leave out --serialization-format." if as_uris and form == "env" else ""
+        output.note(f"An import will not give these back as they are: {', '.join(changed)}.{fix}")
 
 
 def _listed(here: home.Home, tx: Transaction, conn_id: str) -> Row:

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import click
@@ -71,12 +70,14 @@ def import_pools(file: Path) -> None:
 @command.command()
 @click.argument("file", type=options.PATH)
 def export(file: Path) -> None:
-    """Write every pool to a JSON file. FILE may be - for the terminal."""
+    """Write every pool to a JSON or YAML file. FILE may be - for the terminal."""
+    from windward.secrets import files
+
     found = {
         name: {"slots": pool.slots, "description": pool.description, "include_deferred": pool.include_deferred}
         for name, pool in _pools().items()
     }
-    transfers.write(file, json.dumps(found, indent=2, ensure_ascii=False) + "\n", len(found), "pool")
+    transfers.write(file, files.mapping_text(found, files.format_of(file)), len(found), "pool")
 
 
 def _pools() -> dict[str, Pool]:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import click
+
 from windward.cli import home, output
 from windward.model.errors import WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
@@ -12,6 +14,8 @@ from windward.protocol.requests import SetVariable
 from windward.scheduler.reading import wording
 
 MAX_NAMED = 10
+
+without_secrets = click.option("--without-secrets", is_flag=True, help="Leave the secrets out, and list them.")
 
 
 def apply(
@@ -38,6 +42,11 @@ def write(file: Path, text: str, count: int, noun: str) -> None:
     except OSError as error:
         raise WindwardError(f"{file} cannot be written: {error.strerror}. Choose another place.") from None
     output.note(f"Exported {wording.counted(count, noun)} to {file}.")
+
+
+def note_left_out(names: Sequence[str]) -> None:
+    if names:
+        output.note(f"Left out, as secret or unreadable: {', '.join(names)}.")
 
 
 def named(names: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ import click
 from windward.cli import home, options, output, transfers
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.requests import SetVariable
+from windward.scheduler.reading.queries import known_secrets
 from windward.store import vault
 
 command = options.Verbs("variables", help="Read, set, import and export Variables.")
@@ -78,15 +79,21 @@ def import_variables(file: Path, action: str) -> None:
 
 @command.command()
 @click.argument("file", type=options.PATH)
-def export(file: Path) -> None:
-    """Write every Variable, in the clear, to a JSON file that only you can read. FILE may be - for the terminal."""
+@transfers.without_secrets
+def export(file: Path, without_secrets: bool) -> None:
+    """Write every Variable, in the clear, to a JSON or YAML file that only you can read. FILE may be -."""
+    from windward.scheduler.reading import exports
     from windward.secrets import files
 
     if files.format_of(file) == "env":
         raise WindwardError(f"Variables are exported as JSON, so {file} could not be imported. End its name in .json.")
     with home.opened() as here, here.read() as tx:
-        found = {
-            key: files.StoredVariable(vault.get_variable(tx, here.store.cipher, key) or "", description)
-            for key, description in vault.variable_descriptions(tx).items()
-        }
-    transfers.write(file, files.variables_text(found), len(found), "Variable")
+        if without_secrets:
+            masker, more_names = known_secrets(tx, here.settings), here.settings.core.sensitive_var_conn_names
+            found, left_out = exports.variables_without_secrets(tx, masker, more_names)
+        else:
+            found, left_out = {}, []
+            for key, description in vault.variable_descriptions(tx).items():
+                found[key] = files.StoredVariable(vault.get_variable(tx, here.store.cipher, key) or "", description)
+    transfers.write(file, files.variables_text(found, files.format_of(file)), len(found), "Variable")
+    transfers.note_left_out(left_out)

@@ -59,7 +59,7 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     fields |= {
         "conn_id": conn_id,
         "conn_type": conn_type and _type_name(conn_type),
-        "port": int(port) if port else None,
+        "port": int(port) if port or port == 0 else None,
         "extra": (extra if isinstance(extra, str) else json.dumps(extra)) if extra else None,
     }
     for name in ("description", "host", "login", "password", "schema"):

@@ -4,16 +4,18 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import yaml
 from msgspec.structs import asdict
 
-from windward.model.connections import ConnectionSpec, connection_uri, parse_connection
+from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
 from windward.model.errors import WindwardError
 
 _QUOTED = re.compile(r"""(["'])(.*)\1(\s+#.*)?""")
 _COMMENT = re.compile(r"\s+#.*")
+_UNUSUAL_BREAK = re.compile("[\x85\u2028\u2029]")
 
 
 class _Faithful(yaml.SafeLoader):
@@ -39,6 +41,20 @@ class Source(Protocol):
     def read_text(self, encoding: str) -> str: ...
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """A file that is not on a disk, such as an upload."""
+
+    name: str
+    content: bytes
+
+    def read_text(self, encoding: str) -> str:
+        return self.content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class StoredVariable(NamedTuple):
     value: str
     description: str | None = None
@@ -58,22 +74,59 @@ def read_connections(path: Source) -> list[ConnectionSpec]:
         raise WindwardError(f"{path}: {error}") from None
 
 
-def variables_text(variables: Mapping[str, StoredVariable]) -> str:
-    return json.dumps({key: _entry(each) for key, each in variables.items()}, indent=2, ensure_ascii=False) + "\n"
+def variables_text(variables: Mapping[str, StoredVariable], form: str = "json") -> str:
+    return mapping_text({key: _entry(variable, form) for key, variable in variables.items()}, form)
 
 
-def connections_text(connections: Iterable[ConnectionSpec], form: str, *, as_uris: bool) -> str:
-    entries = {each.conn_id: each for each in connections}
-    fields = {
-        conn_id: {name: value for name, value in asdict(each).items() if name != "conn_id"}
-        for conn_id, each in entries.items()
-    }
-    if form == "env":
-        lines = (connection_uri(entries[name]) if as_uris else json.dumps(fields[name]) for name in entries)
-        return "".join(f"{name}={line}\n" for name, line in zip(entries, lines, strict=True))
-    if form == "yaml":
-        return yaml.safe_dump(fields, allow_unicode=True, sort_keys=False)
-    return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
+def connections_text(connections: Iterable[ConnectionSpec], form: str, *, as_uris: bool | None = None) -> str:
+    """Return the file's text. In a .env file, by default, a connection is a URI if that holds all of it, else JSON."""
+    if form != "env":
+        return mapping_text({connection.conn_id: _fields(connection) for connection in connections}, form)
+    lines = []
+    for connection in connections:
+        conn_id = connection.conn_id
+        if "=" in conn_id or conn_id != conn_id.strip() or conn_id.startswith(("#", "export ", "\ufeff")):
+            raise WindwardError(f"A .env file cannot hold the id {conn_id!r}. Export to a .json or .yaml file.")
+        uri = connection_uri(connection)
+        use_uri = _read_back(conn_id, f"{conn_id}={uri}", "env") == connection if as_uris is None else as_uris
+        lines.append(f"{conn_id}={uri if use_uri else json.dumps(_fields(connection))}\n")
+    return "".join(lines)
+
+
+def changed_by_export(connections: Iterable[ConnectionSpec], form: str, *, as_uris: bool | None = None) -> list[str]:
+    """Return, each as "id (fields)", what an import of the export would not give back."""
+    changed = []
+    for connection in connections:
+        text = connections_text([connection], form, as_uris=as_uris)
+        before, after = _meaning(connection), _meaning(_read_back(connection.conn_id, text, form))
+        if names := [name for name in before if before[name] != after[name]]:
+            changed.append(f"{connection.conn_id} ({', '.join(names)})")
+    return changed
+
+
+def mapping_text(entries: dict[str, Any], form: str) -> str:
+    if form != "yaml":
+        return json.dumps(entries, indent=2, ensure_ascii=False) + "\n"
+    # PyYAML reads these line breaks back as others, unless it has escaped them.
+    is_readable = not _UNUSUAL_BREAK.search(json.dumps(entries, ensure_ascii=False))
+    return yaml.safe_dump(entries, allow_unicode=is_readable, sort_keys=False)
+
+
+def _fields(connection: ConnectionSpec) -> dict[str, Any]:
+    return {name: value for name, value in asdict(connection).items() if name != "conn_id"}
+
+
+def _read_back(conn_id: str, text: str, form: str) -> ConnectionSpec:
+    try:
+        return read_connections(InMemory(f"export.{form}", text.encode()))[0]
+    except WindwardError:
+        return ConnectionSpec(conn_id=conn_id)
+
+
+def _meaning(connection: ConnectionSpec) -> dict[str, Any]:
+    """Return the fields so that empty equals absent, and the spacing of the extra does not count."""
+    fields = _fields(connection) | {"extra": extra_of(connection) or connection.extra}
+    return {name: None if value == "" else value for name, value in fields.items()}
 
 
 def format_of(path: Source) -> str:
@@ -135,11 +188,13 @@ def _variable(entry: Any) -> StoredVariable:
     return StoredVariable(text, description and str(description))
 
 
-def _entry(variable: StoredVariable) -> Any:
-    """JSON is written as JSON only where importing it gives the same text back."""
+def _entry(variable: StoredVariable, form: str) -> Any:
+    """Return a Variable's entry. In a JSON file, JSON is written as such where importing gives the same text back."""
     value: Any = variable.value
     with contextlib.suppress(ValueError, RecursionError):
-        if _variable(decoded := json.loads(value)) == (value, None):
+        decoded = json.loads(value)
+        json.dumps(decoded, allow_nan=False, ensure_ascii=False).encode()  # Raises for what a JSON file cannot hold.
+        if form == "json" and _variable(decoded) == (value, None):
             value = decoded
     return {"value": value, "description": variable.description} if variable.description else value
 

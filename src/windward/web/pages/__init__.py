@@ -21,7 +21,7 @@ from windward.web.pages import (
     session,
     values,
 )
-from windward.web.pages.admin import audit, config, connections, index, pools, users, variables, workers
+from windward.web.pages.admin import audit, config, connections, index, pools, transfers, users, variables, workers
 from windward.web.pages.refused import refusal
 
 #: `redirects` takes whatever is left, so it comes last.
@@ -30,7 +30,7 @@ ROUTERS = [
     for each in (
         *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
         *(datasets, backfills, approvals, account),
-        *(index, connections, variables, pools, workers, users, audit, config),
+        *(index, connections, variables, transfers, pools, workers, users, audit, config),
         redirects,
     )
 ]

@@ -1,21 +1,16 @@
 """Variables. One that holds a secret can be typed in, and is never shown again."""
 
-from dataclasses import dataclass
-
 from fastapi import Response
 
 from windward.model.access import Right
-from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
-from windward.protocol.commands import SetMany
 from windward.protocol.requests import SetVariable
-from windward.secrets import files
 from windward.store import etags, vault
 from windward.web import guarded_values
 from windward.web.guard import needs
 from windward.web.pages.admin import sections
 from windward.web.pages.edits import Edit
-from windward.web.pages.forms import FieldError, marking
+from windward.web.pages.forms import marking
 from windward.web.pages.paging import window
 from windward.web.pages.view import GET_AND_POST, Viewing, routes
 from windward.web.visit import Visit
@@ -23,18 +18,6 @@ from windward.web.visit import Visit
 router = routes()
 
 _PREFIX = "AIRFLOW_VAR_"
-
-
-@dataclass(frozen=True)
-class _Upload:
-    name: str
-    content: bytes
-
-    def read_text(self, encoding: str) -> str:
-        return self.content.decode(encoding).replace("\r\n", "\n")
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @router.get("/admin/variables")
@@ -85,39 +68,3 @@ def _changed(visit: Visit, edit: Edit, key: str, description: str | None) -> Set
 @needs(Right.OPERATE)
 def delete(view: Viewing) -> Response:
     return sections.deleting(view, "Variable", lambda key: view.visit.send(SetVariable(key, None, expect="existing")))
-
-
-@router.api_route("/admin/variables/import", methods=GET_AND_POST)
-@needs(Right.OPERATE)
-def import_variables(view: Viewing) -> Response:
-    form = view.form
-    with form.attempt():
-        if form.confirms():
-            upload = form.file("file")
-            try:
-                found = files.read_variables(_Upload(upload.filename or "", upload.file.read()))
-            except WindwardError as error:
-                raise FieldError("file", str(error)) from None
-            kept = set() if form.flag("overwrite") else found.keys() & vault.variable_keys(view.visit.tx)
-            view.visit.send(SetMany([SetVariable(key, *found[key]) for key in sorted(found.keys() - kept)]))
-            return view.done(
-                Phrase(
-                    "Imported {count:Variable}. Kept as they were: {kept}.",
-                    count=len(found) - len(kept),
-                    kept=len(kept),
-                )
-            )
-    return view.page("sheets/import.html")
-
-
-@router.get("/admin/variables/export")
-@needs(Right.OPERATE)
-def export(view: Viewing) -> Response:
-    """Without those that hold a secret: importing their masks would replace the secrets."""
-    visit, found = view.visit, {}
-    for key, description in vault.variable_descriptions(visit.tx).items():
-        value = guarded_values.variable(visit, key)
-        if value is not None and value == vault.get_variable(visit.tx, view.site.store.cipher, key):
-            found[key] = files.StoredVariable(value, description)
-    headers = {"Content-Disposition": 'attachment; filename="variables.json"'}
-    return Response(files.variables_text(found), media_type="application/json", headers=headers)

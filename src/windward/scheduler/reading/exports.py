@@ -1,0 +1,151 @@
+"""Exports of Variables and connections without their secrets, and the import of such connections.
+
+A Variable that holds a secret is left out whole. In a connection, each field that holds one is replaced by the mask,
+and an import takes that to mean the value that is stored.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from windward.model.connections import ConnectionSpec, extra_of
+from windward.model.errors import WindwardError
+from windward.protocol.commands import SetConnection
+from windward.secrets.files import StoredVariable
+from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
+from windward.store import etags, vault
+from windward.store.columns import cipher_of
+from windward.store.database import Transaction
+
+_TEXT_FIELDS = ("description", "host", "login", "schema")
+
+
+@dataclass
+class ConnectionImport:
+    changes: list[SetConnection] = field(default_factory=list)
+    #: The ids of connections that exist, and are not replaced.
+    kept: list[str] = field(default_factory=list)
+    #: Each as "id (fields)", for fields that are masked in the file and have no stored value.
+    incomplete: list[str] = field(default_factory=list)
+
+
+def variables_without_secrets(
+    tx: Transaction, masker: Masker, more_names: str
+) -> tuple[dict[str, StoredVariable], list[str]]:
+    """Return the Variables that can be shown whole, and the keys of the others."""
+    exported, left_out = {}, []
+    for key, description in vault.variable_descriptions(tx).items():
+        try:
+            row = vault.variable_row(tx, cipher_of(tx), key)
+        except WindwardError:  # Its key is lost.
+            row = None
+        if (
+            row is None
+            or row.secrets
+            or (row.text and has_sensitive_name(key, more_names))
+            or any(secrets_of_variable(key, row.text, more_names))
+            or any(masker.mask(text) != text for text in (row.text, description or ""))
+        ):
+            left_out.append(key)
+        else:
+            exported[key] = StoredVariable(row.text, description)
+    return exported, left_out
+
+
+def connections_without_secrets(
+    tx: Transaction, masker: Masker, more_names: str
+) -> tuple[list[ConnectionSpec], list[str]]:
+    """Return the connections with their secrets masked, and what is left out, each as "id (fields)"."""
+    exported, left_out = [], []
+    for conn_id in vault.connection_ids(tx):
+        stored = _stored(tx, conn_id)
+        if stored is None:
+            left_out.append(conn_id)
+            continue
+        masked = _masked(stored, masker, more_names)
+        exported.append(masked)
+        if masked != stored:
+            left_out.append(_named(masked))
+    return exported, left_out
+
+
+def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overwrite: bool) -> ConnectionImport:
+    plan, existing = ConnectionImport(), set(vault.connection_ids(tx))
+    for given in sorted(connections, key=lambda connection: connection.conn_id):
+        conn_id = given.conn_id
+        if conn_id in existing and not overwrite:
+            plan.kept.append(conn_id)
+            continue
+        stored = _stored(tx, conn_id)
+        filled = _filled(given, stored) if stored else given
+        if _masked_fields(filled):
+            plan.incomplete.append(_named(filled))
+        etag = etags.of_connection(tx, conn_id) if filled != given else None
+        plan.changes.append(SetConnection(conn_id, _without_masks(filled), etag=etag))
+    return plan
+
+
+def _stored(tx: Transaction, conn_id: str) -> ConnectionSpec | None:
+    try:
+        return vault.get_connection(tx, cipher_of(tx), conn_id)
+    except WindwardError:  # Its key is lost.
+        return None
+
+
+def _masked(connection: ConnectionSpec, masker: Masker, more_names: str) -> ConnectionSpec:
+    def is_secret(text: str) -> bool:
+        return masker.mask(without_url_password(text)) != text
+
+    changes = {name: MASK for name in _TEXT_FIELDS if is_secret(getattr(connection, name) or "")}
+    if connection.password:
+        changes["password"] = MASK
+    extra = extra_of(connection)
+    if extra and not any(map(is_secret, extra)):
+        secret_keys = [
+            key
+            for key, value in extra.items()
+            if masker.mask_value(value, key, more_names) != value or is_secret(_as_text(value))
+        ]
+        if secret_keys:
+            changes["extra"] = _as_text(extra | dict.fromkeys(secret_keys, MASK))
+    elif (connection.extra or "").strip() not in ("", "{}"):  # Free text has no names to go by.
+        changes["extra"] = MASK
+    return replace(connection, **changes)
+
+
+def _masked_names(connection: ConnectionSpec) -> list[str]:
+    return [name for name in (*_TEXT_FIELDS, "password", "extra") if getattr(connection, name) == MASK]
+
+
+def _masked_fields(connection: ConnectionSpec) -> list[str]:
+    in_extra = [f"extra.{key}" for key, value in extra_of(connection).items() if value == MASK]
+    return _masked_names(connection) + in_extra
+
+
+def _named(connection: ConnectionSpec) -> str:
+    return f"{connection.conn_id} ({', '.join(_masked_fields(connection))})"
+
+
+def _filled(given: ConnectionSpec, stored: ConnectionSpec) -> ConnectionSpec:
+    """Return `given` with the stored value, where there is one, in place of each mask."""
+    changes = {name: getattr(stored, name) or MASK for name in _masked_names(given)}
+    extra, stored_extra = extra_of(given), extra_of(stored)
+    if MASK in extra.values():
+        filled = {key: stored_extra.get(key, MASK) if value == MASK else value for key, value in extra.items()}
+        changes["extra"] = stored.extra if _as_text(filled) == _as_text(stored_extra) else _as_text(filled)
+    return replace(given, **changes)
+
+
+def _without_masks(connection: ConnectionSpec) -> ConnectionSpec:
+    changes: dict[str, str | None] = dict.fromkeys(_masked_names(connection))
+    extra = extra_of(connection)
+    if MASK in extra.values():
+        changes["extra"] = _as_text({key: value for key, value in extra.items() if value != MASK})
+    return replace(connection, **changes)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
