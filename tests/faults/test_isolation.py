@@ -209,6 +209,27 @@ def test_a_process_pool_finds_the_files_functions_and_variables_with_any_start_m
     assert windward.notes(method)[1] == windward.notes(method)[0]
 
 
+def test_a_task_that_leaves_a_pool_or_a_thread_behind_still_ends(windward):
+    body = f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+        pools = []
+
+        with DAG("open_pools", {ONCE}):
+            @task
+            def forgets():
+                pools.append(ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")))
+                pools[0].submit(int).result()
+                ThreadPoolExecutor().submit(pass_gate, "never")
+
+            forgets()
+    """
+    windward.write_dag("open_pools.py", body)
+
+    assert windward.wait_for_runs("open_pools")[0].state == "success"
+
+
 def test_a_child_that_still_holds_the_output_holds_up_no_attempt_and_no_slot(windward):
     body = f"""
         import subprocess

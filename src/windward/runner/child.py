@@ -31,7 +31,7 @@ from windward.protocol.jobs import (
 )
 from windward.protocol.parents import JOB_VARIABLE
 from windward.protocol.reports import NotStarted, Started
-from windward.runner import interrupts, previews, sources, survey, watchers
+from windward.runner import interrupts, previews, sources, spawned_processes, survey, watchers
 from windward.runner.attempt import run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, flush_output
@@ -54,6 +54,7 @@ def serve(descriptor: int) -> NoReturn:
         with runtime.using(channel):
             report = _do(channel)
             if os.getpid() == pid:  # Not in a fork of the task's own that has run off its end.
+                spawned_processes.shut_down_pools()
                 atexit._run_exitfuncs()
                 channel.tell(report)
         status = 0

@@ -1,6 +1,6 @@
-"""Prepares the new interpreters that a task starts with `multiprocessing` or joblib.
+"""Prepares and ends the processes that a task starts with `multiprocessing` or joblib.
 
-With the `spawn` and `forkserver` start methods, a function is sent to such a process by the name of its module. A DAG
+With the `spawn` and `forkserver` start methods, a function is sent to a new process by the name of its module. A DAG
 file's module is on no import path, so the process is told where to find it. It also gets the task's channel, for
 Variables and connections, as a fork would.
 """
@@ -19,6 +19,18 @@ from typing import Any
 dag_files: dict[str, tuple[Any, ...]] = {}
 #: Each is called as a process is started, and returns what that process must call first.
 preparers: list[Callable[[], Callable[[], object]]] = []
+
+_POOL_MODULES = ("concurrent.futures.process", "joblib.externals.loky.process_executor", "loky.process_executor")
+
+
+def shut_down_pools() -> None:
+    """End the process pools that are still open, or the exit handler of `multiprocessing` would wait for ever.
+
+    Python does this as it waits for all threads at exit. A task does not wait for its threads, as in Airflow.
+    """
+    for name in _POOL_MODULES:
+        if name in sys.modules:
+            sys.modules[name]._python_exit()
 
 
 class _OriginalDirectory(str):
