@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from windward.store import vault
+from windward.store.database import Store
 from windward.web.app import ROUTERS
 
 SECRET = "pa55-w0rd-비밀"
@@ -90,3 +92,16 @@ def test_the_preview_of_a_task_that_never_ran_is_masked(admin, run):
         True,
         False,
     )
+
+
+def test_a_bulk_overwrite_with_what_was_read_keeps_the_secrets(windward, admin, run):
+    for path, entity in (
+        ("connections", admin.get("connections/db")),
+        ("variables", {"key": "slack_token", "value": "***"}),
+    ):
+        action = {"action": "create", "action_on_existence": "overwrite", "entities": [entity]}
+        assert admin.patch(path, {"actions": [action]})["create"]["errors"] == []
+
+    with Store.open(windward.settings) as store, store.read() as tx:
+        assert vault.get_connection(tx, store.cipher, "db").password == SECRET
+        assert vault.get_variable(tx, store.cipher, "slack_token") == "variable-s3cret"

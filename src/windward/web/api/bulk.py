@@ -1,5 +1,6 @@
 """Many changes in one request. Each action is all or nothing, and is reported on by itself."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
 from windward.protocol.requests import SetVariable
+from windward.secrets.masking import MASK
 from windward.web.api import updates
 from windward.web.api.shapes import Body
 from windward.web.refusals import status_of
@@ -101,14 +103,16 @@ def of_named(
                 raise ConflictError(f"These exist already, so nothing was changed: {listed}.")
             raise NotFoundError(f"These do not exist, so nothing was changed: {listed}.")
         names = [name for name in entities if policy != "skip" or name not in unfit]
-        updates.send(visit, lambda: SetMany([change(action, name, entities[name]) for name in names]))
+        updates.send(visit, lambda: SetMany([change(action, name, entities[name], name in there) for name in names]))
         return names
 
-    def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E) -> Change:
+    def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E, exists: bool) -> Change:
         if isinstance(entity, str) or isinstance(action, Delete):
             return deleted(name)
         if isinstance(action, Update):
             return updated(entity, action.update_mask)
+        if exists and MASK in json.dumps(entity.changes(None), default=str):
+            return updated(entity, None)  # It was read from here, and a mask must not overwrite its secret.
         # The scheduler checks again, since someone may take the name before this is committed.
         return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
 
