@@ -57,9 +57,11 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
         found = queries.run(tx, dag_id, run, options.as_date(run))
+        stored = queries.tasks_with_attempts(tx, found)
+        named = why.naming_stuck_parents(tx, found, [task for task, _ in stored])
         tasks = [
             rows.of_task(found, task, attempts, why.of_watched(tx, found, task))
-            for task, attempts in queries.tasks_with_attempts(tx, found)
+            for task, (_, attempts) in zip(named, stored, strict=True)
         ]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
     output.show(tasks, form, rows.TASK_COLUMNS, spare=rows.SPARE_COLUMNS, if_empty=if_empty)

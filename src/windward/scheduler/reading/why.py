@@ -12,7 +12,7 @@ from windward.model.assets import is_met, keys_of, uri_key
 from windward.model.failures import Failure
 from windward.model.phrases import Phrase
 from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Reason, Why
-from windward.model.records import UNMAPPED, Dag, Run, TaskInstance
+from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, TaskKey
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
 from windward.model.waits import Awaited, Covering, Watching
 from windward.scheduler.reading import (
@@ -21,11 +21,11 @@ from windward.scheduler.reading import (
     graphs,
     occupancy,
     queries,
+    stuck_parents,
     why_assets,
     why_partitions,
     wording,
 )
-from windward.scheduler.reading.upstream_paths import UpstreamPaths
 from windward.store import assets, dags, partitions, runs
 from windward.store.database import Transaction
 
@@ -110,6 +110,19 @@ def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
     return ""
 
 
+def naming_stuck_parents(tx: Transaction, run: Run, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:
+    """Return the tasks of a run, each with the reason that its chain of causes would begin with."""
+    chain, named = _Chain(tx), []
+    for task in tasks:
+        parent = chain.stuck_parent(run, task)
+        named.append(_waiting_for(parent, task) if parent else task)
+    return named
+
+
+def _waiting_for(parent: TaskInstance, task: TaskInstance) -> TaskInstance:
+    return replace(task, reason=Reason(Why.UPSTREAM, parent.task_id))
+
+
 def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
     chain = list(itertools.islice(causes, _MAX_FOLLOWED))
     if (left_out := len(chain) - MAX_SHOWN) > 1:
@@ -122,6 +135,7 @@ class _Chain:
         """One that is on trial takes the first way that it finds, so that trials do not multiply."""
         self._tx, self._on_trial = tx, on_trial
         self._seen: set[object] = set()
+        self._stuck_parents: dict[int, dict[TaskKey, TaskInstance]] = {}
 
     def blocked_task(self, among: Sequence[Run]) -> tuple[Run, TaskInstance] | None:
         by_key = {run.id: run for run in among}
@@ -156,13 +170,13 @@ class _Chain:
             yield from self.from_task(run, task)
 
     def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
-        *on_the_way, last = self._path_to_stuck(run, first)
-        for waiting, parent in zip(on_the_way, [*on_the_way, last][1:], strict=True):
-            self._seen.add(waiting.key)
-            yield self._cause(run, replace(waiting, reason=Reason(Why.UPSTREAM, parent.task_id)))
-        task: TaskInstance | None = last
+        task: TaskInstance | None = first
         while task and task.key not in self._seen:  # A loop, since a chain of tasks can be thousands long.
             self._seen.add(task.key)
+            if parent := self.stuck_parent(run, task):
+                yield self._cause(run, _waiting_for(parent, task))
+                task = parent
+                continue
             yield self._cause(run, task)
             if not (reason := task.reason):
                 return
@@ -173,23 +187,22 @@ class _Chain:
                 self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.why is Why.UPSTREAM
             )
 
-    def _path_to_stuck(self, run: Run, task: TaskInstance) -> list[TaskInstance]:
-        """Return the tasks from this one to an upstream task that will not go on by itself, or else only this one.
+    def stuck_parent(self, run: Run, task: TaskInstance) -> TaskInstance | None:
+        """Return the parent through which the task waits for something that will not happen by itself."""
+        if not stuck_parents.waits_for_upstream(task):
+            return None
+        if run.id not in self._stuck_parents:
+            self._stuck_parents[run.id] = self._find_stuck_parents(run)
+        return self._stuck_parents[run.id].get(task.key)
 
-        The engine names any unfinished parent, which may be running while another is stuck.
-        """
-        if not task.reason or task.reason.why is not Why.UPSTREAM or task.key in self._seen:
-            return [task]
-        paths = None
-        for whys in (NEED_A_PERSON,) if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
-            if not (candidates := runs.waiting_because(self._tx, [run.id], whys, _MAX_FOLLOWED)):
-                continue
-            paths = paths or UpstreamPaths(graphs.named(self._tx, run.graph), runs.tasks(self._tx, run.id), task)
-            upstream = [other for other in candidates if other in paths and other.key not in self._seen]
-            for other in upstream[:_MAX_TRIED]:
-                if self._is_stuck(run, other):
-                    return paths.path_to(other)
-        return [task]
+    def _find_stuck_parents(self, run: Run) -> dict[TaskKey, TaskInstance]:
+        stuck = runs.waiting_because(self._tx, [run.id], NEED_A_PERSON, _MAX_FOLLOWED)
+        if not self._on_trial:
+            others = runs.waiting_because(self._tx, [run.id], _ABOUT_ANOTHER_RUN, _MAX_TRIED)
+            stuck += [task for task in others if self._is_stuck(run, task)]
+        if not stuck:
+            return {}
+        return stuck_parents.find(graphs.named(self._tx, run.graph), runs.tasks(self._tx, run.id), stuck)
 
     def _is_stuck(self, run: Run, task: TaskInstance) -> bool:
         return is_blocked(list(_Chain(self._tx, on_trial=True).from_task(run, task)))

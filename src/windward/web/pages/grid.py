@@ -11,6 +11,7 @@ from windward.model.reasons import Why
 from windward.model.records import Dag, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
+from windward.scheduler.reading import why
 from windward.store import runs, summaries
 from windward.web.guard import needs
 from windward.web.pages import causes, columns, dag_page, outline, redirects
@@ -99,7 +100,7 @@ def _remarks(view: View, run: Run, lines: Sequence[Line]) -> dict[str, tuple[Tas
     """For each task: how long it took in a run, or why it failed or waits."""
     tx, task_ids = view.visit.tx, [line.name for line in lines if line.spec]
     found: dict[str, list[TaskInstance]] = {}
-    for task in summaries.tasks(tx, run.id, task_ids):
+    for task in why.naming_stuck_parents(tx, run, summaries.tasks(tx, run.id, task_ids)):
         found.setdefault(task.task_id, []).append(task)
     worst = [min(each, key=lambda task: WORST_FIRST.index(task.state)) for each in found.values()]
     attempts = runs.last_attempts(
