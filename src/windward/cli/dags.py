@@ -20,6 +20,8 @@ from windward.cli import (
     rows,
     simulating,
 )
+from windward.engine import planning
+from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import DeleteDag, SetPaused, Trigger
@@ -146,7 +148,11 @@ def trigger(
         made = here.send(order)
         with here.read() as tx:
             dag, run = queries.dag(tx, dag_id), queries.run(tx, dag_id, made.run_id)
+            no_tasks = planning.why_no_tasks(run, dag, Graph(code.get_graph(tx, run.graph)))
     output.show([rows.of_run(run)], form, ("dag_id", "run_id", "state", "logical_date"))
+    if no_tasks:
+        output.note(f"The run is made, but {no_tasks}. Give another date, or backfill this one.")
+        return
     if run.ended_at:
         if run.reason:
             output.note(f"The run is over already: {run.reason}.")

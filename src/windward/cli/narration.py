@@ -138,9 +138,17 @@ class Narrator:
                     _INDENT,
                     (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *_index_of(task)), "dim"),
                 )
-            case InputWanted(run, task, asking):
+            case InputWanted(run, task, asking, question_id):
                 _line("asks", f"{run.dag_id}.{wording.task_name(task)}", asking.subject, " | ".join(asking.options))
-                answer = (run.dag_id, task.task_id, run.run_id, asking.options[0], *_index_of(task))
+                answer = (
+                    run.dag_id,
+                    task.task_id,
+                    run.run_id,
+                    asking.options[0],
+                    "--question",
+                    question_id,
+                    *_index_of(task),
+                )
                 output.say(_INDENT, (self._command("tasks respond", *answer), "dim"))
             case BackfillEnded(backfill, progress):
                 _line(

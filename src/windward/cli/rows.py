@@ -7,12 +7,12 @@ from windward.model.reasons import Why
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
 from windward.model.states import FINAL, TaskState
 from windward.model.waits import Asking
-from windward.scheduler.reading import wording
+from windward.scheduler.reading import queries, wording
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
 TASK_COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_number", "start_date", "duration", "reason")
-QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "subject", "options", "params")
+QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "question_id", "subject", "options", "params")
 #: What a narrow terminal does without, first to last.
 SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
 
@@ -100,6 +100,7 @@ def of_question(run: Run, wait: Wait, asking: Asking) -> Row:
         "task_id": wait.task_id,
         "map_index": None if wait.map_index == UNMAPPED else wait.map_index,
         "run_id": run.run_id,
+        "question_id": queries.question_id(wait),
         "subject": asking.subject,
         "body": asking.body,
         "options": asking.options,

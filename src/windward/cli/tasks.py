@@ -148,10 +148,18 @@ def questions(form: str) -> None:
 @click.argument("run")
 @click.argument("chosen", metavar="OPTION...", nargs=-1, required=True)
 @click.option("-p", "--params", type=options.JSON, default="{}", help="A JSON object of the values that it asks for.")
+@click.option("-q", "--question", "question_id", help="Its id, from `tasks questions`. Any other is left unanswered.")
 @click.option("--user", default=getpass.getuser, help="Who answers. By default, you.")
 @options.map_index
 def respond(
-    dag_id: str, task_id: str, run: str, chosen: tuple[str, ...], params: dict[str, Any], user: str, map_index: int
+    dag_id: str,
+    task_id: str,
+    run: str,
+    chosen: tuple[str, ...],
+    params: dict[str, Any],
+    question_id: str | None,
+    user: str,
+    map_index: int,
 ) -> None:
     """Answer a task that waits for a person."""
     with home.opened() as here:
@@ -164,6 +172,7 @@ def respond(
                 run_id=run_id,
                 task_id=task_id,
                 map_index=map_index,
+                question_id=question_id,
                 options=[*chosen],
                 params=values,
                 user=user,

@@ -136,6 +136,8 @@ class Respond(Question[None], frozen=True, kw_only=True):
     run_id: str
     task_id: str
     map_index: int = UNMAPPED
+    #: The answer is refused if the task now asks another question. None answers whichever it asks.
+    question_id: str | None = None
     options: list[str]
     #: A JSON object.
     params: bytes = b"{}"

@@ -95,6 +95,7 @@ class InputWanted:
     run: Run
     task: TaskInstance
     asking: Asking
+    question_id: str
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from windward.store.columns import Unreadable
 from windward.store.database import Transaction
 
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 
 #: Few enough for any database's limit on parameters.
 _AT_ONCE = 500
@@ -87,7 +88,7 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
 
 
-def in_parts(values: Iterable[object]) -> list[list[object]]:
+def in_parts(values: Iterable[T]) -> list[list[T]]:
     listed = list(values)
     return [listed[at : at + _AT_ONCE] for at in range(0, len(listed), _AT_ONCE)]
 

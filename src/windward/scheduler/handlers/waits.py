@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from windward.engine import waiting
 from windward.engine.task import Task
-from windward.model.errors import WindwardError, suggestion
+from windward.model.errors import ConflictError, WindwardError, suggestion
 from windward.model.params import params_problem
 from windward.model.reasons import Why
 from windward.model.records import Wait
@@ -21,7 +21,7 @@ from windward.protocol.jobs import Resume, RunTrigger
 from windward.protocol.reports import Fired, Suspended
 from windward.scheduler.handlers import jobs, watchers
 from windward.scheduler.messages import InputWanted
-from windward.scheduler.reading import coverage
+from windward.scheduler.reading import coverage, queries
 from windward.scheduler.reading.infos import run_info, task_info
 from windward.scheduler.step import Step
 from windward.store import runs
@@ -31,7 +31,9 @@ def suspend(step: Step, task: Task, report: Suspended) -> None:
     notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
     waiting.suspend(step.turn, task, replace(report, notes=notes))
     if isinstance(report.awaited, Asking):
-        step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited))
+        assert task.wait
+        question_id = queries.question_id(task.wait)
+        step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited, question_id))
 
 
 def take_up(step: Step, task: Task) -> None:
@@ -122,7 +124,8 @@ def respond(step: Step, answer: Respond) -> None:
     family = run.families.get(answer.task_id)
     task = family.members.get(answer.map_index) if family else None
     if not (task and task.wait and task.state in SUSPENDED and isinstance(asking := task.wait.awaited, Asking)):
-        raise WindwardError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
+        raise ConflictError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
+    queries.check_is_current(answer.question_id, task.wait)
     given = json.loads(answer.params)
     if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
         problem = problem.partition(". Give it")[0]

@@ -114,6 +114,23 @@ def open_questions(tx: Transaction) -> list[tuple[Run, Wait, Asking]]:
     return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, Asking)]
 
 
+def question_id(asked: Wait) -> str:
+    """Return the id by which an answer names its question. It only has to differ from its task's earlier ones."""
+    return asked.id[:8]
+
+
+def check_is_current(answered: str | None, asked: Wait) -> None:
+    """Refuse an answer that names another question than the one which its task is asking now."""
+    if answered is not None and answered != question_id(asked):
+        raise ConflictError(
+            Phrase(
+                "The answer was not taken, since its question has been answered or asked again. "
+                "Read what task {task} asks now, and answer that.",
+                task=asked.task_id,
+            )
+        )
+
+
 def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     """For each asset key, the tasks that have it as an outlet."""
     found: dict[str, list[str]] = {key: [] for key in keys}

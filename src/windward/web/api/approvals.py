@@ -44,6 +44,7 @@ class Person(BaseModel):
 
 
 class Question(BaseModel):
+    question_id: str
     subject: str
     body: str | None
     options: list[str]
@@ -63,6 +64,7 @@ class Questions(Counted):
 class Answer(Body):
     chosen_options: list[str] = Field(min_length=1)
     params_input: dict[str, Any] | None = None
+    question_id: str | None = Field(None, description="Refuse the answer if the task has moved on from this question.")
 
 
 class Answered(BaseModel):
@@ -120,6 +122,7 @@ def update_hitl_detail(
         run_id=run.run_id,
         task_id=task_id,
         map_index=map_index,
+        question_id=body.question_id,
         options=body.chosen_options,
         params=as_json(given),
         user=user,
@@ -139,6 +142,7 @@ def _question(visit: Visit, run: Run, wait: Wait, asking: Asking) -> Question:
         for name, each in asking.params.items()
     }
     return Question(
+        question_id=queries.question_id(wait),
         subject=shown(visit, asking.subject),
         body=shown(visit, asking.body) or None,
         options=list(asking.options),

@@ -49,7 +49,8 @@ def trigger(view: Viewing, dag_id: str) -> Response:
         if form.confirms():
             made = visit.send(command)
             return view.done(Phrase("The run is triggered."), to=links.dag(dag_id, run=made.run_id))
-    return view.page("sheets/trigger.html", dag=dag, inputs=inputs, run=run, consumers=consumers)
+    no_tasks = planning.why_no_tasks(run, dag, visit.graph(dag)) if run else None
+    return view.page("sheets/trigger.html", dag=dag, inputs=inputs, run=run, consumers=consumers, no_tasks=no_tasks)
 
 
 @router.api_route("/pause", methods=GET_AND_POST)

@@ -69,14 +69,15 @@ class RunPanel:
 
 def of_run(view: View, run: Run) -> RunPanel:
     visit, tx = view.visit, view.visit.tx
-    chain = causes.retold(visit, diagnosis.of_run(visit, run)) if run.state is not RunState.SUCCESS else []
+    needs_explaining = run.state is not RunState.SUCCESS or run.reason
+    chain = causes.retold(visit, diagnosis.of_run(visit, run)) if needs_explaining else []
     first = summaries.first_failures(tx, [run.id]).get(run.id)
     return RunPanel(
         run,
         chain,
         is_blocked(chain),
         in_order(summaries.task_counts(tx, [run.id])[run.id]),
-        status.of_failed(visit, run, first) if first else None,
+        status.of_failed(visit, run, first) if first or run.state is RunState.FAILED else None,
         [each for each in assets.that_triggered(tx, run.id) if not each[1] or visit.sees(each[1].dag_id)],
         [each.number for each in sources.versions_of(visit, run)],
     )

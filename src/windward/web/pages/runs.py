@@ -55,7 +55,7 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
         found = listings.runs(visit.tx, Search(matches.search_of(view, dag_id).tests, ["-run_after"], ROWS, skip))
         if form.text("state") == RunState.FAILED or form.text("error"):
             errors = errors_of(view, matches.search_of(view, dag_id, by_error=False))
-    failures = summaries.first_failures(visit.tx, [run.id for run in found.rows if run.state is not RunState.SUCCESS])
+    failures = summaries.first_failures(visit.tx, [run.id for run in found.rows])
     versions = sources.versions_of_runs(visit, found.rows)
 
     def row(run: Run) -> Row:
@@ -63,6 +63,8 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
             said = status.of_failed(visit, run, failures.get(run.id))
         elif run.state is RunState.RUNNING:  # One chain for each row on show, as in the DAG list.
             said = status.of_running(visit, run, failures.get(run.id))
+        elif run.state is RunState.SUCCESS and run.id in failures:
+            said = status.of_succeeded(visit, run, failures[run.id])
         else:
             said = Status(Tone.BUSY, run.reason.phrase if run.reason else "", links.run(run))
         return Row(run, said, [version.number for version in versions[run.id]])

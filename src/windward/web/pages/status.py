@@ -13,6 +13,7 @@ from windward.model.states import ACTIVE, BAD, RunState
 from windward.scheduler.reading import why, why_assets, wording
 from windward.scheduler.reading.why import Cause
 from windward.store import assets, partitions, runs, summaries
+from windward.store.records import in_parts
 from windward.store.summaries import Failed
 from windward.web import diagnosis
 from windward.web.pages import causes, links
@@ -56,9 +57,11 @@ class Standings:
         self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
         for run in (each for each in runs.live(tx) if each.state in ACTIVE):
             self.active.setdefault(run.dag_id, []).append(run)
-        failed = [run.id for run in self.latest.values() if run.state is RunState.FAILED]
+        ended = [run.id for run in self.latest.values() if run.state not in ACTIVE]
         started = [run.id for some in self.active.values() for run in some if run.started_at]
-        self._failures = summaries.first_failures(tx, [*failed, *started])
+        self._failures: dict[int, Failed] = {}
+        for keys in in_parts([*ended, *started]):
+            self._failures |= summaries.first_failures(tx, keys)
 
     def chain(self, dag: Dag) -> list[Cause]:
         """Of the run that most needs looking at."""
@@ -92,7 +95,8 @@ class Standings:
             return Tone.BLOCKED
         if (latest and latest.state is RunState.FAILED) or self.failing(dag):
             return Tone.FAILED
-        return Tone.WARNING if self.is_late(dag) or dag.dag_id in self.failed_runs or dag.pause_reason else Tone.CALM
+        has_failures = dag.dag_id in self.failed_runs or (latest and latest.id in self._failures)
+        return Tone.WARNING if has_failures or self.is_late(dag) or dag.pause_reason else Tone.CALM
 
     def status(self, dag: Dag) -> Status:
         visit, tone, latest = self.visit, self.tone(dag), self.latest.get(dag.dag_id)
@@ -106,6 +110,8 @@ class Standings:
             return of_failed(visit, latest, self._failures.get(latest.id))
         if run := self.failing(dag):
             return of_failing(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
+        if tone is Tone.WARNING and latest and latest.id in self._failures and not dag.pause_reason:
+            return of_succeeded(visit, latest, self._failures[latest.id])
         if dag.paused:
             return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
         if troubles := self._troubles(dag):
@@ -130,6 +136,12 @@ def of_failed(visit: Visit, run: Run, first: Failed | None) -> Status:
     if not first or (run.reason and run.reason.why is not Why.TASK_FAILED):
         return Status(Tone.FAILED, run.reason.phrase if run.reason else Phrase("failed"), links.run(run))
     return Status(Tone.FAILED, error_of(visit, first), links.run(run, first.task_id, first.map_index))
+
+
+def of_succeeded(visit: Visit, run: Run, first: Failed) -> Status:
+    """Return the status of a run that succeeded although a task failed, as under an `all_done` last task."""
+    text = Phrase("The run succeeded, but {count:task} failed. {error}", count=first.of, error=error_of(visit, first))
+    return Status(Tone.WARNING, text, links.run(run, first.task_id, first.map_index))
 
 
 def of_failing(visit: Visit, run: Run, first: Failed, chain: list[Cause]) -> Status:
