@@ -85,6 +85,7 @@ def _task(dice, name, parents, number, executors):
         return replace(task, trivial=True)
     return replace(
         task,
+        wait_for_downstream=task.depends_on_past and name in "ace",
         sleeps=dice.chance(0.1),
         retries=dice.choice([0, 0, 1, 2]),
         retry_delay=timedelta(minutes=dice.choice([0, 5])),

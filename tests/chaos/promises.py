@@ -12,6 +12,7 @@ from windward.model.schedules import CronIntervals, CronTriggers, Once
 from windward.protocol import commands
 
 ACTIVE = ("queued", "running")
+STOPPED = ("fail_fast", "run_timeout", "run_marked")
 
 
 class BrokenPromise(AssertionError):
@@ -42,6 +43,7 @@ class Commit:
         self._results()
         self._order()
         self._states()
+        self._repairs()
         self._events()
         self._commands_once()
 
@@ -103,7 +105,27 @@ class Commit:
     def _ends_well(self, run):
         work = [each for each in self.ledger.graphs[run.graph].tasks if not each.is_teardown]
         last = {each.task_id for each in work} - {name for each in work for name in each.upstream}
-        return not any(task.state in BAD for name in last for task in self.after.families[run.id, name])
+        tasks = [task for spec in work for task in self.after.families[run.id, spec.task_id]]
+        must_succeed = {spec.task_id for spec in work} if self.ledger.graphs[run.graph].fail_fast else last
+        return not any(why(task) in STOPPED or (task.state in BAD and task.task_id in must_succeed) for task in tasks)
+
+    def _repairs(self):
+        before, after = self.before, self.after
+        if len(self.commands) != 1:
+            return
+        [command] = self.commands
+        if isinstance(command, commands.Mark | commands.MarkRuns):
+            for task in self.tasks:
+                earlier = before.tasks.get(key_of(task))
+                if earlier and earlier.state in FINAL and why(task) == "marked":
+                    promise(task.ended_at == earlier.ended_at, "a mark keeps a task's duration", earlier, task)
+        elif isinstance(command, commands.Clear) and command.selection.only_failed and not command.selection.tasks:
+            dag, run_ids = after.dags[command.selection.dag_id], command.selection.run_ids
+            for key, task in before.tasks.items():
+                run = before.runs[task.run]
+                is_chosen = run.dag_id == dag.dag_id and run.run_id in run_ids and run.graph == dag.graph
+                if is_chosen and why(task) in STOPPED:
+                    promise(after.tasks.get(key) != task, "a re-run of what failed takes the stopped tasks", task)
 
     def _events(self):
         before, after, ledger = self.before, self.after, self.ledger

@@ -1,5 +1,6 @@
 """A server round a real scheduler. It does with each step's actions what `Term` does."""
 
+from chaos import idle
 from chaos.commits import Crash, GlitchError, Mishap
 from chaos.promises import promise
 from windward.protocol.reports import Fired, Interrupted
@@ -42,6 +43,7 @@ class Server:
 
     def reload(self):
         """A scheduler with nothing to do must find nothing either when it works everything out afresh."""
+        idle.check_free_slots(self._world)
         before, self.scheduler.state = self._world.stored, None
         self._step_with(None)
         missed = self._world.stored.states() - before.states()

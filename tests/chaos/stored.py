@@ -33,14 +33,16 @@ class Stored:
             return map(_shape(columns), connection.execute(f"SELECT {columns} FROM {table} WHERE {where}"))
 
         task = "run, task_id, map_index"
-        self.dags = {each.dag_id: each for each in rows("dag", "dag_id, spec, paused, problem, removed_at")}
+        self.dags = {each.dag_id: each for each in rows("dag", "dag_id, spec, graph, paused, problem, removed_at")}
         self.runs = {
             each.id: each
             for each in rows(
                 "run", "id, dag_id, run_id, run_type, dialect, graph, logical_date, conf, backfill, state, reason"
             )
         }
-        self.tasks = {each[:3]: each for each in rows("task_instance", f"{task}, state, reason, try_number, max_tries")}
+        self.tasks = {
+            each[:3]: each for each in rows("task_instance", f"{task}, state, reason, try_number, max_tries, ended_at")
+        }
         self.attempts = {each[:4]: each for each in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
         self.launches = {each.id: each for each in rows("launch", f"{task}, try_number, id")}
         self.waits = {each[:3]: each for each in rows("wait", f"{task}, keeps_place")}

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import msgspec
 
-from chaos import limits
+from chaos import idle, limits
 from chaos.commits import GlitchError
 from chaos.fleet import WORKERS, Fleet
 from chaos.ledger import Ledger
@@ -198,6 +198,7 @@ class World:
 
     def _held_by_the_past(self):
         stored = self.stored
+        idle.check_no_deadlock(stored)
         for task in stored.tasks.values():
             run = stored.runs[task.run]
             if why(task) == "previous_run" and run.state == "running":

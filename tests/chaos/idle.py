@@ -1,0 +1,29 @@
+"""Promises that hold whenever the scheduler has nothing left to do."""
+
+import json
+
+from chaos.promises import promise
+from chaos.stored import why
+from windward.scheduler.reading import occupancy, queries
+
+
+def check_free_slots(world):
+    """A task that waits for a pool, and the pages, agree on how many of its slots are free."""
+    with world.store.read() as tx:
+        pools = queries.pools_of(tx, world.settings)
+        usage = occupancy.of_pools(tx, pools)
+    for task in world.stored.tasks.values():
+        if why(task) == "pool_full":
+            reason = json.loads(task.reason)
+            shown = occupancy.open_slots(pools[reason["subject"]], usage[reason["subject"]])
+            promise(reason.get("free", 0) == shown, "a pool's free slots are counted in one way", task, shown)
+
+
+def check_no_deadlock(stored):
+    """Once no task can move, only earlier runs may be what keeps a run queued."""
+    dated = [run for run in stored.runs.values() if run.logical_date]
+    for run in dated:
+        if run.state == "queued" and why(run) in ("max_active_runs", "backfill_full"):
+            running = [other for other in dated if other.dag_id == run.dag_id and other.state == "running"]
+            earlier = [other for other in running if other.logical_date < run.logical_date]
+            promise(len(earlier) >= json.loads(run.reason)["limit"], "no run waits for one that waits for it", run)
