@@ -256,7 +256,7 @@ def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(w
 
     answer = page(admin, "/dags/flaky/gantt")
 
-    bars = [title for title in gantt_of(answer)["work"] if title != "Waiting for a slot"]
+    bars = [title for title in gantt_of(answer)["work"] if title not in ("Waiting for a slot", "queued")]
     assert bars == ["Try 1, failed", "Retry delay", "Try 2, failed", "Try 3, failed", "Retry delay", "Try 4, skipped"]
     drawn = {styles.removesuffix(" critical") for styles in re.findall(r'<rect class="([^"]*)"', answer.text)}
     assert drawn <= set(re.findall(r'<i class="key ([^"]*)"', answer.text))

@@ -17,7 +17,7 @@ from windward.store.schema import attempt, delivery, import_memo, imported_event
 
 _PARTS_OF_A_RUN = (
     *(schema.task_instance, attempt, xcom, schema.wait),
-    *(schema.callback, schema.rendering, schema.task_state),
+    *(schema.callback, schema.rendering, schema.task_state, schema.former_graph),
 )
 
 

@@ -42,6 +42,8 @@ class Bar(NamedTuple):
     free: datetime
     #: When its wait for a slot began.
     ready: datetime
+    #: When it had a slot, and began to wait for a worker and for its file to load.
+    queued: datetime
     start: datetime
     end: datetime
     state: TaskState
@@ -132,7 +134,7 @@ class _Chart:
             if attempt.state is TaskState.UP_FOR_RETRY:
                 state = TaskState.FAILED
             waits = self._waits(task, attempt, previous, delay)
-            yield Bar(*waits, attempt.started_at or end, end, state, attempt.try_number)
+            yield Bar(*waits, attempt.queued_at, attempt.started_at or end, end, state, attempt.try_number)
             if not attempt.ended_at:
                 return
             previous, delay = attempt, self._retry_delay(task, attempt, retries_used)
@@ -141,7 +143,7 @@ class _Chart:
             since, free, ready = self._waits(task, None, previous, delay)
             if task.state is TaskState.NONE:
                 ready = self._now
-            yield Bar(since, free, ready, self._now, self._now, task.state, None)
+            yield Bar(since, free, ready, self._now, self._now, self._now, task.state, None)
 
     def _waits(
         self, task: TaskInstance, attempt: Attempt | None, previous: Attempt | None, delay: timedelta | None
