@@ -92,7 +92,7 @@ def test_it_backfills(windward, client):
 
 def test_it_starts_a_consumer_with_asset_events(windward, client):
     assets = airflow.AssetApi(client)
-    found = assets.get_assets(dag_ids=["report"]).assets
+    found = assets.get_assets(dag_ids=["report"], order_by=["uri"]).assets
 
     events = [assets.create_asset_event(airflow.CreateAssetEventsBody(asset_id=each.id)) for each in found]
     run = windward.wait_for_runs("report")[-1]

@@ -172,6 +172,8 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
     """Return a page of the audit log. With `text`, only entries that have it in their event or in what changed."""
     fields: dict[str, Column] = {name: audit.c[name] for name in ("id", "event", "dag_id", "run_id", "task_id")}
     fields |= {"when": audit.c.at, "owner": audit.c.actor, "extra": audit.c.detail}
+    of_entry = (run.c.dag_id == audit.c.dag_id) & (run.c.run_id == audit.c.run_id)
+    fields["logical_date"] = sa.select(run.c.logical_date).where(of_entry).scalar_subquery()
     query = sa.select(*(audit.c[name] for name in AuditEntry._fields))
     if text:
         sought = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}

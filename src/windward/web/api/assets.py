@@ -1,6 +1,8 @@
 """Assets and their events."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,10 +28,8 @@ from windward.web.visit import Visit
 
 router = routes("Assets")
 
-_ASSETS = Listing(
-    patterns("name", "uri"), among("dag_ids"), order="id name uri", default="uri", created_at="uri", updated_at="uri"
-).from_query()
-_ALIASES = Listing(patterns("name"), order="id name", default="name").from_query()
+_ASSETS = Listing(patterns("name", "uri"), among("dag_ids"), order="id name uri created_at updated_at").from_query()
+_ALIASES = Listing(patterns("name"), order="id name").from_query()
 _SOURCES = ("source_dag_id", "source_task_id", "source_run_id")
 _EVENTS = Listing(
     *map(equal, _SOURCES),
@@ -112,6 +112,7 @@ class Event(BaseModel):
     asset_id: int
     uri: str
     name: str
+    group: str
     extra: dict[str, Any]
     source_task_id: str | None
     source_dag_id: str | None
@@ -132,6 +133,7 @@ class NewEvent(Body):
     asset_id: Key
     extra: dict[str, Any] | None = None
     partition_key: str | None = None
+    access_control: None = None
 
 
 class Queued(BaseModel):
@@ -150,9 +152,14 @@ class QueuedEvents(Counted):
 def get_assets(visit: Visiting, search: Search = _ASSETS, only_active: bool = True) -> Assets:
     """An asset is active while the file of some DAG that names it is there."""
 
-    def fields(each: Declared) -> dict[str, Any]:
-        dag_ids = [*each.consumers, *(dag_id for dag_id, _ in each.uses)]
-        return {"id": number_for(each.asset.uri), "name": each.asset.name, "uri": each.asset.uri, "dag_ids": dag_ids}
+    # The dates take a query for each DAG.
+    needs_dates = any(name.endswith("_at") for name in search.order)
+
+    def fields(declared: Declared) -> dict[str, Any]:
+        asset, naming = declared.asset, [dag_id for dag_id, _ in declared.uses]
+        dag_ids = [*declared.consumers, *naming]
+        dates = _dates(visit, *naming) if needs_dates else {}
+        return {"id": number_for(asset.uri), "name": asset.name, "uri": asset.uri, "dag_ids": dag_ids, **dates}
 
     page = page_of(visit.assets() if only_active else declared_by(visit.dags()), search, fields)
     return Assets(assets=[_asset(visit, each) for each in page.rows], total_entries=page.total)
@@ -186,7 +193,7 @@ def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | 
             return Events(asset_events=[], total_entries=0)
         key = uri_key(uris[asset_id])
     page = listings.events(visit.tx, visit.about_assets(search), key)
-    return Events(asset_events=[_event(visit, *each) for each in page.rows], total_entries=page.total)
+    return Events(asset_events=_events(visit, page.rows), total_entries=page.total)
 
 
 @router.post("/assets/events")
@@ -195,7 +202,7 @@ def create_asset_event(visit: Visiting, body: NewEvent) -> Event:
     """Record that an asset was updated from outside, which can start its consumers."""
     asset = visit.asset(body.asset_id).asset
     key = visit.send(EmitEvent(asset.uri, asset.name, as_json(body.extra or {}), body.partition_key))
-    return _event(visit, *assets.by_id(visit.tx, key)[0])
+    return _events(visit, assets.by_id(visit.tx, key))[0]
 
 
 @router.get("/assets/{asset_id}")
@@ -216,7 +223,7 @@ def materialize_asset(visit: Visiting, asset_id: Key, body: runs.NewRun | None =
 def get_upstream_asset_events(visit: Visiting, dag_id: str, dag_run_id: str) -> Events:
     """The events that made the run."""
     behind = assets.that_triggered(visit.tx, visit.run(dag_id, dag_run_id).id)
-    found = [_event(visit, event, run) for event, run in behind if visit.sees_event(event, run)]
+    found = _events(visit, [(event, run) for event, run in behind if visit.sees_event(event, run)])
     return Events(asset_events=found, total_entries=len(found))
 
 
@@ -292,10 +299,14 @@ def _alias(name: str) -> Alias:
     return Alias(id=number_for(name), name=name)
 
 
+def _dates(visit: Visit, *dag_ids: str) -> dict[str, Any]:
+    """Return the times of the first and the latest version of these DAGs."""
+    times = [version.created_at for dag_id in dag_ids for version in visit.versions(dag_id)] or [visit.now]
+    return {"created_at": min(times), "updated_at": max(times)}
+
+
 def _asset(visit: Visit, found: Declared) -> Asset:
-    def dates(*dag_ids: str) -> dict[str, Any]:
-        times = [each.created_at for dag_id in dag_ids for each in visit.versions(dag_id)] or [visit.now]
-        return {"created_at": min(times), "updated_at": max(times)}
+    dates = partial(_dates, visit)
 
     def tasks(role: str) -> list[TaskUse]:
         return [TaskUse(dag_id=dag_id, task_id=task_id, **dates(dag_id)) for dag_id, task_id in found.tasks(role)]
@@ -323,7 +334,12 @@ def _asset(visit: Visit, found: Declared) -> Asset:
     )
 
 
-def _event(visit: Visit, event: AssetEvent, source: Run | None) -> Event:
+def _events(visit: Visit, events: Sequence[assets.Sourced]) -> list[Event]:
+    groups = {declared.asset.uri: declared.uses[0][1].group for declared in declared_by(visit.dags())}
+    return [_event(visit, event, source, groups.get(event.uri, "asset")) for event, source in events]
+
+
+def _event(visit: Visit, event: AssetEvent, source: Run | None, group: str) -> Event:
     fates = [each for each in assets.fates(visit.tx, event.id) if visit.sees(each[0])]
     made = (stored_runs.named(visit.tx, dag_id, run_id) for dag_id, _, run_id in fates if run_id)
     details = assets.details(visit.tx, event.id)
@@ -332,6 +348,7 @@ def _event(visit: Visit, event: AssetEvent, source: Run | None) -> Event:
         asset_id=number_for(event.uri),
         uri=event.uri,
         name=event.name,
+        group=group,
         extra=shown(visit, event.extra),
         source_task_id=event.task_id,
         source_dag_id=source.dag_id if source else None,

@@ -1,20 +1,28 @@
 """Clearing, marking and deleting many runs or tasks in one request."""
 
-from typing import Literal
+from datetime import UTC
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from windward import timetables
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED, Run
+from windward.model.schedules import CronIntervals, CronTriggers
 from windward.protocol.commands import DeleteRun, Part, Together
+from windward.store import listings
 from windward.store import runs as stored
+from windward.store.search import Is, Search
 from windward.web.api import bulk, repairs, runs
-from windward.web.api.shapes import RUN, Body, Whole, routes
+from windward.web.api.shapes import RUN, Body, WallClock, Whole, routes
 from windward.web.guard import Visiting, needs
 from windward.web.visit import ANY, Visit
 
 router = routes("Clear and mark")
+
+MAX_RUNS = 1000
+_IN_SCHEDULES_ZONE = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
 
 
 class NamedRun(Body):
@@ -34,15 +42,30 @@ class TaskChange(repairs.MarkTasks):
 
 
 class ClearRuns(repairs.ClearRun):
-    dag_runs: list[NamedRun] = Field(min_length=1, max_length=1000)
-    only_new: Literal[False] = False
+    dag_runs: list[RunChange] = Field([], max_length=MAX_RUNS, description="Only their ids count.")
+    partition_key: str | None = None
+    partition_date_start: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
+    partition_date_end: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
+
+    @model_validator(mode="after")
+    def _one_selector(self) -> Self:
+        start, end = self.partition_date_start, self.partition_date_end
+        if [bool(self.dag_runs), self.partition_key is not None, bool(start or end)].count(True) != 1:
+            raise ValueError("give one of: dag_runs; partition_key; partition_date_start or partition_date_end")
+        if start and end and start > end:
+            raise ValueError("partition_date_start is after partition_date_end")
+        return self
 
 
 @router.post("/dags/{dag_id}/clearDagRuns")
 @needs(Right.EDIT)
 def clear_dag_runs(visit: Visiting, dag_id: str, body: ClearRuns) -> repairs.ToClear | runs.DagRuns:
-    """By default it is a preview."""
-    found = [_run(visit, dag_id, each.dag_id, each.dag_run_id) for each in body.dag_runs]
+    """Clear runs by their ids, or by their partitions. By default it is a preview."""
+    if body.dag_runs:
+        named = [_run(visit, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
+        found = list({run.id: run for run in named}.values())
+    else:
+        found = _runs_of_partitions(visit, dag_id, body)
     if body.dry_run:
         return repairs.clearing_preview(visit, found, body)
     visit.send(Together([command for run in found for command in repairs.clearing(visit, run, body)]))
@@ -95,6 +118,23 @@ def bulk_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, body: bul
         return [name for _, (name, _) in found]
 
     return bulk.each_action(visit, body, act)
+
+
+def _runs_of_partitions(visit: Visit, dag_id: str, body: ClearRuns) -> list[Run]:
+    if dag_id == ANY:
+        raise WindwardError("Partitions belong to one DAG. Name it in the path, in place of `~`.")
+    schedule = visit.dag(dag_id, Right.EDIT).spec.timing.schedule
+    zone = timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervals | CronTriggers) else UTC
+    search = Search(order=["partition_date", "run_id"], limit=MAX_RUNS).where("dag_id", Is.EQUAL, dag_id)
+    if body.partition_key is not None:
+        search = search.where("partition_key", Is.EQUAL, body.partition_key)
+    for comparison, bound in ((Is.GTE, body.partition_date_start), (Is.LTE, body.partition_date_end)):
+        if bound:
+            search = search.where("partition_date", comparison, bound.replace(tzinfo=zone).astimezone(UTC))
+    page = listings.runs(visit.tx, search)
+    if page.total > MAX_RUNS:
+        raise WindwardError(f"That is {page.total:,} runs, and a request clears up to {MAX_RUNS:,}. Narrow the dates.")
+    return page.rows
 
 
 def _run(visit: Visit, in_path: str, in_body: str | None, run_id: str, right: Right = Right.EDIT) -> Run:

@@ -25,7 +25,7 @@ router = routes("Connections")
 _FIELDS = set(ConnectionSpec.__struct_fields__) - {"conn_id"}
 _CONNECTIONS = Listing(
     patterns("connection_id"),
-    order="connection_id conn_type description host port",
+    order="connection_id conn_type description host port team_name",
     id="connection_id",
     conn_id="connection_id",
 ).from_query()

@@ -106,6 +106,8 @@ class DagDetails(DagSummary):
     owner_links: dict[str, str]
     active_runs_count: int
     concurrency: int
+    is_favorite: bool = False
+    rerun_with_latest_version: None = None
     latest_dag_version: files.DagVersion | None
 
 

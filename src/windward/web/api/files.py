@@ -28,16 +28,16 @@ _VERSIONS = Listing(
     equal("version_number", Whole),
     equal("bundle_name"),
     equal("bundle_version"),
-    order="version_number bundle_name",
+    order="version_number bundle_name bundle_version",
     id="created_at",
 ).from_query()
 _ERRORS = Listing(
     patterns("filename"),
     equal("filename"),
     equal("bundle_name"),
-    order="timestamp filename bundle_name",
-    id="filename",
-    import_error_id="filename",
+    order="import_error_id timestamp filename bundle_name",
+    id="import_error_id",
+    stacktrace="stack_trace",
 ).from_query()
 _WARNINGS = Listing(
     equal("dag_id"), equal("warning_type"), order="dag_id warning_type message timestamp", default="dag_id"

@@ -31,7 +31,7 @@ router = routes("Runs")
 
 _TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "duration", "updated_at")
 _CONF = [Filter("conf_contains", "conf", Is.LIKE, Pattern)]
-_ORDER = "id state dag_id run_id logical_date run_after start_date end_date updated_at conf duration"
+_ORDER = "id state dag_id run_id logical_date partition_date run_after start_date end_date updated_at conf duration"
 _RUNS = Listing(
     _TIMES,
     _CONF,
@@ -50,7 +50,7 @@ _BATCH = Listing(
     _TIMES,
     _CONF,
     among("dag_ids", field="dag_id"),
-    among("states", RunState, "state"),
+    among("states", RunState | None, "state"),
     order=_ORDER,
     dag_run_id="run_id",
 )

@@ -32,6 +32,12 @@ def _in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+def _without_offset(moment: datetime) -> datetime:
+    return _in_utc(moment.replace(tzinfo=None)).replace(tzinfo=None)
+
+
+#: A date and a time of day, whose offset is dropped.
+WallClock = Annotated[datetime, AfterValidator(_without_offset)]
 #: A time with no offset is in UTC.
 Moment = Annotated[datetime, AfterValidator(_in_utc)]
 Whole = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -72,6 +78,7 @@ class Paged(BaseModel):
     """By offset, with a total; or by cursor, with none."""
 
     total_entries: int | None
+    total_entries_limit: None = None
     next_cursor: str | None = None
     previous_cursor: str | None = None
 

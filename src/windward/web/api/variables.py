@@ -21,7 +21,9 @@ from windward.web.visit import Visit
 
 router = routes("Variables")
 
-_VARIABLES = Listing(patterns(variable_key="key"), order="key description", id="key").from_query()
+_VARIABLES = Listing(
+    patterns(variable_key="key"), order="key description", id="key", is_encrypted="key", team_name="key"
+).from_query()
 
 
 class Variable(BaseModel):
