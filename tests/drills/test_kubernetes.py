@@ -20,7 +20,7 @@ from windward.executors.kubernetes.view import View
 from windward.model.errors import WindwardError
 from windward.model.reasons import Why
 from windward.settings import load_settings
-from windward.store import runs
+from windward.store import runs, schema
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("kubernetes")]
 
@@ -67,7 +67,7 @@ with DAG("일별_매출"):
 
     back(there(here()))
 
-for name in ("evicted", "forgotten", "cleared", "outage", "quota", "silent"):
+for name in ("evicted", "forgotten", "cleared", "outage", "quota", "silent", "copied"):
     one(name)
 one("greedy", retries=1)
 one("unschedulable", {"nodeSelector": {"disk": "tape"}})
@@ -332,6 +332,22 @@ def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(clu
             wait_for_no_pods(windward, cluster, dag_id)
         assert [len(kubelet.made_for(each)) for each in ("adopted", "pending")] == [1, 1]
         assert [len(cluster.pods(dag_id=each)) for each in ("foreign", "newer")] == [1, 1]
+
+
+def test_a_copy_of_the_database_leaves_the_originals_pods_alone(windward, admin, cluster, kubelet, tmp_path):
+    trigger(admin, "copied")
+    pod_at_gate(windward, "copied")
+    labels = kubelet.made_for("copied")[0]["metadata"]["labels"]
+    with Instance(tmp_path, **cluster.settings(tmp_path), WINDWARD__DATABASE__SQL_ALCHEMY_CONN="") as copy:
+        with copy.store.write() as tx:
+            tx.execute(schema.owner.update().values(installation=labels["windward/installation"], epoch=99))
+        copy.start()
+        # Orphans get the same time to end, so by when this one is removed, the original's pod would have been too.
+        cluster.do("POST", PODS, bare_pod("later", labels["windward/installation"], epoch=0))
+        wait_for_no_pods(copy, cluster, "later")
+
+    assert outcome(windward, "copied") == [("success", None)]
+    assert len(kubelet.made_for("copied")) == 1
 
 
 def test_a_success_stands_and_frees_its_slot_though_its_node_never_reports_the_pods_end(windward, admin, kubelet):

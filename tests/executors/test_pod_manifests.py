@@ -82,7 +82,7 @@ def test_with_only_an_image_a_pod_gets_its_launch_its_token_and_the_servers_url(
         ],
     }
     ids = {"dag_id": "일별_매출", "task_id": "load", "run_id": OFFER.run_id, "try_number": "2", "map_index": "3"}
-    assert pod["metadata"]["annotations"] == ids | {"windward/epoch": "7"}
+    assert pod["metadata"]["annotations"] == ids | {"windward/epoch": "7", "windward/base-url": "http://127.0.0.1:8080"}
 
 
 def test_an_override_adds_to_lists_and_labels_and_replaces_the_rest(settings_with):

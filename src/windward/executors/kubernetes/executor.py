@@ -191,10 +191,19 @@ class KubernetesExecutor:
         if pod.is_idle and not is_unwanted:
             return
         self._spare[name] = until
-        is_due = pod.is_idle or pod.is_dead or time.monotonic() >= until
+        is_due = pod.is_idle or pod.is_dead or self._has_overstayed(pod, until)
         if is_due and self._group and name not in self._deleting:
             self._deleting.add(name)
             self._group.create_task(self._delete(name))
+
+    def _has_overstayed(self, pod: Sighting, until: float) -> bool:
+        """Return whether to delete a pod that has no launch here and has not ended."""
+        if pod.base_url in (None, self._settings.base_url):
+            return time.monotonic() >= until
+        # A copy of a database has the same installation id, so this pod may have its launch in the other.
+        # If it has none there, it ends by itself once it runs, and any server gives up on it at the pending timeout.
+        timeout = self._options.worker_pods_pending_timeout
+        return pod.stage is not Stage.RUNNING and time.monotonic() >= until + timeout
 
     async def _delete(self, name: str) -> None:
         try:

@@ -15,6 +15,7 @@ from windward.protocol.workers import Offer
 from windward.settings import Settings
 
 INSTALLATION_LABEL, EPOCH_ANNOTATION = "windward/installation", "windward/epoch"
+BASE_URL_ANNOTATION = "windward/base-url"
 URL_VARIABLE = "WINDWARD__API__BASE_URL"
 _MAX_NAME = 63
 
@@ -63,6 +64,7 @@ def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> 
         args=["windward", "kubernetes", "run-task", offer.id], env=[{"name": TOKEN_VARIABLE, "value": offer.token}]
     )
     launch["metadata"] = _marks(offer, installation, epoch)
+    launch["metadata"]["annotations"][BASE_URL_ANNOTATION] = settings.base_url
     pod = defaults
     for part in (template, _part(**_image(settings)), override, launch):
         pod = _merged(pod, part)

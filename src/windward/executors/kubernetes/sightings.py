@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from windward.executors.kubernetes.manifests import EPOCH_ANNOTATION
+from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION
 from windward.protocol.pods import BASE, Manifest
 
 _MAX_WORDS = 500
@@ -36,6 +36,8 @@ class Sighting:
     #: None of its containers runs or will run, as far as the cluster knows.
     is_idle: bool
     is_terminating: bool
+    #: The `[api] base_url` of the server that made it. None if the pod does not say.
+    base_url: str | None
 
 
 def sighting_of(pod: Manifest) -> Sighting:
@@ -44,7 +46,8 @@ def sighting_of(pod: Manifest) -> Sighting:
     ended = states.get(BASE, {}).get("terminated") or {}
     is_over = status.get("phase") in ("Succeeded", "Failed")
     stage, words = _stage(pod, status, states.get(BASE, {}))
-    epoch = (metadata.get("annotations") or {}).get(EPOCH_ANNOTATION, "")
+    annotations = metadata.get("annotations") or {}
+    epoch = annotations.get(EPOCH_ANNOTATION, "")
     return Sighting(
         name=metadata["name"],
         epoch=int(epoch) if epoch.isdecimal() else 0,
@@ -54,6 +57,7 @@ def sighting_of(pod: Manifest) -> Sighting:
         or (is_over and status.get("reason") == "Evicted"),
         is_idle=is_over or (bool(ended) and all("terminated" in each for each in states.values())),
         is_terminating="deletionTimestamp" in metadata,
+        base_url=annotations.get(BASE_URL_ANNOTATION),
     )
 
 
