@@ -14,14 +14,19 @@ FROM python:${PYTHON}-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10000 --user-group --create-home --home-dir /var/lib/windward windward \
+    && groupadd --gid 10000 windward \
+    && useradd --uid 10000 --gid 0 --groups windward --no-create-home --home-dir /var/lib/windward windward \
+    && install -d -o 10000 -g 0 -m 0770 /var/lib/windward \
     && mkdir -p /opt/windward/dags
 COPY --from=build /opt/windward/venv /opt/windward/venv
+# Any UID in group 0 can run it. One that is not in /etc/passwd gets its home and its name from here.
 ENV PATH=/opt/windward/venv/bin:$PATH \
     PYTHONUNBUFFERED=1 \
+    HOME=/var/lib/windward \
+    USER=windward \
     WINDWARD_HOME=/var/lib/windward/home
 # By number, so that Kubernetes can tell that it is not root.
-USER 10000:10000
+USER 10000
 WORKDIR /var/lib/windward
 EXPOSE 8080
 # It reaps what tasks leave behind. A task's pod gives its whole command as arguments, so this must run any.

@@ -17,7 +17,6 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
-        fsGroup: 10000
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

@@ -1,14 +1,19 @@
 """Windward as it is installed outside the checkout. These need the package index."""
 
 import functools
+import html
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import tomllib
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from callers import Caller, enrol
 from instance import ROOT, Instance, clean_environment
 from servers import find_program, give_up
 from uv import find_uv_bin
@@ -29,6 +34,44 @@ EXAMPLES = [
     "xcom_tour",
 ]
 PINNED = ("--constraint", ROOT / "constraints.txt")
+#: With these, uv installs the lowest version that pyproject.toml allows of each library that it names.
+LOWEST = ("--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml")
+EXTRAS = [f"--extra={name}" for name in ("celery", "kubernetes", "mysql", "postgres")]
+#: The tests that lean most on libraries, to be run on their lowest versions.
+ON_THE_LOWEST = [
+    "tests/drills/test_celery.py::test_a_worker_needs_only_the_broker_and_the_server",
+    "tests/drills/test_kubernetes.py::test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent",
+    "tests/executors/test_remote.py",
+    "tests/operators/test_http.py",
+    "tests/store/test_queries.py",
+    "tests/timetables/test_words.py",
+    "tests/web/test_logins.py::test_clients_behind_trusted_proxies_do_not_lock_each_other_out",
+]
+
+#: Modules that need an extra, pytest or a provider, or that run when they are imported.
+NOT_ON_A_PLAIN_INSTALL = (
+    r"windward\.(executors\.(celery|kubernetes|remote|worker)|store\.backends\.(mysql|postgres)"
+    r"|store\.migrations\.env|testing\.plugin|operators\.removed|_shim|__main__)"
+)
+IMPORT_ALL = f"""
+import importlib, pkgutil, re, windward
+for module in pkgutil.walk_packages(windward.__path__, "windward."):
+    if not re.match({NOT_ON_A_PLAIN_INSTALL!r}, module.name):
+        importlib.import_module(module.name)
+"""
+FORMATS = {"date-time": "2024-05-06T09:00:00Z", "duration": "PT5M", "uri": "s3://bucket/key"}
+FORMATS_DAG = f"""
+from airflow.sdk import DAG, Param, task
+
+with DAG("formats", params={{name: Param(text, type="string", format=name) for name, text in {FORMATS}.items()}}):
+    task(lambda: list(range(50_000)), task_id="count")()
+"""
+WHOAMI_DAG = """
+import getpass
+
+with DAG("whoami", schedule="@once", start_date=datetime(2024, 1, 1), is_paused_upon_creation=False):
+    task(lambda: Path("~/.cache", getpass.getuser()).expanduser().mkdir(parents=True), task_id="write")()
+"""
 
 TYPED = """
 from airflow import DAG
@@ -80,14 +123,21 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def install(wheel, tmp_path_factory):
-    """Gives the one environment that has the wheel on that version of Python, or else what pip makes of a git URL."""
+    """Give the one environment of a kind, none of which has any extra.
+
+    It has the wheel on a version of Python, the wheel with the `lowest` libraries, or what pip makes of a `git_url`.
+    """
 
     @functools.cache
     def environment(kind):
         root = tmp_path_factory.mktemp("installed")
-        call(find_uv_bin(), "venv", "--python", interpreter(kind) if kind in PYTHONS else sys.executable, root / "venv")
+        python = sys.executable if kind == "git_url" else interpreter(PYTHONS[0] if kind == "lowest" else kind)
+        call(find_uv_bin(), "venv", "--python", python, root / "venv")
         into = ("--python", root / "venv/bin/python")
-        call(find_uv_bin(), "pip", "install", *into, *PINNED, wheel, *["pip"] * (kind == "git_url"))
+        if kind == "lowest":
+            call(find_uv_bin(), "pip", "install", *into, *LOWEST, wheel)
+        else:
+            call(find_uv_bin(), "pip", "install", *into, *PINNED, wheel, *["pip"] * (kind == "git_url"))
         if kind == "git_url":  # The dependencies stay, since pip would spend half a minute on them.
             call(find_uv_bin(), "pip", "uninstall", *into, "windward")
             source = repository_in(root / "source")
@@ -123,7 +173,7 @@ def test_the_readmes_commands_work(windward):
     assert "readings" in windward.run("tasks", "logs", "weather_etl", "load").stdout
 
 
-@pytest.mark.parametrize("venv", PYTHONS, indirect=True)
+@pytest.mark.parametrize("venv", [*PYTHONS, "lowest"], indirect=True)
 def test_the_wheel_runs_the_examples_and_warns_of_nothing(windward):
     windward.start()
     states = {dag_id: windward.wait_for_runs(dag_id)[0].state for dag_id in EXAMPLES}
@@ -134,6 +184,90 @@ def test_the_wheel_runs_the_examples_and_warns_of_nothing(windward):
     logs = [path.read_text("utf-8") for path in windward.home.glob("logs/**/*") if path.is_file()]
     assert logs
     assert re.findall(r".*(?:\wWarning|Traceback|Exception ignored).*", "\n".join([windward.output, *logs])) == []
+
+
+def crawl(caller):
+    """Open one page of each kind that links lead to, and return how many there were."""
+    queue, seen = ["/", "/admin"], set()
+    for path in queue:
+        response = caller.session.get(caller.base + path)
+        assert response.status_code == 200, path
+        for link in map(html.unescape, re.findall(r'href="(/[^"#]*)', response.text)):
+            kind = (urlsplit(link).path, *re.findall(r"(?:task|tab)=\w+", link))
+            if kind not in seen and ("/dags/formats/" in link or "/dags/" not in link):
+                seen.add(kind)
+                queue.append(link)
+    return len(queue)
+
+
+@pytest.mark.parametrize("venv", [PYTHONS[-1], "lowest"], indirect=True)
+def test_a_plain_install_checks_params_and_serves_every_page_and_list(windward, venv):
+    """The development environment has libraries that users lack, and so can hide a missing dependency."""
+    windward.run("-c", IMPORT_ALL, command=[venv / "bin/python"])
+    windward.write("formats.py", FORMATS_DAG)
+    windward.environment |= {"WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True", "WINDWARD__API__EXPOSE_CONFIG": "1"}
+    windward.start().wait(lambda: windward.dag("formats") and windward.dag("orders_report"))
+    admin = Caller(windward, enrol(windward, "root", "Admin"))
+
+    for name in FORMATS:
+        assert name in admin.post("dags/formats/dagRuns", {"conf": {name: "any text"}}, status=400)["detail"]
+    admin.patch("dags/formats", {"is_paused": False})
+    admin.post("dags/formats/dagRuns", {"conf": FORMATS})
+    assert windward.wait_for_runs("formats")[0].state == "success"
+
+    assert crawl(admin) > 30
+    for path, methods in admin.get("/openapi.json")["paths"].items():
+        if "get" in methods and "{" not in path:
+            assert admin.send("GET", path).status_code == 200, path
+    assert admin.get("dags/~/dagRuns", state=["success", "failed"], run_type="manual")["total_entries"] == 1
+    assert "formats" in admin.send("GET", "/metrics").text
+    windward.run("db", "backup", windward.root / "backup")
+    assert not re.search("Traceback|Warning", windward.output), windward.output
+
+
+def test_the_extras_work_on_the_lowest_allowed_versions(wheel, tmp_path):
+    call(find_uv_bin(), "venv", "--python", interpreter(PYTHONS[0]), tmp_path / "venv")
+    into = ("--python", tmp_path / "venv/bin/python")
+    call(find_uv_bin(), "pip", "install", *into, *LOWEST, *EXTRAS, wheel)
+    frozen = call(find_uv_bin(), "pip", "freeze", *into).splitlines()
+    (tmp_path / "lowest.txt").write_text("\n".join(line for line in frozen if "==" in line))
+    for_tests = ("pytest", "pytest-xdist", "hypothesis")
+    call(find_uv_bin(), "pip", "install", *into, "--constraint", tmp_path / "lowest.txt", *for_tests)
+
+    options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests")
+    assert " passed" in call(into[1], "-m", "pytest", *options, *ON_THE_LOWEST, cwd=ROOT)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert next(line for line in project["dependencies"] if line.startswith("fastapi")).replace(">=", "==") in frozen
+
+
+def test_the_dependencies_resolve_beside_airflow_3(tmp_path):
+    (tmp_path / "airflow.txt").write_text("apache-airflow==3.3.2")
+    sources = (ROOT / "pyproject.toml", tmp_path / "airflow.txt")
+
+    assert "apache-airflow==3.3.2" in call(
+        find_uv_bin(), "pip", "compile", "--python", sys.executable, *EXTRAS, *sources
+    )
+
+
+def test_the_images_setup_serves_any_uid_in_group_0(wheel):
+    """There is no container engine, so this makes the Dockerfile's folder and sets its variables itself."""
+    if os.geteuid() != 0 or not os.path.exists("/usr/bin/python3"):
+        give_up("This needs root, and a /usr/bin/python3 that other users can run.")
+    with tempfile.TemporaryDirectory(prefix="windward-") as name:
+        root = Path(name)
+        root.chmod(0o755)
+        dockerfile = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "")
+        dockerfile = re.sub(r"/(var/lib|opt)/windward", rf"{root}\g<0>", dockerfile).replace("$PATH", os.defpath)
+        variables = dict(word.split("=") for word in re.search(r"^ENV (.*)", dockerfile, re.M)[1].split())
+        call(*re.search(r"install -d [^&]*", dockerfile)[0].split())
+        call(find_uv_bin(), "venv", "--python", "/usr/bin/python3", root / "opt/windward/venv")
+        call(find_uv_bin(), "pip", "install", "--python", root / "opt/windward/venv/bin/python", *PINNED, wheel)
+        as_stranger = ["setpriv", "--reuid=1000650000", "--regid=0", "--clear-groups", "env", "-i"]
+        command = [*as_stranger, *(f"{key}={value}" for key, value in variables.items()), "windward"]
+
+        with Instance(root, command=command) as windward:
+            windward.write_dag("whoami.py", WHOAMI_DAG)
+            windward.start(verb="server").wait_for_output(r"success +whoami")
 
 
 @pytest.mark.parametrize("venv", [*PYTHONS, "git_url"], indirect=True)
