@@ -1,13 +1,15 @@
+import json
 import pickle
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from databases import MYSQL, POSTGRES
 
 from windward.engine import planning
 from windward.model.errors import WindwardError
 from windward.protocol.commands import DeleteRun, SetNote, SetPaused
-from windward.protocol.requests import SetVariable
-from windward.store import assets, code, vault
+from windward.protocol.requests import Kept, OfAsset, OfTask, SetVariable
+from windward.store import assets, code, state_stores, vault
 
 
 def variable(move, key):
@@ -35,6 +37,40 @@ def test_what_both_sides_changed_is_named_and_kept_until_one_is_preferred(move):
     assert move.run(prefer="airflow").conflicts == []
     assert (variable(move, "closed_from"), move.windward.runs("slow")[0].state) == ("2024-01-03", "success")
     assert (variable(move, "retry_seconds"), move.windward.runs("showcase")) == ("7", [])
+
+
+@pytest.mark.parametrize(
+    "name", ["3.3.2-sqlite", *(pytest.param(f"3.3.2-{kind.values[0]}", marks=kind.marks) for kind in (POSTGRES, MYSQL))]
+)
+def test_state_stores_come_over_and_follow_airflow(move, name):
+    move = move(name, files=False)
+    sql, key = move.airflow.sql, '"key"' if move.airflow.kind == "postgres" else "`key`"
+    [(asset_id, uri), *_] = sql("SELECT id, uri FROM asset ORDER BY id")
+    for name, value in [("watermark", '{"day": "\uc6d4"}'), ("pages", "7"), ("old", "1")]:
+        values = f"{asset_id}, '{name}', '{value}', '2024-01-02 00:00:00'"
+        sql(f"INSERT INTO asset_state_store (asset_id, {key}, value, updated_at) VALUES ({values})")
+    for run_id in ("long", "cleaned away"):
+        columns = f"dag_id, run_id, task_id, map_index, {key}, value, updated_at"
+        values = f"""'slow', '{run_id}', 'work', -1, 'job', '"job-1"', '2024-01-02 00:00:00'"""
+        sql(f"INSERT INTO task_state_store ({columns}) VALUES ({values})")
+
+    def stored(scope, name):
+        kept = move.windward.query(lambda tx: state_stores.get(tx, state_stores.holder_of(tx, scope), name))
+        return kept and json.loads(kept.value)
+
+    asset, task = OfAsset(uri), OfTask("slow", "long", "work", -1)
+    assert move.run().counts["state store values"].new == 4
+    assert (stored(asset, "watermark"), stored(task, "job")) == ({"day": "월"}, "job-1")
+
+    sql(f"UPDATE asset_state_store SET value = '8' WHERE {key} <> 'old'")
+    sql(f"DELETE FROM asset_state_store WHERE {key} = 'old'")
+    sql("UPDATE dag_run SET state = 'failed' WHERE run_id = 'long'")
+    with move.windward.store.write() as tx:
+        state_stores.put(tx, asset, "pages", Kept(b"9"), day(3), None)
+
+    assert move.run().conflicts == [f"State 'pages' of asset {uri!r}"]
+    assert [stored(asset, name) for name in ("watermark", "pages", "old")] == [8, 9, None]
+    assert stored(task, "job") == "job-1"
 
 
 def test_preferring_windward_settles_a_conflict_for_good(move):

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from instance import Instance
 from servers import Bucket
 
 from windward.logs import airflow
@@ -61,11 +62,30 @@ def test_tagged_json_becomes_the_same_value(theirs, ours, length):
     assert (values.decode(found.value), found.length, found.is_whole) == (ours, length, True)
 
 
-@pytest.mark.parametrize("theirs", [typed("unusual_prefix_1_shop.Order", {"id": 1}), typed("datetime.date", "soon")])
+@pytest.mark.parametrize("theirs", [typed("kubernetes.client.V1Pod", {"id": 1}), typed("datetime.date", "soon")])
 def test_what_cannot_be_rebuilt_stays_json(theirs):
     found = tagged.translated(theirs)
 
     assert (values.decode(found.value), found.is_whole) == (theirs, False)
+
+
+def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_path):
+    body = """
+        from dataclasses import dataclass
+        from windward.protocol import values
+
+        @dataclass
+        class Order:
+            id: int
+
+        with DAG("shop"):
+            task(lambda: note("got", values.decode(os.environ["STORED"].encode()) == Order(1)), task_id="read")()
+        """
+    found = tagged.translated(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
+    with Instance(tmp_path, STORED=found.value.decode()) as windward:
+        windward.run("dags", "test", windward.write_dag("my-가게.py", body))
+
+        assert (windward.notes("got"), found.is_whole) == (["True"], True)
 
 
 def test_a_stored_name_calls_no_function():

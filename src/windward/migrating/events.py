@@ -22,7 +22,7 @@ MAX_QUEUED = 1000
 class Events:
     def __init__(self, job: Job, survey: Survey) -> None:
         self._job, self._step, self._survey = job, job.step, survey
-        self._assets = {key: _spec(row) for key, row in job.source.assets().items()}
+        self._assets = {key: spec_of(row) for key, row in job.source.assets().items()}
         self._queue = job.source.queue()
         #: By asset and consumer: the events that may be waiting, oldest first.
         self._waiting: dict[int, dict[str, deque[Row]]] = defaultdict(dict)
@@ -144,7 +144,7 @@ class Events:
         return [key for key in event.keys if key in wanted]
 
 
-def _spec(row: Row) -> AssetSpec:
+def spec_of(row: Row) -> AssetSpec:
     """Spelled as a DAG file's asset is here, which Airflow did differently from version to version."""
     with contextlib.suppress(ValueError):
         uri = normalized(row.uri)

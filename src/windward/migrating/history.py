@@ -84,6 +84,7 @@ class History:
         for key in batch.keys() - taken.keys():
             self._count(batch[key], "unchanged")
         imports.empty(step.flushed(), replaced)
+        job.replaced.update(replaced)
         xcoms.take(job, taken)
         for key, each in taken.items():
             tasks.explain(each.run, graphs.named(step.tx, each.run.graph), each.tasks)

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward.engine.turn import Turn
-from windward.migrating import loading, schedules, snapshots, vault
+from windward.migrating import loading, schedules, snapshots, state_stores, vault
 from windward.migrating import settings as their_settings
 from windward.migrating.airflow_home import AirflowHome
 from windward.migrating.events import Events
@@ -98,8 +98,7 @@ def _bring_over(job: Job, file: SettingsFile, scratch: Path) -> None:
     History(job, survey).take_all()
     Events(job, survey).take_all()
     schedules.settle_all(job, survey, airflow_is_alive=bool(alive))
-    if job.source.version >= (3, 3):
-        job.report.skip("values in state stores", sum(map(job.source.count, ("task_state_store", "asset_state_store"))))
+    state_stores.take_all(job)
     memo.database = job.source.place
     imports.put_memo(step.flushed(), msgspec.json.encode(memo), awaits_cut_over=awaits)
 

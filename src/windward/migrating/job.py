@@ -70,6 +70,8 @@ class Job:
     on_progress: OnProgress
     #: Runs that the cut-over must not start, since it is not known what Airflow has done of them.
     in_doubt: set[int] = field(default_factory=set)
+    #: Runs that this import has emptied, and filled again from Airflow.
+    replaced: set[int] = field(default_factory=set)
 
     @property
     def is_same_source(self) -> bool:

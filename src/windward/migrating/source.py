@@ -136,6 +136,13 @@ class Source:
         name = self._column("asset", "name" if self.dialect == 3 else "uri").label("name")
         return {row.id: row for row in self._all(self._select("asset", "id", "uri").add_columns(name))}
 
+    def asset_states(self) -> list[Row]:
+        query = self._select("asset_state_store", "asset_id", "key", "value", "updated_at")
+        return self._all(query.add_columns(sa.null().label("expires_at")))
+
+    def task_states(self) -> list[Row]:
+        return self._all(self._select("task_state_store", *_TASK, "key", "value", "updated_at", "expires_at"))
+
     def event_pages(self) -> Iterator[list[Row]]:
         query = self._select("asset_event", "id", "asset_id", "extra", "timestamp", "partition_key", *_ORIGIN)
         return self._pages(query, self._column("asset_event", "id"))

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import math
+import re
 import zoneinfo
 from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
@@ -16,8 +17,8 @@ import pendulum
 from windward.migrating.cells import UnreadableError
 from windward.protocol import values
 
-#: Airflow's name for the module of a DAG file, which means nothing here.
-_IN_A_DAG_FILE = "unusual_prefix_"
+#: Airflow's name for a class in a DAG file.
+_IN_A_DAG_FILE = re.compile(r"unusual_prefix_[0-9a-f]+_(?P<file>[^.]*)\.(?P<kind>.+)")
 _SHORT_NAMES = {
     **{name: f"builtins.{name}" for name in ("tuple", "set", "frozenset", "dict")},
     **{name: f"datetime.{name}" for name in ("datetime", "timedelta")},
@@ -76,7 +77,10 @@ def _object(name: str, data: Any, version: object, strangers: list[str]) -> Any:
         return _ours(data, strangers)
     if module.startswith("pandas") and kind == "DataFrame":
         return _tagged("dataframe", base64.b64encode(bytes.fromhex(data)).decode())
-    if module and isinstance(data, dict) and not module.startswith((_IN_A_DAG_FILE, "builtins", "kubernetes.")):
+    if module and isinstance(data, dict) and not module.startswith(("builtins", "kubernetes.")):
+        if found := _IN_A_DAG_FILE.fullmatch(name):
+            # A reader finds a DAG file's module by the file's name, so the digest of its path can be any.
+            module, kind = f"windward_dag_{0:012}_{re.sub('[^A-Za-z0-9]', '_', found['file'])}", found["kind"]
         return _tagged(values.ANY_WAY, [f"{module}:{kind}", _ours(data, strangers), version])
     raise LookupError(name)
 

@@ -8,6 +8,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from windward.migrating import cells
 from windward.migrating.job import Agreed, Job, fingerprint
+from windward.migrating.merge import merge
 from windward.migrating.source import Row
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
@@ -64,26 +65,16 @@ def _merge(
     deletion: Callable[[str], Change],
 ) -> None:
     """A row's first column is its name."""
-    agreed, count = job.memo.agreed.setdefault(kind, {}), job.report.count(f"{kind}s")
-    theirs: dict[str, Row | None] = dict.fromkeys(agreed.keys() - {DEFAULT_POOL} if job.is_same_source else ())
-    theirs |= {row[0]: row for row in rows}
-    for name in agreed.keys() - theirs.keys():
-        del agreed[name]
-    for name, row in theirs.items():
-        with job.reading(what := f"{kind[0].upper()}{kind[1:]} {name!r}"):
-            change = read(row) if row else None
-            now, before = Agreed(fingerprint(change), fingerprint(here(name))), agreed.get(name, Agreed())
-            if now.theirs in (now.ours, before.theirs):
-                agreed[name] = now if now.theirs == now.ours else before
-                count.unchanged += change is not None
-            elif (winner := "airflow" if now.ours == before.ours else job.settle(what)) == "airflow":
-                _apply(job, change or deletion(name))
-                agreed[name] = Agreed(now.theirs, now.theirs)
-                count.removed += not change
-                count.new += not now.ours
-                count.changed += bool(change and now.ours)
-            elif winner:
-                agreed[name] = Agreed(now.theirs, before.ours)
+    merge(
+        job,
+        kind,
+        {row[0]: row for row in rows},
+        read,
+        here,
+        lambda name, change: _apply(job, change or deletion(name)),
+        lambda name: f"{kind[0].upper()}{kind[1:]} {name!r}",
+        frozenset({DEFAULT_POOL}),
+    )
 
 
 def _apply(job: Job, change: Change) -> None:
