@@ -9,9 +9,11 @@ from instance import Instance
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
+from windward.model.records import SealedText
 from windward.protocol.commands import SetConnection, SetMany
 from windward.protocol.requests import SetVariable
 from windward.secrets import files
+from windward.store import vault
 
 CONNECTION = ConnectionSpec(
     conn_id="창고", conn_type="postgres", host="db", login="me", password="p@ss 비밀=#", schema="shop", port=5432,
@@ -84,6 +86,18 @@ def test_an_env_file_has_a_uri_where_that_loses_nothing_and_says_what_a_forced_o
 def test_an_id_that_an_env_file_cannot_hold_is_refused(conn_id):
     with pytest.raises(WindwardError, match="cannot hold the id"):
         files.connections_text([ConnectionSpec(conn_id=conn_id)], "env")
+
+
+def test_a_description_that_held_a_secret_is_exported_only_with_the_secrets(windward, tmp_path):
+    description = SealedText("was plum-tree-71")
+    description.secrets = ["plum-tree-71"]
+    with windward.store.write() as tx:
+        vault.set_variable(tx, windward.store.cipher, "city", "서울", description)
+
+    windward.run("variables", "export", tmp_path / "v.yaml")
+
+    assert files.read_variables(tmp_path / "v.yaml") == {"city": ("서울", "was plum-tree-71")}
+    assert windward.run("variables", "export", "-", "--without-secrets").stdout == "{}\n"
 
 
 def test_an_export_without_secrets_lists_what_it_left_out(windward):

@@ -107,9 +107,9 @@ def changed_by_export(connections: Iterable[ConnectionSpec], form: str, *, as_ur
 def mapping_text(entries: dict[str, Any], form: str) -> str:
     if form != "yaml":
         return json.dumps(entries, indent=2, ensure_ascii=False) + "\n"
-    # PyYAML reads these line breaks back as others, unless it has escaped them.
-    is_readable = not _UNUSUAL_BREAK.search(json.dumps(entries, ensure_ascii=False))
-    return yaml.safe_dump(entries, allow_unicode=is_readable, sort_keys=False)
+    # By way of JSON, since PyYAML refuses subclasses of str. It changes unusual line breaks, unless it escapes them.
+    text = json.dumps(entries, ensure_ascii=False)
+    return yaml.safe_dump(json.loads(text), allow_unicode=not _UNUSUAL_BREAK.search(text), sort_keys=False)
 
 
 def _fields(connection: ConnectionSpec) -> dict[str, Any]:

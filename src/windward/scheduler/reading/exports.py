@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec, extra_of
 from windward.model.errors import WindwardError
+from windward.model.records import secrets_held
 from windward.protocol.commands import SetConnection
 from windward.secrets.files import StoredVariable
 from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
@@ -45,6 +46,7 @@ def variables_without_secrets(
         if (
             row is None
             or row.secrets
+            or secrets_held(description)
             or (row.text and has_sensitive_name(key, more_names))
             or any(secrets_of_variable(key, row.text, more_names))
             or any(masker.mask(text) != text for text in (row.text, description or ""))
