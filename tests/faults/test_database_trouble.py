@@ -227,6 +227,7 @@ def test_a_row_that_cannot_be_read_is_reported_and_set_aside_and_harms_only_its_
 
         execute(windward, f"UPDATE attempt SET state = 'dancing' WHERE run = {keys['sound']}")
         tries = "dags/waiting/dagRuns/sound/taskInstances/work/tries"
-        assert "set_aside. Try again" in admin.get(tries, status=503)["detail"]
+        assert "windward db repair" in admin.get(tries, status=503)["detail"]
+        assert "Replaced 1 value" in windward.run("db", "repair", "--yes").stdout
         assert admin.get(tries)["total_entries"] == 1
         assert admin.get("dags/waiting/dagRuns/sound")["state"] == "success"

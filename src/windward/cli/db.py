@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -7,18 +7,18 @@ from windward.cli import home, options, output, previews, transfers
 from windward.logs.files import remove_logs
 from windward.logs.sources import read_log
 from windward.model.errors import NotFoundError, WindwardError
-from windward.protocol.commands import Prune, RotateKey
-from windward.scheduler import lease
+from windward.protocol.commands import Prune, RepairRows, RotateKey
+from windward.scheduler import client, lease
 from windward.scheduler.reading import wording
 from windward.secrets.cipher import KEY_FILE, read_keys
 from windward.secrets.masking import without_url_password
 from windward.settings import Settings, load_settings
-from windward.store import backup, copying, history, logs, restore, whereabouts
+from windward.store import audit, backup, copying, history, logs, ownership, restore, salvage, whereabouts
 from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
 from windward.store.database import Store
 from windward.store.log_reading import Log
 
-command = options.Verbs("db", help="Back up, restore, copy, clean and upgrade the database.")
+command = options.Verbs("db", help="Back up, restore, copy, clean, repair and upgrade the database.")
 
 
 @command.command()
@@ -154,6 +154,38 @@ def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) 
             deleted += batch.runs
         here.sweep()
     print(f"Deleted {wording.counted(deleted, 'run')}.")
+
+
+@command.command()
+@options.dry_run
+@options.yes
+def repair(dry_run: bool, yes: bool) -> None:
+    """List the stored values that cannot be read, and replace them. An unfinished run that has one fails."""
+    with home.opened() as here:
+        with here.read() as tx:
+            places = salvage.find(tx)
+        if not places:
+            print("Every stored value can be read.")
+            return
+        for place in places:
+            print(output.safe(salvage.describe(place)))
+        if dry_run:
+            return
+        damaged = wording.counted(len(places), "damaged value")
+        previews.confirm("replace", f"{damaged}, which fails any unfinished run that has one", yes=yes)
+        count = _set_aside(here, places)
+    print(f"Replaced {wording.counted(count, 'value')}. The table set_aside has the rows as they were.")
+
+
+def _set_aside(here: home.Home, places: list[salvage.Place]) -> int:
+    with lease.try_lease(here.store, here.settings) as held:
+        if held:  # Not as other commands are applied, since that begins by reading rows that may be damaged.
+            with here.store.long_write() as tx:
+                ownership.take_over(tx, None, here.settings.scheduler.lease_timeout)
+                count = salvage.set_aside(tx, places)
+                audit.record(tx, datetime.now(UTC), client.local_user(), "repair_rows")
+            return count
+    return here.send(RepairRows([(str(column.table.name), str(column.name), key) for column, key in places]))
 
 
 @command.command("logs")

@@ -247,6 +247,14 @@ class RotateKey(Question[None], frozen=True):
     """Encrypt everything anew, under a new key."""
 
 
+class RepairRows(Question[int], frozen=True):
+    """Set aside stored values that cannot be read. Each place is a table, a column and a primary key."""
+
+    answer = int
+
+    places: list[tuple[str, str, tuple[int | str, ...]]]
+
+
 #: What can share a transaction with other commands.
 Part = (
     Trigger
@@ -276,6 +284,6 @@ class Together(Question[list[Reply]], frozen=True):
     commands: Sequence[Part]
 
 
-Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey
+Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey | RepairRows
 #: What a task may ask the scheduler to change.
 Write = SetVariable | PushXCom | ClaimScratch | SetState | Observe | EmitEvent | Trigger | Clear | Mark | MarkRuns

@@ -22,7 +22,7 @@ from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
 from windward.settings import Settings
 from windward.store import inbox
-from windward.store.database import Store, StoreUnavailableError
+from windward.store.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 
 T = TypeVar("T")
@@ -81,6 +81,8 @@ def _awaited(store: Store, settings: Settings, message: FromInbox) -> bytes | No
                     return inbox.replies(tx, [message.row]).get(message.row)
             apply_if_no_server(store, settings, [message])
             time.sleep(0.004)
+        except DamagedRowError:
+            raise
         except StoreUnavailableError:
             time.sleep(RETRY_SECONDS)
     return None

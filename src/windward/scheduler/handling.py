@@ -34,6 +34,7 @@ from windward.scheduler.handlers import (
     backfills,
     catalog,
     consulting,
+    damage,
     deleting,
     gates,
     repairs,
@@ -94,6 +95,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     SetVariable: admin.set_one,
     commands.SetMany: admin.set_many,
     commands.RotateKey: admin.rotate_key,
+    commands.RepairRows: damage.repair_rows,
 }
 
 

@@ -31,8 +31,8 @@ from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step
 from windward.secrets.shared import SharedMasker
 from windward.settings import Settings
-from windward.store import blobs, ownership
-from windward.store.database import Store, StoreUnavailableError
+from windward.store import blobs, ownership, salvage
+from windward.store.database import DamagedRowError, Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +108,9 @@ class Scheduler:
         except HalfDoneError:  # The batch comes again, with a refusal in that command's place.
             self.state = None
             return Actions()
+        except DamagedRowError as error:
+            self.repair(error)
+            return Actions()
         except BaseException as error:
             self.state = None
             outside = isinstance(error, StoreUnavailableError | ownership.LeaseLostError)
@@ -123,6 +126,19 @@ class Scheduler:
             self._suspects = self._suspects or len(batch)
             return Actions()
         return self._answer(replies, step)
+
+    def repair(self, error: DamagedRowError) -> None:
+        """Set aside the values that keep it from scheduling. A command that only stands in for a server raises."""
+        self.state = None
+        if self._role is Role.CLERK:
+            raise error
+        with self._store.read() as tx:
+            places = salvage.find(tx, error.family)
+        if not places:
+            raise error
+        with self._store.write() as tx:
+            ownership.last_commit(tx, self.epoch)
+            salvage.set_aside(tx, places)
 
     def _settle_doubt(self) -> tuple[list[Reply], Step] | None:
         """A link can drop after the database has committed. Doing that step again would do its work twice."""

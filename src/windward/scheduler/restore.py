@@ -5,7 +5,8 @@ from windward.model.errors import WindwardError
 from windward.model.fleet import ExecutorName
 from windward.model.reasons import Reason, Why
 from windward.model.records import HELD, Callback, Launch, Lease, Run
-from windward.model.states import ACTIVE, RunState
+from windward.model.states import ACTIVE, RunState, TaskState
+from windward.protocol.jobs import Stop
 from windward.scheduler.handlers import callbacks, dispatch, gates, waits
 from windward.scheduler.step import Role, Step
 from windward.store import assets, records, runs
@@ -54,6 +55,8 @@ def _restore_run(step: Step, record: Run) -> None:
     for task in run:
         if task.launch:
             step.state.launches[task.launch.id] = task
+            if task.state is TaskState.FAILED and task.record.reason and task.record.reason.why is Why.UNREADABLE:
+                step.turn.stops.append(Stop(task.launch.id, "a damaged value of its run was set aside"))
         step.state.limits.update(task)
         waits.take_up(step, task)
     if record.state in ACTIVE:

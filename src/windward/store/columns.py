@@ -54,7 +54,7 @@ def cipher_of(tx: sa.Connection) -> Cipher:
 
 
 class UnreadableValueError(Exception):
-    """No WindwardError, which would be taken for a refusal. The store catches it, and sets the value aside."""
+    """No WindwardError, which would be taken for a refusal. The store raises DamagedRowError for it."""
 
     def __init__(self, kind: sa.types.TypeEngine[Any]) -> None:
         self.family = family_of(kind)

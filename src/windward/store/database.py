@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
-from windward.store import salvage, schema, whereabouts
+from windward.store import schema, whereabouts
 from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
 from windward.store.columns import CIPHERS, UnreadableValueError
 
@@ -24,8 +24,13 @@ class StoreUnavailableError(WindwardError):
     """The database cannot be used just now, through no fault of what was asked of it."""
 
 
-class SetAsideError(StoreUnavailableError):
-    """What was being read had a bad row, which is now out of the way."""
+class DamagedRowError(StoreUnavailableError):
+    """A stored value cannot be decoded. Nothing has been changed, since only the scheduler and `db repair` do that."""
+
+    def __init__(self, message: str, family: object = None) -> None:
+        super().__init__(message)
+        #: The kind of column that it is in, for `salvage.find`.
+        self.family = family
 
 
 class Store:
@@ -195,16 +200,10 @@ class Store:
             cause = self.backend.cause(error.orig)
             raise StoreUnavailableError(f"The database {self.backend} cannot be used: {cause}.") from error
         except UnreadableValueError as error:
-            self._salvage(error.family)
-            raise SetAsideError(
-                f"The database {self.backend} had a row that cannot be read, which is now in set_aside. Try again."
+            raise DamagedRowError(
+                f"The database {self.backend} has a damaged value. Run `windward db repair` to find and replace it.",
+                error.family,
             ) from None
-
-    def _salvage(self, family: object) -> None:
-        with self.read() as tx:
-            places = salvage.find(tx, family)
-        with self.write() as tx:
-            salvage.set_aside(tx, places)
 
     def _bring_up_to_date(self) -> None:
         with self.read() as tx:

@@ -48,14 +48,19 @@ def find(tx: sa.Connection, family: object = None) -> list[Place]:
     ]
 
 
-def set_aside(tx: sa.Connection, places: list[Place]) -> None:
+def set_aside(tx: sa.Connection, places: list[Place]) -> int:
+    """Replace the values that are still unreadable, and return their number.
+
+    It can fail runs, so the caller must be the only writer of run state, and must read that state again.
+    """
+    count = 0
     for column, key in places:
         table = column.table
         here = sa.and_(*(part == value for part, value in zip(table.primary_key, key, strict=True)))
         if not list(_unreadable(tx, column, here)):  # Another process has seen to it.
             continue
         row = dict(tx.execute(sa.select(*map(_undecoded, table.c)).where(here)).mappings().one())
-        now, place = datetime.now(UTC), f"{table.name}.{column.name} of row {', '.join(map(str, key))}"
+        now, place = datetime.now(UTC), describe((column, key))
         tx.execute(schema.set_aside.insert().values(at=now, place=place, content=json.dumps(row, default=repr)))
         if (stand_in := _stand_in(column, now)) is _NOTHING:
             tx.execute(table.delete().where(here))
@@ -68,6 +73,13 @@ def set_aside(tx: sa.Connection, places: list[Place]) -> None:
         elif table is schema.backfill:
             tx.execute(table.update().where(here, table.c.ended_at.is_(None)).values(cancelled=True, ended_at=now))
         log.warning("The stored %s cannot be read. It has been moved to the table set_aside.", place)
+        count += 1
+    return count
+
+
+def describe(place: Place) -> str:
+    column, key = place
+    return f"{column.table.name}.{column.name} of row {', '.join(map(str, key))}"
 
 
 def _fail_run(tx: sa.Connection, key: int, place: str, now: datetime, whatever_its_state: bool) -> None:

@@ -32,7 +32,7 @@ from windward.protocol.requests import (
 from windward.scheduler.reading import coverage, queries
 from windward.scheduler.reading.infos import run_info, task_info
 from windward.store import assets, code, dags, runs, state_stores, vault, xcoms
-from windward.store.database import Store, StoreUnavailableError, Transaction
+from windward.store.database import DamagedRowError, Store, StoreUnavailableError, Transaction
 from windward.store.places import MissingError
 
 
@@ -44,6 +44,8 @@ def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
             return Reply.of(_look_up(store, tx, query, read_files))
         with store.read() as tx:
             return Reply.of(_look_up(store, tx, query, read_files))
+    except DamagedRowError as error:  # Asking again would not help.
+        return Reply.refusing(error)
     except (StoreUnavailableError, xcoms.InAFileError):
         raise
     except WindwardError as error:

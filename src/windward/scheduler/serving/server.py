@@ -35,7 +35,7 @@ from windward.scheduler.serving.transfers import Transfers
 from windward.scheduler.step import Role
 from windward.settings import Settings
 from windward.store import nodes, ownership
-from windward.store.database import SetAsideError, Store, StoreUnavailableError
+from windward.store.database import Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor import seats
 from windward.supervisor.groups import until_the_end
@@ -170,7 +170,7 @@ class Server:
                     await Term(scheduler, parts).run(self._begin, on_ready)
                 on_ready(None)
             except (LeaseLostError, StoreUnavailableError) as error:
-                if not node and not isinstance(error, SetAsideError):
+                if not node:
                     raise
                 if self._term:
                     log.warning("%s This server stands by.", error)

@@ -31,7 +31,7 @@ from windward.scheduler.serving.transfers import Transfers
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import inbox, ownership, records
-from windward.store.database import Store, StoreUnavailableError
+from windward.store.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.ownership import LeaseLostError
 from windward.supervisor.families import end_survivors
 from windward.supervisor.groups import until_the_end
@@ -86,8 +86,13 @@ class Term:
 
     async def run(self, on_start: Callable[["Term"], None], on_ready: Callable[[Folder], None]) -> None:
         """Until it is cancelled, or raises LeaseLostError. `on_ready` is called when the folder has loaded."""
-        with self._store.read() as tx:
-            stored, leased, lost = queries.stored_files(tx), records.fetch(tx, Lease), without_a_lease(tx)
+        while True:
+            try:
+                with self._store.read() as tx:
+                    stored, leased, lost = queries.stored_files(tx), records.fetch(tx, Lease), without_a_lease(tx)
+                break
+            except DamagedRowError as error:
+                self.scheduler.repair(error)
         self._recover(lost)
         self._supervisor.parents.warm_up()
         try:
