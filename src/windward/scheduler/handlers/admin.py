@@ -1,8 +1,11 @@
 """Commands that change how things run, rather than a run."""
 
+from collections.abc import Callable
+
 from windward import timetables
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, name_problem
+from windward.model.phrases import Phrase
 from windward.model.records import Dag, Pool
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPaused, SetPool
@@ -10,11 +13,21 @@ from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler.handlers import backfills, runs, tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
-from windward.store import ownership, rotation, vault
+from windward.store import etags, ownership, rotation, vault
 
 MAX_VALUE_BYTES = 16 << 20
 
 Change = SetVariable | SetConnection | SetPool
+
+_NAME_IS_TAKEN: dict[str, Callable[[str], Phrase]] = {
+    "Variable": lambda name: Phrase(
+        "There is already a Variable '{name}'. Edit it, or choose another name.", name=name
+    ),
+    "connection": lambda name: Phrase(
+        "There is already a connection '{name}'. Edit it, or choose another name.", name=name
+    ),
+    "pool": lambda name: Phrase("There is already a pool '{name}'. Edit it, or choose another name.", name=name),
+}
 
 
 def set_paused(step: Step, command: SetPaused) -> None:
@@ -81,7 +94,25 @@ def _check(step: Step, change: Change) -> None:
             if slots is None and name == DEFAULT_POOL:
                 raise WindwardError(f"{DEFAULT_POOL} cannot be deleted. `windward pools set` changes its size.")
             if slots is not None and not -1 <= slots < 2**31:
-                raise WindwardError(f"Pool {name!r} cannot have {slots} slots. Give 0 or more, or -1 for no limit.")
+                raise WindwardError(
+                    Phrase(
+                        "Pool '{name}' cannot have {slots} slots. Give 0 or more, or -1 for no limit.",
+                        name=name,
+                        slots=slots,
+                    )
+                )
+    if change.etag is not None:
+        etags.check(change.etag, _current_etag(step, change))
+
+
+def _current_etag(step: Step, change: Change) -> str:
+    match change:
+        case SetVariable(key):
+            return etags.of_variable(step.tx, key)
+        case SetConnection(conn_id):
+            return etags.of_connection(step.tx, conn_id)
+        case SetPool(name):
+            return etags.of_pool(step.tx, step.state.pools.get(name))
 
 
 def _apply(step: Step, change: Change) -> None:
@@ -114,7 +145,7 @@ def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:
     if expect == "existing" and name not in known:
         raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
     if expect == "new" and name in known:
-        raise ConflictError(f"There is already a {kind} {name!r}. Delete it first, or choose another name.")
+        raise ConflictError(_NAME_IS_TAKEN[kind](name))
     if not 0 < len(name) <= MAX_ID_LENGTH:
         raise WindwardError(f"The name of a {kind} must have 1 to {MAX_ID_LENGTH} characters.")
     if problem := name_problem(name):
