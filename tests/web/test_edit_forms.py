@@ -90,7 +90,7 @@ class RunNote(Kind):
         return SetNote("report", "noted", text, etag=etag)
 
     def read(self, tx):
-        return self.admin.get("dags/report/dagRuns/noted")["note"]
+        return self.windward.runs("report")[0].note
 
 
 class TaskNote(Kind):
@@ -100,7 +100,7 @@ class TaskNote(Kind):
         return SetNote("report", "noted", text, "send", etag=etag)
 
     def read(self, tx):
-        return self.admin.get("dags/report/dagRuns/noted/taskInstances/send")["note"]
+        return self.windward.tasks("report", "noted")["send"].note
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +169,10 @@ def test_a_mask_is_never_saved_over_the_text(windward, admin, store, of):
     assert save(admin, form).status_code == 303
     assert save(admin, kind.open(), **{kind.field: "log in with *** today"}).status_code == 400
     assert kind.stored() == f"log in with {secret}\nplease"
+
+    assert save(admin, kind.open(), **{kind.field: f"now {secret}"}).status_code == 303
+    assert save(admin, kind.open(), **{kind.field: "no secret"}).status_code == 303
+    assert kind.stored() == "no secret"
 
 
 def test_an_unchanged_connection_comes_back_whole(windward, admin, store):
