@@ -20,7 +20,7 @@ with DAG({dag_id!r}):
     {edges}
 """
 BEFORE = {"second": "old_name", "command": "false", "edges": "first >> second >> last"}
-AFTER = {"second": "new_name", "command": "true", "edges": "second >> first >> last"}
+AFTER = {"second": "new_name", "command": "true", "edges": "second >> [first, last]; first >> last"}
 FILES = {
     **{f"{dag_id}.py": EDITED.format(dag_id=dag_id, **BEFORE) for dag_id in ("renamed", "marked", "cleared")},
     "wide.py": """
@@ -52,7 +52,8 @@ with DAG("flaky"):
 
 with DAG("typo", params={"table": "sales"}):
     BashOperator(task_id="inline", bash_command="echo {{ params.table }}", env={"DAY": "{{ params.tabel }}"})
-    BashOperator(task_id="in_a_file", bash_command="load.sh")
+    in_a_file = BashOperator(task_id="in_a_file", bash_command="load.sh")
+    in_a_file >> BashOperator(task_id="later", bash_command="{{ nope }}")
 """,
     "many.py": """
 for n in range(25):
@@ -236,7 +237,7 @@ def test_the_gantt_measures_each_try_against_the_graph_that_it_ran_on(admin, cle
     assert sorted(rows) == ["first", "last", "new_name", "old_name"]
     assert (rows["old_name"][0], rows["old_name"][-1]) == ("Waiting for dependencies", "Try 1, failed")
     assert "Waiting for dependencies" not in rows["first"] + rows["new_name"]
-    assert critical_path(answer) == ["first", "last"]
+    assert critical_path(answer) == ["new_name", "last"]
 
 
 def test_a_task_that_a_re_run_removed_keeps_its_row_and_its_settings(admin, cleared):
@@ -266,13 +267,15 @@ def test_rendered_shows_the_template_that_failed(windward, admin, finish):
     windward.write("load.sh", "load {{ params.tabel }}")
     path = finish("typo", "one")
 
-    inline, in_a_file = (
-        text_of(page(admin, "/dags/typo/grid", task=task_id, tab="rendered")) for task_id in ("inline", "in_a_file")
+    inline, in_a_file, preview = (
+        text_of(page(admin, "/dags/typo/grid", task=task_id, tab="rendered"))
+        for task_id in ("inline", "in_a_file", "later")
     )
 
     assert 'env { "DAY": "{{ params.tabel }}" } Not rendered' in inline
     assert "bash_command echo {{ params.table }} echo sales" in inline
     assert "bash_command load {{ params.tabel }} Not rendered" in in_a_file
+    assert "bash_command {{ nope }} Not rendered" in preview
     assert admin.get(f"{path}/taskInstances/inline")["rendered_fields"] == {"bash_command": "echo sales"}
 
 

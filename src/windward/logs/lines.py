@@ -64,7 +64,9 @@ class LineSplitter:
         *lines, unfinished = text.split("\n")
         *full_parts, unfinished = _cut(unfinished)
         self._masked = unfinished + last_return
-        return [part for line in lines for part in _cut(line)] + full_parts
+        if max(map(len, lines), default=0) > MAX_LINE:
+            lines = [part for line in lines for part in _cut(line)]
+        return lines + full_parts
 
     def _without_coloured_secrets(self, masked: str) -> str:
         """Drop the colours if they hide a secret from the masker, as `grep --color` can. Pages drop them too."""

@@ -27,10 +27,11 @@ _TRACEBACK_TEXT = (
     *("During handling of the above exception", "The above exception was the direct cause"),
     *("Stack (most recent call ", "Current thread 0x", "Thread 0x"),
 )
-#: Every line that starts a warning or an error has one of these, in lower case.
+#: Every line that starts a warning or an error has one of these. Lines with none are not parsed.
 _HINTS = (
-    *(b"warning", b"error", b"critical", b"failed", b"traceback", b"does not load"),
-    *(b"killed", b"exited", b"lost", b"timeout", b"no process"),
+    *(b"WARNING", b"ERROR", b"CRITICAL", b'"warning"', b'"error"', b'"critical"'),
+    *(b"Failed: ", b" failed: ", b" failed too: ", b"does not load: ", b"Traceback ", b"Fatal Python"),
+    *(b"Killed: ", b"Exited: ", b"Lost: ", b"TaskTimeout: ", b"No process "),
 )
 _ANY_HINT = re.compile(b"|".join(_HINTS))
 #: A search that starts in the middle of an error looks this far back for its first line.
@@ -97,12 +98,11 @@ def _of_level(log: Source, start: int, level: int) -> Iterator[tuple[Line, int]]
     for line in pages.page_before(log, start, _LINES_LOOKED_BACK).lines:
         entries.take(line)
     for at, block in _blocks(log, start):
-        lowered = block.lower()
-        if entries.level < level and not any(hint in lowered for hint in _HINTS):
+        if entries.level < level and not any(hint in block for hint in _HINTS):
             continue
         for raw in block.split(b"\n"):
             end = at + len(raw) + 1
-            if entries.level >= level or _ANY_HINT.search(raw.lower()):
+            if entries.level >= level or _ANY_HINT.search(raw):
                 line = Line.parse(at, raw)
                 entries.take(line)
                 if entries.level >= level:
