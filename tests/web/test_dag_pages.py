@@ -50,6 +50,13 @@ with DAG("flaky"):
 
     work()
 
+with DAG("erratic"):
+    @task
+    def fail(run_id):
+        raise type(run_id, (Exception,), {})()
+
+    fail()
+
 with DAG("typo", params={"table": "sales"}):
     BashOperator(task_id="inline", bash_command="echo {{ params.table }}", env={"DAY": "{{ params.tabel }}"})
     in_a_file = BashOperator(task_id="in_a_file", bash_command="load.sh")
@@ -261,6 +268,14 @@ def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(w
     assert bars == ["Try 1, failed", "Retry delay", "Try 2, failed", "Try 3, failed", "Retry delay", "Try 4, skipped"]
     drawn = {styles.removesuffix(" critical") for styles in re.findall(r'<rect class="([^"]*)"', answer.text)}
     assert drawn <= set(re.findall(r'<i class="key ([^"]*)"', answer.text))
+
+
+def test_errors_beyond_the_commonest_are_counted(windward, admin):
+    for number in range(9):
+        admin.post("dags/erratic/dagRuns", {"dag_run_id": f"Error{number}"})
+    windward.wait_for_runs("erratic", 9)
+
+    assert "and 1 more" in text_of(page(admin, "/dags/erratic/runs", state="failed"))
 
 
 def test_rendered_shows_the_template_that_failed(windward, admin, finish):

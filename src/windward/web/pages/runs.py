@@ -22,7 +22,6 @@ from windward.web.visit import ANY
 router = routes()
 
 ROWS = 50
-MOST_ERRORS = 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def runs_of_dag(view: Viewing, dag_id: str) -> Response:
 
 
 def errors_of(view: View, search: Search) -> list[tuple[str, matches.SameError]]:
-    return [(status.error_of(view.visit, each.example), each) for each in matches.errors_in(view, search)[:MOST_ERRORS]]
+    return [(status.error_of(view.visit, each.example), each) for each in matches.errors_in(view, search)]
 
 
 def _table(view: View, dag_id: str) -> dict[str, Any]:
@@ -71,4 +70,4 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
 
     filters = {name: form.text(name) for name in matches.FILTERS if form.text(name)}
     page = Window([row(run) for run in found.rows], skip, found.total, ROWS)
-    return {"page": page, "errors": errors, "filters": filters}
+    return {"page": page, "errors": errors, "most_grouped": matches.MOST_GROUPED, "filters": filters}
