@@ -12,6 +12,8 @@ from instance import ROOT
 from chaos.commits import ShakyStore
 from chaos.promises import BrokenPromise
 from chaos.world import World
+from windward.engine import past
+from windward.engine.run import ActiveRun
 from windward.scheduler import restore
 from windward.scheduler.handlers import dispatch, tasks
 from windward.scheduler.owner import Scheduler
@@ -56,7 +58,19 @@ BUGS = {
         restore._restore_run,
         "step.state.limits.update(task)",
         "pass",
-        " holds|a reload changes nothing",
+        " holds|a reload changes nothing|free slots",
+    ),
+    "a run that was stopped can succeed": (
+        ActiveRun.outcome,
+        "self._unrepaired_stop()",
+        "None",
+        "a failure fails its run",
+    ),
+    "a run keeps its place while it waits for a queued one": (
+        past.only_waits_for_other_runs,
+        "return is_waiting",
+        "return False",
+        "no run waits for one that waits for it",
     ),
 }
 

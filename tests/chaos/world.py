@@ -16,12 +16,12 @@ from chaos.mail import Mail
 from chaos.people import Folder, Operator
 from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
 from chaos.promises import BrokenPromise, Commit, check_the_end, promise
-from chaos.rules import GOOD
+from chaos.rules import BAD, GOOD
 from chaos.servers import Server
 from chaos.stored import Stored, why
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.protocol.commands import Mark, SetPaused, SetPool, SteerBackfill
+from windward.protocol.commands import Clear, Mark, SetPaused, SetPool, SteerBackfill
 from windward.protocol.requests import Reply
 from windward.settings import Settings
 from windward.settings.schema import Core
@@ -211,7 +211,10 @@ class World:
                 states = {each.state for each in stored.families[past.id, reason["detail"]]}
                 promise(not states or states - GOOD, "a reason is true", task, states)
                 chosen = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=[(task.task_id, None)])
-                yield Mark(chosen, TaskState.SKIPPED)
+                if states & BAD and self.dice.chance(0.7):
+                    yield Clear(Selection(dag_id=run.dag_id, run_ids=[past.run_id], only_failed=True))
+                else:
+                    yield Mark(chosen, TaskState.SKIPPED)
 
 
 class _Listener(logging.Handler):

@@ -8,8 +8,9 @@ from simulation import START, work
 from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.model.waits import Watching
-from windward.protocol.commands import Clear, Mark
+from windward.protocol.commands import BackfillOrder, Clear, CreateBackfill, Mark, SteerBackfill
 from windward.protocol.reports import Suspended
+from windward.scheduler.reading import plans
 from windward.sdk.dag import DAG
 
 DAY = timedelta(days=1)
@@ -131,3 +132,19 @@ def test_a_run_outside_the_dates_of_its_dag_says_which_date_leaves_it_no_tasks(s
     sim.trigger(dag, logical_date=START + days * DAY)
 
     assert str(sim.runs(dag)[0].reason) == f"no task will run, since the logical date is {words}"
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+@pytest.mark.parametrize("by_clearing", [False, True])
+def test_a_failed_date_of_a_backfill_goes_ahead_of_the_dates_that_depend_on_it(sim, limit, by_clearing):
+    with DAG("d", schedule="@daily", start_date=START, is_paused_upon_creation=True, max_active_runs=limit) as dag:
+        work("load", depends_on_past=True)
+    sim.load(dag)
+    end = START + 3 * DAY
+    intervals = plans.backfill_intervals(sim.dag("d"), START, end, sim.now, None)
+    key = sim.ask(CreateBackfill(BackfillOrder(dag_id="d", start=START, end=end, intervals=intervals)))
+    sim.finish("load", "failed")
+
+    sim.ask(Clear(on_days(0)) if by_clearing else SteerBackfill(key, "retry"))
+
+    assert finish_all(sim, dag) == [0, 1, 2, 3]

@@ -11,7 +11,7 @@ for dag_id in ("release", "resting"):
     with DAG(dag_id):
         @task
         def deploy():
-            print(request_input(subject="Deploy to staging?", options=["Yes", "No"])["chosen_options"])
+            request_input(subject="Deploy to staging?", options=["Yes", "No"], timeout=timedelta(days=1))
             print(request_input(subject="Deploy to production?", options=["Yes", "No"])["chosen_options"])
 
         deploy()
@@ -85,5 +85,6 @@ def test_approvals_shows_the_run_and_its_date_and_that_the_dag_is_paused(windwar
 
     listed = text_of(admin.send("GET", "/approvals"))
     assert "resting.deploy march 2024-03-05 06:00:00" in listed
+    assert "Times out" in listed
     assert "resting is paused" in listed
     assert "resting is paused" in text_of(admin.send("GET", release.dialog))

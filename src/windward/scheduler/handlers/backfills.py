@@ -100,15 +100,28 @@ def _tend_one(step: Step, dag: Dag, backfill: Backfill) -> None:
         _drop_waiting_dates(step, backfill)
         _end(step, dag, backfill)
         return
-    active = sum(run.record.backfill == backfill.id for run in step.state.active[dag.dag_id].values())
-    room = backfill.max_active_runs - active
-    if room > 0 and not (is_held or dag.problem or step.state.limits.stopping):
-        for item in stored.waiting(step.flushed(), backfill.id, room, despite_pause=state is BackfillState.PAUSED):
+    active = [run.record for run in step.state.active[dag.dag_id].values() if run.record.backfill == backfill.id]
+    room = backfill.max_active_runs - len(active)
+    items: list[BackfillItem] = []
+    if not (is_held or dag.problem or step.state.limits.stopping):
+        items = stored.waiting(step.flushed(), backfill.id, max(room, 1), despite_pause=state is BackfillState.PAUSED)
+    for item in items:
+        if room > 0 or _goes_ahead(backfill, item, active):
             _start(step, dag, backfill, item)
             step.tend(dag.dag_id)
-            active += 1
-    if not active and not stored.waiting(step.flushed(), backfill.id, 1):
+    if not (active or items or stored.waiting(step.flushed(), backfill.id, 1)):
         _end(step, dag, backfill)
+
+
+def _goes_ahead(backfill: Backfill, item: BackfillItem, active: Sequence[Run]) -> bool:
+    """Return whether a date to retry gets its run although later dates, which may depend on it, fill the backfill.
+
+    That run is queued, and takes the place of one that only waits.
+    """
+    if item.result is None or backfill.backwards:
+        return False
+    earlier = [run for run in active if (run.logical_date or run.run_after) <= item.interval.start]
+    return len(earlier) < backfill.max_active_runs
 
 
 def _end(step: Step, dag: Dag, backfill: Backfill) -> None:
