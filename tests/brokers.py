@@ -123,12 +123,24 @@ def redis_with_tls(*, needs_client_certificate=False):
     port = free_port()
     with _folder() as folder:
         certificate(folder)
-        configuration = (
-            f"port 0\ntls-port {port}\ntls-cert-file {folder}/server.pem\ntls-key-file {folder}/server.key\n"
-            f"tls-ca-cert-file {folder}/server.pem\ntls-auth-clients {'yes' if needs_client_certificate else 'no'}"
-        )
-        with redis_with(configuration, port=port):
+        with redis_with(_tls_configuration(port, folder, needs_client_certificate), port=port):
             yield port, folder
+
+
+@contextlib.contextmanager
+def sentinel_with_tls(master_port, folder):
+    """Give the port of a Sentinel that watches a `redis_with_tls`."""
+    port = free_port()
+    watching = f"tls-replication yes\nsentinel monitor {MASTER_NAME} {HOST} {master_port} 1"
+    with redis_with(f"{_tls_configuration(port, folder)}\n{watching}", "--sentinel", port=port):
+        yield port
+
+
+def _tls_configuration(port, folder, needs_client_certificate=False):
+    return (
+        f"port 0\ntls-port {port}\ntls-cert-file {folder}/server.pem\ntls-key-file {folder}/server.key\n"
+        f"tls-ca-cert-file {folder}/server.pem\ntls-auth-clients {'yes' if needs_client_certificate else 'no'}"
+    )
 
 
 @dataclass(frozen=True)

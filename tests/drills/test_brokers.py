@@ -8,6 +8,7 @@ from urllib.parse import quote
 import brokers
 import kombu
 import pytest
+import redis
 import servers
 from instance import Instance
 from workers import Worker, celery_settings
@@ -140,6 +141,20 @@ def test_tasks_run_through_a_redis_that_asks_for_a_client_certificate(tmp_path):
         settings = {f"WINDWARD__CELERY__SSL_{key}": str(folder / name) for key, name in files.items()}
         with serving(tmp_path, f"rediss://127.0.0.1:{port}/0", **settings) as windward, Worker(windward, "plain"):
             assert run_a_task(windward) == "success"
+
+
+def test_sentinel_and_its_redis_are_verified_over_tls(connect, monkeypatch):
+    options = {"MASTER_NAME": brokers.MASTER_NAME, "SENTINEL_KWARGS": '{"ssl": true}'}
+    for key, text in options.items():
+        monkeypatch.setenv(f"WINDWARD__CELERY_BROKER_TRANSPORT_OPTIONS__{key}", text)
+    with brokers.redis_with_tls() as (master_port, folder), brokers.sentinel_with_tls(master_port, folder) as port:
+        with pytest.raises(WindwardError, match="CERTIFICATE_VERIFY_FAILED"):
+            connect(f"sentinel://127.0.0.1:{port}/0", ssl_active=True)
+
+        broker = connect(f"sentinel://127.0.0.1:{port}/0", ssl_active=True, ssl_cacert=folder / "server.pem")
+        broker.publish("launch", "token", "default")
+        with redis.Redis(servers.HOST, master_port, ssl=True, ssl_ca_certs=folder / "server.pem") as master:
+            assert master.llen("windward.default") == 1
 
 
 def test_tasks_run_through_sentinel_before_and_after_its_master_dies(tmp_path):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 from datetime import UTC, datetime
 
 import airflow_client.client as airflow
@@ -153,3 +154,71 @@ def test_none_of_its_parameters_is_unknown_to_a_path_that_is_served(admin):
     assert sum(len(theirs[route]) for route in served) > 300
     unknown = {name for route in served for name in theirs[route] - ours[route]}
     assert set(unknown) == set()
+
+
+def client_fields(kind):
+    """Return the dotted path of every field of one of the client's types, and whether it is required."""
+    if not hasattr(kind, "model_fields"):
+        return {path: required for part in typing.get_args(kind) for path, required in client_fields(part).items()}
+    if "actual_instance" in kind.model_fields:  # A union.
+        members = [field.annotation for name, field in kind.model_fields.items() if name.endswith("_validator")]
+        return {path: True for member in members for path in client_fields(member)}
+    found = {}
+    for name, field in kind.model_fields.items():
+        if name != "additional_properties":
+            name = field.alias or name
+            found[name] = field.is_required()
+            found |= {f"{name}.{path}": required for path, required in client_fields(field.annotation).items()}
+    return found
+
+
+def our_fields(schema, document):
+    """Return the same for a schema of our OpenAPI document."""
+    if "$ref" in schema:
+        return our_fields(document["components"]["schemas"][schema["$ref"].rpartition("/")[2]], document)
+    found = {}
+    for part in [*schema.get("anyOf", ()), *schema.get("oneOf", ()), *filter(None, [schema.get("items")])]:
+        found |= our_fields(part, document)
+    for name, part in schema.get("properties", {}).items():
+        found[name] = name in schema.get("required", ())
+        found |= {f"{name}.{path}": required for path, required in our_fields(part, document).items()}
+    return found
+
+
+def json_schema(part):
+    return part.get("content", {}).get("application/json", {}).get("schema", {})
+
+
+def test_every_field_of_its_bodies_and_answers_is_served_and_no_more_are_required(admin):
+    document = admin.get("/openapi.json")
+    operations = {
+        (method.upper(), re.sub(r"{\w+}", "{}", path)): operation
+        for path, by_method in document["paths"].items()
+        for method, operation in by_method.items()
+    }
+    differences, compared = set(), 0
+    for api in (api for name, api in vars(airflow).items() if name.endswith("Api")):
+        for name in (name for name in vars(api) if name.endswith("_serialize")):
+            source, method = inspect.getsource(getattr(api, name)), getattr(api, name[1:].removesuffix("_serialize"))
+            path = re.sub(r"{\w+}", "{}", re.search(r"resource_path='(.+)'", source)[1])
+            operation = operations.get((re.search(r"method='(\w+)'", source)[1], path))
+            if not operation:
+                continue
+            types, body = inspect.get_annotations(method), re.search(r"_body_params = (\w+)$", source, re.M)
+            answer = next(answer for status, answer in operation["responses"].items() if status.startswith("2"))
+            pairs = [(types["return"], json_schema(answer), False)]
+            if body and body[1] != "None":
+                pairs.append((types[body[1]], json_schema(operation["requestBody"]), True))
+            for kind, schema, is_body in pairs:
+                theirs, ours = client_fields(kind), our_fields(schema, document)
+                compared += len(theirs)
+                # What we always give as null has no fields of its own.
+                null = tuple(f"{field}." for field in ours if not any(other.startswith(f"{field}.") for other in ours))
+                differences |= {f"{path} lacks {field}" for field in theirs.keys() - ours if not field.startswith(null)}
+                if is_body:
+                    differences |= {
+                        f"{path} requires {field}" for field in ours if ours[field] and theirs.get(field) is False
+                    }
+
+    assert compared > 1000
+    assert sorted(differences) == []

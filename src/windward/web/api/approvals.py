@@ -30,9 +30,14 @@ _QUESTIONS = Listing(
     patterns("dag_id", "task_id"),
     [Filter(f"{name}_search", name, Is.LIKE, Pattern) for name in ("subject", "body")],
     ranges("created_at"),
-    order="subject created_at dag_id run_id task_id",
+    order="subject created_at dag_id run_id task_id run_after",
     default="created_at",
     ti_id="created_at",
+    # These are the same for every open question.
+    responded_at="created_at",
+    responded_by_user_id="created_at",
+    responded_by_user_name="created_at",
+    task_instance_state="created_at",
 ).from_query()
 _BY_RESPONDER = unsupported("responded_by_user_id", "responded_by_user_name", why="only open questions are listed")
 _ONE = TASK + "/{map_index}/hitlDetails"
@@ -54,6 +59,10 @@ class Question(BaseModel):
     assigned_users: list[Person]
     created_at: datetime
     response_received: bool = False
+    responded_at: None = None
+    responded_by_user: None = None
+    chosen_options: None = None
+    params_input: dict[str, Any] = {}
     task_instance: instances.Instance
 
 
@@ -86,6 +95,7 @@ def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Sear
             "subject": asking.subject,
             "body": asking.body,
             "created_at": wait.created_at,
+            "run_after": run.run_after,
             "response_received": False,
             "state": TaskState.AWAITING_INPUT,
         }
