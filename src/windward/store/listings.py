@@ -1,7 +1,6 @@
 """The lists that can be searched, each with its fields under the API's names."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -14,7 +13,7 @@ from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
 from windward.store.assets import Sourced
 from windward.store.columns import Instant, LongText, Name
 from windward.store.database import Transaction
-from windward.store.expressions import SecondsBetween
+from windward.store.expressions import SecondsBetween, among
 from windward.store.records import build, select
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 from windward.store.schema import asset_event, asset_event_key, audit, dag_version, delivery, run, task_instance, xcom
@@ -110,7 +109,8 @@ def tasks(
 ) -> Page[tuple[Run, TaskInstance]]:
     """A task's pool, queue and operator are in its graph, so the caller works out `only` and `operators` from those."""
     query = select(Run).add_columns(*select(TaskInstance).selected_columns).select_from(task_instance.join(run))
-    query = query if only is None else query.where(_among(only))
+    if only is not None:  # The first test is implied by the second, and can use an index.
+        query = query.where(among(run.c.graph, list(only)), _is_one_of(only))
     counted = sa.select(task_instance.c.run)
     if of_runs := [condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]:
         search = replace(search, tests=[each for each in search.tests if each.field not in _OF_RUN])
@@ -120,7 +120,7 @@ def tasks(
         walks = many and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
         query = query.where((task_instance.c.run + 0 if walks else task_instance.c.run).in_(keys))
         counted = counted.where(task_instance.c.run.in_(keys))
-    cases = [(_among(where), name) for name, where in (operators or {}).items()]
+    cases = [(_is_one_of(where), name) for name, where in (operators or {}).items()]
     # Empty text from a column brings that column's collation, where a literal would have the server's.
     unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
     fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
@@ -164,7 +164,7 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
 
 def aliases(tx: Transaction, but_of_dags: Sequence[str]) -> set[str]:
     """The names that events have come through."""
-    query = sa.select(asset_event.c.aliases).join(run).where(run.c.dag_id.not_in(but_of_dags)).distinct()
+    query = sa.select(asset_event.c.aliases).join(run).where(~among(run.c.dag_id, but_of_dags)).distinct()
     return {name for names in tx.scalars(query) for name in names}
 
 
@@ -194,13 +194,11 @@ def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*tests)))
 
 
-def _among(wanted: TasksByGraph) -> sa.ColumnElement[bool]:
-    # Versions of a DAG mostly agree, and SQLite takes only so many terms.
-    graphs = defaultdict(list)
-    for name, task_ids in wanted.items():
-        graphs[tuple(task_ids)].append(name)
-    terms = (run.c.graph.in_(names) & task_instance.c.task_id.in_(ids) for ids, names in graphs.items() if ids)
-    return sa.or_(sa.false(), *terms)
+def _is_one_of(wanted: TasksByGraph) -> sa.ColumnElement[bool]:
+    """Return whether a task instance is of one of these tasks, in SQL that is the same for any number of graphs."""
+    # A digest has a fixed length, so no two pairs give the same text.
+    pair = sa.type_coerce(run.c.graph.concat(task_instance.c.task_id), LongText)
+    return among(pair, [graph + task_id for graph, task_ids in wanted.items() for task_id in task_ids], packed=True)
 
 
 def _built(page: Page[Sequence[Any]], make: Callable[[Sequence[Any]], T]) -> Page[T]:
