@@ -183,6 +183,22 @@ def test_a_restore_over_data_asks_first_and_leaves_no_file_of_what_it_replaced(h
     assert len(list((own.path / "xcoms").iterdir())) == 1
 
 
+@pytest.mark.parametrize("start", [0, 40_960])
+def test_a_damaged_database_is_moved_aside_for_a_restore(home, file, start):
+    own = home("own").fill()
+    own.run("db", "backup", file)
+    with open(own.path / "windward.db", "r+b") as database:
+        database.seek(start)
+        database.write(b"x" * 200_000)
+    damaged = (own.path / "windward.db").read_bytes()
+
+    assert "which is damaged" in own.run("db", "restore", file)
+    own.run("db", "restore", file, "--yes")
+
+    own.assert_whole()
+    assert [path.read_bytes() for path in own.path.glob("damaged-*.db")] == [damaged]
+
+
 def test_a_restore_is_refused_while_the_database_is_in_use(home, file):
     own = home("own").fill()
     own.run("db", "backup", file)

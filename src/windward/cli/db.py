@@ -1,3 +1,5 @@
+import contextlib
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from windward.secrets.masking import without_url_password
 from windward.settings import Settings, load_settings
 from windward.store import audit, backup, copying, history, logs, ownership, restore, salvage, whereabouts
 from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
-from windward.store.database import Store
+from windward.store.database import Store, cipher_for
 from windward.store.log_reading import Log
 
 command = options.Verbs("db", help="Back up, restore, copy, clean, repair and upgrade the database.")
@@ -56,27 +58,45 @@ def back_up(file: Path, include_key: bool, exclude: tuple[str, ...]) -> None:
 def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bool) -> None:
     """Restore a backup into the configured database, whichever kind it came from. Stop the servers first."""
     settings, given_keys = load_settings(), read_keys(key_file) if key_file else []
-    with Store.open(settings) as target, lease.try_lease(target, settings) as held:
-        if not held:
-            raise WindwardError(f"A server or a command is using {target.backend}. Stop it first.")
-        with restore.open_backup(file, settings) as source:
-            keys = restore.keys_to_add(source, target, settings, given_keys)
-            if keys is None and not without_key:
-                raise WindwardError(
-                    f"Nothing was restored, since the secrets in {file} are under another key. Give the {KEY_FILE} "
-                    "of the time of the backup with --key-file. If that is lost, --without-key restores the rest."
-                )
-            with target.read() as tx:
-                has_data = copying.table_with_data(tx)
-            if has_data:
-                previews.confirm("replace", f"all that {target.backend} holds", yes=yes)
-            if keys:
-                target.cipher.include_keys(keys)
-            contents = restore.restore(source, target, settings)
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(restore.open_backup(file, settings))
+        keys = restore.keys_to_add(source, settings, given_keys)
+        if keys is None and not without_key:
+            raise WindwardError(
+                f"Nothing was restored, since the secrets in {file} are under another key. Give the {KEY_FILE} "
+                "of the time of the backup with --key-file. If that is lost, --without-key restores the rest."
+            )
+        _move_aside_if_damaged(settings, yes=yes)
+        target = stack.enter_context(Store.open(settings))
+        stack.enter_context(_sole_use(target, settings))
+        with target.read() as tx:
+            has_data = copying.table_with_data(tx)
+        if has_data:
+            previews.confirm("replace", f"all that {target.backend} holds", yes=yes)
+        if keys:
+            target.cipher.include_keys(keys)
+        contents = restore.restore(source, target, settings)
         home.Home(settings, target).sweep()
     print(f"Restored {_described(contents)} from {file}.")
     _note_missing(contents)
     output.note("A server will now run what was unfinished at the time of the backup, and what has fallen due since.")
+
+
+def _move_aside_if_damaged(settings: Settings, *, yes: bool) -> None:
+    backend = backend_for(settings)
+    if not isinstance(backend, Sqlite) or not restore.damage_of(backend.path):
+        return
+    with Store(backend, settings.home, cipher_for(settings)) as damaged, _sole_use(damaged, settings):
+        previews.confirm("replace", f"{backend}, which is damaged", yes=yes)
+        output.note(f"The damaged database is now {restore.move_aside(backend.path)}.")
+
+
+@contextlib.contextmanager
+def _sole_use(store: Store, settings: Settings) -> Iterator[None]:
+    with lease.try_lease(store, settings) as held:
+        if not held:
+            raise WindwardError(f"A server or a command is using {store.backend}. Stop it first.")
+        yield
 
 
 def _described(contents: backup.Contents) -> str:

@@ -66,7 +66,7 @@ class Store:
             raise WindwardError(
                 f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
             ) from None
-        store = cls(backend, settings.home, _cipher(settings), settings.scheduler.lease_timeout)
+        store = cls(backend, settings.home, cipher_for(settings), settings.scheduler.lease_timeout)
         try:
             store._bring_up_to_date()
         except BaseException:
@@ -78,7 +78,7 @@ class Store:
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
         """A throwaway database, with the home's Variables, connections and pools if there is a home."""
         has_home = cls.exists(settings)
-        store = cls(Sqlite(folder / FILE_NAME), folder, _cipher(settings) if has_home else Cipher(folder / KEY_FILE))
+        store = cls(Sqlite(folder / FILE_NAME), folder, cipher_for(settings) if has_home else Cipher(folder / KEY_FILE))
         with store.write() as tx:
             schema.metadata.create_all(tx)
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
@@ -220,5 +220,5 @@ def home_of(tx: Transaction) -> Path:
     return home
 
 
-def _cipher(settings: Settings) -> Cipher:
+def cipher_for(settings: Settings) -> Cipher:
     return Cipher(settings.home / KEY_FILE, settings.core.fernet_key)

@@ -8,6 +8,7 @@ import stat
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -18,7 +19,7 @@ from windward.settings import Settings
 from windward.store import backup_file, blobs, copying, logs, migrations, places, rotation, schema
 from windward.store.backends import Sqlite
 from windward.store.backup import Contents, add_log_pieces
-from windward.store.database import Store, Transaction
+from windward.store.database import Store, Transaction, cipher_for
 from windward.store.expressions import Now
 from windward.store.schema import blob, blob_piece, log_folder, log_object, owner, scratch
 
@@ -44,24 +45,43 @@ def open_backup(path: Path, settings: Settings) -> Iterator[Store]:
 
 def _check_file(copy: Path, path: Path) -> None:
     fix = "Give a whole file that `windward db backup` made."
-    try:
-        with contextlib.closing(sqlite3.connect(copy)) as connection:
-            [result] = connection.execute("PRAGMA integrity_check(1)").fetchone()
-            tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
-    except sqlite3.DatabaseError as error:
-        raise WindwardError(f"{path} is damaged, or is not a backup: {error}. {fix}") from None
-    if result != "ok":
-        raise WindwardError(f"{path} is damaged: {result.splitlines()[-1]}. {fix}")
+    if problem := damage_of(copy):
+        raise WindwardError(f"{path} is damaged, or is not a backup: {problem}. {fix}")
+    with contextlib.closing(sqlite3.connect(copy)) as connection:
+        tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
     if schema.VERSION_TABLE not in tables:
         raise WindwardError(f"{path} is not a backup, since it has none of Windward's tables. {fix}")
 
 
-def keys_to_add(backup: Store, target: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
+def damage_of(path: Path) -> str | None:
+    """Return what is wrong with the contents of a SQLite file, if it exists and anything is."""
+    if not path.exists():
+        return None
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as connection:
+            result: str = connection.execute("PRAGMA integrity_check(1)").fetchone()[0]
+    except sqlite3.OperationalError as error:  # Such as a lock or a right, which says nothing of the contents.
+        raise WindwardError(f"{path} cannot be read: {error}.") from None
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return None if result == "ok" else result.splitlines()[-1]
+
+
+def move_aside(path: Path) -> Path:
+    """Rename a damaged SQLite file, with its write-ahead log, and return the new path."""
+    moved = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
+    for ending in ("-shm", "-wal", ""):
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{path}{ending}", f"{moved}{ending}")
+    return moved
+
+
+def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
     """Return the keys that the home must gain to read the backup's secrets, or None if no key at hand reads them."""
     with backup.read() as tx:
         tokens = rotation.sample(tx)
         offered = [*given, *backup_file.keys(tx)]
-    if not tokens or _reads_any(target.cipher.keys(), tokens):
+    if not tokens or _reads_any(cipher_for(settings).keys(), tokens):
         return [] if settings.core.fernet_key else offered
     if not _reads_any(offered, tokens):
         return None
