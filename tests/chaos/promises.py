@@ -138,9 +138,11 @@ class Commit:
                 promise(was_accepted == (launch in by), "a success and its events commit together", attempt)
         for event in (each for key, each in after.events.items() if key not in before.events):
             for dag_id, dag in before.dags.items():
-                if f"uri:{event.uri}" in keys_of(spec_of(dag).timing.assets) and not dag.removed_at:
+                if f"uri:{event.uri}" in keys_of(spec_of(dag).timing.assets):
                     delivery = after.deliveries.get((event.id, dag_id))
                     promise(delivery, "each event's fate is recorded", event, dag_id)
+                    if dag.removed_at:
+                        continue
                     is_due = not dag.paused and not any(isinstance(each, commands.SetPaused) for each in self.commands)
                     promise(not is_due or delivery.fate in ("pending", "triggered"), "no event is lost", delivery)
         for key, delivery in before.deliveries.items():

@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -103,6 +104,7 @@ def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
         "source": why_assets.origin_of(event, run),
         "consumers": [f"{dag_id}: {fate} {run_id or ''}".strip() for dag_id, fate, run_id in fates],
         "reasons": [
-            f"{name}: {why_assets.said(why_assets.FATES[fate], details.get(name))}" for name, fate in explained
+            f"{name}: {why_assets.outcome(tx, name, fate, details.get(name), datetime.now(UTC))}"
+            for name, fate in explained
         ],
     }

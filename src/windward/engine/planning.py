@@ -20,7 +20,7 @@ from windward.model.reasons import Reason, Why
 from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
 from windward.model.schedules import CronTriggers, Custom, Interval
 from windward.model.spec import TaskSpec
-from windward.model.states import RunType
+from windward.model.states import RunState, RunType
 from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
 
 #: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
@@ -191,6 +191,23 @@ def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: d
 def start_order(run: Run) -> tuple[datetime, int]:
     """Return the key by which a DAG's queued runs are started."""
     return run.logical_date or run.run_after, run.id
+
+
+def why_no_new_run(
+    dag: Dag, run_type: RunType, active: Iterable[Run], backfills: Mapping[int, Backfill], now: datetime
+) -> Reason | None:
+    """Return what keeps the scheduler from making a run that is due, by time or by assets."""
+    if dag.problem:
+        return Reason(Why.NO_CODE, detail=dag.problem)
+    if dag.paused:
+        return Reason(Why.PAUSED)
+    if not allows(dag, run_type):
+        return Reason(Why.RUN_TYPE_NOT_ALLOWED, run_type)
+    # A backfill has its own limit, and a manual run for next week takes no place from the schedule.
+    own = [run for run in active if not backfill_of(run, backfills)]
+    if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
+        return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+    return None
 
 
 def due_at(run: Run) -> datetime:

@@ -37,6 +37,7 @@ class Why(StrEnum):
     MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun"
     MAX_ACTIVE_RUNS = "max_active_runs"
     BACKFILL_FULL = "backfill_full"
+    RUN_TYPE_NOT_ALLOWED = "run_type_not_allowed"
     NOT_DUE = "not_due"
     TIMETABLE = "timetable"
     PARTITION_DATE = "partition_date"
@@ -118,6 +119,7 @@ SENTENCES = {
     Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
     Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
     Why.BACKFILL_FULL: "its backfill is at max_active_runs={limit}",
+    Why.RUN_TYPE_NOT_ALLOWED: "the DAG's allowed_run_types leave out {subject}",
     Why.NOT_DUE: "not due until {until}",
     Why.TIMETABLE: "its timetable is being asked for its data interval",
     Why.PARTITION_DATE: "its timetable is being asked for the date of its partition",

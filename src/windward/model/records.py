@@ -264,6 +264,7 @@ class Fate(StrEnum):
     PENDING = "pending"
     TRIGGERED = "triggered"
     CONSUMER_PAUSED = "consumer_paused"
+    CONSUMER_REMOVED = "consumer_removed"
     DROPPED = "dropped"
     NO_LONGER_WANTED = "no_longer_wanted"
     #: It counts for a partition that has no run yet.

@@ -1,12 +1,18 @@
 import functools
 import operator
 
+import pytest
 from simulation import work
 
 from windward import DAG, Dataset
-from windward.protocol.commands import SetPaused
+from windward.model.failures import Failure
+from windward.protocol.commands import EmitEvent, SetPaused
+from windward.protocol.jobs import Loaded
 from windward.protocol.requests import GetTriggeringEvents
+from windward.scheduler.messages import FileGone, FileLoaded
+from windward.scheduler.reading import why, why_assets
 from windward.scheduler.reading.answers import answer
+from windward.store import assets
 
 ORDERS = Dataset("s3://shop/orders")
 
@@ -77,3 +83,44 @@ def test_events_in_the_same_instant_make_runs_with_dates_of_their_own(sim):
     sim.wait(seconds=1)
 
     assert [sources(sim, run) for run in sim.runs(consumer)] == [["p0"], ["p1"]]
+
+
+@pytest.mark.parametrize(
+    ("situation", "starts", "words"),
+    [
+        ("idle", True, "triggered a run"),
+        ("paused", False, "paused"),
+        ("broken", False, "its file does not load"),
+        ("busy", False, "max_active_runs=1"),
+        ("just gone", False, "is gone"),
+        ("long gone", False, "no file had defined it for over an hour"),
+        ("manual only", False, "allowed_run_types leave out asset_triggered"),
+    ],
+)
+def test_the_forecast_of_an_event_is_what_the_scheduler_does_and_the_outcome_is_recorded(sim, situation, starts, words):
+    allowed = ["manual"] if situation == "manual only" else None
+    with DAG("consumer", schedule=[ORDERS], max_active_runs=1, allowed_run_types=allowed) as consumer:
+        work("consume")
+    sim.load(consumer)
+    if situation == "paused":
+        sim.ask(SetPaused(["consumer"], paused=True))
+    elif situation == "broken":
+        sim.send(FileLoaded(Loaded(path="/dags/a.py", error=Failure("SyntaxError", "oops"))))
+    elif situation == "busy":
+        sim.trigger(consumer)
+    elif "gone" in situation:
+        sim.send(FileGone("/dags/a.py"))
+        sim.wait(minutes=61 if situation == "long gone" else 59)
+    before, dag = len(sim.runs(consumer)), sim.dag("consumer")
+    with sim.store.read() as tx:
+        forecast = why_assets.forecast(tx, dag, ORDERS.spec, None, sim.now)
+
+    event = sim.ask(EmitEvent(ORDERS.uri, ORDERS.name))
+
+    assert forecast.starts == (len(sim.runs(consumer)) > before) == starts
+    assert starts or words in forecast.text
+    with sim.store.read() as tx:
+        [(_, fate, _)] = assets.fates(tx, event)
+        assert words in why_assets.outcome(tx, "consumer", fate, None, sim.now)
+        causes = why.of_dag(tx, "consumer", server_is_up=True)
+    assert starts or words in " ".join(text for cause in causes for text in (cause.text, *cause.items))

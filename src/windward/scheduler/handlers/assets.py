@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from windward.engine import planning
+from windward.engine.assets import fate_on_arrival, mismatch
 from windward.engine.task import Task
 from windward.model.assets import AssetSpec, is_met, keys_of
 from windward.model.errors import WindwardError
@@ -15,9 +16,6 @@ from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
 from windward.scheduler.handlers import gates, partitions
 from windward.scheduler.step import Step
 from windward.store import assets as stored
-
-#: A deploy can take a consumer's file away for a while. Its events wait for it this long.
-ABSENCE_ALLOWED = timedelta(hours=1)
 
 
 def emit(
@@ -40,9 +38,7 @@ def emit(
             event.partition_key, event.partition_date = run.partition_key, run.partition_date
     step.changes.add(event)
     for dag_id in sorted({dag_id for key in event.keys for dag_id in step.state.consumers.get(key, ())}):
-        dag = step.state.dags[dag_id]
-        if not dag.removed_at or step.now - dag.removed_at < ABSENCE_ALLOWED:
-            _deliver(step, event, run, dag)
+        _deliver(step, event, run, step.state.dags[dag_id])
     return event.id
 
 
@@ -86,7 +82,7 @@ def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
     wanted = set(keys_of(dag.spec.timing.assets))
     partitions.release(step, dag.dag_id)
     events = stored.unmapped(step.flushed(), dag.dag_id) if step.state.pending[dag.dag_id] else []
-    unfit = {event.id for event in events if _misfit(event, dag)}
+    unfit = {event.id for event in events if mismatch(dag, event.partition_key, event.watcher)}
     for delivery in step.state.pending[dag.dag_id]:
         if wanted.isdisjoint(delivery.keys) or delivery.event in unfit:
             step.changes.update(delivery, fate=Fate.NO_LONGER_WANTED)
@@ -94,7 +90,7 @@ def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
     gates.forget_others(step, dag)
     for delivery, event, source in stored.with_fate(step.flushed(), [*HELD, Fate.RUN_FAILED], dag_id=dag.dag_id):
         no_longer_gated = delivery.fate is Fate.RUN_FAILED and not dag.spec.timing.gate_for(event.uri).after_run
-        if wanted.isdisjoint(delivery.keys) or _misfit(event, dag) or no_longer_gated:
+        if wanted.isdisjoint(delivery.keys) or mismatch(dag, event.partition_key, event.watcher) or no_longer_gated:
             step.changes.update(delivery, fate=Fate.NO_LONGER_WANTED)
         elif delivery.fate in HELD:
             gates.admit(step, delivery, event, source)
@@ -130,17 +126,7 @@ def consume(step: Step, dag: Dag, run: Run) -> None:
 
 def _deliver(step: Step, event: AssetEvent, source: Run | None, dag: Dag) -> None:
     keys = [key for key in event.keys if dag.dag_id in step.state.consumers.get(key, ())]
-    # A source catches up after a pause, also while another DAG keeps it going.
-    fate = Fate.CONSUMER_PAUSED if dag.paused and not event.watcher else _misfit(event, dag) or Fate.PENDING
+    fate = fate_on_arrival(dag, step.now, event.partition_key, event.watcher)
     step.changes.add(delivery := Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=fate))
     if fate is Fate.PENDING:
         gates.admit(step, delivery, event, source)
-
-
-def _misfit(event: AssetEvent, dag: Dag) -> Fate | None:
-    if event.watcher and all(each.key != event.watcher for each in dag.spec.watchers):
-        return Fate.NOT_WATCHED
-    # Events with a partition key and those without have separate consumers.
-    if dag.spec.timing.mappers:
-        return None if event.partition_key else Fate.KEY_MISSING
-    return Fate.KEY_UNWANTED if event.partition_key else None

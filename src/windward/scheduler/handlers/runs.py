@@ -11,7 +11,7 @@ from windward.engine import past, planning
 from windward.engine.run import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, Why
-from windward.model.records import Backfill, Dag, Run
+from windward.model.records import Backfill, Dag
 from windward.model.schedules import Continuous, Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import Trigger
@@ -164,9 +164,10 @@ def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
         by_assets = assets.condition_is_met(step, dag) and planning.allows(dag, RunType.ASSET_TRIGGERED)
         if not (due or by_assets):
             return dag.next_interval.due if dag.next_interval else None
-        # A manual run for next week takes no place from the schedule.
-        records = (run.record for run in active.values() if not planning.backfill_of(run.record, step.state.backfills))
-        if sum(_is_due(record, step.now) for record in records) >= dag.spec.max_active_runs:
+        run_type = RunType.ASSET_TRIGGERED if by_assets else RunType.SCHEDULED
+        if planning.why_no_new_run(
+            dag, run_type, (run.record for run in active.values()), step.state.backfills, step.now
+        ):
             return None
         if _is_stale(step, dag):
             step.actions.loads.add(dag.path)
@@ -222,10 +223,6 @@ def _next(step: Step, dag: Dag) -> Interval | None:
         log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
         step.changes.update(dag, problem=f"its schedule cannot be followed ({error})")
         return None
-
-
-def _is_due(run: Run, now: datetime) -> bool:
-    return run.state is RunState.RUNNING or planning.due_at(run) <= now
 
 
 def _is_stale(step: Step, dag: Dag) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -62,7 +62,8 @@ class Cause:
 def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
     dag = queries.dag(tx, dag_id)
     if unfinished := runs.listing(tx, dag_id, states=ACTIVE):
-        others = [_when_next(tx, dag)] if partitions.count_waiting(tx, dag_id) else []
+        has_events = partitions.count_waiting(tx, dag_id) or why_assets.is_condition_met(tx, dag)
+        others = [_when_next(tx, dag)] if has_events else []
         return [*of_run(tx, most_pressing(tx, unfinished), server_is_up=server_is_up), *others, *_of_events(tx, dag)]
     chain = [_when_next(tx, dag), *_of_events(tx, dag)]
     latest = runs.listing(tx, dag_id, limit=1)
@@ -323,7 +324,7 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
     missing = [key.partition(":")[2] for key in wanted if key not in updated]
     text = wording.condition(len(wanted), missing)
     if is_met(condition, updated):
-        text = Phrase("its assets have been updated, and its run is about to be made")
+        text = why_assets.met_condition(tx, dag, datetime.now(UTC))
     producers = queries.producers(tx, set(wanted) - updated)
     for watcher in dag.spec.watchers:
         producers.setdefault(uri_key(watcher.asset.uri), []).append(why_assets.watcher_name(watcher))

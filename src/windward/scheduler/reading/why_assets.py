@@ -1,12 +1,18 @@
 """What keeps an asset's events from a consumer, in words."""
 
 from collections.abc import Iterable
+from datetime import datetime
+from typing import NamedTuple
 
-from windward.model.assets import AssetSpec, Files, name_of
+from windward.engine import planning
+from windward.engine.assets import fate_on_arrival
+from windward.model.assets import AssetSpec, Files, is_met, name_of
 from windward.model.phrases import Phrase
+from windward.model.reasons import Reason
 from windward.model.records import HELD, AssetEvent, Dag, Fate, Observation, Run
 from windward.model.spec import WatcherSpec
-from windward.store import assets
+from windward.model.states import ACTIVE, RunType
+from windward.store import assets, backfills, dags, runs
 from windward.store.database import Transaction
 
 RECENT_EVENTS = 10
@@ -16,6 +22,7 @@ FATES = {
     Fate.PENDING: Phrase("pending, until the rest of its condition is met"),
     Fate.TRIGGERED: Phrase("triggered a run"),
     Fate.CONSUMER_PAUSED: Phrase("ignored, since it was paused"),
+    Fate.CONSUMER_REMOVED: Phrase("ignored, since no file had defined it for over an hour"),
     Fate.DROPPED: Phrase("dropped by hand"),
     Fate.NO_LONGER_WANTED: Phrase("ignored, since its schedule has changed"),
     Fate.IN_PARTITION: Phrase("counted for a partition"),
@@ -34,9 +41,64 @@ FATES = {
 _TAKEN = (Fate.PENDING, Fate.TRIGGERED, Fate.IN_PARTITION)
 
 
+class Forecast(NamedTuple):
+    text: str
+    starts: bool = False
+
+
 def said(fate: str, detail: str | None) -> str:
     """`fate` is one of `FATES`, or stands for one."""
     return Phrase("{fate}: {detail}", fate=fate, detail=detail) if detail else fate
+
+
+def outcome(tx: Transaction, dag_id: str, fate: Fate, detail: str | None, now: datetime) -> str:
+    """Return in words what became of an event for one consumer, with what holds up a run that it is enough for."""
+    dag = dags.named(tx, dag_id) if fate is Fate.PENDING else None
+    if dag and is_condition_met(tx, dag):
+        reason = why_no_run(tx, dag, now)
+        cause = reason.phrase if reason else Phrase("its run is about to be made")
+        return said(Phrase("pending, since {cause}", cause=cause), detail)
+    return said(FATES[fate], detail)
+
+
+def is_condition_met(tx: Transaction, dag: Dag, also: Iterable[str] = ()) -> bool:
+    """Return whether the consumer's pending events, and those with the keys of `also`, are enough for a run."""
+    condition = dag.spec.timing.assets
+    if not condition or dag.spec.timing.mappers:
+        return False
+    return is_met(condition, {*assets.updated_keys(tx, dag.dag_id), *also})
+
+
+def why_no_run(tx: Transaction, dag: Dag, now: datetime) -> Reason | None:
+    """Return what keeps the consumer from getting a run once its condition is met."""
+    under_way = {backfill.id: backfill for backfill in backfills.listing(tx, dag.dag_id, under_way=True)}
+    active = runs.listing(tx, dag.dag_id, states=ACTIVE)
+    return planning.why_no_new_run(dag, RunType.ASSET_TRIGGERED, active, under_way, now)
+
+
+def met_condition(tx: Transaction, dag: Dag, now: datetime) -> Phrase:
+    """Return in words why a consumer whose condition is met has no run for it yet."""
+    if reason := why_no_run(tx, dag, now):
+        return Phrase("its assets have been updated, but {cause}", cause=reason.phrase)
+    return Phrase("its assets have been updated, and its run is about to be made")
+
+
+def forecast(tx: Transaction, dag: Dag, asset: AssetSpec, partition_key: str | None, now: datetime) -> Forecast:
+    """Return what the consumer would do with an event that is recorded now."""
+    fate = fate_on_arrival(dag, now, partition_key)
+    if fate is Fate.CONSUMER_PAUSED:
+        return Forecast(Phrase("It is paused, so it ignores the event."))
+    if fate is not Fate.PENDING:
+        return Forecast(Phrase("The event is {fate}.", fate=FATES[fate]))
+    if dag.spec.timing.mappers and not dag.problem:
+        return Forecast(Phrase("Its mappers decide, by the partition key."))
+    if not dag.spec.timing.mappers and not is_condition_met(tx, dag, asset.keys):
+        return Forecast(Phrase("It keeps the event, and waits for its other datasets."))
+    if reason := why_no_run(tx, dag, now):
+        return Forecast(Phrase("It keeps the event, and does not start yet: {cause}.", cause=reason.phrase))
+    if dag.spec.timing.gate_for(asset.uri).needs_a_runner:
+        return Forecast(Phrase("It starts, if the event passes its conditions."), starts=True)
+    return Forecast(Phrase("It starts."), starts=True)
 
 
 def held(tx: Transaction, dag: Dag) -> list[str]:

@@ -14,7 +14,7 @@ from windward.model.ids import number_for
 from windward.model.records import AssetEvent, Fate, Run
 from windward.protocol.commands import DropEvents, EmitEvent, Together
 from windward.scheduler.reading.lineage import Declared, declared_by
-from windward.scheduler.reading.why_assets import FATES, said
+from windward.scheduler.reading.why_assets import outcome
 from windward.store import assets, listings
 from windward.store import runs as stored_runs
 from windward.store.search import Search
@@ -356,7 +356,10 @@ def _event(visit: Visit, event: AssetEvent, source: Run | None, group: str) -> E
         source_map_index=event.map_index,
         created_dagruns=[_made(run) for run in made if run],
         fates={dag_id: fate for dag_id, fate, _ in fates},
-        reasons={dag_id: visit.masker.mask(said(FATES[fate], details.get(dag_id))) for dag_id, fate, _ in fates},
+        reasons={
+            dag_id: visit.masker.mask(outcome(visit.tx, dag_id, fate, details.get(dag_id), visit.now))
+            for dag_id, fate, _ in fates
+        },
         timestamp=event.created_at,
         partition_key=event.partition_key,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from windward.model.access import Right
-from windward.model.assets import Updated, is_met, keys_of, spell, uri_key
+from windward.model.assets import Updated, keys_of, spell, uri_key
 from windward.model.phrases import Phrase
 from windward.model.records import AssetEvent, Dag, Fate, Run
 from windward.model.spec import WatcherSpec
@@ -33,8 +33,6 @@ class Consumer:
     #: Each part of its condition, and whether an update of that waits.
     checklist: dict[str, bool]
     summary: str
-    #: Whether one more event of this dataset would start it.
-    would_start: bool
     #: What an event of this dataset must pass, as its file says it.
     gates: list[str]
 
@@ -107,7 +105,18 @@ def record_event(view: Viewing, number: int) -> Response:
                 EmitEvent(found.asset.uri, found.asset.name, extra, view.form.text("partition_key") or None)
             )
             return view.done(Phrase("The event is recorded."))
-    return view.page("sheets/event.html", dataset=found, consumers=_consumers(view, found))
+    return view.page("sheets/event.html", dataset=found, forecasts=_forecasts(view, found))
+
+
+def _forecasts(view: View, found: Declared) -> list[tuple[Dag, why_assets.Forecast]]:
+    """Return what each consumer would do with the event. One whose file has just gone still keeps it."""
+    visit, key = view.visit, view.form.text("partition_key") or None
+    forecasts = []
+    for dag in visit.dags():
+        if not set(keys_of(dag.spec.timing.assets)).isdisjoint(found.asset.keys):
+            forecast = why_assets.forecast(visit.tx, dag, found.asset, key, visit.now)
+            forecasts.append((dag, forecast._replace(text=masked(visit.masker, forecast.text))))
+    return forecasts
 
 
 def _watchers(view: View, found: Declared) -> list[WatcherSpec]:
@@ -118,14 +127,9 @@ def _consumers(view: View, found: Declared) -> list[Consumer]:
     def consumer(dag: Dag) -> Consumer:
         condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
         checklist = {spell(Updated(key)): key in updated for key in keys_of(condition)}
-        starts = (
-            not (dag.paused or dag.spec.timing.mappers)
-            and condition is not None
-            and is_met(condition, {*updated, *found.asset.keys})
-        )
         gate = dag.spec.timing.gate_for(found.asset.uri)
         gates = [f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name)]
-        return Consumer(dag, checklist, status.of_condition(view.visit, dag), starts, gates)
+        return Consumer(dag, checklist, status.of_condition(view.visit, dag), gates)
 
     return [consumer(view.visit.dag(dag_id)) for dag_id in found.consumers]
 
@@ -134,10 +138,13 @@ def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
     def said(dag_id: str, fate: Fate, run_id: str | None) -> str:
         run = runs.named(view.visit.tx, dag_id, run_id) if run_id else None
         others = assets.count_behind(view.visit.tx, run.id) - 1 if run else 0
-        words = (
-            Phrase("merged with {count:other event} into a run", count=others) if others > 0 else why_assets.FATES[fate]
-        )
-        return masked(view.visit.masker, why_assets.said(words, details.get(dag_id)))
+        if others > 0:
+            words = why_assets.said(
+                Phrase("merged with {count:other event} into a run", count=others), details.get(dag_id)
+            )
+        else:
+            words = why_assets.outcome(view.visit.tx, dag_id, fate, details.get(dag_id), view.visit.now)
+        return masked(view.visit.masker, words)
 
     details = assets.details(view.visit.tx, event.id)
     fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]

@@ -12,7 +12,7 @@ from windward.model.records import Dag, Fate, Observation, Run
 from windward.model.states import ACTIVE, BAD, RunState
 from windward.scheduler.reading import why, why_assets, wording
 from windward.scheduler.reading.why import Cause
-from windward.store import assets, partitions, runs, summaries
+from windward.store import assets, backfills, partitions, runs, summaries
 from windward.store.records import in_parts
 from windward.store.summaries import Failed
 from windward.web import diagnosis
@@ -187,7 +187,7 @@ def runs_due(visit: Visit, dag: Dag) -> timetables.Backlog | None:
     """Less the dates that a backfill has filled."""
     if dag.problem or not (due := timetables.backlog(dag.spec.timing, dag.last_interval, visit.now)):
         return None
-    made = summaries.backfilled(visit.tx, dag.dag_id, due.first.start, due.last.start)
+    made = backfills.count_filled(visit.tx, dag.dag_id, due.first.start, due.last.start)
     return due._replace(runs=due.runs - made) if due.runs > made else None
 
 
@@ -203,6 +203,8 @@ def of_condition(visit: Visit, dag: Dag) -> str:
         return ""
     if dag.spec.timing.mappers:
         return Phrase("{count:partition} without a run", count=partitions.count_waiting(visit.tx, dag.dag_id))
+    if why_assets.is_condition_met(visit.tx, dag):
+        return masked(visit.masker, why_assets.met_condition(visit.tx, dag, visit.now))
     updated = assets.updated_keys(visit.tx, dag.dag_id)
     summary = wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
     for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.gates else ():
