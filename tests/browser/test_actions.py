@@ -202,6 +202,24 @@ def test_a_backfill_is_previewed_tells_the_truth_and_is_retried(page):
     expect(page.get_by_text("Finished: 8 of 8 succeeded")).to_be_visible()
 
 
+def test_a_preview_that_was_cut_off_says_so_and_catches_up_by_itself(page):
+    page.goto("/dags/first/grid")
+    page.get_by_role("link", name="Backfill", exact=True).click()
+    page.get_by_label("From").fill("2024-03-01")
+    page.get_by_label("To", exact=True).fill("2024-03-02")
+    expect(page.get_by_role("button", name="Backfill 6 tasks in 2 runs")).to_be_enabled()
+
+    page.context.set_offline(True)
+    page.get_by_label("To", exact=True).fill("2024-03-03")
+    expect(page.get_by_text("this preview is out of date")).to_be_visible()
+    expect(page.locator("#confirm")).to_be_disabled()
+    page.context.set_offline(False)
+
+    expect(page.get_by_role("button", name="Backfill 9 tasks in 3 runs")).to_be_enabled()
+    expect(page.get_by_text("this preview is out of date")).to_be_hidden()
+    page.errors[:] = [error for error in page.errors if "ERR_INTERNET_DISCONNECTED" not in error]
+
+
 def test_what_a_task_lacks_is_created_from_its_panel(windward, admin, page):
     admin.post("dags/wanting/dagRuns", {})
     page.goto("/dags/wanting/grid?task=query")

@@ -195,9 +195,11 @@ def states_by_date(
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 
-def backfilled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
-    query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL)
-    return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
+def first_scheduled(tx: Transaction, dag_id: str) -> datetime | None:
+    """Return the date of the oldest run that the DAG's schedule has made."""
+    query = sa.select(DATE_OR_DUE).where(run.c.dag_id == dag_id, run.c.run_type == RunType.SCHEDULED)
+    oldest: datetime | None = tx.scalar(query.order_by(run.c.run_after).limit(1))
+    return oldest
 
 
 def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:

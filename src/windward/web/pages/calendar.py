@@ -99,19 +99,29 @@ def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict
         dates[wall_of(tick)] = tick
         moment = max(_in_utc(wall_of(tick) + size, zone), tick + timetables.INSTANT)
     coming = timetables.next_run(dag.spec.timing, dag.last_interval, now)
+    # Without catch-up, the dates before the DAG's first scheduled run were never meant to have one.
+    expected_from = start
+    if not dag.spec.timing.catchup:
+        expected_from = summaries.first_scheduled(view.visit.tx, dag.dag_id) or (coming.start if coming else end)
+
+    def lack_at(wall: datetime) -> Literal["planned", "missing"] | None:
+        if found[wall] or wall not in dates:
+            return None
+        if coming and wall >= wall_of(coming.start):
+            return "planned"
+        return "missing" if dates[wall] >= expected_from else None
 
     def cell(wall: datetime) -> Cell:
         counts = Counter(state for state, _ in found[wall])
         first, last = (
             (f"{wall:%Y-%m-%dT%H}:00", f"{wall:%Y-%m-%dT%H}:59") if size == _HOUR else [f"{wall:%Y-%m-%d}"] * 2
         )
-        planned = wall in dates and coming is not None and wall >= wall_of(coming.start)
         only = found[wall][0][1] if len(found[wall]) == 1 else None
         return Cell(
             first,
             last,
             [(state, counts[state]) for state in _WORST_FIRST if counts[state]],
-            None if counts or wall not in dates else "planned" if planned else "missing",
+            lack_at(wall),
             links.dag(dag.dag_id, run=only) if only else links.dag(dag.dag_id, "runs", from_=first, to=last),
             wall == wall_of(now),
             wall.weekday() > 4,

@@ -3,6 +3,8 @@
 import { fetchPage, morph } from "./swap.js";
 
 const TYPING_MS = 150;
+const RETRY_MS = 2000;
+const TIMEOUT_MS = 45000;
 const dialog = document.getElementById("dialog");
 let typing, previewing;
 
@@ -31,23 +33,29 @@ async function preview(form, button) {
   const fields = new URLSearchParams(new FormData(form, button));
   const isPost = form.getAttribute("method") === "post";
   const address = form.getAttribute("action") + (isPost ? "" : `?${fields}`);
+  const signal = AbortSignal.any([previewing.signal, AbortSignal.timeout(TIMEOUT_MS)]);
+  let page;
   try {
-    const { page } = await fetchPage(address, { signal: previewing.signal, ...(isPost && { method: "POST", body: fields }) });
-    if (page.getElementById("sheet")) morph(form, page.getElementById("sheet"), { live: true });
+    ({ page } = await fetchPage(address, { signal, ...(isPost && { method: "POST", body: fields }) }));
   } catch (error) {
-    if (error.name !== "AbortError") document.getElementById("page").dataset.health = "lost";
+    if (error.name === "AbortError") return;
   }
+  // What a proxy answers for a server that is away is none of our pages.
+  document.getElementById("page").dataset.health = page?.getElementById("page")?.dataset.health ?? "lost";
+  if (page?.getElementById("sheet")) morph(form, page.getElementById("sheet"), { live: true });
+  else retryPreview(form, page?.querySelector("#refusal h1 + p")?.textContent);
 }
 
-/** Send the form by a button that only asks for an answer, such as Test, and say so until the answer is here. */
-async function ask(form, button) {
-  const pending = Object.assign(document.createElement("p"), { id: "pending", className: "callout", role: "status" });
-  pending.textContent = button.dataset.pending;
-  form.querySelector("#preview").replaceChildren(pending);
-  pending.scrollIntoView({ block: "nearest" });
-  await preview(form, button);
-  pending.remove();
-  form.querySelector("[data-answer]")?.scrollIntoView({ block: "nearest" });
+/** Say that the preview is out of date, and ask again until one comes, which takes the notice away. */
+function retryPreview(form, refusal) {
+  const verdict = form.querySelector("#verdict");
+  if (verdict && !form.hasAttribute("data-stale")) {
+    const notice = Object.assign(document.createElement("p"), { className: "callout warning" });
+    notice.textContent = refusal ?? verdict.dataset.ifStale;
+    verdict.replaceChildren(notice);
+  }
+  form.toggleAttribute("data-stale", true);
+  typing = setTimeout(() => form.isConnected && preview(form), RETRY_MS);
 }
 
 document.addEventListener("input", ({ target }) => {
