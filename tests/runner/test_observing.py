@@ -203,6 +203,20 @@ def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow,
     assert [follow(), follow()] == [taken, []]
 
 
+@pytest.mark.parametrize("follow", [True], indirect=True)
+def test_a_peers_events_go_on_once_if_their_failed_run_is_repaired(follow, monkeypatch):
+    def for_a_while():
+        return [taken for _ in range(peers.LOOKS_PER_RECHECK) for taken in follow()]
+
+    monkeypatch.setattr(Instance, "state", "failed")
+    assert follow((1, 0), (2, 1), source_dag_id="d", source_run_id="one") == [-1, -2]
+    assert (follow((3, 9000)), for_a_while()) == ([3], [])
+
+    monkeypatch.setattr(Instance, "state", "success")
+
+    assert (for_a_while(), for_a_while()) == ([1, 2], [])
+
+
 def test_a_pattern_takes_in_the_folders_that_it_matches(inbox):
     watch = Watch(inbox / "day=*")
     (inbox / "day=1").mkdir()

@@ -278,6 +278,8 @@ class Fate(StrEnum):
     RUN_FAILED = "run_failed"
     UNEXAMINED = "unexamined"
     UNCHANGED = "unchanged"
+    #: A task's event and a watch's event told of one write, and the other one came first.
+    SAME_WRITE = "same_write"
     CHECK_FAILED = "check_failed"
     NOT_WATCHED = "not_watched"
 

@@ -240,6 +240,10 @@ class Examine(Struct, frozen=True, kw_only=True, tag=True):
     baseline: str | None
     #: The extra of each, as JSON, by its id.
     events: dict[int, bytes]
+    #: For the events that a watch found: when it did.
+    watched_at: dict[int, datetime] = {}
+    #: For the events of tasks: when the task started.
+    task_started_at: dict[int, datetime] = {}
     #: Those that the extras hold.
     secrets: list[str] = []
 

@@ -22,6 +22,7 @@ from windward.store.schema import (
     observation,
     partition_share,
     run,
+    task_instance,
 )
 
 #: An event, and the run that produced it.
@@ -63,6 +64,13 @@ def writers(tx: Transaction, dag_ids: Collection[str], start: datetime, end: dat
     """The runs of some DAGs that were under way at any time from `start` to `end`."""
     since = run.c.state.in_(ACTIVE) | (run.c.state.in_(set(RunState) - ACTIVE) & (run.c.ended_at >= start))
     return fetch(tx, Run, select(Run).where(among(run.c.dag_id, dag_ids), run.c.started_at <= end, since))
+
+
+def task_starts(tx: Transaction, events: Collection[int]) -> dict[int, datetime]:
+    """Return, for each of the events that a task emitted, when that task last started."""
+    same_task = [asset_event.c[name] == task_instance.c[name] for name in ("run", "task_id", "map_index")]
+    query = sa.select(asset_event.c.id, task_instance.c.started_at).where(*same_task, asset_event.c.id.in_(events))
+    return {event: started_at for event, started_at in tx.execute(query) if started_at}
 
 
 def unmapped(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:

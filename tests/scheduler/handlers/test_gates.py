@@ -272,7 +272,7 @@ def test_a_paused_follower_catches_up_though_another_kept_the_source_going(sim):
 @pytest.mark.parametrize(("outcome", "fate"), [("success", "triggered"), ("failed", "run_failed")])
 def test_a_change_that_is_seen_during_a_producers_run_shares_its_fate(sim, outcome, fate):
     file = Dataset("/data/orders.csv")
-    consumer_of(sim, file.watched().after_run())
+    consumer = consumer_of(sim, file.watched().after_run())
     with DAG("producer", schedule=None) as producer:
         work("write", outlets=[file])
     sim.trigger(producer)
@@ -284,8 +284,43 @@ def test_a_change_that_is_seen_during_a_producers_run_shares_its_fate(sim, outco
     observe(sim, file)
     sim.wait(seconds=3)
     observe(sim, file)
+    examine_all(sim, consumer)
 
     assert fates(sim) == [fate, fate, "triggered"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ("start write end watch", "triggered same_write"),
+        ("start write watch end", "triggered same_write"),
+        ("start write end write watch", "triggered triggered"),
+        ("start write watch write end watch", "triggered triggered same_write"),
+        ("write watch start end start end", "triggered triggered triggered"),
+    ],
+)
+def test_a_tasks_write_to_a_watched_asset_counts_once_and_no_other_write_is_lost(sim, tmp_path, steps, expected):
+    path = tmp_path / "orders.csv"
+    file = Dataset(str(path))
+    consumer = consumer_of(sim, file.watched())
+    with DAG("producer", schedule=None) as producer:
+        work("write", outlets=[file])
+    sim.load(producer)
+
+    for number, step in enumerate(steps.split()):
+        if step == "start":
+            sim.trigger(producer)
+            job = sim.start("write")
+        elif step == "write":
+            path.write_text("row\n" * number)
+        elif step == "end":
+            sim.produce(job, file)
+        else:
+            observe(sim, file)
+        examine_all(sim, consumer)
+        sim.wait(seconds=1)
+
+    assert fates(sim) == expected.split()
 
 
 def test_a_watched_asset_is_compared_by_what_is_watched(sim, tmp_path):

@@ -7,7 +7,10 @@ import hashlib
 import inspect
 import json
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
+
+import msgspec
 
 from windward.model.assets import Files, Rows
 from windward.model.errors import WindwardError
@@ -21,6 +24,7 @@ from windward.sdk.dag import DAG
 
 #: A fingerprint, or else why there is none.
 Fingerprint = tuple[str | None, str | None]
+_LAST_WRITE = "last write "
 
 
 def examine(job: Examine, dag: DAG) -> Examined:
@@ -32,6 +36,8 @@ def examine(job: Examine, dag: DAG) -> Examined:
     objection_to = functools.cache(lambda extra: _objection(asset, json.loads(extra)))
     # A task's event and the watch's event of one write must have the same fingerprint.
     is_watched = any(isinstance(each, Files | Rows) for each in asset.sources)
+    if is_watched and not job.gate.changed and (job.watched_at or job.task_started_at):
+        return _examine_writes(job, _version_of(asset), objection_to)
     verdicts, baseline = [], job.baseline
     for event, extra in job.events.items():
         given = None if is_watched else _given(json.loads(extra))
@@ -42,8 +48,60 @@ def examine(job: Examine, dag: DAG) -> Examined:
             verdicts.append(Verdict(event, Fate.CHECK_FAILED, objection))
         else:
             verdicts.append(Verdict(event, Fate.PENDING, remark))
-            baseline = fingerprint
+            baseline = fingerprint if job.gate.changed else baseline
     return Examined(question=job, verdicts=verdicts, baseline=baseline)
+
+
+class _LastWrite(msgspec.Struct):
+    """The baseline of a watched asset without `changed()`: how its data stood when the last event counted."""
+
+    version: str | None = None
+    #: When the watch found that event. None if it was a task's.
+    watched_at: datetime | None = None
+
+
+def _examine_writes(job: Examine, version: str | None, objection_to: Callable[[bytes], str | None]) -> Examined:
+    """Count a task's write once, though both the task and the watch tell of it.
+
+    The consumer starts after `version` was read, so an event that is left out never hides data from it. Events that
+    are examined together share one run, and so are compared only with the baseline.
+    """
+    last = None
+    if job.baseline and job.baseline.startswith(_LAST_WRITE):  # Otherwise it is from a `changed()` that is gone.
+        last = msgspec.json.decode(job.baseline.removeprefix(_LAST_WRITE), type=_LastWrite)
+    verdicts, counted = [], last
+    for event, extra in job.events.items():
+        if last and version and last.version == version and _repeats(job, event, last):
+            verdicts.append(Verdict(event, Fate.SAME_WRITE))
+        elif objection := objection_to(extra):
+            verdicts.append(Verdict(event, Fate.CHECK_FAILED, objection))
+        else:
+            verdicts.append(Verdict(event, Fate.PENDING))
+            counted = _LastWrite(version, job.watched_at.get(event))
+    baseline = _LAST_WRITE + msgspec.json.encode(counted).decode() if counted else None
+    return Examined(question=job, verdicts=verdicts, baseline=baseline)
+
+
+def _repeats(job: Examine, event: int, last: _LastWrite) -> bool:
+    """Return whether the event is the watch's after a task's, or that of the task during which the watch told."""
+    if event in job.watched_at:
+        return last.watched_at is None
+    started_at = job.task_started_at.get(event)
+    return bool(started_at and last.watched_at and started_at <= last.watched_at)
+
+
+def _version_of(asset: Asset) -> str | None:
+    """Return a digest of what the asset's watches look at, without reading files where their store has versions."""
+    from windward.runner.observing.places import Place  # Importing fsspec takes longer than most checks.
+
+    parts: list[object] = []
+    for source in asset.sources:
+        if isinstance(source, Rows):
+            parts.append(rows.fingerprint(source))
+        elif isinstance(source, Files):
+            place = Place(polled.place_of(asset.uri) or asset.uri, source.conn_id)
+            parts += [(file.name, file.version or place.digest_of(file)) for file in place.files()]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
 
 def _given(extra: dict[str, Any]) -> Fingerprint | None:

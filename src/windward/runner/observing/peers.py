@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
+from itertools import takewhile
 from typing import Any
 from urllib.parse import quote
 
@@ -21,6 +22,10 @@ OVERLAP = timedelta(minutes=5)
 PAGE = 100
 EVENTS_PER_LOOK = 1000
 TIMEOUT_SECONDS = 30
+#: With `after_run()`: how many blocked events are kept for a repair of their run, and at which looks that is asked.
+MAX_BLOCKED = 1000
+LOOKS_PER_RECHECK = 12
+RUNS_PER_RECHECK = 20
 
 
 #: An event's time and id; a DAG's id and a run's.
@@ -51,6 +56,8 @@ class _Position(msgspec.Struct):
     floor: datetime
     #: The events from there on that have been taken.
     taken: set[_Key]
+    #: The events whose runs had failed, oldest first. They are taken again if that run succeeds after all.
+    blocked: list[tuple[_Key, _Run]] = []
 
 
 class PeerLooker:
@@ -60,6 +67,7 @@ class PeerLooker:
         self._read_up_to: datetime | None = None
         #: How the runs behind untaken events had ended before this look, so that it sees all their events.
         self._ended: dict[_Run, str] = {}
+        self._looks = 0
 
     def __call__(self, position: str | None, since: datetime) -> Look:
         stored = msgspec.json.decode(position, type=_Position) if position else _Position(since, set())
@@ -67,19 +75,49 @@ class PeerLooker:
         with self._api as api:
             asset_id, their_time = self._asset_id(), api.their_time
             fresh, held = self._untaken(asset_id, floor, stored.taken)
+            repaired = {key for key, run in stored.blocked if self._ended.get(run) == "success"}
+            events = [*self._read_again(asset_id, repaired), *fresh.values()]
             # Not those that the peer has from a peer: two instances that follow each other would never stop.
-            updates = [self._update(each) for each in fresh.values() if "from_instance" not in (each.extra or {})]
-            states = {run: self._state_of(run) for run in held}
+            updates = [self._update(each) for each in events if "from_instance" not in (each.extra or {})]
+            blocked = self._still_blocked(stored.blocked, fresh)
+            states = {run: self._state_of(run) for run in {*held, *self._due_for_recheck(blocked)}}
         self._ended = {run: state for run, state in states.items() if state not in ("queued", "running")}
         is_full = len(fresh) == EVENTS_PER_LOOK
         reached = [*held.values(), *filter(None, [their_time]), *([max(fresh)[0]] if fresh else [])]
         floor = max(floor, min(reached, default=floor) - OVERLAP)
-        soon = 0 if is_full or self._ended else None
-        if not fresh:
+        has_news = any(run in held or state != "failed" for run, state in self._ended.items())
+        soon = 0 if is_full or has_news else None
+        if not fresh and blocked == stored.blocked:
             self._read_up_to = floor
             return Look(position, soon=soon)
-        moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor})
+        moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor}, blocked)
         return Look(msgspec.json.encode(moved).decode(), updates, soon=soon)
+
+    def _still_blocked(self, before: list[tuple[_Key, _Run]], fresh: dict[_Key, _Event]) -> list[tuple[_Key, _Run]]:
+        """Return the events whose runs may yet succeed: not those that have, nor those that the peer has deleted."""
+        kept = [(key, run) for key, run in before if self._ended.get(run, "failed") == "failed"]
+        kept += [
+            (key, event.run) for key, event in fresh.items() if event.run and self._ended.get(event.run) == "failed"
+        ]
+        return kept[-MAX_BLOCKED:]
+
+    def _due_for_recheck(self, blocked: list[tuple[_Key, _Run]]) -> list[_Run]:
+        """Return the failed runs to ask about at this look. They take turns, so that many cost no more than few."""
+        rounds, remainder = divmod(self._looks, LOOKS_PER_RECHECK)
+        self._looks += 1
+        runs = list(dict.fromkeys(run for _, run in blocked))
+        if remainder or not runs:
+            return []
+        first = rounds * RUNS_PER_RECHECK % len(runs)
+        return (runs[first:] + runs[:first])[:RUNS_PER_RECHECK]
+
+    def _read_again(self, asset_id: int, keys: set[_Key]) -> list[_Event]:
+        if not keys:
+            return []
+        latest = max(keys)[0]
+        in_range = takewhile(lambda event: event.timestamp <= latest, self._events(asset_id, min(keys)[0]))
+        found = {(event.timestamp, event.id): event for event in in_range}  # Pages can overlap.
+        return [event for key, event in found.items() if key in keys]
 
     def _untaken(
         self, asset_id: int, floor: datetime, taken: set[_Key]

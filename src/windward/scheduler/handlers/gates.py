@@ -3,7 +3,7 @@
 import json
 from datetime import timedelta
 
-from windward.model.assets import Gate, Peer
+from windward.model.assets import Files, Gate, Peer, Rows
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Dag, Delivery, Fate, Observation, Run, back_off, secrets_held
 from windward.model.states import ACTIVE, RunState
@@ -24,7 +24,7 @@ def admit(step: Step, delivery: Delivery, event: AssetEvent, source: Run | None)
     gate = dag.spec.timing.gate_for(event.uri)
     if gate.after_run and (obstacle := _of_its_run(step, dag, event, source)):
         step.changes.update(delivery, fate=obstacle[0], detail=obstacle[1])
-    elif gate.needs_a_runner:
+    elif gate.needs_a_runner or _may_repeat_a_write(step, dag, event):
         step.changes.update(delivery, fate=Fate.UNEXAMINED, detail=None)
         step.state.to_examine[_observation(step, dag, gate).id] = None
     else:
@@ -42,7 +42,7 @@ def follow_run(step: Step, run: Run) -> None:
 
 def forget_others(step: Step, dag: Dag) -> None:
     """What a gate that is gone had seen must not count if it comes back."""
-    kept = {gate.uri for gate in dag.spec.timing.gates if gate.needs_a_runner}
+    kept = {gate.uri for gate in dag.spec.timing.gates if gate.needs_a_runner} | _watched_uris(dag)
     for seen in list(step.state.observations.values()):
         if seen.dag_id == dag.dag_id and seen.uri not in kept:
             observations.forget(step, seen)
@@ -90,8 +90,8 @@ def answered(step: Step, answer: Examined) -> None:
 
 def examine_again(step: Step, dag: Dag) -> None:
     """Its file has loaded, which may be the fix."""
-    for gate in dag.spec.timing.gates:
-        if (key := _key(dag.dag_id, gate.uri)) in step.state.observations:
+    for uri in sorted({gate.uri for gate in dag.spec.timing.gates} | _watched_uris(dag)):
+        if (key := _key(dag.dag_id, uri)) in step.state.observations:
             step.state.to_examine[key] = None
 
 
@@ -111,13 +111,27 @@ def _of_its_run(step: Step, dag: Dag, event: AssetEvent, source: Run | None) -> 
 
 def _of_its_writers(step: Step, event: AssetEvent, lag: timedelta) -> tuple[Fate, str] | None:
     """A watch cannot tell who wrote, so any run that has the asset as an outlet and was under way may have."""
-    uses = ((dag.dag_id, use) for dag in step.state.dags.values() for use in dag.spec.assets)
-    producers = {dag_id for dag_id, use in uses if use.role == "outlet" and use.asset.uri == event.uri}
-    writers = stored.writers(step.flushed(), producers, event.created_at - lag, event.created_at)
+    writers = stored.writers(step.flushed(), _producers(step, event.uri), event.created_at - lag, event.created_at)
     for states, fate in ((ACTIVE, Fate.AWAITS_RUN), ({RunState.FAILED}, Fate.RUN_FAILED)):
         if run := next((each for each in writers if each.state in states), None):
             return fate, f"the change was seen during {run.run_id} of {run.dag_id}"
     return None
+
+
+def _may_repeat_a_write(step: Step, dag: Dag, event: AssetEvent) -> bool:
+    """Return whether both a task and the consumer's watch can tell of one write, so that a runner must compare."""
+    if event.uri not in _watched_uris(dag):
+        return False
+    return bool(event.task_id or (event.watcher and _producers(step, event.uri)))
+
+
+def _watched_uris(dag: Dag) -> set[str]:
+    return {watcher.asset.uri for watcher in dag.spec.watchers if isinstance(watcher.source, Files | Rows)}
+
+
+def _producers(step: Step, uri: str) -> set[str]:
+    uses = ((dag.dag_id, use) for dag in step.state.dags.values() for use in dag.spec.assets)
+    return {dag_id for dag_id, use in uses if use.role == "outlet" and use.asset.uri == uri}
 
 
 def _let_through(step: Step, delivery: Delivery, detail: str | None) -> None:
@@ -148,6 +162,7 @@ def _batch(events: list[AssetEvent]) -> list[AssetEvent]:
 
 
 def _question(step: Step, dag: Dag, seen: Observation, events: list[AssetEvent]) -> Examine:
+    watches = {watcher.key for watcher in dag.spec.watchers if isinstance(watcher.source, Files | Rows)}
     return Examine(
         code=jobs.code_of(step, dag.dag_id),
         dag_id=dag.dag_id,
@@ -155,5 +170,7 @@ def _question(step: Step, dag: Dag, seen: Observation, events: list[AssetEvent])
         gate=dag.spec.timing.gate_for(seen.uri),
         baseline=seen.position,
         events={event.id: json.dumps(event.extra).encode() for event in events},
+        watched_at={event.id: event.created_at for event in events if event.watcher in watches},
+        task_started_at=stored.task_starts(step.tx, [event.id for event in events]) if watches else {},
         secrets=sorted({secret for event in events for secret in secrets_held(event.extra)}),
     )

@@ -35,6 +35,7 @@ FATES = {
     Fate.RUN_FAILED: Phrase("blocked, since the run that emitted it did not succeed"),
     Fate.UNEXAMINED: Phrase("held, until it has been examined"),
     Fate.UNCHANGED: Phrase("ignored, since the content is unchanged"),
+    Fate.SAME_WRITE: Phrase("ignored, since another event has told of the same write"),
     Fate.CHECK_FAILED: Phrase("blocked, since its check failed"),
     Fate.NOT_WATCHED: Phrase("ignored, since it came from a source that only other DAGs follow"),
 }
@@ -102,7 +103,7 @@ def forecast(tx: Transaction, dag: Dag, asset: AssetSpec, partition_key: str | N
 
 
 def held(tx: Transaction, dag: Dag) -> list[str]:
-    found = assets.with_fate(tx, HELD, dag_id=dag.dag_id) if dag.spec.timing.gates else []
+    found = assets.with_fate(tx, HELD, dag_id=dag.dag_id) if dag.spec.timing.gates or dag.spec.watchers else []
     more = [Phrase("and {count:more event}", count=len(found) - MAX_HELD)] if len(found) > MAX_HELD else []
     return [*map(_line, found[:MAX_HELD]), *more]
 
