@@ -1,10 +1,22 @@
+import collections
+import enum
 import json
 import math
-from dataclasses import dataclass
-from datetime import UTC, datetime
+import threading
+import time as clock
+from dataclasses import InitVar, dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
+import dateutil.tz
+import numpy
+import pandas
 import pendulum
+import polars
+import pydantic
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -57,7 +69,23 @@ def test_a_time_keeps_its_wall_clock_its_offset_and_its_zone(wall, zone, fold):
 
 TAGS = [
     *("float", "dict", "bytes", "tuple", "set", "frozenset", "datetime", "pendulum", "date", "time", "timedelta"),
-    *("decimal", "uuid", "path", "serialized", "model", "fields", "pickle", "", None, []),
+    *(
+        "decimal",
+        "uuid",
+        "path",
+        "serialized",
+        "model",
+        "fields",
+        "enum",
+        "namedtuple",
+        "deque",
+        "range",
+        "numpy",
+        "pickle",
+        "",
+        None,
+        [],
+    ),
 ]
 ATOMS = st.sampled_from([None, True, -1, 10**30, 0.5, "", "x", "2024-05-06", "../../etc", "Asia", "\0", {}])
 FORGED = st.recursive(
@@ -121,3 +149,179 @@ def test_what_cannot_be_stored_is_named():
         encode(loop)
     with pytest.raises(UnencodableError, match="an integer has over 4,300 digits"):
         encode(10**5000)
+
+
+class Point(NamedTuple):
+    x: int
+    y: Any
+
+    def doubled(self):
+        return self.x * 2
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Size(enum.StrEnum):
+    SMALL = "s"
+
+
+class Moment(datetime):
+    pass
+
+
+@dataclass
+class Counted:
+    name: str
+    count: int = field(init=False, default=0)
+    lock: Any = field(init=False, default_factory=threading.Lock, compare=False)
+
+
+@dataclass
+class Seeded:
+    seed: InitVar[int]
+
+
+class Loose(pydantic.BaseModel):
+    anything: Any
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+class Renamed(pydantic.BaseModel):
+    name: str = pydantic.Field(serialization_alias="label")
+
+
+SEOUL, NEW_YORK = ZoneInfo("Asia/Seoul"), ZoneInfo("America/New_York")
+WHOLE = [
+    *(Point(1, Point(2, (3,))), Colour.RED, Access.READ | Access.WRITE, collections.deque([1], maxlen=3)),
+    *(range(1, 9, 2), bytearray(b"a"), Path("a"), PurePosixPath("a"), PureWindowsPath("c:/a"), SEOUL),
+    *(datetime(2024, 1, 1, fold=1), datetime(2024, 11, 3, 1, 30, tzinfo=NEW_YORK, fold=1)),
+    *(time(1, tzinfo=SEOUL), time(1, fold=1), Loose(anything=date(2024, 1, 1)), Loose(anything=[1])),
+    *(pendulum.date(2024, 1, 1), pendulum.time(1, 2), pendulum.timezone("Asia/Seoul"), pendulum.naive(2024, 1, 1)),
+    *(pendulum.duration(years=1, months=2, days=9, hours=3, microseconds=4), pendulum.duration(days=-9, seconds=1.5)),
+    pendulum.datetime(2024, 1, 1, tz="Asia/Seoul") - pendulum.datetime(2024, 3, 1, tz="Asia/Seoul"),
+    *(numpy.int64(1), numpy.uint64(2**64 - 1), numpy.float32(0.1), numpy.float64("nan"), numpy.True_),
+    *(numpy.datetime64("2024-01-01T00:00:00.000000001"), numpy.datetime64("NaT", "s"), numpy.timedelta64(1, "ns")),
+    *(pandas.Timestamp("2024-01-01 00:00:00.000000001", tz="Asia/Seoul"), pandas.Timestamp("2024-01-01")),
+    *(pandas.Timestamp("2024-11-03 06:30Z").tz_convert(NEW_YORK), pandas.Timestamp("2024-01-01T00:00+05:30")),
+    *(pandas.Timedelta(1), pandas.Timedelta(days=-1, hours=1).as_unit("s"), pandas.NaT, pandas.NA),
+]
+
+
+def facts(value):
+    return type(value), repr(value), getattr(value, "unit", None)
+
+
+@pytest.mark.parametrize("value", WHOLE, ids=lambda value: type(value).__name__)
+def test_a_value_of_a_known_type_arrives_as_it_was_sent(value):
+    assert facts(decode(encode(value))) == facts(value)
+    assert facts(decode(encode({"nested": [value]}))["nested"][0]) == facts(value)
+
+
+def test_airflow_2_flattens_a_nested_tuple_but_not_a_named_one():
+    data = encode([(1, 2), Point(1, 2), numpy.float64(0.5)], keep_nested_tuples=False)
+
+    assert repr(decode(data)) == "[[1, 2], Point(x=1, y=2), 0.5]"
+
+
+def test_a_named_tuple_whose_class_cannot_be_imported_keeps_its_name_and_fields():
+    [row] = pandas.DataFrame({"a": [1], "not a name": [2]}).itertuples()
+    elsewhere = b'{"__type__":"namedtuple","value":{"a":1},"of":"another_dag_file:Row","name":"Row"}'
+
+    assert repr(decode(encode(row))) == "Pandas(Index=0, a=1, _2=2)"
+    assert repr(decode(elsewhere)) == "Row(a=1)"
+
+
+@pytest.mark.parametrize("tag", ["enum", "namedtuple"])
+def test_a_stored_enum_or_named_tuple_builds_no_other_class(tag):
+    with pytest.raises(UndecodableError, match="names logging:FileHandler"):
+        decode(json.dumps({"__type__": tag, "value": {}, "of": "logging:FileHandler"}).encode())
+
+
+def test_a_zone_of_dateutil_keeps_its_rules():
+    back = decode(encode(datetime(2024, 1, 1, tzinfo=dateutil.tz.gettz("America/New_York"))))
+
+    assert (back + timedelta(days=180)).utcoffset() == timedelta(hours=-4)
+
+
+def test_a_field_that_is_set_after_the_constructor_arrives():
+    counted = Counted("a")
+    counted.count = 5
+
+    assert decode(encode(counted)) == counted
+
+
+def test_a_polars_frame_and_series_keep_their_types():
+    frame = polars.DataFrame({"at": [datetime(2024, 1, 1, tzinfo=SEOUL)], "cost": [Decimal("1.50")], "tags": [["a"]]})
+    frame = frame.with_columns(size=polars.lit("s", polars.Enum(["s", "m"])))
+
+    back, series = decode(encode([frame, frame["cost"]]))
+
+    assert (back.schema, back.rows()) == (frame.schema, frame.rows())
+    assert (series.name, series.to_list()) == ("cost", [Decimal("1.50")])
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (collections.OrderedDict(a=1), {"a": 1}),
+        (collections.defaultdict(list, a=[1]), {"a": [1]}),
+        (collections.Counter("aa"), {"a": 2}),
+        (Size.SMALL, "s"),
+        ({1: 2, numpy.int64(3): 4, Colour.RED: 5}, {"1": 2, "3": 4, "red": 5}),
+    ],
+)
+def test_what_airflow_hands_over_as_a_plain_type_arrives_as_that(value, plain):
+    assert facts(decode(encode(value))) == facts(plain)
+
+
+def local_enum():
+    return enum.Enum("Local", ["A"]).A
+
+
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [
+        (Moment(2024, 1, 1), "Moment would arrive as a plain datetime"),
+        (clock.gmtime(0), "struct_time would arrive as a plain tuple"),
+        (collections.ChainMap({"a": 1}), r"Convert it with dict\(\)"),
+        (collections.UserList([1]), r"Convert it with list\(\)"),
+        ({1: "a", "1": "b"}, "two of them read '1'"),
+        (local_enum(), "Local is defined inside a function"),
+        (Seeded(1), "its constructor does not take just its fields"),
+        (Login(password="hunter22"), "would arrive as asterisks"),
+        (Renamed(name="a"), "does not accept its own model_dump"),
+        (numpy.complex128(1), "complex128 cannot be stored"),
+        (polars.LazyFrame({"a": [1]}), "LazyFrame could not be rebuilt"),
+        (polars.DataFrame({"a": [object()]}), "column 'a' holds Python objects"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_that_cannot_arrive_whole_fails_in_the_sender(value, error):
+    with pytest.raises(UnencodableError, match=error):
+        encode([value])
+
+
+@pytest.mark.parametrize(
+    ("stored", "value"),
+    [
+        ('"datetime","value":["2024-11-03T01:30:00-05:00","America/New_York"]', WHOLE[11]),
+        ('"pendulum","value":["2024-01-01T00:00:00+00:00","UTC"]', pendulum.datetime(2024, 1, 1)),
+        ('"time","value":"01:02:00"', time(1, 2)),
+        ('"timedelta","value":[1,2,3]', timedelta(1, 2, 3)),
+        ('"bytes","value":"YQ=="', b"a"),
+        ('"path","value":"a/b"', Path("a/b")),
+        (f'"fields","value":["{__name__}:Order",{{"number":1,"placed":null}}]', Order(1, None)),
+    ],
+)
+def test_what_the_first_release_stored_still_decodes(stored, value):
+    assert facts(decode(f'{{"__type__":{stored}}}'.encode())) == facts(value)

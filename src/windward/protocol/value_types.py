@@ -1,0 +1,221 @@
+"""How dates, numbers, paths and frames are written as JSON, and rebuilt.
+
+A type is matched by its exact name, so a subclass is never taken for its base, and no library is imported to check.
+"""
+
+import base64
+import io
+import pkgutil
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, tzinfo
+from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pendulum
+
+#: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
+TAG = "__type__"
+
+Tagged = dict[str, object]
+
+
+class UnencodableError(TypeError):
+    pass
+
+
+def tagged(tag: str, value: object, **details: object) -> Tagged:
+    """Return a typed value. `value` is what the pages show, and `details` are what else it takes to rebuild it."""
+    return {TAG: tag, "value": value, **{name: detail for name, detail in details.items() if detail is not None}}
+
+
+def name_of(kind: type) -> str:
+    """Return a type's package and name, which stay the same when a library moves it between its modules."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def _zone_name(zone: tzinfo | None) -> str | None:
+    if name_of(type(zone)) == "dateutil.tzfile":
+        path = str(getattr(zone, "_filename", ""))
+        return path.partition("zoneinfo/")[2] or None
+    return getattr(zone, "key", None) or getattr(zone, "zone", None)
+
+
+def _write_datetime(value: datetime) -> Tagged:
+    return tagged("datetime", [value.isoformat(), _zone_name(value.tzinfo)], fold=value.fold or None)
+
+
+def _write_pendulum(value: pendulum.DateTime) -> Tagged:
+    # pendulum sets `fold` on every value, and with a zone the offset already tells which hour is meant.
+    fold = value.fold if value.tzinfo is None else None
+    return tagged("pendulum", [datetime.isoformat(value), _zone_name(value.tzinfo)], fold=fold)
+
+
+def _read_datetime(parts: list[Any], fold: int | None = None) -> datetime:
+    text, zone = parts
+    moment = datetime.fromisoformat(text)
+    if not zone:
+        return moment.replace(fold=fold or 0)
+    # Converting would move a time that the clocks skip, and overflow in the years 1 and 9999.
+    for candidate_fold in (1, 0) if fold else (0, 1):
+        candidate = moment.replace(tzinfo=ZoneInfo(zone), fold=candidate_fold)
+        if candidate.utcoffset() == moment.utcoffset():
+            return candidate
+    return moment.astimezone(ZoneInfo(zone))
+
+
+def _read_pendulum(parts: list[Any], fold: int | None = None) -> pendulum.DateTime:
+    return pendulum.instance(_read_datetime(parts, fold), tz=None)
+
+
+def _write_time(tag: str, value: time) -> Tagged:
+    return tagged(tag, value.isoformat(), zone=_zone_name(value.tzinfo), fold=value.fold or None)
+
+
+def _read_time(text: str, zone: str | None = None, fold: int = 0, *, kind: type[time] = time) -> time:
+    read = time.fromisoformat(text)
+    time_zone = ZoneInfo(zone) if zone else read.tzinfo
+    return kind(read.hour, read.minute, read.second, read.microsecond, time_zone, fold=fold)
+
+
+def _write_timedelta(value: timedelta, **details: object) -> Tagged:
+    exact = timedelta.__add__(timedelta(), value)  # A pendulum Duration splits its fields differently.
+    return tagged("timedelta", [exact.days, exact.seconds, exact.microseconds], **details)
+
+
+def _write_duration(value: pendulum.Duration) -> Tagged:
+    parts = [value.years, value.months, value.weeks, value.remaining_days, value.seconds, value.microseconds]
+    return _write_timedelta(value, duration=parts)
+
+
+def _write_interval(value: "pendulum.Interval[Any]") -> Tagged:
+    return _write_timedelta(value, interval=[WRITERS[name_of(type(end))](end) for end in (value.start, value.end)])
+
+
+def _read_timedelta(parts: list[int], duration: list[int] | None = None, interval: list[Any] | None = None) -> object:
+    if interval:
+        return pendulum.Interval(*interval)
+    if duration:
+        names = ("years", "months", "weeks", "days", "seconds", "microseconds")
+        return pendulum.Duration(**dict(zip(names, duration, strict=True)))
+    return timedelta(*parts)
+
+
+def _write_timestamp(value: Any) -> Tagged:
+    return tagged("pandas.Timestamp", value.isoformat(), zone=_zone_name(value.tzinfo), unit=value.unit)
+
+
+def _read_timestamp(text: str, unit: str, zone: str | None = None) -> object:
+    stamp = pkgutil.resolve_name("pandas:Timestamp")(text).as_unit(unit)
+    return stamp.tz_convert(zone) if zone else stamp
+
+
+def _write_pandas_timedelta(value: Any) -> Tagged:
+    return tagged("pandas.Timedelta", str(value), count=int(value.to_timedelta64().astype("int64")), unit=value.unit)
+
+
+def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
+    return pkgutil.resolve_name("pandas:Timedelta")(pkgutil.resolve_name("numpy:timedelta64")(count, unit))
+
+
+def _write_pandas_frame(frame: Any) -> Tagged:
+    try:
+        return tagged("dataframe", base64.b64encode(frame.to_parquet()).decode())
+    except ImportError:
+        raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
+    except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise UnencodableError(
+            f"this DataFrame cannot be stored as Parquet ({cause}). Give each column its own name and one plain type"
+        ) from None
+
+
+def _write_polars(frame: Any, layout: str) -> Tagged:
+    for name, dtype in frame.schema.items():
+        if dtype == pkgutil.resolve_name("polars:Object"):
+            raise UnencodableError(f"the polars column {name!r} holds Python objects. Give it a plain type")
+    # Arrow's format holds every type of polars as it is, which Parquet does not.
+    data = frame.write_ipc(None, compression="lz4").getvalue()
+    return tagged("dataframe", base64.b64encode(data).decode(), polars=layout)
+
+
+def _read_frame(text: str, polars: str | None = None) -> object:
+    data = io.BytesIO(base64.b64decode(text))
+    if polars is None:
+        return pkgutil.resolve_name("pandas:read_parquet")(data)
+    frame = pkgutil.resolve_name("polars:read_ipc")(data)
+    return frame.to_series() if polars == "series" else frame
+
+
+def _read_numpy(item: object, dtype: str) -> object:
+    numpy = pkgutil.resolve_name("numpy")
+    if numpy.dtype(dtype).kind not in "biufMm":
+        raise ValueError(dtype)
+    return numpy.array(item, dtype=dtype)[()]
+
+
+def _read_bytes(text: str, mutable: bool = False) -> object:
+    data = base64.b64decode(text)
+    return bytearray(data) if mutable else data
+
+
+#: By `name_of` a type. freezegun's types stand for the plain ones in users' tests.
+WRITERS: dict[str, Callable[[Any], Tagged]] = {
+    "builtins.bytes": lambda value: tagged("bytes", base64.b64encode(value).decode()),
+    "builtins.bytearray": lambda value: tagged("bytes", base64.b64encode(value).decode(), mutable=True),
+    "builtins.range": lambda value: tagged("range", [value.start, value.stop, value.step]),
+    "datetime.datetime": _write_datetime,
+    "datetime.date": lambda value: tagged("date", value.isoformat()),
+    "datetime.time": lambda value: _write_time("time", value),
+    "datetime.timedelta": _write_timedelta,
+    "freezegun.FakeDatetime": _write_datetime,
+    "freezegun.FakeDate": lambda value: tagged("date", value.isoformat()),
+    "zoneinfo.ZoneInfo": lambda value: tagged("zone", value.key),
+    "pendulum.Timezone": lambda value: tagged("pendulum.Timezone", value.name),
+    "pendulum.DateTime": _write_pendulum,
+    "pendulum.Date": lambda value: tagged("pendulum.Date", value.isoformat()),
+    "pendulum.Time": lambda value: _write_time("pendulum.Time", value),
+    "pendulum.Duration": _write_duration,
+    "pendulum.AbsoluteDuration": _write_duration,
+    "pendulum.Interval": _write_interval,
+    "decimal.Decimal": lambda value: tagged("decimal", str(value)),
+    "uuid.UUID": lambda value: tagged("uuid", str(value)),
+    "pathlib.PosixPath": lambda value: tagged("path", str(value)),
+    "pathlib.PurePosixPath": lambda value: tagged("PurePosixPath", str(value)),
+    "pathlib.PureWindowsPath": lambda value: tagged("PureWindowsPath", str(value)),
+    "pandas.Timestamp": _write_timestamp,
+    "pandas.Timedelta": _write_pandas_timedelta,
+    "pandas.NaTType": lambda _: tagged("pandas.NaT", None),
+    "pandas.NAType": lambda _: tagged("pandas.NA", None),
+    "pandas.DataFrame": _write_pandas_frame,
+    "polars.DataFrame": lambda frame: _write_polars(frame, "frame"),
+    "polars.Series": lambda series: _write_polars(series.to_frame(), "series"),
+}
+
+#: By tag. Each takes the value, and the details by name.
+READERS: dict[str, Callable[..., object]] = {
+    "bytes": _read_bytes,
+    "range": lambda parts: range(*parts),
+    "datetime": _read_datetime,
+    "date": date.fromisoformat,
+    "time": _read_time,
+    "timedelta": _read_timedelta,
+    "zone": ZoneInfo,
+    "pendulum": _read_pendulum,
+    "pendulum.Timezone": pendulum.Timezone,
+    "pendulum.Date": pendulum.Date.fromisoformat,
+    "pendulum.Time": lambda text, **details: _read_time(text, **details, kind=pendulum.Time),
+    "decimal": Decimal,
+    "uuid": UUID,
+    "path": Path,
+    "PurePosixPath": PurePosixPath,
+    "PureWindowsPath": PureWindowsPath,
+    "numpy": _read_numpy,
+    "pandas.Timestamp": _read_timestamp,
+    "pandas.Timedelta": _read_pandas_timedelta,
+    "pandas.NaT": lambda _: pkgutil.resolve_name("pandas:NaT"),
+    "pandas.NA": lambda _: pkgutil.resolve_name("pandas:NA"),
+    "dataframe": _read_frame,
+}
