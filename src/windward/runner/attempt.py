@@ -28,9 +28,11 @@ from windward.runner.line import Line
 from windward.runner.results import Results
 from windward.runner.resuming import Continuation, Pause, suspension
 from windward.sdk import clock, dates
+from windward.sdk.arguments import as_list
 from windward.sdk.calling import completed
 from windward.sdk.context import KEYS, checked_params, context_for, environment_of, set_current_context
 from windward.sdk.dag import DAG
+from windward.sdk.events import OutletEvents, added_outlets
 from windward.sdk.exceptions import (
     AirflowFailException,
     AirflowSensorTimeout,
@@ -74,7 +76,8 @@ def carry_out(attempt: "Attempt", job: RunTask, line: Line) -> Finished | Suspen
             return Closed(job.id)
         attempt.ti.state = state
         attempt.ti.end_date = None if state is TaskState.SKIPPED else clock.now()
-        return Closed(job.id, callbacks.call(attempt.task, CALLBACK_FOR[state], attempt.context))
+        with attempt.warning_of_late_events():
+            return Closed(job.id, callbacks.call(attempt.task, CALLBACK_FOR[state], attempt.context))
 
 
 class Attempt:
@@ -85,6 +88,8 @@ class Attempt:
         self.ti.resumed, self.ti.doze = job.resume is not None, self._doze
         self.context = context_for(self.ti, job.previous_success, test_mode=test_mode)
         self._job, self._line = job, line
+        self._declared_outlets = task.outlets
+        self._outlet_events: OutletEvents = self.context["outlet_events"]
         self._results = Results(self.ti)
         self._rendering = Rendering()
         self._dozing = self._exited = False
@@ -103,10 +108,20 @@ class Attempt:
         except BaseException as error:
             result = self._failed(error)
         if result.outcome is not Outcome.SUCCESS:
+            if self._outlet_events.filled():
+                log.info("Its asset events are not emitted, since it did not succeed.")
             with contextlib.suppress(Exception):  # It must not hide why the task ended.
                 self._render_label()
         ended_early = self._exited or interrupts.was_terminated()
         return self._results.added_to(replace(result, label=self._label, ended_early=ended_early))
+
+    @contextlib.contextmanager
+    def warning_of_late_events(self) -> Iterator[None]:
+        """Log a warning if the block, which runs after the result is stored, changes the outlets or their events."""
+        before = repr(self._assets())
+        yield
+        if repr(self._assets()) != before:
+            log.warning("A callback changed the outlets or outlet_events too late for an event. Use post_execute.")
 
     def tell_links(self) -> None:
         if self.task.operator_extra_links:
@@ -124,15 +139,22 @@ class Attempt:
         except BaseException as pause:
             if not isinstance(pause, Pause):
                 raise
-            return suspension(self._job.id, pause, deadline)
+            return suspension(self._job.id, pause, deadline, self._assets())
         return None
 
+    def _assets(self) -> dict[str, object]:
+        """Return what the task has added to its outlets and their events, if anything."""
+        outlets = added_outlets(as_list(self.task.outlets), self._declared_outlets)
+        filled = self._outlet_events.filled()
+        return {"outlets": outlets, "outlet_events": filled} if outlets or filled else {}
+
     def _work(self, continuation: Continuation) -> None:
-        context, outlet_events = self.context, self.context["outlet_events"]
+        context = self.context
         task = self.render()
         if not continuation.quiet:
             completed(task.pre_execute(context), context)
             callbacks.call(task, "execute", context)
+        continuation.restore_assets(task, context)
         try:
             result = completed(continuation.call(task, context), context)
         except SystemExit as exit_:
@@ -142,7 +164,7 @@ class Attempt:
         self._results.take(result)
         completed(task.post_execute(context, result), context)
         self._render_label()
-        self._results.events = outlet_events.emitted()
+        self._results.events = self._outlet_events.emitted(as_list(task.outlets))
 
     def render(self) -> BaseOperator:
         """Render the templates, report them, and return the task to execute."""

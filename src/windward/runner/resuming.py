@@ -13,6 +13,7 @@ from windward.protocol import values
 from windward.protocol.jobs import Resume
 from windward.protocol.reports import MAX_FIELD_SENT, Suspended
 from windward.sdk import dates, logs
+from windward.sdk.arguments import as_list
 from windward.sdk.context import Context
 from windward.sdk.exceptions import (
     AirflowFailException,
@@ -32,8 +33,8 @@ _TELLING = re.compile(
 )
 
 
-def suspension(launch: str, pause: Pause, deadline: datetime | None) -> Suspended:
-    """`deadline` is when the attempt's `execution_timeout` ends."""
+def suspension(launch: str, pause: Pause, deadline: datetime | None, assets: Mapping[str, Any]) -> Suspended:
+    """`deadline` is when the attempt's `execution_timeout` ends. `assets` is what it has said of its outlets."""
     notes: dict[str, Any] = {}
     if isinstance(pause, AirflowRescheduleException):
         pause = Suspend(Until(dates.plain(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
@@ -45,10 +46,13 @@ def suspension(launch: str, pause: Pause, deadline: datetime | None) -> Suspende
         "quiet": pause.keeps_place,
         "rescheduled": pause.state is TaskState.UP_FOR_RESCHEDULE,
     }
+    # Otherwise the attempt begins again, and says it again.
+    if pause.method or pause.keeps_place:
+        notes |= assets
     try:
         encoded = values.encode(notes)
     except values.UnencodableError as error:
-        raise TypeError(f"A deferral's trigger arguments and kwargs are stored, but {error}.") from None
+        raise TypeError(f"A deferral's trigger arguments, kwargs and outlet events are stored, but {error}.") from None
     # A sensor that is rescheduled gets its execution_timeout anew at each poke.
     limits = (pause.timeout_at, None if pause.state is TaskState.UP_FOR_RESCHEDULE else deadline)
     return Suspended(
@@ -84,6 +88,12 @@ class Continuation:
         """Whether `execution_timeout` counts from the first start. A deferral that timed out says so itself."""
         timed_out = self._resume and self._resume.timed_out and self._notes.get("deferral")
         return self.quiet or bool(self._resume and not self._notes.get("rescheduled") and not timed_out)
+
+    def restore_assets(self, task: BaseOperator, context: Context) -> None:
+        """Put back the outlets and the outlet events that the attempt had when it began to wait."""
+        if "outlets" in self._notes:
+            task.outlets = [*as_list(task.outlets), *self._notes["outlets"]]
+        context["outlet_events"].restore(self._notes.get("outlet_events", ()))
 
     def call(self, task: BaseOperator, context: Context) -> Any:
         resume, notes = self._resume, self._notes

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -20,7 +23,10 @@ from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalize
 from windward.sdk.instances import DagRun
 from windward.sdk.logs import hide
 
+log = logging.getLogger("airflow.task")
+
 T = TypeVar("T")
+Outlet = Asset | AssetRef | AssetAlias
 
 
 class AssetEvent:
@@ -153,21 +159,31 @@ class OutletEvent:
 
 
 class OutletEvents(ByAsset[OutletEvent]):
-    """`outlet_events[asset].extra` goes with the event when the task succeeds."""
+    """`outlet_events[asset].extra` goes with the event when the task succeeds.
+
+    It takes any asset or alias, since a task may add to its outlets until it ends.
+    """
 
     def __init__(self, outlets: Sequence[Any]) -> None:
-        self._events = {
-            outlet: OutletEvent(of_alias=isinstance(outlet, AssetAlias))
-            for outlet in outlets
-            if isinstance(outlet, Asset | AssetRef | AssetAlias)
+        self._events: dict[Outlet | str, OutletEvent] = {
+            outlet: OutletEvent(of_alias=isinstance(outlet, AssetAlias)) for outlet in _emitting(outlets)
         }
 
     def __getitem__(self, key: Any) -> OutletEvent:
-        # Only outlets emit, so what is set on any other asset goes nowhere.
-        return next((event for outlet, event in self._events.items() if _means(key, outlet)), OutletEvent())
+        if isinstance(key, os.PathLike) and not isinstance(key, Asset):
+            key = os.fspath(key)
+        if not isinstance(key, Outlet | str):
+            raise KeyError(f"outlet_events takes an asset or an alias, not {key!r}.")
+        if key in self._events:
+            return self._events[key]
+        for known, event in self._events.items():
+            if _means(key, known) or (isinstance(known, str) and _means(known, key)):
+                return event
+        event = self._events[key] = OutletEvent(of_alias=isinstance(key, AssetAlias))
+        return event
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._events)
+        return iter(list(self._events))
 
     def __len__(self) -> int:
         return len(self._events)
@@ -177,17 +193,72 @@ class OutletEvents(ByAsset[OutletEvent]):
         if metadata.alias:
             self[metadata.alias].add(metadata.asset, metadata.extra)
 
-    def emitted(self) -> list[Emitted]:
-        direct = [(_asset_of(each), event) for each, event in self._events.items() if not isinstance(each, AssetAlias)]
+    def filled(self) -> list[tuple[Any, OutletEvent]]:
+        """Return a storable copy of each event that the task has put something on, with its key."""
+        copies = []
+        for key, event in self._events.items():
+            if event.extra or event.added or event.partition_keys:
+                added = [(_bare(asset), copy.copy(extra)) for asset, extra in event.added]
+                duplicate = OutletEvent(copy.copy(event.extra), added, set(event.partition_keys), event.of_alias)
+                copies.append((_bare(key), duplicate))
+        return copies
+
+    def restore(self, filled: Iterable[tuple[Any, OutletEvent]]) -> None:
+        """Put back what `filled` gave in an earlier process of this attempt."""
+        for key, event in filled:
+            vars(self[key]).update(vars(event))
+
+    def emitted(self, outlets: Sequence[Any]) -> list[Emitted]:
+        """Return the events of the task's final outlets, and log whatever it set that no event carries."""
+        events = {outlet: self[outlet] for outlet in _emitting(outlets)}
+        direct: list[Emitted] = []
         # One event serves all the aliases that name the same asset with the same extra.
         through: dict[tuple[Asset, bytes], list[str]] = {}
-        for alias, event in self._events.items():
-            for asset, extra in event.added if isinstance(alias, AssetAlias) else ():
-                through.setdefault((asset, _encoded(asset, extra)), []).append(alias.name)  # type: ignore[union-attr]
-        return [
-            *(each for asset, event in direct for each in _for_each_key(asset, event)),
-            *(Emitted(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()),
-        ]
+        for outlet, event in events.items():
+            if isinstance(outlet, AssetAlias):
+                for asset, extra in event.added:
+                    through.setdefault((asset, _encoded(asset, extra)), []).append(outlet.name)
+            else:
+                direct += _for_each_key(_asset_of(outlet), event)
+        self._log_dropped(events, {asset for asset, _ in through})
+        for outlet in outlets:
+            if isinstance(outlet, str):
+                log.warning("No event for the outlet %r, which is text. Make it an asset.", outlet)
+        aliased = [Emitted(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()]
+        return direct + aliased
+
+    def _log_dropped(self, emitting: Mapping[Outlet, OutletEvent], aliased: Collection[Asset]) -> None:
+        outlet_of = {id(event): outlet for outlet, event in emitting.items()}
+        for key, event in self._events.items():
+            outlet = outlet_of.get(id(event))
+            if outlet is None:
+                # `Metadata(asset, extra, alias)` puts its extra on both, and the alias's event carries it.
+                has_own_extra = event.extra and not any(_means(key, asset) for asset in aliased)
+                if has_own_extra or event.added or event.partition_keys:
+                    log.warning("No event for %s, which is not an outlet. Add it to the task's outlets.", _label(key))
+            elif isinstance(outlet, AssetAlias) and event.extra:
+                log.warning("No event carries the extra of %s. Pass it to add(asset, extra=...).", _label(outlet))
+            elif not isinstance(outlet, AssetAlias) and event.added:
+                log.warning("No event for what was added to %s. Only an alias takes add().", _label(outlet))
+
+
+def added_outlets(outlets: Sequence[Any], declared: Sequence[Any]) -> list[Outlet]:
+    """Return the outlets that a task has gained while it ran, in a form that can be stored."""
+    return [_bare(outlet) for outlet in _emitting(outlets) if outlet not in declared]
+
+
+def _emitting(outlets: Iterable[Any]) -> list[Outlet]:
+    return [outlet for outlet in outlets if isinstance(outlet, Outlet)]
+
+
+def _bare(key: Any) -> Any:
+    return Asset(key.name, key.uri) if isinstance(key, Asset) else key
+
+
+def _label(key: Outlet | str) -> str:
+    if isinstance(key, Asset | AssetAlias):
+        return f"alias {key.name!r}" if isinstance(key, AssetAlias) else f"asset {key.name!r}"
+    return repr(key.key.partition(":")[2] if isinstance(key, AssetRef) else key)
 
 
 def _for_each_key(asset: Asset, event: OutletEvent) -> list[Emitted]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from windward.sdk import authoring, templates
+from windward.sdk.arguments import as_list
 from windward.sdk.context import Context
 from windward.sdk.defaults import argument_names, merged_defaults, unknown_argument
 from windward.sdk.expansion import EachMapping, EveryCombination, Expansion
@@ -111,6 +112,8 @@ class MappedOperator(BaseOperator):
         arguments |= {self._into: shared | mapped} if self._into else mapped
         with authoring.outside_any_dag():
             task = self._class(**arguments | {"task_id": self.task_id, "default_args": self._defaults})
+        # Its constructor may have added some.
+        self.outlets += [outlet for outlet in as_list(task.outlets) if outlet not in self.outlets]
         vars(task).update({name: getattr(self, name) for name in _PLACE})
         if "params" in mapped and not self._into:
             task.params = {**(self._own_params or {}), **mapped["params"]}

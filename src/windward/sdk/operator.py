@@ -343,6 +343,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def prepare_for_execution(self) -> Self:
         """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
         own = copy.copy(self)
+        own.inlets, own.outlets = list(self.inlets), list(self.outlets)  # An attempt may add to them.
         if any(isinstance(each, str | lineage.Entity) for each in (*self.inlets, *self.outlets)):
             own.inlets, own.outlets = (
                 [copy.deepcopy(each) if isinstance(each, lineage.Entity) else each for each in some]
