@@ -6,10 +6,12 @@ from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
+import aiohttp
 import pytest
 import requests
 import servers
 import tenacity
+from airflow.providers.http.exceptions import HttpErrorException, HttpMethodException
 from airflow.providers.http.hooks.http import HttpAsyncHook, HttpHook
 from airflow.providers.http.operators.http import HttpOperator, SimpleHttpOperator
 from airflow.providers.http.sensors.http import HttpSensor
@@ -132,8 +134,9 @@ def test_a_redirect_to_another_host_does_not_take_the_connections_key(site, conn
 def test_an_error_status_raises_unless_checking_is_off(site):
     site.statuses += [404, 404]
 
-    with pytest.raises(AirflowException, match=r"^404:Not Found"):
+    with pytest.raises(HttpErrorException, match=r"^404:Not Found") as raised:
         HttpHook().run()
+    assert raised.value.__cause__.response.status_code == 404
     assert HttpHook().run(extra_options={"check_response": False}).status_code == 404
 
 
@@ -229,6 +232,28 @@ def test_the_async_hook_retries_only_the_servers_own_errors(site):
     site.statuses += [500, 502, 200, 400]
 
     assert asyncio.run(fetch()) == '{"x": "1"}'
-    with pytest.raises(AirflowException, match=r"^400"):
+    with pytest.raises(HttpErrorException, match=r"^400") as raised:
         asyncio.run(fetch())
-    assert len(site.seen) == 4
+    assert (len(site.seen), raised.value.__cause__.status) == (4, 400)
+
+
+def test_the_async_hook_refuses_an_unknown_method(site):
+    async def fetch():
+        async with aiohttp.ClientSession() as session:
+            await HttpAsyncHook("FETCH").run(session=session)
+
+    with pytest.raises(HttpMethodException, match="FETCH"):
+        asyncio.run(fetch())
+    assert site.seen == []
+
+
+@pytest.mark.built_in
+def test_the_cause_of_an_http_error_does_not_show_the_query(site):
+    site.statuses += [404, 404]
+
+    with pytest.raises(HttpErrorException) as blocking:
+        HttpHook("GET").run("a?key=hunter22")
+    with pytest.raises(HttpErrorException) as awaited:
+        asyncio.run(HttpAsyncHook("GET").run(endpoint="a?key=hunter22"))
+
+    assert "hunter22" not in f"{blocking.value.__cause__} {awaited.value.__cause__}"

@@ -60,7 +60,11 @@ ROWS = [
     # HTTP
     ("operators.http.hook", "HttpHook", "providers.http.hooks.http hooks.http_hook"),
     ("operators.http.async_hook", "HttpAsyncHook", "providers.http.hooks.http"),
-    ("operators.http.async_hook", "HttpErrorException", "providers.http.exceptions"),
+    (
+        "operators.http.errors",
+        "HttpErrorException HttpMethodException HttpSrvLookupException",
+        "providers.http.exceptions providers.http.hooks.http",
+    ),
     ("operators.http.operator", "HttpOperator", "providers.http.operators.http"),
     ("operators.http.removed", "SimpleHttpOperator", "providers.http.operators.http operators.http_operator"),
     ("operators.http.sensor", "HttpSensor", "providers.http.sensors.http sensors.http_sensor operators.sensors"),

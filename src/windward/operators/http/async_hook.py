@@ -3,13 +3,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from windward.operators.http import targets
+from windward.operators.http.errors import HttpErrorException, HttpMethodException
 from windward.operators.optional import required
 from windward.sdk.connections import BaseHook, Connection
-from windward.sdk.exceptions import AirflowException
 
-
-class HttpErrorException(AirflowException):
-    """The server answered with a status of 400 or more."""
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 class HttpAsyncHook(BaseHook):
@@ -48,6 +46,8 @@ class HttpAsyncHook(BaseHook):
         extra_options: Mapping[str, Any] | None = None,
     ) -> Any:
         """With no `session`, the response comes with its body read."""
+        if self.method not in _METHODS:
+            raise HttpMethodException(f"HttpAsyncHook cannot send {self.method!r}. Use one of: {', '.join(_METHODS)}.")
         aiohttp = required("aiohttp", "HttpAsyncHook")
         connection = await self.aget_connection(self.http_conn_id) if self.http_conn_id else Connection()
         url = targets.url_of(targets.base_url_of(connection), endpoint, self.http_conn_id)
@@ -78,7 +78,15 @@ class HttpAsyncHook(BaseHook):
                 break
             self.log.warning("The server answered %s. Trying again in %g s.", response.status, self.retry_delay)
             await asyncio.sleep(self.retry_delay)
-        raise HttpErrorException(f"{response.status}:{response.reason}")
+        try:
+            return response.raise_for_status()
+        except required("aiohttp", "HttpAsyncHook").ClientResponseError as cause:
+            error = HttpErrorException(f"{response.status}:{response.reason}")
+            # Its own text has the whole URL, whose query can hold a token.
+            cause.request_info = cause.request_info._replace(
+                real_url=response.real_url.with_query(None).with_user(None)
+            )
+            raise error from cause
 
 
 def _request_options(aiohttp: Any, options: Mapping[str, Any], url: str) -> dict[str, Any]:

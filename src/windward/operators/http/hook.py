@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from windward.operators.http import targets
+from windward.operators.http.errors import HttpErrorException
 from windward.sdk.connections import BaseHook, Connection
-from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
     import requests
@@ -118,14 +118,17 @@ class HttpHook(BaseHook):
         return response
 
     def check_response(self, response: requests.Response) -> None:
+        import requests
+
         if not response.ok:
             # Masking comes later, and would miss a secret that a cut had split.
             body = response.text if len(response.text) <= MAX_LOGGED_BODY else f"{len(response.text):,} characters"
             self.log.error("The server answered %s: %s", response.status_code, body)
             # DAGs read the status from the start of this message, so it has Airflow's form.
-            error = AirflowException(f"{response.status_code}:{response.reason}")
+            error = HttpErrorException(f"{response.status_code}:{response.reason}")
             error.add_note(f"This is the answer to {response.request.method} {response.url.partition('?')[0]}")
-            raise error
+            # Not the error of raise_for_status(), whose text has the URL's query, which can hold a token.
+            raise error from requests.HTTPError(f"{response.status_code} {response.reason}", response=response)
 
     def run_with_advanced_retry(self, _retry_args: Mapping[str, Any], *args: Any, **kwargs: Any) -> requests.Response:
         """`run`, under a `tenacity.Retrying` with these arguments."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from windward.model.connections import HTTP_OPTIONS, OTHER_HTTP_NAMES
 from windward.model.errors import suggestion
+from windward.operators.http.errors import HttpSrvLookupException
 from windward.sdk.connections import Connection
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 
@@ -41,7 +42,7 @@ def headers_and_options(connection: Connection) -> tuple[dict[str, str], dict[st
     headers, options = {}, {}
     for name, value in connection.extra_dejson.items():
         if name.startswith("srv_"):
-            raise AirflowException(
+            raise HttpSrvLookupException(
                 f"Connection {connection.conn_id!r} has {name}, but SRV look-ups are not built in. "
                 "Install apache-airflow-providers-http, or name the host itself."
             )
