@@ -9,12 +9,13 @@ from typing import Any
 
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
-from windward.model.states import RunState, RunType
+from windward.model.states import RunState
 from windward.protocol.commands import Trigger
 from windward.protocol.reports import Field
 from windward.runner import rendering
 from windward.runner.failures import log_failure
 from windward.runner.loading import find_dag
+from windward.scheduler.reading.infos import run_info
 from windward.sdk import authoring, exceptions
 from windward.sdk.authoring import Reading
 from windward.sdk.connections import Connection
@@ -66,10 +67,11 @@ def try_task(
             task.on_failure_callback = lambda context: pdb.post_mortem(context["exception"].__traceback__)
         trigger = Trigger(
             dag_id=dag.dag_id,
-            run_id=earlier.run_id if earlier and earlier.run_type is RunType.MANUAL else None,
             logical_date=earlier.logical_date if earlier else date,
             conf=json.dumps({**(earlier.conf if earlier else {}), **params}).encode(),
         )
+        if earlier:
+            box.masker.add(run_info(earlier).secrets)
         return run_one(box, dag, task_id, trigger, earlier, map_index).state is RunState.SUCCESS
 
 

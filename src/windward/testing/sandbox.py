@@ -18,7 +18,7 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.model.waits import Covering, Until, Watching
 from windward.protocol.commands import SetPaused, SetPool, Trigger
-from windward.protocol.jobs import Deadline, Described, Hosted, Loaded, LoadedDag, Work
+from windward.protocol.jobs import Deadline, Described, Hosted, Loaded, LoadedDag, RunInfo, Work
 from windward.protocol.reports import Dozing, Finished, Fired, Rendered, Started, Suspended
 from windward.protocol.requests import CountCovering, GetOutline, GetXComs, Look, Mask, Query, Question, Redact, Reply
 from windward.runner import interrupts
@@ -39,6 +39,7 @@ from windward.store.database import Store
 from windward.store.places import remove
 from windward.testing import masking
 from windward.testing.dialects import dialect_of
+from windward.testing.original_run import OriginalRun
 
 T = TypeVar("T")
 
@@ -55,7 +56,9 @@ class Sandbox:
         self.jobs: deque[Work] = deque()
         self.on_notice: Callable[[Notice], None] = lambda _: None
         self._settings, self.masker = settings, masker
-        self._scheduler = Scheduler(store, replace(settings, core=replace(settings.core, parallelism=1)), Role.TEST)
+        #: The run in the home that the test's own stands for.
+        self.original: OriginalRun | None = None
+        self._scheduler = self._new_scheduler()
         self._outside: set[str] = set()
         self._paths: dict[str, str] = {}
         self._lock = threading.RLock()
@@ -66,6 +69,19 @@ class Sandbox:
         """Its retries come at once, and its pools have no limit."""
         tasks = tuple(replace(task, retry_delay=timedelta(), retry_factor=0) for task in described.graph.tasks)
         self._take_in(dag, described, tasks)
+
+    def repeat(self, original: OriginalRun, trigger: Trigger, task_id: str) -> RunInfo:
+        """Start a run that stands for one in the home. A trigger alone could make only a manual one."""
+        self.ask(SetPaused([trigger.dag_id], paused=True))
+        run = original.copy_onto(self.store, self.ask(trigger), without_xcoms_of=task_id)
+        self.original = original
+        self._scheduler = self._new_scheduler()  # It reads the changed run from the store.
+        self.ask(SetPaused([trigger.dag_id], paused=False))
+        return run
+
+    def _new_scheduler(self) -> Scheduler:
+        one_at_a_time = replace(self._settings, core=replace(self._settings.core, parallelism=1))
+        return Scheduler(self.store, one_at_a_time, Role.TEST)
 
     def _take_in(self, dag: DAG, described: Described, tasks: tuple[TaskSpec, ...]) -> None:
         spec = described.spec
@@ -133,6 +149,9 @@ class Sandbox:
         raise WindwardError('dag.test() was called as the file was loaded. Put it under `if __name__ == "__main__":`.')
 
     def _reply_to(self, question: Any) -> Reply:
+        from_home = self.original.reply_to(question, self.store, self.dags) if self.original else None
+        if from_home is not None:
+            return from_home
         match question:
             case Mask() | Redact():
                 return masking.reply_to(question, self.masker)

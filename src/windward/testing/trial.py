@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
-from windward.model.records import Run, TaskKey
+from windward.model.records import Run
 from windward.model.schedules import Timing
 from windward.model.spec import GraphSpec
 from windward.protocol.commands import Respond, SetConnection, Trigger
@@ -29,9 +29,10 @@ from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
 from windward.sdk.instances import DagRun
 from windward.secrets import files
-from windward.store import runs, xcoms
+from windward.store import runs
 from windward.store.database import Store
 from windward.testing import console, exits, masking
+from windward.testing.original_run import OriginalRun
 from windward.testing.sandbox import Sandbox, sandbox
 
 
@@ -83,7 +84,7 @@ def run_whole(
 
 
 def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run | None, map_index: int) -> Run:
-    """The task alone, once, whatever it waits for. It can pull the XComs of `earlier`, a run in the home."""
+    """The task alone, once, whatever it waits for. It gets the context of `earlier`, a run in the home."""
     whole = describe(dag)
     task = next(each for each in whole.graph.tasks if each.task_id == dag.get_task(task_id).task_id)
     alone = replace(
@@ -98,21 +99,16 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
         group=None,
     )
     spec = replace(whole.spec, timing=replace(whole.spec.timing, start=None, end=None))
-    run = _begin(box, dag, Described(spec, GraphSpec(tasks=(alone,))), trigger)
-    if earlier:
-        _copy_xcoms(earlier, box, run, less=task_id)
+    described = Described(spec, GraphSpec(tasks=(alone,)))
     index = max(map_index, 0) if dag.get_task(task_id).is_mapped else None
-    return _finish(box, dag, run, None, test_mode=True, map_index=index)
-
-
-def _copy_xcoms(earlier: Run, box: Sandbox, info: RunInfo, *, less: str) -> None:
-    """From a run in the home to the test's own, less those of one task."""
-    with Store.open(runtime.settings()) as home, home.read() as source, box.store.write() as tx:
-        run = queries.run(tx, info.dag_id, info.run_id)
-        for serial, (name, row) in enumerate(xcoms.of_run(source, earlier.id)):
-            if row.task_id != less:
-                key = TaskKey(run.id, row.task_id, row.map_index)
-                xcoms.put(tx, key, name, row.value, serial, run.queued_at, row.secrets)
+    if not earlier:
+        return _finish(box, dag, _begin(box, dag, described, trigger), None, test_mode=True, map_index=index)
+    print(f"Testing {dag.dag_id} for {earlier.run_id}, as Airflow {earlier.dialect}\n")
+    with Store.open(runtime.settings()) as home:
+        box.add(dag, described)
+        run = box.repeat(OriginalRun(home, earlier), dated(trigger, spec.timing), task_id)
+        box.on_notice = console.show_progress
+        return _finish(box, dag, run, None, test_mode=True, map_index=index)
 
 
 def dated(trigger: Trigger, timing: Timing) -> Trigger:
@@ -148,6 +144,8 @@ def _finish(
     while box.jobs or answer_by_default(box) or box.wait():
         if box.jobs:
             job = box.jobs.popleft()
+            if box.original:
+                job = box.original.in_context(job)
             if map_index is not None:
                 job = replace(job, task=replace(job.task, map_index=map_index))
             _do(box, job, mark_success, test_mode)
