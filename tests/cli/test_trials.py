@@ -115,3 +115,63 @@ def test_a_task_that_exits_the_process_has_failed_whatever_its_status(windward):
         shown = windward.run("tasks", "test", "quits", name, status=1)
         assert "os._exit(0) was called" in shown.stdout + shown.stderr
     windward.run("tasks", "test", "quits", "in_a_fork")
+
+
+def test_a_task_tested_for_a_run_gets_the_context_that_it_had_in_that_run(windward):
+    windward.write_dag(
+        "context.py",
+        """
+        from datetime import UTC
+        from airflow.timetables.interval import CronDataIntervalTimetable
+        orders = Asset("s3://shop/orders")
+
+        @task(inlets=[orders])
+        def look(**context):
+            names = "run_id logical_date data_interval_start data_interval_end prev_data_interval_end_success"
+            run = context["dag_run"]
+            note(run.dag_id, [
+                [str(context.get(name)) for name in names.split()],
+                [run.run_type, run.run_after, run.start_date, run.get_task_instance("emit").state],
+                [event.extra for event in context["triggering_asset_events"][orders]],
+                context["ti"].xcom_pull("emit", include_prior_dates=True),
+            ])
+
+        @task
+        def emit(outlet_events=None, run_id=None):
+            outlet_events[orders].extra = {"of": run_id}
+            return run_id
+
+        dates = {"start_date": datetime(2024, 1, 1, tzinfo=UTC), "end_date": datetime(2024, 1, 2, tzinfo=UTC)}
+        daily = CronDataIntervalTimetable("@daily", timezone="UTC")
+        with DAG("daily", schedule=daily, catchup=True, max_active_runs=1, **dates):
+            emit.override(outlets=[orders])() >> look()
+        with DAG("consumer", schedule=[orders], max_active_runs=1):
+            emit() >> look()
+        """,
+    )
+    windward.start()
+    scheduled = max(windward.wait_for_runs("daily", 2), key=lambda run: run.logical_date)
+    windward.wait(lambda: any(run.ended_at for run in windward.runs("consumer")))
+    windward.stop()
+    by_event = min(windward.runs("consumer"), key=lambda run: run.id)
+
+    for run in (scheduled, by_event):
+        windward.run("tasks", "test", run.dag_id, "look", run.run_id)
+
+        *real, tested = windward.notes(run.dag_id)
+        assert tested == next(line for line in real if line.startswith(f"[['{run.run_id}'"))
+    assert "'None'" in tested
+    assert "{'of': 'scheduled__2024-01-0" in tested
+
+
+def test_an_executor_that_is_not_configured_is_an_import_error_but_a_test_runs_the_task(windward):
+    file = windward.write_dag(
+        "pods.py", 'with DAG("pods"): task(lambda: note("ran"), task_id="t", executor="KubernetesExecutor")()'
+    )
+
+    windward.run("dags", "test", file)
+    windward.run("tasks", "test", "pods", "t")
+
+    [error] = windward.import_errors().values()
+    assert "has executor='KubernetesExecutor', but [core] executor is 'LocalExecutor'" in str(error)
+    assert (len(windward.notes("ran")), windward.dag("pods")) == (2, None)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import PurePath
 
 from windward import timetables
 from windward.model.dialects import Dialect, Mark, Marks
-from windward.model.schedules import Timing
+from windward.model.schedules import Custom, Never, Timing
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Choice:
     reason: str
     #: The hints disagreed, so this is a guess.
     doubtful: bool = False
+    #: There was no hint at all.
+    by_default: bool = False
 
 
 def choose(marks: Marks, configured: Dialect | None, stored: Choice | None, neighbours: frozenset[Dialect]) -> Choice:
@@ -31,7 +34,7 @@ def choose(marks: Marks, configured: Dialect | None, stored: Choice | None, neig
         return Choice(next(iter(neighbours)), "like the other files in the folder")
     if neighbours:
         return Choice(Dialect.TWO, "no marks, in a folder of both styles", doubtful=True)
-    return Choice(Dialect.TWO, "no marks, so the default")
+    return Choice(Dialect.TWO, "no marks, so the default", by_default=True)
 
 
 def dialects_among(marks: Iterable[Marks]) -> frozenset[Dialect]:
@@ -42,6 +45,22 @@ def changes_intervals(one: Timing, other: Timing) -> bool:
     if one.schedule != other.schedule:
         return True
     return one.catchup != other.catchup and timetables.is_periodic(one.schedule)
+
+
+def cause_of_extra_runs(two: Timing, three: Timing, now: datetime) -> str | None:
+    """Return the omitted argument for which Airflow 2 would make more runs of a new DAG than Airflow 3, if any."""
+    if isinstance(three.schedule, Never) and not isinstance(two.schedule, Never):
+        return "schedule" if timetables.next_run(two, None, now) else None
+    if not two.catchup or three.catchup:
+        return None
+    if isinstance(two.schedule, Custom):  # Only a runner could count its runs.
+        return "catchup" if two.start and two.start < now else None
+    if not timetables.is_periodic(two.schedule):
+        return None
+    # Without catch-up, one run can be due too.
+    first = timetables.next_run(two, None, now)
+    second = first and timetables.next_run(two, first, now)
+    return "catchup" if second and second.due <= now else None
 
 
 def _cite(mark: Mark) -> str:

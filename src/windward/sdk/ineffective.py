@@ -63,7 +63,7 @@ def _executor_warnings(dag: DAG) -> Iterator[str]:
     for task in dag.tasks:
         executor, line = executor_of(task), task.defined_at.line
         if task.executor and not settings.executors.named(text_of(task.executor)):
-            found.setdefault(f"executor has no effect: {task.executor} is not in [core] executor", line)
+            found.setdefault(f"{task.executor} is not in [core] executor, so only a test can run this DAG", line)
         if task.executor_config and executor is not ExecutorName.KUBERNETES:
             found.setdefault("executor_config has no effect: only KubernetesExecutor reads it", line)
         elif task.executor_config:

@@ -5,6 +5,9 @@ from functools import cache
 from windward.model.errors import WindwardError, suggestion
 from windward.model.fleet import ExecutorName
 
+#: The kind of import error of a DAG that names an executor which is not configured.
+UNKNOWN_EXECUTOR = "UnknownExecutorException"
+
 _LOCAL, _CELERY, _KUBERNETES = ExecutorName
 #: Airflow 2's pairs send the tasks of this queue to Kubernetes.
 _QUEUE_FOR_PODS = "kubernetes"
@@ -34,7 +37,7 @@ class Executors:
         return self._spellings.get(_last_part(given))
 
     def of_task(self, executor: str | None, queue: str) -> ExecutorName:
-        """One that is not configured counts as not given, so that the same file runs on a laptop."""
+        """Return a task's executor. Only a test meets one that is not configured, and counts it as not given."""
         default = _KUBERNETES if self._by_queue and queue == _QUEUE_FOR_PODS else self.names[0]
         return (self.named(executor) if executor else None) or default
 

@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 import sqlalchemy as sa
 from simulation import START, work
@@ -7,10 +9,11 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.failures import Failure
 from windward.protocol.commands import SetPaused, SetPool
-from windward.protocol.jobs import Loaded
+from windward.protocol.jobs import Loaded, LoadedDag
 from windward.scheduler.messages import FileGone, FileLoaded
 from windward.scheduler.owner import Scheduler
 from windward.scheduler.step import Role
+from windward.sdk.describing import describe
 from windward.store import dags, schema
 from windward.store.ownership import LeaseLostError
 
@@ -78,6 +81,61 @@ def test_a_change_of_dialect_that_moves_dates_pauses_the_dag(sim):
 
     assert "from Airflow 2 to 3" in sim.dag("d").pause_reason
     assert len(sim.runs(dag)) == 1
+
+
+def load_unmarked(sim, **options):
+    """Load a file that is valid in both Airflows, from a folder with no other."""
+    with DAG("d", **options) as dag:
+        work("a")
+    readings = {}
+    for dag.dialect in Dialect:
+        readings[dag.dialect] = describe(dag)
+    sim.send(FileLoaded(Loaded(path="/dags/a.py", dags=[LoadedDag(dag_id="d", readings=readings)])))
+    return dag
+
+
+@pytest.mark.parametrize(
+    ("days_old", "options", "omitted"),
+    [
+        (366, {}, "schedule"),
+        (366, {"catchup": False}, "schedule"),
+        (366, {"schedule": "@daily"}, "catchup"),
+        (366, {"schedule": "@daily", "catchup": True}, None),
+        (366, {"schedule": "@daily", "catchup": False}, None),
+        (366, {"schedule": None}, None),
+        (366, {"schedule": "@once"}, None),
+        (1, {"schedule": "@daily"}, None),
+    ],
+)
+def test_a_new_dag_starts_paused_if_only_the_default_dialect_gives_it_more_runs(sim, days_old, options, omitted):
+    dag = load_unmarked(sim, start_date=sim.now - timedelta(days=days_old), **options)
+
+    stored = sim.dag("d")
+    assert (stored.spec.dialect, stored.paused) == (Dialect.TWO, bool(omitted))
+    if omitted:
+        assert stored.pause_reason.startswith(f"it has no {omitted}=, so Airflow 2 makes runs")
+        assert sim.runs(dag) == []
+
+
+def test_a_stored_dag_is_not_paused_for_the_default_dialect(sim):
+    old = sim.now - timedelta(days=366)
+    load_unmarked(sim, start_date=old, schedule=None)
+
+    load_unmarked(sim, start_date=old)
+
+    assert (sim.dag("d").spec.dialect, sim.dag("d").paused) == (Dialect.TWO, False)
+
+
+def test_a_task_that_gains_an_executor_that_is_not_configured_does_not_run(sim):
+    sim.load(dag := chain("a", "b"))
+    sim.trigger(dag)
+
+    dag.get_task("b").executor = "CeleryExecutor"
+    sim.load(dag)
+    sim.finish("a")
+
+    assert sim.launched == []
+    assert "Task 'b' of DAG 'd' has executor='CeleryExecutor'" in errors(sim)["/dags/a.py"]
 
 
 def test_a_moving_start_date_stores_one_graph(sim):

@@ -1,15 +1,18 @@
 """Keeps the stored DAGs in step with their files."""
 
 from windward.engine import dialects
+from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.failures import Failure, Frame
 from windward.model.ids import digest
 from windward.model.reasons import AWAITS_CUT_OVER
 from windward.model.records import Dag, DagFile
+from windward.model.spec import DagSpec
 from windward.protocol.jobs import Described, LoadedDag
 from windward.scheduler.handlers import assets, gates, load_delays, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
-from windward.scheduler.step import Step
+from windward.scheduler.step import Role, Step
+from windward.settings.executors import UNKNOWN_EXECUTOR
 from windward.store import code, imports, versions
 
 _KEPT = "kept from earlier loads: "
@@ -74,6 +77,9 @@ def _take_in(step: Step, loaded: LoadedDag, news: FileLoaded) -> Failure | None:
     if dag and dag.path != path and not dag.removed_at and (loaded.borrowed or not dag.borrowed):
         step.state.claimants[dag.dag_id].add(path)
         return None if loaded.borrowed else _clash(dag, path, reading.spec.line)
+    refusal = _unknown_executor(step, reading, path)
+    if refusal:
+        return refusal
 
     graph = code.name_of(reading.graph)
     if not dag or dag.graph != graph or dag.problem or not _is_readable(step, graph):
@@ -108,13 +114,9 @@ def _create(
     dag = Dag(
         dag_id=spec.dag_id, path=news.loaded.path, spec=spec, graph=graph, dialect_reason=choice.reason, paused=paused
     )
-    others = (other.spec.timing for other in loaded.readings.values() if isinstance(other, Described))
-    if choice.doubtful and any(dialects.changes_intervals(spec.timing, timing) for timing in others):
-        dag.paused = True
-        dag.pause_reason = (
-            "its dates differ between Airflow 2 and 3, and nothing shows which it was written for. "
-            "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
-        )
+    dialect_doubt = _dialect_doubt(step, loaded, spec, choice)
+    if dialect_doubt:
+        dag.paused, dag.pause_reason = True, dialect_doubt
     elif not paused and imports.awaits_cut_over(step.tx):
         dag.paused, dag.pause_reason = True, AWAITS_CUT_OVER
     step.changes.add(dag)
@@ -124,6 +126,39 @@ def _create(
         assets.adopt_condition(step, dag, news.noticed_at)
     step.actions.notices.append(DagChanged(dag, "found"))
     return dag
+
+
+def _dialect_doubt(step: Step, loaded: LoadedDag, spec: DagSpec, choice: dialects.Choice) -> str | None:
+    """Return why a new DAG must not run until someone has confirmed its dialect."""
+    in_three = loaded.readings.get(Dialect.THREE)
+    if not isinstance(in_three, Described):
+        return None
+    fix = "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
+    if choice.doubtful and dialects.changes_intervals(spec.timing, in_three.spec.timing):
+        return f"its dates differ between Airflow 2 and 3, and nothing shows which it was written for. {fix}"
+    omitted = choice.by_default and dialects.cause_of_extra_runs(spec.timing, in_three.spec.timing, step.now)
+    if omitted:
+        return (
+            f"it has no {omitted}=, so Airflow 2 makes runs that Airflow 3 does not, and nothing shows which it was "
+            f"written for. {fix}"
+        )
+    return None
+
+
+def _unknown_executor(step: Step, reading: Described, path: str) -> Failure | None:
+    """Return the import error for a task whose executor is not configured. A test runs every task itself."""
+    if step.role is Role.TEST:
+        return None
+    for task in reading.graph.tasks:
+        if task.executor and not step.settings.executors.named(task.executor):
+            return Failure(
+                UNKNOWN_EXECUTOR,
+                f"Task {task.task_id!r} of DAG {reading.spec.dag_id!r} has executor={task.executor!r}, "
+                f"but [core] executor is {step.settings.core.executor!r}",
+                (Frame(path, reading.spec.line, "<module>", ""),),
+                "Add it to that setting, or remove the argument.",
+            )
+    return None
 
 
 def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialects.Choice, news: FileLoaded) -> None:
