@@ -22,6 +22,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from windward.protocol.values import UndecodableError, UnencodableError, decode, encode
+from windward.secrets.masking import Masker
 
 SCALARS = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), st.binary(), st.uuids()),
@@ -325,3 +326,10 @@ def test_a_value_that_cannot_arrive_whole_fails_in_the_sender(value, error):
 )
 def test_what_the_first_release_stored_still_decodes(stored, value):
     assert facts(decode(f'{{"__type__":{stored}}}'.encode())) == facts(value)
+
+
+@pytest.mark.parametrize("library", [pandas, polars])
+def test_a_known_secret_is_found_in_a_frame(library):
+    secret = "hunter22-" * 5
+
+    assert Masker([secret]).found_in(encode(library.DataFrame({"note": ["hunter22", f"is {secret}"]}))) == [secret]

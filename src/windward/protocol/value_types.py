@@ -19,6 +19,8 @@ import pendulum
 #: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
 TAG = "__type__"
 
+MAX_SEARCHABLE_FRAME_BYTES = 4 << 20
+
 Tagged = dict[str, object]
 
 
@@ -120,9 +122,15 @@ def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
     return pkgutil.resolve_name("pandas:Timedelta")(pkgutil.resolve_name("numpy:timedelta64")(count, unit))
 
 
+def _frame_text(compressed: bytes, write_plain: Callable[[], bytes]) -> str:
+    """Return a frame as base64. A small one is not compressed, so that the search for secrets can read its cells."""
+    plain = write_plain() if len(compressed) <= MAX_SEARCHABLE_FRAME_BYTES else compressed
+    return base64.b64encode(plain if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES else compressed).decode()
+
+
 def _write_pandas_frame(frame: Any) -> Tagged:
     try:
-        return tagged("dataframe", base64.b64encode(frame.to_parquet()).decode())
+        return tagged("dataframe", _frame_text(frame.to_parquet(), lambda: frame.to_parquet(compression=None)))
     except ImportError:
         raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
     except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
@@ -137,8 +145,9 @@ def _write_polars(frame: Any, layout: str) -> Tagged:
         if dtype == pkgutil.resolve_name("polars:Object"):
             raise UnencodableError(f"the polars column {name!r} holds Python objects. Give it a plain type")
     # Arrow's format holds every type of polars as it is, which Parquet does not.
-    data = frame.write_ipc(None, compression="lz4").getvalue()
-    return tagged("dataframe", base64.b64encode(data).decode(), polars=layout)
+    compressed = frame.write_ipc(None, compression="lz4").getvalue()
+    text = _frame_text(compressed, lambda: frame.write_ipc(None, compression="uncompressed").getvalue())
+    return tagged("dataframe", text, polars=layout)
 
 
 def _read_frame(text: str, polars: str | None = None) -> object:

@@ -76,7 +76,7 @@ def conceals(data: bytes) -> bool:
 
 
 def head(data: bytes, length: int) -> bytes:
-    """Its start, but nothing of a frame, in whose Parquet a secret cannot be found."""
+    """Its start, but nothing of a frame, in which a secret cannot be masked."""
     return b"".join(data[:length].partition(_FRAME)[:2])
 
 

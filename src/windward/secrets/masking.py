@@ -25,7 +25,7 @@ MAX_LENGTH, MAX_PIECES = 8192, 8
 #: Likely to occur by chance: under 6 characters, a number of up to 8 digits, or one word of up to 10 letters.
 _COMMON = re.compile(r".{0,5}|\d{1,8}|[A-Z]?[a-z]{1,9}|[a-z]{10}|[A-Z]{1,10}")
 _LONGER_COMMON_WORDS = frozenset({"administrator", "development", "elasticsearch", "integration", "placeholder"})
-_BYTES = re.compile(rb'"__type__":"bytes","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
+_BYTES = re.compile(rb'"__type__":"(?:bytes|dataframe)","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
 _URL_PASSWORD = re.compile(r"(?:^|//)[^/@:\s]*:([^/\s]+)@")
 
 
@@ -82,7 +82,7 @@ class Masker:
         self._known = known
 
     def found_in(self, encoded: bytes) -> list[str]:
-        """The secrets in a value that is encoded as JSON, in which bytes are base64."""
+        """The secrets in a value that is encoded as JSON, in which bytes and frames are base64."""
         inherited = self._within.found_in(encoded) if self._within else []
         if not self._known:
             return inherited
