@@ -11,6 +11,7 @@ import pytest
 import redis
 import servers
 from instance import Instance
+from links import Link
 from workers import Worker, celery_settings
 
 from windward.executors.celery.broker import Broker
@@ -50,6 +51,10 @@ def reason(windward, dag_id):
     return str(windward.tasks(dag_id)["work"].reason)
 
 
+def declare_in_another_way(connection, queue):
+    connection.default_channel.queue_declare(queue, durable=True, arguments={"x-max-priority": 3})
+
+
 @pytest.fixture
 def connect(own_home):
     """Connect as a server or a worker does at its start, with these keys of [celery]."""
@@ -81,7 +86,7 @@ def test_quorum_queues_carry_tasks_and_a_lost_message_is_sent_again(rabbitmq, tm
 def test_what_rabbitmq_refuses_is_shown_and_holds_up_no_other_queue(rabbitmq, tmp_path):
     url = rabbitmq.url("classic")
     with serving(tmp_path, url) as windward, kombu.Connection(url) as connection:
-        connection.default_channel.queue_declare("windward.taken", durable=True, arguments={"x-max-priority": 3})
+        declare_in_another_way(connection, "windward.taken")
         windward.run("dags", "trigger", "taken")
         windward.wait(lambda: "PRECONDITION_FAILED" in reason(windward, "taken"))
         with Worker(windward, "plain"):
@@ -93,8 +98,15 @@ def test_what_rabbitmq_refuses_is_shown_and_holds_up_no_other_queue(rabbitmq, tm
         assert "ACCESS_REFUSED" in windward.refusal("celery", "worker", **server, **writer)
 
         connection.default_channel.queue_delete("windward.taken")
-        with Worker(windward, "late", "--queues", "taken"):
-            assert windward.wait_for_runs("taken")[0].state == "success"
+        with Link(rabbitmq.port) as link:
+            by_link = {"WINDWARD__CELERY__BROKER_URL": url.replace(f":{rabbitmq.port}/", f":{link.port}/")}
+            with Worker(windward, "late", "--queues", "taken", **by_link) as worker:
+                assert windward.wait_for_runs("taken")[0].state == "success"
+                with link.cut():
+                    worker.wait_for_output("cannot be used")
+                    connection.default_channel.queue_delete("windward.taken")
+                    declare_in_another_way(connection, "windward.taken")
+                worker.wait_for_output("cannot be used: .*PRECONDITION_FAILED")
 
 
 def test_amqps_verifies_the_certificate_and_the_host_name(rabbitmq, connect):

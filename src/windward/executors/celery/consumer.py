@@ -46,7 +46,9 @@ class Consumer:
         self._changed, self._full_at = asyncio.Event(), 0.0
         #: Has None once Celery takes messages, or the error that kept it from starting.
         self._started: asyncio.Future[BaseException | None] = self._loop.create_future()
-        self._failed_at, self._is_failing = float("-inf"), False
+        self._failed_at = float("-inf")
+        #: The errors that have been logged since the broker last worked.
+        self._reported: set[str] = set()
         worker.on_change = self._on_change
 
         def launch(launch_id: str, token: str) -> None:
@@ -93,9 +95,9 @@ class Consumer:
         except Exception as error:  # Each transport has errors of its own.
             self._report(error)
         else:
-            if self._is_failing:
+            if self._reported:
                 log.info("The broker answers again.")
-            self._is_failing = False
+            self._reported.clear()
 
     async def drain(self) -> None:
         """Take nothing more, and return when the last task has ended."""
@@ -105,9 +107,11 @@ class Consumer:
         await self._worker.drain()
 
     def _report(self, error: BaseException) -> None:
-        if not self._is_failing:
-            log.warning("The broker %s cannot be used: %s", self._broker.shown, self._broker.describe(error))
-        self._is_failing = True
+        """Log the first error of an outage, and any refusal that follows it."""
+        cause = self._broker.describe(error)
+        if not self._reported or (self._broker.is_refusal(error) and cause not in self._reported):
+            log.warning("The broker %s cannot be used: %s", self._broker.shown, cause)
+            self._reported.add(cause)
 
     def _on_start(self, error: BaseException | None) -> None:
         if not self._started.done():
