@@ -9,8 +9,8 @@ from instance import Instance
 from rows import LATE, add
 
 from windward.model.errors import WindwardError
-from windward.model.states import RunState
-from windward.store import listings, schema
+from windward.model.states import RunState, TaskState
+from windward.store import listings, runs, schema
 from windward.store.expressions import among
 from windward.store.schema import run
 from windward.store.search import Is, Search
@@ -65,6 +65,16 @@ def test_tasks_are_filtered_and_ordered_by_what_thousands_of_graphs_say(tx):
 
     found = [(task.run, task.task_id) for _, task in first.rows + second.rows]
     assert found == [(2, "second"), (1, "first"), (2, "first")]
+
+
+def test_tasks_come_with_their_runs_in_two_statements(tx):
+    statements = []
+    sa.event.listen(tx, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+
+    found = runs.tasks_in(tx, list(TaskState))
+
+    assert [owner.run_id for owner, task in found if task.task_id == "first"] == NAMES
+    assert len(statements) == 2
 
 
 @pytest.mark.parametrize("how", [Is.LIKE, Is.PREFIXED])

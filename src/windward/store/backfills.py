@@ -10,6 +10,7 @@ from windward.model.reasons import Why
 from windward.model.records import Backfill, BackfillItem, Progress
 from windward.model.states import ACTIVE, BAD, RunState, RunType
 from windward.store.database import Transaction
+from windward.store.expressions import among
 from windward.store.records import build, fetch, fetch_one, select
 from windward.store.schema import backfill, backfill_item, run, task_instance
 
@@ -121,9 +122,9 @@ def _run_state(of: Backfill) -> sa.ColumnElement[str]:
     return sa.case((run.c.state.in_(ACTIVE), "running"), (failed, "failed"), else_="success")
 
 
-def _has_failed_task(among: Sequence[str] = ()) -> sa.Exists:
+def _has_failed_task(task_ids: Sequence[str] = ()) -> sa.Exists:
     failed = sa.exists().where(task_instance.c.run == run.c.id, task_instance.c.state.in_(BAD))
-    return failed.where(task_instance.c.task_id.in_(among)) if among else failed
+    return failed.where(among(task_instance.c.task_id, task_ids)) if task_ids else failed
 
 
 def _has_reason(table: sa.Table, why: Why) -> sa.ColumnElement[bool]:

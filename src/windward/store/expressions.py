@@ -95,9 +95,11 @@ def _values(element: _Values, compiler: SQLCompiler, **options: Any) -> str:
     return f"(SELECT unnest(CAST({parameter} AS {item}[])))"
 
 
-def among(column: sa.ColumnElement[Any], values: Collection[Any], *, packed: bool = False) -> sa.ColumnElement[bool]:
-    """Return `column IN values` for a list of any length. With `packed`, even a short list is one parameter."""
-    if not values or (len(values) <= _MOST_PARAMETERS and not packed):
+def among(
+    column: sa.ColumnElement[Any], values: Collection[Any] | sa.Select[Any], *, packed: bool = False
+) -> sa.ColumnElement[bool]:
+    """Return `column IN values` for a subquery or a list of any length. `packed` makes any list one parameter."""
+    if isinstance(values, sa.Select) or not values or (len(values) <= _MOST_PARAMETERS and not packed):
         return column.in_(values)
     kind = sa.BigInteger() if isinstance(column.type, sa.Integer) else column.type
     listed = list(values)

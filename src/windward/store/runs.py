@@ -277,5 +277,6 @@ def _same_task(table: sa.Table) -> sa.ColumnElement[bool]:
 
 
 def _with_their_runs(tx: Transaction, some: Collection[TaskInstance]) -> list[tuple[Run, TaskInstance]]:
-    by_key = {key: by_id(tx, key) for key in {task.run for task in some}}
+    owners = fetch(tx, Run, select(Run).where(among(run.c.id, {task.run for task in some})))
+    by_key = {owner.id: owner for owner in owners}
     return [(by_key[task.run], task) for task in sorted(some, key=lambda task: task.key)]

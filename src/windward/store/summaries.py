@@ -12,7 +12,7 @@ from windward.model.reasons import Reason
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
 from windward.store.database import Transaction
-from windward.store.expressions import SecondsBetween, ordered
+from windward.store.expressions import SecondsBetween, among, ordered
 from windward.store.records import build, fetch, fetch_one, select
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 from windward.store.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
@@ -73,7 +73,7 @@ def last_with(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
 
 
 def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
-    return fetch(tx, Run, select(Run).where(run.c.id.in_(keys)).order_by(run.c.id))
+    return fetch(tx, Run, select(Run).where(among(run.c.id, keys)).order_by(run.c.id))
 
 
 def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
@@ -81,31 +81,31 @@ def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
     retried = sa.func.max(sa.case((_task.try_number < 2, 0), (_PREVIOUS_TRY_FAILED, 1), else_=0)) == 1
     mapped = sa.func.max(_task.map_index) != UNMAPPED
     query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
-    query = query.where(_task.run.in_(keys), _task.task_id.in_(task_ids)).group_by(*same).order_by(*same)
+    query = query.where(among(_task.run, keys), among(_task.task_id, task_ids)).group_by(*same).order_by(*same)
     return list(map(Cell._make, tx.execute(query)))
 
 
 def retried(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> set[TaskKey]:
     """Return the task instances that succeeded after a failed try."""
-    query = sa.select(*task_instance.primary_key).where(_task.run.in_(keys), _task.task_id.in_(task_ids))
+    query = sa.select(*task_instance.primary_key).where(among(_task.run, keys), among(_task.task_id, task_ids))
     query = query.where(_task.try_number > 1, _task.state == TaskState.SUCCESS, _PREVIOUS_TRY_FAILED)
     return set(map(TaskKey._make, tx.execute(query)))
 
 
 def removed_task_ids(tx: Transaction, keys: Keys) -> list[str]:
     """Return the ids of the tasks that have a removed instance in some runs."""
-    query = sa.select(_task.task_id).distinct().where(_task.state == TaskState.REMOVED, _task.run.in_(keys))
+    query = sa.select(_task.task_id).distinct().where(_task.state == TaskState.REMOVED, among(_task.run, keys))
     return sorted(tx.scalars(query))
 
 
 def tasks(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
-    query = select(TaskInstance).where(_task.run == key, _task.task_id.in_(task_ids))
+    query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
     return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
 
 
 def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
-    query = sa.select(_task.run, _task.state, sa.func.count()).where(_task.run.in_(keys))
-    query = query if task_ids is None else query.where(_task.task_id.in_(task_ids))
+    query = sa.select(_task.run, _task.state, sa.func.count()).where(among(_task.run, keys))
+    query = query if task_ids is None else query.where(among(_task.task_id, task_ids))
     counts: dict[int, Counts] = defaultdict(Counter)
     for key, state, count in tx.execute(query.group_by(_task.run, _task.state).order_by(_task.run, _task.state)):
         counts[key][state] = count
@@ -115,7 +115,9 @@ def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = 
 def stuck(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
     """The tasks, by run and id, that cannot go on unaided."""
     waiting = _task.state.in_(set(TaskState) - FINAL)
-    found = tx.execute(sa.select(_task.run, _task.task_id, _task.reason).where(_task.run.in_(keys), waiting).distinct())
+    found = tx.execute(
+        sa.select(_task.run, _task.task_id, _task.reason).where(among(_task.run, keys), waiting).distinct()
+    )
     return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_a_person}
 
 
@@ -127,7 +129,7 @@ def first_failures(tx: Transaction, keys: Keys) -> dict[int, Failed]:
     """For each run, the task that failed first."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
     query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(*_last_ended_first(tx))
-    found = tx.execute(query.where(_task.run.in_(keys), _task.state == TaskState.FAILED)).all()
+    found = tx.execute(query.where(among(_task.run, keys), _task.state == TaskState.FAILED)).all()
     counts = Counter(key for key, *_ in found)
     return {
         key: Failed(name, index, why if isinstance(why, Failure) else None, counts[key])
@@ -148,12 +150,12 @@ def earlier_failures(tx: Transaction, keys: Keys, task_id: str, limit: int) -> l
     """The run, the map index and the error of the task's failed tries, also those that a later try made good."""
     query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure)
     query = query.order_by(*(column.desc() for column in attempt.primary_key))
-    query = query.where(attempt.c.run.in_(keys), attempt.c.task_id == task_id, attempt.c.state.in_(_WENT_WRONG))
+    query = query.where(among(attempt.c.run, keys), attempt.c.task_id == task_id, attempt.c.state.in_(_WENT_WRONG))
     return [(key, index, why) for key, index, why in tx.execute(query.limit(limit)) if isinstance(why, Failure)]
 
 
 def with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:
-    return set(tx.scalars(sa.select(_task.run).distinct().where(_task.run.in_(keys), _task.state.in_(BAD))))
+    return set(tx.scalars(sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(BAD))))
 
 
 def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Iterator[tuple[Run, Attempt]]:
@@ -170,7 +172,7 @@ def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Ite
 def durations(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> dict[str, list[timedelta]]:
     """Of each task's successes, with a mapped task's averaged in each run."""
     seconds = sa.func.avg(SecondsBetween(attempt.c.started_at, attempt.c.ended_at))
-    query = sa.select(attempt.c.task_id, seconds).where(attempt.c.run.in_(keys), attempt.c.task_id.in_(task_ids))
+    query = sa.select(attempt.c.task_id, seconds).where(among(attempt.c.run, keys), among(attempt.c.task_id, task_ids))
     query = query.where(attempt.c.state == TaskState.SUCCESS, attempt.c.started_at.is_not(None))
     found = defaultdict(list)
     for task_id, length in tx.execute(query.group_by(attempt.c.run, attempt.c.task_id)):
