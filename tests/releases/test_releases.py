@@ -135,6 +135,8 @@ def assert_same_answers(api, answers):
         answer = api.get(path)
         if path.startswith("eventLogs"):
             answer["total_entries"] = recorded["total_entries"]  # The logins above are entries too.
+        if path == "assets":  # 0.1.0 listed them by URI, where Airflow and later versions go by id.
+            answer["assets"].sort(key=lambda asset: asset["uri"])
         assert_contains(answer, recorded, path, WORDING | NEW_VERSION.get(path, set()))
 
 
