@@ -342,10 +342,11 @@ def test_a_copy_of_the_database_leaves_the_originals_pods_alone(windward, admin,
         with copy.store.write() as tx:
             tx.execute(schema.owner.update().values(installation=labels["windward/installation"], epoch=99))
         copy.start()
-        # Orphans get the same time to end, so by when this one is removed, the original's pod would have been too.
-        cluster.do("POST", PODS, bare_pod("later", labels["windward/installation"], epoch=0))
+        # Only the copy's epoch is high enough to remove this. By then it would have removed the older pod too.
+        cluster.do("POST", PODS, bare_pod("later", labels["windward/installation"], epoch=50))
         wait_for_no_pods(copy, cluster, "later")
 
+    assert [pod["metadata"].get("deletionTimestamp") for pod in cluster.pods(dag_id="copied")] == [None]
     assert outcome(windward, "copied") == [("success", None)]
     assert len(kubelet.made_for("copied")) == 1
 
