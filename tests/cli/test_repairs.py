@@ -121,3 +121,25 @@ def test_a_dag_with_its_own_timetable_is_backfilled(windward):
     windward.run("dags", "backfill", "own", *THREE_DAYS)
 
     assert sorted(windward.notes("dates")) == ["2024-03-01", "2024-03-03"]
+
+
+def test_unpausing_a_dag_with_a_custom_timetable_lists_every_run_and_can_skip_them(windward):
+    windward.write_dag(
+        "own.py",
+        """
+        from airflow.timetables.interval import CronDataIntervalTimetable
+
+        class Daily(CronDataIntervalTimetable):
+            def next_dagrun_info(self, **arguments):
+                return super().next_dagrun_info(**arguments)
+
+        dates = dict(start_date=datetime(2024, 1, 1), end_date=datetime(2024, 9, 18), catchup=True)
+        with DAG("own", schedule=Daily("0 0 * * *", "UTC"), is_paused_upon_creation=True, **dates):
+            EmptyOperator(task_id="nothing")
+        """,
+    )
+
+    assert len(windward.rows("dags", "unpause", "own", "--dry-run")) == 262
+    windward.run("dags", "unpause", "own", "--catch-up", "latest")
+
+    assert [str(run.logical_date.date()) for run in windward.runs("own")] == ["2024-09-18"]

@@ -24,14 +24,17 @@ from windward.engine import planning
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
-from windward.protocol.commands import DeleteDag, SetPaused, Trigger
-from windward.scheduler.reading import plans, queries, wording
+from windward.protocol.commands import DeleteDag, SetPaused, Together, Trigger
+from windward.scheduler import catch_up
+from windward.scheduler.reading import queries, wording
 from windward.store import code, dags, imports, runs
 
 command = options.Verbs("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
 command.add_command(backfill.create_and_wait)
 command.add_command(repairs.mark_runs)
 command.add_command(simulating.simulate)
+
+_CATCH_UP: dict[str, catch_up.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
 
 as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Take every DAG whose id matches.")
 
@@ -178,20 +181,29 @@ def pause(dag_id: str, as_regex: bool, yes: bool, form: str) -> None:
 @command.command()
 @options.dag_id
 @as_regex
+@click.option(
+    "--catch-up",
+    "choice",
+    type=click.Choice(list(_CATCH_UP)),
+    default="all",
+    help="Which of the runs that are due to make: all (the default), only the latest, or none.",
+)
 @options.dry_run
 @options.yes
 @options.form
-def unpause(dag_id: str, as_regex: bool, dry_run: bool, yes: bool, form: str) -> None:
+def unpause(dag_id: str, as_regex: bool, choice: str, dry_run: bool, yes: bool, form: str) -> None:
     """Let a DAG run."""
     if not dry_run:
-        _set_paused(dag_id, as_regex, yes, form, paused=False)
+        _set_paused(dag_id, as_regex, yes, form, paused=False, choice=choice)
         return
     if as_regex:
         raise WindwardError("--dry-run previews one DAG. Give its id.")
     with home.opened() as here:
-        here.dag(dag_id, fresh=True)
-        with here.read() as tx:
-            previews.agreed(plans.to_unpause(tx, dag_id, datetime.now(UTC)), "start", form, dry_run=True, yes=yes)
+        preview = _unpause_preview(here, dag_id, choice)
+    previews.agreed(preview.plan, "start", form, dry_run=True, yes=yes)
+    if choice == "all" and preview.due and preview.due.runs > 1:
+        count = f"Over {preview.due.runs:,}" if preview.due.truncated else f"{preview.due.runs:,}"
+        output.note(f"{count} runs are due. To skip them, add `--catch-up latest` or `--catch-up none`.")
 
 
 @command.command("state")
@@ -270,20 +282,28 @@ def try_dag(
     sys.exit(0 if commands.try_dag(dag, date, json.dumps(conf).encode(), marked) else 1)
 
 
-def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bool) -> None:
+def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bool, choice: str = "all") -> None:
     with home.opened() as here:
         dag_ids = _matching(here, dag_id) if as_regex else [dag_id]
         if as_regex and not yes:
             click.confirm(f"{'Pause' if paused else 'Unpause'} {', '.join(dag_ids)}?", abort=True, err=True)
         if not as_regex and not here.server_is_up:
             here.dag(dag_id)
-        here.send(SetPaused(dag_ids, paused))
+        if choice == "all":
+            here.send(SetPaused(dag_ids, paused))
+        else:
+            here.send(Together([_unpause_preview(here, name, choice).command for name in dag_ids]))
         with here.read() as tx:
             if not paused and imports.awaits_cut_over(tx):
                 output.note(
                     "There has been no cut-over yet. What Airflow has too must be paused there, or both run it."
                 )
     output.show([{"dag_id": each, "is_paused": paused} for each in dag_ids], form)
+
+
+def _unpause_preview(here: home.Home, dag_id: str, choice: str) -> catch_up.UnpausePreview:
+    dag = here.dag(dag_id, fresh=True)
+    return catch_up.preview(here.store, here.settings, dag, _CATCH_UP[choice], datetime.now(UTC))
 
 
 def _matching(here: home.Home, text: str) -> list[str]:

@@ -184,6 +184,8 @@ class SetPaused(Question[None], frozen=True):
     paused: bool
     #: On unpausing, which of the runs that are due to make.
     catch_up: Literal["as_specified", "latest", "none"] = "as_specified"
+    #: For `latest` and `none` with a custom timetable, which the scheduler cannot ask: the last run that is due.
+    latest_due: Interval | None = None
 
 
 class DeleteRun(Question[None], frozen=True):

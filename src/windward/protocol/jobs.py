@@ -12,7 +12,7 @@ from windward.model.findings import Finding
 from windward.model.partitions import KeyedEvent, Need, Placed
 from windward.model.reasons import Reason
 from windward.model.records import UNMAPPED, Fate
-from windward.model.schedules import Interval
+from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
@@ -196,6 +196,26 @@ class HostTriggers(Struct, frozen=True, tag=True):
     watchers: tuple[WatcherSpec, ...] = ()
 
 
+class CountDue(Struct, frozen=True, kw_only=True):
+    """Ask a custom timetable for all the runs that are due."""
+
+    until: datetime
+    #: How long it may count, since a paused DAG can owe a million runs.
+    seconds: float
+    #: How many of them to list. With none, a count that is cut short does not look for the latest run either.
+    listed: int = 0
+
+
+class DueRuns(Struct, frozen=True, kw_only=True):
+    backlog: Backlog | None = None
+    #: The oldest ones.
+    listed: list[Interval] = []
+    #: The last that is due. None if none is, or if the timetable was too slow to get there.
+    latest: Interval | None = None
+    #: The first that is not due yet.
+    upcoming: Interval | None = None
+
+
 class Consult(Struct, frozen=True, kw_only=True, tag=True):
     """Ask a timetable what only code can say: the run after `last`, the dates of manual runs, where events go."""
 
@@ -206,6 +226,7 @@ class Consult(Struct, frozen=True, kw_only=True, tag=True):
     manual: list[datetime] = []
     #: Also this many runs after `last`.
     ahead: int = 0
+    due: CountDue | None = None
     #: For a backfill: also every run with a logical date from the first to the second.
     span: tuple[datetime, datetime] | None = None
     #: The partition keys of manual runs, for their dates.
@@ -221,6 +242,7 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     following: Interval | None = None
     manual: list[Interval] = []
     ahead: list[Interval] = []
+    due: DueRuns | None = None
     span: list[Interval] = []
     #: For each of the keys.
     dates: list[datetime | Failure | None] = []

@@ -1,13 +1,14 @@
 """The `Consult` job: put the scheduler's questions to a user's own timetable, or to partition mappers."""
 
+import time
 from datetime import datetime
 from itertools import islice
 
 from windward.model.failures import Failure
 from windward.model.ids import run_id_problem
 from windward.model.partitions import key_problem
-from windward.model.schedules import Interval
-from windward.protocol.jobs import Consult, Consulted
+from windward.model.schedules import Backlog, Interval
+from windward.protocol.jobs import Consult, Consulted, CountDue, DueRuns
 from windward.runner import partitions
 from windward.runner.failures import failure_of
 from windward.sdk import dates
@@ -32,6 +33,7 @@ def consult(job: Consult, dag: DAG) -> Consulted:
             following=following_run(dag, job.last, _restriction(dag)),
             manual=manual,
             ahead=_ahead(dag, job.last, job.ahead),
+            due=_due_runs(dag, job.last, job.due) if job.due else None,
             span=_span(dag, job.span),
             dates=[_partition_date(dag, key) for key in job.keys],
             placed=placed,
@@ -51,6 +53,44 @@ def _ahead(dag: DAG, last: Interval | None, count: int) -> list[Interval]:
     while len(found) < count and (last := following_run(dag, last, _restriction(dag))):
         found.append(last)
     return found
+
+
+def _due_runs(dag: DAG, last: Interval | None, wanted: CountDue) -> DueRuns:
+    due, following = _walk(dag, last, wanted)
+    if not due:
+        return DueRuns(upcoming=following)
+    if not following or following.due > wanted.until:
+        backlog = Backlog(len(due), due[0], due[-1])
+        return DueRuns(backlog=backlog, listed=due[: wanted.listed], latest=due[-1], upcoming=following)
+    latest, upcoming = _skip_to_latest(dag, due[-1], wanted) if wanted.listed else (None, None)
+    backlog = Backlog(len(due), due[0], due[-1], truncated=True)
+    return DueRuns(backlog=backlog, listed=due[: wanted.listed], latest=latest, upcoming=upcoming)
+
+
+def _walk(dag: DAG, last: Interval | None, wanted: CountDue) -> tuple[list[Interval], Interval | None]:
+    """Return the due runs after `last` that are found in the time allowed, and the run after those."""
+    deadline, restriction = time.monotonic() + wanted.seconds, _restriction(dag)
+    due: list[Interval] = []
+    while following := following_run(dag, last, restriction):
+        if last and following.start <= last.start:
+            raise ValueError("it does not move forward")
+        if following.due > wanted.until or (due and time.monotonic() >= deadline):
+            break
+        due.append(following)
+        last = following
+    return due, following
+
+
+def _skip_to_latest(dag: DAG, last: Interval, wanted: CountDue) -> tuple[Interval | None, Interval | None]:
+    """Return the last due run and the one after it, by asking the timetable what it would do without catch-up."""
+    limits = _restriction(dag)
+    recent = following_run(dag, last, TimeRestriction(limits.earliest, limits.latest, catchup=False))
+    if not recent or recent.due > wanted.until:
+        return None, None
+    due, following = _walk(dag, recent, wanted)
+    if following and following.due <= wanted.until:
+        return None, None
+    return due[-1] if due else recent, following
 
 
 def _span(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:

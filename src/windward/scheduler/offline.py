@@ -8,11 +8,13 @@ from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
+from windward.engine import planning
 from windward.model.errors import WindwardError
 from windward.model.records import Dag
 from windward.model.schedules import Custom, Interval
+from windward.model.states import RunType
 from windward.protocol.commands import Write
-from windward.protocol.jobs import Code, Consult, Consulted
+from windward.protocol.jobs import Code, Consult, Consulted, CountDue, DueRuns
 from windward.protocol.reports import Report
 from windward.protocol.requests import Query, Reply, SetVariable
 from windward.scheduler import client
@@ -102,8 +104,13 @@ def ask_timetable(store: Store, settings: Settings, dag: Dag, start: datetime, e
     return _consult(store, settings, dag, last=None, span=(start, end)).span
 
 
+def due_runs(store: Store, settings: Settings, dag: Dag, wanted: CountDue) -> DueRuns:
+    """Return the runs that a custom timetable has due."""
+    return _consult(store, settings, dag, last=dag.last_interval, due=wanted).due or DueRuns()
+
+
 def coming_intervals(store: Store, settings: Settings, dag: Dag, count: int) -> list[Interval]:
-    if isinstance(dag.spec.timing.schedule, Custom):
+    if isinstance(dag.spec.timing.schedule, Custom) and planning.allows(dag, RunType.SCHEDULED):
         return _consult(store, settings, dag, last=dag.last_interval, ahead=count).ahead
     return list(islice(plans.coming_intervals(dag, datetime.now(UTC)), count))
 

@@ -197,6 +197,12 @@ def states_by_date(
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 
+def triggered_dates(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[datetime]:
+    """Return the logical dates in a range that have a run which a person or a task triggered."""
+    query = sa.select(run.c.logical_date).where(run.c.dag_id == dag_id, run.c.logical_date.between(start, end))
+    return list(tx.scalars(query.where(run.c.run_type.in_([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))))
+
+
 def first_scheduled(tx: Transaction, dag_id: str) -> datetime | None:
     """Return the date of the oldest run that the DAG's schedule has made."""
     query = sa.select(DATE_OR_DUE).where(run.c.dag_id == dag_id, run.c.run_type == RunType.SCHEDULED)

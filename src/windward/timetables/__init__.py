@@ -1,7 +1,7 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
 from windward.model.schedules import Backlog
-from windward.timetables.backlog import backlog
+from windward.timetables.backlog import backlog, last_skipped
 from windward.timetables.cron import PRESETS
 from windward.timetables.partitions import partition_date, partitions_between
 from windward.timetables.runs import (
@@ -32,6 +32,7 @@ __all__ = [
     "following",
     "in_words",
     "is_periodic",
+    "last_skipped",
     "latest_due",
     "manual_interval",
     "next_run",

@@ -6,6 +6,7 @@ from functools import lru_cache
 from windward.model.schedules import Backlog, CronIntervals, CronTriggers, Interval, Timing
 from windward.timetables.cron import parse
 from windward.timetables.runs import fixed_delta, latest_due, next_run
+from windward.timetables.spans import INSTANT
 from windward.timetables.ticks import ticks_of
 from windward.timetables.zones import tzinfo_of
 
@@ -17,6 +18,14 @@ def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | N
         return None
     final = latest_due(timing, last, now) or first
     return Backlog(_count(timing, first, final), first, final)
+
+
+def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_latest: bool) -> Interval | None:
+    """Return the run from which the schedule goes on if the due runs are skipped, or all but the latest."""
+    latest = latest_due(timing, last, now)
+    if latest and keep_latest:
+        latest = latest_due(timing, last, latest.due - INSTANT)
+    return latest or last
 
 
 @lru_cache(maxsize=4096)

@@ -1,9 +1,14 @@
 from datetime import timedelta
 
+import pytest
+from msgspec.structs import replace
 from simulation import START, work
 
 from windward import DAG
+from windward.protocol.commands import SetPaused
+from windward.protocol.jobs import CountDue
 from windward.runner.timetables import consult
+from windward.scheduler import catch_up
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
 
 
@@ -22,8 +27,8 @@ class EveryThirdDay(Timetable):
         return DataInterval(run_after.subtract(days=3), run_after)
 
 
-def loaded(sim):
-    with DAG("d", start_date=START, schedule=EveryThirdDay()) as dag:
+def loaded(sim, timetable=EveryThirdDay, **options):
+    with DAG("d", start_date=START, schedule=timetable(), **options) as dag:
         work("a")
     sim.load(dag)
     return dag
@@ -66,3 +71,35 @@ def test_a_timetable_that_raises_sets_its_dag_aside_until_the_file_is_fixed(sim)
     answer_all(sim, dag := loaded(sim))
 
     assert len(sim.runs(dag)) == 3
+
+
+@pytest.mark.parametrize(("choice", "days"), [("as_specified", [1, 4, 7]), ("latest", [7]), ("none", [])])
+def test_a_paused_dag_knows_its_due_runs_and_can_skip_them(sim, choice, days):
+    answer_all(sim, dag := loaded(sim, is_paused_upon_creation=True))
+    with sim.store.read() as tx:
+        due = catch_up.runs_due(tx, sim.dag("d"), sim.now)
+    assert (due.runs, due.truncated) == (3, False)
+
+    sim.ask(SetPaused(["d"], False, choice, due.last))
+    answer_all(sim, dag)
+
+    assert [run.logical_date.day for run in sim.runs(dag)] == days
+    assert (sim.dag("d").next_interval.start.day, sim.dag("d").backlog) == (10, None)
+
+
+class EveryThirdDayOrTheLatest(EveryThirdDay):
+    def next_dagrun_info(self, *, last_automated_data_interval, restriction):
+        last = last_automated_data_interval
+        if not restriction.catchup:
+            last = DataInterval(restriction.earliest.add(days=3), restriction.earliest.add(days=6))
+        return super().next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
+
+
+@pytest.mark.parametrize(("timetable", "latest"), [(EveryThirdDay, None), (EveryThirdDayOrTheLatest, 7)])
+def test_a_count_that_runs_out_of_time_says_so_and_never_takes_an_old_run_for_the_latest(sim, timetable, latest):
+    dag = loaded(sim, timetable, is_paused_upon_creation=True)
+    until = sim.now if latest else sim.now + timedelta(days=100)
+
+    due = consult(replace(sim.consultations.pop(), due=CountDue(until=until, seconds=0, listed=5)), dag).due
+
+    assert (due.backlog.runs, due.backlog.truncated, due.latest and due.latest.start.day) == (1, True, latest)

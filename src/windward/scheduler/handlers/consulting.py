@@ -6,10 +6,13 @@ from windward.model.reasons import Reason, Why
 from windward.model.records import Dag, Run
 from windward.model.schedules import Custom
 from windward.model.states import RunState, RunType
-from windward.protocol.jobs import Consult, Consulted
+from windward.protocol.jobs import Consult, Consulted, CountDue
 from windward.scheduler.handlers import jobs, partitions
 from windward.scheduler.messages import DagChanged
 from windward.scheduler.step import Role, Step
+
+#: How long a paused DAG's timetable may count its due runs, at each load of its file.
+COUNT_SECONDS = 1.0
 
 
 def is_custom(dag: Dag) -> bool:
@@ -33,6 +36,7 @@ def ask_all(step: Step) -> None:
                 dialect=dag.spec.dialect,
                 last=dag.last_interval,
                 manual=[run.logical_date or run.run_after for run in _without_interval(step, dag_id)],
+                due=CountDue(until=step.now, seconds=COUNT_SECONDS) if dag.paused and is_custom(dag) else None,
                 keys=keys,
                 events=events,
                 mappers=dag.spec.timing.mappers,
@@ -77,6 +81,7 @@ def _follow(step: Step, dag: Dag, answer: Consulted) -> None:
     if question.last == dag.last_interval and dag.dag_id not in step.state.to_consult:
         allowed = planning.allows(dag, RunType.SCHEDULED)
         step.changes.update(dag, next_interval=answer.following if allowed else None)
+        step.changes.update(dag, backlog=answer.due.backlog if answer.due and dag.paused else None)
     intervals = dict(zip(question.manual, answer.manual, strict=True))
     for run in _without_interval(step, dag.dag_id):
         if interval := intervals.get(run.logical_date or run.run_after):

@@ -27,7 +27,7 @@ def delete_dag(step: Step, command: DeleteDag) -> None:
         raise ConflictError(f"Run {busy[0].run_id} of DAG {dag.dag_id!r} is still running. Mark it failed first.")
     step.actions.stale_logs += history.delete_dag(step.tx, dag.dag_id)
     if not dag.removed_at:  # Found anew, it could start on its whole history at once.
-        afresh = replace(dag, last_interval=None, next_interval=None)
+        afresh = replace(dag, last_interval=None, next_interval=None, backlog=None)
         step.changes.add(replace(afresh, paused=True, pause_reason="it was deleted, but its file is still there"))
     step.start_afresh = True
 

@@ -228,15 +228,21 @@ def to_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
     return planner.plan()
 
 
-def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS) -> Plan:
-    """The runs that are waiting, and those that the schedule would make at once."""
+def to_unpause(
+    tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS, coming: Iterable[Interval] | None = None
+) -> Plan:
+    """Return the runs that are waiting, and those that the schedule would make at once.
+
+    `coming` takes the place of the schedule's own runs, for a custom timetable or when some are skipped.
+    """
     dag, planner = queries.dag(tx, dag_id), _Planner(tx)
     graph = planner.graph(dag.graph)
     for run in runs.matching(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE))):
         if not planning.held_for_airflow(run):
             planner.add(run, [task for task in runs.tasks(tx, run.id) if task.state not in FINAL], will_run=graph)
     limit = min(most, MAX_TASKS // max(len(graph.tasks), 1) // 2)
-    for count, interval in enumerate(takewhile(lambda each: each.due <= now, coming_intervals(dag, now))):
+    coming = coming_intervals(dag, now) if coming is None else coming
+    for count, interval in enumerate(takewhile(lambda interval: interval.due <= now, coming)):
         if count == limit:
             return planner.plan(truncated=True)
         existing = runs.in_place_of(tx, dag_id, interval)
@@ -250,6 +256,8 @@ def to_unpause(tx: Transaction, dag_id: str, now: datetime, most: int = MAX_RUNS
 
 def coming_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
     """Worked out anew, since the stored one goes stale in a pause. Of a user's own timetable, only that is known."""
+    if not planning.allows(dag, RunType.SCHEDULED):
+        return
     timing, custom = dag.spec.timing, isinstance(dag.spec.timing.schedule, Custom)
     interval = dag.next_interval if custom else timetables.next_run(timing, dag.last_interval, now)
     while interval:

@@ -1,20 +1,23 @@
 """Triggering, pausing and deleting a DAG."""
 
 import json
+from typing import cast, get_args
 
 from fastapi import Response
 
-from windward import timetables
 from windward.engine import planning
 from windward.model.access import Right
 from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
+from windward.model.plans import Plan
 from windward.model.records import Dag
+from windward.model.states import ACTIVE
 from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, Trigger
+from windward.scheduler import catch_up
 from windward.scheduler.reading import plans, queries
 from windward.store import runs
 from windward.web.guard import needs
-from windward.web.pages import links, params, status
+from windward.web.pages import links, params
 from windward.web.pages.forms import FieldError
 from windward.web.pages.view import GET_AND_POST, Viewing, routes
 
@@ -71,20 +74,20 @@ def pause(view: Viewing) -> Response:
 def unpause(view: Viewing, dag_id: str) -> Response:
     """The switch posts here, and needs no confirmation if nothing would start."""
     form, visit, dag = view.form, view.visit, view.visit.dag(dag_id)
-    plan, due = visit.allowed(plans.to_unpause(visit.tx, dag_id, visit.now, _RUNS_LISTED)), status.runs_due(visit, dag)
-    catch_up = form.choice("catch_up", ("as_specified", "latest", "none"))
+    choice, preview = cast(catch_up.CatchUp, form.choice("catch_up", get_args(catch_up.CatchUp))), None
     with form.attempt():
-        if form.confirms() or (form.posted and not (plan.runs or due or "seen" in form.given)):
-            visit.send(SetPaused([dag_id], False, catch_up))  # type: ignore[arg-type]
+        preview = catch_up.preview(view.site.store, view.site.settings, dag, choice, visit.now, _RUNS_LISTED)
+        if form.confirms() or (form.posted and not (preview.plan.runs or preview.due or "seen" in form.given)):
+            visit.send(preview.command)
             return view.done(Phrase("Unpaused {names}.", names=dag_id))
+    plan = visit.allowed(preview.plan) if preview else Plan()
     return view.page(
         "sheets/unpause.html",
         dag=dag,
+        preview=preview,
         plan=plan,
-        due=due,
-        catch_up=catch_up,
-        waiting=sum(run.state is not None for run in plan.runs),
-        coming=timetables.next_run(dag.spec.timing, due.last if due else dag.last_interval, visit.now),
+        catch_up=choice,
+        waiting=sum(run.state in ACTIVE for run in plan.runs),
     )
 
 

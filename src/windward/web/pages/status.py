@@ -4,15 +4,15 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import StrEnum
 
-from windward import timetables
 from windward.model.assets import keys_of
 from windward.model.phrases import Phrase
 from windward.model.reasons import Why
 from windward.model.records import Dag, Fate, Observation, Run
 from windward.model.states import ACTIVE, BAD, RunState
+from windward.scheduler import catch_up
 from windward.scheduler.reading import why, why_assets, wording
 from windward.scheduler.reading.why import Cause
-from windward.store import assets, backfills, partitions, runs, summaries
+from windward.store import assets, partitions, runs, summaries
 from windward.store.records import in_parts
 from windward.store.summaries import Failed
 from windward.web import diagnosis
@@ -183,18 +183,12 @@ def of_waiting(visit: Visit, chain: list[Cause]) -> Status:
     return Status(Tone.BLOCKED if blocked else Tone.BUSY, text, link)
 
 
-def runs_due(visit: Visit, dag: Dag) -> timetables.Backlog | None:
-    """Less the dates that a backfill has filled."""
-    if dag.problem or not (due := timetables.backlog(dag.spec.timing, dag.last_interval, visit.now)):
-        return None
-    made = backfills.count_filled(visit.tx, dag.dag_id, due.first.start, due.last.start)
-    return due._replace(runs=due.runs - made) if due.runs > made else None
-
-
 def of_paused(visit: Visit, dag: Dag) -> str:
     if dag.pause_reason:
         return Phrase("Paused: {reason}", reason=dag.pause_reason)
-    due = runs_due(visit, dag)
+    due = catch_up.runs_due(visit.tx, dag, visit.now)
+    if due and due.truncated:
+        return Phrase("Paused: over {count:run} due", count=due.runs)
     return Phrase("Paused: {count:run} due", count=due.runs) if due else Phrase("Paused")
 
 
