@@ -53,3 +53,9 @@ def test_a_command_whose_output_is_closed_exits_quietly(windward, words):
     assert "Error" not in done.stderr
     assert "Traceback" not in done.stderr
     assert done.returncode == 141
+
+
+def test_a_command_that_has_no_output_at_all_does_its_work(windward):
+    done = windward.run("-c", '"$@" >&-', "sh", *windward.command, "version", command=["sh"])
+
+    assert done.stderr == ""

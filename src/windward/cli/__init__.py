@@ -98,8 +98,10 @@ def version() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed from the start, as by `>&-`.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
     try:
         for word in sys.argv[1:] if arguments is None else arguments:
             if any("\ud800" <= each <= "\udfff" for each in word):  # Not quoted, since it may be a password.
