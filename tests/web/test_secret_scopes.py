@@ -2,6 +2,7 @@
 
 import json
 
+import yaml
 from callers import Caller
 
 FILES = {
@@ -9,6 +10,7 @@ FILES = {
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
 from airflow.sdk import BaseOperator
+from airflow.sdk.log import mask_secret
 
 passed = Asset("passed")
 
@@ -60,6 +62,29 @@ with DAG("named", params={"db_password": "param-s3cret"}):
 
     import json
     use(login()) >> Later(task_id="later")
+
+with DAG("weak"):
+    @task
+    def got():
+        mask_secret("m1nted-token")
+        password = BaseHook.get_connection("weak").password
+        print("got", password, Variable.get("webhook_enabled"), Variable.get("max_tokens"), "m1nted-token")
+        return password
+
+    @task
+    def handed(password):
+        print("handed", password)
+
+    handed(got()) >> BashOperator(task_id="other", bash_command="echo other postgres true 4096 m1nted-token")
+
+with DAG("tokens"):
+    @task
+    def mint():
+        for number in range(300):
+            mask_secret(f"token-{number:04}")
+        print("minted token-0000 token-0299")
+
+    mint() >> BashOperator(task_id="later", bash_command="echo later token-0000 token-0299")
 """
 }
 
@@ -135,6 +160,46 @@ def test_a_password_is_masked_in_every_field_that_repeats_it(windward, admin):
     assert not {"rep3ated", fields["host"]} & set(windward.rows("connections", "get", "twice")[0].values())
 
 
+def test_a_note_with_a_secret_is_shown_masked_and_stored_whole(windward, admin, finish):
+    run = finish("bystander", "noted", password="n0te-s3cret")
+    text = "log in with n0te-s3cret"
+
+    for path in (run, f"{run}/taskInstances/count"):
+        admin.patch(path, {"note": text})
+        admin.patch(path, {"note": "log in with ***"})
+        admin.patch(path, {"note": "now log in with ***"}, status=400)
+        assert admin.get(path)["note"] == "log in with ***"
+
+    assert next(stored.note for stored in windward.runs("bystander") if stored.run_id == "noted") == text
+    assert in_the_clear(windward, "n0te-s3cret") == []
+
+
+def test_a_common_secret_is_masked_only_in_a_task_that_got_it_and_a_setting_nowhere(windward, admin, finish):
+    admin.post(
+        "connections", {"connection_id": "weak", "conn_type": "generic", "login": "postgres", "password": "postgres"}
+    )
+    settings = {"webhook_enabled": "true", "max_tokens": "4096", "engine": "postgres"}
+    for key, value in settings.items():
+        admin.post("variables", {"key": key, "value": value})
+
+    run = finish("weak", "one")
+
+    assert "got *** true 4096 ***" in windward.log("weak", "got")
+    assert "handed ***" in windward.log("weak", "handed")
+    assert "other postgres true 4096 ***" in windward.log("weak", "other")
+    assert admin.get(f"{run}/taskInstances/got/xcomEntries/return_value")["value"] == "***"
+    assert {key: admin.get(f"variables/{key}")["value"] for key in settings} == settings
+    assert admin.get("connections/weak")["login"] == "postgres"
+
+
+def test_a_task_keeps_its_own_tokens_and_the_server_only_the_latest(windward, finish):
+    finish("tokens", "one")
+
+    assert "minted *** ***" in windward.log("tokens", "mint")
+    assert "later token-0000 ***" in windward.log("tokens", "later")
+
+
+# These restart the server, so they come last: after that, this process's own connection to SQLite is stale.
 def test_a_value_keeps_its_secret_after_the_password_changes_and_the_server_restarts(windward, admin, finish):
     connection, dsn = {"connection_id": "db", "conn_type": "generic"}, {"dsn": "db://0ld-pass"}
     admin.post("connections", connection | {"password": "0ld-pass"})
@@ -151,3 +216,26 @@ def test_a_value_keeps_its_secret_after_the_password_changes_and_the_server_rest
     assert admin.get(run)["conf"] == {"dsn": "db://***"}
     assert json.loads(admin.get("variables/dsn")["value"]) == {"dsn": "db://***", "more": 1}
     assert admin.get("assets/events", asset_id=asset["id"])["asset_events"][0]["extra"] == {"dsn": "db://***"}
+
+
+def test_a_description_with_a_secret_is_shown_masked_and_stored_whole(windward, admin):
+    text = "first line\nuse descr1bed-pass"
+    connection = {"connection_id": "described", "conn_type": "generic", "password": "descr1bed-pass"}
+    admin.post("connections", connection)
+    admin.post("variables", {"key": "described", "value": "plain", "description": text})
+    admin.post("pools", {"name": "described", "slots": 1, "description": text})
+    admin.call("DELETE", "connections/described")
+    windward.stop()
+    admin.base = Caller(windward.start()).base
+
+    variable, pool = admin.get("variables/described"), admin.get("pools/described")
+    admin.patch("variables/described", {"key": "described", "value": "new", "description": variable["description"]})
+    admin.patch("pools/described", {"slots": 2, "description": pool["description"]})
+
+    assert variable["description"] == pool["description"] == "first line\nuse ***"
+    assert windward.rows("pools", "get", "described")[0]["description"] == "first line\nuse ***"
+    assert "descr1bed" not in admin.send("GET", "/admin/variables/export").text
+    assert in_the_clear(windward, "descr1bed") == []
+    for kind in ("variables", "pools"):
+        windward.run(kind, "export", str(windward.root / "export.yaml"))
+        assert yaml.safe_load((windward.root / "export.yaml").read_text())["described"]["description"] == text

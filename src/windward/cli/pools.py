@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -5,9 +6,10 @@ import click
 from windward.cli import home, options, output, transfers
 from windward.cli.output import Row
 from windward.model.errors import NotFoundError, WindwardError, suggestion
-from windward.model.records import Pool
+from windward.model.records import Pool, secrets_held
 from windward.protocol.commands import SetPool
-from windward.scheduler.reading.queries import pools_of
+from windward.scheduler.reading.queries import known_secrets, pools_of
+from windward.secrets.masking import Masker
 
 command = options.Verbs("pools", help="Limit how many tasks use something at once.")
 
@@ -16,7 +18,7 @@ command = options.Verbs("pools", help="Limit how many tasks use something at onc
 @options.form
 def list_pools(form: str) -> None:
     """List the pools."""
-    output.show([_row(pool) for pool in _pools().values()], form)
+    output.show(_rows(_pools().values()), form)
 
 
 @command.command()
@@ -26,7 +28,7 @@ def get(name: str, form: str) -> None:
     """Show one pool."""
     if name not in (pools := _pools()):
         raise NotFoundError(f"There is no pool {name!r}. {suggestion(name, pools)}".strip())
-    output.show([_row(pools[name])], form)
+    output.show(_rows([pools[name]]), form)
 
 
 @command.command("set", context_settings={"ignore_unknown_options": True})
@@ -85,10 +87,16 @@ def _pools() -> dict[str, Pool]:
         return pools_of(tx, here.settings)
 
 
-def _row(pool: Pool) -> Row:
+def _rows(pools: Iterable[Pool]) -> list[Row]:
+    with home.opened() as here, here.read() as tx:
+        masker = known_secrets(tx, here.settings)
+    return [_row(pool, masker) for pool in pools]
+
+
+def _row(pool: Pool, masker: Masker) -> Row:
     return {
         "pool": pool.name,
         "slots": pool.slots,
-        "description": pool.description,
+        "description": Masker(secrets_held(pool.description), within=masker).mask(pool.description),
         "include_deferred": pool.include_deferred,
     }

@@ -100,15 +100,26 @@ def copy(source: Transaction, target: Transaction) -> None:
                 target.execute(table.insert().values({**row, "value": token}))
 
 
-def secrets(tx: Transaction, cipher: Cipher, more_names: str) -> list[str]:
-    """All that is to be masked. A value under a lost key cannot be printed either, and is left out."""
-    found = []
+def secrets_by_source(tx: Transaction, cipher: Cipher, more_names: str) -> dict[str, list[str]]:
+    """Return the secrets of each Variable and connection, by its source name.
+
+    A value under a lost key cannot be printed either, and is left out.
+    """
+    found = {}
     for key in variable_keys(tx):
         with contextlib.suppress(WindwardError):
-            found += secrets_of_variable(key, get_variable(tx, cipher, key) or "", more_names)
+            found[variable_source(key)] = secrets_of_variable(key, get_variable(tx, cipher, key) or "", more_names)
     for conn_id in connection_ids(tx):
         with contextlib.suppress(WindwardError):
-            found += secrets_of_connection(
-                get_connection(tx, cipher, conn_id) or ConnectionSpec(conn_id=""), more_names
-            )
+            spec = get_connection(tx, cipher, conn_id) or ConnectionSpec(conn_id="")
+            found[connection_source(conn_id)] = secrets_of_connection(spec, more_names)
     return found
+
+
+def variable_source(key: str) -> str:
+    """Return the name under which a `SharedMasker` keeps the secrets of a Variable."""
+    return f"variable {key}"
+
+
+def connection_source(conn_id: str) -> str:
+    return f"connection {conn_id}"

@@ -32,7 +32,7 @@ from windward.scheduler.step import Role
 from windward.sdk import clock, runtime
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
-from windward.secrets.masking import Masker
+from windward.secrets.masking import Masker, is_common
 from windward.settings import Settings
 from windward.store import leftovers, scratches, vault
 from windward.store.database import Store
@@ -199,7 +199,8 @@ def sandbox(masker: Masker) -> Iterator[Sandbox]:
     settings = runtime.settings()
     with tempfile.TemporaryDirectory(prefix="windward-test-") as folder, Store.scratch(Path(folder), settings) as store:
         with store.read() as tx:
-            masker.add(vault.secrets(tx, store.cipher, settings.core.sensitive_var_conn_names))
+            for secrets in vault.secrets_by_source(tx, store.cipher, settings.core.sensitive_var_conn_names).values():
+                masker.add(secret for secret in secrets if not is_common(secret))
         box = Sandbox(store, settings, masker)
         with runtime.using(box), _scratch_removed(store):
             yield box

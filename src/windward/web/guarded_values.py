@@ -47,16 +47,16 @@ def edited_variable(visit: Visit, key: str, given: str | None) -> str:
 
 def connection(visit: Visit, conn_id: str) -> ConnectionSpec:
     real = _real_connection(visit, conn_id)
-    # The server's masker does not have those that are short or common.
+    # The server's masker lacks those that are short or common. To mask one in the login or host would give it away.
     own = secrets_of_connection(real, visit.site.settings.core.sensitive_var_conn_names)
-    mask = Masker(own, within=visit.masker).mask
     if fields := extra_of(real):
         extra: str | None = json.dumps(shown(visit, fields, secrets=own), ensure_ascii=False)
     else:  # Free text has no names to go by.
         extra = real.extra if (real.extra or "").strip() in ("", "{}") else MASK
-    texts = {name: getattr(real, name) for name in ("description", "login", "schema")}
+    texts = {name: getattr(real, name) for name in ("login", "schema")}
     texts["host"] = real.host and without_url_password(real.host)
-    masked = {name: text and mask(text) for name, text in texts.items()}
+    masked = {name: text and visit.masker.mask(text) for name, text in texts.items()}
+    masked["description"] = real.description and Masker(own, within=visit.masker).mask(real.description)
     return replace(real, password=real.password and MASK, extra=extra, **masked)
 
 

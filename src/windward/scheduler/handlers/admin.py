@@ -12,7 +12,7 @@ from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPau
 from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler.handlers import backfills, runs, tasks
 from windward.scheduler.step import Step
-from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_variable
+from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.store import etags, ownership, rotation, vault
 
 MAX_VALUE_BYTES = 16 << 20
@@ -119,21 +119,24 @@ def _apply(step: Step, change: Change) -> None:
     more_names, pools = step.settings.core.sensitive_var_conn_names, step.state.pools
     match change:
         case SetVariable(key, value, description):
-            step.masker.add(secrets_of_variable(key, value or "", more_names))
+            step.masker.set_source(vault.variable_source(key), secrets_of_variable(key, value or "", more_names))
             held = step.secrets_in((value or "").encode(), [*change.secrets, *vault.secrets_held(step.tx, key)])
-            description = description and Masker(held, within=step.masker).mask(description)
+            if description:
+                own = [*held, *change.secrets, *secrets_of_variable(key, value or "", more_names)]
+                description = step.sealed_text(description, own, vault.variable_description(step.tx, key))
             changed = vault.set_variable(step.tx, step.cipher, key, value, description, held)
             # A file that sets a Variable as it loads would otherwise be loaded for ever.
             step.actions.secrets_changed |= changed and not change.while_loading
         case SetConnection(conn_id, connection):
-            step.masker.add(secrets_of_connection(connection, more_names) if connection else ())
+            secrets = secrets_of_connection(connection, more_names) if connection else []
+            step.masker.set_source(vault.connection_source(conn_id), secrets)
             vault.set_connection(step.tx, step.cipher, conn_id, connection)
             step.actions.secrets_changed = True
         case SetPool(name, slots, description):
+            description = step.sealed_text(description, old=pools[name].description if name in pools else None)
             if name in pools:  # Replaced, not updated: the default pool has no row at first.
                 step.changes.remove(pools.pop(name))
             if slots is not None:
-                description = step.masker.mask(description)
                 pools[name] = Pool(
                     name=name, slots=slots, description=description, include_deferred=change.include_deferred
                 )

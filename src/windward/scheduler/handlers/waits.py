@@ -126,6 +126,7 @@ def respond(step: Step, answer: Respond) -> None:
     if not (task and task.wait and task.state in SUSPENDED and isinstance(asking := task.wait.awaited, Asking)):
         raise ConflictError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
     queries.check_is_current(answer.question_id, task.wait)
+    answer = replace(answer, options=[_unmasked_option(step, asking, option) for option in answer.options])
     given = json.loads(answer.params)
     if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
         problem = problem.partition(". Give it")[0]
@@ -137,6 +138,12 @@ def respond(step: Step, answer: Respond) -> None:
         "responded_by_user": {"id": answer.user, "name": answer.user},
     }
     waiting.wake(step.turn, task, step.cipher.encrypt(values.encode({"event": event})))
+
+
+def _unmasked_option(step: Step, asking: Asking, chosen: str) -> str:
+    """Return the option that is shown as `chosen`, since one that holds a secret is shown masked."""
+    shown_so = [option for option in asking.options if step.masker.mask(option) == chosen]
+    return shown_so[0] if len(shown_so) == 1 else chosen
 
 
 def resume_of(step: Step, wait: Wait) -> Resume:

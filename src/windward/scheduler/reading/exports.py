@@ -16,7 +16,7 @@ from windward.model.errors import WindwardError
 from windward.model.records import secrets_held
 from windward.protocol.commands import SetConnection
 from windward.secrets.files import StoredVariable
-from windward.secrets.masking import MASK, Masker, has_sensitive_name, secrets_of_variable, without_url_password
+from windward.secrets.masking import MASK, Masker, secrets_of_connection, secrets_of_variable, without_url_password
 from windward.store import etags, vault
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
@@ -47,7 +47,7 @@ def variables_without_secrets(
             row is None
             or row.secrets
             or secrets_held(description)
-            or (row.text and has_sensitive_name(key, more_names))
+            or secrets_held(description)
             or any(secrets_of_variable(key, row.text, more_names))
             or any(masker.mask(text) != text for text in (row.text, description or ""))
         ):
@@ -102,6 +102,9 @@ def _masked(connection: ConnectionSpec, masker: Masker, more_names: str) -> Conn
         return masker.mask(without_url_password(text)) != text
 
     changes = {name: MASK for name in _TEXT_FIELDS if is_secret(getattr(connection, name) or "")}
+    # The server's masker does not have a short or common secret, but the description may give it.
+    if any(secret in (connection.description or "") for secret in secrets_of_connection(connection, more_names)):
+        changes["description"] = MASK
     if connection.password:
         changes["password"] = MASK
     extra = extra_of(connection)

@@ -145,7 +145,8 @@ def known_secrets(tx: Transaction, settings: Settings, into: SharedMasker | None
     """Return a masker for the secrets of the environment and of all Variables and connections, or update `into`."""
     more_names = settings.core.sensitive_var_conn_names
     masker = into or SharedMasker(secrets_of_environment(os.environ, more_names))
-    masker.set_source("stored", vault.secrets(tx, cipher_of(tx), more_names))
+    for source, secrets in vault.secrets_by_source(tx, cipher_of(tx), more_names).items():
+        masker.set_source(source, secrets)
     return masker
 
 

@@ -92,7 +92,7 @@ def bulk_dag_runs(visit: Visiting, dag_id: str, body: bulk.Bulk[RunChange]) -> b
             commands += [DeleteRun(*name) for name in names]
         else:
             for change, run in found:
-                commands += repairs.patching(run, change, action.update_mask)
+                commands += repairs.patching(visit, run, change, action.update_mask)
         visit.send(Together(commands))
         return [".".join(name) for name in names]
 

@@ -135,7 +135,7 @@ def patch_dag_run(
     visit: Visiting, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: Mask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
-    visit.send(Together(patching(visit.run(dag_id, dag_run_id), body, update_mask)))
+    visit.send(Together(patching(visit, visit.run(dag_id, dag_run_id), body, update_mask)))
     return runs.get_dag_run(visit, dag_id, dag_run_id)
 
 
@@ -209,13 +209,13 @@ def clearing_preview(visit: Visit, of_runs: Sequence[Run], body: ClearRun) -> To
     return ToClear(task_instances=found, total_entries=len(found))
 
 
-def patching(run: Run, body: RunPatch, mask: list[str] | None) -> list[Part]:
+def patching(visit: Visit, run: Run, body: RunPatch, mask: list[str] | None) -> list[Part]:
     changes = body.changes(mask)
     commands: list[Part] = []
     if changes.get("state"):
         commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
     if "note" in changes:
-        commands.append(SetNote(run.dag_id, run.run_id, body.note))
+        commands.append(SetNote(run.dag_id, run.run_id, _note(visit, body.note, run.note)))
     return commands
 
 

@@ -17,6 +17,7 @@ from windward.web.api.searching import Listing, page_of, patterns
 from windward.web.api.shapes import Body, Counted, Mask, routes
 from windward.web.guard import Visiting, needs
 from windward.web.masked_edits import restore
+from windward.web.showing import shown
 from windward.web.visit import Visit
 
 router = routes("Variables")
@@ -103,7 +104,7 @@ def delete_variable(visit: Visiting, variable_key: str) -> None:
 
 def _described(visit: Visit, key: str, description: str | None) -> Variable:
     value = guarded_values.variable(visit, key)
-    return Variable(key=key, value=value, description=description and visit.masker.mask(description))
+    return Variable(key=key, value=value, description=shown(visit, description))
 
 
 def _created(body: VariableBody) -> SetVariable:
@@ -116,5 +117,5 @@ def _updated(visit: Visit, body: VariableBody, mask: list[str] | None) -> SetVar
     description = None
     if "description" in changes:
         stored = vault.variable_descriptions(visit.tx).get(body.key) or ""
-        description = restore(body.description or "", visit.masker.mask(stored), stored)
+        description = restore(body.description or "", shown(visit, stored), stored)
     return SetVariable(body.key, text, description, expect="existing", etag=etags.of_variable(visit.tx, body.key))
