@@ -19,7 +19,7 @@ WIDTHS = (390, 800, 1280)
 DAG = "customer_lifetime_value_daily_rollup_emea"
 TASK = "load_partitions_into_the_warehouse"
 NAME = "analytics_warehouse_production_read_replica"
-USER = "alexandra.konstantinopoulou@example.com"
+USER = "warehouse.reporting.oncall1@example.com"
 SETTINGS = {f"AIRFLOW_VAR_{NAME.upper()}": "outside", f"AIRFLOW_CONN_{NAME.upper()}": "sqlite://"}
 FILES = {
     "finance/customer_lifetime_value.py": f"""
