@@ -33,7 +33,8 @@ async function preview(form, button) {
   const fields = new URLSearchParams(new FormData(form, button));
   const isPost = form.getAttribute("method") === "post";
   const address = form.getAttribute("action") + (isPost ? "" : `?${fields}`);
-  const signal = AbortSignal.any([previewing.signal, AbortSignal.timeout(TIMEOUT_MS)]);
+  // A connection test may take longer than a preview, and the server limits it.
+  const signal = button ? previewing.signal : AbortSignal.any([previewing.signal, AbortSignal.timeout(TIMEOUT_MS)]);
   let page;
   try {
     ({ page } = await fetchPage(address, { signal, ...(isPost && { method: "POST", body: fields }) }));
@@ -56,6 +57,17 @@ function retryPreview(form, refusal) {
   }
   form.toggleAttribute("data-stale", true);
   typing = setTimeout(() => form.isConnected && preview(form), RETRY_MS);
+}
+
+/** Send the form by a button that only asks for an answer, such as Test, and say so until the answer is here. */
+async function ask(form, button) {
+  const pending = Object.assign(document.createElement("p"), { id: "pending", className: "callout", role: "status" });
+  pending.textContent = button.dataset.pending;
+  form.querySelector("#preview").replaceChildren(pending);
+  pending.scrollIntoView({ block: "nearest" });
+  await preview(form, button);
+  pending.remove();
+  form.querySelector("[data-answer]")?.scrollIntoView({ block: "nearest" });
 }
 
 document.addEventListener("input", ({ target }) => {
