@@ -158,7 +158,7 @@ def test_an_edited_text_keeps_its_indentation_and_its_line_ends(admin, kind):
         assert kind.stored() == f" one{line_end}2{line_end}"
 
 
-@pytest.mark.parametrize("of", [Variable, Value, Connection, RunNote, TaskNote])
+@pytest.mark.parametrize("of", [Variable, Value, Connection, Pool, RunNote, TaskNote])
 def test_a_mask_is_never_saved_over_the_text(windward, admin, store, of):
     kind, secret = of(windward, admin, store), f"{SECRET}-{of.__name__}"
     kind.put(f"log in with {secret}\nplease")
@@ -173,6 +173,19 @@ def test_a_mask_is_never_saved_over_the_text(windward, admin, store, of):
     assert save(admin, kind.open(), **{kind.field: f"now {secret}"}).status_code == 303
     assert save(admin, kind.open(), **{kind.field: "no secret"}).status_code == 303
     assert kind.stored() == "no secret"
+
+
+def test_the_api_does_not_save_a_mask_over_a_description(windward, admin, store):
+    kinds = {"variables": Variable(windward, admin, store), "pools": Pool(windward, admin, store)}
+    for kind in kinds.values():
+        kind.put("it is open-sesame")
+    windward.send(SetVariable("cave_password", "open-sesame"))
+
+    for path, kind in kinds.items():
+        shown = admin.get(f"{path}/edited")
+        assert shown["description"] == "it is ***"
+        admin.patch(f"{path}/edited", {name: shown[name] for name in shown.keys() & {"key", "value", "description"}})
+        assert kind.stored() == "it is open-sesame"
 
 
 def test_an_unchanged_connection_comes_back_whole(windward, admin, store):

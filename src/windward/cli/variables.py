@@ -5,7 +5,7 @@ import click
 
 from windward.cli import home, options, output, transfers
 from windward.model.errors import NotFoundError, WindwardError, suggestion
-from windward.protocol.requests import SetVariable
+from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler.reading.queries import known_secrets
 from windward.store import vault
 
@@ -73,7 +73,8 @@ def import_variables(file: Path, action: str) -> None:
             existing = sorted(found.keys() & vault.variable_keys(tx)) if action != "overwrite" else []
         if existing and action == "fail":
             raise WindwardError(f"Nothing was imported, since these are set already: {transfers.named(existing)}.")
-        changes = [SetVariable(key, *found[key]) for key in sorted(found.keys() - existing)]
+        expect: Expect = None if action == "overwrite" else "new"
+        changes = [SetVariable(key, *found[key], expect=expect) for key in sorted(found.keys() - existing)]
         transfers.apply(here, file, changes, "Variable", existing)
 
 

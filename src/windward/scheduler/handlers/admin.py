@@ -1,6 +1,7 @@
 """Commands that change how things run, rather than a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import cache
 
 from windward import timetables
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
@@ -47,8 +48,11 @@ def set_one(step: Step, change: Change) -> None:
 
 
 def set_many(step: Step, command: SetMany) -> None:
+    # Each list of names is read at most once, however many changes need it.
+    variables = cache(lambda: set(vault.variable_keys(step.tx)))
+    connections = cache(lambda: set(vault.connection_ids(step.tx)))
     for change in command.changes:
-        _check(step, change)
+        _check(step, change, variables, connections)
     for change in command.changes:
         _apply(step, change)
     ownership.secrets_changed(step.tx)
@@ -81,16 +85,16 @@ def check_sizes(command: object) -> None:
                 check_sizes(change)
 
 
-def _check(step: Step, change: Change) -> None:
+def _check(step: Step, change: Change, variables: Callable[[], set[str]], connections: Callable[[], set[str]]) -> None:
     check_sizes(change)
     match change:
         case SetVariable(key):
             tasks.check_sender(step, change.launch)
-            _check_name("Variable", key, change.expect, vault.variable_keys(step.tx) if change.expect else [])
+            _check_name("Variable", key, change.expect, variables() if change.expect else [])
         case SetConnection(conn_id):
-            _check_name("connection", conn_id, change.expect, vault.connection_ids(step.tx) if change.expect else [])
+            _check_name("connection", conn_id, change.expect, connections() if change.expect else [])
         case SetPool(name, slots):
-            _check_name("pool", name, "existing" if slots is None else change.expect, list(step.state.pools))
+            _check_name("pool", name, "existing" if slots is None else change.expect, step.state.pools)
             if slots is None and name == DEFAULT_POOL:
                 raise WindwardError(f"{DEFAULT_POOL} cannot be deleted. `windward pools set` changes its size.")
             if slots is not None and not -1 <= slots < 2**31:
@@ -144,7 +148,7 @@ def _apply(step: Step, change: Change) -> None:
             step.state.limits.update_all(lambda task: task.spec.pool == name)
 
 
-def _check_name(kind: str, name: str, expect: Expect, known: list[str]) -> None:
+def _check_name(kind: str, name: str, expect: Expect, known: Collection[str]) -> None:
     if expect == "existing" and name not in known:
         raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
     if expect == "new" and name in known:

@@ -86,7 +86,7 @@ def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overw
         if _masked_fields(filled):
             plan.incomplete.append(_named(filled))
         etag = etags.of_connection(tx, conn_id) if filled != given else None
-        plan.changes.append(SetConnection(conn_id, _without_masks(filled), etag=etag))
+        plan.changes.append(SetConnection(conn_id, _without_masks(filled), None if overwrite else "new", etag))
     return plan
 
 

@@ -10,7 +10,7 @@ from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
 from windward.protocol.commands import SetMany
-from windward.protocol.requests import SetVariable
+from windward.protocol.requests import Expect, SetVariable
 from windward.scheduler.reading import exports
 from windward.secrets import files
 from windward.store import vault
@@ -33,7 +33,9 @@ def import_variables(view: Viewing) -> Response:
         if form.confirms():
             found = _uploaded(view, files.read_variables)
             kept = set() if form.flag("overwrite") else found.keys() & vault.variable_keys(view.visit.tx)
-            view.visit.send(SetMany([SetVariable(key, *found[key]) for key in sorted(found.keys() - kept)]))
+            expect: Expect = None if form.flag("overwrite") else "new"
+            changes = [SetVariable(key, *found[key], expect=expect) for key in sorted(found.keys() - kept)]
+            view.visit.send(SetMany([*changes]))
             count = len(found) - len(kept)
             return view.done(
                 Phrase("Imported {count:Variable}. Kept as they were: {kept}.", count=count, kept=len(kept))
