@@ -3,15 +3,14 @@
 from collections.abc import Callable, Collection
 from functools import cache
 
-from windward import timetables
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, name_problem
 from windward.model.phrases import Phrase
-from windward.model.records import Dag, Pool
+from windward.model.records import Pool
 from windward.model.spec import DEFAULT_POOL
-from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPaused, SetPool
+from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPool
 from windward.protocol.requests import Expect, SetVariable
-from windward.scheduler.handlers import backfills, runs, tasks
+from windward.scheduler.handlers import tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.store import etags, ownership, rotation, vault
@@ -29,18 +28,6 @@ _NAME_IS_TAKEN: dict[str, Callable[[str], Phrase]] = {
     ),
     "pool": lambda name: Phrase("There is already a pool '{name}'. Edit it, or choose another name.", name=name),
 }
-
-
-def set_paused(step: Step, command: SetPaused) -> None:
-    for dag in [step.state.dag(dag_id) for dag_id in command.dag_ids]:
-        if dag.paused and not command.paused:
-            if command.catch_up != "as_specified":
-                _pass_over(step, dag, but_the_latest=command.catch_up == "latest")
-            runs.plan_next(step, dag)
-        if command.paused or dag.paused:
-            backfills.follow_dag_pause(step, dag)
-        step.changes.update(dag, paused=command.paused, pause_reason=None)
-        step.tend(dag.dag_id)
 
 
 def set_one(step: Step, change: Change) -> None:
@@ -63,14 +50,6 @@ def rotate_key(step: Step, _: RotateKey) -> None:
     step.cipher.add_key()
     rotation.reencrypt(step.tx)
     step.actions.retire_old_keys = step.start_afresh = True
-
-
-def _pass_over(step: Step, dag: Dag, *, but_the_latest: bool) -> None:
-    """Count the runs that are due as made."""
-    latest = timetables.latest_due(dag.spec.timing, dag.last_interval, step.now)
-    if latest and but_the_latest:
-        latest = timetables.latest_due(dag.spec.timing, dag.last_interval, latest.due - timetables.INSTANT)
-    step.changes.update(dag, last_interval=latest or dag.last_interval)
 
 
 def check_sizes(command: object) -> None:
