@@ -7,6 +7,7 @@ import sys
 import pytest
 from instance import clean_environment
 
+MODEL = "from datetime import *\nfrom pydantic import BaseModel, Field\nclass Model(BaseModel):\n"
 #: What a module does as it is imported, and why each task must then import it for itself.
 VOLATILE = {
     "import time; AT = time.time()": "reads the clock",
@@ -15,6 +16,13 @@ VOLATILE = {
     "import pendulum; AT = pendulum.now()": "reads the clock",
     "import numpy; DAY = str(numpy.datetime64('today'))": "reads the clock",
     "import numpy\ndef stamp(): return numpy.datetime64('now')\nAT = stamp()": "reads the clock",
+    f"{MODEL}    at: datetime = Field(default_factory=datetime.now)\nIT = Model()": "reads the clock",
+    f"{MODEL}    on: date = Field(default_factory=date.today)\nIT = {{'all': [Model()]}}": "reads the clock",
+    "import functools, time\nclass Session: started = functools.partial(time.time)()": "reads the clock",
+    "import collections, time; AT = collections.defaultdict(time.time_ns); AT['start']": "reads the clock",
+    "import functools, datetime as d; AT = functools.partial(d.datetime.now, d.UTC)()": "reads the clock",
+    "import time; AT = time.thread_time()": "reads the clock",
+    "import ctypes; PID = ctypes.CDLL(None).getpid()": "reads its process id",
     "import uuid; ID = uuid.uuid4()": "draws a random value",
     "import secrets; KEY = secrets.token_hex()": "draws a random value",
     "import random; PICK = random.Random().choice('abc')": "draws a random value",
@@ -37,9 +45,11 @@ STABLE = [
     "import datetime; DAY = datetime.datetime(2024, 1, 1).strftime('%F')",
     "import time\ndef later(): return time.time()",
     "import numpy\ndef later(): return numpy.datetime64('now')",
+    f"{MODEL}    at: datetime = Field(default_factory=datetime.now)\nLIMITS = datetime.min, date.max, 10**400",
     "import random; RNG = random.Random(); FIXED = random.Random(1).random()",
     "import logging, tempfile; logging.warning(tempfile.gettempdir())",
     "import os; assert os.stat in os.supports_dir_fd",
+    "import builtins; NAMES = dict(vars(builtins))",
     "import socket; socket.socket().close()",
     "import pandas, boto3, requests, sqlalchemy",
 ]
@@ -67,7 +77,7 @@ import json, os, sys
 from windward.runner import import_observer, warming
 
 warming.warm_the_basics()
-import numpy
+import numpy, pydantic.main
 for case, libraries in json.loads(sys.argv[1]).items():
     if not os.fork():
         import_observer.RECENT_CHANGE_SECONDS = 600 if case == "reads_new" else 0

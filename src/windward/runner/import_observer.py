@@ -2,7 +2,7 @@
 
 A preloaded module is imported once for many tasks. That is right only if every import would give the same result. A
 module is *volatile* if it would not: it read the clock, say, or left a connection open. What C extensions do is seen
-only by what they leave behind: descriptors, threads and the state of the global random generators.
+only by what they leave behind: descriptors, threads, stored times and the state of the global random generators.
 """
 
 import builtins
@@ -22,7 +22,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from windward.protocol.parents import Inputs, stamp_of
-from windward.runner import process_state, sources
+from windward.runner import process_state, sources, stored_times
 from windward.sdk import authoring
 
 _CLOCK = "reads the clock"
@@ -40,6 +40,7 @@ _VOLATILE_CALLS = {
     **dict.fromkeys(("time", "time_ns", "localtime", "gmtime", "ctime", "asctime", "strftime"), _CLOCK),
     **dict.fromkeys(("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"), _CLOCK),
     **dict.fromkeys(("clock_gettime", "clock_gettime_ns", "process_time", "process_time_ns", "times"), _CLOCK),
+    **dict.fromkeys(("thread_time", "thread_time_ns", "getrusage", "gettimeofday"), _CLOCK),
     **dict.fromkeys(("now", "utcnow", "today"), _CLOCK),
     **dict.fromkeys(("urandom", "getrandom", "RAND_bytes", "generate_time_safe"), _ENTROPY),
     **dict.fromkeys(("generate_key", "generate_private_key"), _ENTROPY),
@@ -57,7 +58,7 @@ _VOLATILE_AUDIT_EVENTS = {
     "mmap.__new__": "maps shared memory",
 }
 _GENERATOR_READS = ("random", "getrandbits", "getstate")
-_WATCHED_BUILT_INS = frozenset({*_VOLATILE_CALLS, *_GENERATOR_READS, "setstate", "setprofile"})
+_WATCHED_BUILT_INS = frozenset({*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile"})
 #: Functions that do one of those things and return the same all the same, by their module and name.
 _STABLE_FUNCTIONS = {
     ("logging", "makeRecord"),
@@ -120,7 +121,10 @@ class ImportObserver:
         self.inputs = Inputs({}, {})
         #: Generators that were seeded from entropy, by id, since a subclass need not be hashable.
         self.generators: dict[int, random.Random] = {}
+        self._started_at = time.time()
         self._stack: list[ObservedModule] = []
+        #: The names of the modules, in the order in which their imports ended.
+        self._finished: list[str] = []
         self._recording = False
         self._load_frames: list[FrameType] = []
         #: Those that have a function whose calls matter.
@@ -164,6 +168,9 @@ class ImportObserver:
         for thread in process_state.threads_unready_for_fork():
             if module := self._threads.get(thread):
                 module.volatile = module.volatile or _THREAD
+        libraries = [name for name in self._finished if not _is_stable(name, _CLOCK)]
+        for name in stored_times.modules_holding_a_time(libraries, self._started_at, ignored=self):
+            self.modules[name].volatile = self.modules[name].volatile or _CLOCK
 
     @contextlib.contextmanager
     def _hooks_installed(self) -> Iterator[None]:
@@ -206,7 +213,7 @@ class ImportObserver:
 
     def _leave(self) -> None:
         self._compare_process_state()
-        self._stack.pop()
+        self._finished.append(self._stack.pop().name)
 
     def _compare_process_state(self) -> None:
         """Put down to the current module whatever has changed since a module last began or ended."""
@@ -229,7 +236,7 @@ class ImportObserver:
         if not self._stack or self._stack[-1].volatile:
             return
         module = self._stack[-1]
-        if why in _STABLE_MODULES.get(module.name, ()) or module.name.partition(".")[0] in sys.stdlib_module_names:
+        if _is_stable(module.name, why):
             return
         with self._paused():
             if not _is_within_stable_function():
@@ -277,6 +284,8 @@ class ImportObserver:
                 self._mark_volatile(_VOLATILE_CALLS[name])
         elif name in _GENERATOR_READS and id(function.__self__) in self.generators:
             self._mark_volatile(_ENTROPY)
+        elif name == "seed" and type(function.__self__).__module__ == "torch._C":
+            self._mark_volatile(f"{_ENTROPY} with torch")
         elif name == "setstate":
             self.generators.pop(id(function.__self__), None)
         elif function is sys.setprofile:
@@ -307,6 +316,8 @@ class ImportObserver:
             return
         if event in _VOLATILE_AUDIT_EVENTS:
             self._mark_volatile(_VOLATILE_AUDIT_EVENTS[event])
+        elif event == "ctypes.dlsym" and arguments[1] in _VOLATILE_CALLS:
+            self._mark_volatile(_VOLATILE_CALLS[arguments[1]])
         elif event == "exec" and self._stack and isinstance(arguments[0], CodeType):
             self._watch_for_compiled_clocks(self._stack[-1].name, arguments[0])
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
@@ -373,6 +384,10 @@ class _Wrapper:
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
+
+
+def _is_stable(module: str, why: str) -> bool:
+    return why in _STABLE_MODULES.get(module, ()) or module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_package_file(path: str, content: bool) -> bool:
