@@ -8,6 +8,7 @@ from dataclasses import InitVar, dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -21,8 +22,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from windward.protocol import value_types
+from windward.protocol.requests import XComRow
 from windward.protocol.values import UndecodableError, UnencodableError, decode, encode
 from windward.secrets.masking import Masker
+from windward.settings import Settings
+from windward.web import showing
 
 SCALARS = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), st.binary(), st.uuids()),
@@ -333,3 +338,14 @@ def test_a_known_secret_is_found_in_a_frame(library):
     secret = "hunter22-" * 5
 
     assert Masker([secret]).found_in(encode(library.DataFrame({"note": ["hunter22", f"is {secret}"]}))) == [secret]
+
+
+@pytest.mark.parametrize("library", [pandas, polars])
+def test_a_frame_with_text_that_is_too_large_to_search_reaches_only_tasks(library, monkeypatch, tmp_path):
+    monkeypatch.setattr(value_types, "MAX_SEARCHABLE_FRAME_BYTES", 100)
+    visit = SimpleNamespace(masker=Masker(), site=SimpleNamespace(settings=Settings(home=tmp_path)))
+    with_text, numbers = library.DataFrame({"note": ["hunter22-" * 5]}), library.DataFrame({"count": [1]})
+
+    assert showing.xcom(visit, XComRow("task", -1, encode(with_text)), "frame") == "***"
+    assert showing.xcom(visit, XComRow("task", -1, encode(numbers)), "frame") != "***"
+    assert decode(encode(with_text)).equals(with_text)

@@ -19,7 +19,8 @@ import pendulum
 #: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
 TAG = "__type__"
 
-MAX_SEARCHABLE_FRAME_BYTES = 4 << 20
+#: A larger frame with text is compressed, which hides its cells from the search for secrets.
+MAX_SEARCHABLE_FRAME_BYTES = 32 << 20
 
 Tagged = dict[str, object]
 
@@ -122,15 +123,26 @@ def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
     return pkgutil.resolve_name("pandas:Timedelta")(pkgutil.resolve_name("numpy:timedelta64")(count, unit))
 
 
-def _frame_text(compressed: bytes, write_plain: Callable[[], bytes]) -> str:
-    """Return a frame as base64. A small one is not compressed, so that the search for secrets can read its cells."""
-    plain = write_plain() if len(compressed) <= MAX_SEARCHABLE_FRAME_BYTES else compressed
-    return base64.b64encode(plain if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES else compressed).decode()
+def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
+    """Return a frame as base64. `write` takes whether to compress it.
+
+    One with text is not compressed, so that the search for secrets can read its cells. If it is too large for that, it
+    is marked as unsearchable, and only tasks get it.
+    """
+    data = write(True)
+    if has_text:
+        plain = write(False) if len(data) <= MAX_SEARCHABLE_FRAME_BYTES else data
+        if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES:
+            data = plain
+        else:
+            details["unsearchable"] = True
+    return tagged("dataframe", base64.b64encode(data).decode(), **details)
 
 
 def _write_pandas_frame(frame: Any) -> Tagged:
+    has_text = any(dtype.kind not in "biufMm" for dtype in (*frame.dtypes, frame.index.dtype))
     try:
-        return tagged("dataframe", _frame_text(frame.to_parquet(), lambda: frame.to_parquet(compression=None)))
+        return _tagged_frame(lambda compress: frame.to_parquet(compression="snappy" if compress else None), has_text)
     except ImportError:
         raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
     except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
@@ -144,13 +156,17 @@ def _write_polars(frame: Any, layout: str) -> Tagged:
     for name, dtype in frame.schema.items():
         if dtype == pkgutil.resolve_name("polars:Object"):
             raise UnencodableError(f"the polars column {name!r} holds Python objects. Give it a plain type")
-    # Arrow's format holds every type of polars as it is, which Parquet does not.
-    compressed = frame.write_ipc(None, compression="lz4").getvalue()
-    text = _frame_text(compressed, lambda: frame.write_ipc(None, compression="uncompressed").getvalue())
-    return tagged("dataframe", text, polars=layout)
+
+    def write(compress: bool) -> bytes:
+        # Arrow's format holds every type of polars as it is, which Parquet does not.
+        data: bytes = frame.write_ipc(None, compression="lz4" if compress else "uncompressed").getvalue()
+        return data
+
+    has_text = not all(dtype.is_numeric() or dtype.is_temporal() for dtype in frame.dtypes)
+    return _tagged_frame(write, has_text, polars=layout)
 
 
-def _read_frame(text: str, polars: str | None = None) -> object:
+def _read_frame(text: str, polars: str | None = None, **_marks: object) -> object:
     data = io.BytesIO(base64.b64decode(text))
     if polars is None:
         return pkgutil.resolve_name("pandas:read_parquet")(data)

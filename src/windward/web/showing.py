@@ -70,6 +70,8 @@ def xcom(visit: Visit, row: XComRow, key: str) -> Any:
                 return moment
             case "timedelta", parts:
                 return str(timedelta(*parts))
+            case "dataframe", _ if fields.get("unsearchable"):
+                return MASK
             case "bytes" | "dataframe", encoded:
                 text = base64.b64decode(encoded).decode(errors="replace")
                 return encoded if own.mask(text) == text else MASK
