@@ -21,6 +21,11 @@ with DAG({dag_id!r}):
 """
 BEFORE = {"second": "old_name", "command": "false", "edges": "first >> second >> last"}
 AFTER = {"second": "new_name", "command": "true", "edges": "second >> [first, last]; first >> last"}
+REMAPPED = """
+with DAG("remapped"):
+    BashOperator(task_id="other", bash_command="true")
+    BashOperator{work}
+"""
 FILES = {
     **{f"{dag_id}.py": EDITED.format(dag_id=dag_id, **BEFORE) for dag_id in ("renamed", "marked", "cleared")},
     "wide.py": """
@@ -62,6 +67,7 @@ with DAG("typo", params={"table": "sales"}):
     in_a_file = BashOperator(task_id="in_a_file", bash_command="load.sh")
     in_a_file >> BashOperator(task_id="later", bash_command="{{ nope }}")
 """,
+    "remapped.py": REMAPPED.format(work='.partial(task_id="work").expand(bash_command=["echo one", "echo two"])'),
     "many.py": """
 for n in range(25):
     with DAG(f"feeder_{n}", schedule=Asset("shared")):
@@ -245,6 +251,31 @@ def test_the_gantt_measures_each_try_against_the_graph_that_it_ran_on(admin, cle
     assert (rows["old_name"][0], rows["old_name"][-1]) == ("Waiting for dependencies", "Try 1, failed")
     assert "Waiting for dependencies" not in rows["first"] + rows["new_name"]
     assert critical_path(answer) == ["new_name", "last"]
+
+
+def test_the_logs_of_a_task_stay_in_reach_when_it_stops_or_starts_being_mapped(windward, admin, finish):
+    path = finish("remapped", "one")
+
+    def rerun_with(work):
+        count = len(windward.query(versions.of_dag, "remapped"))
+        windward.write_dag("remapped.py", REMAPPED.format(work=work))
+        windward.wait(lambda: len(windward.query(versions.of_dag, "remapped")) > count, "for the new version")
+        plan = windward.send(Clear(Selection(dag_id="remapped", tasks=[("other", None)], latest_graph=True)))
+        assert {task.task_id for task in plan.runs[0].tasks} == {"other", "work"}
+        windward.wait(lambda: admin.get(path)["state"] == "success")
+
+    def log_behind(label):
+        panel = page(admin, "/dags/remapped/grid", run="one", task="work", tab="logs")
+        return text_of(page(admin, link(panel, label)))
+
+    rerun_with('(task_id="work", bash_command="echo unmapped")')
+    assert "echo two" in log_behind(r"\[1\] removed")
+    assert "echo two" in str(admin.get(f"{path}/taskInstances/work/logs/1", map_index=1))
+
+    rerun_with('.partial(task_id="work").expand(bash_command=["echo three"])')
+    assert "echo unmapped" in log_behind(r"\[-1\] removed")
+    assert "echo unmapped" in str(admin.get(f"{path}/taskInstances/work/logs/1"))
+    assert len(gantt_of(page(admin, "/dags/remapped/gantt"))) == 4
 
 
 def test_a_task_that_a_re_run_removed_keeps_its_row_and_its_settings(admin, cleared):

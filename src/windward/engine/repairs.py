@@ -89,8 +89,10 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]
     turn.changes.add(FormerGraph(run=run.record.id, id=turn.new_id(), graph=run.record.graph, replaced_at=turn.now))
     turn.changes.update(run.record, graph=dag.graph)
     known = {each.task_id for each in kept}
+    notes = {record.key: record.note for record in run.former}
     for each in planning.tasks_of(run.record, dag, graph):
         if each.task_id not in known:
+            each.note = notes.get(each.key)
             turn.changes.add(each)
     return replaced
 

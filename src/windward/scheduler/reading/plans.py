@@ -100,6 +100,10 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
             tasks = list({task.key: task for task in (*tasks, *more) if task.key not in seen}.values())
             if tasks or (new and (lost or (reach is not None and selecting.chosen(each, reach, graph, new)))):
                 seen.update(task.key for task in tasks)
+                # The new graph replaces the instances of these, whether or not they were selected.
+                remapped = graph.lengths.keys() ^ planner.graph(run.graph).lengths.keys()
+                others = (known & remapped) - {task.task_id for task in tasks}
+                tasks += [task for task in stored if task.task_id in others]
                 planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
             if each.downstream and depth < _MAX_MARKERS:
                 pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]

@@ -1,13 +1,13 @@
 """The questions that people ask, with errors that help when a name is wrong."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from windward.model.dialects import Dialect
 from windward.model.errors import ConflictError, NotFoundError, suggestion
 from windward.model.phrases import Phrase
-from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, Wait
+from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
 from windward.model.waits import Asking
@@ -99,13 +99,35 @@ def attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: 
 
 
 def task(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
-    for each in runs.tasks(tx, of.id, task_id):
-        if each.map_index == map_index:
-            return each, runs.attempts(tx, of.id, task_id).get(each.key, [])
+    instances, attempts = runs.tasks(tx, of.id, task_id), runs.attempts(tx, of.id, task_id)
+    for instance in (*instances, *replaced_instances(instances, attempts)):
+        if instance.map_index == map_index:
+            return instance, attempts.get(instance.key, [])
     known = [each.task_id for each in runs.tasks(tx, of.id)]
     name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
     fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
     raise NotFoundError(f"Run {of.run_id} of DAG {of.dag_id!r} has no task {name!r}. {fix}")
+
+
+def replaced_instances(
+    instances: Iterable[TaskInstance], attempts: Mapping[TaskKey, list[Attempt]]
+) -> list[TaskInstance]:
+    """Return a removed instance for each key that has attempts and is not among `instances`.
+
+    A re-run replaces the instances of a task that has become mapped, or has stopped being. Their attempts stay.
+    """
+    present = {instance.key for instance in instances}
+    return [
+        TaskInstance(
+            **key._asdict(),
+            state=TaskState.REMOVED,
+            try_number=tries[-1].try_number,
+            started_at=tries[-1].started_at,
+            ended_at=tries[-1].ended_at,
+        )
+        for key, tries in attempts.items()
+        if key not in present
+    ]
 
 
 def open_questions(tx: Transaction) -> list[tuple[Run, Wait, Asking]]:

@@ -142,7 +142,8 @@ def named(
 ) -> tuple[Run, TaskInstance, list[Attempt]]:
     run = visit.run(dag_id, run_id)
     first = runs.telling(visit.tx, run.id, task_id) if map_index == UNMAPPED else None
-    if first and first.map_index != UNMAPPED:
+    is_mapped = first is not None and first.map_index != UNMAPPED
+    if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(visit.tx, run.id, task_id):
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
     return run, *queries.task(visit.tx, run, task_id, map_index)
 

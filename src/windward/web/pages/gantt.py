@@ -16,6 +16,7 @@ from windward.model.access import Right
 from windward.model.failures import STOPPED
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FINAL, TaskState
+from windward.scheduler.reading import queries
 from windward.store import runs, summaries
 from windward.web.guard import needs
 from windward.web.pages import dag_page
@@ -97,6 +98,7 @@ class _Chart:
     ) -> None:
         self._run, self._graphs, self._attempts, self._now = run, graphs, attempts, now
         shown = [task for task in tasks if task.task_id in graphs.present.tasks or task.key in attempts]
+        shown += queries.replaced_instances(tasks, attempts)
         self._tasks = sorted(shown, key=self._position)
         self._start = min([run.started_at or run.queued_at, *(tries[0].queued_at for tries in attempts.values())])
         #: For each task: when any try of it ended, and of which instance.

@@ -11,6 +11,7 @@ from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
 from windward.protocol.reports import Rendering
+from windward.scheduler.reading import queries
 from windward.scheduler.reading.why import Cause, is_blocked
 from windward.store import assets, renderings, runs, summaries
 from windward.web import diagnosis, sources
@@ -95,14 +96,16 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
     if not run or not every:
         return panel
 
+    attempts = runs.attempts(tx, run.id, task_id)
+    every += queries.replaced_instances(every, attempts)
     task = panel.task = next((each for each in every if each.map_index == focus.map_index), every[0])
-    if task.map_index != UNMAPPED:
+    if task.map_index != UNMAPPED or len(every) > 1:
         panel.retried = summaries.retried(tx, [run.id], [task_id])
         ranked = sorted(every, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
         shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
         panel.counts = in_order(summaries.Counts(each.state for each in every))
-    panel.attempts = runs.attempts(tx, run.id, task_id).get(task.key, [])
+    panel.attempts = attempts.get(task.key, [])
     attempt = panel.attempt = focus.attempt_among(panel.attempts)
     chosen = attempt is not None and attempt.try_number == focus.try_number
     panel.graph = RunGraphs(visit, run).of_task(task_id, attempt if chosen or task.started_at else None)
