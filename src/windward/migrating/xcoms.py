@@ -8,10 +8,10 @@ from windward.migrating.job import Job
 from windward.migrating.source import Row
 from windward.model.ids import digest
 from windward.model.records import TaskInstance, secrets_held
+from windward.model.spec import SKIP_KEY
 from windward.model.states import ACTIVE, TaskState
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.scheduler.reading import graphs
-from windward.sdk.skipping import SKIP_KEY
 from windward.sdk.xcom_arg import RETURN_KEY
 from windward.secrets.masking import Masker, secrets_of_xcom
 from windward.store import xcoms

@@ -15,6 +15,8 @@ from windward.model.schedules import Timing, Zone
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
 
 DEFAULT_POOL = "default_pool"
+#: The XCom in which a branch or a short-circuit records its choice, and the keys of that record.
+SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
 
 
 class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from windward.model.errors import suggestion
+from windward.model.spec import FOLLOWED, SKIP_KEY, SKIPPED
 from windward.sdk.arguments import listed
 from windward.sdk.context import Context, get_current_context
 from windward.sdk.dag import DAG
@@ -13,8 +14,6 @@ from windward.sdk.exceptions import AirflowException
 from windward.sdk.instances import TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.operator import BaseOperator
-
-SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
 
 
 class SkipMixin(LoggingMixin):

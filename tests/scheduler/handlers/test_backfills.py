@@ -84,6 +84,26 @@ def test_a_backfill_of_a_new_task_runs_it_and_nothing_that_has_succeeded(sim, ed
     assert preview(sim, 2, ["new"], **options).left_alone == {"already succeeded": 2}
 
 
+def test_a_task_that_is_added_below_a_branch_is_skipped_where_the_branch_chose_another(sim):
+    def load(*added):
+        with DAG("d", start_date=START, end_date=START, schedule="@daily", is_paused_upon_creation=False) as dag:
+            branch, chosen = work("branch"), work("chosen")
+            branch >> [chosen, *map(work, added)]
+            if "join" in added:
+                chosen >> dag.get_task("join")
+        sim.load(dag)
+
+    load()
+    sim.finish("branch", xcoms={"skipmixin_key": b'{"followed": ["chosen"]}'})
+    finish_all(sim)
+    load("new_arm", "join")
+
+    key = backfill(sim, 1, ["new_arm", "join"])
+
+    assert finish_all(sim) == ["1join"]
+    assert told(sim, key) == "success: 1 of 1 succeeded"
+
+
 def test_a_backfill_of_some_tasks_is_judged_by_those_tasks(sim):
     chain(sim, "a", "b", days=2, paused=False)
     sim.finish("a")

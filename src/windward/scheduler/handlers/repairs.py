@@ -1,8 +1,10 @@
 """Commands that change runs which exist: each carries out the plan that a preview of it shows."""
 
+import json
 from collections.abc import Iterable
 
 from windward.engine import repairs
+from windward.engine.graph import Graph
 from windward.engine.planning import check_note
 from windward.engine.run import ActiveRun
 from windward.engine.task import Task
@@ -10,7 +12,8 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.ids import name_problem
 from windward.model.plans import Plan, PlannedTask
 from windward.model.records import TaskKey, secrets_held
-from windward.model.states import ACTIVE
+from windward.model.spec import FOLLOWED, SKIP_KEY
+from windward.model.states import ACTIVE, TaskState
 from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
 from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.scheduler.handlers import gates, tasks
@@ -94,10 +97,27 @@ def agreed(plan: Plan, expected: str | None) -> Plan:
 
 def on_latest_graph(step: Step, run: ActiveRun) -> ActiveRun:
     dag = step.state.dags[run.record.dag_id]
-    for replaced in repairs.regraft(step.turn, run, dag, step.state.graph(step.tx, dag.graph)):
+    graph = step.state.graph(step.tx, dag.graph)
+    _keep_branch_choices(step, run, graph)
+    for replaced in repairs.regraft(step.turn, run, dag, graph):
         xcoms.clear(step.tx, replaced)
     step.flushed()
     return step.read_run(run.record)
+
+
+def _keep_branch_choices(step: Step, run: ActiveRun, graph: Graph) -> None:
+    """Have each branch that has run skip the tasks that `graph` adds below it, since it chose others."""
+    for task in run:
+        task_id = task.spec.task_id
+        added = set(graph.children.get(task_id, ())).difference(run.graph.children[task_id])
+        if task.state is not TaskState.SUCCESS or not added:
+            continue
+        stored = xcoms.get(step.flushed(), task.record.key, SKIP_KEY)
+        choice = json.loads(stored.value) if stored else None
+        if isinstance(choice, dict) and isinstance(choice.get(FOLLOWED), list):
+            followed = [name for name in graph.tasks if name in choice[FOLLOWED]]
+            unchosen = added - graph.downstream_of(followed)
+            step.changes.update(task.record, ruled_out=sorted({*task.record.ruled_out, *unchosen}))
 
 
 def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
