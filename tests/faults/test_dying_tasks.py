@@ -240,7 +240,7 @@ def test_a_killed_servers_tasks_end_with_their_commands_though_no_other_server_s
 
 def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_short(tmp_path):
     body = """
-        import signal
+        import atexit, signal
         with DAG("stopping", schedule="@once", start_date=datetime(2024, 1, 1)):
             @task
             def finishes():
@@ -256,16 +256,39 @@ def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_sh
                 except BaseException:
                     pass
 
-            finishes(), swallows()
+            @task
+            def flushes():
+                atexit.register(lambda: (note("flushes"), pass_gate("restarted")))
+
+            finishes(), swallows(), flushes()
     """
     with Instance(tmp_path) as windward:
         windward.write_dag("stopping.py", body)
-        windward.start().wait(lambda: windward.notes("finishes") and windward.notes("swallows"))
+        windward.start().wait(lambda: all(map(windward.notes, ("finishes", "swallows", "flushes"))))
         windward.stop()
         windward.open_gate("restarted")
 
         assert windward.start().wait_for_runs("stopping")[0].state == "success"
-        assert [len(windward.notes(name)) for name in ("finishes", "swallows")] == [1, 2]
+        assert [len(windward.notes(name)) for name in ("finishes", "swallows", "flushes")] == [1, 2, 1]
+
+
+def test_a_slow_exit_handler_does_not_count_toward_execution_timeout(tmp_path):
+    body = """
+        import atexit, time
+        from windward.supervisor.watch import TIMEOUT_GRACE
+
+        with DAG("flushing", schedule="@once", start_date=datetime(2024, 1, 1)):
+            @task(execution_timeout=timedelta(seconds=1))
+            def quick():
+                atexit.register(lambda: (time.sleep(TIMEOUT_GRACE + 2), note("flushed")))
+
+            quick()
+    """
+    with Instance(tmp_path) as windward:
+        windward.write_dag("flushing.py", body)
+
+        assert windward.start().wait_for_runs("flushing")[0].state == "success"
+        assert len(windward.notes("flushed")) == 1
 
 
 def test_a_frozen_server_times_out_nothing_that_finished_in_time(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from windward.model.failures import Failure
 from windward.model.states import CALLBACK_FOR, TaskState
-from windward.protocol.jobs import Deadline, RunTask, Work
+from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunTask, Work
 from windward.protocol.reports import (
     LEAST_POKE_REPORTED,
     MAX_FIELD_SENT,
@@ -140,6 +141,10 @@ class Attempt:
             if not isinstance(pause, Pause):
                 raise
             return suspension(self._job.id, pause, deadline, self._assets())
+        finally:
+            if deadline and not isinstance(sys.exception(), AirflowTaskTimeout | AirflowTaskTerminated):
+                # The work ended in time. Exit handlers, which run before the result is sent, do not count.
+                self._line.tell(Deadline(CALLBACK_TIMEOUT))
         return None
 
     def _assets(self) -> dict[str, object]:

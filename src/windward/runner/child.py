@@ -43,6 +43,7 @@ from windward.runner.timetables import consult
 from windward.runner.triggers import Host
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import Reading
+from windward.sdk.exceptions import AirflowTaskTerminated
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -54,8 +55,7 @@ def serve(descriptor: int) -> NoReturn:
         with runtime.using(channel):
             report = _do(channel)
             if os.getpid() == pid:  # Not in a fork of the task's own that has run off its end.
-                spawned_processes.shut_down_pools()
-                atexit._run_exitfuncs()
+                _clean_up()
                 channel.tell(report)
         status = 0
     except (EOFError, ConnectionError):
@@ -65,6 +65,13 @@ def serve(descriptor: int) -> NoReturn:
     finally:
         flush_output()
         os._exit(status)
+
+
+def _clean_up() -> None:
+    """Do what Python does at exit. A stop interrupts this, so that the report is still sent."""
+    with contextlib.suppress(AirflowTaskTerminated), interrupts.allowed(None, None):
+        spawned_processes.shut_down_pools()
+        atexit._run_exitfuncs()
 
 
 def _do(channel: Channel) -> object:
