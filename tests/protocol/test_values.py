@@ -19,6 +19,7 @@ import pendulum
 import polars
 import pydantic
 import pytest
+import sqlalchemy
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -349,3 +350,23 @@ def test_a_frame_with_text_that_is_too_large_to_search_reaches_only_tasks(librar
     assert showing.xcom(visit, XComRow("task", -1, encode(with_text)), "frame") == "***"
     assert showing.xcom(visit, XComRow("task", -1, encode(numbers)), "frame") != "***"
     assert decode(encode(with_text)).equals(with_text)
+
+
+def test_a_row_of_sqlalchemy_arrives_as_a_named_tuple():
+    engine = sqlalchemy.create_engine("sqlite://")
+    with engine.connect() as connection:
+        row = connection.exec_driver_sql("SELECT 'a' AS name, count(*)").one()
+        ambiguous = connection.exec_driver_sql("SELECT 1 AS id, 2 AS id").one()
+    engine.dispose()
+
+    back = decode(encode(row))
+
+    assert (back, back.name) == (("a", 1), "a")
+    with pytest.raises(UnencodableError, match="two columns of one name"):
+        encode(ambiguous)
+
+
+def test_a_fixed_zone_of_pendulum_arrives_as_it_was_sent():
+    zone = pendulum.fixed_timezone(-12600)
+
+    assert repr(decode(encode(zone))) == repr(zone)

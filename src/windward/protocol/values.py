@@ -117,6 +117,8 @@ def _to_json(value: Any, flatten: bool = False) -> object:
         return tagged("secret", _to_json(value.reveal()))
     if name_of(kind) in WRITERS:
         return WRITERS[name_of(kind)](value)
+    if name_of(kind) == "sqlalchemy.Row":
+        return _row_to_json(value)
     # Our own containers, such as `params`, stand for a dict or a list.
     if isinstance(value, Mapping) and kind.__module__.startswith("windward."):
         return _mapping_to_json(value, flatten)
@@ -176,6 +178,13 @@ def _named_tuple_to_json(value: Any) -> object:
         of = _import_name(kind) if _is_importable(kind) else None
         return tagged("namedtuple", fields, of=of, name=kind.__name__)
     return tagged("namedtuple", fields, of=_import_name(kind))
+
+
+def _row_to_json(row: Any) -> object:
+    """Return a row of a SQLAlchemy result as the named tuple that it acts as."""
+    if len(set(row._fields)) < len(row):
+        raise UnencodableError("a Row has two columns of one name. Name each with AS, or convert it with tuple()")
+    return tagged("namedtuple", _mapping_to_json(dict(zip(row._fields, row, strict=True))), name="Row")
 
 
 @functools.lru_cache(maxsize=64)
