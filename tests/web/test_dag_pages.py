@@ -28,6 +28,7 @@ with DAG("remapped"):
 """
 FILES = {
     **{f"{dag_id}.py": EDITED.format(dag_id=dag_id, **BEFORE) for dag_id in ("renamed", "marked", "cleared")},
+    "resumed.py": EDITED.format(dag_id="resumed", **BEFORE),
     "wide.py": """
 from airflow.exceptions import AirflowSkipException
 from airflow.sdk import TaskGroup
@@ -299,6 +300,18 @@ def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(w
     assert bars == ["Try 1, failed", "Retry delay", "Try 2, failed", "Try 3, failed", "Retry delay", "Try 4, skipped"]
     drawn = {styles.removesuffix(" critical") for styles in re.findall(r'<rect class="([^"]*)"', answer.text)}
     assert drawn <= set(re.findall(r'<i class="key ([^"]*)"', answer.text))
+
+
+def test_the_gantt_draws_no_wait_for_the_time_before_a_mark(windward, admin, finish):
+    path = finish("resumed", "one")
+    windward.send(Mark(Selection(dag_id="resumed", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS))
+    windward.wait(lambda: admin.get(path)["state"] == "success")
+
+    rows = dict(re.findall(r'<tr id="row-([^"]*)"(.*?)</tr>', page(admin, "/dags/resumed/gantt").text, re.DOTALL))
+
+    failed_try_at = re.search(r'<rect class="work[^>]* x="([\d.]+)%', rows["old_name"])[1]
+    bars_at = re.findall(r'<rect class="(?!fold)[^>]* x="([\d.]+)%', rows["last"])
+    assert min(map(float, bars_at)) > float(failed_try_at)
 
 
 def test_errors_beyond_the_commonest_are_counted(windward, admin):

@@ -153,7 +153,10 @@ class _Chart:
         """Return when a try's retry delay, its wait for its dependencies and its wait for a slot began."""
         queued_at = attempt.queued_at if attempt else self._now
         if not previous or not previous.ended_at:
-            since = free = min(self._graphs.added_at(task.task_id) or self._start, queued_at)
+            began = min(self._graphs.added_at(task.task_id) or self._start, queued_at)
+            if began < self._run.queued_at <= queued_at:
+                began = self._run.queued_at  # The run had ended, until a mark or a re-run queued it again.
+            since = free = began
         elif delay is not None:
             since, free = previous.ended_at, previous.ended_at + min(delay, queued_at - previous.ended_at)
         elif previous.ended_at <= self._run.queued_at <= queued_at:
