@@ -14,7 +14,7 @@
   }
   const edge = root.getBoundingClientRect();
   for (const element of root.querySelectorAll("a, button, summary, input, select, textarea, h1, h2, .list td, .list tbody th")) {
-    if (!isShown(element) || element.closest(`${WIDE}, .named .tags`)) continue;
+    if (!isShown(element) || element.closest(`${WIDE}, .tags`)) continue;
     const box = element.getBoundingClientRect();
     if (box.right > Math.min(edge.right, innerWidth) + 1 || box.left < edge.left - 1) faults.push(`off the edge: ${nameOf(element)}`);
     const least = element.matches("[type=datetime-local]") ? 180 : element.matches("[type=date]") ? 115 : 60;

@@ -228,3 +228,17 @@ def test_the_status_is_the_widest_column_of_the_list(page, ids):
         page.set_viewport_size({"width": width, "height": 800})
         widths = page.locator("#list thead th").evaluate_all("(all) => all.map((th) => [th.offsetWidth, th.innerText])")
         assert max(widths)[1] == "Status", widths
+
+
+@pytest.mark.parametrize("address", ["/", f"/dags/{DAG}/grid"])
+def test_an_ellipsis_stands_for_the_tags_that_do_not_fit(page, ids, address):
+    page.goto(address)
+    tags = page.locator(".tags")
+
+    expect(tags).to_have_attribute("title", "finance, 매출 보고")
+    for width in WIDTHS:
+        page.set_viewport_size({"width": width, "height": 700})
+        expect(tags).to_have_css("text-overflow", "ellipsis")
+        assert tags.bounding_box()["width"] >= 16, width
+        # A tag that wrapped would be out of sight, with no ellipsis for it.
+        assert len({chip.bounding_box()["y"] for chip in tags.locator(".chip").all()}) == 1, width
