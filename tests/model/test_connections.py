@@ -22,3 +22,8 @@ def test_an_error_does_not_quote_the_password():
         parse_connection("c", "postgres://me:hunter2#@db:x/y")
 
     assert "hunter2" not in str(error.value)
+
+
+def test_an_unknown_field_is_named():
+    with pytest.raises(WindwardError, match=r"unknown field 'pasword'\. Did you mean 'password'"):
+        parse_connection("shop", '{"conn_type": "http", "pasword": "hunter22"}')

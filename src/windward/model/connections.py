@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from msgspec import Struct
 
-from windward.model.errors import WindwardError
+from windward.model.errors import WindwardError, suggestion
 
 #: Carries extras that a flat query string cannot.
 _NESTED_EXTRA = "__extra__"
@@ -55,6 +55,11 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     fields = json.loads(text)
     if uri := fields.get("uri"):
         return _from_uri(conn_id, uri)
+    known = ConnectionSpec.__struct_fields__
+    for name in fields:
+        if name not in known:
+            fix = suggestion(name, known, "Move it into its extra.")
+            raise WindwardError(f"Connection {conn_id!r} has an unknown field {name[:50]!r}. {fix}")
     extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
     fields |= {
         "conn_id": conn_id,
