@@ -38,6 +38,10 @@ with DAG("flaky", params={"fail": False}):
 with DAG("slow"):
     task(lambda: pass_gate("slow"), task_id="hold")()
 
+with DAG("joining"):
+    busy = task(lambda: pass_gate("joining"), task_id="busy")()
+    [busy, BashOperator(task_id="query", bash_command="true", pool="nowhere")] >> EmptyOperator(task_id="join")
+
 with DAG("narrow", max_active_tasks=1):
     task(lambda: pass_gate("narrow"), task_id="hold", priority_weight=9)()
     BashOperator(task_id="behind", bash_command="true")
@@ -128,3 +132,13 @@ def test_a_missing_page_keeps_the_navigation_for_a_user(windward, admin):
         answer = admin.send("GET", path)
         assert (answer.status_code, 'href="/backfills"' in answer.text) == (404, True)
     assert Caller(windward).send("GET", "/nowhere").status_code == 303
+
+
+def test_the_api_names_the_upstream_task_that_is_stuck_and_not_the_running_one(windward, admin):
+    admin.post("dags/joining/dagRuns", {"dag_run_id": "one"})
+    path = "dags/joining/dagRuns/one/taskInstances"
+    windward.wait(lambda: admin.get(f"{path}/busy")["state"] == "running")
+
+    listed = {task["task_id"]: task["reason"] for task in admin.get(path)["task_instances"]}
+
+    assert listed["join"] == admin.get(f"{path}/join")["reason"] == "waits for upstream task query"

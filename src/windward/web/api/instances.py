@@ -16,7 +16,7 @@ from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import FINAL, TaskState
-from windward.scheduler.reading import graphs, queries
+from windward.scheduler.reading import graphs, queries, why
 from windward.store import listings, renderings, runs
 from windward.store.search import Is, Search
 from windward.web import diagnosis, showing, sources
@@ -129,12 +129,23 @@ class Links(Counted):
 
 
 def described(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
-    described = []
+    described, found = [], _naming_stuck_parents(visit, found)
     for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
         some = found[at : at + 500]
         attempts = runs.last_attempts(visit.tx, [task for _, task in some])
         described += [_instance(visit, run, task, attempts.get(task.key)) for run, task in some]
     return described
+
+
+def _naming_stuck_parents(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[tuple[Run, TaskInstance]]:
+    """Return the same instances in order, each with the reason that the pages and `why` give."""
+    by_run: dict[int, tuple[Run, list[TaskInstance]]] = {}
+    for run, task in found:
+        by_run.setdefault(run.id, (run, []))[1].append(task)
+    by_key = {
+        task.key: task for run, tasks in by_run.values() for task in why.naming_stuck_parents(visit.tx, run, tasks)
+    }
+    return [(run, by_key[task.key]) for run, task in found]
 
 
 def named(
@@ -252,6 +263,7 @@ def get_task_instance(
     visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
 ) -> Instance:
     run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
+    [task] = why.naming_stuck_parents(visit.tx, run, [task])
     return _instance(visit, run, task, attempts[-1] if attempts else None)
 
 
