@@ -14,6 +14,9 @@ from airflow.sdk.log import mask_secret
 
 passed = Asset("passed")
 
+with DAG("on_schedule", schedule="@daily", start_date=datetime(2024, 1, 1), is_paused_upon_creation=True):
+    EmptyOperator(task_id="nothing")
+
 with DAG("giver"):
     @task(outlets=[passed])
     def give(dag_run, outlet_events, task_state_store):
@@ -239,3 +242,11 @@ def test_a_description_with_a_secret_is_shown_masked_and_stored_whole(windward, 
     for kind in ("variables", "pools"):
         windward.run(kind, "export", str(windward.root / "export.yaml"))
         assert yaml.safe_load((windward.root / "export.yaml").read_text())["described"]["description"] == text
+
+
+def test_a_dag_whose_id_is_a_secret_can_still_be_picked_in_a_form(admin):
+    admin.post("variables", {"key": "odd_password", "value": "on_schedule"})
+
+    page = admin.send("GET", "/backfills").text
+
+    assert '<option value="on_schedule">***</option>' in page
