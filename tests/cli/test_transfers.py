@@ -104,12 +104,14 @@ def test_an_export_without_secrets_lists_what_it_left_out(windward):
     windward.send(
         SetMany([SetVariable("city", "서울"), SetVariable("api_key", "k"), SetConnection("창고", CONNECTION)])
     )
+    plain = '{"url":"http://db:5432","owner":"me@example.com"}'
+    windward.send(SetMany([SetVariable("db_url", "postgresql://me:s3cret@db/shop"), SetVariable("site", plain)]))
 
     variables = windward.run("variables", "export", "-", "--without-secrets")
     connections = windward.run("connections", "export", "-", "--without-secrets")
 
-    assert json.loads(variables.stdout) == {"city": "서울"}
-    assert "Left out, as secret or unreadable: api_key." in variables.stderr
+    assert json.loads(variables.stdout) == {"city": "서울", "site": plain}
+    assert "Left out, as secret or unreadable: api_key, db_url." in variables.stderr
     assert json.loads(connections.stdout)["창고"]["password"] == "***"
     assert "창고 (password)." in connections.stderr
 
