@@ -109,6 +109,10 @@ def test_letters_of_neighbouring_words_make_no_sensitive_name(name):
         ("token_ttl", "30 minutes"),
         ("token_type", "Bearer"),
         ("PASSWORD_MIN_LENGTH", "12"),
+        ("secret_name", "prod/warehouse"),
+        ("aws_secrets_region", "us-east-1"),
+        ("password_changed_on", "2024-05-06"),
+        ("token_expires_at", "2024-05-06T07:08:09.5+00:00"),
     ],
 )
 def test_flags_and_plain_settings_are_not_secrets(key, text):
@@ -132,14 +136,36 @@ def test_a_common_password_in_the_environment_is_masked_only_within_its_connecti
     assert masker.mask(f"postgres is up; AIRFLOW_CONN_DB={uri}") == "postgres is up; AIRFLOW_CONN_DB=***"
 
 
+def test_a_secret_setting_in_the_environment_is_masked():
+    environment = {
+        "AIRFLOW__SMTP__SMTP_PASSWORD": "mail-s3cret",
+        "AIRFLOW__SMTP__SMTP_HOST": "mail.example",
+        "AIRFLOW__OTHER__PASSWORD": "airflow",
+        "WINDWARD__WORKERS__SECRETS_BACKEND": "company.vault.Backend",
+        "WINDWARD__WORKERS__SECRETS_BACKEND_KWARGS": '{"token": "vault-s3cret", "mount_point": "team-data"}',
+    }
+
+    assert SharedMasker(secrets_of_environment(environment)).own == ["mail-s3cret", "vault-s3cret"]
+
+
 def test_a_server_masks_no_short_or_common_value():
     common, distinctive = ["postgres", "Airflow", "ab12", "12345678", "development"], ["hunter2", "supersecret"]
+    common.append("2024-05-06")
     masker = SharedMasker()
 
     masker.set_source("connection db", [*common, distinctive[0]])
     masker.add_recent([*common, distinctive[1]])
 
     assert masker.own == distinctive
+
+
+def test_a_server_masks_no_common_line_of_a_longer_secret():
+    secret = "postgres\n5432\nhunter2-and-more"
+    server = SharedMasker()
+    server.set_source("variable db_secret", [secret])
+
+    assert server.mask("postgres on 5432 with hunter2-and-more") == "postgres on 5432 with ***"
+    assert Masker([secret], within=server).mask("postgres on 5432") == "*** on ***"
 
 
 def test_a_server_keeps_a_bounded_number_of_tokens_and_all_present_secrets():

@@ -12,7 +12,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from windward.model.connections import ConnectionSpec, extra_of, parse_connection
 from windward.model.errors import WindwardError
-from windward.secrets.names import SensitiveNames, sensitive_names
+from windward.secrets.names import DATE, SensitiveNames, sensitive_names
 
 MASK = "***"
 #: Hiding something shorter would garble logs, and show the secret by where it strikes.
@@ -62,7 +62,7 @@ class Masker:
             self._short |= set(filter(None, forms_of_short))
         added: dict[str, _Form] = {}
         for secret in secrets:
-            for text in _forms(secret):
+            for text in self._forms_to_mask(secret):
                 known = added.get(text) or self._known.get(text)
                 if not known and len(text.strip()) >= MIN_LENGTH:
                     added[text] = _Form((secret,), text.encode(errors="surrogatepass"), json.dumps(text)[1:-1].encode())
@@ -70,6 +70,9 @@ class Masker:
                     added[text] = known._replace(secrets=(*known.secrets, secret))
         if added:
             self._known = self._known | added
+
+    def _forms_to_mask(self, secret: str) -> Iterable[str]:
+        return _forms(secret)
 
     def _remove(self, secret: str) -> None:
         known = dict(self._known)
@@ -227,7 +230,7 @@ def has_sensitive_name(text: str, more_names: str = "") -> bool:
 def is_common(secret: str) -> bool:
     """Return whether a secret is so short or so ordinary that unrelated text may well contain it."""
     text = secret.strip()
-    return bool(_COMMON.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
+    return bool(_COMMON.fullmatch(text) or DATE.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
 
 
 def _untagged(fields: dict[str, Any]) -> Any:
@@ -293,3 +296,8 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
                 secrets = [text]
             # A task that reads the connection masks a common password itself. Any other can only print the whole.
             yield from (text if is_common(secret) else secret for secret in secrets)
+        elif name.startswith(("AIRFLOW__", "WINDWARD__")):
+            # A setting is a secret itself, or is JSON that may hold some, as a secrets backend's arguments do.
+            key = name.rpartition("__")[2]
+            secrets = secrets_of_variable(key if sensitive_names(more_names).match_end(key) else "", text, more_names)
+            yield from (secret for secret in secrets if not is_common(secret))

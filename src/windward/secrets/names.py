@@ -12,8 +12,8 @@ _SENSITIVE_WORDS = (
 _SETTING_SUFFIXES = frozenset(
     {
         *("algorithm", "budget", "count", "days", "disabled", "enabled", "expires", "expiry", "format", "hours"),
-        *("interval", "length", "lifetime", "limit", "method", "minutes", "mode", "required", "retries", "seconds"),
-        *("size", "timeout", "ttl", "type"),
+        *("interval", "length", "lifetime", "limit", "method", "minutes", "mode", "name", "region", "required"),
+        *("retries", "scope", "scopes", "seconds", "size", "timeout", "ttl", "type", "version"),
     }
 )
 #: A number under a name that starts with one of these, such as `max_token`, is a quantity or a flag.
@@ -22,6 +22,8 @@ _FLAGS = frozenset({"true", "false", "yes", "no", "on", "off", "enabled", "disab
 #: Text with so many digits may be a credential, as under `api_key_prod`.
 _DIGITS_OF_A_CODE = 6
 
+#: A date or a time in ISO 8601.
+DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:[\d:.]+(?:Z|[-+][\d:]+)?)?")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_A-Za-z]+")
 _SEPARATORS = (string.punctuation + string.whitespace).encode()
@@ -44,10 +46,14 @@ class SensitiveNames:
     def match(self, name: object) -> bool:
         return self.may_be_in(str(name)) and bool(self._pattern.search(str(name).lower()))
 
+    def match_end(self, name: object) -> bool:
+        """Return whether the name ends in a sensitive word, as `smtp_password` does and `secrets_backend` does not."""
+        return _squeezed(str(name)).endswith(self._squeezed_words)
+
     def is_secret(self, value: object, name: object) -> bool:
         """Return whether a single value that is under a sensitive name, at any depth, is a secret.
 
-        `name` is the nearest name above it. Flags, quantities and settings are not secrets.
+        `name` is the nearest name above it. Flags, quantities, dates and settings are not secrets.
         """
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             return False
@@ -55,8 +61,8 @@ class SensitiveNames:
         if not text or text.strip().lower() in _FLAGS:
             return False
         words = [word.lower() for word in _WORD.findall(str(name))] or [""]
-        ends_in_sensitive_word = _squeezed(str(name)).endswith(self._squeezed_words)
-        if words[-1] in _SETTING_SUFFIXES and not ends_in_sensitive_word:
+        ends_in_sensitive_word = self.match_end(name)
+        if (words[-1] in _SETTING_SUFFIXES or DATE.fullmatch(text)) and not ends_in_sensitive_word:
             return False
         if isinstance(value, str) and not _NUMBER.fullmatch(text.strip()):
             return True

@@ -42,6 +42,11 @@ class SharedMasker(Masker):
         with self._lock:
             self._add_recent([secret for secret in secrets if not is_common(secret)][-MAX_RECENT:])
 
+    def _forms_to_mask(self, secret: str) -> Iterable[str]:
+        """Leave out a common line of a longer secret, such as a port in a JSON document."""
+        forms = super()._forms_to_mask(secret)
+        return forms if is_common(secret) else [form for form in forms if not is_common(form)]
+
     def _add_recent(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
             if secret in self._recent:
