@@ -35,7 +35,7 @@ def test_the_count_is_of_the_runs_that_would_be_made(schedule, start, hours, las
     while (run := timetables.next_run(timing, made[-1] if made else None, now)) and run.due <= now:
         made.append(run)
 
-    assert timetables.backlog(timing, None, now) == ((len(made), made[0], made[-1]) if made else None)
+    assert timetables.backlog(timing, None, now) == ((len(made), made[0], made[-1], False) if made else None)
 
 
 def test_years_of_minutes_are_counted():
