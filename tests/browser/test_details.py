@@ -73,7 +73,7 @@ def test_params_keep_their_defaults_until_they_are_touched(windward, page):
     page.get_by_label("From").fill("2023-01-01")
     page.get_by_label("To", exact=True).fill("2023-01-01")
     confirm(page)
-    assert windward.wait(lambda: [run for run in windward.runs("formal") if run.backfill])[0].conf == {}
+    assert windward.wait(lambda: [run for run in windward.runs("formal") if run.backfill])[0].conf == defaults
 
 
 @pytest.mark.parametrize("tab", ["grid", "graph"])
