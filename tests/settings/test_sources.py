@@ -6,6 +6,16 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.settings import Settings, ignored_airflow_settings, load_settings, runner_environment
+from windward.supervisor.supervisor import Supervisor
+
+
+def test_a_secret_setting_of_the_file_is_masked_in_logs(own_home):
+    own_home.mkdir()
+    (own_home / "windward.cfg").write_text("[smtp]\nsmtp_password = k7-Zq91-xw4T\nsmtp_host = mail.example.com\n")
+
+    masker = Supervisor(load_settings(), owner="test").masker
+
+    assert masker.mask("k7-Zq91-xw4T at mail.example.com") == "*** at mail.example.com"
 
 
 def test_windwards_variable_beats_airflows_which_beats_the_file(own_home, monkeypatch):

@@ -3,6 +3,7 @@
 from windward.settings.schema import Settings
 from windward.settings.sources import (
     KEYS,
+    environment_with_file,
     ignored_airflow_settings,
     load_settings,
     lookup,
@@ -16,6 +17,7 @@ from windward.settings.sources import (
 __all__ = [
     "KEYS",
     "Settings",
+    "environment_with_file",
     "ignored_airflow_settings",
     "load_settings",
     "lookup",

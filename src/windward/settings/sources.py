@@ -153,10 +153,7 @@ def runner_environment(settings: Settings) -> dict[str, str]:
 
 def worker_environment(settings: Settings) -> dict[str, str]:
     """The settings that decide how a DAG file is read and run, under the prefix that a worker's own can override."""
-    file = _read_file(settings.home / "windward.cfg")
-    found = {
-        variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
-    }
+    found = _file_as_variables(settings)
     for prefix in ("AIRFLOW__", "WINDWARD__"):
         found |= {
             f"AIRFLOW__{name.removeprefix(prefix)}": text
@@ -167,6 +164,18 @@ def worker_environment(settings: Settings) -> dict[str, str]:
         name: text
         for name, text in found.items()
         if not _NOT_FOR_WORKERS.search(name) and not any(part in name for part in _SERVER_ONLY)
+    }
+
+
+def environment_with_file(settings: Settings) -> dict[str, str]:
+    """Return the environment, with the options of windward.cfg added as variables. Tasks can read both."""
+    return {**_file_as_variables(settings), **os.environ}
+
+
+def _file_as_variables(settings: Settings) -> dict[str, str]:
+    file = _read_file(settings.home / "windward.cfg")
+    return {
+        variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
     }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, cast
@@ -37,7 +36,7 @@ from windward.protocol.requests import Mask, PushXCom, Query, Redact, Reply, Set
 from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, secrets_of_connection, secrets_of_environment
 from windward.secrets.shared import SharedMasker
-from windward.settings import Settings, runner_environment
+from windward.settings import Settings, environment_with_file, runner_environment
 from windward.supervisor.output import Output
 from windward.supervisor.parents import Parents
 from windward.supervisor.process import FromRunner, Inspected, Process
@@ -81,7 +80,8 @@ class Supervisor:
         )
         #: How often each callback that is still owed has failed to start.
         self.false_starts: dict[object, int] = {}
-        self.masker = masker or SharedMasker(secrets_of_environment(os.environ, settings.core.sensitive_var_conn_names))
+        more_names = settings.core.sensitive_var_conn_names
+        self.masker = masker or SharedMasker(secrets_of_environment(environment_with_file(settings), more_names))
 
     @property
     def link(self) -> Link:

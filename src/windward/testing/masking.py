@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from typing import TextIO
@@ -11,11 +10,13 @@ from typing import TextIO
 from windward.protocol.requests import Mask, Redact, Reply
 from windward.sdk import runtime
 from windward.secrets.masking import Masker, secrets_of_environment
+from windward.settings import environment_with_file
 
 
 def new_masker() -> Masker:
     """It begins with the secrets of the environment, which any task can print."""
-    return Masker(secrets_of_environment(os.environ, runtime.settings().core.sensitive_var_conn_names))
+    settings = runtime.settings()
+    return Masker(secrets_of_environment(environment_with_file(settings), settings.core.sensitive_var_conn_names))
 
 
 def reply_to(question: Mask | Redact, masker: Masker) -> Reply:

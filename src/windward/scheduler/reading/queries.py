@@ -1,6 +1,5 @@
 """The questions that people ask, with errors that help when a name is wrong."""
 
-import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
@@ -13,7 +12,7 @@ from windward.model.states import TaskState
 from windward.model.waits import Asking
 from windward.secrets.masking import secrets_of_environment
 from windward.secrets.shared import SharedMasker
-from windward.settings import Settings
+from windward.settings import Settings, environment_with_file
 from windward.store import code, dags, records, runs, vault
 from windward.store.columns import cipher_of
 from windward.store.database import Transaction
@@ -166,7 +165,7 @@ def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
 def known_secrets(tx: Transaction, settings: Settings, into: SharedMasker | None = None) -> SharedMasker:
     """Return a masker for the secrets of the environment and of all Variables and connections, or update `into`."""
     more_names = settings.core.sensitive_var_conn_names
-    masker = into or SharedMasker(secrets_of_environment(os.environ, more_names))
+    masker = into or SharedMasker(secrets_of_environment(environment_with_file(settings), more_names))
     for source, secrets in vault.secrets_by_source(tx, cipher_of(tx), more_names).items():
         masker.set_source(source, secrets)
     return masker
