@@ -123,6 +123,16 @@ def test_a_dag_with_its_own_timetable_is_backfilled(windward):
     assert sorted(windward.notes("dates")) == ["2024-03-01", "2024-03-03"]
 
 
+def test_the_preview_of_an_unpause_says_when_the_dag_cannot_run(windward):
+    body = "dag = DAG('gone', schedule='@daily', start_date=datetime(2024, 1, 1), is_paused_upon_creation=True)"
+    windward.write_dag("gone.py", body)
+    windward.start().wait(lambda: windward.dag("gone"))
+    windward.write_dag("gone.py", f"{body}; raise KeyError")
+    windward.wait(lambda: windward.dag("gone").problem)
+
+    assert "gets no runs for now, since its file does not load" in windward.run("dags", "unpause", "gone", "-n").stderr
+
+
 def test_unpausing_a_dag_with_a_custom_timetable_lists_every_run_and_can_skip_them(windward):
     windward.write_dag(
         "own.py",

@@ -303,6 +303,8 @@ def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bo
 
 def _unpause_preview(here: home.Home, dag_id: str, choice: str) -> catch_up.UnpausePreview:
     dag = here.dag(dag_id, fresh=True)
+    if dag.problem:
+        output.note(f"DAG {dag_id!r} gets no runs for now, since {dag.problem}.")
     return catch_up.preview(here.store, here.settings, dag, _CATCH_UP[choice], datetime.now(UTC))
 
 
