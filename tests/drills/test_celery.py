@@ -23,6 +23,7 @@ from workers import Worker, celery_settings
 
 from windward.model.records import DagFile
 from windward.model.version import VERSION
+from windward.protocol import wire
 from windward.protocol.reports import Finished, Outcome
 from windward.protocol.requests import GetVariable
 from windward.protocol.workers import Assignment, Bid, Post
@@ -220,7 +221,7 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
             "Windward-Version": VERSION,
             "Windward-Launch": launch or body.launch,
         }
-        return requests.post(f"{windward.admin.base}/workers/{what}", msgspec.msgpack.encode(body), headers=headers)
+        return requests.post(f"{windward.admin.base}/workers/{what}", wire.encode(body), headers=headers)
 
     redis.Redis.from_url(broker).delete("windward.default")
     trigger(windward, "held", "played"), trigger(windward, "held", "other")
