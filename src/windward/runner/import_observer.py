@@ -71,7 +71,7 @@ _STABLE_FUNCTIONS = {
 }
 #: Modules below common libraries that do one of those things, and keep nothing of it that changes a task's result.
 _STABLE_MODULES = {
-    "numpy.random.mtrand": {_ENTROPY},  # Its global generator, which each task reseeds.
+    "numpy.random.mtrand": {_ENTROPY},  # Its global generator, which is reseeded for each task.
     "numpy.f2py.rules": {_CLOCK},  # A date for a comment in generated code.
     "scipy.stats._new_distributions": {_ENTROPY},  # Examples for docstrings.
     "sklearn.ensemble._hist_gradient_boosting.grower": {_ENTROPY},  # A default that every estimator replaces.

@@ -52,6 +52,7 @@ class Parent:
             if unfit := warming.unfit_report(observer):
                 return self._say(unfit)
             inputs, self._generators = observer.inputs, list(observer.generators.values())
+            process_state.reseed(self._generators)
         self._exit_signal.setblocking(False)
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -92,6 +93,8 @@ class Parent:
                 length = self._control.recv(1)[0]
                 job = self._control.recv(length).decode() if length else ""
                 self._say(self._spawn(job, descriptors))
+                # For the next child. Done there, this would add over half a millisecond to each task.
+                process_state.reseed(self._generators)
         return True
 
     def _spawn(self, job: str, descriptors: list[int]) -> Spawned | NotSpawned:
@@ -121,7 +124,6 @@ class Parent:
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
                 os.execv(sys.executable, [sys.executable, "-P", "-m", "windward.runner", "child", str(channel)])
-            process_state.reseed(self._generators)
             child.serve(channel)
         finally:
             os._exit(1)

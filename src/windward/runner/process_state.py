@@ -1,4 +1,4 @@
-"""Reads the state of this process that an import can change, and reseeds its random generators after a fork."""
+"""Reads the state of this process that an import can change, and reseeds its random generators between forks."""
 
 import contextlib
 import os
