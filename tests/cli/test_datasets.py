@@ -10,6 +10,8 @@ import servers
 from callers import PASSWORD, Caller, enrol
 from instance import Instance
 
+pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("datasets")]
+
 FILES = """
 from pathlib import Path
 from airflow import DAG, Dataset

@@ -6,6 +6,8 @@ import textwrap
 import pytest
 from instance import Instance
 
+pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("waiting")]
+
 TRIGGERS = """
 import asyncio, os, time
 from airflow.sdk import BaseOperator, Variable

@@ -11,6 +11,8 @@ from callers import Caller, enrol
 from databases import opens_the_file
 from instance import Instance
 
+pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("values")]
+
 LARGE = """
 import pandas
 BYTES = bytes(range(256)) * 1000
