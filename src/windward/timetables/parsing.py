@@ -4,8 +4,6 @@ import contextlib
 import re
 from datetime import UTC, datetime, tzinfo
 
-from dateutil import parser
-
 from windward.model.errors import WindwardError
 
 _KOREAN = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
@@ -25,6 +23,8 @@ def parse_moment(text: str, zone: tzinfo) -> datetime:
 def _read(text: str) -> datetime:
     with contextlib.suppress(ValueError):
         return datetime.fromisoformat(text)
+    from dateutil import parser  # Slow to import, and ISO dates do not need it.
+
     spelled = _KOREAN.sub(r"\1-\2-\3 ", text[:100])
     year_first = bool(re.match(r"\d{4}", spelled))
     # Two different defaults show up any part of the date that the text leaves out.

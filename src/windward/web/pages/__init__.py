@@ -26,13 +26,34 @@ from windward.web.pages.refused import refusal
 
 #: `redirects` takes whatever is left, so it comes last.
 ROUTERS = [
-    each.router
-    for each in (
-        *(session, live, home, finder, grid, graph, gantt, calendar, runs, code, logs, values, repairs, controls),
-        *(datasets, backfills, approvals, account),
-        *(index, connections, variables, transfers, pools, workers, users, audit, config),
-        redirects,
-    )
+    session.router,
+    live.router,
+    home.router,
+    finder.router,
+    grid.router,
+    graph.router,
+    gantt.router,
+    calendar.router,
+    runs.router,
+    code.router,
+    logs.router,
+    values.router,
+    repairs.router,
+    controls.router,
+    datasets.router,
+    backfills.router,
+    approvals.router,
+    account.router,
+    index.router,
+    connections.router,
+    variables.router,
+    transfers.router,
+    pools.router,
+    workers.router,
+    users.router,
+    audit.router,
+    config.router,
+    redirects.router,
 ]
 
 __all__ = ["ROUTERS", "refusal"]
