@@ -53,7 +53,7 @@ def test_metrics_count_what_has_ended(admin, finish):
 
 
 def test_health_fails_while_nothing_can_be_written_though_the_scheduler_is_idle(tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "WRITE_PATIENCE", 0)
+    monkeypatch.setattr(monitor, "WRITE_TIMEOUT", 0)
     server = SimpleNamespace(heartbeat=time.monotonic(), trouble=None, disks=ROOMY)
 
     with Store.open(Settings(tmp_path)) as store:

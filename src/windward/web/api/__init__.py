@@ -24,26 +24,25 @@ from windward.web.api import (
 )
 
 #: Paths that end in a word come before those in which a map index would stand there.
-_MODULES = (
-    monitor,
-    dags,
-    why,
-    tasks,
-    files,
-    runs,
-    logs,
-    xcoms,
-    approvals,
-    repairs,
-    batches,
-    instances,
-    backfills,
-    assets,
-    variables,
-    connections,
-    pools,
-    config,
-    audit,
-    reference,
-)
-ROUTERS = [each.router for each in _MODULES]
+ROUTERS = [
+    monitor.router,
+    dags.router,
+    why.router,
+    tasks.router,
+    files.router,
+    runs.router,
+    logs.router,
+    xcoms.router,
+    approvals.router,
+    repairs.router,
+    batches.router,
+    instances.router,
+    backfills.router,
+    assets.router,
+    variables.router,
+    connections.router,
+    pools.router,
+    config.router,
+    audit.router,
+    reference.router,
+]

@@ -15,7 +15,7 @@ from windward.web.guard import Here, Open, needs
 router = routes("Logins and health", prefix="")
 
 #: Seconds for which the health check waits for its turn to write.
-WRITE_PATIENCE = 5.0
+WRITE_TIMEOUT = 5.0
 
 
 class Credentials(Body):
@@ -71,7 +71,7 @@ def create_token(site: Here, request: Request, body: Credentials) -> Login:
 @needs(Open.TO_ALL)
 def get_health(site: Here, response: Response) -> Health:
     """The status is 503 if scheduling has stalled, the database cannot be written or a disk is nearly full."""
-    database = _status(site.store.takes_writes(WRITE_PATIENCE))
+    database = _status(site.store.takes_writes(WRITE_TIMEOUT))
     # One loop does the work of Airflow's three processes.
     loop, beat = _status(site.is_scheduling), datetime.now(UTC) - site.silence
     disk = _status(not site.server.disks.shortage)
