@@ -10,7 +10,7 @@ from windward.model.providers import provider_of
 @functools.cache
 def successors() -> dict[str, Alias]:
     table: dict[str, Alias] = {}
-    for line in Path(__file__).with_suffix(".txt").read_text("utf-8").splitlines():
+    for line in Path(__file__).with_name("moved.txt").read_text("utf-8").splitlines():
         if line.startswith("#"):
             continue
         old, new, *listed = line.split()

@@ -40,6 +40,7 @@ ROWS = [
     ("sdk.calling", "determine_kwargs", "utils.operator_helpers sdk.bases.decorator"),
     ("sdk.authoring", "get_parsing_context", "utils.dag_parsing_context sdk"),
     ("sdk.authoring", "NOTSET ArgNotSet", "utils.types sdk.definitions._internal.types"),
+    ("sdk.authoring", "NOTSET", "utils.helpers"),
     ("sdk.instances", "DagRun", "models models.dagrun"),
     ("sdk.instances", "TaskInstance", "models models.taskinstance sdk"),
     ("sdk.instances", "TaskInstanceKey", "models.taskinstance models.taskinstancekey"),
@@ -224,7 +225,12 @@ ROWS = [
         "ExternalTaskSensor ExternalTaskMarker",
         "std.sensors.external_task sensors.external_task_sensor operators.sensors",
     ),
-    ("operators.sensors.external", "*", "providers.standard.exceptions"),
+    (
+        "operators.sensors.external",
+        "AirflowExternalTaskSensorException DuplicateStateError ExternalDagNotFoundError ExternalTaskNotFoundError "
+        "ExternalTaskGroupNotFoundError ExternalDagFailedError ExternalTaskFailedError ExternalTaskGroupFailedError",
+        "providers.standard.exceptions",
+    ),
     (
         "sdk.triggers",
         "BaseTrigger BaseEventTrigger TriggerEvent StartTriggerArgs TaskSuccessEvent TaskFailedEvent TaskSkippedEvent",
@@ -255,7 +261,11 @@ ROWS = [
     ("compat.legacy", "AIRFLOW_HOME", "configuration"),
     ("compat.legacy", "TaskStateChangeCallback=StateChangeCallback", "models.baseoperator models.abstractoperator"),
     ("compat.legacy", "DagStateChangeCallback=StateChangeCallback", "models.dag"),
-    ("compat.tools", "*", "utils.helpers"),
+    (
+        "compat.tools",
+        "chunks as_flattened_list is_container exactly_one at_most_one merge_dicts prune_dict",
+        "utils.helpers",
+    ),
     ("sdk.describing", "check_cycle=in_order", "utils.dag_cycle_tester"),
 ]
 
