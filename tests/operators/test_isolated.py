@@ -18,7 +18,8 @@ import pytest
 
 from windward import DAG, PythonOperator
 from windward.operators import isolated
-from windward.operators.isolated import ExternalPythonOperator, PythonVirtualenvOperator
+from windward.operators.isolated.external import ExternalPythonOperator
+from windward.operators.isolated.virtualenv import PythonVirtualenvOperator
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.task_decorator import task_decorator_factory
 

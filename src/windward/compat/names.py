@@ -185,13 +185,10 @@ ROWS = [
         "HITLTriggerEventError HITLTimeoutError HITLRejectException",
         "providers.standard.exceptions",
     ),
-    (
-        "operators.isolated",
-        "PythonVirtualenvOperator ExternalPythonOperator BranchPythonVirtualenvOperator BranchExternalPythonOperator",
-        "std.operators.python",
-    ),
-    ("operators.isolated", "PythonVirtualenvOperator", "operators.python_operator"),
-    ("operators.isolated", "is_venv_installed", "operators.python"),
+    ("operators.isolated.external", "ExternalPythonOperator BranchExternalPythonOperator", "std.operators.python"),
+    ("operators.isolated.virtualenv", "BranchPythonVirtualenvOperator", "std.operators.python"),
+    ("operators.isolated.virtualenv", "PythonVirtualenvOperator", "std.operators.python operators.python_operator"),
+    ("operators.isolated.installers", "is_venv_installed", "operators.python"),
     # Object storage
     ("sdk.storage", "ObjectStoragePath", "sdk sdk.io sdk.io.path io.path"),
     ("sdk.storage", "attach ObjectStore", "io.store sdk.io sdk.io.store"),

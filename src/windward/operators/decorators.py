@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any, overload
 
 from windward.model.errors import suggestion
-from windward.operators import isolated
 from windward.operators.bash import BashOperator
+from windward.operators.isolated import decorators as isolated
 from windward.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from windward.operators.sensors.code import PythonSensor
 from windward.sdk import providers
