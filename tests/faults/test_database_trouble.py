@@ -143,7 +143,8 @@ def test_a_write_whose_link_drops_during_its_commit_applies_once(tmp_path, kind)
 LATER = """
 import sys
 from windward.cli import main
-from windward.store import migrations, schema
+import windward.store.schema as schema
+from windward.store import migrations
 migrations.__file__, schema.REVISION = sys.argv[1] + "/__init__.py", "later"
 main(sys.argv[2:])
 """

@@ -16,10 +16,14 @@ from windward.migrating.source import Source
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.schedules import Interval
+from windward.protocol.commands import SetConnection, SetPool
+from windward.protocol.requests import SetVariable
 from windward.scheduler.step import Step
 
 #: What is being read, how many of them have been, and how many there are.
 OnProgress = Callable[[str, int, int], None]
+
+_CONNECTION_FIELDS = ("conn_id", "conn_type", "description", "host", "login", "password", "schema", "port", "extra")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,4 +105,20 @@ class Job:
 
 
 def fingerprint(value: object) -> str | None:
-    return None if value is None else digest(repr(value))
+    """Return the digest by which a later import tells whether a value has changed."""
+    return None if value is None else digest(_stable_repr(value))
+
+
+def _stable_repr(value: object) -> str:
+    """Return the text that stored fingerprints were made from. Unlike `repr`, it survives a change of the class."""
+    match value:
+        case SetVariable():
+            fields = f"key={value.key!r}, value={value.value!r}, description={value.description!r}"
+            return f"SetVariable({fields}, launch=None, while_loading=False, expect=None, secrets=[])"
+        case SetPool():
+            fields = f"name={value.name!r}, slots={value.slots!r}, description={value.description!r}"
+            return f"SetPool({fields}, expect=None, include_deferred={value.include_deferred!r})"
+        case SetConnection():
+            fields = ", ".join(f"{name}={getattr(value.connection, name)!r}" for name in _CONNECTION_FIELDS)
+            return f"SetConnection(conn_id={value.conn_id!r}, connection=ConnectionSpec({fields}), expect=None)"
+    return repr(value)

@@ -15,10 +15,10 @@ __all__ = ["BUSY_SECONDS", "FILE_NAME", "SETTING", "Backend", "Sqlite", "backend
 
 #: Each with its driver and the extra that installs that. Whatever driver a URL names, it gets ours.
 _SERVERS = {
-    "postgresql": ("postgres:Postgres", "psycopg", "postgres"),
-    "postgres": ("postgres:Postgres", "psycopg", "postgres"),
-    "mysql": ("mysql:MySql", "pymysql", "mysql"),
-    "mariadb": ("mysql:MySql", "pymysql", "mysql"),
+    "postgresql": ("windward.store.backends.postgres:Postgres", "psycopg", "postgres"),
+    "postgres": ("windward.store.backends.postgres:Postgres", "psycopg", "postgres"),
+    "mysql": ("windward.store.backends.mysql:MySql", "pymysql", "mysql"),
+    "mariadb": ("windward.store.backends.mysql:MySql", "pymysql", "mysql"),
 }
 
 
@@ -47,7 +47,7 @@ def backend_at(given: str, home: Path, what: str) -> Backend:
     if not importlib.util.find_spec(driver):
         raise WindwardError(f"{what} needs {driver}. Install Windward with its extra: windward[{extra}].")
     try:
-        backend: Backend = pkgutil.resolve_name(f"{__name__}.{kind}")(url)
+        backend: Backend = pkgutil.resolve_name(kind)(url)
     except ImportError:  # Such as psycopg with no libpq.
         raise WindwardError(f"{what} needs {driver}, which fails to load. Install windward[{extra}].") from None
     return backend
