@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from windward import DAG, PythonOperator
-from windward.operators import isolated
+from windward.operators.isolated import decorators
 from windward.operators.isolated.external import ExternalPythonOperator
 from windward.operators.isolated.virtualenv import PythonVirtualenvOperator
 from windward.sdk.exceptions import InvalidArgumentError
@@ -27,9 +27,11 @@ DATE = datetime(2024, 3, 1)
 WHEEL = "tiny-1.0-py3-none-any.whl"
 
 virtualenv = functools.partial(
-    task_decorator_factory, decorated_operator_class=isolated.PythonVirtualenvDecoratedOperator
+    task_decorator_factory, decorated_operator_class=decorators.PythonVirtualenvDecoratedOperator
 )
-external = functools.partial(task_decorator_factory, decorated_operator_class=isolated.ExternalPythonDecoratedOperator)
+external = functools.partial(
+    task_decorator_factory, decorated_operator_class=decorators.ExternalPythonDecoratedOperator
+)
 
 
 @pytest.fixture(autouse=True)
@@ -346,7 +348,7 @@ def test_a_bad_interpreter_is_named(airflow3, capsys, python, message):
 
 
 @pytest.mark.parametrize(
-    "kind", [isolated.BranchExternalPythonDecoratedOperator, isolated.BranchPythonVirtualenvDecoratedOperator]
+    "kind", [decorators.BranchExternalPythonDecoratedOperator, decorators.BranchPythonVirtualenvDecoratedOperator]
 )
 def test_a_branch_follows_what_the_function_returns(airflow3, bare, kind):
     ran = []
