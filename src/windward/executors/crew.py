@@ -11,7 +11,6 @@ from typing import NoReturn, Protocol
 
 from msgspec.structs import replace
 
-from windward.executors.local import Watches
 from windward.executors.posting import PostingLink
 from windward.protocol.jobs import Work
 from windward.protocol.parents import PATIENCE_VARIABLE
@@ -20,7 +19,7 @@ from windward.protocol.requests import Reply
 from windward.protocol.workers import LAST_SERIAL, Post, Progress, Renewal
 from windward.supervisor.seats import Seat
 from windward.supervisor.supervisor import Supervisor
-from windward.supervisor.watch import Watch
+from windward.supervisor.watch import Watch, Watches
 
 RENEW_SECONDS = 2.0
 #: A renewal that takes longer counts as failed.

@@ -41,6 +41,7 @@ from windward.runner.loading import find_dag, prepare, run_file
 from windward.runner.observing.examining import examine
 from windward.runner.timetables import consult
 from windward.runner.triggers import Host
+from windward.runner.user_files import search_path
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import Reading
 from windward.sdk.exceptions import AirflowTaskTerminated
@@ -103,7 +104,7 @@ def _do(channel: Channel) -> object:
 
 def _vet() -> Vetted:
     try:
-        prepare(*sources.search_path(os.path.join(runtime.settings().dags_folder, "")))
+        prepare(*search_path(os.path.join(runtime.settings().dags_folder, "")))
     except BaseException as error:
         return Vetted(failure_of(error))
     return Vetted()

@@ -9,7 +9,7 @@ from windward.compat.advice import advice_on, advice_on_attribute
 from windward.compat.marks import MixedDialectsError
 from windward.model.errors import suggestion
 from windward.model.failures import Failure, Frame
-from windward.runner.sources import is_users
+from windward.runner.user_files import is_user_file
 from windward.sdk.authoring import OUR_CODE
 from windward.sdk.describing import InvalidDagError
 from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
@@ -21,7 +21,7 @@ def failure_of(error: BaseException) -> Failure:
     linecache.checkcache()
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     frames = [
-        _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_users(code.co_filename)
+        _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_user_file(code.co_filename)
     ]
     # A recursion would crowd out its caller, and a generator expression would show its line twice.
     frames = [[*same][-1] for _, same in itertools.groupby(frames, lambda frame: (frame.path, frame.line))]
@@ -53,7 +53,7 @@ def log_failure(heading: str, error: BaseException) -> Failure:
         start = start.tb_next
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(start)]
     chained = error.__cause__ or (error.__context__ and not error.__suppress_context__)
-    elsewhere = any(not is_users(path) and not path.startswith(OUR_CODE) for path in files)
+    elsewhere = any(not is_user_file(path) and not path.startswith(OUR_CODE) for path in files)
     if chained or elsewhere or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
         lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
     # One write gives the lines one time in the log, by which the Errors filter keeps them together.

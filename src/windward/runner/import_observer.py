@@ -22,7 +22,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from windward.protocol.parents import Inputs, stamp_of
-from windward.runner import process_state, sources, stored_times
+from windward.runner import process_state, stored_times
+from windward.runner.user_files import is_library, is_user_file
 from windward.sdk import authoring
 
 _CLOCK = "reads the clock"
@@ -296,7 +297,7 @@ class ImportObserver:
         if spec.has_location and spec.origin:
             with self._paused():
                 self.inputs.package_files[spec.origin] = stamp_of(spec.origin)
-            if sources.is_users(spec.origin):
+            if is_user_file(spec.origin):
                 self.mark_cut_short("runs code that is not installed")
 
     def _on_import_statement(
@@ -395,7 +396,7 @@ def _is_package_file(path: str, content: bool) -> bool:
     if path.endswith(".py") or path in sys.path:
         return True
     is_metadata = ".dist-info" in path or ".egg-info" in path
-    return sources.is_library(path) and (is_metadata or not content or os.path.isdir(path))
+    return is_library(path) and (is_metadata or not content or os.path.isdir(path))
 
 
 def _is_import_system(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ from windward.runner import checks, libraries, sources, survey
 from windward.runner.checks.slowness import Stopwatch
 from windward.runner.failures import failure_of
 from windward.runner.loading import run_file
+from windward.runner.user_files import is_library, search_path
 from windward.sdk import authoring
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
@@ -23,7 +24,7 @@ MAX_DATA_FILES = 1000
 
 
 def inspect_file(job: Load) -> Loaded:
-    order, reads = libraries.ImportOrder(), _Reads(sources.search_path(job.path))
+    order, reads = libraries.ImportOrder(), _Reads(search_path(job.path))
     marks, dags, error, awaited = Marks(), [], None, []
     made, stopwatch = None, Stopwatch()
     try:
@@ -96,7 +97,7 @@ class _Reads:
             return
         path, by = os.path.abspath(details[0]), sys._getframe(1).f_code.co_filename
         ours = "importlib" in by or path.startswith(self._cache) or path.endswith((".py", ".pyc"))
-        if not ours and os.path.join(path, "").startswith(self._folders) and not sources.is_library(path):
+        if not ours and os.path.join(path, "").startswith(self._folders) and not is_library(path):
             writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
             (self._written if writes else self._read).add(path)
 

@@ -11,8 +11,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from windward.runner.sources import is_library, is_users, search_path
 from windward.runner.survey import local_files, modules_named, tree_of
+from windward.runner.user_files import is_library, is_user_file, search_path
 
 #: Calls that only make a value.
 _HARMLESS = frozenset(
@@ -38,7 +38,7 @@ class ImportOrder:
             # A cluster policy can do this, or any function that the file calls. A library's own import may.
             if not _libraries_being_imported():
                 self._imported_before = set(sys.modules)
-        elif event == "exec" and is_users(getattr(arguments[0], "co_filename", "")):
+        elif event == "exec" and is_user_file(getattr(arguments[0], "co_filename", "")):
             # A library that imports the user's module, such as optional settings, would not find it in a parent.
             unfinished = _libraries_being_imported()
             if unfinished:

@@ -11,6 +11,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.runner import sources, spawned_processes
+from windward.runner.user_files import search_path
 from windward.sdk import authoring, policies
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
@@ -38,7 +39,7 @@ def run_file(reading: Reading, *more_folders: str) -> list[DAG]:
     path = reading.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
-    prepare(*sources.search_path(path), *more_folders)
+    prepare(*search_path(path), *more_folders)
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(sources.as_on_server(path))[:12]}_{stem}"

@@ -8,10 +8,10 @@ from msgspec.structs import asdict
 from windward.model.states import TaskState
 from windward.protocol.jobs import Preview, TryConnection
 from windward.protocol.reports import ConnectionTried, Finished, Previewed, Rendered, Rendering
-from windward.runner import sources
 from windward.runner.attempt import Attempt, task_not_found
 from windward.runner.failures import failure_of
 from windward.runner.loading import find_dag, prepare
+from windward.runner.user_files import search_path
 from windward.sdk import authoring, runtime
 from windward.sdk.authoring import Reading
 from windward.sdk.connections import Connection
@@ -55,7 +55,7 @@ def try_connection(job: TryConnection) -> ConnectionTried:
     # Hooks look a connection up by its id, and this one need not be stored.
     os.environ[f"AIRFLOW_CONN_{_TRIAL_CONN_ID.upper()}"] = json.dumps(asdict(job.connection))
     try:
-        prepare(*sources.search_path(os.path.join(runtime.settings().dags_folder, "")))
+        prepare(*search_path(os.path.join(runtime.settings().dags_folder, "")))
         works, message = Connection.get(_TRIAL_CONN_ID).test_connection()
     except BaseException as error:
         works, message = False, str(failure_of(error))

@@ -18,6 +18,7 @@ from windward.protocol.jobs import RunTask
 from windward.protocol.reports import Finished
 from windward.runner import sources
 from windward.runner.attempt import run_task
+from windward.runner.user_files import search_path
 from windward.sdk import authoring
 from windward.sdk.dag import DAG
 from windward.sdk.describing import describe
@@ -44,7 +45,7 @@ def rehearse() -> None:
             for task_id in dag.task_ids:
                 frames.pack(run_task(_job(task_id, dialect), dag, _Silent()))
             frames.pack(describe(dag))
-        sources.search_path(__file__)
+        search_path(__file__)
         sources.snapshot()
         socket.gethostname()
     logging.disable(logging.NOTSET)

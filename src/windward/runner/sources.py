@@ -4,7 +4,6 @@ import contextlib
 import marshal
 import os
 import sys
-import sysconfig
 from importlib import machinery, util
 from pathlib import Path
 from types import CodeType
@@ -12,10 +11,8 @@ from types import CodeType
 from windward.model.ids import digest
 from windward.protocol.jobs import Snapshot
 from windward.protocol.parents import MIRROR_VARIABLE
+from windward.runner.user_files import is_user_file, search_path
 from windward.sdk import runtime
-from windward.sdk.authoring import OUR_CODE
-
-_STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 
 #: Every file of the user's that this process has run.
 executed: dict[str, bytes] = {}
@@ -23,32 +20,6 @@ executed: dict[str, bytes] = {}
 of_policies: set[str] = set()
 #: Off for a command that promises to store nothing.
 keeps_compiled = True
-
-
-def is_library(path: str) -> bool:
-    """Installed by a package manager, and not editable, so it changes only with site-packages."""
-    return "/site-packages/" in path or "/dist-packages/" in path
-
-
-def is_users(path: str) -> bool:
-    return path.startswith(os.sep) and not is_library(path) and not path.startswith((OUR_CODE, *_STANDARD_LIBRARY))
-
-
-def search_path(dag_file: str) -> list[str]:
-    """Where a DAG file's local imports are looked for, after everything that is installed."""
-    settings = runtime.settings()
-    folder = str(settings.dags_folder)
-    project = os.path.dirname(folder) if os.path.basename(folder) == "dags" else folder
-    beside = (os.path.join(project, name) for name in ("dags", "config"))
-    places = (
-        folder,
-        str(settings.plugins_folder),
-        str(settings.config_folder),
-        *beside,
-        project,
-        os.path.dirname(dag_file),
-    )
-    return list(filter(os.path.isdir, dict.fromkeys(places)))
 
 
 def places_for(module: str, dag_file: str) -> list[str]:
@@ -98,7 +69,7 @@ def remove_loader() -> None:
 
 
 def _forget_finders() -> None:
-    for folder in [each for each in sys.path_importer_cache if is_users(os.path.join(each, ""))]:
+    for folder in [each for each in sys.path_importer_cache if is_user_file(os.path.join(each, ""))]:
         del sys.path_importer_cache[folder]
 
 
@@ -112,7 +83,7 @@ def as_on_server(path: str) -> str:
 
 
 def _finder_for(folder: str) -> machinery.FileFinder:
-    if not is_users(os.path.join(folder, "")) or not os.path.isdir(folder):
+    if not is_user_file(os.path.join(folder, "")) or not os.path.isdir(folder):
         raise ImportError("left to the usual finders")
     return machinery.FileFinder(
         folder,

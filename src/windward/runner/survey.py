@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from windward.compat.marks import Clue, MixedDialectsError, clues_in, weigh
 from windward.model.dialects import Marks
-from windward.runner.sources import search_path
+from windward.runner.user_files import search_path
 
 
 def marks_of(path: str, also: Iterable[str] = ()) -> Marks:

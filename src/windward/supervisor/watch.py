@@ -1,7 +1,9 @@
 """Sees one launch through, from its start to the report that says how it ended."""
 
 import asyncio
+from collections.abc import Coroutine
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import msgspec
 
@@ -9,7 +11,7 @@ from windward.model.errors import WindwardError
 from windward.model.failures import Failure
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.waits import Asking, Triggered
-from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, RunTask, Work
+from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, RunTask, Stop, Work
 from windward.protocol.reports import (
     MAX_FIELD_SENT,
     MAX_IN_REASON,
@@ -33,6 +35,9 @@ from windward.supervisor.supervisor import Supervisor
 TIMEOUT_GRACE = 2.0
 #: A callback that cannot start is given up after this many more tries.
 MAX_FALSE_STARTS = 5
+#: At a stop, tasks get this long to finish, and then this long to clean up. Service managers allow about 10 s.
+FINISH_SECONDS = 3
+CLEAN_UP_SECONDS = 5
 
 
 class Watch:
@@ -197,3 +202,29 @@ class Watch:
         self._overran = time
         if self._process:
             self._process.terminate(self._grace)
+
+
+class Watches:
+    """The launches that one process sees through."""
+
+    def __init__(self, group: asyncio.TaskGroup) -> None:
+        self._group = group
+        self._watches: dict[str, tuple[Watch, asyncio.Task[None]]] = {}
+
+    def stop(self, order: Stop) -> None:
+        if order.launch in self._watches:
+            self._watches[order.launch][0].stop(order.why)
+
+    async def shut_down(self, why: str = "the server was stopped", *, planned: bool = True) -> None:
+        """Return when every launch has made its last report."""
+        if tasks := [task for _, task in self._watches.values()]:
+            await asyncio.wait(tasks, timeout=FINISH_SECONDS)
+            for watch, _ in list(self._watches.values()):
+                watch.stop(why, CLEAN_UP_SECONDS, planned=planned)
+            await asyncio.wait(tasks)
+
+    def _begin(self, launch: str, watch: Watch, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._group.create_task(run)
+        self._watches[launch] = watch, task
+        task.add_done_callback(lambda _: self._watches.pop(launch))
+        return task

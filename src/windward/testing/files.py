@@ -10,6 +10,7 @@ from windward.model.errors import WindwardError
 from windward.runner import sources, survey
 from windward.runner.failures import failure_of
 from windward.runner.loading import run_file
+from windward.runner.user_files import is_user_file, search_path
 from windward.sdk import authoring
 from windward.sdk.authoring import Reading
 from windward.sdk.dag import DAG
@@ -23,7 +24,7 @@ _searched: set[str] = set()
 
 def dags_in(path: str, dialect: Dialect) -> dict[str, DAG]:
     """`dialect` counts unless the file shows its own. An error has the file's own exception as its cause."""
-    _searched.update(sources.search_path(path))
+    _searched.update(search_path(path))
     try:
         mark = survey.marks_of(path).decisive
         with authoring.within(Reading(path, mark.dialect if mark else dialect, mark)) as reading:
@@ -57,7 +58,7 @@ def imports_undone() -> Iterator[None]:
 def _lies_in(module: object, folders: tuple[str, ...]) -> bool:
     names = getattr(module, "__dict__", {})  # Not by attribute, which sets lazy modules off.
     if file := names.get("__file__"):
-        return str(file).endswith(".py") and str(file).startswith(folders) and sources.is_users(str(file))
+        return str(file).endswith(".py") and str(file).startswith(folders) and is_user_file(str(file))
     # A package without __init__.py works its path out from its parent, which may be gone.
     places = getattr(names.get("__path__"), "_path", ())
-    return any(os.path.join(place, "").startswith(folders) and sources.is_users(place) for place in places)
+    return any(os.path.join(place, "").startswith(folders) and is_user_file(place) for place in places)

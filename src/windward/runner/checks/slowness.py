@@ -11,7 +11,7 @@ from pathlib import Path
 
 from windward.model.findings import Finding, Mistake
 from windward.runner import survey
-from windward.runner.sources import is_users
+from windward.runner.user_files import is_user_file
 
 SLOW_SECONDS = 1.0
 _SAMPLE_SECONDS = 0.05
@@ -44,7 +44,9 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
         before = _clock()
         while not self._over.wait(_SAMPLE_SECONDS):
             stack = traceback.walk_stack(sys._current_frames()[self._thread])
-            places = ((frame.f_code.co_filename, line) for frame, line in stack if is_users(frame.f_code.co_filename))
+            places = (
+                (frame.f_code.co_filename, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)
+            )
             now = _clock()
             if place := next(places, None):
                 self._spent[place] = self._spent.get(place, 0) + now - before

@@ -7,8 +7,8 @@ import inspect
 import linecache
 from collections.abc import Iterable
 
-from windward.runner.sources import is_users
 from windward.runner.survey import tree_of
+from windward.runner.user_files import is_user_file
 from windward.sdk.authoring import Place
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -39,7 +39,7 @@ def functions_in(path: str) -> dict[int, Function]:
 
 def definition(function: object) -> tuple[str, Function] | None:
     code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
-    node = functions_in(code.co_filename).get(code.co_firstlineno) if code and is_users(code.co_filename) else None
+    node = functions_in(code.co_filename).get(code.co_firstlineno) if code and is_user_file(code.co_filename) else None
     return (code.co_filename, node) if code and node and node.name == code.co_name else None
 
 
@@ -48,7 +48,7 @@ def results(function: object) -> list[ast.expr | None]:
     if found := definition(function):
         return returned_by(found[1])
     code = getattr(function, "__code__", None)
-    calls = calls_by_line(code.co_filename).values() if code and is_users(code.co_filename) else ()
+    calls = calls_by_line(code.co_filename).values() if code and is_user_file(code.co_filename) else ()
     given = (each.value for some in calls for call in some for each in call.keywords)
     lambdas = [each for each in given if isinstance(each, ast.Lambda) and code and each.lineno == code.co_firstlineno]
     return [lambdas[0].body] if len(lambdas) == 1 else []

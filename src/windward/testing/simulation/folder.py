@@ -8,6 +8,7 @@ from windward import discovery
 from windward.engine.dialects import dialects_among
 from windward.model.errors import WindwardError
 from windward.runner import sources, survey
+from windward.runner.user_files import search_path
 from windward.sdk import runtime
 from windward.sdk.dag import DAG
 from windward.sdk.timeouts import timeout
@@ -46,7 +47,7 @@ def load(only: Path) -> Folder:
         for dag in made.values():
             _keep(found, dag)
     # A timetable may import more of its own code when it is asked.
-    wanted = (folder for dag in found.dags.values() for folder in sources.search_path(dag.fileloc))
+    wanted = (folder for dag in found.dags.values() for folder in search_path(dag.fileloc))
     sys.path += [folder for folder in dict.fromkeys(wanted) if folder not in sys.path]
     return found
 
