@@ -31,7 +31,8 @@ from windward.runner.resuming import Continuation, Pause, suspension
 from windward.sdk import clock, dates
 from windward.sdk.arguments import as_list
 from windward.sdk.calling import completed
-from windward.sdk.context import KEYS, checked_params, context_for, environment_of, set_current_context
+from windward.sdk.context import KEYS, environment_of, set_current_context
+from windward.sdk.context_builder import checked_params, context_for
 from windward.sdk.dag import DAG
 from windward.sdk.events import OutletEvents, added_outlets
 from windward.sdk.exceptions import (

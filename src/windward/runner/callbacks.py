@@ -15,7 +15,8 @@ from windward.runner import lateness
 from windward.runner.failures import log_failure
 from windward.sdk import exceptions
 from windward.sdk.arguments import as_list, listed
-from windward.sdk.context import Context, checked_params, context_for, set_current_context
+from windward.sdk.context import Context, set_current_context
+from windward.sdk.context_builder import checked_params, context_for
 from windward.sdk.dag import DAG
 from windward.sdk.instances import DagRun, TaskInstance
 from windward.sdk.operator import BaseOperator

@@ -3,28 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
-from datetime import datetime, timedelta
 from typing import Any
 
-from windward import timetables
 from windward.model.dialects import Dialect
-from windward.model.schedules import Custom
-from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import OfTask
-from windward.sdk import dates, macros, policies, scratch
-from windward.sdk.authoring import NOTSET
-from windward.sdk.configuration import conf
-from windward.sdk.connections import Connection
-from windward.sdk.events import InletEvents, OutletEvents, TriggeringEvents
-from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
-from windward.sdk.instances import TaskInstance
-from windward.sdk.logs import hide, sensitive_names
-from windward.sdk.state_stores import AssetStateStores, TaskStateStore
-from windward.sdk.templates import FILTERS
-from windward.sdk.variables import Variable
-from windward.secrets.masking import secrets_of_value
+from windward.sdk import policies
+from windward.sdk.exceptions import AirflowException
 
 
 class Context(dict[str, Any]):
@@ -73,61 +57,6 @@ def set_current_context(context: Context) -> Iterator[Context]:
         _current.pop()
 
 
-def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
-    """`params` is only the conf until `checked_params` replaces it, so that invalid ones still reach a callback."""
-    task, run = ti.task, ti.dag_run.info
-    legacy = run.dialect.rules.legacy_context
-    ti.context = context = Context(
-        dag=task.dag,
-        dag_run=ti.dag_run,
-        run_id=run.run_id,
-        task=task,
-        ti=ti,
-        task_instance=ti,
-        params=ti.dag_run.conf,
-        macros=macros,
-        var={"value": _Variables(as_json=False), "json": _Variables(as_json=True)},
-        conn=_Connections(),
-        inlets=task.inlets,
-        outlets=task.outlets,
-        inlet_events=InletEvents(task.inlets),
-        outlet_events=OutletEvents(task.outlets),
-        map_index_template=task.map_index_template,
-        prev_start_date_success=dates.convert_to_utc(previous_success.started_at) if previous_success else None,
-        prev_end_date_success=dates.convert_to_utc(previous_success.ended_at) if previous_success else None,
-    )
-    context[f"triggering_{run.dialect.rules.asset_word}_events"] = TriggeringEvents(run)
-    if scratch.NAME not in (task.dag.user_defined_macros or ()):  # In Airflow the name is free for a DAG's own use.
-        context[scratch.NAME] = scratch.Scratch(run.dag_id, run.run_id)
-    if run.logical_date:
-        context |= _dated(ti, previous_success)
-    if legacy:
-        context |= _legacy_dates(ti, previous_success) | {
-            "conf": conf,
-            "test_mode": test_mode,
-            "expanded_ti_count": None,
-        }
-    else:
-        context |= {
-            "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
-            "partition_key": run.partition_key,
-            "partition_date": dates.convert_to_utc(run.partition_date),
-            "task_state_store": TaskStateStore(ti.launch, OfTask(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
-        }
-        if task.inlets or task.outlets:
-            context["asset_state_store"] = AssetStateStores(ti.launch, task.inlets, task.outlets)
-    return context
-
-
-def checked_params(ti: TaskInstance) -> dict[str, Any]:
-    """The DAG's params, then the task's, then the run's conf."""
-    params = copy.copy(ti.task.params)
-    defaults = {name: params.get_param(name).value for name in params}
-    hide(secrets_of_value(defaults, more_names=sensitive_names()))
-    params.update(ti.dag_run.conf)
-    return params.validate()
-
-
 def environment_of(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
     """The `AIRFLOW_CTX_*` variables, by which a command can tell what started it."""
     ti, run = context.get("task_instance"), context.get("dag_run")
@@ -148,68 +77,3 @@ def environment_of(context: Context, in_env_var_format: bool = True) -> dict[str
         for name, value in found.items()
         if value
     }
-
-
-def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
-    run = ti.dag_run
-    stamps = {name: write(run.logical_date) for name, write in FILTERS.items()}
-    return stamps | {
-        "logical_date": dates.convert_to_utc(run.logical_date),
-        "data_interval_start": dates.convert_to_utc(run.data_interval_start),
-        "data_interval_end": dates.convert_to_utc(run.data_interval_end),
-        "prev_data_interval_start_success": dates.convert_to_utc(previous.interval_start) if previous else None,
-        "prev_data_interval_end_success": dates.convert_to_utc(previous.interval_end) if previous else None,
-        "task_instance_key_str": f"{ti.dag_id}__{ti.task_id}__{stamps['ds_nodash']}",
-    }
-
-
-def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
-    run = ti.dag_run.info
-    date = run.logical_date or run.run_after
-    schedule = ti.task.dag.schedule_data
-    # A manual run stands outside the schedule, and is its own next and previous.
-    manual = run.was_asked_for
-    following = run.interval_end if isinstance(schedule, Custom) else timetables.following(schedule, date)
-    around: dict[str, datetime | None] = {
-        "next": date if manual else following,
-        "prev": date if manual else timetables.preceding(schedule, date),
-        "yesterday": date - timedelta(days=1),
-        "tomorrow": date + timedelta(days=1),
-    }
-    return {
-        "execution_date": dates.convert_to_utc(date),
-        "next_execution_date": dates.convert_to_utc(around["next"]),
-        "prev_execution_date": dates.convert_to_utc(around["prev"]),
-        "prev_execution_date_success": dates.convert_to_utc(previous.logical_date) if previous else None,
-        **{f"{word}_{form}": FILTERS[form](moment) for word, moment in around.items() for form in ("ds", "ds_nodash")},
-    }
-
-
-class _Variables:
-    """`var.value.name` and `var.json.name`."""
-
-    def __init__(self, *, as_json: bool) -> None:
-        self._as_json = as_json
-
-    def __getattr__(self, key: str) -> Any:
-        if key.startswith("__"):  # Asked by copy and pickle, not by a template.
-            raise AttributeError(key)
-        return self.get(key)
-
-    def get(self, key: str, default: Any = NOTSET) -> Any:
-        return Variable.get(key, default, deserialize_json=self._as_json)
-
-
-class _Connections:
-    """`conn.name`."""
-
-    def __getattr__(self, conn_id: str) -> Connection:
-        if conn_id.startswith("__"):
-            raise AttributeError(conn_id)
-        return Connection.get(conn_id)
-
-    def get(self, conn_id: str, default_conn: Any = None) -> Any:
-        try:
-            return Connection.get(conn_id)
-        except AirflowNotFoundException:
-            return default_conn
