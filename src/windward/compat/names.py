@@ -103,22 +103,26 @@ ROWS = [
     # Partitions
     *(
         (
-            f"sdk.partitions.{ours}",
+            ours,
             names,
             f"sdk partition_mappers partition_mappers.{theirs} sdk.definitions.partition_mappers.{theirs}",
         )
         for ours, names, theirs in (
-            ("mappers", "PartitionMapper RollupMapper", "base"),
-            ("mappers", "IdentityMapper", "identity"),
-            ("mappers", "AllowedKeyMapper", "allowed_key"),
-            ("mappers", "FixedKeyMapper", "fixed_key"),
-            ("mappers", "ChainMapper", "chain"),
-            ("mappers", "ProductMapper", "product"),
-            ("temporal", "StartOfHourMapper StartOfDayMapper StartOfWeekMapper StartOfMonthMapper", "temporal"),
-            ("temporal", "StartOfQuarterMapper StartOfYearMapper FanOutMapper", "temporal"),
-            ("windows", "Window SegmentWindow HourWindow DayWindow WeekWindow MonthWindow", "window"),
-            ("windows", "QuarterWindow YearWindow", "window"),
-            ("windows", "WaitForAll MinimumCount", "wait_policy"),
+            ("sdk.partitions.mappers", "PartitionMapper RollupMapper", "base"),
+            ("sdk.partitions.mappers", "IdentityMapper", "identity"),
+            ("sdk.partitions.mappers", "AllowedKeyMapper", "allowed_key"),
+            ("sdk.partitions.mappers", "FixedKeyMapper", "fixed_key"),
+            ("sdk.partitions.mappers", "ChainMapper", "chain"),
+            ("sdk.partitions.mappers", "ProductMapper", "product"),
+            (
+                "sdk.partitions.temporal",
+                "StartOfHourMapper StartOfDayMapper StartOfWeekMapper StartOfMonthMapper",
+                "temporal",
+            ),
+            ("sdk.partitions.temporal", "StartOfQuarterMapper StartOfYearMapper FanOutMapper", "temporal"),
+            ("sdk.partitions.windows", "Window SegmentWindow HourWindow DayWindow WeekWindow MonthWindow", "window"),
+            ("sdk.partitions.windows", "QuarterWindow YearWindow", "window"),
+            ("sdk.partitions.windows", "WaitForAll MinimumCount", "wait_policy"),
         )
     ),
     (
