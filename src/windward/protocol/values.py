@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
+from windward.protocol.stored_names import import_stored_name, stored_name
 from windward.protocol.value_types import READERS, WRITERS, name_of, tagged
 from windward.protocol.value_types import TAG as TAG
 from windward.protocol.value_types import UnencodableError as UnencodableError
@@ -282,7 +283,7 @@ def _is_importable(kind: type) -> bool:
 def _import_name(kind: type) -> str:
     if not _is_importable(kind):
         raise UnencodableError(f"class {kind.__name__} is defined inside a function. Move it to the top of its file")
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return stored_name(kind)
 
 
 def _unsupported(kind: type) -> UnencodableError:
@@ -324,7 +325,7 @@ def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
 
 def _class_named(name: str, is_allowed: Callable[[type], bool]) -> Any:
     try:
-        kind = pkgutil.resolve_name(_current_name(name))
+        kind = import_stored_name(_current_name(name))
     except (ImportError, AttributeError) as error:
         raise UndecodableError(
             f"A stored value is of class {name}, which cannot be imported here ({error}). "

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import io
 import logging
-import pkgutil
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any
 from windward.protocol import values
 from windward.protocol.jobs import Hosted, RunTrigger, RunWatcher, Stop
 from windward.protocol.reports import Fired, Said
+from windward.protocol.stored_names import import_stored_name
 from windward.runner import watchers
 from windward.runner.failures import log_failure
 from windward.runner.resuming import news_of
@@ -150,7 +150,7 @@ def _rebuilt(job: RunTrigger) -> BaseTrigger:
     if "error" in notes:
         raise RuntimeError(notes["error"])
     try:
-        kind = pkgutil.resolve_name(notes["trigger"])
+        kind = import_stored_name(notes["trigger"])
     except (ImportError, AttributeError, ValueError) as error:
         error.add_note(f"serialize() must give a path by which its class can be imported, not {notes['trigger']!r}.")
         raise

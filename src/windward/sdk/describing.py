@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import Gate, Peer, name_of
+from windward.model.assets import Gate, Peer, Rows, Source, name_of
 from windward.model.fleet import ExecutorName
 from windward.model.ids import digest
 from windward.model.params import params_problem
@@ -302,15 +302,28 @@ def _gates(dag: DAG) -> tuple[Gate, ...]:
 
 
 def _polled(dag: DAG) -> list[WatcherSpec]:
-    """How often it is polled is no part of a source's version, so a change of that keeps its position."""
     found = (
-        WatcherSpec(asset.spec, str(name_of(source)), digest(repr(replace(source, every=timedelta()))), source)
+        WatcherSpec(asset.spec, str(name_of(source)), _source_version(source), source)
         for asset in dag.awaited_assets
         for source in [
             replace(each, after_run=asset.gate.after_run) if isinstance(each, Peer) else each for each in asset.sources
         ]
     )
     return list(dict.fromkeys(found))
+
+
+def _source_version(source: Source) -> str:
+    """Return the digest under which a polled source's position is stored.
+
+    The text must stay as it is, or every source would lose its position. It leaves out the polling interval, so that
+    a user can change that.
+    """
+    fields = f"every=datetime.timedelta(0), conn_id={source.conn_id!r}"
+    if isinstance(source, Rows):
+        return digest(f"Rows({fields}, sql={source.sql!r})")
+    if isinstance(source, Peer):
+        return digest(f"Peer({fields}, after_run={source.after_run!r})")
+    return digest(f"Files({fields})")
 
 
 def watchers_of(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from windward.operators.blocking import in_own_thread
 from windward.operators.http.hook import HttpHook
+from windward.protocol.stored_names import stored_name
 from windward.sdk.calling import determine_kwargs
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TriggerEvent
@@ -59,7 +60,7 @@ class HttpTrigger(BaseTrigger):
         self.hook_params = hook_params
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{type(self).__module__}.{type(self).__name__}", {name: getattr(self, name) for name in _ARGUMENTS}
+        return stored_name(type(self), "."), {name: getattr(self, name) for name in _ARGUMENTS}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
@@ -149,7 +150,7 @@ class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
 
 def _serialized(trigger: HttpTrigger, kind: type) -> tuple[str, dict[str, Any]]:
     arguments = {name: getattr(trigger, name) for name in inspect.signature(kind).parameters}
-    return f"{type(trigger).__module__}.{type(trigger).__name__}", arguments
+    return stored_name(type(trigger), "."), arguments
 
 
 def packed(response: requests.Response) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 from windward.operators.blocking import in_own_thread
 from windward.operators.sql.hook import Parameters, Sql
 from windward.operators.sql.operators import database_hook
+from windward.protocol.stored_names import stored_name
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
 
@@ -21,7 +22,7 @@ class SQLExecuteQueryTrigger(BaseTrigger):
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         names = ("sql", "conn_id", "hook_params", "parameters")
-        return f"{type(self).__module__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
+        return stored_name(type(self), "."), {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:

@@ -1,0 +1,44 @@
+"""The names under which Windward's own classes are stored, in XComs and in the state of deferred tasks.
+
+A stored name is the module and name that the class had when it was first released. It stays the same when the class
+moves, so that stored values can still be read and digests of them do not change.
+"""
+
+import pkgutil
+from typing import Any
+
+#: The classes that have moved: their stored module, their current module, and their names. All are under `windward`.
+_MOVED = (
+    ("operators.http.triggers", "operators.http.triggers", "HttpTrigger HttpSensorTrigger HttpEventTrigger"),
+    ("operators.sql.triggers", "operators.sql.triggers", "SQLExecuteQueryTrigger"),
+    ("operators.subprocess", "operators.subprocess", "SubprocessResult"),
+    ("compat.manager", "compat.manager", "HookInfo DialectInfo"),
+    ("sdk.authoring", "sdk.authoring", "ParsingContext"),
+    ("sdk.deadlines", "sdk.deadlines", "Reference VariableInterval SyncCallback AsyncCallback DeadlineAlert"),
+    ("sdk.events", "sdk.events", "OutletEvent"),
+    ("sdk.instances", "sdk.instances", "TaskInstanceKey"),
+    ("sdk.lineage", "sdk.lineage", "File Tag User Column Table HookLineage"),
+    ("sdk.partitions.windows", "sdk.partitions.windows", "WaitForAll MinimumCount"),
+    ("sdk.retrying", "sdk.retrying", "RetryDecision RetryRule ExceptionRetryPolicy ChainRetryPolicy"),
+    ("sdk.scratch", "sdk.scratch", "Scratch"),
+    ("sdk.sensors", "sdk.sensors", "PokeReturnValue"),
+    ("sdk.watchers", "sdk.watchers", "AssetWatcher"),
+    ("sdk.xcom_access", "sdk.xcom_access", "Entry"),
+)
+_CURRENT_MODULES = {
+    (f"windward.{stored}", name): f"windward.{current}" for stored, current, names in _MOVED for name in names.split()
+}
+_STORED_MODULES = {(current, name): stored for (stored, name), current in _CURRENT_MODULES.items()}
+
+
+def stored_name(cls: type, separator: str = ":") -> str:
+    """Return the module and name to store for a class. A trigger's classpath has "." as its separator."""
+    module = _STORED_MODULES.get((cls.__module__, cls.__qualname__), cls.__module__)
+    return f"{module}{separator}{cls.__qualname__}"
+
+
+def import_stored_name(name: str) -> Any:
+    """Import the class that a stored name or a trigger's classpath refers to."""
+    module, _, class_name = name.rpartition(":" if ":" in name else ".")
+    current_module = _CURRENT_MODULES.get((module, class_name))
+    return pkgutil.resolve_name(f"{current_module}:{class_name}" if current_module else name)
