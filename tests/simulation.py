@@ -74,7 +74,7 @@ class Simulation:
         return replies[0]
 
     def ask(self, question):
-        return self.send(question).open(question.answer)
+        return self.send(question).unwrap(question.reply_type)
 
     def settle(self):
         while self.scheduler.has_work(self.now):

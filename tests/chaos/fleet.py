@@ -75,7 +75,7 @@ class Fleet:
     def _claimed(self, key, letter):
         if self._claims.get(key) is letter:
             del self._claims[key]
-            if answer := letter.reply.open(Claim.answer):
+            if answer := letter.reply.unwrap(Claim.reply_type):
                 self._arrivals.append((answer[0], key[1]))
 
     def start_arrivals(self):

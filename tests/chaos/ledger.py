@@ -37,7 +37,7 @@ class Ledger:
         self.results[process.job.id] = result
 
     def answered(self, process, report, reply):
-        if isinstance(report, Finished) and reply.refusal is None and (state := reply.open(TaskState | None)):
+        if isinstance(report, Finished) and reply.error is None and (state := reply.unwrap(TaskState | None)):
             attempt = self.attempts[report.launch]
             promise(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
             self.confirmed[attempt] = report.launch

@@ -46,14 +46,14 @@ def graph(dice, number, executors):
         earlier = [each for each in tasks if not each.is_teardown]
         parents = dice.sample(earlier, min(len(earlier), dice.choice([0, 1, 1, 1, 2, 3])))
         task = _task(dice, name, parents, number, executors)
-        source = next((each.task_id for each in parents if _is_plain(each) and not each.trivial), dice.randint(0, 3))
+        source = next((each.task_id for each in parents if _is_plain(each) and not each.is_noop), dice.randint(0, 3))
         if tasks and tasks[-1].group and dice.chance(0.6):
             task = replace(task, group=tasks[-1].group, upstream=tuple({*task.upstream, tasks[-1].task_id}))
         elif dice.chance(0.12):
-            groups.append(GroupSpec(group_id=f"g{name}", label=name, length=source))
+            groups.append(GroupSpec(group_id=f"g{name}", label=name, map_length=source))
             task = replace(task, group=f"g{name}")
         elif dice.chance(0.15):
-            task = replace(task, length=source)
+            task = replace(task, map_length=source)
         elif dice.chance(0.15):
             task = replace(task, is_setup=True, trigger_rule=TriggerRule.ALL_SUCCESS)
         tasks.append(replace(task, upstream=tuple(sorted(task.upstream))))
@@ -71,7 +71,7 @@ def graph(dice, number, executors):
 
 
 def _is_plain(task):
-    return task.length is None and not task.group
+    return task.map_length is None and not task.group
 
 
 def _task(dice, name, parents, number, executors):
@@ -82,11 +82,11 @@ def _task(dice, name, parents, number, executors):
         depends_on_past=dice.chance(0.08),
     )
     if dice.chance(0.1):
-        return replace(task, trivial=True)
+        return replace(task, is_noop=True)
     return replace(
         task,
         wait_for_downstream=task.depends_on_past and name in "ace",
-        sleeps=dice.chance(0.1),
+        is_poke_sensor=dice.chance(0.1),
         retries=dice.choice([0, 0, 1, 2]),
         retry_delay=timedelta(minutes=dice.choice([0, 5])),
         pool=POOL if dice.chance(0.3) else DEFAULT_POOL,

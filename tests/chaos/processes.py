@@ -77,7 +77,7 @@ class Process:
             yield from self._end_with(NotStarted(job.id, _FAILURE))
             return
         yield Started(launch=job.id)
-        if spec.sleeps:
+        if spec.is_poke_sensor:
             yield Dozing(job.id, timedelta(minutes=1))
             yield Dozing(job.id, None)
         if dice.chance(0.2):
@@ -89,7 +89,7 @@ class Process:
         self._world.ledger.worked_out(self, result)
         if result.lingers:
             yield result
-            if (reply := self._letter.reply).refusal is None and (state := reply.open(TaskState | None)):
+            if (reply := self._letter.reply).error is None and (state := reply.unwrap(TaskState | None)):
                 self._world.ledger.called_back(job, CALLBACK_FOR[state], False)
         yield from self._end_with(Closed(job.id) if result.lingers else result)
 

@@ -181,7 +181,7 @@ class World:
             elif not self._lift_holds():
                 break
         replies = {row: self.store.cipher.decrypt(reply, "It") for row, reply in self.stored.replies.items()}
-        accepted = [row for row, reply in replies.items() if msgspec.msgpack.decode(reply, type=Reply).refusal is None]
+        accepted = [row for row, reply in replies.items() if msgspec.msgpack.decode(reply, type=Reply).error is None]
         check_the_end(self.stored, self.ledger, [self.ledger.commands[row] for row in accepted])
 
     def _lift_holds(self):

@@ -298,7 +298,7 @@ def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windwa
 
     line.cut()
     trigger(admin, "outage")
-    assert reason(windward, "outage", "the Kubernetes API cannot be used").why is Why.NO_CLUSTER
+    assert reason(windward, "outage", "the Kubernetes API cannot be used").code is Why.NO_CLUSTER
     assert outcome(windward, "forgotten") == [("success", None)]
     line.is_cut = False
 

@@ -56,7 +56,7 @@ def states(windward, dag_id):
 def reason_for_waiting(windward, dag_id, task_id):
     def reason():
         found = windward.tasks(dag_id)[task_id].reason
-        return found and found.why == "no_code" and str(found)
+        return found and found.code == "no_code" and str(found)
 
     return windward.wait(reason, f"for {task_id} to lack its code")
 

@@ -68,7 +68,7 @@ def trigger(admin, dag_id, run_id, **more):
 def wait_until_held(windward, dag_id, task_id, run_id):
     def is_held():
         task = windward.tasks(dag_id, run_id).get(task_id)
-        return task and task.reason and task.reason.why is Why.LOW_DISK
+        return task and task.reason and task.reason.code is Why.LOW_DISK
 
     windward.wait(is_held, "for the disk to hold the task back")
 

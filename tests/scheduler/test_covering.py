@@ -270,7 +270,7 @@ def test_mapped_tasks_name_the_dags_that_they_are_tied_to(airflow2):
         ExternalTaskSensor.partial(task_id="b", external_dag_id="x").expand(external_task_id=["t", "u"])
         TriggerDagRunOperator.partial(task_id="c").expand_kwargs([{"trigger_dag_id": "z"}])
 
-    assert [(each.kind, each.name, each.task_id, each.targets) for each in describe(dag).spec.mentions] == [
+    assert [(each.kind, each.name, each.task_id, each.targets) for each in describe(dag).spec.references] == [
         ("watches", "x", "a", ("t",)),
         ("watches", "y", "a", ("t",)),
         ("watches", "x", "b", ("t", "u")),

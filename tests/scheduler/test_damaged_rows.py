@@ -45,7 +45,7 @@ def test_a_reader_raises_and_the_run_goes_on(sim, damaged):
 
 def test_a_task_that_asks_for_it_gets_an_error_and_does_not_wait_for_ever(sim, damaged):
     with pytest.raises(WindwardError, match="windward db repair"):
-        answer(sim.store, FindRuns(dag_ids=["d"])).open(list)
+        answer(sim.store, FindRuns(dag_ids=["d"])).unwrap(list)
 
 
 @pytest.mark.parametrize("by_command", [True, False])

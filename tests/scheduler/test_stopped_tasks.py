@@ -140,7 +140,7 @@ def test_a_run_that_timed_out_stays_failed_until_all_of_it_is_repaired(sim, dial
     sim.ask(Mark(only("a"), TaskState.SUCCESS))
     finish_all(sim)
     run = sim.runs(dag)[0]
-    assert (sim.states(dag)["b"], run.state, run.reason.why) == ("success", "failed", "run_timeout")
+    assert (sim.states(dag)["b"], run.state, run.reason.code) == ("success", "failed", "run_timeout")
 
     sim.ask(Clear(ONLY_FAILED))
     finish_all(sim)

@@ -40,7 +40,7 @@ class Server:
         reply = answer(self.store, question)
         self.reply_sizes.append(len(reply.value))
         self.after_reply()
-        return reply.open(question.answer)
+        return reply.unwrap(question.reply_type)
 
 
 @pytest.fixture

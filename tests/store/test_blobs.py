@@ -77,7 +77,7 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
 
     reply = asyncio.run(transfers.deliver(PushXCom("launch", "key", b"1" * 70_000), commit))
 
-    assert "raise [storage] timeout" in reply.refusal
+    assert "raise [storage] timeout" in reply.error
     may_write.set()
     assert given_up.wait(120)
     assert len(list(own_home.glob("xcoms/*"))) == 1

@@ -173,7 +173,7 @@ def test_an_xcom_of_a_dated_run_comes_before_one_of_a_run_with_no_date(tx):
         add_run(tx, key, logical_date=date)
         xcoms.put(tx, TaskKey(key, "t"), "k", str(key).encode(), key, LATE)
 
-    found = xcoms.find(tx, GetXComs(dag_id="d", run_id="1", task_ids=["t"], key="k", up_to=LATE, every_run=True))
+    found = xcoms.find(tx, GetXComs(dag_id="d", run_id="1", task_ids=["t"], key="k", up_to=LATE, all_runs=True))
 
     assert [row.value for row in found] == [b"0", b"1"]
 

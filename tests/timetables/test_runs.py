@@ -143,7 +143,7 @@ def test_continuous_runs_wait_for_the_start_date_and_stop_at_the_end_date():
         (CronIntervals("@daily", "Asia/Seoul"), "2024-06-11T15:00", "2024-06-12T15:00"),
         (CronIntervals("@daily", -3600), "2024-06-12T01:00", "2024-06-13T01:00"),
         (CronIntervals("17 10 * * *", "UTC"), "2024-06-11T10:17", "2024-06-13T10:17"),
-        (CronTriggers(("@daily",), "UTC", covers=HOUR), "2024-06-11T23:00", "2024-06-12T23:00"),
+        (CronTriggers(("@daily",), "UTC", interval=HOUR), "2024-06-11T23:00", "2024-06-12T23:00"),
         (DeltaIntervals(5 * HOUR), "2024-06-12T05:17", "2024-06-12T15:17"),
         (DeltaTriggers(CalendarDelta(months=1)), "2024-05-12T10:17", "2024-07-12T10:17"),
         (Events(EVENTS), "2024-03-01", "2024-07-01"),

@@ -15,31 +15,31 @@ import click
 from windward.model.errors import WindwardError
 from windward.model.version import VERSION
 
-#: Each is the `command` of the module of that name, which is imported only when it is asked for.
-_COMMANDS = (
-    "standalone",
-    "check",
-    "providers",
-    "server",
-    "celery",
-    "kubernetes",
-    "why",
-    "dags",
-    "tasks",
-    "backfill",
-    "assets",
-    "variables",
-    "connections",
-    "pools",
-    "users",
-    "roles",
-    "tokens",
-    "audit",
-    "state-store",
-    "config",
-    "db",
-    "import-airflow",
-)
+#: The module that defines each command, as `command`. It is imported only when needed, so that start-up is fast.
+_COMMANDS = {
+    "standalone": "windward.cli.standalone",
+    "check": "windward.cli.check",
+    "providers": "windward.cli.providers",
+    "server": "windward.cli.server",
+    "celery": "windward.cli.celery",
+    "kubernetes": "windward.cli.kubernetes",
+    "why": "windward.cli.why",
+    "dags": "windward.cli.dags",
+    "tasks": "windward.cli.tasks",
+    "backfill": "windward.cli.backfill",
+    "assets": "windward.cli.assets",
+    "variables": "windward.cli.variables",
+    "connections": "windward.cli.connections",
+    "pools": "windward.cli.pools",
+    "users": "windward.cli.users",
+    "roles": "windward.cli.roles",
+    "tokens": "windward.cli.tokens",
+    "audit": "windward.cli.audit",
+    "state-store": "windward.cli.state_store",
+    "config": "windward.cli.config",
+    "db": "windward.cli.db",
+    "import-airflow": "windward.cli.import_airflow",
+}
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ class _Commands(click.Group):
             return self.commands.get(cmd_name)
         # Imports make no garbage, and looking for it would take a fifth of a short command's time.
         gc.disable()
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        command: click.Command = importlib.import_module(_COMMANDS[cmd_name]).command
         gc.freeze()
         gc.enable()
         return command

@@ -133,7 +133,7 @@ def _create(
         else:
             previews.tell_of_effects(plan)
             _report(here, here.send(CreateBackfill(order, plan.digest)), form, wait=wait)
-        if wait and not dry_run and "already failed" in plan.left_alone:
+        if wait and not dry_run and "already failed" in plan.skip_reasons:
             raise WindwardError("Some of those dates had failed before, and still have. Ask to run failed ones again.")
 
 

@@ -155,5 +155,5 @@ def _blame_a_file(tx: Transaction, dag_id: str) -> WindwardError | None:
     for file in dags.broken_files(tx):
         with contextlib.suppress(OSError):
             if file.error and defines.search(Path(file.path).read_text("utf-8", "replace")):
-                return NotFoundError(f"DAG {dag_id!r} did not load. {file.error.place or file.path}: {file.error}")
+                return NotFoundError(f"DAG {dag_id!r} did not load. {file.error.location or file.path}: {file.error}")
     return None

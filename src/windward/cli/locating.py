@@ -68,7 +68,7 @@ def _only_dag(here: home.Home, file: Path | None) -> Dag:
         errors = [broken.error for broken in dags.broken_files(tx)]
     error = next((error for error in errors if error and error.kind != UNKNOWN_EXECUTOR), None)
     if error:
-        raise WindwardError(f"{error.place or file}: {error}")
+        raise WindwardError(f"{error.location or file}: {error}")
     if not found:
         raise NotFoundError(f"{file} makes no DAG. If it has a @dag function, call it.")
     if len(found) > 1:

@@ -31,7 +31,7 @@ def show(plan: Plan, form: str) -> None:
 def tell_of_effects(plan: Plan) -> None:
     if plan.truncated:
         output.note(f"More runs are due than these {len(plan.runs):,}.")
-    for why, count in plan.left_alone.items():
+    for why, count in plan.skip_reasons.items():
         output.note(f"Left alone: {wording.counted(count, 'date')} ({why}).")
     if plan.conf_replaced:
         output.note(f"This replaces the conf of {wording.counted(plan.conf_replaced, 'run')}.")

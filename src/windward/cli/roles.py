@@ -17,7 +17,11 @@ def list_roles(form: str) -> None:
     with home.opened() as here, here.read() as tx:
         dags = queries.current_dags(tx)
         found = [
-            {"name": name, "built_in": name in ROLES, "dags": [dag.dag_id for dag in dags if name in dag.spec.grants]}
+            {
+                "name": name,
+                "built_in": name in ROLES,
+                "dags": [dag.dag_id for dag in dags if name in dag.spec.access_control],
+            }
             for name in accounts.roles(tx)
         ]
     output.show(found, form)

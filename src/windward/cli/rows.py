@@ -42,7 +42,7 @@ def of_broken_file(file: DagFile) -> Row:
     return {
         "filepath": file.path,
         "line": frame and frame.line,
-        "error": f"{file.error.place}: {file.error}".removeprefix(": "),
+        "error": f"{file.error.location}: {file.error}".removeprefix(": "),
     }
 
 
@@ -71,7 +71,7 @@ def _what_holds_up(tasks: Sequence[TaskInstance]) -> str | None:
     """Of a run in which nothing is running."""
     if any(task.state in (TaskState.QUEUED, TaskState.RUNNING) for task in tasks):
         return None
-    waiting = (task for task in tasks if task.state not in FINAL and task.reason and task.reason.why != Why.UPSTREAM)
+    waiting = (task for task in tasks if task.state not in FINAL and task.reason and task.reason.code != Why.UPSTREAM)
     return next((f"task {wording.task_name(task)}: {task.reason}" for task in waiting), None)
 
 

@@ -69,7 +69,7 @@ def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
     state = state or (TaskState.UP_FOR_RETRY if may_retry else TaskState.FAILED)
     task.drop_wait(turn)
     record.relaunches, record.label = 0, report.label or record.label
-    if task.spec.sleeps:  # Unlike one that reschedules, a poking sensor has its whole timeout in each retry.
+    if task.spec.is_poke_sensor:  # Unlike one that reschedules, a poking sensor has its whole timeout in each retry.
         record.waiting_since = None
     if (event := CALLBACK_FOR[state]) in task.spec.callbacks:
         launch = report.launch if report.lingers else None
@@ -98,7 +98,7 @@ def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:
         # It has done things and logged them, so what follows is an attempt of its own.
         turn.changes.update(attempt, state=TaskState.RESTARTING, ended_at=turn.now, failure=failure)
         record.max_tries += 1
-        if task.spec.sleeps:
+        if task.spec.is_poke_sensor:
             record.waiting_since = record.waiting_since or record.started_at
     else:
         turn.changes.update(attempt, state=TaskState.SCHEDULED)

@@ -162,8 +162,8 @@ def is_left_out(run: Run, task: TaskInstance) -> bool:
     """Return whether the task has not run because a backfill excluded it, or was cancelled before it."""
     if not task.reason:
         return False
-    was_cancelled = run.reason is not None and run.reason.why is Why.BACKFILL_CANCELLED
-    return task.reason.why is Why.NOT_IN_BACKFILL or (was_cancelled and task.reason.why is Why.RUN_MARKED)
+    was_cancelled = run.reason is not None and run.reason.code is Why.BACKFILL_CANCELLED
+    return task.reason.code is Why.NOT_IN_BACKFILL or (was_cancelled and task.reason.code is Why.RUN_MARKED)
 
 
 def leave_out(turn: Turn, run: ActiveRun, tasks: Iterable[Task]) -> None:

@@ -23,11 +23,11 @@ class Graph:
         for task in spec.tasks:
             for parent in task.upstream:
                 self.children[parent].append(task.task_id)
-            if task.length is not None:
-                self.lengths[task.task_id] = task.length
+            if task.map_length is not None:
+                self.lengths[task.task_id] = task.map_length
             for group in self.groups_around(task.task_id):
-                if group.length is not None:
-                    self.lengths[task.task_id], self._mapped_group[task.task_id] = group.length, group.group_id
+                if group.map_length is not None:
+                    self.lengths[task.task_id], self._mapped_group[task.task_id] = group.map_length, group.group_id
 
     def groups_around(self, task_id: str) -> list[GroupSpec]:
         found, group_id = [], self.tasks[task_id].group
@@ -79,7 +79,7 @@ class Graph:
     @cached_property
     def deciding(self) -> list[str]:
         """The tasks whose states decide the state of a run: the last ones, teardowns aside."""
-        counts = {task.task_id: not task.is_teardown or task.fails_run for task in self.spec.tasks}
+        counts = {task.task_id: not task.is_teardown or task.on_failure_fail_dagrun for task in self.spec.tasks}
         last = [name for name in self.tasks if counts[name] and not any(counts[each] for each in self.children[name])]
         return last or [name for name, children in self.children.items() if not children]
 

@@ -29,7 +29,7 @@ def activity_of(task: TaskInstance, *, has_launch: bool, keeps_place: bool) -> A
     """Return what the task is doing, or None if it takes up no room."""
     if not has_launch:
         return Activity.SUSPENDED if keeps_place else None
-    why = task.reason.why if task.reason else None
+    why = task.reason.code if task.reason else None
     if why is Why.ASLEEP:
         return Activity.SLEEPING
     return Activity.NO_WORKER if why is Why.NO_WORKER else Activity.WORKING
@@ -49,7 +49,7 @@ def claims_of(run: Run, spec: TaskSpec, activity: Activity, dag: Dag, pool: Pool
         claims[pool_key(spec.pool)] = spec.pool_slots
     if is_working or activity is Activity.NO_WORKER or dag.spec.max_active_tasks is not None:
         claims |= {("dag", run.dag_id): 1, ("run", run.id): 1}
-    if spec.sleeps and activity is not Activity.SUSPENDED:
+    if spec.is_poke_sensor and activity is not Activity.SUSPENDED:
         claims["sleepers"] = 1
     return claims
 
@@ -68,7 +68,7 @@ def limit_key(reason: Reason, run: Run, task_id: str) -> Hashable | None:
         Why.MAX_ACTIVE_TIS_PER_DAGRUN: ("task", run.id, task_id),
         Why.SLEEPERS: "sleepers",
     }
-    return keys.get(reason.why)
+    return keys.get(reason.code)
 
 
 def _max_active_tasks_key(run: Run) -> Hashable:
@@ -162,7 +162,7 @@ class Limits:
         spec = task.spec
         has_own_limit = spec.max_active_per_dag is not None or spec.max_active_per_run is not None
         own = spec.task_id if has_own_limit else None
-        return task.run.record.id, spec.pool, spec.pool_slots, spec.sleeps, own, task in self._claims
+        return task.run.record.id, spec.pool, spec.pool_slots, spec.is_poke_sensor, own, task in self._claims
 
     def _dag_state(self, task: Task) -> Reason | None:
         dag = self._dags[task.run.record.dag_id]
@@ -203,7 +203,9 @@ class Limits:
 
     def _sleepers(self, task: Task) -> Reason | None:
         limit = self._core.max_sleeping_sensors
-        return Reason(Why.SLEEPERS, limit=limit) if task.spec.sleeps and self._used["sleepers"] >= limit else None
+        return (
+            Reason(Why.SLEEPERS, limit=limit) if task.spec.is_poke_sensor and self._used["sleepers"] >= limit else None
+        )
 
     def _parallelism_left(self) -> Reason | None:
         return Reason(Why.PARALLELISM, limit=self._core.parallelism) if self.is_full else None

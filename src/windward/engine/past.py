@@ -52,4 +52,4 @@ def _waits_for_own_dag(task: Task) -> bool:
     if task.state in SUSPENDED and task.wait:
         awaited = task.wait.awaited
         return isinstance(awaited, Watching | Covering) and awaited.dag_id == task.run.record.dag_id
-    return task.record.reason is not None and task.record.reason.why is Why.PREVIOUS_RUN
+    return task.record.reason is not None and task.record.reason.code is Why.PREVIOUS_RUN

@@ -53,7 +53,7 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     by_task = trigger.launch is not None
     named_for = (logical_date if by_task else None) or run_after
     inferred = logical_date and not isinstance(schedule, Custom) and not trigger.interval
-    covered = (logical_date if trigger.covers_its_date else None) or named_for
+    covered = (logical_date if trigger.interval_from_logical_date else None) or named_for
     interval = timetables.manual_interval(schedule, covered) if inferred else trigger.interval
     if trigger.interval and (not logical_date or trigger.interval.start > trigger.interval.end):
         raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
@@ -225,7 +225,7 @@ def belongs_to(run: Run, backfill: Backfill | None) -> bool:
 
 def held_for_airflow(run: Run) -> bool:
     """Only an import gives this reason, and only an import takes it away."""
-    return run.reason is not None and run.reason.why is Why.IN_AIRFLOW
+    return run.reason is not None and run.reason.code is Why.IN_AIRFLOW
 
 
 def held_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:

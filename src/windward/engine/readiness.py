@@ -119,7 +119,7 @@ def _unfinished_parent(task: Task, family: Family) -> Reason:
 def root_of(task: Task) -> Task:
     """The failure that `task` is a consequence of. After a clear, two tasks may blame each other."""
     seen = {task}
-    while (reason := task.record.reason) and (task.state is TaskState.UPSTREAM_FAILED or reason.why is Why.FAIL_FAST):
+    while (reason := task.record.reason) and (task.state is TaskState.UPSTREAM_FAILED or reason.code is Why.FAIL_FAST):
         if not (family := task.run.families.get(reason.subject)):
             break
         in_step = task.run.graph.in_step(task.spec.task_id, reason.subject)

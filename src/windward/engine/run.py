@@ -193,8 +193,8 @@ class ActiveRun:
                     return Reason(Why.TASK_FAILED, root_of(task).spec.task_id)
         for task in self:
             reason = task.record.reason
-            if reason and reason.why in STOPPED_WITH_RUN:
-                return Reason(Why.MARKED) if reason.why is Why.RUN_MARKED else reason
+            if reason and reason.code in STOPPED_WITH_RUN:
+                return Reason(Why.MARKED) if reason.code is Why.RUN_MARKED else reason
         return None
 
     def _follow_through(self, turn: Turn) -> None:
@@ -254,7 +254,7 @@ class ActiveRun:
             turn.need_past.append(task)
         elif verdict is not RUN:
             self._end_task(turn, task, TaskState.SKIPPED if verdict is SKIP else TaskState.UPSTREAM_FAILED, reason)
-        elif spec.trivial:
+        elif spec.is_noop:
             task.record.started_at = task.record.ended_at = turn.now
             self._end_task(turn, task, TaskState.SUCCESS)
         else:
@@ -335,6 +335,6 @@ class ActiveRun:
         if not self.unfinished:
             self.end(turn, *self.outcome())
         elif len(self.families) < len(self.graph.tasks) and all(
-            task.record.reason and task.record.reason.why in _WAITS_FOR_UPSTREAM for task in self.unfinished
+            task.record.reason and task.record.reason.code in _WAITS_FOR_UPSTREAM for task in self.unfinished
         ):
             self.end(turn, RunState.FAILED, Reason(Why.DEADLOCK, next(iter(self.unfinished)).spec.task_id))

@@ -54,7 +54,7 @@ def chosen(
 
 def is_stopped(instance: TaskInstance) -> bool:
     """Return whether `fail_fast`, `dagrun_timeout` or a mark on the run kept the task from a result of its own."""
-    return instance.reason is not None and instance.reason.why in STOPPED_WITH_RUN
+    return instance.reason is not None and instance.reason.code in STOPPED_WITH_RUN
 
 
 def stopped(graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
@@ -68,7 +68,7 @@ def stopped_by(repaired: Sequence[TaskInstance], graph: Graph, instances: Sequen
     direct = [
         task
         for task in instances
-        if task.reason and task.reason.why is Why.FAIL_FAST and task.reason.subject in failures
+        if task.reason and task.reason.code is Why.FAIL_FAST and task.reason.subject in failures
     ]
     keys = {task.key for task in repaired}
     return [task for task in _with_consequences(direct, graph, instances) if task.key not in keys]
@@ -82,7 +82,7 @@ def _with_consequences(
         return []
     decided: dict[str, list[TaskInstance]] = {}
     for task in instances:
-        if task.reason and task.reason.why in _DECIDED_BY_UPSTREAM:
+        if task.reason and task.reason.code in _DECIDED_BY_UPSTREAM:
             decided.setdefault(task.task_id, []).append(task)
     found = list(direct)
     pending = list(dict.fromkeys(task.task_id for task in direct))

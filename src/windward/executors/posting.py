@@ -39,7 +39,7 @@ class PostingLink:
         if isinstance(message, Query):
             return await self._deliver(Post(launch=self._launch, serial=0, asked=message))
         if not isinstance(message, Deed):
-            return Reply(refusal="Only a watcher may do that.")
+            return Reply(error="Only a watcher may do that.")
         return await self._flush(message)
 
     async def keep_posting(self) -> NoReturn:

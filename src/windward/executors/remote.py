@@ -123,7 +123,7 @@ class Remote:
         try:
             reply: Reply = await self._insist("post", post, Reply)
         except RefusedError as error:
-            return Reply(refusal=str(error))
+            return Reply(error=str(error))
         return reply
 
     async def _insist(self, what: str, body: object, answer: Any) -> Any:

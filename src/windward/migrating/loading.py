@@ -41,7 +41,7 @@ def load_folder(job: Job, scratch: Path) -> None:
         catalog.file_loaded(step, FileLoaded(each.loaded, each.neighbours))
     for file in step.state.files.values():
         if file.error:
-            job.report.notes.append(step.masker.mask(f"{file.error.place or file.path} does not load: {file.error}"))
+            job.report.notes.append(step.masker.mask(f"{file.error.location or file.path} does not load: {file.error}"))
     job.on_progress("DAG files", len(loads), len(loads))
 
 

@@ -119,7 +119,7 @@ class Survey:
         for dag in self._job.step.state.dags.values():
             position = self.positions.get(dag.dag_id)
             behind = (position.start if position else dag.spec.timing.start) if dag.spec.timing.catchup else None
-            for name in (each.name for each in dag.spec.mentions if each.kind == "watches"):
+            for name in (each.name for each in dag.spec.references if each.kind == "watches"):
                 found[name] = min(
                     filter(None, (self._since, found.get(name), behind, self._open_since.get(dag.dag_id)))
                 )

@@ -52,17 +52,17 @@ def _reshaped(graph: Graph, odd: dict[str, bool], absent: set[str], operators: d
     def fitted(task: TaskSpec) -> TaskSpec:
         task = replace(task, upstream=tuple(each for each in task.upstream if each not in absent))
         if task.task_id in odd:
-            return replace(task, length=0 if odd[task.task_id] else None, group=None)
-        return task if absent.isdisjoint(sources_of(task.length)) else replace(task, length=0)
+            return replace(task, map_length=0 if odd[task.task_id] else None, group=None)
+        return task if absent.isdisjoint(sources_of(task.map_length)) else replace(task, map_length=0)
 
     tasks = [fitted(task) for task in graph.spec.tasks if task.task_id not in absent]
     tasks += [
-        TaskSpec(task_id=name, operator=operators[name], length=0 if odd[name] else None)
+        TaskSpec(task_id=name, operator=operators[name], map_length=0 if odd[name] else None)
         for name in sorted(odd.keys() - graph.tasks.keys())
     ]
     used = {group.group_id for task in tasks if task.group for group in graph.groups_around(task.task_id)}
     groups = [
-        group if absent.isdisjoint(sources_of(group.length)) else replace(group, length=0)
+        group if absent.isdisjoint(sources_of(group.map_length)) else replace(group, map_length=0)
         for group in graph.spec.groups
         if group.group_id in used
     ]

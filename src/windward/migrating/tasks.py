@@ -116,7 +116,7 @@ def _task(
         task.reason = Reason(Why.RUN_QUEUED)
     elif task.state is S.REMOVED:
         task.reason = Reason(Why.MAP_SHRANK if spec else Why.NOT_IN_DAG)
-    if spec and spec.trivial and not row.hostname:
+    if spec and spec.is_noop and not row.hostname:
         return task, []
     has_own = row.start_date and (is_cut_off or theirs in (S.SUCCESS, S.FAILED, S.SKIPPED, S.UP_FOR_RETRY))
     known = {task.try_number: row} | history if has_own else history

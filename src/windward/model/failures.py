@@ -42,5 +42,5 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return self.kind, *(frame.source for frame in self.frames[:1])
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.ids import MAX_ID_LENGTH
 
@@ -40,8 +40,8 @@ class Place(Struct, frozen=True):
 
 class Placed(Struct, frozen=True):
     event: int
-    places: list[Place] = []
-    refusal: str | None = None
+    targets: list[Place] = field(default_factory=list, name="places")
+    error: str | None = field(default=None, name="refusal")
 
 
 def key_problem(key: object) -> str | None:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED
@@ -60,16 +60,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     #: The DAGs that the events of these tasks can start.
     consumers: list[str] = []
     #: How many dates of the range are left alone, by why.
-    left_alone: dict[str, int] = {}
+    skip_reasons: dict[str, int] = field(default_factory=dict, name="left_alone")
     #: How many runs of a backfill have a conf of their own that it would replace, and how many keep theirs.
     conf_replaced: int = 0
     conf_kept: int = 0
     #: Tasks that were asked for, but that the DAG no longer has.
-    gone: list[str] = []
+    removed_task_ids: list[str] = field(default_factory=list, name="gone")
     #: There are more runs than are listed.
     truncated: bool = False
     #: How many successes a mark would take back. Their events are out, and what follows them may have run.
-    overturned: int = 0
+    overridden_successes: int = field(default=0, name="overturned")
 
     @property
     def task_count(self) -> int:
@@ -81,4 +81,4 @@ class Plan(Struct, frozen=True, kw_only=True):
         touched = [
             (run.dag_id, run.run_id, [(task.task_id, task.map_index) for task in run.tasks]) for run in self.runs
         ]
-        return digest(repr((touched, self.overturned)))
+        return digest(repr((touched, self.overridden_successes)))

@@ -3,7 +3,7 @@
 from datetime import datetime
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.phrases import Phrase
 
@@ -157,7 +157,7 @@ SENTENCES = {
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
-    why: Why
+    code: Why = field(name="why")
     subject: str = ""
     detail: str = ""
     limit: int | None = None
@@ -177,15 +177,17 @@ class Reason(Struct, frozen=True, omit_defaults=True):
                 limit=self.limit,
                 subject=self.subject,
             )
-        return Phrase(SENTENCES[self.why], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
+        return Phrase(
+            SENTENCES[self.code], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until
+        )
 
     @property
     def needs_a_person(self) -> bool:
         """No amount of waiting will end it."""
-        return self.why in NEED_A_PERSON
+        return self.code in NEED_A_PERSON
 
     def __str__(self) -> str:
-        fix = "; create it with `windward pools set`" if self.why is Why.POOL_MISSING else ""
+        fix = "; create it with `windward pools set`" if self.code is Why.POOL_MISSING else ""
         return self.phrase + fix
 
 

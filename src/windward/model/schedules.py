@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.assets import Condition, Gate
 
@@ -100,7 +100,7 @@ class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
     crons: tuple[str, ...]
     zone: Zone
     #: How far each run's interval reaches back from its tick.
-    covers: Span = timedelta(0)
+    interval: Span = field(default=timedelta(0), name="covers")
     #: With no start date and no earlier run, how old the latest tick may be and still get a run.
     #: True is any age; False is a tenth of the time to the next tick, and at least five minutes.
     run_immediately: bool | timedelta = False
@@ -114,7 +114,7 @@ class DeltaTriggers(Struct, frozen=True, tag="delta_triggers"):
 
     delta: Span
     #: How far each run's interval reaches back from its tick.
-    covers: Span = timedelta(0)
+    interval: Span = field(default=timedelta(0), name="covers")
 
 
 class Events(Struct, frozen=True, tag="events"):
@@ -144,7 +144,7 @@ class Timing(Struct, frozen=True, kw_only=True):
 
     schedule: Schedule
     assets: Condition | None = None
-    gates: tuple[Gate, ...] = ()
+    event_filters: tuple[Gate, ...] = field(default=(), name="gates")
     start: datetime | None = None
     end: datetime | None = None
     catchup: bool = False
@@ -154,4 +154,4 @@ class Timing(Struct, frozen=True, kw_only=True):
     mappers: str | None = None
 
     def gate_for(self, uri: str) -> Gate:
-        return next((gate for gate in self.gates if gate.uri == uri), None) or Gate(uri=uri)
+        return next((gate for gate in self.event_filters if gate.uri == uri), None) or Gate(uri=uri)

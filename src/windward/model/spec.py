@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.assets import AssetSpec, Source
 from windward.model.dialects import Dialect
@@ -29,21 +29,21 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     upstream: tuple[str, ...] = ()
     trigger_rule: TriggerRule = TriggerRule.ALL_SUCCESS
     #: It has no code to run, so it succeeds without a process.
-    trivial: bool = False
+    is_noop: bool = field(default=False, name="trivial")
     #: It is a sensor that keeps its process between pokes.
-    sleeps: bool = False
+    is_poke_sensor: bool = field(default=False, name="sleeps")
     #: For a sensor: how long it may wait in all.
-    patience: timedelta | None = None
+    sensor_timeout: timedelta | None = field(default=None, name="patience")
     #: Set if the task itself is mapped.
-    length: Length | None = None
+    map_length: Length | None = field(default=None, name="length")
     #: Its result is also that of its run.
-    gives_result: bool = False
+    returns_dag_result: bool = field(default=False, name="gives_result")
     #: For an ExternalTaskMarker: the DAG and the task that depend on it.
-    marks: tuple[str, str] | None = None
+    external_marker: tuple[str, str] | None = field(default=None, name="marks")
     is_setup: bool = False
     is_teardown: bool = False
     #: Whether this teardown's failure fails the run.
-    fails_run: bool = False
+    on_failure_fail_dagrun: bool = field(default=False, name="fails_run")
 
     #: None follows the DAG, so that a moving `start_date` does not make a new graph at every load.
     start: datetime | None = None
@@ -85,7 +85,7 @@ class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str | None = None
     tooltip: str = ""
     #: Set if the group is mapped.
-    length: Length | None = None
+    map_length: Length | None = field(default=None, name="length")
 
 
 class Alert(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -180,13 +180,13 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
     watchers: tuple[WatcherSpec, ...] = ()
-    mentions: tuple[Mention, ...] = ()
+    references: tuple[Mention, ...] = field(default=(), name="mentions")
     owner_links: dict[str, str] = {}
     zone: Zone = "UTC"
-    renders_objects: bool = False
+    render_template_as_native_obj: bool = field(default=False, name="renders_objects")
     template_folders: tuple[str, ...] = ()
     #: Its `access_control`, as `model.access.Grants`.
-    grants: dict[str, tuple[str, ...]] = {}
+    access_control: dict[str, tuple[str, ...]] = field(default_factory=dict, name="grants")
     #: Arguments that were accepted but have no effect, each with its line.
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -31,7 +31,7 @@ class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watch
     failed: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
 
-    def judge(self, found: Sequence[Sequence[str]]) -> Sighting | None:
+    def evaluate(self, found: Sequence[Sequence[str]]) -> Sighting | None:
         """`found` has the states of each thing that is watched: none if it is missing, several if it is mapped."""
         states = {state for each in found for state in each}
         if not states.isdisjoint(self.failed):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.connections import ConnectionSpec
 from windward.model.plans import Plan, Selection
@@ -18,8 +18,8 @@ from windward.protocol.wire import NO_SECRETS, Secrets
 MAX_CONF_BYTES = 1 << 20
 
 
-class Trigger(Question[RunInfo], frozen=True, kw_only=True):
-    answer = RunInfo
+class Trigger(Question[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
+    reply_type = RunInfo
     dag_id: str
     run_id: str | None = None
     logical_date: datetime | None = None
@@ -29,7 +29,7 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     #: As if it had been asked for at its logical date.
     backdated: bool = False
     #: Work out its interval from its logical date, as Airflow's API does. Its command line goes by `run_after`.
-    covers_its_date: bool = False
+    interval_from_logical_date: bool = field(default=False, name="covers_its_date")
     interval: Interval | None = None
     run_after: datetime | None = None
     partition_key: str | None = None
@@ -40,36 +40,36 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True):
     secrets: Secrets = NO_SECRETS
 
 
-class Clear(Question[Plan], frozen=True):
+class Clear(Question[Plan], frozen=True, tag="Clear"):
     """Run tasks again. Their earlier attempts and logs are kept."""
 
-    answer = Plan
+    reply_type = Plan
     selection: Selection
     #: The digest of a preview. The command is refused if it would now do something else.
-    expected: str | None = None
+    plan_digest: str | None = field(default=None, name="expected")
     launch: str | None = None
     #: For each task that it touches.
     note: str | None = None
 
 
-class Mark(Question[Plan], frozen=True):
+class Mark(Question[Plan], frozen=True, tag="Mark"):
     """Give tasks a final state without running them. What a failure had blocked goes on."""
 
-    answer = Plan
+    reply_type = Plan
     selection: Selection
     state: TaskState
-    expected: str | None = None
+    plan_digest: str | None = field(default=None, name="expected")
     launch: str | None = None
     note: str | None = None
 
 
-class MarkRuns(Question[Plan], frozen=True):
+class MarkRuns(Question[Plan], frozen=True, tag="MarkRuns"):
     """End runs, or with `queued` put them back in line. Only the run fields of the selection count."""
 
-    answer = Plan
+    reply_type = Plan
     selection: Selection
     state: RunState
-    expected: str | None = None
+    plan_digest: str | None = field(default=None, name="expected")
     launch: str | None = None
 
 
@@ -89,20 +89,20 @@ class BackfillOrder(Struct, frozen=True, kw_only=True):
     replaces_conf: bool = False
 
 
-class CreateBackfill(Question[int], frozen=True):
+class CreateBackfill(Question[int], frozen=True, tag="CreateBackfill"):
     """The reply is its id."""
 
-    answer = int
-    order: BackfillOrder
-    expected: str | None = None
+    reply_type = int
+    request: BackfillOrder = field(name="order")
+    plan_digest: str | None = field(default=None, name="expected")
 
 
-class SteerBackfill(Question[None], frozen=True):
+class SteerBackfill(Question[None], frozen=True, tag="SteerBackfill"):
     id: int
     action: Literal["pause", "unpause", "cancel", "retry"]
 
 
-class SetNote(Question[None], frozen=True):
+class SetNote(Question[None], frozen=True, tag="SetNote"):
     """On a run, or on one of its tasks."""
 
     dag_id: str
@@ -114,7 +114,7 @@ class SetNote(Question[None], frozen=True):
     etag: str | None = None
 
 
-class SetXCom(Question[None], frozen=True, kw_only=True):
+class SetXCom(Question[None], frozen=True, kw_only=True, tag="SetXCom"):
     dag_id: str
     run_id: str
     task_id: str
@@ -129,7 +129,7 @@ class SetXCom(Question[None], frozen=True, kw_only=True):
     offloaded: Offloaded | None = None
 
 
-class Respond(Question[None], frozen=True, kw_only=True):
+class Respond(Question[None], frozen=True, kw_only=True, tag="Respond"):
     """Answer a task that waits for a person."""
 
     dag_id: str
@@ -144,23 +144,23 @@ class Respond(Question[None], frozen=True, kw_only=True):
     user: str
 
 
-class EmitEvent(Question[int], frozen=True):
+class EmitEvent(Question[int], frozen=True, tag="EmitEvent"):
     """Record that an asset was updated from outside. The reply is the event's id."""
 
-    answer = int
+    reply_type = int
     uri: str
     name: str
     extra: bytes = b"{}"
     partition_key: str | None = None
 
 
-class Observe(Question[bool], frozen=True, kw_only=True):
+class Observe(Question[bool], frozen=True, kw_only=True, tag="Observe"):
     """A watcher's new position, and the events on the way to it. False, with nothing stored, if it was not at `old`.
 
     So an update becomes an event once, whichever of the watcher, the server and the database is cut off.
     """
 
-    answer = bool
+    reply_type = bool
     key: str
     old: str | None
     new: str | None
@@ -170,16 +170,16 @@ class Observe(Question[bool], frozen=True, kw_only=True):
     secrets: Secrets = NO_SECRETS
 
 
-class DropEvents(Question[int], frozen=True):
+class DropEvents(Question[int], frozen=True, tag="DropEvents"):
     """Forget events that wait for a consumer's other assets. The reply is how many."""
 
-    answer = int
+    reply_type = int
     dag_id: str | None = None
     uri: str | None = None
     before: datetime | None = None
 
 
-class SetPaused(Question[None], frozen=True):
+class SetPaused(Question[None], frozen=True, tag="SetPaused"):
     dag_ids: list[str]
     paused: bool
     #: On unpausing, which of the runs that are due to make.
@@ -188,12 +188,12 @@ class SetPaused(Question[None], frozen=True):
     latest_due: Interval | None = None
 
 
-class DeleteRun(Question[None], frozen=True):
+class DeleteRun(Question[None], frozen=True, tag="DeleteRun"):
     dag_id: str
     run_id: str
 
 
-class DeleteDag(Question[None], frozen=True):
+class DeleteDag(Question[None], frozen=True, tag="DeleteDag"):
     """With its history. If its file is still there, it stays, paused and with no runs."""
 
     dag_id: str
@@ -205,21 +205,21 @@ class Pruned(Struct, frozen=True):
     logs: list[str]
 
 
-class Prune(Question[Pruned], frozen=True):
+class Prune(Question[Pruned], frozen=True, tag="Prune"):
     """Delete one batch of the runs that ended before then. Each DAG keeps its latest."""
 
-    answer = Pruned
+    reply_type = Pruned
     before: datetime
     dag_ids: tuple[str, ...] = ()
 
 
-class DropExpiredState(Question[int], frozen=True):
+class DropExpiredState(Question[int], frozen=True, tag="DropExpiredState"):
     """Delete the values of task state stores whose retention is over. The reply is how many."""
 
-    answer = int
+    reply_type = int
 
 
-class SetPool(Question[None], frozen=True):
+class SetPool(Question[None], frozen=True, tag="SetPool"):
     name: str
     #: None deletes it.
     slots: int | None
@@ -230,7 +230,7 @@ class SetPool(Question[None], frozen=True):
     etag: str | None = None
 
 
-class SetConnection(Question[None], frozen=True):
+class SetConnection(Question[None], frozen=True, tag="SetConnection"):
     conn_id: str
     #: None deletes it.
     connection: ConnectionSpec | None
@@ -239,20 +239,20 @@ class SetConnection(Question[None], frozen=True):
     etag: str | None = None
 
 
-class SetMany(Question[None], frozen=True):
+class SetMany(Question[None], frozen=True, tag="SetMany"):
     """All of them, or if any is refused, none."""
 
     changes: list[SetVariable | SetConnection | SetPool]
 
 
-class RotateKey(Question[None], frozen=True):
+class RotateKey(Question[None], frozen=True, tag="RotateKey"):
     """Encrypt everything anew, under a new key."""
 
 
-class RepairRows(Question[int], frozen=True):
+class RepairRows(Question[int], frozen=True, tag="RepairRows"):
     """Set aside stored values that cannot be read. Each place is a table, a column and a primary key."""
 
-    answer = int
+    reply_type = int
 
     places: list[tuple[str, str, tuple[int | str, ...]]]
 
@@ -279,10 +279,10 @@ Part = (
 )
 
 
-class Together(Question[list[Reply]], frozen=True):
+class Together(Question[list[Reply]], frozen=True, tag="Together"):
     """All of them in order, or if any is refused, none. Each has its own reply, and its own entry in the audit log."""
 
-    answer = list[Reply]
+    reply_type = list[Reply]
     commands: Sequence[Part]
 
 

@@ -81,25 +81,25 @@ class Resume(Struct, frozen=True, kw_only=True):
     timed_out: bool = False
 
 
-class Survey(Struct, frozen=True, tag=True):
+class Survey(Struct, frozen=True, tag="Survey"):
     """Read the dialect marks of files without running them."""
 
     paths: list[str]
 
 
-class Surveyed(Struct, frozen=True, tag=True):
+class Surveyed(Struct, frozen=True, tag="Surveyed"):
     marks: dict[str, Marks]
 
 
-class Vet(Struct, frozen=True, tag=True):
+class Vet(Struct, frozen=True, tag="Vet"):
     """Load the cluster policies, to see that they can run."""
 
 
-class Vetted(Struct, frozen=True, tag=True):
+class Vetted(Struct, frozen=True, tag="Vetted"):
     error: Failure | None = None
 
 
-class Load(Struct, frozen=True, tag=True):
+class Load(Struct, frozen=True, tag="Load"):
     """Run a file and describe the DAGs that it makes."""
 
     path: str
@@ -126,7 +126,7 @@ class Snapshot(Struct, frozen=True):
     sources: dict[str, bytes]
 
 
-class Loaded(Struct, frozen=True, kw_only=True, tag=True):
+class Loaded(Struct, frozen=True, kw_only=True, tag="Loaded"):
     path: str
     marks: Marks = Marks()
     dags: list[LoadedDag] = []
@@ -139,7 +139,7 @@ class Loaded(Struct, frozen=True, kw_only=True, tag=True):
     findings: list[Finding] = []
 
 
-class RunTask(Struct, frozen=True, kw_only=True, tag=True):
+class RunTask(Struct, frozen=True, kw_only=True, tag="RunTask"):
     id: str
     code: Code
     log: str
@@ -149,7 +149,7 @@ class RunTask(Struct, frozen=True, kw_only=True, tag=True):
     resume: Resume | None = None
 
 
-class RunCallback(Struct, frozen=True, kw_only=True, tag=True):
+class RunCallback(Struct, frozen=True, kw_only=True, tag="RunCallback"):
     """Run callbacks that no task process can: the DAG's own, or those of a task that died."""
 
     id: str
@@ -165,7 +165,7 @@ class RunCallback(Struct, frozen=True, kw_only=True, tag=True):
     late: list[str] = []
 
 
-class RunTrigger(Struct, frozen=True, kw_only=True, tag=True):
+class RunTrigger(Struct, frozen=True, kw_only=True, tag="RunTrigger"):
     """Run a deferred task's trigger until its first event. It joins the others of its file in one process."""
 
     id: str
@@ -177,7 +177,7 @@ class RunTrigger(Struct, frozen=True, kw_only=True, tag=True):
     secrets: list[str] = []
 
 
-class RunWatcher(Struct, frozen=True, kw_only=True, tag=True):
+class RunWatcher(Struct, frozen=True, kw_only=True, tag="RunWatcher"):
     """Run the trigger of an asset's watcher until it is stopped or fails. It joins the others of its DAG."""
 
     id: str
@@ -186,7 +186,7 @@ class RunWatcher(Struct, frozen=True, kw_only=True, tag=True):
     watcher: WatcherSpec
 
 
-class HostTriggers(Struct, frozen=True, tag=True):
+class HostTriggers(Struct, frozen=True, tag="HostTriggers"):
     """Be that process. `RunTrigger`, `RunWatcher` and `Stop` follow on the same socket."""
 
     code: Code
@@ -216,7 +216,7 @@ class DueRuns(Struct, frozen=True, kw_only=True):
     upcoming: Interval | None = None
 
 
-class Consult(Struct, frozen=True, kw_only=True, tag=True):
+class Consult(Struct, frozen=True, kw_only=True, tag="Consult"):
     """Ask a timetable what only code can say: the run after `last`, the dates of manual runs, where events go."""
 
     code: Code
@@ -237,7 +237,7 @@ class Consult(Struct, frozen=True, kw_only=True, tag=True):
     mappers: str | None = None
 
 
-class Consulted(Struct, frozen=True, kw_only=True, tag=True):
+class Consulted(Struct, frozen=True, kw_only=True, tag="Consulted"):
     question: Consult
     following: Interval | None = None
     manual: list[Interval] = []
@@ -251,7 +251,7 @@ class Consulted(Struct, frozen=True, kw_only=True, tag=True):
     error: Failure | None = None
 
 
-class Examine(Struct, frozen=True, kw_only=True, tag=True):
+class Examine(Struct, frozen=True, kw_only=True, tag="Examine"):
     """Put events of one asset through a consumer's `changed()` and `checked()`."""
 
     code: Code
@@ -276,7 +276,7 @@ class Verdict(Struct, frozen=True):
     detail: str | None = None
 
 
-class Examined(Struct, frozen=True, kw_only=True, tag=True):
+class Examined(Struct, frozen=True, kw_only=True, tag="Examined"):
     question: Examine
     verdicts: list[Verdict] = []
     #: As it stands after those.
@@ -285,14 +285,14 @@ class Examined(Struct, frozen=True, kw_only=True, tag=True):
     error: Failure | None = None
 
 
-class Preview(Struct, frozen=True, tag=True):
+class Preview(Struct, frozen=True, tag="Preview"):
     """Render the templates of a task that has not run."""
 
     #: What its first attempt would be given.
     launch: RunTask
 
 
-class TryConnection(Struct, frozen=True, tag=True):
+class TryConnection(Struct, frozen=True, tag="TryConnection"):
     """Test a connection, which need not be stored."""
 
     connection: ConnectionSpec
@@ -303,7 +303,7 @@ Hosted = RunTrigger | RunWatcher
 Job = Survey | Vet | Load | Consult | Examine | Preview | TryConnection | HostTriggers | Work
 
 
-class Stop(Struct, frozen=True, tag=True):
+class Stop(Struct, frozen=True, tag="Stop"):
     """End a launch or a trigger whose result is no longer wanted."""
 
     launch: str
@@ -312,7 +312,7 @@ class Stop(Struct, frozen=True, tag=True):
     for_good: bool = True
 
 
-class Deadline(Struct, frozen=True, tag=True):
+class Deadline(Struct, frozen=True, tag="Deadline"):
     """Tells the supervisor when to end the process, should the process not end itself."""
 
     timeout: timedelta | None

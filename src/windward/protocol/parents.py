@@ -45,11 +45,11 @@ class Inputs(Struct, frozen=True):
     package_files: dict[str, Stamp]
 
 
-class Ready(Struct, frozen=True, tag=True):
+class Ready(Struct, frozen=True, tag="Ready"):
     inputs: Inputs
 
 
-class Unfit(Struct, frozen=True, tag=True):
+class Unfit(Struct, frozen=True, tag="Unfit"):
     """The libraries cannot all be shared between tasks. The parent exits after saying so."""
 
     #: For each module that tasks must import for themselves, what it does.
@@ -59,23 +59,23 @@ class Unfit(Struct, frozen=True, tag=True):
     inputs: Inputs
 
 
-class Spawned(Struct, frozen=True, tag=True):
+class Spawned(Struct, frozen=True, tag="Spawned"):
     """Answers the oldest request for a process."""
 
     pid: int
 
 
-class NotSpawned(Struct, frozen=True, tag=True):
+class NotSpawned(Struct, frozen=True, tag="NotSpawned"):
     why: str
 
 
-class Exited(Struct, frozen=True, tag=True):
+class Exited(Struct, frozen=True, tag="Exited"):
     pid: int
     #: Negative for a signal.
     status: int
 
 
-class Present(Struct, frozen=True, tag=True):
+class Present(Struct, frozen=True, tag="Present"):
     """Answers the oldest roll call."""
 
 

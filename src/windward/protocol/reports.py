@@ -37,24 +37,24 @@ class Rendering(Struct, frozen=True):
     unrendered: dict[str, str] = {}
 
 
-class Previewed(Struct, frozen=True, tag=True):
+class Previewed(Struct, frozen=True, tag="Previewed"):
     """The result of a `Preview`. If a template failed, it has both that error and what was rendered before."""
 
     rendering: Rendering = Rendering()
     error: Failure | None = None
 
 
-class ConnectionTried(Struct, frozen=True, tag=True):
+class ConnectionTried(Struct, frozen=True, tag="ConnectionTried"):
     works: bool
     message: str
 
 
-class Rendered(Struct, frozen=True, tag=True):
+class Rendered(Struct, frozen=True, tag="Rendered"):
     launch: str
     content: Rendering
 
 
-class Started(Struct, frozen=True, kw_only=True, tag=True):
+class Started(Struct, frozen=True, kw_only=True, tag="Started"):
     """The file has loaded, and the task's own code is next."""
 
     launch: str
@@ -82,7 +82,7 @@ class Emitted(Struct, frozen=True):
     partition_key: str | None = None
 
 
-class Finished(Struct, frozen=True, kw_only=True, tag=True):
+class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     """An attempt's result. All of it commits together, and the reply is the task's new state."""
 
     launch: str
@@ -106,7 +106,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     secrets: Secrets = NO_SECRETS
 
 
-class Suspended(Struct, frozen=True, kw_only=True, tag=True):
+class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
     """The process is gone, and the attempt goes on in another once the wait is over."""
 
     launch: str
@@ -119,7 +119,7 @@ class Suspended(Struct, frozen=True, kw_only=True, tag=True):
     secrets: Secrets = NO_SECRETS
 
 
-class Dozing(Struct, frozen=True, tag=True):
+class Dozing(Struct, frozen=True, tag="Dozing"):
     """A sensor sleeps between pokes, and needs no slot meanwhile."""
 
     launch: str
@@ -127,28 +127,28 @@ class Dozing(Struct, frozen=True, tag=True):
     interval: timedelta | None
 
 
-class Fired(Struct, frozen=True, tag=True):
+class Fired(Struct, frozen=True, tag="Fired"):
     """A trigger has an event, or has ended without one."""
 
     wait: str
     news: bytes
 
 
-class Said(Struct, frozen=True, tag=True):
+class Said(Struct, frozen=True, tag="Said"):
     """A trigger's output, for the supervisor to put in its task's log."""
 
     wait: str
     text: bytes
 
 
-class NotStarted(Struct, frozen=True, tag=True):
+class NotStarted(Struct, frozen=True, tag="NotStarted"):
     """The process ended before it reached the task's code, so the attempt is not used up."""
 
     launch: str
     failure: Failure
 
 
-class Interrupted(Struct, frozen=True, tag=True):
+class Interrupted(Struct, frozen=True, tag="Interrupted"):
     """The process was ended, or lost, through no fault of the task or callback. It is dead now."""
 
     launch: str
@@ -157,21 +157,21 @@ class Interrupted(Struct, frozen=True, tag=True):
     planned: bool = False
 
 
-class Delayed(Struct, frozen=True, tag=True):
+class Delayed(Struct, frozen=True, tag="Delayed"):
     """An executor says why a launch that it has on offer has no process yet."""
 
     launch: str
     reason: Reason
 
 
-class Recalled(Struct, frozen=True, tag=True):
+class Recalled(Struct, frozen=True, tag="Recalled"):
     """An executor gives up a launch that it has on offer. If a node has claimed it meanwhile, this has no effect."""
 
     launch: str
     report: NotStarted | Interrupted | Finished
 
 
-class Closed(Struct, frozen=True, tag=True):
+class Closed(Struct, frozen=True, tag="Closed"):
     """The process is gone, and the callbacks that it owed have been called."""
 
     launch: str

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, Struct, field, msgpack
 
 from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
@@ -30,16 +30,16 @@ MAX_STATE_KEY_LENGTH = 512
 _REFUSALS = (WindwardError, NotFoundError, ConflictError, ChangedError)
 
 
-class Question(Struct, Generic[T], frozen=True, tag=True):
+class Question(Struct, Generic[T], frozen=True):
     """A message whose reply is a `T`."""
 
     #: `T` again, for the decoder.
-    answer: ClassVar[Any] = None
+    reply_type: ClassVar[Any] = None
 
 
-class Reply(Struct, frozen=True, tag=True):
+class Reply(Struct, frozen=True, tag="Reply"):
     value: Raw = Raw(b"\xc0")
-    refusal: str | None = None
+    error: str | None = field(default=None, name="refusal")
     #: Which of `_REFUSALS` it is.
     kind: int = 0
     #: The template and the values of a refusal that is a `Phrase`, so that a page can translate it.
@@ -56,19 +56,19 @@ class Reply(Struct, frozen=True, tag=True):
         phrase = None
         if isinstance(message, Phrase) and all(type(value) in (str, int) for value in message.values.values()):
             phrase = (message.template, message.values)
-        return cls(refusal=str(error), kind=kind, phrase=phrase)
+        return cls(error=str(error), kind=kind, phrase=phrase)
 
-    def open(self, kind: Any) -> Any:
+    def unwrap(self, kind: Any) -> Any:
         """The value, or the refusal as an error."""
         if self.phrase:
             template, values = self.phrase
             raise _REFUSALS[self.kind](Phrase(template, **values))
-        if self.refusal is not None:
-            raise _REFUSALS[self.kind](self.refusal)
+        if self.error is not None:
+            raise _REFUSALS[self.kind](self.error)
         return msgpack.decode(self.value, type=kind)
 
 
-class Mask(Question[None], frozen=True):
+class Mask(Question[None], frozen=True, tag="Mask"):
     """Hide these in logs from now on. The supervisor answers this itself."""
 
     secrets: list[str]
@@ -78,10 +78,10 @@ class Mask(Question[None], frozen=True):
     however_short: bool = False
 
 
-class Redact(Question[str], frozen=True):
+class Redact(Question[str], frozen=True, tag="Redact"):
     """Mask text that is bound elsewhere than a log. The supervisor answers this too."""
 
-    answer = str
+    reply_type = str
     text: str
 
 
@@ -91,20 +91,20 @@ class VariableRow(Struct, frozen=True):
     secrets: list[str] = []
 
 
-class GetVariable(Question[VariableRow | None], frozen=True):
-    answer = VariableRow | None
+class GetVariable(Question[VariableRow | None], frozen=True, tag="GetVariable"):
+    reply_type = VariableRow | None
     key: str
 
 
-class GetConnection(Question[ConnectionSpec | None], frozen=True):
-    answer = ConnectionSpec | None
+class GetConnection(Question[ConnectionSpec | None], frozen=True, tag="GetConnection"):
+    reply_type = ConnectionSpec | None
     conn_id: str
 
 
-class ListNames(Question[list[str]], frozen=True):
+class ListNames(Question[list[str]], frozen=True, tag="ListNames"):
     """The names of all connections or Variables, to suggest one after a miss."""
 
-    answer = list[str]
+    reply_type = list[str]
     of_connections: bool
 
 
@@ -124,15 +124,15 @@ class XComRow(Struct, frozen=True):
     #: The secrets that it holds, for its reader to mask too.
     secrets: list[str] = []
     #: Set if `value` is just the `item` that was asked for: the length of its list.
-    one_of: int | None = None
+    list_length: int | None = field(default=None, name="one_of")
     #: Set if `value` is empty because the reply would have been too large. A reply with one row has its value.
     omitted: OmittedValue | None = None
 
 
-class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
+class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs"):
     """Matching values, newest first."""
 
-    answer = list[XComRow]
+    reply_type = list[XComRow]
     dag_id: str
     run_id: str
     #: None matches any.
@@ -141,9 +141,9 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
     #: Also search the runs whose logical date is not after this one.
     up_to: datetime | None = None
     #: Only the newest value of each task and index is wanted; with this, only the newest of all.
-    only_one: bool = False
+    newest_only: bool = field(default=False, name="only_one")
     #: With `up_to`, the older values too.
-    every_run: bool = False
+    all_runs: bool = field(default=False, name="every_run")
     map_indexes: list[int] | None = None
     #: Only the value at this place among a mapped task's values.
     position: int | None = None
@@ -151,15 +151,15 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True):
     item: int | None = None
 
 
-class CountXComs(Question[int], frozen=True):
-    answer = int
+class CountXComs(Question[int], frozen=True, tag="CountXComs"):
+    reply_type = int
     matching: GetXComs
 
 
-class FindRuns(Question[list[RunInfo]], frozen=True, kw_only=True):
+class FindRuns(Question[list[RunInfo]], frozen=True, kw_only=True, tag="FindRuns"):
     """Oldest first. An empty list matches any."""
 
-    answer = list[RunInfo]
+    reply_type = list[RunInfo]
     dag_ids: list[str] = []
     run_ids: list[str] = []
     logical_dates: list[datetime] = []
@@ -181,10 +181,10 @@ class ListedXCom(Struct, frozen=True):
     row: XComRow
 
 
-class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True):
+class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True, tag="ListXComs"):
     """Every matching XCom of some runs, newest first. None matches any."""
 
-    answer = list[ListedXCom]
+    reply_type = list[ListedXCom]
     runs: FindRuns
     task_ids: list[str] | None
     key: str | None
@@ -192,8 +192,8 @@ class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True):
     limit: int | None
 
 
-class FindTasks(Question[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True):
-    answer = list[tuple[RunInfo, list[TaskInfo]]]
+class FindTasks(Question[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True, tag="FindTasks"):
+    reply_type = list[tuple[RunInfo, list[TaskInfo]]]
     runs: FindRuns
     task_ids: list[str] | None = None
 
@@ -205,18 +205,18 @@ class Outline(Struct, frozen=True):
     groups: dict[str, list[str]]
 
 
-class GetOutline(Question[Outline | None], frozen=True):
-    answer = Outline | None
+class GetOutline(Question[Outline | None], frozen=True, tag="GetOutline"):
+    reply_type = Outline | None
     dag_id: str
 
 
-class Look(Question[Sighting | None], frozen=True):
-    answer = Sighting | None
+class Look(Question[Sighting | None], frozen=True, tag="Look"):
+    reply_type = Sighting | None
     at: Watching
 
 
-class CountCovering(Question[Coverage], frozen=True):
-    answer = Coverage
+class CountCovering(Question[Coverage], frozen=True, tag="CountCovering"):
+    reply_type = Coverage
     wanted: Covering
 
 
@@ -235,41 +235,41 @@ class EventInfo(Struct, frozen=True, kw_only=True):
     run: RunInfo | None
 
 
-class GetTriggeringEvents(Question[list[EventInfo]], frozen=True):
-    answer = list[EventInfo]
+class GetTriggeringEvents(Question[list[EventInfo]], frozen=True, tag="GetTriggeringEvents"):
+    reply_type = list[EventInfo]
     dag_id: str
     run_id: str
 
 
-class GetAssetEvents(Question[list[EventInfo]], frozen=True):
+class GetAssetEvents(Question[list[EventInfo]], frozen=True, tag="GetAssetEvents"):
     """An asset's events, oldest first."""
 
-    answer = list[EventInfo]
+    reply_type = list[EventInfo]
     key: str
 
 
-class FindAssets(Question[list[AssetSpec]], frozen=True):
+class FindAssets(Question[list[AssetSpec]], frozen=True, tag="FindAssets"):
     """The assets that a name or an alias stands for."""
 
-    answer = list[AssetSpec]
+    reply_type = list[AssetSpec]
     key: str
 
 
-class GetObservation(Question[tuple[datetime, str | None] | None], frozen=True):
+class GetObservation(Question[tuple[datetime, str | None] | None], frozen=True, tag="GetObservation"):
     """Since when a watcher has been wanted, and its position."""
 
-    answer = tuple[datetime, str | None] | None
+    reply_type = tuple[datetime, str | None] | None
     key: str
 
 
-class OfTask(Struct, frozen=True, tag=True):
+class OfTask(Struct, frozen=True, tag="OfTask"):
     dag_id: str
     run_id: str
     task_id: str
     map_index: int
 
 
-class OfAsset(Struct, frozen=True, tag=True):
+class OfAsset(Struct, frozen=True, tag="OfAsset"):
     uri: str
 
 
@@ -280,13 +280,13 @@ class Kept(Struct, frozen=True):
     secrets: list[str] = []
 
 
-class GetState(Question[Kept | None], frozen=True):
-    answer = Kept | None
+class GetState(Question[Kept | None], frozen=True, tag="GetState"):
+    reply_type = Kept | None
     scope: OfTask | OfAsset
     key: str
 
 
-class SetState(Question[None], frozen=True):
+class SetState(Question[None], frozen=True, tag="SetState"):
     launch: str
     scope: OfTask | OfAsset
     #: None, with no value, stands for every key.
@@ -299,7 +299,7 @@ class SetState(Question[None], frozen=True):
     secrets: Secrets = NO_SECRETS
 
 
-class SetVariable(Question[None], frozen=True):
+class SetVariable(Question[None], frozen=True, tag="SetVariable"):
     key: str
     #: None deletes it.
     value: str | None
@@ -323,7 +323,7 @@ class Offloaded(Struct, frozen=True):
     secrets: Secrets
 
 
-class PushXCom(Question[None], frozen=True):
+class PushXCom(Question[None], frozen=True, tag="PushXCom"):
     launch: str
     key: str
     value: bytes
@@ -333,10 +333,10 @@ class PushXCom(Question[None], frozen=True):
     offloaded: Offloaded | None = None
 
 
-class ClaimScratch(Question[str], frozen=True):
+class ClaimScratch(Question[str], frozen=True, tag="ClaimScratch"):
     """The reply is the path or URL of the run's scratch folder, which the asker makes."""
 
-    answer = str
+    reply_type = str
     dag_id: str
     run_id: str
 

@@ -81,10 +81,10 @@ class Needs(Struct, frozen=True):
         return cls((file.path, *file.sources, *file.data_files), spec.template_folders)
 
 
-class Claim(Question[tuple[RunTask, Needs] | None], frozen=True):
+class Claim(Question[tuple[RunTask, Needs] | None], frozen=True, tag="Claim"):
     """None if another node has the launch, or it is no longer wanted."""
 
-    answer = tuple[RunTask, Needs] | None
+    reply_type = tuple[RunTask, Needs] | None
     launch: str
     holder: str
 
@@ -102,7 +102,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     servers: list[str]
 
 
-class Post(Struct, frozen=True, kw_only=True, tag=True):
+class Post(Struct, frozen=True, kw_only=True, tag="Post"):
     """Everything that a launch has to say, and at most one thing that it waits for an answer to."""
 
     launch: str

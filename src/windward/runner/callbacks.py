@@ -50,7 +50,7 @@ def run_callback(job: RunCallback, dag: DAG) -> Closed:
         return Closed(job.id, _call_each("Reporting a missed SLA", calls))
     context = _context_of(job, run, task) if task else Context(dag=dag, dag_run=run, run_id=run.run_id)
     if job.of_dag:
-        failed = _RUN_REASONS.get(job.reason.why, "task_failure") if job.reason else "task_failure"
+        failed = _RUN_REASONS.get(job.reason.code, "task_failure") if job.reason else "task_failure"
         context["reason"] = "success" if job.event is CallbackEvent.SUCCESS else failed
     elif job.failure:
         timed_out = job.failure.kind == exceptions.AirflowTaskTimeout.__name__

@@ -47,7 +47,7 @@ class Channel:
         spawned_processes.preparers.append(self._for_spawned_process)
 
     def ask(self, question: Question[T]) -> T:
-        answer: T = self._reply_to(question).open(question.answer)
+        answer: T = self._reply_to(question).unwrap(question.reply_type)
         return answer
 
     def tell(self, news: object) -> None:
@@ -58,7 +58,7 @@ class Channel:
 
     def settle(self, result: Finished) -> TaskState | None:
         flush_output()
-        state: TaskState | None = self._exchange(result).open(TaskState | None)
+        state: TaskState | None = self._exchange(result).unwrap(TaskState | None)
         return state
 
     def follow_orders(self, obey: Callable[[Hosted | Stop], None]) -> NoReturn:
@@ -91,7 +91,7 @@ class Channel:
             case Trigger() | Clear() | Mark() | MarkRuns() if isinstance(self.job, RunTask | RunCallback):
                 question = msgspec.structs.replace(question, launch=self.job.id)
             case Trigger() | Clear() | Mark() | MarkRuns():
-                return Reply(refusal="Runs can be changed from a task or a callback, but not while a file loads.")
+                return Reply(error="Runs can be changed from a task or a callback, but not while a file loads.")
         return self._exchange(question)
 
     def _exchange(self, message: object) -> Reply:

@@ -78,7 +78,7 @@ class DagBag:
                     found.append(dag)
         except (Exception, SystemExit) as error:
             failure = failure_of(error)
-            self.import_errors[path] = f"{failure.place}: {failure}".removeprefix(": ")
+            self.import_errors[path] = f"{failure.location}: {failure}".removeprefix(": ")
         took, tasks = timedelta(seconds=time.monotonic() - began), sum(dag.task_count for dag in found)
         names = str([dag.dag_id for dag in found])
         self.dagbag_stats.append(FileLoadStat(path.removeprefix(self.dag_folder), took, len(found), tasks, names))

@@ -21,15 +21,15 @@ def place(events: Iterable[KeyedEvent], mappers: Mapping[str, PartitionMapper]) 
             ]
             placed.append(Placed(event.id, places, None if places else "its mapper gave no key"))
         except Exception as error:
-            placed.append(Placed(event.id, refusal=_said(error)))
-        if (count := count + len(placed[-1].places)) >= MAX_PLACES:
+            placed.append(Placed(event.id, error=_said(error)))
+        if (count := count + len(placed[-1].targets)) >= MAX_PLACES:
             break
     return placed
 
 
 def needs(placed: Iterable[Placed], mappers: Mapping[str, PartitionMapper]) -> dict[str, dict[str, Need]]:
     """For each partition, what each rollup waits for."""
-    partitions = {place.partition for each in placed for place in each.places}
+    partitions = {place.partition for each in placed for place in each.targets}
     rollups = {asset: mapper for asset, mapper in mappers.items() if mapper.is_rollup}
     return {key: {asset: _need(mapper, key) for asset, mapper in rollups.items()} for key in partitions}
 

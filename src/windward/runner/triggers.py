@@ -92,7 +92,7 @@ class TriggerRun:
                 await trigger.cleanup()
         except (Exception, SystemExit) as error:
             failure = log_failure("The trigger failed", error)
-            return values.encode({"error": f"{failure.place}: {failure}".removeprefix(": ")})
+            return values.encode({"error": f"{failure.location}: {failure}".removeprefix(": ")})
 
     def _soon(self, action: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # It has just ended by itself.

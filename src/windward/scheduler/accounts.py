@@ -33,7 +33,7 @@ def hash_of(password: str) -> str:
 
 def roles(tx: Transaction) -> list[str]:
     """The built-in ones, those that were created, and those that a DAG's `access_control` names."""
-    named = {role for dag in queries.current_dags(tx) for role in dag.spec.grants}
+    named = {role for dag in queries.current_dags(tx) for role in dag.spec.access_control}
     return [*ROLES, *sorted({*stored.own_roles(tx), *named} - ROLES.keys())]
 
 

@@ -67,7 +67,7 @@ def send(store: Store, settings: Settings, command: Question[T], actor: str | No
         raise trouble or WindwardError(
             f"The server did not answer in {PATIENCE.seconds} s, so nothing was changed. See its output."
         )
-    value: T = msgspec.msgpack.decode(reply, type=Reply).open(command.answer)
+    value: T = msgspec.msgpack.decode(reply, type=Reply).unwrap(command.reply_type)
     return value
 
 

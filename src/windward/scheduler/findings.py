@@ -45,7 +45,7 @@ class Examiner:
         yield from dag.spec.findings
         for found in filter(None, map(_WARNING.fullmatch, dag.spec.warnings)):
             yield Finding(dag.path, int(found[1]), Mistake.NO_EFFECT, found[2])
-        for each in dag.spec.mentions:
+        for each in dag.spec.references:
             if each.kind in _SET_UP:
                 yield from self._unless_set_up(each)
             elif each.kind in ("watches", "triggers"):
@@ -108,7 +108,7 @@ class Examiner:
 
     @cached_property
     def _mentions(self) -> list[Mention]:
-        return [each for dag in self._dags.values() for each in dag.spec.mentions]
+        return [each for dag in self._dags.values() for each in dag.spec.references]
 
     @cached_property
     def _triggered(self) -> set[str]:
@@ -144,7 +144,7 @@ def _produced_by(producers: Iterable[Dag]) -> set[str]:
     specs = [dag.spec for dag in producers]
     written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
     watched = [watcher.asset for spec in specs for watcher in spec.watchers]
-    aliases = {alias_key(mention.name) for spec in specs for mention in spec.mentions if mention.kind == "alias"}
+    aliases = {alias_key(mention.name) for spec in specs for mention in spec.references if mention.kind == "alias"}
     return {key for asset in (*written, *watched) for key in asset.keys} | aliases
 
 

@@ -138,7 +138,7 @@ def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
 def _handle_post(step: Step, post: Post) -> Reply:
     lease = step.state.leases.get(post.launch)
     if not lease or lease.holder != post.holder or post.serial < lease.serial:
-        return Reply(refusal=DISOWNED)
+        return Reply(error=DISOWNED)
     if post.serial == lease.serial:
         return (
             msgspec.msgpack.decode(step.cipher.decrypt(lease.reply, "Its reply"), type=Reply)
@@ -148,12 +148,12 @@ def _handle_post(step: Step, post: Post) -> Reply:
     offloaded = post.asked.offloaded if isinstance(post.asked, PushXCom) else None
     if offloaded and not blobs.is_pending(step.tx, offloaded.blob):
         # The server that relayed it has stopped waiting. Its serial stays free for the one that the worker repeats.
-        return Reply(refusal="The value was given up before it could be committed. Set it again.")
+        return Reply(error="The value was given up before it could be committed. Set it again.")
     for progress in post.told:
         handle(step, progress)
     lacks_scratch = lease.executor is not ExecutorName.LOCAL and not step.settings.storage.scratch_path
     if lacks_scratch and isinstance(post.asked, ClaimScratch):
-        reply = Reply(refusal=_NO_SHARED_SCRATCH)
+        reply = Reply(error=_NO_SHARED_SCRATCH)
     else:
         reply = handle(step, cast(Message, post.asked)) if post.asked else Reply()
     if step.state.leases.get(post.launch) is lease:
@@ -166,7 +166,7 @@ def _handle_together(step: Step, together: commands.Together, actor: str | None)
     replies: list[Reply] = []
     for part in together.commands:
         reply = handle(step, part, actor)
-        if reply.refusal is not None:
+        if reply.error is not None:
             if replies:
                 raise HalfDoneError(reply)
             return reply

@@ -47,7 +47,7 @@ class FromInbox:
             return cls(row, wire.decode(body, Command | Relayed), actor)
         except msgspec.DecodeError as error:
             fix = "Restart it after an upgrade, and give both the same [core] fernet_key."
-            return cls(row, Reply(refusal=f"The server cannot read this command ({error}). {fix}"), actor)
+            return cls(row, Reply(error=f"The server cannot read this command ({error}). {fix}"), actor)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Link:
         try:
             return Reply.of(client.send(self._store, self._settings, message))
         except WindwardError as error:
-            return Reply(refusal=str(error))
+            return Reply(error=str(error))
 
     def tell(self, report: Report) -> None:
         raise AssertionError("a file that is only being loaded has no launch")
@@ -125,5 +125,5 @@ def _consult(store: Store, settings: Settings, dag: Dag, **about: Any) -> Consul
             return await supervisor.consult(question)
 
     if error := (answered := asyncio.run(ask())).error:
-        raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {error.place}: {error}")
+        raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {error.location}: {error}")
     return answered

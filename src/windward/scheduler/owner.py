@@ -211,7 +211,7 @@ class Scheduler:
         if stand_in := _stand_in(message, failure):
             self._waiting.appendleft((stand_in, on_reply))
         elif on_reply:
-            on_reply(Reply(refusal=str(failure)))
+            on_reply(Reply(error=str(failure)))
 
 
 def _stand_in(message: Message, failure: Failure) -> Message | None:
@@ -225,5 +225,5 @@ def _stand_in(message: Message, failure: Failure) -> Message | None:
         case Post(asked=Suspended() | Finished() as report) if plain := _stand_in(report, failure):
             return msgspec.structs.replace(message, told=[], asked=plain)
         case FromInbox(row, command, actor) if not isinstance(command, Reply):
-            return FromInbox(row, cast(Post | None, _stand_in(command, failure)) or Reply(refusal=str(failure)), actor)
+            return FromInbox(row, cast(Post | None, _stand_in(command, failure)) or Reply(error=str(failure)), actor)
     return None

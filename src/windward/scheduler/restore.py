@@ -55,7 +55,7 @@ def _restore_run(step: Step, record: Run) -> None:
     for task in run:
         if task.launch:
             step.state.launches[task.launch.id] = task
-            if task.state is TaskState.FAILED and task.record.reason and task.record.reason.why is Why.UNREADABLE:
+            if task.state is TaskState.FAILED and task.record.reason and task.record.reason.code is Why.UNREADABLE:
                 step.turn.stops.append(Stop(task.launch.id, "a damaged value of its run was set aside"))
         step.state.limits.update(task)
         waits.take_up(step, task)

@@ -98,7 +98,7 @@ class State:
         self.dags_in[dag.path].add(dag.dag_id)
         if dag.spec.watchers:
             self.with_watchers.add(dag.dag_id)
-        if dag.spec.timing.gates:
+        if dag.spec.timing.event_filters:
             self.with_gates.add(dag.dag_id)
         for key in keys_of(dag.spec.timing.assets):
             self.consumers[key].add(dag.dag_id)

@@ -289,7 +289,7 @@ class DeltaTriggerTimetable(_DeltaTimetable):
         self.interval = interval
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaTriggers(_span(self.delta), covers=_span(self.interval))
+        return DeltaTriggers(_span(self.delta), interval=_span(self.interval))
 
 
 class EventsTimetable(BuiltInTimetable):

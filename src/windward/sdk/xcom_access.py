@@ -72,7 +72,7 @@ class XCom:
                 task_ids=None if task_id is None else [task_id],
                 key=key,
                 up_to=run.logical_date if include_prior_dates else None,
-                only_one=True,
+                newest_only=True,
                 map_indexes=None if map_index is None else [map_index],
             )
             for row in xcoms.fetched(query):

@@ -67,7 +67,7 @@ class Pull:
         one_task = task_ids is None or isinstance(task_ids, str)
         wanted = None if task_ids is None else _listed(task_ids)
         indexes = None if map_indexes is None else _listed(map_indexes)
-        rows = self._rows(wanted, only_one=task_ids is None and indexes is None, map_indexes=indexes)
+        rows = self._rows(wanted, newest_only=task_ids is None and indexes is None, map_indexes=indexes)
         if one_task and (map_indexes is None or isinstance(map_indexes, int)):
             if not rows:
                 return self.default
@@ -84,7 +84,7 @@ class Pull:
         """Airflow 3: a place for each task and index that was asked for."""
         wanted = _listed(task_ids)
         indexes = None if map_indexes is NOTSET else _listed(UNMAPPED if map_indexes is None else map_indexes)
-        rows = self._rows(wanted, map_indexes=indexes, every_run=indexes is None)
+        rows = self._rows(wanted, map_indexes=indexes, all_runs=indexes is None)
         if indexes is None:
             found: dict[str, list[Any]] = {task_id: [] for task_id in wanted}
             rows.sort(key=lambda row: row.map_index)
@@ -144,8 +144,8 @@ class _Items(Sequence[Any]):
         """None if the whole has come instead."""
         self._requests += 1
         rows = fetched(replace(self._query, item=at if self._requests <= 2 else None))
-        if rows and rows[0].one_of:
-            self._length = rows[0].one_of
+        if rows and rows[0].list_length:
+            self._length = rows[0].list_length
             return rows[0]
         self._whole = as_items(values.decode(rows[0].value) or []) if rows else []
         return None

@@ -101,7 +101,7 @@ def sighting(tx: Transaction, watching: Watching) -> Sighting | None:
             found += [[*states.get(task_id, ())] for task_id in watching.task_ids]
         else:
             found.append([each.state] if each else [])
-    return watching.judge(found)
+    return watching.evaluate(found)
 
 
 def around(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[Run]:

@@ -123,9 +123,9 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
     if wanted.position is not None:
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
-        query = query.order_by(*_newest_first(tx)).limit(1 if wanted.only_one else None)
+        query = query.order_by(*_newest_first(tx)).limit(1 if wanted.newest_only else None)
     rows = tx.execute(query.add_columns(run.c.dag_id, run.c.run_id, *_CONTENT_IF_SMALL)).all()
-    none_can_lose = wanted.key is not None and (wanted.every_run or not wanted.up_to)
+    none_can_lose = wanted.key is not None and (wanted.all_runs or not wanted.up_to)
     if not none_can_lose:
         newest: dict[tuple[str, int], Any] = {}
         for row in rows:

@@ -134,7 +134,7 @@ class Supervisor:
     async def vet_policies(self) -> None:
         """If no runner can tell, each file's load will."""
         if isinstance(result := await self._inspect(Vet()), Vetted) and (error := result.error):
-            raise WindwardError(f"The cluster policies do not load. {f'{error.place}: {error}'.removeprefix(': ')}")
+            raise WindwardError(f"The cluster policies do not load. {f'{error.location}: {error}'.removeprefix(': ')}")
 
     async def load(self, job: Load) -> Loaded:
         output = self.output_to(None)

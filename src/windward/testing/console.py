@@ -27,7 +27,7 @@ def show_summary(run: Run, tasks: Sequence[tuple[TaskInstance, list[Attempt]]]) 
     print(f"\n{run.dag_id}: {run.state if run.ended_at else 'stuck'} ({counts or run.reason or 'no tasks'})")
     for task, attempts in tasks:
         if task.state is TaskState.FAILED and attempts and (failure := attempts[-1].failure):
-            print(f"  {task_name(task)}: {failure}" + (f"\n    at {failure.place}" if failure.place else ""))
+            print(f"  {task_name(task)}: {failure}" + (f"\n    at {failure.location}" if failure.location else ""))
         elif task.state not in FINAL:
             print(f"  {task_name(task)}: {task.reason}")
 

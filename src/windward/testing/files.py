@@ -34,7 +34,7 @@ def dags_in(path: str, dialect: Dialect) -> dict[str, DAG]:
                 describe(dag)
     except (Exception, SystemExit, Exited, AirflowTaskTimeout) as error:
         failure = failure_of(error)
-        raise WindwardError(f"{failure.place or path}: {failure}") from error
+        raise WindwardError(f"{failure.location or path}: {failure}") from error
     return {dag.dag_id: dag for dag in dags}
 
 

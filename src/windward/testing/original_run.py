@@ -76,11 +76,11 @@ class OriginalRun:
 
     def _with_prior_dates(self, query: GetXComs, scratch: Store) -> list[XComRow]:
         """Return the test's own values, and then those of the earlier runs in the home."""
-        own: list[XComRow] = answer(scratch, query).open(query.answer)
+        own: list[XComRow] = answer(scratch, query).unwrap(query.reply_type)
         up_to = self.run.logical_date - timedelta(microseconds=1) if self.run.logical_date else query.up_to
-        prior: list[XComRow] = answer(self.home, replace(query, run_id="", up_to=up_to)).open(query.answer)
-        if not query.every_run:
+        prior: list[XComRow] = answer(self.home, replace(query, run_id="", up_to=up_to)).unwrap(query.reply_type)
+        if not query.all_runs:
             found = {(row.task_id, row.map_index) for row in own}
             prior = [row for row in prior if (row.task_id, row.map_index) not in found]
         rows = own + prior
-        return rows[:1] if query.only_one else rows
+        return rows[:1] if query.newest_only else rows

@@ -132,14 +132,14 @@ class Sandbox:
         return True
 
     def ask(self, question: Question[T]) -> T:
-        value: T = self._reply_to(question).open(question.answer)
+        value: T = self._reply_to(question).unwrap(question.reply_type)
         return value
 
     def tell(self, news: Started | Rendered | Deadline | Dozing) -> None:
         pass  # Nothing else runs meanwhile, and a timeout is raised in the task itself.
 
     def settle(self, result: Finished) -> TaskState | None:
-        state: TaskState | None = self.send(result).open(TaskState | None)
+        state: TaskState | None = self.send(result).unwrap(TaskState | None)
         return state
 
     def dialect_of(self, path: str) -> Dialect:

@@ -27,7 +27,7 @@ class ScriptRuntime:
         return Store.open(runtime.settings())
 
     def ask(self, question: Question[T]) -> T:
-        value: T = self._reply_to(question).open(question.answer)
+        value: T = self._reply_to(question).unwrap(question.reply_type)
         return value
 
     def _reply_to(self, question: Any) -> Reply:

@@ -92,10 +92,10 @@ def run_one(box: Sandbox, dag: DAG, task_id: str, trigger: Trigger, earlier: Run
         upstream=(),
         retries=0,
         depends_on_past=False,
-        trivial=False,
+        is_noop=False,
         start=None,
         end=None,
-        length=None,
+        map_length=None,
         group=None,
     )
     spec = replace(whole.spec, timing=replace(whole.spec.timing, start=None, end=None))

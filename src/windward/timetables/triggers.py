@@ -25,7 +25,7 @@ def interval_at(schedule: Triggered, tick: datetime) -> Interval:
 
 def reach_of(schedule: Triggered) -> Span:
     """How long before its tick a run's logical date lies."""
-    return timedelta(0) if isinstance(schedule, Events) else schedule.covers
+    return timedelta(0) if isinstance(schedule, Events) else schedule.interval
 
 
 def _next_tick(schedule: Triggered, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:

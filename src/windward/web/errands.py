@@ -34,7 +34,7 @@ def render(visit: Visit, run: Run, task: TaskInstance) -> Previewed:
     file, previous = dags.file_at(visit.tx, dag.path), runs.previous_success(visit.tx, run)
     spec = visit.graph(run).tasks.get(task.task_id)
     # A mapped task that has not expanded is shown as its first instance.
-    map_index = 0 if task.map_index == UNMAPPED and spec and spec.length else task.map_index
+    map_index = 0 if task.map_index == UNMAPPED and spec and spec.map_length else task.map_index
     launch = RunTask(
         id="preview",
         code=Code(path=dag.path, libraries=file.libraries or [] if file else []),

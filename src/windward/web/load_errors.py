@@ -12,7 +12,7 @@ def visible(visit: Visit, file: DagFile) -> Failure | None:
     """Until a file has loaded with its `access_control`, there is no telling who may see its code."""
     if not file.error or ADMIN in visit.user.roles:
         return file.error
-    if any(dag.path == file.path and dag.spec.grants and not dag.removed_at for dag in visit.every_dag):
+    if any(dag.path == file.path and dag.spec.access_control and not dag.removed_at for dag in visit.every_dag):
         return file.error
     if any(map(_may_be_closed, {file.path, *(frame.path for frame in file.error.frames)})):
         return Failure(file.error.kind, "the file has access_control, so only an Admin may see more")

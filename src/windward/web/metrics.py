@@ -66,7 +66,7 @@ class _Snapshot(Collector):
             "runs", "Runs that are not over.", {(*key,): count for key, count in active.items()}, "dag_id", "state"
         )
         tasks = Counter[tuple[str, ...]](
-            (run.dag_id, task.state, task.reason.why if task.reason else "")
+            (run.dag_id, task.state, task.reason.code if task.reason else "")
             for run, task in runs.tasks_in(tx, set(TaskState) - FINAL - {TaskState.NONE})
             if run.dag_id not in self._hidden
         )

@@ -96,7 +96,7 @@ def _had_hidden_dag(visit: Visit, dag: Dag, which: Version, files: dict[str, str
     defined = [visit.find_dag(dag_id) for dag_id in versions.dags_with(visit.tx, which.version)]
     if not all(visit.may(Right.READ, other) for other in defined):
         return True
-    if any(other and other.spec.grants for other in defined):
+    if any(other and other.spec.access_control for other in defined):
         return False
 
     def has_access_control(digest: str) -> bool:

@@ -86,12 +86,12 @@ class Visit:
             yield Registry(tx, self.user.username, self.now)
 
     def may(self, right: Right, dag: Dag | None = None) -> bool:
-        return self.user.may(right, dag.spec.grants if dag else None)
+        return self.user.may(right, dag.spec.access_control if dag else None)
 
     def require(self, right: Right, dag: Dag | None = None) -> None:
         if self.may(right, dag):
             return
-        if dag and dag.spec.grants and right in OVER_DAGS.values():
+        if dag and dag.spec.access_control and right in OVER_DAGS.values():
             # The request may have reached the DAG without naming it, as through an ExternalTaskMarker.
             if self.may(Right.READ, dag):
                 fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
@@ -161,7 +161,7 @@ class Visit:
 
     def reason(self, reason: Reason | None) -> Reason | None:
         """Return why a task waits, without the name or the progress of a DAG that the user may not see."""
-        if reason and reason.why in ABOUT_A_DAG and self.is_in_hidden_dag(reason.subject):
+        if reason and reason.code in ABOUT_A_DAG and self.is_in_hidden_dag(reason.subject):
             return Reason(Why.WATCHING, detail=Phrase("a DAG that you may not see"))
         return reason
 

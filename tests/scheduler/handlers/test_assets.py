@@ -29,7 +29,7 @@ def pair(sim, condition, producers=1, **options):
 
 
 def sources(sim, run):
-    events = answer(sim.store, GetTriggeringEvents(run.dag_id, run.run_id)).open(GetTriggeringEvents.answer)
+    events = answer(sim.store, GetTriggeringEvents(run.dag_id, run.run_id)).unwrap(GetTriggeringEvents.reply_type)
     return [event.task_id for event in events]
 
 

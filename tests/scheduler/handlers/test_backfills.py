@@ -81,7 +81,7 @@ def test_a_backfill_of_a_new_task_runs_it_and_nothing_that_has_succeeded(sim, ed
     assert [[task.task_id for task in run.tasks] for run in plan.runs] == [["new"], ["new"]]
     assert finish_all(sim) == ["1new", "2new"]
     assert (told(sim, key), sim.runs(dag)[0].state) == ("success: 2 of 2 succeeded", "success")
-    assert preview(sim, 2, ["new"], **options).left_alone == {"already succeeded": 2}
+    assert preview(sim, 2, ["new"], **options).skip_reasons == {"already succeeded": 2}
 
 
 def test_a_task_that_is_added_below_a_branch_is_skipped_where_the_branch_chose_another(sim):

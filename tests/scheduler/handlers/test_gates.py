@@ -342,7 +342,7 @@ def test_a_source_is_not_polled_for_a_dag_that_does_not_follow_it(sim):
 
 def test_a_condition_leaves_the_asset_itself_plain(sim):
     assert ORDERS.changed().after_run() == ORDERS
-    assert describe(consumer_of(sim, ORDERS)).spec.timing.gates == ()
+    assert describe(consumer_of(sim, ORDERS)).spec.timing.event_filters == ()
 
 
 def test_one_asset_under_two_conditions_is_refused(sim):

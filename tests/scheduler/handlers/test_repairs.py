@@ -327,7 +327,7 @@ def test_commands_sent_together_are_undone_if_one_is_refused(sim):
     sim.send(SetPool("after", 1))
 
     with pytest.raises(NotFoundError, match="nope"):
-        replies[1].open(Together.answer)
+        replies[1].unwrap(Together.reply_type)
     assert {"before", "after"} <= sim.scheduler.state.pools.keys()
     assert (sim.runs(dag)[0].state, sim.stops) == ("running", [])
     sim.finish(job)

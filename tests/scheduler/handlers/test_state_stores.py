@@ -25,7 +25,7 @@ def begin(sim, **options):
 
 
 def kept(sim, scope, key="k"):
-    return answer(sim.store, GetState(scope, key)).open(GetState.answer)
+    return answer(sim.store, GetState(scope, key)).unwrap(GetState.reply_type)
 
 
 def test_state_outlives_a_failure_a_restart_a_success_and_a_clear(sim):
@@ -113,4 +113,4 @@ def test_a_name_leads_to_the_asset_that_a_dag_declares_before_it_has_any_event(s
     orders = Asset("orders", ORDERS.uri)
     begin(sim, outlets=[orders])
 
-    assert answer(sim.store, FindAssets("name:orders")).open(FindAssets.answer) == [orders.spec]
+    assert answer(sim.store, FindAssets("name:orders")).unwrap(FindAssets.reply_type) == [orders.spec]

@@ -22,9 +22,9 @@ def test_a_long_list_is_read_once_for_all_its_items(sim):
 
     async def ask(*positions):
         lists = LongLists(sim.store, fetch)
-        return [(await lists.answer(query, each)).open(query.answer)[0] for each in positions]
+        return [(await lists.answer(query, each)).unwrap(query.reply_type)[0] for each in positions]
 
     whole, *items = asyncio.run(ask(0, 1, 4999))
 
-    assert (len(json.loads(whole.value)), whole.one_of, len(reads)) == (5000, None, 1)
-    assert [(each.value, each.one_of) for each in items] == [(b"1", 5000), (b"4999", 5000)]
+    assert (len(json.loads(whole.value)), whole.list_length, len(reads)) == (5000, None, 1)
+    assert [(each.value, each.list_length) for each in items] == [(b"1", 5000), (b"4999", 5000)]

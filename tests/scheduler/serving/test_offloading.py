@@ -29,7 +29,7 @@ def test_a_push_that_was_given_up_in_the_inbox_does_not_fail_the_one_that_repeat
         blobs.give_up(sim.store, "first")
 
         assert sim.send(stale).refusal
-        assert [sim.send(post_of(name)).refusal for name in ("second", "third")] == [None, None]
+        assert [sim.send(post_of(name)).error for name in ("second", "third")] == [None, None]
         with sim.store.read() as tx:
             assert xcoms.get(tx, sim.tasks(dag)["a"].key, "key").value == VALUE
             assert blobs.is_pending(tx, "third")

@@ -30,12 +30,12 @@ def with_findings(described: Described, dag: DAG) -> Described:
         joins.always_skipped(dag),
         scopes.unwired_work(dag),
     )
-    named, looked_up = {(each.kind, each.name) for each in spec.mentions}, dict[tuple[str, str], Mention]()
+    named, looked_up = {(each.kind, each.name) for each in spec.references}, dict[tuple[str, str], Mention]()
     with contextlib.suppress(Exception):
         for each in itertools.chain(reader.lookups.values(), functions.lookups(dag)):
             looked_up.setdefault((each.kind, each.name), each)
     further = [each for key, each in looked_up.items() if key not in named]
-    return replace(described, spec=replace(spec, findings=tuple(found), mentions=(*spec.mentions, *further)))
+    return replace(described, spec=replace(spec, findings=tuple(found), references=(*spec.references, *further)))
 
 
 def _gathered(*checks: Iterable[Finding]) -> list[Finding]:

@@ -132,7 +132,7 @@ def _objection(asset: Asset, extra: dict[str, Any]) -> str | None:
                 return f"{name} returned {result!r:.80}" + ". Return True to let an event pass" * (result is None)
         except (Exception, SystemExit) as error:
             failure = failure_of(error)
-            return f"{name} raised {failure}" + f" ({failure.place})" * bool(failure.place)
+            return f"{name} raised {failure}" + f" ({failure.location})" * bool(failure.location)
     return None
 
 

@@ -25,7 +25,7 @@ _AUDITED_FIELDS = frozenset(
     }
 )
 #: Fields that hold a struct, whose own fields are recorded in their place.
-_NESTED_FIELDS = frozenset({"selection", "order"})
+_NESTED_FIELDS = frozenset({"selection", "request"})
 
 
 def record(step: Step, actor: str, command: Any, result: object) -> None:
@@ -59,7 +59,7 @@ def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:
     return found
 
 
-def _event(command: object) -> str:
+def _event(command: msgspec.Struct) -> str:
     match command:
         case commands.SetPaused(paused=paused):
             return "pause" if paused else "unpause"
@@ -75,6 +75,7 @@ def _event(command: object) -> str:
     return _in_words(command)
 
 
-def _in_words(command: object) -> str:
-    name = type(command).__name__.replace("XCom", "Xcom")
+def _in_words(command: msgspec.Struct) -> str:
+    """Return the command's wire tag in snake case. Unlike the class name, the tag never changes."""
+    name = str(command.__struct_config__.tag).replace("XCom", "Xcom")
     return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)[1:]

@@ -24,8 +24,8 @@ DEFAULT_RUNS_AT_ONCE = 10
 
 
 def create(step: Step, command: CreateBackfill) -> int:
-    order, dag = command.order, step.state.dag(command.order.dag_id)
-    plan = agreed(plans.to_backfill(step.flushed(), order, step.now), command.expected)
+    order, dag = command.request, step.state.dag(command.request.dag_id)
+    plan = agreed(plans.to_backfill(step.flushed(), order, step.now), command.plan_digest)
     queries.check_none_under_way(step.tx, dag.dag_id)
     backfill = Backfill(
         id=stored.next_id(step.tx),

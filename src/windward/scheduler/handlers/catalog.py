@@ -179,7 +179,7 @@ def _revise(step: Step, dag: Dag, reading: Described, graph: str, choice: dialec
         step.state.limits.update_all(lambda task: task.run.record.dag_id == dag.dag_id)
     if old.timing != new.timing or had_problem:
         runs.plan_next(step, dag)
-    if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "gates")):
+    if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "event_filters")):
         assets.adopt_condition(step, dag, news.noticed_at)
     if had_problem or news.noticed_at:
         gates.examine_again(step, dag)

@@ -52,7 +52,11 @@ def answered(step: Step, answer: Consulted) -> None:
         return
     repeats = answer.following and question.last and answer.following.start <= question.last.start
     if answer.error or repeats:
-        why = f"{answer.error.place}: {answer.error}".removeprefix(": ") if answer.error else "it does not move forward"
+        why = (
+            f"{answer.error.location}: {answer.error}".removeprefix(": ")
+            if answer.error
+            else "it does not move forward"
+        )
         step.changes.update(dag, problem=f"its timetable fails ({why})")
         step.actions.notices.append(DagChanged(dag, "stuck"))
         return

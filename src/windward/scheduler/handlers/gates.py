@@ -42,7 +42,7 @@ def follow_run(step: Step, run: Run) -> None:
 
 def forget_others(step: Step, dag: Dag) -> None:
     """What a gate that is gone had seen must not count if it comes back."""
-    kept = {gate.uri for gate in dag.spec.timing.gates if gate.needs_a_runner} | _watched_uris(dag)
+    kept = {gate.uri for gate in dag.spec.timing.event_filters if gate.needs_a_runner} | _watched_uris(dag)
     for seen in list(step.state.observations.values()):
         if seen.dag_id == dag.dag_id and seen.uri not in kept:
             observations.forget(step, seen)
@@ -81,7 +81,7 @@ def answered(step: Step, answer: Examined) -> None:
     if answer.verdicts:
         step.changes.update(seen, position=answer.baseline)
     error = answer.error
-    observations.set_problem(step, seen, f"{error.place}: {error}".removeprefix(": ") if error else None)
+    observations.set_problem(step, seen, f"{error.location}: {error}".removeprefix(": ") if error else None)
     if seen.problem_since:
         state.alarms.set(seen, step.now + back_off(step.now - seen.problem_since))
     elif len(waiting) > len(answer.verdicts):
@@ -90,7 +90,7 @@ def answered(step: Step, answer: Examined) -> None:
 
 def examine_again(step: Step, dag: Dag) -> None:
     """Its file has loaded, which may be the fix."""
-    for uri in sorted({gate.uri for gate in dag.spec.timing.gates} | _watched_uris(dag)):
+    for uri in sorted({gate.uri for gate in dag.spec.timing.event_filters} | _watched_uris(dag)):
         if (key := _key(dag.dag_id, uri)) in step.state.observations:
             step.state.to_examine[key] = None
 

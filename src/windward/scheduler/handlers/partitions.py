@@ -51,8 +51,8 @@ def take_in(step: Step, dag: Dag, answer: Consulted) -> None:
             gathered[key][1].append(share)
             step.changes.add(share)
         delivery = pending.pop(each.event)
-        if each.refusal:
-            step.changes.update(delivery, fate=Fate.KEY_REFUSED, detail=_shown(step, each.refusal))
+        if each.error:
+            step.changes.update(delivery, fate=Fate.KEY_REFUSED, detail=_shown(step, each.error))
         else:
             step.changes.update(delivery, fate=Fate.IN_PARTITION if shares else Fate.TRIGGERED)
     for partition, its_shares in gathered.values():
@@ -110,7 +110,7 @@ def _open(step: Step, dag: Dag, key: str, needs: dict[str, Need]) -> Partition:
 def _shares(placed: Placed, event: KeyedEvent) -> dict[str, Share]:
     """One for each partition, even if the condition names the event's asset twice."""
     places = defaultdict(list)
-    for place in placed.places:
+    for place in placed.targets:
         places[place.partition].append(place)
     return {
         key: Share(

@@ -26,7 +26,7 @@ from windward.store import etags, xcoms
 def clear(step: Step, command: Clear) -> Plan:
     tasks.check_sender(step, command.launch)
     check_note(command.note)
-    plan = agreed(plans.to_clear(step.flushed(), command.selection), command.expected)
+    plan = agreed(plans.to_clear(step.flushed(), command.selection), command.plan_digest)
     for planned in plan.runs:
         run, dag = step.run_named(planned.dag_id, planned.run_id), step.state.dags[planned.dag_id]
         if plans.takes_latest_graph(command.selection, run.record, dag, step.tx):
@@ -40,7 +40,7 @@ def clear(step: Step, command: Clear) -> Plan:
 def mark(step: Step, command: Mark) -> Plan:
     tasks.check_sender(step, command.launch)
     check_note(command.note)
-    plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.expected)
+    plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.plan_digest)
     for planned in plan.runs:
         run = step.run_named(planned.dag_id, planned.run_id)
         repairs.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
@@ -51,7 +51,7 @@ def mark(step: Step, command: Mark) -> Plan:
 
 def mark_runs(step: Step, command: MarkRuns) -> Plan:
     tasks.check_sender(step, command.launch)
-    plan = agreed(plans.to_mark_runs(step.flushed(), command.selection, command.state), command.expected)
+    plan = agreed(plans.to_mark_runs(step.flushed(), command.selection, command.state), command.plan_digest)
     for planned in plan.runs:
         run = step.run_named(planned.dag_id, planned.run_id)
         repairs.mark_run(step.turn, run, command.state)

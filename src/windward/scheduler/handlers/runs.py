@@ -97,7 +97,7 @@ def _start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
         backfill = backfill_of[run]
         peers = running[backfill]
         reason = planning.obstacle(run.record, dag, backfill, len(peers), now)
-        if reason and reason.why in (Why.MAX_ACTIVE_RUNS, Why.BACKFILL_FULL) and backfill not in full:
+        if reason and reason.code in (Why.MAX_ACTIVE_RUNS, Why.BACKFILL_FULL) and backfill not in full:
             if _make_room(step, run, peers, reason):
                 reason = None
             else:

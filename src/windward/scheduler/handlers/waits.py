@@ -75,7 +75,7 @@ def review(step: Step) -> None:
         coming = step.state.dags[dag_id].next_interval
         for wait_id, wanted in step.state.coverings[dag_id].items():
             reason = step.state.waits[wait_id].record.reason
-            if not (reason and reason.why is Why.COVERING) or _may_matter(coming.due if coming else None, wanted):
+            if not (reason and reason.code is Why.COVERING) or _may_matter(coming.due if coming else None, wanted):
                 stale[wait_id] = wanted
     for key, task_ids in touched.items():
         run = runs.by_id(step.tx, key)

@@ -67,7 +67,7 @@ def explain(tx: Transaction, dag: Dag, date: datetime, waiter: Run) -> tuple[Phr
 
 
 def _is_triggered(tx: Transaction, dag: Dag) -> bool:
-    mentions = (each for other in queries.current_dags(tx) for each in other.spec.mentions)
+    mentions = (each for other in queries.current_dags(tx) for each in other.spec.references)
     return any((each.kind, each.name) == ("triggers", dag.dag_id) for each in mentions)
 
 

@@ -89,7 +89,7 @@ def _with_held_task(tx: Transaction, backfill: Backfill, state: BackfillState, p
     active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE)}
     own_run_ids = {run.run_id for run in active.values()}
     for task in runs.waiting_because(tx, list(active), [Why.PREVIOUS_RUN, *NEED_A_PERSON], _MAX_EXAMINED):
-        if task.reason and not (task.reason.why is Why.PREVIOUS_RUN and task.reason.subject in own_run_ids):
+        if task.reason and not (task.reason.code is Why.PREVIOUS_RUN and task.reason.subject in own_run_ids):
             text = Phrase("{task}: {cause}", task=wording.task_name(task), cause=task.reason.phrase)
             return BackfillStatus(state, progress, text, (active[task.run], task))
     return BackfillStatus(state, progress)

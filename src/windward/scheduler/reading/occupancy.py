@@ -74,7 +74,7 @@ def of_pools(tx: Transaction, pools: Mapping[str, Pool], hidden_dags: Collection
         if held:
             pool.holders.append((run, task))
             pool.occupied += held
-        elif task.reason and task.reason.why in _WAITS_FOR_POOL:
+        elif task.reason and task.reason.code in _WAITS_FOR_POOL:
             pool.waiters.append((run, task))
     return usage
 

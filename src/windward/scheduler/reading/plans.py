@@ -107,7 +107,7 @@ def to_clear(tx: Transaction, selection: Selection) -> Plan:
                 planner.add(run, _in_order([*tasks, *(new if name == dag.graph else ())], graph), will_run=graph)
             if each.downstream and depth < _MAX_MARKERS:
                 pending += [(marked, depth + 1) for marked in _marked_elsewhere(tx, each, run, graph, tasks)]
-    return planner.plan(gone=sorted(gone))
+    return planner.plan(removed_task_ids=sorted(gone))
 
 
 def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
@@ -129,7 +129,9 @@ def to_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
             unblocked = _in_order(selecting.with_resources(blocked, graph, rest), graph)
             planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
     plan = planner.plan()
-    return replace(plan, overturned=sum(task.state is TaskState.SUCCESS for run in plan.runs for task in run.tasks))
+    return replace(
+        plan, overridden_successes=sum(task.state is TaskState.SUCCESS for run in plan.runs for task in run.tasks)
+    )
 
 
 def to_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan:
@@ -176,7 +178,7 @@ def to_backfill(tx: Transaction, order: BackfillOrder, now: datetime) -> Plan:
         if run.conf and run.conf != conf:
             differing += 1
     return planner.plan(
-        left_alone=dict(left_alone),
+        skip_reasons=dict(left_alone),
         conf_replaced=differing if order.replaces_conf else 0,
         conf_kept=0 if order.replaces_conf else differing,
     )
@@ -344,7 +346,7 @@ def _marked_elsewhere(
 ) -> Iterator[Selection]:
     """What the ExternalTaskMarkers among `tasks` say depends on them."""
     for task in tasks:
-        if marks := graph.tasks[task.task_id].marks:
+        if marks := graph.tasks[task.task_id].external_marker:
             said = xcoms.find(tx, GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[task.task_id], key="marks"))
             dag_id, task_id, date = json.loads(said[0].value) if said else (*marks, None)
             with contextlib.suppress(NotFoundError):
@@ -367,7 +369,7 @@ def _as_it_was(selection: Selection, graph: Graph, tasks: Iterable[TaskInstance]
 
 
 def _is_gone(task: TaskInstance) -> bool:
-    return bool(task.reason and task.reason.why is Why.NOT_IN_DAG)
+    return bool(task.reason and task.reason.code is Why.NOT_IN_DAG)
 
 
 def _in_order(tasks: Iterable[TaskInstance], graph: Graph) -> list[TaskInstance]:

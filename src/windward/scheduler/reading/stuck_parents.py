@@ -16,7 +16,7 @@ _NEED_ONE_PARENT = (TriggerRule.ONE_SUCCESS, TriggerRule.ONE_FAILED, TriggerRule
 
 
 def waits_for_upstream(task: TaskInstance) -> bool:
-    return task.reason is not None and task.reason.why is Why.UPSTREAM
+    return task.reason is not None and task.reason.code is Why.UPSTREAM
 
 
 def find(graph: Graph, instances: Iterable[TaskInstance], stuck: Iterable[TaskInstance]) -> dict[TaskKey, TaskInstance]:

@@ -22,7 +22,7 @@ def declared_by(dags: Iterable[Dag]) -> list[Tie]:
     """The DAG at the other end may not exist."""
     found = []
     for dag in (dag for dag in dags if not dag.removed_at):
-        for each in dag.spec.mentions:
+        for each in dag.spec.references:
             if each.kind == "triggers":
                 found.append(Tie(dag.dag_id, each.name, True, each.task_id, ()))
             elif each.kind == "watches":

@@ -82,7 +82,7 @@ def is_blocked(chain: list[Cause]) -> bool:
     """Whether its first link waits for something that will not happen by itself."""
     if not chain or chain[0].state in FINAL:
         return False
-    past = any(each.reason and each.reason.why in _ABOUT_ANOTHER_RUN for each in chain) and chain[-1].state in BAD
+    past = any(each.reason and each.reason.code in _ABOUT_ANOTHER_RUN for each in chain) and chain[-1].state in BAD
     return past or any(
         (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
         for each in chain
@@ -102,7 +102,7 @@ def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, s
 
 def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
     """How things stand with what a task watches in another DAG, which may show that it will wait for ever."""
-    if not task.reason or task.reason.why not in ABOUT_A_DAG:
+    if not task.reason or task.reason.code not in ABOUT_A_DAG:
         return ""
     causes = itertools.islice(_Chain(tx).from_task(run, task), 1, 2)
     for cause in causes:
@@ -160,9 +160,9 @@ class _Chain:
             reason,
             advice=_advice(run, reason),
         )
-        if reason and reason.why in (Why.TASK_FAILED, Why.DEADLOCK):
+        if reason and reason.code in (Why.TASK_FAILED, Why.DEADLOCK):
             yield from self._from_name(run, reason.subject)
-        elif reason and reason.why is Why.MAX_ACTIVE_RUNS:
+        elif reason and reason.code is Why.MAX_ACTIVE_RUNS:
             for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
                 yield from self.from_run(other)
         elif run.state is RunState.RUNNING and (blocked := self.blocked_task([run])):
@@ -181,11 +181,11 @@ class _Chain:
             yield self._cause(run, task)
             if not (reason := task.reason):
                 return
-            if reason.why not in _ABOUT_A_TASK:
+            if reason.code not in _ABOUT_A_TASK:
                 yield from self._beyond(run, task, reason)
                 return
             task = runs.telling(
-                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.why is Why.UPSTREAM
+                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.code is Why.UPSTREAM
             )
 
     def stuck_parent(self, run: Run, task: TaskInstance) -> TaskInstance | None:
@@ -215,11 +215,11 @@ class _Chain:
             yield Cause(run.dag_id, run.run_id, text=Phrase("that run has no task {task}", task=task_id))
 
     def _beyond(self, run: Run, task: TaskInstance, reason: Reason) -> Iterator[Cause]:
-        if reason.why is Why.RUN_QUEUED:
+        if reason.code is Why.RUN_QUEUED:
             yield from self.from_run(run)
-        elif reason.why is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
+        elif reason.code is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
             yield from self._from_name(previous, reason.detail)
-        elif reason.why in ABOUT_A_DAG:
+        elif reason.code in ABOUT_A_DAG:
             for wait in runs.waits(self._tx, run.id):
                 if (wait.task_id, wait.map_index) != task.key[1:]:
                     continue
@@ -277,7 +277,7 @@ class _Chain:
             attempts = runs.attempts(self._tx, run.id, task.task_id).get(task.key, [])
             failure = (
                 attempts[-1].failure
-                if attempts and not (reason and reason.why in (Why.MARKED, Why.FAIL_FAST))
+                if attempts and not (reason and reason.code in (Why.MARKED, Why.FAIL_FAST))
                 else None
             )
             index = ("--map-index", str(task.map_index)) if task.map_index != UNMAPPED else ()

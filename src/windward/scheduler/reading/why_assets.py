@@ -103,7 +103,7 @@ def forecast(tx: Transaction, dag: Dag, asset: AssetSpec, partition_key: str | N
 
 
 def held(tx: Transaction, dag: Dag) -> list[str]:
-    found = assets.with_fate(tx, HELD, dag_id=dag.dag_id) if dag.spec.timing.gates or dag.spec.watchers else []
+    found = assets.with_fate(tx, HELD, dag_id=dag.dag_id) if dag.spec.timing.event_filters or dag.spec.watchers else []
     more = [Phrase("and {count:more event}", count=len(found) - MAX_HELD)] if len(found) > MAX_HELD else []
     return [*map(_line, found[:MAX_HELD]), *more]
 

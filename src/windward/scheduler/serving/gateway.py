@@ -57,7 +57,7 @@ class Gateway:
     async def claim(self, holder: str, bid: Bid) -> Assignment | None:
         if not dispatch.is_token_of(self._store.cipher, bid.token, bid.launch):
             raise ForbiddenError(_NOT_OUR_TOKEN)
-        if not (granted := (await self._submit(Claim(bid.launch, holder))).open(Claim.answer)):
+        if not (granted := (await self._submit(Claim(bid.launch, holder))).unwrap(Claim.reply_type)):
             return None
         job, needs = granted
         return Assignment(

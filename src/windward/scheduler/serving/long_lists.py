@@ -27,13 +27,13 @@ class LongLists:
             serial = xcoms.serial_if_over(tx, query, LEAST_BYTES)
         if serial not in self._kept:
             whole = await self._fetch(query)
-            if serial is not None and whole.refusal is None and len(self._kept) < MOST_KEPT:
-                self._keep(serial, whole.open(query.answer))
+            if serial is not None and whole.error is None and len(self._kept) < MOST_KEPT:
+                self._keep(serial, whole.unwrap(query.reply_type))
             return whole
         row, items = self._kept[serial]
         if position >= len(items):
             return Reply.of([row])
-        return Reply.of([replace(row, value=bytes(items[position]), one_of=len(items))])
+        return Reply.of([replace(row, value=bytes(items[position]), list_length=len(items))])
 
     def _keep(self, serial: int, rows: list[XComRow]) -> None:
         if not rows or serial in self._kept:

@@ -22,7 +22,7 @@ class ReadOnlyLink:
             return Reply.of(self._scratch)
         if isinstance(message, SetVariable | PushXCom | SetState):
             return Reply()  # Dropped and not refused, since a file that sets a Variable must still load.
-        return Reply(refusal="A preview cannot change anything.")
+        return Reply(error="A preview cannot change anything.")
 
     def tell(self, report: Report) -> None:
         raise AssertionError("a preview has no launch")

@@ -86,8 +86,8 @@ class Transfers:
 
     def _too_slow(self, what: str) -> Reply:
         fix = "Check the store at [storage] xcom_path, or raise [storage] timeout."
-        return Reply(refusal=f"{what} within {self._settings.storage.timeout:g} s. {fix}")
+        return Reply(error=f"{what} within {self._settings.storage.timeout:g} s. {fix}")
 
 
 def _too_large(what: str) -> Reply:
-    return Reply(refusal=f"{what}: the server ran out of memory. Give it more, or pass on a path in `scratch`.")
+    return Reply(error=f"{what}: the server ran out of memory. Give it more, or pass on a path in `scratch`.")

@@ -176,7 +176,7 @@ def _scheduled_at(dag: DAG, timing: Timing, moment: datetime) -> Interval | None
     code, span = Code(path=dag.fileloc), (moment, moment)
     answer = consult(Consult(code=code, dag_id=dag.dag_id, dialect=dag.dialect, last=None, span=span), dag)
     if answer.error:
-        raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {answer.error.place}: {answer.error}")
+        raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {answer.error.location}: {answer.error}")
     return next(iter(answer.span), None)
 
 

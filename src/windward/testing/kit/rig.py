@@ -77,7 +77,7 @@ class Rig(Sandbox):
     def add(self, dag: DAG, described: Described) -> None:
         """Its retries keep their delays, which cost nothing here."""
         replaced = {name.task_id for name in self.replacements if name.dag_id == dag.dag_id}
-        tasks = (replace(task, trivial=task.trivial and task.task_id not in replaced) for task in described.graph.tasks)
+        tasks = (replace(task, is_noop=task.is_noop and task.task_id not in replaced) for task in described.graph.tasks)
         self._take_in(dag, described, tuple(tasks))
 
     @contextlib.contextmanager
@@ -128,12 +128,10 @@ class Rig(Sandbox):
         chain = (*self._chains.get((by.run.dag_id, by.run.run_id), (by.run.dag_id,)), order.dag_id)
         if len(chain) > MAX_CHAIN:
             fix = f"Name '{by.run.dag_id}:{by.task.task_id}' in replace= to end it."
-            return Reply(
-                refusal=f"A test follows {MAX_CHAIN} runs that trigger each other: {' -> '.join(chain)}. {fix}"
-            )
+            return Reply(error=f"A test follows {MAX_CHAIN} runs that trigger each other: {' -> '.join(chain)}. {fix}")
         reply = self._submit(replace(order, launch=by.id))
-        if reply.refusal is None:
-            self._chains[order.dag_id, reply.open(RunInfo).run_id] = chain
+        if reply.error is None:
+            self._chains[order.dag_id, reply.unwrap(RunInfo).run_id] = chain
         return reply
 
     def tell(self, news: Started | Rendered | Deadline | Dozing) -> None:

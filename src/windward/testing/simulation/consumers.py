@@ -65,12 +65,12 @@ class PartitionConsumer(Consumer):
             self._refuse(cause, "it has no partition key, unless the task adds one as it runs")
             return
         [placed] = place([KeyedEvent(0, keys, key, cause.by.run.partition_date)], self._mappers)
-        if placed.refusal:
-            self._refuse(cause, f"its mapper refuses the key ({placed.refusal.partition(':')[0]})")
-        if any(each.partition not in self._open for each in placed.places):
+        if placed.error:
+            self._refuse(cause, f"its mapper refuses the key ({placed.error.partition(':')[0]})")
+        if any(each.partition not in self._open for each in placed.targets):
             for name, wanted in needs([placed], self._mappers).items():
                 self._open.setdefault(name, Partition(id=0, dag_id=self._dag_id, key=name, needs=wanted))
-        for each in placed.places:
+        for each in placed.targets:
             share = Share(partition=0, event=0, assets=[each.asset], key=key, date=each.date, carried=each.carried)
             self._shares[each.partition].append((share, cause))
             self._touched[each.partition] = None

@@ -135,7 +135,7 @@ class Period:
         question = Consult(code=Code(path=""), dag_id=run.dag_id, dialect=run.dialect, last=None, manual=[date])
         answer = consult(question, self._world.objects[run.dag_id])
         if answer.error:
-            raise WindwardError(f"Its timetable fails. {answer.error.place}: {answer.error}")
+            raise WindwardError(f"Its timetable fails. {answer.error.location}: {answer.error}")
         run.interval_start, run.interval_end = answer.manual[0].start, answer.manual[0].end
 
     def _follow(self, new: Simulated) -> None:

@@ -37,7 +37,7 @@ def due_in(dag: DAG, timing: Timing, start: datetime, end: datetime, most: int, 
                 found += [run] if run.due >= start else []
     except (Exception, SystemExit, AirflowTaskTimeout) as error:
         failure = failure_of(error)
-        why = str(error) if isinstance(error, WindwardError) else f"{failure.place}: {failure}".removeprefix(": ")
+        why = str(error) if isinstance(error, WindwardError) else f"{failure.location}: {failure}".removeprefix(": ")
         which = f"after {found[-1].due.isoformat()}" if found else "in the period"
         notes.add(dag.dag_id, Kind.LEFT_OUT, f"the runs of {dag.dag_id} {which}, since its timetable fails. {why}")
     return found

@@ -63,7 +63,7 @@ def _reached(first: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
 
 def _note_conditions(dag: Dag, updated: set[str], notes: Notes) -> None:
     dag_id, watched = dag.dag_id, {key for watcher in dag.spec.watchers for key in watcher.asset.keys}
-    for gate in dag.spec.timing.gates:
+    for gate in dag.spec.timing.event_filters:
         asked = {"after_run()": gate.after_run, "changed()": gate.changed, "checked()": gate.checked}
         if tests := " and ".join(name for name in asked if asked[name]):
             notes.add(dag_id, Kind.ASSUMED, f"every update of {gate.uri} passes {tests} for {dag_id}.")

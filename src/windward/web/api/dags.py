@@ -218,7 +218,7 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
         end_date=spec.timing.end,
         is_paused_upon_creation=spec.paused_at_creation,
         params=params,
-        render_template_as_native_obj=spec.renders_objects,
+        render_template_as_native_obj=spec.render_template_as_native_obj,
         template_search_path=list(spec.template_folders) or None,
         timezone=str(timetables.tzinfo_of(spec.zone)),
         last_parsed=summary["last_parsed_time"],

@@ -112,7 +112,9 @@ def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) ->
         if not body.reset_dag_runs and any(run.state not in ACTIVE for run in plan.runs):
             raise WindwardError("A task that is cleared runs again, so its run must too. Leave out reset_dag_runs.")
         # Through a marker, a plan that has changed since could reach a DAG that this user may not change.
-        crosses = body.include_downstream and any(task.marks for task in visit.graph(visit.dag(dag_id)).spec.tasks)
+        crosses = body.include_downstream and any(
+            task.external_marker for task in visit.graph(visit.dag(dag_id)).spec.tasks
+        )
         expected = plan.digest if crosses or body.prevent_running_task else None
         plan = visit.send(Clear(selection, expected, note=body.note))
     return _listed(visit, _touched(visit, plan))
@@ -264,7 +266,7 @@ def _mark(
             return _listed(visit, _touched(visit, plans.to_mark(visit.tx, mark.selection, mark.state)))
         return _listed(visit, _named(visit, run, tasks))
     replies = visit.send(Together(commands))
-    touched = _touched(visit, replies[0].open(Plan)) if mark else []
+    touched = _touched(visit, replies[0].unwrap(Plan)) if mark else []
     once_each = {task.key: (of, task) for of, task in (*touched, *_named(visit, run, tasks))}
     return _listed(visit, list(once_each.values()))
 

@@ -173,7 +173,7 @@ def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
         run_id=body.dag_run_id or None,
         logical_date=body.logical_date,
         keep_microseconds=body.logical_date is not None,
-        covers_its_date=body.logical_date is not None,
+        interval_from_logical_date=body.logical_date is not None,
         interval=Interval(start, end) if start and end else None,
         run_after=body.run_after,
         partition_key=body.partition_key,
@@ -215,7 +215,7 @@ def wait_dag_run_until_finished(
         try:
             run = visit.run(dag_id, run_id)
             line: dict[str, Any] = {"state": run.state}
-            wanted = result or [task.task_id for task in visit.graph(run).spec.tasks if task.gives_result]
+            wanted = result or [task.task_id for task in visit.graph(run).spec.tasks if task.returns_dag_result]
             if run.ended_at and wanted:
                 line["results"] = _results(visit, run, wanted)
             return run.ended_at is not None, line

@@ -115,7 +115,7 @@ def _task(visit: Visit, dag: Dag, spec: TaskSpec) -> Task:
         doc_md=shown(visit, spec.doc),
         operator_name=spec.operator,
         class_ref={"class_name": spec.operator},
-        is_mapped=spec.length is not None,
+        is_mapped=spec.map_length is not None,
         extra_links=list(spec.links),
     )
 

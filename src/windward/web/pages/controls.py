@@ -37,7 +37,7 @@ def trigger(view: Viewing, dag_id: str) -> Response:
             dag_id=dag_id,
             run_id=form.text("run_id") or None,
             logical_date=form.moment("logical_date"),
-            covers_its_date=bool(form.text("logical_date")),
+            interval_from_logical_date=bool(form.text("logical_date")),
             conf=json.dumps(params.conf_from(view, inputs)).encode(),
             note=form.text("note") or None,
             partition_key=form.text("partition_key") or None,

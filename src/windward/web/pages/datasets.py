@@ -86,7 +86,7 @@ def dataset(view: Viewing, number: int) -> Response:
         watchers=[
             (dag.dag_id, each)
             for dag in visit.current_dags()
-            for each in dag.spec.mentions
+            for each in dag.spec.references
             if each.kind == "watches" and each.name in producers
         ],
         page=Window([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),

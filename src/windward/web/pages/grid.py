@@ -110,7 +110,7 @@ def _remarks(view: View, run: Run, lines: Sequence[Line]) -> dict[str, tuple[Tas
     def remark(task: TaskInstance) -> object:
         if task.state is TaskState.FAILED and (attempt := attempts.get(task.key)) and attempt.failure:
             return brief(view.masked(str(attempt.failure)))
-        if task.reason and task.reason.why is Why.TRIGGER_RULE:
+        if task.reason and task.reason.code is Why.TRIGGER_RULE:
             return Phrase("{state} after {task}", state=STATES[task.state], task=task.reason.subject)
         if task.reason:
             return causes.reworded(view.visit, task) or task.reason.phrase

@@ -142,7 +142,7 @@ def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], l
     only_failed = not form.flag("everything", form.text("scope") == "all")
     chosen = [replace(each, only_failed=only_failed) for each in selected]
     parts = [visit.allowed(plans.to_clear(visit.tx, each)) for each in chosen]
-    if form.text("scope") == "any" and not any(part.runs or part.gone for part in parts):
+    if form.text("scope") == "any" and not any(part.runs or part.removed_task_ids for part in parts):
         form.assume(scope="all")
         return _clearing(view, selected)
     return chosen, parts
@@ -159,8 +159,8 @@ def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, Mark | Ma
 
 def _joined(parts: list[Plan]) -> Plan:
     consumers = sorted({dag_id for part in parts for dag_id in part.consumers})
-    gone = sorted({task_id for part in parts for task_id in part.gone})
-    return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers, gone=gone)
+    gone = sorted({task_id for part in parts for task_id in part.removed_task_ids})
+    return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers, removed_task_ids=gone)
 
 
 def _failed_before(view: View) -> int:

@@ -133,7 +133,7 @@ class Standings:
 
 
 def of_failed(visit: Visit, run: Run, first: Failed | None) -> Status:
-    if not first or (run.reason and run.reason.why is not Why.TASK_FAILED):
+    if not first or (run.reason and run.reason.code is not Why.TASK_FAILED):
         return Status(Tone.FAILED, run.reason.phrase if run.reason else Phrase("failed"), links.run(run))
     return Status(Tone.FAILED, error_of(visit, first), links.run(run, first.task_id, first.map_index))
 
@@ -175,7 +175,7 @@ def of_waiting(visit: Visit, chain: list[Cause]) -> Status:
     cause = root.text if root.reason or not root.task else Phrase("running")
     if (last := chain[-1]) is not root and last.task and last.state in BAD:
         cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{wording.task_name(last.task)}")
-    elif last.dag_id != root.dag_id and (last.state == "paused" or (last.reason and last.reason.why is Why.PAUSED)):
+    elif last.dag_id != root.dag_id and (last.state == "paused" or (last.reason and last.reason.code is Why.PAUSED)):
         cause = Phrase("{dag} is paused", dag=last.dag_id)
     elif last.dead_end or (last.dag_id != root.dag_id and why.is_blocked([last])):
         cause = Phrase("waits on {dag}, but {cause}", dag=last.dag_id, cause=last.text)
@@ -201,7 +201,7 @@ def of_condition(visit: Visit, dag: Dag) -> str:
         return masked(visit.masker, why_assets.met_condition(visit.tx, dag, visit.now))
     updated = assets.updated_keys(visit.tx, dag.dag_id)
     summary = wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
-    for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.gates else ():
+    for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.event_filters else ():
         if last.fate not in (Fate.PENDING, Fate.TRIGGERED):
             return Phrase("{summary}. Its last event: {fate}", summary=summary, fate=why_assets.FATES[last.fate])
     return summary

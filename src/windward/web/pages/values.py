@@ -58,7 +58,7 @@ _previews_lock = threading.Lock()
 def rendered(view: View, run: Run, task: TaskInstance, spec: TaskSpec, stored: Rendering | None) -> Rendered:
     found, problem, secrets = stored or Rendering(), None, secrets_held(run.conf)
     # The fields of a mapped task are not known until its file is run.
-    if not stored and (spec.template_fields or spec.length) and not task.try_number:
+    if not stored and (spec.template_fields or spec.map_length) and not task.try_number:
         try:
             preview = _preview(view, run, task)
         except WindwardError as error:

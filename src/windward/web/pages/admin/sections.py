@@ -51,7 +51,7 @@ def deleting(view: View, kind: str, delete: Callable[[str], None]) -> Response:
     users = [
         dag.dag_id
         for dag in view.visit.dags()
-        if any((each.kind, each.name) == (kind, name) for each in dag.spec.mentions)
+        if any((each.kind, each.name) == (kind, name) for each in dag.spec.references)
     ]
     return view.page("sheets/remove.html", name=name, users=users)
 
@@ -73,7 +73,7 @@ def undefined(view: View, kind: str, stored: list[str], prefix: str | None = Non
             found.setdefault(name, {}).setdefault(dag_id, (dag_id, task_id, run_id))
     # Only a task can tell what a secrets backend has.
     for dag_id, dag in () if prefix and secrets_backend(visit.site.settings) else dags.items():
-        for each in (each for each in dag.spec.mentions if each.kind == kind):
+        for each in (each for each in dag.spec.references if each.kind == kind):
             found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
     return [
         Undefined(name, list(users.values()), nearest(name, stored))

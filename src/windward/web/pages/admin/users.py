@@ -27,7 +27,7 @@ def users(view: Viewing) -> Response:
         view,
         "users",
         page=window(view.form, [every[name] for name in sections.matching(view, list(every))], 100),
-        roles={role: [dag.dag_id for dag in dags if role in dag.spec.grants] for role in accounts.roles(tx)},
+        roles={role: [dag.dag_id for dag in dags if role in dag.spec.access_control] for role in accounts.roles(tx)},
         built_in=ROLES,
         tokens=[token for token in stored.tokens(tx, view.visit.now) if token.kind is TokenKind.API],
     )
