@@ -15,9 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from windward.compat import provider_names
-from windward.compat.further_names import BRIDGE
 from windward.compat.moved import successors
+from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS
 from windward.compat.table import Alias, Home, aliases
 from windward.sdk import runtime
 
@@ -130,7 +129,7 @@ def modules_to_warm() -> list[str]:
     packages = (os.path.join(folder, *path.split(".")[2:]) for folder in _provider_folders() for path in replaceable)
     everything = {*homes, *(module for modules in homes.values() for module in modules)}
     if any(os.path.isfile(os.path.join(package, "__init__.py")) for package in packages):
-        built_in = (path for path in replaceable if not path.startswith(f"airflow.{BRIDGE}"))
+        built_in = (path for path in replaceable if not path.startswith(f"airflow.{COMMON_COMPAT}"))
         everything -= {*replaceable, *(module for path in built_in for module in homes[path])}
     return sorted(everything)
 
@@ -164,7 +163,7 @@ def _imported(path: str) -> ModuleType:
 @functools.cache
 def _own_paths() -> dict[Home, tuple[str, str]]:
     found: dict[Home, tuple[str, str]] = {}
-    for ours, listed, places in provider_names.ROWS:
+    for ours, listed, places in PROVIDER_ROWS:
         if (first := places.split()[0]).startswith("providers."):
             for theirs, _, name in (each.partition("=") for each in listed.split()):
                 found.setdefault(Home(f"windward.{ours}", name or theirs), (f"airflow.{first}", theirs))

@@ -1,8 +1,18 @@
-"""Where Airflow keeps each name that we serve.
+"""The tables that map Airflow's modules and names to ours.
 
-A row is: the module of ours, the names in it (`Old=Ours` renames one; `*` is all that it defines), and the modules
-under `airflow` that have them. `std.` stands for both the Airflow 2 path and the one in `providers.standard`.
+A row is: our module, the names in it (`Airflows=Ours` renames one; `*` is all that it defines), and the modules
+under `airflow` that have them, which may start with one of `ABBREVIATIONS`.
 """
+
+#: This provider only re-exports names from elsewhere, so an installed copy never replaces one of ours.
+COMMON_COMPAT = "providers.common.compat"
+
+#: The first part of a path in a row, and the paths that it stands for. `{}` is the rest of the path.
+ABBREVIATIONS = {
+    "std": ["{}", "providers.standard.{}"],
+    "common": [COMMON_COMPAT + ".{}"],
+    "mappers": ["partition_mappers", "partition_mappers.{}", "sdk.definitions.partition_mappers.{}"],
+}
 
 ROWS = [
     ("sdk.dag", "DAG", "airflow models models.dag sdk sdk.definitions.dag"),
@@ -101,30 +111,25 @@ ROWS = [
     ("sdk.assets", "Metadata", "datasets.metadata sdk sdk.definitions.asset.metadata"),
     ("sdk.assets", "AssetAccessControl", "sdk sdk.definitions.asset sdk.definitions.asset.access_control"),
     # Partitions
-    *(
-        (
-            ours,
-            names,
-            f"sdk partition_mappers partition_mappers.{theirs} sdk.definitions.partition_mappers.{theirs}",
-        )
-        for ours, names, theirs in (
-            ("sdk.partitions.mappers", "PartitionMapper RollupMapper", "base"),
-            ("sdk.partitions.mappers", "IdentityMapper", "identity"),
-            ("sdk.partitions.mappers", "AllowedKeyMapper", "allowed_key"),
-            ("sdk.partitions.mappers", "FixedKeyMapper", "fixed_key"),
-            ("sdk.partitions.mappers", "ChainMapper", "chain"),
-            ("sdk.partitions.mappers", "ProductMapper", "product"),
-            (
-                "sdk.partitions.temporal",
-                "StartOfHourMapper StartOfDayMapper StartOfWeekMapper StartOfMonthMapper",
-                "temporal",
-            ),
-            ("sdk.partitions.temporal", "StartOfQuarterMapper StartOfYearMapper FanOutMapper", "temporal"),
-            ("sdk.partitions.windows", "Window SegmentWindow HourWindow DayWindow WeekWindow MonthWindow", "window"),
-            ("sdk.partitions.windows", "QuarterWindow YearWindow", "window"),
-            ("sdk.partitions.windows", "WaitForAll MinimumCount", "wait_policy"),
-        )
+    ("sdk.partitions.mappers", "PartitionMapper RollupMapper", "sdk mappers.base"),
+    ("sdk.partitions.mappers", "IdentityMapper", "sdk mappers.identity"),
+    ("sdk.partitions.mappers", "AllowedKeyMapper", "sdk mappers.allowed_key"),
+    ("sdk.partitions.mappers", "FixedKeyMapper", "sdk mappers.fixed_key"),
+    ("sdk.partitions.mappers", "ChainMapper", "sdk mappers.chain"),
+    ("sdk.partitions.mappers", "ProductMapper", "sdk mappers.product"),
+    (
+        "sdk.partitions.temporal",
+        "StartOfHourMapper StartOfDayMapper StartOfWeekMapper StartOfMonthMapper",
+        "sdk mappers.temporal",
     ),
+    ("sdk.partitions.temporal", "StartOfQuarterMapper StartOfYearMapper FanOutMapper", "sdk mappers.temporal"),
+    (
+        "sdk.partitions.windows",
+        "Window SegmentWindow HourWindow DayWindow WeekWindow MonthWindow",
+        "sdk mappers.window",
+    ),
+    ("sdk.partitions.windows", "QuarterWindow YearWindow", "sdk mappers.window"),
+    ("sdk.partitions.windows", "WaitForAll MinimumCount", "sdk mappers.wait_policy"),
     (
         "sdk.partitions.timetables",
         "CronPartitionTimetable",
@@ -269,6 +274,231 @@ ROWS = [
     ),
     ("sdk.describing", "check_cycle=in_order", "utils.dag_cycle_tester"),
 ]
+
+#: Names from the providers that are built in. A name's first path, if it is under `providers`, is its primary path.
+#: Its other paths lead to whatever is found there, which is an installed provider's class if there is one.
+PROVIDER_ROWS = [
+    # SQL
+    ("operators.sql.hook", "DbApiHook", "providers.common.sql.hooks.sql hooks.dbapi hooks.dbapi_hook"),
+    (
+        "operators.sql.handlers",
+        "fetch_all_handler fetch_one_handler get_row_count return_single_query_results",
+        "providers.common.sql.hooks.handlers providers.common.sql.hooks.sql",
+    ),
+    ("operators.sql.sqlite", "SqliteHook", "providers.sqlite.hooks.sqlite hooks.sqlite_hook"),
+    ("operators.sql.postgres", "PostgresHook", "providers.postgres.hooks.postgres hooks.postgres_hook"),
+    ("operators.sql.mysql", "MySqlHook", "providers.mysql.hooks.mysql hooks.mysql_hook"),
+    (
+        "operators.sql.operators",
+        "SQLExecuteQueryOperator default_output_processor",
+        "providers.common.sql.operators.sql",
+    ),
+    (
+        "operators.sql.operators",
+        "BaseSQLOperator BranchSQLOperator",
+        "providers.common.sql.operators.sql operators.sql",
+    ),
+    ("operators.sql.operators", "BranchSqlOperator=BranchSQLOperator", "operators.sql_branch_operator"),
+    (
+        "operators.sql.checks",
+        "SQLCheckOperator SQLValueCheckOperator SQLIntervalCheckOperator SQLThresholdCheckOperator",
+        "providers.common.sql.operators.sql operators.sql",
+    ),
+    (
+        "operators.sql.checks",
+        "CheckOperator=SQLCheckOperator ValueCheckOperator=SQLValueCheckOperator "
+        "IntervalCheckOperator=SQLIntervalCheckOperator ThresholdCheckOperator=SQLThresholdCheckOperator",
+        "operators.check_operator",
+    ),
+    (
+        "operators.sql.table_checks",
+        "SQLColumnCheckOperator SQLTableCheckOperator",
+        "providers.common.sql.operators.sql operators.sql",
+    ),
+    ("operators.sql.transfers", "SQLInsertRowsOperator SQLBulkLoadOperator", "providers.common.sql.operators.sql"),
+    (
+        "operators.sql.transfers",
+        "GenericTransfer",
+        "providers.common.sql.operators.generic_transfer operators.generic_transfer",
+    ),
+    ("operators.sql.triggers", "SQLExecuteQueryTrigger", "providers.common.sql.triggers.sql"),
+    (
+        "operators.sql.sensor",
+        "SqlSensor",
+        "providers.common.sql.sensors.sql sensors.sql sensors.sql_sensor operators.sensors",
+    ),
+    ("operators.sql.removed", "PostgresOperator", "providers.postgres.operators.postgres operators.postgres_operator"),
+    ("operators.sql.removed", "MySqlOperator", "providers.mysql.operators.mysql operators.mysql_operator"),
+    ("operators.sql.removed", "SqliteOperator", "providers.sqlite.operators.sqlite operators.sqlite_operator"),
+    # HTTP
+    ("operators.http.hook", "HttpHook", "providers.http.hooks.http hooks.http_hook"),
+    ("operators.http.async_hook", "HttpAsyncHook", "providers.http.hooks.http"),
+    (
+        "operators.http.errors",
+        "HttpErrorException HttpMethodException HttpSrvLookupException",
+        "providers.http.exceptions providers.http.hooks.http",
+    ),
+    ("operators.http.operator", "HttpOperator", "providers.http.operators.http"),
+    ("operators.http.removed", "SimpleHttpOperator", "providers.http.operators.http operators.http_operator"),
+    ("operators.http.sensor", "HttpSensor", "providers.http.sensors.http sensors.http_sensor operators.sensors"),
+    ("operators.http.triggers", "HttpTrigger HttpSensorTrigger HttpEventTrigger", "providers.http.triggers.http"),
+    # Email
+    ("operators.mail.sending", "send_email send_email_smtp send_mime_email", "utils.email"),
+    ("operators.mail.messages", "build_mime_message get_email_address_list", "utils.email"),
+    ("operators.mail.hook", "SmtpHook", "providers.smtp.hooks.smtp"),
+    (
+        "operators.mail.operator",
+        "EmailOperator",
+        "providers.smtp.operators.smtp operators.email operators.email_operator",
+    ),
+    (
+        "operators.mail.notifier",
+        "SmtpNotifier send_smtp_notification=SmtpNotifier",
+        "providers.smtp.notifications.smtp",
+    ),
+]
+
+#: Names that fewer files import.
+EXTRA_ROWS = [
+    ("compat.versions", "__version__=SDK_VERSION", "sdk"),
+    (
+        "compat.versions",
+        "AIRFLOW_V_3_0_PLUS AIRFLOW_V_3_1_PLUS AIRFLOW_V_3_2_PLUS AIRFLOW_V_3_3_PLUS AIRFLOW_V_3_4_PLUS "
+        "get_base_airflow_version_tuple",
+        "providers.standard.version_compat common.version_compat",
+    ),
+    # Operators
+    ("sdk.operator", "BaseOperator", "providers.standard.version_compat common.standard.operators"),
+    ("sdk.operator", "BaseAsyncOperator", "sdk sdk.bases.operator common.standard.operators"),
+    ("sdk.skipping", "BaseBranchOperator BranchMixIn", "sdk.bases.branch common.standard.operators"),
+    ("sdk.skipping", "SkipMixin", "sdk.bases.skipmixin common.standard.utils"),
+    (
+        "sdk.skipping",
+        "XCOM_SKIPMIXIN_KEY=SKIP_KEY XCOM_SKIPMIXIN_SKIPPED=SKIPPED XCOM_SKIPMIXIN_FOLLOWED=FOLLOWED",
+        "models.skipmixin providers.standard.utils.skipmixin common.standard.utils",
+    ),
+    ("operators.python", "PythonOperator ShortCircuitOperator", "common.standard.operators"),
+    ("sdk.context", "get_current_context", "common.standard.operators"),
+    ("operators.isolated.indexes", "PackageIndexHook", "std.hooks.package_index"),
+    ("operators.trigger_dagrun", "DagIsPaused", "providers.standard.operators.trigger_dagrun"),
+    ("sdk.notifiers", "BaseNotifier", "common.notifier"),
+    ("sdk.assets", "Asset AssetAlias AssetAll AssetAny", "common.assets"),
+    ("sdk.assets", "BaseAsset", "sdk.definitions.asset"),
+    ("sdk.retrying", "ChainRetryPolicy", "sdk.definitions.retry_policy common.sdk"),
+    ("sdk.timetables", "NullTimetable OnceTimetable ContinuousTimetable", "sdk.definitions.timetables.simple"),
+    ("operators.approval", "request_input", "providers.standard.operators.hitl"),
+    ("sdk.xcom_access", "BaseXCom=XCom", "sdk sdk.bases.xcom"),
+    ("sdk.priorities", "PriorityWeightStrategy", "task.priority_strategy"),
+    ("sdk.deadlines", "BaseDeadlineReference deadline_reference", "sdk sdk.definitions.deadline"),
+    ("sdk.deadlines", "VariableInterval", "sdk.definitions.deadline"),
+    # Decorators
+    ("sdk.task_decorator", "result", "sdk sdk.definitions.decorators"),
+    ("operators.decorators", "bash_task", "decorators std.decorators.bash"),
+    ("operators.decorators", "branch_external_python_task", "decorators std.decorators.branch_external_python"),
+    ("operators.decorators", "branch_task", "decorators std.decorators.branch_python"),
+    ("operators.decorators", "branch_virtualenv_task", "decorators std.decorators.branch_virtualenv"),
+    ("operators.decorators", "external_python_task", "decorators std.decorators.external_python"),
+    ("operators.decorators", "python_task", "decorators std.decorators.python"),
+    ("operators.decorators", "virtualenv_task", "decorators std.decorators.python_virtualenv"),
+    ("operators.decorators", "sensor_task", "decorators std.decorators.sensor"),
+    ("operators.decorators", "short_circuit_task", "decorators std.decorators.short_circuit"),
+    ("operators.decorators", "run_if skip_if", "decorators.condition sdk.definitions.decorators.condition"),
+    (
+        "operators.decorators",
+        "setup_task=setup teardown_task=teardown",
+        "decorators.setup_teardown sdk.definitions.decorators.setup_teardown",
+    ),
+    ("sdk.decorators", "task_group", "sdk.definitions.decorators.task_group"),
+    ("sdk.task_decorator", "TaskDecorator", "sdk.definitions.decorators"),
+    ("sdk.task_decorator", "DecoratedOperator TaskDecorator task_decorator_factory", "common.sdk"),
+    ("sdk.mapping", "DecoratedMappedOperator=MappedOperator", "decorators.base sdk.bases.decorator common.sdk"),
+    # Triggers
+    ("sdk.triggers", "BaseTaskEndEvent", "triggers.base"),
+    ("sdk.triggers", "BaseEventTrigger", "common.triggers"),
+    ("operators.triggers", "TimeDeltaTrigger", "common.standard.triggers"),
+    ("operators.dag_triggers", "WorkflowTrigger DagStateTrigger", "std.triggers.external_task"),
+    # Lineage
+    ("sdk.lineage", "AUTO", "lineage"),
+    ("sdk.lineage", "File Table Column Tag User", "lineage.entities common.lineage.entities"),
+    ("sdk.lineage", "get_hook_lineage_collector", "common.lineage.hook"),
+    (
+        "sdk.lineage",
+        "get_hook_lineage_collector HookLineage HookLineageCollector NoOpCollector=HookLineageCollector",
+        "lineage.hook sdk.lineage common.sdk",
+    ),
+    # For those who write operators
+    ("sdk.timeouts", "timeout", "utils.timeout sdk.execution_time.timeout common.sdk"),
+    ("sdk.authoring", "ArgNotSet", "providers.standard.version_compat"),
+    ("sdk.authoring", "get_parsing_context AirflowParsingContext=ParsingContext", "sdk.definitions.context"),
+    ("compat.plumbing", "is_arg_set", "providers.standard.version_compat sdk.definitions._internal.types"),
+    ("compat.plumbing", "context_merge", "utils.context sdk.definitions.context common.sdk"),
+    ("compat.plumbing", "KeywordParameters", "utils.operator_helpers sdk.bases.decorator common.sdk"),
+    ("compat.plumbing", "get_unique_task_id", "decorators.base sdk.bases.decorator common.sdk"),
+    ("compat.plumbing", "is_async_callable", "sdk.bases.decorator common.standard.operators"),
+    (
+        "sdk.importing",
+        "import_string",
+        "utils.module_loading sdk.module_loading sdk._shared.module_loading common.module_loading",
+    ),
+    (
+        "compat.plumbing",
+        "qualname",
+        "utils.module_loading sdk.module_loading sdk._shared.module_loading common.module_loading",
+    ),
+    ("compat.plumbing", "redact", "utils.log.secrets_masker sdk.execution_time.secrets_masker sdk.log common.sdk"),
+    (
+        "compat.plumbing",
+        "SecretsMasker Redactable Redacted",
+        "utils.log.secrets_masker sdk.execution_time.secrets_masker",
+    ),
+    (
+        "sdk.logs",
+        "should_hide_value_for_key=is_sensitive",
+        "utils.log.secrets_masker sdk.execution_time.secrets_masker",
+    ),
+    ("compat.plumbing", "get_async_connection", "common.connection"),
+    ("compat.plumbing", "get_async_hook", "common.hook"),
+    ("sdk.calling", "determine_kwargs", "common.sdk"),
+    ("sdk.context", "context_to_airflow_vars=environment_of", "common.sdk"),
+    ("sdk.xcom_access", "XCom", "common.sdk"),
+    ("sdk.instances", "TaskInstanceKey", "common.sdk"),
+    ("sdk.logs", "mask_secret", "common.sdk"),
+    ("sdk.mapping", "MappedOperator", "common.sdk"),
+    ("sdk.plugins", "AirflowPlugin", "common.sdk"),
+    ("sdk.xcom_arg", "XCOM_RETURN_KEY=RETURN_KEY", "common.sdk"),
+    # For an installation's own code
+    ("sdk.backends", "BaseSecretsBackend", "secrets secrets.base_secrets sdk.bases.secrets_backend"),
+    ("sdk.backends", "LocalFilesystemBackend", "secrets.local_filesystem"),
+    ("sdk.policies", "hookimpl", "policies"),
+    ("sdk.policies", "pod_mutation_hook", "settings"),
+    ("compat.stats", "Stats", "stats observability.stats sdk.observability.stats common.sdk"),
+    # For providers
+    ("compat.manager", "ProvidersManager HookInfo DialectInfo", "providers_manager"),
+    ("compat.manager", "ProvidersManagerTaskRuntime=ProvidersManager", "sdk.providers_manager_runtime"),
+    ("compat.plumbing", "SET_DURING_EXECUTION", "sdk.definitions._internal.types common.sdk"),
+    (
+        "compat.borrowed",
+        "is_valid_dotpath iter_namespace",
+        "utils.module_loading sdk.module_loading sdk._shared.module_loading common.module_loading",
+    ),
+    ("compat.borrowed", "add_deprecated_classes", "utils.deprecation_tools"),
+    ("compat.borrowed", "md5", "utils.hashlib_wrapper"),
+    ("compat.borrowed", "convert_camel_to_snake validate_key", "utils.helpers"),
+    ("compat.borrowed", "getuser", "utils.platform"),
+    ("compat.borrowed", "patch_environ", "utils.process_utils"),
+    ("compat.borrowed", "to_boolean get_random_string", "utils.strings"),
+    ("compat.yaml", "*", "utils.yaml"),
+    ("operators.isolated.lent", "_SERIALIZERS=SERIALIZERS", "std.operators.python"),
+    ("operators.isolated.lent", "prepare_virtualenv write_python_script", "std.utils.python_virtualenv"),
+    ("compat.refused", "SerializedDAG", "serialization.serialized_objects serialization.definitions.dag"),
+    ("compat.refused", "SerializedBaseOperator", "serialization.serialized_objects"),
+    ("compat.refused", "SerializedMappedOperator", "serialization.definitions.mappedoperator"),
+    ("compat.refused", "expand_alias_to_assets", "models.asset"),
+    ("compat.refused", "AssetDetails AssetAliasDetails", "api_fastapi.auth.managers.models.resource_details"),
+]
+
+#: Modules that also have every public name of some other Airflow modules.
+MIRRORS = [("common.sdk", "sdk sdk.exceptions"), ("common.sdk.timezone", "sdk.timezone"), ("common.sdk.io", "sdk.io")]
 
 #: Modules and names that Airflow 3 no longer has, so that a file which imports one was written for Airflow 2.
 ONLY_IN_TWO = frozenset(

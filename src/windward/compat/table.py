@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from windward.compat import further_names, names, provider_names
+from windward.compat import names
 
 
 class Home(NamedTuple):
@@ -31,13 +31,13 @@ class Alias:
 @functools.cache
 def aliases() -> dict[str, Alias]:
     table: dict[str, Alias] = {}
-    for ours, listed, places in (*names.ROWS, *provider_names.ROWS, *further_names.ROWS):
+    for ours, listed, places in (*names.ROWS, *names.PROVIDER_ROWS, *names.EXTRA_ROWS):
         for path in (path for place in places.split() for path in _paths(place)):
             table.setdefault(path, Alias()).add(f"windward.{ours}", listed.split())
             while path := path.rpartition(".")[0]:
                 table.setdefault(path, Alias())
-    for place, sources in further_names.MIRRORS.items():
-        alias = table.setdefault(f"airflow.{place}", Alias())
+    for place, sources in names.MIRRORS:
+        alias = table.setdefault(_paths(place)[0], Alias())
         for source in (table[f"airflow.{each}"] for each in sources.split()):
             alias.names |= {name: home for name, home in source.names.items() if not name.startswith("_")}
             alias.whole += source.whole
@@ -52,6 +52,7 @@ def exported_by_windward() -> dict[str, Home]:
 
 
 def _paths(place: str) -> list[str]:
-    if place.startswith("std."):
-        return [f"airflow.{place[4:]}", f"airflow.providers.standard.{place[4:]}"]
+    first, _, rest = place.partition(".")
+    if first in names.ABBREVIATIONS:
+        return [f"airflow.{pattern.format(rest)}" for pattern in names.ABBREVIATIONS[first]]
     return [place if place == "airflow" else f"airflow.{place}"]
