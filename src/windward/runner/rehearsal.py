@@ -4,6 +4,7 @@ The first calls of any code fill caches and specialise its bytecode. Done here, 
 rather than in every task's process.
 """
 
+import importlib.util
 import logging
 import socket
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from windward.model.dialects import Dialect
+from windward.model.params import schema_problem
 from windward.operators.decorators import task
 from windward.operators.python import PythonOperator
 from windward.protocol import frames
@@ -49,6 +51,14 @@ def rehearse() -> None:
         sources.snapshot()
         socket.gethostname()
     logging.disable(logging.NOTSET)
+    _preload_param_validation()
+
+
+def _preload_param_validation() -> None:
+    """Import jsonschema, which each task of a DAG with typed Params would otherwise import for itself."""
+    # jsonschema imports this optional package, which compiles a grammar. That would delay the first task of any DAG.
+    if not importlib.util.find_spec("rfc3987_syntax"):
+        schema_problem(1, {"type": "integer", "minimum": 0})
 
 
 def _echo(value: object, ds: str | None = None) -> object:
