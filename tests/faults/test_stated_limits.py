@@ -36,7 +36,7 @@ with DAG("inside"):
     def edges(ti, task_state_store):
         note("cap", resource.getrlimit(resource.RLIMIT_DATA)[0] // MIB)
         ti.xcom_push("login", {"password": "ZQJK", "pwd": "WVY"})
-        print("short ones: ZQJK WVY")
+        print("short ones: ZQJK WVY xZQJKx xWVYx")
         for past in (0, 1):
             attempt("xcom key", lambda: ti.xcom_push("가" * (512 + past), 1))
             attempt("state key", lambda: task_state_store.set("가" * (512 + past), 1))
@@ -141,8 +141,8 @@ def test_an_xcom_is_stored_apart_above_64_kib_and_warned_of_above_16_mib(windwar
     assert ["'heavy1' has 16 MiB" in line for line in warnings] == [True]
 
 
-def test_text_is_searched_for_a_secret_of_4_characters_and_not_of_3(windward, inside):
-    assert "short ones: *** WVY" in windward.log("inside", "edges")
+def test_a_secret_of_4_characters_is_masked_inside_words_and_one_of_3_only_as_a_word(windward, inside):
+    assert "short ones: *** *** x***x xWVYx" in windward.log("inside", "edges")
 
 
 def with_size(size):

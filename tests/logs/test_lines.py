@@ -46,9 +46,7 @@ def test_an_unfinished_line_shows_all_but_what_may_become_a_secret():
 
 
 def test_a_short_secret_that_is_split_across_writes_is_masked():
-    masker = Masker()
-    masker.add(["q7z"], however_short=True)
-    splitter = LineSplitter(masker)
+    splitter = LineSplitter(Masker(["q7z"]))
 
     assert splitter.feed(b"pin q7") + splitter.feed(b"z\n") == ["pin ***"]
 

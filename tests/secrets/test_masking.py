@@ -182,3 +182,19 @@ def test_a_server_keeps_a_bounded_number_of_tokens_and_all_present_secrets():
     assert len(masker.own) == MAX_RECENT + 3
     assert masker.mask("from-environment, BEGIN KEY, new-password, token-0767") == "***, ***, ***, ***"
     assert masker.mask("old-password token-0000") == "old-password token-0000"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["http://host:8080?to=ana@example.com", '{"url":"http://h:80","to":"a@b"}', "ssh://git@host", "db://me:{pw}@host"],
+)
+def test_a_port_or_a_placeholder_in_a_url_is_no_password(text):
+    assert secrets_of_variable("target", text) == []
+
+
+def test_a_short_or_common_secret_of_a_variable_in_the_environment_is_masked_only_within_that():
+    environment = {"AIRFLOW_VAR_PWD": "on3", "AIRFLOW_VAR_DB": "postgres://me:postgres@db"}
+
+    masker = SharedMasker(secrets_of_environment(environment))
+
+    assert masker.mask("on3 postgres AIRFLOW_VAR_PWD=on3 postgres://me:postgres@db") == "on3 postgres *** ***"

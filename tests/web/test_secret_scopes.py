@@ -1,9 +1,16 @@
 """How far each kind of secret reaches, and for how long."""
 
+import base64
 import json
+from urllib.parse import quote
 
+import pandas
 import yaml
 from callers import Caller
+
+from windward.migrating.tagged import translated
+from windward.model.records import TaskKey
+from windward.store import xcoms
 
 FILES = {
     "scopes.py": """
@@ -79,6 +86,36 @@ with DAG("weak"):
         print("handed", password)
 
     handed(got()) >> BashOperator(task_id="other", bash_command="echo other postgres true 4096 m1nted-token")
+
+with DAG("keyed"):
+    @task
+    def push(ti):
+        for name in ("left", "right"):
+            ti.xcom_push(f"for {Secret('k3y-' + name).reveal()}", name)
+
+    from windward import Secret
+    push()
+
+with DAG("urls"):
+    @task
+    def read():
+        print("url", Variable.get("warehouse"))
+        return "-".join(["amqp://me:xc0m", "pass@broker"])
+
+    read()
+
+with DAG("short"):
+    @task
+    def got():
+        password = BaseHook.get_connection("short").password
+        print("got", password, f"mysql -p{password}", "unique7zone")
+        return password
+
+    @task
+    def handed(password):
+        print("handed", password)
+
+    handed(got()) >> BashOperator(task_id="other", bash_command="echo other e7z")
 
 with DAG("tokens"):
     @task
@@ -193,6 +230,65 @@ def test_a_common_secret_is_masked_only_in_a_task_that_got_it_and_a_setting_nowh
     assert admin.get(f"{run}/taskInstances/got/xcomEntries/return_value")["value"] == "***"
     assert {key: admin.get(f"variables/{key}")["value"] for key in settings} == settings
     assert admin.get("connections/weak")["login"] == "postgres"
+
+
+def test_a_secret_in_an_xcoms_key_is_masked_and_the_masked_key_finds_the_xcom(windward, admin, finish):
+    entries = finish("keyed", "one") + "/taskInstances/push/xcomEntries"
+    keys = [entry["key"] for entry in admin.get(entries)["xcom_entries"]]
+    left, right = (f"{entries}/{quote(key)}" for key in keys)
+    page = admin.send("GET", "/dags/keyed/grid?run=one&task=push&tab=xcom").text
+    download = admin.send("GET", f"/dags/keyed/xcom?run=one&task=push&key={quote(keys[1])}")
+
+    assert [key[:8] for key in keys] == ["for ***~", "for ***~"]
+    assert [admin.get(path)["value"] for path in (left, right)] == ["left", "right"]
+    assert (keys[0] in page, "k3y" in page) == (True, False)
+    assert (download.text, "k3y" in download.headers["content-disposition"]) == ('"right"', False)
+
+    assert admin.patch(left, {"value": "new"})["key"] == keys[0]
+    admin.call("DELETE", right)
+    assert [entry["key"] for entry in admin.get(entries)["xcom_entries"]] == keys[:1]
+    assert "k3y" not in json.dumps(admin.get("eventLogs"))
+
+
+def test_the_password_of_a_url_is_a_secret_under_any_name(windward, admin, finish):
+    url = "postgres://me:url%2Fpa55@db/shop"
+    shown = admin.post("variables", {"key": "warehouse", "value": url})
+    weak = admin.post("variables", {"key": "local", "value": "postgres://postgres:postgres@db"})
+    run = finish("urls", "one", source="ftp://me:c0nf-pass@host")
+    admin.patch("variables/warehouse", {"key": "warehouse", "value": shown["value"]})
+
+    assert (shown["value"], weak["value"]) == ("postgres://me:***@db/shop", "postgres://postgres:***@db")
+    assert windward.run("variables", "get", "warehouse").stdout.strip() == url
+    assert "url postgres://me:***@db/shop" in windward.log("urls", "read")
+    assert admin.get(run)["conf"] == {"source": "ftp://me:***@host"}
+    assert admin.get(f"{run}/taskInstances/read/xcomEntries/return_value")["value"] == "amqp://me:***@broker"
+    assert [path for text in ("pa55", "c0nf-pass", "xc0m-pass") for path in in_the_clear(windward, text)] == []
+
+
+def test_a_short_secret_is_masked_as_a_word_in_the_tasks_that_got_it(windward, admin, finish):
+    admin.post("connections", {"connection_id": "short", "conn_type": "generic", "password": "e7z"})
+
+    run = finish("short", "one")
+
+    assert "got *** mysql -p*** unique7zone" in windward.log("short", "got")
+    assert "handed ***" in windward.log("short", "handed")
+    assert "other e7z" in windward.log("short", "other")
+    assert admin.get(f"{run}/taskInstances/got/xcomEntries/return_value")["value"] == "***"
+
+
+def test_a_compressed_frame_from_an_earlier_release_or_from_airflow_is_not_served(windward, admin, finish):
+    entries = finish("bystander", "frames") + "/taskInstances/count/xcomEntries"
+    [run] = [run for run in windward.runs("bystander") if run.run_id == "frames"]
+    with windward.store.write() as tx:
+        for key, rows in (("small", 1), ("large", 30_000)):
+            parquet = pandas.DataFrame({"note": "fr4me-pass" * 2, "n": range(rows)}).to_parquet(compression="gzip")
+            stored = translated({"__classname__": "pandas.core.frame.DataFrame", "__data__": parquet.hex()}).value
+            xcoms.put(tx, TaskKey(run.id, "count", -1), key, stored + b" " * rows * 3, rows, run.queued_at)
+
+    page = admin.send("GET", "/dags/bystander/grid?run=frames&task=count&tab=xcom").text
+
+    assert [admin.get(f"{entries}/{key}")["value"] for key in ("small", "large")] == ["***", "***"]
+    assert (page.count("dataframe<"), base64.b64encode(b"PAR").decode() in page) == (2, False)
 
 
 def test_a_task_keeps_its_own_tokens_and_the_server_only_the_latest(windward, finish):

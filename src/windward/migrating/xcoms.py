@@ -50,7 +50,7 @@ def _converted(job: Job, arrivals: Mapping[int, Arrival]) -> Iterator[xcoms.New]
             if task and (value := _value(job, arrival, task, row)) is not None:
                 key, serial = cells.name(row.key, "key", MAX_XCOM_KEY_LENGTH), serials[tuple(row[:4])]
                 secrets = [*secrets_of_xcom(key, value, job.step.settings.core.sensitive_var_conn_names)]
-                secrets += Masker(secrets_held(arrival.run.conf)).found_in(value)
+                secrets += Masker(secrets_held(arrival.run.conf)).found_in(b"%s\n%s" % (key.encode(), value))
                 yield xcoms.New(task.key, key, value, serial, cells.moment(row.timestamp, "timestamp"), secrets)
                 arrival.serials.append(serial)
         except cells.UnreadableError as error:

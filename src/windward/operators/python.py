@@ -11,7 +11,7 @@ from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.logs import hide, sensitive_names
 from windward.sdk.operator import BaseOperator
 from windward.sdk.skipping import BranchMixIn, SkipMixin
-from windward.secrets.masking import has_sensitive_name, secrets_of_value, secrets_of_xcom
+from windward.secrets.masking import may_hold_secret, secrets_of_value, secrets_of_xcom
 
 MAX_LOGGED_RESULT = 4096
 
@@ -94,7 +94,7 @@ class ShortCircuitOperator(PythonOperator, SkipMixin):
 
 def _hide_named_in(result: object, preview: str) -> None:
     """It is logged before it is pushed, which would be too late."""
-    if has_sensitive_name(preview, sensitive_names()):
+    if may_hold_secret(preview, sensitive_names()):
         try:
             hide(secrets_of_xcom("", values.encode(result), sensitive_names()))
         except values.UnencodableError:

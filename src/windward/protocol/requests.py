@@ -74,8 +74,6 @@ class Mask(Question[None], frozen=True, tag="Mask"):
     secrets: list[str]
     #: In every task's log, rather than in the asker's alone.
     everywhere: bool = False
-    #: Even those that are too short to be hidden inside other words.
-    however_short: bool = False
 
 
 class Redact(Question[str], frozen=True, tag="Redact"):

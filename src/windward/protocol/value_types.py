@@ -126,17 +126,15 @@ def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
 def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
     """Return a frame as base64. `write` takes whether to compress it.
 
-    One with text is not compressed, so that the search for secrets can read its cells. If it is too large for that, it
-    is marked as unsearchable, and only tasks get it.
+    One with text is not compressed, so that the search for secrets can read its cells. Only tasks get a frame that is
+    not marked `searchable`: one that is too large to leave uncompressed, or that 0.1.0 or Airflow has compressed.
     """
-    data = write(True)
-    if has_text:
-        plain = write(False) if len(data) <= MAX_SEARCHABLE_FRAME_BYTES else data
+    data, searchable = write(True), not has_text
+    if has_text and len(data) <= MAX_SEARCHABLE_FRAME_BYTES:
+        plain = write(False)
         if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES:
-            data = plain
-        else:
-            details["unsearchable"] = True
-    return tagged("dataframe", base64.b64encode(data).decode(), **details)
+            data, searchable = plain, True
+    return tagged("dataframe", base64.b64encode(data).decode(), searchable=searchable, **details)
 
 
 def _write_pandas_frame(frame: Any) -> Tagged:

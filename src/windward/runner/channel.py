@@ -39,7 +39,7 @@ class Channel:
         self.job = job or frames.receive(stream, _JOBS)
         self.read_secrets = False
         self._stream = stream
-        self._masked: set[tuple[str, bool, bool]] = set()
+        self._masked: set[tuple[str, bool]] = set()
         self._among_threads = threading.Lock()
         self._among_processes: IO[bytes] | None = lock_file
         self._relayed: queue.SimpleQueue[Reply] | None = None
@@ -76,8 +76,8 @@ class Channel:
 
     def _reply_to(self, question: object) -> Reply:
         match question:
-            case Mask(secrets, everywhere, however_short):
-                wanted = {(secret, everywhere, however_short) for secret in secrets}
+            case Mask(secrets, everywhere):
+                wanted = {(secret, everywhere) for secret in secrets}
                 if wanted <= self._masked:
                     return Reply()
                 self._masked |= wanted

@@ -10,7 +10,7 @@ from windward.sdk.instances import TaskInstance
 from windward.sdk.logs import sensitive_names
 from windward.sdk.operator import BaseOperator
 from windward.sdk.templates import field_names
-from windward.secrets.masking import Masker, has_sensitive_name
+from windward.secrets.masking import Masker, may_hold_secret
 
 log = logging.getLogger("airflow.task")
 
@@ -49,7 +49,7 @@ def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
 def _as_json(name: str, value: Any) -> str:
     try:
         text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
-        if has_sensitive_name(name, sensitive_names()) or has_sensitive_name(text, sensitive_names()):
+        if may_hold_secret(name, sensitive_names()) or may_hold_secret(text, sensitive_names()):
             text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
     except Exception:
         text = json.dumps(f"<{type(value).__name__}>")

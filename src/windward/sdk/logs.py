@@ -37,11 +37,11 @@ def redact(text: str) -> str:
     return runtime.ask(Redact(text.encode(errors="backslashreplace").decode()))
 
 
-def hide(secrets: Iterable[str], *, everywhere: bool = False, however_short: bool = False) -> None:
+def hide(secrets: Iterable[str], *, everywhere: bool = False) -> None:
     """In this task's log and in whatever it stores; or in every task's."""
     # A lone surrogate cannot be sent, and is written to a log as its escape.
     if found := [secret.encode(errors="backslashreplace").decode() for secret in secrets]:
-        runtime.ask(Mask(found, everywhere, however_short))
+        runtime.ask(Mask(found, everywhere))
 
 
 def sensitive_names() -> str:

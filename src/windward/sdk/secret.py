@@ -19,7 +19,7 @@ class Secret(values.Concealed, Generic[T]):
     def __init__(self, value: "T | Secret[T]") -> None:
         self._value: T = value.reveal() if isinstance(value, Secret) else value
         # Now rather than when it is stored, since the task still has the bare value and may print it.
-        hide(itertools.islice(dict.fromkeys(_texts(self._value)), MAX_PER_VALUE), however_short=True)
+        hide(itertools.islice(dict.fromkeys(_texts(self._value)), MAX_PER_VALUE))
 
     def reveal(self) -> T:
         return self._value

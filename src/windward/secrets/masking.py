@@ -15,7 +15,7 @@ from windward.model.errors import WindwardError
 from windward.secrets.names import DATE, SensitiveNames, sensitive_names
 
 MASK = "***"
-#: Hiding something shorter would garble logs, and show the secret by where it strikes.
+#: A shorter secret is masked only as a whole word. Masking it inside words would garble logs and give it away.
 MIN_LENGTH = 4
 #: Each secret is sought in every line of a log, so one value, such as a list of "tokens", may bring only so much.
 MAX_PER_VALUE = 200
@@ -26,7 +26,12 @@ MAX_LENGTH, MAX_PIECES = 8192, 8
 _COMMON = re.compile(r".{0,5}|\d{1,8}|[A-Z]?[a-z]{1,9}|[a-z]{10}|[A-Z]{1,10}")
 _LONGER_COMMON_WORDS = frozenset({"administrator", "development", "elasticsearch", "integration", "placeholder"})
 _BYTES = re.compile(rb'"__type__":"(?:bytes|dataframe)","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
+#: In text that is known to be a URL or a host, which need not have a scheme.
 _URL_PASSWORD = re.compile(r"(?:^|//)[^/@:\s]*:([^/\s]+)@")
+#: In any text. A port with a query or a list after it is not a password, and neither is a placeholder in braces.
+_EMBEDDED_URL_PASSWORD = re.compile(r"""://[^/@:\s"]*:(?!\d{1,5}[?#,;']|\$?\{+[\w.]*\}+@|\*+@)([^/\s"]+)@""")
+#: A word also starts after an escape in a repr, in JSON or in a URL, and after a short option, as in `mysql -pabc`.
+_WORD_START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4})|(?<=%[0-9A-F]{2})|(?<=[\s'\"]-[A-Za-z]))"
 
 
 class _Form(NamedTuple):
@@ -44,24 +49,21 @@ class Masker:
         self._within = within
         #: Replaced and never changed, since other threads read it.
         self._known: dict[str, _Form] = {}
-        self._short: frozenset[str] = frozenset()
+        #: The forms of short secrets, each with its secret. It too is replaced and never changed.
+        self._short: dict[str, str] = {}
         self.add(secrets)
 
     @property
     def own(self) -> list[str]:
         """Less those of `within`."""
-        return sorted({secret for form in self._known.values() for secret in form.secrets})
+        return sorted({secret for form in self._known.values() for secret in form.secrets}.union(self._short.values()))
 
-    def add(self, secrets: Iterable[str], *, however_short: bool = False) -> None:
-        """With `however_short`, a short one is hidden too, but only where it stands as a word of its own."""
-        if however_short:
-            secrets = list(secrets)
-            forms_of_short = (
-                form.strip() for each in secrets if len(each.strip()) < MIN_LENGTH for form in _forms(each)
-            )
-            self._short |= set(filter(None, forms_of_short))
+    def add(self, secrets: Iterable[str]) -> None:
+        """Mask these secrets from now on."""
         added: dict[str, _Form] = {}
         for secret in secrets:
+            if _is_short(secret) and secret.strip().strip("*"):
+                self._short = self._short | {form.strip(): secret for form in _forms(secret) if form.strip()}
             for text in self._forms_to_mask(secret):
                 known = added.get(text) or self._known.get(text)
                 if not known and len(text.strip()) >= MIN_LENGTH:
@@ -87,7 +89,7 @@ class Masker:
     def found_in(self, encoded: bytes) -> list[str]:
         """The secrets in a value that is encoded as JSON, in which bytes and frames are base64."""
         inherited = self._within.found_in(encoded) if self._within else []
-        if not self._known:
+        if not self._known and not self._short:
             return inherited
         texts = [encoded, *map(base64.b64decode, _BYTES.findall(encoded))]
         found = {
@@ -96,6 +98,10 @@ class Masker:
             for form in self._known.values()
             if form.raw in text or (form.as_json != form.raw and form.as_json in text)
         }
+        if self._short:
+            pattern = _as_words(frozenset(self._short))
+            for text in texts:
+                found.update(self._short[word[0]] for word in pattern.finditer(text.decode(errors="replace")))
         return sorted(found.union(inherited))
 
     def mask_value(self, value: Any, name: str = "", more_names: str = "") -> Any:
@@ -148,10 +154,10 @@ class Masker:
         return _as_words(short).sub(MASK, text) if short else text
 
     def knows(self, text: str) -> bool:
-        return text in self._known or bool(self._within and self._within.knows(text))
+        return text in self._known or text in self._short or bool(self._within and self._within.knows(text))
 
     def _every_short(self) -> frozenset[str]:
-        return self._short | self._within._every_short() if self._within else self._short
+        return self._within._every_short().union(self._short) if self._within else frozenset(self._short)
 
     def _every_form(self) -> Iterable[str]:
         return itertools.chain(self._known, self._within._every_form()) if self._within else self._known
@@ -168,8 +174,12 @@ def _start_of_prefix(text: str, form: str) -> int:
 @functools.lru_cache(maxsize=64)
 def _as_words(texts: frozenset[str]) -> re.Pattern[str]:
     either = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    # In a repr or in JSON, the letter of an escape may stand just before it.
-    return re.compile(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?:{either})(?![^\W_])")
+    # The lookahead is only for speed: it fails at most positions, before the lookbehinds are tried.
+    return re.compile(rf"(?={either}){_WORD_START}(?:{either})(?![^\W_])")
+
+
+def _is_short(secret: str) -> bool:
+    return len(secret.strip()) < MIN_LENGTH
 
 
 def _hidden(value: Any, name: object, sensitive: bool, names: SensitiveNames, masker: Masker) -> Any:
@@ -198,7 +208,7 @@ def _forms(secret: str) -> Iterator[str]:
 
 
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
-    """The text and numbers in `value` that stand under a sensitive name. `more_names` is a comma-separated list."""
+    """Yield the values that are under a sensitive name, and the passwords of URLs. `more_names` is comma-separated."""
     names = sensitive_names(more_names)
     return _search(value, name, names.match(name), names)
 
@@ -218,13 +228,19 @@ def secrets_of_value(value: object, name: str = "", more_names: str = "") -> lis
 
 def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:
     """Most values have no sensitive name in them, and are never parsed."""
-    if not (has_sensitive_name(key, more_names) or sensitive_names(more_names).may_be_in(encoded.decode())):
+    names, text = sensitive_names(more_names), encoded.decode()
+    if not (names.match(key) or names.may_be_in(text) or _EMBEDDED_URL_PASSWORD.search(text)):
         return []
     return secrets_of_value(json.loads(encoded, object_hook=_untagged), key, more_names)
 
 
 def has_sensitive_name(text: str, more_names: str = "") -> bool:
     return sensitive_names(more_names).match(text)
+
+
+def may_hold_secret(text: str, more_names: str = "") -> bool:
+    """Return whether a value that is written as `text` is worth searching for secrets."""
+    return has_sensitive_name(text, more_names) or bool(_EMBEDDED_URL_PASSWORD.search(text))
 
 
 def is_common(secret: str) -> bool:
@@ -258,8 +274,12 @@ def _search(value: object, name: object, sensitive: bool, names: SensitiveNames)
     elif isinstance(value, list | tuple | set):
         for item in value:
             yield from _search(item, name, sensitive, names)
-    elif sensitive and names.is_secret(value, name):
-        yield value if isinstance(value, str) else str(value)
+    else:
+        if sensitive and names.is_secret(value, name):
+            yield value if isinstance(value, str) else str(value)
+        if isinstance(value, str):
+            for password in _EMBEDDED_URL_PASSWORD.findall(value):
+                yield from dict.fromkeys((password, unquote(password)))
 
 
 def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
@@ -288,7 +308,14 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
     """Every task inherits these variables, and can print them without asking for them."""
     for name, text in environ.items():
         if name.startswith("AIRFLOW_VAR_"):
-            yield from secrets_of_variable(name.removeprefix("AIRFLOW_VAR_"), text, more_names)
+            key = name.removeprefix("AIRFLOW_VAR_")
+            named = secrets_of_variable(key, without_url_password(text), more_names)
+            for secret in secrets_of_variable(key, text, more_names):
+                # A task that reads the Variable masks such a secret itself. Any other can only print the whole.
+                if _is_short(secret) or (is_common(secret) and secret not in named):
+                    yield f"{name}={text}" if _is_short(text) else text
+                else:
+                    yield secret
         elif name.startswith("AIRFLOW_CONN_"):
             try:
                 secrets = secrets_of_connection(parse_connection(name, text), more_names)

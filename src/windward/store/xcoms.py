@@ -115,7 +115,31 @@ def get(tx: Transaction, task: TaskKey, key: str) -> XComRow | None:
 def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
     """The start of a value. None if it is encrypted."""
     query = sa.select(sa.func.substr(xcom.c.value, 1, length, type_=sa.LargeBinary)).where(*_KEY, ~xcom.c.sealed)
-    return tx.scalar(query, task._asdict() | {"key": key})
+    start = tx.scalar(query, task._asdict() | {"key": key})
+    return start and values.head(start, length)
+
+
+def keys_of(tx: Transaction, task: TaskKey) -> list[str]:
+    """Return the keys of a task instance's XComs."""
+    return list(tx.scalars(sa.select(xcom.c.key).where(*_TASK), task._asdict()))
+
+
+def secrets_by_key(tx: Transaction, wanted: Sequence[tuple[TaskKey, str]]) -> dict[tuple[TaskKey, str], list[str]]:
+    """Return the secrets that these XComs held when they were stored. XComs that held none are left out."""
+    sealed = sa.select(*xcom.primary_key).where(
+        xcom.c.sealed,
+        among(xcom.c.run, {task.run for task, _ in wanted}),
+        among(xcom.c.task_id, {task.task_id for task, _ in wanted}),
+        among(xcom.c.key, {key for _, key in wanted}),
+    )
+    found = {}
+    for task, key in {(TaskKey(*row[:3]), row.key) for row in tx.execute(sealed)}.intersection(wanted):
+        token = tx.execute(_VALUE, task._asdict() | {"key": key}).one().value
+        try:
+            found[task, key] = _decrypt(tx, token, "An XCom")[1]
+        except WindwardError:  # Its encryption key is lost, so any part of its key may be a secret.
+            found[task, key] = [key]
+    return found
 
 
 def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
@@ -218,6 +242,10 @@ def _contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str, str,
     return contents
 
 
+def _decrypt(tx: Transaction, token: bytes, what: str) -> tuple[bytes, list[str]]:
+    return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, what), type=tuple[bytes, list[str]])
+
+
 def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
     if not row.sealed and not row.blob:
         return XComRow(row.task_id, row.map_index, row.value)
@@ -225,5 +253,5 @@ def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
     if row.blob and not read_files:
         raise InAFileError(f"{what} is over 64 KiB, which is too large for this use. Set a smaller one.")
     if row.sealed:
-        value, secrets = msgspec.msgpack.decode(cipher_of(tx).decrypt(value, what), type=tuple[bytes, list[str]])
+        value, secrets = _decrypt(tx, value, what)
     return XComRow(row.task_id, row.map_index, blobs.read(tx, row.blob, what) if row.blob else value, secrets)

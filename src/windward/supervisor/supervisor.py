@@ -115,7 +115,7 @@ class Supervisor:
             if isinstance(message, _Stored) and (own := output.masker.own):
                 message = msgspec.structs.replace(message, secrets=Secrets(own))
             if isinstance(message, Mask):
-                output.masker.add(message.secrets, however_short=message.however_short)
+                output.masker.add(message.secrets)
                 if message.everywhere:
                     self.masker.add_recent(message.secrets)
                 await process.send(Reply())

@@ -22,7 +22,7 @@ def new_masker() -> Masker:
 def reply_to(question: Mask | Redact, masker: Masker) -> Reply:
     if isinstance(question, Redact):
         return Reply.of(masker.mask(question.text))
-    masker.add(question.secrets, however_short=question.however_short)
+    masker.add(question.secrets)
     return Reply()
 
 

@@ -1,5 +1,6 @@
 """Variables and connections, whose secrets are write-only: shown as a mask, and kept if the mask is sent back."""
 
+import itertools
 import json
 from typing import Any
 
@@ -14,6 +15,7 @@ from windward.secrets.masking import (
     MASK,
     Masker,
     has_sensitive_name,
+    is_common,
     secrets_of_connection,
     secrets_of_variable,
     without_url_password,
@@ -33,7 +35,10 @@ def variable(visit: Visit, key: str) -> str | None:
     if own and has_sensitive_name(key, more_names):
         return MASK
     if own:
-        return json.dumps(shown(visit, json.loads(text), secrets=held), ensure_ascii=False)
+        try:
+            return json.dumps(shown(visit, json.loads(text), secrets=held), ensure_ascii=False)
+        except ValueError:  # It is plain text with a URL in it.
+            text, held = without_url_password(text), [*held, *itertools.filterfalse(is_common, own)]
     return Masker(held, within=visit.masker).mask(text)
 
 

@@ -3,17 +3,19 @@
 import base64
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
-from windward.model.records import secrets_held
+from windward.model.records import TaskKey, secrets_held
 from windward.protocol.reports import Rendering
 from windward.protocol.requests import XComRow
 from windward.protocol.values import TAG
-from windward.secrets.masking import MASK, Masker
+from windward.secrets.masking import MASK, Masker, secrets_in
+from windward.store import xcoms
+from windward.store.listings import XComEntry
 from windward.web.visit import Visit
 
 #: JSON libraries give up on nesting not far beyond this.
@@ -55,6 +57,30 @@ def message_of(masker: Masker, error: WindwardError) -> str:
     return masked(masker, error.args[0] if error.args and isinstance(error.args[0], Phrase) else str(error))
 
 
+def xcom_keys(visit: Visit, entries: Sequence[XComEntry]) -> list[str]:
+    """Return the entries' keys with secrets masked. A masked key ends in a hash for `stored_xcom_key`."""
+    held = xcoms.secrets_by_key(visit.tx, [(entry.task, entry.key) for entry in entries])
+    keys = []
+    for entry in entries:
+        secrets = [*held.get((entry.task, entry.key), ()), *secrets_held(entry.run.conf), *secrets_in(entry.key)]
+        key = Masker(secrets, within=visit.masker).mask(entry.key)
+        keys.append(key if key == entry.key else key + _key_suffix(visit, entry.key))
+    return keys
+
+
+def stored_xcom_key(visit: Visit, task: TaskKey, key: str) -> str:
+    """Return the stored key that a key from `xcom_keys` stands for. Any other key is returned as it is."""
+    if MASK in key:
+        for stored in xcoms.keys_of(visit.tx, task):
+            if key.endswith(_key_suffix(visit, stored)):
+                return stored
+    return key
+
+
+def _key_suffix(visit: Visit, key: str) -> str:
+    return "~" + visit.site.store.cipher.keyed_hash(key.encode())[:12]
+
+
 def xcom(visit: Visit, row: XComRow, key: str) -> Any:
     """As plain JSON. No class that the value names is imported."""
     own = Masker(row.secrets, within=visit.masker)
@@ -70,7 +96,7 @@ def xcom(visit: Visit, row: XComRow, key: str) -> Any:
                 return moment
             case "timedelta", parts:
                 return str(timedelta(*parts))
-            case "dataframe", _ if fields.get("unsearchable"):
+            case "dataframe", _ if not fields.get("searchable"):
                 return MASK
             case "bytes" | "dataframe", encoded:
                 text = base64.b64decode(encoded).decode(errors="replace")

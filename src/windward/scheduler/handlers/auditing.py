@@ -9,6 +9,7 @@ from windward.protocol import commands
 from windward.protocol.jobs import RunInfo
 from windward.protocol.requests import SetVariable
 from windward.scheduler.step import Step
+from windward.secrets.masking import Masker
 from windward.store import audit
 
 #: The only fields of a command that are recorded. The log is not encrypted, so add none that can hold a user's data.
@@ -43,7 +44,8 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
         fields["id"] = result
     dag_ids = fields.pop("dag_ids", None) or [fields.pop("dag_id", None)]
     where = {name: fields.pop(name, None) for name in ("run_id", "task_id")}
-    detail = {name: step.masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
+    masker = Masker(command.secrets, within=step.masker) if isinstance(command, commands.SetXCom) else step.masker
+    detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     for dag_id in dag_ids:
         audit.record(step.tx, step.now, actor, _event(command), dag_id=dag_id, detail=detail, **where)
 

@@ -82,7 +82,7 @@ def set_xcom(step: Step, command: SetXCom) -> None:
     if command.value is None:
         xcoms.delete(step.tx, task.record.key, command.key)
     elif command.offloaded:
-        tasks.put_xcom(step, task, command.key, command.value, [], command.offloaded)
+        tasks.put_xcom(step, task, command.key, command.value, command.secrets, command.offloaded)
     else:
         named = secrets_of_xcom(command.key, command.value, step.settings.core.sensitive_var_conn_names)
         secrets = [*named, *command.secrets, *secrets_held(run.record.conf)]

@@ -203,7 +203,10 @@ def check_sender(step: Step, launch: str | None) -> None:
 def put_xcom(
     step: Step, task: Task, key: str, value: bytes, secrets: Iterable[str], offloaded: Offloaded | None = None
 ) -> None:
-    held = list(offloaded.secrets) if offloaded else step.secrets_in(value, secrets)
+    # The start of an offloaded value has been searched already, with the rest of it.
+    held = step.secrets_in(key.encode() if offloaded else b"%s\n%s" % (key.encode(), value), secrets)
+    if offloaded:
+        held = sorted({*held, *offloaded.secrets})
     xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
 
 

@@ -47,7 +47,6 @@ def variables_without_secrets(
             row is None
             or row.secrets
             or secrets_held(description)
-            or _has_url_password(row.text)
             or any(secrets_of_variable(key, row.text, more_names))
             or any(masker.mask(text) != text for text in (row.text, description or ""))
         ):
@@ -88,11 +87,6 @@ def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overw
         etag = etags.of_connection(tx, conn_id) if filled != given else None
         plan.changes.append(SetConnection(conn_id, _without_masks(filled), None if overwrite else "new", etag))
     return plan
-
-
-def _has_url_password(text: str) -> bool:
-    """Look at each string of a JSON text alone, so that a port and a later email address make no password."""
-    return any("://" in part and without_url_password(part) != part for part in text.split('"'))
 
 
 def _stored(tx: Transaction, conn_id: str) -> ConnectionSpec | None:

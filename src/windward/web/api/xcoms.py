@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from windward.model.access import Right
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, secrets_held
+from windward.model.records import UNMAPPED, TaskKey, secrets_held
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.requests import XComRow
@@ -77,7 +77,9 @@ def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str
         if wanted != ANY:
             search = search.where(field, Is.EQUAL, wanted)
     page = listings.xcoms(visit.tx, search)
-    return Entries(xcom_entries=[_entry(visit, each) for each in page.rows], total_entries=page.total)
+    keys = showing.xcom_keys(visit, page.rows)
+    entries = [_entry(visit, row, key) for row, key in zip(page.rows, keys, strict=True)]
+    return Entries(xcom_entries=entries, total_entries=page.total)
 
 
 @router.post(TASK + "/xcomEntries", status_code=201)
@@ -102,8 +104,8 @@ def get_xcom_entry(
 ) -> XCom:
     """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
     entry, row = _found(visit, dag_id, dag_run_id, task_id, map_index, xcom_key)
-    value = showing.xcom(visit, row, xcom_key)
-    return XCom(**dict(_entry(visit, entry)), value=str(value) if stringify and value is not None else value)
+    value, [key] = showing.xcom(visit, row, entry.key), showing.xcom_keys(visit, [entry])
+    return XCom(**dict(_entry(visit, entry, key)), value=str(value) if stringify and value is not None else value)
 
 
 @router.patch(_ONE)
@@ -115,8 +117,8 @@ def update_xcom_entry(
     command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     _, row = _found(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     plain = _encoded(body.value)
-    value = guarded_values.edited_xcom(visit, row, xcom_key, body.value) or plain
-    _set(visit, replace(command, value=value, secrets=Secrets(row.secrets)))
+    value = guarded_values.edited_xcom(visit, row, command.key, body.value) or plain
+    _set(visit, replace(command, value=value))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
@@ -141,8 +143,19 @@ def _by_title(visit: Visit, search: Search) -> Search:
 def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str) -> SetXCom:
     """With no value yet, so as it stands it deletes."""
     dag_id = visit.dag(dag_id, Right.EDIT).dag_id
+    run = visit.run(dag_id, run_id)
+    task = TaskKey(run.id, task_id, map_index)
+    key = showing.stored_xcom_key(visit, task, key)
+    held = xcoms.secrets_by_key(visit.tx, [(task, key)]).get((task, key), [])
     return SetXCom(
-        dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index, key=key, value=None, expect="existing"
+        dag_id=dag_id,
+        run_id=run_id,
+        task_id=task_id,
+        map_index=map_index,
+        key=key,
+        value=None,
+        expect="existing",
+        secrets=Secrets([*held, *secrets_held(run.conf)]),
     )
 
 
@@ -163,19 +176,20 @@ def _encoded(value: Any) -> bytes:
 def _found(
     visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str
 ) -> tuple[listings.XComEntry, XComRow]:
-    search = Search.of(run=visit.run(dag_id, run_id).id, task_id=task_id, map_index=map_index, key=key)
-    entries = listings.xcoms(visit.tx, search).rows
-    row = xcoms.get(visit.tx, entries[0].task, key) if entries else None
+    task = TaskKey(visit.run(dag_id, run_id).id, task_id, map_index)
+    stored_key = showing.stored_xcom_key(visit, task, key)
+    entries = listings.xcoms(visit.tx, Search.of(**task._asdict(), key=stored_key)).rows
+    row = xcoms.get(visit.tx, task, stored_key) if entries else None
     if not row:
         raise NotFoundError(f"Task {task_id!r} has no XCom {key[:250]!r} at map index {map_index} in run {run_id}.")
     return entries[0], row
 
 
-def _entry(visit: Visit, found: listings.XComEntry) -> Entry:
+def _entry(visit: Visit, found: listings.XComEntry, shown_key: str) -> Entry:
     run, task_id = found.run, found.task.task_id
     spec = visit.graph(run).tasks.get(task_id)
     return Entry(
-        key=found.key,
+        key=shown_key,
         timestamp=found.created_at,
         logical_date=run.logical_date,
         run_after=run.run_after,

@@ -81,7 +81,8 @@ def xcoms_of(view: View, task: TaskInstance) -> Window[XCom]:
     first = [] if start else returned
     others = of_task.where("key", Is.NOT_AMONG, [RETURN_KEY])
     found = listings.xcoms(tx, Search(others.tests, ["timestamp"], XCOMS - len(first), max(start - len(returned), 0)))
-    rows = [_xcom(view, task.key, entry.key, entry.size) for entry in (*first, *found.rows)]
+    entries = [*first, *found.rows]
+    rows = [_xcom(view, entry, key) for entry, key in zip(entries, showing.xcom_keys(view.visit, entries), strict=True)]
     return Window(rows, start, found.total + len(returned), XCOMS, parameter="keys")
 
 
@@ -90,25 +91,27 @@ def xcoms_of(view: View, task: TaskInstance) -> Window[XCom]:
 def download(view: Viewing, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
     task = TaskKey(view.visit.run(dag_id, form.text("run")).id, form.text("task"), index)
-    if not (row := xcoms.get(view.visit.tx, task, key := form.raw("key"))):
+    key = form.raw("key")
+    stored_key = showing.stored_xcom_key(view.visit, task, key)
+    if not (row := xcoms.get(view.visit.tx, task, stored_key)):
         raise NotFoundError(f"Task {task.task_id[:250]!r} has no XCom {key[:250]!r} in that run.")
     headers = as_download(f"{task.task_id}.{key}.json")
-    content = pydantic_core.to_json(showing.xcom(view.visit, row, key))
+    content = pydantic_core.to_json(showing.xcom(view.visit, row, stored_key))
     return Response(content, media_type="application/json", headers=headers)
 
 
-def _xcom(view: View, task: TaskKey, key: str, size: int) -> XCom:
-    tx = view.visit.tx
+def _xcom(view: View, entry: listings.XComEntry, shown_key: str) -> XCom:
+    tx, task, key, size = view.visit.tx, entry.task, entry.key, entry.size
     row = xcoms.get(tx, task, key) if size <= _READ else None
     if (head := row.value if row else xcoms.head(tx, task, key, _READ)) is None:
-        return XCom(key, "", size, None)
+        return XCom(shown_key, "", size, None)
     try:
         start = pydantic_core.from_json(head.decode(errors="ignore"), allow_partial="trailing-strings")
     except ValueError:  # It is nested more deeply than the parser goes.
         start = "…"
     kind = start[TAG] if isinstance(start, dict) and TAG in start else _KINDS.get(head[:1], type(start).__name__)
     value = showing.xcom(view.visit, row, key) if row else view.masked(start, key)
-    return XCom(key, str(kind), size, pretty(value, _SHOWN))
+    return XCom(shown_key, str(kind), size, pretty(value, _SHOWN))
 
 
 def _preview(view: View, run: Run, task: TaskInstance) -> Previewed:
