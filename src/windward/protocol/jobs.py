@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.assets import Gate
 from windward.model.connections import ConnectionSpec
@@ -116,7 +116,7 @@ class LoadedDag(Struct, frozen=True, kw_only=True):
     dag_id: str
     borrowed: bool = False
     #: The DAG as each dialect that its file allows would read it. The server chooses.
-    readings: dict[Dialect, Described | list[Failure]]
+    readings: dict[Dialect, Described | list[Failure]] = field(name="readings")
 
 
 class Snapshot(Struct, frozen=True):

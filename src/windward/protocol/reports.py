@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.assets import AssetSpec
 from windward.model.failures import Failure
@@ -89,7 +89,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     outcome: Outcome
     failure: Failure | None = None
     #: What it said as it skipped itself.
-    excuse: str = ""
+    excuse: str = field(default="", name="excuse")
     xcoms: dict[str, bytes] = {}
     events: list[Emitted] = []
     #: Downstream tasks that a branch has ruled out.
@@ -99,7 +99,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     #: In place of the task's own.
     retry_delay: timedelta | None = None
     #: The process stays to run callbacks, and `Closed` follows.
-    lingers: bool = False
+    lingers: bool = field(default=False, name="lingers")
     #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is no success.
     ended_early: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.fleet import ExecutorName, Node
 from windward.model.records import DagFile
@@ -109,8 +109,8 @@ class Post(Struct, frozen=True, kw_only=True, tag="Post"):
     #: Rises from one post to the next. One that comes again has no second effect, and gets the same reply.
     serial: int
     log: bytes = b""
-    told: list[Progress] = []
-    asked: Deed | Query | None = None
+    told: list[Progress] = field(default_factory=list, name="told")
+    asked: Deed | Query | None = field(default=None, name="asked")
     #: The server fills this in.
     holder: str = ""
 
