@@ -117,7 +117,7 @@ TAGGED = {
     "ListNames": "of_connections",
     "ListXComs": "runs task_ids key map_indexes limit",
     "Look": "at",
-    "Mask": "secrets everywhere however_short",
+    "Mask": "secrets everywhere",
     "OfAsset": "uri",
     "OfTask": "dag_id run_id task_id map_index",
     "PushXCom": "launch key value secrets offloaded",
