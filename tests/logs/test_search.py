@@ -28,6 +28,11 @@ E 1   File "a.py", line 3, in call
 E 1 ValueError: b
 - 1 going on
 - 1   indented output
+E 1 ERROR - Traceback (most recent call last):
+E 1 \t  File "a.py", line 1, in call
+E 1 \tOSError: first line
+E 1 \tsecond line
+- 1 going on again
 E 2 \x1b[31mERROR\x1b[0m - in colour
 - 2 more output
 E 3 [2024-01-01T00:00:00.000+0000] {taskinstance.py:1} ERROR - written by Airflow 2

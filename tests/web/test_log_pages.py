@@ -19,10 +19,16 @@ with DAG("talk"):
         try:
             {}["total"]
         except KeyError:
-            logging.exception("no total")
+            logging.exception("no total\nin the row")
+        print("going on")
+        mask_secret("ab\ncd\nef")
+        print("4%", end="")
+        logging.error("no key\nab\ncd\nef\nin the file")
+        print("going on")
         print("\r10%\r40% as hunter-", end="", flush=True)
         pass_gate("work")
         print("2-secret, done")
+        print("90%", end="", flush=True)
         raise ValueError("first line\nsecond line")
 
     work()
@@ -70,13 +76,18 @@ def test_progress_shows_at_once_and_search_and_the_level_filter_miss_nothing(tmp
         assert lines_in(log(after=end))[0] == "40% as ***, done"
         assert "hunter" not in windward.log("talk", "work")
         assert lines_in(panel(find="étape UNE")) == ["Étape une"]
+        assert lines_in(panel(find="%")) == ["4%", "10%", "40% as ***, done", "90%"]
         errors = lines_in(panel(level="error"))
-        assert [line for line in errors if not line.startswith(" ")] == [
+        assert [line for line in errors if not line.lstrip("\t").startswith(" ")] == [
             "ERROR - no total",
-            "Traceback (most recent call last):",
-            "KeyError: 'total'",
+            "\tin the row",
+            "\tTraceback (most recent call last):",
+            "\tKeyError: 'total'",
+            "ERROR - no key",
+            "\t***",
+            "\tin the file",
             "Failed: ValueError: first line",
             "second line",
         ]
-        assert sum(line.startswith("  File ") for line in errors) == 2
+        assert sum(line.lstrip("\t").startswith("  File ") for line in errors) == 2
         assert any((tmp_path / "logs").rglob("*.log")) == (place == "file")

@@ -78,12 +78,16 @@ class _Entries:
     def take(self, line: Line) -> None:
         text = without_terminal_codes(line.text)
         is_indented = not text or text[0].isspace()
+        # A runner puts a tab before every later line of a record, a traceback's exception too.
+        is_continuation = text.startswith("\t")
+        if is_continuation:
+            self._awaits_exception = False
         if self.level >= logging.ERROR and (is_indented or text.startswith(_TRACEBACK_TEXT)):
             return
         level = level_of(text)
         if level is not None:
             self.level = level
-            self._awaits_exception = bool(_TRACEBACK.search(text))
+            self._awaits_exception = bool(_TRACEBACK.search(text)) and not is_continuation
             if not self._awaits_exception:
                 self._failure_stamp = line.stamp if _FAILURE.match(text) else None
         elif self._awaits_exception and not is_indented:

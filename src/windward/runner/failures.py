@@ -45,7 +45,9 @@ def failure_of(error: BaseException) -> Failure:
 def log_failure(heading: str, error: BaseException) -> Failure:
     """Write it to the log: the user's own frames first, then the whole traceback if that says more."""
     failure = failure_of(error)
-    lines = [f"{heading}: {failure}"]
+    # The supervisor reads a carriage return as the end of any unfinished line. The test kit has no supervisor.
+    line_start = "\r" if sys.stdout is sys.__stdout__ else ""
+    lines = [f"{line_start}{heading}: {failure}"]
     for frame in failure.frames:
         lines += [f'  File "{frame.path}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
     start = error.__traceback__

@@ -91,6 +91,7 @@ class TriggerRun:
             finally:
                 await trigger.cleanup()
         except (Exception, SystemExit) as error:
+            print(end="\r")  # End any unfinished line.
             failure = log_failure("The trigger failed", error)
             return values.encode({"error": f"{failure.location}: {failure}".removeprefix(": ")})
 

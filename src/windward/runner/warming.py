@@ -46,8 +46,20 @@ def fill_gaps() -> list[bytes]:
 def send_logs_to_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    level = runtime.settings().logging.logging_level
-    logging.basicConfig(stream=sys.stdout, level=level, format="%(levelname)s - %(message)s")
+    handler = logging.StreamHandler(sys.stdout)
+    # The supervisor reads the carriage return as the end of any unfinished line, such as a progress bar.
+    handler.setFormatter(_RecordFormatter("\r%(levelname)s - %(message)s"))
+    logging.basicConfig(handlers=[handler], level=runtime.settings().logging.logging_level)
+
+
+class _RecordFormatter(logging.Formatter):
+    """Indents the later lines of a warning or an error, so that the log's level filter keeps them with the first."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        if record.levelno < logging.WARNING:
+            return text
+        return "\r" + "\t".join(text.removeprefix("\r").splitlines(keepends=True))
 
 
 def preload(libraries: Sequence[str]) -> ImportObserver:

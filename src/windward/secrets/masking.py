@@ -204,6 +204,7 @@ def _forms(secret: str) -> Iterator[str]:
         yield from (quote(secret, safe=""), quote(secret), quote_plus(secret), repr(secret.encode())[2:-1])
     yield from (secret, repr(secret)[1:-1], ascii(secret)[1:-1], json.dumps(secret)[1:-1])
     yield json.dumps(secret, ensure_ascii=False)[1:-1]
+    yield "\t".join(secret.splitlines(keepends=True))  # As a runner indents it in a warning or an error.
     yield from (line.strip() for line in secret.splitlines())
 
 
