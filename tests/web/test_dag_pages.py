@@ -56,6 +56,10 @@ with DAG("flaky"):
 
     work()
 
+with DAG("active"):
+    task(lambda: pass_gate("active"), task_id="busy")()
+    BashOperator(task_id="bad", bash_command="false") >> BashOperator(task_id="after", bash_command="true")
+
 with DAG("erratic"):
     @task
     def fail(run_id):
@@ -312,6 +316,18 @@ def test_the_gantt_draws_no_wait_for_the_time_before_a_mark(windward, admin, fin
     failed_try_at = re.search(r'<rect class="work[^>]* x="([\d.]+)%', rows["old_name"])[1]
     bars_at = re.findall(r'<rect class="(?!fold)[^>]* x="([\d.]+)%', rows["last"])
     assert min(map(float, bars_at)) > float(failed_try_at)
+
+
+def test_the_gantt_draws_no_slot_wait_before_a_mark_in_an_active_run(windward, admin):
+    admin.post("dags/active/dagRuns", {"dag_run_id": "one"})
+    windward.wait(lambda: admin.get("dags/active/dagRuns/one/taskInstances/after")["state"] == "upstream_failed")
+    windward.send(Mark(Selection(dag_id="active", run_ids=["one"], tasks=[("bad", None)]), TaskState.SUCCESS))
+    windward.open_gate("active")
+    windward.wait_for_runs("active")
+
+    bars = gantt_of(page(admin, "/dags/active/gantt"))["after"]
+
+    assert [title for title in bars if title != "queued"] == ["Waiting for dependencies", "Try 1, success"]
 
 
 def test_errors_beyond_the_commonest_are_counted(windward, admin):

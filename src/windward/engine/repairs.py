@@ -99,7 +99,7 @@ def regraft(turn: Turn, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]
 
 def _mark(turn: Turn, task: Task, state: TaskState, why: Why = Why.MARKED) -> None:
     task.abandon(turn, state, f"it was marked {state}")
-    task.move(turn, state, Reason(why))
+    task.move(turn, state, Reason(why, since=turn.now))
     turn.settled.append(task)
 
 

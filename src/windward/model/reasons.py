@@ -162,7 +162,7 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     limit: int | None = None
     until: datetime | None = None
-    #: Of a sensor that sleeps: its last poke.
+    #: When a sleeping sensor last poked, or when a task was marked.
     since: datetime | None = None
     #: Of a pool that has too little room for the task: its free slots.
     free: int = 0

@@ -14,6 +14,7 @@ from fastapi import Response
 from windward.engine.attempts import retry_delay
 from windward.model.access import Right
 from windward.model.failures import STOPPED
+from windward.model.reasons import Why
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FINAL, TaskState
 from windward.scheduler.reading import queries
@@ -101,10 +102,12 @@ class _Chart:
         shown += queries.replaced_instances(tasks, attempts)
         self._tasks = sorted(shown, key=self._position)
         self._start = min([run.started_at or run.queued_at, *(tries[0].queued_at for tries in attempts.values())])
-        #: For each task: when any try of it ended, and of which instance.
+        #: For each task: when any try of it ended or it was marked, and of which instance.
         self._ends: dict[str, list[tuple[datetime, TaskKey]]] = defaultdict(list)
         for task in self._tasks:
             ends = {task.ended_at, *(attempt.ended_at for attempt in attempts.get(task.key, ()))}
+            if task.reason and task.reason.code is Why.MARKED:
+                ends.add(task.reason.since)  # Its downstream tasks waited for the mark, not for a slot.
             self._ends[task.task_id] += [(end, task.key) for end in ends if end]
         for of_task in self._ends.values():
             of_task.sort()
