@@ -94,8 +94,8 @@ def keep_results(tx: Transaction, run_key: int) -> None:
 
 def count_filled(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
     """Count the backfill runs with a logical date in the range that leave nothing for catch-up to do."""
-    lacks_tasks = sa.exists().where(task_instance.c.run == run.c.id, _has_reason(task_instance, Why.NOT_IN_BACKFILL))
-    incomplete = sa.and_(run.c.backfill.is_not(None), lacks_tasks | _has_reason(run, Why.BACKFILL_CANCELLED))
+    lacks_tasks = sa.exists().where(task_instance.c.run == run.c.id, has_reason(task_instance, Why.NOT_IN_BACKFILL))
+    incomplete = sa.and_(run.c.backfill.is_not(None), lacks_tasks | has_reason(run, Why.BACKFILL_CANCELLED))
     query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL, ~incomplete)
     return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
 
@@ -127,6 +127,7 @@ def _has_failed_task(task_ids: Sequence[str] = ()) -> sa.Exists:
     return failed.where(among(task_instance.c.task_id, task_ids)) if task_ids else failed
 
 
-def _has_reason(table: sa.Table, why: Why) -> sa.ColumnElement[bool]:
+def has_reason(table: sa.Table, why: Why) -> sa.ColumnElement[bool]:
+    """Return the SQL test for a row whose stored reason has that code."""
     text = sa.type_coerce(table.c.reason, sa.Text)
     return sa.and_(text.is_not(None), text.startswith(f'{{"why":"{why}"', autoescape=True))

@@ -15,6 +15,7 @@ CUES = {
     "scheduled": "M8 3a5 5 0 1 0 0 10A5 5 0 0 0 8 3M8 5.8V8l1.6 1",
     "queued": "M3.7 8h.6M7.7 8h.6M11.7 8h.6",
     "skipped": "M11 4l-6 8",
+    "cancelled": "M4.5 8h7",
 }
 
 

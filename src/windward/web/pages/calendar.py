@@ -23,7 +23,7 @@ from windward.web.pages.view import View, Viewing, routes
 
 router = routes()
 
-_WORST_FIRST = [RunState.FAILED, RunState.RUNNING, RunState.QUEUED, RunState.SUCCESS]
+_WORST_FIRST = [RunState.FAILED, RunState.RUNNING, RunState.QUEUED, RunState.SUCCESS, "cancelled"]
 _DAY, _HOUR = timedelta(days=1), timedelta(hours=1)
 
 
@@ -32,7 +32,7 @@ class Cell:
     #: As the `from` and `to` of a form.
     first: str
     last: str
-    counts: list[tuple[RunState, int]]
+    counts: list[tuple[str, int]]
     #: If the schedule has a date here, but there is no run.
     lacks: Literal["planned", "missing"] | None
     link: str
@@ -91,7 +91,7 @@ def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict
         return wall if size == _HOUR else wall.replace(hour=0)
 
     start, end = _in_utc(walls[0], zone), _in_utc(walls[-1] + size, zone)
-    found: dict[datetime, list[tuple[RunState, str]]] = defaultdict(list)
+    found: dict[datetime, list[tuple[str, str]]] = defaultdict(list)
     for moment, state, run_id in summaries.states_by_date(view.visit.tx, dag.dag_id, start, end):
         found[wall_of(moment)].append((state, run_id))
     dates, moment = {}, start

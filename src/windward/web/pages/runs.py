@@ -17,6 +17,7 @@ from windward.web.pages.focus import Focus
 from windward.web.pages.paging import Window
 from windward.web.pages.status import Status, Tone
 from windward.web.pages.view import View, Viewing, routes
+from windward.web.pages.words import display_state
 from windward.web.visit import ANY
 
 router = routes()
@@ -58,7 +59,7 @@ def _table(view: View, dag_id: str) -> dict[str, Any]:
     versions = sources.versions_of_runs(visit, found.rows)
 
     def row(run: Run) -> Row:
-        if run.state is RunState.FAILED:
+        if display_state(run) == RunState.FAILED:
             said = status.of_failed(visit, run, failures.get(run.id))
         elif run.state is RunState.RUNNING:  # One chain for each row on show, as in the DAG list.
             said = status.of_running(visit, run, failures.get(run.id))

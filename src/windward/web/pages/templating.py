@@ -14,7 +14,7 @@ from windward.model.version import VERSION
 from windward.scheduler.reading import wording
 from windward.web import cues, sources, statics
 from windward.web.pages import links, prose
-from windward.web.pages.words import LANGUAGES, LEFT_ALONE, RUN_TYPES, STATES
+from windward.web.pages.words import LANGUAGES, LEFT_ALONE, RUN_TYPES, STATES, display_state
 
 
 @cache
@@ -37,6 +37,7 @@ def environment() -> jinja2.Environment:
         "pretty": prose.pretty,
         "brief": prose.brief,
         "fields": prose.fields,
+        "display_state": display_state,
         "merge": operator.or_,
     }
     templates.globals |= {"links": links, "wording": wording, "timetables": timetables, "Right": Right}

@@ -13,7 +13,11 @@ from markupsafe import Markup, escape
 from windward import timetables
 from windward.model.assets import spell
 from windward.model.phrases import English, Phrase
+from windward.model.reasons import Why
+from windward.model.records import Run
 from windward.model.schedules import Never, Timing
+from windward.model.states import RunState
+from windward.scheduler.reading.why import Cause
 
 LANGUAGES = {"en": "English", "ko": "한국어"}
 _LOCALES = {"en": "en_US", "ko": "ko_KR"}
@@ -34,6 +38,7 @@ STATES = {
     "skipped": Phrase("skipped"),
     "none": Phrase("no state"),
     "removed": Phrase("removed"),
+    "cancelled": Phrase("cancelled"),
 }
 RUN_TYPES = {
     "scheduled": Phrase("Schedule"),
@@ -53,6 +58,12 @@ LEFT_ALONE = {
         Phrase("its run was deleted"),
     )
 }
+
+
+def display_state(run: Run | Cause) -> str:
+    """Return the state to show for a run. One that its backfill's cancellation stopped is stored as failed."""
+    is_cancelled = run.state == RunState.FAILED and run.reason and run.reason.code is Why.BACKFILL_CANCELLED
+    return "cancelled" if is_cancelled else run.state
 
 
 @cache
