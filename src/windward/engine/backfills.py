@@ -11,6 +11,7 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.engine.turn import Turn
 from windward.model.errors import ConflictError
+from windward.model.phrases import Phrase
 from windward.model.reasons import Reason, Why
 from windward.model.records import Backfill, Dag, Reprocess, Run, TaskInstance
 from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
@@ -79,8 +80,15 @@ def next_state(backfill: Backfill, dag: Dag, action: str) -> BackfillState:
     """Return the state that the action leads to, or raise if the table does not allow it."""
     allowed = TRANSITIONS[state_of(backfill, dag)]
     if action not in allowed:
-        standing = "has been cancelled" if backfill.cancelled else "has finished"
-        raise ConflictError(f"Backfill {backfill.id} {standing}, so there is nothing to {action}.")
+        standing = Phrase("has been cancelled") if backfill.cancelled else Phrase("has finished")
+        raise ConflictError(
+            Phrase(
+                "Backfill {key} {standing}, so there is nothing to {action}.",
+                key=str(backfill.id),
+                standing=standing,
+                action=action,
+            )
+        )
     return allowed[action]
 
 

@@ -16,6 +16,7 @@ from windward.model.ids import digest, run_id_problem
 from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
 from windward.model.partitions import key_problem
+from windward.model.phrases import Phrase
 from windward.model.reasons import Reason, Why
 from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
 from windward.model.schedules import CronTriggers, Custom, Interval
@@ -69,7 +70,7 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
 
 def check_partition_key(key: str) -> None:
     if problem := key_problem(key):
-        raise WindwardError(f"The partition key {key[:60]!r} {problem}.")
+        raise WindwardError(Phrase("The partition key {key!r} {problem}.", key=key[:60], problem=problem))
 
 
 def _give_key(run: Run, dag: Dag, key: str) -> None:
@@ -88,7 +89,11 @@ def _give_key(run: Run, dag: Dag, key: str) -> None:
 def check_note(note: str | None) -> None:
     if len(note or "") > MAX_NOTE_LENGTH:
         raise WindwardError(
-            f"The note has {len(note or ''):,} characters, and the limit is {MAX_NOTE_LENGTH:,}. Shorten it."
+            Phrase(
+                "The note has {size} characters, and the limit is {limit}. Shorten it.",
+                size=len(note or ""),
+                limit=MAX_NOTE_LENGTH,
+            )
         )
 
 
@@ -100,12 +105,23 @@ def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: dateti
 
 def check_backfill(dag: Dag, graph: Graph, order: BackfillOrder) -> None:
     if not allows(dag, RunType.BACKFILL):
-        raise WindwardError(f"DAG {dag.dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.")
+        raise WindwardError(
+            Phrase(
+                "DAG {dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.", dag_id=dag.dag_id
+            )
+        )
     check_has_tasks(dag, graph, sorted(order.task_ids))
     if order.backwards and (task := next((task for task in graph.spec.tasks if task.depends_on_past), None)):
-        raise WindwardError(f"It cannot run backwards, since task {task.task_id!r} has depends_on_past.")
+        raise WindwardError(
+            Phrase("It cannot run backwards, since task {task_id!r} has depends_on_past.", task_id=task.task_id)
+        )
     if order.max_active_runs is not None and not 0 < order.max_active_runs <= 10_000:
-        raise WindwardError(f"max_active_runs is {order.max_active_runs}. Give a number from 1 to 10,000.")
+        raise WindwardError(
+            Phrase(
+                "max_active_runs is {max_active_runs}. Give a number from 1 to 10,000.",
+                max_active_runs=str(order.max_active_runs),
+            )
+        )
     _checked_conf(dag, order.conf)
 
 
@@ -244,25 +260,37 @@ def allows(dag: Dag, run_type: RunType) -> bool:
 
 def check_allowed(dag: Dag, run: Run) -> None:
     if not allows(dag, run.run_type):
-        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: its allowed_run_types leave out '{run.run_type}'.")
+        raise WindwardError(
+            Phrase(
+                "DAG {dag_id!r} was not triggered: its allowed_run_types leave out '{run_type}'.",
+                dag_id=dag.dag_id,
+                run_type=run.run_type,
+            )
+        )
 
 
 def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
     if len(text) > MAX_CONF_BYTES:
         raise WindwardError(
-            f"The conf has {len(text):,} bytes, and the limit is 1 MiB. Pass a path to the data instead."
+            Phrase(
+                "The conf has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.", size=len(text)
+            )
         )
     conf: dict[str, Any] = json.loads(text)
     if problem := params_problem(dag.spec.params, conf):
-        raise WindwardError(f"DAG {dag.dag_id!r} was not triggered: {problem}.")
+        raise WindwardError(Phrase("DAG {dag_id!r} was not triggered: {problem}.", dag_id=dag.dag_id, problem=problem))
     return conf
 
 
 def _checked_run_id(run_id: str) -> str:
     if problem := run_id_problem(run_id):
-        raise WindwardError(f"Run id {run_id[:80]!r} {problem}.")
+        raise WindwardError(Phrase("Run id {run_id!r} {problem}.", run_id=run_id[:80], problem=problem))
     if run_id.startswith(_RESERVED_PREFIXES):
-        raise WindwardError(f"Run id {run_id!r} starts with a prefix that is kept for the scheduler. Choose another.")
+        raise WindwardError(
+            Phrase(
+                "Run id {run_id!r} starts with a prefix that is kept for the scheduler. Choose another.", run_id=run_id
+            )
+        )
     return run_id
 
 

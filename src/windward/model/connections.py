@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from msgspec import Struct
 
 from windward.model.errors import WindwardError, suggestion
+from windward.model.phrases import Phrase
 
 #: Carries extras that a flat query string cannot.
 _NESTED_EXTRA = "__extra__"
@@ -45,9 +46,12 @@ def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
         return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
     except (ValueError, TypeError, AttributeError):
         raise WindwardError(
-            f"Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, "
-            "with special characters percent-encoded, or as a JSON object with conn_type, host, login, password, "
-            "schema, port and extra."
+            Phrase(
+                "Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, with"
+                " special characters percent-encoded, or as a JSON object with conn_type, host, login, password,"
+                " schema, port and extra.",
+                conn_id=conn_id,
+            )
         ) from None
 
 
@@ -58,8 +62,15 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     known = ConnectionSpec.__struct_fields__
     for name in fields:
         if name not in known:
-            fix = suggestion(name, known, "Move it into its extra.")
-            raise WindwardError(f"Connection {conn_id!r} has an unknown field {name[:50]!r}. {fix}")
+            fix = suggestion(name, known, Phrase("Move it into its extra."))
+            raise WindwardError(
+                Phrase(
+                    "Connection {conn_id!r} has an unknown field {name!r}. {fix}",
+                    conn_id=conn_id,
+                    name=name[:50],
+                    fix=fix,
+                )
+            )
     extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
     fields |= {
         "conn_id": conn_id,
@@ -69,7 +80,11 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     }
     for name in ("description", "host", "login", "password", "schema"):
         if isinstance(value := fields.get(name), bool | list | dict):
-            raise WindwardError(f"The {name} of connection {conn_id!r} is not text. Put it in quotes.")
+            raise WindwardError(
+                Phrase(
+                    "The {name} of connection {conn_id!r} is not text. Put it in quotes.", name=name, conn_id=conn_id
+                )
+            )
         fields[name] = None if value is None else str(value)
     return ConnectionSpec(**fields)
 

@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+from windward.model.phrases import Phrase
+
 MAX_ID_LENGTH = 250
 
 _KEY = re.compile(r"[\w.-]+")
@@ -19,23 +21,25 @@ def id_problem(text: object) -> str | None:
 def name_problem(text: str) -> str | None:
     """Why a URL could not name a Variable, a connection, a pool or an XCom that is called `text`."""
     if text in _DOTS:
-        return "cannot be '.' or '..'"
-    return "cannot hold a control character" if _CONTROL.search(text) else None
+        return Phrase("cannot be '.' or '..'")
+    return Phrase("cannot hold a control character") if _CONTROL.search(text) else None
 
 
 def run_id_problem(text: str) -> str | None:
     if text in (*_DOTS, "~"):
-        return "has another meaning in a URL. Choose another"
-    return _problem(text, _RUN_ID, "letters, digits and _ . ~ : + -")
+        return Phrase("has another meaning in a URL. Choose another")
+    return _problem(text, _RUN_ID, Phrase("letters, digits and _ . ~ : + -"))
 
 
 def _problem(text: object, pattern: re.Pattern[str], allowed: str) -> str | None:
     if not isinstance(text, str):
         return f"must be text, not {type(text).__name__}"
     if len(text) > MAX_ID_LENGTH:
-        return f"has {len(text)} characters, and the limit is {MAX_ID_LENGTH}. Shorten it"
+        return Phrase(
+            "has {size} characters, and the limit is {limit}. Shorten it", size=len(text), limit=MAX_ID_LENGTH
+        )
     if not pattern.fullmatch(text):
-        return f"may hold only {allowed}"
+        return Phrase("may hold only {allowed}", allowed=allowed)
     return None
 
 

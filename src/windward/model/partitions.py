@@ -6,6 +6,7 @@ from datetime import datetime
 from msgspec import Struct, field
 
 from windward.model.ids import MAX_ID_LENGTH
+from windward.model.phrases import Phrase
 
 
 class Need(Struct, frozen=True, omit_defaults=True):
@@ -49,7 +50,7 @@ def key_problem(key: object) -> str | None:
     if not isinstance(key, str):
         return f"must be text, not {type(key).__name__}"
     if not key.strip() or len(key) > MAX_ID_LENGTH:
-        return f"must have 1 to {MAX_ID_LENGTH} characters, and not only spaces"
+        return Phrase("must have 1 to {limit} characters, and not only spaces", limit=MAX_ID_LENGTH)
     if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in key):
-        return "must be valid Unicode, without NUL"
+        return Phrase("must be valid Unicode, without NUL")
     return None

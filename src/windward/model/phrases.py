@@ -26,3 +26,19 @@ class Phrase(str):
         phrase = super().__new__(cls, English().format(template, **values))
         phrase.template, phrase.values = template, values
         return phrase
+
+    def to_parts(self) -> tuple[str, dict[str, Any]]:
+        """Return the template and the values as plain data, which can be sent to another process."""
+        values: dict[str, Any] = {}
+        for name, value in self.values.items():
+            if isinstance(value, Phrase):
+                values[name] = value.to_parts()
+            else:
+                values[name] = value if type(value) is int else English().format_field(value, "")
+        return self.template, values
+
+    @classmethod
+    def from_parts(cls, template: str, values: dict[str, Any]) -> Self:
+        """Rebuild a phrase from what `to_parts` returned."""
+        nested = {name: cls.from_parts(*value) for name, value in values.items() if not isinstance(value, str | int)}
+        return cls(template, **values | nested)

@@ -43,7 +43,7 @@ class Reply(Struct, frozen=True, tag="Reply"):
     #: Which of `_REFUSALS` it is.
     kind: int = 0
     #: The template and the values of a refusal that is a `Phrase`, so that a page can translate it.
-    phrase: tuple[str, dict[str, str | int]] | None = None
+    phrase: tuple[str, dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, value: object) -> "Reply":
@@ -53,16 +53,13 @@ class Reply(Struct, frozen=True, tag="Reply"):
     def refusing(cls, error: WindwardError) -> "Reply":
         kind = _REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0
         message = error.args[0] if error.args else None
-        phrase = None
-        if isinstance(message, Phrase) and all(type(value) in (str, int) for value in message.values.values()):
-            phrase = (message.template, message.values)
+        phrase = message.to_parts() if isinstance(message, Phrase) else None
         return cls(error=str(error), kind=kind, phrase=phrase)
 
     def unwrap(self, kind: Any) -> Any:
         """The value, or the refusal as an error."""
         if self.phrase:
-            template, values = self.phrase
-            raise _REFUSALS[self.kind](Phrase(template, **values))
+            raise _REFUSALS[self.kind](Phrase.from_parts(*self.phrase))
         if self.error is not None:
             raise _REFUSALS[self.kind](self.error)
         return msgpack.decode(self.value, type=kind)

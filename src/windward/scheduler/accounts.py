@@ -176,4 +176,6 @@ def _check_name(name: str) -> None:
 
 def _check_length(what: str, text: str) -> None:
     if len(text) > MAX_ID_LENGTH or "\0" in text:
-        raise WindwardError(f"The {what} may have up to {MAX_ID_LENGTH} characters, none of them NUL.")
+        raise WindwardError(
+            Phrase("The {what} may have up to {limit} characters, none of them NUL.", what=what, limit=MAX_ID_LENGTH)
+        )

@@ -7,6 +7,7 @@ from typing import Any
 
 from windward.engine import planning, selecting
 from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 from windward.model.records import Dag
 from windward.model.schedules import Interval
 from windward.protocol.commands import BackfillOrder
@@ -35,7 +36,11 @@ def backfill(
         return offline.ask_timetable(store, settings, dag, start, end)
 
     if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
-        raise WindwardError(f"DAG {dag.dag_id!r} has no logical date in that range that is due yet. Widen the range.")
+        raise WindwardError(
+            Phrase(
+                "DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.", dag_id=dag.dag_id
+            )
+        )
     with store.read() as tx:
         graph = graphs.named(tx, dag.graph)
     planning.check_has_tasks(dag, graph, task_ids)

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
 from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 
 _QUOTED = re.compile(r"""(["'])(.*)\1(\s+#.*)?""")
 _COMMENT = re.compile(r"\s+#.*")
@@ -67,11 +68,13 @@ def read_variables(path: Source) -> dict[str, StoredVariable]:
 def read_connections(path: Source) -> list[ConnectionSpec]:
     entries = _entries(path)
     for conn_id in [name for name, value in entries.items() if not value]:
-        raise WindwardError(f"{path}: connection {conn_id!r} is empty. Give its URI, or remove it.")
+        raise WindwardError(
+            Phrase("{path}: connection {conn_id!r} is empty. Give its URI, or remove it.", path=path, conn_id=conn_id)
+        )
     try:
         return [parse_connection(conn_id, _connection_text(value)) for conn_id, value in entries.items()]
     except WindwardError as error:
-        raise WindwardError(f"{path}: {error}") from None
+        raise WindwardError(Phrase("{path}: {error}", path=path, error=error.args[0])) from None
 
 
 def variables_text(variables: Mapping[str, StoredVariable], form: str = "json") -> str:
@@ -141,7 +144,9 @@ def read_text(path: Source) -> str:
         raise WindwardError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise WindwardError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+        raise WindwardError(
+            Phrase("{path}, line {line}, is not UTF-8. Save the file as UTF-8.", path=path, line=str(line))
+        ) from None
 
 
 def read_mapping(path: Source) -> dict[str, Any]:
@@ -150,14 +155,26 @@ def read_mapping(path: Source) -> dict[str, Any]:
     try:
         entries = yaml.load(text, _Faithful) if format_of(path) == "yaml" else json.loads(text)
     except json.JSONDecodeError as error:
-        raise WindwardError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Correct it.") from None
+        raise WindwardError(
+            Phrase(
+                "{path}, line {line}, is not valid JSON: {cause}. Correct it.",
+                path=path,
+                line=str(error.lineno),
+                cause=error.msg,
+            )
+        ) from None
     except (RecursionError, ValueError):
-        raise WindwardError(f"{path} is nested too deeply, or has too long a number. Quote it.") from None
+        raise WindwardError(
+            Phrase("{path} is nested too deeply, or has too long a number. Quote it.", path=path)
+        ) from None
     except yaml.YAMLError as error:
-        line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
-        raise WindwardError(f"{path}{line} is not valid YAML. Correct it.") from None
+        if mark := getattr(error, "problem_mark", None):
+            raise WindwardError(
+                Phrase("{path}, line {line}, is not valid YAML. Correct it.", path=path, line=str(mark.line + 1))
+            ) from None
+        raise WindwardError(Phrase("{path} is not valid YAML. Correct it.", path=path)) from None
     if not isinstance(entries, dict):
-        raise WindwardError(f'{path} must map each name to its value, as in {{"name": ...}}.')
+        raise WindwardError(Phrase('{path} must map each name to its value, as in {{"name": ...}}.', path=path))
     return {str(key): value for key, value in entries.items()}
 
 
@@ -169,7 +186,11 @@ def _entries(path: Source) -> dict[str, Any]:
         if line.strip() and not line.lstrip().startswith("#"):
             key, equals, value = line.partition("=")
             if not equals or not key.strip():
-                raise WindwardError(f"{path}, line {number}, is not of the form name=value. Correct it.")
+                raise WindwardError(
+                    Phrase(
+                        "{path}, line {line}, is not of the form name=value. Correct it.", path=path, line=str(number)
+                    )
+                )
             entries[key.strip().removeprefix("export ").strip()] = _bare(value.strip())
     return entries
 

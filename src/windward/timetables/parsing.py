@@ -5,9 +5,10 @@ import re
 from datetime import UTC, datetime, tzinfo
 
 from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 
 _KOREAN = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
-_HOW = "Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00."
+_HOW = Phrase("Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00.")
 
 
 def parse_moment(text: str, zone: tzinfo) -> datetime:
@@ -17,7 +18,7 @@ def parse_moment(text: str, zone: tzinfo) -> datetime:
         moment = _read(text)
         return (moment if moment.tzinfo else moment.replace(tzinfo=zone, fold=1)).astimezone(UTC)
     except (ValueError, OverflowError):
-        raise WindwardError(f"{text[:60]!r} is not a date. {_HOW}") from None
+        raise WindwardError(Phrase("{text!r} is not a date. {fix}", text=text[:60], fix=_HOW)) from None
 
 
 def _read(text: str) -> datetime:
@@ -33,11 +34,14 @@ def _read(text: str) -> datetime:
     if not re.search(r"\d{4}", spelled) or {one.day, one.month} != {other.day, other.month}:
         raise ValueError(text)
     if one != other:
-        raise WindwardError(f"{text!r} could be {one:%d %B} or {other:%d %B}. {_HOW}")
+        readings = {"one": f"{one:%d %B}", "other": f"{other:%d %B}"}
+        raise WindwardError(Phrase("{text!r} could be {one} or {other}. {fix}", text=text, fix=_HOW, **readings))
     return one
 
 
 def _only_offsets(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
-        raise WindwardError(f"The time zone {name} means different things in different places. {_HOW}")
+        raise WindwardError(
+            Phrase("The time zone {name} means different things in different places. {fix}", name=name, fix=_HOW)
+        )
     return offset

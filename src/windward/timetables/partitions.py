@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 from windward.model.schedules import CronTriggers, Interval
 from windward.timetables.ticks import ticks_of
 from windward.timetables.zones import tzinfo_of
@@ -32,7 +33,11 @@ def partition_date(schedule: CronTriggers, key: str) -> datetime:
         return date.replace(tzinfo=date.tzinfo or tzinfo_of(schedule.zone), fold=1).astimezone(UTC)
     except (ValueError, OverflowError):
         raise WindwardError(
-            f"The partition key {key!r} is not a date in the timetable's key_format. Write it as {schedule.key_format}."
+            Phrase(
+                "The partition key {key!r} is not a date in the timetable's key_format. Write it as {key_format}.",
+                key=key,
+                key_format=schedule.key_format,
+            )
         ) from None
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from windward.model.connections import ConnectionSpec, extra_of
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH
+from windward.model.phrases import Phrase
 from windward.protocol import values
 from windward.protocol.requests import XComRow
 from windward.secrets.masking import (
@@ -46,7 +47,9 @@ def edited_variable(visit: Visit, key: str, given: str | None) -> str:
     """With nothing given, it stays as it is."""
     real, hidden = _real_variable(visit, key), variable(visit, key)
     if (text := restore(hidden if given is None else given, hidden, real)) is None:
-        raise WindwardError(f"Variable {key!r} was encrypted with a key that is gone. Give it a new value.")
+        raise WindwardError(
+            Phrase("Variable {key!r} was encrypted with a key that is gone. Give it a new value.", key=key)
+        )
     return str(text)
 
 

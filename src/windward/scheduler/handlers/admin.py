@@ -56,9 +56,11 @@ def check_sizes(command: object) -> None:
     """A sender checks too, so that what is too large is refused before it has been encrypted and stored."""
     match command:
         case SetVariable(key, value):
-            _check_size(f"Variable {key[:MAX_ID_LENGTH]!r}", value)
+            _check_size(Phrase("Variable {key!r}", key=key[:MAX_ID_LENGTH]), value)
         case SetConnection(conn_id, connection) if connection:
-            _check_size(f"The extra of connection {conn_id[:MAX_ID_LENGTH]!r}", connection.extra)
+            _check_size(
+                Phrase("The extra of connection {conn_id!r}", conn_id=conn_id[:MAX_ID_LENGTH]), connection.extra
+            )
         case SetMany(changes):
             for change in changes:
                 check_sizes(change)
@@ -133,11 +135,15 @@ def _check_name(kind: str, name: str, expect: Expect, known: Collection[str]) ->
     if expect == "new" and name in known:
         raise ConflictError(_NAME_IS_TAKEN[kind](name))
     if not 0 < len(name) <= MAX_ID_LENGTH:
-        raise WindwardError(f"The name of a {kind} must have 1 to {MAX_ID_LENGTH} characters.")
+        raise WindwardError(
+            Phrase("The name of a {kind} must have 1 to {limit} characters.", kind=kind, limit=MAX_ID_LENGTH)
+        )
     if problem := name_problem(name):
-        raise WindwardError(f"The name of a {kind} {problem}: {name!r}.")
+        raise WindwardError(Phrase("The name of a {kind} {problem}: {name!r}.", kind=kind, problem=problem, name=name))
 
 
 def _check_size(what: str, text: str | None) -> None:
     if (size := len((text or "").encode(errors="replace"))) > MAX_VALUE_BYTES:
-        raise WindwardError(f"{what} has {size:,} bytes, and the limit is 16 MiB. Keep it in a file.")
+        raise WindwardError(
+            Phrase("{what} has {size} bytes, and the limit is 16 MiB. Keep it in a file.", what=what, size=size)
+        )

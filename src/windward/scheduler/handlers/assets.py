@@ -9,6 +9,7 @@ from windward.engine.assets import fate_on_arrival, mismatch
 from windward.engine.task import Task
 from windward.model.assets import AssetSpec, is_met, keys_of
 from windward.model.errors import WindwardError
+from windward.model.phrases import Phrase
 from windward.model.records import HELD, AssetEvent, Dag, Delivery, Fate, Run
 from windward.model.schedules import Interval
 from windward.protocol.commands import DropEvents, EmitEvent
@@ -49,7 +50,10 @@ def emit_by_hand(step: Step, command: EmitEvent) -> int:
 def checked(command: EmitEvent) -> Emitted:
     if len(command.extra) > MAX_EXTRA_BYTES:
         raise WindwardError(
-            f"The extra has {len(command.extra):,} bytes, and the limit is 1 MiB. Pass a path to the data instead."
+            Phrase(
+                "The extra has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.",
+                size=len(command.extra),
+            )
         )
     if (key := command.partition_key) is not None:
         planning.check_partition_key(key)

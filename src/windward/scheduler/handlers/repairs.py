@@ -10,6 +10,7 @@ from windward.engine.run import ActiveRun
 from windward.engine.task import Task
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.ids import name_problem
+from windward.model.phrases import Phrase
 from windward.model.plans import Plan, PlannedTask
 from windward.model.records import TaskKey, secrets_held
 from windward.model.spec import FOLLOWED, SKIP_KEY
@@ -91,7 +92,7 @@ def set_xcom(step: Step, command: SetXCom) -> None:
 
 def agreed(plan: Plan, expected: str | None) -> Plan:
     if expected not in (None, plan.digest):
-        raise ConflictError("Things have changed since the preview, so nothing was done. Look at it again.")
+        raise ConflictError(Phrase("Things have changed since the preview, so nothing was done. Look at it again."))
     return plan
 
 

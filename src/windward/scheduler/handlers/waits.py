@@ -11,6 +11,7 @@ from windward.engine import waiting
 from windward.engine.task import Task
 from windward.model.errors import ConflictError, WindwardError, suggestion
 from windward.model.params import params_problem
+from windward.model.phrases import Phrase
 from windward.model.reasons import Why
 from windward.model.records import Wait
 from windward.model.states import SUSPENDED
@@ -124,13 +125,21 @@ def respond(step: Step, answer: Respond) -> None:
     family = run.families.get(answer.task_id)
     task = family.members.get(answer.map_index) if family else None
     if not (task and task.wait and task.state in SUSPENDED and isinstance(asking := task.wait.awaited, Asking)):
-        raise ConflictError(f"Task {answer.task_id!r} is not waiting for an answer in run {answer.run_id}.")
+        raise ConflictError(
+            Phrase(
+                "Task {task_id!r} is not waiting for an answer in run {run_id}.",
+                task_id=answer.task_id,
+                run_id=answer.run_id,
+            )
+        )
     queries.check_is_current(answer.question_id, task.wait)
     answer = replace(answer, options=[_unmasked_option(step, asking, option) for option in answer.options])
     given = json.loads(answer.params)
     if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
-        problem = problem.partition(". Give it")[0]
-        raise WindwardError(f"The answer was not taken: {problem}{'.' * (not problem.endswith('?'))}")
+        if not isinstance(problem, Phrase):
+            problem = problem.partition(". Give it")[0]
+        stop = "" if problem.endswith("?") else "."
+        raise WindwardError(Phrase("The answer was not taken: {problem}{stop}", problem=problem, stop=stop))
     event = {
         "chosen_options": answer.options,
         "params_input": {name: param.default for name, param in asking.params.items()} | given,
@@ -170,7 +179,7 @@ def _opened(step: Step, sealed: bytes) -> bytes:
 
 def _problem_with(answer: Respond, asking: Asking) -> str | None:
     if asking.users and answer.user not in asking.users:
-        return f"only {', '.join(asking.users)} may answer"
+        return Phrase("only {users} may answer", users=", ".join(asking.users))
     for option in answer.options:
         if option not in asking.options:
             others = f"The options are: {', '.join(asking.options)}"

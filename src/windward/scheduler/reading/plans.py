@@ -16,6 +16,7 @@ from windward.engine.backfills import DatePlan
 from windward.engine.graph import Graph
 from windward.model.assets import keys_of
 from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.phrases import Phrase
 from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import Why
 from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
@@ -48,7 +49,9 @@ class _Planner:
     ) -> None:
         self._tasks += len(tasks)
         if self._tasks > MAX_TASKS:
-            raise WindwardError(f"That is more than {MAX_TASKS:,} tasks, the limit of one command. Narrow the dates.")
+            raise WindwardError(
+                Phrase("That is more than {limit} tasks, the limit of one command. Narrow the dates.", limit=MAX_TASKS)
+            )
         self.planned.append(
             PlannedRun(
                 dag_id=run.dag_id,
@@ -283,7 +286,10 @@ def backfill_intervals(
     schedule = dag.spec.timing.schedule
     if not planning.has_dates(dag):
         raise WindwardError(
-            f"DAG {dag.dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead."
+            Phrase(
+                "DAG {dag_id!r} has no dates of its own to fill. Trigger it with a logical date instead.",
+                dag_id=dag.dag_id,
+            )
         )
     candidates: Iterable[Interval]
     if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
@@ -297,7 +303,9 @@ def backfill_intervals(
         if interval.due > now:
             break
         if len(found) == MAX_RUNS:
-            raise WindwardError(f"That range has more than {MAX_RUNS:,} runs, the limit of one backfill. Split it.")
+            raise WindwardError(
+                Phrase("That range has more than {limit} runs, the limit of one backfill. Split it.", limit=MAX_RUNS)
+            )
         found.append(interval)
     return found
 
@@ -323,7 +331,9 @@ def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
     if not found or selection.past or selection.future:
         found = runs.matching(tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1))
     if len(found) > MAX_RUNS:
-        raise WindwardError(f"That is more than {MAX_RUNS:,} runs, the limit of one command. Narrow the dates.")
+        raise WindwardError(
+            Phrase("That is more than {limit} runs, the limit of one command. Narrow the dates.", limit=MAX_RUNS)
+        )
     if selection.tasks:
         known = {
             task_id for name in {dag.graph, *(run.graph for run in found)} for task_id in planner.graph(name).tasks

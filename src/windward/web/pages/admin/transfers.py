@@ -7,7 +7,6 @@ from fastapi import Response
 
 from windward.model.access import Right
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import WindwardError
 from windward.model.phrases import Phrase
 from windward.protocol.commands import SetMany
 from windward.protocol.requests import Expect, SetVariable
@@ -15,7 +14,7 @@ from windward.scheduler.reading import exports
 from windward.secrets import files
 from windward.store import vault
 from windward.web.guard import needs
-from windward.web.pages.forms import FieldError
+from windward.web.pages.forms import marking
 from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
 
 T = TypeVar("T")
@@ -102,10 +101,8 @@ def _connections(view: View) -> tuple[list[ConnectionSpec], list[str]]:
 
 def _uploaded(view: View, read: Callable[[files.Source], T]) -> T:
     upload = view.form.file("file")
-    try:
+    with marking("file"):
         return read(files.InMemory(upload.filename or "", upload.file.read()))
-    except WindwardError as error:
-        raise FieldError("file", str(error)) from None
 
 
 def _download(name: str, text: str) -> Response:
