@@ -59,7 +59,7 @@ def test_every_route_is_open_to_just_the_roles_that_it_should_be(windward, calle
     for method, path in ROUTES:
         least = next(least for pattern, least in LEAST if re.match(pattern, f"{method} {path}"))
         allowed = ROLES.index(role) >= ROLES.index(least) and "/api/v2/config" not in path  # It is not exposed.
-        # An Admin would really delete what the path names, and a DAG that is not there gets nobody a 403.
+        # An Admin would really delete what the path names, and an unknown DAG is a 403 only without the right.
         dag_id = "no_such_dag" if allowed else "report"
         # The login page refuses an empty password, from anyone.
         if is_refused(callers[role], method, filled(path, dag_id)) == allowed and path != "/login":
@@ -69,11 +69,17 @@ def test_every_route_is_open_to_just_the_roles_that_it_should_be(windward, calle
     assert wrong == []
 
 
-@pytest.mark.parametrize("role", ["Viewer", "User", "Op"])
-def test_every_route_of_a_dag_is_closed_to_the_roles_that_it_does_not_name(callers, role):
-    of_a_dag = [(method, path) for method, path in ROUTES if "{dag_id}" in path]
+@pytest.mark.parametrize("role", ["Viewer", "User", "Op", "finance"])
+def test_every_route_answers_for_a_hidden_dag_as_for_an_unknown_one(callers, role):
+    def answer(method, path, dag_id):
+        response = callers[role].send(method, filled(path, dag_id), {})
+        return response.status_code, re.sub(r"\d+", "0", response.text.replace(dag_id, "ID"))  # Pages have a clock.
 
-    assert [each for each in of_a_dag if not is_refused(callers[role], each[0], filled(each[1], "payroll"))] == []
+    hidden = "etl" if role == "finance" else "payroll"
+    for method, path in ((method, path) for method, path in ROUTES if "{dag_id}" in path):
+        status, text = answer(method, path, hidden)
+        assert status in ((403,) if role == "finance" else (403, 404)), (method, path)
+        assert (status, text) == answer(method, path, "unheard_of"), (method, path)
 
 
 def test_no_list_tells_of_a_closed_dag(callers):
@@ -92,17 +98,19 @@ def test_a_closed_dag_cannot_be_reached_through_a_body(callers, admin):
     [asset] = admin.get("assets", uri_pattern="hush")["assets"]
     op, run = callers["Op"], {"dag_id": "payroll", "dag_run_id": "paid"}
 
-    op.post("backfills", {"dag_id": "payroll", "from_date": "2024-01-01", "to_date": "2024-01-02"}, status=403)
-    op.post("dags/~/clearDagRuns", {"dag_runs": [run], "dry_run": False}, status=403)
+    op.post("backfills", {"dag_id": "payroll", "from_date": "2024-01-01", "to_date": "2024-01-02"}, status=404)
+    op.post("dags/~/clearDagRuns", {"dag_runs": [run], "dry_run": False}, status=404)
     op.post("assets/events", {"asset_id": asset["id"]}, status=404)
     op.post(f"assets/{asset['id']}/materialize", {}, status=404)
     for page in ("/rerun", "/mark", "/pause", "/backfill", "/events"):
-        assert op.send("GET", f"{page}?dag=payroll&run=paid").status_code == 403
+        hidden, unknown = (op.send("GET", f"{page}?dag={dag_id}&run=paid") for dag_id in ("payroll", "unheard_of"))
+        assert "There is no DAG" in hidden.text
+        assert (hidden.status_code, hidden.text.count("<")) == (unknown.status_code, unknown.text.count("<"))
     assert callers[None].send("GET", "/events").status_code == 401
     deleted = op.patch("dags/~/dagRuns", {"actions": [{"action": "delete", "entities": [run]}]})["delete"]
     paused = op.patch("dags", {"is_paused": False}, dag_id_pattern="payroll")
 
-    assert ([each["status_code"] for each in deleted["errors"]], paused["total_entries"]) == ([403], 0)
+    assert ([each["status_code"] for each in deleted["errors"]], paused["total_entries"]) == ([404], 0)
 
 
 def test_a_role_of_ones_own_has_only_what_dags_grant_it(callers):
@@ -116,12 +124,12 @@ def test_a_role_of_ones_own_has_only_what_dags_grant_it(callers):
     assert "Op" in finance.get("variables", status=403)["detail"]
 
 
-def test_the_error_of_a_closed_file_that_never_loaded_shows_no_code(callers):
-    def trace(role):
-        return callers[role].get("importErrors", filename="bonus.py")["import_errors"][0]["stack_trace"]
+def test_only_an_admin_sees_a_file_with_access_control_that_never_loaded(callers):
+    [error] = callers["Admin"].get("importErrors")["import_errors"]
 
-    assert "5_000_000" in trace("Admin")
-    assert trace("Viewer") == "ZeroDivisionError: the file has access_control, so only an Admin may see more"
+    assert (error["filename"], "5_000_000" in error["stack_trace"]) == ("bonus.py", True)
+    assert callers["Op"].get("importErrors") == {"import_errors": [], "total_entries": 0}
+    callers["Op"].get(f"importErrors/{error['import_error_id']}", status=404)
 
 
 def test_an_empty_access_control_leaves_a_dag_to_the_usual_roles(callers):

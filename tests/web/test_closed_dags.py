@@ -62,6 +62,8 @@ with DAG("misspelt"):
 with DAG("waiting"):
     ExternalTaskSensor(task_id="work", external_dag_id="z" + "{MARKER[1:]}_daily", deferrable=True)
 """,
+    "grown.py": 'dag = DAG("grown")',
+    "mistyped.py": 'dag = DAG("mistyped")',
     "moved.py": TOGETHER.replace("NAME", "moved"),
     "removed.py": TOGETHER.replace("NAME", "removed"),
     "deleted.py": TOGETHER.replace("NAME", "deleted"),
@@ -93,10 +95,12 @@ def op(windward, admin, finish):
     windward.write_dag(f"{MARKER}_new.py", f'dag = DAG("{MARKER}_moved", {CLOSED})')
     windward.write_dag(f"{MARKER}_broken.py", f'dag = DAG("{MARKER}_broken", {CLOSED})\n1 / 0')
     windward.write_dag("twin.py", f'dag = DAG("{MARKER}_pay", {CLOSED})')
-    windward.write_dag("never.py", f'dag = DAG("{MARKER}_never", {CLOSED}, no_such_argument=1)')
+    windward.write_dag(f"{MARKER}_never.py", f'dag = DAG("{MARKER}_never", {CLOSED}, no_such_argument=1)')
+    windward.write_dag("grown.py", f'dag = DAG("grown")\nclosed = DAG("{MARKER}_grown", {MARKER}=1, {CLOSED})')
+    windward.write_dag("mistyped.py", f'dag = DAG("mistyped")\nclosed = DAG({MARKER} {MARKER}, {CLOSED})')
     windward.wait(lambda: all(windward.dag(f"{MARKER}_{name}").removed_at for name in ("removed", "deleted")))
     windward.wait(lambda: windward.dag(f"{MARKER}_moved").path.endswith("_new.py"))
-    windward.wait(lambda: admin.get("importErrors")["total_entries"] == 3)
+    windward.wait(lambda: admin.get("importErrors")["total_entries"] == 5)
     admin.call("DELETE", f"dags/{MARKER}_deleted")
     return Caller(windward, enrol(windward, "op", "Op"))
 
@@ -105,6 +109,7 @@ def test_no_page_or_route_has_the_name_of_a_closed_dag(windward, admin, op):
     places = [(dag_id, "one", "work") for dag_id in ("started", "crowded", "waiting", "misspelt", "half_fed")]
     places += [("consumer", windward.runs("consumer")[0].run_id, "work")]
     places += [(f"{name}_open", "none", "none") for name in ("moved", "removed", "deleted")]
+    places += [(dag_id, "none", "none") for dag_id in ("grown", "mistyped")]
     [backfill] = admin.get("backfills")["backfills"]
     ids = {"asset_id": ASSETS, "number": ASSETS, "pool_name": ["narrow"], "action": ["cancel"]}
     ids |= {"backfill_id": [backfill["id"]], "key": [backfill["id"]]}
@@ -129,7 +134,7 @@ def test_a_closed_dag_is_in_no_count(admin, op):
         return {
             "pool": pool["occupied_slots"] + pool["running_slots"],
             "pool metric": 'pool_occupied_slots{pool="narrow"} 1' in metrics,
-            "import errors": "import_errors 2.0" not in metrics,
+            "import errors": "import_errors 0.0" not in metrics,
             "approvals": 'href="/approvals"' in caller.send("GET", "/runs").text,
             "last event": caller.get(f"assets/{ASSETS[0]}")["last_asset_event"]["id"],
             "dataset list": "<time" in caller.send("GET", "/datasets?q=shared").text.partition("<tbody>")[2],

@@ -153,7 +153,6 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
         "source_run_id": sa.type_coerce(run.c.run_id, Name),  # Not the column, which says that it is never NULL.
         "source_task_id": asset_event.c.task_id,
         "source_map_index": asset_event.c.map_index,
-        "task_of_deleted_run": sa.case((run.c.id.is_(None), sa.func.coalesce(asset_event.c.task_id, "")), else_=""),
     }
 
     def sourced(row: Sequence[Any]) -> Sourced:
@@ -162,9 +161,9 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
     return _built(page_of(tx, query, fields, [asset_event.c.id], search), sourced)
 
 
-def aliases(tx: Transaction, but_of_dags: Sequence[str]) -> set[str]:
+def aliases(tx: Transaction) -> set[str]:
     """The names that events have come through."""
-    query = sa.select(asset_event.c.aliases).join(run).where(~among(run.c.dag_id, but_of_dags)).distinct()
+    query = sa.select(asset_event.c.aliases).join(run).distinct()
     return {name for names in tx.scalars(query) for name in names}
 
 

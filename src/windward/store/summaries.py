@@ -8,14 +8,26 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from windward.model.failures import Failure
-from windward.model.reasons import Reason
-from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
+from windward.model.reasons import Reason, Why
+from windward.model.records import UNMAPPED, Attempt, Fate, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
 from windward.store.database import Transaction
 from windward.store.expressions import SecondsBetween, among, ordered
 from windward.store.records import build, fetch, fetch_one, select
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
-from windward.store.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
+from windward.store.schema import (
+    attempt,
+    audit,
+    backfill,
+    dag,
+    dag_file,
+    dag_version,
+    delivery,
+    owner,
+    run,
+    task_instance,
+)
+from windward.store.versions import Version
 
 Keys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]
@@ -121,6 +133,23 @@ def stuck(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
     return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_a_person}
 
 
+def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collection[Why]) -> set[int]:
+    """Return those of some runs that have an unfinished task instance with one of the reason codes."""
+    reason = sa.type_coerce(_task.reason, sa.Text)
+    has_code = sa.or_(*(reason.startswith(f'{{"why":"{code}"', autoescape=True) for code in codes))
+    query = sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(set(TaskState) - FINAL))
+    return set(tx.scalars(query.where(has_code)))
+
+
+def pending_asset_keys(tx: Transaction) -> dict[str, set[str]]:
+    """Return, for each consumer DAG, the parts of its asset condition that have a pending event."""
+    query = sa.select(delivery.c.dag_id, delivery.c["keys"]).distinct().where(delivery.c.fate == Fate.PENDING)
+    found = defaultdict(set)
+    for dag_id, keys in tx.execute(query):
+        found[dag_id].update(keys)
+    return dict(found)
+
+
 def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
     return [ordered(tx, _task[name], descends=True) for name in ("ended_at", *TaskKey._fields)]
 
@@ -214,6 +243,15 @@ def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:
     """Return how many task instances each DAG has in a state."""
     query = sa.select(run.c.dag_id, sa.func.count()).join_from(task_instance, run, _task.run == run.c.id)
     return dict(tx.execute(query.where(_task.state == state).group_by(run.c.dag_id)).all())
+
+
+def versions_by_dag(tx: Transaction, dag_ids: Collection[str]) -> dict[str, list[Version]]:
+    """Return the code versions of each DAG, oldest first."""
+    found: dict[str, list[Version]] = {dag_id: [] for dag_id in dag_ids}
+    query = sa.select(dag_version).where(among(dag_version.c.dag_id, dag_ids)).order_by(*dag_version.primary_key)
+    for version in map(Version._make, tx.execute(query)):
+        found[version.dag_id].append(version)
+    return found
 
 
 class Position(NamedTuple):

@@ -1,6 +1,5 @@
 """The chain of `windward why`, as far as one user may follow it."""
 
-import re
 from dataclasses import replace
 
 from windward.model.records import Run
@@ -43,14 +42,9 @@ def sentence(cause: Cause) -> str:
 def _visible(visit: Visit, chain: list[Cause]) -> list[Cause]:
     kept: list[Cause] = []
     for cause in chain:
-        if not visit.sees(cause.dag_id):
-            break  # The link before it says that it waits for such a DAG.
         reason = visit.reason(cause.reason)
         if reason and reason != cause.reason:
             cause = replace(cause, reason=reason, text=reason.phrase)
-        if cause.items and (hidden := visit.hidden_dags()):
-            names = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, hidden))})\.")
-            cause = replace(cause, items=[item for item in cause.items if not names.search(item)])
         items = [masked(visit.masker, item) for item in cause.items]
         failure = cause.failure and cause.failure.masked(visit.masker.mask)
         kept.append(replace(cause, text=masked(visit.masker, cause.text), failure=failure, items=items))

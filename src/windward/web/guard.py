@@ -28,7 +28,7 @@ _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto
 
 
 def needs(right: Right | Open) -> Callable[[F], F]:
-    """A right over DAGs is checked on the DAG in the path. With none there, the route filters through its Visit."""
+    """A right over DAGs is checked on the DAG in the path. With none there, it is needed on some DAG."""
 
     def declare(endpoint: F) -> F:
         NEEDS[endpoint] = right

@@ -27,7 +27,8 @@ def metrics(visit: Visiting) -> Response:
 
 class _Snapshot(Collector):
     def __init__(self, visit: Visit) -> None:
-        self._visit, self._hidden = visit, set(visit.hidden_dags())
+        self._visit = visit
+        self._hidden = visit.hidden_dags()  # The counters are in memory, where the transaction cannot filter them.
 
     def collect(self) -> Iterator[Metric]:
         visit, site, tally = self._visit, self._visit.site, self._visit.site.server.tally
@@ -35,8 +36,7 @@ class _Snapshot(Collector):
         yield _gauge(
             "scheduler_silence_seconds", "Since the scheduler last came round.", {(): site.silence.total_seconds()}
         )
-        broken = [file for file in dags.broken_files(visit.tx) if visit.sees_file(file.path)]
-        yield _gauge("import_errors", "Files that do not load.", {(): len(broken)})
+        yield _gauge("import_errors", "Files that do not load.", {(): len(dags.broken_files(visit.tx))})
         yield from self._dags()
         yield from self._work()
         yield from self._pools()
@@ -61,14 +61,13 @@ class _Snapshot(Collector):
 
     def _work(self) -> Iterator[Metric]:
         tx = self._visit.tx
-        active = {key: count for key, count in runs.counts(tx, states=ACTIVE).items() if key[0] not in self._hidden}
+        active = runs.counts(tx, states=ACTIVE)
         yield _gauge(
             "runs", "Runs that are not over.", {(*key,): count for key, count in active.items()}, "dag_id", "state"
         )
         tasks = Counter[tuple[str, ...]](
             (run.dag_id, task.state, task.reason.code if task.reason else "")
             for run, task in runs.tasks_in(tx, set(TaskState) - FINAL - {TaskState.NONE})
-            if run.dag_id not in self._hidden
         )
         yield _gauge("tasks", "Tasks under way, by why they wait.", tasks, "dag_id", "state", "reason")
 

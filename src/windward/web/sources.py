@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from windward.model.access import ADMIN, Right
+from windward.model.access import ADMIN
 from windward.model.errors import ForbiddenError, NotFoundError
 from windward.model.records import Attempt, Dag, Run
+from windward.scheduler.reading import visibility
 from windward.store import versions
 from windward.store.versions import Version
 from windward.web.showing import shown
@@ -35,6 +36,7 @@ def versions_of_runs(visit: Visit, runs: Sequence[Run]) -> dict[int, list[Versio
 
     A run that has not run any code gets the version that was current when it was queued.
     """
+    visit.load_versions({run.dag_id for run in runs})
     known = {run.id: visit.versions(run.dag_id) for run in runs}
     # Most DAGs have one version, and their attempts need not be read.
     edited = [key for key, candidates in known.items() if len(candidates) > 1]
@@ -73,29 +75,32 @@ def _version_run_at(known: Sequence[Version], digest: str | None, moment: dateti
 
 def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[str, str]:
     """Each file's text by its path, the DAG's own file first."""
-    files = versions.files(visit.tx, which.version)
-    if not files:
-        raise NotFoundError(f"The code of version {which.number} was removed by `windward db clean`.")
-    others = {each.path for each in visit.every_dag if not visit.sees(each.dag_id) and not each.removed_at}
-    if dag.path in others:
-        raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
-    if _had_hidden_dag(visit, dag, which, files):
-        raise ForbiddenError(
-            f"You may not see version {which.number}, since it had a DAG with access_control. Ask an Admin for it."
-        )
-    paths = sorted(
-        (path for path in files.keys() - others if only in (None, path)), key=lambda path: (path != dag.path, path)
-    )
-    return {path: shown(visit, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
+    # Source code is stored by content and belongs to no one DAG, so it is checked here.
+    hidden = visit.hidden_dags()
+    with visibility.unrestricted(visit.tx):
+        files = versions.files(visit.tx, which.version)
+        if not files:
+            raise NotFoundError(f"The code of version {which.number} was removed by `windward db clean`.")
+        others = {other.path for other in hidden.values() if not other.removed_at}
+        if dag.path in others:
+            raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
+        if _had_hidden_dag(visit, dag, which, files):
+            raise ForbiddenError(
+                f"You may not see version {which.number}, since it had a DAG with access_control. Ask an Admin for it."
+            )
+        paths = [path for path in files.keys() - others if only in (None, path)]
+        paths.sort(key=lambda path: (path != dag.path, path))
+        return {path: shown(visit, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
 
 
 def _had_hidden_dag(visit: Visit, dag: Dag, which: Version, files: dict[str, str]) -> bool:
     """Return whether a version's code defined a DAG that the user may not see, wherever that DAG is now."""
     if ADMIN in visit.user.roles:
         return False
-    defined = [visit.find_dag(dag_id) for dag_id in versions.dags_with(visit.tx, which.version)]
-    if not all(visit.may(Right.READ, other) for other in defined):
+    dag_ids = versions.dags_with(visit.tx, which.version)
+    if not visit.hidden_dags().keys().isdisjoint(dag_ids):
         return True
+    defined = [visit.find_dag(dag_id) for dag_id in dag_ids]
     if any(other and other.spec.access_control for other in defined):
         return False
 

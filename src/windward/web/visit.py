@@ -1,7 +1,7 @@
 """One request by one user: a view of the store that has only what that user may see."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeVar
@@ -9,21 +9,21 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from windward.engine.graph import Graph
-from windward.model.access import ADMIN, OVER_DAGS, Right, User, least_role_with
+from windward.model.access import OVER_DAGS, Right, User, least_role_with
 from windward.model.assets import uri_key
 from windward.model.errors import ForbiddenError, NotFoundError, suggestion
 from windward.model.ids import MAX_ID_LENGTH, number_for
 from windward.model.phrases import Phrase
-from windward.model.plans import Plan
+from windward.model.plans import Plan, Selection
 from windward.model.reasons import Reason, Why
 from windward.model.records import AssetEvent, Backfill, Dag, Observation, Pool, Run
 from windward.protocol.requests import Question
 from windward.scheduler import client
 from windward.scheduler.accounts import Registry
-from windward.scheduler.reading import graphs, lineage, occupancy, queries
+from windward.scheduler.reading import graphs, lineage, occupancy, plans, queries, visibility
 from windward.scheduler.reading.queries import pools_of
 from windward.scheduler.reading.why import ABOUT_A_DAG
-from windward.store import assets, backfills, dags, listings, versions
+from windward.store import assets, backfills, dags, summaries
 from windward.store.database import Transaction
 from windward.store.search import Is, Search
 from windward.store.versions import Version
@@ -48,18 +48,25 @@ class Visit:
 
     @cached_property
     def tx(self) -> Transaction:
-        return self._reading.enter_context(self.site.store.read())
+        """A read transaction that returns only the rows which the user may see."""
+        tx = self._reading.enter_context(self.site.store.read())
+        visibility.restrict(tx, self.user)
+        return tx
 
     @cached_property
     def troubled_assets(self) -> list[Observation]:
         return assets.troubled(self.tx)
+
+    @cached_property
+    def pending_asset_keys(self) -> dict[str, set[str]]:
+        return summaries.pending_asset_keys(self.tx)
 
     def close(self, error: BaseException | None = None) -> None:
         """End the present view. The next read sees whatever has changed.
 
         If `error` is the database's, this raises what the store makes of it.
         """
-        for name in ("tx", "every_dag", "troubled_assets", "_hidden_producers"):
+        for name in ("tx", "_all_dags", "troubled_assets", "broken_paths", "pending_asset_keys"):
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()
@@ -72,11 +79,21 @@ class Visit:
         self.close()
         return client.send(self.site.store, self.site.settings, command, self.user.username)
 
+    def plan_clear(self, selection: Selection) -> Plan:
+        """Plan a clear, and check that the user may edit every DAG that an ExternalTaskMarker leads it to."""
+        self.dag(selection.dag_id, Right.EDIT)
+        with visibility.unrestricted(self.tx):
+            plan = plans.to_clear(self.tx, selection)
+        return self.allowed(plan)
+
     def allowed(self, plan: Plan, right: Right = Right.EDIT) -> Plan:
-        """An ExternalTaskMarker can lead a plan into other DAGs."""
+        """Check the user's right on each DAG of a plan, and return the plan without its hidden consumers."""
+        hidden = self.hidden_dags()
         for dag_id in {run.dag_id for run in plan.runs}:
+            if dag_id in hidden:
+                fix = Phrase("This involves a DAG whose access_control lets none of your roles see it.")
+                raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
             self.dag(dag_id, right)
-        hidden = self.hidden_dags() if plan.consumers else []
         return replace(plan, consumers=[dag_id for dag_id in plan.consumers if dag_id not in hidden])
 
     @contextlib.contextmanager
@@ -92,11 +109,7 @@ class Visit:
         if self.may(right, dag):
             return
         if dag and dag.spec.access_control and right in OVER_DAGS.values():
-            # The request may have reached the DAG without naming it, as through an ExternalTaskMarker.
-            if self.may(Right.READ, dag):
-                fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
-            else:
-                fix = Phrase("This involves a DAG whose access_control lets none of your roles see it.")
+            fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
         else:
             fix = Phrase("That takes the role {role}.", role=least_role_with(right))
         raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
@@ -104,54 +117,47 @@ class Visit:
     def dag(self, dag_id: str, right: Right = Right.READ) -> Dag:
         if not (found := self.find_dag(dag_id)):
             fix = suggestion(dag_id, [each.dag_id for each in self.current_dags()])
-            raise NotFoundError(f"There is no DAG {dag_id[:MAX_ID_LENGTH]!r}. {fix}".strip())
+            # A hidden DAG looks like an unknown one. As in Airflow, the status depends only on the user's roles.
+            error = NotFoundError if self.may(right) else ForbiddenError
+            raise error(f"There is no DAG {dag_id[:MAX_ID_LENGTH]!r}. {fix}".strip())
         self.require(right, found)
         return found
 
     def find_dag(self, dag_id: str) -> Dag | None:
-        """Also one that this user may not see."""
         if dag_id not in self._dags:
             self._dags[dag_id] = dags.named(self.tx, dag_id)
         return self._dags[dag_id]
 
-    def sees(self, dag_id: str) -> bool:
-        return self.may(Right.READ, self.find_dag(dag_id))
-
     @cached_property
-    def every_dag(self) -> list[Dag]:
-        """Also those that this user may not see."""
+    def _all_dags(self) -> list[Dag]:
         found = dags.every(self.tx)
         self._dags |= {dag.dag_id: dag for dag in found}
         return found
 
     def dags(self, right: Right = Right.READ) -> list[Dag]:
         """With those whose file is gone."""
-        return [dag for dag in self.every_dag if self.may(right, dag)]
+        return [dag for dag in self._all_dags if self.may(right, dag)]
 
     def current_dags(self, right: Right = Right.READ) -> list[Dag]:
         return [dag for dag in self.dags(right) if not dag.removed_at]
 
-    def sees_file(self, path: str) -> bool:
-        """A file's source and errors tell of every DAG in it."""
-        inside = [dag for dag in self.every_dag if dag.path == path and not dag.removed_at]
-        return all(self.may(Right.READ, dag) for dag in inside) if inside else self.may(Right.BROWSE)
+    @cached_property
+    def broken_paths(self) -> set[str]:
+        """The paths of all files with an import error. Hidden ones are included, so never show these."""
+        with visibility.unrestricted(self.tx):
+            return {file.path for file in dags.broken_files(self.tx)}
 
-    def within(self, search: Search, dag_id: str = ANY, field: str = "dag_id") -> Search:
-        """The search, kept to one DAG, or to all that the user may see."""
-        if dag_id != ANY:
-            return search.where(field, Is.EQUAL, self.dag(dag_id).dag_id)
-        hidden = self.hidden_dags()
-        return search.where(field, Is.NOT_AMONG, hidden) if hidden else search
+    def within(self, search: Search, dag_id: str) -> Search:
+        """Return the search, narrowed to one DAG unless `dag_id` is `ANY`."""
+        return search if dag_id == ANY else search.where("dag_id", Is.EQUAL, self.dag(dag_id).dag_id)
 
-    def hidden_dags(self) -> list[str]:
-        every = () if ADMIN in self.user.roles else self.every_dag
-        return [dag.dag_id for dag in every if not self.may(Right.READ, dag)]
+    def hidden_dags(self) -> dict[str, Dag]:
+        return visibility.hidden_dags(self.tx)
 
     def is_in_hidden_dag(self, name: str) -> bool:
         """Return whether `DAG` or `DAG.TASK` is of a DAG that the user may not see. Both ids can contain dots."""
-        parts = name.split(".")
-        candidates = (self.find_dag(".".join(parts[:count])) for count in range(1, len(parts) + 1))
-        return ADMIN not in self.user.roles and any(dag and not self.may(Right.READ, dag) for dag in candidates)
+        parts, hidden = name.split("."), self.hidden_dags()
+        return any(".".join(parts[:count]) in hidden for count in range(1, len(parts) + 1))
 
     def actor(self, name: str | None) -> str | None:
         """Return the name of whoever triggered a run, as the user may see it."""
@@ -173,37 +179,20 @@ class Visit:
 
     def usage(self) -> dict[str, occupancy.Usage]:
         """Return the usage of each pool by the DAGs that the user may see."""
-        return occupancy.of_pools(self.tx, self.pools(), set(self.hidden_dags()))
+        return occupancy.of_pools(self.tx, self.pools())
 
     def assets(self) -> list[lineage.Declared]:
         return lineage.declared_by(self.current_dags())
 
-    def about_assets(self, search: Search) -> Search:
-        """A search for events, less those of a DAG that is hidden, or of an asset that only such DAGs name."""
-        if not self.hidden_dags():
-            return search
-        known = [each.asset.uri for each in lineage.declared_by(self.every_dag)]
-        hidden = set(known).difference(each.asset.uri for each in self.assets())
-        search = self.within(search, field="source_dag_id").where("uri", Is.NOT_AMONG, sorted(hidden))
-        return search.where("task_of_deleted_run", Is.NOT_AMONG, sorted(self._hidden_producers))
-
-    def sees_event(self, event: AssetEvent, source: Run | None) -> bool:
-        return self.sees(source.dag_id) if source else event.task_id not in self._hidden_producers
-
     def latest_event(self, uri: str) -> AssetEvent | None:
-        """Return the asset's latest event of those that the user may see."""
         found = assets.latest(self.tx, uri_key(uri), 1)
-        if found and not self.sees_event(*found[0]):
-            search = self.about_assets(Search(order=["-id"], limit=1, cursor=""))
-            found = listings.events(self.tx, search, uri_key(uri)).rows
         return found[0][0] if found else None
 
-    @cached_property
-    def _hidden_producers(self) -> set[str]:
-        """The ids of the tasks with outlets in hidden DAGs. Once its run is deleted, an event has only that id."""
-        dags = map(self.find_dag, self.hidden_dags())
-        uses = [use for dag in dags if dag for use in dag.spec.assets]
-        return {use.task_id for use in uses if use.role == "outlet" and use.task_id}
+    def queued_events(self, dag_id: str) -> list[tuple[str, datetime]]:
+        """Return the asset URI and the time of each event that waits for a DAG, even if its source is hidden."""
+        self.dag(dag_id)
+        with visibility.unrestricted(self.tx):
+            return [(event.uri, event.created_at) for event in assets.queued_for(self.tx, dag_id)]
 
     def asset(self, number: int) -> lineage.Declared:
         for each in self.assets():
@@ -213,7 +202,7 @@ class Visit:
 
     def backfill(self, key: int, right: Right = Right.READ) -> Backfill:
         found = backfills.by_id(self.tx, key)
-        if not found or not self.sees(found.dag_id):
+        if not found:
             raise NotFoundError(f"There is no backfill {key}.")
         self.dag(found.dag_id, right)
         return found
@@ -222,9 +211,18 @@ class Visit:
         return graphs.named(self.tx, of.graph)
 
     def versions(self, dag_id: str) -> list[Version]:
-        if dag_id not in self._versions:
-            self._versions[dag_id] = versions.of_dag(self.tx, dag_id)
+        self.load_versions([dag_id])
         return self._versions[dag_id]
+
+    def load_versions(self, dag_ids: Collection[str]) -> None:
+        """Read the versions of many DAGs in one query, so that `versions` needs none for each."""
+        if missing := set(dag_ids) - self._versions.keys():
+            self._versions |= summaries.versions_by_dag(self.tx, missing)
+
+    def position(self) -> summaries.Position:
+        """Return the store's change position, which must be the same for every user."""
+        with visibility.unrestricted(self.tx):
+            return summaries.position(self.tx)
 
     def title_of(self, dag_id: str) -> str:
         dag = self.find_dag(dag_id)

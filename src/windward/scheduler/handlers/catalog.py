@@ -8,7 +8,7 @@ from windward.model.ids import digest
 from windward.model.reasons import AWAITS_CUT_OVER
 from windward.model.records import Dag, DagFile
 from windward.model.spec import DagSpec
-from windward.protocol.jobs import Described, LoadedDag
+from windward.protocol.jobs import Described, Loaded, LoadedDag
 from windward.scheduler.handlers import assets, gates, load_delays, runs
 from windward.scheduler.messages import DagChanged, FileBroke, FileGone, FileLoaded
 from windward.scheduler.step import Role, Step
@@ -42,7 +42,7 @@ def file_loaded(step: Step, news: FileLoaded) -> None:
     for dag in [state.dags[dag_id] for dag_id in sorted(state.dags_in[loaded.path])]:
         if failure := failures.get(dag.dag_id, error):
             # The last good graph stays in force, and its work waits for a file that loads.
-            step.changes.update(dag, problem=dag.problem if dag.removed_at else f"its file does not load ({failure})")
+            step.changes.update(dag, problem=dag.problem if dag.removed_at else _describe_failure(loaded, failure))
             load_delays.load_failed(step, dag)
         elif dag.dag_id not in failures:
             _remove(step, dag, f"{loaded.path} no longer defines the DAG")
@@ -54,6 +54,14 @@ def file_gone(step: Step, news: FileGone) -> None:
     step.loaded_at.pop(news.path, None)
     for dag_id in sorted(step.state.dags_in[news.path]):
         _remove(step, step.state.dags[dag_id], f"its file {news.path} is gone, or ignored")
+
+
+def _describe_failure(loaded: Loaded, failure: Failure) -> str:
+    """Return why a DAG cannot run. All who see the DAG read this, so it omits an error that may be another DAG's."""
+    sources = loaded.snapshot.sources.values() if loaded.snapshot else []
+    if any(b"access_control" in source for source in sources):
+        return f"its file does not load ({failure.kind})"
+    return f"its file does not load ({failure})"
 
 
 def _remove(step: Step, dag: Dag, why: str) -> None:

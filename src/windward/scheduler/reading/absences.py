@@ -9,7 +9,7 @@ from windward.engine.covering import Absence
 from windward.model.phrases import Phrase
 from windward.model.records import Backfill, Dag, Run
 from windward.model.schedules import Never, Once, Schedule
-from windward.scheduler.reading import queries, wording
+from windward.scheduler.reading import visibility, wording
 from windward.store import backfills, dags, runs
 from windward.store.database import Transaction
 from windward.timetables import periods
@@ -67,7 +67,8 @@ def explain(tx: Transaction, dag: Dag, date: datetime, waiter: Run) -> tuple[Phr
 
 
 def _is_triggered(tx: Transaction, dag: Dag) -> bool:
-    mentions = (each for other in queries.current_dags(tx) for each in other.spec.references)
+    every = [*dags.every(tx), *visibility.hidden_dags(tx).values()]
+    mentions = (each for other in every if not other.removed_at for each in other.spec.references)
     return any((each.kind, each.name) == ("triggers", dag.dag_id) for each in mentions)
 
 

@@ -3,26 +3,34 @@
 import threading
 from collections import OrderedDict
 
+import msgspec
+
 from windward.engine.graph import Graph
 from windward.store import code
 from windward.store.database import Transaction
 
-#: Graphs are kept until they have this many tasks between them.
-MAX_TASKS_KEPT = 30_000
+#: The limit on the cached graphs' total size as JSON. In memory they take several times as much.
+MAX_CACHED_BYTES = 8 << 20
+#: Added to each graph's size, for its indexes.
+_BYTES_PER_GRAPH, _BYTES_PER_TASK = 1000, 100
 
-_kept: OrderedDict[str, Graph] = OrderedDict()
-_lock = threading.Lock()
+#: Each graph with its size, by digest. The least recently used comes first.
+_graph_cache: OrderedDict[str, tuple[Graph, int]] = OrderedDict()
+_graph_cache_lock = threading.Lock()
 
 
 def named(tx: Transaction, name: str) -> Graph:
-    with _lock:
-        if name in _kept:
-            _kept.move_to_end(name)
-            return _kept[name]
+    """Return a stored graph by its digest. A digest names the content, so a cached graph is never stale."""
+    with _graph_cache_lock:
+        if name in _graph_cache:
+            _graph_cache.move_to_end(name)
+            return _graph_cache[name][0]
     graph = Graph(code.get_graph(tx, name))
-    with _lock:
-        _kept[name] = graph
-        excess = sum(len(each.tasks) + 10 for each in _kept.values()) - MAX_TASKS_KEPT
-        while excess > 0 and len(_kept) > 1:
-            excess -= len(_kept.popitem(last=False)[1].tasks) + 10
+    size = len(msgspec.json.encode(graph.spec)) + _BYTES_PER_GRAPH + _BYTES_PER_TASK * len(graph.tasks)
+    with _graph_cache_lock:
+        _graph_cache[name] = graph, size
+        total = sum(size for _, size in _graph_cache.values())
+        while total > MAX_CACHED_BYTES and len(_graph_cache) > 1:
+            _, (_, evicted_size) = _graph_cache.popitem(last=False)
+            total -= evicted_size
     return graph

@@ -1,7 +1,7 @@
 """Which tasks take up a pool's slots or count under another limit, and which wait for a pool."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,15 +57,13 @@ def in_the_way_of(tx: Transaction, run: Run, task: TaskInstance) -> list[Holder]
     return [holder for holder in holders(tx, pools) if key in holder.claims]
 
 
-def of_pools(tx: Transaction, pools: Mapping[str, Pool], hidden_dags: Collection[str] = ()) -> defaultdict[str, Usage]:
-    """Return the usage of each pool, by its name. The tasks of `hidden_dags` are not counted."""
+def of_pools(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, Usage]:
+    """Return the usage of each pool, by its name."""
     usage: defaultdict[str, Usage] = defaultdict(Usage)
     found = {holder.task.key: holder for holder in holders(tx, pools)}
     for run, task in runs.tasks_in(tx, [TaskState.SCHEDULED, *SUSPENDED]):
         found.setdefault(task.key, Holder(run, task, {}))
     for run, task, claims in found.values():
-        if run.dag_id in hidden_dags:
-            continue
         spec = graphs.named(tx, run.graph).tasks[task.task_id]
         pool, held = usage[spec.pool], claims.get(limits.pool_key(spec.pool), 0)
         # As in Airflow's API, the running and queued slots are a part of the occupied ones.

@@ -10,6 +10,7 @@ from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstanc
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
 from windward.model.waits import Asking
+from windward.scheduler.reading import visibility
 from windward.secrets.masking import secrets_of_environment
 from windward.secrets.shared import SharedMasker
 from windward.settings import Settings, environment_with_file
@@ -155,10 +156,19 @@ def check_is_current(answered: str | None, asked: Wait) -> None:
 def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     """For each asset key, the tasks that have it as an outlet."""
     found: dict[str, list[str]] = {key: [] for key in keys}
-    for each in current_dags(tx) if found else ():
-        for use in each.spec.assets:
-            for key in found.keys() & use.asset.keys if use.role == "outlet" else ():
-                found[key].append(f"{each.dag_id}.{use.task_id}" + " (paused)" * each.paused)
+    if not found:
+        return found
+    hidden = visibility.hidden_dags(tx)
+    for producer in (*current_dags(tx), *hidden.values()):
+        outlets = [use for use in producer.spec.assets if use.role == "outlet" and not producer.removed_at]
+        for use in outlets:
+            name = f"{producer.dag_id}.{use.task_id}"
+            if producer.dag_id in hidden:
+                name = Phrase("a task that you may not see")
+            elif producer.paused:
+                name += " (paused)"
+            for key in found.keys() & use.asset.keys:
+                found[key].append(name)
     return found
 
 

@@ -22,11 +22,12 @@ from windward.scheduler.reading import (
     occupancy,
     queries,
     stuck_parents,
+    visibility,
     why_assets,
     why_partitions,
     wording,
 )
-from windward.store import assets, dags, partitions, runs
+from windward.store import assets, dags, partitions, runs, summaries
 from windward.store.database import Transaction
 
 #: A chain that is longer is told by its two ends.
@@ -76,6 +77,12 @@ def most_pressing(tx: Transaction, unfinished: Sequence[Run]) -> Run:
     """One that needs a person, or else the oldest that is under way."""
     blocked = _Chain(tx).blocked_task(unfinished) if len(unfinished) > 1 else None
     return blocked[0] if blocked else min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
+
+
+def possibly_blocked(tx: Transaction, active: Sequence[Run]) -> set[str]:
+    """Return, with one query, the ids of the only DAGs for whose active runs `is_blocked` can be true."""
+    waiting = summaries.runs_waiting_because(tx, [run.id for run in active], [*NEED_A_PERSON, *_ABOUT_ANOTHER_RUN])
+    return {run.dag_id for run in active if run.id in waiting or (run.reason and run.reason.needs_a_person)}
 
 
 def is_blocked(chain: list[Cause]) -> bool:
@@ -223,6 +230,8 @@ class _Chain:
             for wait in runs.waits(self._tx, run.id):
                 if (wait.task_id, wait.map_index) != task.key[1:]:
                     continue
+                if getattr(wait.awaited, "dag_id", None) in visibility.hidden_dags(self._tx):
+                    return
                 if dead_end := self._dead_end(run, wait.awaited):
                     yield dead_end
                 elif isinstance(wait.awaited, Watching):

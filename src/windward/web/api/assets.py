@@ -151,8 +151,7 @@ class QueuedEvents(Counted):
 @needs(Right.BROWSE)
 def get_assets(visit: Visiting, search: Search = _ASSETS, only_active: bool = True) -> Assets:
     """An asset is active while the file of some DAG that names it is there."""
-
-    # The dates take a query for each DAG.
+    visit.load_versions([dag.dag_id for dag in visit.dags() if dag.spec.assets or dag.spec.timing.assets])
     needs_dates = any(name.endswith("_at") for name in search.order)
 
     def fields(declared: Declared) -> dict[str, Any]:
@@ -192,7 +191,7 @@ def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | 
         if asset_id not in uris:
             return Events(asset_events=[], total_entries=0)
         key = uri_key(uris[asset_id])
-    page = listings.events(visit.tx, visit.about_assets(search), key)
+    page = listings.events(visit.tx, search, key)
     return Events(asset_events=_events(visit, page.rows), total_entries=page.total)
 
 
@@ -223,7 +222,7 @@ def materialize_asset(visit: Visiting, asset_id: Key, body: runs.NewRun | None =
 def get_upstream_asset_events(visit: Visiting, dag_id: str, dag_run_id: str) -> Events:
     """The events that made the run."""
     behind = assets.that_triggered(visit.tx, visit.run(dag_id, dag_run_id).id)
-    found = _events(visit, [(event, run) for event, run in behind if visit.sees_event(event, run)])
+    found = _events(visit, behind)
     return Events(asset_events=found, total_entries=len(found))
 
 
@@ -276,10 +275,10 @@ def _drop(visit: Visit, dag_ids: list[str], uri: str | None, before: datetime | 
 
 def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: datetime | None) -> QueuedEvents:
     first = {
-        (dag_id, number_for(event.uri)): event.created_at
+        (dag_id, number_for(uri)): created_at
         for dag_id in dag_ids
-        for event in reversed(assets.queued_for(visit.tx, dag_id))
-        if not before or event.created_at < before
+        for uri, created_at in reversed(visit.queued_events(dag_id))
+        if not before or created_at < before
     }
     found = [
         Queued(dag_id=dag_id, dag_display_name=visit.title_of(dag_id), asset_id=number, created_at=at)
@@ -292,7 +291,7 @@ def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: date
 def _aliases(visit: Visit) -> list[Alias]:
     keys = {key for dag in visit.dags() for key in keys_of(dag.spec.timing.assets) if key.startswith("alias:")}
     scheduled_on = {key.removeprefix("alias:") for key in keys}
-    return [_alias(name) for name in scheduled_on | listings.aliases(visit.tx, visit.hidden_dags())]
+    return [_alias(name) for name in scheduled_on | listings.aliases(visit.tx)]
 
 
 def _alias(name: str) -> Alias:
@@ -340,7 +339,7 @@ def _events(visit: Visit, events: Sequence[assets.Sourced]) -> list[Event]:
 
 
 def _event(visit: Visit, event: AssetEvent, source: Run | None, group: str) -> Event:
-    fates = [each for each in assets.fates(visit.tx, event.id) if visit.sees(each[0])]
+    fates = assets.fates(visit.tx, event.id)
     made = (stored_runs.named(visit.tx, dag_id, run_id) for dag_id, _, run_id in fates if run_id)
     details = assets.details(visit.tx, event.id)
     return Event(

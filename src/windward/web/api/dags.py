@@ -17,7 +17,7 @@ from windward.model.records import Dag
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
 from windward.scheduler.reading import wording
-from windward.store import dags, listings, runs
+from windward.store import listings, runs
 from windward.store.search import Criterion, Is, Page, Search
 from windward.web import sources
 from windward.web.api import files
@@ -264,7 +264,6 @@ def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, 
         tests += [Criterion("tags", Is.EQUAL, tag) for tag in tags]
     wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
     latest = runs.latest_of_each(visit.tx) if wants_runs else {}
-    broken = {file.path for file in dags.broken_files(visit.tx)}
 
     def fields(dag: Dag) -> dict[str, Any]:
         run = latest.get(dag.dag_id, [None])[-1]
@@ -274,7 +273,7 @@ def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, 
             "tags": dag.spec.tags,
             "owners": [name.strip() for owner in dag.spec.owners for name in owner.split(",")],
             "paused": dag.paused,
-            "has_import_errors": dag.path in broken,
+            "has_import_errors": dag.path in visit.broken_paths,
             "has_asset_schedule": dag.spec.timing.assets is not None,
             "assets": [key.partition(":")[2] for key in keys_of(dag.spec.timing.assets)]
             + [use.asset.name for use in dag.spec.assets if use.role == "schedule"],
@@ -320,7 +319,7 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
         "max_active_runs": spec.max_active_runs,
         "max_consecutive_failed_dag_runs": spec.max_consecutive_failed_runs,
         "has_task_concurrency_limits": limited,
-        "has_import_errors": bool(dag.problem) and any(file.path == dag.path for file in dags.broken_files(visit.tx)),
+        "has_import_errors": bool(dag.problem) and dag.path in visit.broken_paths,
         "next_dagrun_logical_date": coming and coming.start,
         "next_dagrun_data_interval_start": coming and coming.start,
         "next_dagrun_data_interval_end": coming and coming.end,

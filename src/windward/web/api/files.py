@@ -15,7 +15,7 @@ from windward.model.records import DagFile
 from windward.store import dags
 from windward.store.search import Search
 from windward.store.versions import Version
-from windward.web import load_errors, sources
+from windward.web import sources
 from windward.web.api.searching import Listing, equal, page_of, patterns
 from windward.web.api.shapes import BUNDLE, Counted, Key, Whole, routes
 from windward.web.guard import Visiting, needs
@@ -105,6 +105,7 @@ def described(visit: Visit, version: Version) -> DagVersion:
 def get_dag_versions(visit: Visiting, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
     """Each edit of the DAG's file or its local imports is a version."""
     dag_ids = [dag.dag_id for dag in visit.dags()] if dag_id == ANY else [dag_id]
+    visit.load_versions(dag_ids)
     page = page_of((described(visit, each) for name in dag_ids for each in visit.versions(name)), search)
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 
@@ -167,11 +168,11 @@ def list_dag_warnings(visit: Visiting, search: Search = _WARNINGS) -> DagWarning
 
 
 def _errors(visit: Visit) -> list[LoadError]:
-    return [_error(visit, file) for file in dags.broken_files(visit.tx) if visit.sees_file(file.path)]
+    return [_error(visit, file) for file in dags.broken_files(visit.tx)]
 
 
 def _error(visit: Visit, file: DagFile) -> LoadError:
-    error = load_errors.visible(visit, file)
+    error = file.error
     frames = reversed(error.frames) if error else ()
     trace = "".join(
         f'  File "{each.path}", line {each.line}, in {each.function}\n    {each.source}\n' for each in frames

@@ -104,7 +104,7 @@ def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) ->
         latest_graph=body.run_on_latest_version is not False,
         **body.reach(),
     )
-    plan = visit.allowed(plans.to_clear(visit.tx, selection))
+    plan = visit.plan_clear(selection)
     if not body.dry_run:
         states = {task.state for run in plan.runs for task in run.tasks}
         if body.prevent_running_task and TaskState.RUNNING in states:

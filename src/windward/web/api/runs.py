@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -20,6 +20,7 @@ from windward.protocol.commands import DeleteRun, Trigger
 from windward.scheduler.client import COMMAND_LINE
 from windward.store import listings, runs, xcoms
 from windward.store.search import Is, Search
+from windward.store.versions import Version
 from windward.web import showing, sources
 from windward.web.api import files
 from windward.web.api.searching import Filter, Listing, Pattern, among, equal, patterns, ranges
@@ -105,7 +106,12 @@ class NewRun(Body):
     partition_key: str | None = None
 
 
-def described(visit: Visit, run: Run) -> DagRun:
+def described(visit: Visit, found: Sequence[Run]) -> list[DagRun]:
+    versions = sources.versions_of_runs(visit, found)
+    return [_described(visit, run, versions[run.id]) for run in found]
+
+
+def _described(visit: Visit, run: Run, versions: list[Version]) -> DagRun:
     return DagRun(
         dag_run_id=run.run_id,
         dag_id=run.dag_id,
@@ -127,7 +133,7 @@ def described(visit: Visit, run: Run) -> DagRun:
         triggering_user_name=visit.actor(run.triggered_by),
         conf=showing.shown(visit, run.conf),
         note=showing.shown(visit, run.note),
-        dag_versions=[files.described(visit, each) for each in sources.versions_of(visit, run)],
+        dag_versions=[files.described(visit, version) for version in versions],
     )
 
 
@@ -152,7 +158,7 @@ def get_dag_runs(visit: Visiting, dag_id: str, search: Search = _RUNS) -> DagRun
         hidden = [name for name in listings.triggering_users(visit.tx) if visit.actor(name) != name]
         search = search.where("triggering_user_name", Is.NOT_AMONG, hidden)
     page = listings.runs(visit.tx, visit.within(search, dag_id))
-    return DagRuns(dag_runs=[described(visit, run) for run in page.rows], **paging(page))
+    return DagRuns(dag_runs=described(visit, page.rows), **paging(page))
 
 
 @router.post("/dags/{dag_id}/dagRuns/list")
@@ -186,7 +192,7 @@ def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
 @router.get(RUN)
 @needs(Right.READ)
 def get_dag_run(visit: Visiting, dag_id: str, dag_run_id: str) -> DagRun:
-    return described(visit, visit.run(dag_id, dag_run_id))
+    return described(visit, [visit.run(dag_id, dag_run_id)])[0]
 
 
 @router.delete(RUN, status_code=204)

@@ -26,7 +26,7 @@ router = routes()
 @router.get("/approvals")
 @needs(Right.READ)
 def approvals(view: Viewing) -> Response:
-    found = [each for each in queries.open_questions(view.visit.tx) if view.visit.sees(each[0].dag_id)]
+    found = queries.open_questions(view.visit.tx)
     page = window(view.form, found, 50)
     paused_runs = {run.id for run, _, _ in page.rows if _is_paused(view.visit, run)}
     return view.page("approvals.html", page=page, paused_runs=paused_runs)

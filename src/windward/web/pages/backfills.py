@@ -32,7 +32,7 @@ ROWS, DATES = 50, 1000
 @needs(Right.READ)
 def list_backfills(view: Viewing) -> Response:
     tx = view.visit.tx
-    page = window(view.form, [each for each in backfills.listing(tx) if view.visit.sees(each.dag_id)], ROWS)
+    page = window(view.form, backfills.listing(tx), ROWS)
     statuses = {backfill.id: _status(view, backfill) for backfill in page.rows}
     dags = [dag for dag in view.visit.current_dags(Right.EDIT) if planning.has_dates(dag)]
     return view.page("backfills.html", page=page, statuses=statuses, dags=dags)

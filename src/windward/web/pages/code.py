@@ -15,6 +15,7 @@ from windward.model.access import Right
 from windward.model.findings import Finding
 from windward.model.records import Attempt, Dag, TaskKey
 from windward.scheduler import findings
+from windward.scheduler.reading import visibility
 from windward.store import dags, runs
 from windward.store.versions import Version
 from windward.web import sources
@@ -117,9 +118,11 @@ def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
     tx, lines = view.visit.tx, {path: text.split("\n") for path, text in files.items()}
     examiner = findings.Examiner(tx, view.visit.site.settings, may=view.visit.may)
     file = dags.file_at(tx, dag.path)
+    with visibility.unrestricted(tx):  # A hidden DAG may trigger or feed this one. The examiner names none.
+        found = {*(file.findings if file else ()), *examiner.of_dag(dag)}
     return [
         replace(each, message=view.masked(each.message))
-        for each in sorted({*(file.findings if file else ()), *examiner.of_dag(dag)})
+        for each in sorted(found)
         if not any(map(findings.is_silenced, lines.get(each.path, [])[each.line - 1 : each.line]))
     ]
 

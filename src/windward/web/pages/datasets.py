@@ -73,9 +73,7 @@ def list_datasets(view: Viewing) -> Response:
 def dataset(view: Viewing, number: int) -> Response:
     visit, skip = view.visit, view.form.offset("skip")
     found = visit.asset(number)
-    events = listings.events(
-        visit.tx, visit.about_assets(Search(order=["-id"], limit=EVENTS, offset=skip)), uri_key(found.asset.uri)
-    )
+    events = listings.events(visit.tx, Search(order=["-id"], limit=EVENTS, offset=skip), uri_key(found.asset.uri))
     producers = dict.fromkeys(dag_id for dag_id, _ in found.tasks("outlet"))
     return view.page(
         "dataset.html",
@@ -147,7 +145,7 @@ def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
         return masked(view.visit.masker, words)
 
     details = assets.details(view.visit.tx, event.id)
-    fates = [each for each in assets.fates(view.visit.tx, event.id) if view.visit.sees(each[0])]
+    fates = assets.fates(view.visit.tx, event.id)
     return Event(
         event,
         source,

@@ -12,7 +12,7 @@ from windward.model.phrases import Phrase
 from windward.model.records import Dag, DagFile, Run
 from windward.model.states import RunState, TaskState
 from windward.store import dags, runs, summaries
-from windward.web import load_errors, sources
+from windward.web import sources
 from windward.web.guard import Open, needs
 from windward.web.pages.counts import in_order
 from windward.web.pages.paging import window
@@ -84,7 +84,7 @@ def home(view: Viewing) -> Response:
             for each in files
             if form.text("q").lower() in each.path.lower()
         ],
-        skipped=_skipped(view) if not visit.every_dag and visit.may(Right.BROWSE) else [],
+        skipped=_skipped(view) if not (visit.dags() or visit.hidden_dags()) and visit.may(Right.BROWSE) else [],
     )
 
 
@@ -104,10 +104,9 @@ def import_errors(view: Viewing) -> Response:
 
 
 def _broken(view: View) -> list[DagFile]:
-    found = [file for file in dags.broken_files(view.visit.tx) if view.visit.sees_file(file.path)]
+    found = dags.broken_files(view.visit.tx)
     for file in found:
-        error = load_errors.visible(view.visit, file)
-        file.error = error.masked(view.visit.masker.mask) if error else None
+        file.error = file.error.masked(view.visit.masker.mask) if file.error else None
     return found
 
 
@@ -121,7 +120,7 @@ def _matches(view: View, dag: Dag) -> bool:
 def _skipped(view: View) -> list[tuple[str, Phrase]]:
     """The folder's files, each with why it gives no DAG."""
     settings, loaded = view.site.settings, view.site.server.loaded_at
-    found, broken = discovery.python_files(settings), {file.path for file in dags.broken_files(view.visit.tx)}
+    found, broken = discovery.python_files(settings), view.visit.broken_paths
 
     def why(path: str) -> Phrase:
         if path in loaded:

@@ -31,7 +31,7 @@ def events(view: Viewing) -> StreamingResponse:
     last = re.fullmatch(
         r"([0-9]{1,15})-([0-9]{1,15})", view.request.headers.get("last-event-id") or view.form.text("from")
     )
-    start = Position(*map(int, last.groups())) if last else summaries.position(view.visit.tx)
+    start = Position(*map(int, last.groups())) if last else view.visit.position()
     view.visit.close()
     stream = _stream(view.visit, dag_id, start)
     return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})

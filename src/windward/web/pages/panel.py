@@ -79,7 +79,7 @@ def of_run(view: View, run: Run) -> RunPanel:
         is_blocked(chain),
         in_order(summaries.task_counts(tx, [run.id])[run.id]),
         status.of_failed(visit, run, first) if first or run.state is RunState.FAILED else None,
-        [each for each in assets.that_triggered(tx, run.id) if visit.sees_event(*each)],
+        assets.that_triggered(tx, run.id),
         [each.number for each in sources.versions_of(visit, run)],
     )
 

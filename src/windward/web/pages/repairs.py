@@ -141,7 +141,7 @@ def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], l
     form, visit = view.form, view.visit
     only_failed = not form.flag("everything", form.text("scope") == "all")
     chosen = [replace(each, only_failed=only_failed) for each in selected]
-    parts = [visit.allowed(plans.to_clear(visit.tx, each)) for each in chosen]
+    parts = [visit.plan_clear(each) for each in chosen]
     if form.text("scope") == "any" and not any(part.runs or part.removed_task_ids for part in parts):
         form.assume(scope="all")
         return _clearing(view, selected)

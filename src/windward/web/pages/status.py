@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import StrEnum
 
-from windward.model.assets import keys_of
+from windward.model.assets import is_met, keys_of
 from windward.model.phrases import Phrase
 from windward.model.reasons import Why
 from windward.model.records import Dag, Fate, Observation, Run
@@ -57,6 +57,7 @@ class Standings:
         self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
         for run in (each for each in runs.live(tx) if each.state in ACTIVE):
             self.active.setdefault(run.dag_id, []).append(run)
+        self._possibly_blocked = why.possibly_blocked(tx, [run for some in self.active.values() for run in some])
         ended = [run.id for run in self.latest.values() if run.state not in ACTIVE]
         started = [run.id for some in self.active.values() for run in some if run.started_at]
         self._failures: dict[int, Failed] = {}
@@ -78,7 +79,9 @@ class Standings:
         return max(found, key=lambda run: run.run_after, default=None)
 
     def is_blocked(self, dag: Dag) -> bool:
-        return not dag.paused and (why.is_blocked(self.chain(dag)) or bool(self._troubles(dag)))
+        if dag.paused:
+            return False
+        return bool(self._troubles(dag)) or (dag.dag_id in self._possibly_blocked and why.is_blocked(self.chain(dag)))
 
     def _troubles(self, dag: Dag) -> list[tuple[Observation, str]]:
         return why_assets.troubles(self.visit.troubled_assets, dag)
@@ -197,9 +200,9 @@ def of_condition(visit: Visit, dag: Dag) -> str:
         return ""
     if dag.spec.timing.mappers:
         return Phrase("{count:partition} without a run", count=partitions.count_waiting(visit.tx, dag.dag_id))
-    if why_assets.is_condition_met(visit.tx, dag):
+    updated = visit.pending_asset_keys.get(dag.dag_id, set())
+    if dag.spec.timing.assets and is_met(dag.spec.timing.assets, updated):
         return masked(visit.masker, why_assets.met_condition(visit.tx, dag, visit.now))
-    updated = assets.updated_keys(visit.tx, dag.dag_id)
     summary = wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
     for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.event_filters else ():
         if last.fate not in (Fate.PENDING, Fate.TRIGGERED):

@@ -102,13 +102,12 @@ class View(PublicView):
     def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         """The position comes from the same transaction as the content, so that live updates miss nothing."""
         tx = self.visit.tx
-        waiting = summaries.counts_by_dag(tx, TaskState.AWAITING_INPUT)
-        open_questions = sum(count for dag_id, count in waiting.items() if self.visit.sees(dag_id))
+        open_questions = sum(summaries.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
         return super().page(
             template,
             status,
             visit=self.visit,
-            position=summaries.position(tx),
+            position=self.visit.position(),
             open_questions=open_questions,
             **context,
         )

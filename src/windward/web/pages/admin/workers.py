@@ -45,7 +45,7 @@ def workers(view: Viewing) -> Response:
     at_work = [
         (run, task, holders.get(task.key, ""))
         for run, task in runs.holding_places(tx)
-        if task.state in (TaskState.QUEUED, TaskState.RUNNING) and view.visit.sees(run.dag_id)
+        if task.state in (TaskState.QUEUED, TaskState.RUNNING)
     ]
     counts = Counter(holder for *_, holder in at_work)
     shown = [(run, task, names.get(holder) if holder is not None else None) for run, task, holder in at_work]

@@ -1,0 +1,196 @@
+"""A restricted transaction returns no row of a hidden DAG, whatever the statement."""
+
+import asyncio
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+import sqlalchemy as sa
+from fastapi import FastAPI
+from rows import LATE, add
+
+from windward.model.access import Right, TokenKind, User
+from windward.model.assets import AssetSpec
+from windward.model.ids import digest
+from windward.model.schedules import Never, Timing
+from windward.model.spec import AssetUse, DagSpec, GraphSpec, TaskSpec
+from windward.model.states import CallbackEvent
+from windward.scheduler.reading import graphs, visibility
+from windward.secrets.masking import Masker
+from windward.settings import load_settings
+from windward.store import code, runs, schema
+from windward.web.guard import Visiting, needs
+from windward.web.site import Site
+
+TABLES = schema.metadata.tables
+#: A restricted transaction cannot read these at all.
+UNREADABLE = {
+    *("asset_state", "code_version", "import_memo", "imported_event", "imported_run", "inbox", "log_folder"),
+    *("log_object", "log_piece", "scratch", "set_aside", "source", "stale_log"),
+}
+FILTERED = sorted(TABLES.keys() - UNREADABLE - visibility.SHARED_TABLES)
+
+
+def user(role):
+    return User(username="ada", roles=[role], created_at=LATE)
+
+
+def add_dag(tx, number, dag_id, access_control):
+    """Add a DAG with one row in every table that is filtered."""
+    key, uri = f"{number:032}", f"s3://{dag_id}"
+    outlet = AssetUse(asset=AssetSpec(uri, dag_id), role="outlet", task_id=f"emit_{dag_id}")
+    spec = DagSpec(
+        dag_id=dag_id, dialect=2, timing=Timing(schedule=Never()), access_control=access_control, assets=(outlet,)
+    )
+    common = {"dag_id": dag_id, "path": f"/{dag_id}.py", "uri": uri, "graph": key, "digest": key, "blob": key}
+    common |= dict.fromkeys(("run", "backfill", "event", "partition"), number)
+    special = {
+        "dag": {"spec": spec},
+        "graph": {"spec": GraphSpec(tasks=())},
+        "audit": {"event": "pause"},
+        "callback": {"event": CallbackEvent.SUCCESS},
+        "blob": {"task_id": None},
+    }
+    for table in schema.metadata.sorted_tables:
+        if table.name in FILTERED:
+            given = {name: value for name, value in common.items() if name in table.c}
+            if "id" in table.c:
+                given["id"] = key if isinstance(table.c.id.type, sa.String) else number
+            add(tx, table, **given | special.get(table.name, {}))
+
+
+@pytest.fixture
+def filled(store):
+    with store.write() as tx:
+        add_dag(tx, 1, "open", {})
+        add_dag(tx, 2, "payroll", {"finance": ("read",)})
+    return store
+
+
+@contextlib.contextmanager
+def reading_as(store, role):
+    with store.read() as tx:
+        visibility.restrict(tx, user(role))
+        yield tx
+
+
+def count(tx, table):
+    return tx.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+@pytest.mark.parametrize(("role", "index"), [("Op", 0), ("finance", 1)])
+def test_each_table_gives_only_the_rows_of_visible_dags(filled, role, index):
+    def keys(tx):
+        primary_keys = {name: TABLES[name].primary_key for name in FILTERED}
+        return {name: tx.execute(sa.select(*key).order_by(*key)).all() for name, key in primary_keys.items()}
+
+    with filled.read() as everything, reading_as(filled, role) as tx:
+        stored = keys(everything)
+        assert {len(rows) for rows in stored.values()} == {2}
+        assert keys(tx) == {name: [rows[index]] for name, rows in stored.items()}
+
+
+def test_joins_subqueries_aliases_and_unions_are_filtered(filled):
+    run, task = schema.run, schema.task_instance
+    other = run.alias()
+    statements = [
+        sa.select(task.c.run).join(run),
+        sa.select(other.c.id),
+        sa.select(sa.select(sa.func.max(run.c.id)).scalar_subquery()),
+        sa.select(sa.select(task.c.run).subquery()),
+        sa.select(run.c.id).union(sa.select(task.c.run)),
+        sa.select(sa.case((sa.exists().where(task.c.run == 2), 2), else_=1)),
+        sa.select(sa.func.count()).select_from(run.join(other, sa.true())),
+    ]
+
+    with reading_as(filled, "Op") as tx:
+        assert [tx.scalars(statement).all() for statement in statements] == [[1]] * len(statements)
+        assert list(runs.latest_of_each(tx)) == ["open"]
+
+
+def test_what_cannot_be_filtered_is_rejected(filled):
+    statements = [sa.select(TABLES[name]) for name in UNREADABLE]
+    statements += [sa.text("SELECT * FROM run"), schema.pool.delete()]
+
+    with reading_as(filled, "Op") as tx:
+        for statement in statements:
+            with pytest.raises(visibility.RestrictedReadError):
+                tx.execute(statement)
+
+
+def test_an_event_without_a_run_is_hidden_by_its_task_or_its_asset(filled):
+    with filled.write() as tx:
+        add(tx, schema.asset_event, id=3, uri="s3://open", task_id="emit_payroll")
+        add(tx, schema.asset_event, id=4, uri="s3://payroll")
+        add(tx, schema.asset_event, id=5, uri="s3://open")
+
+    with reading_as(filled, "Op") as tx:
+        assert sorted(tx.scalars(sa.select(schema.asset_event.c.id))) == [1, 5]
+
+
+def test_a_damaged_spec_does_not_open_its_dag(filled):
+    with filled.write() as tx:
+        tx.execute(sa.text("""UPDATE dag SET spec = '{"grants":{"fin' WHERE dag_id = 'payroll'"""))
+
+    with reading_as(filled, "Op") as tx:
+        assert tx.scalars(sa.select(schema.run.c.dag_id)).all() == ["open"]
+
+
+def test_the_restriction_ends_with_its_transaction(filled):
+    with reading_as(filled, "Op") as tx:
+        with visibility.unrestricted(tx):
+            assert count(tx, schema.run) == 2
+        assert count(tx, schema.run) == 1
+    with filled.read() as tx:
+        assert count(tx, schema.run) == 2
+
+
+@pytest.mark.parametrize(("role", "checks"), [("Admin", 0), ("Viewer", 2)])
+def test_the_statements_of_a_user_who_sees_everything_are_unchanged(store, role, checks):
+    statements = []
+    with store.write() as tx:
+        add_dag(tx, 1, "open", {"Viewer": ("read",)})
+
+    with store.read() as tx:
+        sa.event.listen(tx, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+        visibility.restrict(tx, user(role))
+        assert count(tx, schema.run) == 1
+
+    assert (len(statements), statements[-1].split()[0]) == (checks + 1, "SELECT")
+
+
+def test_a_route_that_filters_nothing_leaks_nothing(filled):
+    app = FastAPI()
+    app.state.site = Site(load_settings(), filled, SimpleNamespace(masker=Masker()))
+
+    @app.get("/careless")
+    @needs(Right.READ)
+    def careless(visit: Visiting):
+        return sorted(run.dag_id for run in runs.live(visit.tx))
+
+    with filled.write() as tx:
+        for role in ("Admin", "Op", "finance"):
+            add(tx, schema.account, username=role, roles=[role])
+            add(tx, schema.token, id=digest(role), username=role, kind=TokenKind.API)
+
+    def seen_by(role):
+        headers, sent = [(b"authorization", f"Bearer {role}".encode())], asyncio.Queue()
+        request = {"type": "http", "method": "GET", "path": "/careless", "query_string": b"", "headers": headers}
+        asyncio.run(app(request, None, sent.put))
+        assert sent.get_nowait()["status"] == 200
+        return json.loads(sent.get_nowait()["body"])
+
+    assert [seen_by(role) for role in ("Admin", "Op", "finance")] == [["open", "payroll"], ["open"], ["payroll"]]
+
+
+def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_CACHED_BYTES", 250_000)
+    specs = [GraphSpec(tasks=(TaskSpec(task_id=name, operator="", doc="x" * 100_000),)) for name in "abc"]
+    with store.write() as tx:
+        for spec in specs:
+            code.put_graph(tx, code.name_of(spec), spec)
+        first, _, last = [graphs.named(tx, code.name_of(spec)) for spec in specs]
+
+        assert graphs.named(tx, code.name_of(specs[2])) is last
+        assert graphs.named(tx, code.name_of(specs[0])) is not first
