@@ -22,6 +22,9 @@ with DAG("tuned", params={"rate": 1}, **PAST):
 with DAG("chained", **PAST):
     BashOperator(task_id="load", bash_command="false", depends_on_past=True)
 
+with DAG("dropped", **PAST):
+    BashOperator(task_id="load", bash_command="true", pool="nowhere")
+
 with DAG("fresh", catchup=False, **PAST):
     EmptyOperator(task_id="nothing")
 
@@ -49,6 +52,26 @@ def fill(windward, admin, dag_id, **fields):
     path = submit(admin, form, **TWO_DAYS, **fields).headers["Location"].partition("?")[0]
     windward.wait(lambda: admin.get(path[1:])["completed_at"])
     return path
+
+
+def test_a_run_that_a_cancelled_backfill_dropped_is_not_shown_as_a_failure(windward, admin):
+    form = admin.send("GET", "/backfill", params={"dag": "dropped", **TWO_DAYS})
+    path = submit(admin, form, **TWO_DAYS).headers["Location"].partition("?")[0]
+    windward.wait(lambda: admin.get("dags/dropped/dagRuns")["total_entries"] == 2)
+    submit(admin, admin.send("GET", f"{path}/cancel"))
+    runs = admin.get("dags/dropped/dagRuns")["dag_runs"]
+
+    assert [run["state"] for run in runs] == ["failed", "failed"]
+    for tab in ("grid", "runs", "calendar", "graph"):
+        answer = admin.send("GET", f"/dags/dropped/{tab}", params={"run": runs[0]["dag_run_id"]})
+        content = answer.text.partition("<main")[2]
+        without_legend = re.sub(r'<p id="legend".*?</p>', "", content, flags=re.DOTALL)
+        assert "s-cancelled" in without_legend, tab
+        assert not re.search(r'class="[^"]*\bfailed', without_legend), tab
+    row = admin.send("GET", "/?q=dropped").text.partition('<tr id="dag-dropped"')[2]
+    assert "s-cancelled" in row
+    assert not re.search(r'class="[^"]*\b(failed|warning)', row)
+    assert 'id="dag-dropped"' not in admin.send("GET", "/?show=failed").text
 
 
 def test_a_second_backfill_gets_what_its_form_showed_and_leaves_the_first_as_it_was(windward, admin):

@@ -11,6 +11,7 @@ from windward.model.failures import Failure
 from windward.model.reasons import Reason, Why
 from windward.model.records import UNMAPPED, Attempt, Fate, Run, TaskInstance, TaskKey
 from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
+from windward.store.backfills import has_reason
 from windward.store.database import Transaction
 from windward.store.expressions import SecondsBetween, among, ordered
 from windward.store.records import build, fetch, fetch_one, select
@@ -34,6 +35,9 @@ Counts = Counter[TaskState]
 
 _task = task_instance.c
 _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
+#: A run that its backfill's cancellation stopped. It is stored as failed, but is not shown as a failure.
+_IS_CANCELLED = sa.and_(run.c.state == RunState.FAILED, has_reason(run, Why.BACKFILL_CANCELLED))
+_HAS_FAILED = sa.and_(run.c.state == RunState.FAILED, ~has_reason(run, Why.BACKFILL_CANCELLED))
 _WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 _PREVIOUS_TRY_FAILED = sa.exists().where(
     *(attempt.c[name] == _task[name] for name in TaskKey._fields),
@@ -211,16 +215,24 @@ def durations(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> dict[st
 
 def failed_since(tx: Transaction, moment: datetime) -> set[str]:
     """The DAGs with a run that failed since then, whatever its date."""
-    return set(
-        tx.scalars(sa.select(run.c.dag_id).distinct().where(run.c.state == RunState.FAILED, run.c.ended_at >= moment))
-    )
+    return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(_HAS_FAILED, run.c.ended_at >= moment)))
 
 
-def states_by_date(
-    tx: Transaction, dag_id: str, start: datetime, end: datetime
-) -> list[tuple[datetime, RunState, str]]:
-    """Each run's date, state and id."""
-    query = sa.select(DATE_OR_DUE, run.c.state, run.c.run_id).where(
+def failed_run_counts(tx: Transaction) -> Counter[str]:
+    """Return the number of failed runs of each DAG that has any, without cancelled ones."""
+
+    def count(*tests: sa.ColumnElement[bool]) -> Counter[str]:
+        query = sa.select(run.c.dag_id, sa.func.count()).where(*tests).group_by(run.c.dag_id)
+        return Counter(dict(tx.execute(query).tuples().all()))
+
+    # Two queries, so that only the runs of backfills have their reasons read.
+    return count(run.c.state == RunState.FAILED) - count(run.c.backfill.is_not(None), _IS_CANCELLED)
+
+
+def states_by_date(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[tuple[datetime, str, str]]:
+    """Return the date, state and id of each run in a range. The state of a cancelled run is `cancelled`."""
+    shown = sa.case((_IS_CANCELLED, "cancelled"), else_=sa.type_coerce(run.c.state, sa.String))
+    query = sa.select(DATE_OR_DUE, shown, run.c.run_id).where(
         run.c.dag_id == dag_id, start <= DATE_OR_DUE, end > DATE_OR_DUE
     )
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]

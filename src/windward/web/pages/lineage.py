@@ -10,6 +10,7 @@ from windward.store import runs
 from windward.web.pages import links
 from windward.web.pages.drawing import Box, Drawing
 from windward.web.pages.view import View
+from windward.web.pages.words import display_state
 
 
 def connected(every: list[Declared], centre: Declared) -> list[Declared]:
@@ -37,7 +38,7 @@ def drawn(view: View, datasets: Iterable[Declared], centre: Declared | None) -> 
     drawing, latest, placed = Drawing(), runs.latest_of_each(view.visit.tx), None
 
     def dag(dag_id: str) -> str:
-        state, paused = latest[dag_id][-1].state if dag_id in latest else "none", view.visit.dag(dag_id).paused
+        state, paused = display_state(latest[dag_id][-1]) if dag_id in latest else "none", view.visit.dag(dag_id).paused
         detail = view.words.say("Paused DAG") if paused else "DAG"
         drawing.boxes.setdefault(
             f"dag:{dag_id}", Box(dag_id, view.visit.title_of(dag_id), ["dag"], links.dag(dag_id), detail, state)

@@ -18,6 +18,7 @@ from windward.store.summaries import Failed
 from windward.web import diagnosis
 from windward.web.pages import causes, links
 from windward.web.pages.prose import brief
+from windward.web.pages.words import display_state
 from windward.web.showing import masked
 from windward.web.visit import Visit
 
@@ -53,7 +54,7 @@ class Standings:
     def __post_init__(self) -> None:
         tx = self.visit.tx
         self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_of_each(tx).items()}
-        self.failed_runs = {key[0]: count for key, count in runs.counts(tx, states=[RunState.FAILED]).items()}
+        self.failed_runs = summaries.failed_run_counts(tx)
         self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
         for run in (each for each in runs.live(tx) if each.state in ACTIVE):
             self.active.setdefault(run.dag_id, []).append(run)
@@ -96,7 +97,7 @@ class Standings:
             return Tone.BROKEN
         if self.is_blocked(dag):
             return Tone.BLOCKED
-        if (latest and latest.state is RunState.FAILED) or self.failing(dag):
+        if (latest and display_state(latest) == RunState.FAILED) or self.failing(dag):
             return Tone.FAILED
         has_failures = dag.dag_id in self.failed_runs or (latest and latest.id in self._failures)
         return Tone.WARNING if has_failures or self.is_late(dag) or dag.pause_reason else Tone.CALM
@@ -109,7 +110,7 @@ class Standings:
             return Status(
                 tone, Phrase("Stale: {problem}", problem=visit.masker.mask(dag.problem or "")), "/import-errors"
             )
-        if tone is Tone.FAILED and latest and latest.state is RunState.FAILED:
+        if tone is Tone.FAILED and latest and display_state(latest) == RunState.FAILED:
             return of_failed(visit, latest, self._failures.get(latest.id))
         if run := self.failing(dag):
             return of_failing(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
