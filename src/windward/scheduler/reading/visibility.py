@@ -186,6 +186,9 @@ class Visibility:
             visible = _none_of(rows.c.dag_id, [dag_id for dag_id, granted in self._protected.items() if not granted])
         else:
             visible = among(rows.c.dag_id, [dag_id for dag_id, granted in self._protected.items() if granted])
+        if self._tx.dialect.name == "mysql":
+            # MySQL would plan a range scan for the list, and then ignore the index for a query's own `dag_id = ...`.
+            visible = sa.case((visible, 1), else_=0) == 1
         return rows.c.dag_id.is_(None) | visible if schema.metadata.tables[name].c.dag_id.nullable else visible
 
     def _has_visible_row(self, name: str, column: str, value: sa.ColumnElement[Any]) -> Condition:
