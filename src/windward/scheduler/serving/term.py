@@ -18,7 +18,7 @@ from windward.protocol.commands import SetPaused, Trigger
 from windward.protocol.jobs import Consult, Examine, Stop, Work
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
 from windward.protocol.requests import FindTasks, Look, Query, Reply
-from windward.protocol.workers import Presence
+from windward.protocol.workers import Post, Presence
 from windward.scheduler import folder_events, inbox_bell
 from windward.scheduler.folder import Folder
 from windward.scheduler.messages import Actions, FromInbox, Message, Notice
@@ -136,7 +136,8 @@ class Term:
 
     async def commit(self, message: Message) -> Reply:
         """Raises LeaseLostError if the term ends first."""
-        if isinstance(wanted := getattr(message, "asked", message), Trigger):  # Its file may still be loading.
+        wanted = message.asked if isinstance(message, Post) else message
+        if isinstance(wanted, Trigger):  # Its file may still be loading.
             await self.folder.settle(LOAD_PATIENCE, until=lambda: self._path_of(wanted.dag_id) is not None)
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._asking.add(reply)
