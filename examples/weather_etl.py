@@ -10,7 +10,7 @@ from lib import station, workspace
 
 
 def fetch(ds):
-    return station.readings(ds)
+    return station.by_dialect(ds)
 
 
 def clean(ti):

@@ -6,22 +6,22 @@ from functools import cache
 import requests
 from instance import PATIENCE
 
+from windward import auth
 from windward.model.access import TokenKind, User
-from windward.scheduler import accounts
-from windward.store.database import Store
+from windward.store.db.database import Store
 
 PASSWORD = "correct horse"
-_hashed = cache(accounts.hash_of)
+_hashed = cache(auth.hash_password)
 
 
 def enrol(instance, username, *roles):
     """Make a user, and give a token of theirs. The command would take a second for each."""
     with Store.open(instance.settings) as store, store.write() as tx:
-        registry = accounts.Registry(tx, "a test", datetime.now(UTC))
+        registry = auth.UserManager(tx, "a test", datetime.now(UTC))
         for role in roles:
             registry.create_role(role)
         registry.create_user(User(username=username, roles=list(roles), created_at=registry.now), _hashed(PASSWORD))
-        return registry.issue(username, TokenKind.API, None)
+        return registry.create_token(username, TokenKind.API, None)
 
 
 class Caller:

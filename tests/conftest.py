@@ -5,13 +5,13 @@ from collections import Counter
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from windward.compat.finder import answer_for_airflow
+from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
-from windward.sdk import authoring, runtime
+from windward.sdk import parse_context, runtime
 
 hypothesis_settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis_settings.load_profile("seeded")
-answer_for_airflow()
+activate_airflow_shim()
 # A run in the background or under nohup ignores these, and so would every process that a test sends them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -38,13 +38,13 @@ def own_home(tmp_path, monkeypatch):
 @pytest.fixture
 def airflow2(own_home, tmp_path):
     """The test's DAGs are read as Airflow 2 reads them, in a file in `tmp_path`."""
-    with authoring.within(authoring.Reading(str(tmp_path / "dag.py"), Dialect.TWO)) as reading:
+    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.TWO)) as reading:
         yield reading
 
 
 @pytest.fixture
 def airflow3(own_home, tmp_path):
-    with authoring.within(authoring.Reading(str(tmp_path / "dag.py"), Dialect.THREE)) as reading:
+    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.THREE)) as reading:
         yield reading
 
 

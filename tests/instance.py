@@ -13,14 +13,14 @@ from pathlib import Path
 
 import databases
 
-from windward.logs.sources import read_log
+from windward import client
+from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError
-from windward.scheduler import client
-from windward.scheduler.reading import queries
+from windward.queries import lookups
+from windward.queries.log_reader import LogReader
 from windward.settings import load_settings
 from windward.store import dags, runs
-from windward.store.database import Store
-from windward.store.log_reading import Log
+from windward.store.db.database import Store
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Only a test that is about to fail waits this long.
@@ -197,11 +197,11 @@ class Instance:
 
     def dag(self, dag_id):
         with self._read() as tx:
-            return dags.named(tx, dag_id)
+            return dags.get_dag(tx, dag_id)
 
     def files(self):
         with self._read() as tx:
-            return list(queries.stored_files(tx))
+            return list(lookups.stored_files(tx))
 
     def import_errors(self):
         with self._read() as tx:
@@ -209,7 +209,7 @@ class Instance:
 
     def runs(self, dag_id):
         with self._read() as tx:
-            return runs.listing(tx, dag_id)[::-1]
+            return runs.list_runs(tx, dag_id)[::-1]
 
     def tasks(self, dag_id, run_id=None):
         """By id, of the latest run unless one is named."""
@@ -220,7 +220,7 @@ class Instance:
 
     def log(self, dag_id, task_id, run_id=None):
         name = self.attempts(dag_id, task_id, run_id)[-1].log
-        log = Log(self._store, self.settings, name)
+        log = LogReader(self._store, self.settings, name)
         assert log.exists() or not log.must_exist, f"{task_id} has no log"
         return "".join(read_log(log))
 
@@ -236,7 +236,7 @@ class Instance:
     def instances(self, dag_id, run_id=None):
         """Each with its attempts."""
         with self._read() as tx, contextlib.suppress(NotFoundError):
-            return queries.tasks_with_attempts(tx, queries.run(tx, dag_id, run_id))
+            return lookups.instances_with_attempts(tx, lookups.get_run(tx, dag_id, run_id))
         return []
 
     def _read(self):

@@ -4,11 +4,11 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from windward.model.findings import Finding, Mistake
+from windward.model.findings import Finding, LintRule
 from windward.model.schedules import Interval, Never, Timing
 from windward.model.spec import DagSpec
-from windward.model.waits import Until
-from windward.store.columns import Choice, Document, Instant, UserJson
+from windward.model.waits import TimeWait
+from windward.store.db.columns import EnumText, StructJson, UserJson, UtcDateTime
 
 #: After 2038, and not on a whole millisecond.
 LATE = datetime(2106, 2, 7, 6, 28, 16, 123457, tzinfo=UTC)
@@ -23,23 +23,23 @@ def add(tx, table, **given):
 
 def sample(column):
     match column.type:
-        case Choice(kind=members):
+        case EnumText(kind=members):
             return next(iter(members))
-        case Document(kind=kind) if kind is DagSpec:
+        case StructJson(kind=kind) if kind is DagSpec:
             return DagSpec(dag_id="d", dialect=2, timing=Timing(schedule=Never()))
-        case Document(kind=kind) if kind is Interval:
+        case StructJson(kind=kind) if kind is Interval:
             return Interval(LATE, LATE)
-        case Document() if column.name == "awaited":
-            return Until(LATE)
-        case Document() if column.name in ("alerts", "needs") or column.table.name == "code_version":
+        case StructJson() if column.name == "awaited":
+            return TimeWait(LATE)
+        case StructJson() if column.name in ("alerts", "needs") or column.table.name == "code_version":
             return {}
-        case Document() if column.name == "findings":
-            return [Finding(AWKWARD, 1, Mistake.NO_EFFECT, AWKWARD)]
-        case Document():
+        case StructJson() if column.name == "findings":
+            return [Finding(AWKWARD, 1, LintRule.NO_EFFECT, AWKWARD)]
+        case StructJson():
             return [AWKWARD]
         case UserJson():
             return {AWKWARD: 2**70}
-        case Instant():
+        case UtcDateTime():
             return LATE
         case sa.Boolean():
             return False

@@ -6,22 +6,22 @@ from datetime import UTC, datetime, timedelta
 import databases
 from msgspec.structs import replace
 
-from windward.model.dialects import Mark, Marks
-from windward.model.failures import Failure
-from windward.protocol.commands import Trigger
-from windward.protocol.jobs import Loaded, LoadedDag, RunTask
-from windward.protocol.reports import Emitted, Finished, Outcome, Started
-from windward.scheduler.messages import FileLoaded
-from windward.scheduler.owner import Scheduler
-from windward.scheduler.reading import queries
-from windward.scheduler.reading.wording import task_name
+from windward.model.dialects import DialectEvidence, DialectSign
+from windward.model.reasons import Failure
+from windward.protocol.commands import TriggerDagRun
+from windward.protocol.jobs import ParsedDag, ParseResult, RunTask
+from windward.protocol.reports import EmittedEvent, Finished, Outcome, Started
+from windward.queries import lookups
+from windward.queries.formatting import task_name
+from windward.scheduler.messages import FileParsed
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
 from windward.sdk import runtime
-from windward.sdk.describing import describe
-from windward.sdk.operator import BaseOperator
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.serialization import serialize_dag
 from windward.settings.schema import Database
 from windward.store import dags, runs
-from windward.store.database import Store
+from windward.store.db.database import Store
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 
@@ -56,16 +56,16 @@ class Simulation:
             self.send(message)
 
     def load(self, *made, path="/dags/a.py", noticed_at=None):
-        found = [LoadedDag(dag_id=dag.dag_id, readings={dag.dialect: describe(dag)}) for dag in made]
-        marks = Marks(Mark(made[0].dialect, "a test", path, 1)) if made else Marks()
-        self._files[path] = FileLoaded(Loaded(path=path, marks=marks, dags=found), noticed_at=noticed_at)
+        found = [ParsedDag(dag_id=dag.dag_id, by_dialect={dag.dialect: serialize_dag(dag)}) for dag in made]
+        marks = DialectEvidence(DialectSign(made[0].dialect, "a test", path, 1)) if made else DialectEvidence()
+        self._files[path] = FileParsed(ParseResult(path=path, marks=marks, dags=found), noticed_at=noticed_at)
         self.send(self._files[path])
 
     def trigger(self, dag, conf=None, **options):
         if dag.dag_id not in self.scheduler.state.dags:
             self.load(dag, path=f"/dags/{dag.dag_id}.py")
         self.now += timedelta(seconds=1)
-        return self.ask(Trigger(dag_id=dag.dag_id, conf=json.dumps(conf or {}).encode(), **options)).run_id
+        return self.ask(TriggerDagRun(dag_id=dag.dag_id, conf=json.dumps(conf or {}).encode(), **options)).run_id
 
     def send(self, message):
         replies = []
@@ -109,21 +109,21 @@ class Simulation:
         return job
 
     def produce(self, name, *assets):
-        return self.finish(name, events=[Emitted(asset.spec) for asset in assets])
+        return self.finish(name, events=[EmittedEvent(asset.spec) for asset in assets])
 
     def dag(self, dag_id):
         with self.store.read() as tx:
-            return dags.named(tx, dag_id)
+            return dags.get_dag(tx, dag_id)
 
     def runs(self, dag):
         """Oldest first."""
         with self.store.read() as tx:
-            return runs.listing(tx, dag.dag_id)[::-1]
+            return runs.list_runs(tx, dag.dag_id)[::-1]
 
     def tasks(self, dag, run=-1):
         found = self.runs(dag)[run]
         with self.store.read() as tx:
-            return {task_name(task): task for task, _ in queries.tasks_with_attempts(tx, found)}
+            return {task_name(task): task for task, _ in lookups.instances_with_attempts(tx, found)}
 
     def states(self, dag, run=-1):
         return {name: task.state for name, task in self.tasks(dag, run).items()}

@@ -10,7 +10,7 @@ class _EndError(Exception):
 
 
 @contextlib.asynccontextmanager
-async def until_the_end() -> AsyncIterator[asyncio.TaskGroup]:
+async def service_group() -> AsyncIterator[asyncio.TaskGroup]:
     """What is left in it then is cancelled. The first error of the block or of a task is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:

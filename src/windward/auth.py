@@ -1,51 +1,88 @@
-"""Changes to users, roles and tokens. They are not run state, so they go straight to the store, with their audit."""
+"""Users, roles, tokens and passwords. They are not run state, so changes go straight to the store and its audit log."""
 
 import re
 import secrets
+import threading
+import unicodedata
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+import argon2
+
 from windward.model.access import ADMIN, ROLES, Token, TokenKind, User
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, digest
-from windward.model.phrases import Phrase
-from windward.scheduler.reading import queries
-from windward.secrets import passwords
-from windward.store import accounts as stored
-from windward.store import audit
-from windward.store.database import Transaction
+from windward.queries import lookups
+from windward.store import auth
+from windward.store import auth as stored
+from windward.store.db.database import Transaction
+
+#: Each hash takes 64 MiB for a moment, and anyone may ask for one.
+_AT_ONCE = threading.Semaphore(2)
+_HASHER = argon2.PasswordHasher()
+
+
+def random_password() -> str:
+    """Without the characters that look alike, or that a shell would read."""
+    return "".join(secrets.choice("abcdefghjkmnpqrstuvwxyzABCDEFGHJKMNPQRSTUVWXYZ23456789") for _ in range(20))
+
+
+def _argon2_hash(password: str) -> str:
+    with _AT_ONCE:
+        return _HASHER.hash(_encoded(password))
+
+
+def verify_password(password: str, stored: str | None) -> bool:
+    """With no hash it takes as long to say no, so that the time does not show which users exist."""
+    if stored is None:
+        _argon2_hash(password)
+        return False
+    try:
+        with _AT_ONCE:
+            return _HASHER.verify(stored, _encoded(password))
+    except (argon2.exceptions.VerificationError, argon2.exceptions.InvalidHashError):
+        return False
+
+
+def _encoded(password: str) -> bytes:
+    # Keyboards differ in whether they compose Hangul and accents.
+    return unicodedata.normalize("NFC", password).encode(errors="surrogatepass")
+
 
 FIRST_ADMIN = "admin"
 MAX_PASSWORD_LENGTH = 1024
 LINK_LIFETIME = timedelta(hours=1)
 #: How much of a token's id people are shown, and type.
-SHORT_ID = 12
+SHORT_ID_LENGTH = 12
 
 _NAME = re.compile(r"[\w.@+-]+( [\w.@+-]+)*")
 
 
-def hash_of(password: str) -> str:
+def hash_password(password: str) -> str:
     """Slow on purpose, so call it before opening a transaction."""
     if not 0 < len(password) <= MAX_PASSWORD_LENGTH:
         raise WindwardError(Phrase("A password has 1 to {limit} characters.", limit=MAX_PASSWORD_LENGTH))
-    return passwords.hashed(password)
+    return _argon2_hash(password)
 
 
-def roles(tx: Transaction) -> list[str]:
+def list_roles(tx: Transaction) -> list[str]:
     """The built-in ones, those that were created, and those that a DAG's `access_control` names."""
-    named = {role for dag in queries.current_dags(tx) for role in dag.spec.access_control}
-    return [*ROLES, *sorted({*stored.own_roles(tx), *named} - ROLES.keys())]
+    named = {role for dag in lookups.current_dags(tx) for role in dag.spec.access_control}
+    return [*ROLES, *sorted({*stored.custom_roles(tx), *named} - ROLES.keys())]
 
 
-def user(tx: Transaction, username: str) -> User:
-    if found := stored.user(tx, username):
+def get_user(tx: Transaction, username: str) -> User:
+    if found := stored.get_user(tx, username):
         return found
-    fix = suggestion(username, [each.username for each in stored.users(tx)], "`windward users list` shows them all.")
+    fix = suggestion(
+        username, [each.username for each in stored.list_users(tx)], "`windward users list` shows them all."
+    )
     raise NotFoundError(f"There is no user {username!r}. {fix}")
 
 
 @dataclass(frozen=True)
-class Registry:
+class UserManager:
     """One writing transaction, on behalf of `actor`."""
 
     tx: Transaction
@@ -57,7 +94,7 @@ class Registry:
         for field in ("email", "first_name", "last_name"):
             _check_length(field, getattr(new, field))
         self._check_roles(new.roles)
-        if stored.user(self.tx, new.username):
+        if stored.get_user(self.tx, new.username):
             raise ConflictError(
                 Phrase(
                     "There is already a user '{name}'. Choose another name, or reset that user's password.",
@@ -68,7 +105,7 @@ class Registry:
         self._record("create_user", username=new.username, roles=new.roles)
 
     def delete_user(self, username: str) -> None:
-        deleted = user(self.tx, username)
+        deleted = get_user(self.tx, username)
         stored.delete_user(self.tx, deleted.username)
         self._record("delete_user", username=username, roles=deleted.roles)
 
@@ -77,20 +114,20 @@ class Registry:
 
         Whoever knew the old password may have made tokens with it.
         """
-        stored.change_user(self.tx, user(self.tx, username).username, password_hash=hashed, provisional=False)
+        stored.update_user(self.tx, get_user(self.tx, username).username, password_hash=hashed, provisional=False)
         stored.delete_tokens_of(self.tx, username, keep_token)
         self._record("reset_password", username=username)
 
     def set_email(self, username: str, email: str) -> None:
         _check_length("email", email)
-        if email != user(self.tx, username).email:
-            stored.change_user(self.tx, username, email=email)
+        if email != get_user(self.tx, username).email:
+            stored.update_user(self.tx, username, email=email)
             self._record("set_email", username=username)
 
     def set_roles(self, username: str, names: list[str]) -> None:
-        had = user(self.tx, username).roles
+        had = get_user(self.tx, username).roles
         self._check_roles([name for name in names if name not in had])
-        stored.change_user(self.tx, username, roles=list(dict.fromkeys(names)))
+        stored.update_user(self.tx, username, roles=list(dict.fromkeys(names)))
         added = [name for name in names if name not in had]
         removed = [name for name in had if name not in names]
         self._record("set_roles", username=username, roles=names, added=added, removed=removed)
@@ -98,7 +135,7 @@ class Registry:
     def create_role(self, name: str) -> bool:
         """Create the role. Return False, and change nothing, if it exists."""
         _check_name(name)
-        if name in (*ROLES, *stored.own_roles(self.tx)):
+        if name in (*ROLES, *stored.custom_roles(self.tx)):
             return False
         stored.add_role(self.tx, name)
         self._record("create_role", role=name)
@@ -108,19 +145,19 @@ class Registry:
         if name in ROLES:
             raise WindwardError(f"The role {name} is built in, and cannot be deleted.")
         self._check_roles([name])
-        for each in stored.users(self.tx):
+        for each in stored.list_users(self.tx):
             if name in each.roles:
                 self.set_roles(each.username, [role for role in each.roles if role != name])
         stored.delete_role(self.tx, name)
         self._record("delete_role", role=name)
 
-    def issue(self, username: str, kind: TokenKind, lifetime: timedelta | None, name: str = "") -> str:
+    def create_token(self, username: str, kind: TokenKind, lifetime: timedelta | None, name: str = "") -> str:
         """Returns the secret, which is never seen again."""
         _check_length("name", name)
         secret = f"ww_{secrets.token_urlsafe(32)}"
         token = Token(
             id=digest(secret),
-            username=user(self.tx, username).username,
+            username=get_user(self.tx, username).username,
             kind=kind,
             name=name,
             created_at=self.now,
@@ -128,43 +165,49 @@ class Registry:
         )
         stored.add_token(self.tx, token)
         if kind is TokenKind.LOGIN:
-            stored.change_user(self.tx, username, last_login=self.now)
+            stored.update_user(self.tx, username, last_login=self.now)
         event = {TokenKind.LOGIN: "login", TokenKind.API: "create_token", TokenKind.LINK: "create_login_link"}[kind]
-        self._record(event, username=username, token=token.id[:SHORT_ID], name=name)
+        self._record(event, username=username, token=token.id[:SHORT_ID_LENGTH], name=name)
         return secret
 
-    def revoke(self, short_id: str) -> None:
-        found = [each for each in stored.tokens(self.tx, self.now) if each.id[:SHORT_ID] == short_id[:SHORT_ID]]
+    def revoke_token(self, short_id: str) -> None:
+        found = [
+            each
+            for each in stored.list_tokens(self.tx, self.now)
+            if each.id[:SHORT_ID_LENGTH] == short_id[:SHORT_ID_LENGTH]
+        ]
         if not found:
-            raise NotFoundError(f"There is no token {short_id[:SHORT_ID]!r}. `windward tokens list` shows their ids.")
+            raise NotFoundError(
+                f"There is no token {short_id[:SHORT_ID_LENGTH]!r}. `windward tokens list` shows their ids."
+            )
         for token in found:
             stored.delete_token(self.tx, token.id)
-            self._record("revoke_token", username=token.username, token=token.id[:SHORT_ID], name=token.name)
+            self._record("revoke_token", username=token.username, token=token.id[:SHORT_ID_LENGTH], name=token.name)
 
     def create_first_admin(self) -> str | None:
         """Returns its password, if there were no users."""
-        if stored.users(self.tx):
+        if stored.list_users(self.tx):
             return None
-        password = passwords.random_password()
+        password = random_password()
         self.create_user(
-            User(username=FIRST_ADMIN, roles=[ADMIN], provisional=True, created_at=self.now), hash_of(password)
+            User(username=FIRST_ADMIN, roles=[ADMIN], provisional=True, created_at=self.now), hash_password(password)
         )
         return password
 
     def link_for_first_admin(self) -> str | None:
         """The secret of a link that logs it in once, if it is still there."""
-        first = stored.user(self.tx, FIRST_ADMIN)
-        return self.issue(FIRST_ADMIN, TokenKind.LINK, LINK_LIFETIME) if first and ADMIN in first.roles else None
+        first = stored.get_user(self.tx, FIRST_ADMIN)
+        return self.create_token(FIRST_ADMIN, TokenKind.LINK, LINK_LIFETIME) if first and ADMIN in first.roles else None
 
     def _check_roles(self, names: list[str]) -> None:
-        known = roles(self.tx)
+        known = list_roles(self.tx)
         for name in (each for each in names if each not in known):
             otherwise = f"Use one of {', '.join(known[:20])}, or make it with `windward roles create`."
             raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
 
     def _record(self, event: str, **detail: object) -> None:
         given = {name: value for name, value in detail.items() if value != ""}
-        audit.record(self.tx, self.now, self.actor, event, detail=given)
+        auth.add_audit_entry(self.tx, self.now, self.actor, event, detail=given)
 
 
 def _check_name(name: str) -> None:

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from windward.store import vault
+from windward.store import variables_and_connections
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("admin")]
 
@@ -16,8 +16,8 @@ with DAG("one", params={"share": 0.25, "rows": Param(5, type="integer")}):
 
 
 def stored_variable(windward, key):
-    value = windward.query(vault.get_variable, windward.store.cipher, key)
-    return value, windward.query(vault.variable_descriptions)[key]
+    value = windward.query(variables_and_connections.get_variable, windward.store.cipher, key)
+    return value, windward.query(variables_and_connections.variable_descriptions)[key]
 
 
 def save(page):

@@ -8,10 +8,10 @@ import pytest
 from callers import enrol
 from playwright.sync_api import expect
 
+from windward.auth import UserManager
 from windward.model.access import TokenKind
 from windward.model.ids import digest
-from windward.scheduler.accounts import Registry
-from windward.web.pages import ROUTERS
+from windward.web.ui import ROUTERS
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("screen_sizes")]
 
@@ -140,7 +140,7 @@ def ids(windward, admin):
     enrol(windward, USER, "Viewer", "finance_reporting_emea")
     run = windward.wait_for_runs(DAG, 3)[0]
     with windward.store.write() as tx:
-        token = Registry(tx, USER, run.ended_at).issue(
+        token = UserManager(tx, USER, run.ended_at).create_token(
             USER, TokenKind.API, None, "Nightly deploys from the build server"
         )
     dates = {"from_date": "2024-01-01T00:00Z", "to_date": "2024-01-03T00:00Z"}

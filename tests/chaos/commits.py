@@ -7,9 +7,9 @@ from enum import Enum, auto
 import sqlalchemy as sa
 
 from windward.secrets.cipher import Cipher
-from windward.store import schema
-from windward.store.backends import FILE_NAME, Sqlite
-from windward.store.database import Store, StoreUnavailableError
+from windward.store.db import schema
+from windward.store.db.backends import SQLITE_FILE, Sqlite
+from windward.store.db.database import Store, StoreUnavailableError
 
 
 class Mishap(Enum):
@@ -38,12 +38,12 @@ class ShakyStore(Store):
     """One serves many histories, since compiling its statements takes longer than a history does."""
 
     def __init__(self, folder):
-        super().__init__(Sqlite(folder / FILE_NAME), folder, Cipher(folder / "fernet.key"))
+        super().__init__(Sqlite(folder / SQLITE_FILE), folder, Cipher(folder / "fernet.key"))
         # No machine loses power here.
         sa.event.listen(self._engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous = OFF"))
         self.mishap = None
         #: For the checks, which go round all of Windward's own reading.
-        self.side_door = sqlite3.connect(folder / FILE_NAME, isolation_level=None)
+        self.side_door = sqlite3.connect(folder / SQLITE_FILE, isolation_level=None)
         self.side_door.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF")
         with self.write() as tx:
             schema.metadata.create_all(tx)

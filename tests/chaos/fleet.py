@@ -2,7 +2,7 @@
 
 from chaos.processes import Process
 from windward.protocol.reports import Interrupted
-from windward.protocol.workers import LAST_SERIAL, Claim, Post
+from windward.protocol.worker_api import LAST_SERIAL, Claim, TaskMessage
 
 WORKERS = ("w1", "w2")
 
@@ -60,7 +60,7 @@ class Fleet:
                 world.mail.insist(letter)
             else:
                 report = Interrupted(launch, "its supervisor died")
-                post = Post(launch=launch, serial=LAST_SERIAL, holder=node, asked=report)
+                post = TaskMessage(launch=launch, serial=LAST_SERIAL, holder=node, request=report)
                 self._disownings[launch, node] = world.mail.send(post)
 
     def cut_off(self, node):

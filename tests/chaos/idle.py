@@ -4,18 +4,18 @@ import json
 
 from chaos.promises import promise
 from chaos.stored import why
-from windward.scheduler.reading import occupancy, queries
+from windward.queries import lookups, pool_usage
 
 
 def check_free_slots(world):
     """A task that waits for a pool, and the pages, agree on how many of its slots are free."""
     with world.store.read() as tx:
-        pools = queries.pools_of(tx, world.settings)
-        usage = occupancy.of_pools(tx, pools)
+        pools = lookups.get_pools(tx, world.settings)
+        usage = pool_usage.usage_by_pool(tx, pools)
     for task in world.stored.tasks.values():
         if why(task) == "pool_full":
             reason = json.loads(task.reason)
-            shown = occupancy.open_slots(pools[reason["subject"]], usage[reason["subject"]])
+            shown = pool_usage.open_slots(pools[reason["subject"]], usage[reason["subject"]])
             promise(reason.get("free", 0) == shown, "a pool's free slots are counted in one way", task, shown)
 
 

@@ -1,10 +1,10 @@
 """What really happened outside the database: which processes ran, what they worked out, and what they were told."""
 
 from chaos.promises import promise
-from windward.model.states import CALLBACK_FOR, TaskState
+from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import Finished
-from windward.store import code
+from windward.store import dags
 
 
 class Ledger:
@@ -18,7 +18,7 @@ class Ledger:
         self._world, self._latest, self._launched = world, {}, set()
 
     def know(self, graph):
-        self.graphs[code.name_of(graph)] = graph
+        self.graphs[dags.graph_digest(graph)] = graph
 
     def graph_of(self, job):
         return self.graphs[self._run_of(job).graph]
@@ -42,8 +42,8 @@ class Ledger:
             promise(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
             self.confirmed[attempt] = report.launch
             spec = next(each for each in self.graph_of(process.job).tasks if each.task_id == attempt[1])
-            if CALLBACK_FOR.get(state) in spec.callbacks:
-                self.callbacks_owed.add((*attempt, CALLBACK_FOR[state]))
+            if CALLBACK_FOR_STATE.get(state) in spec.callbacks:
+                self.callbacks_owed.add((*attempt, CALLBACK_FOR_STATE[state]))
 
     def called_back(self, job, event, of_dag):
         if not of_dag:

@@ -3,7 +3,7 @@
 from chaos.promises import promise
 from chaos.stored import key_of, spec_of, why
 from windward.model.spec import DEFAULT_POOL
-from windward.protocol.commands import CreateBackfill, SetPaused, SteerBackfill
+from windward.protocol.commands import CreateBackfill, SetPaused, UpdateBackfill
 
 
 def check(commit, core):
@@ -56,7 +56,7 @@ def _check_pool(commit, name, slots, holders):
 
 def _check_start(commit, run):
     after = commit.after
-    if any(isinstance(each, CreateBackfill | SteerBackfill | SetPaused) for each in commit.commands):
+    if any(isinstance(each, CreateBackfill | UpdateBackfill | SetPaused) for each in commit.commands):
         return
 
     def under_way(each):

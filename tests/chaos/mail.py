@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from windward.protocol.requests import Reply
+from windward.protocol.task_api import Reply
 
 
 @dataclass(eq=False)

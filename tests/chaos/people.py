@@ -4,16 +4,16 @@ import json
 
 from chaos import pipelines
 from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
-from windward.model.dialects import Mark as DialectMark
-from windward.model.dialects import Marks
+from windward.model.dialects import DialectEvidence
+from windward.model.dialects import DialectSign as DialectMark
 from windward.model.errors import WindwardError
-from windward.model.failures import Failure
 from windward.model.plans import Selection
+from windward.model.reasons import Failure
 from windward.model.states import RunState, TaskState
 from windward.protocol import commands, wire
-from windward.protocol.jobs import Described, Loaded, LoadedDag
-from windward.scheduler.messages import FileGone, FileLoaded, FromInbox
-from windward.scheduler.reading import plans
+from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
+from windward.queries import plans
+from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage
 from windward.store import dags, inbox
 
 
@@ -26,9 +26,9 @@ class Folder:
 
     def load(self, path):
         spec = self.specs[path]
-        found = LoadedDag(dag_id=spec.dag_id, readings={spec.dialect: Described(spec, self._graphs[path])})
-        marks = Marks(DialectMark(spec.dialect, "a test", path, 1))
-        return self._spoilt.get(path) or FileLoaded(Loaded(path=path, marks=marks, dags=[found]))
+        found = ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: SerializedDag(spec, self._graphs[path])})
+        marks = DialectEvidence(DialectMark(spec.dialect, "a test", path, 1))
+        return self._spoilt.get(path) or FileParsed(ParseResult(path=path, marks=marks, dags=[found]))
 
     def edit(self):
         path, kind = self._dice.choice(self.paths), self._dice.choice(["tasks"] * 4 + ["limits", "break", "delete"])
@@ -39,8 +39,8 @@ class Folder:
         elif kind == "limits":
             self.specs[path] = pipelines.with_new_limits(self._dice, self.specs[path])
         else:
-            broken = FileLoaded(Loaded(path=path, error=Failure("SyntaxError", "on purpose")))
-            self._spoilt[path] = broken if kind == "break" else FileGone(path)
+            broken = FileParsed(ParseResult(path=path, error=Failure("SyntaxError", "on purpose")))
+            self._spoilt[path] = broken if kind == "break" else FileRemoved(path)
         self._world.note(f"edit of {path}: {kind}")
         self._world.leader.loads[path] = None
 
@@ -71,9 +71,9 @@ class Operator:
     def send(self, command):
         world, row = self._world, self._world.new_id()
         with world.store.write() as tx:
-            inbox.post(tx, row, wire.encode(command), "", world.now, world.now + 1000 * HOUR)
+            inbox.add_command(tx, row, wire.encode(command), "", world.now, world.now + 1000 * HOUR)
         world.ledger.commands[row] = command
-        self._letters.append(world.mail.send(FromInbox(row, command, "")))
+        self._letters.append(world.mail.send(InboxMessage(row, command, "")))
 
     def act(self):
         if not (dag_ids := list(self._world.stored.dags)):
@@ -85,16 +85,18 @@ class Operator:
 
     def _trigger(self, dag_id):
         date = self._dice.choice([None, None, FIRST_DATE + HOUR, FIRST_DATE + HOUR / 2])
-        return commands.Trigger(
+        return commands.TriggerDagRun(
             dag_id=dag_id, logical_date=date, conf=json.dumps({"by": self._world.new_id()}).encode()
         )
 
     def _clear(self, dag_id):
-        return (chosen := self._selection(dag_id, only_failed=self._dice.chance(0.15))) and commands.Clear(chosen)
+        return (chosen := self._selection(dag_id, only_failed=self._dice.chance(0.15))) and commands.ClearTaskInstances(
+            chosen
+        )
 
     def _mark(self, dag_id):
         state = self._dice.choice([TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED])
-        return (chosen := self._selection(dag_id)) and commands.Mark(chosen, state)
+        return (chosen := self._selection(dag_id)) and commands.MarkTaskInstances(chosen, state)
 
     def _mark_run(self, dag_id):
         state = self._dice.choice([RunState.SUCCESS, RunState.FAILED, RunState.QUEUED])
@@ -109,11 +111,11 @@ class Operator:
         with world.store.read() as tx:
             try:
                 intervals = plans.backfill_intervals(
-                    dags.named(tx, dag_id), FIRST_DATE - HOUR, LAST_DATE, world.now, None
+                    dags.get_dag(tx, dag_id), FIRST_DATE - HOUR, LAST_DATE, world.now, None
                 )
             except WindwardError:
                 return None
-        order = commands.BackfillOrder(
+        order = commands.BackfillRequest(
             dag_id=dag_id,
             start=FIRST_DATE - HOUR,
             end=LAST_DATE,
@@ -127,7 +129,7 @@ class Operator:
 
     def _steer(self, _):
         if known := list(self._world.stored.backfills):
-            return commands.SteerBackfill(self._dice.choice(known), self._dice.choice(["pause", "cancel", "retry"]))
+            return commands.UpdateBackfill(self._dice.choice(known), self._dice.choice(["pause", "cancel", "retry"]))
         return None
 
     def _resize(self, _):
@@ -135,7 +137,7 @@ class Operator:
 
     def _emit(self, _):
         asset = self._dice.choice(pipelines.assets_of(0))
-        return commands.EmitEvent(asset.uri, asset.name, json.dumps({"by": self._world.new_id()}).encode())
+        return commands.EmitAssetEvent(asset.uri, asset.name, json.dumps({"by": self._world.new_id()}).encode())
 
     def _selection(self, dag_id, **more):
         dice, stored = self._dice, self._world.stored

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from windward.model.assets import AllOf, AnyOf, AssetSpec, Updated, uri_key
+from windward.model.assets import AllOf, AnyOf, AssetSpec, AssetUpdated, uri_key
 from windward.model.dialects import Dialect
 from windward.model.schedules import CronIntervals, CronTriggers, Never, Once, Timing
 from windward.model.spec import DEFAULT_POOL, DagSpec, GraphSpec, GroupSpec, TaskSpec
@@ -30,7 +30,7 @@ def dag(dice, number):
     timing = Timing(schedule=schedule, start=FIRST_DATE, end=LAST_DATE, catchup=dice.chance(0.7))
     if number and dice.chance(0.6):
         keys = [uri_key(asset.uri) for lower in range(number) for asset in assets_of(lower)]
-        wanted = tuple(map(Updated, dice.sample(keys, dice.randint(1, 2))))
+        wanted = tuple(map(AssetUpdated, dice.sample(keys, dice.randint(1, 2))))
         timing = Timing(schedule=Never(), assets=dice.choice([AllOf, AnyOf])(wanted))
     return with_new_limits(dice, DagSpec(dag_id=f"d{number}", dialect=dice.choice(list(Dialect)), timing=timing))
 

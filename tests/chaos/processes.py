@@ -2,23 +2,23 @@
 
 from datetime import timedelta
 
-from windward.model.failures import Failure
-from windward.model.states import CALLBACK_FOR, TaskState
-from windward.model.waits import Triggered, Until
+from windward.model.reasons import Failure
+from windward.model.states import CALLBACK_FOR_STATE, TaskState
+from windward.model.waits import TimeWait, TriggerWait
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import (
-    Closed,
-    Dozing,
-    Emitted,
+    CallbacksDone,
+    EmittedEvent,
     Finished,
     Interrupted,
     NotStarted,
     Outcome,
+    SensorSleeping,
     Started,
     Suspended,
 )
-from windward.protocol.requests import PushXCom
-from windward.protocol.workers import Post, Progress
+from windward.protocol.task_api import PushXCom
+from windward.protocol.worker_api import Progress, TaskMessage
 
 _OUTCOMES = [Outcome.SUCCESS] * 14 + [Outcome.FAILED] * 4 + [Outcome.SKIPPED, Outcome.FAILED_FOR_GOOD]
 _FAILURE = Failure("ValueError", "on purpose")
@@ -58,7 +58,7 @@ class Process:
         if self._leased:
             self._serial += 1
             said = {"told": [report]} if isinstance(report, Progress) else {"asked": report}
-            message = Post(launch=self.job.id, serial=self._serial, holder=self.node, **said)
+            message = TaskMessage(launch=self.job.id, serial=self._serial, holder=self.node, **said)
         self._letter = self._world.mail.send(message, lambda reply: self._world.ledger.answered(self, report, reply))
 
     def _end_with(self, report):
@@ -67,7 +67,7 @@ class Process:
 
     def _call_back(self):
         self._world.ledger.called_back(self.job, self.job.event, self.job.of_dag)
-        yield from self._end_with(Closed(self.job.id))
+        yield from self._end_with(CallbacksDone(self.job.id))
 
     def _work(self):
         job, dice = self.job, self._dice
@@ -78,8 +78,8 @@ class Process:
             return
         yield Started(launch=job.id)
         if spec.is_poke_sensor:
-            yield Dozing(job.id, timedelta(minutes=1))
-            yield Dozing(job.id, None)
+            yield SensorSleeping(job.id, timedelta(minutes=1))
+            yield SensorSleeping(job.id, None)
         if dice.chance(0.2):
             yield PushXCom(launch=job.id, key="early", value=f'"{job.id}"'.encode())
         if dice.chance(0.1):
@@ -87,16 +87,16 @@ class Process:
             return
         result = self._result(spec, graph)
         self._world.ledger.worked_out(self, result)
-        if result.lingers:
+        if result.runs_callbacks:
             yield result
             if (reply := self._letter.reply).error is None and (state := reply.unwrap(TaskState | None)):
-                self._world.ledger.called_back(job, CALLBACK_FOR[state], False)
-        yield from self._end_with(Closed(job.id) if result.lingers else result)
+                self._world.ledger.called_back(job, CALLBACK_FOR_STATE[state], False)
+        yield from self._end_with(CallbacksDone(job.id) if result.runs_callbacks else result)
 
     def _suspension(self):
         soon = self._world.now + timedelta(minutes=5)
         awaited, state = self._dice.choice(
-            [(Until(soon), TaskState.UP_FOR_RESCHEDULE), (Triggered("a.Trigger"), TaskState.DEFERRED)]
+            [(TimeWait(soon), TaskState.UP_FOR_RESCHEDULE), (TriggerWait("a.Trigger"), TaskState.DEFERRED)]
         )
         timeout_at, keeps_place = soon if self._dice.chance(0.3) else None, self._dice.chance(0.3)
         return Suspended(
@@ -109,15 +109,15 @@ class Process:
         outcome, lingers = dice.choice(_OUTCOMES), bool(spec.callbacks) and dice.chance(0.8)
         if outcome is not Outcome.SUCCESS:
             return Finished(
-                launch=launch, outcome=outcome, failure=_FAILURE if "fail" in outcome else None, lingers=lingers
+                launch=launch, outcome=outcome, failure=_FAILURE if "fail" in outcome else None, runs_callbacks=lingers
             )
         children = [each.task_id for each in graph.tasks if spec.task_id in each.upstream and not each.is_teardown]
         return Finished(
             launch=launch,
             outcome=outcome,
             xcoms={"return_value": f'"{launch}"'.encode()},
-            events=[Emitted(asset, f'{{"by": "{launch}"}}'.encode()) for asset in spec.outlets],
+            events=[EmittedEvent(asset, f'{{"by": "{launch}"}}'.encode()) for asset in spec.outlets],
             skip=[child for child in children if dice.chance(0.08)],
             result_length=dice.choice([0, 1, 2, 2, 3]),
-            lingers=lingers,
+            runs_callbacks=lingers,
         )

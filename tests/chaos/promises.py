@@ -7,7 +7,7 @@ from chaos import rules
 from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE
 from chaos.rules import BAD, FINAL
 from chaos.stored import key_of, spec_of, why
-from windward.model.assets import AllOf, keys_of
+from windward.model.assets import AllOf, expression_keys
 from windward.model.schedules import CronIntervals, CronTriggers, Once
 from windward.protocol import commands
 
@@ -114,12 +114,16 @@ class Commit:
         if len(self.commands) != 1:
             return
         [command] = self.commands
-        if isinstance(command, commands.Mark | commands.MarkRuns):
+        if isinstance(command, commands.MarkTaskInstances | commands.MarkRuns):
             for task in self.tasks:
                 earlier = before.tasks.get(key_of(task))
                 if earlier and earlier.state in FINAL and why(task) == "marked":
                     promise(task.ended_at == earlier.ended_at, "a mark keeps a task's duration", earlier, task)
-        elif isinstance(command, commands.Clear) and command.selection.only_failed and not command.selection.tasks:
+        elif (
+            isinstance(command, commands.ClearTaskInstances)
+            and command.selection.only_failed
+            and not command.selection.tasks
+        ):
             dag, run_ids = after.dags[command.selection.dag_id], command.selection.run_ids
             for key, task in before.tasks.items():
                 run = before.runs[task.run]
@@ -138,7 +142,7 @@ class Commit:
                 promise(was_accepted == (launch in by), "a success and its events commit together", attempt)
         for event in (each for key, each in after.events.items() if key not in before.events):
             for dag_id, dag in before.dags.items():
-                if f"uri:{event.uri}" in keys_of(spec_of(dag).timing.assets):
+                if f"uri:{event.uri}" in expression_keys(spec_of(dag).timing.assets):
                     delivery = after.deliveries.get((event.id, dag_id))
                     promise(delivery, "each event's fate is recorded", event, dag_id)
                     if dag.removed_at:
@@ -196,4 +200,4 @@ def check_the_end(stored, ledger, accepted):
 def _is_met(stored, dag_id, deliveries):
     condition = spec_of(stored.dags[dag_id]).timing.assets
     updated = {f"uri:{stored.events[each.event].uri}" for each in deliveries}
-    return (all if isinstance(condition, AllOf) else any)(key in updated for key in keys_of(condition))
+    return (all if isinstance(condition, AllOf) else any)(key in updated for key in expression_keys(condition))

@@ -3,12 +3,12 @@
 from chaos import idle
 from chaos.commits import Crash, GlitchError, Mishap
 from chaos.promises import promise
-from windward.protocol.reports import Fired, Interrupted
-from windward.scheduler.owner import Scheduler
-from windward.scheduler.restore import without_a_lease
+from windward.protocol.reports import Interrupted, TriggerFired
+from windward.scheduler.recovery import launches_without_lease
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
-from windward.store.database import StoreUnavailableError
-from windward.store.ownership import LeaseLostError
+from windward.store.cluster import LeadershipLostError
+from windward.store.db.database import StoreUnavailableError
 
 
 class Server:
@@ -25,7 +25,7 @@ class Server:
         self.scheduler = Scheduler(world.store, world.settings, Role.SERVER, world.new_id, server=node)
         self.loads, world.leader = dict.fromkeys(world.folder.paths), self
         with world.store.read() as tx:
-            for launch in without_a_lease(tx):
+            for launch in launches_without_lease(tx):
                 self.scheduler.submit(Interrupted(launch, "the server died"))
 
     def crash(self):
@@ -65,7 +65,7 @@ class Server:
             actions = self.scheduler.step(world.now)
         except Crash:
             self.crash()
-        except LeaseLostError:
+        except LeadershipLostError:
             self._stand_down()
         except (StoreUnavailableError, GlitchError):
             pass
@@ -82,7 +82,7 @@ class Server:
         wait = self._world.dice.choice(list(self.triggers))
         del self.triggers[wait]
         for _ in range(1 + self._world.unlucky(0.3)):
-            self.scheduler.submit(Fired(wait, b""))
+            self.scheduler.submit(TriggerFired(wait, b""))
 
     def _answer(self, letter, reply):
         self._letters.remove(letter)

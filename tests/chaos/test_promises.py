@@ -14,10 +14,9 @@ from chaos.promises import BrokenPromise
 from chaos.world import World
 from windward.engine import past
 from windward.engine.run import ActiveRun
-from windward.scheduler import restore
-from windward.scheduler.handlers import dispatch, tasks
-from windward.scheduler.owner import Scheduler
-from windward.store import ownership
+from windward.scheduler import launches, recovery, tasks
+from windward.scheduler.scheduler import Scheduler
+from windward.store import cluster
 
 #: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
 RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032, 8386)
@@ -25,7 +24,7 @@ RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 
 #: A function, a piece of it, what is put in its place, and the promises of which that must break one.
 BUGS = {
     "a cleared task does not wait for its old process": (
-        dispatch.stop,
+        launches.stop,
         "if not lease.holder:",
         "if True:",
         "beside itself",
@@ -43,19 +42,19 @@ BUGS = {
         "all work ends|nothing is left over|callbacks run|a reload changes nothing",
     ),
     "a former leader is not fenced off": (
-        ownership.seal,
+        cluster.fence,
         '"held": epoch',
         '"held": tx.scalar(sa.select(owner.c.epoch))',
         "a former leader writes nothing",
     ),
     "pending events are forgotten at a restart": (
-        restore.restore,
+        recovery.recover,
         "state.pending[delivery.dag_id].append(delivery)",
         "pass",
         "each event reaches its consumer|a reload changes nothing",
     ),
     "slots in use are forgotten at a restart": (
-        restore._restore_run,
+        recovery._restore_run,
         "step.state.limits.update(task)",
         "pass",
         " holds|a reload changes nothing|free slots",

@@ -21,8 +21,8 @@ from chaos.servers import Server
 from chaos.stored import Stored, why
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.protocol.commands import Clear, Mark, SetPaused, SetPool, SteerBackfill
-from windward.protocol.requests import Reply
+from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, SetPaused, SetPool, UpdateBackfill
+from windward.protocol.task_api import Reply
 from windward.settings import Settings
 from windward.settings.schema import Core
 
@@ -174,7 +174,7 @@ class World:
             promise(ticks < MOST_CALM_TICKS, "all work ends", self.stored.launches, self.stored.leases)
             if chores := list(self._chores()):
                 self._tick(chores)
-            elif alarm := self.leader.scheduler.next_alarm():
+            elif alarm := self.leader.scheduler.next_timer():
                 self._move_clock(alarm - self.now)
             elif self.now < LAST_DATE + HOUR:
                 self._move_clock(LAST_DATE + HOUR - self.now)
@@ -190,7 +190,9 @@ class World:
         holds = [SetPaused([name], False) for name, dag in stored.dags.items() if dag.paused]
         holds += [SetPool(POOL, 2)] * (stored.pools.get(POOL, 0) < 2)
         holds += [
-            SteerBackfill(key, "unpause") for key, each in stored.backfills.items() if each.paused and not each.ended_at
+            UpdateBackfill(key, "unpause")
+            for key, each in stored.backfills.items()
+            if each.paused and not each.ended_at
         ]
         for command in holds or self._held_by_the_past():
             self.operator.send(command)
@@ -212,9 +214,9 @@ class World:
                 promise(not states or states - GOOD, "a reason is true", task, states)
                 chosen = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=[(task.task_id, None)])
                 if states & BAD and self.dice.chance(0.7):
-                    yield Clear(Selection(dag_id=run.dag_id, run_ids=[past.run_id], only_failed=True))
+                    yield ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[past.run_id], only_failed=True))
                 else:
-                    yield Mark(chosen, TaskState.SKIPPED)
+                    yield MarkTaskInstances(chosen, TaskState.SKIPPED)
 
 
 class _Listener(logging.Handler):

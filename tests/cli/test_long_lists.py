@@ -5,7 +5,7 @@ import json
 from instance import Instance
 
 from windward.model.plans import Selection
-from windward.protocol.commands import Clear
+from windward.protocol.commands import ClearTaskInstances
 
 DAGS = """
 import json
@@ -34,7 +34,7 @@ def test_each_instance_gets_its_own_item_and_a_new_result_is_seen_at_once(tmp_pa
     with Instance(tmp_path) as windward:
         windward.write_dag("dags.py", DAGS)
         windward.start().wait_for_runs("long")
-        windward.send(Clear(Selection(dag_id="long")))
+        windward.send(ClearTaskInstances(Selection(dag_id="long")))
         windward.wait(lambda: len(windward.notes("each")) == 16 and len(windward.notes("total")) == 2)
 
         expected = [[n, edition, 2024, other] for edition in (1, 2) for other in "ab" for n in range(4)]

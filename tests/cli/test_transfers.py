@@ -9,11 +9,11 @@ from instance import Instance
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
-from windward.model.records import SealedText
+from windward.model.records import SecretText
 from windward.protocol.commands import SetConnection, SetMany
-from windward.protocol.requests import SetVariable
+from windward.protocol.task_api import SetVariable
 from windward.secrets import files
-from windward.store import vault
+from windward.store import variables_and_connections
 
 CONNECTION = ConnectionSpec(
     conn_id="창고", conn_type="postgres", host="db", login="me", password="p@ss 비밀=#", schema="shop", port=5432,
@@ -48,7 +48,7 @@ CONNECTIONS = st.builds(
 
 
 def saved(form, text):
-    return files.InMemory(f"export.{form}", text.replace("\n", "\r\n").encode("utf-8-sig"))
+    return files.InMemoryFile(f"export.{form}", text.replace("\n", "\r\n").encode("utf-8-sig"))
 
 
 @pytest.mark.parametrize("form", ["json", "yaml", "env"])
@@ -89,10 +89,10 @@ def test_an_id_that_an_env_file_cannot_hold_is_refused(conn_id):
 
 
 def test_a_description_that_held_a_secret_is_exported_only_with_the_secrets(windward, tmp_path):
-    description = SealedText("was plum-tree-71")
+    description = SecretText("was plum-tree-71")
     description.secrets = ["plum-tree-71"]
     with windward.store.write() as tx:
-        vault.set_variable(tx, windward.store.cipher, "city", "서울", description)
+        variables_and_connections.set_variable(tx, windward.store.cipher, "city", "서울", description)
 
     windward.run("variables", "export", tmp_path / "v.yaml")
 

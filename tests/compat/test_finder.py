@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 import windward
-from windward.compat import alternatives
-from windward.compat.advice import advice_on
+from windward.compat import import_hints
+from windward.compat.import_hints import hint_for_import_error
+from windward.compat.index import airflow_modules
 from windward.compat.names import EXPORTS
-from windward.compat.table import aliases
-from windward.runner.failures import failure_of
+from windward.runner.failures import failure_from_exception
 
 
 def test_every_name_in_the_table_can_be_imported(own_home):
-    for path, alias in aliases().items():
+    for path, alias in airflow_modules().items():
         module = importlib.import_module(path)
 
         assert [name for name in alias.names if not hasattr(module, name)] == []
@@ -58,7 +58,7 @@ def test_a_wrong_import_gets_advice(own_home, statement, advice):
     with pytest.raises(ImportError) as error:
         exec(statement)
 
-    assert advice in advice_on(error.value)
+    assert advice in hint_for_import_error(error.value)
 
 
 def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
@@ -66,7 +66,7 @@ def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
     from airflow.providers.common.compat import sdk, version_compat
     from airflow.providers.common.compat.standard.operators import PythonOperator
 
-    shared = [name for name in aliases()["airflow.sdk"].names if not name.startswith("_")]
+    shared = [name for name in airflow_modules()["airflow.sdk"].names if not name.startswith("_")]
 
     assert [name for name in shared if getattr(sdk, name) is not getattr(airflow.sdk, name)] == []
     assert (sdk.AirflowSkipException, PythonOperator) == (windward.AirflowSkipException, windward.PythonOperator)
@@ -75,11 +75,11 @@ def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
 
 
 def test_no_alternative_is_kept_for_what_we_have(airflow3):
-    paths = {f"airflow.{path}" for listed in alternatives.MODULES for path in listed.split()}
-    names = {name for listed in alternatives.NAMES for name in listed.split()}
+    paths = {f"airflow.{path}" for listed in import_hints.MODULES for path in listed.split()}
+    names = {name for listed in import_hints.NAMES for name in listed.split()}
 
-    assert paths & {path for path, alias in aliases().items() if alias.names} == set()
-    assert names & {name for alias in aliases().values() for name in alias.names} == set()
+    assert paths & {path for path, alias in airflow_modules().items() if alias.names} == set()
+    assert names & {name for alias in airflow_modules().values() for name in alias.names} == set()
 
 
 @pytest.mark.parametrize(
@@ -99,4 +99,4 @@ def test_a_missing_attribute_gets_advice(airflow3, expression, advice):
     with pytest.raises(AttributeError) as error:
         eval(expression, {"dag": dag, "airflow": importlib.import_module("airflow")})
 
-    assert advice in failure_of(error.value).fix
+    assert advice in failure_from_exception(error.value).fix

@@ -2,11 +2,11 @@ import ast
 
 import pytest
 
-from windward.compat.marks import MixedDialectsError, clues_in, weigh
+from windward.compat.dialect_detection import MixedDialectsError, combine_clues, find_clues
 
 
 def marks(source):
-    found = weigh(clues_in(ast.parse(source), "/a.py"))
+    found = combine_clues(find_clues(ast.parse(source), "/a.py"))
     return tuple(mark and mark.dialect for mark in (found.decisive, found.hint))
 
 

@@ -92,10 +92,10 @@ def test_an_installed_compat_provider_wins_on_its_own_paths_and_changes_no_other
         import airflow.sdk
         from airflow.providers.common.compat.sdk import DAG, Label
         warmed = finder.modules_to_warm()
-        print(DAG, airflow.sdk.DAG.__module__, Label is airflow.sdk.Label, "windward.sdk.dag" in warmed)
+        print(DAG, airflow.sdk.DAG.__module__, Label is airflow.sdk.Label, "windward.sdk.definitions.dag" in warmed)
     """
 
-    assert run(script, files) == "its own windward.sdk.dag True True"
+    assert run(script, files) == "its own windward.sdk.definitions.dag True True"
 
 
 def test_airflows_examples_find_their_neighbours_in_the_dag_folder(run):
@@ -107,7 +107,7 @@ def test_airflows_examples_find_their_neighbours_in_the_dag_folder(run):
 def test_the_standard_provider_is_always_ours(run):
     script = "from airflow.providers.standard.operators.bash import BashOperator; print(BashOperator.__module__)"
 
-    assert run(script, {"airflow/providers/standard/__init__.py": "1 / 0"}) == "windward.operators.bash"
+    assert run(script, {"airflow/providers/standard/__init__.py": "1 / 0"}) == "windward.operators.standard.bash"
 
 
 def test_a_hook_is_found_by_its_providers_entry_point_and_a_miss_is_explained(run):
@@ -152,7 +152,7 @@ def test_an_old_path_leads_to_the_installed_successor_or_names_its_provider(run)
     script = """
         from airflow.contrib.operators.aws_athena_operator import AWSAthenaOperator as oldest
         from airflow.providers.amazon.aws.operators.athena import AthenaOperator, AWSAthenaOperator
-        from windward.compat.advice import advice_on
+        from windward.compat.import_hints import hint_for_import_error as advice_on
         try:
             from airflow.contrib.operators.kubernetes_pod_operator import KubernetesPodOperator
         except ImportError as error:

@@ -15,9 +15,9 @@ from differential.results import result_of
 from differential.writing import dag_id, files_of
 from instance import Instance, clean_environment
 
-from windward.compat.finder import answer_for_airflow
+from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
-from windward.sdk import authoring
+from windward.sdk import parse_context
 
 #: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
 ACTIVE_RUNS = 12
@@ -43,8 +43,8 @@ def on_windward(seeds, dialect, folder):
 
 
 def edges_on_windward(seed, dialect):
-    answer_for_airflow()
-    with authoring.within(authoring.Reading("nesting.py", Dialect(dialect))):
+    activate_airflow_shim()
+    with parse_context.parsing(parse_context.ParseContext("nesting.py", Dialect(dialect))):
         return edges.edges_of(nestings.file_of(seed, dialect))
 
 

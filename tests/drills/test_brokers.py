@@ -14,9 +14,9 @@ from instance import Instance
 from links import Link
 from workers import Worker, celery_settings
 
-from windward.executors.celery.broker import Broker
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
+from windward.worker.celery_broker import Broker
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("brokers")]
 

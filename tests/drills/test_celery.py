@@ -25,10 +25,10 @@ from windward.model.records import DagFile
 from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.reports import Finished, Outcome
-from windward.protocol.requests import GetVariable
-from windward.protocol.workers import Assignment, Bid, Post
-from windward.store import records
-from windward.store.database import Store
+from windward.protocol.task_api import GetVariable
+from windward.protocol.worker_api import ClaimRequest, ClaimResponse, TaskMessage
+from windward.store.db import records
+from windward.store.db.database import Store
 
 pytestmark = pytest.mark.drill
 
@@ -226,21 +226,24 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
     redis.Redis.from_url(broker).delete("windward.default")
     trigger(windward, "held", "played"), trigger(windward, "held", "other")
     (_, (launch, token)), (_, (other, other_token)) = message_in(windward, broker), message_in(windward, broker)
-    question = Post(launch=launch, serial=0, asked=GetVariable("region"))
+    question = TaskMessage(launch=launch, serial=0, request=GetVariable("region"))
 
     assert [call("post", question, secret).status_code for secret in ("mine", token, windward.admin.token)] == [403] * 3
-    assert call("claim", Bid(other, token)).status_code == 403
-    assert msgspec.msgpack.decode(call("claim", Bid(launch, token)).content, type=Assignment).job.run.run_id == "played"
-    assert msgspec.msgpack.decode(call("claim", Bid(launch, token), "theirs").content) is None
+    assert call("claim", ClaimRequest(other, token)).status_code == 403
+    assert (
+        msgspec.msgpack.decode(call("claim", ClaimRequest(launch, token)).content, type=ClaimResponse).job.run.run_id
+        == "played"
+    )
+    assert msgspec.msgpack.decode(call("claim", ClaimRequest(launch, token), "theirs").content) is None
     assert [call("post", question, secret).status_code for secret in ("mine", "theirs")] == [200, 403]
     assert Caller(windward, "mine").send("GET", "variables").status_code == 401
 
     def finish(which, by, secret="mine"):
         return call(
-            "post", Post(launch=by, serial=1, asked=Finished(launch=which, outcome=Outcome.SUCCESS)), secret
+            "post", TaskMessage(launch=by, serial=1, request=Finished(launch=which, outcome=Outcome.SUCCESS)), secret
         ).status_code
 
-    call("claim", Bid(other, other_token), "theirs")
+    call("claim", ClaimRequest(other, other_token), "theirs")
     assert [finish(other, launch), finish(other, other), finish(launch, launch), finish(other, other, "theirs")] == [
         403,
         403,

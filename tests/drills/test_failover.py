@@ -18,10 +18,11 @@ from instance import Instance
 from links import Link
 from workers import Worker, celery_settings
 
-from windward.protocol.commands import SetPaused, Trigger
-from windward.scheduler import client
-from windward.store import assets, nodes, runs
-from windward.store.database import Store
+from windward import client
+from windward.protocol.commands import SetPaused, TriggerDagRun
+from windward.store import assets, runs
+from windward.store import cluster as nodes
+from windward.store.db.database import Store
 
 pytestmark = pytest.mark.drill
 
@@ -101,7 +102,7 @@ class Cluster(contextlib.ExitStack):
     def leader(self, other_than=None):
         def found():
             with self.store.read() as tx:
-                urls = [each.node.url for each in nodes.live_servers(tx, 5) if each.schedules]
+                urls = [each.node.url for each in nodes.live_servers(tx, 5) if each.is_leader]
             return [
                 name
                 for name in self.servers
@@ -115,7 +116,7 @@ class Cluster(contextlib.ExitStack):
         holding = {}
         while set(holding.values()) != {"w1", "w2"}:
             run_id = f"held{next(self._rounds)}"
-            client.send(self.store, self.desk.settings, Trigger(dag_id="held", run_id=run_id))
+            client.send(self.store, self.desk.settings, TriggerDagRun(dag_id="held", run_id=run_id))
             holding[run_id] = self.wait(lambda run_id=run_id: self.desk.notes(run_id), f"for {run_id} to start")[0]
             self.wait(lambda run_id=run_id: self.desk.tasks("held", run_id)["hold"].state == "running")
             if list(holding.values()).count(holding[run_id]) > 1:
@@ -164,7 +165,7 @@ class Cluster(contextlib.ExitStack):
 
         def settled():
             with self.store.read() as tx:
-                found = assets.latest_for(tx, "follower", 10_000)
+                found = assets.latest_deliveries(tx, "follower", 10_000)
             return all(delivery.fate == "triggered" for delivery, *_ in found) and found
 
         events = Counter(source.run_id for *_, source in self.wait(settled, "for every event to have made a run"))

@@ -14,13 +14,14 @@ from instance import PATIENCE, Instance
 from kubelet import Kubelet
 from workers import Worker
 
-from windward.executors.choice import checked_makers
 from windward.executors.kubernetes import cluster as calls
-from windward.executors.kubernetes.view import View
+from windward.executors.kubernetes.pod_status import PodInformer
+from windward.executors.loader import load_executors
 from windward.model.errors import WindwardError
-from windward.model.reasons import Why
+from windward.model.reasons import ReasonCode
 from windward.settings import load_settings
-from windward.store import runs, schema
+from windward.store import runs
+from windward.store.db import schema
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("kubernetes")]
 
@@ -209,7 +210,7 @@ def test_a_task_runs_in_a_pod_between_two_local_ones_and_its_pod_is_removed(wind
 def test_a_pending_pod_says_why_and_is_replaced_at_no_cost_when_it_is_evicted(windward, admin, cluster, kubelet):
     trigger(admin, "unschedulable")
     first = reason(windward, "unschedulable", "Unschedulable: 0/1 nodes are available")
-    assert not first.needs_a_person
+    assert not first.needs_attention
 
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first.subject}}
     cluster.do("POST", f"{PODS}/{first.subject}/eviction", eviction)
@@ -224,7 +225,7 @@ def test_a_pending_pod_says_why_and_is_replaced_at_no_cost_when_it_is_evicted(wi
 def test_an_image_that_cannot_be_pulled_needs_a_person(windward, admin):
     trigger(admin, "no_image")
 
-    assert reason(windward, "no_image", "ImagePullBackOff").needs_a_person
+    assert reason(windward, "no_image", "ImagePullBackOff").needs_attention
     assert 'cannot start: ImagePullBackOff: Back-off pulling image "absent"' in windward.run("why", "no_image").stdout
 
 
@@ -281,11 +282,11 @@ def test_a_quota_and_a_refused_admission_hold_a_task_up_until_they_are_lifted(wi
     cluster.do("PATCH", f"{quota}/status", {"status": hard | {"used": {"pods": "0"}}})
     windward.wait(lambda: cluster.ask("POST", PODS, bare_pod("probe"), dryRun="All").status_code == 403)
     trigger(admin, "quota")
-    assert not reason(windward, "quota", "exceeded quota: none, requested: pods=1").needs_a_person
+    assert not reason(windward, "quota", "exceeded quota: none, requested: pods=1").needs_attention
 
     account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts"
     cluster.do("DELETE", f"{account}/default")
-    assert reason(windward, "quota", 'serviceaccount "default" not found').needs_a_person
+    assert reason(windward, "quota", 'serviceaccount "default" not found').needs_attention
 
     cluster.do("DELETE", quota)
     cluster.do("POST", account, {"metadata": {"name": "default"}})
@@ -298,7 +299,7 @@ def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windwa
 
     line.cut()
     trigger(admin, "outage")
-    assert reason(windward, "outage", "the Kubernetes API cannot be used").code is Why.NO_CLUSTER
+    assert reason(windward, "outage", "the Kubernetes API cannot be used").code is ReasonCode.NO_CLUSTER
     assert outcome(windward, "forgotten") == [("success", None)]
     line.is_cut = False
 
@@ -384,7 +385,7 @@ def test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent(cluster,
         assert list(client.changes("dag_id=nothing", "1")) == []
         cluster.do("POST", PODS, bare_pod("before", installation := uuid.uuid4().hex))
         seen = asyncio.Queue()
-        view = View(client, installation, lambda pod: seen.put_nowait(pod.name))
+        view = PodInformer(client, installation, lambda pod: seen.put_nowait(pod.name))
         view.open()
         with contextlib.closing(view):
             assert await seen.get() == "before"
@@ -440,7 +441,7 @@ def test_a_cluster_that_cannot_be_used_stops_the_start(cluster, tmp_path, wrong,
         (tmp_path / "pod.yaml").write_text("spec: {tolerate: all, containers: [{image: windward}]}")
 
     with pytest.raises(WindwardError, match=said):
-        checked_makers(load_settings(environ=environment))
+        load_executors(load_settings(environ=environment))
 
 
 def bare_pod(name, installation="none", epoch=1):

@@ -15,8 +15,8 @@ from cryptography.fernet import Fernet
 from instance import Instance
 from workers import Worker, celery_settings
 
-from windward.store import schema
-from windward.store.database import Store
+from windward.store.db import schema
+from windward.store.db.database import Store
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("storage")]
 

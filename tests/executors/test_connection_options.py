@@ -1,10 +1,10 @@
 import pytest
 
-from windward.executors.celery.connection_options import connection_options
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
-from windward.secrets.masking import secrets_of_connection, without_url_password
+from windward.secrets.masking import mask_url_passwords, secrets_of_connection
 from windward.settings import ignored_airflow_settings, load_settings, runner_environment, worker_environment
+from windward.worker.celery_broker import connection_options
 
 OPTIONS = "CELERY_BROKER_TRANSPORT_OPTIONS"
 
@@ -35,7 +35,7 @@ def test_every_password_of_a_broker_url_is_masked(options_for, url, shown):
 def test_a_list_of_urls_in_a_connection_is_masked_whole_too():
     hosts = "amqp://a:first-one@h/v;amqp://b:second%2Fone@i/v"
 
-    assert without_url_password(hosts) == "amqp://a:***@h/v;amqp://b:***@i/v"
+    assert mask_url_passwords(hosts) == "amqp://a:***@h/v;amqp://b:***@i/v"
     assert {"first-one", "second/one"} <= set(secrets_of_connection(ConnectionSpec(conn_id="mq", host=hosts)))
 
 

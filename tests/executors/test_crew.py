@@ -4,13 +4,13 @@ import time
 from simulation import Simulation, work
 
 from windward import DAG
-from windward.executors.crew import Crew
+from windward.async_utils import service_group
 from windward.protocol.reports import Interrupted
-from windward.protocol.requests import Reply
-from windward.protocol.workers import LAST_SERIAL, Renewal
-from windward.supervisor.groups import until_the_end
-from windward.supervisor.seats import Seat
-from windward.supervisor.supervisor import Supervisor
+from windward.protocol.task_api import Reply
+from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
+from windward.worker.lease_holder import LeaseHolder
+from windward.worker.node_dir import NodeDir
+from windward.worker.supervisor.supervisor import Supervisor
 
 
 class SlowOffice:
@@ -20,7 +20,7 @@ class SlowOffice:
         self.launch, self.posts = launch, asyncio.Queue()
 
     async def renew(self):
-        return Renewal({self.launch: None})
+        return HeartbeatResponse({self.launch: None})
 
     async def post(self, post):
         self.posts.put_nowait(post)
@@ -35,12 +35,12 @@ def test_a_launch_whose_commit_is_confirmed_after_its_lease_was_given_up_does_no
     [job] = sim.jobs
 
     async def reports():
-        async with until_the_end() as group:
-            crew = Crew(office := SlowOffice(job.id), Seat(tmp_path, "secret"), group, lambda: None)
-            group.create_task(crew.keep_leases())
+        async with service_group() as group:
+            crew = LeaseHolder(office := SlowOffice(job.id), NodeDir(tmp_path, "secret"), group, lambda: None)
+            group.create_task(crew.send_heartbeats())
             given_up = await office.posts.get()
             await crew.launch(job, Supervisor(sim.settings, owner=str(tmp_path)), time.monotonic(), 90)
-            return [given_up.asked, (await office.posts.get()).asked]
+            return [given_up.request, (await office.posts.get()).request]
 
     assert asyncio.run(reports()) == [
         Interrupted(job.id, "its supervisor died"),

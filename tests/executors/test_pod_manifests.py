@@ -5,12 +5,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from windward.executors.kubernetes.checks import check_way_back
 from windward.executors.kubernetes.cluster import Cluster
+from windward.executors.kubernetes.executor import check_server_url
 from windward.executors.kubernetes.manifests import label_for, pod_for, pod_name
 from windward.model.errors import WindwardError
-from windward.model.fleet import ExecutorName
-from windward.protocol.workers import Offer
+from windward.model.nodes import ExecutorName
+from windward.protocol.worker_api import Offer
 from windward.settings import ignored_airflow_settings, load_settings
 
 OFFER = Offer(
@@ -174,11 +174,11 @@ def test_any_ids_give_a_valid_name_and_valid_labels_that_differ(dag_id, task_id)
 
 def test_a_loopback_base_url_will_do_only_for_a_cluster_on_this_machine_or_with_another_in_the_template(settings_with):
     own_way = "spec: {containers: [{image: w, env: [{name: WINDWARD__API__BASE_URL, value: 'http://windward:8080'}]}]}"
-    check_way_back(made(settings_with(own_way)), "https://cluster.invalid")
-    check_way_back(made(settings_with()), "https://127.0.0.1:6443")
+    check_server_url(made(settings_with(own_way)), "https://cluster.invalid")
+    check_server_url(made(settings_with()), "https://127.0.0.1:6443")
 
     with pytest.raises(WindwardError, match=r"A pod cannot reach this server at http://127\.0\.0\.1:8080"):
-        check_way_back(made(settings_with()), "https://cluster.invalid")
+        check_server_url(made(settings_with()), "https://cluster.invalid")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from windward.executors.kubernetes import verdicts
-from windward.executors.kubernetes.sightings import Stage, sighting_of
+from windward.executors.kubernetes import pod_status
+from windward.executors.kubernetes.pod_status import PodStage, pod_status_from
 from windward.protocol.reports import Finished, Interrupted, NotStarted
 
 
@@ -10,7 +10,7 @@ def seen(phase, base=None, *, terminating=False, sidecar=None, init=None, **stat
     status |= {"phase": phase, "containerStatuses": states}
     status |= {"initContainerStatuses": [{"name": "setup", "state": init}]} if init else {}
     metadata = {"name": "p"} | ({"deletionTimestamp": "2024-05-06T00:00:00Z"} if terminating else {})
-    return sighting_of({"metadata": metadata, "spec": {"nodeName": "n", "containers": []}, "status": status})
+    return pod_status_from({"metadata": metadata, "spec": {"nodeName": "n", "containers": []}, "status": status})
 
 
 def ended(code, reason="Error", **more):
@@ -31,22 +31,22 @@ RUNNING, UNKNOWN = {"running": {}}, ended(137, "ContainerStatusUnknown")
 @pytest.mark.parametrize(
     ("pod", "stage", "words"),
     [
-        (seen("Pending"), Stage.WAITING, "Pending"),
-        (seen("Pending", waiting("ContainerCreating")), Stage.WAITING, "ContainerCreating"),
-        (seen("Unknown", RUNNING), Stage.WAITING, "its node n does not answer"),
-        (seen("Pending", waiting("ErrImagePull", "not\nfound")), Stage.STUCK, "ErrImagePull: not found"),
-        (seen("Pending", waiting("InvalidImageName")), Stage.STUCK, "InvalidImageName"),
-        (seen("Pending", waiting("CreateContainerConfigError")), Stage.STUCK, "CreateContainerConfigError"),
-        (seen("Pending", waiting("PodInitializing"), init=waiting("ErrImagePull")), Stage.STUCK, "ErrImagePull"),
+        (seen("Pending"), PodStage.WAITING, "Pending"),
+        (seen("Pending", waiting("ContainerCreating")), PodStage.WAITING, "ContainerCreating"),
+        (seen("Unknown", RUNNING), PodStage.WAITING, "its node n does not answer"),
+        (seen("Pending", waiting("ErrImagePull", "not\nfound")), PodStage.STUCK, "ErrImagePull: not found"),
+        (seen("Pending", waiting("InvalidImageName")), PodStage.STUCK, "InvalidImageName"),
+        (seen("Pending", waiting("CreateContainerConfigError")), PodStage.STUCK, "CreateContainerConfigError"),
+        (seen("Pending", waiting("PodInitializing"), init=waiting("ErrImagePull")), PodStage.STUCK, "ErrImagePull"),
         (
             seen("Failed", waiting("PodInitializing"), init=ended(2)),
-            Stage.FAILED,
+            PodStage.FAILED,
             "init container setup: exit status 2",
         ),
-        (seen("Failed", reason="OutOfcpu", message="No room"), Stage.FAILED, "OutOfcpu: No room"),
-        (seen("Failed", ended(137), reason="DeadlineExceeded"), Stage.FAILED, "DeadlineExceeded"),
-        (seen("Failed", ended(1, message="a\nb\n")), Stage.FAILED, "exit status 1: a b"),
-        (seen("Pending", terminating=True, conditions=disrupted("Preempted")), Stage.REMOVED, "Preempted"),
+        (seen("Failed", reason="OutOfcpu", message="No room"), PodStage.FAILED, "OutOfcpu: No room"),
+        (seen("Failed", ended(137), reason="DeadlineExceeded"), PodStage.FAILED, "DeadlineExceeded"),
+        (seen("Failed", ended(1, message="a\nb\n")), PodStage.FAILED, "exit status 1: a b"),
+        (seen("Pending", terminating=True, conditions=disrupted("Preempted")), PodStage.REMOVED, "Preempted"),
     ],
 )
 def test_a_status_is_read_in_the_clusters_own_words(pod, stage, words):
@@ -65,7 +65,7 @@ def test_a_status_is_read_in_the_clusters_own_words(pod, stage, words):
     ],
 )
 def test_a_lease_is_left_alone_while_its_process_may_live(pod):
-    assert verdicts.of_claimed("launch", pod) == []
+    assert pod_status.reports_for_claimed("launch", pod) == []
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_a_lease_is_left_alone_while_its_process_may_live(pod):
     ],
 )
 def test_what_the_end_of_a_pod_costs_depends_on_whether_it_had_its_task(pod, claimed, unclaimed):
-    assert [type(each) for each in verdicts.of_claimed("launch", pod)] == claimed
-    assert type(verdicts.of_unclaimed("launch", pod)) is unclaimed
+    assert [type(each) for each in pod_status.reports_for_claimed("launch", pod)] == claimed
+    assert type(pod_status.report_for_unclaimed("launch", pod)) is unclaimed
 
 
 def test_a_sidecar_that_outlives_the_task_keeps_its_pod_from_being_idle():

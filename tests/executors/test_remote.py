@@ -10,11 +10,11 @@ import msgspec
 import pytest
 import servers
 
-from windward.executors import remote
 from windward.model.errors import WindwardError
-from windward.model.fleet import Node, NodeKind
+from windward.model.nodes import Node, NodeKind
 from windward.model.version import VERSION
-from windward.protocol.workers import VERSION_HEADER, Renewal
+from windward.protocol.worker_api import VERSION_HEADER, HeartbeatResponse
+from windward.worker import http_client
 
 WORKER = Node(id="w", kind=NodeKind.WORKER, name="w", started_at=datetime(2026, 1, 1, tzinfo=UTC))
 
@@ -26,7 +26,7 @@ def naming(live):
             self.send_response(200)
             self.send_header(VERSION_HEADER, VERSION)
             self.end_headers()
-            self.wfile.write(msgspec.msgpack.encode(Renewal({}, live)))
+            self.wfile.write(msgspec.msgpack.encode(HeartbeatResponse({}, live)))
 
         def log_message(self, *_):
             pass
@@ -34,14 +34,14 @@ def naming(live):
     return Handler
 
 
-@pytest.mark.parametrize(("memory", "is_found"), [(remote.REMEMBER_SECONDS, True), (0, False)])
+@pytest.mark.parametrize(("memory", "is_found"), [(http_client.REMEMBER_SECONDS, True), (0, False)])
 def test_a_server_that_was_missed_is_still_tried_for_a_while(monkeypatch, memory, is_found):
-    monkeypatch.setattr(remote, "REMEMBER_SECONDS", memory)
+    monkeypatch.setattr(http_client, "REMEMBER_SECONDS", memory)
     live = []
 
     async def renew_after_losing_the_first(other):
         with servers.http(naming(live)) as first:
-            line = remote.Remote(first, "secret")
+            line = http_client.HttpClient(first, "secret")
             for live[:] in ([first, other], [first]):
                 await line.renew_for(WORKER)
         async with contextlib.aclosing(line):
@@ -53,7 +53,7 @@ def test_a_server_that_was_missed_is_still_tried_for_a_while(monkeypatch, memory
 
 def test_a_certificate_that_is_not_trusted_stops_the_start_at_once(tmp_path):
     async def greet(url):
-        async with contextlib.aclosing(remote.Remote(url, "secret")) as client:
+        async with contextlib.aclosing(http_client.HttpClient(url, "secret")) as client:
             await client.greet(WORKER)
 
     context, _ = servers.certificate(tmp_path)
@@ -71,7 +71,7 @@ def test_a_worker_that_was_given_https_never_turns_to_a_server_without_it(tmp_pa
 
     async def renewals(plain):
         with servers.http(naming([plain]), tls=context) as first:
-            client = remote.Remote(first, "secret")
+            client = http_client.HttpClient(first, "secret")
             before = await client.renew_for(WORKER)
         async with contextlib.aclosing(client):
             return [before, await client.renew_for(WORKER), await client.renew_for(WORKER)]

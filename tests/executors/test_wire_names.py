@@ -1,27 +1,26 @@
 """Names that brokers, pods, homes and other processes hold, and that must survive any renaming."""
 
-from windward.executors.celery.broker import TASK, Broker, queue_named
-from windward.executors.celery.connection_options import ConnectionOptions
 from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
-from windward.model.fleet import NodeKind
-from windward.protocol.parents import JOB_VARIABLE, MIRROR_VARIABLE, OWNER_VARIABLE, PATIENCE_VARIABLE
-from windward.protocol.pods import BASE, OVERRIDE, TEMPLATE, TOKEN_VARIABLE
-from windward.protocol.workers import LAUNCH_HEADER, PATH, VERSION_HEADER
-from windward.supervisor import seats
+from windward.model.nodes import NodeKind
+from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWNER_VARIABLE, WATCHDOG_VARIABLE
+from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE
+from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER
+from windward.worker import node_dir as seats
+from windward.worker.celery_broker import TASK_NAME, Broker, ConnectionOptions, broker_queue_name
 
 
 def test_the_celery_task_its_queues_and_its_exchange_keep_their_names():
     broker = Broker(ConnectionOptions(["memory://"], {}, {}, "memory://", []))
 
-    assert TASK == "windward.launch"
-    assert queue_named("default") == "windward.default"
+    assert TASK_NAME == "windward.launch"
+    assert broker_queue_name("default") == "windward.default"
     assert broker.app.conf.event_exchange == "windward.events"
 
 
 def test_pods_keep_their_labels_and_variables():
     assert INSTALLATION_LABEL == "windward/installation"
     assert (EPOCH_ANNOTATION, BASE_URL_ANNOTATION) == ("windward/epoch", "windward/base-url")
-    assert (BASE, OVERRIDE, TEMPLATE) == ("base", "pod_override", "pod_template_file")
+    assert (BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY) == ("base", "pod_override", "pod_template_file")
     assert TOKEN_VARIABLE == "WINDWARD_LAUNCH_TOKEN"
 
 
@@ -31,10 +30,10 @@ def test_workers_keep_their_path_and_headers():
 
 def test_runners_keep_their_environment_variables():
     assert (JOB_VARIABLE, OWNER_VARIABLE) == ("WINDWARD_JOB", "WINDWARD_RUNNER_OF")
-    assert (MIRROR_VARIABLE, PATIENCE_VARIABLE) == ("WINDWARD_MIRROR", "WINDWARD_RUNNER_PATIENCE")
+    assert (CODE_CACHE_VARIABLE, WATCHDOG_VARIABLE) == ("WINDWARD_MIRROR", "WINDWARD_RUNNER_PATIENCE")
 
 
 def test_a_node_keeps_its_files_where_a_restart_finds_them(tmp_path):
-    with seats.taken(tmp_path, NodeKind("server")) as node_dir:
+    with seats.acquire_node_dir(tmp_path, NodeKind("server")) as node_dir:
         assert (tmp_path / "nodes" / "server-0" / "seat").is_file()
         assert node_dir.spool == tmp_path / "nodes" / "server-0" / "spool"

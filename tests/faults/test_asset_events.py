@@ -7,7 +7,7 @@ import pytest
 from instance import PATIENCE, Instance
 
 from windward.model.assets import name_key
-from windward.protocol.commands import EmitEvent, Together
+from windward.protocol.commands import Batch, EmitAssetEvent
 from windward.store import assets
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("asset_events")]
@@ -49,7 +49,7 @@ def windward(tmp_path_factory):
 
 
 def event(name, number):
-    return EmitEvent(name, name, b'{"n": %d}' % number)
+    return EmitAssetEvent(name, name, b'{"n": %d}' % number)
 
 
 def test_events_in_quick_succession_reach_a_busy_consumer_with_no_later_one_to_push_them(windward):
@@ -57,7 +57,7 @@ def test_events_in_quick_succession_reach_a_busy_consumer_with_no_later_one_to_p
     windward.wait(lambda: windward.notes("busy"))
 
     windward.send(event("one", 1))
-    windward.send(Together([event("one", 2), event("one", 3)]))  # These two have the very same time.
+    windward.send(Batch([event("one", 2), event("one", 3)]))  # These two have the very same time.
     windward.open_gate("busy")
 
     windward.wait_for_runs("busy", 2)
@@ -90,9 +90,9 @@ with DAG("maker", schedule="@once", start_date=datetime(2024, 1, 1)):
 """
 
     def facts():
-        deliveries = [each.fate for each, *_ in windward.query(assets.latest_for, "taker", 9)]
+        deliveries = [each.fate for each, *_ in windward.query(assets.latest_deliveries, "taker", 9)]
         successes = int(windward.tasks("maker")["make"].state == "success")
-        events = len(windward.query(assets.of_asset, name_key("made")))
+        events = len(windward.query(assets.events_of_asset, name_key("made")))
         return {successes, events, len(deliveries)}, {deliveries.count("triggered"), len(windward.runs("taker"))}
 
     with Instance(tmp_path) as windward:

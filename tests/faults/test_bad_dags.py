@@ -10,8 +10,9 @@ from clocks import Clock
 from instance import Instance
 
 from windward.model.records import Callback
-from windward.protocol.commands import Trigger
-from windward.store import records, schema, versions
+from windward.protocol.commands import TriggerDagRun
+from windward.store import dags
+from windward.store.db import records, schema
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("bad_dags")]
 
@@ -45,7 +46,7 @@ def begin(windward, dag_id, *later):
 
 def runs_well(windward, dag_id):
     before = len(windward.runs(dag_id))
-    windward.send(Trigger(dag_id=dag_id))
+    windward.send(TriggerDagRun(dag_id=dag_id))
     return windward.wait_for_runs(dag_id, before + 1)[-1].state == "success"
 
 
@@ -133,7 +134,7 @@ def test_a_run_keeps_its_graph_and_each_attempt_takes_the_code_that_is_there(win
     assert windward.notes("edited") == ["first", "kept new"]
     assert "no longer has task 'dropped'" in str(windward.attempts("edited", "dropped")[-1].failure)
     used = [windward.attempts("edited", task_id)[-1].code_version for task_id in ("first", "kept")]
-    windward.wait(lambda: [each.version for each in windward.query(versions.of_dag, "edited")] == used)
+    windward.wait(lambda: [each.version for each in windward.query(dags.list_versions, "edited")] == used)
 
 
 @pytest.mark.parametrize("reader", ["load", "task"])
@@ -155,7 +156,7 @@ def test_half_a_file_that_is_sound_python_loses_no_task(windward, reader):
     for run in windward.wait_for_runs(name, 2):
         assert (run.state, [*windward.tasks(name, run.run_id)]) == ("success", ["first", "second"])
     if reader == "load":
-        assert len(windward.query(versions.of_dag, name)) == 1
+        assert len(windward.query(dags.list_versions, name)) == 1
 
 
 def test_a_callback_whose_file_is_being_written_stays_owed(windward):

@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from clocks import Clock
 from instance import Instance
 
-from windward.protocol.commands import Trigger
-from windward.store import runs, schema
+from windward.protocol.commands import TriggerDagRun
+from windward.store import runs
+from windward.store.db import schema
 
 pytestmark = pytest.mark.drill
 
@@ -164,7 +165,7 @@ def test_a_reschedule_after_2038_is_stored_exactly(windward):
 def test_runs_a_microsecond_apart_are_two_and_the_database_refuses_two_of_one_date(windward):
     dates = [datetime(2024, 1, 1, 0, 0, 0, each, UTC) for each in (999_998, 999_999)]
     for number, date in enumerate(dates):
-        windward.send(Trigger(dag_id="exact", run_id=f"run{number}", logical_date=date, keep_microseconds=True))
+        windward.send(TriggerDagRun(dag_id="exact", run_id=f"run{number}", logical_date=date, keep_microseconds=True))
 
     assert [run.logical_date for run in windward.wait_for_runs("exact", 2)] == dates
     with pytest.raises(sa.exc.IntegrityError), windward.store.write() as tx:

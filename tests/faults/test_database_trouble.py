@@ -16,16 +16,17 @@ from instance import Instance
 from links import AFTER, BEFORE, Link
 from rows import add
 
-from windward.store import migrations, schema
-from windward.store.backends import backend_for
-from windward.store.database import Store
+from windward.store import migrations
+from windward.store.db import schema
+from windward.store.db.backends import backend_from_settings
+from windward.store.db.database import Store
 
 pytestmark = pytest.mark.drill
 
 
 def execute(windward, statement):
     """As another program would."""
-    engine = backend_for(windward.settings).engine()
+    engine = backend_from_settings(windward.settings).engine()
     try:
         with engine.begin() as connection:
             result = connection.exec_driver_sql(statement)
@@ -143,7 +144,7 @@ def test_a_write_whose_link_drops_during_its_commit_applies_once(tmp_path, kind)
 LATER = """
 import sys
 from windward.cli import main
-import windward.store.schema as schema
+import windward.store.db.schema as schema
 from windward.store import migrations
 migrations.__file__, schema.REVISION = sys.argv[1] + "/__init__.py", "later"
 main(sys.argv[2:])

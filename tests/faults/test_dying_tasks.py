@@ -275,7 +275,7 @@ def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_sh
 def test_a_slow_exit_handler_does_not_count_toward_execution_timeout(tmp_path):
     body = """
         import atexit, time
-        from windward.supervisor.watch import TIMEOUT_GRACE
+        from windward.worker.supervisor.task_supervisor import TIMEOUT_GRACE
 
         with DAG("flushing", schedule="@once", start_date=datetime(2024, 1, 1)):
             @task(execution_timeout=timedelta(seconds=1))

@@ -12,7 +12,7 @@ from instance import ROOT, Instance
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.store.database import Store
+from windward.store.db.database import Store
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("exposure")]
 

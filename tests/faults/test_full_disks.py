@@ -10,7 +10,7 @@ from callers import Caller, enrol
 from instance import Instance
 from scarcity import Disk
 
-from windward.model.reasons import Why
+from windward.model.reasons import ReasonCode
 
 pytestmark = pytest.mark.drill
 
@@ -68,7 +68,7 @@ def trigger(admin, dag_id, run_id, **more):
 def wait_until_held(windward, dag_id, task_id, run_id):
     def is_held():
         task = windward.tasks(dag_id, run_id).get(task_id)
-        return task and task.reason and task.reason.code is Why.LOW_DISK
+        return task and task.reason and task.reason.code is ReasonCode.LOW_DISK
 
     windward.wait(is_held, "for the disk to hold the task back")
 

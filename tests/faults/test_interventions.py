@@ -11,8 +11,8 @@ from windward.model.assets import name_key
 from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
-from windward.scheduler.reading import plans
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
+from windward.queries import plans
 from windward.store import assets, runs
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("interventions")]
@@ -111,13 +111,13 @@ def windward(tmp_path_factory):
 
 
 def trigger(windward, dag_id, run_id="one", **chosen):
-    windward.send(Trigger(dag_id=dag_id, run_id=run_id))
+    windward.send(TriggerDagRun(dag_id=dag_id, run_id=run_id))
     return Selection(dag_id=dag_id, run_ids=[run_id], **chosen)
 
 
 def settle(windward, dag_id):
     """Until its runs have ended, and none of their processes is left."""
-    windward.wait(lambda: dag_id not in {run.dag_id for run in windward.query(runs.live)})
+    windward.wait(lambda: dag_id not in {run.dag_id for run in windward.query(runs.live_runs)})
 
 
 def states(windward, dag_id, run_id=None):
@@ -129,7 +129,7 @@ def test_a_cleared_task_is_dead_before_it_starts_again_and_keeps_both_logs(windw
     windward.wait(lambda: len(witness.seen(windward.root, "holding", "cleared")) == 2)
     windward.wait(lambda: set(states(windward, "cleared").values()) == {"running"})
 
-    windward.send(Clear(chosen))
+    windward.send(ClearTaskInstances(chosen))
     windward.wait(lambda: len(witness.seen(windward.root, "holding", "cleared")) == 3)
     windward.open_gate("cleared")
 
@@ -153,18 +153,18 @@ def test_when_a_task_is_marked_failed_as_it_succeeds_everything_agrees_with_one_
 
     chosen = trigger(windward, "raced", run_id, tasks=[("work", None)])
     windward.wait(lambda: mine("began"))
-    preview = windward.query(plans.to_mark, chosen, TaskState.FAILED)
+    preview = windward.query(plans.plan_mark, chosen, TaskState.FAILED)
     if moment != "before":
         windward.open_gate(run_id)
         settle(windward, "raced") if moment == "after" else time.sleep(moment)
 
     with contextlib.suppress(ConflictError):
-        windward.send(Mark(chosen, TaskState.FAILED, preview.digest))
+        windward.send(MarkTaskInstances(chosen, TaskState.FAILED, preview.digest))
     windward.open_gate(run_id)
 
     settle(windward, "raced")
     windward.wait(lambda: mine("success") or mine("failure"))
-    events = [each for each, run in windward.query(assets.of_asset, name_key("raced")) if run.run_id == run_id]
+    events = [each for each, run in windward.query(assets.events_of_asset, name_key("raced")) if run.run_id == run_id]
     found = [
         *sorted(states(windward, "raced", run_id).values()),
         len(mine("success")),

@@ -139,7 +139,7 @@ class Drill:
 
     def confirm(self):
         """Whatever the store has once called a success must never begin again."""
-        stored = self.windward.query(runs.tasks_in, [TaskState.SUCCESS])
+        stored = self.windward.query(runs.instances_in_states, [TaskState.SUCCESS])
         keys = {(run.dag_id, run.run_id, task.task_id, task.map_index) for run, task in stored}
         assert self.confirmed <= keys
         for key in keys - self.confirmed:
@@ -163,8 +163,8 @@ class Drill:
         self.write(last_day=(FIRST_DAY + timedelta(days - 1)).timetuple()[:3])
         self.restart()
         self.windward.wait_for_runs("days", days)
-        self.windward.wait(lambda: not self.windward.query(assets.pending), "for every event to make a run")
-        self.windward.wait(lambda: not self.windward.query(runs.live), "for every run to end")
+        self.windward.wait(lambda: not self.windward.query(assets.pending_deliveries), "for every event to make a run")
+        self.windward.wait(lambda: not self.windward.query(runs.live_runs), "for every run to end")
         self.confirm()
         return days
 
@@ -217,7 +217,7 @@ def test_kills_at_any_moment_lose_and_double_nothing(tmp_path):
         assert sorted(itertools.chain(*taken.values())) == [
             [run.run_id, [f"{run.logical_date:%F} {letter}" for letter in "ab"]] for run in made
         ]
-        assert len(windward.query(assets.of_asset, name_key("drill://done"))) == len(made)
+        assert len(windward.query(assets.events_of_asset, name_key("drill://done"))) == len(made)
 
     begun = Counter(tuple(line["key"]) for line in lines if line["what"] == "began")
     print(

@@ -167,7 +167,7 @@ def test_what_a_frozen_worker_says_after_its_lease_is_refused(windward):
         ("finishes", "return_value", "spare"),
         ("pushes", "spare", True),
     ]
-    assert [event.extra for event, _ in windward.query(assets.of_asset, name_key("late"))] == [{"by": "spare"}]
+    assert [event.extra for event, _ in windward.query(assets.events_of_asset, name_key("late"))] == [{"by": "spare"}]
     assert {line["attempt"] for line in witness.seen(windward.root, "success", "frozen", "finishes")} <= {2}
     assert windward.frozen_status == 0
 
@@ -190,6 +190,6 @@ def test_a_message_that_arrives_twice_counts_once_and_is_no_error(windward):
 
     assert history(windward, "repeated") == {"calls_back": ["success"], "plain": ["success"]}
     assert [len(witness.seen(windward.root, what, "repeated")) for what in ("began", "success")] == [2, 1]
-    assert len(windward.query(assets.of_asset, name_key("repeated"))) == 1
+    assert len(windward.query(assets.events_of_asset, name_key("repeated"))) == 1
     assert windward.log("repeated", "calls_back").count("said once") == 1
     assert "Traceback" not in windward.output + windward.spare.output

@@ -8,9 +8,9 @@ from callers import Caller, enrol
 from instance import Instance
 from scarcity import capped
 
-from windward.model.ids import number_for
-from windward.store import schema
-from windward.store.database import Store
+from windward.model.ids import numeric_id
+from windward.store.db import schema
+from windward.store.db.database import Store
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("stated_limits")]
 
@@ -154,14 +154,14 @@ REQUESTS = {
     "run id": ("dags/empty/dagRuns", lambda past: {"dag_run_id": "가" * (250 + past)}, "limit is 250. Shorten it"),
     "partition key": (
         "assets/events",
-        lambda past: {"asset_id": number_for("made"), "partition_key": "가" * (250 + past)},
+        lambda past: {"asset_id": numeric_id("made"), "partition_key": "가" * (250 + past)},
         "1 to 250 characters",
     ),
     "conf": ("dags/empty/dagRuns", lambda past: {"conf": with_size(MIB + past)}, "limit is 1 MiB. Pass a path"),
     "note": ("dags/empty/dagRuns", lambda past: {"note": "가" * (1000 + past)}, "limit is 1,000. Shorten it"),
     "extra": (
         "assets/events",
-        lambda past: {"asset_id": number_for("made"), "extra": with_size(MIB + past)},
+        lambda past: {"asset_id": numeric_id("made"), "extra": with_size(MIB + past)},
         "limit is 1 MiB. Pass a path",
     ),
     "variable": (

@@ -1,5 +1,5 @@
-from windward.logs.files import LogFile
-from windward.logs.sources import FileSource, read_log
+from windward.logs.reader import FileLogSource, read_log
+from windward.logs.writer import LogFile
 
 
 def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):
@@ -8,7 +8,7 @@ def test_a_log_past_its_limit_keeps_its_head_and_tail(tmp_path):
         log.write([f"line {number}"])
     log.close()
 
-    text = "".join(read_log(FileSource(tmp_path / "a.log")))
+    text = "".join(read_log(FileLogSource(tmp_path / "a.log")))
     assert len(text) < 2100
     assert all(part in text for part in ("line 0\n", "bytes left out", "line 999\n"))
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windward.logs.lines import MAX_LINE, LineSplitter
+from windward.logs.writer import MAX_LINE, LineSplitter
 from windward.secrets.masking import Masker
 
 SECRET = "p@ss-비밀"

@@ -3,9 +3,9 @@ import unicodedata
 
 import pytest
 
-from windward.logs import pages
+from windward.logs import reader
+from windward.logs.reader import FileLogSource
 from windward.logs.search import search
-from windward.logs.sources import FileSource
 from windward.secrets.masking import Masker
 
 #: Each line with the level of its entry, and the millisecond in which it was written.
@@ -53,11 +53,11 @@ def found(tmp_path, monkeypatch):
     """Search a log two lines at a time, in blocks so small that entries lie across them."""
 
     def run(content, text="", level=logging.NOTSET, secrets=(), page_bytes=400):
-        monkeypatch.setattr(pages, "PAGE_BYTES", page_bytes)
+        monkeypatch.setattr(reader, "PAGE_BYTES", page_bytes)
         (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
         lines, start = [], 0
         while True:
-            page = search(FileSource(tmp_path / "log"), start, 2, text=text, level=level, mask=Masker(secrets).mask)
+            page = search(FileLogSource(tmp_path / "log"), start, 2, text=text, level=level, mask=Masker(secrets).mask)
             lines += [line.text for line in page.lines]
             if (start := page.end) == page.size:
                 return lines

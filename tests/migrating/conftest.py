@@ -5,8 +5,8 @@ import pytest
 from instance import Instance
 from migrating.recorded import Home
 
-from windward.migrating import importing
-from windward.migrating.job import Order
+from windward.airflow_import import importer
+from windward.airflow_import.job import ImportOptions
 
 
 class Move:
@@ -17,7 +17,9 @@ class Move:
 
     def run(self, now=None, **order):
         """At the time of the recording."""
-        return importing.run(Order(home=self.airflow.path, **order), lambda _: True, now=now or self.airflow.now)
+        return importer.import_airflow(
+            ImportOptions(home=self.airflow.path, **order), lambda _: True, now=now or self.airflow.now
+        )
 
     def runs(self):
         """As `Home.runs` gives them."""

@@ -7,11 +7,12 @@ import sqlalchemy as sa
 from cryptography.fernet import Fernet
 from migrating.record import KEY
 
-from windward.migrating import importing, snapshots
-from windward.migrating.job import Order
+from windward.airflow_import import airflow_db, importer
+from windward.airflow_import.job import ImportOptions
 from windward.model.errors import WindwardError
-from windward.scheduler import lease
-from windward.store import schema, vault
+from windward.server import leader_lock
+from windward.store import variables_and_connections
+from windward.store.db import schema
 
 OTHER_KEY = Fernet.generate_key().decode()
 
@@ -64,12 +65,12 @@ def test_a_wrong_key_is_named_but_not_shown_and_any_of_several_may_fit(move):
 
 def test_a_preview_that_is_declined_or_a_commit_that_fails_leaves_nothing(move, monkeypatch):
     move = move(files=False)
-    order = Order(home=move.airflow.path)
+    order = ImportOptions(home=move.airflow.path)
 
-    assert importing.run(order, None).counts["runs"].new == len(move.airflow.runs())
+    assert importer.import_airflow(order, None).counts["runs"].new == len(move.airflow.runs())
     assert not move.windward.home.exists()
-    assert not importing.run(order, lambda _: False).applied
-    monkeypatch.setattr(importing.ownership, "seal", lambda *_: 1 / 0)
+    assert not importer.import_airflow(order, lambda _: False).applied
+    monkeypatch.setattr(importer.ownership, "seal", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         move.run()
     assert is_empty(move.windward)
@@ -77,7 +78,7 @@ def test_a_preview_that_is_declined_or_a_commit_that_fails_leaves_nothing(move, 
 
 def test_it_is_refused_while_a_server_has_the_lease(move):
     move = move(files=False)
-    with lease.server_lease(move.windward.store, "a test"), pytest.raises(WindwardError, match="Stop that"):
+    with leader_lock.hold_leader_lock(move.windward.store, "a test"), pytest.raises(WindwardError, match="Stop that"):
         move.run()
 
 
@@ -105,7 +106,7 @@ def test_a_commit_that_is_only_in_the_wal_is_read_without_touching_it(move):
         move.run()
 
         assert move.airflow.files() == before
-    assert "fresh" in move.windward.query(vault.variable_keys)
+    assert "fresh" in move.windward.query(variables_and_connections.variable_keys)
 
 
 def test_a_database_that_is_written_during_the_copy_is_read_under_its_own_locks(move, monkeypatch):
@@ -115,10 +116,10 @@ def test_a_database_that_is_written_during_the_copy_is_read_under_its_own_locks(
         copy(source, target)
         move.airflow.sql("INSERT INTO variable (\"key\", val) VALUES ('fresh', 'yes')")
 
-    monkeypatch.setattr(snapshots.shutil, "copyfile", copy_and_write)
+    monkeypatch.setattr(airflow_db.shutil, "copyfile", copy_and_write)
     move.run()
 
-    assert "fresh" in move.windward.query(vault.variable_keys)
+    assert "fresh" in move.windward.query(variables_and_connections.variable_keys)
 
 
 def test_a_copied_home_reads_its_own_database_and_says_so(move, tmp_path):
@@ -126,7 +127,7 @@ def test_a_copied_home_reads_its_own_database_and_says_so(move, tmp_path):
     copy = shutil.copytree(move.airflow.path, tmp_path / "copy")
     move.airflow.sql("DELETE FROM dag_run")
 
-    report = importing.run(Order(home=copy), None)
+    report = importer.import_airflow(ImportOptions(home=copy), None)
 
     assert report.database == str(copy / "airflow.db")
     assert report.counts["runs"].new

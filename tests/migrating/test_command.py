@@ -10,9 +10,9 @@ from migrating.record import KEY
 
 from windward.model.plans import Selection
 from windward.model.states import RunState
-from windward.protocol.commands import Clear, EmitEvent, SetPaused
-from windward.protocol.requests import SetVariable
-from windward.store import assets, imports
+from windward.protocol.commands import ClearTaskInstances, EmitAssetEvent, SetPaused
+from windward.protocol.task_api import SetVariable
+from windward.store import airflow_imports, assets
 
 WATCHER = """
 from datetime import datetime
@@ -62,7 +62,7 @@ def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(move, 
 
     assert windward.dag("watcher").paused
     assert windward.notes("ran") == []
-    assert windward.query(imports.made_here) == []
+    assert windward.query(airflow_imports.runs_changed_locally) == []
 
     windward.send(SetVariable("closed_from", "2025"))
     windward.send(SetVariable("retry_seconds", "0"))
@@ -70,8 +70,8 @@ def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(move, 
     airflow.sql("UPDATE dag SET is_paused = 1 WHERE dag_id IN ('latest', 'delta', 'seoul', 'plain')")
     move.run(cut_over=True, ignore_heartbeat=True, now=datetime.now(UTC))
     windward.send(SetPaused(["watcher"], paused=False))
-    windward.send(Clear(Selection(dag_id="showcase", tasks=[("double", None), ("right", None)])))
-    windward.send(EmitEvent("s3://shop/rates", "s3://shop/rates"))
+    windward.send(ClearTaskInstances(Selection(dag_id="showcase", tasks=[("double", None), ("right", None)])))
+    windward.send(EmitAssetEvent("s3://shop/rates", "s3://shop/rates"))
     windward.start()
     for dag_id, count in {"ledger": 5, "slow": 1, "showcase": 1, "both": 1, "watcher": 1}.items():
         ended = windward.wait_for_runs(dag_id, count)
@@ -81,9 +81,9 @@ def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(move, 
     assert sorted(windward.notes("ran")) == ["double 1", "double 2", *days, "wait east"]
     assert windward.tasks("showcase")["right"].state == "skipped"
     assert [each.state for each in windward.attempts("slow", "wait")] == ["restarting", "success"]
-    assert windward.query(assets.count_behind, windward.runs("both")[0].id) == 2
+    assert windward.query(assets.count_triggering_events, windward.runs("both")[0].id) == 2
     assert len(windward.runs("consumer")) == 1
-    made = [(run.dag_id, known) for run, known in windward.query(imports.made_here)]
+    made = [(run.dag_id, known) for run, known in windward.query(airflow_imports.runs_changed_locally)]
     assert sorted(made) == [
         ("both", False),
         *[("ledger", False)] * 3,

@@ -8,12 +8,12 @@ import pendulum
 import pytest
 from migrating.recorded import moment
 
-from windward.engine import planning
-from windward.model.records import Fate, TaskKey
+from windward.engine import run_creation
+from windward.model.records import DeliveryStatus, TaskKey
 from windward.model.states import TaskState
 from windward.protocol import values
-from windward.scheduler.reading import plans
-from windward.store import assets, runs, vault, xcoms
+from windward.queries import plans
+from windward.store import assets, runs, variables_and_connections, xcoms
 
 HOMES = [
     "2.11.2-sqlite",
@@ -29,9 +29,9 @@ HOMES = [
 
 def next_run(move, dag_id):
     dag = move.windward.dag(dag_id)
-    for interval in plans.coming_intervals(dag, move.airflow.now):
-        if not move.windward.query(runs.in_place_of, dag_id, interval):
-            return planning.scheduled_run(dag, interval, move.airflow.now)
+    for interval in plans.upcoming_intervals(dag, move.airflow.now):
+        if not move.windward.query(runs.for_interval, dag_id, interval):
+            return run_creation.scheduled_run(dag, interval, move.airflow.now)
     return None
 
 
@@ -63,11 +63,11 @@ def test_a_home_comes_over_whole_and_goes_on_as_airflow_did(move, name):
     assert windward.dag("plain").spec.dialect == airflow.major
     check_secrets_and_pools(windward)
     check_the_showcase(windward)
-    [(event, source)] = windward.query(assets.pending_for, "both")
+    [(event, source)] = windward.query(assets.pending_events, "both")
     assert (event.uri, source.dag_id) == ("s3://shop/orders", "producer")
-    assert windward.query(assets.fates, event.id)[1] == (
+    assert windward.query(assets.delivery_statuses, event.id)[1] == (
         "consumer",
-        Fate.TRIGGERED,
+        DeliveryStatus.TRIGGERED,
         windward.runs("consumer")[0].run_id,
     )
 
@@ -95,15 +95,15 @@ def test_a_home_comes_over_whole_and_goes_on_as_airflow_did(move, name):
     assert move.runs() == {key: (*run[:3], run[3].replace("running", "queued")) for key, run in later.items()}
     assert report.counts["runs"].new == len(later) - len(first)
     assert [line.dag_id for line in report.dags if windward.dag(line.dag_id).paused] == ["dormant", "retired"]
-    assert windward.query(vault.variable_keys) == ["closed_from", "retry_seconds"]
-    assert len(windward.query(assets.pending_for, "both")) == 1
+    assert windward.query(variables_and_connections.variable_keys) == ["closed_from", "retry_seconds"]
+    assert len(windward.query(assets.pending_events, "both")) == 1
 
 
 def check_secrets_and_pools(windward):
-    shop = windward.query(vault.get_connection, windward.store.cipher, "shop")
+    shop = windward.query(variables_and_connections.get_connection, windward.store.cipher, "shop")
     assert (shop.conn_type, shop.host, shop.port, shop.login) == ("postgres", "db.example", 5433, "ann")
     assert (shop.password, shop.extra) == ("p@ss-word", '{"sslmode": "require"}')
-    assert windward.query(vault.get_variable, windward.store.cipher, "api_token") == "tok-한글-123"
+    assert windward.query(variables_and_connections.get_variable, windward.store.cipher, "api_token") == "tok-한글-123"
     assert windward.query(lambda tx: tx.exec_driver_sql("SELECT * FROM pool").all()) == [
         ("warehouse", 3, "Loads", True)
     ]

@@ -2,8 +2,8 @@ import stat
 
 import pytest
 
-from windward.migrating.airflow_home import AirflowHome
-from windward.migrating.settings_file import SettingsFile
+from windward.airflow_import.airflow_home import AirflowHome
+from windward.airflow_import.settings import SettingsFile
 from windward.model.errors import WindwardError
 from windward.settings import load_settings, lookup
 

@@ -6,15 +6,14 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from windward.migrating.arrivals import name_of, state_here
-from windward.migrating.job import Memo, fingerprint
-from windward.migrating.report import Count, DagLine, Report
+from windward.airflow_import.job import Count, DagSummary, ImportState, Report, fingerprint
+from windward.airflow_import.run_conversion import local_state_digest, run_digest
 from windward.model.connections import ConnectionSpec
 from windward.model.ids import digest
 from windward.model.records import Run, TaskInstance
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import SetConnection, SetPool
-from windward.protocol.requests import SetVariable
+from windward.protocol.task_api import SetVariable
 
 
 @pytest.mark.parametrize(
@@ -36,8 +35,8 @@ def test_a_run_keeps_its_digests():
     run = Run(**fields, **dates, state=RunState.SUCCESS)
     instance = TaskInstance(run=1, task_id="t", map_index=-1, state=TaskState.FAILED, try_number=2, max_tries=1)
 
-    assert name_of("d", "r") == digest("('d', 'r')")
-    assert state_here(run, [instance], [7]) == digest("('success', None, [('t', -1, 'failed', 2, None)], [7])")
+    assert run_digest("d", "r") == digest("('d', 'r')")
+    assert local_state_digest(run, [instance], [7]) == digest("('success', None, [('t', -1, 'failed', 2, None)], [7])")
 
 
 def test_the_state_of_the_last_import_keeps_its_fields():
@@ -48,7 +47,7 @@ def test_the_state_of_the_last_import_keeps_its_fields():
         "dags": {"d": {"position": None, "was_on": True, "handed_over": True}},
     }
 
-    assert json.loads(msgspec.json.encode(msgspec.convert(stored, Memo))) == stored
+    assert json.loads(msgspec.json.encode(msgspec.convert(stored, ImportState))) == stored
 
 
 def test_the_report_keeps_its_fields():
@@ -57,6 +56,6 @@ def test_the_report_keeps_its_fields():
         "notes dags applied"
     )
     assert " ".join(Count.__struct_encode_fields__) == "new changed removed unchanged"
-    assert " ".join(DagLine.__struct_encode_fields__) == (
+    assert " ".join(DagSummary.__struct_encode_fields__) == (
         "dag_id in_airflow is_paused next_run next_run_in_airflow due unfinished note"
     )

@@ -5,15 +5,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from databases import MYSQL, POSTGRES
 
-from windward.engine import planning
+from windward.engine import run_creation
 from windward.model.errors import WindwardError
 from windward.protocol.commands import DeleteRun, SetNote, SetPaused
-from windward.protocol.requests import Kept, OfAsset, OfTask, SetVariable
-from windward.store import assets, code, state_stores, vault
+from windward.protocol.task_api import AssetScope, SetVariable, StateValue, TaskScope
+from windward.store import assets, dags, state_stores, variables_and_connections
 
 
 def variable(move, key):
-    return move.windward.query(vault.get_variable, move.windward.store.cipher, key)
+    return move.windward.query(variables_and_connections.get_variable, move.windward.store.cipher, key)
 
 
 def day(number):
@@ -55,10 +55,10 @@ def test_state_stores_come_over_and_follow_airflow(move, name):
         sql(f"INSERT INTO task_state_store ({columns}) VALUES ({values})")
 
     def stored(scope, name):
-        kept = move.windward.query(lambda tx: state_stores.get(tx, state_stores.holder_of(tx, scope), name))
+        kept = move.windward.query(lambda tx: state_stores.get(tx, state_stores.owner_of(tx, scope), name))
         return kept and json.loads(kept.value)
 
-    asset, task = OfAsset(uri), OfTask("slow", "long", "work", -1)
+    asset, task = AssetScope(uri), TaskScope("slow", "long", "work", -1)
     assert move.run().counts["state store values"].new == 4
     assert (stored(asset, "watermark"), stored(task, "job")) == ({"day": "월"}, "job-1")
 
@@ -66,7 +66,7 @@ def test_state_stores_come_over_and_follow_airflow(move, name):
     sql(f"DELETE FROM asset_state_store WHERE {key} = 'old'")
     sql("UPDATE dag_run SET state = 'failed' WHERE run_id = 'long'")
     with move.windward.store.write() as tx:
-        state_stores.put(tx, asset, "pages", Kept(b"9"), day(3), None)
+        state_stores.put(tx, asset, "pages", StateValue(b"9"), day(3), None)
 
     assert move.run().conflicts == [f"State 'pages' of asset {uri!r}"]
     assert [stored(asset, name) for name in ("watermark", "pages", "old")] == [8, 9, None]
@@ -92,7 +92,7 @@ def test_a_cleared_run_is_followed_and_a_deleted_one_stays_only_if_it_was_over(m
 
     report = move.run()
 
-    assert planning.held_for_airflow(move.windward.runs("showcase")[0])
+    assert run_creation.is_running_in_airflow(move.windward.runs("showcase")[0])
     assert move.windward.tasks("showcase")["broken"].state == "none"
     assert (len(move.windward.runs("slow")), len(move.windward.runs("producer"))) == (0, 1)
     assert (report.counts["runs"].changed, report.counts["runs"].removed) == (1, 1)
@@ -112,10 +112,10 @@ def test_the_cut_over_waits_for_airflow_and_leaves_doubtful_work_on_hold(move):
 
     report = move.run(cut_over=True)
 
-    assert planning.held_for_airflow(windward.runs("slow")[0])
+    assert run_creation.is_running_in_airflow(windward.runs("slow")[0])
     assert "--drained" in next(line.note for line in report.dags if line.dag_id == "ledger")
     assert windward.dag("ledger").paused
-    assert windward.query(assets.pending_for, "both") == []
+    assert windward.query(assets.pending_events, "both") == []
 
     windward.send(SetPaused(["plain"], paused=True))
     move.run(cut_over=True, drained=True)
@@ -136,7 +136,7 @@ def test_cleaned_history_is_not_replayed_and_a_queued_event_outlives_it(move):
 
     assert lines["seoul"].next_run == lines["seoul"].next_run_in_airflow > day(1)
     assert (lines["producer"].next_run, lines["refilled"].next_run) == (None, None)
-    assert [event.uri for event, _ in move.windward.query(assets.pending_for, "both")] == ["s3://shop/orders"]
+    assert [event.uri for event, _ in move.windward.query(assets.pending_events, "both")] == ["s3://shop/orders"]
 
 
 def test_since_keeps_what_scheduling_looks_back_at(move):
@@ -148,7 +148,7 @@ def test_since_keeps_what_scheduling_looks_back_at(move):
     assert len(move.windward.runs("seoul")) == 1
     assert report.skipped["runs before --since"] > 3
     assert all(line.next_run == line.next_run_in_airflow for line in report.dags if line.dag_id in ("seoul", "delta"))
-    assert len(move.windward.query(assets.pending_for, "both")) == 1
+    assert len(move.windward.query(assets.pending_events, "both")) == 1
 
 
 def test_a_file_with_airflow_2_marks_keeps_the_dates_that_airflow_3_gave_it(move):
@@ -186,7 +186,7 @@ def test_runs_keep_the_tasks_that_they_had_and_get_their_graph_when_the_file_com
 
     move.run()
 
-    tasks = {task.task_id: task for task in windward.query(code.get_graph, windward.runs("showcase")[0].graph).tasks}
+    tasks = {task.task_id: task for task in windward.query(dags.get_graph, windward.runs("showcase")[0].graph).tasks}
     assert sorted(tasks) == ["after", "broken", "choose", "double", "left", "right", "was_numbers"]
     assert (tasks["after"].upstream, tasks["double"].upstream) == (("broken",), ())
     assert windward.runs("slow")[0].graph == windward.dag("slow").graph

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from instance import Instance
 from servers import Bucket
 
+from windward.airflow_import import columns, xcom_conversion
 from windward.logs import airflow
-from windward.migrating import pickles, tagged
 from windward.protocol import values
 
 PLAIN = st.recursive(
@@ -25,8 +25,8 @@ PLAIN = st.recursive(
 def test_plain_data_is_read_from_a_pickle_of_any_protocol(value, protocol):
     data = pickle.dumps({"a": value, "again": value}, protocol)
 
-    assert pickles.is_pickle(data)
-    assert pickles.plain_data(data) == json.loads(json.dumps({"a": value, "again": value}))
+    assert columns.is_pickle(data)
+    assert columns.read_plain_pickle(data) == json.loads(json.dumps({"a": value, "again": value}))
 
 
 def test_a_pickle_of_objects_loops_or_endless_references_is_not_plain():
@@ -36,8 +36,8 @@ def test_a_pickle_of_objects_loops_or_endless_references_is_not_plain():
         wide = [wide, wide]
 
     for value in (datetime.now(UTC), {1, 2}, b"bytes", loop, wide):
-        with pytest.raises(pickles.NotPlainError):
-            pickles.plain_data(pickle.dumps(value))
+        with pytest.raises(columns.NotPlainDataError):
+            columns.read_plain_pickle(pickle.dumps(value))
 
 
 def typed(name, data):
@@ -57,14 +57,14 @@ def typed(name, data):
     ],
 )
 def test_tagged_json_becomes_the_same_value(theirs, ours, length):
-    found = tagged.translated(theirs)
+    found = xcom_conversion.convert_value(theirs)
 
     assert (values.decode(found.value), found.length, found.is_whole) == (ours, length, True)
 
 
 @pytest.mark.parametrize("theirs", [typed("kubernetes.client.V1Pod", {"id": 1}), typed("datetime.date", "soon")])
 def test_what_cannot_be_rebuilt_stays_json(theirs):
-    found = tagged.translated(theirs)
+    found = xcom_conversion.convert_value(theirs)
 
     assert (values.decode(found.value), found.is_whole) == (theirs, False)
 
@@ -81,7 +81,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
         with DAG("shop"):
             task(lambda: note("got", values.decode(os.environ["STORED"].encode()) == Order(1)), task_id="read")()
         """
-    found = tagged.translated(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
+    found = xcom_conversion.convert_value(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
     with Instance(tmp_path, STORED=found.value.decode()) as windward:
         windward.run("dags", "test", windward.write_dag("my-가게.py", body))
 
@@ -90,11 +90,11 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
 
 def test_a_stored_name_calls_no_function():
     with pytest.raises(values.UndecodableError):
-        values.decode(tagged.translated(typed("os.getcwd", {})).value)
+        values.decode(xcom_conversion.convert_value(typed("os.getcwd", {})).value)
 
 
 def test_a_log_outside_airflows_folder_is_only_pointed_at(tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "other.log").write_text("private")
 
-    assert b"look for it at" in airflow.log_at(f"{tmp_path}/logs/../other.log").read(0, 999)
+    assert b"look for it at" in airflow.open_log(f"{tmp_path}/logs/../other.log").read(0, 999)

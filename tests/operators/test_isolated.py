@@ -17,11 +17,10 @@ import psutil
 import pytest
 
 from windward import DAG, PythonOperator
-from windward.operators.isolated import decorators
-from windward.operators.isolated.external import ExternalPythonOperator
-from windward.operators.isolated.virtualenv import PythonVirtualenvOperator
+from windward.operators.standard import decorators
+from windward.operators.virtualenv.operators import ExternalPythonOperator, PythonVirtualenvOperator
+from windward.sdk.definitions.decorators import task_decorator_factory
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.task_decorator import task_decorator_factory
 
 DATE = datetime(2024, 3, 1)
 WHEEL = "tiny-1.0-py3-none-any.whl"
@@ -364,7 +363,7 @@ def test_a_branch_follows_what_the_function_returns(airflow3, bare, kind):
 
 
 def test_a_timeout_ends_an_interpreter_that_ignores_sigterm(airflow3, bare, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("windward.operators.isolated.commands.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("windward.operators.virtualenv.environments.GRACE_SECONDS", 0.1)
 
     def stubborn(file):
         import os
@@ -440,7 +439,7 @@ def test_a_cached_environment_is_shared_by_equal_requirements_only(airflow3, tin
 
 BUILDER = """
 import logging, pathlib, sys
-from windward.operators.isolated import cache, installers
+from windward.operators.virtualenv import environments as cache, environments as installers
 
 def build(*args):
     installers.build(*args)

@@ -9,7 +9,7 @@ from airflow.providers.smtp.notifications.smtp import send_smtp_notification
 from airflow.utils.email import send_email
 
 from windward import DAG, AirflowException, task
-from windward.operators.mail.alerts import send_sla_alert
+from windward.operators.smtp.operators import send_sla_alert
 from windward.sdk.logs import mask_secret
 
 DATE = datetime(2024, 3, 1)

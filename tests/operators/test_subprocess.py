@@ -2,8 +2,8 @@ import pytest
 from airflow.sensors.bash import BashSensor
 
 from windward import BashOperator
-from windward.operators.subprocess import SubprocessHook
-from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE
+from windward.operators.standard.bash import SubprocessHook
+from windward.protocol.fork_server import JOB_VARIABLE, OWNER_VARIABLE
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from instance import ROOT, clean_environment
 from servers import find_program, give_up
 
-from windward.operators.isolated.installers import find_uv
+from windward.operators.virtualenv.environments import find_uv
 
 PROVIDERS = "amazon google postgres mysql http slack ssh sftp docker cncf-kubernetes snowflake databricks sqlite"
 #: Without these a few modules of those do not import, in Airflow either.

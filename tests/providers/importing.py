@@ -8,10 +8,10 @@ from pathlib import Path
 
 import airflow.providers
 
-from windward.compat.moved import successors
-from windward.compat.packages import is_installed
+from windward.compat.finder import moved_modules
+from windward.compat.import_hints import is_provider_installed
 from windward.model.providers import provider_of, short_name
-from windward.runner.failures import failure_of
+from windward.runner.failures import failure_from_exception
 
 KINDS = {"hooks", "operators", "sensors", "triggers", "transfers", "notifications", "decorators", "secrets", "links"}
 
@@ -27,13 +27,13 @@ for module in modules:
         importlib.import_module(module)
     except Exception as error:
         failed[module] = f"{type(error).__name__}: {error}"
-for module, alias in successors().items():
+for module, alias in moved_modules().items():
     for name, (target, _) in [*alias.names.items(), *(("__all__", (each, "")) for each in alias.whole)]:
         needed = provider_of(module) or provider_of(target)
-        if target not in failed and (not needed or is_installed(needed)):
+        if target not in failed and (not needed or is_provider_installed(needed)):
             try:
                 getattr(importlib.import_module(module), name)
                 moved[f"{module}.{name}"] = None
             except Exception as error:
-                moved[f"{module}.{name}"] = str(failure_of(error))
+                moved[f"{module}.{name}"] = str(failure_from_exception(error))
 print(json.dumps({"modules": modules, "failed": failed, "moved": moved}))

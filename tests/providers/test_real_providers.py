@@ -16,7 +16,7 @@ from instance import ROOT, Instance
 from kubelet import Kubelet
 from providers import environment
 
-from windward.protocol.commands import Trigger
+from windward.protocol.commands import TriggerDagRun
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("providers")]
 
@@ -92,7 +92,7 @@ def ran(python, tmp_path_factory):
         windward.wait(lambda: windward.import_errors() or all(map(windward.dag, DAGS)))
         assert windward.import_errors() == {}
         for dag_id in DAGS:
-            windward.send(Trigger(dag_id=dag_id, run_id="one"))
+            windward.send(TriggerDagRun(dag_id=dag_id, run_id="one"))
         admin = Caller(windward, enrol(windward, "root", "Admin"))
         yield SimpleNamespace(windward=windward, admin=admin, posted=posted, root=root)
 

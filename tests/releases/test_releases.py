@@ -10,8 +10,9 @@ from databases import MYSQL, POSTGRES
 from instance import Instance
 from releases.recorded import VERSIONS, Recorded
 
-from windward.store import code, schema, vault
-from windward.store.columns import Unreadable
+from windward.store import dags, variables_and_connections
+from windward.store.db import schema
+from windward.store.db.columns import UnreadableJson
 
 pytestmark = [
     pytest.mark.parametrize("version", VERSIONS),
@@ -42,7 +43,7 @@ def test_the_upgrade_keeps_every_row_and_gives_the_schema_of_a_new_database(vers
             assert structure(tx) == structure(fresh)
             assert differences_from_the_code(tx) == differences_from_the_code(fresh)
             assert_every_value_is_readable(tx)
-            assert vault.get_variable(tx, old.store.cipher, "api_key") == "variable-secret-3"
+            assert variables_and_connections.get_variable(tx, old.store.cipher, "api_key") == "variable-secret-3"
         assert stored_rows(old.engine(), tables) == before
 
 
@@ -114,11 +115,11 @@ def differences_from_the_code(tx):
 def assert_every_value_is_readable(tx):
     for table in schema.metadata.sorted_tables:
         for row in tx.execute(sa.select(table)):
-            assert not any(isinstance(value, Unreadable) for value in row), f"{table.name}: {row}"
+            assert not any(isinstance(value, UnreadableJson) for value in row), f"{table.name}: {row}"
     assert tx.execute(sa.select(schema.set_aside)).all() == []
     graphs = tx.execute(sa.select(schema.graph.c.digest, schema.graph.c.spec)).all()
     assert len(graphs) == 6
-    assert [code.name_of(spec) for _, spec in graphs] == [digest for digest, _ in graphs]
+    assert [dags.graph_digest(spec) for _, spec in graphs] == [digest for digest, _ in graphs]
 
 
 def log_in(windward):

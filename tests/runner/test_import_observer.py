@@ -74,7 +74,7 @@ CASES = {
 
 OBSERVE = """
 import json, os, sys
-from windward.runner import import_observer, warming
+from windward.runner import import_observer, preload as warming
 
 warming.warm_the_basics()
 import numpy, pydantic.main

@@ -8,9 +8,9 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 import servers
 
-from windward.runner.observing import files, peers
-from windward.runner.observing.places import Place
-from windward.sdk.polled import place_of
+from windward.runner.asset_polling import files, remote_instance
+from windward.runner.asset_polling.files import FileLocation
+from windward.sdk.assets import storage_path_of
 
 pytestmark = pytest.mark.usefixtures("airflow3")
 
@@ -22,7 +22,7 @@ class Watch:
 
     def __init__(self, path, since=AHEAD):
         self.now, self.position, self.since = 0, None, since
-        self.looker = files.FileLooker(str(path), None, lambda: self.now)
+        self.looker = files.FilePoller(str(path), None, lambda: self.now)
         self.look()
 
     def look(self, after=0):
@@ -43,7 +43,7 @@ def inbox(tmp_path):
 
 
 def fingerprint(path):
-    return Place(str(path), None).fingerprint()
+    return FileLocation(str(path), None).fingerprint()
 
 
 def test_a_fingerprint_goes_by_names_and_content(inbox):
@@ -64,8 +64,8 @@ def test_a_uri_names_its_file_however_it_is_spelled(inbox):
     quoted = (inbox / "주문 1.csv").as_uri()
 
     for uri in (quoted, quoted.removeprefix("file://"), quoted.replace("file://", "file://localhost")):
-        assert place_of(uri) == str(inbox / "주문 1.csv")
-    assert fingerprint(place_of(quoted))
+        assert storage_path_of(uri) == str(inbox / "주문 1.csv")
+    assert fingerprint(storage_path_of(quoted))
 
 
 def test_what_was_there_before_is_no_news_but_what_came_before_the_first_look_is(inbox):
@@ -88,7 +88,7 @@ def test_a_writer_that_pauses_is_waited_for_and_named_in_the_end(inbox):
     with (inbox / "old.csv").open("a", buffering=1) as stream:
         stream.write("half\n")
         assert (watch.settled(), watch.last.problem) == ([], None)
-        assert watch.look(after=files.PATIENCE_SECONDS) == []
+        assert watch.look(after=files.MAX_BATCH_SECONDS) == []
         assert f"process {os.getpid()} keeps it open" in watch.last.problem
 
     assert watch.look() == ["old.csv"]
@@ -172,7 +172,7 @@ def follow(monkeypatch, request):
 
     with servers.http(Instance) as address:
         monkeypatch.setenv("AIRFLOW_CONN_HQ", json.dumps({"conn_type": "http", "host": address, "password": "a token"}))
-        looker = peers.PeerLooker("x://orders", "hq", after_run=getattr(request, "param", False))
+        looker = remote_instance.RemoteInstancePoller("x://orders", "hq", after_run=getattr(request, "param", False))
         yield after
 
 
@@ -206,7 +206,7 @@ def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow,
 @pytest.mark.parametrize("follow", [True], indirect=True)
 def test_a_peers_events_go_on_once_if_their_failed_run_is_repaired(follow, monkeypatch):
     def for_a_while():
-        return [taken for _ in range(peers.LOOKS_PER_RECHECK) for taken in follow()]
+        return [taken for _ in range(remote_instance.POLLS_PER_RECHECK) for taken in follow()]
 
     monkeypatch.setattr(Instance, "state", "failed")
     assert follow((1, 0), (2, 1), source_dag_id="d", source_run_id="one") == [-1, -2]
@@ -240,6 +240,6 @@ def test_over_http_the_login_is_used_and_only_not_found_means_absent(monkeypatch
             "AIRFLOW_CONN_SITE", json.dumps({"conn_type": "http", "host": address, "login": "a", "password": "b"})
         )
 
-        assert [len(Place(f"{address}/{status}", "site").files()) for status in (200, 404)] == [1, 0]
+        assert [len(FileLocation(f"{address}/{status}", "site").files()) for status in (200, 404)] == [1, 0]
         with pytest.raises(ConnectionError, match="503"):
-            Place(f"{address}/503", "site").files()
+            FileLocation(f"{address}/503", "site").files()

@@ -6,18 +6,18 @@ from msgspec.structs import replace
 from simulation import START, work
 
 from windward import DAG, EmptyOperator, ExternalTaskSensor, TaskGroup, TriggerDagRunOperator, WaitFor
-from windward.engine import covering
+from windward.engine import wait_for as covering
 from windward.model.dialects import Dialect
 from windward.model.schedules import Custom, Interval, Timing
 from windward.model.states import TaskState
-from windward.model.waits import Covering, Watching
-from windward.protocol.commands import BackfillOrder, CreateBackfill, SetPaused, SteerBackfill
+from windward.model.waits import ExternalTaskWait, IntervalWait
+from windward.protocol.commands import BackfillRequest, CreateBackfill, SetPaused, UpdateBackfill
 from windward.protocol.reports import Suspended
-from windward.scheduler.reading import coverage, why
-from windward.sdk import authoring, dates
-from windward.sdk.describing import describe
+from windward.queries import wait_for, why
+from windward.sdk import dates, parse_context
+from windward.sdk.serialization import serialize_dag
 from windward.sdk.timetables import EventsTimetable
-from windward.timetables import between
+from windward.timetables import runs_between
 from windward.timetables.periods import Period, period_of
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -25,7 +25,7 @@ TWO, THREE = Dialect.TWO, Dialect.THREE
 
 
 def made(dag_id, schedule, dialect=TWO, task=work, **options):
-    with authoring.within(authoring.Reading(f"/dags/{dag_id}.py", dialect)):
+    with parse_context.parsing(parse_context.ParseContext(f"/dags/{dag_id}.py", dialect)):
         with DAG(dag_id, schedule=schedule, **{"start_date": START, "catchup": True, **options}) as dag:
             task(task_id=f"{dag_id}_task")
         assert dag.dialect is dialect
@@ -34,18 +34,18 @@ def made(dag_id, schedule, dialect=TWO, task=work, **options):
 
 def load(sim, *args, **options):
     dag = made(*args, **options)
-    with authoring.within(authoring.Reading(f"/dags/{dag.dag_id}.py", dag.dialect)):
+    with parse_context.parsing(parse_context.ParseContext(f"/dags/{dag.dag_id}.py", dag.dialect)):
         sim.load(dag, path=f"/dags/{dag.dag_id}.py")
     return dag
 
 
 def wanted(start, end, **more):
-    return Covering(dag_id="up", start=start, end=end, **{"task_ids": ("up_task",), **more})
+    return IntervalWait(dag_id="up", start=start, end=end, **{"task_ids": ("up_task",), **more})
 
 
 def count(sim, start, end, **more):
     with sim.store.read() as tx:
-        return coverage.survey(tx, wanted(start, end, **more)).coverage
+        return wait_for.wait_progress(tx, wanted(start, end, **more)).coverage
 
 
 def wait(sim, awaited):
@@ -78,10 +78,10 @@ def test_a_day_counts_its_hours_across_a_restart_and_is_woken_by_the_last(sim, s
 def test_a_day_has_as_many_hours_as_its_clocks_give_it(sim, ours, theirs, month, day, hours):
     midnight = pendulum.datetime(2024, month, day, tz="Europe/Berlin")
     load(sim, "up", "@hourly", theirs, start_date=midnight)
-    with authoring.within(authoring.Reading("/dags/down.py", ours)):
+    with parse_context.parsing(parse_context.ParseContext("/dags/down.py", ours)):
         daily = DAG("down", schedule="@daily", start_date=midnight).schedule_data
-    date = dates.plain(midnight if ours is TWO else midnight.add(days=1))
-    [run] = between(daily, date, date)
+    date = dates.to_stdlib_utc(midnight if ours is TWO else midnight.add(days=1))
+    [run] = runs_between(daily, date, date)
 
     found = count(sim, *period_of(daily, run.start, run.end))
 
@@ -163,7 +163,7 @@ def test_it_is_woken_when_a_paused_dag_skips_what_it_needs(sim):
     wait(sim, wanted(START, START + DAY))
     sim.wait(hours=5)
     with sim.store.read() as tx:
-        assert why.of_dag(tx, "down", server_is_up=True)[-1].state == "paused"
+        assert why.explain_dag(tx, "down", server_is_up=True)[-1].state == "paused"
 
     sim.ask(SetPaused(["up"], paused=False))
 
@@ -172,14 +172,14 @@ def test_it_is_woken_when_a_paused_dag_skips_what_it_needs(sim):
 
 def test_a_backfill_keeps_it_waiting_until_that_is_cancelled(sim):
     load(sim, "up", "@hourly", catchup=False)
-    intervals = list(between(sim.dag("up").spec.timing.schedule, START, START + 23 * HOUR))
-    order = BackfillOrder(dag_id="up", start=START, end=START + 23 * HOUR, intervals=intervals, max_active_runs=1)
+    intervals = list(runs_between(sim.dag("up").spec.timing.schedule, START, START + 23 * HOUR))
+    order = BackfillRequest(dag_id="up", start=START, end=START + 23 * HOUR, intervals=intervals, max_active_runs=1)
     key = sim.ask(CreateBackfill(order))
     sim.trigger(made("down", None))
     wait(sim, wanted(START, START + DAY))
     assert "down_task" not in sim.launched
 
-    sim.ask(SteerBackfill(key, "cancel"))
+    sim.ask(UpdateBackfill(key, "cancel"))
 
     assert "down_task" in sim.launched
 
@@ -217,7 +217,9 @@ def test_a_timetable_of_ones_own_is_followed_until_its_next_run_is_beyond(sim):
 
     def needed(coming):
         dag.next_interval = coming
-        return [(slot.date, bool(slot.run)) for slot in covering.slots(dag, Period(START, START + DAY), known, None)]
+        return [
+            (slot.date, bool(slot.run)) for slot in covering.required_runs(dag, Period(START, START + DAY), known, None)
+        ]
 
     assert needed(None) == [(START, True), (None, False)]
     assert needed(Interval(START + 12 * HOUR, START + DAY)) == [(START, True), (START + 12 * HOUR, False)]
@@ -255,10 +257,10 @@ def test_a_sensor_whose_date_will_never_come_is_told_so(sim, ours, theirs, optio
     load(sim, "up", theirs, task=EmptyOperator, **options)
     down = load(sim, "down", ours, start_date=START + DAY, end_date=START + DAY + 7 * HOUR)
     date = sim.runs(down)[0].logical_date - delta * HOUR
-    wait(sim, Watching(dag_id="up", logical_dates=(date,), allowed=("success",)))
+    wait(sim, ExternalTaskWait(dag_id="up", logical_dates=(date,), allowed=("success",)))
 
     with sim.store.read() as tx:
-        last = why.of_dag(tx, "down", server_is_up=True)[-1]
+        last = why.explain_dag(tx, "down", server_is_up=True)[-1]
 
     assert last.dead_end == bool(said)
     assert last.text.endswith(said or "")
@@ -270,7 +272,7 @@ def test_mapped_tasks_name_the_dags_that_they_are_tied_to(airflow2):
         ExternalTaskSensor.partial(task_id="b", external_dag_id="x").expand(external_task_id=["t", "u"])
         TriggerDagRunOperator.partial(task_id="c").expand_kwargs([{"trigger_dag_id": "z"}])
 
-    assert [(each.kind, each.name, each.task_id, each.targets) for each in describe(dag).spec.references] == [
+    assert [(each.kind, each.name, each.task_id, each.targets) for each in serialize_dag(dag).spec.references] == [
         ("watches", "x", "a", ("t",)),
         ("watches", "y", "a", ("t",)),
         ("watches", "x", "b", ("t", "u")),

@@ -9,11 +9,12 @@ from simulation import work
 
 from windward.model.errors import WindwardError
 from windward.protocol.commands import RepairRows
-from windward.protocol.requests import FindRuns
-from windward.scheduler.reading.answers import answer
-from windward.sdk.dag import DAG
-from windward.store import runs, schema
-from windward.store.database import DamagedRowError
+from windward.protocol.task_api import FindRuns
+from windward.queries.task_api import answer
+from windward.sdk.definitions.dag import DAG
+from windward.store import runs
+from windward.store.db import schema
+from windward.store.db.database import DamagedRowError
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def stored(store, column):
 
 def test_a_reader_raises_and_the_run_goes_on(sim, damaged):
     with pytest.raises(DamagedRowError, match="windward db repair"), sim.store.read() as tx:
-        runs.listing(tx, "d")
+        runs.list_runs(tx, "d")
 
     assert stored(sim.store, schema.run.c.state) == ["running"]
     sim.finish("first")

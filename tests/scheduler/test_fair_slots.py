@@ -6,13 +6,13 @@ from datetime import timedelta
 import pytest
 from simulation import START, Simulation, work
 
-from windward.model.reasons import Reason, Why
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.states import TaskState
-from windward.model.waits import Until
-from windward.protocol.commands import BackfillOrder, CreateBackfill, SetPool
-from windward.protocol.reports import Delayed, Dozing, Suspended
-from windward.scheduler.reading import occupancy, plans, queries, why
-from windward.sdk.dag import DAG
+from windward.model.waits import TimeWait
+from windward.protocol.commands import BackfillRequest, CreateBackfill, SetPool
+from windward.protocol.reports import OfferDelayed, SensorSleeping, Suspended
+from windward.queries import lookups, plans, pool_usage, why
+from windward.sdk.definitions.dag import DAG
 
 
 def fan(dag_id, width, schedule=None, **options):
@@ -26,7 +26,7 @@ def backfill(sim, dag, days=3):
     sim.load(dag)
     end = START + timedelta(days=days - 1)
     intervals = plans.backfill_intervals(sim.dag(dag.dag_id), START, end, sim.now, None)
-    sim.ask(CreateBackfill(BackfillOrder(dag_id=dag.dag_id, start=START, end=end, intervals=intervals)))
+    sim.ask(CreateBackfill(BackfillRequest(dag_id=dag.dag_id, start=START, end=end, intervals=intervals)))
 
 
 def launched_by_dag(sim):
@@ -35,7 +35,7 @@ def launched_by_dag(sim):
 
 def usage(sim, name):
     with sim.store.read() as tx:
-        return occupancy.of_pools(tx, queries.pools_of(tx, sim.settings))[name]
+        return pool_usage.usage_by_pool(tx, lookups.get_pools(tx, sim.settings))[name]
 
 
 def test_a_live_task_goes_before_a_backfill_of_equal_priority(sim):
@@ -110,7 +110,7 @@ def test_a_task_that_needs_several_slots_says_how_many_are_free_and_who_has_the_
     sim.trigger(fan("small", 1, pool="db"))
 
     with sim.store.read() as tx:
-        [cause] = why.of_task(tx, sim.runs(large)[0], "large0", None, server_is_up=True)
+        [cause] = why.explain_task(tx, sim.runs(large)[0], "large0", None, server_is_up=True)
     assert cause.text == "needs 4 slots, 2 of 4 are free in pool db"
     assert [item.split()[2] for item in cause.items] == ["first.first0", "small.small0"]
 
@@ -123,11 +123,11 @@ def test_the_usage_that_is_shown_is_what_the_scheduler_counts(airflow3, tmp_path
         sim.ask(SetPool(pool, 2))
         sim.trigger(fan("idle", 1, pool=pool, pool_slots=2))
         if activity == "no worker":
-            sim.send(Delayed(sim.offers[0].id, Reason(Why.NO_WORKER, "default")))
+            sim.send(OfferDelayed(sim.offers[0].id, Reason(ReasonCode.NO_WORKER, "default")))
         elif activity == "sleeping":
-            sim.send(Dozing(launch=sim.start("idle0").id, interval=timedelta(minutes=1)))
+            sim.send(SensorSleeping(launch=sim.start("idle0").id, interval=timedelta(minutes=1)))
         else:
-            later, job = Until(sim.now + timedelta(hours=1)), sim.start("idle0")
+            later, job = TimeWait(sim.now + timedelta(hours=1)), sim.start("idle0")
             sim.send(Suspended(launch=job.id, state=TaskState.DEFERRED, awaited=later, notes=b"", keeps_place=True))
         shown = usage(sim, pool)
 
@@ -141,7 +141,7 @@ def test_the_usage_that_is_shown_is_what_the_scheduler_counts(airflow3, tmp_path
 def test_a_change_to_include_deferred_counts_for_sensors_that_are_asleep_already(sim):
     sim.ask(SetPool("default_pool", 1))
     sim.trigger(fan("idle", 1))
-    sim.send(Dozing(launch=sim.start("idle0").id, interval=timedelta(minutes=1)))
+    sim.send(SensorSleeping(launch=sim.start("idle0").id, interval=timedelta(minutes=1)))
 
     sim.ask(SetPool("default_pool", 1, include_deferred=True))
     sim.trigger(fan("other", 1))

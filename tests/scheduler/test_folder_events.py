@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 
-from windward.scheduler import folder_events
+from windward.dag_processor import file_watch
 from windward.settings import Settings
 
 
@@ -27,8 +27,8 @@ def test_a_stop_that_comes_together_with_a_file_event_is_not_lost(tmp_path, monk
             await asyncio.sleep(0)
             watch.cancel()
 
-        monkeypatch.setattr(folder_events, "_listen", listen)
-        watch = asyncio.create_task(folder_events.watch(QuietFolder(), Settings(tmp_path)))
+        monkeypatch.setattr(file_watch, "_listen", listen)
+        watch = asyncio.create_task(file_watch.watch_dag_folder(QuietFolder(), Settings(tmp_path)))
         await asyncio.wait([watch], timeout=30)
         return watch.cancelled()
 
@@ -37,7 +37,7 @@ def test_a_stop_that_comes_together_with_a_file_event_is_not_lost(tmp_path, monk
 
 WATCH_AND_WRITE = """
 import asyncio, pathlib, sys, watchfiles
-from windward.scheduler import folder_events
+from windward.dag_processor import file_watch as folder_events
 
 async def main(root):
     watches, awatch, hint = [], watchfiles.awatch, asyncio.Event()

@@ -2,7 +2,7 @@ from simulation import work
 
 from windward import DAG
 from windward.protocol.commands import SetPaused, SetPool
-from windward.scheduler.reading import why
+from windward.queries import why
 
 
 def fan(dag_id, width, dag_options=(), **options):
@@ -118,7 +118,7 @@ def test_why_tells_of_the_task_that_needs_a_person_whichever_run_has_it(sim):
         sim.finish("flaky", "failed")
 
     with sim.store.read() as tx:
-        chain = why.of_dag(tx, "d", server_is_up=True)
+        chain = why.explain_dag(tx, "d", server_is_up=True)
 
     assert (chain[-1].text, why.is_blocked(chain)) == ("pool warehose does not exist", True)
 

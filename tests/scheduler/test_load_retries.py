@@ -8,16 +8,16 @@ import pytest
 from msgspec.structs import replace
 from simulation import START, work
 
+from windward.dag_processor import processor as folder_module
+from windward.dag_processor.processor import DagProcessor
 from windward.model.dialects import Dialect
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.protocol.commands import SetPaused
-from windward.protocol.jobs import Loaded
-from windward.scheduler import folder as folder_module
-from windward.scheduler.folder import Folder
-from windward.scheduler.messages import FileLoaded
-from windward.sdk.dag import DAG
+from windward.protocol.jobs import ParseResult
+from windward.scheduler.messages import FileParsed
+from windward.sdk.definitions.dag import DAG
 from windward.settings import Settings
-from windward.supervisor.supervisor import IMPORT_TIMEOUT
+from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
 
 PATH = "/dags/a.py"
 TIMEOUT, SYNTAX = Failure(IMPORT_TIMEOUT, "still running"), Failure("SyntaxError", "on purpose")
@@ -31,7 +31,7 @@ class FailingLoads:
 
     async def load(self, job):
         self.loads.append((self.now, job.path))
-        return Loaded(path=job.path, error=self.error)
+        return ParseResult(path=job.path, error=self.error)
 
     def retry_for(self, seconds, paths, monkeypatch):
         async def ignore(_):
@@ -39,7 +39,7 @@ class FailingLoads:
 
         async def poll():
             async with asyncio.TaskGroup() as group:
-                folder = Folder(self, group, ignore, dict.fromkeys(paths, Dialect.THREE))
+                folder = DagProcessor(self, group, ignore, dict.fromkeys(paths, Dialect.THREE))
                 for path in paths:
                     folder.load(path)
                 for _ in range(seconds):
@@ -92,7 +92,7 @@ def minutes_with_a_run(sim, dag):
 
 def fail_for(sim, error, minutes):
     sim.wait(minutes=1)
-    sim.send(FileLoaded(Loaded(path=PATH, error=error)))
+    sim.send(FileParsed(ParseResult(path=PATH, error=error)))
     sim.wait(minutes=minutes)
 
 

@@ -3,7 +3,7 @@ from simulation import work
 from windward import DAG, BaseOperator, task, task_group
 from windward.engine import run as engine
 from windward.model.plans import Selection
-from windward.protocol.commands import Clear
+from windward.protocol.commands import ClearTaskInstances
 from windward.store import xcoms
 
 
@@ -91,7 +91,7 @@ def test_a_run_that_is_reset_follows_the_new_length(sim):
     for name in ("each[0]", "each[1]", "join", "tidy"):
         sim.finish(name)
 
-    sim.ask(Clear(Selection(dag_id="d", run_ids=[run_id])))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", run_ids=[run_id])))
     sim.finish("source", result_length=1)
     sim.finish("each[0]")
 
@@ -142,7 +142,7 @@ def test_a_map_that_has_shrunk_drops_the_results_of_its_surplus(sim):
     for name in ("each[0]", "each[1]"):
         sim.finish(name, xcoms={"return_value": b"1"})
 
-    sim.ask(Clear(Selection(dag_id="d")))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d")))
     sim.finish("source", result_length=1)
     sim.finish("each[0]", xcoms={"return_value": b"2"})
 
@@ -195,7 +195,7 @@ def test_a_task_that_leaves_the_dag_and_returns_mapped_starts_afresh(sim):
     sim.finish("each", xcoms={"return_value": b"1"})
     for each in (list, lambda: named("each").expand(value=[1, 2])):
         sim.load(edition(each), path="/dags/d.py")
-        sim.ask(Clear(Selection(dag_id="d", latest_graph=True)))
+        sim.ask(ClearTaskInstances(Selection(dag_id="d", latest_graph=True)))
         sim.finish("stays")
 
     assert sim.states(dag) == {"stays": "success", "each[0]": "queued", "each[1]": "queued"}
@@ -211,7 +211,7 @@ def test_an_index_that_a_group_gains_waits_for_its_own_parent(sim):
     for name in ("g.a[0]", "g.b[0]"):
         sim.finish(name)
 
-    sim.ask(Clear(Selection(dag_id="d", tasks=[("source", None), ("g.b", None)])))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", tasks=[("source", None), ("g.b", None)])))
     sim.finish("source", result_length=2)
 
     assert (sim.states(dag)["g.a[1]"], sim.states(dag)["g.b[1]"]) == ("queued", "none")

@@ -10,7 +10,7 @@ from simulation import work
 from windward import DAG
 from windward.protocol.jobs import RunCallback
 from windward.runner.callbacks import run_callback
-from windward.sdk.describing import InvalidDagError, describe
+from windward.sdk.serialization import InvalidDagError, serialize_dag
 
 
 class Weighing(PriorityWeightStrategy):
@@ -33,12 +33,12 @@ def test_a_strategy_gives_each_try_its_own_place_in_line(sim):
 def test_a_strategy_that_needs_a_run_is_reported_and_one_that_raises_is_an_error(airflow3):
     with DAG("d") as dag:
         task = work("a", weight_rule=Weighing(lambda ti: ti.dag_run.conf["priority"]))
-    assert "cannot read ti.dag_run" in describe(dag).spec.warnings[0]
+    assert "cannot read ti.dag_run" in serialize_dag(dag).spec.warnings[0]
 
     for rule, said in ((Weighing(lambda ti: 1 / 0), "ZeroDivisionError"), ("no.such.Rule", "No module named 'no'")):
         task.weight_rule = rule
         with pytest.raises(InvalidDagError, match=f"Task 'a'.*weight_rule.*{said}"):
-            describe(dag)
+            serialize_dag(dag)
 
 
 class At(BaseDeadlineReference):

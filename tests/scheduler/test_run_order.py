@@ -7,11 +7,17 @@ from simulation import START, work
 
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.model.waits import Watching
-from windward.protocol.commands import BackfillOrder, Clear, CreateBackfill, Mark, SteerBackfill
+from windward.model.waits import ExternalTaskWait
+from windward.protocol.commands import (
+    BackfillRequest,
+    ClearTaskInstances,
+    CreateBackfill,
+    MarkTaskInstances,
+    UpdateBackfill,
+)
 from windward.protocol.reports import Suspended
-from windward.scheduler.reading import plans
-from windward.sdk.dag import DAG
+from windward.queries import plans
+from windward.sdk.definitions.dag import DAG
 
 DAY = timedelta(days=1)
 
@@ -47,7 +53,7 @@ def test_a_cleared_run_takes_the_place_of_a_run_that_depends_on_it(sim, limit, r
     sim.finish("load", "failed")
     assert run_states(sim, dag) == ["failed", *["running"] * limit]
 
-    sim.ask(Clear(on_days(0)))
+    sim.ask(ClearTaskInstances(on_days(0)))
     if restart:
         sim.restart()
 
@@ -62,7 +68,7 @@ def test_the_run_that_made_way_starts_nothing_until_the_earlier_one_has_ended(si
         work("load", depends_on_past=True) >> work("report")
     sim.load(dag)
     sim.finish("load", "failed")
-    sim.ask(Clear(on_days(0)))
+    sim.ask(ClearTaskInstances(on_days(0)))
 
     sim.finish("load")
 
@@ -75,7 +81,7 @@ def test_wait_for_downstream_does_not_deadlock_after_a_mark(sim):
     sim.load(dag)
     sim.finish("load", "failed")
 
-    sim.ask(Mark(on_days(0, tasks=[("load", None)]), TaskState.SUCCESS))
+    sim.ask(MarkTaskInstances(on_days(0, tasks=[("load", None)]), TaskState.SUCCESS))
 
     assert finish_all(sim, dag) == [0, 1, 1]
 
@@ -87,7 +93,7 @@ def test_several_cleared_runs_go_in_order_ahead_of_the_run_that_waits(sim):
     for outcome in ("success", "success", "failed"):
         sim.finish("load", outcome)
 
-    sim.ask(Clear(on_days(0, 2)))
+    sim.ask(ClearTaskInstances(on_days(0, 2)))
 
     assert finish_all(sim, dag) == [0, 1, 2, 3]
 
@@ -100,7 +106,7 @@ def test_a_run_that_is_still_at_work_makes_way_only_when_that_work_is_done(sim):
     sim.finish("load", "failed")
     sim.finish("side")
 
-    sim.ask(Clear(on_days(0, only_failed=True)))
+    sim.ask(ClearTaskInstances(on_days(0, only_failed=True)))
     assert (run_states(sim, dag), sim.launched) == (["queued", "running"], ["side"])
 
     assert finish_all(sim, dag) == [1, 0, 1]
@@ -113,10 +119,10 @@ def test_a_run_whose_sensor_waits_for_the_run_before_makes_way_too(sim):
     sim.load(dag)
     sim.finish("previous")
     sim.finish("load", "failed")
-    awaited = Watching(dag_id="d", logical_dates=(START,), task_ids=("load",), allowed=("success",))
+    awaited = ExternalTaskWait(dag_id="d", logical_dates=(START,), task_ids=("load",), allowed=("success",))
     sim.send(Suspended(launch=sim.start("previous").id, state=TaskState.DEFERRED, awaited=awaited, notes=b""))
 
-    sim.ask(Clear(on_days(0, only_failed=True)))
+    sim.ask(ClearTaskInstances(on_days(0, only_failed=True)))
 
     assert finish_all(sim, dag) == [0, 0, 1, 1, 1]
 
@@ -142,9 +148,9 @@ def test_a_failed_date_of_a_backfill_goes_ahead_of_the_dates_that_depend_on_it(s
     sim.load(dag)
     end = START + 3 * DAY
     intervals = plans.backfill_intervals(sim.dag("d"), START, end, sim.now, None)
-    key = sim.ask(CreateBackfill(BackfillOrder(dag_id="d", start=START, end=end, intervals=intervals)))
+    key = sim.ask(CreateBackfill(BackfillRequest(dag_id="d", start=START, end=end, intervals=intervals)))
     sim.finish("load", "failed")
 
-    sim.ask(Clear(on_days(0)) if by_clearing else SteerBackfill(key, "retry"))
+    sim.ask(ClearTaskInstances(on_days(0)) if by_clearing else UpdateBackfill(key, "retry"))
 
     assert finish_all(sim, dag) == [0, 1, 2, 3]

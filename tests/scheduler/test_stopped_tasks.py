@@ -8,8 +8,8 @@ from simulation import work
 from windward.model.dialects import Dialect
 from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, SetPool
-from windward.sdk.dag import DAG
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetPool
+from windward.sdk.definitions.dag import DAG
 
 WHOLE_RUN = Selection(dag_id="d")
 ONLY_FAILED = Selection(dag_id="d", only_failed=True)
@@ -62,10 +62,10 @@ def test_a_run_that_fails_fast_is_failed_though_its_last_tasks_are_skipped(sim):
 @pytest.mark.parametrize(
     "repair",
     [
-        Clear(ONLY_FAILED),
-        Clear(only("a")),
-        Clear(only("a", downstream=True, only_failed=True)),
-        Mark(only("a"), TaskState.SUCCESS),
+        ClearTaskInstances(ONLY_FAILED),
+        ClearTaskInstances(only("a")),
+        ClearTaskInstances(only("a", downstream=True, only_failed=True)),
+        MarkTaskInstances(only("a"), TaskState.SUCCESS),
     ],
 )
 def test_repairing_the_failure_runs_everything_that_it_stopped(sim, repair):
@@ -81,7 +81,7 @@ def test_repairing_the_failure_runs_everything_that_it_stopped(sim, repair):
 def test_repairing_a_stopped_task_leaves_the_failure_and_the_run_failed(sim):
     dag = failed_fast(sim)
 
-    sim.ask(Clear(only("side", downstream=True)))
+    sim.ask(ClearTaskInstances(only("side", downstream=True)))
     finish_all(sim)
 
     assert sim.states(dag) == {"a": "failed", "b": "skipped", "side": "success", "end": "success"}
@@ -96,7 +96,7 @@ def test_a_teardown_that_was_skipped_with_its_setup_runs_after_the_repair(sim):
     sim.finish("a", "failed")
     assert sim.states(dag)["drop"] == "skipped"
 
-    sim.ask(Clear(ONLY_FAILED))
+    sim.ask(ClearTaskInstances(ONLY_FAILED))
     finish_all(sim)
 
     assert set(sim.states(dag).values()) == {"success"}
@@ -114,14 +114,14 @@ def test_stopped_work_whose_teardown_has_run_gets_its_setup_again(sim):
     sim.finish(use, "failed")
     sim.finish("drop")
 
-    sim.ask(Clear(only("a")))
+    sim.ask(ClearTaskInstances(only("a")))
     finish_all(sim)
 
     assert {name: task.try_number for name, task in sim.tasks(dag).items()} == {"a": 2, "make": 2, "use": 2, "drop": 2}
 
 
 @pytest.mark.parametrize("dialect", Dialect)
-@pytest.mark.parametrize("repair", [Clear(ONLY_FAILED), MarkRuns(WHOLE_RUN, RunState.QUEUED)])
+@pytest.mark.parametrize("repair", [ClearTaskInstances(ONLY_FAILED), MarkRuns(WHOLE_RUN, RunState.QUEUED)])
 def test_the_tasks_that_a_timeout_stopped_are_run_again(sim, dialect, repair):
     dag = timed_out(sim, dialect)
 
@@ -137,12 +137,12 @@ def test_the_tasks_that_a_timeout_stopped_are_run_again(sim, dialect, repair):
 def test_a_run_that_timed_out_stays_failed_until_all_of_it_is_repaired(sim, dialect):
     dag = timed_out(sim, dialect)
 
-    sim.ask(Mark(only("a"), TaskState.SUCCESS))
+    sim.ask(MarkTaskInstances(only("a"), TaskState.SUCCESS))
     finish_all(sim)
     run = sim.runs(dag)[0]
     assert (sim.states(dag)["b"], run.state, run.reason.code) == ("success", "failed", "run_timeout")
 
-    sim.ask(Clear(ONLY_FAILED))
+    sim.ask(ClearTaskInstances(ONLY_FAILED))
     finish_all(sim)
     assert (sim.runs(dag)[0].state, set(sim.states(dag).values())) == ("success", {"success"})
 
@@ -150,7 +150,7 @@ def test_a_run_that_timed_out_stays_failed_until_all_of_it_is_repaired(sim, dial
 def test_marking_stopped_tasks_skipped_accepts_that_they_did_not_run(sim):
     dag = timed_out(sim, Dialect.THREE)
 
-    sim.ask(Mark(only("a", "side"), TaskState.SKIPPED))
+    sim.ask(MarkTaskInstances(only("a", "side"), TaskState.SKIPPED))
 
     assert (sim.runs(dag)[0].state, sim.launched) == ("success", [])
 
@@ -161,7 +161,7 @@ def test_a_run_marked_success_has_nothing_stopped_left(sim):
     sim.ask(MarkRuns(WHOLE_RUN, RunState.SUCCESS))
 
     assert set(sim.states(dag).values()) == {"success"}
-    assert sim.ask(Clear(ONLY_FAILED)).runs == []
+    assert sim.ask(ClearTaskInstances(ONLY_FAILED)).runs == []
 
 
 def test_a_run_marked_failed_before_any_task_began_has_tasks_to_run_again(sim):
@@ -171,14 +171,16 @@ def test_a_run_marked_failed_before_any_task_began_has_tasks_to_run_again(sim):
     sim.ask(MarkRuns(WHOLE_RUN, RunState.FAILED))
     sim.ask(SetPool("later", 1))
 
-    sim.ask(Clear(ONLY_FAILED))
+    sim.ask(ClearTaskInstances(ONLY_FAILED))
     finish_all(sim)
 
     assert sim.states(dag) == {"a": "success", "b": "success"}
 
 
 @pytest.mark.parametrize("retries", [0, 1])
-@pytest.mark.parametrize("mark", [Mark(only("a"), TaskState.SUCCESS), MarkRuns(WHOLE_RUN, RunState.SUCCESS)])
+@pytest.mark.parametrize(
+    "mark", [MarkTaskInstances(only("a"), TaskState.SUCCESS), MarkRuns(WHOLE_RUN, RunState.SUCCESS)]
+)
 def test_marking_a_task_long_after_it_ended_keeps_its_duration(sim, mark, retries):
     with DAG("d", schedule=None) as dag:
         work("a", retries=retries, retry_delay=timedelta(hours=1))

@@ -5,13 +5,13 @@ from datetime import timedelta
 import pytest
 from simulation import START, work
 
-from windward.scheduler.reading import why
-from windward.sdk.dag import DAG
+from windward.queries import why
+from windward.sdk.definitions.dag import DAG
 
 
 def chain(sim, dag, task_id):
     with sim.store.read() as tx:
-        causes = why.of_task(tx, sim.runs(dag)[-1], task_id, None, server_is_up=True)
+        causes = why.explain_task(tx, sim.runs(dag)[-1], task_id, None, server_is_up=True)
     return [(cause.task.task_id, cause.state, cause.text) for cause in causes], why.is_blocked(causes)
 
 

@@ -18,9 +18,9 @@ from windward import (
     task_group,
 )
 from windward import EmptyOperator as Empty
-from windward.model.dialects import Dialect, Mark
+from windward.model.dialects import Dialect, DialectSign
 from windward.sdk.configuration import conf
-from windward.sdk.describing import InvalidDagError, describe
+from windward.sdk.serialization import InvalidDagError, serialize_dag
 
 START = datetime(2024, 1, 1)
 
@@ -67,7 +67,7 @@ def test_a_result_assigned_to_a_field_later_still_makes_an_edge(either):
     with DAG("d", schedule=None) as dag:
         BashOperator(task_id="b", bash_command="").env = {"X": Empty(task_id="a").output}
 
-    assert [(each.task_id, each.upstream) for each in describe(dag).graph.tasks] == [("a", ()), ("b", ("a",))]
+    assert [(each.task_id, each.upstream) for each in serialize_dag(dag).graph.tasks] == [("a", ()), ("b", ("a",))]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(either):
         c >> a
 
     with pytest.raises(InvalidDagError, match="a >> b >> c >> a") as error:
-        describe(dag)
+        serialize_dag(dag)
 
     assert Path(__file__).read_text().splitlines()[error.value.place.line - 1].strip() == "c >> a"
 
@@ -124,14 +124,14 @@ def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(either, op
         Empty(task_id="a")
 
     with pytest.raises(InvalidDagError, match=message):
-        describe(dag)
+        serialize_dag(dag)
 
 
 def test_an_argument_without_effect_is_reported(either):
     with DAG("d", schedule=None) as dag:
         Empty(task_id="a", resources={"cpus": 2})
 
-    assert "resources has no effect" in describe(dag).spec.warnings[0]
+    assert "resources has no effect" in serialize_dag(dag).spec.warnings[0]
 
 
 def test_omitted_arguments_follow_the_dialect_that_is_chosen_later(airflow2):
@@ -147,7 +147,7 @@ def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
     DAG("d", **{"schedule_interval": None})  # noqa: PIE804
     assert airflow3.dialect is Dialect.TWO
 
-    airflow3.mark = Mark(Dialect.THREE, "airflow.sdk", "/a.py", 1)
+    airflow3.mark = DialectSign(Dialect.THREE, "airflow.sdk", "/a.py", 1)
     with pytest.raises(TypeError, match="Write schedule="):
         DAG("d", schedule_interval=None)
 
@@ -164,9 +164,9 @@ def test_a_missing_start_date_is_refused_wherever_airflow_refuses_it(airflow2):
         dag.dialect = Dialect(dialect)
         if "rejected" in row:
             with pytest.raises(InvalidDagError, match="no start_date"):
-                describe(dag)
+                serialize_dag(dag)
         else:
-            assert describe(dag).spec.timing.start is None
+            assert serialize_dag(dag).spec.timing.start is None
 
 
 def test_a_start_date_in_default_args_sets_the_time_zone(either):
@@ -175,7 +175,7 @@ def test_a_start_date_in_default_args_sets_the_time_zone(either):
     with DAG("d", schedule="@daily", default_args={"start_date": START.replace(tzinfo=ZoneInfo("Asia/Seoul"))}) as dag:
         Empty(task_id="a")
 
-    timing = describe(dag).spec.timing
+    timing = serialize_dag(dag).spec.timing
     assert (timing.schedule.zone, timing.start) == ("Asia/Seoul", datetime(2023, 12, 31, 15, tzinfo=UTC))
 
 

@@ -13,11 +13,11 @@ from airflow.sdk import (
 )
 
 from windward import DAG, Asset, task
-from windward.sdk.describing import describe
+from windward.sdk.serialization import serialize_dag
 
 
 def spec_of(schedule):
-    return describe(DAG("d", schedule=schedule)).spec
+    return serialize_dag(DAG("d", schedule=schedule)).spec
 
 
 def test_watchers_keep_their_versions():

@@ -5,7 +5,7 @@ from kubernetes.client import ApiClient
 from kubernetes.client import models as k8s
 
 from windward import DAG, task
-from windward.sdk.describing import InvalidDagError, describe
+from windward.sdk.serialization import InvalidDagError, serialize_dag
 
 POD = k8s.V1Pod(
     metadata=k8s.V1ObjectMeta(labels={"cost_centre": "a"}),
@@ -34,7 +34,7 @@ def on_kubernetes(own_home, monkeypatch, airflow3):
 def described(config):
     with DAG("d") as dag:
         task(lambda: None, task_id="t", executor_config=config)()
-    return describe(dag)
+    return serialize_dag(dag)
 
 
 @pytest.mark.parametrize("override", [POD, POD.to_dict(), MANIFEST], ids=["object", "to_dict", "manifest"])
@@ -48,7 +48,7 @@ def test_a_mapped_task_takes_it_from_default_args(on_kubernetes):
     with DAG("d", default_args={"executor_config": {"pod_override": POD}}) as dag:
         task(lambda n: n, task_id="t").expand(n=[1, 2])
 
-    assert describe(dag).graph.tasks[0].executor_config == {"pod_override": MANIFEST}
+    assert serialize_dag(dag).graph.tasks[0].executor_config == {"pod_override": MANIFEST}
 
 
 def test_the_old_form_becomes_an_override(on_kubernetes):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from windward import DAG, Asset, AssetAlias, BaseOperator, task
-from windward.operators.triggers import TimeDeltaTrigger
+from windward.operators.standard.sensors import TimeDeltaTrigger
 from windward.sdk.assets import Metadata
 
 ALIAS, REVENUE = AssetAlias("models"), Asset("s3://shop/revenue")

@@ -24,7 +24,7 @@ from windward import (
 )
 from windward.model.errors import WindwardError
 from windward.model.states import RunState, RunType
-from windward.protocol.jobs import Code, RunInfo, RunTask, TaskInfo
+from windward.protocol.jobs import DagCode, RunInfo, RunTask, TaskInfo
 from windward.runner.attempt import run_task
 
 DATE = datetime(2024, 3, 1)
@@ -228,7 +228,7 @@ def test_a_function_that_wants_a_date_is_told_when_its_run_has_none(airflow3):
 
     def fix(task_id):
         info = TaskInfo(task_id=task_id, try_number=1, max_tries=0)
-        return run_task(RunTask(id="", code=Code(path=""), log="", run=run, task=info), dag, Mock()).failure.fix
+        return run_task(RunTask(id="", code=DagCode(path=""), log="", run=run, task=info), dag, Mock()).failure.fix
 
     assert ["no logical date" in fix(each) for each in dag.task_ids] == [True, True, False]
 

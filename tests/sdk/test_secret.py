@@ -23,7 +23,7 @@ def test_it_is_shown_by_nothing_and_survives_every_copy(value):
     secret = Secret(value)
 
     assert [str(secret), f"{secret:>9}", repr([secret])] == ["***", "***", "[Secret(***)]"]
-    assert values.conceals(values.encode({"in": [secret]}))
+    assert values.contains_secret(values.encode({"in": [secret]}))
     for again in (values.decode(values.encode(secret)), copy.deepcopy(secret), pickle.loads(pickle.dumps(secret))):
         assert again.reveal() == value
 
@@ -35,7 +35,7 @@ def test_each_part_is_masked_from_the_moment_that_it_is_wrapped():
 
 
 def test_text_cannot_pass_for_one():
-    assert not values.conceals(values.encode([values.encode(Secret("abc")).decode(), {"__type__": "secret"}]))
+    assert not values.contains_secret(values.encode([values.encode(Secret("abc")).decode(), {"__type__": "secret"}]))
 
 
 def test_it_is_refused_where_it_would_be_lost():

@@ -5,12 +5,12 @@ import pendulum
 import pytest
 
 from windward import DAG, Asset, task
-from windward.protocol.requests import Kept, Mask, OfTask
+from windward.protocol.task_api import MaskSecrets, StateValue, TaskScope
 from windward.sdk import runtime
-from windward.sdk.state_stores import NEVER_EXPIRE, AssetStateStores, TaskStateStore
+from windward.sdk.execution.state_stores import NEVER_EXPIRE, AssetStateStores, TaskStateStore
 
 ORDERS, STOCK = Asset("s3://shop/orders"), Asset("s3://shop/stock")
-STORE = TaskStateStore("launch", OfTask("d", "r", "a", -1))
+STORE = TaskStateStore("launch", TaskScope("d", "r", "a", -1))
 
 
 class Listener(list):
@@ -65,10 +65,10 @@ def test_the_retention_follows_the_setting_unless_it_is_given(asked, monkeypatch
 
 
 def test_a_reader_masks_the_secrets_of_a_value(asked):
-    asked.reply = Kept(b'"hunter2"', ["hunter2"])
+    asked.reply = StateValue(b'"hunter2"', ["hunter2"])
 
     assert STORE.get("k") == "hunter2"
-    assert asked[-1] == Mask(["hunter2"])
+    assert asked[-1] == MaskSecrets(["hunter2"])
 
 
 @pytest.mark.parametrize(

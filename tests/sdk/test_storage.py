@@ -17,7 +17,7 @@ from windward import DAG, Asset, task
 from windward.protocol import values
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
 from windward.sdk.storage import ObjectStoragePath, attach, stores
-from windward.sdk.storage.options import CLOUDS
+from windward.sdk.storage.stores import CLOUDS
 
 
 class Mock(MemoryFileSystem):

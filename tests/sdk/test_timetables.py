@@ -22,9 +22,9 @@ from windward.sdk.timetables import (
     NullTimetable,
     TimeRestriction,
     Timetable,
-    schedule_of,
+    to_schedule_data,
 )
-from windward.timetables import following
+from windward.timetables import next_logical_date
 
 
 class Crons(str, Enum):  # noqa: UP042 - DAG files written before StrEnum spell it this way.
@@ -32,7 +32,7 @@ class Crons(str, Enum):  # noqa: UP042 - DAG files written before StrEnum spell 
 
 
 def stored(value, *, data_intervals=False) -> Schedule:
-    schedule = schedule_of(value, zone="Asia/Seoul", dialect=Dialect.THREE, data_intervals=data_intervals)
+    schedule = to_schedule_data(value, zone="Asia/Seoul", dialect=Dialect.THREE, data_intervals=data_intervals)
     decoded = msgspec.json.decode(msgspec.json.encode(schedule), type=Schedule)
     assert decoded == schedule
     return decoded
@@ -72,7 +72,7 @@ def test_the_setting_for_data_intervals_overrides_the_dialect():
 def test_a_stored_relativedelta_moves_dates_as_the_original_does(delta):
     moment = utc("2024-01-26T10:00")
 
-    assert following(stored(delta), moment) == moment + delta
+    assert next_logical_date(stored(delta), moment) == moment + delta
 
 
 def test_events_are_stored_in_order_and_in_utc():

@@ -7,7 +7,7 @@ import pytest
 from airflow.sensors.date_time import DateTimeSensor
 
 from windward import DAG, BaseOperator, BaseTrigger, FileSensor, TriggerEvent, task
-from windward.runner.resuming import suspension
+from windward.runner.deferral import suspension_report
 from windward.sdk.exceptions import TaskDeferred
 
 DATE = datetime(2024, 3, 1)
@@ -86,6 +86,6 @@ def test_a_wait_shows_only_those_arguments_of_its_trigger_that_name_something(ow
             }
             return "jobs.Job", telling | {"key": "abcd", "secret_name": "abcd", "api_conn_id": "c", "name": {"a": 1}}
 
-    report = suspension("launch", TaskDeferred(trigger=Job(), method_name="done"), None, {})
+    report = suspension_report("launch", TaskDeferred(trigger=Job(), method_name="done"), None, {})
 
     assert report.awaited.about == "job_ids=[7, b], endpoint=https://host/jobs, target_date=2024-03-01"

@@ -8,15 +8,15 @@ from rows import LATE, add
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import MAX_XCOM_BATCH_BYTES, Mask
-from windward.scheduler.reading.answers import answer
+from windward.protocol.task_api import MAX_XCOM_BATCH_BYTES, MaskSecrets
+from windward.queries.task_api import answer
 from windward.sdk import runtime
-from windward.sdk.authoring import NOTSET
-from windward.sdk.xcom_access import XCom
-from windward.sdk.xcoms import Pull
+from windward.sdk.execution.xcoms import XCom, XComPull
+from windward.sdk.parse_context import NOTSET
 from windward.settings import load_settings
-from windward.store import schema, xcoms
-from windward.store.database import Store
+from windward.store import xcoms
+from windward.store.db import schema
+from windward.store.db.database import Store
 
 SIZES = [10, 1_500_000, 50_000, 1_500_000, 1_500_000, 10, 1_500_000, 2_000, 1_500_000]
 VALUES = [str(index) * size for index, size in enumerate(SIZES)]
@@ -35,7 +35,7 @@ class Server:
         self.store, self.reply_sizes, self.after_reply = store, [], lambda: None
 
     def ask(self, question):
-        if isinstance(question, Mask):
+        if isinstance(question, MaskSecrets):
             return None
         reply = answer(self.store, question)
         self.reply_sizes.append(len(reply.value))
@@ -59,7 +59,7 @@ def server(own_home):
 
 
 def pull():
-    return Pull(RUN, None, None, "k", False, None)
+    return XComPull(RUN, None, None, "k", False, None)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ import pytest
 from windward.protocol import values
 from windward.secrets.masking import (
     MAX_PER_VALUE,
+    MAX_RECENT,
     Masker,
+    SharedMasker,
     secrets_in,
     secrets_of_environment,
     secrets_of_variable,
     secrets_of_xcom,
 )
-from windward.secrets.shared import MAX_RECENT, SharedMasker
 
 
 def test_a_secret_is_masked_as_it_appears_in_urls_reprs_and_json():
@@ -145,7 +146,7 @@ def test_a_secret_setting_in_the_environment_is_masked():
         "WINDWARD__WORKERS__SECRETS_BACKEND_KWARGS": '{"token": "vault-s3cret", "mount_point": "team-data"}',
     }
 
-    assert SharedMasker(secrets_of_environment(environment)).own == ["mail-s3cret", "vault-s3cret"]
+    assert SharedMasker(secrets_of_environment(environment)).own_secrets == ["mail-s3cret", "vault-s3cret"]
 
 
 def test_a_server_masks_no_short_or_common_value():
@@ -156,7 +157,7 @@ def test_a_server_masks_no_short_or_common_value():
     masker.set_source("connection db", [*common, distinctive[0]])
     masker.add_recent([*common, distinctive[1]])
 
-    assert masker.own == distinctive
+    assert masker.own_secrets == distinctive
 
 
 def test_a_server_masks_no_common_line_of_a_longer_secret():
@@ -179,7 +180,7 @@ def test_a_server_keeps_a_bounded_number_of_tokens_and_all_present_secrets():
         masker.add_recent([f"token-{number:04}"])
         masker.set_source("variable rotating_token", [f"rotating-{number:04}"])
 
-    assert len(masker.own) == MAX_RECENT + 3
+    assert len(masker.own_secrets) == MAX_RECENT + 3
     assert masker.mask("from-environment, BEGIN KEY, new-password, token-0767") == "***, ***, ***, ***"
     assert masker.mask("old-password token-0000") == "old-password token-0000"
 

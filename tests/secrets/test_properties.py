@@ -7,9 +7,9 @@ from unittest import mock
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from windward.logs import lines
+from windward.logs import writer
 from windward.secrets.masking import MASK, MAX_LENGTH, Masker, secrets_of_value
-from windward.supervisor.output import Output
+from windward.worker.supervisor.process import ProcessOutput
 
 #: So few letters that secrets often overlap, and begin alike.
 LINES = st.text("AB가", min_size=4, max_size=9)
@@ -50,9 +50,9 @@ def test_nothing_of_a_secret_is_left_and_nothing_else_is_lost(case):
 @example((["AAAA", "AAAABBBBB"], "x" * 20 + "AAAABBBBB"), [25], 4)
 def test_no_cut_into_chunks_or_into_lines_shows_a_part_of_a_secret(case, sizes, longest_line):
     secrets, text = case
-    splitter, data, written = lines.LineSplitter(Masker(secrets)), text.encode(), []
+    splitter, data, written = writer.LineSplitter(Masker(secrets)), text.encode(), []
 
-    with mock.patch.object(lines, "MAX_LINE", longest_line):
+    with mock.patch.object(writer, "MAX_LINE", longest_line):
         for size in itertools.cycle(sizes):
             written += splitter.feed(data[:size])
             if not (data := data[size:]):
@@ -68,7 +68,7 @@ def test_no_cut_into_chunks_or_into_lines_shows_a_part_of_a_secret(case, sizes, 
 def test_text_that_is_cut_before_and_after_masking_shows_no_part_of_a_secret(case, kept, sent):
     secrets, text = case
 
-    shown = Output(Masker(secrets), None, []).shown(text[:sent], kept, sent)
+    shown = ProcessOutput(Masker(secrets), None, []).shown(text[:sent], kept, sent)
 
     assert leaks(shown) == []
     assert len(shown) <= kept

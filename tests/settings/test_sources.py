@@ -6,7 +6,7 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.settings import Settings, ignored_airflow_settings, load_settings, runner_environment
-from windward.supervisor.supervisor import Supervisor
+from windward.worker.supervisor.supervisor import Supervisor
 
 
 def test_a_secret_setting_of_the_file_is_masked_in_logs(own_home):

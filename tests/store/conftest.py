@@ -6,8 +6,8 @@ import databases
 import pytest
 
 from windward.settings import load_settings
-from windward.store import schema
-from windward.store.database import Store
+from windward.store.db import schema
+from windward.store.db.database import Store
 
 #: MySQL takes a second to make the tables, so tests that leave those alone share them.
 _shared = functools.cache(databases.fresh)

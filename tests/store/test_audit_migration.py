@@ -6,11 +6,13 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 
+from windward.queries import listings
+from windward.queries.listings import Search
 from windward.settings import load_settings
-from windward.store import listings, migrations, schema
-from windward.store.backends import backend_for
-from windward.store.database import Store
-from windward.store.search import Search
+from windward.store import migrations
+from windward.store.db import schema
+from windward.store.db.backends import backend_from_settings
+from windward.store.db.database import Store
 
 FILE = '"offloaded":{"blob":"4f1c","size":70020'
 #: Each detail as 0.1.0 wrote it, and as it is after the upgrade.
@@ -26,7 +28,7 @@ def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, own_home):
     settings.make_home()
     config = Config()
     config.set_main_option("script_location", str(Path(migrations.__file__).parent))
-    engine = backend_for(settings).engine()
+    engine = backend_from_settings(settings).engine()
     with engine.begin() as tx:
         config.attributes["connection"] = tx
         command.upgrade(config, "0001")

@@ -15,14 +15,15 @@ from instance import Instance
 from rows import add
 
 from windward.cli import main
-from windward.logs.sources import read_log
+from windward.logs.reader import read_log
 from windward.model.records import TaskKey
-from windward.scheduler import lease
-from windward.scheduler.serving import archiving
+from windward.queries.log_reader import LogReader
+from windward.server import leader_lock, log_storage
 from windward.settings import load_settings
-from windward.store import blobs, logs, places, schema, scratches, vault
-from windward.store.database import Store
-from windward.store.log_reading import Log
+from windward.store import logs, runs, variables_and_connections
+from windward.store.db import schema
+from windward.store.db.database import Store
+from windward.store.objects import blobs, object_storage
 
 LARGE = os.urandom(1_500_000)
 LOG, LINES = "2024-03-01/0a.log", "2024-03-01T00:00:00.000Z 적재 done\n"
@@ -67,33 +68,33 @@ class Home:
         with Store.open(self.settings) as store:
             blobs.write(store, self.settings.xcom_root, name := blobs.new_name(), LARGE)
             with store.write() as tx:
-                vault.set_variable(tx, store.cipher, "api_key", value, None)
+                variables_and_connections.set_variable(tx, store.cipher, "api_key", value, None)
                 for table in (schema.dag, schema.run):
                     add(tx, table)
                 task = {"run": tx.scalar(sa.select(schema.run.c.id)), "task_id": "make", "map_index": -1}
                 add(tx, schema.xcom, **task, key="large", blob=name, sealed=False)
                 blobs.attach(tx, name, TaskKey(**task), "large")
-                folder = scratches.claim(tx, task["run"], self.settings.scratch_root)
-            places.write(f"{folder}/폴더/notes.txt", b"kept")
+                folder = runs.claim_scratch_folder(tx, task["run"], self.settings.scratch_root)
+            object_storage.write(f"{folder}/폴더/notes.txt", b"kept")
             if self.settings.log_url:
                 logs.append(store, LOG, LINES.encode(), "a source")
-                archiving.move(store, self.settings.log_url, LOG)
+                log_storage.archive_log(store, self.settings.log_url, LOG)
             else:
-                places.write(str(self.settings.log_folder / LOG), LINES.encode())
+                object_storage.write(str(self.settings.log_folder / LOG), LINES.encode())
         return self
 
     def scratch_folder(self):
         with Store.open(self.settings) as store, store.read() as tx:
-            return places.resolved(
+            return object_storage.resolve(
                 self.path, tx.scalar(sa.select(schema.scratch.c.location).where(schema.scratch.c.run.is_not(None)))
             )
 
     def assert_whole(self):
         with Store.open(self.settings) as store, store.read() as tx:
-            assert vault.get_variable(tx, store.cipher, "api_key") == "swordfish"
+            assert variables_and_connections.get_variable(tx, store.cipher, "api_key") == "swordfish"
             assert blobs.read(tx, tx.scalar(sa.select(schema.xcom.c.blob)), "It") == LARGE
-            assert "".join(read_log(Log(store, self.settings, LOG))) == LINES
-        assert places.read(f"{self.scratch_folder()}/폴더/notes.txt") == b"kept"
+            assert "".join(read_log(LogReader(store, self.settings, LOG))) == LINES
+        assert object_storage.read(f"{self.scratch_folder()}/폴더/notes.txt") == b"kept"
 
 
 @pytest.fixture
@@ -203,7 +204,7 @@ def test_a_restore_is_refused_while_the_database_is_in_use(home, file):
     own = home("own").fill()
     own.run("db", "backup", file)
 
-    with Store.open(own.settings) as store, lease.server_lease(store, "a test"):
+    with Store.open(own.settings) as store, leader_lock.hold_leader_lock(store, "a test"):
         assert "Stop it first" in own.run("db", "restore", file, "--yes")
 
 
@@ -245,13 +246,13 @@ def test_scratch_keeps_its_links_modes_and_empty_folders_and_can_be_left_out(hom
     os.mkdir(f"{folder}/empty")
     os.symlink("폴더/notes.txt", f"{folder}/link")
     os.chmod(f"{folder}/폴더/notes.txt", 0o750)
-    places.write(f"{folder}/" + os.fsdecode("한.txt".encode("cp949")), b"")
+    object_storage.write(f"{folder}/" + os.fsdecode("한.txt".encode("cp949")), b"")
 
     first.run("db", "backup", "--include-key", file)
     second.run("db", "restore", file)
     first.run("db", "backup", "--include-key", "--exclude", "logs", "--exclude", "scratch", tmp_path / "small.db")
 
-    assert places.walk(second.scratch_folder()) == places.walk(folder)
+    assert object_storage.walk(second.scratch_folder()) == object_storage.walk(folder)
     assert os.readlink(f"{second.scratch_folder()}/link") == "폴더/notes.txt"
     assert "Restored the database and 1 large XCom from" in third.run("db", "restore", tmp_path / "small.db")
 
@@ -270,7 +271,7 @@ def test_a_file_that_is_lost_is_named_and_one_that_cannot_be_read_makes_no_backu
 
 
 def test_a_backup_begins_again_if_an_xcom_is_deleted_meanwhile(home, file, monkeypatch):
-    own, read = home("own").fill(), places.read
+    own, read = home("own").fill(), object_storage.read
 
     def delete_first(place):
         with Store.open(own.settings) as store, store.write() as tx:
@@ -278,7 +279,7 @@ def test_a_backup_begins_again_if_an_xcom_is_deleted_meanwhile(home, file, monke
         os.unlink(place)
         return read(place)
 
-    monkeypatch.setattr(places, "read", delete_first)
+    monkeypatch.setattr(object_storage, "read", delete_first)
 
     assert "missing" not in own.run("db", "backup", file)
     with contextlib.closing(sqlite3.connect(file)) as backup:

@@ -9,15 +9,17 @@ import pytest
 from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
-from windward.protocol.requests import PushXCom, Reply
-from windward.scheduler.owner import Scheduler
-from windward.scheduler.serving.sweeping import sweep
-from windward.scheduler.serving.transfers import Transfers
+from windward.protocol.task_api import PushXCom, Reply
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
 from windward.secrets.masking import Masker
+from windward.server.garbage_collection import delete_orphans
+from windward.server.xcom_storage import XComStorage
 from windward.settings import load_settings
 from windward.settings.schema import Storage
-from windward.store import blobs, leftovers, pieces, places, schema
+from windward.store import retention
+from windward.store.db import schema
+from windward.store.objects import blobs, object_storage
 
 #: A server that starts gives up unfinished files only where it is the only one.
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
@@ -26,14 +28,14 @@ on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 @on_sqlite
 def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, own_home):
     blobs.write(store, "xcoms", "a", b"value")
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     assert (own_home / "xcoms/a").exists()
 
     Scheduler(store, load_settings(), Role.SERVER)
 
     with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
         blobs.check_pending(tx, "a")
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     assert not (own_home / "xcoms/a").exists()
 
 
@@ -55,22 +57,22 @@ def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(stor
     with pytest.raises(WindwardError, match="cannot be written"):
         blobs.write(store, "nosuchstore://bucket", "a", b"value")
     blobs.write(store, "xcoms", "b", b"value")
-    blobs.give_up(store, "a")
-    blobs.give_up(store, "b")
+    blobs.abandon(store, "a")
+    blobs.abandon(store, "b")
 
-    assert "nosuchstore://bucket/a cannot be deleted" in sweep(store)
+    assert "nosuchstore://bucket/a cannot be deleted" in delete_orphans(store)
 
     with store.read() as tx:
-        assert [each.id for each in leftovers.listed(tx)] == ["a"]
+        assert [each.id for each in retention.list_orphans(tx)] == ["a"]
     assert not (own_home / "xcoms/b").exists()
 
 
 def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(store, own_home, monkeypatch):
     may_write, given_up = threading.Event(), threading.Event()
-    write, give_up = places.write, blobs.give_up
-    monkeypatch.setattr(places, "write", lambda *given: may_write.wait() and write(*given))
-    monkeypatch.setattr(blobs, "give_up", lambda *given: (give_up(*given), given_up.set()))
-    transfers = Transfers(store, replace(load_settings(), storage=Storage(xcom_path="xcoms", timeout=0.01)), Masker())
+    write, give_up = object_storage.write, blobs.abandon
+    monkeypatch.setattr(object_storage, "write", lambda *given: may_write.wait() and write(*given))
+    monkeypatch.setattr(blobs, "abandon", lambda *given: (give_up(*given), given_up.set()))
+    transfers = XComStorage(store, replace(load_settings(), storage=Storage(xcom_path="xcoms", timeout=0.01)), Masker())
 
     async def commit(_):
         return Reply()
@@ -81,19 +83,19 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     may_write.set()
     assert given_up.wait(120)
     assert len(list(own_home.glob("xcoms/*"))) == 1
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     assert list(own_home.glob("xcoms/*")) == []
 
 
 def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, own_home):
-    value = os.urandom(2 * pieces.PIECE_BYTES + 5)
+    value = os.urandom(2 * blobs.CHUNK_BYTES + 5)
     blobs.write(store, blobs.IN_DATABASE, "a", value)
     with store.read() as tx:
         assert blobs.read(tx, "a", "It") == value
 
-    blobs.give_up(store, "a")
+    blobs.abandon(store, "a")
 
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     with store.read() as tx:
         assert tx.execute(schema.blob_piece.select()).first() is None
     assert not list(own_home.rglob("a"))
@@ -102,23 +104,23 @@ def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, own_hom
 def test_among_several_servers_a_file_is_given_up_only_by_its_age(store, own_home):
     blobs.write(store, "xcoms", "a", b"value")
 
-    blobs.give_up_older_than(store, timedelta(hours=1))
-    sweep(store)
+    blobs.abandon_older_than(store, timedelta(hours=1))
+    delete_orphans(store)
     assert (own_home / "xcoms/a").exists()
 
-    blobs.give_up_older_than(store, timedelta(hours=-1))
-    sweep(store)
+    blobs.abandon_older_than(store, timedelta(hours=-1))
+    delete_orphans(store)
     assert not (own_home / "xcoms/a").exists()
 
 
 def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, own_home, monkeypatch):
     def write_late(*given):
-        blobs.give_up_older_than(store, timedelta(hours=-1))
-        sweep(store)
+        blobs.abandon_older_than(store, timedelta(hours=-1))
+        delete_orphans(store)
         write(*given)
 
-    write = places.write
-    monkeypatch.setattr(places, "write", write_late)
+    write = object_storage.write
+    monkeypatch.setattr(object_storage, "write", write_late)
 
     with pytest.raises(WindwardError, match="given up"):
         blobs.write(store, "xcoms", "a", b"value")

@@ -12,10 +12,11 @@ from rows import LATE, add, sample
 from windward.model.errors import WindwardError
 from windward.model.states import RunState
 from windward.settings import load_settings
-from windward.store import audit, copying, schema
-from windward.store.backends import Sqlite
+from windward.store import auth
 from windward.store.backup import back_up
-from windward.store.database import Store
+from windward.store.db import copying, schema
+from windward.store.db.backends import Sqlite
+from windward.store.db.database import Store
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
@@ -60,11 +61,11 @@ def contents(store):
 
 
 def test_every_value_arrives_and_audit_ids_go_on(full, store):
-    assert copying.copy(full, store) == len(schema.metadata.tables) + 1
+    assert copying.copy_database(full, store) == len(schema.metadata.tables) + 1
 
     assert contents(store) == contents(full)
     with store.write() as tx:
-        audit.record(tx, LATE, "someone", "event")
+        auth.add_audit_entry(tx, LATE, "someone", "event")
         assert tx.scalar(sa.select(schema.audit.c.id).where(schema.audit.c.actor == "someone")) > 5000
 
 
@@ -72,7 +73,7 @@ def test_a_backup_of_any_database_is_a_sqlite_file(full, store, tmp_path):
     with full.write() as tx:  # They refer to files, which test_backup.py is about.
         for table in (schema.blob, schema.blob_piece, schema.log_object):
             tx.execute(table.delete())
-    copying.copy(full, store)
+    copying.copy_database(full, store)
 
     back_up(store, load_settings(), tmp_path / "backup.db", exclude=["logs", "scratch"])
 
@@ -87,7 +88,7 @@ def test_a_target_with_data_is_refused(full, store):
     before = contents(store)
 
     with pytest.raises(WindwardError, match="already has data, in 'variable'"):
-        copying.copy(full, store)
+        copying.copy_database(full, store)
 
     assert contents(store) == before
 
@@ -100,7 +101,7 @@ def test_a_value_that_changes_on_the_way_undoes_the_copy(full, store, monkeypatc
 
     monkeypatch.setattr(store.backend, "load", garble)
     with pytest.raises(WindwardError, match="'role' reads back"):
-        copying.copy(full, store)
+        copying.copy_database(full, store)
 
     assert contents(store) == before
 
@@ -111,7 +112,7 @@ def test_a_row_that_the_target_cannot_hold_is_told_of(full, store):
         add(tx, schema.rendering, map_index=2**40)
 
     with pytest.raises(WindwardError, match=r"refuses a row of 'rendering': .*range"):
-        copying.copy(full, store)
+        copying.copy_database(full, store)
 
 
 @on_servers

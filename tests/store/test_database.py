@@ -4,8 +4,8 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.store import vault
-from windward.store.database import Store
+from windward.store import variables_and_connections
+from windward.store.db.database import Store
 
 
 def test_commits_are_durable_and_the_home_is_private(own_home):
@@ -18,10 +18,10 @@ def test_commits_are_durable_and_the_home_is_private(own_home):
 
 def test_variables_are_encrypted_and_a_lost_key_is_named(own_home):
     with Store.open(load_settings()) as store, store.write() as tx:
-        vault.set_variable(tx, store.cipher, "token", "비밀-hunter2", None)
-        assert vault.get_variable(tx, store.cipher, "token") == "비밀-hunter2"
+        variables_and_connections.set_variable(tx, store.cipher, "token", "비밀-hunter2", None)
+        assert variables_and_connections.get_variable(tx, store.cipher, "token") == "비밀-hunter2"
     assert not any(b"hunter2" in file.read_bytes() for file in own_home.iterdir())
 
     (own_home / "fernet.key").unlink()
     with Store.open(load_settings()) as store, store.read() as tx, pytest.raises(WindwardError, match="another key"):
-        vault.get_variable(tx, store.cipher, "token")
+        variables_and_connections.get_variable(tx, store.cipher, "token")

@@ -11,20 +11,21 @@ import fsspec
 import pytest
 from msgspec.structs import replace
 
-from windward.logs import pages
-from windward.logs.files import LogFile
-from windward.logs.sources import read_log
+from windward.logs import reader as pages
+from windward.logs.reader import read_log
+from windward.logs.writer import LogFile
 from windward.model.errors import WindwardError
-from windward.scheduler.serving import archiving
-from windward.scheduler.serving.log_writer import LogWriter
-from windward.scheduler.serving.sweeping import sweep
+from windward.queries.log_reader import LogReader, UnreadableLogError
 from windward.secrets.masking import Masker
+from windward.server import log_storage
+from windward.server.garbage_collection import delete_orphans
+from windward.server.log_storage import LogWriter
 from windward.settings import load_settings
 from windward.settings.schema import Logging
-from windward.store import history, logs, places
-from windward.store.database import StoreUnavailableError
-from windward.store.impatience import Impatience
-from windward.store.log_reading import Log, UnreadableLogError
+from windward.store import logs, retention
+from windward.store.db.database import StoreUnavailableError
+from windward.store.objects import object_storage
+from windward.store.objects.object_storage import BoundedCaller
 
 NAME = "2024-01-01/a.log"
 
@@ -43,7 +44,7 @@ def write(store, *lines, name=NAME):
 
 
 def text(store, name=NAME):
-    return "".join(read_log(Log(store, load_settings(), name)))
+    return "".join(read_log(LogReader(store, load_settings(), name)))
 
 
 def objects(root):
@@ -53,16 +54,16 @@ def objects(root):
 
 def with_pieces(store):
     with store.read() as tx:
-        return logs.finished(tx)
+        return logs.finished_logs(tx)
 
 
 def archive(store, root):
-    return asyncio.run(archiving.archive(store, root))
+    return asyncio.run(log_storage.archive_finished_logs(store, root))
 
 
 def clean(store):
     with store.write() as tx:
-        history.delete_unused(tx, datetime.now(UTC) + timedelta(days=1))
+        retention.delete_unused(tx, datetime.now(UTC) + timedelta(days=1))
 
 
 def with_logs(**given):
@@ -85,7 +86,7 @@ def test_every_range_reads_the_same_across_an_object_and_pieces(store, root):
     write(store, "one", "둘")
     archive(store, root)
     write(store, "three", "four")
-    whole, log = "one\n둘\nthree\nfour\n".encode(), Log(store, load_settings(), NAME)
+    whole, log = "one\n둘\nthree\nfour\n".encode(), LogReader(store, load_settings(), NAME)
 
     assert log.size() == len(whole)
     for start in range(len(whole) + 2):
@@ -96,12 +97,12 @@ def test_every_range_reads_the_same_across_an_object_and_pieces(store, root):
 def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_goes_on(store, root):
     write(store, "task")
     archive(store, root)
-    reader = Log(store, load_settings(), NAME)
+    reader = LogReader(store, load_settings(), NAME)
     end = pages.page_from(reader, 0).end
     write(store, "callback")
 
     assert archive(store, root) is None
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
 
     assert (objects(root), with_pieces(store)) == (["task\ncallback\n"], [])
     assert [line.text for line in pages.page_from(reader, end).lines] == ["callback"]
@@ -110,8 +111,8 @@ def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_goes_
 @on_sqlite
 def test_lines_that_come_during_a_move_are_kept(store, root, monkeypatch):
     write(store, "early")
-    upload = places.write_in_parts
-    monkeypatch.setattr(places, "write_in_parts", lambda *given: (upload(*given), write(store, "late")))
+    upload = object_storage.write_stream
+    monkeypatch.setattr(object_storage, "write_stream", lambda *given: (upload(*given), write(store, "late")))
 
     archive(store, root)
 
@@ -121,17 +122,17 @@ def test_lines_that_come_during_a_move_are_kept(store, root, monkeypatch):
 @on_sqlite
 def test_a_move_that_fails_loses_no_line_and_leaves_no_fragment(store, root, monkeypatch):
     def break_off(url, parts):
-        places.write(url, b"li")
+        object_storage.write(url, b"li")
         raise WindwardError("it is away")
 
     write(store, "line")
     with monkeypatch.context() as patch:
-        patch.setattr(places, "write_in_parts", break_off)
+        patch.setattr(object_storage, "write_stream", break_off)
         assert "it is away. Logs stay in the database" in archive(store, root)
     assert text(store) == "line\n"
 
     assert archive(store, root) is None
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     assert objects(root) == ["line\n"]
 
 
@@ -140,11 +141,11 @@ def test_a_log_that_is_deleted_during_its_move_leaves_no_object(store, root, mon
     def upload_late(url, parts):
         content = b"".join(parts)
         clean(store)
-        sweep(store)
-        places.write(url, content)
+        delete_orphans(store)
+        object_storage.write(url, content)
 
     write(store, "line")
-    monkeypatch.setattr(places, "write_in_parts", upload_late)
+    monkeypatch.setattr(object_storage, "write_stream", upload_late)
 
     archive(store, root)
 
@@ -159,17 +160,17 @@ def test_cleaning_takes_the_old_logs_of_no_task_and_tries_their_objects_again(st
     write(store, "of a watcher", name="watchers/a.log")
     archive(store, root)
     with store.write() as tx:
-        history.delete_unused(tx, datetime.now(UTC) - timedelta(days=1))
-    sweep(store)
+        retention.delete_unused(tx, datetime.now(UTC) - timedelta(days=1))
+    delete_orphans(store)
     with store.read() as tx:
-        assert logs.names_of_no_task(tx) == [NAME, "watchers/a.log"]
+        assert logs.non_task_logs(tx) == [NAME, "watchers/a.log"]
 
     clean(store)
     with monkeypatch.context() as patch:
-        patch.setattr(places, "remove", refuse)
-        assert "1 left to delete" in sweep(store)
+        patch.setattr(object_storage, "remove", refuse)
+        assert "1 left to delete" in delete_orphans(store)
     assert with_pieces(store) == []
-    assert sweep(store) is None
+    assert delete_orphans(store) is None
     assert objects(root) == []
 
 
@@ -189,7 +190,7 @@ def test_an_object_that_is_gone_or_cut_short_is_told_of(store, root):
 
 
 def test_a_store_that_hangs_gets_only_so_many_threads():
-    impatience, answers = Impatience(seconds=0.01, at_once=1), threading.Event()
+    impatience, answers = BoundedCaller(seconds=0.01, at_once=1), threading.Event()
 
     with pytest.raises(WindwardError, match="not answered within"):
         impatience.call(answers.wait)
@@ -207,7 +208,7 @@ def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tm
     with contextlib.closing(LogFile(own_home / "logs" / NAME)) as file:
         file.write(["at home"])
 
-    page = pages.page_before(Log(store, load_settings(), NAME), None, 10)
+    page = pages.page_before(LogReader(store, load_settings(), NAME), None, 10)
 
     assert [line.text for line in page.lines] == ["in a former folder", "in pieces", "at home"]
 
@@ -233,7 +234,7 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
         log.close()
         await log_writer.stored(NAME)
 
-    monkeypatch.setattr("windward.scheduler.serving.log_writer._RETRY_SECONDS", 0)
+    monkeypatch.setattr("windward.server.log_storage._RETRY_SECONDS", 0)
     asyncio.run(run())
 
     assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]

@@ -10,10 +10,12 @@ from rows import LATE, add
 
 from windward.model.errors import WindwardError
 from windward.model.states import RunState, TaskState
-from windward.store import listings, runs, schema
-from windward.store.expressions import among
-from windward.store.schema import run
-from windward.store.search import Is, Search
+from windward.queries import listings
+from windward.queries.listings import Op, Search
+from windward.store import runs
+from windward.store.db import schema
+from windward.store.db.expressions import among
+from windward.store.db.schema import run
 
 #: More than PostgreSQL takes as parameters.
 MANY = 66_000
@@ -52,7 +54,7 @@ def test_a_long_list_matches_what_a_short_one_does(tx):
     assert keys(among(run.c.run_after, times)) == [3, 4]
     assert keys(among(run.c.state, [RunState.QUEUED], packed=True)) == [0, 1, 2, 3, 4]
     assert keys(among(run.c.id, [], packed=True)) == []
-    assert listings.runs(tx, Search().where("run_id", Is.NOT_AMONG, names)).total == 1
+    assert listings.runs(tx, Search().where("run_id", Op.NOT_AMONG, names)).total == 1
 
 
 def test_tasks_are_filtered_and_ordered_by_what_thousands_of_graphs_say(tx):
@@ -60,8 +62,8 @@ def test_tasks_are_filtered_and_ordered_by_what_thousands_of_graphs_say(tx):
     only = others | {f"{1:032}": ["first"], f"{2:032}": ["first", "second"]}
     operators = {"B": others | {f"{1:032}": ["first"], f"{2:032}": ["first"]}, "A": {f"{2:032}": ["second"]}}
 
-    first = listings.tasks(tx, Search(order=["operator"], limit=2, cursor=""), only, operators)
-    second = listings.tasks(tx, Search(order=["operator"], limit=2, cursor=first.next_cursor), only, operators)
+    first = listings.task_instances(tx, Search(order=["operator"], limit=2, cursor=""), only, operators)
+    second = listings.task_instances(tx, Search(order=["operator"], limit=2, cursor=first.next_cursor), only, operators)
 
     found = [(task.run, task.task_id) for _, task in first.rows + second.rows]
     assert found == [(2, "second"), (1, "first"), (2, "first")]
@@ -71,13 +73,13 @@ def test_tasks_come_with_their_runs_in_two_statements(tx):
     statements = []
     sa.event.listen(tx, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
 
-    found = runs.tasks_in(tx, list(TaskState))
+    found = runs.instances_in_states(tx, list(TaskState))
 
     assert [owner.run_id for owner, task in found if task.task_id == "first"] == NAMES
     assert len(statements) == 2
 
 
-@pytest.mark.parametrize("how", [Is.LIKE, Is.PREFIXED])
+@pytest.mark.parametrize("how", [Op.LIKE, Op.PREFIXED])
 def test_a_pattern_with_too_many_parts_is_refused(tx, how):
     assert listings.runs(tx, Search().where("run_id", how, "x|" * 899 + "적")).total == 1
     with pytest.raises(WindwardError, match="1,000 parts"):

@@ -18,10 +18,11 @@ from instance import Instance
 from windward.cli.serving import serve
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.store import accounts, ownership, schema
-from windward.store.backends import backend_for
+from windward.store import auth, cluster
 from windward.store.backup import back_up
-from windward.store.database import Store
+from windward.store.db import schema
+from windward.store.db.backends import backend_from_settings
+from windward.store.db.database import Store
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
@@ -39,7 +40,7 @@ def refusal(url=None):
 
 def as_another_program(*statements):
     (settings := load_settings()).make_home()
-    with (engine := backend_for(settings).engine()).begin() as connection:
+    with (engine := backend_from_settings(settings).engine()).begin() as connection:
         for statement in statements:
             connection.exec_driver_sql(statement)
     engine.dispose()
@@ -77,12 +78,12 @@ def test_a_first_start_that_was_cut_short_can_be_run_again(url, monkeypatch):
             Store.open(load_settings())
 
     with Store.open(load_settings()) as store, store.read() as tx:
-        assert ownership.counters(tx).sequence == 0
+        assert cluster.read_counters(tx).sequence == 0
 
 
 def test_tables_with_data_and_no_version_are_left_alone(url):
     with Store.open(load_settings()) as store, store.write() as tx:
-        accounts.add_role(tx, "precious")
+        auth.add_role(tx, "precious")
     as_another_program("DELETE FROM windward_version")
 
     assert "has data, but windward_version is empty" in refusal()
@@ -192,13 +193,13 @@ def test_airflows_spellings_of_a_driver_work(store, kind, monkeypatch):
         "mysql": ["mysql+mysqldb", "mysql+mysqlconnector", "mysql+pymysql", "mysql+aiomysql"],
     }
     with store.write() as tx:
-        accounts.add_role(tx, "적재🚚")
+        auth.add_role(tx, "적재🚚")
     for scheme in spellings[kind]:
         given = store.backend.url.set(drivername=scheme, query={"charset": "utf8"} if kind == "mysql" else {})
         monkeypatch.setenv(VARIABLE, given.render_as_string(hide_password=False))
 
         with Store.open(load_settings()) as same, same.read() as tx:
-            assert accounts.own_roles(tx) == ["적재🚚"]
+            assert auth.custom_roles(tx) == ["적재🚚"]
 
 
 @pytest.mark.parametrize("kind", [POSTGRES])

@@ -10,8 +10,8 @@ from instance import Instance
 from rows import LATE, add
 
 from windward.settings import load_settings
-from windward.store import schema
-from windward.store.database import Store
+from windward.store.db import schema
+from windward.store.db.database import Store
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("postgres")]
 
@@ -49,11 +49,11 @@ def test_every_transaction_has_its_settings_and_prepares_nothing(url, own_home, 
             add(tx, schema.account)
 
         # psycopg would prepare a statement at its sixth use.
-        for begin in [store.read, store.write, store.jot] * 8:
+        for begin in [store.read, store.write, store.write_unlocked] * 8:
             with begin() as tx:
                 assert tx.scalar(sa.select(schema.account.c.created_at)) == LATE
                 assert tx.exec_driver_sql("SELECT count(*) FROM pg_prepared_statements").scalar() == 0
-                assert begin == store.jot or tx.exec_driver_sql(settings).one() == ("off", "3")
+                assert begin == store.write_unlocked or tx.exec_driver_sql(settings).one() == ("off", "3")
 
 
 def test_a_server_runs_a_dag_and_is_backed_up_and_restored(url, tmp_path):

@@ -8,10 +8,12 @@ from rows import AWKWARD, LATE, add
 
 from windward.model.records import TaskKey
 from windward.model.states import RunState, TaskState
-from windward.protocol.requests import GetXComs
-from windward.store import audit, backfills, history, leftovers, listings, runs, schema, summaries, vault, xcoms
-from windward.store.expressions import Now
-from windward.store.search import Is, Search
+from windward.protocol.task_api import GetXComs
+from windward.queries import listings, summaries
+from windward.queries.listings import Op, Search
+from windward.store import auth, backfills, retention, runs, variables_and_connections, xcoms
+from windward.store.db import schema
+from windward.store.db.expressions import Now
 
 #: U+FFFD comes before an emoji by code point, and after it in UTF-16.
 NAMES = ["load", "Load", "load ", "löad", "_load", "적재", "적재 ", "🚚", "🚛", "\ufffd"]
@@ -42,12 +44,14 @@ def run_ids(tx, search):
 def test_names_stay_distinct_and_intact_and_sort_by_code_point(tx, store):
     add_named_runs(tx)
     for name in NAMES:
-        vault.set_variable(tx, store.cipher, name, name, description=name)
+        variables_and_connections.set_variable(tx, store.cipher, name, name, description=name)
 
-    assert vault.variable_keys(tx) == run_ids(tx, Search(order=["run_id"])) == sorted(NAMES)
-    assert vault.variable_descriptions(tx) == {name: name for name in NAMES}
-    assert [runs.named(tx, "d", name).id for name in NAMES] == list(range(len(NAMES)))
-    assert runs.named(tx, "D", "load") is runs.named(tx, "d ", "load") is runs.named(tx, "d\0", "load") is None
+    assert variables_and_connections.variable_keys(tx) == run_ids(tx, Search(order=["run_id"])) == sorted(NAMES)
+    assert variables_and_connections.variable_descriptions(tx) == {name: name for name in NAMES}
+    assert [runs.by_run_id(tx, "d", name).id for name in NAMES] == list(range(len(NAMES)))
+    assert (
+        runs.by_run_id(tx, "D", "load") is runs.by_run_id(tx, "d ", "load") is runs.by_run_id(tx, "d\0", "load") is None
+    )
 
 
 def test_the_longest_keys_fit_in_the_widest_characters(tx):
@@ -64,14 +68,14 @@ def test_the_longest_keys_fit_in_the_widest_characters(tx):
 @pytest.mark.parametrize(
     ("how", "text", "found"),
     [
-        (Is.LIKE, "LOAD", ["load", "Load", "load ", "_load"]),
-        (Is.LIKE, "ö|🚚", ["löad", "🚚"]),
-        (Is.LIKE, "적_", ["적재", "적재 "]),
-        (Is.LIKE, "\\", ["a\\b"]),
-        (Is.LIKE, "/", ["a/b"]),
-        (Is.LIKE, "' OR 1=1 --", []),
-        (Is.PREFIXED, "lo", ["load", "load "]),
-        (Is.PREFIXED, "_|적", ["_load", "적재", "적재 "]),
+        (Op.LIKE, "LOAD", ["load", "Load", "load ", "_load"]),
+        (Op.LIKE, "ö|🚚", ["löad", "🚚"]),
+        (Op.LIKE, "적_", ["적재", "적재 "]),
+        (Op.LIKE, "\\", ["a\\b"]),
+        (Op.LIKE, "/", ["a/b"]),
+        (Op.LIKE, "' OR 1=1 --", []),
+        (Op.PREFIXED, "lo", ["load", "load "]),
+        (Op.PREFIXED, "_|적", ["_load", "적재", "적재 "]),
     ],
 )
 def test_patterns_match_alike(tx, how, text, found):
@@ -86,9 +90,9 @@ def test_times_are_kept_to_the_microsecond_from_year_1_to_9999(tx):
     for key, time in enumerate(times):
         add_run(tx, key, logical_date=time, run_after=time)
 
-    assert [run.logical_date for run in runs.listing(tx, "d")] == times[::-1]
-    assert [run.id for run in runs.listing(tx, "d", start=LATE, end=LATE)] == [2]
-    assert [run.id for run in summaries.after(tx, runs.dated(tx, "d", LATE), 9)] == [3, 4]
+    assert [run.logical_date for run in runs.list_runs(tx, "d")] == times[::-1]
+    assert [run.id for run in runs.list_runs(tx, "d", start=LATE, end=LATE)] == [2]
+    assert [run.id for run in summaries.runs_after(tx, runs.by_logical_date(tx, "d", LATE), 9)] == [3, 4]
     assert [date for date, *_ in summaries.states_by_date(tx, "d", times[0], LATE)] == times[:2]
 
 
@@ -116,7 +120,7 @@ def test_tasks_sort_by_their_operators_code_points(tx):
     for name in "aB":
         add(tx, schema.task_instance, task_id=name)
 
-    page = listings.tasks(tx, Search(order=["operator"]), operators={name: {"g": [name]} for name in "aB"})
+    page = listings.task_instances(tx, Search(order=["operator"]), operators={name: {"g": [name]} for name in "aB"})
 
     assert [task.task_id for _, task in page.rows] == ["B", "a"]
 
@@ -129,16 +133,16 @@ def test_durations_are_exact_floats(tx):
 
     assert summaries.durations(tx, [1], ["t"]) == {"t": [3 * TICK]}
     assert run_ids(tx, Search.of(duration=3_456_000.900001)) == ["1"]
-    assert run_ids(tx, Search().where("duration", Is.LT, float("inf"))) == ["1"]
-    assert run_ids(tx, Search().where("duration", Is.LT, float("nan"))) == []
+    assert run_ids(tx, Search().where("duration", Op.LT, float("inf"))) == ["1"]
+    assert run_ids(tx, Search().where("duration", Op.LT, float("nan"))) == []
 
 
 def test_numbers_beyond_32_bits_are_stored_or_match_nothing(tx):
     add_run(tx, 2**40)
     add(tx, schema.task_instance, run=2**40, max_tries=2**40)
 
-    assert [task.max_tries for task in runs.tasks(tx, 2**40)] == [2**40]
-    assert listings.tasks(tx, Search.of(map_index=2**40)).rows == []
+    assert [task.max_tries for task in runs.task_instances(tx, 2**40)] == [2**40]
+    assert listings.task_instances(tx, Search.of(map_index=2**40)).rows == []
     assert listings.runs(tx, Search(offset=2**40, limit=2**40)).total == 1
     assert backfills.by_id(tx, 2**70) is None
 
@@ -161,7 +165,7 @@ def test_each_dag_has_its_latest_runs(tx):
     add_run(tx, 9, dag_id="D")
 
     def latest(*given):
-        return {name: [run.id for run in some] for name, some in runs.latest_of_each(tx, *given).items()}
+        return {name: [run.id for run in some] for name, some in runs.latest_by_dag(tx, *given).items()}
 
     assert latest() == {"d": [2], "D": [9]}
     assert latest(3) == {"d": [3, 0, 2], "D": [9]}
@@ -179,7 +183,7 @@ def test_an_xcom_of_a_dated_run_comes_before_one_of_a_run_with_no_date(tx):
 
 
 def test_an_audit_entry_takes_names_of_any_length(tx):
-    audit.record(tx, LATE, "가" * 300, "event", run_id="가" * 300)
+    auth.add_audit_entry(tx, LATE, "가" * 300, "event", run_id="가" * 300)
 
     assert [(each.actor, each.run_id) for each in listings.audit_entries(tx, Search()).rows] == [("가" * 250,) * 2]
 
@@ -205,10 +209,10 @@ def test_deleting_a_dag_takes_all_that_is_its_own_and_disowns_its_files(store):
             if table is not schema.owner:
                 add(tx, table, **{name: value for name, value in links.items() if name in table.c})
 
-        history.delete_dag(tx, AWKWARD)
-        history.delete_unused(tx, LATE + TICK)
+        retention.delete_dag(tx, AWKWARD)
+        retention.delete_unused(tx, LATE + TICK)
 
         left = {table.name for table in schema.metadata.sorted_tables if tx.execute(sa.select(table)).first()}
         assert not left & {"run", "task_instance", "xcom", "delivery", "asset_event", "asset_event_key", "backfill"}
         assert [tx.scalar(sa.select(table.c.run.is_(None))) for table in (schema.blob, schema.scratch)] == [True, True]
-        assert leftovers.exist(tx)
+        assert retention.has_orphans(tx)

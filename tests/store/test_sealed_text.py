@@ -3,25 +3,26 @@
 import pytest
 import sqlalchemy as sa
 
-from windward.model.records import SealedText, secrets_held
-from windward.store import rotation, schema, vault
+from windward.model.records import SecretText, stored_secrets
+from windward.store import variables_and_connections
+from windward.store.db import key_rotation, schema
 
 TEXT = "암호 is hunter2\0\r\nand *** is a mask"
 
 
 def store_description(store, description):
     with store.write() as tx:
-        vault.set_variable(tx, store.cipher, "key", "value", description)
+        variables_and_connections.set_variable(tx, store.cipher, "key", "value", description)
         return tx.scalar(sa.select(sa.type_coerce(schema.variable.c.description, sa.Text)))
 
 
 def read_description(store):
     with store.read() as tx:
-        return vault.variable_description(tx, "key")
+        return variables_and_connections.variable_description(tx, "key")
 
 
 def sealed():
-    text = SealedText(TEXT)
+    text = SecretText(TEXT)
     text.secrets = ["hunter2"]
     return text
 
@@ -31,10 +32,10 @@ def test_it_is_encrypted_and_reads_back_whole_after_the_key_is_rotated(store):
 
     store.cipher.add_key()
     with store.write() as tx:
-        rotation.reencrypt(tx)
+        key_rotation.reencrypt(tx)
     store.cipher.retire_old_keys()
 
-    assert (read_description(store), secrets_held(read_description(store))) == (TEXT, ["hunter2"])
+    assert (read_description(store), stored_secrets(read_description(store))) == (TEXT, ["hunter2"])
 
 
 @pytest.mark.parametrize("text", ["", "a\0b", "sealed: by the notary"])

@@ -4,14 +4,14 @@ import msgspec
 import pytest
 
 from windward.model.connections import ConnectionSpec
-from windward.protocol.requests import Kept, VariableRow
+from windward.protocol.task_api import StateValue, VariableRow
 
 
 @pytest.mark.parametrize(
     ("kind", "stored"),
     [
         (VariableRow, {"text": "v", "secrets": ["s"]}),
-        (Kept, {"value": b"1", "secrets": ["s"]}),
+        (StateValue, {"value": b"1", "secrets": ["s"]}),
         (
             ConnectionSpec,
             dict.fromkeys(("conn_id", "conn_type", "description", "host", "login", "password", "schema", "extra"), "x")

@@ -17,8 +17,9 @@ from rows import add
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.store import accounts, ownership, schema, vault
-from windward.store.database import Store, StoreUnavailableError
+from windward.store import auth, cluster, variables_and_connections
+from windward.store.db import schema
+from windward.store.db.database import Store, StoreUnavailableError
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
@@ -40,12 +41,12 @@ def hasty(store, monkeypatch):
 
 def roles(store):
     with store.read() as tx:
-        return accounts.own_roles(tx)
+        return auth.custom_roles(tx)
 
 
 def write_role(store, name, patience=PATIENCE, then=lambda tx: None):
     with store.write(patience) as tx:
-        accounts.add_role(tx, name)
+        auth.add_role(tx, name)
         then(tx)
 
 
@@ -57,21 +58,21 @@ def socket_of(tx):
 def test_writers_take_turns(store):
     def count(_):
         with store.write() as tx:
-            tx.execute(schema.owner.update().values(secrets=ownership.secrets_version(tx) + 1))
+            tx.execute(schema.owner.update().values(secrets=cluster.secrets_version(tx) + 1))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count, range(40)))
 
     with store.read() as tx:
-        assert ownership.secrets_version(tx) == 40
+        assert cluster.secrets_version(tx) == 40
 
 
 def test_a_reader_waits_for_no_writer_and_keeps_its_view(store, other):
     with store.read() as view:
         with other.write() as tx:
-            accounts.add_role(tx, "new")
-            assert accounts.own_roles(view) == []
-        assert accounts.own_roles(view) == []
+            auth.add_role(tx, "new")
+            assert auth.custom_roles(view) == []
+        assert auth.custom_roles(view) == []
     assert roles(store) == ["new"]
 
 
@@ -79,7 +80,7 @@ def test_a_writer_gives_up_when_its_patience_ends(store, other):
     with other.write(), pytest.raises(StoreUnavailableError, match=r"another writer holds it|locked"):
         write_role(store, "late", patience=0)
 
-    assert store.takes_writes(0)
+    assert store.accepts_writes(0)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -112,7 +113,7 @@ def test_too_many_parameters_are_no_outage(store, kind):
 @pytest.mark.parametrize("kind", [MYSQL])
 def test_a_value_over_max_allowed_packet_is_refused_and_is_no_outage(store):
     with pytest.raises(WindwardError, match="max_allowed_packet is 16,777,216") as caught, store.write() as tx:
-        vault.set_variable(tx, store.cipher, "large", "x" * 2**24, None)
+        variables_and_connections.set_variable(tx, store.cipher, "large", "x" * 2**24, None)
 
     assert caught.type is WindwardError
 
@@ -126,7 +127,7 @@ def test_text_is_never_cut_short_in_silence(store):
 @on_servers
 def test_a_jot_waits_for_no_writer(store, other):
     with other.write():
-        with store.jot() as tx:
+        with store.write_unlocked() as tx:
             add(tx, schema.role, name="jotted")
         assert roles(store) == ["jotted"]
 
@@ -156,7 +157,7 @@ def test_a_link_that_swallows_packets_is_given_up(store, monkeypatch):
     def go_deaf(tx):
         with socket_of(tx) as link:
             link.setsockopt(socket.SOL_SOCKET, attach_filter, struct.pack("HP", 1, ctypes.addressof(drop_all)))
-        accounts.own_roles(tx)
+        auth.custom_roles(tx)
 
     monkeypatch.setattr(f"{type(store.backend).__module__}.NETWORK_SECONDS", 2)
     with Store.open(load_settings()) as deaf, pytest.raises(StoreUnavailableError), deaf.read() as tx:

@@ -10,18 +10,19 @@ import sqlalchemy as sa
 from fastapi import FastAPI
 from rows import LATE, add
 
-from windward.model.access import Right, TokenKind, User
+from windward.model.access import Permission, TokenKind, User
 from windward.model.assets import AssetSpec
 from windward.model.ids import digest
 from windward.model.schedules import Never, Timing
 from windward.model.spec import AssetUse, DagSpec, GraphSpec, TaskSpec
 from windward.model.states import CallbackEvent
-from windward.scheduler.reading import graphs, visibility
+from windward.queries import lookups, visibility
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
-from windward.store import code, runs, schema
-from windward.web.guard import Visiting, needs
-from windward.web.site import Site
+from windward.store import dags, runs
+from windward.store.db import schema
+from windward.web.core.security import Ctx, requires
+from windward.web.core.state import AppState
 
 TABLES = schema.metadata.tables
 #: A restricted transaction cannot read these at all.
@@ -106,7 +107,7 @@ def test_joins_subqueries_aliases_and_unions_are_filtered(filled):
 
     with reading_as(filled, "Op") as tx:
         assert [tx.scalars(statement).all() for statement in statements] == [[1]] * len(statements)
-        assert list(runs.latest_of_each(tx)) == ["open"]
+        assert list(runs.latest_by_dag(tx)) == ["open"]
 
 
 def test_what_cannot_be_filtered_is_rejected(filled):
@@ -162,12 +163,12 @@ def test_the_statements_of_a_user_who_sees_everything_are_unchanged(store, role,
 
 def test_a_route_that_filters_nothing_leaks_nothing(filled):
     app = FastAPI()
-    app.state.site = Site(load_settings(), filled, SimpleNamespace(masker=Masker()))
+    app.state.site = AppState(load_settings(), filled, SimpleNamespace(masker=Masker()))
 
     @app.get("/careless")
-    @needs(Right.READ)
-    def careless(visit: Visiting):
-        return sorted(run.dag_id for run in runs.live(visit.tx))
+    @requires(Permission.READ)
+    def careless(visit: Ctx):
+        return sorted(run.dag_id for run in runs.live_runs(visit.tx))
 
     with filled.write() as tx:
         for role in ("Admin", "Op", "finance"):
@@ -185,12 +186,12 @@ def test_a_route_that_filters_nothing_leaks_nothing(filled):
 
 
 def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_CACHED_BYTES", 250_000)
+    monkeypatch.setattr(lookups, "MAX_CACHED_BYTES", 250_000)
     specs = [GraphSpec(tasks=(TaskSpec(task_id=name, operator="", doc="x" * 100_000),)) for name in "abc"]
     with store.write() as tx:
         for spec in specs:
-            code.put_graph(tx, code.name_of(spec), spec)
-        first, _, last = [graphs.named(tx, code.name_of(spec)) for spec in specs]
+            dags.put_graph(tx, dags.graph_digest(spec), spec)
+        first, _, last = [lookups.get_graph(tx, dags.graph_digest(spec)) for spec in specs]
 
-        assert graphs.named(tx, code.name_of(specs[2])) is last
-        assert graphs.named(tx, code.name_of(specs[0])) is not first
+        assert lookups.get_graph(tx, dags.graph_digest(specs[2])) is last
+        assert lookups.get_graph(tx, dags.graph_digest(specs[0])) is not first

@@ -8,9 +8,9 @@ from instance import ROOT, Instance
 from simulation import Simulation
 
 from windward import DAG
-from windward.testing.simulation.notes import Notes
-from windward.testing.simulation.period import Period
-from windward.testing.simulation.world import World
+from windward.testing.simulate.dag_links import LinkedDags
+from windward.testing.simulate.results import Notes
+from windward.testing.simulate.simulator import Simulator
 
 TWO = """
 from datetime import datetime, timedelta
@@ -233,11 +233,11 @@ def test_its_scheduled_runs_are_those_that_the_scheduler_makes(either, tmp_path,
     with server.store:
         server.now = start
         server.load(dag)
-        while (alarm := server.scheduler.next_alarm()) and alarm <= end:
+        while (alarm := server.scheduler.next_timer()) and alarm <= end:
             server.wait(seconds=(alarm - server.now).total_seconds())
         made = [run for run in server.runs(dag) if run.run_after >= start]
 
-    shown = [each.run for each in Period(World({"d": dag}, notes), {"d"}, start, end, notes).play()]
+    shown = [each.run for each in Simulator(LinkedDags({"d": dag}, notes), {"d"}, start, end, notes).play()]
 
     dates = attrgetter("run_id", "logical_date", "interval_start", "interval_end", "run_after")
     assert list(map(dates, shown)) == list(map(dates, made))

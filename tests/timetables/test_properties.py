@@ -19,7 +19,7 @@ from windward.model.schedules import (
     Once,
     Timing,
 )
-from windward.timetables import following, manual_interval, next_run, preceding
+from windward.timetables import manual_interval, next_logical_date, next_run, previous_logical_date
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -117,8 +117,8 @@ def test_following_and_preceding_are_the_nearest_ticks(cron, change, offset):
     zone, at = change
     moment, ticks, schedule = at + offset, reference_ticks(cron, zone, at), CronIntervals(cron, zone)
 
-    assert following(schedule, moment) == min(tick for tick in ticks if tick > moment)
-    assert preceding(schedule, moment) == max(tick for tick in ticks if tick < moment)
+    assert next_logical_date(schedule, moment) == min(tick for tick in ticks if tick > moment)
+    assert previous_logical_date(schedule, moment) == max(tick for tick in ticks if tick < moment)
 
 
 @quick

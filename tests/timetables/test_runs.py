@@ -21,7 +21,7 @@ from windward.model.schedules import (
     Once,
     Timing,
 )
-from windward.timetables import following, is_periodic, manual_interval, next_run, preceding
+from windward.timetables import is_periodic, manual_interval, next_logical_date, next_run, previous_logical_date
 
 START = utc("2024-01-01")
 NOW = utc("2024-06-12T10:17")
@@ -151,13 +151,13 @@ def test_continuous_runs_wait_for_the_start_date_and_stop_at_the_end_date():
 )
 def test_a_periodic_schedule_has_neighbouring_logical_dates(schedule, before, after):
     assert is_periodic(schedule)
-    assert (preceding(schedule, NOW), following(schedule, NOW)) == (utc(before), utc(after))
+    assert (previous_logical_date(schedule, NOW), next_logical_date(schedule, NOW)) == (utc(before), utc(after))
 
 
 @pytest.mark.parametrize("schedule", [Never(), Once(), Continuous()])
 def test_other_schedules_have_no_neighbouring_dates(schedule):
     assert not is_periodic(schedule)
-    assert (preceding(schedule, NOW), following(schedule, NOW)) == (None, None)
+    assert (previous_logical_date(schedule, NOW), next_logical_date(schedule, NOW)) == (None, None)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.schedules import Interval, Schedule, Timing
 from windward.sdk import timetables as sdk
-from windward.timetables import in_words, manual_interval, validate
+from windward.timetables import describe, manual_interval, validate
 
 VECTORS = Path(__file__).parents[1] / "vectors" / "schedules.jsonl"
 RUNS_RECORDED = 6
@@ -37,7 +37,9 @@ class Case:
         rules = self.dialect.rules
         written = self.row["schedule"]
         value = rules.default_schedule if written == "omitted" else _argument(written)
-        return sdk.schedule_of(value, zone=self.row["tz"], dialect=self.dialect, data_intervals=rules.data_intervals)
+        return sdk.to_schedule_data(
+            value, zone=self.row["tz"], dialect=self.dialect, data_intervals=rules.data_intervals
+        )
 
     @property
     def timing(self) -> Timing:
@@ -162,4 +164,4 @@ def test_year_field_runs_in_its_years_and_then_ends(case):
 def test_every_recorded_schedule_survives_storage_and_can_be_described():
     for schedule in {case.schedule for case in CASES if accepted(case)}:
         assert msgspec.json.decode(msgspec.json.encode(schedule), type=Schedule) == schedule
-        assert in_words(schedule)[0].isupper()
+        assert describe(schedule)[0].isupper()

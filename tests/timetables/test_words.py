@@ -13,7 +13,7 @@ from windward.model.schedules import (
     Never,
     Once,
 )
-from windward.timetables import in_words, summary
+from windward.timetables import describe, summary
 
 DATES = (utc("2024-01-05"), utc("2024-03-01"))
 
@@ -33,7 +33,7 @@ DATES = (utc("2024-01-05"), utc("2024-03-01"))
     ],
 )
 def test_a_schedule_has_a_label_and_a_phrase(schedule, short, long):
-    assert (summary(schedule), in_words(schedule)) == (short, long)
+    assert (summary(schedule), describe(schedule)) == (short, long)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_a_schedule_has_a_label_and_a_phrase(schedule, short, long):
     ],
 )
 def test_the_phrase_says_what_the_cron_really_does(cron, phrase):
-    assert phrase in in_words(CronIntervals(cron, "UTC"))
+    assert phrase in describe(CronIntervals(cron, "UTC"))
 
 
 def test_a_cron_that_cannot_be_described_is_shown_as_written():
-    assert in_words(CronIntervals("not a cron", "UTC")) == "not a cron"
+    assert describe(CronIntervals("not a cron", "UTC")) == "not a cron"

@@ -10,7 +10,7 @@ from callers import PASSWORD, enrol
 from instance import PATIENCE, Instance
 from proxies import reverse_proxy
 
-from windward.web.base_path import base_path_of
+from windward.web.core.middleware import base_path_of
 
 PATH = "/team/windward"
 DAGS = """

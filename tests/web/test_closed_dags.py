@@ -6,7 +6,7 @@ import pytest
 from callers import Caller, enrol
 from crawling import containing, crawl
 
-from windward.model.ids import number_for
+from windward.model.ids import numeric_id
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("closed_dags")]
 
@@ -69,7 +69,7 @@ with DAG("waiting"):
     "deleted.py": TOGETHER.replace("NAME", "deleted"),
     f"{MARKER}_broken.py": f'dag = DAG("{MARKER}_broken", {CLOSED})',
 }
-ASSETS = [number_for(f"s3://{name}") for name in ("shop/shared", "shop/half", MARKER)]
+ASSETS = [numeric_id(f"s3://{name}") for name in ("shop/shared", "shop/half", MARKER)]
 
 
 @pytest.fixture(scope="module")

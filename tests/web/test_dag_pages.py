@@ -9,8 +9,8 @@ from reading import text_of
 
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.protocol.commands import Clear, Mark
-from windward.store import history, versions
+from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
+from windward.store import dags, retention
 
 EDITED = """
 with DAG({dag_id!r}):
@@ -100,9 +100,9 @@ def boxes(answer):
 
 
 def edit(windward, dag_id, **changes):
-    count = len(windward.query(versions.of_dag, dag_id))
+    count = len(windward.query(dags.list_versions, dag_id))
     windward.write_dag(f"{dag_id}.py", EDITED.format(dag_id=dag_id, **changes))
-    windward.wait(lambda: len(windward.query(versions.of_dag, dag_id)) > count, "for the new version")
+    windward.wait(lambda: len(windward.query(dags.list_versions, dag_id)) > count, "for the new version")
 
 
 def versions_of(admin, path):
@@ -151,7 +151,9 @@ def test_a_run_is_credited_to_the_versions_that_its_attempts_ran(windward, admin
     edit(windward, "marked", **BEFORE | {"command": "true # third version"})
     assert versions_of(admin, path) == [1]
 
-    windward.send(Mark(Selection(dag_id="marked", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS))
+    windward.send(
+        MarkTaskInstances(Selection(dag_id="marked", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS)
+    )
     windward.wait(lambda: admin.get(path)["state"] == "success")
 
     assert versions_of(admin, path) == [1, 3]
@@ -216,7 +218,9 @@ def test_a_mapped_tasks_panel_stays_with_its_instance_and_acts_on_all(windward, 
     opened = page(admin, "/dags/wide/grid", run="two", task="group.part")
     address = html.unescape(re.search(r'data-address="([^"]*)"', opened.text)[1])
 
-    windward.send(Mark(Selection(dag_id="wide", run_ids=["two"], tasks=[("group.part", 0)]), TaskState.FAILED))
+    windward.send(
+        MarkTaskInstances(Selection(dag_id="wide", run_ids=["two"], tasks=[("group.part", 0)]), TaskState.FAILED)
+    )
 
     updated = page(admin, address)
     assert "group.part[2]" in text_of(opened)
@@ -241,10 +245,10 @@ def cleared(windward, admin, finish):
     """A run whose failed task was renamed and moved to the front before a re-run."""
     path = finish("cleared", "one")
     edit(windward, "cleared", **AFTER)
-    windward.send(Clear(Selection(dag_id="cleared", run_ids=["one"], only_failed=True, latest_graph=True)))
+    windward.send(ClearTaskInstances(Selection(dag_id="cleared", run_ids=["one"], only_failed=True, latest_graph=True)))
     windward.wait(lambda: admin.get(path)["state"] == "success")
     with windward.store.write() as tx:
-        history.delete_unused(tx, datetime(2000, 1, 1, tzinfo=UTC))
+        retention.delete_unused(tx, datetime(2000, 1, 1, tzinfo=UTC))
     return path
 
 
@@ -262,10 +266,12 @@ def test_the_logs_of_a_task_stay_in_reach_when_it_stops_or_starts_being_mapped(w
     path = finish("remapped", "one")
 
     def rerun_with(work):
-        count = len(windward.query(versions.of_dag, "remapped"))
+        count = len(windward.query(dags.list_versions, "remapped"))
         windward.write_dag("remapped.py", REMAPPED.format(work=work))
-        windward.wait(lambda: len(windward.query(versions.of_dag, "remapped")) > count, "for the new version")
-        plan = windward.send(Clear(Selection(dag_id="remapped", tasks=[("other", None)], latest_graph=True)))
+        windward.wait(lambda: len(windward.query(dags.list_versions, "remapped")) > count, "for the new version")
+        plan = windward.send(
+            ClearTaskInstances(Selection(dag_id="remapped", tasks=[("other", None)], latest_graph=True))
+        )
         assert {task.task_id for task in plan.runs[0].tasks} == {"other", "work"}
         windward.wait(lambda: admin.get(path)["state"] == "success")
 
@@ -295,7 +301,7 @@ def test_a_task_that_a_re_run_removed_keeps_its_row_and_its_settings(admin, clea
 
 def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(windward, admin, finish):
     path = finish("flaky", "one")
-    windward.send(Clear(Selection(dag_id="flaky", run_ids=["one"], only_failed=True)))
+    windward.send(ClearTaskInstances(Selection(dag_id="flaky", run_ids=["one"], only_failed=True)))
     windward.wait(lambda: admin.get(path)["state"] == "success")
 
     answer = page(admin, "/dags/flaky/gantt")
@@ -308,7 +314,9 @@ def test_the_gantt_tells_a_retry_delay_from_a_re_run_and_explains_every_colour(w
 
 def test_the_gantt_draws_no_wait_for_the_time_before_a_mark(windward, admin, finish):
     path = finish("resumed", "one")
-    windward.send(Mark(Selection(dag_id="resumed", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS))
+    windward.send(
+        MarkTaskInstances(Selection(dag_id="resumed", run_ids=["one"], tasks=[("old_name", None)]), TaskState.SUCCESS)
+    )
     windward.wait(lambda: admin.get(path)["state"] == "success")
 
     rows = dict(re.findall(r'<tr id="row-([^"]*)"(.*?)</tr>', page(admin, "/dags/resumed/gantt").text, re.DOTALL))
@@ -321,7 +329,9 @@ def test_the_gantt_draws_no_wait_for_the_time_before_a_mark(windward, admin, fin
 def test_the_gantt_draws_no_slot_wait_before_a_mark_in_an_active_run(windward, admin):
     admin.post("dags/active/dagRuns", {"dag_run_id": "one"})
     windward.wait(lambda: admin.get("dags/active/dagRuns/one/taskInstances/after")["state"] == "upstream_failed")
-    windward.send(Mark(Selection(dag_id="active", run_ids=["one"], tasks=[("bad", None)]), TaskState.SUCCESS))
+    windward.send(
+        MarkTaskInstances(Selection(dag_id="active", run_ids=["one"], tasks=[("bad", None)]), TaskState.SUCCESS)
+    )
     windward.open_gate("active")
     windward.wait_for_runs("active")
 

@@ -8,12 +8,12 @@ from callers import PASSWORD, Caller, enrol
 from reading import fields_of, save
 
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import ChangedError
+from windward.model.errors import StaleVersionError
 from windward.model.ids import digest
 from windward.protocol.commands import SetConnection, SetNote, SetPool
-from windward.protocol.requests import SetVariable
-from windward.scheduler.reading.queries import pools_of
-from windward.store import accounts, vault
+from windward.protocol.task_api import SetVariable
+from windward.queries.lookups import get_pools
+from windward.store import auth, variables_and_connections
 
 SECRET = "hunter2-hunter2"
 TEXTS = [
@@ -50,7 +50,7 @@ class Variable(Kind):
         return SetVariable("edited", "value", text, etag=etag)
 
     def read(self, tx):
-        return vault.variable_descriptions(tx)["edited"]
+        return variables_and_connections.variable_descriptions(tx)["edited"]
 
 
 class Value(Variable):
@@ -60,7 +60,7 @@ class Value(Variable):
         return SetVariable("edited", text, etag=etag)
 
     def read(self, tx):
-        return vault.get_variable(tx, self.store.cipher, "edited")
+        return variables_and_connections.get_variable(tx, self.store.cipher, "edited")
 
 
 class Connection(Kind):
@@ -70,7 +70,7 @@ class Connection(Kind):
         return SetConnection("edited", ConnectionSpec(conn_id="edited", conn_type="http", description=text), etag=etag)
 
     def read(self, tx):
-        return vault.get_connection(tx, self.store.cipher, "edited").description
+        return variables_and_connections.get_connection(tx, self.store.cipher, "edited").description
 
 
 class Pool(Kind):
@@ -80,7 +80,7 @@ class Pool(Kind):
         return SetPool("edited", 3, text, etag=etag)
 
     def read(self, tx):
-        return pools_of(tx, self.windward.settings)["edited"].description
+        return get_pools(tx, self.windward.settings)["edited"].description
 
 
 class RunNote(Kind):
@@ -140,7 +140,7 @@ def test_the_transaction_that_writes_checks_the_version_too(kind):
     kind.put("first")  # The same again is no change.
     kind.put("theirs", etag)
 
-    with pytest.raises(ChangedError):
+    with pytest.raises(StaleVersionError):
         kind.put("mine", etag)
     assert kind.stored() == "theirs"
 
@@ -197,7 +197,7 @@ def test_an_unchanged_connection_comes_back_whole(windward, admin, store):
 
     assert save(admin, admin.send("GET", "/admin/connections/edit?id=odd")).status_code == 303
     with store.read() as tx:
-        assert vault.get_connection(tx, store.cipher, "odd") == spec
+        assert variables_and_connections.get_connection(tx, store.cipher, "odd") == spec
 
 
 def test_reordering_a_list_in_the_form_keeps_each_password_with_its_entry(windward, admin, store):
@@ -208,7 +208,7 @@ def test_reordering_a_list_in_the_form_keeps_each_password_with_its_entry(windwa
     save(admin, form, value=json.dumps(json.loads(dict(fields_of(form))["value"])[::-1]))
 
     with store.read() as tx:
-        assert json.loads(vault.get_variable(tx, store.cipher, "servers")) == servers[::-1]
+        assert json.loads(variables_and_connections.get_variable(tx, store.cipher, "servers")) == servers[::-1]
 
 
 def test_the_version_shows_a_change_of_a_secret_but_cannot_confirm_a_guess(windward, admin):
@@ -272,7 +272,7 @@ def test_the_command_line_does_not_replace_the_first_admin(windward, store):
 
 def user(store, name):
     with store.read() as tx:
-        return accounts.user(tx, name)
+        return auth.get_user(tx, name)
 
 
 def test_a_users_form_does_not_give_back_a_role_that_was_taken(windward, admin, store):
@@ -289,7 +289,7 @@ def test_a_users_form_does_not_give_back_a_role_that_was_taken(windward, admin, 
 def test_a_role_that_no_dag_names_any_longer_survives_a_save(windward, admin, store):
     enrol(windward, "lee", "Viewer")
     with store.write() as tx:
-        accounts.change_user(tx, "lee", roles=["payroll", "Viewer"])
+        auth.update_user(tx, "lee", roles=["payroll", "Viewer"])
 
     save(admin, admin.send("GET", "/admin/users/edit?id=lee"), email="lee@example.com")
 

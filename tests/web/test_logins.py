@@ -6,7 +6,7 @@ from databases import opens_the_file
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.web.throttle import PER_USER, WINDOW_SECONDS, Throttle, TooManyAttemptsError
+from windward.web.core.state import PER_USER, WINDOW_SECONDS, LoginThrottle, TooManyAttemptsError
 
 #: The tests play an ingress on loopback, behind a load balancer. Its address is only ever text in a header.
 SETTINGS = {"WINDWARD__API__TRUSTED_PROXIES": "127.0.0.1, 192.0.2.0/24"}
@@ -99,7 +99,7 @@ def test_a_trusted_proxy_that_is_no_address_is_refused(own_home, given):
 
 
 def test_one_address_cannot_lock_a_user_out_and_many_cannot_guess_without_end():
-    throttle = Throttle()
+    throttle = LoginThrottle()
     for number in range(PER_USER):
         throttle.attempt("ana", f"address {number // 5}", now=number)
 

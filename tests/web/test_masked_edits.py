@@ -7,7 +7,7 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.secrets.masking import Masker
-from windward.web.masked_edits import restore
+from windward.web.core.secret_fields import restore_secrets
 
 
 def server(name, password="***", **more):
@@ -15,7 +15,7 @@ def server(name, password="***", **more):
 
 
 def edit(stored, edited):
-    return restore(edited, Masker().mask_value(stored), stored)
+    return restore_secrets(edited, Masker().mask_value(stored), stored)
 
 
 A, B, C = (server(name, f"secret-{name}") for name in "abc")

@@ -8,10 +8,10 @@ from fastapi import Response
 from prometheus_client.parser import text_string_to_metric_families
 
 from windward.settings import Settings
-from windward.store.database import Store
+from windward.store.db.database import Store
 from windward.web.api import monitor
 from windward.web.api.monitor import get_health
-from windward.web.site import STALLED_SECONDS, Site
+from windward.web.core.state import STALLED_SECONDS, AppState
 
 ROOMY = SimpleNamespace(shortage=None)
 
@@ -23,7 +23,7 @@ def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status)
     server, response = SimpleNamespace(heartbeat=time.monotonic() - silence, trouble=trouble, disks=ROOMY), Response()
 
     with Store.open(Settings(tmp_path)) as store:
-        get_health(Site(Settings(tmp_path), store, server), response)
+        get_health(AppState(Settings(tmp_path), store, server), response)
 
     assert response.status_code == status
 
@@ -59,7 +59,7 @@ def test_health_fails_while_nothing_can_be_written_though_the_scheduler_is_idle(
     with Store.open(Settings(tmp_path)) as store:
 
         def status():
-            return get_health(Site(Settings(tmp_path), store, server), Response()).metadatabase.status
+            return get_health(AppState(Settings(tmp_path), store, server), Response()).metadatabase.status
 
         with store.write():
             assert status() == "unhealthy"

@@ -8,7 +8,7 @@ import pandas
 import yaml
 from callers import Caller
 
-from windward.migrating.tagged import translated
+from windward.airflow_import.xcom_conversion import convert_value
 from windward.model.records import TaskKey
 from windward.store import xcoms
 
@@ -282,7 +282,7 @@ def test_a_compressed_frame_from_an_earlier_release_or_from_airflow_is_not_serve
     with windward.store.write() as tx:
         for key, rows in (("small", 1), ("large", 30_000)):
             parquet = pandas.DataFrame({"note": "fr4me-pass" * 2, "n": range(rows)}).to_parquet(compression="gzip")
-            stored = translated({"__classname__": "pandas.core.frame.DataFrame", "__data__": parquet.hex()}).value
+            stored = convert_value({"__classname__": "pandas.core.frame.DataFrame", "__data__": parquet.hex()}).value
             xcoms.put(tx, TaskKey(run.id, "count", -1), key, stored + b" " * rows * 3, rows, run.queued_at)
 
     page = admin.send("GET", "/dags/bystander/grid?run=frames&task=count&tab=xcom").text

@@ -7,7 +7,7 @@ import pytest
 from crawling import containing, crawl
 from reading import submit
 
-from windward.model.ids import number_for
+from windward.model.ids import numeric_id
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("secret_sweep")]
 
@@ -69,7 +69,7 @@ def run(windward, admin):
 
 
 def test_no_page_or_route_has_a_secret(admin, run):
-    names, asset = ["before", "after"], [number_for("s3://shop/told")]
+    names, asset = ["before", "after"], [numeric_id("s3://shop/told")]
     backfill = [admin.get("backfills")["backfills"][0]["id"]]
     ids = {"variable_key": names, "pool_name": names, "connection_id": ["db"], "xcom_key": ["return_value"]}
     ids |= {"asset_id": asset, "number": asset, "backfill_id": backfill, "key": backfill, "map_index": [-1]}

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec
 from windward.protocol.commands import SetConnection, SetMany
-from windward.protocol.requests import SetVariable
-from windward.store import vault
+from windward.protocol.task_api import SetVariable
+from windward.store import variables_and_connections
 
 SALES = ConnectionSpec(
     conn_id="Sales.db",
@@ -44,12 +44,12 @@ def left_out(caller, section):
 
 
 def stored(windward, conn_id):
-    return windward.query(vault.get_connection, windward.store.cipher, conn_id)
+    return windward.query(variables_and_connections.get_connection, windward.store.cipher, conn_id)
 
 
 @pytest.fixture
 def connections(windward):
-    gone = [SetConnection(conn_id, None) for conn_id in windward.query(vault.connection_ids)]
+    gone = [SetConnection(conn_id, None) for conn_id in windward.query(variables_and_connections.connection_ids)]
     windward.send(SetMany([*gone, SetConnection(SALES.conn_id, SALES), SetConnection(HOOK.conn_id, HOOK)]))
 
 

@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 from starlette.datastructures import ImmutableMultiDict
 
 from windward.engine.graph import Graph
-from windward.model.records import Fate
+from windward.model.records import DeliveryStatus
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
-from windward.scheduler.reading.why_assets import FATES
-from windward.web.pages import outline
-from windward.web.pages.drawing import MOST_BOXES, Box, Drawing, Frame
-from windward.web.pages.forms import Form
-from windward.web.pages.timescale import Timescale
+from windward.queries.deliveries import STATUS_TEXT
+from windward.web.ui.components.drawing import MAX_BOXES, Box, Drawing, Frame
+from windward.web.ui.components.forms import Form
+from windward.web.ui.dags import selection
+from windward.web.ui.dags.gantt import Timescale
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 DIAMOND = Graph(
@@ -36,13 +36,19 @@ def sketch(lines):
 
 
 def test_a_tree_branches_once_and_either_way():
-    assert sketch(outline.by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
-    assert sketch(outline.by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
+    assert sketch(selection.rows_by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
+    assert sketch(selection.rows_by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
 
 
 def test_a_folded_group_opens_for_the_selected_task():
-    assert sketch(outline.by_group(outline.Folding(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
-    assert sketch(outline.by_group(outline.Folding(DIAMOND, form(flip="g"), "g.d"))) == ["a", "g", " b", " d", "c"]
+    assert sketch(selection.rows_by_group(selection.GroupFolding(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
+    assert sketch(selection.rows_by_group(selection.GroupFolding(DIAMOND, form(flip="g"), "g.d"))) == [
+        "a",
+        "g",
+        " b",
+        " d",
+        "c",
+    ]
 
 
 def test_a_long_pause_is_folded():
@@ -66,13 +72,13 @@ def test_a_drawing_that_is_too_large_keeps_what_is_near_the_selection_and_is_lai
     drawing.trim("2500")
     placed = drawing.lay_out()
 
-    assert (len(placed.boxes), len(placed.frames), drawing.left_out) == (MOST_BOXES, 1, 5000 - MOST_BOXES)
+    assert (len(placed.boxes), len(placed.frames), drawing.left_out) == (MAX_BOXES, 1, 5000 - MAX_BOXES)
     assert {"2400", "2600"} <= drawing.boxes.keys()
     assert [box.x for box in placed.boxes] == sorted({box.x for box in placed.boxes})
 
 
 def test_every_fate_of_an_event_has_words():
-    assert FATES.keys() == set(Fate)
+    assert STATUS_TEXT.keys() == set(DeliveryStatus)
 
 
 def test_a_last_date_takes_in_its_whole_day():

@@ -6,10 +6,10 @@ import pytest
 from babel.messages.extract import extract_from_dir
 from instance import ROOT
 
-from windward.model.access import Right
-from windward.model.phrases import Phrase
-from windward.model.reasons import SENTENCES
-from windward.web.pages.words import LANGUAGES, Words, catalog
+from windward.model.access import Permission
+from windward.model.i18n import Phrase
+from windward.model.reasons import REASON_TEMPLATES
+from windward.web.ui.i18n import LANGUAGES, Localizer, catalog
 
 
 def messages():
@@ -19,7 +19,7 @@ def messages():
         return {message for _, _, message, *_ in found}
 
     on_pages = given_to("src/windward/web", "_", "say", "html")
-    return on_pages | given_to("src/windward", "Phrase") | {*SENTENCES.values(), *map(str, Right)}
+    return on_pages | given_to("src/windward", "Phrase") | {*REASON_TEMPLATES.values(), *map(str, Permission)}
 
 
 def placeholders(message):
@@ -38,15 +38,15 @@ def test_a_phrase_is_said_in_the_readers_language_and_zone():
     phrase = Phrase("Late: a run was due at {time}", time=datetime(2024, 5, 6, 23, tzinfo=UTC))
 
     assert phrase == "Late: a run was due at 2024-05-06 23:00:00 UTC"
-    assert Words("ko", ZoneInfo("Asia/Seoul")).text(phrase) == "지연: 2024-05-07 08:00:00에 실행될 예정이었음"
+    assert Localizer("ko", ZoneInfo("Asia/Seoul")).text(phrase) == "지연: 2024-05-07 08:00:00에 실행될 예정이었음"
 
 
 def test_values_in_a_message_stay_text():
-    assert Words("en", UTC).html("Delete {name}", name="<b>{x}") == "Delete &lt;b&gt;{x}"
+    assert Localizer("en", UTC).html("Delete {name}", name="<b>{x}") == "Delete &lt;b&gt;{x}"
 
 
 @pytest.mark.parametrize(
     ("seconds", "text"), [(0.0123, "12ms"), (1.26, "1.3s"), (59.7, "1m"), (156, "2m 36s"), (7260, "2h 1m"), (-5, "0ms")]
 )
 def test_a_length_of_time_is_said_in_its_two_largest_units(seconds, text):
-    assert Words("en", UTC).span(timedelta(seconds=seconds)) == text
+    assert Localizer("en", UTC).span(timedelta(seconds=seconds)) == text

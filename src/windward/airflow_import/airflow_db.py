@@ -1,14 +1,128 @@
-"""All the SQL on Airflow's tables. Rows have Airflow 3's names, whichever version they come from."""
+"""Read Airflow's database through one consistent, read-only snapshot."""
 
+import contextlib
+import shutil
+import sqlite3
+import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from windward.migrating.snapshots import blamed_on
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.store.backends import Backend
+from windward.store.db.backends import LOCK_TIMEOUT, Backend, Sqlite
+
+_COMPANIONS = ("", "-wal", "-journal")
+#: Longer than a tick of the clock that stamps files, so that a later write cannot leave a stamp as it was.
+_TICK_SECONDS = 0.02
+_BEGIN = {
+    "sqlite": ["BEGIN"],
+    "postgresql": [
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        "SET LOCAL TimeZone = UTC; SET LOCAL DateStyle = ISO",
+        "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0",
+    ],
+    "mysql": [
+        "SET time_zone = '+00:00', net_write_timeout = 3600, wait_timeout = 86400",
+        "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+        "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
+    ],
+}
+
+
+@contextlib.contextmanager
+def open_snapshot(backend: Backend, scratch: Path) -> Iterator[sa.Connection]:
+    """Values come as the driver gives them, and JSON as text."""
+    engine = _engine(backend, scratch)
+    with contextlib.ExitStack() as stack:
+        stack.callback(engine.dispose)
+        with _translate_errors(backend):
+            try:
+                connection = stack.enter_context(engine.connect())
+            except TypeError as error:  # An option of another driver.
+                raise WindwardError(
+                    f"The URL of {backend} cannot be used: {error}. Give --database without that."
+                ) from None
+            for statement in _BEGIN[engine.name]:
+                connection.exec_driver_sql(statement)
+        yield connection
+
+
+@contextlib.contextmanager
+def _translate_errors(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.DBAPIError, sqlite3.Error) as error:
+        cause = backend.cause(getattr(error, "orig", error))
+        raise WindwardError(
+            f"Airflow's database {backend} cannot be read: {cause}. Check that, or give another URL with --database."
+        ) from None
+
+
+def _engine(backend: Backend, scratch: Path) -> sa.Engine:
+    if isinstance(backend, Sqlite):
+        with _translate_errors(backend):
+            copy = _copied(backend.path, scratch / "airflow.db")
+        return sa.create_engine("sqlite://", creator=lambda: _connect(copy), poolclass=sa.NullPool)
+    options = {"poolclass": sa.NullPool, "hide_parameters": True}
+    arguments = {"autocommit": True, "connect_timeout": LOCK_TIMEOUT}
+    if backend.url.get_backend_name() == "mysql":
+        return sa.create_engine(backend.url, connect_args=arguments | {"charset": "utf8mb4"}, **options)
+    return sa.create_engine(
+        backend.url,
+        # Behind PgBouncer, a prepared statement would stay in a session that other clients get.
+        connect_args=arguments | {"client_encoding": "utf8", "prepare_threshold": None},
+        json_deserializer=bytes,
+        use_native_hstore=False,
+        **options,
+    )
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, isolation_level=None)
+    connection.text_factory = lambda data: data.decode(errors="surrogateescape")  # So that a bad row can be named.
+    return connection
+
+
+def _copied(path: Path, copy: Path) -> Path:
+    """Opening the file itself would leave -wal and -shm files beside it, or keep Airflow from writing for long."""
+    try:
+        path = path.resolve(strict=True)
+        before = _stamps(path)
+        time.sleep(_TICK_SECONDS)
+        shutil.copyfile(path, copy)
+        for ending in _COMPANIONS[1:]:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(f"{path}{ending}", f"{copy}{ending}")
+    except OSError as error:
+        fix = (
+            "Set TMPDIR to a disk with room"
+            if path.is_file() and copy.exists()
+            else "Give Airflow's home, or --database"
+        )
+        raise WindwardError(f"Airflow's database {path} cannot be read: {error.strerror}. {fix}.") from None
+    if _stamps(path) == before:
+        return copy
+    # Airflow is writing, so only SQLite's own locks can give a whole copy.
+    copy = copy.with_suffix(".live")
+    live = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=LOCK_TIMEOUT)
+    with contextlib.closing(live), contextlib.closing(sqlite3.connect(copy)) as target:
+        live.execute("BEGIN")
+        live.execute("SELECT count(*) FROM sqlite_master")  # Unlike the backup, this does not wait for ever.
+        live.backup(target)
+    return copy
+
+
+def _stamps(path: Path) -> dict[str, object]:
+    stamps: dict[str, object] = {}
+    for ending in _COMPANIONS:
+        with contextlib.suppress(FileNotFoundError):
+            status = Path(f"{path}{ending}").stat()
+            stamps[ending] = status.st_ino, status.st_size, status.st_mtime_ns
+    return stamps
+
 
 #: Its columns are known only by the query that gave it.
 Row = Any
@@ -29,7 +143,7 @@ REVISIONS = {
     "1d6611b6ab7c": (3, 2),
     "d2f4e1b3c5a7": (3, 3),
 }
-PAGE = 500
+PAGE_SIZE = 500
 
 _TASK = ("dag_id", "task_id", "run_id", "map_index")
 _ORIGIN = ("source_dag_id", "source_run_id", "source_task_id", "source_map_index")
@@ -44,7 +158,7 @@ _SINCE = {
 }
 
 
-class Source:
+class AirflowDatabase:
     def __init__(self, connection: sa.Connection, backend: Backend, schema: str | None) -> None:
         self._connection, self.backend = connection, backend
         self._schema = schema if backend.is_shared else None
@@ -180,7 +294,7 @@ class Source:
         return self._all(query.where(partition.c.created_dag_run_id.is_(None)))
 
     def _revision(self) -> str:
-        with blamed_on(self.backend):
+        with _translate_errors(self.backend):
             inspector = sa.inspect(self._connection)
             is_airflow = all(inspector.has_table(each, self._schema) for each in ("alembic_version", "dag_run"))
         if not is_airflow:
@@ -205,7 +319,7 @@ class Source:
         return sa.select(run.c.id.label("run")).select_from(run).join(task, same_run).where(run.c.id.in_(runs))
 
     def _pages(self, query: sa.Select[Any], key: sa.ColumnElement[Any]) -> Iterator[list[Row]]:
-        query = query.order_by(key).limit(PAGE)
+        query = query.order_by(key).limit(PAGE_SIZE)
         page = self._all(query)
         while page:
             yield page
@@ -227,7 +341,7 @@ class Source:
     def _table(self, name: str) -> sa.TableClause:
         if name not in self._tables:
             bare = sa.table(self._spelled(name), schema=self._schema)
-            with blamed_on(self.backend):
+            with _translate_errors(self.backend):
                 names = self._connection.execute(sa.select(sa.text("*")).select_from(bare).limit(0)).keys()
             self._tables[name] = sa.table(bare.name, *map(sa.column, names), schema=self._schema)
         return self._tables[name]
@@ -236,11 +350,14 @@ class Source:
         return name if self.dialect == 3 else name.replace("asset", "dataset").replace("logical_", "execution_")
 
     def _all(self, query: sa.Select[Any]) -> list[Row]:
-        with blamed_on(self.backend):
+        with _translate_errors(self.backend):
             return list(self._connection.execute(query))
 
     def _streamed(self, query: sa.Select[Any], at_once: int) -> Iterator[Row]:
-        with blamed_on(self.backend), self._connection.execute(query.execution_options(yield_per=at_once)) as rows:
+        with (
+            _translate_errors(self.backend),
+            self._connection.execute(query.execution_options(yield_per=at_once)) as rows,
+        ):
             yield from rows
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from windward.model.errors import WindwardError
 
-Name = tuple[str, str]
+SettingName = tuple[str, str]
 
 DATABASE = "database", "sql_alchemy_conn"
 #: Settings with these endings name a command or a secrets backend that has the value.
-INDIRECT = ("_cmd", "_secret")
+INDIRECT_SUFFIXES = ("_cmd", "_secret")
 
 _OLD_NAMES = {
     DATABASE: ("core", "sql_alchemy_conn"),
@@ -54,7 +54,7 @@ class AirflowHome:
         found = self._find((section, key), ("",))
         return found[1] if found else None
 
-    def names(self) -> list[Name]:
+    def names(self) -> list[SettingName]:
         """Of all that is set, under today's names."""
         in_file = [(section, key) for section in self._parser.sections() for key in self._parser[section]]
         dotted = {section.replace(".", "_").lower(): section for section, _ in in_file}
@@ -63,11 +63,11 @@ class AirflowHome:
         renamed = {old: new for new, old in _OLD_NAMES.items()}
         return list(dict.fromkeys(renamed.get(name, name) for name in given))
 
-    def guarded(self, name: Name, option: str) -> str | None:
+    def guarded(self, name: SettingName, option: str) -> str | None:
         """A setting that Airflow may get from a command or a secrets backend. Neither is ever asked."""
-        if not (found := self._find(name, ("", *INDIRECT))):
+        if not (found := self._find(name, ("", *INDIRECT_SUFFIXES))):
             return None
-        if found[0].lower().endswith(INDIRECT):
+        if found[0].lower().endswith(INDIRECT_SUFFIXES):
             raise WindwardError(
                 f"Airflow gets its {name[1]} by way of {found[0]}, which the import never follows. "
                 f"Give the value itself, with {option} or in {_variable(*name)}."
@@ -132,11 +132,11 @@ class AirflowHome:
         here = self.path / path.relative_to(self.former_path)
         return here if here.exists() or not path.exists() else path
 
-    def _from_environment(self, name: Name) -> bool:
+    def _from_environment(self, name: SettingName) -> bool:
         found = self._find(name, ("",))
         return found is not None and found[0].startswith("AIRFLOW__")
 
-    def _find(self, name: Name, endings: tuple[str, ...]) -> tuple[str, str] | None:
+    def _find(self, name: SettingName, endings: tuple[str, ...]) -> tuple[str, str] | None:
         """The first source that sets it, and its text."""
         spellings = [(each[0], each[1] + end) for end in endings for each in (name, _OLD_NAMES.get(name)) if each]
         for section, key in spellings:

@@ -4,25 +4,25 @@ import contextlib
 from collections import defaultdict, deque
 from datetime import datetime
 
-from windward.migrating import cells
-from windward.migrating.arrivals import name_of
-from windward.migrating.job import Job
-from windward.migrating.outlines import Survey
-from windward.migrating.source import Row
-from windward.model.assets import AssetSpec, keys_of
+from windward.airflow_import import columns
+from windward.airflow_import.airflow_db import Row
+from windward.airflow_import.job import ImportJob
+from windward.airflow_import.run_conversion import run_digest
+from windward.airflow_import.schedules import RunIndex
+from windward.model.assets import AssetSpec, expression_keys
 from windward.model.ids import digest
-from windward.model.records import UNMAPPED, AssetEvent, Delivery, Fate, ImportedEvent
-from windward.sdk.assets import normalized
-from windward.store import imports
+from windward.model.records import UNMAPPED, AssetEvent, Delivery, DeliveryStatus, ImportedEvent
+from windward.sdk.assets import normalize_uri
+from windward.store import airflow_imports
 
 #: Of one asset for one consumer. With no run so far, Airflow would hand it every event that there ever was.
 MAX_QUEUED = 1000
 
 
-class Events:
-    def __init__(self, job: Job, survey: Survey) -> None:
+class EventImporter:
+    def __init__(self, job: ImportJob, survey: RunIndex) -> None:
         self._job, self._step, self._survey = job, job.step, survey
-        self._assets = {key: spec_of(row) for key, row in job.source.assets().items()}
+        self._assets = {key: asset_spec(row) for key, row in job.source.assets().items()}
         self._queue = job.source.queue()
         #: By asset and consumer: the events that may be waiting, oldest first.
         self._waiting: dict[int, dict[str, deque[Row]]] = defaultdict(dict)
@@ -45,12 +45,12 @@ class Events:
         job, step = self._job, self._step
         uses: dict[int, dict[str, str]] = defaultdict(dict)
         for use in job.source.uses([row.id for row in page]):
-            uses[use.event_id][use.dag_id] = name_of(use.dag_id, use.run_id)
-        started = imports.runs_here(step.tx, {name for each in uses.values() for name in each.values()})
+            uses[use.event_id][use.dag_id] = run_digest(use.dag_id, use.run_id)
+        started = airflow_imports.run_keys(step.tx, {name for each in uses.values() for name in each.values()})
         wanted = []
         for row in page:
             with job.reading(f"Dataset event {row.id}"):
-                at = cells.moment(row.timestamp, "timestamp")
+                at = columns.timestamp(row.timestamp, "timestamp")
                 self._line_up(row, at, uses[row.id])
                 if not job.memo.since or at >= job.memo.since or any(map(started.get, uses[row.id].values())):
                     wanted.append(row)
@@ -60,17 +60,19 @@ class Events:
         job.report.count("dataset events").unchanged += known
         present = {
             (each.event, each.dag_id): each
-            for each in imports.deliveries(step.flushed(), [e.id for e in events.values()])
+            for each in airflow_imports.deliveries(step.flushed(), [e.id for e in events.values()])
         }
         for key, event in events.items():
             for dag_id, name in uses[key].items():
                 if not (delivery := present.get((event.id, dag_id))) and name in started:
                     keys = self._keys(event, dag_id) or event.keys[:1]
                     step.changes.add(
-                        Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=Fate.TRIGGERED, run=started[name])
+                        Delivery(
+                            event=event.id, dag_id=dag_id, keys=keys, fate=DeliveryStatus.TRIGGERED, run=started[name]
+                        )
                     )
-                elif delivery and delivery.fate is not Fate.TRIGGERED:
-                    step.changes.update(delivery, fate=Fate.TRIGGERED, run=started.get(name))
+                elif delivery and delivery.fate is not DeliveryStatus.TRIGGERED:
+                    step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=started.get(name))
         step.flushed()
 
     def _line_up(self, row: Row, at: datetime, used_by: dict[str, str]) -> None:
@@ -84,8 +86,8 @@ class Events:
         """By Airflow's id, less those that have been deleted here; and how many had been taken before."""
         job, step, events = self._job, self._step, {}
         names = {row.id: digest(repr((row.id, self._assets[row.asset_id].uri, str(row.timestamp)))) for row in rows}
-        known = imports.events(step.flushed(), list(names.values()))
-        sources = imports.runs_here(step.tx, {name_of(row.source_dag_id, row.source_run_id) for row in rows})
+        known = airflow_imports.event_ids(step.flushed(), list(names.values()))
+        sources = airflow_imports.run_keys(step.tx, {run_digest(row.source_dag_id, row.source_run_id) for row in rows})
         aliases = defaultdict(list)
         for key, alias in job.source.aliases(list(names)):
             aliases[key].append(alias)
@@ -106,15 +108,15 @@ class Events:
         asset, index = self._assets[row.asset_id], row.source_map_index
         return AssetEvent(
             id=0,
-            uri=cells.text(asset.uri, "URI"),
-            name=cells.text(asset.name, "name"),
+            uri=columns.text(asset.uri, "URI"),
+            name=columns.text(asset.name, "name"),
             aliases=aliases,
-            extra=self._step.kept_safe(cells.fields(cells.document(row.extra, "extra"), "extra")),
-            created_at=cells.moment(row.timestamp, "timestamp"),
-            partition_key=cells.label(row.partition_key, "partition_key"),
-            run=sources.get(name_of(row.source_dag_id, row.source_run_id)),
-            task_id=cells.label(row.source_task_id, "source_task_id"),
-            map_index=UNMAPPED if index is None else cells.number(index, "source_map_index"),
+            extra=self._step.encrypt_if_secret(columns.json_object(columns.json_value(row.extra, "extra"), "extra")),
+            created_at=columns.timestamp(row.timestamp, "timestamp"),
+            partition_key=columns.label(row.partition_key, "partition_key"),
+            run=sources.get(run_digest(row.source_dag_id, row.source_run_id)),
+            task_id=columns.label(row.source_task_id, "source_task_id"),
+            map_index=UNMAPPED if index is None else columns.integer(index, "source_map_index"),
         )
 
     def _deliver_the_queued(self) -> None:
@@ -126,27 +128,27 @@ class Events:
         for row, dag_id in self._queued:
             for event in self._stored([row])[0].values():
                 still_queued.add((event.id, dag_id))
-                is_known = any(each.dag_id == dag_id for each in imports.deliveries(step.flushed(), [event.id]))
+                is_known = any(each.dag_id == dag_id for each in airflow_imports.deliveries(step.flushed(), [event.id]))
                 if not is_known and (keys := self._keys(event, dag_id)):
-                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=Fate.PENDING))
+                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=DeliveryStatus.PENDING))
                     job.report.count("queued events").new += 1
                 elif not is_known:
                     job.report.skip("queued events that no DAG here waits for")
-        for delivery in imports.pending(step.flushed()) if job.is_same_source else ():
+        for delivery in airflow_imports.pending_deliveries(step.flushed()) if job.is_same_source else ():
             if (delivery.event, delivery.dag_id) in still_queued:
                 continue
-            step.changes.update(delivery, fate=Fate.DROPPED, detail="Airflow took it out of its queue")
+            step.changes.update(delivery, fate=DeliveryStatus.DROPPED, detail="Airflow took it out of its queue")
             job.report.count("queued events").removed += 1
 
     def _keys(self, event: AssetEvent, dag_id: str) -> list[str]:
         dag = self._step.state.dags.get(dag_id)
-        wanted = set(keys_of(dag.spec.timing.assets)) if dag else set()
+        wanted = set(expression_keys(dag.spec.timing.assets)) if dag else set()
         return [key for key in event.keys if key in wanted]
 
 
-def spec_of(row: Row) -> AssetSpec:
+def asset_spec(row: Row) -> AssetSpec:
     """Spelled as a DAG file's asset is here, which Airflow did differently from version to version."""
     with contextlib.suppress(ValueError):
-        uri = normalized(row.uri)
+        uri = normalize_uri(row.uri)
         return AssetSpec(uri, uri if row.name == row.uri and "@" in row.uri else row.name)
     return AssetSpec(row.uri, row.name)

@@ -1,12 +1,84 @@
-"""Reads plain data out of a pickle by looking at its instructions. Nothing is imported, called or unpickled."""
+"""Decode and validate the values in Airflow's columns."""
 
 import contextlib
 import json
 import pickletools
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeVar
 
+from windward.model.ids import MAX_ID_LENGTH
 from windward.protocol.commands import MAX_CONF_BYTES
+
+T = TypeVar("T")
+
+
+class UnreadableRowError(Exception):
+    """It says what is wrong with a row. Whoever catches it knows which row that is."""
+
+
+def timestamp(value: object, column: str) -> datetime:
+    try:
+        found = datetime.fromisoformat(value) if isinstance(value, str) else value
+        if isinstance(found, datetime):
+            return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        pass
+    raise UnreadableRowError(f"its {column} is not a time")
+
+
+def optional_timestamp(value: object, column: str) -> datetime | None:
+    return None if value is None else timestamp(value, column)
+
+
+def integer(value: object, column: str) -> int:
+    if not isinstance(value, int) or abs(value) >= 2**31:
+        raise UnreadableRowError(f"its {column} is not a whole number of the usual size")
+    return value
+
+
+def text(value: object, column: str) -> str:
+    """SQLite gives a number for text that looks like one, if the column's type is JSON."""
+    try:
+        return value.decode() if isinstance(value, bytes) else str(value).encode().decode()
+    except UnicodeError:
+        raise UnreadableRowError(f"its {column} is not UTF-8") from None
+
+
+def optional_text(value: object, column: str) -> str | None:
+    return None if value is None else text(value, column)
+
+
+def identifier(value: object, column: str, longest: int = MAX_ID_LENGTH) -> str:
+    if value is None or len(found := text(value, column)) > longest:
+        raise UnreadableRowError(f"its {column} is missing, or has over {longest} characters")
+    return found
+
+
+def label(value: object, column: str) -> str | None:
+    """Text that is only shown, and may be cut."""
+    return text(value, column)[:MAX_ID_LENGTH] if value else None
+
+
+def choice(value: Any, column: str, known: Mapping[Any, T]) -> T:
+    if value not in known:
+        raise UnreadableRowError(f"its {column} is {value!r:.40}, which Airflow does not have")
+    return known[value]
+
+
+def json_value(value: object, column: str) -> Any:
+    try:
+        return None if value is None else json.loads(text(value, column))
+    except (ValueError, RecursionError):
+        raise UnreadableRowError(f"its {column} is not JSON") from None
+
+
+def json_object(value: Any, column: str) -> dict[str, Any]:
+    if value and not isinstance(value, dict):
+        raise UnreadableRowError(f"its {column} is not a JSON object")
+    return value or {}
+
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
@@ -16,7 +88,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-class NotPlainError(Exception):
+class NotPlainDataError(Exception):
     """It is a sound pickle, of something that JSON cannot hold."""
 
 
@@ -28,7 +100,7 @@ def is_pickle(data: object) -> bool:
     return False
 
 
-def plain_data(data: bytes) -> Any:
+def read_plain_pickle(data: bytes) -> Any:
     """As JSON would give it back. Raises ValueError if the pickle is damaged."""
     machine = _Machine()
     try:
@@ -43,9 +115,9 @@ def plain_data(data: bytes) -> Any:
         for piece in json.JSONEncoder().iterencode(value):
             pieces.append(piece)
             if (room := room - len(piece)) < 0:
-                raise NotPlainError
+                raise NotPlainDataError
     except (ValueError, TypeError, RecursionError):
-        raise NotPlainError from None
+        raise NotPlainDataError from None
     return json.loads("".join(pieces))
 
 
@@ -81,7 +153,7 @@ class _Machine:
             case _ if name in _LITERALS or name in _CONSTANTS:
                 stack.append(_CONSTANTS.get(name, argument))
             case _:
-                raise NotPlainError
+                raise NotPlainDataError
 
     def _taken(self, count: int | None = None) -> list[Any]:
         """With no count, all since the last mark."""
@@ -92,5 +164,5 @@ class _Machine:
 
 def _paired(items: list[Any]) -> dict[Any, Any]:
     if any(isinstance(key, list) for key in items[::2]):
-        raise NotPlainError
+        raise NotPlainDataError
     return dict(zip(items[::2], items[1::2], strict=True))

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from windward.migrating import outlines, tasks, xcoms
-from windward.migrating.arrivals import Arrival, state_here, title_of
-from windward.migrating.job import Job
-from windward.migrating.shapes import Shapes
+from windward.airflow_import import run_conversion, schedules, xcom_conversion
+from windward.airflow_import.dag_graphs import HistoricGraphs
+from windward.airflow_import.job import ImportJob
+from windward.airflow_import.run_conversion import IncomingRun, local_state_digest, run_title
 from windward.model.records import ImportedRun, Run
-from windward.model.states import ACTIVE
-from windward.scheduler.reading import graphs
-from windward.store import history, imports, runs
+from windward.model.states import ACTIVE_RUN_STATES
+from windward.queries import lookups
+from windward.store import airflow_imports, retention, runs
 
 #: A batch has about this many task instances, or one run.
 BATCH_TASKS = 4000
@@ -22,7 +22,7 @@ _USUAL_LOGS = (
 )
 
 #: By Airflow's id of each run.
-Batch = dict[int, Arrival]
+Batch = dict[int, IncomingRun]
 
 
 class _Standing(NamedTuple):
@@ -33,10 +33,10 @@ class _Standing(NamedTuple):
     rivals: list[Run]
 
 
-class History:
-    def __init__(self, job: Job, survey: outlines.Survey) -> None:
+class RunImporter:
+    def __init__(self, job: ImportJob, survey: schedules.RunIndex) -> None:
         self._job, self._survey, self._step = job, survey, job.step
-        self._shapes = Shapes(job.step.tx)
+        self._shapes = HistoricGraphs(job.step.tx)
         self._log_root, self._log_templates = job.home.log_root(), job.source.log_templates()
 
     def take_all(self) -> None:
@@ -46,10 +46,10 @@ class History:
         for page in job.source.run_pages():
             arrivals: Batch = {}
             for row in page:
-                with job.reading(title_of(row)):
-                    arrivals[row.id] = Arrival(row, outlines.outline(job, row))
-            entries = imports.entries(self._step.flushed(), (each.name for each in arrivals.values()))
-            imports.mark_seen(self._step.tx, list(entries), self._step.state.counters.sequence)
+                with job.reading(run_title(row)):
+                    arrivals[row.id] = IncomingRun(row, schedules.run_outline(job, row))
+            entries = airflow_imports.imported_runs(self._step.flushed(), (each.name for each in arrivals.values()))
+            airflow_imports.mark_seen(self._step.tx, list(entries), self._step.state.counters.sequence)
             for key in [key for key, each in arrivals.items() if not (each.name in entries or wants(each.run))]:
                 del arrivals[key]
                 job.report.skip("runs before --since")
@@ -73,7 +73,7 @@ class History:
             batch[row.run].task_rows.append(row)
         for row in job.source.earlier_tries(list(batch)):
             batch[row.run].earlier_rows.append(row)
-        xcoms.look_at(job, batch)
+        xcom_conversion.read_xcom_digests(job, batch)
         states = {key: each.state_in_airflow() for key, each in batch.items()}
         news = {key: each for key, each in batch.items() if self._is_news(each, states[key], entries.get(each.name))}
         standings, taken, replaced = self._standings(news, entries), Batch(), list[int]()
@@ -83,21 +83,21 @@ class History:
                 replaced += self._place(each, standings[key])
         for key in batch.keys() - taken.keys():
             self._count(batch[key], "unchanged")
-        imports.empty(step.flushed(), replaced)
+        airflow_imports.delete_run_contents(step.flushed(), replaced)
         job.replaced.update(replaced)
-        xcoms.take(job, taken)
+        xcom_conversion.import_xcoms(job, taken)
         for key, each in taken.items():
-            tasks.explain(each.run, graphs.named(step.tx, each.run.graph), each.tasks)
-            if each.run.reason and each.run.state not in ACTIVE:
+            run_conversion.infer_reasons(each.run, lookups.get_graph(step.tx, each.run.graph), each.tasks)
+            if each.run.reason and each.run.state not in ACTIVE_RUN_STATES:
                 step.changes.touch(each.run)
             for record in (*each.tasks, *each.attempts):
                 step.changes.add(record)
-            ours = state_here(each.run, each.tasks, each.serials)
+            ours = local_state_digest(each.run, each.tasks, each.serials)
             self._enter(each, states[key], ours, each.run.id, standings[key].entry)
             self._count(each, "changed" if standings[key].rivals else "new")
         step.flushed()
 
-    def _is_news(self, arrival: Arrival, theirs: str, entry: ImportedRun | None) -> bool:
+    def _is_news(self, arrival: IncomingRun, theirs: str, entry: ImportedRun | None) -> bool:
         if not entry or entry.theirs != theirs:
             return True
         return entry.graph not in (None, self._step.state.dags[entry.dag_id].graph)
@@ -109,7 +109,7 @@ class History:
         here: dict[tuple[str, object], Run] = {}
         for dag_id, some in by_dag.items():
             dates = [run.logical_date for run in some if run.logical_date]
-            for run in imports.rivals(self._step.tx, dag_id, [run.run_id for run in some], dates):
+            for run in airflow_imports.conflicting_runs(self._step.tx, dag_id, [run.run_id for run in some], dates):
                 here[dag_id, run.run_id] = here[dag_id, run.logical_date or run.run_id] = run
 
         def rivals(run: Run) -> list[Run]:
@@ -118,15 +118,15 @@ class History:
 
         return {key: _Standing(entries.get(each.name), rivals(each.run)) for key, each in batch.items()}
 
-    def _airflow_wins(self, arrival: Arrival, theirs: str, standing: _Standing) -> bool:
+    def _airflow_wins(self, arrival: IncomingRun, theirs: str, standing: _Standing) -> bool:
         entry, rivals = standing
         if all(map(self._is_untouched, rivals)) and (rivals or not entry):
             return True
         if entry and entry.theirs == theirs:
             return False
-        winner = self._job.settle(title_of(arrival.run))
+        winner = self._job.settle(run_title(arrival.run))
         if winner == "airflow" and (busy := [run for run in rivals if runs.launches(self._step.tx, run.id)]):
-            self._job.report.notes.append(f"{title_of(busy[0])} stays as it is, since a task of it was started here.")
+            self._job.report.notes.append(f"{run_title(busy[0])} stays as it is, since a task of it was started here.")
             return False
         if winner == "windward":
             self._enter(arrival, theirs, "", entry.run if entry else 0, entry)
@@ -135,30 +135,32 @@ class History:
         return winner == "airflow"
 
     def _is_untouched(self, run: Run) -> bool:
-        entry = imports.entry_of(self._step.tx, run.id)
-        return entry is not None and entry.ours == state_here(run, *imports.contents(self._step.tx, run.id))
+        entry = airflow_imports.imported_run_by_key(self._step.tx, run.id)
+        return entry is not None and entry.ours == local_state_digest(
+            run, *airflow_imports.run_contents(self._step.tx, run.id)
+        )
 
-    def _converted(self, arrival: Arrival, standing: _Standing) -> bool:
-        with self._job.reading(title_of(arrival.run)):
+    def _converted(self, arrival: IncomingRun, standing: _Standing) -> bool:
+        with self._job.reading(run_title(arrival.run)):
             arrival.convert(self._job, self._shapes)
             return True
         self._job.in_doubt.update(run.id for run in standing.rivals)
         return False
 
-    def _place(self, arrival: Arrival, standing: _Standing) -> list[int]:
+    def _place(self, arrival: IncomingRun, standing: _Standing) -> list[int]:
         """It takes the row of a run that it replaces, and gives that run's key."""
         step, replaced = self._step, [run.id for run in standing.rivals]
         for key in replaced:
-            imports.forget(step.tx, key)
+            airflow_imports.delete_imported_run(step.tx, key)
         if replaced[1:]:
-            history.delete_runs(step.tx, replaced[1:])
+            retention.delete_runs(step.tx, replaced[1:])
         key = replaced[0] if replaced else step.state.counters.next_id()
-        tasks.give_key(arrival.run, key, arrival.tasks, arrival.attempts)
+        run_conversion.assign_run_key(arrival.run, key, arrival.tasks, arrival.attempts)
         step.changes.touch(arrival.run) if replaced else step.changes.add(arrival.run)
         return replaced[:1]
 
-    def _enter(self, arrival: Arrival, theirs: str, ours: str, key: int, earlier: ImportedRun | None) -> None:
-        dag, unfinished = self._step.state.dags[arrival.run.dag_id], arrival.run.state in ACTIVE
+    def _enter(self, arrival: IncomingRun, theirs: str, ours: str, key: int, earlier: ImportedRun | None) -> None:
+        dag, unfinished = self._step.state.dags[arrival.run.dag_id], arrival.run.state in ACTIVE_RUN_STATES
         if earlier:
             self._step.changes.remove(earlier)
         entry = ImportedRun(
@@ -174,7 +176,7 @@ class History:
         )
         self._step.changes.add(entry)
 
-    def _count(self, arrival: Arrival, how: str) -> None:
+    def _count(self, arrival: IncomingRun, how: str) -> None:
         stored = len(arrival.xcom_rows if how == "unchanged" else arrival.serials)
         for kind, more in {"runs": 1, "task instances": len(arrival.task_rows), "XComs": stored}.items():
             count = self._job.report.count(kind)
@@ -183,8 +185,8 @@ class History:
     def _settle_the_vanished(self) -> None:
         """One that was over stays as history, as after `airflow db clean`. One that was not must never start."""
         job, tx, sequence = self._job, self._step.flushed(), self._step.state.counters.sequence
-        unfinished = imports.unfinished_and_unseen(tx, sequence)
-        if job.is_same_source and (kept := imports.count_unseen(tx, sequence) - len(unfinished)):
+        unfinished = airflow_imports.unfinished_and_unseen(tx, sequence)
+        if job.is_same_source and (kept := airflow_imports.count_unseen(tx, sequence) - len(unfinished)):
             job.report.notes.append(
                 f"Finished runs that Airflow has deleted stay here, and do not run again: {kept:,}."
             )
@@ -192,11 +194,13 @@ class History:
             if not job.is_same_source or job.report.unreadable:
                 job.in_doubt.add(run.id)
                 continue
-            winner = "airflow" if self._is_untouched(run) else job.settle(f"{title_of(run)}, which Airflow has deleted")
+            winner = (
+                "airflow" if self._is_untouched(run) else job.settle(f"{run_title(run)}, which Airflow has deleted")
+            )
             if not winner or runs.launches(tx, run.id):
                 job.in_doubt.add(run.id)
                 continue
-            imports.forget(tx, run.id)
+            airflow_imports.delete_imported_run(tx, run.id)
             if winner == "airflow":
-                history.delete_runs(tx, [run.id])
+                retention.delete_runs(tx, [run.id])
                 job.report.count("runs").removed += 1

@@ -1,4 +1,4 @@
-"""One import while it is under way: what was asked for, both sides, and what the last one left on record."""
+"""The options, state and report of one Airflow import."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,16 +9,64 @@ from typing import Literal
 
 from msgspec import Struct
 
-from windward.migrating.airflow_home import AirflowHome
-from windward.migrating.cells import UnreadableError
-from windward.migrating.report import Report
-from windward.migrating.source import Source
+from windward.airflow_import.airflow_db import AirflowDatabase
+from windward.airflow_import.airflow_home import AirflowHome
+from windward.airflow_import.columns import UnreadableRowError
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.schedules import Interval
 from windward.protocol.commands import SetConnection, SetPool
-from windward.protocol.requests import SetVariable
+from windward.protocol.task_api import SetVariable
 from windward.scheduler.step import Step
+
+
+class Count(Struct):
+    new: int = 0
+    changed: int = 0
+    removed: int = 0
+    unchanged: int = 0
+
+
+class DagSummary(Struct, kw_only=True):
+    dag_id: str
+    #: `on`, `paused`, or `gone` if Airflow has lost its file.
+    in_airflow: str
+    is_paused: bool
+    next_run: datetime | None = None
+    next_run_in_airflow: datetime | None = None
+    #: How many runs its schedule owes now.
+    due: int = 0
+    unfinished: int = 0
+    note: str = ""
+
+
+class Report(Struct, kw_only=True):
+    airflow: str
+    schema_version: str
+    database: str
+    dags_folder: str = ""
+    counts: dict[str, Count] = {}
+    #: By what they are, such as "pickled XComs".
+    skipped: dict[str, int] = {}
+    settings_taken: list[str] = []
+    #: Each with why.
+    settings_left: dict[str, str] = {}
+    #: What has changed on both sides. Windward's stays.
+    conflicts: list[str] = []
+    #: Each row with what is wrong with it.
+    unreadable: dict[str, str] = {}
+    notes: list[str] = []
+    dags: list[DagSummary] = []
+    #: False for a dry run.
+    applied: bool = False
+
+    def count(self, kind: str) -> Count:
+        return self.counts.get(kind) or self.counts.setdefault(kind, Count())
+
+    def skip(self, what: str, how_many: int = 1) -> None:
+        if how_many:
+            self.skipped[what] = self.skipped.get(what, 0) + how_many
+
 
 #: What is being read, how many of them have been, and how many there are.
 OnProgress = Callable[[str, int, int], None]
@@ -27,7 +75,7 @@ _CONNECTION_FIELDS = ("conn_id", "conn_type", "description", "host", "login", "p
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class ImportOptions:
     home: Path | None = None
     database: str | None = None
     fernet_keys: tuple[str, ...] = ()
@@ -41,35 +89,35 @@ class Order:
     ignore_heartbeat: bool = False
 
 
-class Agreed(Struct, frozen=True):
+class Baseline(Struct, frozen=True):
     """Digests of something on each side, when it was last taken. None if it was not there."""
 
     theirs: str | None = None
     ours: str | None = None
 
 
-class DagMemo(Struct):
+class DagImportState(Struct):
     #: The place in its schedule that the last import gave it.
     position: Interval | None = None
     was_on: bool = False
     handed_over: bool = False
 
 
-class Memo(Struct):
+class ImportState(Struct):
     database: str = ""
     since: datetime | None = None
     #: By kind, and then by name.
-    agreed: dict[str, dict[str, Agreed]] = {}
-    dags: dict[str, DagMemo] = {}
+    agreed: dict[str, dict[str, Baseline]] = {}
+    dags: dict[str, DagImportState] = {}
 
 
 @dataclass
-class Job:
-    order: Order
+class ImportJob:
+    order: ImportOptions
     home: AirflowHome
-    source: Source
+    source: AirflowDatabase
     step: Step
-    memo: Memo
+    memo: ImportState
     report: Report
     on_progress: OnProgress
     #: Runs that the cut-over must not start, since it is not known what Airflow has done of them.
@@ -86,10 +134,10 @@ class Job:
     def reading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except UnreadableError as error:
+        except UnreadableRowError as error:
             self.cannot_read(what, error)
 
-    def cannot_read(self, what: str, error: UnreadableError) -> None:
+    def cannot_read(self, what: str, error: UnreadableRowError) -> None:
         if not self.order.skip_unreadable:
             raise WindwardError(
                 f"{what} cannot be read: {error}. Nothing was imported. "

@@ -1,38 +1,80 @@
-"""Variables, connections and pools."""
+"""Import Variables, connections, pools and state store values by a three-way merge."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
-from windward.migrating import cells
-from windward.migrating.job import Agreed, Job, fingerprint
-from windward.migrating.merge import merge
-from windward.migrating.source import Row
+from windward.airflow_import import columns
+from windward.airflow_import.airflow_db import Row
+from windward.airflow_import.asset_events import asset_spec
+from windward.airflow_import.job import Baseline, ImportJob, fingerprint
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
+from windward.model.records import TaskKey
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import SetConnection, SetPool
-from windward.protocol.requests import SetVariable
-from windward.scheduler.handlers import admin
-from windward.scheduler.handlers.admin import Change
-from windward.store import vault
+from windward.protocol.task_api import AssetScope, SetVariable, StateValue, TaskScope
+from windward.scheduler import admin
+from windward.scheduler.admin import Change
+from windward.secrets.masking import secrets_of_xcom
+from windward.store import state_stores, variables_and_connections
+
+T = TypeVar("T")
+
+
+def merge(
+    job: ImportJob,
+    kind: str,
+    rows: Mapping[str, Row | None],
+    read: Callable[[Row], T],
+    here: Callable[[str], T | None],
+    apply: Callable[[str, T | None], None],
+    title: Callable[[str], str],
+    never_deleted: frozenset[str] = frozenset(),
+) -> None:
+    """Follow each change that only Airflow has made. `apply` gets None for a value that is to be deleted."""
+    agreed, count = job.memo.agreed.setdefault(kind, {}), job.report.count(f"{kind}s")
+    theirs: dict[str, Row | None] = dict.fromkeys(agreed.keys() - never_deleted if job.is_same_source else ())
+    theirs |= rows
+    for name in agreed.keys() - theirs.keys():
+        del agreed[name]
+    for name, row in theirs.items():
+        with job.reading(title(name)):
+            value = read(row) if row else None
+            now, before = Baseline(fingerprint(value), fingerprint(here(name))), agreed.get(name, Baseline())
+            if now.theirs in (now.ours, before.theirs):
+                agreed[name] = now if now.theirs == now.ours else before
+                count.unchanged += value is not None
+                continue
+            winner = "airflow" if now.ours == before.ours else job.settle(title(name))
+            if winner == "airflow":
+                apply(name, value)
+                agreed[name] = Baseline(now.theirs, now.theirs)
+                count.removed += value is None
+                count.new += not now.ours
+                count.changed += value is not None and now.ours is not None
+            elif winner:
+                agreed[name] = Baseline(now.theirs, before.ours)
+
 
 _GIVE_A_KEY = "Give the key that Airflow runs with, in AIRFLOW__CORE__FERNET_KEY or with --fernet-key"
 
 
-def take_all(job: Job) -> None:
+def import_variables_connections_and_pools(job: ImportJob) -> None:
     """Each is compared as the command that would set it."""
     source, step, keys = job.source, job.step, _Keys(job)
-    descriptions = vault.variable_descriptions(step.tx)
+    descriptions = variables_and_connections.variable_descriptions(step.tx)
 
     def variable_here(key: str) -> Change | None:
-        value = vault.get_variable(step.tx, step.cipher, key)
+        value = variables_and_connections.get_variable(step.tx, step.cipher, key)
         return None if value is None else SetVariable(key, value, descriptions.get(key) or "")
 
     def connection_here(conn_id: str) -> Change | None:
-        found = vault.get_connection(step.tx, step.cipher, conn_id)
+        found = variables_and_connections.get_connection(step.tx, step.cipher, conn_id)
         return SetConnection(conn_id, found) if found else None
 
     def pool_here(name: str) -> Change | None:
@@ -42,7 +84,7 @@ def take_all(job: Job) -> None:
     # Nobody has chosen the default pool's size until it differs from the setting's.
     if (default := step.state.pools[DEFAULT_POOL]).slots == step.settings.core.default_pool_task_slot_count:
         job.memo.agreed.setdefault("pool", {}).setdefault(
-            default.name, Agreed(None, fingerprint(pool_here(default.name)))
+            default.name, Baseline(None, fingerprint(pool_here(default.name)))
         )
     _merge(
         job,
@@ -57,7 +99,7 @@ def take_all(job: Job) -> None:
 
 
 def _merge(
-    job: Job,
+    job: ImportJob,
     kind: str,
     rows: Iterable[Row],
     read: Callable[[Row], Change],
@@ -77,52 +119,56 @@ def _merge(
     )
 
 
-def _apply(job: Job, change: Change) -> None:
+def _apply(job: ImportJob, change: Change) -> None:
     try:
         admin.set_one(job.step, change)
     except WindwardError as refusal:
-        raise cells.UnreadableError(str(refusal).rstrip(".")) from None
+        raise columns.UnreadableRowError(str(refusal).rstrip(".")) from None
 
 
 def _pool(row: Row) -> Change:
     return SetPool(
-        cells.name(row.pool, "name"),
-        cells.number(row.slots, "slots"),
-        cells.text(row.description or "", "description"),
+        columns.identifier(row.pool, "name"),
+        columns.integer(row.slots, "slots"),
+        columns.text(row.description or "", "description"),
         include_deferred=bool(row.include_deferred),
     )
 
 
 class _Keys:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ImportJob) -> None:
         self._job = job
 
     def variable(self, row: Row) -> Change:
         value = self._opened(row.val, row.is_encrypted, "value", f"Variable {row.key!r}")
-        return SetVariable(cells.name(row.key, "key"), value or "", cells.text(row.description or "", "description"))
+        return SetVariable(
+            columns.identifier(row.key, "key"), value or "", columns.text(row.description or "", "description")
+        )
 
     def connection(self, row: Row) -> Change:
         what, plain = f"connection {row.conn_id!r}", ("conn_type", "description", "host", "login", "schema")
         spec = ConnectionSpec(
-            conn_id=cells.name(row.conn_id, "id"),
-            port=None if row.port in (None, "") else cells.number(row.port, "port"),
+            conn_id=columns.identifier(row.conn_id, "id"),
+            port=None if row.port in (None, "") else columns.integer(row.port, "port"),
             password=self._opened(row.password, row.is_encrypted, "password", what),
             extra=self._opened(row.extra, row.is_extra_encrypted, "extra", what),
-            **{name: cells.maybe_text(getattr(row, name), name) for name in plain},
+            **{name: columns.optional_text(getattr(row, name), name) for name in plain},
         )
         return SetConnection(spec.conn_id, spec)
 
     def _opened(self, value: object, is_encrypted: object, column: str, what: str) -> str | None:
         if not (value and is_encrypted):
-            return cells.maybe_text(value, column)
+            return columns.optional_text(value, column)
         if not self._fernet:
             raise WindwardError(
                 f"Airflow has encrypted {what}, and no key is set. Nothing was imported. {_GIVE_A_KEY}."
             )
         if (plain := self._decrypted(value)) is not None:
-            return cells.text(plain, column)
+            return columns.text(plain, column)
         if self._opens_any:
-            raise cells.UnreadableError(f"its {column} is damaged, or is under another Fernet key than the other rows")
+            raise columns.UnreadableRowError(
+                f"its {column} is damaged, or is under another Fernet key than the other rows"
+            )
         raise WindwardError(
             f"The Fernet key is wrong: it does not decrypt {what}. Nothing was imported. {_GIVE_A_KEY}."
         )
@@ -147,3 +193,64 @@ class _Keys:
             return MultiFernet([Fernet(key.strip()) for key in given.split(",") if key.strip()]) if given else None
         except ValueError:
             raise WindwardError(f"Airflow's Fernet key is not 32 bytes in URL-safe base64. {_GIVE_A_KEY}.") from None
+
+
+_KIND = "state store value"
+
+
+def import_state_stores(job: ImportJob) -> None:
+    """Bring over the values of every asset, and of the tasks of each run that is here."""
+    if job.source.version < (3, 3):
+        return
+    step, assets = job.step, job.source.assets()
+    # A name is JSON: an asset's URI, or a task's ids and map index, and then the key.
+    rows = {_name(asset_spec(assets[row.asset_id]).uri, row.key): row for row in job.source.asset_states()}
+    for row in job.source.task_states():
+        name = _name(row.dag_id, row.run_id, row.task_id, row.map_index, row.key)
+        place = _place(job, name)
+        if not place:
+            continue
+        rows[name] = row
+        if isinstance(place[0], TaskKey) and place[0].run in job.replaced:
+            job.memo.agreed.get(_KIND, {}).pop(name, None)  # It went with the run's old contents, and is new again.
+
+    def here(name: str) -> bytes | None:
+        place = _place(job, name)
+        kept = state_stores.get(step.tx, *place) if place else None
+        return kept.value if kept else None
+
+    def apply(name: str, value: bytes | None) -> None:
+        place = _place(job, name)
+        if place and value is None:
+            state_stores.delete(step.tx, *place)
+        elif place and value is not None:
+            row = rows[name]
+            named = secrets_of_xcom(row.key, value, step.settings.core.sensitive_var_conn_names)
+            kept = StateValue(value, sorted({*named, *step.secrets_in(value)}))
+            expires_at = columns.optional_timestamp(row.expires_at, "expires_at")
+            state_stores.put(step.tx, *place, kept, columns.timestamp(row.updated_at, "updated_at"), expires_at)
+
+    merge(job, _KIND, rows, _value, here, apply, _title)
+
+
+def _name(*parts: object) -> str:
+    return json.dumps(parts)
+
+
+def _title(name: str) -> str:
+    match json.loads(name):
+        case [dag_id, run_id, task_id, _, key]:
+            return f"State {key!r} of task {task_id!r} in run {run_id!r} of DAG {dag_id!r}"
+        case parts:
+            return f"State {parts[1]!r} of asset {parts[0]!r}"
+
+
+def _place(job: ImportJob, name: str) -> tuple[state_stores.Owner, str] | None:
+    """Return the holder and the key, or None if the task's run is not here."""
+    *owner, key = json.loads(name)
+    holder = state_stores.owner_of(job.step.flushed(), AssetScope(*owner) if len(owner) == 1 else TaskScope(*owner))
+    return (holder, key) if holder else None
+
+
+def _value(row: Row) -> bytes:
+    return json.dumps(columns.json_value(row.value, "value")).encode()

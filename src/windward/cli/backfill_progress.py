@@ -9,18 +9,18 @@ from rich import progress as bars
 from rich.console import Console
 
 from windward.cli import home, output
-from windward.model.records import Backfill, Progress
+from windward.model.records import Backfill, BackfillProgress
 from windward.model.states import TaskState
-from windward.scheduler.lease import server_lease
-from windward.scheduler.reading import why, wording
-from windward.scheduler.serving.server import Server
+from windward.queries import formatting, why
 from windward.scheduler.step import Role
+from windward.server.leader_lock import hold_leader_lock
+from windward.server.server import Server
 
 POLL_SECONDS = 0.2
 #: After this many polls with no progress, it says what the backfill waits for.
 QUIET_POLLS = 25
 
-Look = Callable[[], tuple[Backfill, Progress]]
+Look = Callable[[], tuple[Backfill, BackfillProgress]]
 
 
 def to_its_end(here: home.Home, look: Look) -> None:
@@ -37,7 +37,7 @@ async def _follow(here: home.Home, look: Look) -> None:
     while not stop.is_set() and here.server_is_up:
         await asyncio.sleep(POLL_SECONDS)
     if not stop.is_set():
-        with server_lease(here.store, f"for backfill {look()[0].id}"):
+        with hold_leader_lock(here.store, f"for backfill {look()[0].id}"):
             await Server(here.settings, here.store, lambda _: None, Role.ERRAND).run(stop, lambda _: None)
     await watcher
 
@@ -46,7 +46,7 @@ async def _watch(here: home.Home, look: Look, stop: asyncio.Event) -> None:
     console = Console(stderr=True)
     columns = bars.BarColumn(), bars.TimeElapsedColumn(), bars.TextColumn("{task.description}", markup=False)
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        line, quiet, last, told = bar.add_task(""), 0, Progress(), ""
+        line, quiet, last, told = bar.add_task(""), 0, BackfillProgress(), ""
         while not stop.is_set() and not (seen := look())[0].ended_at:
             backfill, progress = seen
             quiet, last = quiet + 1 if progress == last else 1, progress
@@ -66,8 +66,8 @@ async def _watch(here: home.Home, look: Look, stop: asyncio.Event) -> None:
 def _hold_up(here: home.Home, backfill: Backfill) -> str:
     """Empty while a task is at work."""
     with here.read() as tx:
-        root = why.of_dag(tx, backfill.dag_id, server_is_up=True)[-1]
+        root = why.explain_dag(tx, backfill.dag_id, server_is_up=True)[-1]
     if root.state == TaskState.RUNNING and not root.reason:
         return ""
-    subject = " ".join(filter(None, (root.dag_id, root.run_id, wording.task_name(root.task) if root.task else "")))
+    subject = " ".join(filter(None, (root.dag_id, root.run_id, formatting.task_name(root.task) if root.task else "")))
     return f"Waiting on {subject} ({root.state}): {root.failure or root.text}"

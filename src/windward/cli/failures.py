@@ -1,7 +1,7 @@
 """Prints a failure: the start of its message, where it happened, and its fix."""
 
 from windward.cli import output
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.model.records import DagFile
 
 MAX_MESSAGE_LINES = 10

@@ -8,10 +8,10 @@ from pathlib import Path
 from windward.cli import home
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag
-from windward.protocol.jobs import Described
-from windward.scheduler.messages import FileLoaded
-from windward.scheduler.reading import queries
-from windward.settings.executors import UNKNOWN_EXECUTOR
+from windward.protocol.jobs import SerializedDag
+from windward.queries import lookups
+from windward.scheduler.messages import FileParsed
+from windward.settings.schema import UNKNOWN_EXECUTOR
 from windward.store import dags
 
 
@@ -44,16 +44,16 @@ def _refused_for_executors(here: home.Home) -> dict[str, Dag]:
     """
     with here.read() as tx:
         paths = [file.path for file in dags.broken_files(tx) if file.error and file.error.kind == UNKNOWN_EXECUTOR]
-        owners = {dag.dag_id: dag.path for dag in queries.current_dags(tx)} if paths else {}
+        owners = {dag.dag_id: dag.path for dag in lookups.current_dags(tx)} if paths else {}
     found: dict[str, Dag] = {}
     for path in paths:
-        from windward.scheduler import offline
-        from windward.testing.dialects import dialect_of
+        from windward import client
+        from windward.testing.dag_files import dialect_of
 
-        for news in asyncio.run(offline.load(here.store, here.settings, None, only=path)):
-            for loaded in news.loaded.dags if isinstance(news, FileLoaded) else ():
-                reading = loaded.readings.get(dialect_of(path))
-                if isinstance(reading, Described) and owners.get(loaded.dag_id, path) == path:
+        for news in asyncio.run(client.parse_dag_folder(here.store, here.settings, None, only=path)):
+            for loaded in news.loaded.dags if isinstance(news, FileParsed) else ():
+                reading = loaded.by_dialect.get(dialect_of(path))
+                if isinstance(reading, SerializedDag) and owners.get(loaded.dag_id, path) == path:
                     found[loaded.dag_id] = Dag(
                         dag_id=loaded.dag_id, path=path, spec=reading.spec, graph="", dialect_reason="", paused=False
                     )
@@ -64,7 +64,7 @@ def _only_dag(here: home.Home, file: Path | None) -> Dag:
     here.refresh()
     refused = _refused_for_executors(here)
     with here.read() as tx:
-        found = list(({dag.dag_id: dag for dag in queries.current_dags(tx)} | refused).values())
+        found = list(({dag.dag_id: dag for dag in lookups.current_dags(tx)} | refused).values())
         errors = [broken.error for broken in dags.broken_files(tx)]
     error = next((error for error in errors if error and error.kind != UNKNOWN_EXECUTOR), None)
     if error:

@@ -16,15 +16,15 @@ from windward.cli import output
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
 from windward.model.schedules import Interval
-from windward.protocol.requests import Question
-from windward.scheduler import lease
-from windward.scheduler.reading import queries
+from windward.protocol.task_api import Request
+from windward.queries import lookups
+from windward.server import leader_lock
 from windward.settings import Settings, load_settings
 from windward.store import dags
-from windward.store.database import Store, Transaction
+from windward.store.db.database import Store, Transaction
 
 if TYPE_CHECKING:
-    from windward.scheduler.accounts import Registry
+    from windward.auth import UserManager
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Home:
 
     @property
     def server_is_up(self) -> bool:
-        return lease.server_is_up(self.store, self.settings)
+        return leader_lock.server_is_up(self.store, self.settings)
 
     def note_if_stalled(self, runs: Iterable[Run]) -> None:
         """After a crash the stored states still say "running"."""
@@ -56,24 +56,24 @@ class Home:
         self.dag(dag_id)
         return self.read()
 
-    def send(self, command: Question[T]) -> T:
-        from windward.scheduler import client
+    def send(self, command: Request[T]) -> T:
+        from windward import client
 
         return client.send(self.store, self.settings, command)
 
     def sweep(self) -> None:
         """Remove the files of what has just been deleted. There may be no server to do it."""
-        from windward.scheduler.serving import sweeping
+        from windward.server import garbage_collection
 
-        if problem := sweeping.sweep(self.store):
+        if problem := garbage_collection.delete_orphans(self.store):
             output.note(problem)
 
     @contextlib.contextmanager
-    def registry(self) -> Iterator["Registry"]:
-        from windward.scheduler import accounts, client
+    def registry(self) -> Iterator["UserManager"]:
+        from windward import auth, client
 
         with self.store.write() as tx:
-            yield accounts.Registry(tx, client.local_user(), datetime.now(UTC))
+            yield auth.UserManager(tx, client.local_user(), datetime.now(UTC))
 
     def refresh(self, dag_id: str | None = None) -> None:
         """Load the folder, unless a server is keeping it loaded."""
@@ -84,24 +84,24 @@ class Home:
                 f"The DAG folder {self.settings.dags_folder} does not exist. "
                 "Start `windward standalone FOLDER` once, or set WINDWARD__CORE__DAGS_FOLDER."
             )
-        from windward.scheduler import offline
+        from windward import client
 
-        offline.refresh(self.store, self.settings, dag_id, only=str(self._only) if self._only else None)
+        client.sync_dag_folder(self.store, self.settings, dag_id, only=str(self._only) if self._only else None)
 
     def coming_intervals(self, dag: Dag, count: int) -> list[Interval]:
-        from windward.scheduler import offline
+        from windward import client
 
-        return offline.coming_intervals(self.store, self.settings, dag, count)
+        return client.upcoming_intervals(self.store, self.settings, dag, count)
 
     def dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
         """With `fresh`, as its file is now; otherwise its file is loaded only if the DAG is new."""
         with self.read() as tx:
-            known = dags.named(tx, dag_id)
+            known = dags.get_dag(tx, dag_id)
         if fresh or not known:
             self.refresh(dag_id)
         with self.read() as tx:
             try:
-                return queries.dag(tx, dag_id)
+                return lookups.get_dag(tx, dag_id)
             except NotFoundError as error:
                 raise _blame_a_file(tx, dag_id) or error from None
 

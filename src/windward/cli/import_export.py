@@ -10,8 +10,8 @@ import click
 from windward.cli import home, output
 from windward.model.errors import WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
-from windward.protocol.requests import SetVariable
-from windward.scheduler.reading import wording
+from windward.protocol.task_api import SetVariable
+from windward.queries import formatting
 
 MAX_NAMED = 10
 
@@ -25,7 +25,7 @@ def apply(
         here.send(SetMany(list(changes)))
     except WindwardError as error:
         raise WindwardError(f"Nothing was imported from {file}. {error}") from None
-    print(f"Imported {wording.counted(len(changes), noun)}.")
+    print(f"Imported {formatting.pluralize(len(changes), noun)}.")
     if kept:
         output.note(f"These exist already, and were kept: {named(kept)}.")
 
@@ -41,7 +41,7 @@ def write(file: Path, text: str, count: int, noun: str) -> None:
             stream.write(text)
     except OSError as error:
         raise WindwardError(f"{file} cannot be written: {error.strerror}. Choose another place.") from None
-    output.note(f"Exported {wording.counted(count, noun)} to {file}.")
+    output.note(f"Exported {formatting.pluralize(count, noun)} to {file}.")
 
 
 def note_left_out(names: Sequence[str]) -> None:

@@ -14,9 +14,9 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from windward.model.errors import WindwardError
-from windward.model.providers import PREFIX, short_name
+from windward.model.providers import PACKAGE_PREFIX, short_name
 from windward.model.version import AIRFLOW_VERSION
-from windward.operators.isolated.installers import find_uv, index_environment
+from windward.operators.virtualenv.environments import find_uv, index_environment
 
 #: Each with the version that Windward stands in for.
 _CORE = {"apache-airflow": AIRFLOW_VERSION, "apache-airflow-core": AIRFLOW_VERSION, "apache-airflow-task-sdk": "1.3.0"}
@@ -55,7 +55,7 @@ def _requirement(given: str) -> Requirement:
         raise WindwardError(f"{given!r} is no provider's name. Write it as in amazon or 'amazon==9.2.0'.") from None
     if (name := short_name(requirement.name)) == "standard":
         raise WindwardError("The standard provider is built in, so there is nothing to add.")
-    requirement.name = PREFIX + name
+    requirement.name = PACKAGE_PREFIX + name
     requirement.extras |= _EXTRAS.get(name, set())
     return requirement
 
@@ -101,5 +101,5 @@ def _as_loaded(packages: list[str]) -> list[str]:
     rows = {row["name"]: row for row in json.loads(listing)}
     for name in map(short_name, packages):
         if problem := rows[name]["note"] if name in rows else "It does not announce itself as a provider.":
-            raise WindwardError(f"{PREFIX}{name} is installed, but does not load. {problem}")
+            raise WindwardError(f"{PACKAGE_PREFIX}{name} is installed, but does not load. {problem}")
     return [f"{name} {rows[name]['version']} is installed." for name in map(short_name, packages)]

@@ -28,9 +28,9 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 def moment(text: str) -> datetime:
     """A date without an offset is in `[core] default_timezone`."""
-    from windward.timetables.parsing import parse_moment  # Slow to import, and most commands take no date.
+    from windward.timetables.datetimes import parse_datetime  # Slow to import, and most commands take no date.
 
-    return parse_moment(text, load_settings().zone)
+    return parse_datetime(text, load_settings().zone)
 
 
 def as_date(run: str | None) -> datetime | None:
@@ -72,14 +72,14 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda verb: functools.reduce(lambda done, each: each(done), reversed(decorators), verb)
 
 
-class Verb(click.Command):
+class Command(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.params.append(click.Option(["-v", "--verbose"], is_flag=True, hidden=True, expose_value=False))
 
 
-class Verbs(click.Group):
-    command_class = Verb
+class Group(click.Group):
+    command_class = Command
 
 
 dag_id = click.argument("dag_id", metavar="DAG")

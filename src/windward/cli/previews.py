@@ -9,7 +9,7 @@ from windward.cli import output
 from windward.cli.output import Row
 from windward.model.errors import WindwardError
 from windward.model.plans import Plan, PlannedRun, PlannedTask
-from windward.scheduler.reading import wording
+from windward.queries import formatting
 
 MAX_RUNS_SHOWN = 30
 MAX_TASKS_SHOWN = 8
@@ -32,12 +32,12 @@ def tell_of_effects(plan: Plan) -> None:
     if plan.truncated:
         output.note(f"More runs are due than these {len(plan.runs):,}.")
     for why, count in plan.skip_reasons.items():
-        output.note(f"Left alone: {wording.counted(count, 'date')} ({why}).")
+        output.note(f"Left alone: {formatting.pluralize(count, 'date')} ({why}).")
     if plan.conf_replaced:
-        output.note(f"This replaces the conf of {wording.counted(plan.conf_replaced, 'run')}.")
+        output.note(f"This replaces the conf of {formatting.pluralize(plan.conf_replaced, 'run')}.")
     if plan.conf_kept:
         output.note(
-            f"This keeps the earlier conf of {wording.counted(plan.conf_kept, 'run')}. Give --conf to replace it."
+            f"This keeps the earlier conf of {formatting.pluralize(plan.conf_kept, 'run')}. Give --conf to replace it."
         )
     if plan.consumers:
         output.note(f"These tasks update assets that can start: {', '.join(plan.consumers)}.")
@@ -62,8 +62,8 @@ def confirm(verb: str, what: str, *, yes: bool) -> None:
 
 
 def size(plan: Plan) -> str:
-    in_runs = wording.counted(len(plan.runs), "run")
-    return f"{wording.counted(plan.task_count, 'task')} in {in_runs}" if plan.task_count else in_runs
+    in_runs = formatting.pluralize(len(plan.runs), "run")
+    return f"{formatting.pluralize(plan.task_count, 'task')} in {in_runs}" if plan.task_count else in_runs
 
 
 def _row(run: PlannedRun, most: int | None) -> Row:
@@ -80,5 +80,5 @@ def _row(run: PlannedRun, most: int | None) -> Row:
 
 
 def _names(tasks: Sequence[PlannedTask], most: int | None) -> list[str]:
-    names = [wording.task_name(task) for task in tasks[:most]]
+    names = [formatting.task_name(task) for task in tasks[:most]]
     return names if len(names) == len(tasks) else [*names, f"and {len(tasks) - len(names):,} more"]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from windward.cli.output import Row
-from windward.model.reasons import Why
+from windward.model.reasons import ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
-from windward.model.states import FINAL, TaskState
-from windward.model.waits import Asking
-from windward.scheduler.reading import queries, wording
+from windward.model.states import TERMINAL_STATES, TaskState
+from windward.model.waits import InputWait
+from windward.queries import formatting, lookups
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
@@ -27,7 +27,7 @@ def of_dag(dag: Dag) -> Row:
         "tags": spec.tags,
         "description": spec.description,
         "is_paused": dag.paused,
-        "schedule": wording.schedule(spec.timing),
+        "schedule": formatting.schedule(spec.timing),
         "next_run": dag.next_interval and dag.next_interval.end,
         "dialect": spec.dialect.value,
         "dialect_reason": dag.dialect_reason,
@@ -62,7 +62,7 @@ def of_run(run: Run, tasks: Sequence[TaskInstance] = ()) -> Row:
         "data_interval_end": run.interval_end,
         "start_date": run.started_at,
         "end_date": run.ended_at,
-        "duration": wording.duration(run.started_at, run.ended_at),
+        "duration": formatting.duration(run.started_at, run.ended_at),
         "reason": str(run.reason) if run.reason else _what_holds_up(tasks),
     }
 
@@ -71,8 +71,12 @@ def _what_holds_up(tasks: Sequence[TaskInstance]) -> str | None:
     """Of a run in which nothing is running."""
     if any(task.state in (TaskState.QUEUED, TaskState.RUNNING) for task in tasks):
         return None
-    waiting = (task for task in tasks if task.state not in FINAL and task.reason and task.reason.code != Why.UPSTREAM)
-    return next((f"task {wording.task_name(task)}: {task.reason}" for task in waiting), None)
+    waiting = (
+        task
+        for task in tasks
+        if task.state not in TERMINAL_STATES and task.reason and task.reason.code != ReasonCode.UPSTREAM
+    )
+    return next((f"task {formatting.task_name(task)}: {task.reason}" for task in waiting), None)
 
 
 def of_task(run: Run, task: TaskInstance, attempts: list[Attempt], beyond: str = "") -> Row:
@@ -89,18 +93,18 @@ def of_task(run: Run, task: TaskInstance, attempts: list[Attempt], beyond: str =
         "try_number": task.try_number,
         "start_date": task.started_at,
         "end_date": task.ended_at,
-        "duration": wording.duration(task.started_at, task.ended_at),
+        "duration": formatting.duration(task.started_at, task.ended_at),
         "reason": "; ".join(str(each) for each in (task.reason, failure, beyond) if each) or None,
     }
 
 
-def of_question(run: Run, wait: Wait, asking: Asking) -> Row:
+def of_question(run: Run, wait: Wait, asking: InputWait) -> Row:
     return {
         "dag_id": run.dag_id,
         "task_id": wait.task_id,
         "map_index": None if wait.map_index == UNMAPPED else wait.map_index,
         "run_id": run.run_id,
-        "question_id": queries.question_id(wait),
+        "question_id": lookups.question_id(wait),
         "subject": asking.subject,
         "body": asking.body,
         "options": asking.options,

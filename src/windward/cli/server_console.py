@@ -8,37 +8,36 @@ import shutil
 import sys
 from datetime import datetime
 
+from windward.auth import FIRST_ADMIN
 from windward.cli import failures, output, rows, signals
-from windward.model.failures import Failure
-from windward.model.fleet import ExecutorName
-from windward.model.reasons import AWAITS_CUT_OVER
+from windward.dag_processor.processor import DagProcessor
+from windward.model.nodes import ExecutorName
+from windward.model.reasons import AWAITS_CUT_OVER, Failure
 from windward.model.records import Dag, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
-from windward.scheduler.accounts import FIRST_ADMIN
-from windward.scheduler.folder import Folder
+from windward.queries import formatting, lookups
 from windward.scheduler.messages import (
-    AssetTrouble,
+    AssetProblem,
     BackfillEnded,
     CallbackFailed,
     DagChanged,
-    FileBroke,
-    InputWanted,
+    ImportFailed,
+    InputRequested,
     Notice,
     RunEnded,
     TaskEnded,
     WatcherFailed,
 )
-from windward.scheduler.reading import queries, wording
 from windward.settings import Settings, ignored_airflow_settings
 from windward.store import dags
-from windward.store.database import Store
+from windward.store.db.database import Store
 
 MAX_LISTED = 20
 _INDENT = " " * 10
 
 
-class Narrator:
+class ServerConsole:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings, self._store = settings, store
         self.first_password: str | None = None
@@ -47,14 +46,14 @@ class Narrator:
         self._held: list[Notice] | None = []
         signals.log_to_terminal()
 
-    def introduce(self, folder: Folder | None) -> None:
+    def introduce(self, folder: DagProcessor | None) -> None:
         with self._store.read() as tx:
-            found, broken = queries.current_dags(tx), dags.broken_files(tx)
+            found, broken = lookups.current_dags(tx), dags.broken_files(tx)
         files = folder.files.values() if folder else ()
         loading = sum(file.loaded_at is None and file.loading is not None for file in files)
-        summary = wording.counted(len(found), "DAG")
-        summary += f", {wording.counted(len(broken), 'file')} that did not load" * bool(broken)
-        summary += f", {wording.counted(loading, 'file')} still loading" * bool(loading)
+        summary = formatting.pluralize(len(found), "DAG")
+        summary += f", {formatting.pluralize(len(broken), 'file')} that did not load" * bool(broken)
+        summary += f", {formatting.pluralize(loading, 'file')} still loading" * bool(loading)
         with contextlib.suppress(OSError):
             output.say((f"Windward {VERSION}", "bold"), " is running. Ctrl-C stops it.")
             output.say("  Folder  ", f"{self._settings.dags_folder} ({summary})")
@@ -89,7 +88,7 @@ class Narrator:
                 output.say(f"{len(broken)} files do not load; `windward dags list-import-errors` shows them all.")
         held, self._held = self._held or [], None
         for notice in held:
-            if not isinstance(notice, DagChanged | FileBroke):
+            if not isinstance(notice, DagChanged | ImportFailed):
                 self.tell(notice)
 
     def tell(self, notice: Notice) -> None:
@@ -122,13 +121,13 @@ class Narrator:
     def _tell(self, notice: Notice) -> None:
         match notice:
             case RunEnded(run):
-                took = wording.duration(run.started_at, run.ended_at)
+                took = formatting.duration(run.started_at, run.ended_at)
                 _line(run.state, run.dag_id, run.run_id, took, str(run.reason or ""))
             case TaskEnded(run, task, attempt) if attempt and attempt.failure and attempt.state is TaskState.FAILED:
                 again = str(task.reason or "") if task.state is TaskState.UP_FOR_RETRY else ""
                 _line(
                     "retrying" if again else task.state,
-                    f"{run.dag_id}.{wording.task_name(task)}",
+                    f"{run.dag_id}.{formatting.task_name(task)}",
                     run.run_id,
                     f"try {attempt.try_number}",
                     again,
@@ -138,8 +137,8 @@ class Narrator:
                     _INDENT,
                     (self._command("tasks logs", run.dag_id, task.task_id, run.run_id, *_index_of(task)), "dim"),
                 )
-            case InputWanted(run, task, asking, question_id):
-                _line("asks", f"{run.dag_id}.{wording.task_name(task)}", asking.subject, " | ".join(asking.options))
+            case InputRequested(run, task, asking, question_id):
+                _line("asks", f"{run.dag_id}.{formatting.task_name(task)}", asking.subject, " | ".join(asking.options))
                 answer = (
                     run.dag_id,
                     task.task_id,
@@ -160,12 +159,12 @@ class Narrator:
             case WatcherFailed(dag_id, name, error, log):
                 _line("failed", dag_id, f"watcher {name}")
                 failures.show(Failure(error, "", fix=f"It starts again shortly. Its log is {log}."), _INDENT)
-            case AssetTrouble(uri, str(problem)):
+            case AssetProblem(uri, str(problem)):
                 _line("failed", f"to look at {uri}")
                 failures.show(Failure(problem, "", fix="It is tried again, and no event is lost."), _INDENT)
-            case AssetTrouble(uri, None):
+            case AssetProblem(uri, None):
                 _line("success", f"{uri} can be looked at again")
-            case FileBroke(file) if file.error:
+            case ImportFailed(file) if file.error:
                 _line("failed", f"to load {file.path}")
                 failures.show(file.error, _INDENT)
             case DagChanged(dag, "found") if dag.paused:

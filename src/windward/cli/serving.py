@@ -9,54 +9,54 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from windward.auth import UserManager
 from windward.cli import signals
-from windward.cli.narration import Narrator
+from windward.cli.server_console import ServerConsole
+from windward.client import local_user
+from windward.dag_processor.processor import DagProcessor
 from windward.model.errors import WindwardError
-from windward.scheduler.accounts import Registry
-from windward.scheduler.client import local_user
-from windward.scheduler.folder import Folder
-from windward.scheduler.lease import server_lease
-from windward.scheduler.owner import collect_less_often
-from windward.scheduler.serving.server import OnReady, Server
+from windward.scheduler.scheduler import tune_garbage_collector
+from windward.server.leader_lock import hold_leader_lock
+from windward.server.server import OnReady, Server
 from windward.settings import Settings, load_settings
-from windward.store import whereabouts
-from windward.store.backends import backend_for
-from windward.store.database import Store
-from windward.web import hosting
-from windward.web.site import Site
+from windward.store.db import database
+from windward.store.db.backends import backend_from_settings
+from windward.store.db.database import Store
+from windward.web import server as hosting
+from windward.web.core.state import AppState
 
 
 def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
     """`alone`, it prints a link that logs the local admin in."""
     settings = _settings_for(folder)
     with contextlib.ExitStack() as stack:
-        backend_for(settings).check_disk_is_local()
+        backend_from_settings(settings).check_disk_is_local()
         store = stack.enter_context(Store.open(settings))
-        stack.enter_context(server_lease(store, f"for {settings.dags_folder}"))
+        stack.enter_context(hold_leader_lock(store, f"for {settings.dags_folder}"))
         listener = stack.enter_context(hosting.listen(settings.api.host, settings.api.port if port is None else port))
         settings = replace(settings, api=replace(settings.api, port=listener.getsockname()[1]))
         if alone and store.backend.is_shared:
-            settings = settings.with_files_at_home()
+            settings = settings.with_local_storage()
         if folder:
-            settings.folder_note.write_bytes(os.fsencode(settings.dags_folder))
+            settings.dags_folder_pointer.write_bytes(os.fsencode(settings.dags_folder))
         elif not settings.core.dags_folder:
             settings.dags_folder.mkdir(exist_ok=True)
         signals.allow_many_files()
-        collect_less_often()
-        narrator = Narrator(settings, store)
+        tune_garbage_collector()
+        narrator = ServerConsole(settings, store)
         server = Server(settings, store, narrator.tell)
-        whereabouts.note(settings, store.backend)
+        database.write_database_pointer(settings, store.backend)
         # Where others can reach the port, the output tends to go to a log that others can read.
         is_private = alone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
 
-        def on_ready(loaded: Folder | None) -> None:
+        def on_ready(loaded: DagProcessor | None) -> None:
             with store.write() as tx:  # Not before, since a start that fails would never show the password.
-                registry = Registry(tx, local_user(), datetime.now(UTC))
+                registry = UserManager(tx, local_user(), datetime.now(UTC))
                 narrator.first_password = registry.create_first_admin()
                 narrator.link = registry.link_for_first_admin() if is_private else None
             narrator.introduce(loaded)
 
-        stack.enter_context(hosting.serving(listener, Site(settings, store, server)))
+        stack.enter_context(hosting.serve_in_thread(listener, AppState(settings, store, server)))
         asyncio.run(_run(server, narrator, on_ready))
 
 
@@ -69,7 +69,7 @@ def _settings_for(folder: Path | None) -> Settings:
     return settings
 
 
-async def _run(server: Server, narrator: Narrator, on_ready: OnReady) -> None:
+async def _run(server: Server, narrator: ServerConsole, on_ready: OnReady) -> None:
     stop = asyncio.Event()
 
     def on_signal() -> None:

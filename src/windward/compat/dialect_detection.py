@@ -4,12 +4,12 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
-from windward.compat.moved import successors
+from windward.compat.finder import moved_modules
+from windward.compat.index import airflow_modules
 from windward.compat.names import ONLY_IN_TWO
-from windward.compat.table import aliases
-from windward.model.dialects import Dialect, Mark, Marks
-from windward.sdk.authoring import mixed
-from windward.sdk.dag import REMOVED_ARGUMENTS
+from windward.model.dialects import Dialect, DialectEvidence, DialectSign
+from windward.sdk.definitions.dag import REMOVED_ARGUMENTS
+from windward.sdk.parse_context import mixed_dialects_message
 
 _OLD_KEYS = r"(?:(?:next_|prev_)?execution_date|(?:next|prev|yesterday|tomorrow)_ds(?:_nodash)?)"
 _OLD_KEY = re.compile(_OLD_KEYS)
@@ -17,33 +17,33 @@ _OLD_KEY_IN_TEMPLATE = re.compile(rf"\{{\{{[^{{}}]{{0,200}}?(?<![\w.])({_OLD_KEY
 _ABOUT_VERSIONS = re.compile(r"version|airflow_?v?_?[23]|TYPE_CHECKING", re.IGNORECASE)
 
 #: A mark, and whether it decides rather than hints.
-Clue = tuple[Mark, bool]
+Clue = tuple[DialectSign, bool]
 
 
 class MixedDialectsError(Exception):
-    def __init__(self, two: Mark, three: Mark) -> None:
-        super().__init__(mixed(two, three))
+    def __init__(self, two: DialectSign, three: DialectSign) -> None:
+        super().__init__(mixed_dialects_message(two, three))
         self.mark = two
 
 
-def clues_in(tree: ast.AST, path: str) -> Iterator[Clue]:
-    for node in unguarded(tree):
+def find_clues(tree: ast.AST, path: str) -> Iterator[Clue]:
+    for node in walk_unguarded(tree):
         for dialect, what, decides in _of_node(node):
-            yield Mark(dialect, what, path, getattr(node, "lineno", 1), not what.startswith("windward")), decides
+            yield DialectSign(dialect, what, path, getattr(node, "lineno", 1), not what.startswith("windward")), decides
 
 
-def weigh(clues: Iterable[Clue]) -> Marks:
-    first: dict[tuple[Dialect, bool], Mark] = {}
+def combine_clues(clues: Iterable[Clue]) -> DialectEvidence:
+    first: dict[tuple[Dialect, bool], DialectSign] = {}
     for mark, decides in clues:
         if (known := first.get((mark.dialect, decides))) is None or (mark.from_airflow and not known.from_airflow):
             first[mark.dialect, decides] = mark
     two, three = first.get((Dialect.TWO, True)), first.get((Dialect.THREE, True))
     if two and three:
         raise MixedDialectsError(two, three)
-    return Marks(two or three, first.get((Dialect.THREE, False)) or first.get((Dialect.TWO, False)))
+    return DialectEvidence(two or three, first.get((Dialect.THREE, False)) or first.get((Dialect.TWO, False)))
 
 
-def unguarded(tree: ast.AST) -> Iterator[ast.AST]:
+def walk_unguarded(tree: ast.AST) -> Iterator[ast.AST]:
     """Every node in source order, but for what a file for both versions keeps behind `try` or a version test."""
     stack = [tree]
     while stack:
@@ -88,4 +88,4 @@ def _of_name(dotted: str) -> Iterator[tuple[Dialect, str, bool]]:
 
 
 def _is_from_before_providers(module: str) -> bool:
-    return module in successors() and module not in aliases() and not module.startswith("airflow.providers.")
+    return module in moved_modules() and module not in airflow_modules() and not module.startswith("airflow.providers.")

@@ -1,8 +1,4 @@
-"""Makes the modules under `airflow` on demand.
-
-An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
-The exception is `airflow.providers.standard`, which is always ours.
-"""
+"""The import hook that creates the modules under `airflow` on demand."""
 
 import contextlib
 import functools
@@ -12,13 +8,41 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from windward.compat.moved import successors
+from windward.compat.index import AirflowModule, Target, airflow_modules
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS
-from windward.compat.table import Alias, Home, aliases
+from windward.model.providers import provider_of
 from windward.sdk import runtime
+
+
+@functools.cache
+def moved_modules() -> dict[str, AirflowModule]:
+    table: dict[str, AirflowModule] = {}
+    for line in Path(__file__).with_name("moved.txt").read_text("utf-8").splitlines():
+        if line.startswith("#"):
+            continue
+        old, new, *listed = line.split()
+        table.setdefault(path := _in_full(old), AirflowModule()).add(_in_full(new), listed)
+        # A provider's own folders are left out, so that one which is not installed is seen to be missing.
+        while (path := path.rpartition(".")[0]) not in ("airflow", provider_of(path)):
+            table.setdefault(path, AirflowModule())
+    return table
+
+
+def _in_full(module: str) -> str:
+    if module.startswith("windward."):
+        return module
+    return f"airflow.providers{module}" if module.startswith(".") else f"airflow.{module}"
+
+
+# Makes the modules under `airflow` on demand.
+#
+# An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
+# The exception is `airflow.providers.standard`, which is always ours.
+
 
 _PROVIDERS = "airflow.providers"
 #: Airflow's examples import their neighbours through it, so it stands for the DAG folder that they were copied to.
@@ -29,7 +53,9 @@ class AliasModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         alias = _alias(self.__name__)
         if name == "__all__":
-            alias = aliases().get(self.__name__, alias)  # Without what needs a provider, if there is anything else.
+            alias = airflow_modules().get(
+                self.__name__, alias
+            )  # Without what needs a provider, if there is anything else.
             public = [each for home in alias.whole for each in dir(importlib.import_module(home))]
             return [each for each in (*alias.names, *public) if not each.startswith("_")]
         if home := alias.names.get(name):
@@ -37,7 +63,7 @@ class AliasModule(ModuleType):
         for module in () if name.startswith("_") else map(_imported, alias.whole):
             if hasattr(module, name):
                 return getattr(module, name)
-        if f"{self.__name__}.{name}" in aliases():  # Files reach `airflow.utils.dates` without importing it.
+        if f"{self.__name__}.{name}" in airflow_modules():  # Files reach `airflow.utils.dates` without importing it.
             return importlib.import_module(f"{self.__name__}.{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}", name=name, obj=self)
 
@@ -106,7 +132,7 @@ def install(name: str) -> None:
     sys.meta_path.insert(0, Finder())
 
 
-def answer_for_airflow() -> None:
+def activate_airflow_shim() -> None:
     """Make sure that `import airflow` means us in this process, even beside a real one."""
     if "airflow" in sys.modules:
         return
@@ -119,12 +145,12 @@ def answer_for_airflow() -> None:
 
 
 def is_served(module: str) -> bool:
-    return module in aliases() or module in successors()
+    return module in airflow_modules() or module in moved_modules()
 
 
-def modules_to_warm() -> list[str]:
+def modules_to_preload() -> list[str]:
     """Those that a warm parent can import without running an installed provider, which may be broken or unfit."""
-    homes = {path: {home.module for home in alias.names.values()} for path, alias in aliases().items()}
+    homes = {path: {home.module for home in alias.names.values()} for path, alias in airflow_modules().items()}
     replaceable = [path for path in homes if _may_be_installed(path)]
     packages = (os.path.join(folder, *path.split(".")[2:]) for folder in _provider_folders() for path in replaceable)
     everything = {*homes, *(module for modules in homes.values() for module in modules)}
@@ -135,12 +161,12 @@ def modules_to_warm() -> list[str]:
 
 
 @functools.cache
-def _alias(module: str) -> Alias:
-    ours, moved = aliases().get(module, Alias()), successors().get(module, Alias())
-    return Alias(moved.names | ours.names, ours.whole + moved.whole)
+def _alias(module: str) -> AirflowModule:
+    ours, moved = airflow_modules().get(module, AirflowModule()), moved_modules().get(module, AirflowModule())
+    return AirflowModule(moved.names | ours.names, ours.whole + moved.whole)
 
 
-def _active(home: Home, asked_at: str) -> Any:
+def _active(home: Target, asked_at: str) -> Any:
     """Our object, unless an installed provider has it at its own path."""
     path, name = _own_paths().get(home, home)
     if path == asked_at:
@@ -161,12 +187,12 @@ def _imported(path: str) -> ModuleType:
 
 
 @functools.cache
-def _own_paths() -> dict[Home, tuple[str, str]]:
-    found: dict[Home, tuple[str, str]] = {}
+def _own_paths() -> dict[Target, tuple[str, str]]:
+    found: dict[Target, tuple[str, str]] = {}
     for ours, listed, places in PROVIDER_ROWS:
         if (first := places.split()[0]).startswith("providers."):
             for theirs, _, name in (each.partition("=") for each in listed.split()):
-                found.setdefault(Home(f"windward.{ours}", name or theirs), (f"airflow.{first}", theirs))
+                found.setdefault(Target(f"windward.{ours}", name or theirs), (f"airflow.{first}", theirs))
     return found
 
 

@@ -1,6 +1,17 @@
-"""What to write instead of the parts of Airflow's interface that we do not have."""
+"""Hints for failed imports and missing attributes: what to install, or what to write instead."""
 
-from windward.sdk.plugins import NO_LISTENERS, NO_PAGES
+import importlib.util
+import linecache
+import re
+import shlex
+import sys
+import traceback
+from types import ModuleType
+
+from windward.compat.index import airflow_modules
+from windward.model.errors import suggestion
+from windward.model.providers import PACKAGE_PREFIX, is_shared_folder, provider_of, short_name
+from windward.sdk.plugins import NO_LISTENERS, NO_UI_PLUGINS
 
 _READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"
@@ -8,7 +19,7 @@ _OWN_LINK = "Write a BaseOperatorLink of your own"
 
 #: By the start of a module's path under `airflow`.
 MODULES = {
-    "www api_fastapi api_connexion auth": NO_PAGES,
+    "www api_fastapi api_connexion auth": NO_UI_PLUGINS,
     "listeners sdk.listener": NO_LISTENERS,
     "api": "Start another DAG with TriggerDagRunOperator, or with the `windward` command",
     "cli": "Run the `windward` command",
@@ -127,7 +138,7 @@ ATTRIBUTES = {
 }
 
 
-def of_module(module: str) -> str:
+def alternative_to_module(module: str) -> str:
     return next(
         (
             text
@@ -139,11 +150,11 @@ def of_module(module: str) -> str:
     )
 
 
-def of_name(name: str) -> str:
+def alternative_to_name(name: str) -> str:
     return _among(NAMES, name)
 
 
-def of_attribute(holder: object, name: str) -> str:
+def alternative_to_attribute(holder: object, name: str) -> str:
     kinds = (holder if isinstance(holder, type) else type(holder)).__mro__
     ours = (kind.__name__ for kind in kinds if kind.__module__.startswith("windward."))
     return next(filter(None, (_among(ATTRIBUTES.get(kind, {}), name) for kind in ours)), "")
@@ -151,3 +162,152 @@ def of_attribute(holder: object, name: str) -> str:
 
 def _among(table: dict[str, str], name: str) -> str:
     return next((text for names, text in table.items() if name in names.split()), "")
+
+
+#: By the start of a module's path, where its package has another name.
+_PACKAGES = {
+    "MySQLdb": "mysqlclient",
+    "PIL": "pillow",
+    "attr": "attrs",
+    "azure.identity": "azure-identity",
+    "azure.storage.blob": "azure-storage-blob",
+    "bs4": "beautifulsoup4",
+    "bson": "pymongo",
+    "cosmos": "astronomer-cosmos",
+    "Crypto": "pycryptodome",
+    "cv2": "opencv-python",
+    "dagfactory": "dag-factory",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "fitz": "pymupdf",
+    "git": "GitPython",
+    "github": "PyGithub",
+    "gitlab": "python-gitlab",
+    "google.api_core": "google-api-core",
+    "google.auth": "google-auth",
+    "google.oauth2": "google-auth",
+    "google.protobuf": "protobuf",
+    "googleapiclient": "google-api-python-client",
+    "grpc": "grpcio",
+    "jwt": "PyJWT",
+    "kafka": "kafka-python",
+    "mysql": "mysql-connector-python",
+    "OpenSSL": "pyOpenSSL",
+    "pkg_resources": "setuptools<81",
+    "psycopg": "psycopg[binary]",
+    "psycopg2": "psycopg2-binary",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "slack": "slackclient",
+    "slugify": "python-slugify",
+    "snowflake.connector": "snowflake-connector-python",
+    "snowflake.snowpark": "snowflake-snowpark-python",
+    "snowflake.sqlalchemy": "snowflake-sqlalchemy",
+    "telegram": "python-telegram-bot",
+}
+
+
+def hint_for_provider(module: str) -> str:
+    """For a module under `airflow.providers` that cannot be found."""
+    provider = provider_of(module) or module
+    if is_shared_folder(provider):
+        return "Its provider is not installed. Run `windward providers add NAME`."
+    name = short_name(provider)
+    if is_provider_installed(provider):
+        return (
+            f"The installed {PACKAGE_PREFIX}{name} does not have it. See its changelog, or add another version of it."
+        )
+    return f"Its provider is not installed. Run `windward providers add {name}`."
+
+
+def hint_for_library(module: str) -> str:
+    parts = module.split(".")
+    known = next((name for start, name in _PACKAGES.items() if f"{module}.".startswith(f"{start}.")), None)
+    if parts[:2] == ["google", "cloud"] and parts[2:]:
+        known = f"google-cloud-{parts[2].partition('_v1')[0].replace('_', '-')}"
+    if known:
+        return f"Run `pip install {shlex.quote(known)}` beside Windward."
+    return (
+        f"If it is a library, run `pip install {shlex.quote(parts[0].replace('_', '-'))}` beside Windward; "
+        "if it is your own, put it in the DAG folder or in plugins/."
+    )
+
+
+def is_provider_installed(provider: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(provider)
+    except ImportError:
+        return False
+    return bool(spec and spec.has_location)
+
+
+_NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
+_WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
+_WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
+
+
+def hint_for_import_error(error: ImportError) -> str:
+    module = _module_named(error)
+    if module.partition(".")[0] in _WEB_FRAMEWORKS and _in_a_plugin(error):
+        return f"{NO_UI_PLUGINS}."
+    wanted = _WANTED_NAME.search(str(error))
+    if wanted and module.startswith("airflow.") and (instead := alternative_to_name(wanted[1])):
+        return f"{instead}."
+    if instead := alternative_to_module(module) or alternative_to_module(_module_wanted(error)):
+        return f"{instead}."
+    if module.partition(".")[0] != "airflow":
+        return hint_for_library(module) if isinstance(error, ModuleNotFoundError) and module else ""
+    is_ours = getattr(getattr(sys.modules.get(module), "__spec__", None), "origin", None) == "windward"
+    if wanted and module in airflow_modules() and (is_ours or not provider_of(module)):
+        return _advice_on_name(module, wanted[1])
+    if wanted and (near := suggestion(wanted[1], dir(sys.modules.get(module)))):
+        return near
+    if provider_of(module) not in (None, "airflow.providers.standard"):
+        return hint_for_provider(module)
+    siblings = [path for path in airflow_modules() if path.rpartition(".")[0] == module.rpartition(".")[0]]
+    near = suggestion(module.rpartition(".")[2], [path.rpartition(".")[2] for path in siblings])
+    return near or _NOT_SERVED
+
+
+def hint_for_attribute(holder: object, name: str) -> str:
+    if isinstance(holder, ModuleType) and holder.__name__ in airflow_modules():
+        instead = alternative_to_module(f"{holder.__name__}.{name}")
+        return f"{instead}." if instead else _advice_on_name(holder.__name__, name)
+    instead = alternative_to_attribute(holder, name)
+    return f"{instead}." if instead else suggestion(name, dir(holder))
+
+
+def _advice_on_name(module: str, name: str) -> str:
+    if instead := alternative_to_name(name):
+        return f"{instead}."
+    if homes := [path for path, alias in airflow_modules().items() if name in alias.names]:
+        return f"Import it from {homes[0]}."
+    if module.endswith(".exceptions"):
+        near = suggestion(name, dir(sys.modules[module]))
+        return f"Nothing raises it here. Use AirflowException. {near}".strip()
+    return suggestion(name, airflow_modules()[module].names, _NOT_SERVED)
+
+
+def _module_named(error: ImportError) -> str:
+    """An error names only the first part of a path that is missing, which may not tell one package from another."""
+    name = error.name or ""
+    if not isinstance(error, ModuleNotFoundError):
+        return name
+    if whole := getattr(error, "windward_wanted", None):
+        return str(whole)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        statement = linecache.getline(frame.f_code.co_filename, line)
+        if found := re.match(rf"\s*(?:from|import) ({re.escape(name)}\b[\w.]*)(?: import \(?(\w+))?", statement):
+            return f"{found[1]}.{found[2]}" if found[1] == "google.cloud" and found[2] else found[1]
+    return name
+
+
+def _module_wanted(error: ImportError) -> str:
+    """In `from a import b`, b may be a module."""
+    wanted = _WANTED_NAME.search(str(error))
+    return f"{error.name}.{wanted[1]}" if wanted else ""
+
+
+def _in_a_plugin(error: ImportError) -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any("AirflowPlugin)" in line for file in files if file.endswith(".py") for line in linecache.getlines(file))

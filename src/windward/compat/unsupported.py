@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from windward.model.errors import WindwardError
-from windward.sdk.operator import BaseOperator
+from windward.sdk.definitions.operator import BaseOperator
 
 _NO_SESSIONS = (
     "Tasks have no session on the metadata database. Read with DagRun.find, dag_run.get_task_instances, "

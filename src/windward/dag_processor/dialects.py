@@ -6,38 +6,40 @@ from datetime import datetime
 from pathlib import PurePath
 
 from windward import timetables
-from windward.model.dialects import Dialect, Mark, Marks
+from windward.model.dialects import Dialect, DialectEvidence, DialectSign
 from windward.model.schedules import Custom, Never, Timing
 
 
 @dataclass(frozen=True)
-class Choice:
+class DialectChoice:
     dialect: Dialect
     reason: str
     #: The hints disagreed, so this is a guess.
-    doubtful: bool = False
+    ambiguous: bool = False
     #: There was no hint at all.
     by_default: bool = False
 
 
-def choose(marks: Marks, configured: Dialect | None, stored: Choice | None, neighbours: frozenset[Dialect]) -> Choice:
+def choose_dialect(
+    marks: DialectEvidence, configured: Dialect | None, stored: DialectChoice | None, neighbours: frozenset[Dialect]
+) -> DialectChoice:
     """The first rule that applies decides. `neighbours` holds the dialects that the folder's files are marked with."""
     if marks.decisive:
-        return Choice(marks.decisive.dialect, _cite(marks.decisive))
+        return DialectChoice(marks.decisive.dialect, _cite(marks.decisive))
     if configured:
-        return Choice(configured, "[core] dialect")
+        return DialectChoice(configured, "[core] dialect")
     if stored:
         return stored
     if marks.hint:
-        return Choice(marks.hint.dialect, _cite(marks.hint))
+        return DialectChoice(marks.hint.dialect, _cite(marks.hint))
     if len(neighbours) == 1:
-        return Choice(next(iter(neighbours)), "like the other files in the folder")
+        return DialectChoice(next(iter(neighbours)), "like the other files in the folder")
     if neighbours:
-        return Choice(Dialect.TWO, "no marks, in a folder of both styles", doubtful=True)
-    return Choice(Dialect.TWO, "no marks, so the default", by_default=True)
+        return DialectChoice(Dialect.TWO, "no marks, in a folder of both styles", ambiguous=True)
+    return DialectChoice(Dialect.TWO, "no marks, so the default", by_default=True)
 
 
-def dialects_among(marks: Iterable[Marks]) -> frozenset[Dialect]:
+def dialects_among(marks: Iterable[DialectEvidence]) -> frozenset[Dialect]:
     return frozenset(each.decisive.dialect for each in marks if each.decisive and each.decisive.from_airflow)
 
 
@@ -63,5 +65,5 @@ def cause_of_extra_runs(two: Timing, three: Timing, now: datetime) -> str | None
     return "catchup" if second and second.due <= now else None
 
 
-def _cite(mark: Mark) -> str:
+def _cite(mark: DialectSign) -> str:
     return f"{mark.what} ({PurePath(mark.path).name}:{mark.line})"

@@ -32,7 +32,7 @@ class IgnoreFile:
     matchers: dict[Dialect, Matcher]
 
 
-def python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
+def find_python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     """Each file, with the dialects whose reading of `.airflowignore` leaves it out."""
     root = str(settings.dags_folder)
     plugins = {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}
@@ -64,16 +64,16 @@ def may_hold_dags(path: str, settings: Settings) -> bool:
     return about_dags or b"airflowplugin)" in content or not settings.core.dag_discovery_safe_mode
 
 
-def stamp(path: str) -> object:
+def fingerprint(path: str) -> object:
     """A value that changes when the file, or the list of a folder's files, does. None if it is not there."""
     with contextlib.suppress(OSError):
         if os.path.isdir(path):
             return frozenset(os.listdir(path)) - {"__pycache__"}
-        return stamp_of(os.stat(path))
+        return stat_fingerprint(os.stat(path))
     return None
 
 
-def stamp_of(status: os.stat_result) -> object:
+def stat_fingerprint(status: os.stat_result) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

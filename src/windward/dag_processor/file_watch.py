@@ -9,8 +9,8 @@ from pathlib import Path
 
 import watchfiles
 
+from windward.dag_processor.processor import DagProcessor
 from windward.model.errors import WindwardError
-from windward.scheduler.folder import Folder
 from windward.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ POLL_SECONDS = 1
 FULL_SCAN_SECONDS = 20
 
 
-async def watch(folder: Folder, settings: Settings) -> None:
+async def watch_dag_folder(folder: DagProcessor, settings: Settings) -> None:
     hint = asyncio.Event()
     async with asyncio.TaskGroup() as group:
         group.create_task(_listen(settings.dags_folder, hint))
@@ -88,7 +88,7 @@ def _readable_subfolders(path: Path) -> list[str]:
     return [folder for folder, _, _ in os.walk(path)][1:]
 
 
-async def _refresh(folder: Folder, settings: Settings) -> None:
+async def _refresh(folder: DagProcessor, settings: Settings) -> None:
     """A file can depend on more than we see, such as the time or a network, so each is loaded again now and then."""
     every = settings.scheduler.dag_dir_list_interval
     while True:

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from windward import discovery
-from windward.engine.dialects import choose, dialects_among
-from windward.model.dialects import Dialect, Marks
-from windward.model.failures import Failure
-from windward.protocol.jobs import STILL_SECONDS, Described, Load, Loaded
-from windward.scheduler.messages import FileGone, FileLoaded
-from windward.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
+from windward.dag_processor import discovery
+from windward.dag_processor.dialects import choose_dialect, dialects_among
+from windward.model.dialects import Dialect, DialectEvidence
+from windward.model.reasons import Failure
+from windward.protocol.jobs import FILE_STABLE_SECONDS, ParseFile, ParseResult, SerializedDag
+from windward.scheduler.messages import FileParsed, FileRemoved
+from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
 
 #: A load that takes longer gives up its place in line, so that a stuck file delays no other.
 SLOW_LOAD_SECONDS = 0.5
@@ -25,8 +25,8 @@ FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, MAX_RETRY_SECONDS_AFTER_TIMEOUT = 2, 30,
 
 
 @dataclass
-class File:
-    marks: Marks = field(default_factory=Marks)
+class FileState:
+    marks: DialectEvidence = field(default_factory=DialectEvidence)
     depends_on: set[str] = field(default_factory=set)
     error: Failure | None = None
     has_dags: bool = False
@@ -61,16 +61,16 @@ class File:
 _SECRETS = "<Variables and connections>"
 
 
-class Folder:
+class DagProcessor:
     def __init__(
         self,
         supervisor: Supervisor,
         group: asyncio.TaskGroup,
-        report: Callable[[FileLoaded | FileGone], Awaitable[object]],
+        report: Callable[[FileParsed | FileRemoved], Awaitable[object]],
         stored: dict[str, Dialect | None],
     ) -> None:
         """`stored` has the files that the store knows, each with the dialect of its DAGs if it has any."""
-        self.files = {path: File(has_dags=dialect is not None) for path, dialect in stored.items()}
+        self.files = {path: FileState(has_dags=dialect is not None) for path, dialect in stored.items()}
         self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
         self.scanned_at: datetime | None = None
         self._stored = stored
@@ -92,11 +92,11 @@ class Folder:
             changed = self._take_note(found, stamps, unwatched)
             fit = await asyncio.to_thread(self._worth_running, changed & found.keys())
             marks = await self._survey([path for path in changed if path in fit], found)
-            fit = {path for path in fit if not self._is_ignored(marks.get(path, Marks()), found[path])}
+            fit = {path for path in fit if not self._is_ignored(marks.get(path, DialectEvidence()), found[path])}
             gone = [path for path in self.files if path not in found or (path in changed and path not in fit)]
             await self._let_go(gone, folder_is_empty=not found)
             for path in sorted(fit):
-                file = self.files.setdefault(path, File())
+                file = self.files.setdefault(path, FileState())
                 file.marks, file.noticed_at = marks.get(path, file.marks), file.noticed_at or noticed_at
                 file.abandon_load()  # It may be stuck in the very loop that this change fixes.
             self._neighbours = dialects_among(file.marks for file in self.files.values())
@@ -148,7 +148,7 @@ class Folder:
 
     def changed_unwatched(self) -> bool:
         """Whether something changed that a watch on the folder cannot see."""
-        return any(discovery.stamp(path) != self._stamps[path] for path in self._unwatched)
+        return any(discovery.fingerprint(path) != self._stamps[path] for path in self._unwatched)
 
     def close(self) -> None:
         for file in self.files.values():
@@ -159,10 +159,10 @@ class Folder:
 
     def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], dict[str, object], set[str]]:
         """The folder's files, a stamp for each path that matters, and which of those are not watched."""
-        found = discovery.python_files(self._settings)
+        found = discovery.find_python_files(self._settings)
         unwatched = {path for path in {*found, *dependencies} if not discovery.is_watched(path, self._settings)}
         unwatched |= {os.path.dirname(path) for path in unwatched & found.keys()}  # For new files beside them.
-        return found, {path: discovery.stamp(path) for path in {*found, *dependencies, *unwatched}}, unwatched
+        return found, {path: discovery.fingerprint(path) for path in {*found, *dependencies, *unwatched}}, unwatched
 
     def _take_note(
         self, found: dict[str, frozenset[Dialect]], stamps: dict[str, object], unwatched: set[str]
@@ -181,7 +181,7 @@ class Folder:
         had_dags = {path for path in paths if (file := self.files.get(path)) and file.has_dags and not _is_blank(path)}
         return {path for path in paths if path in had_dags or discovery.may_hold_dags(path, self._settings)}
 
-    async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, Marks]:
+    async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, DialectEvidence]:
         # Marks must be known up front only where they decide for a neighbour, or how an ignore file is read.
         if (len(paths) > 1 and not self._settings.core.dialect) or any(found[path] for path in paths):
             marks = await self._supervisor.survey(paths)
@@ -189,8 +189,8 @@ class Folder:
             return marks
         return {}
 
-    def _is_ignored(self, marks: Marks, ignored_in: frozenset[Dialect]) -> bool:
-        return choose(marks, self._settings.core.dialect, None, self._neighbours).dialect in ignored_in
+    def _is_ignored(self, marks: DialectEvidence, ignored_in: frozenset[Dialect]) -> bool:
+        return choose_dialect(marks, self._settings.core.dialect, None, self._neighbours).dialect in ignored_in
 
     async def _let_go(self, paths: Iterable[str], *, folder_is_empty: bool) -> None:
         self._empty_since = (self._empty_since or time.monotonic()) if folder_is_empty else None
@@ -203,10 +203,10 @@ class Folder:
                 file.error = Failure(
                     "MissingCode", why, fix="Its DAGs wait until it is back. Delete the file to remove them."
                 )
-                await self._report(FileLoaded(Loaded(path=path, error=file.error)))
+                await self._report(FileParsed(ParseResult(path=path, error=file.error)))
             else:
                 del self.files[path]
-                await self._report(FileGone(path))
+                await self._report(FileRemoved(path))
 
     def _reload_dependents(self, changed: set[str], *, but: set[str], only: Callable[[str], bool]) -> None:
         new_code = any(path.endswith(".py") for path in changed)
@@ -219,14 +219,14 @@ class Folder:
                 file.noticed_at = datetime.now(UTC)
                 self.load(path)
 
-    async def _load(self, path: str, file: File) -> None:
+    async def _load(self, path: str, file: FileState) -> None:
         loaded = await self._run_whole(path, file)
         if file.has_dags and not loaded.dags and not loaded.error and _is_blank(path):
-            loaded = Loaded(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
+            loaded = ParseResult(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
         sources = loaded.snapshot.sources if loaded.snapshot else file.depends_on
         file.depends_on = {*sources, *loaded.data_files, *[_SECRETS] * loaded.reads_secrets} - {path}
         for each in file.depends_on - self._stamps.keys() - {_SECRETS}:
-            self._stamps[each] = discovery.stamp(each)
+            self._stamps[each] = discovery.fingerprint(each)
             if not discovery.is_watched(each, self._settings):
                 self._unwatched.add(each)
         if loaded.snapshot and loaded.marks != file.marks:
@@ -235,40 +235,41 @@ class Folder:
         file.error, file.loaded_at = loaded.error, time.monotonic()
         file.failures = file.failures + 1 if loaded.error else 0
         file.has_dags = bool(loaded.dags) or (file.has_dags and bool(loaded.error))
-        await self._report(FileLoaded(loaded, self._neighbours, file.noticed_at))
+        await self._report(FileParsed(loaded, self._neighbours, file.noticed_at))
         file.loading = file.noticed_at = None
         if not file.changed_meanwhile.isdisjoint(file.depends_on):
             self.load(path)
 
-    async def _run_whole(self, path: str, file: File) -> Loaded:
+    async def _run_whole(self, path: str, file: FileState) -> ParseResult:
         """The first half of a file can be sound Python, and must not be taken for an edit."""
         while True:
-            stamp, loaded = discovery.stamp(path), await self._run(path, file)
+            stamp, loaded = discovery.fingerprint(path), await self._run(path, file)
             if loaded.error:
                 return loaded
             if (size := _size_of(loaded)) < file.size and file.noticed_at:
-                await asyncio.sleep(STILL_SECONDS)
-                if discovery.stamp(path) != stamp:
+                await asyncio.sleep(FILE_STABLE_SECONDS)
+                if discovery.fingerprint(path) != stamp:
                     continue
             file.size = size
             return loaded
 
-    async def _run(self, path: str, file: File) -> Loaded:
+    async def _run(self, path: str, file: FileState) -> ParseResult:
         likely = (
             self._settings.core.dialect
             or self._stored.get(path)
-            or choose(Marks(), None, None, self._neighbours).dialect
+            or choose_dialect(DialectEvidence(), None, None, self._neighbours).dialect
         )
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            load = group.create_task(self._supervisor.load(Load(path, likely)))
+            load = group.create_task(self._supervisor.load(ParseFile(path, likely)))
             await asyncio.wait([load], timeout=SLOW_LOAD_SECONDS)
         return load.result()
 
 
-def _size_of(loaded: Loaded) -> int:
+def _size_of(loaded: ParseResult) -> int:
     return sum(
-        1 + max((len(each.graph.tasks) for each in dag.readings.values() if isinstance(each, Described)), default=0)
+        1
+        + max((len(each.graph.tasks) for each in dag.by_dialect.values() if isinstance(each, SerializedDag)), default=0)
         for dag in loaded.dags
     )
 

@@ -3,13 +3,11 @@
 import zlib
 from datetime import timedelta
 
-from windward.engine.task import Task
-from windward.engine.turn import Turn
-from windward.model.failures import Failure
-from windward.model.reasons import Reason, Why
+from windward.engine.state import ActiveInstance, Effects
+from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import Attempt, Launch, TaskKey
 from windward.model.spec import TaskSpec
-from windward.model.states import CALLBACK_FOR, TaskState
+from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started
 
 #: A task that takes down its worker or the server must not be started again for ever.
@@ -17,7 +15,7 @@ MAX_RELAUNCHES = 5
 MAX_RETRY_DELAY = timedelta(days=1)
 
 
-def launch(turn: Turn, task: Task) -> Launch:
+def launch(turn: Effects, task: ActiveInstance) -> Launch:
     record = task.record
     if task.attempt is None or task.attempt.ended_at:
         record.try_number += 1
@@ -42,11 +40,11 @@ def launch(turn: Turn, task: Task) -> Launch:
     )
     turn.changes.add(task.launch)
     record.not_before = record.ended_at = None
-    task.move(turn, TaskState.QUEUED, Reason(Why.STARTING))
+    task.move(turn, TaskState.QUEUED, Reason(ReasonCode.STARTING))
     return task.launch
 
 
-def start(turn: Turn, task: Task, report: Started) -> None:
+def start(turn: Effects, task: ActiveInstance, report: Started) -> None:
     if task.state is not TaskState.QUEUED:
         return  # Reports can arrive twice.
     task.record.started_at = _attempt(task).started_at or min(report.at or turn.now, turn.now)
@@ -60,7 +58,7 @@ def start(turn: Turn, task: Task, report: Started) -> None:
     )
 
 
-def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
+def finish(turn: Effects, task: ActiveInstance, report: Finished) -> TaskState:
     """Returns what its result made of it. A task that is to retry may be moved on at once."""
     record, attempt = task.record, _attempt(task)
     state = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}.get(report.outcome)
@@ -71,8 +69,8 @@ def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
     record.relaunches, record.label = 0, report.label or record.label
     if task.spec.is_poke_sensor:  # Unlike one that reschedules, a poking sensor has its whole timeout in each retry.
         record.waiting_since = None
-    if (event := CALLBACK_FOR[state]) in task.spec.callbacks:
-        launch = report.launch if report.lingers else None
+    if (event := CALLBACK_FOR_STATE[state]) in task.spec.callbacks:
+        launch = report.launch if report.runs_callbacks else None
         turn.owe(event, task.run, task, of_dag=False, failure=report.failure, launch=launch)
     if may_retry:
         delay = retry_delay(task.spec, record.key, record.try_number)
@@ -81,11 +79,16 @@ def finish(turn: Turn, task: Task, report: Finished) -> TaskState:
         task.run.offer(turn, task)
     else:
         record.result_length, record.ruled_out = report.result_length, report.skip
-        task.run.settle(turn, task, state, Reason(Why.SKIPPED_ITSELF, detail=report.excuse) if report.excuse else None)
+        task.run.settle(
+            turn,
+            task,
+            state,
+            Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None,
+        )
     return state
 
 
-def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:
+def relaunch(turn: Effects, task: ActiveInstance, report: NotStarted | Interrupted) -> None:
     """Offer a task again without using up one of its retries."""
     record, attempt = task.record, _attempt(task)
     failure = report.failure if isinstance(report, NotStarted) else Failure("Interrupted", report.why)
@@ -108,7 +111,7 @@ def relaunch(turn: Turn, task: Task, report: NotStarted | Interrupted) -> None:
     task.move(turn, TaskState.SCHEDULED)
 
 
-def close(turn: Turn, task: Task) -> None:
+def close(turn: Effects, task: ActiveInstance) -> None:
     """The launch's process is gone, so another may start."""
     if task.launch:
         turn.changes.remove(task.launch)
@@ -130,6 +133,6 @@ def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
     return timedelta(seconds=min(seconds * (1 + spread), longest.total_seconds()))
 
 
-def _attempt(task: Task) -> Attempt:
+def _attempt(task: ActiveInstance) -> Attempt:
     assert task.attempt, "a task in flight has an attempt"
     return task.attempt

@@ -5,16 +5,15 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from windward.engine import selecting
+from windward.engine import clear_and_mark
 from windward.engine.graph import Graph
 from windward.engine.run import ActiveRun
-from windward.engine.task import Task
-from windward.engine.turn import Turn
+from windward.engine.state import ActiveInstance, Effects
 from windward.model.errors import ConflictError
-from windward.model.phrases import Phrase
-from windward.model.reasons import Reason, Why
+from windward.model.i18n import Phrase
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Backfill, Dag, Reprocess, Run, TaskInstance
-from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
+from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState
 
 
 class BackfillState(StrEnum):
@@ -69,10 +68,10 @@ def state_of(backfill: Backfill, dag: Dag) -> BackfillState:
         return _S.FINISHED
     if backfill.paused:
         return _S.PAUSED
-    return _S.DAG_PAUSED if held_by_dag_pause(backfill, dag) else _S.RUNNING
+    return _S.DAG_PAUSED if is_blocked_by_dag_pause(backfill, dag) else _S.RUNNING
 
 
-def held_by_dag_pause(backfill: Backfill, dag: Dag) -> bool:
+def is_blocked_by_dag_pause(backfill: Backfill, dag: Dag) -> bool:
     return dag.paused and not backfill.despite_pause
 
 
@@ -105,7 +104,7 @@ def transition(backfill: Backfill, dag: Dag, action: str, now: datetime) -> dict
     }
 
 
-def blocking(backfills: Iterable[Backfill]) -> Backfill | None:
+def blocking_backfill(backfills: Iterable[Backfill]) -> Backfill | None:
     """Return the one of a DAG's backfills that keeps another from starting. A cancelled one never does."""
     return next((backfill for backfill in backfills if not backfill.ended_at and not backfill.cancelled), None)
 
@@ -118,9 +117,9 @@ class DatePlan(NamedTuple):
     left_alone: str | None = None
 
 
-def why_left_alone(run: Run, reprocess: Reprocess) -> str | None:
+def skip_reason_for(run: Run, reprocess: Reprocess) -> str | None:
     """Return why the run's own state keeps a backfill from running it again."""
-    if run.state in ACTIVE:
+    if run.state in ACTIVE_RUN_STATES:
         return "still running"
     if reprocess is Reprocess.ALL:
         return None
@@ -143,14 +142,14 @@ def plan_date(
     """
     instances = [*stored, *added]
     wanted = [task for task in instances if not subset or task.task_id in subset]
-    left_out = [task for task in wanted if is_left_out(run, task)]
+    left_out = [task for task in wanted if is_excluded(run, task)]
     # The run's state comes from the DAG's last tasks, which a subset may not include.
-    has_failed = run.state is RunState.FAILED or (bool(subset) and any(task.state in BAD for task in wanted))
+    has_failed = run.state is RunState.FAILED or (bool(subset) and any(task.state in FAILED_STATES for task in wanted))
     if reprocess is Reprocess.ALL:
         chosen = wanted
-    elif run.state in ACTIVE:
-        retried = [task for task in wanted if task.state in BAD and reprocess is Reprocess.FAILED]
-        chosen = [task for task in wanted if task.state not in FINAL] + left_out + retried
+    elif run.state in ACTIVE_RUN_STATES:
+        retried = [task for task in wanted if task.state in FAILED_STATES and reprocess is Reprocess.FAILED]
+        chosen = [task for task in wanted if task.state not in TERMINAL_STATES] + left_out + retried
     elif reprocess is Reprocess.FAILED and has_failed:
         chosen = [task for task in wanted if task.state is not TaskState.SUCCESS]
         if not chosen:  # With no subset the run was only marked failed, and gets its true state back.
@@ -160,26 +159,28 @@ def plan_date(
     else:
         chosen = []
     if chosen:
-        return DatePlan(selecting.with_resources(chosen, graph, instances))
-    if run.state in ACTIVE:
+        return DatePlan(clear_and_mark.with_setups_and_teardowns(chosen, graph, instances))
+    if run.state in ACTIVE_RUN_STATES:
         return DatePlan(left_alone="still running")
     return DatePlan(left_alone="already failed" if has_failed else "already succeeded")
 
 
-def is_left_out(run: Run, task: TaskInstance) -> bool:
+def is_excluded(run: Run, task: TaskInstance) -> bool:
     """Return whether the task has not run because a backfill excluded it, or was cancelled before it."""
     if not task.reason:
         return False
-    was_cancelled = run.reason is not None and run.reason.code is Why.BACKFILL_CANCELLED
-    return task.reason.code is Why.NOT_IN_BACKFILL or (was_cancelled and task.reason.code is Why.RUN_MARKED)
+    was_cancelled = run.reason is not None and run.reason.code is ReasonCode.BACKFILL_CANCELLED
+    return task.reason.code is ReasonCode.NOT_IN_BACKFILL or (
+        was_cancelled and task.reason.code is ReasonCode.RUN_MARKED
+    )
 
 
-def leave_out(turn: Turn, run: ActiveRun, tasks: Iterable[Task]) -> None:
+def leave_out(turn: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -> None:
     """Exclude tasks from the run, until a later backfill or catch-up runs them."""
     for task in tasks:
         if task.state is not TaskState.NONE:
             task.move(turn, TaskState.NONE)
-        task.move(turn, TaskState.REMOVED, Reason(Why.NOT_IN_BACKFILL))
+        task.move(turn, TaskState.REMOVED, Reason(ReasonCode.NOT_IN_BACKFILL))
     run.recount()
 
 

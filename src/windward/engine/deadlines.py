@@ -6,20 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from windward.engine.turn import Turn
-from windward.model.reasons import Reason, Why
+from windward.engine.state import Effects
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Run
-from windward.model.spec import Alert
+from windward.model.spec import DeadlineSpec
 from windward.model.states import CallbackEvent, RunState, RunType
 
 if TYPE_CHECKING:
     from windward.engine.run import ActiveRun
 
 
-def times_of(alerts: Iterable[Alert], run: Run, durations: Sequence[timedelta]) -> dict[str, datetime]:
+def times_of(alerts: Iterable[DeadlineSpec], run: Run, durations: Sequence[timedelta]) -> dict[str, datetime]:
     """`durations` are those of the DAG's latest runs, newest first."""
 
-    def start(alert: Alert) -> datetime | None:
+    def start(alert: DeadlineSpec) -> datetime | None:
         if alert.since == "average_end":
             recent = durations[: alert.runs[1]]
             return (
@@ -32,29 +32,29 @@ def times_of(alerts: Iterable[Alert], run: Run, durations: Sequence[timedelta]) 
     return {alert.name: since + alert.after for alert in alerts if (since := start(alert))}
 
 
-def set_alarm(turn: Turn, run: ActiveRun) -> None:
+def set_alarm(turn: Effects, run: ActiveRun) -> None:
     if when := min(filter(None, (_timeout_at(run), *run.record.alerts.values())), default=None):
         turn.alarms.append((when, run))
 
 
-def expect(turn: Turn, run: ActiveRun, times: Mapping[str, datetime]) -> None:
+def expect(turn: Effects, run: ActiveRun, times: Mapping[str, datetime]) -> None:
     turn.changes.update(run.record, alerts={**run.record.alerts, **times})
     set_alarm(turn, run)
 
 
-def ring(turn: Turn, run: ActiveRun) -> None:
+def ring(turn: Effects, run: ActiveRun) -> None:
     pending = run.record.alerts
     for alert in run.graph.spec.alerts:
         if alert.name in pending and pending[alert.name] <= turn.now:
             _raise(turn, run, alert)
     turn.changes.update(run.record, alerts={name: when for name, when in pending.items() if when > turn.now})
     if (timeout_at := _timeout_at(run)) and timeout_at <= turn.now:
-        run.give_up(turn, Reason(Why.RUN_TIMEOUT, detail=str(run.graph.spec.run_timeout)))
+        run.give_up(turn, Reason(ReasonCode.RUN_TIMEOUT, detail=str(run.graph.spec.run_timeout)))
     else:
         set_alarm(turn, run)
 
 
-def _raise(turn: Turn, run: ActiveRun, alert: Alert) -> None:
+def _raise(turn: Effects, run: ActiveRun, alert: DeadlineSpec) -> None:
     if not alert.task_ids:
         turn.owe(CallbackEvent.DEADLINE, run, None, late=[alert.name])
     families = filter(None, map(run.families.get, alert.task_ids))

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from windward.model.lengths import Length, sources_of
-from windward.model.spec import GraphSpec, GroupSpec
+from windward.model.spec import GraphSpec, GroupSpec, MapLength, length_sources
 from windward.model.states import WeightRule
 
 
@@ -18,18 +17,18 @@ class Graph:
         self.parents = {task.task_id: task.upstream for task in spec.tasks}
         self.children: dict[str, list[str]] = {task_id: [] for task_id in self.tasks}
         #: The length of each mapped task, be it its own or its group's.
-        self.lengths: dict[str, Length] = {}
+        self.lengths: dict[str, MapLength] = {}
         self._mapped_group: dict[str, str] = {}
         for task in spec.tasks:
             for parent in task.upstream:
                 self.children[parent].append(task.task_id)
             if task.map_length is not None:
                 self.lengths[task.task_id] = task.map_length
-            for group in self.groups_around(task.task_id):
+            for group in self.groups_of(task.task_id):
                 if group.map_length is not None:
                     self.lengths[task.task_id], self._mapped_group[task.task_id] = group.map_length, group.group_id
 
-    def groups_around(self, task_id: str) -> list[GroupSpec]:
+    def groups_of(self, task_id: str) -> list[GroupSpec]:
         found, group_id = [], self.tasks[task_id].group
         while group_id:
             found.append(self.groups[group_id])
@@ -37,15 +36,18 @@ class Graph:
         return found
 
     def tasks_in(self, group_id: str) -> list[str]:
-        return [name for name in self.tasks if any(group.group_id == group_id for group in self.groups_around(name))]
+        return [name for name in self.tasks if any(group.group_id == group_id for group in self.groups_of(name))]
 
-    def in_step(self, one: str, other: str) -> bool:
+    def same_mapped_group(self, one: str, other: str) -> bool:
         """Whether two tasks are in one mapped group, where each index follows only its own."""
         return one in self._mapped_group and self._mapped_group[one] == self._mapped_group.get(other)
 
     @cached_property
-    def parents_in_step(self) -> dict[str, list[str]]:
-        return {name: [each for each in self.parents[name] if self.in_step(name, each)] for name in self._mapped_group}
+    def mapped_group_parents(self) -> dict[str, list[str]]:
+        return {
+            name: [each for each in self.parents[name] if self.same_mapped_group(name, each)]
+            for name in self._mapped_group
+        }
 
     def downstream_of(self, task_ids: Iterable[str]) -> set[str]:
         return _reach(task_ids, self.children)
@@ -68,11 +70,11 @@ class Graph:
         return dict(found)
 
     @cached_property
-    def followers(self) -> dict[str, list[str]]:
+    def indirect_dependents(self) -> dict[str, list[str]]:
         """The tasks that depend on each one without having to be its children: by a setup, or by a map."""
         found = defaultdict(list)
         for task_id in self.tasks:
-            for other in dict.fromkeys((*self.setups.get(task_id, ()), *sources_of(self.lengths.get(task_id)))):
+            for other in dict.fromkeys((*self.setups.get(task_id, ()), *length_sources(self.lengths.get(task_id)))):
                 found[other].append(task_id)
         return dict(found)
 

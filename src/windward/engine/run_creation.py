@@ -11,18 +11,17 @@ from msgspec.structs import replace
 from windward import timetables
 from windward.engine.graph import Graph
 from windward.engine.run import MAX_INSTANCES
+from windward.model.assets import partition_key_problem
 from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.i18n import Phrase
 from windward.model.ids import digest, run_id_problem
-from windward.model.lengths import evaluate, sources_of
 from windward.model.params import params_problem
-from windward.model.partitions import key_problem
-from windward.model.phrases import Phrase
-from windward.model.reasons import Reason, Why
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
 from windward.model.schedules import CronTriggers, Custom, Interval
-from windward.model.spec import TaskSpec
+from windward.model.spec import TaskSpec, evaluate_length, length_sources
 from windward.model.states import RunState, RunType
-from windward.protocol.commands import MAX_CONF_BYTES, BackfillOrder, Trigger
+from windward.protocol.commands import MAX_CONF_BYTES, BackfillRequest, TriggerDagRun
 
 #: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
 _RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
@@ -43,13 +42,13 @@ def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
     return run
 
 
-def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
+def manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime) -> Run:
     rules = dag.spec.dialect.rules
     conf = _checked_conf(dag, trigger.conf)
-    logical_date = trigger.logical_date or (now if rules.always_dated or trigger.backdated else None)
-    if logical_date and rules.always_dated and not trigger.keep_microseconds:
+    logical_date = trigger.logical_date or (now if rules.always_has_logical_date or trigger.backdated else None)
+    if logical_date and rules.always_has_logical_date and not trigger.keep_microseconds:
         logical_date = logical_date.replace(microsecond=0)
-    dated_back = logical_date if rules.always_dated or trigger.backdated else None
+    dated_back = logical_date if rules.always_has_logical_date or trigger.backdated else None
     run_after, schedule = trigger.run_after or dated_back or now, dag.spec.timing.schedule
     by_task = trigger.launch is not None
     named_for = (logical_date if by_task else None) or run_after
@@ -59,7 +58,7 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
     if trigger.interval and (not logical_date or trigger.interval.start > trigger.interval.end):
         raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
     run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
-    kind = RunType.OPERATOR_TRIGGERED if by_task and rules.marks_operator_runs else RunType.MANUAL
+    kind = RunType.OPERATOR_TRIGGERED if by_task and rules.has_operator_run_type else RunType.MANUAL
     run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
     check_note(trigger.note)
     run.note = trigger.note
@@ -69,7 +68,7 @@ def manual_run(dag: Dag, trigger: Trigger, now: datetime) -> Run:
 
 
 def check_partition_key(key: str) -> None:
-    if problem := key_problem(key):
+    if problem := partition_key_problem(key):
         raise WindwardError(Phrase("The partition key {key!r} {problem}.", key=key[:60], problem=problem))
 
 
@@ -103,14 +102,14 @@ def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: dateti
     return run
 
 
-def check_backfill(dag: Dag, graph: Graph, order: BackfillOrder) -> None:
-    if not allows(dag, RunType.BACKFILL):
+def check_backfill(dag: Dag, graph: Graph, order: BackfillRequest) -> None:
+    if not allows_run_type(dag, RunType.BACKFILL):
         raise WindwardError(
             Phrase(
                 "DAG {dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.", dag_id=dag.dag_id
             )
         )
-    check_has_tasks(dag, graph, sorted(order.task_ids))
+    check_tasks_exist(dag, graph, sorted(order.task_ids))
     if order.backwards and (task := next((task for task in graph.spec.tasks if task.depends_on_past), None)):
         raise WindwardError(
             Phrase("It cannot run backwards, since task {task_id!r} has depends_on_past.", task_id=task.task_id)
@@ -125,7 +124,7 @@ def check_backfill(dag: Dag, graph: Graph, order: BackfillOrder) -> None:
     _checked_conf(dag, order.conf)
 
 
-def check_has_tasks(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
+def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
     for task_id in task_ids:
         if task_id not in graph.tasks:
             fix = suggestion(task_id, graph.tasks)
@@ -135,8 +134,8 @@ def check_has_tasks(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
 def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
     """`sources` are the intervals of the runs that produced the events."""
     rules = dag.spec.dialect.rules
-    run_id = f"{rules.asset_word}_triggered__{last_event_at.isoformat()}"
-    if not rules.always_dated:
+    run_id = f"{rules.asset_term}_triggered__{last_event_at.isoformat()}"
+    if not rules.always_has_logical_date:
         return _run(dag, RunType.ASSET_TRIGGERED, f"{run_id}_{suffix}", None, None, run_after=last_event_at, now=now)
     interval = Interval(
         min((source.start for source in sources), default=last_event_at),
@@ -145,7 +144,7 @@ def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], su
     return _run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, interval, run_after=last_event_at, now=now)
 
 
-def covers(run: Run, dag: Dag, task: TaskSpec) -> bool:
+def task_in_date_range(run: Run, dag: Dag, task: TaskSpec) -> bool:
     """Whether the run has the task, given the task's own dates."""
     start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
     return (
@@ -155,53 +154,59 @@ def covers(run: Run, dag: Dag, task: TaskSpec) -> bool:
     )
 
 
-def why_no_tasks(run: Run, dag: Dag, graph: Graph) -> Reason | None:
+def no_tasks_reason(run: Run, dag: Dag, graph: Graph) -> Reason | None:
     """Return why the run has none of the DAG's tasks, or None if it has some."""
     tasks, timing, date = graph.spec.tasks, dag.spec.timing, run.logical_date
-    if not tasks or not date or any(covers(run, dag, task) for task in tasks):
+    if not tasks or not date or any(task_in_date_range(run, dag, task) for task in tasks):
         return None
     first_start = min(task.start or timing.start or date for task in tasks)
     last_end = max(task.end or timing.end or date for task in tasks)
     if date < first_start:
-        return Reason(Why.BEFORE_START_DATE, until=first_start)
+        return Reason(ReasonCode.BEFORE_START_DATE, until=first_start)
     if date > last_end:
-        return Reason(Why.AFTER_END_DATE, until=last_end)
-    return Reason(Why.NO_TASKS)
+        return Reason(ReasonCode.AFTER_END_DATE, until=last_end)
+    return Reason(ReasonCode.NO_TASKS)
 
 
-def tasks_of(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
+def create_instances(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
     def indexes(task: TaskSpec) -> Sequence[int]:
         """A task that is mapped over what the file itself holds is expanded from the start."""
         length = graph.lengths.get(task.task_id)
-        known = 0 if length is None or any(sources_of(length)) else evaluate(length, {})
+        known = 0 if length is None or any(length_sources(length)) else evaluate_length(length, {})
         return range(known) if 0 < known <= MAX_INSTANCES else [UNMAPPED]
 
-    queued = Reason(Why.RUN_QUEUED)
+    queued = Reason(ReasonCode.RUN_QUEUED)
     return [
         TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
         for task in graph.spec.tasks
-        if covers(run, dag, task)
+        if task_in_date_range(run, dag, task)
         for index in indexes(task)
     ]
 
 
-def obstacle(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
+def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
     """What keeps a queued run from starting. `running` counts those of its backfill, or those of none."""
-    if held_for_airflow(run):
+    if is_running_in_airflow(run):
         return run.reason
-    if held_by_pause(run, dag, backfill):
-        return Reason(Why.PAUSED)
+    if is_blocked_by_pause(run, dag, backfill):
+        return Reason(ReasonCode.PAUSED)
     if (due := due_at(run)) > now:
-        return Reason(Why.NOT_DUE, until=due)
+        return Reason(ReasonCode.NOT_DUE, until=due)
     if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
-        return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.TIMETABLE)
+        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem) if dag.problem else Reason(ReasonCode.TIMETABLE)
     if run.key_unread:
-        return Reason(Why.NO_CODE, detail=dag.problem) if dag.problem else Reason(Why.PARTITION_DATE)
+        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem) if dag.problem else Reason(ReasonCode.PARTITION_DATE)
     if backfill and belongs_to(run, backfill):
         return (
-            Reason(Why.BACKFILL_FULL, limit=backfill.max_active_runs) if running >= backfill.max_active_runs else None
+            Reason(ReasonCode.BACKFILL_FULL, limit=backfill.max_active_runs)
+            if running >= backfill.max_active_runs
+            else None
         )
-    return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs) if running >= dag.spec.max_active_runs else None
+    return (
+        Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+        if running >= dag.spec.max_active_runs
+        else None
+    )
 
 
 def start_order(run: Run) -> tuple[datetime, int]:
@@ -209,20 +214,20 @@ def start_order(run: Run) -> tuple[datetime, int]:
     return run.logical_date or run.run_after, run.id
 
 
-def why_no_new_run(
+def creation_blocking_reason(
     dag: Dag, run_type: RunType, active: Iterable[Run], backfills: Mapping[int, Backfill], now: datetime
 ) -> Reason | None:
     """Return what keeps the scheduler from making a run that is due, by time or by assets."""
     if dag.problem:
-        return Reason(Why.NO_CODE, detail=dag.problem)
+        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
     if dag.paused:
-        return Reason(Why.PAUSED)
-    if not allows(dag, run_type):
-        return Reason(Why.RUN_TYPE_NOT_ALLOWED, run_type)
+        return Reason(ReasonCode.PAUSED)
+    if not allows_run_type(dag, run_type):
+        return Reason(ReasonCode.RUN_TYPE_NOT_ALLOWED, run_type)
     # A backfill has its own limit, and a manual run for next week takes no place from the schedule.
     own = [run for run in active if not backfill_of(run, backfills)]
     if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
-        return Reason(Why.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+        return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
     return None
 
 
@@ -239,27 +244,27 @@ def belongs_to(run: Run, backfill: Backfill | None) -> bool:
     return backfill is not None and run.backfill == backfill.id
 
 
-def held_for_airflow(run: Run) -> bool:
+def is_running_in_airflow(run: Run) -> bool:
     """Only an import gives this reason, and only an import takes it away."""
-    return run.reason is not None and run.reason.code is Why.IN_AIRFLOW
+    return run.reason is not None and run.reason.code is ReasonCode.UNFINISHED_IN_AIRFLOW
 
 
-def held_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
+def is_blocked_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
     return dag.paused and not (backfill and backfill.despite_pause and belongs_to(run, backfill))
 
 
-def has_dates(dag: Dag) -> bool:
+def has_time_schedule(dag: Dag) -> bool:
     """Whether its schedule has dates of its own, which a backfill can fill."""
     schedule = dag.spec.timing.schedule
     return isinstance(schedule, Custom) or timetables.is_periodic(schedule)
 
 
-def allows(dag: Dag, run_type: RunType) -> bool:
+def allows_run_type(dag: Dag, run_type: RunType) -> bool:
     return dag.spec.allowed_run_types is None or run_type in dag.spec.allowed_run_types
 
 
 def check_allowed(dag: Dag, run: Run) -> None:
-    if not allows(dag, run.run_type):
+    if not allows_run_type(dag, run.run_type):
         raise WindwardError(
             Phrase(
                 "DAG {dag_id!r} was not triggered: its allowed_run_types leave out '{run_type}'.",

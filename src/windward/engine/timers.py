@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-class Alarms(Generic[T]):
+class Timers(Generic[T]):
     """Each sleeper has one alarm: setting another replaces it."""
 
     def __init__(self) -> None:

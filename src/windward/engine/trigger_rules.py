@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from windward.model.states import FINAL, TaskState, TriggerRule
+from windward.model.states import TERMINAL_STATES, TaskState, TriggerRule
 
 
-class Verdict(Enum):
+class Decision(Enum):
     WAIT = auto()
     RUN = auto()
     SKIP = auto()
     UPSTREAM_FAILED = auto()
 
 
-WAIT, RUN, SKIP, UPSTREAM_FAILED = Verdict
+WAIT, RUN, SKIP, UPSTREAM_FAILED = Decision
 
 
 @dataclass(slots=True)
-class Tally:
+class StateCounts:
     pending: int = 0
     success: int = 0
     failed: int = 0
@@ -26,11 +26,11 @@ class Tally:
     skipped: int = 0
 
     @classmethod
-    def of(cls, states: Iterable[TaskState]) -> "Tally":
+    def of(cls, states: Iterable[TaskState]) -> "StateCounts":
         tally = cls()
         for state in states:
             tally.pending += 1
-            if state in FINAL:
+            if state in TERMINAL_STATES:
                 tally.settle(state)
         return tally
 
@@ -47,8 +47,8 @@ class Tally:
         self.pending += 1
         setattr(self, state, getattr(self, state) - 1)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "StateCounts") -> "StateCounts":
+        return StateCounts(
             self.pending + other.pending,
             self.success + other.success,
             self.failed + other.failed,
@@ -65,7 +65,7 @@ class Tally:
         return self.pending + self.success + self.bad + self.skipped
 
 
-def judge(rule: TriggerRule, upstream: Tally, setups: Tally | None = None) -> Verdict:
+def evaluate_rule(rule: TriggerRule, upstream: StateCounts, setups: StateCounts | None = None) -> Decision:
     """`upstream` counts every direct upstream task; `setups` counts the setup tasks among them."""
     if rule is TriggerRule.ALWAYS or not upstream.total:
         return RUN
@@ -79,12 +79,12 @@ def judge(rule: TriggerRule, upstream: Tally, setups: Tally | None = None) -> Ve
     return in_the_end(upstream)
 
 
-def _if_any_succeeded(up: Tally) -> Verdict:
+def _if_any_succeeded(up: StateCounts) -> Decision:
     return RUN if up.success else UPSTREAM_FAILED if up.bad else SKIP
 
 
 #: For each rule: what can be decided while tasks are still pending, and what otherwise holds once none is.
-_RULES: dict[TriggerRule, tuple[Callable[[Tally], Verdict | None], Callable[[Tally], Verdict]]] = {
+_RULES: dict[TriggerRule, tuple[Callable[[StateCounts], Decision | None], Callable[[StateCounts], Decision]]] = {
     TriggerRule.ALL_SUCCESS: (lambda up: UPSTREAM_FAILED if up.bad else SKIP if up.skipped else None, lambda _: RUN),
     TriggerRule.ALL_FAILED: (lambda up: SKIP if up.success or up.skipped else None, lambda _: RUN),
     TriggerRule.ALL_SKIPPED: (lambda up: SKIP if up.success or up.bad else None, lambda _: RUN),

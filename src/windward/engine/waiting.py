@@ -1,16 +1,23 @@
 """An attempt that waits without a process: suspended, then woken by news or by the clock."""
 
-from windward.engine.task import Task
-from windward.engine.turn import Turn
-from windward.model.reasons import Reason, Why
+from windward.engine.state import ActiveInstance, Effects
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Wait
-from windward.model.states import SUSPENDED, TaskState
-from windward.model.waits import Asking, Awaited, Coverage, Covering, Triggered, Until, Watching
+from windward.model.states import SUSPENDED_STATES, TaskState
+from windward.model.waits import (
+    ExternalTaskWait,
+    InputWait,
+    IntervalProgress,
+    IntervalWait,
+    TimeWait,
+    TriggerWait,
+    WaitCondition,
+)
 from windward.protocol.jobs import Stop
 from windward.protocol.reports import Suspended
 
 
-def suspend(turn: Turn, task: Task, report: Suspended) -> None:
+def suspend(turn: Effects, task: ActiveInstance, report: Suspended) -> None:
     record = task.record
     assert task.attempt
     task.drop_wait(turn)
@@ -33,46 +40,50 @@ def suspend(turn: Turn, task: Task, report: Suspended) -> None:
     turn.changes.update(task.attempt, state=report.state)
 
 
-def check(turn: Turn, task: Task) -> None:
+def check(turn: Effects, task: ActiveInstance) -> None:
     """Wake the task if its time has come, and otherwise set the alarm for then."""
     wait = task.wait
     assert wait, "a suspended task has a wait"
-    moment = wait.awaited.moment if isinstance(wait.awaited, Until) else None
+    moment = wait.awaited.moment if isinstance(wait.awaited, TimeWait) else None
     if not (due := min(filter(None, (moment, wait.timeout_at)), default=None)):
         return
     if due > turn.now:
         turn.alarms.append((due, task))
         return
-    if isinstance(wait.awaited, Triggered):
+    if isinstance(wait.awaited, TriggerWait):
         turn.stops.append(Stop(wait.id, "it timed out", for_good=False))
     turn.changes.update(wait, timed_out=due != moment)
     task.move(turn, TaskState.SCHEDULED)
 
 
-def wake(turn: Turn, task: Task, news: bytes | None = None) -> None:
-    if task.wait and task.state in SUSPENDED:  # A trigger can fire twice.
+def wake(turn: Effects, task: ActiveInstance, news: bytes | None = None) -> None:
+    if task.wait and task.state in SUSPENDED_STATES:  # A trigger can fire twice.
         turn.changes.update(task.wait, news=news)
         task.move(turn, TaskState.SCHEDULED)
         task.run.offer(turn, task)
 
 
-def count(turn: Turn, task: Task, wanted: Covering, coverage: Coverage) -> None:
+def count(turn: Effects, task: ActiveInstance, wanted: IntervalWait, coverage: IntervalProgress) -> None:
     """Wake the task if there is nothing left to wait for, and otherwise say how far it is."""
     if coverage.is_complete or coverage.problem:
         wake(turn, task)
     elif coverage.date:
-        task.explain(turn, Reason(Why.COVERING, coverage.subject, f"{coverage.done:,}", coverage.total, coverage.date))
+        task.explain(
+            turn, Reason(ReasonCode.WAIT_FOR, coverage.subject, f"{coverage.done:,}", coverage.total, coverage.date)
+        )
     else:
         task.explain(turn, _reason(wanted, task.state))
 
 
-def _reason(awaited: Awaited, state: TaskState) -> Reason:
+def _reason(awaited: WaitCondition, state: TaskState) -> Reason:
     match awaited:
-        case Until(moment):
-            return Reason(Why.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else Why.UNTIL, until=moment)
-        case Watching() | Covering():
-            return Reason(Why.WATCHING, awaited.dag_id, str(awaited))
-        case Triggered(classpath, about):
-            return Reason(Why.TRIGGER, classpath.rpartition(".")[2] + f"({about})" * bool(about))
-        case Asking():
-            return Reason(Why.PERSON, detail=awaited.subject[:200])
+        case TimeWait(moment):
+            return Reason(
+                ReasonCode.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else ReasonCode.UNTIL, until=moment
+            )
+        case ExternalTaskWait() | IntervalWait():
+            return Reason(ReasonCode.EXTERNAL_TASK, awaited.dag_id, str(awaited))
+        case TriggerWait(classpath, about):
+            return Reason(ReasonCode.TRIGGER, classpath.rpartition(".")[2] + f"({about})" * bool(about))
+        case InputWait():
+            return Reason(ReasonCode.AWAITING_INPUT, detail=awaited.subject[:200])

@@ -2,22 +2,22 @@
 
 from typing import Protocol
 
-from windward.protocol.reports import Delayed, Finished, Interrupted, NotStarted, Recalled
-from windward.protocol.workers import Offer, Presence
+from windward.protocol.reports import Finished, Interrupted, NotStarted, OfferDelayed, OfferRevoked
+from windward.protocol.worker_api import Offer, WorkerHeartbeat
 
 #: The last three end the lease whoever holds it, and so are for when no process of the launch can be left.
-News = Delayed | Recalled | NotStarted | Interrupted | Finished
+ExecutorReport = OfferDelayed | OfferRevoked | NotStarted | Interrupted | Finished
 
 
-class Listener(Protocol):
+class ExecutorListener(Protocol):
     #: The same for every server of one database.
     installation: str
     #: Higher for each scheduler than for the one before, which may not know yet that it has been replaced.
     epoch: int
 
-    def tell(self, report: News) -> None: ...
+    def tell(self, report: ExecutorReport) -> None: ...
 
-    def heard(self, presence: Presence) -> None: ...
+    def on_worker_heartbeat(self, presence: WorkerHeartbeat) -> None: ...
 
 
 class Executor(Protocol):

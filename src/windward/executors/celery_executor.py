@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from windward.executors.base import Listener
-from windward.executors.celery.broker import Broker, QueueRefusedError
-from windward.model.reasons import Reason, Why
-from windward.protocol.reports import Delayed
-from windward.protocol.workers import Offer, Presence
+from windward.executors.base import ExecutorListener
+from windward.model.reasons import Reason, ReasonCode
+from windward.protocol.reports import OfferDelayed
+from windward.protocol.worker_api import Offer, WorkerHeartbeat
+from windward.worker.celery_broker import Broker, QueueRejectedError
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ class _Waiting:
 
 
 class CeleryExecutor:
-    def __init__(self, broker: Broker, listener: Listener) -> None:
+    def __init__(self, broker: Broker, listener: ExecutorListener) -> None:
         self._broker, self._listener, self._loop = broker, listener, asyncio.get_running_loop()
         self._waiting: dict[str, _Waiting] = {}
         self._outbox: queue.SimpleQueue[Offer | None] = queue.SimpleQueue()
-        self._workers: dict[str, tuple[Presence, float]] = {}
+        self._workers: dict[str, tuple[WorkerHeartbeat, float]] = {}
         #: Until workers have had time to announce themselves, hearing none says nothing.
         self._listening_since = float("inf")
         self._trouble: str | None = None
@@ -57,7 +57,7 @@ class CeleryExecutor:
         elif waiting := self._waiting.get(offer.id):
             waiting.offer = offer  # After a rotation of the key, only the new token is good.
         else:
-            self._waiting[offer.id] = _Waiting(offer, time.monotonic(), told=Reason(Why.OFFERED, offer.queue))
+            self._waiting[offer.id] = _Waiting(offer, time.monotonic(), told=Reason(ReasonCode.OFFERED, offer.queue))
             self._outbox.put(offer)
 
     def release(self, launch: str) -> None:
@@ -85,7 +85,7 @@ class CeleryExecutor:
             reason = self._reason(each, is_served=name in idle_at, now=now)
             if each.told != reason:
                 each.told = reason
-                self._listener.tell(Delayed(launch, reason))
+                self._listener.tell(OfferDelayed(launch, reason))
             factor = 2 ** min(each.times_sent - 1, 10)
             is_lost = idle_at.get(name, 0) - each.sent_at > min(LOST_SECONDS * factor, BLIND_SECONDS)
             if not self._trouble and name in idle_at and (is_lost or now - each.sent_at > BLIND_SECONDS * factor):
@@ -95,16 +95,19 @@ class CeleryExecutor:
     def _reason(self, waiting: _Waiting, *, is_served: bool, now: float) -> Reason:
         name, trouble = waiting.offer.queue, self._trouble or waiting.refusal
         if trouble:
-            return Reason(Why.NO_BROKER, detail=trouble)
+            return Reason(ReasonCode.NO_BROKER, detail=trouble)
         return Reason(
-            Why.OFFERED if is_served or now - self._listening_since < SILENCE_SECONDS / 2 else Why.NO_WORKER, name
+            ReasonCode.OFFERED
+            if is_served or now - self._listening_since < SILENCE_SECONDS / 2
+            else ReasonCode.NO_WORKER,
+            name,
         )
 
-    def _heard(self, presence: Presence) -> None:
+    def _heard(self, presence: WorkerHeartbeat) -> None:
         if not self._waiting:  # The launch that could not be published may have been withdrawn since.
             self._set_trouble(None)
         self._workers[presence.node.id] = presence, -SILENCE_SECONDS if presence.gone else time.monotonic()
-        self._listener.heard(presence)
+        self._listener.on_worker_heartbeat(presence)
 
     def _set_trouble(self, trouble: str | None) -> None:
         if trouble and not self._trouble:
@@ -130,7 +133,7 @@ class CeleryExecutor:
                 try:
                     self._broker.publish(offer.id, offer.token, offer.queue)
                     refusal = None
-                except QueueRefusedError as error:  # Other queues must not wait. This is sent again like a lost one.
+                except QueueRejectedError as error:  # Other queues must not wait. This is sent again like a lost one.
                     refusal = str(error)
                 except Exception as error:  # Each transport has errors of its own.
                     failed = True

@@ -3,35 +3,34 @@
 import importlib.util
 from collections.abc import Callable
 
-from windward.executors.base import Executor, Listener
+from windward.executors.base import Executor, ExecutorListener
 from windward.model.errors import WindwardError
-from windward.model.fleet import ExecutorName
+from windward.model.nodes import ExecutorName
 from windward.settings import Settings
 
-Maker = Callable[[Listener], Executor]
+ExecutorFactory = Callable[[ExecutorListener], Executor]
 
 
-def need_extra(extra: str, *modules: str) -> None:
+def require_extra(extra: str, *modules: str) -> None:
     for module in ("aiohttp", *modules):
         if not importlib.util.find_spec(module):
             raise WindwardError(f"This needs {module}. Install Windward with its extra: windward[{extra}].")
 
 
-def checked_makers(settings: Settings) -> dict[ExecutorName, Maker]:
+def load_executors(settings: Settings) -> dict[ExecutorName, ExecutorFactory]:
     """Raises for a missing extra, or a broker or a cluster that cannot be used."""
-    makers: dict[ExecutorName, Maker] = {}
+    makers: dict[ExecutorName, ExecutorFactory] = {}
     if ExecutorName.CELERY in settings.executors.names:
-        need_extra("celery", "celery")
-        from windward.executors.celery.broker import Broker
-        from windward.executors.celery.executor import CeleryExecutor
+        require_extra("celery", "celery")
+        from windward.executors.celery_executor import CeleryExecutor
+        from windward.worker.celery_broker import Broker
 
         broker = Broker.checked(settings)
         makers[ExecutorName.CELERY] = lambda listener: CeleryExecutor(broker, listener)
     if ExecutorName.KUBERNETES in settings.executors.names:
-        need_extra("kubernetes", "kubernetes")
-        from windward.executors.kubernetes.checks import checked_cluster
-        from windward.executors.kubernetes.executor import KubernetesExecutor
+        require_extra("kubernetes", "kubernetes")
+        from windward.executors.kubernetes.executor import KubernetesExecutor, connect_to_cluster
 
-        cluster = checked_cluster(settings)
+        cluster = connect_to_cluster(settings)
         makers[ExecutorName.KUBERNETES] = lambda listener: KubernetesExecutor(settings, cluster, listener)
     return makers

@@ -7,36 +7,37 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from windward import timetables
-from windward.model.access import Right
-from windward.model.assets import alias_key, keys_of
+from windward.model.access import Permission
+from windward.model.assets import alias_key, expression_keys
 from windward.model.errors import suggestion
-from windward.model.findings import Finding, Mistake
+from windward.model.findings import Finding, LintRule
 from windward.model.records import Dag, Pool
 from windward.model.schedules import Never
-from windward.model.spec import DEFAULT_POOL, Mention
-from windward.scheduler.reading import absences, queries, wording
+from windward.model.spec import DEFAULT_POOL, ExternalReference
+from windward.queries import formatting, lookups, wait_for
 from windward.settings import Settings, secrets_backend
-from windward.store import assets, code, dags, records, vault
-from windward.store.database import Transaction
+from windward.store import assets, dags, variables_and_connections
+from windward.store.db import records
+from windward.store.db.database import Transaction
 
 _WARNING = re.compile(r"line (\d+): (.*)", re.DOTALL)
 #: For each kind of thing: the mistake, its command, and the start of a variable that can stand for it.
 _SET_UP = {
-    "pool": (Mistake.MISSING_POOL, "pools set {} SLOTS", None),
-    "connection": (Mistake.MISSING_CONNECTION, "connections add {} --conn-uri URI", "AIRFLOW_CONN_"),
-    "Variable": (Mistake.MISSING_VARIABLE, "variables set {} VALUE", "AIRFLOW_VAR_"),
+    "pool": (LintRule.MISSING_POOL, "pools set {} SLOTS", None),
+    "connection": (LintRule.MISSING_CONNECTION, "connections add {} --conn-uri URI", "AIRFLOW_CONN_"),
+    "Variable": (LintRule.MISSING_VARIABLE, "variables set {} VALUE", "AIRFLOW_VAR_"),
 }
 _SILENCED = re.compile(r"#.*\bwindward: ignore\b")
 
 
-class Examiner:
+class CrossDagLinter:
     def __init__(
         self,
         tx: Transaction,
         settings: Settings,
         *,
         sees_all: bool = True,
-        may: Callable[[Right, Dag | None], bool] = lambda *_: True,
+        may: Callable[[Permission, Dag | None], bool] = lambda *_: True,
     ) -> None:
         """Unless it `sees_all` of the folder, it misses no DAG and no producer. `may` is what its reader may see."""
         self._tx, self._settings, self._sees_all, self._may = tx, settings, sees_all, may
@@ -44,7 +45,7 @@ class Examiner:
     def of_dag(self, dag: Dag) -> Iterator[Finding]:
         yield from dag.spec.findings
         for found in filter(None, map(_WARNING.fullmatch, dag.spec.warnings)):
-            yield Finding(dag.path, int(found[1]), Mistake.NO_EFFECT, found[2])
+            yield Finding(dag.path, int(found[1]), LintRule.NO_EFFECT, found[2])
         for each in dag.spec.references:
             if each.kind in _SET_UP:
                 yield from self._unless_set_up(each)
@@ -53,61 +54,61 @@ class Examiner:
         if self._sees_all:
             yield from self._unproduced(dag)
 
-    def _unless_set_up(self, wanted: Mention) -> Iterator[Finding]:
+    def _unless_set_up(self, wanted: ExternalReference) -> Iterator[Finding]:
         mistake, command, prefix = _SET_UP[wanted.kind]
         stored = self._stored[wanted.kind]
         is_outside = prefix and (self._has_backend or prefix + wanted.name.upper() in os.environ)
         if wanted.name not in stored and not is_outside:
             fix = f"Create it with `windward {command.format(shlex.quote(wanted.name))}`."
-            near = suggestion(wanted.name, stored if self._may(Right.OPERATE, None) else ())
+            near = suggestion(wanted.name, stored if self._may(Permission.OPERATE, None) else ())
             message = " ".join(filter(None, [f"There is no {wanted.kind} {wanted.name!r}.", near, fix]))
             yield Finding(wanted.path, wanted.line, mistake, message)
 
-    def _of_tie(self, dag: Dag, tie: Mention) -> Iterator[Finding]:
-        def found(mistake: Mistake, problem: str, is_error: bool = False) -> Finding:
+    def _of_tie(self, dag: Dag, tie: ExternalReference) -> Iterator[Finding]:
+        def found(mistake: LintRule, problem: str, is_error: bool = False) -> Finding:
             return Finding(tie.path, tie.line, mistake, f"Task {tie.task_id!r} {problem}".strip(), is_error)
 
         if not (other := self._dags.get(tie.name)):
             if self._sees_all:
                 verb = "waits for" if tie.kind == "watches" else tie.kind
-                visible = [name for name, each in self._dags.items() if self._may(Right.READ, each)]
+                visible = [name for name, each in self._dags.items() if self._may(Permission.READ, each)]
                 fix = suggestion(tie.name, visible, self._broken)
-                yield found(Mistake.UNKNOWN_DAG, f"{verb} DAG {tie.name!r}, which does not exist. {fix}")
+                yield found(LintRule.UNKNOWN_DAG, f"{verb} DAG {tie.name!r}, which does not exist. {fix}")
             return
-        if not self._may(Right.READ, other):
+        if not self._may(Permission.READ, other):
             return
-        graph = code.get_graph(self._tx, other.graph) if tie.targets else None
+        graph = dags.get_graph(self._tx, other.graph) if tie.targets else None
         known = {*(each.task_id for each in graph.tasks), *(each.group_id for each in graph.groups)} if graph else set()
         for name in (each for each in tie.targets if each not in known and "{" not in each):
             problem = f"waits for {name!r}, which DAG {tie.name!r} does not have. {suggestion(name, known)}"
-            yield found(Mistake.SENSOR_NEVER_MET, problem, is_error=True)
+            yield found(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
         if tie.kind != "watches" or tie.delta is None or not timetables.is_periodic(dag.spec.timing.schedule):
             return
         timing, is_triggered = other.spec.timing, tie.name in self._triggered
-        if not is_triggered and (better := absences.misfit(dag, other, tie.delta)):
-            problem = f"never lines up with DAG {tie.name!r} ({wording.schedule(timing)}): {better}."
-            yield found(Mistake.SENSOR_NEVER_MET, problem, is_error=True)
+        if not is_triggered and (better := wait_for.schedule_mismatch(dag, other, tie.delta)):
+            problem = f"never lines up with DAG {tie.name!r} ({formatting.schedule(timing)}): {better}."
+            yield found(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
         elif isinstance(timing.schedule, Never) and not is_triggered and self._sees_all:
             problem = f"waits for a run of {tie.name!r} with a fixed date, but that DAG has no schedule by time."
-            yield found(Mistake.SENSOR_NEVER_MET, f"{problem} Use an asset, or execution_date_fn.")
+            yield found(LintRule.SENSOR_NEVER_MET, f"{problem} Use an asset, or execution_date_fn.")
 
     def _unproduced(self, dag: Dag) -> Iterator[Finding]:
-        for key in dict.fromkeys(keys_of(dag.spec.timing.assets)):
+        for key in dict.fromkeys(expression_keys(dag.spec.timing.assets)):
             # Any asset can be emitted through an alias, and any by the API, as its past events would show.
             through_alias = not key.startswith(alias_key("")) and self._has_aliases
-            if key not in self._produced and not through_alias and not assets.latest(self._tx, key, 1):
+            if key not in self._produced and not through_alias and not assets.latest_events(self._tx, key, 1):
                 name = key.partition(":")[2]
-                visible = [other for other in self._dags.values() if self._may(Right.READ, other)]
-                known = {each.partition(":")[2] for each in _produced_by(visible) if self._may(Right.BROWSE, None)}
+                visible = [other for other in self._dags.values() if self._may(Permission.READ, other)]
+                known = {each.partition(":")[2] for each in _produced_by(visible) if self._may(Permission.BROWSE, None)}
                 fix = suggestion(name, known, self._broken or "Give it to a task as an outlet.")
-                yield Finding(dag.path, dag.spec.line, Mistake.NO_PRODUCER, f"No task updates {name}. {fix}")
+                yield Finding(dag.path, dag.spec.line, LintRule.NO_PRODUCER, f"No task updates {name}. {fix}")
 
     @cached_property
     def _dags(self) -> dict[str, Dag]:
-        return {each.dag_id: each for each in queries.current_dags(self._tx)}
+        return {each.dag_id: each for each in lookups.current_dags(self._tx)}
 
     @cached_property
-    def _mentions(self) -> list[Mention]:
+    def _mentions(self) -> list[ExternalReference]:
         return [each for dag in self._dags.values() for each in dag.spec.references]
 
     @cached_property
@@ -126,8 +127,8 @@ class Examiner:
     def _stored(self) -> dict[str, set[str]]:
         return {
             "pool": {DEFAULT_POOL, *(each.name for each in records.fetch(self._tx, Pool, records.select(Pool)))},
-            "connection": set(vault.connection_ids(self._tx)),
-            "Variable": set(vault.variable_keys(self._tx)),
+            "connection": set(variables_and_connections.connection_ids(self._tx)),
+            "Variable": set(variables_and_connections.variable_keys(self._tx)),
         }
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Looks for the classic mistakes as a file is loaded. In doubt it says nothing, since a false alarm costs trust."""
+"""Run the lint rules on a DAG file as it is parsed. A rule that is in doubt reports nothing."""
 
 import contextlib
 import itertools
@@ -6,31 +6,31 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from windward.lint import dag_structure, functions, imports, templates
 from windward.model.findings import Finding
-from windward.model.spec import Mention
-from windward.protocol.jobs import Described
-from windward.runner.checks import functions, imports, joins, scopes, start_dates, templates
-from windward.sdk.dag import DAG
+from windward.model.spec import ExternalReference
+from windward.protocol.jobs import SerializedDag
+from windward.sdk.definitions.dag import DAG
 
 #: Of one kind, in one file or DAG.
 MOST = 50
 
 
-def of_file(path: str, dags: list[DAG] | None) -> list[Finding]:
+def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
     """`dags` is None if the file has failed."""
     return _gathered(imports.missing(path, dags), () if dags is None else functions.never_called(path, dags))
 
 
-def with_findings(described: Described, dag: DAG) -> Described:
+def with_findings(described: SerializedDag, dag: DAG) -> SerializedDag:
     spec, reader = described.spec, templates.Reader(dag, described.spec)
     found = _gathered(
         reader.mistakes(),
         templates.in_functions(dag),
-        start_dates.moving(dag, spec),
-        joins.always_skipped(dag),
-        scopes.unwired_work(dag),
+        dag_structure.moving(dag, spec),
+        dag_structure.always_skipped(dag),
+        dag_structure.unwired_work(dag),
     )
-    named, looked_up = {(each.kind, each.name) for each in spec.references}, dict[tuple[str, str], Mention]()
+    named, looked_up = {(each.kind, each.name) for each in spec.references}, dict[tuple[str, str], ExternalReference]()
     with contextlib.suppress(Exception):
         for each in itertools.chain(reader.lookups.values(), functions.lookups(dag)):
             looked_up.setdefault((each.kind, each.name), each)

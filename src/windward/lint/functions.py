@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
-from windward.compat.marks import unguarded
-from windward.model.findings import Finding, Mistake
-from windward.model.spec import Mention
-from windward.runner.checks import syntax
-from windward.runner.survey import tree_of
-from windward.sdk.dag import DAG
-from windward.sdk.mapping import MappedOperator
-from windward.sdk.operator import BaseOperator
+from windward.compat.dialect_detection import walk_unguarded
+from windward.lint import syntax
+from windward.lint.syntax import syntax_tree
+from windward.model.findings import Finding, LintRule
+from windward.model.spec import ExternalReference
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.mapping import MappedOperator
+from windward.sdk.definitions.operator import BaseOperator
 
 _MADE = {"task": "task", "setup": "task", "teardown": "task", "task_group": "group", "dag": "DAG"}
 
@@ -39,14 +39,14 @@ def never_called(path: str, dags: list[DAG]) -> Iterator[Finding]:
     if not (idle := [node for node in decorated if node not in used]):
         return
     tasks = [node for node, made in decorated.items() if made == "task"]
-    called, by_text = set(_uses(tree_of(path), {}, tasks)), _names_in_other_ways(tree_of(path))
+    called, by_text = set(_uses(syntax_tree(path), {}, tasks)), _names_in_other_ways(syntax_tree(path))
     by_text |= {dag.dag_id for dag in dags if any(node.name == dag.dag_id for node in idle if decorated[node] == "DAG")}
     for node in (node for node in idle if node not in called and node.name not in by_text):
         message = (
             f"{node.name} is never called as the file loads, so it makes no {decorated[node]}. "
             f"Write {node.name}(...), or remove it."
         )
-        yield Finding(path, node.lineno, Mistake.NEVER_CALLED, message)
+        yield Finding(path, node.lineno, LintRule.NEVER_CALLED, message)
 
 
 def _uses(
@@ -98,7 +98,7 @@ def _names_in_other_ways(tree: ast.Module) -> set[str]:
     return found
 
 
-def lookups(dag: DAG) -> Iterator[Mention]:
+def lookups(dag: DAG) -> Iterator[ExternalReference]:
     """The Variables and connections that the functions, and those that they call, cannot do without."""
     seen = set[syntax.Function]()
     own = ((task, each) for task in reversed(dag.tasks) for each in (task.operator_class.execute, callable_of(task)))
@@ -108,14 +108,14 @@ def lookups(dag: DAG) -> Iterator[Mention]:
         if not (found := syntax.definition(function)) or found[1] in seen:
             continue
         seen.add(found[1])
-        for call in (node for node in unguarded(found[1]) if isinstance(node, ast.Call)):
+        for call in (node for node in walk_unguarded(found[1]) if isinstance(node, ast.Call)):
             if isinstance(call.func, ast.Name) and inspect.isfunction(
                 helper := syntax.outer_value(function, call.func.id)
             ):
                 pending.append((task, helper))
             for kind, name in _asked_for(call, function):
                 if name.isprintable() and "{{" not in name and (kind != "Variable" or not _is_set_in(found[0], name)):
-                    yield Mention(kind, name, str(task.task_id), path=found[0], line=call.lineno)
+                    yield ExternalReference(kind, name, str(task.task_id), path=found[0], line=call.lineno)
 
 
 def _made_by(function: syntax.Function) -> str | None:

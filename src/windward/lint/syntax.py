@@ -1,15 +1,86 @@
-"""Finds things in the syntax trees of users' files."""
+"""Read the syntax trees of the user's files without running them: local imports, dialect signs, functions and calls."""
 
 import ast
 import contextlib
 import functools
 import inspect
 import linecache
-from collections.abc import Iterable
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
 
-from windward.runner.survey import tree_of
-from windward.runner.user_files import is_user_file
-from windward.sdk.authoring import Place
+from windward.compat.dialect_detection import Clue, MixedDialectsError, combine_clues, find_clues
+from windward.model.dialects import DialectEvidence
+from windward.sdk.parse_context import SourceLine
+from windward.sdk.user_files import is_user_file, search_path
+
+
+def dialect_evidence(path: str, also: Iterable[str] = ()) -> DialectEvidence:
+    """Raises MixedDialectsError. `also` are files that it turned out to import."""
+    return combine_clues(clue for file in file_and_local_imports(path, also) for clue in _clues(file))
+
+
+def file_and_local_imports(path: str, also: Iterable[str] = ()) -> list[str]:
+    """The file, and the user's own that it imports."""
+    roots, files = search_path(path), dict.fromkeys((path, *also))
+    pending = list(files)
+    while pending:
+        importer = pending.pop()
+        for node in _imports(importer):
+            for file in local_files(node, importer, roots):
+                if file not in files:
+                    files[file] = None
+                    pending.append(file)
+    return list(files)
+
+
+def dialect_evidence_if_consistent(path: str) -> DialectEvidence:
+    try:
+        return dialect_evidence(path)
+    except MixedDialectsError:
+        return DialectEvidence()
+
+
+@functools.cache
+def syntax_tree(path: str) -> ast.Module:
+    """Empty for a file that cannot be parsed: running it will say why."""
+    unreadable = contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError)
+    with unreadable, warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+        return ast.parse(file.read())
+    return ast.Module([], [])
+
+
+def modules_named(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """The modules that the statement may import. In `from a import b`, b may be one."""
+    if isinstance(node, ast.Import):
+        return [each.name for each in node.names]
+    return [node.module or "", *(f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names)]
+
+
+def local_files(node: ast.Import | ast.ImportFrom, importer: str, roots: list[str]) -> Iterator[str]:
+    level = node.level if isinstance(node, ast.ImportFrom) else 0
+    if level:
+        roots = [os.path.normpath(os.path.join(importer, *[os.pardir] * level))]
+    for parts in (module.split(".") for module in modules_named(node)):
+        if not level and (parts[0] in sys.stdlib_module_names or parts[0] in ("airflow", "windward")):
+            continue
+        for depth in range(1, len(parts) + 1):
+            stems = (os.path.join(root, *parts[:depth]) for root in roots)
+            candidates = (file for stem in stems for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"))
+            if file := next(filter(os.path.isfile, candidates), None):
+                yield file
+
+
+@functools.cache
+def _imports(path: str) -> list[ast.Import | ast.ImportFrom]:
+    return [node for node in ast.walk(syntax_tree(path)) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+@functools.cache
+def _clues(path: str) -> list[Clue]:
+    return list(find_clues(syntax_tree(path), path))
+
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -33,7 +104,7 @@ def last_name(node: ast.AST) -> str:
 @functools.cache
 def functions_in(path: str) -> dict[int, Function]:
     """By their first line, which is that of a decorator if they have any."""
-    found = (node for node in ast.walk(tree_of(path)) if isinstance(node, Function))
+    found = (node for node in ast.walk(syntax_tree(path)) if isinstance(node, Function))
     return {(node.decorator_list[0] if node.decorator_list else node).lineno: node for node in found}
 
 
@@ -78,13 +149,13 @@ def own_nodes(function: Function | ast.Module) -> Iterable[ast.AST]:
             stack += ast.iter_child_nodes(node)
 
 
-def narrowed(call: Place, argument: str, word: str = "") -> Place:
+def narrowed(call: SourceLine, argument: str, word: str = "") -> SourceLine:
     """The line of a call on which an argument has a word, or else the nearest that can be found."""
     ends = (each.end_lineno or call.line for each in calls_by_line(call.path).get(call.line, ()))
     last, line = max(ends, default=call.line), call.line
     for text in (f"{argument}=", word):
         line = next((each for each in range(line, last + 1) if text in linecache.getline(call.path, each)), line)
-    return Place(call.path, line)
+    return SourceLine(call.path, line)
 
 
 @functools.cache
@@ -98,7 +169,7 @@ def first_arguments(path: str, of: tuple[str, ...]) -> set[object]:
 @functools.cache
 def calls_by_line(path: str) -> dict[int, list[ast.Call]]:
     found: dict[int, list[ast.Call]] = {}
-    for node in ast.walk(tree_of(path)):
+    for node in ast.walk(syntax_tree(path)):
         if isinstance(node, ast.Call):
             found.setdefault(node.lineno, []).append(node)
     return found

@@ -9,21 +9,20 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 from jinja2 import meta, nodes
 
+from windward.lint import functions, syntax
 from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
-from windward.model.findings import Finding, Mistake
+from windward.model.findings import Finding, LintRule
 from windward.model.schedules import Never
-from windward.model.spec import DagSpec, Mention
-from windward.operators.python import PythonOperator
-from windward.runner.checks import functions, syntax
-from windward.sdk import context, macros, scratch, templates
-from windward.sdk.authoring import OUR_CODE, Place
-from windward.sdk.dag import DAG
-from windward.sdk.defaults import argument_names
-from windward.sdk.mapping import MappedOperator
-from windward.sdk.operator import BaseOperator
+from windward.model.spec import DagSpec, ExternalReference
+from windward.operators.standard.python import PythonOperator
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.mapping import MappedOperator
+from windward.sdk.definitions.operator import BaseOperator, argument_names
+from windward.sdk.execution import context, macros, scratch, templates
+from windward.sdk.parse_context import PACKAGE_DIR, SourceLine
 
-_NAME = rf"(?:{'|'.join(sorted(context.KEYS))})\b(?!\s*\()"
+_NAME = rf"(?:{'|'.join(sorted(context.CONTEXT_KEYS))})\b(?!\s*\()"
 #: Other tools have `{{ ... }}` too, so only Airflow's own names count. dbt's `var(...)` is not one.
 _MEANT_FOR_AIRFLOW = re.compile(rf"\{{\{{-?[\s(]*{_NAME}[^{{}}]*\}}\}}|\{{%-?\s*(?:if|for \w+ in) {_NAME}[^{{}}]*%\}}")
 #: What an f-string leaves of `{{ ds }}`.
@@ -65,7 +64,7 @@ def in_functions(dag: DAG) -> Iterator[Finding]:
                         f"Task {task.task_id!r}: a function's code is not templated, so {_shown(found)} "
                         "stays as it is. Pass it as an argument, or read it from the context."
                     )
-                    yield Finding(path, node.lineno, Mistake.NOT_TEMPLATED, message)
+                    yield Finding(path, node.lineno, LintRule.NOT_TEMPLATED, message)
 
 
 def _shown(found: re.Match[str]) -> str:
@@ -85,7 +84,7 @@ def _own_arguments(kind: type) -> set[str]:
 def _renders_by_itself(kind: type) -> bool:
     """Then it may render other fields, or with more names."""
     codes = (getattr(each, "__code__", None) for base in kind.__mro__ for each in vars(base).values())
-    theirs = (code for code in codes if code and not code.co_filename.startswith(OUR_CODE))
+    theirs = (code for code in codes if code and not code.co_filename.startswith(PACKAGE_DIR))
     return any(not _RENDERING.isdisjoint((code.co_name, *code.co_names)) for code in theirs)
 
 
@@ -99,7 +98,7 @@ def _unrendered(
                 f"Task {task.task_id!r}: {name} is not templated, so {_shown(found)} stays as it is. "
                 f"{fix} {name} to the template_fields of a subclass."
             )
-            yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), Mistake.NOT_TEMPLATED, message)
+            yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), LintRule.NOT_TEMPLATED, message)
 
 
 class Reader:
@@ -107,7 +106,7 @@ class Reader:
         self._dag, self._spec = dag, spec
         self._flaws: dict[tuple[object, ...], list[Flaw]] = {}
         #: The Variables and connections that the templates read so far have named.
-        self.lookups: dict[tuple[str, str], Mention] = {}
+        self.lookups: dict[tuple[str, str], ExternalReference] = {}
 
     def mistakes(self) -> Iterator[Finding]:
         for task in self._dag.tasks:
@@ -140,26 +139,26 @@ class Reader:
                     "Put it beside the DAG file or in template_searchpath; if it is a command, add a space at its end."
                 )
                 message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
-                yield Finding(*syntax.narrowed(task.defined_at, field), Mistake.BAD_TEMPLATE, message)
+                yield Finding(*syntax.narrowed(task.defined_at, field), LintRule.BAD_TEMPLATE, message)
                 return
         if "{" not in text:
             return
 
-        def place_of(word: str) -> Place:
+        def place_of(word: str) -> SourceLine:
             if not file:
                 return syntax.narrowed(task.defined_at, field, word)
             found = re.search(rf"\{{[{{%][^}}]*?{re.escape(word)}", text)
-            return Place(file, text.count("\n", 0, found.end() if found else 0) + 1)
+            return SourceLine(file, text.count("\n", 0, found.end() if found else 0) + 1)
 
         for flaw in self._flaws_of(text, task):
-            yield Finding(*place_of(flaw.word), Mistake.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
+            yield Finding(*place_of(flaw.word), LintRule.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
         if not file and (halved := _HALVED.search(text)):
             message = f"{start} has {_shown(halved)}, which is no template. In an f-string, write four braces a side."
-            yield Finding(*place_of(halved[0]), Mistake.NOT_TEMPLATED, message)
+            yield Finding(*place_of(halved[0]), LintRule.NOT_TEMPLATED, message)
         for kind, name in _looked_up_in(text):
             if (kind, name) not in self.lookups and (kind == "Variable" or "conn" not in self._env.globals):
                 path, line = place_of(name)
-                self.lookups[kind, name] = Mention(kind, name, str(task.task_id), path=path, line=line)
+                self.lookups[kind, name] = ExternalReference(kind, name, str(task.task_id), path=path, line=line)
 
     def _flaws_of(self, text: str, task: BaseOperator) -> list[Flaw]:
         """Parsing is slow, and the tasks of a loop differ only between their tags."""
@@ -178,7 +177,7 @@ class Reader:
             yield Flaw("{", f"is no valid template ({(error.message or '').rstrip('.')}). {fix}")
             return
         guarded, strict = _guarded_in(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
-        known = context.keys_in(self._spec.dialect) | {scratch.NAME, *self._env.globals}
+        known = context.context_keys_for(self._spec.dialect) | {scratch.SCRATCH_KEY, *self._env.globals}
         for name in sorted(names - known - guarded):
             yield Flaw(name, f"uses {name}, {self._about(name, known)}", strict)
         from_context = names - self._env.globals.keys() - guarded
@@ -196,7 +195,7 @@ class Reader:
                 yield Flaw(name, f"uses params.{name}, which is not defined. {fix}", is_certain=False)
 
     def _about(self, name: str, known: Collection[str]) -> str:
-        if self._spec.dialect is Dialect.THREE and name in context.keys_in(Dialect.TWO):
+        if self._spec.dialect is Dialect.THREE and name in context.context_keys_for(Dialect.TWO):
             return f"which only Airflow 2 has. Use {_INSTEAD.get(name, 'logical_date or the data interval')}."
         fix = f"Write params.{name}." if name in self._dag.params else suggestion(name, known)
         return f"which is not defined. {fix or 'Add it to user_defined_macros, or pass it in params.'}"

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PurePath
 
-from windward.logs.sources import FileSource, Source
+from windward.logs.reader import FileLogSource, LogSource
 from windward.model.records import UNMAPPED, Attempt, Run
 
 PREFIX = "airflow/"
@@ -14,16 +14,16 @@ _IF_MAPPED = re.compile(r"{%-? *if ti\.map_index *>= *0 *-?%}(.*?){%-? *endif *-
 _FIELD = re.compile(r"{{ *(?:ti\.)?(\w+)(?: *\| *default\([\w.]*\))? *}}|{(\w+)}")
 
 
-def name_of(run: int, position: int) -> str:
+def log_name(run: int, position: int) -> str:
     """Made of our own ids, like any log's, so that deleting it can reach nothing of Airflow's."""
     return f"{PREFIX}{run}/{position}"
 
 
-def run_of(name: str) -> int | None:
+def run_key_of(name: str) -> int | None:
     return int(found[1]) if (found := _NAME.fullmatch(name)) else None
 
 
-def place_of(template: str, run: Run, attempt: Attempt) -> str:
+def log_path(template: str, run: Run, attempt: Attempt) -> str:
     """A template is a user's code, so it is not run. The usual fields are filled in, and any other is left to show."""
     date = (run.logical_date or run.run_after).isoformat()
     fields = {
@@ -39,11 +39,11 @@ def place_of(template: str, run: Run, attempt: Attempt) -> str:
     return _FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), chosen)
 
 
-def log_at(place: str) -> Source:
+def open_log(place: str) -> LogSource:
     # Whoever can name a run must not be able to lead out of the folder.
     stays_inside = os.path.isabs(place) and ".." not in PurePath(place).parts
     if stays_inside and os.path.isfile(place) and os.access(place, os.R_OK):
-        return FileSource(Path(place))
+        return FileLogSource(Path(place))
     return _Line(f"Airflow ran this attempt. Its log is not readable from here: look for it at {place}\n")
 
 

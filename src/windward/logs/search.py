@@ -5,10 +5,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 
-from windward.logs import pages
-from windward.logs.lines import without_terminal_codes
-from windward.logs.pages import Line, LogPage
-from windward.logs.sources import Source
+from windward.logs import reader
+from windward.logs.reader import LogLine, LogPage, LogSource
+from windward.logs.writer import strip_terminal_codes
 
 _LEVELS = logging.getLevelNamesMapping()
 _NAMES = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
@@ -47,16 +46,16 @@ def level_of(text: str) -> int | None:
     return logging.ERROR if _TRACEBACK.search(text) else None
 
 
-def search(log: Source, start: int, most: int, *, text: str, level: int, mask: Callable[[str], str]) -> LogPage:
+def search(log: LogSource, start: int, most: int, *, text: str, level: int, mask: Callable[[str], str]) -> LogPage:
     """Return the first lines from `start` that hold `text` and belong to an entry of at least `level`.
 
     Case and colour codes are ignored. Lines are masked before they are matched, so that a search cannot spell out
     a secret.
     """
-    wanted, room = _folded(text), pages.PAGE_BYTES
-    found: list[Line] = []
+    wanted, room = _folded(text), reader.PAGE_BYTES
+    found: list[LogLine] = []
     for line, end in _of_level(log, start, level) if level else _holding(log, start, wanted):
-        if wanted in _folded(mask(without_terminal_codes(line.text))):
+        if wanted in _folded(mask(strip_terminal_codes(line.text))):
             found.append(line)
             room -= end - line.at
             if len(found) == most or room < 0:
@@ -75,8 +74,8 @@ class _Entries:
         #: A failure is written at once, so all its lines have its time, whatever its message looks like.
         self._failure_stamp: str | None = None
 
-    def take(self, line: Line) -> None:
-        text = without_terminal_codes(line.text)
+    def take(self, line: LogLine) -> None:
+        text = strip_terminal_codes(line.text)
         is_indented = not text or text[0].isspace()
         # A runner puts a tab before every later line of a record, a traceback's exception too.
         is_continuation = text.startswith("\t")
@@ -96,10 +95,10 @@ class _Entries:
             self.level = logging.NOTSET
 
 
-def _of_level(log: Source, start: int, level: int) -> Iterator[tuple[Line, int]]:
+def _of_level(log: LogSource, start: int, level: int) -> Iterator[tuple[LogLine, int]]:
     """Yield the lines of the entries of at least that level, each with its end."""
     entries = _Entries()
-    for line in pages.page_before(log, start, _LINES_LOOKED_BACK).lines:
+    for line in reader.page_before(log, start, _LINES_LOOKED_BACK).lines:
         entries.take(line)
     for at, block in _blocks(log, start):
         if entries.level < level and not any(hint in block for hint in _HINTS):
@@ -107,29 +106,29 @@ def _of_level(log: Source, start: int, level: int) -> Iterator[tuple[Line, int]]
         for raw in block.split(b"\n"):
             end = at + len(raw) + 1
             if entries.level >= level or _ANY_HINT.search(raw):
-                line = Line.parse(at, raw)
+                line = LogLine.parse(at, raw)
                 entries.take(line)
                 if entries.level >= level:
                     yield line, end
             at = end
 
 
-def _holding(log: Source, start: int, wanted: str) -> Iterator[tuple[Line, int]]:
+def _holding(log: LogSource, start: int, wanted: str) -> Iterator[tuple[LogLine, int]]:
     """Yield the lines that hold the folded text, each with its end."""
     for at, block in _blocks(log, start):
-        folded = _folded(without_terminal_codes(block.decode(errors="replace")))
+        folded = _folded(strip_terminal_codes(block.decode(errors="replace")))
         if wanted not in folded:
             continue
         for raw, text in zip(block.split(b"\n"), folded.split("\n"), strict=True):
             end = at + len(raw) + 1
             if wanted in text:
-                yield Line.parse(at, raw), end
+                yield LogLine.parse(at, raw), end
             at = end
 
 
-def _blocks(log: Source, start: int) -> Iterator[tuple[int, bytes]]:
+def _blocks(log: LogSource, start: int) -> Iterator[tuple[int, bytes]]:
     """Yield the log in large blocks of whole lines, each with its offset and without its last line end."""
-    while data := pages.read(log, start, pages.PAGE_BYTES)[0]:
+    while data := reader.read_bytes(log, start, reader.PAGE_BYTES)[0]:
         whole, line_end, rest = data.rpartition(b"\n")
         yield start, whole if line_end else rest
         start += len(whole) + 1 if line_end else len(rest)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Right(StrEnum):
+class Permission(StrEnum):
     """Each value finishes the sentence "You may not ..."."""
 
     READ = "see DAGs"
@@ -22,21 +22,21 @@ class Right(StrEnum):
 
 
 #: What a DAG's `access_control` can give, by the name under which its spec stores each.
-OVER_DAGS = {
-    "read": Right.READ,
-    "trigger": Right.TRIGGER,
-    "edit": Right.EDIT,
-    "delete_runs": Right.DELETE_RUNS,
-    "delete": Right.DELETE,
+DAG_PERMISSIONS = {
+    "read": Permission.READ,
+    "trigger": Permission.TRIGGER,
+    "edit": Permission.EDIT,
+    "delete_runs": Permission.DELETE_RUNS,
+    "delete": Permission.DELETE,
 }
 #: For each role that a DAG names, keys of OVER_DAGS.
-Grants = Mapping[str, Sequence[str]]
+AccessControl = Mapping[str, Sequence[str]]
 
 ADMIN = "Admin"
-_VIEWER = frozenset({Right.READ, Right.BROWSE})
-_USER = _VIEWER | {*OVER_DAGS.values(), Right.EMIT}
+_VIEWER = frozenset({Permission.READ, Permission.BROWSE})
+_USER = _VIEWER | {*DAG_PERMISSIONS.values(), Permission.EMIT}
 #: From the least to the most. Any other role has only what DAGs grant it.
-ROLES = {"Viewer": _VIEWER, "User": _USER, "Op": _USER | {Right.OPERATE}, ADMIN: frozenset(Right)}
+ROLES = {"Viewer": _VIEWER, "User": _USER, "Op": _USER | {Permission.OPERATE}, ADMIN: frozenset(Permission)}
 
 
 class User(Struct, frozen=True, kw_only=True):
@@ -49,14 +49,14 @@ class User(Struct, frozen=True, kw_only=True):
     created_at: datetime
     last_login: datetime | None = None
 
-    def may(self, right: Right, grants: Grants | None = None) -> bool:
+    def may(self, right: Permission, grants: AccessControl | None = None) -> bool:
         """A DAG that has `grants` is closed to the roles that it does not name, other than Admin."""
-        if not grants or ADMIN in self.roles or right not in OVER_DAGS.values():
+        if not grants or ADMIN in self.roles or right not in DAG_PERMISSIONS.values():
             return any(right in ROLES.get(role, ()) for role in self.roles)
-        return any(OVER_DAGS[name] is right for role in self.roles for name in grants.get(role, ()))
+        return any(DAG_PERMISSIONS[name] is right for role in self.roles for name in grants.get(role, ()))
 
 
-def least_role_with(right: Right) -> str:
+def lowest_role_with(right: Permission) -> str:
     return next(role for role, rights in ROLES.items() if right in rights)
 
 

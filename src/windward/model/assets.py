@@ -1,12 +1,13 @@
-"""Assets (Airflow 2's datasets) and the conditions that DAGs put on them."""
+"""Assets (Airflow 2's datasets), the conditions that DAGs put on them, and their partitions."""
 
-from collections.abc import Container, Iterator
-from datetime import timedelta
+from collections.abc import Collection, Container, Iterator
+from datetime import datetime, timedelta
 from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
+from windward.model.ids import MAX_ID_LENGTH
 
 
 class AssetSpec(Struct, frozen=True):
@@ -36,22 +37,22 @@ def alias_key(name: str) -> str:
     return f"alias:{name}"
 
 
-class Updated(Struct, frozen=True, tag="updated"):
+class AssetUpdated(Struct, frozen=True, tag="updated"):
     key: str
 
 
 class AllOf(Struct, frozen=True, tag="all"):
-    parts: tuple["Condition", ...]
+    parts: tuple["AssetExpression", ...]
 
 
 class AnyOf(Struct, frozen=True, tag="any"):
-    parts: tuple["Condition", ...]
+    parts: tuple["AssetExpression", ...]
 
 
-Condition = Updated | AllOf | AnyOf
+AssetExpression = AssetUpdated | AllOf | AnyOf
 
 
-class Gate(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class EventFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What an asset's events must pass, in this order, before they count for one consumer."""
 
     uri: str
@@ -62,24 +63,24 @@ class Gate(Struct, frozen=True, kw_only=True, omit_defaults=True):
     conn_id: str | None = None
 
     @property
-    def needs_a_runner(self) -> bool:
+    def needs_runner(self) -> bool:
         return self.changed or self.checked
 
 
-class Files(Struct, frozen=True, tag="files"):
+class FileSource(Struct, frozen=True, tag="files"):
     """The file or the folder that the asset's URI names."""
 
     every: timedelta
     conn_id: str | None
 
 
-class Rows(Struct, frozen=True, tag="rows"):
+class QuerySource(Struct, frozen=True, tag="rows"):
     every: timedelta
     conn_id: str
     sql: str
 
 
-class Peer(Struct, frozen=True, tag="peer"):
+class RemoteInstance(Struct, frozen=True, tag="peer"):
     """The same asset in another installation."""
 
     every: timedelta
@@ -89,37 +90,84 @@ class Peer(Struct, frozen=True, tag="peer"):
 
 
 #: Somewhere outside that is polled for updates of an asset.
-Source = Files | Rows | Peer
+AssetSource = FileSource | QuerySource | RemoteInstance
 
 
-def name_of(source: Source) -> Phrase:
+def describe_source(source: AssetSource) -> Phrase:
     match source:
-        case Rows(conn_id=conn_id):
+        case QuerySource(conn_id=conn_id):
             return Phrase("a query on {connection}", connection=conn_id)
-        case Peer(conn_id=conn_id):
+        case RemoteInstance(conn_id=conn_id):
             return Phrase("the instance at {connection}", connection=conn_id)
     return Phrase("a watch on its files")
 
 
-def keys_of(condition: Condition | None) -> Iterator[str]:
-    if isinstance(condition, Updated):
+def expression_keys(condition: AssetExpression | None) -> Iterator[str]:
+    if isinstance(condition, AssetUpdated):
         yield condition.key
     elif condition is not None:
         for part in condition.parts:
-            yield from keys_of(part)
+            yield from expression_keys(part)
 
 
-def is_met(condition: Condition, updated: Container[str]) -> bool:
-    if isinstance(condition, Updated):
+def is_met(condition: AssetExpression, updated: Container[str]) -> bool:
+    if isinstance(condition, AssetUpdated):
         return condition.key in updated
     combine = all if isinstance(condition, AllOf) else any
     return combine(is_met(part, updated) for part in condition.parts)
 
 
-def spell(condition: Condition, *, nested: bool = False) -> str:
+def format_expression(condition: AssetExpression, *, nested: bool = False) -> str:
     """The condition as its author would write it."""
-    if isinstance(condition, Updated):
+    if isinstance(condition, AssetUpdated):
         return unquote(condition.key.partition(":")[2])
     joint = " & " if isinstance(condition, AllOf) else " | "
-    text = joint.join(spell(part, nested=True) for part in condition.parts)
+    text = joint.join(format_expression(part, nested=True) for part in condition.parts)
     return f"({text})" if nested and len(condition.parts) > 1 else text
+
+
+class RequiredKeys(Struct, frozen=True, omit_defaults=True):
+    """What a rollup waits for from one asset: `count` of these keys."""
+
+    keys: tuple[str, ...] = ()
+    count: int = 0
+    #: Why the keys could not be worked out.
+    problem: str | None = None
+
+    def is_met(self, arrived: Collection[str]) -> bool:
+        return not self.problem and sum(key in arrived for key in self.keys) >= self.count
+
+
+class KeyedEvent(Struct, frozen=True):
+    id: int
+    #: The keys in the consumer's condition that it satisfies.
+    assets: list[str]
+    key: str
+    date: datetime | None
+
+
+class PartitionTarget(Struct, frozen=True):
+    """A consumer's partition that an event counts for."""
+
+    partition: str
+    asset: str
+    date: datetime | None
+    #: The date is the producer's, and gives way to one that a mapper reads from the key.
+    carried: bool
+
+
+class MappedEvent(Struct, frozen=True):
+    event: int
+    targets: list[PartitionTarget] = field(default_factory=list, name="places")
+    error: str | None = field(default=None, name="refusal")
+
+
+def partition_key_problem(key: object) -> str | None:
+    """Why `key` cannot name a partition, or None if it can."""
+    if not isinstance(key, str):
+        return f"must be text, not {type(key).__name__}"
+    if not key.strip() or len(key) > MAX_ID_LENGTH:
+        return Phrase("must have 1 to {limit} characters, and not only spaces", limit=MAX_ID_LENGTH)
+    if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in key):
+        return Phrase("must be valid Unicode, without NUL")
+    return None

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from msgspec import Struct
 
 from windward.model.errors import WindwardError, suggestion
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 
 #: Carries extras that a flat query string cannot.
 _NESTED_EXTRA = "__extra__"
@@ -25,7 +25,7 @@ HTTP_OPTIONS = (
     "trust_env",
     "verify",
 )
-OTHER_HTTP_NAMES = {"proxy": "proxies", "verify_ssl": "verify"}
+HTTP_OPTION_ALIASES = {"proxy": "proxies", "verify_ssl": "verify"}
 
 
 class ConnectionSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -128,13 +128,13 @@ def connection_uri(connection: ConnectionSpec) -> str:
     if connection.schema:
         uri += f"/{quote(connection.schema, safe='')}"
     if connection.extra:
-        extra = extra_of(connection)
+        extra = parse_extra(connection)
         flat = extra and all(isinstance(value, str) for value in extra.values())
         uri += ("?" if connection.schema else "/?") + urlencode(extra if flat else {_NESTED_EXTRA: connection.extra})
     return uri
 
 
-def extra_of(connection: ConnectionSpec) -> dict[str, Any]:
+def parse_extra(connection: ConnectionSpec) -> dict[str, Any]:
     """The extra as a dict. Older connections hold free text there, which has no fields."""
     try:
         extra = json.loads(connection.extra or "{}")

@@ -11,11 +11,11 @@ class Dialect(IntEnum):
     THREE = 3
 
     @property
-    def rules(self) -> "Rules":
+    def rules(self) -> "DialectRules":
         return _RULES[self]
 
 
-class Rules(Struct, frozen=True, kw_only=True):
+class DialectRules(Struct, frozen=True, kw_only=True):
     """One column of the table of differences. Code asks for a rule, never for a version."""
 
     default_schedule: timedelta | None
@@ -24,14 +24,14 @@ class Rules(Struct, frozen=True, kw_only=True):
     data_intervals: bool
     schedule_needs_start_date: bool
     #: Manual and asset-triggered runs get a logical date even when nobody gave one.
-    always_dated: bool
+    always_has_logical_date: bool
     #: Run ids carry the logical date, rather than the time at which the run fell due.
     names_runs_by_logical_date: bool
-    asset_word: str
+    asset_term: str
     max_active_tasks_spans_runs: bool
     ignore_first_depends_on_past: bool
     #: `xcom_pull` without `task_ids` searches the whole run, and leaves out what is missing.
-    searching_xcom_pull: bool
+    xcom_pull_searches_run: bool
     #: A tuple inside a list or dict comes back from XCom as a tuple, rather than a list.
     keeps_nested_tuples: bool
     #: The context has `execution_date`, `next_ds` and their kin.
@@ -39,14 +39,14 @@ class Rules(Struct, frozen=True, kw_only=True):
     #: `a >> empty_group >> b` puts b after a.
     bridges_empty_groups: bool
     #: `dag.start_date` falls back on the one in `default_args`.
-    adopts_default_start_date: bool
+    inherits_default_start_date: bool
     checks_slas: bool
     #: `dagrun_timeout` also skips the tasks that were not yet ready, rather than leave them with no state.
     timeout_skips_unready: bool
     #: A run that a task triggers has a type of its own, rather than `manual`.
-    marks_operator_runs: bool
+    has_operator_run_type: bool
     #: A deferral that runs out of time raises a timeout, rather than a plain deferral error.
-    names_deferral_timeouts: bool
+    has_deferral_timeout_error: bool
     missing_variable_is_key_error: bool
     #: `sys.exit(0)` in a task counts as success.
     clean_exit_succeeds: bool
@@ -58,50 +58,50 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 _RULES = {
-    Dialect.TWO: Rules(
+    Dialect.TWO: DialectRules(
         default_schedule=timedelta(days=1),
         catchup=True,
         data_intervals=True,
         schedule_needs_start_date=True,
-        always_dated=True,
+        always_has_logical_date=True,
         names_runs_by_logical_date=True,
-        asset_word="dataset",
+        asset_term="dataset",
         max_active_tasks_spans_runs=True,
         ignore_first_depends_on_past=True,
-        searching_xcom_pull=True,
+        xcom_pull_searches_run=True,
         keeps_nested_tuples=False,
         legacy_context=True,
         bridges_empty_groups=False,
-        adopts_default_start_date=False,
+        inherits_default_start_date=False,
         checks_slas=True,
         timeout_skips_unready=False,
-        marks_operator_runs=False,
-        names_deferral_timeouts=False,
+        has_operator_run_type=False,
+        has_deferral_timeout_error=False,
         missing_variable_is_key_error=True,
         clean_exit_succeeds=True,
         cron_rewinds=True,
         months_from_start=False,
         ignore_file_syntax="regexp",
     ),
-    Dialect.THREE: Rules(
+    Dialect.THREE: DialectRules(
         default_schedule=None,
         catchup=False,
         data_intervals=False,
         schedule_needs_start_date=False,
-        always_dated=False,
+        always_has_logical_date=False,
         names_runs_by_logical_date=False,
-        asset_word="asset",
+        asset_term="asset",
         max_active_tasks_spans_runs=False,
         ignore_first_depends_on_past=False,
-        searching_xcom_pull=False,
+        xcom_pull_searches_run=False,
         keeps_nested_tuples=True,
         legacy_context=False,
         bridges_empty_groups=True,
-        adopts_default_start_date=True,
+        inherits_default_start_date=True,
         checks_slas=False,
         timeout_skips_unready=True,
-        marks_operator_runs=True,
-        names_deferral_timeouts=True,
+        has_operator_run_type=True,
+        has_deferral_timeout_error=True,
         missing_variable_is_key_error=False,
         clean_exit_succeeds=False,
         cron_rewinds=False,
@@ -111,7 +111,7 @@ _RULES = {
 }
 
 
-class Mark(Struct, frozen=True):
+class DialectSign(Struct, frozen=True):
     """A piece of source that shows which Airflow a file was written for."""
 
     dialect: Dialect
@@ -122,9 +122,9 @@ class Mark(Struct, frozen=True):
     from_airflow: bool = True
 
 
-class Marks(Struct, frozen=True):
+class DialectEvidence(Struct, frozen=True):
     """What a file and its local imports say about their dialect."""
 
-    decisive: Mark | None = None
+    decisive: DialectSign | None = None
     #: Usual in one dialect, but possible in both.
-    hint: Mark | None = None
+    hint: DialectSign | None = None

@@ -16,7 +16,7 @@ class ConflictError(WindwardError):
     """What was asked for clashes with what is there."""
 
 
-class ChangedError(ConflictError):
+class StaleVersionError(ConflictError):
     """An edit started from a version that has since been replaced."""
 
 
@@ -28,10 +28,10 @@ class ScheduleError(WindwardError, ValueError):
     """A schedule that can never be followed."""
 
 
-def nearest(given: str, known: Iterable[str]) -> str | None:
+def closest_match(given: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(given, list(map(str, known)), n=1)), None)
 
 
 def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
     """Name the nearest known word, as a sentence that can end a message."""
-    return otherwise if (close := nearest(given, known)) is None else f"Did you mean {close!r}?"
+    return otherwise if (close := closest_match(given, known)) is None else f"Did you mean {close!r}?"

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Mistake(StrEnum):
+class LintRule(StrEnum):
     DOES_NOT_LOAD = "does-not-load"
     MISSING_IMPORT = "missing-import"
     SLOW_IMPORT = "slow-import"
@@ -28,7 +28,7 @@ class Mistake(StrEnum):
 class Finding(Struct, frozen=True, order=True):
     path: str
     line: int
-    mistake: Mistake
+    mistake: LintRule
     #: The cause, and then the fix.
     message: str
     #: It goes wrong wherever the file runs. Anything else may be meant, or be set up elsewhere.

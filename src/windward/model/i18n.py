@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Self
 
 
-class English(string.Formatter):
+class EnglishFormatter(string.Formatter):
     """`{count:run}` gives `1 run` or `2,000 runs`."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
@@ -23,7 +23,7 @@ class Phrase(str):
     values: dict[str, Any]
 
     def __new__(cls, template: str, /, **values: Any) -> Self:
-        phrase = super().__new__(cls, English().format(template, **values))
+        phrase = super().__new__(cls, EnglishFormatter().format(template, **values))
         phrase.template, phrase.values = template, values
         return phrase
 
@@ -34,7 +34,7 @@ class Phrase(str):
             if isinstance(value, Phrase):
                 values[name] = value.to_parts()
             else:
-                values[name] = value if type(value) is int else English().format_field(value, "")
+                values[name] = value if type(value) is int else EnglishFormatter().format_field(value, "")
         return self.template, values
 
     @classmethod

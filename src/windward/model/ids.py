@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 
 MAX_ID_LENGTH = 250
 
@@ -49,6 +49,6 @@ def digest(content: bytes | str) -> str:
     return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
-def number_for(name: str) -> int:
+def numeric_id(name: str) -> int:
     """For an API that numbers what we know by name. JavaScript can hold it exactly."""
     return int(digest(name)[:13], 16)

@@ -1,12 +1,71 @@
-"""Params as data, and the check that the server and the runner share."""
+"""DAG params as data, and their validation against JSON Schema.
 
-from collections.abc import Mapping
+Those packages would add about 25 ms of imports to every task of a DAG with a typed Param.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from windward.model.formats import EXAMPLES, FORMATS
+_DATE_TIME = r"\d{4}-\d\d-\d\dT([01]\d|2[0-3]):\d\d:\d\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_AMOUNT = r"[+-]?\d+([.,]\d+)?"
+_DURATION = (
+    rf"[+-]?P(?!$)({_AMOUNT}W|({_AMOUNT}Y)?({_AMOUNT}M)?({_AMOUNT}D)?"
+    rf"(T(?!$)({_AMOUNT}H)?({_AMOUNT}M)?({_AMOUNT}S)?)?)"
+)
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*:"
+_CHARACTER = r"([\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})"
+_AUTHORITY = rf"(({_CHARACTER}|:)*@)?(\[[\w:.]+\]|{_CHARACTER}*)(:\d*)?"
+_REST = rf"({_CHARACTER}|[:@/?])*"
+_REFERENCE = rf"({_SCHEME}|(?![^/?#]*:))(//{_AUTHORITY}(?=[/?#]|$)|(?!//)){_REST}(#{_REST})?"
+
+
+def is_date_time(text: str) -> bool:
+    """Return whether the text is an RFC 3339 time, which has an offset, as in 2024-05-06T09:00:00+09:00."""
+    text = text.upper()
+    if not re.fullmatch(_DATE_TIME, text, re.ASCII):
+        return False
+    try:
+        datetime.fromisoformat(text)
+    except ValueError:
+        return False
+    return True
+
+
+def is_duration(text: str) -> bool:
+    """Return whether the text is an ISO 8601 duration, as in P1DT12H."""
+    return bool(re.fullmatch(_DURATION, text, re.ASCII))
+
+
+def is_uri_reference(text: str) -> bool:
+    """Return whether the text is an RFC 3986 URI, or is relative to one."""
+    if not re.fullmatch(_REFERENCE, text, re.ASCII):
+        return False
+    try:
+        urlsplit(text)  # It checks an IPv6 address.
+    except ValueError:
+        return False
+    return True
+
+
+def is_uri(text: str) -> bool:
+    """Return whether the text is an RFC 3986 URI, which has a scheme."""
+    return bool(re.match(_SCHEME, text)) and is_uri_reference(text)
+
+
+FORMATS: dict[str, Callable[[str], bool]] = {
+    "date-time": is_date_time,
+    "duration": is_duration,
+    "uri": is_uri,
+    "uri-reference": is_uri_reference,
+}
+#: A valid value of each, for error messages.
+FORMAT_EXAMPLES = {"date-time": "2024-05-06T09:00:00+09:00", "duration": "P1DT12H", "uri": "https://example.com/a%20b"}
 
 
 class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -16,7 +75,7 @@ class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema: dict[str, Any] = {}
 
 
-class Violation(Struct, frozen=True):
+class SchemaViolation(Struct, frozen=True):
     """How a value breaks a schema. It has no keyword if the schema itself is at fault."""
 
     message: str
@@ -31,7 +90,7 @@ def schema_problem(value: object, schema: Mapping[str, Any]) -> str | None:
     return violation.message if violation else None
 
 
-def schema_violation(value: object, schema: Mapping[str, Any]) -> Violation | None:
+def schema_violation(value: object, schema: Mapping[str, Any]) -> SchemaViolation | None:
     if not schema:
         return None
     import jsonschema  # Slow to import, and most DAGs have no schemas.
@@ -47,15 +106,15 @@ def schema_violation(value: object, schema: Mapping[str, Any]) -> Violation | No
         validator = kind(schema, format_checker=checker, registry=referencing.Registry())
         error = jsonschema.exceptions.best_match(validator.iter_errors(value))  # type: ignore[arg-type]
     except jsonschema.SchemaError as invalid:
-        return Violation(f"its schema is not valid JSON Schema: {invalid.message}")
+        return SchemaViolation(f"its schema is not valid JSON Schema: {invalid.message}")
     except referencing.exceptions.Unresolvable as missing:
-        return Violation(f"its schema refers to {missing.ref!r}, which is not part of it")
+        return SchemaViolation(f"its schema refers to {missing.ref!r}, which is not part of it")
     if not error:
         return None
     message = error.message
-    if error.validator == "format" and error.validator_value in EXAMPLES:
-        message += f", such as {EXAMPLES[error.validator_value]}"
-    return Violation(message, error.validator, error.validator_value, error.instance)
+    if error.validator == "format" and error.validator_value in FORMAT_EXAMPLES:
+        message += f", such as {FORMAT_EXAMPLES[error.validator_value]}"
+    return SchemaViolation(message, error.validator, error.validator_value, error.instance)
 
 
 def _has_format(name: str, value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-PREFIX = "apache-airflow-providers-"
+PACKAGE_PREFIX = "apache-airflow-providers-"
 #: Folders under `airflow.providers` that several packages share.
 _SHARED = frozenset({"apache", "atlassian", "cncf", "common", "dbt", "ibm", "microsoft"})
 
@@ -21,4 +21,4 @@ def is_shared_folder(module: str) -> bool:
 
 def short_name(given: str) -> str:
     """As `providers add` takes it, from a package's name or a provider's module."""
-    return re.sub(r"[-_.]+", "-", given.lower()).removeprefix(PREFIX).removeprefix("airflow-providers-")
+    return re.sub(r"[-_.]+", "-", given.lower()).removeprefix(PACKAGE_PREFIX).removeprefix("airflow-providers-")

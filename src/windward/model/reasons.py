@@ -1,20 +1,22 @@
-"""Why something waits, or ended as it did. The engine records a reason as it decides."""
+"""Why a run or a task instance is waiting, ended as it did, or failed."""
 
+from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 
 
-class Why(StrEnum):
+class ReasonCode(StrEnum):
     RUN_QUEUED = "run_queued"
     UPSTREAM = "upstream"
     UPSTREAM_ABSENT = "upstream_absent"
     PREVIOUS_RUN = "previous_run"
     RETRY = "retry"
-    LAST_PROCESS = "last_process"
+    PREVIOUS_PROCESS_ALIVE = "last_process"
     STARTING = "starting"
     OFFERED = "offered"
     NO_WORKER = "no_worker"
@@ -23,8 +25,8 @@ class Why(StrEnum):
     POD_STUCK = "pod_stuck"
     NO_CLUSTER = "no_cluster"
     PAUSED = "paused"
-    IN_AIRFLOW = "in_airflow"
-    NO_CODE = "no_code"
+    UNFINISHED_IN_AIRFLOW = "in_airflow"
+    DAG_BROKEN = "no_code"
     STOPPING = "stopping"
     LOW_DISK = "low_disk"
     PARALLELISM = "parallelism"
@@ -42,14 +44,14 @@ class Why(StrEnum):
     TIMETABLE = "timetable"
     PARTITION_DATE = "partition_date"
     BAD_PARTITION_KEY = "bad_partition_key"
-    SLEEPERS = "sleepers"
-    ASLEEP = "asleep"
+    MAX_SLEEPING_SENSORS = "sleepers"
+    SENSOR_SLEEPING = "asleep"
     NEXT_POKE = "next_poke"
     UNTIL = "until"
-    WATCHING = "watching"
-    COVERING = "covering"
+    EXTERNAL_TASK = "watching"
+    WAIT_FOR = "covering"
     TRIGGER = "trigger"
-    PERSON = "person"
+    AWAITING_INPUT = "person"
 
     TRIGGER_RULE = "trigger_rule"
     SKIPPED_BY = "skipped_by"
@@ -74,90 +76,92 @@ class Why(StrEnum):
     UNREADABLE = "unreadable"
 
 
-NEED_A_PERSON = (
-    Why.POOL_MISSING,
-    Why.POOL_TOO_SMALL,
-    Why.NO_CODE,
-    Why.PERSON,
-    Why.UPSTREAM_ABSENT,
-    Why.NO_WORKER,
-    Why.NO_BROKER,
-    Why.POD_STUCK,
-    Why.NO_CLUSTER,
-    Why.LOW_DISK,
+NEEDS_ATTENTION = (
+    ReasonCode.POOL_MISSING,
+    ReasonCode.POOL_TOO_SMALL,
+    ReasonCode.DAG_BROKEN,
+    ReasonCode.AWAITING_INPUT,
+    ReasonCode.UPSTREAM_ABSENT,
+    ReasonCode.NO_WORKER,
+    ReasonCode.NO_BROKER,
+    ReasonCode.POD_STUCK,
+    ReasonCode.NO_CLUSTER,
+    ReasonCode.LOW_DISK,
 )
 
 #: The reasons of a task that got no result of its own, because its whole run was stopped.
-STOPPED_WITH_RUN = (Why.FAIL_FAST, Why.RUN_TIMEOUT, Why.RUN_MARKED)
+STOPPED_WITH_RUN = (ReasonCode.FAIL_FAST, ReasonCode.RUN_TIMEOUT, ReasonCode.RUN_MARKED)
 
-SENTENCES = {
-    Why.RUN_QUEUED: "its run has not started",
-    Why.UPSTREAM: "waits for upstream task {subject}",
-    Why.UPSTREAM_ABSENT: "upstream task {subject} is not in this run: its start_date or end_date excludes the date",
-    Why.PREVIOUS_RUN: "depends_on_past: waits for {detail} to succeed in run {subject}",
-    Why.RETRY: "retries at {until}",
-    Why.LAST_PROCESS: "waits for the process of its last attempt to end",
-    Why.STARTING: "its process is starting",
-    Why.OFFERED: "waits for a worker of queue {subject} to have room",
-    Why.NO_WORKER: "no worker serves queue {subject}",
-    Why.NO_BROKER: "the broker cannot be reached: {detail}",
-    Why.POD: "waits for its pod {subject}: {detail}",
-    Why.POD_STUCK: "its pod {subject} cannot start: {detail}",
-    Why.NO_CLUSTER: "the Kubernetes API cannot be used: {detail}",
-    Why.PAUSED: "the DAG is paused",
-    Why.IN_AIRFLOW: "Airflow had not finished it at the last import, and keeps it until the cut-over",
-    Why.NO_CODE: "{detail}",
-    Why.STOPPING: "the server is not running",
-    Why.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
-    Why.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
-    Why.POOL_FULL: "pool {subject} is full ({limit} slots)",
-    Why.POOL_RESERVED: "the free slots of pool {subject} are kept for a task that goes before this backfill",
-    Why.POOL_MISSING: "pool {subject} does not exist",
-    Why.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
-    Why.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
-    Why.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
-    Why.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
-    Why.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
-    Why.BACKFILL_FULL: "its backfill is at max_active_runs={limit}",
-    Why.RUN_TYPE_NOT_ALLOWED: "the DAG's allowed_run_types leave out {subject}",
-    Why.NOT_DUE: "not due until {until}",
-    Why.TIMETABLE: "its timetable is being asked for its data interval",
-    Why.PARTITION_DATE: "its timetable is being asked for the date of its partition",
-    Why.BAD_PARTITION_KEY: "its timetable refuses its partition key ({detail})",
-    Why.SLEEPERS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
-    Why.ASLEEP: "its condition is not met yet; it pokes every {detail}",
-    Why.NEXT_POKE: "its condition is not met yet; it pokes again at {until}",
-    Why.UNTIL: "waits until {until}",
-    Why.WATCHING: "waits for {detail}",
-    Why.COVERING: "{detail} of {limit}, waiting for {subject} of {until}",
-    Why.TRIGGER: "waits for its trigger, {subject}",
-    Why.PERSON: "waits for a person to answer: {detail}",
-    Why.SETUP: "setup task {subject} did not succeed",
-    Why.NO_MAP_INPUT: "task {subject}, which it is mapped over, left no result",
-    Why.EMPTY_MAP: "it is mapped over nothing",
-    Why.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
-    Why.MAP_SHRANK: "what it is mapped over has become shorter",
-    Why.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
-    Why.SKIPPED_BY: "skipped by task {subject}",
-    Why.SKIPPED_ITSELF: "it skipped itself: {detail}",
-    Why.NOT_IN_DAG: "the DAG no longer has it",
-    Why.NOT_IN_BACKFILL: "its backfill left it out",
-    Why.BACKFILL_CANCELLED: "its backfill was cancelled",
-    Why.MARKED: "it was marked so by hand",
-    Why.RUN_MARKED: "its run was marked failed before it could start",
-    Why.TASK_FAILED: "task {subject} failed",
-    Why.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
-    Why.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",
-    Why.DEADLOCK: "no task can ever start: {subject} waits for a task that is not in this run",
-    Why.NO_TASKS: "no task will run, since no task's start_date and end_date cover the logical date",
-    Why.BEFORE_START_DATE: "no task will run, since the logical date is before the start_date of {until}",
-    Why.AFTER_END_DATE: "no task will run, since the logical date is after the end_date of {until}",
-    Why.UNREADABLE: "the stored run cannot be read: {detail}",
+REASON_TEMPLATES = {
+    ReasonCode.RUN_QUEUED: "its run has not started",
+    ReasonCode.UPSTREAM: "waits for upstream task {subject}",
+    ReasonCode.UPSTREAM_ABSENT: (
+        "upstream task {subject} is not in this run: its start_date or end_date excludes the date"
+    ),
+    ReasonCode.PREVIOUS_RUN: "depends_on_past: waits for {detail} to succeed in run {subject}",
+    ReasonCode.RETRY: "retries at {until}",
+    ReasonCode.PREVIOUS_PROCESS_ALIVE: "waits for the process of its last attempt to end",
+    ReasonCode.STARTING: "its process is starting",
+    ReasonCode.OFFERED: "waits for a worker of queue {subject} to have room",
+    ReasonCode.NO_WORKER: "no worker serves queue {subject}",
+    ReasonCode.NO_BROKER: "the broker cannot be reached: {detail}",
+    ReasonCode.POD: "waits for its pod {subject}: {detail}",
+    ReasonCode.POD_STUCK: "its pod {subject} cannot start: {detail}",
+    ReasonCode.NO_CLUSTER: "the Kubernetes API cannot be used: {detail}",
+    ReasonCode.PAUSED: "the DAG is paused",
+    ReasonCode.UNFINISHED_IN_AIRFLOW: "Airflow had not finished it at the last import, and keeps it until the cut-over",
+    ReasonCode.DAG_BROKEN: "{detail}",
+    ReasonCode.STOPPING: "the server is not running",
+    ReasonCode.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
+    ReasonCode.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
+    ReasonCode.POOL_FULL: "pool {subject} is full ({limit} slots)",
+    ReasonCode.POOL_RESERVED: "the free slots of pool {subject} are kept for a task that goes before this backfill",
+    ReasonCode.POOL_MISSING: "pool {subject} does not exist",
+    ReasonCode.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
+    ReasonCode.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
+    ReasonCode.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
+    ReasonCode.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
+    ReasonCode.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
+    ReasonCode.BACKFILL_FULL: "its backfill is at max_active_runs={limit}",
+    ReasonCode.RUN_TYPE_NOT_ALLOWED: "the DAG's allowed_run_types leave out {subject}",
+    ReasonCode.NOT_DUE: "not due until {until}",
+    ReasonCode.TIMETABLE: "its timetable is being asked for its data interval",
+    ReasonCode.PARTITION_DATE: "its timetable is being asked for the date of its partition",
+    ReasonCode.BAD_PARTITION_KEY: "its timetable refuses its partition key ({detail})",
+    ReasonCode.MAX_SLEEPING_SENSORS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
+    ReasonCode.SENSOR_SLEEPING: "its condition is not met yet; it pokes every {detail}",
+    ReasonCode.NEXT_POKE: "its condition is not met yet; it pokes again at {until}",
+    ReasonCode.UNTIL: "waits until {until}",
+    ReasonCode.EXTERNAL_TASK: "waits for {detail}",
+    ReasonCode.WAIT_FOR: "{detail} of {limit}, waiting for {subject} of {until}",
+    ReasonCode.TRIGGER: "waits for its trigger, {subject}",
+    ReasonCode.AWAITING_INPUT: "waits for a person to answer: {detail}",
+    ReasonCode.SETUP: "setup task {subject} did not succeed",
+    ReasonCode.NO_MAP_INPUT: "task {subject}, which it is mapped over, left no result",
+    ReasonCode.EMPTY_MAP: "it is mapped over nothing",
+    ReasonCode.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
+    ReasonCode.MAP_SHRANK: "what it is mapped over has become shorter",
+    ReasonCode.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
+    ReasonCode.SKIPPED_BY: "skipped by task {subject}",
+    ReasonCode.SKIPPED_ITSELF: "it skipped itself: {detail}",
+    ReasonCode.NOT_IN_DAG: "the DAG no longer has it",
+    ReasonCode.NOT_IN_BACKFILL: "its backfill left it out",
+    ReasonCode.BACKFILL_CANCELLED: "its backfill was cancelled",
+    ReasonCode.MARKED: "it was marked so by hand",
+    ReasonCode.RUN_MARKED: "its run was marked failed before it could start",
+    ReasonCode.TASK_FAILED: "task {subject} failed",
+    ReasonCode.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
+    ReasonCode.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",
+    ReasonCode.DEADLOCK: "no task can ever start: {subject} waits for a task that is not in this run",
+    ReasonCode.NO_TASKS: "no task will run, since no task's start_date and end_date cover the logical date",
+    ReasonCode.BEFORE_START_DATE: "no task will run, since the logical date is before the start_date of {until}",
+    ReasonCode.AFTER_END_DATE: "no task will run, since the logical date is after the end_date of {until}",
+    ReasonCode.UNREADABLE: "the stored run cannot be read: {detail}",
 }
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
-    code: Why = field(name="why")
+    code: ReasonCode = field(name="why")
     subject: str = ""
     detail: str = ""
     limit: int | None = None
@@ -178,18 +182,59 @@ class Reason(Struct, frozen=True, omit_defaults=True):
                 subject=self.subject,
             )
         return Phrase(
-            SENTENCES[self.code], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until
+            REASON_TEMPLATES[self.code], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until
         )
 
     @property
-    def needs_a_person(self) -> bool:
+    def needs_attention(self) -> bool:
         """No amount of waiting will end it."""
-        return self.code in NEED_A_PERSON
+        return self.code in NEEDS_ATTENTION
 
     def __str__(self) -> str:
-        fix = "; create it with `windward pools set`" if self.code is Why.POOL_MISSING else ""
+        fix = "; create it with `windward pools set`" if self.code is ReasonCode.POOL_MISSING else ""
         return self.phrase + fix
 
 
 #: The `pause_reason` of a DAG between an import and the cut-over.
 AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
+
+
+#: The kind of failure of a try that was cleared or marked while it ran.
+STOPPED = "Stopped"
+
+
+class StackFrame(Struct, frozen=True):
+    path: str
+    line: int
+    function: str
+    source: str
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """What went wrong in an attempt or an import."""
+
+    #: The exception's class, or a word such as `Killed` where there was none.
+    kind: str
+    message: str
+    #: The user's own frames, innermost first.
+    frames: tuple[StackFrame, ...] = ()
+    fix: str = ""
+    #: The `connection` or the `Variable` that it asked for in vain, and its name.
+    missing: tuple[str, str] | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.kind}: {self.message}" if self.message else self.kind
+        return f"{text.rstrip('.')}. {self.fix}" if self.fix else text
+
+    def masked(self, mask: Callable[[str], str]) -> "Failure":
+        frames = tuple(StackFrame(each.path, each.line, each.function, mask(each.source)) for each in self.frames)
+        return replace(self, message=mask(self.message), frames=frames, fix=mask(self.fix))
+
+    @property
+    def signature(self) -> tuple[str, ...]:
+        """The same for the same fault. Messages often hold the run's date, so it goes by the line instead."""
+        return self.kind, *(frame.source for frame in self.frames[:1])
+
+    @property
+    def location(self) -> str:
+        return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

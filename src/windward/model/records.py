@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from windward.model.assets import AssetSpec, alias_key
+from windward.model.assets import AssetSpec, RequiredKeys, alias_key
 from windward.model.dialects import Dialect
-from windward.model.failures import Failure
 from windward.model.findings import Finding
-from windward.model.fleet import ExecutorName
-from windward.model.partitions import Need
-from windward.model.reasons import Reason
+from windward.model.nodes import ExecutorName
+from windward.model.reasons import Failure, Reason
 from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
-from windward.model.waits import Awaited
+from windward.model.waits import WaitCondition
 
 UNMAPPED = -1
 
@@ -26,7 +24,7 @@ class Record(Struct, kw_only=True, eq=False):
     pass
 
 
-class Sealed(dict[str, Any]):
+class SecretDict(dict[str, Any]):
     """A user's JSON that holds a secret, and so is stored encrypted."""
 
     #: Those that it held when it was stored. They stay secret in it after their source has changed.
@@ -35,15 +33,15 @@ class Sealed(dict[str, Any]):
     lost: str | None = None
 
 
-class SealedText(str):
+class SecretText(str):
     """A note or a description that holds a secret, and so is stored encrypted. Its attributes are as in `Sealed`."""
 
     secrets: Sequence[str] = ()
     lost: str | None = None
 
 
-def secrets_held(value: object) -> list[str]:
-    return list(value.secrets) if isinstance(value, Sealed | SealedText) else []
+def stored_secrets(value: object) -> list[str]:
+    return list(value.secrets) if isinstance(value, SecretDict | SecretText) else []
 
 
 class DagFile(Record, kw_only=True):
@@ -208,7 +206,7 @@ class Wait(Record, kw_only=True):
     run: int
     task_id: str
     map_index: int
-    awaited: Awaited
+    awaited: WaitCondition
     created_at: datetime
     timeout_at: datetime | None = None
     #: It stands for a sleeping process, and so keeps its named pool and its place under the DAG's limits.
@@ -260,7 +258,7 @@ class AssetEvent(Record, kw_only=True):
         return [*AssetSpec(self.uri, self.name).keys, *map(alias_key, self.aliases)]
 
 
-class Fate(StrEnum):
+class DeliveryStatus(StrEnum):
     PENDING = "pending"
     TRIGGERED = "triggered"
     CONSUMER_PAUSED = "consumer_paused"
@@ -269,14 +267,14 @@ class Fate(StrEnum):
     NO_LONGER_WANTED = "no_longer_wanted"
     #: It counts for a partition that has no run yet.
     IN_PARTITION = "in_partition"
-    KEY_REFUSED = "key_refused"
+    KEY_REJECTED = "key_refused"
     #: The consumer takes only events with a partition key, or only those without.
     KEY_MISSING = "key_missing"
     KEY_UNWANTED = "key_unwanted"
     #: These two wait for the run that emitted it to succeed, which one that failed may yet.
     AWAITS_RUN = "awaits_run"
     RUN_FAILED = "run_failed"
-    UNEXAMINED = "unexamined"
+    AWAITS_FILTER = "unexamined"
     UNCHANGED = "unchanged"
     #: A task's event and a watch's event told of one write, and the other one came first.
     SAME_WRITE = "same_write"
@@ -285,7 +283,7 @@ class Fate(StrEnum):
 
 
 #: At a gate, with its fate still open.
-HELD = (Fate.AWAITS_RUN, Fate.UNEXAMINED)
+HELD_BY_FILTER = (DeliveryStatus.AWAITS_RUN, DeliveryStatus.AWAITS_FILTER)
 
 
 class Delivery(Record, kw_only=True):
@@ -295,13 +293,13 @@ class Delivery(Record, kw_only=True):
     dag_id: str
     #: The keys in the consumer's condition that the event satisfies.
     keys: list[str]
-    fate: Fate
+    fate: DeliveryStatus
     run: int | None = None
     #: What a mapper or a gate had to say of it.
     detail: str | None = None
 
 
-class Observation(Record, kw_only=True):
+class AssetCursor(Record, kw_only=True):
     """What was last seen of an asset by a watcher, or by one consumer's gate."""
 
     id: str
@@ -317,7 +315,7 @@ class Observation(Record, kw_only=True):
     problem_since: datetime | None = None
 
 
-def back_off(failing_for: timedelta) -> timedelta:
+def backoff_delay(failing_for: timedelta) -> timedelta:
     """How long to wait before the next try. Waiting as long again doubles it, with no count to keep."""
     return min(max(failing_for, timedelta(seconds=2)), timedelta(minutes=2))
 
@@ -329,12 +327,12 @@ class Partition(Record, kw_only=True):
     dag_id: str
     key: str
     #: By the key of each asset that is rolled up.
-    needs: dict[str, Need] = {}
+    needs: dict[str, RequiredKeys] = {}
     complete: bool = False
     run: int | None = None
 
 
-class Share(Record, kw_only=True):
+class PartitionEvent(Record, kw_only=True):
     """An event's part in a partition. `date` and `carried` are those of its `Place`."""
 
     partition: int
@@ -422,7 +420,7 @@ class ImportedEvent(Record, kw_only=True):
     event: int
 
 
-class Progress(Struct, frozen=True):
+class BackfillProgress(Struct, frozen=True):
     """A backfill's dates, counted."""
 
     waiting: int = 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from windward.model.assets import Condition, Gate
+from windward.model.assets import AssetExpression, EventFilter
 
 #: An IANA name, or a fixed offset in seconds east of UTC.
 Zone = str | int
@@ -143,8 +143,8 @@ class Timing(Struct, frozen=True, kw_only=True):
     """Everything that decides when a DAG gets a run."""
 
     schedule: Schedule
-    assets: Condition | None = None
-    event_filters: tuple[Gate, ...] = field(default=(), name="gates")
+    assets: AssetExpression | None = None
+    event_filters: tuple[EventFilter, ...] = field(default=(), name="gates")
     start: datetime | None = None
     end: datetime | None = None
     catchup: bool = False
@@ -153,5 +153,5 @@ class Timing(Struct, frozen=True, kw_only=True):
     #: Set for a consumer of partitions. It changes with the arguments of its mappers.
     mappers: str | None = None
 
-    def gate_for(self, uri: str) -> Gate:
-        return next((gate for gate in self.event_filters if gate.uri == uri), None) or Gate(uri=uri)
+    def event_filter_for(self, uri: str) -> EventFilter:
+        return next((gate for gate in self.event_filters if gate.uri == uri), None) or EventFilter(uri=uri)

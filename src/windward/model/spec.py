@@ -1,18 +1,44 @@
-"""A DAG as the server knows it: data, with none of the user's code."""
+"""A serialized DAG: what the server knows about it, without any of the user's code."""
 
+import math
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from windward.model.assets import AssetSpec, Source
+from windward.model.assets import AssetSource, AssetSpec
 from windward.model.dialects import Dialect
 from windward.model.findings import Finding
 from windward.model.ids import digest
-from windward.model.lengths import Length
 from windward.model.params import ParamSpec
 from windward.model.schedules import Timing, Zone
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
+
+
+class CombinedLength(Struct, frozen=True):
+    how: Literal["product", "sum", "min", "max"]
+    parts: tuple["MapLength", ...]
+
+
+#: A number, the id of the task whose result is counted, or several of these.
+MapLength = int | str | CombinedLength
+
+
+def length_sources(length: MapLength | None) -> Iterator[str]:
+    if isinstance(length, str):
+        yield length
+    elif isinstance(length, CombinedLength):
+        for part in length.parts:
+            yield from length_sources(part)
+
+
+def evaluate_length(length: MapLength, results: Mapping[str, int]) -> int:
+    if not isinstance(length, CombinedLength):
+        return results[length] if isinstance(length, str) else length
+    parts = [evaluate_length(part, results) for part in length.parts]
+    return {"product": math.prod(parts), "sum": sum(parts), "min": min(parts), "max": max(parts)}[length.how]
+
 
 DEFAULT_POOL = "default_pool"
 #: The XCom in which a branch or a short-circuit records its choice, and the keys of that record.
@@ -35,7 +61,7 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: For a sensor: how long it may wait in all.
     sensor_timeout: timedelta | None = field(default=None, name="patience")
     #: Set if the task itself is mapped.
-    map_length: Length | None = field(default=None, name="length")
+    map_length: MapLength | None = field(default=None, name="length")
     #: Its result is also that of its run.
     returns_dag_result: bool = field(default=False, name="gives_result")
     #: For an ExternalTaskMarker: the DAG and the task that depend on it.
@@ -85,10 +111,10 @@ class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str | None = None
     tooltip: str = ""
     #: Set if the group is mapped.
-    map_length: Length | None = field(default=None, name="length")
+    map_length: MapLength | None = field(default=None, name="length")
 
 
-class Alert(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class DeadlineSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A time by which a run, or some of its tasks, should be done."""
 
     name: str
@@ -116,7 +142,7 @@ class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[GroupSpec, ...] = ()
     labels: tuple[EdgeLabel, ...] = ()
     callbacks: tuple[CallbackEvent, ...] = ()
-    alerts: tuple[Alert, ...] = ()
+    alerts: tuple[DeadlineSpec, ...] = ()
     run_timeout: timedelta | None = None
     fail_fast: bool = False
 
@@ -137,7 +163,7 @@ class WatcherSpec(Struct, frozen=True):
     #: A digest of its trigger's class and arguments, or of what it polls.
     version: str
     #: Set for one of our own, which has no trigger.
-    source: Source | None = None
+    source: AssetSource | None = None
 
     @property
     def key(self) -> str:
@@ -145,7 +171,7 @@ class WatcherSpec(Struct, frozen=True):
         return digest(repr((self.asset.uri, self.name, self.version if self.source else None)))
 
 
-class Mention(Struct, frozen=True):
+class ExternalReference(Struct, frozen=True):
     """Something outside a DAG that one of its tasks names."""
 
     kind: Literal["connection", "Variable", "pool", "watches", "triggers", "alias"]
@@ -180,7 +206,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paused_at_creation: bool | None = None
     assets: tuple[AssetUse, ...] = ()
     watchers: tuple[WatcherSpec, ...] = ()
-    references: tuple[Mention, ...] = field(default=(), name="mentions")
+    references: tuple[ExternalReference, ...] = field(default=(), name="mentions")
     owner_links: dict[str, str] = {}
     zone: Zone = "UTC"
     render_template_as_native_obj: bool = field(default=False, name="renders_objects")

@@ -20,11 +20,11 @@ class TaskState(StrEnum):
     REMOVED = "removed"
 
 
-GOOD = frozenset({TaskState.SUCCESS, TaskState.SKIPPED})
-BAD = frozenset({TaskState.FAILED, TaskState.UPSTREAM_FAILED})
-FINAL = GOOD | BAD | {TaskState.REMOVED}
+SUCCESS_STATES = frozenset({TaskState.SUCCESS, TaskState.SKIPPED})
+FAILED_STATES = frozenset({TaskState.FAILED, TaskState.UPSTREAM_FAILED})
+TERMINAL_STATES = SUCCESS_STATES | FAILED_STATES | {TaskState.REMOVED}
 #: In the middle of an attempt, but with no process.
-SUSPENDED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED, TaskState.AWAITING_INPUT})
+SUSPENDED_STATES = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED, TaskState.AWAITING_INPUT})
 
 
 class RunState(StrEnum):
@@ -34,7 +34,7 @@ class RunState(StrEnum):
     FAILED = "failed"
 
 
-ACTIVE = frozenset({RunState.QUEUED, RunState.RUNNING})
+ACTIVE_RUN_STATES = frozenset({RunState.QUEUED, RunState.RUNNING})
 
 
 class RunType(StrEnum):
@@ -85,7 +85,7 @@ class CallbackEvent(StrEnum):
     DEADLINE = "deadline"
 
 
-CALLBACK_FOR = {
+CALLBACK_FOR_STATE = {
     TaskState.SUCCESS: CallbackEvent.SUCCESS,
     TaskState.FAILED: CallbackEvent.FAILURE,
     TaskState.UP_FOR_RETRY: CallbackEvent.RETRY,

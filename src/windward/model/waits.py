@@ -9,17 +9,17 @@ from msgspec import Struct
 from windward.model.params import ParamSpec
 
 
-class Until(Struct, frozen=True, tag="until"):
+class TimeWait(Struct, frozen=True, tag="until"):
     moment: datetime
 
 
-class Sighting(StrEnum):
+class ExternalState(StrEnum):
     ALLOWED = "allowed"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
-class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watching"):
+class ExternalTaskWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watching"):
     """Some runs of a DAG, or some tasks in each of them."""
 
     dag_id: str
@@ -31,14 +31,14 @@ class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watch
     failed: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
 
-    def evaluate(self, found: Sequence[Sequence[str]]) -> Sighting | None:
+    def evaluate(self, found: Sequence[Sequence[str]]) -> ExternalState | None:
         """`found` has the states of each thing that is watched: none if it is missing, several if it is mapped."""
         states = {state for each in found for state in each}
         if not states.isdisjoint(self.failed):
-            return Sighting.FAILED
+            return ExternalState.FAILED
         if not states.isdisjoint(self.skipped):
-            return Sighting.SKIPPED
-        return Sighting.ALLOWED if all(found) and states.issubset(self.allowed) else None
+            return ExternalState.SKIPPED
+        return ExternalState.ALLOWED if all(found) and states.issubset(self.allowed) else None
 
     def __str__(self) -> str:
         tasks = ", ".join(self.task_ids[:3]) + " and others" * (len(self.task_ids) > 3)
@@ -47,7 +47,7 @@ class Watching(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watch
         return f"{f'{tasks} of ' if tasks else ''}DAG {self.dag_id} ({which}) to be {' or '.join(self.allowed)}"
 
 
-class Covering(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="covering"):
+class IntervalWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="covering"):
     """The runs of a DAG that cover a stretch of time, or some tasks in each of them."""
 
     dag_id: str
@@ -64,7 +64,7 @@ class Covering(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cover
         return f"the runs of DAG {self.dag_id} that cover {' to '.join(ends)}"
 
 
-class Coverage(Struct, frozen=True, kw_only=True):
+class IntervalProgress(Struct, frozen=True, kw_only=True):
     """How far the runs of a `Covering` have come."""
 
     done: int
@@ -80,7 +80,7 @@ class Coverage(Struct, frozen=True, kw_only=True):
         return self.done == self.total
 
 
-class Triggered(Struct, frozen=True, tag="triggered"):
+class TriggerWait(Struct, frozen=True, tag="triggered"):
     """The first event of a trigger, which runs in a trigger process."""
 
     classpath: str
@@ -88,7 +88,7 @@ class Triggered(Struct, frozen=True, tag="triggered"):
     about: str = ""
 
 
-class Asking(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
+class InputWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
     """A person's answer."""
 
     subject: str
@@ -101,4 +101,4 @@ class Asking(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"
     users: tuple[str, ...] = ()
 
 
-Awaited = Until | Watching | Covering | Triggered | Asking
+WaitCondition = TimeWait | ExternalTaskWait | IntervalWait | TriggerWait | InputWait

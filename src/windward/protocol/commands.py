@@ -12,13 +12,22 @@ from windward.model.records import UNMAPPED, Reprocess
 from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import ClaimScratch, Expect, Offloaded, PushXCom, Question, Reply, SetState, SetVariable
+from windward.protocol.task_api import (
+    ClaimScratch,
+    OffloadedValue,
+    Precondition,
+    PushXCom,
+    Reply,
+    Request,
+    SetState,
+    SetVariable,
+)
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 MAX_CONF_BYTES = 1 << 20
 
 
-class Trigger(Question[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
+class TriggerDagRun(Request[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
     reply_type = RunInfo
     dag_id: str
     run_id: str | None = None
@@ -40,7 +49,7 @@ class Trigger(Question[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
     secrets: Secrets = NO_SECRETS
 
 
-class Clear(Question[Plan], frozen=True, tag="Clear"):
+class ClearTaskInstances(Request[Plan], frozen=True, tag="Clear"):
     """Run tasks again. Their earlier attempts and logs are kept."""
 
     reply_type = Plan
@@ -52,7 +61,7 @@ class Clear(Question[Plan], frozen=True, tag="Clear"):
     note: str | None = None
 
 
-class Mark(Question[Plan], frozen=True, tag="Mark"):
+class MarkTaskInstances(Request[Plan], frozen=True, tag="Mark"):
     """Give tasks a final state without running them. What a failure had blocked goes on."""
 
     reply_type = Plan
@@ -63,7 +72,7 @@ class Mark(Question[Plan], frozen=True, tag="Mark"):
     note: str | None = None
 
 
-class MarkRuns(Question[Plan], frozen=True, tag="MarkRuns"):
+class MarkRuns(Request[Plan], frozen=True, tag="MarkRuns"):
     """End runs, or with `queued` put them back in line. Only the run fields of the selection count."""
 
     reply_type = Plan
@@ -73,7 +82,7 @@ class MarkRuns(Question[Plan], frozen=True, tag="MarkRuns"):
     launch: str | None = None
 
 
-class BackfillOrder(Struct, frozen=True, kw_only=True):
+class BackfillRequest(Struct, frozen=True, kw_only=True):
     dag_id: str
     start: datetime
     end: datetime
@@ -89,20 +98,20 @@ class BackfillOrder(Struct, frozen=True, kw_only=True):
     replaces_conf: bool = False
 
 
-class CreateBackfill(Question[int], frozen=True, tag="CreateBackfill"):
+class CreateBackfill(Request[int], frozen=True, tag="CreateBackfill"):
     """The reply is its id."""
 
     reply_type = int
-    request: BackfillOrder = field(name="order")
+    request: BackfillRequest = field(name="order")
     plan_digest: str | None = field(default=None, name="expected")
 
 
-class SteerBackfill(Question[None], frozen=True, tag="SteerBackfill"):
+class UpdateBackfill(Request[None], frozen=True, tag="SteerBackfill"):
     id: int
     action: Literal["pause", "unpause", "cancel", "retry"]
 
 
-class SetNote(Question[None], frozen=True, tag="SetNote"):
+class SetNote(Request[None], frozen=True, tag="SetNote"):
     """On a run, or on one of its tasks."""
 
     dag_id: str
@@ -114,7 +123,7 @@ class SetNote(Question[None], frozen=True, tag="SetNote"):
     etag: str | None = None
 
 
-class SetXCom(Question[None], frozen=True, kw_only=True, tag="SetXCom"):
+class SetXCom(Request[None], frozen=True, kw_only=True, tag="SetXCom"):
     dag_id: str
     run_id: str
     task_id: str
@@ -122,14 +131,14 @@ class SetXCom(Question[None], frozen=True, kw_only=True, tag="SetXCom"):
     key: str
     #: As `protocol.values` encodes it. None deletes it.
     value: bytes | None
-    expect: Expect = None
+    expect: Precondition = None
     #: Those of the value that it replaces, which it may still hold.
     secrets: Secrets = NO_SECRETS
     #: With this, `value` is only the start.
-    offloaded: Offloaded | None = None
+    offloaded: OffloadedValue | None = None
 
 
-class Respond(Question[None], frozen=True, kw_only=True, tag="Respond"):
+class RespondToApproval(Request[None], frozen=True, kw_only=True, tag="Respond"):
     """Answer a task that waits for a person."""
 
     dag_id: str
@@ -144,7 +153,7 @@ class Respond(Question[None], frozen=True, kw_only=True, tag="Respond"):
     user: str
 
 
-class EmitEvent(Question[int], frozen=True, tag="EmitEvent"):
+class EmitAssetEvent(Request[int], frozen=True, tag="EmitEvent"):
     """Record that an asset was updated from outside. The reply is the event's id."""
 
     reply_type = int
@@ -154,7 +163,7 @@ class EmitEvent(Question[int], frozen=True, tag="EmitEvent"):
     partition_key: str | None = None
 
 
-class Observe(Question[bool], frozen=True, kw_only=True, tag="Observe"):
+class AdvanceCursor(Request[bool], frozen=True, kw_only=True, tag="Observe"):
     """A watcher's new position, and the events on the way to it. False, with nothing stored, if it was not at `old`.
 
     So an update becomes an event once, whichever of the watcher, the server and the database is cut off.
@@ -164,13 +173,13 @@ class Observe(Question[bool], frozen=True, kw_only=True, tag="Observe"):
     key: str
     old: str | None
     new: str | None
-    events: Sequence[EmitEvent] = ()
+    events: Sequence[EmitAssetEvent] = ()
     problem: str | None = None
     #: The secrets that only its process knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
 
-class DropEvents(Question[int], frozen=True, tag="DropEvents"):
+class DropAssetEvents(Request[int], frozen=True, tag="DropEvents"):
     """Forget events that wait for a consumer's other assets. The reply is how many."""
 
     reply_type = int
@@ -179,7 +188,7 @@ class DropEvents(Question[int], frozen=True, tag="DropEvents"):
     before: datetime | None = None
 
 
-class SetPaused(Question[None], frozen=True, tag="SetPaused"):
+class SetPaused(Request[None], frozen=True, tag="SetPaused"):
     dag_ids: list[str]
     paused: bool
     #: On unpausing, which of the runs that are due to make.
@@ -188,68 +197,68 @@ class SetPaused(Question[None], frozen=True, tag="SetPaused"):
     latest_due: Interval | None = None
 
 
-class DeleteRun(Question[None], frozen=True, tag="DeleteRun"):
+class DeleteRun(Request[None], frozen=True, tag="DeleteRun"):
     dag_id: str
     run_id: str
 
 
-class DeleteDag(Question[None], frozen=True, tag="DeleteDag"):
+class DeleteDag(Request[None], frozen=True, tag="DeleteDag"):
     """With its history. If its file is still there, it stays, paused and with no runs."""
 
     dag_id: str
 
 
-class Pruned(Struct, frozen=True):
+class PruneResult(Struct, frozen=True):
     runs: int
     #: Below the log folder, for the sender to delete.
     logs: list[str]
 
 
-class Prune(Question[Pruned], frozen=True, tag="Prune"):
+class PruneRuns(Request[PruneResult], frozen=True, tag="Prune"):
     """Delete one batch of the runs that ended before then. Each DAG keeps its latest."""
 
-    reply_type = Pruned
+    reply_type = PruneResult
     before: datetime
     dag_ids: tuple[str, ...] = ()
 
 
-class DropExpiredState(Question[int], frozen=True, tag="DropExpiredState"):
+class DropExpiredState(Request[int], frozen=True, tag="DropExpiredState"):
     """Delete the values of task state stores whose retention is over. The reply is how many."""
 
     reply_type = int
 
 
-class SetPool(Question[None], frozen=True, tag="SetPool"):
+class SetPool(Request[None], frozen=True, tag="SetPool"):
     name: str
     #: None deletes it.
     slots: int | None
     description: str = ""
-    expect: Expect = None
+    expect: Precondition = None
     include_deferred: bool = False
     #: The version that it edits, from `store.etags`. It is refused if another is stored.
     etag: str | None = None
 
 
-class SetConnection(Question[None], frozen=True, tag="SetConnection"):
+class SetConnection(Request[None], frozen=True, tag="SetConnection"):
     conn_id: str
     #: None deletes it.
     connection: ConnectionSpec | None
-    expect: Expect = None
+    expect: Precondition = None
     #: The version that it edits, from `store.etags`. It is refused if another is stored.
     etag: str | None = None
 
 
-class SetMany(Question[None], frozen=True, tag="SetMany"):
+class SetMany(Request[None], frozen=True, tag="SetMany"):
     """All of them, or if any is refused, none."""
 
     changes: list[SetVariable | SetConnection | SetPool]
 
 
-class RotateKey(Question[None], frozen=True, tag="RotateKey"):
+class RotateKey(Request[None], frozen=True, tag="RotateKey"):
     """Encrypt everything anew, under a new key."""
 
 
-class RepairRows(Question[int], frozen=True, tag="RepairRows"):
+class RepairRows(Request[int], frozen=True, tag="RepairRows"):
     """Set aside stored values that cannot be read. Each place is a table, a column and a primary key."""
 
     reply_type = int
@@ -258,18 +267,18 @@ class RepairRows(Question[int], frozen=True, tag="RepairRows"):
 
 
 #: What can share a transaction with other commands.
-Part = (
-    Trigger
-    | Clear
-    | Mark
+BatchableCommand = (
+    TriggerDagRun
+    | ClearTaskInstances
+    | MarkTaskInstances
     | MarkRuns
     | CreateBackfill
-    | SteerBackfill
+    | UpdateBackfill
     | SetNote
     | SetXCom
-    | Respond
-    | EmitEvent
-    | DropEvents
+    | RespondToApproval
+    | EmitAssetEvent
+    | DropAssetEvents
     | SetPaused
     | DeleteRun
     | SetPool
@@ -279,13 +288,24 @@ Part = (
 )
 
 
-class Together(Question[list[Reply]], frozen=True, tag="Together"):
+class Batch(Request[list[Reply]], frozen=True, tag="Together"):
     """All of them in order, or if any is refused, none. Each has its own reply, and its own entry in the audit log."""
 
     reply_type = list[Reply]
-    commands: Sequence[Part]
+    commands: Sequence[BatchableCommand]
 
 
-Command = Part | Together | DeleteDag | Prune | DropExpiredState | RotateKey | RepairRows
+Command = BatchableCommand | Batch | DeleteDag | PruneRuns | DropExpiredState | RotateKey | RepairRows
 #: What a task may ask the scheduler to change.
-Write = SetVariable | PushXCom | ClaimScratch | SetState | Observe | EmitEvent | Trigger | Clear | Mark | MarkRuns
+WriteRequest = (
+    SetVariable
+    | PushXCom
+    | ClaimScratch
+    | SetState
+    | AdvanceCursor
+    | EmitAssetEvent
+    | TriggerDagRun
+    | ClearTaskInstances
+    | MarkTaskInstances
+    | MarkRuns
+)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 
-class Kin(Struct, frozen=True):
+class ProcessTags(Struct, frozen=True):
     """How to know the processes of one job."""
 
     #: Its first process, which leads a session.
@@ -18,7 +18,7 @@ class Kin(Struct, frozen=True):
     output: int
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """The state of a file or a folder, for telling whether it has changed. All zero if it is missing."""
 
     inode: int = 0
@@ -27,36 +27,36 @@ class Stamp(NamedTuple):
     changed_at: int = 0
 
 
-def stamp_of(path: str, *, content: bool = True) -> Stamp:
+def file_stamp(path: str, *, content: bool = True) -> FileStamp:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return Stamp()
+        return FileStamp()
     if stat.S_ISDIR(status.st_mode) and not content:
-        return Stamp(status.st_ino)
-    return Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
+        return FileStamp(status.st_ino)
+    return FileStamp(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
-class Inputs(Struct, frozen=True):
+class ImportInputs(Struct, frozen=True):
     """The files that libraries read, or looked for, as they were imported."""
 
-    data_files: dict[str, Stamp]
+    data_files: dict[str, FileStamp]
     #: The sources and metadata of packages, which are many and seldom change.
-    package_files: dict[str, Stamp]
+    package_files: dict[str, FileStamp]
 
 
 class Ready(Struct, frozen=True, tag="Ready"):
-    inputs: Inputs
+    inputs: ImportInputs
 
 
-class Unfit(Struct, frozen=True, tag="Unfit"):
+class CannotPreload(Struct, frozen=True, tag="Unfit"):
     """The libraries cannot all be shared between tasks. The parent exits after saying so."""
 
     #: For each module that tasks must import for themselves, what it does.
     volatile: dict[str, str]
     #: The modules that can be preloaded all the same.
     instead: tuple[str, ...]
-    inputs: Inputs
+    inputs: ImportInputs
 
 
 class Spawned(Struct, frozen=True, tag="Spawned"):
@@ -75,23 +75,23 @@ class Exited(Struct, frozen=True, tag="Exited"):
     status: int
 
 
-class Present(Struct, frozen=True, tag="Present"):
+class Pong(Struct, frozen=True, tag="Present"):
     """Answers the oldest roll call."""
 
 
-FromParent = Ready | Unfit | Spawned | NotSpawned | Exited | Present
+FromForkServer = Ready | CannotPreload | Spawned | NotSpawned | Exited | Pong
 
 #: A request for a process is this byte, carrying the job's socket and its output pipe.
 #: A byte with the length of the job's id follows, and then the id.
 SPAWN = b"s"
 #: A parent that has been told to stop, or is ending its children, does not answer this.
-ROLL_CALL = b"?"
+PING = b"?"
 #: Says that the leases of the parent's children have been renewed.
 RENEWED = b"r"
 #: If set, the seconds without that after which a parent ends its children: its supervisor is frozen or cut off.
-PATIENCE_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
+WATCHDOG_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
 #: On a worker, the folder below which it has the server's files, under the server's paths.
-MIRROR_VARIABLE = "WINDWARD_MIRROR"
+CODE_CACHE_VARIABLE = "WINDWARD_MIRROR"
 
 #: In every runner's environment, so that the survivors of a crash can be found: the server's home, and the job's id.
 OWNER_VARIABLE = "WINDWARD_RUNNER_OF"

@@ -4,14 +4,12 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct, field
 
-from windward.model.assets import Gate
+from windward.model.assets import EventFilter, KeyedEvent, MappedEvent, RequiredKeys
 from windward.model.connections import ConnectionSpec
-from windward.model.dialects import Dialect, Marks
-from windward.model.failures import Failure
+from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.findings import Finding
-from windward.model.partitions import KeyedEvent, Need, Placed
-from windward.model.reasons import Reason
-from windward.model.records import UNMAPPED, Fate
+from windward.model.reasons import Failure, Reason
+from windward.model.records import UNMAPPED, DeliveryStatus
 from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
@@ -20,10 +18,10 @@ CALLBACK_TIMEOUT = timedelta(minutes=5)
 #: A longer wait for the server's reply does not count against a process's time limit.
 SLOW_REPLY_SECONDS = 1.0
 #: A file that has lost DAGs or tasks may only be half written, until it has stayed as it is for this long.
-STILL_SECONDS = 2.0
+FILE_STABLE_SECONDS = 2.0
 
 
-class Code(Struct, frozen=True, kw_only=True):
+class DagCode(Struct, frozen=True, kw_only=True):
     """A DAG file, as it was when last loaded."""
 
     path: str
@@ -55,7 +53,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     ended_at: datetime | None = None
 
     @property
-    def was_asked_for(self) -> bool:
+    def is_externally_triggered(self) -> bool:
         return self.run_type in (RunType.MANUAL, RunType.OPERATOR_TRIGGERED)
 
 
@@ -81,25 +79,25 @@ class Resume(Struct, frozen=True, kw_only=True):
     timed_out: bool = False
 
 
-class Survey(Struct, frozen=True, tag="Survey"):
+class DetectDialects(Struct, frozen=True, tag="Survey"):
     """Read the dialect marks of files without running them."""
 
     paths: list[str]
 
 
-class Surveyed(Struct, frozen=True, tag="Surveyed"):
-    marks: dict[str, Marks]
+class DetectedDialects(Struct, frozen=True, tag="Surveyed"):
+    marks: dict[str, DialectEvidence]
 
 
-class Vet(Struct, frozen=True, tag="Vet"):
+class CheckPolicies(Struct, frozen=True, tag="Vet"):
     """Load the cluster policies, to see that they can run."""
 
 
-class Vetted(Struct, frozen=True, tag="Vetted"):
+class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
     error: Failure | None = None
 
 
-class Load(Struct, frozen=True, tag="Load"):
+class ParseFile(Struct, frozen=True, tag="Load"):
     """Run a file and describe the DAGs that it makes."""
 
     path: str
@@ -107,31 +105,31 @@ class Load(Struct, frozen=True, tag="Load"):
     likely_dialect: Dialect
 
 
-class Described(Struct, frozen=True):
+class SerializedDag(Struct, frozen=True):
     spec: DagSpec
     graph: GraphSpec
 
 
-class LoadedDag(Struct, frozen=True, kw_only=True):
+class ParsedDag(Struct, frozen=True, kw_only=True):
     dag_id: str
     borrowed: bool = False
     #: The DAG as each dialect that its file allows would read it. The server chooses.
-    readings: dict[Dialect, Described | list[Failure]] = field(name="readings")
+    by_dialect: dict[Dialect, SerializedDag | list[Failure]] = field(name="readings")
 
 
-class Snapshot(Struct, frozen=True):
+class CodeSnapshot(Struct, frozen=True):
     """A file and its local imports."""
 
     version: str
     sources: dict[str, bytes]
 
 
-class Loaded(Struct, frozen=True, kw_only=True, tag="Loaded"):
+class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     path: str
-    marks: Marks = Marks()
-    dags: list[LoadedDag] = []
+    marks: DialectEvidence = DialectEvidence()
+    dags: list[ParsedDag] = []
     error: Failure | None = None
-    snapshot: Snapshot | None = None
+    snapshot: CodeSnapshot | None = None
     libraries: list[str] = []
     #: What else the result depends on, so that a change to any of it loads the file again.
     data_files: list[str] = []
@@ -141,7 +139,7 @@ class Loaded(Struct, frozen=True, kw_only=True, tag="Loaded"):
 
 class RunTask(Struct, frozen=True, kw_only=True, tag="RunTask"):
     id: str
-    code: Code
+    code: DagCode
     log: str
     run: RunInfo
     task: TaskInfo
@@ -153,7 +151,7 @@ class RunCallback(Struct, frozen=True, kw_only=True, tag="RunCallback"):
     """Run callbacks that no task process can: the DAG's own, or those of a task that died."""
 
     id: str
-    code: Code
+    code: DagCode
     log: str
     run: RunInfo
     task: TaskInfo
@@ -169,7 +167,7 @@ class RunTrigger(Struct, frozen=True, kw_only=True, tag="RunTrigger"):
     """Run a deferred task's trigger until its first event. It joins the others of its file in one process."""
 
     id: str
-    code: Code
+    code: DagCode
     log: str
     run: RunInfo
     task: TaskInfo
@@ -181,15 +179,15 @@ class RunWatcher(Struct, frozen=True, kw_only=True, tag="RunWatcher"):
     """Run the trigger of an asset's watcher until it is stopped or fails. It joins the others of its DAG."""
 
     id: str
-    host: "HostTriggers"
+    host: "StartTriggerer"
     log: str
     watcher: WatcherSpec
 
 
-class HostTriggers(Struct, frozen=True, tag="HostTriggers"):
+class StartTriggerer(Struct, frozen=True, tag="HostTriggers"):
     """Be that process. `RunTrigger`, `RunWatcher` and `Stop` follow on the same socket."""
 
-    code: Code
+    code: DagCode
     dialect: Dialect
     #: For watchers: the DAG that has them, and what they are, since a change to any needs the file run afresh.
     dag_id: str = ""
@@ -216,10 +214,10 @@ class DueRuns(Struct, frozen=True, kw_only=True):
     upcoming: Interval | None = None
 
 
-class Consult(Struct, frozen=True, kw_only=True, tag="Consult"):
+class EvaluateTimetable(Struct, frozen=True, kw_only=True, tag="Consult"):
     """Ask a timetable what only code can say: the run after `last`, the dates of manual runs, where events go."""
 
-    code: Code
+    code: DagCode
     dag_id: str
     dialect: Dialect
     last: Interval | None
@@ -237,8 +235,8 @@ class Consult(Struct, frozen=True, kw_only=True, tag="Consult"):
     mappers: str | None = None
 
 
-class Consulted(Struct, frozen=True, kw_only=True, tag="Consulted"):
-    question: Consult
+class TimetableResult(Struct, frozen=True, kw_only=True, tag="Consulted"):
+    question: EvaluateTimetable
     following: Interval | None = None
     manual: list[Interval] = []
     ahead: list[Interval] = []
@@ -246,18 +244,18 @@ class Consulted(Struct, frozen=True, kw_only=True, tag="Consulted"):
     span: list[Interval] = []
     #: For each of the keys.
     dates: list[datetime | Failure | None] = []
-    placed: list[Placed] = []
-    needs: dict[str, dict[str, Need]] = {}
+    placed: list[MappedEvent] = []
+    needs: dict[str, dict[str, RequiredKeys]] = {}
     error: Failure | None = None
 
 
-class Examine(Struct, frozen=True, kw_only=True, tag="Examine"):
+class FilterEvents(Struct, frozen=True, kw_only=True, tag="Examine"):
     """Put events of one asset through a consumer's `changed()` and `checked()`."""
 
-    code: Code
+    code: DagCode
     dag_id: str
     dialect: Dialect
-    gate: Gate
+    gate: EventFilter
     #: The fingerprint of what last passed.
     baseline: str | None
     #: The extra of each, as JSON, by its id.
@@ -270,22 +268,22 @@ class Examine(Struct, frozen=True, kw_only=True, tag="Examine"):
     secrets: list[str] = []
 
 
-class Verdict(Struct, frozen=True):
+class EventDecision(Struct, frozen=True):
     event: int
-    fate: Fate
+    fate: DeliveryStatus
     detail: str | None = None
 
 
-class Examined(Struct, frozen=True, kw_only=True, tag="Examined"):
-    question: Examine
-    verdicts: list[Verdict] = []
+class FilterResult(Struct, frozen=True, kw_only=True, tag="Examined"):
+    question: FilterEvents
+    verdicts: list[EventDecision] = []
     #: As it stands after those.
     baseline: str | None = None
     #: What kept it from a verdict on the rest.
     error: Failure | None = None
 
 
-class Preview(Struct, frozen=True, tag="Preview"):
+class RenderTemplates(Struct, frozen=True, tag="Preview"):
     """Render the templates of a task that has not run."""
 
     #: What its first attempt would be given.
@@ -298,9 +296,19 @@ class TryConnection(Struct, frozen=True, tag="TryConnection"):
     connection: ConnectionSpec
 
 
-Work = RunTask | RunCallback
-Hosted = RunTrigger | RunWatcher
-Job = Survey | Vet | Load | Consult | Examine | Preview | TryConnection | HostTriggers | Work
+LaunchJob = RunTask | RunCallback
+TriggerJob = RunTrigger | RunWatcher
+Job = (
+    DetectDialects
+    | CheckPolicies
+    | ParseFile
+    | EvaluateTimetable
+    | FilterEvents
+    | RenderTemplates
+    | TryConnection
+    | StartTriggerer
+    | LaunchJob
+)
 
 
 class Stop(Struct, frozen=True, tag="Stop"):
@@ -312,7 +320,7 @@ class Stop(Struct, frozen=True, tag="Stop"):
     for_good: bool = True
 
 
-class Deadline(Struct, frozen=True, tag="Deadline"):
+class SetTimeout(Struct, frozen=True, tag="Deadline"):
     """Tells the supervisor when to end the process, should the process not end itself."""
 
     timeout: timedelta | None

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 #: The keys of a spec's `executor_config`: part of a pod's manifest, and an absolute path on the server.
-OVERRIDE, TEMPLATE = "pod_override", "pod_template_file"
+OVERRIDE_KEY, TEMPLATE_KEY = "pod_override", "pod_template_file"
 #: The container that runs the task.
-BASE = "base"
+BASE_CONTAINER = "base"
 TOKEN_VARIABLE = "WINDWARD_LAUNCH_TOKEN"
 
 Manifest = dict[str, Any]

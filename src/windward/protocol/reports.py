@@ -6,24 +6,23 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from windward.model.assets import AssetSpec
-from windward.model.failures import Failure
-from windward.model.reasons import Reason
+from windward.model.reasons import Failure, Reason
 from windward.model.states import TaskState
-from windward.model.waits import Awaited
-from windward.protocol.jobs import Snapshot
+from windward.model.waits import WaitCondition
+from windward.protocol.jobs import CodeSnapshot
 from windward.protocol.wire import NO_SECRETS, Secrets
 
-DISOWNED = "This launch no longer owns its task."
+STALE_LAUNCH = "This launch no longer owns its task."
 MAX_EXTRA_BYTES = 1 << 20
 #: A rendered field is sent longer than it is kept, so that the cut comes after masking.
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096
 #: How much of a task's own words a reason keeps.
 MAX_IN_REASON = 300
 #: A sensor that pokes more often than this reports only its first poke, since each report is a commit.
-LEAST_POKE_REPORTED = timedelta(seconds=5)
+MIN_POKE_REPORTED = timedelta(seconds=5)
 
 
-class Field(Struct, frozen=True):
+class RenderedField(Struct, frozen=True):
     """A templated field before and after, each as JSON, which may have been cut short."""
 
     template: str
@@ -31,20 +30,20 @@ class Field(Struct, frozen=True):
 
 
 class Rendering(Struct, frozen=True):
-    fields: dict[str, Field] = {}
+    fields: dict[str, RenderedField] = {}
     links: dict[str, str] = {}
     #: If rendering failed: the template of each field that has no result, as JSON.
     unrendered: dict[str, str] = {}
 
 
-class Previewed(Struct, frozen=True, tag="Previewed"):
+class RenderResult(Struct, frozen=True, tag="Previewed"):
     """The result of a `Preview`. If a template failed, it has both that error and what was rendered before."""
 
     rendering: Rendering = Rendering()
     error: Failure | None = None
 
 
-class ConnectionTried(Struct, frozen=True, tag="ConnectionTried"):
+class ConnectionTestResult(Struct, frozen=True, tag="ConnectionTried"):
     works: bool
     message: str
 
@@ -63,7 +62,7 @@ class Started(Struct, frozen=True, kw_only=True, tag="Started"):
     at: datetime | None = None
     code_version: str | None = None
     #: Sent only when the code on disk is newer than the server's last load.
-    snapshot: Snapshot | None = None
+    snapshot: CodeSnapshot | None = None
 
 
 class Outcome(StrEnum):
@@ -73,7 +72,7 @@ class Outcome(StrEnum):
     FAILED_FOR_GOOD = "failed_for_good"
 
 
-class Emitted(Struct, frozen=True):
+class EmittedEvent(Struct, frozen=True):
     asset: AssetSpec
     #: A JSON object.
     extra: bytes = b"{}"
@@ -89,9 +88,9 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     outcome: Outcome
     failure: Failure | None = None
     #: What it said as it skipped itself.
-    excuse: str = field(default="", name="excuse")
+    skip_message: str = field(default="", name="excuse")
     xcoms: dict[str, bytes] = {}
-    events: list[Emitted] = []
+    events: list[EmittedEvent] = []
     #: Downstream tasks that a branch has ruled out.
     skip: list[str] = []
     result_length: int | None = None
@@ -99,7 +98,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     #: In place of the task's own.
     retry_delay: timedelta | None = None
     #: The process stays to run callbacks, and `Closed` follows.
-    lingers: bool = field(default=False, name="lingers")
+    runs_callbacks: bool = field(default=False, name="lingers")
     #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is no success.
     ended_early: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
@@ -110,7 +109,7 @@ class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
     """The process is gone, and the attempt goes on in another once the wait is over."""
 
     launch: str
-    awaited: Awaited
+    awaited: WaitCondition
     state: TaskState
     notes: bytes
     timeout_at: datetime | None = None
@@ -119,7 +118,7 @@ class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
     secrets: Secrets = NO_SECRETS
 
 
-class Dozing(Struct, frozen=True, tag="Dozing"):
+class SensorSleeping(Struct, frozen=True, tag="Dozing"):
     """A sensor sleeps between pokes, and needs no slot meanwhile."""
 
     launch: str
@@ -127,14 +126,14 @@ class Dozing(Struct, frozen=True, tag="Dozing"):
     interval: timedelta | None
 
 
-class Fired(Struct, frozen=True, tag="Fired"):
+class TriggerFired(Struct, frozen=True, tag="Fired"):
     """A trigger has an event, or has ended without one."""
 
     wait: str
     news: bytes
 
 
-class Said(Struct, frozen=True, tag="Said"):
+class TriggerOutput(Struct, frozen=True, tag="Said"):
     """A trigger's output, for the supervisor to put in its task's log."""
 
     wait: str
@@ -157,21 +156,21 @@ class Interrupted(Struct, frozen=True, tag="Interrupted"):
     planned: bool = False
 
 
-class Delayed(Struct, frozen=True, tag="Delayed"):
+class OfferDelayed(Struct, frozen=True, tag="Delayed"):
     """An executor says why a launch that it has on offer has no process yet."""
 
     launch: str
     reason: Reason
 
 
-class Recalled(Struct, frozen=True, tag="Recalled"):
+class OfferRevoked(Struct, frozen=True, tag="Recalled"):
     """An executor gives up a launch that it has on offer. If a node has claimed it meanwhile, this has no effect."""
 
     launch: str
     report: NotStarted | Interrupted | Finished
 
 
-class Closed(Struct, frozen=True, tag="Closed"):
+class CallbacksDone(Struct, frozen=True, tag="Closed"):
     """The process is gone, and the callbacks that it owed have been called."""
 
     launch: str
@@ -181,4 +180,6 @@ class Closed(Struct, frozen=True, tag="Closed"):
     deadlines: dict[str, datetime] = {}
 
 
-Report = Started | Rendered | Dozing | Finished | Suspended | Fired | NotStarted | Interrupted | Closed
+Report = (
+    Started | Rendered | SensorSleeping | Finished | Suspended | TriggerFired | NotStarted | Interrupted | CallbacksDone
+)

@@ -9,21 +9,25 @@ from typing import Any
 
 #: The classes that have moved: their stored module, their current module, and their names. All are under `windward`.
 _MOVED = (
-    ("operators.http.triggers", "operators.http.triggers", "HttpTrigger HttpSensorTrigger HttpEventTrigger"),
-    ("operators.sql.triggers", "operators.sql.triggers", "SQLExecuteQueryTrigger"),
-    ("operators.subprocess", "operators.subprocess", "SubprocessResult"),
-    ("compat.manager", "compat.manager", "HookInfo DialectInfo"),
-    ("sdk.authoring", "sdk.authoring", "ParsingContext"),
-    ("sdk.deadlines", "sdk.deadlines", "Reference VariableInterval SyncCallback AsyncCallback DeadlineAlert"),
-    ("sdk.events", "sdk.events", "OutletEvent"),
-    ("sdk.instances", "sdk.instances", "TaskInstanceKey"),
-    ("sdk.lineage", "sdk.lineage", "File Tag User Column Table HookLineage"),
-    ("sdk.partitions.windows", "sdk.partitions.windows", "WaitForAll MinimumCount"),
-    ("sdk.retrying", "sdk.retrying", "RetryDecision RetryRule ExceptionRetryPolicy ChainRetryPolicy"),
-    ("sdk.scratch", "sdk.scratch", "Scratch"),
-    ("sdk.sensors", "sdk.sensors", "PokeReturnValue"),
-    ("sdk.watchers", "sdk.watchers", "AssetWatcher"),
-    ("sdk.xcom_access", "sdk.xcom_access", "Entry"),
+    ("operators.http.triggers", "operators.http.operators", "HttpTrigger HttpSensorTrigger HttpEventTrigger"),
+    ("operators.sql.triggers", "operators.sql.operators", "SQLExecuteQueryTrigger"),
+    ("operators.subprocess", "operators.standard.bash", "SubprocessResult"),
+    ("compat.manager", "compat.shims.providers", "HookInfo DialectInfo"),
+    ("sdk.authoring", "sdk.parse_context", "ParsingContext"),
+    (
+        "sdk.deadlines",
+        "sdk.definitions.callbacks",
+        "Reference VariableInterval SyncCallback AsyncCallback DeadlineAlert",
+    ),
+    ("sdk.events", "sdk.execution.asset_events", "OutletEvent"),
+    ("sdk.instances", "sdk.execution.instances", "TaskInstanceKey"),
+    ("sdk.lineage", "sdk.definitions.lineage", "File Tag User Column Table HookLineage"),
+    ("sdk.partitions.windows", "sdk.partition_mappers", "WaitForAll MinimumCount"),
+    ("sdk.retrying", "sdk.definitions.strategies", "RetryDecision RetryRule ExceptionRetryPolicy ChainRetryPolicy"),
+    ("sdk.scratch", "sdk.execution.scratch", "Scratch"),
+    ("sdk.sensors", "sdk.definitions.sensors", "PokeReturnValue"),
+    ("sdk.watchers", "sdk.assets", "AssetWatcher"),
+    ("sdk.xcom_access", "sdk.execution.xcoms", "Entry"),
 )
 _CURRENT_MODULES = {
     (f"windward.{stored}", name): f"windward.{current}" for stored, current, names in _MOVED for name in names.split()

@@ -7,16 +7,16 @@ from msgspec import Raw, Struct, field, msgpack
 
 from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import ChangedError, ConflictError, NotFoundError, WindwardError
-from windward.model.phrases import Phrase
+from windward.model.errors import ConflictError, NotFoundError, StaleVersionError, WindwardError
+from windward.model.i18n import Phrase
 from windward.model.states import RunState, RunType
-from windward.model.waits import Coverage, Covering, Sighting, Watching
+from windward.model.waits import ExternalState, ExternalTaskWait, IntervalProgress, IntervalWait
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 T = TypeVar("T")
 #: What a change takes for granted about its target. With None, it creates or replaces.
-Expect = Literal["new", "existing"] | None
+Precondition = Literal["new", "existing"] | None
 
 MAX_XCOM_BYTES = 256 << 20
 #: A larger one goes to a file.
@@ -27,10 +27,10 @@ MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
 
-_REFUSALS = (WindwardError, NotFoundError, ConflictError, ChangedError)
+_REFUSALS = (WindwardError, NotFoundError, ConflictError, StaleVersionError)
 
 
-class Question(Struct, Generic[T], frozen=True):
+class Request(Struct, Generic[T], frozen=True):
     """A message whose reply is a `T`."""
 
     #: `T` again, for the decoder.
@@ -50,7 +50,7 @@ class Reply(Struct, frozen=True, tag="Reply"):
         return cls(Raw(msgpack.encode(value)))
 
     @classmethod
-    def refusing(cls, error: WindwardError) -> "Reply":
+    def from_error(cls, error: WindwardError) -> "Reply":
         kind = _REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0
         message = error.args[0] if error.args else None
         phrase = message.to_parts() if isinstance(message, Phrase) else None
@@ -65,7 +65,7 @@ class Reply(Struct, frozen=True, tag="Reply"):
         return msgpack.decode(self.value, type=kind)
 
 
-class Mask(Question[None], frozen=True, tag="Mask"):
+class MaskSecrets(Request[None], frozen=True, tag="Mask"):
     """Hide these in logs from now on. The supervisor answers this itself."""
 
     secrets: list[str]
@@ -73,7 +73,7 @@ class Mask(Question[None], frozen=True, tag="Mask"):
     everywhere: bool = False
 
 
-class Redact(Question[str], frozen=True, tag="Redact"):
+class MaskText(Request[str], frozen=True, tag="Redact"):
     """Mask text that is bound elsewhere than a log. The supervisor answers this too."""
 
     reply_type = str
@@ -86,17 +86,17 @@ class VariableRow(Struct, frozen=True):
     secrets: list[str] = []
 
 
-class GetVariable(Question[VariableRow | None], frozen=True, tag="GetVariable"):
+class GetVariable(Request[VariableRow | None], frozen=True, tag="GetVariable"):
     reply_type = VariableRow | None
     key: str
 
 
-class GetConnection(Question[ConnectionSpec | None], frozen=True, tag="GetConnection"):
+class GetConnection(Request[ConnectionSpec | None], frozen=True, tag="GetConnection"):
     reply_type = ConnectionSpec | None
     conn_id: str
 
 
-class ListNames(Question[list[str]], frozen=True, tag="ListNames"):
+class ListNames(Request[list[str]], frozen=True, tag="ListNames"):
     """The names of all connections or Variables, to suggest one after a miss."""
 
     reply_type = list[str]
@@ -124,7 +124,7 @@ class XComRow(Struct, frozen=True):
     omitted: OmittedValue | None = None
 
 
-class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs"):
+class GetXComs(Request[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs"):
     """Matching values, newest first."""
 
     reply_type = list[XComRow]
@@ -146,12 +146,12 @@ class GetXComs(Question[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs
     item: int | None = None
 
 
-class CountXComs(Question[int], frozen=True, tag="CountXComs"):
+class CountXComs(Request[int], frozen=True, tag="CountXComs"):
     reply_type = int
     matching: GetXComs
 
 
-class FindRuns(Question[list[RunInfo]], frozen=True, kw_only=True, tag="FindRuns"):
+class FindRuns(Request[list[RunInfo]], frozen=True, kw_only=True, tag="FindRuns"):
     """Oldest first. An empty list matches any."""
 
     reply_type = list[RunInfo]
@@ -176,7 +176,7 @@ class ListedXCom(Struct, frozen=True):
     row: XComRow
 
 
-class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True, tag="ListXComs"):
+class ListXComs(Request[list[ListedXCom]], frozen=True, kw_only=True, tag="ListXComs"):
     """Every matching XCom of some runs, newest first. None matches any."""
 
     reply_type = list[ListedXCom]
@@ -187,35 +187,35 @@ class ListXComs(Question[list[ListedXCom]], frozen=True, kw_only=True, tag="List
     limit: int | None
 
 
-class FindTasks(Question[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True, tag="FindTasks"):
+class FindTasks(Request[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True, tag="FindTasks"):
     reply_type = list[tuple[RunInfo, list[TaskInfo]]]
     runs: FindRuns
     task_ids: list[str] | None = None
 
 
-class Outline(Struct, frozen=True):
+class DagOutline(Struct, frozen=True):
     paused: bool
     task_ids: list[str]
     #: The tasks of each group, at any depth.
     groups: dict[str, list[str]]
 
 
-class GetOutline(Question[Outline | None], frozen=True, tag="GetOutline"):
-    reply_type = Outline | None
+class GetDagOutline(Request[DagOutline | None], frozen=True, tag="GetOutline"):
+    reply_type = DagOutline | None
     dag_id: str
 
 
-class Look(Question[Sighting | None], frozen=True, tag="Look"):
-    reply_type = Sighting | None
-    at: Watching
+class GetExternalState(Request[ExternalState | None], frozen=True, tag="Look"):
+    reply_type = ExternalState | None
+    at: ExternalTaskWait
 
 
-class CountCovering(Question[Coverage], frozen=True, tag="CountCovering"):
-    reply_type = Coverage
-    wanted: Covering
+class GetIntervalProgress(Request[IntervalProgress], frozen=True, tag="CountCovering"):
+    reply_type = IntervalProgress
+    wanted: IntervalWait
 
 
-class EventInfo(Struct, frozen=True, kw_only=True):
+class AssetEventInfo(Struct, frozen=True, kw_only=True):
     id: int
     uri: str
     name: str
@@ -230,60 +230,60 @@ class EventInfo(Struct, frozen=True, kw_only=True):
     run: RunInfo | None
 
 
-class GetTriggeringEvents(Question[list[EventInfo]], frozen=True, tag="GetTriggeringEvents"):
-    reply_type = list[EventInfo]
+class GetTriggeringEvents(Request[list[AssetEventInfo]], frozen=True, tag="GetTriggeringEvents"):
+    reply_type = list[AssetEventInfo]
     dag_id: str
     run_id: str
 
 
-class GetAssetEvents(Question[list[EventInfo]], frozen=True, tag="GetAssetEvents"):
+class GetAssetEvents(Request[list[AssetEventInfo]], frozen=True, tag="GetAssetEvents"):
     """An asset's events, oldest first."""
 
-    reply_type = list[EventInfo]
+    reply_type = list[AssetEventInfo]
     key: str
 
 
-class FindAssets(Question[list[AssetSpec]], frozen=True, tag="FindAssets"):
+class FindAssets(Request[list[AssetSpec]], frozen=True, tag="FindAssets"):
     """The assets that a name or an alias stands for."""
 
     reply_type = list[AssetSpec]
     key: str
 
 
-class GetObservation(Question[tuple[datetime, str | None] | None], frozen=True, tag="GetObservation"):
+class GetAssetCursor(Request[tuple[datetime, str | None] | None], frozen=True, tag="GetObservation"):
     """Since when a watcher has been wanted, and its position."""
 
     reply_type = tuple[datetime, str | None] | None
     key: str
 
 
-class OfTask(Struct, frozen=True, tag="OfTask"):
+class TaskScope(Struct, frozen=True, tag="OfTask"):
     dag_id: str
     run_id: str
     task_id: str
     map_index: int
 
 
-class OfAsset(Struct, frozen=True, tag="OfAsset"):
+class AssetScope(Struct, frozen=True, tag="OfAsset"):
     uri: str
 
 
-class Kept(Struct, frozen=True):
+class StateValue(Struct, frozen=True):
     #: JSON.
     value: bytes
     #: The secrets that it holds, for its reader to mask too.
     secrets: list[str] = []
 
 
-class GetState(Question[Kept | None], frozen=True, tag="GetState"):
-    reply_type = Kept | None
-    scope: OfTask | OfAsset
+class GetState(Request[StateValue | None], frozen=True, tag="GetState"):
+    reply_type = StateValue | None
+    scope: TaskScope | AssetScope
     key: str
 
 
-class SetState(Question[None], frozen=True, tag="SetState"):
+class SetState(Request[None], frozen=True, tag="SetState"):
     launch: str
-    scope: OfTask | OfAsset
+    scope: TaskScope | AssetScope
     #: None, with no value, stands for every key.
     key: str | None
     #: JSON. None deletes it.
@@ -294,7 +294,7 @@ class SetState(Question[None], frozen=True, tag="SetState"):
     secrets: Secrets = NO_SECRETS
 
 
-class SetVariable(Question[None], frozen=True, tag="SetVariable"):
+class SetVariable(Request[None], frozen=True, tag="SetVariable"):
     key: str
     #: None deletes it.
     value: str | None
@@ -302,14 +302,14 @@ class SetVariable(Question[None], frozen=True, tag="SetVariable"):
     #: The launch that asks, if one does.
     launch: str | None = None
     while_loading: bool = False
-    expect: Expect = None
+    expect: Precondition = None
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
     #: The version that it edits, from `store.etags`. It is refused if another is stored.
     etag: str | None = None
 
 
-class Offloaded(Struct, frozen=True):
+class OffloadedValue(Struct, frozen=True):
     """A value that has been written to a file."""
 
     blob: str
@@ -318,17 +318,17 @@ class Offloaded(Struct, frozen=True):
     secrets: Secrets
 
 
-class PushXCom(Question[None], frozen=True, tag="PushXCom"):
+class PushXCom(Request[None], frozen=True, tag="PushXCom"):
     launch: str
     key: str
     value: bytes
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
     #: The server fills this in, and leaves only the start of `value`.
-    offloaded: Offloaded | None = None
+    offloaded: OffloadedValue | None = None
 
 
-class ClaimScratch(Question[str], frozen=True, tag="ClaimScratch"):
+class ClaimScratch(Request[str], frozen=True, tag="ClaimScratch"):
     """The reply is the path or URL of the run's scratch folder, which the asker makes."""
 
     reply_type = str
@@ -347,11 +347,11 @@ Query = (
     | GetTriggeringEvents
     | GetAssetEvents
     | FindAssets
-    | GetObservation
+    | GetAssetCursor
     | GetState
     | FindRuns
     | FindTasks
-    | GetOutline
-    | Look
-    | CountCovering
+    | GetDagOutline
+    | GetExternalState
+    | GetIntervalProgress
 )

@@ -34,13 +34,13 @@ def tagged(tag: str, value: object, **details: object) -> Tagged:
     return {TAG: tag, "value": value, **{name: detail for name, detail in details.items() if detail is not None}}
 
 
-def name_of(kind: type) -> str:
+def type_name(kind: type) -> str:
     """Return a type's package and name, which stay the same when a library moves it between its modules."""
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
 def _zone_name(zone: tzinfo | None) -> str | None:
-    if name_of(type(zone)) == "dateutil.tzfile":
+    if type_name(type(zone)) == "dateutil.tzfile":
         path = str(getattr(zone, "_filename", ""))
         return path.partition("zoneinfo/")[2] or None
     return getattr(zone, "key", None) or getattr(zone, "zone", None)
@@ -94,7 +94,7 @@ def _write_duration(value: pendulum.Duration) -> Tagged:
 
 
 def _write_interval(value: "pendulum.Interval[Any]") -> Tagged:
-    return _write_timedelta(value, interval=[WRITERS[name_of(type(end))](end) for end in (value.start, value.end)])
+    return _write_timedelta(value, interval=[WRITERS[type_name(type(end))](end) for end in (value.start, value.end)])
 
 
 def _read_timedelta(parts: list[int], duration: list[int] | None = None, interval: list[Any] | None = None) -> object:

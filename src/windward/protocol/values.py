@@ -20,7 +20,7 @@ from enum import Enum
 from typing import Any
 
 from windward.protocol.stored_names import import_stored_name, stored_name
-from windward.protocol.value_types import READERS, WRITERS, name_of, tagged
+from windward.protocol.value_types import READERS, WRITERS, tagged, type_name
 from windward.protocol.value_types import TAG as TAG
 from windward.protocol.value_types import UnencodableError as UnencodableError
 
@@ -32,7 +32,7 @@ class UndecodableError(ValueError):
     pass
 
 
-class Concealed(abc.ABC):
+class SecretValue(abc.ABC):
     """What the encoding knows of the SDK's `Secret`."""
 
     __slots__ = ()
@@ -71,17 +71,17 @@ def _is_about_digits(error: Exception) -> bool:
     return "integer string conversion" in str(error)
 
 
-def conceals(data: bytes) -> bool:
+def contains_secret(data: bytes) -> bool:
     """Whether it holds a `Secret`. In text the quotes would be escaped, so nothing else looks like one."""
     return _SECRET in data
 
 
-def head(data: bytes, length: int) -> bytes:
+def truncate(data: bytes, length: int) -> bytes:
     """Its start, but nothing of a frame, in which a secret cannot be masked."""
     return b"".join(data[:length].partition(_FRAME)[:2])
 
 
-def fields_of(value: Any) -> dict[str, Any] | None:
+def init_fields(value: Any) -> dict[str, Any] | None:
     """The arguments that rebuild an instance of a dataclass or an attrs class."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
@@ -114,11 +114,11 @@ def _to_json(value: Any, flatten: bool = False) -> object:
         return tagged(kind.__name__, [_to_json(item) for item in value])
     if kind is collections.deque:
         return tagged("deque", [_to_json(item) for item in value], maxlen=value.maxlen)
-    if isinstance(value, Concealed):
+    if isinstance(value, SecretValue):
         return tagged("secret", _to_json(value.reveal()))
-    if name_of(kind) in WRITERS:
-        return WRITERS[name_of(kind)](value)
-    if name_of(kind) == "sqlalchemy.Row":
+    if type_name(kind) in WRITERS:
+        return WRITERS[type_name(kind)](value)
+    if type_name(kind) == "sqlalchemy.Row":
         return _row_to_json(value)
     # Our own containers, such as `params`, stand for a dict or a list.
     if isinstance(value, Mapping) and kind.__module__.startswith("windward."):
@@ -142,7 +142,7 @@ def _key(key: Any) -> str:
     plain = _to_json(key)
     if isinstance(plain, str):
         return plain
-    if isinstance(plain, dict) and conceals(encode(key)):
+    if isinstance(plain, dict) and contains_secret(encode(key)):
         raise UnencodableError("a Secret cannot be a key of a dict. Make it a value")
     return str(key) if isinstance(plain, dict | list) else json.dumps(plain)
 
@@ -202,7 +202,7 @@ def _object_to_json(value: Any) -> object:
         return tagged("serialized", [name, _to_json(value.serialize()), _to_json(getattr(kind, "__version__", 0))])
     if hasattr(kind, "model_validate"):
         return tagged("model", [_import_name(kind), _model_to_json(value)])
-    fields = fields_of(value)
+    fields = init_fields(value)
     if fields is None:
         raise _unsupported(kind)
     _check_constructor(kind, tuple(fields))
@@ -288,7 +288,7 @@ def _import_name(kind: type) -> str:
 
 def _unsupported(kind: type) -> UnencodableError:
     for base in kind.__mro__[1:]:
-        if name_of(base) in WRITERS or base in (tuple, set, frozenset, collections.deque):
+        if type_name(base) in WRITERS or base in (tuple, set, frozenset, collections.deque):
             return UnencodableError(
                 f"a value of type {kind.__qualname__} would arrive as a plain {base.__name__}. Convert it to one"
             )
@@ -348,7 +348,7 @@ _READERS: dict[str, Callable[..., object]] = {
     "deque": collections.deque,
     "enum": _read_enum,
     "namedtuple": _read_named_tuple,
-    "secret": lambda content: pkgutil.resolve_name("windward.sdk.secret:Secret")(content),
+    "secret": lambda content: pkgutil.resolve_name("windward.sdk.logs:Secret")(content),
 }
 #: What a class must have to be rebuilt in each way. So a stored name can call no function, and make no other object.
 _MARKS = {
@@ -357,13 +357,15 @@ _MARKS = {
     "fields": ("__dataclass_fields__", "__attrs_attrs__"),
 }
 #: For a value from Airflow, which does not record the way. It is the first that the class allows.
-ANY_WAY = "object"
+ANY_OBJECT_TAG = "object"
 _DAG_MODULE = re.compile(r"windward_dag_[0-9a-f]{12}_(?P<file>.*)")
 
 
 def _from_json(fields: dict[str, Any]) -> object:
     match fields:
-        case {"__type__": str(how), "value": [str(name), state, *more]} if how in (*_MARKS, ANY_WAY) and ":" in name:
+        case {"__type__": str(how), "value": [str(name), state, *more]} if (
+            how in (*_MARKS, ANY_OBJECT_TAG) and ":" in name
+        ):
             return _instance(how, name, state, more)
         case {"__type__": how, **details}:
             try:
@@ -393,7 +395,7 @@ def _current_name(name: str) -> str:
 
 def _instance(how: str, name: str, state: Any, more: list[Any]) -> object:
     def ways_of(kind: type) -> list[str]:
-        allowed = _MARKS if how == ANY_WAY else [how]
+        allowed = _MARKS if how == ANY_OBJECT_TAG else [how]
         return [way for way in allowed if any(hasattr(kind, mark) for mark in _MARKS[way])]
 
     kind = _class_named(name, lambda kind: bool(ways_of(kind)))

@@ -1,11 +1,14 @@
-"""Encodes and decodes the messages that are sent to the server, which may carry secrets."""
+"""Encode messages as MessagePack, and frame them for a socket."""
 
+import socket
+import struct
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from windward.model.records import SealedText
+from windward.model.errors import WindwardError
+from windward.model.records import SecretText
 
 
 class Secrets:
@@ -54,7 +57,7 @@ def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 def _encode_custom(value: object) -> object:
     if isinstance(value, Secrets):
         return list(value)
-    if isinstance(value, SealedText):
+    if isinstance(value, SecretText):
         return str(value)
     raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
 
@@ -63,3 +66,50 @@ def _decode_custom(kind: type, value: object) -> object:
     if kind is Secrets:
         return Secrets(msgspec.convert(value, list[str]))
     raise NotImplementedError(kind)
+
+
+T = TypeVar("T")
+
+#: Raised with every change that an older process could not read.
+PROTOCOL_VERSION = 1
+FRAME_HEADER = struct.Struct("!HI")
+
+
+def pack_frame(message: object) -> bytes:
+    body = encode(message)
+    return FRAME_HEADER.pack(PROTOCOL_VERSION, len(body)) + body
+
+
+def frame_body_size(header: bytes | bytearray) -> int:
+    version, size = FRAME_HEADER.unpack(header)
+    if version != PROTOCOL_VERSION:
+        raise WindwardError(
+            f"Another process speaks protocol {version} and this one speaks {PROTOCOL_VERSION}. "
+            "Windward was upgraded while it ran: restart it."
+        )
+    return int(size)
+
+
+def receive_frame(stream: socket.socket, decoder: msgspec.msgpack.Decoder[T]) -> T:
+    """Block for one message. Raises EOFError if the other end has gone."""
+    return decoder.decode(_exactly(stream, frame_body_size(_exactly(stream, FRAME_HEADER.size))))
+
+
+def _exactly(stream: socket.socket, size: int) -> bytearray:
+    buffer = bytearray(size)
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := stream.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return buffer
+
+
+def unpack_frames(buffer: bytearray, decoder: msgspec.msgpack.Decoder[T]) -> Iterator[T]:
+    """Take every whole message off the front of `buffer`."""
+    while len(buffer) >= FRAME_HEADER.size and len(buffer) >= (
+        end := FRAME_HEADER.size + frame_body_size(buffer[: FRAME_HEADER.size])
+    ):
+        body = buffer[FRAME_HEADER.size : end]
+        del buffer[:end]
+        yield decoder.decode(body)

@@ -4,13 +4,22 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from windward.model.fleet import ExecutorName, Node
+from windward.model.nodes import ExecutorName, Node
 from windward.model.records import DagFile
 from windward.model.spec import DagSpec
-from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
 from windward.protocol.jobs import RunTask
-from windward.protocol.reports import Closed, Dozing, Finished, Interrupted, NotStarted, Rendered, Started, Suspended
-from windward.protocol.requests import ClaimScratch, PushXCom, Query, Question, SetState, SetVariable
+from windward.protocol.reports import (
+    CallbacksDone,
+    Finished,
+    Interrupted,
+    NotStarted,
+    Rendered,
+    SensorSleeping,
+    Started,
+    Suspended,
+)
+from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Request, SetState, SetVariable
 
 #: Every request of a worker goes below this path, and says in this header which Windward it is.
 PATH, VERSION_HEADER = "/workers", "Windward-Version"
@@ -20,22 +29,22 @@ LAUNCH_HEADER = "Windward-Launch"
 LAST_SERIAL = 2**62
 
 #: All that a launch can change.
-Deed = (
+TaskWrite = (
     Finished
     | Suspended
     | NotStarted
     | Interrupted
-    | Closed
+    | CallbacksDone
     | SetVariable
     | PushXCom
     | ClaimScratch
     | SetState
-    | Trigger
-    | Clear
-    | Mark
+    | TriggerDagRun
+    | ClearTaskInstances
+    | MarkTaskInstances
     | MarkRuns
 )
-Progress = Started | Rendered | Dozing
+Progress = Started | Rendered | SensorSleeping
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -56,7 +65,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
 
 
-class Presence(Struct, frozen=True):
+class WorkerHeartbeat(Struct, frozen=True):
     """What a Celery worker says of itself through the broker."""
 
     node: Node
@@ -65,31 +74,31 @@ class Presence(Struct, frozen=True):
     gone: bool = False
 
 
-class Bid(Struct, frozen=True):
+class ClaimRequest(Struct, frozen=True):
     launch: str
     token: str
 
 
-class Needs(Struct, frozen=True):
+class RequiredFiles(Struct, frozen=True):
     """What a DAG is known to use on the server's disk."""
 
     files: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, file: DagFile, spec: DagSpec) -> "Needs":
+    def of(cls, file: DagFile, spec: DagSpec) -> "RequiredFiles":
         return cls((file.path, *file.sources, *file.data_files), spec.template_folders)
 
 
-class Claim(Question[tuple[RunTask, Needs] | None], frozen=True, tag="Claim"):
+class Claim(Request[tuple[RunTask, RequiredFiles] | None], frozen=True, tag="Claim"):
     """None if another node has the launch, or it is no longer wanted."""
 
-    reply_type = tuple[RunTask, Needs] | None
+    reply_type = tuple[RunTask, RequiredFiles] | None
     launch: str
     holder: str
 
 
-class Assignment(Struct, frozen=True, kw_only=True):
+class ClaimResponse(Struct, frozen=True, kw_only=True):
     job: RunTask
     lease_seconds: float
     #: The server's own paths, and a digest of all that it has there.
@@ -102,39 +111,39 @@ class Assignment(Struct, frozen=True, kw_only=True):
     servers: list[str]
 
 
-class Post(Struct, frozen=True, kw_only=True, tag="Post"):
+class TaskMessage(Struct, frozen=True, kw_only=True, tag="Post"):
     """Everything that a launch has to say, and at most one thing that it waits for an answer to."""
 
     launch: str
     #: Rises from one post to the next. One that comes again has no second effect, and gets the same reply.
     serial: int
     log: bytes = b""
-    told: list[Progress] = field(default_factory=list, name="told")
-    asked: Deed | Query | None = field(default=None, name="asked")
+    progress: list[Progress] = field(default_factory=list, name="told")
+    request: TaskWrite | Query | None = field(default=None, name="asked")
     #: The server fills this in.
     holder: str = ""
 
 
-class Renewal(Struct, frozen=True):
+class HeartbeatResponse(Struct, frozen=True):
     #: The node's launches, each with why it is to be stopped, if it is.
     leases: dict[str, str | None]
     #: Where else it can turn.
     servers: list[str] = []
 
 
-class Wanted(Struct, frozen=True):
+class SyncRequest(Struct, frozen=True):
     launch: str
     #: The digest of each file that the worker has, by the server's path.
     have: dict[str, str]
 
 
-class Shipped(Struct, frozen=True):
+class SyncedFile(Struct, frozen=True):
     digest: str
     executable: bool
     #: None if the worker has it.
     content: bytes | None
 
 
-class Shipment(Struct, frozen=True):
+class SyncResponse(Struct, frozen=True):
     digest: str
-    files: dict[str, Shipped]
+    files: dict[str, SyncedFile]

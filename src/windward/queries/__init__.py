@@ -1,1 +1,1 @@
-"""Answers from the store alone, for the command line, the pages, running tasks and the scheduler itself."""
+"""Read-only queries on the store, for the CLI, the API, the web UI, running tasks and the scheduler."""

@@ -1,17 +1,25 @@
-"""How a backfill stands and what may be done to it, for the command line, the API, the pages and the scheduler."""
+"""Build backfill requests, and report a backfill's status and the actions that it allows."""
 
+import json
+from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
 
 from windward.engine import backfills as rules
+from windward.engine import clear_and_mark, run_creation
 from windward.engine.backfills import BackfillState
-from windward.model.errors import ConflictError, NotFoundError
-from windward.model.phrases import Phrase
-from windward.model.reasons import NEED_A_PERSON, Reason, Why
-from windward.model.records import Backfill, Dag, Progress, Run, TaskInstance
-from windward.model.states import ACTIVE
-from windward.scheduler.reading import queries, wording
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.i18n import Phrase
+from windward.model.reasons import NEEDS_ATTENTION, Reason, ReasonCode
+from windward.model.records import Backfill, BackfillProgress, Dag, Run, TaskInstance
+from windward.model.schedules import Interval
+from windward.model.states import ACTIVE_RUN_STATES
+from windward.protocol.commands import BackfillRequest
+from windward.queries import formatting, lookups, plans
+from windward.settings import Settings
 from windward.store import backfills, runs
-from windward.store.database import Transaction
+from windward.store.db.database import Store, Transaction
 
 #: How many waiting tasks are examined for the one that holds up a backfill.
 _MAX_EXAMINED = 200
@@ -20,7 +28,7 @@ _MAX_EXAMINED = 200
 @dataclass(frozen=True)
 class BackfillStatus:
     state: BackfillState
-    progress: Progress
+    progress: BackfillProgress
     #: What holds it up, if anything does.
     reason: str | None = None
     #: The task that `reason` is about.
@@ -47,20 +55,20 @@ class BackfillStatus:
         return [action for action in offered if action in allowed]
 
 
-def by_id(tx: Transaction, key: int) -> Backfill:
+def get_backfill(tx: Transaction, key: int) -> Backfill:
     if not (found := backfills.by_id(tx, key)):
         raise NotFoundError(f"There is no backfill {key}. `windward backfill list` shows them.")
     return found
 
 
-def status_of(tx: Transaction, backfill: Backfill) -> BackfillStatus:
-    dag = queries.dag(tx, backfill.dag_id)
+def backfill_status(tx: Transaction, backfill: Backfill) -> BackfillStatus:
+    dag = lookups.get_dag(tx, backfill.dag_id)
     state, progress = rules.state_of(backfill, dag), backfills.progress(tx, backfill)
     if state in rules.ENDED and not progress.running:
         return BackfillStatus(state, progress)
     # A run that is cleared after its backfill's end obeys the DAG's pause, like any other.
-    if rules.held_by_dag_pause(backfill, dag) or (dag.paused and state in rules.ENDED):
-        return BackfillStatus(state, progress, Reason(Why.PAUSED).phrase)
+    if rules.is_blocked_by_dag_pause(backfill, dag) or (dag.paused and state in rules.ENDED):
+        return BackfillStatus(state, progress, Reason(ReasonCode.PAUSED).phrase)
     if dag.problem:
         return BackfillStatus(state, progress, dag.problem)
     return _with_held_task(tx, backfill, state, progress)
@@ -71,25 +79,68 @@ def check_action(tx: Transaction, backfill: Backfill, dag: Dag, action: str) -> 
     rules.next_state(backfill, dag, action)
     if action != "retry":
         return
-    check_none_under_way(tx, backfill.dag_id, besides=backfill.id)
-    if not backfills.retryable(tx, backfill):
+    check_no_active_backfill(tx, backfill.dag_id, besides=backfill.id)
+    if not backfills.retryable_dates(tx, backfill):
         raise ConflictError(Phrase("Backfill {key} has no date that is still failed.", key=str(backfill.id)))
 
 
-def check_none_under_way(tx: Transaction, dag_id: str, besides: int | None = None) -> None:
-    others = [backfill for backfill in backfills.listing(tx, dag_id, under_way=True) if backfill.id != besides]
-    if other := rules.blocking(others):
+def check_no_active_backfill(tx: Transaction, dag_id: str, besides: int | None = None) -> None:
+    others = [backfill for backfill in backfills.list_backfills(tx, dag_id, under_way=True) if backfill.id != besides]
+    if other := rules.blocking_backfill(others):
         raise ConflictError(
             Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(other.id))
         )
 
 
-def _with_held_task(tx: Transaction, backfill: Backfill, state: BackfillState, progress: Progress) -> BackfillStatus:
+def _with_held_task(
+    tx: Transaction, backfill: Backfill, state: BackfillState, progress: BackfillProgress
+) -> BackfillStatus:
     """Find a task that waits for a person, or for an earlier run that this backfill is not working on."""
-    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE)}
+    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
     own_run_ids = {run.run_id for run in active.values()}
-    for task in runs.waiting_because(tx, list(active), [Why.PREVIOUS_RUN, *NEED_A_PERSON], _MAX_EXAMINED):
-        if task.reason and not (task.reason.code is Why.PREVIOUS_RUN and task.reason.subject in own_run_ids):
-            text = Phrase("{task}: {cause}", task=wording.task_name(task), cause=task.reason.phrase)
+    for task in runs.waiting_with_reason(tx, list(active), [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION], _MAX_EXAMINED):
+        if task.reason and not (task.reason.code is ReasonCode.PREVIOUS_RUN and task.reason.subject in own_run_ids):
+            text = Phrase("{task}: {cause}", task=formatting.task_name(task), cause=task.reason.phrase)
             return BackfillStatus(state, progress, text, (active[task.run], task))
     return BackfillStatus(state, progress)
+
+
+def build_request(
+    store: Store,
+    settings: Settings,
+    dag: Dag,
+    *,
+    start: datetime,
+    end: datetime,
+    task_ids: Collection[str],
+    conf: dict[str, Any] | None,
+    with_upstream: bool = True,
+    **more: Any,
+) -> BackfillRequest:
+    """Return the order. With no `conf`, runs that exist keep their own. `more` are further fields of the order."""
+
+    def ask_timetable(dag: Dag, start: datetime, end: datetime) -> list[Interval]:
+        from windward import client  # Slow to import, and few DAGs have a timetable of their own.
+
+        return client.timetable_intervals(store, settings, dag, start, end)
+
+    if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
+        raise WindwardError(
+            Phrase(
+                "DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.", dag_id=dag.dag_id
+            )
+        )
+    with store.read() as tx:
+        graph = lookups.get_graph(tx, dag.graph)
+    run_creation.check_tasks_exist(dag, graph, task_ids)
+    wanted = {*task_ids, *(graph.upstream_of(task_ids) if with_upstream else ())}
+    return BackfillRequest(
+        dag_id=dag.dag_id,
+        start=start,
+        end=end,
+        intervals=intervals,
+        task_ids=sorted(wanted | clear_and_mark.setups_and_teardowns(wanted, graph)),
+        conf=json.dumps(conf or {}).encode(),
+        replaces_conf=conf is not None,
+        **more,
+    )

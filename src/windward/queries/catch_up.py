@@ -7,19 +7,19 @@ from typing import Literal
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.engine import planning
+from windward.engine import run_creation
 from windward.model.errors import WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.plans import Plan
 from windward.model.records import Dag
 from windward.model.schedules import Backlog, Custom, Interval
 from windward.model.states import RunType
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import CountDue, DueRuns
-from windward.scheduler.reading import plans
+from windward.queries import plans, summaries
 from windward.settings import Settings
-from windward.store import backfills, summaries
-from windward.store.database import Store, Transaction
+from windward.store import backfills
+from windward.store.db.database import Store, Transaction
 
 CatchUp = Literal["as_specified", "latest", "none"]
 
@@ -49,11 +49,11 @@ def preview(
     if catch_up != "as_specified":
         last = timetables.last_skipped(timing, last, now, keep_latest=catch_up == "latest")
     with store.read() as tx:
-        plan = plans.to_unpause(
-            tx, dag.dag_id, now, most, plans.coming_intervals(replace(dag, last_interval=last), now)
+        plan = plans.plan_unpause(
+            tx, dag.dag_id, now, most, plans.upcoming_intervals(replace(dag, last_interval=last), now)
         )
         due = runs_due(tx, dag, now)
-    upcoming = next(plans.coming_intervals(replace(dag, last_interval=after_all), now), None)
+    upcoming = next(plans.upcoming_intervals(replace(dag, last_interval=after_all), now), None)
     return UnpausePreview(due, plan, upcoming, SetPaused([dag.dag_id], False, catch_up))
 
 
@@ -62,7 +62,7 @@ def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None =
 
     For a custom timetable they are those that a runner has just `counted`, or else counted at the last load.
     """
-    if dag.problem or not planning.allows(dag, RunType.SCHEDULED):
+    if dag.problem or not run_creation.allows_run_type(dag, RunType.SCHEDULED):
         return None
     if isinstance(dag.spec.timing.schedule, Custom):
         due = counted.backlog if counted else dag.backlog
@@ -73,7 +73,7 @@ def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None =
     triggered = summaries.triggered_dates(tx, dag.dag_id, due.first.start, due.last.start)
     listed = {interval.start for interval in (due.first, due.last, *(counted.listed if counted else ()))}
     taken = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
-    taken += backfills.count_filled(tx, dag.dag_id, due.first.start, due.last.start)
+    taken += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
     return due._replace(runs=max(due.runs - taken, 0)) if due.runs > taken or due.truncated else None
 
 
@@ -81,17 +81,17 @@ def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:
     schedule = dag.spec.timing.schedule
     if delta := timetables.fixed_delta(schedule):
         return not (date - due.first.start) % delta
-    return timetables.following(schedule, date - timetables.INSTANT) == date
+    return timetables.next_logical_date(schedule, date - timetables.MICROSECOND) == date
 
 
 def _preview_custom(
     store: Store, settings: Settings, dag: Dag, catch_up: CatchUp, now: datetime, most: int
 ) -> UnpausePreview:
-    from windward.scheduler import offline  # Slow to import, and few DAGs have a timetable of their own.
+    from windward import client  # Slow to import, and few DAGs have a timetable of their own.
 
     counted = DueRuns()
-    if not dag.problem and planning.allows(dag, RunType.SCHEDULED):
-        counted = offline.due_runs(
+    if not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
+        counted = client.due_runs(
             store, settings, dag, CountDue(until=now, seconds=COUNT_SECONDS, listed=plans.MAX_RUNS + 1)
         )
     if catch_up != "as_specified" and dag.problem:
@@ -104,7 +104,7 @@ def _preview_custom(
         )
     chosen = {"as_specified": counted.listed, "latest": [counted.latest] if counted.latest else [], "none": []}
     with store.read() as tx:
-        plan = plans.to_unpause(tx, dag.dag_id, now, most, chosen[catch_up])
+        plan = plans.plan_unpause(tx, dag.dag_id, now, most, chosen[catch_up])
         due = runs_due(tx, dag, now, counted)
     if catch_up == "as_specified" and due and due.truncated:
         plan = replace(plan, truncated=True)

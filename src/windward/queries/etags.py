@@ -7,41 +7,41 @@ salted hash. A tag cannot be used to check a guess of a secret.
 
 import sqlalchemy as sa
 
-from windward.model.errors import ChangedError
-from windward.model.phrases import Phrase
+from windward.model.errors import StaleVersionError
+from windward.model.i18n import Phrase
 from windward.model.records import Pool
 from windward.protocol import wire
-from windward.store.columns import cipher_of
-from windward.store.database import Transaction
-from windward.store.schema import account, connection, variable
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Transaction
+from windward.store.db.schema import account, connection, variable
 
 
-def of_variable(tx: Transaction, key: str) -> str:
+def variable_etag(tx: Transaction, key: str) -> str:
     return _of_row(tx, sa.select(variable).where(variable.c.key == key))
 
 
-def of_connection(tx: Transaction, conn_id: str) -> str:
+def connection_etag(tx: Transaction, conn_id: str) -> str:
     return _of_row(tx, sa.select(connection).where(connection.c.conn_id == conn_id))
 
 
-def of_user(tx: Transaction, username: str) -> str:
+def user_etag(tx: Transaction, username: str) -> str:
     """Return the user's tag, which a login does not change."""
     columns = (account.c.password_hash, account.c.roles, account.c.email)
     return _of_row(tx, sa.select(*columns).where(account.c.username == username))
 
 
-def of_pool(tx: Transaction, pool: Pool | None) -> str:
+def pool_etag(tx: Transaction, pool: Pool | None) -> str:
     return _tag(tx, pool)
 
 
-def of_note(tx: Transaction, note: str | None) -> str:
+def note_etag(tx: Transaction, note: str | None) -> str:
     return _tag(tx, note or "")
 
 
 def check(expected: str, current: str) -> None:
     """Refuse an edit that started from another version."""
     if expected != current:
-        raise ChangedError(Phrase("Someone changed this while you were editing it, so nothing was saved."))
+        raise StaleVersionError(Phrase("Someone changed this while you were editing it, so nothing was saved."))
 
 
 def _of_row(tx: Transaction, query: sa.Select) -> str:  # type: ignore[type-arg]

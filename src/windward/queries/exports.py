@@ -11,15 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from windward.model.connections import ConnectionSpec, extra_of
+from windward.model.connections import ConnectionSpec, parse_extra
 from windward.model.errors import WindwardError
-from windward.model.records import secrets_held
+from windward.model.records import stored_secrets
 from windward.protocol.commands import SetConnection
+from windward.queries import etags
 from windward.secrets.files import StoredVariable
-from windward.secrets.masking import MASK, Masker, secrets_of_connection, secrets_of_variable, without_url_password
-from windward.store import etags, vault
-from windward.store.columns import cipher_of
-from windward.store.database import Transaction
+from windward.secrets.masking import MASK, Masker, mask_url_passwords, secrets_of_connection, secrets_of_variable
+from windward.store import variables_and_connections
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Transaction
 
 _TEXT_FIELDS = ("description", "host", "login", "schema")
 
@@ -38,15 +39,15 @@ def variables_without_secrets(
 ) -> tuple[dict[str, StoredVariable], list[str]]:
     """Return the Variables that can be shown whole, and the keys of the others."""
     exported, left_out = {}, []
-    for key, description in vault.variable_descriptions(tx).items():
+    for key, description in variables_and_connections.variable_descriptions(tx).items():
         try:
-            row = vault.variable_row(tx, cipher_of(tx), key)
+            row = variables_and_connections.variable_row(tx, cipher_of(tx), key)
         except WindwardError:  # Its key is lost.
             row = None
         if (
             row is None
             or row.secrets
-            or secrets_held(description)
+            or stored_secrets(description)
             or any(secrets_of_variable(key, row.text, more_names))
             or any(masker.mask(text) != text for text in (row.text, description or ""))
         ):
@@ -61,7 +62,7 @@ def connections_without_secrets(
 ) -> tuple[list[ConnectionSpec], list[str]]:
     """Return the connections with their secrets masked, and what is left out, each as "id (fields)"."""
     exported, left_out = [], []
-    for conn_id in vault.connection_ids(tx):
+    for conn_id in variables_and_connections.connection_ids(tx):
         stored = _stored(tx, conn_id)
         if stored is None:
             left_out.append(conn_id)
@@ -74,7 +75,7 @@ def connections_without_secrets(
 
 
 def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overwrite: bool) -> ConnectionImport:
-    plan, existing = ConnectionImport(), set(vault.connection_ids(tx))
+    plan, existing = ConnectionImport(), set(variables_and_connections.connection_ids(tx))
     for given in sorted(connections, key=lambda connection: connection.conn_id):
         conn_id = given.conn_id
         if conn_id in existing and not overwrite:
@@ -84,21 +85,21 @@ def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overw
         filled = _filled(given, stored) if stored else given
         if _masked_fields(filled):
             plan.incomplete.append(_named(filled))
-        etag = etags.of_connection(tx, conn_id) if filled != given else None
+        etag = etags.connection_etag(tx, conn_id) if filled != given else None
         plan.changes.append(SetConnection(conn_id, _without_masks(filled), None if overwrite else "new", etag))
     return plan
 
 
 def _stored(tx: Transaction, conn_id: str) -> ConnectionSpec | None:
     try:
-        return vault.get_connection(tx, cipher_of(tx), conn_id)
+        return variables_and_connections.get_connection(tx, cipher_of(tx), conn_id)
     except WindwardError:  # Its key is lost.
         return None
 
 
 def _masked(connection: ConnectionSpec, masker: Masker, more_names: str) -> ConnectionSpec:
     def is_secret(text: str) -> bool:
-        return masker.mask(without_url_password(text)) != text
+        return masker.mask(mask_url_passwords(text)) != text
 
     changes = {name: MASK for name in _TEXT_FIELDS if is_secret(getattr(connection, name) or "")}
     # The server's masker does not have a short or common secret, but the description may give it.
@@ -106,7 +107,7 @@ def _masked(connection: ConnectionSpec, masker: Masker, more_names: str) -> Conn
         changes["description"] = MASK
     if connection.password:
         changes["password"] = MASK
-    extra = extra_of(connection)
+    extra = parse_extra(connection)
     if extra and not any(map(is_secret, extra)):
         secret_keys = [
             key
@@ -125,7 +126,7 @@ def _masked_names(connection: ConnectionSpec) -> list[str]:
 
 
 def _masked_fields(connection: ConnectionSpec) -> list[str]:
-    in_extra = [f"extra.{key}" for key, value in extra_of(connection).items() if value == MASK]
+    in_extra = [f"extra.{key}" for key, value in parse_extra(connection).items() if value == MASK]
     return _masked_names(connection) + in_extra
 
 
@@ -136,7 +137,7 @@ def _named(connection: ConnectionSpec) -> str:
 def _filled(given: ConnectionSpec, stored: ConnectionSpec) -> ConnectionSpec:
     """Return `given` with the stored value, where there is one, in place of each mask."""
     changes = {name: getattr(stored, name) or MASK for name in _masked_names(given)}
-    extra, stored_extra = extra_of(given), extra_of(stored)
+    extra, stored_extra = parse_extra(given), parse_extra(stored)
     if MASK in extra.values():
         filled = {key: stored_extra.get(key, MASK) if value == MASK else value for key, value in extra.items()}
         changes["extra"] = stored.extra if _as_text(filled) == _as_text(stored_extra) else _as_text(filled)
@@ -145,7 +146,7 @@ def _filled(given: ConnectionSpec, stored: ConnectionSpec) -> ConnectionSpec:
 
 def _without_masks(connection: ConnectionSpec) -> ConnectionSpec:
     changes: dict[str, str | None] = dict.fromkeys(_masked_names(connection))
-    extra = extra_of(connection)
+    extra = parse_extra(connection)
     if MASK in extra.values():
         changes["extra"] = _as_text({key: value for key, value in extra.items() if value != MASK})
     return replace(connection, **changes)

@@ -5,13 +5,13 @@ from typing import Protocol
 from urllib.parse import unquote
 
 from windward import timetables
-from windward.model.assets import spell
-from windward.model.phrases import Phrase
+from windward.model.assets import format_expression
+from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED
 from windward.model.schedules import Timing
 
 
-class OfTask(Protocol):
+class HasTaskKey(Protocol):
     @property
     def task_id(self) -> str: ...
 
@@ -19,15 +19,15 @@ class OfTask(Protocol):
     def map_index(self) -> int: ...
 
 
-def task_name(task: OfTask) -> str:
+def task_name(task: HasTaskKey) -> str:
     return task.task_id if task.map_index == UNMAPPED else f"{task.task_id}[{task.map_index}]"
 
 
 def duration(start: datetime | None, end: datetime | None) -> str:
-    return span(end - start) if start and end else ""
+    return time_span(end - start) if start and end else ""
 
 
-def span(time: timedelta) -> str:
+def time_span(time: timedelta) -> str:
     seconds = max(time.total_seconds(), 0)
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
@@ -39,11 +39,11 @@ def span(time: timedelta) -> str:
 
 def schedule(timing: Timing) -> str:
     on = "on partitions of" if timing.mappers else "on"
-    parts = (timetables.summary(timing.schedule), f"{on} {spell(timing.assets)}" if timing.assets else None)
+    parts = (timetables.summary(timing.schedule), f"{on} {format_expression(timing.assets)}" if timing.assets else None)
     return ", or ".join(filter(None, parts)) or "manual"
 
 
-def condition(wanted: int, missing: list[str]) -> Phrase:
+def asset_progress(wanted: int, missing: list[str]) -> Phrase:
     """How far a DAG that is scheduled on assets is from its next run."""
     return Phrase(
         "{met} of {all}, waiting for {missing}",
@@ -53,5 +53,5 @@ def condition(wanted: int, missing: list[str]) -> Phrase:
     )
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

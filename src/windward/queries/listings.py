@@ -1,25 +1,210 @@
-"""The lists that can be searched, each with its fields under the API's names."""
+"""Filter, sort and paginate runs, task instances, XComs, asset events and audit entries in SQL."""
 
+import base64
 import json
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from enum import Enum, auto
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 import sqlalchemy as sa
 
+from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
-from windward.store.assets import Sourced
-from windward.store.columns import Instant, LongText, Name
-from windward.store.database import Transaction
-from windward.store.expressions import SecondsBetween, among
-from windward.store.records import build, select
+from windward.store.assets import EventWithRun
+from windward.store.db.columns import EnumText, LongText, Name, UtcDateTime
+from windward.store.db.database import Transaction
+from windward.store.db.expressions import SecondsBetween, among, ordered
+from windward.store.db.records import build, select
+from windward.store.db.schema import (
+    asset_event,
+    asset_event_key,
+    audit,
+    dag_version,
+    delivery,
+    run,
+    task_instance,
+    xcom,
+)
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
-from windward.store.schema import asset_event, asset_event_key, audit, dag_version, delivery, run, task_instance, xcom
-from windward.store.search import Column, Page, Search, condition, page_of
 
 T = TypeVar("T")
+Column = sa.ColumnElement[Any]
+
+#: Each is a term of an OR, and SQLite takes expressions up to 1,000 deep.
+_MOST_PARTS = 900
+
+
+class Op(Enum):
+    EQUAL = auto()
+    AMONG = auto()
+    NOT_AMONG = auto()
+    GTE = auto()
+    GT = auto()
+    LTE = auto()
+    LT = auto()
+    #: Holds one of the parts between `|`, in either case. `%` and `_` are wildcards.
+    LIKE = auto()
+    #: Starts with one of the parts between `|`.
+    PREFIXED = auto()
+
+
+COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.EQUAL: operator.eq,
+    Op.GTE: operator.ge,
+    Op.GT: operator.gt,
+    Op.LTE: operator.le,
+    Op.LT: operator.lt,
+}
+
+
+class Criterion(NamedTuple):
+    field: str
+    how: Op
+    value: Any
+
+    @property
+    def parts(self) -> list[str]:
+        parts = [part.strip() for part in self.value.split("|") if part.strip()]
+        if len(parts) > _MOST_PARTS:
+            raise WindwardError(f"A pattern has {len(parts):,} parts between |, and may have {_MOST_PARTS}. Split it.")
+        return parts or [self.value]
+
+
+@dataclass(frozen=True)
+class Search:
+    tests: Sequence[Criterion] = ()
+    #: Fields, each with `-` before it for descending.
+    order: Sequence[str] = ()
+    limit: int = 50
+    offset: int = 0
+    #: Page by position rather than by offset, and count nothing. The empty one is the first page.
+    cursor: str | None = None
+
+    @classmethod
+    def of(cls, **wanted: Any) -> "Search":
+        return cls([Criterion(name, Op.EQUAL, value) for name, value in wanted.items()])
+
+    def where(self, name: str, how: Op, value: Any) -> "Search":
+        return replace(self, tests=[*self.tests, Criterion(name, how, value)])
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    rows: list[T] = field(default_factory=list)
+    #: -1 if it was not counted.
+    total: int = -1
+    next_cursor: str | None = None
+    previous_cursor: str | None = None
+
+
+def _condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
+    match test.how:
+        case Op.AMONG:
+            return among(column, test.value)
+        case Op.NOT_AMONG:
+            return ~among(column, test.value)
+        case Op.LIKE:
+            # Naming an escape keeps a backslash from being one, as it is on some databases.
+            patterns = (f"%{part.replace('/', '//')}%" for part in test.parts)
+            return sa.or_(*(sa.type_coerce(column, LongText).ilike(each, escape="/") for each in patterns))
+        case Op.PREFIXED:
+            return sa.or_(*(sa.func.substr(column, 1, len(part), type_=LongText) == part for part in test.parts))
+    compared: sa.ColumnElement[bool] = COMPARISONS[test.how](column, test.value)
+    return compared
+
+
+def _paginate(
+    tx: Transaction,
+    query: sa.Select[Any],
+    fields: Mapping[str, Column],
+    unique: Sequence[Column],
+    search: Search,
+    counted: sa.Select[Any] | None = None,
+) -> Page[Sequence[Any]]:
+    """`unique` settles ties, and is what the field `id` orders by. `counted` has the same rows, at less cost."""
+    conditions = [_condition(fields[test.field], test) for test in search.tests]
+    order = _order(fields, unique, search.order)
+    if search.cursor is not None:
+        return _by_cursor(tx, query.where(*conditions), order, search)
+    rows = tx.execute(_sorted(tx, query.where(*conditions), order).limit(search.limit).offset(search.offset)).all()
+    if len(rows) < search.limit and (rows or not search.offset):
+        return Page(list(rows), search.offset + len(rows))
+    counting = (query if counted is None else counted).where(*conditions)
+    return Page(list(rows), tx.scalar(counting.with_only_columns(sa.func.count(), maintain_column_froms=True)) or 0)
+
+
+#: Columns, each with whether it descends.
+_Order = list[tuple[Column, bool]]
+
+
+def _order(fields: Mapping[str, Column], unique: Sequence[Column], names: Sequence[str]) -> _Order:
+    order = [
+        (column, name.startswith("-"))
+        for name in names
+        for column in (unique if name.lstrip("-") == "id" else [fields[name.lstrip("-")]])
+    ]
+    # Ties go the way of the first field, so that one index can serve the whole order.
+    descends = bool(order) and order[0][1]
+    return order + [(column, descends) for column in unique if not any(column is each for each, _ in order)]
+
+
+def _sorted(tx: Transaction, query: sa.Select[Any], order: _Order) -> sa.Select[Any]:
+    return query.order_by(*(ordered(tx, column, descends=descends) for column, descends in order))
+
+
+def _by_cursor(tx: Transaction, query: sa.Select[Any], order: _Order, search: Search) -> Page[Sequence[Any]]:
+    backwards, values = _opened(search.cursor, order) if search.cursor else (False, [])
+    order = [(column, descends != backwards) for column, descends in order]
+    if values:
+        query = query.where(_beyond(order, values))
+    keyed = query.add_columns(*(column.label(f"sorted_{at}") for at, (column, _) in enumerate(order)))
+    found = tx.execute(_sorted(tx, keyed, order).limit(search.limit + 1)).all()
+    rows, more = list(found[: search.limit])[:: -1 if backwards else 1], len(found) > search.limit
+    has_next, has_previous = (True, more) if backwards else (more, bool(values))
+    return Page(
+        [row[: -len(order)] for row in rows],
+        next_cursor=_cursor(False, rows[-1][-len(order) :]) if rows and has_next else None,
+        previous_cursor=_cursor(True, rows[0][-len(order) :]) if rows and has_previous else None,
+    )
+
+
+def _beyond(order: _Order, values: Sequence[Any]) -> sa.ColumnElement[bool]:
+    beyond: sa.ColumnElement[bool] = sa.false()
+    for (column, descends), value in reversed(list(zip(order, values, strict=True))):
+        if value is None:
+            beyond = (column.is_(None) & beyond) | (sa.false() if descends else column.is_not(None))
+        else:
+            later = column < value if descends else column > value
+            beyond = later | ((column == value) & beyond) | (column.is_(None) if descends else sa.false())
+    return beyond
+
+
+def _cursor(backwards: bool, values: Sequence[Any]) -> str:
+    return base64.urlsafe_b64encode(msgspec.msgpack.encode((backwards, list(values)))).decode()
+
+
+def _opened(cursor: str, order: _Order) -> tuple[bool, list[Any]]:
+    try:
+        backwards, values = msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[bool, list[Any]])
+        return backwards, [_as_value_of(column, value) for (column, _), value in zip(order, values, strict=True)]
+    except (ValueError, OverflowError, msgspec.DecodeError):
+        raise WindwardError("The cursor is not one that this list gave with this order_by. Start again.") from None
+
+
+def _as_value_of(column: Column, value: Any) -> Any:
+    kind = (
+        column.type.kind if isinstance(column.type, EnumText) else getattr(column.type, "impl", column.type).python_type
+    )
+    found = msgspec.convert(value, kind | None)
+    if (isinstance(found, int) and found >= 2**63) or (isinstance(found, datetime) and not found.tzinfo):
+        raise ValueError(value)
+    return found
+
 
 #: For each graph, some of its tasks.
 TasksByGraph = Mapping[str, Sequence[str]]
@@ -50,7 +235,7 @@ def _times(table: sa.Table) -> dict[str, Column]:
         "start_date": table.c.started_at,
         "end_date": table.c.ended_at,
         "duration": SecondsBetween(table.c.started_at, table.c.ended_at),
-        "updated_at": sa.func.coalesce(table.c.ended_at, table.c.started_at, run.c.queued_at, type_=Instant),
+        "updated_at": sa.func.coalesce(table.c.ended_at, table.c.started_at, run.c.queued_at, type_=UtcDateTime),
     }
 
 
@@ -81,27 +266,27 @@ _RUN_WIDTH = len(Run.__struct_fields__)
 def runs(tx: Transaction, search: Search) -> Page[Run]:
     query = select(Run)
     for test in (each for each in search.tests if each.field == "consuming_asset"):
-        named = condition(asset_event.c.name, test) | condition(asset_event.c.uri, test)
+        named = _condition(asset_event.c.name, test) | _condition(asset_event.c.uri, test)
         query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
     search = replace(search, tests=[each for each in search.tests if each.field != "consuming_asset"])
-    return _built(page_of(tx, query, _OF_RUN | _times(run), [run.c.id], search), lambda row: build(Run, row))
+    return _built(_paginate(tx, query, _OF_RUN | _times(run), [run.c.id], search), lambda row: build(Run, row))
 
 
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
     """The key, the DAG and the id of each run that matches, newest first."""
     fields = _OF_RUN | _times(run)
     query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(*NEWEST_FIRST).limit(search.limit)
-    found = tx.execute(query.where(*(condition(fields[each.field], each) for each in search.tests)))
+    found = tx.execute(query.where(*(_condition(fields[each.field], each) for each in search.tests)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 
 
 def graphs_of_runs(tx: Transaction, search: Search) -> list[str]:
     """Those of the runs that a search for tasks can reach."""
-    tests = [condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]
+    tests = [_condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]
     return list(tx.scalars(sa.select(run.c.graph).distinct().where(*tests)))
 
 
-def tasks(
+def task_instances(
     tx: Transaction,
     search: Search,
     only: TasksByGraph | None = None,
@@ -112,7 +297,7 @@ def tasks(
     if only is not None:  # The first test is implied by the second, and can use an index.
         query = query.where(among(run.c.graph, list(only)), _is_one_of(only))
     counted = sa.select(task_instance.c.run)
-    if of_runs := [condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]:
+    if of_runs := [_condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]:
         search = replace(search, tests=[each for each in search.tests if each.field not in _OF_RUN])
         keys = sa.select(run.c.id).where(*of_runs).correlate(None)
         many = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
@@ -125,7 +310,7 @@ def tasks(
     unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
     fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
     alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
-    found = page_of(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
+    found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
     return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
 
 
@@ -134,11 +319,11 @@ def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
     fields = (
         _OF_RUN | {name: xcom.c[name] for name in ("task_id", "map_index", "key")} | {"timestamp": xcom.c.created_at}
     )
-    found = page_of(tx, query, fields, list(xcom.primary_key), search)
+    found = _paginate(tx, query, fields, list(xcom.primary_key), search)
     return _built(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
 
 
-def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sourced]:
+def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Page[EventWithRun]:
     """With a key, the events of that asset or alias."""
     query = select(Run).add_columns(*select(AssetEvent).selected_columns).select_from(asset_event.outerjoin(run))
     if key is not None:
@@ -155,10 +340,10 @@ def events(tx: Transaction, search: Search, key: str | None = None) -> Page[Sour
         "source_map_index": asset_event.c.map_index,
     }
 
-    def sourced(row: Sequence[Any]) -> Sourced:
+    def sourced(row: Sequence[Any]) -> EventWithRun:
         return build(AssetEvent, row[_RUN_WIDTH:]), None if row[0] is None else build(Run, row[:_RUN_WIDTH])
 
-    return _built(page_of(tx, query, fields, [asset_event.c.id], search), sourced)
+    return _built(_paginate(tx, query, fields, [asset_event.c.id], search), sourced)
 
 
 def aliases(tx: Transaction) -> set[str]:
@@ -179,7 +364,7 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
         sought[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]
         tests = (sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in sought.items())
         query = query.where(sa.or_(*tests))
-    return _built(page_of(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
+    return _built(_paginate(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
 
 
 def triggering_users(tx: Transaction) -> list[str]:
@@ -189,7 +374,7 @@ def triggering_users(tx: Transaction) -> list[str]:
 
 def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
     fields = _OF_RUN | _times(run)
-    tests = [condition(fields[each.field], each) for each in search.tests]
+    tests = [_condition(fields[each.field], each) for each in search.tests]
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*tests)))
 
 

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from functools import partial
 
 from windward.logs import airflow
-from windward.logs.sources import FileSource, Source
+from windward.logs.reader import FileLogSource, LogSource
 from windward.model.errors import WindwardError
-from windward.model.fleet import ExecutorName
+from windward.model.nodes import ExecutorName
 from windward.settings import Settings
-from windward.store import imports, logs, places
-from windward.store.database import Store
-from windward.store.impatience import Impatience
+from windward.store import airflow_imports, logs
+from windward.store.db.database import Store
+from windward.store.objects import object_storage
+from windward.store.objects.object_storage import BoundedCaller
 
 #: While a log is read from front to back, each request asks for twice as much, up to this.
-MOST_AHEAD = 8 << 20
+MAX_READ_AHEAD = 8 << 20
 _STAMP_BYTES = 24
 
 
@@ -22,15 +23,15 @@ class UnreadableLogError(WindwardError):
     pass
 
 
-class Log:
+class LogReader:
     """It has several parts if the settings changed while its task was waiting."""
 
-    def __init__(self, store: Store, settings: Settings, name: str, impatience: Impatience | None = None) -> None:
+    def __init__(self, store: Store, settings: Settings, name: str, impatience: BoundedCaller | None = None) -> None:
         with store.read() as tx:
             self._paths = [folder / name for folder in (*settings.log_folders, *logs.folders(tx))]
-            self._in_airflow = imports.log_place(tx, name)
+            self._in_airflow = airflow_imports.log_location(tx, name)
         self._stored = StoredLog(store, name, impatience)
-        self._parts: Sequence[Source] = []
+        self._parts: Sequence[LogSource] = []
         is_local = settings.executors.names == [ExecutorName.LOCAL]
         #: Otherwise a task that writes nothing leaves no log.
         self.must_exist = is_local and not (store.backend.is_shared or settings.log_url)
@@ -49,11 +50,11 @@ class Log:
             start = max(start - part.size(), 0)
         return data + last.read(start, length - len(data))
 
-    def _find(self) -> Sequence[Source]:
+    def _find(self) -> Sequence[LogSource]:
         if self._in_airflow:
-            return [airflow.log_at(self._in_airflow)]
-        files = {os.path.realpath(path): FileSource(path) for path in self._paths if os.path.isfile(path)}
-        found: list[Source] = [*files.values(), *[self._stored] * bool(self._stored.size())]
+            return [airflow.open_log(self._in_airflow)]
+        files = {os.path.realpath(path): FileLogSource(path) for path in self._paths if os.path.isfile(path)}
+        found: list[LogSource] = [*files.values(), *[self._stored] * bool(self._stored.size())]
         if len(found) != len(self._parts):
             if len(found) > 1:  # An empty one has only just been opened.
                 found.sort(key=lambda part: part.read(0, _STAMP_BYTES) or b"~")
@@ -64,7 +65,7 @@ class Log:
 class StoredLog:
     """An object, and the pieces after it. Without `impatience` it waits for the store however long that takes."""
 
-    def __init__(self, store: Store, name: str, impatience: Impatience | None = None) -> None:
+    def __init__(self, store: Store, name: str, impatience: BoundedCaller | None = None) -> None:
         self._store, self._name, self._impatience = store, name, impatience
         self._held_from, self._held = 0, b""
 
@@ -75,7 +76,7 @@ class StoredLog:
     def read(self, start: int, length: int) -> bytes:
         end, held_to = start + length, self._held_from + len(self._held)
         if not self._held_from <= start <= end <= held_to:
-            ahead = min(2 * len(self._held), MOST_AHEAD) if self._held_from <= start <= held_to else 0
+            ahead = min(2 * len(self._held), MAX_READ_AHEAD) if self._held_from <= start <= held_to else 0
             self._held_from, self._held = start, self._fetch(start, max(end, start + ahead))
         return self._held[start - self._held_from : end - self._held_from]
 
@@ -83,14 +84,14 @@ class StoredLog:
         missed = None
         while True:
             with self._store.read() as tx:
-                moved = logs.moved(tx, self._name)
-                rest = logs.read(tx, self._name, max(start, moved.size if moved else 0), end)
+                moved = logs.get_object(tx, self._name)
+                rest = logs.read_chunks(tx, self._name, max(start, moved.size if moved else 0), end)
             if not moved or start >= min(end, moved.size):
                 return rest
-            fetch = partial(places.read_range, moved.location, start, min(end, moved.size))
+            fetch = partial(object_storage.read_range, moved.location, start, min(end, moved.size))
             try:
                 return (self._impatience.call(fetch) if self._impatience else fetch()) + rest
             except WindwardError as error:
-                if moved == missed or not isinstance(error, places.MissingError):
+                if moved == missed or not isinstance(error, object_storage.MissingFileError):
                     raise UnreadableLogError(f"The log is in object storage, but {error}.") from None
                 missed = moved  # A longer one may just have taken its place.

@@ -1,33 +1,38 @@
-"""The questions that people ask, with errors that help when a name is wrong."""
+"""Look up DAGs, graphs, runs and task instances by name, with helpful errors for unknown names."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
+import msgspec
+
+from windward.engine.graph import Graph
 from windward.model.dialects import Dialect
 from windward.model.errors import ConflictError, NotFoundError, suggestion
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
-from windward.model.waits import Asking
-from windward.scheduler.reading import visibility
-from windward.secrets.masking import secrets_of_environment
-from windward.secrets.shared import SharedMasker
+from windward.model.waits import InputWait
+from windward.queries import visibility
+from windward.secrets.masking import SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file
-from windward.store import code, dags, records, runs, vault
-from windward.store.columns import cipher_of
-from windward.store.database import Transaction
+from windward.store import dags, runs, variables_and_connections
+from windward.store.db import records
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Transaction
 
 
 def current_dags(tx: Transaction) -> list[Dag]:
-    return [dag for dag in dags.every(tx) if not dag.removed_at]
+    return [dag for dag in dags.list_dags(tx) if not dag.removed_at]
 
 
-def dag(tx: Transaction, dag_id: str) -> Dag:
+def get_dag(tx: Transaction, dag_id: str) -> Dag:
     """A DAG, also one whose file is gone: its history is still there."""
-    if found := dags.named(tx, dag_id):
+    if found := dags.get_dag(tx, dag_id):
         return found
-    raise unknown_dag(dag_id, [each.dag_id for each in current_dags(tx)], len(dags.broken_files(tx)))
+    raise unknown_dag_error(dag_id, [each.dag_id for each in current_dags(tx)], len(dags.broken_files(tx)))
 
 
 def check_defined(of: Dag) -> None:
@@ -37,13 +42,13 @@ def check_defined(of: Dag) -> None:
         )
 
 
-def check_unused(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None) -> None:
+def check_run_is_new(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None) -> None:
     """That a new run can have this id and this logical date."""
-    if run_id and runs.named(tx, dag_id, run_id):
+    if run_id and runs.by_run_id(tx, dag_id, run_id):
         raise ConflictError(
             Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
         )
-    if date and (other := runs.dated(tx, dag_id, date)):
+    if date and (other := runs.by_logical_date(tx, dag_id, date)):
         raise ConflictError(
             Phrase(
                 "DAG '{dag}' already has a run for that logical date: {run}. Give another date.",
@@ -53,8 +58,8 @@ def check_unused(tx: Transaction, dag_id: str, run_id: str | None, date: datetim
         )
 
 
-def path_of(tx: Transaction, dag_id: str) -> str | None:
-    found = dags.named(tx, dag_id)
+def dag_file_path(tx: Transaction, dag_id: str) -> str | None:
+    found = dags.get_dag(tx, dag_id)
     return found.path if found and not found.removed_at else None
 
 
@@ -63,12 +68,12 @@ def stored_files(tx: Transaction) -> dict[str, Dialect | None]:
     return {file.path: dialects.get(file.path) for file in records.fetch(tx, DagFile)}
 
 
-def run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None = None) -> Run:
+def get_run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None = None) -> Run:
     """The run with that id, else the one with that logical date; with neither, the latest."""
-    if run_id and (found := runs.named(tx, dag_id, run_id) or (date and runs.dated(tx, dag_id, date))):
+    if run_id and (found := runs.by_run_id(tx, dag_id, run_id) or (date and runs.by_logical_date(tx, dag_id, date))):
         return found
-    dag(tx, dag_id)
-    recent = runs.listing(tx, dag_id, limit=100)
+    get_dag(tx, dag_id)
+    recent = runs.list_runs(tx, dag_id, limit=100)
     if not recent:
         raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` makes one.")
     if run_id is None:
@@ -77,17 +82,19 @@ def run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None 
     raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. {fix}")
 
 
-def tasks_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
+def instances_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
     """In the order of the run's graph."""
-    position = {task.task_id: index for index, task in enumerate(code.get_graph(tx, of.graph).tasks)}
+    position = {task.task_id: index for index, task in enumerate(dags.get_graph(tx, of.graph).tasks)}
     attempts = runs.attempts(tx, of.id)
-    tasks = sorted(runs.tasks(tx, of.id), key=lambda task: (position.get(task.task_id, len(position)), task.map_index))
+    tasks = sorted(
+        runs.task_instances(tx, of.id), key=lambda task: (position.get(task.task_id, len(position)), task.map_index)
+    )
     return [(task, attempts.get(task.key, [])) for task in tasks]
 
 
-def attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: int | None) -> Attempt:
+def get_attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: int | None) -> Attempt:
     """The one with that number; with none, the last."""
-    instance, attempts = task(tx, of, task_id, map_index)
+    instance, attempts = get_instance(tx, of, task_id, map_index)
     if not attempts:
         why = instance.reason or "it has no code to run"
         raise NotFoundError(f"Task {task_id!r} has not run in {of.run_id}, so it has no log: {why}.")
@@ -98,12 +105,12 @@ def attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: 
     )
 
 
-def task(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
-    instances, attempts = runs.tasks(tx, of.id, task_id), runs.attempts(tx, of.id, task_id)
+def get_instance(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
+    instances, attempts = runs.task_instances(tx, of.id, task_id), runs.attempts(tx, of.id, task_id)
     for instance in (*instances, *replaced_instances(instances, attempts)):
         if instance.map_index == map_index:
             return instance, attempts.get(instance.key, [])
-    known = [each.task_id for each in runs.tasks(tx, of.id)]
+    known = [each.task_id for each in runs.task_instances(tx, of.id)]
     name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
     fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
     raise NotFoundError(f"Run {of.run_id} of DAG {of.dag_id!r} has no task {name!r}. {fix}")
@@ -130,10 +137,10 @@ def replaced_instances(
     ]
 
 
-def open_questions(tx: Transaction) -> list[tuple[Run, Wait, Asking]]:
+def open_questions(tx: Transaction) -> list[tuple[Run, Wait, InputWait]]:
     """What tasks are waiting for people to answer, oldest first."""
-    waits = runs.waits_of_tasks_in(tx, TaskState.AWAITING_INPUT)
-    return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, Asking)]
+    waits = runs.waits_in_state(tx, TaskState.AWAITING_INPUT)
+    return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, InputWait)]
 
 
 def question_id(asked: Wait) -> str:
@@ -141,7 +148,7 @@ def question_id(asked: Wait) -> str:
     return asked.id[:8]
 
 
-def check_is_current(answered: str | None, asked: Wait) -> None:
+def check_question_is_current(answered: str | None, asked: Wait) -> None:
     """Refuse an answer that names another question than the one which its task is asking now."""
     if answered is not None and answered != question_id(asked):
         raise ConflictError(
@@ -153,7 +160,7 @@ def check_is_current(answered: str | None, asked: Wait) -> None:
         )
 
 
-def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
+def asset_producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     """For each asset key, the tasks that have it as an outlet."""
     found: dict[str, list[str]] = {key: [] for key in keys}
     if not found:
@@ -172,21 +179,48 @@ def producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def known_secrets(tx: Transaction, settings: Settings, into: SharedMasker | None = None) -> SharedMasker:
+def load_masker(tx: Transaction, settings: Settings, into: SharedMasker | None = None) -> SharedMasker:
     """Return a masker for the secrets of the environment and of all Variables and connections, or update `into`."""
     more_names = settings.core.sensitive_var_conn_names
     masker = into or SharedMasker(secrets_of_environment(environment_with_file(settings), more_names))
-    for source, secrets in vault.secrets_by_source(tx, cipher_of(tx), more_names).items():
+    for source, secrets in variables_and_connections.secrets_by_source(tx, cipher_of(tx), more_names).items():
         masker.set_source(source, secrets)
     return masker
 
 
-def unknown_dag(dag_id: str, known: list[str], broken_files: int) -> NotFoundError:
+def unknown_dag_error(dag_id: str, known: list[str], broken_files: int) -> NotFoundError:
     where = "dags list-import-errors` shows files that did not load" if broken_files else "dags list` shows them all"
     return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, f'`windward {where}.')}")
 
 
-def pools_of(tx: Transaction, settings: Settings) -> dict[str, Pool]:
+def get_pools(tx: Transaction, settings: Settings) -> dict[str, Pool]:
     """The default pool follows its setting until someone gives it a size of its own."""
     default = Pool(name=DEFAULT_POOL, slots=settings.core.default_pool_task_slot_count, description="Default pool")
     return {pool.name: pool for pool in (default, *records.fetch(tx, Pool))}
+
+
+#: The limit on the cached graphs' total size as JSON. In memory they take several times as much.
+MAX_CACHED_BYTES = 8 << 20
+#: Added to each graph's size, for its indexes.
+_BYTES_PER_GRAPH, _BYTES_PER_TASK = 1000, 100
+
+#: Each graph with its size, by digest. The least recently used comes first.
+_graph_cache: OrderedDict[str, tuple[Graph, int]] = OrderedDict()
+_graph_cache_lock = threading.Lock()
+
+
+def get_graph(tx: Transaction, name: str) -> Graph:
+    """Return a stored graph by its digest. A digest names the content, so a cached graph is never stale."""
+    with _graph_cache_lock:
+        if name in _graph_cache:
+            _graph_cache.move_to_end(name)
+            return _graph_cache[name][0]
+    graph = Graph(dags.get_graph(tx, name))
+    size = len(msgspec.json.encode(graph.spec)) + _BYTES_PER_GRAPH + _BYTES_PER_TASK * len(graph.tasks)
+    with _graph_cache_lock:
+        _graph_cache[name] = graph, size
+        total = sum(size for _, size in _graph_cache.values())
+        while total > MAX_CACHED_BYTES and len(_graph_cache) > 1:
+            _, (_, evicted_size) = _graph_cache.popitem(last=False)
+            total -= evicted_size
+    return graph

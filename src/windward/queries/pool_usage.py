@@ -5,19 +5,20 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from windward.engine import limits
-from windward.model.reasons import Why
+from windward.engine import admission
+from windward.model.reasons import ReasonCode
 from windward.model.records import Dag, Launch, Pool, Run, TaskInstance, TaskKey
-from windward.model.states import SUSPENDED, TaskState
-from windward.scheduler.reading import graphs, queries
-from windward.store import records, runs
-from windward.store.database import Transaction
+from windward.model.states import SUSPENDED_STATES, TaskState
+from windward.queries import lookups
+from windward.store import runs
+from windward.store.db import records
+from windward.store.db.database import Transaction
 
-_WAITS_FOR_POOL = (Why.POOL_FULL, Why.POOL_TOO_SMALL, Why.POOL_RESERVED)
+_WAITS_FOR_POOL = (ReasonCode.POOL_FULL, ReasonCode.POOL_TOO_SMALL, ReasonCode.POOL_RESERVED)
 
 
 @dataclass
-class Usage:
+class PoolUsage:
     holders: list[tuple[Run, TaskInstance]] = field(default_factory=list)
     waiters: list[tuple[Run, TaskInstance]] = field(default_factory=list)
     occupied: int = 0
@@ -25,47 +26,49 @@ class Usage:
     slots: Counter[TaskState] = field(default_factory=Counter)
 
 
-class Holder(NamedTuple):
+class SlotHolder(NamedTuple):
     run: Run
     task: TaskInstance
     #: How much of each limit it uses, as the scheduler counts.
     claims: dict[Hashable, int]
 
 
-def holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[Holder]:
+def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]:
     """Return the tasks that take up room."""
     launched = {TaskKey(launch.run, launch.task_id, launch.map_index) for launch in records.fetch(tx, Launch)}
     dags: dict[str, Dag] = {}
     found = []
-    for run, task in runs.holding_places(tx):
+    for run, task in runs.instances_holding_slots(tx):
         if run.dag_id not in dags:
-            dags[run.dag_id] = queries.dag(tx, run.dag_id)
-        spec = graphs.named(tx, run.graph).tasks[task.task_id]
+            dags[run.dag_id] = lookups.get_dag(tx, run.dag_id)
+        spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
         # Those with no launch are here because they keep their place.
-        activity = limits.activity_of(task, has_launch=task.key in launched, keeps_place=True)
+        activity = admission.activity_of(task, has_launch=task.key in launched, keeps_place=True)
         assert activity
-        found.append(Holder(run, task, limits.claims_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool))))
+        found.append(
+            SlotHolder(run, task, admission.usage_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool)))
+        )
     return found
 
 
-def in_the_way_of(tx: Transaction, run: Run, task: TaskInstance) -> list[Holder]:
+def blocking_holders(tx: Transaction, run: Run, task: TaskInstance) -> list[SlotHolder]:
     """Return the tasks that use up the limit which a scheduled task waits for."""
-    key = limits.limit_key(task.reason, run, task.task_id) if task.reason else None
+    key = admission.limit_key(task.reason, run, task.task_id) if task.reason else None
     if not key:
         return []
     pools = {pool.name: pool for pool in records.fetch(tx, Pool)}
-    return [holder for holder in holders(tx, pools) if key in holder.claims]
+    return [holder for holder in slot_holders(tx, pools) if key in holder.claims]
 
 
-def of_pools(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, Usage]:
+def usage_by_pool(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, PoolUsage]:
     """Return the usage of each pool, by its name."""
-    usage: defaultdict[str, Usage] = defaultdict(Usage)
-    found = {holder.task.key: holder for holder in holders(tx, pools)}
-    for run, task in runs.tasks_in(tx, [TaskState.SCHEDULED, *SUSPENDED]):
-        found.setdefault(task.key, Holder(run, task, {}))
+    usage: defaultdict[str, PoolUsage] = defaultdict(PoolUsage)
+    found = {holder.task.key: holder for holder in slot_holders(tx, pools)}
+    for run, task in runs.instances_in_states(tx, [TaskState.SCHEDULED, *SUSPENDED_STATES]):
+        found.setdefault(task.key, SlotHolder(run, task, {}))
     for run, task, claims in found.values():
-        spec = graphs.named(tx, run.graph).tasks[task.task_id]
-        pool, held = usage[spec.pool], claims.get(limits.pool_key(spec.pool), 0)
+        spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
+        pool, held = usage[spec.pool], claims.get(admission.pool_key(spec.pool), 0)
         # As in Airflow's API, the running and queued slots are a part of the occupied ones.
         if held or task.state not in (TaskState.RUNNING, TaskState.QUEUED):
             pool.slots[task.state] += spec.pool_slots
@@ -77,6 +80,6 @@ def of_pools(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str, Usa
     return usage
 
 
-def open_slots(pool: Pool, usage: Usage) -> int:
+def open_slots(pool: Pool, usage: PoolUsage) -> int:
     """-1 if it has no limit."""
     return -1 if pool.slots < 0 else max(pool.slots - usage.occupied, 0)

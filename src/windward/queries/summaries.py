@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from windward.model.failures import Failure
-from windward.model.reasons import Reason, Why
-from windward.model.records import UNMAPPED, Attempt, Fate, Run, TaskInstance, TaskKey
-from windward.model.states import BAD, FINAL, RunState, RunType, TaskState
+from windward.model.reasons import Failure, Reason, ReasonCode
+from windward.model.records import UNMAPPED, Attempt, DeliveryStatus, Run, TaskInstance, TaskKey
+from windward.model.states import FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.store.backfills import has_reason
-from windward.store.database import Transaction
-from windward.store.expressions import SecondsBetween, among, ordered
-from windward.store.records import build, fetch, fetch_one, select
-from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
-from windward.store.schema import (
+from windward.store.dags import DagVersion
+from windward.store.db.database import Transaction
+from windward.store.db.expressions import SecondsBetween, among, ordered
+from windward.store.db.records import build, fetch, fetch_one, select
+from windward.store.db.schema import (
     attempt,
     audit,
     backfill,
@@ -28,16 +27,16 @@ from windward.store.schema import (
     run,
     task_instance,
 )
-from windward.store.versions import Version
+from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 
-Keys = Collection[int] | sa.Select[tuple[int]]
+RunKeys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]
 
 _task = task_instance.c
 _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._fields, "try_number")))
 #: A run that its backfill's cancellation stopped. It is stored as failed, but is not shown as a failure.
-_IS_CANCELLED = sa.and_(run.c.state == RunState.FAILED, has_reason(run, Why.BACKFILL_CANCELLED))
-_HAS_FAILED = sa.and_(run.c.state == RunState.FAILED, ~has_reason(run, Why.BACKFILL_CANCELLED))
+_IS_CANCELLED = sa.and_(run.c.state == RunState.FAILED, has_reason(run, ReasonCode.BACKFILL_CANCELLED))
+_HAS_FAILED = sa.and_(run.c.state == RunState.FAILED, ~has_reason(run, ReasonCode.BACKFILL_CANCELLED))
 _WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 _PREVIOUS_TRY_FAILED = sa.exists().where(
     *(attempt.c[name] == _task[name] for name in TaskKey._fields),
@@ -46,7 +45,7 @@ _PREVIOUS_TRY_FAILED = sa.exists().where(
 )
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     """Those instances of one task in one run that have one state."""
 
     run: int
@@ -59,7 +58,7 @@ class Cell(NamedTuple):
     retried: bool
 
 
-class Failed(NamedTuple):
+class FailedTask(NamedTuple):
     task_id: str
     map_index: int
     failure: Failure | None
@@ -67,7 +66,7 @@ class Failed(NamedTuple):
     of: int = 1
 
 
-def before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
+def runs_before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
     """The runs that end with `last`, or with the latest, and go back no further than `first`. Oldest first."""
     place, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
     query = query.where(place <= (last.run_after, last.id)) if last else query
@@ -75,51 +74,51 @@ def before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Ru
     return fetch(tx, Run, query.order_by(*NEWEST_FIRST).limit(limit))[::-1]
 
 
-def after(tx: Transaction, of: Run, limit: int) -> list[Run]:
+def runs_after(tx: Transaction, of: Run, limit: int) -> list[Run]:
     later = sa.tuple_(run.c.run_after, run.c.id) > (of.run_after, of.id)
     query = select(Run).where(run.c.dag_id == of.dag_id, later)
     return fetch(tx, Run, query.order_by(run.c.run_after, run.c.id).limit(limit))
 
 
-def last_with(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
+def latest_run_with_task(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
     """The latest run that has the task."""
     has_it = sa.exists().where(_task.run == run.c.id, _task.task_id == task_id)
     query = select(Run).where(run.c.dag_id == dag_id, has_it).order_by(*NEWEST_FIRST)
     return fetch_one(tx, Run, query.limit(1))
 
 
-def keyed(tx: Transaction, keys: Collection[int]) -> list[Run]:
+def runs_by_key(tx: Transaction, keys: Collection[int]) -> list[Run]:
     return fetch(tx, Run, select(Run).where(among(run.c.id, keys)).order_by(run.c.id))
 
 
-def cells(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> list[Cell]:
+def grid_cells(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> list[GridCell]:
     same = (_task.run, _task.task_id, _task.state)
     retried = sa.func.max(sa.case((_task.try_number < 2, 0), (_PREVIOUS_TRY_FAILED, 1), else_=0)) == 1
     mapped = sa.func.max(_task.map_index) != UNMAPPED
     query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
     query = query.where(among(_task.run, keys), among(_task.task_id, task_ids)).group_by(*same).order_by(*same)
-    return list(map(Cell._make, tx.execute(query)))
+    return list(map(GridCell._make, tx.execute(query)))
 
 
-def retried(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> set[TaskKey]:
+def retried_instances(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> set[TaskKey]:
     """Return the task instances that succeeded after a failed try."""
     query = sa.select(*task_instance.primary_key).where(among(_task.run, keys), among(_task.task_id, task_ids))
     query = query.where(_task.try_number > 1, _task.state == TaskState.SUCCESS, _PREVIOUS_TRY_FAILED)
     return set(map(TaskKey._make, tx.execute(query)))
 
 
-def removed_task_ids(tx: Transaction, keys: Keys) -> list[str]:
+def removed_task_ids(tx: Transaction, keys: RunKeys) -> list[str]:
     """Return the ids of the tasks that have a removed instance in some runs."""
     query = sa.select(_task.task_id).distinct().where(_task.state == TaskState.REMOVED, among(_task.run, keys))
     return sorted(tx.scalars(query))
 
 
-def tasks(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
+def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
     query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
     return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
 
 
-def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
+def task_counts(tx: Transaction, keys: RunKeys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
     query = sa.select(_task.run, _task.state, sa.func.count()).where(among(_task.run, keys))
     query = query if task_ids is None else query.where(among(_task.task_id, task_ids))
     counts: dict[int, Counts] = defaultdict(Counter)
@@ -128,26 +127,28 @@ def task_counts(tx: Transaction, keys: Keys, task_ids: Collection[str] | None = 
     return counts
 
 
-def stuck(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
+def stuck_tasks(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
     """The tasks, by run and id, that cannot go on unaided."""
-    waiting = _task.state.in_(set(TaskState) - FINAL)
+    waiting = _task.state.in_(set(TaskState) - TERMINAL_STATES)
     found = tx.execute(
         sa.select(_task.run, _task.task_id, _task.reason).where(among(_task.run, keys), waiting).distinct()
     )
-    return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_a_person}
+    return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_attention}
 
 
-def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collection[Why]) -> set[int]:
+def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collection[ReasonCode]) -> set[int]:
     """Return those of some runs that have an unfinished task instance with one of the reason codes."""
     reason = sa.type_coerce(_task.reason, sa.Text)
     has_code = sa.or_(*(reason.startswith(f'{{"why":"{code}"', autoescape=True) for code in codes))
-    query = sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(set(TaskState) - FINAL))
+    query = (
+        sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(set(TaskState) - TERMINAL_STATES))
+    )
     return set(tx.scalars(query.where(has_code)))
 
 
 def pending_asset_keys(tx: Transaction) -> dict[str, set[str]]:
     """Return, for each consumer DAG, the parts of its asset condition that have a pending event."""
-    query = sa.select(delivery.c.dag_id, delivery.c["keys"]).distinct().where(delivery.c.fate == Fate.PENDING)
+    query = sa.select(delivery.c.dag_id, delivery.c["keys"]).distinct().where(delivery.c.fate == DeliveryStatus.PENDING)
     found = defaultdict(set)
     for dag_id, keys in tx.execute(query):
         found[dag_id].update(keys)
@@ -158,14 +159,14 @@ def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
     return [ordered(tx, _task[name], descends=True) for name in ("ended_at", *TaskKey._fields)]
 
 
-def first_failures(tx: Transaction, keys: Keys) -> dict[int, Failed]:
+def first_failures(tx: Transaction, keys: RunKeys) -> dict[int, FailedTask]:
     """For each run, the task that failed first."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
     query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(*_last_ended_first(tx))
     found = tx.execute(query.where(among(_task.run, keys), _task.state == TaskState.FAILED)).all()
     counts = Counter(key for key, *_ in found)
     return {
-        key: Failed(name, index, why if isinstance(why, Failure) else None, counts[key])
+        key: FailedTask(name, index, why if isinstance(why, Failure) else None, counts[key])
         for key, name, index, why in found
     }
 
@@ -179,7 +180,7 @@ def latest_failures(tx: Transaction, since: datetime, limit: int) -> list[tuple[
     return [(dag_id, run_id, name, why) for dag_id, run_id, name, why in found if isinstance(why, Failure)]
 
 
-def earlier_failures(tx: Transaction, keys: Keys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:
+def earlier_failures(tx: Transaction, keys: RunKeys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:
     """The run, the map index and the error of the task's failed tries, also those that a later try made good."""
     query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure)
     query = query.order_by(*(column.desc() for column in attempt.primary_key))
@@ -187,8 +188,10 @@ def earlier_failures(tx: Transaction, keys: Keys, task_id: str, limit: int) -> l
     return [(key, index, why) for key, index, why in tx.execute(query.limit(limit)) if isinstance(why, Failure)]
 
 
-def with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:
-    return set(tx.scalars(sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(BAD))))
+def runs_with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:
+    return set(
+        tx.scalars(sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(FAILED_STATES)))
+    )
 
 
 def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Iterator[tuple[Run, Attempt]]:
@@ -202,7 +205,7 @@ def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Ite
         yield build(Run, row[:width]), build(Attempt, row[width:])
 
 
-def durations(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> dict[str, list[timedelta]]:
+def durations(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> dict[str, list[timedelta]]:
     """Of each task's successes, with a mapped task's averaged in each run."""
     seconds = sa.func.avg(SecondsBetween(attempt.c.started_at, attempt.c.ended_at))
     query = sa.select(attempt.c.task_id, seconds).where(among(attempt.c.run, keys), among(attempt.c.task_id, task_ids))
@@ -213,7 +216,7 @@ def durations(tx: Transaction, keys: Keys, task_ids: Collection[str]) -> dict[st
     return found
 
 
-def failed_since(tx: Transaction, moment: datetime) -> set[str]:
+def dags_failed_since(tx: Transaction, moment: datetime) -> set[str]:
     """The DAGs with a run that failed since then, whatever its date."""
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(_HAS_FAILED, run.c.ended_at >= moment)))
 
@@ -244,7 +247,7 @@ def triggered_dates(tx: Transaction, dag_id: str, start: datetime, end: datetime
     return list(tx.scalars(query.where(run.c.run_type.in_([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))))
 
 
-def first_scheduled(tx: Transaction, dag_id: str) -> datetime | None:
+def first_scheduled_date(tx: Transaction, dag_id: str) -> datetime | None:
     """Return the date of the oldest run that the DAG's schedule has made."""
     query = sa.select(DATE_OR_DUE).where(run.c.dag_id == dag_id, run.c.run_type == RunType.SCHEDULED)
     oldest: datetime | None = tx.scalar(query.order_by(run.c.run_after).limit(1))
@@ -257,28 +260,28 @@ def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:
     return dict(tx.execute(query.where(_task.state == state).group_by(run.c.dag_id)).all())
 
 
-def versions_by_dag(tx: Transaction, dag_ids: Collection[str]) -> dict[str, list[Version]]:
+def versions_by_dag(tx: Transaction, dag_ids: Collection[str]) -> dict[str, list[DagVersion]]:
     """Return the code versions of each DAG, oldest first."""
-    found: dict[str, list[Version]] = {dag_id: [] for dag_id in dag_ids}
+    found: dict[str, list[DagVersion]] = {dag_id: [] for dag_id in dag_ids}
     query = sa.select(dag_version).where(among(dag_version.c.dag_id, dag_ids)).order_by(*dag_version.primary_key)
-    for version in map(Version._make, tx.execute(query)):
+    for version in map(DagVersion._make, tx.execute(query)):
         found[version.dag_id].append(version)
     return found
 
 
-class Position(NamedTuple):
+class ChangePosition(NamedTuple):
     """How far the store has come. Whatever changes moves one of these."""
 
     sequence: int
     audit: int
 
 
-def position(tx: Transaction) -> Position:
+def change_position(tx: Transaction) -> ChangePosition:
     last_entry = sa.select(sa.func.coalesce(sa.func.max(audit.c.id), 0)).scalar_subquery()
-    return Position(*tx.execute(sa.select(owner.c.sequence, last_entry)).one())
+    return ChangePosition(*tx.execute(sa.select(owner.c.sequence, last_entry)).one())
 
 
-def has_changed(tx: Transaction, dag_id: str, since: Position) -> bool:
+def has_changed(tx: Transaction, dag_id: str, since: ChangePosition) -> bool:
     tasks = sa.select(_task.run).where(_task.sequence > since.sequence)
     places = [
         sa.exists().where(audit.c.id > since.audit, audit.c.dag_id.is_(None) | (audit.c.dag_id == dag_id)),

@@ -19,12 +19,13 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
-from windward.model.access import ADMIN, Right, User
+from windward.model.access import ADMIN, Permission, User
 from windward.model.records import Dag, DagFile
-from windward.store import dags, schema
-from windward.store.columns import LongText
-from windward.store.database import Transaction
-from windward.store.expressions import among
+from windward.store import dags
+from windward.store.db import schema
+from windward.store.db.columns import LongText
+from windward.store.db.database import Transaction
+from windward.store.db.expressions import among
 
 Condition = sa.ColumnElement[bool]
 
@@ -76,7 +77,7 @@ class Visibility:
         self._shadows: dict[str, sa.CTE] = {}
         #: Whether the user may see each DAG that has access_control.
         self._protected = {dag_id: self._is_granted(spec) for dag_id, spec in tx.execute(_PROTECTED_DAGS)}
-        self._sees_unprotected = user.may(Right.READ)
+        self._sees_unprotected = user.may(Permission.READ)
         self.hides_dags = not self._sees_unprotected or not all(self._protected.values())
 
     @cached_property
@@ -90,10 +91,10 @@ class Visibility:
     def hidden_files(self) -> set[str]:
         """The paths of the files whose name and import error the user may not see."""
         with self.suspended():
-            files = dags.broken_files(self._tx) if self._user.may(Right.BROWSE) else dags.files(self._tx)
+            files = dags.broken_files(self._tx) if self._user.may(Permission.BROWSE) else dags.list_files(self._tx)
         # Until a file has been parsed with its access_control, nobody knows which roles that names.
         unknown = {file.path for file in files if file.error and _may_have_access_control(file)}
-        without_dags = set() if self._user.may(Right.BROWSE) else {file.path for file in files}
+        without_dags = set() if self._user.may(Permission.BROWSE) else {file.path for file in files}
         if not unknown and not self.hides_dags:
             return set()
         current = [dag for dag in self._all_dags if not dag.removed_at]
@@ -124,7 +125,7 @@ class Visibility:
 
     def _is_granted(self, spec: str) -> bool:
         try:
-            return self._user.may(Right.READ, msgspec.json.decode(spec, type=_AccessControl).grants)
+            return self._user.may(Permission.READ, msgspec.json.decode(spec, type=_AccessControl).grants)
         except msgspec.DecodeError:  # A damaged spec must not open its DAG to everyone.
             return False
 
@@ -134,7 +135,7 @@ class Visibility:
     @cached_property
     def _all_dags(self) -> list[Dag]:
         with self.suspended():
-            return dags.every(self._tx)
+            return dags.list_dags(self._tx)
 
     @cached_property
     def _hidden_uris(self) -> list[str]:

@@ -1,43 +1,40 @@
-"""Why something is not running, or failed: the reasons that the engine recorded, followed to their root."""
+"""Explain why a DAG, run or task instance waits or failed, by following recorded reasons to their root cause."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from windward.model.assets import is_met, keys_of, uri_key
-from windward.model.failures import Failure
-from windward.model.phrases import Phrase
-from windward.model.reasons import AWAITS_CUT_OVER, NEED_A_PERSON, Reason, Why
+from windward.engine.graph import Graph
+from windward.model.assets import expression_keys, is_met, uri_key
+from windward.model.i18n import Phrase
+from windward.model.reasons import AWAITS_CUT_OVER, NEEDS_ATTENTION, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, TaskKey
-from windward.model.states import ACTIVE, BAD, FINAL, RunState, TaskState
-from windward.model.waits import Awaited, Covering, Watching
-from windward.scheduler.reading import (
-    absences,
-    coverage,
-    graphs,
-    occupancy,
-    queries,
-    stuck_parents,
-    visibility,
-    why_assets,
-    why_partitions,
-    wording,
-)
-from windward.store import assets, dags, partitions, runs, summaries
-from windward.store.database import Transaction
+from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState, TriggerRule
+from windward.model.waits import ExternalTaskWait, IntervalWait, WaitCondition
+from windward.queries import deliveries, formatting, lookups, pool_usage, summaries, visibility, wait_for
+from windward.store import assets, dags, runs
+from windward.store.db.database import Transaction
 
 #: A chain that is longer is told by its two ends.
-MAX_SHOWN = 6
+MAX_CAUSES_SHOWN = 6
 _MAX_FOLLOWED = 10_000
 #: How many waits on other runs are followed, in search of one that will not end by itself.
 _MAX_TRIED = 20
-ABOUT_A_DAG = (Why.WATCHING, Why.COVERING)
-_ABOUT_ANOTHER_RUN = (Why.PREVIOUS_RUN, *ABOUT_A_DAG)
-_ABOUT_A_TASK = (Why.UPSTREAM, Why.TRIGGER_RULE, Why.SKIPPED_BY, Why.SETUP, Why.NO_MAP_INPUT, Why.FAIL_FAST)
+EXTERNAL_WAIT_REASONS = (ReasonCode.EXTERNAL_TASK, ReasonCode.WAIT_FOR)
+_ABOUT_ANOTHER_RUN = (ReasonCode.PREVIOUS_RUN, *EXTERNAL_WAIT_REASONS)
+_ABOUT_A_TASK = (
+    ReasonCode.UPSTREAM,
+    ReasonCode.TRIGGER_RULE,
+    ReasonCode.SKIPPED_BY,
+    ReasonCode.SETUP,
+    ReasonCode.NO_MAP_INPUT,
+    ReasonCode.FAIL_FAST,
+)
 
 
 @dataclass(frozen=True)
@@ -60,20 +57,24 @@ class Cause:
     dead_end: bool = False
 
 
-def of_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
-    dag = queries.dag(tx, dag_id)
-    if unfinished := runs.listing(tx, dag_id, states=ACTIVE):
-        has_events = partitions.count_waiting(tx, dag_id) or why_assets.is_condition_met(tx, dag)
+def explain_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
+    dag = lookups.get_dag(tx, dag_id)
+    if unfinished := runs.list_runs(tx, dag_id, states=ACTIVE_RUN_STATES):
+        has_events = assets.count_waiting_partitions(tx, dag_id) or deliveries.is_condition_met(tx, dag)
         others = [_when_next(tx, dag)] if has_events else []
-        return [*of_run(tx, most_pressing(tx, unfinished), server_is_up=server_is_up), *others, *_of_events(tx, dag)]
+        return [
+            *explain_run(tx, most_urgent_run(tx, unfinished), server_is_up=server_is_up),
+            *others,
+            *_of_events(tx, dag),
+        ]
     chain = [_when_next(tx, dag), *_of_events(tx, dag)]
-    latest = runs.listing(tx, dag_id, limit=1)
+    latest = runs.list_runs(tx, dag_id, limit=1)
     if latest and latest[0].state is RunState.FAILED:
-        chain = [*of_run(tx, latest[0], server_is_up=True), *chain]
+        chain = [*explain_run(tx, latest[0], server_is_up=True), *chain]
     return chain if server_is_up or dag.paused or dag.problem else [*chain, _no_server(dag_id)]
 
 
-def most_pressing(tx: Transaction, unfinished: Sequence[Run]) -> Run:
+def most_urgent_run(tx: Transaction, unfinished: Sequence[Run]) -> Run:
     """One that needs a person, or else the oldest that is under way."""
     blocked = _Chain(tx).blocked_task(unfinished) if len(unfinished) > 1 else None
     return blocked[0] if blocked else min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
@@ -81,44 +82,47 @@ def most_pressing(tx: Transaction, unfinished: Sequence[Run]) -> Run:
 
 def possibly_blocked(tx: Transaction, active: Sequence[Run]) -> set[str]:
     """Return, with one query, the ids of the only DAGs for whose active runs `is_blocked` can be true."""
-    waiting = summaries.runs_waiting_because(tx, [run.id for run in active], [*NEED_A_PERSON, *_ABOUT_ANOTHER_RUN])
-    return {run.dag_id for run in active if run.id in waiting or (run.reason and run.reason.needs_a_person)}
+    waiting = summaries.runs_waiting_because(tx, [run.id for run in active], [*NEEDS_ATTENTION, *_ABOUT_ANOTHER_RUN])
+    return {run.dag_id for run in active if run.id in waiting or (run.reason and run.reason.needs_attention)}
 
 
 def is_blocked(chain: list[Cause]) -> bool:
     """Whether its first link waits for something that will not happen by itself."""
-    if not chain or chain[0].state in FINAL:
+    if not chain or chain[0].state in TERMINAL_STATES:
         return False
-    past = any(each.reason and each.reason.code in _ABOUT_ANOTHER_RUN for each in chain) and chain[-1].state in BAD
+    past = (
+        any(each.reason and each.reason.code in _ABOUT_ANOTHER_RUN for each in chain)
+        and chain[-1].state in FAILED_STATES
+    )
     return past or any(
-        (each.reason and each.reason.needs_a_person) or each.state in ("paused", "stuck") or each.dead_end
+        (each.reason and each.reason.needs_attention) or each.state in ("paused", "stuck") or each.dead_end
         for each in chain
     )
 
 
-def of_run(tx: Transaction, run: Run, *, server_is_up: bool) -> list[Cause]:
+def explain_run(tx: Transaction, run: Run, *, server_is_up: bool) -> list[Cause]:
     return _finished(_Chain(tx).from_run(run), run, server_is_up)
 
 
-def of_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, server_is_up: bool) -> list[Cause]:
+def explain_task(tx: Transaction, run: Run, task_id: str, map_index: int | None, *, server_is_up: bool) -> list[Cause]:
     """With no index, the instance of a mapped task that best explains its state."""
-    task = runs.telling(tx, run.id, task_id) if map_index is None else None
-    task = task or queries.task(tx, run, task_id, UNMAPPED if map_index is None else map_index)[0]
-    return _finished(_Chain(tx).from_task(run, task), run, server_is_up or task.state in FINAL)
+    task = runs.worst_instance(tx, run.id, task_id) if map_index is None else None
+    task = task or lookups.get_instance(tx, run, task_id, UNMAPPED if map_index is None else map_index)[0]
+    return _finished(_Chain(tx).from_task(run, task), run, server_is_up or task.state in TERMINAL_STATES)
 
 
-def of_watched(tx: Transaction, run: Run, task: TaskInstance) -> str:
+def describe_external_wait(tx: Transaction, run: Run, task: TaskInstance) -> str:
     """How things stand with what a task watches in another DAG, which may show that it will wait for ever."""
-    if not task.reason or task.reason.code not in ABOUT_A_DAG:
+    if not task.reason or task.reason.code not in EXTERNAL_WAIT_REASONS:
         return ""
     causes = itertools.islice(_Chain(tx).from_task(run, task), 1, 2)
     for cause in causes:
-        subject = ".".join([cause.dag_id, *([wording.task_name(cause.task)] if cause.task else [])])
+        subject = ".".join([cause.dag_id, *([formatting.task_name(cause.task)] if cause.task else [])])
         return ": ".join(filter(None, (subject, cause.state, " ".join([cause.text, *cause.items]).strip())))
     return ""
 
 
-def naming_stuck_parents(tx: Transaction, run: Run, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:
+def with_blocking_upstream(tx: Transaction, run: Run, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:
     """Return the tasks of a run, each with the reason that its chain of causes would begin with."""
     chain, named = _Chain(tx), []
     for task in tasks:
@@ -128,12 +132,12 @@ def naming_stuck_parents(tx: Transaction, run: Run, tasks: Sequence[TaskInstance
 
 
 def _waiting_for(parent: TaskInstance, task: TaskInstance) -> TaskInstance:
-    return replace(task, reason=Reason(Why.UPSTREAM, parent.task_id))
+    return replace(task, reason=Reason(ReasonCode.UPSTREAM, parent.task_id))
 
 
 def _finished(causes: Iterator[Cause], run: Run, server_is_up: bool) -> list[Cause]:
     chain = list(itertools.islice(causes, _MAX_FOLLOWED))
-    if (left_out := len(chain) - MAX_SHOWN) > 1:
+    if (left_out := len(chain) - MAX_CAUSES_SHOWN) > 1:
         chain[2:-3] = [Cause(run.dag_id, text=Phrase("and so on, through {count} more tasks", count=left_out + 1))]
     return chain if server_is_up or run.ended_at else [*chain, _no_server(run.dag_id)]
 
@@ -147,8 +151,8 @@ class _Chain:
 
     def blocked_task(self, among: Sequence[Run]) -> tuple[Run, TaskInstance] | None:
         by_key = {run.id: run for run in among}
-        for whys in () if self._on_trial else (NEED_A_PERSON, _ABOUT_ANOTHER_RUN):
-            for task in runs.waiting_because(self._tx, list(by_key), whys, _MAX_TRIED):
+        for whys in () if self._on_trial else (NEEDS_ATTENTION, _ABOUT_ANOTHER_RUN):
+            for task in runs.waiting_with_reason(self._tx, list(by_key), whys, _MAX_TRIED):
                 if task.key not in self._seen and self._is_stuck(by_key[task.run], task):
                     return by_key[task.run], task
         return None
@@ -167,14 +171,14 @@ class _Chain:
             reason,
             advice=_advice(run, reason),
         )
-        if reason and reason.code in (Why.TASK_FAILED, Why.DEADLOCK):
+        if reason and reason.code in (ReasonCode.TASK_FAILED, ReasonCode.DEADLOCK):
             yield from self._from_name(run, reason.subject)
-        elif reason and reason.code is Why.MAX_ACTIVE_RUNS:
-            for other in runs.listing(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
+        elif reason and reason.code is ReasonCode.MAX_ACTIVE_RUNS:
+            for other in runs.list_runs(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
                 yield from self.from_run(other)
         elif run.state is RunState.RUNNING and (blocked := self.blocked_task([run])):
             yield from self.from_task(*blocked)
-        elif run.state is RunState.RUNNING and (task := runs.telling(self._tx, run.id, unfinished=True)):
+        elif run.state is RunState.RUNNING and (task := runs.worst_instance(self._tx, run.id, unfinished=True)):
             yield from self.from_task(run, task)
 
     def from_task(self, run: Run, first: TaskInstance) -> Iterator[Cause]:
@@ -191,42 +195,46 @@ class _Chain:
             if reason.code not in _ABOUT_A_TASK:
                 yield from self._beyond(run, task, reason)
                 return
-            task = runs.telling(
-                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.code is Why.UPSTREAM
+            task = runs.worst_instance(
+                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.code is ReasonCode.UPSTREAM
             )
 
     def stuck_parent(self, run: Run, task: TaskInstance) -> TaskInstance | None:
         """Return the parent through which the task waits for something that will not happen by itself."""
-        if not stuck_parents.waits_for_upstream(task):
+        if not _waits_for_upstream(task):
             return None
         if run.id not in self._stuck_parents:
             self._stuck_parents[run.id] = self._find_stuck_parents(run)
         return self._stuck_parents[run.id].get(task.key)
 
     def _find_stuck_parents(self, run: Run) -> dict[TaskKey, TaskInstance]:
-        stuck = runs.waiting_because(self._tx, [run.id], NEED_A_PERSON, _MAX_FOLLOWED)
+        stuck = runs.waiting_with_reason(self._tx, [run.id], NEEDS_ATTENTION, _MAX_FOLLOWED)
         if not self._on_trial:
-            others = runs.waiting_because(self._tx, [run.id], _ABOUT_ANOTHER_RUN, _MAX_TRIED)
+            others = runs.waiting_with_reason(self._tx, [run.id], _ABOUT_ANOTHER_RUN, _MAX_TRIED)
             stuck += [task for task in others if self._is_stuck(run, task)]
         if not stuck:
             return {}
-        return stuck_parents.find(graphs.named(self._tx, run.graph), runs.tasks(self._tx, run.id), stuck)
+        return _find_blocking_upstream(
+            lookups.get_graph(self._tx, run.graph), runs.task_instances(self._tx, run.id), stuck
+        )
 
     def _is_stuck(self, run: Run, task: TaskInstance) -> bool:
         return is_blocked(list(_Chain(self._tx, on_trial=True).from_task(run, task)))
 
     def _from_name(self, run: Run, task_id: str) -> Iterator[Cause]:
-        if task := runs.telling(self._tx, run.id, task_id):
+        if task := runs.worst_instance(self._tx, run.id, task_id):
             yield from self.from_task(run, task)
         else:
             yield Cause(run.dag_id, run.run_id, text=Phrase("that run has no task {task}", task=task_id))
 
     def _beyond(self, run: Run, task: TaskInstance, reason: Reason) -> Iterator[Cause]:
-        if reason.code is Why.RUN_QUEUED:
+        if reason.code is ReasonCode.RUN_QUEUED:
             yield from self.from_run(run)
-        elif reason.code is Why.PREVIOUS_RUN and (previous := runs.named(self._tx, run.dag_id, reason.subject)):
+        elif reason.code is ReasonCode.PREVIOUS_RUN and (
+            previous := runs.by_run_id(self._tx, run.dag_id, reason.subject)
+        ):
             yield from self._from_name(previous, reason.detail)
-        elif reason.code in ABOUT_A_DAG:
+        elif reason.code in EXTERNAL_WAIT_REASONS:
             for wait in runs.waits(self._tx, run.id):
                 if (wait.task_id, wait.map_index) != task.key[1:]:
                     continue
@@ -234,39 +242,41 @@ class _Chain:
                     return
                 if dead_end := self._dead_end(run, wait.awaited):
                     yield dead_end
-                elif isinstance(wait.awaited, Watching):
+                elif isinstance(wait.awaited, ExternalTaskWait):
                     yield from self._watched(wait.awaited)
-                elif isinstance(wait.awaited, Covering):
+                elif isinstance(wait.awaited, IntervalWait):
                     yield from self._covered(wait.awaited)
 
-    def _dead_end(self, run: Run, awaited: Awaited) -> Cause | None:
-        if not isinstance(awaited, Watching | Covering):
+    def _dead_end(self, run: Run, awaited: WaitCondition) -> Cause | None:
+        if not isinstance(awaited, ExternalTaskWait | IntervalWait):
             return None
-        if not (dag := dags.named(self._tx, awaited.dag_id)):
+        if not (dag := dags.get_dag(self._tx, awaited.dag_id)):
             return Cause(awaited.dag_id, text=Phrase("there is no such DAG"), advice=("dags", "list"), dead_end=True)
-        for date in awaited.logical_dates if isinstance(awaited, Watching) else ():
-            if not runs.dated(self._tx, dag.dag_id, date) and (found := absences.explain(self._tx, dag, date, run)):
-                schedule = Phrase("its schedule is {schedule}", schedule=wording.schedule(dag.spec.timing))
+        for date in awaited.logical_dates if isinstance(awaited, ExternalTaskWait) else ():
+            if not runs.by_logical_date(self._tx, dag.dag_id, date) and (
+                found := wait_for.explain_missing_run(self._tx, dag, date, run)
+            ):
+                schedule = Phrase("its schedule is {schedule}", schedule=formatting.schedule(dag.spec.timing))
                 items: list[str] = [] if found[1] else [schedule]
                 return Cause(dag.dag_id, text=found[0], items=items, advice=found[1], dead_end=True)
         return None
 
-    def _covered(self, wanted: Covering) -> Iterator[Cause]:
-        found = coverage.survey(self._tx, wanted)
+    def _covered(self, wanted: IntervalWait) -> Iterator[Cause]:
+        found = wait_for.wait_progress(self._tx, wanted)
         if not found.run:
-            yield _when_next(self._tx, queries.dag(self._tx, wanted.dag_id))
+            yield _when_next(self._tx, lookups.get_dag(self._tx, wanted.dag_id))
         else:
             yield from self._from_name(found.run, found.task_id) if found.task_id else self.from_run(found.run)
 
-    def _watched(self, watching: Watching) -> Iterator[Cause]:
+    def _watched(self, watching: ExternalTaskWait) -> Iterator[Cause]:
         tx, dag_id = self._tx, watching.dag_id
-        dag = queries.dag(tx, dag_id)
+        dag = lookups.get_dag(tx, dag_id)
         names: list[str | datetime] = [*watching.run_ids, *watching.logical_dates]
         for name in names:
-            run = runs.named(tx, dag_id, name) if isinstance(name, str) else runs.dated(tx, dag_id, name)
+            run = runs.by_run_id(tx, dag_id, name) if isinstance(name, str) else runs.by_logical_date(tx, dag_id, name)
             if not run:
                 latest = [
-                    each.logical_date.isoformat() for each in runs.listing(tx, dag_id, limit=3) if each.logical_date
+                    each.logical_date.isoformat() for each in runs.list_runs(tx, dag_id, limit=3) if each.logical_date
                 ]
                 text = Phrase("it has no run for {run}", run=name if isinstance(name, str) else name.isoformat())
                 yield Cause(
@@ -286,7 +296,7 @@ class _Chain:
             attempts = runs.attempts(self._tx, run.id, task.task_id).get(task.key, [])
             failure = (
                 attempts[-1].failure
-                if attempts and not (reason and reason.code in (Why.MARKED, Why.FAIL_FAST))
+                if attempts and not (reason and reason.code in (ReasonCode.MARKED, ReasonCode.FAIL_FAST))
                 else None
             )
             index = ("--map-index", str(task.map_index)) if task.map_index != UNMAPPED else ()
@@ -300,8 +310,8 @@ class _Chain:
         if task.state is not TaskState.SCHEDULED:
             return []
         return [
-            Phrase("held by {task} in {run}", task=f"{other.dag_id}.{wording.task_name(holder)}", run=other.run_id)
-            for other, holder, _ in occupancy.in_the_way_of(self._tx, run, task)
+            Phrase("held by {task} in {run}", task=f"{other.dag_id}.{formatting.task_name(holder)}", run=other.run_id)
+            for other, holder, _ in pool_usage.blocking_holders(self._tx, run, task)
         ]
 
 
@@ -322,21 +332,21 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
     if not condition:
         ended = (
             Phrase("its schedule has no more runs")
-            if wording.schedule(dag.spec.timing) != "manual"
+            if formatting.schedule(dag.spec.timing) != "manual"
             else Phrase("it has no schedule")
         )
         return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
     if dag.spec.timing.mappers:
-        text, lacking = why_partitions.awaited(tx, dag_id, condition)
+        text, lacking = deliveries.describe_waiting_partitions(tx, dag_id, condition)
         return Cause(dag_id, state="waiting", text=text, items=lacking)
-    wanted, updated = list(dict.fromkeys(keys_of(condition))), assets.updated_keys(tx, dag_id)
+    wanted, updated = list(dict.fromkeys(expression_keys(condition))), assets.updated_keys(tx, dag_id)
     missing = [key.partition(":")[2] for key in wanted if key not in updated]
-    text = wording.condition(len(wanted), missing)
+    text = formatting.asset_progress(len(wanted), missing)
     if is_met(condition, updated):
-        text = why_assets.met_condition(tx, dag, datetime.now(UTC))
-    producers = queries.producers(tx, set(wanted) - updated)
+        text = deliveries.describe_met_condition(tx, dag, datetime.now(UTC))
+    producers = lookups.asset_producers(tx, set(wanted) - updated)
     for watcher in dag.spec.watchers:
-        producers.setdefault(uri_key(watcher.asset.uri), []).append(why_assets.watcher_name(watcher))
+        producers.setdefault(uri_key(watcher.asset.uri), []).append(deliveries.watcher_name(watcher))
     items: list[str] = [
         Phrase("{asset} comes from {tasks}", asset=unquote(name), tasks=_listed(producers[key]))
         for key in wanted
@@ -357,42 +367,77 @@ def _listed(names: list[str]) -> str:
 def _of_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
     if not dag.spec.timing.assets:
         return
-    for _, trouble in why_assets.troubles(assets.troubled(tx), dag):
+    for _, trouble in deliveries.describe_errors(assets.failing_cursors(tx), dag):
         yield Cause(dag.dag_id, state="retrying", text=trouble)
-    for watcher in why_assets.seeing_nothing(tx, dag):
+    for watcher in deliveries.watchers_without_files(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("there is no file at {asset} now", asset=unquote(watcher.asset.uri)))
-    if held := why_assets.held(tx, dag):
+    if held := deliveries.describe_held_events(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
-    if kept_out := why_assets.kept_out(tx, dag):
+    if kept_out := deliveries.describe_ignored_events(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some of its latest events were left out"), items=kept_out)
 
 
 def _plain(task: TaskInstance) -> str:
     if task.state is TaskState.RUNNING and task.started_at:
         return Phrase("since {time}", time=task.started_at)
-    if task.state in BAD and task.try_number:
+    if task.state in FAILED_STATES and task.try_number:
         return Phrase("after {count} tries", count=task.try_number) if task.try_number > 1 else ""
     return Phrase("it skipped itself") if task.state is TaskState.SKIPPED else ""
 
 
 def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
     match reason:
-        case Reason(Why.PAUSED):
+        case Reason(ReasonCode.PAUSED):
             return "dags", "unpause", run.dag_id
-        case Reason(Why.IN_AIRFLOW):
+        case Reason(ReasonCode.UNFINISHED_IN_AIRFLOW):
             return ("import-airflow",)
-        case Reason(Why.POOL_MISSING):
+        case Reason(ReasonCode.POOL_MISSING):
             return "pools", "set", reason.subject, "1"
-        case Reason(Why.POOL_TOO_SMALL):
+        case Reason(ReasonCode.POOL_TOO_SMALL):
             return "pools", "set", reason.subject, reason.detail
-        case Reason(Why.NO_CODE):
+        case Reason(ReasonCode.DAG_BROKEN):
             return "dags", "list-import-errors"
-        case Reason(Why.NO_WORKER):
+        case Reason(ReasonCode.NO_WORKER):
             return "celery", "worker", "--queues", reason.subject
-        case Reason(Why.PERSON):
+        case Reason(ReasonCode.AWAITING_INPUT):
             return "tasks", "questions"
     return ()
 
 
 def _no_server(dag_id: str) -> Cause:
     return Cause(dag_id, state="stopped", text="no server is running, so there is no worker", advice=("standalone",))
+
+
+# Finds, for each waiting task, the parent that leads to a task which will not go on by itself.
+#
+# The engine records any unfinished parent as a task's reason, and that one may be running while another is stuck.
+
+
+#: With these, any one parent may be enough, so no single parent holds the task back.
+_NEED_ONE_PARENT = (TriggerRule.ONE_SUCCESS, TriggerRule.ONE_FAILED, TriggerRule.ONE_DONE)
+
+
+def _waits_for_upstream(task: TaskInstance) -> bool:
+    return task.reason is not None and task.reason.code is ReasonCode.UPSTREAM
+
+
+def _find_blocking_upstream(
+    graph: Graph, instances: Iterable[TaskInstance], stuck: Iterable[TaskInstance]
+) -> dict[TaskKey, TaskInstance]:
+    """Return, for each task that cannot start before one of `stuck`, its parent on the shortest way there."""
+    waiting: dict[str, dict[int, TaskInstance]] = defaultdict(dict)
+    for task in filter(_waits_for_upstream, instances):
+        waiting[task.task_id][task.map_index] = task
+    parents: dict[TaskKey, TaskInstance] = {}
+    pending = deque(stuck)
+    while pending:
+        parent = pending.popleft()
+        for name in graph.children.get(parent.task_id, ()):
+            if graph.tasks[name].trigger_rule in _NEED_ONE_PARENT:
+                continue
+            by_index = parent.map_index != UNMAPPED and graph.same_mapped_group(name, parent.task_id)
+            for index in (parent.map_index, UNMAPPED) if by_index else list(waiting[name]):
+                if child := waiting[name].pop(index, None):
+                    parents[child.key] = parent
+                    pending.append(child)
+    return parents

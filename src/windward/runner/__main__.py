@@ -5,18 +5,18 @@ import socket
 import sys
 import warnings
 
-from windward.runner import child, warming
-from windward.runner.parent import Parent
+from windward.runner import main, preload
+from windward.runner.fork_server import ForkServer
 from windward.sdk import runtime
 
 if __name__ == "__main__":
     role, descriptor, *libraries = sys.argv[1:]
     del sys.argv[1:]  # A DAG file may parse its arguments.
-    warming.send_logs_to_output()
+    preload.configure_logging()
     if role == "child":
-        child.serve(int(descriptor))
+        main.run_job_and_exit(int(descriptor))
     # From 3.12 on Python warns of any thread at a fork, and `warming` admits only those that are ready for one.
     warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"windward\.runner\.")
     shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
-    Parent(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)
+    ForkServer(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)
     os._exit(0)  # The exit handlers of preloaded libraries are for the tasks.

@@ -1,64 +1,189 @@
-"""One attempt at a task: render, execute, and say how it went."""
+"""Run one attempt of a task instance: render its templates, execute it, and collect its results."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 from msgspec.structs import replace
 
-from windward.model.failures import Failure
-from windward.model.states import CALLBACK_FOR, TaskState
-from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunTask, Work
+from windward.model.reasons import Failure
+from windward.model.states import CALLBACK_FOR_STATE, TaskState
+from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunTask, SetTimeout
 from windward.protocol.reports import (
-    LEAST_POKE_REPORTED,
     MAX_FIELD_SENT,
-    Closed,
-    Dozing,
+    MIN_POKE_REPORTED,
+    CallbacksDone,
+    EmittedEvent,
     Finished,
     Outcome,
     Rendered,
+    RenderedField,
     Rendering,
+    SensorSleeping,
     Suspended,
 )
-from windward.runner import callbacks, interrupts, rendering
+from windward.protocol.task_api import MAX_XCOM_IN_ROW
+from windward.runner import callbacks, interrupts
+from windward.runner.channel import Reporter
+from windward.runner.deferral import Continuation, Pause, suspension_report
 from windward.runner.failures import log_failure
-from windward.runner.line import Line
-from windward.runner.results import Results
-from windward.runner.resuming import Continuation, Pause, suspension
-from windward.sdk import clock, dates
+from windward.sdk import dates, runtime
 from windward.sdk.arguments import as_list
-from windward.sdk.calling import completed
-from windward.sdk.context import KEYS, environment_of, set_current_context
-from windward.sdk.context_builder import checked_params, context_for
-from windward.sdk.dag import DAG
-from windward.sdk.events import OutletEvents, added_outlets
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.mapping import MappedOperator
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.strategies import RetryAction, RetryDecision
+from windward.sdk.definitions.xcom_arg import RETURN_KEY
 from windward.sdk.exceptions import (
+    AirflowException,
     AirflowFailException,
     AirflowSensorTimeout,
     AirflowSkipException,
     AirflowTaskTerminated,
     AirflowTaskTimeout,
+    UnmappableXComLengthPushed,
+    UnmappableXComTypePushed,
+    XComForMappingNotPushed,
 )
-from windward.sdk.instances import DagRun, TaskInstance
-from windward.sdk.mapping import MappedOperator
-from windward.sdk.operator import BaseOperator
-from windward.sdk.retrying import RetryAction, RetryDecision
-from windward.sdk.templates import DATED, UNDATED
+from windward.sdk.execution import xcoms
+from windward.sdk.execution.asset_events import OutletEvents, added_outlets
+from windward.sdk.execution.callables import run_to_completion
+from windward.sdk.execution.context import CONTEXT_KEYS, context_to_airflow_vars, set_current_context
+from windward.sdk.execution.context_builder import build_context, validated_params
+from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT, field_names
+from windward.sdk.logs import sensitive_names
+from windward.secrets.masking import Masker, may_hold_secret
+
+
+class Results:
+    def __init__(self, ti: TaskInstance) -> None:
+        self.events: list[EmittedEvent] = []
+        self._ti = ti
+        self._xcoms: dict[str, bytes] = {}
+        self._length: int | None = None
+
+    def take(self, returned: Any) -> None:
+        task = self._ti.task
+        result = returned if task.do_xcom_push else None
+        # A post_execute hook may pull the result. Otherwise it travels with the report, which saves a commit.
+        watched = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+        outputs = {
+            str.__str__(key): xcoms.encode_xcom(self._ti.dag_run.info, self._ti.task_id, key, value)
+            for key, value in _outputs(task, result).items()
+        }
+        # A large one goes to a file. If that fails, it does so here, where retries and callbacks see the error.
+        if watched or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
+            for key, data in outputs.items():
+                xcoms.push(self._ti.launch, key, data)
+        else:
+            self._xcoms |= outputs
+        if result is not None:
+            self._length = len(result) if _can_be_mapped(result) else 0
+        if task.feeds_a_map and self._ti.map_index < 0:
+            _check_for_mapping(result)
+
+    def added_to(self, report: Finished) -> Finished:
+        skips = sorted(map(str.__str__, self._ti.skips))
+        return replace(report, xcoms=self._xcoms, events=self.events, skip=skips, result_length=self._length)
+
+
+def _outputs(task: BaseOperator, result: Any) -> dict[str, Any]:
+    if result is None or not task.multiple_outputs:
+        return {} if result is None else {RETURN_KEY: result}
+    if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
+        raise AirflowException(
+            f"With multiple_outputs a task must return a dict with text keys, not this {type(result).__name__}. "
+            "Return one, or set multiple_outputs=False."
+        )
+    return {**result, RETURN_KEY: result}
+
+
+def _can_be_mapped(result: object) -> bool:
+    return isinstance(result, Sequence | Mapping) and not isinstance(result, str | bytes | bytearray)
+
+
+def _check_for_mapping(result: Any) -> None:
+    if result is None:
+        raise XComForMappingNotPushed(
+            "Other tasks are mapped over its result, and it has none. Return a list, if only []."
+        )
+    if not _can_be_mapped(result):
+        kind = type(result).__name__
+        raise UnmappableXComTypePushed(
+            f"Other tasks are mapped over its result, which is a {kind}. Return a list or a dict."
+        )
+    if len(result) > (limit := runtime.settings().core.max_map_length):
+        raise UnmappableXComLengthPushed(
+            f"Other tasks are mapped over its result, which has {len(result):,} items, and [core] max_map_length is "
+            f"{limit}. Return batches, or raise that limit."
+        )
+
 
 log = logging.getLogger("airflow.task")
 
 
-def run_task(job: RunTask, dag: DAG, line: Line, *, test_mode: bool = False) -> Finished | Suspended | Closed:
+def template_values(task: BaseOperator) -> dict[str, Any]:
+    return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
+
+
+def rendered_fields(task: BaseOperator, templates: dict[str, Any]) -> dict[str, RenderedField]:
+    rendered = template_values(task)
+    return {
+        name: RenderedField(_as_json(name, templates.get(name)), _as_json(name, value))
+        for name, value in rendered.items()
+    }
+
+
+def partial_rendering(task: BaseOperator, templates: dict[str, Any]) -> Rendering:
+    """Return the fields that were rendered before one failed, and the templates of the others."""
+    fields = {
+        name: field for name, field in rendered_fields(task, templates).items() if field.rendered != field.template
+    }
+    # An error names a line of a template file, so the file's text is shown in place of its name.
+    if type(task).prepare_template is BaseOperator.prepare_template:
+        with contextlib.suppress(Exception):  # It must not hide why the task failed.
+            task.resolve_template_files()
+    unrendered = {name: _as_json(name, value) for name, value in template_values(task).items() if name not in fields}
+    return Rendering(fields, unrendered=unrendered)
+
+
+def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
+    links = {}
+    for link in ti.task.operator_extra_links:
+        try:
+            if url := link.get_link(ti.task, ti_key=ti.key):
+                links[str(link.name)] = str(url)
+        except Exception as error:
+            log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
+    return Rendering(rendering.fields, links, rendering.unrendered)
+
+
+def _as_json(name: str, value: Any) -> str:
+    try:
+        text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+        if may_hold_secret(name, sensitive_names()) or may_hold_secret(text, sensitive_names()):
+            text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
+    except Exception:
+        text = json.dumps(f"<{type(value).__name__}>")
+    return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()
+
+
+def run_task(
+    job: RunTask, dag: DAG, line: Reporter, *, test_mode: bool = False
+) -> Finished | Suspended | CallbacksDone:
     """Returns the last report, for the caller to send."""
     if not (task := dag.task_dict.get(job.task.task_id)):
         return Finished(launch=job.id, outcome=Outcome.FAILED, failure=task_not_found(job))
-    return carry_out(Attempt(job, task, line, test_mode=test_mode), job, line)
+    return run_attempt(TaskAttempt(job, task, line, test_mode=test_mode), job, line)
 
 
-def task_not_found(job: Work) -> Failure:
+def task_not_found(job: LaunchJob) -> Failure:
     """Also logs it."""
     message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
     failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
@@ -66,29 +191,31 @@ def task_not_found(job: Work) -> Failure:
     return failure
 
 
-def carry_out(attempt: "Attempt", job: RunTask, line: Line) -> Finished | Suspended | Closed:
-    with set_current_context(attempt.context), _environment(environment_of(attempt.context)):
+def run_attempt(attempt: "TaskAttempt", job: RunTask, line: Reporter) -> Finished | Suspended | CallbacksDone:
+    with set_current_context(attempt.context), _environment(context_to_airflow_vars(attempt.context)):
         result = attempt.run()
         attempt.tell_links()
-        if isinstance(result, Suspended) or not any(map(attempt.task.listens_for, CALLBACK_FOR.values())):
+        if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
             return result
         # The callbacks run here, where the exception and whatever the task put in its context still exist.
-        state = line.settle(replace(result, lingers=True))
-        if state not in CALLBACK_FOR:
-            return Closed(job.id)
+        state = line.settle(replace(result, runs_callbacks=True))
+        if state not in CALLBACK_FOR_STATE:
+            return CallbacksDone(job.id)
         attempt.ti.state = state
-        attempt.ti.end_date = None if state is TaskState.SKIPPED else clock.now()
+        attempt.ti.end_date = None if state is TaskState.SKIPPED else runtime.now()
         with attempt.warning_of_late_events():
-            return Closed(job.id, callbacks.call(attempt.task, CALLBACK_FOR[state], attempt.context))
+            return CallbacksDone(
+                job.id, callbacks.call_callbacks(attempt.task, CALLBACK_FOR_STATE[state], attempt.context)
+            )
 
 
-class Attempt:
-    def __init__(self, job: RunTask, task: BaseOperator, line: Line, *, test_mode: bool) -> None:
+class TaskAttempt:
+    def __init__(self, job: RunTask, task: BaseOperator, line: Reporter, *, test_mode: bool) -> None:
         self.task = task.prepare_for_execution()
         self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
-        self.ti.start_date = job.task.started_at or clock.now()
+        self.ti.start_date = job.task.started_at or runtime.now()
         self.ti.resumed, self.ti.doze = job.resume is not None, self._doze
-        self.context = context_for(self.ti, job.previous_success, test_mode=test_mode)
+        self.context = build_context(self.ti, job.previous_success, test_mode=test_mode)
         self._job, self._line = job, line
         self._declared_outlets = task.outlets
         self._outlet_events: OutletEvents = self.context["outlet_events"]
@@ -103,7 +230,7 @@ class Attempt:
             if suspended := self._run_until_it_pauses():
                 return suspended
         except AirflowSkipException as skip:
-            result = replace(result, outcome=Outcome.SKIPPED, excuse=_sendable(str(skip)))
+            result = replace(result, outcome=Outcome.SKIPPED, skip_message=_sendable(str(skip)))
             log.info("Skipped: %s", str(skip) or "the task asked for it")
         except KeyboardInterrupt:
             raise
@@ -127,25 +254,25 @@ class Attempt:
 
     def tell_links(self) -> None:
         if self.task.operator_extra_links:
-            self._line.tell(Rendered(self._job.id, rendering.with_links(self._rendering, self.ti)))
+            self._line.tell(Rendered(self._job.id, with_links(self._rendering, self.ti)))
 
     def _run_until_it_pauses(self) -> Suspended | None:
         continuation = Continuation(self._job.resume)
-        timeout = self.task.execution_timeout and dates.duration(self.task.execution_timeout)
+        timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
         began = self._job.task.started_at if continuation.keeps_the_clock else None
-        deadline = (began or clock.now()) + timeout if timeout else None
-        self._line.tell(Deadline(deadline - clock.now() if deadline else None))
+        deadline = (began or runtime.now()) + timeout if timeout else None
+        self._line.tell(SetTimeout(deadline - runtime.now() if deadline else None))
         try:
             with interrupts.allowed(timeout, deadline):
                 self._work(continuation)
         except BaseException as pause:
             if not isinstance(pause, Pause):
                 raise
-            return suspension(self._job.id, pause, deadline, self._assets())
+            return suspension_report(self._job.id, pause, deadline, self._assets())
         finally:
             if deadline and not isinstance(sys.exception(), AirflowTaskTimeout | AirflowTaskTerminated):
                 # The work ended in time. Exit handlers, which run before the result is sent, do not count.
-                self._line.tell(Deadline(CALLBACK_TIMEOUT))
+                self._line.tell(SetTimeout(CALLBACK_TIMEOUT))
         return None
 
     def _assets(self) -> dict[str, object]:
@@ -158,47 +285,47 @@ class Attempt:
         context = self.context
         task = self.render()
         if not continuation.quiet:
-            completed(task.pre_execute(context), context)
-            callbacks.call(task, "execute", context)
+            run_to_completion(task.pre_execute(context), context)
+            callbacks.call_callbacks(task, "execute", context)
         continuation.restore_assets(task, context)
         try:
-            result = completed(continuation.call(task, context), context)
+            result = run_to_completion(continuation.call(task, context), context)
         except SystemExit as exit_:
             if exit_.code not in (0, None) or not self._job.run.dialect.rules.clean_exit_succeeds:
                 raise
             result, self._exited = None, True
         self._results.take(result)
-        completed(task.post_execute(context, result), context)
+        run_to_completion(task.post_execute(context, result), context)
         self._render_label()
         self._results.events = self._outlet_events.emitted(as_list(task.outlets))
 
     def render(self) -> BaseOperator:
         """Render the templates, report them, and return the task to execute."""
         context, task, from_tasks = self.context, self.task, set[int]()
-        context["params"] = checked_params(self.ti)
+        context["params"] = validated_params(self.ti)
         if isinstance(task, MappedOperator):
             task, from_tasks = task.unmap(context)
             self.task = self.ti.task = context["task"] = task
-            context["params"] = checked_params(self.ti)
+            context["params"] = validated_params(self.ti)
         task.unrendered = from_tasks
         # Otherwise files are read as they are rendered, so that an error can name its file.
         if type(task).prepare_template is not BaseOperator.prepare_template:
             task.resolve_template_files()
-        templates = rendering.templates_of(task)
+        templates = template_values(task)
         try:
             task.render_template_fields(context)
         except Exception:
-            self._rendering = rendering.after_failure(task, templates)
+            self._rendering = partial_rendering(task, templates)
             self._line.tell(Rendered(self._job.id, self._rendering))
             raise
         if templates:
-            self._rendering = Rendering(rendering.fields_of(task, templates))
+            self._rendering = Rendering(rendered_fields(task, templates))
             self._line.tell(Rendered(self._job.id, self._rendering))
         return task
 
     def _failed(self, error: BaseException) -> Finished:
         if "logical_date" not in self.context and _wants_a_date(error):
-            error.add_note(UNDATED)
+            error.add_note(NO_LOGICAL_DATE_HINT)
         failure = log_failure("Failed", error)
         self.context["exception"] = error
         decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
@@ -211,7 +338,7 @@ class Attempt:
         except Exception as further:
             log_failure("Handling that failed too", further)
         outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
-        delay = dates.duration(decision.retry_delay) if decision and decision.retry_delay is not None else None
+        delay = dates.to_timedelta(decision.retry_delay) if decision and decision.retry_delay is not None else None
         return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
 
     def _render_label(self) -> None:
@@ -227,9 +354,9 @@ class Attempt:
         self._label = _sendable(label)
 
     def _doze(self, interval: timedelta | None) -> None:
-        if self._dozing != (interval is not None) or (interval and interval >= LEAST_POKE_REPORTED):
+        if self._dozing != (interval is not None) or (interval and interval >= MIN_POKE_REPORTED):
             self._dozing = interval is not None
-            self._line.tell(Dozing(self._job.id, interval))
+            self._line.tell(SensorSleeping(self._job.id, interval))
 
 
 def _wants_a_date(error: BaseException) -> bool:
@@ -237,7 +364,7 @@ def _wants_a_date(error: BaseException) -> bool:
     if not isinstance(error, KeyError | TypeError) or not error.args or not isinstance(text := error.args[0], str):
         return False
     names = [text] if isinstance(error, KeyError) else text.partition(" required ")[2].split("'")
-    return any(name in KEYS and name.startswith(DATED) for name in names)
+    return any(name in CONTEXT_KEYS and name.startswith(DATE_KEY_PREFIXES) for name in names)
 
 
 def _sendable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A runner's end of the socket to its supervisor, which is all that it can reach of the server."""
+"""A runner's end of the socket to its supervisor, which is its only way to reach the server."""
 
 import contextlib
 import fcntl
@@ -11,32 +11,42 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import DupFd
-from typing import IO, Any, NoReturn, TypeVar
+from typing import IO, Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
-from windward.protocol import frames, wire
-from windward.protocol.commands import Clear, Mark, MarkRuns, Trigger
-from windward.protocol.jobs import Consult, Hosted, Job, Load, RunCallback, RunTask, Stop
-from windward.protocol.reports import Finished
-from windward.protocol.requests import GetConnection, GetVariable, Mask, Question, Reply, SetVariable
+from windward.protocol import wire
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
+from windward.protocol.jobs import EvaluateTimetable, Job, ParseFile, RunCallback, RunTask, SetTimeout, Stop, TriggerJob
+from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started
+from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable
 from windward.runner import interrupts, spawned_processes
 from windward.sdk import runtime
+
+
+class Reporter(Protocol):
+    """How an attempt reports: to a supervisor, or straight to the scheduler of a test."""
+
+    def tell(self, news: Started | Rendered | SetTimeout | SensorSleeping) -> None: ...
+
+    def settle(self, result: Finished) -> TaskState | None:
+        """Have the result stored, and learn the state that it led to. None if it is no longer wanted."""
+
 
 T = TypeVar("T")
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
-_ORDERS: msgspec.msgpack.Decoder[Reply | Hosted | Stop] = msgspec.msgpack.Decoder(Reply | Hosted | Stop)
+_ORDERS: msgspec.msgpack.Decoder[Reply | TriggerJob | Stop] = msgspec.msgpack.Decoder(Reply | TriggerJob | Stop)
 
 
 class Channel:
     def __init__(self, stream: socket.socket, job: Job | None = None, lock_file: IO[bytes] | None = None) -> None:
         """`job` and `lock_file` are for a process that joins its task's channel."""
-        self.job = job or frames.receive(stream, _JOBS)
+        self.job = job or wire.receive_frame(stream, _JOBS)
         self.read_secrets = False
         self._stream = stream
         self._masked: set[tuple[str, bool]] = set()
@@ -46,12 +56,12 @@ class Channel:
         os.register_at_fork(before=self._share, after_in_child=self._forget_threads)
         spawned_processes.preparers.append(self._for_spawned_process)
 
-    def ask(self, question: Question[T]) -> T:
+    def ask(self, question: Request[T]) -> T:
         answer: T = self._reply_to(question).unwrap(question.reply_type)
         return answer
 
     def tell(self, news: object) -> None:
-        message = frames.pack(news)
+        message = wire.pack_frame(news)
         flush_output()
         with self._turn():
             self._stream.sendall(message)
@@ -61,11 +71,11 @@ class Channel:
         state: TaskState | None = self._exchange(result).unwrap(TaskState | None)
         return state
 
-    def follow_orders(self, obey: Callable[[Hosted | Stop], None]) -> NoReturn:
+    def follow_orders(self, obey: Callable[[TriggerJob | Stop], None]) -> NoReturn:
         """From now on this thread does all the reading, and passes replies to the threads that ask."""
         self._relayed = queue.SimpleQueue()
         while True:
-            message = frames.receive(self._stream, _ORDERS)
+            message = wire.receive_frame(self._stream, _ORDERS)
             self._relayed.put(message) if isinstance(message, Reply) else obey(message)
 
     def dialect_of(self, path: str) -> Dialect:
@@ -76,7 +86,7 @@ class Channel:
 
     def _reply_to(self, question: object) -> Reply:
         match question:
-            case Mask(secrets, everywhere):
+            case MaskSecrets(secrets, everywhere):
                 wanted = {(secret, everywhere) for secret in secrets}
                 if wanted <= self._masked:
                     return Reply()
@@ -86,19 +96,21 @@ class Channel:
             case SetVariable():
                 launch = self.job.id if isinstance(self.job, RunTask | RunCallback) else None
                 question = msgspec.structs.replace(
-                    question, launch=launch, while_loading=isinstance(self.job, Load | Consult)
+                    question, launch=launch, while_loading=isinstance(self.job, ParseFile | EvaluateTimetable)
                 )
-            case Trigger() | Clear() | Mark() | MarkRuns() if isinstance(self.job, RunTask | RunCallback):
+            case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns() if isinstance(
+                self.job, RunTask | RunCallback
+            ):
                 question = msgspec.structs.replace(question, launch=self.job.id)
-            case Trigger() | Clear() | Mark() | MarkRuns():
+            case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns():
                 return Reply(error="Runs can be changed from a task or a callback, but not while a file loads.")
         return self._exchange(question)
 
     def _exchange(self, message: object) -> Reply:
-        data = frames.pack(message)
+        data = wire.pack_frame(message)
         with self._turn():
             self._stream.sendall(data)
-            return self._relayed.get() if self._relayed else frames.receive(self._stream, _REPLIES)
+            return self._relayed.get() if self._relayed else wire.receive_frame(self._stream, _REPLIES)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from windward import discovery
+from windward.dag_processor import discovery
+from windward.lint import syntax
 from windward.model.dialects import Dialect
-from windward.runner import survey
-from windward.runner.failures import failure_of
-from windward.runner.loading import run_file
-from windward.sdk import authoring, runtime
-from windward.sdk.authoring import Reading
-from windward.sdk.dag import DAG
-from windward.sdk.describing import describe
+from windward.runner.dag_files import execute_dag_file
+from windward.runner.failures import failure_from_exception
+from windward.sdk import parse_context, runtime
+from windward.sdk.definitions.dag import DAG
 from windward.sdk.exceptions import AirflowDagDuplicatedIdException
+from windward.sdk.parse_context import ParseContext
+from windward.sdk.serialization import serialize_dag
 
 
 class FileLoadStat(NamedTuple):
@@ -64,20 +64,22 @@ class DagBag:
             self.process_file(place)
             return
         settings = replace(settings, core=replace(settings.core, dags_folder=place, dag_discovery_safe_mode=safe_mode))
-        for path, ignored_in in discovery.python_files(settings).items():
+        for path, ignored_in in discovery.find_python_files(settings).items():
             if discovery.may_hold_dags(path, settings) and not (ignored_in and _dialect(path) in ignored_in):
                 self.process_file(path)
 
     def process_file(self, filepath: str | os.PathLike[str], only_if_updated: bool = True) -> list[DAG]:
         path, found, began = os.path.abspath(filepath), [], time.monotonic()
         try:
-            with authoring.within(Reading(path, _dialect(path), survey.marks_of(path).decisive)) as reading:
-                for dag in run_file(reading, self._search_root(path)):
+            with parse_context.parsing(
+                ParseContext(path, _dialect(path), syntax.dialect_evidence(path).decisive)
+            ) as reading:
+                for dag in execute_dag_file(reading, self._search_root(path)):
                     dag.dialect = reading.dialect
                     self.bag_dag(dag)
                     found.append(dag)
         except (Exception, SystemExit) as error:
-            failure = failure_of(error)
+            failure = failure_from_exception(error)
             self.import_errors[path] = f"{failure.location}: {failure}".removeprefix(": ")
         took, tasks = timedelta(seconds=time.monotonic() - began), sum(dag.task_count for dag in found)
         names = str([dag.dag_id for dag in found])
@@ -85,7 +87,7 @@ class DagBag:
         return found
 
     def bag_dag(self, dag: DAG, root_dag: DAG | None = None) -> None:
-        describe(dag)
+        serialize_dag(dag)
         if (other := self.dags.get(dag.dag_id)) and other.defined_at.path != dag.defined_at.path:
             raise AirflowDagDuplicatedIdException(f"DAG id {dag.dag_id!r} is already used in {other.fileloc}.")
         self.dags[dag.dag_id] = dag
@@ -95,5 +97,5 @@ class DagBag:
 
 
 def _dialect(path: str) -> Dialect:
-    mark = survey.marks_if_clear(path).decisive
+    mark = syntax.dialect_evidence_if_consistent(path).decisive
     return mark.dialect if mark else runtime.current().dialect_of(path)

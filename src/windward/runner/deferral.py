@@ -1,4 +1,4 @@
-"""How an attempt is put down when it starts to wait, and picked up again in another process."""
+"""Suspend an attempt that defers or reschedules itself, and resume it in another process."""
 
 import pkgutil
 import re
@@ -8,23 +8,23 @@ from enum import Enum
 from typing import Any
 
 from windward.model.states import TaskState
-from windward.model.waits import Triggered, Until
+from windward.model.waits import TimeWait, TriggerWait
 from windward.protocol import values
 from windward.protocol.jobs import Resume
 from windward.protocol.reports import MAX_FIELD_SENT, Suspended
 from windward.sdk import dates, logs
 from windward.sdk.arguments import as_list
-from windward.sdk.context import Context
+from windward.sdk.definitions.operator import DEFERRAL_FAILED, BaseOperator
 from windward.sdk.exceptions import (
     AirflowFailException,
     AirflowRescheduleException,
     AirflowSkipException,
     TaskDeferred,
 )
-from windward.sdk.operator import DEFERRAL_FAILED, BaseOperator
-from windward.sdk.triggers import BaseTaskEndEvent, Suspend, TriggerEvent
+from windward.sdk.execution.context import Context
+from windward.sdk.triggers import BaseTaskEndEvent, TaskSuspended, TriggerEvent
 
-Pause = Suspend | TaskDeferred | AirflowRescheduleException
+Pause = TaskSuspended | TaskDeferred | AirflowRescheduleException
 
 #: Arguments that name a thing. Any other may be a credential that nobody has marked as one, so it is never shown.
 _TELLING = re.compile(
@@ -33,11 +33,11 @@ _TELLING = re.compile(
 )
 
 
-def suspension(launch: str, pause: Pause, deadline: datetime | None, assets: Mapping[str, Any]) -> Suspended:
+def suspension_report(launch: str, pause: Pause, deadline: datetime | None, assets: Mapping[str, Any]) -> Suspended:
     """`deadline` is when the attempt's `execution_timeout` ends. `assets` is what it has said of its outlets."""
     notes: dict[str, Any] = {}
     if isinstance(pause, AirflowRescheduleException):
-        pause = Suspend(Until(dates.plain(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
+        pause = TaskSuspended(TimeWait(dates.to_stdlib_utc(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
     elif isinstance(pause, TaskDeferred):
         pause, notes = _deferral(pause)
     notes |= {
@@ -65,7 +65,7 @@ def suspension(launch: str, pause: Pause, deadline: datetime | None, assets: Map
     )
 
 
-def news_of(event: TriggerEvent) -> dict[str, Any]:
+def event_fields(event: TriggerEvent) -> dict[str, Any]:
     if isinstance(event, BaseTaskEndEvent):
         return {"ends": event.task_instance_state, "xcoms": event.xcoms or {}}
     return {"event": event.payload}
@@ -119,15 +119,17 @@ def _start(task: BaseOperator, context: Context) -> Any:
     return task.defer(trigger=trigger, method_name=how.next_method, kwargs=how.next_kwargs, timeout=how.timeout)
 
 
-def _deferral(deferred: TaskDeferred) -> tuple[Suspend, dict[str, Any]]:
+def _deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any]]:
     method = deferred.method_name
-    timeout_at = dates.plain(dates.utcnow() + dates.duration(deferred.timeout)) if deferred.timeout else None
-    if held := deferred.trigger.held_as():
-        awaited, notes = held[0], {"news": news_of(held[1])}
+    timeout_at = (
+        dates.to_stdlib_utc(dates.utcnow() + dates.to_timedelta(deferred.timeout)) if deferred.timeout else None
+    )
+    if held := deferred.trigger.as_scheduler_wait():
+        awaited, notes = held[0], {"news": event_fields(held[1])}
     else:
         classpath, arguments = deferred.trigger.serialize()
-        awaited, notes = Triggered(classpath, _about(arguments)), {"trigger": classpath, "arguments": arguments}
-    pause = Suspend(awaited, timeout_at=timeout_at, method=method or "", kwargs=deferred.kwargs or {})
+        awaited, notes = TriggerWait(classpath, _about(arguments)), {"trigger": classpath, "arguments": arguments}
+    pause = TaskSuspended(awaited, timeout_at=timeout_at, method=method or "", kwargs=deferred.kwargs or {})
     return pause, notes | {"deferral": True}
 
 

@@ -5,19 +5,19 @@ import linecache
 import sys
 import traceback
 
-from windward.compat.advice import advice_on, advice_on_attribute
-from windward.compat.marks import MixedDialectsError
+from windward.compat.dialect_detection import MixedDialectsError
+from windward.compat.import_hints import hint_for_attribute, hint_for_import_error
 from windward.model.errors import suggestion
-from windward.model.failures import Failure, Frame
-from windward.runner.user_files import is_user_file
-from windward.sdk.authoring import OUR_CODE
-from windward.sdk.describing import InvalidDagError
+from windward.model.reasons import Failure, StackFrame
 from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
+from windward.sdk.parse_context import PACKAGE_DIR
+from windward.sdk.serialization import InvalidDagError
+from windward.sdk.user_files import is_user_file
 
 MAX_FRAMES = 10
 
 
-def failure_of(error: BaseException) -> Failure:
+def failure_from_exception(error: BaseException) -> Failure:
     linecache.checkcache()
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     frames = [
@@ -44,18 +44,18 @@ def failure_of(error: BaseException) -> Failure:
 
 def log_failure(heading: str, error: BaseException) -> Failure:
     """Write it to the log: the user's own frames first, then the whole traceback if that says more."""
-    failure = failure_of(error)
+    failure = failure_from_exception(error)
     # The supervisor reads a carriage return as the end of any unfinished line. The test kit has no supervisor.
     line_start = "\r" if sys.stdout is sys.__stdout__ else ""
     lines = [f"{line_start}{heading}: {failure}"]
     for frame in failure.frames:
         lines += [f'  File "{frame.path}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
     start = error.__traceback__
-    while start and start.tb_frame.f_code.co_filename.startswith(OUR_CODE):
+    while start and start.tb_frame.f_code.co_filename.startswith(PACKAGE_DIR):
         start = start.tb_next
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(start)]
     chained = error.__cause__ or (error.__context__ and not error.__suppress_context__)
-    elsewhere = any(not is_user_file(path) and not path.startswith(OUR_CODE) for path in files)
+    elsewhere = any(not is_user_file(path) and not path.startswith(PACKAGE_DIR) for path in files)
     if chained or elsewhere or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
         lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
     # One write gives the lines one time in the log, by which the Errors filter keeps them together.
@@ -63,12 +63,12 @@ def log_failure(heading: str, error: BaseException) -> Failure:
     return failure
 
 
-def _frame(path: str, line: int, function: str = "<module>") -> Frame:
+def _frame(path: str, line: int, function: str = "<module>") -> StackFrame:
     try:
         source = linecache.getline(path, line).strip()
     except (SyntaxError, UnicodeError):
         source = ""
-    return Frame(_clean(path), line, function, _clean(source))
+    return StackFrame(_clean(path), line, function, _clean(source))
 
 
 def _missing(error: BaseException) -> tuple[str, str] | None:
@@ -82,7 +82,7 @@ def _fix(error: BaseException) -> str:
         case ImportError(msg=str(message)) if "no known parent package" in message:
             return "A DAG file is not part of a package. Import by the path from the DAG folder, with no leading dot."
         case ImportError():
-            return advice_on(error)
+            return hint_for_import_error(error)
         case SyntaxError(msg=message) if "utf-8" in message.lower() or "null bytes" in message:
             return "Save the file as UTF-8, or name its encoding in a `# coding:` line."
         case SyntaxError():
@@ -91,9 +91,9 @@ def _fix(error: BaseException) -> str:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             return suggestion(name, [*frame.f_locals, *frame.f_globals], "Import or define it first.")
         case AttributeError(name=str(name)):
-            return advice_on_attribute(error.obj, name)
+            return hint_for_attribute(error.obj, name)
         case AirflowOptionalProviderFeatureException(__context__=ModuleNotFoundError() as missing):
-            return "" if "pip install" in str(error) else advice_on(missing)
+            return "" if "pip install" in str(error) else hint_for_import_error(missing)
     return ""
 
 

@@ -1,4 +1,4 @@
-"""A warm parent: it forks a process for each request, and reports each exit."""
+"""The fork server: it imports the SDK and libraries once, forks a runner for each job, and reports each exit."""
 
 import contextlib
 import gc
@@ -12,44 +12,44 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from windward.protocol import frames
-from windward.protocol.parents import (
-    PATIENCE_VARIABLE,
+from windward.protocol import wire
+from windward.protocol.fork_server import (
+    PING,
     RENEWED,
-    ROLL_CALL,
     SPAWN,
+    WATCHDOG_VARIABLE,
     Exited,
-    FromParent,
-    Inputs,
-    Kin,
+    FromForkServer,
+    ImportInputs,
     NotSpawned,
-    Present,
+    Pong,
+    ProcessTags,
     Ready,
     Spawned,
 )
-from windward.runner import child, process_state, warming
+from windward.runner import main, preload, process_state
 from windward.sdk import runtime
 
 #: When the server is gone, its tasks get this long to clean up.
 ORPHAN_GRACE_SECONDS = 2.0
 
 
-class Parent:
+class ForkServer:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._children: dict[int, Kin] = {}
+        self._children: dict[int, ProcessTags] = {}
         self._generators: list[random.Random] = []
         self._told_to_stop = False
         self._exits, self._exit_signal = socket.socketpair()
-        self._patience, self._renewed_at = float(os.environ.get(PATIENCE_VARIABLE, 0)), time.monotonic()
+        self._patience, self._renewed_at = float(os.environ.get(WATCHDOG_VARIABLE, 0)), time.monotonic()
 
     def serve(self, libraries: Sequence[str]) -> None:
         self._control.set_inheritable(False)
-        warming.warm_the_basics()
-        inputs = Inputs({}, {})
+        preload.import_sdk()
+        inputs = ImportInputs({}, {})
         if libraries:
-            observer = warming.preload(libraries)
-            if unfit := warming.unfit_report(observer):
+            observer = preload.preload(libraries)
+            if unfit := preload.cannot_preload_report(observer):
                 return self._say(unfit)
             inputs, self._generators = observer.inputs, list(observer.generators.values())
             process_state.reseed(self._generators)
@@ -57,7 +57,7 @@ class Parent:
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_term)
-        _kept = warming.fill_gaps()
+        _kept = preload.fill_gaps()
         gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
         try:
             with contextlib.suppress(ConnectionError):
@@ -85,8 +85,8 @@ class Parent:
             request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
             if not request:
                 return False
-            if request == ROLL_CALL:
-                self._say(Present())
+            if request == PING:
+                self._say(Pong())
             elif request == RENEWED or not self._children:
                 self._renewed_at = time.monotonic()
             if request == SPAWN:
@@ -107,7 +107,7 @@ class Parent:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        self._children[pid] = Kin(pid, job, output)
+        self._children[pid] = ProcessTags(pid, job, output)
         return Spawned(pid)
 
     def _become_child(self, channel: int, output: int) -> NoReturn:
@@ -124,7 +124,7 @@ class Parent:
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
                 os.execv(sys.executable, [sys.executable, "-P", "-m", "windward.runner", "child", str(channel)])
-            child.serve(channel)
+            main.run_job_and_exit(channel)
         finally:
             os._exit(1)
 
@@ -139,10 +139,10 @@ class Parent:
     def _end_children(self) -> None:
         """Nobody is left to take their results, and a restart must not find them running."""
         if self._children:
-            from windward.supervisor import families  # Not before, or every task would carry psutil.
+            from windward.worker.supervisor import process_tree  # Not before, or every task would carry psutil.
 
-            families.end(self._children.values(), ORPHAN_GRACE_SECONDS)
+            process_tree.terminate_trees(self._children.values(), ORPHAN_GRACE_SECONDS)
             self._reap()
 
-    def _say(self, message: FromParent) -> None:
-        self._control.sendall(frames.pack(message))
+    def _say(self, message: FromForkServer) -> None:
+        self._control.sendall(wire.pack_frame(message))

@@ -21,10 +21,10 @@ from datetime import date
 from types import CodeType, FrameType
 from typing import Any
 
-from windward.protocol.parents import Inputs, stamp_of
-from windward.runner import process_state, stored_times
-from windward.runner.user_files import is_library, is_user_file
-from windward.sdk import authoring
+from windward.protocol.fork_server import ImportInputs, file_stamp
+from windward.runner import process_state
+from windward.sdk import parse_context
+from windward.sdk.user_files import is_library, is_user_file
 
 _CLOCK = "reads the clock"
 _ENTROPY = "draws a random value"
@@ -99,7 +99,7 @@ _NOW = frozenset({"now", "utcnow", "today"})
 _LOAD_MODULE: CodeType = importlib._bootstrap._load_unlocked.__code__  # type: ignore[attr-defined]
 _FIND_MODULE: CodeType = importlib._bootstrap._gcd_import.__code__  # type: ignore[attr-defined]
 _SEED = random.Random.seed.__code__
-_GET_PARSING_CONTEXT = authoring.get_parsing_context.__code__
+_GET_PARSING_CONTEXT = parse_context.get_parsing_context.__code__
 
 
 @dataclass
@@ -119,7 +119,7 @@ class ImportObserver:
     def __init__(self) -> None:
         #: In the order in which their imports began.
         self.modules: dict[str, ObservedModule] = {}
-        self.inputs = Inputs({}, {})
+        self.inputs = ImportInputs({}, {})
         #: Generators that were seeded from entropy, by id, since a subclass need not be hashable.
         self.generators: dict[int, random.Random] = {}
         self._started_at = time.time()
@@ -129,7 +129,7 @@ class ImportObserver:
         self._recording = False
         self._load_frames: list[FrameType] = []
         #: Those that have a function whose calls matter.
-        self._watched_modules = {importlib._bootstrap.__name__, random.__name__, authoring.__name__}
+        self._watched_modules = {importlib._bootstrap.__name__, random.__name__, parse_context.__name__}
         self._made_folders: set[str] = set()
         #: Each with the module that opened or started it.
         self._descriptors: dict[int, ObservedModule | None] = dict.fromkeys(process_state.open_descriptors())
@@ -162,7 +162,7 @@ class ImportObserver:
     def finish(self) -> None:
         """Record what the imports have left behind."""
         for path in self._made_folders:
-            self.inputs.data_files[path] = stamp_of(path, content=False)
+            self.inputs.data_files[path] = file_stamp(path, content=False)
         for descriptor in process_state.open_descriptors():
             if module := self._descriptors.get(descriptor):
                 module.volatile = module.volatile or "leaves a file or a connection open"
@@ -170,7 +170,7 @@ class ImportObserver:
             if module := self._threads.get(thread):
                 module.volatile = module.volatile or _THREAD
         libraries = [name for name in self._finished if not _is_stable(name, _CLOCK)]
-        for name in stored_times.modules_holding_a_time(libraries, self._started_at, ignored=self):
+        for name in process_state.modules_holding_a_time(libraries, self._started_at, ignored=self):
             self.modules[name].volatile = self.modules[name].volatile or _CLOCK
 
     @contextlib.contextmanager
@@ -296,7 +296,7 @@ class ImportObserver:
         self._enter(spec.name)
         if spec.has_location and spec.origin:
             with self._paused():
-                self.inputs.package_files[spec.origin] = stamp_of(spec.origin)
+                self.inputs.package_files[spec.origin] = file_stamp(spec.origin)
             if is_user_file(spec.origin):
                 self.mark_cut_short("runs code that is not installed")
 
@@ -350,7 +350,7 @@ class ImportObserver:
             return
         with self._paused():
             path = os.path.abspath(os.fsdecode(given))
-            stamp = stamp_of(path, content=content)
+            stamp = file_stamp(path, content=content)
             has_just_changed = abs(time.time() - stamp.changed_at / 1e9) < RECENT_CHANGE_SECONDS
             is_package_file = _is_package_file(path, content)
         if path.endswith(".pyc") or path.startswith(_STABLE_SYSTEM_FILES):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from windward.protocol.jobs import SLOW_REPLY_SECONDS
-from windward.sdk import clock
+from windward.sdk import runtime
 from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
 
@@ -42,11 +42,11 @@ def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[No
         _raise(AirflowTaskTimeout(f"it was still running after its execution_timeout of {timeout}"))
 
     timed = timeout is not None and threading.current_thread() is threading.main_thread()
-    if deadline and deadline <= clock.now():
+    if deadline and deadline <= runtime.now():
         on_alarm()
     if deadline and timed:
         before = signal.signal(signal.SIGALRM, on_alarm)
-        _set_alarm(time.monotonic() + (deadline - clock.now()).total_seconds())
+        _set_alarm(time.monotonic() + (deadline - runtime.now()).total_seconds())
     _State.armed_in = os.getpid()
     try:
         yield

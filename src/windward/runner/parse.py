@@ -1,4 +1,4 @@
-"""The `Load` job: run a file, and report its DAGs and everything that they depend on."""
+"""Parse a DAG file: execute it, and report its DAGs, its findings and the files that it depends on."""
 
 import os
 import sys
@@ -7,80 +7,85 @@ from typing import Any
 
 import msgspec
 
-from windward.model.dialects import Dialect, Marks
-from windward.model.failures import Failure
-from windward.protocol.jobs import Described, Load, Loaded, LoadedDag
-from windward.runner import checks, libraries, sources, survey
-from windward.runner.checks.slowness import Stopwatch
-from windward.runner.failures import failure_of
-from windward.runner.loading import run_file
-from windward.runner.user_files import is_library, search_path
-from windward.sdk import authoring
-from windward.sdk.authoring import Reading
-from windward.sdk.dag import DAG
-from windward.sdk.describing import InvalidDagError, describe
+from windward.lint import file_linter, syntax
+from windward.lint.imports import Stopwatch
+from windward.model.dialects import Dialect, DialectEvidence
+from windward.model.reasons import Failure
+from windward.protocol.jobs import ParsedDag, ParseFile, ParseResult, SerializedDag
+from windward.runner import dag_files, preload
+from windward.runner.dag_files import execute_dag_file
+from windward.runner.failures import failure_from_exception
+from windward.sdk import parse_context
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.parse_context import ParseContext
+from windward.sdk.serialization import InvalidDagError, serialize_dag
+from windward.sdk.user_files import is_library, search_path
 
 MAX_DATA_FILES = 1000
 
 
-def inspect_file(job: Load) -> Loaded:
-    order, reads = libraries.ImportOrder(), _Reads(search_path(job.path))
-    marks, dags, error, awaited = Marks(), [], None, []
+def parse_file(job: ParseFile) -> ParseResult:
+    order, reads = preload.ImportOrder(), _Reads(search_path(job.path))
+    marks, dags, error, awaited = DialectEvidence(), [], None, []
     made, stopwatch = None, Stopwatch()
     try:
-        marks = survey.marks_if_clear(job.path)
+        marks = syntax.dialect_evidence_if_consistent(job.path)
         likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
-        with authoring.within(Reading(job.path, likeliest, marks.decisive)) as reading:
+        with parse_context.parsing(ParseContext(job.path, likeliest, marks.decisive)) as reading:
             sys.addaudithook(reads.note)
             sys.addaudithook(order.on_audit_event)
             with stopwatch:
-                made = run_file(reading)
-            marks = survey.marks_of(job.path, [each for each in sources.executed if each not in sources.of_policies])
+                made = execute_dag_file(reading)
+            marks = syntax.dialect_evidence(
+                job.path, [each for each in dag_files.executed_files if each not in dag_files.policy_files]
+            )
             marks = msgspec.structs.replace(marks, decisive=marks.decisive or reading.mark)
             dags = _described(made, job.path, [marks.decisive.dialect] if marks.decisive else list(Dialect))
     except BaseException as raised:
-        error = failure_of(raised)
+        error = failure_from_exception(raised)
         if isinstance(raised, SystemExit):
             fix = 'Raise an exception instead, or put it under `if __name__ == "__main__":`.'
             error = msgspec.structs.replace(error, fix=fix)
         if isinstance(raised, ModuleNotFoundError) and raised.name:
-            awaited = sources.places_for(raised.name, job.path)
+            awaited = dag_files.candidate_paths(raised.name, job.path)
     data_files = reads.finish() + awaited
-    warmable = libraries.warmable(job.path, order) if dags else []
-    return Loaded(
+    warmable = preload.preloadable_libraries(job.path, order) if dags else []
+    return ParseResult(
         path=job.path,
         marks=marks,
         dags=dags,
         error=error,
-        snapshot=sources.snapshot(),
+        snapshot=dag_files.snapshot(),
         libraries=warmable,
-        findings=[*checks.of_file(job.path, made), *(stopwatch.findings(warmable) if dags else ())],
+        findings=[*file_linter.lint_file(job.path, made), *(stopwatch.findings(warmable) if dags else ())],
         data_files=data_files,
     )
 
 
-def _described(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[LoadedDag]:
-    found: dict[str, tuple[DAG, LoadedDag]] = {}
+def _described(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[ParsedDag]:
+    found: dict[str, tuple[DAG, ParsedDag]] = {}
     for dag in dags:
         readings = {dialect: _read_as(dialect, dag) for dialect in dialects}
-        loaded = LoadedDag(dag_id=str.__str__(dag.dag_id), borrowed=dag.made_by not in (path, None), readings=readings)
+        loaded = ParsedDag(
+            dag_id=str.__str__(dag.dag_id), borrowed=dag.importing_file not in (path, None), by_dialect=readings
+        )
         # A @dag function that is called twice makes the same DAG twice, which is harmless.
-        if (earlier := found.get(dag.dag_id)) and earlier[1].readings != readings:
+        if (earlier := found.get(dag.dag_id)) and earlier[1].by_dialect != readings:
             message = (
                 f"DAG id {dag.dag_id!r} is already used on line {earlier[0].defined_at.line}. Rename one of the two."
             )
-            clash = [failure_of(InvalidDagError(message, dag.defined_at))]
-            loaded = LoadedDag(dag_id=loaded.dag_id, readings=dict.fromkeys(dialects, clash))
+            clash = [failure_from_exception(InvalidDagError(message, dag.defined_at))]
+            loaded = ParsedDag(dag_id=loaded.dag_id, by_dialect=dict.fromkeys(dialects, clash))
         found[dag.dag_id] = dag, loaded
     return [loaded for _, loaded in found.values()]
 
 
-def _read_as(dialect: Dialect, dag: DAG) -> Described | list[Failure]:
+def _read_as(dialect: Dialect, dag: DAG) -> SerializedDag | list[Failure]:
     dag.dialect = dialect
     try:
-        return checks.with_findings(describe(dag), dag)
+        return file_linter.with_findings(serialize_dag(dag), dag)
     except Exception as error:
-        return [failure_of(error)]
+        return [failure_from_exception(error)]
 
 
 class _Reads:
@@ -88,7 +93,7 @@ class _Reads:
 
     def __init__(self, folders: Iterable[str]) -> None:
         self._folders = tuple(os.path.join(folder, "") for folder in folders)
-        self._cache = os.path.join(sources.cache_folder(), "")
+        self._cache = os.path.join(dag_files.cache_folder(), "")
         self._read: set[str] = set()
         self._written: set[str] = set()
 

@@ -61,7 +61,7 @@ class _DagFileImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         # By name, so that a process that runs only a library's functions never imports the SDK.
-        pkgutil.resolve_name("windward.runner.loading:run_in_spawned_process")(*dag_files[module.__name__])
+        pkgutil.resolve_name("windward.runner.dag_files:run_in_spawned_process")(*dag_files[module.__name__])
 
 
 vars(multiprocessing.process)["ORIGINAL_DIR"] = _OriginalDirectory(vars(multiprocessing.process)["ORIGINAL_DIR"] or "")

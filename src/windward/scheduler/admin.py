@@ -3,17 +3,32 @@
 from collections.abc import Callable, Collection
 from functools import cache
 
+from msgspec.structs import replace
+
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, name_problem
-from windward.model.phrases import Phrase
 from windward.model.records import Pool
 from windward.model.spec import DEFAULT_POOL
-from windward.protocol.commands import RotateKey, SetConnection, SetMany, SetPool
-from windward.protocol.requests import Expect, SetVariable
-from windward.scheduler.handlers import tasks
+from windward.model.states import RunState
+from windward.protocol.commands import (
+    DeleteDag,
+    DeleteRun,
+    PruneResult,
+    PruneRuns,
+    RepairRows,
+    RotateKey,
+    SetConnection,
+    SetMany,
+    SetPool,
+)
+from windward.protocol.task_api import Precondition, SetVariable
+from windward.queries import etags, lookups
+from windward.scheduler import tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
-from windward.store import etags, ownership, rotation, vault
+from windward.store import cluster, retention, runs, state_stores, variables_and_connections
+from windward.store.db import key_rotation, quarantine, schema
 
 MAX_VALUE_BYTES = 16 << 20
 
@@ -36,20 +51,20 @@ def set_one(step: Step, change: Change) -> None:
 
 def set_many(step: Step, command: SetMany) -> None:
     # Each list of names is read at most once, however many changes need it.
-    variables = cache(lambda: set(vault.variable_keys(step.tx)))
-    connections = cache(lambda: set(vault.connection_ids(step.tx)))
+    variables = cache(lambda: set(variables_and_connections.variable_keys(step.tx)))
+    connections = cache(lambda: set(variables_and_connections.connection_ids(step.tx)))
     for change in command.changes:
         _check(step, change, variables, connections)
     for change in command.changes:
         _apply(step, change)
-    ownership.secrets_changed(step.tx)
+    cluster.bump_secrets_version(step.tx)
 
 
 def rotate_key(step: Step, _: RotateKey) -> None:
-    rotation.check(step.flushed())
+    key_rotation.check_decryptable(step.flushed())
     step.cipher.add_key()
-    rotation.reencrypt(step.tx)
-    step.actions.retire_old_keys = step.start_afresh = True
+    key_rotation.reencrypt(step.tx)
+    step.actions.retire_old_keys = step.reload_state = True
 
 
 def check_sizes(command: object) -> None:
@@ -93,32 +108,38 @@ def _check(step: Step, change: Change, variables: Callable[[], set[str]], connec
 def _current_etag(step: Step, change: Change) -> str:
     match change:
         case SetVariable(key):
-            return etags.of_variable(step.tx, key)
+            return etags.variable_etag(step.tx, key)
         case SetConnection(conn_id):
-            return etags.of_connection(step.tx, conn_id)
+            return etags.connection_etag(step.tx, conn_id)
         case SetPool(name):
-            return etags.of_pool(step.tx, step.state.pools.get(name))
+            return etags.pool_etag(step.tx, step.state.pools.get(name))
 
 
 def _apply(step: Step, change: Change) -> None:
     more_names, pools = step.settings.core.sensitive_var_conn_names, step.state.pools
     match change:
         case SetVariable(key, value, description):
-            step.masker.set_source(vault.variable_source(key), secrets_of_variable(key, value or "", more_names))
-            held = step.secrets_in((value or "").encode(), [*change.secrets, *vault.secrets_held(step.tx, key)])
+            step.masker.set_source(
+                variables_and_connections.variable_source(key), secrets_of_variable(key, value or "", more_names)
+            )
+            held = step.secrets_in(
+                (value or "").encode(), [*change.secrets, *variables_and_connections.variable_secrets(step.tx, key)]
+            )
             if description:
                 own = [*held, *change.secrets, *secrets_of_variable(key, value or "", more_names)]
-                description = step.sealed_text(description, own, vault.variable_description(step.tx, key))
-            changed = vault.set_variable(step.tx, step.cipher, key, value, description, held)
+                description = step.stored_text(
+                    description, own, variables_and_connections.variable_description(step.tx, key)
+                )
+            changed = variables_and_connections.set_variable(step.tx, step.cipher, key, value, description, held)
             # A file that sets a Variable as it loads would otherwise be loaded for ever.
             step.actions.secrets_changed |= changed and not change.while_loading
         case SetConnection(conn_id, connection):
             secrets = secrets_of_connection(connection, more_names) if connection else []
-            step.masker.set_source(vault.connection_source(conn_id), secrets)
-            vault.set_connection(step.tx, step.cipher, conn_id, connection)
+            step.masker.set_source(variables_and_connections.connection_source(conn_id), secrets)
+            variables_and_connections.set_connection(step.tx, step.cipher, conn_id, connection)
             step.actions.secrets_changed = True
         case SetPool(name, slots, description):
-            description = step.sealed_text(description, old=pools[name].description if name in pools else None)
+            description = step.stored_text(description, old=pools[name].description if name in pools else None)
             if name in pools:  # Replaced, not updated: the default pool has no row at first.
                 step.changes.remove(pools.pop(name))
             if slots is not None:
@@ -129,7 +150,7 @@ def _apply(step: Step, change: Change) -> None:
             step.state.limits.update_all(lambda task: task.spec.pool == name)
 
 
-def _check_name(kind: str, name: str, expect: Expect, known: Collection[str]) -> None:
+def _check_name(kind: str, name: str, expect: Precondition, known: Collection[str]) -> None:
     if expect == "existing" and name not in known:
         raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
     if expect == "new" and name in known:
@@ -147,3 +168,53 @@ def _check_size(what: str, text: str | None) -> None:
         raise WindwardError(
             Phrase("{what} has {size} bytes, and the limit is 16 MiB. Keep it in a file.", what=what, size=size)
         )
+
+
+#: Small enough that scheduling does not notice.
+RUNS_PER_BATCH = 100
+
+
+def delete_run(step: Step, command: DeleteRun) -> None:
+    run = lookups.get_run(step.flushed(), command.dag_id, command.run_id)
+    if run.state is RunState.RUNNING or runs.launches(step.tx, run.id):
+        raise ConflictError(
+            Phrase("Run {run_id} is still running. Mark it failed first, and let its tasks stop.", run_id=run.run_id)
+        )
+    step.actions.stale_logs += retention.delete_runs(step.tx, [run.id])
+    step.reload_state = True
+
+
+def delete_dag(step: Step, command: DeleteDag) -> None:
+    dag = lookups.get_dag(step.flushed(), command.dag_id)
+    if busy := [
+        run for run in runs.live_runs(step.tx) if run.dag_id == dag.dag_id and run.state is not RunState.QUEUED
+    ]:
+        raise ConflictError(
+            Phrase(
+                "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
+                run_id=busy[0].run_id,
+                dag_id=dag.dag_id,
+            )
+        )
+    step.actions.stale_logs += retention.delete_dag(step.tx, dag.dag_id)
+    if not dag.removed_at:  # Found anew, it could start on its whole history at once.
+        afresh = replace(dag, last_interval=None, next_interval=None, backlog=None)
+        step.changes.add(replace(afresh, paused=True, pause_reason="it was deleted, but its file is still there"))
+    step.reload_state = True
+
+
+def prune(step: Step, command: PruneRuns) -> PruneResult:
+    old = retention.prunable_runs(step.flushed(), command.before, command.dag_ids, RUNS_PER_BATCH)
+    logs = retention.delete_runs(step.tx, old)
+    if len(old) < RUNS_PER_BATCH and not command.dag_ids:
+        retention.delete_unused(step.tx, command.before)
+        state_stores.delete_expired(step.tx, min(command.before, step.now))
+    return PruneResult(len(old), logs)
+
+
+def repair_rows(step: Step, command: RepairRows) -> int:
+    """Set the damaged values aside, and return their number."""
+    places = [(schema.metadata.tables[table].c[column], key) for table, column, key in command.places]
+    count = quarantine.quarantine_values(step.flushed(), places)
+    step.reload_state = True  # Runs that are in memory may have been failed in the database.
+    return count

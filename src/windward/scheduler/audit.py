@@ -7,10 +7,10 @@ import msgspec
 from windward.model.plans import Plan
 from windward.protocol import commands
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import SetVariable
+from windward.protocol.task_api import SetVariable
 from windward.scheduler.step import Step
 from windward.secrets.masking import Masker
-from windward.store import audit
+from windward.store import auth
 
 #: The only fields of a command that are recorded. The log is not encrypted, so add none that can hold a user's data.
 _AUDITED_FIELDS = frozenset(
@@ -47,7 +47,7 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
     masker = Masker(command.secrets, within=step.masker) if isinstance(command, commands.SetXCom) else step.masker
     detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     for dag_id in dag_ids:
-        audit.record(step.tx, step.now, actor, _event(command), dag_id=dag_id, detail=detail, **where)
+        auth.add_audit_entry(step.tx, step.now, actor, _event(command), dag_id=dag_id, detail=detail, **where)
 
 
 def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _event(command: msgspec.Struct) -> str:
     match command:
         case commands.SetPaused(paused=paused):
             return "pause" if paused else "unpause"
-        case commands.SteerBackfill(action=action):
+        case commands.UpdateBackfill(action=action):
             return f"{action}_backfill"
         case (
             SetVariable(value=None)

@@ -1,14 +1,14 @@
 """The callback outbox. A callback stays owed, across crashes, until a process says that it has run."""
 
-from windward.engine import alerts
-from windward.model.failures import Failure
+from windward.engine import deadlines
+from windward.model.reasons import Failure
 from windward.model.records import Callback
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunCallback, TaskInfo
-from windward.protocol.reports import Closed
-from windward.scheduler.handlers import dispatch, jobs
+from windward.protocol.reports import CallbacksDone
+from windward.queries.task_api import run_info
+from windward.scheduler import launches
 from windward.scheduler.messages import CallbackFailed
-from windward.scheduler.reading.infos import run_info
 from windward.scheduler.step import Step
 from windward.store import runs
 
@@ -48,11 +48,11 @@ def done(step: Step, launch: str, failure: Failure | None) -> None:
             step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
 
 
-def take_deadlines(step: Step, report: Closed) -> None:
+def take_deadlines(step: Step, report: CallbacksDone) -> None:
     if report.deadlines and (callback := claimed_by(step, report.launch)):
         dag_id = runs.by_id(step.flushed(), callback.run).dag_id
         if run := step.state.active[dag_id].get(callback.run):
-            alerts.expect(step.turn, run, report.deadlines)
+            deadlines.expect(step.turn, run, report.deadlines)
 
 
 def owe_again(step: Step, launch: str) -> None:
@@ -63,7 +63,7 @@ def owe_again(step: Step, launch: str) -> None:
 
 def _launch(step: Step, callback: Callback) -> None:
     run = runs.by_id(step.flushed(), callback.run)
-    instances = runs.tasks(step.tx, run.id, callback.task_id)
+    instances = runs.task_instances(step.tx, run.id, callback.task_id)
     instance = next((each for each in instances if each.map_index == callback.map_index), None)
     launch = step.turn.new_id()
     step.changes.update(callback, launch=launch)
@@ -79,15 +79,15 @@ def _launch(step: Step, callback: Callback) -> None:
     )
     job = RunCallback(
         id=launch,
-        code=jobs.code_of(step, run.dag_id),
+        code=launches.code_of(step, run.dag_id),
         log=callback.log,
         run=run_info(run),
         task=task,
-        previous_success=jobs.previous_success(step, run),
+        previous_success=launches.previous_success(step, run),
         event=callback.event,
         of_dag=callback.of_dag,
         failure=callback.failure,
         reason=run.reason,
         late=callback.late,
     )
-    dispatch.run_here(step, job)
+    launches.run_here(step, job)

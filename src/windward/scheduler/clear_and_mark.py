@@ -3,48 +3,49 @@
 import json
 from collections.abc import Iterable
 
-from windward.engine import repairs
+from windward.engine import clear_and_mark
 from windward.engine.graph import Graph
-from windward.engine.planning import check_note
 from windward.engine.run import ActiveRun
-from windward.engine.task import Task
+from windward.engine.run_creation import check_note
+from windward.engine.state import ActiveInstance
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.i18n import Phrase
 from windward.model.ids import name_problem
-from windward.model.phrases import Phrase
 from windward.model.plans import Plan, PlannedTask
-from windward.model.records import TaskKey, secrets_held
+from windward.model.records import TaskKey, stored_secrets
 from windward.model.spec import FOLLOWED, SKIP_KEY
-from windward.model.states import ACTIVE, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, SetXCom
-from windward.protocol.requests import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
-from windward.scheduler.handlers import gates, tasks
-from windward.scheduler.reading import plans, queries
+from windward.model.states import ACTIVE_RUN_STATES, TaskState
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote, SetXCom
+from windward.protocol.task_api import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
+from windward.queries import etags, lookups, plans
+from windward.scheduler import tasks
+from windward.scheduler.assets import filters
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_xcom
-from windward.store import etags, xcoms
+from windward.store import xcoms
 
 
-def clear(step: Step, command: Clear) -> Plan:
+def clear(step: Step, command: ClearTaskInstances) -> Plan:
     tasks.check_sender(step, command.launch)
     check_note(command.note)
-    plan = agreed(plans.to_clear(step.flushed(), command.selection), command.plan_digest)
+    plan = agreed(plans.plan_clear(step.flushed(), command.selection), command.plan_digest)
     for planned in plan.runs:
         run, dag = step.run_named(planned.dag_id, planned.run_id), step.state.dags[planned.dag_id]
         if plans.takes_latest_graph(command.selection, run.record, dag, step.tx):
             run = on_latest_graph(step, run)
-        repairs.clear(step.turn, run, members(run, planned.tasks))
+        clear_and_mark.clear(step.turn, run, members(run, planned.tasks))
         _annotate(step, members(run, planned.tasks), command.note)
         revive(step, run)
     return plan
 
 
-def mark(step: Step, command: Mark) -> Plan:
+def mark(step: Step, command: MarkTaskInstances) -> Plan:
     tasks.check_sender(step, command.launch)
     check_note(command.note)
-    plan = agreed(plans.to_mark(step.flushed(), command.selection, command.state), command.plan_digest)
+    plan = agreed(plans.plan_mark(step.flushed(), command.selection, command.state), command.plan_digest)
     for planned in plan.runs:
         run = step.run_named(planned.dag_id, planned.run_id)
-        repairs.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
+        clear_and_mark.mark(step.turn, run, members(run, planned.tasks), command.state, members(run, planned.unblocked))
         _annotate(step, members(run, planned.tasks), command.note)
         revive(step, run)
     return plan
@@ -52,10 +53,10 @@ def mark(step: Step, command: Mark) -> Plan:
 
 def mark_runs(step: Step, command: MarkRuns) -> Plan:
     tasks.check_sender(step, command.launch)
-    plan = agreed(plans.to_mark_runs(step.flushed(), command.selection, command.state), command.plan_digest)
+    plan = agreed(plans.plan_mark_runs(step.flushed(), command.selection, command.state), command.plan_digest)
     for planned in plan.runs:
         run = step.run_named(planned.dag_id, planned.run_id)
-        repairs.mark_run(step.turn, run, command.state)
+        clear_and_mark.mark_run(step.turn, run, command.state)
         revive(step, run)
     return plan
 
@@ -65,8 +66,8 @@ def set_note(step: Step, command: SetNote) -> None:
     run = step.run_named(command.dag_id, command.run_id)
     record = run.record if command.task_id is None else _task(step, run, command.task_id, command.map_index).record
     if command.etag is not None:
-        etags.check(command.etag, etags.of_note(step.tx, record.note))
-    step.changes.update(record, note=step.note_on(run.record, command.note, record.note))
+        etags.check(command.etag, etags.note_etag(step.tx, record.note))
+    step.changes.update(record, note=step.stored_note(run.record, command.note, record.note))
 
 
 def set_xcom(step: Step, command: SetXCom) -> None:
@@ -76,7 +77,7 @@ def set_xcom(step: Step, command: SetXCom) -> None:
         raise WindwardError(f"An XCom's key has 1 to {MAX_XCOM_KEY_LENGTH} characters, and its value up to 256 MiB.")
     if command.expect == "new" and (problem := name_problem(command.key)):
         raise WindwardError(f"An XCom's key {problem}: {command.key!r}.")
-    exists = xcoms.has(step.tx, task.record.key, command.key)
+    exists = xcoms.exists(step.tx, task.record.key, command.key)
     if command.expect and exists != (command.expect == "existing"):
         kind, words = (ConflictError, "already has an") if exists else (NotFoundError, "has no")
         raise kind(f"Task {command.task_id!r} {words} XCom {command.key!r} in run {command.run_id}.")
@@ -86,7 +87,7 @@ def set_xcom(step: Step, command: SetXCom) -> None:
         tasks.put_xcom(step, task, command.key, command.value, command.secrets, command.offloaded)
     else:
         named = secrets_of_xcom(command.key, command.value, step.settings.core.sensitive_var_conn_names)
-        secrets = [*named, *command.secrets, *secrets_held(run.record.conf)]
+        secrets = [*named, *command.secrets, *stored_secrets(run.record.conf)]
         tasks.put_xcom(step, task, command.key, command.value, secrets)
 
 
@@ -100,7 +101,7 @@ def on_latest_graph(step: Step, run: ActiveRun) -> ActiveRun:
     dag = step.state.dags[run.record.dag_id]
     graph = step.state.graph(step.tx, dag.graph)
     _keep_branch_choices(step, run, graph)
-    for replaced in repairs.regraft(step.turn, run, dag, graph):
+    for replaced in clear_and_mark.upgrade_graph(step.turn, run, dag, graph):
         xcoms.clear(step.tx, replaced)
     step.flushed()
     return step.read_run(run.record)
@@ -121,16 +122,16 @@ def _keep_branch_choices(step: Step, run: ActiveRun, graph: Graph) -> None:
             step.changes.update(task.record, ruled_out=sorted({*task.record.ruled_out, *unchosen}))
 
 
-def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[Task]:
+def members(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[ActiveInstance]:
     found = (run.find(TaskKey(run.record.id, each.task_id, each.map_index)) for each in planned)
     return list(filter(None, found))
 
 
 def revive(step: Step, run: ActiveRun) -> None:
-    if run.record.state in ACTIVE:
+    if run.record.state in ACTIVE_RUN_STATES:
         step.state.active[run.record.dag_id][run.record.id] = run
     step.state.previous_successes.pop(run.record.dag_id, None)
-    gates.follow_run(step, run.record)
+    filters.follow_run(step, run.record)
     # A task that is run again may be one that a later run's is waiting for.
     step.recheck_past(run.record.dag_id)
     step.tend(run.record.dag_id)
@@ -138,14 +139,14 @@ def revive(step: Step, run: ActiveRun) -> None:
         step.state.to_consult[run.record.dag_id] = None
 
 
-def _annotate(step: Step, touched: Iterable[Task], note: str | None) -> None:
+def _annotate(step: Step, touched: Iterable[ActiveInstance], note: str | None) -> None:
     if note is not None:
         for task in touched:
-            step.changes.update(task.record, note=step.note_on(task.run.record, note, task.record.note))
+            step.changes.update(task.record, note=step.stored_note(task.run.record, note, task.record.note))
 
 
-def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Task:
-    key = queries.task(step.flushed(), run.record, task_id, map_index)[0].key
+def _task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> ActiveInstance:
+    key = lookups.get_instance(step.flushed(), run.record, task_id, map_index)[0].key
     if not (task := run.find(key)):
         raise NotFoundError(f"Task {task_id!r} has been removed from run {run.record.run_id}.")
     return task

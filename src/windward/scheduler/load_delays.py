@@ -7,12 +7,12 @@ was down, and must not drop runs because one load was slow or had to be retried.
 from datetime import timedelta
 
 from windward import timetables
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.model.records import Dag
 from windward.model.schedules import Interval
 from windward.scheduler.state import LoadDelay
 from windward.scheduler.step import Step
-from windward.supervisor.supervisor import IMPORT_TIMEOUT
+from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
 
 #: A file that has not loaded for longer than this counts as broken.
 MAX_DELAY = timedelta(hours=1)

@@ -6,23 +6,32 @@ from datetime import datetime
 import msgspec
 
 from windward.model.dialects import Dialect
-from windward.model.failures import Failure
-from windward.model.records import Attempt, Backfill, Dag, DagFile, Lease, Progress, Run, TaskInstance
-from windward.model.waits import Asking
+from windward.model.reasons import Failure
+from windward.model.records import Attempt, Backfill, BackfillProgress, Dag, DagFile, Lease, Run, TaskInstance
+from windward.model.waits import InputWait
 from windward.protocol import wire
-from windward.protocol.commands import Command, Observe
-from windward.protocol.jobs import Consult, Consulted, Examine, Examined, Hosted, Loaded, Stop, Work
-from windward.protocol.reports import Delayed, Recalled, Report
-from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState
-from windward.protocol.workers import Claim, Offer, Post
+from windward.protocol.commands import AdvanceCursor, Command
+from windward.protocol.jobs import (
+    EvaluateTimetable,
+    FilterEvents,
+    FilterResult,
+    LaunchJob,
+    ParseResult,
+    Stop,
+    TimetableResult,
+    TriggerJob,
+)
+from windward.protocol.reports import OfferDelayed, OfferRevoked, Report
+from windward.protocol.task_api import ClaimScratch, PushXCom, Reply, SetState
+from windward.protocol.worker_api import Claim, Offer, TaskMessage
 
 #: What another server passes on for a holder of leases.
-Relayed = Claim | Post
+WorkerMessage = Claim | TaskMessage
 
 
 @dataclass(frozen=True)
-class FileLoaded:
-    loaded: Loaded
+class FileParsed:
+    loaded: ParseResult
     #: The dialects that the folder's files are marked with.
     neighbours: frozenset[Dialect] = frozenset()
     #: When the file was seen to be new or changed.
@@ -30,21 +39,21 @@ class FileLoaded:
 
 
 @dataclass(frozen=True)
-class FileGone:
+class FileRemoved:
     path: str
 
 
 @dataclass(frozen=True)
-class FromInbox:
+class InboxMessage:
     row: str
     #: A reply in place of the command refuses it.
-    command: Command | Relayed | Reply
+    command: Command | WorkerMessage | Reply
     actor: str
 
     @classmethod
-    def of(cls, row: str, body: bytes, actor: str) -> "FromInbox":
+    def of(cls, row: str, body: bytes, actor: str) -> "InboxMessage":
         try:
-            return cls(row, wire.decode(body, Command | Relayed), actor)
+            return cls(row, wire.decode(body, Command | WorkerMessage), actor)
         except msgspec.DecodeError as error:
             fix = "Restart it after an upgrade, and give both the same [core] fernet_key."
             return cls(row, Reply(error=f"The server cannot read this command ({error}). {fix}"), actor)
@@ -58,19 +67,19 @@ class Stopping:
 #: A reply is its own answer, and so serves to wait for all that came before it.
 Message = (
     Command
-    | FromInbox
+    | InboxMessage
     | Report
-    | Delayed
-    | Recalled
-    | Relayed
+    | OfferDelayed
+    | OfferRevoked
+    | WorkerMessage
     | PushXCom
     | ClaimScratch
     | SetState
-    | Observe
-    | Consulted
-    | Examined
-    | FileLoaded
-    | FileGone
+    | AdvanceCursor
+    | TimetableResult
+    | FilterResult
+    | FileParsed
+    | FileRemoved
     | Stopping
     | Reply
 )
@@ -91,17 +100,17 @@ class TaskEnded:
 
 
 @dataclass(frozen=True)
-class InputWanted:
+class InputRequested:
     run: Run
     task: TaskInstance
-    asking: Asking
+    asking: InputWait
     question_id: str
 
 
 @dataclass(frozen=True)
 class BackfillEnded:
     backfill: Backfill
-    progress: Progress
+    progress: BackfillProgress
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class WatcherFailed:
 
 
 @dataclass(frozen=True)
-class AssetTrouble:
+class AssetProblem:
     uri: str
     #: None when it is over.
     problem: str | None
@@ -133,20 +142,20 @@ class DagChanged:
 
 
 @dataclass(frozen=True)
-class FileBroke:
+class ImportFailed:
     file: DagFile
 
 
 Notice = (
     RunEnded
     | TaskEnded
-    | InputWanted
+    | InputRequested
     | BackfillEnded
     | CallbackFailed
     | WatcherFailed
-    | AssetTrouble
+    | AssetProblem
     | DagChanged
-    | FileBroke
+    | ImportFailed
 )
 
 
@@ -154,12 +163,12 @@ Notice = (
 class Actions:
     """What to do once a step has committed."""
 
-    launches: list[Work] = field(default_factory=list)
+    launches: list[LaunchJob] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)
     released: list[Lease] = field(default_factory=list)
-    triggers: list[Hosted] = field(default_factory=list)
-    consultations: list[Consult] = field(default_factory=list)
-    examinations: list[Examine] = field(default_factory=list)
+    triggers: list[TriggerJob] = field(default_factory=list)
+    consultations: list[EvaluateTimetable] = field(default_factory=list)
+    examinations: list[FilterEvents] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     secrets_changed: bool = False

@@ -6,48 +6,44 @@ from typing import Any, cast
 import msgspec
 
 from windward.model.errors import WindwardError
-from windward.model.fleet import ExecutorName
 from windward.model.ids import MAX_ID_LENGTH
+from windward.model.nodes import ExecutorName
 from windward.protocol import commands
-from windward.protocol.jobs import Consulted, Examined
+from windward.protocol.jobs import FilterResult, TimetableResult
 from windward.protocol.reports import (
-    DISOWNED,
-    Closed,
-    Delayed,
-    Dozing,
+    STALE_LAUNCH,
+    CallbacksDone,
     Finished,
-    Fired,
     Interrupted,
     NotStarted,
-    Recalled,
+    OfferDelayed,
+    OfferRevoked,
     Rendered,
+    SensorSleeping,
     Started,
     Suspended,
+    TriggerFired,
 )
-from windward.protocol.requests import ClaimScratch, PushXCom, Reply, SetState, SetVariable
-from windward.protocol.workers import Claim, Post
-from windward.scheduler.advancing import follow_up
-from windward.scheduler.handlers import (
+from windward.protocol.task_api import ClaimScratch, PushXCom, Reply, SetState, SetVariable
+from windward.protocol.worker_api import Claim, TaskMessage
+from windward.scheduler import (
     admin,
-    assets,
-    auditing,
+    audit,
     backfills,
-    catalog,
-    consulting,
-    damage,
-    deleting,
-    gates,
+    clear_and_mark,
+    dag_sync,
     pauses,
-    repairs,
+    runner_calls,
     runs,
-    state_stores,
     tasks,
     waits,
-    watchers,
 )
-from windward.scheduler.messages import FileGone, FileLoaded, FromInbox, Message, Stopping
+from windward.scheduler.assets import events, filters, watchers
+from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage, Message, Stopping
 from windward.scheduler.step import Step
-from windward.store import blobs, inbox
+from windward.scheduler.tick import follow_up
+from windward.store import inbox
+from windward.store.objects import blobs
 
 _NO_SHARED_SCRATCH = (
     "scratch is a folder in the server's home, and this task runs on a worker. "
@@ -56,47 +52,47 @@ _NO_SHARED_SCRATCH = (
 
 _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     Claim: tasks.claimed,
-    Delayed: tasks.delayed,
-    Recalled: tasks.recalled,
+    OfferDelayed: tasks.delayed,
+    OfferRevoked: tasks.recalled,
     Started: tasks.started,
     PushXCom: tasks.push_xcom,
     ClaimScratch: tasks.claim_scratch,
-    SetState: state_stores.set_value,
+    SetState: tasks.set_value,
     Rendered: tasks.rendered,
-    Dozing: tasks.dozing,
+    SensorSleeping: tasks.dozing,
     Suspended: tasks.suspended,
-    Fired: waits.fired,
-    Consulted: consulting.answered,
-    Examined: gates.answered,
-    commands.Observe: watchers.observe,
+    TriggerFired: waits.fired,
+    TimetableResult: runner_calls.answered,
+    FilterResult: filters.answered,
+    commands.AdvanceCursor: watchers.observe,
     Finished: tasks.finished,
     NotStarted: tasks.cut_off,
     Interrupted: tasks.cut_off,
-    Closed: tasks.closed,
-    FileLoaded: catalog.file_loaded,
-    FileGone: catalog.file_gone,
-    commands.Trigger: runs.trigger,
-    commands.Clear: repairs.clear,
-    commands.Mark: repairs.mark,
-    commands.MarkRuns: repairs.mark_runs,
-    commands.SetNote: repairs.set_note,
-    commands.SetXCom: repairs.set_xcom,
+    CallbacksDone: tasks.closed,
+    FileParsed: dag_sync.on_file_parsed,
+    FileRemoved: dag_sync.on_file_removed,
+    commands.TriggerDagRun: runs.trigger,
+    commands.ClearTaskInstances: clear_and_mark.clear,
+    commands.MarkTaskInstances: clear_and_mark.mark,
+    commands.MarkRuns: clear_and_mark.mark_runs,
+    commands.SetNote: clear_and_mark.set_note,
+    commands.SetXCom: clear_and_mark.set_xcom,
     commands.CreateBackfill: backfills.create,
-    commands.SteerBackfill: backfills.steer,
-    commands.Respond: waits.respond,
-    commands.EmitEvent: assets.emit_by_hand,
-    commands.DropEvents: assets.drop_events,
-    commands.DeleteRun: deleting.delete_run,
-    commands.DeleteDag: deleting.delete_dag,
-    commands.Prune: deleting.prune,
-    commands.DropExpiredState: state_stores.drop_expired,
+    commands.UpdateBackfill: backfills.steer,
+    commands.RespondToApproval: waits.respond,
+    commands.EmitAssetEvent: events.emit_by_hand,
+    commands.DropAssetEvents: events.drop_events,
+    commands.DeleteRun: admin.delete_run,
+    commands.DeleteDag: admin.delete_dag,
+    commands.PruneRuns: admin.prune,
+    commands.DropExpiredState: tasks.drop_expired,
     commands.SetPaused: pauses.set_paused,
     commands.SetPool: admin.set_one,
     commands.SetConnection: admin.set_one,
     SetVariable: admin.set_one,
     commands.SetMany: admin.set_many,
     commands.RotateKey: admin.rotate_key,
-    commands.RepairRows: damage.repair_rows,
+    commands.RepairRows: admin.repair_rows,
 }
 
 
@@ -113,14 +109,14 @@ def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
             return message
         case Stopping():
             return Reply()
-        case FromInbox(row, command, by):
+        case InboxMessage(row, command, by):
             # The reply commits with the effects, so a command applies once, or never if it was withdrawn.
-            if inbox.is_waiting(step.tx, row):
-                inbox.answer(step.tx, row, msgspec.msgpack.encode(handle(step, command, by or None)))
+            if inbox.is_unanswered(step.tx, row):
+                inbox.set_reply(step.tx, row, msgspec.msgpack.encode(handle(step, command, by or None)))
             return Reply()
-        case Post():
+        case TaskMessage():
             return _handle_post(step, message)
-        case commands.Together():
+        case commands.Batch():
             return _handle_together(step, message, actor)
     if isinstance(message, commands.Command) and (task := step.state.launches.get(getattr(message, "launch", ""))):
         actor = f"task {task.run.record.dag_id}.{task.spec.task_id}"
@@ -129,40 +125,40 @@ def handle(step: Step, message: Message, actor: str | None = None) -> Reply:
         result = _HANDLERS[type(message)](step, message)
     except WindwardError as refusal:  # Handlers refuse before they change anything.
         masked = step.masker.mask(str(refusal))
-        return Reply.refusing(refusal if masked == str(refusal) else type(refusal)(masked))
+        return Reply.from_error(refusal if masked == str(refusal) else type(refusal)(masked))
     if step.actor:
-        auditing.record(step, step.actor, message, result)
+        audit.record(step, step.actor, message, result)
     return Reply.of(result)
 
 
-def _handle_post(step: Step, post: Post) -> Reply:
+def _handle_post(step: Step, post: TaskMessage) -> Reply:
     lease = step.state.leases.get(post.launch)
     if not lease or lease.holder != post.holder or post.serial < lease.serial:
-        return Reply(error=DISOWNED)
+        return Reply(error=STALE_LAUNCH)
     if post.serial == lease.serial:
         return (
             msgspec.msgpack.decode(step.cipher.decrypt(lease.reply, "Its reply"), type=Reply)
             if lease.reply
             else Reply()
         )
-    offloaded = post.asked.offloaded if isinstance(post.asked, PushXCom) else None
+    offloaded = post.request.offloaded if isinstance(post.request, PushXCom) else None
     if offloaded and not blobs.is_pending(step.tx, offloaded.blob):
         # The server that relayed it has stopped waiting. Its serial stays free for the one that the worker repeats.
         return Reply(error="The value was given up before it could be committed. Set it again.")
-    for progress in post.told:
+    for progress in post.progress:
         handle(step, progress)
     lacks_scratch = lease.executor is not ExecutorName.LOCAL and not step.settings.storage.scratch_path
-    if lacks_scratch and isinstance(post.asked, ClaimScratch):
+    if lacks_scratch and isinstance(post.request, ClaimScratch):
         reply = Reply(error=_NO_SHARED_SCRATCH)
     else:
-        reply = handle(step, cast(Message, post.asked)) if post.asked else Reply()
+        reply = handle(step, cast(Message, post.request)) if post.request else Reply()
     if step.state.leases.get(post.launch) is lease:
         sealed = step.cipher.encrypt(msgspec.msgpack.encode(reply)) if reply != Reply() else None
         step.changes.update(lease, serial=post.serial, reply=sealed)
     return reply
 
 
-def _handle_together(step: Step, together: commands.Together, actor: str | None) -> Reply:
+def _handle_together(step: Step, together: commands.Batch, actor: str | None) -> Reply:
     replies: list[Reply] = []
     for part in together.commands:
         reply = handle(step, part, actor)

@@ -1,13 +1,13 @@
 """Users' own timetables and partition mappers are code, so a runner is asked what they say."""
 
-from windward.engine import planning, repairs
-from windward.model.failures import Failure
-from windward.model.reasons import Reason, Why
+from windward.engine import clear_and_mark, run_creation
+from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import Dag, Run
 from windward.model.schedules import Custom
 from windward.model.states import RunState, RunType
-from windward.protocol.jobs import Consult, Consulted, CountDue
-from windward.scheduler.handlers import jobs, partitions
+from windward.protocol.jobs import CountDue, EvaluateTimetable, TimetableResult
+from windward.scheduler import launches
+from windward.scheduler.assets import partitions
 from windward.scheduler.messages import DagChanged
 from windward.scheduler.step import Role, Step
 
@@ -30,8 +30,8 @@ def ask_all(step: Step) -> None:
         keys = [run.record.partition_key or "" for run in state.active[dag_id].values() if _has_unread_key(run.record)]
         if is_custom(dag) or events or keys:
             state.consulting.add(dag_id)
-            question = Consult(
-                code=jobs.code_of(step, dag_id),
+            question = EvaluateTimetable(
+                code=launches.code_of(step, dag_id),
                 dag_id=dag_id,
                 dialect=dag.spec.dialect,
                 last=dag.last_interval,
@@ -44,7 +44,7 @@ def ask_all(step: Step) -> None:
             step.actions.consultations.append(question)
 
 
-def answered(step: Step, answer: Consulted) -> None:
+def answered(step: Step, answer: TimetableResult) -> None:
     question = answer.question
     step.state.consulting.discard(question.dag_id)
     dag = step.state.dags[question.dag_id]
@@ -67,23 +67,23 @@ def answered(step: Step, answer: Consulted) -> None:
     step.tend(dag.dag_id)
 
 
-def _date_partitions(step: Step, dag: Dag, answer: Consulted) -> None:
+def _date_partitions(step: Step, dag: Dag, answer: TimetableResult) -> None:
     dates = dict(zip(answer.question.keys, answer.dates, strict=True))
     for run in list(step.state.active[dag.dag_id].values()):
         if _has_unread_key(run.record) and (key := run.record.partition_key or "") in dates:
             if isinstance(date := dates[key], Failure):
-                repairs.mark_run(step.turn, run, RunState.FAILED)
+                clear_and_mark.mark_run(step.turn, run, RunState.FAILED)
                 step.changes.update(
-                    run.record, reason=Reason(Why.BAD_PARTITION_KEY, detail=step.masker.mask(str(date)))
+                    run.record, reason=Reason(ReasonCode.BAD_PARTITION_KEY, detail=step.masker.mask(str(date)))
                 )
             else:
                 step.changes.update(run.record, partition_date=date, key_unread=False)
 
 
-def _follow(step: Step, dag: Dag, answer: Consulted) -> None:
+def _follow(step: Step, dag: Dag, answer: TimetableResult) -> None:
     question = answer.question
     if question.last == dag.last_interval and dag.dag_id not in step.state.to_consult:
-        allowed = planning.allows(dag, RunType.SCHEDULED)
+        allowed = run_creation.allows_run_type(dag, RunType.SCHEDULED)
         step.changes.update(dag, next_interval=answer.following if allowed else None)
         step.changes.update(dag, backlog=answer.due.backlog if answer.due and dag.paused else None)
     intervals = dict(zip(question.manual, answer.manual, strict=True))

@@ -14,25 +14,26 @@ from typing import cast
 
 import msgspec
 
-from windward.engine.turn import Turn
-from windward.logs.files import remove_logs
-from windward.model.failures import Failure
-from windward.model.reasons import Reason
-from windward.protocol.jobs import Loaded, RunWatcher
+from windward.engine.state import Effects
+from windward.logs.writer import remove_logs
+from windward.model.reasons import Failure, Reason
+from windward.protocol.jobs import ParseResult, RunWatcher
 from windward.protocol.reports import Finished, Outcome, Suspended
-from windward.protocol.requests import Reply
-from windward.protocol.workers import Post
-from windward.scheduler.advancing import advance, follow_up
-from windward.scheduler.handling import HalfDoneError, handle
-from windward.scheduler.messages import Actions, FileLoaded, FromInbox, Message, Stopping
-from windward.scheduler.reading import queries
-from windward.scheduler.restore import restore
+from windward.protocol.task_api import Reply
+from windward.protocol.worker_api import TaskMessage
+from windward.queries import lookups
+from windward.scheduler.messages import Actions, FileParsed, InboxMessage, Message, Stopping
+from windward.scheduler.recovery import recover
+from windward.scheduler.routing import HalfDoneError, handle
 from windward.scheduler.state import State
 from windward.scheduler.step import Role, Step
-from windward.secrets.shared import SharedMasker
+from windward.scheduler.tick import advance, follow_up
+from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
-from windward.store import blobs, ownership, salvage
-from windward.store.database import DamagedRowError, Store, StoreUnavailableError
+from windward.store import cluster
+from windward.store.db import quarantine
+from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
+from windward.store.objects import blobs
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ OnReply = Callable[[Reply], object]
 MAX_BATCH = 500
 
 
-def collect_less_often() -> None:
+def tune_garbage_collector() -> None:
     """For a process that schedules. Active runs are many objects that live long, and each collection walks them."""
     gc.set_threshold(20_000, 10, 20)
 
@@ -73,22 +74,22 @@ class Scheduler:
         self.disk_shortage: Reason | None = None
         self.loaded_at: dict[str, datetime] = {}
         with store.write() as tx:
-            self.epoch = ownership.take_over(tx, server, settings.scheduler.lease_timeout)
-            self.installation = ownership.installation(tx)
+            self.epoch = cluster.take_leadership(tx, server, settings.scheduler.lease_timeout)
+            self.installation = cluster.installation_id(tx)
             if not store.backend.is_shared:
-                blobs.give_up_all(tx)  # Whoever was writing them has died.
+                blobs.abandon_all(tx)  # Whoever was writing them has died.
             #: A task can come by a secret without asking for it, so the stored ones are known from the start.
-            self.masker = masker or queries.known_secrets(tx, settings)
+            self.masker = masker or lookups.load_masker(tx, settings)
 
     def submit(self, message: Message, on_reply: OnReply | None = None) -> None:
         """`on_reply` is called once the message's effects have committed."""
         self._waiting.append((message, on_reply))
 
     def has_work(self, now: datetime) -> bool:
-        alarm = self.next_alarm()
+        alarm = self.next_timer()
         return self.state is None or bool(self._waiting or self.state.untended) or (alarm is not None and alarm <= now)
 
-    def next_alarm(self) -> datetime | None:
+    def next_timer(self) -> datetime | None:
         times = (
             (self.state.alarms.earliest(), self.state.queue.relabel_at)
             if self.state and self._role is not Role.CLERK
@@ -113,11 +114,11 @@ class Scheduler:
             return Actions()
         except BaseException as error:
             self.state = None
-            outside = isinstance(error, StoreUnavailableError | ownership.LeaseLostError)
+            outside = isinstance(error, StoreUnavailableError | cluster.LeadershipLostError)
             if outside or not isinstance(error, Exception):
                 raise
             with self._store.read() as tx:  # What a former leader writes can clash before it comes to the fence.
-                ownership.last_commit(tx, self.epoch)
+                cluster.last_commit(tx, self.epoch)
             if not batch:
                 raise
             log.exception("A step failed, and has been rolled back")
@@ -133,19 +134,19 @@ class Scheduler:
         if self._role is Role.CLERK:
             raise error
         with self._store.read() as tx:
-            places = salvage.find(tx, error.family)
+            places = quarantine.find_unreadable(tx, error.decoder)
         if not places:
             raise error
         with self._store.write() as tx:
-            ownership.last_commit(tx, self.epoch)
-            salvage.set_aside(tx, places)
+            cluster.last_commit(tx, self.epoch)
+            quarantine.quarantine_values(tx, places)
 
     def _settle_doubt(self) -> tuple[list[Reply], Step] | None:
         """A link can drop after the database has committed. Doing that step again would do its work twice."""
         if not self._in_doubt:
             return None
         with self._store.write() as tx:
-            sequence = ownership.last_commit(tx, self.epoch)
+            sequence = cluster.last_commit(tx, self.epoch)
         doubted, self._in_doubt = self._in_doubt, None
         return doubted if sequence == doubted[1].state.counters.sequence else None
 
@@ -168,7 +169,7 @@ class Scheduler:
             state.limits.disk_shortage = self.disk_shortage
             step = Step(
                 tx=tx,
-                turn=Turn(now, self._new_id),
+                turn=Effects(now, self._new_id),
                 state=state,
                 role=self._role,
                 settings=self._settings,
@@ -179,9 +180,9 @@ class Scheduler:
             )
             if self.state is None:
                 # Another server may have changed them, or a step that was rolled back.
-                queries.known_secrets(tx, self._settings, self.masker)
+                lookups.load_masker(tx, self._settings, self.masker)
                 state.running_watchers = dict(self._watchers)
-                restore(step)
+                recover(step)
             replies = []
             for position, message in enumerate(messages):
                 try:
@@ -190,18 +191,18 @@ class Scheduler:
                     self._refuse(position, error.refusal)
                     raise
                 follow_up(step)
-                if step.start_afresh:  # The rest wait for the next step.
+                if step.reload_state:  # The rest wait for the next step.
                     break
-            if self._role is not Role.CLERK and not step.start_afresh:
+            if self._role is not Role.CLERK and not step.reload_state:
                 advance(step)
-            ownership.seal(step.flushed(), self.epoch, state.counters)
+            cluster.fence(step.flushed(), self.epoch, state.counters)
             self._in_doubt = replies, step
-        self.state, self._in_doubt = None if step.start_afresh else state, None
+        self.state, self._in_doubt = None if step.reload_state else state, None
         return replies, step
 
     def _refuse(self, position: int, refusal: Reply) -> None:
         message, on_reply = self._waiting[position]
-        refused = FromInbox(message.row, refusal, message.actor) if isinstance(message, FromInbox) else refusal
+        refused = InboxMessage(message.row, refusal, message.actor) if isinstance(message, InboxMessage) else refusal
         self._waiting[position] = refused, on_reply
 
     def _set_aside(self, error: Exception) -> None:
@@ -219,11 +220,15 @@ def _stand_in(message: Message, failure: Failure) -> Message | None:
         case Suspended(launch=launch):
             return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
         case Finished() if message.failure != failure:
-            return Finished(launch=message.launch, outcome=Outcome.FAILED, failure=failure, lingers=message.lingers)
-        case FileLoaded(loaded) if loaded.error != failure:
-            return FileLoaded(Loaded(path=loaded.path, error=failure))
-        case Post(asked=Suspended() | Finished() as report) if plain := _stand_in(report, failure):
-            return msgspec.structs.replace(message, told=[], asked=plain)
-        case FromInbox(row, command, actor) if not isinstance(command, Reply):
-            return FromInbox(row, cast(Post | None, _stand_in(command, failure)) or Reply(error=str(failure)), actor)
+            return Finished(
+                launch=message.launch, outcome=Outcome.FAILED, failure=failure, runs_callbacks=message.runs_callbacks
+            )
+        case FileParsed(loaded) if loaded.error != failure:
+            return FileParsed(ParseResult(path=loaded.path, error=failure))
+        case TaskMessage(request=Suspended() | Finished() as report) if plain := _stand_in(report, failure):
+            return msgspec.structs.replace(message, progress=[], request=plain)
+        case InboxMessage(row, command, actor) if not isinstance(command, Reply):
+            return InboxMessage(
+                row, cast(TaskMessage | None, _stand_in(command, failure)) or Reply(error=str(failure)), actor
+            )
     return None

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from datetime import datetime
 from weakref import WeakValueDictionary
 
-from windward.engine.alarms import Alarms
+from windward.engine.admission import Limits, ReadyQueue
 from windward.engine.graph import Graph
-from windward.engine.limits import Limits
-from windward.engine.queue import ReadyQueue
 from windward.engine.run import ActiveRun
-from windward.engine.task import Task
-from windward.model.assets import keys_of
-from windward.model.records import Backfill, Callback, Dag, DagFile, Delivery, Lease, Observation
+from windward.engine.state import ActiveInstance
+from windward.engine.timers import Timers
+from windward.model.assets import expression_keys
+from windward.model.records import AssetCursor, Backfill, Callback, Dag, DagFile, Delivery, Lease
 from windward.model.spec import WatcherSpec
-from windward.model.waits import Covering, Watching
+from windward.model.waits import ExternalTaskWait, IntervalWait
 from windward.protocol.jobs import RunInfo, RunWatcher
-from windward.scheduler.reading.queries import pools_of, unknown_dag
+from windward.queries.lookups import get_pools, unknown_dag_error
 from windward.settings import Settings
-from windward.store import backfills, code, dags, ownership, records
-from windward.store.database import Transaction
+from windward.store import backfills, cluster, dags
+from windward.store.db import records
+from windward.store.db.database import Transaction
 
 
 @dataclass
@@ -32,9 +32,9 @@ class LoadDelay:
 
 class State:
     def __init__(self, tx: Transaction, settings: Settings) -> None:
-        self.counters = ownership.counters(tx)
+        self.counters = cluster.read_counters(tx)
         self.files = {file.path: file for file in records.fetch(tx, DagFile)}
-        self.pools = pools_of(tx, settings)
+        self.pools = get_pools(tx, settings)
         self.dags: dict[str, Dag] = {}
         self.dags_in: dict[str, set[str]] = defaultdict(set)
         #: For each asset key, the DAGs whose condition names it.
@@ -42,13 +42,13 @@ class State:
         #: The DAGs that declare a watcher of an asset.
         self.with_watchers: set[str] = set()
         self.with_gates: set[str] = set()
-        for dag in dags.every(tx):
+        for dag in dags.list_dags(tx):
             self.index(dag)
         #: Files that also define a DAG id, and get their turn if its owner gives it up.
         self.claimants: dict[str, set[str]] = defaultdict(set)
 
         self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
-        self.launches: dict[str, Task] = {}
+        self.launches: dict[str, ActiveInstance] = {}
         #: By DAG and run, until a run of that DAG ends or is repaired.
         self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
         #: DAGs that were due for tending in a step that had too many.
@@ -62,21 +62,21 @@ class State:
         self.claimed_callbacks: dict[str, Callback] = {}
         self.pending: dict[str, list[Delivery]] = defaultdict(list)
         #: For each DAG, the tasks that wait for a (run, task) of the past.
-        self.held_by_past: dict[str, dict[tuple[int, str], list[Task]]] = defaultdict(dict)
+        self.held_by_past: dict[str, dict[tuple[int, str], list[ActiveInstance]]] = defaultdict(dict)
         #: For each DAG, the running runs that keep an earlier one queued, and make way once they only wait.
         self.later_runs: dict[str, list[ActiveRun]] = {}
-        self.waits: dict[str, Task] = {}
+        self.waits: dict[str, ActiveInstance] = {}
         #: The waits that watch each run, which they name by its DAG and its id or logical date.
-        self.watchings: dict[tuple[str, str | datetime | None], dict[str, Watching]] = defaultdict(dict)
+        self.watchings: dict[tuple[str, str | datetime | None], dict[str, ExternalTaskWait]] = defaultdict(dict)
         #: For each DAG, the waits for those of its runs that cover some time.
-        self.coverings: dict[str, dict[str, Covering]] = defaultdict(dict)
+        self.coverings: dict[str, dict[str, IntervalWait]] = defaultdict(dict)
         self.unstarted_triggers: dict[str, None] = {}
         #: The watchers of assets, by their jobs' ids: those that run, and when those that failed may again.
         self.running_watchers: dict[str, RunWatcher] = {}
         self.resting_watchers: dict[str, datetime] = {}
         #: Whether anything has happened that may change which should run.
         self.watchers_due = True
-        self.observations = {each.id: each for each in records.fetch(tx, Observation)}
+        self.observations = {each.id: each for each in records.fetch(tx, AssetCursor)}
         #: By their observations: the gates with events for a runner, and those that have a runner now.
         self.to_examine: dict[str, None] = {}
         self.examining: set[str] = set()
@@ -86,11 +86,11 @@ class State:
         #: Those that have not ended, by id. Of a DAG's, all but one are cancelled and wait for their last runs.
         self.backfills: dict[int, Backfill] = {}
         self.backfills_by_dag: dict[str, dict[int, Backfill]] = defaultdict(dict)
-        for backfill in reversed(backfills.listing(tx, under_way=True)):
+        for backfill in reversed(backfills.list_backfills(tx, under_way=True)):
             self.add_backfill(backfill)
         self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
         self.queue = ReadyQueue(self.limits)
-        self.alarms: Alarms[Task | ActiveRun | WatcherSpec | Observation | str] = Alarms()
+        self.alarms: Timers[ActiveInstance | ActiveRun | WatcherSpec | AssetCursor | str] = Timers()
         self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
 
     def index(self, dag: Dag) -> None:
@@ -100,7 +100,7 @@ class State:
             self.with_watchers.add(dag.dag_id)
         if dag.spec.timing.event_filters:
             self.with_gates.add(dag.dag_id)
-        for key in keys_of(dag.spec.timing.assets):
+        for key in expression_keys(dag.spec.timing.assets):
             self.consumers[key].add(dag.dag_id)
 
     def unindex(self, dag: Dag) -> None:
@@ -108,7 +108,7 @@ class State:
         self.with_watchers.discard(dag.dag_id)
         self.with_gates.discard(dag.dag_id)
         self.watchers_due = True
-        for key in keys_of(dag.spec.timing.assets):
+        for key in expression_keys(dag.spec.timing.assets):
             self.consumers[key].discard(dag.dag_id)
 
     def add_backfill(self, backfill: Backfill) -> None:
@@ -121,9 +121,9 @@ class State:
         if (dag := self.dags.get(dag_id)) and not dag.removed_at:
             return dag
         known = [each.dag_id for each in self.dags.values() if not each.removed_at]
-        raise unknown_dag(dag_id, known, sum(bool(file.error) for file in self.files.values()))
+        raise unknown_dag_error(dag_id, known, sum(bool(file.error) for file in self.files.values()))
 
     def graph(self, tx: Transaction, name: str) -> Graph:
         if (graph := self._graphs.get(name)) is None:
-            graph = self._graphs[name] = Graph(code.get_graph(tx, name))
+            graph = self._graphs[name] = Graph(dags.get_graph(tx, name))
         return graph

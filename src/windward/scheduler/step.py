@@ -8,17 +8,27 @@ from enum import Enum, auto
 from typing import Any
 
 from windward.engine.run import ActiveRun
-from windward.engine.turn import Changes, Turn
+from windward.engine.state import Changes, Effects
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import Backfill, Dag, DagFile, Run, Sealed, SealedText, TaskInstance, TaskKey, secrets_held
+from windward.model.records import (
+    Backfill,
+    Dag,
+    DagFile,
+    Run,
+    SecretDict,
+    SecretText,
+    TaskInstance,
+    TaskKey,
+    stored_secrets,
+)
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import State
 from windward.secrets.cipher import Cipher
-from windward.secrets.masking import MASK, Masker, secrets_of_value
-from windward.secrets.shared import SharedMasker
+from windward.secrets.masking import MASK, Masker, SharedMasker, secrets_of_value
 from windward.settings import Settings
-from windward.store import records, runs
-from windward.store.database import Transaction
+from windward.store import runs
+from windward.store.db import records
+from windward.store.db.database import Transaction
 
 
 class Role(Enum):
@@ -34,7 +44,7 @@ class Role(Enum):
 @dataclass
 class Step:
     tx: Transaction
-    turn: Turn
+    turn: Effects
     state: State
     role: Role
     settings: Settings
@@ -53,7 +63,7 @@ class Step:
     #: Likewise the DAGs whose coming runs may have changed.
     replanned: set[str] = field(default_factory=set)
     #: Rows were changed behind the back of `state`, so it is to be read again after the commit.
-    start_afresh: bool = False
+    reload_state: bool = False
     #: Who sent the command that is being handled.
     actor: str | None = None
 
@@ -92,16 +102,18 @@ class Step:
 
     def run_named(self, dag_id: str, run_id: str) -> ActiveRun:
         """A run in memory, even one that is over."""
-        if not (record := runs.named(self.flushed(), dag_id, run_id)):
+        if not (record := runs.by_run_id(self.flushed(), dag_id, run_id)):
             raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. `windward dags list-runs` shows them.")
         lingering = (task.run for task in self.state.launches.values() if task.run.record.id == record.id)
         return self.state.active[dag_id].get(record.id) or next(lingering, None) or self.read_run(record)
 
     def read_run(self, record: Run) -> ActiveRun:
-        if isinstance(record.conf, Sealed) and record.conf.lost:
+        if isinstance(record.conf, SecretDict) and record.conf.lost:
             raise WindwardError(f"The conf of run {record.run_id} was encrypted with a key that is gone.")
         latest = {key: attempts[-1] for key, attempts in runs.attempts(self.tx, record.id).items()}
-        run = ActiveRun(record, self.state.graph(self.tx, record.graph), runs.tasks(self.tx, record.id), latest)
+        run = ActiveRun(
+            record, self.state.graph(self.tx, record.graph), runs.task_instances(self.tx, record.id), latest
+        )
         for launch in runs.launches(self.tx, record.id):
             if task := run.find(TaskKey(launch.run, launch.task_id, launch.map_index)):
                 task.launch = launch
@@ -118,30 +130,30 @@ class Step:
         """Those that the whole server knows, and those of `also`, which only its sender does."""
         return Masker(also, within=self.masker).found_in(encoded)
 
-    def kept_safe(self, given: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
+    def encrypt_if_secret(self, given: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
         """Marked for encryption, if it holds a secret or has a sensitive name in it."""
         if not given:
             return given
         named = secrets_of_value(given, more_names=self.settings.core.sensitive_var_conn_names)
-        sealed = Sealed(given)
+        sealed = SecretDict(given)
         sealed.secrets = sorted({*named, *self.secrets_in(json.dumps(given).encode(), also)})
         return sealed if sealed.secrets else given
 
-    def sealed_text(self, given: str, also: Iterable[str] = (), old: str | None = None) -> str:
+    def stored_text(self, given: str, also: Iterable[str] = (), old: str | None = None) -> str:
         """Return a note or a description to store, marked for encryption if it holds a secret.
 
         `old` is the text that it replaces. If `given` is only that text as it is shown, with masks, `old` is kept.
         """
-        masker = Masker([*also, *secrets_held(old)], within=self.masker)
+        masker = Masker([*also, *stored_secrets(old)], within=self.masker)
         if old and MASK in given and given == masker.mask(old):
             given = old
         secrets = masker.found_in(given.encode())
         if not secrets:
             return given
-        sealed = SealedText(given)
+        sealed = SecretText(given)
         sealed.secrets = secrets
         return sealed
 
-    def note_on(self, run: Run, note: str | None, old: str | None = None) -> str | None:
+    def stored_note(self, run: Run, note: str | None, old: str | None = None) -> str | None:
         """Return a note to store on a run or on one of its tasks."""
-        return self.sealed_text(note, secrets_held(run.conf), old) if note else None
+        return self.stored_text(note, stored_secrets(run.conf), old) if note else None

@@ -3,21 +3,12 @@
 import itertools
 from typing import TypeVar
 
-from windward.engine import alerts
+from windward.engine import deadlines
 from windward.engine.run import ActiveRun
-from windward.engine.task import Task
-from windward.model.records import Observation
-from windward.scheduler.handlers import (
-    callbacks,
-    consulting,
-    dispatch,
-    gates,
-    runs,
-    state_stores,
-    tasks,
-    waits,
-    watchers,
-)
+from windward.engine.state import ActiveInstance
+from windward.model.records import AssetCursor
+from windward.scheduler import callbacks, launches, runner_calls, runs, tasks, waits
+from windward.scheduler.assets import filters, watchers
 from windward.scheduler.step import Role, Step
 
 T = TypeVar("T")
@@ -28,11 +19,11 @@ MAX_TENDED = 250
 def advance(step: Step) -> None:
     state = step.state
     for sleeper in list(state.alarms.due(step.now)):
-        if isinstance(sleeper, Task):
+        if isinstance(sleeper, ActiveInstance):
             sleeper.run.offer(step.turn, sleeper)
         elif isinstance(sleeper, ActiveRun):
-            alerts.ring(step.turn, sleeper)
-        elif isinstance(sleeper, Observation):
+            deadlines.ring(step.turn, sleeper)
+        elif isinstance(sleeper, AssetCursor):
             state.to_examine[sleeper.id] = None
         elif isinstance(sleeper, str):
             step.tend(sleeper)
@@ -56,8 +47,8 @@ def advance(step: Step) -> None:
     callbacks.launch_owed(step)
     waits.start_triggers(step)
     watchers.review(step)
-    consulting.ask_all(step)
-    gates.ask_all(step)
+    runner_calls.ask_all(step)
+    filters.ask_all(step)
 
 
 def follow_up(step: Step) -> None:
@@ -74,13 +65,13 @@ def follow_up(step: Step) -> None:
             state.queue.add(task)
         for task in _drain(turn.settled):
             tasks.settled(step, task)
-            state_stores.settled(step, task)
+            tasks.clear_state_on_success(step, task)
         for run in _drain(turn.ended):
             runs.ended(step, run)
         for callback in _drain(turn.callbacks):
             callbacks.take_on(step, callback)
         for order in _drain(turn.stops):
-            dispatch.stop(step, order)
+            launches.stop(step, order)
         withdrawn = _drain(state.withdrawn) if step.role is not Role.CLERK else []
         if not (withdrawn or turn.need_past):
             return

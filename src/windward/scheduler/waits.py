@@ -8,59 +8,60 @@ import msgspec
 from msgspec.structs import replace
 
 from windward.engine import waiting
-from windward.engine.task import Task
+from windward.engine.state import ActiveInstance
 from windward.model.errors import ConflictError, WindwardError, suggestion
+from windward.model.i18n import Phrase
 from windward.model.params import params_problem
-from windward.model.phrases import Phrase
-from windward.model.reasons import Why
+from windward.model.reasons import ReasonCode
 from windward.model.records import Wait
-from windward.model.states import SUSPENDED
-from windward.model.waits import Asking, Covering, Triggered, Watching
+from windward.model.states import SUSPENDED_STATES
+from windward.model.waits import ExternalTaskWait, InputWait, IntervalWait, TriggerWait
 from windward.protocol import values
-from windward.protocol.commands import Respond
+from windward.protocol.commands import RespondToApproval
 from windward.protocol.jobs import Resume, RunTrigger
-from windward.protocol.reports import Fired, Suspended
-from windward.scheduler.handlers import jobs, watchers
-from windward.scheduler.messages import InputWanted
-from windward.scheduler.reading import coverage, queries
-from windward.scheduler.reading.infos import run_info, task_info
+from windward.protocol.reports import Suspended, TriggerFired
+from windward.queries import lookups, wait_for
+from windward.queries.task_api import run_info, task_info
+from windward.scheduler import launches
+from windward.scheduler.assets import watchers
+from windward.scheduler.messages import InputRequested
 from windward.scheduler.step import Step
 from windward.store import runs
 
 
-def suspend(step: Step, task: Task, report: Suspended) -> None:
+def suspend(step: Step, task: ActiveInstance, report: Suspended) -> None:
     notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
     waiting.suspend(step.turn, task, replace(report, notes=notes))
-    if isinstance(report.awaited, Asking):
+    if isinstance(report.awaited, InputWait):
         assert task.wait
-        question_id = queries.question_id(task.wait)
-        step.actions.notices.append(InputWanted(task.run.record, task.record, report.awaited, question_id))
+        question_id = lookups.question_id(task.wait)
+        step.actions.notices.append(InputRequested(task.run.record, task.record, report.awaited, question_id))
 
 
-def take_up(step: Step, task: Task) -> None:
+def take_up(step: Step, task: ActiveInstance) -> None:
     """Begin to look out for what a task waits for: when its process has gone, and after a restart."""
-    if not (wait := task.wait) or task.state not in SUSPENDED:
+    if not (wait := task.wait) or task.state not in SUSPENDED_STATES:
         return
     step.state.waits[wait.id] = task
-    if isinstance(wait.awaited, Watching):
+    if isinstance(wait.awaited, ExternalTaskWait):
         for key in _keys(wait.awaited):
             step.state.watchings[key][wait.id] = wait.awaited
         _look(step, wait.id, wait.awaited)
-    elif isinstance(wait.awaited, Covering):
+    elif isinstance(wait.awaited, IntervalWait):
         step.state.coverings[wait.awaited.dag_id][wait.id] = wait.awaited
         _count(step, wait.id, wait.awaited)
-    elif isinstance(wait.awaited, Triggered):
+    elif isinstance(wait.awaited, TriggerWait):
         step.state.unstarted_triggers[wait.id] = None
 
 
 def forget(step: Step, wait: Wait) -> None:
     step.state.waits.pop(wait.id, None)
     step.state.unstarted_triggers.pop(wait.id, None)
-    for key in _keys(wait.awaited) if isinstance(wait.awaited, Watching) else ():
+    for key in _keys(wait.awaited) if isinstance(wait.awaited, ExternalTaskWait) else ():
         step.state.watchings[key].pop(wait.id, None)
         if not step.state.watchings[key]:
             del step.state.watchings[key]
-    if isinstance(wait.awaited, Covering):
+    if isinstance(wait.awaited, IntervalWait):
         step.state.coverings[wait.awaited.dag_id].pop(wait.id, None)
         if not step.state.coverings[wait.awaited.dag_id]:
             del step.state.coverings[wait.awaited.dag_id]
@@ -71,12 +72,14 @@ def review(step: Step) -> None:
     step.flushed()
     touched, step.touched = step.touched, {}
     replanned, step.replanned = step.replanned, set()
-    stale: dict[str, Covering] = {}
+    stale: dict[str, IntervalWait] = {}
     for dag_id in sorted(replanned.intersection(step.state.coverings)):
         coming = step.state.dags[dag_id].next_interval
         for wait_id, wanted in step.state.coverings[dag_id].items():
             reason = step.state.waits[wait_id].record.reason
-            if not (reason and reason.code is Why.COVERING) or _may_matter(coming.due if coming else None, wanted):
+            if not (reason and reason.code is ReasonCode.WAIT_FOR) or _may_matter(
+                coming.due if coming else None, wanted
+            ):
                 stale[wait_id] = wanted
     for key, task_ids in touched.items():
         run = runs.by_id(step.tx, key)
@@ -99,11 +102,11 @@ def start_triggers(step: Step) -> None:
         if step.state.dags[run.dag_id].removed_at:
             continue
         del step.state.unstarted_triggers[wait_id]
-        if task.wait and task.attempt and task.state in SUSPENDED:
+        if task.wait and task.attempt and task.state in SUSPENDED_STATES:
             notes, secrets = _notes(step, task.wait)
             job = RunTrigger(
                 id=wait_id,
-                code=jobs.code_of(step, run.dag_id),
+                code=launches.code_of(step, run.dag_id),
                 log=task.attempt.log,
                 run=run_info(run),
                 task=task_info(task.record),
@@ -113,18 +116,20 @@ def start_triggers(step: Step) -> None:
             step.actions.triggers.append(job)
 
 
-def fired(step: Step, report: Fired) -> None:
+def fired(step: Step, report: TriggerFired) -> None:
     if task := step.state.waits.get(report.wait):
         waiting.wake(step.turn, task, step.cipher.encrypt(report.news))
     else:
         watchers.ended(step, report)
 
 
-def respond(step: Step, answer: Respond) -> None:
+def respond(step: Step, answer: RespondToApproval) -> None:
     run = step.run_named(answer.dag_id, answer.run_id)
     family = run.families.get(answer.task_id)
     task = family.members.get(answer.map_index) if family else None
-    if not (task and task.wait and task.state in SUSPENDED and isinstance(asking := task.wait.awaited, Asking)):
+    if not (
+        task and task.wait and task.state in SUSPENDED_STATES and isinstance(asking := task.wait.awaited, InputWait)
+    ):
         raise ConflictError(
             Phrase(
                 "Task {task_id!r} is not waiting for an answer in run {run_id}.",
@@ -132,7 +137,7 @@ def respond(step: Step, answer: Respond) -> None:
                 run_id=answer.run_id,
             )
         )
-    queries.check_is_current(answer.question_id, task.wait)
+    lookups.check_question_is_current(answer.question_id, task.wait)
     answer = replace(answer, options=[_unmasked_option(step, asking, option) for option in answer.options])
     given = json.loads(answer.params)
     if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
@@ -149,7 +154,7 @@ def respond(step: Step, answer: Respond) -> None:
     waiting.wake(step.turn, task, step.cipher.encrypt(values.encode({"event": event})))
 
 
-def _unmasked_option(step: Step, asking: Asking, chosen: str) -> str:
+def _unmasked_option(step: Step, asking: InputWait, chosen: str) -> str:
     """Return the option that is shown as `chosen`, since one that holds a secret is shown masked."""
     shown_so = [option for option in asking.options if step.masker.mask(option) == chosen]
     return shown_so[0] if len(shown_so) == 1 else chosen
@@ -177,7 +182,7 @@ def _opened(step: Step, sealed: bytes) -> bytes:
         return values.encode({"error": str(error)})
 
 
-def _problem_with(answer: Respond, asking: Asking) -> str | None:
+def _problem_with(answer: RespondToApproval, asking: InputWait) -> str | None:
     if asking.users and answer.user not in asking.users:
         return Phrase("only {users} may answer", users=", ".join(asking.users))
     for option in answer.options:
@@ -189,23 +194,23 @@ def _problem_with(answer: Respond, asking: Asking) -> str | None:
     return None
 
 
-def _look(step: Step, wait_id: str, watching: Watching) -> None:
+def _look(step: Step, wait_id: str, watching: ExternalTaskWait) -> None:
     task = step.state.waits[wait_id]
-    if task.state in SUSPENDED and runs.sighting(step.flushed(), watching):
+    if task.state in SUSPENDED_STATES and runs.external_state(step.flushed(), watching):
         waiting.wake(step.turn, task)
 
 
-def _may_matter(due: datetime | None, wanted: Covering) -> bool:
+def _may_matter(due: datetime | None, wanted: IntervalWait) -> bool:
     """A DAG that is catching up changes all the time, which should cost nothing for days that it has not reached."""
     return due is None or due > wanted.start or wanted.start == wanted.end
 
 
-def _count(step: Step, wait_id: str, wanted: Covering) -> None:
+def _count(step: Step, wait_id: str, wanted: IntervalWait) -> None:
     task = step.state.waits[wait_id]
-    if task.state in SUSPENDED:
-        waiting.count(step.turn, task, wanted, coverage.survey(step.flushed(), wanted).coverage)
+    if task.state in SUSPENDED_STATES:
+        waiting.count(step.turn, task, wanted, wait_for.wait_progress(step.flushed(), wanted).coverage)
 
 
-def _keys(watching: Watching) -> Iterator[tuple[str, str | datetime | None]]:
+def _keys(watching: ExternalTaskWait) -> Iterator[tuple[str, str | datetime | None]]:
     names: set[str | datetime] = {*watching.run_ids, *watching.logical_dates}
     return ((watching.dag_id, name) for name in names)

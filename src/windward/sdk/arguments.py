@@ -6,7 +6,7 @@ from typing import Any
 from windward.sdk import runtime
 
 
-def listed(given: Any) -> list[Any]:
+def iterable_to_list(given: Any) -> list[Any]:
     """Nothing, one thing or several. Whatever can be looped over is several, except text."""
     if given is None:
         return []
@@ -20,7 +20,7 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple | set) else [given]
 
 
-def text_of(value: Any) -> str:
+def plain_str(value: Any) -> str:
     """Plain text, also for a member of an enum, whose `str()` may be its name."""
     return str.__str__(value) if isinstance(value, str) else str(value)
 

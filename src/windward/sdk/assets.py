@@ -1,4 +1,4 @@
-"""Assets (Airflow 2's datasets), and conditions on them."""
+"""Assets (Airflow 2's datasets), their conditions and their watchers."""
 
 from __future__ import annotations
 
@@ -8,24 +8,100 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Self
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from msgspec.structs import replace
 
 from windward.model.assets import (
     AllOf,
     AnyOf,
+    AssetExpression,
+    AssetSource,
     AssetSpec,
-    Condition,
-    Gate,
-    Source,
-    Updated,
+    AssetUpdated,
+    EventFilter,
+    FileSource,
+    QuerySource,
+    RemoteInstance,
     alias_key,
     name_key,
     uri_key,
 )
-from windward.sdk import authoring, polled
-from windward.sdk.watchers import AssetWatcher
+from windward.model.ids import digest
+from windward.protocol import values
+from windward.sdk import dates, parse_context
+from windward.sdk.triggers import BaseEventTrigger
+
+
+@dataclass
+class AssetWatcher:
+    """While an unpaused DAG waits for its asset, each event of its trigger is an event of that asset."""
+
+    name: str
+    trigger: BaseEventTrigger
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.trigger, BaseEventTrigger):
+            raise ValueError(
+                f"The trigger of watcher {self.name!r} is a {type(self.trigger).__name__}. It must be a "
+                "BaseEventTrigger, such as FileDeleteTrigger, since any other may fire for ever on one condition."
+            )
+
+    @property
+    def version(self) -> str:
+        """Changes with the trigger's arguments, which may be secret and so stay in the file."""
+        try:
+            return digest(values.encode(self.trigger.serialize()))
+        except (values.UnencodableError, NotImplementedError) as error:
+            raise ValueError(f"the trigger of watcher {self.name!r} cannot be described: {error}") from None
+
+
+Every = timedelta | float | None
+
+LOCAL_SECONDS, PEER_SECONDS, REMOTE_SECONDS = 1, 5, 10
+SHORTEST = timedelta(seconds=0.1)
+
+
+def _file_source(uri: str, conn_id: str | None, every: Every) -> FileSource:
+    if not (place := storage_path_of(uri)):
+        raise ValueError(
+            f"{uri!r} cannot be watched: it is neither an absolute path nor a URL that fsspec knows. "
+            "For a table, write watched(sql=..., conn_id=...)."
+        )
+    return FileSource(_period(every, LOCAL_SECONDS if place.startswith("/") else REMOTE_SECONDS), conn_id)
+
+
+def _query_source(sql: str, conn_id: str | None, every: Every) -> QuerySource:
+    if not (conn_id and sql.strip()):
+        raise ValueError("A watched query needs both, as in watched(sql='SELECT max(id) FROM orders', conn_id='shop').")
+    return QuerySource(_period(every, REMOTE_SECONDS), conn_id, sql)
+
+
+def _remote_source(conn_id: str, every: Every) -> RemoteInstance:
+    if not isinstance(conn_id, str) or not conn_id or "://" in conn_id:
+        raise ValueError("from_instance() takes the id of an HTTP connection, which has the address and the login.")
+    return RemoteInstance(_period(every, PEER_SECONDS), conn_id)
+
+
+def storage_path_of(uri: str) -> str | None:
+    """An absolute path or an fsspec URL. Many URIs are only names, and have neither."""
+    parts = urlsplit(uri)
+    if parts.scheme == "file" or not parts.scheme:
+        path = uri.removeprefix("file:").removeprefix("//localhost").removeprefix("//")
+        return unquote(path) if path.startswith("/") else None
+    from windward.sdk.storage.stores import has_fs  # Importing fsspec takes longer than starting a task.
+
+    if not has_fs(parts.scheme) or "://" not in uri:
+        return None
+    return uri if parts.scheme in ("http", "https") else unquote(uri)
+
+
+def _period(given: Every, default: float) -> timedelta:
+    period = dates.to_timedelta(default if given is None else given, "every")
+    if period < SHORTEST:
+        raise ValueError(f"every={given!r} is too short. Give at least 0.1 seconds.")
+    return period
+
 
 MAX_URI_LENGTH = 3000
 
@@ -37,7 +113,7 @@ _DEFAULT_PORTS = {"postgres": 5432, "mysql": 3306}
 class BaseAsset:
     """Anything that a DAG can be scheduled on."""
 
-    def condition(self) -> Condition:
+    def condition(self) -> AssetExpression:
         raise NotImplementedError
 
     def iter_assets(self) -> Iterator[Asset]:
@@ -90,7 +166,7 @@ class Asset(BaseAsset, os.PathLike[str]):
     ) -> None:
         if name is None and uri is None:
             raise TypeError("An asset needs a URI or a name, as in Asset('s3://bucket/orders.csv').")
-        self.uri = normalized(name if uri is None else uri)
+        self.uri = normalize_uri(name if uri is None else uri)
         self.name = _without_login(os.fspath(name or uri or ""))
         self.group = group or self.asset_type
         self.extra = extra or {}
@@ -100,9 +176,9 @@ class Asset(BaseAsset, os.PathLike[str]):
         self.watchers = list(watchers)
         if not all(isinstance(each, AssetWatcher) for each in self.watchers):
             raise TypeError(f"The watchers of {self.name!r} must be wrapped, as in AssetWatcher(name, trigger).")
-        self.gate = Gate(uri=self.uri)
+        self.gate = EventFilter(uri=self.uri)
         self.checks: tuple[Callable[[Any], object], ...] = ()
-        self.sources: tuple[Source, ...] = ()
+        self.sources: tuple[AssetSource, ...] = ()
 
     def changed(self, *, conn_id: str | None = None) -> Self:
         """Count an event only if its `extra["fingerprint"]`, or else the content at the URI, is new."""
@@ -122,12 +198,12 @@ class Asset(BaseAsset, os.PathLike[str]):
         self, *, sql: str | None = None, conn_id: str | None = None, every: timedelta | float | None = None
     ) -> Self:
         """Also take a change of the files at the URI, or of the result of `sql`, for an update."""
-        source = polled.files(self.uri, conn_id, every) if sql is None else polled.rows(sql, conn_id, every)
+        source = _file_source(self.uri, conn_id, every) if sql is None else _query_source(sql, conn_id, every)
         return self._with(sources=(*self.sources, source))
 
     def from_instance(self, conn_id: str, *, every: timedelta | float | None = None) -> Self:
         """Also take the events of this URI in the Windward or Airflow 3 that an HTTP connection leads to."""
-        return self._with(sources=(*self.sources, polled.peer(conn_id, every)))
+        return self._with(sources=(*self.sources, _remote_source(conn_id, every)))
 
     def _with(self, **changes: object) -> Self:
         other = copy.copy(self)
@@ -139,7 +215,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         """An asset that is defined elsewhere."""
         if (name is None) == (uri is None):
             raise TypeError("Asset.ref() takes either name= or uri=.")
-        return AssetRef(name_key(name) if name is not None else uri_key(normalized(uri)))
+        return AssetRef(name_key(name) if name is not None else uri_key(normalize_uri(uri)))
 
     @property
     def normalized_uri(self) -> str:
@@ -149,8 +225,8 @@ class Asset(BaseAsset, os.PathLike[str]):
     def spec(self) -> AssetSpec:
         return AssetSpec(self.uri, self.name)
 
-    def condition(self) -> Condition:
-        return Updated(uri_key(self.uri))
+    def condition(self) -> AssetExpression:
+        return AssetUpdated(uri_key(self.uri))
 
     def iter_assets(self) -> Iterator[Asset]:
         yield self
@@ -189,8 +265,8 @@ class Dataset(Asset):
 class AssetRef(BaseAsset):
     key: str
 
-    def condition(self) -> Condition:
-        return Updated(self.key)
+    def condition(self) -> AssetExpression:
+        return AssetUpdated(self.key)
 
 
 @dataclass(frozen=True)
@@ -200,15 +276,15 @@ class AssetAlias(BaseAsset):
     name: str
     group: str = field(default="asset", compare=False)
 
-    def condition(self) -> Condition:
-        return Updated(alias_key(self.name))
+    def condition(self) -> AssetExpression:
+        return AssetUpdated(alias_key(self.name))
 
 
 class _Combination(BaseAsset):
     def __init__(self, *objects: BaseAsset) -> None:
         for each in objects:
             if not isinstance(each, BaseAsset):
-                word = authoring.dialect().rules.asset_word.title()
+                word = parse_context.dialect().rules.asset_term.title()
                 raise TypeError(f"{each!r} cannot be waited for. If it is a URI, write {word}({each!r}).")
         # `a & b & c` is one condition of three, however long the row gets.
         self.objects: list[BaseAsset] = [
@@ -220,12 +296,12 @@ class _Combination(BaseAsset):
 
 
 class AssetAll(_Combination):
-    def condition(self) -> Condition:
+    def condition(self) -> AssetExpression:
         return AllOf(tuple(each.condition() for each in self.objects))
 
 
 class AssetAny(_Combination):
-    def condition(self) -> Condition:
+    def condition(self) -> AssetExpression:
         return AnyOf(tuple(each.condition() for each in self.objects))
 
 
@@ -238,7 +314,7 @@ class Metadata:
     alias: Any = None
 
 
-def normalized(given: Any) -> str:
+def normalize_uri(given: Any) -> str:
     """One spelling for URIs that mean the same. Only the scheme ignores letter case."""
     uri = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(uri, str) or not uri.strip():

@@ -6,7 +6,7 @@ from typing import Any, overload
 import pendulum
 from pendulum import DateTime
 
-from windward.sdk import clock, runtime
+from windward.sdk import runtime
 
 utc = pendulum.UTC
 _EARLIEST, _LATEST = DateTime(2, 1, 1), DateTime(9998, 12, 31)
@@ -21,7 +21,7 @@ def parse_timezone(name: str | int) -> pendulum.Timezone | pendulum.FixedTimezon
 
 
 def utcnow() -> dt.datetime:
-    return clock.now().replace(tzinfo=utc)
+    return runtime.now().replace(tzinfo=utc)
 
 
 def utc_epoch() -> dt.datetime:
@@ -95,10 +95,10 @@ def convert_to_utc(value: dt.datetime | None) -> DateTime | None:
 
 
 @overload
-def plain(value: None) -> None: ...
+def to_stdlib_utc(value: None) -> None: ...
 @overload
-def plain(value: dt.date | str) -> dt.datetime: ...
-def plain(value: dt.date | str | None) -> dt.datetime | None:
+def to_stdlib_utc(value: dt.date | str) -> dt.datetime: ...
+def to_stdlib_utc(value: dt.date | str | None) -> dt.datetime | None:
     """A standard datetime in UTC, which is what messages and the timetables take."""
     if value is None:
         return None
@@ -108,7 +108,7 @@ def plain(value: dt.date | str | None) -> dt.datetime | None:
     return dt.datetime.combine(moment.date(), moment.time(), dt.UTC)
 
 
-def duration(value: dt.timedelta | float, name: str = "A duration") -> dt.timedelta:
+def to_timedelta(value: dt.timedelta | float, name: str = "A duration") -> dt.timedelta:
     """A standard timedelta, from one of any kind or from seconds."""
     if type(value) is dt.timedelta:
         return value

@@ -1,4 +1,4 @@
-"""What the SDK knows about the file that is being run: its dialect, its DAGs, and the line that is calling."""
+"""The state of the DAG file that is being parsed: its dialect, its DAGs and the calling line."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from windward.model.dialects import Dialect, Mark
+from windward.model.dialects import Dialect, DialectSign
 from windward.sdk import runtime
 from windward.sdk.exceptions import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from windward.sdk.dag import DAG
-    from windward.sdk.groups import TaskGroup
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.task_group import TaskGroup
 
-OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class ArgNotSet:
@@ -35,26 +35,26 @@ class ArgNotSet:
 NOTSET: Any = ArgNotSet()
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     path: str
     line: int
 
 
 @dataclass
-class Reading:
+class ParseContext:
     """One run of a DAG file."""
 
     path: str
     dialect: Dialect
     #: What has shown the file's dialect for certain, if anything has.
-    mark: Mark | None = None
+    mark: DialectSign | None = None
     #: DAGs made by `with` or `@dag`, which count even when no variable holds them.
     dags: list[DAG] = field(default_factory=list)
     #: The DAG and task that the file is being run for, unless it is only being loaded.
     wanted: tuple[str, str] | None = None
 
 
-_readings: list[Reading] = []
+_readings: list[ParseContext] = []
 
 #: The `with` blocks that are open, innermost last. A DAG stands here as its root group.
 open_groups: list[TaskGroup] = []
@@ -74,7 +74,7 @@ def outside_any_dag() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def within(reading: Reading) -> Iterator[Reading]:
+def parsing(reading: ParseContext) -> Iterator[ParseContext]:
     _readings.append(reading)
     try:
         yield reading
@@ -82,44 +82,46 @@ def within(reading: Reading) -> Iterator[Reading]:
         _readings.pop()
 
 
-def reading() -> Reading | None:
+def current_parse() -> ParseContext | None:
     return _readings[-1] if _readings else None
 
 
-def is_for_a_task() -> bool:
+def is_parsing_for_task() -> bool:
     """Then the file's load has already made its checks, and each task need not pay for them again."""
     return bool(_readings and _readings[-1].wanted)
 
 
 def dialect(path: str | None = None) -> Dialect:
-    return _readings[-1].dialect if _readings else runtime.current().dialect_of(path or caller().path)
+    return _readings[-1].dialect if _readings else runtime.current().dialect_of(path or calling_line().path)
 
 
-def note_removed(what: str, instead: str) -> None:
+def record_airflow2_usage(what: str, instead: str) -> None:
     """Record the use of something that only Airflow 2 has."""
-    if not (now := reading()) or now.wanted:
+    if not (now := current_parse()) or now.wanted:
         return
     if now.mark and now.mark.dialect is not Dialect.TWO:
-        raise InvalidArgumentError(mixed(Mark(Dialect.TWO, what, *caller()), now.mark, instead))
-    now.dialect, now.mark = Dialect.TWO, now.mark or Mark(Dialect.TWO, what, *caller())
+        raise InvalidArgumentError(
+            mixed_dialects_message(DialectSign(Dialect.TWO, what, *calling_line()), now.mark, instead)
+        )
+    now.dialect, now.mark = Dialect.TWO, now.mark or DialectSign(Dialect.TWO, what, *calling_line())
 
 
-def mixed(two: Mark, three: Mark, instead: str = "") -> str:
+def mixed_dialects_message(two: DialectSign, three: DialectSign, instead: str = "") -> str:
     return (
         f"{two.what} ({two.path}, line {two.line}) exists only in Airflow 2, but {three.what} ({three.path}, line "
         f"{three.line}) means Airflow 3, and the two schedule differently. {instead or 'Keep to one of them'}."
     )
 
 
-def caller() -> Place:
+def calling_line() -> SourceLine:
     """The innermost line that is not Windward's own."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(OUR_CODE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_DIR):
         frame = frame.f_back
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
-def importing() -> str | None:
+def importing_file() -> str | None:
     """The file whose top level is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "<module>":
@@ -134,5 +136,5 @@ class ParsingContext(NamedTuple):
 
 def get_parsing_context() -> ParsingContext:
     """Lets a file that makes many DAGs build only the one whose task is about to run."""
-    now = reading()
+    now = current_parse()
     return ParsingContext(*(now.wanted if now and now.wanted else (None, None)))

@@ -10,15 +10,15 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from windward.model.errors import WindwardError
-from windward.sdk import authoring, runtime
+from windward.sdk import parse_context, runtime
 
-NO_PAGES = "Windward has no UI plugins. Serve the page from an app of your own"
+NO_UI_PLUGINS = "Windward has no UI plugins. Serve the page from an app of your own"
 NO_LISTENERS = "No user code runs in the server. Use callbacks, such as on_failure_callback in default_args"
 _REFUSED = {
     **dict.fromkeys(
-        ("admin_views", "appbuilder_views", "appbuilder_menu_items", "menu_links", "flask_blueprints"), NO_PAGES
+        ("admin_views", "appbuilder_views", "appbuilder_menu_items", "menu_links", "flask_blueprints"), NO_UI_PLUGINS
     ),
-    **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "external_views", "react_apps"), NO_PAGES),
+    **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "external_views", "react_apps"), NO_UI_PLUGINS),
     **dict.fromkeys(("operator_extra_links", "global_operator_extra_links"), "Put them on the operator's own class"),
     "listeners": NO_LISTENERS,
     "hook_lineage_readers": "Give each task assets as its inlets and outlets",
@@ -39,7 +39,11 @@ class AirflowPlugin:
     def __init_subclass__(cls) -> None:
         AirflowPlugin._all.append(cls)
         # Only the plugin's own file gets the error, so that DAGs can still use its macros.
-        if (reading := authoring.reading()) and not reading.wanted and reading.path == authoring.importing():
+        if (
+            (reading := parse_context.current_parse())
+            and not reading.wanted
+            and reading.path == parse_context.importing_file()
+        ):
             for part, instead in _REFUSED.items():
                 if getattr(cls, part, None):
                     raise WindwardError(

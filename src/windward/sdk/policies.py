@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.fleet import ExecutorName
-from windward.model.states import CALLBACK_FOR
+from windward.model.nodes import ExecutorName
+from windward.model.states import CALLBACK_FOR_STATE
 from windward.sdk import runtime
 from windward.sdk.exceptions import AirflowClusterPolicySkipDag, AirflowClusterPolicyViolation
 from windward.settings.schema import LOCAL_SETTINGS
 
 if TYPE_CHECKING:
-    from windward.sdk.dag import DAG
+    from windward.sdk.definitions.dag import DAG
 
 _RUN = ("dag_policy", "task_policy", "pod_mutation_hook", "get_airflow_context_vars")
 #: These would have to run in the server, where no user code does.
@@ -40,7 +40,7 @@ def hookimpl(function: Any = None, **_: Any) -> Any:
 
 def load(folders: Iterable[str]) -> None:
     """`folders` must be importable. Raises WindwardError for a policy that cannot be honoured."""
-    entries, is_installed = of_packages()
+    entries, is_installed = find_installed()
     holders = [each.load() for each in entries]
     if is_installed or any(os.path.isfile(os.path.join(each, f"{LOCAL_SETTINGS}.py")) for each in folders):
         holders.append(importlib.import_module(LOCAL_SETTINGS))
@@ -53,16 +53,16 @@ def load(folders: Iterable[str]) -> None:
 
 
 @functools.cache
-def of_packages() -> tuple[list[metadata.EntryPoint], bool]:
+def find_installed() -> tuple[list[metadata.EntryPoint], bool]:
     """Their entry points, and whether one has the local settings. A warm parent looks once for all its tasks."""
     return list(metadata.entry_points(group="airflow.policy")), bool(machinery.PathFinder.find_spec(LOCAL_SETTINGS))
 
 
-def admits(dag: DAG, dialect: Dialect) -> bool:
+def apply_to_dag(dag: DAG, dialect: Dialect) -> bool:
     """False if a policy leaves it out. One that objects to it leaves a `breach` on it."""
-    if not _in_force or dag.is_policed:
+    if not _in_force or dag.policies_applied:
         return True
-    dag.dialect, dag.is_policed = dialect, True
+    dag.dialect, dag.policies_applied = dialect, True
     if dialect is Dialect.THREE:
         _as_in_airflow_3(dag)
     subject, place = f"DAG {dag.dag_id!r}", dag.defined_at
@@ -72,10 +72,10 @@ def admits(dag: DAG, dialect: Dialect) -> bool:
             subject, place = f"Task {task.task_id!r} of DAG {dag.dag_id!r}", task.defined_at
             _call("task_policy", task)
     except AirflowClusterPolicySkipDag:
-        dag.is_policed = False
+        dag.policies_applied = False
         return False
     except Exception as error:
-        dag.breach = _explained(subject, error), place
+        dag.policy_violation = _explained(subject, error), place
     return True
 
 
@@ -114,6 +114,6 @@ def _as_in_airflow_3(dag: DAG) -> None:
     """Its policies add to a set of tags, and to lists of callbacks."""
     vars(dag)["tags"] = set(dag.tags)
     for task in dag.tasks:
-        for name in (f"on_{event}_callback" for event in ("execute", *CALLBACK_FOR.values())):
+        for name in (f"on_{event}_callback" for event in ("execute", *CALLBACK_FOR_STATE.values())):
             given = getattr(task, name)
             setattr(task, name, [given] if callable(given) else list(given or ()))

@@ -1,9 +1,17 @@
-"""What the installed provider packages announce: hooks, SQL dialects, decorators and settings."""
+"""Discover installed provider packages, and their hooks, decorators and settings."""
 
 import functools
+import pkgutil
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
+
+
+def import_string(dotted_path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(":".join(dotted_path.rsplit(".", 1)))
+    except (AttributeError, ValueError) as error:
+        raise ImportError(f"{dotted_path!r} cannot be imported: {error}") from None
 
 
 class Provider(NamedTuple):
@@ -20,20 +28,20 @@ def installed() -> list[Provider]:
     return sorted(map(_asked, metadata.entry_points(group="apache_airflow_provider")), key=lambda each: each.package)
 
 
-def announced(section: str) -> Iterator[tuple[Provider, Any]]:
+def entries(section: str) -> Iterator[tuple[Provider, Any]]:
     return ((provider, each) for provider in installed() for each in provider.data.get(section) or ())
 
 
 def hook_paths() -> dict[str, str]:
     """By connection type."""
-    return {each["connection-type"]: each["hook-class-name"] for _, each in announced("connection-types")}
+    return {each["connection-type"]: each["hook-class-name"] for _, each in entries("connection-types")}
 
 
 def decorator_paths() -> dict[str, str]:
-    return {each["name"]: each["class-name"] for _, each in announced("task-decorators")}
+    return {each["name"]: each["class-name"] for _, each in entries("task-decorators")}
 
 
-def defaults(section: str) -> dict[str, str]:
+def config_defaults(section: str) -> dict[str, str]:
     """Of the settings that providers bring."""
     options = (each.data.get("config", {}).get(section, {}).get("options", {}) for each in installed())
     return {
@@ -41,7 +49,7 @@ def defaults(section: str) -> dict[str, str]:
     }
 
 
-def problems() -> list[str]:
+def load_errors() -> list[str]:
     return [each.problem for each in installed() if each.problem]
 
 

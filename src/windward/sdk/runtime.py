@@ -1,26 +1,29 @@
-"""What the SDK needs from outside. A runner supplies it, and so does a test."""
+"""The SDK's access to the outside: requests to the server, settings and the clock."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import pkgutil
+import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from windward.model.dialects import Dialect
-from windward.protocol.requests import Question
+from windward.protocol.task_api import Request
 from windward.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from windward.sdk.dag import DAG
-    from windward.sdk.instances import DagRun
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.execution.instances import DagRun
+
 
 T = TypeVar("T")
 
 
 class Runtime(Protocol):
-    def ask(self, question: Question[T]) -> T:
+    def ask(self, question: Request[T]) -> T:
         """Raises WindwardError if it is refused."""
 
     def dialect_of(self, path: str) -> Dialect:
@@ -29,20 +32,20 @@ class Runtime(Protocol):
     def test(self, dag: DAG, **options: Any) -> DagRun: ...
 
 
-_in_use: list[Runtime] = []
+_runtimes: list[Runtime] = []
 
 
 def current() -> Runtime:
-    return _in_use[-1] if _in_use else _for_scripts()
+    return _runtimes[-1] if _runtimes else _for_scripts()
 
 
-def ask(question: Question[T]) -> T:
+def ask(question: Request[T]) -> T:
     return current().ask(question)
 
 
 def use(runtime: Runtime) -> None:
     """Use `runtime` for the rest of this process."""
-    _in_use.append(runtime)
+    _runtimes.append(runtime)
 
 
 @contextlib.contextmanager
@@ -51,7 +54,7 @@ def using(runtime: Runtime) -> Iterator[None]:
     try:
         yield
     finally:
-        _in_use.pop()
+        _runtimes.pop()
 
 
 @functools.cache
@@ -64,3 +67,31 @@ def _for_scripts() -> Runtime:
     # By name, since it opens the database, which the SDK and runners must not be able to reach by import.
     runtime: Runtime = pkgutil.resolve_name("windward.testing.script:ScriptRuntime")()
     return runtime
+
+
+class Clock:
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+_clocks = [Clock()]
+
+
+def now() -> datetime:
+    return _clocks[-1].now()
+
+
+def sleep(seconds: float) -> None:
+    _clocks[-1].sleep(seconds)
+
+
+@contextlib.contextmanager
+def using_clock(clock: Clock) -> Iterator[None]:
+    _clocks.append(clock)
+    try:
+        yield
+    finally:
+        _clocks.pop()

@@ -1,4 +1,4 @@
-"""Turns a DAG into the plain data that the server keeps, and finds what is wrong with it as a whole."""
+"""Validate a DAG and serialize it to the spec that the server stores."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import graphlib
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,29 +16,29 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import Gate, Peer, Rows, Source, name_of
-from windward.model.fleet import ExecutorName
+from windward.model.assets import AssetSource, EventFilter, QuerySource, RemoteInstance, describe_source
+from windward.model.errors import suggestion
 from windward.model.ids import digest
+from windward.model.nodes import ExecutorName
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
-from windward.model.spec import Alert, AssetUse, DagSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
-from windward.model.states import CALLBACK_FOR, TriggerRule, WeightRule
-from windward.protocol.jobs import Described
-from windward.sdk import dates, pods, priorities, templates
-from windward.sdk.access import grants_of
-from windward.sdk.arguments import as_list, text_of
-from windward.sdk.assets import Asset
-from windward.sdk.authoring import NOTSET, Place
-from windward.sdk.dag import DAG
+from windward.model.spec import AssetUse, DagSpec, DeadlineSpec, EdgeLabel, GraphSpec, GroupSpec, TaskSpec, WatcherSpec
+from windward.model.states import CALLBACK_FOR_STATE, TriggerRule, WeightRule
+from windward.protocol.jobs import SerializedDag
+from windward.sdk import dates
+from windward.sdk.analysis import executor_of, external_references, ignored_argument_warnings
+from windward.sdk.arguments import as_list, plain_str
+from windward.sdk.assets import Asset, AssetWatcher
+from windward.sdk.definitions import executor_config, strategies
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.params import as_json
+from windward.sdk.definitions.sensors import BaseSensorOperator
+from windward.sdk.definitions.task_group import TaskGroup
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException
-from windward.sdk.groups import TaskGroup
-from windward.sdk.ineffective import executor_of, warnings_about
-from windward.sdk.mentions import mentions_in
-from windward.sdk.operator import BaseOperator
-from windward.sdk.params import as_json
-from windward.sdk.partitions.timetables import PartitionedAssetTimetable
-from windward.sdk.sensors import BaseSensorOperator
-from windward.sdk.watchers import AssetWatcher
+from windward.sdk.execution import templates
+from windward.sdk.parse_context import NOTSET, SourceLine
+from windward.sdk.timetables import PartitionedAssetTimetable
 from windward.secrets.masking import Masker
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -47,7 +47,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 class InvalidDagError(AirflowException):
     """Found after the file has run, so it carries the line that a traceback cannot show."""
 
-    def __init__(self, message: str, place: Place) -> None:
+    def __init__(self, message: str, place: SourceLine) -> None:
         super().__init__(message)
         self.place = place
 
@@ -56,29 +56,31 @@ class CycleError(InvalidDagError, AirflowDagCycleException):
     pass
 
 
-def describe(dag: DAG) -> Described:
+def serialize_dag(dag: DAG) -> SerializedDag:
     """The DAG in its present `dialect`."""
-    if dag.breach:
-        raise InvalidDagError(*dag.breach)
+    if dag.policy_violation:
+        raise InvalidDagError(*dag.policy_violation)
     for task in dag.tasks:
         task.set_xcomargs_dependencies()  # Again, for fields that were assigned later.
     try:
-        timing = timing_of(dag)
+        timing = serialize_timing(dag)
         graph = GraphSpec(
-            tasks=tuple(_task(task, timing) for task in in_order(dag)),
+            tasks=tuple(_task(task, timing) for task in topological_sort(dag)),
             groups=tuple(_groups(dag)),
             labels=tuple(EdgeLabel(*edge, str(label)) for edge, label in dag.edge_labels.items()),
-            callbacks=tuple(event for event in CALLBACK_FOR.values() if getattr(dag, f"on_{event}_callback", None)),
+            callbacks=tuple(
+                event for event in CALLBACK_FOR_STATE.values() if getattr(dag, f"on_{event}_callback", None)
+            ),
             alerts=tuple(_alerts(dag)),
-            run_timeout=dag.dagrun_timeout and dates.duration(dag.dagrun_timeout),
+            run_timeout=dag.dagrun_timeout and dates.to_timedelta(dag.dagrun_timeout),
             fail_fast=bool(dag.fail_fast),
         )
-        return Described(_checked(_dag(dag, timing)), graph)
+        return SerializedDag(_checked(_dag(dag, timing)), graph)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidDagError(f"DAG {dag.dag_id!r}: {error}", dag.defined_at) from None
 
 
-def in_order(dag: DAG) -> list[BaseOperator]:
+def topological_sort(dag: DAG) -> list[BaseOperator]:
     """Each task after those that it waits for, and otherwise in the order of the file."""
     tasks = dag.tasks
     position = {task.task_id: index for index, task in enumerate(tasks)}
@@ -98,14 +100,14 @@ def in_order(dag: DAG) -> list[BaseOperator]:
 
 def _cycle(dag: DAG, ring: list[str]) -> CycleError:
     edges = set(itertools.pairwise(ring))
-    places = [place for edge, place in dag.edge_places.items() if edge in edges]
+    places = [place for edge, place in dag.edge_lines.items() if edge in edges]
     shown = " >> ".join(ring if len(ring) < 12 else [*ring[:5], "...", *ring[-5:]])
     return CycleError(
         f"DAG {dag.dag_id!r} has a cycle: {shown}. Remove one of these edges.", (places or [dag.defined_at])[-1]
     )
 
 
-def timing_of(dag: DAG) -> Timing:
+def serialize_timing(dag: DAG) -> Timing:
     schedule, timetable, tasks = dag.schedule_data, dag.timetable, dag.tasks
     timetables.validate(schedule)
     starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
@@ -114,8 +116,8 @@ def timing_of(dag: DAG) -> Timing:
         schedule=schedule,
         assets=dag.asset_condition,
         event_filters=_gates(dag),
-        start=dates.plain(min(starts, key=dates.plain, default=dag.default_args.get("start_date"))),
-        end=dates.plain(max(filter(None, (*ends, dag.end_date)), key=dates.plain, default=None)),
+        start=dates.to_stdlib_utc(min(starts, key=dates.to_stdlib_utc, default=dag.default_args.get("start_date"))),
+        end=dates.to_stdlib_utc(max(filter(None, (*ends, dag.end_date)), key=dates.to_stdlib_utc, default=None)),
         catchup=dag.catchup,
         partitioned=bool(timetable.partitioned or timetable.partitioned_at_runtime),
         mappers=timetable.fingerprint if isinstance(timetable, PartitionedAssetTimetable) else None,
@@ -129,32 +131,32 @@ def _dag(dag: DAG, timing: Timing) -> DagSpec:
     if (timing.assets or not isinstance(timing.schedule, Never)) and (problem := params_problem(params, {})):
         raise ValueError(f"{problem.partition('. Give')[0]}. Scheduled runs have no conf, so give it a valid default.")
     return DagSpec(
-        dag_id=text_of(dag.dag_id),
+        dag_id=plain_str(dag.dag_id),
         dialect=dag.dialect,
         timing=timing,
         line=dag.defined_at.line,
-        display_name=text_of(dag.dag_display_name) if dag.dag_display_name != dag.dag_id else None,
-        description=dag.description and text_of(dag.description),
+        display_name=plain_str(dag.dag_display_name) if dag.dag_display_name != dag.dag_id else None,
+        description=dag.description and plain_str(dag.description),
         doc=dag.doc_md and _doc(dag),
-        owners=tuple(sorted({text_of(task.owner) for task in dag.tasks})),
-        tags=tuple(sorted(set(map(text_of, dag.tags)))),
+        owners=tuple(sorted({plain_str(task.owner) for task in dag.tasks})),
+        tags=tuple(sorted(set(map(plain_str, dag.tags)))),
         params=params,
         max_active_runs=int(dag.max_active_runs),
         max_active_tasks=None if dag.own_max_active_tasks is None else dag.max_active_tasks,
         max_consecutive_failed_runs=int(dag.max_consecutive_failed_dag_runs),
         allowed_run_types=None
         if dag.allowed_run_types is None
-        else tuple(map(text_of, as_list(dag.allowed_run_types))),
+        else tuple(map(plain_str, as_list(dag.allowed_run_types))),
         paused_at_creation=None if dag.is_paused_upon_creation is None else bool(dag.is_paused_upon_creation),
         assets=tuple(_asset_uses(dag)),
-        watchers=(*watchers_of(dag), *_polled(dag)),
-        references=mentions_in(dag.tasks),
+        watchers=(*trigger_watchers(dag), *_polled(dag)),
+        references=external_references(dag.tasks),
         zone=timetables.zone_of(dag.timezone),
         render_template_as_native_obj=bool(dag.render_template_as_native_obj),
-        template_folders=tuple(map(text_of, dag.template_searchpath or ())),
+        template_folders=tuple(map(plain_str, dag.template_searchpath or ())),
         access_control=grants_of(dag.access_control or {}),
-        owner_links={text_of(owner): text_of(link) for owner, link in dag.owner_links.items()},
-        warnings=tuple(warnings_about(dag)),
+        owner_links={plain_str(owner): plain_str(link) for owner, link in dag.owner_links.items()},
+        warnings=tuple(ignored_argument_warnings(dag)),
     )
 
 
@@ -184,22 +186,22 @@ def _check(task: BaseOperator) -> None:
 
 
 def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
-    start, end = dates.plain(task.start_date), dates.plain(task.end_date)
+    start, end = dates.to_stdlib_utc(task.start_date), dates.to_stdlib_utc(task.end_date)
     ignore_first, backoff = task.ignore_first_depends_on_past, task.retry_exponential_backoff
     return TaskSpec(
-        task_id=text_of(task.task_id),
+        task_id=plain_str(task.task_id),
         operator=task.operator_name,
-        display_name=text_of(task.task_display_name) if task.task_display_name != task.task_id else None,
-        owner=text_of(task.owner),
+        display_name=plain_str(task.task_display_name) if task.task_display_name != task.task_id else None,
+        owner=plain_str(task.owner),
         doc=next(
-            (text_of(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None
+            (plain_str(doc) for doc in (task.doc_md, task.doc, task.doc_rst, task.doc_json, task.doc_yaml) if doc), None
         ),
         group=_id_of(task.task_group),
-        upstream=tuple(sorted(map(text_of, task.upstream_task_ids))),
+        upstream=tuple(sorted(map(plain_str, task.upstream_task_ids))),
         trigger_rule=TriggerRule(task.trigger_rule),
-        template_fields=tuple(map(text_of, templates.field_names(task.template_fields))),
-        links=tuple(text_of(link.name) for link in task.operator_extra_links),
-        is_noop=task.does_nothing,
+        template_fields=tuple(map(plain_str, templates.field_names(task.template_fields))),
+        links=tuple(plain_str(link.name) for link in task.operator_extra_links),
+        is_noop=task.is_noop,
         is_poke_sensor=task.sleeps,
         sensor_timeout=_patience(task),
         map_length=task.expansion.length if task.expansion else None,
@@ -217,29 +219,35 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         wait_for_past_before_skipping=bool(task.wait_for_past_depends_before_skipping),
         wait_for_downstream=bool(task.wait_for_downstream),
         retries=min(max(int(task.retries or 0), 0), 10**9),
-        retry_delay=dates.duration(task.retry_delay),
+        retry_delay=dates.to_timedelta(task.retry_delay),
         retry_factor=2 if backoff is True else float(backoff or 0),
-        max_retry_delay=task.max_retry_delay and dates.duration(task.max_retry_delay),
-        timeout=task.execution_timeout and dates.duration(task.execution_timeout),
-        pool=text_of(task.pool),
+        max_retry_delay=task.max_retry_delay and dates.to_timedelta(task.max_retry_delay),
+        timeout=task.execution_timeout and dates.to_timedelta(task.execution_timeout),
+        pool=plain_str(task.pool),
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,
-        weight_rule=WeightRule.ABSOLUTE if priorities.is_own(task.weight_rule) else WeightRule(task.weight_rule),
+        weight_rule=WeightRule.ABSOLUTE
+        if strategies.is_custom_weight_rule(task.weight_rule)
+        else WeightRule(task.weight_rule),
         weights=_weights(task),
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
-        queue=text_of(task.queue),
-        executor=text_of(task.executor) if task.executor else None,
+        queue=plain_str(task.queue),
+        executor=plain_str(task.executor) if task.executor else None,
         executor_config=_executor_config(task),
         inlets=tuple(each.spec for each in task.inlets if isinstance(each, Asset)),
         outlets=tuple(each.spec for each in task.outlets if isinstance(each, Asset)),
-        callbacks=tuple(filter(task.listens_for, CALLBACK_FOR.values())),
+        callbacks=tuple(filter(task.has_callback_for, CALLBACK_FOR_STATE.values())),
     )
 
 
 def _executor_config(task: BaseOperator) -> dict[str, Any]:
     try:
-        return pods.config_of(task.executor_config, task.dag.folder) if task.executor_config else {}
+        return (
+            executor_config.serialize_executor_config(task.executor_config, task.dag.folder)
+            if task.executor_config
+            else {}
+        )
     except ValueError as error:
         if executor_of(task) is ExecutorName.KUBERNETES:
             raise ValueError(f"its executor_config cannot be used: {error}") from None
@@ -248,95 +256,96 @@ def _executor_config(task: BaseOperator) -> dict[str, Any]:
 
 def _weights(task: BaseOperator) -> tuple[int, ...]:
     try:
-        return priorities.weights_of(task) if priorities.is_own(task.weight_rule) else ()
-    except priorities.NeedsARun:  # It is among the DAG's warnings.
+        return strategies.custom_weights(task) if strategies.is_custom_weight_rule(task.weight_rule) else ()
+    except strategies.WeightNeedsRun:  # It is among the DAG's warnings.
         return ()
 
 
 def _groups(dag: DAG) -> Iterator[GroupSpec]:
     for group_id, group in dag.task_group_dict.items():
         yield GroupSpec(
-            group_id=text_of(group_id),
-            label=text_of(group.label),
+            group_id=plain_str(group_id),
+            label=plain_str(group.label),
             parent=_id_of(group.parent_group),
-            tooltip=text_of(group.tooltip or ""),
+            tooltip=plain_str(group.tooltip or ""),
             map_length=group.expansion.length if group.expansion else None,
         )
 
 
 def _id_of(group: TaskGroup | None) -> str | None:
-    return text_of(group.group_id) if group and group.group_id else None
+    return plain_str(group.group_id) if group and group.group_id else None
 
 
-def _alerts(dag: DAG) -> Iterator[Alert]:
+def _alerts(dag: DAG) -> Iterator[DeadlineSpec]:
     yield from (each for position, alert in enumerate(dag.deadline) for each in alert.specs(position))
     by_sla = defaultdict(list)
     for task in dag.tasks if dag.dialect.rules.checks_slas else ():
         if task.sla:
-            by_sla[dates.duration(task.sla, "sla")].append(text_of(task.task_id))
+            by_sla[dates.to_timedelta(task.sla, "sla")].append(plain_str(task.task_id))
     for sla, task_ids in by_sla.items():
-        yield Alert(name=f"SLA of {sla}", since="interval_end", after=sla, task_ids=tuple(task_ids))
+        yield DeadlineSpec(name=f"SLA of {sla}", since="interval_end", after=sla, task_ids=tuple(task_ids))
 
 
 def _asset_uses(dag: DAG) -> Iterator[AssetUse]:
     def use(asset: Asset, role: Literal["schedule", "inlet", "outlet"], task_id: str | None = None) -> AssetUse:
         extra = Masker().mask_value(as_json(asset.extra)) if isinstance(asset.extra, dict) else {}
-        return AssetUse(asset=asset.spec, role=role, task_id=task_id, group=text_of(asset.group), extra=extra)
+        return AssetUse(asset=asset.spec, role=role, task_id=task_id, group=plain_str(asset.group), extra=extra)
 
-    yield from (use(asset, "schedule") for asset in dag.awaited_assets)
+    yield from (use(asset, "schedule") for asset in dag.schedule_assets)
     for task in dag.tasks:
-        yield from (use(each, "inlet", text_of(task.task_id)) for each in task.inlets if isinstance(each, Asset))
-        yield from (use(each, "outlet", text_of(task.task_id)) for each in task.outlets if isinstance(each, Asset))
+        yield from (use(each, "inlet", plain_str(task.task_id)) for each in task.inlets if isinstance(each, Asset))
+        yield from (use(each, "outlet", plain_str(task.task_id)) for each in task.outlets if isinstance(each, Asset))
 
 
-def _gates(dag: DAG) -> tuple[Gate, ...]:
+def _gates(dag: DAG) -> tuple[EventFilter, ...]:
     first: dict[str, Asset] = {}
-    for asset in dag.awaited_assets:
+    for asset in dag.schedule_assets:
         other = first.setdefault(asset.uri, asset)
         if (asset.gate, asset.checks) != (other.gate, other.checks):
             raise ValueError(
                 f"its schedule has {asset.name!r} twice, with different conditions. "
                 "Name it once, and chain them, as in orders.changed().checked(has_rows)."
             )
-    return tuple(each.gate for each in first.values() if each.gate != Gate(uri=each.uri))
+    return tuple(each.gate for each in first.values() if each.gate != EventFilter(uri=each.uri))
 
 
 def _polled(dag: DAG) -> list[WatcherSpec]:
     found = (
-        WatcherSpec(asset.spec, str(name_of(source)), _source_version(source), source)
-        for asset in dag.awaited_assets
+        WatcherSpec(asset.spec, str(describe_source(source)), _source_version(source), source)
+        for asset in dag.schedule_assets
         for source in [
-            replace(each, after_run=asset.gate.after_run) if isinstance(each, Peer) else each for each in asset.sources
+            replace(each, after_run=asset.gate.after_run) if isinstance(each, RemoteInstance) else each
+            for each in asset.sources
         ]
     )
     return list(dict.fromkeys(found))
 
 
-def _source_version(source: Source) -> str:
+def _source_version(source: AssetSource) -> str:
     """Return the digest under which a polled source's position is stored.
 
     The text must stay as it is, or every source would lose its position. It leaves out the polling interval, so that
     a user can change that.
     """
     fields = f"every=datetime.timedelta(0), conn_id={source.conn_id!r}"
-    if isinstance(source, Rows):
+    if isinstance(source, QuerySource):
         return digest(f"Rows({fields}, sql={source.sql!r})")
-    if isinstance(source, Peer):
+    if isinstance(source, RemoteInstance):
         return digest(f"Peer({fields}, after_run={source.after_run!r})")
     return digest(f"Files({fields})")
 
 
-def watchers_of(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:
+def trigger_watchers(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:
     of_tasks = (each for task in dag.tasks for each in (*task.inlets, *task.outlets) if isinstance(each, Asset))
     return {
-        WatcherSpec(asset.spec, text_of(watcher.name), watcher.version): watcher
-        for asset in (*dag.awaited_assets, *of_tasks)
+        WatcherSpec(asset.spec, plain_str(watcher.name), watcher.version): watcher
+        for asset in (*dag.schedule_assets, *of_tasks)
         for watcher in asset.watchers
     }
 
 
 def _doc(dag: DAG) -> str:
-    doc = text_of(dag.doc_md)
+    doc = plain_str(dag.doc_md)
     if doc.endswith(".md") and "\n" not in doc:
         for folder in (dag.folder, *(dag.template_searchpath or ())):
             if (path := Path(folder, doc)).is_file():
@@ -355,3 +364,54 @@ def _checked(spec: S) -> S:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=type(spec))
     except msgspec.ValidationError as error:
         raise ValueError(f"an argument has the wrong type: {error}") from None
+
+
+ACTION_CAN_CREATE = "can_create"
+ACTION_CAN_READ = "can_read"
+ACTION_CAN_EDIT = "can_edit"
+ACTION_CAN_DELETE = "can_delete"
+ACTION_CAN_ACCESS_MENU = "menu_access"
+DEPRECATED_ACTION_CAN_DAG_READ = "can_dag_read"
+DEPRECATED_ACTION_CAN_DAG_EDIT = "can_dag_edit"
+DAG_ACTIONS = {ACTION_CAN_READ, ACTION_CAN_EDIT, ACTION_CAN_DELETE}
+RESOURCE_DAG = "DAGs"
+RESOURCE_DAG_RUN = "DAG Runs"
+
+#: Nobody can act on what they cannot see, so each action includes reading.
+_MEANINGS: dict[str, dict[str, tuple[str, ...]]] = {
+    RESOURCE_DAG: {
+        ACTION_CAN_READ: ("read",),
+        ACTION_CAN_EDIT: ("read", "trigger", "edit"),
+        ACTION_CAN_DELETE: ("read", "delete_runs", "delete"),
+        DEPRECATED_ACTION_CAN_DAG_READ: ("read",),
+        DEPRECATED_ACTION_CAN_DAG_EDIT: ("read", "trigger", "edit"),
+    },
+    RESOURCE_DAG_RUN: {
+        ACTION_CAN_READ: ("read",),
+        ACTION_CAN_ACCESS_MENU: ("read",),
+        ACTION_CAN_CREATE: ("read", "trigger"),
+        ACTION_CAN_DELETE: ("read", "delete_runs"),
+    },
+}
+
+
+def grants_of(access_control: Any) -> dict[str, tuple[str, ...]]:
+    if not isinstance(access_control, Mapping):
+        raise ValueError("access_control must be a dict from role to actions, such as {'team': {'can_read'}}.")
+    return {str(role): tuple(sorted(_rights(role, given))) for role, given in access_control.items()}
+
+
+def _rights(role: str, given: Any) -> set[str]:
+    rights: set[str] = set()
+    for resource, actions in (given if isinstance(given, Mapping) else {RESOURCE_DAG: given}).items():
+        meanings = _MEANINGS[_known(resource, _MEANINGS, role)]
+        for action in [actions] if isinstance(actions, str) else actions:
+            rights.update(meanings[_known(action, meanings, role)])
+    return rights
+
+
+def _known(name: str, known: Iterable[str], role: str) -> str:
+    if name not in known:
+        fix = suggestion(str(name), known, f"Use one of: {', '.join(known)}.")
+        raise ValueError(f"access_control gives role {role!r} the unknown {name!r}. {fix}")
+    return name

@@ -1,15 +1,18 @@
-"""What `DAG(schedule=...)` accepts, and the timetable classes with Airflow's signatures."""
+"""Airflow's timetable classes, and the conversion of `DAG(schedule=...)` to schedule data."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import pendulum
 from dateutil.relativedelta import relativedelta
+from msgspec.structs import replace
 from pendulum import DateTime
 
 from windward import timetables
+from windward.model.assets import expression_keys
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.ids import digest
@@ -30,6 +33,8 @@ from windward.model.schedules import (
     Zone,
 )
 from windward.sdk import dates
+from windward.sdk.assets import Asset, AssetAll, BaseAsset
+from windward.sdk.partition_mappers import DEFAULT_KEY_FORMAT, IdentityMapper, PartitionMapper, Window, require_mapper
 
 Delta = timedelta | relativedelta
 
@@ -142,7 +147,7 @@ class BuiltInTimetable(Timetable):
 
     @cached_property
     def description(self) -> str:  # type: ignore[override]
-        return timetables.in_words(self._schedule)
+        return timetables.describe(self._schedule)
 
     def next_dagrun_info(
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
@@ -154,7 +159,7 @@ class BuiltInTimetable(Timetable):
         covered = last_automated_data_interval
         last = Interval(_utc(covered[0]), _utc(covered[1])) if covered else None
         run = timetables.next_run(timing, last, datetime.now(UTC))
-        return info_of(run) if run else None
+        return to_dagrun_info(run) if run else None
 
     def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
         return _data_interval(timetables.manual_interval(self._schedule, _utc(run_after)))
@@ -310,7 +315,7 @@ class EventsTimetable(BuiltInTimetable):
         return Events(tuple(map(_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
 
 
-def timetable_of(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:
+def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:
     """The timetable that `DAG(schedule=value)` stands for."""
     match value:
         case Timetable():
@@ -331,11 +336,11 @@ def timetable_of(value: str | Delta | Timetable | None, *, zone: Zone, data_inte
     )
 
 
-def schedule_of(
+def to_schedule_data(
     value: str | Delta | Timetable | None, *, zone: Zone, dialect: Dialect, data_intervals: bool
 ) -> Schedule:
     """What `DAG(schedule=value)` means, as data. `windward.timetables.validate` checks the result."""
-    timetable = timetable_of(value, zone=zone, data_intervals=data_intervals)
+    timetable = to_timetable(value, zone=zone, data_intervals=data_intervals)
     # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
     if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
         return timetable.to_schedule(dialect)
@@ -344,7 +349,7 @@ def schedule_of(
     return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
 
 
-def info_of(run: Interval) -> DagRunInfo:
+def to_dagrun_info(run: Interval) -> DagRunInfo:
     due, date = dates.convert_to_utc(run.due), dates.convert_to_utc(run.partition_date)
     return DagRunInfo(due, _data_interval(run) if run.dated else None, date, run.partition_key)
 
@@ -365,7 +370,7 @@ def _cron_text(cron: object) -> str:
 def _span(delta: object) -> Span:
     if not isinstance(delta, Delta):
         raise ScheduleError(f"{delta!r} is not a length of time. Use a timedelta or a relativedelta.")
-    return timetables.span_of(delta)
+    return timetables.to_span(delta)
 
 
 def _zone(timezone: object) -> Zone:
@@ -384,3 +389,112 @@ def _utc(moment: datetime) -> datetime:
 
 def _data_interval(interval: Interval) -> DataInterval:
     return DataInterval(pendulum.instance(interval.start).in_tz("UTC"), pendulum.instance(interval.end).in_tz("UTC"))
+
+
+#: The server steps through these ticks one by one.
+MAX_RUN_OFFSET = 1000
+
+
+class CronPartitionTimetable(CronTriggerTimetable):
+    """A run at each tick, for the partition that is `run_offset` ticks from it."""
+
+    partitioned = True
+
+    def __init__(
+        self,
+        cron: str,
+        *,
+        timezone: Zone | tzinfo,
+        run_offset: int | None = None,
+        run_immediately: bool | timedelta = False,
+        key_format: str = DEFAULT_KEY_FORMAT,
+    ) -> None:
+        super().__init__(cron, timezone, run_immediately=run_immediately)
+        if not isinstance(run_offset, int | None) or abs(run_offset or 0) > MAX_RUN_OFFSET:
+            raise ScheduleError(
+                f"run_offset is {run_offset!r}. Give a number of ticks, up to {MAX_RUN_OFFSET:,} either way."
+            )
+        self.run_offset, self.key_format = run_offset or 0, key_format
+
+    def to_schedule(self, dialect: Dialect) -> CronTriggers:
+        return replace(super().to_schedule(dialect), key_format=self.key_format, partition_offset=self.run_offset)
+
+    def iter_partition_dagrun_infos(self, *, earliest: datetime, latest: datetime) -> Iterator[DagRunInfo]:
+        ends = dates.to_stdlib_utc(earliest), dates.to_stdlib_utc(latest)
+        return map(
+            to_dagrun_info, timetables.partitions_between(self.to_schedule(Dialect.THREE), *ends, datetime.now(UTC))
+        )
+
+    def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
+        return timetables.partition_date(self.to_schedule(Dialect.THREE), partition_key) if partition_key else None
+
+
+class PartitionedAtRuntime(NullTimetable):
+    """No scheduled runs. Keys come with a trigger, or from `add_partitions`."""
+
+    partitioned_at_runtime = True
+
+
+class PartitionedAssetTimetable(NullTimetable):
+    """A run for each partition for which the condition is met."""
+
+    partitioned = True
+    can_be_scheduled = True
+
+    def __init__(
+        self,
+        assets: Any,
+        partition_mapper_config: Mapping[BaseAsset, PartitionMapper] | None = None,
+        default_partition_mapper: PartitionMapper | None = None,
+    ) -> None:
+        listed = isinstance(assets, list | tuple | set)
+        self.assets = assets if isinstance(assets, BaseAsset) else AssetAll(*(assets if listed else [assets]))
+        self.partition_mapper_config = dict(partition_mapper_config or {})
+        self.default_partition_mapper = default_partition_mapper or IdentityMapper()
+        require_mapper(self.default_partition_mapper, "default_partition_mapper")
+        for asset, mapper in self.partition_mapper_config.items():
+            if not isinstance(asset, BaseAsset):
+                raise TypeError(f"partition_mapper_config has the key {asset!r}. Use an Asset, or Asset.ref(...).")
+            require_mapper(mapper, f"The mapper for {asset!r}")
+
+    @property
+    def summary(self) -> str:
+        return "Partitioned Asset"
+
+    def mappers(self) -> dict[str, PartitionMapper]:
+        """For each key of the condition."""
+        found = dict.fromkeys(expression_keys(self.assets.condition()), self.default_partition_mapper)
+        for asset, mapper in self.partition_mapper_config.items():
+            found |= dict.fromkeys(self.matching_condition_keys(asset), mapper)
+        return found
+
+    def matching_condition_keys(self, given: BaseAsset) -> set[str]:
+        """An asset goes by its name and its URI, on either side."""
+        names = {
+            *expression_keys(given.condition()),
+            *(key for asset in given.iter_assets() for key in asset.spec.keys),
+        }
+        same: list[Asset] = [asset for asset in self.assets.iter_assets() if not names.isdisjoint(asset.spec.keys)]
+        return names.union(*(asset.spec.keys for asset in same)).intersection(expression_keys(self.assets.condition()))
+
+    def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
+        mappers = self.mappers().values() if partition_key else ()
+        found = {
+            dates.to_stdlib_utc(date) for mapper in mappers if (date := mapper.to_partition_date(partition_key or ""))
+        }
+        return found.pop() if len(found) == 1 else None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(re.sub(r" at 0x\w+", "", repr(_plain(self.mappers()))))
+
+
+def _plain(value: object) -> object:
+    """The same in every process, which the order of a set is not."""
+    if isinstance(value, PartitionMapper | Window):
+        return type(value).__qualname__, _plain(value.serialize())
+    if isinstance(value, dict):
+        return sorted((str(key), repr(_plain(item))) for key, item in value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

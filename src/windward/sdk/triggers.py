@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from windward.model.states import TaskState
-from windward.model.waits import Awaited
+from windward.model.waits import WaitCondition
 from windward.sdk.logs import LoggingMixin
 
 
@@ -65,7 +65,7 @@ class BaseTrigger(LoggingMixin):
     async def on_kill(self) -> None:
         """Called when its task is cleared, marked or cut short: stop the outside job."""
 
-    def held_as(self) -> tuple[Awaited, TriggerEvent] | None:
+    def as_scheduler_wait(self) -> tuple[WaitCondition, TriggerEvent] | None:
         """A wait that the scheduler can hold in its place, and the event to resume with."""
         return None
 
@@ -84,10 +84,10 @@ class StartTriggerArgs:
 
 
 @dataclass(eq=False)
-class Suspend(BaseException):
+class TaskSuspended(BaseException):
     """Ends the process until the wait is over. The attempt then goes on in `method`, or else begins again."""
 
-    awaited: Awaited
+    awaited: WaitCondition
     state: TaskState = TaskState.DEFERRED
     timeout_at: datetime | None = None
     #: It stands for a process that would have slept, so it keeps its named pool and its start-up hooks do not repeat.

@@ -4,7 +4,7 @@ import os
 import sysconfig
 
 from windward.sdk import runtime
-from windward.sdk.authoring import OUR_CODE
+from windward.sdk.parse_context import PACKAGE_DIR
 
 _STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 
@@ -16,7 +16,7 @@ def is_library(path: str) -> bool:
 
 def is_user_file(path: str) -> bool:
     """Return whether the file is the user's own: not Windward's, the standard library's or a package's."""
-    return path.startswith(os.sep) and not is_library(path) and not path.startswith((OUR_CODE, *_STANDARD_LIBRARY))
+    return path.startswith(os.sep) and not is_library(path) and not path.startswith((PACKAGE_DIR, *_STANDARD_LIBRARY))
 
 
 def search_path(dag_file: str) -> list[str]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import yaml
 from msgspec.structs import asdict
 
-from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
+from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
 from windward.model.errors import WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 
 _QUOTED = re.compile(r"""(["'])(.*)\1(\s+#.*)?""")
 _COMMENT = re.compile(r"\s+#.*")
@@ -33,7 +33,7 @@ for _kind in ("int", "float", "timestamp"):
     _Faithful.add_constructor(f"tag:yaml.org,2002:{_kind}", _Faithful.as_typed)
 
 
-class Source(Protocol):
+class TextFile(Protocol):
     """A path, or a file that was uploaded."""
 
     @property
@@ -43,7 +43,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class InMemory:
+class InMemoryFile:
     """A file that is not on a disk, such as an upload."""
 
     name: str
@@ -61,11 +61,11 @@ class StoredVariable(NamedTuple):
     description: str | None = None
 
 
-def read_variables(path: Source) -> dict[str, StoredVariable]:
+def read_variables(path: TextFile) -> dict[str, StoredVariable]:
     return {key: _variable(value) for key, value in _entries(path).items()}
 
 
-def read_connections(path: Source) -> list[ConnectionSpec]:
+def read_connections(path: TextFile) -> list[ConnectionSpec]:
     entries = _entries(path)
     for conn_id in [name for name, value in entries.items() if not value]:
         raise WindwardError(
@@ -121,23 +121,23 @@ def _fields(connection: ConnectionSpec) -> dict[str, Any]:
 
 def _read_back(conn_id: str, text: str, form: str) -> ConnectionSpec:
     try:
-        return read_connections(InMemory(f"export.{form}", text.encode()))[0]
+        return read_connections(InMemoryFile(f"export.{form}", text.encode()))[0]
     except WindwardError:
         return ConnectionSpec(conn_id=conn_id)
 
 
 def _meaning(connection: ConnectionSpec) -> dict[str, Any]:
     """Return the fields so that empty equals absent, and the spacing of the extra does not count."""
-    fields = _fields(connection) | {"extra": extra_of(connection) or connection.extra}
+    fields = _fields(connection) | {"extra": parse_extra(connection) or connection.extra}
     return {name: None if value == "" else value for name, value in fields.items()}
 
 
-def format_of(path: Source) -> str:
+def format_of(path: TextFile) -> str:
     name = path.name.lower()
     return "env" if name.endswith(".env") else "yaml" if name.endswith((".yaml", ".yml")) else "json"
 
 
-def read_text(path: Source) -> str:
+def read_text(path: TextFile) -> str:
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:
@@ -149,7 +149,7 @@ def read_text(path: Source) -> str:
         ) from None
 
 
-def read_mapping(path: Source) -> dict[str, Any]:
+def read_mapping(path: TextFile) -> dict[str, Any]:
     """Errors never quote the file, which holds secrets."""
     text = read_text(path)
     try:
@@ -178,7 +178,7 @@ def read_mapping(path: Source) -> dict[str, Any]:
     return {str(key): value for key, value in entries.items()}
 
 
-def _entries(path: Source) -> dict[str, Any]:
+def _entries(path: TextFile) -> dict[str, Any]:
     if format_of(path) != "env":
         return read_mapping(path)
     entries = {}

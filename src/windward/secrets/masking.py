@@ -1,4 +1,4 @@
-"""Which values are secret, and how they are hidden."""
+"""Find the secrets in a value, and mask them in text."""
 
 import base64
 import contextlib
@@ -6,11 +6,13 @@ import functools
 import itertools
 import json
 import re
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-from windward.model.connections import ConnectionSpec, extra_of, parse_connection
+from windward.model.connections import ConnectionSpec, parse_connection, parse_extra
 from windward.model.errors import WindwardError
 from windward.secrets.names import DATE, SensitiveNames, sensitive_names
 
@@ -54,7 +56,7 @@ class Masker:
         self.add(secrets)
 
     @property
-    def own(self) -> list[str]:
+    def own_secrets(self) -> list[str]:
         """Less those of `within`."""
         return sorted({secret for form in self._known.values() for secret in form.secrets}.union(self._short.values()))
 
@@ -291,7 +293,7 @@ def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
 
 
 def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> list[str]:
-    extra = extra_of(connection)
+    extra = parse_extra(connection)
     found = [*secrets_in(connection.password, "password"), *secrets_in(extra, "", more_names)]
     for text in (connection.host, *extra.values()):
         if isinstance(text, str):
@@ -300,7 +302,7 @@ def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> l
     return found
 
 
-def without_url_password(text: str) -> str:
+def mask_url_passwords(text: str) -> str:
     """Return the text with the password of each URL in it masked."""
     return _URL_PASSWORD.sub(lambda url: f"{text[url.start() : url.start(1)]}{MASK}@", text)
 
@@ -310,7 +312,7 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
     for name, text in environ.items():
         if name.startswith("AIRFLOW_VAR_"):
             key = name.removeprefix("AIRFLOW_VAR_")
-            named = secrets_of_variable(key, without_url_password(text), more_names)
+            named = secrets_of_variable(key, mask_url_passwords(text), more_names)
             for secret in secrets_of_variable(key, text, more_names):
                 # A task that reads the Variable masks such a secret itself. Any other can only print the whole.
                 if _is_short(secret) or (is_common(secret) and secret not in named):
@@ -329,3 +331,68 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
             key = name.rpartition("__")[2]
             secrets = secrets_of_variable(key if sensitive_names(more_names).match_end(key) else "", text, more_names)
             yield from (secret for secret in secrets if not is_common(secret))
+
+
+#: Every line of every log is searched for each of these, so their number must not grow with a server's history.
+MAX_RECENT = 256
+
+
+class SharedMasker(Masker):
+    """Masks the present secrets of each source, such as a connection, and the most recent of all others.
+
+    It leaves out short and common values, which would strike ordinary words out of unrelated logs.
+    """
+
+    def __init__(self, lasting: Iterable[str] = ()) -> None:
+        """`lasting` are masked as they are, for as long as this exists."""
+        self._lock = threading.Lock()
+        self._by_source: dict[str, set[str]] = {}
+        #: An ordered set, oldest first.
+        self._recent: dict[str, None] = {}
+        #: For each secret, how many sources have it. The recent ones count as one source, and so do the lasting ones.
+        self._holders = Counter(set(lasting))
+        super().__init__(self._holders)
+
+    def set_source(self, source: str, secrets: Iterable[str]) -> None:
+        """Replace the secrets of one source. Those that it no longer has become recent ones."""
+        new = {secret for secret in secrets if not is_common(secret)}
+        with self._lock:
+            old = self._by_source.pop(source, set())
+            if new:
+                self._by_source[source] = new
+            self._hold(new - old)
+            self._add_recent(old - new)
+            self._release(old - new)
+
+    def add_recent(self, secrets: Iterable[str]) -> None:
+        """Mask these until `MAX_RECENT` newer ones have been added."""
+        with self._lock:
+            self._add_recent([secret for secret in secrets if not is_common(secret)][-MAX_RECENT:])
+
+    def _forms_to_mask(self, secret: str) -> Iterable[str]:
+        """Leave out a common line of a longer secret, such as a port in a JSON document."""
+        forms = super()._forms_to_mask(secret)
+        return forms if is_common(secret) else [form for form in forms if not is_common(form)]
+
+    def _add_recent(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            if secret in self._recent:
+                del self._recent[secret]
+            else:
+                self._hold([secret])
+            self._recent[secret] = None
+        oldest = list(self._recent)[:-MAX_RECENT]
+        for secret in oldest:
+            del self._recent[secret]
+        self._release(oldest)
+
+    def _hold(self, secrets: Iterable[str]) -> None:
+        self._holders.update(secrets)
+        self.add(secrets)
+
+    def _release(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            self._holders[secret] -= 1
+            if not self._holders[secret]:
+                del self._holders[secret]
+                self._remove(secret)

@@ -1,1 +1,1 @@
-"""The server around the scheduler: its loop, its workers, and the slow work that a step must not wait for."""
+"""The server process: leader election, the leader's loop, the API for workers, and storage of logs and large XComs."""

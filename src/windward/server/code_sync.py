@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from windward import discovery
+from windward.dag_processor import discovery
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.protocol.workers import Needs, Shipment, Shipped
+from windward.protocol.worker_api import RequiredFiles, SyncedFile, SyncResponse
 from windward.settings import Settings
 
 MAX_BYTES, MAX_FILES = 256 << 20, 50_000
@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     executable: bool
 
 
-class Catalogue:
+class FileIndex:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._project = settings.dags_folder.parent if settings.dags_folder.name == "dags" else settings.dags_folder
@@ -39,18 +39,18 @@ class Catalogue:
         self._digest, self._problem, self._made_at = "", "", -FRESH_SECONDS
         self._lock = threading.Lock()
 
-    def digest_for(self, needs: Needs) -> str:
+    def digest_for(self, needs: RequiredFiles) -> str:
         """Empty if there is too much to send, so that the worker asks, and learns why."""
         files, folders = set(filter(os.path.isfile, self._near(needs.files))), set(self._near(needs.folders))
         with self._lock:
             stamps = {path: entry.stamp if (entry := self._entries.get(path)) else None for path in files}
             is_stale = time.monotonic() - self._made_at > FRESH_SECONDS or not folders <= self._beside
-            if is_stale or any(discovery.stamp(path) != stamps[path] for path in files):
+            if is_stale or any(discovery.fingerprint(path) != stamps[path] for path in files):
                 self._beside |= files | folders
                 self._take_stock()
             return self._digest
 
-    def shipment(self, have: dict[str, str], needs: Needs) -> Shipment:
+    def shipment(self, have: dict[str, str], needs: RequiredFiles) -> SyncResponse:
         self.digest_for(needs)
         with self._lock:
             whole, entries, problem = self._digest, self._entries, self._problem
@@ -60,10 +60,10 @@ class Catalogue:
         for path, entry in entries.items():
             with contextlib.suppress(OSError):  # It has just gone.
                 content = None if have.get(path) == entry.digest else Path(path).read_bytes()
-                files[path] = Shipped(
+                files[path] = SyncedFile(
                     entry.digest if content is None else _digest(content, entry.executable), entry.executable, content
                 )
-        return Shipment(whole, files)
+        return SyncResponse(whole, files)
 
     def _near(self, paths: Iterable[str]) -> Iterator[str]:
         """The DAG folder may lie in someone's home, where hidden files hold their own logins."""
@@ -88,7 +88,7 @@ class Catalogue:
         self._problem, self._made_at = "", time.monotonic()
 
     def _entry(self, path: str, status: os.stat_result) -> _Entry | None:
-        stamp, executable = discovery.stamp_of(status), bool(status.st_mode & stat.S_IXUSR)
+        stamp, executable = discovery.stat_fingerprint(status), bool(status.st_mode & stat.S_IXUSR)
         if (known := self._entries.get(path)) and known.stamp == stamp:
             return known
         with contextlib.suppress(OSError, UnicodeError):

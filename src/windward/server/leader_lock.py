@@ -12,13 +12,13 @@ from pathlib import Path
 
 from windward.model.errors import WindwardError
 from windward.settings import Settings
-from windward.store import nodes
-from windward.store.backends import Sqlite
-from windward.store.database import Store
+from windward.store import cluster
+from windward.store.db.backends import Sqlite
+from windward.store.db.database import Store
 
 
 @contextlib.contextmanager
-def try_lease(store: Store, settings: Settings) -> Iterator[bool]:
+def try_leader_lock(store: Store, settings: Settings) -> Iterator[bool]:
     """Whether a command may stand in for a server. On a shared database, a server can still take over meanwhile."""
     if store.backend.is_shared and server_is_up(store, settings):
         yield False
@@ -30,13 +30,13 @@ def try_lease(store: Store, settings: Settings) -> Iterator[bool]:
 def server_is_up(store: Store, settings: Settings) -> bool:
     if store.backend.is_shared:
         with store.read() as tx:
-            return bool(nodes.live_servers(tx, settings.scheduler.lease_timeout))
-    with try_lease(store, settings) as held:
+            return bool(cluster.live_servers(tx, settings.scheduler.lease_timeout))
+    with try_leader_lock(store, settings) as held:
         return not held and bool(_holder(store))
 
 
 @contextlib.contextmanager
-def server_lease(store: Store, description: str) -> Iterator[None]:
+def hold_leader_lock(store: Store, description: str) -> Iterator[None]:
     """Wait for a command that holds the lease, but not for another server. On a shared database, servers take turns."""
     if store.backend.is_shared:
         yield

@@ -1,20 +1,27 @@
-"""Writes the logs that reach a server: to files, or as pieces to the database."""
+"""Write task logs to files or the database, and archive finished logs to object storage."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import random
 import tempfile
 import uuid
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from windward.executors.posting import LOG_SECONDS
-from windward.logs.files import DISK_WAS_FULL, LogFile, LogFolder, append_to, gap
+from windward.logs.writer import DISK_WAS_FULL, WATCHER_LOG_FOLDER, LogFile, LogFolder, append_lines, gap_notice
+from windward.model.errors import WindwardError
+from windward.queries.log_reader import MAX_READ_AHEAD, StoredLog
 from windward.secrets.masking import Masker
 from windward.settings import Settings
-from windward.store import logs, places
-from windward.store.database import Store, StoreUnavailableError
-from windward.store.pieces import PIECE_BYTES
+from windward.store import logs
+from windward.store.db.database import Store, StoreUnavailableError
+from windward.store.objects import object_storage
+from windward.store.objects.blobs import CHUNK_BYTES
+from windward.store.objects.object_storage import run_in_daemon_thread
+from windward.worker.lease_holder import LOG_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +34,16 @@ class LogWriter(LogFolder):
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
         super().__init__(settings.log_folder)
         self._store, self._masker = store, masker
-        self._in_pieces = settings.keeps_logs_in_pieces(store.backend.is_shared)
+        self._in_pieces = settings.stores_logs_in_chunks(store.backend.is_shared)
         self._turns = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
         self._drafts: dict[_Draft, asyncio.Task[None]] = {}
         #: By log, the bytes that its disk has not taken since it last took any.
         self._lost: dict[str, int] = {}
         if url := settings.log_url:
-            places.check(url, "The URL for logs in [logging]")
+            object_storage.check_url(url, "The URL for logs in [logging]")
         elif self.path != settings.home / "logs":
             with store.write() as tx:
-                logs.note_folder(tx, self.path)
+                logs.record_folder(tx, self.path)
 
     async def append(self, name: str, lines: bytes, source: str) -> None:
         """Lines that a `LogFile` has stamped. `source` is the same if they come again."""
@@ -54,7 +61,7 @@ class LogWriter(LogFolder):
     def _append_to_file(self, name: str, lines: bytes) -> None:
         """A full disk loses them, and the log says so. To refuse them would hold up their task's result."""
         lost = self._lost.pop(name, 0)
-        if not append_to(self.path / name, gap(lost, DISK_WAS_FULL) + lines):
+        if not append_lines(self.path / name, gap_notice(lost, DISK_WAS_FULL) + lines):
             self._lost[name] = lost + len(lines)
             if not lost:
                 log.warning("The disk does not take the lines of the log %s.", self.path / name)
@@ -113,7 +120,7 @@ class _Draft(LogFile):
     def next_lines(self) -> bytes:
         """The same until `advance`, since a write that has failed may have been made all the same."""
         if not self._next:
-            data = os.pread(self.reader.fileno(), PIECE_BYTES, self.copied)
+            data = os.pread(self.reader.fileno(), CHUNK_BYTES, self.copied)
             self._next = data[: data.rfind(b"\n") + 1] or data
         return self._next
 
@@ -127,3 +134,67 @@ class _Draft(LogFile):
     def _append(self, data: bytes) -> None:
         super()._append(data)
         self.changed.set()
+
+
+LOOK_SECONDS, LOOK_SECONDS_AT_MOST = 2.0, 60.0
+MOVERS = 4
+#: A store that is away takes long to say so. One log that cannot be moved, though, should not hold up the others.
+_FAILURES_PER_ROUND = 3
+
+
+async def run_log_archiver(store: Store, root: str, masker: Masker) -> None:
+    pause = LOOK_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        with contextlib.suppress(StoreUnavailableError):
+            if problem := await archive_finished_logs(store, root):
+                log.warning("%s", masker.mask(problem))
+            pause = min(2 * pause, LOOK_SECONDS_AT_MOST) if problem else LOOK_SECONDS
+
+
+async def archive_finished_logs(store: Store, root: str) -> str | None:
+    """Returns what went wrong, if anything did."""
+    due, failures = await asyncio.wrap_future(run_in_daemon_thread(lambda: _due(store))), list[WindwardError]()
+
+    async def work() -> None:
+        while due and len(failures) < _FAILURES_PER_ROUND:
+            try:
+                await asyncio.wrap_future(run_in_daemon_thread(partial(archive_log, store, root, due.pop())))
+            except WindwardError as error:
+                failures.append(error)
+
+    await asyncio.gather(*(work() for _ in range(MOVERS)))
+    if not failures:
+        return None
+    left = len(due) + len(failures)
+    return f"{str(failures[0]).rstrip('.')}. Logs stay in the database until they can be moved; {left:,} so far."
+
+
+def archive_log(store: Store, root: str, name: str) -> None:
+    with store.read() as tx:
+        size, moved = logs.size(tx, name), logs.get_object(tx, name)
+    if size > (moved.size if moved else 0):
+        key, location = logs.add_pending_object(store, name, root, size)
+        object_storage.write_stream(location, _parts(StoredLog(store, name), size))
+        if not logs.confirm_object(store, key):
+            object_storage.remove(location)  # It may have been swept before it was there.
+            return
+        moved = logs.LogObject(location, size)
+    if moved:
+        logs.delete_archived(store, name, moved)
+
+
+def _due(store: Store) -> list[str]:
+    logs.abandon_pending_objects(store)  # Of the last round, or of a former scheduler.
+    with store.read() as tx:
+        due = [name for name in logs.finished_logs(tx) if not name.startswith(f"{WATCHER_LOG_FOLDER}/")]
+    random.shuffle(due)
+    return due
+
+
+def _parts(source: StoredLog, size: int) -> Iterator[bytes]:
+    for start in range(0, size, MAX_READ_AHEAD):
+        length = min(MAX_READ_AHEAD, size - start)
+        if len(part := source.read(start, length)) < length:
+            raise WindwardError("its run has been deleted")
+        yield part

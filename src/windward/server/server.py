@@ -1,4 +1,4 @@
-"""A running server. It serves workers and pages for as long as it lives, and schedules whenever no other does."""
+"""The server: it serves workers and the web UI, and runs the scheduler while it is the leader."""
 
 import asyncio
 import contextlib
@@ -13,43 +13,65 @@ from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
-from windward.executors.choice import checked_makers
-from windward.executors.crew import Crew, backstop
-from windward.model.fleet import Node, NodeKind
-from windward.protocol.jobs import Stop, Work
-from windward.protocol.requests import Reply
-from windward.scheduler import offline
-from windward.scheduler.folder import Folder
-from windward.scheduler.messages import Notice, Relayed, Stopping
-from windward.scheduler.owner import Scheduler
-from windward.scheduler.reading import queries
-from windward.scheduler.serving import membership
-from windward.scheduler.serving.disks import Disks
-from windward.scheduler.serving.gateway import Gateway, OwnOffice
-from windward.scheduler.serving.log_writer import LogWriter
-from windward.scheduler.serving.previews import ReadOnlyLink
-from windward.scheduler.serving.relay import Relay
-from windward.scheduler.serving.tally import Tally
-from windward.scheduler.serving.term import ServerParts, Term
-from windward.scheduler.serving.transfers import Transfers
+from windward import client
+from windward.async_utils import service_group
+from windward.dag_processor.processor import DagProcessor
+from windward.executors.loader import load_executors
+from windward.model.nodes import Node, NodeKind
+from windward.protocol.commands import WriteRequest
+from windward.protocol.jobs import LaunchJob, Stop
+from windward.protocol.reports import Report
+from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, SetState, SetVariable
+from windward.queries import lookups
+from windward.scheduler.messages import Notice, Stopping, WorkerMessage
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
+from windward.server import heartbeats
+from windward.server.leader_inbox import LeaderProxy
+from windward.server.leader_loop import LeaderLoop, ServerResources
+from windward.server.log_storage import LogWriter
+from windward.server.monitoring import DiskMonitor, Metrics
+from windward.server.worker_api import InProcessClient, WorkerApi
+from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
-from windward.store import nodes, ownership
-from windward.store.database import Store, StoreUnavailableError
-from windward.store.ownership import LeaseLostError
-from windward.supervisor import seats
-from windward.supervisor.groups import until_the_end
-from windward.supervisor.supervisor import Supervisor
+from windward.store import cluster
+from windward.store.cluster import LeadershipLostError
+from windward.store.db.database import Store, StoreUnavailableError
+from windward.worker import node_dir
+from windward.worker.lease_holder import LeaseHolder, watchdog_env
+from windward.worker.supervisor.supervisor import Supervisor
+
+
+class ReadOnlyLink:
+    def __init__(self, transfers: XComStorage, scratch: str) -> None:
+        """`scratch` is a temporary folder, which stands in for the run's own."""
+        self._transfers, self._scratch = transfers, scratch
+
+    async def ask(self, message: Query | WriteRequest | Report) -> Reply:
+        if isinstance(message, Query):
+            try:
+                return await self._transfers.answer(message)
+            except StoreUnavailableError as error:
+                return Reply.from_error(error)
+        if isinstance(message, ClaimScratch):
+            return Reply.of(self._scratch)
+        if isinstance(message, SetVariable | PushXCom | SetState):
+            return Reply()  # Dropped and not refused, since a file that sets a Variable must still load.
+        return Reply(error="A preview cannot change anything.")
+
+    def tell(self, report: Report) -> None:
+        raise AssertionError("a preview has no launch")
+
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 STAND_BY_SECONDS = 0.5
-STOP_PATIENCE = 12.0
+SHUTDOWN_TIMEOUT = 12.0
 
 #: Gets the folder once it has loaded, or None from a server that stands by.
-OnReady = Callable[[Folder | None], None]
+OnReady = Callable[[DagProcessor | None], None]
 
 
 class Server:
@@ -58,25 +80,25 @@ class Server:
     def __init__(
         self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], role: Role = Role.SERVER
     ) -> None:
-        self.tally = Tally()
+        self.metrics = Metrics()
         #: None until it runs.
         self.loop: asyncio.AbstractEventLoop | None = None
         self._settings, self._store, self._on_notice, self._role = settings, store, on_notice, role
-        self._executors = checked_makers(settings) if role is Role.SERVER else {}
+        self._executors = load_executors(settings) if role is Role.SERVER else {}
         with store.read() as tx:
             #: Every secret that is known here.
-            self.masker, self._secrets = queries.known_secrets(tx, settings), ownership.secrets_version(tx)
-        self._transfers, self._relay = Transfers(store, settings, self.masker), Relay(store)
+            self.masker, self._secrets = lookups.load_masker(tx, settings), cluster.secrets_version(tx)
+        self._transfers, self._relay = XComStorage(store, settings, self.masker), LeaderProxy(store)
         self._log_writer = LogWriter(store, settings, self.masker)
-        self.gateway = Gateway(settings, store, self.masker, self._transfers, self._log_writer, self._submit)
-        self.disks = Disks(settings, store)
-        self._term: Term | None = None
-        self._crew: Crew | None = None
+        self.worker_api = WorkerApi(settings, store, self.masker, self._transfers, self._log_writer, self._submit)
+        self.disks = DiskMonitor(settings, store)
+        self._term: LeaderLoop | None = None
+        self._crew: LeaseHolder | None = None
         self._stopping = self._stood_by = False
         self._came_round_at = self._leader_seen_at = time.monotonic()
 
     @property
-    def schedules(self) -> bool:
+    def is_leader(self) -> bool:
         return self._term is not None
 
     @property
@@ -85,8 +107,8 @@ class Server:
         return term.heartbeat if (term := self._term) else self._leader_seen_at
 
     @property
-    def trouble(self) -> str | None:
-        return term.trouble if (term := self._term) else None
+    def scheduler_error(self) -> str | None:
+        return term.scheduler_error if (term := self._term) else None
 
     @property
     def loaded_at(self) -> dict[str, datetime]:
@@ -105,15 +127,17 @@ class Server:
                 owner=str(seat.folder if seat else self._settings.home),
                 masker=self.masker,
                 logs=self._log_writer,
-                environment=backstop(self._settings.scheduler.launch_lease_timeout) if seat else {},
+                environment=watchdog_env(self._settings.scheduler.launch_lease_timeout) if seat else {},
             )
-            stack.callback(self._supervisor.parents.close)
+            stack.callback(self._supervisor.fork_servers.close)
             if self._role is Role.SERVER:
-                await self._supervisor.linked_to(offline.Link(self._store, self._settings)).vet_policies()
-            group = await stack.enter_async_context(until_the_end())
+                await self._supervisor.with_link(client.OfflineLink(self._store, self._settings)).check_policies()
+            group = await stack.enter_async_context(service_group())
             if node and seat:
-                self._crew = Crew(OwnOffice(self.gateway, node), seat, group, self._supervisor.parents.renewed)
-                group.create_task(self._crew.keep_leases())
+                self._crew = LeaseHolder(
+                    InProcessClient(self.worker_api, node), seat, group, self._supervisor.fork_servers.renewed
+                )
+                group.create_task(self._crew.send_heartbeats())
                 group.create_task(self._come_round())
             group.create_task(self.disks.keep_watch(self._heed_disks))
             await self.disks.has_looked.wait()
@@ -126,15 +150,15 @@ class Server:
     async def run_read_only(self, job: Callable[[Supervisor], Awaitable[T]]) -> T:
         """Run a job that may read what a task can, and changes nothing. It must be awaited on `loop`."""
         with tempfile.TemporaryDirectory(prefix="windward-preview-", ignore_cleanup_errors=True) as scratch:
-            return await job(self._supervisor.linked_to(ReadOnlyLink(self._transfers, scratch)))
+            return await job(self._supervisor.with_link(ReadOnlyLink(self._transfers, scratch)))
 
-    def _join(self, stack: contextlib.AsyncExitStack) -> tuple[Node, seats.Seat]:
-        seat = stack.enter_context(seats.taken(self._settings.home, NodeKind.SERVER))
+    def _join(self, stack: contextlib.AsyncExitStack) -> tuple[Node, node_dir.NodeDir]:
+        seat = stack.enter_context(node_dir.acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=seat.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
         if self._role is Role.SERVER:
             node = replace(node, url=self._settings.base_url, dags_folder=str(self._settings.dags_folder))
-        stack.enter_context(membership.joined(self._store, self._settings, node, lambda: self._came_round_at))
+        stack.enter_context(heartbeats.send_heartbeats(self._store, self._settings, node, lambda: self._came_round_at))
         return node, seat
 
     async def _come_round(self) -> NoReturn:
@@ -146,14 +170,14 @@ class Server:
 
     def _look_around(self) -> None:
         with self._store.read() as tx:
-            servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
-            if self._secrets != (version := ownership.secrets_version(tx)) and not self._term:
-                queries.known_secrets(tx, self._settings, self.masker)
+            servers = cluster.live_servers(tx, self._settings.scheduler.lease_timeout)
+            if self._secrets != (version := cluster.secrets_version(tx)) and not self._term:
+                lookups.load_masker(tx, self._settings, self.masker)
                 self._secrets = version
-        self.gateway.servers = [each.node.url for each in servers if each.node.url]
+        self.worker_api.servers = [each.node.url for each in servers if each.node.url]
 
     async def _take_turns(self, node: Node | None, on_ready: OnReady) -> None:
-        parts = ServerParts(
+        parts = ServerResources(
             settings=self._settings,
             store=self._store,
             masker=self.masker,
@@ -167,9 +191,9 @@ class Server:
         while not self._stopping:
             try:
                 if scheduler := await asyncio.to_thread(self._try_to_lead, node):
-                    await Term(scheduler, parts).run(self._begin, on_ready)
+                    await LeaderLoop(scheduler, parts).run(self._begin, on_ready)
                 on_ready(None)
-            except (LeaseLostError, StoreUnavailableError) as error:
+            except (LeadershipLostError, StoreUnavailableError) as error:
                 if not node:
                     raise
                 if self._term:
@@ -181,8 +205,8 @@ class Server:
     def _try_to_lead(self, node: Node | None) -> Scheduler | None:
         if node:
             with self._store.read() as tx:
-                servers = nodes.live_servers(tx, self._settings.scheduler.lease_timeout)
-            if any(each.schedules and each.node.id != node.id for each in servers):
+                servers = cluster.live_servers(tx, self._settings.scheduler.lease_timeout)
+            if any(each.is_leader and each.node.id != node.id for each in servers):
                 self._leader_seen_at = time.monotonic()
                 return None
             # Until its own sign of life is fresh, any other could take the lease straight back.
@@ -190,7 +214,7 @@ class Server:
                 return None
         return Scheduler(self._store, self._settings, self._role, server=node.id if node else None, masker=self.masker)
 
-    def _begin(self, term: Term) -> None:
+    def _begin(self, term: LeaderLoop) -> None:
         if self._stood_by:
             log.info("This server schedules.")
         self._term = term
@@ -203,13 +227,13 @@ class Server:
             term.scheduler.disk_shortage = self.disks.shortage
             term.tell(Reply())
 
-    async def _submit(self, message: Relayed) -> Reply:
+    async def _submit(self, message: WorkerMessage) -> Reply:
         if term := self._term:
-            with contextlib.suppress(LeaseLostError):
+            with contextlib.suppress(LeadershipLostError):
                 return await term.commit(message)
         return await self._relay.send(message)
 
-    def _launch(self, job: Work, since: float) -> None:
+    def _launch(self, job: LaunchJob, since: float) -> None:
         assert self._crew
         self._crew.launch(job, self._supervisor, since, self._settings.scheduler.launch_lease_timeout)
 
@@ -218,7 +242,7 @@ class Server:
             self._crew.stop(order)
 
     def _notice(self, notice: Notice) -> None:
-        self.tally.count(notice)
+        self.metrics.count(notice)
         self._on_notice(notice)
 
     async def _wind_down(self) -> None:
@@ -226,8 +250,8 @@ class Server:
         self._stopping = True
         if term := self._term:
             term.tell(Stopping())
-        with contextlib.suppress(TimeoutError, LeaseLostError):
-            async with asyncio.timeout(STOP_PATIENCE):
+        with contextlib.suppress(TimeoutError, LeadershipLostError):
+            async with asyncio.timeout(SHUTDOWN_TIMEOUT):
                 if own := self._crew or (term and term.local):
                     await own.shut_down()
                 if self._term:

@@ -7,10 +7,10 @@ from windward.settings.sources import (
     ignored_airflow_settings,
     load_settings,
     lookup,
-    masked,
+    masked_settings,
     runner_environment,
     secrets_backend,
-    section_of,
+    section_values,
     worker_environment,
 )
 
@@ -21,9 +21,9 @@ __all__ = [
     "ignored_airflow_settings",
     "load_settings",
     "lookup",
-    "masked",
+    "masked_settings",
     "runner_environment",
     "secrets_backend",
-    "section_of",
+    "section_values",
     "worker_environment",
 ]

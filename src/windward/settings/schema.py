@@ -1,9 +1,10 @@
-"""Every setting, with its default. Sections and keys keep Airflow's names."""
+"""Every setting, with its type and default. Sections and keys keep Airflow's names."""
 
 import ipaddress
 import os
 import sys
 from datetime import tzinfo
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,8 +12,52 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from windward.model.dialects import Dialect
-from windward.model.errors import WindwardError
-from windward.settings.executors import Executors, executors_in
+from windward.model.errors import WindwardError, suggestion
+from windward.model.nodes import ExecutorName
+
+#: The kind of import error of a DAG that names an executor which is not configured.
+UNKNOWN_EXECUTOR = "UnknownExecutorException"
+
+_LOCAL, _CELERY, _KUBERNETES = ExecutorName
+#: Airflow 2's pairs send the tasks of this queue to Kubernetes.
+_QUEUE_FOR_PODS = "kubernetes"
+_MEANINGS = {
+    **{str(name): [name] for name in ExecutorName},
+    "SequentialExecutor": [_LOCAL],
+    "CeleryKubernetesExecutor": [_CELERY, _KUBERNETES],
+    "LocalKubernetesExecutor": [_LOCAL, _KUBERNETES],
+}
+
+
+class ConfiguredExecutors:
+    def __init__(self, setting: str) -> None:
+        self.names: list[ExecutorName] = []
+        self._spellings: dict[str, ExecutorName] = {}
+        self._by_queue = False
+        for entry in setting.split(","):
+            alias, _, path = entry.strip().rpartition(":")
+            if not (meant := _MEANINGS.get(_last_part(path))):
+                fix = suggestion(path, list(_MEANINGS), f"Use {', '.join(ExecutorName)}, or several with commas.")
+                raise WindwardError(f"[core] executor has {entry.strip()!r}, which is not an executor. {fix}")
+            self.names += [name for name in meant if name not in self.names]
+            self._spellings |= {str(name): name for name in meant} | ({alias: meant[0]} if alias else {})
+            self._by_queue |= len(meant) > 1
+
+    def named(self, given: str) -> ExecutorName | None:
+        return self._spellings.get(_last_part(given))
+
+    def of_task(self, executor: str | None, queue: str) -> ExecutorName:
+        """Return a task's executor. Only a test meets one that is not configured, and counts it as not given."""
+        default = _KUBERNETES if self._by_queue and queue == _QUEUE_FOR_PODS else self.names[0]
+        return (self.named(executor) if executor else None) or default
+
+
+parse_executors = cache(ConfiguredExecutors)
+
+
+def _last_part(path: str) -> str:
+    return path.rpartition(".")[2]
+
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -197,8 +242,8 @@ class Settings(Struct, frozen=True):
         return next((each for each in nearby if (each / f"{LOCAL_SETTINGS}.py").is_file()), self.home / "config")
 
     @property
-    def executors(self) -> Executors:
-        return executors_in(self.core.executor)
+    def executors(self) -> ConfiguredExecutors:
+        return parse_executors(self.core.executor)
 
     @property
     def log_folder(self) -> Path:
@@ -219,11 +264,11 @@ class Settings(Struct, frozen=True):
             raise WindwardError("[logging] remote_logging needs a URL in remote_base_log_folder, as in s3://bucket.")
         return root if "://" in root else None
 
-    def keeps_logs_in_pieces(self, database_is_shared: bool) -> bool:
+    def stores_logs_in_chunks(self, database_is_shared: bool) -> bool:
         """Otherwise they are files in `log_folder`."""
         return bool(self.log_url) or (database_is_shared and not self.logging.base_log_folder)
 
-    def with_files_at_home(self) -> "Settings":
+    def with_local_storage(self) -> "Settings":
         """For a server that is the only one, even if its database could be shared."""
         return replace(
             self,
@@ -254,7 +299,7 @@ class Settings(Struct, frozen=True):
             raise WindwardError(f"[core] default_timezone is {name!r}. Use an IANA name, such as Asia/Seoul.") from None
 
     @property
-    def folder_note(self) -> Path:
+    def dags_folder_pointer(self) -> Path:
         """Where `standalone FOLDER` leaves its folder for later commands."""
         return self.home / "dags_folder"
 

@@ -73,8 +73,12 @@ def load_settings(*, dags_folder: Path | None = None, environ: Mapping[str, str]
     file = _read_file(home / "windward.cfg")
     sections = {name: _read_section(name, kind, environ, file) for name, kind in _SECTIONS.items()}
     settings = Settings(home, **sections)
-    if dags_folder is None and settings.folder_note.is_file() and not _find("core", "dags_folder", environ, None):
-        dags_folder = Path(os.fsdecode(settings.folder_note.read_bytes()))
+    if (
+        dags_folder is None
+        and settings.dags_folder_pointer.is_file()
+        and not _find("core", "dags_folder", environ, None)
+    ):
+        dags_folder = Path(os.fsdecode(settings.dags_folder_pointer.read_bytes()))
     if dags_folder is None:
         return settings
     core = msgspec.structs.replace(settings.core, dags_folder=str(dags_folder))
@@ -94,15 +98,15 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
     return None if value is None else str(value)
 
 
-def converted(section: str, key: str, text: str | None) -> object:
+def parse_setting(section: str, key: str, text: str | None) -> object:
     """What a text would mean for one of our own settings. With none, its default."""
     field = {each.name: each for each in msgspec.structs.fields(_SECTIONS[section])}[key]
     return field.default if text is None else _converted(field, f"[{section}] {key}", text)
 
 
-def section_of(settings: Settings, section: str) -> dict[str, str]:
+def section_values(settings: Settings, section: str) -> dict[str, str]:
     """Each key of it that has a value."""
-    file, starts = _read_file(settings.home / "windward.cfg"), [variable(each, section, "") for each in _PREFIXES]
+    file, starts = _read_file(settings.home / "windward.cfg"), [variable_name(each, section, "") for each in _PREFIXES]
     keys = {*KEYS.get(section, ()), *(file.options(section) if file.has_section(section) else ())}
     keys |= {name.removeprefix(start).lower() for name in os.environ for start in starts if name.startswith(start)}
     return {key: text for key in sorted(keys) if (text := lookup(settings, section, key)) is not None}
@@ -116,7 +120,7 @@ def secrets_backend(settings: Settings) -> tuple[str, str, str] | None:
     return None
 
 
-def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
+def masked_settings(settings: Settings) -> dict[str, dict[str, str | None]]:
     """Our own settings, by section, as they may be shown."""
 
     def shown(section: str, key: str) -> str | None:
@@ -128,7 +132,7 @@ def masked(settings: Settings) -> dict[str, dict[str, str | None]]:
 
 def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[str]:
     known = {(section, key) for section, keys in KEYS.items() for key in keys}
-    honoured = {variable("AIRFLOW", *name) for name in (known | {*OTHER_NAMES.values()}) - NEVER_FROM_AIRFLOW}
+    honoured = {variable_name("AIRFLOW", *name) for name in (known | {*OTHER_NAMES.values()}) - NEVER_FROM_AIRFLOW}
     theirs = (name for name in environ if name.startswith("AIRFLOW__") and not name.startswith(_READ_BY_TASKS))
     return sorted(name for name in theirs if name not in honoured)
 
@@ -175,7 +179,9 @@ def environment_with_file(settings: Settings) -> dict[str, str]:
 def _file_as_variables(settings: Settings) -> dict[str, str]:
     file = _read_file(settings.home / "windward.cfg")
     return {
-        variable("AIRFLOW", section, key): text for section in file.sections() for key, text in file[section].items()
+        variable_name("AIRFLOW", section, key): text
+        for section in file.sections()
+        for key, text in file[section].items()
     }
 
 
@@ -216,12 +222,12 @@ def _find(
     """The first source that sets the key, and its text."""
     is_only_ours = (section, key) in NEVER_FROM_AIRFLOW or section == BROKER_OPTIONS_SECTION
     for prefix in ("WINDWARD",) if is_only_ours else _PREFIXES:
-        if text := environ.get(variable(prefix, section, key), "").strip():
-            return variable(prefix, section, key), text
+        if text := environ.get(variable_name(prefix, section, key), "").strip():
+            return variable_name(prefix, section, key), text
     if file and (text := file.get(section, key, fallback="")):
         return f"[{section}] {key} in windward.cfg", text
     return None
 
 
-def variable(prefix: str, section: str, key: str) -> str:
+def variable_name(prefix: str, section: str, key: str) -> str:
     return f"{prefix}__{section.replace('.', '_')}__{key}".upper()

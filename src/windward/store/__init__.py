@@ -1,1 +1,1 @@
-"""The schema, its migrations and all SQL."""
+"""The database schema and every query, with one module for each subject."""

@@ -1,22 +1,25 @@
-"""Users, their roles and their tokens."""
+"""Queries for users, roles, tokens and the audit log."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
+import msgspec
 import sqlalchemy as sa
 from msgspec.structs import asdict
 
 from windward.model.access import Token, TokenKind, User
-from windward.store.database import Transaction
-from windward.store.schema import account, role, token
+from windward.model.ids import MAX_ID_LENGTH
+from windward.store.db.database import Transaction
+from windward.store.db.schema import account, audit, role, token
 
 _USERS = sa.select(*(account.c[name] for name in User.__struct_fields__))
 
 
-def users(tx: Transaction) -> list[User]:
+def list_users(tx: Transaction) -> list[User]:
     return [User(**row) for row in tx.execute(_USERS.order_by(account.c.username)).mappings()]
 
 
-def user(tx: Transaction, username: str) -> User | None:
+def get_user(tx: Transaction, username: str) -> User | None:
     row = tx.execute(_USERS.where(account.c.username == username)).mappings().first()
     return User(**row) if row else None
 
@@ -30,7 +33,7 @@ def add_user(tx: Transaction, new: User, hashed: str) -> None:
     tx.execute(account.insert().values(password_hash=hashed, **asdict(new)))
 
 
-def change_user(tx: Transaction, username: str, **fields: object) -> None:
+def update_user(tx: Transaction, username: str, **fields: object) -> None:
     tx.execute(account.update().where(account.c.username == username).values(fields))
 
 
@@ -38,7 +41,7 @@ def delete_user(tx: Transaction, username: str) -> None:
     tx.execute(account.delete().where(account.c.username == username))
 
 
-def own_roles(tx: Transaction) -> list[str]:
+def custom_roles(tx: Transaction) -> list[str]:
     return list(tx.scalars(sa.select(role.c.name).order_by(role.c.name)))
 
 
@@ -55,13 +58,13 @@ def add_token(tx: Transaction, new: Token) -> None:
     tx.execute(token.insert().values(asdict(new)))
 
 
-def tokens(tx: Transaction, now: datetime, username: str | None = None) -> list[Token]:
+def list_tokens(tx: Transaction, now: datetime, username: str | None = None) -> list[Token]:
     query = sa.select(token).where(_valid_at(now)).order_by(token.c.created_at, token.c.id)
     query = query if username is None else query.where(token.c.username == username)
     return [Token(**row) for row in tx.execute(query).mappings()]
 
 
-def holder(tx: Transaction, token_id: str, kinds: list[TokenKind], now: datetime) -> User | None:
+def token_user(tx: Transaction, token_id: str, kinds: list[TokenKind], now: datetime) -> User | None:
     query = _USERS.join_from(account, token).where(token.c.id == token_id, token.c.kind.in_(kinds), _valid_at(now))
     row = tx.execute(query).mappings().first()
     return User(**row) if row else None
@@ -77,3 +80,33 @@ def delete_tokens_of(tx: Transaction, username: str, keep_id: str = "") -> None:
 
 def _valid_at(now: datetime) -> sa.ColumnElement[bool]:
     return token.c.expires_at.is_(None) | (token.c.expires_at > now)
+
+
+MAX_AUDIT_DETAIL = 4096
+
+
+def add_audit_entry(
+    tx: Transaction,
+    at: datetime,
+    actor: str,
+    event: str,
+    *,
+    dag_id: str | None = None,
+    run_id: str | None = None,
+    task_id: str | None = None,
+    detail: Mapping[str, object] = {},
+) -> None:
+    """Add an entry. `detail` is stored in clear, so it must hold no secret."""
+    names = {"actor": actor, "dag_id": dag_id, "run_id": run_id, "task_id": task_id}
+    fitted = {column: name and name[:MAX_ID_LENGTH] for column, name in names.items()}
+    tx.execute(audit.insert().values(at=at, event=event, detail=_encode_detail(detail), **fitted))
+
+
+def _encode_detail(detail: Mapping[str, object]) -> str:
+    """Return the detail as JSON. If it is too long, drop its longest values, and so keep the name of what changed."""
+    fields = dict(detail)
+    longest_last = sorted(fields, key=lambda name: len(msgspec.json.encode(fields[name])))
+    while len(text := msgspec.json.encode(fields).decode()) > MAX_AUDIT_DETAIL:
+        del fields[longest_last.pop()]
+        fields["too_long_to_keep"] = True
+    return text

@@ -1,36 +1,128 @@
-"""Writes the database, and the files that it refers to, into one backup. Servers may be running meanwhile."""
+"""Back up the database and its files into one SQLite file, and restore from such a file.
+
+Large XComs and logs from object storage are rows of the database's own tables, so the file also works as a
+`windward.db`. A backup from 0.1.0 has only the database's tables, and refers to its files.
+"""
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import stat
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from windward.logs.files import WATCHERS
+from windward.logs.writer import WATCHER_LOG_FOLDER
 from windward.model.errors import WindwardError
+from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
-from windward.store import backup_file, blobs, copying, logs, places
-from windward.store.backends import Sqlite
-from windward.store.database import Store, Transaction
-from windward.store.expressions import Now
-from windward.store.pieces import PIECE_BYTES
-from windward.store.schema import blob, blob_piece, log_object, log_piece, scratch
+from windward.store import logs, migrations
+from windward.store.db import copying, key_rotation, schema
+from windward.store.db.backends import Sqlite
+from windward.store.db.database import Store, Transaction, cipher_for
+from windward.store.db.expressions import Now
+from windward.store.db.schema import blob, blob_piece, log_folder, log_object, log_piece, owner, scratch
+from windward.store.objects import blobs, object_storage
+from windward.store.objects.blobs import CHUNK_BYTES
+
+#: What a stored file is part of, unless it is part of a scratch folder, which goes by its id.
+_LOGS_FOLDER = "logs"
+
+_metadata = sa.MetaData()
+_key_table = sa.Table("backup_key", _metadata, sa.Column("fernet_key", sa.Text, nullable=False))
+_file_table = sa.Table(
+    "backup_file",
+    _metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("folder", sa.Text, nullable=False, index=True),
+    # Bytes, since a file's name need not be UTF-8.
+    sa.Column("name", sa.LargeBinary, nullable=False),
+    sa.Column("mode", sa.Integer, nullable=False),
+)
+_chunk_table = sa.Table(
+    "backup_piece",
+    _metadata,
+    sa.Column("file", sa.Integer, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("compressed", sa.LargeBinary, nullable=False),
+)
+
+
+class _StoredFile(NamedTuple):
+    """A file, a folder or a symbolic link, as `mode` tells. A link's content is its target."""
+
+    id: int
+    name: str
+    mode: int
+
+
+def _create_tables(tx: Transaction) -> None:
+    """Replace any that are there, as in a database that was once a backup."""
+    tx.exec_driver_sql("PRAGMA secure_delete = ON")  # They may hold a key.
+    _metadata.drop_all(tx)
+    _metadata.create_all(tx)
+
+
+def _add_key(tx: Transaction, key: str) -> None:
+    tx.execute(_key_table.insert().values(fernet_key=key))
+
+
+def _stored_keys(tx: Transaction) -> list[str]:
+    if not sa.inspect(tx).has_table(_key_table.name):
+        return []
+    return list(tx.scalars(sa.select(_key_table.c.fernet_key)))
+
+
+def _add_file(tx: Transaction, folder: str, name: str, mode: int, parts: Iterable[bytes]) -> None:
+    """Store a file, or nothing if reading `parts` raises."""
+    row = {"folder": folder, "name": os.fsencode(name), "mode": mode}
+    with tx.begin_nested():
+        file = tx.execute(_file_table.insert(), row).lastrowid
+        for number, part in enumerate(parts):
+            tx.execute(_chunk_table.insert(), {"file": file, "number": number, "compressed": zlib.compress(part, 1)})
+
+
+def _stored_folders(tx: Transaction) -> set[str]:
+    if not sa.inspect(tx).has_table(_file_table.name):
+        return set()
+    return set(tx.scalars(sa.select(_file_table.c.folder).distinct()))
+
+
+def _stored_files(tx: Transaction, folder: str) -> Iterator[_StoredFile]:
+    query = (
+        sa.select(_file_table.c.id, _file_table.c.name, _file_table.c.mode)
+        .where(_file_table.c.folder == folder)
+        .order_by(_file_table.c.id)
+    )
+    with contextlib.closing(tx.execute(query)) as rows:
+        for row in rows:
+            yield _StoredFile(row.id, os.fsdecode(row.name), row.mode)
+
+
+def _stored_content(tx: Transaction, file: _StoredFile) -> Iterator[bytes]:
+    query = sa.select(_chunk_table.c.compressed).where(_chunk_table.c.file == file.id).order_by(_chunk_table.c.number)
+    with contextlib.closing(tx.scalars(query)) as pieces:
+        for compressed in pieces:
+            yield zlib.decompress(compressed)
+
 
 LOGS, SCRATCH = "logs", "scratch"
 
 #: How often to begin again because a server deleted a file between the snapshot and the reading of that file.
 _TRIES = 3
-_LOG_FILES = ("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]/*.log", f"{WATCHERS}/*.log")
+_LOG_FILES = ("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]/*.log", f"{WATCHER_LOG_FOLDER}/*.log")
 _PRIVATE_FILE = stat.S_IFREG | 0o600
 
 
 @dataclass
-class Contents:
+class BackupContents:
     """What a backup or a restore took besides the database."""
 
     xcoms: int = 0
@@ -46,7 +138,7 @@ class _OutdatedError(Exception):
 
 def back_up(
     source: Store, settings: Settings, path: Path, *, exclude: Collection[str] = (), include_key: bool = False
-) -> Contents:
+) -> BackupContents:
     """Write a new file at `path`, which appears only once it is whole."""
     if os.path.lexists(path):
         raise WindwardError(f"{path} cannot be made: File exists. Give the name of a new file.")
@@ -57,23 +149,25 @@ def back_up(
                 with contextlib.suppress(_OutdatedError):
                     contents = _write(source, settings, draft, exclude, include_key)
                     draft.replace(path)
-                    places.sync(path.parent)
+                    object_storage.sync_folder(path.parent)
                     return contents
     except OSError as error:
         raise WindwardError(f"{path} cannot be made: {error.strerror}. Choose another place.") from None
     raise WindwardError(f"No backup was made: {_TRIES} times, files were deleted while it ran. Try again.")
 
 
-def _write(source: Store, settings: Settings, draft: Path, exclude: Collection[str], include_key: bool) -> Contents:
+def _write(
+    source: Store, settings: Settings, draft: Path, exclude: Collection[str], include_key: bool
+) -> BackupContents:
     keys = source.cipher.keys()
     _snapshot(source, settings, draft)
     keys += source.cipher.keys()  # `db rotate-key` may have run meanwhile.
-    contents = Contents()
+    contents = BackupContents()
     with Store(Sqlite(draft), source.home, source.cipher) as backup, backup.long_write() as tx:
-        backup_file.create_tables(tx)
+        _create_tables(tx)
         if include_key:
             for key in dict.fromkeys(keys):
-                backup_file.add_key(tx, key)
+                _add_key(tx, key)
         _forget_unowned_files(tx)
         _add_xcoms(source, tx, contents)
         if SCRATCH not in exclude:
@@ -89,7 +183,7 @@ def _snapshot(source: Store, settings: Settings, draft: Path) -> None:
     draft.touch(0o600)
     if source.backend.is_shared:
         with Store.open(settings, Sqlite(draft)) as target:
-            copying.copy(source, target)
+            copying.copy_database(source, target)
         # A write-ahead log would hold a second copy of every file that is added.
         with contextlib.closing(sqlite3.connect(draft)) as connection:
             connection.execute("PRAGMA journal_mode = DELETE")
@@ -105,58 +199,58 @@ def _forget_unowned_files(tx: Transaction) -> None:
     tx.execute(log_object.delete().where(log_object.c.log.is_(None) | log_object.c.pending))
 
 
-def _add_xcoms(source: Store, tx: Transaction, contents: Contents) -> None:
+def _add_xcoms(source: Store, tx: Transaction, contents: BackupContents) -> None:
     # Newest first, since those are the likeliest to be replaced meanwhile.
     for name, location in tx.execute(sa.select(blob.c.id, blob.c.location).order_by(blob.c.begun_at.desc())).all():
         in_database = f"{blobs.IN_DATABASE}/{name}"
         if location != in_database:
-            place = places.resolved(source.home, location)
+            place = object_storage.resolve(source.home, location)
             try:
-                content = places.read(place)
-            except places.MissingError:
+                content = object_storage.read(place)
+            except object_storage.MissingFileError:
                 _check_still_owned(source, blob.c.id == name, blob.c.run.is_not(None))
                 contents.missing.append(place)
                 continue
-            for piece in blobs.pieces_of(name, content):
+            for piece in blobs.chunk_rows(name, content):
                 tx.execute(blob_piece.insert(), piece)
             tx.execute(blob.update().where(blob.c.id == name).values(location=in_database))
         contents.xcoms += 1
 
 
-def _add_scratch_folders(source: Store, tx: Transaction, contents: Contents) -> None:
+def _add_scratch_folders(source: Store, tx: Transaction, contents: BackupContents) -> None:
     for name, location in tx.execute(sa.select(scratch.c.id, scratch.c.location)).all():
-        place = places.resolved(source.home, location)
-        for path, mode in places.walk(place):
-            with contextlib.suppress(places.MissingError):  # Tasks that are running may delete their files.
-                backup_file.add_file(tx, name, path, mode, _content(f"{place}/{path}", mode))
+        place = object_storage.resolve(source.home, location)
+        for path, mode in object_storage.walk(place):
+            with contextlib.suppress(object_storage.MissingFileError):  # Tasks that are running may delete their files.
+                _add_file(tx, name, path, mode, _read_entry(f"{place}/{path}", mode))
         _check_still_owned(source, scratch.c.id == name, scratch.c.run.is_not(None))
         contents.scratch_folders += 1
 
 
-def _content(place: str, mode: int) -> Iterator[bytes]:
+def _read_entry(place: str, mode: int) -> Iterator[bytes]:
     if stat.S_ISLNK(mode):
         yield os.fsencode(os.readlink(place))
     elif stat.S_ISREG(mode):
-        yield from places.read_in_parts(place, PIECE_BYTES)
+        yield from object_storage.read_stream(place, CHUNK_BYTES)
 
 
-def _add_log_objects(source: Store, tx: Transaction, contents: Contents) -> None:
+def _add_log_objects(source: Store, tx: Transaction, contents: BackupContents) -> None:
     """Turn each log in object storage back into the rows that it was made of."""
     for log in tx.scalars(sa.select(log_object.c.log).distinct()).all():
-        moved = logs.moved(tx, log)
+        moved = logs.get_object(tx, log)
         assert moved
         try:
             with tx.begin_nested():
                 tx.execute(log_piece.delete().where(log_piece.c.log == log, log_piece.c.start < moved.size))
-                add_log_pieces(tx, log, places.read_in_parts(moved.location, PIECE_BYTES))
+                _add_log_chunks(tx, log, object_storage.read_stream(moved.location, CHUNK_BYTES))
                 tx.execute(log_object.delete().where(log_object.c.log == log))
             contents.logs += 1
-        except places.MissingError:
+        except object_storage.MissingFileError:
             _check_still_owned(source, log_object.c.location == moved.location, log_object.c.log == log)
             contents.missing.append(moved.location)
 
 
-def add_log_pieces(tx: Transaction, log: str, parts: Iterable[bytes]) -> None:
+def _add_log_chunks(tx: Transaction, log: str, parts: Iterable[bytes]) -> None:
     """Store the start of a log as rows."""
     start = 0
     for part in parts:
@@ -165,7 +259,7 @@ def add_log_pieces(tx: Transaction, log: str, parts: Iterable[bytes]) -> None:
         start += len(part)
 
 
-def _add_log_files(folders: list[Path], tx: Transaction, contents: Contents) -> None:
+def _add_log_files(folders: list[Path], tx: Transaction, contents: BackupContents) -> None:
     # A log has a part in each of several folders if the setting changed while its task was waiting.
     parts: dict[str, list[Path]] = {}
     for folder in dict.fromkeys(folder.resolve() for folder in folders):
@@ -173,10 +267,10 @@ def _add_log_files(folders: list[Path], tx: Transaction, contents: Contents) -> 
             for path in folder.glob(pattern):
                 parts.setdefault(str(path.relative_to(folder)), []).append(path)
     for name, paths in parts.items():
-        with contextlib.suppress(places.MissingError, FileNotFoundError):  # Its run has just been deleted.
+        with contextlib.suppress(object_storage.MissingFileError, FileNotFoundError):  # Its run has just been deleted.
             paths.sort(key=os.path.getmtime)
-            content = (part for path in paths for part in places.read_in_parts(str(path), PIECE_BYTES))
-            backup_file.add_file(tx, backup_file.LOGS, name, _PRIVATE_FILE, content)
+            content = (part for path in paths for part in object_storage.read_stream(str(path), CHUNK_BYTES))
+            _add_file(tx, _LOGS_FOLDER, name, _PRIVATE_FILE, content)
             contents.logs += 1
 
 
@@ -184,3 +278,184 @@ def _check_still_owned(source: Store, *entry: sa.ColumnElement[bool]) -> None:
     with source.read() as tx:
         if not tx.scalar(sa.select(sa.func.count()).where(*entry)):
             raise _OutdatedError
+
+
+@contextlib.contextmanager
+def open_backup(path: Path, settings: Settings) -> Iterator[Store]:
+    """Yield a checked copy of the backup, upgraded to this version. The file itself is only read."""
+    settings.make_home()
+    with tempfile.TemporaryDirectory(prefix="restore-", dir=settings.home) as folder:
+        copy = Path(folder, "backup.db")
+        try:
+            shutil.copyfile(path, copy)
+        except OSError as error:
+            raise WindwardError(f"{path} cannot be restored: {error.strerror or error}.") from None
+        _check_file(copy, path)
+        with Store(Sqlite(copy), settings.home, Cipher(Path(folder, KEY_FILE))) as backup:
+            try:
+                migrations.upgrade(backup)
+            except WindwardError as error:
+                raise WindwardError(str(error).replace(str(copy), str(path))) from None
+            yield backup
+
+
+def _check_file(copy: Path, path: Path) -> None:
+    fix = "Give a whole file that `windward db backup` made."
+    if problem := integrity_error(copy):
+        raise WindwardError(f"{path} is damaged, or is not a backup: {problem}. {fix}")
+    with contextlib.closing(sqlite3.connect(copy)) as connection:
+        tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+    if schema.VERSION_TABLE not in tables:
+        raise WindwardError(f"{path} is not a backup, since it has none of Windward's tables. {fix}")
+
+
+def integrity_error(path: Path) -> str | None:
+    """Return what is wrong with the contents of a SQLite file, if it exists and anything is."""
+    if not path.exists():
+        return None
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as connection:
+            result: str = connection.execute("PRAGMA integrity_check(1)").fetchone()[0]
+    except sqlite3.OperationalError as error:  # Such as a lock or a right, which says nothing of the contents.
+        raise WindwardError(f"{path} cannot be read: {error}.") from None
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return None if result == "ok" else result.splitlines()[-1]
+
+
+def rename_damaged_file(path: Path) -> Path:
+    """Rename a damaged SQLite file, with its write-ahead log, and return the new path."""
+    moved = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
+    for ending in ("-shm", "-wal", ""):
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{path}{ending}", f"{moved}{ending}")
+    return moved
+
+
+def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
+    """Return the keys that the home must gain to read the backup's secrets, or None if no key at hand reads them."""
+    with backup.read() as tx:
+        tokens = key_rotation.sample_ciphertexts(tx)
+        offered = [*given, *_stored_keys(tx)]
+    if not tokens or _reads_any(cipher_for(settings).keys(), tokens):
+        return [] if settings.core.fernet_key else offered
+    if not _reads_any(offered, tokens):
+        return None
+    if settings.core.fernet_key:
+        raise WindwardError(
+            "Nothing was restored, since [core] fernet_key is not the backup's key. "
+            "Add that key to the setting, or unset it."
+        )
+    return offered
+
+
+def _reads_any(keys: Sequence[str], tokens: Iterable[bytes]) -> bool:
+    if not keys:
+        return False
+    cipher = Cipher(Path(os.devnull), ",".join(keys))
+    for token in tokens:
+        with contextlib.suppress(WindwardError):
+            cipher.decrypt(token, "It")
+            return True
+    return False
+
+
+def restore(backup: Store, target: Store, settings: Settings) -> BackupContents:
+    """Replace all that `target` holds, in one transaction. Files are written first, and none is overwritten."""
+    contents, written = BackupContents(), list[str]()
+    try:
+        with backup.long_write() as tx:
+            _restore_scratch_folders(tx, settings, contents)
+            _restore_logs(tx, settings, target.backend.is_shared, contents)
+            _restore_xcoms(tx, settings, target.backend.is_shared, contents, written)
+            with target.read() as replaced:
+                _follow_on_from(replaced, tx)
+    except BaseException:
+        for place in written:
+            with contextlib.suppress(WindwardError):
+                object_storage.remove(place)
+        raise
+    copying.copy_database(backup, target, replace=True)
+    return contents
+
+
+def _restore_xcoms(
+    tx: Transaction, settings: Settings, is_shared: bool, contents: BackupContents, written: list[str]
+) -> None:
+    stays_in_database = is_shared and not settings.storage.xcom_path
+    owned = sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))
+    for name, location in tx.execute(owned).all():
+        if location != f"{blobs.IN_DATABASE}/{name}":
+            # The backup only refers to the file.
+            if not object_storage.exists(object_storage.resolve(settings.home, location)):
+                contents.missing.append(object_storage.resolve(settings.home, location))
+            continue
+        contents.xcoms += 1
+        if stays_in_database:
+            continue
+        # A new name, since the installation that was backed up may still use the old file, and delete it.
+        new_location = f"{settings.xcom_root}/{blobs.new_name()}"
+        written.append(object_storage.resolve(settings.home, new_location))
+        object_storage.write(written[-1], bytes(blobs.read_chunks(tx, name)))
+        tx.execute(blob.update().where(blob.c.id == name).values(location=new_location))
+        tx.execute(blob_piece.delete().where(blob_piece.c.blob == name))
+
+
+def _restore_scratch_folders(tx: Transaction, settings: Settings, contents: BackupContents) -> None:
+    for name in _stored_folders(tx) - {_LOGS_FOLDER}:
+        location = f"{settings.scratch_root}/{name}"
+        _check_name(name)
+        folder = object_storage.resolve(settings.home, location)
+        # Links come last, so that no file is written through one.
+        for file in sorted(_stored_files(tx, name), key=lambda file: stat.S_ISLNK(file.mode)):
+            _check_name(file.name)
+            object_storage.create(f"{folder}/{file.name}", file.mode, _checked_content(tx, file))
+        tx.execute(scratch.update().where(scratch.c.id == name).values(location=location))
+        contents.scratch_folders += 1
+
+
+def _restore_logs(tx: Transaction, settings: Settings, is_shared: bool, contents: BackupContents) -> None:
+    if _LOGS_FOLDER not in _stored_folders(tx):
+        return
+    for file in _stored_files(tx, _LOGS_FOLDER):
+        _check_name(file.name)
+        contents.logs += 1
+        if any((folder / file.name).exists() for folder in settings.log_folders):
+            continue
+        if settings.stores_logs_in_chunks(is_shared) and not logs.size(tx, file.name):
+            _add_log_chunks(tx, file.name, _checked_content(tx, file))
+        else:
+            object_storage.create(str(settings.log_folder / file.name), file.mode, _checked_content(tx, file))
+    # A log would be shown twice if its earlier folder were still read.
+    tx.execute(log_folder.delete())
+    if settings.logging.base_log_folder and not settings.log_url:
+        logs.record_folder(tx, settings.log_folder)
+
+
+def _checked_content(tx: Transaction, file: _StoredFile) -> Iterator[bytes]:
+    try:
+        yield from _stored_content(tx, file)
+    except zlib.error:
+        raise WindwardError(f"the backup's copy of {file.name} is damaged") from None
+
+
+def _check_name(name: str) -> None:
+    if {"", ".", ".."} & set(name.split("/")):
+        raise WindwardError(f"The backup is damaged: it has a file named {name!r}. Restore another.")
+
+
+def _follow_on_from(replaced: Transaction, tx: Transaction) -> None:
+    """Keep ids rising past those of the replaced database, and list the files that only it owned for sweeping."""
+    counters = owner.c.epoch, owner.c.sequence, owner.c.last_id, owner.c.secrets
+    for column, value in zip(counters, replaced.execute(sa.select(*counters)).one(), strict=True):
+        tx.execute(owner.update().where(column < value).values({column: value}))
+    unowned = {
+        blob: {"file_key": b"", "pending": False, "begun_at": Now()},
+        log_object: {"size": 0, "pending": False, "written_at": Now()},
+        scratch: {},
+    }
+    for table, fields in unowned.items():
+        kept = set(tx.scalars(sa.select(table.c.location)))
+        for location in replaced.scalars(sa.select(table.c.location)).all():
+            if location not in kept and not location.startswith(f"{blobs.IN_DATABASE}/"):
+                tx.execute(table.insert().values(id=blobs.new_name(), location=location, **fields))

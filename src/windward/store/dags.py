@@ -1,29 +1,39 @@
-"""Questions about DAGs and their files."""
+"""Queries for DAGs, their files, graphs, source code and versions."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
 
 from windward.model.dialects import Dialect
+from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.model.records import Dag, DagFile
+from windward.model.records import Dag, DagFile, FormerGraph
 from windward.model.schedules import Never, Timing
-from windward.model.spec import DagSpec
-from windward.store.database import Transaction
-from windward.store.records import fetch, fetch_one, select
-from windward.store.schema import dag, dag_file
+from windward.model.spec import DagSpec, GraphSpec
+from windward.protocol.jobs import CodeSnapshot
+from windward.store.db.database import Transaction
+from windward.store.db.expressions import among
+from windward.store.db.records import batched, fetch, fetch_one, select
+from windward.store.db.schema import attempt, code_version, dag, dag_file, dag_version, former_graph, graph, run, source
 
 
-def every(tx: Transaction) -> list[Dag]:
+def list_dags(tx: Transaction) -> list[Dag]:
     return [_readable(each) for each in fetch(tx, Dag, select(Dag).order_by(dag.c.dag_id))]
 
 
-def named(tx: Transaction, dag_id: str) -> Dag | None:
+def get_dag(tx: Transaction, dag_id: str) -> Dag | None:
     found = fetch_one(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))
     return _readable(found) if found else None
 
 
-def files(tx: Transaction) -> list[DagFile]:
+def list_files(tx: Transaction) -> list[DagFile]:
     return sorted(fetch(tx, DagFile, select(DagFile)), key=lambda each: each.path)
 
 
-def file_at(tx: Transaction, path: str) -> DagFile | None:
+def get_file(tx: Transaction, path: str) -> DagFile | None:
     return fetch_one(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
 
 
@@ -38,3 +48,102 @@ def _readable(stored: Dag) -> Dag:
         stored.problem = "its stored form cannot be read; loading its file again repairs it"
         stored.dialect_reason = ""
     return stored
+
+
+_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run, former_graph)]
+
+
+def graph_digest(spec: GraphSpec) -> str:
+    return digest(msgspec.json.encode(spec))
+
+
+def put_graph(tx: Transaction, name: str, spec: GraphSpec) -> None:
+    # Replacing, rather than keeping what is there, lets a new load heal a damaged row.
+    tx.execute(graph.delete().where(graph.c.digest == name))
+    tx.execute(graph.insert().values(digest=name, spec=spec))
+
+
+def get_graph(tx: Transaction, name: str) -> GraphSpec:
+    spec = tx.scalar(sa.select(graph.c.spec).where(graph.c.digest == name))
+    if not isinstance(spec, GraphSpec):
+        raise WindwardError(f"its stored graph {'is damaged: ' + spec.why if spec else 'is missing'}")
+    return spec
+
+
+def delete_graph_if_unused(tx: Transaction, name: str) -> None:
+    tx.execute(graph.delete().where(graph.c.digest == name, *_UNUSED))
+
+
+def delete_unused_graphs(tx: Transaction) -> None:
+    tx.execute(graph.delete().where(*_UNUSED))
+
+
+def former_graphs(tx: Transaction, run_key: int) -> list[FormerGraph]:
+    """Return the graphs that a run had before its present one, oldest first."""
+    query = select(FormerGraph).where(former_graph.c.run == run_key)
+    return fetch(tx, FormerGraph, query.order_by(former_graph.c.replaced_at, former_graph.c.id))
+
+
+def put_snapshot(tx: Transaction, snapshot: CodeSnapshot, now: datetime) -> None:
+    if tx.scalar(sa.select(code_version.c.version).where(code_version.c.version == snapshot.version)):
+        return
+    names = {path: digest(content) for path, content in snapshot.sources.items()}
+    contents = {names[path]: content for path, content in snapshot.sources.items()}
+    for name in contents.keys() - set(tx.scalars(sa.select(source.c.digest).where(among(source.c.digest, contents)))):
+        tx.execute(source.insert().values(digest=name, content=contents[name]))
+    tx.execute(code_version.insert().values(version=snapshot.version, sources=names, created_at=now))
+
+
+class DagVersion(NamedTuple):
+    dag_id: str
+    number: int
+    #: The hash of the file and its local imports.
+    version: str
+    created_at: datetime
+
+
+class VersionUse(NamedTuple):
+    """One run's use of one code version: when the first and the last attempt that ran it started."""
+
+    run: int
+    version: str
+    first: datetime
+    last: datetime
+
+
+def record_version(tx: Transaction, dag_id: str, version: str, now: datetime) -> None:
+    """Going back to earlier code is a new version too."""
+    query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number.desc())
+    latest = tx.execute(query.limit(1)).first()
+    if not latest or latest.version != version:
+        new = DagVersion(dag_id, latest.number + 1 if latest else 1, version, now)
+        tx.execute(dag_version.insert().values(new._asdict()))
+
+
+def list_versions(tx: Transaction, dag_id: str) -> list[DagVersion]:
+    """Oldest first."""
+    query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number)
+    return [DagVersion(*row) for row in tx.execute(query)]
+
+
+def versions_used_by(tx: Transaction, run_keys: Collection[int]) -> list[VersionUse]:
+    """Return the code versions that the attempts of some runs ran."""
+    started = sa.func.coalesce(attempt.c.started_at, attempt.c.queued_at)
+    query = sa.select(attempt.c.run, attempt.c.code_version, sa.func.min(started), sa.func.max(started))
+    query = query.where(attempt.c.code_version.is_not(None)).group_by(attempt.c.run, attempt.c.code_version)
+    return [VersionUse(*row) for keys in batched(run_keys) for row in tx.execute(query.where(attempt.c.run.in_(keys)))]
+
+
+def dags_with_version(tx: Transaction, version: str) -> list[str]:
+    """Return the ids of the DAGs that this code defined."""
+    return list(tx.scalars(sa.select(dag_version.c.dag_id).distinct().where(dag_version.c.version == version)))
+
+
+def version_files(tx: Transaction, version: str) -> dict[str, str]:
+    """Each file's path, and the digest of its content. Empty once `db clean` has removed the version."""
+    found = tx.scalar(sa.select(code_version.c.sources).where(code_version.c.version == version))
+    return found if isinstance(found, dict) else {}
+
+
+def source_content(tx: Transaction, name: str) -> bytes:
+    return tx.scalar(sa.select(source.c.content).where(source.c.digest == name)) or b""

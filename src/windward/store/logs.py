@@ -12,14 +12,23 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from windward.model.ids import digest
-from windward.model.states import SUSPENDED
-from windward.store import pieces
-from windward.store.database import Store, Transaction
-from windward.store.expressions import Now
-from windward.store.schema import attempt, callback, launch, log_folder, log_object, log_piece, stale_log, task_instance
+from windward.model.states import SUSPENDED_STATES
+from windward.store.db.database import Store, Transaction
+from windward.store.db.expressions import Now
+from windward.store.db.schema import (
+    attempt,
+    callback,
+    launch,
+    log_folder,
+    log_object,
+    log_piece,
+    stale_log,
+    task_instance,
+)
+from windward.store.objects import blobs
 
 
-class Moved(NamedTuple):
+class LogObject(NamedTuple):
     """The object that holds a log's first `size` bytes."""
 
     location: str
@@ -50,7 +59,7 @@ def append(store: Store, log: str, lines: bytes, source: str) -> None:
     """Lines that come again from the same `source`, through whichever server, are left out."""
     while True:
         try:
-            with store.jot() as tx:
+            with store.write_unlocked() as tx:
                 tx.execute(_APPEND, {"name": log, "its_size": len(lines), "its_source": source, "its_content": lines})
             return
         except sa.exc.IntegrityError:
@@ -63,12 +72,12 @@ def size(tx: Transaction, log: str) -> int:
     return int(tx.execute(sa.select(_END), {"name": log}).scalar_one())
 
 
-def moved(tx: Transaction, log: str) -> Moved | None:
+def get_object(tx: Transaction, log: str) -> LogObject | None:
     row = tx.execute(_MOVED.order_by(log_object.c.size.desc()).limit(1), {"name": log}).first()
-    return Moved(*row) if row else None
+    return LogObject(*row) if row else None
 
 
-def read(tx: Transaction, log: str, start: int, end: int) -> bytes:
+def read_chunks(tx: Transaction, log: str, start: int, end: int) -> bytes:
     """Of the pieces."""
     at = log_piece.c.start
     first = tx.scalar(sa.select(at).where(_of(log), at <= start).order_by(at.desc()).limit(1))
@@ -78,9 +87,9 @@ def read(tx: Transaction, log: str, start: int, end: int) -> bytes:
     return b"".join(found)[start - first : end - first]
 
 
-def finished(tx: Transaction) -> list[str]:
+def finished_logs(tx: Transaction) -> list[str]:
     """Those with pieces, to which no task, trigger or callback is about to add."""
-    waiting = sa.select(task_instance).where(task_instance.c.state.in_(sorted(SUSPENDED))).subquery()
+    waiting = sa.select(task_instance).where(task_instance.c.state.in_(sorted(SUSPENDED_STATES))).subquery()
     busy = set(tx.scalars(sa.select(callback.c.log)))
     for tasks in (launch, waiting):
         same = [attempt.c[each.name] == tasks.c[each.name] for each in attempt.primary_key]
@@ -88,24 +97,24 @@ def finished(tx: Transaction) -> list[str]:
     return [log for log in tx.scalars(sa.select(log_piece.c.log).distinct()) if log not in busy]
 
 
-def enter_object(store: Store, log: str, root: str, length: int) -> tuple[str, str]:
+def add_pending_object(store: Store, log: str, root: str, length: int) -> tuple[str, str]:
     """Its id and its location. That is new each time, so that a former scheduler can overwrite nothing."""
     key = uuid.uuid4().hex
     location = f"{root}/{log.removesuffix('.log')}.{key[:8]}.log"
     row = {"id": key, "log": log, "location": location, "size": length, "pending": True, "written_at": Now()}
-    with store.jot() as tx:
+    with store.write_unlocked() as tx:
         tx.execute(log_object.insert().values(row))
     return key, location
 
 
 def confirm_object(store: Store, key: str) -> bool:
     """False if it has been given up meanwhile."""
-    with store.jot() as tx:
+    with store.write_unlocked() as tx:
         query = log_object.update().where(log_object.c.id == key, log_object.c.pending).values(pending=False)
         return bool(tx.execute(query).rowcount)
 
 
-def give_up_objects(store: Store) -> None:
+def abandon_pending_objects(store: Store) -> None:
     """Leave all that are not known to be whole to be swept."""
     with store.read() as tx:
         keys = list(tx.scalars(sa.select(log_object.c.id).where(log_object.c.pending)))
@@ -113,13 +122,13 @@ def give_up_objects(store: Store) -> None:
         _disown(store, log_object.c.id == key, log_object.c.pending)
 
 
-def trim(store: Store, log: str, kept: Moved) -> None:
+def delete_archived(store: Store, log: str, kept: LogObject) -> None:
     """Drop what that object has made needless."""
     _disown(store, log_object.c.log == log, log_object.c.size < kept.size)
-    pieces.delete(store, log_piece, _of(log), log_piece.c.start < kept.size)
+    blobs.delete_chunks(store, log_piece, _of(log), log_piece.c.start < kept.size)
 
 
-def discard(tx: Transaction, logs: sa.Select[tuple[str]]) -> None:
+def mark_for_deletion(tx: Transaction, logs: sa.Select[tuple[str]]) -> None:
     """Only lists them for `purge`, since deleting a large one takes too long for the scheduler."""
     names = logs.subquery()
     [name] = names.c
@@ -129,7 +138,7 @@ def discard(tx: Transaction, logs: sa.Select[tuple[str]]) -> None:
         tx.execute(stale_log.insert(), [{"log": each} for each in found])
 
 
-def of_no_task(before: datetime | None = None) -> sa.Select[tuple[str]]:
+def select_non_task_logs(before: datetime | None = None) -> sa.Select[tuple[str]]:
     """Those of DAGs' own callbacks and of watchers, that were begun before then."""
     begun = sa.union_all(
         sa.select(log_piece.c.log, log_piece.c.written_at).where(log_piece.c.start == 0),
@@ -139,8 +148,8 @@ def of_no_task(before: datetime | None = None) -> sa.Select[tuple[str]]:
     return (others.where(begun.c.written_at < before) if before else others).distinct()
 
 
-def names_of_no_task(tx: Transaction) -> list[str]:
-    return sorted(tx.scalars(of_no_task()))
+def non_task_logs(tx: Transaction) -> list[str]:
+    return sorted(tx.scalars(select_non_task_logs()))
 
 
 def purge(store: Store) -> None:
@@ -149,13 +158,13 @@ def purge(store: Store) -> None:
         stale = list(tx.scalars(sa.select(stale_log.c.log)))
     for log in stale:
         # In this order: without pieces, no further object can come of it.
-        pieces.delete(store, log_piece, _of(log))
+        blobs.delete_chunks(store, log_piece, _of(log))
         _disown(store, log_object.c.log == log)
-        with store.jot() as tx:
+        with store.write_unlocked() as tx:
             tx.execute(stale_log.delete().where(stale_log.c.log == log))
 
 
-def note_folder(tx: Transaction, folder: Path) -> None:
+def record_folder(tx: Transaction, folder: Path) -> None:
     if folder not in folders(tx):
         tx.execute(log_folder.insert().values(id=digest(str(folder)), path=str(folder)))
 
@@ -169,5 +178,5 @@ def _disown(store: Store, *which: sa.ColumnElement[bool]) -> None:
     with store.read() as tx:
         if not tx.scalar(sa.select(log_object.c.id).where(*which).limit(1)):
             return
-    with store.jot() as tx:
+    with store.write_unlocked() as tx:
         tx.execute(log_object.update().where(*which).values(log=None, pending=False))

@@ -1,19 +1,35 @@
-"""Removes what is no longer wanted."""
+"""Delete old runs and DAGs, and list the files that they leave orphaned."""
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from windward.model.records import HELD, Fate
+from windward.model.records import HELD_BY_FILTER, DeliveryStatus
 from windward.model.states import RunState
-from windward.store import code, logs, schema
-from windward.store.database import Transaction
-from windward.store.expressions import among
-from windward.store.schema import asset_event, attempt, backfill_item, callback, dag, delivery, launch, run
+from windward.store import dags, logs
+from windward.store.db import schema
+from windward.store.db.database import Transaction, home_of
+from windward.store.db.expressions import among
+from windward.store.db.schema import (
+    asset_event,
+    attempt,
+    backfill_item,
+    blob,
+    callback,
+    dag,
+    delivery,
+    launch,
+    log_object,
+    run,
+    scratch,
+    stale_log,
+)
+from windward.store.objects import object_storage
 
 
-def prunable(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
+def prunable_runs(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
     """Each DAG keeps its latest run and its latest success, which `depends_on_past` and `prev_..._success` look at."""
     later = run.alias()
     has_later = (
@@ -47,20 +63,20 @@ def delete_dag(tx: Transaction, dag_id: str) -> list[str]:
 
 
 def _discard_logs(tx: Transaction, query: sa.Select[tuple[str]]) -> list[str]:
-    logs.discard(tx, query)
+    logs.mark_for_deletion(tx, query)
     return list(tx.scalars(query))
 
 
 def delete_unused(tx: Transaction, before: datetime) -> None:
     """Old events that nobody waits for, old audit entries and logs, and the graphs and code that nothing refers to."""
-    still_open = delivery.c.fate.in_([Fate.PENDING, *HELD])
+    still_open = delivery.c.fate.in_([DeliveryStatus.PENDING, *HELD_BY_FILTER])
     delivered = sa.select(delivery.c.event).where(still_open | delivery.c.run.is_not(None))
     awaited = delivered.union(sa.select(schema.partition_share.c.event))
     tx.execute(asset_event.delete().where(asset_event.c.created_at < before, asset_event.c.id.not_in(awaited)))
     tx.execute(schema.audit.delete().where(schema.audit.c.at < before))
-    logs.discard(tx, logs.of_no_task(before))
+    logs.mark_for_deletion(tx, logs.select_non_task_logs(before))
     tx.execute(schema.backfill.delete().where(schema.backfill.c.ended_at < before))
-    code.drop_unused_graphs(tx)
+    dags.delete_unused_graphs(tx)
     versions = schema.code_version
     used = [attempt.c.code_version, schema.dag_file.c.version]
     unused = [versions.c.version.not_in(sa.select(column).where(column.is_not(None))) for column in used]
@@ -69,3 +85,28 @@ def delete_unused(tx: Transaction, before: datetime) -> None:
     kept = {name for sources in tx.scalars(sa.select(versions.c.sources)) for name in sources.values()}
     for name in set(tx.scalars(sa.select(schema.source.c.digest))) - kept:
         tx.execute(schema.source.delete().where(schema.source.c.digest == name))
+
+
+_UNOWNED = sa.union_all(
+    sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_(None), ~blob.c.pending),
+    sa.select(scratch.c.id, scratch.c.location).where(scratch.c.run.is_(None)),
+    sa.select(log_object.c.id, log_object.c.location).where(log_object.c.log.is_(None)),
+)
+
+
+class Orphan(NamedTuple):
+    id: str
+    place: str
+
+
+def has_orphans(tx: Transaction) -> bool:
+    return any(tx.execute(query.limit(1)).first() for query in (_UNOWNED, sa.select(stale_log)))
+
+
+def list_orphans(tx: Transaction) -> list[Orphan]:
+    return [Orphan(row.id, object_storage.resolve(home_of(tx), row.location)) for row in tx.execute(_UNOWNED)]
+
+
+def delete_orphan_rows(tx: Transaction, ids: Sequence[str]) -> None:
+    for table in (blob, scratch, log_object):
+        tx.execute(table.delete().where(table.c.id.in_(ids)))

@@ -8,12 +8,12 @@ import sqlalchemy as sa
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
-from windward.protocol.requests import VariableRow
+from windward.protocol.task_api import VariableRow
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
-from windward.store.columns import cipher_of
-from windward.store.database import Transaction
-from windward.store.schema import connection, variable
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Transaction
+from windward.store.db.schema import connection, variable
 
 
 def variable_keys(tx: Transaction) -> list[str]:
@@ -42,7 +42,7 @@ def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
     return row.text if row else None
 
 
-def secrets_held(tx: Transaction, key: str) -> list[str]:
+def variable_secrets(tx: Transaction, key: str) -> list[str]:
     """Those of a Variable, if it is there and can be read."""
     with contextlib.suppress(WindwardError):
         if row := variable_row(tx, cipher_of(tx), key):
@@ -91,7 +91,7 @@ def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: Connecti
         tx.execute(connection.insert().values(conn_id=conn_id, value=token))
 
 
-def copy(source: Transaction, target: Transaction) -> None:
+def copy_all(source: Transaction, target: Transaction) -> None:
     """Into a store that has none, under that store's own key."""
     for table in (variable, connection):
         for row in source.execute(sa.select(table)).mappings():

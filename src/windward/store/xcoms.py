@@ -14,20 +14,21 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
 from windward.protocol import values
-from windward.protocol.requests import (
+from windward.protocol.task_api import (
     MAX_XCOM_BATCH_BYTES,
     GetXComs,
     ListedXCom,
     ListXComs,
-    Offloaded,
+    OffloadedValue,
     OmittedValue,
     XComRow,
 )
-from windward.store import blobs, runs
-from windward.store.columns import cipher_of
-from windward.store.database import Transaction
-from windward.store.expressions import among, ordered
-from windward.store.schema import run, xcom
+from windward.store import runs
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Transaction
+from windward.store.db.expressions import among, ordered
+from windward.store.db.schema import run, xcom
+from windward.store.objects import blobs
 
 _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
 _KEY = [*_TASK, xcom.c.key == sa.bindparam("key")]
@@ -44,11 +45,11 @@ _CONTENT_IF_SMALL = (
 _VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(*_KEY)
 
 
-class InAFileError(WindwardError):
+class StoredInFileError(WindwardError):
     """For a caller that must not wait for a file."""
 
 
-class New(NamedTuple):
+class NewXCom(NamedTuple):
     task: TaskKey
     key: str
     value: bytes
@@ -65,25 +66,25 @@ def put(
     serial: int,
     now: datetime,
     secrets: Sequence[str] = (),
-    offloaded: Offloaded | None = None,
+    offloaded: OffloadedValue | None = None,
 ) -> None:
     if offloaded:
         blobs.check_pending(tx, offloaded.blob)
-    row = _row(tx, New(task, key, value, serial, now, secrets))
+    row = _row(tx, NewXCom(task, key, value, serial, now, secrets))
     delete(tx, task, key)
     tx.execute(_INSERT, row | {"size": offloaded.size, "blob": offloaded.blob} if offloaded else row)
     if offloaded:
         blobs.attach(tx, offloaded.blob, task, key)
 
 
-def add_all(tx: Transaction, some: Sequence[New]) -> None:
+def add_all(tx: Transaction, some: Sequence[NewXCom]) -> None:
     """Each stays whole in its row, however large."""
     if some:
         tx.execute(_INSERT, [_row(tx, each) for each in some])
 
 
-def _row(tx: Transaction, new: New) -> dict[str, object]:
-    sealed = bool(new.secrets) or values.conceals(new.value)  # A short Secret is not among `secrets`.
+def _row(tx: Transaction, new: NewXCom) -> dict[str, object]:
+    sealed = bool(new.secrets) or values.contains_secret(new.value)  # A short Secret is not among `secrets`.
     return new.task._asdict() | {
         "key": new.key,
         "value": cipher_of(tx).encrypt(msgspec.msgpack.encode((new.value, new.secrets))) if sealed else new.value,
@@ -103,7 +104,7 @@ def clear(tx: Transaction, task: TaskKey) -> None:
     tx.execute(_CLEAR, task._asdict())
 
 
-def has(tx: Transaction, task: TaskKey, key: str) -> bool:
+def exists(tx: Transaction, task: TaskKey, key: str) -> bool:
     return tx.scalar(sa.select(xcom.c.serial).where(*_KEY), task._asdict() | {"key": key}) is not None
 
 
@@ -116,7 +117,7 @@ def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
     """The start of a value. None if it is encrypted."""
     query = sa.select(sa.func.substr(xcom.c.value, 1, length, type_=sa.LargeBinary)).where(*_KEY, ~xcom.c.sealed)
     start = tx.scalar(query, task._asdict() | {"key": key})
-    return start and values.head(start, length)
+    return start and values.truncate(start, length)
 
 
 def keys_of(tx: Transaction, task: TaskKey) -> list[str]:
@@ -158,7 +159,7 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
     return _with_values(tx, rows, read_files)
 
 
-def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
+def list_xcoms(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
     query = (
         sa.select(*xcom.primary_key, xcom.c.created_at, *_CONTENT_IF_SMALL)
         .add_columns(run.c.dag_id, run.c.run_id, run.c.logical_date)
@@ -177,7 +178,7 @@ def listed(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> l
     ]
 
 
-def serial_if_over(tx: Transaction, wanted: GetXComs, size: int) -> int | None:
+def serial_if_larger(tx: Transaction, wanted: GetXComs, size: int) -> int | None:
     """Of the one value that matches. It is new at each write."""
     query = _matching(wanted).with_only_columns(xcom.c.serial).where(xcom.c.size > size)
     serial: int | None = tx.scalar(query)
@@ -251,7 +252,7 @@ def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
         return XComRow(row.task_id, row.map_index, row.value)
     what, value, secrets = f"XCom {row.key!r} of task {row.task_id!r}", row.value, list[str]()
     if row.blob and not read_files:
-        raise InAFileError(f"{what} is over 64 KiB, which is too large for this use. Set a smaller one.")
+        raise StoredInFileError(f"{what} is over 64 KiB, which is too large for this use. Set a smaller one.")
     if row.sealed:
         value, secrets = _decrypt(tx, value, what)
     return XComRow(row.task_id, row.map_index, blobs.read(tx, row.blob, what) if row.blob else value, secrets)

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from windward.testing.kit.front import Kit
+    from windward.testing.kit.kit import Kit
     from windward.testing.kit.replacements import Fail, Return, Skip
     from windward.testing.kit.results import Event, RunResult, TaskResult
 else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from windward.protocol.reports import Finished, Outcome, Report
-from windward.runner.failures import failure_of
+from windward.runner.failures import failure_from_exception
 
 
 class Exited(BaseException):
@@ -19,16 +19,16 @@ class Exited(BaseException):
 caught: list[Exited] = []
 
 
-def unless_exited(launch: str, attempt: Callable[[], Report]) -> Report:
+def fail_if_exited(launch: str, attempt: Callable[[], Report]) -> Report:
     caught.clear()
     report = attempt()
     if caught and not (isinstance(report, Finished) and report.failure):
-        return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure_of(caught[0]))
+        return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure_from_exception(caught[0]))
     return report
 
 
 @contextlib.contextmanager
-def raised_instead() -> Iterator[None]:
+def intercept_os_exit() -> Iterator[None]:
     really_exit, pid, thread = os._exit, os.getpid(), threading.current_thread()
 
     def exit_(status: int) -> NoReturn:

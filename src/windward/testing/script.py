@@ -3,36 +3,36 @@
 import functools
 from typing import Any, TypeVar
 
+from windward import client
 from windward.model.dialects import Dialect
-from windward.protocol.requests import Mask, Query, Question, Redact, Reply
-from windward.scheduler import client
-from windward.scheduler.reading.answers import answer
+from windward.protocol.task_api import MaskSecrets, MaskText, Query, Reply, Request
+from windward.queries.task_api import answer
 from windward.sdk import runtime
-from windward.sdk.dag import DAG
-from windward.sdk.instances import DagRun
-from windward.store.database import Store
-from windward.testing import masking
-from windward.testing.dialects import dialect_of
-from windward.testing.trial import run_dag
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.execution.instances import DagRun
+from windward.store.db.database import Store
+from windward.testing import output
+from windward.testing.dag_files import dialect_of
+from windward.testing.dag_test import run_dag
 
 T = TypeVar("T")
 
 
 class ScriptRuntime:
     def __init__(self) -> None:
-        self._masker = masking.new_masker()
+        self._masker = output.new_masker()
 
     @functools.cached_property
     def _store(self) -> Store:
         return Store.open(runtime.settings())
 
-    def ask(self, question: Question[T]) -> T:
+    def ask(self, question: Request[T]) -> T:
         value: T = self._reply_to(question).unwrap(question.reply_type)
         return value
 
     def _reply_to(self, question: Any) -> Reply:
-        if isinstance(question, Mask | Redact):
-            return masking.reply_to(question, self._masker)
+        if isinstance(question, MaskSecrets | MaskText):
+            return output.answer_mask_request(question, self._masker)
         if isinstance(question, Query):
             return answer(self._store, question)
         return Reply.of(client.send(self._store, runtime.settings(), question))

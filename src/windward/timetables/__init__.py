@@ -1,46 +1,47 @@
 """When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
 
 from windward.model.schedules import Backlog
-from windward.timetables.backlog import backlog, last_skipped
-from windward.timetables.cron import PRESETS
-from windward.timetables.partitions import partition_date, partitions_between
+from windward.timetables.datetimes import MICROSECOND, to_span, tzinfo_of, zone_of
+from windward.timetables.descriptions import cron_of, describe, summary
 from windward.timetables.runs import (
-    between,
-    due_after,
+    backlog,
     fixed_delta,
-    following,
     is_periodic,
+    last_skipped,
     latest_due,
     manual_interval,
+    next_due_time,
+    next_logical_date,
     next_run,
-    preceding,
+    partition_date,
+    partitions_between,
+    previous_logical_date,
+    runs_between,
 )
-from windward.timetables.spans import INSTANT, span_of
+from windward.timetables.ticks import PRESETS
 from windward.timetables.validation import validate
-from windward.timetables.words import cron_of, in_words, summary
-from windward.timetables.zones import tzinfo_of, zone_of
 
 __all__ = [
-    "INSTANT",
+    "MICROSECOND",
     "PRESETS",
     "Backlog",
     "backlog",
-    "between",
     "cron_of",
-    "due_after",
+    "describe",
     "fixed_delta",
-    "following",
-    "in_words",
     "is_periodic",
     "last_skipped",
     "latest_due",
     "manual_interval",
+    "next_due_time",
+    "next_logical_date",
     "next_run",
     "partition_date",
     "partitions_between",
-    "preceding",
-    "span_of",
+    "previous_logical_date",
+    "runs_between",
     "summary",
+    "to_span",
     "tzinfo_of",
     "validate",
     "zone_of",

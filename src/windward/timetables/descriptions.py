@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import asdict
 
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.schedules import (
     CalendarDelta,
     Continuous,
@@ -21,7 +21,7 @@ from windward.model.schedules import (
     Schedule,
     Span,
 )
-from windward.timetables.cron import fields_of
+from windward.timetables.ticks import cron_fields
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
@@ -40,7 +40,7 @@ def summary(schedule: Schedule) -> str:
         case CronTriggers(crons):
             return ", ".join(crons)
         case DeltaIntervals(delta) | DeltaTriggers(delta):
-            return span_in_words(delta)
+            return describe_span(delta)
         case Custom():
             return schedule.summary
         case Events(dates):
@@ -51,7 +51,7 @@ def cron_of(schedule: Schedule) -> str:
     return summary(schedule) if isinstance(schedule, CronIntervals | CronTriggers) else ""
 
 
-def in_words(schedule: Schedule, locale: str = "en_US") -> str:
+def describe(schedule: Schedule, locale: str = "en_US") -> str:
     """A phrase for someone who does not read cron. Times of day are in the schedule's own zone."""
     match schedule:
         case Never():
@@ -65,7 +65,7 @@ def in_words(schedule: Schedule, locale: str = "en_US") -> str:
         case CronTriggers(crons):
             return "; ".join(_cron_in_words(cron, locale) for cron in crons)
         case DeltaIntervals(delta) | DeltaTriggers(delta):
-            return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", span_in_words(delta))
+            return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", describe_span(delta))
         case Custom():
             return schedule.description or schedule.summary
         case Events(dates) if dates and not schedule.description:
@@ -74,9 +74,9 @@ def in_words(schedule: Schedule, locale: str = "en_US") -> str:
             return summary(schedule)
 
 
-def span_in_words(span: Span) -> str:
+def describe_span(span: Span) -> str:
     if isinstance(span, timedelta):
-        return ("minus " if span < timedelta(0) else "") + span_in_words(_in_units(abs(span)))
+        return ("minus " if span < timedelta(0) else "") + describe_span(_in_units(abs(span)))
     fields = asdict(span)
     if span.weekday:
         day, nth = span.weekday
@@ -98,7 +98,7 @@ def _count(number: int, plural: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _cron_in_words(cron: str, locale: str) -> str:
-    fields = ["*" if field == "?" else field.upper() for field in fields_of(cron)]
+    fields = ["*" if field == "?" else field.upper() for field in cron_fields(cron)]
     try:
         minute, hour, day, month, weekday, *rest = fields
         minute, hour = _without_overshoot(minute, 60), _without_overshoot(hour, 24)

@@ -1,11 +1,16 @@
-"""The questions that the rest of Windward asks of a schedule."""
+"""Compute the runs of a schedule: the next one, those in a range, and those that are due."""
 
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from msgspec.structs import replace
 
+from windward.model.errors import WindwardError
+from windward.model.i18n import Phrase
 from windward.model.schedules import (
+    Backlog,
+    CalendarDelta,
     Continuous,
     CronIntervals,
     CronTriggers,
@@ -20,10 +25,237 @@ from windward.model.schedules import (
     Span,
     Timing,
 )
-from windward.timetables.intervals import interval_asked_for, next_interval
-from windward.timetables.spans import INSTANT, minus, plus
-from windward.timetables.ticks import Periodic, ticks_of
-from windward.timetables.triggers import Triggered, interval_at, next_trigger, reach_of
+from windward.timetables.datetimes import (
+    MICROSECOND,
+    clock_change_near,
+    minus,
+    months_in,
+    nominal_length,
+    plus,
+    tzinfo_of,
+)
+from windward.timetables.ticks import (
+    GRACE,
+    DeltaTicks,
+    PeriodicSchedule,
+    Ticks,
+    cron_ticks,
+    parse_cron,
+    ticks_of,
+    wall_clock_ticks,
+)
+
+
+def partition_made_at(schedule: CronTriggers, tick: datetime) -> Interval | None:
+    """None if its partition would lie beyond the cron's first or last tick."""
+    date = _shifted(schedule, tick, schedule.partition_offset)
+    return _partition_run(schedule, tick, date) if date else None
+
+
+def partitions_between(schedule: CronTriggers, start: datetime, end: datetime, now: datetime) -> Iterator[Interval]:
+    """Those that the schedule would have made by `now`. The two ends are wall times, as keys are."""
+    ticks, zone = ticks_of(schedule), tzinfo_of(schedule.zone)
+    date = ticks.at_or_after(start.replace(tzinfo=zone).astimezone(UTC))
+    while date and date.astimezone(zone).replace(tzinfo=UTC) <= end:
+        if (_shifted(schedule, date, -schedule.partition_offset) or date) > now:
+            return
+        yield _partition_run(schedule, min(date, now), date)
+        date = ticks.after(date)
+
+
+def partition_date(schedule: CronTriggers, key: str) -> datetime:
+    try:
+        date = datetime.strptime(key, schedule.key_format or "")
+        return date.replace(tzinfo=date.tzinfo or tzinfo_of(schedule.zone), fold=1).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise WindwardError(
+            Phrase(
+                "The partition key {key!r} is not a date in the timetable's key_format. Write it as {key_format}.",
+                key=key,
+                key_format=schedule.key_format,
+            )
+        ) from None
+
+
+def _partition_run(schedule: CronTriggers, due: datetime, date: datetime) -> Interval:
+    key = date.astimezone(tzinfo_of(schedule.zone)).strftime(schedule.key_format or "")
+    return Interval(due, due, partition_key=key, partition_date=date, dated=False)
+
+
+def _shifted(schedule: CronTriggers, tick: datetime, count: int) -> datetime | None:
+    ticks = ticks_of(schedule)
+    step = ticks.after if count > 0 else ticks.before
+    moved: datetime | None = tick
+    for _ in range(abs(count)):
+        moved = moved and step(moved)
+    return moved
+
+
+TriggerSchedule = CronTriggers | DeltaTriggers | Events
+
+
+def next_trigger(schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    tick = _next_tick(schedule, timing, last, now)
+    if tick is None or (timing.end and tick > timing.end):
+        return None
+    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+        return partition_made_at(schedule, tick)
+    return interval_ending_at(schedule, tick)
+
+
+def interval_ending_at(schedule: TriggerSchedule, tick: datetime) -> Interval:
+    return Interval(minus(tick, interval_length(schedule)), tick)
+
+
+def interval_length(schedule: TriggerSchedule) -> Span:
+    """How long before its tick a run's logical date lies."""
+    return timedelta(0) if isinstance(schedule, Events) else schedule.interval
+
+
+def _next_tick(schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
+    ticks = ticks_of(schedule)
+    if last:
+        in_turn = ticks.after(last.end)
+        if in_turn and timing.start and in_turn < timing.start:
+            in_turn = ticks.at_or_after(timing.start)
+    elif timing.start:
+        in_turn = ticks.at_or_after(timing.start)
+    else:
+        return _first_tick(schedule, timing.catchup, now)
+    if in_turn is None or in_turn >= now or timing.catchup:
+        return in_turn
+    tick = _skip_missed_ticks(schedule, in_turn, now)
+    if isinstance(schedule, CronTriggers) and not last and tick and in_turn < tick < now - GRACE:
+        # Only a DAG that has missed its first run: one that is on time, or has run before, never skips a tick.
+        return max(tick, wall_clock_ticks(schedule, now).at_or_before(now) or tick)
+    return tick
+
+
+def _skip_missed_ticks(schedule: TriggerSchedule, overdue: datetime, now: datetime) -> datetime | None:
+    ticks = ticks_of(schedule)
+    match schedule:
+        case CronTriggers():
+            return ticks.at_or_before(now)
+        case DeltaTriggers():
+            # Starting afresh from `now` each time would add the scheduler's delay to every period.
+            just_late = now < min(overdue + GRACE, ticks.after(overdue) or now)
+            return overdue if just_late else now
+        case Events():
+            return ticks.at_or_after(max(overdue, now - GRACE))
+
+
+def _first_tick(schedule: TriggerSchedule, catchup: bool, now: datetime) -> datetime | None:
+    """Where to begin with neither a start date nor an earlier run to count from."""
+    match schedule:
+        case CronTriggers(crons, zone):
+            each = (_fresh_tick(cron_ticks(cron, zone), schedule.run_immediately, now) for cron in crons)
+            recent = max(filter(None, each), default=None)
+            return recent or ticks_of(schedule).after(now)
+        case DeltaTriggers():
+            return now
+        case Events(dates):
+            return next((date for date in dates if catchup or date >= now - GRACE), None)
+
+
+def _fresh_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime) -> datetime | None:
+    """The latest tick, if it is recent enough to get a run."""
+    latest = ticks.at_or_before(now)
+    if latest is None or run_immediately is True:
+        return latest
+    if isinstance(run_immediately, timedelta):
+        limit = max(run_immediately, GRACE)
+    else:
+        period = (ticks.after(latest) or latest) - latest
+        limit = max(period / 10, timedelta(minutes=5))
+    return latest if now - latest <= limit else None
+
+
+IntervalSchedule = CronIntervals | DeltaIntervals
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def next_interval(schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    start = _next_start(schedule, timing, last, now)
+    if start is None or (timing.end and start > timing.end):
+        return None
+    end = ticks_of(schedule).after(start)
+    return Interval(start, end) if end else None
+
+
+def interval_asked_for(schedule: IntervalSchedule, at: datetime) -> Interval | None:
+    """The last interval that is over at `at`. Just after the clocks skip a tick it can be empty, as in Airflow."""
+    if isinstance(schedule, CronIntervals) and clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
+        return _latest_interval(wall_clock_ticks(schedule, at), at)
+    return _latest_interval(ticks_of(schedule), at)
+
+
+def _latest_interval(ticks: Ticks, at: datetime) -> Interval | None:
+    end = ticks.at_or_before(at)
+    start = end and ticks.before(end)
+    return Interval(start, end) if start and end else None
+
+
+def _next_start(schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
+    ticks = ticks_of(schedule)
+    bounds = [timing.start] if timing.start else []
+    if last:
+        # The last interval ends on a tick, unless the schedule has changed since.
+        bounds.append(ticks.at_or_before(last.end) or last.end)
+    if not timing.catchup:
+        bounds.append(_skip_missed_intervals(schedule, timing.start or (last.end if last else None), now))
+        if isinstance(schedule, CronIntervals) and not last:
+            bounds.append(_late_beginning(schedule, timing.start, bounds[-1], now))
+    start = ticks.at_or_after(max(bounds)) if bounds else None
+    return ticks.after(start) if start and last and not _may_follow(schedule, last, start) else start
+
+
+def _may_follow(schedule: IntervalSchedule, last: Interval, start: datetime) -> bool:
+    """Whether the run after `last` may have `start` as its logical date. Two runs never share one."""
+    if isinstance(schedule, CronIntervals) and schedule.rewinds:
+        return start != last.start
+    return start > last.start
+
+
+def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, now: datetime) -> datetime:
+    """Where the one interval that is still worth running starts."""
+    if isinstance(schedule, CronIntervals):
+        latest = _latest_interval(ticks_of(schedule), now)
+        return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
+    delta = schedule.delta
+    if schedule.months_from_start and months_in(delta):
+        return _step_to_latest(origin, delta, now) if origin else minus(now, delta)
+    length = nominal_length(delta)
+    return minus(now - (now - _EPOCH) % length if length else now, delta)
+
+
+def _late_beginning(schedule: CronIntervals, start: datetime | None, latest: datetime, now: datetime) -> datetime:
+    """Where a DAG that has missed its first run begins. One that is on time, or has run before, never skips a tick."""
+    ticks = ticks_of(schedule)
+    first, due = start and ticks.at_or_after(start), ticks.after(latest)
+    missed = first and due and first < latest and due < now - GRACE
+    shown = interval_asked_for(schedule, now) if missed else None
+    return shown.start if shown else latest
+
+
+def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:
+    """Step from `origin` to the start of the last interval that is over."""
+    ticks = DeltaTicks(delta)
+    start = end = origin
+    while (step := ticks.after(end)) and step <= now:
+        start, end = end, _leap(step, delta, now)
+    # Airflow steps back from the end. Near a short month that can land after `start`, which would leave a gap.
+    return min(start, minus(end, delta))
+
+
+def _leap(moment: datetime, delta: Span, now: datetime) -> datetime:
+    """Take many steps at once, if they are whole months and no short month can change the day on the way."""
+    months = months_in(delta)
+    if moment.day > 28 or delta != CalendarDelta(years=months // 12, months=months % 12):
+        return moment
+    whole_months_left = 12 * (now.year - moment.year) + now.month - moment.month - 1
+    # Stop a step short, so that the caller still sees one whole interval.
+    return plus(moment, CalendarDelta(months=months * max(whole_months_left // months - 1, 0)))
 
 
 def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
@@ -48,37 +280,37 @@ def manual_interval(schedule: Schedule, at: datetime) -> Interval:
         case CronIntervals() | DeltaIntervals():
             return interval_asked_for(schedule, at) or Interval(at, at)
         case Events(dates, restrict_to_events=True) if dates:
-            return interval_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
+            return interval_ending_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
         case CronTriggers() | DeltaTriggers():
-            return interval_at(schedule, at)
+            return interval_ending_at(schedule, at)
         case _:
             return Interval(at, at)
 
 
 def is_periodic(schedule: Schedule) -> bool:
     """Whether the schedule has dates of its own, so that one can ask for the next or the previous."""
-    return isinstance(schedule, Periodic)
+    return isinstance(schedule, PeriodicSchedule)
 
 
-def following(schedule: Schedule, moment: datetime) -> datetime | None:
+def next_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
     """The schedule's first logical date after `moment`, whatever the DAG's start and end."""
-    if not isinstance(schedule, Periodic):
+    if not isinstance(schedule, PeriodicSchedule):
         return None
     tick = ticks_of(schedule).after(plus(moment, _lead(schedule)))
     return tick and minus(tick, _lead(schedule))
 
 
-def preceding(schedule: Schedule, moment: datetime) -> datetime | None:
+def previous_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
     """The schedule's last logical date before `moment`, whatever the DAG's start and end."""
-    if not isinstance(schedule, Periodic):
+    if not isinstance(schedule, PeriodicSchedule):
         return None
     tick = ticks_of(schedule).before(plus(moment, _lead(schedule)))
     return tick and minus(tick, _lead(schedule))
 
 
-def between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
+def runs_between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
     """Every run whose logical date is from `start` to `end`."""
-    first = plus(start, _lead(schedule)) if isinstance(schedule, Periodic) else start
+    first = plus(start, _lead(schedule)) if isinstance(schedule, PeriodicSchedule) else start
     timing, run = Timing(schedule=schedule, start=first, catchup=True), None
     while (run := next_run(timing, run, start)) and run.start <= end:
         yield run
@@ -95,7 +327,7 @@ def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval
         latest = Interval(run.start + jump, run.end + jump)
     while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
         latest = run
-        if not isinstance(timing.schedule, Periodic):
+        if not isinstance(timing.schedule, PeriodicSchedule):
             break
     return latest
 
@@ -106,21 +338,69 @@ def fixed_delta(schedule: Schedule) -> timedelta | None:
     return delta if isinstance(delta, timedelta) else None
 
 
-def due_after(schedule: Schedule, moment: datetime) -> datetime | None:
+def next_due_time(schedule: Schedule, moment: datetime) -> datetime | None:
     """When the schedule next makes a run after `moment`, whatever the DAG's start and end."""
-    return ticks_of(schedule).after(moment) if isinstance(schedule, Periodic) else None
+    return ticks_of(schedule).after(moment) if isinstance(schedule, PeriodicSchedule) else None
 
 
-def _lead(schedule: Periodic) -> Span:
-    return reach_of(schedule) if isinstance(schedule, Triggered) else timedelta(0)
+def _lead(schedule: PeriodicSchedule) -> Span:
+    return interval_length(schedule) if isinstance(schedule, TriggerSchedule) else timedelta(0)
 
 
 def _until_now(timing: Timing, last: Interval | None, now: datetime) -> Interval:
     # An interval of no length must not hand its logical date on to the next.
-    resumed = max(last.end, last.start + INSTANT) if last else None
+    resumed = max(last.end, last.start + MICROSECOND) if last else None
     start = max(filter(None, (timing.start, resumed)), default=now)
     return Interval(start, max(start, now))
 
 
 def _unless_over(interval: Interval, timing: Timing) -> Interval | None:
     return None if timing.end and interval.end > timing.end else interval
+
+
+def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | None:
+    """Of the runs after `last`."""
+    first = next_run(timing, last, now)
+    if not first or first.due > now:
+        return None
+    final = latest_due(timing, last, now) or first
+    return Backlog(_count(timing, first, final), first, final)
+
+
+def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_latest: bool) -> Interval | None:
+    """Return the run from which the schedule goes on if the due runs are skipped, or all but the latest."""
+    latest = latest_due(timing, last, now)
+    if latest and keep_latest:
+        latest = latest_due(timing, last, latest.due - MICROSECOND)
+    return latest or last
+
+
+@lru_cache(maxsize=4096)
+def _count(timing: Timing, first: Interval, final: Interval) -> int:
+    if first.due >= final.due:
+        return 1
+    if delta := fixed_delta(timing.schedule):
+        return (final.due - first.due) // delta + 1
+    match schedule := timing.schedule:
+        case CronIntervals(cron, zone) | CronTriggers([cron], zone):
+            tz, count, tick = tzinfo_of(zone), 0, first.due
+            while tick <= final.due:
+                # By the wall for as long as the clocks keep their offset, and tick by tick where they change it.
+                end = ticks_of(schedule).at_or_before(_steady_until(tick, final.due, zone)) or tick
+                walls = (each.astimezone(tz).replace(tzinfo=None) for each in (tick, end))
+                count += parse_cron(cron).count(*walls) if end > tick else 1
+                tick = ticks_of(schedule).after(end) or datetime.max.replace(tzinfo=UTC)
+            return count
+    count, run = 1, first
+    while (following := next_run(timing, run, final.due)) and run.due < following.due <= final.due:
+        count, run = count + 1, following
+    return count
+
+
+def _steady_until(start: datetime, end: datetime, zone: str | int) -> datetime:
+    tz, hours = tzinfo_of(zone), timedelta(hours=3)
+    offset = (start - hours).astimezone(tz).utcoffset()
+    for step in (timedelta(days=7), hours):
+        while start < end and (min(start + step, end) + hours).astimezone(tz).utcoffset() == offset:
+            start = min(start + step, end)
+    return start

@@ -3,13 +3,12 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from windward.model.assets import partition_key_problem
 from windward.model.errors import ScheduleError, suggestion
-from windward.model.partitions import key_problem
 from windward.model.schedules import CronIntervals, CronTriggers, DeltaIntervals, DeltaTriggers, Schedule, Span, Zone
-from windward.timetables.cron import ALL_PRESETS, fields_of, parse
-from windward.timetables.spans import plus
-from windward.timetables.words import span_in_words
-from windward.timetables.zones import tzinfo_of
+from windward.timetables.datetimes import plus, tzinfo_of
+from windward.timetables.descriptions import describe_span
+from windward.timetables.ticks import ALL_PRESETS, cron_fields, parse_cron
 
 #: Each field's name and what it takes, in order.
 _FIELDS = {
@@ -33,14 +32,16 @@ def validate(schedule: Schedule) -> None:
             _check_crons((cron,), zone)
         case CronTriggers(crons, zone):
             _check_crons(crons, zone)
-            if schedule.key_format is not None and (problem := key_problem(_ANY_DATE.strftime(schedule.key_format))):
+            if schedule.key_format is not None and (
+                problem := partition_key_problem(_ANY_DATE.strftime(schedule.key_format))
+            ):
                 raise ScheduleError(f"The keys from the key_format {schedule.key_format!r:.60} {problem}.")
         case DeltaIntervals(delta) | DeltaTriggers(delta):
             _check_delta(delta)
 
 
 def _check_delta(delta: Span) -> None:
-    name = f"A schedule of {span_in_words(delta)}"
+    name = f"A schedule of {describe_span(delta)}"
     try:
         # Two steps, since a delta that only sets a field, like `hour=5`, moves a date once and then never again.
         first = plus(_ANY_DATE, delta)
@@ -60,7 +61,7 @@ def _check_crons(crons: tuple[str, ...], zone: Zone) -> None:
         raise ScheduleError("The timetable has no cron expression. Give it at least one, such as '0 6 * * *'.")
     tzinfo_of(zone)
     for cron in crons:
-        if not _is_cron(fields_of(cron)):
+        if not _is_cron(cron_fields(cron)):
             raise ScheduleError(f"The schedule {cron!r} {_fault_in(cron)}")
 
 
@@ -69,14 +70,14 @@ def _is_cron(fields: list[str]) -> bool:
     if any(_RANDOM.fullmatch(field) for field in fields):
         return False
     try:
-        parse(" ".join(fields))
+        parse_cron(" ".join(fields))
     except ValueError:
         return False
     return True
 
 
 def _fault_in(cron: str) -> str:
-    fields = fields_of(cron)
+    fields = cron_fields(cron)
     if len(fields) <= 1:
         return _fault_in_word(cron.strip())
     if not 5 <= len(fields) <= 7:

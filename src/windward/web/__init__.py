@@ -1,1 +1,1 @@
-"""The server's one port."""
+"""The HTTP server: the REST API, the web UI and the workers' API."""

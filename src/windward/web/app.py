@@ -6,17 +6,17 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from windward.model.version import VERSION
-from windward.web import api, guard, metrics, pages, refusals, statics
-from windward.web.base_path import AddBasePath, StripBasePath, base_path_of
-from windward.web.envelope import Envelope
-from windward.web.response_masking import MaskResponses
-from windward.web.site import Site
-from windward.web.workers import WorkerRoutes
+from windward.web import api, ui
+from windward.web.api import monitor
+from windward.web.api.workers import WorkerRoutes
+from windward.web.core import errors, security, statics
+from windward.web.core.middleware import AddBasePath, HardenRequests, MaskResponses, StripBasePath, base_path_of
+from windward.web.core.state import AppState
 
-ROUTERS = [*api.ROUTERS, metrics.router, statics.router, *pages.ROUTERS]
+ROUTERS = [*api.ROUTERS, monitor.metrics_router, statics.router, *ui.ROUTERS]
 
 
-def create_app(site: Site) -> ASGIApp:
+def create_app(site: AppState) -> ASGIApp:
     """Return the application that answers every request on the port."""
     base_path = base_path_of(site.settings.base_url)
     # FastAPI's own documentation pages load scripts from other hosts, and would not pass the guard.
@@ -26,13 +26,13 @@ def create_app(site: Site) -> ASGIApp:
         openapi_url=None,
         servers=[{"url": base_path}] if base_path else None,
         generate_unique_id_function=_operation_id,
-        dependencies=[Depends(guard.admit)],
+        dependencies=[Depends(security.authorize)],
     )
     app.state.site = site
     for router in ROUTERS:
         app.include_router(router)
-    app.add_middleware(Envelope)
-    refusals.install(app, as_page=pages.refusal)
+    app.add_middleware(HardenRequests)
+    errors.install_handlers(app, as_page=ui.error_page)
     for_users = GZipMiddleware(AddBasePath(MaskResponses(app, site.server.masker), base_path), compresslevel=5)
     return StripBasePath(WorkerRoutes(site, for_users), base_path)
 

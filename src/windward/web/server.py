@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from windward.model.errors import WindwardError
-from windward.web.site import Site
+from windward.web.core.state import AppState
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,7 +24,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket, site: Site) -> Iterator[None]:
+def serve_in_thread(listener: socket.socket, site: AppState) -> Iterator[None]:
     thread = threading.Thread(target=_serve, args=(listener, site), name="web", daemon=True)
     thread.start()
     try:
@@ -34,7 +34,7 @@ def serving(listener: socket.socket, site: Site) -> Iterator[None]:
         thread.join(2)
 
 
-def _serve(listener: socket.socket, site: Site) -> None:
+def _serve(listener: socket.socket, site: AppState) -> None:
     # Imported here, so that the first tasks do not wait for them.
     import uvicorn
 

@@ -1,19 +1,28 @@
-"""Turns the broker's settings into what Celery needs to connect: URLs, TLS options and transport options."""
+"""Connect to the Celery broker, for both servers and workers. Every call here blocks."""
 
+import contextlib
 import json
+import logging
 import re
 import ssl
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
+import amqp
+import celery
+import msgspec
+import redis.exceptions
 from kombu.connection import Connection
 from kombu.utils.url import parse_url
 
 from windward.model.errors import WindwardError
+from windward.protocol.worker_api import WorkerHeartbeat
 from windward.secrets.masking import MASK
-from windward.settings import Settings, section_of
+from windward.settings import Settings, section_values
 from windward.settings.schema import Celery
 from windward.settings.sources import BROKER_OPTIONS_SECTION
 
@@ -185,7 +194,7 @@ def _tls_files(celery: Celery) -> dict[str, str]:
 def _transport_options(settings: Settings, urls: list[str]) -> dict[str, Any]:
     # One try for each broker of a failover list. Windward has its own retries, and says why it waits.
     options: dict[str, Any] = {**_SOCKET_OPTIONS, "max_retries": len(urls) - 1}
-    options |= {key: _decoded(text) for key, text in section_of(settings, BROKER_OPTIONS_SECTION).items()}
+    options |= {key: _decoded(text) for key, text in section_values(settings, BROKER_OPTIONS_SECTION).items()}
     if _scheme(urls[0]) == "sentinel" and "master_name" not in options:
         raise WindwardError(f"A sentinel:// broker needs [{BROKER_OPTIONS_SECTION}] master_name.")
     if "sentinel_kwargs" in options:
@@ -207,3 +216,139 @@ def _decoded(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
+
+
+TASK_NAME = "windward.launch"
+_PRESENCE = "worker-presence"
+_MAX_AMQP_NAME_BYTES = 255
+
+
+class QueueRejectedError(Exception):
+    pass
+
+
+def broker_queue_name(name: str) -> str:
+    """An Airflow on the same broker must not take our messages, nor we its."""
+    return f"windward.{name}"
+
+
+class Broker:
+    def __init__(self, options: ConnectionOptions) -> None:
+        self.shown, self._options = options.shown_url, options
+        # Celery tells of a lost connection with a traceback at each try. We say it once, ourselves.
+        for name in ("celery", "kombu", "amqp"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        self.app = celery.Celery("windward", backend="disabled", set_as_current=False, fixups=[])
+        self.app.conf.update(
+            # Unlike broker_url, these two are not overridden by the CELERY_BROKER_URL of someone's DAGs.
+            broker_read_url=";".join(options.urls),
+            broker_write_url=";".join(options.urls),
+            broker_use_ssl=options.tls or False,
+            broker_connection_timeout=NETWORK_SECONDS,
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            broker_channel_error_retry=True,
+            # A full worker does not come round to send one.
+            broker_heartbeat=0,
+            broker_transport_options=options.transport,
+            accept_content=["json"],
+            event_exchange="windward.events",
+            # RabbitMQ 4.3 refuses a queue that is neither durable nor exclusive.
+            event_queue_exclusive=True,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            # Together these keep a full worker from holding a message that another could take.
+            task_acks_late=True,
+            worker_prefetch_multiplier=1,
+            worker_enable_prefetch_count_reduction=False,
+            worker_enable_remote_control=False,
+            worker_cancel_long_running_tasks_on_connection_loss=False,
+        )
+        self.app.amqp.Connection = VerifiedConnection
+        self._connection: Any = None
+        self._connection_lock = threading.Lock()
+
+    @classmethod
+    def checked(cls, settings: Settings) -> "Broker":
+        """Return the settings' broker. Raises unless it accepts a connection."""
+        options = connection_options(settings)
+        broker = cls(options)
+        try:
+            with broker.app.connection_for_write() as connection:
+                connection.ensure_connection(max_retries=len(options.urls), reraise_as_library_errors=False)
+        except Exception as error:  # Each transport has errors of its own.
+            raise broker.unusable(error) from None
+        return broker
+
+    def describe(self, error: BaseException) -> str:
+        """Return the first line of a transport's error, with passwords masked."""
+        return self._options.mask(str(error).partition("\n")[0].rstrip(".")) or type(error).__name__
+
+    @staticmethod
+    def is_refusal(error: BaseException) -> bool:
+        """Return whether the broker answered and said no, as opposed to being out of reach."""
+        return isinstance(error, amqp.ChannelError | amqp.AMQPNotImplementedError | redis.exceptions.NoPermissionError)
+
+    def unusable(self, error: BaseException) -> WindwardError:
+        """Return the error that stops a start-up."""
+        cause, fix = self.describe(error), f"Check {URL_SETTING}."
+        if "mismatch" in cause and "certificate" in cause:
+            fix = f"In {URL_SETTING}, use a host name that the certificate has."
+        elif "CERTIFICATE_VERIFY_FAILED" in cause:
+            fix = "If a private CA issued its certificate, set [celery] ssl_cacert to that CA's."
+        elif self.is_refusal(error):
+            fix = "Check the user's permissions, and delete any queue `windward.*` that was declared in another way."
+        return WindwardError(f"The broker {self.shown} cannot be used: {cause}. {fix}")
+
+    def publish(self, launch: str, token: str, queue: str) -> None:
+        """Raises `QueueRefusedError` if the broker is there, but will not take messages for this queue."""
+        name = broker_queue_name(queue)
+        if self._options.is_amqp and len(name.encode()) > _MAX_AMQP_NAME_BYTES:
+            raise QueueRejectedError(f"the name of a queue may have up to {_MAX_AMQP_NAME_BYTES} bytes")
+        try:
+            with self._sending() as connection:
+                options = {"queue": name, "task_id": launch, "argsrepr": launch, "ignore_result": True}
+                self.app.send_task(TASK_NAME, (launch, token), connection=connection, **options)
+        except Exception as error:
+            if not self.is_refusal(error.__cause__ or error):
+                raise
+            raise QueueRejectedError(self.describe(error)) from None
+
+    def announce(self, presence: WorkerHeartbeat) -> None:
+        with (
+            self._sending() as connection,
+            self.app.events.Dispatcher(connection, buffer_while_offline=False) as dispatcher,
+        ):
+            dispatcher.send(_PRESENCE, presence=msgspec.to_builtins(presence))
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[Any]:
+        """Give the connection for sending, which is replaced after an error.
+
+        Celery's pool is not used, since its connections are not `VerifiedConnection`s.
+        """
+        with self._connection_lock:
+            self._connection = self._connection or self.app.connection_for_write()
+            try:
+                yield self._connection
+            except Exception:
+                failed, self._connection = self._connection, None
+                with contextlib.suppress(Exception):
+                    failed.collect()
+                raise
+
+    def listen(
+        self, on_presence: Callable[[WorkerHeartbeat], None], on_ready: Callable[[], None], over: threading.Event
+    ) -> None:
+        """Until `over` is set. Raises if the connection is lost."""
+
+        def hear(event: dict[str, Any]) -> None:
+            with contextlib.suppress(msgspec.ValidationError):  # It is from another version.
+                on_presence(msgspec.convert(event.get("presence"), WorkerHeartbeat))
+
+        with self.app.connection_for_read() as connection:
+            receiver = self.app.events.Receiver(connection, handlers={_PRESENCE: hear})
+            receiver.connect_max_retries = len(self._options.urls)
+            receiver.on_iteration = lambda: setattr(receiver, "should_stop", over.is_set())
+            receiver.on_consume_ready = lambda *_, **__: on_ready()
+            receiver.capture(wakeup=False)

@@ -11,9 +11,9 @@ from typing import NoReturn, TypeVar
 from billiard.exceptions import RestartFreqExceeded
 from celery.worker import state
 
-from windward.executors.celery.broker import TASK, Broker, queue_named
-from windward.executors.worker import Worker
-from windward.protocol.workers import Presence
+from windward.protocol.worker_api import WorkerHeartbeat
+from windward.worker.celery_broker import TASK_NAME, Broker, broker_queue_name
+from windward.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class _ErrorHandler(logging.Handler):
             self._on_error(errors[0])
 
 
-class Consumer:
+class CeleryConsumer:
     """Celery's own worker runs in a thread, with no pool: its task hands a launch over, and waits for room."""
 
     def __init__(self, broker: Broker, worker: Worker) -> None:
@@ -58,12 +58,12 @@ class Consumer:
         celery_log.setLevel(logging.WARNING)
         celery_log.propagate = False
         celery_log.addHandler(_ErrorHandler(lambda error: self._call_soon(self._on_consumer_error, error)))
-        broker.app.task(launch, name=TASK, lazy=False, shared=False)
+        broker.app.task(launch, name=TASK_NAME, lazy=False, shared=False)
         self._celery = broker.app.WorkController(
             hostname=f"windward@{worker.about.name}",
             pool_cls="solo",
             concurrency=1,
-            queues=[queue_named(name) for name in worker.about.queues],
+            queues=[broker_queue_name(name) for name in worker.about.queues],
             without_heartbeat=True,
             without_mingle=True,
             without_gossip=True,
@@ -79,7 +79,7 @@ class Consumer:
             state.should_stop = 0
             raise self._broker.unusable(error)
 
-    async def keep_announcing(self) -> NoReturn:
+    async def send_broker_heartbeats(self) -> NoReturn:
         while True:
             if not self._thread.is_alive() and not self._worker.about.draining:
                 raise RuntimeError("Celery's consumer has ended.")
@@ -91,7 +91,7 @@ class Consumer:
 
     async def announce(self, *, idle: bool = False, gone: bool = False) -> None:
         try:
-            await asyncio.to_thread(self._broker.announce, Presence(self._worker.about, idle, gone))
+            await asyncio.to_thread(self._broker.announce, WorkerHeartbeat(self._worker.about, idle, gone))
         except Exception as error:  # Each transport has errors of its own.
             self._report(error)
         else:

@@ -12,31 +12,31 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from windward.executors.crew import RENEWAL_PATIENCE
 from windward.model.errors import WindwardError
-from windward.model.fleet import Node
+from windward.model.nodes import Node
 from windward.model.version import VERSION
 from windward.protocol import wire
-from windward.protocol.requests import Reply
-from windward.protocol.workers import (
+from windward.protocol.task_api import Reply
+from windward.protocol.worker_api import (
     LAUNCH_HEADER,
     PATH,
     VERSION_HEADER,
-    Assignment,
-    Bid,
-    Post,
-    Renewal,
-    Shipment,
-    Wanted,
+    ClaimRequest,
+    ClaimResponse,
+    HeartbeatResponse,
+    SyncRequest,
+    SyncResponse,
+    TaskMessage,
 )
+from windward.worker.lease_holder import HEARTBEAT_TIMEOUT
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
 #: A request can be lost on a link that stays open, but a large XCom takes long. So each try gets twice the time.
-FIRST_PATIENCE, LAST_PATIENCE = 20, 600
+FIRST_TIMEOUT, MAX_TIMEOUT = 20, 600
 #: Machines start in any order.
-START_PATIENCE = 30
+STARTUP_TIMEOUT = 30
 #: A server that stalled may be back before a worker hears of it. But after long, its address may be a stranger's.
 REMEMBER_SECONDS = 120
 
@@ -45,15 +45,15 @@ class UnreachableError(Exception):
     pass
 
 
-class MisfitError(UnreachableError):
+class VersionMismatchError(UnreachableError):
     """Something answers there, but no server of this version. During an upgrade, the next may be one."""
 
 
-class RefusedError(WindwardError):
+class RejectedError(WindwardError):
     pass
 
 
-class Remote:
+class HttpClient:
     def __init__(self, base_url: str, secret: str) -> None:
         self.is_reachable, self._is_refused = True, False
         self._first, self._servers = base_url, [base_url]
@@ -61,7 +61,7 @@ class Remote:
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=RENEWAL_PATIENCE),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=HEARTBEAT_TIMEOUT),
             # The server closes a connection that has been idle for 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
         )
@@ -71,13 +71,13 @@ class Remote:
 
     async def greet(self, node: Node) -> None:
         """Raises unless there is a server of this version at `[api] base_url`."""
-        deadline, fix = time.monotonic() + START_PATIENCE, "Set [api] base_url to the address of a Windward server."
+        deadline, fix = time.monotonic() + STARTUP_TIMEOUT, "Set [api] base_url to the address of a Windward server."
         while True:
             try:
-                async with asyncio.timeout(RENEWAL_PATIENCE):
+                async with asyncio.timeout(HEARTBEAT_TIMEOUT):
                     await self._request("renew", node)
                 return
-            except MisfitError as error:
+            except VersionMismatchError as error:
                 raise WindwardError(f"{self._first} cannot be used: {error}. {fix}") from None
             except (UnreachableError, TimeoutError) as error:
                 if time.monotonic() > deadline:
@@ -86,12 +86,12 @@ class Remote:
                     ) from None
             await asyncio.sleep(2 * RETRY_SECONDS)
 
-    async def renew_for(self, node: Node) -> Renewal | None:
+    async def renew_for(self, node: Node) -> HeartbeatResponse | None:
         server = self._servers[0]
         try:
-            async with asyncio.timeout(RENEWAL_PATIENCE):
-                renewal = msgspec.msgpack.decode(await self._request("renew", node), type=Renewal)
-        except (UnreachableError, RefusedError, TimeoutError) as error:
+            async with asyncio.timeout(HEARTBEAT_TIMEOUT):
+                renewal = msgspec.msgpack.decode(await self._request("renew", node), type=HeartbeatResponse)
+        except (UnreachableError, RejectedError, TimeoutError) as error:
             if self.is_reachable:
                 log.warning("The server %s cannot be used: %s", server, str(error) or "it does not answer")
             self.is_reachable = False
@@ -103,10 +103,10 @@ class Remote:
         self._learn(renewal.servers)
         return renewal
 
-    async def claim(self, bid: Bid) -> Assignment | None:
+    async def claim(self, bid: ClaimRequest) -> ClaimResponse | None:
         try:
-            assignment: Assignment | None = await self._insist("claim", bid, Assignment | None)
-        except RefusedError as error:
+            assignment: ClaimResponse | None = await self._insist("claim", bid, ClaimResponse | None)
+        except RejectedError as error:
             if not self._is_refused:
                 log.warning("The server %s refuses a task: %s", self._servers[0], error)
             self._is_refused = True
@@ -115,24 +115,24 @@ class Remote:
         self._learn(assignment.servers if assignment else [])
         return assignment
 
-    async def files(self, wanted: Wanted) -> Shipment:
-        shipment: Shipment = await self._insist("files", wanted, Shipment)
+    async def files(self, wanted: SyncRequest) -> SyncResponse:
+        shipment: SyncResponse = await self._insist("files", wanted, SyncResponse)
         return shipment
 
-    async def post(self, post: Post) -> Reply:
+    async def post(self, post: TaskMessage) -> Reply:
         try:
             reply: Reply = await self._insist("post", post, Reply)
-        except RefusedError as error:
+        except RejectedError as error:
             return Reply(error=str(error))
         return reply
 
     async def _insist(self, what: str, body: object, answer: Any) -> Any:
         """Each of these can be repeated without harm."""
-        patience = FIRST_PATIENCE
+        patience = FIRST_TIMEOUT
         while True:
             server, request = self._servers[0], asyncio.create_task(self._request(what, body))
             # One that is large enough to make renewals late must get through in the end.
-            if patience < LAST_PATIENCE:
+            if patience < MAX_TIMEOUT:
                 self._requests.add(request)
             try:
                 done, _ = await asyncio.wait([request], timeout=patience)
@@ -140,7 +140,7 @@ class Remote:
                 self._requests.discard(request)
                 request.cancel()
             if not done or request.cancelled():
-                patience = min(2 * patience, LAST_PATIENCE)
+                patience = min(2 * patience, MAX_TIMEOUT)
                 continue
             with contextlib.suppress(UnreachableError):
                 return msgspec.msgpack.decode(request.result(), type=answer)
@@ -175,9 +175,9 @@ class Remote:
             async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 content = await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-            raise MisfitError("it is no http:// or https:// URL") from None
+            raise VersionMismatchError("it is no http:// or https:// URL") from None
         except aiohttp.ClientConnectorCertificateError as error:
-            raise MisfitError(
+            raise VersionMismatchError(
                 f"its certificate is not trusted ({error.certificate_error}). If a private CA issued it, "
                 "set SSL_CERT_FILE to that CA's certificate"
             ) from None
@@ -187,13 +187,13 @@ class Remote:
         if is_ours and response.status == 200:
             return content
         if is_ours and response.status in (400, 403):
-            raise RefusedError(content.decode())
+            raise RejectedError(content.decode())
         if response.status == 413:
-            raise RefusedError(
+            raise RejectedError(
                 f"A proxy before {url} refuses a message this large. Raise its limit on a request's body."
             )
         said = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
-        raise (UnreachableError if response.status >= 500 else MisfitError)(said)
+        raise (UnreachableError if response.status >= 500 else VersionMismatchError)(said)
 
 
 def is_loopback(url: str) -> bool:

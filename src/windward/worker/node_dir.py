@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from windward.model.fleet import NodeKind
 from windward.model.ids import digest
-from windward.supervisor.families import end_survivors
+from windward.model.nodes import NodeKind
+from windward.worker.supervisor.process_tree import kill_orphans
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeDir:
     folder: Path
     #: With this its node holds leases. Servers store only `node_id`.
     secret: str
@@ -33,7 +33,7 @@ class Seat:
 
 
 @contextlib.contextmanager
-def taken(home: Path, kind: NodeKind) -> Iterator[Seat]:
+def acquire_node_dir(home: Path, kind: NodeKind) -> Iterator[NodeDir]:
     """The first that is free. Whatever its last occupant had running is dead."""
     for number in itertools.count():
         with _if_free(home / "nodes" / f"{kind}-{number}") as seat:
@@ -42,7 +42,7 @@ def taken(home: Path, kind: NodeKind) -> Iterator[Seat]:
                 return
 
 
-def vacated(home: Path, kind: NodeKind) -> set[str]:
+def stopped_node_ids(home: Path, kind: NodeKind) -> set[str]:
     """The ids of nodes of this home that have ended. Whatever they had running is dead."""
     found = set()
     for folder in (home / "nodes").glob(f"{kind}-*"):
@@ -52,7 +52,7 @@ def vacated(home: Path, kind: NodeKind) -> set[str]:
 
 
 @contextlib.contextmanager
-def _if_free(folder: Path) -> Iterator[Seat | None]:
+def _if_free(folder: Path) -> Iterator[NodeDir | None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(os.open(folder / "seat", os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="ascii") as file:
         try:
@@ -64,7 +64,7 @@ def _if_free(folder: Path) -> Iterator[Seat | None]:
             file.write(stored := secrets.token_hex())
             file.flush()
         # A home that is copied to another machine, or mounted there, must not make two nodes one.
-        seat = Seat(folder, digest(f"{stored} {socket.gethostname()} {os.fstat(file.fileno()).st_ino}"))
-        end_survivors(str(folder), {each.name for each in seat.spool.glob("*")}, grace=2)
+        seat = NodeDir(folder, digest(f"{stored} {socket.gethostname()} {os.fstat(file.fileno()).st_ino}"))
+        kill_orphans(str(folder), {each.name for each in seat.spool.glob("*")}, grace=2)
         shutil.rmtree(seat.spool, ignore_errors=True)
         yield seat

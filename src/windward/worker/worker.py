@@ -1,42 +1,92 @@
-"""Claims launches from the servers and runs them. A Celery worker is one of these, and so is a task's pod."""
+"""The worker: claim launches from the servers, fetch their code and run them. Celery workers and pods both use it."""
 
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from windward.executors.crew import Crew, backstop
-from windward.executors.mirror import Mirror
-from windward.executors.remote import Remote
+from windward.async_utils import service_group
 from windward.model.errors import WindwardError
-from windward.model.failures import Failure
-from windward.model.fleet import Node, NodeKind
+from windward.model.nodes import Node, NodeKind
+from windward.model.reasons import Failure
+from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import RunTask
-from windward.protocol.parents import MIRROR_VARIABLE
-from windward.protocol.reports import Closed, Dozing, Finished, NotStarted
-from windward.protocol.requests import Reply
-from windward.protocol.workers import LAST_SERIAL, Assignment, Bid, Post, Progress, Renewal
+from windward.protocol.reports import CallbacksDone, Finished, NotStarted, SensorSleeping
+from windward.protocol.task_api import Reply
+from windward.protocol.worker_api import (
+    LAST_SERIAL,
+    ClaimRequest,
+    ClaimResponse,
+    HeartbeatResponse,
+    Progress,
+    SyncRequest,
+    SyncResponse,
+    TaskMessage,
+)
 from windward.settings import Settings, load_settings
-from windward.supervisor import seats
-from windward.supervisor.groups import until_the_end
-from windward.supervisor.supervisor import Supervisor
+from windward.worker import node_dir
+from windward.worker.http_client import HttpClient
+from windward.worker.lease_holder import LeaseHolder, watchdog_env
+from windward.worker.supervisor.supervisor import Supervisor
+
+
+class CodeCache:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        shutil.rmtree(root, ignore_errors=True)
+        self._digest, self._have = "", dict[str, str]()
+        self._turn = asyncio.Lock()
+
+    def path_of(self, on_server: str) -> Path:
+        return Path(f"{self.root}{os.path.normpath('/' + on_server.lstrip('/'))}")
+
+    async def catch_up(self, launch: str, digest: str, fetch: Callable[[SyncRequest], Awaitable[SyncResponse]]) -> None:
+        async with self._turn:
+            if not digest or digest != self._digest:
+                shipment = await fetch(SyncRequest(launch, self._have))
+                try:
+                    await asyncio.to_thread(self._unpack, shipment)
+                except OSError as error:
+                    raise WindwardError(f"its code cannot be written to {self.root}: {error.strerror}") from None
+
+    def _unpack(self, shipment: SyncResponse) -> None:
+        """File by file, as a deploy would, so that running tasks keep the folder that they are in."""
+        self._digest = ""
+        for name in self._have.keys() - shipment.files.keys():
+            del self._have[name]
+            with contextlib.suppress(OSError):
+                self.path_of(name).unlink()
+                os.removedirs(self.path_of(name).parent)  # An empty folder could still be imported.
+        draft = self.root.with_suffix(".draft")
+        for name, file in shipment.files.items():
+            if file.content is not None:
+                self.path_of(name).parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(file.content)
+                draft.chmod(0o700 if file.executable else 0o600)
+                draft.replace(self.path_of(name))
+                self._have[name] = file.digest
+        self._digest = shipment.digest
 
 
 class Worker:
-    def __init__(self, settings: Settings, seat: seats.Seat, node: Node, remote: Remote, group: asyncio.TaskGroup):
-        self.crew = Crew(self, seat, group, self._renewed)
+    def __init__(
+        self, settings: Settings, seat: node_dir.NodeDir, node: Node, remote: HttpClient, group: asyncio.TaskGroup
+    ):
+        self.lease_holder = LeaseHolder(self, seat, group, self._renewed)
         #: Called when `about` or `has_room` may have changed.
         self.on_change: Callable[[], None] = lambda: None
         #: Called with each task, and what it last reported.
         self.on_result: Callable[[RunTask, object], None] = lambda *_: None
         self._settings, self._seat, self._node, self._remote, self._group = settings, seat, node, remote, group
-        self._mirror = Mirror(seat.folder / "code")
+        self._mirror = CodeCache(seat.folder / "code")
         self._supervisors: dict[str, Supervisor] = {}
         self._launches: dict[str, asyncio.Task[None]] = {}
         self._jobs: dict[str, RunTask] = {}
@@ -64,39 +114,39 @@ class Worker:
         while self._launches:
             await asyncio.wait(self._launches.values())
 
-    async def post(self, post: Post) -> Reply:
-        if isinstance(report := post.asked, Finished | NotStarted | Closed) and (failure := report.failure):
+    async def post(self, post: TaskMessage) -> Reply:
+        if isinstance(report := post.request, Finished | NotStarted | CallbacksDone) and (failure := report.failure):
             frames = tuple(
                 replace(each, path=each.path.removeprefix(str(self._mirror.root))) for each in failure.frames
             )
-            post = replace(post, asked=replace(report, failure=replace(failure, frames=frames)))
+            post = replace(post, request=replace(report, failure=replace(failure, frames=frames)))
         reply = await self._remote.post(post)
         if job := self._jobs.get(post.launch):
-            self.on_result(job, post.asked)
+            self.on_result(job, post.request)
         return reply
 
-    async def renew(self) -> Renewal | None:
+    async def renew(self) -> HeartbeatResponse | None:
         renewal = await self._remote.renew_for(self.about)
         self.on_change()
         return renewal
 
     def close(self) -> None:
         for supervisor in self._supervisors.values():
-            supervisor.parents.close()
+            supervisor.fork_servers.close()
 
     async def _run(self, launch: str, token: str) -> None:
         try:
-            if self.crew.has(launch):  # It is being given back, from before a restart.
+            if self.lease_holder.has(launch):  # It is being given back, from before a restart.
                 return
-            with self.crew.claiming(launch):
+            with self.lease_holder.claiming(launch):
                 since = time.monotonic()
-                assignment = await self._remote.claim(Bid(launch, token))
+                assignment = await self._remote.claim(ClaimRequest(launch, token))
                 if not assignment or not await self._has_code_for(assignment):
                     return
                 job = self._jobs[launch] = assignment.job
                 job = replace(job, code=replace(job.code, path=str(self._mirror.path_of(job.code.path))))
                 supervisor = self._supervisor_for(assignment)
-                running = self.crew.launch(
+                running = self.lease_holder.launch(
                     job, supervisor, since, assignment.lease_seconds, partial(self._note, launch)
                 )
             await running
@@ -106,18 +156,20 @@ class Worker:
             self._asleep.discard(launch)
             self.on_change()
 
-    async def _has_code_for(self, assignment: Assignment) -> bool:
+    async def _has_code_for(self, assignment: ClaimResponse) -> bool:
         launch = assignment.job.id
         try:
             await self._mirror.catch_up(launch, assignment.files, self._remote.files)
         except WindwardError as error:
             await self.post(
-                Post(launch=launch, serial=LAST_SERIAL, asked=NotStarted(launch, Failure("NoCode", str(error))))
+                TaskMessage(
+                    launch=launch, serial=LAST_SERIAL, request=NotStarted(launch, Failure("NoCode", str(error)))
+                )
             )
             return False
         return True
 
-    def _supervisor_for(self, assignment: Assignment) -> Supervisor:
+    def _supervisor_for(self, assignment: ClaimResponse) -> Supervisor:
         """The same one for as long as the server's settings stay the same."""
         folders = {name: getattr(assignment, name) for name in ("dags_folder", "plugins_folder", "config_folder")}
         key = repr((folders, assignment.environment, assignment.lease_seconds))
@@ -126,13 +178,15 @@ class Worker:
             core = replace(settings.core, **{name: str(self._mirror.path_of(path)) for name, path in folders.items()})
             settings = replace(settings, api=self._settings.api, core=core)
             environment = (
-                assignment.environment | backstop(assignment.lease_seconds) | {MIRROR_VARIABLE: str(self._mirror.root)}
+                assignment.environment
+                | watchdog_env(assignment.lease_seconds)
+                | {CODE_CACHE_VARIABLE: str(self._mirror.root)}
             )
             self._supervisors[key] = Supervisor(settings, owner=str(self._seat.folder), environment=environment)
         return self._supervisors[key]
 
     def _note(self, launch: str, progress: Progress) -> None:
-        if isinstance(progress, Dozing):
+        if isinstance(progress, SensorSleeping):
             if progress.interval is None:
                 self._asleep.discard(launch)
             else:
@@ -141,22 +195,22 @@ class Worker:
 
     def _renewed(self) -> None:
         for supervisor in self._supervisors.values():
-            supervisor.parents.renewed()
-            supervisor.parents.tidy()
+            supervisor.fork_servers.renewed()
+            supervisor.fork_servers.tidy()
 
 
 @contextlib.asynccontextmanager
-async def at_work(
+async def running_worker(
     settings: Settings, kind: NodeKind, *, name: str | None = None, queues: list[str], slots: int
 ) -> AsyncIterator[Worker]:
     """Whatever it still runs at the end of the block is killed."""
     settings.make_home()
-    with seats.taken(settings.home, kind) as seat:
+    with node_dir.acquire_node_dir(settings.home, kind) as seat:
         name = name or f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=seat.node_id, kind=kind, name=name, started_at=datetime.now(UTC), queues=queues, slots=slots)
-        async with contextlib.aclosing(Remote(settings.base_url, seat.secret)) as remote:
+        async with contextlib.aclosing(HttpClient(settings.base_url, seat.secret)) as remote:
             await remote.greet(node)
-            async with until_the_end() as group:
+            async with service_group() as group:
                 with contextlib.closing(Worker(settings, seat, node, remote, group)) as worker:
-                    group.create_task(worker.crew.keep_leases())
+                    group.create_task(worker.lease_holder.send_heartbeats())
                     yield worker

@@ -5,13 +5,13 @@ import pytest
 from simulation import work
 
 from windward import DAG, Dataset
-from windward.model.failures import Failure
-from windward.protocol.commands import EmitEvent, SetPaused
-from windward.protocol.jobs import Loaded
-from windward.protocol.requests import GetTriggeringEvents
-from windward.scheduler.messages import FileGone, FileLoaded
-from windward.scheduler.reading import why, why_assets
-from windward.scheduler.reading.answers import answer
+from windward.model.reasons import Failure
+from windward.protocol.commands import EmitAssetEvent, SetPaused
+from windward.protocol.jobs import ParseResult
+from windward.protocol.task_api import GetTriggeringEvents
+from windward.queries import deliveries, why
+from windward.queries.task_api import answer
+from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.store import assets
 
 ORDERS = Dataset("s3://shop/orders")
@@ -105,22 +105,22 @@ def test_the_forecast_of_an_event_is_what_the_scheduler_does_and_the_outcome_is_
     if situation == "paused":
         sim.ask(SetPaused(["consumer"], paused=True))
     elif situation == "broken":
-        sim.send(FileLoaded(Loaded(path="/dags/a.py", error=Failure("SyntaxError", "oops"))))
+        sim.send(FileParsed(ParseResult(path="/dags/a.py", error=Failure("SyntaxError", "oops"))))
     elif situation == "busy":
         sim.trigger(consumer)
     elif "gone" in situation:
-        sim.send(FileGone("/dags/a.py"))
+        sim.send(FileRemoved("/dags/a.py"))
         sim.wait(minutes=61 if situation == "long gone" else 59)
     before, dag = len(sim.runs(consumer)), sim.dag("consumer")
     with sim.store.read() as tx:
-        forecast = why_assets.forecast(tx, dag, ORDERS.spec, None, sim.now)
+        forecast = deliveries.forecast(tx, dag, ORDERS.spec, None, sim.now)
 
-    event = sim.ask(EmitEvent(ORDERS.uri, ORDERS.name))
+    event = sim.ask(EmitAssetEvent(ORDERS.uri, ORDERS.name))
 
     assert forecast.starts == (len(sim.runs(consumer)) > before) == starts
     assert starts or words in forecast.text
     with sim.store.read() as tx:
-        [(_, fate, _)] = assets.fates(tx, event)
-        assert words in why_assets.outcome(tx, "consumer", fate, None, sim.now)
-        causes = why.of_dag(tx, "consumer", server_is_up=True)
+        [(_, fate, _)] = assets.delivery_statuses(tx, event)
+        assert words in deliveries.describe_delivery(tx, "consumer", fate, None, sim.now)
+        causes = why.explain_dag(tx, "consumer", server_is_up=True)
     assert starts or words in " ".join(text for cause in causes for text in (cause.text, *cause.items))

@@ -12,10 +12,10 @@ from msgspec import inspect
 from windward.protocol import commands, wire
 from windward.protocol.reports import Report
 from windward.protocol.wire import Secrets
-from windward.scheduler.handlers import auditing
+from windward.queries import listings
+from windward.queries.listings import Search
+from windward.scheduler import audit
 from windward.secrets.masking import Masker
-from windward.store import listings
-from windward.store.search import Search
 
 NOW = datetime(2024, 1, 1, tzinfo=UTC)
 #: Written apart from the product's list: the text fields that name what changed.
@@ -58,11 +58,11 @@ def entries(sim):
 
 def record(sim, command):
     with sim.store.write() as tx:
-        auditing.record(SimpleNamespace(tx=tx, now=NOW, masker=Masker()), "ana", command, None)
+        audit.record(SimpleNamespace(tx=tx, now=NOW, masker=Masker()), "ana", command, None)
 
 
 def test_no_field_of_any_command_reaches_the_log_unless_it_names_what_changed(sim):
-    kinds = [kind for kind in typing.get_args(commands.Command) if kind is not commands.Together]
+    kinds = [kind for kind in typing.get_args(commands.Command) if kind is not commands.Batch]
     for kind in kinds:
         record(sim, filled(inspect.type_info(kind)))
 
@@ -91,13 +91,13 @@ def test_a_zero_is_recorded(sim):
 
 
 def test_an_entry_that_is_too_long_keeps_its_short_fields(sim):
-    record(sim, commands.EmitEvent("s3://" + "x" * 5000, "orders"))
+    record(sim, commands.EmitAssetEvent("s3://" + "x" * 5000, "orders"))
 
     assert json.loads(entries(sim)[0].detail) == {"name": "orders", "too_long_to_keep": True}
 
 
 def test_every_message_to_the_server_holds_its_secrets_in_the_type_that_only_the_wire_encodes():
-    kinds = typing.get_args(commands.Command | commands.Write | Report)
+    kinds = typing.get_args(commands.Command | commands.WriteRequest | Report)
     with_secrets = [kind for kind in kinds if "secrets" in kind.__struct_fields__]
 
     assert len(with_secrets) >= 8
@@ -105,7 +105,7 @@ def test_every_message_to_the_server_holds_its_secrets_in_the_type_that_only_the
 
 
 def test_secrets_cannot_be_serialized_or_printed_by_accident():
-    command = commands.Trigger(dag_id="etl", secrets=Secrets(["hunter2"]))
+    command = commands.TriggerDagRun(dag_id="etl", secrets=Secrets(["hunter2"]))
 
     for encode in (msgspec.json.encode, msgspec.msgpack.encode, msgspec.to_builtins):
         with pytest.raises(TypeError):

@@ -8,11 +8,11 @@ from windward.engine.backfills import TRANSITIONS, BackfillState
 from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
-from windward.protocol.commands import Clear, CreateBackfill, SetPaused, SteerBackfill
-from windward.scheduler import backfill_orders
-from windward.scheduler.reading import backfills as queries
-from windward.scheduler.reading import plans
-from windward.sdk.dag import DAG
+from windward.protocol.commands import ClearTaskInstances, CreateBackfill, SetPaused, UpdateBackfill
+from windward.queries import backfills as backfill_orders
+from windward.queries import backfills as queries
+from windward.queries import plans
+from windward.sdk.definitions.dag import DAG
 from windward.store import backfills
 
 ALL, FAILED = Reprocess.ALL, Reprocess.FAILED
@@ -31,7 +31,7 @@ def chain(sim, *names, days=3, paused=True, **options):
 
 def order_for(sim, days, task_ids=(), conf=None, **options):
     start, end = START, START + timedelta(days=days - 1)
-    return backfill_orders.backfill(
+    return backfill_orders.build_request(
         sim.store, sim.settings, sim.dag("d"), start=start, end=end, task_ids=task_ids, conf=conf, **options
     )
 
@@ -39,7 +39,7 @@ def order_for(sim, days, task_ids=(), conf=None, **options):
 def preview(sim, *arguments, **options):
     order = order_for(sim, *arguments, **options)
     with sim.store.read() as tx:
-        return plans.to_backfill(tx, order, sim.now)
+        return plans.plan_backfill(tx, order, sim.now)
 
 
 def backfill(sim, *arguments, **options):
@@ -48,7 +48,7 @@ def backfill(sim, *arguments, **options):
 
 def status(sim, key):
     with sim.store.read() as tx:
-        return queries.status_of(tx, queries.by_id(tx, key))
+        return queries.backfill_status(tx, queries.get_backfill(tx, key))
 
 
 def told(sim, key):
@@ -116,8 +116,11 @@ def test_a_backfill_of_some_tasks_is_judged_by_those_tasks(sim):
 
     assert [run.state for run in sim.runs(dag)] == ["success", "failed"]
     with sim.store.read() as tx:
-        assert [state for _, state in backfills.dates(tx, queries.by_id(tx, key))] == ["failed", "success"]
-    sim.ask(SteerBackfill(key, "retry"))
+        assert [state for _, state in backfills.dates_with_states(tx, queries.get_backfill(tx, key))] == [
+            "failed",
+            "success",
+        ]
+    sim.ask(UpdateBackfill(key, "retry"))
     assert (finish_all(sim), told(sim, key)) == (["1new"], "success: 2 of 2 succeeded")
 
 
@@ -126,8 +129,8 @@ def test_catch_up_runs_the_tasks_that_a_backfill_left_out(sim):
     key = backfill(sim, 2, ["a"])
     finish_all(sim)
     with sim.store.read() as tx:
-        plan = plans.to_unpause(tx, "d", sim.now)
-        assert backfills.count_filled(tx, "d", START, sim.now) == 0
+        plan = plans.plan_unpause(tx, "d", sim.now)
+        assert backfills.count_complete_runs(tx, "d", START, sim.now) == 0
 
     sim.ask(SetPaused(["d"], False))
 
@@ -180,10 +183,10 @@ def test_a_conf_that_is_given_replaces_the_runs_own_even_if_it_is_empty(sim, giv
 def test_a_retry_runs_only_the_failed_dates_of_a_paused_or_cancelled_backfill(sim, action, expected):
     chain(sim, "a")
     key = backfill(sim, 3, max_active_runs=1)
-    sim.ask(SteerBackfill(key, action))
+    sim.ask(UpdateBackfill(key, action))
     finish_all(sim, failing=["a"])
 
-    sim.ask(SteerBackfill(key, "retry"))
+    sim.ask(UpdateBackfill(key, "retry"))
     sim.restart()
 
     assert (finish_all(sim), told(sim, key)) == (["1a"], expected)
@@ -193,19 +196,19 @@ def test_a_pause_holds_retries_and_a_cancel_leaves_them_failed(sim):
     chain(sim, "a")
     key = backfill(sim, 3, max_active_runs=1)
     finish_all(sim, failing=["a"])
-    sim.ask(SteerBackfill(key, "retry"))
+    sim.ask(UpdateBackfill(key, "retry"))
 
-    sim.ask(SteerBackfill(key, "pause"))
+    sim.ask(UpdateBackfill(key, "pause"))
     assert (finish_all(sim), told(sim, key)) == (["1a"], "paused: 1 of 3 succeeded, 2 waiting")
 
-    sim.ask(SteerBackfill(key, "cancel"))
+    sim.ask(UpdateBackfill(key, "cancel"))
     assert (finish_all(sim), told(sim, key)) == ([], "cancelled: 2 of 3 failed, 1 succeeded")
 
 
 def test_a_paused_backfill_whose_last_run_ends_is_finished(sim):
     chain(sim, "a")
     key = backfill(sim, 1)
-    sim.ask(SteerBackfill(key, "pause"))
+    sim.ask(UpdateBackfill(key, "pause"))
 
     finish_all(sim)
 
@@ -223,13 +226,13 @@ def test_a_later_backfill_leaves_the_counts_and_runs_of_an_earlier_one(sim):
 
     assert told(sim, first) == told(sim, second) == "failed: 2 of 3 failed, 1 succeeded"
     with sim.store.read() as tx:
-        failed = backfills.run_keys(tx, queries.by_id(tx, first), "failed")
+        failed = backfills.run_keys(tx, queries.get_backfill(tx, first), "failed")
     assert sorted(failed) == [run.id for run in sim.runs(dag)[:2]]
-    sim.ask(SteerBackfill(first, "retry"))
+    sim.ask(UpdateBackfill(first, "retry"))
     assert finish_all(sim) == ["2a"]
     assert told(sim, second) == "failed: 2 of 3 failed, 1 succeeded"
     with pytest.raises(ConflictError, match="no date that is still failed"):
-        sim.ask(SteerBackfill(first, "retry"))
+        sim.ask(UpdateBackfill(first, "retry"))
 
 
 def test_a_repair_by_hand_counts_for_the_backfill(sim):
@@ -237,7 +240,7 @@ def test_a_repair_by_hand_counts_for_the_backfill(sim):
     key = backfill(sim, 1)
     finish_all(sim, failing=["a"])
 
-    sim.ask(Clear(Selection(dag_id="d", only_failed=True)))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", only_failed=True)))
     assert status(sim, key).reason == "the DAG is paused"
     sim.ask(SetPaused(["d"], False))
     finish_all(sim)
@@ -251,10 +254,10 @@ def test_pausing_the_dag_pauses_its_backfill_until_either_is_unpaused(sim):
 
     sim.ask(SetPaused(["d"], True))
     assert (finish_all(sim), status(sim, key).name, status(sim, key).reason) == (["1a"], "paused", "the DAG is paused")
-    sim.ask(SteerBackfill(key, "pause"))
+    sim.ask(UpdateBackfill(key, "pause"))
     assert sim.launched == []
 
-    sim.ask(SteerBackfill(key, "unpause"))
+    sim.ask(UpdateBackfill(key, "unpause"))
     assert (finish_all(sim), sim.dag("d").paused) == (["1b", "2a", "2b"], True)
 
 
@@ -264,7 +267,7 @@ def test_a_backfill_cancelled_under_a_paused_dag_ends_and_the_next_finishes_its_
     sim.ask(SetPaused(["d"], True))
     finish_all(sim)
 
-    sim.ask(SteerBackfill(first, "cancel"))
+    sim.ask(UpdateBackfill(first, "cancel"))
     assert status(sim, first).state is BackfillState.CANCELLED
     second = backfill(sim, 2)
 
@@ -275,7 +278,7 @@ def test_a_backfill_cancelled_under_a_paused_dag_ends_and_the_next_finishes_its_
 def test_the_runs_of_a_cancelled_backfill_finish_beside_a_new_one(sim):
     chain(sim, "a", "b")
     first = backfill(sim, 3, max_active_runs=1, backwards=True)
-    sim.ask(SteerBackfill(first, "cancel"))
+    sim.ask(UpdateBackfill(first, "cancel"))
 
     second = backfill(sim, 1)
 
@@ -294,9 +297,9 @@ def test_a_backfill_held_by_depends_on_past_says_so_and_its_cancelled_dates_are_
     finish_all(sim, failing=["a"])
     assert status(sim, key).reason.startswith("a: depends_on_past: waits for a to succeed in run backfill__2024-01-01")
 
-    sim.ask(SteerBackfill(key, "cancel"))
+    sim.ask(UpdateBackfill(key, "cancel"))
     assert told(sim, key) == "cancelled: 1 of 3 failed, 2 not run"
-    sim.ask(SteerBackfill(key, "retry"))
+    sim.ask(UpdateBackfill(key, "retry"))
     assert finish_all(sim) == ["1a"]
 
     if filled_by == "backfill":
@@ -315,19 +318,19 @@ def test_each_action_leads_where_the_table_says(sim, state, action):
     if state is BackfillState.DAG_PAUSED:
         sim.ask(SetPaused(["d"], True))
     elif state is BackfillState.PAUSED:
-        sim.ask(SteerBackfill(key, "pause"))
+        sim.ask(UpdateBackfill(key, "pause"))
     elif state in (BackfillState.CANCELLING, BackfillState.CANCELLED):
-        sim.ask(SteerBackfill(key, "cancel"))
+        sim.ask(UpdateBackfill(key, "cancel"))
     if state in (BackfillState.CANCELLED, BackfillState.FINISHED):
         finish_all(sim)
     assert status(sim, key).state is state
 
     if action not in TRANSITIONS[state]:
         with pytest.raises(ConflictError, match=f"nothing to {action}"):
-            sim.ask(SteerBackfill(key, action))
+            sim.ask(UpdateBackfill(key, action))
         assert status(sim, key).state is state
         return
-    sim.ask(SteerBackfill(key, action))
+    sim.ask(UpdateBackfill(key, action))
 
     ends_at_once = (state, action) == (BackfillState.DAG_PAUSED, "cancel")
     assert status(sim, key).state is (BackfillState.CANCELLED if ends_at_once else TRANSITIONS[state][action])

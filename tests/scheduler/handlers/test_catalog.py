@@ -7,15 +7,16 @@ from simulation import START, work
 from windward import DAG
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.protocol.commands import SetPaused, SetPool
-from windward.protocol.jobs import Loaded, LoadedDag
-from windward.scheduler.messages import FileGone, FileLoaded
-from windward.scheduler.owner import Scheduler
+from windward.protocol.jobs import ParsedDag, ParseResult
+from windward.scheduler.messages import FileParsed, FileRemoved
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
-from windward.sdk.describing import describe
-from windward.store import dags, schema
-from windward.store.ownership import LeaseLostError
+from windward.sdk.serialization import serialize_dag
+from windward.store import dags
+from windward.store.cluster import LeadershipLostError
+from windward.store.db import schema
 
 
 def chain(*names, **options):
@@ -46,7 +47,7 @@ def test_tasks_wait_for_a_broken_file_and_go_on_when_it_is_fixed(sim):
     sim.load(dag := chain("a", "b"))
     sim.trigger(dag)
 
-    sim.send(FileLoaded(Loaded(path="/dags/a.py", error=Failure("SyntaxError", "oops"))))
+    sim.send(FileParsed(ParseResult(path="/dags/a.py", error=Failure("SyntaxError", "oops"))))
     sim.finish("a")
     assert sim.why(dag, "b") == "its file does not load (SyntaxError: oops)"
 
@@ -67,7 +68,7 @@ def test_a_renamed_file_keeps_its_dag_and_its_history(sim):
     sim.load(dag := chain("a"), path="/dags/old.py")
     sim.trigger(dag)
 
-    sim.send(FileGone("/dags/old.py"))
+    sim.send(FileRemoved("/dags/old.py"))
     sim.load(dag, path="/dags/new.py")
 
     assert (sim.dag("d").path, sim.dag("d").problem, len(sim.runs(dag))) == ("/dags/new.py", None, 1)
@@ -89,8 +90,8 @@ def load_unmarked(sim, **options):
         work("a")
     readings = {}
     for dag.dialect in Dialect:
-        readings[dag.dialect] = describe(dag)
-    sim.send(FileLoaded(Loaded(path="/dags/a.py", dags=[LoadedDag(dag_id="d", readings=readings)])))
+        readings[dag.dialect] = serialize_dag(dag)
+    sim.send(FileParsed(ParseResult(path="/dags/a.py", dags=[ParsedDag(dag_id="d", by_dialect=readings)])))
     return dag
 
 
@@ -168,7 +169,7 @@ def test_an_unknown_dag_gets_a_suggestion(sim):
 def test_a_former_owner_can_commit_nothing(sim):
     Scheduler(sim.store, sim.settings, Role.SERVER)
 
-    with pytest.raises(LeaseLostError):
+    with pytest.raises(LeadershipLostError):
         sim.ask(SetPool("db", 1))
 
     with sim.store.read() as tx:

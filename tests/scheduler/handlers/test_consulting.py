@@ -7,8 +7,8 @@ from simulation import START, work
 from windward import DAG
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import CountDue
-from windward.runner.timetables import consult
-from windward.scheduler import catch_up
+from windward.queries import catch_up
+from windward.runner.timetables import evaluate_timetable
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
 
 
@@ -36,7 +36,7 @@ def loaded(sim, timetable=EveryThirdDay, **options):
 
 def answer_all(sim, dag):
     while sim.consultations:
-        sim.send(consult(sim.consultations.pop(), dag))
+        sim.send(evaluate_timetable(sim.consultations.pop(), dag))
 
 
 def test_runs_follow_what_a_runner_says_of_the_timetable(sim):
@@ -100,6 +100,6 @@ def test_a_count_that_runs_out_of_time_says_so_and_never_takes_an_old_run_for_th
     dag = loaded(sim, timetable, is_paused_upon_creation=True)
     until = sim.now if latest else sim.now + timedelta(days=100)
 
-    due = consult(replace(sim.consultations.pop(), due=CountDue(until=until, seconds=0, listed=5)), dag).due
+    due = evaluate_timetable(replace(sim.consultations.pop(), due=CountDue(until=until, seconds=0, listed=5)), dag).due
 
     assert (due.backlog.runs, due.backlog.truncated, due.latest and due.latest.start.day) == (1, True, latest)

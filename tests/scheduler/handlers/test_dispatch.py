@@ -4,17 +4,17 @@ from simulation import START, Simulation, work
 
 from windward import DAG
 from windward.model.errors import WindwardError
-from windward.model.reasons import Reason, Why
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.states import TaskState
-from windward.protocol.commands import Clear, Mark, Selection, Trigger
-from windward.protocol.reports import Delayed, Finished, Interrupted, Outcome, Started
-from windward.protocol.workers import Claim, Post
-from windward.scheduler.handlers import dispatch
-from windward.scheduler.owner import Scheduler
+from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, Selection, TriggerDagRun
+from windward.protocol.reports import Finished, Interrupted, OfferDelayed, Outcome, Started
+from windward.protocol.worker_api import Claim, TaskMessage
+from windward.scheduler import launches
+from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
-from windward.settings.executors import Executors
-from windward.store.database import StoreUnavailableError
-from windward.store.ownership import LeaseLostError
+from windward.settings.schema import ConfiguredExecutors
+from windward.store.cluster import LeadershipLostError
+from windward.store.db.database import StoreUnavailableError
 
 
 @pytest.fixture
@@ -38,7 +38,9 @@ def launch(sim, dag):
 
 
 def post(sim, launch, serial, asked, holder="one"):
-    return sim.send(Post(launch=launch, serial=serial, told=[Started(launch=launch)], asked=asked, holder=holder))
+    return sim.send(
+        TaskMessage(launch=launch, serial=serial, progress=[Started(launch=launch)], request=asked, holder=holder)
+    )
 
 
 def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, dag, launch):
@@ -54,7 +56,7 @@ def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, d
 
 def test_a_post_that_comes_again_has_its_reply_and_no_second_effect_even_at_another_server(sim, dag, launch):
     sim.ask(Claim(launch, "one"))
-    trigger = Trigger(dag_id="d", logical_date=START, launch=launch)
+    trigger = TriggerDagRun(dag_id="d", logical_date=START, launch=launch)
 
     first = post(sim, launch, 1, trigger)
     sim.restart()
@@ -92,7 +94,7 @@ def test_a_marked_task_keeps_its_lease_only_while_a_node_may_be_running_it(sim, 
     if taken:
         sim.ask(Claim(launch, "one"))
 
-    sim.ask(Mark(selection=Selection(dag_id="d", tasks=[("a", None)]), state=TaskState.FAILED))
+    sim.ask(MarkTaskInstances(selection=Selection(dag_id="d", tasks=[("a", None)]), state=TaskState.FAILED))
 
     assert [bool(each.stop) for each in sim.scheduler.state.leases.values()] == [True] * taken
     assert sim.ask(Claim(launch, "two")) is None
@@ -106,7 +108,7 @@ def test_a_queue_with_no_worker_says_so_and_holds_up_no_other(sim):
     sim.trigger(stranded), sim.trigger(other)
     assert "parallelism" in sim.why(other, "c")
 
-    sim.send(Delayed(sim.offers[0].id, Reason(Why.NO_WORKER, "gpu")))
+    sim.send(OfferDelayed(sim.offers[0].id, Reason(ReasonCode.NO_WORKER, "gpu")))
 
     assert (sim.why(stranded, "a"), sim.states(other)) == ("no worker serves queue gpu", {"c": "queued"})
 
@@ -114,13 +116,13 @@ def test_a_queue_with_no_worker_says_so_and_holds_up_no_other(sim):
 def test_a_token_is_for_one_launch(sim, dag):
     [offer] = sim.offers
     tried = [(offer.token, offer.id), (offer.token, "another"), (offer.token[:-4], offer.id), ("비밀", offer.id)]
-    assert [dispatch.is_token_of(sim.store.cipher, *each) for each in tried] == [True, False, False, False]
+    assert [launches.is_valid_offer_token(sim.store.cipher, *each) for each in tried] == [True, False, False, False]
 
 
 def test_a_former_scheduler_can_write_nothing(sim, dag):
     Scheduler(sim.store, sim.settings, Role.SERVER)
 
-    with pytest.raises(LeaseLostError):
+    with pytest.raises(LeadershipLostError):
         sim.trigger(dag)
 
     assert len(sim.runs(dag)) == 1
@@ -134,7 +136,7 @@ def test_a_commit_whose_answer_is_lost_applies_once_and_still_launches(sim, dag,
         raise sa.exc.OperationalError(None, None, OSError("the link dropped"), connection_invalidated=True)
 
     replies = []
-    sim.scheduler.submit(Trigger(dag_id="d", run_id="second", logical_date=START), replies.append)
+    sim.scheduler.submit(TriggerDagRun(dag_id="d", run_id="second", logical_date=START), replies.append)
     sa.event.listen(sim.store._engine, "commit", cut, once=True)
     with pytest.raises(StoreUnavailableError):
         sim.settle()
@@ -154,16 +156,16 @@ def test_a_commit_whose_answer_is_lost_applies_once_and_still_launches(sim, dag,
     ],
 )
 def test_executors_go_by_airflows_spellings(setting, executor, queue, chosen):
-    assert Executors(setting).of_task(executor, queue) == chosen
+    assert ConfiguredExecutors(setting).of_task(executor, queue) == chosen
 
 
 def test_a_misspelt_executor_is_named():
     with pytest.raises(WindwardError, match="Did you mean 'CeleryExecutor'"):
-        Executors("CeleryExecuter")
+        ConfiguredExecutors("CeleryExecuter")
 
 
 def test_a_task_that_is_cleared_while_on_offer_is_offered_again(sim, dag, launch):
-    sim.ask(Clear(Selection(dag_id="d")))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d")))
 
     [offer] = sim.offers
     assert sim.ask(Claim(launch, "one")) is None
@@ -172,7 +174,7 @@ def test_a_task_that_is_cleared_while_on_offer_is_offered_again(sim, dag, launch
 
 def test_a_claim_that_comes_again_after_a_clear_does_not_free_the_task(sim, dag, launch):
     sim.ask(Claim(launch, "one"))
-    sim.ask(Clear(Selection(dag_id="d")))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d")))
 
     assert sim.ask(Claim(launch, "one")) is None
     assert sim.why(dag, "a") == "waits for the process of its last attempt to end"

@@ -4,14 +4,23 @@ import pytest
 from simulation import work
 
 from windward import DAG, Dataset
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.model.states import RunState
-from windward.protocol.commands import Clear, DeleteRun, DropEvents, EmitEvent, MarkRuns, Observe, Selection, SetPaused
-from windward.protocol.jobs import Examined
-from windward.protocol.reports import Emitted
-from windward.runner.observing.examining import examine
-from windward.scheduler.reading import why
-from windward.sdk.describing import InvalidDagError, describe
+from windward.protocol.commands import (
+    AdvanceCursor,
+    ClearTaskInstances,
+    DeleteRun,
+    DropAssetEvents,
+    EmitAssetEvent,
+    MarkRuns,
+    Selection,
+    SetPaused,
+)
+from windward.protocol.jobs import FilterResult
+from windward.protocol.reports import EmittedEvent
+from windward.queries import why
+from windward.runner.event_filters import filter_events
+from windward.sdk.serialization import InvalidDagError, serialize_dag
 from windward.store import assets
 
 ORDERS, REFUNDS = Dataset("warehouse://orders"), Dataset("warehouse://refunds")
@@ -31,23 +40,23 @@ def producer_of_two(sim):
 
 
 def emit(sim, asset=ORDERS, **extra):
-    return sim.ask(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode()))
+    return sim.ask(EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode()))
 
 
 def examine_all(sim, dag):
     while sim.examinations:
-        sim.send(examine(sim.examinations.pop(0), dag))
+        sim.send(filter_events(sim.examinations.pop(0), dag))
 
 
 def fates(sim, dag_id="consumer"):
     with sim.store.read() as tx:
-        return [delivery.fate for delivery, *_ in assets.latest_for(tx, dag_id, 2000)][::-1]
+        return [delivery.fate for delivery, *_ in assets.latest_deliveries(tx, dag_id, 2000)][::-1]
 
 
 def said(sim, dag_id="consumer"):
     with sim.store.read() as tx:
         return "\n".join(
-            line for each in why.of_dag(tx, dag_id, server_is_up=True) for line in (each.text, *each.items)
+            line for each in why.explain_dag(tx, dag_id, server_is_up=True) for line in (each.text, *each.items)
         )
 
 
@@ -75,7 +84,7 @@ def test_a_failed_run_blocks_its_events_until_it_is_repaired(sim, repair):
     assert "did not succeed" in said(sim)
 
     if repair == "clear":
-        sim.ask(Clear(selection=Selection(dag_id="producer", run_ids=run.run_ids, only_failed=True)))
+        sim.ask(ClearTaskInstances(selection=Selection(dag_id="producer", run_ids=run.run_ids, only_failed=True)))
         assert fates(sim) == ["awaits_run"]
         sim.finish("second")
     else:
@@ -90,7 +99,7 @@ def test_an_event_does_not_wait_for_a_run_that_has_been_deleted(sim):
     sim.produce("first", ORDERS)
     sim.finish("second", "failed")
     sim.ask(SetPaused(["producer"], paused=True))
-    sim.ask(Clear(selection=run))
+    sim.ask(ClearTaskInstances(selection=run))
 
     sim.ask(DeleteRun("producer", run.run_ids[0]))
 
@@ -135,7 +144,7 @@ def test_what_cannot_be_fingerprinted_fires_and_says_so(sim):
 
     assert fates(sim) == ["triggered"] * 2
     with sim.store.read() as tx:
-        assert "its URI names no files" in assets.details(tx, events[1])["consumer"]
+        assert "its URI names no files" in assets.delivery_details(tx, events[1])["consumer"]
 
 
 async def refuses_later(_):
@@ -186,8 +195,8 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
     emit(sim, fingerprint="a")
     waits = []
     for _ in range(4):
-        sim.send(Examined(question=sim.examinations.pop(), error=Failure("OSError", "no route")))
-        waits.append((sim.scheduler.next_alarm() - sim.now).total_seconds())
+        sim.send(FilterResult(question=sim.examinations.pop(), error=Failure("OSError", "no route")))
+        waits.append((sim.scheduler.next_timer() - sim.now).total_seconds())
         sim.wait(seconds=waits[-1])
     assert waits == [2, 2, 4, 8]
     assert "cannot be examined for consumer" in said(sim)
@@ -202,7 +211,7 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
 def test_an_answer_that_comes_twice_counts_once(sim):
     consumer = consumer_of(sim, ORDERS.checked(bool))
     emit(sim)
-    answer = examine(sim.examinations.pop(), consumer)
+    answer = filter_events(sim.examinations.pop(), consumer)
 
     sim.send(answer), sim.send(answer)
 
@@ -213,7 +222,7 @@ def test_a_held_event_can_be_dropped(sim):
     consumer = consumer_of(sim, ORDERS.changed())
     emit(sim)
 
-    assert sim.ask(DropEvents("consumer")) == 1
+    assert sim.ask(DropAssetEvents("consumer")) == 1
     examine_all(sim, consumer)
 
     assert fates(sim) == ["dropped"]
@@ -232,7 +241,7 @@ def test_a_held_event_goes_on_when_its_gate_is_taken_away(sim):
 def test_more_events_of_one_run_than_fit_a_question_still_fire_once(sim):
     consumer = consumer_of(sim, ORDERS.after_run().checked(bool))
     producer_of_two(sim)
-    sim.finish("first", events=[Emitted(ORDERS.spec)] * 600)
+    sim.finish("first", events=[EmittedEvent(ORDERS.spec)] * 600)
     sim.finish("second")
 
     examine_all(sim, consumer)
@@ -242,7 +251,9 @@ def test_more_events_of_one_run_than_fit_a_question_still_fire_once(sim):
 
 def test_a_source_feeds_only_the_dags_that_follow_it_and_each_step_counts_once(sim):
     following, plain = consumer_of(sim, ORDERS.from_instance("hq")), consumer_of(sim, ORDERS, "plain")
-    step = Observe(key=sim.triggers[0].watcher.key, old=None, new="1", events=[EmitEvent(ORDERS.uri, ORDERS.name)])
+    step = AdvanceCursor(
+        key=sim.triggers[0].watcher.key, old=None, new="1", events=[EmitAssetEvent(ORDERS.uri, ORDERS.name)]
+    )
 
     assert [sim.ask(step), sim.ask(step)] == [True, False]
 
@@ -253,7 +264,9 @@ def observe(sim, asset, **extra):
     key = sim.triggers[0].watcher.key
     old = sim.scheduler.state.observations[key].position
     sim.ask(
-        Observe(key=key, old=old, new=f"{old}.", events=[EmitEvent(asset.uri, asset.name, json.dumps(extra).encode())])
+        AdvanceCursor(
+            key=key, old=old, new=f"{old}.", events=[EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode())]
+        )
     )
 
 
@@ -342,7 +355,7 @@ def test_a_source_is_not_polled_for_a_dag_that_does_not_follow_it(sim):
 
 def test_a_condition_leaves_the_asset_itself_plain(sim):
     assert ORDERS.changed().after_run() == ORDERS
-    assert describe(consumer_of(sim, ORDERS)).spec.timing.event_filters == ()
+    assert serialize_dag(consumer_of(sim, ORDERS)).spec.timing.event_filters == ()
 
 
 def test_one_asset_under_two_conditions_is_refused(sim):

@@ -5,16 +5,33 @@ from simulation import START, work
 
 from windward import DAG, Asset
 from windward.model.errors import WindwardError
-from windward.protocol.commands import BackfillOrder, CreateBackfill, DropEvents, EmitEvent, Prune, SetPaused
-from windward.runner.timetables import consult
-from windward.scheduler.reading import plans, why
+from windward.protocol.commands import (
+    BackfillRequest,
+    CreateBackfill,
+    DropAssetEvents,
+    EmitAssetEvent,
+    PruneRuns,
+    SetPaused,
+)
+from windward.queries import plans, why
+from windward.runner.timetables import evaluate_timetable
 from windward.sdk.assets import AssetAccessControl
-from windward.sdk.describing import describe
-from windward.sdk.partitions.mappers import AllowedKeyMapper, FixedKeyMapper, PartitionMapper, RollupMapper
-from windward.sdk.partitions.temporal import FanOutMapper, StartOfDayMapper, StartOfWeekMapper
-from windward.sdk.partitions.timetables import CronPartitionTimetable, PartitionedAssetTimetable
-from windward.sdk.partitions.windows import DayWindow, MinimumCount, MonthWindow, SegmentWindow, WeekWindow
-from windward.sdk.timetables import DagRunInfo, Timetable
+from windward.sdk.partition_mappers import (
+    AllowedKeyMapper,
+    DayWindow,
+    FanOutMapper,
+    FixedKeyMapper,
+    MinimumCount,
+    MonthWindow,
+    PartitionMapper,
+    RollupMapper,
+    SegmentWindow,
+    StartOfDayMapper,
+    StartOfWeekMapper,
+    WeekWindow,
+)
+from windward.sdk.serialization import serialize_dag
+from windward.sdk.timetables import CronPartitionTimetable, DagRunInfo, PartitionedAssetTimetable, Timetable
 from windward.store import assets
 
 SALES, STOCK = Asset("sales"), Asset("stock")
@@ -43,12 +60,12 @@ def consumer(sim, mapper=None, condition=SALES, config=None):
 
 
 def emit(sim, key, asset=SALES):
-    return sim.ask(EmitEvent(asset.uri, asset.name, partition_key=key))
+    return sim.ask(EmitAssetEvent(asset.uri, asset.name, partition_key=key))
 
 
 def answer_all(sim, dag):
     while sim.consultations:
-        sim.send(consult(sim.consultations.pop(), dag))
+        sim.send(evaluate_timetable(sim.consultations.pop(), dag))
 
 
 def keys(sim, dag):
@@ -58,12 +75,12 @@ def keys(sim, dag):
 
 def fates(sim, event):
     with sim.store.read() as tx:
-        return [fate for _, fate, _ in assets.fates(tx, event)]
+        return [fate for _, fate, _ in assets.delivery_statuses(tx, event)]
 
 
 def told(sim):
     with sim.store.read() as tx:
-        return [line for cause in why.of_dag(tx, "d", server_is_up=True) for line in (cause.text, *cause.items)]
+        return [line for cause in why.explain_dag(tx, "d", server_is_up=True) for line in (cause.text, *cause.items)]
 
 
 def test_events_outlive_a_restart_before_and_after_they_are_mapped(sim):
@@ -84,7 +101,7 @@ def test_events_outlive_a_restart_before_and_after_they_are_mapped(sim):
 def test_an_answer_that_comes_twice_counts_once(sim):
     dag = consumer(sim)
     emit(sim, "eu")
-    answer = consult(sim.consultations.pop(), dag)
+    answer = evaluate_timetable(sim.consultations.pop(), dag)
 
     sim.send(answer)
     sim.send(answer)
@@ -138,8 +155,8 @@ def test_what_a_mapper_gets_wrong_costs_only_that_event(sim, given):
 
 
 def test_a_wide_fan_out_is_taken_in_parts_and_loses_nothing(sim, monkeypatch):
-    monkeypatch.setattr("windward.runner.partitions.MAX_PLACES", 5)
-    monkeypatch.setattr("windward.scheduler.handlers.partitions.RUNS_PER_STEP", 3)
+    monkeypatch.setattr("windward.runner.timetables.MAX_PLACES", 5)
+    monkeypatch.setattr("windward.scheduler.assets.partitions.RUNS_PER_STEP", 3)
     dag = consumer(sim, WEEK)
     events = [emit(sim, f"2024-01-{day:02}T00:00:00") for day in (1, 8, 15)]
 
@@ -152,7 +169,7 @@ def test_new_mappers_take_over_the_events_that_wait(sim):
     emit(sim, "eu")
     answer_all(sim, dag)
     emit(sim, "us")
-    stale = consult(sim.consultations.pop(), dag)
+    stale = evaluate_timetable(sim.consultations.pop(), dag)
 
     dag = consumer(sim, regions("eu", "us"))
     sim.send(stale)
@@ -186,9 +203,9 @@ def test_a_dropped_event_no_longer_counts_and_cleaning_spares_one_that_waits(sim
     dropped, _ = emit(sim, "eu"), emit(sim, "us", STOCK)
     answer_all(sim, dag)
 
-    assert sim.ask(DropEvents("d", SALES.uri)) == 1
+    assert sim.ask(DropAssetEvents("d", SALES.uri)) == 1
     assert fates(sim, dropped) == ["dropped"]
-    sim.ask(Prune(sim.now + timedelta(days=1)))
+    sim.ask(PruneRuns(sim.now + timedelta(days=1)))
     emit(sim, "eu", STOCK)
     emit(sim, "us")
 
@@ -241,7 +258,7 @@ def test_a_backfill_fills_the_partitions_that_are_over_and_have_no_run(sim):
     start, end = START + timedelta(days=7), START + timedelta(days=20)
 
     intervals = plans.backfill_intervals(sim.dag("d"), start, end, sim.now, None)
-    sim.ask(CreateBackfill(BackfillOrder(dag_id="d", start=start, end=end, intervals=intervals)))
+    sim.ask(CreateBackfill(BackfillRequest(dag_id="d", start=start, end=end, intervals=intervals)))
     sim.restart()
     sim.wait(days=1)
 
@@ -267,6 +284,6 @@ def test_arguments_without_effect_are_reported():
 
     dag = DAG("d", schedule=PartitionedAssetTimetable(guarded, {STOCK: AllowedKeyMapper(["eu"])}))
 
-    first, second = describe(dag).spec.warnings
+    first, second = serialize_dag(dag).spec.warnings
     assert "the access_control of asset 'guarded' has no effect" in first
     assert "the mapper for stock has no effect" in second

@@ -2,9 +2,9 @@ import pytest
 from simulation import Simulation, work
 
 from windward import DAG
-from windward.model.failures import Failure
-from windward.protocol.reports import Finished, Outcome, Recalled
-from windward.protocol.workers import Claim
+from windward.model.reasons import Failure
+from windward.protocol.reports import Finished, OfferRevoked, Outcome
+from windward.protocol.worker_api import Claim
 
 
 @pytest.mark.parametrize(("is_claimed", "state"), [(False, "failed"), (True, "queued")])
@@ -17,7 +17,9 @@ def test_an_executor_can_give_up_a_launch_only_while_no_node_has_claimed_it(airf
         if is_claimed:
             sim.ask(Claim(launch, "a pod"))
 
-        sim.send(Recalled(launch, Finished(launch=launch, outcome=Outcome.FAILED, failure=Failure("PodPending", ""))))
+        sim.send(
+            OfferRevoked(launch, Finished(launch=launch, outcome=Outcome.FAILED, failure=Failure("PodPending", "")))
+        )
 
         assert sim.states(dag) == {"a": state}
         assert (launch in sim.scheduler.state.leases) == is_claimed

@@ -7,21 +7,21 @@ from windward.model.errors import ConflictError, NotFoundError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.model.states import RunState, TaskState
-from windward.operators.sensors.external import ExternalTaskMarker
+from windward.operators.standard.external_task import ExternalTaskMarker
 from windward.protocol.commands import (
-    BackfillOrder,
-    Clear,
+    BackfillRequest,
+    Batch,
+    ClearTaskInstances,
     CreateBackfill,
     DeleteDag,
-    Mark,
     MarkRuns,
-    Prune,
+    MarkTaskInstances,
+    PruneRuns,
     SetPool,
-    SteerBackfill,
-    Together,
+    UpdateBackfill,
 )
-from windward.scheduler.reading import plans, why
-from windward.sdk.dag import DAG
+from windward.queries import plans, why
+from windward.sdk.definitions.dag import DAG
 from windward.store import backfills
 
 
@@ -38,7 +38,7 @@ def only(*task_ids, **options):
 def backfill(sim, days, **options):
     start, end = START, START + timedelta(days=days - 1)
     intervals = plans.backfill_intervals(sim.dag("d"), start, end, sim.now, None)
-    return sim.ask(CreateBackfill(BackfillOrder(dag_id="d", start=start, end=end, intervals=intervals, **options)))
+    return sim.ask(CreateBackfill(BackfillRequest(dag_id="d", start=start, end=end, intervals=intervals, **options)))
 
 
 def progress(sim, key):
@@ -63,7 +63,7 @@ def test_clearing_downstream_runs_only_those_tasks_again(sim):
     sim.trigger(dag := pipeline())
     finish_all(sim)
 
-    sim.ask(Clear(only("b", downstream=True)))
+    sim.ask(ClearTaskInstances(only("b", downstream=True)))
     finish_all(sim)
 
     assert {name: task.try_number for name, task in sim.tasks(dag).items()} == {"a": 1, "b": 2, "c": 2}
@@ -74,7 +74,7 @@ def test_a_cleared_task_is_stopped_and_does_not_run_beside_itself(sim):
     sim.trigger(dag := pipeline())
     stale = sim.start("a")
 
-    sim.ask(Clear(only("a")))
+    sim.ask(ClearTaskInstances(only("a")))
     assert (len(sim.stops), sim.launched) == (1, [])
     sim.finish(stale)
 
@@ -86,7 +86,7 @@ def test_a_clear_survives_a_restart(sim):
     sim.trigger(dag := pipeline())
     sim.finish("a")
     sim.finish("b", "failed")
-    sim.ask(Clear(Selection(dag_id="d", only_failed=True)))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", only_failed=True)))
 
     sim.restart()
     finish_all(sim)
@@ -98,11 +98,11 @@ def test_a_plan_that_has_changed_since_its_preview_is_refused(sim):
     sim.trigger(dag := pipeline())
     finish_all(sim)
     with sim.store.read() as tx:
-        preview = plans.to_clear(tx, only("a"))
+        preview = plans.plan_clear(tx, only("a"))
     sim.trigger(dag)
 
     with pytest.raises(ConflictError, match="changed since the preview"):
-        sim.ask(Clear(only("a"), preview.digest))
+        sim.ask(ClearTaskInstances(only("a"), preview.digest))
     assert sim.runs(dag)[0].state is RunState.SUCCESS
 
 
@@ -110,7 +110,7 @@ def test_a_marked_task_keeps_its_mark_when_its_process_reports(sim):
     sim.trigger(dag := pipeline())
     stale = sim.start("a")
 
-    sim.ask(Mark(only("a"), TaskState.FAILED))
+    sim.ask(MarkTaskInstances(only("a"), TaskState.FAILED))
     sim.finish(stale)
 
     assert sim.states(dag) == {"a": "failed", "b": "upstream_failed", "c": "upstream_failed"}
@@ -142,7 +142,7 @@ def test_a_backfill_whose_runs_fail_says_so_and_can_be_retried(sim, daily):
     finish_all(sim, "failed")
     assert progress(sim, key) == ("8 of 8 failed", True)
 
-    sim.ask(SteerBackfill(key, "retry"))
+    sim.ask(UpdateBackfill(key, "retry"))
     finish_all(sim)
 
     assert progress(sim, key) == ("8 of 8 succeeded", True)
@@ -167,11 +167,11 @@ def test_reprocessing_decides_which_dates_run_again(sim, daily, reprocess, tries
 def test_a_paused_backfill_starts_no_date_and_a_cancelled_one_ends(sim, daily):
     key = backfill(sim, 3, max_active_runs=1)
 
-    sim.ask(SteerBackfill(key, "pause"))
+    sim.ask(UpdateBackfill(key, "pause"))
     finish_all(sim)
     assert progress(sim, key) == ("1 of 3 succeeded, 2 waiting", False)
 
-    sim.ask(SteerBackfill(key, "cancel"))
+    sim.ask(UpdateBackfill(key, "cancel"))
     assert progress(sim, key) == ("1 of 3 succeeded, 2 not run", True)
 
 
@@ -192,7 +192,7 @@ def test_why_follows_a_wait_to_the_holder_of_a_full_pool(sim):
     sim.start("first")
 
     with sim.store.read() as tx:
-        causes = why.of_task(tx, sim.runs(dag)[0], "after", None, server_is_up=True)
+        causes = why.explain_task(tx, sim.runs(dag)[0], "after", None, server_is_up=True)
 
     assert [cause.task.task_id for cause in causes] == ["after", "second"]
     assert causes[-1].items == [f"held by d.first in {run_id}"]
@@ -211,7 +211,7 @@ def test_running_failed_work_again_makes_its_resource_again(sim):
     sim.finish("use", "failed")
     sim.finish("drop")
 
-    sim.ask(Clear(Selection(dag_id="d", only_failed=True)))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", only_failed=True)))
     finish_all(sim)
 
     assert {name: task.try_number for name, task in sim.tasks(dag).items()} == {"make": 2, "use": 2, "drop": 2}
@@ -228,7 +228,8 @@ def test_a_run_marked_failed_still_tears_down(sim):
 
 
 @pytest.mark.parametrize(
-    "again", [Clear(Selection(dag_id="d", only_failed=True)), MarkRuns(Selection(dag_id="d"), RunState.QUEUED)]
+    "again",
+    [ClearTaskInstances(Selection(dag_id="d", only_failed=True)), MarkRuns(Selection(dag_id="d"), RunState.QUEUED)],
 )
 def test_a_run_marked_failed_does_not_succeed_on_the_tasks_that_the_mark_skipped(sim, again):
     sim.trigger(dag := pipeline(default_args={"retries": 1}))
@@ -244,7 +245,7 @@ def test_a_run_marked_failed_does_not_succeed_on_the_tasks_that_the_mark_skipped
 def test_a_mark_leaves_removed_tasks_removed(sim, daily):
     backfill(sim, 1, task_ids=["b"])
 
-    sim.ask(Mark(Selection(dag_id="d"), TaskState.SUCCESS))
+    sim.ask(MarkTaskInstances(Selection(dag_id="d"), TaskState.SUCCESS))
 
     assert sim.states(daily) == {"a": "removed", "b": "success", "c": "removed"}
 
@@ -264,7 +265,7 @@ def test_cancelling_ends_a_backfill_that_a_failed_date_holds_up(sim):
     key = backfill(sim, 3)
     finish_all(sim, "failed")
 
-    sim.ask(SteerBackfill(key, "cancel"))
+    sim.ask(UpdateBackfill(key, "cancel"))
 
     assert progress(sim, key) == ("1 of 3 failed, 2 not run", True)
 
@@ -275,7 +276,7 @@ def test_the_preview_of_an_unpause_leaves_out_the_dates_that_have_a_run(sim):
     finish_all(sim)
 
     with sim.store.read() as tx:
-        assert [run.logical_date.day for run in plans.to_unpause(tx, "d", sim.now).runs] == [3]
+        assert [run.logical_date.day for run in plans.plan_unpause(tx, "d", sim.now).runs] == [3]
 
 
 def test_a_deleted_dag_whose_file_is_there_does_not_run_its_history_again(sim):
@@ -294,7 +295,7 @@ def test_cleaning_keeps_the_last_success(sim):
         sim.trigger(dag)
         finish_all(sim, outcome)
 
-    sim.ask(Prune(sim.now + timedelta(days=1)))
+    sim.ask(PruneRuns(sim.now + timedelta(days=1)))
 
     assert [run.state for run in sim.runs(dag)] == ["success", "failed"]
 
@@ -308,7 +309,7 @@ def test_clearing_downstream_follows_a_marker_into_another_dag(sim):
         sim.trigger(dag, logical_date=START)
     finish_all(sim)
 
-    plan = sim.ask(Clear(only("a", downstream=True)))
+    plan = sim.ask(ClearTaskInstances(only("a", downstream=True)))
 
     assert {run.dag_id: [task.task_id for task in run.tasks] for run in plan.runs} == {
         "d": ["a", "marker"],
@@ -323,11 +324,11 @@ def test_commands_sent_together_are_undone_if_one_is_refused(sim):
     fail = MarkRuns(Selection(dag_id="d", run_ids=[run_id]), RunState.FAILED)
 
     sim.scheduler.submit(SetPool("before", 1), replies.append)
-    sim.scheduler.submit(Together([fail, Clear(Selection(dag_id="d", run_ids=["nope"]))]), replies.append)
+    sim.scheduler.submit(Batch([fail, ClearTaskInstances(Selection(dag_id="d", run_ids=["nope"]))]), replies.append)
     sim.send(SetPool("after", 1))
 
     with pytest.raises(NotFoundError, match="nope"):
-        replies[1].unwrap(Together.reply_type)
+        replies[1].unwrap(Batch.reply_type)
     assert {"before", "after"} <= sim.scheduler.state.pools.keys()
     assert (sim.runs(dag)[0].state, sim.stops) == ("running", [])
     sim.finish(job)
@@ -340,7 +341,7 @@ def test_a_retry_waits_for_an_upstream_task_that_was_cleared(sim):
     sim.finish("a")
     sim.finish("b", "failed")
 
-    sim.ask(Clear(only("a")))
+    sim.ask(ClearTaskInstances(only("a")))
     sim.wait(minutes=10)
     assert (sim.launched, sim.why(dag, "b")) == (["a"], "waits for upstream task a")
 
@@ -352,7 +353,7 @@ def test_a_retry_waits_for_an_upstream_task_that_was_cleared(sim):
 def test_a_task_that_is_cleared_in_line_still_says_why_it_waits(sim):
     sim.trigger(dag := pipeline(default_args={"pool": "absent"}))
 
-    sim.ask(Clear(only("a")))
+    sim.ask(ClearTaskInstances(only("a")))
 
     assert sim.why(dag, "a").startswith("pool absent does not exist")
 
@@ -362,7 +363,7 @@ def test_a_backfills_run_that_is_cleared_waits_for_the_backfills_limit(sim):
     backfill(sim, 2, max_active_runs=1)
     sim.finish("a", "failed")
 
-    sim.ask(Clear(only("a", run_ids=[sim.runs(dag)[0].run_id])))
+    sim.ask(ClearTaskInstances(only("a", run_ids=[sim.runs(dag)[0].run_id])))
 
     assert str(sim.runs(dag)[0].reason) == "its backfill is at max_active_runs=1"
 
@@ -371,7 +372,12 @@ def test_a_run_that_ends_and_is_cleared_while_its_task_stands_in_line_goes_on(si
     run_id = sim.trigger(dag := pipeline(default_args={"pool": "late"}))
 
     sim.ask(
-        Together([MarkRuns(Selection(dag_id="d"), RunState.FAILED), Clear(Selection(dag_id="d", run_ids=[run_id]))])
+        Batch(
+            [
+                MarkRuns(Selection(dag_id="d"), RunState.FAILED),
+                ClearTaskInstances(Selection(dag_id="d", run_ids=[run_id])),
+            ]
+        )
     )
     sim.ask(SetPool("late", 1))
 

@@ -9,19 +9,26 @@ from windward import DAG, Asset
 from windward.model.errors import WindwardError
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.protocol.commands import Clear, DeleteRun, DropExpiredState, Mark, Prune, RotateKey
-from windward.protocol.requests import FindAssets, GetState, Kept, OfAsset, OfTask, SetState, SetVariable
-from windward.scheduler.reading.answers import answer
+from windward.protocol.commands import (
+    ClearTaskInstances,
+    DeleteRun,
+    DropExpiredState,
+    MarkTaskInstances,
+    PruneRuns,
+    RotateKey,
+)
+from windward.protocol.task_api import AssetScope, FindAssets, GetState, SetState, SetVariable, StateValue, TaskScope
+from windward.queries.task_api import answer
 from windward.settings.schema import StateStore
 
-ORDERS = OfAsset("s3://shop/orders")
+ORDERS = AssetScope("s3://shop/orders")
 
 
 def begin(sim, **options):
     with DAG("d", schedule=None) as dag:
         work("a", **options)
     run_id = sim.trigger(dag)
-    return sim.start("a"), OfTask("d", run_id, "a", -1)
+    return sim.start("a"), TaskScope("d", run_id, "a", -1)
 
 
 def kept(sim, scope, key="k"):
@@ -35,26 +42,26 @@ def test_state_outlives_a_failure_a_restart_a_success_and_a_clear(sim):
     sim.finish(job, "failed")
     sim.restart()
     sim.finish("a")
-    sim.ask(Clear(Selection(dag_id="d")))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d")))
 
     assert sim.launched == ["a"]
-    assert kept(sim, mine) == Kept(b"1")
+    assert kept(sim, mine) == StateValue(b"1")
 
 
 def test_a_launch_that_has_lost_its_task_can_change_neither_store(sim):
     job, mine = begin(sim)
     for scope in (mine, ORDERS):
         sim.ask(SetState(job.id, scope, "k", b"1"))
-    sim.ask(Clear(Selection(dag_id="d")))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d")))
 
     for scope in (mine, ORDERS):
         for key, value in (("k", b"2"), ("k", None), (None, None)):
             with pytest.raises(WindwardError, match="no longer owns"):
                 sim.ask(SetState(job.id, scope, key, value))
-        assert kept(sim, scope) == Kept(b"1")
+        assert kept(sim, scope) == StateValue(b"1")
 
 
-@pytest.mark.parametrize(("ending", "left"), [("success", None), ("marked", None), ("failed", Kept(b"1"))])
+@pytest.mark.parametrize(("ending", "left"), [("success", None), ("marked", None), ("failed", StateValue(b"1"))])
 def test_clear_on_success_empties_only_the_store_of_a_task_that_succeeds(sim, ending, left):
     sim.settings = replace(sim.settings, state_store=StateStore(clear_on_success=True))
     sim.restart()
@@ -62,9 +69,11 @@ def test_clear_on_success_empties_only_the_store_of_a_task_that_succeeds(sim, en
     for scope in (mine, ORDERS):
         sim.ask(SetState(job.id, scope, "k", b"1"))
 
-    sim.ask(Mark(Selection(dag_id="d"), TaskState.SUCCESS)) if ending == "marked" else sim.finish(job, ending)
+    sim.ask(MarkTaskInstances(Selection(dag_id="d"), TaskState.SUCCESS)) if ending == "marked" else sim.finish(
+        job, ending
+    )
 
-    assert (kept(sim, mine), kept(sim, ORDERS)) == (left, Kept(b"1"))
+    assert (kept(sim, mine), kept(sim, ORDERS)) == (left, StateValue(b"1"))
 
 
 @pytest.mark.parametrize("by_db_clean", [False, True])
@@ -76,7 +85,7 @@ def test_cleaning_deletes_only_what_has_expired(sim, by_db_clean):
     sim.wait(days=1)
     assert kept(sim, mine, "short")
 
-    sim.ask(Prune(sim.now + timedelta(days=100)) if by_db_clean else DropExpiredState())
+    sim.ask(PruneRuns(sim.now + timedelta(days=100)) if by_db_clean else DropExpiredState())
 
     assert [key for key in retentions if kept(sim, mine, key)] == ["long", "never", "vast"]
 
@@ -91,7 +100,7 @@ def test_a_deleted_run_takes_its_tasks_state_and_leaves_the_assets(sim):
 
     with sim.store.read() as tx:
         assert tx.exec_driver_sql("SELECT count(*) FROM task_state").scalar() == 0
-    assert kept(sim, ORDERS) == Kept(b"1")
+    assert kept(sim, ORDERS) == StateValue(b"1")
 
 
 @opens_the_file
@@ -105,7 +114,7 @@ def test_a_value_with_a_secret_is_encrypted_and_survives_a_new_key(sim):
 
     assert not any(b"hunter2" in file.read_bytes() for file in sim.store.backend.path.parent.glob("windward.db*"))
     assert [kept(sim, scope) for scope in (mine, ORDERS)] == [
-        Kept(b'"Bearer hunter2-hunter2"', ["hunter2-hunter2"])
+        StateValue(b'"Bearer hunter2-hunter2"', ["hunter2-hunter2"])
     ] * 2
 
 

@@ -6,10 +6,10 @@ from simulation import work
 from windward import DAG, EmptyOperator
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.failures import Failure
+from windward.model.reasons import Failure
 from windward.protocol.jobs import RunCallback
-from windward.protocol.reports import Closed, Finished, Interrupted, NotStarted, Outcome
-from windward.protocol.requests import PushXCom
+from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome
+from windward.protocol.task_api import PushXCom
 
 
 def chain_of_two(**options):
@@ -121,7 +121,7 @@ def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
     job = sim.finish("a", "failed", lingers=True)
     assert (sim.launched, sim.why(dag, "a")) == ([], "waits for the process of its last attempt to end")
 
-    sim.send(Closed(job.id))
+    sim.send(CallbacksDone(job.id))
     assert sim.launched == ["a"]
 
 
@@ -135,7 +135,7 @@ def test_a_callback_is_still_owed_if_its_process_is_lost(sim):
     [callback] = sim.jobs
     assert isinstance(callback, RunCallback)
     assert (callback.event, callback.failure.message) == ("failure", "on purpose")
-    sim.send(Closed(callback.id))
+    sim.send(CallbacksDone(callback.id))
     sim.restart()
     assert sim.jobs == [callback]
 

@@ -9,11 +9,11 @@ from windward.model.errors import WindwardError
 from windward.model.params import ParamSpec
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.model.waits import Asking, Triggered, Until, Watching
+from windward.model.waits import ExternalTaskWait, InputWait, TimeWait, TriggerWait
 from windward.protocol import values
-from windward.protocol.commands import Clear, Respond, SetPool
-from windward.protocol.reports import Dozing, Fired, Suspended
-from windward.sdk.deadlines import DeadlineAlert, DeadlineReference, SyncCallback
+from windward.protocol.commands import ClearTaskInstances, RespondToApproval, SetPool
+from windward.protocol.reports import SensorSleeping, Suspended, TriggerFired
+from windward.sdk.definitions.callbacks import DeadlineAlert, DeadlineReference, SyncCallback
 
 
 def single(dag_id="d", **options):
@@ -32,7 +32,7 @@ def test_sleeping_sensors_take_no_slot_even_after_a_restart(sim):
             BaseSensorOperator(task_id=f"s{number}")
     sim.trigger(sensors)
     while sim.launched:
-        sim.send(Dozing(sim.start(sim.launched[0]).id, timedelta(seconds=10)))
+        sim.send(SensorSleeping(sim.start(sim.launched[0]).id, timedelta(seconds=10)))
     sim.restart()
 
     sim.trigger(single())
@@ -46,7 +46,7 @@ def test_sleeping_sensors_take_no_slot_even_after_a_restart(sim):
 def test_a_wait_that_stands_for_a_sleeping_process_keeps_its_named_pool(sim, keeps_place, launched):
     sim.ask(SetPool("one", 1))
     sim.trigger(single(pool="one"))
-    suspend(sim, "d_task", Until(sim.now + timedelta(hours=1)), keeps_place=keeps_place)
+    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), keeps_place=keeps_place)
     sim.restart()
 
     sim.trigger(single("other", pool="one"))
@@ -59,7 +59,7 @@ def test_a_wait_that_stands_for_a_sleeping_process_keeps_its_named_pool(sim, kee
 def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim):
     sim.ask(SetPool("default_pool", 1))
     sim.trigger(dag := single())
-    suspend(sim, "d_task", Until(sim.now + timedelta(hours=1)), keeps_place=True)
+    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), keeps_place=True)
     sim.trigger(single("other"))
 
     sim.wait(hours=1)
@@ -69,7 +69,7 @@ def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim
 
 def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
     sim.trigger(dag := single())
-    suspend(sim, "d_task", Until(START.replace(year=2099)), TaskState.UP_FOR_RESCHEDULE)
+    suspend(sim, "d_task", TimeWait(START.replace(year=2099)), TaskState.UP_FOR_RESCHEDULE)
     sim.restart()
     assert sim.why(dag, "d_task") == "its condition is not met yet; it pokes again at 2099-01-01 00:00:00 UTC"
 
@@ -82,21 +82,21 @@ def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
 @opens_the_file
 def test_a_trigger_is_started_again_after_a_restart_and_resumes_its_task_once(sim):
     sim.trigger(single())
-    suspend(sim, "d_task", Triggered("a.B"))
+    suspend(sim, "d_task", TriggerWait("a.B"))
     sim.restart()
     first, again = sim.triggers
     assert (again.id, again.notes) == (first.id, b'"hunter2"')
     assert b"hunter2" not in sim.store.backend.path.read_bytes()
 
-    sim.send(Fired(first.id, b"1"))
-    sim.send(Fired(first.id, b"2"))
+    sim.send(TriggerFired(first.id, b"1"))
+    sim.send(TriggerFired(first.id, b"2"))
 
     assert [job.resume.news for job in sim.jobs] == [b"1"]
 
 
 def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(sim):
     sim.trigger(single())
-    suspend(sim, "d_task", Triggered("a.B"), timeout_at=sim.now + timedelta(minutes=1))
+    suspend(sim, "d_task", TriggerWait("a.B"), timeout_at=sim.now + timedelta(minutes=1))
 
     sim.wait(minutes=1)
 
@@ -108,7 +108,7 @@ def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(s
 def test_a_deferred_task_keeps_its_slot_only_if_its_pool_says_so(sim, include_deferred, launched):
     sim.ask(SetPool("db", 1, include_deferred=include_deferred))
     sim.trigger(single(pool="db"))
-    suspend(sim, "d_task", Triggered("a.B"))
+    suspend(sim, "d_task", TriggerWait("a.B"))
     sim.restart()
 
     sim.trigger(single("other", pool="db"))
@@ -118,10 +118,10 @@ def test_a_deferred_task_keeps_its_slot_only_if_its_pool_says_so(sim, include_de
 
 def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
     run_id = sim.trigger(single())
-    suspend(sim, "d_task", Triggered("a.B"))
+    suspend(sim, "d_task", TriggerWait("a.B"))
 
-    sim.ask(Clear(Selection(dag_id="d", run_ids=[run_id])))
-    sim.send(Fired(sim.triggers[0].id, b"late"))
+    sim.ask(ClearTaskInstances(Selection(dag_id="d", run_ids=[run_id])))
+    sim.send(TriggerFired(sim.triggers[0].id, b"late"))
 
     job = sim.start("d_task")
     assert ([stop.for_good for stop in sim.stops], job.task.try_number, job.resume) == ([True], 2, None)
@@ -129,7 +129,7 @@ def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
 
 def test_a_watcher_is_woken_by_the_commit_that_it_waits_for_even_if_that_run_came_later(sim):
     sim.trigger(dag := single())
-    watching = Watching(dag_id="other", logical_dates=(START,), task_ids=("other_task",), allowed=("success",))
+    watching = ExternalTaskWait(dag_id="other", logical_dates=(START,), task_ids=("other_task",), allowed=("success",))
     suspend(sim, "d_task", watching)
     sim.restart()
     assert sim.why(dag, "d_task") == "waits for other_task of DAG other (2024-01-01T00:00:00+00:00) to be success"
@@ -146,7 +146,7 @@ def test_a_watcher_is_woken_by_the_commit_that_it_waits_for_even_if_that_run_cam
 def test_only_a_fitting_answer_from_a_named_person_resumes_a_question(sim):
     where = {"dag_id": "d", "run_id": sim.trigger(single()), "task_id": "d_task"}
     size = ParamSpec(default=1, schema={"maximum": 5})
-    asking = Asking(subject="Ship?", options=("Yes", "No"), params={"size": size}, users=("kim",))
+    asking = InputWait(subject="Ship?", options=("Yes", "No"), params={"size": size}, users=("kim",))
     suspend(sim, "d_task", asking, TaskState.AWAITING_INPUT)
 
     for answer, problem in [
@@ -156,8 +156,8 @@ def test_only_a_fitting_answer_from_a_named_person_resumes_a_question(sim):
         ({"options": ["Yes"], "user": "kim", "params": b'{"size": 9}'}, "greater than the maximum"),
     ]:
         with pytest.raises(WindwardError, match=problem):
-            sim.ask(Respond(**where, **answer))
-    sim.ask(Respond(**where, options=["No"], user="kim"))
+            sim.ask(RespondToApproval(**where, **answer))
+    sim.ask(RespondToApproval(**where, options=["No"], user="kim"))
 
     event = values.decode(sim.start("d_task").resume.news)["event"]
     assert (event["chosen_options"], event["params_input"]) == (["No"], {"size": 1})

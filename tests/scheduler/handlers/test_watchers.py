@@ -5,7 +5,7 @@ from simulation import work
 from windward import DAG, Asset
 from windward.protocol import values
 from windward.protocol.commands import DeleteDag, SetPaused
-from windward.protocol.reports import Fired
+from windward.protocol.reports import TriggerFired
 from windward.scheduler.messages import WatcherFailed
 
 
@@ -47,7 +47,7 @@ def test_a_watcher_follows_its_file(sim):
 def test_a_watcher_that_fails_is_reported_and_rests(sim):
     sim.load(waiting("a"))
 
-    sim.send(Fired(sim.triggers.pop().id, values.encode({"error": "OSError: no inbox"})))
+    sim.send(TriggerFired(sim.triggers.pop().id, values.encode({"error": "OSError: no inbox"})))
 
     assert [each.error for each in sim.notices if isinstance(each, WatcherFailed)] == ["OSError: no inbox"]
     sim.wait(seconds=29)
@@ -61,7 +61,7 @@ def test_a_watcher_that_was_still_stopping_when_it_was_wanted_again_starts_once_
     sim.ask(SetPaused(["a"], paused=True))
     sim.ask(SetPaused(["a"], paused=False))
 
-    sim.send(Fired(sim.triggers[0].id, b""))
+    sim.send(TriggerFired(sim.triggers[0].id, b""))
 
     assert len(sim.triggers) == 3
 

@@ -4,9 +4,9 @@ import json
 from simulation import work
 
 from windward import DAG
-from windward.protocol.requests import GetXComs
-from windward.scheduler.reading.answers import answer
-from windward.scheduler.serving.long_lists import LongLists
+from windward.protocol.task_api import GetXComs
+from windward.queries.task_api import answer
+from windward.server.xcom_storage import MapInputCache
 
 
 def test_a_long_list_is_read_once_for_all_its_items(sim):
@@ -21,7 +21,7 @@ def test_a_long_list_is_read_once_for_all_its_items(sim):
         return answer(sim.store, query)
 
     async def ask(*positions):
-        lists = LongLists(sim.store, fetch)
+        lists = MapInputCache(sim.store, fetch)
         return [(await lists.answer(query, each)).unwrap(query.reply_type)[0] for each in positions]
 
     whole, *items = asyncio.run(ask(0, 1, 4999))

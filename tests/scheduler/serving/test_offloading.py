@@ -3,11 +3,12 @@
 from simulation import Simulation, work
 
 from windward import DAG
-from windward.protocol.requests import PushXCom
-from windward.protocol.workers import Claim, Post
-from windward.scheduler.serving import offloading
+from windward.protocol.task_api import PushXCom
+from windward.protocol.worker_api import Claim, TaskMessage
 from windward.secrets.masking import Masker
-from windward.store import blobs, xcoms
+from windward.server import xcom_storage
+from windward.store import xcoms
+from windward.store.objects import blobs
 
 VALUE = b'"%s"' % (b"x" * 70_000)
 
@@ -21,12 +22,12 @@ def test_a_push_that_was_given_up_in_the_inbox_does_not_fail_the_one_that_repeat
     sim.ask(Claim(launch, "worker"))
 
     def post_of(name):
-        push = offloading.pushed(sim.store, sim.settings, Masker(), name, PushXCom(launch, "key", VALUE))
-        return Post(launch=launch, serial=1, asked=push, holder="worker")
+        push = xcom_storage.offload_push(sim.store, sim.settings, Masker(), name, PushXCom(launch, "key", VALUE))
+        return TaskMessage(launch=launch, serial=1, request=push, holder="worker")
 
     with sim.store:
         stale = post_of("first")
-        blobs.give_up(sim.store, "first")
+        blobs.abandon(sim.store, "first")
 
         assert sim.send(stale).refusal
         assert [sim.send(post_of(name)).error for name in ("second", "third")] == [None, None]

@@ -3,19 +3,19 @@ import os
 
 import pytest
 
-from windward.executors.mirror import Mirror
 from windward.model.errors import WindwardError
-from windward.protocol.workers import Needs
-from windward.scheduler.serving import shipping
+from windward.protocol.worker_api import RequiredFiles
+from windward.server import code_sync
 from windward.settings import load_settings, worker_environment
+from windward.worker.worker import CodeCache
 
 
 class Pair:
     """A server's catalogue, and a worker's mirror of it."""
 
     def __init__(self, folder, root):
-        self.folder, self.mirror = folder, Mirror(root)
-        self.catalogue = shipping.Catalogue(load_settings(dags_folder=folder))
+        self.folder, self.mirror = folder, CodeCache(root)
+        self.catalogue = code_sync.FileIndex(load_settings(dags_folder=folder))
         self.sent = []
 
     def files(self, *sources, folders=()):
@@ -24,7 +24,7 @@ class Pair:
             self.sent = [os.path.basename(name) for name, each in shipment.files.items() if each.content is not None]
             return shipment
 
-        needs = Needs(tuple(map(str, sources)), tuple(map(str, folders)))
+        needs = RequiredFiles(tuple(map(str, sources)), tuple(map(str, folders)))
         asyncio.run(self.mirror.catch_up("launch", self.catalogue.digest_for(needs), fetch))
         project = self.mirror.path_of(str(self.folder.parent))
         return {str(each.relative_to(project)) for each in project.rglob("*") if each.is_file()}
@@ -38,7 +38,7 @@ def save(root, *names):
 
 @pytest.fixture
 def pair(own_home, tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(code_sync, "FRESH_SECONDS", 0)
     return Pair(own_home / "dags", tmp_path / "worker/code")
 
 
@@ -90,7 +90,7 @@ def test_only_changes_are_sent_and_what_is_deleted_goes(pair, own_home):
 def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, own_home, monkeypatch):
     save(own_home, "dags/a.py")
     pair.files(own_home / "dags/a.py")
-    monkeypatch.setattr(shipping, "FRESH_SECONDS", 3600)
+    monkeypatch.setattr(code_sync, "FRESH_SECONDS", 3600)
     (own_home / "dags/a.py").write_text("edited")
 
     pair.files(own_home / "dags/a.py")

@@ -8,12 +8,12 @@ from windward.cli import home, options, output, rows
 from windward.cli.output import Row
 from windward.model.assets import AssetSpec, uri_key
 from windward.model.records import AssetEvent, Run
-from windward.protocol.commands import EmitEvent, Trigger
-from windward.scheduler.reading import lineage, queries, why_assets
+from windward.protocol.commands import EmitAssetEvent, TriggerDagRun
+from windward.queries import deliveries, lineage, lookups
 from windward.store import assets
-from windward.store.database import Transaction
+from windward.store.db.database import Transaction
 
-command = options.Verbs("assets", help="See assets (Airflow 2's datasets) and their events, and emit one by hand.")
+command = options.Group("assets", help="See assets (Airflow 2's datasets) and their events, and emit one by hand.")
 
 asset_name = click.argument("name", metavar="ASSET")
 
@@ -25,7 +25,7 @@ def list_assets(form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            found = [_row(tx, each) for each in lineage.declared(tx)]
+            found = [_row(tx, each) for each in lineage.declared_assets(tx)]
     output.show(found, form, if_empty="No DAG declares an asset.")
 
 
@@ -37,7 +37,7 @@ def details(name: str, form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            output.show([_row(tx, lineage.named(tx, name))], form)
+            output.show([_row(tx, lineage.get_asset(tx, name))], form)
 
 
 @command.command()
@@ -49,7 +49,7 @@ def events(name: str, limit: int, form: str) -> None:
     with home.opened() as here:
         asset = _asset(here, name)
         with here.read() as tx:
-            found = [_of_event(tx, *each) for each in assets.latest(tx, uri_key(asset.uri), limit)]
+            found = [_of_event(tx, *each) for each in assets.latest_events(tx, uri_key(asset.uri), limit)]
     output.show(found, form, if_empty="It has no events yet.")
 
 
@@ -62,9 +62,9 @@ def emit(name: str, extra: dict[str, Any], partition_key: str | None, form: str)
     """Record that an asset was updated from outside, which can start its consumers."""
     with home.opened() as here:
         asset = _asset(here, name)
-        key = here.send(EmitEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
+        key = here.send(EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
         with here.read() as tx:
-            output.show([_of_event(tx, *each) for each in assets.by_id(tx, key)], form)
+            output.show([_of_event(tx, *each) for each in assets.events_by_id(tx, key)], form)
 
 
 @command.command()
@@ -75,36 +75,36 @@ def materialize(name: str, form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            dag_id = lineage.named(tx, name).only_producer()
-        run_id = here.send(Trigger(dag_id=dag_id)).run_id
+            dag_id = lineage.get_asset(tx, name).only_producer()
+        run_id = here.send(TriggerDagRun(dag_id=dag_id)).run_id
         with here.read() as tx:
-            output.show([rows.of_run(queries.run(tx, dag_id, run_id))], form, ("dag_id", *rows.RUN_COLUMNS))
+            output.show([rows.of_run(lookups.get_run(tx, dag_id, run_id))], form, ("dag_id", *rows.RUN_COLUMNS))
 
 
 def _asset(here: home.Home, name: str) -> AssetSpec:
     here.refresh()
     with here.read() as tx:
-        return lineage.named(tx, name).asset
+        return lineage.get_asset(tx, name).asset
 
 
-def _row(tx: Transaction, each: lineage.Declared) -> Row:
-    problems = [seen.problem for seen in assets.troubled(tx) if seen.uri == each.asset.uri]
+def _row(tx: Transaction, each: lineage.DeclaredAsset) -> Row:
+    problems = [seen.problem for seen in assets.failing_cursors(tx) if seen.uri == each.asset.uri]
     sides = {"producers": each.producers, "consumers": each.consumers}
     return {"name": each.asset.name, "uri": each.asset.uri, **sides, "problems": problems}
 
 
 def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
-    details = assets.details(tx, event.id)
-    fates = assets.fates(tx, event.id)
+    details = assets.delivery_details(tx, event.id)
+    fates = assets.delivery_statuses(tx, event.id)
     explained = ((dag_id, fate) for dag_id, fate, run_id in fates if not run_id or dag_id in details)
     return {
         "id": event.id,
         "timestamp": event.created_at,
         "partition_key": event.partition_key,
-        "source": why_assets.origin_of(event, run),
+        "source": deliveries.describe_source(event, run),
         "consumers": [f"{dag_id}: {fate} {run_id or ''}".strip() for dag_id, fate, run_id in fates],
         "reasons": [
-            f"{name}: {why_assets.outcome(tx, name, fate, details.get(name), datetime.now(UTC))}"
+            f"{name}: {deliveries.describe_delivery(tx, name, fate, details.get(name), datetime.now(UTC))}"
             for name, fate in explained
         ],
     }

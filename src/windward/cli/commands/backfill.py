@@ -7,18 +7,19 @@ from typing import Any, Literal
 
 import click
 
-from windward.cli import home, options, output, previews, repairs
+from windward.cli import home, options, output, previews
+from windward.cli.commands import clear_and_mark
 from windward.cli.output import Row
 from windward.model.errors import WindwardError
-from windward.model.records import Backfill, Progress, Reprocess
-from windward.protocol.commands import CreateBackfill, SteerBackfill
-from windward.scheduler import backfill_orders
-from windward.scheduler.reading import backfills as queries
-from windward.scheduler.reading import plans
-from windward.scheduler.reading.backfills import BackfillStatus
+from windward.model.records import Backfill, BackfillProgress, Reprocess
+from windward.protocol.commands import CreateBackfill, UpdateBackfill
+from windward.queries import backfills as backfill_orders
+from windward.queries import backfills as queries
+from windward.queries import plans
+from windward.queries.backfills import BackfillStatus
 from windward.store import backfills
 
-command = options.Verbs("backfill", help="Run a DAG for a range of past dates.")
+command = options.Group("backfill", help="Run a DAG for a range of past dates.")
 
 _REPROCESS = {"none": Reprocess.MISSING, "completed": Reprocess.ALL} | {each.value: each for each in Reprocess}
 _COLUMNS = ("id", "dag_id", "from_date", "to_date", "state", "progress")
@@ -54,7 +55,7 @@ def create(reprocess_behavior: str, **how: Any) -> None:
     _create(reprocess=_REPROCESS[reprocess_behavior], **how)
 
 
-@click.command("backfill", cls=options.Verb)
+@click.command("backfill", cls=options.Command)
 @options.dag_id
 @click.option("-s", "--start-date", "start", type=options.DATE, help="The first logical date.")
 @click.option("-e", "--end-date", "end", type=options.DATE, help="The last logical date.")
@@ -81,7 +82,9 @@ def create_and_wait(
 def list_backfills(dag_id: str | None, form: str) -> None:
     """List the backfills, newest first, each with how far it has come."""
     with home.opened() as here, here.read_about(dag_id) if dag_id else here.read() as tx:
-        found = [_row(backfill, queries.status_of(tx, backfill)) for backfill in backfills.listing(tx, dag_id)]
+        found = [
+            _row(backfill, queries.backfill_status(tx, backfill)) for backfill in backfills.list_backfills(tx, dag_id)
+        ]
     _show(found, form)
 
 
@@ -100,7 +103,7 @@ def _steering(action: Literal["pause", "unpause", "cancel", "retry"], purpose: s
     @options.form
     def steer(key: int, form: str) -> None:
         with home.opened() as here:
-            here.send(SteerBackfill(min(key, sys.maxsize), action))
+            here.send(UpdateBackfill(min(key, sys.maxsize), action))
             _report(here, key, form, wait=False)
 
 
@@ -122,12 +125,12 @@ def _create(
     with home.opened() as here:
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
-            task_ids = repairs.tasks_matching(tx, dag_id, task_regex) if task_regex else []
-        order = backfill_orders.backfill(
+            task_ids = clear_and_mark.tasks_matching(tx, dag_id, task_regex) if task_regex else []
+        order = backfill_orders.build_request(
             here.store, here.settings, dag, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
         )
         with here.read() as tx:
-            plan = plans.to_backfill(tx, order, datetime.now(UTC))
+            plan = plans.plan_backfill(tx, order, datetime.now(UTC))
         if dry_run or not plan.runs:
             previews.agreed(plan, "run", form, dry_run=True, yes=False)
         else:
@@ -138,18 +141,18 @@ def _create(
 
 
 def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
-    def look() -> tuple[Backfill, Progress]:
+    def look() -> tuple[Backfill, BackfillProgress]:
         with here.read() as tx:
-            found = queries.by_id(tx, key)
+            found = queries.get_backfill(tx, key)
             return found, backfills.progress(tx, found)
 
     if wait and not look()[0].ended_at:
-        from windward.cli import following  # It brings in the server.
+        from windward.cli import backfill_progress  # It brings in the server.
 
-        following.to_its_end(here, look)
+        backfill_progress.to_its_end(here, look)
     with here.read() as tx:
-        backfill = queries.by_id(tx, key)
-        status = queries.status_of(tx, backfill)
+        backfill = queries.get_backfill(tx, key)
+        status = queries.backfill_status(tx, backfill)
     _show([_row(backfill, status)], form)
     if not backfill.ended_at and not here.server_is_up:
         output.note(f"No server is running, so it waits for `windward standalone` or `windward backfill wait {key}`.")

@@ -4,9 +4,9 @@ import logging
 import click
 
 from windward.cli import options, output, signals
-from windward.executors.choice import need_extra
+from windward.executors.loader import require_extra
 from windward.model.errors import WindwardError
-from windward.model.fleet import NodeKind
+from windward.model.nodes import NodeKind
 from windward.model.version import VERSION
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import Finished, Interrupted, NotStarted
@@ -14,7 +14,7 @@ from windward.settings import Settings, load_settings
 
 log = logging.getLogger(__name__)
 
-command = options.Verbs("celery", help="Run tasks for the servers, on any machine.")
+command = options.Group("celery", help="Run tasks for the servers, on any machine.")
 
 
 @command.command()
@@ -27,7 +27,7 @@ def worker(queues: str | None, concurrency: int | None, name: str | None) -> Non
     SIGTERM or Ctrl-C lets its tasks finish. A second one stops them, and they run again elsewhere.
     """
     settings = load_settings()
-    need_extra("celery", "celery")
+    require_extra("celery", "celery")
     names = [each.strip() for each in (settings.operators.default_queue if queues is None else queues).split(",")]
     if not all(names):
         raise WindwardError(f"--queues is {queues!r}, which has an empty name. Write it as in --queues default,gpu.")
@@ -37,21 +37,21 @@ def worker(queues: str | None, concurrency: int | None, name: str | None) -> Non
 
 
 async def _work(settings: Settings, queues: list[str], slots: int, name: str | None) -> None:
-    from windward.executors.celery.broker import Broker
-    from windward.executors.celery.consumer import Consumer
-    from windward.executors.worker import at_work
-    from windward.supervisor.groups import until_the_end
+    from windward.async_utils import service_group
+    from windward.worker.celery_broker import Broker
+    from windward.worker.celery_consumer import CeleryConsumer
+    from windward.worker.worker import running_worker
 
     broker, stops = Broker.checked(settings), asyncio.Semaphore(0)
     async with (
-        at_work(settings, NodeKind.WORKER, name=name, queues=queues, slots=slots) as me,
-        until_the_end() as group,
+        running_worker(settings, NodeKind.WORKER, name=name, queues=queues, slots=slots) as me,
+        service_group() as group,
     ):
         me.on_result = _narrate
-        consumer = Consumer(broker, me)
+        consumer = CeleryConsumer(broker, me)
         await consumer.wait_until_started()
         signals.on_stop(stops.release)
-        announcing = group.create_task(consumer.keep_announcing())
+        announcing = group.create_task(consumer.send_broker_heartbeats())
         output.say((f"Windward {VERSION}", "bold"), f" worker {me.about.name} is ready. Ctrl-C lets its tasks finish.")
         output.say("  Queues  ", f"{', '.join(queues)} ({slots} at a time)")
         output.say("  Broker  ", broker.shown)
@@ -61,7 +61,7 @@ async def _work(settings: Settings, queues: list[str], slots: int, name: str | N
         log.info("Draining: it takes no more tasks. Another signal stops those that are left.")
         draining = group.create_task(consumer.drain())
         await asyncio.wait([draining, group.create_task(stops.acquire())], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([group.create_task(me.crew.shut_down("its worker was stopped"))], timeout=12)
+        await asyncio.wait([group.create_task(me.lease_holder.shut_down("its worker was stopped"))], timeout=12)
         announcing.cancel()
         await consumer.announce(gone=True)
 

@@ -10,10 +10,10 @@ from windward.cli import home, options, output, previews
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns
-from windward.scheduler.reading import plans, queries
-from windward.store import code
-from windward.store.database import Transaction
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances
+from windward.queries import lookups, plans
+from windward.store import dags
+from windward.store.db.database import Transaction
 
 choosing_runs = options.together(
     click.option("-R", "--run", "--run-id", "named", multiple=True, help="A run id or a logical date. Repeatable."),
@@ -32,7 +32,7 @@ choosing_tasks = options.together(
 previewing = options.together(options.dry_run, options.yes, options.form)
 
 
-@click.command("clear", cls=options.Verb)
+@click.command("clear", cls=options.Command)
 @options.dag_id
 @choosing_runs
 @choosing_tasks
@@ -47,12 +47,12 @@ def clear_tasks(dag_id: str, dry_run: bool, yes: bool, form: str, **chosen: Any)
         here.dag(dag_id, fresh=True)
         with here.read() as tx:
             selection = _selection(tx, dag_id, **chosen)
-            plan = plans.to_clear(tx, selection)
+            plan = plans.plan_clear(tx, selection)
         if previews.agreed(plan, "clear", form, dry_run=dry_run, yes=yes):
-            _done(here, "Cleared", here.send(Clear(selection, plan.digest)))
+            _done(here, "Cleared", here.send(ClearTaskInstances(selection, plan.digest)))
 
 
-@click.command("mark", cls=options.Verb)
+@click.command("mark", cls=options.Command)
 @options.dag_id
 @click.argument("state", type=click.Choice(["success", "failed", "skipped"], case_sensitive=False))
 @choosing_runs
@@ -63,12 +63,12 @@ def mark_tasks(dag_id: str, state: str, dry_run: bool, yes: bool, form: str, **c
     with home.opened() as here:
         with here.read_about(dag_id) as tx:
             selection = _bounded(_selection(tx, dag_id, **chosen))
-            plan = plans.to_mark(tx, selection, TaskState(state))
+            plan = plans.plan_mark(tx, selection, TaskState(state))
         if previews.agreed(plan, "mark", form, dry_run=dry_run, yes=yes):
-            _done(here, f"Marked {state}:", here.send(Mark(selection, TaskState(state), plan.digest)))
+            _done(here, f"Marked {state}:", here.send(MarkTaskInstances(selection, TaskState(state), plan.digest)))
 
 
-@click.command("mark", cls=options.Verb)
+@click.command("mark", cls=options.Command)
 @options.dag_id
 @click.argument("state", type=click.Choice(["success", "failed", "queued"], case_sensitive=False))
 @choosing_runs
@@ -78,13 +78,13 @@ def mark_runs(dag_id: str, state: str, dry_run: bool, yes: bool, form: str, **ch
     with home.opened() as here:
         with here.read_about(dag_id) as tx:
             selection = _bounded(_selection(tx, dag_id, **chosen))
-            plan = plans.to_mark_runs(tx, selection, RunState(state))
+            plan = plans.plan_mark_runs(tx, selection, RunState(state))
         if previews.agreed(plan, "mark", form, dry_run=dry_run, yes=yes):
             _done(here, f"Marked {state}:", here.send(MarkRuns(selection, RunState(state), plan.digest)))
 
 
 def tasks_matching(tx: Transaction, dag_id: str, pattern: re.Pattern[str]) -> list[str]:
-    graph = code.get_graph(tx, queries.dag(tx, dag_id).graph)
+    graph = dags.get_graph(tx, lookups.get_dag(tx, dag_id).graph)
     if found := [task.task_id for task in graph.tasks if pattern.search(task.task_id)]:
         return found
     raise NotFoundError(f"No task of DAG {dag_id!r} matches {pattern.pattern!r}. `windward tasks list` shows them.")
@@ -108,7 +108,7 @@ def _selection(
         raise WindwardError("--map-index needs the task that it is of. Add --task.")
     return Selection(
         dag_id=dag_id,
-        run_ids=[queries.run(tx, dag_id, run, options.as_date(run)).run_id for run in named],
+        run_ids=[lookups.get_run(tx, dag_id, run, options.as_date(run)).run_id for run in named],
         start=start,
         end=end,
         tasks=[(task_id, map_index) for task_id in tasks] or None,
@@ -126,8 +126,8 @@ def _bounded(selection: Selection) -> Selection:
 def _done(here: home.Home, what: str, plan: Plan) -> None:
     output.note(f"{what} {previews.size(plan)}.")
     with here.read() as tx:
-        touched = [queries.run(tx, run.dag_id, run.run_id) for run in plan.runs]
-        paused = {run.dag_id for run in touched if not run.ended_at and queries.dag(tx, run.dag_id).paused}
+        touched = [lookups.get_run(tx, run.dag_id, run.run_id) for run in plan.runs]
+        paused = {run.dag_id for run in touched if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}
     for dag_id in sorted(paused):
         output.note(f"The DAG is paused, so its runs wait for `windward dags unpause {dag_id}`.")
     here.note_if_stalled(touched)

@@ -2,9 +2,9 @@ import click
 
 from windward.cli import options, output
 from windward.model.errors import NotFoundError, suggestion
-from windward.settings import KEYS, load_settings, lookup, masked
+from windward.settings import KEYS, load_settings, lookup, masked_settings
 
-command = options.Verbs("config", help="Show the settings, as this terminal's environment and windward.cfg give them.")
+command = options.Group("config", help="Show the settings, as this terminal's environment and windward.cfg give them.")
 
 
 @command.command("list")
@@ -17,7 +17,7 @@ def list_settings(section: str | None, form: str) -> None:
         raise NotFoundError(f"There is no section {section!r}. {suggestion(section, KEYS)}".strip())
     found = [
         {"section": name, "key": key, "value": value}
-        for name, values in masked(settings).items()
+        for name, values in masked_settings(settings).items()
         for key, value in values.items()
         if section in (None, name)
     ]

@@ -5,17 +5,17 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict, replace
 
-from windward.cli import home, options, output, transfers
+from windward.cli import home, import_export, options, output
 from windward.cli.output import Row
-from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
+from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.protocol.commands import SetConnection
-from windward.scheduler.reading.queries import known_secrets
-from windward.secrets.masking import Masker, secrets_of_connection, without_url_password
-from windward.store import vault
-from windward.store.database import Transaction
+from windward.queries.lookups import load_masker
+from windward.secrets.masking import Masker, mask_url_passwords, secrets_of_connection
+from windward.store import variables_and_connections
+from windward.store.db.database import Transaction
 
-command = options.Verbs("connections", help="Add, read, import and export connections.")
+command = options.Group("connections", help="Add, read, import and export connections.")
 
 _COLUMNS = ("conn_id", "conn_type", "host", "port", "schema", "login", "description")
 _HIDDEN = "***"
@@ -26,7 +26,7 @@ _HIDDEN = "***"
 def list_connections(form: str) -> None:
     """List the connections, with their passwords and the values of their extras hidden."""
     with home.opened() as here, here.read() as tx:
-        found = [_listed(here, tx, conn_id) for conn_id in vault.connection_ids(tx)]
+        found = [_listed(here, tx, conn_id) for conn_id in variables_and_connections.connection_ids(tx)]
     output.show(found, form, _COLUMNS, if_empty="There are no connections.")
 
 
@@ -37,8 +37,8 @@ def list_connections(form: str) -> None:
 def get(conn_id: str, show_values: bool, form: str) -> None:
     """Show one connection."""
     with home.opened() as here, here.read() as tx:
-        if not (found := vault.get_connection(tx, here.store.cipher, conn_id)):
-            fix = suggestion(conn_id, vault.connection_ids(tx))
+        if not (found := variables_and_connections.get_connection(tx, here.store.cipher, conn_id)):
+            fix = suggestion(conn_id, variables_and_connections.connection_ids(tx))
             raise NotFoundError(f"There is no connection {conn_id!r}. {fix}".strip())
     output.show([asdict(found) | {"get_uri": connection_uri(found)} if show_values else _hidden(found)], form)
 
@@ -85,10 +85,10 @@ def delete(conn_id: str) -> None:
 @options.form
 def test(conn_id: str, form: str) -> None:
     """Try a connection with its hook. The exit status is 1 if it does not work."""
-    from windward.testing import commands  # It brings in the SDK.
+    from windward.testing import dag_test  # It brings in the SDK.
 
     with output.aside():
-        works, message = commands.try_connection(conn_id)
+        works, message = dag_test.run_connection_test(conn_id)
     output.show([{"conn_id": conn_id, "works": works, "message": message}], form)
     sys.exit(0 if works else 1)
 
@@ -98,14 +98,14 @@ def test(conn_id: str, form: str) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace the connections that exist, rather than keep them.")
 def import_connections(file: Path, overwrite: bool) -> None:
     """Add the connections of a JSON, YAML or .env file: all of them, or none."""
-    from windward.scheduler.reading import exports
+    from windward.queries import exports
     from windward.secrets import files  # It brings in YAML.
 
     found = files.read_connections(file)
     with home.opened() as here:
         with here.read() as tx:
             plan = exports.plan_import(tx, found, overwrite=overwrite)
-        transfers.apply(here, file, plan.changes, "connection", plan.kept)
+        import_export.apply(here, file, plan.changes, "connection", plan.kept)
     if plan.incomplete:
         output.note(f"The file has no secrets for these, so set them: {', '.join(plan.incomplete)}.")
 
@@ -118,23 +118,26 @@ def import_connections(file: Path, overwrite: bool) -> None:
     type=click.Choice(["uri", "json"]),
     help="Of an .env line. By default a URI, or JSON if a URI would change the connection.",
 )
-@transfers.without_secrets
+@import_export.without_secrets
 def export(file: Path, file_format: str | None, serialization_format: str | None, without_secrets: bool) -> None:
     """Write every connection, in the clear, to a file that only you can read. FILE may be - for the terminal."""
-    from windward.scheduler.reading import exports
+    from windward.queries import exports
     from windward.secrets import files
 
     with home.opened() as here, here.read() as tx:
         if without_secrets:
-            masker, more_names = known_secrets(tx, here.settings), here.settings.core.sensitive_var_conn_names
+            masker, more_names = load_masker(tx, here.settings), here.settings.core.sensitive_var_conn_names
             found, left_out = exports.connections_without_secrets(tx, masker, more_names)
         else:
-            stored = (vault.get_connection(tx, here.store.cipher, conn_id) for conn_id in vault.connection_ids(tx))
+            stored = (
+                variables_and_connections.get_connection(tx, here.store.cipher, conn_id)
+                for conn_id in variables_and_connections.connection_ids(tx)
+            )
             found, left_out = list(filter(None, stored)), []
     form = file_format or files.format_of(file)
     as_uris = None if serialization_format is None else serialization_format == "uri"
-    transfers.write(file, files.connections_text(found, form, as_uris=as_uris), len(found), "connection")
-    transfers.note_left_out(left_out)
+    import_export.write(file, files.connections_text(found, form, as_uris=as_uris), len(found), "connection")
+    import_export.note_left_out(left_out)
     if changed := files.changed_by_export(found, form, as_uris=as_uris):
         fix = " A URI cannot hold them, so leave out --serialization-format." if as_uris and form == "env" else ""
         output.note(f"An import will not give these back as they are: {', '.join(changed)}.{fix}")
@@ -142,16 +145,18 @@ def export(file: Path, file_format: str | None, serialization_format: str | None
 
 def _listed(here: home.Home, tx: Transaction, conn_id: str) -> Row:
     try:
-        found = vault.get_connection(tx, here.store.cipher, conn_id)
+        found = variables_and_connections.get_connection(tx, here.store.cipher, conn_id)
     except WindwardError as error:  # One under a lost key must not hide the others.
         found = ConnectionSpec(conn_id=conn_id, description=str(error))
     return _hidden(found or ConnectionSpec(conn_id=conn_id))
 
 
 def _hidden(connection: ConnectionSpec) -> Row:
-    extra = connection.extra and json.dumps(dict.fromkeys(extra_of(connection), _HIDDEN) or _HIDDEN, ensure_ascii=False)
+    extra = connection.extra and json.dumps(
+        dict.fromkeys(parse_extra(connection), _HIDDEN) or _HIDDEN, ensure_ascii=False
+    )
     masker = Masker(secrets_of_connection(connection))
     texts = {name: getattr(connection, name) for name in ("description", "login", "schema")}
-    texts["host"] = connection.host and without_url_password(connection.host)
+    texts["host"] = connection.host and mask_url_passwords(connection.host)
     masked = {name: text and masker.mask(text) for name, text in texts.items()}
     return asdict(connection) | masked | {"password": connection.password and _HIDDEN, "extra": extra}

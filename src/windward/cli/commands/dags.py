@@ -7,32 +7,20 @@ from typing import Any
 
 import click
 
-from windward.cli import (
-    backfill,
-    failures,
-    graphs,
-    home,
-    locating,
-    options,
-    output,
-    previews,
-    repairs,
-    rows,
-    simulating,
-)
-from windward.engine import planning
+from windward.cli import failures, find_dag, graphs, home, options, output, previews, rows
+from windward.cli.commands import backfill, clear_and_mark, simulate
+from windward.engine import run_creation
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
-from windward.protocol.commands import DeleteDag, SetPaused, Together, Trigger
-from windward.scheduler import catch_up
-from windward.scheduler.reading import queries, wording
-from windward.store import code, dags, imports, runs
+from windward.protocol.commands import Batch, DeleteDag, SetPaused, TriggerDagRun
+from windward.queries import catch_up, formatting, lookups
+from windward.store import airflow_imports, dags, runs
 
-command = options.Verbs("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
+command = options.Group("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
 command.add_command(backfill.create_and_wait)
-command.add_command(repairs.mark_runs)
-command.add_command(simulating.simulate)
+command.add_command(clear_and_mark.mark_runs)
+command.add_command(simulate.simulate)
 
 _CATCH_UP: dict[str, catch_up.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
 
@@ -50,7 +38,7 @@ def list_dags(columns: str, subdir: Path | None, form: str) -> None:
     with home.opened(subdir) as here:
         here.refresh()
         with here.read() as tx:
-            found, broken = [rows.of_dag(dag) for dag in queries.current_dags(tx)], dags.broken_files(tx)
+            found, broken = [rows.of_dag(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
     names = columns.replace(",", " ").split()
     for name in names if found else ():
         if name not in found[0]:
@@ -59,7 +47,9 @@ def list_dags(columns: str, subdir: Path | None, form: str) -> None:
     if_empty = f"There are no DAGs in {subdir or here.settings.dags_folder}."
     output.show(found, form, names or rows.DAG_COLUMNS, spare=() if names else rows.SPARE_COLUMNS, if_empty=if_empty)
     if broken:
-        output.note(f"{wording.counted(len(broken), 'file')} did not load; see `windward dags list-import-errors`.")
+        output.note(
+            f"{formatting.pluralize(len(broken), 'file')} did not load; see `windward dags list-import-errors`."
+        )
 
 
 @command.command()
@@ -106,9 +96,9 @@ def list_runs(
     with home.opened() as here:
         here.dag(dag_id)
         with here.read() as tx:
-            found = runs.listing(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
+            found = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
             listed = [
-                rows.of_run(run, runs.tasks(tx, run.id) if run.state is RunState.RUNNING else ())
+                rows.of_run(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
                 for run in found
                 if not (no_backfill and run.run_id.startswith("backfill__"))
             ]
@@ -137,7 +127,7 @@ def trigger(
     form: str,
 ) -> None:
     """Make a run now."""
-    order = Trigger(
+    order = TriggerDagRun(
         dag_id=dag_id,
         run_id=run_id,
         logical_date=date,
@@ -150,8 +140,8 @@ def trigger(
             here.dag(dag_id, fresh=True)
         made = here.send(order)
         with here.read() as tx:
-            dag, run = queries.dag(tx, dag_id), queries.run(tx, dag_id, made.run_id)
-            no_tasks = planning.why_no_tasks(run, dag, Graph(code.get_graph(tx, run.graph)))
+            dag, run = lookups.get_dag(tx, dag_id), lookups.get_run(tx, dag_id, made.run_id)
+            no_tasks = run_creation.no_tasks_reason(run, dag, Graph(dags.get_graph(tx, run.graph)))
     output.show([rows.of_run(run)], form, ("dag_id", "run_id", "state", "logical_date"))
     if no_tasks:
         output.note(f"The run is made, but {no_tasks}. Give another date, or backfill this one.")
@@ -212,7 +202,7 @@ def unpause(dag_id: str, as_regex: bool, choice: str, dry_run: bool, yes: bool, 
 def run_state(dag_id: str, run: str | None) -> None:
     """Print the state of a run: by its id or logical date, or else the latest."""
     with home.opened() as here, here.read_about(dag_id) as tx:
-        print(queries.run(tx, dag_id, run, options.as_date(run)).state)
+        print(lookups.get_run(tx, dag_id, run, options.as_date(run)).state)
 
 
 @command.command()
@@ -240,7 +230,7 @@ def show(dag_id: str, subdir: Path | None) -> None:
     with home.opened(subdir) as here:
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
-            print(output.safe("\n".join(graphs.dot(dag_id, code.get_graph(tx, dag.graph)))))
+            print(output.safe("\n".join(graphs.dot(dag_id, dags.get_graph(tx, dag.graph)))))
 
 
 @command.command()
@@ -275,11 +265,11 @@ def try_dag(
     The exit status is 1 if the run fails.
     """
     is_file = "/" in dag_id or (dag_id.endswith(".py") and subdir is None)
-    dag = locating.dag_to_test(None, Path(dag_id)) if is_file else locating.dag_to_test(dag_id, subdir)
+    dag = find_dag.dag_to_test(None, Path(dag_id)) if is_file else find_dag.dag_to_test(dag_id, subdir)
 
-    from windward.testing import commands  # It brings in the SDK, which no other verb needs.
+    from windward.testing import dag_test  # It brings in the SDK, which no other verb needs.
 
-    sys.exit(0 if commands.try_dag(dag, date, json.dumps(conf).encode(), marked) else 1)
+    sys.exit(0 if dag_test.run_dag_test(dag, date, json.dumps(conf).encode(), marked) else 1)
 
 
 def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bool, choice: str = "all") -> None:
@@ -292,9 +282,9 @@ def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bo
         if choice == "all":
             here.send(SetPaused(dag_ids, paused))
         else:
-            here.send(Together([_unpause_preview(here, name, choice).command for name in dag_ids]))
+            here.send(Batch([_unpause_preview(here, name, choice).command for name in dag_ids]))
         with here.read() as tx:
-            if not paused and imports.awaits_cut_over(tx):
+            if not paused and airflow_imports.awaits_cut_over(tx):
                 output.note(
                     "There has been no cut-over yet. What Airflow has too must be paused there, or both run it."
                 )
@@ -312,6 +302,6 @@ def _matching(here: home.Home, text: str) -> list[str]:
     pattern = options.pattern(text)
     here.refresh()
     with here.read() as tx:
-        if found := [dag.dag_id for dag in queries.current_dags(tx) if pattern.search(dag.dag_id)]:
+        if found := [dag.dag_id for dag in lookups.current_dags(tx) if pattern.search(dag.dag_id)]:
             return found
     raise NotFoundError(f"No DAG's id matches {text!r}. `windward dags list` shows them all.")

@@ -5,22 +5,24 @@ from pathlib import Path
 
 import click
 
-from windward.cli import home, options, output, previews, transfers
-from windward.logs.files import remove_logs
-from windward.logs.sources import read_log
+from windward import client
+from windward.cli import home, import_export, options, output, previews
+from windward.logs.reader import read_log
+from windward.logs.writer import remove_logs
 from windward.model.errors import NotFoundError, WindwardError
-from windward.protocol.commands import Prune, RepairRows, RotateKey
-from windward.scheduler import client, lease
-from windward.scheduler.reading import wording
+from windward.protocol.commands import PruneRuns, RepairRows, RotateKey
+from windward.queries import formatting
+from windward.queries.log_reader import LogReader
 from windward.secrets.cipher import KEY_FILE, read_keys
-from windward.secrets.masking import without_url_password
+from windward.secrets.masking import mask_url_passwords
+from windward.server import leader_lock
 from windward.settings import Settings, load_settings
-from windward.store import audit, backup, copying, history, logs, ownership, restore, salvage, whereabouts
-from windward.store.backends import FILE_NAME, Backend, Sqlite, backend_at, backend_for
-from windward.store.database import Store, cipher_for
-from windward.store.log_reading import Log
+from windward.store import auth, backup, cluster, logs, retention
+from windward.store.db import copying, database, quarantine
+from windward.store.db.backends import SQLITE_FILE, Backend, Sqlite, backend_from_settings, backend_from_url
+from windward.store.db.database import Store, cipher_for
 
-command = options.Verbs("db", help="Back up, restore, copy, clean, repair and upgrade the database.")
+command = options.Group("db", help="Back up, restore, copy, clean, repair and upgrade the database.")
 
 
 @command.command()
@@ -59,8 +61,8 @@ def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bo
     """Restore a backup into the configured database, whichever kind it came from. Stop the servers first."""
     settings, given_keys = load_settings(), read_keys(key_file) if key_file else []
     with contextlib.ExitStack() as stack:
-        source = stack.enter_context(restore.open_backup(file, settings))
-        keys = restore.keys_to_add(source, settings, given_keys)
+        source = stack.enter_context(backup.open_backup(file, settings))
+        keys = backup.keys_to_add(source, settings, given_keys)
         if keys is None and not without_key:
             raise WindwardError(
                 f"Nothing was restored, since the secrets in {file} are under another key. Give the {KEY_FILE} "
@@ -75,7 +77,7 @@ def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bo
             previews.confirm("replace", f"all that {target.backend} holds", yes=yes)
         if keys:
             target.cipher.include_keys(keys)
-        contents = restore.restore(source, target, settings)
+        contents = backup.restore(source, target, settings)
         home.Home(settings, target).sweep()
     print(f"Restored {_described(contents)} from {file}.")
     _note_missing(contents)
@@ -83,31 +85,31 @@ def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bo
 
 
 def _move_aside_if_damaged(settings: Settings, *, yes: bool) -> None:
-    backend = backend_for(settings)
-    if not isinstance(backend, Sqlite) or not restore.damage_of(backend.path):
+    backend = backend_from_settings(settings)
+    if not isinstance(backend, Sqlite) or not backup.integrity_error(backend.path):
         return
     with Store(backend, settings.home, cipher_for(settings)) as damaged, _sole_use(damaged, settings):
         previews.confirm("replace", f"{backend}, which is damaged", yes=yes)
-        output.note(f"The damaged database is now {restore.move_aside(backend.path)}.")
+        output.note(f"The damaged database is now {backup.rename_damaged_file(backend.path)}.")
 
 
 @contextlib.contextmanager
 def _sole_use(store: Store, settings: Settings) -> Iterator[None]:
-    with lease.try_lease(store, settings) as held:
+    with leader_lock.try_leader_lock(store, settings) as held:
         if not held:
             raise WindwardError(f"A server or a command is using {store.backend}. Stop it first.")
         yield
 
 
-def _described(contents: backup.Contents) -> str:
+def _described(contents: backup.BackupContents) -> str:
     counts = [(contents.xcoms, "large XCom"), (contents.logs, "log"), (contents.scratch_folders, "scratch folder")]
-    *first, last = ["the database", *(wording.counted(count, what) for count, what in counts if count)]
+    *first, last = ["the database", *(formatting.pluralize(count, what) for count, what in counts if count)]
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def _note_missing(contents: backup.Contents) -> None:
+def _note_missing(contents: backup.BackupContents) -> None:
     if contents.missing:
-        places = transfers.named([without_url_password(place) for place in contents.missing])
+        places = import_export.named([mask_url_passwords(place) for place in contents.missing])
         output.note(f"These files of XComs or logs are missing: {places}. Put them back, or clear their tasks.")
 
 
@@ -120,19 +122,19 @@ def copy(url: str | None, to: str | None) -> None:
         raise click.UsageError("Give the target once: as an argument, or with --to.")
     settings = load_settings()
     origin, destination = _ends_of_copy(settings, url or to)
-    with Store.open(settings, origin) as source, lease.try_lease(source, settings) as held:
+    with Store.open(settings, origin) as source, leader_lock.try_leader_lock(source, settings) as held:
         if not held:
             raise WindwardError(f"A server or a command is using {origin}. Stop it first, so that nothing is missed.")
         with Store.open(settings, destination) as target:
-            rows = copying.copy(source, target, _tell_of_table)
+            rows = copying.copy_database(source, target, _tell_of_table)
     print(f"Copied {rows:,} rows to {destination}, and read each back. {origin} is as it was.")
     output.note("Set [database] sql_alchemy_conn to use it. Keep this home, which has the key and the logs so far.")
 
 
 def _ends_of_copy(settings: Settings, url: str | None) -> tuple[Sqlite, Backend]:
-    configured = backend_for(settings)
-    origin = configured if isinstance(configured, Sqlite) else Sqlite(settings.home / FILE_NAME)
-    destination = backend_at(url, settings.home, "The target") if url else configured
+    configured = backend_from_settings(settings)
+    origin = configured if isinstance(configured, Sqlite) else Sqlite(settings.home / SQLITE_FILE)
+    destination = backend_from_url(url, settings.home, "The target") if url else configured
     if not destination.is_shared:
         raise WindwardError(
             "Give a target on PostgreSQL or MySQL, as in `windward db copy postgresql://user:password@host/windward`. "
@@ -140,8 +142,8 @@ def _ends_of_copy(settings: Settings, url: str | None) -> tuple[Sqlite, Backend]
         )
     if not origin.path.exists():
         raise WindwardError(f"{origin} does not exist. Set WINDWARD_HOME to the home that is to be copied.")
-    if whereabouts.elsewhere(settings) not in (str(origin), str(destination)):
-        whereabouts.check_default_is_current(settings)
+    if database.read_database_pointer(settings) not in (str(origin), str(destination)):
+        database._check_default_is_current(settings)
     return origin, destination
 
 
@@ -162,18 +164,18 @@ def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) 
         for dag_id in dag_ids:
             here.dag(dag_id)
         with here.read() as tx:
-            doomed = wording.counted(len(history.prunable(tx, before, dag_ids, None)), "run")
+            doomed = formatting.pluralize(len(retention.prunable_runs(tx, before, dag_ids, None)), "run")
         doomed += ", and older asset events and audit entries" * (not dag_ids)
         if dry_run:
             print(f"This would delete {doomed}.")
             return
         previews.confirm("delete", doomed, yes=yes)
         deleted = 0
-        while (batch := here.send(Prune(before, dag_ids))).runs:
+        while (batch := here.send(PruneRuns(before, dag_ids))).runs:
             remove_logs(here.settings.log_folders, batch.logs)
             deleted += batch.runs
         here.sweep()
-    print(f"Deleted {wording.counted(deleted, 'run')}.")
+    print(f"Deleted {formatting.pluralize(deleted, 'run')}.")
 
 
 @command.command()
@@ -183,27 +185,27 @@ def repair(dry_run: bool, yes: bool) -> None:
     """List the stored values that cannot be read, and replace them. An unfinished run that has one fails."""
     with home.opened() as here:
         with here.read() as tx:
-            places = salvage.find(tx)
+            places = quarantine.find_unreadable(tx)
         if not places:
             print("Every stored value can be read.")
             return
         for place in places:
-            print(output.safe(salvage.describe(place)))
+            print(output.safe(quarantine.describe(place)))
         if dry_run:
             return
-        damaged = wording.counted(len(places), "damaged value")
+        damaged = formatting.pluralize(len(places), "damaged value")
         previews.confirm("replace", f"{damaged}, which fails any unfinished run that has one", yes=yes)
         count = _set_aside(here, places)
-    print(f"Replaced {wording.counted(count, 'value')}. The table set_aside has the rows as they were.")
+    print(f"Replaced {formatting.pluralize(count, 'value')}. The table set_aside has the rows as they were.")
 
 
-def _set_aside(here: home.Home, places: list[salvage.Place]) -> int:
-    with lease.try_lease(here.store, here.settings) as held:
+def _set_aside(here: home.Home, places: list[quarantine.Cell]) -> int:
+    with leader_lock.try_leader_lock(here.store, here.settings) as held:
         if held:  # Not as other commands are applied, since that begins by reading rows that may be damaged.
             with here.store.long_write() as tx:
-                ownership.take_over(tx, None, here.settings.scheduler.lease_timeout)
-                count = salvage.set_aside(tx, places)
-                audit.record(tx, datetime.now(UTC), client.local_user(), "repair_rows")
+                cluster.take_leadership(tx, None, here.settings.scheduler.lease_timeout)
+                count = quarantine.quarantine_values(tx, places)
+                auth.add_audit_entry(tx, datetime.now(UTC), client.local_user(), "repair_rows")
             return count
     return here.send(RepairRows([(str(column.table.name), str(column.name), key) for column, key in places]))
 
@@ -215,10 +217,10 @@ def show_logs(name: str | None) -> None:
     with home.opened() as here:
         if name is None:
             with here.read() as tx:
-                names = logs.names_of_no_task(tx)
+                names = logs.non_task_logs(tx)
             print(*names, sep="\n", end="\n" * bool(names))
             return
-        if not (log := Log(here.store, here.settings, name)).exists():
+        if not (log := LogReader(here.store, here.settings, name)).exists():
             raise NotFoundError(f"There is no log {name!r}. `windward db logs` lists them.")
         for text in read_log(log):
             print(text, end="")

@@ -7,20 +7,19 @@ from typing import Any
 import click
 import msgspec
 
+from windward.airflow_import import importer
+from windward.airflow_import.job import ImportOptions, Report
 from windward.cli import home, options, output, previews
-from windward.migrating import importing
-from windward.migrating.job import Order
-from windward.migrating.report import Report
 from windward.model.errors import WindwardError
-from windward.scheduler.reading.wording import counted
-from windward.store import imports
+from windward.queries.formatting import pluralize
+from windward.store import airflow_imports
 
 #: Of any one list. `-o json` has them all.
 MAX_SHOWN = 30
 _PROGRESS_SECONDS = 2
 
 
-@click.command("import-airflow", cls=options.Verb)
+@click.command("import-airflow", cls=options.Command)
 @click.argument("airflow_home", type=options.PATH, required=False)
 @click.option("--database", metavar="URL", help="Airflow's database, if not the one that its settings name.")
 @click.option("--fernet-key", "fernet_keys", metavar="KEY", multiple=True, help="Airflow's key, likewise. Repeatable.")
@@ -56,7 +55,9 @@ def command(
     if made_here:
         _list_made_here(form)
         return
-    order = Order(home=airflow_home, dags_folder=dags_folder and Path(os.path.abspath(dags_folder.expanduser())), **how)
+    order = ImportOptions(
+        home=airflow_home, dags_folder=dags_folder and Path(os.path.abspath(dags_folder.expanduser())), **how
+    )
     if (order.drained or order.ignore_heartbeat) and not order.cut_over:
         raise WindwardError("--drained and --ignore-heartbeat are about the cut-over. Add --cut-over.")
     is_for_people = form in ("table", "plain")
@@ -71,7 +72,7 @@ def command(
         return True
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the copy of a database is removed.
-    report = importing.run(order, None if dry_run else agree, _Progress())
+    report = importer.import_airflow(order, None if dry_run else agree, _Progress())
     if not is_for_people:
         output.show(msgspec.to_builtins(report), form)
     elif dry_run:
@@ -137,15 +138,15 @@ def _tell_of_more(count: int) -> None:
         output.say(f"  ... and {count - MAX_SHOWN:,} more; -o json lists them all.")
 
 
-def _question(order: Order, report: Report) -> tuple[str, str]:
+def _question(order: ImportOptions, report: Report) -> tuple[str, str]:
     return ("cut over", f"with {_turned_on(report)} on") if order.cut_over else ("import", "this")
 
 
 def _turned_on(report: Report) -> str:
-    return counted(sum(not line.is_paused for line in report.dags), "DAG")
+    return pluralize(sum(not line.is_paused for line in report.dags), "DAG")
 
 
-def _outcome(order: Order, report: Report) -> str:
+def _outcome(order: ImportOptions, report: Report) -> str:
     if not report.applied:
         return "Nothing was changed."
     if order.cut_over:
@@ -160,7 +161,7 @@ def _outcome(order: Order, report: Report) -> str:
 
 def _list_made_here(form: str) -> None:
     with home.opened() as here, here.read() as tx:
-        found = imports.made_here(tx)
+        found = airflow_imports.runs_changed_locally(tx)
     fields = ("dag_id", "run_id", "logical_date", "state")
     rows = [
         {name: getattr(run, name) for name in fields} | {"in_airflow": "out of date" if known else "missing"}

@@ -3,15 +3,15 @@ from pathlib import Path
 
 import click
 
-from windward.cli import home, options, output, transfers
+from windward.cli import home, import_export, options, output
 from windward.cli.output import Row
 from windward.model.errors import NotFoundError, WindwardError, suggestion
-from windward.model.records import Pool, secrets_held
+from windward.model.records import Pool, stored_secrets
 from windward.protocol.commands import SetPool
-from windward.scheduler.reading.queries import known_secrets, pools_of
+from windward.queries.lookups import get_pools, load_masker
 from windward.secrets.masking import Masker
 
-command = options.Verbs("pools", help="Limit how many tasks use something at once.")
+command = options.Group("pools", help="Limit how many tasks use something at once.")
 
 
 @command.command("list")
@@ -66,7 +66,7 @@ def import_pools(file: Path) -> None:
             raise WindwardError(f"{file}: include_deferred of pool {name!r} must be true or false, without quotes.")
         changes.append(SetPool(name, entry["slots"], str(entry.get("description") or ""), include_deferred=counts))
     with home.opened() as here:
-        transfers.apply(here, file, changes, "pool", [])
+        import_export.apply(here, file, changes, "pool", [])
 
 
 @command.command()
@@ -79,17 +79,17 @@ def export(file: Path) -> None:
         name: {"slots": pool.slots, "description": pool.description, "include_deferred": pool.include_deferred}
         for name, pool in _pools().items()
     }
-    transfers.write(file, files.mapping_text(found, files.format_of(file)), len(found), "pool")
+    import_export.write(file, files.mapping_text(found, files.format_of(file)), len(found), "pool")
 
 
 def _pools() -> dict[str, Pool]:
     with home.opened() as here, here.read() as tx:
-        return pools_of(tx, here.settings)
+        return get_pools(tx, here.settings)
 
 
 def _rows(pools: Iterable[Pool]) -> list[Row]:
     with home.opened() as here, here.read() as tx:
-        masker = known_secrets(tx, here.settings)
+        masker = load_masker(tx, here.settings)
     return [_row(pool, masker) for pool in pools]
 
 
@@ -97,6 +97,6 @@ def _row(pool: Pool, masker: Masker) -> Row:
     return {
         "pool": pool.name,
         "slots": pool.slots,
-        "description": Masker(secrets_held(pool.description), within=masker).mask(pool.description),
+        "description": Masker(stored_secrets(pool.description), within=masker).mask(pool.description),
         "include_deferred": pool.include_deferred,
     }

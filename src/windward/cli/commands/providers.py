@@ -1,11 +1,11 @@
 import click
 
 from windward.cli import installing, options, output
-from windward.compat.finder import answer_for_airflow
+from windward.compat.finder import activate_airflow_shim
 from windward.model.providers import short_name
 from windward.sdk import providers
 
-command = options.Verbs("providers", help="Install and list Airflow's provider packages.")
+command = options.Group("providers", help="Install and list Airflow's provider packages.")
 
 #: An installed package takes the place of each but the first.
 _BUILT_IN = ("standard", "common-compat", "common-sql", "http", "mysql", "postgres", "smtp", "sqlite")
@@ -27,7 +27,7 @@ def add(names: tuple[str, ...], installer: str | None) -> None:
 @options.form
 def list_providers(form: str) -> None:
     """List the installed providers, and those that are built in."""
-    answer_for_airflow()
+    activate_airflow_shim()
     rows = {name: _row(name, "built in") for name in _BUILT_IN}
     for each in providers.installed():
         if (name := short_name(each.package)) == "standard":

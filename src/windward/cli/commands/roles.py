@@ -1,11 +1,11 @@
 import click
 
+from windward import auth
 from windward.cli import home, options, output
 from windward.model.access import ROLES
-from windward.scheduler import accounts
-from windward.scheduler.reading import queries
+from windward.queries import lookups
 
-command = options.Verbs("roles", help="Manage roles of your own, to which DAGs give rights with access_control.")
+command = options.Group("roles", help="Manage roles of your own, to which DAGs give rights with access_control.")
 
 names = click.argument("names", metavar="ROLE...", nargs=-1, required=True)
 
@@ -15,14 +15,14 @@ names = click.argument("names", metavar="ROLE...", nargs=-1, required=True)
 def list_roles(form: str) -> None:
     """List the roles, each with the DAGs that name it."""
     with home.opened() as here, here.read() as tx:
-        dags = queries.current_dags(tx)
+        dags = lookups.current_dags(tx)
         found = [
             {
                 "name": name,
                 "built_in": name in ROLES,
                 "dags": [dag.dag_id for dag in dags if name in dag.spec.access_control],
             }
-            for name in accounts.roles(tx)
+            for name in auth.list_roles(tx)
         ]
     output.show(found, form)
 

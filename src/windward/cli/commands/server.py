@@ -5,7 +5,7 @@ import click
 from windward.cli import options, serving
 
 
-@click.command("server", cls=options.Verb)
+@click.command("server", cls=options.Command)
 @click.argument("folder", type=options.PATH, required=False)
 @click.option("-p", "--port", type=click.IntRange(0, 65535), help="By default, 8080.")
 def command(folder: Path | None, port: int | None) -> None:

@@ -14,16 +14,16 @@ from windward import timetables
 from windward.cli import home, options, output
 from windward.model.errors import WindwardError
 from windward.model.schedules import Timing
-from windward.scheduler.reading import wording
+from windward.queries import formatting
 
 if TYPE_CHECKING:
-    from windward.testing.simulation.runs import Simulated
+    from windward.testing.simulate.results import SimulatedRun
 
 COLUMNS = ("at", "dag_id", "logical_date", "data_interval_start", "data_interval_end", "partition_key", "cause")
 MAX_CAUSES_NAMED = 4
 
 
-@click.command("simulate", cls=options.Verb)
+@click.command("simulate", cls=options.Command)
 @click.argument("dag_ids", metavar="[DAG]...", nargs=-1)
 @click.option("--from", "start", type=options.DATE, required=True, help="The first moment of the period.")
 @click.option("--to", "end", type=options.DATE, required=True, help="Its last moment. A date alone is its midnight.")
@@ -39,16 +39,16 @@ def simulate(dag_ids: tuple[str, ...], start: datetime, end: datetime, subdir: P
     folder, only = home.place_to_read(subdir)
     os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(folder)
 
-    from windward.testing.simulation import command  # It brings in the SDK.
+    from windward.testing.simulate import command  # It brings in the SDK.
 
     with output.aside():
         found = command.simulate(only, dag_ids, start, end)
     rows = [_row(each, found.timings[each.run.dag_id]) for each in found.runs]
     if rows or form in ("json", "yaml"):
         output.show(rows, form, COLUMNS, spare=("logical_date", "data_interval_end"))
-    count = wording.counted(len(rows), "run")
+    count = formatting.pluralize(len(rows), "run")
     if rows:
-        count += f" of {wording.counted(len({row['dag_id'] for row in rows}), 'DAG')}"
+        count += f" of {formatting.pluralize(len({row['dag_id'] for row in rows}), 'DAG')}"
     output.note(f"{count} from {start.isoformat()} to {end.isoformat()}.")
     if not found.timings:
         output.note(f"There are no DAGs in {only}.")
@@ -56,7 +56,7 @@ def simulate(dag_ids: tuple[str, ...], start: datetime, end: datetime, subdir: P
         output.note(str(note))
 
 
-def _row(simulated: Simulated, timing: Timing) -> output.Row:
+def _row(simulated: SimulatedRun, timing: Timing) -> output.Row:
     run = simulated.run
     return {
         "at": simulated.at,
@@ -76,7 +76,7 @@ def _row(simulated: Simulated, timing: Timing) -> output.Row:
     }
 
 
-def _cause(simulated: Simulated, timing: Timing) -> str:
+def _cause(simulated: SimulatedRun, timing: Timing) -> str:
     if not simulated.causes:
         return f"schedule {timetables.summary(timing.schedule)}"
     counts = Counter((f"{by.run.dag_id}.{task_id}", uri) for by, task_id, uri in simulated.causes)

@@ -2,10 +2,10 @@ from datetime import UTC, datetime
 
 from windward.cli import home, options
 from windward.protocol.commands import DropExpiredState
-from windward.scheduler.reading import wording
+from windward.queries import formatting
 from windward.store import state_stores
 
-command = options.Verbs("state-store", help="Clean up what tasks have kept between their attempts.")
+command = options.Group("state-store", help="Clean up what tasks have kept between their attempts.")
 
 
 @command.command()
@@ -18,4 +18,4 @@ def clean(dry_run: bool) -> None:
                 count = state_stores.count_expired(tx, datetime.now(UTC))
         else:
             count = here.send(DropExpiredState())
-    print(f"{'This would delete' if dry_run else 'Deleted'} {wording.counted(count, 'expired value')}.")
+    print(f"{'This would delete' if dry_run else 'Deleted'} {formatting.pluralize(count, 'expired value')}.")

@@ -9,18 +9,19 @@ from typing import Any
 import click
 import msgspec
 
-from windward.cli import graphs, home, locating, options, output, repairs, rows
-from windward.logs.sources import read_log
+from windward.cli import find_dag, graphs, home, options, output, rows
+from windward.cli.commands import clear_and_mark
+from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.states import TaskState
-from windward.protocol.commands import Respond
-from windward.scheduler.reading import queries, why
-from windward.store import code, runs
-from windward.store.log_reading import Log
+from windward.protocol.commands import RespondToApproval
+from windward.queries import lookups, why
+from windward.queries.log_reader import LogReader
+from windward.store import dags, runs
 
-command = options.Verbs("tasks", help="List, clear, mark and test tasks, and see their states and logs.")
-command.add_command(repairs.clear_tasks)
-command.add_command(repairs.mark_tasks)
+command = options.Group("tasks", help="List, clear, mark and test tasks, and see their states and logs.")
+command.add_command(clear_and_mark.clear_tasks)
+command.add_command(clear_and_mark.mark_tasks)
 
 run_or_date = click.argument("run", required=False)
 
@@ -36,7 +37,7 @@ def list_tasks(dag_id: str, tree: bool, form: str | None, subdir: Path | None) -
     with home.opened(subdir) as here:
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
-            graph = code.get_graph(tx, dag.graph)
+            graph = dags.get_graph(tx, dag.graph)
     if form:
         fields = ("task_id", "operator", "upstream", "trigger_rule", "retries", "pool")
         output.show([{name: getattr(task, name) for name in fields} for task in graph.tasks], form)
@@ -56,11 +57,11 @@ def states_for_dag_run(dag_id: str, run: str | None, form: str) -> None:
     RUN is a run id or a logical date; by default, the latest run.
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
-        found = queries.run(tx, dag_id, run, options.as_date(run))
-        stored = queries.tasks_with_attempts(tx, found)
-        named = why.naming_stuck_parents(tx, found, [task for task, _ in stored])
+        found = lookups.get_run(tx, dag_id, run, options.as_date(run))
+        stored = lookups.instances_with_attempts(tx, found)
+        named = why.with_blocking_upstream(tx, found, [task for task, _ in stored])
         tasks = [
-            rows.of_task(found, task, attempts, why.of_watched(tx, found, task))
+            rows.of_task(found, task, attempts, why.describe_external_wait(tx, found, task))
             for task, (_, attempts) in zip(named, stored, strict=True)
         ]
     if_empty = f"The run has no tasks: {found.reason or 'nor has its DAG'}."
@@ -82,14 +83,14 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, fol
     """
     with home.opened() as here, here.read_about(dag_id) as tx:
         latest = runs.latest_run_that_tried(tx, dag_id, task_id) if run is None else None
-        found = latest or queries.run(tx, dag_id, run, options.as_date(run))
-        attempt = queries.attempt(tx, found, task_id, map_index, try_number)
+        found = latest or lookups.get_run(tx, dag_id, run, options.as_date(run))
+        attempt = lookups.get_attempt(tx, found, task_id, map_index, try_number)
     output.note(f"{dag_id}.{task_id}, run {found.run_id}, try {attempt.try_number}: {attempt.state}")
-    log = Log(here.store, here.settings, attempt.log)
+    log = LogReader(here.store, here.settings, attempt.log)
 
     def is_over() -> bool:
         with here.read() as tx:
-            ended = queries.attempt(tx, found, task_id, map_index, attempt.try_number).ended_at
+            ended = lookups.get_attempt(tx, found, task_id, map_index, attempt.try_number).ended_at
         return bool(ended) or not here.server_is_up
 
     follows = follow and not attempt.ended_at
@@ -109,7 +110,7 @@ def logs(dag_id: str, task_id: str, run: str | None, try_number: int | None, fol
 def state(dag_id: str, task_id: str, run: str | None, map_index: int) -> None:
     """Print a task's state in a run, by default the latest."""
     with home.opened() as here, here.read_about(dag_id) as tx:
-        task, _ = queries.task(tx, queries.run(tx, dag_id, run, options.as_date(run)), task_id, map_index)
+        task, _ = lookups.get_instance(tx, lookups.get_run(tx, dag_id, run, options.as_date(run)), task_id, map_index)
     print(None if task.state is TaskState.NONE else task.state)
 
 
@@ -138,7 +139,7 @@ def render(context: click.Context, /, form: str, **given: Any) -> None:
 def questions(form: str) -> None:
     """List the tasks that wait for a person's answer."""
     with home.opened() as here, here.read() as tx:
-        found = [rows.of_question(*each) for each in queries.open_questions(tx)]
+        found = [rows.of_question(*each) for each in lookups.open_questions(tx)]
     output.show(found, form, rows.QUESTION_COLUMNS, if_empty="No task is waiting for an answer.")
 
 
@@ -164,10 +165,10 @@ def respond(
     """Answer a task that waits for a person."""
     with home.opened() as here:
         with here.read() as tx:
-            run_id = queries.run(tx, dag_id, run, options.as_date(run)).run_id
+            run_id = lookups.get_run(tx, dag_id, run, options.as_date(run)).run_id
         values = json.dumps(params).encode()
         here.send(
-            Respond(
+            RespondToApproval(
                 dag_id=dag_id,
                 run_id=run_id,
                 task_id=task_id,
@@ -203,13 +204,13 @@ def try_task(
         os.environ.update({name: str(value) for name, value in env_vars.items()})
     except (ValueError, OSError):
         raise WindwardError("--env-vars: a name cannot be empty or hold '=', and nothing can hold a NUL.") from None
-    dag, earlier = locating.dag_to_test(dag_id, subdir), None
+    dag, earlier = find_dag.dag_to_test(dag_id, subdir), None
     if run:
         with home.opened() as here, here.read() as tx, contextlib.suppress(NotFoundError):
-            earlier = queries.run(tx, dag_id, run, options.as_date(run))
+            earlier = lookups.get_run(tx, dag_id, run, options.as_date(run))
     date = options.moment(run) if run and not earlier else None
 
-    from windward.testing import commands  # It brings in the SDK, which no other verb needs.
+    from windward.testing import dag_test  # It brings in the SDK, which no other verb needs.
 
-    if not commands.try_task(dag, task_id, date, earlier, **how):
+    if not dag_test.run_task_test(dag, task_id, date, earlier, **how):
         sys.exit(1)

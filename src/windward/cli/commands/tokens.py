@@ -3,12 +3,12 @@ from datetime import UTC, datetime, timedelta
 import click
 from msgspec.structs import asdict
 
+from windward import auth
 from windward.cli import home, options, output
 from windward.model.access import TokenKind
-from windward.scheduler import accounts
-from windward.store import accounts as stored
+from windward.store import auth as stored
 
-command = options.Verbs("tokens", help="Manage the tokens with which scripts call the API.")
+command = options.Group("tokens", help="Manage the tokens with which scripts call the API.")
 
 
 @command.command()
@@ -18,7 +18,7 @@ command = options.Verbs("tokens", help="Manage the tokens with which scripts cal
 def create(username: str, name: str, days: int | None) -> None:
     """Print a new token. It is not stored, so it cannot be shown again."""
     with home.opened() as here, here.registry() as registry:
-        secret = registry.issue(username, TokenKind.API, timedelta(days) if days else None, name)
+        secret = registry.create_token(username, TokenKind.API, timedelta(days) if days else None, name)
     print(secret)
 
 
@@ -28,8 +28,8 @@ def create(username: str, name: str, days: int | None) -> None:
 def list_tokens(username: str | None, form: str) -> None:
     """List the tokens and logins that still work."""
     with home.opened() as here, here.read() as tx:
-        found = stored.tokens(tx, datetime.now(UTC), username and accounts.user(tx, username).username)
-    rows = [asdict(each) | {"id": each.id[: accounts.SHORT_ID]} for each in found]
+        found = stored.list_tokens(tx, datetime.now(UTC), username and auth.get_user(tx, username).username)
+    rows = [asdict(each) | {"id": each.id[: auth.SHORT_ID_LENGTH]} for each in found]
     output.show(rows, form, if_empty="There are no tokens.")
 
 
@@ -38,5 +38,5 @@ def list_tokens(username: str | None, form: str) -> None:
 def revoke(token_id: str) -> None:
     """Stop a token or a login from working, at once."""
     with home.opened() as here, here.registry() as registry:
-        registry.revoke(token_id)
+        registry.revoke_token(token_id)
     print(f"Token {token_id} is revoked.")

@@ -2,14 +2,14 @@ from datetime import UTC, datetime
 
 import click
 
+from windward import auth
+from windward.auth import random_password
 from windward.cli import home, options, output
 from windward.model.access import User
 from windward.model.errors import WindwardError
-from windward.scheduler import accounts
-from windward.secrets.passwords import random_password
-from windward.store import accounts as stored
+from windward.store import auth as stored
 
-command = options.Verbs("users", help="Manage who can log in.")
+command = options.Group("users", help="Manage who can log in.")
 
 username = click.option("-u", "--username", required=True)
 role = click.option("-r", "--role", required=True)
@@ -25,7 +25,7 @@ def list_users(form: str) -> None:
     """List the users."""
     with home.opened() as here, here.read() as tx:
         fields = ("username", "roles", "email", "first_name", "last_name", "last_login")
-        found = [{name: getattr(each, name) for name in fields} for each in stored.users(tx)]
+        found = [{name: getattr(each, name) for name in fields} for each in stored.list_users(tx)]
     output.show(found, form, if_empty="There are no users. The first `windward standalone` makes an admin.")
 
 
@@ -42,7 +42,7 @@ def create(password: str | None, at_random: bool, roles: tuple[str, ...], **name
         roles=list(dict.fromkeys(roles)), provisional=False, created_at=datetime.now(UTC), last_login=None, **names
     )
     chosen = _chosen(password, at_random)
-    hashed = accounts.hash_of(chosen)
+    hashed = auth.hash_password(chosen)
     with home.opened() as here, here.registry() as registry:
         registry.create_user(new, hashed)
     print(f"User {new.username} is created, as {', '.join(new.roles)}." + f" Password: {chosen}" * at_random)
@@ -63,7 +63,7 @@ def delete(username: str) -> None:
 def reset_password(username: str, password: str | None, at_random: bool) -> None:
     """Set a password. The user's logins and tokens stop working at once."""
     chosen = _chosen(password, at_random)
-    hashed = accounts.hash_of(chosen)
+    hashed = auth.hash_password(chosen)
     with home.opened() as here, here.registry() as registry:
         registry.set_password(username, hashed)
     print(f"The password of {username} is set." + f" Password: {chosen}" * at_random)
@@ -75,7 +75,7 @@ def reset_password(username: str, password: str | None, at_random: bool) -> None
 def add_role(username: str, role: str) -> None:
     """Give a user one more role."""
     with home.opened() as here, here.registry() as registry:
-        registry.set_roles(username, [*accounts.user(registry.tx, username).roles, role])
+        registry.set_roles(username, [*auth.get_user(registry.tx, username).roles, role])
     print(f"User {username} has the role {role}.")
 
 
@@ -85,7 +85,7 @@ def add_role(username: str, role: str) -> None:
 def remove_role(username: str, role: str) -> None:
     """Take a role from a user."""
     with home.opened() as here, here.registry() as registry:
-        if role not in (had := accounts.user(registry.tx, username).roles):
+        if role not in (had := auth.get_user(registry.tx, username).roles):
             raise WindwardError(f"User {username!r} has no role {role!r}, only: {', '.join(had) or 'none'}.")
         registry.set_roles(username, [each for each in had if each != role])
     print(f"User {username} no longer has the role {role}.")

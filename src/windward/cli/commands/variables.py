@@ -3,13 +3,13 @@ from pathlib import Path
 
 import click
 
-from windward.cli import home, options, output, transfers
+from windward.cli import home, import_export, options, output
 from windward.model.errors import NotFoundError, WindwardError, suggestion
-from windward.protocol.requests import Expect, SetVariable
-from windward.scheduler.reading.queries import known_secrets
-from windward.store import vault
+from windward.protocol.task_api import Precondition, SetVariable
+from windward.queries.lookups import load_masker
+from windward.store import variables_and_connections
 
-command = options.Verbs("variables", help="Read, set, import and export Variables.")
+command = options.Group("variables", help="Read, set, import and export Variables.")
 
 
 @command.command("list")
@@ -17,7 +17,11 @@ command = options.Verbs("variables", help="Read, set, import and export Variable
 def list_variables(form: str) -> None:
     """List the keys."""
     with home.opened() as here, here.read() as tx:
-        output.show([{"key": key} for key in vault.variable_keys(tx)], form, if_empty="There are no Variables.")
+        output.show(
+            [{"key": key} for key in variables_and_connections.variable_keys(tx)],
+            form,
+            if_empty="There are no Variables.",
+        )
 
 
 @command.command()
@@ -26,9 +30,11 @@ def list_variables(form: str) -> None:
 def get(key: str, default: str | None) -> None:
     """Print a value."""
     with home.opened() as here, here.read() as tx:
-        value = vault.get_variable(tx, here.store.cipher, key)
+        value = variables_and_connections.get_variable(tx, here.store.cipher, key)
         if value is None and default is None:
-            raise NotFoundError(f"There is no Variable {key!r}. {suggestion(key, vault.variable_keys(tx))}".strip())
+            raise NotFoundError(
+                f"There is no Variable {key!r}. {suggestion(key, variables_and_connections.variable_keys(tx))}".strip()
+            )
     print(default if value is None else value)
 
 
@@ -70,31 +76,35 @@ def import_variables(file: Path, action: str) -> None:
     found = files.read_variables(file)
     with home.opened() as here:
         with here.read() as tx:
-            existing = sorted(found.keys() & vault.variable_keys(tx)) if action != "overwrite" else []
+            existing = (
+                sorted(found.keys() & variables_and_connections.variable_keys(tx)) if action != "overwrite" else []
+            )
         if existing and action == "fail":
-            raise WindwardError(f"Nothing was imported, since these are set already: {transfers.named(existing)}.")
-        expect: Expect = None if action == "overwrite" else "new"
+            raise WindwardError(f"Nothing was imported, since these are set already: {import_export.named(existing)}.")
+        expect: Precondition = None if action == "overwrite" else "new"
         changes = [SetVariable(key, *found[key], expect=expect) for key in sorted(found.keys() - existing)]
-        transfers.apply(here, file, changes, "Variable", existing)
+        import_export.apply(here, file, changes, "Variable", existing)
 
 
 @command.command()
 @click.argument("file", type=options.PATH)
-@transfers.without_secrets
+@import_export.without_secrets
 def export(file: Path, without_secrets: bool) -> None:
     """Write every Variable, in the clear, to a JSON or YAML file that only you can read. FILE may be -."""
-    from windward.scheduler.reading import exports
+    from windward.queries import exports
     from windward.secrets import files
 
     if files.format_of(file) == "env":
         raise WindwardError(f"Variables are exported as JSON, so {file} could not be imported. End its name in .json.")
     with home.opened() as here, here.read() as tx:
         if without_secrets:
-            masker, more_names = known_secrets(tx, here.settings), here.settings.core.sensitive_var_conn_names
+            masker, more_names = load_masker(tx, here.settings), here.settings.core.sensitive_var_conn_names
             found, left_out = exports.variables_without_secrets(tx, masker, more_names)
         else:
             found, left_out = {}, []
-            for key, description in vault.variable_descriptions(tx).items():
-                found[key] = files.StoredVariable(vault.get_variable(tx, here.store.cipher, key) or "", description)
-    transfers.write(file, files.variables_text(found, files.format_of(file)), len(found), "Variable")
-    transfers.note_left_out(left_out)
+            for key, description in variables_and_connections.variable_descriptions(tx).items():
+                found[key] = files.StoredVariable(
+                    variables_and_connections.get_variable(tx, here.store.cipher, key) or "", description
+                )
+    import_export.write(file, files.variables_text(found, files.format_of(file)), len(found), "Variable")
+    import_export.note_left_out(left_out)

@@ -1,11 +1,11 @@
-"""Names that exist only because DAG files import them."""
+"""Stand-ins for `airflow.settings`, `airflow.version`, `State` and the helpers that older DAG files import."""
 
 import os
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from windward.model.states import BAD, FINAL, GOOD, RunState, TaskState
+from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.model.version import AIRFLOW_VERSION
 from windward.sdk import dates, runtime
 
@@ -50,9 +50,22 @@ class State:
 
     task_states = (None, *(state for state in TaskState if state is not TaskState.NONE))
     dag_states = tuple(RunState)
-    finished = FINAL
-    unfinished = frozenset(task_states) - FINAL
-    success_states = GOOD
-    failed_states = BAD
+    finished = TERMINAL_STATES
+    unfinished = frozenset(task_states) - TERMINAL_STATES
+    success_states = SUCCESS_STATES
+    failed_states = FAILED_STATES
     finished_dr_states = frozenset({RunState.SUCCESS, RunState.FAILED})
     unfinished_dr_states = frozenset({RunState.QUEUED, RunState.RUNNING})
+
+
+#: That of the `airflow.sdk` which came with `version`.
+SDK_VERSION = "1.3.0"
+
+
+def get_base_airflow_version_tuple() -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+AIRFLOW_V_3_0_PLUS, AIRFLOW_V_3_1_PLUS, AIRFLOW_V_3_2_PLUS, AIRFLOW_V_3_3_PLUS, AIRFLOW_V_3_4_PLUS = (
+    get_base_airflow_version_tuple() >= (3, minor) for minor in range(5)
+)

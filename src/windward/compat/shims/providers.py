@@ -1,12 +1,46 @@
-"""What providers borrow from Airflow to run Python elsewhere: in a container, or in a virtual environment."""
+"""Stand-ins for `ProvidersManager` and the virtualenv helpers that providers import."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from windward.operators.isolated import installers, packing
+from windward.operators.virtualenv import environments, serialization
+from windward.sdk import providers
+
+
+class HookInfo(NamedTuple):
+    hook_class_name: str
+    package_name: str
+    connection_type: str
+
+
+class DialectInfo(NamedTuple):
+    name: str
+    dialect_class_name: str
+    provider_name: str
+
+
+class ProvidersManager:
+    @property
+    def providers(self) -> dict[str, providers.Provider]:
+        return {each.package: each for each in providers.installed() if not each.problem}
+
+    @property
+    def hooks(self) -> dict[str, HookInfo]:
+        return {
+            each["connection-type"]: HookInfo(each["hook-class-name"], provider.package, each["connection-type"])
+            for provider, each in providers.entries("connection-types")
+        }
+
+    @property
+    def dialects(self) -> dict[str, DialectInfo]:
+        return {
+            each["dialect-type"]: DialectInfo(each["dialect-type"], each["dialect-class-name"], provider.package)
+            for provider, each in providers.entries("dialects")
+        }
+
 
 #: The provider runs it with the file of arguments and the file for the result.
 _SCRIPT = """\
@@ -33,16 +67,16 @@ class _Serializers(Mapping[str, ModuleType]):
     """Each is imported when it is used, since it may not be installed."""
 
     def __getitem__(self, name: str) -> ModuleType:
-        return packing.load_serializer(name)
+        return serialization.load_serializer(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in packing.SERIALIZERS
+        return name in serialization.SERIALIZERS
 
     def __iter__(self) -> Iterator[str]:
-        return iter(packing.SERIALIZERS)
+        return iter(serialization.SERIALIZERS)
 
     def __len__(self) -> int:
-        return len(packing.SERIALIZERS)
+        return len(serialization.SERIALIZERS)
 
 
 SERIALIZERS = _Serializers()
@@ -69,7 +103,7 @@ def prepare_virtualenv(
         *([f"-r {Path(requirements_file_path).absolute()}"] if requirements_file_path else ()),
     ]
     version = python_bin.removeprefix("python")
-    recipe = installers.Recipe(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
+    recipe = environments.VenvSpec(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch:
-        installers.build(recipe, Path(venv_directory), Path(scratch))
-    return str(installers.python_in(Path(venv_directory)))
+        environments.build_venv(recipe, Path(venv_directory), Path(scratch))
+    return str(environments.python_in(Path(venv_directory)))

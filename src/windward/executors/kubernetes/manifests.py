@@ -10,8 +10,8 @@ import yaml
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED
-from windward.protocol.pods import BASE, OVERRIDE, TEMPLATE, TOKEN_VARIABLE, Manifest, pod_problem
-from windward.protocol.workers import Offer
+from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE, Manifest, pod_problem
+from windward.protocol.worker_api import Offer
 from windward.settings import Settings
 
 INSTALLATION_LABEL, EPOCH_ANNOTATION = "windward/installation", "windward/epoch"
@@ -47,13 +47,13 @@ def label_for(text: str) -> str:
 
 def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> Manifest:
     """Reads the template afresh, so that a change of it needs no restart."""
-    options, override = settings.kubernetes_executor, offer.config.get(OVERRIDE, {})
+    options, override = settings.kubernetes_executor, offer.config.get(OVERRIDE_KEY, {})
     if (namespace := override.get("metadata", {}).get("namespace", options.namespace)) != options.namespace:
         raise WindwardError(
             f"Its executor_config asks for namespace {namespace}, but every pod goes to {options.namespace}, "
             "which is [kubernetes_executor] namespace."
         )
-    template = _template(offer.config.get(TEMPLATE) or options.pod_template_file)
+    template = _template(offer.config.get(TEMPLATE_KEY) or options.pod_template_file)
     defaults = _part(
         # The kubelet then hands us the end of a failed container's log, and we need no right to read logs.
         terminationMessagePolicy="FallbackToLogsOnError",
@@ -125,7 +125,7 @@ def _marks(offer: Offer, installation: str, epoch: int) -> Manifest:
 
 
 def _part(**base: object) -> Manifest:
-    return {"spec": {"containers": [{"name": BASE, **base}]}}
+    return {"spec": {"containers": [{"name": BASE_CONTAINER, **base}]}}
 
 
 def _merged(under: Manifest, over: Manifest) -> Manifest:
@@ -134,10 +134,10 @@ def _merged(under: Manifest, over: Manifest) -> Manifest:
     metadata = below | above | {key: below.get(key, {}) | above.get(key, {}) for key in ("labels", "annotations")}
     containers = {each["name"]: each for each in under["spec"]["containers"]}
     given = over.get("spec", {}).get("containers", [])
-    has_base = any(each.get("name") == BASE for each in given)
+    has_base = any(each.get("name") == BASE_CONTAINER for each in given)
     for index, each in enumerate(given):
         name = each.get("name", "")
-        name = BASE if index == 0 and not has_base and name not in containers else name
+        name = BASE_CONTAINER if index == 0 and not has_base and name not in containers else name
         containers[name] = _overlaid(containers.get(name, {}), each) | {"name": name}
     spec = _overlaid(under["spec"], over.get("spec", {})) | {"containers": list(containers.values())}
     return {"metadata": metadata, "spec": spec}

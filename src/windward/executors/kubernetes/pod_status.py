@@ -1,18 +1,29 @@
-"""Reads what a pod's status means for its launch."""
+"""Watch the pods of an installation, and work out what each pod's status means for its launch."""
 
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
-from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION
-from windward.protocol.pods import BASE, Manifest
+from windward.executors.base import ExecutorReport
+from windward.executors.kubernetes.cluster import Cluster, ClusterError
+from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
+from windward.model.reasons import Failure
+from windward.protocol.pods import BASE_CONTAINER, Manifest
+from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome
 
 _MAX_WORDS = 500
 #: Why a container waits, when waiting alone is unlikely to help.
 _STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
 
 
-class Stage(Enum):
+class PodStage(Enum):
     WAITING = auto()
     STUCK = auto()
     RUNNING = auto()
@@ -24,11 +35,11 @@ class Stage(Enum):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class PodStatus:
     name: str
     #: Of the scheduler that made it.
     epoch: int
-    stage: Stage
+    stage: PodStage
     #: The cluster's own, as far as it has any.
     words: str
     #: Its kubelet has said that the task's container has ended. Nothing else proves that.
@@ -40,15 +51,15 @@ class Sighting:
     base_url: str | None
 
 
-def sighting_of(pod: Manifest) -> Sighting:
+def pod_status_from(pod: Manifest) -> PodStatus:
     metadata, status = pod["metadata"], pod.get("status") or {}
     states = {each["name"]: each.get("state") or {} for each in status.get("containerStatuses") or ()}
-    ended = states.get(BASE, {}).get("terminated") or {}
+    ended = states.get(BASE_CONTAINER, {}).get("terminated") or {}
     is_over = status.get("phase") in ("Succeeded", "Failed")
-    stage, words = _stage(pod, status, states.get(BASE, {}))
+    stage, words = _stage(pod, status, states.get(BASE_CONTAINER, {}))
     annotations = metadata.get("annotations") or {}
     epoch = annotations.get(EPOCH_ANNOTATION, "")
-    return Sighting(
+    return PodStatus(
         name=metadata["name"],
         epoch=int(epoch) if epoch.isdecimal() else 0,
         stage=stage,
@@ -61,41 +72,41 @@ def sighting_of(pod: Manifest) -> Sighting:
     )
 
 
-def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[Stage, str]:
+def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, str]:
     conditions = {each["type"]: each for each in status.get("conditions") or ()}
     ended, disruption = base.get("terminated"), conditions.get("DisruptionTarget", {})
     if ended and ended.get("reason") == "OOMKilled":
-        container: Manifest = next((each for each in pod["spec"]["containers"] if each["name"] == BASE), {})
+        container: Manifest = next((each for each in pod["spec"]["containers"] if each["name"] == BASE_CONTAINER), {})
         limit = container.get("resources", {}).get("limits", {}).get("memory")
-        return Stage.OUT_OF_MEMORY, f"its limit is {limit}" if limit else "it has no limit, so its node had no more"
+        return PodStage.OUT_OF_MEMORY, f"its limit is {limit}" if limit else "it has no limit, so its node had no more"
     if ended and ended.get("exitCode") == 0:
-        return Stage.EXITED, "exit status 0"
+        return PodStage.EXITED, "exit status 0"
     if status.get("reason") == "Evicted":
-        return Stage.REMOVED, _said(status)
+        return PodStage.REMOVED, _said(status)
     is_terminating = "deletionTimestamp" in pod["metadata"]
     if disruption.get("status") == "True" and (is_terminating or status.get("phase") == "Failed"):
-        return Stage.REMOVED, _said(disruption)
+        return PodStage.REMOVED, _said(disruption)
     if is_terminating:
-        return Stage.REMOVED, "Deleted"
+        return PodStage.REMOVED, "Deleted"
     if ended and not status.get("reason"):
-        return Stage.FAILED, _exit(ended)
+        return PodStage.FAILED, _exit(ended)
     helpers = [each for each in status.get("initContainerStatuses") or () if each.get("state")]
     if status.get("phase") in ("Failed", "Succeeded"):
         for each in helpers:
             if each["state"].get("terminated", {}).get("exitCode"):
-                return Stage.FAILED, f"init container {each['name']}: {_exit(each['state']['terminated'])}"
-        return Stage.FAILED, _said(status) or status["phase"]
+                return PodStage.FAILED, f"init container {each['name']}: {_exit(each['state']['terminated'])}"
+        return PodStage.FAILED, _said(status) or status["phase"]
     if status.get("phase") == "Unknown" or "NodeLost" in status.get("reason", ""):
-        return Stage.WAITING, f"its node {pod['spec'].get('nodeName')} does not answer"
+        return PodStage.WAITING, f"its node {pod['spec'].get('nodeName')} does not answer"
     if "running" in base:
-        return Stage.RUNNING, "Running, but it has not asked for its task yet"
+        return PodStage.RUNNING, "Running, but it has not asked for its task yet"
     for each in (*helpers, *(status.get("containerStatuses") or ())):
         waiting = (each.get("state") or {}).get("waiting", {})
         if any(word in waiting.get("reason", "") for word in _STUCK):
-            return Stage.STUCK, _said(waiting)
+            return PodStage.STUCK, _said(waiting)
     if (scheduled := conditions.get("PodScheduled", {})).get("status") == "False":
-        return Stage.WAITING, _said(scheduled)
-    return Stage.WAITING, _said(base.get("waiting", {})) or "Pending"
+        return PodStage.WAITING, _said(scheduled)
+    return PodStage.WAITING, _said(base.get("waiting", {})) or "Pending"
 
 
 def _exit(ended: Manifest) -> str:
@@ -109,3 +120,108 @@ def _said(about: Manifest) -> str:
 def _tail(text: Any) -> str:
     """Of a log, where the cause comes last."""
     return " ".join(str(text or "").split())[-_MAX_WORDS:]
+
+
+_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
+_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
+
+
+def failed_report(launch: str, failure: Failure) -> Finished:
+    return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
+
+
+def report_for_unclaimed(launch: str, pod: PodStatus) -> NotStarted | Interrupted | Finished | None:
+    """None if it may still ask for its task."""
+    match pod.stage:
+        case PodStage.REMOVED:
+            return Interrupted(launch, f"its pod {pod.name} was removed ({pod.words})", planned=True)
+        case PodStage.OUT_OF_MEMORY:
+            return _out_of_memory(launch, pod)
+        case PodStage.FAILED | PodStage.EXITED:
+            fix = _NO_START if pod.is_dead else ""
+            said = f"its pod {pod.name} ended without asking for its task ({pod.words}). {fix}"
+            return NotStarted(launch, Failure("PodFailed", said.removesuffix(". ")))
+    return None
+
+
+def reports_for_claimed(launch: str, pod: PodStatus) -> list[ExecutorReport]:
+    """Nothing while its process may live: if it does, it reports, and if not, its lease runs out."""
+    # One that exited well has reported, or is a second pod of that name, which found the launch taken.
+    if not pod.is_dead or pod.stage is PodStage.EXITED:
+        return []
+    lost = Interrupted(
+        launch, f"its pod {pod.name} {'was removed' if pod.stage is PodStage.REMOVED else 'died'} ({pod.words})"
+    )
+    # The second has an effect only if the task had its result already, and its callbacks were cut off.
+    return [_out_of_memory(launch, pod), lost] if pod.stage is PodStage.OUT_OF_MEMORY else [lost]
+
+
+def _out_of_memory(launch: str, pod: PodStatus) -> Finished:
+    return failed_report(
+        launch, Failure("OutOfMemory", f"its pod {pod.name} was killed: {pod.words}", fix=_MORE_MEMORY)
+    )
+
+
+log = logging.getLogger(__name__)
+
+RELIST_SECONDS = 1.0
+
+
+class PodInformer:
+    """Its attributes change only in the loop."""
+
+    def __init__(self, cluster: Cluster, installation: str, on_change: Callable[[PodStatus], None]) -> None:
+        """`on_change` is called for each pod of a listing too, and a last time for one that is gone."""
+        self.pods: dict[str, PodStatus] = {}
+        #: On the monotonic clock. A pod that was made before then, and is not in `pods`, is gone.
+        self.listed_at: float | None = None
+        self.trouble: str | None = None
+        self._cluster, self._selector, self._on_change = cluster, f"{INSTALLATION_LABEL}={installation}", on_change
+        self._loop, self._over = asyncio.get_running_loop(), threading.Event()
+
+    def open(self) -> None:
+        threading.Thread(target=self._keep_watching, name="pods", daemon=True).start()
+
+    def close(self) -> None:
+        self._over.set()
+
+    def _keep_watching(self) -> None:
+        while not self._over.is_set():
+            began, version = time.monotonic(), ""
+            try:
+                pods, version = self._cluster.listing(self._selector, pod_status_from)
+                self._soon(partial(self._listed, pods, began))
+                for pod, is_gone in self._cluster.changes(self._selector, version):
+                    if self._over.is_set():
+                        return
+                    self._soon(partial(self._changed, pod_status_from(pod), is_gone))
+            except Exception as error:
+                if not isinstance(error, ClusterError):
+                    log.exception("A pod's status cannot be read.")
+                if not version:  # A watch that breaks is no trouble, as long as listing works.
+                    self._soon(partial(self._set_trouble, str(error)))
+            self._over.wait(began + RELIST_SECONDS - time.monotonic())
+
+    def _listed(self, pods: list[PodStatus], began: float) -> None:
+        self.pods, self.listed_at = {each.name: each for each in pods}, began
+        self._set_trouble(None)
+        for each in pods:
+            self._on_change(each)
+
+    def _changed(self, pod: PodStatus, is_gone: bool) -> None:
+        if is_gone:
+            self.pods.pop(pod.name, None)
+        else:
+            self.pods[pod.name] = pod
+        self._on_change(pod)
+
+    def _set_trouble(self, trouble: str | None) -> None:
+        if trouble and not self.trouble:
+            log.error("The cluster at %s cannot be used: %s", self._cluster.url, trouble)
+        elif self.trouble and not trouble:
+            log.info("The cluster answers again.")
+        self.trouble = trouble
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(lambda: None if self._over.is_set() else call())

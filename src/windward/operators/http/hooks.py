@@ -1,14 +1,98 @@
+"""HttpHook and HttpAsyncHook, and how they read a connection."""
+
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from windward.operators.http import targets
-from windward.operators.http.errors import HttpErrorException
-from windward.sdk.connections import BaseHook, Connection
+from windward.model.connections import HTTP_OPTION_ALIASES, HTTP_OPTIONS
+from windward.model.errors import suggestion
+from windward.operators.utils import import_required
+from windward.sdk.exceptions import AirflowException, InvalidArgumentError
+from windward.sdk.execution.connections import BaseHook, Connection
 
 if TYPE_CHECKING:
     import requests
+
+
+class HttpErrorException(AirflowException):
+    """The server answered with a status of 400 or more."""
+
+
+class HttpMethodException(AirflowException):
+    """`HttpAsyncHook` was given a method that it cannot send."""
+
+
+class HttpSrvLookupException(AirflowException):
+    """A connection's host could not be found from its SRV record."""
+
+
+def base_url_of(connection: Connection, default_host: str = "") -> str:
+    host, schema = connection.host or default_host, connection.schema or ""
+    scheme, separator, rest = host.rpartition("://")
+    address, slash, path = rest.partition("/")
+    if not separator:
+        # Written as a URI, https://example.com/v1 has its scheme in the type, and its path in the schema.
+        is_scheme = schema.lower().partition("+")[0] in ("http", "https")
+        scheme = schema if is_scheme else "https" if connection.conn_type == "https" else "http"
+        if schema and not is_scheme:
+            slash, path = "/", f"{path}/{schema}".strip("/")
+    if address.count(":") > 1 and "[" not in address and "@" not in address:
+        address = f"[{address}]"
+    port = f":{connection.port}" if connection.port and not address.endswith(f":{connection.port}") else ""
+    return f"{scheme}://{address}{port}{slash}{path}" if address else ""
+
+
+def url_of(base_url: str, endpoint: str | None, conn_id: str | None) -> str:
+    """An endpoint cannot lead away from a connection's host, which would take its login along."""
+    endpoint = endpoint or ""
+    if base_url:
+        return base_url + "/" * bool(endpoint and base_url[-1] != "/" and endpoint[0] != "/") + endpoint
+    if not endpoint:
+        raise AirflowException(f"Connection {conn_id!r} has no host. Give it one, or make the endpoint a whole URL.")
+    return endpoint if "://" in endpoint else f"http://{endpoint}"
+
+
+def headers_and_options(connection: Connection) -> tuple[dict[str, str], dict[str, Any]]:
+    headers, options = {}, {}
+    for name, value in connection.extra_dejson.items():
+        if name.startswith("srv_"):
+            raise HttpSrvLookupException(
+                f"Connection {connection.conn_id!r} has {name}, but SRV look-ups are not built in. "
+                "Install apache-airflow-providers-http, or name the host itself."
+            )
+        if is_option(name):
+            options[name] = _typed(value)
+        elif value is not None:
+            headers[name] = value if isinstance(value, str) else json.dumps(value)
+    return headers, checked_options(options)
+
+
+def is_option(name: str) -> bool:
+    return name in HTTP_OPTIONS or name in HTTP_OPTION_ALIASES
+
+
+def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    options = {HTTP_OPTION_ALIASES.get(name, name): value for name, value in (given or {}).items()}
+    for name in options.keys() - HTTP_OPTIONS:
+        fix = suggestion(name, HTTP_OPTIONS, f"Use one of: {', '.join(HTTP_OPTIONS)}.")
+        raise InvalidArgumentError(f"extra_options has the unknown option {name!r}. {fix}")
+    if isinstance(options.get("proxies"), str):
+        options["proxies"] = dict.fromkeys(["http", "https"], options["proxies"])
+    # JSON has no tuples, and requests takes no lists.
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
+
+
+def _typed(value: Any) -> Any:
+    """In a URI, every extra is text."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return value
+
 
 MAX_LOGGED_BODY = 10_000
 
@@ -55,9 +139,9 @@ class HttpHook(BaseHook):
         from windward.operators.http.sessions import KeepAliveAdapter, Session
 
         connection, session = self._connection(), Session()
-        self.base_url = targets.base_url_of(connection, self.default_host) or self.base_url
-        own_headers, options = targets.headers_and_options(connection)
-        self.merged_extra = options | targets.checked_options(extra_options)
+        self.base_url = base_url_of(connection, self.default_host) or self.base_url
+        own_headers, options = headers_and_options(connection)
+        self.merged_extra = options | checked_options(extra_options)
         for name in self.merged_extra.keys() & {"cert", "max_redirects", "proxies", "stream", "trust_env", "verify"}:
             setattr(session, name, self.merged_extra[name])
         session.private_headers = list(own_headers)
@@ -99,7 +183,7 @@ class HttpHook(BaseHook):
         prepped_request: requests.PreparedRequest,
         extra_options: Mapping[str, Any] | None,
     ) -> requests.Response:
-        options = self.merged_extra | targets.checked_options(extra_options)
+        options = self.merged_extra | checked_options(extra_options)
         session.trust_env = options.get("trust_env", session.trust_env)
         session.max_redirects = options.get("max_redirects", session.max_redirects)
         # The environment's CA bundle would win over `verify=False` on a subclass's own session.
@@ -137,8 +221,8 @@ class HttpHook(BaseHook):
         return tenacity.Retrying(**_retry_args)(self.run, *args, **kwargs)
 
     def url_from_endpoint(self, endpoint: str | None) -> str:
-        self.base_url = self.base_url or targets.base_url_of(self._connection(), self.default_host)
-        return targets.url_of(self.base_url, endpoint, self.http_conn_id)
+        self.base_url = self.base_url or base_url_of(self._connection(), self.default_host)
+        return url_of(self.base_url, endpoint, self.http_conn_id)
 
     def test_connection(self) -> tuple[bool, str]:
         try:
@@ -149,3 +233,116 @@ class HttpHook(BaseHook):
 
     def _connection(self) -> Connection:
         return self.get_connection(self.http_conn_id) if self.http_conn_id else Connection()
+
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+class HttpAsyncHook(BaseHook):
+    """For triggers. Takes and gives the objects of aiohttp, which must be installed."""
+
+    conn_name_attr = "http_conn_id"
+    default_conn_name = "http_default"
+    conn_type = "http"
+    hook_name = "HTTP"
+
+    def __init__(
+        self,
+        method: str = "POST",
+        http_conn_id: str | None = default_conn_name,
+        auth_type: Any = None,
+        retry_limit: int = 3,
+        retry_delay: float = 1.0,
+    ) -> None:
+        """A request that gets a status of 500 or more is sent up to `retry_limit` times."""
+        super().__init__()
+        if retry_limit < 1:
+            raise ValueError(f"retry_limit is {retry_limit}. Use 1 or more.")
+        self.method = method.upper()
+        self.http_conn_id = http_conn_id
+        self.auth_type = auth_type
+        self.retry_limit = retry_limit
+        self.retry_delay = retry_delay
+
+    async def run(
+        self,
+        session: Any = None,
+        endpoint: str | None = None,
+        data: Any = None,
+        json: Any = None,
+        headers: Mapping[str, Any] | None = None,
+        extra_options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """With no `session`, the response comes with its body read."""
+        if self.method not in _METHODS:
+            raise HttpMethodException(f"HttpAsyncHook cannot send {self.method!r}. Use one of: {', '.join(_METHODS)}.")
+        aiohttp = import_required("aiohttp", "HttpAsyncHook")
+        connection = await self.aget_connection(self.http_conn_id) if self.http_conn_id else Connection()
+        url = url_of(base_url_of(connection), endpoint, self.http_conn_id)
+        own_headers, options = headers_and_options(connection)
+        extra = dict(extra_options or {})
+        options |= checked_options({name: extra.pop(name) for name in list(extra) if is_option(name)})
+        request = _request_options(aiohttp, options, url) | extra
+        request |= {"params" if self.method in ("GET", "HEAD") else "data": data, "json": json}
+        request["headers"] = {**own_headers, **(headers or {})}
+        if own_headers:
+            request["middlewares"] = [_keeping_at_home(list(own_headers)), *request.get("middlewares", ())]
+        if connection.login:
+            request["auth"] = (self.auth_type or aiohttp.BasicAuth)(connection.login, connection.password or "")
+        if session:
+            return await self._send(session, url, request, options.get("check_response", True))
+        async with aiohttp.ClientSession(trust_env=options.get("trust_env", True)) as own:
+            response = await self._send(own, url, request, options.get("check_response", True))
+            await response.read()
+            return response
+
+    async def _send(self, session: Any, url: str, request: Mapping[str, Any], check: bool) -> Any:
+        for attempts_left in reversed(range(self.retry_limit)):
+            response = await session.request(self.method, url, **request)
+            if response.ok or not check:
+                return response
+            response.release()
+            if response.status < 500 or not attempts_left:
+                break
+            self.log.warning("The server answered %s. Trying again in %g s.", response.status, self.retry_delay)
+            await asyncio.sleep(self.retry_delay)
+        try:
+            return response.raise_for_status()
+        except import_required("aiohttp", "HttpAsyncHook").ClientResponseError as cause:
+            error = HttpErrorException(f"{response.status}:{response.reason}")
+            # Its own text has the whole URL, whose query can hold a token.
+            cause.request_info = cause.request_info._replace(
+                real_url=response.real_url.with_query(None).with_user(None)
+            )
+            raise error from cause
+
+
+def _request_options(aiohttp: Any, options: Mapping[str, Any], url: str) -> dict[str, Any]:
+    import ssl
+
+    found = {name: options[name] for name in ("allow_redirects", "max_redirects") if name in options}
+    if timeout := options.get("timeout"):
+        found["timeout"] = aiohttp.ClientTimeout(total=timeout) if isinstance(timeout, int | float) else timeout
+    if proxies := options.get("proxies"):
+        found["proxy"] = proxies.get(url.partition("://")[0])
+    verify, cert = options.get("verify", True), options.get("cert")
+    if cert or verify is not True:
+        found["ssl"] = context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
+        if not verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if cert:
+            context.load_cert_chain(*([cert] if isinstance(cert, str) else cert))
+    return found
+
+
+def _keeping_at_home(names: list[str]) -> Any:
+    """A middleware that keeps a connection's headers from following a redirect to another host."""
+    origins = []
+
+    async def middleware(request: Any, send: Any) -> Any:
+        origins.append(request.url.origin())
+        for name in names if origins[-1] != origins[0] else ():
+            request.headers.popall(name, None)
+        return await send(request)
+
+    return middleware

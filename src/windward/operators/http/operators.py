@@ -1,20 +1,184 @@
+"""HttpOperator, HttpSensor and the HTTP triggers."""
+
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import asyncio
+import inspect
+import io
+import pkgutil
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from windward.operators.http import triggers
-from windward.operators.http.hook import HttpHook
-from windward.operators.http.targets import checked_options
+from windward.operators.http.hooks import HttpHook, checked_options
+from windward.operators.utils import run_in_daemon_thread
 from windward.protocol import values
-from windward.sdk.arguments import is_deferrable
-from windward.sdk.calling import determine_kwargs
-from windward.sdk.context import Context
+from windward.protocol.stored_names import stored_name
+from windward.sdk.arguments import as_list, is_deferrable
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException
-from windward.sdk.operator import BaseOperator
+from windward.sdk.execution.callables import determine_kwargs
+from windward.sdk.execution.context import Context
+from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 if TYPE_CHECKING:
+    import requests
     from requests import Response
+
+
+_ARGUMENTS = (
+    "http_conn_id",
+    "auth_type",
+    "method",
+    "endpoint",
+    "headers",
+    "data",
+    "extra_options",
+    "request_kwargs",
+    "hook_params",
+)
+_RESPONSE_FIELDS = ("status_code", "reason", "url", "encoding", "elapsed")
+
+
+class HttpTrigger(BaseTrigger):
+    """Makes one request. Its event has the response as data, which `unpacked` turns back into one."""
+
+    def __init__(
+        self,
+        http_conn_id: str | None = "http_default",
+        auth_type: Any = None,
+        method: str = "POST",
+        endpoint: str | None = None,
+        headers: Mapping[str, Any] | None = None,
+        data: Any = None,
+        extra_options: Mapping[str, Any] | None = None,
+        request_kwargs: Mapping[str, Any] | None = None,
+        hook_params: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.http_conn_id = http_conn_id
+        self.auth_type = f"{auth_type.__module__}.{auth_type.__qualname__}" if callable(auth_type) else auth_type
+        self.method = method
+        self.endpoint = endpoint
+        self.headers = headers
+        self.data = data
+        self.extra_options = extra_options
+        self.request_kwargs = request_kwargs
+        self.hook_params = hook_params
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return stored_name(type(self), "."), {name: getattr(self, name) for name in _ARGUMENTS}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            event = {
+                "status": "success",
+                "response": await run_in_daemon_thread(lambda: serialize_response(self._request())),
+            }
+        except Exception as error:
+            event = {"status": "error", "message": str(error)}
+        yield TriggerEvent(event)
+
+    def _request(self) -> requests.Response:
+        auth_type = self.auth_type and pkgutil.resolve_name(self.auth_type)
+        hook = HttpHook(self.method, self.http_conn_id, auth_type, **(self.hook_params or {}))
+        return hook.run(self.endpoint, self.data, self.headers, self.extra_options, **(self.request_kwargs or {}))
+
+
+class HttpSensorTrigger(HttpTrigger):
+    """Asks until the answer is not a 404."""
+
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        http_conn_id: str | None = "http_default",
+        method: str = "GET",
+        data: Any = None,
+        headers: Mapping[str, Any] | None = None,
+        extra_options: Mapping[str, Any] | None = None,
+        poke_interval: float = 5.0,
+    ) -> None:
+        super().__init__(http_conn_id, None, method, endpoint, headers, data, extra_options)
+        self.poke_interval = poke_interval
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return _serialized(self, HttpSensorTrigger)
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while True:
+            try:
+                await run_in_daemon_thread(self._request)
+                break
+            except AirflowException as error:
+                if not str(error).startswith("404"):
+                    raise
+            await asyncio.sleep(self.poke_interval)
+        yield TriggerEvent(True)
+
+
+class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
+    """Asks until the async function at `response_check_path` accepts a response."""
+
+    def __init__(
+        self,
+        response_check_path: str,
+        http_conn_id: str | None = "http_default",
+        auth_type: Any = None,
+        method: str = "GET",
+        endpoint: str | None = None,
+        headers: Mapping[str, Any] | None = None,
+        data: Any = None,
+        extra_options: Mapping[str, Any] | None = None,
+        poll_interval: float = 60.0,
+        max_consecutive_failures: int = 10,
+    ) -> None:
+        super().__init__(http_conn_id, auth_type, method, endpoint, headers, data, extra_options)
+        self.response_check_path = response_check_path
+        self.poll_interval, self.max_consecutive_failures = poll_interval, max_consecutive_failures
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return _serialized(self, HttpEventTrigger)
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        check, failures = pkgutil.resolve_name(self.response_check_path), 0
+        if not inspect.iscoroutinefunction(check):
+            raise TypeError(f"{self.response_check_path} checks a response, so it must be `async def`.")
+        while True:
+            try:
+                response = await run_in_daemon_thread(self._request)
+                # A check may ask for a store, and must cope without one.
+                if await check(response, **determine_kwargs(check, [response], {"asset_state_store": None})):
+                    break
+                failures = 0
+            except Exception as error:
+                if (failures := failures + 1) >= self.max_consecutive_failures:
+                    raise
+                self.log.warning("Poll failed, %d of %d in a row: %r", failures, self.max_consecutive_failures, error)
+            await asyncio.sleep(self.poll_interval)
+        yield TriggerEvent({"status": "success", "response": serialize_response(response)})
+
+
+def _serialized(trigger: HttpTrigger, kind: type) -> tuple[str, dict[str, Any]]:
+    arguments = {name: getattr(trigger, name) for name in inspect.signature(kind).parameters}
+    return stored_name(type(trigger), "."), arguments
+
+
+def serialize_response(response: requests.Response) -> dict[str, Any]:
+    plain = {name: getattr(response, name) for name in (*_RESPONSE_FIELDS, "content")}
+    return plain | {"headers": dict(response.headers), "cookies": response.cookies.get_dict()}
+
+
+def deserialize_response(fields: Mapping[str, Any]) -> requests.Response:
+    import requests
+
+    response = requests.Response()
+    for name in _RESPONSE_FIELDS:
+        setattr(response, name, fields[name])
+    response.raw = io.BytesIO(fields["content"])
+    response.headers.update(fields["headers"])
+    response.cookies.update(fields["cookies"])
+    return response
+
 
 _PAGE_FIELDS = ("endpoint", "data", "headers", "extra_options", "request_kwargs")
 
@@ -100,12 +264,12 @@ class HttpOperator(BaseOperator):
     def execute_complete(self, context: Context, event: Mapping[str, Any], earlier: Sequence[Any] = ()) -> Any:
         if event["status"] != "success":
             raise AirflowException(event["message"])
-        pages, response = [*earlier, event["response"]], triggers.unpacked(event["response"])
+        pages, response = [*earlier, event["response"]], deserialize_response(event["response"])
         if not self.pagination_function:
             return self.process_response(context, response)
         if changes := self.pagination_function(response):
             self._defer(self._request(changes), pages)
-        return self.process_response(context, list(map(triggers.unpacked, pages)))
+        return self.process_response(context, list(map(deserialize_response, pages)))
 
     def process_response(self, context: Context, response: Response | list[Response]) -> Any:
         def text() -> str | list[str]:
@@ -140,7 +304,7 @@ class HttpOperator(BaseOperator):
 
     def _defer(self, request: Mapping[str, Any], earlier: list[Any]) -> None:
         conn_id = getattr(self, self.conn_id_field)
-        trigger = triggers.HttpTrigger(conn_id, self.auth_type, self.method, hook_params=keep_alive(self), **request)
+        trigger = HttpTrigger(conn_id, self.auth_type, self.method, hook_params=keep_alive(self), **request)
         self.defer(trigger=trigger, method_name="execute_complete", kwargs={"earlier": earlier})
 
 
@@ -165,3 +329,59 @@ def _changed(old: Any, new: Any) -> Any:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {**old, **{key: _changed(old.get(key), value) if value else value for key, value in new.items()}}
     return old if new is None else new
+
+
+class HttpSensor(BaseSensorOperator):
+    """Waits until a request succeeds and passes `response_check`. A 404 means not yet, and other errors fail it."""
+
+    template_fields: Collection[str] = ("endpoint", "request_params", "headers", "http_conn_id")
+
+    def __init__(
+        self,
+        *,
+        endpoint: str,
+        http_conn_id: str | None = "http_default",
+        method: str = "GET",
+        request_params: Any = None,
+        request_kwargs: Mapping[str, Any] | None = None,
+        headers: Mapping[str, Any] | None = None,
+        response_error_codes_allowlist: Collection[str | int] | None = None,
+        response_check: Callable[..., Any] | None = None,
+        extra_options: Mapping[str, Any] | None = None,
+        tcp_keep_alive: bool = True,
+        tcp_keep_alive_idle: int = 120,
+        tcp_keep_alive_count: int = 20,
+        tcp_keep_alive_interval: int = 30,
+        deferrable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`response_error_codes_allowlist` has the statuses that mean not yet, in place of 404."""
+        super().__init__(**kwargs)
+        checked_options(extra_options)
+        statuses = ["404"] if response_error_codes_allowlist is None else response_error_codes_allowlist
+        self.endpoint = endpoint
+        self.http_conn_id = http_conn_id
+        self.method = method
+        self.request_params = request_params or {}
+        self.request_kwargs = request_kwargs or {}
+        self.headers = headers or {}
+        self.response_error_codes_allowlist = [str(status) for status in as_list(statuses)]
+        self.response_check = response_check
+        self.extra_options = extra_options or {}
+        self.tcp_keep_alive = tcp_keep_alive
+        self.tcp_keep_alive_idle = tcp_keep_alive_idle
+        self.tcp_keep_alive_count = tcp_keep_alive_count
+        self.tcp_keep_alive_interval = tcp_keep_alive_interval
+        self.deferrable = is_deferrable(deferrable)
+
+    def poke(self, context: Context) -> Any:
+        hook = HttpHook(self.method, self.http_conn_id, **keep_alive(self))
+        try:
+            response = hook.run(
+                self.endpoint, self.request_params, self.headers, self.extra_options, **self.request_kwargs
+            )
+        except AirflowException as error:
+            if str(error).startswith(tuple(self.response_error_codes_allowlist)):
+                return False
+            raise
+        return given_response(self.response_check, response, context) if self.response_check else True

@@ -8,7 +8,7 @@ from airflow.providers.google.cloud.sensors.bigquery import (
     BigQueryTablePartitionExistenceSensor,
 )
 
-from windward.sdk.context import Context
+from windward.sdk.execution.context import Context
 
 
 class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):

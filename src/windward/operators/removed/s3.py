@@ -3,9 +3,9 @@ from typing import Any
 
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 
-from windward.sdk.arguments import listed
-from windward.sdk.context import Context
-from windward.sdk.sensors import BaseSensorOperator
+from windward.sdk.arguments import iterable_to_list
+from windward.sdk.definitions.sensors import BaseSensorOperator
+from windward.sdk.execution.context import Context
 
 
 class S3PrefixSensor(BaseSensorOperator):
@@ -27,4 +27,6 @@ class S3PrefixSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         hook = S3Hook(aws_conn_id=self.aws_conn_id, verify=self.verify)
-        return all(hook.check_for_prefix(each, self.delimiter, self.bucket_name) for each in listed(self.prefix))
+        return all(
+            hook.check_for_prefix(each, self.delimiter, self.bucket_name) for each in iterable_to_list(self.prefix)
+        )

@@ -1,24 +1,28 @@
-"""Which mail server to use, from the settings or from a connection, and how to talk to it."""
+"""SmtpHook and `send_email`, and how they choose and connect to a mail server."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import logging
+import pkgutil
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from windward.operators.mail.messages import bare_address
+from windward.operators.smtp.messages import Addresses, Files, bare_address, build_mime_message, get_email_address_list
 from windward.sdk.configuration import conf
-from windward.sdk.connections import Connection
 from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
+from windward.sdk.execution.connections import BaseHook, Connection
 from windward.sdk.logs import mask_secret
 
 if TYPE_CHECKING:
     import smtplib
     from email.message import Message
+
 
 DEFAULT_CONNECTION = "smtp_default"
 #: Servers on these ports greet in plain text, and start TLS when asked.
@@ -197,3 +201,198 @@ def _verifies(given: str | None) -> bool:
 def _is_true(value: Any) -> bool:
     """In a URI, every extra is text."""
     return str(value).lower() in ("true", "1", "yes")
+
+
+class SmtpHook(BaseHook):
+    """Sends through a connection's server, or else that of the `[smtp]` settings. In a `with`, it connects once."""
+
+    conn_name_attr = "smtp_conn_id"
+    default_conn_name = DEFAULT_CONNECTION
+    conn_type = "smtp"
+    hook_name = "SMTP"
+
+    def __init__(self, smtp_conn_id: str = default_conn_name, auth_type: str = "basic") -> None:
+        super().__init__()
+        self.smtp_conn_id = smtp_conn_id
+        self.auth_type = auth_type
+        self.smtp_client: smtplib.SMTP | None = None
+
+    def __enter__(self) -> Self:
+        return self.get_conn()
+
+    def __exit__(self, *_: object) -> None:
+        if self.smtp_client:
+            hang_up(self.smtp_client)
+            self.smtp_client = None
+
+    def get_conn(self) -> Self:
+        self.smtp_client = self.smtp_client or self._connect()
+        return self
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            hang_up(self._connect())
+        except Exception as error:
+            return False, str(error)
+        return True, "The connection works."
+
+    def send_email_smtp(
+        self,
+        *,
+        to: Addresses,
+        subject: str | None = None,
+        html_content: str | None = None,
+        from_email: str | None = None,
+        files: Files = None,
+        dryrun: bool = False,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        custom_headers: Mapping[str, Any] | None = None,
+    ) -> None:
+        sender = from_email or self.from_email
+        subject = self._given_or_template("subject", subject)
+        html_content = self._given_or_template("html_content", html_content)
+        message, recipients = build_mime_message(
+            sender, to, subject, html_content, files, cc, bcc, mime_subtype, mime_charset, custom_headers
+        )
+        if dryrun:
+            return
+        client = self.smtp_client or self._connect()
+        try:
+            deliver(client, sender, recipients, message)
+        finally:
+            if client is not self.smtp_client:
+                hang_up(client)
+
+    @property
+    def from_email(self) -> str:
+        return self._extra.get("from_email") or sender_for(self._server)
+
+    @property
+    def subject_template(self) -> str | None:
+        return self._extra.get("subject_template")
+
+    @property
+    def html_content_template(self) -> str | None:
+        return self._extra.get("html_content_template")
+
+    @cached_property
+    def _server(self) -> MailServer | None:
+        return find_server(self.smtp_conn_id, settings_first=False)
+
+    @cached_property
+    def _extra(self) -> dict[str, Any]:
+        connection = find_connection(self.smtp_conn_id)
+        return connection.extra_dejson if connection else {}
+
+    def _connect(self) -> smtplib.SMTP:
+        server = self._server or no_server(self.smtp_conn_id)
+        kind = self._extra.get("auth_type", self.auth_type)
+        if kind not in ("basic", "oauth2"):
+            raise AirflowException(f"The auth_type of {self.smtp_conn_id!r} is {kind!r}. Use 'basic' or 'oauth2'.")
+        if kind == "oauth2":
+            if not (token := self._extra.get("access_token")):
+                raise AirflowException(
+                    f"Connection {self.smtp_conn_id!r} has no access_token, and fetching one is not built in. "
+                    "Add it to the extra, or install apache-airflow-providers-smtp."
+                )
+            server = dataclasses.replace(server, token=token)
+        return server.connect()
+
+    def _given_or_template(self, name: str, given: str | None) -> str:
+        if given is not None:
+            return given
+        if not (path := getattr(self, f"{name}_template")):
+            raise AirflowException(
+                f"The email has no {name}. Pass one, or set {name}_template in {self.smtp_conn_id!r}."
+            )
+        return read_template(path)
+
+
+def read_template(path: str) -> str:
+    return Path(path).expanduser().read_text("utf-8-sig")
+
+
+def send_email(
+    to: Addresses,
+    subject: str,
+    html_content: str,
+    files: Files = None,
+    dryrun: bool = False,
+    cc: Addresses = None,
+    bcc: Addresses = None,
+    mime_subtype: str = "mixed",
+    mime_charset: str = "utf-8",
+    conn_id: str | None = None,
+    custom_headers: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """By SMTP, or by the function that `[email] email_backend` names, which gets the further arguments."""
+    backend = send_email_smtp
+    if path := other_backend():
+        try:
+            backend = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise AirflowConfigException(
+                f"[email] email_backend is {path!r}, which cannot be imported. Install its package, or unset it."
+            ) from error
+    return backend(
+        ", ".join(get_email_address_list(to)),
+        subject,
+        html_content,
+        files=files,
+        dryrun=dryrun,
+        cc=cc,
+        bcc=bcc,
+        mime_subtype=mime_subtype,
+        mime_charset=mime_charset,
+        conn_id=conn_id or default_conn_id(),
+        custom_headers=custom_headers,
+        **{"from_email": conf.get("email", "from_email", None), **kwargs},
+    )
+
+
+def send_email_smtp(
+    to: Addresses,
+    subject: str,
+    html_content: str,
+    files: Files = None,
+    dryrun: bool = False,
+    cc: Addresses = None,
+    bcc: Addresses = None,
+    mime_subtype: str = "mixed",
+    mime_charset: str = "utf-8",
+    conn_id: str | None = DEFAULT_CONNECTION,
+    from_email: str | None = None,
+    custom_headers: Mapping[str, Any] | None = None,
+) -> None:
+    conn_id = conn_id or DEFAULT_CONNECTION
+    sender = from_email or sender_for(find_server(conn_id, settings_first=True))
+    message, recipients = build_mime_message(
+        sender, to, subject, html_content, files, cc, bcc, mime_subtype, mime_charset, custom_headers
+    )
+    send_mime_email(sender, recipients, message, conn_id, dryrun)
+
+
+def send_mime_email(
+    e_from: str,
+    e_to: Addresses,
+    mime_msg: Message,
+    conn_id: str | None = DEFAULT_CONNECTION,
+    dryrun: bool = False,
+) -> None:
+    if dryrun:
+        return
+    conn_id = conn_id or DEFAULT_CONNECTION
+    client = (find_server(conn_id, settings_first=True) or no_server(conn_id)).connect()
+    try:
+        deliver(client, e_from, get_email_address_list(e_to), mime_msg)
+    finally:
+        hang_up(client)
+
+
+def other_backend() -> str | None:
+    path: str = conf.get("email", "email_backend", "")
+    return None if path in ("", "airflow.utils.email.send_email_smtp") else path

@@ -1,18 +1,142 @@
-"""The emails that go to a task's `email`."""
+"""EmailOperator, SmtpNotifier, and the alerts that go to a task's `email`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup, escape
 
-from windward.operators.mail.hook import read_template
-from windward.operators.mail.messages import Addresses
-from windward.operators.mail.sending import send_email
-from windward.sdk import templates
+from windward.operators.smtp import hooks
+from windward.operators.smtp.hooks import SmtpHook, default_conn_id, read_template, send_email
+from windward.operators.smtp.messages import Addresses, Files
 from windward.sdk.configuration import conf
-from windward.sdk.context import Context
-from windward.sdk.dag import DAG
+from windward.sdk.definitions.callbacks import BaseNotifier
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.execution import templates
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.templates import Templated
 from windward.sdk.logs import redact
+
+#: What an operator and a notifier say about an email, under the names that `send_email_smtp` takes.
+FIELDS = (
+    "to",
+    "subject",
+    "html_content",
+    "from_email",
+    "files",
+    "cc",
+    "bcc",
+    "mime_subtype",
+    "mime_charset",
+    "custom_headers",
+)
+
+
+class EmailOperator(BaseOperator):
+    """Sends an email. `html_content` may be the name of an .html template."""
+
+    template_fields: Collection[str] = (*FIELDS, "conn_id")
+    template_ext: Sequence[str] = (".html",)
+    template_fields_renderers: Mapping[str, str] = {"html_content": "html"}
+    ui_color = "#e6faf9"
+
+    def __init__(
+        self,
+        *,
+        to: Addresses,
+        subject: str | None = None,
+        html_content: str | None = None,
+        from_email: str | None = None,
+        files: Files = None,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        conn_id: str | None = None,
+        custom_headers: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.to = to
+        self.subject = subject
+        self.html_content = html_content
+        self.from_email = from_email
+        self.files = files or []
+        self.cc = cc
+        self.bcc = bcc
+        self.mime_subtype = mime_subtype
+        self.mime_charset = mime_charset
+        self.conn_id = conn_id
+        self.custom_headers = custom_headers
+
+    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
+        # A file to attach may well be an .html one, and is not a template.
+        files, self.files = self.files, []
+        super().render_template_fields(context, jinja_env)
+        self.files = Templated().render_template(files, context, jinja_env or self.get_template_env())
+
+    def execute(self, context: Context) -> None:
+        email = {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
+        if hooks.other_backend():
+            hooks.send_email(conn_id=self.conn_id, **email)
+            return
+        hook = SmtpHook(self.conn_id or default_conn_id())
+        for name in ("subject", "html_content"):
+            if name not in email and (path := getattr(hook, f"{name}_template")):
+                email[name] = self.get_template_env().from_string(read_template(path)).render(context)
+        hook.send_email_smtp(**email)
+
+
+class SmtpNotifier(BaseNotifier):
+    """A callback that sends an email. With no subject or content, it describes the task or the run."""
+
+    template_fields: Collection[str] = (*FIELDS, "smtp_conn_id")
+
+    def __init__(
+        self,
+        to: Addresses,
+        from_email: str | None = None,
+        subject: str | None = None,
+        html_content: str | None = None,
+        files: Files = None,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        custom_headers: Mapping[str, Any] | None = None,
+        smtp_conn_id: str | None = None,
+        auth_type: str = "basic",
+        *,
+        template: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`template` is the path of a file to use as `html_content`."""
+        super().__init__(**kwargs)
+        self.to = to
+        self.from_email = from_email
+        self.subject = subject
+        self.html_content = read_template(template) if template else html_content
+        self.files = files
+        self.cc = cc
+        self.bcc = bcc
+        self.mime_subtype = mime_subtype
+        self.mime_charset = mime_charset
+        self.custom_headers = custom_headers
+        self.smtp_conn_id = smtp_conn_id
+        self.auth_type = auth_type
+
+    @property
+    def hook(self) -> SmtpHook:
+        return SmtpHook(self.smtp_conn_id or default_conn_id(), self.auth_type)
+
+    def notify(self, context: Context) -> None:
+        hook, email = self.hook, {name: getattr(self, name) for name in FIELDS}
+        for name, standard in zip(("subject", "html_content"), describe(context), strict=True):
+            if email[name] is None:
+                path = getattr(hook, f"{name}_template")
+                email[name] = rendered(path, context, as_html=name != "subject") if path else standard
+        hook.send_email_smtp(**email)
+
 
 _HAPPENED = {"failure": "failed", "retry": "failed and will be retried"}
 
@@ -66,5 +190,5 @@ def describe(context: Mapping[str, Any], happened: str = "", cause: str = "") ->
 
 
 def rendered(path: str, names: Mapping[str, Any], *, as_html: bool) -> str:
-    environment = templates.environment(names.get("dag")).overlay(autoescape=as_html)
+    environment = templates.create_environment(names.get("dag")).overlay(autoescape=as_html)
     return environment.from_string(read_template(path)).render(names)

@@ -1,8 +1,11 @@
-"""The base of the hooks for databases that have a DB-API driver."""
+"""DbApiHook, the base of the hooks for databases that have a DB-API driver."""
 
+import contextlib
 import copy
 import itertools
 import pkgutil
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -10,11 +13,102 @@ from functools import cached_property
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.operators.sql import frames, statements
-from windward.operators.sql.handlers import fetch_all_handler, fetch_one_handler, return_single_query_results
-from windward.sdk.connections import BaseHook, Connection
-from windward.sdk.defaults import argument_names
+from windward.operators.utils import import_required
+from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.execution.connections import BaseHook, Connection
+
+
+def fetch_all_handler(cursor: Any) -> Any:
+    """Every row, or None after a statement that gives no rows, such as an UPDATE."""
+    return None if cursor.description is None else cursor.fetchall()
+
+
+def fetch_one_handler(cursor: Any) -> Any:
+    return None if cursor.description is None else cursor.fetchone()
+
+
+def get_row_count(cursor: Any) -> int | None:
+    count = getattr(cursor, "rowcount", None)
+    return count if isinstance(count, int) and count >= 0 else None
+
+
+def return_single_query_results(sql: str | Iterable[str], return_last: bool, split_statements: bool | None) -> bool:
+    """Whether `run` gives one result, rather than a list with one for each statement."""
+    return isinstance(sql, str) and (return_last or not split_statements)
+
+
+_WORD = re.compile(r"[^\W\d][\w$]*")
+_QUOTED = re.compile(r'"(?:[^"]|"")+"|`(?:[^`]|``)+`|\[[^\]]+\]')
+#: Comments that a database acts on: optimizer hints, and MySQL's and MariaDB's conditional code.
+_DIRECTIVES = ("/*+", "/*!", "/*M!")
+
+
+def split_script(script: str, strip_semicolon: bool = False) -> list[str]:
+    """Its statements, less the comments around them."""
+    # Only the splitter: sqlparse's formatter is slow on a long script, and gives up on a very long one.
+    from sqlparse.engine import FilterStack
+
+    found = []
+    for statement in FilterStack().run(script):  # type: ignore[no-untyped-call]
+        tokens = statement.tokens
+        code = [index for index, token in enumerate(tokens) if _is_code(token)]
+        if code:
+            ending = ";" if not strip_semicolon and any(each.value == ";" for each in tokens[code[-1] :]) else ""
+            found.append("".join(each.value for each in tokens[code[0] : code[-1] + 1]) + ending)
+    return found
+
+
+def _is_code(token: Any) -> bool:
+    if token.ttype[:1] == ("Comment",):
+        return bool(token.value.startswith(_DIRECTIVES))
+    return not token.is_whitespace and token.value != ";"
+
+
+def quoted(name: str, pattern: str = '"{}"') -> str:
+    return name if _QUOTED.fullmatch(name) else pattern.format(name.replace(pattern[-1], pattern[-1] * 2))
+
+
+def is_word(name: str) -> bool:
+    return bool(_WORD.fullmatch(name))
+
+
+def column_list(names: str | Iterable[str] | None) -> list[str]:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names or ())
+
+
+def columns_sql(names: Iterable[str], quote: Callable[[str], str], placeholder: str) -> list[str]:
+    """Quoted, and safe from a driver that reads every % as the start of a placeholder."""
+    return [quote(name).replace("%", "%%") if placeholder == "%s" else quote(name) for name in names]
+
+
+def read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: dict[str, Any]) -> Any:
+    if kind == "polars":
+        polars = import_required("polars", "A polars data frame")
+        return polars.read_database(sql, connection, **_polars_parameters(connection, parameters), **options)
+    if kind != "pandas":
+        raise ValueError(f"df_type is {kind!r}. Use 'pandas' or 'polars'.")
+    pandas = import_required("pandas", "A pandas data frame")
+    with warnings.catch_warnings():
+        # It warns of every driver but sqlite3, and reads from them all the same.
+        warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
+        return pandas.read_sql(sql, connection, params=parameters, **options)
+
+
+def read_frames(
+    kind: str, connection: Any, sql: str, parameters: Any, size: int, options: dict[str, Any]
+) -> Iterator[Any]:
+    chunked = {"iter_batches": True, "batch_size": size} if kind == "polars" else {"chunksize": size}
+    with contextlib.closing(read_frame(kind, connection, sql, parameters, options | chunked)) as frames:
+        yield from frames
+
+
+def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:
+    # polars passes them on by name, and the drivers do not agree on it.
+    names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
+    name = names.get(type(connection).__module__.partition(".")[0], "parameters")
+    return {} if parameters is None else {"execute_options": {name: parameters}}
+
 
 Sql = str | Iterable[str]
 Parameters = Iterable[Any] | Mapping[str, Any] | None
@@ -183,7 +277,7 @@ class DbApiHook(BaseHook):
 
     @staticmethod
     def split_sql_string(sql: str, strip_semicolon: bool = False) -> list[str]:
-        return statements.split_script(sql, strip_semicolon)
+        return split_script(sql, strip_semicolon)
 
     # Data frames
 
@@ -192,13 +286,13 @@ class DbApiHook(BaseHook):
         if kwargs.get("chunksize"):
             return self.get_df_by_chunks(sql, parameters, df_type=df_type, **kwargs)
         with closing(self.get_conn()) as conn:
-            return frames.read_frame(df_type, conn, sql, parameters, kwargs)
+            return read_frame(df_type, conn, sql, parameters, kwargs)
 
     def get_df_by_chunks(
         self, sql: str, parameters: Parameters = None, *, chunksize: int, df_type: str = "pandas", **kwargs: Any
     ) -> Iterator[Any]:
         with closing(self.get_conn()) as conn:
-            yield from frames.read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
+            yield from read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
 
     def get_pandas_df(self, sql: str, parameters: Parameters = None, **kwargs: Any) -> Any:
         return self.get_df(sql, parameters, **kwargs)
@@ -231,7 +325,7 @@ class DbApiHook(BaseHook):
         **kwargs: Any,
     ) -> None:
         """`commit_every=0` makes it one transaction. With `replace`, a row takes the place of one with the same key."""
-        columns, remaining, total, sql = statements.column_list(target_fields), iter(rows), 0, None
+        columns, remaining, total, sql = column_list(target_fields), iter(rows), 0, None
         many = executemany or fast_executemany or self.supports_executemany
         with self._create_autocommit_connection(autocommit) as conn, closing(conn.cursor()) as cursor:
             while batch := list(itertools.islice(remaining, commit_every or 1000)):
@@ -294,15 +388,15 @@ class DbApiHook(BaseHook):
             raise InvalidArgumentError(f"{type(self).__name__}.insert_rows has no argument {name!r}. {fix}")
         setting = "replace_statement_format" if replace else "insert_statement_format"
         pattern: str = self.connection_extra.get(setting) or getattr(self, f"_{setting}")
-        columns = statements.columns_sql(target_fields or (), self._quote, self.placeholder)
+        columns = columns_sql(target_fields or (), self._quote, self.placeholder)
         names = f"({', '.join(columns)})" if columns else ""
         return pattern.format(table, names, ",".join([self.placeholder] * len(values)))
 
     def _quote(self, column: str) -> str:
         """In a database that we do not know, quoting a plain word could change its case."""
-        if statements.is_word(column) and not self.connection_extra.get("escape_column_names"):
+        if is_word(column) and not self.connection_extra.get("escape_column_names"):
             return column
-        return statements.quoted(column, self.connection_extra.get("escape_word_format", self._escape_word_format))
+        return quoted(column, self.connection_extra.get("escape_word_format", self._escape_word_format))
 
     def _steps(self, sql: Sql, split: bool) -> list[tuple[str, bool]]:
         """Each statement, and whether its result counts. An item of a list has one result, however it is split."""

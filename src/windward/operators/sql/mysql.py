@@ -5,8 +5,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.optional import installed, required
-from windward.operators.sql import statements
+from windward.operators.sql import hook
+from windward.operators.utils import import_if_installed, import_required
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class MySqlHook(DbApiHook):
         options = self._parameters(driver)
         if name := self.connection.extra_dejson.get("cursor"):
             kind = _CURSORS[self._one_of("cursor", name.lower(), _CURSORS)]
-            options["cursorclass"] = getattr(installed(f"{driver.__name__}.cursors"), kind)
+            options["cursorclass"] = getattr(import_if_installed(f"{driver.__name__}.cursors"), kind)
         if driver.__name__ == "pymysql":
             options["client_flag"] = _MULTI_STATEMENTS
         return driver.connect(**options)
@@ -97,7 +97,7 @@ class MySqlHook(DbApiHook):
         return json.dumps(cell) if isinstance(cell, dict | list) else cell
 
     def _quote(self, column: str) -> str:
-        return statements.quoted(column, "`{}`")
+        return hook.quoted(column, "`{}`")
 
     def _finish_command(self, cursor: Any) -> None:
         # An error in a script's later statements shows only when their results are read.
@@ -111,7 +111,9 @@ class MySqlHook(DbApiHook):
 
     def _driver(self) -> Any:
         client = self._one_of("client", self.connection.extra_dejson.get("client"), ["mysqlclient", "pymysql"])
-        return (client != "pymysql" and installed("MySQLdb")) or required("pymysql", "MySQL", "windward[mysql]")
+        return (client != "pymysql" and import_if_installed("MySQLdb")) or import_required(
+            "pymysql", "MySQL", "windward[mysql]"
+        )
 
     def _parameters(self, driver: Any) -> dict[str, Any]:
         found = self.connection
@@ -167,4 +169,4 @@ class MySqlHook(DbApiHook):
 
 
 def _table(name: str) -> str:
-    return name if "`" in name else ".".join(statements.quoted(part, "`{}`") for part in name.split("."))
+    return name if "`" in name else ".".join(hook.quoted(part, "`{}`") for part in name.split("."))

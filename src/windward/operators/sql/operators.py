@@ -1,18 +1,22 @@
-"""Operators that run SQL on whichever database a connection names."""
+"""The operators, sensor and trigger that run SQL on the database that a connection names."""
 
 import ast
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from windward.operators.sql.handlers import fetch_all_handler, return_single_query_results
-from windward.operators.sql.hook import DbApiHook, Parameters, Sql
-from windward.sdk.connections import BaseHook
-from windward.sdk.context import Context
-from windward.sdk.exceptions import AirflowException, AirflowFailException
-from windward.sdk.operator import BaseOperator
-from windward.sdk.skipping import SkipMixin
+from windward.operators.sql.hook import DbApiHook, Parameters, Sql, fetch_all_handler, return_single_query_results
+from windward.operators.utils import run_in_daemon_thread
+from windward.protocol.stored_names import stored_name
+from windward.sdk.arguments import is_deferrable
+from windward.sdk.definitions.branching import SkipMixin
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.sensors import BaseSensorOperator
+from windward.sdk.exceptions import AirflowException, AirflowFailException, InvalidArgumentError
+from windward.sdk.execution.connections import BaseHook
+from windward.sdk.execution.context import Context
+from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
 _TRUTH = {
     **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),
@@ -186,3 +190,89 @@ def _parsed(text: str) -> Any:
         except (ValueError, SyntaxError):
             continue
     raise ValueError("parameters is text that holds neither a dict nor a list. For one value, write [value].")
+
+
+class SqlSensor(BaseSensorOperator):
+    """Waits until the first value that a query gives is true, or satisfies `success`."""
+
+    template_fields: Collection[str] = ("sql", "hook_params", "parameters", "conn_id")
+    template_ext: Sequence[str] = (".hql", ".sql")
+    template_fields_renderers: Mapping[str, str] = {"sql": "sql"}
+    ui_color = "#7c7287"
+
+    def __init__(
+        self,
+        *,
+        conn_id: str,
+        sql: str,
+        parameters: Parameters = None,
+        success: Callable[[Any], object] | None = None,
+        failure: Callable[[Any], object] | None = None,
+        selector: Callable[[Any], Any] = first_cell,
+        fail_on_empty: bool = False,
+        hook_params: Mapping[str, Any] | None = None,
+        deferrable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`selector` picks the value from the first row. If `failure` is true of it, the task fails."""
+        super().__init__(**kwargs)
+        for name, given in (("success", success), ("failure", failure), ("selector", selector)):
+            if given is not None and not callable(given):
+                raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={given!r}. Pass a function.")
+        self.conn_id = conn_id
+        self.sql = sql
+        self.parameters = parameters
+        self.success = success
+        self.failure = failure
+        self.selector = selector
+        self.fail_on_empty = fail_on_empty
+        self.hook_params = hook_params
+        self.deferrable = is_deferrable(deferrable)
+
+    def poke(self, context: Context) -> bool:
+        if not (rows := self._get_hook().get_records(self.sql, self.parameters)):
+            if self.fail_on_empty:
+                raise AirflowException(f"The query gave no row, and fail_on_empty is set: {self.sql}")
+            return False
+        value = self.selector(rows[0])
+        if self.failure and self.failure(value):
+            raise AirflowException(f"The query gave {value!r}, which `failure` rejects: {self.sql}")
+        return bool(self.success(value) if self.success else value)
+
+    def _get_hook(self) -> DbApiHook:
+        return database_hook(self.conn_id, self.hook_params)
+
+
+class SQLExecuteQueryTrigger(BaseTrigger):
+    """Runs a query while its task is deferred. Its event has the rows under `results`."""
+
+    def __init__(
+        self, sql: Sql, conn_id: str, hook_params: Mapping[str, Any] | None = None, parameters: Parameters = None
+    ) -> None:
+        super().__init__()
+        self.sql = sql
+        self.conn_id = conn_id
+        self.hook_params = hook_params
+        self.parameters = parameters
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = ("sql", "conn_id", "hook_params", "parameters")
+        return stored_name(type(self), "."), {name: getattr(self, name) for name in names}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            event = {"status": "success", "results": await self._results()}
+        except Exception as error:
+            event = {"status": "failure", "message": f"The query failed: {type(error).__name__}: {error}"}
+        yield TriggerEvent(event)
+
+    async def _results(self) -> list[Any]:
+        rows = await run_in_daemon_thread(
+            lambda: database_hook(self.conn_id, self.hook_params).get_records(self.sql, self.parameters)
+        )
+        return list(map(_storable, rows or ()))
+
+
+def _storable(row: Any) -> Any:
+    """psycopg2 gives binary columns as memory views."""
+    return tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row) if type(row) is tuple else row

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.optional import installed, required
-from windward.operators.sql import statements
+from windward.operators.sql import hook
 from windward.operators.sql.hook import Parameters, cells_of
+from windward.operators.utils import import_if_installed, import_required
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -70,12 +70,12 @@ class PostgresHook(DbApiHook):
         options: dict[str, Any] = {}
         if driver.__name__ == "psycopg2":
             if rows:
-                options["cursor_factory"] = getattr(installed("psycopg2.extras"), rows[0])
+                options["cursor_factory"] = getattr(import_if_installed("psycopg2.extras"), rows[0])
         else:
             # As psycopg2 does, it takes parameters in any statement, and in a script of several.
             options["cursor_factory"] = driver.ClientCursor
             if rows:
-                options["row_factory"] = getattr(installed("psycopg.rows"), rows[1])
+                options["row_factory"] = getattr(import_if_installed("psycopg.rows"), rows[1])
         self.conn = driver.connect(**self._parameters(self._database()), **options)
         if self.enable_log_db_messages and hasattr(self.conn, "add_notice_handler"):
             self.conn.add_notice_handler(
@@ -91,15 +91,15 @@ class PostgresHook(DbApiHook):
         """It names a driver only if SQLAlchemy's own choice is missing, since psql and psycopg cannot read that."""
         if scheme := self._chosen_scheme():
             return self._url(scheme, {})
-        version = tuple(map(int, required("sqlalchemy", "get_uri").__version__.split(".")[:2]))
-        has_its_choice = installed("psycopg" if version >= (2, 1) else "psycopg2")
+        version = tuple(map(int, import_required("sqlalchemy", "get_uri").__version__.split(".")[:2]))
+        has_its_choice = import_if_installed("psycopg" if version >= (2, 1) else "psycopg2")
         return self._url("postgresql" if has_its_choice else f"postgresql+{_driver().__name__}", {})
 
     @property
     def sqlalchemy_url(self) -> Any:
         scheme = self._chosen_scheme() or f"postgresql+{_driver().__name__}"
         url = self._url(scheme, self.connection.extra_dejson.get("sqlalchemy_query", {}))
-        return installed("sqlalchemy").make_url(url)
+        return import_if_installed("sqlalchemy").make_url(url)
 
     def copy_expert(self, sql: str, filename: str) -> None:
         """Run a COPY that reads the file FROM STDIN, or writes it TO STDOUT."""
@@ -125,7 +125,7 @@ class PostgresHook(DbApiHook):
         self.copy_expert(f"COPY {table} TO STDOUT", tmp_file)
 
     def get_table_primary_key(self, table: str, schema: str | None = "public") -> list[str] | None:
-        return self._primary_key(".".join(statements.quoted(name) for name in (schema, table) if name)) or None
+        return self._primary_key(".".join(hook.quoted(name) for name in (schema, table) if name)) or None
 
     def insert_rows(
         self,
@@ -136,7 +136,7 @@ class PostgresHook(DbApiHook):
         **kwargs: Any,
     ) -> None:
         """`replace=True` updates the row that has the same `replace_index`, which by default is the primary key."""
-        columns = statements.column_list(target_fields)
+        columns = hook.column_list(target_fields)
         super().insert_rows(table, self._with_json(table, rows, columns), columns, *args, **kwargs)
 
     def upsert_rows(
@@ -177,7 +177,7 @@ class PostgresHook(DbApiHook):
         **kwargs: Any,
     ) -> str:
         def named(names: str | Iterable[str] | None) -> list[str]:
-            return statements.columns_sql(statements.column_list(names), self._quote, self.placeholder)
+            return hook.columns_sql(hook.column_list(names), self._quote, self.placeholder)
 
         index, target = kwargs.pop("replace_index", None), kwargs.pop("replace_target", None)
         sql = super()._generate_insert_sql(table, values, target_fields, False, **kwargs)
@@ -185,7 +185,7 @@ class PostgresHook(DbApiHook):
             return sql
         if not target_fields:
             raise ValueError(f"replace=True needs the names of the columns of {table}. Pass target_fields.")
-        if not (keys := named(index or map(statements.quoted, self._primary_key(table)))):
+        if not (keys := named(index or map(hook.quoted, self._primary_key(table)))):
             raise ValueError(f"{table} has no primary key to replace rows by. Name a unique key in replace_index.")
         changed = [name for name in named(target_fields) if name not in keys] if target is None else named(target)
         updates = ", ".join(f"{name} = excluded.{name}" for name in changed)
@@ -193,9 +193,9 @@ class PostgresHook(DbApiHook):
 
     def _quote(self, column: str) -> str:
         """A plain word is folded as PostgreSQL would fold it, so that quoting only keeps it from being a keyword."""
-        if not statements.is_word(column) or self.connection.extra_dejson.get("escape_column_names"):
-            return statements.quoted(column)
-        return statements.quoted(column.lower()) if column.isascii() else column
+        if not hook.is_word(column) or self.connection.extra_dejson.get("escape_column_names"):
+            return hook.quoted(column)
+        return hook.quoted(column.lower()) if column.isascii() else column
 
     def _run_command(self, cur: Any, sql_statement: str, parameters: Parameters) -> None:
         super()._run_command(cur, sql_statement, parameters)
@@ -205,7 +205,7 @@ class PostgresHook(DbApiHook):
 
     def _execute_many(self, cursor: Any, sql: str, values: list[tuple[Any, ...]], fast: bool) -> None:
         if fast and hasattr(cursor, "copy_expert"):
-            installed("psycopg2.extras").execute_batch(cursor, sql, values, len(values))
+            import_if_installed("psycopg2.extras").execute_batch(cursor, sql, values, len(values))
         else:
             cursor.executemany(sql, values)
 
@@ -279,7 +279,7 @@ class PostgresHook(DbApiHook):
 
 
 def _driver() -> Any:
-    return installed("psycopg2") or required("psycopg", "PostgreSQL", "windward[postgres]")
+    return import_if_installed("psycopg2") or import_required("psycopg", "PostgreSQL", "windward[postgres]")
 
 
 def _is_numpy(cell: object) -> bool:

@@ -2,7 +2,7 @@ import sqlite3
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.sql import statements
+from windward.operators.sql import hook
 from windward.operators.sql.hook import Parameters
 
 if TYPE_CHECKING:
@@ -67,4 +67,4 @@ class SqliteHook(DbApiHook):
             raise
 
     def _quote(self, column: str) -> str:
-        return statements.quoted(column)
+        return hook.quoted(column)

@@ -4,17 +4,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from windward.operators.sql.hook import DbApiHook, Sql
-from windward.operators.sql.operators import BaseSQLOperator, database_hook
-from windward.operators.sql.statements import quoted
-from windward.operators.sql.triggers import SQLExecuteQueryTrigger
+from windward.operators.sql.hook import DbApiHook, Sql, quoted
+from windward.operators.sql.operators import BaseSQLOperator, SQLExecuteQueryTrigger, database_hook
 from windward.sdk.arguments import is_deferrable
-from windward.sdk.calling import determine_kwargs
-from windward.sdk.context import Context
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.xcom_arg import XComArg
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
-from windward.sdk.operator import BaseOperator
-from windward.sdk.templates import Resolvable, literal
-from windward.sdk.xcom_arg import XComArg
+from windward.sdk.execution.callables import determine_kwargs
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.templates import Resolvable, literal
 
 
 class SQLInsertRowsOperator(BaseSQLOperator):

@@ -1,1 +1,1 @@
-"""The built-in sensors."""
+"""The operators, sensors and triggers of Airflow's standard provider."""

@@ -1,16 +1,56 @@
-"""Branches by the date, the time of day and the day of the week."""
+"""EmptyOperator, LatestOnlyOperator, and the operators that branch on the date or the day of the week."""
 
 from collections.abc import Iterable
 from datetime import datetime, time, timedelta, tzinfo
 from enum import IntEnum
 from typing import Any
 
+from windward import timetables
 from windward.model.errors import suggestion
+from windward.model.schedules import Custom
+from windward.model.states import RunType
 from windward.sdk import dates
-from windward.sdk.arguments import listed
-from windward.sdk.context import Context
+from windward.sdk.arguments import iterable_to_list
+from windward.sdk.definitions.branching import BaseBranchOperator
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.skipping import BaseBranchOperator
+from windward.sdk.execution.context import Context
+from windward.sdk.timetables import DataInterval
+
+
+class EmptyOperator(BaseOperator):
+    """Does nothing: a place for edges to meet."""
+
+    ui_color = "#e8f7e4"
+
+    def execute(self, context: Context) -> None:
+        pass
+
+    @property
+    def is_noop(self) -> bool:
+        hooks = (self.on_execute_callback, self.on_success_callback, self._pre_execute_hook, self._post_execute_hook)
+        return type(self).execute is EmptyOperator.execute and not self.outlets and not any(hooks)
+
+
+class LatestOnlyOperator(BaseBranchOperator):
+    """Skips its children in every scheduled run but the newest, as during a catch-up."""
+
+    ui_color = "#e9ffdb"
+
+    def choose_branch(self, context: Context) -> list[str]:
+        run, schedule = context["dag_run"].info, self.dag.schedule_data
+        if run.run_type is RunType.MANUAL or not run.interval_end:
+            return sorted(self.downstream_task_ids)
+        next_due: datetime | None = timetables.next_due_time(schedule, run.interval_end)
+        if isinstance(schedule, Custom):
+            covered = DataInterval(context["data_interval_start"], context["data_interval_end"])
+            following = self.dag.next_dagrun_info(covered, restricted=False)
+            next_due = following.run_after if following else None
+        if next_due and next_due < dates.utcnow():
+            self.log.info("This is not the latest run: the next fell due at %s.", next_due.isoformat())
+            return []
+        return sorted(self.downstream_task_ids)
+
 
 TaskIds = str | Iterable[str] | None
 
@@ -32,11 +72,13 @@ class WeekDay(IntEnum):
         return cls[name]
 
 
-def weekdays(given: Any) -> set[WeekDay]:
-    return {each if isinstance(each, WeekDay) else WeekDay.get_weekday_number(str(each)) for each in listed(given)}
+def parse_weekdays(given: Any) -> set[WeekDay]:
+    return {
+        each if isinstance(each, WeekDay) else WeekDay.get_weekday_number(str(each)) for each in iterable_to_list(given)
+    }
 
 
-def day_in_question(context: Context, of_the_run: bool, zone: tzinfo) -> datetime:
+def reference_time(context: Context, of_the_run: bool, zone: tzinfo) -> datetime:
     """The run's date, in UTC; or else now, in `zone`."""
     if not of_the_run:
         return dates.utcnow().astimezone(zone)
@@ -64,7 +106,7 @@ class _EitherWay(BaseBranchOperator):
         raise NotImplementedError
 
     def choose_branch(self, context: Context) -> TaskIds:
-        moment = day_in_question(context, self.use_task_logical_date, self.dag.timezone)
+        moment = reference_time(context, self.use_task_logical_date, self.dag.timezone)
         return self.follow_task_ids_if_true if self.holds_at(moment) else self.follow_task_ids_if_false
 
 
@@ -72,7 +114,7 @@ class BranchDayOfWeekOperator(_EitherWay):
     def __init__(self, *, week_day: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.week_day = week_day
-        self._days = weekdays(week_day)
+        self._days = parse_weekdays(week_day)
 
     def holds_at(self, moment: datetime) -> bool:
         return moment.isoweekday() in self._days

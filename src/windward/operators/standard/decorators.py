@@ -1,27 +1,53 @@
-"""`@task`, and its kinds."""
+"""The TaskFlow decorators: `@task` and its variants, `@setup` and `@teardown`."""
 
 from collections.abc import Callable, Collection
 from typing import Any, overload
 
 from windward.model.errors import suggestion
-from windward.operators.bash import BashOperator
-from windward.operators.isolated import decorators as isolated
-from windward.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
-from windward.operators.sensors.code import PythonSensor
+from windward.operators.standard.bash import BashOperator
+from windward.operators.standard.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
+from windward.operators.standard.sensors import PythonSensor
+from windward.operators.virtualenv.operators import (
+    BranchExternalPythonOperator,
+    BranchPythonVirtualenvOperator,
+    ExternalPythonOperator,
+    PythonVirtualenvOperator,
+)
 from windward.sdk import providers
-from windward.sdk.calling import call_with_context
-from windward.sdk.context import Context
-from windward.sdk.decorators import TaskGroupFactory
-from windward.sdk.exceptions import AirflowException, AirflowSkipException
-from windward.sdk.importing import import_string
-from windward.sdk.operator import BaseOperator
-from windward.sdk.task_decorator import (
+from windward.sdk.definitions.decorators import (
+    DecoratedCallableOperator,
     DecoratedOperator,
-    PassesTheFunction,
     TaskDecorator,
     TaskFactory,
+    TaskGroupFactory,
     task_decorator_factory,
 )
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.exceptions import AirflowException, AirflowSkipException
+from windward.sdk.execution.callables import call_with_context
+from windward.sdk.execution.context import Context
+from windward.sdk.providers import import_string
+
+
+class PythonVirtualenvDecoratedOperator(DecoratedCallableOperator, PythonVirtualenvOperator):
+    custom_operator_name = "@task.virtualenv"
+    template_fields: Collection[str] = PythonVirtualenvOperator.template_fields
+
+
+class BranchPythonVirtualenvDecoratedOperator(DecoratedCallableOperator, BranchPythonVirtualenvOperator):
+    custom_operator_name = "@task.branch_virtualenv"
+    template_fields: Collection[str] = PythonVirtualenvOperator.template_fields
+
+
+class ExternalPythonDecoratedOperator(DecoratedCallableOperator, ExternalPythonOperator):
+    custom_operator_name = "@task.external_python"
+    template_fields: Collection[str] = ExternalPythonOperator.template_fields
+
+
+class BranchExternalPythonDecoratedOperator(DecoratedCallableOperator, BranchExternalPythonOperator):
+    custom_operator_name = "@task.branch_external_python"
+    template_fields: Collection[str] = ExternalPythonOperator.template_fields
+
 
 _OF_PROVIDERS = {
     "docker": "docker",
@@ -34,19 +60,19 @@ _OF_PROVIDERS = {
 }
 
 
-class _PythonDecoratedOperator(PassesTheFunction, PythonOperator):
+class _PythonDecoratedOperator(DecoratedCallableOperator, PythonOperator):
     custom_operator_name = "@task"
 
 
-class _BranchPythonDecoratedOperator(PassesTheFunction, BranchPythonOperator):
+class _BranchPythonDecoratedOperator(DecoratedCallableOperator, BranchPythonOperator):
     custom_operator_name = "@task.branch"
 
 
-class _ShortCircuitDecoratedOperator(PassesTheFunction, ShortCircuitOperator):
+class _ShortCircuitDecoratedOperator(DecoratedCallableOperator, ShortCircuitOperator):
     custom_operator_name = "@task.short_circuit"
 
 
-class _DecoratedSensorOperator(PassesTheFunction, PythonSensor):
+class _DecoratedSensorOperator(DecoratedCallableOperator, PythonSensor):
     custom_operator_name = "@task.sensor"
 
 
@@ -92,10 +118,10 @@ class TaskDecoratorCollection(Kind):
     short_circuit = Kind(_ShortCircuitDecoratedOperator)
     bash = Kind(_BashDecoratedOperator)
     sensor = Kind(_DecoratedSensorOperator)
-    virtualenv = Kind(isolated.PythonVirtualenvDecoratedOperator)
-    external_python = Kind(isolated.ExternalPythonDecoratedOperator)
-    branch_virtualenv = Kind(isolated.BranchPythonVirtualenvDecoratedOperator)
-    branch_external_python = Kind(isolated.BranchExternalPythonDecoratedOperator)
+    virtualenv = Kind(PythonVirtualenvDecoratedOperator)
+    external_python = Kind(ExternalPythonDecoratedOperator)
+    branch_virtualenv = Kind(BranchPythonVirtualenvDecoratedOperator)
+    branch_external_python = Kind(BranchExternalPythonDecoratedOperator)
 
     @staticmethod
     def skip_if(condition: Callable[[Context], Any], skip_message: str | None = None) -> Callable[[Any], TaskFactory]:
@@ -108,7 +134,7 @@ class TaskDecoratorCollection(Kind):
         def decorate(made: Any) -> TaskFactory:
             if not isinstance(made, TaskFactory):
                 raise TypeError("@task.run_if and @task.skip_if go above @task, not below it.")
-            return made.guarded(guard)
+            return made.with_pre_execute(guard)
 
         return decorate
 
@@ -125,7 +151,7 @@ class TaskDecoratorCollection(Kind):
         fix = suggestion(name, [*dir(self), *offered], "If a provider has it, run `windward providers add NAME`.")
         if provider := _OF_PROVIDERS.get(name):
             fix = f"Run `windward providers add {provider}`."
-        problems = () if name.startswith("_") else providers.problems()
+        problems = () if name.startswith("_") else providers.load_errors()
         raise AttributeError(" ".join([f"There is no @task.{name}.", fix, *problems]))
 
 

@@ -1,21 +1,25 @@
-"""Waiting for another DAG."""
+"""The sensors and triggers that wait for another DAG: ExternalTaskSensor, WaitFor and their relatives."""
 
+import asyncio
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
 from windward.model.errors import suggestion
 from windward.model.states import RunState, TaskState
-from windward.model.waits import Awaited, Sighting, Watching
-from windward.operators.empty import EmptyOperator
-from windward.protocol.requests import GetOutline, Look
-from windward.sdk import authoring, dates, runtime
-from windward.sdk.arguments import is_deferrable, listed
-from windward.sdk.calling import determine_kwargs
-from windward.sdk.context import Context
+from windward.model.waits import ExternalState, ExternalTaskWait, IntervalWait, WaitCondition
+from windward.operators.standard.control_flow import EmptyOperator
+from windward.protocol.task_api import GetDagOutline, GetExternalState, GetIntervalProgress
+from windward.sdk import dates, parse_context, runtime
+from windward.sdk.arguments import is_deferrable, iterable_to_list
+from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
-from windward.sdk.sensors import BaseSensorOperator
+from windward.sdk.execution.callables import determine_kwargs
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.history import find_runs
+from windward.sdk.triggers import BaseTrigger, TriggerEvent
+from windward.timetables.periods import period_of
 
 
 class AirflowExternalTaskSensorException(AirflowException):
@@ -100,32 +104,32 @@ class ExternalTaskSensor(BaseSensorOperator):
         self.execution_date_fn = execution_date_fn
         self.check_existence = check_existence
         self.deferrable = is_deferrable(deferrable)
-        self._watching: Watching | None = None
+        self._watching: ExternalTaskWait | None = None
 
     def poke(self, context: Context) -> bool:
         self._watching = watching = self._to_watch(context)
         self.log.info(
             "Waiting for %s", watching or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
         )
-        sighting = watching and runtime.ask(Look(watching))
+        sighting = watching and runtime.ask(GetExternalState(watching))
         what = self.external_task_group_id or ", ".join(self.external_task_ids or ()) or "the run"
-        if sighting is Sighting.FAILED:
+        if sighting is ExternalState.FAILED:
             message = f"In DAG {self.external_dag_id}, {what} is in one of failed_states."
             raise (AirflowSkipException if self.soft_fail else self._failure_kind())(message)
-        if sighting is Sighting.SKIPPED:
+        if sighting is ExternalState.SKIPPED:
             raise AirflowSkipException(f"In DAG {self.external_dag_id}, {what} is in one of skipped_states.")
-        return sighting is Sighting.ALLOWED
+        return sighting is ExternalState.ALLOWED
 
-    def awaited(self, context: Context) -> Awaited | None:
+    def awaited(self, context: Context) -> WaitCondition | None:
         # A function may give other dates at each poke, as one that looks for the latest run does.
         return None if self.execution_date_fn and not self.deferrable else self._watching
 
-    def _to_watch(self, context: Context) -> Watching | None:
+    def _to_watch(self, context: Context) -> ExternalTaskWait | None:
         if (task_ids := self._task_ids()) is None:
             return None
-        return Watching(
+        return ExternalTaskWait(
             dag_id=str.__str__(self.external_dag_id),
-            logical_dates=tuple(map(dates.plain, self._get_dttm_filter(context))),
+            logical_dates=tuple(map(dates.to_stdlib_utc, self._get_dttm_filter(context))),
             task_ids=tuple(map(str.__str__, task_ids)),
             allowed=tuple(self.allowed_states),
             failed=tuple(self.failed_states),
@@ -137,13 +141,19 @@ class ExternalTaskSensor(BaseSensorOperator):
         if function := self.execution_date_fn:
             first = next(iter(inspect.signature(function).parameters), None)
             offered = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
-            return listed(function(date, **determine_kwargs(function, [date], {"context": context, **offered})))
+            return iterable_to_list(
+                function(date, **determine_kwargs(function, [date], {"context": context, **offered}))
+            )
         return [date - self.execution_delta if self.execution_delta else date]
 
     def _task_ids(self) -> list[str] | None:
         """None while the group is not known."""
-        dag_id, group, wanted = self.external_dag_id, self.external_task_group_id, listed(self.external_task_ids)
-        outline = runtime.ask(GetOutline(str.__str__(dag_id))) if group or self.check_existence else None
+        dag_id, group, wanted = (
+            self.external_dag_id,
+            self.external_task_group_id,
+            iterable_to_list(self.external_task_ids),
+        )
+        outline = runtime.ask(GetDagOutline(str.__str__(dag_id))) if group or self.check_existence else None
         if self.check_existence:
             if not outline:
                 raise ExternalDagNotFoundError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
@@ -159,7 +169,7 @@ class ExternalTaskSensor(BaseSensorOperator):
         return (outline.groups.get(group) or None) if outline else None
 
     def _failure_kind(self) -> type[AirflowException]:
-        if authoring.dialect().rules.legacy_context:
+        if parse_context.dialect().rules.legacy_context:
             return AirflowException
         if self.external_task_group_id:
             return ExternalTaskGroupFailedError
@@ -167,7 +177,7 @@ class ExternalTaskSensor(BaseSensorOperator):
 
     def _states(self, given: Iterable[str | None] | None) -> list[str]:
         kind = TaskState if self.external_task_ids or self.external_task_group_id else RunState
-        states = [str.__str__(state or "none") for state in listed(given)]
+        states = [str.__str__(state or "none") for state in iterable_to_list(given)]
         for state in set(states).difference(kind):
             raise self._bad(f"waits for the state {state!r}, which is not one of: {', '.join(kind)}")
         return states
@@ -199,10 +209,188 @@ class ExternalTaskMarker(EmptyOperator):
         self.marks = str(external_dag_id), str(external_task_id)
 
     @property
-    def does_nothing(self) -> bool:
+    def is_noop(self) -> bool:
         return False
 
     def execute(self, context: Context) -> None:
         """Leaves what its templates came to, for a later clear to follow."""
-        date = self.logical_date and dates.plain(self.logical_date).isoformat()
+        date = self.logical_date and dates.to_stdlib_utc(self.logical_date).isoformat()
         context["ti"].xcom_push("marks", [self.external_dag_id, self.external_task_id, date])
+
+
+class UpstreamError(AirflowException):
+    """A run that is needed has failed, or will never exist."""
+
+
+class WaitFor(BaseSensorOperator):
+    """Waits, with no process, for the runs of another DAG that cover this run's interval."""
+
+    template_fields: Collection[str] = (
+        "external_dag_id",
+        "external_task_id",
+        "external_task_ids",
+        "external_task_group_id",
+    )
+    ui_color = "#4db7db"
+    deferrable = True
+
+    def __init__(
+        self,
+        *,
+        external_dag_id: str,
+        external_task_id: str | None = None,
+        external_task_ids: Collection[str] | None = None,
+        external_task_group_id: str | None = None,
+        allowed_states: Iterable[str] = ("success",),
+        missing_ok: bool = False,
+        execution_delta: timedelta = timedelta(0),
+        **kwargs: Any,
+    ) -> None:
+        """With no task or group it waits for whole runs. `missing_ok` goes on without those that will never exist.
+
+        `execution_delta` moves the time to be covered back.
+        """
+        super().__init__(**kwargs)
+        given = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
+        if given > 1:
+            raise InvalidArgumentError(
+                f"WaitFor {self.task_id!r} has more than one of external_task_id, external_task_ids and "
+                "external_task_group_id. Keep one."
+            )
+        self.external_dag_id = external_dag_id
+        self.external_task_id = external_task_id
+        self.external_task_ids = external_task_ids
+        self.external_task_group_id = external_task_group_id
+        self.allowed_states = [str.__str__(state) for state in iterable_to_list(allowed_states)]
+        self.missing_ok = missing_ok
+        if not isinstance(execution_delta, timedelta):
+            raise InvalidArgumentError(
+                f"WaitFor {self.task_id!r} has execution_delta={execution_delta!r}. Use a timedelta."
+            )
+        self.execution_delta = execution_delta
+        kind = TaskState if given else RunState
+        if not self.allowed_states or set(self.allowed_states).difference(kind):
+            raise InvalidArgumentError(
+                f"WaitFor {self.task_id!r} has allowed_states={self.allowed_states}. Use some of: {', '.join(kind)}."
+            )
+
+    def poke(self, context: Context) -> bool:
+        wanted = self.awaited(context)
+        coverage = runtime.ask(GetIntervalProgress(wanted))
+        if coverage.problem:
+            raise (AirflowSkipException if self.soft_fail else UpstreamError)(coverage.problem)
+        self.log.info("%s of %s are done: %s", coverage.done, coverage.total, wanted)
+        return coverage.is_complete
+
+    def awaited(self, context: Context) -> IntervalWait:
+        run = context["dag_run"].info
+        date = run.logical_date or run.run_after
+        start, end = period_of(context["dag"].schedule_data, run.interval_start or date, run.interval_end or date)
+        return IntervalWait(
+            dag_id=str.__str__(self.external_dag_id),
+            start=dates.to_stdlib_utc(start - self.execution_delta),
+            end=dates.to_stdlib_utc(end - self.execution_delta),
+            task_ids=tuple(map(str.__str__, iterable_to_list(self.external_task_id or self.external_task_ids))),
+            group=self.external_task_group_id and str.__str__(self.external_task_group_id),
+            allowed=tuple(self.allowed_states),
+            missing_ok=self.missing_ok,
+        )
+
+
+_MODULE = "airflow.providers.standard.triggers.external_task"
+
+
+class WorkflowTrigger(BaseTrigger):
+    """Fires with a `status` of success, failed or skipped. Acting on it, and on `soft_fail`, is left to the task."""
+
+    def __init__(
+        self,
+        external_dag_id: str,
+        run_ids: Collection[Any] | None = None,
+        execution_dates: Collection[datetime] | None = None,
+        logical_dates: Collection[datetime] | None = None,
+        external_task_ids: Collection[str] | None = None,
+        external_task_group_id: str | None = None,
+        failed_states: Iterable[str] | None = None,
+        skipped_states: Iterable[str] | None = None,
+        allowed_states: Iterable[str] | None = None,
+        poke_interval: float = 2.0,
+        soft_fail: bool = False,
+    ) -> None:
+        self.external_dag_id = external_dag_id
+        self.run_ids, self.logical_dates = _runs(self, run_ids, logical_dates or execution_dates)
+        self.execution_dates = self.logical_dates
+        self.external_task_ids = _texts(external_task_ids)
+        self.external_task_group_id = external_task_group_id
+        self.failed_states, self.skipped_states = _texts(failed_states), _texts(skipped_states)
+        self.allowed_states = _texts(allowed_states or ["success"])
+        self.poke_interval, self.soft_fail = poke_interval, soft_fail
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = (
+            *("external_dag_id", "external_task_ids", "external_task_group_id", "run_ids", "logical_dates"),
+            *("allowed_states", "failed_states", "skipped_states", "poke_interval", "soft_fail"),
+        )
+        return f"{_MODULE}.WorkflowTrigger", {name: getattr(self, name) for name in names}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while not (sighting := self._look()):
+            await asyncio.sleep(self.poke_interval)
+        yield TriggerEvent({"status": "success" if sighting is ExternalState.ALLOWED else sighting.value})
+
+    def _look(self) -> ExternalState | None:
+        dag_id, task_ids = str.__str__(self.external_dag_id), self.external_task_ids
+        if group := self.external_task_group_id:
+            outline = runtime.ask(GetDagOutline(dag_id))
+            if not outline or not (task_ids := outline.groups.get(group, [])):
+                return None
+        watching = ExternalTaskWait(
+            dag_id=dag_id,
+            run_ids=tuple(self.run_ids or ()),
+            logical_dates=tuple(map(dates.to_stdlib_utc, self.logical_dates or ())),
+            task_ids=tuple(task_ids),
+            allowed=tuple(self.allowed_states),
+            failed=tuple(self.failed_states),
+            skipped=tuple(self.skipped_states),
+        )
+        return runtime.ask(GetExternalState(watching))
+
+
+class DagStateTrigger(BaseTrigger):
+    """Fires once each of the runs is in one of `states`."""
+
+    def __init__(
+        self,
+        dag_id: str,
+        states: Iterable[str],
+        run_ids: Collection[Any] | None = None,
+        execution_dates: Collection[datetime] | None = None,
+        poll_interval: float = 5.0,
+    ) -> None:
+        self.dag_id, self.states, self.poll_interval = dag_id, _texts(states), poll_interval
+        self.run_ids, self.execution_dates = _runs(self, run_ids, execution_dates)
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = ["dag_id", *["run_ids"] * bool(self.run_ids), "execution_dates", "states", "poll_interval"]
+        return f"{_MODULE}.DagStateTrigger", {name: getattr(self, name) for name in names}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        wanted = len({*(self.run_ids or self.execution_dates or ())})
+        while len(found := find_runs(self.dag_id, self.run_ids, self.execution_dates, self.states)) < wanted:
+            await asyncio.sleep(self.poll_interval)
+        classpath, arguments = self.serialize()
+        if self.run_ids:  # Only Airflow 3 takes those, and it also tells each run's state.
+            yield TriggerEvent([classpath, arguments | {run.run_id: run.state.value for run in found}])
+        else:
+            yield TriggerEvent((classpath, arguments))
+
+
+def _texts(given: Any) -> list[str]:
+    return [str.__str__(each or "none") for each in iterable_to_list(given)]
+
+
+def _runs(trigger: BaseTrigger, run_ids: Any, moments: Any) -> tuple[list[str] | None, list[datetime] | None]:
+    """Airflow 2 takes dates in the place where Airflow 3 takes run ids."""
+    if not (given := iterable_to_list(run_ids) or iterable_to_list(moments)):
+        raise ValueError(f"{type(trigger).__name__} has no run to wait for. Give it run ids or dates.")
+    return (None, given) if isinstance(given[0], datetime) else (_texts(given), None)

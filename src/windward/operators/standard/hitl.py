@@ -7,17 +7,17 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
-from windward.model.waits import Asking
-from windward.operators.python import PythonOperator
-from windward.sdk import authoring, dates
-from windward.sdk.arguments import listed
-from windward.sdk.context import Context, get_current_context
+from windward.model.waits import InputWait
+from windward.operators.standard.python import PythonOperator
+from windward.sdk import dates, parse_context
+from windward.sdk.arguments import iterable_to_list
+from windward.sdk.definitions.branching import BranchMixIn, SkipMixin
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.params import ParamsDict
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-from windward.sdk.instances import TaskInstance, page_url
-from windward.sdk.operator import BaseOperator
-from windward.sdk.params import ParamsDict
-from windward.sdk.skipping import BranchMixIn, SkipMixin
-from windward.sdk.triggers import Suspend
+from windward.sdk.execution.context import Context, get_current_context
+from windward.sdk.execution.instances import TaskInstance, task_instance_url
+from windward.sdk.triggers import TaskSuspended
 
 #: Where the notifiers of `request_input` find its question in their context.
 _QUESTION = "_question"
@@ -57,12 +57,14 @@ class HITLOperator(BaseOperator):
         super().__init__(**kwargs)
         self.subject, self.body = subject, body
         self.options = list(options)
-        self.defaults = listed(defaults) or None
+        self.defaults = iterable_to_list(defaults) or None
         self.multiple = multiple
         #: What the person fills in, which is not to be checked against the run's conf.
         self.form = ParamsDict(params)
-        self.notifiers = listed(notifiers)
-        self.assigned_users = [assigned_users] if isinstance(assigned_users, Mapping) else listed(assigned_users)
+        self.notifiers = iterable_to_list(notifiers)
+        self.assigned_users = (
+            [assigned_users] if isinstance(assigned_users, Mapping) else iterable_to_list(assigned_users)
+        )
         self.response_timeout = response_timeout or self.execution_timeout
         self.execution_timeout = self.execution_timeout if response_timeout else None
         if not self.options or not set(self.defaults or ()).issubset(self.options):
@@ -75,10 +77,10 @@ class HITLOperator(BaseOperator):
     def execute(self, context: Context) -> Any:
         raise self._ask(context, "_answered")
 
-    def _ask(self, context: Context, method: str, **kwargs: Any) -> Suspend:
+    def _ask(self, context: Context, method: str, **kwargs: Any) -> TaskSuspended:
         for notifier in self.notifiers:
             notifier(context)
-        asking = Asking(
+        asking = InputWait(
             subject=str(self.subject),
             body=str(self.body or ""),
             options=tuple(map(str, self.options)),
@@ -90,8 +92,8 @@ class HITLOperator(BaseOperator):
                 for user in self.assigned_users
             ),
         )
-        timeout_at = dates.plain(dates.utcnow() + self.response_timeout) if self.response_timeout else None
-        return Suspend(asking, TaskState.AWAITING_INPUT, timeout_at, method=method, kwargs=kwargs)
+        timeout_at = dates.to_stdlib_utc(dates.utcnow() + self.response_timeout) if self.response_timeout else None
+        return TaskSuspended(asking, TaskState.AWAITING_INPUT, timeout_at, method=method, kwargs=kwargs)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         return event
@@ -105,12 +107,15 @@ class HITLOperator(BaseOperator):
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
         """The page on which the question is answered, and what to offer there as the answer."""
-        for kind, given, known in (("option", listed(options), self.options), ("param", params_input or (), self.form)):
+        for kind, given, known in (
+            ("option", iterable_to_list(options), self.options),
+            ("param", params_input or (), self.form),
+        ):
             for name in (each for each in given if each not in known):
                 fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
                 raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
         params = [json.dumps(params_input)] if params_input else []
-        return page_url(task_instance, base_url, option=listed(options), params=params)
+        return task_instance_url(task_instance, base_url, option=iterable_to_list(options), params=params)
 
     @staticmethod
     def generate_link_to_ui_from_context(*, context: Context, **link: Any) -> str:
@@ -177,7 +182,7 @@ def request_input(
         raise AirflowException("request_input() works only in @task and PythonOperator. Use a HITLOperator.")
     for name in sorted(question.keys() - {"body", "defaults", "multiple", "params", "notifiers", "assigned_users"}):
         raise TypeError(f"request_input() has no argument {name!r}. Remove it.")
-    with authoring.outside_any_dag():
+    with parse_context.outside_any_dag():
         asker = HITLOperator(
             task_id=task.task_id,
             subject=subject,

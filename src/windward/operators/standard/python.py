@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from windward.protocol import values
-from windward.sdk import authoring
-from windward.sdk.calling import call_with_context
-from windward.sdk.context import Context
+from windward.sdk import parse_context
+from windward.sdk.definitions.branching import BranchMixIn, SkipMixin
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.logs import hide, sensitive_names
-from windward.sdk.operator import BaseOperator
-from windward.sdk.skipping import BranchMixIn, SkipMixin
+from windward.sdk.execution.callables import call_with_context
+from windward.sdk.execution.context import Context
+from windward.sdk.logs import register_secrets, sensitive_names
 from windward.secrets.masking import may_hold_secret, secrets_of_value, secrets_of_xcom
 
 MAX_LOGGED_RESULT = 4096
@@ -36,7 +36,7 @@ class PythonOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         if kwargs.pop("provide_context", None) is not None:
-            authoring.note_removed("provide_context=", "Remove provide_context=")
+            parse_context.record_airflow2_usage("provide_context=", "Remove provide_context=")
         if not callable(python_callable):
             raise InvalidArgumentError(
                 f"python_callable of task {kwargs.get('task_id')!r} is {python_callable!r}. "
@@ -96,9 +96,9 @@ def _hide_named_in(result: object, preview: str) -> None:
     """It is logged before it is pushed, which would be too late."""
     if may_hold_secret(preview, sensitive_names()):
         try:
-            hide(secrets_of_xcom("", values.encode(result), sensitive_names()))
+            register_secrets(secrets_of_xcom("", values.encode(result), sensitive_names()))
         except values.UnencodableError:
-            hide(secrets_of_value(result, "", sensitive_names()))
+            register_secrets(secrets_of_value(result, "", sensitive_names()))
 
 
 def _preview(result: object) -> str:

@@ -1,16 +1,115 @@
-"""Sensors that wait for a time. Unless they are subclassed, the scheduler waits for them and no process does."""
+"""The sensors and triggers that wait for a time, a file, a function or a command."""
 
-from collections.abc import Collection
+import asyncio
+import glob
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from datetime import datetime, time, timedelta
 from typing import Any
 
-from windward.model.waits import Awaited, Until
-from windward.operators.calendar import day_in_question, weekdays
-from windward.operators.triggers import DateTimeTrigger
+from windward.model.waits import TimeWait, WaitCondition
+from windward.operators.standard.bash import SubprocessHook
+from windward.operators.standard.control_flow import parse_weekdays, reference_time
 from windward.sdk import dates
 from windward.sdk.arguments import is_deferrable
-from windward.sdk.context import Context
-from windward.sdk.sensors import BaseSensorOperator
+from windward.sdk.definitions.sensors import BaseSensorOperator, PokeReturnValue
+from windward.sdk.exceptions import AirflowFailException, AirflowNotFoundException
+from windward.sdk.execution.callables import call_with_context
+from windward.sdk.execution.connections import BaseHook
+from windward.sdk.execution.context import Context
+from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TaskSuccessEvent, TriggerEvent
+
+
+class DateTimeTrigger(BaseTrigger):
+    def __init__(
+        self, moment: datetime | None = None, *, end_from_trigger: bool = False, target_time: datetime | None = None
+    ) -> None:
+        moment = moment or target_time
+        if not isinstance(moment, datetime) or moment.tzinfo is None:
+            raise ValueError(f"DateTimeTrigger needs a datetime with a time zone, not {moment!r}.")
+        self.moment = dates.convert_to_utc(moment)
+        self.end_from_trigger = end_from_trigger
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow.triggers.temporal.DateTimeTrigger", {
+            "moment": self.moment,
+            "end_from_trigger": self.end_from_trigger,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        # In steps, since the wall clock can move while we sleep.
+        while (left := self.moment.timestamp() - dates.utcnow().timestamp()) > 0:
+            await asyncio.sleep(min(left, 60))
+        yield self._event()
+
+    def as_scheduler_wait(self) -> tuple[WaitCondition, TriggerEvent] | None:
+        return (
+            (TimeWait(dates.to_stdlib_utc(self.moment)), self._event()) if type(self).__module__ == __name__ else None
+        )
+
+    def _event(self) -> TriggerEvent:
+        return TaskSuccessEvent() if self.end_from_trigger else TriggerEvent(self.moment)
+
+
+class TimeDeltaTrigger(DateTimeTrigger):
+    def __init__(self, delta: timedelta, *, end_from_trigger: bool = False) -> None:
+        super().__init__(dates.utcnow() + delta, end_from_trigger=end_from_trigger)
+
+
+class FileTrigger(BaseTrigger):
+    """Fires once a file matches `filepath`, which may be a glob."""
+
+    def __init__(self, filepath: str, recursive: bool = False, poke_interval: float = 5.0) -> None:
+        self.filepath, self.recursive, self.poke_interval = filepath, recursive, poke_interval
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"filepath": self.filepath, "recursive": self.recursive, "poke_interval": self.poke_interval}
+        return "airflow.triggers.file.FileTrigger", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while not has_file(self.filepath, self.recursive):
+            await asyncio.sleep(self.poke_interval)
+        yield TriggerEvent(True)
+
+
+class FileDeleteTrigger(BaseEventTrigger):
+    """Fires once the file exists, and deletes it, so that it can fire again."""
+
+    def __init__(self, filepath: str, poke_interval: float = 5.0) -> None:
+        self.filepath, self.poke_interval = filepath, poke_interval
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow.triggers.file.FileDeleteTrigger", {
+            "filepath": self.filepath,
+            "poke_interval": self.poke_interval,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while not os.path.isfile(self.filepath):
+            await asyncio.sleep(self.poke_interval)
+        os.remove(self.filepath)
+        yield TriggerEvent(True)
+
+
+class DirectoryFileDeleteTrigger(FileDeleteTrigger):
+    def __init__(self, *, directory: str, filename: str, poke_interval: float = 5.0) -> None:
+        super().__init__(os.path.join(directory, filename), poke_interval)
+        self.directory, self.filename = directory, filename
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"directory": self.directory, "filename": self.filename, "poke_interval": self.poke_interval}
+        return "airflow.triggers.file.DirectoryFileDeleteTrigger", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        async for _ in super().run():
+            yield TriggerEvent({"filepath": self.filepath})
+
+
+def has_file(pattern: str, recursive: bool) -> bool:
+    """A folder that matches counts if there is a file somewhere in it."""
+    matches = glob.iglob(pattern, recursive=recursive)
+    return any(os.path.isfile(path) or any(files for _, _, files in os.walk(path)) for path in matches)
 
 
 class _WaitsForAMoment(BaseSensorOperator):
@@ -37,8 +136,8 @@ class _WaitsForAMoment(BaseSensorOperator):
         self.log.info("Waiting for %s", (moment := self.moment(context)).isoformat())
         return dates.utcnow() >= moment
 
-    def awaited(self, context: Context) -> Awaited:
-        return Until(dates.plain(self.moment(context)))
+    def awaited(self, context: Context) -> WaitCondition:
+        return TimeWait(dates.to_stdlib_utc(self.moment(context)))
 
     def execute(self, context: Context) -> Any:
         if not self.deferrable:
@@ -124,10 +223,132 @@ class DayOfWeekSensor(BaseSensorOperator):
         super().__init__(**kwargs)
         self.week_day = week_day
         self.use_task_logical_date = use_task_logical_date or use_task_execution_day
-        self._days = weekdays(week_day)
+        self._days = parse_weekdays(week_day)
 
     def poke(self, context: Context) -> bool:
-        return day_in_question(context, self.use_task_logical_date, dates.utc).isoweekday() in self._days
+        return reference_time(context, self.use_task_logical_date, dates.utc).isoweekday() in self._days
 
-    def awaited(self, context: Context) -> Awaited:
-        return Until(dates.plain(dates.utcnow().replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)))
+    def awaited(self, context: Context) -> WaitCondition:
+        return TimeWait(
+            dates.to_stdlib_utc(dates.utcnow().replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1))
+        )
+
+
+class FSHook(BaseHook):
+    """A folder, named by the `path` in a connection's extra. `fs_default` is the root unless it is defined."""
+
+    conn_name_attr = "fs_conn_id"
+    default_conn_name = "fs_default"
+    conn_type = "fs"
+
+    def __init__(self, fs_conn_id: str = default_conn_name) -> None:
+        self.fs_conn_id = fs_conn_id
+        try:
+            self.basepath: str = self.get_connection(fs_conn_id).extra_dejson.get("path", "")
+        except AirflowNotFoundException:
+            if fs_conn_id != self.default_conn_name:
+                raise
+            self.basepath = "/"
+
+    def get_conn(self) -> None:
+        pass
+
+    def get_path(self) -> str:
+        return self.basepath
+
+
+class FileSensor(BaseSensorOperator):
+    """Waits for a file, or for a folder to have one in it. `filepath` may be a glob."""
+
+    template_fields: Collection[str] = ("filepath", "fs_conn_id")
+    ui_color = "#91818a"
+
+    def __init__(
+        self,
+        *,
+        filepath: str | os.PathLike[str],
+        fs_conn_id: str = FSHook.default_conn_name,
+        recursive: bool = False,
+        deferrable: bool | None = None,
+        start_from_trigger: bool = False,
+        trigger_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """The last two only save Airflow a worker, and the result is the same without them."""
+        super().__init__(**kwargs)
+        self.filepath = filepath
+        self.fs_conn_id = fs_conn_id
+        self.recursive = recursive
+        self.deferrable = is_deferrable(deferrable)
+
+    @property
+    def path(self) -> str:
+        return os.path.join(FSHook(self.fs_conn_id).get_path(), self.filepath)
+
+    def poke(self, context: Context) -> bool:
+        self.log.info("Looking for %s", path := self.path)
+        return has_file(path, self.recursive)
+
+    def execute(self, context: Context) -> None:
+        if not self.deferrable:
+            super().execute(context)
+        elif not self.poke(context):
+            trigger = FileTrigger(self.path, self.recursive, self.poke_interval)
+            self.defer(trigger=trigger, method_name="execute_complete", timeout=self.timeout)
+
+    def execute_complete(self, context: Context, event: Any = None) -> None:
+        pass
+
+
+class PythonSensor(BaseSensorOperator):
+    template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
+
+    def __init__(
+        self,
+        *,
+        python_callable: Callable[..., Any],
+        op_args: Collection[Any] | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        templates_dict: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.python_callable = python_callable
+        self.op_args = op_args or ()
+        self.op_kwargs = op_kwargs or {}
+        self.templates_dict = templates_dict
+
+    def poke(self, context: Context) -> bool | PokeReturnValue:
+        context.update(self.op_kwargs, templates_dict=self.templates_dict)
+        answer = call_with_context(self.python_callable, self.op_args, context)
+        return answer if isinstance(answer, PokeReturnValue) else bool(answer)
+
+
+class BashSensor(BaseSensorOperator):
+    """Exit status 0 is a yes. Any other is a no, unless `retry_exit_code` names the only one that is."""
+
+    template_fields: Collection[str] = ("bash_command", "env")
+
+    def __init__(
+        self,
+        *,
+        bash_command: str,
+        env: Mapping[str, str] | None = None,
+        output_encoding: str = "utf-8",
+        retry_exit_code: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bash_command = bash_command
+        self.env = env
+        self.output_encoding = output_encoding
+        self.retry_exit_code = retry_exit_code
+
+    def poke(self, context: Context) -> bool:
+        command = [shutil.which("bash") or "bash", "-c", self.bash_command]
+        status = SubprocessHook().run_command(command, self.env, self.output_encoding).exit_code
+        if status and self.retry_exit_code not in (None, status):
+            raise AirflowFailException(
+                f"The command exited with status {status}; only {self.retry_exit_code} means wait."
+            )
+        return not status

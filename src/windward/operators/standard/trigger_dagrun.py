@@ -1,3 +1,5 @@
+"""TriggerDagRunOperator, which creates a run of another DAG."""
+
 import json
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
@@ -6,17 +8,18 @@ from typing import Any
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Selection
 from windward.model.states import RunState
-from windward.model.waits import Sighting, Watching
-from windward.protocol.commands import Clear, Trigger
+from windward.model.waits import ExternalState, ExternalTaskWait
+from windward.protocol.commands import ClearTaskInstances, TriggerDagRun
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import GetOutline, Look
-from windward.sdk import authoring, dates, history, runtime
+from windward.protocol.task_api import GetDagOutline, GetExternalState
+from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import is_deferrable
-from windward.sdk.authoring import NOTSET
-from windward.sdk.context import Context
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, DagNotFound, DagRunAlreadyExists
-from windward.sdk.operator import BaseOperator
-from windward.sdk.triggers import Suspend
+from windward.sdk.execution import history
+from windward.sdk.execution.context import Context
+from windward.sdk.parse_context import NOTSET
+from windward.sdk.triggers import TaskSuspended
 
 
 class DagIsPaused(AirflowException):
@@ -59,7 +62,7 @@ class TriggerDagRunOperator(BaseOperator):
         """`poke_interval` is not needed: the scheduler wakes the task as soon as the run's state changes."""
         super().__init__(**kwargs)
         if execution_date is not None and "execution_date" not in self.default_args:
-            authoring.note_removed("execution_date=", "Write logical_date=")
+            parse_context.record_airflow2_usage("execution_date=", "Write logical_date=")
         self.trigger_dag_id = trigger_dag_id
         self.trigger_run_id = trigger_run_id
         self.conf = conf
@@ -86,32 +89,32 @@ class TriggerDagRunOperator(BaseOperator):
 
     def execute_complete(self, context: Context, *, dag_id: str, run_id: str, event: Any = None) -> None:
         allowed, failed = (tuple(map(str, states)) for states in (self.allowed_states, self.failed_states))
-        watching = Watching(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
-        if not (sighting := runtime.ask(Look(watching))):
+        watching = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
+        if not (sighting := runtime.ask(GetExternalState(watching))):
             where = {"dag_id": dag_id, "run_id": run_id}
-            raise Suspend(watching, keeps_place=not self.deferrable, method="execute_complete", kwargs=where)
-        if sighting is Sighting.FAILED:
+            raise TaskSuspended(watching, keeps_place=not self.deferrable, method="execute_complete", kwargs=where)
+        if sighting is ExternalState.FAILED:
             raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
 
     def _run_to_follow(self, context: Context) -> RunInfo:
         dag_id, run_id = str.__str__(self.trigger_dag_id), str(self.trigger_run_id) if self.trigger_run_id else None
-        undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_dated
+        undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
         given = None if self.logical_date is NOTSET else self.logical_date
-        date = None if undated or (self.run_after and not given) else dates.plain(given or dates.utcnow())
-        if (outline := runtime.ask(GetOutline(dag_id))) and outline.paused:
+        date = None if undated or (self.run_after and not given) else dates.to_stdlib_utc(given or dates.utcnow())
+        if (outline := runtime.ask(GetDagOutline(dag_id))) and outline.paused:
             if self.fail_when_dag_is_paused:
                 raise DagIsPaused(dag_id)
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
         by_id = history.find_runs(dag_id, run_id) if run_id else []
         for existing in by_id or (history.find_runs(dag_id, logical_dates=date) if date else []):
             return self._reuse(existing)
-        order = Trigger(
+        order = TriggerDagRun(
             dag_id=dag_id,
             run_id=run_id,
             logical_date=date,
             conf=self._conf(),
             keep_microseconds=True,
-            run_after=dates.plain(self.run_after or None),
+            run_after=dates.to_stdlib_utc(self.run_after or None),
             note=self.note,
         )
         try:
@@ -121,7 +124,7 @@ class TriggerDagRunOperator(BaseOperator):
 
     def _reuse(self, run: RunInfo) -> RunInfo:
         if self.reset_dag_run:
-            runtime.ask(Clear(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
+            runtime.ask(ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
             return run
         message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
         if _is_set(self.skip_when_already_exists):

@@ -1,24 +1,95 @@
-"""Builds a virtual environment, with uv or with venv and pip."""
+"""Build virtual environments with uv or pip, and cache them."""
 
+import contextlib
+import fcntl
 import importlib.util
+import logging
 import os
+import re
 import shutil
+import signal
 import site
+import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
-from windward.operators.isolated import commands
-from windward.operators.subprocess import ending
+from windward.model.ids import digest
+from windward.operators.standard.bash import SubprocessHook, SubprocessResult, describe_exit
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException
+from windward.sdk.execution.connections import BaseHook, Connection
+
+#: Between SIGTERM and SIGKILL. The supervisor gives the task itself 5 s.
+GRACE_SECONDS = 2.0
+
+
+def run_command(command: Sequence[str], env: Mapping[str, str]) -> SubprocessResult:
+    """If interrupted, end it before going on. `on_kill` would come after its folder is deleted and its lock freed."""
+    hook = SubprocessHook()
+    try:
+        return hook.run_command(command, env, cwd=os.getcwd())
+    except BaseException:
+        if process := hook.sub_process:
+            hook.send_sigterm()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        raise
+
+
+_LOGIN = r"(?<=://)([^/\s]+)@"
+
+
+class PackageIndexHook(BaseHook):
+    conn_name_attr = "pi_conn_id"
+    default_conn_name = "package_index_default"
+    conn_type = "package_index"
+
+    def __init__(self, pi_conn_id: str = default_conn_name, logger_name: str | None = None) -> None:
+        super().__init__(logger_name)
+        self.pi_conn_id = pi_conn_id
+
+    def get_connection_url(self) -> str:
+        return index_url(self.pi_conn_id)
+
+    get_conn = get_connection_url
+
+
+def index_url(conn_id: str) -> str:
+    """The connection's host is the index's URL. A bare host is completed from the other fields."""
+    connection = Connection.get(conn_id)
+    if not (url := connection.host):
+        raise AirflowException(f"Connection {conn_id!r} has no host. Set that to the URL of the package index.")
+    parts = urlsplit(url if "://" in url else f"{'http' if connection.conn_type == 'http' else 'https'}://{url}")
+    address = parts.netloc + (f":{connection.port}" if connection.port and not parts.port else "")
+    if connection.login or connection.password:
+        login = [connection.login or "", *filter(None, [connection.password])]
+        address = f"{':'.join(quote(each, safe='') for each in login)}@{address.rpartition('@')[2]}"
+    return parts._replace(netloc=address, path=parts.path or connection.schema or "").geturl()
+
+
+def passwords_in(texts: Iterable[str]) -> Iterator[str]:
+    """A login with no password is a token."""
+    for login in re.findall(_LOGIN, "\n".join(texts)):
+        user, _, password = login.partition(":")
+        yield from (password or user, unquote(password or user))
+
+
+def without_logins(text: str) -> str:
+    return re.sub(_LOGIN, "", text)
+
 
 _UV_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 
 
-class Recipe(NamedTuple):
+class VenvSpec(NamedTuple):
     requirements: list[str]
     python_version: str | None
     system_site_packages: bool
@@ -36,7 +107,7 @@ def python_in(folder: Path) -> Path:
     return folder / "bin" / "python"
 
 
-def build(recipe: Recipe, folder: Path, scratch: Path) -> None:
+def build_venv(recipe: VenvSpec, folder: Path, scratch: Path) -> None:
     uv, python = _chosen_uv(), str(python_in(folder))
     base = _base_python(recipe.python_version, can_search=bool(uv))
     if uv:
@@ -112,5 +183,54 @@ def index_environment(urls: list[str] | None, *, for_uv: bool) -> dict[str, str]
 
 
 def _step(what: str, command: Sequence[str], environment: Mapping[str, str], fix: str) -> None:
-    if status := commands.run(command, environment).exit_code:
-        raise AirflowException(f"{what} failed: {Path(command[0]).name} {ending(status)}. {fix}")
+    if status := run_command(command, environment).exit_code:
+        raise AirflowException(f"{what} failed: {Path(command[0]).name} {describe_exit(status)}. {fix}")
+
+
+# Keeps virtual environments for later tasks.
+#
+# An environment cannot be moved, so each attempt builds in a folder of its own, and a link to it marks it as finished.
+
+
+log = logging.getLogger("airflow.task")
+
+
+def cached_venv(recipe: VenvSpec, cache: Path, scratch: Path) -> Path:
+    """The environment for `recipe`. Of the tasks that want it at once, one builds it and the others wait."""
+    link = cache / f"venv-{_key(recipe)}"
+    if not python_in(link).exists():
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            lock = link.with_suffix(".lock").open("a")
+        except OSError as error:
+            raise AirflowException(
+                f"venv_cache_path {str(cache)!r} cannot be written: {error.strerror}. Choose another folder."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another task, which is building %s", link)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not python_in(link).exists():
+                _build_behind(link, recipe, scratch)
+    log.info("Using the cached environment %s", link)
+    return link.resolve()
+
+
+def _key(recipe: VenvSpec) -> str:
+    """A new password for an index changes nothing that is installed."""
+    return digest(without_logins(" ".join(map(repr, (*recipe, sys.prefix, sys.version)))))[:16]
+
+
+def _build_behind(link: Path, recipe: VenvSpec, scratch: Path) -> None:
+    link.unlink(missing_ok=True)
+    for abandoned in link.parent.glob(f"{link.name}-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    folder = link.with_name(f"{link.name}-{uuid.uuid4().hex[:8]}")
+    try:
+        build_venv(recipe, folder, scratch)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    os.symlink(folder.name, link)

@@ -1,20 +1,25 @@
-"""Calls a function in an interpreter that a subclass supplies."""
+"""PythonVirtualenvOperator and ExternalPythonOperator, which call a function in another interpreter."""
 
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.operators.isolated import commands, failures, packing
-from windward.operators.python import PythonOperator
-from windward.operators.subprocess import checked_variables, ending, exit_codes
-from windward.sdk import authoring, runtime, source
+from windward.operators.standard.bash import checked_variables, describe_exit, exit_codes
+from windward.operators.standard.python import PythonOperator
+from windward.operators.virtualenv import environments, serialization
+from windward.sdk import parse_context, runtime
+from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
+from windward.sdk.execution import callables
+from windward.sdk.execution.context import Context
+from windward.sdk.logs import register_secrets
 
 
 class IsolatedOperator(PythonOperator):
@@ -37,14 +42,16 @@ class IsolatedOperator(PythonOperator):
     ) -> None:
         """The function finds `string_args` in the global `virtualenv_string_args`, a line to an item."""
         super().__init__(**kwargs)
-        source.plain_function(self.python_callable, self.task_id)
+        callables.unwrap_function(self.python_callable, self.task_id)
         if use_dill is not None and "use_dill" not in self.default_args:
-            authoring.note_removed("use_dill=", 'Write serializer="dill"')
+            parse_context.record_airflow2_usage("use_dill=", 'Write serializer="dill"')
         if use_dill and serializer not in (None, "dill"):
             raise InvalidArgumentError(f"Task {self.task_id!r} has both use_dill and a serializer. Remove use_dill.")
         self.serializer = "dill" if use_dill else serializer or "pickle"
-        if self.serializer not in packing.SERIALIZERS:
-            fix = suggestion(str(serializer), packing.SERIALIZERS, f"Use one of: {', '.join(packing.SERIALIZERS)}.")
+        if self.serializer not in serialization.SERIALIZERS:
+            fix = suggestion(
+                str(serializer), serialization.SERIALIZERS, f"Use one of: {', '.join(serialization.SERIALIZERS)}."
+            )
             raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown serializer {serializer!r}. {fix}")
         self.skip_on_exit_code = exit_codes(skip_on_exit_code)
         self.string_args = [string_args] if isinstance(string_args, str) else list(string_args or ())
@@ -53,12 +60,12 @@ class IsolatedOperator(PythonOperator):
         self.inherit_env = inherit_env
 
     def execute_callable(self) -> Any:
-        serializer, environment = packing.load_serializer(self.serializer), self._environment()
+        serializer, environment = serialization.load_serializer(self.serializer), self._environment()
         with tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True) as scratch:
             folder = Path(scratch, "call")
             # First, so that a bad argument is reported before minutes of installing.
             script = self._write_call(folder, serializer)
-            status, last_line = commands.run([self._interpreter(Path(scratch)), "-u", script], environment)
+            status, last_line = environments.run_command([self._interpreter(Path(scratch)), "-u", script], environment)
             if status:
                 raise self._failure(folder, status, last_line)
             return self._result(folder / "result", serializer)
@@ -71,22 +78,22 @@ class IsolatedOperator(PythonOperator):
         return {**(os.environ if self.inherit_env else {}), **checked_variables(self.env_vars, "env_vars")}
 
     def _write_call(self, folder: Path, serializer: ModuleType) -> str:
-        function = source.plain_function(self.python_callable, self.task_id)
+        function = callables.unwrap_function(self.python_callable, self.task_id)
         if function is not getattr(self.python_callable, "function", self.python_callable):
             self.log.warning("%s() runs without its decorators, which are not sent with it.", function.__name__)
         kwargs = {**self.op_kwargs, "templates_dict": self.templates_dict}
-        arguments = packing.packed(
+        arguments = serialization.serialize_arguments(
             function, self.op_args, kwargs, self._context, serializer, expect_airflow=self.expect_airflow
         )
         settings = runtime.settings()
         lent = folder / "lent"
         call = {
-            "source": source.definition_of(function),
+            "source": callables.function_source(function),
             "path": function.__code__.co_filename,
             "name": function.__code__.co_name,
-            "needed": packing.required_names(function, len(self.op_args)),
+            "needed": serialization.required_names(function, len(self.op_args)),
             "serializer": self.serializer,
-            "protocol": packing.PROTOCOL,
+            "protocol": serialization.PROTOCOL,
             "string_args": [line.strip() for each in self.string_args for line in str(each).split("\n")],
             "expect_pendulum": self.expect_pendulum,
             "search_path": [str(each) for each in (lent, settings.dags_folder, settings.plugins_folder)],
@@ -101,12 +108,12 @@ class IsolatedOperator(PythonOperator):
         return str(shutil.copyfile(Path(__file__).with_name("child.py"), folder / "windward_call.py"))
 
     def _failure(self, folder: Path, status: int, last_line: str) -> AirflowException:
-        function = source.plain_function(self.python_callable, self.task_id)
-        ended = f"The interpreter of {function.__name__}() {ending(status)}"
+        function = callables.unwrap_function(self.python_callable, self.task_id)
+        ended = f"The interpreter of {function.__name__}() {describe_exit(status)}"
         if status in self.skip_on_exit_code:
             return AirflowSkipException(f"{ended}, which means skip.")
         if (report := folder / "error.json").exists():
-            return failures.reported(json.loads(report.read_text()), function, self._how_to_install)
+            return serialization.exception_from_report(json.loads(report.read_text()), function, self._how_to_install)
         return AirflowException(f"{ended}." + (f" Its last line was: {last_line}" if last_line else ""))
 
     def _result(self, file: Path, serializer: ModuleType) -> Any:
@@ -119,3 +126,113 @@ class IsolatedOperator(PythonOperator):
                 f"What the function returned cannot be rebuilt outside its interpreter: {type(error).__name__}: "
                 f"{error}. Return plain data, or install the same package beside Windward."
             ) from None
+
+
+class PythonVirtualenvOperator(IsolatedOperator):
+    """The environment is built for each attempt, unless there is a `venv_cache_path` to keep it in."""
+
+    template_fields: Collection[str] = (
+        *("requirements", "index_urls", "index_urls_from_connection_ids", "venv_cache_path"),
+        *IsolatedOperator.template_fields,
+    )
+    template_ext: Sequence[str] = (".txt",)
+    _how_to_install = "Add its package to requirements."
+
+    def __init__(
+        self,
+        *,
+        requirements: str | Iterable[str] | None = None,
+        python_version: str | float | None = None,
+        system_site_packages: bool = True,
+        pip_install_options: Iterable[str] | None = None,
+        index_urls: str | Iterable[str] | None = None,
+        index_urls_from_connection_ids: str | Iterable[str] | None = None,
+        venv_cache_path: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """A requirement that ends in .txt is a file of them. The first index is the main one, and `[]` means none."""
+        super().__init__(**kwargs)
+        self.python_version = str(python_version) if python_version else None
+        if self.python_version and not re.match(r"3(?!\d|\.[0-6]\b)", self.python_version):
+            raise InvalidArgumentError(
+                f"Task {self.task_id!r} has python_version={python_version!r}. Use 3.7 or later, in quotes: '3.10'."
+            )
+        self.requirements = _listed(requirements)
+        self.system_site_packages = system_site_packages
+        self.pip_install_options = _listed(pip_install_options)
+        self.index_urls = None if index_urls is None else _listed(index_urls)
+        self.index_urls_from_connection_ids = _listed(index_urls_from_connection_ids)
+        self.venv_cache_path = os.fspath(venv_cache_path) if isinstance(venv_cache_path, Path) else venv_cache_path
+
+    def _interpreter(self, scratch: Path) -> str:
+        recipe = self._recipe()
+        register_secrets(environments.passwords_in([*recipe.requirements, *recipe.options, *(recipe.index_urls or ())]))
+        if self.venv_cache_path:
+            folder = environments.cached_venv(recipe, Path(self.venv_cache_path).expanduser().absolute(), scratch)
+        else:
+            environments.build_venv(recipe, folder := scratch / "venv", scratch)
+        return str(environments.python_in(folder))
+
+    def _recipe(self) -> environments.VenvSpec:
+        urls = [*_texts(self.index_urls), *map(environments.index_url, _texts(self.index_urls_from_connection_ids))]
+        return environments.VenvSpec(
+            # Sorted, since a set of them comes in another order in every process.
+            requirements=sorted(_texts(self.requirements)),
+            python_version=self.python_version,
+            system_site_packages=bool(self.system_site_packages),
+            options=_texts(self.pip_install_options),
+            index_urls=urls if urls or self.index_urls is not None else None,
+        )
+
+
+class BranchPythonVirtualenvOperator(PythonVirtualenvOperator, BranchMixIn):
+    """Follows the tasks whose ids the function returns, and skips the other children."""
+
+    def execute(self, context: Context) -> Any:
+        return self.do_branch(context, super().execute(context))
+
+
+def _listed(value: Any) -> list[Any]:
+    if (isinstance(value, Collection) and not isinstance(value, str)) or hasattr(value, "__next__"):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _texts(value: Any) -> list[str]:
+    """Once rendered, an item can be a list: another task's result, or a native template."""
+    return [text for item in _listed(value) for each in _listed(item) if (text := str(each).strip())]
+
+
+class ExternalPythonOperator(IsolatedOperator):
+    """`python` is the full path of the interpreter, such as a virtual environment's bin/python."""
+
+    template_fields: Collection[str] = ("python", *IsolatedOperator.template_fields)
+    _how_to_install = "Install it for the interpreter that python= names."
+
+    def __init__(self, *, python: str | os.PathLike[str], expect_pendulum: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not python:
+            raise InvalidArgumentError(f"Task {self.task_id!r} has python={python!r}. Give an interpreter's path.")
+        self.python = python
+        self.expect_pendulum = expect_pendulum
+
+    def _interpreter(self, scratch: Path) -> str:
+        path = os.fspath(self.python)
+        if not os.path.isabs(path):
+            problem, fix = "is not a full path", f"Write one, such as {shutil.which(path) or '/usr/bin/python3'}."
+        elif os.path.isdir(path):
+            problem, fix = "is a folder", f"Name the program, such as {os.path.join(path, 'bin', 'python')}."
+        elif not os.path.exists(path):
+            problem, fix = "does not exist", "Install it on every machine that runs this task."
+        elif not os.access(path, os.X_OK):
+            problem, fix = "cannot be run", "Check its permissions."
+        else:
+            return path
+        raise AirflowException(f"python is {path!r}, which {problem}. {fix}")
+
+
+class BranchExternalPythonOperator(ExternalPythonOperator, BranchMixIn):
+    """Follows the tasks whose ids the function returns, and skips the other children."""
+
+    def execute(self, context: Context) -> Any:
+        return self.do_branch(context, super().execute(context))

@@ -1,20 +1,21 @@
-"""What goes to the other interpreter as arguments, and in what form."""
+"""Serialize a function's arguments for another interpreter, and turn its error report into an exception."""
 
 import contextlib
 import importlib
 import inspect
 import io
 import pickle
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from types import FunctionType, ModuleType, SimpleNamespace, TracebackType
+from typing import Any, TypedDict
 
 import pendulum
 
-from windward.sdk import scratch
-from windward.sdk.calling import determine_kwargs
 from windward.sdk.exceptions import AirflowException
+from windward.sdk.execution import scratch
+from windward.sdk.execution.callables import determine_kwargs
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")
 #: The newest that every supported interpreter reads.
@@ -54,7 +55,7 @@ def required_names(function: FunctionType, given_by_position: int) -> list[str]:
     ]
 
 
-def packed(
+def serialize_arguments(
     function: FunctionType,
     args: Collection[Any],
     kwargs: Mapping[str, Any],
@@ -65,8 +66,8 @@ def packed(
 ) -> bytes:
     """The arguments, and the context values that the function asks for. Each of those can fail to load alone."""
     held_back = (_STAYING if expect_airflow else _STAYING | _OUR_OBJECTS).difference(kwargs)
-    if scratch.NAME not in {*inspect.signature(function).parameters, *kwargs}:
-        held_back |= {scratch.NAME}  # Sending it makes the folder, and `**` alone is no sign that it is wanted.
+    if scratch.SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
+        held_back |= {scratch.SCRATCH_KEY}  # Sending it makes the folder, and `**` alone is no sign that it is wanted.
     needed = required_names(function, len(args))
     for name in held_back.intersection(needed):
         fix = "Pass what it needs from it as a templated argument" if name in _STAYING else "Set expect_airflow=True"
@@ -149,3 +150,54 @@ class _ContextWriter(pickle.Pickler):
         if isinstance(obj, pendulum.DateTime):
             return "date", obj.isoformat()
         return ("module", obj.__name__) if isinstance(obj, ModuleType) else None
+
+
+class ErrorReport(TypedDict):
+    stage: str
+    subject: str
+    kind: str
+    message: str
+    frames: list[tuple[str, int, str]]
+
+
+def exception_from_report(report: ErrorReport, function: FunctionType, how_to_install: str) -> AirflowException:
+    name, cause = f"{function.__name__}()", f"{report['kind']}: {report['message']}".removesuffix(": ")
+    match report["stage"]:
+        case "arguments":
+            return AirflowException(
+                f"The other interpreter cannot rebuild the arguments of {name}: {cause}. Pass plain data, or give it "
+                "the package that they come from. A class from the DAG file needs serializer='cloudpickle'."
+            )
+        case "context":
+            return AirflowException(
+                f"{name} takes {report['subject']!r}, which the other interpreter cannot rebuild: {cause}. "
+                "Pass what it needs from it as a templated argument."
+            )
+        case "result":
+            return AirflowException(f"What {name} returned cannot be sent back: {cause}. Return plain data.")
+    error = AirflowException(cause)
+    if advice := _advice(report, function, how_to_install):
+        error.add_note(advice)
+    path = function.__code__.co_filename
+    return error.with_traceback(_traceback([frame for frame in report["frames"] if frame[0] == path]))
+
+
+def _advice(report: ErrorReport, function: FunctionType, how_to_install: str) -> str:
+    match report["kind"]:
+        case "ModuleNotFoundError":
+            return how_to_install
+        case "AirflowSkipException":
+            return "To skip from another interpreter, call sys.exit() with a status that is in skip_on_exit_code."
+        case "NameError" if found := re.search(r"'(\w+)'", report["message"]):
+            if found[1] in function.__globals__ or found[1] in function.__code__.co_freevars:
+                return f"Only the function's own source is sent. Import or define {found[1]} inside it, or pass it in."
+    return ""
+
+
+def _traceback(frames: list[tuple[str, int, str]]) -> TracebackType | None:
+    """Stand-ins for the user's frames, so that the failure is shown at their line like any other."""
+    below = None
+    for path, line, name in reversed(frames):
+        code = compile("here()", path, "eval").replace(co_name=name, co_firstlineno=line)
+        below = TracebackType(below, eval(code, {"here": sys._getframe}), -1, line)
+    return below

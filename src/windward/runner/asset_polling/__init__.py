@@ -1,4 +1,4 @@
-"""What every polled source is: something that goes from one position to the next."""
+"""Poll the data behind an asset (files, a SQL query or another installation) to find its events."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Look:
+class PollResult:
     position: str | None
     updates: list[Update] = field(default_factory=list)
     #: There may be more very shortly, so the next look comes within this many seconds.
@@ -22,4 +22,4 @@ class Look:
 
 
 #: Takes the stored position, and since when updates have been wanted. Raises if the source cannot be reached.
-Looker = Callable[[str | None, datetime], Look]
+Poller = Callable[[str | None, datetime], PollResult]

@@ -11,20 +11,20 @@ from urllib.parse import quote
 import msgspec
 
 from windward.model.errors import WindwardError
-from windward.operators.http.hook import HttpHook
+from windward.operators.http.hooks import HttpHook
 from windward.protocol.reports import MAX_EXTRA_BYTES
-from windward.protocol.requests import Mask
-from windward.runner.observing.looks import Look, Update
+from windward.protocol.task_api import MaskSecrets
+from windward.runner.asset_polling import PollResult, Update
 from windward.sdk import runtime
 
 #: An event has its time before it commits, so it can appear behind later ones. This much is always read again.
 OVERLAP = timedelta(minutes=5)
 PAGE = 100
-EVENTS_PER_LOOK = 1000
+EVENTS_PER_POLL = 1000
 TIMEOUT_SECONDS = 30
 #: With `after_run()`: how many blocked events are kept for a repair of their run, and at which looks that is asked.
 MAX_BLOCKED = 1000
-LOOKS_PER_RECHECK = 12
+POLLS_PER_RECHECK = 12
 RUNS_PER_RECHECK = 20
 
 
@@ -60,7 +60,7 @@ class _Position(msgspec.Struct):
     blocked: list[tuple[_Key, _Run]] = []
 
 
-class PeerLooker:
+class RemoteInstancePoller:
     def __init__(self, uri: str, conn_id: str, *, after_run: bool = False) -> None:
         self._uri, self._api, self._after_run = uri, _Api(conn_id), after_run
         #: Moves on while nothing happens, which is not worth storing.
@@ -69,7 +69,7 @@ class PeerLooker:
         self._ended: dict[_Run, str] = {}
         self._looks = 0
 
-    def __call__(self, position: str | None, since: datetime) -> Look:
+    def __call__(self, position: str | None, since: datetime) -> PollResult:
         stored = msgspec.json.decode(position, type=_Position) if position else _Position(since, set())
         floor = max(stored.floor, self._read_up_to or stored.floor)
         with self._api as api:
@@ -82,16 +82,16 @@ class PeerLooker:
             blocked = self._still_blocked(stored.blocked, fresh)
             states = {run: self._state_of(run) for run in {*held, *self._due_for_recheck(blocked)}}
         self._ended = {run: state for run, state in states.items() if state not in ("queued", "running")}
-        is_full = len(fresh) == EVENTS_PER_LOOK
+        is_full = len(fresh) == EVENTS_PER_POLL
         reached = [*held.values(), *filter(None, [their_time]), *([max(fresh)[0]] if fresh else [])]
         floor = max(floor, min(reached, default=floor) - OVERLAP)
         has_news = any(run in held or state != "failed" for run, state in self._ended.items())
         soon = 0 if is_full or has_news else None
         if not fresh and blocked == stored.blocked:
             self._read_up_to = floor
-            return Look(position, soon=soon)
+            return PollResult(position, soon=soon)
         moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor}, blocked)
-        return Look(msgspec.json.encode(moved).decode(), updates, soon=soon)
+        return PollResult(msgspec.json.encode(moved).decode(), updates, soon=soon)
 
     def _still_blocked(self, before: list[tuple[_Key, _Run]], fresh: dict[_Key, _Event]) -> list[tuple[_Key, _Run]]:
         """Return the events whose runs may yet succeed: not those that have, nor those that the peer has deleted."""
@@ -103,7 +103,7 @@ class PeerLooker:
 
     def _due_for_recheck(self, blocked: list[tuple[_Key, _Run]]) -> list[_Run]:
         """Return the failed runs to ask about at this look. They take turns, so that many cost no more than few."""
-        rounds, remainder = divmod(self._looks, LOOKS_PER_RECHECK)
+        rounds, remainder = divmod(self._looks, POLLS_PER_RECHECK)
         self._looks += 1
         runs = list(dict.fromkeys(run for _, run in blocked))
         if remainder or not runs:
@@ -129,7 +129,7 @@ class PeerLooker:
                 held.setdefault(event.run, event.timestamp)
             else:
                 fresh[event.timestamp, event.id] = event
-            if len(fresh) == EVENTS_PER_LOOK:
+            if len(fresh) == EVENTS_PER_POLL:
                 break
         return fresh, held
 
@@ -211,7 +211,7 @@ class _Api:
             return self._connection.password or ""
         body = {"username": self._connection.login, "password": self._connection.password or ""}
         token = str(self._send("POST", "auth/token", "", json=body)["access_token"])
-        runtime.ask(Mask([token]))
+        runtime.ask(MaskSecrets([token]))
         return token
 
     def _send(self, method: str, path: str, token: str, **more: Any) -> Any:

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from windward.model.assets import Rows
+from windward.model.assets import QuerySource
 from windward.model.errors import WindwardError
-from windward.runner.observing.looks import Look, Update
-from windward.sdk.connections import BaseHook
+from windward.runner.asset_polling import PollResult, Update
+from windward.sdk.execution.connections import BaseHook
 
 
-def look(source: Rows, position: str | None, _: datetime) -> Look:
+def poll_query(source: QuerySource, position: str | None, _: datetime) -> PollResult:
     found = fingerprint(source)
-    return Look(found, [] if position in (None, found) else [Update({"fingerprint": found})])
+    return PollResult(found, [] if position in (None, found) else [Update({"fingerprint": found})])
 
 
-def fingerprint(source: Rows) -> str:
+def fingerprint(source: QuerySource) -> str:
     hook = BaseHook.get_hook(source.conn_id)
     if not hasattr(hook, "get_records"):
         raise WindwardError(f"Connection {source.conn_id!r} is no SQL database: its hook is a {type(hook).__name__}.")

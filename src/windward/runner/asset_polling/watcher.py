@@ -7,31 +7,30 @@ import time
 from datetime import datetime, timedelta
 from typing import NoReturn
 
-from windward.model.assets import Peer, Rows, Source
-from windward.model.records import back_off
+from windward.model.assets import AssetSource, QuerySource, RemoteInstance
+from windward.model.records import backoff_delay
 from windward.model.spec import WatcherSpec
-from windward.protocol.commands import EmitEvent, Observe
-from windward.protocol.requests import GetObservation
-from windward.runner.failures import failure_of
-from windward.runner.observing import rows
-from windward.runner.observing.files import FileLooker
-from windward.runner.observing.looks import Look, Looker
-from windward.runner.observing.peers import PeerLooker
-from windward.sdk import polled, runtime
+from windward.protocol.commands import AdvanceCursor, EmitAssetEvent
+from windward.protocol.task_api import GetAssetCursor
+from windward.runner.asset_polling import Poller, PollResult, sql
+from windward.runner.asset_polling.files import FilePoller
+from windward.runner.asset_polling.remote_instance import RemoteInstancePoller
+from windward.runner.failures import failure_from_exception
+from windward.sdk import assets, runtime
 
 #: After a slow look it rests this many times as long, so that a large folder does not keep a core busy.
 REST_FACTOR = 4
 
 
-async def poll(watcher: WatcherSpec, source: Source) -> NoReturn:
+async def poll(watcher: WatcherSpec, source: AssetSource) -> NoReturn:
     looker = _looker(watcher.asset.uri, source)
     while True:
-        if stored := runtime.ask(GetObservation(watcher.key)):
+        if stored := runtime.ask(GetAssetCursor(watcher.key)):
             await _follow(watcher, looker, source.every.total_seconds(), *stored)
         await asyncio.sleep(source.every.total_seconds())
 
 
-async def _follow(watcher: WatcherSpec, looker: Looker, every: float, since: datetime, position: str | None) -> None:
+async def _follow(watcher: WatcherSpec, looker: Poller, every: float, since: datetime, position: str | None) -> None:
     """Returns if the stored position turns out to be another."""
     said: tuple[str | None, str | None] | None = None
     well_at = time.monotonic()
@@ -44,35 +43,38 @@ async def _follow(watcher: WatcherSpec, looker: Looker, every: float, since: dat
             position, said = look.position, (look.position, look.problem)
         now = time.monotonic()
         if look.problem:
-            await asyncio.sleep(back_off(timedelta(seconds=now - well_at)).total_seconds())
+            await asyncio.sleep(backoff_delay(timedelta(seconds=now - well_at)).total_seconds())
         else:
             rest = max(every, min((now - began) * REST_FACTOR, 60)) if look.soon is None else min(every, look.soon)
             await asyncio.sleep(rest)
             well_at = time.monotonic()
 
 
-async def _look(looker: Looker, position: str | None, since: datetime) -> Look:
+async def _look(looker: Poller, position: str | None, since: datetime) -> PollResult:
     limit = runtime.settings().scheduler.asset_check_timeout
     looking = asyncio.ensure_future(asyncio.to_thread(looker, position, since))
     if not (await asyncio.wait([looking], timeout=limit))[0]:
-        return Look(position, problem=f"It gave no answer in {limit:g} s, which is [scheduler] asset_check_timeout.")
+        return PollResult(
+            position, problem=f"It gave no answer in {limit:g} s, which is [scheduler] asset_check_timeout."
+        )
     if error := looking.exception():
-        return Look(position, problem=str(failure_of(error)).removeprefix("WindwardError: "))
+        return PollResult(position, problem=str(failure_from_exception(error)).removeprefix("WindwardError: "))
     return looking.result()
 
 
-def _report(watcher: WatcherSpec, old: str | None, look: Look) -> Observe:
+def _report(watcher: WatcherSpec, old: str | None, look: PollResult) -> AdvanceCursor:
     asset = watcher.asset
     events = [
-        EmitEvent(asset.uri, asset.name, json.dumps(each.extra).encode(), each.partition_key) for each in look.updates
+        EmitAssetEvent(asset.uri, asset.name, json.dumps(each.extra).encode(), each.partition_key)
+        for each in look.updates
     ]
-    return Observe(key=watcher.key, old=old, new=look.position, events=events, problem=look.problem)
+    return AdvanceCursor(key=watcher.key, old=old, new=look.position, events=events, problem=look.problem)
 
 
-def _looker(uri: str, source: Source) -> Looker:
+def _looker(uri: str, source: AssetSource) -> Poller:
     match source:
-        case Rows():
-            return functools.partial(rows.look, source)
-        case Peer():
-            return PeerLooker(uri, source.conn_id, after_run=source.after_run)
-    return FileLooker(polled.place_of(uri) or uri, source.conn_id)
+        case QuerySource():
+            return functools.partial(sql.poll_query, source)
+        case RemoteInstance():
+            return RemoteInstancePoller(uri, source.conn_id, after_run=source.after_run)
+    return FilePoller(assets.storage_path_of(uri) or uri, source.conn_id)

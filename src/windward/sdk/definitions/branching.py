@@ -7,13 +7,13 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.model.spec import FOLLOWED, SKIP_KEY, SKIPPED
-from windward.sdk.arguments import listed
-from windward.sdk.context import Context, get_current_context
-from windward.sdk.dag import DAG
+from windward.sdk.arguments import iterable_to_list
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException
-from windward.sdk.instances import TaskInstance
+from windward.sdk.execution.context import Context, get_current_context
+from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.logs import LoggingMixin
-from windward.sdk.operator import BaseOperator
 
 
 class SkipMixin(LoggingMixin):
@@ -65,7 +65,7 @@ def _rule_out(by: SkipMixin, ti: TaskInstance, task_ids: list[str], record: dict
 
 def _chosen(dag: DAG, given: object) -> set[str]:
     chosen: set[str] = set()
-    for name in listed(given):
+    for name in iterable_to_list(given):
         if not isinstance(name, str):
             raise AirflowException(f"A branch must return a task id, a list of them or None, not {name!r}.")
         if name in dag.task_group_dict:

@@ -1,14 +1,49 @@
-"""Deadlines: a callback for when a run is not done in time."""
+"""Notifiers, and deadline alerts with their callbacks."""
 
+import asyncio
+import copy
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypeVar
 
-from windward.model.spec import Alert
+from windward.model.spec import DeadlineSpec
 from windward.sdk import dates
-from windward.sdk.variables import Variable
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.templates import Templated, field_names
+from windward.sdk.execution.variables import Variable
+from windward.sdk.logs import LoggingMixin
+
+
+class BaseNotifier(Templated, LoggingMixin):
+    """A callback with templated fields. Subclass it and define `notify`."""
+
+    def __init__(self, context: Context | None = None) -> None:
+        self.context = context or Context()
+
+    def notify(self, context: Context) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define notify(self, context).")
+
+    async def async_notify(self, context: Context) -> None:
+        await asyncio.to_thread(self.notify, context)
+
+    def __call__(self, *args: Any) -> None:
+        """Takes a context, or the five arguments of an `sla_miss_callback`."""
+        names = ("dag", "task_list", "blocking_task_list", "slas", "blocking_tis")
+        context = Context(args[0] if len(args) == 1 else zip(names, args, strict=False))
+        self._rendered(context).notify(context)
+
+    def __await__(self) -> Any:
+        context = Context(getattr(self, "context", {}))
+        return self._rendered(context).async_notify(context).__await__()
+
+    def _rendered(self, context: Context) -> "BaseNotifier":
+        """A copy, since one notifier often serves every task of a DAG."""
+        context.update({name: getattr(self, name) for name in field_names(self.template_fields)})
+        rendered = copy.copy(self)
+        rendered.render_template_fields(context, self.get_template_env(context.get("dag")))
+        return rendered
 
 
 @dataclass(frozen=True)
@@ -49,7 +84,7 @@ class DeadlineReference:
 
     @staticmethod
     def FIXED_DATETIME(datetime: datetime) -> Reference:
-        return Reference("moment", dates.plain(datetime))
+        return Reference("moment", dates.to_stdlib_utc(datetime))
 
     @staticmethod
     def AVERAGE_RUNTIME(max_runs: int = 10, min_runs: int | None = None) -> Reference:
@@ -126,7 +161,9 @@ class DeadlineAlert:
     def allowed(self) -> timedelta:
         given = self.interval
         return (
-            given.resolve() if isinstance(given, VariableInterval) else dates.duration(given, "A deadline's interval")
+            given.resolve()
+            if isinstance(given, VariableInterval)
+            else dates.to_timedelta(given, "A deadline's interval")
         )
 
     def names(self, position: int) -> tuple[str, str]:
@@ -134,16 +171,16 @@ class DeadlineAlert:
         name = f"{self.name or 'deadline'} #{position + 1}"
         return name, f"the time of {name}"
 
-    def specs(self, position: int) -> list[Alert]:
+    def specs(self, position: int) -> list[DeadlineSpec]:
         (name, question), reference = self.names(position), self.reference
         if isinstance(reference, Reference):
             return [
-                Alert(
+                DeadlineSpec(
                     name=name, since=reference.since, after=self.allowed, moment=reference.moment, runs=reference.runs
                 )
             ]
         # A reference of one's own is code. An alert that goes off at once gets it a runner, also across a crash.
         return [
-            Alert(name=question, since="queued_at", after=timedelta()),
-            Alert(name=name, since="told", after=self.allowed),
+            DeadlineSpec(name=question, since="queued_at", after=timedelta()),
+            DeadlineSpec(name=name, since="told", after=self.allowed),
         ]

@@ -14,22 +14,23 @@ import jinja2
 
 from windward.model.errors import WindwardError, suggestion
 from windward.model.ids import id_problem
-from windward.protocol.requests import GetOutline
-from windward.sdk import authoring, dates, history, runtime, templates
-from windward.sdk.arguments import listed
-from windward.sdk.authoring import NOTSET, Place
+from windward.protocol.task_api import GetDagOutline
+from windward.sdk import dates, parse_context, runtime
+from windward.sdk.arguments import iterable_to_list
+from windward.sdk.definitions.dag_schedule import ScheduleMixin
+from windward.sdk.definitions.params import DagParam, ParamsDict
+from windward.sdk.definitions.setup_teardown import Scope, open_scopes
+from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
+from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
-from windward.sdk.groups import Names, TaskGroup
-from windward.sdk.instances import DagRun, TaskInstance
+from windward.sdk.execution import history, templates
+from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
-from windward.sdk.params import DagParam, ParamsDict
-from windward.sdk.scheduled import Scheduled
-from windward.sdk.scopes import Scope, open_scopes
-from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
+from windward.sdk.parse_context import NOTSET, SourceLine
 
 if TYPE_CHECKING:
-    from windward.sdk.deadlines import DeadlineAlert
-    from windward.sdk.operator import BaseOperator, Callbacks
+    from windward.sdk.definitions.callbacks import DeadlineAlert
+    from windward.sdk.definitions.operator import BaseOperator, Callbacks
 
 MAX_TAG_LENGTH = 100
 
@@ -45,12 +46,12 @@ REMOVED_ARGUMENTS = {
 }
 
 
-class DAG(Scheduled, LoggingMixin):
+class DAG(ScheduleMixin, LoggingMixin):
     """Arguments that are left out take the defaults of the file's dialect."""
 
-    is_policed = False
+    policies_applied = False
     #: What a cluster policy has against it, and the line that this is about.
-    breach: tuple[str, Place] | None = None
+    policy_violation: tuple[str, SourceLine] | None = None
 
     def __init__(
         self,
@@ -93,10 +94,10 @@ class DAG(Scheduled, LoggingMixin):
         if problem := id_problem(dag_id):
             raise InvalidArgumentError(f"The DAG id {str(dag_id)[:300]!r} {problem}.")
         self.dag_id = dag_id
-        self.defined_at = authoring.caller()
+        self.defined_at = parse_context.calling_line()
         #: The module that was being imported when it was made.
-        self.made_by = authoring.importing()
-        self.fileloc = reading.path if (reading := authoring.reading()) else self.defined_at.path
+        self.importing_file = parse_context.importing_file()
+        self.fileloc = reading.path if (reading := parse_context.current_parse()) else self.defined_at.path
         self._check_older(older, schedule)
         core = runtime.settings().core
 
@@ -114,14 +115,14 @@ class DAG(Scheduled, LoggingMixin):
         self.max_consecutive_failed_dag_runs = _or(
             max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
         )
-        self.dagrun_timeout = dates.duration(dagrun_timeout, "dagrun_timeout") if dagrun_timeout else None
+        self.dagrun_timeout = dates.to_timedelta(dagrun_timeout, "dagrun_timeout") if dagrun_timeout else None
         self.fail_fast = self.fail_stop = older.get("fail_stop", fail_fast)
         self.allowed_run_types = allowed_run_types
         self.is_paused_upon_creation = is_paused_upon_creation
         self.on_success_callback = on_success_callback
         self.on_failure_callback = on_failure_callback
         self.sla_miss_callback = sla_miss_callback
-        self.deadline: list[DeadlineAlert] = listed(deadline)
+        self.deadline: list[DeadlineAlert] = iterable_to_list(deadline)
 
         one_folder = isinstance(template_searchpath, str | os.PathLike)
         self.template_searchpath: Any = [template_searchpath] if one_folder else template_searchpath
@@ -143,7 +144,7 @@ class DAG(Scheduled, LoggingMixin):
         self.disable_bundle_versioning = disable_bundle_versioning
         self.rerun_with_latest_version = rerun_with_latest_version
 
-        self.names = Names()
+        self.names = IdRegistry()
         self.task_dict: dict[str, BaseOperator] = {}
         self.task_group_dict: dict[str, TaskGroup] = {}
         self.task_group = TaskGroup(None, dag=self)
@@ -151,15 +152,15 @@ class DAG(Scheduled, LoggingMixin):
         self.scopes: list[Scope] = []
         self.edge_labels: dict[tuple[str, str], str] = {}
         #: The line that made each edge, in order, to point at the one that closes a cycle.
-        self.edge_places: dict[tuple[str, str], Place] = {}
+        self.edge_lines: dict[tuple[str, str], SourceLine] = {}
 
     def __enter__(self) -> Self:
-        authoring.open_groups.append(self.task_group)
+        parse_context.open_groups.append(self.task_group)
         return self
 
     def __exit__(self, *_: object) -> None:
-        authoring.open_groups.pop()
-        if self.auto_register and (reading := authoring.reading()):
+        parse_context.open_groups.pop()
+        if self.auto_register and (reading := parse_context.current_parse()):
             reading.dags.append(self)
 
     def __repr__(self) -> str:
@@ -193,8 +194,8 @@ class DAG(Scheduled, LoggingMixin):
         return xcom_arg
 
     def note_edge(self, upstream: str, downstream: str, label: str | None) -> None:
-        if not authoring.is_for_a_task():
-            self.edge_places.setdefault((upstream, downstream), authoring.caller())
+        if not parse_context.is_parsing_for_task():
+            self.edge_lines.setdefault((upstream, downstream), parse_context.calling_line())
         if label:
             self.edge_labels[upstream, downstream] = label
 
@@ -239,15 +240,15 @@ class DAG(Scheduled, LoggingMixin):
         return [task for task in self.tasks if not task.downstream_task_ids]
 
     def topological_sort(self) -> tuple[BaseOperator, ...]:
-        from windward.sdk.describing import in_order  # It imports this module.
+        from windward.sdk.serialization import topological_sort  # It imports this module.
 
-        return tuple(in_order(self))
+        return tuple(topological_sort(self))
 
     def validate(self) -> None:
         """Raise what loading the DAG would report."""
-        from windward.sdk.describing import describe
+        from windward.sdk.serialization import serialize_dag
 
-        describe(self)
+        serialize_dag(self)
 
     check_cycle = topological_sort
 
@@ -286,7 +287,7 @@ class DAG(Scheduled, LoggingMixin):
         return DagParam(self, name, default)
 
     def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
-        return templates.environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
+        return templates.create_environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
 
     def get_dagrun(
         self, execution_date: datetime | None = None, run_id: str | None = None, session: Any = None
@@ -322,7 +323,7 @@ class DAG(Scheduled, LoggingMixin):
         )
 
     def get_is_paused(self, session: Any = None) -> bool | None:
-        outline = runtime.ask(GetOutline(self.dag_id))
+        outline = runtime.ask(GetDagOutline(self.dag_id))
         return outline.paused if outline else None
 
     def test(
@@ -340,7 +341,7 @@ class DAG(Scheduled, LoggingMixin):
         """Run the DAG once in this process, with no server and no trace in the database."""
         return runtime.current().test(
             self,
-            logical_date=dates.plain(logical_date or execution_date or run_after),
+            logical_date=dates.to_stdlib_utc(logical_date or execution_date or run_after),
             conf=run_conf,
             connections_file=conn_file_path,
             variables_file=variable_file_path,
@@ -358,7 +359,7 @@ class DAG(Scheduled, LoggingMixin):
                 fix = suggestion(name, known, "If it is meant for the tasks, move it into default_args.")
                 raise InvalidArgumentError(f"DAG {self.dag_id!r} has no argument {name!r}. {fix}")
             instead = REMOVED_ARGUMENTS[name]
-            authoring.note_removed(f"{name}=", f"Write {instead}=" if instead else f"Remove {name}=")
+            parse_context.record_airflow2_usage(f"{name}=", f"Write {instead}=" if instead else f"Remove {name}=")
         if (schedule is not NOTSET) + ("schedule_interval" in older) + bool(older.get("timetable")) > 1:
             raise InvalidArgumentError(f"DAG {self.dag_id!r} is given its schedule twice. Keep only schedule=.")
 

@@ -9,14 +9,21 @@ from typing import Any
 from pendulum import DateTime
 
 from windward import timetables
-from windward.model.assets import Condition
+from windward.model.assets import AssetExpression
 from windward.model.dialects import Dialect
 from windward.model.schedules import Schedule
-from windward.sdk import authoring, dates, runtime
+from windward.sdk import dates, parse_context, runtime
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
-from windward.sdk.authoring import NOTSET
-from windward.sdk.partitions.timetables import PartitionedAssetTimetable
-from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction, Timetable, schedule_of, timetable_of
+from windward.sdk.parse_context import NOTSET
+from windward.sdk.timetables import (
+    DagRunInfo,
+    DataInterval,
+    PartitionedAssetTimetable,
+    TimeRestriction,
+    Timetable,
+    to_schedule_data,
+    to_timetable,
+)
 
 
 class AssetOrTimeSchedule:
@@ -30,7 +37,7 @@ class AssetOrTimeSchedule:
         self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
 
 
-class Scheduled:
+class ScheduleMixin:
     fileloc: str
     timezone: tzinfo
     default_args: dict[str, Any]
@@ -50,12 +57,12 @@ class Scheduled:
 
     @cached_property
     def dialect(self) -> Dialect:
-        return authoring.dialect(self.fileloc)
+        return parse_context.dialect(self.fileloc)
 
     @property
     def start_date(self) -> DateTime | None:
         fallback: DateTime | None = self.default_args.get("start_date")
-        return self._start_date or (fallback if fallback and self.dialect.rules.adopts_default_start_date else None)
+        return self._start_date or (fallback if fallback and self.dialect.rules.inherits_default_start_date else None)
 
     @start_date.setter
     def start_date(self, value: datetime | None) -> None:
@@ -96,28 +103,28 @@ class Scheduled:
 
     @property
     def timetable(self) -> Timetable:
-        return timetable_of(self._by_time, zone=timetables.zone_of(self.timezone), data_intervals=self._data_intervals)
+        return to_timetable(self._by_time, zone=timetables.zone_of(self.timezone), data_intervals=self._data_intervals)
 
     @property
     def schedule_data(self) -> Schedule:
         zone = timetables.zone_of(self.timezone)
-        return schedule_of(self._by_time, zone=zone, dialect=self.dialect, data_intervals=self._data_intervals)
+        return to_schedule_data(self._by_time, zone=zone, dialect=self.dialect, data_intervals=self._data_intervals)
 
     @property
-    def asset_condition(self) -> Condition | None:
+    def asset_condition(self) -> AssetExpression | None:
         given = self._by_assets
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
 
     @property
-    def awaited_assets(self) -> list[Asset]:
+    def schedule_assets(self) -> list[Asset]:
         given = self._by_assets
         return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
 
     def following_schedule(self, dttm: datetime) -> DateTime | None:
-        return dates.convert_to_utc(timetables.following(self.schedule_data, dates.plain(dttm)))
+        return dates.convert_to_utc(timetables.next_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
 
     def previous_schedule(self, dttm: datetime) -> DateTime | None:
-        return dates.convert_to_utc(timetables.preceding(self.schedule_data, dates.plain(dttm)))
+        return dates.convert_to_utc(timetables.previous_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
 
     def next_dagrun_info(
         self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True

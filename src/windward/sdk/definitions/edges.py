@@ -1,4 +1,4 @@
-"""`>>`, `<<`, `chain` and `Label`: the ways of saying what runs before what."""
+"""Dependencies between tasks: `>>`, `<<`, `chain`, `Label` and a task's relatives."""
 
 from __future__ import annotations
 
@@ -10,32 +10,35 @@ from windward.model.states import TriggerRule
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
-    from windward.sdk.nodes import Node
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.mapping import ExpandInput
+    from windward.sdk.definitions.task_group import TaskGroup
+    from windward.sdk.parse_context import SourceLine
 
 
-class Wired:
+class DependencyMixin:
     """Anything that can stand beside `>>`."""
 
     @property
-    def roots(self) -> Sequence[Node]:
+    def roots(self) -> Sequence[TaskNode]:
         """The tasks that wait for whatever is upstream of this."""
         raise NotImplementedError
 
     @property
-    def leaves(self) -> Sequence[Node]:
+    def leaves(self) -> Sequence[TaskNode]:
         """The tasks that whatever is downstream of this waits for."""
         raise NotImplementedError
 
-    def follow(self, before: Wired) -> None:
+    def follow(self, before: DependencyMixin) -> None:
         """Called as it is put after something."""
 
-    def lead(self, after: Wired) -> None:
+    def lead(self, after: DependencyMixin) -> None:
         """Called as it is put before something."""
 
-    def set_upstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+    def set_upstream(self, task_or_task_list: Dependencies, edge_modifier: EdgeModifier | None = None) -> None:
         connect(task_or_task_list, self, edge_modifier.label if edge_modifier else None)
 
-    def set_downstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+    def set_downstream(self, task_or_task_list: Dependencies, edge_modifier: EdgeModifier | None = None) -> None:
         connect(self, task_or_task_list, edge_modifier.label if edge_modifier else None)
 
     def as_setup(self) -> Self:
@@ -43,7 +46,7 @@ class Wired:
             task.is_setup = True
         return self
 
-    def as_teardown(self, *, setups: Side = (), on_failure_fail_dagrun: bool | None = None) -> Self:
+    def as_teardown(self, *, setups: Dependencies = (), on_failure_fail_dagrun: bool | None = None) -> Self:
         """Run once the work is over, however it went, if one of `setups` succeeded."""
         for task in self.roots:
             task.is_teardown, task.trigger_rule = True, TriggerRule.ALL_DONE_SETUP_SUCCESS
@@ -53,12 +56,12 @@ class Wired:
         return self
 
     def __enter__(self) -> Any:
-        from windward.sdk.scopes import Scope  # It imports this module.
+        from windward.sdk.definitions.setup_teardown import Scope  # It imports this module.
 
         return Scope([self]).__enter__()
 
     def __exit__(self, *_: object) -> None:
-        from windward.sdk.scopes import open_scopes
+        from windward.sdk.definitions.setup_teardown import open_scopes
 
         open_scopes.leave()
 
@@ -70,45 +73,45 @@ class Wired:
         self.set_upstream(other)
         return other
 
-    def __rrshift__(self, other: Sequence[Wired]) -> Self:
+    def __rrshift__(self, other: Sequence[DependencyMixin]) -> Self:
         self.set_upstream(other)
         return self
 
-    def __rlshift__(self, other: Sequence[Wired]) -> Self:
+    def __rlshift__(self, other: Sequence[DependencyMixin]) -> Self:
         self.set_downstream(other)
         return self
 
 
-Side = Wired | Sequence[Wired]
-S = TypeVar("S", bound=Side)
+Dependencies = DependencyMixin | Sequence[DependencyMixin]
+S = TypeVar("S", bound=Dependencies)
 
 
-class EdgeModifier(Wired):
+class EdgeModifier(DependencyMixin):
     """Stands between two sides, and joins them once it has both."""
 
     def __init__(self, label: str | None = None) -> None:
         self.label = label
-        self.upstream: list[Wired] = []
-        self.downstream: list[Wired] = []
+        self.upstream: list[DependencyMixin] = []
+        self.downstream: list[DependencyMixin] = []
 
     @property
-    def roots(self) -> Sequence[Node]:
+    def roots(self) -> Sequence[TaskNode]:
         return roots_of(self.downstream)
 
     @property
-    def leaves(self) -> Sequence[Node]:
+    def leaves(self) -> Sequence[TaskNode]:
         return [task for member in self.upstream for task in member.leaves]
 
-    def add_upstream(self, members: Sequence[Wired]) -> None:
+    def add_upstream(self, members: Sequence[DependencyMixin]) -> None:
         self.upstream += members
         connect(members, _widened(self.roots, self.leaves), self.label)
 
-    def add_downstream(self, members: Sequence[Wired]) -> None:
+    def add_downstream(self, members: Sequence[DependencyMixin]) -> None:
         self.downstream += members
         connect(_widened(self.leaves, self.roots), members, self.label)
 
 
-def _widened(first: Sequence[Node], second: Sequence[Node]) -> list[Wired]:
+def _widened(first: Sequence[TaskNode], second: Sequence[TaskNode]) -> list[DependencyMixin]:
     """Return the side of a label that was given first.
 
     As in Airflow, if the edge crosses task groups then each task's group stands for it.
@@ -126,7 +129,7 @@ def Label(label: str) -> EdgeModifier:
     return EdgeModifier(label)
 
 
-def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
+def connect(upstream: Dependencies, downstream: Dependencies, label: str | None = None) -> None:
     befores, afters = _members(upstream), _members(downstream)
     tasks_after = []
     for after in afters:
@@ -145,12 +148,12 @@ def connect(upstream: Side, downstream: Side, label: str | None = None) -> None:
                 leaf.precede(root, label)
 
 
-def chain(*tasks: Side) -> None:
+def chain(*tasks: Dependencies) -> None:
     """Join each to the next. Two lists side by side are joined pair by pair."""
     for before, after in itertools.pairwise(tasks):
-        if isinstance(before, Wired):
+        if isinstance(before, DependencyMixin):
             before.set_downstream(after)
-        elif isinstance(after, Wired):
+        elif isinstance(after, DependencyMixin):
             connect(before, after)
         elif len(_members(before)) != len(_members(after)):
             raise AirflowException(
@@ -162,29 +165,29 @@ def chain(*tasks: Side) -> None:
                 first.set_downstream(second)
 
 
-def chain_linear(*elements: Side) -> None:
+def chain_linear(*elements: Dependencies) -> None:
     """Join everything in each step to everything in the next."""
     for before, after in itertools.pairwise(elements):
         cross_downstream(_members(before), after)
 
 
-def cross_downstream(from_tasks: Sequence[Wired], to_tasks: Side) -> None:
+def cross_downstream(from_tasks: Sequence[DependencyMixin], to_tasks: Dependencies) -> None:
     afterwards = _members(to_tasks)
     for before in _members(from_tasks):
         before.set_downstream(afterwards)
 
 
-def roots_of(side: Side) -> list[Node]:
+def roots_of(side: Dependencies) -> list[TaskNode]:
     """Return the tasks that would wait for whatever is put before `side`."""
     return [task for member in _members(side) for task in member.roots]
 
 
-def _members(side: Any) -> Sequence[Wired]:
-    if isinstance(side, Wired):
+def _members(side: Any) -> Sequence[DependencyMixin]:
+    if isinstance(side, DependencyMixin):
         return (side,)
     members = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
     for member in members:
-        if not isinstance(member, Wired):
+        if not isinstance(member, DependencyMixin):
             raise AirflowException(f"{member!r} is not a task, so nothing can run before or after it. {_fix(member)}")
     return members
 
@@ -195,3 +198,103 @@ def _fix(member: object) -> str:
     if isinstance(member, list | tuple):
         return "Flatten the list."
     return "If a function makes the task, have it return the task." if member is None else "Use the task, not its id."
+
+
+class TaskNode(DependencyMixin):
+    task_id: str
+    task_group: TaskGroup | None = None
+    upstream_task_ids: set[str]
+    downstream_task_ids: set[str]
+    #: The line that made it.
+    defined_at: SourceLine
+    trigger_rule: TriggerRule
+    is_setup = is_teardown = on_failure_fail_dagrun = False
+    #: Whether a `with` block of setups or teardowns wires it when it is made there.
+    joins_scopes = True
+    expansion: ExpandInput | None = None
+    _dag: DAG | None = None
+
+    @property
+    def dag(self) -> DAG:
+        if self._dag is None:
+            raise AirflowException(f"Task {self.task_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=.")
+        return self._dag
+
+    @dag.setter
+    def dag(self, dag: DAG | None) -> None:
+        if dag is not None:
+            dag.add_task(self)  # type: ignore[arg-type]
+
+    def get_dag(self) -> DAG | None:
+        return self._dag
+
+    def has_dag(self) -> bool:
+        return self._dag is not None
+
+    @property
+    def dag_id(self) -> str:
+        return self._dag.dag_id if self._dag else "adhoc_airflow"
+
+    @property
+    def mapped_group(self) -> TaskGroup | None:
+        return self.task_group.enclosing_mapped_group if self.task_group else None
+
+    @property
+    def is_mapped(self) -> bool:
+        return bool(self.expansion or self.mapped_group)
+
+    @property
+    def node_id(self) -> str:
+        return self.task_id
+
+    @property
+    def label(self) -> str:
+        return self.task_id.removeprefix(self.task_group.child_id("")) if self.task_group else self.task_id
+
+    @property
+    def roots(self) -> Sequence[TaskNode]:
+        return [self]
+
+    @property
+    def leaves(self) -> Sequence[TaskNode]:
+        return [self]
+
+    def precede(self, other: TaskNode, label: str | None = None) -> None:
+        """Add one edge. A task that is in no DAG yet joins the other's."""
+        dag = self._dag or other._dag
+        if dag is None:
+            raise AirflowException(
+                f"Neither {self.task_id!r} nor {other.task_id!r} is in a DAG. "
+                "Make them inside `with DAG(...)`, or pass dag=."
+            )
+        if self._dag is not other._dag:
+            self.dag = other.dag = dag
+        self.downstream_task_ids.add(other.task_id)
+        other.upstream_task_ids.add(self.task_id)
+        dag.note_edge(self.task_id, other.task_id, label)
+
+    @property
+    def upstream_list(self) -> list[Any]:
+        return self.get_direct_relatives(upstream=True)
+
+    @property
+    def downstream_list(self) -> list[Any]:
+        return self.get_direct_relatives(upstream=False)
+
+    def get_direct_relative_ids(self, upstream: bool = False) -> set[str]:
+        return self.upstream_task_ids if upstream else self.downstream_task_ids
+
+    def get_direct_relatives(self, upstream: bool = False) -> list[Any]:
+        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_direct_relative_ids(upstream))]
+
+    def get_flat_relative_ids(self, *, upstream: bool = False) -> set[str]:
+        found: set[str] = set()
+        frontier = list(self.get_direct_relative_ids(upstream))
+        while frontier:
+            if (task_id := frontier.pop()) not in found:
+                found.add(task_id)
+                frontier += self.dag.task_dict[task_id].get_direct_relative_ids(upstream)
+        return found
+
+    def get_flat_relatives(self, upstream: bool = False) -> list[Any]:
+        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream=upstream))]

@@ -7,10 +7,10 @@ from datetime import date
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.protocol.pods import BASE, OVERRIDE, TEMPLATE, Manifest, pod_problem
+from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, Manifest, pod_problem
 
 _OLD = "KubernetesExecutor"
-KEYS = (OVERRIDE, TEMPLATE, _OLD)
+EXECUTOR_CONFIG_KEYS = (OVERRIDE_KEY, TEMPLATE_KEY, _OLD)
 
 #: Fields whose own keys are the user's words, and keep their spelling.
 _FREE_FORM = {
@@ -61,32 +61,32 @@ _OLD_PLACES = {
 }
 
 
-def config_of(given: object, folder: str) -> dict[str, Any]:
+def serialize_executor_config(given: object, folder: str) -> dict[str, Any]:
     """Raises ValueError. A relative template is looked for in `folder`."""
     if not isinstance(given, Mapping):
-        raise ValueError(f"it is a {type(given).__name__}. Give a dict, as in {{'{OVERRIDE}': V1Pod(...)}}.")
-    override, old, config = given.get(OVERRIDE), given.get(_OLD), dict[str, Any]()
+        raise ValueError(f"it is a {type(given).__name__}. Give a dict, as in {{'{OVERRIDE_KEY}': V1Pod(...)}}.")
+    override, old, config = given.get(OVERRIDE_KEY), given.get(_OLD), dict[str, Any]()
     if override and old:
-        raise ValueError(f"it has both {OVERRIDE} and {_OLD}. Move the second into the first.")
+        raise ValueError(f"it has both {OVERRIDE_KEY} and {_OLD}. Move the second into the first.")
     if override or old:
-        config[OVERRIDE] = _plain(override or _from_old_form(old))
-        if problem := pod_problem(config[OVERRIDE]):
-            raise ValueError(f"{OVERRIDE if override else _OLD} does not describe a pod. {problem}.")
-    if template := given.get(TEMPLATE):
-        config[TEMPLATE] = os.path.abspath(os.path.join(folder, os.path.expanduser(str(template))))
-        if not os.path.isfile(config[TEMPLATE]):
-            raise ValueError(f"there is no file {config[TEMPLATE]}, which is its {TEMPLATE}.")
+        config[OVERRIDE_KEY] = _plain(override or _from_old_form(old))
+        if problem := pod_problem(config[OVERRIDE_KEY]):
+            raise ValueError(f"{OVERRIDE_KEY if override else _OLD} does not describe a pod. {problem}.")
+    if template := given.get(TEMPLATE_KEY):
+        config[TEMPLATE_KEY] = os.path.abspath(os.path.join(folder, os.path.expanduser(str(template))))
+        if not os.path.isfile(config[TEMPLATE_KEY]):
+            raise ValueError(f"there is no file {config[TEMPLATE_KEY]}, which is its {TEMPLATE_KEY}.")
     return config
 
 
 def _from_old_form(old: object) -> Manifest:
     if not isinstance(old, Mapping):
-        raise ValueError(f"{_OLD} is a {type(old).__name__}. Give a dict, or use {OVERRIDE}.")
-    base: Manifest = {"name": BASE}
+        raise ValueError(f"{_OLD} is a {type(old).__name__}. Give a dict, or use {OVERRIDE_KEY}.")
+    base: Manifest = {"name": BASE_CONTAINER}
     pod: Manifest = {"base": base, "spec": {"containers": [base]}}
     for key, value in sorted(old.items(), key=lambda item: item[0] != "resources"):
         if key not in _OLD_PLACES:
-            raise ValueError(f"{_OLD} has no key {key!r}. {suggestion(str(key), _OLD_PLACES, f'Use {OVERRIDE}.')}")
+            raise ValueError(f"{_OLD} has no key {key!r}. {suggestion(str(key), _OLD_PLACES, f'Use {OVERRIDE_KEY}.')}")
         if key == "envs" and isinstance(value, Mapping):
             value = [{"name": name, "value": text} for name, text in value.items()]
         elif key == "image_pull_secrets" and isinstance(value, str):

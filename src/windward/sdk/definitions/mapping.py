@@ -1,18 +1,130 @@
-"""Mapped tasks: one task in the file, and as many at run time as its input has items."""
+"""Dynamic task mapping: `partial()`, `expand()` and `expand_kwargs()`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from windward.sdk import authoring, templates
+from windward.model.spec import CombinedLength, MapLength, length_sources
+from windward.sdk import parse_context
 from windward.sdk.arguments import as_list
-from windward.sdk.context import Context
-from windward.sdk.defaults import argument_names, merged_defaults, unknown_argument
-from windward.sdk.expansion import EachMapping, EveryCombination, Expansion
-from windward.sdk.groups import group_for
-from windward.sdk.operator import BaseOperator
-from windward.sdk.xcom_arg import XComArg
+from windward.sdk.definitions.operator import BaseOperator, argument_names, merge_default_args, unknown_argument_error
+from windward.sdk.definitions.task_group import current_group
+from windward.sdk.definitions.xcom_arg import RETURN_KEY, XComArg
+from windward.sdk.execution import templates
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.xcoms import as_items
+
+if TYPE_CHECKING:
+    from windward.sdk.definitions.operator import BaseOperator
+    from windward.sdk.execution.context import Context
+
+
+class ExpandInput:
+    #: What the file gave, with XComArgs still in it.
+    given: Any
+
+    @property
+    def length(self) -> MapLength:
+        raise NotImplementedError
+
+    def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
+        """Those of the running index, and the names of the ones that are not to be rendered."""
+        raise NotImplementedError
+
+    def references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return (
+            reference for argument in templates.find(XComArg, self.given) for reference in argument.iter_references()
+        )
+
+    def note_sources(self) -> None:
+        """Tell the tasks whose results are counted, so that they check those."""
+        counted = set(length_sources(self.length))
+        for task, _ in self.references():
+            task.feeds_a_map = task.feeds_a_map or task.task_id in counted
+
+
+class ProductExpandInput(ExpandInput):
+    """`expand(a=..., b=...)`. The last argument changes fastest."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if not given:
+            raise TypeError("expand() needs something to map over, as in expand(name=[1, 2]).")
+        for name, value in given.items():
+            if not isinstance(value, XComArg | Sequence | Mapping) or isinstance(value, str | bytes):
+                raise ValueError(
+                    f"expand() cannot map {name} over a {type(value).__name__}. "
+                    "Give it a list, a dict or a task's result; what is the same for all goes in partial()."
+                )
+        self.given = dict(given)
+
+    @property
+    def length(self) -> MapLength:
+        return CombinedLength("product", tuple(map(_length, self.given.values())))
+
+    def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
+        index, found = context["ti"].map_index, {}
+        for position, (name, value) in reversed(list(enumerate(self.given.items()))):
+            items = value.items_in(context) if isinstance(value, XComArg) else as_items(value)
+            index, own = divmod(index, len(items)) if position else (0, index)
+            found[name] = items[own]
+        return dict(reversed(found.items())), {name for name in found if isinstance(self.given[name], XComArg)}
+
+
+class KwargsExpandInput(ExpandInput):
+    """`expand_kwargs([{...}, ...])`."""
+
+    def __init__(self, given: XComArg | Sequence[Any]) -> None:
+        listed = isinstance(given, Sequence) and all(isinstance(each, Mapping | XComArg) for each in given)
+        if not listed and not isinstance(given, XComArg):
+            raise TypeError("expand_kwargs() takes a list of dicts, or the result of a task that returns one.")
+        self.given = given
+
+    @property
+    def length(self) -> MapLength:
+        return _length(self.given)
+
+    def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
+        items = self.given.items_in(context) if isinstance(self.given, XComArg) else self.given
+        if isinstance(item := items[context["ti"].map_index], XComArg):
+            item = item.resolve(context)
+        if not isinstance(item, Mapping) or not all(isinstance(name, str) for name in item):
+            raise ValueError(
+                f"expand_kwargs() needs a dict with text keys for each task, not this {type(item).__name__}."
+            )
+        return dict(item), set()  # Airflow renders these wherever they came from, and DAGs rely on it.
+
+
+class MappedArgument(XComArg):
+    """What the function of a mapped task group gets: this index's value of one argument."""
+
+    def __init__(self, expansion: ExpandInput, name: str) -> None:
+        self._expansion, self._name = expansion, name
+
+    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return self._expansion.references()
+
+    def resolve(self, context: Context) -> Any:
+        value = self._expansion.arguments(context)[0][self._name]
+        return value.resolve(context) if isinstance(value, XComArg) else value
+
+    def __str__(self) -> str:
+        raise TypeError(
+            f"{self._name} has no value yet, since its group is mapped. Pass it to a task, and build the text there."
+        )
+
+
+def _length(value: Any) -> MapLength:
+    if not isinstance(value, XComArg):
+        return len(value)
+    for operator, key in value.iter_references():
+        if key != RETURN_KEY:
+            raise ValueError(
+                f"A task cannot be mapped over the key {key!r} of {operator.task_id!r}, only over a whole result. "
+                "Add a task that returns just that list."
+            )
+    return value.length
+
 
 #: What makes a task what it is in its DAG, and so passes from the mapped task to each real one.
 _PLACE = (
@@ -27,25 +139,25 @@ class OperatorPartial:
 
     def __init__(self, operator_class: type[BaseOperator], kwargs: Mapping[str, Any]) -> None:
         self.operator_class = operator_class
-        self.kwargs = {"task_group": group_for(kwargs.get("dag")), **kwargs}
+        self.kwargs = {"task_group": current_group(kwargs.get("dag")), **kwargs}
         for name in kwargs.keys() - argument_names(operator_class) - {"provide_context"}:
-            raise unknown_argument(operator_class, kwargs.get("task_id"), name)
+            raise unknown_argument_error(operator_class, kwargs.get("task_id"), name)
 
     def expand(self, **mapped: Any) -> MappedOperator:
         for name in mapped:
             if name not in argument_names(self.operator_class):
-                raise unknown_argument(self.operator_class, self.kwargs.get("task_id"), name)
+                raise unknown_argument_error(self.operator_class, self.kwargs.get("task_id"), name)
             if name in argument_names(BaseOperator) - {"params"}:
                 raise TypeError(f"{name} must be the same for all instances of a task. Move it to partial().")
             if name in self.kwargs:
                 raise TypeError(f"{name} is given to both partial() and expand(). Remove it from one.")
-        return self.expanded(EveryCombination(mapped))
+        return self.expanded(ProductExpandInput(mapped))
 
     def expand_kwargs(self, kwargs: XComArg | Sequence[Any], *, strict: bool = True) -> MappedOperator:
         """Unless `strict` is off, the dicts may not repeat an argument of `partial`."""
-        return self.expanded(EachMapping(kwargs), strict=strict)
+        return self.expanded(KwargsExpandInput(kwargs), strict=strict)
 
-    def expanded(self, expansion: Expansion, *, strict: bool = True, into: str | None = None) -> MappedOperator:
+    def expanded(self, expansion: ExpandInput, *, strict: bool = True, into: str | None = None) -> MappedOperator:
         common = {name: value for name, value in self.kwargs.items() if name in argument_names(BaseOperator)}
         return MappedOperator(partial=self, expansion=expansion, strict=strict, into=into, **common)
 
@@ -54,20 +166,20 @@ class MappedOperator(BaseOperator):
     joins_scopes = False
 
     def __init__(
-        self, *, partial: OperatorPartial, expansion: Expansion, strict: bool, into: str | None, **kwargs: Any
+        self, *, partial: OperatorPartial, expansion: ExpandInput, strict: bool, into: str | None, **kwargs: Any
     ):
         """With `into`, the mapped arguments go into that one of the operator's, as a function's go into op_kwargs."""
         group = kwargs.get("task_group")
-        if group and group.mapped_by:
+        if group and group.enclosing_mapped_group:
             raise NotImplementedError(
                 f"Task {kwargs.get('task_id')!r} is mapped inside a mapped task group, which is not supported. "
                 "Map over a flat list of the combinations instead."
             )
         super().__init__(**kwargs)
-        self.expansion: Expansion = expansion
+        self.expansion: ExpandInput = expansion
         self.partial_kwargs = partial.kwargs
         self._class, self._strict, self._into = partial.operator_class, strict, into
-        self._defaults = merged_defaults(partial.kwargs)
+        self._defaults = merge_default_args(partial.kwargs)
         self.ui_color = self._class.ui_color
         if isinstance(links := self._class.operator_extra_links, Collection):  # A property needs the real task.
             self.operator_extra_links = links
@@ -110,7 +222,7 @@ class MappedOperator(BaseOperator):
         for name in mapped.keys() & shared.keys() if self._strict else ():
             raise TypeError(f"{name} is given to both partial() and expand_kwargs(). Remove one, or pass strict=False.")
         arguments |= {self._into: shared | mapped} if self._into else mapped
-        with authoring.outside_any_dag():
+        with parse_context.outside_any_dag():
             task = self._class(**arguments | {"task_id": self.task_id, "default_args": self._defaults})
         # Its constructor may have added some.
         self.outlets += [outlet for outlet in as_list(task.outlets) if outlet not in self.outlets]

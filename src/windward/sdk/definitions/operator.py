@@ -1,11 +1,12 @@
-"""The base of every task."""
+"""`BaseOperator`, the base class of every task, and its handling of `default_args`."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
@@ -16,24 +17,95 @@ from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
-from windward.sdk import authoring, dates, history, lineage, priorities, runtime, templates
+from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import as_list
-from windward.sdk.authoring import NOTSET
-from windward.sdk.defaults import taking_defaults, unknown_argument
+from windward.sdk.definitions import lineage, strategies
+from windward.sdk.definitions.edges import TaskNode
+from windward.sdk.definitions.params import ParamsDict
+from windward.sdk.definitions.task_group import TaskGroup, current_group
+from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
-from windward.sdk.groups import TaskGroup, group_for
-from windward.sdk.instances import DagRun, TaskInstance
+from windward.sdk.execution import history, templates
+from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
-from windward.sdk.nodes import Node
-from windward.sdk.params import ParamsDict
-from windward.sdk.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
+from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
-    from windward.sdk.context import Context
-    from windward.sdk.dag import DAG
-    from windward.sdk.mapping import OperatorPartial
-    from windward.sdk.retrying import RetryPolicy
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.mapping import OperatorPartial
+    from windward.sdk.definitions.strategies import RetryPolicy
+    from windward.sdk.execution.context import Context
     from windward.sdk.triggers import BaseTrigger, StartTriggerArgs
+
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def merge_default_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The DAG's `default_args`, then the group's, then the task's own."""
+    group = arguments.get("task_group") or current_group(arguments.get("dag"))
+    own = arguments.get("default_args") or {}
+    return {**group.dag.default_args, **group.default_args, **own} if group else dict(own)
+
+
+def apply_default_args(init: Callable[..., None]) -> Callable[..., None]:
+    parameters = list(inspect.signature(init).parameters.values())[1:]
+    named = frozenset(each.name for each in parameters if each.kind in _BY_NAME)
+    required = frozenset(each.name for each in parameters if each.kind in _BY_NAME and each.default is each.empty)
+    passes_on = "default_args" in named or any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+    @functools.wraps(init)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args:
+            raise InvalidArgumentError(f"{type(self).__name__} takes only named arguments, as in task_id={args[0]!r}.")
+        outermost = "defined_at" not in self.__dict__
+        if outermost:
+            self.defined_at = parse_context.calling_line()
+        defaults = merge_default_args(kwargs)
+        for name in named.intersection(defaults):
+            kwargs.setdefault(name, defaults[name])
+        if missing := required.difference(kwargs):
+            raise InvalidArgumentError(
+                f"{_called(self, kwargs)} needs {' and '.join(sorted(missing))}.{_typo(missing, kwargs)}"
+            )
+        if passes_on:
+            kwargs["default_args"] = defaults
+        init(self, **kwargs)
+        if outermost:
+            self._constructed()
+
+    construct.takes_defaults = True  # type: ignore[attr-defined]
+    return construct
+
+
+_NAMES: dict[type, set[str]] = {}
+
+
+def argument_names(kind: type) -> set[str]:
+    """Everything that the constructors of a class and its bases take by name."""
+    if kind not in _NAMES:
+        _NAMES[kind] = {each.name for each in _parameters(kind) if each.kind in _BY_NAME} - {"self"}
+    return _NAMES[kind]
+
+
+def unknown_argument_error(kind: type, task_id: object, name: str) -> InvalidArgumentError:
+    fix = suggestion(name, argument_names(kind), "Remove it.")
+    return InvalidArgumentError(f"{kind.__name__} {task_id!r} has no argument {name!r}. {fix}")
+
+
+def _parameters(kind: type) -> Iterator[inspect.Parameter]:
+    for base in kind.__mro__[:-1]:
+        if "__init__" in vars(base):
+            yield from inspect.signature(vars(base)["__init__"]).parameters.values()
+
+
+def _called(operator: object, arguments: Mapping[str, Any]) -> str:
+    return type(operator).__name__ + (f" {arguments['task_id']!r}" if "task_id" in arguments else "")
+
+
+def _typo(missing: frozenset[str], arguments: Mapping[str, Any]) -> str:
+    return next((f" Is {given!r} a slip?" for given in arguments if suggestion(given, missing)), "")
+
 
 #: Stands for the method to resume with when a trigger has failed or run out of time.
 DEFERRAL_FAILED = "__fail__"
@@ -43,7 +115,7 @@ Callback = Callable[[Any], object]
 Callbacks = Callback | Sequence[Callback] | None
 
 
-class BaseOperator(Node, templates.Templated, LoggingMixin):
+class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     """Subclass it, pass `**kwargs` on to its constructor, and define `execute`."""
 
     ui_color = "#fff"
@@ -64,9 +136,9 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         super().__init_subclass__(**options)
         # Also when the constructor comes from a mixin that is not an operator.
         if not getattr(cls.__init__, "takes_defaults", False) or "__init__" in vars(cls):
-            cls.__init__ = taking_defaults(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = apply_default_args(cls.__init__)  # type: ignore[method-assign]
 
-    @taking_defaults
+    @apply_default_args
     def __init__(
         self,
         *,
@@ -93,7 +165,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         pool: str | None = None,
         pool_slots: int = 1,
         priority_weight: int = 1,
-        weight_rule: str | priorities.PriorityWeightStrategy = NOTSET,
+        weight_rule: str | strategies.PriorityWeightStrategy = NOTSET,
         max_active_tis_per_dag: int | None = None,
         max_active_tis_per_dagrun: int | None = None,
         task_concurrency: int | None = None,
@@ -129,9 +201,9 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         **unknown: Any,
     ) -> None:
         for name in unknown:
-            raise unknown_argument(type(self), task_id, name)
+            raise unknown_argument_error(type(self), task_id, name)
         super().__init__()
-        group = task_group or group_for(dag)
+        group = task_group or current_group(dag)
         self.task_id = group.child_id(task_id) if group and isinstance(task_id, str) else task_id
         if problem := id_problem(self.task_id):
             raise InvalidArgumentError(f"The task id {str(self.task_id)[:300]!r} {problem}.")
@@ -152,15 +224,15 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self.wait_for_downstream = wait_for_downstream
 
         self.retries = core.default_task_retries if retries is NOTSET else self._number("retries", retries or 0)
-        self.retry_delay = dates.duration(
+        self.retry_delay = dates.to_timedelta(
             core.default_task_retry_delay if retry_delay is NOTSET else retry_delay, "retry_delay"
         )
         self.retry_exponential_backoff = retry_exponential_backoff
-        self.max_retry_delay = dates.duration(max_retry_delay, "max_retry_delay") if max_retry_delay else None
+        self.max_retry_delay = dates.to_timedelta(max_retry_delay, "max_retry_delay") if max_retry_delay else None
         if isinstance(execution_timeout, int | float) and execution_timeout:
             raise InvalidArgumentError(f"Task {self.task_id!r} has a number for execution_timeout. Use a timedelta.")
         timeout = core.default_task_execution_timeout if execution_timeout is NOTSET else execution_timeout
-        self.execution_timeout = dates.duration(timeout, "execution_timeout") if timeout else None
+        self.execution_timeout = dates.to_timedelta(timeout, "execution_timeout") if timeout else None
         self.retry_policy = retry_policy
         self.sla = sla
 
@@ -169,7 +241,9 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self.priority_weight = self._number("priority_weight", priority_weight)
         weight_rule = core.default_task_weight_rule if weight_rule is NOTSET else weight_rule
         self.weight_rule: Any = (
-            weight_rule if priorities.is_own(weight_rule) else self._choice("weight_rule", WeightRule, weight_rule)
+            weight_rule
+            if strategies.is_custom_weight_rule(weight_rule)
+            else self._choice("weight_rule", WeightRule, weight_rule)
         )
         self.max_active_tis_per_dag = task_concurrency if max_active_tis_per_dag is None else max_active_tis_per_dag
         self.max_active_tis_per_dagrun = max_active_tis_per_dagrun
@@ -204,9 +278,9 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         self.allow_nested_operators = allow_nested_operators
 
         if task_concurrency is not None and "task_concurrency" not in self.default_args:
-            authoring.note_removed("task_concurrency=", "Write max_active_tis_per_dag=")
+            parse_context.record_airflow2_usage("task_concurrency=", "Write max_active_tis_per_dag=")
         if trigger_rule in ("dummy", "none_failed_or_skipped"):
-            authoring.note_removed(f"trigger_rule={trigger_rule!r}", f"Write {self.trigger_rule.value!r}")
+            parse_context.record_airflow2_usage(f"trigger_rule={trigger_rule!r}", f"Write {self.trigger_rule.value!r}")
         if group:
             group.dag.add_task(self, group)
 
@@ -239,17 +313,17 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
             return getattr(self, next_method)(context, **next_kwargs or {})
         if error := (next_kwargs or {}).get("error"):
             raise TaskDeferralError(f"Its trigger failed: {error}")
-        kind = TaskDeferralTimeout if authoring.dialect().rules.names_deferral_timeouts else TaskDeferralError
+        kind = TaskDeferralTimeout if parse_context.dialect().rules.has_deferral_timeout_error else TaskDeferralError
         raise kind("Its trigger did not fire within the deferral's timeout or the task's execution_timeout.")
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
         """The arguments that all instances share. `.expand(...)` then gives those that differ."""
-        from windward.sdk.mapping import OperatorPartial  # It imports this module.
+        from windward.sdk.definitions.mapping import OperatorPartial  # It imports this module.
 
         return OperatorPartial(cls, kwargs)
 
-    def listens_for(self, event: str) -> bool:
+    def has_callback_for(self, event: str) -> bool:
         emails = self.email and getattr(self, f"email_on_{event}", False)
         return bool(getattr(self, f"on_{event}_callback") or emails)
 
@@ -287,7 +361,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
         return self._task_display_name or self.task_id
 
     @property
-    def does_nothing(self) -> bool:
+    def is_noop(self) -> bool:
         """Whether the scheduler may mark it a success without starting a process."""
         return False
 
@@ -295,7 +369,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def priority_weight_total(self) -> int:
         counted = (
             ()
-            if self.weight_rule == WeightRule.ABSOLUTE or priorities.is_own(self.weight_rule)
+            if self.weight_rule == WeightRule.ABSOLUTE or strategies.is_custom_weight_rule(self.weight_rule)
             else self.get_flat_relatives(self.weight_rule == WeightRule.UPSTREAM)
         )
         return self.priority_weight + sum(task.priority_weight for task in counted)
@@ -338,7 +412,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
 
     def get_template_env(self, dag: DAG | None = None) -> jinja2.Environment:
         dag, native = dag or self._dag, self.render_template_as_native_obj
-        return super().get_template_env(dag) if native is None else templates.environment(dag, native=native)
+        return super().get_template_env(dag) if native is None else templates.create_environment(dag, native=native)
 
     def prepare_for_execution(self) -> Self:
         """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
@@ -375,7 +449,7 @@ class BaseOperator(Node, templates.Templated, LoggingMixin):
     def _constructed(self) -> None:
         if "upstream_task_ids" not in self.__dict__:
             raise InvalidArgumentError(f"{self.task_type}.__init__ must call super().__init__(**kwargs).")
-        if not authoring.detached.get():
+        if not parse_context.detached.get():
             self.set_xcomargs_dependencies()
 
     def _choice(self, name: str, kind: type[E], value: Any) -> E:
@@ -403,3 +477,17 @@ class BaseAsyncOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         return asyncio.run(self.aexecute(context))
+
+
+class BaseOperatorLink:
+    """A link from a task to a page elsewhere, such as the job that it started."""
+
+    name: str
+    operators: Sequence[type] = ()
+
+    @property
+    def xcom_key(self) -> str:
+        return f"_link_{type(self).__name__}"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        raise NotImplementedError(f"{type(self).__name__} must define get_link(self, operator, *, ti_key).")

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from windward.model.params import ParamSpec, schema_problem
-from windward.sdk.authoring import NOTSET
 from windward.sdk.exceptions import ParamValidationError
-from windward.sdk.templates import Resolvable
+from windward.sdk.execution.templates import Resolvable
+from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
-    from windward.sdk.context import Context
-    from windward.sdk.dag import DAG
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.execution.context import Context
 
 
 class Param:

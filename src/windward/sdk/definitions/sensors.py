@@ -7,9 +7,10 @@ from typing import Any, NoReturn, TypeVar
 
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
-from windward.model.waits import Awaited, Until
-from windward.sdk import clock, dates, runtime
-from windward.sdk.context import Context
+from windward.model.waits import TimeWait, WaitCondition
+from windward.sdk import dates, runtime
+from windward.sdk.definitions.branching import SkipMixin
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import (
     AirflowException,
     AirflowFailException,
@@ -20,10 +21,9 @@ from windward.sdk.exceptions import (
     InvalidArgumentError,
     TaskDeferralTimeout,
 )
-from windward.sdk.instances import TaskInstance
-from windward.sdk.operator import BaseOperator
-from windward.sdk.skipping import SkipMixin
-from windward.sdk.triggers import Suspend
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.triggers import TaskSuspended
 
 S = TypeVar("S", bound="type[BaseSensorOperator]")
 
@@ -92,7 +92,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
     def poke(self, context: Context) -> bool | PokeReturnValue:
         raise NotImplementedError(f"{type(self).__name__} must define poke(self, context).")
 
-    def awaited(self, context: Context) -> Awaited | None:
+    def awaited(self, context: Context) -> WaitCondition | None:
         """What the scheduler can look out for, so that no process need poke. Only our own sensors are asked."""
         return None
 
@@ -108,7 +108,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             if ti:
                 self._leave_if_possible(context, began, interval)
                 ti.doze(timedelta(seconds=interval))
-            clock.sleep(interval)
+            runtime.sleep(interval)
         if ti:
             ti.doze(None)
         return result.xcom_value if isinstance(result, PokeReturnValue) else None
@@ -154,13 +154,13 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         awaited = self.awaited(context) if is_ours else None
         deferrable = getattr(self, "deferrable", False)
         if awaited is None and deferrable and not self.reschedule:
-            awaited = Until(dates.plain(dates.utcnow() + timedelta(seconds=interval)))
+            awaited = TimeWait(dates.to_stdlib_utc(dates.utcnow() + timedelta(seconds=interval)))
         if awaited:
             # The first poke past the timeout is the last, and it can still succeed.
             step = self.poke_interval if self.poke_interval and not deferrable else 0.001
-            last_poke = dates.plain(began) + timedelta(seconds=min((self.timeout // step + 1) * step, 1e10))
+            last_poke = dates.to_stdlib_utc(began) + timedelta(seconds=min((self.timeout // step + 1) * step, 1e10))
             state = TaskState.UP_FOR_RESCHEDULE if self.reschedule else TaskState.DEFERRED
-            raise Suspend(awaited, state, last_poke, keeps_place=self.sleeps)
+            raise TaskSuspended(awaited, state, last_poke, keeps_place=self.sleeps)
         if self.reschedule:
             raise AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
 

@@ -10,18 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from windward.sdk import authoring
+from windward.sdk import parse_context
+from windward.sdk.definitions.edges import DependencyMixin, TaskNode
 from windward.sdk.exceptions import AirflowException
-from windward.sdk.nodes import Node
-from windward.sdk.wiring import Wired
 
 
 @dataclass
 class _Level:
     """Some setups or some teardowns, and the work that was made while they were innermost."""
 
-    tasks: Sequence[Node] = ()
-    work: list[Node] = field(default_factory=list)
+    tasks: Sequence[TaskNode] = ()
+    work: list[TaskNode] = field(default_factory=list)
 
 
 class _Stack:
@@ -35,7 +34,7 @@ class _Stack:
     def innermost(self) -> _Level:
         return self._levels[-1] if self._levels else _Level()
 
-    def push(self, tasks: Sequence[Node]) -> None:
+    def push(self, tasks: Sequence[TaskNode]) -> None:
         if set(tasks) == set(self.innermost.tasks):
             return
         if self._levels and not self.innermost.tasks:
@@ -46,7 +45,7 @@ class _Stack:
         if self._levels:
             self.enclose(self._levels.pop().tasks)
 
-    def enclose(self, inner: Sequence[Node]) -> None:
+    def enclose(self, inner: Sequence[TaskNode]) -> None:
         """Put the innermost setups before `inner`, or the innermost teardowns after it."""
         for outer in self.innermost.tasks:
             for task in inner:
@@ -68,12 +67,12 @@ class _End:
         #: The tasks that were found from those that are named at the other end.
         self.implied = _Stack(of_setups=is_start)
 
-    def outermost_of(self, work: Sequence[Node]) -> Sequence[Node]:
+    def outermost_of(self, work: Sequence[TaskNode]) -> Sequence[TaskNode]:
         """Return the work that has no neighbour on this side, or else its first or last task."""
         free = [task for task in work if not task.get_direct_relative_ids(upstream=self.is_start)]
         return free or [work[0 if self.is_start else -1]]
 
-    def nearest_to(self, named: Node) -> list[Node]:
+    def nearest_to(self, named: TaskNode) -> list[TaskNode]:
         """Return the setups that are the fewest edges away from a teardown, or the reverse."""
         seen, frontier = {named}, named.get_direct_relatives(upstream=self.is_start)
         while frontier:
@@ -103,13 +102,13 @@ class _OpenScopes:
         self.scopes.append(scope)
         self._collects_work = True
 
-    def note_new_task(self, task: Node, *, is_wired: bool) -> None:
+    def note_new_task(self, task: TaskNode, *, is_wired: bool) -> None:
         for scope in self.scopes:
             scope.tasks.append(task)
         if is_wired and self._collects_work:
             self.add_work(task)
 
-    def add_work(self, task: Node) -> None:
+    def add_work(self, task: TaskNode) -> None:
         self._start.named.innermost.work.append(task)
         self._finish.named.innermost.work.append(task)
 
@@ -132,11 +131,11 @@ open_scopes = _OpenScopes()
 class Scope:
     """One `with` block of setups or of teardowns."""
 
-    def __init__(self, named: Sequence[Wired]) -> None:
+    def __init__(self, named: Sequence[DependencyMixin]) -> None:
         #: Its setups and teardowns.
         self.ends = [task for item in named for task in item.roots]
         # Of a list that has both operators and results of `@task` functions, Airflow wires only the operators.
-        self.named = [item for item in named if isinstance(item, Node)] or self.ends[:]
+        self.named = [item for item in named if isinstance(item, TaskNode)] or self.ends[:]
         if not self.named or not all(task.is_setup or task.is_teardown for task in self.ends):
             raise AirflowException(
                 "Only a setup or a teardown task can follow `with`. Use as_setup() or as_teardown()."
@@ -146,9 +145,9 @@ class Scope:
                 "A list after `with` must hold only setups or only teardowns. "
                 "Write `with setups >> context_wrapper(teardowns):`."
             )
-        self.defined_at = authoring.caller()
+        self.defined_at = parse_context.calling_line()
         #: Every task that is written inside it, at any depth.
-        self.tasks: list[Node] = []
+        self.tasks: list[TaskNode] = []
 
     def __enter__(self) -> Scope:
         open_scopes.enter(self)
@@ -159,7 +158,7 @@ class Scope:
     def __exit__(self, *_: object) -> None:
         open_scopes.leave()
 
-    def add_task(self, task: Wired) -> None:
+    def add_task(self, task: DependencyMixin) -> None:
         """Add a task that was made before the block."""
         if self not in open_scopes.scopes:
             raise AirflowException("add_task() was called after its `with` block had ended. Move it into the block.")

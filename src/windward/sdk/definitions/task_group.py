@@ -7,19 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from windward.model.ids import id_problem
-from windward.sdk import authoring
+from windward.sdk import parse_context
+from windward.sdk.definitions.edges import Dependencies, DependencyMixin, EdgeModifier, TaskNode, roots_of
 from windward.sdk.exceptions import AirflowException, DuplicateTaskIdFound, TaskAlreadyInTaskGroup
-from windward.sdk.nodes import Node
-from windward.sdk.wiring import EdgeModifier, Side, Wired, roots_of
 
 if TYPE_CHECKING:
-    from windward.sdk.dag import DAG
-    from windward.sdk.expansion import Expansion
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.mapping import ExpandInput
 
 _NUMBERED = re.compile(r"(.*)__(\d+)")
 
 
-class Names:
+class IdRegistry:
     """The ids of one DAG's tasks and groups, which must all differ."""
 
     def __init__(self) -> None:
@@ -43,7 +42,7 @@ class Names:
         return f"{stem}__{self._highest.get(prefix + stem, 0) + 1}"
 
 
-class TaskGroup(Wired):
+class TaskGroup(DependencyMixin):
     def __init__(
         self,
         group_id: str | None,
@@ -60,7 +59,7 @@ class TaskGroup(Wired):
         doc_md: str | None = None,
     ) -> None:
         """Each DAG has a root group, whose id is None."""
-        parent = None if group_id is None else parent_group or group_for(dag)
+        parent = None if group_id is None else parent_group or current_group(dag)
         if not (dag := parent.dag if parent else dag):
             raise AirflowException(
                 f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=."
@@ -74,26 +73,26 @@ class TaskGroup(Wired):
         self.ui_fgcolor = ui_fgcolor
         self.group_display_name = group_display_name
         self.doc_md = doc_md
-        self.expansion: Expansion | None = None
+        self.expansion: ExpandInput | None = None
         #: The tasks that were joined to the group as a whole. The edges themselves are its tasks'.
         self.upstream_task_ids: set[str] = set()
         self.downstream_task_ids: set[str] = set()
-        self.children: dict[str, Node | TaskGroup] = {}
+        self.children: dict[str, TaskNode | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
             if problem := id_problem(group_id) or ("." in group_id and "cannot hold a dot, which joins groups' ids"):
                 raise AirflowException(f"The task group id {group_id!r} {problem}.")
             self._own_id = dag.names.free(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
             self.group_id = parent.child_id(self._own_id)
-            dag.names.take(self.group_id, authoring.caller().line)
+            dag.names.take(self.group_id, parse_context.calling_line().line)
             parent.children[self.group_id] = dag.task_group_dict[self.group_id] = self
 
     def __enter__(self) -> Self:
-        authoring.open_groups.append(self)
+        parse_context.open_groups.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        authoring.open_groups.pop()
+        parse_context.open_groups.pop()
 
     def __iter__(self) -> Iterator[Any]:
         for child in self.children.values():
@@ -119,14 +118,14 @@ class TaskGroup(Wired):
         return self.group_display_name or self._own_id
 
     @property
-    def mapped_by(self) -> TaskGroup | None:
+    def enclosing_mapped_group(self) -> TaskGroup | None:
         """This group or one around it, if that is mapped."""
-        return self if self.expansion else self.parent_group.mapped_by if self.parent_group else None
+        return self if self.expansion else self.parent_group.enclosing_mapped_group if self.parent_group else None
 
     def child_id(self, label: str) -> str:
         return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
 
-    def add(self, task: Node) -> Node:
+    def add(self, task: TaskNode) -> TaskNode:
         """Move a task here from the top of the DAG. Its id stays as it is."""
         if (former := task.task_group) and former is not self:
             if not former.is_root:
@@ -139,7 +138,7 @@ class TaskGroup(Wired):
     def get_child_by_label(self, label: str) -> Any:
         return self.children[self.child_id(label)]
 
-    def has_task(self, task: Node) -> bool:
+    def has_task(self, task: TaskNode) -> bool:
         return any(each.task_id == task.task_id for each in self)
 
     def iter_tasks(self) -> Iterator[Any]:
@@ -165,14 +164,14 @@ class TaskGroup(Wired):
         return iter(last.values())
 
     @property
-    def roots(self) -> Sequence[Node]:
+    def roots(self) -> Sequence[TaskNode]:
         return list(self.get_roots())
 
     @property
-    def leaves(self) -> Sequence[Node]:
+    def leaves(self) -> Sequence[TaskNode]:
         return list(self.get_leaves())
 
-    def set_downstream(self, task_or_task_list: Side, edge_modifier: EdgeModifier | None = None) -> None:
+    def set_downstream(self, task_or_task_list: Dependencies, edge_modifier: EdgeModifier | None = None) -> None:
         super().set_downstream(task_or_task_list, edge_modifier)
         if self.leaves or not self.dag.dialect.rules.bridges_empty_groups:
             return
@@ -183,7 +182,7 @@ class TaskGroup(Wired):
             for task in earlier:
                 task.set_downstream(task_or_task_list, edge_modifier)
 
-    def _substitute_leaves(self) -> Sequence[Node]:
+    def _substitute_leaves(self) -> Sequence[TaskNode]:
         """Return what stands for a group with no work in Airflow 3: its upstream tasks, or its parent's leaves."""
         if self.upstream_task_ids:
             return [self.dag.task_dict[task_id] for task_id in sorted(self.upstream_task_ids)]
@@ -191,17 +190,17 @@ class TaskGroup(Wired):
             return []
         return self.parent_group.leaves or self.parent_group._substitute_leaves()
 
-    def follow(self, before: Wired) -> None:
+    def follow(self, before: DependencyMixin) -> None:
         self.upstream_task_ids.update(task.task_id for task in before.leaves)
 
-    def lead(self, after: Wired) -> None:
+    def lead(self, after: DependencyMixin) -> None:
         if not isinstance(after, TaskGroup):
             self.downstream_task_ids.update(task.task_id for task in after.roots)
 
 
-def group_for(dag: DAG | None) -> TaskGroup | None:
+def current_group(dag: DAG | None) -> TaskGroup | None:
     """The group that something new joins: the innermost open one, or the top of the DAG that it names."""
-    innermost = authoring.open_groups[-1] if authoring.open_groups else None
+    innermost = parse_context.open_groups[-1] if parse_context.open_groups else None
     if dag is None or (innermost and innermost.dag is dag):
         return innermost
     if not isinstance(getattr(dag, "task_group", None), TaskGroup):

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from windward.model.lengths import Combined, Length
-from windward.sdk.authoring import NOTSET
+from windward.model.spec import CombinedLength, MapLength
+from windward.sdk.definitions.edges import DependencyMixin
 from windward.sdk.exceptions import XComNotFound
-from windward.sdk.templates import Resolvable, find
-from windward.sdk.wiring import Wired
+from windward.sdk.execution.templates import Resolvable, find
+from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
-    from windward.sdk.context import Context
-    from windward.sdk.nodes import Node
-    from windward.sdk.operator import BaseOperator
+    from windward.sdk.definitions.edges import TaskNode
+    from windward.sdk.definitions.operator import BaseOperator
+    from windward.sdk.execution.context import Context
 
 RETURN_KEY = "return_value"
 
 
-class XComArg(Wired, Resolvable):
+class XComArg(DependencyMixin, Resolvable):
     """Passing one to a task makes that task come after, and get the value."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +30,7 @@ class XComArg(Wired, Resolvable):
         raise NotImplementedError
 
     @property
-    def length(self) -> Length:
+    def length(self) -> MapLength:
         """How the scheduler can count its items."""
         raise ValueError("The argument of a mapped task group cannot be mapped over again.")
 
@@ -66,11 +66,11 @@ class XComArg(Wired, Resolvable):
         return _Derived("sum", [self, *others], joined)
 
     @property
-    def roots(self) -> Sequence[Node]:
+    def roots(self) -> Sequence[TaskNode]:
         return [operator for operator, _ in self.iter_references()]
 
     @property
-    def leaves(self) -> Sequence[Node]:
+    def leaves(self) -> Sequence[TaskNode]:
         return self.roots
 
     def __iter__(self) -> Iterator[Any]:
@@ -108,7 +108,7 @@ class _Listed(XComArg):
         return iter(())
 
     @property
-    def length(self) -> Length:
+    def length(self) -> MapLength:
         return len(self._items)
 
     def resolve(self, context: Context) -> Any:
@@ -131,8 +131,8 @@ class _Derived(XComArg):
         return (reference for part in self._parts for reference in part.iter_references())
 
     @property
-    def length(self) -> Length:
-        return Combined(self._how, tuple(part.length for part in self._parts))
+    def length(self) -> MapLength:
+        return CombinedLength(self._how, tuple(part.length for part in self._parts))
 
     def items_in(self, context: Context) -> Sequence[Any]:
         return self._combine([part.items_in(context) for part in self._parts])
@@ -170,7 +170,7 @@ class PlainXComArg(XComArg):
         return f"{{{{ task_instance.xcom_pull({arguments}) }}}}"
 
     @property
-    def length(self) -> Length:
+    def length(self) -> MapLength:
         return str.__str__(self.operator.task_id)
 
     def items_in(self, context: Context) -> Sequence[Any]:

@@ -12,16 +12,15 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar
 
-from windward.model.assets import alias_key, name_key, uri_key
-from windward.model.partitions import key_problem
+from windward.model.assets import alias_key, name_key, partition_key_problem, uri_key
 from windward.model.states import RunType
 from windward.protocol.jobs import RunInfo
-from windward.protocol.reports import MAX_EXTRA_BYTES, Emitted
-from windward.protocol.requests import EventInfo, GetAssetEvents, GetTriggeringEvents
+from windward.protocol.reports import MAX_EXTRA_BYTES, EmittedEvent
+from windward.protocol.task_api import AssetEventInfo, GetAssetEvents, GetTriggeringEvents
 from windward.sdk import dates, runtime
-from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalized
-from windward.sdk.instances import DagRun
-from windward.sdk.logs import hide
+from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalize_uri
+from windward.sdk.execution.instances import DagRun
+from windward.sdk.logs import register_secrets
 
 log = logging.getLogger("airflow.task")
 
@@ -30,12 +29,12 @@ Outlet = Asset | AssetRef | AssetAlias
 
 
 class AssetEvent:
-    def __init__(self, info: EventInfo) -> None:
+    def __init__(self, info: AssetEventInfo) -> None:
         self.id = info.id
         self.asset = self.dataset = Asset(info.name, info.uri)
         self.uri = self.dataset_uri = info.uri
         self.extra: dict[str, Any] = json.loads(info.extra)
-        hide(info.secrets)
+        register_secrets(info.secrets)
         self.timestamp = dates.convert_to_utc(info.created_at)
         self.partition_key = info.partition_key
         self.source_aliases = [AssetAlias(name) for name in info.aliases]
@@ -150,7 +149,7 @@ class OutletEvent:
             raise TypeError("An alias takes no partitions. Make the asset itself an outlet, and add them to that.")
         listed = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
         for key in listed:
-            if problem := key_problem(key):
+            if problem := partition_key_problem(key):
                 raise ValueError(f"The partition key {key!r:.60} {problem}.")
         self.partition_keys.update(map(str.__str__, listed))
 
@@ -208,10 +207,10 @@ class OutletEvents(ByAsset[OutletEvent]):
         for key, event in filled:
             vars(self[key]).update(vars(event))
 
-    def emitted(self, outlets: Sequence[Any]) -> list[Emitted]:
+    def emitted(self, outlets: Sequence[Any]) -> list[EmittedEvent]:
         """Return the events of the task's final outlets, and log whatever it set that no event carries."""
         events = {outlet: self[outlet] for outlet in _emitting(outlets)}
-        direct: list[Emitted] = []
+        direct: list[EmittedEvent] = []
         # One event serves all the aliases that name the same asset with the same extra.
         through: dict[tuple[Asset, bytes], list[str]] = {}
         for outlet, event in events.items():
@@ -224,7 +223,9 @@ class OutletEvents(ByAsset[OutletEvent]):
         for outlet in outlets:
             if isinstance(outlet, str):
                 log.warning("No event for the outlet %r, which is text. Make it an asset.", outlet)
-        aliased = [Emitted(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()]
+        aliased = [
+            EmittedEvent(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()
+        ]
         return direct + aliased
 
     def _log_dropped(self, emitting: Mapping[Outlet, OutletEvent], aliased: Collection[Asset]) -> None:
@@ -261,9 +262,9 @@ def _label(key: Outlet | str) -> str:
     return repr(key.key.partition(":")[2] if isinstance(key, AssetRef) else key)
 
 
-def _for_each_key(asset: Asset, event: OutletEvent) -> list[Emitted]:
+def _for_each_key(asset: Asset, event: OutletEvent) -> list[EmittedEvent]:
     extra, keys = _encoded(asset, event.extra), sorted(event.partition_keys)
-    return [Emitted(asset.spec, extra, partition_key=key) for key in keys] or [Emitted(asset.spec, extra)]
+    return [EmittedEvent(asset.spec, extra, partition_key=key) for key in keys] or [EmittedEvent(asset.spec, extra)]
 
 
 def _asset_of(outlet: Asset | AssetRef) -> Asset:
@@ -278,7 +279,7 @@ def _key_of(target: Any) -> str:
         return alias_key(target.name)
     if isinstance(target, AssetRef):
         return target.key
-    return uri_key(target.uri if isinstance(target, Asset) else normalized(target))
+    return uri_key(target.uri if isinstance(target, Asset) else normalize_uri(target))
 
 
 def _means(key: Any, declared: Any) -> bool:

@@ -1,20 +1,27 @@
-"""Calls a user's function with the part of the context that it asks for."""
+"""Run a user's function: pass it the context, limit its time, or extract its source."""
 
+import ast
 import asyncio
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
-from windward.sdk import scratch
 from windward.sdk.assets import Metadata
-from windward.sdk.context import Context
+from windward.sdk.exceptions import AirflowException, AirflowTaskTimeout, InvalidArgumentError
+from windward.sdk.execution import scratch
+from windward.sdk.execution.context import Context
 
 
 def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `kwargs` that `func` names, or all of them if it takes `**`."""
     parameters = list(inspect.signature(func).parameters.values())
-    if isinstance(kwargs.get(scratch.NAME), scratch.Scratch) and _has_own_scratch(parameters, len(args)):
-        kwargs = {name: value for name, value in kwargs.items() if name != scratch.NAME}
+    if isinstance(kwargs.get(scratch.SCRATCH_KEY), scratch.Scratch) and _has_own_scratch(parameters, len(args)):
+        kwargs = {name: value for name, value in kwargs.items() if name != scratch.SCRATCH_KEY}
     for parameter in parameters[: len(args)]:
         if parameter.name in kwargs and parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             raise ValueError(
@@ -29,17 +36,17 @@ def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Ma
 def _has_own_scratch(parameters: list[inspect.Parameter], by_position: int) -> bool:
     """Airflow has no such name in its context, so a function may give it a value or a default of its own."""
     for index, each in enumerate(parameters):
-        if each.name == scratch.NAME:
+        if each.name == scratch.SCRATCH_KEY:
             given = index < by_position and each.kind is not each.KEYWORD_ONLY
             return given or not (each.default is None or each.default is each.empty)
     return False
 
 
 def call_with_context(func: Callable[..., Any], args: Collection[Any], context: Context) -> Any:
-    return completed(func(*args, **determine_kwargs(func, args, context)), context, func)
+    return run_to_completion(func(*args, **determine_kwargs(func, args, context)), context, func)
 
 
-def completed(result: Any, context: Context, func: Callable[..., Any] | None = None) -> Any:
+def run_to_completion(result: Any, context: Context, func: Callable[..., Any] | None = None) -> Any:
     """Run a coroutine or a generator of Metadata to its end, and give what it returns."""
     if inspect.iscoroutine(result):
         return asyncio.run(result)
@@ -55,3 +62,68 @@ def completed(result: Any, context: Context, func: Callable[..., Any] | None = N
                 f"A task may yield only Metadata, and this one yielded a {type(item).__name__}. Return a list."
             )
         context["outlet_events"].take(item)
+
+
+@contextlib.contextmanager
+def timeout(seconds: float = 1, error_message: str = "Timeout") -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("timeout() works only in a task's main thread. In a trigger, use asyncio.timeout().")
+    # A process has one timer, which the task's execution_timeout may be using.
+    outer, began = signal.getitimer(signal.ITIMER_REAL)[0], time.monotonic()
+    if not seconds or 0 < outer <= seconds:
+        yield
+        return
+
+    def on_alarm(*_: object) -> None:
+        raise AirflowTaskTimeout(error_message)
+
+    before = signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+        if outer:
+            signal.setitimer(signal.ITIMER_REAL, max(outer - (time.monotonic() - began), 1e-3))
+
+
+def unwrap_function(given: Any, task_id: str) -> FunctionType:
+    """The function under any decorators. Refuses what no `def` could stand for."""
+    function = inspect.unwrap(given)
+    if not isinstance(function, FunctionType):
+        problem, fix = f"a {type(function).__name__}", "Pass a plain function, and its arguments in op_kwargs."
+    elif function.__code__.co_name == "<lambda>":
+        problem, fix = "a lambda", "Write it with def."
+    elif inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        problem, fix = "a generator", "Return a list instead of yielding."
+    else:
+        return function
+    raise InvalidArgumentError(f"Task {task_id!r} cannot run {problem} in another interpreter. {fix}")
+
+
+def function_source(function: FunctionType) -> str:
+    """Its `def` without decorators, at the line and column that it has in its file, so that tracebacks are true."""
+    code = function.__code__
+    try:
+        lines, _ = inspect.findsource(function)
+        node = next(each for each in ast.walk(ast.parse("".join(lines))) if _start(each) == _place(function))
+    except (OSError, SyntaxError, StopIteration):
+        raise AirflowException(
+            f"The source of {code.co_name}() is not at line {code.co_firstlineno} of {code.co_filename}, and another "
+            "interpreter needs it. Define the function in a .py file, not with exec() or at a prompt."
+        ) from None
+    assert isinstance(node, ast.stmt)
+    # Dedenting would change the text of multi-line strings.
+    opening = "if True:" if node.col_offset else ""
+    return opening + "\n" * (node.lineno - 1) + "".join(lines[node.lineno - 1 : node.end_lineno])
+
+
+def _place(function: FunctionType) -> tuple[str, int]:
+    return function.__code__.co_name, function.__code__.co_firstlineno
+
+
+def _start(node: ast.AST) -> tuple[str, int] | None:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    return node.name, (node.decorator_list[0] if node.decorator_list else node).lineno

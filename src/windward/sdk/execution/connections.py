@@ -1,21 +1,29 @@
-"""Connections (a secrets backend, `AIRFLOW_CONN_<ID>`, then the database), and the base of hooks."""
+"""Connections, `BaseHook`, and the secrets backends that are asked before the database."""
+
+from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import json
+import logging
 import os
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from windward.model.connections import ConnectionSpec, connection_uri, extra_of, parse_connection
+from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
 from windward.model.errors import suggestion
-from windward.protocol.requests import GetConnection, ListNames
-from windward.sdk import backends, providers, runtime
-from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
-from windward.sdk.importing import import_string
-from windward.sdk.logs import LoggingMixin, hide, sensitive_names
+from windward.protocol.task_api import GetConnection, ListNames
+from windward.sdk import providers, runtime
+from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
+from windward.sdk.logs import LoggingMixin, mask_secret, register_secrets, sensitive_names
+from windward.sdk.providers import import_string
 from windward.secrets.masking import secrets_of_connection
+from windward.settings import secrets_backend
 
 _PREFIX = "AIRFLOW_CONN_"
 
@@ -64,11 +72,11 @@ class Connection(LoggingMixin):
     def get(cls, conn_id: str) -> Self:
         text = os.environ.get(f"{_PREFIX}{str(conn_id).upper()}")
         spec = parse_connection(conn_id, text) if text else runtime.ask(GetConnection(str(conn_id)))
-        outside = backends.look_up("connection", str(conn_id))
+        outside = ask_secrets_backend("connection", str(conn_id))
         spec = outside.value.spec if outside.value else spec
         if spec is None:
             raise outside.noted_on(_missing(str(conn_id)))
-        hide(secrets_of_connection(spec, sensitive_names()), everywhere=bool(outside.value))
+        register_secrets(secrets_of_connection(spec, sensitive_names()), everywhere=bool(outside.value))
         return cls(**msgspec.structs.asdict(spec))
 
     @classmethod
@@ -93,7 +101,7 @@ class Connection(LoggingMixin):
 
     @property
     def extra_dejson(self) -> dict[str, Any]:
-        return extra_of(self.spec)
+        return parse_extra(self.spec)
 
     def get_extra_dejson(self, nested: bool = False) -> dict[str, Any]:
         """With `nested`, a field that holds JSON as text is decoded too."""
@@ -178,7 +186,7 @@ def _hook_path(connection: Connection) -> str:
     fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
     near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
     message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
-    raise AirflowException(" ".join(filter(None, [message, near, fix, *providers.problems()])))
+    raise AirflowException(" ".join(filter(None, [message, near, fix, *providers.load_errors()])))
 
 
 def _decoded(value: object) -> object:
@@ -195,3 +203,116 @@ def _missing(conn_id: str) -> AirflowNotFoundException:
     error = AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")
     vars(error)["windward_missing"] = "connection", str(conn_id)
     return error
+
+
+log = logging.getLogger("airflow.task")
+
+E = TypeVar("E", bound=Exception)
+Kind = Literal["connection", "Variable"]
+
+#: A backend may read its own login from a connection, which it must not be asked for.
+_is_asking = ContextVar("is_asking", default=False)
+_outranked: set[tuple[Kind, str]] = set()
+
+
+class BaseSecretsBackend:
+    """Subclass it, and define `get_conn_value`, `get_variable` or both."""
+
+    @staticmethod
+    def build_path(path_prefix: str, secret_id: str, sep: str = "/") -> str:
+        return path_prefix + sep + secret_id
+
+    def get_conn_value(self, conn_id: str, team_name: str | None = None) -> str | None:
+        """As a URI or as JSON."""
+        older = getattr(self, "get_conn_uri", None)
+        return older(conn_id) if older else None
+
+    def deserialize_connection(self, conn_id: str, value: str) -> Connection:
+        # It imports this module.
+
+        return Connection.from_json(value.strip(), conn_id)
+
+    def get_connection(self, conn_id: str, team_name: str | None = None) -> Connection | None:
+        value = self.get_conn_value(conn_id)
+        return self.deserialize_connection(conn_id, value) if value else None
+
+    def get_variable(self, key: str, team_name: str | None = None) -> str | None:
+        return None
+
+    def get_config(self, key: str) -> str | None:
+        return None
+
+
+class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
+    """Reads the files that `variables import` and `connections import` take."""
+
+    def __init__(
+        self, variables_file_path: str | None = None, connections_file_path: str | None = None, **_: Any
+    ) -> None:
+        self.variables_file, self.connections_file = variables_file_path, connections_file_path
+
+    def get_connection(self, conn_id: str, team_name: str | None = None) -> Connection | None:
+        from windward.secrets import files  # It brings YAML, which tasks do without.
+
+        specs = files.read_connections(Path(self.connections_file)) if self.connections_file else ()
+        return next((Connection(**msgspec.structs.asdict(each)) for each in specs if each.conn_id == conn_id), None)
+
+    def get_variable(self, key: str, team_name: str | None = None) -> str | None:
+        from windward.secrets import files
+
+        found = files.read_variables(Path(self.variables_file)).get(key) if self.variables_file else None
+        return found.value if found else None
+
+
+class Answer(NamedTuple):
+    value: Any = None
+    trouble: str = ""
+
+    def noted_on(self, missing: E) -> E:
+        if self.trouble:
+            missing.add_note(self.trouble)
+        return missing
+
+
+def ask_secrets_backend(kind: Kind, name: str) -> Answer:
+    """As in Airflow, a backend that fails is passed over."""
+    if not (named := secrets_backend(runtime.settings())) or _is_asking.get() or (kind, name) in _outranked:
+        return Answer()
+    token = _is_asking.set(True)
+    try:
+        backend = _made(*named)
+        try:
+            return Answer(backend.get_connection(name) if kind == "connection" else backend.get_variable(name))
+        except Exception as error:
+            log.warning("%s", trouble := f"{type(backend).__name__} failed to look up {kind} {name!r}: {error!r}.")
+            return Answer(trouble=trouble)
+    finally:
+        _is_asking.reset(token)
+
+
+@contextlib.contextmanager
+def bypass_secrets_backend(kind: Kind, names: Iterable[str]) -> Iterator[None]:
+    """What a test brings along must not give way to the real thing."""
+    added = {(kind, name) for name in names} - _outranked
+    _outranked.update(added)
+    try:
+        yield
+    finally:
+        _outranked.difference_update(added)
+
+
+@functools.cache
+def _made(setting: str, path: str, arguments: str) -> BaseSecretsBackend:
+    try:
+        given = dict(json.loads(arguments))
+    except (TypeError, ValueError):  # Not quoted, since it may hold a token.
+        raise AirflowConfigException(f"{setting}_kwargs is not a JSON object. Correct it.") from None
+    mask_secret(given)
+    try:
+        backend: BaseSecretsBackend = import_string(path)(**given)
+    except Exception as error:
+        raise AirflowConfigException(
+            f"{setting} is {path}, which cannot be set up: {type(error).__name__}: {error}. "
+            "Install its provider with `windward providers add NAME`, or correct the setting."
+        ) from error
+    return backend

@@ -16,7 +16,7 @@ class Context(dict[str, Any]):
 
 
 #: Every name that some context has, so a `@task` function may take it without being given it.
-KEYS = frozenset(
+CONTEXT_KEYS = frozenset(
     """
     conf conn dag dag_run data_interval_end data_interval_start ds ds_nodash exception execution_date expanded_ti_count
     inlet_events inlets logical_date macros map_index_template next_ds next_ds_nodash next_execution_date outlet_events
@@ -37,9 +37,9 @@ _ONLY_IN = {
 _current: list[Context] = []
 
 
-def keys_in(dialect: Dialect) -> frozenset[str]:
+def context_keys_for(dialect: Dialect) -> frozenset[str]:
     others = tuple(start for each, starts in _ONLY_IN.items() if each is not dialect for start in starts.split())
-    return frozenset(key for key in KEYS if not key.startswith(others))
+    return frozenset(key for key in CONTEXT_KEYS if not key.startswith(others))
 
 
 def get_current_context() -> Context:
@@ -57,7 +57,7 @@ def set_current_context(context: Context) -> Iterator[Context]:
         _current.pop()
 
 
-def environment_of(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
+def context_to_airflow_vars(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
     """The `AIRFLOW_CTX_*` variables, by which a command can tell what started it."""
     ti, run = context.get("task_instance"), context.get("dag_run")
     date = run and run.logical_date and run.logical_date.isoformat()

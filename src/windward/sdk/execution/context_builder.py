@@ -9,23 +9,24 @@ from typing import Any
 from windward import timetables
 from windward.model.schedules import Custom
 from windward.protocol.jobs import RunInfo
-from windward.protocol.requests import OfTask
-from windward.sdk import dates, macros, scratch
-from windward.sdk.authoring import NOTSET
+from windward.protocol.task_api import TaskScope
+from windward.sdk import dates
 from windward.sdk.configuration import conf
-from windward.sdk.connections import Connection
-from windward.sdk.context import Context
-from windward.sdk.events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.exceptions import AirflowNotFoundException
-from windward.sdk.instances import TaskInstance
-from windward.sdk.logs import hide, sensitive_names
-from windward.sdk.state_stores import AssetStateStores, TaskStateStore
-from windward.sdk.templates import FILTERS
-from windward.sdk.variables import Variable
+from windward.sdk.execution import macros, scratch
+from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
+from windward.sdk.execution.connections import Connection
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.state_stores import AssetStateStores, TaskStateStore
+from windward.sdk.execution.templates import FILTERS
+from windward.sdk.execution.variables import Variable
+from windward.sdk.logs import register_secrets, sensitive_names
+from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_value
 
 
-def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
+def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
     """`params` is only the conf until `checked_params` replaces it, so that invalid ones still reach a callback."""
     task, run = ti.task, ti.dag_run.info
     legacy = run.dialect.rules.legacy_context
@@ -48,9 +49,11 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
         prev_start_date_success=dates.convert_to_utc(previous_success.started_at) if previous_success else None,
         prev_end_date_success=dates.convert_to_utc(previous_success.ended_at) if previous_success else None,
     )
-    context[f"triggering_{run.dialect.rules.asset_word}_events"] = TriggeringEvents(run)
-    if scratch.NAME not in (task.dag.user_defined_macros or ()):  # In Airflow the name is free for a DAG's own use.
-        context[scratch.NAME] = scratch.Scratch(run.dag_id, run.run_id)
+    context[f"triggering_{run.dialect.rules.asset_term}_events"] = TriggeringEvents(run)
+    if scratch.SCRATCH_KEY not in (
+        task.dag.user_defined_macros or ()
+    ):  # In Airflow the name is free for a DAG's own use.
+        context[scratch.SCRATCH_KEY] = scratch.Scratch(run.dag_id, run.run_id)
     if run.logical_date:
         context |= _dated(ti, previous_success)
     if legacy:
@@ -64,18 +67,18 @@ def context_for(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode
             "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
             "partition_key": run.partition_key,
             "partition_date": dates.convert_to_utc(run.partition_date),
-            "task_state_store": TaskStateStore(ti.launch, OfTask(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
+            "task_state_store": TaskStateStore(ti.launch, TaskScope(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
         }
         if task.inlets or task.outlets:
             context["asset_state_store"] = AssetStateStores(ti.launch, task.inlets, task.outlets)
     return context
 
 
-def checked_params(ti: TaskInstance) -> dict[str, Any]:
+def validated_params(ti: TaskInstance) -> dict[str, Any]:
     """The DAG's params, then the task's, then the run's conf."""
     params = copy.copy(ti.task.params)
     defaults = {name: params.get_param(name).value for name in params}
-    hide(secrets_of_value(defaults, more_names=sensitive_names()))
+    register_secrets(secrets_of_value(defaults, more_names=sensitive_names()))
     params.update(ti.dag_run.conf)
     return params.validate()
 
@@ -98,11 +101,11 @@ def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     date = run.logical_date or run.run_after
     schedule = ti.task.dag.schedule_data
     # A manual run stands outside the schedule, and is its own next and previous.
-    manual = run.was_asked_for
-    following = run.interval_end if isinstance(schedule, Custom) else timetables.following(schedule, date)
+    manual = run.is_externally_triggered
+    following = run.interval_end if isinstance(schedule, Custom) else timetables.next_logical_date(schedule, date)
     around: dict[str, datetime | None] = {
         "next": date if manual else following,
-        "prev": date if manual else timetables.preceding(schedule, date),
+        "prev": date if manual else timetables.previous_logical_date(schedule, date),
         "yesterday": date - timedelta(days=1),
         "tomorrow": date + timedelta(days=1),
     }

@@ -5,9 +5,9 @@ from typing import Any
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType
 from windward.protocol.jobs import RunInfo, TaskInfo
-from windward.protocol.requests import FindRuns, FindTasks, GetOutline
+from windward.protocol.task_api import FindRuns, FindTasks, GetDagOutline
 from windward.sdk import dates, runtime
-from windward.sdk.arguments import listed
+from windward.sdk.arguments import iterable_to_list
 
 
 def runs_query(
@@ -18,16 +18,16 @@ def runs_query(
     run_types: Any = None,
     **bounds: Any,
 ) -> FindRuns:
-    kinds = (str.__str__(kind).replace("dataset", "asset") for kind in listed(run_types))
+    kinds = (str.__str__(kind).replace("dataset", "asset") for kind in iterable_to_list(run_types))
     return FindRuns(
-        dag_ids=list(map(str.__str__, listed(dag_id))),
-        run_ids=list(map(str.__str__, listed(run_ids))),
-        logical_dates=list(map(dates.plain, listed(logical_dates))),
-        states=list(map(RunState, listed(states))),
+        dag_ids=list(map(str.__str__, iterable_to_list(dag_id))),
+        run_ids=list(map(str.__str__, iterable_to_list(run_ids))),
+        logical_dates=list(map(dates.to_stdlib_utc, iterable_to_list(logical_dates))),
+        states=list(map(RunState, iterable_to_list(states))),
         run_types=list(map(RunType, kinds)),
-        start=dates.plain(bounds.get("start")),
-        end=dates.plain(bounds.get("end")),
-        before=dates.plain(bounds.get("before")),
+        start=dates.to_stdlib_utc(bounds.get("start")),
+        end=dates.to_stdlib_utc(bounds.get("end")),
+        before=dates.to_stdlib_utc(bounds.get("before")),
         last=bounds.get("last"),
     )
 
@@ -40,11 +40,11 @@ def find_runs(dag_id: Any, *filters: Any, **more: Any) -> list[RunInfo]:
 def find_tasks(
     runs: FindRuns, task_ids: Any = None, group_id: str | None = None, map_index: int | None = None, states: Any = None
 ) -> list[tuple[RunInfo, TaskInfo]]:
-    wanted = None if task_ids is None else list(map(str.__str__, listed(task_ids)))
+    wanted = None if task_ids is None else list(map(str.__str__, iterable_to_list(task_ids)))
     if group_id:
-        outline = runtime.ask(GetOutline(runs.dag_ids[0]))
+        outline = runtime.ask(GetDagOutline(runs.dag_ids[0]))
         wanted = [*(wanted or ()), *(outline.groups.get(group_id, ()) if outline else ())]
-    allowed = {state or "none" for state in listed(states)}
+    allowed = {state or "none" for state in iterable_to_list(states)}
     return [
         (run, task)
         for run, tasks in runtime.ask(FindTasks(runs, wanted))
@@ -53,7 +53,7 @@ def find_tasks(
     ]
 
 
-class Counting:
+class StateQueriesMixin:
     """The questions that Airflow 3 puts on a task instance."""
 
     @staticmethod

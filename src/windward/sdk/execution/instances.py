@@ -13,17 +13,18 @@ from urllib.parse import quote, urlencode
 from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances
 from windward.protocol.jobs import RunInfo, TaskInfo
-from windward.sdk import authoring, dates, history, runtime, xcoms
-from windward.sdk.authoring import NOTSET
-from windward.sdk.logs import hide
-from windward.sdk.xcom_arg import RETURN_KEY
+from windward.sdk import dates, parse_context, runtime
+from windward.sdk.definitions.xcom_arg import RETURN_KEY
+from windward.sdk.execution import history, xcoms
+from windward.sdk.logs import register_secrets
+from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
-    from windward.sdk.context import Context
-    from windward.sdk.dag import DAG
-    from windward.sdk.operator import BaseOperator
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.operator import BaseOperator
+    from windward.sdk.execution.context import Context
 
 
 class DagRunType(str, Enum):  # noqa: UP042
@@ -35,7 +36,7 @@ class DagRunType(str, Enum):  # noqa: UP042
     DATASET_TRIGGERED = "dataset_triggered"
 
     def __str__(self) -> str:
-        return self.value if authoring.dialect().rules.legacy_context else super().__str__()
+        return self.value if parse_context.dialect().rules.legacy_context else super().__str__()
 
 
 class _NotATable(type):
@@ -49,7 +50,7 @@ class _NotATable(type):
 class DagRun(metaclass=_NotATable):
     def __init__(self, info: RunInfo, dag: DAG | None = None) -> None:
         rules = info.dialect.rules
-        kind = f"{rules.asset_word}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
+        kind = f"{rules.asset_term}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
         self.info = info
         self.dag = dag
         self.dag_id = info.dag_id
@@ -57,7 +58,7 @@ class DagRun(metaclass=_NotATable):
         self.run_type = kind if rules.legacy_context else DagRunType(kind)
         self.state = info.state
         self.conf: dict[str, Any] = json.loads(info.conf)
-        hide(info.secrets)
+        register_secrets(info.secrets)
         self.logical_date = info.logical_date
         self.data_interval_start = info.interval_start
         self.data_interval_end = info.interval_end
@@ -65,7 +66,7 @@ class DagRun(metaclass=_NotATable):
         self.partition_key = info.partition_key
         self.partition_date = info.partition_date
         if rules.legacy_context:
-            self.execution_date, self.external_trigger = info.logical_date, info.was_asked_for
+            self.execution_date, self.external_trigger = info.logical_date, info.is_externally_triggered
         self.note, self.triggering_user_name = info.note, info.triggered_by
         self.queued_at = info.queued_at
         self.start_date = info.started_at
@@ -95,7 +96,7 @@ class DagRun(metaclass=_NotATable):
             cls,
             history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end),
         )
-        wanted = (run for run in found if external_trigger in (None, run.info.was_asked_for))
+        wanted = (run for run in found if external_trigger in (None, run.info.is_externally_triggered))
         return [run for run in wanted if not (no_backfills and run.run_type == "backfill")]
 
     def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
@@ -139,7 +140,7 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance(history.Counting, metaclass=_NotATable):
+class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
         if other or not isinstance(info, TaskInfo):
             raise TypeError(
@@ -200,7 +201,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
 
     @property
     def log_url(self) -> str:
-        return page_url(self, tab="logs")
+        return task_instance_url(self, tab="logs")
 
     #: The task's page is also where it is marked.
     mark_success_url = log_url
@@ -218,7 +219,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
     def set_state(self, state: str | None, session: Any = None) -> None:
         """Mark it, or with None clear it."""
         selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.map_index)])
-        runtime.ask(Mark(selection, TaskState(state)) if state else Clear(selection))
+        runtime.ask(MarkTaskInstances(selection, TaskState(state)) if state else ClearTaskInstances(selection))
         self.state = TaskState(state) if state else None
 
     def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
@@ -246,7 +247,7 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        xcoms.push(self.launch, key, xcoms.encoded(self.dag_run.info, self.task_id, key, value))
+        xcoms.push(self.launch, key, xcoms.encode_xcom(self.dag_run.info, self.task_id, key, value))
 
     def xcom_pull(
         self,
@@ -260,28 +261,28 @@ class TaskInstance(history.Counting, metaclass=_NotATable):
         run_id: str | None = None,
     ) -> Any:
         """One task's value, or a list for several tasks."""
-        pull = xcoms.Pull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default)
-        if self.dag_run.info.dialect.rules.searching_xcom_pull:
+        pull = xcoms.XComPull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default)
+        if self.dag_run.info.dialect.rules.xcom_pull_searches_run:
             return pull.searching(task_ids, None if map_indexes is NOTSET else map_indexes)
         return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
 
     def result_of(self, task: BaseOperator, key: str) -> Any:
         """What an XComArg stands for here, or NOTSET. Of a mapped task, that is a list, unless both are in step."""
         run = self.dag_run.info
-        pull = xcoms.Pull(run, None, None, key, False, NOTSET)
+        pull = xcoms.XComPull(run, None, None, key, False, NOTSET)
         if task.mapped_group and task.mapped_group is self.task.mapped_group:
             return pull.searching(task.task_id, self.map_index)
         found = pull.searching(task.task_id, None if task.is_mapped else UNMAPPED)
-        return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.searching_xcom_pull else found
+        return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.xcom_pull_searches_run else found
 
     def items_of(self, task: BaseOperator, key: str) -> Sequence[Any]:
-        return xcoms.Pull(self.dag_run.info, None, None, key, False, None).items(str.__str__(task.task_id))
+        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).items(str.__str__(task.task_id))
 
     def results_of(self, task: BaseOperator, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
-        return xcoms.Pull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))
+        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))
 
 
-def page_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
+def task_instance_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
     """The grid of its DAG, with this instance selected."""
     where: dict[str, Any] = {"run": ti.run_id, "task": ti.task_id}
     if ti.map_index != UNMAPPED:

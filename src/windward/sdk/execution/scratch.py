@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from windward.model.errors import WindwardError
-from windward.protocol.requests import ClaimScratch
+from windward.protocol.task_api import ClaimScratch
 from windward.sdk import runtime
 
 if TYPE_CHECKING:
     from windward.sdk.storage import ObjectStoragePath
 
-NAME = "scratch"
+SCRATCH_KEY = "scratch"
 
 
 class Scratch(os.PathLike[str]):

@@ -1,26 +1,29 @@
-"""`task_state_store` and `asset_state_store`: JSON that outlives an attempt, or a run."""
+"""The task and asset state stores, and `ResumableJobMixin`, which keeps a job id in one."""
 
 import asyncio
 import json
+import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 from windward.model.assets import AssetSpec, alias_key
-from windward.protocol.requests import (
+from windward.protocol.task_api import (
     MAX_STATE_BYTES,
     MAX_STATE_KEY_LENGTH,
+    AssetScope,
     FindAssets,
     GetState,
-    OfAsset,
-    OfTask,
     SetState,
+    TaskScope,
 )
 from windward.sdk import runtime
 from windward.sdk.assets import Asset, AssetAlias, AssetRef
-from windward.sdk.logs import hide
+from windward.sdk.execution.context import Context
+from windward.sdk.logs import register_secrets
 
 NEVER_EXPIRE = timedelta.max
 
@@ -31,13 +34,13 @@ class _Store:
     def __init__(self, launch: str) -> None:
         self._launch = launch
 
-    def _scope(self) -> OfTask | OfAsset:
+    def _scope(self) -> TaskScope | AssetScope:
         raise NotImplementedError
 
     def get(self, key: str, default: Any = None) -> Any:
         if not (kept := runtime.ask(GetState(self._scope(), self._checked(key)))):
             return default
-        hide(kept.secrets)
+        register_secrets(kept.secrets)
         return json.loads(kept.value)
 
     def set(self, key: str, value: Any) -> None:
@@ -88,11 +91,11 @@ class TaskStateStore(_Store):
 
     _name = "task_state_store"
 
-    def __init__(self, launch: str, task: OfTask) -> None:
+    def __init__(self, launch: str, task: TaskScope) -> None:
         super().__init__(launch)
         self._task = task
 
-    def _scope(self) -> OfTask:
+    def _scope(self) -> TaskScope:
         return self._task
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
@@ -113,8 +116,8 @@ class AssetStateStore(_Store):
         super().__init__(launch)
         self._uri = uri
 
-    def _scope(self) -> OfAsset:
-        return OfAsset(self._uri)
+    def _scope(self) -> AssetScope:
+        return AssetScope(self._uri)
 
 
 class AssetStateStores(_Store):
@@ -135,11 +138,11 @@ class AssetStateStores(_Store):
                 return AssetStateStore(self._launch, found.uri)
         raise KeyError(f"asset_state_store has nothing for {asset!r}. Add it to the task's inlets or outlets.")
 
-    def _scope(self) -> OfAsset:
+    def _scope(self) -> AssetScope:
         if len(uris := {each.uri for each in self._assets}) != 1:
             fix = "Choose one, as in asset_state_store[my_asset]." if uris else "Add one to its inlets or outlets."
             raise ValueError(f"asset_state_store needs one asset, and the task has {len(uris)}. {fix}")
-        return OfAsset(uris.pop())
+        return AssetScope(uris.pop())
 
     @cached_property
     def _assets(self) -> list[AssetSpec]:
@@ -166,3 +169,54 @@ def _check_json(value: object, where: str) -> None:
     elif not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
         what = value if isinstance(value, float) else f"a {type(value).__name__}"
         raise ValueError(f"{where} holds {what}, which is not JSON. Use text, finite numbers, lists and dicts.")
+
+
+log = logging.getLogger("airflow.task")
+
+
+class ResumableJobMixin(ABC):
+    """Put it before the operator among the bases, and return `execute_resumable(context)` from `execute`."""
+
+    #: Where the job's id is kept in the task's state store.
+    external_id_key = "remote_job_id"
+    durable = True
+
+    def __init__(self, *, durable: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.durable = durable
+
+    def execute_resumable(self, context: Context) -> Any:
+        """Take up the job of an earlier attempt, unless there is none or it failed."""
+        store = context.get("task_state_store") if self.durable else None
+        if store is not None and (earlier := store.get(self.external_id_key)):
+            status = self.get_job_status(earlier, context)
+            log.info("The job of an earlier attempt, %s, has the status %s", earlier, status)
+            if self.is_job_active(status):
+                return self.poll_until_complete(earlier, context)  # Not get_job_result, in Airflow either.
+            if self.is_job_succeeded(status):
+                return self.get_job_result(earlier, context)
+        job = self.submit_job(context)
+        if store is not None and job is not None:
+            store.set(self.external_id_key, job)
+        self.poll_until_complete(job, context)
+        return self.get_job_result(job, context)
+
+    @abstractmethod
+    def submit_job(self, context: Context) -> Any:
+        """Returns the job's id, which must be JSON."""
+
+    @abstractmethod
+    def get_job_status(self, external_id: Any, context: Context) -> str: ...
+
+    @abstractmethod
+    def is_job_active(self, status: str) -> bool: ...
+
+    @abstractmethod
+    def is_job_succeeded(self, status: str) -> bool: ...
+
+    @abstractmethod
+    def poll_until_complete(self, external_id: Any, context: Context) -> Any:
+        """Raises if the job fails."""
+
+    @abstractmethod
+    def get_job_result(self, external_id: Any, context: Context) -> Any: ...

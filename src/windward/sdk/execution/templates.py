@@ -13,20 +13,20 @@ import jinja2.nativetypes
 import jinja2.sandbox
 
 from windward.model.errors import suggestion
-from windward.protocol.parents import MIRROR_VARIABLE
+from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.sdk.assets import Asset, AssetAlias, Dataset
 
 if TYPE_CHECKING:
-    from windward.sdk.context import Context
-    from windward.sdk.dag import DAG
+    from windward.sdk.definitions.dag import DAG
+    from windward.sdk.execution.context import Context
 
 R = TypeVar("R")
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 #: How the names begin that only a run with a logical date has.
-DATED = ("ds", "ts", "logical_date", "data_interval", "prev_data_interval", "task_instance_key_str")
-UNDATED = "This run has no logical date: trigger it with one, or use dag_run.run_after."
+DATE_KEY_PREFIXES = ("ds", "ts", "logical_date", "data_interval", "prev_data_interval", "task_instance_key_str")
+NO_LOGICAL_DATE_HINT = "This run has no logical date: trigger it with one, or use dag_run.run_after."
 
 
 class Resolvable:
@@ -75,12 +75,12 @@ FILTERS: dict[str, Callable[[Any], str | None]] = {
 def _search_path(dag: DAG) -> Iterator[str]:
     """On a worker, an absolute path means the copy of the server's folder, and then its own."""
     for folder in map(os.fspath, dag.template_searchpath or ()):
-        if (mirror := os.environ.get(MIRROR_VARIABLE)) and folder.startswith("/") and not folder.startswith(mirror):
+        if (mirror := os.environ.get(CODE_CACHE_VARIABLE)) and folder.startswith("/") and not folder.startswith(mirror):
             yield mirror + folder
         yield folder
 
 
-def environment(dag: DAG | None, *, native: bool = False) -> jinja2.Environment:
+def create_environment(dag: DAG | None, *, native: bool = False) -> jinja2.Environment:
     options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "extensions": ["jinja2.ext.do"], "cache_size": 0}
     if dag:
         loader = jinja2.FileSystemLoader([dag.folder, *_search_path(dag)], encoding="utf-8-sig")
@@ -104,7 +104,7 @@ class Templated:
     unrendered: Collection[int] = ()
 
     def get_template_env(self, dag: DAG | None = None) -> jinja2.Environment:
-        return dag.get_template_env() if dag else environment(None)
+        return dag.get_template_env() if dag else create_environment(None)
 
     def prepare_template(self) -> None:
         """Called before the fields are rendered."""
@@ -251,8 +251,8 @@ def _advice(error: jinja2.TemplateError, context: Context, env: jinja2.Environme
         return f"It was taken for a file, and looked for in {folders}. If it is a command, add a space at its end."
     if isinstance(error, jinja2.UndefinedError) and (error.message or "").endswith("' is undefined"):
         name = str(error.message).split("'")[1]
-        if "logical_date" not in context and name.startswith(DATED):
-            return UNDATED
+        if "logical_date" not in context and name.startswith(DATE_KEY_PREFIXES):
+            return NO_LOGICAL_DATE_HINT
         fix = "A template sees only the context. Add other names with the DAG's user_defined_macros."
         return suggestion(name, [*context, *env.globals], fix)
     return ""

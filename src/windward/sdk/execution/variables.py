@@ -5,11 +5,12 @@ import os
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.protocol.requests import GetVariable, ListNames, SetVariable
-from windward.sdk import authoring, backends, runtime
-from windward.sdk.authoring import NOTSET
+from windward.protocol.task_api import GetVariable, ListNames, SetVariable
+from windward.sdk import parse_context, runtime
 from windward.sdk.exceptions import AirflowRuntimeError
-from windward.sdk.logs import hide, sensitive_names
+from windward.sdk.execution import connections
+from windward.sdk.logs import register_secrets, sensitive_names
+from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_variable
 
 
@@ -17,7 +18,7 @@ class Variable:
     @classmethod
     def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
         """Airflow 2 calls the fallback `default_var`, and Airflow 3 `default`."""
-        outside, own = backends.look_up("Variable", key), _look_up(key)
+        outside, own = connections.ask_secrets_backend("Variable", key), _look_up(key)
         text = own if outside.value is None else _as_text(outside.value)
         if text is None:
             if (fallback := default_var if default is NOTSET else default) is NOTSET:
@@ -61,7 +62,7 @@ def _look_up(key: str) -> str | None:
     text = os.environ.get(f"AIRFLOW_VAR_{key.upper()}")
     if text is None and (row := runtime.ask(GetVariable(key))):
         text = row.text
-        hide(row.secrets)
+        register_secrets(row.secrets)
     return text
 
 
@@ -71,7 +72,7 @@ def _as_text(value: object) -> str:
 
 def _hide(key: str, text: str, *, from_backend: bool = False) -> None:
     """Mask the Variable's secrets. The server knows them already, unless they come from a secrets backend."""
-    hide(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend)
+    register_secrets(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend)
 
 
 def _parsed(key: str, text: str) -> Any:
@@ -83,7 +84,7 @@ def _parsed(key: str, text: str) -> Any:
 
 
 def _missing(key: str) -> Exception:
-    kind = KeyError if authoring.dialect().rules.missing_variable_is_key_error else AirflowRuntimeError
+    kind = KeyError if parse_context.dialect().rules.missing_variable_is_key_error else AirflowRuntimeError
     error = kind(f"Variable {key} does not exist")
     fix = f"Create it with `windward variables set`, or set AIRFLOW_VAR_{key.upper()}."
     error.add_note(suggestion(key, Variable.keys(), fix))

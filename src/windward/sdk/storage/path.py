@@ -1,22 +1,25 @@
-"""A path in an object store, which logs in with a connection."""
+"""`ObjectStoragePath`, and copying and moving files within or between stores."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import glob
 import os
+import posixpath
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from upath import UPath
 from upath._stat import UPathStatResult
 from upath.extensions import ProxyUPath
 
 from windward.model.dialects import Dialect
-from windward.sdk import authoring
-from windward.sdk.storage import transfers
-from windward.sdk.storage.stores import LOCAL, FileSystem, check_known, store_for
+from windward.sdk import parse_context
+from windward.sdk.storage.stores import CLOUDS, LOCAL_PROTOCOLS, FileSystem, check_known, store_for
 
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+]+)://(?:(?P<conn_id>[^/]*)@)?(?P<rest>.*)", re.DOTALL)
 #: In Azure's own URLs, what stands before the @ is the container.
@@ -121,7 +124,7 @@ class ObjectStoragePath(ProxyUPath):
 
     def samefile(self, other_path: Any) -> bool:
         other = self._beside(other_path)
-        if self.protocol in LOCAL and other.protocol in LOCAL:
+        if self.protocol in LOCAL_PROTOCOLS and other.protocol in LOCAL_PROTOCOLS:
             return os.path.samefile(self.path, other.path)
         return self.samestore(other) and self.stat()["name"] == other.stat()["name"]
 
@@ -165,10 +168,10 @@ class ObjectStoragePath(ProxyUPath):
 
     def copy(self, dst: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
         """Copy a file, a folder or a pattern's matches to any store. Into `dst`, if that is a folder."""
-        transfers.copy(self, _as_path(dst), recursive, **options)
+        _copy(self, _as_path(dst), recursive, **options)
 
     def move(self, path: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
-        transfers.move(self, _as_path(path), recursive, **options)
+        _move(self, _as_path(path), recursive, **options)
 
     def copy_into(self, target_dir: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
         self.copy(_folder(target_dir) / self.name, recursive, **options)
@@ -182,7 +185,9 @@ class ObjectStoragePath(ProxyUPath):
         if renamed != self:
             if renamed.is_dir():
                 raise IsADirectoryError(f"{renamed} is a folder. Use move_into() to put {self.name} inside it.")
-            if not (self.samestore(renamed) or (self.protocol in LOCAL and renamed.protocol in LOCAL)):
+            if not (
+                self.samestore(renamed) or (self.protocol in LOCAL_PROTOCOLS and renamed.protocol in LOCAL_PROTOCOLS)
+            ):
                 raise ValueError(f"{self} and {renamed} are in different stores. Use move().")
             self.move(renamed, recursive=True)
         return renamed
@@ -263,7 +268,7 @@ def _split_connection(text: str, conn_id: str | None) -> tuple[str, str | None]:
             f"{protocol}://***@{rest} holds a password. Put that in a connection, and write its id before the @."
         )
     # Given both, Airflow 2 goes by the argument and Airflow 3 by the URL.
-    argument_wins = conn_id and (not named or named == conn_id or authoring.dialect() is Dialect.TWO)
+    argument_wins = conn_id and (not named or named == conn_id or parse_context.dialect() is Dialect.TWO)
     return f"{protocol}://{rest}", conn_id if argument_wins else named or None
 
 
@@ -279,3 +284,108 @@ def _folder(given: Any) -> ObjectStoragePath:
     if not (path := _as_path(given)).is_dir():
         raise NotADirectoryError(f"{path} is not a folder. Create it first, or use copy() or move().")
     return path
+
+
+class _TransferPlan(NamedTuple):
+    """Where each thing goes, by the names that the two filesystems use."""
+
+    files: dict[str, str]
+    folders: dict[str, str]
+
+
+def _copy(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool, **options: Any) -> None:
+    _carry_out(_plan(source, target, recursive), source, target, options)
+
+
+def _move(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool, **options: Any) -> None:
+    if source.protocol in LOCAL_PROTOCOLS and target.protocol in LOCAL_PROTOCOLS and source.exists() and not options:
+        _check_apart(source, target, landing := _landing(source, target))
+        source.fs.mv(source.path, landing)
+        return
+    plan = _plan(source, target, recursive)
+    _carry_out(plan, source, target, options)
+    # By exact name: fsspec's rm() would take a name such as a[1].csv for a pattern, and delete a1.csv.
+    for name in plan.files:
+        source.fs.rm_file(name)
+    if source.protocol not in CLOUDS:
+        for name in sorted(plan.folders, reverse=True):
+            with contextlib.suppress(FileNotFoundError):  # Some stores drop a folder with its last file.
+                source.fs.rmdir(name)
+
+
+def _together(source: ObjectStoragePath, target: ObjectStoragePath) -> bool:
+    return source.samestore(target) or (source.protocol in LOCAL_PROTOCOLS and target.protocol in LOCAL_PROTOCOLS)
+
+
+def _name(path: ObjectStoragePath) -> str:
+    return str(path.fs._strip_protocol(path.path)).rstrip("/")
+
+
+def _landing(source: ObjectStoragePath, target: ObjectStoragePath) -> str:
+    """As with cp, what is copied to a folder that exists goes inside it."""
+    return _name(target / source.name if target.is_dir() else target)
+
+
+def _check_apart(source: ObjectStoragePath, target: ObjectStoragePath, landing: str) -> None:
+    # Whatever their options, or a move between two spellings of one file would delete it.
+    alike = (source.protocol, source.conn_id) == (target.protocol, target.conn_id)
+    if (alike or _together(source, target)) and f"{landing}/".startswith(f"{_name(source)}/"):
+        raise shutil.SameFileError(f"{source} cannot be copied or moved onto itself, or into itself.")
+
+
+def _plan(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool) -> _TransferPlan:
+    plan = _TransferPlan({}, {})
+    if source.exists():
+        _add(plan, source, target, _landing(source, target), recursive)
+    elif glob.has_magic(source.path) and (matches := source.fs.glob(source.path)):
+        target.fs.makedirs(_name(target), exist_ok=True)
+        for match in map(source.with_segments, matches):
+            if recursive or not match.is_dir():
+                _add(plan, match, target, _name(target / match.name), recursive)
+    else:
+        raise FileNotFoundError(f"There is nothing at {source} to copy or move.")
+    if len(set(plan.files.values())) < len(plan.files):
+        raise FileExistsError(f"{source} matches several files of one name, and {target} can hold only one of them.")
+    return plan
+
+
+def _add(
+    plan: _TransferPlan, source: ObjectStoragePath, target: ObjectStoragePath, landing: str, recursive: bool
+) -> None:
+    _check_apart(source, target, landing)
+    root = _name(source)
+    if not source.is_dir():
+        plan.files[root] = landing
+        return
+    if not (_together(source, target) or source.protocol in LOCAL_PROTOCOLS or target.protocol in LOCAL_PROTOCOLS):
+        # Between two remote stores, Airflow puts each file under its whole key, and needs no `recursive`.
+        landing = _name(target / source.key)
+    elif not recursive:
+        raise IsADirectoryError(f"{source} is a folder. Pass recursive=True to take all that it holds.")
+    plan.folders[root] = landing
+    for name, info in source.fs.find(root, withdirs=True, detail=True).items():
+        if inside := name.removeprefix(root).strip("/"):
+            is_folder = info["type"] == "directory" or name.endswith("/")
+            (plan.folders if is_folder else plan.files)[name] = posixpath.join(landing, inside)
+
+
+def _carry_out(
+    plan: _TransferPlan, source: ObjectStoragePath, target: ObjectStoragePath, options: dict[str, Any]
+) -> None:
+    if target.protocol not in CLOUDS:
+        for folder in sorted(plan.folders.values()):
+            target.fs.makedirs(folder, exist_ok=True)
+    if not plan.files:
+        return
+    # Given two lists, fsspec expands no patterns, and the cloud filesystems work on several files at once.
+    lists = list(plan.files), list(plan.files.values())
+    if _together(source, target):
+        source.fs.copy(*lists, **options)
+    elif source.protocol in LOCAL_PROTOCOLS:
+        target.fs.put(*lists, **options)
+    elif target.protocol in LOCAL_PROTOCOLS:
+        source.fs.get(*lists, **options)
+    else:
+        for old, new in plan.files.items():
+            with source.fs.open(old, "rb") as reader, target.fs.open(new, "wb", **options) as writer:
+                shutil.copyfileobj(reader, writer, 1 << 20)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from windward.model.errors import WindwardError
-from windward.model.records import Sealed, SealedText, secrets_held
+from windward.model.records import SecretDict, SecretText, stored_secrets
 from windward.secrets.cipher import Cipher
 
 
@@ -39,12 +39,12 @@ LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(_Postg
 _Word = sa.String(32).with_variant(sa.Text(collation="C"), "postgresql")
 _Json = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(sa.Text(collation="C"), "postgresql")
 Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
-NaiveInstant = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
+_NaiveDateTime = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 
 #: What encrypted JSON starts with, and plain JSON cannot.
-SEALED = "sealed:"
+ENCRYPTED_PREFIX = "sealed:"
 #: Text can start with anything, so it takes a whole Fernet token to count as encrypted.
-_SEALED_TEXT = re.compile(rf"{SEALED}gAAAA[A-Za-z0-9_=-]{{95,}}")
+_SEALED_TEXT = re.compile(rf"{ENCRYPTED_PREFIX}gAAAA[A-Za-z0-9_=-]{{95,}}")
 #: A column type is shared by all stores, and can tell them apart only by their dialect objects.
 CIPHERS: WeakKeyDictionary[sa.Dialect, Cipher] = WeakKeyDictionary()
 
@@ -57,20 +57,20 @@ class UnreadableValueError(Exception):
     """No WindwardError, which would be taken for a refusal. The store raises DamagedRowError for it."""
 
     def __init__(self, kind: sa.types.TypeEngine[Any]) -> None:
-        self.family = family_of(kind)
+        self.decoder = decoder_of(kind)
 
 
-def family_of(kind: sa.types.TypeEngine[Any]) -> object:
+def decoder_of(kind: sa.types.TypeEngine[Any]) -> object:
     """The same for columns that are decoded alike, and None for those that cannot raise."""
-    if isinstance(kind, Instant | UserJson):
+    if isinstance(kind, UtcDateTime | UserJson):
         return type(kind)
-    return kind.kind if isinstance(kind, Choice) or (isinstance(kind, Document) and not kind.spare) else None
+    return kind.kind if isinstance(kind, EnumText) or (isinstance(kind, StructJson) and not kind.spare) else None
 
 
-class Instant(sa.TypeDecorator[datetime]):
+class UtcDateTime(sa.TypeDecorator[datetime]):
     """An aware time, stored as UTC to the microsecond."""
 
-    impl = NaiveInstant
+    impl = _NaiveDateTime
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
@@ -89,7 +89,7 @@ class Instant(sa.TypeDecorator[datetime]):
         return read
 
 
-class Document(sa.TypeDecorator[Any]):
+class StructJson(sa.TypeDecorator[Any]):
     """One of our own structs, as JSON."""
 
     impl = _Json
@@ -111,10 +111,10 @@ class Document(sa.TypeDecorator[Any]):
         except (msgspec.DecodeError, TypeError, UnicodeError) as error:
             if not self.spare:
                 raise UnreadableValueError(self) from None
-            return Unreadable(str(error))
+            return UnreadableJson(str(error))
 
 
-class Unreadable(msgspec.Struct, frozen=True):
+class UnreadableJson(msgspec.Struct, frozen=True):
     """Stands for a spare document that cannot be decoded, so that one bad row does not hide the rest."""
 
     why: str
@@ -127,22 +127,24 @@ class UserJson(sa.TypeDecorator[Any]):
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
-        if not isinstance(value, Sealed):
+        if not isinstance(value, SecretDict):
             return json.dumps(value)
         content = json.dumps([value, value.secrets]).encode()
-        return value.lost or SEALED + CIPHERS[dialect].encrypt(content).decode()
+        return value.lost or ENCRYPTED_PREFIX + CIPHERS[dialect].encrypt(content).decode()
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         if value is None:
             return None
-        if not isinstance(value, str) or not value.startswith(SEALED):
+        if not isinstance(value, str) or not value.startswith(ENCRYPTED_PREFIX):
             with contextlib.suppress(TypeError, ValueError):
                 if isinstance(fields := json.loads(value), dict):
                     return fields
             raise UnreadableValueError(self)
-        opened = Sealed()
+        opened = SecretDict()
         try:
-            fields, opened.secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It"))
+            fields, opened.secrets = json.loads(
+                CIPHERS[dialect].decrypt(value.removeprefix(ENCRYPTED_PREFIX).encode(), "It")
+            )
             opened.update(fields)
         except WindwardError:
             opened.lost = value
@@ -156,28 +158,31 @@ class UserText(sa.TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        if isinstance(value, SealedText) and value.lost:
+        if isinstance(value, SecretText) and value.lost:
             return value.lost
         # Text that only looks encrypted is encrypted too, so that it reads back as it was written.
-        if isinstance(value, SealedText) or (value and _SEALED_TEXT.fullmatch(value)):
-            return SEALED + CIPHERS[dialect].encrypt(json.dumps([value, secrets_held(value)]).encode()).decode()
+        if isinstance(value, SecretText) or (value and _SEALED_TEXT.fullmatch(value)):
+            return (
+                ENCRYPTED_PREFIX
+                + CIPHERS[dialect].encrypt(json.dumps([value, stored_secrets(value)]).encode()).decode()
+            )
         return value
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
         if not isinstance(value, str) or not _SEALED_TEXT.fullmatch(value):
             return value
         try:
-            text, secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(SEALED).encode(), "It"))
+            text, secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(ENCRYPTED_PREFIX).encode(), "It"))
         except WindwardError:
-            opened = SealedText("(encrypted with a key that is gone)")
+            opened = SecretText("(encrypted with a key that is gone)")
             opened.lost = value
         else:
-            opened = SealedText(text)
+            opened = SecretText(text)
             opened.secrets = secrets
         return opened
 
 
-class Choice(sa.TypeDecorator[Any]):
+class EnumText(sa.TypeDecorator[Any]):
     """An enum, stored as its value."""
 
     impl = _Word

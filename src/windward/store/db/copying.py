@@ -7,9 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.store import blobs, places, schema
-from windward.store.backends import Backend
-from windward.store.database import Store, Transaction
+from windward.store.db import schema
+from windward.store.db.backends import Backend
+from windward.store.db.database import Store, Transaction
+from windward.store.objects import blobs, object_storage
 
 #: Some tables can have rows of megabytes, and the long ones have not.
 _LONG_TABLES = (schema.task_instance, schema.attempt, schema.run, schema.audit)
@@ -20,7 +21,7 @@ _XCOMS = "xcoms"
 Rows = Sequence[Sequence[Any]]
 
 
-def copy(
+def copy_database(
     source: Store, target: Store, on_table: Callable[[str, int], None] = lambda *_: None, *, replace: bool = False
 ) -> int:
     """Copy every row, and return their number. Unless they all read back the same, the target is left as it was."""
@@ -37,7 +38,7 @@ def copy(
         if target.backend.is_shared:
             _take_in_xcoms(source.home, into)
     if target.backend.is_shared:
-        with target.jot() as into:
+        with target.write_unlocked() as into:
             for table in tables:
                 target.backend.analyse(into, table)
     return total
@@ -80,10 +81,10 @@ def _take_in_xcoms(home: Path, into: Transaction) -> None:
         # A backup from 0.1.0 may have come without its files.
         if not location.startswith(f"{_XCOMS}/") or not (home / location).is_file():
             continue
-        content = places.read(str(home / location))
-        for piece in blobs.pieces_of(name, content):
+        content = object_storage.read(str(home / location))
+        for piece in blobs.chunk_rows(name, content):
             into.execute(schema.blob_piece.insert(), piece)
-        if blobs.read_pieces(into, name) != content:
+        if blobs.read_chunks(into, name) != content:
             raise WindwardError(f"{home / location} reads back unlike what was written. Nothing was copied.")
         into.execute(blob.update().where(blob.c.id == name).values(location=f"{blobs.IN_DATABASE}/{name}"))
 

@@ -1,4 +1,4 @@
-"""Opens the database, and hands out transactions."""
+"""Open the database and provide transactions."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
-from windward.store import schema, whereabouts
-from windward.store.backends import BUSY_SECONDS, FILE_NAME, Backend, Sqlite, backend_for
-from windward.store.columns import CIPHERS, UnreadableValueError
+from windward.store.db import schema
+from windward.store.db.backends import LOCK_TIMEOUT, SQLITE_FILE, Backend, Sqlite, backend_from_settings
+from windward.store.db.columns import CIPHERS, UnreadableValueError
 
 Transaction = sa.Connection
 
@@ -30,7 +30,7 @@ class DamagedRowError(StoreUnavailableError):
     def __init__(self, message: str, family: object = None) -> None:
         super().__init__(message)
         #: The kind of column that it is in, for `salvage.find`.
-        self.family = family
+        self.decoder = family
 
 
 class Store:
@@ -52,8 +52,8 @@ class Store:
     def open(cls, settings: Settings, backend: Backend | None = None) -> "Store":
         """Open the installation's database, or another under its key, creating or upgrading it if need be."""
         if not backend and not settings.database.sql_alchemy_conn:
-            whereabouts.check_default_is_current(settings)
-        backend = backend or backend_for(settings)
+            _check_default_is_current(settings)
+        backend = backend or backend_from_settings(settings)
         try:
             settings.make_home()
             # Closing a file that SQLite has open would drop this process's locks on it.
@@ -78,7 +78,9 @@ class Store:
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
         """A throwaway database, with the home's Variables, connections and pools if there is a home."""
         has_home = cls.exists(settings)
-        store = cls(Sqlite(folder / FILE_NAME), folder, cipher_for(settings) if has_home else Cipher(folder / KEY_FILE))
+        store = cls(
+            Sqlite(folder / SQLITE_FILE), folder, cipher_for(settings) if has_home else Cipher(folder / KEY_FILE)
+        )
         with store.write() as tx:
             schema.metadata.create_all(tx)
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
@@ -91,8 +93,8 @@ class Store:
 
     @staticmethod
     def exists(settings: Settings) -> bool:
-        is_elsewhere = settings.database.sql_alchemy_conn or whereabouts.elsewhere(settings)
-        return bool(is_elsewhere) or (settings.home / FILE_NAME).exists()
+        is_elsewhere = settings.database.sql_alchemy_conn or read_database_pointer(settings)
+        return bool(is_elsewhere) or (settings.home / SQLITE_FILE).exists()
 
     def __enter__(self) -> "Store":
         return self
@@ -104,14 +106,14 @@ class Store:
         """One consistent view. It never waits for a writer."""
         return self._connection(self.backend.begin_read)
 
-    def write(self, patience: float = BUSY_SECONDS) -> contextlib.AbstractContextManager[Transaction]:
+    def write(self, patience: float = LOCK_TIMEOUT) -> contextlib.AbstractContextManager[Transaction]:
         """`patience` is how many seconds to wait for other writers."""
         longer, until = self._leeway
         return self._write(patience, longer if time.monotonic() < until else self._silence)
 
     def long_write(self) -> contextlib.AbstractContextManager[Transaction]:
         """For upkeep, which can be slow and has no server waiting to take over."""
-        return self._write(_LONG_SECONDS if self.backend.is_shared else BUSY_SECONDS, _LONG_SECONDS)
+        return self._write(_LONG_SECONDS if self.backend.is_shared else LOCK_TIMEOUT, _LONG_SECONDS)
 
     @contextlib.contextmanager
     def _write(self, patience: float, silence: float) -> Iterator[Transaction]:
@@ -141,11 +143,11 @@ class Store:
             if not isinstance(error, sa.exc.DBAPIError):
                 raise
 
-    def jot(self) -> contextlib.AbstractContextManager[Transaction]:
+    def write_unlocked(self) -> contextlib.AbstractContextManager[Transaction]:
         """For writes that stand alone, such as a sign of life. On a server, they wait for no other writer."""
-        return self._connection(self.backend.begin_jot)
+        return self._connection(self.backend.begin_unlocked_write)
 
-    def takes_writes(self, patience: float) -> bool:
+    def accepts_writes(self, patience: float) -> bool:
         """It only takes the lock, which costs no disk, unless a write has failed since it last said yes."""
         sequence, epoch = sa.select(schema.owner.c.sequence), schema.owner.c.epoch
         try:
@@ -202,7 +204,7 @@ class Store:
         except UnreadableValueError as error:
             raise DamagedRowError(
                 f"The database {self.backend} has a damaged value. Run `windward db repair` to find and replace it.",
-                error.family,
+                error.decoder,
             ) from None
 
     def _bring_up_to_date(self) -> None:
@@ -222,3 +224,31 @@ def home_of(tx: Transaction) -> Path:
 
 def cipher_for(settings: Settings) -> Cipher:
     return Cipher(settings.home / KEY_FILE, settings.core.fernet_key)
+
+
+def write_database_pointer(settings: Settings, backend: Backend) -> None:
+    if isinstance(backend, Sqlite) and backend.path == settings.home / SQLITE_FILE:
+        _pointer_path(settings).unlink(missing_ok=True)
+    else:
+        _pointer_path(settings).write_text(f"{backend}\n", "utf-8", "replace")
+
+
+def read_database_pointer(settings: Settings) -> str | None:
+    """Without its password."""
+    try:
+        return _pointer_path(settings).read_text("utf-8", "replace").strip() or "another database"
+    except OSError:
+        return None
+
+
+def _check_default_is_current(settings: Settings) -> None:
+    if used := read_database_pointer(settings):
+        raise WindwardError(
+            f"The server of {settings.home} last used {used}, not {SQLITE_FILE}. Give that URL in "
+            "WINDWARD__DATABASE__SQL_ALCHEMY_CONN, or for every command and task as [database] sql_alchemy_conn in "
+            f"windward.cfg. To go back to {SQLITE_FILE}, delete {_pointer_path(settings)}."
+        )
+
+
+def _pointer_path(settings: Settings) -> Path:
+    return settings.home / "database"

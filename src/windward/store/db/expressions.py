@@ -11,7 +11,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from windward.store.columns import Instant
+from windward.store.db.columns import UtcDateTime
 
 #: A longer list is sent as one parameter. SQLite takes 32,766 parameters in a statement, and PostgreSQL 65,535.
 _MOST_PARAMETERS = 500
@@ -48,7 +48,7 @@ def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: 
 class Now(FunctionElement[datetime]):
     """The database's own clock, which all servers share."""
 
-    type = Instant()
+    type = UtcDateTime()
     inherit_cache = True
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from windward.store import schema
-from windward.store.columns import SEALED, UserJson, UserText, cipher_of
-from windward.store.database import Transaction
+from windward.store.db import schema
+from windward.store.db.columns import ENCRYPTED_PREFIX, UserJson, UserText, cipher_of
+from windward.store.db.database import Transaction
 
 #: Each column that holds ciphertext, and the rows in which it does.
 _ENCRYPTED = [
@@ -27,22 +27,22 @@ _SEALABLE = [
 _SAMPLE_ROWS = 20
 
 
-def check(tx: Transaction) -> None:
+def check_decryptable(tx: Transaction) -> None:
     """Raises if a Variable or a connection is under a key that is not there, since rotating would not bring it back."""
     for table, what in ((schema.variable, "Variable"), (schema.connection, "Connection")):
         for row in tx.execute(sa.select(table)):
             cipher_of(tx).decrypt(row.value, f"{what} {row[0]!r}")
 
 
-def sample(tx: Transaction) -> list[bytes]:
+def sample_ciphertexts(tx: Transaction) -> list[bytes]:
     """Return some ciphertexts of each kind, by which to tell whether a key is the database's."""
     tokens: list[bytes] = []
     for column, holds in _ENCRYPTED:
         tokens += tx.scalars(sa.select(column).where(holds).limit(_SAMPLE_ROWS))
     for column in _SEALABLE:
         text = sa.type_coerce(column, sa.Text)
-        sealed = tx.scalars(sa.select(text).where(text.startswith(f"{SEALED}gAAAA")).limit(_SAMPLE_ROWS))
-        tokens += [value.removeprefix(SEALED).encode() for value in sealed]
+        sealed = tx.scalars(sa.select(text).where(text.startswith(f"{ENCRYPTED_PREFIX}gAAAA")).limit(_SAMPLE_ROWS))
+        tokens += [value.removeprefix(ENCRYPTED_PREFIX).encode() for value in sealed]
     return tokens
 
 
@@ -52,7 +52,7 @@ def reencrypt(tx: Transaction) -> None:
             token = tx.execute(sa.select(column).where(*row)).scalar_one()
             tx.execute(column.table.update().where(*row).values({column: cipher_of(tx).rotate(token)}))
     for column in _SEALABLE:
-        for row in _rows(tx, column.table, sa.type_coerce(column, sa.Text).startswith(SEALED)):
+        for row in _rows(tx, column.table, sa.type_coerce(column, sa.Text).startswith(ENCRYPTED_PREFIX)):
             value = tx.execute(sa.select(column).where(*row)).scalar_one()
             tx.execute(column.table.update().where(*row).values({column: value}))
 

@@ -9,7 +9,7 @@ import pymysql  # type: ignore[import-untyped]
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.store.backends.base import NETWORK_SECONDS, QUEUE_SECONDS, Backend
+from windward.store.db.backends import LOCK_RETRY_INTERVAL, NETWORK_TIMEOUT, Backend
 
 #: Names of locks are shared by all of a server's databases, and have at most 64 characters.
 _LOCK = "CONCAT('windward:', CRC32(DATABASE()))"
@@ -39,11 +39,11 @@ class _Connection(pymysql.Connection):  # type: ignore[misc]
         super().connect(sock)
         self._read_timeout = given
         wanted = {
-            "TCP_USER_TIMEOUT": NETWORK_SECONDS * 1000,
-            "TCP_KEEPIDLE": NETWORK_SECONDS // 2,
-            "TCP_KEEPALIVE": NETWORK_SECONDS // 2,  # Its name on macOS.
+            "TCP_USER_TIMEOUT": NETWORK_TIMEOUT * 1000,
+            "TCP_KEEPIDLE": NETWORK_TIMEOUT // 2,
+            "TCP_KEEPALIVE": NETWORK_TIMEOUT // 2,  # Its name on macOS.
             "TCP_KEEPINTVL": 1,
-            "TCP_KEEPCNT": NETWORK_SECONDS // 2,
+            "TCP_KEEPCNT": NETWORK_TIMEOUT // 2,
         }
         for name, value in wanted.items():
             if hasattr(socket, name) and not self.unix_socket:
@@ -78,7 +78,7 @@ class MySql(Backend):
 
     def _connect(self, _dialect: object, _record: object, _words: object, arguments: dict[str, Any]) -> _Connection:
         ours = {"autocommit": True, "charset": "utf8mb4", "sql_mode": "STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION"}
-        connection = _Connection(**{"connect_timeout": NETWORK_SECONDS} | arguments | ours)
+        connection = _Connection(**{"connect_timeout": NETWORK_TIMEOUT} | arguments | ours)
         with connection.cursor() as cursor:
             cursor.execute("SELECT VERSION(), @@max_allowed_packet")
             [(version, connection.largest_packet)] = cursor.fetchall()
@@ -95,7 +95,9 @@ class MySql(Backend):
     def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
         tx.exec_driver_sql("SET " + ", ".join(f"{name} = {math.ceil(silence)}" for name in _SILENCES))
         deadline = time.monotonic() + patience
-        while not tx.exec_driver_sql(f"SELECT GET_LOCK({_LOCK}, {min(math.ceil(patience), QUEUE_SECONDS)})").scalar():
+        while not tx.exec_driver_sql(
+            f"SELECT GET_LOCK({_LOCK}, {min(math.ceil(patience), LOCK_RETRY_INTERVAL)})"
+        ).scalar():
             if time.monotonic() >= deadline:
                 raise sa.exc.OperationalError(None, None, pymysql.OperationalError(1205, "another writer holds it"))
         tx.exec_driver_sql("START TRANSACTION")

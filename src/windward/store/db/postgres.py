@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg
 
 from windward.model.errors import WindwardError
-from windward.store.backends.base import NETWORK_SECONDS, QUEUE_SECONDS, Backend
+from windward.store.db.backends import LOCK_RETRY_INTERVAL, NETWORK_TIMEOUT, Backend
 
 #: Any number that no other program in the database uses for an advisory lock.
 _LOCK = int.from_bytes(b"windward")
@@ -48,11 +48,11 @@ class Postgres(Backend):
 
     def engine(self, **options: Any) -> sa.Engine:
         defaults = {
-            "connect_timeout": NETWORK_SECONDS,
-            "tcp_user_timeout": NETWORK_SECONDS * 1000,
-            "keepalives_idle": NETWORK_SECONDS // 2,
+            "connect_timeout": NETWORK_TIMEOUT,
+            "tcp_user_timeout": NETWORK_TIMEOUT * 1000,
+            "keepalives_idle": NETWORK_TIMEOUT // 2,
             "keepalives_interval": 1,
-            "keepalives_count": NETWORK_SECONDS // 2,
+            "keepalives_count": NETWORK_TIMEOUT // 2,
             "application_name": "windward",
         }
         arguments = {name: value for name, value in defaults.items() if name not in self.url.query}
@@ -79,7 +79,7 @@ class Postgres(Backend):
     def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
         deadline = time.monotonic() + patience
         while True:
-            wait = min(deadline - time.monotonic(), QUEUE_SECONDS)
+            wait = min(deadline - time.monotonic(), LOCK_RETRY_INTERVAL)
             try:
                 tx.exec_driver_sql(
                     f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}; SET LOCAL statement_timeout = 0; "

@@ -12,17 +12,17 @@ from typing import Any, get_origin
 import sqlalchemy as sa
 
 from windward.model.dialects import Dialect
-from windward.model.fleet import ExecutorName
-from windward.model.reasons import Reason, Why
-from windward.model.records import Fate, Reprocess
-from windward.model.states import ACTIVE, FINAL, RunState, RunType, TaskState
-from windward.store import schema
-from windward.store.columns import Choice, Document, Instant, UnreadableValueError, UserJson, family_of
+from windward.model.nodes import ExecutorName
+from windward.model.reasons import Reason, ReasonCode
+from windward.model.records import DeliveryStatus, Reprocess
+from windward.model.states import ACTIVE_RUN_STATES, TERMINAL_STATES, RunState, RunType, TaskState
+from windward.store.db import schema
+from windward.store.db.columns import EnumText, StructJson, UnreadableValueError, UserJson, UtcDateTime, decoder_of
 
 log = logging.getLogger(__name__)
 
 #: A column, and the primary key of a row.
-Place = tuple[sa.Column[Any], tuple[Any, ...]]
+Cell = tuple[sa.Column[Any], tuple[Any, ...]]
 
 _NOTHING = object()
 _CHOICES = {
@@ -31,24 +31,24 @@ _CHOICES = {
     RunType: RunType.MANUAL,
     Dialect: Dialect.TWO,
     Reprocess: Reprocess.MISSING,
-    Fate: Fate.DROPPED,
+    DeliveryStatus: DeliveryStatus.DROPPED,
     ExecutorName: ExecutorName.LOCAL,
 }
 _PARTS_OF_A_RUN = (schema.task_instance, schema.attempt, schema.launch, schema.wait)
 
 
-def find(tx: sa.Connection, family: object = None) -> list[Place]:
+def find_unreadable(tx: sa.Connection, family: object = None) -> list[Cell]:
     """In the columns of one family, or in all. It reads their tables whole, so give it a reader's transaction."""
     return [
         (column, key)
         for table in schema.metadata.sorted_tables
         for column in table.c
-        if (own := family_of(column.type)) and family in (None, own)
+        if (own := decoder_of(column.type)) and family in (None, own)
         for key in _unreadable(tx, column)
     ]
 
 
-def set_aside(tx: sa.Connection, places: list[Place]) -> int:
+def quarantine_values(tx: sa.Connection, places: list[Cell]) -> int:
     """Replace the values that are still unreadable, and return their number.
 
     It can fail runs, so the caller must be the only writer of run state, and must read that state again.
@@ -77,29 +77,31 @@ def set_aside(tx: sa.Connection, places: list[Place]) -> int:
     return count
 
 
-def describe(place: Place) -> str:
+def describe(place: Cell) -> str:
     column, key = place
     return f"{column.table.name}.{column.name} of row {', '.join(map(str, key))}"
 
 
 def _fail_run(tx: sa.Connection, key: int, place: str, now: datetime, whatever_its_state: bool) -> None:
-    run, task, reason = schema.run, schema.task_instance, Reason(Why.UNREADABLE, detail=f"{place} was set aside")
-    failing = run.update().where(run.c.id == key, sa.true() if whatever_its_state else run.c.state.in_(ACTIVE))
+    run, task, reason = schema.run, schema.task_instance, Reason(ReasonCode.UNREADABLE, detail=f"{place} was set aside")
+    failing = run.update().where(
+        run.c.id == key, sa.true() if whatever_its_state else run.c.state.in_(ACTIVE_RUN_STATES)
+    )
     if tx.execute(failing.values(state=RunState.FAILED, reason=reason, ended_at=now)).rowcount:
-        unfinished = task.update().where(task.c.run == key, task.c.state.in_(set(TaskState) - set(FINAL)))
+        unfinished = task.update().where(task.c.run == key, task.c.state.in_(set(TaskState) - set(TERMINAL_STATES)))
         tx.execute(unfinished.values(state=TaskState.FAILED, reason=reason, ended_at=now))
         tx.execute(schema.wait.delete().where(schema.wait.c.run == key))
 
 
 def _stand_in(column: sa.Column[Any], now: datetime) -> object:
     match column.type:
-        case Instant():  # With neither of these two, a run would not be over, and a token would never expire.
+        case UtcDateTime():  # With neither of these two, a run would not be over, and a token would never expire.
             return None if column.nullable and column.name not in ("ended_at", "expires_at") else now
         case UserJson():
             return {}
-        case Choice(kind=kind):
+        case EnumText(kind=kind):
             return _CHOICES.get(kind, _NOTHING)
-        case Document(kind=kind) if empty := get_origin(kind):
+        case StructJson(kind=kind) if empty := get_origin(kind):
             return empty() if empty in (list, dict) else _NOTHING
     return None if column.nullable else _NOTHING
 
@@ -121,4 +123,4 @@ def _undecoded(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
 
 
 def _instant(moment: datetime) -> sa.ColumnElement[datetime]:
-    return sa.literal(moment, Instant())
+    return sa.literal(moment, UtcDateTime())

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from windward.engine.turn import Changes
+from windward.engine.state import Changes
 from windward.model import records
 from windward.model.ids import digest
 from windward.model.records import Record
-from windward.store import schema
-from windward.store.columns import Unreadable
-from windward.store.database import Transaction
+from windward.store.db import schema
+from windward.store.db.columns import UnreadableJson
+from windward.store.db.database import Transaction
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
@@ -39,9 +39,9 @@ TABLES: dict[type[Record], sa.Table] = {
     records.Callback: schema.callback,
     records.AssetEvent: schema.asset_event,
     records.Delivery: schema.delivery,
-    records.Observation: schema.observation,
+    records.AssetCursor: schema.observation,
     records.Partition: schema.asset_partition,
-    records.Share: schema.partition_share,
+    records.PartitionEvent: schema.partition_share,
     records.ImportedRun: schema.imported_run,
     records.ImportedEvent: schema.imported_event,
 }
@@ -84,11 +84,11 @@ def fetch_one(tx: Transaction, kind: type[R], query: sa.Select[Any], **bound: ob
 
 def build(kind: type[R], values: Iterable[Any]) -> R:
     """A document that cannot be decoded becomes None: a note or a cached date is not worth the whole record."""
-    readable = (None if isinstance(value, Unreadable) else value for value in values)
+    readable = (None if isinstance(value, UnreadableJson) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
 
 
-def in_parts(values: Iterable[T]) -> list[list[T]]:
+def batched(values: Iterable[T]) -> list[list[T]]:
     listed = list(values)
     return [listed[at : at + _AT_ONCE] for at in range(0, len(listed), _AT_ONCE)]
 

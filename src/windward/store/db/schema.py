@@ -6,19 +6,30 @@ from typing import Any
 import sqlalchemy as sa
 
 from windward.model.access import TokenKind
+from windward.model.assets import RequiredKeys
 from windward.model.dialects import Dialect
-from windward.model.failures import Failure
 from windward.model.findings import Finding
-from windward.model.fleet import ExecutorName, Node, NodeKind
-from windward.model.partitions import Need
-from windward.model.reasons import Reason
-from windward.model.records import Fate, Reprocess
+from windward.model.nodes import ExecutorName, Node, NodeKind
+from windward.model.reasons import Failure, Reason
+from windward.model.records import DeliveryStatus, Reprocess
 from windward.model.schedules import Backlog, Interval
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
-from windward.model.waits import Awaited
+from windward.model.waits import WaitCondition
 from windward.protocol.reports import Rendering
-from windward.store.columns import Blob, Choice, Digest, Document, Id, Instant, Key, LongText, Name, UserJson, UserText
+from windward.store.db.columns import (
+    Blob,
+    Digest,
+    EnumText,
+    Id,
+    Key,
+    LongText,
+    Name,
+    StructJson,
+    UserJson,
+    UserText,
+    UtcDateTime,
+)
 
 #: The newest migration.
 REVISION = "0004"
@@ -69,7 +80,7 @@ def _task_key() -> list[sa.Column[Any]]:
 def _state() -> list[sa.Column[Any]]:
     return [
         _key("key", Key),
-        _column("set_at", Instant),
+        _column("set_at", UtcDateTime),
         _column("sealed", sa.Boolean),
         _column("value", Blob),
     ]
@@ -99,9 +110,9 @@ owner = _table(
 node = _table(
     "node",
     _key("id", Digest),
-    _column("kind", Choice(NodeKind)),
-    _column("about", Document(Node, spare=True)),
-    _column("seen_at", Instant),
+    _column("kind", EnumText(NodeKind)),
+    _column("about", StructJson(Node, spare=True)),
+    _column("seen_at", UtcDateTime),
     # Rises each time that it renews its leases. A number, since no two clocks need agree on it.
     _column("renewals", sa.BigInteger),
     # A server's id under its key, by which another can tell whether it has the same.
@@ -111,7 +122,7 @@ node = _table(
 lease = _table(
     "lease",
     _key("id", Digest),
-    _column("executor", Choice(ExecutorName)),
+    _column("executor", EnumText(ExecutorName)),
     _column("log", Name),
     _optional("holder", Digest),
     _optional("stop", LongText),
@@ -125,8 +136,8 @@ inbox = _table(
     _key("id", Digest),
     _column("command", Blob),
     _column("actor", Name),
-    _column("created_at", Instant),
-    _column("expires_at", Instant),
+    _column("created_at", UtcDateTime),
+    _column("expires_at", UtcDateTime),
     _optional("reply", Blob),
 )
 
@@ -135,22 +146,22 @@ source = _table("source", _key("digest", Digest), _column("content", Blob))
 code_version = _table(
     "code_version",
     _key("version", Digest),
-    _column("sources", Document(dict[str, str])),
-    _column("created_at", Instant),
+    _column("sources", StructJson(dict[str, str])),
+    _column("created_at", UtcDateTime),
 )
 
-graph = _table("graph", _key("digest", Digest), _column("spec", Document(GraphSpec, spare=True)))
+graph = _table("graph", _key("digest", Digest), _column("spec", StructJson(GraphSpec, spare=True)))
 
 dag_file = _table(
     "dag_file",
     _key("id", Digest),
     _column("path", LongText),
     _optional("version", Digest),
-    _column("sources", Document(list[str])),
-    _column("libraries", Document(list[str])),
-    _column("data_files", Document(list[str])),
-    _column("findings", Document(list[Finding])),
-    _optional("error", Document(Failure, spare=True)),
+    _column("sources", StructJson(list[str])),
+    _column("libraries", StructJson(list[str])),
+    _column("data_files", StructJson(list[str])),
+    _column("findings", StructJson(list[Finding])),
+    _optional("error", StructJson(Failure, spare=True)),
     _sequence(),
 )
 
@@ -158,17 +169,17 @@ dag = _table(
     "dag",
     _key("dag_id", Name),
     _column("path", LongText),
-    _column("spec", Document(DagSpec, spare=True)),
+    _column("spec", StructJson(DagSpec, spare=True)),
     _column("graph", Digest),
     _column("dialect_reason", LongText),
     _column("paused", sa.Boolean),
     _optional("pause_reason", LongText),
     _optional("problem", LongText),
-    _optional("removed_at", Instant),
+    _optional("removed_at", UtcDateTime),
     _column("borrowed", sa.Boolean),
-    _optional("last_interval", Document(Interval)),
-    _optional("next_interval", Document(Interval)),
-    _optional("backlog", Document(Backlog, spare=True)),
+    _optional("last_interval", StructJson(Interval)),
+    _optional("next_interval", StructJson(Interval)),
+    _optional("backlog", StructJson(Backlog, spare=True)),
     _sequence(),
     sa.Index(None, "graph"),
 )
@@ -179,7 +190,7 @@ dag_version = _table(
     _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
     _key("number", sa.Integer),
     _column("version", Digest),
-    _column("created_at", Instant),
+    _column("created_at", UtcDateTime),
 )
 
 run = _table(
@@ -187,26 +198,26 @@ run = _table(
     _key("id", Id),
     _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
     _column("run_id", Name),
-    _column("run_type", Choice(RunType)),
-    _column("dialect", Choice(Dialect)),
+    _column("run_type", EnumText(RunType)),
+    _column("dialect", EnumText(Dialect)),
     _column("graph", Digest),
-    _optional("logical_date", Instant),
-    _optional("interval_start", Instant),
-    _optional("interval_end", Instant),
-    _column("run_after", Instant),
+    _optional("logical_date", UtcDateTime),
+    _optional("interval_start", UtcDateTime),
+    _optional("interval_end", UtcDateTime),
+    _column("run_after", UtcDateTime),
     _optional("partition_key", Name),
-    _optional("partition_date", Instant),
+    _optional("partition_date", UtcDateTime),
     _column("key_unread", sa.Boolean),
     _column("conf", UserJson),
     _optional("note", UserText),
     _optional("triggered_by", Name),
     _optional("backfill", Id),
-    _column("alerts", Document(dict[str, datetime])),
-    _column("state", Choice(RunState)),
-    _optional("reason", Document(Reason, spare=True)),
-    _column("queued_at", Instant),
-    _optional("started_at", Instant),
-    _optional("ended_at", Instant),
+    _column("alerts", StructJson(dict[str, datetime])),
+    _column("state", EnumText(RunState)),
+    _optional("reason", StructJson(Reason, spare=True)),
+    _column("queued_at", UtcDateTime),
+    _optional("started_at", UtcDateTime),
+    _optional("ended_at", UtcDateTime),
     _sequence(),
     sa.UniqueConstraint("dag_id", "run_id"),
     sa.UniqueConstraint("dag_id", "logical_date"),
@@ -226,26 +237,26 @@ former_graph = _table(
     _key("run", Id, _of_run()),
     _key("id", Digest),
     _column("graph", Digest),
-    _column("replaced_at", Instant),
+    _column("replaced_at", UtcDateTime),
 )
 
 task_instance = _table(
     "task_instance",
     *_task_key(),
-    _column("state", Choice(TaskState)),
-    _optional("reason", Document(Reason, spare=True)),
+    _column("state", EnumText(TaskState)),
+    _optional("reason", StructJson(Reason, spare=True)),
     _column("try_number", sa.Integer),
     _column("max_tries", sa.BigInteger),
     _column("relaunches", sa.Integer),
-    _optional("not_before", Instant),
-    _optional("waiting_since", Instant),
+    _optional("not_before", UtcDateTime),
+    _optional("waiting_since", UtcDateTime),
     _column("suspensions", sa.Integer),
     _optional("result_length", sa.BigInteger),
-    _column("ruled_out", Document(list[str])),
+    _column("ruled_out", StructJson(list[str])),
     _optional("label", Name),
     _optional("note", UserText),
-    _optional("started_at", Instant),
-    _optional("ended_at", Instant),
+    _optional("started_at", UtcDateTime),
+    _optional("ended_at", UtcDateTime),
     _sequence(),
     sa.CheckConstraint(
         "state NOT IN ('success', 'failed', 'upstream_failed', 'skipped') OR ended_at IS NOT NULL", name="ended"
@@ -262,14 +273,14 @@ attempt = _table(
     "attempt",
     *_task_key(),
     _key("try_number", sa.Integer),
-    _column("state", Choice(TaskState)),
+    _column("state", EnumText(TaskState)),
     _column("log", Name),
-    _column("queued_at", Instant),
-    _optional("started_at", Instant),
-    _optional("ended_at", Instant),
+    _column("queued_at", UtcDateTime),
+    _optional("started_at", UtcDateTime),
+    _optional("ended_at", UtcDateTime),
     _optional("code_version", Digest),
     _optional("hostname", Name),
-    _optional("failure", Document(Failure, spare=True)),
+    _optional("failure", StructJson(Failure, spare=True)),
 )
 
 launch = _table(
@@ -279,7 +290,7 @@ launch = _table(
     _column("task_id", Name),
     _column("map_index", sa.Integer),
     _column("try_number", sa.Integer),
-    _column("created_at", Instant),
+    _column("created_at", UtcDateTime),
     # A task never runs beside itself.
     sa.UniqueConstraint("run", "task_id", "map_index"),
 )
@@ -290,9 +301,9 @@ wait = _table(
     _column("run", Id, _of_run()),
     _column("task_id", Name),
     _column("map_index", sa.Integer),
-    _column("awaited", Document(Awaited)),
-    _column("created_at", Instant),
-    _optional("timeout_at", Instant),
+    _column("awaited", StructJson(WaitCondition)),
+    _column("created_at", UtcDateTime),
+    _optional("timeout_at", UtcDateTime),
     _column("keeps_place", sa.Boolean),
     _column("notes", Blob),
     _optional("news", Blob),
@@ -308,10 +319,10 @@ callback = _table(
     _column("task_id", Name),
     _column("map_index", sa.Integer),
     _column("try_number", sa.Integer),
-    _column("event", Choice(CallbackEvent)),
+    _column("event", EnumText(CallbackEvent)),
     _column("log", Name),
-    _optional("failure", Document(Failure, spare=True)),
-    _column("late", Document(list[str])),
+    _optional("failure", StructJson(Failure, spare=True)),
+    _column("late", StructJson(list[str])),
     _optional("launch", Digest),
 )
 
@@ -321,7 +332,7 @@ xcom = _table(
     _key("key", Key),
     # Orders pushes, since a clock can step back.
     _column("serial", sa.BigInteger),
-    _column("created_at", Instant),
+    _column("created_at", UtcDateTime),
     _column("size", sa.BigInteger),
     _column("sealed", sa.Boolean),
     # Only its start, if it has a `blob`.
@@ -337,7 +348,7 @@ blob = _table(
     _column("file_key", Blob),
     # It is being written, and has no owner yet.
     _column("pending", sa.Boolean),
-    _column("begun_at", Instant),
+    _column("begun_at", UtcDateTime),
     _optional("run", Id),
     _optional("task_id", Name),
     _optional("map_index", sa.Integer),
@@ -356,7 +367,7 @@ log_piece = _table(
     _column("size", sa.Integer),
     # Tells lines that are sent a second time from new ones.
     _column("source", Name),
-    _column("written_at", Instant),
+    _column("written_at", UtcDateTime),
     _column("content", Blob),
     sa.UniqueConstraint("log", "source"),
 )
@@ -369,7 +380,7 @@ log_object = _table(
     _column("location", LongText),
     _column("size", sa.BigInteger),
     _column("pending", sa.Boolean),
-    _column("written_at", Instant),
+    _column("written_at", UtcDateTime),
     sa.Index(None, "log"),
     sa.Index(None, "pending", "log"),
 )
@@ -388,22 +399,22 @@ scratch = _table(
 )
 
 task_state = _table(
-    "task_state", *_task_key(), *_state(), _optional("expires_at", Instant), sa.Index(None, "expires_at")
+    "task_state", *_task_key(), *_state(), _optional("expires_at", UtcDateTime), sa.Index(None, "expires_at")
 )
 
 #: `asset` is a digest of the URI, which can be too long for a key.
 asset_state = _table("asset_state", _key("asset", Digest), *_state())
 
-rendering = _table("rendering", *_task_key(), _column("content", Document(Rendering, spare=True)))
+rendering = _table("rendering", *_task_key(), _column("content", StructJson(Rendering, spare=True)))
 
 backfill = _table(
     "backfill",
     _key("id", Id),
     _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
-    _column("start", Instant),
-    _column("end", Instant),
-    _column("task_ids", Document(list[str])),
-    _column("reprocess", Choice(Reprocess)),
+    _column("start", UtcDateTime),
+    _column("end", UtcDateTime),
+    _column("task_ids", StructJson(list[str])),
+    _column("reprocess", EnumText(Reprocess)),
     _column("max_active_runs", sa.BigInteger),
     _column("backwards", sa.Boolean),
     _column("conf", UserJson),
@@ -411,8 +422,8 @@ backfill = _table(
     _column("paused", sa.Boolean),
     _column("cancelled", sa.Boolean),
     _column("despite_pause", sa.Boolean),
-    _column("created_at", Instant),
-    _optional("ended_at", Instant),
+    _column("created_at", UtcDateTime),
+    _optional("ended_at", UtcDateTime),
     _sequence(),
     sa.Index(None, "dag_id"),
 )
@@ -421,10 +432,10 @@ backfill_item = _table(
     "backfill_item",
     _key("backfill", Id, sa.ForeignKey("backfill.id", ondelete="CASCADE")),
     _key("position", sa.Integer),
-    _column("interval", Document(Interval)),
+    _column("interval", StructJson(Interval)),
     _optional("run", Id),
     _optional("left_alone", LongText),
-    _optional("result", Choice(RunState)),
+    _optional("result", EnumText(RunState)),
     sa.Column("despite_pause", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index(None, "run", "backfill", "position"),
 )
@@ -434,11 +445,11 @@ asset_event = _table(
     _key("id", Id),
     _column("uri", LongText),
     _column("name", LongText),
-    _column("aliases", Document(list[str])),
+    _column("aliases", StructJson(list[str])),
     _column("extra", UserJson),
-    _column("created_at", Instant),
+    _column("created_at", UtcDateTime),
     _optional("partition_key", Name),
-    _optional("partition_date", Instant),
+    _optional("partition_date", UtcDateTime),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
     _optional("task_id", Name),
     _column("map_index", sa.Integer),
@@ -458,8 +469,8 @@ delivery = _table(
     "delivery",
     _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
     _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
-    _column("keys", Document(list[str])),
-    _column("fate", Choice(Fate)),
+    _column("keys", StructJson(list[str])),
+    _column("fate", EnumText(DeliveryStatus)),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
     _optional("detail", LongText),
     sa.Index(None, "fate", "dag_id"),
@@ -472,10 +483,10 @@ observation = _table(
     _key("id", Digest),
     _column("uri", LongText),
     _optional("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
-    _column("since", Instant),
+    _column("since", UtcDateTime),
     _optional("position", LongText),
     _optional("problem", LongText),
-    _optional("problem_since", Instant),
+    _optional("problem_since", UtcDateTime),
 )
 
 asset_partition = _table(
@@ -483,7 +494,7 @@ asset_partition = _table(
     _key("id", Id),
     _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
     _column("key", Name),
-    _column("needs", Document(dict[str, Need])),
+    _column("needs", StructJson(dict[str, RequiredKeys])),
     _column("complete", sa.Boolean),
     _optional("run", Id, _of_run()),
     sa.Index(None, "dag_id", "run", "key"),
@@ -494,9 +505,9 @@ partition_share = _table(
     "partition_share",
     _key("partition", Id, sa.ForeignKey("asset_partition.id", ondelete="CASCADE")),
     _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
-    _column("assets", Document(list[str])),
+    _column("assets", StructJson(list[str])),
     _column("key", Name),
-    _optional("date", Instant),
+    _optional("date", UtcDateTime),
     _column("carried", sa.Boolean),
     sa.Index(None, "event"),
 )
@@ -516,7 +527,7 @@ connection = _table("connection", _key("conn_id", Name), _column("value", Blob))
 audit = _table(
     "audit",
     sa.Column("id", Id, primary_key=True, autoincrement=True),
-    _column("at", Instant),
+    _column("at", UtcDateTime),
     _column("actor", Name),
     _column("event", Name),
     _optional("dag_id", Name),
@@ -531,7 +542,7 @@ audit = _table(
 set_aside = _table(
     "set_aside",
     sa.Column("id", Id, primary_key=True, autoincrement=True),
-    _column("at", Instant),
+    _column("at", UtcDateTime),
     _column("place", LongText),
     _column("content", LongText),
 )
@@ -564,12 +575,12 @@ account = _table(
     _column("password_hash", LongText),
     # The first admin, until someone chooses its password.
     _column("provisional", sa.Boolean),
-    _column("roles", Document(list[str])),
+    _column("roles", StructJson(list[str])),
     _column("email", Name),
     _column("first_name", Name),
     _column("last_name", Name),
-    _column("created_at", Instant),
-    _optional("last_login", Instant),
+    _column("created_at", UtcDateTime),
+    _optional("last_login", UtcDateTime),
 )
 
 #: The roles beyond the four that are built in.
@@ -579,9 +590,9 @@ token = _table(
     "token",
     _key("id", Digest),
     _column("username", Name, sa.ForeignKey("account.username", ondelete="CASCADE")),
-    _column("kind", Choice(TokenKind)),
+    _column("kind", EnumText(TokenKind)),
     _column("name", Name),
-    _column("created_at", Instant),
-    _optional("expires_at", Instant),
+    _column("created_at", UtcDateTime),
+    _optional("expires_at", UtcDateTime),
     sa.Index(None, "username"),
 )

@@ -16,11 +16,11 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
-from windward.store import salvage, schema
-from windward.store.backends import BUSY_SECONDS, Sqlite
+from windward.store.db import quarantine, schema
+from windward.store.db.backends import LOCK_TIMEOUT, Sqlite
 
 if TYPE_CHECKING:
-    from windward.store.database import Store
+    from windward.store.db.database import Store
 
 _OWN_DATABASE = "Give Windward a database of its own."
 
@@ -35,7 +35,7 @@ def upgrade(store: "Store") -> None:
             if sa.inspect(tx).has_table("dag_run"):
                 raise WindwardError(f"{store.backend} holds Airflow's tables. {_OWN_DATABASE}")
         if isinstance(store.backend, Sqlite):
-            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=BUSY_SECONDS)) as connection:
+            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=LOCK_TIMEOUT)) as connection:
                 connection.execute("PRAGMA journal_mode = WAL")
         with store.long_write() as tx:
             if (before := schema.revision_of(tx)) is None:
@@ -48,10 +48,10 @@ def upgrade(store: "Store") -> None:
                     f"{store.backend} was written by a newer Windward ({error}). Upgrade this one."
                 ) from None
             if before not in (None, schema.REVISION):
-                salvage.set_aside(tx, salvage.find(tx))
+                quarantine.quarantine_values(tx, quarantine.find_unreadable(tx))
         if isinstance(store.backend, Sqlite) and before is not None:
             # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
-            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=BUSY_SECONDS)) as connection:
+            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=LOCK_TIMEOUT)) as connection:
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 

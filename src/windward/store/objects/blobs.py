@@ -1,11 +1,7 @@
-"""The files of large XComs, and the ledger by which none is lost track of.
-
-A file is entered as pending, then written, and only then attached to its XCom, in that XCom's commit. Deleting the
-XCom, by whatever way, leaves the entry without an owner, and `scheduler/serving/sweeping.py` then removes the file.
-With `IN_DATABASE` for a root, pieces in the database take the place of the file.
-"""
+"""Store large XComs as encrypted files, or as chunks in the database."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from datetime import timedelta
@@ -17,11 +13,40 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
-from windward.store import pieces, places
-from windward.store.columns import cipher_of
-from windward.store.database import Store, Transaction, home_of
-from windward.store.expressions import Now
-from windward.store.schema import blob, blob_piece
+from windward.store.db.columns import cipher_of
+from windward.store.db.database import Store, Transaction, home_of
+from windward.store.db.expressions import Now
+from windward.store.db.schema import blob, blob_piece
+from windward.store.objects import object_storage
+
+CHUNK_BYTES = 1 << 20
+
+_BYTES_PER_DELETE, _ROWS_PER_DELETE = 16 * CHUNK_BYTES, 2000
+#: SQLite has one writer, and the others only try again now and then.
+_GIVE_WAY_SECONDS = 0.03
+
+
+def delete_chunks(store: Store, table: sa.Table, *which: sa.ColumnElement[bool]) -> None:
+    """From the end backwards, so that what is left at any time has no gap."""
+    start, rounds = table.c.start, 0
+    while True:
+        with store.read() as tx:
+            last = list(tx.scalars(sa.select(start).where(*which).order_by(start.desc()).limit(_ROWS_PER_DELETE)))
+        if not last:
+            return
+        if rounds and not store.backend.is_shared:
+            time.sleep(_GIVE_WAY_SECONDS)
+        with store.write_unlocked() as tx:
+            tx.execute(table.delete().where(*which, start >= max(last[-1], last[0] - _BYTES_PER_DELETE)))
+        rounds += 1
+
+
+# The files of large XComs, and the ledger by which none is lost track of.
+#
+# A file is entered as pending, then written, and only then attached to its XCom, in that XCom's commit. Deleting the
+# XCom, by whatever way, leaves the entry without an owner, and `scheduler/serving/sweeping.py` then removes the file.
+# With `IN_DATABASE` for a root, pieces in the database take the place of the file.
+
 
 IN_DATABASE = "database:/"
 
@@ -36,13 +61,13 @@ def write(store: Store, root: str, name: str, content: bytes) -> None:
     """Under a key of its own, so that the store never sees a value, and rotating rewrites no file."""
     location, key, nonce = f"{root}/{name}", AESGCM.generate_key(256), os.urandom(_NONCE_BYTES)
     entry = {"id": name, "location": location, "file_key": store.cipher.encrypt(key), "begun_at": Now()}
-    with store.jot() as tx:
+    with store.write_unlocked() as tx:
         tx.execute(blob.insert().values(pending=True, **entry))
-    place, sealed = places.resolved(store.home, location), nonce + AESGCM(key).encrypt(nonce, content, None)
+    place, sealed = object_storage.resolve(store.home, location), nonce + AESGCM(key).encrypt(nonce, content, None)
     if root == IN_DATABASE:
         _write_pieces(store, name, sealed)
     else:
-        places.write(place, sealed)
+        object_storage.write(place, sealed)
     with store.read() as tx:
         if is_pending(tx, name):
             return
@@ -52,13 +77,13 @@ def write(store: Store, root: str, name: str, content: bytes) -> None:
 
 def read(tx: Transaction, name: str, what: str) -> bytes:
     row = tx.execute(sa.select(blob.c.location, blob.c.file_key).where(blob.c.id == name)).one()
-    key, place = cipher_of(tx).decrypt(row.file_key, what), places.resolved(home_of(tx), row.location)
+    key, place = cipher_of(tx).decrypt(row.file_key, what), object_storage.resolve(home_of(tx), row.location)
     fix = "Put the file back, or clear the task that made it."
     try:
-        stored = memoryview(read_pieces(tx, name) if _name_in_database(place) else places.read(place))
+        stored = memoryview(read_chunks(tx, name) if _name_in_database(place) else object_storage.read(place))
         return AESGCM(key).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], None)
-    except places.MissingError as error:
-        raise places.MissingError(f"{what} is kept in a file, but {error}. {fix}") from None
+    except object_storage.MissingFileError as error:
+        raise object_storage.MissingFileError(f"{what} is kept in a file, but {error}. {fix}") from None
     except WindwardError as error:
         raise WindwardError(f"{what} is kept in a file, but {error}. Check the server's access to it.") from None
     except (InvalidTag, ValueError):
@@ -67,18 +92,18 @@ def read(tx: Transaction, name: str, what: str) -> bytes:
 
 def remove(store: Store, place: str) -> None:
     if name := _name_in_database(place):
-        pieces.delete(store, blob_piece, blob_piece.c.blob == name)
+        delete_chunks(store, blob_piece, blob_piece.c.blob == name)
     else:
-        places.remove(place)
+        object_storage.remove(place)
 
 
-def pieces_of(name: str, content: bytes) -> Iterator[dict[str, object]]:
+def chunk_rows(name: str, content: bytes) -> Iterator[dict[str, object]]:
     """As rows of `blob_piece`."""
-    for start in range(0, len(content), pieces.PIECE_BYTES):
-        yield {"blob": name, "start": start, "content": content[start : start + pieces.PIECE_BYTES]}
+    for start in range(0, len(content), CHUNK_BYTES):
+        yield {"blob": name, "start": start, "content": content[start : start + CHUNK_BYTES]}
 
 
-def read_pieces(tx: Transaction, name: str) -> bytearray:
+def read_chunks(tx: Transaction, name: str) -> bytearray:
     """One by one, since a driver holds all of a result, and some of them twice."""
     content, query = bytearray(), sa.select(blob_piece.c.content).where(blob_piece.c.blob == name)
     while piece := tx.scalar(query.where(blob_piece.c.start == len(content))):
@@ -99,19 +124,19 @@ def attach(tx: Transaction, name: str, task: TaskKey, key: str) -> None:
     tx.execute(blob.update().where(blob.c.id == name).values(pending=False, key=key, **task._asdict()))
 
 
-def give_up(store: Store, name: str) -> None:
+def abandon(store: Store, name: str) -> None:
     """Leave a file to be swept, unless it has been attached."""
     _give_up(store, blob.c.id == name)
 
 
-def give_up_older_than(store: Store, age: timedelta) -> None:
+def abandon_older_than(store: Store, age: timedelta) -> None:
     """Where several servers write, only its age tells that a file's writer has died."""
     with store.read() as tx:
         now = tx.execute(sa.select(Now())).scalar_one()
     _give_up(store, blob.c.run.is_(None), blob.c.begun_at < now - age)
 
 
-def give_up_all(tx: Transaction) -> None:
+def abandon_all(tx: Transaction) -> None:
     tx.execute(blob.update().where(blob.c.run.is_(None), blob.c.pending).values(pending=False))
 
 
@@ -129,6 +154,6 @@ def _name_in_database(place: str) -> str | None:
 
 
 def _write_pieces(store: Store, name: str, content: bytes) -> None:
-    for piece in pieces_of(name, content):
-        with store.jot() as tx:
+    for piece in chunk_rows(name, content):
+        with store.write_unlocked() as tx:
             tx.execute(blob_piece.insert(), piece)

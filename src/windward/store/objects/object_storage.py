@@ -1,32 +1,35 @@
-"""Files outside the database, on a disk or in an object store. Any call here may be slow.
+"""Read and write files outside the database, on a disk or in an object store.
 
 A location is an fsspec URL, an absolute path, or a path below the home, which thus can be moved.
 """
 
+import concurrent.futures
 import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from windward.model.errors import WindwardError
-from windward.secrets.masking import without_url_password
+from windward.secrets.masking import mask_url_passwords
 
 #: S3 takes none below 5 MiB, and at most 10,000 of them.
 _PART_BYTES = 8 << 20
 
 
-class MissingError(WindwardError):
+class MissingFileError(WindwardError):
     pass
 
 
-def resolved(home: Path, location: str) -> str:
+def resolve(home: Path, location: str) -> str:
     return location if _is_url(location) else str(home / location)
 
 
-def check(url: str, what: str) -> None:
+def check_url(url: str, what: str) -> None:
     """Raises unless a package for that kind of store is installed. It does not reach out to the store."""
     import fsspec  # type: ignore[import-untyped]
 
@@ -53,10 +56,10 @@ def write(place: str, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         for each in (folder, *(new.parent for new in made)):
-            sync(each)
+            sync_folder(each)
 
 
-def write_in_parts(url: str, parts: Iterable[bytes]) -> None:
+def write_stream(url: str, parts: Iterable[bytes]) -> None:
     """If this raises, a fragment may be there."""
     with _explained("written", url):
         files, path = _ready_for(url)
@@ -81,7 +84,7 @@ def read(place: str) -> bytes:
         return bytes(files.cat_file(path))
 
 
-def read_in_parts(place: str, size: int) -> Iterator[bytes]:
+def read_stream(place: str, size: int) -> Iterator[bytes]:
     with _explained("read", place), contextlib.ExitStack() as stack:
         if _is_url(place):
             files, path = _remote(place)
@@ -128,7 +131,7 @@ def create(place: str, mode: int, parts: Iterable[bytes]) -> None:
         return
     if _is_url(place):
         if stat.S_ISREG(mode):
-            write_in_parts(place, parts)
+            write_stream(place, parts)
         return
     with _explained("written", place):
         Path(place).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -192,7 +195,7 @@ def _has_folders(files: Any) -> bool:
     return not files.async_impl
 
 
-def sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -205,6 +208,50 @@ def _explained(verb: str, place: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each store's library has errors of its own.
-        kind = MissingError if isinstance(error, FileNotFoundError) else WindwardError
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else WindwardError
         cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-        raise kind(f"{without_url_password(place)} cannot be {verb}: {cause}") from error
+        raise kind(f"{mask_url_passwords(place)} cannot be {verb}: {cause}") from error
+
+
+T = TypeVar("T")
+
+#: A caller queues for its turn only if the store has answered another this lately.
+_LIVELY_SECONDS = 1.0
+
+
+class BoundedCaller:
+    def __init__(self, seconds: float, at_once: int = 12) -> None:
+        self._seconds, self._turns, self._answered_at = seconds, threading.Semaphore(at_once), -_LIVELY_SECONDS
+
+    def call(self, work: Callable[[], T]) -> T:
+        while not self._turns.acquire(timeout=_LIVELY_SECONDS / 4):
+            if time.monotonic() - self._answered_at > _LIVELY_SECONDS:
+                raise WindwardError("the store has not answered earlier requests yet")
+
+        def take_turn() -> T:
+            try:
+                result = work()
+                self._answered_at = time.monotonic()
+                return result
+            finally:
+                self._turns.release()
+
+        try:
+            return run_in_daemon_thread(take_turn).result(self._seconds)
+        except TimeoutError:
+            raise WindwardError(f"the store has not answered within {self._seconds:g} s") from None
+
+
+def run_in_daemon_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Not in a pool, whose threads are joined at exit: a store that hangs must not keep the server from stopping."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="storage", daemon=True).start()
+    return future

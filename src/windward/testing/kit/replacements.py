@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from windward.operators.python import ShortCircuitOperator
 from windward.operators.sql.operators import BranchSQLOperator
-from windward.sdk.authoring import NOTSET
-from windward.sdk.calling import completed, determine_kwargs
-from windward.sdk.context import Context
+from windward.operators.standard.python import ShortCircuitOperator
+from windward.sdk.definitions.branching import BranchMixIn
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
-from windward.sdk.operator import BaseOperator
-from windward.sdk.skipping import BranchMixIn
+from windward.sdk.execution.callables import determine_kwargs, run_to_completion
+from windward.sdk.execution.context import Context
+from windward.sdk.parse_context import NOTSET
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _called(function: Callable[..., Any], task: BaseOperator, context: Context) 
     offered = {**context, **(getattr(task, "op_kwargs", None) or {})}
     if (own := getattr(task, "python_callable", None)) and (by_position := getattr(task, "op_args", None)):
         offered |= inspect.signature(own).bind_partial(*by_position).arguments
-    return completed(function(**determine_kwargs(function, (), offered)), context, function)
+    return run_to_completion(function(**determine_kwargs(function, (), offered)), context, function)
 
 
 def _steer(task: BaseOperator, context: Context, result: Any) -> Any:

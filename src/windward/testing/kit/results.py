@@ -1,16 +1,39 @@
-"""What a test gets back: plain values, which stay usable after the kit has closed."""
+"""The results of a test run. They are plain values, which stay usable after the kit has closed."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from windward.model.errors import NotFoundError, WindwardError
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
-from windward.scheduler.reading.wording import task_name
-from windward.sdk.xcom_arg import RETURN_KEY
-from windward.testing.kit import names
+from windward.queries.formatting import task_name
+from windward.sdk.definitions.xcom_arg import RETURN_KEY
+
+_NAME = re.compile(r"(?:([^:]*):)?(.*?)(?:\[(\d+)\])?", re.DOTALL)
+
+
+class TaskName(NamedTuple):
+    dag_id: str
+    task_id: str
+    #: None stands for all its instances.
+    map_index: int | None
+
+
+def parse_task_name(text: str, dag_id: str) -> TaskName:
+    if not isinstance(text, str) or not (found := _NAME.fullmatch(text)):
+        raise TypeError(f"A task is named by text, such as 'load' or 'load[2]', not by {text!r}.")
+    return TaskName(found[1] or dag_id, found[2], int(found[3]) if found[3] else None)
+
+
+def check_task_exists(name: TaskName, task_ids: Collection[str]) -> None:
+    if name.task_id not in task_ids:
+        meant = next((each for each in task_ids if each.endswith(f".{name.task_id}")), name.task_id)
+        some = ", ".join(list(task_ids)[:10]) + " and others" * (len(task_ids) > 10)
+        fix = suggestion(meant, task_ids, f"It has: {some or 'none'}.")
+        raise NotFoundError(f"DAG {name.dag_id!r} has no task {name.task_id!r}. {fix}")
 
 
 @dataclass(frozen=True)
@@ -72,7 +95,7 @@ class RunResult:
 
     def __getitem__(self, name: str) -> TaskResult:
         """`run["load"]`, or `run["load[2]"]` for one instance of a mapped task."""
-        wanted = names.parse(name, self.dag_id)
+        wanted = parse_task_name(name, self.dag_id)
         if wanted.dag_id != self.dag_id:
             raise NotFoundError(f"This is a run of DAG {self.dag_id!r}. Those of others are in its `triggered`.")
         instances = self._instances(wanted.task_id)
@@ -93,5 +116,5 @@ class RunResult:
         return f"<Run of {self.dag_id}: {self.state}{errors}>"
 
     def _instances(self, task_id: str) -> list[TaskResult]:
-        names.check(names.Name(self.dag_id, task_id, None), dict.fromkeys(task.task_id for task in self.tasks))
+        check_task_exists(TaskName(self.dag_id, task_id, None), dict.fromkeys(task.task_id for task in self.tasks))
         return [task for task in self.tasks if task.task_id == task_id]

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
-from windward.sdk.clock import Clock
 from windward.sdk.exceptions import AirflowFailException
+from windward.sdk.runtime import Clock
 
 #: A task's first waits are as long as it asks. The rest double, or a week of pokes would take minutes.
 EXACT_WAITS = 50
@@ -16,7 +16,7 @@ MAX_WAITS = 100
 _LONGEST = timedelta(days=365)
 
 
-class SkippingClock(Clock):
+class VirtualClock(Clock):
     def __init__(self, sleep: Callable[[float], None]) -> None:
         self.skipped = timedelta()
         self._sleep = sleep
@@ -31,7 +31,7 @@ class SkippingClock(Clock):
         self.skipped += max(moment - self.now(), timedelta())
 
 
-class Patience:
+class WaitBackoff:
     """How long one attempt has waited."""
 
     def __init__(self) -> None:
@@ -50,10 +50,10 @@ class Patience:
         return wait
 
 
-class SkippingLoop(asyncio.SelectorEventLoop):
+class VirtualTimeLoop(asyncio.SelectorEventLoop):
     """With nothing left but timers, it tells `on_idle` how far off the first is, and sleeps until it is woken."""
 
-    def __init__(self, clock: SkippingClock, on_idle: Callable[[float], None]) -> None:
+    def __init__(self, clock: VirtualClock, on_idle: Callable[[float], None]) -> None:
         self._clock, self._on_idle = clock, on_idle
         self._in_threads = 0
         super().__init__(_Selector(self._real_timeout))

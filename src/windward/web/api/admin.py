@@ -1,33 +1,51 @@
-"""Pools."""
+"""Routes for pools, the settings and the audit log."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
+from fastapi import Header, Response
+from fastapi.responses import PlainTextResponse
 from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
 from windward.model import records
-from windward.model.access import Right
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.access import Permission
+from windward.model.errors import ForbiddenError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH
-from windward.model.states import SUSPENDED, TaskState
+from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.protocol.commands import SetPool
-from windward.protocol.requests import Expect
-from windward.scheduler.reading import occupancy
-from windward.store import etags
-from windward.store.search import Search
-from windward.web.api import bulk, updates
-from windward.web.api.searching import Listing, page_of, patterns
-from windward.web.api.shapes import Body, Counted, Mask, Whole, routes
-from windward.web.guard import Visiting, needs
-from windward.web.masked_edits import restore
-from windward.web.showing import shown
-from windward.web.visit import Visit
+from windward.protocol.task_api import Precondition
+from windward.queries import etags, listings, pool_usage
+from windward.queries.listings import Op, Search
+from windward.settings import masked_settings
+from windward.store import runs
+from windward.web.api import bulk
+from windward.web.api.common import (
+    Body,
+    Counted,
+    Filter,
+    Int32,
+    Key,
+    Listing,
+    UpdateMask,
+    UtcDatetime,
+    among,
+    api_router,
+    equal,
+    paginate,
+    patterns,
+    unsupported,
+)
+from windward.web.core.context import RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.secret_fields import restore_secrets
+from windward.web.core.security import Ctx, requires
 
-router = routes("Pools")
+pools_router = api_router("Pools")
 
 _POOLS = Listing(patterns(pool_name="name"), order="name", id="name", pool="name").from_query()
 
-Slots = Annotated[Whole, Field(ge=-1, description="-1 is no limit.")]
+Slots = Annotated[Int32, Field(ge=-1, description="-1 is no limit.")]
 
 
 class Pool(BaseModel):
@@ -65,24 +83,24 @@ class PoolPatch(Body):
     team_name: None = None
 
 
-@router.get("/pools")
-@needs(Right.BROWSE)
-def get_pools(visit: Visiting, search: Search = _POOLS) -> Pools:
+@pools_router.get("/pools")
+@requires(Permission.BROWSE)
+def get_pools(visit: Ctx, search: Search = _POOLS) -> Pools:
     usage = visit.usage()
-    page = page_of((_described(visit, each, usage[name]) for name, each in visit.pools().items()), search)
+    page = paginate((_described(visit, each, usage[name]) for name, each in visit.pools().items()), search)
     return Pools(pools=page.rows, total_entries=page.total)
 
 
-@router.post("/pools", status_code=201)
-@needs(Right.OPERATE)
-def post_pool(visit: Visiting, body: PoolBody) -> Pool:
+@pools_router.post("/pools", status_code=201)
+@requires(Permission.OPERATE)
+def post_pool(visit: Ctx, body: PoolBody) -> Pool:
     visit.send(_created(body, "new"))
     return get_pool(visit, body.name)
 
 
-@router.patch("/pools")
-@needs(Right.OPERATE)
-def bulk_pools(visit: Visiting, body: bulk.Bulk[PoolBody]) -> bulk.Outcomes:
+@pools_router.patch("/pools")
+@requires(Permission.OPERATE)
+def bulk_pools(visit: Ctx, body: bulk.Bulk[PoolBody]) -> bulk.Outcomes:
     return bulk.of_named(
         visit,
         body,
@@ -94,58 +112,206 @@ def bulk_pools(visit: Visiting, body: bulk.Bulk[PoolBody]) -> bulk.Outcomes:
     )
 
 
-@router.get("/pools/{pool_name:path}")
-@needs(Right.BROWSE)
-def get_pool(visit: Visiting, pool_name: str) -> Pool:
+@pools_router.get("/pools/{pool_name:path}")
+@requires(Permission.BROWSE)
+def get_pool(visit: Ctx, pool_name: str) -> Pool:
     return _described(visit, _named(visit, pool_name), visit.usage()[pool_name])
 
 
-@router.patch("/pools/{pool_name:path}")
-@needs(Right.OPERATE)
-def patch_pool(visit: Visiting, pool_name: str, body: PoolPatch, update_mask: Mask = None) -> Pool:
+@pools_router.patch("/pools/{pool_name:path}")
+@requires(Permission.OPERATE)
+def patch_pool(visit: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMask = None) -> Pool:
     if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
-    updates.send(visit, lambda: _updated(visit, pool_name, body.changes(update_mask)))
+    bulk.send_update(visit, lambda: _updated(visit, pool_name, body.changes(update_mask)))
     return get_pool(visit, pool_name)
 
 
-@router.delete("/pools/{pool_name:path}", status_code=204)
-@needs(Right.OPERATE)
-def delete_pool(visit: Visiting, pool_name: str) -> None:
+@pools_router.delete("/pools/{pool_name:path}", status_code=204)
+@requires(Permission.OPERATE)
+def delete_pool(visit: Ctx, pool_name: str) -> None:
     visit.send(SetPool(pool_name, None))
 
 
-def _named(visit: Visit, name: str) -> records.Pool:
+def _named(visit: RequestContext, name: str) -> records.Pool:
     if name not in (pools := visit.pools()):
         raise NotFoundError(f"There is no pool {name[:MAX_ID_LENGTH]!r}. {suggestion(name, pools)}".strip())
     return pools[name]
 
 
-def _created(body: PoolBody, expect: Expect = None) -> SetPool:
+def _created(body: PoolBody, expect: Precondition = None) -> SetPool:
     return SetPool(body.name, body.slots, body.description or "", expect, body.include_deferred)
 
 
-def _updated(visit: Visit, name: str, changes: dict[str, Any]) -> SetPool:
+def _updated(visit: RequestContext, name: str, changes: dict[str, Any]) -> SetPool:
     given = {key: value for key, value in changes.items() if value is not None or key == "description"}
     stored = _named(visit, name)
     pool = asdict(stored) | given
     description = stored.description
     if "description" in given:
-        description = restore(given["description"] or "", shown(visit, description), description)
-    etag = etags.of_pool(visit.tx, stored)
+        description = restore_secrets(given["description"] or "", mask_value(visit, description), description)
+    etag = etags.pool_etag(visit.tx, stored)
     return SetPool(name, pool["slots"], description, "existing", pool["include_deferred"], etag)
 
 
-def _described(visit: Visit, pool: records.Pool, usage: occupancy.Usage) -> Pool:
+def _described(visit: RequestContext, pool: records.Pool, usage: pool_usage.PoolUsage) -> Pool:
     return Pool(
         name=pool.name,
         slots=pool.slots,
-        description=shown(visit, pool.description) or None,
+        description=mask_value(visit, pool.description) or None,
         include_deferred=pool.include_deferred,
         occupied_slots=usage.occupied,
         running_slots=usage.slots[TaskState.RUNNING],
         queued_slots=usage.slots[TaskState.QUEUED],
         scheduled_slots=usage.slots[TaskState.SCHEDULED],
-        deferred_slots=sum(usage.slots[state] for state in SUSPENDED - {TaskState.UP_FOR_RESCHEDULE}),
-        open_slots=occupancy.open_slots(pool, usage),
+        deferred_slots=sum(usage.slots[state] for state in SUSPENDED_STATES - {TaskState.UP_FOR_RESCHEDULE}),
+        open_slots=pool_usage.open_slots(pool, usage),
     )
+
+
+config_router = api_router("Config")
+
+Accept = Annotated[str, Header()]
+
+
+class Option(BaseModel):
+    key: str
+    value: str
+
+
+class Section(BaseModel):
+    name: str
+    options: list[Option]
+
+
+class Config(BaseModel):
+    sections: list[Section]
+
+
+def exposed_settings(visit: RequestContext) -> dict[str, dict[str, str]]:
+    if not visit.site.settings.api.expose_config:
+        raise ForbiddenError("The settings are not exposed. Set [api] expose_config to True, or use `windward config`.")
+    return {
+        section: {key: mask_value(visit, value or "") for key, value in values.items()}
+        for section, values in masked_settings(visit.site.settings).items()
+    }
+
+
+@config_router.get("/config", response_model=Config)
+@requires(Permission.ADMINISTER)
+def get_config(visit: Ctx, section: str | None = None, accept: Accept = "*/*") -> Config | Response:
+    """As JSON, or with `Accept: text/plain` as a config file. It needs `[api] expose_config` too."""
+    sections = exposed_settings(visit)
+    return _answer({section: _section(sections, section)} if section else sections, accept)
+
+
+@config_router.get("/config/section/{section}/option/{option}", response_model=Config)
+@requires(Permission.ADMINISTER)
+def get_config_value(visit: Ctx, section: str, option: str, accept: Accept = "*/*") -> Config | Response:
+    if option not in (values := _section(exposed_settings(visit), section)):
+        raise NotFoundError(f"[{section}] has no setting {option[:50]!r}. {suggestion(option, values)}".strip())
+    return _answer({section: {option: values[option]}}, accept)
+
+
+def _section(sections: dict[str, dict[str, str]], name: str) -> dict[str, str]:
+    if name not in sections:
+        raise NotFoundError(f"There is no section {name[:50]!r}. {suggestion(name, sections)}".strip())
+    return sections[name]
+
+
+def _answer(sections: dict[str, dict[str, str]], accept: str) -> Config | Response:
+    if accept.startswith("text/plain"):
+        lines = []
+        for name, values in sections.items():
+            lines += [f"[{name}]", *(f"{key} = {value}" for key, value in values.items()), ""]
+        return PlainTextResponse("\n".join(lines))
+    return Config(
+        sections=[
+            Section(name=name, options=[Option(key=key, value=value) for key, value in values.items()])
+            for name, values in sections.items()
+        ]
+    )
+
+
+audit_router = api_router("Audit log")
+
+_NAMES = ("dag_id", "task_id", "run_id", "owner", "event")
+_ENTRIES = Listing(
+    *map(equal, _NAMES),
+    patterns(*_NAMES),
+    among("included_events", field="event"),
+    [Filter("excluded_events", "event", Op.NOT_AMONG, list[str])],
+    [Filter("before", "when", Op.LT, UtcDatetime), Filter("after", "when", Op.GT, UtcDatetime)],
+    order=" ".join(("id", "when", "extra", "logical_date", *_NAMES)),
+    event_log_id="id",
+    dttm="when",
+).from_query()
+
+
+class EventLog(BaseModel):
+    event_log_id: int
+    when: datetime
+    owner: str
+    event: str
+    dag_id: str | None
+    run_id: str | None
+    task_id: str | None
+    extra: str
+    map_index: None = None
+    try_number: None = None
+    logical_date: datetime | None
+    dag_display_name: str | None
+    task_display_name: str | None
+
+
+class EventLogs(Counted):
+    event_logs: list[EventLog]
+
+
+@audit_router.get(
+    "/eventLogs", dependencies=[unsupported("map_index", "try_number", why="an entry is of no one attempt")]
+)
+@requires(Permission.ADMINISTER)
+def get_event_logs(visit: Ctx, search: Search = _ENTRIES) -> EventLogs:
+    """Every change, and who made it."""
+    page = listings.audit_entries(visit.tx, search)
+    found = [
+        EventLog(
+            event_log_id=each.id,
+            when=each.at,
+            owner=each.actor,
+            event=each.event,
+            dag_id=each.dag_id,
+            run_id=each.run_id,
+            task_id=each.task_id,
+            extra=mask_value(visit, each.detail),
+            logical_date=_logical_date(visit, each),
+            dag_display_name=each.dag_id and visit.title_of(each.dag_id),
+            task_display_name=_task_display_name(visit, each),
+        )
+        for each in page.rows
+    ]
+    return EventLogs(event_logs=found, total_entries=page.total)
+
+
+@audit_router.get("/eventLogs/{event_log_id}")
+@requires(Permission.ADMINISTER)
+def get_event_log(visit: Ctx, event_log_id: Key) -> EventLog:
+    if not (found := get_event_logs(visit, Search.of(id=event_log_id)).event_logs):
+        raise NotFoundError(f"The audit log has no entry {event_log_id}.")
+    return found[0]
+
+
+def _logical_date(visit: RequestContext, entry: listings.AuditEntry) -> datetime | None:
+    if not entry.dag_id or not entry.run_id:
+        return None
+    run = runs.by_run_id(visit.tx, entry.dag_id, entry.run_id)
+    return run.logical_date if run else None
+
+
+def _task_display_name(visit: RequestContext, entry: listings.AuditEntry) -> str | None:
+    if not entry.dag_id or not entry.task_id:
+        return None
+    dag = visit.find_dag(entry.dag_id)
+    task = visit.graph(dag).tasks.get(entry.task_id) if dag else None
+    return task.display_name if task and task.display_name else entry.task_id

@@ -5,30 +5,46 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError
 from windward.model.records import Run, Wait
 from windward.model.states import TaskState
-from windward.model.waits import Asking
-from windward.protocol.commands import Respond
-from windward.scheduler.reading import queries
-from windward.store.search import Is, Search
-from windward.web.api import instances
-from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges, unsupported
-from windward.web.api.shapes import RUN, TASK, Body, Counted, Whole, as_json, routes
-from windward.web.guard import Visiting, needs
-from windward.web.showing import printable, shown
-from windward.web.visit import ANY, Visit
+from windward.model.waits import InputWait
+from windward.protocol.commands import RespondToApproval
+from windward.queries import lookups
+from windward.queries.listings import Op, Search
+from windward.web.api import task_instances
+from windward.web.api.common import (
+    RUN,
+    TASK,
+    Body,
+    Counted,
+    Filter,
+    Int32,
+    Listing,
+    Pattern,
+    among,
+    api_router,
+    as_json,
+    equal,
+    paginate,
+    patterns,
+    ranges,
+    unsupported,
+)
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.masking import json_safe, mask_value
+from windward.web.core.security import Ctx, requires
 
-router = routes("Approvals")
+router = api_router("Approvals")
 
 _QUESTIONS = Listing(
     equal("task_id"),
-    equal("map_index", Whole),
+    equal("map_index", Int32),
     equal("response_received", bool),
-    among("state", instances.State),
+    among("state", task_instances.State),
     patterns("dag_id", "task_id"),
-    [Filter(f"{name}_search", name, Is.LIKE, Pattern) for name in ("subject", "body")],
+    [Filter(f"{name}_search", name, Op.LIKE, Pattern) for name in ("subject", "body")],
     ranges("created_at"),
     order="subject created_at dag_id run_id task_id run_after",
     default="created_at",
@@ -63,7 +79,7 @@ class Question(BaseModel):
     responded_by_user: None = None
     chosen_options: None = None
     params_input: dict[str, Any] = {}
-    task_instance: instances.Instance
+    task_instance: task_instances.Instance
 
 
 class Questions(Counted):
@@ -84,11 +100,11 @@ class Answered(BaseModel):
 
 
 @router.get(RUN + "/hitlDetails", dependencies=[_BY_RESPONDER])
-@needs(Right.READ)
-def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
+@requires(Permission.READ)
+def get_hitl_details(visit: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
     """Those that are open. An answer that was given is in the audit log, and in its task's result."""
 
-    def fields(found: tuple[Run, Wait, Asking]) -> dict[str, Any]:
+    def fields(found: tuple[Run, Wait, InputWait]) -> dict[str, Any]:
         run, wait, asking = found
         where = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": wait.task_id, "map_index": wait.map_index}
         return where | {
@@ -102,32 +118,32 @@ def get_hitl_details(visit: Visiting, dag_id: str, dag_run_id: str, search: Sear
 
     search = visit.within(search, dag_id)
     if dag_run_id != ANY:
-        search = search.where("run_id", Is.EQUAL, dag_run_id)
-    page = page_of(queries.open_questions(visit.tx), search, fields)
+        search = search.where("run_id", Op.EQUAL, dag_run_id)
+    page = paginate(lookups.open_questions(visit.tx), search, fields)
     return Questions(hitl_details=[_question(visit, *each) for each in page.rows], total_entries=page.total)
 
 
 @router.get(_ONE)
-@needs(Right.READ)
-def get_hitl_detail(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole) -> Question:
-    _, task, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
-    for run, wait, asking in queries.open_questions(visit.tx):
+@requires(Permission.READ)
+def get_hitl_detail(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
+    _, task, _ = task_instances.named(visit, dag_id, dag_run_id, task_id, map_index)
+    for run, wait, asking in lookups.open_questions(visit.tx):
         if (wait.run, wait.task_id, wait.map_index) == task.key:
             return _question(visit, run, wait, asking)
     raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
 
 
 @router.patch(_ONE)
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def update_hitl_detail(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole, body: Answer
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
 ) -> Answered:
     """Answer a question, as the user who is logged in."""
-    run, task, _ = instances.named(visit, dag_id, dag_run_id, task_id, map_index)
+    run, task, _ = task_instances.named(visit, dag_id, dag_run_id, task_id, map_index)
     if task.state is not TaskState.AWAITING_INPUT:
         raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
     user, given = visit.user.username, body.params_input or {}
-    answer = Respond(
+    answer = RespondToApproval(
         dag_id=run.dag_id,
         run_id=run.run_id,
         task_id=task_id,
@@ -142,24 +158,24 @@ def update_hitl_detail(
         responded_by=Person(id=user, name=user),
         responded_at=visit.now,
         chosen_options=answer.options,
-        params_input=shown(visit, given),
+        params_input=mask_value(visit, given),
     )
 
 
-def _question(visit: Visit, run: Run, wait: Wait, asking: Asking) -> Question:
+def _question(visit: RequestContext, run: Run, wait: Wait, asking: InputWait) -> Question:
     params = {
-        name: {"value": shown(visit, each.default, name), "description": each.description, "schema": each.schema}
+        name: {"value": mask_value(visit, each.default, name), "description": each.description, "schema": each.schema}
         for name, each in asking.params.items()
     }
     return Question(
-        question_id=queries.question_id(wait),
-        subject=shown(visit, asking.subject),
-        body=shown(visit, asking.body) or None,
+        question_id=lookups.question_id(wait),
+        subject=mask_value(visit, asking.subject),
+        body=mask_value(visit, asking.body) or None,
         options=list(asking.options),
         defaults=list(asking.defaults) or None,
         multiple=asking.multiple,
-        params=printable(params, visit.masker.mask),
+        params=json_safe(params, visit.masker.mask),
         assigned_users=[Person(id=name, name=name) for name in asking.users],
         created_at=wait.created_at,
-        task_instance=instances.get_task_instance(visit, run.dag_id, run.run_id, wait.task_id, wait.map_index),
+        task_instance=task_instances.get_task_instance(visit, run.dag_id, run.run_id, wait.task_id, wait.map_index),
     )

@@ -7,33 +7,48 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from windward.model.access import Right
-from windward.model.assets import keys_of, uri_key
+from windward.model.access import Permission
+from windward.model.assets import expression_keys, uri_key
 from windward.model.errors import NotFoundError
-from windward.model.ids import number_for
-from windward.model.records import AssetEvent, Fate, Run
-from windward.protocol.commands import DropEvents, EmitEvent, Together
-from windward.scheduler.reading.lineage import Declared, declared_by
-from windward.scheduler.reading.why_assets import outcome
-from windward.store import assets, listings
+from windward.model.ids import numeric_id
+from windward.model.records import AssetEvent, DeliveryStatus, Run
+from windward.protocol.commands import Batch, DropAssetEvents, EmitAssetEvent
+from windward.queries import listings
+from windward.queries.deliveries import describe_delivery
+from windward.queries.lineage import DeclaredAsset, assets_of
+from windward.queries.listings import Search
+from windward.store import assets
 from windward.store import runs as stored_runs
-from windward.store.search import Search
-from windward.web import diagnosis
 from windward.web.api import runs
-from windward.web.api.searching import Listing, among, equal, page_of, patterns, ranges
-from windward.web.api.shapes import RUN, Body, Counted, Key, Moment, Whole, as_json, routes
-from windward.web.guard import Visiting, needs
-from windward.web.showing import shown
-from windward.web.visit import Visit
+from windward.web.api.common import (
+    RUN,
+    Body,
+    Counted,
+    Int32,
+    Key,
+    Listing,
+    UtcDatetime,
+    among,
+    api_router,
+    as_json,
+    equal,
+    paginate,
+    patterns,
+    ranges,
+)
+from windward.web.core import diagnosis
+from windward.web.core.context import RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.security import Ctx, requires
 
-router = routes("Assets")
+router = api_router("Assets")
 
 _ASSETS = Listing(patterns("name", "uri"), among("dag_ids"), order="id name uri created_at updated_at").from_query()
 _ALIASES = Listing(patterns("name"), order="id name").from_query()
 _SOURCES = ("source_dag_id", "source_task_id", "source_run_id")
 _EVENTS = Listing(
     *map(equal, _SOURCES),
-    equal("source_map_index", Whole),
+    equal("source_map_index", Int32),
     patterns("name"),
     ranges("timestamp"),
     order=" ".join(("timestamp", "source_map_index", *_SOURCES)),
@@ -119,7 +134,7 @@ class Event(BaseModel):
     source_run_id: str | None
     source_map_index: int
     created_dagruns: list[MadeRun]
-    fates: dict[str, Fate]
+    fates: dict[str, DeliveryStatus]
     reasons: dict[str, str]
     timestamp: datetime
     partition_key: str | None = None
@@ -148,33 +163,33 @@ class QueuedEvents(Counted):
 
 
 @router.get("/assets")
-@needs(Right.BROWSE)
-def get_assets(visit: Visiting, search: Search = _ASSETS, only_active: bool = True) -> Assets:
+@requires(Permission.BROWSE)
+def get_assets(visit: Ctx, search: Search = _ASSETS, only_active: bool = True) -> Assets:
     """An asset is active while the file of some DAG that names it is there."""
     visit.load_versions([dag.dag_id for dag in visit.dags() if dag.spec.assets or dag.spec.timing.assets])
     needs_dates = any(name.endswith("_at") for name in search.order)
 
-    def fields(declared: Declared) -> dict[str, Any]:
+    def fields(declared: DeclaredAsset) -> dict[str, Any]:
         asset, naming = declared.asset, [dag_id for dag_id, _ in declared.uses]
         dag_ids = [*declared.consumers, *naming]
         dates = _dates(visit, *naming) if needs_dates else {}
-        return {"id": number_for(asset.uri), "name": asset.name, "uri": asset.uri, "dag_ids": dag_ids, **dates}
+        return {"id": numeric_id(asset.uri), "name": asset.name, "uri": asset.uri, "dag_ids": dag_ids, **dates}
 
-    page = page_of(visit.assets() if only_active else declared_by(visit.dags()), search, fields)
+    page = paginate(visit.assets() if only_active else assets_of(visit.dags()), search, fields)
     return Assets(assets=[_asset(visit, each) for each in page.rows], total_entries=page.total)
 
 
 @router.get("/assets/aliases")
-@needs(Right.BROWSE)
-def get_asset_aliases(visit: Visiting, search: Search = _ALIASES) -> Aliases:
+@requires(Permission.BROWSE)
+def get_asset_aliases(visit: Ctx, search: Search = _ALIASES) -> Aliases:
     """Those that a DAG is scheduled on, or that an event has come through."""
-    page = page_of(_aliases(visit), search)
+    page = paginate(_aliases(visit), search)
     return Aliases(asset_aliases=page.rows, total_entries=page.total)
 
 
 @router.get("/assets/aliases/{asset_alias_id}")
-@needs(Right.BROWSE)
-def get_asset_alias(visit: Visiting, asset_alias_id: Key) -> Alias:
+@requires(Permission.BROWSE)
+def get_asset_alias(visit: Ctx, asset_alias_id: Key) -> Alias:
     for each in _aliases(visit):
         if each.id == asset_alias_id:
             return each
@@ -182,100 +197,100 @@ def get_asset_alias(visit: Visiting, asset_alias_id: Key) -> Alias:
 
 
 @router.get("/assets/events")
-@needs(Right.BROWSE)
-def get_asset_events(visit: Visiting, search: Search = _EVENTS, asset_id: Key | None = None) -> Events:
+@requires(Permission.BROWSE)
+def get_asset_events(visit: Ctx, search: Search = _EVENTS, asset_id: Key | None = None) -> Events:
     """`fates` says what became of each for each consumer, and `reasons` says why."""
     key = None
     if asset_id is not None:
-        uris = {number_for(each.asset.uri): each.asset.uri for each in visit.assets()}
+        uris = {numeric_id(each.asset.uri): each.asset.uri for each in visit.assets()}
         if asset_id not in uris:
             return Events(asset_events=[], total_entries=0)
         key = uri_key(uris[asset_id])
-    page = listings.events(visit.tx, search, key)
+    page = listings.asset_events(visit.tx, search, key)
     return Events(asset_events=_events(visit, page.rows), total_entries=page.total)
 
 
 @router.post("/assets/events")
-@needs(Right.EMIT)
-def create_asset_event(visit: Visiting, body: NewEvent) -> Event:
+@requires(Permission.EMIT)
+def create_asset_event(visit: Ctx, body: NewEvent) -> Event:
     """Record that an asset was updated from outside, which can start its consumers."""
     asset = visit.asset(body.asset_id).asset
-    key = visit.send(EmitEvent(asset.uri, asset.name, as_json(body.extra or {}), body.partition_key))
-    return _events(visit, assets.by_id(visit.tx, key))[0]
+    key = visit.send(EmitAssetEvent(asset.uri, asset.name, as_json(body.extra or {}), body.partition_key))
+    return _events(visit, assets.events_by_id(visit.tx, key))[0]
 
 
 @router.get("/assets/{asset_id}")
-@needs(Right.BROWSE)
-def get_asset(visit: Visiting, asset_id: Key) -> Asset:
+@requires(Permission.BROWSE)
+def get_asset(visit: Ctx, asset_id: Key) -> Asset:
     return _asset(visit, visit.asset(asset_id))
 
 
 @router.post("/assets/{asset_id}/materialize")
-@needs(Right.TRIGGER)
-def materialize_asset(visit: Visiting, asset_id: Key, body: runs.NewRun | None = None) -> runs.DagRun:
+@requires(Permission.TRIGGER)
+def materialize_asset(visit: Ctx, asset_id: Key, body: runs.NewRun | None = None) -> runs.DagRun:
     """Trigger the one DAG that produces the asset."""
     return runs.trigger_dag_run(visit, visit.asset(asset_id).only_producer(), body or runs.NewRun())
 
 
 @router.get(RUN + "/upstreamAssetEvents")
-@needs(Right.READ)
-def get_upstream_asset_events(visit: Visiting, dag_id: str, dag_run_id: str) -> Events:
+@requires(Permission.READ)
+def get_upstream_asset_events(visit: Ctx, dag_id: str, dag_run_id: str) -> Events:
     """The events that made the run."""
-    behind = assets.that_triggered(visit.tx, visit.run(dag_id, dag_run_id).id)
+    behind = assets.triggering_events(visit.tx, visit.run(dag_id, dag_run_id).id)
     found = _events(visit, behind)
     return Events(asset_events=found, total_entries=len(found))
 
 
 @router.get("/dags/{dag_id}/assets/queuedEvents")
-@needs(Right.READ)
-def get_dag_asset_queued_events(visit: Visiting, dag_id: str, before: Moment | None = None) -> QueuedEvents:
+@requires(Permission.READ)
+def get_dag_asset_queued_events(visit: Ctx, dag_id: str, before: UtcDatetime | None = None) -> QueuedEvents:
     """The assets with an event that waits for the rest of the DAG's condition."""
     return _queued(visit, [visit.dag(dag_id).dag_id], None, before)
 
 
 @router.get("/assets/{asset_id}/queuedEvents")
-@needs(Right.BROWSE)
-def get_asset_queued_events(visit: Visiting, asset_id: Key, before: Moment | None = None) -> QueuedEvents:
+@requires(Permission.BROWSE)
+def get_asset_queued_events(visit: Ctx, asset_id: Key, before: UtcDatetime | None = None) -> QueuedEvents:
     return _queued(visit, visit.asset(asset_id).consumers, asset_id, before)
 
 
 @router.get("/dags/{dag_id}/assets/{asset_id}/queuedEvents")
-@needs(Right.READ)
-def get_dag_asset_queued_event(visit: Visiting, dag_id: str, asset_id: Key, before: Moment | None = None) -> Queued:
+@requires(Permission.READ)
+def get_dag_asset_queued_event(visit: Ctx, dag_id: str, asset_id: Key, before: UtcDatetime | None = None) -> Queued:
     if not (found := _queued(visit, [visit.dag(dag_id).dag_id], asset_id, before).queued_events):
         raise NotFoundError(f"No event of asset {asset_id} waits for DAG {dag_id!r}.")
     return found[0]
 
 
 @router.delete("/dags/{dag_id}/assets/queuedEvents", status_code=204)
-@needs(Right.EDIT)
-def delete_dag_asset_queued_events(visit: Visiting, dag_id: str, before: Moment | None = None) -> None:
+@requires(Permission.EDIT)
+def delete_dag_asset_queued_events(visit: Ctx, dag_id: str, before: UtcDatetime | None = None) -> None:
     _drop(visit, [dag_id], None, before)
 
 
 @router.delete("/assets/{asset_id}/queuedEvents", status_code=204)
-@needs(Right.EDIT)
-def delete_asset_queued_events(visit: Visiting, asset_id: Key, before: Moment | None = None) -> None:
+@requires(Permission.EDIT)
+def delete_asset_queued_events(visit: Ctx, asset_id: Key, before: UtcDatetime | None = None) -> None:
     found = visit.asset(asset_id)
     _drop(visit, found.consumers, found.asset.uri, before)
 
 
 @router.delete("/dags/{dag_id}/assets/{asset_id}/queuedEvents", status_code=204)
-@needs(Right.EDIT)
-def delete_dag_asset_queued_event(visit: Visiting, dag_id: str, asset_id: Key, before: Moment | None = None) -> None:
+@requires(Permission.EDIT)
+def delete_dag_asset_queued_event(visit: Ctx, dag_id: str, asset_id: Key, before: UtcDatetime | None = None) -> None:
     _drop(visit, [dag_id], visit.asset(asset_id).asset.uri, before)
 
 
-def _drop(visit: Visit, dag_ids: list[str], uri: str | None, before: datetime | None) -> None:
-    commands = [DropEvents(visit.dag(dag_id, Right.EDIT).dag_id, uri, before) for dag_id in dag_ids]
-    if not _queued(visit, dag_ids, None if uri is None else number_for(uri), before).queued_events:
+def _drop(visit: RequestContext, dag_ids: list[str], uri: str | None, before: datetime | None) -> None:
+    commands = [DropAssetEvents(visit.dag(dag_id, Permission.EDIT).dag_id, uri, before) for dag_id in dag_ids]
+    if not _queued(visit, dag_ids, None if uri is None else numeric_id(uri), before).queued_events:
         raise NotFoundError("No such event is waiting.")
-    visit.send(Together(commands))
+    visit.send(Batch(commands))
 
 
-def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: datetime | None) -> QueuedEvents:
+def _queued(visit: RequestContext, dag_ids: list[str], asset_id: int | None, before: datetime | None) -> QueuedEvents:
     first = {
-        (dag_id, number_for(uri)): created_at
+        (dag_id, numeric_id(uri)): created_at
         for dag_id in dag_ids
         for uri, created_at in reversed(visit.queued_events(dag_id))
         if not before or created_at < before
@@ -288,23 +303,23 @@ def _queued(visit: Visit, dag_ids: list[str], asset_id: int | None, before: date
     return QueuedEvents(queued_events=found, total_entries=len(found))
 
 
-def _aliases(visit: Visit) -> list[Alias]:
-    keys = {key for dag in visit.dags() for key in keys_of(dag.spec.timing.assets) if key.startswith("alias:")}
+def _aliases(visit: RequestContext) -> list[Alias]:
+    keys = {key for dag in visit.dags() for key in expression_keys(dag.spec.timing.assets) if key.startswith("alias:")}
     scheduled_on = {key.removeprefix("alias:") for key in keys}
     return [_alias(name) for name in scheduled_on | listings.aliases(visit.tx)]
 
 
 def _alias(name: str) -> Alias:
-    return Alias(id=number_for(name), name=name)
+    return Alias(id=numeric_id(name), name=name)
 
 
-def _dates(visit: Visit, *dag_ids: str) -> dict[str, Any]:
+def _dates(visit: RequestContext, *dag_ids: str) -> dict[str, Any]:
     """Return the times of the first and the latest version of these DAGs."""
     times = [version.created_at for dag_id in dag_ids for version in visit.versions(dag_id)] or [visit.now]
     return {"created_at": min(times), "updated_at": max(times)}
 
 
-def _asset(visit: Visit, found: Declared) -> Asset:
+def _asset(visit: RequestContext, found: DeclaredAsset) -> Asset:
     dates = partial(_dates, visit)
 
     def tasks(role: str) -> list[TaskUse]:
@@ -312,43 +327,43 @@ def _asset(visit: Visit, found: Declared) -> Asset:
 
     latest = visit.latest_event(found.asset.uri)
     return Asset(
-        id=number_for(found.asset.uri),
+        id=numeric_id(found.asset.uri),
         name=found.asset.name,
         uri=found.asset.uri,
         group=found.uses[0][1].group,
-        extra=shown(visit, next((use.extra for _, use in found.uses if use.extra), {})),
+        extra=mask_value(visit, next((use.extra for _, use in found.uses if use.extra), {})),
         scheduled_dags=[DagUse(dag_id=dag_id, **dates(dag_id)) for dag_id in found.consumers],
         producing_tasks=tasks("outlet"),
         consuming_tasks=tasks("inlet"),
         aliases=[_alias(name) for name in latest.aliases] if latest else [],
         watchers=[
-            Watcher(name=each.name, trigger_id=number_for(each.version), created_date=dates(dag.dag_id)["created_at"])
+            Watcher(name=each.name, trigger_id=numeric_id(each.version), created_date=dates(dag.dag_id)["created_at"])
             for dag in map(visit.dag, found.consumers)
             for each in dag.spec.watchers
             if each.asset == found.asset
         ],
-        problems=diagnosis.problems_of(visit, found),
+        problems=diagnosis.asset_errors(visit, found),
         last_asset_event=LastEvent(id=latest.id, timestamp=latest.created_at) if latest else LastEvent(),
         **dates(*(dag_id for dag_id, _ in found.uses)),
     )
 
 
-def _events(visit: Visit, events: Sequence[assets.Sourced]) -> list[Event]:
-    groups = {declared.asset.uri: declared.uses[0][1].group for declared in declared_by(visit.dags())}
+def _events(visit: RequestContext, events: Sequence[assets.EventWithRun]) -> list[Event]:
+    groups = {declared.asset.uri: declared.uses[0][1].group for declared in assets_of(visit.dags())}
     return [_event(visit, event, source, groups.get(event.uri, "asset")) for event, source in events]
 
 
-def _event(visit: Visit, event: AssetEvent, source: Run | None, group: str) -> Event:
-    fates = assets.fates(visit.tx, event.id)
-    made = (stored_runs.named(visit.tx, dag_id, run_id) for dag_id, _, run_id in fates if run_id)
-    details = assets.details(visit.tx, event.id)
+def _event(visit: RequestContext, event: AssetEvent, source: Run | None, group: str) -> Event:
+    fates = assets.delivery_statuses(visit.tx, event.id)
+    made = (stored_runs.by_run_id(visit.tx, dag_id, run_id) for dag_id, _, run_id in fates if run_id)
+    details = assets.delivery_details(visit.tx, event.id)
     return Event(
         id=event.id,
-        asset_id=number_for(event.uri),
+        asset_id=numeric_id(event.uri),
         uri=event.uri,
         name=event.name,
         group=group,
-        extra=shown(visit, event.extra),
+        extra=mask_value(visit, event.extra),
         source_task_id=event.task_id,
         source_dag_id=source.dag_id if source else None,
         source_run_id=source.run_id if source else None,
@@ -356,7 +371,7 @@ def _event(visit: Visit, event: AssetEvent, source: Run | None, group: str) -> E
         created_dagruns=[_made(run) for run in made if run],
         fates={dag_id: fate for dag_id, fate, _ in fates},
         reasons={
-            dag_id: visit.masker.mask(outcome(visit.tx, dag_id, fate, details.get(dag_id), visit.now))
+            dag_id: visit.masker.mask(describe_delivery(visit.tx, dag_id, fate, details.get(dag_id), visit.now))
             for dag_id, fate, _ in fates
         },
         timestamp=event.created_at,

@@ -8,21 +8,20 @@ from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
 from windward.model import records
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.records import Reprocess
-from windward.protocol.commands import BackfillOrder, CreateBackfill, SteerBackfill
-from windward.scheduler import backfill_orders
-from windward.scheduler.reading import plans
-from windward.scheduler.reading.backfills import status_of
+from windward.protocol.commands import BackfillRequest, CreateBackfill, UpdateBackfill
+from windward.queries import backfills as backfill_orders
+from windward.queries import plans
+from windward.queries.backfills import backfill_status
+from windward.queries.listings import Search
 from windward.store import backfills
-from windward.store.search import Search
-from windward.web.api.searching import Listing, page_of
-from windward.web.api.shapes import Body, Counted, Key, Moment, Whole, routes
-from windward.web.guard import Visiting, needs
-from windward.web.showing import shown
-from windward.web.visit import ANY, Visit
+from windward.web.api.common import Body, Counted, Int32, Key, Listing, UtcDatetime, api_router, paginate
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.security import Ctx, requires
 
-router = routes("Backfills")
+router = api_router("Backfills")
 
 _BACKFILLS = Listing(order="id").from_query()
 _REPROCESS = {"none": Reprocess.MISSING, "failed": Reprocess.FAILED, "completed": Reprocess.ALL}
@@ -52,12 +51,12 @@ class Backfills(Counted):
 
 class NewBackfill(Body):
     dag_id: str
-    from_date: Moment
-    to_date: Moment
+    from_date: UtcDatetime
+    to_date: UtcDatetime
     run_backwards: bool = False
     dag_run_conf: dict[str, Any] | None = None
     reprocess_behavior: Literal["none", "failed", "completed"] = "none"
-    max_active_runs: Whole | None = None
+    max_active_runs: Int32 | None = None
     run_on_latest_version: Literal[True] | None = Field(None, description="A backfill always runs the latest.")
     task_ids: list[str] = Field([], description="Only these, with what leads to them.")
 
@@ -73,51 +72,49 @@ class PlannedDates(Counted):
 
 
 @router.get("/backfills")
-@needs(Right.READ)
-def list_backfills(visit: Visiting, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
-    page = page_of(backfills.listing(visit.tx), visit.within(search, dag_id), asdict)
+@requires(Permission.READ)
+def list_backfills(visit: Ctx, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
+    page = paginate(backfills.list_backfills(visit.tx), visit.within(search, dag_id), asdict)
     return Backfills(backfills=[_described(visit, each) for each in page.rows], total_entries=page.total)
 
 
 @router.post("/backfills")
-@needs(Right.EDIT)
-def create_backfill(visit: Visiting, body: NewBackfill) -> Backfill:
+@requires(Permission.EDIT)
+def create_backfill(visit: Ctx, body: NewBackfill) -> Backfill:
     return get_backfill(visit, visit.send(CreateBackfill(_order(visit, body))))
 
 
 @router.post("/backfills/dry_run")
-@needs(Right.EDIT)
-def create_backfill_dry_run(visit: Visiting, body: NewBackfill) -> PlannedDates:
+@requires(Permission.EDIT)
+def create_backfill_dry_run(visit: Ctx, body: NewBackfill) -> PlannedDates:
     """The dates that it would run, in their order."""
     order = _order(visit, body)
     dates = [
         PlannedDate(logical_date=run.logical_date, partition_key=run.partition_key, partition_date=run.partition_date)
-        for run in plans.to_backfill(visit.tx, order, visit.now).runs
+        for run in plans.plan_backfill(visit.tx, order, visit.now).runs
     ]
     return PlannedDates(backfills=dates, total_entries=len(dates))
 
 
 @router.get("/backfills/{backfill_id}")
-@needs(Right.READ)
-def get_backfill(visit: Visiting, backfill_id: Key) -> Backfill:
+@requires(Permission.READ)
+def get_backfill(visit: Ctx, backfill_id: Key) -> Backfill:
     return _described(visit, visit.backfill(backfill_id))
 
 
 @router.put("/backfills/{backfill_id}/{action}")
-@needs(Right.EDIT)
-def steer_backfill(
-    visit: Visiting, backfill_id: Key, action: Literal["pause", "unpause", "cancel", "retry"]
-) -> Backfill:
+@requires(Permission.EDIT)
+def steer_backfill(visit: Ctx, backfill_id: Key, action: Literal["pause", "unpause", "cancel", "retry"]) -> Backfill:
     """`retry` runs its failed dates again, and no others."""
-    visit.send(SteerBackfill(visit.backfill(backfill_id, Right.EDIT).id, action))
+    visit.send(UpdateBackfill(visit.backfill(backfill_id, Permission.EDIT).id, action))
     return get_backfill(visit, backfill_id)
 
 
-def _order(visit: Visit, body: NewBackfill) -> BackfillOrder:
-    return backfill_orders.backfill(
+def _order(visit: RequestContext, body: NewBackfill) -> BackfillRequest:
+    return backfill_orders.build_request(
         visit.site.store,
         visit.site.settings,
-        visit.dag(body.dag_id, Right.EDIT),
+        visit.dag(body.dag_id, Permission.EDIT),
         start=body.from_date,
         end=body.to_date,
         task_ids=body.task_ids,
@@ -128,15 +125,15 @@ def _order(visit: Visit, body: NewBackfill) -> BackfillOrder:
     )
 
 
-def _described(visit: Visit, backfill: records.Backfill) -> Backfill:
-    status = status_of(visit.tx, backfill)
+def _described(visit: RequestContext, backfill: records.Backfill) -> Backfill:
+    status = backfill_status(visit.tx, backfill)
     return Backfill(
         id=backfill.id,
         dag_id=backfill.dag_id,
         dag_display_name=visit.title_of(backfill.dag_id),
         from_date=backfill.start,
         to_date=backfill.end,
-        dag_run_conf=shown(visit, backfill.conf),
+        dag_run_conf=mask_value(visit, backfill.conf),
         is_paused=backfill.paused,
         reprocess_behavior=next(word for word, meaning in _REPROCESS.items() if meaning is backfill.reprocess),
         max_active_runs=backfill.max_active_runs,

@@ -1,4 +1,4 @@
-"""Many changes in one request. Each action is all or nothing, and is reported on by itself."""
+"""Bulk requests, and partial updates that retry after a concurrent change."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,14 +7,13 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
-from windward.model.errors import ConflictError, NotFoundError, WindwardError
+from windward.model.errors import ConflictError, NotFoundError, StaleVersionError, WindwardError
 from windward.protocol.commands import SetConnection, SetMany, SetPool
-from windward.protocol.requests import SetVariable
+from windward.protocol.task_api import Request, SetVariable
 from windward.secrets.masking import MASK
-from windward.web.api import updates
-from windward.web.api.shapes import Body
-from windward.web.refusals import status_of
-from windward.web.visit import Visit
+from windward.web.api.common import Body
+from windward.web.core.context import RequestContext
+from windward.web.core.errors import status_code_for
 
 E = TypeVar("E", bound=Body)
 T = TypeVar("T")
@@ -68,7 +67,7 @@ def existing(action: Update[E] | Delete[E], entities: Sequence[E], find: Callabl
 
 
 def each_action(
-    visit: Visit, bulk: Bulk[E], act: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]
+    visit: RequestContext, bulk: Bulk[E], act: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]
 ) -> Outcomes:
     outcomes: dict[str, Outcome] = {}
     for action in bulk.actions:
@@ -76,12 +75,12 @@ def each_action(
         try:
             outcome.success += act(action)
         except WindwardError as error:
-            outcome.errors.append({"error": visit.masker.mask(str(error)), "status_code": status_of(error)})
+            outcome.errors.append({"error": visit.masker.mask(str(error)), "status_code": status_code_for(error)})
     return Outcomes(**outcomes)
 
 
 def of_named(
-    visit: Visit,
+    visit: RequestContext,
     bulk: Bulk[E],
     *,
     name_of: Callable[[E], str],
@@ -103,7 +102,7 @@ def of_named(
                 raise ConflictError(f"These exist already, so nothing was changed: {listed}.")
             raise NotFoundError(f"These do not exist, so nothing was changed: {listed}.")
         names = [name for name in entities if policy != "skip" or name not in unfit]
-        updates.send(visit, lambda: SetMany([change(action, name, entities[name], name in there) for name in names]))
+        send_update(visit, lambda: SetMany([change(action, name, entities[name], name in there) for name in names]))
         return names
 
     def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E, exists: bool) -> Change:
@@ -117,3 +116,15 @@ def of_named(
         return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
 
     return each_action(visit, bulk, act)
+
+
+def send_update(visit: RequestContext, build: Callable[[], Request[None]]) -> None:
+    """Send the command that `build` makes from what is stored, and build it again if that changed meanwhile.
+
+    Each repeat means that another update was committed, so the loop ends when those stop.
+    """
+    while True:
+        try:
+            return visit.send(build())
+        except StaleVersionError:
+            continue

@@ -1,35 +1,48 @@
-"""Clearing and marking."""
+"""Routes that clear and mark runs and task instances, one at a time or in bulk."""
 
 from collections.abc import Sequence
+from datetime import UTC
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from windward.engine.planning import MAX_NOTE_LENGTH
-from windward.model.access import Right
+from windward import timetables
+from windward.engine.run_creation import MAX_NOTE_LENGTH
+from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.plans import Plan, Selection
-from windward.model.records import Run, TaskInstance
+from windward.model.records import UNMAPPED, Run, TaskInstance
+from windward.model.schedules import CronIntervals, CronTriggers
 from windward.model.spec import TaskSpec
-from windward.model.states import ACTIVE, RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, Part, SetNote, Together
-from windward.scheduler.reading import plans
+from windward.model.states import ACTIVE_RUN_STATES, RunState, TaskState
+from windward.protocol.commands import (
+    Batch,
+    BatchableCommand,
+    ClearTaskInstances,
+    DeleteRun,
+    MarkRuns,
+    MarkTaskInstances,
+    SetNote,
+)
+from windward.queries import listings, plans
+from windward.queries.listings import Op, Search
 from windward.store import runs as stored
-from windward.web.api import instances, runs
-from windward.web.api.shapes import RUN, TASK, Body, Counted, Mask, Moment, Whole, routes
-from windward.web.guard import Visiting, needs
-from windward.web.masked_edits import restore
-from windward.web.showing import shown
-from windward.web.visit import Visit
+from windward.web.api import bulk, runs
+from windward.web.api import task_instances as instances
+from windward.web.api.common import RUN, TASK, Body, Counted, Int32, UpdateMask, UtcDatetime, WallClock, api_router
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.secret_fields import restore_secrets
+from windward.web.core.security import Ctx, requires
 
-router = routes("Clear and mark")
+router = api_router("Clear and mark")
 
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 Tasks = list[tuple[str, int | None]]
 _IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 
 
-class Reaching(Body):
+class IncludeOptions(Body):
     note: Note | None = None
     include_upstream: bool = False
     include_downstream: bool = False
@@ -40,12 +53,12 @@ class Reaching(Body):
         return {name: getattr(self, f"include_{name}") for name in ("upstream", "downstream", "future", "past")}
 
 
-class ClearTasks(Reaching):
+class ClearTasks(IncludeOptions):
     dry_run: bool = True
     dag_run_id: str | None = None
-    start_date: Moment | None = None
-    end_date: Moment | None = None
-    task_ids: list[str | tuple[str, Whole]] | None = Field(None, min_length=1)
+    start_date: UtcDatetime | None = None
+    end_date: UtcDatetime | None = None
+    task_ids: list[str | tuple[str, Int32]] | None = Field(None, min_length=1)
     only_failed: bool = True
     only_running: bool = False
     reset_dag_runs: bool = True
@@ -63,7 +76,7 @@ class ClearTasks(Reaching):
         return self
 
 
-class MarkTasks(Reaching):
+class MarkTasks(IncludeOptions):
     new_state: Annotated[Literal["success", "failed", "skipped"], _IN_ANY_CASE] | None = None
 
 
@@ -90,11 +103,11 @@ class ToClear(Counted):
 
 
 @router.post("/dags/{dag_id}/clearTaskInstances")
-@needs(Right.EDIT)
-def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) -> instances.Instances:
+@requires(Permission.EDIT)
+def post_clear_task_instances(visit: Ctx, dag_id: str, body: ClearTasks) -> instances.Instances:
     """Run tasks again. By default it is a preview, and of the failed ones."""
     selection = Selection(
-        dag_id=visit.dag(dag_id, Right.EDIT).dag_id,
+        dag_id=visit.dag(dag_id, Permission.EDIT).dag_id,
         run_ids=[] if body.dag_run_id is None else [body.dag_run_id],
         start=body.start_date,
         end=body.end_date,
@@ -109,49 +122,49 @@ def post_clear_task_instances(visit: Visiting, dag_id: str, body: ClearTasks) ->
         states = {task.state for run in plan.runs for task in run.tasks}
         if body.prevent_running_task and TaskState.RUNNING in states:
             raise ConflictError("Some of those tasks are running, and prevent_running_task is set.")
-        if not body.reset_dag_runs and any(run.state not in ACTIVE for run in plan.runs):
+        if not body.reset_dag_runs and any(run.state not in ACTIVE_RUN_STATES for run in plan.runs):
             raise WindwardError("A task that is cleared runs again, so its run must too. Leave out reset_dag_runs.")
         # Through a marker, a plan that has changed since could reach a DAG that this user may not change.
         crosses = body.include_downstream and any(
             task.external_marker for task in visit.graph(visit.dag(dag_id)).spec.tasks
         )
         expected = plan.digest if crosses or body.prevent_running_task else None
-        plan = visit.send(Clear(selection, expected, note=body.note))
+        plan = visit.send(ClearTaskInstances(selection, expected, note=body.note))
     return _listed(visit, _touched(visit, plan))
 
 
 @router.post(RUN + "/clear")
-@needs(Right.EDIT)
-def clear_dag_run(visit: Visiting, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
+@requires(Permission.EDIT)
+def clear_dag_run(visit: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
     """Run a run again. By default it is a preview."""
     run = visit.run(dag_id, dag_run_id)
     if body.dry_run:
         return clearing_preview(visit, [run], body)
-    visit.send(Together(clearing(visit, run, body)))
+    visit.send(Batch(clearing(visit, run, body)))
     return runs.get_dag_run(visit, dag_id, dag_run_id)
 
 
 @router.patch(RUN)
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_dag_run(
-    visit: Visiting, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: Mask = None
+    visit: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: UpdateMask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
-    visit.send(Together(patching(visit, visit.run(dag_id, dag_run_id), body, update_mask)))
+    visit.send(Batch(patching(visit, visit.run(dag_id, dag_run_id), body, update_mask)))
     return runs.get_dag_run(visit, dag_id, dag_run_id)
 
 
 @router.patch(TASK + "/dry_run")
 @router.patch(TASK + "/{map_index}/dry_run")
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_task_instance_dry_run(
-    visit: Visiting,
+    visit: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
     body: MarkTasks,
-    map_index: Whole | None = None,
-    update_mask: Mask = None,
+    map_index: Int32 | None = None,
+    update_mask: UpdateMask = None,
 ) -> instances.Instances:
     """The tasks that a mark would touch."""
     return _mark(visit, visit.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
@@ -159,50 +172,50 @@ def patch_task_instance_dry_run(
 
 @router.patch(TASK)
 @router.patch(TASK + "/{map_index}")
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_task_instance(
-    visit: Visiting,
+    visit: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
     body: MarkTasks,
-    map_index: Whole | None = None,
-    update_mask: Mask = None,
+    map_index: Int32 | None = None,
+    update_mask: UpdateMask = None,
 ) -> instances.Instances:
     """Mark a task, or set its note. With no map index, every instance of it."""
     return _mark(visit, visit.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
 
 
 @router.patch(RUN + "/taskGroupInstances/{group_id}/dry_run")
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_task_group_instances_dry_run(
-    visit: Visiting, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
+    visit: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
 ) -> instances.Instances:
     run = visit.run(dag_id, dag_run_id)
     return _mark(visit, run, _in_group(visit, run, group_id), body, None, dry_run=True)
 
 
 @router.patch(RUN + "/taskGroupInstances/{group_id}")
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_task_group_instances(
-    visit: Visiting, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: Mask = None
+    visit: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: UpdateMask = None
 ) -> instances.Instances:
     """Mark every task of a group."""
     run = visit.run(dag_id, dag_run_id)
     return _mark(visit, run, _in_group(visit, run, group_id), body, update_mask, dry_run=False)
 
 
-def clearing(visit: Visit, run: Run, body: ClearRun) -> list[Part]:
-    commands: list[Part] = [Clear(_to_clear(visit, run, body))]
+def clearing(visit: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
+    commands: list[BatchableCommand] = [ClearTaskInstances(_to_clear(visit, run, body))]
     if body.note is not None:
         commands.append(SetNote(run.dag_id, run.run_id, _note(visit, body.note, run.note)))
     return commands
 
 
-def clearing_preview(visit: Visit, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
+def clearing_preview(visit: RequestContext, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
     found: list[instances.Instance | NewTask] = []
     for run in of_runs:
-        plan = plans.to_clear(visit.tx, _to_clear(visit, run, body))
+        plan = plans.plan_clear(visit.tx, _to_clear(visit, run, body))
         planned = {task.task_id for each in plan.runs for task in each.tasks}
         found += instances.described(visit, _touched(visit, plan))
         for spec in _new_tasks(visit, run):
@@ -211,9 +224,9 @@ def clearing_preview(visit: Visit, of_runs: Sequence[Run], body: ClearRun) -> To
     return ToClear(task_instances=found, total_entries=len(found))
 
 
-def patching(visit: Visit, run: Run, body: RunPatch, mask: list[str] | None) -> list[Part]:
+def patching(visit: RequestContext, run: Run, body: RunPatch, mask: list[str] | None) -> list[BatchableCommand]:
     changes = body.changes(mask)
-    commands: list[Part] = []
+    commands: list[BatchableCommand] = []
     if changes.get("state"):
         commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
     if "note" in changes:
@@ -221,16 +234,18 @@ def patching(visit: Visit, run: Run, body: RunPatch, mask: list[str] | None) -> 
     return commands
 
 
-def marking(visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None) -> list[Part]:
+def marking(
+    visit: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None
+) -> list[BatchableCommand]:
     """The mark, if there is one, comes first."""
     changes, named = body.changes(mask), _named(visit, run, tasks)
     if not named:
         task_id, index = tasks[0]
         raise _no_such_task(visit, run, task_id, index)
-    commands: list[Part] = []
+    commands: list[BatchableCommand] = []
     if changes.get("new_state"):
         selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach())
-        commands.append(Mark(selection, TaskState(changes["new_state"]), note=changes.get("note")))
+        commands.append(MarkTaskInstances(selection, TaskState(changes["new_state"]), note=changes.get("note")))
     if "note" in changes:  # A mark passes over the tasks that have its state already.
         commands += [
             SetNote(run.dag_id, run.run_id, _note(visit, body.note, task.note), task.task_id, task.map_index)
@@ -239,7 +254,7 @@ def marking(visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[st
     return commands
 
 
-def _to_clear(visit: Visit, run: Run, body: ClearRun) -> Selection:
+def _to_clear(visit: RequestContext, run: Run, body: ClearRun) -> Selection:
     if body.only_failed and body.only_new:
         raise WindwardError("only_failed and only_new exclude each other.")
     return Selection(
@@ -251,27 +266,27 @@ def _to_clear(visit: Visit, run: Run, body: ClearRun) -> Selection:
     )
 
 
-def _new_tasks(visit: Visit, run: Run) -> list[TaskSpec]:
+def _new_tasks(visit: RequestContext, run: Run) -> list[TaskSpec]:
     latest, known = visit.graph(visit.dag(run.dag_id)), visit.graph(run).tasks
     return [spec for spec in latest.spec.tasks if spec.task_id not in known]
 
 
 def _mark(
-    visit: Visit, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
+    visit: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
 ) -> instances.Instances:
     commands = marking(visit, run, tasks, body, mask)
-    mark = next((each for each in commands if isinstance(each, Mark)), None)
+    mark = next((each for each in commands if isinstance(each, MarkTaskInstances)), None)
     if dry_run:
         if mark:
-            return _listed(visit, _touched(visit, plans.to_mark(visit.tx, mark.selection, mark.state)))
+            return _listed(visit, _touched(visit, plans.plan_mark(visit.tx, mark.selection, mark.state)))
         return _listed(visit, _named(visit, run, tasks))
-    replies = visit.send(Together(commands))
+    replies = visit.send(Batch(commands))
     touched = _touched(visit, replies[0].unwrap(Plan)) if mark else []
     once_each = {task.key: (of, task) for of, task in (*touched, *_named(visit, run, tasks))}
     return _listed(visit, list(once_each.values()))
 
 
-def _no_such_task(visit: Visit, run: Run, task_id: str, index: int | None) -> NotFoundError:
+def _no_such_task(visit: RequestContext, run: Run, task_id: str, index: int | None) -> NotFoundError:
     known = visit.graph(run).tasks
     if task_id in known and index is not None:
         return NotFoundError(f"Task {task_id!r} has no map index {index} in run {run.run_id}.")
@@ -279,16 +294,16 @@ def _no_such_task(visit: Visit, run: Run, task_id: str, index: int | None) -> No
     return NotFoundError(f"Run {run.run_id} has no task {task_id[:250]!r}. {fix}".strip())
 
 
-def _named(visit: Visit, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
+def _named(visit: RequestContext, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
     return [
         (run, each)
         for task_id, index in tasks
-        for each in stored.tasks(visit.tx, run.id, task_id)
+        for each in stored.task_instances(visit.tx, run.id, task_id)
         if index in (None, each.map_index)
     ]
 
 
-def _in_group(visit: Visit, run: Run, group_id: str) -> Tasks:
+def _in_group(visit: RequestContext, run: Run, group_id: str) -> Tasks:
     graph = visit.graph(run)
     if not (inside := graph.tasks_in(group_id)):
         raise NotFoundError(
@@ -297,21 +312,157 @@ def _in_group(visit: Visit, run: Run, group_id: str) -> Tasks:
     return [(task_id, None) for task_id in inside]
 
 
-def _touched(visit: Visit, plan: Plan) -> list[tuple[Run, TaskInstance]]:
+def _touched(visit: RequestContext, plan: Plan) -> list[tuple[Run, TaskInstance]]:
     """As they are now."""
     found = []
     for planned in plan.runs:
         run = visit.run(planned.dag_id, planned.run_id)
         wanted = {(task.task_id, task.map_index) for task in planned.tasks}
-        found += [(run, task) for task in stored.tasks(visit.tx, run.id) if (task.task_id, task.map_index) in wanted]
+        found += [
+            (run, task) for task in stored.task_instances(visit.tx, run.id) if (task.task_id, task.map_index) in wanted
+        ]
     return found
 
 
-def _listed(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
+def _listed(visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
     return instances.Instances(task_instances=instances.described(visit, found), total_entries=len(found))
 
 
-def _note(visit: Visit, given: str | None, stored: str | None) -> str | None:
+def _note(visit: RequestContext, given: str | None, stored: str | None) -> str | None:
     """Return the note to store. A mask that was sent back never replaces the secret that it stands for."""
-    note: str | None = restore(given, shown(visit, stored), stored)
+    note: str | None = restore_secrets(given, mask_value(visit, stored), stored)
     return note
+
+
+bulk_router = api_router("Clear and mark")
+
+MAX_RUNS = 1000
+_IN_SCHEDULES_ZONE = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
+
+
+class NamedRun(Body):
+    dag_run_id: str
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+
+
+class RunChange(NamedRun, RunPatch):
+    pass
+
+
+class TaskChange(MarkTasks):
+    task_id: str
+    map_index: Int32 | None = None
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+    dag_run_id: str | None = Field(None, description="The same.")
+
+
+class ClearRuns(ClearRun):
+    dag_runs: list[RunChange] = Field([], max_length=MAX_RUNS, description="Only their ids count.")
+    partition_key: str | None = None
+    partition_date_start: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
+    partition_date_end: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
+
+    @model_validator(mode="after")
+    def _one_selector(self) -> Self:
+        start, end = self.partition_date_start, self.partition_date_end
+        if [bool(self.dag_runs), self.partition_key is not None, bool(start or end)].count(True) != 1:
+            raise ValueError("give one of: dag_runs; partition_key; partition_date_start or partition_date_end")
+        if start and end and start > end:
+            raise ValueError("partition_date_start is after partition_date_end")
+        return self
+
+
+@bulk_router.post("/dags/{dag_id}/clearDagRuns")
+@requires(Permission.EDIT)
+def clear_dag_runs(visit: Ctx, dag_id: str, body: ClearRuns) -> ToClear | runs.DagRuns:
+    """Clear runs by their ids, or by their partitions. By default it is a preview."""
+    if body.dag_runs:
+        named = [_run(visit, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
+        found = list({run.id: run for run in named}.values())
+    else:
+        found = _runs_of_partitions(visit, dag_id, body)
+    if body.dry_run:
+        return clearing_preview(visit, found, body)
+    visit.send(Batch([command for run in found for command in clearing(visit, run, body)]))
+    cleared = [runs.get_dag_run(visit, run.dag_id, run.run_id) for run in found]
+    return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
+
+
+@bulk_router.patch("/dags/{dag_id}/dagRuns")
+@requires(Permission.EDIT)
+def bulk_dag_runs(visit: Ctx, dag_id: str, body: bulk.Bulk[RunChange]) -> bulk.Outcomes:
+    """Mark or delete runs."""
+
+    def act(action: bulk.Create[RunChange] | bulk.Update[RunChange] | bulk.Delete[RunChange]) -> list[str]:
+        if isinstance(action, bulk.Create):
+            raise WindwardError("Runs are not made in bulk. Trigger each, or create a backfill.")
+        right = Permission.DELETE_RUNS if isinstance(action, bulk.Delete) else Permission.EDIT
+        changes = [
+            RunChange(dag_run_id=each, dag_id=None) if isinstance(each, str) else each for each in action.entities
+        ]
+        found = bulk.existing(action, changes, lambda each: _run(visit, dag_id, each.dag_id, each.dag_run_id, right))
+        names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
+        commands: list[BatchableCommand] = []
+        if isinstance(action, bulk.Delete):
+            commands += [DeleteRun(*name) for name in names]
+        else:
+            for change, run in found:
+                commands += patching(visit, run, change, action.update_mask)
+        visit.send(Batch(commands))
+        return [".".join(name) for name in names]
+
+    return bulk.each_action(visit, body, act)
+
+
+@bulk_router.patch(RUN + "/taskInstances")
+@requires(Permission.EDIT)
+def bulk_task_instances(visit: Ctx, dag_id: str, dag_run_id: str, body: bulk.Bulk[TaskChange]) -> bulk.Outcomes:
+    """Mark tasks, or set their notes."""
+
+    def planned(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:
+        run = _run(visit, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
+        index = UNMAPPED if change.map_index is None else change.map_index
+        name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
+        return name, marking(visit, run, [(change.task_id, change.map_index)], change, mask)
+
+    def act(action: bulk.Create[TaskChange] | bulk.Update[TaskChange] | bulk.Delete[TaskChange]) -> list[str]:
+        if not isinstance(action, bulk.Update):
+            raise WindwardError("A task instance comes and goes with its run. Clear it, or delete the run.")
+        found = bulk.existing(action, action.entities, lambda change: planned(change, action.update_mask))
+        visit.send(Batch([command for _, (_, commands) in found for command in commands]))
+        return [name for _, (name, _) in found]
+
+    return bulk.each_action(visit, body, act)
+
+
+def _runs_of_partitions(visit: RequestContext, dag_id: str, body: ClearRuns) -> list[Run]:
+    if dag_id == ANY:
+        raise WindwardError("Partitions belong to one DAG. Name it in the path, in place of `~`.")
+    schedule = visit.dag(dag_id, Permission.EDIT).spec.timing.schedule
+    zone = timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervals | CronTriggers) else UTC
+    search = Search(order=["partition_date", "run_id"], limit=MAX_RUNS).where("dag_id", Op.EQUAL, dag_id)
+    if body.partition_key is not None:
+        search = search.where("partition_key", Op.EQUAL, body.partition_key)
+    for comparison, bound in ((Op.GTE, body.partition_date_start), (Op.LTE, body.partition_date_end)):
+        if bound:
+            search = search.where("partition_date", comparison, bound.replace(tzinfo=zone).astimezone(UTC))
+    page = listings.runs(visit.tx, search)
+    if page.total > MAX_RUNS:
+        raise WindwardError(f"That is {page.total:,} runs, and a request clears up to {MAX_RUNS:,}. Narrow the dates.")
+    return page.rows
+
+
+def _run(
+    visit: RequestContext, in_path: str, in_body: str | None, run_id: str, right: Permission = Permission.EDIT
+) -> Run:
+    dag = visit.dag(_either("dag_id", in_path, in_body), right)
+    if not (run := stored.by_run_id(visit.tx, dag.dag_id, run_id)):
+        raise NotFoundError(f"DAG {dag.dag_id!r} has no run {run_id[:250]!r}, so nothing was changed.")
+    return run
+
+
+def _either(name: str, in_path: str, in_body: str | None) -> str:
+    given = {each for each in (in_path, in_body) if each and each != ANY}
+    if len(given) != 1:
+        raise WindwardError(f"Give one {name}: in the path, or with `~` there, in each entry.")
+    return given.pop()

@@ -1,30 +1,117 @@
-"""A list declares its filters once. They become its query parameters, and a Search of the store or of a plain list."""
+"""What the API's routes share: path prefixes, base schemas, and the filters, ordering and paging of lists."""
 
 import fnmatch
 import glob
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query
-from pydantic import Field, create_model
+from fastapi import APIRouter, Depends, Query
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 
 from windward.model.errors import WindwardError
-from windward.store.search import COMPARISONS, Criterion, Is, Page, Search
-from windward.web.api.shapes import Body, Moment, Whole
-from windward.web.guard import Here
-from windward.web.visit import ANY
+from windward.queries.listings import COMPARISONS, Criterion, Op, Page, Search
+from windward.web.core.context import ANY
+from windward.web.core.security import App
+
+PREFIX = "/api/v2"
+RUN = "/dags/{dag_id}/dagRuns/{dag_run_id}"
+TASK = RUN + "/taskInstances/{task_id}"
+#: Airflow's name for the DAG folder.
+BUNDLE = "dags-folder"
+
+
+class Refusal(BaseModel):
+    detail: str | list[dict[str, Any]]
+
+
+def api_router(tag: str, prefix: str = PREFIX) -> APIRouter:
+    refusal = {"model": Refusal, "description": "Refused, with the cause and the fix"}
+    return APIRouter(prefix=prefix, tags=[tag], responses={"4XX": refusal})
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1000 <= moment.year < 9000:
+        raise ValueError("the year must be from 1000 to 8999")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _without_offset(moment: datetime) -> datetime:
+    return _in_utc(moment.replace(tzinfo=None)).replace(tzinfo=None)
+
+
+#: A date and a time of day, whose offset is dropped.
+WallClock = Annotated[datetime, AfterValidator(_without_offset)]
+#: A time with no offset is in UTC.
+UtcDatetime = Annotated[datetime, AfterValidator(_in_utc)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Key = Annotated[int, Field(ge=0, lt=2**63)]
+UpdateMask = Annotated[list[str] | None, Query(description="Change only these fields.")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _storable(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, value in given.items():
+            try:
+                json.dumps(value, ensure_ascii=False, default=str).encode()
+            except (UnicodeEncodeError, RecursionError):
+                raise ValueError(f"{name!a} is nested too deeply, or is not valid Unicode") from None
+        return given
+
+    def changes(self, mask: list[str] | None) -> dict[str, Any]:
+        """The fields that were given, by their names in JSON. A mask narrows them."""
+        given = self.model_dump(exclude_unset=True, by_alias=True)
+        wanted = {name.strip() for names in mask or () for name in names.split(",")} - {""}
+        known = [field.alias or name for name, field in type(self).model_fields.items()]
+        if unknown := wanted.difference(known):
+            raise WindwardError(f"update_mask names {min(unknown)[:50]!r}. The fields are: {', '.join(known)}.")
+        return {name: value for name, value in given.items() if name in wanted or not wanted}
+
+
+class Counted(BaseModel):
+    total_entries: int
+
+
+class Paged(BaseModel):
+    """By offset, with a total; or by cursor, with none."""
+
+    total_entries: int | None
+    total_entries_limit: None = None
+    next_cursor: str | None = None
+    previous_cursor: str | None = None
+
+
+def paging(page: Page[Any]) -> dict[str, Any]:
+    total = None if page.total < 0 else page.total
+    return {"total_entries": total, "next_cursor": page.next_cursor, "previous_cursor": page.previous_cursor}
+
+
+def as_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode()
+
+
+def seconds(start: datetime | None, end: datetime | None) -> float | None:
+    return (end - start).total_seconds() if start and end else None
+
 
 T = TypeVar("T")
 
-Count = Annotated[Whole, Field(ge=0)]
+Count = Annotated[Int32, Field(ge=0)]
 Pattern = Annotated[str, Field(max_length=500)]
 Seconds = Annotated[float, Field(allow_inf_nan=False)]
 
 _MEANINGS = {
-    Is.LIKE: "Holds this, in either case. `%` and `_` are wildcards, and `|` means or.",
-    Is.PREFIXED: "Starts with this. `|` means or.",
+    Op.LIKE: "Holds this, in either case. `%` and `_` are wildcards, and `|` means or.",
+    Op.PREFIXED: "Starts with this. `|` means or.",
 }
 
 
@@ -32,25 +119,27 @@ _MEANINGS = {
 class Filter:
     name: str
     field: str
-    how: Is
+    how: Op
     kind: Any
     #: For a list. It is not part of `kind`, since FastAPI before 0.140 would then not see that it is a list.
     max_items: int | None = None
 
 
 def equal(name: str, kind: Any = str, field: str = "") -> list[Filter]:
-    return [Filter(name, field or name, Is.EQUAL, kind)]
+    return [Filter(name, field or name, Op.EQUAL, kind)]
 
 
 def among(name: str, kind: Any = str, field: str = "") -> list[Filter]:
-    return [Filter(name, field or name, Is.AMONG, list[kind], max_items=1000)]
+    return [Filter(name, field or name, Op.AMONG, list[kind], max_items=1000)]
 
 
 def ranges(*fields: str, prefix: str = "") -> list[Filter]:
     return [
-        Filter(f"{prefix}{field}_{how.name.lower()}", prefix + field, how, Seconds if field == "duration" else Moment)
+        Filter(
+            f"{prefix}{field}_{how.name.lower()}", prefix + field, how, Seconds if field == "duration" else UtcDatetime
+        )
         for field in fields
-        for how in (Is.GTE, Is.GT, Is.LTE, Is.LT)
+        for how in (Op.GTE, Op.GT, Op.LTE, Op.LT)
     ]
 
 
@@ -59,7 +148,7 @@ def patterns(*names: str, **fields: str) -> list[Filter]:
     return [
         Filter(f"{name}_{ending}", field, how, Pattern)
         for name, field in ({name: name for name in names} | fields).items()
-        for ending, how in (("pattern", Is.LIKE), ("prefix_pattern", Is.PREFIXED))
+        for ending, how in (("pattern", Op.LIKE), ("prefix_pattern", Op.PREFIXED))
     ]
 
 
@@ -73,7 +162,7 @@ class Listing:
     def from_query(self, *, cursor: bool = False) -> Any:
         """The default of an endpoint's `search` argument."""
 
-        async def read(site: Here, limit: int, offset: int, order_by: list[str], **given: Any) -> Search:
+        async def read(site: App, limit: int, offset: int, order_by: list[str], **given: Any) -> Search:
             most = site.settings.api.maximum_page_limit
             return Search(self._tests(given), self._order(order_by), min(limit, most), offset, given.get("cursor"))
 
@@ -89,7 +178,7 @@ class Listing:
         ]
         if cursor:
             parameters.append(_parameter("cursor", str | None, None, "Page by cursor. The first one is empty."))
-        site = inspect.Parameter("site", inspect.Parameter.KEYWORD_ONLY, annotation=Here)
+        site = inspect.Parameter("site", inspect.Parameter.KEYWORD_ONLY, annotation=App)
         read.__signature__ = inspect.Signature([site, *parameters])  # type: ignore[attr-defined]
         return Depends(read)
 
@@ -139,10 +228,10 @@ def _parameter(
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def page_of(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[str, Any]] = vars) -> Page[T]:
+def paginate(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[str, Any]] = vars) -> Page[T]:
     """For lists that are small enough to hold. A field that is a list passes a test if any of its items does."""
     kept = [(fields(item), item) for item in items]
-    kept = [(row, item) for row, item in kept if all(passes(row[test.field], test) for test in search.tests)]
+    kept = [(row, item) for row, item in kept if all(matches(row[test.field], test) for test in search.tests)]
     for name in reversed(search.order):
         kept.sort(key=_by(name.removeprefix("-")), reverse=name.startswith("-"))
     return Page([item for _, item in kept[search.offset : search.offset + search.limit]], len(kept))
@@ -152,19 +241,19 @@ def _by(name: str) -> Callable[[tuple[Mapping[str, Any], Any]], Any]:
     return lambda pair: (pair[0][name] is not None, pair[0][name])
 
 
-def passes(value: Any, test: Criterion) -> bool:
+def matches(value: Any, test: Criterion) -> bool:
     if isinstance(value, list | tuple):
-        return any(passes(each, test) for each in value)
+        return any(matches(each, test) for each in value)
     match test.how:
         case _ if value is None:
             return False
-        case Is.AMONG:
+        case Op.AMONG:
             return value in test.value
-        case Is.NOT_AMONG:
+        case Op.NOT_AMONG:
             return value not in test.value
-        case Is.LIKE:
+        case Op.LIKE:
             globs = (glob.escape(part.lower()).replace("%", "*").replace("_", "?") for part in test.parts)
             return any(fnmatch.fnmatchcase(value.lower(), f"*{each}*") for each in globs)
-        case Is.PREFIXED:
+        case Op.PREFIXED:
             return bool(value.startswith(tuple(test.parts)))
     return bool(COMPARISONS[test.how](value, test.value))

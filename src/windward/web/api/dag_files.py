@@ -8,24 +8,23 @@ from fastapi import Header, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.errors import NotFoundError
-from windward.model.ids import digest, number_for
+from windward.model.ids import digest, numeric_id
 from windward.model.records import DagFile
+from windward.queries.listings import Search
 from windward.store import dags
-from windward.store.search import Search
-from windward.store.versions import Version
-from windward.web import sources
-from windward.web.api.searching import Listing, equal, page_of, patterns
-from windward.web.api.shapes import BUNDLE, Counted, Key, Whole, routes
-from windward.web.guard import Visiting, needs
-from windward.web.showing import shown
-from windward.web.visit import ANY, Visit
+from windward.store.dags import DagVersion as Version
+from windward.web.api.common import BUNDLE, Counted, Int32, Key, Listing, api_router, equal, paginate, patterns
+from windward.web.core import dag_code
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.security import Ctx, requires
 
-router = routes("DAG files")
+router = api_router("DAG files")
 
 _VERSIONS = Listing(
-    equal("version_number", Whole),
+    equal("version_number", Int32),
     equal("bundle_name"),
     equal("bundle_version"),
     order="version_number bundle_name bundle_version",
@@ -90,7 +89,7 @@ class DagWarnings(Counted):
     dag_warnings: list[DagWarning]
 
 
-def described(visit: Visit, version: Version) -> DagVersion:
+def described(visit: RequestContext, version: Version) -> DagVersion:
     return DagVersion(
         id=uuid.UUID(digest(f"{version.dag_id} {version.number}")),
         version_number=version.number,
@@ -101,30 +100,30 @@ def described(visit: Visit, version: Version) -> DagVersion:
 
 
 @router.get("/dags/{dag_id}/dagVersions")
-@needs(Right.READ)
-def get_dag_versions(visit: Visiting, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
+@requires(Permission.READ)
+def get_dag_versions(visit: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
     """Each edit of the DAG's file or its local imports is a version."""
     dag_ids = [dag.dag_id for dag in visit.dags()] if dag_id == ANY else [dag_id]
     visit.load_versions(dag_ids)
-    page = page_of((described(visit, each) for name in dag_ids for each in visit.versions(name)), search)
+    page = paginate((described(visit, each) for name in dag_ids for each in visit.versions(name)), search)
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 
 
 @router.get("/dags/{dag_id}/dagVersions/{version_number}")
-@needs(Right.READ)
-def get_dag_version(visit: Visiting, dag_id: str, version_number: Whole) -> DagVersion:
-    return described(visit, sources.version(visit, visit.dag(dag_id), version_number))
+@requires(Permission.READ)
+def get_dag_version(visit: Ctx, dag_id: str, version_number: Int32) -> DagVersion:
+    return described(visit, dag_code.get_version(visit, visit.dag(dag_id), version_number))
 
 
 @router.get("/dagSources/{dag_id}", response_model=DagSource)
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_dag_source(
-    visit: Visiting, dag_id: str, version_number: Whole | None = None, accept: Annotated[str, Header()] = "*/*"
+    visit: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Annotated[str, Header()] = "*/*"
 ) -> DagSource | Response:
     """As JSON, or with `Accept: text/plain` as text."""
     dag = visit.dag(dag_id)
-    version = sources.version(visit, dag, version_number)
-    text = next(iter(sources.of(visit, dag, version).values()))
+    version = dag_code.get_version(visit, dag, version_number)
+    text = next(iter(dag_code.source_files(visit, dag, version).values()))
     if accept.startswith("text/plain"):
         return PlainTextResponse(text)
     return DagSource(
@@ -133,15 +132,15 @@ def get_dag_source(
 
 
 @router.get("/importErrors")
-@needs(Right.BROWSE)
-def get_import_errors(visit: Visiting, search: Search = _ERRORS) -> LoadErrors:
-    page = page_of(_errors(visit), search)
+@requires(Permission.BROWSE)
+def get_import_errors(visit: Ctx, search: Search = _ERRORS) -> LoadErrors:
+    page = paginate(_errors(visit), search)
     return LoadErrors(import_errors=page.rows, total_entries=page.total)
 
 
 @router.get("/importErrors/{import_error_id}")
-@needs(Right.BROWSE)
-def get_import_error(visit: Visiting, import_error_id: Key) -> LoadError:
+@requires(Permission.BROWSE)
+def get_import_error(visit: Ctx, import_error_id: Key) -> LoadError:
     for each in _errors(visit):
         if each.import_error_id == import_error_id:
             return each
@@ -149,8 +148,8 @@ def get_import_error(visit: Visiting, import_error_id: Key) -> LoadError:
 
 
 @router.get("/dagWarnings")
-@needs(Right.READ)
-def list_dag_warnings(visit: Visiting, search: Search = _WARNINGS) -> DagWarnings:
+@requires(Permission.READ)
+def list_dag_warnings(visit: Ctx, search: Search = _WARNINGS) -> DagWarnings:
     """The DAGs that name a pool which does not exist."""
     pools = visit.pools()
     found = [
@@ -163,23 +162,23 @@ def list_dag_warnings(visit: Visiting, search: Search = _WARNINGS) -> DagWarning
         for dag in visit.dags()
         if not dag.problem and (missing := {task.pool for task in visit.graph(dag).spec.tasks} - pools.keys())
     ]
-    page = page_of(found, search)
+    page = paginate(found, search)
     return DagWarnings(dag_warnings=page.rows, total_entries=page.total)
 
 
-def _errors(visit: Visit) -> list[LoadError]:
+def _errors(visit: RequestContext) -> list[LoadError]:
     return [_error(visit, file) for file in dags.broken_files(visit.tx)]
 
 
-def _error(visit: Visit, file: DagFile) -> LoadError:
+def _error(visit: RequestContext, file: DagFile) -> LoadError:
     error = file.error
     frames = reversed(error.frames) if error else ()
     trace = "".join(
         f'  File "{each.path}", line {each.line}, in {each.function}\n    {each.source}\n' for each in frames
     )
     return LoadError(
-        import_error_id=number_for(file.path),
+        import_error_id=numeric_id(file.path),
         timestamp=visit.site.server.loaded_at.get(file.path, visit.site.started_at),
-        filename=sources.short_path(visit, file.path),
-        stack_trace=shown(visit, f"{trace}{error}"),
+        filename=dag_code.short_path(visit, file.path),
+        stack_trace=mask_value(visit, f"{trace}{error}"),
     )

@@ -1,33 +1,48 @@
-"""DAGs."""
+"""Routes for DAGs and their task definitions."""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from fastapi import Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from windward import timetables
-from windward.engine import planning
-from windward.model.access import Right
-from windward.model.assets import AllOf, Condition, Updated, keys_of
-from windward.model.errors import WindwardError
+from windward.engine import run_creation
+from windward.model.access import Permission
+from windward.model.assets import AllOf, AssetExpression, AssetUpdated, expression_keys
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import digest
 from windward.model.records import Dag
+from windward.model.spec import TaskSpec
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
-from windward.scheduler.reading import wording
-from windward.store import listings, runs
-from windward.store.search import Criterion, Is, Page, Search
-from windward.web import sources
-from windward.web.api import files
-from windward.web.api.searching import Filter, Listing, Pattern, among, equal, page_of, patterns, ranges, unsupported
-from windward.web.api.shapes import BUNDLE, Body, Counted, Mask, routes
-from windward.web.guard import Visiting, needs
-from windward.web.showing import shown
-from windward.web.visit import Visit
+from windward.queries import formatting, listings
+from windward.queries.listings import Criterion, Op, Page, Search
+from windward.store import runs
+from windward.web.api import dag_files
+from windward.web.api.common import (
+    BUNDLE,
+    Body,
+    Counted,
+    Filter,
+    Listing,
+    Pattern,
+    UpdateMask,
+    among,
+    api_router,
+    equal,
+    paginate,
+    patterns,
+    ranges,
+    unsupported,
+)
+from windward.web.core import dag_code
+from windward.web.core.context import RequestContext
+from windward.web.core.masking import mask_value
+from windward.web.core.security import Ctx, requires
 
-router = routes("DAGs")
+router = api_router("DAGs")
 
 _BY_RUN = "dag_run_"
 _DAGS = Listing(
@@ -38,7 +53,7 @@ _DAGS = Listing(
     equal("last_dag_run_state", RunState, "last_run_state"),
     equal("bundle_name"),
     equal("bundle_version"),
-    [Filter("asset_dependency", "assets", Is.LIKE, Pattern)],
+    [Filter("asset_dependency", "assets", Op.LIKE, Pattern)],
     ranges("start_date", "end_date", prefix=_BY_RUN),
     among("dag_run_state", RunState),
     order="dag_id dag_display_name next_dagrun last_run_state last_run_start_date",
@@ -108,7 +123,7 @@ class DagDetails(DagSummary):
     concurrency: int
     is_favorite: bool = False
     rerun_with_latest_version: None = None
-    latest_dag_version: files.DagVersion | None
+    latest_dag_version: dag_files.DagVersion | None
 
 
 class Dags(Counted):
@@ -142,31 +157,31 @@ class DagPatch(Body):
 
 
 @router.get("/dags", dependencies=[unsupported("timetable_type", why="a schedule is stored with no class name")])
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_dags(
-    visit: Visiting, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
+    visit: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
 ) -> Dags:
-    page = _matching(visit, Right.READ, search, tags_match_mode, exclude_stale)
+    page = _matching(visit, Permission.READ, search, tags_match_mode, exclude_stale)
     return Dags(dags=[DagSummary(**_summary(visit, dag)) for dag in page.rows], total_entries=page.total)
 
 
 @router.patch("/dags")
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def patch_dags(
-    visit: Visiting,
+    visit: Ctx,
     request: Request,
     body: DagPatch,
     search: Search = _DAGS,
     tags_match_mode: Literal["any", "all"] = "any",
     exclude_stale: bool = True,
-    update_mask: Mask = None,
+    update_mask: UpdateMask = None,
 ) -> Dags:
     """Pause or unpause one page of the DAGs that match. With no pattern for the id none does, and `~` matches all."""
     paused = body.paused(update_mask)
     given = request.query_params
     if "dag_id_pattern" not in given and not given.get("dag_id_prefix_pattern"):
         return Dags(dags=[], total_entries=0)
-    page = _matching(visit, Right.EDIT, search, tags_match_mode, exclude_stale)
+    page = _matching(visit, Permission.EDIT, search, tags_match_mode, exclude_stale)
     if stale := [dag.dag_id for dag in page.rows if dag.removed_at]:
         raise WindwardError(f"The file of DAG {stale[0]!r} is gone, so nothing was changed. Leave out exclude_stale.")
     if dag_ids := [dag.dag_id for dag in page.rows]:
@@ -175,34 +190,34 @@ def patch_dags(
 
 
 @router.get("/dags/{dag_id}")
-@needs(Right.READ)
-def get_dag(visit: Visiting, dag_id: str) -> DagSummary:
+@requires(Permission.READ)
+def get_dag(visit: Ctx, dag_id: str) -> DagSummary:
     return DagSummary(**_summary(visit, visit.dag(dag_id)))
 
 
 @router.patch("/dags/{dag_id}")
-@needs(Right.EDIT)
-def patch_dag(visit: Visiting, dag_id: str, body: DagPatch, update_mask: Mask = None) -> DagSummary:
+@requires(Permission.EDIT)
+def patch_dag(visit: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = None) -> DagSummary:
     """Pause or unpause."""
     visit.send(SetPaused([visit.dag(dag_id).dag_id], body.paused(update_mask)))
     return get_dag(visit, dag_id)
 
 
 @router.delete("/dags/{dag_id}", status_code=204)
-@needs(Right.DELETE)
-def delete_dag(visit: Visiting, dag_id: str) -> None:
+@requires(Permission.DELETE)
+def delete_dag(visit: Ctx, dag_id: str) -> None:
     """With its runs and logs. If its file is still there, it stays, paused."""
     visit.send(DeleteDag(visit.dag(dag_id).dag_id))
 
 
 @router.get("/dags/{dag_id}/details")
-@needs(Right.READ)
-def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
+@requires(Permission.READ)
+def get_dag_details(visit: Ctx, dag_id: str) -> DagDetails:
     dag = visit.dag(dag_id)
     spec, summary, versions = dag.spec, _summary(visit, dag), visit.versions(dag_id)
     params = {
         name: {
-            "value": shown(visit, param.default, name),
+            "value": mask_value(visit, param.default, name),
             "description": param.description,
             "schema": param.schema,
         }
@@ -213,7 +228,7 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
         catchup=spec.timing.catchup,
         dag_run_timeout=visit.graph(dag).spec.run_timeout,
         asset_expression=_expression(spec.timing.assets) if spec.timing.assets else None,
-        doc_md=shown(visit, spec.doc),
+        doc_md=mask_value(visit, spec.doc),
         start_date=spec.timing.start,
         end_date=spec.timing.end,
         is_paused_upon_creation=spec.paused_at_creation,
@@ -223,26 +238,26 @@ def get_dag_details(visit: Visiting, dag_id: str) -> DagDetails:
         timezone=str(timetables.tzinfo_of(spec.zone)),
         last_parsed=summary["last_parsed_time"],
         owner_links=spec.owner_links,
-        active_runs_count=sum(runs.counts(visit.tx, dag_id, [RunState.RUNNING]).values()),
+        active_runs_count=sum(runs.count_by_state(visit.tx, dag_id, [RunState.RUNNING]).values()),
         concurrency=summary["max_active_tasks"],
-        latest_dag_version=files.described(visit, versions[-1]) if versions else None,
+        latest_dag_version=dag_files.described(visit, versions[-1]) if versions else None,
     )
 
 
 @router.get("/dagTags")
-@needs(Right.READ)
-def get_dag_tags(visit: Visiting, search: Search = _TAGS) -> DagTags:
+@requires(Permission.READ)
+def get_dag_tags(visit: Ctx, search: Search = _TAGS) -> DagTags:
     tags = {tag for dag in visit.current_dags() for tag in dag.spec.tags}
-    page = page_of(tags, search, lambda tag: {"name": tag})
+    page = paginate(tags, search, lambda tag: {"name": tag})
     return DagTags(tags=page.rows, total_entries=page.total)
 
 
 @router.get("/dagStats")
-@needs(Right.READ)
-def get_dag_stats(visit: Visiting, search: Search = _STATS) -> DagStats:
+@requires(Permission.READ)
+def get_dag_stats(visit: Ctx, search: Search = _STATS) -> DagStats:
     """Each DAG's runs, counted by state."""
-    counts, dag_ids = runs.counts(visit.tx), [dag.dag_id for dag in visit.dags()]
-    page = page_of(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
+    counts, dag_ids = runs.count_by_state(visit.tx), [dag.dag_id for dag in visit.dags()]
+    page = paginate(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
     found = [
         DagStat(
             dag_id=dag_id,
@@ -254,16 +269,18 @@ def get_dag_stats(visit: Visiting, search: Search = _STATS) -> DagStats:
     return DagStats(dags=found, total_entries=page.total)
 
 
-def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, exclude_stale: bool) -> Page[Dag]:
+def _matching(
+    visit: RequestContext, right: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
+) -> Page[Dag]:
     tests = [test for test in search.tests if not test.field.startswith(_BY_RUN)]
     of_runs = [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]
     if of_runs:
-        tests.append(Criterion("dag_id", Is.AMONG, listings.dags_with_runs(visit.tx, Search(of_runs))))
+        tests.append(Criterion("dag_id", Op.AMONG, listings.dags_with_runs(visit.tx, Search(of_runs))))
     if tags_match_mode == "all":
         tags = [tag for test in search.tests if test.field == "tags" for tag in test.value]
-        tests += [Criterion("tags", Is.EQUAL, tag) for tag in tags]
+        tests += [Criterion("tags", Op.EQUAL, tag) for tag in tags]
     wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
-    latest = runs.latest_of_each(visit.tx) if wants_runs else {}
+    latest = runs.latest_by_dag(visit.tx) if wants_runs else {}
 
     def fields(dag: Dag) -> dict[str, Any]:
         run = latest.get(dag.dag_id, [None])[-1]
@@ -275,7 +292,7 @@ def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, 
             "paused": dag.paused,
             "has_import_errors": dag.path in visit.broken_paths,
             "has_asset_schedule": dag.spec.timing.assets is not None,
-            "assets": [key.partition(":")[2] for key in keys_of(dag.spec.timing.assets)]
+            "assets": [key.partition(":")[2] for key in expression_keys(dag.spec.timing.assets)]
             + [use.asset.name for use in dag.spec.assets if use.role == "schedule"],
             "is_favorite": False,
             "bundle_name": BUNDLE,
@@ -286,14 +303,14 @@ def _matching(visit: Visit, right: Right, search: Search, tags_match_mode: str, 
         }
 
     wanted = (dag for dag in visit.dags(right) if not (exclude_stale and dag.removed_at))
-    return page_of(wanted, replace(search, tests=tests), fields)
+    return paginate(wanted, replace(search, tests=tests), fields)
 
 
-def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
+def _summary(visit: RequestContext, dag: Dag) -> dict[str, Any]:
     spec, coming, title = dag.spec, dag.next_interval, visit.title_of(dag.dag_id)
     schedule, limit = spec.timing.schedule, spec.max_active_tasks
-    periodic = planning.has_dates(dag)
-    summary = wording.schedule(spec.timing)
+    periodic = run_creation.has_time_schedule(dag)
+    summary = formatting.schedule(spec.timing)
     try:
         limited = any(task.max_active_per_dag or task.max_active_per_run for task in visit.graph(dag).spec.tasks)
     except WindwardError:  # One damaged graph must not hide the list.
@@ -304,15 +321,15 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
         "is_paused": dag.paused,
         "is_stale": bool(dag.removed_at),
         "last_parsed_time": visit.site.server.loaded_at.get(dag.path),
-        "relative_fileloc": sources.short_path(visit, dag.path),
+        "relative_fileloc": dag_code.short_path(visit, dag.path),
         "fileloc": dag.path,
         "file_token": digest(dag.path),
-        "description": shown(visit, spec.description),
+        "description": mask_value(visit, spec.description),
         "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
-        "timetable_description": timetables.in_words(schedule) if periodic or not spec.timing.assets else summary,
+        "timetable_description": timetables.describe(schedule) if periodic or not spec.timing.assets else summary,
         "timetable_partitioned": spec.timing.partitioned,
         "timetable_periodic": periodic,
-        "is_backfillable": periodic and planning.allows(dag, RunType.BACKFILL),
+        "is_backfillable": periodic and run_creation.allows_run_type(dag, RunType.BACKFILL),
         "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=title) for tag in spec.tags],
         "owners": spec.owners,
         "max_active_tasks": visit.site.settings.core.max_active_tasks_per_dag if limit is None else limit,
@@ -328,11 +345,120 @@ def _summary(visit: Visit, dag: Dag) -> dict[str, Any]:
     }
 
 
-def _expression(condition: Condition) -> dict[str, Any]:
-    if isinstance(condition, Updated):
+def _expression(condition: AssetExpression) -> dict[str, Any]:
+    if isinstance(condition, AssetUpdated):
         kind, _, name = condition.key.partition(":")
         if kind == "alias":
             return {"alias": {"name": name}}
         return {"asset": {"uri": name}} if kind == "uri" else {"asset_ref": {kind: name}}
     parts = [_expression(part) for part in condition.parts]
     return {"all": parts} if isinstance(condition, AllOf) else {"any": parts}
+
+
+tasks_router = api_router("Tasks")
+
+_ORDERS = (
+    "task_id",
+    "task_display_name",
+    "owner",
+    "start_date",
+    "end_date",
+    "pool",
+    "queue",
+    "priority_weight",
+    "retries",
+)
+
+
+class Length(BaseModel):
+    kind: str = Field(default="TimeDelta", serialization_alias="__type")
+    days: int
+    seconds: int
+    microseconds: int
+
+
+class Task(BaseModel):
+    task_id: str
+    task_display_name: str
+    owner: str
+    start_date: datetime | None
+    end_date: datetime | None
+    trigger_rule: str
+    depends_on_past: bool
+    wait_for_downstream: bool
+    retries: int
+    queue: str
+    pool: str
+    pool_slots: int
+    execution_timeout: Length | None
+    retry_delay: Length | None
+    retry_exponential_backoff: float
+    priority_weight: int
+    weight_rule: str
+    template_fields: list[str]
+    downstream_task_ids: list[str]
+    doc_md: str | None
+    operator_name: str
+    class_ref: dict[str, str]
+    is_mapped: bool
+    extra_links: list[str]
+    ui_color: None = None
+    ui_fgcolor: None = None
+    params: None = None
+
+
+class Tasks(Counted):
+    tasks: list[Task]
+
+
+@tasks_router.get("/dags/{dag_id}/tasks")
+@requires(Permission.READ)
+def get_tasks(visit: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
+    if order_by.removeprefix("-") not in _ORDERS:
+        raise WindwardError(f"order_by cannot be {order_by[:50]!r}. Use one of: {', '.join(_ORDERS)}.")
+    dag = visit.dag(dag_id)
+    specs = visit.graph(dag).spec.tasks
+    page = paginate((_task(visit, dag, spec) for spec in specs), Search(order=[order_by], limit=len(specs)))
+    return Tasks(tasks=page.rows, total_entries=page.total)
+
+
+@tasks_router.get("/dags/{dag_id}/tasks/{task_id}")
+@requires(Permission.READ)
+def get_task(visit: Ctx, dag_id: str, task_id: str) -> Task:
+    dag = visit.dag(dag_id)
+    if task_id not in (known := visit.graph(dag).tasks):
+        raise NotFoundError(f"DAG {dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
+    return _task(visit, dag, known[task_id])
+
+
+def _task(visit: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
+    return Task(
+        task_id=spec.task_id,
+        task_display_name=spec.display_name or spec.task_id,
+        owner=spec.owner,
+        start_date=spec.start or dag.spec.timing.start,
+        end_date=spec.end or dag.spec.timing.end,
+        trigger_rule=spec.trigger_rule,
+        depends_on_past=spec.depends_on_past,
+        wait_for_downstream=spec.wait_for_downstream,
+        retries=spec.retries,
+        queue=spec.queue,
+        pool=spec.pool,
+        pool_slots=spec.pool_slots,
+        execution_timeout=_length(spec.timeout),
+        retry_delay=_length(spec.retry_delay),
+        retry_exponential_backoff=spec.retry_factor,
+        priority_weight=spec.priority_weight,
+        weight_rule=spec.weight_rule,
+        template_fields=list(spec.template_fields),
+        downstream_task_ids=sorted(visit.graph(dag).children[spec.task_id]),
+        doc_md=mask_value(visit, spec.doc),
+        operator_name=spec.operator,
+        class_ref={"class_name": spec.operator},
+        is_mapped=spec.map_length is not None,
+        extra_links=list(spec.links),
+    )
+
+
+def _length(time: timedelta | None) -> Length | None:
+    return None if time is None else Length(days=time.days, seconds=time.seconds, microseconds=time.microseconds)

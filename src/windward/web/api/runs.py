@@ -1,4 +1,4 @@
-"""Runs."""
+"""Routes for DAG runs, and for explaining why something waits or failed."""
 
 import asyncio
 import re
@@ -11,27 +11,44 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from windward.model.access import Right
+from windward.client import COMMAND_LINE_SUFFIX
+from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED, Run
 from windward.model.schedules import Interval
 from windward.model.states import RunState, RunType
-from windward.protocol.commands import DeleteRun, Trigger
-from windward.scheduler.client import COMMAND_LINE
-from windward.store import listings, runs, xcoms
-from windward.store.search import Is, Search
-from windward.store.versions import Version
-from windward.web import showing, sources
-from windward.web.api import files
-from windward.web.api.searching import Filter, Listing, Pattern, among, equal, patterns, ranges
-from windward.web.api.shapes import RUN, Body, Moment, Paged, Whole, as_json, paging, routes, seconds
-from windward.web.guard import Visiting, needs
-from windward.web.visit import Visit
+from windward.protocol.commands import DeleteRun, TriggerDagRun
+from windward.queries import listings, lookups
+from windward.queries.listings import Op, Search
+from windward.store import runs, xcoms
+from windward.store.dags import DagVersion
+from windward.web.api import dag_files
+from windward.web.api.common import (
+    RUN,
+    Body,
+    Filter,
+    Int32,
+    Listing,
+    Paged,
+    Pattern,
+    UtcDatetime,
+    among,
+    api_router,
+    as_json,
+    equal,
+    paging,
+    patterns,
+    ranges,
+    seconds,
+)
+from windward.web.core import dag_code, diagnosis, masking
+from windward.web.core.context import RequestContext
+from windward.web.core.security import Ctx, requires
 
-router = routes("Runs")
+router = api_router("Runs")
 
 _TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "duration", "updated_at")
-_CONF = [Filter("conf_contains", "conf", Is.LIKE, Pattern)]
+_CONF = [Filter("conf_contains", "conf", Op.LIKE, Pattern)]
 _ORDER = "id state dag_id run_id logical_date partition_date run_after start_date end_date updated_at conf duration"
 _RUNS = Listing(
     _TIMES,
@@ -41,9 +58,9 @@ _RUNS = Listing(
     ranges("partition_date"),
     among("run_type", RunType),
     among("state", RunState),
-    among("dag_version", Whole, "version_number"),
+    among("dag_version", Int32, "version_number"),
     patterns("run_id", "dag_id", "triggering_user_name"),
-    [Filter("consuming_asset_pattern", "consuming_asset", Is.LIKE, Pattern)],
+    [Filter("consuming_asset_pattern", "consuming_asset", Op.LIKE, Pattern)],
     order=_ORDER,
     dag_run_id="run_id",
 ).from_query(cursor=True)
@@ -84,7 +101,7 @@ class DagRun(BaseModel):
     triggering_user_name: str | None
     conf: dict[str, Any]
     note: str | None
-    dag_versions: list[files.DagVersion]
+    dag_versions: list[dag_files.DagVersion]
     last_scheduling_decision: None = None
     bundle_version: None = None
     partition_key: str | None = None
@@ -97,21 +114,21 @@ class DagRuns(Paged):
 
 class NewRun(Body):
     dag_run_id: str | None = None
-    logical_date: Moment | None = None
-    data_interval_start: Moment | None = None
-    data_interval_end: Moment | None = None
-    run_after: Moment | None = None
+    logical_date: UtcDatetime | None = None
+    data_interval_start: UtcDatetime | None = None
+    data_interval_end: UtcDatetime | None = None
+    run_after: UtcDatetime | None = None
     conf: dict[str, Any] | None = None
     note: str | None = None
     partition_key: str | None = None
 
 
-def described(visit: Visit, found: Sequence[Run]) -> list[DagRun]:
-    versions = sources.versions_of_runs(visit, found)
+def described(visit: RequestContext, found: Sequence[Run]) -> list[DagRun]:
+    versions = dag_code.versions_of_runs(visit, found)
     return [_described(visit, run, versions[run.id]) for run in found]
 
 
-def _described(visit: Visit, run: Run, versions: list[Version]) -> DagRun:
+def _described(visit: RequestContext, run: Run, versions: list[DagVersion]) -> DagRun:
     return DagRun(
         dag_run_id=run.run_id,
         dag_id=run.dag_id,
@@ -128,12 +145,12 @@ def _described(visit: Visit, run: Run, versions: list[Version]) -> DagRun:
         partition_date=run.partition_date,
         run_type=run.run_type,
         state=run.state,
-        reason=showing.shown(visit, run.reason and str(run.reason)),
+        reason=masking.mask_value(visit, run.reason and str(run.reason)),
         triggered_by=_origin(run),
         triggering_user_name=visit.actor(run.triggered_by),
-        conf=showing.shown(visit, run.conf),
-        note=showing.shown(visit, run.note),
-        dag_versions=[files.described(visit, version) for version in versions],
+        conf=masking.mask_value(visit, run.conf),
+        note=masking.mask_value(visit, run.note),
+        dag_versions=[dag_files.described(visit, version) for version in versions],
     )
 
 
@@ -142,40 +159,40 @@ def _origin(run: Run) -> str | None:
         return _TRIGGERED_BY[run.run_type]
     if not run.triggered_by:
         return None
-    if run.triggered_by.endswith(COMMAND_LINE):
+    if run.triggered_by.endswith(COMMAND_LINE_SUFFIX):
         return "cli"
     # In Airflow 2, a run that a task triggers is a manual one too.
     return "operator" if re.fullmatch(r"task \S+\.\S+", run.triggered_by) else "rest_api"
 
 
 @router.get("/dags/{dag_id}/dagRuns")
-@needs(Right.READ)
-def get_dag_runs(visit: Visiting, dag_id: str, search: Search = _RUNS) -> DagRuns:
+@requires(Permission.READ)
+def get_dag_runs(visit: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
     """`~` as the DAG's id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
         raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
     if any(test.field == "triggering_user_name" for test in search.tests) and visit.hidden_dags():
         hidden = [name for name in listings.triggering_users(visit.tx) if visit.actor(name) != name]
-        search = search.where("triggering_user_name", Is.NOT_AMONG, hidden)
+        search = search.where("triggering_user_name", Op.NOT_AMONG, hidden)
     page = listings.runs(visit.tx, visit.within(search, dag_id))
     return DagRuns(dag_runs=described(visit, page.rows), **paging(page))
 
 
 @router.post("/dags/{dag_id}/dagRuns/list")
-@needs(Right.READ)
-def get_list_dag_runs_batch(visit: Visiting, dag_id: str, body: RunSearch) -> DagRuns:
+@requires(Permission.READ)
+def get_list_dag_runs_batch(visit: Ctx, dag_id: str, body: RunSearch) -> DagRuns:
     """The same list, with its filters in the body."""
     return get_dag_runs(visit, dag_id, _BATCH.from_body(body, visit.site.settings.api.maximum_page_limit))
 
 
 @router.post("/dags/{dag_id}/dagRuns")
-@needs(Right.TRIGGER)
-def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
+@requires(Permission.TRIGGER)
+def trigger_dag_run(visit: Ctx, dag_id: str, body: NewRun) -> DagRun:
     start, end = body.data_interval_start, body.data_interval_end
     if (start is None) != (end is None):
         raise WindwardError("Give both data_interval_start and data_interval_end, or neither.")
-    command = Trigger(
-        dag_id=visit.dag(dag_id, Right.TRIGGER).dag_id,
+    command = TriggerDagRun(
+        dag_id=visit.dag(dag_id, Permission.TRIGGER).dag_id,
         run_id=body.dag_run_id or None,
         logical_date=body.logical_date,
         keep_microseconds=body.logical_date is not None,
@@ -190,22 +207,22 @@ def trigger_dag_run(visit: Visiting, dag_id: str, body: NewRun) -> DagRun:
 
 
 @router.get(RUN)
-@needs(Right.READ)
-def get_dag_run(visit: Visiting, dag_id: str, dag_run_id: str) -> DagRun:
+@requires(Permission.READ)
+def get_dag_run(visit: Ctx, dag_id: str, dag_run_id: str) -> DagRun:
     return described(visit, [visit.run(dag_id, dag_run_id)])[0]
 
 
 @router.delete(RUN, status_code=204)
-@needs(Right.DELETE_RUNS)
-def delete_dag_run(visit: Visiting, dag_id: str, dag_run_id: str) -> None:
+@requires(Permission.DELETE_RUNS)
+def delete_dag_run(visit: Ctx, dag_id: str, dag_run_id: str) -> None:
     """With its tasks, XComs and logs."""
-    visit.send(DeleteRun(visit.dag(dag_id, Right.DELETE_RUNS).dag_id, dag_run_id))
+    visit.send(DeleteRun(visit.dag(dag_id, Permission.DELETE_RUNS).dag_id, dag_run_id))
 
 
 @router.get(RUN + "/wait", response_class=StreamingResponse)
-@needs(Right.READ)
+@requires(Permission.READ)
 def wait_dag_run_until_finished(
-    visit: Visiting,
+    visit: Ctx,
     dag_id: str,
     dag_run_id: str,
     interval: Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")],
@@ -242,14 +259,65 @@ def wait_dag_run_until_finished(
     return StreamingResponse(lines())
 
 
-def _results(visit: Visit, run: Run, task_ids: list[str]) -> dict[str, Any]:
+def _results(visit: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.tasks(visit.tx, run.id, task_id)]
+    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.task_instances(visit.tx, run.id, task_id)]
     for task in wanted:
         if row := xcoms.get(visit.tx, task.key, "return_value"):
-            value = showing.xcom(visit, row, "return_value")
+            value = masking.mask_xcom(visit, row, "return_value")
             if task.map_index == UNMAPPED:
                 results[task.task_id] = value
             else:
                 results.setdefault(task.task_id, []).append(value)
     return results
+
+
+why_router = api_router("DAGs")
+
+
+class Cause(BaseModel):
+    dag_id: str
+    dag_run_id: str | None
+    task_id: str | None
+    map_index: int | None
+    state: str
+    reason: str
+    error: str | None
+    in_the_way: list[str]
+
+
+class Causes(BaseModel):
+    causes: list[Cause]
+
+
+@why_router.get("/dags/{dag_id}/why")
+@requires(Permission.READ)
+def get_why(
+    visit: Ctx,
+    dag_id: str,
+    dag_run_id: str | None = None,
+    task_id: str | None = None,
+    map_index: Int32 | None = None,
+) -> Causes:
+    """A chain in which each cause is explained by the next. A task with no run is taken in the latest."""
+    visit.dag(dag_id)
+    if task_id is not None:
+        chain = diagnosis.explain_task(visit, lookups.get_run(visit.tx, dag_id, dag_run_id), task_id, map_index)
+    elif dag_run_id is not None:
+        chain = diagnosis.explain_run(visit, visit.run(dag_id, dag_run_id))
+    else:
+        chain = diagnosis.explain_dag(visit, dag_id)
+    causes = [
+        Cause(
+            dag_id=each.dag_id,
+            dag_run_id=each.run_id,
+            task_id=each.task.task_id if each.task else None,
+            map_index=each.task.map_index if each.task else None,
+            state=each.state,
+            reason=each.text,
+            error=str(each.failure) if each.failure else None,
+            in_the_way=each.items,
+        )
+        for each in chain
+    ]
+    return Causes(causes=causes)

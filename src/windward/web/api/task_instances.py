@@ -1,33 +1,53 @@
-"""Task instances, and their attempts."""
+"""Routes for task instances, their attempts and their logs."""
 
+import itertools
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any
 
+from fastapi import Header, Query, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, BeforeValidator
 
 from windward.engine.graph import Graph
-from windward.model.access import Right
+from windward.logs.reader import LogPage, pages_from
+from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
-from windward.model.states import FINAL, TaskState
-from windward.scheduler.reading import graphs, queries, why
-from windward.store import listings, renderings, runs
-from windward.store.search import Is, Search
-from windward.web import diagnosis, showing, sources
-from windward.web.api import files
-from windward.web.api.searching import Listing, among, equal, passes, patterns, ranges
-from windward.web.api.shapes import RUN, TASK, Counted, Paged, Whole, paging, routes, seconds
-from windward.web.guard import Visiting, needs
-from windward.web.run_graphs import RunGraphs
-from windward.web.visit import ANY, Visit
+from windward.model.states import TERMINAL_STATES, TaskState
+from windward.queries import listings, lookups, why
+from windward.queries.listings import Op, Search
+from windward.secrets.masking import Masker
+from windward.store import runs
+from windward.web.api import dag_files
+from windward.web.api.common import (
+    RUN,
+    TASK,
+    Counted,
+    Int32,
+    Listing,
+    Paged,
+    among,
+    api_router,
+    as_json,
+    equal,
+    matches,
+    paging,
+    patterns,
+    ranges,
+    seconds,
+)
+from windward.web.core import dag_code, diagnosis, masking
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.dag_code import RunGraphs
+from windward.web.core.security import Ctx, requires
 
-router = routes("Task instances")
+router = api_router("Task instances")
 
 State = Annotated[TaskState, BeforeValidator(lambda given: "none" if given in (None, "no_status") else given)]
 _TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "updated_at", "duration")
@@ -40,9 +60,9 @@ _FILTERS = [
     *_TIMES,
     *_PLACES,
     *among("operator"),
-    *among("version_number", Whole),
-    *among("try_number", Whole),
-    *among("map_index", Whole),
+    *among("version_number", Int32),
+    *among("try_number", Int32),
+    *among("map_index", Int32),
     *patterns("rendered_map_index", pool_name="pool", queue_name="queue", operator_name="operator"),
 ]
 _OF_TASK = Listing(_FILTERS, order=_ORDER, default="map_index").from_query()
@@ -88,7 +108,7 @@ class Try(BaseModel):
     operator: str
     operator_name: str
     queued_when: datetime | None
-    dag_version: files.DagVersion | None
+    dag_version: dag_files.DagVersion | None
     scheduled_when: None = None
     unixname: None = None
     pid: None = None
@@ -128,7 +148,7 @@ class Links(Counted):
     extra_links: dict[str, str | None]
 
 
-def described(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
+def described(visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
     described, found = [], _naming_stuck_parents(visit, found)
     for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
         some = found[at : at + 500]
@@ -137,110 +157,112 @@ def described(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[I
     return described
 
 
-def _naming_stuck_parents(visit: Visit, found: Sequence[tuple[Run, TaskInstance]]) -> list[tuple[Run, TaskInstance]]:
+def _naming_stuck_parents(
+    visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]
+) -> list[tuple[Run, TaskInstance]]:
     """Return the same instances in order, each with the reason that the pages and `why` give."""
     by_run: dict[int, tuple[Run, list[TaskInstance]]] = {}
     for run, task in found:
         by_run.setdefault(run.id, (run, []))[1].append(task)
     by_key = {
-        task.key: task for run, tasks in by_run.values() for task in why.naming_stuck_parents(visit.tx, run, tasks)
+        task.key: task for run, tasks in by_run.values() for task in why.with_blocking_upstream(visit.tx, run, tasks)
     }
     return [(run, by_key[task.key]) for run, task in found]
 
 
 def named(
-    visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int
+    visit: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int
 ) -> tuple[Run, TaskInstance, list[Attempt]]:
     run = visit.run(dag_id, run_id)
-    first = runs.telling(visit.tx, run.id, task_id) if map_index == UNMAPPED else None
+    first = runs.worst_instance(visit.tx, run.id, task_id) if map_index == UNMAPPED else None
     is_mapped = first is not None and first.map_index != UNMAPPED
     if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(visit.tx, run.id, task_id):
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
-    return run, *queries.task(visit.tx, run, task_id, map_index)
+    return run, *lookups.get_instance(visit.tx, run, task_id, map_index)
 
 
 @router.get(RUN + "/taskInstances")
-@needs(Right.READ)
-def get_task_instances(visit: Visiting, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
+@requires(Permission.READ)
+def get_task_instances(visit: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
     """`~` as the id of the DAG or of the run stands for every one."""
     search = visit.within(search, dag_id)
     if ANY not in (dag_id, dag_run_id):
-        search = search.where("run", Is.EQUAL, visit.run(dag_id, dag_run_id).id)
+        search = search.where("run", Op.EQUAL, visit.run(dag_id, dag_run_id).id)
     elif dag_run_id != ANY:
-        search = search.where("run_id", Is.EQUAL, dag_run_id)
+        search = search.where("run_id", Op.EQUAL, dag_run_id)
     tests = [test for test in search.tests if test.field in _IN_THE_GRAPH]
     by_operator = any(name.endswith("operator") for name in search.order)
     only: dict[str, list[str]] = defaultdict(list)
     operators: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     in_reach = listings.graphs_of_runs(visit.tx, search) if tests or by_operator else []
     for name in in_reach:
-        graph = graphs.named(visit.tx, name)
+        graph = lookups.get_graph(visit.tx, name)
         for spec in graph.spec.tasks:
             operators[spec.operator][name].append(spec.task_id)
-            if all(passes(_in_the_graph(graph, spec)[test.field], test) for test in tests):
+            if all(matches(_in_the_graph(graph, spec)[test.field], test) for test in tests):
                 only[name].append(spec.task_id)
     search = replace(search, tests=[test for test in search.tests if test not in tests])
-    page = listings.tasks(visit.tx, search, only if tests else None, operators if by_operator else None)
+    page = listings.task_instances(visit.tx, search, only if tests else None, operators if by_operator else None)
     return Instances(task_instances=described(visit, page.rows), **paging(page))
 
 
 @router.post(RUN + "/taskInstances/list")
-@needs(Right.READ)
-def get_task_instances_batch(visit: Visiting, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
+@requires(Permission.READ)
+def get_task_instances_batch(visit: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
     """The same list, with its filters in the body."""
     search = _BATCH.from_body(body, visit.site.settings.api.maximum_page_limit)
     return get_task_instances(visit, dag_id, dag_run_id, search)
 
 
 @router.get(TASK + "/listMapped")
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_mapped_task_instances(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
 ) -> Instances:
     if task_id not in visit.graph(visit.run(dag_id, dag_run_id)).lengths:
         raise NotFoundError(f"Run {dag_run_id} has no mapped task {task_id!r}.")
-    search = search.where("task_id", Is.EQUAL, task_id).where("map_index", Is.GTE, 0)
+    search = search.where("task_id", Op.EQUAL, task_id).where("map_index", Op.GTE, 0)
     return get_task_instances(visit, dag_id, dag_run_id, search)
 
 
 @router.get(TASK + "/links")
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_extra_links(
-    visit: Visiting,
+    visit: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
-    map_index: Whole = UNMAPPED,
-    try_number: Whole | None = None,
+    map_index: Int32 = UNMAPPED,
+    try_number: Int32 | None = None,
 ) -> Links:
     """As its latest attempt left them."""
     run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
     if try_number not in (None, task.try_number):
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
-    rendering = renderings.get(visit.tx, task.key)
+    rendering = runs.get_rendering(visit.tx, task.key)
     links = dict.fromkeys(_spec(_graph_of(visit, run, task), task).links) | (rendering.links if rendering else {})
-    return Links(extra_links=showing.shown(visit, links), total_entries=len(links))
+    return Links(extra_links=masking.mask_value(visit, links), total_entries=len(links))
 
 
 @router.get(TASK + "/dependencies")
 @router.get(TASK + "/{map_index}/dependencies")
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_task_instance_dependencies(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> Dependencies:
     """Why the task waits, followed to the root as `windward why` does."""
     run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
-    waits = task.state not in FINAL and task.reason
-    chain = diagnosis.of_task(visit, run, task.task_id, task.map_index) if waits else []
+    waits = task.state not in TERMINAL_STATES and task.reason
+    chain = diagnosis.explain_task(visit, run, task.task_id, task.map_index) if waits else []
     found = [Dependency(name=diagnosis.subject(cause), reason=diagnosis.sentence(cause)) for cause in chain]
     return Dependencies(dependencies=found)
 
 
 @router.get(TASK + "/tries")
 @router.get(TASK + "/{map_index}/tries")
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_task_instance_tries(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> Tries:
     run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
     return Tries(task_instances=[_try(visit, run, task, each) for each in attempts], total_entries=len(attempts))
@@ -248,22 +270,20 @@ def get_task_instance_tries(
 
 @router.get(TASK + "/tries/{task_try_number}")
 @router.get(TASK + "/{map_index}/tries/{task_try_number}")
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_task_instance_try_details(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Whole, map_index: Whole = UNMAPPED
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Int32, map_index: Int32 = UNMAPPED
 ) -> Try:
     run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
-    return _try(visit, run, task, queries.attempt(visit.tx, run, task_id, map_index, task_try_number))
+    return _try(visit, run, task, lookups.get_attempt(visit.tx, run, task_id, map_index, task_try_number))
 
 
 @router.get(TASK)
 @router.get(TASK + "/{map_index}")
-@needs(Right.READ)
-def get_task_instance(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, map_index: Whole = UNMAPPED
-) -> Instance:
+@requires(Permission.READ)
+def get_task_instance(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Instance:
     run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
-    [task] = why.naming_stuck_parents(visit.tx, run, [task])
+    [task] = why.with_blocking_upstream(visit.tx, run, [task])
     return _instance(visit, run, task, attempts[-1] if attempts else None)
 
 
@@ -274,11 +294,11 @@ def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
         "executor": spec.executor,
         "operator": spec.operator,
         "task_display_name": spec.display_name or spec.task_id,
-        "task_group_id": [group.group_id for group in graph.groups_around(spec.task_id)],
+        "task_group_id": [group.group_id for group in graph.groups_of(spec.task_id)],
     }
 
 
-def _graph_of(visit: Visit, run: Run, task: TaskInstance) -> Graph:
+def _graph_of(visit: RequestContext, run: Run, task: TaskInstance) -> Graph:
     """Return the run's graph, or for a task that a re-run has removed, the last one that had it."""
     graph = visit.graph(run)
     return graph if task.task_id in graph.tasks else RunGraphs(visit, run).of_task(task.task_id)
@@ -289,7 +309,7 @@ def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
     return graph.tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
 
 
-def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
+def _instance(visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
     reason = "; ".join(str(each) for each in (visit.reason(task.reason), failure) if each)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
@@ -300,30 +320,34 @@ def _instance(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | Non
         end_date=task.ended_at,
         duration=seconds(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
-        reason=showing.shown(visit, reason or None),
+        reason=masking.mask_value(visit, reason or None),
         try_number=task.try_number,
         logical_date=run.logical_date,
         run_after=run.run_after,
-        note=showing.shown(visit, task.note),
-        rendered_map_index=showing.shown(visit, task.label) or index,
-        rendered_fields=showing.rendered(visit, renderings.get(visit.tx, task.key) if attempt else None),
+        note=masking.mask_value(visit, task.note),
+        rendered_map_index=masking.mask_value(visit, task.label) or index,
+        rendered_fields=masking.mask_rendered_fields(
+            visit, runs.get_rendering(visit.tx, task.key) if attempt else None
+        ),
     )
 
 
-def _try(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
+def _try(visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
     return Try(
         **_shared(visit, run, task, attempt, RunGraphs(visit, run).of_task(task.task_id, attempt)),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
         duration=seconds(attempt.started_at, attempt.ended_at),
         state=None if attempt.state is TaskState.NONE else attempt.state,
-        reason=showing.shown(visit, attempt.failure and str(attempt.failure)),
+        reason=masking.mask_value(visit, attempt.failure and str(attempt.failure)),
         try_number=attempt.try_number,
     )
 
 
-def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph) -> dict[str, Any]:
-    spec, version = _spec(graph, task), sources.version_of(visit, run, attempt)
+def _shared(
+    visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph
+) -> dict[str, Any]:
+    spec, version = _spec(graph, task), dag_code.version_of_attempt(visit, run, attempt)
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,
@@ -337,10 +361,72 @@ def _shared(visit: Visit, run: Run, task: TaskInstance, attempt: Attempt | None,
         "pool_slots": spec.pool_slots,
         "queue": spec.queue,
         "executor": spec.executor,
-        "executor_config": showing.executor_config(visit, spec.executor_config),
+        "executor_config": masking.mask_executor_config(visit, spec.executor_config),
         "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,
-        "dag_version": version and files.described(visit, version),
+        "dag_version": version and dag_files.described(visit, version),
     }
+
+
+logs_router = api_router("Logs")
+
+_NDJSON = "application/x-ndjson"
+
+
+class Message(BaseModel):
+    timestamp: str | None = None
+    event: str
+
+
+class Log(BaseModel):
+    content: list[Message]
+    continuation_token: str | None
+
+
+@logs_router.get(TASK + "/logs/{try_number}", response_model=Log)
+@requires(Permission.READ)
+def get_log(
+    visit: Ctx,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    try_number: Int32,
+    map_index: Int32 = UNMAPPED,
+    full_content: bool = False,
+    token: Annotated[str | None, Query(pattern=r"^[0-9]{0,18}$", description="A `continuation_token`.")] = None,
+    accept: Annotated[str, Header()] = "*/*",
+) -> Response:
+    """Up to 1 MiB, with a token if there may be more. `full_content` or `Accept: application/x-ndjson` gives all."""
+    run, _, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    attempt = lookups.get_attempt(visit.tx, run, task_id, map_index, try_number)
+    visit.close()
+    log, start = visit.site.log(attempt.log), int(token or 0)
+    remaining = pages_from(log, start)
+    first = list(itertools.islice(remaining, 1))  # While a failure can still be told by the status.
+    every = itertools.chain(first, remaining)
+    if accept.startswith(_NDJSON):
+        lines = (b"\n".join([*_messages(visit.masker, page), b""]) for page in every)
+        return StreamingResponse(lines, media_type=_NDJSON)
+    pages = every if full_content else first
+    return StreamingResponse(
+        _as_one(visit.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
+    )
+
+
+def _as_one(masker: Masker, pages: Iterable[LogPage], end: int, *, over: bool) -> Iterator[bytes]:
+    yield b'{"content":['
+    more = False
+    for number, page in enumerate(pages):
+        if number:
+            yield b","
+        yield b",".join(_messages(masker, page))
+        end, more = page.end, bool(page.lines) and page.end < page.size
+    yield b'],"continuation_token":%s}' % as_json(str(end) if more or not over else None)
+
+
+def _messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
+    for line in page.lines:  # Masked again, for a secret that became known after it was written.
+        stamp = {"timestamp": line.stamp} if line.stamp else {}
+        yield as_json(stamp | {"event": masker.mask(line.text)})

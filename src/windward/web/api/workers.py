@@ -12,14 +12,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from windward.model.errors import ForbiddenError, WindwardError
-from windward.model.fleet import Node
 from windward.model.ids import digest
+from windward.model.nodes import Node
 from windward.model.version import VERSION
 from windward.protocol import wire
-from windward.protocol.requests import MAX_XCOM_BYTES
-from windward.protocol.workers import LAUNCH_HEADER, PATH, VERSION_HEADER, Bid, Post, Wanted
-from windward.store.database import StoreUnavailableError
-from windward.web.site import Site
+from windward.protocol.task_api import MAX_XCOM_BYTES
+from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, ClaimRequest, SyncRequest, TaskMessage
+from windward.store.db.database import StoreUnavailableError
+from windward.web.core.state import AppState
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ MAX_OPEN_BYTES, MAX_HELD_BYTES = 64 << 10, 2 * MAX_XCOM_BYTES
 
 
 class WorkerRoutes:
-    def __init__(self, site: Site, others: ASGIApp) -> None:
-        self._site, self._gateway, self._others = site, site.server.gateway, others
+    def __init__(self, site: AppState, others: ASGIApp) -> None:
+        self._site, self._gateway, self._others = site, site.server.worker_api, others
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith(f"{PATH}/"):
@@ -61,13 +61,13 @@ class WorkerRoutes:
         if what == "renew":
             return await run_in_threadpool(gateway.renew, holder, await _body(request, Node, MAX_OPEN_BYTES))
         if what == "claim":
-            return await self._in_the_server(gateway.claim(holder, await _body(request, Bid, MAX_OPEN_BYTES)))
+            return await self._in_the_server(gateway.claim(holder, await _body(request, ClaimRequest, MAX_OPEN_BYTES)))
         launch = request.headers.get(LAUNCH_HEADER, "")
         log_name = await run_in_threadpool(gateway.log_of, holder, launch)
-        body = await _body(request, Wanted if what == "files" else Post, MAX_HELD_BYTES)
+        body = await _body(request, SyncRequest if what == "files" else TaskMessage, MAX_HELD_BYTES)
         if body.launch != launch:
             raise ForbiddenError("A launch may speak only for itself.")
-        if isinstance(body, Wanted):
+        if isinstance(body, SyncRequest):
             return await run_in_threadpool(gateway.files, holder, body)
         return await self._in_the_server(gateway.post(holder, log_name, body))
 

@@ -8,28 +8,28 @@ from fastapi import Query
 from msgspec.structs import replace
 from pydantic import BaseModel
 
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, TaskKey, secrets_held
+from windward.model.records import UNMAPPED, TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
-from windward.protocol.requests import XComRow
+from windward.protocol.task_api import XComRow
 from windward.protocol.wire import Secrets
-from windward.scheduler.serving import offloading
-from windward.store import listings, xcoms
-from windward.store.search import Is, Search
-from windward.web import guarded_values, showing
-from windward.web.api.searching import Listing, equal, passes, patterns, ranges
-from windward.web.api.shapes import TASK, Body, Counted, Whole, routes
-from windward.web.guard import Visiting, needs
-from windward.web.visit import ANY, Visit
+from windward.queries import listings
+from windward.queries.listings import Op, Search
+from windward.server import xcom_storage
+from windward.store import xcoms
+from windward.web.api.common import TASK, Body, Counted, Int32, Listing, api_router, equal, matches, patterns, ranges
+from windward.web.core import masking, secret_fields
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.security import Ctx, requires
 
-router = routes("XComs")
+router = api_router("XComs")
 
 _ENTRIES = Listing(
     equal("xcom_key", field="key"),
-    equal("map_index", Whole),
-    equal("map_index_filter", Whole, "map_index"),
+    equal("map_index", Int32),
+    equal("map_index_filter", Int32, "map_index"),
     patterns("run_id", "task_id", "dag_display_name", xcom_key="key"),
     ranges("logical_date", "run_after"),
     order="key dag_id run_id task_id map_index timestamp run_after",
@@ -61,7 +61,7 @@ class Entries(Counted):
 
 class XComPatch(Body):
     value: Any
-    map_index: Whole = UNMAPPED
+    map_index: Int32 = UNMAPPED
 
 
 class NewXCom(XComPatch):
@@ -69,83 +69,81 @@ class NewXCom(XComPatch):
 
 
 @router.get(TASK + "/xcomEntries")
-@needs(Right.READ)
-def get_xcom_entries(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, search: Search = _ENTRIES) -> Entries:
+@requires(Permission.READ)
+def get_xcom_entries(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _ENTRIES) -> Entries:
     """Without their values. `~` as the id of the DAG, the run or the task stands for every one."""
     search = _by_title(visit, visit.within(search, dag_id))
     for field, wanted in (("run_id", dag_run_id), ("task_id", task_id)):
         if wanted != ANY:
-            search = search.where(field, Is.EQUAL, wanted)
+            search = search.where(field, Op.EQUAL, wanted)
     page = listings.xcoms(visit.tx, search)
-    keys = showing.xcom_keys(visit, page.rows)
+    keys = masking.xcom_keys(visit, page.rows)
     entries = [_entry(visit, row, key) for row, key in zip(page.rows, keys, strict=True)]
     return Entries(xcom_entries=entries, total_entries=page.total)
 
 
 @router.post(TASK + "/xcomEntries", status_code=201)
-@needs(Right.EDIT)
-def create_xcom_entry(visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
+@requires(Permission.EDIT)
+def create_xcom_entry(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
     command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, body.key)
     _set(visit, replace(command, value=_encoded(body.value), expect="new"))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, body.key, body.map_index)
 
 
 @router.get(_ONE)
-@needs(Right.READ)
+@requires(Permission.READ)
 def get_xcom_entry(
-    visit: Visiting,
+    visit: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
     xcom_key: str,
-    map_index: Whole = UNMAPPED,
+    map_index: Int32 = UNMAPPED,
     stringify: bool = False,
     deserialize: Annotated[bool, Query(description="Either way, the value is plain JSON.")] = False,
 ) -> XCom:
     """The value is plain JSON, with secrets masked: a date is text, a tuple or a set a list, and bytes are base64."""
     entry, row = _found(visit, dag_id, dag_run_id, task_id, map_index, xcom_key)
-    value, [key] = showing.xcom(visit, row, entry.key), showing.xcom_keys(visit, [entry])
+    value, [key] = masking.mask_xcom(visit, row, entry.key), masking.xcom_keys(visit, [entry])
     return XCom(**dict(_entry(visit, entry, key)), value=str(value) if stringify and value is not None else value)
 
 
 @router.patch(_ONE)
-@needs(Right.EDIT)
-def update_xcom_entry(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
-) -> XCom:
+@requires(Permission.EDIT)
+def update_xcom_entry(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch) -> XCom:
     """Whatever is sent back as `***` keeps its value."""
     command = _command(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     _, row = _found(visit, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
     plain = _encoded(body.value)
-    value = guarded_values.edited_xcom(visit, row, command.key, body.value) or plain
+    value = secret_fields.edited_xcom(visit, row, command.key, body.value) or plain
     _set(visit, replace(command, value=value))
     return get_xcom_entry(visit, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
 @router.delete(_ONE, status_code=204)
-@needs(Right.EDIT)
+@requires(Permission.EDIT)
 def delete_xcom_entry(
-    visit: Visiting, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Whole = UNMAPPED
+    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Int32 = UNMAPPED
 ) -> None:
     visit.send(_command(visit, dag_id, dag_run_id, task_id, map_index, xcom_key))
 
 
-def _by_title(visit: Visit, search: Search) -> Search:
+def _by_title(visit: RequestContext, search: Search) -> Search:
     """A display name is in its DAG's spec, where the database cannot search it."""
     if not (tests := [test for test in search.tests if test.field == "dag_display_name"]):
         return search
     titles = {dag.dag_id: visit.title_of(dag.dag_id) for dag in visit.dags()}
-    dag_ids = [dag_id for dag_id, title in titles.items() if all(passes(title, test) for test in tests)]
+    dag_ids = [dag_id for dag_id, title in titles.items() if all(matches(title, test) for test in tests)]
     rest = dataclasses.replace(search, tests=[test for test in search.tests if test not in tests])
-    return rest.where("dag_id", Is.AMONG, dag_ids)
+    return rest.where("dag_id", Op.AMONG, dag_ids)
 
 
-def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str) -> SetXCom:
+def _command(visit: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int, key: str) -> SetXCom:
     """With no value yet, so as it stands it deletes."""
-    dag_id = visit.dag(dag_id, Right.EDIT).dag_id
+    dag_id = visit.dag(dag_id, Permission.EDIT).dag_id
     run = visit.run(dag_id, run_id)
     task = TaskKey(run.id, task_id, map_index)
-    key = showing.stored_xcom_key(visit, task, key)
+    key = masking.stored_xcom_key(visit, task, key)
     held = xcoms.secrets_by_key(visit.tx, [(task, key)]).get((task, key), [])
     return SetXCom(
         dag_id=dag_id,
@@ -155,13 +153,13 @@ def _command(visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: in
         key=key,
         value=None,
         expect="existing",
-        secrets=Secrets([*held, *secrets_held(run.conf)]),
+        secrets=Secrets([*held, *stored_secrets(run.conf)]),
     )
 
 
-def _set(visit: Visit, command: SetXCom) -> None:
-    site, of_run = visit.site, secrets_held(visit.run(command.dag_id, command.run_id).conf)
-    with offloading.set_by_hand(site.store, site.settings, visit.masker, command, of_run) as to_send:
+def _set(visit: RequestContext, command: SetXCom) -> None:
+    site, of_run = visit.site, stored_secrets(visit.run(command.dag_id, command.run_id).conf)
+    with xcom_storage.offload_command(site.store, site.settings, visit.masker, command, of_run) as to_send:
         visit.send(to_send)
 
 
@@ -174,10 +172,10 @@ def _encoded(value: Any) -> bytes:
 
 
 def _found(
-    visit: Visit, dag_id: str, run_id: str, task_id: str, map_index: int, key: str
+    visit: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int, key: str
 ) -> tuple[listings.XComEntry, XComRow]:
     task = TaskKey(visit.run(dag_id, run_id).id, task_id, map_index)
-    stored_key = showing.stored_xcom_key(visit, task, key)
+    stored_key = masking.stored_xcom_key(visit, task, key)
     entries = listings.xcoms(visit.tx, Search.of(**task._asdict(), key=stored_key)).rows
     row = xcoms.get(visit.tx, task, stored_key) if entries else None
     if not row:
@@ -185,7 +183,7 @@ def _found(
     return entries[0], row
 
 
-def _entry(visit: Visit, found: listings.XComEntry, shown_key: str) -> Entry:
+def _entry(visit: RequestContext, found: listings.XComEntry, shown_key: str) -> Entry:
     run, task_id = found.run, found.task.task_id
     spec = visit.graph(run).tasks.get(task_id)
     return Entry(

@@ -1,23 +1,25 @@
-"""The code that a DAG had, as stored."""
+"""The versions, source code and graphs of DAGs, as far as a user may see them."""
 
 import importlib.util
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 
+from windward.engine.graph import Graph
 from windward.model.access import ADMIN
 from windward.model.errors import ForbiddenError, NotFoundError
 from windward.model.records import Attempt, Dag, Run
-from windward.scheduler.reading import visibility
-from windward.store import versions
-from windward.store.versions import Version
-from windward.web.showing import shown
-from windward.web.visit import Visit
+from windward.queries import lookups, visibility
+from windward.store import dags
+from windward.store.dags import DagVersion
+from windward.web.core.context import RequestContext
+from windward.web.core.masking import mask_value
 
 
-def version(visit: Visit, dag: Dag, number: int | None) -> Version:
+def get_version(visit: RequestContext, dag: Dag, number: int | None) -> DagVersion:
     """With no number, the latest."""
     known = visit.versions(dag.dag_id)
     if found := [each for each in known if number in (None, each.number)]:
@@ -26,12 +28,12 @@ def version(visit: Visit, dag: Dag, number: int | None) -> Version:
     raise NotFoundError(f"DAG {dag.dag_id!r} has no version{latest}.")
 
 
-def versions_of(visit: Visit, run: Run) -> list[Version]:
+def versions_of_run(visit: RequestContext, run: Run) -> list[DagVersion]:
     """Return the versions that a run's attempts ran, oldest first."""
     return versions_of_runs(visit, [run])[run.id]
 
 
-def versions_of_runs(visit: Visit, runs: Sequence[Run]) -> dict[int, list[Version]]:
+def versions_of_runs(visit: RequestContext, runs: Sequence[Run]) -> dict[int, list[DagVersion]]:
     """Return the versions that each run's attempts ran, by the run's key, oldest first.
 
     A run that has not run any code gets the version that was current when it was queued.
@@ -40,8 +42,8 @@ def versions_of_runs(visit: Visit, runs: Sequence[Run]) -> dict[int, list[Versio
     known = {run.id: visit.versions(run.dag_id) for run in runs}
     # Most DAGs have one version, and their attempts need not be read.
     edited = [key for key, candidates in known.items() if len(candidates) > 1]
-    ran: dict[int, set[Version]] = defaultdict(set)
-    for use in versions.used_by(visit.tx, edited):
+    ran: dict[int, set[DagVersion]] = defaultdict(set)
+    for use in dags.versions_used_by(visit.tx, edited):
         ran[use.run].update(_version_run_at(known[use.run], use.version, moment) for moment in (use.first, use.last))
     for run in runs:
         if known[run.id] and not ran[run.id]:
@@ -49,7 +51,7 @@ def versions_of_runs(visit: Visit, runs: Sequence[Run]) -> dict[int, list[Versio
     return {run.id: sorted(ran[run.id]) for run in runs}
 
 
-def version_of(visit: Visit, run: Run, attempt: Attempt | None) -> Version | None:
+def version_of_attempt(visit: RequestContext, run: Run, attempt: Attempt | None) -> DagVersion | None:
     """Return the version that an attempt ran. With no attempt, the version that was current when the run was queued."""
     known = visit.versions(run.dag_id)
     if not known:
@@ -59,11 +61,11 @@ def version_of(visit: Visit, run: Run, attempt: Attempt | None) -> Version | Non
     return _version_run_at(known, attempt.code_version, attempt.started_at or attempt.queued_at)
 
 
-def _current_at(known: Sequence[Version], moment: datetime) -> Version:
+def _current_at(known: Sequence[DagVersion], moment: datetime) -> DagVersion:
     return known[max(bisect_right(known, moment, key=lambda version: version.created_at) - 1, 0)]
 
 
-def _version_run_at(known: Sequence[Version], digest: str | None, moment: datetime) -> Version:
+def _version_run_at(known: Sequence[DagVersion], digest: str | None, moment: datetime) -> DagVersion:
     """Return the version with that digest. Reverting an edit repeats a digest, so the nearest one is taken."""
     current = _current_at(known, moment)
     if current.version == digest:
@@ -73,12 +75,12 @@ def _version_run_at(known: Sequence[Version], digest: str | None, moment: dateti
     return min(reversed(same_code), key=lambda version: abs(version.number - current.number), default=current)
 
 
-def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[str, str]:
+def source_files(visit: RequestContext, dag: Dag, which: DagVersion, only: str | None = None) -> dict[str, str]:
     """Each file's text by its path, the DAG's own file first."""
     # Source code is stored by content and belongs to no one DAG, so it is checked here.
     hidden = visit.hidden_dags()
     with visibility.unrestricted(visit.tx):
-        files = versions.files(visit.tx, which.version)
+        files = dags.version_files(visit.tx, which.version)
         if not files:
             raise NotFoundError(f"The code of version {which.number} was removed by `windward db clean`.")
         others = {other.path for other in hidden.values() if not other.removed_at}
@@ -90,14 +92,14 @@ def of(visit: Visit, dag: Dag, which: Version, only: str | None = None) -> dict[
             )
         paths = [path for path in files.keys() - others if only in (None, path)]
         paths.sort(key=lambda path: (path != dag.path, path))
-        return {path: shown(visit, _decoded(versions.content(visit.tx, files[path]))) for path in paths}
+        return {path: mask_value(visit, _decoded(dags.source_content(visit.tx, files[path]))) for path in paths}
 
 
-def _had_hidden_dag(visit: Visit, dag: Dag, which: Version, files: dict[str, str]) -> bool:
+def _had_hidden_dag(visit: RequestContext, dag: Dag, which: DagVersion, files: dict[str, str]) -> bool:
     """Return whether a version's code defined a DAG that the user may not see, wherever that DAG is now."""
     if ADMIN in visit.user.roles:
         return False
-    dag_ids = versions.dags_with(visit.tx, which.version)
+    dag_ids = dags.dags_with_version(visit.tx, which.version)
     if not visit.hidden_dags().keys().isdisjoint(dag_ids):
         return True
     defined = [visit.find_dag(dag_id) for dag_id in dag_ids]
@@ -105,19 +107,19 @@ def _had_hidden_dag(visit: Visit, dag: Dag, which: Version, files: dict[str, str
         return False
 
     def has_access_control(digest: str) -> bool:
-        return b"access_control" in versions.content(visit.tx, digest)
+        return b"access_control" in dags.source_content(visit.tx, digest)
 
     # No record says that a deleted DAG was in this version, or one in an imported file, so go by the text.
-    latest = versions.files(visit.tx, visit.versions(dag.dag_id)[-1].version)
+    latest = dags.version_files(visit.tx, visit.versions(dag.dag_id)[-1].version)
     changed = {path: digest for path, digest in files.items() if digest not in latest.values()}
     return any(
         has_access_control(digest) and not has_access_control(latest.get(path, "")) for path, digest in changed.items()
     )
 
 
-def short_path(visit: Visit, path: str) -> str:
+def short_path(visit: RequestContext, path: str) -> str:
     folder = visit.site.settings.dags_folder
-    text: str = shown(visit, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
+    text: str = mask_value(visit, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
     return text
 
 
@@ -127,3 +129,28 @@ def _decoded(content: bytes) -> str:
         return importlib.util.decode_source(content)
     except (SyntaxError, UnicodeDecodeError):
         return content.decode(errors="replace")
+
+
+class RunGraphs:
+    def __init__(self, visit: RequestContext, run: Run) -> None:
+        self.present = visit.graph(run)
+        #: Each with the time at which it was replaced, oldest first.
+        self._former = [
+            (former.replaced_at, lookups.get_graph(visit.tx, former.graph))
+            for former in dags.former_graphs(visit.tx, run.id)
+        ]
+
+    def of_attempt(self, attempt: Attempt) -> Graph:
+        return next((graph for until, graph in self._former if attempt.queued_at < until), self.present)
+
+    def of_task(self, task_id: str, attempt: Attempt | None = None) -> Graph:
+        """Return the graph that an attempt ran on, or else the last one that had the task, or else the present one."""
+        candidates = [self.present, *(graph for _, graph in reversed(self._former))]
+        if attempt:
+            candidates.insert(0, self.of_attempt(attempt))
+        return next((graph for graph in candidates if task_id in graph.tasks), self.present)
+
+    def added_at(self, task_id: str) -> datetime | None:
+        """Return when the run gained a task, or None if it has had it from the start."""
+        without_it = takewhile(lambda former: task_id not in former[1].tasks, self._former)
+        return max((until for until, _ in without_it), default=None)

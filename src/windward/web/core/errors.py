@@ -10,12 +10,12 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from windward.model.errors import ConflictError, ForbiddenError, NotFoundError, WindwardError
-from windward.model.phrases import Phrase
-from windward.store.database import StoreUnavailableError
-from windward.store.log_reading import UnreadableLogError
-from windward.web.logins import NotLoggedInError
-from windward.web.showing import message_of, printable
-from windward.web.throttle import TooManyAttemptsError
+from windward.model.i18n import Phrase
+from windward.queries.log_reader import UnreadableLogError
+from windward.store.db.database import StoreUnavailableError
+from windward.web.core.masking import error_message, json_safe
+from windward.web.core.security import NotLoggedInError
+from windward.web.core.state import TooManyAttemptsError
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,15 @@ _STATUSES = {
 }
 
 
-def status_of(error: WindwardError) -> int:
+def status_code_for(error: WindwardError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
 
 
-def install(app: FastAPI, as_page: Callable[[Request, int, str], Response]) -> None:
+def install_handlers(app: FastAPI, as_page: Callable[[Request, int, str], Response]) -> None:
     def refuse(request: Request, error: Exception) -> Response:
         status, detail, headers = _judged(request, error)
         if request.url.path.startswith(_FOR_PROGRAMS):
-            return JSONResponse({"detail": printable(detail)}, status, headers)
+            return JSONResponse({"detail": json_safe(detail)}, status, headers)
         return as_page(request, status, detail if isinstance(detail, str) else "")
 
     for kind in (WindwardError, RequestValidationError, HTTPException, Exception):
@@ -57,7 +57,7 @@ def _judged(request: Request, error: Exception) -> tuple[int, object, dict[str, 
         case HTTPException():
             status, detail, headers = error.status_code, error.detail, dict(error.headers or {})
         case WindwardError():
-            status, detail = status_of(error), message_of(request.app.state.site.server.masker, error)
+            status, detail = status_code_for(error), error_message(request.app.state.site.server.masker, error)
         case _:
             name = uuid.uuid4().hex[:8]
             log.error("Request %s, %s %r, failed", name, request.method, request.url.path)

@@ -1,12 +1,21 @@
-"""Slows down whoever guesses passwords."""
+"""State that all requests to one server share, including the limit on failed logins."""
 
 import math
 import threading
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 from windward.model.errors import WindwardError
+from windward.model.i18n import Phrase
 from windward.model.ids import digest
-from windward.model.phrases import Phrase
+from windward.queries.log_reader import LogReader
+from windward.server.server import Server
+from windward.settings import Settings
+from windward.store.db.database import Store
+from windward.store.objects.object_storage import BoundedCaller
 
 WINDOW_SECONDS = 300
 #: Failures allowed in that time. One address cannot lock a user out, and many cannot guess without end.
@@ -27,7 +36,7 @@ class _Failure(NamedTuple):
     password_hash: str | None
 
 
-class Throttle:
+class LoginThrottle:
     def __init__(self) -> None:
         self._failures: list[_Failure] = []
         self._lock = threading.Lock()
@@ -58,3 +67,35 @@ class Throttle:
         who = (digest(username), address)
         with self._lock:
             self._failures = [failure for failure in self._failures if (failure.user, failure.address) != who]
+
+
+#: The scheduler's loop comes round every few seconds even when it is idle.
+STALLED_SECONDS = 30
+#: How long a request waits for a part of a log in object storage.
+LOG_TIMEOUT = 15
+
+
+@dataclass(frozen=True)
+class AppState:
+    settings: Settings
+    store: Store
+    server: Server
+    throttle: LoginThrottle = field(default_factory=LoginThrottle)
+    closing: threading.Event = field(default_factory=threading.Event)
+    started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @cached_property
+    def _impatience(self) -> BoundedCaller:
+        return BoundedCaller(min(self.settings.storage.timeout, LOG_TIMEOUT))
+
+    def log(self, name: str) -> LogReader:
+        return LogReader(self.store, self.settings, name, self._impatience)
+
+    @property
+    def silence(self) -> timedelta:
+        """How long ago the scheduler last came round with nothing wrong."""
+        return timedelta(seconds=time.monotonic() - self.server.heartbeat)
+
+    @property
+    def is_scheduling(self) -> bool:
+        return not self.server.scheduler_error and self.silence.total_seconds() < STALLED_SECONDS

@@ -10,43 +10,43 @@ from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ForbiddenError, WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED, Run, TaskInstance
 from windward.model.states import TaskState
-from windward.protocol.jobs import Code, Preview, RunTask, TryConnection
-from windward.protocol.reports import Previewed
-from windward.scheduler.reading import queries
-from windward.scheduler.reading.infos import run_info, task_info
+from windward.protocol.jobs import DagCode, RenderTemplates, RunTask, TryConnection
+from windward.protocol.reports import RenderResult
+from windward.queries import lookups
+from windward.queries.task_api import run_info, task_info
 from windward.store import dags, runs
-from windward.supervisor.supervisor import Supervisor
-from windward.web.site import Site
-from windward.web.visit import Visit
+from windward.web.core.context import RequestContext
+from windward.web.core.state import AppState
+from windward.worker.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 
 _at_once = threading.BoundedSemaphore(2)
 
 
-def render(visit: Visit, run: Run, task: TaskInstance) -> Previewed:
+def render_templates(visit: RequestContext, run: Run, task: TaskInstance) -> RenderResult:
     """Render the templates of a task that has not run, with the code as it is now. The result is masked."""
     dag = visit.dag(run.dag_id)
-    queries.check_defined(dag)
-    file, previous = dags.file_at(visit.tx, dag.path), runs.previous_success(visit.tx, run)
+    lookups.check_defined(dag)
+    file, previous = dags.get_file(visit.tx, dag.path), runs.previous_success(visit.tx, run)
     spec = visit.graph(run).tasks.get(task.task_id)
     # A mapped task that has not expanded is shown as its first instance.
     map_index = 0 if task.map_index == UNMAPPED and spec and spec.map_length else task.map_index
     launch = RunTask(
         id="preview",
-        code=Code(path=dag.path, libraries=file.libraries or [] if file else []),
+        code=DagCode(path=dag.path, libraries=file.libraries or [] if file else []),
         log="",
         run=run_info(run),
         task=replace(task_info(task), map_index=map_index, try_number=1, state=TaskState.RUNNING),
         previous_success=run_info(previous) if previous else None,
     )
-    return _run(visit.site, lambda supervisor: supervisor.preview(Preview(launch)))
+    return _run(visit.site, lambda supervisor: supervisor.preview(RenderTemplates(launch)))
 
 
-def test_connection(site: Site, connection: ConnectionSpec) -> tuple[bool, str]:
+def test_connection(site: AppState, connection: ConnectionSpec) -> tuple[bool, str]:
     """Return whether the connection works, and its hook's message, masked."""
     if site.settings.core.test_connection.lower() != "enabled":
         raise ForbiddenError(
@@ -58,7 +58,7 @@ def test_connection(site: Site, connection: ConnectionSpec) -> tuple[bool, str]:
     return result.works, result.message
 
 
-def _run(site: Site, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+def _run(site: AppState, job: Callable[[Supervisor], Awaitable[T]]) -> T:
     loop = site.server.loop
     if not loop or loop.is_closed():
         raise WindwardError(Phrase("the server is not running"))

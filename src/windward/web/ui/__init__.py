@@ -1,59 +1,42 @@
 """The pages. Each is rendered whole and works without scripts; `static/` makes them quick and live."""
 
-from windward.web.pages import (
-    account,
-    approvals,
-    backfills,
-    calendar,
-    code,
-    controls,
-    datasets,
-    finder,
-    gantt,
-    graph,
-    grid,
-    home,
-    live,
-    logs,
-    redirects,
-    repairs,
-    runs,
-    session,
-    values,
-)
-from windward.web.pages.admin import audit, config, connections, index, pools, transfers, users, variables, workers
-from windward.web.pages.refused import refusal
+from windward.web.ui import account, assets, live_updates, redirects, search
+from windward.web.ui.admin import connections_and_variables, pools_and_workers, sections, users
+from windward.web.ui.dags import actions, calendar, code, gantt, graph, grid, listing, task_details
+from windward.web.ui.runs import approvals, backfills, clear_and_mark
+from windward.web.ui.runs import listing as runs
+from windward.web.ui.view import error_page
 
 #: `redirects` takes whatever is left, so it comes last.
 ROUTERS = [
-    session.router,
-    live.router,
-    home.router,
-    finder.router,
+    account.login_router,
+    live_updates.router,
+    listing.router,
+    search.router,
     grid.router,
     graph.router,
     gantt.router,
     calendar.router,
     runs.router,
     code.router,
-    logs.router,
-    values.router,
-    repairs.router,
-    controls.router,
-    datasets.router,
+    task_details.log_router,
+    task_details.router,
+    clear_and_mark.router,
+    actions.router,
+    assets.router,
     backfills.router,
     approvals.router,
     account.router,
-    index.router,
-    connections.router,
-    variables.router,
-    transfers.router,
-    pools.router,
-    workers.router,
+    sections.index_router,
+    connections_and_variables.router,
+    connections_and_variables.variables_router,
+    connections_and_variables.import_export_router,
+    pools_and_workers.router,
+    pools_and_workers.workers_router,
     users.router,
-    audit.router,
-    config.router,
+    sections.audit_router,
+    sections.router,
     redirects.router,
 ]
 
-__all__ = ["ROUTERS", "refusal"]
+__all__ = ["ROUTERS", "error_page"]

@@ -5,46 +5,50 @@ from functools import cache
 
 from fastapi import Response
 
-from windward.model.phrases import Phrase
-from windward.web import logins
-from windward.web.guard import Open, needs
-from windward.web.pages import links
-from windward.web.pages.forms import FieldError
-from windward.web.pages.view import GET_AND_POST, PublicView, PublicViewing, Viewing, routes, zone_named
+from windward import auth
+from windward.model.i18n import Phrase
+from windward.model.ids import digest
+from windward.queries import etags
+from windward.store import auth as stored
+from windward.web.core import security
+from windward.web.core.security import Open, requires
+from windward.web.ui import links
+from windward.web.ui.components.forms import EditForm, FieldError
+from windward.web.ui.view import GET_AND_POST, CurrentPublicView, CurrentView, PublicView, View, find_zone, ui_router
 
-router = routes()
+login_router = ui_router()
 
 
-@router.api_route("/login", methods=GET_AND_POST)
-@needs(Open.TO_ALL)
-def login(view: PublicViewing) -> Response:
+@login_router.api_route("/login", methods=GET_AND_POST)
+@requires(Open.TO_ALL)
+def login(view: CurrentPublicView) -> Response:
     form, site, client = view.form, view.site, view.request.client
     with form.attempt():
         if form.posted:
             address = client.host if client else ""
-            return _enter(view, logins.log_in(site, form.text("username"), form.raw("password"), address))
+            return _enter(view, security.log_in(site, form.text("username"), form.raw("password"), address))
         if form.text("token"):
-            return _enter(view, logins.follow_link(site, form.text("token")))
+            return _enter(view, security.log_in_by_link(site, form.text("token")))
     return view.page("login.html")
 
 
-@router.post("/logout")
-@needs(Open.TO_USERS)
-def logout(view: Viewing) -> Response:
-    logins.log_out(view.site, view.visit.token)
+@login_router.post("/logout")
+@requires(Open.TO_USERS)
+def logout(view: CurrentView) -> Response:
+    security.log_out(view.site, view.visit.token)
     response = view.done(to="/login")
-    response.delete_cookie(logins.cookie_name(view.site))
+    response.delete_cookie(security.cookie_name(view.site))
     return response
 
 
-@router.api_route("/preferences", methods=GET_AND_POST)
-@needs(Open.TO_ALL)
-def preferences(view: PublicViewing) -> Response:
+@login_router.api_route("/preferences", methods=GET_AND_POST)
+@requires(Open.TO_ALL)
+def preferences(view: CurrentPublicView) -> Response:
     """They are kept in the browser, so they hold on the login page too."""
     form = view.form
     with form.attempt():
         if form.confirms():
-            if form.text("zone") and not zone_named(form.text("zone")):
+            if form.text("zone") and not find_zone(form.text("zone")):
                 raise FieldError("zone", Phrase("There is no such time zone. Choose one from the list."))
             response = view.done()
             for name in form.given.keys() & {"language", "zone", "theme", "keys"}:
@@ -53,20 +57,56 @@ def preferences(view: PublicViewing) -> Response:
     return view.page("sheets/preferences.html", zones=_zones())
 
 
-@router.get("/keys")
-@needs(Open.TO_USERS)
-def keys(view: Viewing) -> Response:
+@login_router.get("/keys")
+@requires(Open.TO_USERS)
+def keys(view: CurrentView) -> Response:
     return view.page("sheets/keys.html")
 
 
 def _enter(view: PublicView, token: str) -> Response:
     site, response = view.site, view.done(to=links.local(view.form.text("next")))
     secure = view.request.url.scheme == "https" or site.settings.base_url.startswith("https:")
-    seconds = int(logins.lifetime(site).total_seconds())
-    response.set_cookie(logins.cookie_name(site), token, seconds, httponly=True, samesite="lax", secure=secure)
+    seconds = int(security.login_lifetime(site).total_seconds())
+    response.set_cookie(security.cookie_name(site), token, seconds, httponly=True, samesite="lax", secure=secure)
     return response
 
 
 @cache
 def _zones() -> list[str]:
     return sorted(zoneinfo.available_timezones() - {"localtime", "Factory"})
+
+
+router = ui_router()
+
+
+@router.api_route("/account", methods=GET_AND_POST)
+@requires(Open.TO_USERS)
+def account(view: CurrentView) -> Response:
+    form, visit = view.form, view.visit
+    user = auth.get_user(visit.tx, visit.user.username)
+    edit = EditForm(form, etags.user_etag(visit.tx, user.username), {"email": user.email})
+    with form.attempt():
+        if form.confirms():
+            etag = edit.checked_etag()
+            _check_current_password(view)
+            if form.raw("password") != form.raw("repeated"):
+                raise FieldError("repeated", Phrase("The two new passwords differ."))
+            hashed = auth.hash_password(form.raw("password")) if form.raw("password") else None
+            with visit.registry() as registry:
+                etags.check(etag, etags.user_etag(registry.tx, user.username))
+                registry.set_email(user.username, edit.line("email"))
+                if hashed:
+                    registry.set_password(user.username, hashed, keep_token=digest(visit.token))
+            return view.done(Phrase("Saved {name}.", name=user.username))
+    return view.page("sheets/account.html", edit=edit)
+
+
+def _check_current_password(view: View) -> None:
+    username, password = view.visit.user.username, view.form.raw("current_password")
+    if not password:
+        raise FieldError("current_password", Phrase("Fill in the field that is marked."))
+    address = view.request.client.host if view.request.client else ""
+    if not security.check_password(
+        view.site, username, password, address, stored.password_hash(view.visit.tx, username)
+    ):
+        raise FieldError("current_password", Phrase("The current password is wrong."))

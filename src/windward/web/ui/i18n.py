@@ -11,19 +11,19 @@ from jinja2.filters import do_filesizeformat
 from markupsafe import Markup, escape
 
 from windward import timetables
-from windward.model.assets import spell
-from windward.model.phrases import English, Phrase
-from windward.model.reasons import Why
+from windward.model.assets import format_expression
+from windward.model.i18n import EnglishFormatter, Phrase
+from windward.model.reasons import ReasonCode
 from windward.model.records import Run
 from windward.model.schedules import Never, Timing
 from windward.model.states import RunState
-from windward.scheduler.reading.why import Cause
+from windward.queries.why import Cause
 
 LANGUAGES = {"en": "English", "ko": "한국어"}
 _LOCALES = {"en": "en_US", "ko": "ko_KR"}
 _YEAR_IS_OBVIOUS = timedelta(days=120)
 
-STATES = {
+STATE_LABELS = {
     "success": Phrase("success"),
     "failed": Phrase("failed"),
     "upstream_failed": Phrase("upstream failed"),
@@ -40,7 +40,7 @@ STATES = {
     "removed": Phrase("removed"),
     "cancelled": Phrase("cancelled"),
 }
-RUN_TYPES = {
+RUN_TYPE_LABELS = {
     "scheduled": Phrase("Schedule"),
     "manual": Phrase("Manual"),
     "backfill": Phrase("Backfill"),
@@ -48,7 +48,7 @@ RUN_TYPES = {
     "asset_triggered": Phrase("Dataset"),
 }
 #: Why a backfill does not run a date.
-LEFT_ALONE = {
+SKIP_REASONS = {
     each: each
     for each in (
         Phrase("still running"),
@@ -62,7 +62,7 @@ LEFT_ALONE = {
 
 def display_state(run: Run | Cause) -> str:
     """Return the state to show for a run. One that its backfill's cancellation stopped is stored as failed."""
-    is_cancelled = run.state == RunState.FAILED and run.reason and run.reason.code is Why.BACKFILL_CANCELLED
+    is_cancelled = run.state == RunState.FAILED and run.reason and run.reason.code is ReasonCode.BACKFILL_CANCELLED
     return "cancelled" if is_cancelled else run.state
 
 
@@ -75,7 +75,7 @@ def catalog(language: str) -> dict[str, str]:
         return {str(each.id): str(each.string) for each in read_po(file) if each.id and each.string}
 
 
-class Words(English):
+class Localizer(EnglishFormatter):
     def __init__(self, language: str, zone: tzinfo) -> None:
         self.language, self.zone, self._catalog = language, zone, catalog(language)
         self._now = datetime.now(UTC)
@@ -109,7 +109,7 @@ class Words(English):
         return super().format_field(self.text(value), format_spec)
 
     def state(self, state: str) -> str:
-        return str(self.text(STATES.get(state, state)))
+        return str(self.text(STATE_LABELS.get(state, state)))
 
     def clock(self, moment: datetime, *, seconds: bool = True) -> str:
         return self.local(moment).strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
@@ -154,13 +154,13 @@ class Words(English):
 
     def schedule(self, timing: Timing) -> str:
         delta = timetables.fixed_delta(timing.schedule)
-        by_time = timetables.in_words(timing.schedule, _LOCALES[self.language])
-        if daily := re.fullmatch(r"At (\d\d:\d\d)", timetables.in_words(timing.schedule)):
+        by_time = timetables.describe(timing.schedule, _LOCALES[self.language])
+        if daily := re.fullmatch(r"At (\d\d:\d\d)", timetables.describe(timing.schedule)):
             by_time = Phrase("Daily at {time}", time=daily[1])
         elif delta and self.language != "en":
             by_time = Phrase("Every {span}", span=self.span(delta))
         if not timing.assets:
             return str(self.text(by_time))
         if isinstance(timing.schedule, Never):
-            return self.say("On {datasets}", datasets=spell(timing.assets))
-        return self.say("{times}, or on {datasets}", times=by_time, datasets=spell(timing.assets))
+            return self.say("On {datasets}", datasets=format_expression(timing.assets))
+        return self.say("{times}, or on {datasets}", times=by_time, datasets=format_expression(timing.assets))

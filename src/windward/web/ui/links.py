@@ -4,7 +4,7 @@ import re
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from windward.model.ids import number_for
+from windward.model.ids import numeric_id
 from windward.model.records import UNMAPPED, Run
 
 
@@ -23,7 +23,7 @@ def run(of: Run, task_id: str | None = None, map_index: int = UNMAPPED, **query:
 
 
 def dataset(uri: str) -> str:
-    return f"/datasets/{number_for(uri)}"
+    return f"/datasets/{numeric_id(uri)}"
 
 
 def local(address: str) -> str:

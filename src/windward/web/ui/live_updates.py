@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from windward.store import summaries
-from windward.store.database import StoreUnavailableError
-from windward.store.summaries import Position
-from windward.web import logins
-from windward.web.guard import Open, needs
-from windward.web.pages.view import Viewing, routes
-from windward.web.visit import Visit
+from windward.queries import summaries
+from windward.queries.summaries import ChangePosition
+from windward.store.db.database import StoreUnavailableError
+from windward.web.core import security
+from windward.web.core.context import RequestContext
+from windward.web.core.security import Open, requires
+from windward.web.ui.view import CurrentView, ui_router
 
-router = routes()
+router = ui_router()
 
 LOOK_SECONDS = 0.3
 #: The browser takes a silence of several beats for a lost stream.
@@ -24,30 +24,30 @@ LOOKS_PER_BEAT = 10
 
 
 @router.get("/events")
-@needs(Open.TO_USERS)
-def events(view: Viewing) -> StreamingResponse:
+@requires(Open.TO_USERS)
+def events(view: CurrentView) -> StreamingResponse:
     """`change` has the store's position as its id, from which a stream resumes. `beat` has the scheduler's health."""
     dag_id = view.form.text("dag") and view.visit.dag(view.form.text("dag")).dag_id
     last = re.fullmatch(
         r"([0-9]{1,15})-([0-9]{1,15})", view.request.headers.get("last-event-id") or view.form.text("from")
     )
-    start = Position(*map(int, last.groups())) if last else view.visit.position()
+    start = ChangePosition(*map(int, last.groups())) if last else view.visit.position()
     view.visit.close()
     stream = _stream(view.visit, dag_id, start)
     return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
 
 
-async def _stream(visit: Visit, dag_id: str, seen: Position) -> AsyncIterator[str]:
+async def _stream(visit: RequestContext, dag_id: str, seen: ChangePosition) -> AsyncIterator[str]:
     site = visit.site
 
-    def look() -> tuple[Position, bool]:
+    def look() -> tuple[ChangePosition, bool]:
         with site.store.read() as tx:
-            now = summaries.position(tx)
+            now = summaries.change_position(tx)
             return now, now != seen and (not dag_id or summaries.has_changed(tx, dag_id, seen))
 
     def is_logged_in() -> bool:
         with site.store.read() as tx:
-            return logins.holder(tx, visit.token) is not None
+            return security.user_for_token(tx, visit.token) is not None
 
     with contextlib.suppress(StoreUnavailableError):  # The browser reconnects, and says so meanwhile.
         while await run_in_threadpool(is_logged_in):

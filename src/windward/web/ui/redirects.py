@@ -6,14 +6,14 @@ import re
 from fastapi import Response
 
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.store import runs
-from windward.timetables.parsing import parse_moment
-from windward.web.guard import Open, needs
-from windward.web.pages import links
-from windward.web.pages.view import View, Viewing, routes
+from windward.timetables.datetimes import parse_datetime
+from windward.web.core.security import Open, requires
+from windward.web.ui import links
+from windward.web.ui.view import CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 _MOVED = {
     "/": ("home", "dags", "search-dags"),
@@ -56,8 +56,8 @@ _OF_AIRFLOW_2 = (
 
 
 @router.get("/{path:path}")
-@needs(Open.TO_USERS)
-def elsewhere(view: Viewing, path: str) -> Response:
+@requires(Open.TO_USERS)
+def elsewhere(view: CurrentView, path: str) -> Response:
     path = path.strip("/")
     if target := next((target for target, old in _MOVED.items() if path in old), None):
         return view.done(to=target)
@@ -70,7 +70,7 @@ def elsewhere(view: Viewing, path: str) -> Response:
     raise NotFoundError(Phrase("There is no page at this address."))
 
 
-def of_airflow_2(view: View, dag_id: str, tab: str) -> Response | None:
+def redirect_airflow_2_tab(view: View, dag_id: str, tab: str) -> Response | None:
     """Its tabs have our paths, with other words in the query."""
     if not any(view.form.text(name) for name in ("dag_run_id", "task_id", "execution_date")):
         return None
@@ -85,7 +85,9 @@ def _link(
     run, date = run or form.text("dag_run_id").replace(" ", "+"), form.text("execution_date").replace(" ", "+")
     if date and not run:
         with contextlib.suppress(WindwardError):
-            found = runs.dated(view.visit.tx, view.visit.dag(dag).dag_id, parse_moment(date, view.words.zone))
+            found = runs.by_logical_date(
+                view.visit.tx, view.visit.dag(dag).dag_id, parse_datetime(date, view.words.zone)
+            )
             run = found.run_id if found else run
     index = map or form.text("map_index")
     in_panel = _PANEL_TABS.get(tab or "") if task else None

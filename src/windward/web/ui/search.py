@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from fastapi import Response
 
-from windward.engine import planning
-from windward.model.access import Right
-from windward.model.phrases import Phrase
+from windward.engine import run_creation
+from windward.model.access import Permission
+from windward.model.i18n import Phrase
 from windward.model.records import Dag
-from windward.web.guard import Open, needs
-from windward.web.pages import links
-from windward.web.pages.admin.sections import SECTIONS
-from windward.web.pages.view import View, Viewing, routes
+from windward.web.core.security import Open, requires
+from windward.web.ui import links
+from windward.web.ui.admin.sections import SECTIONS
+from windward.web.ui.view import CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 MOST_OF_A_KIND = 8
 _PAGES = {
@@ -37,8 +37,8 @@ class Found(NamedTuple):
 
 
 @router.get("/search")
-@needs(Open.TO_USERS)
-def search(view: Viewing) -> Response:
+@requires(Open.TO_USERS)
+def search(view: CurrentView) -> Response:
     visit, words = view.visit, view.form.text("q").casefold().split()
     dags = visit.current_dags()
     pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if visit.may(right)}
@@ -53,7 +53,7 @@ def search(view: Viewing) -> Response:
         )
         return list(islice(matching, MOST_OF_A_KIND + 1))  # One more tells the page that the list is cut.
 
-    datasets = visit.assets() if words and visit.may(Right.BROWSE) else []
+    datasets = visit.assets() if words and visit.may(Permission.BROWSE) else []
     groups = {
         Phrase("DAGs"): best(
             Found(" ".join(dict.fromkeys([dag.dag_id, dag.spec.display_name or dag.dag_id])), links.dag(dag.dag_id))
@@ -77,11 +77,11 @@ def _tasks(view: View, dag: Dag) -> Iterator[Found]:
 
 def _actions(view: View, dag: Dag) -> Iterator[Found]:
     dag_id = dag.dag_id
-    if view.visit.may(Right.TRIGGER, dag):
+    if view.visit.may(Permission.TRIGGER, dag):
         yield Found(Phrase("Trigger {dag}", dag=dag_id), links.dag(dag_id, "trigger"), is_action=True)
-    if view.visit.may(Right.EDIT, dag):
+    if view.visit.may(Permission.EDIT, dag):
         yield Found(Phrase("Re-run failed in {dag}", dag=dag_id), links.to("/rerun", dag=dag_id), is_action=True)
-        if planning.has_dates(dag):
+        if run_creation.has_time_schedule(dag):
             yield Found(Phrase("Backfill {dag}", dag=dag_id), links.to("/backfill", dag=dag_id), is_action=True)
         if dag.paused:
             yield Found(Phrase("Unpause {dag}", dag=dag_id), links.dag(dag_id, "unpause"), is_action=True)

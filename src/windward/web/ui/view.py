@@ -10,17 +10,17 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.states import TaskState
-from windward.store import summaries
-from windward.web import showing
-from windward.web.guard import Visiting
-from windward.web.pages import links, templating
-from windward.web.pages.forms import Form
-from windward.web.pages.words import LANGUAGES, Words
-from windward.web.refusals import status_of
-from windward.web.site import Site
-from windward.web.visit import Visit
+from windward.queries import summaries
+from windward.web.core import masking
+from windward.web.core.context import RequestContext
+from windward.web.core.errors import status_code_for
+from windward.web.core.security import Ctx
+from windward.web.core.state import AppState
+from windward.web.ui import links, templating
+from windward.web.ui.components.forms import Form
+from windward.web.ui.i18n import LANGUAGES, Localizer
 
 #: An action is shown by GET, and previewed or carried out by POST.
 GET_AND_POST = ["GET", "POST"]
@@ -28,11 +28,11 @@ _NOTICE = "windward_notice"
 _YEAR = 365 * 86400
 
 
-def routes() -> APIRouter:
+def ui_router() -> APIRouter:
     return APIRouter(include_in_schema=False)
 
 
-def as_download(filename: str) -> dict[str, str]:
+def download_headers(filename: str) -> dict[str, str]:
     """The headers that make a browser save the answer."""
     return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}"}
 
@@ -42,10 +42,10 @@ class PublicView:
 
     def __init__(self, request: Request, posted: Any = None) -> None:
         self.request, self.path = request, request.url.path
-        self.site: Site = request.app.state.site
+        self.site: AppState = request.app.state.site
         asked = self.preference("language") or request.headers.get("accept-language", "")[:2].lower()
-        zone = zone_named(self.preference("zone")) or self.site.settings.zone
-        self.words = Words(asked if asked in LANGUAGES else "en", zone)
+        zone = find_zone(self.preference("zone")) or self.site.settings.zone
+        self.words = Localizer(asked if asked in LANGUAGES else "en", zone)
         self.form = Form(request.query_params if posted is None else posted, zone, posted=posted is not None)
         #: What the address left open and the page has settled. Its links keep that.
         self.settled: dict[str, str] = {}
@@ -78,11 +78,11 @@ class PublicView:
     def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         problem, notice = self.form.problem, unquote(self.request.cookies.get(_NOTICE, ""))
         context |= {"view": self, "form": self.form, "words": self.words, "_": self.words.html, "notice": notice}
-        context["problem"] = showing.message_of(self.site.server.masker, problem) if problem else None
+        context["problem"] = masking.error_message(self.site.server.masker, problem) if problem else None
         html = templating.environment().get_template(template).render(context).encode(errors="backslashreplace")
         # A preview that shows a problem has done its job.
         refused = problem and self.form.posted and not self.form.is_preview
-        response = HTMLResponse(html, status_of(problem) if problem and refused else status)
+        response = HTMLResponse(html, status_code_for(problem) if problem and refused else status)
         if notice:
             response.delete_cookie(_NOTICE)
         return response
@@ -95,7 +95,7 @@ class PublicView:
 
 
 class View(PublicView):
-    def __init__(self, request: Request, visit: Visit, posted: Any) -> None:
+    def __init__(self, request: Request, visit: RequestContext, posted: Any) -> None:
         super().__init__(request, posted)
         self.visit = visit
 
@@ -113,7 +113,7 @@ class View(PublicView):
         )
 
     def masked(self, value: Any, name: str = "") -> Any:
-        return showing.shown(self.visit, value, name)
+        return masking.mask_value(self.visit, value, name)
 
 
 async def _posted(request: Request) -> AsyncIterator[Any]:
@@ -128,15 +128,27 @@ async def _public_view(request: Request, posted: Annotated[Any, Depends(_posted)
     return PublicView(request, posted)
 
 
-async def _view(request: Request, visit: Visiting, posted: Annotated[Any, Depends(_posted)]) -> View:
+async def _view(request: Request, visit: Ctx, posted: Annotated[Any, Depends(_posted)]) -> View:
     return View(request, visit, posted)
 
 
-PublicViewing = Annotated[PublicView, Depends(_public_view)]
-Viewing = Annotated[View, Depends(_view)]
+CurrentPublicView = Annotated[PublicView, Depends(_public_view)]
+CurrentView = Annotated[View, Depends(_view)]
 
 
-def zone_named(name: str) -> tzinfo | None:
+def find_zone(name: str) -> tzinfo | None:
     with contextlib.suppress(ValueError, LookupError, OSError):
         return ZoneInfo(name) if name else None
     return None
+
+
+def error_page(request: Request, status: int, detail: str) -> Response:
+    view = PublicView(request)
+    if status == 401:
+        wanted = view.link() if request.method == "GET" else view.back
+        return RedirectResponse(links.to("/login", next=None if wanted == "/" else wanted), 303)
+    # After a fault of the server's own, the store may not be there to read.
+    if status < 500 and (visit := getattr(request.state, "visit", None)):
+        with contextlib.closing(visit):
+            return View(request, visit, None).page("refusal.html", status, detail=detail, code=status)
+    return view.page("refusal.html", status, detail=detail, code=status)

@@ -17,27 +17,27 @@ from typing import NamedTuple
 import msgspec
 
 from windward.model.errors import WindwardError
-from windward.protocol import frames
-from windward.protocol.parents import (
+from windward.protocol import wire
+from windward.protocol.fork_server import (
+    PING,
     RENEWED,
-    ROLL_CALL,
     SPAWN,
+    CannotPreload,
     Exited,
-    FromParent,
-    Inputs,
+    FileStamp,
+    FromForkServer,
+    ImportInputs,
     NotSpawned,
-    Present,
+    Pong,
     Ready,
     Spawned,
-    Stamp,
-    Unfit,
-    stamp_of,
+    file_stamp,
 )
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
-MAX_PARENTS = 8
+MAX_FORK_SERVERS = 8
 #: Libraries are imported again after this long, since the files that their C extensions read are not observed.
 MAX_AGE_SECONDS = 600
 #: A library can have thousands of source files, so tasks that follow each other closely share one look at them.
@@ -45,21 +45,21 @@ PACKAGE_CHECK_SECONDS = 0.1
 #: How often a set of libraries may be replaced by the modules below them before none is preloaded.
 MAX_REPLACEMENTS = 3
 
-_DECODER: msgspec.msgpack.Decoder[FromParent] = msgspec.msgpack.Decoder(FromParent)
+_DECODER: msgspec.msgpack.Decoder[FromForkServer] = msgspec.msgpack.Decoder(FromForkServer)
 
 
 class Child(NamedTuple):
     pid: int
     #: Its exit status to come: None if the parent dies first, or is what ends it.
     exited: asyncio.Future[int | None]
-    parent: "Parent"
+    parent: "ForkServerClient"
 
 
-class ParentGoneError(WindwardError):
+class ForkServerGoneError(WindwardError):
     pass
 
 
-class OutdatedError(ParentGoneError):
+class OutdatedError(ForkServerGoneError):
     pass
 
 
@@ -67,7 +67,7 @@ class Validity:
     """Tells whether importing some libraries again would still give what it gave."""
 
     def __init__(self, *, expires: bool) -> None:
-        self.inputs = Inputs({}, {})
+        self.inputs = ImportInputs({}, {})
         self._installed = _installed_state()
         self._expires_at = time.monotonic() + MAX_AGE_SECONDS if expires else math.inf
         self._next_package_check = 0.0
@@ -83,12 +83,12 @@ class Validity:
         return True
 
 
-class Parent:
+class ForkServerClient:
     def __init__(self, libraries: Sequence[str], environment: Mapping[str, str]):
         self.used_at = time.monotonic()
         self.gone = self.was_ready = False
         self.validity = Validity(expires=bool(libraries))
-        self.unfit: Unfit | None = None
+        self.unfit: CannotPreload | None = None
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
@@ -126,7 +126,7 @@ class Parent:
                     raise OutdatedError("a file that its libraries read changed while it started")
             async with self._in_flight:
                 if self.gone:
-                    raise ParentGoneError(f"the runner ended with status {self._process.returncode}")
+                    raise ForkServerGoneError(f"the runner ended with status {self._process.returncode}")
                 socket.send_fds(self._control, [SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
                 self._asked.append(self._loop.create_future())
                 return await self._asked[-1]
@@ -139,7 +139,7 @@ class Parent:
             if not self.gone:
                 self._called.append(answered := asyncio.Event())
                 with contextlib.suppress(ConnectionError):  # Reading will show that too.
-                    self._control.send(ROLL_CALL)
+                    self._control.send(PING)
                 await answered.wait()
 
     def renewed(self) -> None:
@@ -159,7 +159,7 @@ class Parent:
             event.set()
         for answer in self._asked:
             if not answer.done():
-                answer.set_exception(ParentGoneError("the runner ended while it was starting a process"))
+                answer.set_exception(ForkServerGoneError("the runner ended while it was starting a process"))
         for exited in self._children.values():
             exited.set_result(None)
         self._children.clear()
@@ -169,19 +169,19 @@ class Parent:
         with contextlib.suppress(ConnectionError):
             data = self._control.recv(1 << 16)
         self._buffer += data
-        for message in frames.unpack_all(self._buffer, _DECODER):
+        for message in wire.unpack_frames(self._buffer, _DECODER):
             self._handle(message)
         if not data:
             self.close()
 
-    def _handle(self, message: FromParent) -> None:
+    def _handle(self, message: FromForkServer) -> None:
         match message:
             case Ready(inputs):
                 self.was_ready, self.validity.inputs = True, inputs
                 self._ready.set()
-            case Present():
+            case Pong():
                 self._called.popleft().set()
-            case Unfit():
+            case CannotPreload():
                 self.unfit, self.validity.inputs = message, message.inputs
             case Exited(pid, status):
                 self._children.pop(pid).set_result(status)
@@ -195,14 +195,14 @@ class Parent:
                     answer.set_exception(OSError(why))
 
 
-class Parents:
+class ForkServerPool:
     """One parent for each set of libraries in use, and a plain one that is always there."""
 
     def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
         self._environment = environment
         self._import_timeout = import_timeout
-        self._current: dict[tuple[str, ...], Parent] = {}
-        self._retired: list[Parent] = []
+        self._current: dict[tuple[str, ...], ForkServerClient] = {}
+        self._retired: list[ForkServerClient] = []
         #: For libraries that cannot all be preloaded, the modules that can.
         self._replacements: dict[tuple[str, ...], tuple[tuple[str, ...], Validity]] = {}
         self._logged: set[str] = set()
@@ -218,11 +218,11 @@ class Parents:
             return await parent.spawn(job, channel, output, max(self._import_timeout, 0 if wanted else 60))
         except OutdatedError:
             raise
-        except (ParentGoneError, TimeoutError, ConnectionError) as error:
+        except (ForkServerGoneError, TimeoutError, ConnectionError) as error:
             parent.close()
             if wanted and not parent.was_ready:
                 self._replace(wanted, parent)
-            raise ParentGoneError(str(error) or "the runner did not get ready in time") from None
+            raise ForkServerGoneError(str(error) or "the runner did not get ready in time") from None
 
     def renewed(self) -> None:
         for parent in (*self._current.values(), *self._retired):
@@ -233,7 +233,7 @@ class Parents:
         by_age = sorted((key for key in self._current if key), key=lambda key: self._current[key].used_at, reverse=True)
         for rank, key in enumerate(by_age):
             parent = self._current[key]
-            if parent.idle and (rank >= MAX_PARENTS or time.monotonic() - parent.used_at > IDLE_SECONDS):
+            if parent.idle and (rank >= MAX_FORK_SERVERS or time.monotonic() - parent.used_at > IDLE_SECONDS):
                 self._retired.append(self._current.pop(key))
         for parent in self._retired:
             if parent.idle:
@@ -244,13 +244,13 @@ class Parents:
         for parent in (*self._current.values(), *self._retired):
             parent.close()
 
-    def _parent_for(self, libraries: tuple[str, ...]) -> Parent:
+    def _parent_for(self, libraries: tuple[str, ...]) -> ForkServerClient:
         parent = self._current.get(libraries)
         if parent is None or parent.gone or not parent.validity.holds():
             if parent:
                 self._retired.append(self._current.pop(libraries))
             self.tidy()
-            parent = self._current[libraries] = Parent(libraries, self._environment)
+            parent = self._current[libraries] = ForkServerClient(libraries, self._environment)
         return parent
 
     def _preloadable(self, libraries: tuple[str, ...]) -> tuple[str, ...]:
@@ -264,7 +264,7 @@ class Parents:
             libraries = instead
         return ()
 
-    def _replace(self, libraries: tuple[str, ...], parent: Parent) -> None:
+    def _replace(self, libraries: tuple[str, ...], parent: ForkServerClient) -> None:
         if parent.unfit is None:  # It died or hung without naming a module, so trust none.
             self._replacements[libraries] = (), parent.validity
             return
@@ -275,8 +275,8 @@ class Parents:
                 log.info("Each task imports %s for itself, because it %s when it is imported.", module, why)
 
 
-def _any_changed(files: Mapping[str, Stamp]) -> bool:
-    return any(stamp_of(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
+def _any_changed(files: Mapping[str, FileStamp]) -> bool:
+    return any(file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
 
 
 def _installed_state() -> list[int]:

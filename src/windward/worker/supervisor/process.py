@@ -1,53 +1,189 @@
-"""One runner process, as its supervisor sees it: a socket, an output stream and an exit."""
+"""A runner process as its supervisor sees it: its socket, output, timeout and exit status."""
 
 import asyncio
 import contextlib
+import linecache
 import os
+import re
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import msgspec
 import psutil
 
+from windward.logs.writer import LineSplitter, LogFile
 from windward.model.errors import WindwardError
-from windward.protocol import frames, wire
-from windward.protocol.commands import Write
-from windward.protocol.jobs import SLOW_REPLY_SECONDS, Consulted, Deadline, Examined, Loaded, Surveyed, Vetted
-from windward.protocol.parents import Kin
+from windward.model.reasons import Failure, StackFrame
+from windward.protocol import wire
+from windward.protocol.commands import WriteRequest
+from windward.protocol.fork_server import ProcessTags
+from windward.protocol.jobs import (
+    SLOW_REPLY_SECONDS,
+    DetectedDialects,
+    FilterResult,
+    ParseResult,
+    PolicyCheckResult,
+    SetTimeout,
+    TimetableResult,
+)
 from windward.protocol.reports import (
-    Closed,
-    ConnectionTried,
-    Dozing,
+    MAX_FIELD_KEPT,
+    MAX_FIELD_SENT,
+    CallbacksDone,
+    ConnectionTestResult,
     Finished,
-    Fired,
     NotStarted,
-    Previewed,
     Rendered,
-    Said,
+    RenderedField,
+    Rendering,
+    RenderResult,
+    SensorSleeping,
     Started,
     Suspended,
+    TriggerFired,
+    TriggerOutput,
 )
-from windward.protocol.requests import Mask, Query, Redact
-from windward.supervisor import families
-from windward.supervisor.parents import MAX_REPLACEMENTS, Child, ParentGoneError, Parents
-from windward.supervisor.timeouts import Timeout
+from windward.protocol.task_api import MaskSecrets, MaskText, Query
+from windward.secrets.masking import Masker
+from windward.worker.supervisor import process_tree
+from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
 
-Inspected = Surveyed | Vetted | Loaded | Consulted | Examined | Previewed | ConnectionTried
-News = Started | Rendered | Deadline | Dozing | Finished | Suspended | NotStarted | Closed | Fired | Said
-FromRunner = Inspected | News | Mask | Redact | Query | Write
+#: How `faulthandler` prints a frame, which is all that a crashed or stuck interpreter can tell us.
+_DUMPED_FRAME = re.compile(r'\s+File "(.+)", line (\d+) in (.+)')
+_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
+
+
+class ProcessOutput:
+    def __init__(self, masker: Masker, log: LogFile | None, user_folders: Sequence[str]) -> None:
+        self._masker = masker
+        self._splitter = LineSplitter(masker)
+        self._log = log
+        self._user_folders = tuple(user_folders)
+        self._recent: deque[str] = deque(maxlen=200)
+
+    @property
+    def masker(self) -> Masker:
+        return self._masker
+
+    def feed(self, data: bytes) -> None:
+        self._write(self._splitter.feed(data))
+
+    def say(self, text: str) -> None:
+        self._write([*self._splitter.finish(), *self._masker.mask(text).splitlines()])
+
+    def close(self) -> None:
+        self._write(self._splitter.finish())
+        if self._log:
+            self._log.close()
+
+    def masked(self, failure: Failure) -> Failure:
+        return failure.masked(lambda text: self._masker.mask(text)[:4096])
+
+    def shown(self, text: str, limit: int, sent: int | None = None) -> str:
+        """Masked first and cut second. If it was cut at `sent` already, its very end may be part of a secret."""
+        was_cut = sent is not None and len(text) >= sent
+        masked = f"{self._masker.mask_start(text)[0]} ..." if was_cut else self._masker.mask(text)
+        return masked if len(masked) <= limit else f"{masked[: limit - 4]} ..."
+
+    def masked_rendering(self, given: Rendering) -> Rendering:
+        def kept(text: str) -> str:
+            return self.shown(text, MAX_FIELD_KEPT, MAX_FIELD_SENT)
+
+        fields = {name: RenderedField(kept(each.template), kept(each.rendered)) for name, each in given.fields.items()}
+        links = {kept(name): kept(url) for name, url in given.links.items()}
+        return Rendering(fields, links, {name: kept(template) for name, template in given.unrendered.items()})
+
+    def post_mortem(self, kind: str, message: str, fix: str = "") -> Failure:
+        """A failure that points at the user's code, if the process dumped its stack as it went."""
+        frames = []
+        for found in filter(None, map(_DUMPED_FRAME.fullmatch, self._recent)):
+            path, line = _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), found[1]), int(found[2])
+            if path.startswith(self._user_folders):
+                linecache.checkcache(path)
+                frames.append(StackFrame(path, line, found[3], linecache.getline(path, line).strip()))
+        return self.masked(Failure(kind, message, tuple(frames[:10]), fix))
+
+    def death(self, status: int | None) -> Failure:
+        """Why a process ended without a result."""
+        if status is None:
+            return self.post_mortem("Lost", "its parent process died")
+        if status >= 0:
+            message = f"the process exited with status {status} before it had a result"
+            return self.post_mortem("Exited", message, "Look for os._exit() or exit() in a library.")
+        fix = "It may have run out of memory." if status == -signal.SIGKILL else ""
+        return self.post_mortem("Killed", f"the process got signal {-status} ({signal.strsignal(-status)})", fix)
+
+    def _write(self, lines: list[str]) -> None:
+        self._recent.extend(lines)
+        if self._log:
+            self._log.write(lines, self._splitter.unfinished)
+
+
+#: Time is counted in steps of this length. A step that ends late, as this process was busy or frozen, counts no more.
+STEP_SECONDS = 0.5
+CATCH_UP_SECONDS = 0.1
+
+
+class Timeout:
+    def __init__(self, seconds: float, is_held_up: Callable[[], bool], on_expiry: Callable[[], None]) -> None:
+        """A step does not count if `is_held_up` says, at its end, that the process has long waited for a reply."""
+        self._is_held_up, self._on_expiry = is_held_up, on_expiry
+        self._left = seconds
+        self._start_step()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _start_step(self) -> None:
+        step = min(self._left, STEP_SECONDS)
+        self._timer = asyncio.get_running_loop().call_later(step, self._end_step, step)
+
+    def _end_step(self, step: float) -> None:
+        if not self._is_held_up():
+            self._left -= step
+        if self._left > 0:
+            self._start_step()
+        else:
+            # The loop may have been stalled. A result that arrived meanwhile is read first, and cancels this.
+            self._timer = asyncio.get_running_loop().call_later(CATCH_UP_SECONDS, self._on_expiry)
+
+
+JobResult = (
+    DetectedDialects
+    | PolicyCheckResult
+    | ParseResult
+    | TimetableResult
+    | FilterResult
+    | RenderResult
+    | ConnectionTestResult
+)
+RunnerReport = (
+    Started
+    | Rendered
+    | SetTimeout
+    | SensorSleeping
+    | Finished
+    | Suspended
+    | NotStarted
+    | CallbacksDone
+    | TriggerFired
+    | TriggerOutput
+)
+FromRunner = JobResult | RunnerReport | MaskSecrets | MaskText | Query | WriteRequest
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = wire.decoder(FromRunner)
 _CHUNK = 1 << 16
 
 
-class Process:
+class RunnerProcess:
     def __init__(
         self, child: Child, job: str, channel: socket.socket, output: int, on_output: Callable[[bytes], None]
     ) -> None:
         self.pid, self._exited, self._parent = child
-        self._kin = Kin(self.pid, job, os.fstat(output).st_ino)
+        self._kin = ProcessTags(self.pid, job, os.fstat(output).st_ino)
         self._loop = asyncio.get_running_loop()
         self._channel, self._output, self._on_output = channel, output, on_output
         self._buffer = bytearray()
@@ -70,18 +206,18 @@ class Process:
 
     @classmethod
     async def start(
-        cls, parents: Parents, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
-    ) -> "Process":
+        cls, parents: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+    ) -> "RunnerProcess":
         # Each try has a socket of its own, since a parent that died may have left a child that holds the last.
         for _ in range(MAX_REPLACEMENTS + 1 if libraries else 1):
-            with contextlib.suppress(ParentGoneError):
+            with contextlib.suppress(ForkServerGoneError):
                 return await cls._try_to_start(parents, libraries, job, on_output)
         return await cls._try_to_start(parents, (), job, on_output)
 
     @classmethod
     async def _try_to_start(
-        cls, parents: Parents, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
-    ) -> "Process":
+        cls, parents: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+    ) -> "RunnerProcess":
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             channel, their_channel = socket.socketpair()
             ours.enter_context(channel)
@@ -120,7 +256,7 @@ class Process:
         # If it has died, `receive` says so.
         with contextlib.suppress(OSError):
             async with self._sending:
-                await self._loop.sock_sendall(self._channel, frames.pack(message))
+                await self._loop.sock_sendall(self._channel, wire.pack_frame(message))
 
     async def receive(self) -> FromRunner | None:
         """The next message, or None once the process has ended and all that it sent has been read."""
@@ -137,7 +273,7 @@ class Process:
         if not self._kill_timer:
             self._read_channel()
             self._sent_before_stop = self._received + self._inbox.qsize()
-            self._family = families.send(families.family_of([self._kin]), signal.SIGTERM)
+            self._family = process_tree.send_signal(process_tree.find_tree([self._kin]), signal.SIGTERM)
         elif self._kill_timer.when() > self._loop.time() + grace:
             self._kill_timer.cancel()
         else:
@@ -160,7 +296,7 @@ class Process:
         """Kill its own process group. A command that it ran has a group of its own, and may leave a daemon."""
         self.drain_output()
         self._closed = True
-        families.kill_group(self.pid)
+        process_tree.kill_group(self.pid)
         for timer in (self._kill_timer, self._timeout):
             if timer:
                 timer.cancel()
@@ -173,8 +309,8 @@ class Process:
         return self._handling_since is not None and time.monotonic() - self._handling_since > SLOW_REPLY_SECONDS
 
     def _kill(self) -> bool:
-        self._family = families.living(self._family) | families.family_of([self._kin])
-        return bool(families.send(self._family, signal.SIGKILL))
+        self._family = process_tree.living(self._family) | process_tree.find_tree([self._kin])
+        return bool(process_tree.send_signal(self._family, signal.SIGKILL))
 
     def _read_channel(self) -> bool:
         try:
@@ -187,7 +323,7 @@ class Process:
             self._loop.remove_reader(self._channel)
         self._buffer += data
         try:
-            for message in frames.unpack_all(self._buffer, _DECODER):
+            for message in wire.unpack_frames(self._buffer, _DECODER):
                 self._inbox.put_nowait(message)
         except (msgspec.DecodeError, WindwardError) as error:
             self._on_output(f"The process sent a message that cannot be read: {error}\n".encode())

@@ -9,12 +9,12 @@ from collections.abc import Collection, Container, Iterable
 
 import psutil
 
-from windward.protocol.parents import JOB_VARIABLE, OWNER_VARIABLE, Kin
+from windward.protocol.fork_server import JOB_VARIABLE, OWNER_VARIABLE, ProcessTags
 
 _ALREADY_GONE = (ProcessLookupError, PermissionError, psutil.Error)
 
 
-def family_of(jobs: Collection[Kin]) -> set[psutil.Process]:
+def find_tree(jobs: Collection[ProcessTags]) -> set[psutil.Process]:
     """All that lives of what these jobs started, even in a session of its own whose parent has died."""
     marks = {f"{JOB_VARIABLE}={each.job}".encode() for each in jobs if each.job}
     pipes = {f"pipe:[{each.output}]" for each in jobs}
@@ -61,7 +61,7 @@ def living(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     return alive
 
 
-def send(processes: Iterable[psutil.Process], number: signal.Signals) -> set[psutil.Process]:
+def send_signal(processes: Iterable[psutil.Process], number: signal.Signals) -> set[psutil.Process]:
     """Signal each process, and return those that could be reached."""
     reached = set()
     # Oldest first, or a task could see its command end, and report a result, before its own signal came.
@@ -84,25 +84,25 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def end_survivors(owner: str, unfinished_jobs: Container[str], grace: float) -> None:
+def kill_orphans(owner: str, unfinished_jobs: Container[str], grace: float) -> None:
     """Kill what a crashed server left running, and return only when it is dead.
 
     A daemon that a finished task started on purpose carries the id of a finished job, and is left alone.
     """
     deadline = time.monotonic() + grace
     # Again and again, since one may start another in a new session as it ends.
-    while left := send(_members_of(sessions := _marked_sessions(owner, unfinished_jobs)), signal.SIGTERM):
+    while left := send_signal(_members_of(sessions := _marked_sessions(owner, unfinished_jobs)), signal.SIGTERM):
         while left := living(left) | _members_of(sessions):
-            if time.monotonic() > deadline and not send(left, signal.SIGKILL):
+            if time.monotonic() > deadline and not send_signal(left, signal.SIGKILL):
                 return
             time.sleep(0.02)
 
 
-def end(jobs: Collection[Kin], grace: float) -> None:
+def terminate_trees(jobs: Collection[ProcessTags], grace: float) -> None:
     """TERM now and KILL later. Returns only when all that they started is dead."""
-    left, deadline = send(family_of(jobs), signal.SIGTERM), time.monotonic() + grace
-    while left := living(left) or family_of(jobs):
-        if time.monotonic() > deadline and not send(left | family_of(jobs), signal.SIGKILL):
+    left, deadline = send_signal(find_tree(jobs), signal.SIGTERM), time.monotonic() + grace
+    while left := living(left) or find_tree(jobs):
+        if time.monotonic() > deadline and not send_signal(left | find_tree(jobs), signal.SIGKILL):
             return
         time.sleep(0.02)
 

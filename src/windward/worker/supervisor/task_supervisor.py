@@ -8,28 +8,27 @@ from typing import Any
 import msgspec
 
 from windward.model.errors import WindwardError
-from windward.model.failures import Failure
 from windward.model.ids import MAX_ID_LENGTH
-from windward.model.waits import Asking, Triggered
-from windward.protocol.jobs import CALLBACK_TIMEOUT, Deadline, RunCallback, RunTask, Stop, Work
+from windward.model.reasons import Failure
+from windward.model.waits import InputWait, TriggerWait
+from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout, Stop
 from windward.protocol.reports import (
     MAX_FIELD_SENT,
     MAX_IN_REASON,
-    Closed,
-    Dozing,
+    CallbacksDone,
     Finished,
     Interrupted,
     NotStarted,
     Outcome,
     Rendered,
     Report,
+    SensorSleeping,
     Started,
     Suspended,
 )
-from windward.protocol.requests import Reply
-from windward.supervisor.output import Output
-from windward.supervisor.process import Process
-from windward.supervisor.supervisor import Supervisor
+from windward.protocol.task_api import Reply
+from windward.worker.supervisor.process import ProcessOutput, RunnerProcess
+from windward.worker.supervisor.supervisor import Supervisor
 
 #: The runner raises the timeout inside the task first, where callbacks can see it. This is its head start.
 TIMEOUT_GRACE = 2.0
@@ -40,11 +39,11 @@ FINISH_SECONDS = 3
 CLEAN_UP_SECONDS = 5
 
 
-class Watch:
-    def __init__(self, supervisor: Supervisor, job: Work) -> None:
+class TaskSupervisor:
+    def __init__(self, supervisor: Supervisor, job: LaunchJob) -> None:
         self._supervisor, self._link, self._job = supervisor, supervisor.link, job
         self._grace = supervisor.settings.core.killed_task_cleanup_time
-        self._process: Process | None = None
+        self._process: RunnerProcess | None = None
         self._started = self._succeeded = False
         #: From here on only callbacks remain.
         self._settled = isinstance(job, RunCallback)
@@ -105,49 +104,51 @@ class Watch:
             self._process = None
             output.close()
 
-    async def _follow(self, process: Process, output: Output) -> Report:
+    async def _follow(self, process: RunnerProcess, output: ProcessOutput) -> Report:
         while news := await self._supervisor.next_news(process, output):
-            if isinstance(news, Finished | NotStarted | Closed) and news.failure:
+            if isinstance(news, Finished | NotStarted | CallbacksDone) and news.failure:
                 news = msgspec.structs.replace(news, failure=output.masked(news.failure))
             if isinstance(news, Finished) and news.label:
                 news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
-            if isinstance(news, Finished) and news.excuse:
-                news = msgspec.structs.replace(news, excuse=output.shown(news.excuse, MAX_IN_REASON, MAX_FIELD_SENT))
+            if isinstance(news, Finished) and news.skip_message:
+                news = msgspec.structs.replace(
+                    news, skip_message=output.shown(news.skip_message, MAX_IN_REASON, MAX_FIELD_SENT)
+                )
             if isinstance(news, Finished | NotStarted) and await self._comes_of_a_stop(process, news):
                 break
             match news:
-                case Deadline(timeout):
+                case SetTimeout(timeout):
                     self._allow(timeout)
                 case Started():
                     self._started = True
                     self._link.tell(msgspec.structs.replace(news, at=datetime.now(UTC)))
                 case Rendered(launch, content):
                     self._link.tell(Rendered(launch, output.masked_rendering(content)))
-                case Dozing():
+                case SensorSleeping():
                     self._link.tell(news)
                 case Suspended():
-                    if isinstance(asking := news.awaited, Asking):
+                    if isinstance(asking := news.awaited, InputWait):
                         texts = {name: output.shown(getattr(asking, name), 1 << 16) for name in ("subject", "body")}
                         news = msgspec.structs.replace(news, awaited=msgspec.structs.replace(asking, **texts))
-                    elif isinstance(trigger := news.awaited, Triggered):
+                    elif isinstance(trigger := news.awaited, TriggerWait):
                         about = output.shown(trigger.about, MAX_IN_REASON, MAX_FIELD_SENT)
-                        news = msgspec.structs.replace(news, awaited=Triggered(trigger.classpath, about))
+                        news = msgspec.structs.replace(news, awaited=TriggerWait(trigger.classpath, about))
                     output.say(f"Waiting without a process, as {news.state}.")
                     return news
-                case Finished(lingers=True):
+                case Finished(runs_callbacks=True):
                     await self._hand_over(process, news)
                 case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED):
                     return news
-                case Closed() if self._succeeded:
+                case CallbacksDone() if self._succeeded:
                     return news
-                case Finished() | NotStarted() | Closed():
+                case Finished() | NotStarted() | CallbacksDone():
                     await process.eradicate()  # A retry must find nothing of this attempt still running.
                     return news
         await process.eradicate()
         process.drain_output()
         return self._explain_silence(process, output)
 
-    async def _comes_of_a_stop(self, process: Process, result: Finished | NotStarted) -> bool:
+    async def _comes_of_a_stop(self, process: RunnerProcess, result: Finished | NotStarted) -> bool:
         """Tell whether a result says only that the process was stopped, and so is not the task's own."""
         is_success = isinstance(result, Finished) and result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
         if process.was_told_to_stop and self._overran is not None and is_success:
@@ -158,7 +159,7 @@ class Watch:
             return True
         return isinstance(result, Finished) and await process.has_lost_its_parent()
 
-    async def _hand_over(self, process: Process, result: Finished) -> None:
+    async def _hand_over(self, process: RunnerProcess, result: Finished) -> None:
         """Commit the result, and let the process run the callbacks for the state that it led to."""
         self._allow(None)
         process.drain_output()
@@ -167,7 +168,7 @@ class Watch:
         self._allow(CALLBACK_TIMEOUT)
         await process.send(verdict)
 
-    def _explain_silence(self, process: Process, output: Output) -> Report:
+    def _explain_silence(self, process: RunnerProcess, output: ProcessOutput) -> Report:
         launch = self._job.id
         if self._interruption or process.status is None:
             report = self._interruption or Interrupted(launch, "its parent process died")
@@ -186,7 +187,7 @@ class Watch:
             failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit}")
         output.say(str(failure))
         if self._settled:
-            return Closed(launch, failure)
+            return CallbacksDone(launch, failure)
         return (
             Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
             if self._started
@@ -204,12 +205,12 @@ class Watch:
             self._process.terminate(self._grace)
 
 
-class Watches:
+class RunningTasks:
     """The launches that one process sees through."""
 
     def __init__(self, group: asyncio.TaskGroup) -> None:
         self._group = group
-        self._watches: dict[str, tuple[Watch, asyncio.Task[None]]] = {}
+        self._watches: dict[str, tuple[TaskSupervisor, asyncio.Task[None]]] = {}
 
     def stop(self, order: Stop) -> None:
         if order.launch in self._watches:
@@ -223,7 +224,7 @@ class Watches:
                 watch.stop(why, CLEAN_UP_SECONDS, planned=planned)
             await asyncio.wait(tasks)
 
-    def _begin(self, launch: str, watch: Watch, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _begin(self, launch: str, watch: TaskSupervisor, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._group.create_task(run)
         self._watches[launch] = watch, task
         task.add_done_callback(lambda _: self._watches.pop(launch))

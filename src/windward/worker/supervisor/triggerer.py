@@ -6,11 +6,10 @@ from typing import Any
 
 from windward.model.errors import WindwardError
 from windward.protocol import values
-from windward.protocol.jobs import Hosted, HostTriggers, RunWatcher, Stop
-from windward.protocol.reports import Fired, Said
-from windward.supervisor.output import Output
-from windward.supervisor.process import Process
-from windward.supervisor.supervisor import Supervisor
+from windward.protocol.jobs import RunWatcher, StartTriggerer, Stop, TriggerJob
+from windward.protocol.reports import TriggerFired, TriggerOutput
+from windward.worker.supervisor.process import ProcessOutput, RunnerProcess
+from windward.worker.supervisor.supervisor import Supervisor
 
 #: Each takes a thread and three descriptors there.
 MAX_PER_PROCESS = 200
@@ -18,18 +17,18 @@ MAX_PER_PROCESS = 200
 MAX_DEATHS = 3
 
 
-class Triggers:
+class Triggerer:
     def __init__(self, supervisor: Supervisor, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
         self._supervisor, self._spawn = supervisor, spawn
         self._hosts: list[_Host] = []
 
-    def start(self, job: Hosted, deaths: int = 0) -> None:
+    def start(self, job: TriggerJob, deaths: int = 0) -> None:
         """Starting one that is running already does nothing."""
         if any(job.id in host.jobs for host in self._hosts):
             return
         # Its last chance it gets alone, so that it cannot take the blame for a neighbour.
         alone = deaths == MAX_DEATHS - 1
-        wanted = job.host if isinstance(job, RunWatcher) else HostTriggers(job.code, job.run.dialect)
+        wanted = job.host if isinstance(job, RunWatcher) else StartTriggerer(job.code, job.run.dialect)
         host = next((each for each in self._hosts if not alone and each.takes(wanted)), None)
         if not host:
             self._hosts.append(host := _Host(self._supervisor, wanted, 1 if alone else MAX_PER_PROCESS))
@@ -52,24 +51,26 @@ class Triggers:
                 if job.id not in host.stopped:
                     self.start(job, deaths)
                 elif isinstance(job, RunWatcher):
-                    self._supervisor.link.tell(Fired(job.id, b""))
+                    self._supervisor.link.tell(TriggerFired(job.id, b""))
                 continue
-            self._supervisor.link.tell(Fired(job.id, values.encode({"error": f"its process keeps dying ({why})"})))
+            self._supervisor.link.tell(
+                TriggerFired(job.id, values.encode({"error": f"its process keeps dying ({why})"}))
+            )
 
 
 class _Host:
-    def __init__(self, supervisor: Supervisor, job: HostTriggers, room: int) -> None:
-        self.jobs: dict[str, Hosted] = {}
+    def __init__(self, supervisor: Supervisor, job: StartTriggerer, room: int) -> None:
+        self.jobs: dict[str, TriggerJob] = {}
         self.stopped: set[str] = set()
         self.deaths: dict[str, int] = {}
         self._supervisor, self._job, self._room = supervisor, job, room
-        self._orders: asyncio.Queue[Hosted | Stop] = asyncio.Queue()
-        self._logs: dict[str, Output] = {}
+        self._orders: asyncio.Queue[TriggerJob | Stop] = asyncio.Queue()
+        self._logs: dict[str, ProcessOutput] = {}
 
-    def takes(self, wanted: HostTriggers) -> bool:
+    def takes(self, wanted: StartTriggerer) -> bool:
         return self._job == wanted and 0 < len(self.jobs) < self._room
 
-    def add(self, job: Hosted, deaths: int) -> None:
+    def add(self, job: TriggerJob, deaths: int) -> None:
         self.jobs[job.id], self.deaths[job.id] = job, deaths
         self._orders.put_nowait(job)
 
@@ -95,7 +96,7 @@ class _Host:
             for log in self._logs.values():
                 log.close()
 
-    async def _send_orders(self, process: Process) -> None:
+    async def _send_orders(self, process: RunnerProcess) -> None:
         while True:
             order = await self._orders.get()
             await process.send(order)
@@ -103,16 +104,16 @@ class _Host:
                 grace = self._supervisor.settings.core.killed_task_cleanup_time
                 asyncio.get_running_loop().call_later(grace, self._give_up_on, order.launch, process)
 
-    def _give_up_on(self, wait: str, process: Process) -> None:
+    def _give_up_on(self, wait: str, process: RunnerProcess) -> None:
         """A trigger that blocks its loop cannot be stopped. Its process is, and the others start again."""
         if wait in self.jobs:
             process.terminate(1)
 
-    async def _listen(self, process: Process, output: Output) -> None:
+    async def _listen(self, process: RunnerProcess, output: ProcessOutput) -> None:
         while self.jobs and (news := await self._supervisor.next_news(process, output)):
-            if isinstance(news, Said) and news.wait in self.jobs:
+            if isinstance(news, TriggerOutput) and news.wait in self.jobs:
                 self._log_of(news.wait, output).feed(news.text)
-            elif isinstance(news, Fired):
+            elif isinstance(news, TriggerFired):
                 if log := self._logs.pop(news.wait, None):
                     log.close()
                     await self._supervisor.logs.stored(self.jobs[news.wait].log)  # Before its task goes on.
@@ -123,7 +124,7 @@ class _Host:
                     self._supervisor.link.tell(news)
                 self.stopped.discard(news.wait)
 
-    def _log_of(self, wait: str, shared: Output) -> Output:
+    def _log_of(self, wait: str, shared: ProcessOutput) -> ProcessOutput:
         if wait not in self._logs:
             job = self.jobs[wait]
             log = self._supervisor.logs.open(job.log)

@@ -1,28 +1,31 @@
 """Connections. A secret can be typed in, and is never shown again."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Response
 from msgspec.structs import replace
 
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
-from windward.model.phrases import Phrase
-from windward.protocol.commands import SetConnection
+from windward.model.i18n import Phrase
+from windward.protocol.commands import SetConnection, SetMany
+from windward.protocol.task_api import Precondition, SetVariable
+from windward.queries import etags, exports
+from windward.secrets import files
 from windward.secrets.masking import MASK
-from windward.store import etags, vault
-from windward.web import errands, guarded_values, showing
-from windward.web.guard import needs
-from windward.web.pages.admin import sections
-from windward.web.pages.edits import Edit
-from windward.web.pages.forms import FieldError
-from windward.web.pages.paging import window
-from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
+from windward.store import variables_and_connections
+from windward.web.core import masking, secret_fields, user_code
+from windward.web.core.context import RequestContext
+from windward.web.core.security import requires
+from windward.web.ui.admin import sections
+from windward.web.ui.components.forms import EditForm, FieldError, errors_in_field, paginate
+from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
-_PREFIX = "AIRFLOW_CONN_"
+_CONNECTION_PREFIX = "AIRFLOW_CONN_"
 #: The fields that have one line in the form, and those that have a text area.
 _LINES, _TEXTS = ("conn_type", "host", "schema", "login"), ("extra", "description")
 _LABELS = {
@@ -54,29 +57,32 @@ KINDS = {
 
 
 @router.get("/admin/connections")
-@needs(Right.OPERATE)
-def connections(view: Viewing) -> Response:
-    stored, outside = vault.connection_ids(view.visit.tx), sections.in_environment(_PREFIX)
-    page = window(view.form, sections.matching(view, sorted({*stored, *outside})), 100)
-    return sections.render(
+@requires(Permission.OPERATE)
+def list_connections(view: CurrentView) -> Response:
+    stored, outside = (
+        variables_and_connections.connection_ids(view.visit.tx),
+        sections.names_in_environment(_CONNECTION_PREFIX),
+    )
+    page = paginate(view.form, sections.filter_names(view, sorted({*stored, *outside})), 100)
+    return sections.render_section(
         view,
         "connections",
         page=page,
-        stored={name: guarded_values.connection(view.visit, name) for name in page.rows if name in stored},
+        stored={name: secret_fields.masked_connection(view.visit, name) for name in page.rows if name in stored},
         outside=outside,
-        undefined=sections.undefined(view, "connection", stored, _PREFIX),
+        undefined=sections.undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
     )
 
 
 @router.api_route("/admin/connections/edit", methods=GET_AND_POST)
-@needs(Right.OPERATE)
-def edit(view: Viewing) -> Response:
+@requires(Permission.OPERATE)
+def edit_connection(view: CurrentView) -> Response:
     form, visit, conn_id, tested = view.form, view.visit, view.form.raw("id"), None
     current, etag = ConnectionSpec(conn_id=conn_id), None
-    if conn_id and (not form.posted or conn_id in vault.connection_ids(visit.tx)):
-        current, etag = guarded_values.connection(visit, conn_id), etags.of_connection(visit.tx, conn_id)
+    if conn_id and (not form.posted or conn_id in variables_and_connections.connection_ids(visit.tx)):
+        current, etag = secret_fields.masked_connection(visit, conn_id), etags.connection_etag(visit.tx, conn_id)
     shown = {name: getattr(current, name) for name in (*_LINES, *_TEXTS)}
-    edit = Edit(form, etag, shown | {"port": None if current.port is None else str(current.port)})
+    edit = EditForm(form, etag, shown | {"port": None if current.port is None else str(current.port)})
     with form.attempt():
         if form.posted and "test" in form.given:
             tested = _test(view, _edited(view, edit, conn_id))
@@ -97,19 +103,19 @@ def edit(view: Viewing) -> Response:
 
 
 @router.api_route("/admin/connections/delete", methods=GET_AND_POST)
-@needs(Right.OPERATE)
-def delete(view: Viewing) -> Response:
-    return sections.deleting(view, "connection", lambda name: view.visit.send(SetConnection(name, None, "existing")))
+@requires(Permission.OPERATE)
+def delete_connection(view: CurrentView) -> Response:
+    return sections.delete_form(view, "connection", lambda name: view.visit.send(SetConnection(name, None, "existing")))
 
 
 def _test(view: View, spec: ConnectionSpec) -> tuple[bool, str]:
     try:
-        return errands.test_connection(view.site, spec)
+        return user_code.test_connection(view.site, spec)
     except WindwardError as error:
-        return False, showing.message_of(view.visit.masker, error)
+        return False, masking.error_message(view.visit.masker, error)
 
 
-def _edited(view: View, edit: Edit, conn_id: str) -> ConnectionSpec:
+def _edited(view: View, edit: EditForm, conn_id: str) -> ConnectionSpec:
     """Return the connection as the form has it, with the stored secrets in place of their masks."""
     form, name = view.form, conn_id or view.form.needed("name")
     form.needed("conn_type")
@@ -123,9 +129,166 @@ def _edited(view: View, edit: Edit, conn_id: str) -> ConnectionSpec:
         field: text if text.strip() else None for field, text in typed.items() if text != edit.shown[field]
     }
     if conn_id:
-        spec = guarded_values.edited_connection(view.visit, conn_id, changes)
+        spec = secret_fields.edited_connection(view.visit, conn_id, changes)
     else:
         spec = ConnectionSpec(conn_id=name, **changes)
     if form.raw("password") or form.flag("no_password"):
         spec = replace(spec, password=form.raw("password") or None)
     return replace(spec, port=port)
+
+
+variables_router = ui_router()
+
+_VARIABLE_PREFIX = "AIRFLOW_VAR_"
+
+
+@variables_router.get("/admin/variables")
+@requires(Permission.OPERATE)
+def list_variables(view: CurrentView) -> Response:
+    descriptions, outside = (
+        variables_and_connections.variable_descriptions(view.visit.tx),
+        sections.names_in_environment(_VARIABLE_PREFIX),
+    )
+    page = paginate(view.form, sections.filter_names(view, sorted({*descriptions, *outside})), 100)
+    return sections.render_section(
+        view,
+        "variables",
+        page=page,
+        stored={key: secret_fields.masked_variable(view.visit, key) for key in page.rows if key in descriptions},
+        descriptions=descriptions,
+        outside=outside,
+        undefined=sections.undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
+    )
+
+
+@variables_router.api_route("/admin/variables/edit", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def edit_variable(view: CurrentView) -> Response:
+    form, visit, key = view.form, view.visit, view.form.raw("id")
+    descriptions = variables_and_connections.variable_descriptions(visit.tx)
+    edit = EditForm(form, None, {})
+    if key in descriptions or (key and not form.posted):
+        shown = {"value": secret_fields.masked_variable(visit, key), "description": view.masked(descriptions[key])}
+        edit = EditForm(form, etags.variable_etag(visit.tx, key), shown)
+    with form.attempt():
+        if form.confirms():
+            if key:
+                command = _changed(visit, edit, key, descriptions.get(key))
+            else:
+                command = SetVariable(form.needed("name"), edit.text("value"), edit.text("description"), expect="new")
+            visit.send(command)
+            return view.done(Phrase("Saved {name}.", name=command.key))
+    return view.page("sheets/variable.html", edit=edit)
+
+
+def _changed(visit: RequestContext, edit: EditForm, key: str, description: str | None) -> SetVariable:
+    etag, typed = edit.checked_etag(), edit.text("value")
+    with errors_in_field("value"):
+        value = secret_fields.edited_variable(visit, key, None if typed == edit.shown["value"] else typed)
+    edited = edit.unmasked("description", description)
+    return SetVariable(key, value, None if edited == (description or "") else edited, etag=etag)
+
+
+@variables_router.api_route("/admin/variables/delete", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def delete_variable(view: CurrentView) -> Response:
+    return sections.delete_form(
+        view, "Variable", lambda key: view.visit.send(SetVariable(key, None, expect="existing"))
+    )
+
+
+T = TypeVar("T")
+
+import_export_router = ui_router()
+
+_MOST_NAMED = 10
+
+
+@import_export_router.api_route("/admin/variables/import", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def import_variables(view: CurrentView) -> Response:
+    form = view.form
+    with form.attempt():
+        if form.confirms():
+            found = _uploaded(view, files.read_variables)
+            kept = (
+                set()
+                if form.flag("overwrite")
+                else found.keys() & variables_and_connections.variable_keys(view.visit.tx)
+            )
+            expect: Precondition = None if form.flag("overwrite") else "new"
+            changes = [SetVariable(key, *found[key], expect=expect) for key in sorted(found.keys() - kept)]
+            view.visit.send(SetMany([*changes]))
+            count = len(found) - len(kept)
+            return view.done(
+                Phrase("Imported {count:Variable}. Kept as they were: {kept}.", count=count, kept=len(kept))
+            )
+    return view.page("sheets/import.html", of_connections=False)
+
+
+@import_export_router.api_route("/admin/connections/import", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def import_connections(view: CurrentView) -> Response:
+    form = view.form
+    with form.attempt():
+        if form.confirms():
+            found = _uploaded(view, files.read_connections)
+            plan = exports.plan_import(view.visit.tx, found, overwrite=form.flag("overwrite"))
+            view.visit.send(SetMany([*plan.changes]))
+            done = Phrase(
+                "Imported {count:connection}. Kept as they were: {kept}.", count=len(plan.changes), kept=len(plan.kept)
+            )
+            if plan.incomplete:
+                names = ", ".join(plan.incomplete[:_MOST_NAMED])
+                if len(plan.incomplete) > _MOST_NAMED:
+                    names += ", ..."
+                done = Phrase("{done} The file has no secrets for these, so set them: {names}", done=done, names=names)
+            return view.done(done)
+    return view.page("sheets/import.html", of_connections=True)
+
+
+@import_export_router.get("/admin/variables/export/preview")
+@requires(Permission.OPERATE)
+def preview_variables(view: CurrentView) -> Response:
+    exported, left_out = _variables(view)
+    return view.page("sheets/export.html", section="variables", count=len(exported), left_out=left_out)
+
+
+@import_export_router.get("/admin/connections/export/preview")
+@requires(Permission.OPERATE)
+def preview_connections(view: CurrentView) -> Response:
+    exported, left_out = _connections(view)
+    return view.page("sheets/export.html", section="connections", count=len(exported), left_out=left_out)
+
+
+@import_export_router.get("/admin/variables/export")
+@requires(Permission.OPERATE)
+def export_variables(view: CurrentView) -> Response:
+    return _download("variables.json", files.variables_text(_variables(view)[0]))
+
+
+@import_export_router.get("/admin/connections/export")
+@requires(Permission.OPERATE)
+def export_connections(view: CurrentView) -> Response:
+    return _download("connections.json", files.connections_text(_connections(view)[0], "json"))
+
+
+def _variables(view: View) -> tuple[dict[str, files.StoredVariable], list[str]]:
+    more_names = view.site.settings.core.sensitive_var_conn_names
+    return exports.variables_without_secrets(view.visit.tx, view.visit.masker, more_names)
+
+
+def _connections(view: View) -> tuple[list[ConnectionSpec], list[str]]:
+    more_names = view.site.settings.core.sensitive_var_conn_names
+    return exports.connections_without_secrets(view.visit.tx, view.visit.masker, more_names)
+
+
+def _uploaded(view: View, read: Callable[[files.TextFile], T]) -> T:
+    upload = view.form.file("file")
+    with errors_in_field("file"):
+        return read(files.InMemoryFile(upload.filename or "", upload.file.read()))
+
+
+def _download(name: str, text: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return Response(text, media_type="application/json", headers=headers)

@@ -1,4 +1,4 @@
-"""The servers and workers, and what each is running."""
+"""Pools: who has each slot, and who waits for one."""
 
 import socket
 from collections import Counter
@@ -6,17 +6,70 @@ from typing import NamedTuple
 
 from fastapi import Response
 
-from windward.model.access import Right
-from windward.model.fleet import Node, NodeKind
-from windward.model.phrases import Phrase
+from windward.model.access import Permission
+from windward.model.errors import NotFoundError
+from windward.model.i18n import Phrase
+from windward.model.nodes import Node, NodeKind
+from windward.model.records import Pool
 from windward.model.states import TaskState
-from windward.store import nodes, runs
-from windward.web.guard import needs
-from windward.web.pages.admin import sections
-from windward.web.pages.paging import window
-from windward.web.pages.view import View, Viewing, routes
+from windward.protocol.commands import SetPool
+from windward.queries import etags
+from windward.store import cluster, runs
+from windward.web.core.security import requires
+from windward.web.ui.admin import sections
+from windward.web.ui.components.forms import EditForm, paginate
+from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
+
+
+@router.get("/admin/pools")
+@requires(Permission.BROWSE)
+def list_pools(view: CurrentView) -> Response:
+    every = view.visit.pools()
+    page = paginate(view.form, [every[name] for name in sections.filter_names(view, sorted(every))], 100)
+    return sections.render_section(
+        view,
+        "pools",
+        page=page,
+        usage=view.visit.usage(),
+        undefined=sections.undefined_names(view, "pool", list(every)),
+    )
+
+
+@router.api_route("/admin/pools/edit", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def edit(view: CurrentView) -> Response:
+    form, name = view.form, view.form.raw("id")
+    stored = view.visit.pools().get(name)
+    if name and not stored and not form.posted:
+        raise NotFoundError(Phrase("There is no pool '{name}'.", name=name[:250]))
+    current = stored or Pool(name=name, slots=1)
+    etag = etags.pool_etag(view.visit.tx, stored) if stored else None
+    edit = EditForm(form, etag, {"description": view.masked(current.description)})
+    with form.attempt():
+        if form.confirms():
+            form.needed("slots")
+            command = SetPool(
+                etag=edit.checked_etag() if name else None,
+                expect=None if name else "new",
+                name=name or form.needed("name"),
+                slots=form.number("slots"),
+                description=edit.unmasked("description", current.description),
+                include_deferred=form.flag("include_deferred"),
+            )
+            view.visit.send(command)
+            return view.done(Phrase("Saved {name}.", name=command.name))
+    return view.page("sheets/pool.html", edit=edit, current=current)
+
+
+@router.api_route("/admin/pools/delete", methods=GET_AND_POST)
+@requires(Permission.OPERATE)
+def delete(view: CurrentView) -> Response:
+    return sections.delete_form(view, "pool", lambda name: view.visit.send(SetPool(name, None)))
+
+
+workers_router = ui_router()
 
 
 class Row(NamedTuple):
@@ -27,11 +80,11 @@ class Row(NamedTuple):
     processes: int
 
 
-@router.get("/admin/workers")
-@needs(Right.BROWSE)
-def workers(view: Viewing) -> Response:
+@workers_router.get("/admin/workers")
+@requires(Permission.BROWSE)
+def list_workers(view: CurrentView) -> Response:
     tx, site = view.visit.tx, view.site
-    every = nodes.listing(tx)
+    every = cluster.list_nodes(tx)
     if not site.store.backend.is_shared:  # Its one server has no row.
         own = Node(
             id="",
@@ -40,11 +93,11 @@ def workers(view: Viewing) -> Response:
             started_at=site.started_at,
             url=site.settings.base_url,
         )
-        every.insert(0, nodes.Seen(own, view.visit.now, site.silence, schedules=True, proof=None))
-    names, holders = {each.node.id: each.node.name for each in every}, nodes.holders(tx)
+        every.insert(0, cluster.NodeStatus(own, view.visit.now, site.silence, is_leader=True, proof=None))
+    names, holders = {each.node.id: each.node.name for each in every}, cluster.lease_holders(tx)
     at_work = [
         (run, task, holders.get(task.key, ""))
-        for run, task in runs.holding_places(tx)
+        for run, task in runs.instances_holding_slots(tx)
         if task.state in (TaskState.QUEUED, TaskState.RUNNING)
     ]
     counts = Counter(holder for *_, holder in at_work)
@@ -54,14 +107,14 @@ def workers(view: Viewing) -> Response:
         for each in every
         if each.node.kind is not NodeKind.POD
     ]
-    return sections.render(view, "workers", nodes=rows, page=window(view.form, shown, 100))
+    return sections.render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, 100))
 
 
-def _standing(view: View, seen: nodes.Seen) -> tuple[str, str]:
+def _standing(view: View, seen: cluster.NodeStatus) -> tuple[str, str]:
     is_server = seen.node.kind is NodeKind.SERVER
-    limit = view.site.settings.scheduler.lease_timeout if is_server else nodes.SILENT_AFTER.total_seconds()
+    limit = view.site.settings.scheduler.lease_timeout if is_server else cluster.HEARTBEAT_TIMEOUT.total_seconds()
     if seen.silence.total_seconds() > limit:
         return "failed", Phrase("Silent since {time}", time=seen.at)
     if is_server:
-        return ("running", Phrase("Schedules")) if seen.schedules else ("scheduled", Phrase("Stands by"))
+        return ("running", Phrase("Schedules")) if seen.is_leader else ("scheduled", Phrase("Stands by"))
     return ("up_for_retry", Phrase("Draining")) if seen.node.draining else ("running", Phrase("Takes tasks"))

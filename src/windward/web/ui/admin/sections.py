@@ -7,24 +7,29 @@ from typing import Any, NamedTuple
 
 from fastapi import Response
 
-from windward.model.access import Right
-from windward.model.errors import nearest
-from windward.model.phrases import Phrase
+from windward.model.access import Permission
+from windward.model.errors import closest_match
+from windward.model.i18n import Phrase
+from windward.queries import listings, summaries
+from windward.queries.listings import AuditEntry, Op, Search
 from windward.settings import secrets_backend
-from windward.store import summaries
-from windward.web.pages.forms import FieldError
-from windward.web.pages.view import View
+from windward.web.api import admin as config
+from windward.web.core.security import Open, requires
+from windward.web.ui.components.forms import FieldError, Pagination
+from windward.web.ui.dags import page
+from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.view import CurrentView, View, ui_router
 
 _LATELY, _FAILURES_SEARCHED = timedelta(days=7), 1000
 
 SECTIONS = {
-    "connections": (Phrase("Connections"), Right.OPERATE),
-    "variables": (Phrase("Variables"), Right.OPERATE),
-    "pools": (Phrase("Pools"), Right.BROWSE),
-    "workers": (Phrase("Workers"), Right.BROWSE),
-    "users": (Phrase("Users and roles"), Right.ADMINISTER),
-    "audit": (Phrase("Audit log"), Right.ADMINISTER),
-    "config": (Phrase("Configuration"), Right.ADMINISTER),
+    "connections": (Phrase("Connections"), Permission.OPERATE),
+    "variables": (Phrase("Variables"), Permission.OPERATE),
+    "pools": (Phrase("Pools"), Permission.BROWSE),
+    "workers": (Phrase("Workers"), Permission.BROWSE),
+    "users": (Phrase("Users and roles"), Permission.ADMINISTER),
+    "audit": (Phrase("Audit log"), Permission.ADMINISTER),
+    "config": (Phrase("Configuration"), Permission.ADMINISTER),
 }
 
 
@@ -35,11 +40,11 @@ class Undefined(NamedTuple):
     nearest: str | None
 
 
-def render(view: View, section: str, **context: Any) -> Response:
+def render_section(view: View, section: str, **context: Any) -> Response:
     return view.page(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
 
 
-def deleting(view: View, kind: str, delete: Callable[[str], None]) -> Response:
+def delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Response:
     """Of the thing whose name is `id`, which has to be typed again."""
     form, name = view.form, view.form.raw("id")
     with form.attempt():
@@ -56,11 +61,11 @@ def deleting(view: View, kind: str, delete: Callable[[str], None]) -> Response:
     return view.page("sheets/remove.html", name=name, users=users)
 
 
-def in_environment(prefix: str) -> list[str]:
+def names_in_environment(prefix: str) -> list[str]:
     return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
 
 
-def undefined(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
+def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
     """The names that DAGs use, or that tasks have lately asked for in vain, but nobody has defined."""
     visit = view.visit
     dags = {dag.dag_id: dag for dag in visit.current_dags()}
@@ -76,11 +81,59 @@ def undefined(view: View, kind: str, stored: list[str], prefix: str | None = Non
         for each in (each for each in dag.spec.references if each.kind == kind):
             found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
     return [
-        Undefined(name, list(users.values()), nearest(name, stored))
+        Undefined(name, list(users.values()), closest_match(name, stored))
         for name, users in sorted(found.items())
         if name not in stored and not (prefix and prefix + name.upper() in os.environ)
     ]
 
 
-def matching(view: View, names: list[str]) -> list[str]:
+def filter_names(view: View, names: list[str]) -> list[str]:
     return [name for name in names if view.form.text("q").casefold() in name.casefold()]
+
+
+index_router = ui_router()
+
+
+@index_router.get("/admin")
+@requires(Open.TO_USERS)
+def admin(view: CurrentView) -> Response:
+    allowed = (name for name, (_, right) in SECTIONS.items() if view.visit.may(right))
+    return view.done(to=f"/admin/{next(allowed, 'pools')}")
+
+
+audit_router = ui_router()
+
+ROWS = 100
+
+
+@audit_router.get("/admin/audit")
+@requires(Permission.ADMINISTER)
+def audit(view: CurrentView) -> Response:
+    return render_section(view, "audit", dag=None, page=_entries(view, Search()))
+
+
+@audit_router.get("/dags/{dag_id}/audit")
+@requires(Permission.ADMINISTER)
+def audit_of_dag(view: CurrentView, dag_id: str) -> Response:
+    return page.render_dag_tab(
+        view, PageSelection.of(view, dag_id), "audit", page=_entries(view, Search.of(dag_id=dag_id))
+    )
+
+
+def _entries(view: View, search: Search) -> Pagination[AuditEntry]:
+    actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
+    if actor:
+        search = search.where("owner", Op.EQUAL, actor)
+    found = listings.audit_entries(view.visit.tx, Search(search.tests, ["-id"], ROWS, skip), text)
+    return Pagination(found.rows, skip, found.total, ROWS)
+
+
+router = ui_router()
+
+
+@router.get("/admin/config")
+@requires(Permission.ADMINISTER)
+def config_page(view: CurrentView) -> Response:
+    return render_section(
+        view, "config", settings=config.exposed_settings(view.visit) if view.site.settings.api.expose_config else None
+    )

@@ -4,18 +4,22 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.datastructures import ImmutableMultiDict, UploadFile
 
-from windward.model.errors import ConflictError, ForbiddenError, WindwardError
-from windward.model.phrases import Phrase
+from windward.model.errors import ConflictError, ForbiddenError, StaleVersionError, WindwardError
+from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED
-from windward.timetables import INSTANT
-from windward.timetables.parsing import parse_moment
+from windward.queries import etags
+from windward.secrets.masking import MASK
+from windward.timetables import MICROSECOND
+from windward.timetables.datetimes import parse_datetime
+from windward.web.core.secret_fields import STILL_MASKED, restore_secrets
 
 S = TypeVar("S", bound=str)
 
@@ -29,12 +33,12 @@ class FieldError(WindwardError):
         self.field = field
 
 
-class UnfilledError(FieldError):
+class MissingValueError(FieldError):
     """Nobody has come to the field yet, which is no mistake until the form is confirmed."""
 
 
 @contextlib.contextmanager
-def marking(field: str) -> Iterator[None]:
+def errors_in_field(field: str) -> Iterator[None]:
     """Mark the field as the cause of an error that is raised inside."""
     try:
         yield
@@ -77,7 +81,7 @@ class Form:
 
     @property
     def is_unfinished(self) -> bool:
-        return isinstance(self.problem, UnfilledError) and "confirm" not in self.given
+        return isinstance(self.problem, MissingValueError) and "confirm" not in self.given
 
     def is_at_fault(self, name: str) -> bool:
         return isinstance(self.problem, FieldError) and self.problem.field == name
@@ -132,8 +136,8 @@ class Form:
 
     def moment(self, name: str, default: str = "") -> datetime | None:
         text = self.text(name, default)
-        with marking(name):
-            found = parse_moment(text, self._zone) if text else None
+        with errors_in_field(name):
+            found = parse_datetime(text, self._zone) if text else None
         if found and not 1000 <= found.year < 9000:
             raise FieldError(name, Phrase("The year must be from 1000 to 8999."))
         return found
@@ -142,7 +146,7 @@ class Form:
         """`from` and `to`. A `to` with no time takes in its whole day, and one with no seconds its whole minute."""
         start, end, colons = self.moment("from", first), self.moment("to", last), self.text("to", last).count(":")
         if end and colons < 2:
-            end = end.astimezone(self._zone) + (timedelta(minutes=1) if colons else timedelta(days=1)) - INSTANT
+            end = end.astimezone(self._zone) + (timedelta(minutes=1) if colons else timedelta(days=1)) - MICROSECOND
         if start and end and start > end:
             raise FieldError("to", Phrase("The range is reversed. Swap the dates."))
         return start, end
@@ -169,3 +173,104 @@ class Form:
         if not isinstance(found := self.given.get(name), UploadFile) or not found.filename:
             raise FieldError(name, Phrase("Choose a file."))
         return found
+
+
+# What every form that edits something stored has in common.
+#
+# Such a form carries the entity tag of the version that it was opened on, so that saving it cannot undo a later change.
+# It also gives back each text that the user did not touch exactly as it was shown, whatever the browser did to it.
+
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+class EditForm:
+    """The state of an edit form. The macro `edit_state` in `fields.html` puts it on the page."""
+
+    def __init__(self, form: Form, etag: str | None, shown: Mapping[str, str | None]) -> None:
+        """`etag` and `shown`, the text of each field, describe what is stored now. With no tag, nothing is."""
+        self._form = form
+        self.current = etag
+        self.shown = {name: text or "" for name, text in shown.items()}
+        self.opened_on = form.text("etag") if form.posted and "etag" in form.given else etag
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.current is not None and self.opened_on != self.current
+
+    @property
+    def masked_fields(self) -> list[str]:
+        """Return the fields that had a mask in them when the form was opened."""
+        if self._form.posted:
+            return self._form.every("masked")
+        return [name for name, text in self.shown.items() if MASK in text]
+
+    def checked_etag(self) -> str:
+        """Return the tag for the write to check again, or refuse the form if it is out of date already."""
+        if self.current is None:
+            raise StaleVersionError(Phrase("Someone deleted this while you were editing it, so nothing was saved."))
+        # After a conflict, the user may choose to replace the version that the form then showed.
+        etags.check(self._form.text("overwrite") or self.opened_on or "", self.current)
+        return self.current
+
+    def text(self, name: str) -> str:
+        """Return the text of a text area. If it had only CRLF line ends, it keeps them."""
+        shown = self.shown.get(name, "")
+        typed = self._typed(name)
+        if typed is None or typed == _as_sent(shown, line_end="\n"):
+            return shown
+        if set(_LINE_END.findall(shown)) == {"\r\n"}:
+            return typed.replace("\n", "\r\n")
+        return typed
+
+    def line(self, name: str) -> str:
+        """Return the text of a one-line field. What the user typed is stripped."""
+        shown = self.shown.get(name, "")
+        typed = self._typed(name)
+        if typed is None or typed in (_as_sent(shown, line_end=""), _as_sent(shown, line_end="\n")):
+            return shown
+        return typed.strip()
+
+    def unmasked(self, name: str, stored: str | None) -> str:
+        """Return the text of a text area that showed `stored` with its secrets masked, as it is to be saved."""
+        text = self.text(name)
+        with errors_in_field(name):
+            return str(restore_secrets(text, self.shown[name], stored or ""))
+
+    def _typed(self, name: str) -> str | None:
+        if name not in self._form.given:
+            return None
+        typed = _LINE_END.sub("\n", self._form.raw(name))
+        # The secret that this mask hid is no longer known, so nothing later would see that it is a mask.
+        if name in self.masked_fields and MASK in typed and MASK not in self.shown.get(name, ""):
+            raise FieldError(name, STILL_MASKED)
+        return typed
+
+
+def _as_sent(text: str, line_end: str) -> str:
+    """Return what a browser sends for a field that was given this text. HTML cannot hold NUL."""
+    return _LINE_END.sub(line_end, text).replace("\0", "\ufffd")
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pagination(Generic[T]):
+    rows: Sequence[T]
+    start: int
+    total: int
+    size: int
+    #: The name under which the address holds `start`. Two lists on one page need different ones.
+    parameter: str = "skip"
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.rows)
+
+
+def paginate(form: Form, rows: Sequence[T], size: int, around: int = 0, parameter: str = "skip") -> Pagination[T]:
+    """Return the page of rows that the address asks for, or else the one that has the row at `around`."""
+    asked = around if form.number(parameter) is None else form.offset(parameter)
+    start = min(asked, max(len(rows) - 1, 0)) // size * size
+    return Pagination(rows[start : start + size], start, len(rows), size, parameter)

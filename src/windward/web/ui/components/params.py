@@ -1,25 +1,61 @@
-"""A form built from Params, and the conf that comes back from it."""
+"""Says why a value does not fit a Param's schema, in a sentence that can be translated."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from windward.model.params import ParamSpec, schema_problem
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
+from windward.model.params import ParamSpec, schema_problem, schema_violation
 from windward.secrets.masking import MASK
-from windward.web.pages import param_errors
-from windward.web.pages.forms import FieldError, UnfilledError, parse_number
-from windward.web.pages.view import View
+from windward.web.ui.components.forms import FieldError, MissingValueError, parse_number
+from windward.web.ui.templating import first_line
+from windward.web.ui.view import View
+
+#: For each JSON Schema keyword, the sentence for a value and the keyword's limit.
+_SENTENCES: dict[str, Callable[..., Phrase]] = {
+    "type": lambda **parts: Phrase("{value} is not of type {limit}.", **parts),
+    "enum": lambda **parts: Phrase("{value} is not one of {limit}.", **parts),
+    "const": lambda **parts: Phrase("{value} must be {limit}.", **parts),
+    "minimum": lambda **parts: Phrase("{value} is less than the minimum of {limit}.", **parts),
+    "maximum": lambda **parts: Phrase("{value} is greater than the maximum of {limit}.", **parts),
+    "exclusiveMinimum": lambda **parts: Phrase("{value} must be greater than {limit}.", **parts),
+    "exclusiveMaximum": lambda **parts: Phrase("{value} must be less than {limit}.", **parts),
+    "multipleOf": lambda **parts: Phrase("{value} is not a multiple of {limit}.", **parts),
+    "minLength": lambda **parts: Phrase("{value} is too short. The minimum length is {limit}.", **parts),
+    "maxLength": lambda **parts: Phrase("{value} is too long. The maximum length is {limit}.", **parts),
+    "pattern": lambda **parts: Phrase("{value} does not match the pattern {limit}.", **parts),
+    "format": lambda **parts: Phrase("{value} is not in the format {limit}.", **parts),
+    "minItems": lambda **parts: Phrase("{value} has too few items. The minimum is {limit}.", **parts),
+    "maxItems": lambda **parts: Phrase("{value} has too many items. The maximum is {limit}.", **parts),
+    "uniqueItems": lambda **parts: Phrase("{value} has an item more than once.", **parts),
+    "required": lambda **parts: Phrase("{value} must have the keys {limit}.", **parts),
+}
+
+
+def _describe_violation(view: View, name: str, value: Any, schema: Mapping[str, Any]) -> str | None:
+    """Return what is wrong with the value, or None. A rarer keyword gets the validator's own English message."""
+    violation = schema_violation(value, schema)
+    if violation is None:
+        return None
+    if violation.keyword not in _SENTENCES:
+        return str(view.masked(violation.message))
+    shown, limit = view.masked(violation.value, name), view.masked(violation.limit)
+    return _SENTENCES[violation.keyword](value=_quoted(shown), limit=_quoted(limit))
+
+
+def _quoted(value: Any) -> str:
+    return first_line(f"'{value}'" if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
 
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 
 
 @dataclass(frozen=True)
-class Input:
+class ParamField:
     name: str
     spec: ParamSpec
     #: `checkbox`, `select`, `multiple`, `json`, `textarea`, or the type of an HTML input.
@@ -69,11 +105,11 @@ class Input:
         return self.kind == "json" and ("string" in types or (not types and self.spec.default is None))
 
 
-def inputs_for(view: View, params: Mapping[str, ParamSpec]) -> list[Input]:
+def param_fields(view: View, params: Mapping[str, ParamSpec]) -> list[ParamField]:
     return [_input(view, name, spec) for name, spec in params.items()]
 
 
-def conf_from(view: View, inputs: list[Input]) -> dict[str, Any]:
+def read_conf(view: View, inputs: list[ParamField]) -> dict[str, Any]:
     """The free `conf` field goes over the rest."""
     more = view.form.object("conf")
     conf, unfilled = {}, []
@@ -84,7 +120,7 @@ def conf_from(view: View, inputs: list[Input]) -> dict[str, Any]:
             unfilled.append(param)
             continue
         value = _value(view, param)
-        problem = param_errors.describe(view, param.name, value, param.spec.schema)
+        problem = _describe_violation(view, param.name, value, param.spec.schema)
         if problem and value is None:  # The field was emptied, and the Param does not take null.
             unfilled.append(param)
         elif problem:
@@ -92,18 +128,18 @@ def conf_from(view: View, inputs: list[Input]) -> dict[str, Any]:
         conf[param.name] = value
     if unfilled:
         names = ", ".join(each.title for each in unfilled)
-        raise UnfilledError(unfilled[0].field, Phrase("Give a value for {names}.", names=names))
+        raise MissingValueError(unfilled[0].field, Phrase("Give a value for {names}.", names=names))
     return conf | more
 
 
-def _input(view: View, name: str, spec: ParamSpec) -> Input:
+def _input(view: View, name: str, spec: ParamSpec) -> ParamField:
     """A field that could not hold the default would send something else, so such a default gets a plainer one."""
     schema, default, types = spec.schema, view.masked(spec.default, name), _types(spec)
     named = [each for each in types if each != "null"]
     kind = (named[0] if len(named) == 1 else "any") if types else _KINDS.get(type(spec.default), "any")
     is_shown = default == spec.default
 
-    def with_choices(kind: str, values: list[Any]) -> Input:
+    def with_choices(kind: str, values: list[Any]) -> ParamField:
         labels, choices = _part(schema, "values_display"), {}
         masked_choices: dict[str, Any] = {}
         for value in values:
@@ -112,7 +148,7 @@ def _input(view: View, name: str, spec: ParamSpec) -> Input:
                 text = f"{MASK}{len(masked_choices)}"
                 masked_choices[text] = value
             choices[text] = str(labels.get(str(value), value))
-        return Input(name, spec, kind, default, choices, masked_choices)
+        return ParamField(name, spec, kind, default, choices, masked_choices)
 
     if isinstance(listed := schema.get("enum"), list) and listed:
         return with_choices("select", listed)
@@ -121,22 +157,24 @@ def _input(view: View, name: str, spec: ParamSpec) -> Input:
         return with_choices("multiple", [*listed, *(default or ())])
     if kind == "boolean" and is_shown:
         if isinstance(default, bool) and "null" not in types:
-            return Input(name, spec, "checkbox", default, {})
+            return ParamField(name, spec, "checkbox", default, {})
         return with_choices("select", [True, False, *([None] if "null" in types else [])])
     if kind in ("integer", "number") and is_shown and _is_number(default):
-        return Input(name, spec, "number", default, {})
+        return ParamField(name, spec, "number", default, {})
     if kind != "string":
-        return Input(name, spec, "json", default, {})
+        return ParamField(name, spec, "json", default, {})
     if schema.get("format") == "multiline" or {"\n", "\r"} & set(str(default)):
-        return Input(name, spec, "textarea", default, {})
-    return Input(name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default, {})
+        return ParamField(name, spec, "textarea", default, {})
+    return ParamField(
+        name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default, {}
+    )
 
 
-def _is_unfilled(view: View, each: Input) -> bool:
+def _is_unfilled(view: View, each: ParamField) -> bool:
     return each.is_required and each.kind != "multiple" and not view.form.raw(each.field)
 
 
-def _value(view: View, each: Input) -> Any:
+def _value(view: View, each: ParamField) -> Any:
     """A field that is as it began gives the default itself, also one that is shown masked."""
     form, text, takes_null = view.form, view.form.raw(each.field, each.initial), "null" in _types(each.spec)
     if each.kind == "checkbox":
@@ -157,7 +195,7 @@ def _value(view: View, each: Input) -> Any:
     return text if text or not (takes_null or schema_problem("", each.spec.schema)) else None
 
 
-def _parsed(view: View, each: Input, text: str) -> Any:
+def _parsed(view: View, each: ParamField, text: str) -> Any:
     try:
         return view.form.json(each.field)
     except FieldError as error:
@@ -166,7 +204,7 @@ def _parsed(view: View, each: Input, text: str) -> Any:
         raise _refusal(each, error.args[0]) from None
 
 
-def _number(param: Input, text: str) -> int | float | None:
+def _number(param: ParamField, text: str) -> int | float | None:
     if not text:
         return None
     types = _types(param.spec)
@@ -177,7 +215,7 @@ def _number(param: Input, text: str) -> int | float | None:
     return number
 
 
-def _refusal(param: Input, cause: str) -> FieldError:
+def _refusal(param: ParamField, cause: str) -> FieldError:
     return FieldError(param.field, Phrase("{name}: {cause}", name=param.title, cause=cause))
 
 

@@ -1,31 +1,124 @@
-"""How a DAG or a run stands, in one sentence."""
+"""Tasks counted by state: as a list, in words and as a bar."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from enum import StrEnum
+from functools import reduce
 
-from windward.model.assets import is_met, keys_of
-from windward.model.phrases import Phrase
-from windward.model.reasons import Why
-from windward.model.records import Dag, Fate, Observation, Run
-from windward.model.states import ACTIVE, BAD, RunState
-from windward.scheduler import catch_up
-from windward.scheduler.reading import why, why_assets, wording
-from windward.scheduler.reading.why import Cause
-from windward.store import assets, partitions, runs, summaries
-from windward.store.records import in_parts
-from windward.store.summaries import Failed
-from windward.web import diagnosis
-from windward.web.pages import causes, links
-from windward.web.pages.prose import brief
-from windward.web.pages.words import display_state
-from windward.web.showing import masked
-from windward.web.visit import Visit
+from markupsafe import Markup
+
+from windward.model.assets import expression_keys, is_met
+from windward.model.i18n import Phrase
+from windward.model.reasons import REASON_TEMPLATES, Reason, ReasonCode
+from windward.model.records import AssetCursor, Dag, DeliveryStatus, Run, TaskInstance
+from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, RunState, TaskState
+from windward.model.waits import ExternalTaskWait, IntervalWait
+from windward.queries import catch_up, deliveries, formatting, summaries, why
+from windward.queries.summaries import Counts, FailedTask
+from windward.queries.why import Cause
+from windward.store import assets, runs
+from windward.store.db.records import batched
+from windward.web.core import diagnosis
+from windward.web.core.context import RequestContext
+from windward.web.core.masking import mask_text
+from windward.web.ui import links
+from windward.web.ui.i18n import STATE_LABELS, Localizer, display_state
+from windward.web.ui.templating import first_line
+
+#: The order of a stacked bar, and of a row of counts.
+WORST_FIRST = [
+    *(TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT),
+    *(TaskState.RESTARTING, TaskState.RUNNING, TaskState.DEFERRED, TaskState.UP_FOR_RESCHEDULE, TaskState.QUEUED),
+    *(TaskState.SCHEDULED, TaskState.NONE, TaskState.SUCCESS, TaskState.SKIPPED, TaskState.REMOVED),
+]
+
+
+def sorted_counts(counts: Counts) -> list[tuple[TaskState, int]]:
+    return [(state, counts[state]) for state in WORST_FIRST if counts[state]]
+
+
+def describe_counts(words: Localizer, counts: Counts) -> str:
+    return ", ".join(f"{words.state(state)} {count:,}" for state, count in sorted_counts(counts))
+
+
+def stacked_bar(counts: Counts, worst_share: float = 0) -> Markup:
+    """Return a bar in which even one instance in a thousand shows. The worst state fills at least `worst_share`."""
+    widths = {state: max(count, counts.total() / 8) for state, count in sorted_counts(counts)}
+    if worst_share:
+        worst, *others = widths
+        widths[worst] = max(widths[worst], sum(widths[state] for state in others) * worst_share / (1 - worst_share))
+    parts, x = [], 0.0
+    for state, width in widths.items():
+        parts.append(f'<rect class="s-{state}" x="{x:g}" width="{width:g}" height="1"/>')
+        x += width
+    return Markup(f'<svg class="stack" viewBox="0 0 {x:g} 1" preserveAspectRatio="none">{"".join(parts)}</svg>')
+
+
+_MOST_NAMED = 3
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d")
+
+
+def localize_causes(visit: RequestContext, chain: list[Cause]) -> list[Cause]:
+    return [
+        replace(
+            cause,
+            text=(localize_reason(visit, cause.task) if cause.task else None) or _timed(cause.text),
+            items=[_timed(item) for item in cause.items],
+        )
+        for cause in chain
+    ]
+
+
+def localize_reason(visit: RequestContext, task: TaskInstance) -> str | None:
+    """A task's reason, if it is one that is stored with a part in English."""
+    visible = visit.reason(task.reason)
+    if visible and visible != task.reason:
+        return visible.phrase
+    match task.reason:
+        case Reason(ReasonCode.SENSOR_SLEEPING, since=datetime() as since, until=datetime() as until):
+            return Phrase(REASON_TEMPLATES[ReasonCode.SENSOR_SLEEPING], detail=until - since)
+        case Reason(ReasonCode.EXTERNAL_TASK):
+            return _watching(visit, task)
+    return None
+
+
+def _watching(visit: RequestContext, task: TaskInstance) -> str | None:
+    waits = (each for each in runs.waits(visit.tx, task.run) if (each.task_id, each.map_index) == task.key[1:])
+    match next((each.awaited for each in waits), None):
+        case IntervalWait(dag_id=dag_id, start=start, end=end):
+            return Phrase("waits for the runs of {dag} that cover {start} to {end}", dag=dag_id, start=start, end=end)
+        case ExternalTaskWait() as wanted:
+            states = [STATE_LABELS.get(state, state) for state in wanted.allowed] or [""]
+            phrase = Phrase(
+                "waits for {subject} of {runs} to reach {states}",
+                subject=_listed([f"{wanted.dag_id}.{task_id}" for task_id in wanted.task_ids] or [wanted.dag_id]),
+                runs=_listed([*wanted.run_ids, *wanted.logical_dates]),
+                states=reduce(lambda one, other: Phrase("{one} or {other}", one=one, other=other), states),
+            )
+            return mask_text(visit.masker, phrase)
+    return None
+
+
+def _listed(names: Sequence[object]) -> object:
+    shown = reduce(lambda one, other: Phrase("{one}, {other}", one=one, other=other), names[:_MOST_NAMED] or [""])
+    more = len(names) - _MOST_NAMED
+    return Phrase("{names} and {count} more", names=shown, count=more) if more > 0 else shown
+
+
+def _timed(text: str) -> str:
+    """The command line gives logical dates as they are typed. On a page they are times like any other."""
+    if isinstance(text, Phrase):
+        values = {name: _timed(each) if isinstance(each, str) else each for name, each in text.values.items()}
+        return Phrase(text.template, **values)
+    return Phrase("{time}", time=datetime.fromisoformat(text)) if _ISO_TIME.fullmatch(text) else text
+
 
 LATE = timedelta(minutes=2)
 
 
-class Tone(StrEnum):
+class Severity(StrEnum):
     """The worst first."""
 
     BROKEN = "broken"
@@ -38,31 +131,31 @@ class Tone(StrEnum):
 
 @dataclass(frozen=True)
 class Status:
-    tone: Tone = Tone.CALM
+    tone: Severity = Severity.CALM
     text: str = ""
     link: str | None = None
 
 
 @dataclass
-class Standings:
+class DagStatuses:
     """What the statuses of all DAGs need, fetched once."""
 
-    visit: Visit
+    visit: RequestContext
     active: dict[str, list[Run]] = field(default_factory=dict)
     _chains: dict[str, list[Cause]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         tx = self.visit.tx
-        self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_of_each(tx).items()}
+        self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_by_dag(tx).items()}
         self.failed_runs = summaries.failed_run_counts(tx)
-        self.failed_lately = summaries.failed_since(tx, self.visit.now - timedelta(hours=24))
-        for run in (each for each in runs.live(tx) if each.state in ACTIVE):
+        self.failed_lately = summaries.dags_failed_since(tx, self.visit.now - timedelta(hours=24))
+        for run in (each for each in runs.live_runs(tx) if each.state in ACTIVE_RUN_STATES):
             self.active.setdefault(run.dag_id, []).append(run)
         self._possibly_blocked = why.possibly_blocked(tx, [run for some in self.active.values() for run in some])
-        ended = [run.id for run in self.latest.values() if run.state not in ACTIVE]
+        ended = [run.id for run in self.latest.values() if run.state not in ACTIVE_RUN_STATES]
         started = [run.id for some in self.active.values() for run in some if run.started_at]
-        self._failures: dict[int, Failed] = {}
-        for keys in in_parts([*ended, *started]):
+        self._failures: dict[int, FailedTask] = {}
+        for keys in batched([*ended, *started]):
             self._failures |= summaries.first_failures(tx, keys)
 
     def chain(self, dag: Dag) -> list[Cause]:
@@ -70,7 +163,7 @@ class Standings:
         if dag.dag_id not in self._chains:
             active = self.active.get(dag.dag_id)
             self._chains[dag.dag_id] = (
-                diagnosis.of_run(self.visit, why.most_pressing(self.visit.tx, active)) if active else []
+                diagnosis.explain_run(self.visit, why.most_urgent_run(self.visit.tx, active)) if active else []
             )
         return self._chains[dag.dag_id]
 
@@ -84,45 +177,45 @@ class Standings:
             return False
         return bool(self._troubles(dag)) or (dag.dag_id in self._possibly_blocked and why.is_blocked(self.chain(dag)))
 
-    def _troubles(self, dag: Dag) -> list[tuple[Observation, str]]:
-        return why_assets.troubles(self.visit.troubled_assets, dag)
+    def _troubles(self, dag: Dag) -> list[tuple[AssetCursor, str]]:
+        return deliveries.describe_errors(self.visit.troubled_assets, dag)
 
     def is_late(self, dag: Dag) -> bool:
         due = dag.next_interval.due if dag.next_interval and not (dag.paused or dag.removed_at) else None
         return due is not None and due < self.visit.now - LATE
 
-    def tone(self, dag: Dag) -> Tone:
+    def tone(self, dag: Dag) -> Severity:
         latest = self.latest.get(dag.dag_id)
         if dag.problem and not dag.removed_at:
-            return Tone.BROKEN
+            return Severity.BROKEN
         if self.is_blocked(dag):
-            return Tone.BLOCKED
+            return Severity.BLOCKED
         if (latest and display_state(latest) == RunState.FAILED) or self.failing(dag):
-            return Tone.FAILED
+            return Severity.FAILED
         has_failures = dag.dag_id in self.failed_runs or (latest and latest.id in self._failures)
-        return Tone.WARNING if has_failures or self.is_late(dag) or dag.pause_reason else Tone.CALM
+        return Severity.WARNING if has_failures or self.is_late(dag) or dag.pause_reason else Severity.CALM
 
     def status(self, dag: Dag) -> Status:
         visit, tone, latest = self.visit, self.tone(dag), self.latest.get(dag.dag_id)
         if dag.removed_at:
             return Status(text=Phrase("Its file no longer defines it"))
-        if tone is Tone.BROKEN:
+        if tone is Severity.BROKEN:
             return Status(
                 tone, Phrase("Stale: {problem}", problem=visit.masker.mask(dag.problem or "")), "/import-errors"
             )
-        if tone is Tone.FAILED and latest and display_state(latest) == RunState.FAILED:
-            return of_failed(visit, latest, self._failures.get(latest.id))
+        if tone is Severity.FAILED and latest and display_state(latest) == RunState.FAILED:
+            return failed_run_status(visit, latest, self._failures.get(latest.id))
         if run := self.failing(dag):
-            return of_failing(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
-        if tone is Tone.WARNING and latest and latest.id in self._failures and not dag.pause_reason:
-            return of_succeeded(visit, latest, self._failures[latest.id])
+            return _failing_run_status(visit, run, self._failures[run.id], [] if dag.paused else self.chain(dag))
+        if tone is Severity.WARNING and latest and latest.id in self._failures and not dag.pause_reason:
+            return succeeded_run_status(visit, latest, self._failures[latest.id])
         if dag.paused:
-            return Status(tone, of_paused(visit, dag), links.dag(dag.dag_id))
+            return Status(tone, describe_pause(visit, dag), links.dag(dag.dag_id))
         if troubles := self._troubles(dag):
             seen, trouble = troubles[0]
-            return Status(tone, masked(visit.masker, trouble), links.dataset(seen.uri))
+            return Status(tone, mask_text(visit.masker, trouble), links.dataset(seen.uri))
         if chain := self.chain(dag):
-            return of_waiting(visit, chain)
+            return _waiting_status(visit, chain)
         if count := self.failed_runs.get(dag.dag_id):
             return Status(
                 tone,
@@ -133,61 +226,65 @@ class Standings:
             return Status(
                 tone, Phrase("Late: a run was due at {time}", time=dag.next_interval.due), links.dag(dag.dag_id)
             )
-        return Status(text=of_condition(visit, dag), link=links.dag(dag.dag_id, "graph"))
+        return Status(text=describe_asset_condition(visit, dag), link=links.dag(dag.dag_id, "graph"))
 
 
-def of_failed(visit: Visit, run: Run, first: Failed | None) -> Status:
-    if not first or (run.reason and run.reason.code is not Why.TASK_FAILED):
-        return Status(Tone.FAILED, run.reason.phrase if run.reason else Phrase("failed"), links.run(run))
-    return Status(Tone.FAILED, error_of(visit, first), links.run(run, first.task_id, first.map_index))
+def failed_run_status(visit: RequestContext, run: Run, first: FailedTask | None) -> Status:
+    if not first or (run.reason and run.reason.code is not ReasonCode.TASK_FAILED):
+        return Status(Severity.FAILED, run.reason.phrase if run.reason else Phrase("failed"), links.run(run))
+    return Status(Severity.FAILED, describe_failure(visit, first), links.run(run, first.task_id, first.map_index))
 
 
-def of_succeeded(visit: Visit, run: Run, first: Failed) -> Status:
+def succeeded_run_status(visit: RequestContext, run: Run, first: FailedTask) -> Status:
     """Return the status of a run that succeeded although a task failed, as under an `all_done` last task."""
-    text = Phrase("The run succeeded, but {count:task} failed. {error}", count=first.of, error=error_of(visit, first))
-    return Status(Tone.WARNING, text, links.run(run, first.task_id, first.map_index))
+    text = Phrase(
+        "The run succeeded, but {count:task} failed. {error}", count=first.of, error=describe_failure(visit, first)
+    )
+    return Status(Severity.WARNING, text, links.run(run, first.task_id, first.map_index))
 
 
-def of_failing(visit: Visit, run: Run, first: Failed, chain: list[Cause]) -> Status:
+def _failing_run_status(visit: RequestContext, run: Run, first: FailedTask, chain: list[Cause]) -> Status:
     """Of a run that goes on after a task has failed. If it is blocked too, both are told."""
     if why.is_blocked(chain):
-        blocked, more = of_waiting(visit, chain), first.of - 1
+        blocked, more = _waiting_status(visit, chain), first.of - 1
         names = Phrase("{names} and {count} more", names=first.task_id, count=more) if more else first.task_id
         return replace(blocked, text=Phrase("{names} failed; {cause}", names=names, cause=blocked.text))
-    text = Phrase("{count:task} failed so far. {error}", count=first.of, error=error_of(visit, first))
-    return Status(Tone.FAILED, text, links.run(run, first.task_id, first.map_index))
+    text = Phrase("{count:task} failed so far. {error}", count=first.of, error=describe_failure(visit, first))
+    return Status(Severity.FAILED, text, links.run(run, first.task_id, first.map_index))
 
 
-def of_running(visit: Visit, run: Run, first: Failed | None) -> Status:
-    chain = diagnosis.of_run(visit, run)
-    return of_failing(visit, run, first, chain) if first else of_waiting(visit, chain)
+def running_run_status(visit: RequestContext, run: Run, first: FailedTask | None) -> Status:
+    chain = diagnosis.explain_run(visit, run)
+    return _failing_run_status(visit, run, first, chain) if first else _waiting_status(visit, chain)
 
 
-def error_of(visit: Visit, failed: Failed) -> str:
+def describe_failure(visit: RequestContext, failed: FailedTask) -> str:
     if not failed.failure:
         return Phrase("{task}: {cause}", task=failed.task_id, cause=Phrase("it was marked so by hand"))
-    return f"{failed.task_id}: {failed.failure.kind} {brief(visit.masker.mask(failed.failure.message))}".strip()
+    return f"{failed.task_id}: {failed.failure.kind} {first_line(visit.masker.mask(failed.failure.message))}".strip()
 
 
-def of_waiting(visit: Visit, chain: list[Cause]) -> Status:
+def _waiting_status(visit: RequestContext, chain: list[Cause]) -> Status:
     """The cause at the root, with a link to the first task, whose panel has the whole chain."""
-    chain = causes.retold(visit, chain)
+    chain = localize_causes(visit, chain)
     first, blocked = next((each for each in chain if each.task), chain[0]), why.is_blocked(chain)
     own = [each for each in chain if (each.dag_id, each.run_id) == (first.dag_id, first.run_id)]
     root, task = own[-1], first.task
     link = links.dag(first.dag_id, run=first.run_id, task=task.task_id if task else None)
     cause = root.text if root.reason or not root.task else Phrase("running")
-    if (last := chain[-1]) is not root and last.task and last.state in BAD:
-        cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{wording.task_name(last.task)}")
-    elif last.dag_id != root.dag_id and (last.state == "paused" or (last.reason and last.reason.code is Why.PAUSED)):
+    if (last := chain[-1]) is not root and last.task and last.state in FAILED_STATES:
+        cause = Phrase("waits on {task}, which failed", task=f"{last.dag_id}.{formatting.task_name(last.task)}")
+    elif last.dag_id != root.dag_id and (
+        last.state == "paused" or (last.reason and last.reason.code is ReasonCode.PAUSED)
+    ):
         cause = Phrase("{dag} is paused", dag=last.dag_id)
     elif last.dead_end or (last.dag_id != root.dag_id and why.is_blocked([last])):
         cause = Phrase("waits on {dag}, but {cause}", dag=last.dag_id, cause=last.text)
-    text = Phrase("{task}: {cause}", task=wording.task_name(root.task), cause=cause) if root.task else cause
-    return Status(Tone.BLOCKED if blocked else Tone.BUSY, text, link)
+    text = Phrase("{task}: {cause}", task=formatting.task_name(root.task), cause=cause) if root.task else cause
+    return Status(Severity.BLOCKED if blocked else Severity.BUSY, text, link)
 
 
-def of_paused(visit: Visit, dag: Dag) -> str:
+def describe_pause(visit: RequestContext, dag: Dag) -> str:
     if dag.pause_reason:
         return Phrase("Paused: {reason}", reason=dag.pause_reason)
     due = catch_up.runs_due(visit.tx, dag, visit.now)
@@ -196,16 +293,16 @@ def of_paused(visit: Visit, dag: Dag) -> str:
     return Phrase("Paused: {count:run} due", count=due.runs) if due else Phrase("Paused")
 
 
-def of_condition(visit: Visit, dag: Dag) -> str:
-    if not (wanted := list(dict.fromkeys(keys_of(dag.spec.timing.assets)))):
+def describe_asset_condition(visit: RequestContext, dag: Dag) -> str:
+    if not (wanted := list(dict.fromkeys(expression_keys(dag.spec.timing.assets)))):
         return ""
     if dag.spec.timing.mappers:
-        return Phrase("{count:partition} without a run", count=partitions.count_waiting(visit.tx, dag.dag_id))
+        return Phrase("{count:partition} without a run", count=assets.count_waiting_partitions(visit.tx, dag.dag_id))
     updated = visit.pending_asset_keys.get(dag.dag_id, set())
     if dag.spec.timing.assets and is_met(dag.spec.timing.assets, updated):
-        return masked(visit.masker, why_assets.met_condition(visit.tx, dag, visit.now))
-    summary = wording.condition(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
-    for last, *_ in assets.latest_for(visit.tx, dag.dag_id, 1) if dag.spec.timing.event_filters else ():
-        if last.fate not in (Fate.PENDING, Fate.TRIGGERED):
-            return Phrase("{summary}. Its last event: {fate}", summary=summary, fate=why_assets.FATES[last.fate])
+        return mask_text(visit.masker, deliveries.describe_met_condition(visit.tx, dag, visit.now))
+    summary = formatting.asset_progress(len(wanted), [key.partition(":")[2] for key in wanted if key not in updated])
+    for last, *_ in assets.latest_deliveries(visit.tx, dag.dag_id, 1) if dag.spec.timing.event_filters else ():
+        if last.fate not in (DeliveryStatus.PENDING, DeliveryStatus.TRIGGERED):
+            return Phrase("{summary}. Its last event: {fate}", summary=summary, fate=deliveries.STATUS_TEXT[last.fate])
     return summary

@@ -5,61 +5,61 @@ from typing import cast, get_args
 
 from fastapi import Response
 
-from windward.engine import planning
-from windward.model.access import Right
+from windward.engine import run_creation
+from windward.model.access import Permission
 from windward.model.errors import WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.plans import Plan
 from windward.model.records import Dag
-from windward.model.states import ACTIVE
-from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, Trigger
-from windward.scheduler import catch_up
-from windward.scheduler.reading import plans, queries
+from windward.model.states import ACTIVE_RUN_STATES
+from windward.protocol.commands import DeleteDag, DeleteRun, SetPaused, TriggerDagRun
+from windward.queries import catch_up, lookups, plans
 from windward.store import runs
-from windward.web.guard import needs
-from windward.web.pages import links, params
-from windward.web.pages.forms import FieldError
-from windward.web.pages.view import GET_AND_POST, Viewing, routes
+from windward.web.core.security import requires
+from windward.web.ui import links
+from windward.web.ui.components import params
+from windward.web.ui.components.forms import FieldError
+from windward.web.ui.view import GET_AND_POST, CurrentView, ui_router
 
-router = routes()
+router = ui_router()
 
 _RUNS_LISTED = 8
 
 
 @router.api_route("/dags/{dag_id}/trigger", methods=GET_AND_POST)
-@needs(Right.TRIGGER)
-def trigger(view: Viewing, dag_id: str) -> Response:
+@requires(Permission.TRIGGER)
+def trigger(view: CurrentView, dag_id: str) -> Response:
     form, visit, dag, run, consumers = view.form, view.visit, view.visit.dag(dag_id), None, []
-    inputs = params.inputs_for(view, dag.spec.params)
+    inputs = params.param_fields(view, dag.spec.params)
     with form.attempt():
-        queries.check_defined(dag)
-        command = Trigger(
+        lookups.check_defined(dag)
+        command = TriggerDagRun(
             dag_id=dag_id,
             run_id=form.text("run_id") or None,
             logical_date=form.moment("logical_date"),
             interval_from_logical_date=bool(form.text("logical_date")),
-            conf=json.dumps(params.conf_from(view, inputs)).encode(),
+            conf=json.dumps(params.read_conf(view, inputs)).encode(),
             note=form.text("note") or None,
             partition_key=form.text("partition_key") or None,
         )
-        wanted = planning.manual_run(dag, command, visit.now)
-        planning.check_allowed(dag, wanted)
+        wanted = run_creation.manual_run(dag, command, visit.now)
+        run_creation.check_allowed(dag, wanted)
         # What is left to the clock is made unique when the run is.
         run_id, date = wanted.run_id if command.logical_date else command.run_id, command.logical_date
-        queries.check_unused(visit.tx, dag_id, run_id, wanted.logical_date if date else None)
+        lookups.check_run_is_new(visit.tx, dag_id, run_id, wanted.logical_date if date else None)
         run = wanted
-        consumers = visit.allowed(plans.to_trigger(visit.tx, dag, run), Right.TRIGGER).consumers
+        consumers = visit.allowed(plans.plan_trigger(visit.tx, dag, run), Permission.TRIGGER).consumers
         if form.confirms():
             made = visit.send(command)
             return view.done(Phrase("The run is triggered."), to=links.dag(dag_id, run=made.run_id))
-    no_tasks = planning.why_no_tasks(run, dag, visit.graph(dag)) if run else None
+    no_tasks = run_creation.no_tasks_reason(run, dag, visit.graph(dag)) if run else None
     return view.page("sheets/trigger.html", dag=dag, inputs=inputs, run=run, consumers=consumers, no_tasks=no_tasks)
 
 
 @router.api_route("/pause", methods=GET_AND_POST)
-@needs(Right.EDIT)
-def pause(view: Viewing) -> Response:
-    form, dags = view.form, [view.visit.dag(dag_id, Right.EDIT) for dag_id in view.form.every("dag")]
+@requires(Permission.EDIT)
+def pause(view: CurrentView) -> Response:
+    form, dags = view.form, [view.visit.dag(dag_id, Permission.EDIT) for dag_id in view.form.every("dag")]
     with form.attempt():
         if not dags:
             raise WindwardError(Phrase("Select the DAGs first."))
@@ -70,8 +70,8 @@ def pause(view: Viewing) -> Response:
 
 
 @router.api_route("/dags/{dag_id}/unpause", methods=GET_AND_POST)
-@needs(Right.EDIT)
-def unpause(view: Viewing, dag_id: str) -> Response:
+@requires(Permission.EDIT)
+def unpause(view: CurrentView, dag_id: str) -> Response:
     """The switch posts here, and needs no confirmation if nothing would start."""
     form, visit, dag = view.form, view.visit, view.visit.dag(dag_id)
     choice, preview = cast(catch_up.CatchUp, form.choice("catch_up", get_args(catch_up.CatchUp))), None
@@ -87,25 +87,27 @@ def unpause(view: Viewing, dag_id: str) -> Response:
         preview=preview,
         plan=plan,
         catch_up=choice,
-        waiting=sum(run.state in ACTIVE for run in plan.runs),
+        waiting=sum(run.state in ACTIVE_RUN_STATES for run in plan.runs),
     )
 
 
 @router.api_route("/dags/{dag_id}/delete", methods=GET_AND_POST)
-@needs(Right.DELETE)
-def delete(view: Viewing, dag_id: str) -> Response:
+@requires(Permission.DELETE)
+def delete(view: CurrentView, dag_id: str) -> Response:
     dag = view.visit.dag(dag_id)
     with view.form.attempt():
         if view.form.confirms():
             _check_name(view.form.text("name"), dag)
             view.visit.send(DeleteDag(dag_id))
             return view.done(Phrase("Deleted {name}.", name=dag_id), to="/")
-    return view.page("sheets/delete.html", dag=dag, run=None, count=sum(runs.counts(view.visit.tx, dag_id).values()))
+    return view.page(
+        "sheets/delete.html", dag=dag, run=None, count=sum(runs.count_by_state(view.visit.tx, dag_id).values())
+    )
 
 
 @router.api_route("/dags/{dag_id}/delete-run", methods=GET_AND_POST)
-@needs(Right.DELETE_RUNS)
-def delete_run(view: Viewing, dag_id: str) -> Response:
+@requires(Permission.DELETE_RUNS)
+def delete_run(view: CurrentView, dag_id: str) -> Response:
     dag, run = view.visit.dag(dag_id), view.visit.run(dag_id, view.form.text("run"))
     with view.form.attempt():
         if view.form.confirms():

@@ -11,17 +11,18 @@ from babel.dates import format_date, format_skeleton
 from fastapi import Response
 
 from windward import timetables
-from windward.model.access import Right
+from windward.model.access import Permission
 from windward.model.records import Dag
 from windward.model.schedules import DeltaIntervals, DeltaTriggers
 from windward.model.states import RunState
-from windward.store import summaries
-from windward.web.guard import needs
-from windward.web.pages import dag_page, links
-from windward.web.pages.focus import Focus
-from windward.web.pages.view import View, Viewing, routes
+from windward.queries import summaries
+from windward.web.core.security import requires
+from windward.web.ui import links
+from windward.web.ui.dags import page
+from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.view import CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 _WORST_FIRST = [RunState.FAILED, RunState.RUNNING, RunState.QUEUED, RunState.SUCCESS, "cancelled"]
 _DAY, _HOUR = timedelta(days=1), timedelta(hours=1)
@@ -41,9 +42,9 @@ class Cell:
 
 
 @router.get("/dags/{dag_id}/calendar")
-@needs(Right.READ)
-def calendar(view: Viewing, dag_id: str) -> Response:
-    focus, form, language = Focus.of(view, dag_id), view.form, view.words.language
+@requires(Permission.READ)
+def calendar(view: CurrentView, dag_id: str) -> Response:
+    focus, form, language = PageSelection.of(view, dag_id), view.form, view.words.language
     by_hour = (
         form.choice("by", ["hour", "day"] if _runs_within_a_day(focus.dag, view.visit.now) else ["day", "hour"])
         == "hour"
@@ -70,7 +71,7 @@ def calendar(view: Viewing, dag_id: str) -> Response:
         title, headings = str(at.year), [str(day + 1) for day in range(31)]
     walls = [wall for row in rows.values() for wall in row]
     cells = _cells(view, focus.dag, walls, _HOUR if by_hour else _DAY)
-    return dag_page.render(
+    return page.render_dag_tab(
         view,
         focus,
         "calendar",
@@ -97,12 +98,12 @@ def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict
     dates, moment = {}, start
     while (tick := _first_date(dag, moment, now)) and tick < end:
         dates[wall_of(tick)] = tick
-        moment = max(_in_utc(wall_of(tick) + size, zone), tick + timetables.INSTANT)
+        moment = max(_in_utc(wall_of(tick) + size, zone), tick + timetables.MICROSECOND)
     coming = timetables.next_run(dag.spec.timing, dag.last_interval, now)
     # Without catch-up, the dates before the DAG's first scheduled run were never meant to have one.
     expected_from = start
     if not dag.spec.timing.catchup:
-        expected_from = summaries.first_scheduled(view.visit.tx, dag.dag_id) or (coming.start if coming else end)
+        expected_from = summaries.first_scheduled_date(view.visit.tx, dag.dag_id) or (coming.start if coming else end)
 
     def lack_at(wall: datetime) -> Literal["planned", "missing"] | None:
         if found[wall] or wall not in dates:
@@ -138,16 +139,16 @@ def _first_date(dag: Dag, moment: datetime, now: datetime) -> datetime | None:
         anchor = known.start if known else moment
         found: datetime | None = anchor - (anchor - moment) // delta * delta
     elif isinstance(timing.schedule, DeltaIntervals | DeltaTriggers):  # Months can only be counted from the start.
-        every = timetables.between(timing.schedule, timing.start or moment, datetime.max.replace(tzinfo=UTC))
+        every = timetables.runs_between(timing.schedule, timing.start or moment, datetime.max.replace(tzinfo=UTC))
         found = next((each.start for each in every if each.start >= moment), None)
     else:
-        found = timetables.following(timing.schedule, moment - timetables.INSTANT)
+        found = timetables.next_logical_date(timing.schedule, moment - timetables.MICROSECOND)
     return None if found and timing.end and found > timing.end else found
 
 
 def _runs_within_a_day(dag: Dag, now: datetime) -> bool:
     ticks = [now]
-    while len(ticks) < 4 and (tick := timetables.due_after(dag.spec.timing.schedule, ticks[-1])):
+    while len(ticks) < 4 and (tick := timetables.next_due_time(dag.spec.timing.schedule, ticks[-1])):
         ticks.append(tick)
     return any(later - earlier < _DAY - 2 * _HOUR for earlier, later in pairwise(ticks[1:]))
 

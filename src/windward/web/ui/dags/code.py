@@ -11,21 +11,21 @@ from msgspec.structs import replace
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from windward.model.access import Right
+from windward.lint import cross_dag
+from windward.model.access import Permission
 from windward.model.findings import Finding
 from windward.model.records import Attempt, Dag, TaskKey
-from windward.scheduler import findings
-from windward.scheduler.reading import visibility
+from windward.queries import visibility
 from windward.store import dags, runs
-from windward.store.versions import Version
-from windward.web import sources
-from windward.web.guard import needs
-from windward.web.pages import dag_page
-from windward.web.pages.focus import Focus
-from windward.web.pages.paging import window
-from windward.web.pages.view import View, Viewing, routes
+from windward.store.dags import DagVersion
+from windward.web.core import dag_code
+from windward.web.core.security import requires
+from windward.web.ui.components.forms import paginate
+from windward.web.ui.dags import page
+from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.view import CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 LINES = 3000
 VERSIONS = 100
@@ -46,24 +46,24 @@ _STYLES = {
 
 
 @router.get("/dags/{dag_id}/code")
-@needs(Right.READ)
-def code(view: Viewing, dag_id: str) -> Response:
-    focus, visit, form = Focus.of(view, dag_id), view.visit, view.form
+@requires(Permission.READ)
+def code(view: CurrentView, dag_id: str) -> Response:
+    focus, visit, form = PageSelection.of(view, dag_id), view.visit, view.form
     dag, attempt, known = focus.dag, _attempt(view, focus), visit.versions(dag_id)
     ran = None
     if focus.run and attempt:
-        ran = sources.version_of(visit, focus.run, attempt)
+        ran = dag_code.version_of_attempt(visit, focus.run, attempt)
     elif focus.run and focus.run_is_chosen:
-        ran = max(sources.versions_of(visit, focus.run), default=None)
+        ran = max(dag_code.versions_of_run(visit, focus.run), default=None)
     version, base, files, changes = None, None, dict[str, str](), {}
     with form.attempt():
-        version = sources.version(visit, dag, form.number("version") or (ran.number if ran else None))
-        files = sources.of(visit, dag, version)
+        version = dag_code.get_version(visit, dag, form.number("version") or (ran.number if ran else None))
+        files = dag_code.source_files(visit, dag, version)
         if form.number("base"):
-            base = sources.version(visit, dag, form.number("base"))
-            changes = _changes(view, sources.of(visit, dag, base), files)
+            base = dag_code.get_version(visit, dag, form.number("base"))
+            changes = _changes(view, dag_code.source_files(visit, dag, base), files)
 
-    names = {sources.short_path(visit, path): path for path in files}
+    names = {dag_code.short_path(visit, path): path for path in files}
     frame = (
         attempt.failure.frames[0] if attempt and attempt.failure and attempt.failure.frames and version == ran else None
     )
@@ -74,12 +74,12 @@ def code(view: Viewing, dag_id: str) -> Response:
     newest_first = known[::-1]
     position = newest_first.index(version) if version else 0
     run_counts, runs_counted = _run_counts(view, dag)
-    return dag_page.render(
+    return page.render_dag_tab(
         view,
         focus,
         "code",
         known_versions=known,
-        versions=window(form, newest_first, VERSIONS, position, parameter="versions"),
+        versions=paginate(form, newest_first, VERSIONS, position, parameter="versions"),
         run_counts=run_counts,
         runs_counted=runs_counted,
         version=version,
@@ -89,48 +89,52 @@ def code(view: Viewing, dag_id: str) -> Response:
         changes=changes,
         names=names,
         path=path,
-        page=window(form, _highlighted(text) if path.endswith(".py") else text.split("\n"), LINES, (marked or 1) - 1),
+        page=paginate(form, _highlighted(text) if path.endswith(".py") else text.split("\n"), LINES, (marked or 1) - 1),
         marked=marked,
         findings=[each for each in found if each.path == path],
-        elsewhere=[(sources.short_path(visit, each.path), each) for each in found if each.path != path],
+        elsewhere=[(dag_code.short_path(visit, each.path), each) for each in found if each.path != path],
     )
 
 
 @router.get("/dags/{dag_id}/docs")
-@needs(Right.READ)
-def docs(view: Viewing, dag_id: str) -> Response:
-    focus = Focus.of(view, dag_id)
+@requires(Permission.READ)
+def docs(view: CurrentView, dag_id: str) -> Response:
+    focus = PageSelection.of(view, dag_id)
     documented = [spec for spec in view.visit.graph(focus.dag).spec.tasks if spec.doc]
-    return dag_page.render(
-        view, focus, "docs", page=window(view.form, documented, 50), path=sources.short_path(view.visit, focus.dag.path)
+    return page.render_dag_tab(
+        view,
+        focus,
+        "docs",
+        page=paginate(view.form, documented, 50),
+        path=dag_code.short_path(view.visit, focus.dag.path),
     )
 
 
-def _run_counts(view: View, dag: Dag) -> tuple[Counter[Version], int | None]:
+def _run_counts(view: View, dag: Dag) -> tuple[Counter[DagVersion], int | None]:
     """Return how many runs ran each version, and how many runs were counted unless that was all of them."""
-    found = runs.listing(view.visit.tx, dag.dag_id, limit=MOST_RUNS_COUNTED + 1)
-    by_run = sources.versions_of_runs(view.visit, found[:MOST_RUNS_COUNTED])
+    found = runs.list_runs(view.visit.tx, dag.dag_id, limit=MOST_RUNS_COUNTED + 1)
+    by_run = dag_code.versions_of_runs(view.visit, found[:MOST_RUNS_COUNTED])
     counts = Counter(version for ran in by_run.values() for version in ran)
     return counts, MOST_RUNS_COUNTED if len(found) > MOST_RUNS_COUNTED else None
 
 
 def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
     tx, lines = view.visit.tx, {path: text.split("\n") for path, text in files.items()}
-    examiner = findings.Examiner(tx, view.visit.site.settings, may=view.visit.may)
-    file = dags.file_at(tx, dag.path)
+    examiner = cross_dag.CrossDagLinter(tx, view.visit.site.settings, may=view.visit.may)
+    file = dags.get_file(tx, dag.path)
     with visibility.unrestricted(tx):  # A hidden DAG may trigger or feed this one. The examiner names none.
         found = {*(file.findings if file else ()), *examiner.of_dag(dag)}
     return [
         replace(each, message=view.masked(each.message))
         for each in sorted(found)
-        if not any(map(findings.is_silenced, lines.get(each.path, [])[each.line - 1 : each.line]))
+        if not any(map(cross_dag.is_silenced, lines.get(each.path, [])[each.line - 1 : each.line]))
     ]
 
 
-def _attempt(view: View, focus: Focus) -> Attempt | None:
+def _attempt(view: View, focus: PageSelection) -> Attempt | None:
     """Return the attempt that the task's panel shows for the same selection."""
     tx, run, task_id = view.visit.tx, focus.run, focus.task_id
-    task = runs.telling(tx, run.id, task_id) if run and task_id else None
+    task = runs.worst_instance(tx, run.id, task_id) if run and task_id else None
     if not task:
         return None
     key = TaskKey(task.run, task.task_id, task.map_index if focus.map_index is None else focus.map_index)
@@ -170,7 +174,7 @@ def _changes(view: View, old: dict[str, str], new: dict[str, str]) -> dict[str, 
     for path in new | old:
         if (before := old.get(path, "")) != (after := new.get(path, "")):
             lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="")
-            found[sources.short_path(view.visit, path)] = (
+            found[dag_code.short_path(view.visit, path)] = (
                 list(lines)[2:] if max(len(before), len(after)) <= MOST_CHARACTERS else None
             )
     return found

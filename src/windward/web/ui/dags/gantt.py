@@ -1,34 +1,79 @@
-"""One run along a line of time: what each try waited for, and what made the run as long as it was."""
+"""Time along the Gantt chart, with long stretches in which nothing ran folded short."""
 
 import statistics
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 from fastapi import Response
 
 from windward.engine.attempts import retry_delay
-from windward.model.access import Right
-from windward.model.failures import STOPPED
-from windward.model.reasons import Why
+from windward.model.access import Permission
+from windward.model.reasons import STOPPED, ReasonCode
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
-from windward.model.states import FINAL, TaskState
-from windward.scheduler.reading import queries
-from windward.store import runs, summaries
-from windward.web.guard import needs
-from windward.web.pages import dag_page
-from windward.web.pages.counts import WORST_FIRST
-from windward.web.pages.focus import Focus
-from windward.web.pages.paging import window
-from windward.web.pages.timescale import Timescale
-from windward.web.pages.view import Viewing, routes
-from windward.web.run_graphs import RunGraphs
+from windward.model.states import TERMINAL_STATES, TaskState
+from windward.queries import lookups, summaries
+from windward.store import runs
+from windward.web.core.dag_code import RunGraphs
+from windward.web.core.security import requires
+from windward.web.ui.components.forms import paginate
+from windward.web.ui.components.status import WORST_FIRST
+from windward.web.ui.dags import page as dag_page
+from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.view import CurrentView, ui_router
 
-router = routes()
+#: A pause is folded if it is this many times as long as all the work, and long in itself.
+_TIMES_THE_WORK, _LEAST_PAUSE = 0.5, timedelta(seconds=10)
+_FOLDED_SHARE = 0.06
+#: Seconds between two ticks.
+_STEPS = [
+    *(0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5),
+    *(1, 2, 5, 10, 15, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30)),
+    *(3600 * hours for hours in (1, 2, 6, 24)),
+]
+
+
+class Timescale:
+    def __init__(self, start: datetime, end: datetime, busy: Iterable[tuple[datetime, datetime]]) -> None:
+        self.start, end = start, max(end, start + timedelta(milliseconds=1))
+        pauses, reached = [], start
+        for begin, finish in (*sorted(busy), (end, end)):
+            pauses += [(reached, begin)] * (begin > reached)
+            reached = max(reached, finish)
+        work = end - start - sum((finish - begin for begin, finish in pauses), timedelta())
+        self.folds = [each for each in pauses if work and each[1] - each[0] > max(work * _TIMES_THE_WORK, _LEAST_PAUSE)]
+        self._moments = [start, *(moment for fold in self.folds for moment in fold), end]
+        self._shown = (end - start - sum((finish - begin for begin, finish in self.folds), timedelta())).total_seconds()
+        fold_length = self._shown * min(_FOLDED_SHARE, 0.4 / max(len(self.folds), 1))
+        self._places = [0.0]
+        for at, (begin, finish) in enumerate(pairwise(self._moments)):
+            self._places.append(self._places[-1] + (fold_length if at % 2 else (finish - begin).total_seconds()))
+
+    def x(self, moment: datetime) -> float:
+        """In percent."""
+        at = min(max(bisect_right(self._moments, moment) - 1, 0), len(self._moments) - 2)
+        begin, finish = self._moments[at : at + 2]
+        share = min(max((moment - begin) / (finish - begin), 0), 1) if finish > begin else 0
+        return round(100 * (self._places[at] + share * (self._places[at + 1] - self._places[at])) / self._places[-1], 2)
+
+    def ticks(self) -> list[tuple[float, timedelta]]:
+        """Round times since the start, outside the folds."""
+        step = timedelta(seconds=next((each for each in _STEPS if each >= self._shown / 8), self._shown / 8))
+        found: list[tuple[float, timedelta]] = []
+        for begin, finish in zip(self._moments[::2], self._moments[1::2], strict=True):
+            for count in range(-((self.start - begin) // step), (finish - self.start) // step + 1):
+                if (x := self.x(self.start + count * step)) < 95 and (not found or x - found[-1][0] > 7):
+                    found.append((x, count * step))
+        return found
+
+
+router = ui_router()
 
 ROWS = 200
 RUNS_FOR_MEDIAN = 20
@@ -61,19 +106,21 @@ class Row:
 
 
 @router.get("/dags/{dag_id}/gantt")
-@needs(Right.READ)
-def gantt(view: Viewing, dag_id: str) -> Response:
-    focus, tx, now = Focus.of(view, dag_id, with_panel=True), view.visit.tx, view.visit.now
-    choices = dag_page.runs_near(view, focus)
+@requires(Permission.READ)
+def gantt(view: CurrentView, dag_id: str) -> Response:
+    focus, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.visit.tx, view.visit.now
+    choices = dag_page.nearby_runs(view, focus)
     if not (run := focus.run):
-        return dag_page.render(view, focus, "gantt", page=None, choices=choices)
-    rows = _Chart(run, RunGraphs(view.visit, run), runs.tasks(tx, run.id), runs.attempts(tx, run.id), now).rows()
+        return dag_page.render_dag_tab(view, focus, "gantt", page=None, choices=choices)
+    rows = _Chart(
+        run, RunGraphs(view.visit, run), runs.task_instances(tx, run.id), runs.attempts(tx, run.id), now
+    ).rows()
     bars = [bar for row in rows for bar in row.bars]
     start = min((bar.since for bar in bars), default=run.queued_at)
     end = max((bar.end for bar in bars), default=start) if run.ended_at else now
     scale = Timescale(start, end, [(bar.start, bar.end) for bar in bars if bar.try_number])
-    page = window(view.form, rows, ROWS, next((at for at, row in enumerate(rows) if focus.shows(row.task)), 0))
-    earlier = [each.id for each in summaries.before(tx, dag_id, run, RUNS_FOR_MEDIAN + 1)[:-1]]
+    page = paginate(view.form, rows, ROWS, next((at for at, row in enumerate(rows) if focus.shows(row.task)), 0))
+    earlier = [each.id for each in summaries.runs_before(tx, dag_id, run, RUNS_FOR_MEDIAN + 1)[:-1]]
     lengths = summaries.durations(tx, earlier, {row.task.task_id for row in page.rows})
     medians = {
         name: timedelta(seconds=statistics.median(each.total_seconds() for each in some))
@@ -81,7 +128,7 @@ def gantt(view: Viewing, dag_id: str) -> Response:
     }
     drawn = {bar.state for row in page.rows for bar in row.bars if bar.try_number}
     states = [state for state in reversed(WORST_FIRST) if state in drawn]
-    return dag_page.render(
+    return dag_page.render_dag_tab(
         view, focus, "gantt", page=page, scale=scale, medians=medians, states=states, choices=choices
     )
 
@@ -99,14 +146,14 @@ class _Chart:
     ) -> None:
         self._run, self._graphs, self._attempts, self._now = run, graphs, attempts, now
         shown = [task for task in tasks if task.task_id in graphs.present.tasks or task.key in attempts]
-        shown += queries.replaced_instances(tasks, attempts)
+        shown += lookups.replaced_instances(tasks, attempts)
         self._tasks = sorted(shown, key=self._position)
         self._start = min([run.started_at or run.queued_at, *(tries[0].queued_at for tries in attempts.values())])
         #: For each task: when any try of it ended or it was marked, and of which instance.
         self._ends: dict[str, list[tuple[datetime, TaskKey]]] = defaultdict(list)
         for task in self._tasks:
             ends = {task.ended_at, *(attempt.ended_at for attempt in attempts.get(task.key, ()))}
-            if task.reason and task.reason.code is Why.MARKED:
+            if task.reason and task.reason.code is ReasonCode.MARKED:
                 ends.add(task.reason.since)  # Its downstream tasks waited for the mark, not for a slot.
             self._ends[task.task_id] += [(end, task.key) for end in ends if end]
         for of_task in self._ends.values():
@@ -144,7 +191,7 @@ class _Chart:
                 return
             previous, delay = attempt, self._retry_delay(task, attempt, retries_used)
             retries_used = 0 if delay is None else retries_used + 1
-        if task.state not in FINAL and not self._run.ended_at:
+        if task.state not in TERMINAL_STATES and not self._run.ended_at:
             since, free, ready = self._waits(task, None, previous, delay)
             if task.state is TaskState.NONE:
                 ready = self._now

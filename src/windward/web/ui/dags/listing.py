@@ -6,20 +6,20 @@ from pathlib import Path
 
 from fastapi import Response
 
-from windward import discovery
-from windward.model.access import Right
-from windward.model.phrases import Phrase
+from windward.dag_processor import discovery
+from windward.model.access import Permission
+from windward.model.i18n import Phrase
 from windward.model.records import Dag, DagFile, Run
 from windward.model.states import RunState, TaskState
-from windward.store import dags, runs, summaries
-from windward.web import sources
-from windward.web.guard import Open, needs
-from windward.web.pages.counts import in_order
-from windward.web.pages.paging import window
-from windward.web.pages.status import Standings, Status, Tone
-from windward.web.pages.view import View, Viewing, routes
+from windward.queries import summaries
+from windward.store import dags, runs
+from windward.web.core import dag_code
+from windward.web.core.security import Open, requires
+from windward.web.ui.components.forms import paginate
+from windward.web.ui.components.status import DagStatuses, Severity, Status, sorted_counts
+from windward.web.ui.view import CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 ROWS = 100
 RECENT_RUNS = 14
@@ -34,9 +34,9 @@ class Row:
 
 
 @router.get("/")
-@needs(Open.TO_USERS)
-def home(view: Viewing) -> Response:
-    visit, form, standings = view.visit, view.form, Standings(view.visit)
+@requires(Open.TO_USERS)
+def home(view: CurrentView) -> Response:
+    visit, form, standings = view.visit, view.form, DagStatuses(view.visit)
     broken = _broken(view)
     paths = {file.path for file in broken}
     filters: dict[str, tuple[Phrase, Callable[[Dag], object]]] = {
@@ -54,16 +54,16 @@ def home(view: Viewing) -> Response:
     show = form.choice("show", ["", *filters, "removed"])
     matching = [dag for dag in (removed if show == "removed" else current) if _matches(view, dag)]
     matching = [dag for dag in matching if show not in filters or filters[show][1](dag)]
-    page = window(form, sorted(matching, key=lambda dag: list(Tone).index(standings.tone(dag))), ROWS)
+    page = paginate(form, sorted(matching, key=lambda dag: list(Severity).index(standings.tone(dag))), ROWS)
 
-    recent = runs.latest_of_each(visit.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
+    recent = runs.latest_by_dag(visit.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
     counts = summaries.task_counts(visit.tx, [each[-1].id for each in recent.values()])
     rows = [
         Row(
             dag,
             standings.status(dag),
             some := recent.get(dag.dag_id, []),
-            in_order(counts[some[-1].id]) if some else [],
+            sorted_counts(counts[some[-1].id]) if some else [],
         )
         for dag in page.rows
     ]
@@ -80,27 +80,27 @@ def home(view: Viewing) -> Response:
         show=show,
         total=len(current),
         files=[
-            (sources.short_path(visit, each.path), each.error)
+            (dag_code.short_path(visit, each.path), each.error)
             for each in files
             if form.text("q").lower() in each.path.lower()
         ],
-        skipped=_skipped(view) if not (visit.dags() or visit.hidden_dags()) and visit.may(Right.BROWSE) else [],
+        skipped=_skipped(view) if not (visit.dags() or visit.hidden_dags()) and visit.may(Permission.BROWSE) else [],
     )
 
 
 @router.get("/import-errors")
-@needs(Open.TO_USERS)
-def import_errors(view: Viewing) -> Response:
+@requires(Open.TO_USERS)
+def import_errors(view: CurrentView) -> Response:
     visit = view.visit
     found = [
         (
-            sources.short_path(visit, file.path),
+            dag_code.short_path(visit, file.path),
             file.error,
             [dag for dag in visit.dags() if dag.path == file.path and dag.problem and not dag.removed_at],
         )
         for file in _broken(view)
     ]
-    return view.page("import_errors.html", page=window(view.form, found, ROWS))
+    return view.page("import_errors.html", page=paginate(view.form, found, ROWS))
 
 
 def _broken(view: View) -> list[DagFile]:
@@ -120,7 +120,7 @@ def _matches(view: View, dag: Dag) -> bool:
 def _skipped(view: View) -> list[tuple[str, Phrase]]:
     """The folder's files, each with why it gives no DAG."""
     settings, loaded = view.site.settings, view.site.server.loaded_at
-    found, broken = discovery.python_files(settings), view.visit.broken_paths
+    found, broken = discovery.find_python_files(settings), view.visit.broken_paths
 
     def why(path: str) -> Phrase:
         if path in loaded:
@@ -132,4 +132,4 @@ def _skipped(view: View) -> list[tuple[str, Phrase]]:
         return Phrase("It is loading.")
 
     paths = sorted({*found, *map(str, Path(settings.dags_folder).glob("*.py"))} - broken)
-    return [(sources.short_path(view.visit, path), why(path)) for path in paths]
+    return [(dag_code.short_path(view.visit, path), why(path)) for path in paths]

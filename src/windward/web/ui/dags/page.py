@@ -4,22 +4,25 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from fastapi import Response
+
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, suggestion
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import FINAL, SUSPENDED, RunState, TaskState
+from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.protocol.reports import Rendering
-from windward.scheduler.reading import queries
-from windward.scheduler.reading.why import Cause, is_blocked
-from windward.store import assets, renderings, runs, summaries
-from windward.web import diagnosis, sources
-from windward.web.pages import causes, logs, postmortem, status, values
-from windward.web.pages.counts import WORST_FIRST, in_order
-from windward.web.pages.focus import Focus
-from windward.web.pages.view import View
-from windward.web.run_graphs import RunGraphs
+from windward.queries import lookups, summaries
+from windward.queries.why import Cause, is_blocked
+from windward.store import assets, runs
+from windward.web.core import dag_code, diagnosis
+from windward.web.core.dag_code import RunGraphs
+from windward.web.ui.components import status
+from windward.web.ui.components.status import WORST_FIRST, sorted_counts
+from windward.web.ui.dags import task_details
+from windward.web.ui.dags.selection import PageSelection, selection_link
+from windward.web.ui.view import View
 
 TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
 MOST_INSTANCES = 120
@@ -49,7 +52,7 @@ class TaskPanel:
     blocked: bool = False
     since: datetime | None = None
     wait: Wait | None = None
-    failure: postmortem.Postmortem | None = None
+    failure: task_details.FailureDetails | None = None
     rendering: Rendering | None = None
     #: Whatever its tab shows.
     content: Any = None
@@ -64,32 +67,32 @@ class RunPanel:
     blocked: bool
     counts: list[tuple[TaskState, int]]
     error: status.Status | None
-    events: list[assets.Sourced]
+    events: list[assets.EventWithRun]
     versions: list[int]
 
 
-def of_run(view: View, run: Run) -> RunPanel:
+def _run_panel(view: View, run: Run) -> RunPanel:
     visit, tx = view.visit, view.visit.tx
     needs_explaining = run.state is not RunState.SUCCESS or run.reason
-    chain = causes.retold(visit, diagnosis.of_run(visit, run)) if needs_explaining else []
+    chain = status.localize_causes(visit, diagnosis.explain_run(visit, run)) if needs_explaining else []
     first = summaries.first_failures(tx, [run.id]).get(run.id)
     return RunPanel(
         run,
         chain,
         is_blocked(chain),
-        in_order(summaries.task_counts(tx, [run.id])[run.id]),
-        status.of_failed(visit, run, first) if first or run.state is RunState.FAILED else None,
-        assets.that_triggered(tx, run.id),
-        [each.number for each in sources.versions_of(visit, run)],
+        sorted_counts(summaries.task_counts(tx, [run.id])[run.id]),
+        status.failed_run_status(visit, run, first) if first or run.state is RunState.FAILED else None,
+        assets.triggering_events(tx, run.id),
+        [each.number for each in dag_code.versions_of_run(visit, run)],
     )
 
 
-def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
+def _task_panel(view: View, focus: PageSelection, task_id: str) -> TaskPanel:
     visit, tx, run = view.visit, view.visit.tx, focus.run
-    every = runs.tasks(tx, run.id, task_id) if run else []
+    every = runs.task_instances(tx, run.id, task_id) if run else []
     graph = focus.graph if task_id in focus.graph.tasks else visit.graph(focus.dag)
     spec = graph.tasks.get(task_id)
-    if not (spec or every or summaries.last_with(tx, focus.dag.dag_id, task_id)):
+    if not (spec or every or summaries.latest_run_with_task(tx, focus.dag.dag_id, task_id)):
         fix = suggestion(task_id, focus.graph.tasks)
         raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
     panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), graph, run)
@@ -97,27 +100,27 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
         return panel
 
     attempts = runs.attempts(tx, run.id, task_id)
-    every += queries.replaced_instances(every, attempts)
+    every += lookups.replaced_instances(every, attempts)
     task = panel.task = next((each for each in every if each.map_index == focus.map_index), every[0])
     if task.map_index != UNMAPPED or len(every) > 1:
-        panel.retried = summaries.retried(tx, [run.id], [task_id])
+        panel.retried = summaries.retried_instances(tx, [run.id], [task_id])
         ranked = sorted(every, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
         shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
-        panel.counts = in_order(summaries.Counts(each.state for each in every))
+        panel.counts = sorted_counts(summaries.Counts(each.state for each in every))
     panel.attempts = attempts.get(task.key, [])
     attempt = panel.attempt = focus.attempt_among(panel.attempts)
     chosen = attempt is not None and attempt.try_number == focus.try_number
     panel.graph = RunGraphs(visit, run).of_task(task_id, attempt if chosen or task.started_at else None)
     panel.spec = panel.graph.tasks.get(task_id, panel.spec)
-    panel.version = version.number if (version := sources.version_of(visit, run, attempt)) else None
-    panel.rendering = renderings.get(tx, task.key)
+    panel.version = version.number if (version := dag_code.version_of_attempt(visit, run, attempt)) else None
+    panel.rendering = runs.get_rendering(tx, task.key)
     if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
-        panel.failure = postmortem.of(visit, focus.dag, run, attempt, attempt.failure)
+        panel.failure = task_details.failure_details(visit, focus.dag, run, attempt, attempt.failure)
     if task.reason:
-        panel.chain = causes.retold(visit, diagnosis.of_task(visit, run, task_id, task.map_index))
+        panel.chain = status.localize_causes(visit, diagnosis.explain_task(visit, run, task_id, task.map_index))
         panel.blocked = is_blocked(panel.chain)
-    if task.state not in FINAL:
+    if task.state not in TERMINAL_STATES:
         panel.since = _waiting_since(view, run, task, panel.spec)
         panel.wait = next(
             (each for each in runs.waits(tx, run.id) if (each.task_id, each.map_index) == task.key[1:]), None
@@ -130,18 +133,51 @@ def of_task(view: View, focus: Focus, task_id: str) -> TaskPanel:
 def _content(view: View, panel: TaskPanel, run: Run, task: TaskInstance) -> Any:
     match panel.tab:
         case "logs":
-            return logs.excerpt(view, panel.attempt) if panel.attempt else None
+            return task_details.log_excerpt(view, panel.attempt) if panel.attempt else None
         case "rendered":
-            return values.rendered(view, run, task, panel.spec, panel.rendering)
+            return task_details.rendered_templates(view, run, task, panel.spec, panel.rendering)
         case "xcom":
-            return values.xcoms_of(view, task)
+            return task_details.xcom_page(view, task)
     return None
 
 
 def _waiting_since(view: View, run: Run, task: TaskInstance, spec: TaskSpec) -> datetime | None:
-    if task.state in SUSPENDED or task.state is TaskState.RUNNING:
+    if task.state in SUSPENDED_STATES or task.state is TaskState.RUNNING:
         return min(filter(None, (task.waiting_since, task.started_at)), default=None)
     if task.state is TaskState.UP_FOR_RETRY:
         return task.ended_at
-    parents = summaries.tasks(view.visit.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
+    parents = summaries.instances(view.visit.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
     return max(filter(None, (run.queued_at, run.started_at, *(each.ended_at for each in parents))))
+
+
+_WITH_TASK_PANEL = ("grid", "graph", "tree", "gantt")
+_WITH_RUN_PANEL = ("grid", "tree")
+
+
+def render_dag_tab(view: View, focus: PageSelection, tab: str, **context: Any) -> Response:
+    dag = focus.dag
+    shown: TaskPanel | RunPanel | None = None
+    if focus.task_id and tab in _WITH_TASK_PANEL:
+        shown = _task_panel(view, focus, focus.task_id)
+    elif focus.run and focus.run_is_chosen and tab in _WITH_RUN_PANEL:
+        shown = _run_panel(view, focus.run)
+    return view.page(
+        f"dag/{tab}.html",
+        dag=dag,
+        focus=focus,
+        current_tab=tab,
+        panel=shown,
+        pause=status.describe_pause(view.visit, dag) if dag.paused else None,
+        condition=status.describe_asset_condition(view.visit, dag),
+        why_idle=[] if focus.run else diagnosis.explain_dag(view.visit, dag.dag_id),
+        select=lambda **chosen: selection_link(view, **chosen),
+        **context,
+    )
+
+
+def nearby_runs(view: View, focus: PageSelection) -> list[Run]:
+    """To choose from on a tab that shows one run. Newest first."""
+    if not focus.run:
+        return []
+    tx = view.visit.tx
+    return [*summaries.runs_before(tx, focus.dag.dag_id, focus.run, 15), *summaries.runs_after(tx, focus.run, 10)][::-1]

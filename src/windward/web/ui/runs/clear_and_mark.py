@@ -7,40 +7,38 @@ from typing import Any
 from fastapi import Response
 from msgspec.structs import replace
 
-from windward.engine.planning import check_note
-from windward.model.access import Right
+from windward.engine.run_creation import check_note
+from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.phrases import Phrase
+from windward.model.i18n import Phrase
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import Clear, Mark, MarkRuns, SetNote, Together
-from windward.scheduler.reading import plans, queries
-from windward.store import etags, listings
-from windward.store.search import Is, Search
-from windward.web.guard import needs
-from windward.web.pages import matches
-from windward.web.pages.edits import Edit
-from windward.web.pages.forms import marking
-from windward.web.pages.view import GET_AND_POST, View, Viewing, routes
-from windward.web.visit import ANY
+from windward.protocol.commands import Batch, ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
+from windward.queries import etags, listings, lookups, plans
+from windward.queries.listings import Op, Search
+from windward.web.core.context import ANY
+from windward.web.core.security import requires
+from windward.web.ui.components.forms import EditForm, errors_in_field
+from windward.web.ui.runs import listing
+from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
 
-router = routes()
+router = ui_router()
 
 RECENT = timedelta(days=7)
 _REACH = ("upstream", "downstream", "past", "future")
 
 
 @router.api_route("/rerun", methods=GET_AND_POST)
-@needs(Right.EDIT)
-def rerun(view: Viewing) -> Response:
+@requires(Permission.EDIT)
+def rerun(view: CurrentView) -> Response:
     """Of named runs; or of those that match some filters, and by default those dated or run in the last week."""
     form, visit, plan, older, removed = view.form, view.visit, None, 0, []
-    by_default = not any(form.text(name) for name in ("run", "seen", "matching", *matches.FILTERS))
+    by_default = not any(form.text(name) for name in ("run", "seen", "matching", *listing.FILTERS))
     if by_default:
         form.assume(**{"from": view.words.local(visit.now - RECENT).date().isoformat(), "ran": "on"})
     with form.attempt():
         if len(form.every("dag")) == 1:
-            queries.check_defined(visit.dag(form.every("dag")[0], Right.EDIT))
+            lookups.check_defined(visit.dag(form.every("dag")[0], Permission.EDIT))
         selected = _selections(view, downstream=True)
         removed = [each.dag_id for each in selected if visit.dag(each.dag_id).removed_at]
         chosen, parts = _clearing(view, [each for each in selected if each.dag_id not in removed])
@@ -48,7 +46,13 @@ def rerun(view: Viewing) -> Response:
         older = _failed_before(view)
         if form.confirms(plan.digest):
             visit.send(
-                Together([Clear(each, part.digest) for each, part in zip(chosen, parts, strict=True) if part.runs])
+                Batch(
+                    [
+                        ClearTaskInstances(each, part.digest)
+                        for each, part in zip(chosen, parts, strict=True)
+                        if part.runs
+                    ]
+                )
             )
             return view.done(
                 Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
@@ -58,8 +62,8 @@ def rerun(view: Viewing) -> Response:
 
 
 @router.api_route("/mark", methods=GET_AND_POST)
-@needs(Right.EDIT)
-def mark(view: Viewing) -> Response:
+@requires(Permission.EDIT)
+def mark(view: CurrentView) -> Response:
     """Tasks if any are named, and else whole runs."""
     form, visit, plan = view.form, view.visit, None
     of_tasks = bool(form.every("task") or form.every("group"))
@@ -71,22 +75,22 @@ def mark(view: Viewing) -> Response:
         parts = [_marking(view, each, state) for each in _selections(view, downstream=False)]
         plan = _joined([part for part, _ in parts])
         if form.confirms(f"{state}{plan.digest}"):
-            visit.send(Together([command for part, command in parts if part.runs]))
+            visit.send(Batch([command for part, command in parts if part.runs]))
             return view.done(Phrase("Marked as {state}.", state=view.words.state(state)))
     return view.page("sheets/mark.html", plan=plan, states=states, state=state, of_tasks=of_tasks)
 
 
 @router.api_route("/dags/{dag_id}/note", methods=GET_AND_POST)
-@needs(Right.EDIT)
-def note(view: Viewing, dag_id: str) -> Response:
+@requires(Permission.EDIT)
+def note(view: CurrentView, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
     run, task_id = view.visit.run(dag_id, form.text("run")), form.text("task") or None
-    current = queries.task(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
-    edit = Edit(form, etags.of_note(view.visit.tx, current), {"note": view.masked(current)})
+    current = lookups.get_instance(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
+    edit = EditForm(form, etags.note_etag(view.visit.tx, current), {"note": view.masked(current)})
     with form.attempt():
         if form.confirms():
             etag, text = edit.checked_etag(), edit.unmasked("note", current)
-            with marking("note"):
+            with errors_in_field("note"):
                 check_note(text)
             if text != (current or ""):
                 view.visit.send(SetNote(dag_id, run.run_id, text if text.strip() else None, task_id, index, etag))
@@ -97,12 +101,15 @@ def note(view: Viewing, dag_id: str) -> Response:
 def _selections(view: View, *, downstream: bool) -> list[Selection]:
     """One for each DAG."""
     form, visit = view.form, view.visit
-    dag_ids = [visit.dag(dag_id, Right.EDIT).dag_id for dag_id in form.every("dag")]
+    dag_ids = [visit.dag(dag_id, Permission.EDIT).dag_id for dag_id in form.every("dag")]
     named: dict[str, list[str]] = defaultdict(list)
     if form.every("run"):
         named.update(dict.fromkeys(dag_ids[:1], form.every("run")))
     elif dag_ids or form.text("matching"):
-        if len(found := _matching(view, dag_ids or [dag.dag_id for dag in visit.dags(Right.EDIT)])) > plans.MAX_RUNS:
+        if (
+            len(found := _matching(view, dag_ids or [dag.dag_id for dag in visit.dags(Permission.EDIT)]))
+            > plans.MAX_RUNS
+        ):
             raise WindwardError(
                 Phrase(
                     "That is more than {count:run}, the limit of one action. Narrow the dates.", count=plans.MAX_RUNS
@@ -127,12 +134,12 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
 
 def _matching(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]:
     """With `ran`, also the runs of any date that ended in the range, or are still running in it."""
-    searches = [matches.search_of(view, ANY)]
+    searches = [listing.run_search(view, ANY)]
     if view.form.flag("ran"):
-        searches.append(matches.search_of(view, ANY, timed_by="end_date"))
+        searches.append(listing.run_search(view, ANY, timed_by="end_date"))
         if not (end := view.form.dates()[1]) or end >= view.visit.now:
             searches.append(Search.of(state=RunState.RUNNING))
-    limited = (Search(each.where("dag_id", Is.AMONG, dag_ids).tests, limit=plans.MAX_RUNS + 1) for each in searches)
+    limited = (Search(each.where("dag_id", Op.AMONG, dag_ids).tests, limit=plans.MAX_RUNS + 1) for each in searches)
     return list(dict.fromkeys(found for each in limited for found in listings.run_names(view.visit.tx, each)))
 
 
@@ -148,12 +155,12 @@ def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], l
     return chosen, parts
 
 
-def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, Mark | MarkRuns]:
+def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, MarkTaskInstances | MarkRuns]:
     visit = view.visit
     if chosen.tasks:
-        plan = visit.allowed(plans.to_mark(visit.tx, chosen, TaskState(state)))
-        return plan, Mark(chosen, TaskState(state), plan.digest, note=view.form.text("note") or None)
-    plan = visit.allowed(plans.to_mark_runs(visit.tx, chosen, RunState(state)))
+        plan = visit.allowed(plans.plan_mark(visit.tx, chosen, TaskState(state)))
+        return plan, MarkTaskInstances(chosen, TaskState(state), plan.digest, note=view.form.text("note") or None)
+    plan = visit.allowed(plans.plan_mark_runs(visit.tx, chosen, RunState(state)))
     return plan, MarkRuns(chosen, RunState(state), plan.digest)
 
 
@@ -168,10 +175,10 @@ def _failed_before(view: View) -> int:
     if not (start := view.form.dates()[0]) or view.form.text("matching") or view.form.every("run"):
         return 0
     search = (
-        Search.of(state=RunState.FAILED).where("dag_id", Is.AMONG, view.form.every("dag")).where("date", Is.LT, start)
+        Search.of(state=RunState.FAILED).where("dag_id", Op.AMONG, view.form.every("dag")).where("date", Op.LT, start)
     )
     count = listings.runs(view.visit.tx, Search(search.tests, limit=0)).total
     if view.form.flag("ran"):
-        ran = [*search.tests, *matches.search_of(view, ANY, timed_by="end_date").tests]
+        ran = [*search.tests, *listing.run_search(view, ANY, timed_by="end_date").tests]
         count -= listings.runs(view.visit.tx, Search(ran, limit=0)).total
     return count

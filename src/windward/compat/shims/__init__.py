@@ -1,0 +1,1 @@
+"""Small stand-ins for parts of Airflow that exist only because DAG files and providers import them."""

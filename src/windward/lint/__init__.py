@@ -1,0 +1,1 @@
+"""Find common errors in DAG files without running a task."""

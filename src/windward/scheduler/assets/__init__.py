@@ -1,0 +1,1 @@
+"""Asset events: delivery to consumers, event filters, partitions and watchers."""

@@ -1,1 +1,0 @@
-"""What each message does to run state. Everything here works inside one `Step`, and commits with it."""

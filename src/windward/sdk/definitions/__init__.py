@@ -1,0 +1,1 @@
+"""What a DAG file is built from: DAGs, operators, task groups, dependencies and decorators."""

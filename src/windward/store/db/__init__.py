@@ -1,0 +1,1 @@
+"""Database access: connections, transactions, tables, column types and maintenance."""

@@ -1,1 +1,0 @@
-"""Starts, watches, times out and kills the processes that run user code."""

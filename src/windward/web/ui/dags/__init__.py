@@ -1,0 +1,1 @@
+"""The DAG list, and the tabs and actions of one DAG."""

@@ -1,0 +1,1 @@
+"""Pages about runs: the run list, clear and mark, backfills and approvals."""

@@ -1,0 +1,1 @@
+"""Claim launches, hold their leases, and run them under a supervisor."""

@@ -1,0 +1,1 @@
+"""Start, monitor, time out and kill the processes that run user code."""
