@@ -22,9 +22,9 @@ drills: .venv/tests .venv/axe.min.js  ## The slow checks: conformance, the brows
 
 soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the heavy limits, 100,000 tasks
 	@$(BIN)/python -m compileall -q src
-	cd tests && ../$(BIN)/python -m chaos 0 10000
-	cd tests && ../$(BIN)/python -m differential 2 && ../$(BIN)/python -m differential 3
-	KILLS=100 $(BIN)/pytest -s tests/faults/test_kills.py
+	cd tests && ../$(BIN)/python -m system.chaos 0 10000
+	cd tests && ../$(BIN)/python -m conformance.differential 2 && ../$(BIN)/python -m conformance.differential 3
+	KILLS=100 $(BIN)/pytest -s tests/system/faults/test_kills.py
 	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/soak
 

@@ -24,7 +24,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
-def own_home(tmp_path, monkeypatch):
+def empty_home(tmp_path, monkeypatch):
     """An empty home, and none of the developer's settings."""
     for name in [name for name in os.environ if name.startswith(("AIRFLOW", "WINDWARD"))]:
         monkeypatch.delenv(name)
@@ -36,18 +36,18 @@ def own_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def airflow2(own_home, tmp_path):
+def airflow2(empty_home, tmp_path):
     """The test's DAGs are read as Airflow 2 reads them, in a file in `tmp_path`."""
     with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.TWO)) as reading:
         yield reading
 
 
 @pytest.fixture
-def airflow3(own_home, tmp_path):
+def airflow3(empty_home, tmp_path):
     with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.THREE)) as reading:
         yield reading
 
 
 @pytest.fixture(params=["airflow2", "airflow3"])
-def either(request):
+def both_dialects(request):
     return request.getfixturevalue(request.param)

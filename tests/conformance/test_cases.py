@@ -4,12 +4,11 @@ import contextlib
 import subprocess
 import sys
 
-import databases
 import pytest
-import servers
-import warm_cli
-from instance import ROOT
-from workers import celery_settings
+
+from support import databases, preloaded_cli, servers
+from support.celery_workers import celery_settings
+from support.instance import ROOT
 
 pytestmark = pytest.mark.drill
 
@@ -23,7 +22,7 @@ SHARDS = 4
 def test_every_case_matches_its_recording(database, executor, shard):
     cases, given = CASES[shard::SHARDS], databases.environment(database)
     with contextlib.ExitStack() as stack:
-        cli = stack.enter_context(warm_cli.command())
+        cli = stack.enter_context(preloaded_cli.command())
         if executor == "celery":
             given |= {"WINDWARD": cli, **celery_settings(stack.enter_context(servers.redis()))}
             cli = ROOT / "benchmarks/with-worker"

@@ -1,9 +1,10 @@
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 
 @pytest.fixture
 def windward(tmp_path):
     """A home and a folder of the test's own, with no server yet."""
-    with Instance(tmp_path) as instance:
+    with WindwardInstance(tmp_path) as instance:
         yield instance

@@ -10,12 +10,13 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
-import warm_cli
-from instance import ROOT, Instance
 
 from windward.cli import windward as cli
 from windward.runner.dagbag import DagBag
 from windward.settings.schema import Settings
+
+from support import preloaded_cli
+from support.instance import ROOT, WindwardInstance
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
@@ -53,7 +54,7 @@ def shows(output, lines):
 
 @pytest.fixture(scope="module")
 def path():
-    with warm_cli.command() as script:
+    with preloaded_cli.command() as script:
         yield os.pathsep.join([str(script.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
@@ -82,7 +83,7 @@ def save(windward, source):
 
 @pytest.mark.parametrize("page", WALKS)
 def test_a_reader_who_follows_the_page_sees_what_it_shows(page, path, tmp_path):
-    with Instance(tmp_path, folder=tmp_path / "dags", PATH=path) as windward:
+    with WindwardInstance(tmp_path, folder=tmp_path / "dags", PATH=path) as windward:
         del windward.environment["WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION"]
         for language, body in BLOCK.findall(PAGES[page]):
             if language == "python":
@@ -97,7 +98,7 @@ def test_the_simulation_prints_what_is_shown(path, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     [[(command, lines)]] = map(steps, blocks("docs/testing.md", "console"))
 
-    type_in(Instance(tmp_path, PATH=path, COLUMNS="250"), command, lines)
+    type_in(WindwardInstance(tmp_path, PATH=path, COLUMNS="250"), command, lines)
 
 
 def load(source, folder):
@@ -108,17 +109,17 @@ def load(source, folder):
 
 
 @pytest.mark.parametrize("source", python_of(RUNNABLE))
-def test_each_dag_that_needs_nothing_runs(own_home, tmp_path, source):
+def test_each_dag_that_needs_nothing_runs(empty_home, tmp_path, source):
     assert [dag.test().state for dag in load(source, tmp_path)] == ["success"]
 
 
 @pytest.mark.parametrize("source", python_of(sorted(PAGES.keys() - {*WALKS, *RUNNABLE, "docs/testing.md"})))
-def test_each_other_dag_loads(own_home, tmp_path, source):
+def test_each_other_dag_loads(empty_home, tmp_path, source):
     assert load(source, tmp_path)
 
 
 @pytest.mark.parametrize("source", python_of(["docs/testing.md"]))
-def test_the_tests_that_are_shown_pass(own_home, dag_kit, tmp_path, monkeypatch, source):
+def test_the_tests_that_are_shown_pass(empty_home, dag_kit, tmp_path, monkeypatch, source):
     (tmp_path / "shown.py").write_text(source, "utf-8")
     monkeypatch.chdir(ROOT)
 

@@ -4,12 +4,13 @@ import contextlib
 import sqlite3
 
 import pytest
-from instance import ROOT, Instance
+
+from support.instance import ROOT, WindwardInstance
 
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("examples"), folder=ROOT / "examples") as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("examples"), folder=ROOT / "examples") as instance:
         yield instance.start()
 
 

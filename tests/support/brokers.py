@@ -10,7 +10,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 import kombu
-from servers import HOST, PASSWORD, _folder, _serving, certificate, find_program, free_port
+
+from support.servers import HOST, PASSWORD, certificate, find_program, free_port, run_server, server_folder
 
 #: Where .ci/run installs it.
 RABBITMQ = "/opt/windward-rabbitmq"
@@ -45,7 +46,7 @@ def rabbitmq():
     # The script in conda's `bin` would first change to a folder of the installation.
     program = find_program("RabbitMQ", [f"{RABBITMQ}/lib/rabbitmq/sbin/rabbitmq-server", "rabbitmq-server"])
     epmd, epmd_port = find_program("RabbitMQ", [f"{RABBITMQ}/bin/epmd", "epmd"]), free_port()
-    with _folder() as folder, _folder() as epmd_folder:
+    with server_folder() as folder, server_folder() as epmd_folder:
         server = RabbitMQ(free_port(), free_port(), certificate(folder)[1])
         (folder / "definitions.json").write_text(json.dumps(_definitions()))
         (folder / "rabbitmq.conf").write_text(
@@ -87,8 +88,8 @@ def rabbitmq():
 
         epmd_command = [epmd, "-address", HOST, "-port", str(epmd_port)]
         with (
-            _serving(epmd_command, epmd_folder, signal.SIGKILL, _is_listening(epmd_port)),
-            _serving(command, folder, signal.SIGKILL, connect),
+            run_server(epmd_command, epmd_folder, signal.SIGKILL, _is_listening(epmd_port)),
+            run_server(command, folder, signal.SIGKILL, connect),
         ):
             yield server
 
@@ -110,10 +111,10 @@ def _definitions():
 def redis_with(configuration, *options, port):
     """Run Redis with a configuration file, which Sentinel needs and rewrites."""
     program = find_program("Redis", ["redis-server"])
-    with _folder() as folder:
+    with server_folder() as folder:
         (folder / "redis.conf").write_text(f'bind {HOST}\nsave ""\n{configuration}\n')
         (folder / "redis.conf").chmod(0o666)
-        with _serving([program, "redis.conf", *options], folder, signal.SIGKILL, _is_listening(port)):
+        with run_server([program, "redis.conf", *options], folder, signal.SIGKILL, _is_listening(port)):
             yield
 
 
@@ -121,7 +122,7 @@ def redis_with(configuration, *options, port):
 def redis_with_tls(*, needs_client_certificate=False):
     """Give its port, and a folder with `server.pem` and `server.key`, which are good for a client too."""
     port = free_port()
-    with _folder() as folder:
+    with server_folder() as folder:
         certificate(folder)
         with redis_with(_tls_configuration(port, folder, needs_client_certificate), port=port):
             yield port, folder

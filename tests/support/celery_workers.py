@@ -5,14 +5,14 @@ import re
 import signal
 import subprocess
 
-from instance import PATIENCE, clean_environment
+from support.instance import WAIT_TIMEOUT, clean_environment
 
 
 def celery_settings(broker):
     return {"WINDWARD__CORE__EXECUTOR": "CeleryExecutor", "WINDWARD__CELERY__BROKER_URL": broker}
 
 
-class Worker(contextlib.AbstractContextManager):
+class CeleryWorker(contextlib.AbstractContextManager):
     def __init__(self, instance, name, *words, server=None, prefix=(), home=None, **more):
         """It works for `instance`, which it reaches at `server`. Its tasks find its name in WORKER."""
         self.instance, self.log = instance, instance.root / f"{name}.log"
@@ -57,4 +57,4 @@ class Worker(contextlib.AbstractContextManager):
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(PATIENCE)
+        return self.process.wait(WAIT_TIMEOUT)

@@ -1,6 +1,6 @@
 """Empty databases for Windward's own tables, on servers whose defaults are as awkward as can be.
 
-With TEST_DATABASE=postgres or mysql, every `Instance` and `Simulation` gets one in place of its SQLite file.
+With TEST_DATABASE=postgres or mysql, every `WindwardInstance` and `Simulation` gets one in place of its SQLite file.
 """
 
 import atexit
@@ -10,16 +10,17 @@ import os
 import uuid
 
 import pytest
-import servers
 import sqlalchemy as sa
 
-VARIABLE = "WINDWARD__DATABASE__SQL_ALCHEMY_CONN"
-CHOSEN = os.environ.get("TEST_DATABASE", "sqlite")
+from support import servers
+
+URL_VARIABLE = "WINDWARD__DATABASE__SQL_ALCHEMY_CONN"
+SELECTED = os.environ.get("TEST_DATABASE", "sqlite")
 #: As parameters. Tests of one server share a process, and so start it once.
 POSTGRES, MYSQL = (
     pytest.param(kind, marks=[pytest.mark.drill, pytest.mark.xdist_group(kind)]) for kind in ("postgres", "mysql")
 )
-opens_the_file = pytest.mark.skipif(CHOSEN != "sqlite", reason="it opens windward.db")
+sqlite_only = pytest.mark.skipif(SELECTED != "sqlite", reason="it opens windward.db")
 
 _SCHEMES = {"postgres": "postgresql", "mysql": "mysql"}
 _DRIVERS = {"postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
@@ -59,5 +60,5 @@ def fresh(kind, options=None):
     return server(kind).url(_SCHEMES[kind], name)
 
 
-def environment(kind=CHOSEN):
-    return {VARIABLE: url} if (url := fresh(kind)) else {}
+def environment(kind=SELECTED):
+    return {URL_VARIABLE: url} if (url := fresh(kind)) else {}

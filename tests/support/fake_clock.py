@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import servers
+from support import servers
 
 # libfaketime 0.9.10 breaks `time.sleep` from Python 3.11 on, and timed waits if it fakes the monotonic clock.
 _SITECUSTOMIZE = """
@@ -17,12 +17,12 @@ time.sleep = lambda seconds: select.select([], [], [], seconds) and None
 """
 
 
-class Clock:
+class FakeClock:
     """Do not SIGKILL what runs by it: libfaketime would leave files in /dev/shm that trip up a later process."""
 
     def __init__(self, folder, off_by=0):
         found = [*Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")]
-        library = found[0] if found else servers.give_up("This needs libfaketime. Try `apt install faketime`.")
+        library = found[0] if found else servers.skip_or_fail("This needs libfaketime. Try `apt install faketime`.")
         self._folder, self._wall, self._passed = folder, off_by, 0
         folder.mkdir(parents=True)
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)

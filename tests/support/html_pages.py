@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 from urllib.parse import urlsplit
 
 
-def text_of(answer):
+def page_text(answer):
     assert answer.ok, answer.text
     return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", answer.text.partition("<main")[2])).split())
 
@@ -46,7 +46,7 @@ class _FormReader(HTMLParser):
             self._area = None
 
 
-def fields_of(page):
+def form_fields(page):
     reader = _FormReader()
     reader.feed(page.text.partition('id="sheet"')[2])
     return reader.fields
@@ -54,5 +54,5 @@ def fields_of(page):
 
 def save(caller, page, **changes):
     """Press the main button of a page's form, and send its inputs and text areas as they are filled in."""
-    fields = [(name, value) for name, value in fields_of(page) if name not in changes]
+    fields = [(name, value) for name, value in form_fields(page) if name not in changes]
     return caller.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])

@@ -7,12 +7,12 @@ from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-import servers
-from callers import Caller
+from support import servers
+from support.web_client import WebClient
 
 
 @dataclass
-class Proxy:
+class ReverseProxy:
     path: str
     #: Where the instance must listen.
     server_port: int = field(default_factory=servers.free_port)
@@ -26,14 +26,14 @@ class Proxy:
 
     def caller(self, token=None):
         """Return a caller whose paths are below the proxy's."""
-        caller = Caller(SimpleNamespace(port=urlsplit(self.origin).port), token)
+        caller = WebClient(SimpleNamespace(port=urlsplit(self.origin).port), token)
         caller.base = self.url
         return caller
 
 
 @contextlib.contextmanager
 def reverse_proxy(path, *, strips_path=False, tls=None):
-    proxy = Proxy(path)
+    proxy = ReverseProxy(path)
 
     class Handler(BaseHTTPRequestHandler):
         def forward(self):

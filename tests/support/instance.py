@@ -11,8 +11,6 @@ import textwrap
 import time
 from pathlib import Path
 
-import databases
-
 from windward import client
 from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError
@@ -22,11 +20,13 @@ from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.db.database import Store
 
-ROOT = Path(__file__).resolve().parent.parent
-#: Only a test that is about to fail waits this long.
-PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
+from support import databases
 
-#: What `Instance.write_dag` puts before a DAG's body, on one line so that line numbers are easy to count.
+ROOT = Path(__file__).resolve().parents[2]
+#: Only a test that is about to fail waits this long.
+WAIT_TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 120))
+
+#: What `WindwardInstance.write_dag` puts before a DAG's body, on one line so that line numbers are easy to count.
 PRELUDE = (
     "import os, sys, time; from datetime import datetime, timedelta; from pathlib import Path; "
     "from airflow.sdk import DAG, Asset, BaseHook, Param, Variable, task; "
@@ -59,7 +59,7 @@ def clean_environment():
     }
 
 
-class Instance:
+class WindwardInstance:
     """Its DAG files can call `note`, which `notes` reads, and `pass_gate`, which waits for `open_gate`."""
 
     def __init__(self, root, *, folder=None, command=(sys.executable, "-m", "windward"), **environment):
@@ -69,7 +69,7 @@ class Instance:
             "WINDWARD_HOME": str(self.home),
             "WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "SIGNALS": str(root),
-            **({} if databases.VARIABLE in environment else databases.environment()),
+            **({} if databases.URL_VARIABLE in environment else databases.environment()),
             **environment,
         }
         self.server = None
@@ -107,7 +107,7 @@ class Instance:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=PATIENCE,
+            timeout=WAIT_TIMEOUT,
         )
         assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
@@ -152,7 +152,7 @@ class Instance:
         server, self.server = self.server, None
         server.send_signal(number)
         try:
-            return server.wait(PATIENCE)
+            return server.wait(WAIT_TIMEOUT)
         finally:
             server.kill()
 
@@ -174,7 +174,7 @@ class Instance:
 
     def wait(self, condition, what=""):
         """The first true value of `condition()`."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_TIMEOUT
         while not (value := condition()):
             assert not self.server or self.server.poll() is None, f"the server has ended:\n{self.output}"
             assert time.monotonic() < deadline, f"gave up waiting {what}:\n{self.output}"

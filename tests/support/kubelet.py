@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-from clusters import PODS
+
+from support.kubernetes_api import PODS
 
 NODE, NODE_LABELS = "node-1", {"disk": "ssd"}
 

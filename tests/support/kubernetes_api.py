@@ -12,8 +12,9 @@ from pathlib import Path
 
 import requests
 import yaml
-from instance import ROOT
-from servers import HOST, PATIENCE, _folder, _serving, certificate, find_program, free_port
+
+from support.instance import ROOT
+from support.servers import HOST, START_TIMEOUT, certificate, find_program, free_port, run_server, server_folder
 
 #: Where .ci/run installs them.
 PROGRAMS = "/opt/windward-kubernetes/bin"
@@ -45,7 +46,7 @@ class ApiServer:
                     "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
                 },
                 verify=str(self.folder / "server.pem"),
-                timeout=PATIENCE,
+                timeout=START_TIMEOUT,
             )
 
     def do(self, method, path, body=None, **query):
@@ -83,7 +84,7 @@ class ApiServer:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         }
         (folder / "kubeconfig").write_text(json.dumps(config))
-        (folder / "pod.yaml").write_text(shipped("ConfigMap")["data"]["pod.yaml"])
+        (folder / "pod.yaml").write_text(shipped_manifest("ConfigMap")["data"]["pod.yaml"])
         return {
             "WINDWARD__CORE__EXECUTOR": "KubernetesExecutor",
             "WINDWARD__KUBERNETES_EXECUTOR__IN_CLUSTER": "False",
@@ -93,14 +94,14 @@ class ApiServer:
         }
 
 
-def shipped(kind):
+def shipped_manifest(kind):
     return next(each for each in MANIFESTS if each["kind"] == kind)
 
 
 @contextlib.contextmanager
 def api_server():
     etcd, program = (find_program("Kubernetes", [name], [PROGRAMS]) for name in ("etcd", "kube-apiserver"))
-    with _folder() as folder, _folder() as data:
+    with server_folder() as folder, server_folder() as data:
         server = ApiServer(free_port(), folder, secrets.token_hex())
         port = free_port()
         clients, peers = f"http://{HOST}:{port}", f"http://{HOST}:{free_port()}"
@@ -121,8 +122,8 @@ def api_server():
             server.ask("GET", "/readyz").raise_for_status()
 
         with (
-            _serving([etcd, *store.split()], data, signal.SIGKILL, is_up, unprivileged=False),
-            _serving([program, *options.split()], folder, signal.SIGKILL, is_ready, unprivileged=False),
+            run_server([etcd, *store.split()], data, signal.SIGKILL, is_up, unprivileged=False),
+            run_server([program, *options.split()], folder, signal.SIGKILL, is_ready, unprivileged=False),
         ):
             for manifest in MANIFESTS:
                 server.apply(manifest)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 
-import servers
+from support import servers
 
 
 class Host:
@@ -29,7 +29,7 @@ class Network(contextlib.ExitStack):
     def __enter__(self):
         self.program = servers.find_program("iproute2", ["ip"], ["/usr/sbin"])
         if os.geteuid():
-            servers.give_up("This makes network namespaces, so run it as root on Linux.")
+            servers.skip_or_fail("This makes network namespaces, so run it as root on Linux.")
         # 198.18.0.0/15 is set aside for tests.
         self._bridge, self._subnet, self._count = f"ww{os.getpid()}", f"198.18.{os.getpid() % 256}", 1
         self.address = f"{self._subnet}.1"

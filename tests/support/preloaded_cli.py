@@ -49,7 +49,7 @@ def _serve():
     import importlib
     import signal
 
-    ours = ("cli.dags", "cli.tasks", "scheduler.client", "scheduler.offline")
+    ours = ("cli.commands.dags", "cli.commands.tasks", "client")
     for name in (
         *(f"windward.{each}" for each in ours),
         "psycopg",

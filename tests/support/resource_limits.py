@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-import servers
+from support import servers
 
 _CAPPED = """
 import os, resource, sys
@@ -15,22 +15,22 @@ os.execv(sys.executable, [sys.executable, "-m", "windward", *sys.argv[2:]])
 """
 
 
-def capped(mib):
-    """An `Instance`'s command. The cap holds for the server and for each process that it starts."""
+def memory_limited(mib):
+    """An `WindwardInstance`'s command. The cap holds for the server and for each process that it starts."""
     return sys.executable, "-c", _CAPPED, mib
 
 
-class Disk(contextlib.AbstractContextManager):
+class SmallDisk(contextlib.AbstractContextManager):
     """A tmpfs of its own."""
 
     def __init__(self, path, mib, inodes=1000):
         if sys.platform != "linux" or os.geteuid():
-            servers.give_up("This mounts a tmpfs, so run it as root on Linux.")
+            servers.skip_or_fail("This mounts a tmpfs, so run it as root on Linux.")
         self.path = path
         path.mkdir(parents=True, exist_ok=True)
         options = f"size={mib}m,nr_inodes={inodes},mode=700"
         if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "windward-test", path]).returncode:
-            servers.give_up("Root cannot mount a tmpfs here. In a container, add the capability SYS_ADMIN.")
+            servers.skip_or_fail("Root cannot mount a tmpfs here. In a container, add the capability SYS_ADMIN.")
 
     def __exit__(self, *_):
         subprocess.run(["umount", "--lazy", self.path], check=True)

@@ -11,8 +11,8 @@ from windward.model.waits import TimeWait
 from windward.store.db.columns import EnumText, StructJson, UserJson, UtcDateTime
 
 #: After 2038, and not on a whole millisecond.
-LATE = datetime(2106, 2, 7, 6, 28, 16, 123457, tzinfo=UTC)
-AWKWARD = "적재 🚚 \\ ' \" % \0 \1\2 \t\n "
+FAR_FUTURE = datetime(2106, 2, 7, 6, 28, 16, 123457, tzinfo=UTC)
+UNUSUAL_TEXT = "적재 🚚 \\ ' \" % \0 \1\2 \t\n "
 
 
 def add(tx, table, **given):
@@ -28,23 +28,23 @@ def sample(column):
         case StructJson(kind=kind) if kind is DagSpec:
             return DagSpec(dag_id="d", dialect=2, timing=Timing(schedule=Never()))
         case StructJson(kind=kind) if kind is Interval:
-            return Interval(LATE, LATE)
+            return Interval(FAR_FUTURE, FAR_FUTURE)
         case StructJson() if column.name == "awaited":
-            return TimeWait(LATE)
+            return TimeWait(FAR_FUTURE)
         case StructJson() if column.name in ("alerts", "needs") or column.table.name == "code_version":
             return {}
         case StructJson() if column.name == "findings":
-            return [Finding(AWKWARD, 1, LintRule.NO_EFFECT, AWKWARD)]
+            return [Finding(UNUSUAL_TEXT, 1, LintRule.NO_EFFECT, UNUSUAL_TEXT)]
         case StructJson():
-            return [AWKWARD]
+            return [UNUSUAL_TEXT]
         case UserJson():
-            return {AWKWARD: 2**70}
+            return {UNUSUAL_TEXT: 2**70}
         case UtcDateTime():
-            return LATE
+            return FAR_FUTURE
         case sa.Boolean():
             return False
         case sa.Integer():
             return 1
         case sa.LargeBinary():
             return bytes(range(256))
-    return AWKWARD
+    return UNUSUAL_TEXT

@@ -27,7 +27,7 @@ import pytest
 HOST = "127.0.0.1"
 #: Has characters that a URL must escape.
 PASSWORD = "s3cr@t/w:rd"
-PATIENCE = 60
+START_TIMEOUT = 60
 #: Where .ci/run installs it.
 MYSQLD = "/opt/windward-mysql/bin/mysqld"
 #: How to get what a test may find missing.
@@ -133,7 +133,7 @@ def postgres(*settings):
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     programs = Path(find_program("PostgreSQL", ["initdb"], debian)).resolve().parent
     server = Database(free_port())
-    with _folder() as folder:
+    with server_folder() as folder:
         (folder / "password").write_text(server.password)
         (folder / "password").chmod(0o644)
         setup = f"-D data -U {server.login} --pwfile=password --auth=scram-sha-256 -E UTF8 --locale=C --no-sync"
@@ -145,7 +145,7 @@ def postgres(*settings):
                 connection.execute(f"CREATE DATABASE {server.name}")
 
         # SIGINT, since on SIGTERM it would wait for every client to leave.
-        with _serving([programs / "postgres", *options.split(), *settings], folder, signal.SIGINT, create):
+        with run_server([programs / "postgres", *options.split(), *settings], folder, signal.SIGINT, create):
             yield server
 
 
@@ -156,7 +156,7 @@ def pgbouncer(server):
 
     program = find_program("PgBouncer", ["pgbouncer"], ["/usr/sbin"])
     pooled = Database(free_port())
-    with _folder() as folder:
+    with server_folder() as folder:
         (folder / "users.txt").write_text(f'"{server.login}" "{server.password}"\n')
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host={server.host} port={server.port}\n"
@@ -168,7 +168,7 @@ def pgbouncer(server):
         for name in ("users.txt", "pgbouncer.ini"):
             (folder / name).chmod(0o644)
         command = [program, "pgbouncer.ini"]
-        with _serving(command, folder, signal.SIGKILL, lambda: psycopg.connect(pooled.url("postgresql")).close()):
+        with run_server(command, folder, signal.SIGKILL, lambda: psycopg.connect(pooled.url("postgresql")).close()):
             yield pooled
 
 
@@ -179,7 +179,7 @@ def mysql(*settings):
 
     program = find_program("MySQL", [os.environ.get("TEST_MYSQLD", MYSQLD), "mysqld"], ["/usr/sbin", "/usr/libexec"])
     server = Database(free_port())
-    with _folder() as folder:
+    with server_folder() as folder:
         shared = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
         if b"MariaDB" in subprocess.check_output([program, "--version"]):
             shared.append("--innodb-log-file-size=8M")
@@ -204,7 +204,7 @@ def mysql(*settings):
         def connect():
             pymysql.connect(host=HOST, port=server.port, user=server.login, password=server.password).close()
 
-        with _serving([program, *shared, *options, *settings], folder, signal.SIGKILL, connect):
+        with run_server([program, *shared, *options, *settings], folder, signal.SIGKILL, connect):
             yield server
 
 
@@ -214,8 +214,8 @@ def redis(port=None):
     program, port = find_program("Redis", ["redis-server"]), port or free_port()
     command = [program, "--bind", HOST, "--port", str(port), "--save", ""]
     with (
-        _folder() as folder,
-        _serving(command, folder, signal.SIGKILL, lambda: socket.create_connection((HOST, port)).close()),
+        server_folder() as folder,
+        run_server(command, folder, signal.SIGKILL, lambda: socket.create_connection((HOST, port)).close()),
     ):
         yield f"redis://{HOST}:{port}/0"
 
@@ -232,7 +232,7 @@ def smtp(*, starttls=None, tls=None, login=None):
     mailbox = Mailbox(free_port())
     options = {"authenticator": authenticate, "auth_required": True} if login else {}
     options |= {"ssl_context": tls, "tls_context": starttls, "server_hostname": "localhost"}
-    controller = Controller(mailbox, HOST, mailbox.port, ready_timeout=PATIENCE, **options)
+    controller = Controller(mailbox, HOST, mailbox.port, ready_timeout=START_TIMEOUT, **options)
     controller.start()
     try:
         yield mailbox
@@ -269,7 +269,7 @@ def s3():
     with (
         mock.patch.dict(os.environ, bucket.environment),
         tempfile.TemporaryDirectory(prefix="windward-") as folder,
-        _serving(command, Path(folder), signal.SIGKILL, create, unprivileged=False),
+        run_server(command, Path(folder), signal.SIGKILL, create, unprivileged=False),
     ):
         yield bucket
 
@@ -326,7 +326,7 @@ def certificate(folder):
     return context, str(folder / "server.pem")
 
 
-def give_up(why):
+def skip_or_fail(why):
     """Skip the test for what the machine lacks, or fail it in CI, which must lack nothing."""
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
 
@@ -336,7 +336,7 @@ def find_program(product, names, folders=()):
     for name in names:
         if found := shutil.which(name, path=path):
             return found
-    return give_up(f"This needs {product}, and there is no {names[-1]} on PATH. Try `{INSTALL[product]}`.")
+    return skip_or_fail(f"This needs {product}, and there is no {names[-1]} on PATH. Try `{INSTALL[product]}`.")
 
 
 def _unprivileged():
@@ -345,7 +345,7 @@ def _unprivileged():
 
 
 @contextlib.contextmanager
-def _folder():
+def server_folder():
     # Not under pytest's tmp_path, which only the current user may enter.
     with tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True) as name:
         if owner := _unprivileged():
@@ -359,14 +359,14 @@ def _run(command, folder):
 
 
 @contextlib.contextmanager
-def _serving(command, folder, stop_signal, first_use, *, unprivileged=True):
+def run_server(command, folder, stop_signal, first_use, *, unprivileged=True):
     """Run a server, and wait until `first_use` goes through."""
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             command, cwd=folder, stdout=log, stderr=log, **(_unprivileged() if unprivileged else {})
         )
     try:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + START_TIMEOUT
         while True:
             try:
                 first_use()

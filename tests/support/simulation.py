@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-import databases
 from msgspec.structs import replace
 
 from windward.model.dialects import DialectEvidence, DialectSign
@@ -23,6 +22,8 @@ from windward.settings.schema import Database
 from windward.store import dags, runs
 from windward.store.db.database import Store
 
+from support import databases
+
 START = datetime(2024, 1, 1, tzinfo=UTC)
 
 
@@ -39,7 +40,7 @@ class Simulation:
             core=replace(settings.core, **{"dags_are_paused_at_creation": False, **core}),
             scheduler=replace(settings.scheduler, min_file_process_interval=1e9),
         )
-        if url := databases.fresh(databases.CHOSEN):
+        if url := databases.fresh(databases.SELECTED):
             self.store = Store.open(replace(self.settings, home=folder, database=Database(sql_alchemy_conn=url)))
         else:
             self.store = Store.scratch(folder, self.settings)

@@ -72,7 +72,7 @@ def is_free(root, line):
 
 
 def install(instance):
-    instance.write("witness.py", Path(__file__).read_bytes())
+    instance.write("task_journal.py", Path(__file__).read_bytes())
 
 
 def _key_of(ti):

@@ -8,7 +8,7 @@ import threading
 BEFORE, AFTER = "before", "after"
 
 
-class Link(contextlib.AbstractContextManager):
+class TcpProxy(contextlib.AbstractContextManager):
     """Leads from a port of its own to a port on loopback."""
 
     def __init__(self, to_port, host="127.0.0.1"):

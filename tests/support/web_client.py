@@ -4,17 +4,18 @@ from datetime import UTC, datetime
 from functools import cache
 
 import requests
-from instance import PATIENCE
 
 from windward import auth
 from windward.model.access import TokenKind, User
 from windward.store.db.database import Store
 
+from support.instance import WAIT_TIMEOUT
+
 PASSWORD = "correct horse"
 _hashed = cache(auth.hash_password)
 
 
-def enrol(instance, username, *roles):
+def create_user(instance, username, *roles):
     """Make a user, and give a token of theirs. The command would take a second for each."""
     with Store.open(instance.settings) as store, store.write() as tx:
         registry = auth.UserManager(tx, "a test", datetime.now(UTC))
@@ -24,7 +25,7 @@ def enrol(instance, username, *roles):
         return registry.create_token(username, TokenKind.API, None)
 
 
-class Caller:
+class WebClient:
     """A path with no slash at its start is below /api/v2."""
 
     def __init__(self, instance, token=None):
@@ -36,7 +37,7 @@ class Caller:
 
     def send(self, method, path, body=None, **more):
         url = self.base + (path if path.startswith("/") else f"/api/v2/{path}")
-        return self.session.request(method, url, json=body, timeout=PATIENCE, allow_redirects=False, **more)
+        return self.session.request(method, url, json=body, timeout=WAIT_TIMEOUT, allow_redirects=False, **more)
 
     def call(self, method, path, body=None, *, status=None, **params):
         answer = self.send(method, path, body, params=params)

@@ -1,5 +1,6 @@
 import pytest
-from simulation import Simulation
+
+from support.simulation import Simulation
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from windward.testing.kit.results import Event, RunResult, TaskResult
 else:
     _HOMES = {
-        "Kit": "front",
+        "Kit": "kit",
         **dict.fromkeys(("Fail", "Return", "Skip"), "replacements"),
         **dict.fromkeys(("Event", "RunResult", "TaskResult"), "results"),
     }

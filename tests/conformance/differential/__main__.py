@@ -9,9 +9,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from differential import nestings, recordings, systems, writing
-from differential.comparing import compare
-from differential.plans import plan
+from conformance.differential import dag_source, nested_dags, recordings, systems
+from conformance.differential.comparison import compare
+from conformance.differential.plans import plan
 
 
 def seed_range(text):
@@ -20,7 +20,7 @@ def seed_range(text):
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="python -m differential", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m conformance.differential", description=__doc__)
     add = parser.add_argument
     add("dialect", type=int, choices=[2, 3])
     add("seeds", nargs="*", type=seed_range, help="such as 7 or 0-99 (default: all that are recorded)")
@@ -78,10 +78,10 @@ def main():
     dialect, recorded = arguments.dialect, recordings.read(arguments.dialect, "edges" if arguments.edges else "runs")
     seeds = sorted({seed for each in arguments.seeds for seed in each} or recorded)
     if arguments.show and arguments.edges:
-        print(*(nestings.file_of(seed, dialect) for seed in seeds), sep="\n")
+        print(*(nested_dags.file_of(seed, dialect) for seed in seeds), sep="\n")
         return 0
     if arguments.show:
-        print(writing.file_of(seeds, dialect))
+        print(dag_source.file_of(seeds, dialect))
         return 0
     if not seeds or (not arguments.airflow and {*seeds} - {*recorded}):
         sys.exit("Name seeds that are recorded, or give --airflow.")

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from differential import excuses
-from differential.results import instances_of
+from conformance.differential import known_differences
+from conformance.differential.results import instances_of
 
 
 class Finding(NamedTuple):
@@ -26,7 +26,7 @@ def compare(tasks, dialect, airflow, windward):
         if theirs == ours:
             continue
         if not parted & {*task.ancestors, *task.sources}:
-            findings.append(Finding(task.id, theirs, ours, excuses.find(task, dialect, airflow, ours)))
+            findings.append(Finding(task.id, theirs, ours, known_differences.find(task, dialect, airflow, ours)))
         parted.add(task)
     if not parted and airflow != windward:
         findings.append(Finding("the run", airflow, windward))

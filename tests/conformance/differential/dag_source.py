@@ -3,7 +3,7 @@
 import hashlib
 from itertools import groupby
 
-from differential.plans import Group, Task, plan
+from conformance.differential.plans import Group, Task, plan
 
 #: Every task loads its whole file, and every file costs Airflow a process.
 DAGS_PER_FILE = 5

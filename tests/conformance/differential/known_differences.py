@@ -3,7 +3,7 @@
 Each is recognised from the plan and from Airflow's result, with none of the engine's code.
 """
 
-from differential.results import instances_of
+from conformance.differential.results import instances_of
 
 SKIPPED, BLOCKED = "skipped", "upstream_failed"
 BAD = {"failed", BLOCKED}

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from differential import nestings, writing
+from conformance.differential import dag_source, nested_dags
 
 FOLDER = Path(__file__).parent / "recorded"
 #: For each kind of recording, the start of its file's name and the digest of a seed's DAG.
-KINDS = {"runs": ("airflow", writing.digest), "edges": ("edges_airflow", nestings.digest)}
+KINDS = {"runs": ("airflow", dag_source.digest), "edges": ("edges_airflow", nested_dags.digest)}
 
 
 def read(dialect, kind="runs"):

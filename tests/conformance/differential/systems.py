@@ -8,16 +8,17 @@ import subprocess
 import time
 from http.client import HTTPConnection
 
-import servers
 import sqlalchemy as sa
-from differential import edges, nestings
-from differential.results import result_of
-from differential.writing import dag_id, files_of
-from instance import Instance, clean_environment
 
 from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
 from windward.sdk import parse_context
+
+from conformance.differential import edges, nested_dags
+from conformance.differential.dag_source import dag_id, files_of
+from conformance.differential.results import result_of
+from support import servers
+from support.instance import WindwardInstance, clean_environment
 
 #: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
 ACTIVE_RUNS = 12
@@ -28,7 +29,7 @@ PATIENCE = 300
 def on_windward(seeds, dialect, folder):
     """Yields each seed with its result."""
     (tries := folder / "tries").mkdir(parents=True)
-    with Instance(folder, DIFFERENTIAL_TRIES=str(tries), WINDWARD__CORE__DIALECT=str(dialect)) as windward:
+    with WindwardInstance(folder, DIFFERENTIAL_TRIES=str(tries), WINDWARD__CORE__DIALECT=str(dialect)) as windward:
         for name, source in files_of(seeds, dialect).items():
             windward.write(name, source)
         windward.start()
@@ -45,14 +46,14 @@ def on_windward(seeds, dialect, folder):
 def edges_on_windward(seed, dialect):
     activate_airflow_shim()
     with parse_context.parsing(parse_context.ParseContext("nesting.py", Dialect(dialect))):
-        return edges.edges_of(nestings.file_of(seed, dialect))
+        return edges.edges_of(nested_dags.file_of(seed, dialect))
 
 
 def edges_on_airflow(airflow, seeds, dialect, folder):
     """Return each seed's edges, or None where Airflow refuses the file."""
     output = subprocess.check_output(
         [airflow.with_name("python"), "-P", edges.__file__],
-        input=json.dumps([nestings.file_of(seed, dialect) for seed in seeds]),
+        input=json.dumps([nested_dags.file_of(seed, dialect) for seed in seeds]),
         env=clean_environment() | {"AIRFLOW_HOME": str(folder)},
         text=True,
     )

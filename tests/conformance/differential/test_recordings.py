@@ -1,9 +1,10 @@
 """A part of the recorded DAGs end on Windward as they did on Airflow."""
 
 import pytest
-from differential import recordings, systems
-from differential.comparing import compare
-from differential.plans import plan
+
+from conformance.differential import recordings, systems
+from conformance.differential.comparison import compare
+from conformance.differential.plans import plan
 
 
 @pytest.mark.drill

@@ -2,11 +2,12 @@ import contextlib
 import shutil
 
 import pytest
-from instance import Instance
-from migrating.recorded import Home
 
 from windward.airflow_import import importer
 from windward.airflow_import.job import ImportOptions
+
+from integration.airflow_import.recorded_homes import Home
+from support.instance import WindwardInstance
 
 
 class Move:
@@ -31,13 +32,13 @@ class Move:
 
 
 @pytest.fixture
-def move(own_home, tmp_path, monkeypatch):
+def move(empty_home, tmp_path, monkeypatch):
     """Without `files` there is no DAG folder, which saves a second."""
     with contextlib.ExitStack() as stack:
 
         def make(name="2.11.2-sqlite", stage="first", *, files=True, **environment):
             airflow = Home(tmp_path / "airflow 집", name, stage)
-            windward = stack.enter_context(Instance(tmp_path, folder=airflow.path / "dags", **environment))
+            windward = stack.enter_context(WindwardInstance(tmp_path, folder=airflow.path / "dags", **environment))
             for variable, value in windward.environment.items():
                 if variable.startswith("WINDWARD"):
                     monkeypatch.setenv(variable, value)

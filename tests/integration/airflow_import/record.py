@@ -1,6 +1,6 @@
 """Has a real Airflow make a small home, and records it in homes/. From tests/:
 
-    python -m migrating.record PATH/TO/airflow sqlite|postgres|mysql
+    python -m integration.airflow_import.record PATH/TO/airflow sqlite|postgres|mysql
 
 `first.sql` is the database while its scheduler is at work, and `later.sql` after it has gone on and been stopped.
 """
@@ -16,10 +16,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import servers
 import sqlalchemy as sa
-from differential import systems
-from instance import clean_environment
+
+from conformance.differential import systems
+from support import servers
+from support.instance import clean_environment
 
 HERE = Path(__file__).parent
 #: Stands for the folder in which the home was made.

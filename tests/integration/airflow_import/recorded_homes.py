@@ -7,8 +7,9 @@ import sqlite3
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import databases
 import sqlalchemy as sa
+
+from support import databases
 
 HERE = Path(__file__).parent
 

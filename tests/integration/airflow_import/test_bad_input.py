@@ -5,7 +5,6 @@ import sqlite3
 import pytest
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
-from migrating.record import KEY
 
 from windward.airflow_import import airflow_db, importer
 from windward.airflow_import.job import ImportOptions
@@ -13,6 +12,8 @@ from windward.model.errors import WindwardError
 from windward.server import leader_lock
 from windward.store import variables_and_connections
 from windward.store.db import schema
+
+from integration.airflow_import.record import KEY
 
 OTHER_KEY = Fernet.generate_key().decode()
 

@@ -3,16 +3,17 @@
 import json
 from datetime import UTC, datetime
 
-import databases
 import pytest
 import requests
-from migrating.record import KEY
 
 from windward.model.plans import Selection
 from windward.model.states import RunState
 from windward.protocol.commands import ClearTaskInstances, EmitAssetEvent, SetPaused
 from windward.protocol.task_api import SetVariable
 from windward.store import airflow_imports, assets
+
+from integration.airflow_import.record import KEY
+from support import databases
 
 WATCHER = """
 from datetime import datetime

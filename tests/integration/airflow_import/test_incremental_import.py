@@ -3,13 +3,14 @@ import pickle
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from databases import MYSQL, POSTGRES
 
 from windward.engine import run_creation
 from windward.model.errors import WindwardError
 from windward.protocol.commands import DeleteRun, SetNote, SetPaused
 from windward.protocol.task_api import AssetScope, SetVariable, StateValue, TaskScope
 from windward.store import assets, dags, state_stores, variables_and_connections
+
+from support.databases import MYSQL, POSTGRES
 
 
 def variable(move, key):

@@ -3,10 +3,8 @@
 from datetime import date, timedelta
 from decimal import Decimal
 
-import databases
 import pendulum
 import pytest
-from migrating.recorded import moment
 
 from windward.engine import run_creation
 from windward.model.records import DeliveryStatus, TaskKey
@@ -14,6 +12,9 @@ from windward.model.states import TaskState
 from windward.protocol import values
 from windward.queries import plans
 from windward.store import assets, runs, variables_and_connections, xcoms
+
+from integration.airflow_import.recorded_homes import moment
+from support import databases
 
 HOMES = [
     "2.11.2-sqlite",

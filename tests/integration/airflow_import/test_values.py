@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from instance import Instance
-from servers import Bucket
 
 from windward.airflow_import import columns, xcom_conversion
 from windward.logs import airflow
 from windward.protocol import values
+
+from support.instance import WindwardInstance
+from support.servers import Bucket
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -52,7 +53,7 @@ def typed(name, data):
         ({"__type": "tuple", "__var": [{"__type": "timedelta", "__var": 60}]}, (timedelta(minutes=1),), 1),
         (typed("datetime.datetime", {"timestamp": 0, "tz": "UTC"}), datetime(1970, 1, 1, tzinfo=UTC), 0),
         (typed("numpy.int64", 3), 3, 0),
-        (typed("servers.Bucket", {"endpoint": "here"}), Bucket("here"), 0),
+        (typed("support.servers.Bucket", {"endpoint": "here"}), Bucket("here"), 0),
         (None, None, None),
     ],
 )
@@ -82,7 +83,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
             task(lambda: note("got", values.decode(os.environ["STORED"].encode()) == Order(1)), task_id="read")()
         """
     found = xcom_conversion.convert_value(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
-    with Instance(tmp_path, STORED=found.value.decode()) as windward:
+    with WindwardInstance(tmp_path, STORED=found.value.decode()) as windward:
         windward.run("dags", "test", windward.write_dag("my-가게.py", body))
 
         assert (windward.notes("got"), found.is_whole) == (["True"], True)

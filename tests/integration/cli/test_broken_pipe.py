@@ -4,7 +4,8 @@ import os
 import subprocess
 
 import pytest
-from instance import PATIENCE, Instance
+
+from support.instance import WAIT_TIMEOUT, WindwardInstance
 
 DAG = """
 with DAG("d", schedule="@daily", start_date=datetime(2024, 1, 1), end_date=datetime(2024, 1, 1)):
@@ -29,7 +30,7 @@ MORE = [
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("closed")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("closed")) as instance:
         instance.write_dag("d.py", DAG)
         instance.run("dags", "backfill", "d", "-s", "2024-01-01", "-e", "2024-01-01")
         yield instance
@@ -47,7 +48,7 @@ def test_a_command_whose_output_is_closed_exits_quietly(windward, words):
             stdout=closed,
             stderr=subprocess.PIPE,
             text=True,
-            timeout=PATIENCE,
+            timeout=WAIT_TIMEOUT,
         )
 
     assert "Error" not in done.stderr

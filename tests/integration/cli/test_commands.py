@@ -12,15 +12,16 @@ import termios
 
 import pytest
 import yaml
-from instance import Instance
 
 from windward.model.version import VERSION
+
+from support.instance import WindwardInstance
 
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
     root = tmp_path_factory.mktemp("commands")
-    with Instance(root, WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION="True") as instance:
+    with WindwardInstance(root, WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION="True") as instance:
         instance.write_dag(
             "sales.py",
             """

@@ -5,7 +5,6 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from instance import Instance
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
@@ -14,6 +13,8 @@ from windward.protocol.commands import SetConnection, SetMany
 from windward.protocol.task_api import SetVariable
 from windward.secrets import files
 from windward.store import variables_and_connections
+
+from support.instance import WindwardInstance
 
 CONNECTION = ConnectionSpec(
     conn_id="창고", conn_type="postgres", host="db", login="me", password="p@ss 비밀=#", schema="shop", port=5432,
@@ -152,7 +153,7 @@ def test_exports_move_everything_to_another_home(windward, tmp_path):
     windward.run("connections", "add", "db", "--conn-type", "mysql", "--conn-password", "open-sesame")
     windward.run("pools", "set", "narrow", "2", "two at once")
 
-    with Instance(tmp_path / "other") as other:
+    with WindwardInstance(tmp_path / "other") as other:
         for kind in ("variables", "connections", "pools"):
             file = tmp_path / f"{kind}.json"
             windward.run(kind, "export", file)

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from instance import PATIENCE, Instance
+from support.instance import WAIT_TIMEOUT, WindwardInstance
 
 DAILY = """
 from airflow.sdk import Label
@@ -41,7 +41,7 @@ def test_a_log_is_followed_until_its_attempt_ends(windward):
         windward.open_gate("go")
 
         assert "뒤" in follower.stdout.read()
-        assert follower.wait(PATIENCE) == 0
+        assert follower.wait(WAIT_TIMEOUT) == 0
 
 
 def test_cleaning_keeps_the_last_run_and_deleting_keeps_nothing(windward):
@@ -64,7 +64,7 @@ def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward,
     old_key = (windward.home / "fernet.key").read_text().strip()
     windward.start().run("db", "rotate-key", "--yes")
 
-    with Instance(tmp_path / "other") as other:
+    with WindwardInstance(tmp_path / "other") as other:
         other.home.mkdir()
         windward.run("db", "backup", other.home / "windward.db")
         shutil.copy(windward.home / "fernet.key", other.home)

@@ -1,5 +1,6 @@
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 POLICIES = """
 from airflow.exceptions import AirflowClusterPolicySkipDag, AirflowClusterPolicyViolation
@@ -25,7 +26,7 @@ def get_airflow_context_vars(context):
 def with_policies(root, source):
     (root / "config").mkdir()
     (root / "config/airflow_local_settings.py").write_text(source.lstrip())
-    return Instance(root)
+    return WindwardInstance(root)
 
 
 def test_policies_change_skip_and_refuse_dags_and_hold_in_tasks(tmp_path):
@@ -82,7 +83,7 @@ def test_a_package_can_bring_policies(tmp_path):
     (tmp_path / "acme.py").write_text(
         "from airflow.policies import hookimpl\n@hookimpl\ndef dag_policy(dag): dag.tags.add('acme')"
     )
-    windward = Instance(tmp_path, PYTHONPATH=str(tmp_path))
+    windward = WindwardInstance(tmp_path, PYTHONPATH=str(tmp_path))
     windward.write_dag("dags.py", "dag = DAG('any', tags=['own'])")
 
     assert windward.rows("dags", "list")[0]["tags"] == ["acme", "own"]

@@ -5,7 +5,8 @@ import os
 import re
 
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +14,7 @@ def windward(tmp_path_factory):
     # Below a folder named "cache", which must not be taken for the home's own.
     root = tmp_path_factory.mktemp("folder") / "cache"
     # No periodic load may cover up for a change that goes unnoticed.
-    with Instance(root, WINDWARD__SCHEDULER__DAG_DIR_LIST_INTERVAL="86400") as instance:
+    with WindwardInstance(root, WINDWARD__SCHEDULER__DAG_DIR_LIST_INTERVAL="86400") as instance:
         yield instance.start()
 
 
@@ -176,7 +177,7 @@ def test_a_deploy_may_swap_the_link_to_the_whole_folder(tmp_path):
 
     (tmp_path / "empty").mkdir()
     (tmp_path / "current").symlink_to(tmp_path / "empty")
-    with Instance(tmp_path, folder=tmp_path / "current") as windward:
+    with WindwardInstance(tmp_path, folder=tmp_path / "current") as windward:
         windward.start()
         for word in ("first", "second"):
             release(word)

@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 #: A file's body, which starts on line 2; the line to blame; and what the error must say.
 MISTAKES = {
@@ -48,7 +49,7 @@ MISTAKES = {
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("errors")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("errors")) as instance:
         for name, (body, _, _) in MISTAKES.items():
             instance.write_dag(f"{name}.py", body)
         instance.write_dag("good.py", 'with DAG("good"): EmptyOperator(task_id="a")')
@@ -98,7 +99,7 @@ def test_an_id_that_is_only_part_of_a_word_blames_no_file(windward):
 
 
 def test_an_endless_loop_is_stopped_and_located(tmp_path):
-    with Instance(tmp_path, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="6") as windward:
+    with WindwardInstance(tmp_path, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="6") as windward:
         windward.write_dag("endless.py", "while True: time.sleep(0.1)")
         shown = windward.run("dags", "list-import-errors", "-S", windward.folder, status=1).stdout
     assert "endless.py, line 2: while True" in shown

@@ -4,9 +4,10 @@ import re
 import textwrap
 
 import pytest
-from callers import Caller, enrol
-from instance import Instance
-from reading import text_of
+
+from support.html_pages import page_text
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 HEAD = """
 import os, random, time
@@ -278,7 +279,7 @@ from airflow.hooks.S3_hook import S3Hook  # missing-import
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("check"), AIRFLOW_VAR_GIVEN="1") as windward:
+    with WindwardInstance(tmp_path_factory.mktemp("check"), AIRFLOW_VAR_GIVEN="1") as windward:
         for name, body in FILES.items():
             windward.write(f"{name}.py", HEAD + textwrap.dedent(body))
         windward.write("old.py", OLD)
@@ -365,12 +366,12 @@ def test_a_folder_without_dags_is_an_error(windward, tmp_path):
 def test_the_code_view_shows_the_same_findings(windward, report):
     windward.environment["WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION"] = "True"
     windward.start()
-    admin = Caller(windward, enrol(windward, "root", "Admin"))
+    admin = WebClient(windward, create_user(windward, "root", "Admin"))
     shown = {"uncalled": "uncalled", "templates": "templates", "sensors": "waits", "datasets": "starved"}
     windward.wait(lambda: all(map(windward.dag, [*shown.values(), "set_up"])) and windward.import_errors())
 
     for name, dag_id in (shown | {"set_up": "set_up"}).items():
-        page = text_of(admin.send("GET", f"/dags/{dag_id}/code"))
+        page = page_text(admin.send("GET", f"/dags/{dag_id}/code"))
 
         assert [each for each in messages(report, name).splitlines() if each not in page] == []
         assert "meant is never called" not in page

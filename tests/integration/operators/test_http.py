@@ -9,7 +9,6 @@ from urllib.parse import parse_qsl, urlsplit
 import aiohttp
 import pytest
 import requests
-import servers
 import tenacity
 from airflow.providers.http.exceptions import HttpErrorException, HttpMethodException
 from airflow.providers.http.hooks.http import HttpAsyncHook, HttpHook
@@ -17,6 +16,8 @@ from airflow.providers.http.operators.http import HttpOperator, SimpleHttpOperat
 from airflow.providers.http.sensors.http import HttpSensor
 
 from windward import DAG, AirflowException, task
+
+from support import servers
 
 DATE = datetime(2024, 3, 1)
 

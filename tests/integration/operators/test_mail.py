@@ -2,7 +2,6 @@ import json
 from datetime import datetime
 
 import pytest
-import servers
 from airflow.operators.email import EmailOperator
 from airflow.providers.smtp.hooks.smtp import SmtpHook
 from airflow.providers.smtp.notifications.smtp import send_smtp_notification
@@ -11,6 +10,8 @@ from airflow.utils.email import send_email
 from windward import DAG, AirflowException, task
 from windward.operators.smtp.operators import send_sla_alert
 from windward.sdk.logs import mask_secret
+
+from support import servers
 
 DATE = datetime(2024, 3, 1)
 

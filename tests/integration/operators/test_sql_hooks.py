@@ -1,4 +1,4 @@
-"""The hooks, on each database and with each driver. `../providers` runs these on the real providers too."""
+"""The hooks, on each database and with each driver. `tests/system/providers` runs these on the real providers too."""
 
 import json
 import sys
@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from uuid import uuid4
 
 import pytest
-import servers
 from airflow.providers.common.sql.hooks.sql import DbApiHook, fetch_all_handler
 from airflow.providers.common.sql.operators.sql import (
     SQLColumnCheckOperator,
@@ -22,6 +21,8 @@ from airflow.providers.postgres.operators.postgres import PostgresOperator
 from airflow.providers.sqlite.hooks.sqlite import SqliteHook
 
 from windward import AirflowException, BaseHook, Connection
+
+from support import servers
 
 NASTY = "Robert'); DROP TABLE t; -- 100% \\ 안녕"
 POSTGRES = [pytest.param("psycopg2", marks=pytest.mark.built_in), "psycopg"]
@@ -153,7 +154,7 @@ def test_a_query_gives_a_data_frame(db):
 
 
 @pytest.mark.built_in
-def test_a_sqlite_uri_may_have_its_path_as_sqlalchemy_writes_it(own_home, monkeypatch, tmp_path):
+def test_a_sqlite_uri_may_have_its_path_as_sqlalchemy_writes_it(empty_home, monkeypatch, tmp_path):
     monkeypatch.setenv("AIRFLOW_CONN_DB", f"sqlite:///{tmp_path}/a.db")
 
     BaseHook.get_hook("db").run("CREATE TABLE t (a)")
@@ -348,7 +349,7 @@ def test_splitting_leaves_bodies_and_directives_whole():
 
 
 @pytest.mark.built_in
-def test_a_users_own_hook_needs_only_a_connection(own_home, tmp_path, monkeypatch):
+def test_a_users_own_hook_needs_only_a_connection(empty_home, tmp_path, monkeypatch):
     import sqlite3
 
     class Mine(DbApiHook):

@@ -123,7 +123,7 @@ class Point:
     x: int
 
 
-def test_a_decorated_function_takes_and_gives_xcoms(either, bare):
+def test_a_decorated_function_takes_and_gives_xcoms(both_dialects, bare):
     seen = []
 
     @external(
@@ -147,7 +147,7 @@ def test_a_decorated_function_takes_and_gives_xcoms(either, bare):
     assert seen == ["ONE\n        TWO", "2024-03-012024-03-01"]
 
 
-def test_the_context_reaches_an_interpreter_that_has_nothing_installed(either, bare):
+def test_the_context_reaches_an_interpreter_that_has_nothing_installed(both_dialects, bare):
     def look(ds, logical_date, params, dag_run, templates_dict, ti=None, **rest):
         return ds, repr(logical_date), params, dag_run.run_type, templates_dict, ti, rest["task"].task_id, set(rest)
 
@@ -221,9 +221,9 @@ def test_env_vars_add_to_the_environment_or_replace_it(airflow3, bare, monkeypat
     assert outcome(look, python=bare, env_vars={"INNER": "2"}, inherit_env=inherit) == (outer, "2")
 
 
-def test_the_dags_folder_can_be_imported_from(airflow3, bare, own_home):
-    (own_home / "dags").mkdir(parents=True)
-    (own_home / "dags" / "source.py").write_text("NAME = 'mine'")
+def test_the_dags_folder_can_be_imported_from(airflow3, bare, empty_home):
+    (empty_home / "dags").mkdir(parents=True)
+    (empty_home / "dags" / "source.py").write_text("NAME = 'mine'")
 
     def look():
         import source
@@ -453,7 +453,7 @@ print(cache.cached(installers.Recipe([], None, False, [], None), pathlib.Path(sy
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_task_waits_for_another_builder_and_takes_over_if_that_dies(own_home, tmp_path, killed):
+def test_a_task_waits_for_another_builder_and_takes_over_if_that_dies(empty_home, tmp_path, killed):
     def builder():
         command = [sys.executable, "-u", "-c", BUILDER, tmp_path / "cache"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -6,11 +6,12 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-import servers
 
 from windward.runner.asset_polling import files, remote_instance
 from windward.runner.asset_polling.files import FileLocation
 from windward.sdk.assets import storage_path_of
+
+from support import servers
 
 pytestmark = pytest.mark.usefixtures("airflow3")
 

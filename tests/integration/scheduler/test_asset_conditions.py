@@ -6,9 +6,10 @@ import signal
 import sqlite3
 
 import pytest
-import servers
-from callers import PASSWORD, Caller, enrol
-from instance import Instance
+
+from support import servers
+from support.instance import WindwardInstance
+from support.web_client import PASSWORD, WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("datasets")]
 
@@ -58,10 +59,10 @@ def bucket():
 def windward(tmp_path_factory, bucket):
     root = tmp_path_factory.mktemp("datasets")
     shop = json.dumps({"conn_type": "sqlite", "host": str(root / "shop.db")})
-    with Instance(root, AIRFLOW_CONN_SHOP=shop, **bucket.environment) as instance:
+    with WindwardInstance(root, AIRFLOW_CONN_SHOP=shop, **bucket.environment) as instance:
         instance.write("files.py", FILES.replace("BUCKET", bucket.name))
         instance.start().wait(lambda: instance.dag("object"))
-        instance.token = enrol(instance, "root", "Admin")
+        instance.token = create_user(instance, "root", "Admin")
         yield instance
 
 
@@ -69,7 +70,7 @@ def fates(windward, dag_id, count):
     """Once that many events have had their say, oldest first."""
 
     def settled():
-        events = Caller(windward, windward.token).get("assets/events")["asset_events"]
+        events = WebClient(windward, windward.token).get("assets/events")["asset_events"]
         found = [(each["fates"][dag_id], each["reasons"][dag_id]) for each in events if dag_id in each["fates"]]
         return len(found) >= count and not {"awaits_run", "unexamined", "pending"} & dict(found).keys() and found
 
@@ -81,7 +82,7 @@ def problems(caller, uri):
 
 
 def test_a_consumer_fires_once_for_each_sound_change_and_says_why_not(windward):
-    admin = Caller(windward, windward.token)
+    admin = WebClient(windward, windward.token)
     for count, text in enumerate(["1", "1", "", "2"], 1):
         admin.post("dags/producer/dagRuns", {"conf": {"text": text}})
         found = fates(windward, "gated", 2 * count)
@@ -96,7 +97,7 @@ def test_a_consumer_fires_once_for_each_sound_change_and_says_why_not(windward):
 
 
 def test_a_query_is_watched_and_shows_its_problem_until_it_works(windward):
-    admin = Caller(windward, windward.token)
+    admin = WebClient(windward, windward.token)
     assert "no such table" in windward.wait(lambda: problems(admin, "shop://orders"))[0]
     assert "a query on shop fails" in windward.run("why", "table").stdout
 
@@ -112,7 +113,7 @@ def test_a_query_is_watched_and_shows_its_problem_until_it_works(windward):
 def test_objects_are_watched_and_compared_by_content(windward, bucket):
     bucket.files.pipe(f"{bucket.name}/drop/day=1/a.csv", b"1")
     fates(windward, "object", 1)
-    Caller(windward, windward.token).post("assets/events", {"asset_id": asset_id(windward, bucket.url)})
+    WebClient(windward, windward.token).post("assets/events", {"asset_id": asset_id(windward, bucket.url)})
     fates(windward, "object", 2)
     bucket.files.pipe(f"{bucket.name}/drop/day=1/a.csv", b"2")
 
@@ -120,12 +121,12 @@ def test_objects_are_watched_and_compared_by_content(windward, bucket):
 
 
 def test_a_missing_bucket_is_a_problem_and_a_missing_file_is_mentioned(windward):
-    assert "no bucket 'nobucket'" in windward.wait(lambda: problems(Caller(windward, windward.token), "nobucket"))[0]
+    assert "no bucket 'nobucket'" in windward.wait(lambda: problems(WebClient(windward, windward.token), "nobucket"))[0]
     assert "there is no file at" in windward.run("why", "inbox").stdout
 
 
 def asset_id(windward, pattern):
-    return Caller(windward, windward.token).get("assets", uri_pattern=pattern)["assets"][0]["id"]
+    return WebClient(windward, windward.token).get("assets", uri_pattern=pattern)["assets"][0]["id"]
 
 
 def test_a_folder_is_watched_even_while_the_server_is_down(windward):
@@ -146,7 +147,10 @@ def test_a_folder_is_watched_even_while_the_server_is_down(windward):
 def test_a_peers_events_arrive_once_across_outages_of_either_side(tmp_path):
     port = str(servers.free_port())
     login = {"conn_type": "http", "host": f"http://127.0.0.1:{port}", "login": "reader", "password": PASSWORD}
-    with Instance(tmp_path / "hq") as peer, Instance(tmp_path / "branch", AIRFLOW_CONN_HQ=json.dumps(login)) as ours:
+    with (
+        WindwardInstance(tmp_path / "hq") as peer,
+        WindwardInstance(tmp_path / "branch", AIRFLOW_CONN_HQ=json.dumps(login)) as ours,
+    ):
         peer.write_dag("a.py", 'with DAG("a"): EmptyOperator(task_id="a", outlets=[Asset("s3://hq/orders_1")])')
         ours.write_dag(
             "b.py",
@@ -154,14 +158,14 @@ def test_a_peers_events_arrive_once_across_outages_of_either_side(tmp_path):
             ' EmptyOperator(task_id="b")',
         )
         ours.start().wait(lambda: ours.dag("b"))
-        ours.token = enrol(ours, "root", "Admin")
-        assert "cannot be reached" in ours.wait(lambda: problems(Caller(ours, ours.token), "hq"))[0]
+        ours.token = create_user(ours, "root", "Admin")
+        assert "cannot be reached" in ours.wait(lambda: problems(WebClient(ours, ours.token), "hq"))[0]
 
         def emit(number):
             peer.run("assets", "emit", "s3://hq/orders_1", "--extra", json.dumps({"number": number}))
 
         emit(1)
-        enrol(peer, "reader", "Viewer")
+        create_user(peer, "reader", "Viewer")
         peer.start(port)
         fates(ours, "b", 1)
         ours.stop(signal.SIGKILL)
@@ -173,6 +177,6 @@ def test_a_peers_events_arrive_once_across_outages_of_either_side(tmp_path):
         peer.start(port)
         fates(ours, "b", 4)
 
-        caller = Caller(ours, ours.token)
+        caller = WebClient(ours, ours.token)
         assert [each["extra"]["number"] for each in caller.get("assets/events")["asset_events"]] == [1, 2, 3, 4]
         assert problems(caller, "hq") == []

@@ -4,7 +4,8 @@ import signal
 import textwrap
 
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("waiting")]
 
@@ -43,7 +44,7 @@ ONCE = "start_date=datetime(2024, 1, 1), schedule='@once'"
 
 @pytest.fixture
 def windward(tmp_path):
-    with Instance(tmp_path) as instance:
+    with WindwardInstance(tmp_path) as instance:
         instance.write("gates.py", TRIGGERS)
         instance.run("variables", "set", "api_key", "swordfish")
         yield instance

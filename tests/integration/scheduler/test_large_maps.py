@@ -2,10 +2,10 @@
 
 import json
 
-from instance import Instance
-
 from windward.model.plans import Selection
 from windward.protocol.commands import ClearTaskInstances
+
+from support.instance import WindwardInstance
 
 DAGS = """
 import json
@@ -31,7 +31,7 @@ with DAG("long", schedule="@once", start_date=datetime(2024, 1, 1), max_active_t
 
 
 def test_each_instance_gets_its_own_item_and_a_new_result_is_seen_at_once(tmp_path):
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("dags.py", DAGS)
         windward.start().wait_for_runs("long")
         windward.send(ClearTaskInstances(Selection(dag_id="long")))

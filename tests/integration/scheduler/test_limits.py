@@ -1,7 +1,8 @@
 """What holds a task back, and the reason that is recorded for it."""
 
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 HOLDING = """
 def hold(task_id, gate, **arguments):
@@ -11,7 +12,7 @@ def hold(task_id, gate, **arguments):
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("limits"), WINDWARD__CORE__PARALLELISM="3") as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("limits"), WINDWARD__CORE__PARALLELISM="3") as instance:
         yield instance.start()
 
 

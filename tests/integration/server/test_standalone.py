@@ -8,7 +8,8 @@ import signal
 
 import psutil
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 ONCE = "schedule='@once', start_date=datetime(2024, 1, 1)"
 
@@ -78,7 +79,7 @@ def windward(tmp_path_factory):
         "AIRFLOW__CORE__KILLED_TASK_CLEANUP_TIME": "1",
         "AIRFLOW_VAR_API_TOKEN": "token-of-gold",
     }
-    with Instance(tmp_path_factory.mktemp("standalone"), **settings) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("standalone"), **settings) as instance:
         instance.run("connections", "add", "db", "--conn-uri", "postgres://me:open-sesame@db/shop")
         instance.write_dag("failing.py", FAILING)
         instance.write_dag("secretive.py", SECRETIVE)
@@ -186,7 +187,9 @@ def test_korean_ids_work_in_the_c_locale(windward):
 
 
 def test_a_new_user_is_told_how_to_start_a_paused_dag_and_ctrl_c_is_calm(tmp_path):
-    with Instance(tmp_path, folder=tmp_path / "flows", WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION="") as windward:
+    with WindwardInstance(
+        tmp_path, folder=tmp_path / "flows", WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=""
+    ) as windward:
         windward.write("signals.py", "note = pass_gate = None")
         windward.write_dag("first.py", f"with DAG('first', {ONCE}): EmptyOperator(task_id='a')")
         windward.start()

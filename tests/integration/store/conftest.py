@@ -2,12 +2,13 @@
 
 import functools
 
-import databases
 import pytest
 
 from windward.settings import load_settings
 from windward.store.db import schema
 from windward.store.db.database import Store
+
+from support import databases
 
 #: MySQL takes a second to make the tables, so tests that leave those alone share them.
 _shared = functools.cache(databases.fresh)
@@ -19,16 +20,16 @@ def kind(request):
 
 
 @pytest.fixture
-def url(kind, own_home, monkeypatch):
+def url(kind, empty_home, monkeypatch):
     """Of the configured database, which has no tables yet."""
-    made = databases.fresh(kind) or f"sqlite:///{own_home}/windward.db"
-    monkeypatch.setenv(databases.VARIABLE, made)
+    made = databases.fresh(kind) or f"sqlite:///{empty_home}/windward.db"
+    monkeypatch.setenv(databases.URL_VARIABLE, made)
     return made
 
 
 @pytest.fixture
-def store(kind, own_home, monkeypatch):
-    monkeypatch.setenv(databases.VARIABLE, _shared(kind))
+def store(kind, empty_home, monkeypatch):
+    monkeypatch.setenv(databases.URL_VARIABLE, _shared(kind))
     with Store.open(load_settings()) as store:
         with store.write() as tx:
             for table in reversed(schema.metadata.sorted_tables):

@@ -23,7 +23,7 @@ DETAILS = {
 }
 
 
-def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, own_home):
+def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, empty_home):
     settings = load_settings()
     settings.make_home()
     config = Config()
@@ -38,7 +38,7 @@ def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, own_home):
 
     with Store.open(settings) as store, store.read() as tx:
         entries = listings.audit_entries(tx, Search(order=["id"])).rows
-        files = b"".join(path.read_bytes() for path in own_home.glob("windward.db*"))
+        files = b"".join(path.read_bytes() for path in empty_home.glob("windward.db*"))
 
     assert [(entry.actor, entry.detail) for entry in entries] == [("ana", detail) for detail in DETAILS.values()]
     assert b"hunter2" not in files

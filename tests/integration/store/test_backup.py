@@ -6,13 +6,9 @@ import shutil
 import sqlite3
 from pathlib import Path
 
-import databases
 import pytest
-import servers
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
-from instance import Instance
-from rows import add
 
 from windward.cli import main
 from windward.logs.reader import read_log
@@ -24,6 +20,10 @@ from windward.store import logs, runs, variables_and_connections
 from windward.store.db import schema
 from windward.store.db.database import Store
 from windward.store.objects import blobs, object_storage
+
+from support import databases, servers
+from support.instance import WindwardInstance
+from support.sample_rows import add
 
 LARGE = os.urandom(1_500_000)
 LOG, LINES = "2024-03-01/0a.log", "2024-03-01T00:00:00.000Z 적재 done\n"
@@ -98,7 +98,7 @@ class Home:
 
 
 @pytest.fixture
-def home(own_home, tmp_path, monkeypatch, capsys):
+def home(empty_home, tmp_path, monkeypatch, capsys):
     return lambda name, **environment: Home(tmp_path / name, monkeypatch, capsys, **environment)
 
 
@@ -153,7 +153,7 @@ def test_what_was_in_object_storage_is_restored_without_that_store(home, file):
 
 @pytest.mark.drill
 def test_a_running_server_is_backed_up_and_its_task_runs_again_elsewhere(tmp_path, file):
-    with Instance(tmp_path / "first") as first:
+    with WindwardInstance(tmp_path / "first") as first:
         first.write_dag("d.py", DAG)
         first.run("variables", "set", "api_key", "swordfish")
         first.start().run("dags", "trigger", "적재")
@@ -162,7 +162,7 @@ def test_a_running_server_is_backed_up_and_its_task_runs_again_elsewhere(tmp_pat
         assert "Stop it first" in first.refusal("db", "restore", file, "--yes")
     shutil.rmtree(first.root)
 
-    with Instance(tmp_path / "second") as second:
+    with WindwardInstance(tmp_path / "second") as second:
         second.write_dag("d.py", DAG)
         second.run("db", "restore", file)
         second.start().run("tasks", "clear", "적재", "--task-regex", "use", "--yes")

@@ -26,22 +26,22 @@ on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 @on_sqlite
-def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, own_home):
+def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value")
     assert delete_orphans(store) is None
-    assert (own_home / "xcoms/a").exists()
+    assert (empty_home / "xcoms/a").exists()
 
     Scheduler(store, load_settings(), Role.SERVER)
 
     with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
         blobs.check_pending(tx, "a")
     assert delete_orphans(store) is None
-    assert not (own_home / "xcoms/a").exists()
+    assert not (empty_home / "xcoms/a").exists()
 
 
-def test_a_file_that_is_cut_short_or_gone_is_never_taken_for_the_value(store, own_home):
+def test_a_file_that_is_cut_short_or_gone_is_never_taken_for_the_value(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value" * 100)
-    file = own_home / "xcoms/a"
+    file = empty_home / "xcoms/a"
     with store.read() as tx:
         assert blobs.read(tx, "a", "It") == b"value" * 100
         for length in (400, 0):
@@ -53,7 +53,7 @@ def test_a_file_that_is_cut_short_or_gone_is_never_taken_for_the_value(store, ow
             blobs.read(tx, "a", "It")
 
 
-def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(store, own_home):
+def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(store, empty_home):
     with pytest.raises(WindwardError, match="cannot be written"):
         blobs.write(store, "nosuchstore://bucket", "a", b"value")
     blobs.write(store, "xcoms", "b", b"value")
@@ -64,10 +64,10 @@ def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(stor
 
     with store.read() as tx:
         assert [each.id for each in retention.list_orphans(tx)] == ["a"]
-    assert not (own_home / "xcoms/b").exists()
+    assert not (empty_home / "xcoms/b").exists()
 
 
-def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(store, own_home, monkeypatch):
+def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(store, empty_home, monkeypatch):
     may_write, given_up = threading.Event(), threading.Event()
     write, give_up = object_storage.write, blobs.abandon
     monkeypatch.setattr(object_storage, "write", lambda *given: may_write.wait() and write(*given))
@@ -82,12 +82,12 @@ def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(sto
     assert "raise [storage] timeout" in reply.error
     may_write.set()
     assert given_up.wait(120)
-    assert len(list(own_home.glob("xcoms/*"))) == 1
+    assert len(list(empty_home.glob("xcoms/*"))) == 1
     assert delete_orphans(store) is None
-    assert list(own_home.glob("xcoms/*")) == []
+    assert list(empty_home.glob("xcoms/*")) == []
 
 
-def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, own_home):
+def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, empty_home):
     value = os.urandom(2 * blobs.CHUNK_BYTES + 5)
     blobs.write(store, blobs.IN_DATABASE, "a", value)
     with store.read() as tx:
@@ -98,22 +98,22 @@ def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, own_hom
     assert delete_orphans(store) is None
     with store.read() as tx:
         assert tx.execute(schema.blob_piece.select()).first() is None
-    assert not list(own_home.rglob("a"))
+    assert not list(empty_home.rglob("a"))
 
 
-def test_among_several_servers_a_file_is_given_up_only_by_its_age(store, own_home):
+def test_among_several_servers_a_file_is_given_up_only_by_its_age(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value")
 
     blobs.abandon_older_than(store, timedelta(hours=1))
     delete_orphans(store)
-    assert (own_home / "xcoms/a").exists()
+    assert (empty_home / "xcoms/a").exists()
 
     blobs.abandon_older_than(store, timedelta(hours=-1))
     delete_orphans(store)
-    assert not (own_home / "xcoms/a").exists()
+    assert not (empty_home / "xcoms/a").exists()
 
 
-def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, own_home, monkeypatch):
+def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, empty_home, monkeypatch):
     def write_late(*given):
         blobs.abandon_older_than(store, timedelta(hours=-1))
         delete_orphans(store)
@@ -124,4 +124,4 @@ def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, own_home, 
 
     with pytest.raises(WindwardError, match="given up"):
         blobs.write(store, "xcoms", "a", b"value")
-    assert not (own_home / "xcoms/a").exists()
+    assert not (empty_home / "xcoms/a").exists()

@@ -2,12 +2,8 @@ import shutil
 import signal
 import subprocess
 
-import databases
 import pytest
 import sqlalchemy as sa
-from databases import MYSQL, POSTGRES, VARIABLE
-from instance import Instance
-from rows import LATE, add, sample
 
 from windward.model.errors import WindwardError
 from windward.model.states import RunState
@@ -17,6 +13,11 @@ from windward.store.backup import back_up
 from windward.store.db import copying, schema
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store
+
+from support import databases
+from support.databases import MYSQL, POSTGRES, URL_VARIABLE
+from support.instance import WindwardInstance
+from support.sample_rows import FAR_FUTURE, add, sample
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
@@ -36,9 +37,9 @@ with DAG("적재"):
 
 
 @pytest.fixture
-def full(own_home):
+def full(empty_home):
     """A SQLite database with something in every column of every table."""
-    with Store.open(load_settings(), Sqlite(own_home / "full.db")) as store:
+    with Store.open(load_settings(), Sqlite(empty_home / "full.db")) as store:
         with store.write() as tx:
             for table in schema.metadata.sorted_tables:
                 ended = {"state": RunState.SUCCESS} if table is schema.run else {}
@@ -50,7 +51,7 @@ def full(own_home):
 
 @pytest.fixture
 def windward(tmp_path):
-    with Instance(tmp_path, **{VARIABLE: ""}) as instance:
+    with WindwardInstance(tmp_path, **{URL_VARIABLE: ""}) as instance:
         yield instance
 
 
@@ -65,7 +66,7 @@ def test_every_value_arrives_and_audit_ids_go_on(full, store):
 
     assert contents(store) == contents(full)
     with store.write() as tx:
-        auth.add_audit_entry(tx, LATE, "someone", "event")
+        auth.add_audit_entry(tx, FAR_FUTURE, "someone", "event")
         assert tx.scalar(sa.select(schema.audit.c.id).where(schema.audit.c.actor == "someone")) > 5000
 
 
@@ -130,8 +131,8 @@ def test_a_home_moves_whole_and_its_old_file_is_then_refused(windward, kind):
 
     assert file.read_bytes() == before
     assert "s3cr" not in done.stdout + done.stderr
-    assert "already has data" in windward.refusal("db", "copy", **{VARIABLE: url})
-    with Instance(windward.root, **{VARIABLE: url}) as moved:
+    assert "already has data" in windward.refusal("db", "copy", **{URL_VARIABLE: url})
+    with WindwardInstance(windward.root, **{URL_VARIABLE: url}) as moved:
         shutil.rmtree(windward.home / "xcoms")
         moved.start().run("tasks", "clear", "적재", "--task-regex", "use", "--yes")
         moved.wait(lambda: len(moved.notes("used")) == 2)
@@ -147,14 +148,14 @@ def test_a_copy_that_was_killed_can_be_run_again(windward, kind):
     url = databases.fresh(kind)
     with Store.open(windward.settings) as source, source.write() as tx:
         add(tx, schema.account)
-        tx.execute(schema.audit.insert(), [{"at": LATE, "actor": "a", "event": "e", "detail": "{}"}] * 30_000)
+        tx.execute(schema.audit.insert(), [{"at": FAR_FUTURE, "actor": "a", "event": "e", "detail": "{}"}] * 30_000)
     command = [*windward.command, "db", "copy", url]
     with subprocess.Popen(command, env=windward.environment, stdout=subprocess.PIPE) as copy:
         assert b"account" in copy.stdout.readline()
         copy.kill()
     assert copy.returncode == -signal.SIGKILL
 
-    assert "Copied 30,002 rows" in windward.run("db", "copy", **{VARIABLE: url}).stdout
+    assert "Copied 30,002 rows" in windward.run("db", "copy", **{URL_VARIABLE: url}).stdout
 
 
 def test_a_copy_needs_a_target_and_a_source(windward):
@@ -164,7 +165,7 @@ def test_a_copy_needs_a_target_and_a_source(windward):
 
 
 def test_a_command_without_the_servers_url_makes_no_database(windward):
-    with Instance(windward.root, **{VARIABLE: "sqlite:///other.db"}) as serving:
+    with WindwardInstance(windward.root, **{URL_VARIABLE: "sqlite:///other.db"}) as serving:
         serving.start()
 
     assert f"last used {windward.home}/other.db" in windward.refusal("variables", "set", "a", "b")

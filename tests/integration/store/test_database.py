@@ -8,20 +8,20 @@ from windward.store import variables_and_connections
 from windward.store.db.database import Store
 
 
-def test_commits_are_durable_and_the_home_is_private(own_home):
+def test_commits_are_durable_and_the_home_is_private(empty_home):
     with Store.open(load_settings()) as store, store.read() as tx:
         assert tx.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
         assert tx.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (own_home, store.backend.path)] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (empty_home, store.backend.path)] == [0o700, 0o600]
 
 
-def test_variables_are_encrypted_and_a_lost_key_is_named(own_home):
+def test_variables_are_encrypted_and_a_lost_key_is_named(empty_home):
     with Store.open(load_settings()) as store, store.write() as tx:
         variables_and_connections.set_variable(tx, store.cipher, "token", "비밀-hunter2", None)
         assert variables_and_connections.get_variable(tx, store.cipher, "token") == "비밀-hunter2"
-    assert not any(b"hunter2" in file.read_bytes() for file in own_home.iterdir())
+    assert not any(b"hunter2" in file.read_bytes() for file in empty_home.iterdir())
 
-    (own_home / "fernet.key").unlink()
+    (empty_home / "fernet.key").unlink()
     with Store.open(load_settings()) as store, store.read() as tx, pytest.raises(WindwardError, match="another key"):
         variables_and_connections.get_variable(tx, store.cipher, "token")

@@ -200,12 +200,12 @@ def test_a_store_that_hangs_gets_only_so_many_threads():
 
 
 @on_sqlite
-def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tmp_path, own_home):
+def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tmp_path, empty_home):
     LogWriter(store, with_logs(base_log_folder=str(tmp_path / "former")), Masker())
     write(store, "2000-01-01T00:00:00.000Z in pieces")
     (tmp_path / "former" / NAME).parent.mkdir(parents=True)
     (tmp_path / "former" / NAME).write_text("1999-01-01T00:00:00.000Z in a former folder\n")
-    with contextlib.closing(LogFile(own_home / "logs" / NAME)) as file:
+    with contextlib.closing(LogFile(empty_home / "logs" / NAME)) as file:
         file.write(["at home"])
 
     page = pages.page_before(LogReader(store, load_settings(), NAME), None, 10)
@@ -214,7 +214,7 @@ def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tm
 
 
 @on_sqlite
-def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatch, own_home):
+def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatch, empty_home):
     append, doubts = logs.append, [StoreUnavailableError("The link dropped.")]
 
     async def run():
@@ -238,7 +238,7 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
     asyncio.run(run())
 
     assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]
-    assert list(own_home.rglob("*log*")) == []
+    assert list(empty_home.rglob("*log*")) == []
 
 
 @pytest.mark.parametrize(
@@ -254,11 +254,11 @@ def test_a_place_that_cannot_take_logs_is_refused_at_the_start(store, given, sai
         LogWriter(store, with_logs(**given), Masker())
 
 
-def test_airflows_own_remote_logs_are_left_alone(own_home):
+def test_airflows_own_remote_logs_are_left_alone(empty_home):
     theirs = {"__LOGGING__REMOTE_LOGGING": "True", "__LOGGING__REMOTE_BASE_LOG_FOLDER": "s3://bucket/logs/"}
 
     def url(prefix):
         named = {prefix + name: text for name, text in theirs.items()}
-        return load_settings(environ={"WINDWARD_HOME": str(own_home), **named}).log_url
+        return load_settings(environ={"WINDWARD_HOME": str(empty_home), **named}).log_url
 
     assert (url("WINDWARD"), url("AIRFLOW")) == ("s3://bucket/logs", None)

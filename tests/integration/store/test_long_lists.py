@@ -4,9 +4,6 @@ from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
-from callers import Caller, enrol
-from instance import Instance
-from rows import LATE, add
 
 from windward.model.errors import WindwardError
 from windward.model.states import RunState, TaskState
@@ -16,6 +13,10 @@ from windward.store import runs
 from windward.store.db import schema
 from windward.store.db.expressions import among
 from windward.store.db.schema import run
+
+from support.instance import WindwardInstance
+from support.sample_rows import FAR_FUTURE, add
+from support.web_client import WebClient, create_user
 
 #: More than PostgreSQL takes as parameters.
 MANY = 66_000
@@ -34,7 +35,7 @@ def tx(store):
     with store.write() as tx:
         add(tx, schema.dag)
         for key, name in enumerate(NAMES):
-            add(tx, run, id=key, run_id=name, graph=f"{key:032}", run_after=LATE + timedelta(microseconds=key))
+            add(tx, run, id=key, run_id=name, graph=f"{key:032}", run_after=FAR_FUTURE + timedelta(microseconds=key))
             for task_id in ("first", "second"):
                 add(tx, schema.task_instance, run=key, task_id=task_id)
         yield tx
@@ -45,7 +46,7 @@ def test_a_long_list_matches_what_a_short_one_does(tx):
         return tx.scalars(sa.select(run.c.id).where(condition).order_by(run.c.id)).all()
 
     names = [*NAMES[1:], *map(str, range(MANY))]
-    times = [LATE + timedelta(microseconds=count) for count in range(3, 1000)]
+    times = [FAR_FUTURE + timedelta(microseconds=count) for count in range(3, 1000)]
 
     assert keys(among(run.c.run_id, names)) == [1, 2, 3, 4]
     assert keys(~among(run.c.run_id, names)) == [0]
@@ -88,9 +89,9 @@ def test_a_pattern_with_too_many_parts_is_refused(tx, how):
 
 @pytest.mark.drill
 def test_the_api_filters_the_tasks_of_a_thousand_dags(tmp_path):
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("generated.py", GENERATED)
-        admin = Caller(windward.start(), enrol(windward, "admin2", "Admin"))
+        admin = WebClient(windward.start(), create_user(windward, "admin2", "Admin"))
 
         def count(**filters):
             return admin.get("dags/~/dagRuns/~/taskInstances", **filters)["total_entries"]

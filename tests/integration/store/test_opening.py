@@ -4,16 +4,12 @@ import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import databases
 import psutil
 import pytest
-import servers
 import sqlalchemy as sa
 from alembic import op
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from databases import MYSQL, POSTGRES, VARIABLE
-from instance import Instance
 
 from windward.cli.serving import serve
 from windward.model.errors import WindwardError
@@ -24,13 +20,17 @@ from windward.store.db import schema
 from windward.store.db.backends import backend_from_settings
 from windward.store.db.database import Store
 
+from support import databases, servers
+from support.databases import MYSQL, POSTGRES, URL_VARIABLE
+from support.instance import WindwardInstance
+
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
 
 def refusal(url=None):
     settings = load_settings()
     with pytest.raises(WindwardError) as caught:
-        Store.open(load_settings(environ={"WINDWARD_HOME": str(settings.home), VARIABLE: url}) if url else settings)
+        Store.open(load_settings(environ={"WINDWARD_HOME": str(settings.home), URL_VARIABLE: url}) if url else settings)
     line = str(caught.value)
     assert "\n" not in line
     assert "s3cr" not in line
@@ -59,7 +59,9 @@ def test_the_migrations_add_up_to_the_schema(store, kind):
 
 def test_several_first_starts_at_once_all_succeed(url, tmp_path):
     def start(number):
-        return Instance(tmp_path / str(number), **{VARIABLE: url}).run("db", "migrate", WINDWARD_HOME=home(number))
+        return WindwardInstance(tmp_path / str(number), **{URL_VARIABLE: url}).run(
+            "db", "migrate", WINDWARD_HOME=home(number)
+        )
 
     def home(number):
         return str(tmp_path / ("home" if url.startswith("sqlite") else f"home{number}"))
@@ -122,12 +124,12 @@ def test_a_database_that_is_not_ours_to_change_is_refused(url, script, message):
         ("sqlite:////no/such/folder/a.db", "cannot be made"),
     ],
 )
-def test_a_wrong_url_is_refused_in_a_line_without_its_password(own_home, given, message):
+def test_a_wrong_url_is_refused_in_a_line_without_its_password(empty_home, given, message):
     assert message in refusal(given.format(port=servers.free_port()))
 
 
 @pytest.mark.parametrize(("scheme", "extra"), [("postgresql", "postgres"), ("mysql", "mysql")])
-def test_a_missing_driver_is_named_by_its_extra(own_home, monkeypatch, scheme, extra):
+def test_a_missing_driver_is_named_by_its_extra(empty_home, monkeypatch, scheme, extra):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
 
     assert f"windward[{extra}]" in refusal(f"{scheme}://user:s3cr@127.0.0.1/db")
@@ -139,9 +141,9 @@ def mount(monkeypatch, *mounts):
 
 
 @pytest.mark.parametrize("file_system", ["nfs", "nfs4", "cifs", "fuse.sshfs"])
-def test_sqlite_is_not_made_on_a_network_file_system(own_home, tmp_path, monkeypatch, file_system):
+def test_sqlite_is_not_made_on_a_network_file_system(empty_home, tmp_path, monkeypatch, file_system):
     (share := tmp_path / "share").mkdir()
-    own_home.symlink_to(share)
+    empty_home.symlink_to(share)
     mount(monkeypatch, (share, "autofs"), (share, file_system))
 
     line = refusal()
@@ -151,10 +153,10 @@ def test_sqlite_is_not_made_on_a_network_file_system(own_home, tmp_path, monkeyp
     assert not (share / "windward.db").exists()
 
 
-def test_only_the_disk_of_the_sqlite_file_itself_must_be_local(own_home, tmp_path, monkeypatch):
+def test_only_the_disk_of_the_sqlite_file_itself_must_be_local(empty_home, tmp_path, monkeypatch):
     (local := tmp_path / "local").mkdir()
     mount(monkeypatch, (tmp_path, "nfs4"), (local, "xfs"), (tmp_path / "local" / "wind", "nfs4"))
-    monkeypatch.setenv(VARIABLE, f"sqlite:///{local}/windward.db")
+    monkeypatch.setenv(URL_VARIABLE, f"sqlite:///{local}/windward.db")
 
     Store.open(load_settings()).close()
 
@@ -162,7 +164,7 @@ def test_only_the_disk_of_the_sqlite_file_itself_must_be_local(own_home, tmp_pat
 
 
 @pytest.mark.parametrize("alone", [True, False])
-def test_no_server_starts_on_a_network_file_system_but_a_backup_can_be_made(own_home, tmp_path, monkeypatch, alone):
+def test_no_server_starts_on_a_network_file_system_but_a_backup_can_be_made(empty_home, tmp_path, monkeypatch, alone):
     Store.open(load_settings()).close()
     mount(monkeypatch, (tmp_path, "nfs4"))
 
@@ -175,7 +177,7 @@ def test_no_server_starts_on_a_network_file_system_but_a_backup_can_be_made(own_
 
 
 @on_servers
-def test_a_wrong_password_or_database_is_named(kind, own_home):
+def test_a_wrong_password_or_database_is_named(kind, empty_home):
     right = sa.make_url(databases.server(kind).url(kind))
     password, name = (
         refusal(wrong.render_as_string(hide_password=False))
@@ -196,7 +198,7 @@ def test_airflows_spellings_of_a_driver_work(store, kind, monkeypatch):
         auth.add_role(tx, "적재🚚")
     for scheme in spellings[kind]:
         given = store.backend.url.set(drivername=scheme, query={"charset": "utf8"} if kind == "mysql" else {})
-        monkeypatch.setenv(VARIABLE, given.render_as_string(hide_password=False))
+        monkeypatch.setenv(URL_VARIABLE, given.render_as_string(hide_password=False))
 
         with Store.open(load_settings()) as same, same.read() as tx:
             assert auth.custom_roles(tx) == ["적재🚚"]
@@ -204,5 +206,5 @@ def test_airflows_spellings_of_a_driver_work(store, kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", [POSTGRES])
 @pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
-def test_postgres_must_be_in_utf8(kind, own_home, encoding):
+def test_postgres_must_be_in_utf8(kind, empty_home, encoding):
     assert f"has the encoding {encoding}" in refusal(databases.fresh(kind, f"TEMPLATE template0 ENCODING '{encoding}'"))

@@ -4,7 +4,6 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sa
-from rows import AWKWARD, LATE, add
 
 from windward.model.records import TaskKey
 from windward.model.states import RunState, TaskState
@@ -14,6 +13,8 @@ from windward.queries.listings import Op, Search
 from windward.store import auth, backfills, retention, runs, variables_and_connections, xcoms
 from windward.store.db import schema
 from windward.store.db.expressions import Now
+
+from support.sample_rows import FAR_FUTURE, UNUSUAL_TEXT, add
 
 #: U+FFFD comes before an emoji by code point, and after it in UTF-16.
 NAMES = ["load", "Load", "load ", "löad", "_load", "적재", "적재 ", "🚚", "🚛", "\ufffd"]
@@ -59,7 +60,7 @@ def test_the_longest_keys_fit_in_the_widest_characters(tx):
     add(tx, schema.dag, dag_id=name)
     add_run(tx, 1, dag_id=name, run_id=name, partition_key=name)
 
-    xcoms.put(tx, TaskKey(1, name), key, bytes(range(256)), 1, LATE)
+    xcoms.put(tx, TaskKey(1, name), key, bytes(range(256)), 1, FAR_FUTURE)
 
     assert xcoms.get(tx, TaskKey(1, name), key).value == bytes(range(256))
     assert xcoms.head(tx, TaskKey(1, name), key, 200) == bytes(range(200))
@@ -85,15 +86,21 @@ def test_patterns_match_alike(tx, how, text, found):
 
 
 def test_times_are_kept_to_the_microsecond_from_year_1_to_9999(tx):
-    seoul = LATE.astimezone(timezone(timedelta(hours=9)))
-    times = [datetime.min.replace(tzinfo=UTC), LATE - TICK, seoul, LATE + TICK, datetime.max.replace(tzinfo=UTC)]
+    seoul = FAR_FUTURE.astimezone(timezone(timedelta(hours=9)))
+    times = [
+        datetime.min.replace(tzinfo=UTC),
+        FAR_FUTURE - TICK,
+        seoul,
+        FAR_FUTURE + TICK,
+        datetime.max.replace(tzinfo=UTC),
+    ]
     for key, time in enumerate(times):
         add_run(tx, key, logical_date=time, run_after=time)
 
     assert [run.logical_date for run in runs.list_runs(tx, "d")] == times[::-1]
-    assert [run.id for run in runs.list_runs(tx, "d", start=LATE, end=LATE)] == [2]
-    assert [run.id for run in summaries.runs_after(tx, runs.by_logical_date(tx, "d", LATE), 9)] == [3, 4]
-    assert [date for date, *_ in summaries.states_by_date(tx, "d", times[0], LATE)] == times[:2]
+    assert [run.id for run in runs.list_runs(tx, "d", start=FAR_FUTURE, end=FAR_FUTURE)] == [2]
+    assert [run.id for run in summaries.runs_after(tx, runs.by_logical_date(tx, "d", FAR_FUTURE), 9)] == [3, 4]
+    assert [date for date, *_ in summaries.states_by_date(tx, "d", times[0], FAR_FUTURE)] == times[:2]
 
 
 def test_the_databases_clock_is_in_utc(tx):
@@ -104,8 +111,8 @@ def test_the_databases_clock_is_in_utc(tx):
 @pytest.mark.parametrize("sign", ["", "-"])
 def test_what_is_missing_sorts_first_by_offset_and_by_cursor(tx, field, sign):
     for key, ticks in enumerate([2, None, 1, None, 3]):
-        time = ticks and LATE + ticks * TICK
-        ended = {"state": RunState.SUCCESS, "ended_at": LATE + 2 * ticks * TICK} if ticks else {}
+        time = ticks and FAR_FUTURE + ticks * TICK
+        ended = {"state": RunState.SUCCESS, "ended_at": FAR_FUTURE + 2 * ticks * TICK} if ticks else {}
         add_run(tx, key, started_at=time, logical_date=time, **ended)
     paged, cursor = [], ""
     while cursor is not None:
@@ -126,9 +133,15 @@ def test_tasks_sort_by_their_operators_code_points(tx):
 
 
 def test_durations_are_exact_floats(tx):
-    add_run(tx, 1, started_at=LATE, state=RunState.SUCCESS, ended_at=LATE + timedelta(days=40, microseconds=900_001))
+    add_run(
+        tx,
+        1,
+        started_at=FAR_FUTURE,
+        state=RunState.SUCCESS,
+        ended_at=FAR_FUTURE + timedelta(days=40, microseconds=900_001),
+    )
     for index, ticks in enumerate([2, 4]):
-        ran = {"state": TaskState.SUCCESS, "started_at": LATE, "ended_at": LATE + ticks * TICK}
+        ran = {"state": TaskState.SUCCESS, "started_at": FAR_FUTURE, "ended_at": FAR_FUTURE + ticks * TICK}
         add(tx, schema.attempt, task_id="t", map_index=index, **ran)
 
     assert summaries.durations(tx, [1], ["t"]) == {"t": [3 * TICK]}
@@ -149,7 +162,7 @@ def test_numbers_beyond_32_bits_are_stored_or_match_nothing(tx):
 
 def test_rows_of_megabytes_can_be_sorted(tx):
     for key in range(3):
-        add_run(tx, key, conf={"text": "가" * 200_000}, note="가" * 400_000, queued_at=LATE - key * TICK)
+        add_run(tx, key, conf={"text": "가" * 200_000}, note="가" * 400_000, queued_at=FAR_FUTURE - key * TICK)
 
     found = listings.runs(tx, Search(order=["updated_at"])).rows
 
@@ -161,7 +174,7 @@ def test_each_dag_has_its_latest_runs(tx):
     add(tx, schema.dag, dag_id="D")
     add(tx, schema.dag, dag_id="never")
     for key, ticks in enumerate([5, 1, 5, 3]):
-        add_run(tx, key, run_after=LATE + ticks * TICK)
+        add_run(tx, key, run_after=FAR_FUTURE + ticks * TICK)
     add_run(tx, 9, dag_id="D")
 
     def latest(*given):
@@ -173,44 +186,50 @@ def test_each_dag_has_its_latest_runs(tx):
 
 
 def test_an_xcom_of_a_dated_run_comes_before_one_of_a_run_with_no_date(tx):
-    for key, date in enumerate([LATE, None]):
+    for key, date in enumerate([FAR_FUTURE, None]):
         add_run(tx, key, logical_date=date)
-        xcoms.put(tx, TaskKey(key, "t"), "k", str(key).encode(), key, LATE)
+        xcoms.put(tx, TaskKey(key, "t"), "k", str(key).encode(), key, FAR_FUTURE)
 
-    found = xcoms.find(tx, GetXComs(dag_id="d", run_id="1", task_ids=["t"], key="k", up_to=LATE, all_runs=True))
+    found = xcoms.find(tx, GetXComs(dag_id="d", run_id="1", task_ids=["t"], key="k", up_to=FAR_FUTURE, all_runs=True))
 
     assert [row.value for row in found] == [b"0", b"1"]
 
 
 def test_an_audit_entry_takes_names_of_any_length(tx):
-    auth.add_audit_entry(tx, LATE, "가" * 300, "event", run_id="가" * 300)
+    auth.add_audit_entry(tx, FAR_FUTURE, "가" * 300, "event", run_id="가" * 300)
 
     assert [(each.actor, each.run_id) for each in listings.audit_entries(tx, Search()).rows] == [("가" * 250,) * 2]
 
 
 @pytest.mark.parametrize(
     "second",
-    [{"run_id": "1"}, {"logical_date": LATE}, {"dag_id": "D"}, {"state": RunState.SUCCESS}, {"ended_at": LATE}],
+    [
+        {"run_id": "1"},
+        {"logical_date": FAR_FUTURE},
+        {"dag_id": "D"},
+        {"state": RunState.SUCCESS},
+        {"ended_at": FAR_FUTURE},
+    ],
     ids=lambda given: next(iter(given)),
 )
 def test_the_schema_keeps_its_promises_and_a_breach_is_no_outage(store, second):
     with store.write() as tx:
         add(tx, schema.dag, dag_id="d")
-        add_run(tx, 1, logical_date=LATE)
+        add_run(tx, 1, logical_date=FAR_FUTURE)
 
     with pytest.raises(sa.exc.DBAPIError), store.write() as tx:
         add_run(tx, 2, **second)
 
 
 def test_deleting_a_dag_takes_all_that_is_its_own_and_disowns_its_files(store):
-    links = {"run": 1, "task_id": AWKWARD, "map_index": 1, "key": AWKWARD, "dag_id": AWKWARD}
+    links = {"run": 1, "task_id": UNUSUAL_TEXT, "map_index": 1, "key": UNUSUAL_TEXT, "dag_id": UNUSUAL_TEXT}
     with store.write() as tx:
         for table in schema.metadata.sorted_tables:
             if table is not schema.owner:
                 add(tx, table, **{name: value for name, value in links.items() if name in table.c})
 
-        retention.delete_dag(tx, AWKWARD)
-        retention.delete_unused(tx, LATE + TICK)
+        retention.delete_dag(tx, UNUSUAL_TEXT)
+        retention.delete_unused(tx, FAR_FUTURE + TICK)
 
         left = {table.name for table in schema.metadata.sorted_tables if tx.execute(sa.select(table)).first()}
         assert not left & {"run", "task_instance", "xcom", "delivery", "asset_event", "asset_event_key", "backfill"}

@@ -8,18 +8,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import databases
 import pytest
 import sqlalchemy as sa
-from databases import MYSQL, POSTGRES
-from instance import PATIENCE
-from rows import add
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.store import auth, cluster, variables_and_connections
 from windward.store.db import schema
 from windward.store.db.database import Store, StoreUnavailableError
+
+from support import databases
+from support.databases import MYSQL, POSTGRES
+from support.instance import WAIT_TIMEOUT
+from support.sample_rows import add
 
 on_servers = pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
 
@@ -44,7 +45,7 @@ def roles(store):
         return auth.custom_roles(tx)
 
 
-def write_role(store, name, patience=PATIENCE, then=lambda tx: None):
+def write_role(store, name, patience=WAIT_TIMEOUT, then=lambda tx: None):
     with store.write(patience) as tx:
         auth.add_role(tx, name)
         then(tx)
@@ -165,10 +166,10 @@ def test_a_link_that_swallows_packets_is_given_up(store, monkeypatch):
 
 
 @on_servers
-def test_a_server_that_accepts_and_never_greets_is_given_up(kind, own_home, monkeypatch):
+def test_a_server_that_accepts_and_never_greets_is_given_up(kind, empty_home, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"{kind}://user@127.0.0.1:{mute.getsockname()[1]}/windward?connect_timeout=1"
-        monkeypatch.setenv(databases.VARIABLE, address)
+        monkeypatch.setenv(databases.URL_VARIABLE, address)
 
         with pytest.raises(StoreUnavailableError, match="time"):
             Store.open(load_settings())

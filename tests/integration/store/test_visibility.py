@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 from fastapi import FastAPI
-from rows import LATE, add
 
 from windward.model.access import Permission, TokenKind, User
 from windward.model.assets import AssetSpec
@@ -24,6 +23,8 @@ from windward.store.db import schema
 from windward.web.core.security import Ctx, requires
 from windward.web.core.state import AppState
 
+from support.sample_rows import FAR_FUTURE, add
+
 TABLES = schema.metadata.tables
 #: A restricted transaction cannot read these at all.
 UNREADABLE = {
@@ -34,7 +35,7 @@ FILTERED = sorted(TABLES.keys() - UNREADABLE - visibility.SHARED_TABLES)
 
 
 def user(role):
-    return User(username="ada", roles=[role], created_at=LATE)
+    return User(username="ada", roles=[role], created_at=FAR_FUTURE)
 
 
 def add_dag(tx, number, dag_id, access_control):

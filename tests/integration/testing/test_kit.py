@@ -4,11 +4,12 @@ import textwrap
 from datetime import UTC, date, datetime
 
 import pytest
-from instance import PRELUDE, Instance
 
 from windward import DAG, Connection, Variable, task
 from windward.model.errors import WindwardError
 from windward.testing import Event, Fail, Kit, Return, Skip
+
+from support.instance import PRELUDE, WindwardInstance
 
 IMPORTS = PRELUDE.partition("; from signals")[0]
 SENSORS = """
@@ -72,7 +73,7 @@ def waiting(body):
 
 
 def test_an_installed_windward_gives_pytest_the_fixture_and_leaves_the_home_alone(tmp_path):
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.run("variables", "set", "region", "from the home")
         windward.write_dag("report.py", "with DAG('report'): task(lambda: Variable.get('region', None), task_id='t')()")
         (tmp_path / "test_report.py").write_text(

@@ -4,13 +4,14 @@ from operator import attrgetter
 
 import pendulum
 import pytest
-from instance import ROOT, Instance
-from simulation import Simulation
 
 from windward import DAG
 from windward.testing.simulate.dag_links import LinkedDags
 from windward.testing.simulate.results import Notes
 from windward.testing.simulate.simulator import Simulator
+
+from support.instance import ROOT, WindwardInstance
+from support.simulation import Simulation
 
 TWO = """
 from datetime import datetime, timedelta
@@ -88,7 +89,7 @@ def short(moment):
 
 @pytest.fixture
 def windward(tmp_path):
-    with Instance(tmp_path) as instance:
+    with WindwardInstance(tmp_path) as instance:
         yield instance
 
 
@@ -225,7 +226,7 @@ def test_it_refuses_with_the_fix(windward, words, message):
 
 @pytest.mark.parametrize("catchup", [True, False])
 @pytest.mark.parametrize("schedule", ["30 2 * * *", "0 */9 * * *", timedelta(hours=7), "@once"])
-def test_its_scheduled_runs_are_those_that_the_scheduler_makes(either, tmp_path, schedule, catchup):
+def test_its_scheduled_runs_are_those_that_the_scheduler_makes(both_dialects, tmp_path, schedule, catchup):
     """Across a change of the clocks."""
     dag = DAG("d", schedule=schedule, catchup=catchup, start_date=pendulum.datetime(2024, 3, 20, tz="Europe/Berlin"))
     start, end, notes = datetime(2024, 3, 29, 5, tzinfo=UTC), datetime(2024, 4, 2, tzinfo=UTC), Notes()

@@ -1,6 +1,7 @@
 import pytest
-from callers import Caller, enrol
-from instance import Instance
+
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 DAGS = """
 orders = Asset("orders", "s3://shop/orders")
@@ -37,7 +38,7 @@ with DAG("stuck"):
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory, request):
     """A server for a whole module, with that module's `FILES` beside the usual DAGs."""
-    with Instance(tmp_path_factory.mktemp("web"), **getattr(request.module, "SETTINGS", {})) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("web"), **getattr(request.module, "SETTINGS", {})) as instance:
         files = {"pipelines.py": DAGS, **getattr(request.module, "FILES", {})}
         for name, body in files.items():
             instance.write_dag(name, body)
@@ -48,7 +49,7 @@ def windward(tmp_path_factory, request):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 import re
 
 import pytest
-from callers import Caller, enrol
 
 from windward.web.app import ROUTERS
+
+from support.web_client import WebClient, create_user
 
 FILES = {
     "payroll.py": """
@@ -50,7 +51,9 @@ def is_refused(caller, method, path):
 def callers(windward, finish):
     finish("payroll", "paid")
     names = [*filter(None, ROLES), "finance", "auditor"]
-    return {None: Caller(windward)} | {role: Caller(windward, enrol(windward, f"the {role}", role)) for role in names}
+    return {None: WebClient(windward)} | {
+        role: WebClient(windward, create_user(windward, f"the {role}", role)) for role in names
+    }
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -1,7 +1,8 @@
 """An answer names its question, on the pages, in the API and on the command line."""
 
 import pytest
-from reading import submit, text_of
+
+from support.html_pages import page_text, submit
 
 FILES = {
     "release.py": """
@@ -79,12 +80,12 @@ def test_the_command_line_refuses_an_answer_to_an_earlier_question(windward, rel
 def test_approvals_shows_the_run_and_its_date_and_that_the_dag_is_paused(windward, admin):
     release = Release(windward, admin, "march", "resting", logical_date="2024-03-05T06:00:00Z")
     release.asks("staging")
-    assert "is paused" not in text_of(admin.send("GET", "/approvals"))
+    assert "is paused" not in page_text(admin.send("GET", "/approvals"))
 
     admin.patch("dags/resting", {"is_paused": True})
 
-    listed = text_of(admin.send("GET", "/approvals"))
+    listed = page_text(admin.send("GET", "/approvals"))
     assert "resting.deploy march 2024-03-05 06:00:00" in listed
     assert "Times out" in listed
     assert "resting is paused" in listed
-    assert "resting is paused" in text_of(admin.send("GET", release.dialog))
+    assert "resting is paused" in page_text(admin.send("GET", release.dialog))

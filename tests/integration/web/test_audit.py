@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from callers import Caller, enrol
+
+from support.web_client import WebClient, create_user
 
 
 def details(admin, event):
@@ -28,7 +29,7 @@ def test_a_large_xcom_leaves_no_password_in_the_log(windward, admin, finish):
 
 
 def test_removed_roles_are_named(windward, admin):
-    enrol(windward, "bo", "Viewer")
+    create_user(windward, "bo", "Viewer")
 
     windward.run("users", "remove-role", "-u", "bo", "-r", "Viewer")
 
@@ -37,7 +38,7 @@ def test_removed_roles_are_named(windward, admin):
 
 @pytest.fixture(scope="module")
 def changes(windward, admin):
-    ana, anabel = (Caller(windward, enrol(windward, name, "Op")) for name in ("ana", "anabel"))
+    ana, anabel = (WebClient(windward, create_user(windward, name, "Op")) for name in ("ana", "anabel"))
     ana.post("pools", {"name": "ware_house", "slots": 1})
     anabel.post("pools", {"name": "ware-house", "slots": 1})
     anabel.post("variables", {"key": '판매 "50%"', "value": "1"})

@@ -3,7 +3,7 @@
 import html
 import re
 
-from reading import submit, text_of
+from support.html_pages import page_text, submit
 
 FILES = {
     "filled.py": """
@@ -77,13 +77,13 @@ def test_a_run_that_a_cancelled_backfill_dropped_is_not_shown_as_a_failure(windw
 def test_a_second_backfill_gets_what_its_form_showed_and_leaves_the_first_as_it_was(windward, admin):
     first = fill(windward, admin, "tuned", **{"param:rate": "2"})
     form = admin.send("GET", "/backfill", params={"dag": "tuned", "mode": "all", **TWO_DAYS})
-    assert "replace those of 2 runs" in text_of(form)
+    assert "replace those of 2 runs" in page_text(form)
 
     fill(windward, admin, "tuned", mode="all", **{"param:rate": "1"})
 
     assert windward.notes("rates") == ["2", "2", "1", "1"]
     page = admin.send("GET", first)
-    assert ("1 of 2 failed" in text_of(page), "Retry failed" in text_of(page)) == (True, False)
+    assert ("1 of 2 failed" in page_text(page), "Retry failed" in page_text(page)) == (True, False)
     [failed] = re.findall(r'href="([^"]*backfill_state=failed[^"]*)"', page.text)
     assert set(re.findall(r"backfill__([\d-]+)", admin.send("GET", html.unescape(failed)).text)) == {"2024-01-01"}
 
@@ -94,22 +94,22 @@ def test_a_backfill_says_what_holds_it_up(windward, admin):
 
     assert "load: depends_on_past" in windward.wait(lambda: admin.get(path)["reason"])
     for page in (f"/{path}", "/backfills"):
-        assert "load: depends_on_past" in text_of(admin.send("GET", page))
+        assert "load: depends_on_past" in page_text(admin.send("GET", page))
 
     admin.patch("dags/chained", {"is_paused": True})
     assert (admin.get(path)["state"], admin.get(path)["reason"]) == ("paused", "the DAG is paused")
-    assert "Paused: 1 of 2 failed" in text_of(admin.send("GET", f"/{path}"))
+    assert "Paused: 1 of 2 failed" in page_text(admin.send("GET", f"/{path}"))
     admin.call("PUT", f"{path}/cancel")
     assert admin.post("backfills", body)["state"] != "cancelled"
-    assert "has been cancelled" in text_of(admin.send("GET", f"/{path}/pause"))
+    assert "has been cancelled" in page_text(admin.send("GET", f"/{path}/pause"))
 
 
 def test_the_preview_of_a_backfill_gives_the_zone_and_ds(admin):
     zone = {"windward_zone": "America/Los_Angeles"}
     form = admin.send("GET", "/backfill?dag=behind&from=2024-01-01&to=2024-01-01", cookies=zone)
 
-    assert "Logical dates are in America/Los_Angeles" in text_of(form)
-    assert "2024-01-01 16:00 ds 2024-01-02" in text_of(form)
+    assert "Logical dates are in America/Los_Angeles" in page_text(form)
+    assert "2024-01-01 16:00 ds 2024-01-02" in page_text(form)
 
 
 def test_the_calendar_misses_only_the_dates_that_were_to_have_a_run(windward, admin):
@@ -125,10 +125,10 @@ def test_the_calendar_misses_only_the_dates_that_were_to_have_a_run(windward, ad
 
 
 def test_a_custom_timetable_has_its_true_count_and_the_choice_of_runs(windward, admin):
-    windward.wait(lambda: "Paused: 30 runs due" in text_of(admin.send("GET", "/?q=custom")))
+    windward.wait(lambda: "Paused: 30 runs due" in page_text(admin.send("GET", "/?q=custom")))
     admin.post("dags/custom/dagRuns", {"logical_date": "2024-01-05T00:00:00Z"})
     form = admin.send("GET", "/dags/custom/unpause")
-    assert ("Runs due 29 runs" in text_of(form), "Unpause and start 30 runs" in text_of(form)) == (True, True)
+    assert ("Runs due 29 runs" in page_text(form), "Unpause and start 30 runs" in page_text(form)) == (True, True)
 
     submit(admin, form, catch_up="latest")
 
@@ -140,13 +140,13 @@ def test_recording_an_event_for_a_busy_consumer_gives_the_true_reason(admin):
     [asset] = admin.get("assets", uri_pattern="s3://busy")["assets"]
     path = f"/datasets/{asset['id']}"
     form = admin.send("GET", f"{path}/event")
-    assert "It starts." in text_of(form)
+    assert "It starts." in page_text(form)
     submit(admin, form)
 
     form = admin.send("GET", f"{path}/event")
     submit(admin, form)
 
-    assert "does not start yet: the DAG is at max_active_runs=1" in text_of(form)
-    page = text_of(admin.send("GET", path))
+    assert "does not start yet: the DAG is at max_active_runs=1" in page_text(form)
+    page = page_text(admin.send("GET", path))
     assert "have been updated, but the DAG is at max_active_runs=1" in page
     assert "pending, since the DAG is at max_active_runs=1" in page

@@ -6,11 +6,12 @@ from urllib.parse import urljoin, urlsplit
 
 import pytest
 import requests
-from callers import PASSWORD, enrol
-from instance import PATIENCE, Instance
-from proxies import reverse_proxy
 
 from windward.web.core.middleware import base_path_of
+
+from support.http_proxy import reverse_proxy
+from support.instance import WAIT_TIMEOUT, WindwardInstance
+from support.web_client import PASSWORD, create_user
 
 PATH = "/team/windward"
 DAGS = """
@@ -57,10 +58,10 @@ def proxy():
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory, proxy):
     settings = {"WINDWARD__API__BASE_URL": f"{proxy.url}/", "WINDWARD__API__EXPOSE_CONFIG": "True"}
-    with Instance(tmp_path_factory.mktemp("base_path"), **settings) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("base_path"), **settings) as instance:
         instance.write_dag("etl.py", DAGS)
         instance.start(proxy.server_port).wait(lambda: instance.dag("etl"))
-        proxy.caller(enrol(instance, "root", "Admin")).post("dags/etl/dagRuns", {"dag_run_id": "one"})
+        proxy.caller(create_user(instance, "root", "Admin")).post("dags/etl/dagRuns", {"dag_run_id": "one"})
         instance.wait(lambda: instance.tasks("etl")["load"].state == "failed")
         yield instance
 
@@ -76,7 +77,7 @@ def browser(windward, proxy):
 def test_every_address_on_every_page_is_under_the_path(browser, proxy):
     queue, seen, attributes, outside = [PATH], set(), set(), set()
     for address in queue:
-        response = browser.session.get(proxy.origin + address, timeout=PATIENCE)
+        response = browser.session.get(proxy.origin + address, timeout=WAIT_TIMEOUT)
         assert response.status_code == 200, address
         if not response.headers["Content-Type"].startswith("text/html"):
             continue

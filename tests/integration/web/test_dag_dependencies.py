@@ -5,8 +5,9 @@ import re
 from urllib.parse import unquote
 
 import pytest
-from callers import Caller, enrol
-from instance import Instance
+
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 TWO = """
 from datetime import datetime
@@ -63,7 +64,7 @@ with DAG("late", schedule="0 6 * * *", start_date=datetime(2024, 1, 1), end_date
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("ties")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("ties")) as instance:
         instance.write("two.py", TWO)
         instance.write_dag("three.py", THREE)
         instance.start().wait(lambda: instance.dag("audit") and instance.dag("modern"))
@@ -120,7 +121,7 @@ def test_ties_show_from_both_ends_and_with_no_dataset(admin):
 
 
 def test_a_hidden_dag_is_at_neither_end(windward):
-    viewer = Caller(windward, enrol(windward, "kim", "Viewer"))
+    viewer = WebClient(windward, create_user(windward, "kim", "Viewer"))
 
     assert boxes(viewer, "/dags/mail/graph") == {"before:daily"}
     for path in ("/dags/hourly/graph", "/dags/mail/graph", "/dags/audit/graph", "/datasets"):
@@ -128,7 +129,7 @@ def test_a_hidden_dag_is_at_neither_end(windward):
 
 
 def test_a_manual_run_with_no_date_waits_for_the_last_whole_period_less_its_delta(tmp_path):
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("d.py", SHIFTED)
         windward.start().wait_for_runs("early")
 

@@ -5,12 +5,13 @@ import re
 from datetime import UTC, datetime
 
 import pytest
-from reading import text_of
 
 from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
 from windward.store import dags, retention
+
+from support.html_pages import page_text
 
 EDITED = """
 with DAG({dag_id!r}):
@@ -125,7 +126,7 @@ def test_the_graph_draws_a_run_with_the_tasks_that_it_had(admin, renamed, query)
     graph = page(admin, "/dags/renamed/graph", **query)
 
     assert boxes(graph) == {"first": "success", "old_name": "failed", "last": "upstream_failed"}
-    assert "The DAG has changed since this run" in text_of(graph)
+    assert "The DAG has changed since this run" in page_text(graph)
 
 
 def test_the_current_graph_is_one_click_away_and_has_no_states_of_a_run(admin, renamed):
@@ -142,7 +143,7 @@ def test_the_grid_and_the_tree_have_a_row_for_old_and_new_tasks(admin, renamed, 
 
     assert sorted(re.findall(r'data-task="(\w+)"', answer.text)) == ["first", "last", "new_name", "old_name"]
     assert re.search(r'aria-label="old_name, [^"]*, failed"', answer.text)
-    assert "old_name removed" in text_of(answer)
+    assert "old_name removed" in page_text(answer)
 
 
 def test_a_run_is_credited_to_the_versions_that_its_attempts_ran(windward, admin, finish):
@@ -157,8 +158,8 @@ def test_a_run_is_credited_to_the_versions_that_its_attempts_ran(windward, admin
     windward.wait(lambda: admin.get(path)["state"] == "success")
 
     assert versions_of(admin, path) == [1, 3]
-    assert "Version v1 v3" in text_of(page(admin, "/dags/marked/grid", run="one"))
-    assert "v1 v3" in text_of(page(admin, "/dags/marked/runs"))
+    assert "Version v1 v3" in page_text(page(admin, "/dags/marked/grid", run="one"))
+    assert "v1 v3" in page_text(page(admin, "/dags/marked/runs"))
     assert "v1 + v3" in page(admin, "/dags/marked/grid").text
     counts = re.findall(r"<b>v(\d)</b>.*?<small>(\d+) run", page(admin, "/dags/marked/code").text)
     assert counts == [("3", "1"), ("2", "0"), ("1", "1")]
@@ -170,12 +171,12 @@ def test_every_xcom_can_be_reached_and_the_return_value_comes_first(admin, wide)
 
     keys = re.findall(r"<code><b>(\w+)</b>", first.text + second.text)
     assert keys == ["return_value", *(f"key_{n}" for n in range(101))]
-    assert "1 to 100 of 102" in text_of(first)
-    assert "101 to 102 of 102" in text_of(second)
+    assert "1 to 100 of 102" in page_text(first)
+    assert "101 to 102 of 102" in page_text(second)
 
 
 def test_tags_that_do_not_fit_in_the_header_are_counted_and_listed(admin):
-    assert "tag9" in text_of(page(admin, link(page(admin, "/dags/wide/grid"), r"\+2")))
+    assert "tag9" in page_text(page(admin, link(page(admin, "/dags/wide/grid"), r"\+2")))
 
 
 def test_the_code_tab_keeps_the_try_and_the_mapped_instance(admin, wide):
@@ -183,14 +184,14 @@ def test_the_code_tab_keeps_the_try_and_the_mapped_instance(admin, wide):
     code = page(admin, link(grid, "Code"))
     back = page(admin, link(code, "Grid"))
 
-    assert "As try 1 of group.part[1] ran it" in text_of(code)
-    assert "ValueError: 1" in text_of(back)
+    assert "As try 1 of group.part[1] ran it" in page_text(code)
+    assert "ValueError: 1" in page_text(back)
 
 
 def test_the_code_tab_shows_the_instance_that_the_panel_picked(admin, wide):
     code = page(admin, link(page(admin, "/dags/wide/grid", task="group.part"), "Code"))
 
-    assert "As try 2 of group.part[2] ran it" in text_of(code)
+    assert "As try 2 of group.part[2] ran it" in page_text(code)
 
 
 @pytest.mark.parametrize("name", ["group.part", "group"])
@@ -210,7 +211,7 @@ def test_the_panel_marks_the_instance_that_needed_a_retry(admin, wide):
 
 
 def test_an_instance_that_does_not_exist_is_not_passed_off_as_another(admin, wide):
-    assert "This run has no instance 7" in text_of(page(admin, "/dags/wide/grid", task="group.part", map=7))
+    assert "This run has no instance 7" in page_text(page(admin, "/dags/wide/grid", task="group.part", map=7))
 
 
 def test_a_mapped_tasks_panel_stays_with_its_instance_and_acts_on_all(windward, admin, finish):
@@ -223,8 +224,8 @@ def test_a_mapped_tasks_panel_stays_with_its_instance_and_acts_on_all(windward, 
     )
 
     updated = page(admin, address)
-    assert "group.part[2]" in text_of(opened)
-    assert "group.part[2]" in text_of(updated)
+    assert "group.part[2]" in page_text(opened)
+    assert "group.part[2]" in page_text(updated)
     assert "map=" not in link(updated, "Mark")
     assert "map=0" in link(page(admin, link(updated, r"\[0\] failed")), "Mark")
 
@@ -277,7 +278,7 @@ def test_the_logs_of_a_task_stay_in_reach_when_it_stops_or_starts_being_mapped(w
 
     def log_behind(label):
         panel = page(admin, "/dags/remapped/grid", run="one", task="work", tab="logs")
-        return text_of(page(admin, link(panel, label)))
+        return page_text(page(admin, link(panel, label)))
 
     rerun_with('(task_id="work", bash_command="echo unmapped")')
     assert "echo two" in log_behind(r"\[1\] removed")
@@ -290,7 +291,7 @@ def test_the_logs_of_a_task_stay_in_reach_when_it_stops_or_starts_being_mapped(w
 
 
 def test_a_task_that_a_re_run_removed_keeps_its_row_and_its_settings(admin, cleared):
-    details = text_of(page(admin, "/dags/cleared/grid", task="old_name", tab="details"))
+    details = page_text(page(admin, "/dags/cleared/grid", task="old_name", tab="details"))
 
     assert versions_of(admin, cleared) == [1, 2]
     assert 'data-task="old_name"' in page(admin, "/dags/cleared/grid").text
@@ -345,7 +346,7 @@ def test_errors_beyond_the_commonest_are_counted(windward, admin):
         admin.post("dags/erratic/dagRuns", {"dag_run_id": f"Error{number}"})
     windward.wait_for_runs("erratic", 9)
 
-    assert "and 1 more" in text_of(page(admin, "/dags/erratic/runs", state="failed"))
+    assert "and 1 more" in page_text(page(admin, "/dags/erratic/runs", state="failed"))
 
 
 def test_rendered_shows_the_template_that_failed(windward, admin, finish):
@@ -353,7 +354,7 @@ def test_rendered_shows_the_template_that_failed(windward, admin, finish):
     path = finish("typo", "one")
 
     inline, in_a_file, preview = (
-        text_of(page(admin, "/dags/typo/grid", task=task_id, tab="rendered"))
+        page_text(page(admin, "/dags/typo/grid", task=task_id, tab="rendered"))
         for task_id in ("inline", "in_a_file", "later")
     )
 
@@ -374,4 +375,4 @@ def test_rendered_shows_the_template_that_failed(windward, admin, finish):
     ],
 )
 def test_a_list_that_is_cut_says_so(admin, address, notice, count):
-    assert text_of(page(admin, address)).count(notice) == count
+    assert page_text(page(admin, address)).count(notice) == count

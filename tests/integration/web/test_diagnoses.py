@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from callers import Caller
-from reading import text_of
+
+from support.html_pages import page_text
+from support.web_client import WebClient
 
 FILES = {
     "troubles.py": """
@@ -54,7 +55,7 @@ def shows(windward, admin):
     """The text of a page, once it has these words."""
 
     def wait(path, words, **options):
-        return windward.wait(lambda: words in (text := text_of(admin.send("GET", path, **options))) and text, words)
+        return windward.wait(lambda: words in (text := page_text(admin.send("GET", path, **options))) and text, words)
 
     return wait
 
@@ -93,7 +94,7 @@ def test_admin_lists_the_names_that_tasks_failed_for_lack_of(shows, section, wor
 def test_a_failure_that_comes_and_goes_is_dated_from_its_first_run(windward, admin, finish, shows):
     for run_id, fail in (("one", True), ("two", False), ("three", True), ("four", False), ("five", True)):
         finish("flaky", run_id, fail=fail)
-    assert "This is the first run" in text_of(admin.send("GET", "/dags/flaky/grid?task=work&run=one"))
+    assert "This is the first run" in page_text(admin.send("GET", "/dags/flaky/grid?task=work&run=one"))
     for run_id in ("one", "two"):
         admin.post("dags/flaky/clearTaskInstances", {"dag_run_id": run_id, "only_failed": False, "dry_run": False})
     windward.wait(lambda: [run.state for run in windward.runs("flaky")][:2] == ["success", "success"])
@@ -131,7 +132,7 @@ def test_a_missing_page_keeps_the_navigation_for_a_user(windward, admin):
     for path in ("/nowhere", "/dags/etl/grid?task=nothing"):
         answer = admin.send("GET", path)
         assert (answer.status_code, 'href="/backfills"' in answer.text) == (404, True)
-    assert Caller(windward).send("GET", "/nowhere").status_code == 303
+    assert WebClient(windward).send("GET", "/nowhere").status_code == 303
 
 
 def test_the_api_names_the_upstream_task_that_is_stuck_and_not_the_running_one(windward, admin):

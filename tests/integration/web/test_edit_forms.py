@@ -4,8 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from callers import PASSWORD, Caller, enrol
-from reading import fields_of, save
 
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import StaleVersionError
@@ -14,6 +12,9 @@ from windward.protocol.commands import SetConnection, SetNote, SetPool
 from windward.protocol.task_api import SetVariable
 from windward.queries.lookups import get_pools
 from windward.store import auth, variables_and_connections
+
+from support.html_pages import form_fields, save
+from support.web_client import PASSWORD, WebClient, create_user
 
 SECRET = "hunter2-hunter2"
 TEXTS = [
@@ -121,22 +122,22 @@ def test_a_form_that_was_open_does_not_undo_a_later_change(admin, kind):
 
     refused = save(admin, form, **{kind.field: "mine"})
     assert (refused.status_code, kind.stored()) == (409, "theirs")
-    assert dict(fields_of(refused))[kind.field] == "mine"
+    assert dict(form_fields(refused))[kind.field] == "mine"
     assert "<dd>theirs</dd>" in refused.text
     assert (save(admin, refused).status_code, kind.stored()) == (409, "theirs")
 
-    seen = dict(fields_of(kind.open()))["etag"]
+    seen = dict(form_fields(kind.open()))["etag"]
     kind.put("later still")
     refused = save(admin, refused, overwrite=seen)
     assert (refused.status_code, kind.stored()) == (409, "later still")
 
-    seen = dict(fields_of(kind.open()))["etag"]
+    seen = dict(form_fields(kind.open()))["etag"]
     assert (save(admin, refused, overwrite=seen).status_code, kind.stored()) == (303, "mine")
 
 
 def test_the_transaction_that_writes_checks_the_version_too(kind):
     kind.put("first")
-    etag = dict(fields_of(kind.open()))["etag"]
+    etag = dict(form_fields(kind.open()))["etag"]
     kind.put("first")  # The same again is no change.
     kind.put("theirs", etag)
 
@@ -205,7 +206,7 @@ def test_reordering_a_list_in_the_form_keeps_each_password_with_its_entry(windwa
     windward.send(SetVariable("servers", json.dumps(servers)))
     form = admin.send("GET", "/admin/variables/edit?id=servers")
 
-    save(admin, form, value=json.dumps(json.loads(dict(fields_of(form))["value"])[::-1]))
+    save(admin, form, value=json.dumps(json.loads(dict(form_fields(form))["value"])[::-1]))
 
     with store.read() as tx:
         assert json.loads(variables_and_connections.get_variable(tx, store.cipher, "servers")) == servers[::-1]
@@ -215,7 +216,7 @@ def test_the_version_shows_a_change_of_a_secret_but_cannot_confirm_a_guess(windw
     etags = set()
     for value in ("123", "456", "123"):
         windward.send(SetVariable("pin_password", value))
-        etags.add(dict(fields_of(admin.send("GET", "/admin/variables/edit?id=pin_password")))["etag"])
+        etags.add(dict(form_fields(admin.send("GET", "/admin/variables/edit?id=pin_password")))["etag"])
 
     assert len(etags) == 3
 
@@ -229,7 +230,7 @@ def test_a_form_does_not_bring_back_what_was_deleted(windward, admin, store, of,
 
     refused = save(admin, form, description="mine")
 
-    assert (refused.status_code, dict(fields_of(refused))["description"]) == (409, "mine")
+    assert (refused.status_code, dict(form_fields(refused))["description"]) == (409, "mine")
     assert kind.open().status_code == 404
 
 
@@ -276,18 +277,18 @@ def user(store, name):
 
 
 def test_a_users_form_does_not_give_back_a_role_that_was_taken(windward, admin, store):
-    enrol(windward, "kim", "Op", "Viewer")
+    create_user(windward, "kim", "Op", "Viewer")
     form = admin.send("GET", "/admin/users/edit?id=kim")
     assert save(admin, form, role="Viewer").status_code == 303
 
     refused = save(admin, form, email="kim@example.com")
 
-    assert (refused.status_code, dict(fields_of(refused))["email"]) == (409, "kim@example.com")
+    assert (refused.status_code, dict(form_fields(refused))["email"]) == (409, "kim@example.com")
     assert (user(store, "kim").roles, user(store, "kim").email) == (["Viewer"], "")
 
 
 def test_a_role_that_no_dag_names_any_longer_survives_a_save(windward, admin, store):
-    enrol(windward, "lee", "Viewer")
+    create_user(windward, "lee", "Viewer")
     with store.write() as tx:
         auth.update_user(tx, "lee", roles=["payroll", "Viewer"])
 
@@ -297,12 +298,12 @@ def test_a_role_that_no_dag_names_any_longer_survives_a_save(windward, admin, st
 
 
 def log_in(windward, username, password):
-    browser = Caller(windward)
+    browser = WebClient(windward)
     return browser if browser.send("POST", "/login", data={"username": username, "password": password}).ok else None
 
 
 def test_users_change_their_own_password_and_email_and_their_other_sessions_end(windward, store):
-    script = Caller(windward, enrol(windward, "ana", "Viewer"))
+    script = WebClient(windward, create_user(windward, "ana", "Viewer"))
     here, elsewhere = log_in(windward, "ana", PASSWORD), log_in(windward, "ana", PASSWORD)
     form, new = here.send("GET", "/account"), {"password": "new one", "repeated": "new one", "email": "a@example.com"}
 
@@ -317,7 +318,7 @@ def test_users_change_their_own_password_and_email_and_their_other_sessions_end(
 
 
 def test_guessing_the_current_password_is_limited_like_logging_in(windward):
-    caller = Caller(windward, enrol(windward, "guesser", "Viewer"))
+    caller = WebClient(windward, create_user(windward, "guesser", "Viewer"))
     form = caller.send("GET", "/account")
 
     assert [save(caller, form, current_password="guess").status_code for _ in range(6)] == [400] * 5 + [429]
@@ -329,4 +330,4 @@ def test_revoking_names_the_token_and_its_user(windward, admin, store):
 
     assert "Revoke the token nightly deploys of root" in form.text
     save(admin, form)
-    assert Caller(windward, secret).send("GET", "dags").status_code == 401
+    assert WebClient(windward, secret).send("GET", "dags").status_code == 401

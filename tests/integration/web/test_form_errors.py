@@ -4,7 +4,8 @@ import html
 import re
 
 import pytest
-from reading import submit
+
+from support.html_pages import submit
 
 RANGE = {"dag": "daily", "from": "2024-01-01", "to": "2024-01-01"}
 

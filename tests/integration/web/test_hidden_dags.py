@@ -3,10 +3,11 @@
 import re
 
 import pytest
-from callers import Caller, enrol
-from crawling import containing, crawl
 
 from windward.model.ids import numeric_id
+
+from support.crawler import containing, crawl
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("closed_dags")]
 
@@ -102,7 +103,7 @@ def op(windward, admin, finish):
     windward.wait(lambda: windward.dag(f"{MARKER}_moved").path.endswith("_new.py"))
     windward.wait(lambda: admin.get("importErrors")["total_entries"] == 5)
     admin.call("DELETE", f"dags/{MARKER}_deleted")
-    return Caller(windward, enrol(windward, "op", "Op"))
+    return WebClient(windward, create_user(windward, "op", "Op"))
 
 
 def test_no_page_or_route_has_the_name_of_a_closed_dag(windward, admin, op):

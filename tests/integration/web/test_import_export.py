@@ -6,13 +6,14 @@ import re
 from urllib.parse import unquote
 
 import pytest
-from callers import Caller, enrol
 from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec
 from windward.protocol.commands import SetConnection, SetMany
 from windward.protocol.task_api import SetVariable
 from windward.store import variables_and_connections
+
+from support.web_client import WebClient, create_user
 
 SALES = ConnectionSpec(
     conn_id="Sales.db",
@@ -123,7 +124,7 @@ def test_a_bad_file_imports_nothing_and_is_not_quoted(windward, admin, connectio
 
 
 def test_only_an_op_imports_or_exports(windward):
-    user = Caller(windward, enrol(windward, "user", "User"))
+    user = WebClient(windward, create_user(windward, "user", "User"))
     paths = [f"/admin/{section}/export{more}" for section in ("connections", "variables") for more in ("", "/preview")]
 
     assert {user.send("GET", path).status_code for path in paths} == {403}

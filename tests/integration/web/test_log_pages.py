@@ -4,8 +4,9 @@ import html
 import re
 
 import pytest
-from callers import Caller, enrol
-from instance import Instance
+
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 DAG = r"""
 import logging
@@ -48,10 +49,10 @@ def lines_in(answer):
 def test_progress_shows_at_once_and_search_and_the_level_filter_miss_nothing(tmp_path, place):
     # With a URL, a log is in the database until its task has ended.
     folder = f"local://{tmp_path}/remote" if place == "database" else str(tmp_path / "logs")
-    with Instance(tmp_path, WINDWARD__LOGGING__BASE_LOG_FOLDER=folder) as windward:
+    with WindwardInstance(tmp_path, WINDWARD__LOGGING__BASE_LOG_FOLDER=folder) as windward:
         windward.write_dag("talk.py", DAG)
         windward.start().wait(lambda: windward.dag("talk"))
-        admin = Caller(windward, enrol(windward, "root", "Admin"))
+        admin = WebClient(windward, create_user(windward, "root", "Admin"))
         admin.post("dags/talk/dagRuns", {"dag_run_id": "one"})
 
         def panel(task="work", **query):

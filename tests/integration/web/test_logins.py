@@ -1,20 +1,21 @@
 import re
 
 import pytest
-from callers import PASSWORD, Caller, enrol
-from databases import opens_the_file
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.web.core.state import PER_USER, WINDOW_SECONDS, LoginThrottle, TooManyAttemptsError
+
+from support.databases import sqlite_only
+from support.web_client import PASSWORD, WebClient, create_user
 
 #: The tests play an ingress on loopback, behind a load balancer. Its address is only ever text in a header.
 SETTINGS = {"WINDWARD__API__TRUSTED_PROXIES": "127.0.0.1, 192.0.2.0/24"}
 
 
 def log_in(windward, username, password=PASSWORD, status=201):
-    answer = Caller(windward).post("/auth/token", {"username": username, "password": password}, status=status)
-    return Caller(windward, answer["access_token"]) if status == 201 else answer["detail"]
+    answer = WebClient(windward).post("/auth/token", {"username": username, "password": password}, status=status)
+    return WebClient(windward, answer["access_token"]) if status == 201 else answer["detail"]
 
 
 def test_the_first_start_shows_how_to_log_in(windward):
@@ -41,8 +42,8 @@ def test_a_user_is_made_changed_and_deleted_from_the_command_line(windward):
 
 
 def test_a_revoked_token_and_a_reset_password_stop_working_at_once(windward):
-    other = Caller(windward, enrol(windward, "ana", "Viewer"))
-    script = Caller(windward, windward.run("tokens", "create", "-u", "ana", "--name", "deploys").stdout.strip())
+    other = WebClient(windward, create_user(windward, "ana", "Viewer"))
+    script = WebClient(windward, windward.run("tokens", "create", "-u", "ana", "--name", "deploys").stdout.strip())
     script.get("dags")
 
     [listed] = [row for row in windward.rows("tokens", "list", "-u", "ana") if row["name"] == "deploys"]
@@ -55,9 +56,9 @@ def test_a_revoked_token_and_a_reset_password_stop_working_at_once(windward):
     log_in(windward, "ana", status=401)
 
 
-@opens_the_file
+@sqlite_only
 def test_no_password_or_token_is_stored(windward):
-    enrol(windward, "bo", "Viewer")
+    create_user(windward, "bo", "Viewer")
     token = log_in(windward, "bo").token
     log_in(windward, "typed-my-password-here", status=401)
 
@@ -68,7 +69,7 @@ def test_no_password_or_token_is_stored(windward):
 
 
 def test_guessing_is_cut_off_even_for_the_right_password(windward):
-    enrol(windward, "cy", "Viewer")
+    create_user(windward, "cy", "Viewer")
 
     assert {log_in(windward, name, "guess", 401) for name in ["cy"] * 5 + ["nobody"]} == {
         "The username or the password is wrong."
@@ -83,9 +84,9 @@ def test_clients_behind_trusted_proxies_do_not_lock_each_other_out(windward):
     def status(forwarded_for, password):
         headers = {"X-Forwarded-For": f"{forwarded_for}, 192.0.2.7"}
         body = {"username": "di", "password": password}
-        return Caller(windward).send("POST", "/auth/token", body, headers=headers).status_code
+        return WebClient(windward).send("POST", "/auth/token", body, headers=headers).status_code
 
-    enrol(windward, "di", "Viewer")
+    create_user(windward, "di", "Viewer")
 
     assert [status("203.0.113.1", "guess") for _ in range(6)] == [401] * 5 + [429]
     assert status("203.0.113.2, 203.0.113.1", PASSWORD) == 429  # A client can write what comes before its address.
@@ -93,9 +94,9 @@ def test_clients_behind_trusted_proxies_do_not_lock_each_other_out(windward):
 
 
 @pytest.mark.parametrize("given", ["ingress.local", "*", "10.0.0.1/8", "10.0.0.1 10.0.0.2"])
-def test_a_trusted_proxy_that_is_no_address_is_refused(own_home, given):
+def test_a_trusted_proxy_that_is_no_address_is_refused(empty_home, given):
     with pytest.raises(WindwardError, match=r"\[api\] trusted_proxies: .* Give addresses or networks"):
-        load_settings(environ={"WINDWARD_HOME": str(own_home), "WINDWARD__API__TRUSTED_PROXIES": given})
+        load_settings(environ={"WINDWARD_HOME": str(empty_home), "WINDWARD__API__TRUSTED_PROXIES": given})
 
 
 def test_one_address_cannot_lock_a_user_out_and_many_cannot_guess_without_end():

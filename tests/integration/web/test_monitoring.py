@@ -3,7 +3,6 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from databases import opens_the_file
 from fastapi import Response
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -12,6 +11,8 @@ from windward.store.db.database import Store
 from windward.web.api import monitor
 from windward.web.api.monitor import get_health
 from windward.web.core.state import STALLED_SECONDS, AppState
+
+from support.databases import sqlite_only
 
 ROOMY = SimpleNamespace(shortage=None)
 
@@ -28,7 +29,7 @@ def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status)
     assert response.status_code == status
 
 
-@opens_the_file
+@sqlite_only
 def test_health_follows_a_database_that_refuses_commits_and_recovers(windward, admin):
     database = sqlite3.connect(windward.home / "windward.db", timeout=60, isolation_level=None)
     database.execute("CREATE TRIGGER full BEFORE UPDATE ON owner BEGIN SELECT RAISE(ABORT, 'no room'); END")

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 
 import airflow_client.client as airflow
 import pytest
-from callers import PASSWORD, Caller
+
+from support.web_client import PASSWORD, WebClient
 
 FILES = {"broken.py": "raise ValueError('no dag today')"}
 SETTINGS = {"WINDWARD__API__EXPOSE_CONFIG": "True"}
@@ -15,7 +16,7 @@ SETTINGS = {"WINDWARD__API__EXPOSE_CONFIG": "True"}
 
 @pytest.fixture(scope="module")
 def client(windward, admin):
-    token = Caller(windward).post("/auth/token", {"username": "root", "password": PASSWORD}, status=201)
+    token = WebClient(windward).post("/auth/token", {"username": "root", "password": PASSWORD}, status=201)
     with airflow.ApiClient(airflow.Configuration(host=admin.base, access_token=token["access_token"])) as client:
         yield client
 

@@ -5,8 +5,9 @@ import re
 from urllib.parse import urlsplit
 
 import pytest
-from callers import PASSWORD, Caller, enrol
-from reading import submit, text_of
+
+from support.html_pages import page_text, submit
+from support.web_client import PASSWORD, WebClient, create_user
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FILES = {
@@ -52,7 +53,7 @@ with DAG("chatty"):
 
 
 def test_a_visitor_is_sent_to_log_in_and_then_back(windward, admin):
-    browser = Caller(windward)
+    browser = WebClient(windward)
     assert (
         browser.send("GET", "/dags/etl/graph?task=clean").headers["Location"]
         == "/login?next=%2Fdags%2Fetl%2Fgraph%3Ftask%3Dclean"
@@ -63,7 +64,7 @@ def test_a_visitor_is_sent_to_log_in_and_then_back(windward, admin):
 
     assert (wrong.status_code, 'value="root"' in wrong.text, "guess" in wrong.text) == (401, True, False)
     assert (right.headers["Location"], "HttpOnly" in right.headers["Set-Cookie"]) == ("/runs", True)
-    stolen = Caller(windward, next(iter(browser.session.cookies.values())))
+    stolen = WebClient(windward, next(iter(browser.session.cookies.values())))
     assert stolen.send("GET", "/runs").status_code == 200
     browser.send("POST", "/logout")
     assert stolen.send("GET", "/runs").status_code == 303
@@ -71,19 +72,19 @@ def test_a_visitor_is_sent_to_log_in_and_then_back(windward, admin):
 
 def test_the_printed_link_logs_in_once(windward):
     link = re.search(r"(/login\?token=\S+)", windward.output)[1]
-    first, second = Caller(windward), Caller(windward)
-    Caller(windward, link.partition("=")[2]).get("dags", status=401)
+    first, second = WebClient(windward), WebClient(windward)
+    WebClient(windward, link.partition("=")[2]).get("dags", status=401)
 
     assert first.send("GET", link).headers["Location"] == "/"
-    assert "etl" in text_of(first.send("GET", "/"))
-    assert "used already" in text_of(second.send("GET", link))
+    assert "etl" in page_text(first.send("GET", "/"))
+    assert "used already" in page_text(second.send("GET", link))
 
 
 @pytest.mark.parametrize(
     "elsewhere", ["//other.invalid", "https://other.invalid/", "/\\other.invalid", "/\t/other.invalid"]
 )
 def test_no_redirect_leaves_the_server(windward, admin, elsewhere):
-    answer = Caller(windward).send("POST", "/preferences", data={"confirm": "", "back": elsewhere})
+    answer = WebClient(windward).send("POST", "/preferences", data={"confirm": "", "back": elsewhere})
 
     assert answer.headers["Location"] == "/"
 
@@ -92,7 +93,7 @@ def test_no_redirect_leaves_the_server(windward, admin, elsewhere):
     "headers", [{"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}, {"Sec-Fetch-Site": "same-site"}]
 )
 def test_a_write_from_another_page_is_refused(windward, admin, headers):
-    browser = Caller(windward)
+    browser = WebClient(windward)
     browser.send("POST", "/login", data={"username": "root", "password": PASSWORD})
 
     page = browser.send("POST", "/pause", data={"dag": "daily", "confirm": ""}, headers=headers)
@@ -127,7 +128,7 @@ def test_markup_stays_text_on_every_page_that_links_lead_to(windward, admin):
 def test_a_plan_that_has_changed_is_asked_about_again(windward, admin, finish):
     finish("etl", "first", fail=True)
     preview = admin.send("GET", "/rerun?dag=etl")
-    assert "Re-run 3 tasks in 1 run" in text_of(preview)
+    assert "Re-run 3 tasks in 1 run" in page_text(preview)
     finish("etl", "second", fail=True)
 
     again = submit(admin, preview)
@@ -162,7 +163,7 @@ def test_a_long_log_is_paged_filtered_and_searched_on_the_server(admin, finish):
     assert admin.send("GET", "/dags/chatty/log?run=one&task=talk").text.count("\n") == 2501
 
     xcom = admin.send("GET", "/dags/chatty/grid?task=talk&tab=xcom")
-    assert (len(xcom.text) < 30_000, "return_value list 1." in text_of(xcom)) == (True, True)
+    assert (len(xcom.text) < 30_000, "return_value list 1." in page_text(xcom)) == (True, True)
     assert len(admin.send("GET", "/dags/chatty/xcom?run=one&task=talk&key=return_value").json()) == 200_000
 
 
@@ -202,7 +203,7 @@ def test_a_broken_or_empty_page_says_what_happened(admin, path, status, words):
 
 
 def test_a_viewer_is_offered_no_action_and_is_told_the_role(windward):
-    viewer = Caller(windward, enrol(windward, "viewer", "Viewer"))
+    viewer = WebClient(windward, create_user(windward, "viewer", "Viewer"))
 
     assert "/trigger" not in viewer.send("GET", "/").text
     assert "That takes the role User" in viewer.send("GET", "/dags/etl/trigger").text

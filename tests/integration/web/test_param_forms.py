@@ -4,7 +4,8 @@ import html
 import re
 
 import pytest
-from reading import submit
+
+from support.html_pages import submit
 
 FILES = {
     "numbers_asked.py": """

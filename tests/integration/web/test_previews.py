@@ -1,7 +1,8 @@
 """A preview promises only what its action will do."""
 
 import pytest
-from reading import submit, text_of
+
+from support.html_pages import page_text, submit
 
 FAILS = """
 with DAG("{dag}", schedule="@daily", start_date=datetime(2024, 1, 1), end_date=datetime(2024, 1, 2), catchup=True):
@@ -35,8 +36,8 @@ def change(windward, dag_id, body):
 def test_re_running_takes_in_old_dates_that_have_just_failed(windward, admin):
     windward.wait_for_runs("ancient", 2)
 
-    by_default = text_of(admin.send("GET", "/rerun?dag=ancient"))
-    by_date = text_of(admin.send("GET", "/rerun?dag=ancient&from=2024-01-02"))
+    by_default = page_text(admin.send("GET", "/rerun?dag=ancient"))
+    by_date = page_text(admin.send("GET", "/rerun?dag=ancient&from=2024-01-02"))
 
     assert ("Re-run 2 tasks in 2 runs" in by_default, "Before this range" in by_default) == (True, False)
     assert ("Re-run 1 task in 1 run" in by_date, "failed runs too: 1" in by_date) == (True, True)
@@ -47,12 +48,12 @@ def test_a_renamed_task_that_failed_is_still_shown_and_is_run_again_under_its_ne
     admin.post("dags/renamed/dagRuns", {"dag_run_id": "later"})
     runs = windward.wait_for_runs("renamed", 3)
 
-    assert "exited with status 1" in text_of(admin.send("GET", "/dags/renamed/grid?task=old"))
-    assert "not in that run" in text_of(admin.send("GET", "/dags/renamed/grid?task=old&run=later"))
+    assert "exited with status 1" in page_text(admin.send("GET", "/dags/renamed/grid?task=old"))
+    assert "not in that run" in page_text(admin.send("GET", "/dags/renamed/grid?task=old&run=later"))
     of_task = admin.send("GET", "/rerun", params={"dag": "renamed", "task": "old", "run": runs[0].run_id})
-    assert "Re-run 1 task in 1 run" in text_of(of_task)
+    assert "Re-run 1 task in 1 run" in page_text(of_task)
     preview = admin.send("GET", "/rerun?dag=renamed")
-    assert "No longer in the DAG: old" in text_of(preview)
+    assert "No longer in the DAG: old" in page_text(preview)
 
     assert submit(admin, preview, ran="on").status_code == 303
     windward.wait(lambda: {run.state for run in windward.runs("renamed")} == {"success"})
@@ -62,25 +63,28 @@ def test_a_renamed_task_that_failed_is_still_shown_and_is_run_again_under_its_ne
 def test_a_failed_task_that_is_gone_without_a_successor_is_named(windward, admin):
     change(windward, "shortened", FAILS.partition(" >>")[0].format(dag="shortened"))
 
-    assert "old. No task has taken its place" in text_of(admin.send("GET", "/rerun?dag=shortened"))
+    assert "old. No task has taken its place" in page_text(admin.send("GET", "/rerun?dag=shortened"))
 
 
 def test_a_removed_dag_is_promised_nothing(windward, admin):
-    assert "Next run" in text_of(admin.send("GET", "/dags/later/docs"))
+    assert "Next run" in page_text(admin.send("GET", "/dags/later/docs"))
     change(windward, "removed", "")
 
     for path in ("/rerun?dag=removed", "/dags/removed/trigger", f"/backfill?dag=removed&{DATES}"):
         answer = admin.send("GET", path)
-        assert ("No file defines removed" in text_of(answer), 'name="confirm" disabled' in answer.text) == (True, True)
-    assert "no file defines them now: removed" in text_of(admin.send("GET", "/rerun?matching=all&state=failed"))
-    assert not {"Next", "Backfill", "Re-run"} & set(text_of(admin.send("GET", "/dags/later/docs")).split())
+        assert ("No file defines removed" in page_text(answer), 'name="confirm" disabled' in answer.text) == (
+            True,
+            True,
+        )
+    assert "no file defines them now: removed" in page_text(admin.send("GET", "/rerun?matching=all&state=failed"))
+    assert not {"Next", "Backfill", "Re-run"} & set(page_text(admin.send("GET", "/dags/later/docs")).split())
 
 
 def test_previews_warn_that_a_file_does_not_load(windward, admin):
     change(windward, "broken", "oops(")
 
     for path in ("/rerun?dag=broken", "/dags/broken/trigger", f"/backfill?dag=broken&{DATES}"):
-        text = text_of(admin.send("GET", path))
+        text = page_text(admin.send("GET", path))
         assert ("No task of broken starts until" in text, "latest code" in text) == (True, False)
 
 
@@ -91,13 +95,13 @@ def test_previews_warn_that_a_file_does_not_load(windward, admin):
 def test_the_preview_of_a_trigger_tells_of_a_conflict(windward, admin, given, words):
     admin.send("POST", "dags/daily/dagRuns", {"dag_run_id": "taken", "logical_date": "2024-01-02T00:00:00Z"})
 
-    assert words in text_of(admin.send("GET", f"/dags/daily/trigger?{given}"))
+    assert words in page_text(admin.send("GET", f"/dags/daily/trigger?{given}"))
 
 
 def test_the_preview_of_a_backfill_tells_of_one_under_way(admin):
     admin.post("backfills", {"dag_id": "endless", "from_date": "2024-01-01T00:00Z", "to_date": "2024-01-02T00:00Z"})
 
-    assert "is under way" in text_of(admin.send("GET", "/backfill?dag=endless"))
+    assert "is under way" in page_text(admin.send("GET", "/backfill?dag=endless"))
 
 
 def test_a_required_param_is_asked_for_and_is_an_error_only_once_confirmed(admin):

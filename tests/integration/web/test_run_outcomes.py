@@ -3,7 +3,7 @@
 import html
 import re
 
-from reading import submit, text_of
+from support.html_pages import page_text, submit
 
 FILES = {
     "outcomes.py": """
@@ -27,13 +27,13 @@ def test_a_failed_task_in_a_run_that_succeeded_is_named_in_the_lists(admin, fini
     assert admin.get(finish("green", "one"))["state"] == "success"
 
     for path in ("/", "/runs"):
-        assert "The run succeeded, but 1 task failed. load: " in text_of(admin.send("GET", path))
+        assert "The run succeeded, but 1 task failed. load: " in page_text(admin.send("GET", path))
 
 
 def test_the_tasks_that_a_timeout_stopped_are_offered_for_a_re_run(windward, admin, finish):
     finish("late", "one")
     panel = admin.send("GET", "/dags/late/grid?run=one").text.partition('id="panel-head"')[2]
-    dialog = text_of(admin.send("GET", html.unescape(re.search(r'href="(/rerun[^"]*)"', panel)[1])))
+    dialog = page_text(admin.send("GET", html.unescape(re.search(r'href="(/rerun[^"]*)"', panel)[1])))
 
     by_api = admin.post("dags/late/clearTaskInstances", {"dry_run": True, "only_failed": True})["task_instances"]
     [by_cli] = windward.rows("tasks", "clear", "late", "--run", "one", "--only-failed", "--dry-run")
@@ -46,7 +46,7 @@ def test_a_waiting_task_names_its_stuck_upstream_task_everywhere(windward, admin
     admin.post("dags/joined/dagRuns", {"dag_run_id": "one"})
     windward.wait(lambda: admin.get("dags/joined/dagRuns/one/taskInstances/busy")["state"] == "running")
 
-    said = [text_of(admin.send("GET", f"/dags/joined/grid{query}")) for query in ("", "?task=join&tab=logs")]
+    said = [page_text(admin.send("GET", f"/dags/joined/grid{query}")) for query in ("", "?task=join&tab=logs")]
     said += [
         windward.run(*verb).stdout for verb in [("why", "joined", "join"), ("tasks", "states-for-dag-run", "joined")]
     ]
@@ -58,11 +58,11 @@ def test_a_waiting_task_names_its_stuck_upstream_task_everywhere(windward, admin
 def test_a_trigger_before_the_start_date_says_that_no_task_will_run(windward, admin):
     why = "no task will run, since the logical date is before the start_date of 2024-06-01"
     preview = admin.send("GET", "/dags/dated/trigger?seen=yes&logical_date=2024-01-01T00:00")
-    assert why in text_of(preview)
-    assert "no task will run" not in text_of(admin.send("GET", "/dags/dated/trigger"))
+    assert why in page_text(preview)
+    assert "no task will run" not in page_text(admin.send("GET", "/dags/dated/trigger"))
 
     submit(admin, preview, logical_date="2024-01-01T00:00", run_id="early")
 
-    assert why in text_of(admin.send("GET", "/dags/dated/grid?run=early"))
+    assert why in page_text(admin.send("GET", "/dags/dated/grid?run=early"))
     assert why in windward.run("dags", "trigger", "dated", "-l", "2024-01-02").stderr
     assert why in windward.run("why", "dated", "early").stdout

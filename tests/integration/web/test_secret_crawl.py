@@ -4,10 +4,11 @@ import json
 import re
 
 import pytest
-from crawling import containing, crawl
-from reading import submit
 
 from windward.model.ids import numeric_id
+
+from support.crawler import containing, crawl
+from support.html_pages import submit
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("secret_sweep")]
 

@@ -6,11 +6,12 @@ from urllib.parse import quote
 
 import pandas
 import yaml
-from callers import Caller
 
 from windward.airflow_import.xcom_conversion import convert_value
 from windward.model.records import TaskKey
 from windward.store import xcoms
+
+from support.web_client import WebClient
 
 FILES = {
     "scopes.py": """
@@ -309,7 +310,7 @@ def test_a_value_keeps_its_secret_after_the_password_changes_and_the_server_rest
     admin.patch("connections/db", connection | {"password": "n3w-pass"})
 
     windward.stop()
-    admin.base = Caller(windward.start()).base
+    admin.base = WebClient(windward.start()).base
     admin.patch("variables/dsn", {"key": "dsn", "value": {"dsn": "db://***", "more": 1}})
 
     assert admin.get(run)["conf"] == {"dsn": "db://***"}
@@ -325,7 +326,7 @@ def test_a_description_with_a_secret_is_shown_masked_and_stored_whole(windward, 
     admin.post("pools", {"name": "described", "slots": 1, "description": text})
     admin.call("DELETE", "connections/described")
     windward.stop()
-    admin.base = Caller(windward.start()).base
+    admin.base = WebClient(windward.start()).base
 
     variable, pool = admin.get("variables/described"), admin.get("pools/described")
     admin.patch("variables/described", {"key": "described", "value": "new", "description": variable["description"]})

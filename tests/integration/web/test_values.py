@@ -6,10 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import servers
-from callers import Caller, enrol
-from databases import opens_the_file
-from instance import Instance
+
+from support import servers
+from support.databases import sqlite_only
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("values")]
 
@@ -93,7 +94,7 @@ def bucket():
 
 @pytest.fixture
 def own(tmp_path):
-    with Instance(tmp_path) as instance:
+    with WindwardInstance(tmp_path) as instance:
         yield instance
 
 
@@ -110,7 +111,7 @@ def place(request, own):
 
 def started(windward):
     windward.start()
-    return Caller(windward, enrol(windward, "ada", "Admin"))
+    return WebClient(windward, create_user(windward, "ada", "Admin"))
 
 
 def ran(windward, dag_id, run_id, state="success"):
@@ -173,7 +174,7 @@ def test_large_values_pass_through_files_which_go_with_their_owners(own, place):
     assert place.files("xcoms") == set()
 
 
-@opens_the_file
+@sqlite_only
 def test_a_store_that_hangs_holds_up_one_task_and_a_crash_then_leaves_nothing_behind(own):
     own.write(
         "plugged/sitecustomize.py",

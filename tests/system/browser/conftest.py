@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
-from callers import PASSWORD, Caller, enrol
-from instance import PATIENCE, ROOT, Instance
 from playwright.sync_api import expect, sync_playwright
-from servers import find_program, give_up
 
-expect.set_options(timeout=PATIENCE * 1000)
+from support.instance import ROOT, WAIT_TIMEOUT, WindwardInstance
+from support.servers import find_program, skip_or_fail
+from support.web_client import PASSWORD, WebClient, create_user
+
+expect.set_options(timeout=WAIT_TIMEOUT * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,9 @@ def chromium():
 def axe():
     path = ROOT / ".venv/axe.min.js"
     return (
-        path.read_text("utf-8") if path.exists() else give_up("axe-core is not there: `make drills` gets it with npm.")
+        path.read_text("utf-8")
+        if path.exists()
+        else skip_or_fail("axe-core is not there: `make drills` gets it with npm.")
     )
 
 
@@ -31,7 +34,7 @@ def windward(tmp_path_factory, request, chromium):
     """With a module's `FILES`, or else the shop."""
     settings = {"WINDWARD__API__EXPOSE_CONFIG": "True", "WINDWARD__CORE__TEST_CONNECTION": "Enabled"}
     settings |= getattr(request.module, "SETTINGS", {})
-    with Instance(tmp_path_factory.mktemp("browser"), **settings) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("browser"), **settings) as instance:
         files = getattr(request.module, "FILES", None)
         for name, body in (files or {"churn.py": "import panads  # dag"}).items():
             instance.write_dag(name, body)
@@ -48,7 +51,7 @@ def windward(tmp_path_factory, request, chromium):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 @pytest.fixture
@@ -58,7 +61,7 @@ def new_page(chromium, admin):
 
     def make(**options):
         context = chromium.new_context(**{"base_url": admin.base, "viewport": {"width": 1440, "height": 900}} | options)
-        context.set_default_timeout(PATIENCE * 1000)
+        context.set_default_timeout(WAIT_TIMEOUT * 1000)
         context.request.post("/login", form={"username": "root", "password": PASSWORD}, max_redirects=0)
         pages.append(page := context.new_page())
         page.errors = []

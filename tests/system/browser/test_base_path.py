@@ -1,10 +1,11 @@
 """The scripts of the pages, behind a proxy that serves Windward under a path."""
 
 import pytest
-from callers import PASSWORD, enrol
-from instance import PATIENCE, Instance
 from playwright.sync_api import expect
-from proxies import reverse_proxy
+
+from support.http_proxy import reverse_proxy
+from support.instance import WAIT_TIMEOUT, WindwardInstance
+from support.web_client import PASSWORD, create_user
 
 pytestmark = pytest.mark.drill
 
@@ -24,13 +25,13 @@ with DAG("slow"):
 def test_dialogs_live_updates_and_logins_stay_under_the_path(chromium, tmp_path, strips_path):
     with (
         reverse_proxy("/team/windward", strips_path=strips_path) as proxy,
-        Instance(tmp_path, WINDWARD__API__BASE_URL=proxy.url) as windward,
+        WindwardInstance(tmp_path, WINDWARD__API__BASE_URL=proxy.url) as windward,
         chromium.new_context() as context,
     ):
         windward.write_dag("slow.py", DAG)
         windward.start(proxy.server_port).wait(lambda: windward.dag("slow"))
-        enrol(windward, "root", "Admin")
-        context.set_default_timeout(PATIENCE * 1000)
+        create_user(windward, "root", "Admin")
+        context.set_default_timeout(WAIT_TIMEOUT * 1000)
         page, errors = context.new_page(), []
         page.on("pageerror", lambda error: errors.append(str(error)))
 

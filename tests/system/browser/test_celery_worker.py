@@ -1,14 +1,14 @@
 """A running task's page, when its log is in PostgreSQL and it runs on a Celery worker behind a proxy."""
 
-import databases
 import psutil
 import pytest
-import servers
-from callers import PASSWORD, enrol
-from instance import PATIENCE, Instance
 from playwright.sync_api import expect
-from proxies import reverse_proxy
-from workers import Worker, celery_settings
+
+from support import databases, servers
+from support.celery_workers import CeleryWorker, celery_settings
+from support.http_proxy import reverse_proxy
+from support.instance import WAIT_TIMEOUT, WindwardInstance
+from support.web_client import PASSWORD, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("postgres")]
 
@@ -32,20 +32,20 @@ def test_a_log_is_followed_searched_and_downloaded_and_its_task_is_marked(chromi
     with (
         servers.redis() as broker,
         reverse_proxy("/windward") as proxy,
-        Instance(tmp_path, **databases.environment("postgres"), **celery_settings(broker)) as windward,
+        WindwardInstance(tmp_path, **databases.environment("postgres"), **celery_settings(broker)) as windward,
         chromium.new_context(viewport={"width": 1440, "height": 900}) as context,
     ):
         windward.environment["WINDWARD__API__BASE_URL"] = proxy.url
         windward.write_dag("remote.py", DAG)
         windward.start(proxy.server_port, "server").wait(lambda: windward.dag("remote"))
-        admin = proxy.caller(enrol(windward, "root", "Admin"))
-        context.set_default_timeout(PATIENCE * 1000)
+        admin = proxy.caller(create_user(windward, "root", "Admin"))
+        context.set_default_timeout(WAIT_TIMEOUT * 1000)
         context.request.post(f"{proxy.url}/login", form={"username": "root", "password": PASSWORD}, max_redirects=0)
         page, errors = context.new_page(), []
         page.on("pageerror", lambda error: errors.append(str(error)))
         log = page.locator(".log")
 
-        with Worker(windward, "far", server=proxy.url):
+        with CeleryWorker(windward, "far", server=proxy.url):
             admin.post("dags/remote/dagRuns", {"dag_run_id": "one"})
             [pid] = windward.wait(lambda: windward.notes("pid"))
             page.goto(f"{proxy.url}/dags/remote/grid?run=one&task=talk")

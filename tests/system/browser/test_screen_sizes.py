@@ -5,13 +5,14 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from callers import enrol
 from playwright.sync_api import expect
 
 from windward.auth import UserManager
 from windward.model.access import TokenKind
 from windward.model.ids import digest
 from windward.web.ui import ROUTERS
+
+from support.web_client import create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("screen_sizes")]
 
@@ -137,7 +138,7 @@ def ids(windward, admin):
     login = {"login": "reader", "password": "s3cret-word", "description": description}
     admin.post("connections", {"connection_id": NAME, "conn_type": "postgres", **address, **login})
     admin.post("connections", {"connection_id": "files", "conn_type": "fs"})
-    enrol(windward, USER, "Viewer", "finance_reporting_emea")
+    create_user(windward, USER, "Viewer", "finance_reporting_emea")
     run = windward.wait_for_runs(DAG, 3)[0]
     with windward.store.write() as tx:
         token = UserManager(tx, USER, run.ended_at).create_token(

@@ -1,4 +1,4 @@
-"""In tests/, `python -m chaos SEED` prints one history, and `python -m chaos FIRST COUNT` lives many."""
+"""In tests/, `python -m system.chaos SEED` prints one history, and `python -m system.chaos FIRST COUNT` lives many."""
 
 import functools
 import multiprocessing
@@ -9,9 +9,9 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from chaos.commits import ShakyStore
-from chaos.promises import BrokenPromise
-from chaos.world import World
+from system.chaos.faulty_store import FaultyStore
+from system.chaos.invariants import InvariantError
+from system.chaos.world import World
 
 #: Seconds of CPU. A history takes a fraction of one.
 ENDLESS = 30
@@ -19,11 +19,11 @@ ENDLESS = 30
 
 @functools.cache
 def store_in(folder):
-    return ShakyStore(Path(tempfile.mkdtemp(dir=folder)))
+    return FaultyStore(Path(tempfile.mkdtemp(dir=folder)))
 
 
 def interrupt(_, frame):
-    raise BrokenPromise("every step ends", *traceback.format_stack(frame, 3))
+    raise InvariantError("every step ends", *traceback.format_stack(frame, 3))
 
 
 def live(folder, seed):
@@ -32,7 +32,7 @@ def live(folder, seed):
     signal.setitimer(signal.ITIMER_VIRTUAL, ENDLESS)
     try:
         world.live()
-    except BrokenPromise as broken:
+    except InvariantError as broken:
         return seed, broken.args, world.totals()
     return seed, None, world.totals()
 
@@ -42,7 +42,7 @@ def main(folder, first, count=None):
         world = World(store_in(folder), first)
         try:
             world.live()
-        except BrokenPromise as broken:
+        except InvariantError as broken:
             del broken.__notes__
             print(world.story(), "".join(traceback.format_exception(broken)), sep="\n")
             return 1

@@ -12,7 +12,7 @@ from windward.store.db.backends import SQLITE_FILE, Sqlite
 from windward.store.db.database import Store, StoreUnavailableError
 
 
-class Mishap(Enum):
+class CommitFault(Enum):
     CRASH_BEFORE = auto()
     CRASH_AFTER = auto()
     REFUSED = auto()
@@ -30,11 +30,11 @@ class GlitchError(Exception):
     pass
 
 
-_BEFORE = {Mishap.CRASH_BEFORE: Crash, Mishap.REFUSED: StoreUnavailableError, Mishap.GLITCH: GlitchError}
-_AFTER = {Mishap.CRASH_AFTER: Crash, Mishap.UNCONFIRMED: StoreUnavailableError}
+_BEFORE = {CommitFault.CRASH_BEFORE: Crash, CommitFault.REFUSED: StoreUnavailableError, CommitFault.GLITCH: GlitchError}
+_AFTER = {CommitFault.CRASH_AFTER: Crash, CommitFault.UNCONFIRMED: StoreUnavailableError}
 
 
-class ShakyStore(Store):
+class FaultyStore(Store):
     """One serves many histories, since compiling its statements takes longer than a history does."""
 
     def __init__(self, folder):

@@ -2,9 +2,10 @@
 
 import json
 
-from chaos.promises import promise
-from chaos.stored import why
 from windward.queries import lookups, pool_usage
+
+from system.chaos.invariants import require
+from system.chaos.snapshot import why
 
 
 def check_free_slots(world):
@@ -16,7 +17,7 @@ def check_free_slots(world):
         if why(task) == "pool_full":
             reason = json.loads(task.reason)
             shown = pool_usage.open_slots(pools[reason["subject"]], usage[reason["subject"]])
-            promise(reason.get("free", 0) == shown, "a pool's free slots are counted in one way", task, shown)
+            require(reason.get("free", 0) == shown, "a pool's free slots are counted in one way", task, shown)
 
 
 def check_no_deadlock(stored):
@@ -26,4 +27,4 @@ def check_no_deadlock(stored):
         if run.state == "queued" and why(run) in ("max_active_runs", "backfill_full"):
             running = [other for other in dated if other.dag_id == run.dag_id and other.state == "running"]
             earlier = [other for other in running if other.logical_date < run.logical_date]
-            promise(len(earlier) >= json.loads(run.reason)["limit"], "no run waits for one that waits for it", run)
+            require(len(earlier) >= json.loads(run.reason)["limit"], "no run waits for one that waits for it", run)

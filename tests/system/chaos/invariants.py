@@ -3,25 +3,26 @@
 import json
 from collections import Counter
 
-from chaos import rules
-from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE
-from chaos.rules import BAD, FINAL
-from chaos.stored import key_of, spec_of, why
 from windward.model.assets import AllOf, expression_keys
 from windward.model.schedules import CronIntervals, CronTriggers, Once
 from windward.protocol import commands
+
+from system.chaos import reference_rules
+from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE
+from system.chaos.reference_rules import BAD, FINAL
+from system.chaos.snapshot import key_of, spec_of, why
 
 ACTIVE = ("queued", "running")
 STOPPED = ("fail_fast", "run_timeout", "run_marked")
 
 
-class BrokenPromise(AssertionError):
+class InvariantError(AssertionError):
     pass
 
 
-def promise(holds, words, *evidence):
+def require(holds, words, *evidence):
     if not holds:
-        raise BrokenPromise(words, *map(str, evidence))
+        raise InvariantError(words, *map(str, evidence))
 
 
 class Commit:
@@ -50,19 +51,19 @@ class Commit:
     def _results(self):
         after, ledger = self.after, self.ledger
         for key, attempt in self.before.attempts.items():
-            promise(not attempt.ended_at or after.attempts.get(key) == attempt, "an attempt ends once", attempt)
+            require(not attempt.ended_at or after.attempts.get(key) == attempt, "an attempt ends once", attempt)
         for key, launch in ledger.confirmed.items():
             state = ledger.results[launch].outcome.removesuffix("_for_good")
-            promise(after.attempts[key].state == state, "a confirmed result is stored", after.attempts[key], launch)
+            require(after.attempts[key].state == state, "a confirmed result is stored", after.attempts[key], launch)
         for key, attempt in after.attempts.items():
             if attempt.state == "success" and not attempt.failure and attempt != self.before.attempts.get(key):
                 made = [each for launch, each in ledger.results.items() if ledger.attempts[launch] == key]
-                promise(any(each.outcome == "success" for each in made), "a success was really earned", attempt)
+                require(any(each.outcome == "success" for each in made), "a success was really earned", attempt)
         for xcom in after.xcoms:
             task, by = after.tasks.get(key_of(xcom)), json.loads(xcom.value)
-            promise(task and why(task) != "map_shrank", "a map has only the results of its instances", xcom)
+            require(task and why(task) != "map_shrank", "a map has only the results of its instances", xcom)
             had_it = by in self.before.launches and self.before.tasks[key_of(task)].state in ACTIVE
-            promise(had_it or xcom in self.before.xcoms, "only the launch that owns a task writes for it", xcom)
+            require(had_it or xcom in self.before.xcoms, "only the launch that owns a task writes for it", xcom)
         for task in self.tasks:
             key = (*key_of(task), task.try_number)
             failed_itself = task.state == "failed" and not task.reason and key in after.attempts
@@ -70,37 +71,42 @@ class Commit:
                 each.outcome == "failed_for_good" and ledger.attempts[launch] == key
                 for launch, each in ledger.results.items()
             )
-            promise(not failed_itself or gave_up or task.try_number > task.max_tries, "retries are used", task)
+            require(not failed_itself or gave_up or task.try_number > task.max_tries, "retries are used", task)
 
     def _order(self):
         after = self.after
         for launch in self.launches:
             task = after.tasks[key_of(launch)]
-            promise(task.try_number <= task.max_tries + 1, "retries are not exceeded", task)
+            require(task.try_number <= task.max_tries + 1, "retries are not exceeded", task)
             if key_of(task) not in after.waits:  # Otherwise it goes on from where it was.
-                promise(key_of(task) not in map(key_of, after.xcoms), "an attempt begins with no XComs", task)
-                states = rules.upstream_states(after, self.graph(task), task)
-                promise(rules.allows(self.spec(task).trigger_rule, states), "upstream tasks come first", task, states)
+                require(key_of(task) not in map(key_of, after.xcoms), "an attempt begins with no XComs", task)
+                states = reference_rules.upstream_states(after, self.graph(task), task)
+                require(
+                    reference_rules.allows(self.spec(task).trigger_rule, states),
+                    "upstream tasks come first",
+                    task,
+                    states,
+                )
         for task in () if self.commands else self.tasks:
             if why(task) == "trigger_rule" and not self.spec(task).is_teardown:
-                states = rules.upstream_states(after, self.graph(task), task)
-                possible = rules.could_allow(self.spec(task).trigger_rule, states)
-                promise(not possible, "a task is given up only if it can never run", task, states)
+                states = reference_rules.upstream_states(after, self.graph(task), task)
+                possible = reference_rules.could_allow(self.spec(task).trigger_rule, states)
+                require(not possible, "a task is given up only if it can never run", task, states)
 
     def _states(self):
         after = self.after
         owned = Counter(map(key_of, after.launches.values()))
         for task in self.tasks:
-            promise(task.reason or task.state in (*FINAL, "running"), "whatever waits says why", task)
-            promise(task.state not in ACTIVE or owned[key_of(task)] == 1, "a task under way has one launch", task)
+            require(task.reason or task.state in (*FINAL, "running"), "whatever waits says why", task)
+            require(task.state not in ACTIVE or owned[key_of(task)] == 1, "a task under way has one launch", task)
             attempt = after.attempts.get((*key_of(task), task.try_number))
-            promise(task.state not in FINAL or not attempt or attempt.ended_at, "a task ends with its attempt", task)
+            require(task.state not in FINAL or not attempt or attempt.ended_at, "a task ends with its attempt", task)
         for run in {*self.runs, *(after.runs[task.run] for task in self.tasks)}:
             states = {each.state for each in after.tasks.values() if each.run == run.id}
-            promise(run.state != "queued" or run.reason, "whatever waits says why", run)
-            promise(run.state != "running" or states - FINAL, "a run ends with its last task", run)
-            promise(run.state in ACTIVE or states <= {*FINAL, "none"}, "a run that is over has no work", run, states)
-            promise(run.state != "success" or run.reason or self._ends_well(run), "a failure fails its run", run)
+            require(run.state != "queued" or run.reason, "whatever waits says why", run)
+            require(run.state != "running" or states - FINAL, "a run ends with its last task", run)
+            require(run.state in ACTIVE or states <= {*FINAL, "none"}, "a run that is over has no work", run, states)
+            require(run.state != "success" or run.reason or self._ends_well(run), "a failure fails its run", run)
 
     def _ends_well(self, run):
         work = [each for each in self.ledger.graphs[run.graph].tasks if not each.is_teardown]
@@ -118,7 +124,7 @@ class Commit:
             for task in self.tasks:
                 earlier = before.tasks.get(key_of(task))
                 if earlier and earlier.state in FINAL and why(task) == "marked":
-                    promise(task.ended_at == earlier.ended_at, "a mark keeps a task's duration", earlier, task)
+                    require(task.ended_at == earlier.ended_at, "a mark keeps a task's duration", earlier, task)
         elif (
             isinstance(command, commands.ClearTaskInstances)
             and command.selection.only_failed
@@ -129,72 +135,72 @@ class Commit:
                 run = before.runs[task.run]
                 is_chosen = run.dag_id == dag.dag_id and run.run_id in run_ids and run.graph == dag.graph
                 if is_chosen and why(task) in STOPPED:
-                    promise(after.tasks.get(key) != task, "a re-run of what failed takes the stopped tasks", task)
+                    require(after.tasks.get(key) != task, "a re-run of what failed takes the stopped tasks", task)
 
     def _events(self):
         before, after, ledger = self.before, self.after, self.ledger
         by = Counter(json.loads(event.extra)["by"] for event in after.events.values())
-        promise(max(by.values(), default=1) == 1, "an update makes one event", by)
+        require(max(by.values(), default=1) == 1, "an update makes one event", by)
         for launch, result in ledger.results.items():
             if result.events:
                 attempt = after.attempts[ledger.attempts[launch]]
                 was_accepted = attempt.state == "success" and not attempt.failure
-                promise(was_accepted == (launch in by), "a success and its events commit together", attempt)
+                require(was_accepted == (launch in by), "a success and its events commit together", attempt)
         for event in (each for key, each in after.events.items() if key not in before.events):
             for dag_id, dag in before.dags.items():
                 if f"uri:{event.uri}" in expression_keys(spec_of(dag).timing.assets):
                     delivery = after.deliveries.get((event.id, dag_id))
-                    promise(delivery, "each event's fate is recorded", event, dag_id)
+                    require(delivery, "each event's fate is recorded", event, dag_id)
                     if dag.removed_at:
                         continue
                     is_due = not dag.paused and not any(isinstance(each, commands.SetPaused) for each in self.commands)
-                    promise(not is_due or delivery.fate in ("pending", "triggered"), "no event is lost", delivery)
+                    require(not is_due or delivery.fate in ("pending", "triggered"), "no event is lost", delivery)
         for key, delivery in before.deliveries.items():
             now = after.deliveries[key]
-            promise(
+            require(
                 now == delivery or (delivery.fate, now.fate) == ("pending", "triggered"), "an event is taken once", now
             )
         for run in self.runs:
             if run.id not in before.runs and run.run_type == "asset_triggered":
                 taken = [each for each in after.deliveries.values() if each.run == run.id]
-                promise(_is_met(after, run.dag_id, taken), "a consumer runs only on its condition", run)
+                require(_is_met(after, run.dag_id, taken), "a consumer runs only on its condition", run)
 
     def _commands_once(self):
         confs = Counter(run.conf for run in self.after.runs.values() if run.run_type == "manual")
-        promise(max(confs.values(), default=1) == 1, "a trigger makes one run", confs)
+        require(max(confs.values(), default=1) == 1, "a trigger makes one run", confs)
         dates = Counter((run.dag_id, run.logical_date) for run in self.after.runs.values() if run.logical_date)
-        promise(max(dates.values(), default=1) == 1, "an interval has one run", dates)
-        promise(self.before.runs.keys() <= self.after.runs.keys(), "no run is lost")
+        require(max(dates.values(), default=1) == 1, "an interval has one run", dates)
+        require(self.before.runs.keys() <= self.after.runs.keys(), "no run is lost")
 
 
-def check_the_end(stored, ledger, accepted):
+def check_final_state(stored, ledger, accepted):
     """`accepted` are the commands that were not refused."""
     for run in stored.runs.values():
-        promise(
+        require(
             run.state not in ACTIVE,
             "all work ends",
             run,
             [each for each in stored.tasks.values() if each.run == run.id],
         )
     for left in (stored.launches, stored.leases, stored.waits, stored.callbacks):
-        promise(not left, "nothing is left over", left)
-    promise(all(each.ended_at for each in stored.backfills.values()), "all work ends", stored.backfills)
-    promise(
+        require(not left, "nothing is left over", left)
+    require(all(each.ended_at for each in stored.backfills.values()), "all work ends", stored.backfills)
+    require(
         ledger.callbacks_owed <= ledger.callbacks_run, "callbacks run", ledger.callbacks_owed - ledger.callbacks_run
     )
     made = {each.conf for each in stored.runs.values()} | {each.extra for each in stored.events.values()}
     for command in accepted:
         if mark := getattr(command, "conf", None) or getattr(command, "extra", None):
-            promise(mark.decode() in made, "a command that was accepted took effect", command)
+            require(mark.decode() in made, "a command that was accepted took effect", command)
     for dag_id, dag in stored.dags.items():
         pending = [each for each in stored.deliveries.values() if each.dag_id == dag_id and each.fate == "pending"]
-        promise(not pending or not _is_met(stored, dag_id, pending), "each event reaches its consumer", pending)
+        require(not pending or not _is_met(stored, dag_id, pending), "each event reaches its consumer", pending)
         timing, runs = spec_of(dag).timing, [each for each in stored.runs.values() if each.dag_id == dag_id]
         if isinstance(timing.schedule, CronIntervals | CronTriggers) and timing.catchup:
             wanted = {f"{FIRST_DATE + n * HOUR:%F %T.%f}" for n in range((LAST_DATE - FIRST_DATE) // HOUR + 1)}
-            promise(wanted <= {each.logical_date for each in runs}, "no interval is missed", dag_id, runs)
+            require(wanted <= {each.logical_date for each in runs}, "no interval is missed", dag_id, runs)
         elif isinstance(timing.schedule, Once):
-            promise(sum(each.run_type == "scheduled" for each in runs) <= 1, "an interval has one run", runs)
+            require(sum(each.run_type == "scheduled" for each in runs) <= 1, "an interval has one run", runs)
 
 
 def _is_met(stored, dag_id, deliveries):

@@ -1,10 +1,11 @@
 """What really happened outside the database: which processes ran, what they worked out, and what they were told."""
 
-from chaos.promises import promise
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import Finished
 from windward.store import dags
+
+from system.chaos.invariants import require
 
 
 class Ledger:
@@ -25,12 +26,12 @@ class Ledger:
 
     def began(self, process):
         job = process.job
-        promise(job.id not in self._launched, "a launch has one process", job.id)
+        require(job.id not in self._launched, "a launch has one process", job.id)
         self._launched.add(job.id)
         if isinstance(job, RunTask):
             what = self.attempts[job.id] = self._attempt_of(job)
             earlier, self._latest[what[:3]] = self._latest.get(what[:3]), process
-            promise(not (earlier and earlier.is_alive), "a task never runs beside itself", what)
+            require(not (earlier and earlier.is_alive), "a task never runs beside itself", what)
         self._world.note(f"{process.node} starts", job.id, self._attempt_of(job))
 
     def worked_out(self, process, result):
@@ -39,7 +40,7 @@ class Ledger:
     def answered(self, process, report, reply):
         if isinstance(report, Finished) and reply.error is None and (state := reply.unwrap(TaskState | None)):
             attempt = self.attempts[report.launch]
-            promise(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
+            require(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
             self.confirmed[attempt] = report.launch
             spec = next(each for each in self.graph_of(process.job).tasks if each.task_id == attempt[1])
             if CALLBACK_FOR_STATE.get(state) in spec.callbacks:

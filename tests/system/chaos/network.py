@@ -6,7 +6,7 @@ from windward.protocol.task_api import Reply
 
 
 @dataclass(eq=False)
-class Letter:
+class Envelope:
     message: object
     on_reply: object
     #: The first to come back.
@@ -15,13 +15,13 @@ class Letter:
     copies: int = 0
 
 
-class Mail:
+class Network:
     def __init__(self, world):
         self.under_way = []
         self._world, self._dice, self._old = world, world.dice, []
 
     def send(self, message, on_reply=lambda _: None):
-        self.insist(letter := Letter(message, on_reply))
+        self.insist(letter := Envelope(message, on_reply))
         return letter
 
     def insist(self, letter):

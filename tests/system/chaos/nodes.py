@@ -1,13 +1,14 @@
 """The nodes that run processes, and their leases. They keep the rules of `Crew` and `monitor`, without the timers."""
 
-from chaos.processes import Process
 from windward.protocol.reports import Interrupted
 from windward.protocol.worker_api import LAST_SERIAL, Claim, TaskMessage
+
+from system.chaos.processes import Process
 
 WORKERS = ("w1", "w2")
 
 
-class Fleet:
+class Nodes:
     def __init__(self, world):
         self.processes = []
         self._world, self._dice = world, world.dice

@@ -1,14 +1,15 @@
 """A server round a real scheduler. It does with each step's actions what `Term` does."""
 
-from chaos import idle
-from chaos.commits import Crash, GlitchError, Mishap
-from chaos.promises import promise
 from windward.protocol.reports import Interrupted, TriggerFired
 from windward.scheduler.recovery import launches_without_lease
 from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import Role
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
+
+from system.chaos import idle_checks
+from system.chaos.faulty_store import CommitFault, Crash, GlitchError
+from system.chaos.invariants import require
 
 
 class Server:
@@ -43,22 +44,22 @@ class Server:
 
     def reload(self):
         """A scheduler with nothing to do must find nothing either when it works everything out afresh."""
-        idle.check_free_slots(self._world)
+        idle_checks.check_free_slots(self._world)
         before, self.scheduler.state = self._world.stored, None
         self._step_with(None)
         missed = self._world.stored.states() - before.states()
-        promise(not missed, "a reload changes nothing", missed)
+        require(not missed, "a reload changes nothing", missed)
 
     def step(self):
         world = self._world
         # A second glitch would be taken for a message's fault, and rightly cost that task its result.
-        possible = [each for each in Mishap if each is not Mishap.GLITCH or not self._has_glitched]
+        possible = [each for each in CommitFault if each is not CommitFault.GLITCH or not self._has_glitched]
         self._step_with(world.dice.choice(possible) if world.unlucky(0.06) else None)
 
     def _step_with(self, mishap):
         world = self._world
         world.store.mishap = mishap
-        self._has_glitched |= mishap is Mishap.GLITCH
+        self._has_glitched |= mishap is CommitFault.GLITCH
         world.note(f"{self.name} steps" + (f": {mishap.name}" if mishap else ""))
         actions = None
         try:

@@ -27,7 +27,7 @@ def _shape(columns):
     return namedtuple("Row", columns)._make
 
 
-class Stored:
+class Snapshot:
     def __init__(self, connection):
         def rows(table, columns, where="1"):
             return map(_shape(columns), connection.execute(f"SELECT {columns} FROM {table} WHERE {where}"))

@@ -7,16 +7,17 @@ import sys
 import textwrap
 
 import pytest
-from instance import ROOT
 
-from chaos.commits import ShakyStore
-from chaos.promises import BrokenPromise
-from chaos.world import World
 from windward.engine import past
 from windward.engine.run import ActiveRun
 from windward.scheduler import launches, recovery, tasks
 from windward.scheduler.scheduler import Scheduler
 from windward.store import cluster
+
+from support.instance import ROOT
+from system.chaos.faulty_store import FaultyStore
+from system.chaos.invariants import InvariantError
+from system.chaos.world import World
 
 #: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
 RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032, 8386)
@@ -76,7 +77,7 @@ BUGS = {
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    with ShakyStore(tmp_path_factory.mktemp("chaos")) as shaky:
+    with FaultyStore(tmp_path_factory.mktemp("chaos")) as shaky:
         yield shaky
 
 
@@ -103,7 +104,7 @@ def test_a_planted_bug_is_caught(store, monkeypatch, bug):
     *change, broken = BUGS[bug]
     plant(monkeypatch, *change)
 
-    with pytest.raises(BrokenPromise, match=broken) as caught:  # noqa: PT012
+    with pytest.raises(InvariantError, match=broken) as caught:  # noqa: PT012
         for seed in range(150):
             World(store, seed).live()
 
@@ -115,6 +116,6 @@ def test_a_planted_bug_is_caught(store, monkeypatch, bug):
 def test_a_seed_has_one_history():
     def history(hash_seed):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-        return subprocess.check_output([sys.executable, "-m", "chaos", "7"], cwd=ROOT / "tests", env=environment)
+        return subprocess.check_output([sys.executable, "-m", "system.chaos", "7"], cwd=ROOT / "tests", env=environment)
 
     assert history("1") == history("2") != b""

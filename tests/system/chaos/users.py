@@ -2,8 +2,6 @@
 
 import json
 
-from chaos import pipelines
-from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
 from windward.model.dialects import DialectEvidence
 from windward.model.dialects import DialectSign as DialectMark
 from windward.model.errors import WindwardError
@@ -16,11 +14,16 @@ from windward.queries import plans
 from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage
 from windward.store import dags, inbox
 
+from system.chaos import random_dags
+from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
 
-class Folder:
+
+class DagFolder:
     def __init__(self, world, executors):
         self._world, self._dice, self._executors = world, world.dice, executors
-        self.specs = {f"/d{number}.py": pipelines.dag(self._dice, number) for number in range(self._dice.randint(1, 3))}
+        self.specs = {
+            f"/d{number}.py": random_dags.dag(self._dice, number) for number in range(self._dice.randint(1, 3))
+        }
         self.paths, self._spoilt = list(self.specs), {}
         self._graphs = {path: self._new_graph(path) for path in self.paths}
 
@@ -37,7 +40,7 @@ class Folder:
         elif kind == "tasks":
             self._graphs[path] = self._new_graph(path)
         elif kind == "limits":
-            self.specs[path] = pipelines.with_new_limits(self._dice, self.specs[path])
+            self.specs[path] = random_dags.with_new_limits(self._dice, self.specs[path])
         else:
             broken = FileParsed(ParseResult(path=path, error=Failure("SyntaxError", "on purpose")))
             self._spoilt[path] = broken if kind == "break" else FileRemoved(path)
@@ -49,12 +52,12 @@ class Folder:
         self._world.leader.loads |= dict.fromkeys(self.paths)
 
     def _new_graph(self, path):
-        graph = pipelines.graph(self._dice, self.paths.index(path), self._executors)
+        graph = random_dags.graph(self._dice, self.paths.index(path), self._executors)
         self._world.ledger.know(graph)
         return graph
 
 
-class Operator:
+class User:
     def __init__(self, world):
         self._world, self._dice, self._letters = world, world.dice, []
 
@@ -136,7 +139,7 @@ class Operator:
         return commands.SetPool(POOL, self._dice.choice([None, 0, 1, 2, 3]))
 
     def _emit(self, _):
-        asset = self._dice.choice(pipelines.assets_of(0))
+        asset = self._dice.choice(random_dags.assets_of(0))
         return commands.EmitAssetEvent(asset.uri, asset.name, json.dumps({"by": self._world.new_id()}).encode())
 
     def _selection(self, dag_id, **more):

@@ -8,17 +8,6 @@ from datetime import timedelta
 
 import msgspec
 
-from chaos import idle, limits
-from chaos.commits import GlitchError
-from chaos.fleet import WORKERS, Fleet
-from chaos.ledger import Ledger
-from chaos.mail import Mail
-from chaos.people import Folder, Operator
-from chaos.pipelines import FIRST_DATE, HOUR, LAST_DATE, POOL
-from chaos.promises import BrokenPromise, Commit, check_the_end, promise
-from chaos.rules import BAD, GOOD
-from chaos.servers import Server
-from chaos.stored import Stored, why
 from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, SetPaused, SetPool, UpdateBackfill
@@ -26,18 +15,30 @@ from windward.protocol.task_api import Reply
 from windward.settings import Settings
 from windward.settings.schema import Core
 
+from system.chaos import idle_checks, limit_checks
+from system.chaos.faulty_store import GlitchError
+from system.chaos.invariants import Commit, InvariantError, check_final_state, require
+from system.chaos.ledger import Ledger
+from system.chaos.network import Network
+from system.chaos.nodes import WORKERS, Nodes
+from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
+from system.chaos.reference_rules import BAD, GOOD
+from system.chaos.servers import Server
+from system.chaos.snapshot import Snapshot, why
+from system.chaos.users import DagFolder, User
+
 ROUGH_TICKS, MOST_CALM_TICKS = 500, 10_000
 SHOWN = 40
 
 
-class Dice(random.Random):
+class Rng(random.Random):
     def chance(self, probability):
         return self.random() < probability
 
 
 class World:
     def __init__(self, store, seed):
-        self.store, self.seed, self.dice, self.history = store, seed, Dice(seed), []
+        self.store, self.seed, self.dice, self.history = store, seed, Rng(seed), []
         dice, self._ids = self.dice, itertools.count(1)
         self.now, self.is_shared = FIRST_DATE + 1.5 * HOUR, dice.chance(0.5)
         # Some histories have few faults, and so get further, and some have many.
@@ -51,8 +52,8 @@ class World:
         )
         self.settings = Settings(home=store.home, core=core)
         store.empty()
-        self.stored, self.ledger, self.mail = Stored(store.side_door), Ledger(self), Mail(self)
-        self.folder, self.fleet, self.operator = Folder(self, executors), Fleet(self), Operator(self)
+        self.stored, self.ledger, self.mail = Snapshot(store.side_door), Ledger(self), Network(self)
+        self.folder, self.fleet, self.operator = DagFolder(self, executors), Nodes(self), User(self)
         self.servers = [Server(self, name) for name in ("s1", "s2")[: 1 + self.is_shared]]
         self.leader = self.servers[0]
 
@@ -74,9 +75,9 @@ class World:
                 self._tick([*self._chores(), *self._upsets()])
             self._calm_down()
         except Exception as error:
-            broken = error if isinstance(error, BrokenPromise) else BrokenPromise("nothing raises", repr(error))
+            broken = error if isinstance(error, InvariantError) else InvariantError("nothing raises", repr(error))
             broken.add_note(
-                f"Seed {self.seed}. In tests/, `python -m chaos {self.seed}` prints its history, which ends:"
+                f"Seed {self.seed}. In tests/, `python -m system.chaos {self.seed}` prints its history, which ends:"
             )
             broken.add_note(self.story(SHOWN))
             if broken is error:
@@ -102,15 +103,15 @@ class World:
         return "\n".join(told)
 
     def check(self, *, by_the_leader):
-        before, self.stored = self.stored, Stored(self.store.side_door)
-        promise(by_the_leader or self.stored == before, "a former leader writes nothing")
+        before, self.stored = self.stored, Snapshot(self.store.side_door)
+        require(by_the_leader or self.stored == before, "a former leader writes nothing")
         commit = Commit(before, self.stored, self.ledger)
         for task in commit.tasks:
             self.note("   ", task[:3], task.state, why(task) or "")
         for run in commit.runs:
             self.note("    run", run.id, run.dag_id, run.run_id, run.state, why(run) or "")
         commit.check()
-        limits.check(commit, self.settings.core)
+        limit_checks.check(commit, self.settings.core)
         self.fleet.start_arrivals()
 
     def _tick(self, choices):
@@ -171,7 +172,7 @@ class World:
         self._roughness = 0
         self.folder.mend()
         for ticks in itertools.count():
-            promise(ticks < MOST_CALM_TICKS, "all work ends", self.stored.launches, self.stored.leases)
+            require(ticks < MOST_CALM_TICKS, "all work ends", self.stored.launches, self.stored.leases)
             if chores := list(self._chores()):
                 self._tick(chores)
             elif alarm := self.leader.scheduler.next_timer():
@@ -182,7 +183,7 @@ class World:
                 break
         replies = {row: self.store.cipher.decrypt(reply, "It") for row, reply in self.stored.replies.items()}
         accepted = [row for row, reply in replies.items() if msgspec.msgpack.decode(reply, type=Reply).error is None]
-        check_the_end(self.stored, self.ledger, [self.ledger.commands[row] for row in accepted])
+        check_final_state(self.stored, self.ledger, [self.ledger.commands[row] for row in accepted])
 
     def _lift_holds(self):
         """Undo what only a person can. False if there is nothing of the kind."""
@@ -200,7 +201,7 @@ class World:
 
     def _held_by_the_past(self):
         stored = self.stored
-        idle.check_no_deadlock(stored)
+        idle_checks.check_no_deadlock(stored)
         for task in stored.tasks.values():
             run = stored.runs[task.run]
             if why(task) == "previous_run" and run.state == "running":
@@ -211,7 +212,7 @@ class World:
                     if (each.dag_id, each.run_id) == (run.dag_id, reason["subject"])
                 )
                 states = {each.state for each in stored.families[past.id, reason["detail"]]}
-                promise(not states or states - GOOD, "a reason is true", task, states)
+                require(not states or states - GOOD, "a reason is true", task, states)
                 chosen = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=[(task.task_id, None)])
                 if states & BAD and self.dice.chance(0.7):
                     yield ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[past.run_id], only_failed=True))
@@ -224,7 +225,7 @@ class _Listener(logging.Handler):
 
     def emit(self, record):
         if record.exc_info and not isinstance(record.exc_info[1], GlitchError):
-            raise BrokenPromise("no step fails", repr(record.exc_info[1]))
+            raise InvariantError("no step fails", repr(record.exc_info[1]))
 
 
 def _brief(thing):

@@ -5,18 +5,18 @@ import json
 import re
 from urllib.parse import quote
 
-import brokers
 import kombu
 import pytest
 import redis
-import servers
-from instance import Instance
-from links import Link
-from workers import Worker, celery_settings
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.worker.celery_broker import Broker
+
+from support import brokers, servers
+from support.celery_workers import CeleryWorker, celery_settings
+from support.instance import WindwardInstance
+from support.tcp_proxy import TcpProxy
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("brokers")]
 
@@ -35,7 +35,7 @@ def rabbitmq():
 
 @contextlib.contextmanager
 def serving(root, url, **settings):
-    with Instance(root, **celery_settings(url), **settings) as windward:
+    with WindwardInstance(root, **celery_settings(url), **settings) as windward:
         windward.write_dag("dags.py", DAGS)
         windward.start().wait(lambda: windward.dag("taken"))
         yield windward
@@ -56,12 +56,12 @@ def declare_in_another_way(connection, queue):
 
 
 @pytest.fixture
-def connect(own_home):
+def connect(empty_home):
     """Connect as a server or a worker does at its start, with these keys of [celery]."""
 
     def checked(url, **keys):
         given = {f"WINDWARD__CELERY__{key.upper()}": str(value) for key, value in keys.items()}
-        environment = {"WINDWARD_HOME": str(own_home), "WINDWARD__CELERY__BROKER_URL": url, **given}
+        environment = {"WINDWARD_HOME": str(empty_home), "WINDWARD__CELERY__BROKER_URL": url, **given}
         return Broker.checked(load_settings(environ=environment))
 
     return checked
@@ -73,9 +73,9 @@ def test_quorum_queues_carry_tasks_and_a_lost_message_is_sent_again(rabbitmq, tm
         # The declaration fails unless the queue that Windward declares is the same.
         with connection.SimpleQueue("windward.default", queue_args={"x-queue-type": "quorum"}) as queue:
             windward.run("dags", "trigger", "default")
-            queue.get(timeout=servers.PATIENCE).ack()
+            queue.get(timeout=servers.START_TIMEOUT).ack()
 
-        with Worker(windward, "plain") as worker:
+        with CeleryWorker(windward, "plain") as worker:
             assert windward.wait_for_runs("default")[0].state == "success"
             assert worker.stop() == 0
 
@@ -89,7 +89,7 @@ def test_what_rabbitmq_refuses_is_shown_and_holds_up_no_other_queue(rabbitmq, tm
         declare_in_another_way(connection, "windward.taken")
         windward.run("dags", "trigger", "taken")
         windward.wait(lambda: "PRECONDITION_FAILED" in reason(windward, "taken"))
-        with Worker(windward, "plain"):
+        with CeleryWorker(windward, "plain"):
             assert run_a_task(windward) == "success"
 
         server = {"WINDWARD__API__BASE_URL": f"http://127.0.0.1:{windward.port}"}
@@ -98,9 +98,9 @@ def test_what_rabbitmq_refuses_is_shown_and_holds_up_no_other_queue(rabbitmq, tm
         assert "ACCESS_REFUSED" in windward.refusal("celery", "worker", **server, **writer)
 
         connection.default_channel.queue_delete("windward.taken")
-        with Link(rabbitmq.port) as link:
+        with TcpProxy(rabbitmq.port) as link:
             by_link = {"WINDWARD__CELERY__BROKER_URL": url.replace(f":{rabbitmq.port}/", f":{link.port}/")}
-            with Worker(windward, "late", "--queues", "taken", **by_link) as worker:
+            with CeleryWorker(windward, "late", "--queues", "taken", **by_link) as worker:
                 assert windward.wait_for_runs("taken")[0].state == "success"
                 with link.cut():
                     worker.wait_for_output("cannot be used")
@@ -122,7 +122,7 @@ def test_a_failover_list_gets_to_its_last_broker_over_tls_and_shows_no_password(
     down = [f"amqps://windward:{word}-hunter2@localhost:{servers.free_port()}/classic" for word in ("one", "two")]
     url = ";".join([*down, rabbitmq.tls_url()])
     settings = {"WINDWARD__CELERY__SSL_CACERT": rabbitmq.authority}
-    with serving(tmp_path, url, **settings) as windward, Worker(windward, "plain") as worker:
+    with serving(tmp_path, url, **settings) as windward, CeleryWorker(windward, "plain") as worker:
         assert run_a_task(windward) == "success"
         shown = windward.output + worker.output + windward.run("config", "list").stdout
 
@@ -151,7 +151,7 @@ def test_tasks_run_through_a_redis_that_asks_for_a_client_certificate(tmp_path):
     with brokers.redis_with_tls(needs_client_certificate=True) as (port, folder):
         files = {"CACERT": "server.pem", "CERT": "server.pem", "KEY": "server.key"}
         settings = {f"WINDWARD__CELERY__SSL_{key}": str(folder / name) for key, name in files.items()}
-        with serving(tmp_path, f"rediss://127.0.0.1:{port}/0", **settings) as windward, Worker(windward, "plain"):
+        with serving(tmp_path, f"rediss://127.0.0.1:{port}/0", **settings) as windward, CeleryWorker(windward, "plain"):
             assert run_a_task(windward) == "success"
 
 
@@ -175,7 +175,7 @@ def test_tasks_run_through_sentinel_before_and_after_its_master_dies(tmp_path):
         url = ";".join(f"sentinel://:{sentinel.redis_password}@127.0.0.1:{port}/0" for port in ports)
         options = {"MASTER_NAME": brokers.MASTER_NAME, "SENTINEL_KWARGS": json.dumps({"password": sentinel.password})}
         settings = {f"WINDWARD__CELERY_BROKER_TRANSPORT_OPTIONS__{key}": text for key, text in options.items()}
-        with serving(tmp_path, url, **settings) as windward, Worker(windward, "plain") as worker:
+        with serving(tmp_path, url, **settings) as windward, CeleryWorker(windward, "plain") as worker:
             assert run_a_task(windward) == "success"
             sentinel.master.close()
             assert run_a_task(windward) == "success"

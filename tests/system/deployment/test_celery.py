@@ -15,11 +15,6 @@ import psycopg
 import pytest
 import redis
 import requests
-import servers
-from callers import Caller, enrol
-from instance import Instance
-from links import Link
-from workers import Worker, celery_settings
 
 from windward.model.records import DagFile
 from windward.model.version import VERSION
@@ -29,6 +24,12 @@ from windward.protocol.task_api import GetVariable
 from windward.protocol.worker_api import ClaimRequest, ClaimResponse, TaskMessage
 from windward.store.db import records
 from windward.store.db.database import Store
+
+from support import servers
+from support.celery_workers import CeleryWorker, celery_settings
+from support.instance import WindwardInstance
+from support.tcp_proxy import TcpProxy
+from support.web_client import WebClient, create_user
 
 pytestmark = pytest.mark.drill
 
@@ -94,10 +95,10 @@ def broker():
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory, broker):
     given = {"AIRFLOW_VAR_REGION": "seoul", "AIRFLOW_CONN_SHOP": "http://shop.example", **celery_settings(broker)}
-    with Instance(tmp_path_factory.mktemp("celery"), **given) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("celery"), **given) as instance:
         write_dags(instance)
         instance.start().wait(lambda: instance.dag("sensors"))
-        instance.admin = Caller(instance, enrol(instance, "root", "Admin"))
+        instance.admin = WebClient(instance, create_user(instance, "root", "Admin"))
         yield instance
 
 
@@ -126,7 +127,7 @@ def message_in(windward, broker, queue="default"):
 @pytest.mark.xdist_group("celery")
 def test_a_worker_needs_only_the_broker_and_the_server(windward):
     windward.admin.post("variables", {"key": "api_token", "value": "stored-hunter2"})
-    with Worker(windward, "plain") as worker:
+    with CeleryWorker(windward, "plain") as worker:
         state(windward, "tour", trigger(windward, "tour", "one"))
         windward.write("helpers.py", "def greeting(): return 'edited'")
         state(windward, "tour", trigger(windward, "tour", "two"))
@@ -147,7 +148,7 @@ def test_a_worker_needs_only_the_broker_and_the_server(windward):
 
 @pytest.mark.xdist_group("celery")
 def test_a_queue_with_no_worker_says_so_until_one_serves_it(windward):
-    with Worker(windward, "plain"):
+    with CeleryWorker(windward, "plain"):
         windward.open_gate(trigger(windward, "elsewhere", "routed"))
         windward.wait(lambda: "no worker" in reason(windward, "elsewhere", "routed"))
         assert re.search(
@@ -156,7 +157,7 @@ def test_a_queue_with_no_worker_says_so_until_one_serves_it(windward):
             re.S,
         )
 
-        with Worker(windward, "special", "--queues", "other,그래픽", "--concurrency", "3"):
+        with CeleryWorker(windward, "special", "--queues", "other,그래픽", "--concurrency", "3"):
             assert state(windward, "elsewhere", "routed") == "success"
             page = windward.wait(
                 lambda: "special" in (text := windward.admin.send("GET", "/admin/workers").text) and text
@@ -168,7 +169,7 @@ def test_a_queue_with_no_worker_says_so_until_one_serves_it(windward):
 
 @pytest.mark.xdist_group("celery")
 def test_sleeping_sensors_leave_a_workers_slots_free(windward):
-    with Worker(windward, "small", "--concurrency", "1"):
+    with CeleryWorker(windward, "small", "--concurrency", "1"):
         assert state(windward, "sensors", trigger(windward, "sensors", "run")) == "success"
 
 
@@ -178,7 +179,7 @@ def test_a_lost_message_is_sent_again_and_a_repeated_one_does_nothing(windward, 
     run_id = trigger(windward, "held", "lost")
     raw, _ = message_in(windward, broker)
 
-    with Worker(windward, "first"), Worker(windward, "second"), redis.Redis.from_url(broker) as client:
+    with CeleryWorker(windward, "first"), CeleryWorker(windward, "second"), redis.Redis.from_url(broker) as client:
         windward.wait(lambda: windward.notes(run_id))
         client.lpush("windward.default", raw, raw, raw, raw)
         windward.wait(lambda: not client.llen("windward.default"))
@@ -193,7 +194,7 @@ def test_a_task_that_waits_for_a_worker_outlives_a_rotation_of_the_key(windward,
     windward.wait(lambda: "worker" in reason(windward, "held", "rotated"))
     windward.run("db", "rotate-key", "--yes")
 
-    with Worker(windward, "plain") as worker:
+    with CeleryWorker(windward, "plain") as worker:
         assert state(windward, "held", "rotated") == "success"
 
     assert "refuses a task: Its token was not made with this server's key" in worker.output
@@ -201,7 +202,7 @@ def test_a_task_that_waits_for_a_worker_outlives_a_rotation_of_the_key(windward,
 
 @pytest.mark.xdist_group("celery")
 def test_a_server_that_did_not_start_a_task_leaves_it_the_files_from_beside_the_folder(windward):
-    with Worker(windward, "plain"):
+    with CeleryWorker(windward, "plain"):
         trigger(windward, "late", "reading")
         windward.wait(lambda: windward.notes("reading"))
         windward.stop()
@@ -236,7 +237,7 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
     )
     assert msgspec.msgpack.decode(call("claim", ClaimRequest(launch, token), "theirs").content) is None
     assert [call("post", question, secret).status_code for secret in ("mine", "theirs")] == [200, 403]
-    assert Caller(windward, "mine").send("GET", "variables").status_code == 401
+    assert WebClient(windward, "mine").send("GET", "variables").status_code == 401
 
     def finish(which, by, secret="mine"):
         return call(
@@ -255,7 +256,7 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
 
 @pytest.mark.xdist_group("celery")
 def test_a_worker_drains_on_sigterm_and_its_log_is_live(windward):
-    with Worker(windward, "leaving") as worker:
+    with CeleryWorker(windward, "leaving") as worker:
         first = trigger(windward, "held", "draining")
         path = f"dags/held/dagRuns/{first}/taskInstances/held/logs/1"
         windward.wait(lambda: "waiting" in windward.admin.send("GET", path).text)
@@ -267,7 +268,7 @@ def test_a_worker_drains_on_sigterm_and_its_log_is_live(windward):
         windward.open_gate(first)
 
         assert worker.process.wait() == 0
-    with Worker(windward, "next"):
+    with CeleryWorker(windward, "next"):
         assert [state(windward, "held", each) for each in (first, second)] == ["success"] * 2
     assert [windward.notes(each) for each in (first, second)] == [["leaving"], ["next"]]
 
@@ -275,14 +276,14 @@ def test_a_worker_drains_on_sigterm_and_its_log_is_live(windward):
 @pytest.mark.xdist_group("celery")
 def test_clearing_stops_a_task_on_its_worker_and_a_restarted_worker_gives_its_tasks_back(windward):
     run_id = trigger(windward, "held", "cleared")
-    with Worker(windward, "twice") as worker:
+    with CeleryWorker(windward, "twice") as worker:
         windward.wait(lambda: windward.tasks("held", run_id)["held"].state == "running")
         windward.run("tasks", "clear", "held", "--run-id", run_id, "--yes")
         windward.wait(
             lambda: len(windward.notes(run_id)) == 2 and windward.tasks("held", run_id)["held"].state == "running"
         )
         worker.stop(signal.SIGKILL)
-    with Worker(windward, "twice"):
+    with CeleryWorker(windward, "twice"):
         windward.wait(lambda: len(windward.notes(run_id)) == 3)
         windward.open_gate(run_id)
 
@@ -298,13 +299,18 @@ def test_a_minute_without_the_database_the_broker_or_the_server_costs_no_task_an
         for number, name in enumerate(("database", "broker", "server")):
             with psycopg.connect(database.url("postgresql"), autocommit=True) as connection:
                 connection.execute(f"CREATE DATABASE of_{name}")
-            links = {"database": stack.enter_context(Link(database.port)), "broker": stack.enter_context(Link(port))}
+            links = {
+                "database": stack.enter_context(TcpProxy(database.port)),
+                "broker": stack.enter_context(TcpProxy(port)),
+            }
             url = dataclasses.replace(database, port=links["database"].port).url("postgresql", f"of_{name}")
             given = celery_settings(f"redis://127.0.0.1:{links['broker'].port}/{number}")
-            site = stack.enter_context(Instance(tmp_path / name, WINDWARD__DATABASE__SQL_ALCHEMY_CONN=url, **given))
+            site = stack.enter_context(
+                WindwardInstance(tmp_path / name, WINDWARD__DATABASE__SQL_ALCHEMY_CONN=url, **given)
+            )
             write_dags(site)
             site.start(servers.free_port(), "server")
-            site.worker, site.link = stack.enter_context(Worker(site, "worker")), links.get(name)
+            site.worker, site.link = stack.enter_context(CeleryWorker(site, "worker")), links.get(name)
             sites.append(site)
         for site, run_id in itertools.product(sites, ("ends", "stays")):
             site.run("dags", "trigger", "held", "-r", run_id)
@@ -350,7 +356,7 @@ def test_a_wrong_setting_stops_start_up_with_one_line(windward, broker, tmp_path
         for name, text in given.items()
     }
 
-    with Instance(tmp_path, WINDWARD__API__PORT="0", **settings) as instance:
+    with WindwardInstance(tmp_path, WINDWARD__API__PORT="0", **settings) as instance:
         said = instance.refusal(*words.split())
 
     assert message in said

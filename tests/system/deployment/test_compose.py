@@ -4,11 +4,12 @@ import json
 import subprocess
 
 import pytest
-from clusters import PROGRAMS
-from instance import ROOT
-from servers import find_program
 
 from windward.settings import KEYS
+
+from support.instance import ROOT
+from support.kubernetes_api import PROGRAMS
+from support.servers import find_program
 
 pytestmark = pytest.mark.drill
 

@@ -11,18 +11,19 @@ from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
-import servers
 from cryptography.fernet import Fernet
-from hosts import Network
-from instance import Instance
-from links import Link
-from workers import Worker, celery_settings
 
 from windward import client
 from windward.protocol.commands import SetPaused, TriggerDagRun
 from windward.store import assets, runs
 from windward.store import cluster as nodes
 from windward.store.db.database import Store
+
+from support import servers
+from support.celery_workers import CeleryWorker, celery_settings
+from support.instance import WindwardInstance
+from support.network_namespaces import Network
+from support.tcp_proxy import TcpProxy
 
 pytestmark = pytest.mark.drill
 
@@ -66,7 +67,7 @@ class Cluster(contextlib.ExitStack):
         self.root, self._rounds = root, itertools.count()
         network = self.enter_context(Network())
         to_database, to_broker = (
-            self.enter_context(Link(port, network.address)) for port in (database.port, urlsplit(broker).port)
+            self.enter_context(TcpProxy(port, network.address)) for port in (database.port, urlsplit(broker).port)
         )
         given = {
             "WINDWARD__DATABASE__SQL_ALCHEMY_CONN": dataclasses.replace(
@@ -77,7 +78,7 @@ class Cluster(contextlib.ExitStack):
             "SIGNALS": str(root),
             **celery_settings(f"redis://{network.address}:{to_broker.port}/0"),
         }
-        self.desk = self.enter_context(Instance(root, **given))
+        self.desk = self.enter_context(WindwardInstance(root, **given))
         self.desk.write_dag("dags.py", DAGS.replace("START", str(int(time.time()))))
         self.store = self.enter_context(Store.open(self.desk.settings))
         self.hosts, self.servers, self.workers = {name: network.host() for name in ("s1", "s2", "w1", "w2")}, {}, {}
@@ -85,7 +86,7 @@ class Cluster(contextlib.ExitStack):
             (root / name).mkdir()
             host = self.hosts[name]
             command = [*host.prefix, sys.executable, "-m", "windward"]
-            server = Instance(
+            server = WindwardInstance(
                 root / name, folder=self.desk.folder, command=command, WINDWARD__API__HOST=host.address, **given
             )
             self.servers[name] = self.enter_context(server).start(8080, "server")
@@ -94,7 +95,9 @@ class Cluster(contextlib.ExitStack):
 
     def start_worker(self, name):
         first = f"http://{self.hosts[self.leader()].address}:8080"
-        self.workers[name] = self.enter_context(Worker(self.desk, name, server=first, prefix=self.hosts[name].prefix))
+        self.workers[name] = self.enter_context(
+            CeleryWorker(self.desk, name, server=first, prefix=self.hosts[name].prefix)
+        )
 
     def wait(self, condition, what=""):
         return self.desk.wait(condition, what)
@@ -221,10 +224,10 @@ def test_a_lost_workers_task_runs_again_on_the_other_and_never_beside_itself(clu
 def test_servers_of_one_home_take_over_each_others_own_tasks(tmp_path):
     with servers.postgres() as database, contextlib.ExitStack() as stack:
         given = {"WINDWARD__DATABASE__SQL_ALCHEMY_CONN": database.url("postgres"), "SIGNALS": str(tmp_path)}
-        one = stack.enter_context(Instance(tmp_path, **given))
+        one = stack.enter_context(WindwardInstance(tmp_path, **given))
         one.write_dag("dags.py", DAGS.partition("ticks =")[0])
         (tmp_path / "two").mkdir()
-        two = stack.enter_context(Instance(tmp_path / "two", folder=one.folder, **given))
+        two = stack.enter_context(WindwardInstance(tmp_path / "two", folder=one.folder, **given))
         one.start(verb="server")
         assert "another key" in two.refusal("server", one.folder, "--port", "0")
         two.environment["WINDWARD_HOME"] = str(one.home)

@@ -7,12 +7,6 @@ import signal
 import uuid
 
 import pytest
-import servers
-from callers import Caller, enrol
-from clusters import NAMESPACE, PODS, Line, api_server, shipped
-from instance import PATIENCE, Instance
-from kubelet import Kubelet
-from workers import Worker
 
 from windward.executors.kubernetes import cluster as calls
 from windward.executors.kubernetes.pod_status import PodInformer
@@ -22,6 +16,13 @@ from windward.model.reasons import ReasonCode
 from windward.settings import load_settings
 from windward.store import runs
 from windward.store.db import schema
+
+from support import servers
+from support.celery_workers import CeleryWorker
+from support.instance import WAIT_TIMEOUT, WindwardInstance
+from support.kubelet import Kubelet
+from support.kubernetes_api import NAMESPACE, PODS, Line, api_server, shipped_manifest
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("kubernetes")]
 
@@ -139,14 +140,14 @@ def with_celery(cluster, kubelet, tmp_path_factory):
 
 @contextlib.contextmanager
 def started(root, dags, port=0, **settings):
-    with Instance(root, **settings) as instance:
+    with WindwardInstance(root, **settings) as instance:
         instance.write_dag("pods.py", PODS_PY + dags)
         yield instance.start(port)
 
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 def trigger(admin, dag_id):
@@ -182,7 +183,7 @@ def wait_for_no_pods(windward, cluster, dag_id):
 
 
 def test_a_task_of_the_queue_kubernetes_runs_in_a_pod_after_one_on_a_celery_worker(with_celery, kubelet):
-    with Worker(with_celery, "w1"):
+    with CeleryWorker(with_celery, "w1"):
         with_celery.run("dags", "trigger", "mixed")
 
         assert with_celery.wait_for_runs("mixed")[0].state == "success"
@@ -310,7 +311,7 @@ def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windwa
 def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(cluster, kubelet, tmp_path):
     dags = """one("adopted"); one("pending", {"nodeSelector": {"disk": "tape"}})"""
     with started(tmp_path, dags, port := servers.free_port(), **cluster.settings(tmp_path)) as windward:
-        admin = Caller(windward, enrol(windward, "root", "Admin"))
+        admin = WebClient(windward, create_user(windward, "root", "Admin"))
         trigger(admin, "adopted"), trigger(admin, "pending")
         pod_at_gate(windward, "adopted"), reason(windward, "pending", "Unschedulable")
         ours = kubelet.made_for("adopted")[0]["metadata"]["labels"]["windward/installation"]
@@ -339,7 +340,7 @@ def test_a_copy_of_the_database_leaves_the_originals_pods_alone(windward, admin,
     trigger(admin, "copied")
     pod_at_gate(windward, "copied")
     labels = kubelet.made_for("copied")[0]["metadata"]["labels"]
-    with Instance(tmp_path, **cluster.settings(tmp_path), WINDWARD__DATABASE__SQL_ALCHEMY_CONN="") as copy:
+    with WindwardInstance(tmp_path, **cluster.settings(tmp_path), WINDWARD__DATABASE__SQL_ALCHEMY_CONN="") as copy:
         with copy.store.write() as tx:
             tx.execute(schema.owner.update().values(installation=labels["windward/installation"], epoch=99))
         copy.start()
@@ -399,7 +400,7 @@ def test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent(cluster,
 
     with Line(cluster.port) as line:
         environment = cluster.settings(tmp_path, port=line.port) | {"WINDWARD_HOME": str(tmp_path)}
-        assert asyncio.run(asyncio.wait_for(follow(line), PATIENCE)) == ["after"]
+        assert asyncio.run(asyncio.wait_for(follow(line), WAIT_TIMEOUT)) == ["after"]
 
 
 def test_the_shipped_role_has_just_the_rights_that_a_server_asks_for(cluster):
@@ -415,12 +416,12 @@ def test_the_shipped_role_has_just_the_rights_that_a_server_asks_for(cluster):
 
 
 def test_a_servers_own_pod_is_admitted_and_its_probes_need_no_login(cluster, windward):
-    template = shipped("Deployment")["spec"]["template"]
+    template = shipped_manifest("Deployment")["spec"]["template"]
     metadata = template["metadata"] | {"name": "server", "namespace": "windward"}
     cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}, dryRun="All")
 
     paths = {probe["httpGet"]["path"] for key, probe in template["spec"]["containers"][0].items() if "Probe" in key}
-    assert [Caller(windward).send("GET", path).status_code for path in paths] == [200]
+    assert [WebClient(windward).send("GET", path).status_code for path in paths] == [200]
 
 
 @pytest.mark.parametrize(

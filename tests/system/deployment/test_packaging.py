@@ -13,10 +13,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from callers import Caller, enrol
-from instance import ROOT, Instance, clean_environment
-from servers import find_program, give_up
 from uv import find_uv_bin
+
+from support.instance import ROOT, WindwardInstance, clean_environment
+from support.servers import find_program, skip_or_fail
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("packaging")]
 
@@ -39,13 +40,13 @@ LOWEST = ("--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.t
 EXTRAS = [f"--extra={name}" for name in ("celery", "kubernetes", "mysql", "postgres")]
 #: The tests that lean most on libraries, to be run on their lowest versions.
 ON_THE_LOWEST = [
-    "tests/drills/test_celery.py::test_a_worker_needs_only_the_broker_and_the_server",
-    "tests/drills/test_kubernetes.py::test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent",
-    "tests/executors/test_remote.py",
-    "tests/operators/test_http.py",
-    "tests/store/test_queries.py",
-    "tests/timetables/test_words.py",
-    "tests/web/test_logins.py::test_clients_behind_trusted_proxies_do_not_lock_each_other_out",
+    "tests/system/deployment/test_celery.py::test_a_worker_needs_only_the_broker_and_the_server",
+    "tests/system/deployment/test_kubernetes.py::test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent",
+    "tests/unit/worker/test_http_client.py",
+    "tests/integration/operators/test_http.py",
+    "tests/integration/store/test_queries.py",
+    "tests/unit/timetables/test_descriptions.py",
+    "tests/integration/web/test_logins.py::test_clients_behind_trusted_proxies_do_not_lock_each_other_out",
 ]
 
 #: Modules that need an extra, pytest or a provider, or that run when they are imported.
@@ -111,7 +112,7 @@ def interpreter(version):
     for path in (shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}"), f"/opt/windward-{name}/bin/{name}"):
         if path and os.path.exists(path) and not subprocess.run([path, "-V"], capture_output=True).returncode:
             return path
-    return give_up(f"There is no {name} on PATH or in pyenv. Install it, as with `pyenv install {version}`.")
+    return skip_or_fail(f"There is no {name} on PATH or in pyenv. Install it, as with `pyenv install {version}`.")
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +158,9 @@ def venv(request, install):
 def windward(venv, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    with Instance(tmp_path, folder=tmp_path / "examples", command=[venv / "bin/windward"], PATH=path) as instance:
+    with WindwardInstance(
+        tmp_path, folder=tmp_path / "examples", command=[venv / "bin/windward"], PATH=path
+    ) as instance:
         yield instance
 
 
@@ -207,7 +210,7 @@ def test_a_plain_install_checks_params_and_serves_every_page_and_list(windward, 
     windward.write("formats.py", FORMATS_DAG)
     windward.environment |= {"WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True", "WINDWARD__API__EXPOSE_CONFIG": "1"}
     windward.start().wait(lambda: windward.dag("formats") and windward.dag("orders_report"))
-    admin = Caller(windward, enrol(windward, "root", "Admin"))
+    admin = WebClient(windward, create_user(windward, "root", "Admin"))
 
     for name in FORMATS:
         assert name in admin.post("dags/formats/dagRuns", {"conf": {name: "any text"}}, status=400)["detail"]
@@ -252,7 +255,7 @@ def test_the_dependencies_resolve_beside_airflow_3(tmp_path):
 def test_the_images_setup_serves_any_uid_in_group_0(wheel):
     """There is no container engine, so this makes the Dockerfile's folder and sets its variables itself."""
     if os.geteuid() != 0 or not os.path.exists("/usr/bin/python3"):
-        give_up("This needs root, and a /usr/bin/python3 that other users can run.")
+        skip_or_fail("This needs root, and a /usr/bin/python3 that other users can run.")
     with tempfile.TemporaryDirectory(prefix="windward-") as name:
         root = Path(name)
         root.chmod(0o755)
@@ -265,7 +268,7 @@ def test_the_images_setup_serves_any_uid_in_group_0(wheel):
         as_stranger = ["setpriv", "--reuid=1000650000", "--regid=0", "--clear-groups", "env", "-i"]
         command = [*as_stranger, *(f"{key}={value}" for key, value in variables.items()), "windward"]
 
-        with Instance(root, command=command) as windward:
+        with WindwardInstance(root, command=command) as windward:
             windward.write_dag("whoami.py", WHOAMI_DAG)
             windward.start(verb="server").wait_for_output(r"success +whoami")
 

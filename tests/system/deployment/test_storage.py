@@ -8,15 +8,16 @@ from http.server import BaseHTTPRequestHandler
 
 import psutil
 import pytest
-import servers
 import sqlalchemy as sa
-from callers import Caller, enrol
 from cryptography.fernet import Fernet
-from instance import Instance
-from workers import Worker, celery_settings
 
 from windward.store.db import schema
 from windward.store.db.database import Store
+
+from support import servers
+from support.celery_workers import CeleryWorker, celery_settings
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("storage")]
 
@@ -101,7 +102,7 @@ def with_dags(instance):
 def started(instance, verb):
     instance.start(verb=verb)
     instance.wait(lambda: instance.dag("files"), "for the DAGs")
-    return Caller(instance, enrol(instance, instance.root.name[-20:], "Admin"))
+    return WebClient(instance, create_user(instance, instance.root.name[-20:], "Admin"))
 
 
 def trigger(caller, dag_id, run_id="r"):
@@ -173,12 +174,12 @@ def test_two_servers_with_homes_of_their_own_share_logs_and_large_values(tmp_pat
             "WINDWARD__CORE__FERNET_KEY": Fernet.generate_key().decode(),
             "WINDWARD__SCHEDULER__LEASE_TIMEOUT": "3",
         }
-        first = enter(with_dags(Instance(tmp_path / "first", **settings)))
+        first = enter(with_dags(WindwardInstance(tmp_path / "first", **settings)))
         (tmp_path / "second").mkdir()
-        second = enter(Instance(tmp_path / "second", folder=first.folder, SIGNALS=str(first.root), **settings))
+        second = enter(WindwardInstance(tmp_path / "second", folder=first.folder, SIGNALS=str(first.root), **settings))
         started(first, "server").post("variables", {"key": "api_key", "value": "hunter2-hunter2"})
         caller = started(second, "server")
-        enter(Worker(first, "worker", server=enter(losing_an_answer(first))))
+        enter(CeleryWorker(first, "worker", server=enter(losing_an_answer(first))))
 
         for dag_id in ("live", "defers", "empty", "files"):
             trigger(caller, dag_id)
@@ -222,10 +223,10 @@ def test_logs_reach_s3_through_an_outage_and_a_worker_finds_scratch_there(tmp_pa
             "WINDWARD__STORAGE__SCRATCH_PATH": f"{bucket.url}/scratch",
             "WINDWARD__STORAGE__TIMEOUT": "4",
         }
-        windward = stack.enter_context(with_dags(Instance(tmp_path, **settings)))
+        windward = stack.enter_context(with_dags(WindwardInstance(tmp_path, **settings)))
         windward.write_dag("dags.py", DAGS.replace('"files"', '"files", default_args={"executor": "CeleryExecutor"}'))
         caller = started(windward, "standalone")
-        stack.enter_context(Worker(windward, "worker"))
+        stack.enter_context(CeleryWorker(windward, "worker"))
 
         def objects(folder):
             return bucket.files.find(f"{bucket.name}/{folder}")
@@ -243,7 +244,7 @@ def test_logs_reach_s3_through_an_outage_and_a_worker_finds_scratch_there(tmp_pa
         windward.wait(lambda: said(caller, "defers", "wait") == order, "for each line in its place")
 
         def read(_):
-            return Caller(windward, caller.token).send("GET", log_of("defers", "wait"))
+            return WebClient(windward, caller.token).send("GET", log_of("defers", "wait"))
 
         with hanging(bucket), ThreadPoolExecutor(50) as pool:
             readers = pool.map(read, range(50))  # More than the server has threads for requests.

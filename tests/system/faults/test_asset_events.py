@@ -4,11 +4,12 @@ import signal
 import sys
 
 import pytest
-from instance import PATIENCE, Instance
 
 from windward.model.assets import name_key
 from windward.protocol.commands import Batch, EmitAssetEvent
 from windward.store import assets
+
+from support.instance import WAIT_TIMEOUT, WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("asset_events")]
 
@@ -40,7 +41,7 @@ main(sys.argv[2:])
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("events")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("events")) as instance:
         instance.write_dag(
             "dags.py", CONSUMER + "consumer('busy', ['one']), consumer('wide', [f'part{n}' for n in range(16)])"
         )
@@ -95,14 +96,14 @@ with DAG("maker", schedule="@once", start_date=datetime(2024, 1, 1)):
         events = len(windward.query(assets.events_of_asset, name_key("made")))
         return {successes, events, len(deliveries)}, {deliveries.count("triggered"), len(windward.runs("taker"))}
 
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("dags.py", CONSUMER + body)
         windward.open_gate("taker")
         whole = windward.command
         for statement in ("INSERT INTO asset_event ", "INSERT INTO delivery ", "UPDATE delivery "):
             windward.command = [sys.executable, "-c", DYING, statement]
             windward.spawn()
-            assert windward.server.wait(PATIENCE) == -signal.SIGKILL, windward.output
+            assert windward.server.wait(WAIT_TIMEOUT) == -signal.SIGKILL, windward.output
             assert [len(each) for each in facts()] == [1, 1]
 
         windward.command = whole

@@ -3,16 +3,17 @@
 import contextlib
 import sqlite3
 
-import databases
 import pytest
 import sqlalchemy as sa
-from clocks import Clock
-from instance import Instance
 
 from windward.model.records import Callback
 from windward.protocol.commands import TriggerDagRun
 from windward.store import dags
 from windward.store.db import records, schema
+
+from support import databases
+from support.fake_clock import FakeClock
+from support.instance import WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("bad_dags")]
 
@@ -21,7 +22,7 @@ ONCE = "schedule='@once', start_date=datetime(2024, 1, 1)"
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("bad_dags")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("bad_dags")) as instance:
         instance.write_dag("good.py", plain("good"))
         yield instance.start()
 
@@ -189,8 +190,8 @@ def test_a_callback_that_can_never_start_is_given_up_aloud(windward):
 
 
 def test_a_folder_that_is_empty_for_a_minute_loses_nothing(tmp_path):
-    clock = Clock(tmp_path / "clock")
-    with Instance(tmp_path, **clock.environment) as windward:
+    clock = FakeClock(tmp_path / "clock")
+    with WindwardInstance(tmp_path, **clock.environment) as windward:
         begin(windward.start(), "deployed", "second")
 
         windward.folder.rename(tmp_path / "release")
@@ -206,9 +207,9 @@ def test_a_folder_that_is_empty_for_a_minute_loses_nothing(tmp_path):
         assert [run.state for run in windward.wait_for_runs("deployed", 2)] == ["success"] * 2
 
 
-@databases.opens_the_file
+@databases.sqlite_only
 def test_a_stored_dag_that_cannot_be_decoded_is_set_aside_until_its_file_loads(tmp_path):
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("good.py", plain("good"))
         slow = "if Path(os.environ['SIGNALS'], 'damaged.open').exists(): pass_gate('load')\n"
         windward.write_dag("damaged.py", slow + plain("spec") + plain("graph").replace("work", "other"))
@@ -235,7 +236,7 @@ def test_a_start_date_of_now_stores_no_more_after_many_loads_than_after_one(tmp_
             BashOperator(task_id="work", bash_command=f"echo {datetime.now()}")
     """
     tables = (schema.dag, schema.graph, schema.dag_version, schema.code_version)
-    with Instance(tmp_path, WINDWARD__SCHEDULER__DAG_DIR_LIST_INTERVAL="0.001") as windward:
+    with WindwardInstance(tmp_path, WINDWARD__SCHEDULER__DAG_DIR_LIST_INTERVAL="0.001") as windward:
         windward.write_dag("restless.py", body)
         windward.start().wait(lambda: len(windward.notes("loads")) > loads)
 

@@ -4,8 +4,6 @@ import contextlib
 import time
 
 import pytest
-import witness
-from instance import Instance
 
 from windward.model.assets import name_key
 from windward.model.errors import ConflictError
@@ -15,13 +13,16 @@ from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskIns
 from windward.queries import plans
 from windward.store import assets, runs
 
+from support import task_journal
+from support.instance import WindwardInstance
+
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("interventions")]
 
 DAGS = """
 import subprocess
 from airflow.sdk import BaseOperator, task_group
 from airflow.triggers.base import BaseTrigger, TriggerEvent
-from witness import alone, stubborn_child, tell
+from task_journal import alone, stubborn_child, tell
 
 callbacks = {
     f"on_{event}_callback": lambda context, event=event: tell(event, context["ti"])
@@ -102,8 +103,10 @@ with DAG("deferred"):
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("interventions"), WINDWARD__CORE__KILLED_TASK_CLEANUP_TIME="1") as instance:
-        witness.install(instance)
+    with WindwardInstance(
+        tmp_path_factory.mktemp("interventions"), WINDWARD__CORE__KILLED_TASK_CLEANUP_TIME="1"
+    ) as instance:
+        task_journal.install(instance)
         instance.write_dag("dags.py", DAGS)
         instance.start().wait(lambda: instance.dag("deferred") or instance.import_errors())
         assert instance.import_errors() == {}
@@ -126,19 +129,19 @@ def states(windward, dag_id, run_id=None):
 
 def test_a_cleared_task_is_dead_before_it_starts_again_and_keeps_both_logs(windward):
     chosen = trigger(windward, "cleared", tasks=[("hold", 1)])
-    windward.wait(lambda: len(witness.seen(windward.root, "holding", "cleared")) == 2)
+    windward.wait(lambda: len(task_journal.seen(windward.root, "holding", "cleared")) == 2)
     windward.wait(lambda: set(states(windward, "cleared").values()) == {"running"})
 
     windward.send(ClearTaskInstances(chosen))
-    windward.wait(lambda: len(witness.seen(windward.root, "holding", "cleared")) == 3)
+    windward.wait(lambda: len(task_journal.seen(windward.root, "holding", "cleared")) == 3)
     windward.open_gate("cleared")
 
     settle(windward, "cleared")
     history = [[each.state for each in attempts] for _, attempts in windward.instances("cleared")]
     assert history == [["success"], ["restarting", "success"]]
-    calls = {what: len(witness.seen(windward.root, what, "cleared")) for what in ("success", "retry", "failure")}
+    calls = {what: len(task_journal.seen(windward.root, what, "cleared")) for what in ("success", "retry", "failure")}
     assert calls == {"success": 2, "retry": 0, "failure": 0}
-    assert witness.seen(windward.root, "beside itself", "cleared") == []
+    assert task_journal.seen(windward.root, "beside itself", "cleared") == []
     for number in (1, 2):
         log = windward.run("tasks", "logs", "cleared", "hold", "--map-index", 1, "--try", number).stdout
         assert f"this is try {number}" in log
@@ -149,7 +152,7 @@ def test_when_a_task_is_marked_failed_as_it_succeeds_everything_agrees_with_one_
     run_id = f"at_{moment}"
 
     def mine(what):
-        return [line for line in witness.seen(windward.root, what, "raced") if line["key"][1] == run_id]
+        return [line for line in task_journal.seen(windward.root, what, "raced") if line["key"][1] == run_id]
 
     chosen = trigger(windward, "raced", run_id, tasks=[("work", None)])
     windward.wait(lambda: mine("began"))

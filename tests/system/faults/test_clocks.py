@@ -4,15 +4,16 @@ import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-import databases
 import pytest
 import sqlalchemy as sa
-from clocks import Clock
-from instance import Instance
 
 from windward.protocol.commands import TriggerDagRun
 from windward.store import runs
 from windward.store.db import schema
+
+from support import databases
+from support.fake_clock import FakeClock
+from support.instance import WindwardInstance
 
 pytestmark = pytest.mark.drill
 
@@ -49,7 +50,7 @@ def caught_up(tmp_path_factory):
                          start_date=pendulum.datetime(*first, tz=zone), end_date=pendulum.datetime(*last, tz=zone)):
                     EmptyOperator(task_id="work")
     """
-    with Instance(tmp_path_factory.mktemp("changes")) as windward:
+    with WindwardInstance(tmp_path_factory.mktemp("changes")) as windward:
         windward.write_dag("changes.py", body)
         yield windward.start()
 
@@ -76,7 +77,7 @@ def test_a_wall_clock_that_steps_back_and_forth_doubles_no_run_and_times_out_no_
         with DAG("long", schedule="@once", start_date=datetime(2024, 1, 1)):
             task(lambda: (note("long"), pass_gate("long")), task_id="a", execution_timeout=timedelta(minutes=30))()
     """
-    clock = Clock(tmp_path / "clock", off_by=datetime(2030, 1, 1, 12, 10, tzinfo=UTC).timestamp() - time.time())
+    clock = FakeClock(tmp_path / "clock", off_by=datetime(2030, 1, 1, 12, 10, tzinfo=UTC).timestamp() - time.time())
 
     def hours(count):
         return [
@@ -84,7 +85,7 @@ def test_a_wall_clock_that_steps_back_and_forth_doubles_no_run_and_times_out_no_
             for dag_id in ("cron", "delta", "catching_up")
         ]
 
-    with Instance(tmp_path, **clock.environment) as windward:
+    with WindwardInstance(tmp_path, **clock.environment) as windward:
         windward.write_dag("hourly.py", body)
         windward.start().wait(lambda: windward.notes("long"))
         hours(1)
@@ -115,8 +116,8 @@ def test_a_task_may_run_or_wait_for_its_turn_for_25_hours(tmp_path):
 
             work.expand(number=[0, 1])
     """
-    clock = Clock(tmp_path / "clock")
-    with Instance(tmp_path, **clock.environment) as windward:
+    clock = FakeClock(tmp_path / "clock")
+    with WindwardInstance(tmp_path, **clock.environment) as windward:
         windward.write_dag("patient.py", body)
         windward.start().wait(lambda: windward.notes("began"))
 
@@ -146,8 +147,8 @@ def windward(request, tmp_path_factory):
 
             later.expand(when=["2038-01-19T03:14:08.000001+00:00", "9000-12-31T23:59:59.999999+00:00"])
     """
-    given = {databases.VARIABLE: databases.fresh(request.param)}
-    with Instance(tmp_path_factory.mktemp("times"), **given) as instance:
+    given = {databases.URL_VARIABLE: databases.fresh(request.param)}
+    with WindwardInstance(tmp_path_factory.mktemp("times"), **given) as instance:
         instance.write_dag("times.py", body)
         yield instance.start()
 
@@ -174,11 +175,11 @@ def test_runs_a_microsecond_apart_are_two_and_the_database_refuses_two_of_one_da
 
 @pytest.mark.parametrize("kind", [databases.POSTGRES])
 def test_a_command_from_a_machine_whose_clock_is_wrong_is_obeyed(tmp_path, kind):
-    with Instance(tmp_path, **databases.environment(kind)) as windward:
+    with WindwardInstance(tmp_path, **databases.environment(kind)) as windward:
         windward.write_dag("asked.py", 'with DAG("asked"): EmptyOperator(task_id="work")')
         windward.start()
 
         for count, seconds in enumerate((-300, 300), 1):
-            windward.run("dags", "trigger", "asked", **Clock(tmp_path / f"clock{count}", seconds).environment)
+            windward.run("dags", "trigger", "asked", **FakeClock(tmp_path / f"clock{count}", seconds).environment)
 
             assert windward.wait_for_runs("asked", count)[-1].state == "success"

@@ -7,19 +7,20 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import databases
 import pytest
 import sqlalchemy as sa
-from callers import Caller, enrol
-from databases import MYSQL, POSTGRES, VARIABLE
-from instance import Instance
-from links import AFTER, BEFORE, Link
-from rows import add
 
 from windward.store import migrations
 from windward.store.db import schema
 from windward.store.db.backends import backend_from_settings
 from windward.store.db.database import Store
+
+from support import databases
+from support.databases import MYSQL, POSTGRES, URL_VARIABLE
+from support.instance import WindwardInstance
+from support.sample_rows import add
+from support.tcp_proxy import AFTER, BEFORE, TcpProxy
+from support.web_client import WebClient, create_user
 
 pytestmark = pytest.mark.drill
 
@@ -38,7 +39,7 @@ def execute(windward, statement):
 def serve(windward, dags, last):
     windward.write_dag("dags.py", dags)
     windward.start().wait(lambda: windward.dag(last))
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 BUSY = """
@@ -56,7 +57,7 @@ with DAG("busy", max_active_tasks=32):
 
 
 def test_sqlite_serves_32_busy_tasks_commands_and_pages_together(tmp_path):
-    with Instance(tmp_path, **{VARIABLE: ""}) as windward, ThreadPoolExecutor(4) as threads:
+    with WindwardInstance(tmp_path, **{URL_VARIABLE: ""}) as windward, ThreadPoolExecutor(4) as threads:
         admin = serve(windward, BUSY, "busy")
         admin.post("dags/busy/dagRuns", {"dag_run_id": "one"})
 
@@ -69,7 +70,7 @@ def test_sqlite_serves_32_busy_tasks_commands_and_pages_together(tmp_path):
                 windward.open_gate("all")
 
         def browse(name):
-            caller = Caller(windward, admin.token)
+            caller = WebClient(windward, admin.token)
             while not is_over():
                 caller.post("pools", {"name": name, "slots": 1})
                 assert caller.send("GET", "/dags/busy/grid").status_code == 200
@@ -114,9 +115,9 @@ def test_a_write_whose_link_drops_during_its_commit_applies_once(tmp_path, kind)
     url = sa.make_url(databases.fresh(kind))
     # The trap reads statements, so they must be neither encrypted nor known by a number.
     plain = {"sslmode": "disable"} if kind == "postgres" else {"ssl_disabled": "true"}
-    with Link(url.port) as link:
+    with TcpProxy(url.port) as link:
         through = url.set(port=link.port, query=plain).render_as_string(hide_password=False)
-        with Instance(tmp_path, **{VARIABLE: through}) as windward:
+        with WindwardInstance(tmp_path, **{URL_VARIABLE: through}) as windward:
             admin, made = serve(windward, CHAIN, "chain"), 0
             for statement, when in [
                 (b"INSERT INTO run ", BEFORE),
@@ -172,7 +173,7 @@ def test_an_upgrade_that_is_killed_can_be_run_again_and_sets_aside_what_it_canno
     folder = shutil.copytree(Path(migrations.__file__).parent, tmp_path / "migrations")
     (folder / "versions" / "later.py").write_text(MIGRATION.replace("LATEST", schema.REVISION))
     later = [sys.executable, "-c", LATER, folder]
-    with Instance(tmp_path, **{VARIABLE: databases.fresh(kind)}) as windward:
+    with WindwardInstance(tmp_path, **{URL_VARIABLE: databases.fresh(kind)}) as windward:
         with Store.open(windward.settings) as store, store.write() as tx:
             add(tx, schema.dag)
             for key, old in enumerate(["by_hand", "by_clock", "by_magic"]):
@@ -207,7 +208,7 @@ DAMAGE = {
 
 
 def test_a_row_that_cannot_be_read_is_reported_and_set_aside_and_harms_only_its_run(tmp_path):
-    with Instance(tmp_path, **{VARIABLE: ""}) as windward:
+    with WindwardInstance(tmp_path, **{URL_VARIABLE: ""}) as windward:
         admin = serve(windward, WAITING, "waiting")
         for run_id in [*DAMAGE, "sound"]:
             admin.post("dags/waiting/dagRuns", {"dag_run_id": run_id})
@@ -218,7 +219,7 @@ def test_a_row_that_cannot_be_read_is_reported_and_set_aside_and_harms_only_its_
         columns = "id, run, of_dag, task_id, map_index, try_number, event, log, late"
         execute(windward, f"INSERT INTO callback ({columns}) VALUES ('c', {keys['sound']}, 1, '', 0, 0, '?', '', '[]')")
 
-        admin = Caller(windward.start(), admin.token)
+        admin = WebClient(windward.start(), admin.token)
         admin.post("pools", {"name": "later", "slots": 8})
         ended = {run.run_id: run for run in windward.wait_for_runs("waiting", len(keys))}
 

@@ -4,13 +4,14 @@ import json
 
 import pytest
 import sqlalchemy as sa
-from callers import Caller, enrol
-from instance import Instance
-from scarcity import capped
 
 from windward.model.ids import numeric_id
 from windward.store.db import schema
 from windward.store.db.database import Store
+
+from support.instance import WindwardInstance
+from support.resource_limits import memory_limited
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("stated_limits")]
 
@@ -83,7 +84,7 @@ with DAG("endless"):
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("limits"), command=capped(CAP)) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("limits"), command=memory_limited(CAP)) as instance:
         instance.write_dag("dags.py", DAGS)
         instance.start().wait(instance.files)
         assert instance.import_errors() == {}
@@ -93,7 +94,7 @@ def windward(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 @pytest.fixture(scope="module")

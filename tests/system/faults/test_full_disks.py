@@ -3,14 +3,14 @@
 import os
 import sqlite3
 
-import databases
 import pytest
-import servers
-from callers import Caller, enrol
-from instance import Instance
-from scarcity import Disk
 
 from windward.model.reasons import ReasonCode
+
+from support import databases, servers
+from support.instance import WindwardInstance
+from support.resource_limits import SmallDisk
+from support.web_client import WebClient, create_user
 
 pytestmark = pytest.mark.drill
 
@@ -51,7 +51,7 @@ with DAG("alarmed", on_success_callback=lambda context: note("alarmed", "told"))
 def serve(windward):
     windward.write_dag("dags.py", DAGS)
     windward.start().wait(lambda: windward.dag("alarmed"))
-    return Caller(windward, enrol(windward, "root", "Admin"))
+    return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 def unhealthy(admin):
@@ -82,8 +82,8 @@ def wait_for_success(windward, admin, dag_id, run_id):
 def logs_apart(request, tmp_path_factory):
     """On a shared database, lines reach their file by the way that a worker's do."""
     root, url = tmp_path_factory.mktemp("logs"), databases.fresh(request.param)
-    settings = {"WINDWARD__LOGGING__BASE_LOG_FOLDER": str(root / "logs"), databases.VARIABLE: url}
-    with Disk(root / "logs", 272) as disk, Instance(root, **settings) as windward:
+    settings = {"WINDWARD__LOGGING__BASE_LOG_FOLDER": str(root / "logs"), databases.URL_VARIABLE: url}
+    with SmallDisk(root / "logs", 272) as disk, WindwardInstance(root, **settings) as windward:
         yield windward, serve(windward), disk
 
 
@@ -149,8 +149,8 @@ def test_a_full_log_disk_fails_no_task_and_the_log_says_what_is_missing(logs_apa
 
 @pytest.mark.xdist_group("log_disk")
 def test_a_full_disk_under_sqlite_acknowledges_nothing_and_work_resumes(tmp_path):
-    settings = {"WINDWARD__STORAGE__MIN_FREE_MIB": "4", databases.VARIABLE: ""}
-    with Disk(tmp_path / "home", 24) as disk, Instance(tmp_path, **settings) as windward:
+    settings = {"WINDWARD__STORAGE__MIN_FREE_MIB": "4", databases.URL_VARIABLE: ""}
+    with SmallDisk(tmp_path / "home", 24) as disk, WindwardInstance(tmp_path, **settings) as windward:
         admin = serve(windward)
         trigger(admin, "held", "full")
         windward.open_gate("full-write")
@@ -177,12 +177,12 @@ def test_a_full_disk_under_sqlite_acknowledges_nothing_and_work_resumes(tmp_path
 
 @pytest.mark.xdist_group("postgres")
 def test_a_full_disk_under_postgres_acknowledges_nothing_and_work_resumes(tmp_path):
-    with servers._folder() as folder, Disk(folder / "tables", 24, inodes=5000) as disk:
+    with servers.server_folder() as folder, SmallDisk(folder / "tables", 24, inodes=5000) as disk:
         os.chown(disk.path, folder.stat().st_uid, folder.stat().st_gid)
         databases.execute("postgres", f"CREATE TABLESPACE small LOCATION '{disk.path}'")
         url = databases.fresh("postgres", "TABLESPACE small")
         try:
-            with Instance(tmp_path, **{databases.VARIABLE: url}) as windward:
+            with WindwardInstance(tmp_path, **{databases.URL_VARIABLE: url}) as windward:
                 admin = serve(windward)
                 trigger(admin, "held", "full")
                 windward.open_gate("full-write")

@@ -4,11 +4,12 @@ import contextlib
 import re
 from pathlib import Path
 
-import instance
 import pytest
-from callers import Caller, enrol
-from instance import Instance
-from scarcity import capped
+
+from support import instance
+from support.instance import WindwardInstance
+from support.resource_limits import memory_limited
+from support.web_client import WebClient, create_user
 
 pytestmark = pytest.mark.soak
 
@@ -17,11 +18,11 @@ MIB = 1 << 20
 
 @contextlib.contextmanager
 def started(tmp_path, cap, body, **settings):
-    with Instance(tmp_path, command=capped(cap), **settings) as windward:
+    with WindwardInstance(tmp_path, command=memory_limited(cap), **settings) as windward:
         windward.write_dag("dags.py", body)
         windward.start().wait(windward.files)
         assert windward.import_errors() == {}
-        admin = Caller(windward, enrol(windward, "root", "Admin"))
+        admin = WebClient(windward, create_user(windward, "root", "Admin"))
         admin.post("dags/heavy/dagRuns", {"dag_run_id": "one"})
         yield windward, admin
         assert admin.send("GET", "/health").ok
@@ -115,7 +116,7 @@ def test_callbacks_are_stopped_after_5_minutes(tmp_path, monkeypatch):
     with DAG("heavy"):
         task(lambda: None, task_id="work", on_success_callback=lambda context: time.sleep(3600))()
     """
-    monkeypatch.setattr(instance, "PATIENCE", 600)
+    monkeypatch.setattr(instance, "WAIT_TIMEOUT", 600)
     with started(tmp_path, 512, body) as (windward, _):
         windward.wait_for_output("still running after the limit for callbacks")
 
@@ -165,7 +166,7 @@ def test_a_file_has_30_s_to_load_and_a_task_that_ignores_sigterm_is_killed(tmp_p
 
 
 def test_a_simulation_may_have_20_000_runs(tmp_path):
-    windward = Instance(tmp_path, command=capped(1024))
+    windward = WindwardInstance(tmp_path, command=memory_limited(1024))
     windward.write_dag("dags.py", "dag = DAG('often', schedule='* * * * *', start_date=datetime(2024, 1, 1))")
     words = ("dags", "simulate", "-S", windward.folder, "--from=2024-01-01T00:00")
 
@@ -186,7 +187,7 @@ def test_a_reduce_over_800_mb_of_results_does_not_grow_the_server(tmp_path):
 
         total(part.expand(n=list(range(400))))
     """
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("dags.py", body)
         windward.start().run("dags", "trigger", "heavy")
 

@@ -7,12 +7,13 @@ import stat
 
 import psutil
 import pytest
-from callers import Caller, enrol
-from instance import ROOT, Instance
 
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.store.db.database import Store
+
+from support.instance import ROOT, WindwardInstance
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("exposure")]
 
@@ -27,7 +28,7 @@ with DAG("greet", params={"name": Param("you", type="string")}):
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
-    with Instance(tmp_path_factory.mktemp("exposure")) as instance:
+    with WindwardInstance(tmp_path_factory.mktemp("exposure")) as instance:
         instance.write_dag("dags.py", DAGS)
         usual = os.umask(0)
         try:
@@ -40,7 +41,7 @@ def windward(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    admin = Caller(windward, enrol(windward, "root", "Admin"))
+    admin = WebClient(windward, create_user(windward, "root", "Admin"))
     admin.post("dags/greet/dagRuns", {"dag_run_id": "..:..", "conf": {"name": "$(touch made); `touch made`"}})
     assert windward.wait_for_runs("greet")[0].state == "success"
     return admin

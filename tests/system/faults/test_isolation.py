@@ -7,9 +7,10 @@ import time
 
 import psutil
 import pytest
-from instance import Instance
 
 from windward.runner.import_observer import RECENT_CHANGE_SECONDS
+
+from support.instance import WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("isolation")]
 
@@ -44,7 +45,7 @@ def windward(tmp_path_factory):
     root = tmp_path_factory.mktemp("isolation")
     with socket.create_server(("127.0.0.1", 0), backlog=100) as peer:
         given = {"PEER": str(peer.getsockname()[1]), "PYTHONPATH": str(root / "site-packages")}
-        with Instance(root, **given) as instance:
+        with WindwardInstance(root, **given) as instance:
             for name, text in MODULES.items():
                 instance.write(f"own_{name}.py", text)
                 instance.write(f"../site-packages/installed_{name}.py", text)
@@ -259,7 +260,7 @@ def test_on_macos_a_task_gets_a_new_interpreter_and_can_resolve_a_host_name(tmp_
         with DAG("resolves", {ONCE}):
             task(lambda: note("resolved", [socket.gethostbyname("localhost"), sys.orig_argv[-2]]), task_id="a")()
     """
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         if sys.platform != "darwin":
             default = windward.python("-c", ask).stdout.strip()
             windward.environment["WINDWARD__CORE__EXECUTE_TASKS_NEW_PYTHON_INTERPRETER"] = default

@@ -12,12 +12,13 @@ from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
-import witness
-from instance import Instance
 
 from windward.model.assets import name_key
 from windward.model.states import TaskState
 from windward.store import assets, runs
+
+from support import task_journal
+from support.instance import WindwardInstance
 
 pytestmark = pytest.mark.drill
 
@@ -26,7 +27,7 @@ FIRST_DAY = datetime(2000, 1, 1, tzinfo=UTC)
 
 DAGS = """
 import subprocess
-from witness import alone, stubborn_child, tell
+from task_journal import alone, stubborn_child, tell
 
 done = Asset("drill://done")
 arguments = dict(
@@ -143,14 +144,14 @@ class Drill:
         keys = {(run.dag_id, run.run_id, task.task_id, task.map_index) for run, task in stored}
         assert self.confirmed <= keys
         for key in keys - self.confirmed:
-            witness.record(self.windward.root, "confirmed", key=key)
+            task_journal.record(self.windward.root, "confirmed", key=key)
         self.confirmed = keys
 
     def see_a_task_begin(self, since):
         """An orphan may still begin one, so it takes a task that a parent of the present server has forked."""
 
         def found():
-            lines = witness.journal(self.windward.root)
+            lines = task_journal.journal(self.windward.root)
             parents = {each.pid for each in psutil.Process(self.windward.server.pid).children()}
             return [each for each in lines if each["what"] == "began" and each["at"] > since and each["of"] in parents]
 
@@ -193,18 +194,18 @@ def check_order(lines):
 
 
 def test_kills_at_any_moment_lose_and_double_nothing(tmp_path):
-    with Instance(tmp_path) as windward:
-        witness.install(windward)
+    with WindwardInstance(tmp_path) as windward:
+        task_journal.install(windward)
         drill = Drill(windward)
         days = [FIRST_DAY + timedelta(each) for each in range(drill.run())]
         made, consumers = windward.runs("days"), windward.runs("consumer")
 
         def called_back():
-            return {tuple(line["key"]) for line in witness.journal(tmp_path) if line["what"] == "called back"}
+            return {tuple(line["key"]) for line in task_journal.journal(tmp_path) if line["what"] == "called back"}
 
         windward.wait(lambda: called_back() == drill.confirmed, "for every task's callback")
         windward.wait(lambda: set(windward.notes("run_callbacks")) == {run.run_id for run in made}, "for the runs'")
-        lines = witness.journal(tmp_path)
+        lines = task_journal.journal(tmp_path)
 
         check_order(lines)
         assert [run.logical_date for run in made] == days

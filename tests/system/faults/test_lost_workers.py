@@ -6,15 +6,15 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 import requests
-import servers
-import witness
-from clocks import Clock
-from instance import Instance
-from workers import Worker, celery_settings
 
 from windward.model.assets import name_key
 from windward.protocol import values
 from windward.store import assets, xcoms
+
+from support import servers, task_journal
+from support.celery_workers import CeleryWorker, celery_settings
+from support.fake_clock import FakeClock
+from support.instance import WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("lost_workers")]
 
@@ -22,7 +22,7 @@ HOUR = 3600
 
 DAGS = """
 import subprocess
-from witness import alone, stubborn_child, tell
+from task_journal import alone, stubborn_child, tell
 
 def once(dag_id, queue, **arguments):
     arguments.update(queue=queue, on_success_callback=lambda context: tell("success", context["ti"]))
@@ -112,17 +112,17 @@ def repeater(server):
 def windward(tmp_path_factory):
     """After all the faults, with every run at its end."""
     root = tmp_path_factory.mktemp("workers")
-    clock, slow = Clock(root / "clock"), Clock(root / "slow_clock", off_by=-300)
+    clock, slow = FakeClock(root / "clock"), FakeClock(root / "slow_clock", off_by=-300)
     with contextlib.ExitStack() as stack:
         given = celery_settings(stack.enter_context(servers.redis())) | {"AIRFLOW_VAR_REGION": "seoul"}
-        windward = stack.enter_context(Instance(root, WINDWARD__SCHEDULER__LAUNCH_LEASE_TIMEOUT="20", **given))
-        witness.install(windward)
+        windward = stack.enter_context(WindwardInstance(root, WINDWARD__SCHEDULER__LAUNCH_LEASE_TIMEOUT="20", **given))
+        task_journal.install(windward)
         windward.write_dag("dags.py", DAGS)
         windward.run("pools", "set", "one", 1, "")
         windward.environment |= clock.environment
         windward.start()
         doomed, frozen, skewed = (
-            stack.enter_context(Worker(windward, name, "--queues", name, "--concurrency", "4", prefix=prefix))
+            stack.enter_context(CeleryWorker(windward, name, "--queues", name, "--concurrency", "4", prefix=prefix))
             for name, prefix in (("doomed", ()), ("frozen", ()), ("skewed", slow.prefix))
         )
         stack.callback(lambda: (windward.open_gate("skewed"), skewed.stop()))
@@ -138,7 +138,9 @@ def windward(tmp_path_factory):
         clock.step(-HOUR), slow.step(-HOUR)
 
         proxy = stack.enter_context(repeater(f"http://127.0.0.1:{windward.port}"))
-        windward.spare = stack.enter_context(Worker(windward, "spare", "--queues", "spare,doomed,frozen", server=proxy))
+        windward.spare = stack.enter_context(
+            CeleryWorker(windward, "spare", "--queues", "spare,doomed,frozen", server=proxy)
+        )
         windward.wait(lambda: windward.notes("read"))
         frozen.process.send_signal(signal.SIGCONT)
         windward.frozen_status = frozen.stop()  # It drains, and so has said all that it had to say.
@@ -160,7 +162,7 @@ def test_a_task_whose_worker_died_before_starting_it_is_offered_again_and_frees_
 
 def test_what_a_frozen_worker_says_after_its_lease_is_refused(windward):
     assert history(windward, "frozen")["finishes"] == ["restarting", "success"]
-    assert len(witness.seen(windward.root, "ended", "frozen", "finishes")) == 2
+    assert len(task_journal.seen(windward.root, "ended", "frozen", "finishes")) == 2
     assert windward.notes("read") == ["['spare', None, True]"]
     stored = windward.query(xcoms.of_run, windward.runs("frozen")[0].id)
     assert sorted((row.task_id, key, values.decode(row.value)) for key, row in stored) == [
@@ -168,28 +170,28 @@ def test_what_a_frozen_worker_says_after_its_lease_is_refused(windward):
         ("pushes", "spare", True),
     ]
     assert [event.extra for event, _ in windward.query(assets.events_of_asset, name_key("late"))] == [{"by": "spare"}]
-    assert {line["attempt"] for line in witness.seen(windward.root, "success", "frozen", "finishes")} <= {2}
+    assert {line["attempt"] for line in task_journal.seen(windward.root, "success", "frozen", "finishes")} <= {2}
     assert windward.frozen_status == 0
 
 
 def test_a_frozen_workers_tasks_and_their_commands_are_dead_before_they_start_elsewhere(windward):
     assert history(windward, "frozen")["lingers"] == ["restarting", "success"]
-    assert witness.seen(windward.root, "beside itself", "frozen") == []
+    assert task_journal.seen(windward.root, "beside itself", "frozen") == []
 
 
 @pytest.mark.parametrize(("dag_id", "worker"), [("skewed", "skewed"), ("waiting", "spare")], ids=["running", "queued"])
 def test_no_wall_clock_ends_a_lease_or_a_token(windward, dag_id, worker):
     """The server's has stepped 25 hours on and one back, and the worker's was 5 minutes slow, then 5 fast."""
     assert history(windward, dag_id) == {"hold": ["success"]}
-    assert [line["worker"] for line in witness.seen(windward.root, "began", dag_id)] == [worker]
+    assert [line["worker"] for line in task_journal.seen(windward.root, "began", dag_id)] == [worker]
     assert windward.notes(dag_id) == ["seoul"]
 
 
 def test_a_message_that_arrives_twice_counts_once_and_is_no_error(windward):
-    windward.wait(lambda: witness.seen(windward.root, "success", "repeated"))
+    windward.wait(lambda: task_journal.seen(windward.root, "success", "repeated"))
 
     assert history(windward, "repeated") == {"calls_back": ["success"], "plain": ["success"]}
-    assert [len(witness.seen(windward.root, what, "repeated")) for what in ("began", "success")] == [2, 1]
+    assert [len(task_journal.seen(windward.root, what, "repeated")) for what in ("began", "success")] == [2, 1]
     assert len(windward.query(assets.events_of_asset, name_key("repeated"))) == 1
     assert windward.log("repeated", "calls_back").count("said once") == 1
     assert "Traceback" not in windward.output + windward.spare.output

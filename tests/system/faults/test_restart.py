@@ -6,7 +6,8 @@ import socket
 
 import psutil
 import pytest
-from instance import Instance
+
+from support.instance import WindwardInstance
 
 pytestmark = pytest.mark.drill
 
@@ -38,7 +39,7 @@ with DAG("chain", schedule="@once", start_date=datetime(2024, 1, 1)):
 
 @pytest.fixture
 def windward(tmp_path):
-    with Instance(tmp_path) as instance:
+    with WindwardInstance(tmp_path) as instance:
         yield instance
 
 

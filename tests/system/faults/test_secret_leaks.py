@@ -1,8 +1,9 @@
 """A secret on its way through tasks, and wherever its text is cut."""
 
 import pytest
-from callers import Caller, enrol
-from instance import Instance
+
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("secret_leaks")]
 
@@ -50,7 +51,7 @@ with DAG("cut"):
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory):
     root = tmp_path_factory.mktemp("secrets")
-    with Instance(root, WINDWARD__LOGGING__BASE_LOG_FOLDER=f"local://{root}/remote") as instance:
+    with WindwardInstance(root, WINDWARD__LOGGING__BASE_LOG_FOLDER=f"local://{root}/remote") as instance:
         (root / "remote").mkdir()
         instance.write_dag("dags.py", DAGS)
         instance.start().wait(lambda: instance.dag("cut"))
@@ -59,7 +60,7 @@ def windward(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    admin = Caller(windward, enrol(windward, "root", "Admin"))
+    admin = WebClient(windward, create_user(windward, "root", "Admin"))
     admin.post("connections", {"connection_id": "db", "conn_type": "generic", "password": SECRET})
     for dag_id in ("passed", "cut"):
         admin.post(f"dags/{dag_id}/dagRuns", {"dag_run_id": "one"})

@@ -7,14 +7,15 @@ import time
 
 import psutil
 import pytest
-import witness
-from instance import Instance
+
+from support import task_journal
+from support.instance import WindwardInstance
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("dying")]
 
 HEAD = """
 import ctypes, resource, signal, subprocess
-from witness import alone, stubborn_child, tell
+from task_journal import alone, stubborn_child, tell
 
 def once(dag_id, **arguments):
     callbacks = {
@@ -105,8 +106,8 @@ with once(NAME):
 
 @contextlib.contextmanager
 def serving(root):
-    with Instance(root, WINDWARD__CORE__KILLED_TASK_CLEANUP_TIME="2") as instance:
-        witness.install(instance)
+    with WindwardInstance(root, WINDWARD__CORE__KILLED_TASK_CLEANUP_TIME="2") as instance:
+        task_journal.install(instance)
         yield instance.start()
 
 
@@ -117,8 +118,10 @@ def windward(tmp_path_factory):
 
 
 def seen(windward, what, dag_id, task_id=None, count=0):
-    windward.wait(lambda: len(witness.seen(windward.root, what, dag_id, task_id)) >= count, f"for {count} of {what}")
-    return witness.seen(windward.root, what, dag_id, task_id)
+    windward.wait(
+        lambda: len(task_journal.seen(windward.root, what, dag_id, task_id)) >= count, f"for {count} of {what}"
+    )
+    return task_journal.seen(windward.root, what, dag_id, task_id)
 
 
 def hold(windward, name):
@@ -154,7 +157,9 @@ def test_a_timeout_is_enforced_from_outside_on_all_that_the_task_started(windwar
     for task, [attempt] in windward.instances("overrunning"):
         assert (task.state, attempt.failure.kind) == ("failed", "AirflowTaskTimeout")
     seen(windward, "failure", "overrunning", count=3)
-    windward.wait(lambda: all(witness.is_free(windward.root, line) for line in seen(windward, "began", "overrunning")))
+    windward.wait(
+        lambda: all(task_journal.is_free(windward.root, line) for line in seen(windward, "began", "overrunning"))
+    )
     assert len(windward.notes("warned")) == len(seen(windward, "stuck", "overrunning")), "TERM comes before KILL"
 
 
@@ -234,7 +239,7 @@ def test_a_killed_servers_tasks_end_with_their_commands_though_no_other_server_s
 
         windward.stop(signal.SIGKILL)
 
-        windward.wait(lambda: all(witness.is_free(tmp_path, line) for line in held))
+        windward.wait(lambda: all(task_journal.is_free(tmp_path, line) for line in held))
         check_that_both_run_again_at_no_cost(windward.start(port), "held")
 
 
@@ -262,7 +267,7 @@ def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_sh
 
             finishes(), swallows(), flushes()
     """
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("stopping.py", body)
         windward.start().wait(lambda: all(map(windward.notes, ("finishes", "swallows", "flushes"))))
         windward.stop()
@@ -284,7 +289,7 @@ def test_a_slow_exit_handler_does_not_count_toward_execution_timeout(tmp_path):
 
             quick()
     """
-    with Instance(tmp_path) as windward:
+    with WindwardInstance(tmp_path) as windward:
         windward.write_dag("flushing.py", body)
 
         assert windward.start().wait_for_runs("flushing")[0].state == "success"
@@ -307,7 +312,7 @@ def test_a_frozen_server_times_out_nothing_that_finished_in_time(tmp_path):
         with DAG("limited", schedule="@once", start_date=datetime(2024, 1, 1), dagrun_timeout=timedelta(seconds=8)):
             task(lambda: note("ran"), task_id="quick")()
     """
-    with Instance(tmp_path, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="6") as windward:
+    with WindwardInstance(tmp_path, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="6") as windward:
         windward.write_dag("patient.py", body)
         windward.start().wait(lambda: len(windward.notes("loading")) == 4)
         windward.server.send_signal(signal.SIGSTOP)

@@ -1,10 +1,11 @@
 """Awkward text, on each database and in the C locale."""
 
-import databases
 import pytest
-from callers import Caller, enrol
-from databases import MYSQL, POSTGRES, VARIABLE
-from instance import Instance
+
+from support import databases
+from support.databases import MYSQL, POSTGRES, URL_VARIABLE
+from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 pytestmark = pytest.mark.drill
 
@@ -32,8 +33,8 @@ SQLITE = pytest.param("sqlite", marks=pytest.mark.xdist_group("text"))
 
 @pytest.fixture(scope="module", params=[SQLITE, POSTGRES, MYSQL])
 def windward(request, tmp_path_factory):
-    settings = {"LANG": "C", "LC_ALL": "C", VARIABLE: databases.fresh(request.param)}
-    with Instance(tmp_path_factory.mktemp("text"), **settings) as instance:
+    settings = {"LANG": "C", "LC_ALL": "C", URL_VARIABLE: databases.fresh(request.param)}
+    with WindwardInstance(tmp_path_factory.mktemp("text"), **settings) as instance:
         instance.write_dag("매출.py", DAGS)
         for name, head in ENCODINGS.items():
             instance.write(f"{name}.py", SAVED.format(head=head, name=name).encode(name))
@@ -43,7 +44,10 @@ def windward(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def admin(windward):
-    admin, dag_ids = Caller(windward, enrol(windward, "root", "Admin")), ["일별_매출", "Load", "load", *ENCODINGS]
+    admin, dag_ids = (
+        WebClient(windward, create_user(windward, "root", "Admin")),
+        ["일별_매출", "Load", "load", *ENCODINGS],
+    )
     for dag_id in dag_ids:
         windward.wait(lambda dag_id=dag_id: windward.dag(dag_id))
         admin.post(f"dags/{dag_id}/dagRuns", {"dag_run_id": "하나"})

@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from instance import ROOT, clean_environment
-from servers import find_program, give_up
-
 from windward.operators.virtualenv.environments import find_uv
+
+from support.instance import ROOT, clean_environment
+from support.servers import find_program, skip_or_fail
 
 PROVIDERS = "amazon google postgres mysql http slack ssh sftp docker cncf-kubernetes snowflake databricks sqlite"
 #: Without these a few modules of those do not import, in Airflow either.
@@ -26,7 +26,7 @@ def make(venv):
     """Gives its interpreter."""
     pkg_config = find_program("pkg-config", ["pkg-config"])
     if all(subprocess.run([pkg_config, "--exists", name]).returncode for name in ("mysqlclient", "libmariadb")):
-        give_up("The mysql provider needs MySQL's headers. Try `apt install libmariadb-dev`.")
+        skip_or_fail("The mysql provider needs MySQL's headers. Try `apt install libmariadb-dev`.")
     uv = Path(find_uv())
     python, pinned = venv / "bin/python", {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
     call(uv, "venv", "--python", sys.executable, venv)

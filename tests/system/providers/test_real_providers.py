@@ -8,15 +8,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import botocore.session
-import clusters
 import pytest
-import servers
-from callers import Caller, enrol
-from instance import ROOT, Instance
-from kubelet import Kubelet
-from providers import environment
 
 from windward.protocol.commands import TriggerDagRun
+
+from support import kubernetes_api, servers
+from support.instance import ROOT, WindwardInstance
+from support.kubelet import Kubelet
+from support.web_client import WebClient, create_user
+from system.providers import environment
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("providers")]
 
@@ -65,7 +65,7 @@ def ran(python, tmp_path_factory):
     root, posted = tmp_path_factory.mktemp("real"), []
     with contextlib.ExitStack() as stack:
         aws, database, box = map(stack.enter_context, (servers.s3(), servers.postgres(), servers.ssh(root)))
-        site, cluster = map(stack.enter_context, (servers.http(recording(posted)), clusters.api_server()))
+        site, cluster = map(stack.enter_context, (servers.http(recording(posted)), kubernetes_api.api_server()))
         stack.enter_context(Kubelet(cluster, root))
         kubeconfig = cluster.settings(root, token=cluster.admin_token)["WINDWARD__KUBERNETES_EXECUTOR__CONFIG_FILE"]
         connections = {
@@ -88,12 +88,14 @@ def ran(python, tmp_path_factory):
             "no_proxy": servers.HOST,
         }
         command = [python, "-m", "windward"]
-        windward = stack.enter_context(Instance(root, folder=HERE / "dags", command=command, **settings)).start()
+        windward = stack.enter_context(
+            WindwardInstance(root, folder=HERE / "dags", command=command, **settings)
+        ).start()
         windward.wait(lambda: windward.import_errors() or all(map(windward.dag, DAGS)))
         assert windward.import_errors() == {}
         for dag_id in DAGS:
             windward.send(TriggerDagRun(dag_id=dag_id, run_id="one"))
-        admin = Caller(windward, enrol(windward, "root", "Admin"))
+        admin = WebClient(windward, create_user(windward, "root", "Admin"))
         yield SimpleNamespace(windward=windward, admin=admin, posted=posted, root=root)
 
 
@@ -146,7 +148,7 @@ def test_pods_run_with_what_the_cluster_policy_has_added(ran):
 
 
 def test_every_module_imports_and_every_old_path_leads_to_a_successor_or_to_advice(python, tmp_path):
-    printed = environment.call(python, HERE / "importing.py", *environment.PROVIDERS.split(), WINDWARD_HOME=tmp_path)
+    printed = environment.call(python, HERE / "import_all.py", *environment.PROVIDERS.split(), WINDWARD_HOME=tmp_path)
     found = json.loads(printed.splitlines()[-1])
 
     assert len(found["modules"]) > 500
@@ -160,7 +162,7 @@ def test_every_module_imports_and_every_old_path_leads_to_a_successor_or_to_advi
 
 
 def test_the_built_ins_tests_pass_on_the_real_providers_too(python):
-    files = [ROOT / f"tests/operators/test_{name}.py" for name in ("sql", "sql_operators", "http")]
+    files = [ROOT / f"tests/integration/operators/test_{name}.py" for name in ("sql_hooks", "sql_operators", "http")]
 
     printed = environment.call(python, "-m", "pytest", "-p", "no:cacheprovider", "-m", "not built_in", *files)
 

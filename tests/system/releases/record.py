@@ -1,4 +1,4 @@
-"""Record what a released Windward stores: `python -m releases.record WINDWARD KIND FOLDER`, from `tests/`.
+"""Record what a released Windward stores: `python -m system.releases.record WINDWARD KIND FOLDER`, from `tests/`.
 
 WINDWARD is the released command, KIND is sqlite, postgres or mysql, and FOLDER is where the home is made.
 Everything goes through the release's own command line and API. See README.md.
@@ -12,11 +12,11 @@ import sys
 import tarfile
 from pathlib import Path
 
-import databases
-import servers
 import sqlalchemy as sa
-from callers import Caller
-from instance import Instance
+
+from support import databases, servers
+from support.instance import WindwardInstance
+from support.web_client import WebClient
 
 HERE = Path(__file__).parent
 PASSWORD = "correct horse 말"
@@ -35,11 +35,11 @@ def record(command, kind, root):
     root.mkdir(parents=True)
     shutil.copytree(target / "dags", root / "dags", ignore=shutil.ignore_patterns("__pycache__"))
     url = databases.fresh(kind)
-    environment = {databases.VARIABLE: url, "LOGNAME": "windward", "HOME": str(root)}
-    with Instance(root, folder=root / "dags", command=[command], **environment) as windward:
+    environment = {databases.URL_VARIABLE: url, "LOGNAME": "windward", "HOME": str(root)}
+    with WindwardInstance(root, folder=root / "dags", command=[command], **environment) as windward:
         token = add_users_and_secrets(windward)
         windward.start(servers.free_port(), "standalone" if kind == "sqlite" else "server")
-        api = Caller(windward, token)
+        api = WebClient(windward, token)
         add_runs(windward, api)
         answers = read_answers(api)
         windward.run("db", "backup", root / "backup.db")

@@ -5,15 +5,16 @@ import shutil
 import tarfile
 from pathlib import Path
 
-import databases
 import sqlalchemy as sa
-from instance import Instance
+
+from support import databases
+from support.instance import WindwardInstance
 
 HERE = Path(__file__).parent
 VERSIONS = sorted(archive.parent.name for archive in HERE.glob("*/sqlite.tar.xz"))
 
 
-class Recorded(Instance):
+class Recorded(WindwardInstance):
     """The home and its DAG folder are at another path than where they were made, as after a move."""
 
     def __init__(self, root, version, kind):
@@ -22,7 +23,7 @@ class Recorded(Instance):
         shutil.copytree(HERE / version / "dags", root / "dags")
         self.kind, self.url = kind, databases.fresh(kind)
         self.recorded = json.loads((root / "recorded.json").read_text("utf-8"))
-        super().__init__(root, folder=root / "dags", **{databases.VARIABLE: self.url})
+        super().__init__(root, folder=root / "dags", **{databases.URL_VARIABLE: self.url})
 
     def load_database(self):
         """Fill the database from the dump. A SQLite file is in the home already."""

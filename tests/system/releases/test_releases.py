@@ -1,18 +1,19 @@
 """Whatever a released version stored opens whole on today's code, and its unfinished runs finish."""
 
-import databases
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from callers import Caller
-from databases import MYSQL, POSTGRES
-from instance import Instance
-from releases.recorded import VERSIONS, Recorded
 
 from windward.store import dags, variables_and_connections
 from windward.store.db import schema
 from windward.store.db.columns import UnreadableJson
+
+from support import databases
+from support.databases import MYSQL, POSTGRES
+from support.instance import WindwardInstance
+from support.web_client import WebClient
+from system.releases.recorded_homes import VERSIONS, Recorded
 
 pytestmark = [
     pytest.mark.parametrize("version", VERSIONS),
@@ -32,7 +33,7 @@ NEW_VERSION = {
 def test_the_upgrade_keeps_every_row_and_gives_the_schema_of_a_new_database(version, kind, tmp_path):
     with (
         Recorded(tmp_path / "old", version, kind).load_database() as old,
-        Instance(tmp_path / "new", **{databases.VARIABLE: databases.fresh(kind)}) as new,
+        WindwardInstance(tmp_path / "new", **{databases.URL_VARIABLE: databases.fresh(kind)}) as new,
     ):
         tables = sa.MetaData()
         tables.reflect(old.engine())
@@ -73,7 +74,7 @@ def test_the_backup_restores_as_that_release_documented(version, kind, tmp_path)
 def test_db_restore_takes_the_backup_and_the_runs_finish(version, kind, tmp_path):
     """The backup of each kind of database is restored to SQLite, in a home that still has its files and its key."""
     with Recorded(tmp_path, version, kind) as windward:
-        windward.environment[databases.VARIABLE] = ""
+        windward.environment[databases.URL_VARIABLE] = ""
         for name in ("database", "windward.db"):
             (windward.home / name).unlink(missing_ok=True)
 
@@ -126,9 +127,9 @@ def log_in(windward):
     """Log in with the stored passwords, and return a caller with the stored token."""
     password = windward.recorded["password"]
     for username, status in [(windward.recorded["username"], 200), ("reader", 403)]:
-        token = Caller(windward).post("/auth/token", {"username": username, "password": password})["access_token"]
-        assert Caller(windward, token).send("GET", "variables").status_code == status
-    return Caller(windward, windward.recorded["token"])
+        token = WebClient(windward).post("/auth/token", {"username": username, "password": password})["access_token"]
+        assert WebClient(windward, token).send("GET", "variables").status_code == status
+    return WebClient(windward, windward.recorded["token"])
 
 
 def assert_same_answers(api, answers):

@@ -13,7 +13,7 @@ from windward.compat.names import EXPORTS
 from windward.runner.failures import failure_from_exception
 
 
-def test_every_name_in_the_table_can_be_imported(own_home):
+def test_every_name_in_the_table_can_be_imported(empty_home):
     for path, alias in airflow_modules().items():
         module = importlib.import_module(path)
 
@@ -54,7 +54,7 @@ def test_type_checkers_see_exactly_what_windward_exports():
         ("from airflow.example_dags.libs.helper import print_stuff", "stands for the DAG folder"),
     ],
 )
-def test_a_wrong_import_gets_advice(own_home, statement, advice):
+def test_a_wrong_import_gets_advice(empty_home, statement, advice):
     with pytest.raises(ImportError) as error:
         exec(statement)
 

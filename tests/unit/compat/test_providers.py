@@ -12,7 +12,7 @@ REAL_OPERATOR = "from airflow.sdk import BaseOperator\nclass HttpOperator(BaseOp
 
 
 @pytest.fixture
-def run(own_home, tmp_path):
+def run(empty_home, tmp_path):
     def run(script, files=None):
         for name, text in (files or {}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from datetime import timedelta
 from airflow.stats import Stats
 
 
-def test_metrics_go_to_statsd_once_that_is_turned_on(own_home, monkeypatch):
+def test_metrics_go_to_statsd_once_that_is_turned_on(empty_home, monkeypatch):
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AIRFLOW__METRICS__STATSD_HOST", "127.0.0.1")

@@ -1,12 +1,11 @@
 import json
-from pathlib import Path
 
 from windward.engine.trigger_rules import Decision, StateCounts, evaluate_rule
 from windward.model.states import TaskState, TriggerRule
 
-ROWS = [
-    json.loads(line) for line in (Path(__file__).parents[1] / "vectors/trigger_rules.jsonl").read_text().splitlines()
-]
+from support.instance import ROOT
+
+ROWS = [json.loads(line) for line in (ROOT / "tests/conformance/vectors/trigger_rules.jsonl").read_text().splitlines()]
 VERDICTS = {
     "run": Decision.RUN,
     "wait": Decision.WAIT,

@@ -10,7 +10,7 @@ OPTIONS = "CELERY_BROKER_TRANSPORT_OPTIONS"
 
 
 @pytest.fixture
-def options_for(own_home, monkeypatch):
+def options_for(empty_home, monkeypatch):
     def options(url, **more):
         for name, text in {"CELERY__BROKER_URL": url, **more}.items():
             monkeypatch.setenv(f"WINDWARD__{name}", text)
@@ -72,10 +72,10 @@ def test_a_wrong_setting_is_named(options_for, url, more, message):
         options_for(url, **more)
 
 
-def test_transport_options_are_typed_and_come_from_the_file_and_our_own_variables(options_for, own_home, monkeypatch):
-    own_home.mkdir()
+def test_transport_options_are_typed_and_come_from_the_file_and_our_own_variables(options_for, empty_home, monkeypatch):
+    empty_home.mkdir()
     text = f"[{OPTIONS.lower()}]\r\nmaster_name = 본점\r\nvisibility_timeout = 600\r\nretry_on_timeout = True\r\n"
-    (own_home / "windward.cfg").write_bytes(text.encode("utf-8-sig"))
+    (empty_home / "windward.cfg").write_bytes(text.encode("utf-8-sig"))
     theirs = {f"AIRFLOW__{OPTIONS}__MASTER_NAME": "airflow", "AIRFLOW__CELERY__SSL_ACTIVE": "True"}
     for name, value in theirs.items():
         monkeypatch.setenv(name, value)

@@ -5,10 +5,11 @@ import json
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-import servers
 
 from windward.executors.kubernetes.cluster import Cluster, ClusterError
 from windward.settings.schema import KubernetesExecutor
+
+from support import servers
 
 
 @contextlib.contextmanager

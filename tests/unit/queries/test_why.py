@@ -3,10 +3,11 @@
 from datetime import timedelta
 
 import pytest
-from simulation import START, work
 
 from windward.queries import why
 from windward.sdk.definitions.dag import DAG
+
+from support.simulation import START, work
 
 
 def chain(sim, dag, task_id):

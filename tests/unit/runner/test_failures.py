@@ -5,7 +5,7 @@ import pytest
 from windward.runner.failures import failure_from_exception
 
 
-def test_a_line_with_a_generator_expression_is_shown_once(own_home, tmp_path):
+def test_a_line_with_a_generator_expression_is_shown_once(empty_home, tmp_path):
     (file := tmp_path / "dag.py").write_text("def total():\n    return sum(int(each) for each in 'x')\ntotal()\n")
     with pytest.raises(ValueError, match="invalid literal") as raised:
         runpy.run_path(str(file))

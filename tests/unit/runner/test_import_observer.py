@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from instance import clean_environment
+
+from support.instance import clean_environment
 
 MODEL = "from datetime import *\nfrom pydantic import BaseModel, Field\nclass Model(BaseModel):\n"
 #: What a module does as it is imported, and why each task must then import it for itself.

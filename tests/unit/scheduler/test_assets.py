@@ -2,7 +2,6 @@ import functools
 import operator
 
 import pytest
-from simulation import work
 
 from windward import DAG, Dataset
 from windward.model.reasons import Failure
@@ -13,6 +12,8 @@ from windward.queries import deliveries, why
 from windward.queries.task_api import answer
 from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.store import assets
+
+from support.simulation import work
 
 ORDERS = Dataset("s3://shop/orders")
 

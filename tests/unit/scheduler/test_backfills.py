@@ -2,7 +2,6 @@ from datetime import timedelta
 from itertools import pairwise
 
 import pytest
-from simulation import START, work
 
 from windward.engine.backfills import TRANSITIONS, BackfillState
 from windward.model.errors import ConflictError
@@ -14,6 +13,8 @@ from windward.queries import backfills as queries
 from windward.queries import plans
 from windward.sdk.definitions.dag import DAG
 from windward.store import backfills
+
+from support.simulation import START, work
 
 ALL, FAILED = Reprocess.ALL, Reprocess.FAILED
 

@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from simulation import START, work
 
 from windward.model.errors import ConflictError, NotFoundError
 from windward.model.plans import Selection
@@ -23,6 +22,8 @@ from windward.protocol.commands import (
 from windward.queries import plans, why
 from windward.sdk.definitions.dag import DAG
 from windward.store import backfills
+
+from support.simulation import START, work
 
 
 def pipeline(**options):

@@ -5,12 +5,13 @@ from datetime import timedelta
 import pytest
 from airflow.sdk import BaseDeadlineReference, DeadlineAlert, SyncCallback
 from airflow.task.priority_strategy import PriorityWeightStrategy
-from simulation import work
 
 from windward import DAG
 from windward.protocol.jobs import RunCallback
 from windward.runner.callbacks import run_callback
 from windward.sdk.serialization import InvalidDagError, serialize_dag
+
+from support.simulation import work
 
 
 class Weighing(PriorityWeightStrategy):

@@ -2,7 +2,6 @@ from datetime import timedelta
 
 import pytest
 from msgspec.structs import replace
-from simulation import START, work
 
 from windward import DAG
 from windward.protocol.commands import SetPaused
@@ -10,6 +9,8 @@ from windward.protocol.jobs import CountDue
 from windward.queries import catch_up
 from windward.runner.timetables import evaluate_timetable
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
+
+from support.simulation import START, work
 
 
 class EveryThirdDay(Timetable):

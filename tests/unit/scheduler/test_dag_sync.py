@@ -2,7 +2,6 @@ from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
-from simulation import START, work
 
 from windward import DAG
 from windward.model.dialects import Dialect
@@ -17,6 +16,8 @@ from windward.sdk.serialization import serialize_dag
 from windward.store import dags
 from windward.store.cluster import LeadershipLostError
 from windward.store.db import schema
+
+from support.simulation import START, work
 
 
 def chain(*names, **options):

@@ -2,10 +2,6 @@
 
 import pytest
 import sqlalchemy as sa
-from databases import VARIABLE
-from instance import Instance
-from rows import add
-from simulation import work
 
 from windward.model.errors import WindwardError
 from windward.protocol.commands import RepairRows
@@ -15,6 +11,11 @@ from windward.sdk.definitions.dag import DAG
 from windward.store import runs
 from windward.store.db import schema
 from windward.store.db.database import DamagedRowError
+
+from support.databases import URL_VARIABLE
+from support.instance import WindwardInstance
+from support.sample_rows import add
+from support.simulation import work
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_a_run_that_a_repair_fails_is_stopped_and_stays_failed(sim, damaged, by_
 
 
 def test_with_no_server_only_db_repair_changes_it(tmp_path):
-    with Instance(tmp_path, **{VARIABLE: ""}) as windward:
+    with WindwardInstance(tmp_path, **{URL_VARIABLE: ""}) as windward:
         with windward.store.write() as tx:
             add(tx, schema.dag_file, id="file")
             tx.exec_driver_sql("UPDATE dag_file SET sources = '[1'")

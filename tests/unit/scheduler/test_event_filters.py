@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from simulation import work
 
 from windward import DAG, Dataset
 from windward.model.reasons import Failure
@@ -22,6 +21,8 @@ from windward.queries import why
 from windward.runner.event_filters import filter_events
 from windward.sdk.serialization import InvalidDagError, serialize_dag
 from windward.store import assets
+
+from support.simulation import work
 
 ORDERS, REFUNDS = Dataset("warehouse://orders"), Dataset("warehouse://refunds")
 

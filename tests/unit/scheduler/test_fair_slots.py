@@ -4,7 +4,6 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
-from simulation import START, Simulation, work
 
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.states import TaskState
@@ -13,6 +12,8 @@ from windward.protocol.commands import BackfillRequest, CreateBackfill, SetPool
 from windward.protocol.reports import OfferDelayed, SensorSleeping, Suspended
 from windward.queries import lookups, plans, pool_usage, why
 from windward.sdk.definitions.dag import DAG
+
+from support.simulation import START, Simulation, work
 
 
 def fan(dag_id, width, schedule=None, **options):

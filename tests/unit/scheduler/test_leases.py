@@ -1,6 +1,5 @@
 import pytest
 import sqlalchemy as sa
-from simulation import START, Simulation, work
 
 from windward import DAG
 from windward.model.errors import WindwardError
@@ -15,6 +14,8 @@ from windward.scheduler.step import Role
 from windward.settings.schema import ConfiguredExecutors
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
+
+from support.simulation import START, Simulation, work
 
 
 @pytest.fixture

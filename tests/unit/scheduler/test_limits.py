@@ -1,8 +1,8 @@
-from simulation import work
-
 from windward import DAG
 from windward.protocol.commands import SetPaused, SetPool
 from windward.queries import why
+
+from support.simulation import work
 
 
 def fan(dag_id, width, dag_options=(), **options):

@@ -1,10 +1,10 @@
-from simulation import work
-
 from windward import DAG, BaseOperator, task, task_group
 from windward.engine import run as engine
 from windward.model.plans import Selection
 from windward.protocol.commands import ClearTaskInstances
 from windward.store import xcoms
+
+from support.simulation import work
 
 
 @task

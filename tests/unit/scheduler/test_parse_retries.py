@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from simulation import START, work
 
 from windward.dag_processor import processor as folder_module
 from windward.dag_processor.processor import DagProcessor
@@ -18,6 +17,8 @@ from windward.scheduler.messages import FileParsed
 from windward.sdk.definitions.dag import DAG
 from windward.settings import Settings
 from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
+
+from support.simulation import START, work
 
 PATH = "/dags/a.py"
 TIMEOUT, SYNTAX = Failure(IMPORT_TIMEOUT, "still running"), Failure("SyntaxError", "on purpose")

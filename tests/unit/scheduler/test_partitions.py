@@ -1,7 +1,6 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from simulation import START, work
 
 from windward import DAG, Asset
 from windward.model.errors import WindwardError
@@ -33,6 +32,8 @@ from windward.sdk.partition_mappers import (
 from windward.sdk.serialization import serialize_dag
 from windward.sdk.timetables import CronPartitionTimetable, DagRunInfo, PartitionedAssetTimetable, Timetable
 from windward.store import assets
+
+from support.simulation import START, work
 
 SALES, STOCK = Asset("sales"), Asset("stock")
 WEEK = FanOutMapper(upstream_mapper=StartOfWeekMapper(), window=WeekWindow())

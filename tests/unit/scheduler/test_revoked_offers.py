@@ -1,10 +1,11 @@
 import pytest
-from simulation import Simulation, work
 
 from windward import DAG
 from windward.model.reasons import Failure
 from windward.protocol.reports import Finished, OfferRevoked, Outcome
 from windward.protocol.worker_api import Claim
+
+from support.simulation import Simulation, work
 
 
 @pytest.mark.parametrize(("is_claimed", "state"), [(False, "failed"), (True, "queued")])

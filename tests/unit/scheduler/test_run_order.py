@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import pytest
-from simulation import START, work
 
 from windward.model.plans import Selection
 from windward.model.states import TaskState
@@ -18,6 +17,8 @@ from windward.protocol.commands import (
 from windward.protocol.reports import Suspended
 from windward.queries import plans
 from windward.sdk.definitions.dag import DAG
+
+from support.simulation import START, work
 
 DAY = timedelta(days=1)
 

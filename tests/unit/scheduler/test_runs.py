@@ -1,10 +1,11 @@
 from datetime import timedelta
 
 import pytest
-from simulation import START, work
 
 from windward import DAG, Param
 from windward.model.errors import WindwardError
+
+from support.simulation import START, work
 
 
 def daily(task_options=(), **options):

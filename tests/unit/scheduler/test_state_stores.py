@@ -1,9 +1,7 @@
 from datetime import timedelta
 
 import pytest
-from databases import opens_the_file
 from msgspec.structs import replace
-from simulation import work
 
 from windward import DAG, Asset
 from windward.model.errors import WindwardError
@@ -20,6 +18,9 @@ from windward.protocol.commands import (
 from windward.protocol.task_api import AssetScope, FindAssets, GetState, SetState, SetVariable, StateValue, TaskScope
 from windward.queries.task_api import answer
 from windward.settings.schema import StateStore
+
+from support.databases import sqlite_only
+from support.simulation import work
 
 ORDERS = AssetScope("s3://shop/orders")
 
@@ -103,7 +104,7 @@ def test_a_deleted_run_takes_its_tasks_state_and_leaves_the_assets(sim):
     assert kept(sim, ORDERS) == StateValue(b"1")
 
 
-@opens_the_file
+@sqlite_only
 def test_a_value_with_a_secret_is_encrypted_and_survives_a_new_key(sim):
     sim.ask(SetVariable("api_token", "hunter2-hunter2"))
     job, mine = begin(sim)

@@ -3,13 +3,14 @@
 from datetime import timedelta
 
 import pytest
-from simulation import work
 
 from windward.model.dialects import Dialect
 from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetPool
 from windward.sdk.definitions.dag import DAG
+
+from support.simulation import work
 
 WHOLE_RUN = Selection(dag_id="d")
 ONLY_FAILED = Selection(dag_id="d", only_failed=True)

@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from simulation import work
 
 from windward import DAG, EmptyOperator
 from windward.model.dialects import Dialect
@@ -10,6 +9,8 @@ from windward.model.reasons import Failure
 from windward.protocol.jobs import RunCallback
 from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome
 from windward.protocol.task_api import PushXCom
+
+from support.simulation import work
 
 
 def chain_of_two(**options):

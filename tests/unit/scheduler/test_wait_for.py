@@ -3,7 +3,6 @@ from datetime import timedelta
 import pendulum
 import pytest
 from msgspec.structs import replace
-from simulation import START, work
 
 from windward import DAG, EmptyOperator, ExternalTaskSensor, TaskGroup, TriggerDagRunOperator, WaitFor
 from windward.engine import wait_for as covering
@@ -19,6 +18,8 @@ from windward.sdk.serialization import serialize_dag
 from windward.sdk.timetables import EventsTimetable
 from windward.timetables import runs_between
 from windward.timetables.periods import Period, period_of
+
+from support.simulation import START, work
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 TWO, THREE = Dialect.TWO, Dialect.THREE

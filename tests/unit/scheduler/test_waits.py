@@ -1,8 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from databases import opens_the_file
-from simulation import START, work
 
 from windward import DAG, BaseSensorOperator
 from windward.model.errors import WindwardError
@@ -14,6 +12,9 @@ from windward.protocol import values
 from windward.protocol.commands import ClearTaskInstances, RespondToApproval, SetPool
 from windward.protocol.reports import SensorSleeping, Suspended, TriggerFired
 from windward.sdk.definitions.callbacks import DeadlineAlert, DeadlineReference, SyncCallback
+
+from support.databases import sqlite_only
+from support.simulation import START, work
 
 
 def single(dag_id="d", **options):
@@ -79,7 +80,7 @@ def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
     assert (job.task.try_number, job.resume.timed_out) == (1, False)
 
 
-@opens_the_file
+@sqlite_only
 def test_a_trigger_is_started_again_after_a_restart_and_resumes_its_task_once(sim):
     sim.trigger(single())
     suspend(sim, "d_task", TriggerWait("a.B"))

@@ -1,12 +1,13 @@
 from airflow.providers.standard.triggers.file import FileDeleteTrigger
 from airflow.sdk import AssetWatcher
-from simulation import work
 
 from windward import DAG, Asset
 from windward.protocol import values
 from windward.protocol.commands import DeleteDag, SetPaused
 from windward.protocol.reports import TriggerFired
 from windward.scheduler.messages import WatcherFailed
+
+from support.simulation import work
 
 
 def waiting(dag_id, path="/inbox/flag"):

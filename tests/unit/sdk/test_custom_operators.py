@@ -79,7 +79,7 @@ def test_the_first_policy_of_a_chain_with_an_opinion_decides():
     assert decided == ["fail", "retry", "default"]
 
 
-def test_redact_hides_known_secrets_and_sensitive_names(own_home):
+def test_redact_hides_known_secrets_and_sensitive_names(empty_home):
     mask_secret("hunter22")
 
     assert redact({"password": "x", "rows": [1, "is hunter22"]}) == {"password": "***", "rows": [1, "is ***"]}
@@ -107,7 +107,7 @@ def test_a_package_index_has_its_login_in_its_url(airflow3, monkeypatch):
     assert (type(hook), hook.get_connection_url()) == (PackageIndexHook, "https://u%40x:word@h/simple")
 
 
-def test_a_dag_may_run_from_the_first_date_to_the_last(either):
+def test_a_dag_may_run_from_the_first_date_to_the_last(both_dialects):
     with DAG("d", schedule="@daily", catchup=False, start_date=datetime.min, end_date=datetime.max) as dag:
         EmptyOperator(task_id="t")
 

@@ -22,6 +22,8 @@ from windward.model.dialects import Dialect, DialectSign
 from windward.sdk.configuration import conf
 from windward.sdk.serialization import InvalidDagError, serialize_dag
 
+from support.instance import ROOT
+
 START = datetime(2024, 1, 1)
 
 
@@ -29,7 +31,7 @@ def edges(dag):
     return {f"{each.task_id}>{after}" for each in dag.tasks for after in each.downstream_task_ids}
 
 
-def test_a_task_without_a_dag_joins_the_one_that_it_is_wired_to(either):
+def test_a_task_without_a_dag_joins_the_one_that_it_is_wired_to(both_dialects):
     dag = DAG("d", schedule=None)
 
     Empty(task_id="a", dag=dag) >> Empty(task_id="b")
@@ -37,7 +39,7 @@ def test_a_task_without_a_dag_joins_the_one_that_it_is_wired_to(either):
     assert edges(dag) == {"a>b"}
 
 
-def test_labels_name_edges_in_either_direction_and_in_a_chain(either):
+def test_labels_name_edges_in_either_direction_and_in_a_chain(both_dialects):
     with DAG("d", schedule=None) as dag:
         a, b, c, d = (Empty(task_id=name) for name in "abcd")
         b << Label("back") << a
@@ -47,7 +49,7 @@ def test_labels_name_edges_in_either_direction_and_in_a_chain(either):
     assert edges(dag) == {"a>b", "b>c", "b>d"}
 
 
-def test_default_args_reach_every_constructor_and_the_nearest_wins(either):
+def test_default_args_reach_every_constructor_and_the_nearest_wins(both_dialects):
     class Mixin:
         def __init__(self, *, colour, **kwargs):
             self.colour = colour
@@ -63,7 +65,7 @@ def test_default_args_reach_every_constructor_and_the_nearest_wins(either):
     assert (made.task_id, made.colour, made.retries, made.pool) == ("g.a", "red", 2, "task")
 
 
-def test_a_result_assigned_to_a_field_later_still_makes_an_edge(either):
+def test_a_result_assigned_to_a_field_later_still_makes_an_edge(both_dialects):
     with DAG("d", schedule=None) as dag:
         BashOperator(task_id="b", bash_command="").env = {"X": Empty(task_id="a").output}
 
@@ -93,12 +95,12 @@ def test_a_result_assigned_to_a_field_later_still_makes_an_edge(either):
         (lambda: DAG("x", schedule=["s3://a"]), "If it is a URI, write"),
     ],
 )
-def test_a_mistake_is_named_with_its_fix(either, build, message):
+def test_a_mistake_is_named_with_its_fix(both_dialects, build, message):
     with DAG("d", schedule=None), pytest.raises(Exception, match=message):
         build()
 
 
-def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(either):
+def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(both_dialects):
     with DAG("d", schedule=None) as dag:
         a, b, c = (Empty(task_id=name) for name in "abc")
         a >> b >> c
@@ -119,7 +121,7 @@ def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(either):
         ({"schedule": None, "default_args": {"run_as_user": "somebody-else"}}, "run_as_user is not supported"),
     ],
 )
-def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(either, options, message):
+def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(both_dialects, options, message):
     with DAG("d", start_date=START, **options) as dag:
         Empty(task_id="a")
 
@@ -127,7 +129,7 @@ def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(either, op
         serialize_dag(dag)
 
 
-def test_an_argument_without_effect_is_reported(either):
+def test_an_argument_without_effect_is_reported(both_dialects):
     with DAG("d", schedule=None) as dag:
         Empty(task_id="a", resources={"cpus": 2})
 
@@ -153,7 +155,7 @@ def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
 
 
 def test_a_missing_start_date_is_refused_wherever_airflow_refuses_it(airflow2):
-    lines = (Path(__file__).parents[1] / "vectors/schedules.jsonl").read_text().splitlines()
+    lines = (ROOT / "tests/conformance/vectors/schedules.jsonl").read_text().splitlines()
     rows = [row for row in map(json.loads, lines) if not row.get("start") and not isinstance(row["schedule"], dict)]
     assert any("rejected" in row for row in rows)
 
@@ -169,7 +171,7 @@ def test_a_missing_start_date_is_refused_wherever_airflow_refuses_it(airflow2):
             assert serialize_dag(dag).spec.timing.start is None
 
 
-def test_a_start_date_in_default_args_sets_the_time_zone(either):
+def test_a_start_date_in_default_args_sets_the_time_zone(both_dialects):
     from zoneinfo import ZoneInfo
 
     with DAG("d", schedule="@daily", default_args={"start_date": START.replace(tzinfo=ZoneInfo("Asia/Seoul"))}) as dag:

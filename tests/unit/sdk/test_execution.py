@@ -44,7 +44,7 @@ def run(function, **options):
     return dag.test(DATE).state
 
 
-def test_rendering_reaches_into_objects_with_template_fields_but_not_literals(either):
+def test_rendering_reaches_into_objects_with_template_fields_but_not_literals(both_dialects):
     class Query:
         template_fields = ("text",)
         text = other = "{{ ds }}"
@@ -54,13 +54,13 @@ def test_rendering_reaches_into_objects_with_template_fields_but_not_literals(ei
     assert (query.text, query.other, kept) == ("2024-03-01", "{{ ds }}", "{{ ds }}")
 
 
-def test_other_delimiters_are_honoured(either):
+def test_other_delimiters_are_honoured(both_dialects):
     options = {"variable_start_string": "<<", "variable_end_string": ">>"}
 
     assert rendered("<< ds >> {{ ds }}", jinja_environment_kwargs=options) == "2024-03-01 {{ ds }}"
 
 
-def test_a_template_file_with_a_bom_and_crlf_runs_like_a_clean_one(either, tmp_path, capsys):
+def test_a_template_file_with_a_bom_and_crlf_runs_like_a_clean_one(both_dialects, tmp_path, capsys):
     (tmp_path / "go.sh").write_bytes("\ufeffecho 안녕 {{ ds }}\r\necho done\r\n".encode())
     with DAG("d", schedule=None) as dag:
         BashOperator(task_id="a", bash_command="go.sh")
@@ -73,7 +73,7 @@ def test_a_template_file_with_a_bom_and_crlf_runs_like_a_clean_one(either, tmp_p
     ("command", "advice"),
     [("echo {{ ds_nodahs }}", "Did you mean 'ds_nodash'?"), ("./missing.sh", "add a space at its end")],
 )
-def test_a_template_mistake_names_the_field_and_the_fix(either, capsys, command, advice):
+def test_a_template_mistake_names_the_field_and_the_fix(both_dialects, capsys, command, advice):
     with DAG("d", schedule=None) as dag:
         BashOperator(task_id="a", bash_command=command)
 
@@ -81,7 +81,7 @@ def test_a_template_mistake_names_the_field_and_the_fix(either, capsys, command,
     assert advice in capsys.readouterr().out.partition("the template of bash_command")[2]
 
 
-def test_a_failure_shows_the_users_own_line_first(either, capsys):
+def test_a_failure_shows_the_users_own_line_first(both_dialects, capsys):
     def broken():
         import json
 
@@ -92,11 +92,11 @@ def test_a_failure_shows_the_users_own_line_first(either, capsys):
     assert (__file__ in after[1], after[2].strip()) == (True, 'json.loads("nope")')
 
 
-def test_a_clean_exit_succeeds_only_in_airflow_2(either):
-    assert run(lambda: sys.exit(0)) == ("success" if either.dialect == 2 else "failed")
+def test_a_clean_exit_succeeds_only_in_airflow_2(both_dialects):
+    assert run(lambda: sys.exit(0)) == ("success" if both_dialects.dialect == 2 else "failed")
 
 
-def test_a_timeout_passes_except_exception_and_calls_on_kill(either):
+def test_a_timeout_passes_except_exception_and_calls_on_kill(both_dialects):
     calls = []
 
     class Stubborn(BaseOperator):
@@ -117,11 +117,11 @@ def test_a_timeout_passes_except_exception_and_calls_on_kill(either):
     assert calls == ["on_kill"]
 
 
-def test_a_test_run_skips_the_wait_before_a_retry(either):
+def test_a_test_run_skips_the_wait_before_a_retry(both_dialects):
     assert run(lambda ti: 1 / (ti.try_number - 1), retries=1, retry_delay=timedelta(days=1)) == "success"
 
 
-def test_a_test_run_masks_secrets_and_leaves_the_home_untouched(either, own_home, monkeypatch, capsys):
+def test_a_test_run_masks_secrets_and_leaves_the_home_untouched(both_dialects, empty_home, monkeypatch, capsys):
     monkeypatch.setenv("AIRFLOW_CONN_DB", "postgres://me:hunter2@db/x")
 
     def leak():
@@ -130,24 +130,24 @@ def test_a_test_run_masks_secrets_and_leaves_the_home_untouched(either, own_home
 
     assert run(leak) == "success"
     assert "*** ***" in capsys.readouterr().out
-    assert not own_home.exists()
+    assert not empty_home.exists()
 
 
-def test_a_missing_connection_names_the_nearest(either, monkeypatch, capsys):
+def test_a_missing_connection_names_the_nearest(both_dialects, monkeypatch, capsys):
     monkeypatch.setenv("AIRFLOW_CONN_WAREHOUSE", "postgres://db")
 
     assert run(lambda: BaseHook.get_connection("warehous")) == "failed"
     assert "Did you mean 'warehouse'?" in capsys.readouterr().out
 
 
-def test_a_failing_callback_changes_nothing_and_the_next_is_called(either):
+def test_a_failing_callback_changes_nothing_and_the_next_is_called(both_dialects):
     seen = []
 
     assert run(lambda: None, on_success_callback=[lambda _: 1 / 0, lambda c: seen.append(c["ti"].state)]) == "success"
     assert seen == ["success"]
 
 
-def test_an_async_function_is_awaited(either):
+def test_an_async_function_is_awaited(both_dialects):
     seen = []
 
     async def later(ds):
@@ -156,7 +156,7 @@ def test_an_async_function_is_awaited(either):
     assert (run(later), seen) == ("success", ["2024-03-01"])
 
 
-def test_results_can_be_zipped_and_concatenated_with_plain_lists(either):
+def test_results_can_be_zipped_and_concatenated_with_plain_lists(both_dialects):
     seen = {}
 
     @task
@@ -178,7 +178,7 @@ def test_results_can_be_zipped_and_concatenated_with_plain_lists(either):
 
 
 @pytest.mark.parametrize("kind", ["Asset", "Dataset"])
-def test_a_template_can_name_an_asset(either, kind):
+def test_a_template_can_name_an_asset(both_dialects, kind):
     seen, orders = [], Asset("s3://shop/orders")
 
     with DAG("d", schedule=None) as dag:
@@ -247,7 +247,7 @@ def test_a_log_url_selects_the_instance_of_a_mapped_task(airflow3):
     ]
 
 
-def test_one_notifier_is_rendered_anew_for_each_task(either):
+def test_one_notifier_is_rendered_anew_for_each_task(both_dialects):
     sent = []
 
     class Note(BaseNotifier):
@@ -273,7 +273,7 @@ def test_a_retry_policy_can_forgo_retries(airflow3):
     assert (dag.test(DATE).state, tries) == ("failed", [1])
 
 
-def test_a_mapped_result_is_data_and_not_a_template(either):
+def test_a_mapped_result_is_data_and_not_a_template(both_dialects):
     seen = []
     with DAG("d", schedule=None) as dag:
         source = task(lambda: ["{{ ds }}"], task_id="source")()
@@ -283,7 +283,7 @@ def test_a_mapped_result_is_data_and_not_a_template(either):
     assert seen == [("{{ ds }}", "2024-03-01")]
 
 
-def test_a_list_past_the_map_limit_fails_with_the_limit_named(either, capsys):
+def test_a_list_past_the_map_limit_fails_with_the_limit_named(both_dialects, capsys):
     with DAG("d", schedule=None) as dag:
         task(lambda x: x, task_id="each").expand(x=task(lambda: [0] * 1025, task_id="source")())
 
@@ -308,7 +308,7 @@ def test_reads_work_with_a_session_and_raw_queries_say_what_to_write(airflow2):
     assert seen == [True, [("look", "running")]]
 
 
-def test_a_dag_bag_loads_a_folder_and_keeps_errors_by_file(own_home, tmp_path):
+def test_a_dag_bag_loads_a_folder_and_keeps_errors_by_file(empty_home, tmp_path):
     (tmp_path / "good.py").write_text("from airflow.sdk import DAG\nwith DAG('good'): pass")
     (tmp_path / "bad.py").write_text(
         "from airflow.operators.subdag import SubDagOperator\nSubDagOperator(task_id='dag')"

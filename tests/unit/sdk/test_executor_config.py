@@ -27,7 +27,7 @@ MANIFEST = ApiClient().sanitize_for_serialization(POD)
 
 
 @pytest.fixture
-def on_kubernetes(own_home, monkeypatch, airflow3):
+def on_kubernetes(empty_home, monkeypatch, airflow3):
     monkeypatch.setenv("WINDWARD__CORE__EXECUTOR", "KubernetesExecutor")
 
 

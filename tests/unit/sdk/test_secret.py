@@ -10,7 +10,7 @@ from windward.protocol import values
 from windward.sdk.logs import redact
 from windward.testing import Kit
 
-pytestmark = pytest.mark.usefixtures("own_home")
+pytestmark = pytest.mark.usefixtures("empty_home")
 
 
 @dataclass

@@ -59,7 +59,7 @@ def test_a_deferred_task_gets_its_event_or_learns_why_not(airflow3, capsys, beha
     assert said in capsys.readouterr().out.rpartition("\n\n")[2]
 
 
-def test_a_time_sensor_waits_without_a_process_and_its_hooks_run_once(either, capsys):
+def test_a_time_sensor_waits_without_a_process_and_its_hooks_run_once(both_dialects, capsys):
     hooks, soon = [], datetime.now(UTC) + timedelta(seconds=1)
     with DAG("d", schedule=None) as dag:
         DateTimeSensor(task_id="a", target_time=soon, on_execute_callback=hooks.append)
@@ -76,7 +76,7 @@ def test_a_deferrable_file_sensor_sees_a_file_that_comes_later(airflow3, tmp_pat
     assert dag.test(DATE).state == "success"
 
 
-def test_a_wait_shows_only_those_arguments_of_its_trigger_that_name_something(own_home):
+def test_a_wait_shows_only_those_arguments_of_its_trigger_that_name_something(empty_home):
     class Job(BaseTrigger):
         def serialize(self):
             telling = {

@@ -22,7 +22,7 @@ class Listener(list):
 
 
 @pytest.fixture
-def asked(own_home):
+def asked(empty_home):
     with runtime.using(listener := Listener()):
         yield listener
 

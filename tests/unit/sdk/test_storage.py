@@ -38,7 +38,7 @@ class Mock(MemoryFileSystem):
 
 
 @pytest.fixture(autouse=True)
-def only_mocks(own_home, monkeypatch):
+def only_mocks(empty_home, monkeypatch):
     """No test can reach a real store, whatever is installed."""
     before = dict(_registry)
     fsspec.register_implementation("mock", Mock)
@@ -124,8 +124,8 @@ def test_a_local_path_needs_no_connection(tmp_path):
     assert ObjectStoragePath(f"file://{tmp_path}", conn_id="lake").is_dir()
 
 
-def test_of_two_connections_each_airflow_takes_its_own(either):
-    assert ObjectStoragePath("s3://url@b/k", conn_id="arg").conn_id == ("arg" if either.dialect == 2 else "url")
+def test_of_two_connections_each_airflow_takes_its_own(both_dialects):
+    assert ObjectStoragePath("s3://url@b/k", conn_id="arg").conn_id == ("arg" if both_dialects.dialect == 2 else "url")
 
 
 def test_an_azure_container_is_not_taken_for_a_connection():
@@ -255,7 +255,7 @@ def test_a_path_survives_being_stored(url):
         assert (type(back), back, back.conn_id, back.storage_options) == (type(path), path, "lake", options)
 
 
-def test_one_task_reads_the_file_whose_path_another_returned(either, tmp_path):
+def test_one_task_reads_the_file_whose_path_another_returned(both_dialects, tmp_path):
     seen = []
 
     @task

@@ -5,7 +5,6 @@ import msgspec
 import pendulum
 import pytest
 from dateutil.relativedelta import FR, relativedelta
-from timetables.examples import utc
 
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
@@ -25,6 +24,8 @@ from windward.sdk.timetables import (
     to_schedule_data,
 )
 from windward.timetables import next_logical_date
+
+from unit.timetables.examples import utc
 
 
 class Crons(str, Enum):  # noqa: UP042 - DAG files written before StrEnum spell it this way.

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from rows import LATE, add
 
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
@@ -18,6 +17,8 @@ from windward.store import xcoms
 from windward.store.db import schema
 from windward.store.db.database import Store
 
+from support.sample_rows import FAR_FUTURE, add
+
 SIZES = [10, 1_500_000, 50_000, 1_500_000, 1_500_000, 10, 1_500_000, 2_000, 1_500_000]
 VALUES = [str(index) * size for index, size in enumerate(SIZES)]
 RUN = RunInfo(
@@ -26,7 +27,7 @@ RUN = RunInfo(
     run_type="manual",
     dialect=3,
     state="running",
-    **dict.fromkeys(("logical_date", "interval_start", "interval_end", "run_after", "queued_at"), LATE),
+    **dict.fromkeys(("logical_date", "interval_start", "interval_end", "run_after", "queued_at"), FAR_FUTURE),
 )
 
 
@@ -44,14 +45,14 @@ class Server:
 
 
 @pytest.fixture
-def server(own_home):
+def server(empty_home):
     store = Store.open(load_settings())
     with store.write() as tx:
         add(tx, schema.dag, dag_id="d")
         add(tx, schema.run, id=1, dag_id="d", run_id="one")
         for task_id in ("a", "b"):
             for index, value in enumerate(VALUES):
-                xcoms.put(tx, TaskKey(1, task_id, index), "k", json.dumps(value).encode(), index, LATE)
+                xcoms.put(tx, TaskKey(1, task_id, index), "k", json.dumps(value).encode(), index, FAR_FUTURE)
     server = Server(store)
     with runtime.using(server):
         yield server

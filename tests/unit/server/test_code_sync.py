@@ -37,15 +37,15 @@ def save(root, *names):
 
 
 @pytest.fixture
-def pair(own_home, tmp_path, monkeypatch):
+def pair(empty_home, tmp_path, monkeypatch):
     monkeypatch.setattr(code_sync, "FRESH_SECONDS", 0)
-    return Pair(own_home / "dags", tmp_path / "worker/code")
+    return Pair(empty_home / "dags", tmp_path / "worker/code")
 
 
-def test_a_worker_gets_the_code_and_nothing_of_the_home(pair, own_home):
+def test_a_worker_gets_the_code_and_nothing_of_the_home(pair, empty_home):
     wanted = {"dags/a.py", "dags/sql/주문.sql", "dags/.env", "plugins/p.py", "include/x.csv", "helpers.py", "sql/q.sql"}
     save(
-        own_home,
+        empty_home,
         *wanted,
         "fernet.key",
         "windward.db",
@@ -54,61 +54,61 @@ def test_a_worker_gets_the_code_and_nothing_of_the_home(pair, own_home):
         "dags/.git/config",
         "dags/venv/pyvenv.cfg",
     )
-    (own_home / "dags/key").symlink_to(own_home / "fernet.key")
-    (own_home / "dags/loop").symlink_to(own_home / "dags")
-    pair.files(own_home / ".aws/credentials")
-    os.mkfifo(own_home / "dags/pipe")
+    (empty_home / "dags/key").symlink_to(empty_home / "fernet.key")
+    (empty_home / "dags/loop").symlink_to(empty_home / "dags")
+    pair.files(empty_home / ".aws/credentials")
+    os.mkfifo(empty_home / "dags/pipe")
 
     assert (
         pair.files(
-            own_home / "dags/a.py",
-            own_home / "helpers.py",
-            own_home / "fernet.key",
-            folders=[own_home / "sql", own_home, "/etc"],
+            empty_home / "dags/a.py",
+            empty_home / "helpers.py",
+            empty_home / "fernet.key",
+            folders=[empty_home / "sql", empty_home, "/etc"],
         )
         == wanted
     )
 
 
-def test_a_home_that_is_its_own_dag_folder_keeps_its_secrets(own_home, tmp_path):
-    save(own_home, "a.py", "fernet.key", "windward.cfg.txt", "windward.db-wal", "logs/1.log", "nodes/server-0/seat")
+def test_a_home_that_is_its_own_dag_folder_keeps_its_secrets(empty_home, tmp_path):
+    save(empty_home, "a.py", "fernet.key", "windward.cfg.txt", "windward.db-wal", "logs/1.log", "nodes/server-0/seat")
 
-    assert Pair(own_home, tmp_path / "code").files() == {"home/a.py", "home/windward.cfg.txt"}
+    assert Pair(empty_home, tmp_path / "code").files() == {"home/a.py", "home/windward.cfg.txt"}
 
 
-def test_only_changes_are_sent_and_what_is_deleted_goes(pair, own_home):
-    save(own_home, "dags/a.py", "dags/run.sh", "dags/old/b.py")
+def test_only_changes_are_sent_and_what_is_deleted_goes(pair, empty_home):
+    save(empty_home, "dags/a.py", "dags/run.sh", "dags/old/b.py")
     pair.files()
-    (own_home / "dags/run.sh").chmod(0o755)
-    (own_home / "dags/old/b.py").unlink()
+    (empty_home / "dags/run.sh").chmod(0o755)
+    (empty_home / "dags/old/b.py").unlink()
 
     assert (pair.files(), pair.sent) == ({"dags/a.py", "dags/run.sh"}, ["run.sh"])
-    assert os.access(pair.mirror.path_of(str(own_home / "dags/run.sh")), os.X_OK)
-    assert not pair.mirror.path_of(str(own_home / "dags/old")).exists()
+    assert os.access(pair.mirror.path_of(str(empty_home / "dags/run.sh")), os.X_OK)
+    assert not pair.mirror.path_of(str(empty_home / "dags/old")).exists()
 
 
-def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, own_home, monkeypatch):
-    save(own_home, "dags/a.py")
-    pair.files(own_home / "dags/a.py")
+def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, empty_home, monkeypatch):
+    save(empty_home, "dags/a.py")
+    pair.files(empty_home / "dags/a.py")
     monkeypatch.setattr(code_sync, "FRESH_SECONDS", 3600)
-    (own_home / "dags/a.py").write_text("edited")
+    (empty_home / "dags/a.py").write_text("edited")
 
-    pair.files(own_home / "dags/a.py")
+    pair.files(empty_home / "dags/a.py")
 
-    assert pair.mirror.path_of(str(own_home / "dags/a.py")).read_text() == "edited"
+    assert pair.mirror.path_of(str(empty_home / "dags/a.py")).read_text() == "edited"
 
 
-def test_a_folder_full_of_data_is_refused_unread(pair, own_home):
-    save(own_home, "dags/dump.bin")
-    os.truncate(own_home / "dags/dump.bin", 1 << 36)
+def test_a_folder_full_of_data_is_refused_unread(pair, empty_home):
+    save(empty_home, "dags/dump.bin")
+    os.truncate(empty_home / "dags/dump.bin", 1 << 36)
 
     with pytest.raises(WindwardError, match=r"counting .*dump\.bin\. Move data out"):
         pair.files()
 
 
-def test_workers_get_the_settings_for_dags_and_none_of_the_servers(own_home, monkeypatch):
-    save(own_home, "dags/a.py")
-    (own_home / "windward.cfg").write_text("[core]\ndefault_timezone = UTC\nfernet_key = k\n[my]\nregion = eu\n")
+def test_workers_get_the_settings_for_dags_and_none_of_the_servers(empty_home, monkeypatch):
+    save(empty_home, "dags/a.py")
+    (empty_home / "windward.cfg").write_text("[core]\ndefault_timezone = UTC\nfernet_key = k\n[my]\nregion = eu\n")
     for name in ("CORE__DEFAULT_TIMEZONE", "DATABASE__SQL_ALCHEMY_CONN", "CELERY__BROKER_URL", "CORE__DAGS_FOLDER"):
         monkeypatch.setenv(f"WINDWARD__{name}", "Asia/Seoul")
 

@@ -1,12 +1,12 @@
 import asyncio
 import json
 
-from simulation import work
-
 from windward import DAG
 from windward.protocol.task_api import GetXComs
 from windward.queries.task_api import answer
 from windward.server.xcom_storage import MapInputCache
+
+from support.simulation import work
 
 
 def test_a_long_list_is_read_once_for_all_its_items(sim):

@@ -1,7 +1,5 @@
 """A worker's large value, when a server stops waiting for the one that schedules."""
 
-from simulation import Simulation, work
-
 from windward import DAG
 from windward.protocol.task_api import PushXCom
 from windward.protocol.worker_api import Claim, TaskMessage
@@ -9,6 +7,8 @@ from windward.secrets.masking import Masker
 from windward.server import xcom_storage
 from windward.store import xcoms
 from windward.store.objects import blobs
+
+from support.simulation import Simulation, work
 
 VALUE = b'"%s"' % (b"x" * 70_000)
 

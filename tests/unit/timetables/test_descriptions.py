@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from timetables.examples import utc
 
 from windward.model.schedules import (
     CalendarDelta,
@@ -14,6 +13,8 @@ from windward.model.schedules import (
     Once,
 )
 from windward.timetables import describe, summary
+
+from unit.timetables.examples import utc
 
 DATES = (utc("2024-01-05"), utc("2024-03-01"))
 

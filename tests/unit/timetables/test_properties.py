@@ -4,8 +4,6 @@ from zoneinfo import ZoneInfo
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from timetables.examples import runs_of, utc
-from timetables.reference import ticks_between
 
 from windward.model.schedules import (
     CalendarDelta,
@@ -20,6 +18,9 @@ from windward.model.schedules import (
     Timing,
 )
 from windward.timetables import manual_interval, next_logical_date, next_run, previous_logical_date
+
+from unit.timetables.examples import runs_of, utc
+from unit.timetables.reference_cron import ticks_between
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 from time import process_time
 
 import pytest
-from timetables.examples import interval, runs_of, utc
 
 from windward.model.schedules import (
     CalendarDelta,
@@ -22,6 +21,8 @@ from windward.model.schedules import (
     Timing,
 )
 from windward.timetables import is_periodic, manual_interval, next_logical_date, next_run, previous_logical_date
+
+from unit.timetables.examples import interval, runs_of, utc
 
 START = utc("2024-01-01")
 NOW = utc("2024-06-12T10:17")

@@ -1,18 +1,15 @@
-"""Answers recorded from Airflow, as tests/vectors/README.md describes."""
+"""Answers recorded from Airflow, as tests/conformance/vectors/README.md describes."""
 
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
 from dateutil.relativedelta import relativedelta
-from timetables.examples import interval, runs_of, utc
-from timetables.reference import ticks_between
 
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
@@ -20,7 +17,11 @@ from windward.model.schedules import Interval, Schedule, Timing
 from windward.sdk import timetables as sdk
 from windward.timetables import describe, manual_interval, validate
 
-VECTORS = Path(__file__).parents[1] / "vectors" / "schedules.jsonl"
+from support.instance import ROOT
+from unit.timetables.examples import interval, runs_of, utc
+from unit.timetables.reference_cron import ticks_between
+
+VECTORS = ROOT / "tests/conformance/vectors/schedules.jsonl"
 RUNS_RECORDED = 6
 
 

@@ -4,10 +4,11 @@ from zoneinfo import ZoneInfo
 import pendulum
 import pytest
 from dateutil import tz
-from timetables.examples import utc
 
 from windward.model.errors import ScheduleError
 from windward.timetables import tzinfo_of, zone_of
+
+from unit.timetables.examples import utc
 
 
 class LikePytz(tzinfo):

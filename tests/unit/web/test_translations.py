@@ -4,12 +4,13 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from babel.messages.extract import extract_from_dir
-from instance import ROOT
 
 from windward.model.access import Permission
 from windward.model.i18n import Phrase
 from windward.model.reasons import REASON_TEMPLATES
 from windward.web.ui.i18n import LANGUAGES, Localizer, catalog
+
+from support.instance import ROOT
 
 
 def messages():

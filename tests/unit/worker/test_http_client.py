@@ -8,13 +8,14 @@ from http.server import BaseHTTPRequestHandler
 import aiohttp
 import msgspec
 import pytest
-import servers
 
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node, NodeKind
 from windward.model.version import VERSION
 from windward.protocol.worker_api import VERSION_HEADER, HeartbeatResponse
 from windward.worker import http_client
+
+from support import servers
 
 WORKER = Node(id="w", kind=NodeKind.WORKER, name="w", started_at=datetime(2026, 1, 1, tzinfo=UTC))
 

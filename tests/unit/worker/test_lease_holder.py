@@ -1,8 +1,6 @@
 import asyncio
 import time
 
-from simulation import Simulation, work
-
 from windward import DAG
 from windward.async_utils import service_group
 from windward.protocol.reports import Interrupted
@@ -11,6 +9,8 @@ from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
 from windward.worker.lease_holder import LeaseHolder
 from windward.worker.node_dir import NodeDir
 from windward.worker.supervisor.supervisor import Supervisor
+
+from support.simulation import Simulation, work
 
 
 class SlowOffice:

@@ -1,6 +1,6 @@
 """`with setup >> teardown:` puts the tasks that are made inside between the two.
 
-The edges are those that Airflow makes, as recorded in tests/differential. In a few nestings Airflow leaves a task
+The edges are those that Airflow makes, as the tests' recordings show. In a few nestings Airflow leaves a task
 outside its block. `windward check` reports those from `DAG.scopes`.
 """
 
