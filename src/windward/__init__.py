@@ -48,12 +48,12 @@ if TYPE_CHECKING:
     from windward.sdk.exceptions import AirflowException as AirflowException
     from windward.sdk.exceptions import AirflowFailException as AirflowFailException
     from windward.sdk.exceptions import AirflowSkipException as AirflowSkipException
-    from windward.sdk.execution.connections import BaseHook as BaseHook
-    from windward.sdk.execution.connections import Connection as Connection
     from windward.sdk.execution.context import Context as Context
     from windward.sdk.execution.context import get_current_context as get_current_context
     from windward.sdk.execution.templates import literal as literal
-    from windward.sdk.execution.variables import Variable as Variable
+    from windward.sdk.execution.variables_and_connections import BaseHook as BaseHook
+    from windward.sdk.execution.variables_and_connections import Connection as Connection
+    from windward.sdk.execution.variables_and_connections import Variable as Variable
     from windward.sdk.logs import Secret as Secret
     from windward.sdk.storage import ObjectStoragePath as ObjectStoragePath
     from windward.sdk.triggers import BaseTrigger as BaseTrigger

@@ -11,7 +11,7 @@ from types import ModuleType
 from windward.compat.index import airflow_modules
 from windward.model.errors import suggestion
 from windward.model.providers import PACKAGE_PREFIX, is_shared_folder, provider_of, short_name
-from windward.sdk.plugins import NO_LISTENERS, NO_UI_PLUGINS
+from windward.sdk.extensions import NO_LISTENERS, NO_UI_PLUGINS
 
 _READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"

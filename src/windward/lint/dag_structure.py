@@ -146,7 +146,7 @@ def unwired_work(dag: DAG) -> Iterator[Finding]:
     reported = set()
     for scope in reversed(dag.scopes):
         work = [task for task in scope.tasks if task.get_dag() is dag and not task.is_setup and not task.is_teardown]
-        for end in scope.ends:
+        for end in scope.setups_and_teardowns:
             wired = end.get_flat_relative_ids(upstream=end.is_teardown)
             for task in work:
                 if task.task_id in wired or task.task_id in reported:

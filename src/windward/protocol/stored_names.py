@@ -21,7 +21,7 @@ _MOVED = (
     ),
     ("sdk.events", "sdk.execution.asset_events", "OutletEvent"),
     ("sdk.instances", "sdk.execution.instances", "TaskInstanceKey"),
-    ("sdk.lineage", "sdk.definitions.lineage", "File Tag User Column Table HookLineage"),
+    ("sdk.lineage", "sdk.assets", "File Tag User Column Table HookLineage"),
     ("sdk.partitions.windows", "sdk.partition_mappers", "WaitForAll MinimumCount"),
     ("sdk.retrying", "sdk.definitions.strategies", "RetryDecision RetryRule ExceptionRetryPolicy ChainRetryPolicy"),
     ("sdk.scratch", "sdk.execution.scratch", "Scratch"),

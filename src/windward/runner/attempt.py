@@ -85,11 +85,11 @@ class Results:
             self._xcoms |= outputs
         if result is not None:
             self._length = len(result) if _can_be_mapped(result) else 0
-        if task.feeds_a_map and self._ti.map_index < 0:
+        if task.is_map_input and self._ti.map_index < 0:
             _check_for_mapping(result)
 
     def added_to(self, report: Finished) -> Finished:
-        skips = sorted(map(str.__str__, self._ti.skips))
+        skips = sorted(map(str.__str__, self._ti.skipped_task_ids))
         return replace(report, xcoms=self._xcoms, events=self.events, skip=skips, result_length=self._length)
 
 
@@ -214,7 +214,7 @@ class TaskAttempt:
         self.task = task.prepare_for_execution()
         self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
         self.ti.start_date = job.task.started_at or runtime.now()
-        self.ti.resumed, self.ti.doze = job.resume is not None, self._doze
+        self.ti.resumed, self.ti.on_sensor_sleep = job.resume is not None, self._doze
         self.context = build_context(self.ti, job.previous_success, test_mode=test_mode)
         self._job, self._line = job, line
         self._declared_outlets = task.outlets
@@ -237,7 +237,7 @@ class TaskAttempt:
         except BaseException as error:
             result = self._failed(error)
         if result.outcome is not Outcome.SUCCESS:
-            if self._outlet_events.filled():
+            if self._outlet_events.snapshot():
                 log.info("Its asset events are not emitted, since it did not succeed.")
             with contextlib.suppress(Exception):  # It must not hide why the task ended.
                 self._render_label()
@@ -278,7 +278,7 @@ class TaskAttempt:
     def _assets(self) -> dict[str, object]:
         """Return what the task has added to its outlets and their events, if anything."""
         outlets = added_outlets(as_list(self.task.outlets), self._declared_outlets)
-        filled = self._outlet_events.filled()
+        filled = self._outlet_events.snapshot()
         return {"outlets": outlets, "outlet_events": filled} if outlets or filled else {}
 
     def _work(self, continuation: Continuation) -> None:
@@ -297,7 +297,7 @@ class TaskAttempt:
         self._results.take(result)
         run_to_completion(task.post_execute(context, result), context)
         self._render_label()
-        self._results.events = self._outlet_events.emitted(as_list(task.outlets))
+        self._results.events = self._outlet_events.to_emitted(as_list(task.outlets))
 
     def render(self) -> BaseOperator:
         """Render the templates, report them, and return the task to execute."""
@@ -307,7 +307,7 @@ class TaskAttempt:
             task, from_tasks = task.unmap(context)
             self.task = self.ti.task = context["task"] = task
             context["params"] = validated_params(self.ti)
-        task.unrendered = from_tasks
+        task.skip_render_ids = from_tasks
         # Otherwise files are read as they are rendered, so that an error can name its file.
         if type(task).prepare_template is not BaseOperator.prepare_template:
             task.resolve_template_files()

@@ -111,7 +111,7 @@ def deadline_times(job: RunCallback, dag: DAG) -> Iterator[tuple[str, datetime]]
         if question in job.late and isinstance(reference := alert.reference, BaseDeadlineReference):
             about = {"session": Session(), "dag_id": job.run.dag_id, "run_id": job.run.run_id}
             if since := reference._evaluate_with(**determine_kwargs(reference._evaluate_with, (), about)):
-                yield name, dates.to_stdlib_utc(since) + alert.allowed
+                yield name, dates.to_stdlib_utc(since) + alert.resolved_interval
 
 
 def call_deadline(job: RunCallback, dag: DAG, run: DagRun) -> None:

@@ -17,7 +17,7 @@ from windward.model.ids import digest
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import CodeSnapshot
 from windward.runner import spawned_processes
-from windward.sdk import parse_context, policies, runtime
+from windward.sdk import extensions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import InvalidDagError
@@ -114,7 +114,7 @@ def prepare_imports(*folders: str) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
     before = set(executed_files)
     try:
-        policies.load(folders)
+        extensions.load_policies(folders)
     finally:
         policy_files.update(executed_files.keys() - before)
 
@@ -128,7 +128,7 @@ def execute_dag_file(reading: ParseContext, *more_folders: str) -> list[DAG]:
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
-    spawned_processes.dag_files[name] = path, reading.dialect, reading.wanted
+    spawned_processes.dag_files[name] = path, reading.dialect, reading.target
     loader = FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
     assert spec
@@ -142,13 +142,13 @@ def execute_dag_file(reading: ParseContext, *more_folders: str) -> list[DAG]:
         gc.set_threshold(*thresholds)
         del parse_context.open_groups[depth:]
     held = (value for value in list(vars(module).values()) if issubclass(type(value), DAG))
-    wanted = reading.wanted and reading.wanted[0]
+    wanted = reading.target and reading.target[0]
     made = dict.fromkeys((*reading.dags, *held))
-    return [dag for dag in made if (wanted and dag.dag_id != wanted) or policies.apply_to_dag(dag, reading.dialect)]
+    return [dag for dag in made if (wanted and dag.dag_id != wanted) or extensions.apply_policies(dag, reading.dialect)]
 
 
 def run_in_spawned_process(path: str, dialect: Dialect, wanted: tuple[str, str] | None) -> None:
-    with parse_context.parsing(ParseContext(path, dialect, wanted=wanted)) as reading:
+    with parse_context.parsing(ParseContext(path, dialect, target=wanted)) as reading:
         execute_dag_file(reading)
 
 

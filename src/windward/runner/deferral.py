@@ -43,11 +43,11 @@ def suspension_report(launch: str, pause: Pause, deadline: datetime | None, asse
     notes |= {
         "method": pause.method,
         "kwargs": pause.kwargs,
-        "quiet": pause.keeps_place,
+        "quiet": pause.holds_slots,
         "rescheduled": pause.state is TaskState.UP_FOR_RESCHEDULE,
     }
     # Otherwise the attempt begins again, and says it again.
-    if pause.method or pause.keeps_place:
+    if pause.method or pause.holds_slots:
         notes |= assets
     try:
         encoded = values.encode(notes)
@@ -57,11 +57,11 @@ def suspension_report(launch: str, pause: Pause, deadline: datetime | None, asse
     limits = (pause.timeout_at, None if pause.state is TaskState.UP_FOR_RESCHEDULE else deadline)
     return Suspended(
         launch=launch,
-        awaited=pause.awaited,
+        awaited=pause.wait_condition,
         state=pause.state,
         notes=encoded,
         timeout_at=min(filter(None, limits), default=None),
-        keeps_place=pause.keeps_place,
+        keeps_place=pause.holds_slots,
     )
 
 

@@ -55,8 +55,8 @@ from windward.runner.timetables import evaluate_timetable
 from windward.runner.triggers import TriggerHost
 from windward.sdk import parse_context, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
-from windward.sdk.execution.connections import Connection
 from windward.sdk.execution.context import set_current_context
+from windward.sdk.execution.variables_and_connections import Connection
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.user_files import search_path
 
@@ -111,7 +111,7 @@ def _do(channel: Channel) -> object:
             _host_triggers(job, channel)
     os.environ[JOB_VARIABLE] = job.id
     with parse_context.parsing(
-        ParseContext(job.code.path, job.run.dialect, wanted=(job.run.dag_id, job.task.task_id))
+        ParseContext(job.code.path, job.run.dialect, target=(job.run.dag_id, job.task.task_id))
     ) as reading:
         return _work(job, reading, channel)
 
@@ -125,7 +125,7 @@ def _vet() -> PolicyCheckResult:
 
 
 def _consult(job: EvaluateTimetable) -> TimetableResult:
-    with parse_context.parsing(ParseContext(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+    with parse_context.parsing(ParseContext(job.code.path, job.dialect, target=(job.dag_id, ""))) as reading:
         try:
             return evaluate_timetable(job, find_dag(reading, job.dag_id))
         except BaseException as error:
@@ -133,7 +133,7 @@ def _consult(job: EvaluateTimetable) -> TimetableResult:
 
 
 def _examine(job: FilterEvents) -> FilterResult:
-    with parse_context.parsing(ParseContext(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+    with parse_context.parsing(ParseContext(job.code.path, job.dialect, target=(job.dag_id, ""))) as reading:
         try:
             return filter_events(job, find_dag(reading, job.dag_id))
         except BaseException as error:
@@ -141,7 +141,7 @@ def _examine(job: FilterEvents) -> FilterResult:
 
 
 def _host_triggers(job: StartTriggerer, channel: Channel) -> NoReturn:
-    with parse_context.parsing(ParseContext(job.code.path, job.dialect, wanted=(job.dag_id, ""))) as reading:
+    with parse_context.parsing(ParseContext(job.code.path, job.dialect, target=(job.dag_id, ""))) as reading:
         if job.dag_id:
             channel.follow_orders(TriggerHost(channel.tell, triggers.triggers_in(reading, job.dag_id)).obey)
         # The file may define a trigger, or put one's module on the path. If it is broken, most can still run.
@@ -199,7 +199,7 @@ def preview(job: RenderTemplates) -> RenderResult:
     """Render the task's templates as its first attempt would. Nothing of the task is executed."""
     launch, keeper = job.launch, _RenderingKeeper()
     wanted = (launch.run.dag_id, launch.task.task_id)
-    with parse_context.parsing(ParseContext(launch.code.path, launch.run.dialect, wanted=wanted)) as reading:
+    with parse_context.parsing(ParseContext(launch.code.path, launch.run.dialect, target=wanted)) as reading:
         try:
             task = find_dag(reading, launch.run.dag_id).task_dict.get(launch.task.task_id)
             if not task:

@@ -39,7 +39,7 @@ def parse_file(job: ParseFile) -> ParseResult:
             marks = syntax.dialect_evidence(
                 job.path, [each for each in dag_files.executed_files if each not in dag_files.policy_files]
             )
-            marks = msgspec.structs.replace(marks, decisive=marks.decisive or reading.mark)
+            marks = msgspec.structs.replace(marks, decisive=marks.decisive or reading.dialect_sign)
             dags = _described(made, job.path, [marks.decisive.dialect] if marks.decisive else list(Dialect))
     except BaseException as raised:
         error = failure_from_exception(raised)

@@ -34,7 +34,7 @@ from windward.protocol.reports import Finished
 from windward.runner import dag_files
 from windward.runner.attempt import run_task
 from windward.runner.import_observer import ImportObserver, ObservedModule
-from windward.sdk import parse_context, policies, providers, runtime
+from windward.sdk import extensions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.serialization import serialize_dag
 from windward.sdk.user_files import is_library, is_user_file, search_path
@@ -145,7 +145,7 @@ def import_sdk() -> None:
     for module in (*_COMMON, *modules_to_preload()):
         if module not in _ON_DEMAND:
             importlib.import_module(module)
-    policies.find_installed()
+    extensions.find_installed_policies()
     rehearse()
 
 
@@ -183,7 +183,9 @@ def preload(libraries: Sequence[str]) -> ImportObserver:
     with runtime.using(_Sealed(observer)):
         for library in libraries:
             # Most hooks ask which providers are installed.
-            if not observer.import_library(library, then=providers.installed if provider_of(library) else None):
+            if not observer.import_library(
+                library, then=extensions.installed_providers if provider_of(library) else None
+            ):
                 break
     observer.finish()
     return observer
@@ -261,7 +263,7 @@ class _Silent:
 def rehearse() -> None:
     logging.disable()
     for dialect in [*Dialect] * ROUNDS:
-        with parse_context.parsing(parse_context.ParseContext(__file__, dialect, wanted=("rehearsal", ""))):
+        with parse_context.parsing(parse_context.ParseContext(__file__, dialect, target=("rehearsal", ""))):
             with DAG("rehearsal", schedule="@daily", start_date=datetime(2024, 1, 1)) as dag:
                 first = PythonOperator(task_id="first", python_callable=_echo, op_args=["{{ logical_date | ds }}"])
                 first >> task(_echo)(1)

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from windward.sdk import providers, runtime
+from windward.sdk import extensions, runtime
 from windward.sdk.exceptions import AirflowConfigException
+from windward.sdk.extensions import import_string
 from windward.sdk.parse_context import NOTSET
-from windward.sdk.providers import import_string
 from windward.settings import lookup, section_values
 
 _TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
@@ -47,7 +47,7 @@ class Configuration:
             raise AirflowConfigException(f"[{section}] {key} cannot be imported ({error}). Correct it.") from None
 
     def getsection(self, section: str, **_: Any) -> dict[str, str] | None:
-        return providers.config_defaults(section) | section_values(runtime.settings(), section) or None
+        return extensions.provider_config_defaults(section) | section_values(runtime.settings(), section) or None
 
     def has_section(self, section: str) -> bool:
         return self.getsection(section) is not None
@@ -56,7 +56,7 @@ class Configuration:
         return self.get(section, key, **options)
 
     def has_option(self, section: str, option: str) -> bool:
-        return self.get(section, option, None) is not None or option in providers.config_defaults(section)
+        return self.get(section, option, None) is not None or option in extensions.provider_config_defaults(section)
 
     def set(self, section: str, option: str, value: object) -> None:
         """For this process only."""
@@ -66,7 +66,11 @@ class Configuration:
         text = lookup(runtime.settings(), section, key)
         if text is None and fallback is NOTSET and (section, key) in _EMPTY_BY_DEFAULT:
             text = ""
-        if text is None and fallback is NOTSET and (text := providers.config_defaults(section).get(key)) is None:
+        if (
+            text is None
+            and fallback is NOTSET
+            and (text := extensions.provider_config_defaults(section).get(key)) is None
+        ):
             variable = f"WINDWARD__{section}__{key}".upper()
             raise AirflowConfigException(f"[{section}] {key} is not set. Set it in windward.cfg, or as {variable}.")
         try:

@@ -47,11 +47,11 @@ class ParseContext:
     path: str
     dialect: Dialect
     #: What has shown the file's dialect for certain, if anything has.
-    mark: DialectSign | None = None
+    dialect_sign: DialectSign | None = None
     #: DAGs made by `with` or `@dag`, which count even when no variable holds them.
     dags: list[DAG] = field(default_factory=list)
     #: The DAG and task that the file is being run for, unless it is only being loaded.
-    wanted: tuple[str, str] | None = None
+    target: tuple[str, str] | None = None
 
 
 _readings: list[ParseContext] = []
@@ -88,7 +88,7 @@ def current_parse() -> ParseContext | None:
 
 def is_parsing_for_task() -> bool:
     """Then the file's load has already made its checks, and each task need not pay for them again."""
-    return bool(_readings and _readings[-1].wanted)
+    return bool(_readings and _readings[-1].target)
 
 
 def dialect(path: str | None = None) -> Dialect:
@@ -97,13 +97,13 @@ def dialect(path: str | None = None) -> Dialect:
 
 def record_airflow2_usage(what: str, instead: str) -> None:
     """Record the use of something that only Airflow 2 has."""
-    if not (now := current_parse()) or now.wanted:
+    if not (now := current_parse()) or now.target:
         return
-    if now.mark and now.mark.dialect is not Dialect.TWO:
+    if now.dialect_sign and now.dialect_sign.dialect is not Dialect.TWO:
         raise InvalidArgumentError(
-            mixed_dialects_message(DialectSign(Dialect.TWO, what, *calling_line()), now.mark, instead)
+            mixed_dialects_message(DialectSign(Dialect.TWO, what, *calling_line()), now.dialect_sign, instead)
         )
-    now.dialect, now.mark = Dialect.TWO, now.mark or DialectSign(Dialect.TWO, what, *calling_line())
+    now.dialect, now.dialect_sign = Dialect.TWO, now.dialect_sign or DialectSign(Dialect.TWO, what, *calling_line())
 
 
 def mixed_dialects_message(two: DialectSign, three: DialectSign, instead: str = "") -> str:
@@ -137,4 +137,4 @@ class ParsingContext(NamedTuple):
 def get_parsing_context() -> ParsingContext:
     """Lets a file that makes many DAGs build only the one whose task is about to run."""
     now = current_parse()
-    return ParsingContext(*(now.wanted if now and now.wanted else (None, None)))
+    return ParsingContext(*(now.target if now and now.target else (None, None)))

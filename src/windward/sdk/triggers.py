@@ -87,10 +87,10 @@ class StartTriggerArgs:
 class TaskSuspended(BaseException):
     """Ends the process until the wait is over. The attempt then goes on in `method`, or else begins again."""
 
-    awaited: WaitCondition
+    wait_condition: WaitCondition
     state: TaskState = TaskState.DEFERRED
     timeout_at: datetime | None = None
     #: It stands for a process that would have slept, so it keeps its named pool and its start-up hooks do not repeat.
-    keeps_place: bool = False
+    holds_slots: bool = False
     method: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)

@@ -30,9 +30,8 @@ from windward.runner.dag_files import find_dag
 from windward.runner.failures import log_failure
 from windward.sdk import exceptions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.execution import connections as backends
-from windward.sdk.execution.connections import Connection
 from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.variables_and_connections import Connection, bypass_secrets_backend
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import serialize_dag
 from windward.secrets import files
@@ -64,8 +63,8 @@ def run_dag(
     variables = files.read_variables(Path(variables_file)) if variables_file else {}
     connections = files.read_connections(Path(connections_file)) if connections_file else []
     with (
-        backends.bypass_secrets_backend("Variable", variables),
-        backends.bypass_secrets_backend("connection", (each.conn_id for each in connections)),
+        bypass_secrets_backend("Variable", variables),
+        bypass_secrets_backend("connection", (each.conn_id for each in connections)),
         console_sandbox() as box,
     ):
         for key, variable in variables.items():
@@ -167,7 +166,7 @@ def _finish(
 
 def _do(box: Sandbox, job: LaunchJob, mark_success: str | re.Pattern[str] | None, test_mode: bool) -> None:
     dag = box.dags[job.run.dag_id]
-    with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, wanted=(dag.dag_id, job.task.task_id))):
+    with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, target=(dag.dag_id, job.task.task_id))):
         if not isinstance(job, RunTask):
             box.send(run_callback(job, dag))
         elif mark_success and re.fullmatch(mark_success, job.task.task_id):

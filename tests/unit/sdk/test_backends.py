@@ -5,7 +5,7 @@ from airflow.secrets import BaseSecretsBackend
 
 from windward import DAG, Connection, Variable, task
 from windward.sdk.exceptions import AirflowConfigException, AirflowNotFoundException
-from windward.sdk.execution import connections
+from windward.sdk.execution import variables_and_connections
 
 
 class Outside(BaseSecretsBackend):
@@ -24,8 +24,8 @@ class Outside(BaseSecretsBackend):
 @pytest.fixture(autouse=True)
 def backend(airflow2, monkeypatch):
     values = {"own": "outside", "db": "postgres://ada:pw@outside/x", "empty": ""}
-    monkeypatch.setattr(connections, "Outside", Outside, raising=False)
-    monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND", "windward.sdk.execution.connections.Outside")
+    monkeypatch.setattr(variables_and_connections, "Outside", Outside, raising=False)
+    monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND", "windward.sdk.execution.variables_and_connections.Outside")
     monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND_KWARGS", json.dumps({"values": values}))
 
 

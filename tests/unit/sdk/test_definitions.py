@@ -149,7 +149,7 @@ def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
     DAG("d", **{"schedule_interval": None})  # noqa: PIE804
     assert airflow3.dialect is Dialect.TWO
 
-    airflow3.mark = DialectSign(Dialect.THREE, "airflow.sdk", "/a.py", 1)
+    airflow3.dialect_sign = DialectSign(Dialect.THREE, "airflow.sdk", "/a.py", 1)
     with pytest.raises(TypeError, match="Write schedule="):
         DAG("d", schedule_interval=None)
 

@@ -3,7 +3,7 @@ import click
 from windward.cli import installing, options, output
 from windward.compat.finder import activate_airflow_shim
 from windward.model.providers import short_name
-from windward.sdk import providers
+from windward.sdk import extensions
 
 command = options.Group("providers", help="Install and list Airflow's provider packages.")
 
@@ -29,7 +29,7 @@ def list_providers(form: str) -> None:
     """List the installed providers, and those that are built in."""
     activate_airflow_shim()
     rows = {name: _row(name, "built in") for name in _BUILT_IN}
-    for each in providers.installed():
+    for each in extensions.installed_providers():
         if (name := short_name(each.package)) == "standard":
             rows[name]["note"] = f"the installed {each.version} is not used"
             continue

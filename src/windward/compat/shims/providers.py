@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from windward.operators.virtualenv import environments, serialization
-from windward.sdk import providers
+from windward.sdk import extensions
 
 
 class HookInfo(NamedTuple):
@@ -24,21 +24,21 @@ class DialectInfo(NamedTuple):
 
 class ProvidersManager:
     @property
-    def providers(self) -> dict[str, providers.Provider]:
-        return {each.package: each for each in providers.installed() if not each.problem}
+    def providers(self) -> dict[str, extensions.Provider]:
+        return {each.package: each for each in extensions.installed_providers() if not each.problem}
 
     @property
     def hooks(self) -> dict[str, HookInfo]:
         return {
             each["connection-type"]: HookInfo(each["hook-class-name"], provider.package, each["connection-type"])
-            for provider, each in providers.entries("connection-types")
+            for provider, each in extensions.provider_entries("connection-types")
         }
 
     @property
     def dialects(self) -> dict[str, DialectInfo]:
         return {
             each["dialect-type"]: DialectInfo(each["dialect-type"], each["dialect-class-name"], provider.package)
-            for provider, each in providers.entries("dialects")
+            for provider, each in extensions.provider_entries("dialects")
         }
 
 

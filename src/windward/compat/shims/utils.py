@@ -24,10 +24,10 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.callables import determine_kwargs
-from windward.sdk.execution.connections import BaseHook, Connection
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.extensions import import_string
 from windward.sdk.parse_context import NOTSET, ArgNotSet
-from windward.sdk.providers import import_string
 from windward.secrets.masking import MASK
 
 T = TypeVar("T")
@@ -174,7 +174,7 @@ class KeywordParameters:
 
 def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGroup | None = None) -> str:
     group = task_group or current_group(dag)
-    return group.dag.names.free(group.child_id(""), task_id) if group else task_id
+    return group.dag.names.unique_id(group.child_id(""), task_id) if group else task_id
 
 
 def qualname(o: Any) -> str:

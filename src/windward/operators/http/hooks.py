@@ -12,7 +12,7 @@ from windward.model.connections import HTTP_OPTION_ALIASES, HTTP_OPTIONS
 from windward.model.errors import suggestion
 from windward.operators.utils import import_required
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-from windward.sdk.execution.connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection
 
 if TYPE_CHECKING:
     import requests

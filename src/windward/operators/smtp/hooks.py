@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from windward.operators.smtp.messages import Addresses, Files, bare_address, build_mime_message, get_email_address_list
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
-from windward.sdk.execution.connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection
 from windward.sdk.logs import mask_secret
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from windward.model.errors import suggestion
 from windward.operators.utils import import_required
 from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.execution.connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection
 
 
 def fetch_all_handler(cursor: Any) -> Any:

@@ -14,8 +14,8 @@ from windward.sdk.definitions.branching import SkipMixin
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException, AirflowFailException, InvalidArgumentError
-from windward.sdk.execution.connections import BaseHook
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.variables_and_connections import BaseHook
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
 _TRUTH = {

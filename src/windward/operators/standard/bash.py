@@ -18,8 +18,8 @@ from windward.protocol.fork_server import JOB_VARIABLE, OWNER_VARIABLE
 from windward.sdk import parse_context
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
-from windward.sdk.execution.connections import BaseHook
 from windward.sdk.execution.context import Context, context_to_airflow_vars
+from windward.sdk.execution.variables_and_connections import BaseHook
 
 #: A child left in the background may hold the output open for ever. It gets this long after the command ends.
 LINGER_SECONDS = 2.0

@@ -13,7 +13,7 @@ from windward.operators.virtualenv.operators import (
     ExternalPythonOperator,
     PythonVirtualenvOperator,
 )
-from windward.sdk import providers
+from windward.sdk import extensions
 from windward.sdk.definitions.decorators import (
     DecoratedCallableOperator,
     DecoratedOperator,
@@ -26,7 +26,7 @@ from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.execution.callables import call_with_context
 from windward.sdk.execution.context import Context
-from windward.sdk.providers import import_string
+from windward.sdk.extensions import import_string
 
 
 class PythonVirtualenvDecoratedOperator(DecoratedCallableOperator, PythonVirtualenvOperator):
@@ -145,13 +145,13 @@ class TaskDecoratorCollection(Kind):
         return cls.skip_if(lambda context: not condition(context), skip_message)
 
     def __getattr__(self, name: str) -> Any:
-        offered = {} if name.startswith("_") else providers.decorator_paths()
+        offered = {} if name.startswith("_") else extensions.decorator_paths()
         if name in offered:
             return import_string(offered[name])
         fix = suggestion(name, [*dir(self), *offered], "If a provider has it, run `windward providers add NAME`.")
         if provider := _OF_PROVIDERS.get(name):
             fix = f"Run `windward providers add {provider}`."
-        problems = () if name.startswith("_") else providers.load_errors()
+        problems = () if name.startswith("_") else extensions.provider_errors()
         raise AttributeError(" ".join([f"There is no @task.{name}.", fix, *problems]))
 
 

@@ -120,7 +120,7 @@ class ExternalTaskSensor(BaseSensorOperator):
             raise AirflowSkipException(f"In DAG {self.external_dag_id}, {what} is in one of skipped_states.")
         return sighting is ExternalState.ALLOWED
 
-    def awaited(self, context: Context) -> WaitCondition | None:
+    def wait_condition(self, context: Context) -> WaitCondition | None:
         # A function may give other dates at each poke, as one that looks for the latest run does.
         return None if self.execution_date_fn and not self.deferrable else self._watching
 
@@ -206,7 +206,7 @@ class ExternalTaskMarker(EmptyOperator):
         self.external_task_id = external_task_id
         self.logical_date = self.execution_date = logical_date or execution_date
         self.recursion_depth = recursion_depth
-        self.marks = str(external_dag_id), str(external_task_id)
+        self.external_marker = str(external_dag_id), str(external_task_id)
 
     @property
     def is_noop(self) -> bool:
@@ -275,14 +275,14 @@ class WaitFor(BaseSensorOperator):
             )
 
     def poke(self, context: Context) -> bool:
-        wanted = self.awaited(context)
+        wanted = self.wait_condition(context)
         coverage = runtime.ask(GetIntervalProgress(wanted))
         if coverage.problem:
             raise (AirflowSkipException if self.soft_fail else UpstreamError)(coverage.problem)
         self.log.info("%s of %s are done: %s", coverage.done, coverage.total, wanted)
         return coverage.is_complete
 
-    def awaited(self, context: Context) -> IntervalWait:
+    def wait_condition(self, context: Context) -> IntervalWait:
         run = context["dag_run"].info
         date = run.logical_date or run.run_after
         start, end = period_of(context["dag"].schedule_data, run.interval_start or date, run.interval_end or date)

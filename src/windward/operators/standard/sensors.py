@@ -16,8 +16,8 @@ from windward.sdk.arguments import is_deferrable
 from windward.sdk.definitions.sensors import BaseSensorOperator, PokeReturnValue
 from windward.sdk.exceptions import AirflowFailException, AirflowNotFoundException
 from windward.sdk.execution.callables import call_with_context
-from windward.sdk.execution.connections import BaseHook
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.variables_and_connections import BaseHook
 from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TaskSuccessEvent, TriggerEvent
 
 
@@ -136,7 +136,7 @@ class _WaitsForAMoment(BaseSensorOperator):
         self.log.info("Waiting for %s", (moment := self.moment(context)).isoformat())
         return dates.utcnow() >= moment
 
-    def awaited(self, context: Context) -> WaitCondition:
+    def wait_condition(self, context: Context) -> WaitCondition:
         return TimeWait(dates.to_stdlib_utc(self.moment(context)))
 
     def execute(self, context: Context) -> Any:
@@ -228,7 +228,7 @@ class DayOfWeekSensor(BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         return reference_time(context, self.use_task_logical_date, dates.utc).isoweekday() in self._days
 
-    def awaited(self, context: Context) -> WaitCondition:
+    def wait_condition(self, context: Context) -> WaitCondition:
         return TimeWait(
             dates.to_stdlib_utc(dates.utcnow().replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1))
         )

@@ -92,7 +92,7 @@ class TriggerDagRunOperator(BaseOperator):
         watching = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
         if not (sighting := runtime.ask(GetExternalState(watching))):
             where = {"dag_id": dag_id, "run_id": run_id}
-            raise TaskSuspended(watching, keeps_place=not self.deferrable, method="execute_complete", kwargs=where)
+            raise TaskSuspended(watching, holds_slots=not self.deferrable, method="execute_complete", kwargs=where)
         if sighting is ExternalState.FAILED:
             raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
 

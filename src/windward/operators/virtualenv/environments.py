@@ -22,7 +22,7 @@ from windward.model.ids import digest
 from windward.operators.standard.bash import SubprocessHook, SubprocessResult, describe_exit
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException
-from windward.sdk.execution.connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection
 
 #: Between SIGTERM and SIGKILL. The supervisor gives the task itself 5 s.
 GRACE_SECONDS = 2.0

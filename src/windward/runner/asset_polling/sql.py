@@ -8,7 +8,7 @@ from typing import Any
 from windward.model.assets import QuerySource
 from windward.model.errors import WindwardError
 from windward.runner.asset_polling import PollResult, Update
-from windward.sdk.execution.connections import BaseHook
+from windward.sdk.execution.variables_and_connections import BaseHook
 
 
 def poll_query(source: QuerySource, position: str | None, _: datetime) -> PollResult:

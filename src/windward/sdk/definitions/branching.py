@@ -59,7 +59,7 @@ class BaseBranchOperator(BaseOperator, BranchMixIn):
 def _rule_out(by: SkipMixin, ti: TaskInstance, task_ids: list[str], record: dict[str, list[str]]) -> None:
     if task_ids:
         by.log.info("Skipping: %s", ", ".join(task_ids))
-    ti.skips.update(task_ids)
+    ti.skipped_task_ids.update(task_ids)
     ti.xcom_push(SKIP_KEY, record)
 
 

@@ -12,7 +12,7 @@ from windward.model.spec import DeadlineSpec
 from windward.sdk import dates
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.templates import Templated, field_names
-from windward.sdk.execution.variables import Variable
+from windward.sdk.execution.variables_and_connections import Variable
 from windward.sdk.logs import LoggingMixin
 
 
@@ -158,7 +158,7 @@ class DeadlineAlert:
             )
 
     @property
-    def allowed(self) -> timedelta:
+    def resolved_interval(self) -> timedelta:
         given = self.interval
         return (
             given.resolve()
@@ -176,11 +176,15 @@ class DeadlineAlert:
         if isinstance(reference, Reference):
             return [
                 DeadlineSpec(
-                    name=name, since=reference.since, after=self.allowed, moment=reference.moment, runs=reference.runs
+                    name=name,
+                    since=reference.since,
+                    after=self.resolved_interval,
+                    moment=reference.moment,
+                    runs=reference.runs,
                 )
             ]
         # A reference of one's own is code. An alert that goes off at once gets it a runner, also across a crash.
         return [
             DeadlineSpec(name=question, since="queued_at", after=timedelta()),
-            DeadlineSpec(name=name, since="told", after=self.allowed),
+            DeadlineSpec(name=name, since="told", after=self.resolved_interval),
         ]

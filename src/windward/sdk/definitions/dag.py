@@ -1,4 +1,4 @@
-"""A DAG, as its file builds it."""
+"""The side of a DAG that says when it runs. What was left out is filled in from its dialect when asked for."""
 
 from __future__ import annotations
 
@@ -7,19 +7,25 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jinja2
+from pendulum import DateTime
 
+from windward import timetables
+from windward.model.assets import AssetExpression
+from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError, suggestion
 from windward.model.ids import id_problem
+from windward.model.schedules import Schedule
 from windward.protocol.task_api import GetDagOutline
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
-from windward.sdk.definitions.dag_schedule import ScheduleMixin
+from windward.sdk.assets import Asset, AssetAll, BaseAsset
+from windward.sdk.definitions.edges import SetupTeardownScope, open_scopes
 from windward.sdk.definitions.params import DagParam, ParamsDict
-from windward.sdk.definitions.setup_teardown import Scope, open_scopes
 from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
 from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
@@ -27,10 +33,146 @@ from windward.sdk.execution import history, templates
 from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET, SourceLine
+from windward.sdk.timetables import (
+    DagRunInfo,
+    DataInterval,
+    PartitionedAssetTimetable,
+    TimeRestriction,
+    Timetable,
+    to_schedule_data,
+    to_timetable,
+)
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.callbacks import DeadlineAlert
     from windward.sdk.definitions.operator import BaseOperator, Callbacks
+
+
+class AssetOrTimeSchedule:
+    """A run at each time of the timetable, and another whenever the assets are updated."""
+
+    def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
+        if isinstance(timetable, PartitionedAssetTimetable):
+            raise TypeError("AssetOrTimeSchedule takes a timetable of times. Give PartitionedAssetTimetable by itself.")
+        given = datasets if assets is None else assets
+        self.timetable = timetable
+        self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
+
+
+class ScheduleMixin:
+    fileloc: str
+    timezone: tzinfo
+    default_args: dict[str, Any]
+    end_date: DateTime | None
+
+    def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
+        first = dates.coerce_datetime(start or default_args.get("start_date"))
+        self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
+        self._start_date = dates.convert_to_utc(dates.coerce_datetime(start))
+        self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
+        for name in ("start_date", "end_date"):
+            if default_args.get(name):
+                zone = self.timezone if isinstance(default_args[name], str) else None
+                default_args[name] = dates.convert_to_utc(dates.coerce_datetime(default_args[name], zone))
+        self.schedule_as_given = AssetAll(*schedule) if isinstance(schedule, list | tuple | set) else schedule
+        self._catchup = catchup
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return parse_context.dialect(self.fileloc)
+
+    @property
+    def start_date(self) -> DateTime | None:
+        fallback: DateTime | None = self.default_args.get("start_date")
+        return self._start_date or (fallback if fallback and self.dialect.rules.inherits_default_start_date else None)
+
+    @start_date.setter
+    def start_date(self, value: datetime | None) -> None:
+        self._start_date = dates.convert_to_utc(value)
+
+    def check_timing(self, max_active_runs: int, *, has_start: bool) -> None:
+        given = self._by_time
+        if getattr(given, "active_runs_limit", 1 if given == "@continuous" else None) == 1 and max_active_runs != 1:
+            raise ValueError("A continuous schedule runs one run at a time. Add max_active_runs=1.")
+        scheduled = self.schedule_as_given is not NOTSET and given and getattr(given, "can_be_scheduled", True)
+        if scheduled and not has_start and (self.dialect.rules.schedule_needs_start_date or self.catchup):
+            raise ValueError("There is a schedule but no start_date. Add one, such as start_date=datetime(2024, 1, 1).")
+
+    @property
+    def schedule(self) -> Any:
+        given = self.schedule_as_given
+        return self.dialect.rules.default_schedule if given is NOTSET else given
+
+    @schedule.setter
+    def schedule(self, value: Any) -> None:
+        self.schedule_as_given = value
+
+    @property
+    def schedule_interval(self) -> Any:
+        if isinstance(self.schedule, Timetable):
+            return self.schedule.summary
+        return "Dataset" if self.asset_condition else self.schedule
+
+    @property
+    def catchup(self) -> bool:
+        configured = runtime.settings().scheduler.catchup_by_default
+        default = self.dialect.rules.catchup if configured is None else configured
+        return default if self._catchup is NOTSET else bool(self._catchup)
+
+    @catchup.setter
+    def catchup(self, value: bool) -> None:
+        self._catchup = value
+
+    @property
+    def timetable(self) -> Timetable:
+        return to_timetable(self._by_time, zone=timetables.zone_of(self.timezone), data_intervals=self._data_intervals)
+
+    @property
+    def schedule_data(self) -> Schedule:
+        zone = timetables.zone_of(self.timezone)
+        return to_schedule_data(self._by_time, zone=zone, dialect=self.dialect, data_intervals=self._data_intervals)
+
+    @property
+    def asset_condition(self) -> AssetExpression | None:
+        given = self._by_assets
+        return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
+
+    @property
+    def schedule_assets(self) -> list[Asset]:
+        given = self._by_assets
+        return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
+
+    def following_schedule(self, dttm: datetime) -> DateTime | None:
+        return dates.convert_to_utc(timetables.next_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
+
+    def previous_schedule(self, dttm: datetime) -> DateTime | None:
+        return dates.convert_to_utc(timetables.previous_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
+
+    def next_dagrun_info(
+        self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
+    ) -> DagRunInfo | None:
+        start = self.start_date or self.default_args.get("start_date")
+        limits = (
+            TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
+        )
+        return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
+
+    @property
+    def _by_assets(self) -> Any:
+        given = self.schedule
+        return given.assets if isinstance(given, AssetOrTimeSchedule | PartitionedAssetTimetable) else given
+
+    @property
+    def _by_time(self) -> str | timedelta | Timetable | None:
+        if isinstance(self.schedule, AssetOrTimeSchedule):
+            return self.schedule.timetable
+        return None if isinstance(self.schedule, BaseAsset) else self.schedule
+
+    @property
+    def _data_intervals(self) -> bool:
+        configured = runtime.settings().scheduler.create_cron_data_intervals
+        return self.dialect.rules.data_intervals if configured is None else configured
+
 
 MAX_TAG_LENGTH = 100
 
@@ -109,7 +251,7 @@ class DAG(ScheduleMixin, LoggingMixin):
 
         self.max_active_runs = _or(max_active_runs, core.max_active_runs_per_dag)
         # Otherwise it is checked once the dialect is known, when the DAG is described.
-        if reading and (reading.mark or reading.wanted):
+        if reading and (reading.dialect_sign or reading.target):
             self.check_timing(self.max_active_runs, has_start=bool(start_date or self.default_args.get("start_date")))
         self.own_max_active_tasks = older.get("concurrency") or _or(max_active_tasks, None)
         self.max_consecutive_failed_dag_runs = _or(
@@ -149,7 +291,7 @@ class DAG(ScheduleMixin, LoggingMixin):
         self.task_group_dict: dict[str, TaskGroup] = {}
         self.task_group = TaskGroup(None, dag=self)
         #: The `with` blocks of its setups and teardowns.
-        self.scopes: list[Scope] = []
+        self.scopes: list[SetupTeardownScope] = []
         self.edge_labels: dict[tuple[str, str], str] = {}
         #: The line that made each edge, in order, to point at the one that closes a cycle.
         self.edge_lines: dict[tuple[str, str], SourceLine] = {}

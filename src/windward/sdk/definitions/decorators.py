@@ -185,7 +185,7 @@ class DecoratedOperator(BaseOperator):
     ) -> None:
         """`kwargs_to_upstream` goes to the other base, which may want the function too."""
         if group := kwargs.get("task_group") or current_group(kwargs.get("dag")):
-            task_id = group.dag.names.free(group.child_id(""), task_id)
+            task_id = group.dag.names.unique_id(group.child_id(""), task_id)
         self.python_callable = python_callable
         self.op_args = op_args or ()
         self.op_kwargs = op_kwargs or {}
@@ -236,7 +236,7 @@ class TaskFactory(DecoratedFunction):
     def _expanded(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> PlainXComArg:
         arguments = self._arguments(op_args=(), op_kwargs=self._shared)
         if group := arguments.get("task_group") or current_group(arguments.get("dag")):
-            arguments["task_id"] = group.dag.names.free(group.child_id(""), arguments["task_id"])
+            arguments["task_id"] = group.dag.names.unique_id(group.child_id(""), arguments["task_id"])
         partial = OperatorPartial(self.operator_class, arguments)
         return self._finished(partial.expanded(expansion, strict=strict, into="op_kwargs"))
 

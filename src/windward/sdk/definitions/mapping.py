@@ -41,7 +41,7 @@ class ExpandInput:
         """Tell the tasks whose results are counted, so that they check those."""
         counted = set(length_sources(self.length))
         for task, _ in self.references():
-            task.feeds_a_map = task.feeds_a_map or task.task_id in counted
+            task.is_map_input = task.is_map_input or task.task_id in counted
 
 
 class ProductExpandInput(ExpandInput):
@@ -129,7 +129,7 @@ def _length(value: Any) -> MapLength:
 #: What makes a task what it is in its DAG, and so passes from the mapped task to each real one.
 _PLACE = (
     *("_dag", "task_group", "upstream_task_ids", "downstream_task_ids", "defined_at", "is_setup", "is_teardown"),
-    *("start_date", "end_date", "inlets", "outlets", "_own_params", "_params", "feeds_a_map"),
+    *("start_date", "end_date", "inlets", "outlets", "_own_params", "_params", "is_map_input"),
     *("on_execute_callback", "on_success_callback", "on_failure_callback", "on_retry_callback", "on_skipped_callback"),
 )
 
@@ -194,7 +194,7 @@ class MappedOperator(BaseOperator):
         return self._class.custom_operator_name or self.task_type
 
     @property
-    def sleeps(self) -> bool:
+    def is_poke_sensor(self) -> bool:
         given = self._defaults | self.partial_kwargs
         return hasattr(self._class, "poke") and given.get("mode", "poke") == "poke" and not given.get("deferrable")
 

@@ -17,9 +17,9 @@ from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
-from windward.sdk import dates, parse_context, runtime
+from windward.sdk import assets, dates, parse_context, runtime
 from windward.sdk.arguments import as_list
-from windward.sdk.definitions import lineage, strategies
+from windward.sdk.definitions import strategies
 from windward.sdk.definitions.edges import TaskNode
 from windward.sdk.definitions.params import ParamsDict
 from windward.sdk.definitions.task_group import TaskGroup, current_group
@@ -126,11 +126,11 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     start_from_trigger = False
     start_trigger_args: StartTriggerArgs | None = None
     #: Other tasks are mapped over its result.
-    feeds_a_map = False
+    is_map_input = False
     #: Its result is also that of its run.
     returns_dag_result = False
     #: For an ExternalTaskMarker: the DAG and the task that depend on it.
-    marks: tuple[str, str] | None = None
+    external_marker: tuple[str, str] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -375,7 +375,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         return self.priority_weight + sum(task.priority_weight for task in counted)
 
     @property
-    def sleeps(self) -> bool:
+    def is_poke_sensor(self) -> bool:
         """Whether it is a sensor that keeps its process between pokes."""
         return False
 
@@ -418,16 +418,16 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
         own = copy.copy(self)
         own.inlets, own.outlets = list(self.inlets), list(self.outlets)  # An attempt may add to them.
-        if any(isinstance(each, str | lineage.Entity) for each in (*self.inlets, *self.outlets)):
+        if any(isinstance(each, str | assets.LineageEntity) for each in (*self.inlets, *self.outlets)):
             own.inlets, own.outlets = (
-                [copy.deepcopy(each) if isinstance(each, lineage.Entity) else each for each in some]
-                for some in (lineage.inlets_of(self), self.outlets)
+                [copy.deepcopy(each) if isinstance(each, assets.LineageEntity) else each for each in some]
+                for some in (assets.resolve_inlets(self), self.outlets)
             )
         return own
 
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
         super().render_template_fields(context, jinja_env)
-        if entities := [each for each in (*self.inlets, *self.outlets) if isinstance(each, lineage.Entity)]:
+        if entities := [each for each in (*self.inlets, *self.outlets) if isinstance(each, assets.LineageEntity)]:
             self.render_template(entities, context, jinja_env)
 
     def set_xcomargs_dependencies(self) -> None:

@@ -86,13 +86,13 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         return self.mode == "reschedule"
 
     @property
-    def sleeps(self) -> bool:
+    def is_poke_sensor(self) -> bool:
         return not self.reschedule and not getattr(self, "deferrable", False)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
         raise NotImplementedError(f"{type(self).__name__} must define poke(self, context).")
 
-    def awaited(self, context: Context) -> WaitCondition | None:
+    def wait_condition(self, context: Context) -> WaitCondition | None:
         """What the scheduler can look out for, so that no process need poke. Only our own sensors are asked."""
         return None
 
@@ -107,10 +107,10 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             interval = self._interval(pokes, repr(ti and ti.key))
             if ti:
                 self._leave_if_possible(context, began, interval)
-                ti.doze(timedelta(seconds=interval))
+                ti.on_sensor_sleep(timedelta(seconds=interval))
             runtime.sleep(interval)
         if ti:
-            ti.doze(None)
+            ti.on_sensor_sleep(None)
         return result.xcom_value if isinstance(result, PokeReturnValue) else None
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
@@ -127,7 +127,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         """From when its timeout counts, if that began in an earlier process. Only a deferral's is per attempt."""
         if not ti:
             return None
-        if self.reschedule or self.sleeps:
+        if self.reschedule or self.is_poke_sensor:
             return ti.waiting_since
         return ti.start_date if ti.resumed else None
 
@@ -151,7 +151,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
     def _leave_if_possible(self, context: Context, began: datetime, interval: float) -> None:
         # A subclass may poke for more than its base knows of.
         is_ours = type(self).__module__.startswith("windward.")
-        awaited = self.awaited(context) if is_ours else None
+        awaited = self.wait_condition(context) if is_ours else None
         deferrable = getattr(self, "deferrable", False)
         if awaited is None and deferrable and not self.reschedule:
             awaited = TimeWait(dates.to_stdlib_utc(dates.utcnow() + timedelta(seconds=interval)))
@@ -160,7 +160,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             step = self.poke_interval if self.poke_interval and not deferrable else 0.001
             last_poke = dates.to_stdlib_utc(began) + timedelta(seconds=min((self.timeout // step + 1) * step, 1e10))
             state = TaskState.UP_FOR_RESCHEDULE if self.reschedule else TaskState.DEFERRED
-            raise TaskSuspended(awaited, state, last_poke, keeps_place=self.sleeps)
+            raise TaskSuspended(awaited, state, last_poke, holds_slots=self.is_poke_sensor)
         if self.reschedule:
             raise AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
 

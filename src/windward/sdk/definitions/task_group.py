@@ -34,7 +34,7 @@ class IdRegistry:
         if "__" in name and (numbered := _NUMBERED.fullmatch(name)):
             self._highest[numbered[1]] = max(self._highest.get(numbered[1], 0), int(numbered[2]))
 
-    def free(self, prefix: str, name: str) -> str:
+    def unique_id(self, prefix: str, name: str) -> str:
         """`name` if `prefix + name` is unused; otherwise `name__1`, `name__2` and so on."""
         if prefix + name not in self._lines:
             return name
@@ -82,7 +82,7 @@ class TaskGroup(DependencyMixin):
         if parent and group_id is not None:
             if problem := id_problem(group_id) or ("." in group_id and "cannot hold a dot, which joins groups' ids"):
                 raise AirflowException(f"The task group id {group_id!r} {problem}.")
-            self._own_id = dag.names.free(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
+            self._own_id = dag.names.unique_id(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
             self.group_id = parent.child_id(self._own_id)
             dag.names.take(self.group_id, parse_context.calling_line().line)
             parent.children[self.group_id] = dag.task_group_dict[self.group_id] = self

@@ -192,7 +192,7 @@ class OutletEvents(ByAsset[OutletEvent]):
         if metadata.alias:
             self[metadata.alias].add(metadata.asset, metadata.extra)
 
-    def filled(self) -> list[tuple[Any, OutletEvent]]:
+    def snapshot(self) -> list[tuple[Any, OutletEvent]]:
         """Return a storable copy of each event that the task has put something on, with its key."""
         copies = []
         for key, event in self._events.items():
@@ -207,7 +207,7 @@ class OutletEvents(ByAsset[OutletEvent]):
         for key, event in filled:
             vars(self[key]).update(vars(event))
 
-    def emitted(self, outlets: Sequence[Any]) -> list[EmittedEvent]:
+    def to_emitted(self, outlets: Sequence[Any]) -> list[EmittedEvent]:
         """Return the events of the task's final outlets, and log whatever it set that no event carries."""
         events = {outlet: self[outlet] for outlet in _emitting(outlets)}
         direct: list[EmittedEvent] = []

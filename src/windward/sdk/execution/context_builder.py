@@ -15,12 +15,11 @@ from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowNotFoundException
 from windward.sdk.execution import macros, scratch
 from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
-from windward.sdk.execution.connections import Connection
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.execution.state_stores import AssetStateStores, TaskStateStore
 from windward.sdk.execution.templates import FILTERS
-from windward.sdk.execution.variables import Variable
+from windward.sdk.execution.variables_and_connections import Connection, Variable
 from windward.sdk.logs import register_secrets, sensitive_names
 from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_value

@@ -165,13 +165,13 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
         self.hostname = socket.gethostname()
         self.context: Context | None = None
         #: The downstream tasks that this one has ruled out. They are skipped when its result is stored.
-        self.skips: set[str] = set()
+        self.skipped_task_ids: set[str] = set()
         self.rendered_map_index: str | None = None
         self.waiting_since, self.suspensions = info.waiting_since, info.suspensions
         #: This attempt began in an earlier process.
         self.resumed = False
         #: A sensor calls it with its interval before it sleeps, and with None when it is done.
-        self.doze: Callable[[timedelta | None], None] = lambda _: None
+        self.on_sensor_sleep: Callable[[timedelta | None], None] = lambda _: None
         self.launch = launch
 
     def __getattr__(self, name: str) -> Any:

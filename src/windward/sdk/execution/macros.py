@@ -11,7 +11,7 @@ import dateutil.relativedelta
 import dateutil.tz
 import pendulum
 
-from windward.sdk import plugins
+from windward.sdk import extensions
 
 __all__ = [
     "datetime",
@@ -54,6 +54,6 @@ def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str
 
 def __getattr__(name: str) -> object:
     """`macros.my_plugin.my_macro`."""
-    if name.startswith("_") or (found := plugins.macros_of(name)) is None:
+    if name.startswith("_") or (found := extensions.plugin_macros(name)) is None:
         raise AttributeError(f"There is no macro or plugin {name!r}.")
     return found

@@ -101,7 +101,7 @@ class Templated:
     template_ext: Sequence[str] = ()
     template_fields_renderers: Mapping[str, str] = {}
     #: The ids of values that came from other tasks. They are data, whatever braces they hold.
-    unrendered: Collection[int] = ()
+    skip_render_ids: Collection[int] = ()
 
     def get_template_env(self, dag: DAG | None = None) -> jinja2.Environment:
         return dag.get_template_env() if dag else create_environment(None)
@@ -114,13 +114,18 @@ class Templated:
         endings, env = tuple(field_names(self.template_ext)), self.get_template_env()
 
         def resolved(value: Any) -> Any:
-            if isinstance(value, str) and value.endswith(endings) and env.loader and id(value) not in self.unrendered:
+            if (
+                isinstance(value, str)
+                and value.endswith(endings)
+                and env.loader
+                and id(value) not in self.skip_render_ids
+            ):
                 with contextlib.suppress(jinja2.TemplateNotFound):  # Rendering will say so.
                     return env.loader.get_source(env, value)[0]
             return value
 
         for name in field_names(self.template_fields) if endings else ():
-            if isinstance(value := getattr(self, name), str | list) and id(value) not in self.unrendered:
+            if isinstance(value := getattr(self, name), str | list) and id(value) not in self.skip_render_ids:
                 setattr(self, name, list(map(resolved, value)) if isinstance(value, list) else resolved(value))
         self.prepare_template()
 
@@ -145,7 +150,7 @@ class Templated:
             return self.render_template(item, context, env, seen)
 
         match content:
-            case _ if id(content) in self.unrendered:
+            case _ if id(content) in self.skip_render_ids:
                 return content
             case str():
                 return self._render_text(content, context, env)

@@ -16,7 +16,7 @@ import fsspec  # type: ignore[import-untyped]
 from windward.model.connections import HTTP_OPTION_ALIASES, HTTP_OPTIONS
 from windward.model.errors import suggestion
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
-from windward.sdk.execution.connections import Connection
+from windward.sdk.execution.variables_and_connections import Connection
 
 #: The connection type that goes with each protocol whose paths begin with a bucket.
 CLOUDS = {

@@ -24,8 +24,7 @@ from windward.queries import lookups
 from windward.runner.timetables import evaluate_timetable
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.execution.connections import Connection
-from windward.sdk.execution.variables import Variable
+from windward.sdk.execution.variables_and_connections import Connection, Variable
 from windward.sdk.serialization import serialize_dag
 from windward.secrets.masking import secrets_of_connection
 from windward.store import runs, xcoms

@@ -264,7 +264,7 @@ class KitSandbox(Sandbox):
 
     def _do(self, job: LaunchJob) -> None:
         dag, task_id = self.dags[job.run.dag_id], job.task.task_id
-        with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, wanted=(dag.dag_id, task_id))):
+        with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, target=(dag.dag_id, task_id))):
             if not isinstance(job, RunTask):
                 self.send(run_callback(job, dag))
                 return

@@ -17,12 +17,18 @@ import msgspec
 
 from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
 from windward.model.errors import suggestion
-from windward.protocol.task_api import GetConnection, ListNames
-from windward.sdk import providers, runtime
-from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
+from windward.protocol.task_api import GetConnection, GetVariable, ListNames, SetVariable
+from windward.sdk import extensions, parse_context, runtime
+from windward.sdk.exceptions import (
+    AirflowConfigException,
+    AirflowException,
+    AirflowNotFoundException,
+    AirflowRuntimeError,
+)
+from windward.sdk.extensions import import_string
 from windward.sdk.logs import LoggingMixin, mask_secret, register_secrets, sensitive_names
-from windward.sdk.providers import import_string
-from windward.secrets.masking import secrets_of_connection
+from windward.sdk.parse_context import NOTSET
+from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.settings import secrets_backend
 
 _PREFIX = "AIRFLOW_CONN_"
@@ -179,14 +185,14 @@ def _hook_path(connection: Connection) -> str:
     conn_type = connection.conn_type or ""
     if path := _BUILT_IN_HOOKS.get(conn_type):
         return path
-    installed = providers.hook_paths()
+    installed = extensions.hook_paths()
     if path := installed.get(conn_type):
         return path
     known = ", ".join(sorted({*_BUILT_IN_HOOKS, *installed}))
     fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
     near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
     message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
-    raise AirflowException(" ".join(filter(None, [message, near, fix, *providers.load_errors()])))
+    raise AirflowException(" ".join(filter(None, [message, near, fix, *extensions.provider_errors()])))
 
 
 def _decoded(value: object) -> object:
@@ -316,3 +322,81 @@ def _made(setting: str, path: str, arguments: str) -> BaseSecretsBackend:
             "Install its provider with `windward providers add NAME`, or correct the setting."
         ) from error
     return backend
+
+
+class Variable:
+    @classmethod
+    def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
+        """Airflow 2 calls the fallback `default_var`, and Airflow 3 `default`."""
+        outside, own = ask_secrets_backend("Variable", key), _look_up(key)
+        text = own if outside.value is None else _as_text(outside.value)
+        if text is None:
+            if (fallback := default_var if default is NOTSET else default) is NOTSET:
+                raise outside.noted_on(_missing_variable_error(key))
+            return fallback
+        _hide(key, text, from_backend=outside.value is not None)
+        return _parsed(key, text) if deserialize_json else text
+
+    @classmethod
+    def set(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
+        text = json.dumps(value, indent=2) if serialize_json else str(value)
+        _hide(key, text)
+        runtime.ask(SetVariable(key, text, description))
+
+    @classmethod
+    def update(cls, key: str, value: Any, serialize_json: bool = False) -> None:
+        """Like `set`, for a Variable that must already exist."""
+        cls.get(key)
+        cls.set(key, value, serialize_json=serialize_json)
+
+    @classmethod
+    def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:
+        if (found := cls.get(key, None, deserialize_json)) is not None:
+            return found
+        if default is None:
+            raise ValueError(f"Variable.setdefault({key!r}) needs a default other than None.")
+        cls.set(key, default, description, serialize_json=deserialize_json)
+        return default
+
+    @classmethod
+    def delete(cls, key: str) -> None:
+        runtime.ask(SetVariable(key, None))
+
+    @classmethod
+    def keys(cls, prefix: str | None = None) -> list[str]:
+        """The stored keys. Those of the environment are not listed."""
+        return [key for key in runtime.ask(ListNames(of_connections=False)) if key.startswith(prefix or "")]
+
+
+def _look_up(key: str) -> str | None:
+    text = os.environ.get(f"AIRFLOW_VAR_{key.upper()}")
+    if text is None and (row := runtime.ask(GetVariable(key))):
+        text = row.text
+        register_secrets(row.secrets)
+    return text
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _hide(key: str, text: str, *, from_backend: bool = False) -> None:
+    """Mask the Variable's secrets. The server knows them already, unless they come from a secrets backend."""
+    register_secrets(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend)
+
+
+def _parsed(key: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        error.add_note(f"Variable {key!r} is not JSON. Correct it, or read it without deserialize_json.")
+        raise
+
+
+def _missing_variable_error(key: str) -> Exception:
+    kind = KeyError if parse_context.dialect().rules.missing_variable_is_key_error else AirflowRuntimeError
+    error = kind(f"Variable {key} does not exist")
+    fix = f"Create it with `windward variables set`, or set AIRFLOW_VAR_{key.upper()}."
+    error.add_note(suggestion(key, Variable.keys(), fix))
+    vars(error)["windward_missing"] = "Variable", str(key)
+    return error
