@@ -1,8 +1,14 @@
-"""A group of tasks that serve for as long as a block lasts."""
+"""Small additions to asyncio."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import contextvars
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class _EndError(Exception):
@@ -22,3 +28,31 @@ async def service_group() -> AsyncIterator[asyncio.TaskGroup]:
             first = first.exceptions[0]
         if first:
             raise first from first.__cause__
+
+
+async def wait_for_event(event: asyncio.Event, timeout: float | None) -> None:
+    """Wait until the event is set or the timeout passes."""
+    # Not `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes together with the event.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
+
+
+async def to_daemon_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, for a call that may hang: it neither fills a pool nor blocks the process's exit."""
+    return await asyncio.wrap_future(start_daemon_thread(work))
+
+
+def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
+    """Start a call in a new daemon thread, with the caller's context variables, and return its future."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future

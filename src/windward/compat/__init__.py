@@ -1,1 +1,1 @@
-"""Answers `import airflow` with our own objects, and tells which Airflow a file was written for."""
+"""Airflow compatibility: serve `import airflow` from our own objects, and detect which Airflow a file is for."""

@@ -1,4 +1,8 @@
-"""The import hook that creates the modules under `airflow` on demand."""
+"""The import hook that creates the modules under `airflow` on demand.
+
+An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
+The exception is `airflow.providers.standard`, which is always ours.
+"""
 
 import contextlib
 import functools
@@ -17,27 +21,6 @@ from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS
 from windward.model.providers import provider_of
 from windward.sdk import runtime
 
-
-@functools.cache
-def moved_modules() -> dict[str, AirflowModule]:
-    table: dict[str, AirflowModule] = {}
-    for line in Path(__file__).with_name("moved.txt").read_text("utf-8").splitlines():
-        if line.startswith("#"):
-            continue
-        old, new, *listed = line.split()
-        table.setdefault(path := _in_full(old), AirflowModule()).add(_in_full(new), listed)
-        # A provider's own folders are left out, so that one which is not installed is seen to be missing.
-        while (path := path.rpartition(".")[0]) not in ("airflow", provider_of(path)):
-            table.setdefault(path, AirflowModule())
-    return table
-
-
-def _in_full(module: str) -> str:
-    if module.startswith("windward."):
-        return module
-    return f"airflow.providers{module}" if module.startswith(".") else f"airflow.{module}"
-
-
 # Makes the modules under `airflow` on demand.
 #
 # An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
@@ -45,31 +28,49 @@ def _in_full(module: str) -> str:
 
 
 _PROVIDERS = "airflow.providers"
-#: Airflow's examples import their neighbours through it, so it stands for the DAG folder that they were copied to.
+#: Airflow's examples import each other through this package, so it stands for the DAG folder.
 EXAMPLES = "airflow.example_dags"
 
 
+@functools.cache
+def moved_modules() -> dict[str, AirflowModule]:
+    """Return the module paths that Airflow and its providers have dropped, with their successors, from `moved.txt`."""
+    table: dict[str, AirflowModule] = {}
+    for line in Path(__file__).with_name("moved.txt").read_text("utf-8").splitlines():
+        if line.startswith("#"):
+            continue
+        old, new, *listed = line.split()
+        path = _full_path(old)
+        table.setdefault(path, AirflowModule()).add(_full_path(new), listed)
+        # A provider's own folders are left out, so that one which is not installed is seen to be missing.
+        while (path := path.rpartition(".")[0]) not in ("airflow", provider_of(path)):
+            table.setdefault(path, AirflowModule())
+    return table
+
+
 class AliasModule(ModuleType):
+    """A module under `airflow` that imports each of its names on first use."""
+
     def __getattr__(self, name: str) -> Any:
-        alias = _alias(self.__name__)
+        served = _served_names(self.__name__)
         if name == "__all__":
-            alias = airflow_modules().get(
-                self.__name__, alias
-            )  # Without what needs a provider, if there is anything else.
-            public = [each for home in alias.whole for each in dir(importlib.import_module(home))]
-            return [each for each in (*alias.names, *public) if not each.startswith("_")]
-        if home := alias.names.get(name):
-            return _active(home, self.__name__)
-        for module in () if name.startswith("_") else map(_imported, alias.whole):
-            if hasattr(module, name):
-                return getattr(module, name)
+            # Leave out the moved names, which need a provider, unless the module has no others.
+            served = airflow_modules().get(self.__name__, served)
+            wildcard_names = [key for path in served.whole for key in dir(importlib.import_module(path))]
+            return [key for key in (*served.names, *wildcard_names) if not key.startswith("_")]
+        if target := served.names.get(name):
+            return _resolve(target, self.__name__)
+        if not name.startswith("_"):
+            for module in map(_import_module, served.whole):
+                if hasattr(module, name):
+                    return getattr(module, name)
         if f"{self.__name__}.{name}" in airflow_modules():  # Files reach `airflow.utils.dates` without importing it.
             return importlib.import_module(f"{self.__name__}.{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `airflow.decorators.task_group` is a function and a module, and importing the one must not hide the other.
-        if not (isinstance(value, AliasModule) and name in _alias(self.__name__).names):
+        if not (isinstance(value, AliasModule) and name in _served_names(self.__name__).names):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
@@ -77,25 +78,27 @@ class AliasModule(ModuleType):
 
 
 class CompletingLoader(SourceFileLoader):
-    """Loads an installed provider's module, and adds the names of ours that it does not have."""
+    """Loads an installed provider's module, and adds the names from our tables that it lacks."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        own = vars(module).get("__getattr__")
+        provider_getattr = vars(module).get("__getattr__")
 
-        def missing(name: str) -> Any:
-            home = _alias(self.name).names.get(name)
-            if own:
-                with contextlib.suppress(AttributeError) if home else contextlib.nullcontext():
-                    return own(name)
-            if home:
-                return _active(home, self.name)
+        def getattr_with_fallback(name: str) -> Any:
+            target = _served_names(self.name).names.get(name)
+            if provider_getattr:
+                with contextlib.suppress(AttributeError) if target else contextlib.nullcontext():
+                    return provider_getattr(name)
+            if target:
+                return _resolve(target, self.name)
             raise AttributeError(f"module {self.name!r} has no attribute {name!r}", name=name, obj=module)
 
-        vars(module)["__getattr__"] = missing
+        vars(module)["__getattr__"] = getattr_with_fallback
 
 
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Finds and loads the modules under `airflow` that our tables list."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name == EXAMPLES:
             spec = ModuleSpec(name, None, is_package=True)
@@ -110,7 +113,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if not found.origin:  # Only a folder, such as `common`, in which other providers may lie.
                 spec.submodule_search_locations = list(found.submodule_search_locations or ())
                 return spec
-            if _alias(name).names and isinstance(found.loader, SourceFileLoader):
+            if _served_names(name).names and isinstance(found.loader, SourceFileLoader):
                 found.loader = CompletingLoader(name, found.origin)
             return found
         return spec
@@ -126,14 +129,14 @@ def install(name: str) -> None:
     """Turn the shim, as it is being imported, into the `airflow` package."""
     shim = sys.modules[name]
     assert shim.__spec__
-    # Empty, so that nothing of a real Airflow in site-packages is ever found through it.
+    # An empty path, so that no module of a real Airflow in site-packages is ever found through it.
     shim.__path__ = shim.__spec__.submodule_search_locations = []
     shim.__class__ = AliasModule
     sys.meta_path.insert(0, Finder())
 
 
 def activate_airflow_shim() -> None:
-    """Make sure that `import airflow` means us in this process, even beside a real one."""
+    """Make `import airflow` give our shim in this process, even if a real Airflow is installed."""
     if "airflow" in sys.modules:
         return
     shim = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_shim")
@@ -145,39 +148,47 @@ def activate_airflow_shim() -> None:
 
 
 def is_served(module: str) -> bool:
+    """Return whether our tables list a module path."""
     return module in airflow_modules() or module in moved_modules()
 
 
 def modules_to_preload() -> list[str]:
-    """Those that a warm parent can import without running an installed provider, which may be broken or unfit."""
-    homes = {path: {home.module for home in alias.names.values()} for path, alias in airflow_modules().items()}
-    replaceable = [path for path in homes if _may_be_installed(path)]
+    """Return the modules that a fork server can import without running an installed provider's code."""
+    targets = {path: {target.module for target in served.names.values()} for path, served in airflow_modules().items()}
+    replaceable = [path for path in targets if _may_be_installed(path)]
     packages = (os.path.join(folder, *path.split(".")[2:]) for folder in _provider_folders() for path in replaceable)
-    everything = {*homes, *(module for modules in homes.values() for module in modules)}
+    everything = {*targets, *(module for modules in targets.values() for module in modules)}
     if any(os.path.isfile(os.path.join(package, "__init__.py")) for package in packages):
         built_in = (path for path in replaceable if not path.startswith(f"airflow.{COMMON_COMPAT}"))
-        everything -= {*replaceable, *(module for path in built_in for module in homes[path])}
+        everything -= {*replaceable, *(module for path in built_in for module in targets[path])}
     return sorted(everything)
 
 
+def _full_path(module: str) -> str:
+    if module.startswith("windward."):
+        return module
+    return f"airflow.providers{module}" if module.startswith(".") else f"airflow.{module}"
+
+
 @functools.cache
-def _alias(module: str) -> AirflowModule:
+def _served_names(module: str) -> AirflowModule:
     ours, moved = airflow_modules().get(module, AirflowModule()), moved_modules().get(module, AirflowModule())
     return AirflowModule(moved.names | ours.names, ours.whole + moved.whole)
 
 
-def _active(home: Target, asked_at: str) -> Any:
-    """Our object, unless an installed provider has it at its own path."""
-    path, name = _own_paths().get(home, home)
+def _resolve(target: Target, asked_at: str) -> Any:
+    """Return the object for a name that `asked_at` serves: an installed provider's if there is one, or else ours."""
+    path, name = _primary_paths().get(target, target)
     if path == asked_at:
-        path, name = home
-    module = _imported(path)
+        path, name = target
+    module = _import_module(path)
     if not hasattr(module, name):  # An AttributeError would be taken to be about the old name.
         raise ImportError(f"cannot import name {name!r} from {path!r}", name=path)
     return getattr(module, name)
 
 
-def _imported(path: str) -> ModuleType:
+def _import_module(path: str) -> ModuleType:
+    """Import a module. If a parent package is missing, record the whole path on the error, for its hint."""
     try:
         return importlib.import_module(path)
     except ModuleNotFoundError as error:
@@ -187,12 +198,15 @@ def _imported(path: str) -> ModuleType:
 
 
 @functools.cache
-def _own_paths() -> dict[Target, tuple[str, str]]:
+def _primary_paths() -> dict[Target, tuple[str, str]]:
+    """Return the provider module and name where Airflow defines each of our built-in provider classes."""
     found: dict[Target, tuple[str, str]] = {}
     for ours, listed, places in PROVIDER_ROWS:
-        if (first := places.split()[0]).startswith("providers."):
-            for theirs, _, name in (each.partition("=") for each in listed.split()):
-                found.setdefault(Target(f"windward.{ours}", name or theirs), (f"airflow.{first}", theirs))
+        first = places.split()[0]
+        if first.startswith("providers."):
+            for entry in listed.split():
+                airflow_name, _, name = entry.partition("=")
+                found.setdefault(Target(f"windward.{ours}", name or airflow_name), (f"airflow.{first}", airflow_name))
     return found
 
 

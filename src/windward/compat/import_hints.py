@@ -13,11 +13,11 @@ from windward.model.errors import suggestion
 from windward.model.providers import PACKAGE_PREFIX, is_shared_folder, provider_of, short_name
 from windward.sdk.extensions import NO_LISTENERS, NO_UI_PLUGINS
 
-_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
+_USE_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"
-_OWN_LINK = "Write a BaseOperatorLink of your own"
+_WRITE_A_LINK = "Write a BaseOperatorLink of your own"
 
-#: By the start of a module's path under `airflow`.
+#: What to use instead of a module, by prefixes of its path under `airflow`.
 MODULES = {
     "www api_fastapi api_connexion auth": NO_UI_PLUGINS,
     "listeners sdk.listener": NO_LISTENERS,
@@ -26,8 +26,8 @@ MODULES = {
     "metrics": "Use Stats, from airflow.stats",
     "secrets.environment_variables secrets.metastore": "Variable and Connection read both already",
     "lineage.backend providers.common.compat.openlineage": _NO_OPENLINEAGE,
-    "jobs serialization utils.sqlalchemy models.base models.serialized_dag models.dagcode models.trigger": _READS,
-    "models.renderedtifields models.taskreschedule models.taskfail models.backfill": _READS,
+    "jobs serialization utils.sqlalchemy models.base models.serialized_dag models.dagcode models.trigger": _USE_READS,
+    "models.renderedtifields models.taskreschedule models.taskfail models.backfill": _USE_READS,
     "datasets.manager assets.manager": "Give a task the asset as its outlet, or use `windward assets`",
     "executors": "An executor is chosen in the settings. Remove the import",
     "kubernetes contrib.kubernetes": "Use kubernetes.client.models, or airflow.providers.cncf.kubernetes",
@@ -46,6 +46,7 @@ MODULES = {
     "example_dags": "This path stands for the DAG folder. Copy that module there from Airflow's examples",
 }
 
+#: What to use instead of a name.
 NAMES = {
     "BigQueryCreateEmptyTableOperator BigQueryCreateExternalTableOperator": "Use BigQueryCreateTableOperator",
     "BigQueryPatchDatasetOperator": "Use BigQueryUpdateDatasetOperator",
@@ -62,8 +63,8 @@ NAMES = {
     "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
     "get_listener_manager HookLineageReader": NO_LISTENERS,
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
-    "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _READS,
-    "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _OWN_LINK,
+    "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _USE_READS,
+    "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _WRITE_A_LINK,
     "TaskStateTrigger": "Use WorkflowTrigger",
     "SqlSensorTrigger": "Use SqlSensor with deferrable=True",
     "AssetTriggeredTimetable DatasetTriggeredTimetable": "Give the assets themselves as the schedule",
@@ -74,10 +75,10 @@ NAMES = {
     "render_template render_template_as_native render_template_to_string": "Use a task's render_template()",
 }
 
-_TEST = "Use dag.test(), or `windward tasks test`"
-_ON_OWN_TASK = "Call render_template_fields(context) on its task"
+_USE_TEST = "Use dag.test(), or `windward tasks test`"
+_RENDER_ON_TASK = "Call render_template_fields(context) on its task"
 
-#: By class, then by attribute.
+#: What to use instead of an attribute, by class and attribute.
 ATTRIBUTES = {
     "DAG": {
         "run": "Use dag.test(), or `windward backfill create`",
@@ -94,7 +95,7 @@ ATTRIBUTES = {
         "resolve_template_files": "Template files are read as a task is rendered. Remove the call",
     },
     "BaseOperator": {
-        "run dry_run": _TEST,
+        "run dry_run": _USE_TEST,
         "clear": "Use `windward tasks clear`, or set_state(None) on a task instance",
         "get_extra_links extra_links": "Use operator_extra_links",
         "deps": "Use a sensor or a trigger rule",
@@ -106,8 +107,8 @@ ATTRIBUTES = {
         "get_task_group_dict": "Use dag.task_group_dict",
     },
     "TaskInstance": {
-        "run dry_run": _TEST,
-        "render_templates get_rendered_template_fields": _ON_OWN_TASK,
+        "run dry_run": _USE_TEST,
+        "render_templates get_rendered_template_fields": _RENDER_ON_TASK,
         "error handle_failure": "Raise an exception in the task, or call set_state('failed')",
         "next_try_number prev_attempted_tries": "Use try_number",
         "previous_ti_success": "Use get_previous_ti(state='success')",
@@ -136,35 +137,7 @@ ATTRIBUTES = {
         "get_previous_scheduled_dagrun get_latest_runs": "Use DagRun.find",
     },
 }
-
-
-def alternative_to_module(module: str) -> str:
-    return next(
-        (
-            text
-            for paths, text in MODULES.items()
-            for path in paths.split()
-            if f"{module}.".startswith(f"airflow.{path}.")
-        ),
-        "",
-    )
-
-
-def alternative_to_name(name: str) -> str:
-    return _among(NAMES, name)
-
-
-def alternative_to_attribute(holder: object, name: str) -> str:
-    kinds = (holder if isinstance(holder, type) else type(holder)).__mro__
-    ours = (kind.__name__ for kind in kinds if kind.__module__.startswith("windward."))
-    return next(filter(None, (_among(ATTRIBUTES.get(kind, {}), name) for kind in ours)), "")
-
-
-def _among(table: dict[str, str], name: str) -> str:
-    return next((text for names, text in table.items() if name in names.split()), "")
-
-
-#: By the start of a module's path, where its package has another name.
+#: The package to install for a module, where their names differ.
 _PACKAGES = {
     "MySQLdb": "mysqlclient",
     "PIL": "pillow",
@@ -205,10 +178,13 @@ _PACKAGES = {
     "snowflake.sqlalchemy": "snowflake-sqlalchemy",
     "telegram": "python-telegram-bot",
 }
+_NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
+_WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
+_WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
 
 
 def hint_for_provider(module: str) -> str:
-    """For a module under `airflow.providers` that cannot be found."""
+    """Return the hint for a module under `airflow.providers` that cannot be found."""
     provider = provider_of(module) or module
     if is_shared_folder(provider):
         return "Its provider is not installed. Run `windward providers add NAME`."
@@ -221,6 +197,7 @@ def hint_for_provider(module: str) -> str:
 
 
 def hint_for_library(module: str) -> str:
+    """Return the hint for a missing module that is not Airflow's: the pip command that probably installs it."""
     parts = module.split(".")
     known = next((name for start, name in _PACKAGES.items() if f"{module}.".startswith(f"{start}.")), None)
     if parts[:2] == ["google", "cloud"] and parts[2:]:
@@ -234,6 +211,7 @@ def hint_for_library(module: str) -> str:
 
 
 def is_provider_installed(provider: str) -> bool:
+    """Return whether a provider's real package is installed, given its module path."""
     try:
         spec = importlib.util.find_spec(provider)
     except ImportError:
@@ -241,25 +219,21 @@ def is_provider_installed(provider: str) -> bool:
     return bool(spec and spec.has_location)
 
 
-_NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
-_WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
-_WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
-
-
 def hint_for_import_error(error: ImportError) -> str:
-    module = _module_named(error)
-    if module.partition(".")[0] in _WEB_FRAMEWORKS and _in_a_plugin(error):
+    """Return a sentence that says how to fix a failed import, or an empty string."""
+    module = _failed_module(error)
+    if module.partition(".")[0] in _WEB_FRAMEWORKS and _raised_in_plugin(error):
         return f"{NO_UI_PLUGINS}."
     wanted = _WANTED_NAME.search(str(error))
-    if wanted and module.startswith("airflow.") and (instead := alternative_to_name(wanted[1])):
+    if wanted and module.startswith("airflow.") and (instead := _look_up(NAMES, wanted[1])):
         return f"{instead}."
-    if instead := alternative_to_module(module) or alternative_to_module(_module_wanted(error)):
+    if instead := _alternative_to_module(module) or _alternative_to_module(_failed_submodule(error)):
         return f"{instead}."
     if module.partition(".")[0] != "airflow":
         return hint_for_library(module) if isinstance(error, ModuleNotFoundError) and module else ""
     is_ours = getattr(getattr(sys.modules.get(module), "__spec__", None), "origin", None) == "windward"
     if wanted and module in airflow_modules() and (is_ours or not provider_of(module)):
-        return _advice_on_name(module, wanted[1])
+        return _hint_for_name(module, wanted[1])
     if wanted and (near := suggestion(wanted[1], dir(sys.modules.get(module)))):
         return near
     if provider_of(module) not in (None, "airflow.providers.standard"):
@@ -270,26 +244,46 @@ def hint_for_import_error(error: ImportError) -> str:
 
 
 def hint_for_attribute(holder: object, name: str) -> str:
+    """Return a sentence that says what to use instead of a missing attribute, or an empty string."""
     if isinstance(holder, ModuleType) and holder.__name__ in airflow_modules():
-        instead = alternative_to_module(f"{holder.__name__}.{name}")
-        return f"{instead}." if instead else _advice_on_name(holder.__name__, name)
-    instead = alternative_to_attribute(holder, name)
+        instead = _alternative_to_module(f"{holder.__name__}.{name}")
+        return f"{instead}." if instead else _hint_for_name(holder.__name__, name)
+    instead = _alternative_to_attribute(holder, name)
     return f"{instead}." if instead else suggestion(name, dir(holder))
 
 
-def _advice_on_name(module: str, name: str) -> str:
-    if instead := alternative_to_name(name):
+def _alternative_to_module(module: str) -> str:
+    for paths, text in MODULES.items():
+        if any(f"{module}.".startswith(f"airflow.{path}.") for path in paths.split()):
+            return text
+    return ""
+
+
+def _alternative_to_attribute(holder: object, name: str) -> str:
+    holder_class = holder if isinstance(holder, type) else type(holder)
+    for cls in holder_class.__mro__:
+        if cls.__module__.startswith("windward.") and (text := _look_up(ATTRIBUTES.get(cls.__name__, {}), name)):
+            return text
+    return ""
+
+
+def _look_up(table: dict[str, str], name: str) -> str:
+    return next((text for names, text in table.items() if name in names.split()), "")
+
+
+def _hint_for_name(module: str, name: str) -> str:
+    if instead := _look_up(NAMES, name):
         return f"{instead}."
-    if homes := [path for path, alias in airflow_modules().items() if name in alias.names]:
-        return f"Import it from {homes[0]}."
+    if paths := [path for path, served in airflow_modules().items() if name in served.names]:
+        return f"Import it from {paths[0]}."
     if module.endswith(".exceptions"):
         near = suggestion(name, dir(sys.modules[module]))
         return f"Nothing raises it here. Use AirflowException. {near}".strip()
     return suggestion(name, airflow_modules()[module].names, _NOT_SERVED)
 
 
-def _module_named(error: ImportError) -> str:
-    """An error names only the first part of a path that is missing, which may not tell one package from another."""
+def _failed_module(error: ImportError) -> str:
+    """Return the whole path of the module that failed to import. The error names only its first missing part."""
     name = error.name or ""
     if not isinstance(error, ModuleNotFoundError):
         return name
@@ -302,12 +296,12 @@ def _module_named(error: ImportError) -> str:
     return name
 
 
-def _module_wanted(error: ImportError) -> str:
-    """In `from a import b`, b may be a module."""
+def _failed_submodule(error: ImportError) -> str:
+    """Return `a.b` for a failed `from a import b`, since b may be a module."""
     wanted = _WANTED_NAME.search(str(error))
     return f"{error.name}.{wanted[1]}" if wanted else ""
 
 
-def _in_a_plugin(error: ImportError) -> bool:
+def _raised_in_plugin(error: ImportError) -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
     return any("AirflowPlugin)" in line for file in files if file.endswith(".py") for line in linecache.getlines(file))

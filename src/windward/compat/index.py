@@ -1,4 +1,4 @@
-"""The tables of `names`, indexed by Airflow's module paths, and the type stubs made from them."""
+"""The tables of `names`, indexed by Airflow's module paths. The build imports this without dependencies."""
 
 import functools
 from collections.abc import Iterator
@@ -9,66 +9,74 @@ from windward.compat import names
 
 
 class Target(NamedTuple):
+    """The module and name that one of Airflow's names resolves to."""
+
     module: str
     name: str
 
 
 @dataclass
 class AirflowModule:
-    """One of Airflow's modules."""
+    """The names that we serve under one of Airflow's module paths."""
 
     names: dict[str, Target] = field(default_factory=dict)
-    #: Modules whose every public name it has too.
+    #: The modules whose public names it also has, from `*` rows.
     whole: list[str] = field(default_factory=list)
 
     def add(self, module: str, listed: list[str]) -> None:
-        for theirs, _, name in (each.partition("=") for each in listed):
-            if theirs == "*":
+        """Add the names that a table row lists for one of our modules."""
+        for entry in listed:
+            airflow_name, _, name = entry.partition("=")
+            if airflow_name == "*":
                 self.whole.append(module)
             else:
-                self.names[theirs] = Target(module, name or theirs)
+                self.names[airflow_name] = Target(module, name or airflow_name)
 
 
 @functools.cache
 def airflow_modules() -> dict[str, AirflowModule]:
+    """Return every module that we serve under `airflow`, by its path."""
     table: dict[str, AirflowModule] = {}
-    for ours, listed, places in (*names.ROWS, *names.PROVIDER_ROWS, *names.EXTRA_ROWS):
-        for path in (path for place in places.split() for path in _paths(place)):
-            table.setdefault(path, AirflowModule()).add(f"windward.{ours}", listed.split())
+    for our_module, listed, places in (*names.ROWS, *names.PROVIDER_ROWS, *names.EXTRA_ROWS):
+        for path in (path for place in places.split() for path in _expand_path(place)):
+            table.setdefault(path, AirflowModule()).add(f"windward.{our_module}", listed.split())
             while path := path.rpartition(".")[0]:
                 table.setdefault(path, AirflowModule())
     for place, sources in names.MIRRORS:
-        alias = table.setdefault(_paths(place)[0], AirflowModule())
-        for source in (table[f"airflow.{each}"] for each in sources.split()):
-            alias.names |= {name: home for name, home in source.names.items() if not name.startswith("_")}
-            alias.whole += source.whole
+        served = table.setdefault(_expand_path(place)[0], AirflowModule())
+        for source_path in sources.split():
+            source = table[f"airflow.{source_path}"]
+            served.names |= {name: target for name, target in source.names.items() if not name.startswith("_")}
+            served.whole += source.whole
     return table
 
 
 @functools.cache
 def exported_by_windward() -> dict[str, Target]:
-    own = {name: Target(f"windward.{module}", name) for name, module in names.ADDITIONS.items()}
+    """Return the names that `from windward import ...` provides."""
+    additions = {name: Target(f"windward.{module}", name) for name, module in names.ADDITIONS.items()}
     shared = {
-        name: home
-        for alias in airflow_modules().values()
-        for name, home in alias.names.items()
+        name: target
+        for served in airflow_modules().values()
+        for name, target in served.names.items()
         if name in names.EXPORTS
     }
-    return shared | own
+    return shared | additions
 
 
-def _paths(place: str) -> list[str]:
+def stub_files() -> Iterator[tuple[str, str]]:
+    """Yield the path and text of each type stub for `airflow`, since a type checker cannot see the import hook."""
+    for path, served in airflow_modules().items():
+        lines = [f"from {module} import *" for module in served.whole]
+        for name, target in served.names.items():
+            lines.append(f"from {target.module} import {target.name} as {target.name}")
+            if name != target.name:
+                lines.append(f"{name} = {target.name}")
+        yield f"{path.replace('.', '/')}/__init__.pyi", "".join(f"{line}\n" for line in lines)
+
+
+def _expand_path(place: str) -> list[str]:
     first, _, rest = place.partition(".")
     if first in names.ABBREVIATIONS:
         return [f"airflow.{pattern.format(rest)}" for pattern in names.ABBREVIATIONS[first]]
     return [place if place == "airflow" else f"airflow.{place}"]
-
-
-def stub_files() -> Iterator[tuple[str, str]]:
-    """Each file's path below the shim's folder, and its text."""
-    for path, alias in airflow_modules().items():
-        lines = [f"from {module} import *" for module in alias.whole]
-        for name, home in alias.names.items():
-            lines.append(f"from {home.module} import {home.name} as {home.name}")
-            lines += [f"{name} = {home.name}"] * (name != home.name)
-        yield f"{path.replace('.', '/')}/__init__.pyi", "".join(f"{line}\n" for line in lines)

@@ -280,7 +280,7 @@ ROWS = [
     ),
     ("operators.standard.sensors", "DateTimeTrigger TimeDeltaTrigger", "std.triggers.temporal"),
     ("operators.standard.sensors", "FileTrigger FileDeleteTrigger DirectoryFileDeleteTrigger", "std.triggers.file"),
-    # What is refused, with what to write instead
+    # Unsupported: each raises an error that says what to write instead
     ("compat.unsupported", "SubDagOperator", "operators.subdag operators.subdag_operator"),
     ("compat.unsupported", "Session SASession=Session engine", "settings"),
     ("compat.unsupported", "clear_task_instances", "models models.taskinstance"),
@@ -294,7 +294,7 @@ ROWS = [
     ("compat.unsupported", "Log", "models.log"),
     ("compat.unsupported", "Pool", "models.pool"),
     ("compat.unsupported", "SlaMiss", "models.slamiss"),
-    # What exists only for older files
+    # For older DAG files
     ("compat.shims.legacy", "days_ago", "utils.dates"),
     ("compat.shims.legacy", "apply_defaults", "utils.decorators"),
     ("compat.shims.legacy", "version", "version"),
@@ -553,7 +553,7 @@ EXTRA_ROWS = [
 MIRRORS = [("common.sdk", "sdk sdk.exceptions"), ("common.sdk.timezone", "sdk.timezone"), ("common.sdk.io", "sdk.io")]
 
 #: Modules and names that Airflow 3 no longer has, so that a file which imports one was written for Airflow 2.
-ONLY_IN_TWO = frozenset(
+AIRFLOW2_ONLY = frozenset(
     f"airflow.{name}"
     for name in """
     contrib datasets models.dataset timetables.datasets utils.weekday
@@ -569,10 +569,10 @@ ONLY_IN_TWO = frozenset(
     """.split()  # noqa: SIM905
 )
 
-#: What Airflow does not have, each with its module.
+#: The names that Windward adds to Airflow's, each with its module.
 ADDITIONS = {"Secret": "sdk.logs", "WaitFor": "operators.standard.external_task"}
 
-#: What `from windward import ...` gives.
+#: The names that `from windward import ...` provides.
 EXPORTS = """
     DAG dag task task_group TaskGroup BaseOperator BaseHook XComArg Param Variable Connection Context TriggerRule
     get_current_context literal Label chain chain_linear cross_downstream Asset Dataset Metadata

@@ -1,4 +1,4 @@
-"""What we do not support. Each name can be imported, and says what to write instead when it is used."""
+"""Unsupported parts of Airflow. Each can be imported, and when used raises an error that says what to use instead."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ _NO_SESSIONS = (
 
 
 class Session:
-    """It can be made and handed around, since the reads that we do support accept one."""
+    """A placeholder for a database session. It can be passed to the reads that we support, but cannot run queries."""
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -44,11 +44,14 @@ def create_session() -> Iterator[Session]:
 
 
 def provide_session(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function so that its `session` parameter defaults to a placeholder session."""
     position = list(inspect.signature(func).parameters).index("session")
 
     @functools.wraps(func)
     def with_session(*args: Any, **kwargs: Any) -> Any:
-        return func(*args, **kwargs if position < len(args) else {"session": Session(), **kwargs})
+        if position >= len(args):
+            kwargs.setdefault("session", Session())
+        return func(*args, **kwargs)
 
     return with_session
 
@@ -65,6 +68,8 @@ engine = Session()
 
 
 class _Table(type):
+    """The metaclass of Airflow's ORM models, any use of which raises an error."""
+
     def __getattr__(cls, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -89,7 +94,7 @@ TaskReschedule = _Table("TaskReschedule", (), {})
 
 
 class AssetDetails:
-    """The common.compat provider imports it along with `Asset`."""
+    """A placeholder for the auth manager class that the common.compat provider imports along with `Asset`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise WindwardError("Auth managers are not supported. Use `windward users` and `windward roles`.")

@@ -1,1 +1,1 @@
-"""The built-in operators, written on the SDK as a user's own would be."""
+"""The built-in operators, sensors and hooks. They use only the SDK, as a user's own would."""

@@ -439,16 +439,18 @@ def test_a_cached_environment_is_shared_by_equal_requirements_only(airflow3, tin
 
 BUILDER = """
 import logging, pathlib, sys
-from windward.operators.virtualenv import environments as cache, environments as installers
+from windward.operators.virtualenv import environments
+
+build_venv = environments.build_venv
 
 def build(*args):
-    installers.build(*args)
+    build_venv(*args)
     print("building", flush=True)
     input()
 
 logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message)s")
-cache.build = build
-print(cache.cached(installers.Recipe([], None, False, [], None), pathlib.Path(sys.argv[1]), None))
+environments.build_venv = build
+print(environments.cached_venv(environments.VenvSpec([], None, False, [], None), pathlib.Path(sys.argv[1]), None))
 """
 
 

@@ -17,7 +17,7 @@ def run(empty_home, tmp_path):
         for name, text in (files or {}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        script = "from windward.compat import finder; finder.answer_for_airflow()\n" + textwrap.dedent(script)
+        script = "from windward.compat import finder; finder.activate_airflow_shim()\n" + textwrap.dedent(script)
         environment = os.environ | {"PYTHONPATH": str(tmp_path)}
         done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
         return (done.stdout + done.stderr).strip().splitlines()[-1]
@@ -74,7 +74,7 @@ def test_our_hooks_derive_from_an_installed_base_and_share_its_folder_with_other
 def test_a_broken_provider_shows_its_error_and_is_not_warmed(run):
     script = """
         import importlib
-        for module in finder.modules_to_warm():
+        for module in finder.modules_to_preload():
             importlib.import_module(module)
         try:
             from airflow.hooks.http_hook import HttpHook
@@ -91,7 +91,7 @@ def test_an_installed_compat_provider_wins_on_its_own_paths_and_changes_no_other
     script = """
         import airflow.sdk
         from airflow.providers.common.compat.sdk import DAG, Label
-        warmed = finder.modules_to_warm()
+        warmed = finder.modules_to_preload()
         print(DAG, airflow.sdk.DAG.__module__, Label is airflow.sdk.Label, "windward.sdk.definitions.dag" in warmed)
     """
 
@@ -137,7 +137,7 @@ def test_a_hook_is_found_by_its_providers_entry_point_and_a_miss_is_explained(ru
 def test_the_built_ins_import_no_library_until_they_are_used(run):
     script = """
         import importlib, sys
-        warmed = [importlib.import_module(module).__name__ for module in finder.modules_to_warm()]
+        warmed = [importlib.import_module(module).__name__ for module in finder.modules_to_preload()]
         heavy = "aiohttp pandas psycopg psycopg2 pymysql requests smtplib sqlalchemy sqlparse tenacity".split()
         print("windward.operators.sql.postgres" in warmed, [name for name in heavy if name in sys.modules])
     """
@@ -152,11 +152,11 @@ def test_an_old_path_leads_to_the_installed_successor_or_names_its_provider(run)
     script = """
         from airflow.contrib.operators.aws_athena_operator import AWSAthenaOperator as oldest
         from airflow.providers.amazon.aws.operators.athena import AthenaOperator, AWSAthenaOperator
-        from windward.compat.import_hints import hint_for_import_error as advice_on
+        from windward.compat.import_hints import hint_for_import_error
         try:
             from airflow.contrib.operators.kubernetes_pod_operator import KubernetesPodOperator
         except ImportError as error:
-            print(oldest is AWSAthenaOperator is AthenaOperator, advice_on(error))
+            print(oldest is AWSAthenaOperator is AthenaOperator, hint_for_import_error(error))
     """
 
     assert run(script, files) == "True Its provider is not installed. Run `windward providers add cncf-kubernetes`."

@@ -11,7 +11,7 @@ from windward.sdk import dates, runtime
 
 F = TypeVar("F")
 
-#: Providers choose their code paths by this.
+#: The Airflow version that we report. Providers choose their code paths by it.
 version = AIRFLOW_VERSION
 
 StateChangeCallback = Callable[[Any], None]
@@ -23,16 +23,19 @@ PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
 
 
 def days_ago(n: float, hour: int = 0, minute: int = 0, second: int = 0, microsecond: int = 0) -> datetime:
+    """Return the given time of day, in UTC, `n` days before today."""
     today = dates.utcnow().replace(hour=hour, minute=minute, second=second, microsecond=microsecond)
     return today - timedelta(days=n)
 
 
 def apply_defaults(func: F) -> F:
-    """Every operator's constructor gets `default_args` without it."""
+    """Return the function unchanged: every operator's constructor already receives `default_args`."""
     return func
 
 
 class State:
+    """Airflow's `State`: the task states as constants, and sets of task and run states."""
+
     NONE = None
     SCHEDULED = TaskState.SCHEDULED
     QUEUED = TaskState.QUEUED
@@ -58,11 +61,12 @@ class State:
     unfinished_dr_states = frozenset({RunState.QUEUED, RunState.RUNNING})
 
 
-#: That of the `airflow.sdk` which came with `version`.
+#: The version of `airflow.sdk` that came with that Airflow version.
 SDK_VERSION = "1.3.0"
 
 
 def get_base_airflow_version_tuple() -> tuple[int, ...]:
+    """Return the reported Airflow version as a tuple of integers."""
     return tuple(map(int, version.split(".")))
 
 

@@ -9,40 +9,7 @@ from typing import Any, NamedTuple
 from windward.operators.virtualenv import environments, serialization
 from windward.sdk import extensions
 
-
-class HookInfo(NamedTuple):
-    hook_class_name: str
-    package_name: str
-    connection_type: str
-
-
-class DialectInfo(NamedTuple):
-    name: str
-    dialect_class_name: str
-    provider_name: str
-
-
-class ProvidersManager:
-    @property
-    def providers(self) -> dict[str, extensions.Provider]:
-        return {each.package: each for each in extensions.installed_providers() if not each.problem}
-
-    @property
-    def hooks(self) -> dict[str, HookInfo]:
-        return {
-            each["connection-type"]: HookInfo(each["hook-class-name"], provider.package, each["connection-type"])
-            for provider, each in extensions.provider_entries("connection-types")
-        }
-
-    @property
-    def dialects(self) -> dict[str, DialectInfo]:
-        return {
-            each["dialect-type"]: DialectInfo(each["dialect-type"], each["dialect-class-name"], provider.package)
-            for provider, each in extensions.provider_entries("dialects")
-        }
-
-
-#: The provider runs it with the file of arguments and the file for the result.
+#: The script that a provider runs, with the paths of the arguments file and the result file.
 _SCRIPT = """\
 from __future__ import annotations
 import os, sys, {pickling_library}
@@ -63,8 +30,42 @@ _windward_call(*sys.argv[1:3])
 """
 
 
+class HookInfo(NamedTuple):
+    hook_class_name: str
+    package_name: str
+    connection_type: str
+
+
+class DialectInfo(NamedTuple):
+    name: str
+    dialect_class_name: str
+    provider_name: str
+
+
+class ProvidersManager:
+    """Lists the installed providers, and the connection types and SQL dialects that they declare."""
+
+    @property
+    def providers(self) -> dict[str, extensions.Provider]:
+        return {provider.package: provider for provider in extensions.installed_providers() if not provider.problem}
+
+    @property
+    def hooks(self) -> dict[str, HookInfo]:
+        return {
+            entry["connection-type"]: HookInfo(entry["hook-class-name"], provider.package, entry["connection-type"])
+            for provider, entry in extensions.provider_entries("connection-types")
+        }
+
+    @property
+    def dialects(self) -> dict[str, DialectInfo]:
+        return {
+            entry["dialect-type"]: DialectInfo(entry["dialect-type"], entry["dialect-class-name"], provider.package)
+            for provider, entry in extensions.provider_entries("dialects")
+        }
+
+
 class _Serializers(Mapping[str, ModuleType]):
-    """Each is imported when it is used, since it may not be installed."""
+    """Maps each serializer's name to its module, which is imported on use because it may not be installed."""
 
     def __getitem__(self, name: str) -> ModuleType:
         return serialization.load_serializer(name)
@@ -85,6 +86,7 @@ SERIALIZERS = _Serializers()
 def write_python_script(
     jinja_context: Mapping[str, Any], filename: str, render_template_as_native_obj: bool = False
 ) -> None:
+    """Write the script that calls a task's function elsewhere, such as in a container."""
     Path(filename).write_text(_SCRIPT.format_map(jinja_context), "utf-8")
 
 
@@ -97,13 +99,12 @@ def prepare_virtualenv(
     pip_install_options: Sequence[str] | None = None,
     index_urls: list[str] | None = None,
 ) -> str:
-    """Gives its interpreter."""
-    listed = [
-        *(requirements or ()),
-        *([f"-r {Path(requirements_file_path).absolute()}"] if requirements_file_path else ()),
-    ]
+    """Build a virtual environment, and return the path of its interpreter."""
+    listed = list(requirements or ())
+    if requirements_file_path:
+        listed.append(f"-r {Path(requirements_file_path).absolute()}")
     version = python_bin.removeprefix("python")
-    recipe = environments.VenvSpec(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
+    spec = environments.VenvSpec(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch:
-        environments.build_venv(recipe, Path(venv_directory), Path(scratch))
+        environments.build_venv(spec, Path(venv_directory), Path(scratch))
     return str(environments.python_in(Path(venv_directory)))

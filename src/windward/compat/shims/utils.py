@@ -31,6 +31,8 @@ from windward.sdk.parse_context import NOTSET, ArgNotSet
 from windward.secrets.masking import MASK
 
 T = TypeVar("T")
+getuser = getpass.getuser
+Redactable = Redacted = Any
 
 
 def chunks(items: Sequence[T], chunk_size: int) -> Iterator[Sequence[T]]:
@@ -52,29 +54,26 @@ def exactly_one(*args: object) -> bool:
 
 
 def at_most_one(*args: object) -> bool:
-    return sum(each is not NOTSET and bool(each) for each in args) <= 1
+    return sum(arg is not NOTSET and bool(arg) for arg in args) <= 1
 
 
 def merge_dicts(dict1: Mapping[Any, Any], dict2: Mapping[Any, Any]) -> dict[Any, Any]:
-    """At every depth, the second wins."""
+    """Merge two dicts at every depth. The second one's values win."""
     both = {key for key, value in dict2.items() if isinstance(value, dict) and isinstance(dict1.get(key), dict)}
     return {**dict1, **dict2} | {key: merge_dicts(dict1[key], dict2[key]) for key in both}
 
 
 def prune_dict(val: Any, mode: str = "strict") -> Any:
-    """Drop None at every depth; with `mode="truthy"`, drop everything that is false."""
+    """Return a copy without None values, at every depth. With `mode="truthy"`, drop all false values."""
 
-    def kept(value: object) -> bool:
+    def should_keep(value: object) -> bool:
         return bool(value) if mode == "truthy" else value is not None
 
     if isinstance(val, dict):
-        return {key: pruned for key, item in val.items() if kept(pruned := prune_dict(item, mode))}
+        return {key: pruned for key, item in val.items() if should_keep(pruned := prune_dict(item, mode))}
     if isinstance(val, list):
-        return [pruned for item in val if kept(pruned := prune_dict(item, mode))]
+        return [pruned for item in val if should_keep(pruned := prune_dict(item, mode))]
     return val
-
-
-getuser = getpass.getuser
 
 
 def md5(data: bytes = b"", /) -> "hashlib._Hash":
@@ -121,21 +120,10 @@ def patch_environ(new_env_variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def add_deprecated_classes(module_imports: Mapping[str, Mapping[str, str]], package: str, **_: Any) -> None:
-    """Have former modules of `package` hand on names, each from its dotted path. `*` names a whole module."""
+    """Create deprecated modules of `package` that forward each name to a dotted path. `*` forwards all names."""
     for name, paths in module_imports.items():
         path = package if name == package else f"{package}.{name}"
-        vars(sys.modules.setdefault(path, ModuleType(path)))["__getattr__"] = _handing_on(path, paths)
-
-
-def _handing_on(module: str, paths: Mapping[str, str]) -> Callable[[str], Any]:
-    def find(name: str) -> Any:
-        if name in paths:
-            return import_string(paths[name])
-        if "*" in paths and not name.startswith("__"):
-            return import_string(f"{paths['*']}.{name}")
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return find
+        vars(sys.modules.setdefault(path, ModuleType(path)))["__getattr__"] = _forwarding_getattr(path, paths)
 
 
 class _SetDuringExecution(ArgNotSet):
@@ -160,6 +148,8 @@ def context_merge(context: Context, *args: Any, **kwargs: Any) -> None:
 
 @dataclass
 class KeywordParameters:
+    """The keyword arguments that a function accepts, out of those available."""
+
     kwargs: Mapping[str, Any]
 
     @classmethod
@@ -173,6 +163,7 @@ class KeywordParameters:
 
 
 def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGroup | None = None) -> str:
+    """Return `task_id`, with a numeric suffix if it is already in use."""
     group = task_group or current_group(dag)
     return group.dag.names.unique_id(group.child_id(""), task_id) if group else task_id
 
@@ -183,7 +174,7 @@ def qualname(o: Any) -> str:
 
 
 def redact(value: Any, name: str | None = None) -> Any:
-    """A copy with known secrets hidden, and whatever stands under a sensitive name."""
+    """Return a copy of a value with known secrets, and values under sensitive names, masked."""
     if logs.is_sensitive(name or ""):
         return MASK
     match value:
@@ -196,11 +187,8 @@ def redact(value: Any, name: str | None = None) -> Any:
     return value
 
 
-Redactable = Redacted = Any
-
-
 class SecretsMasker:
-    """Logs are masked outside the task's process, so every instance knows the same secrets."""
+    """Airflow's interface for masking secrets. All instances share the task's secrets."""
 
     def add_mask(self, secret: object, name: str | None = None) -> None:
         logs.mask_secret(secret, name)
@@ -218,7 +206,9 @@ async def get_async_hook(conn_id: str, hook_params: Mapping[str, Any] | None = N
 
 
 class Timer:
-    #: In milliseconds.
+    """Times a block, and sends the duration to StatsD."""
+
+    #: The measured time, in milliseconds.
     duration: float | None = None
 
     def __init__(self, stat: str | None) -> None:
@@ -240,7 +230,7 @@ class Timer:
 
 
 class Stats:
-    """Plain StatsD has no tags, and nothing is sampled."""
+    """Sends metrics to StatsD if `[metrics] statsd_on` is set. Tags and sample rates are ignored."""
 
     @staticmethod
     def incr(stat: str, count: int = 1, rate: float = 1, **_: Any) -> None:
@@ -252,7 +242,7 @@ class Stats:
 
     @staticmethod
     def gauge(stat: str, value: float, rate: float = 1, delta: bool = False, **_: Any) -> None:
-        if value < 0 and not delta:  # A sign makes it a change.
+        if value < 0 and not delta:  # StatsD reads a signed value as a change, so reset the gauge first.
             _send(stat, "0|g")
         _send(stat, f"{value:+}|g" if delta else f"{value}|g")
 
@@ -265,8 +255,19 @@ class Stats:
         return Timer(stat)
 
 
-def _send(stat: str, reading: str) -> None:
+def _forwarding_getattr(module: str, paths: Mapping[str, str]) -> Callable[[str], Any]:
+    def find(name: str) -> Any:
+        if name in paths:
+            return import_string(paths[name])
+        if "*" in paths and not name.startswith("__"):
+            return import_string(f"{paths['*']}.{name}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return find
+
+
+def _send(stat: str, value: str) -> None:
     if conf.getboolean("metrics", "statsd_on", False):
         address = conf.get("metrics", "statsd_host", "localhost"), conf.getint("metrics", "statsd_port", 8125)
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as line:
-            line.sendto(f"{conf.get('metrics', 'statsd_prefix', 'airflow')}.{stat}:{reading}".encode(), address)
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
+            sock.sendto(f"{conf.get('metrics', 'statsd_prefix', 'airflow')}.{stat}:{value}".encode(), address)

@@ -1,4 +1,4 @@
-"""`airflow.utils.yaml`, which is PyYAML."""
+"""The stand-in for `airflow.utils.yaml`, which re-exports PyYAML."""
 
 from yaml import YAMLError, dump, safe_dump, safe_load, safe_load_all
 

@@ -1,1 +1,1 @@
-"""Hooks and operators for HTTP."""
+"""The built-in stand-in for Airflow's HTTP provider."""

@@ -16,6 +16,8 @@ from windward.sdk.execution.variables_and_connections import BaseHook, Connectio
 
 if TYPE_CHECKING:
     import requests
+MAX_LOGGED_BODY = 10_000
+_ASYNC_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 class HttpErrorException(AirflowException):
@@ -31,14 +33,17 @@ class HttpSrvLookupException(AirflowException):
 
 
 def base_url_of(connection: Connection, default_host: str = "") -> str:
+    """Return the base URL that a connection's host, schema and port describe, or an empty string if it has no host."""
     host, schema = connection.host or default_host, connection.schema or ""
     scheme, separator, rest = host.rpartition("://")
     address, slash, path = rest.partition("/")
     if not separator:
         # Written as a URI, https://example.com/v1 has its scheme in the type, and its path in the schema.
         is_scheme = schema.lower().partition("+")[0] in ("http", "https")
-        scheme = schema if is_scheme else "https" if connection.conn_type == "https" else "http"
-        if schema and not is_scheme:
+        scheme = "https" if connection.conn_type == "https" else "http"
+        if is_scheme:
+            scheme = schema
+        elif schema:
             slash, path = "/", f"{path}/{schema}".strip("/")
     if address.count(":") > 1 and "[" not in address and "@" not in address:
         address = f"[{address}]"
@@ -47,16 +52,18 @@ def base_url_of(connection: Connection, default_host: str = "") -> str:
 
 
 def url_of(base_url: str, endpoint: str | None, conn_id: str | None) -> str:
-    """An endpoint cannot lead away from a connection's host, which would take its login along."""
+    """Join a base URL and an endpoint, which cannot replace the host and so take the connection's login elsewhere."""
     endpoint = endpoint or ""
     if base_url:
-        return base_url + "/" * bool(endpoint and base_url[-1] != "/" and endpoint[0] != "/") + endpoint
+        needs_slash = endpoint and not base_url.endswith("/") and not endpoint.startswith("/")
+        return f"{base_url}/{endpoint}" if needs_slash else base_url + endpoint
     if not endpoint:
         raise AirflowException(f"Connection {conn_id!r} has no host. Give it one, or make the endpoint a whole URL.")
     return endpoint if "://" in endpoint else f"http://{endpoint}"
 
 
 def headers_and_options(connection: Connection) -> tuple[dict[str, str], dict[str, Any]]:
+    """Split a connection's extra into request headers and request options."""
     headers, options = {}, {}
     for name, value in connection.extra_dejson.items():
         if name.startswith("srv_"):
@@ -65,19 +72,22 @@ def headers_and_options(connection: Connection) -> tuple[dict[str, str], dict[st
                 "Install apache-airflow-providers-http, or name the host itself."
             )
         if is_option(name):
-            options[name] = _typed(value)
+            options[name] = _parse_option(value)
         elif value is not None:
             headers[name] = value if isinstance(value, str) else json.dumps(value)
     return headers, checked_options(options)
 
 
 def is_option(name: str) -> bool:
+    """Return whether a key of a connection's extra is a request option, and not a header."""
     return name in HTTP_OPTIONS or name in HTTP_OPTION_ALIASES
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Validate `extra_options`, and return them with the names and types that requests expects."""
     options = {HTTP_OPTION_ALIASES.get(name, name): value for name, value in (given or {}).items()}
-    for name in options.keys() - HTTP_OPTIONS:
+    if unknown := options.keys() - HTTP_OPTIONS:
+        name = min(unknown)
         fix = suggestion(name, HTTP_OPTIONS, f"Use one of: {', '.join(HTTP_OPTIONS)}.")
         raise InvalidArgumentError(f"extra_options has the unknown option {name!r}. {fix}")
     if isinstance(options.get("proxies"), str):
@@ -86,19 +96,11 @@ def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
 
 
-def _typed(value: Any) -> Any:
-    """In a URI, every extra is text."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    return value
-
-
-MAX_LOGGED_BODY = 10_000
-
-
 class HttpHook(BaseHook):
-    """Sends requests to a connection's host, and gives the responses of `requests`."""
+    """Sends HTTP requests to a connection's host, with the requests library.
+
+    `auth_type` is called with the connection's login and password. With no connection, endpoints are whole URLs.
+    """
 
     conn_name_attr = "http_conn_id"
     default_conn_name = "http_default"
@@ -118,7 +120,6 @@ class HttpHook(BaseHook):
         tcp_keep_alive_interval: int = 30,
         adapter: requests.adapters.BaseAdapter | None = None,
     ) -> None:
-        """`auth_type` is called with the connection's login and password. With no connection, endpoints are URLs."""
         super().__init__()
         self.method = method.upper()
         self.http_conn_id = http_conn_id
@@ -134,24 +135,26 @@ class HttpHook(BaseHook):
     def get_conn(
         self, headers: Mapping[str, Any] | None = None, extra_options: Mapping[str, Any] | None = None
     ) -> requests.Session:
+        """Return a session with the connection's headers, options and login."""
         from requests.auth import HTTPBasicAuth
 
         from windward.operators.http.sessions import KeepAliveAdapter, Session
 
         connection, session = self._connection(), Session()
         self.base_url = base_url_of(connection, self.default_host) or self.base_url
-        own_headers, options = headers_and_options(connection)
+        connection_headers, options = headers_and_options(connection)
         self.merged_extra = options | checked_options(extra_options)
         for name in self.merged_extra.keys() & {"cert", "max_redirects", "proxies", "stream", "trust_env", "verify"}:
             setattr(session, name, self.merged_extra[name])
-        session.private_headers = list(own_headers)
-        session.headers.update({**self.default_headers, **own_headers, **(headers or {})})
+        session.private_headers = list(connection_headers)
+        session.headers.update({**self.default_headers, **connection_headers, **(headers or {})})
         if connection.login:
             session.auth = (self.auth_type or HTTPBasicAuth)(connection.login, connection.password or "")
         elif self.auth_type:
             session.auth = self.auth_type()
         timing = (self.keep_alive_idle, self.keep_alive_count, self.keep_alive_interval)
-        if adapter := self.adapter or (self.tcp_keep_alive and KeepAliveAdapter(*timing)):
+        adapter = self.adapter or (self.tcp_keep_alive and KeepAliveAdapter(*timing))
+        if adapter:
             for scheme in {"http", "https", self.base_url.partition("://")[0] or "http"}:
                 session.mount(f"{scheme}://", adapter)
         return session
@@ -164,7 +167,7 @@ class HttpHook(BaseHook):
         extra_options: Mapping[str, Any] | None = None,
         **request_kwargs: Any,
     ) -> requests.Response:
-        """`data` is the query of a GET or a HEAD, and else the body. Further arguments go to `requests.Request`."""
+        """Send a request. `data` is the query of a GET or HEAD, or else the body. The rest go to `requests.Request`."""
         import requests
 
         # Subclasses override get_conn with `headers` alone, so the options go to run_and_check instead.
@@ -183,6 +186,7 @@ class HttpHook(BaseHook):
         prepped_request: requests.PreparedRequest,
         extra_options: Mapping[str, Any] | None,
     ) -> requests.Response:
+        """Send a prepared request, and check its status unless the option `check_response` is false."""
         options = self.merged_extra | checked_options(extra_options)
         session.trust_env = options.get("trust_env", session.trust_env)
         session.max_redirects = options.get("max_redirects", session.max_redirects)
@@ -202,10 +206,11 @@ class HttpHook(BaseHook):
         return response
 
     def check_response(self, response: requests.Response) -> None:
+        """Raise HttpErrorException if the status is 400 or more."""
         import requests
 
         if not response.ok:
-            # Masking comes later, and would miss a secret that a cut had split.
+            # Do not truncate: masking comes later, and would miss a secret that was cut in two.
             body = response.text if len(response.text) <= MAX_LOGGED_BODY else f"{len(response.text):,} characters"
             self.log.error("The server answered %s: %s", response.status_code, body)
             # DAGs read the status from the start of this message, so it has Airflow's form.
@@ -215,7 +220,7 @@ class HttpHook(BaseHook):
             raise error from requests.HTTPError(f"{response.status_code} {response.reason}", response=response)
 
     def run_with_advanced_retry(self, _retry_args: Mapping[str, Any], *args: Any, **kwargs: Any) -> requests.Response:
-        """`run`, under a `tenacity.Retrying` with these arguments."""
+        """Call `run` under a `tenacity.Retrying` that is built from `_retry_args`."""
         import tenacity
 
         return tenacity.Retrying(**_retry_args)(self.run, *args, **kwargs)
@@ -235,11 +240,11 @@ class HttpHook(BaseHook):
         return self.get_connection(self.http_conn_id) if self.http_conn_id else Connection()
 
 
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-
-
 class HttpAsyncHook(BaseHook):
-    """For triggers. Takes and gives the objects of aiohttp, which must be installed."""
+    """Sends HTTP requests from a trigger, with aiohttp, which must be installed.
+
+    A request that gets a status of 500 or more is sent up to `retry_limit` times.
+    """
 
     conn_name_attr = "http_conn_id"
     default_conn_name = "http_default"
@@ -254,7 +259,6 @@ class HttpAsyncHook(BaseHook):
         retry_limit: int = 3,
         retry_delay: float = 1.0,
     ) -> None:
-        """A request that gets a status of 500 or more is sent up to `retry_limit` times."""
         super().__init__()
         if retry_limit < 1:
             raise ValueError(f"retry_limit is {retry_limit}. Use 1 or more.")
@@ -273,26 +277,31 @@ class HttpAsyncHook(BaseHook):
         headers: Mapping[str, Any] | None = None,
         extra_options: Mapping[str, Any] | None = None,
     ) -> Any:
-        """With no `session`, the response comes with its body read."""
-        if self.method not in _METHODS:
-            raise HttpMethodException(f"HttpAsyncHook cannot send {self.method!r}. Use one of: {', '.join(_METHODS)}.")
+        """Send a request and return its response. Without a `session`, the body has already been read."""
+        if self.method not in _ASYNC_METHODS:
+            raise HttpMethodException(
+                f"HttpAsyncHook cannot send {self.method!r}. Use one of: {', '.join(_ASYNC_METHODS)}."
+            )
         aiohttp = import_required("aiohttp", "HttpAsyncHook")
         connection = await self.aget_connection(self.http_conn_id) if self.http_conn_id else Connection()
         url = url_of(base_url_of(connection), endpoint, self.http_conn_id)
-        own_headers, options = headers_and_options(connection)
+        connection_headers, options = headers_and_options(connection)
         extra = dict(extra_options or {})
         options |= checked_options({name: extra.pop(name) for name in list(extra) if is_option(name)})
         request = _request_options(aiohttp, options, url) | extra
         request |= {"params" if self.method in ("GET", "HEAD") else "data": data, "json": json}
-        request["headers"] = {**own_headers, **(headers or {})}
-        if own_headers:
-            request["middlewares"] = [_keeping_at_home(list(own_headers)), *request.get("middlewares", ())]
+        request["headers"] = {**connection_headers, **(headers or {})}
+        if connection_headers:
+            request["middlewares"] = [
+                _drop_headers_on_redirect(list(connection_headers)),
+                *request.get("middlewares", ()),
+            ]
         if connection.login:
             request["auth"] = (self.auth_type or aiohttp.BasicAuth)(connection.login, connection.password or "")
         if session:
             return await self._send(session, url, request, options.get("check_response", True))
-        async with aiohttp.ClientSession(trust_env=options.get("trust_env", True)) as own:
-            response = await self._send(own, url, request, options.get("check_response", True))
+        async with aiohttp.ClientSession(trust_env=options.get("trust_env", True)) as new_session:
+            response = await self._send(new_session, url, request, options.get("check_response", True))
             await response.read()
             return response
 
@@ -310,39 +319,49 @@ class HttpAsyncHook(BaseHook):
             return response.raise_for_status()
         except import_required("aiohttp", "HttpAsyncHook").ClientResponseError as cause:
             error = HttpErrorException(f"{response.status}:{response.reason}")
-            # Its own text has the whole URL, whose query can hold a token.
+            # The cause's message has the whole URL, whose query can hold a token.
             cause.request_info = cause.request_info._replace(
                 real_url=response.real_url.with_query(None).with_user(None)
             )
             raise error from cause
 
 
+def _parse_option(value: Any) -> Any:
+    """Parse an option's value as JSON if possible, since every extra of a connection URI is a string."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return value
+
+
 def _request_options(aiohttp: Any, options: Mapping[str, Any], url: str) -> dict[str, Any]:
+    """Translate request options from the names of requests to those of aiohttp."""
     import ssl
 
-    found = {name: options[name] for name in ("allow_redirects", "max_redirects") if name in options}
+    translated = {name: options[name] for name in ("allow_redirects", "max_redirects") if name in options}
     if timeout := options.get("timeout"):
-        found["timeout"] = aiohttp.ClientTimeout(total=timeout) if isinstance(timeout, int | float) else timeout
+        translated["timeout"] = aiohttp.ClientTimeout(total=timeout) if isinstance(timeout, int | float) else timeout
     if proxies := options.get("proxies"):
-        found["proxy"] = proxies.get(url.partition("://")[0])
+        translated["proxy"] = proxies.get(url.partition("://")[0])
     verify, cert = options.get("verify", True), options.get("cert")
     if cert or verify is not True:
-        found["ssl"] = context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
+        translated["ssl"] = context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
         if not verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         if cert:
             context.load_cert_chain(*([cert] if isinstance(cert, str) else cert))
-    return found
+    return translated
 
 
-def _keeping_at_home(names: list[str]) -> Any:
-    """A middleware that keeps a connection's headers from following a redirect to another host."""
+def _drop_headers_on_redirect(names: list[str]) -> Any:
+    """Return an aiohttp middleware that drops the named headers after a redirect to another host."""
     origins = []
 
     async def middleware(request: Any, send: Any) -> Any:
         origins.append(request.url.origin())
-        for name in names if origins[-1] != origins[0] else ():
-            request.headers.popall(name, None)
+        if origins[-1] != origins[0]:
+            for name in names:
+                request.headers.popall(name, None)
         return await send(request)
 
     return middleware

@@ -9,8 +9,8 @@ import pkgutil
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from windward.async_utils import to_daemon_thread
 from windward.operators.http.hooks import HttpHook, checked_options
-from windward.operators.utils import run_in_daemon_thread
 from windward.protocol import values
 from windward.protocol.stored_names import stored_name
 from windward.sdk.arguments import as_list, is_deferrable
@@ -26,22 +26,12 @@ if TYPE_CHECKING:
     from requests import Response
 
 
-_ARGUMENTS = (
-    "http_conn_id",
-    "auth_type",
-    "method",
-    "endpoint",
-    "headers",
-    "data",
-    "extra_options",
-    "request_kwargs",
-    "hook_params",
-)
 _RESPONSE_FIELDS = ("status_code", "reason", "url", "encoding", "elapsed")
+_PAGE_FIELDS = ("endpoint", "data", "headers", "extra_options", "request_kwargs")
 
 
 class HttpTrigger(BaseTrigger):
-    """Makes one request. Its event has the response as data, which `unpacked` turns back into one."""
+    """Sends one request. Its event has the response, in the form that `deserialize_response` reads."""
 
     def __init__(
         self,
@@ -67,13 +57,13 @@ class HttpTrigger(BaseTrigger):
         self.hook_params = hook_params
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return stored_name(type(self), "."), {name: getattr(self, name) for name in _ARGUMENTS}
+        return _serialize_trigger(self, HttpTrigger)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
             event = {
                 "status": "success",
-                "response": await run_in_daemon_thread(lambda: serialize_response(self._request())),
+                "response": await to_daemon_thread(lambda: serialize_response(self._request())),
             }
         except Exception as error:
             event = {"status": "error", "message": str(error)}
@@ -86,7 +76,7 @@ class HttpTrigger(BaseTrigger):
 
 
 class HttpSensorTrigger(HttpTrigger):
-    """Asks until the answer is not a 404."""
+    """Repeats a request until the response is not a 404."""
 
     def __init__(
         self,
@@ -102,12 +92,12 @@ class HttpSensorTrigger(HttpTrigger):
         self.poke_interval = poke_interval
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return _serialized(self, HttpSensorTrigger)
+        return _serialize_trigger(self, HttpSensorTrigger)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while True:
             try:
-                await run_in_daemon_thread(self._request)
+                await to_daemon_thread(self._request)
                 break
             except AirflowException as error:
                 if not str(error).startswith("404"):
@@ -117,7 +107,7 @@ class HttpSensorTrigger(HttpTrigger):
 
 
 class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
-    """Asks until the async function at `response_check_path` accepts a response."""
+    """Repeats a request until the async function at `response_check_path` accepts the response."""
 
     def __init__(
         self,
@@ -137,7 +127,7 @@ class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
         self.poll_interval, self.max_consecutive_failures = poll_interval, max_consecutive_failures
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return _serialized(self, HttpEventTrigger)
+        return _serialize_trigger(self, HttpEventTrigger)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         check, failures = pkgutil.resolve_name(self.response_check_path), 0
@@ -145,30 +135,28 @@ class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
             raise TypeError(f"{self.response_check_path} checks a response, so it must be `async def`.")
         while True:
             try:
-                response = await run_in_daemon_thread(self._request)
-                # A check may ask for a store, and must cope without one.
+                response = await to_daemon_thread(self._request)
+                # The check may have an `asset_state_store` parameter, and then gets None.
                 if await check(response, **determine_kwargs(check, [response], {"asset_state_store": None})):
                     break
                 failures = 0
             except Exception as error:
-                if (failures := failures + 1) >= self.max_consecutive_failures:
+                failures += 1
+                if failures >= self.max_consecutive_failures:
                     raise
                 self.log.warning("Poll failed, %d of %d in a row: %r", failures, self.max_consecutive_failures, error)
             await asyncio.sleep(self.poll_interval)
         yield TriggerEvent({"status": "success", "response": serialize_response(response)})
 
 
-def _serialized(trigger: HttpTrigger, kind: type) -> tuple[str, dict[str, Any]]:
-    arguments = {name: getattr(trigger, name) for name in inspect.signature(kind).parameters}
-    return stored_name(type(trigger), "."), arguments
-
-
 def serialize_response(response: requests.Response) -> dict[str, Any]:
-    plain = {name: getattr(response, name) for name in (*_RESPONSE_FIELDS, "content")}
-    return plain | {"headers": dict(response.headers), "cookies": response.cookies.get_dict()}
+    """Convert a response to plain data that a trigger's event can hold."""
+    fields = {name: getattr(response, name) for name in (*_RESPONSE_FIELDS, "content")}
+    return fields | {"headers": dict(response.headers), "cookies": response.cookies.get_dict()}
 
 
 def deserialize_response(fields: Mapping[str, Any]) -> requests.Response:
+    """Rebuild a response from the result of `serialize_response`."""
     import requests
 
     response = requests.Response()
@@ -180,11 +168,12 @@ def deserialize_response(fields: Mapping[str, Any]) -> requests.Response:
     return response
 
 
-_PAGE_FIELDS = ("endpoint", "data", "headers", "extra_options", "request_kwargs")
-
-
 class HttpOperator(BaseOperator):
-    """Makes a request. The result is the response's text, or what `response_filter` makes of the response."""
+    """Sends an HTTP request. The result is the response's text, or what `response_filter` returns for the response.
+
+    `pagination_function` returns the next page's changes to the first request, or None after the last page. With it,
+    `response_check` and `response_filter` receive the list of all responses.
+    """
 
     conn_id_field = "http_conn_id"
     template_fields: Collection[str] = ("endpoint", "data", "headers", "http_conn_id")
@@ -215,10 +204,6 @@ class HttpOperator(BaseOperator):
         retry_args: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`pagination_function` gives what the next request changes in the first one, or None after the last page.
-
-        With it, `response_check` and `response_filter` get the list of all the responses.
-        """
         super().__init__(**kwargs)
         checked_options(extra_options)
         self.endpoint = endpoint
@@ -243,11 +228,11 @@ class HttpOperator(BaseOperator):
 
     @property
     def hook(self) -> HttpHook:
-        return HttpHook(self.method, getattr(self, self.conn_id_field), self.auth_type, **keep_alive(self))
+        return HttpHook(self.method, getattr(self, self.conn_id_field), self.auth_type, **_keep_alive_arguments(self))
 
     def execute(self, context: Context) -> Any:
         if self.deferrable:
-            if reason := self._reason_to_stay():
+            if reason := self._reason_not_to_defer():
                 self.log.info("Not deferring: %s.", reason)
             else:
                 if self.warn_on_non_idempotent and self.method.upper() in ("POST", "PATCH"):
@@ -272,19 +257,22 @@ class HttpOperator(BaseOperator):
         return self.process_response(context, list(map(deserialize_response, pages)))
 
     def process_response(self, context: Context, response: Response | list[Response]) -> Any:
+        """Log, check and filter the response, and return the task's result."""
+
         def text() -> str | list[str]:
-            return [each.text for each in response] if isinstance(response, list) else response.text
+            return [page.text for page in response] if isinstance(response, list) else response.text
 
         if self.log_response:
             self.log.info("Got: %s", text())
-        if self.response_check and not given_response(self.response_check, response, context):
+        if self.response_check and not _call_with_response(self.response_check, response, context):
             raise AirflowException(f"response_check rejected the answer from {self.endpoint or self.http_conn_id}.")
-        return given_response(self.response_filter, response, context) if self.response_filter else text()
+        return _call_with_response(self.response_filter, response, context) if self.response_filter else text()
 
     def _request(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        for name in changes.keys() - _PAGE_FIELDS:
-            raise AirflowException(f"pagination_function gave {name!r}. It can change: {', '.join(_PAGE_FIELDS)}.")
-        return {name: _changed(getattr(self, name), changes.get(name)) for name in _PAGE_FIELDS}
+        if unknown := changes.keys() - _PAGE_FIELDS:
+            fix = f"It can change: {', '.join(_PAGE_FIELDS)}."
+            raise AirflowException(f"pagination_function gave {unknown.pop()!r}. {fix}")
+        return {name: _merge(getattr(self, name), changes.get(name)) for name in _PAGE_FIELDS}
 
     def _send(self, request: Mapping[str, Any]) -> Response:
         arguments = [request[name] for name in ("endpoint", "data", "headers", "extra_options")]
@@ -292,7 +280,8 @@ class HttpOperator(BaseOperator):
             return self.hook.run_with_advanced_retry(self.retry_args, *arguments, **request["request_kwargs"])
         return self.hook.run(*arguments, **request["request_kwargs"])
 
-    def _reason_to_stay(self) -> str | None:
+    def _reason_not_to_defer(self) -> str | None:
+        """Return the reason why a trigger cannot send this request, if there is one."""
         if self.retry_args:
             return "retry_args work only in the task"
         # A trigger can import requests and its add-ons, but not the DAG's file.
@@ -300,39 +289,19 @@ class HttpOperator(BaseOperator):
             return "this auth_type works only in the task"
         if type(self.hook) is not HttpHook:
             return f"{type(self.hook).__name__} works only in the task"
-        return None if _can_be_stored(self._request({})) else "the request holds objects that cannot be stored"
+        return None if _is_serializable(self._request({})) else "the request holds objects that cannot be stored"
 
     def _defer(self, request: Mapping[str, Any], earlier: list[Any]) -> None:
         conn_id = getattr(self, self.conn_id_field)
-        trigger = HttpTrigger(conn_id, self.auth_type, self.method, hook_params=keep_alive(self), **request)
+        trigger = HttpTrigger(conn_id, self.auth_type, self.method, hook_params=_keep_alive_arguments(self), **request)
         self.defer(trigger=trigger, method_name="execute_complete", kwargs={"earlier": earlier})
 
 
-def keep_alive(task: BaseOperator) -> dict[str, Any]:
-    names = ("tcp_keep_alive", "tcp_keep_alive_idle", "tcp_keep_alive_count", "tcp_keep_alive_interval")
-    return {name: getattr(task, name) for name in names}
-
-
-def given_response(function: Callable[..., Any], response: object, context: Context) -> Any:
-    return function(response, **determine_kwargs(function, [response], context))
-
-
-def _can_be_stored(value: object) -> bool:
-    try:
-        values.encode(value)
-    except values.UnencodableError:
-        return False
-    return True
-
-
-def _changed(old: Any, new: Any) -> Any:
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {**old, **{key: _changed(old.get(key), value) if value else value for key, value in new.items()}}
-    return old if new is None else new
-
-
 class HttpSensor(BaseSensorOperator):
-    """Waits until a request succeeds and passes `response_check`. A 404 means not yet, and other errors fail it."""
+    """Waits until a request succeeds and passes `response_check`.
+
+    The statuses in `response_error_codes_allowlist`, by default 404, mean to keep waiting. Other errors fail the task.
+    """
 
     template_fields: Collection[str] = ("endpoint", "request_params", "headers", "http_conn_id")
 
@@ -355,7 +324,6 @@ class HttpSensor(BaseSensorOperator):
         deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        """`response_error_codes_allowlist` has the statuses that mean not yet, in place of 404."""
         super().__init__(**kwargs)
         checked_options(extra_options)
         statuses = ["404"] if response_error_codes_allowlist is None else response_error_codes_allowlist
@@ -375,7 +343,7 @@ class HttpSensor(BaseSensorOperator):
         self.deferrable = is_deferrable(deferrable)
 
     def poke(self, context: Context) -> Any:
-        hook = HttpHook(self.method, self.http_conn_id, **keep_alive(self))
+        hook = HttpHook(self.method, self.http_conn_id, **_keep_alive_arguments(self))
         try:
             response = hook.run(
                 self.endpoint, self.request_params, self.headers, self.extra_options, **self.request_kwargs
@@ -384,4 +352,36 @@ class HttpSensor(BaseSensorOperator):
             if str(error).startswith(tuple(self.response_error_codes_allowlist)):
                 return False
             raise
-        return given_response(self.response_check, response, context) if self.response_check else True
+        return _call_with_response(self.response_check, response, context) if self.response_check else True
+
+
+def _serialize_trigger(trigger: HttpTrigger, cls: type) -> tuple[str, dict[str, Any]]:
+    """Return a trigger's classpath, and its values for the constructor arguments of `cls`."""
+    arguments = {name: getattr(trigger, name) for name in inspect.signature(cls).parameters}
+    return stored_name(type(trigger), "."), arguments
+
+
+def _keep_alive_arguments(task: BaseOperator) -> dict[str, Any]:
+    """Return a task's TCP keep-alive arguments, to pass to its hook."""
+    names = ("tcp_keep_alive", "tcp_keep_alive_idle", "tcp_keep_alive_count", "tcp_keep_alive_interval")
+    return {name: getattr(task, name) for name in names}
+
+
+def _call_with_response(function: Callable[..., Any], response: object, context: Context) -> Any:
+    """Call a user's function with the response, and with the context keys that its signature names."""
+    return function(response, **determine_kwargs(function, [response], context))
+
+
+def _is_serializable(value: object) -> bool:
+    try:
+        values.encode(value)
+    except values.UnencodableError:
+        return False
+    return True
+
+
+def _merge(old: Any, new: Any) -> Any:
+    """Apply a page's changes to one field of the request. Dicts are merged at every depth."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merge(old.get(key), value) if value else value for key, value in new.items()}}
+    return old if new is None else new

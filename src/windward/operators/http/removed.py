@@ -1,8 +1,10 @@
+"""The operator that Airflow's HTTP provider has dropped."""
+
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from windward.operators.http.operators import HttpOperator
-else:  # By its public path, so that it is an installed provider's if there is one.
+else:  # Use Airflow's path, which gives an installed provider's class if there is one.
     from airflow.providers.http.operators.http import HttpOperator
 
 

@@ -1,4 +1,4 @@
-"""Our additions to requests. Imported on first use, since requests takes longer to import than a task to start."""
+"""Our subclasses of requests' classes. They are imported on first use, because requests is slow to import."""
 
 import socket
 from collections.abc import Collection
@@ -10,6 +10,8 @@ from urllib3.connection import HTTPConnection
 
 
 class Session(requests.Session):
+    """A session that drops the connection's headers when it is redirected to another host."""
+
     #: The headers that came from the connection. They often hold a key, which is for its own host only.
     private_headers: Collection[str] = ()
 
@@ -21,7 +23,7 @@ class Session(requests.Session):
 
 
 class KeepAliveAdapter(HTTPAdapter):
-    """Keeps a gateway from dropping a connection on which the answer takes long."""
+    """Enables TCP keep-alive, so that a gateway does not drop a connection whose response is slow."""
 
     def __init__(self, idle: int, count: int, interval: int) -> None:
         # macOS calls the first one TCP_KEEPALIVE.

@@ -1,1 +1,1 @@
-"""Classes that providers have dropped, each on its successor. A module here needs its provider."""
+"""Classes that providers have dropped, rebuilt on their successors. Each module imports its provider."""

@@ -1,3 +1,5 @@
+"""The BigQuery operator and sensors that the Google provider has dropped."""
+
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ from windward.sdk.execution.context import Context
 
 
 class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
-    """A query job for each statement. The names of the configuration are those of BigQuery's REST API."""
+    """Runs each statement of `sql` as a BigQuery query job."""
 
     template_fields: Collection[str] = (
         "sql",
@@ -48,10 +50,12 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
         bigquery_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(configuration={}, **kwargs | ({"gcp_conn_id": bigquery_conn_id} if bigquery_conn_id else {}))
+        if bigquery_conn_id:
+            kwargs["gcp_conn_id"] = bigquery_conn_id
+        super().__init__(configuration={}, **kwargs)
         self.sql, self.destination_dataset_table = sql, destination_dataset_table
         self.labels, self.query_params, self.api_resource_configs = labels, query_params, api_resource_configs or {}
-        self._of_any = {
+        self._query_options = {
             "useLegacySql": use_legacy_sql,
             "priority": priority,
             "userDefinedFunctionResources": udf_config,
@@ -62,7 +66,7 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
             "clustering": {"fields": cluster_fields} if cluster_fields else None,
             "destinationEncryptionConfiguration": encryption_configuration,
         }
-        self._of_a_destination = {
+        self._destination_options = {
             "writeDisposition": write_disposition,
             "createDisposition": create_disposition,
             "allowLargeResults": allow_large_results,
@@ -70,20 +74,21 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
         }
 
     def execute(self, context: Context) -> Any:
-        self.deferrable = False  # It could not go on with the next statement.
+        self.deferrable = False  # After a deferral it could not continue with the next statement.
         job_ids, own_id = [], self.job_id
-        for statement in [self.sql] if isinstance(self.sql, str) else self.sql:
+        statements = [self.sql] if isinstance(self.sql, str) else self.sql
+        for statement in statements:
             self.configuration, self.job_id = self._configuration(statement), own_id
             job_ids.append(super().execute(context))
         return job_ids[0] if isinstance(self.sql, str) else job_ids
 
     def _configuration(self, statement: str) -> dict[str, Any]:
-        query = self._of_any | {"query": statement, "queryParameters": self.query_params}
+        query = self._query_options | {"query": statement, "queryParameters": self.query_params}
         if table := self.destination_dataset_table:
             hook = BigQueryHook(gcp_conn_id=self.gcp_conn_id, impersonation_chain=self.impersonation_chain)
-            names_its_project = table.replace(":", ".").count(".") > 1  # Asking the hook for one costs a login.
-            parts = hook.split_tablename(table, "-" if names_its_project else self.project_id or hook.project_id)
-            query |= self._of_a_destination
+            has_project = table.replace(":", ".").count(".") > 1  # Asking the hook for one costs a login.
+            parts = hook.split_tablename(table, "-" if has_project else self.project_id or hook.project_id)
+            query |= self._destination_options
             query["destinationTable"] = dict(zip(("projectId", "datasetId", "tableId"), parts, strict=True))
         given = {name: value for name, value in query.items() if value is not None}
         labels = {"labels": dict(self.labels)} if self.labels else {}

@@ -1,3 +1,5 @@
+"""The always-deferring operators that the Databricks provider has dropped."""
+
 from typing import Any
 
 from airflow.providers.databricks.operators.databricks import DatabricksRunNowOperator, DatabricksSubmitRunOperator

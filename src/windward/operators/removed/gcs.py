@@ -1,3 +1,5 @@
+"""The always-deferring Cloud Storage sensor that the Google provider has dropped."""
+
 from typing import Any
 
 from airflow.providers.google.cloud.sensors.gcs import GCSObjectExistenceSensor

@@ -1,3 +1,5 @@
+"""The S3 sensor that the Amazon provider has dropped."""
+
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +11,8 @@ from windward.sdk.execution.context import Context
 
 
 class S3PrefixSensor(BaseSensorOperator):
+    """Waits until each of the given prefixes exists in a bucket."""
+
     template_fields: Collection[str] = ("prefix", "bucket_name")
 
     def __init__(
@@ -27,6 +31,5 @@ class S3PrefixSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         hook = S3Hook(aws_conn_id=self.aws_conn_id, verify=self.verify)
-        return all(
-            hook.check_for_prefix(each, self.delimiter, self.bucket_name) for each in iterable_to_list(self.prefix)
-        )
+        prefixes = iterable_to_list(self.prefix)
+        return all(hook.check_for_prefix(prefix, self.delimiter, self.bucket_name) for prefix in prefixes)

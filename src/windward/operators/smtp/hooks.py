@@ -33,6 +33,8 @@ log = logging.getLogger("airflow.task.mail")
 
 @dataclass(frozen=True, kw_only=True)
 class MailServer:
+    """How to reach and log in to a mail server, from the `[smtp]` settings or from a connection."""
+
     host: str
     port: int
     ssl: bool
@@ -44,29 +46,30 @@ class MailServer:
     timeout: float
     attempts: int
     sender: str | None
-    #: Where all this was set, and how TLS is turned off there. For errors.
+    #: For error messages: where this server is configured, and how to turn TLS off there.
     source: str
     without_tls: str
 
     def connect(self) -> smtplib.SMTP:
+        """Connect and log in. If the server drops the connection, try up to `attempts` times."""
         import smtplib
         import ssl
 
-        for attempts_left in reversed(range(max(self.attempts, 1))):
-            try:
-                return self._connect_once()
-            except OSError as error:
-                if attempts_left and isinstance(error, smtplib.SMTPServerDisconnected | ConnectionResetError):
-                    continue
-                if isinstance(error, ssl.SSLCertVerificationError):
-                    fix = "To trust its certificate, name the issuer's in SSL_CERT_FILE."
-                elif isinstance(error, ssl.SSLError | smtplib.SMTPNotSupportedError):
-                    fix = f"If it has no TLS on this port, set {self.without_tls}."
-                else:
-                    fix = f"Check {self.source}."
-                problem = f"The mail server {self.host}:{self.port} cannot be used: {str(error).rstrip('.')}."
-                raise AirflowException(f"{problem} {fix}") from error
-        raise AssertionError
+        import tenacity
+
+        dropped = tenacity.retry_if_exception_type((smtplib.SMTPServerDisconnected, ConnectionResetError))
+        retrying = tenacity.Retrying(retry=dropped, stop=tenacity.stop_after_attempt(self.attempts), reraise=True)
+        try:
+            return retrying(self._connect_once)
+        except OSError as error:
+            if isinstance(error, ssl.SSLCertVerificationError):
+                fix = "To trust its certificate, name the issuer's in SSL_CERT_FILE."
+            elif isinstance(error, ssl.SSLError | smtplib.SMTPNotSupportedError):
+                fix = f"If it has no TLS on this port, set {self.without_tls}."
+            else:
+                fix = f"Check {self.source}."
+            problem = f"The mail server {self.host}:{self.port} cannot be used: {str(error).rstrip('.')}."
+            raise AirflowException(f"{problem} {fix}") from error
 
     def _connect_once(self) -> smtplib.SMTP:
         import smtplib
@@ -75,19 +78,19 @@ class MailServer:
         context = ssl.create_default_context() if self.ssl or self.starttls else None
         if context and not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        client = (
-            smtplib.SMTP_SSL(self.host, self.port, timeout=self.timeout, context=context)
-            if self.ssl
-            else smtplib.SMTP(self.host, self.port, timeout=self.timeout)
-        )
+        client: smtplib.SMTP
+        if self.ssl:
+            client = smtplib.SMTP_SSL(self.host, self.port, timeout=self.timeout, context=context)
+        else:
+            client = smtplib.SMTP(self.host, self.port, timeout=self.timeout)
         with contextlib.ExitStack() as on_error:
             on_error.callback(client.close)
             if self.starttls and not self.ssl:
                 client.starttls(context=context)
             client.ehlo_or_helo_if_needed()
             if self.token:
-                proof = f"user={self.user or self.sender}\1auth=Bearer {self.token}\1\1"
-                client.auth("XOAUTH2", lambda challenge=None: proof if challenge is None else "")
+                credentials = f"user={self.user or self.sender}\1auth=Bearer {self.token}\1\1"
+                client.auth("XOAUTH2", lambda challenge=None: credentials if challenge is None else "")
             elif self.user and self.password:
                 client.login(self.user, self.password)
             on_error.pop_all()
@@ -95,116 +98,12 @@ class MailServer:
 
 
 def default_conn_id() -> str:
+    """Return the id of the connection that email uses by default."""
     return str(conf.get("email", "email_conn_id", DEFAULT_CONNECTION))
 
 
-def find_server(conn_id: str, *, settings_first: bool) -> MailServer | None:
-    """The settings take their login from the connection, if that has one."""
-    connection = find_connection(conn_id)
-    host = conf.get("smtp", "smtp_host", None)
-    if connection and connection.host and not (host and settings_first):
-        return _from_connection(connection)
-    if not host:
-        return None
-    server = _from_settings(host)
-    if connection and connection.login:
-        return dataclasses.replace(server, user=connection.login, password=connection.password)
-    return server
-
-
-def find_connection(conn_id: str) -> Connection | None:
-    try:
-        return Connection.get(conn_id)
-    except AirflowNotFoundException:
-        if conn_id != DEFAULT_CONNECTION:
-            raise
-        return None
-
-
-def no_server(conn_id: str) -> NoReturn:
-    raise AirflowConfigException(
-        "No mail server is set, so the email was not sent. Set [smtp] smtp_host in windward.cfg or "
-        f"WINDWARD__SMTP__SMTP_HOST, or give the connection {conn_id!r} a host. See docs/connections.md."
-    )
-
-
-def sender_for(server: MailServer | None) -> str:
-    login = server.user if server and "@" in (server.user or "") else None
-    return (server and server.sender) or _sender_in_settings() or login or f"windward@{socket.gethostname()}"
-
-
-def deliver(client: smtplib.SMTP, sender: str, recipients: Iterable[str], message: Message) -> None:
-    addresses = list(dict.fromkeys(map(bare_address, recipients)))
-    # Folded, since a server may refuse a line of over 998 characters.
-    refused = client.sendmail(bare_address(sender), addresses, message.as_string(maxheaderlen=78))
-    # Not an error, or a retry would send it to the others again.
-    for address, (code, reason) in refused.items():
-        log.warning("The mail server refused %s: %s %s", address, code, reason.decode(errors="replace"))
-    log.info("Sent an email to %s.", ", ".join(address for address in addresses if address not in refused))
-
-
-def hang_up(client: smtplib.SMTP) -> None:
-    with contextlib.closing(client), contextlib.suppress(OSError):
-        client.quit()
-
-
-def _from_settings(host: str) -> MailServer:
-    ssl, password = conf.getboolean("smtp", "smtp_ssl", False), conf.get("smtp", "smtp_password", None)
-    mask_secret(password)
-    return MailServer(
-        host=host,
-        port=conf.getint("smtp", "smtp_port", 465 if ssl else 25),
-        ssl=ssl,
-        starttls=conf.getboolean("smtp", "smtp_starttls", True),
-        verify=_verifies(None),
-        user=conf.get("smtp", "smtp_user", None),
-        password=password,
-        timeout=conf.getfloat("smtp", "smtp_timeout", 30),
-        attempts=conf.getint("smtp", "smtp_retry_limit", 5),
-        sender=_sender_in_settings(),
-        source="the [smtp] settings",
-        without_tls="[smtp] smtp_ssl and smtp_starttls to False",
-    )
-
-
-def _from_connection(connection: Connection) -> MailServer:
-    extra = connection.extra_dejson
-    ssl = not _is_true(extra.get("disable_ssl")) and connection.port not in _STARTTLS_PORTS
-    return MailServer(
-        host=connection.host or "",
-        port=connection.port or (465 if ssl else 25),
-        ssl=ssl,
-        starttls=not _is_true(extra.get("disable_tls")),
-        verify=_verifies(extra.get("ssl_context")),
-        user=connection.login,
-        password=connection.password,
-        timeout=float(extra.get("timeout", 30)),
-        attempts=int(extra.get("retry_limit", 5)),
-        sender=extra.get("from_email"),
-        source=f"the connection {connection.conn_id!r}",
-        without_tls=f"the extras disable_ssl and disable_tls of the connection {connection.conn_id!r} to true",
-    )
-
-
-def _sender_in_settings() -> str | None:
-    sender: str | None = conf.get("email", "from_email", None) or conf.get("smtp", "smtp_mail_from", None)
-    return sender
-
-
-def _verifies(given: str | None) -> bool:
-    choice = given or conf.get("email", "ssl_context", "default")
-    if choice not in ("default", "none"):
-        raise AirflowConfigException(f"ssl_context is {choice!r}. Use 'default', or 'none' to trust any certificate.")
-    return bool(choice == "default")
-
-
-def _is_true(value: Any) -> bool:
-    """In a URI, every extra is text."""
-    return str(value).lower() in ("true", "1", "yes")
-
-
 class SmtpHook(BaseHook):
-    """Sends through a connection's server, or else that of the `[smtp]` settings. In a `with`, it connects once."""
+    """Sends email through a connection's server, or else the one in `[smtp]`. A `with` block connects only once."""
 
     conn_name_attr = "smtp_conn_id"
     default_conn_name = DEFAULT_CONNECTION
@@ -222,7 +121,7 @@ class SmtpHook(BaseHook):
 
     def __exit__(self, *_: object) -> None:
         if self.smtp_client:
-            hang_up(self.smtp_client)
+            _disconnect(self.smtp_client)
             self.smtp_client = None
 
     def get_conn(self) -> Self:
@@ -231,7 +130,7 @@ class SmtpHook(BaseHook):
 
     def test_connection(self) -> tuple[bool, str]:
         try:
-            hang_up(self._connect())
+            _disconnect(self._connect())
         except Exception as error:
             return False, str(error)
         return True, "The connection works."
@@ -251,6 +150,7 @@ class SmtpHook(BaseHook):
         mime_charset: str = "utf-8",
         custom_headers: Mapping[str, Any] | None = None,
     ) -> None:
+        """Send an email. A missing subject or content is read from the connection's template file."""
         sender = from_email or self.from_email
         subject = self._given_or_template("subject", subject)
         html_content = self._given_or_template("html_content", html_content)
@@ -261,14 +161,14 @@ class SmtpHook(BaseHook):
             return
         client = self.smtp_client or self._connect()
         try:
-            deliver(client, sender, recipients, message)
+            _deliver(client, sender, recipients, message)
         finally:
             if client is not self.smtp_client:
-                hang_up(client)
+                _disconnect(client)
 
     @property
     def from_email(self) -> str:
-        return self._extra.get("from_email") or sender_for(self._server)
+        return self._extra.get("from_email") or _default_sender(self._server)
 
     @property
     def subject_template(self) -> str | None:
@@ -280,15 +180,15 @@ class SmtpHook(BaseHook):
 
     @cached_property
     def _server(self) -> MailServer | None:
-        return find_server(self.smtp_conn_id, settings_first=False)
+        return _find_server(self.smtp_conn_id, settings_first=False)
 
     @cached_property
     def _extra(self) -> dict[str, Any]:
-        connection = find_connection(self.smtp_conn_id)
+        connection = _find_connection(self.smtp_conn_id)
         return connection.extra_dejson if connection else {}
 
     def _connect(self) -> smtplib.SMTP:
-        server = self._server or no_server(self.smtp_conn_id)
+        server = self._server or _raise_no_server(self.smtp_conn_id)
         kind = self._extra.get("auth_type", self.auth_type)
         if kind not in ("basic", "oauth2"):
             raise AirflowException(f"The auth_type of {self.smtp_conn_id!r} is {kind!r}. Use 'basic' or 'oauth2'.")
@@ -312,6 +212,7 @@ class SmtpHook(BaseHook):
 
 
 def read_template(path: str) -> str:
+    """Return the text of a template file."""
     return Path(path).expanduser().read_text("utf-8-sig")
 
 
@@ -329,9 +230,9 @@ def send_email(
     custom_headers: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """By SMTP, or by the function that `[email] email_backend` names, which gets the further arguments."""
+    """Send an email by SMTP, or by the function that `[email] email_backend` names, which also receives `kwargs`."""
     backend = send_email_smtp
-    if path := other_backend():
+    if path := custom_backend():
         try:
             backend = pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:
@@ -368,8 +269,9 @@ def send_email_smtp(
     from_email: str | None = None,
     custom_headers: Mapping[str, Any] | None = None,
 ) -> None:
+    """Build an email and send it by SMTP. This is the default email backend."""
     conn_id = conn_id or DEFAULT_CONNECTION
-    sender = from_email or sender_for(find_server(conn_id, settings_first=True))
+    sender = from_email or _default_sender(_find_server(conn_id, settings_first=True))
     message, recipients = build_mime_message(
         sender, to, subject, html_content, files, cc, bcc, mime_subtype, mime_charset, custom_headers
     )
@@ -383,16 +285,129 @@ def send_mime_email(
     conn_id: str | None = DEFAULT_CONNECTION,
     dryrun: bool = False,
 ) -> None:
+    """Send a MIME message by SMTP."""
     if dryrun:
         return
     conn_id = conn_id or DEFAULT_CONNECTION
-    client = (find_server(conn_id, settings_first=True) or no_server(conn_id)).connect()
+    client = (_find_server(conn_id, settings_first=True) or _raise_no_server(conn_id)).connect()
     try:
-        deliver(client, e_from, get_email_address_list(e_to), mime_msg)
+        _deliver(client, e_from, get_email_address_list(e_to), mime_msg)
     finally:
-        hang_up(client)
+        _disconnect(client)
 
 
-def other_backend() -> str | None:
+def custom_backend() -> str | None:
+    """Return the import path in `[email] email_backend`, unless that is the default."""
     path: str = conf.get("email", "email_backend", "")
     return None if path in ("", "airflow.utils.email.send_email_smtp") else path
+
+
+def _find_server(conn_id: str, *, settings_first: bool) -> MailServer | None:
+    """Return the mail server of the connection or of the settings, preferring the latter if `settings_first`.
+
+    A server from the settings uses the connection's login, if that has one.
+    """
+    connection = _find_connection(conn_id)
+    host = conf.get("smtp", "smtp_host", None)
+    if connection and connection.host and not (host and settings_first):
+        return _from_connection(connection)
+    if not host:
+        return None
+    server = _from_settings(host)
+    if connection and connection.login:
+        return dataclasses.replace(server, user=connection.login, password=connection.password)
+    return server
+
+
+def _find_connection(conn_id: str) -> Connection | None:
+    """Return a connection. Only the default one may be missing, which gives None."""
+    try:
+        return Connection.get(conn_id)
+    except AirflowNotFoundException:
+        if conn_id != DEFAULT_CONNECTION:
+            raise
+        return None
+
+
+def _raise_no_server(conn_id: str) -> NoReturn:
+    raise AirflowConfigException(
+        "No mail server is set, so the email was not sent. Set [smtp] smtp_host in windward.cfg or "
+        f"WINDWARD__SMTP__SMTP_HOST, or give the connection {conn_id!r} a host. See docs/connections.md."
+    )
+
+
+def _default_sender(server: MailServer | None) -> str:
+    """Return the default From address for a server."""
+    login = server.user if server and "@" in (server.user or "") else None
+    return (server and server.sender) or _sender_in_settings() or login or f"windward@{socket.gethostname()}"
+
+
+def _deliver(client: smtplib.SMTP, sender: str, recipients: Iterable[str], message: Message) -> None:
+    """Send a message over an open connection, and log who accepted it."""
+    addresses = list(dict.fromkeys(map(bare_address, recipients)))
+    # Fold the headers, because a server may reject a line of over 998 characters.
+    refused = client.sendmail(bare_address(sender), addresses, message.as_string(maxheaderlen=78))
+    # Only warn, because a retry would send the email to the other recipients again.
+    for address, (code, reason) in refused.items():
+        log.warning("The mail server refused %s: %s %s", address, code, reason.decode(errors="replace"))
+    log.info("Sent an email to %s.", ", ".join(address for address in addresses if address not in refused))
+
+
+def _disconnect(client: smtplib.SMTP) -> None:
+    with contextlib.closing(client), contextlib.suppress(OSError):
+        client.quit()
+
+
+def _from_settings(host: str) -> MailServer:
+    ssl, password = conf.getboolean("smtp", "smtp_ssl", False), conf.get("smtp", "smtp_password", None)
+    mask_secret(password)
+    return MailServer(
+        host=host,
+        port=conf.getint("smtp", "smtp_port", 465 if ssl else 25),
+        ssl=ssl,
+        starttls=conf.getboolean("smtp", "smtp_starttls", True),
+        verify=_should_verify(None),
+        user=conf.get("smtp", "smtp_user", None),
+        password=password,
+        timeout=conf.getfloat("smtp", "smtp_timeout", 30),
+        attempts=conf.getint("smtp", "smtp_retry_limit", 5),
+        sender=_sender_in_settings(),
+        source="the [smtp] settings",
+        without_tls="[smtp] smtp_ssl and smtp_starttls to False",
+    )
+
+
+def _from_connection(connection: Connection) -> MailServer:
+    extra = connection.extra_dejson
+    ssl = not _is_true(extra.get("disable_ssl")) and connection.port not in _STARTTLS_PORTS
+    return MailServer(
+        host=connection.host or "",
+        port=connection.port or (465 if ssl else 25),
+        ssl=ssl,
+        starttls=not _is_true(extra.get("disable_tls")),
+        verify=_should_verify(extra.get("ssl_context")),
+        user=connection.login,
+        password=connection.password,
+        timeout=float(extra.get("timeout", 30)),
+        attempts=int(extra.get("retry_limit", 5)),
+        sender=extra.get("from_email"),
+        source=f"the connection {connection.conn_id!r}",
+        without_tls=f"the extras disable_ssl and disable_tls of the connection {connection.conn_id!r} to true",
+    )
+
+
+def _sender_in_settings() -> str | None:
+    sender: str | None = conf.get("email", "from_email", None) or conf.get("smtp", "smtp_mail_from", None)
+    return sender
+
+
+def _should_verify(given: str | None) -> bool:
+    choice = given or conf.get("email", "ssl_context", "default")
+    if choice not in ("default", "none"):
+        raise AirflowConfigException(f"ssl_context is {choice!r}. Use 'default', or 'none' to trust any certificate.")
+    return bool(choice == "default")
+
+
+def _is_true(value: Any) -> bool:
+    """Interpret a flag in a connection's extra, which is a string if it came from a URI."""
+    return str(value).lower() in ("true", "1", "yes")

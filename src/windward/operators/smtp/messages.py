@@ -1,4 +1,4 @@
-"""Builds messages. Whatever text goes into a header stays within that header."""
+"""Build email messages, so that no value can break out of its header."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Addresses = str | Iterable[str] | None
 Files = Iterable[str | os.PathLike[str]] | None
 
-#: Up to the next comma or semicolon that is not inside a quoted name.
+#: Matches up to the next comma or semicolon that is not inside a quoted name.
 _ONE_ADDRESS = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^,;])+')
 _NAMED = re.compile(r"(?P<name>[^<>]*)<(?P<address>[^<>]*)>")
 _ADDRESS = re.compile(r"(?P<local>[\w.!#$%&'*+/=?^`{|}~-]+)(?:@(?P<domain>[^\s@<>()\",;]+))?", re.ASCII)
@@ -23,11 +23,12 @@ _HEADER_NAME = re.compile(r"[!-9;-~]+")
 
 
 def get_email_address_list(addresses: Addresses) -> list[str]:
-    """From text with commas or semicolons between addresses, or from a list of such."""
+    """Split a string of addresses, or a list of such strings, at commas and semicolons."""
     found: list[str] = []
-    for text in [addresses] if isinstance(addresses, str) else addresses or ():
+    texts = [addresses] if isinstance(addresses, str) else addresses
+    for text in texts or ():
         if not isinstance(text, str):
-            raise TypeError(f"An email address is {text!r}. Give text, or a list of texts.")
+            raise TypeError(f"An email address is {text!r}. Give a string, or a list of strings.")
         found += filter(None, map(str.strip, _ONE_ADDRESS.findall(text)))
     return found
 
@@ -44,30 +45,34 @@ def build_mime_message(
     mime_charset: str = "utf-8",
     custom_headers: Mapping[str, Any] | None = None,
 ) -> tuple[MIMEMultipart, list[str]]:
-    """The message, and everyone who is to get it."""
+    """Return an HTML email with its attachments, and the list of all its recipients."""
     from email.mime.application import MIMEApplication
     from email.mime.multipart import MIMEMultipart
     from email.mime.text import MIMEText
     from email.utils import formatdate, make_msgid
 
     visible = {"To": get_email_address_list(to), "Cc": get_email_address_list(cc)}
-    if not (recipients := [*visible["To"], *visible["Cc"], *get_email_address_list(bcc)]):
+    recipients = [*visible["To"], *visible["Cc"], *get_email_address_list(bcc)]
+    if not recipients:
         raise ValueError("The email has no recipient. Give an address in `to`.")
     message = MIMEMultipart(_one_line(mime_subtype))
-    message["Subject"] = _text(subject)  # type: ignore[assignment]
+    message["Subject"] = _encode_header(subject)  # type: ignore[assignment]
     for name, addresses in {"From": [mail_from], **visible}.items():
         if addresses:
-            message[name] = ", ".join(map(_written, addresses))
+            message[name] = ", ".join(map(_format_address, addresses))
     message["Date"] = formatdate(localtime=True)
     message["Message-ID"] = make_msgid(domain=bare_address(mail_from).rpartition("@")[2])
     for name, value in (custom_headers or {}).items():
         if not _HEADER_NAME.fullmatch(name):
             raise ValueError(f"custom_headers has the name {name!r}. Use letters, digits and hyphens.")
         del message[name]
-        is_address = name.lower() in ("cc", "from", "reply-to", "sender", "to")
-        message[name] = ", ".join(map(_written, get_email_address_list(value))) if is_address else _text(value)  # type: ignore[assignment]
+        if name.lower() in ("cc", "from", "reply-to", "sender", "to"):
+            message[name] = ", ".join(map(_format_address, get_email_address_list(value)))
+        else:
+            message[name] = _encode_header(value)  # type: ignore[assignment]
     message.attach(MIMEText(str(html_content), "html", mime_charset))
-    for path in map(Path, [files] if isinstance(files, str | os.PathLike) else files or ()):
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    for path in map(Path, paths or ()):
         name = _one_line(path.name)
         part = MIMEApplication(path.read_bytes(), name=name)
         part.add_header("Content-Disposition", "attachment", filename=name)
@@ -78,10 +83,12 @@ def build_mime_message(
 
 
 def bare_address(text: str) -> str:
-    return _parts(text)[1]
+    """Return an address without its display name."""
+    return _parse_address(text)[1]
 
 
-def _parts(text: str) -> tuple[str, str]:
+def _parse_address(text: str) -> tuple[str, str]:
+    """Return the display name and the validated address of `Name <address>` or of a bare address."""
     named = _NAMED.fullmatch(text.strip())
     name, address = (named["name"].strip(), named["address"]) if named else ("", text)
     if not (found := _ADDRESS.fullmatch(address.strip())):
@@ -91,13 +98,13 @@ def _parts(text: str) -> tuple[str, str]:
     return _one_line(name), found["local"] + (f"@{found['domain'].encode('idna').decode()}" if found["domain"] else "")
 
 
-def _written(text: str) -> str:
+def _format_address(text: str) -> str:
     from email.utils import formataddr
 
-    return formataddr(_parts(text))
+    return formataddr(_parse_address(text))
 
 
-def _text(value: object) -> str | Header:
+def _encode_header(value: object) -> str | Header:
     from email.header import Header
 
     text = _one_line(value)

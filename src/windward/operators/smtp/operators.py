@@ -17,8 +17,8 @@ from windward.sdk.execution.context import Context
 from windward.sdk.execution.templates import Templated
 from windward.sdk.logs import redact
 
-#: What an operator and a notifier say about an email, under the names that `send_email_smtp` takes.
-FIELDS = (
+#: The attributes of the operator and the notifier that are passed to `send_email_smtp`.
+_EMAIL_FIELDS = (
     "to",
     "subject",
     "html_content",
@@ -30,12 +30,13 @@ FIELDS = (
     "mime_charset",
     "custom_headers",
 )
+_EVENT_TEXT = {"failure": "failed", "retry": "failed and will be retried"}
 
 
 class EmailOperator(BaseOperator):
     """Sends an email. `html_content` may be the name of an .html template."""
 
-    template_fields: Collection[str] = (*FIELDS, "conn_id")
+    template_fields: Collection[str] = (*_EMAIL_FIELDS, "conn_id")
     template_ext: Sequence[str] = (".html",)
     template_fields_renderers: Mapping[str, str] = {"html_content": "html"}
     ui_color = "#e6faf9"
@@ -76,8 +77,8 @@ class EmailOperator(BaseOperator):
         self.files = Templated().render_template(files, context, jinja_env or self.get_template_env())
 
     def execute(self, context: Context) -> None:
-        email = {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
-        if hooks.other_backend():
+        email = {name: getattr(self, name) for name in _EMAIL_FIELDS if getattr(self, name) is not None}
+        if hooks.custom_backend():
             hooks.send_email(conn_id=self.conn_id, **email)
             return
         hook = SmtpHook(self.conn_id or default_conn_id())
@@ -88,9 +89,12 @@ class EmailOperator(BaseOperator):
 
 
 class SmtpNotifier(BaseNotifier):
-    """A callback that sends an email. With no subject or content, it describes the task or the run."""
+    """A callback that sends an email. Without a subject or content, it describes the task or the run.
 
-    template_fields: Collection[str] = (*FIELDS, "smtp_conn_id")
+    `template` is the path of a file to use as `html_content`.
+    """
+
+    template_fields: Collection[str] = (*_EMAIL_FIELDS, "smtp_conn_id")
 
     def __init__(
         self,
@@ -110,7 +114,6 @@ class SmtpNotifier(BaseNotifier):
         template: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """`template` is the path of a file to use as `html_content`."""
         super().__init__(**kwargs)
         self.to = to
         self.from_email = from_email
@@ -130,24 +133,21 @@ class SmtpNotifier(BaseNotifier):
         return SmtpHook(self.smtp_conn_id or default_conn_id(), self.auth_type)
 
     def notify(self, context: Context) -> None:
-        hook, email = self.hook, {name: getattr(self, name) for name in FIELDS}
-        for name, standard in zip(("subject", "html_content"), describe(context), strict=True):
+        hook, email = self.hook, {name: getattr(self, name) for name in _EMAIL_FIELDS}
+        for name, default in zip(("subject", "html_content"), _default_email(context), strict=True):
             if email[name] is None:
                 path = getattr(hook, f"{name}_template")
-                email[name] = rendered(path, context, as_html=name != "subject") if path else standard
+                email[name] = _render_file(path, context, as_html=name != "subject") if path else default
         hook.send_email_smtp(**email)
 
 
-_HAPPENED = {"failure": "failed", "retry": "failed and will be retried"}
-
-
 def send_alert(context: Context, event: str) -> None:
-    """Tell the task's `email` of a failure or a retry, unless it has none or has turned this event off."""
+    """Email a task's `email` addresses about a failure or a retry, unless the task has turned that event off."""
     task, ti, error = context["task"], context["ti"], context.get("exception")
     if not (task.email and getattr(task, f"email_on_{event}", False)):
         return
     cause = redact(f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else str(error or ""))
-    subject, html = describe(context, _HAPPENED[event], cause)
+    subject, html = _default_email(context, _EVENT_TEXT[event], cause)
     names = {
         **context,
         "exception": cause,
@@ -156,26 +156,30 @@ def send_alert(context: Context, event: str) -> None:
         "max_tries": ti.max_tries,
     }
     if path := conf.get("email", "subject_template", None):
-        subject = redact(rendered(path, names, as_html=False))
+        subject = redact(_render_file(path, names, as_html=False))
     if path := conf.get("email", "html_content_template", None):
-        html = redact(rendered(path, names, as_html=True))
+        html = redact(_render_file(path, names, as_html=True))
     send_email(task.email, subject, html)
 
 
 def send_sla_alert(dag: DAG, addresses: Addresses, task_list: str) -> None:
+    """Email the list of a DAG's tasks that have missed their SLA."""
     html = Markup("<p>These tasks of {} have missed their SLA:</p>\n<pre>{}</pre>").format(dag.dag_id, task_list)
     send_email(addresses, f"[Windward] {dag.dag_id} missed an SLA", str(html))
 
 
-def describe(context: Mapping[str, Any], happened: str = "", cause: str = "") -> tuple[str, str]:
-    """A subject and a page about whatever the context has: a task, a run, or only a DAG."""
+def _default_email(context: Mapping[str, Any], happened: str = "", cause: str = "") -> tuple[str, str]:
+    """Return the default subject and HTML for the task, run or DAG in a callback's context."""
     ti, run, dag = context.get("ti"), context.get("dag_run"), context.get("dag")
-    # A DAG's callback also gets one of its tasks, but only it gets a reason.
-    ti = None if "reason" in context else ti
+    if "reason" in context:  # This is a DAG's callback, whose context also has one of the run's tasks.
+        ti = None
     name = f"{ti.dag_id}.{ti.task_id}" if ti else getattr(run or dag, "dag_id", "A DAG")
-    name += f"[{ti.map_index}]" if ti and ti.map_index >= 0 else ""
+    if ti and ti.map_index >= 0:
+        name += f"[{ti.map_index}]"
     state = getattr(ti or run, "state", None)
-    headline = f"{name} {happened}" if happened else f"{name}: {state}" if state else name
+    headline = f"{name}: {state}" if state else name
+    if happened:
+        headline = f"{name} {happened}"
     facts = {
         "Run": run and run.run_id,
         "Attempt": ti and f"{ti.try_number} of {max(ti.max_tries + 1, ti.try_number)}",
@@ -183,12 +187,16 @@ def describe(context: Mapping[str, Any], happened: str = "", cause: str = "") ->
         "Reason": context.get("reason"),
         "Late": context.get("task_list"),
     }
-    html = [f"<p>{escape(headline)}</p>", f"<pre>{escape(cause)}</pre>" * bool(cause)]
+    html = [f"<p>{escape(headline)}</p>"]
+    if cause:
+        html.append(f"<pre>{escape(cause)}</pre>")
     html += [f"<div>{label}: {escape(value)}</div>" for label, value in facts.items() if value]
-    html += [f'<p><a href="{escape(ti.log_url)}">Open the log</a></p>'] if ti else []
-    return f"[Windward] {headline}", "\n".join(filter(None, html))
+    if ti:
+        html.append(f'<p><a href="{escape(ti.log_url)}">Open the log</a></p>')
+    return f"[Windward] {headline}", "\n".join(html)
 
 
-def rendered(path: str, names: Mapping[str, Any], *, as_html: bool) -> str:
+def _render_file(path: str, names: Mapping[str, Any], *, as_html: bool) -> str:
+    """Render a template file with the variables in `names`."""
     environment = templates.create_environment(names.get("dag")).overlay(autoescape=as_html)
     return environment.from_string(read_template(path)).render(names)

@@ -1,1 +1,1 @@
-"""Hooks, operators and checks for SQL databases."""
+"""The built-in stand-ins for Airflow's common.sql, postgres, mysql and sqlite providers."""

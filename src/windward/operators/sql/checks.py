@@ -15,9 +15,21 @@ _RATIOS: Mapping[str, Callable[[float, float], float]] = {
     "max_over_min": lambda now, then: max(now, then) / min(now, then),
     "relative_diff": lambda now, then: abs(now - then) / then,
 }
+_MEASURES: Mapping[str, str] = {
+    "null_check": "COUNT(*) - COUNT({column})",
+    "distinct_check": "COUNT(DISTINCT {column})",
+    "unique_check": "COUNT({column}) - COUNT(DISTINCT {column})",
+    "min": "MIN({column})",
+    "max": "MAX({column})",
+}
+_LOWER_BOUNDS: Mapping[str, Callable[[Any, Any], bool]] = {"greater_than": operator.gt, "geq_to": operator.ge}
+_UPPER_BOUNDS: Mapping[str, Callable[[Any, Any], bool]] = {"less_than": operator.lt, "leq_to": operator.le}
+_CONDITIONS = ("equal_to", *_LOWER_BOUNDS, *_UPPER_BOUNDS)
 
 
-class QueryCheck(BaseSQLOperator):
+class _QueryCheckOperator(BaseSQLOperator):
+    """The base of checks on the first row of a query."""
+
     template_ext: Sequence[str] = (".hql", ".sql")
     template_fields_renderers: Mapping[str, str] = {"sql": "sql"}
     ui_color = "#fff7e6"
@@ -32,8 +44,8 @@ class QueryCheck(BaseSQLOperator):
         return cells
 
 
-class SQLCheckOperator(QueryCheck):
-    """Every value in the query's first row must be true: not NULL, 0, false or empty."""
+class SQLCheckOperator(_QueryCheckOperator):
+    """Checks that every value in a query's first row is true: not NULL, 0, false or empty."""
 
     template_fields: Collection[str] = ("sql", *BaseSQLOperator.template_fields)
 
@@ -43,12 +55,13 @@ class SQLCheckOperator(QueryCheck):
         self.parameters = parameters
 
     def execute(self, context: Context) -> None:
-        if not all(row := self._first_row(self.sql, self.parameters)):
+        row = self._first_row(self.sql, self.parameters)
+        if not all(row):
             self._raise_exception(f"The check failed: not all of {row} is true. The query was: {self.sql}")
 
 
-class SQLValueCheckOperator(QueryCheck):
-    """Every value in the query's first row must be `pass_value`, give or take the fraction `tolerance` of it."""
+class SQLValueCheckOperator(_QueryCheckOperator):
+    """Checks that every value in a query's first row equals `pass_value`, within the fraction `tolerance` of it."""
 
     template_fields: Collection[str] = ("sql", "pass_value", *BaseSQLOperator.template_fields)
 
@@ -59,7 +72,7 @@ class SQLValueCheckOperator(QueryCheck):
         self.sql = sql
         self.pass_value = pass_value
         self.parameters = parameters
-        self.tol = number(tolerance)
+        self.tol = _to_float(tolerance)
         if tolerance is not None and self.tol is None:
             raise InvalidArgumentError(f"Task {self.task_id!r} has tolerance={tolerance!r}. Use a fraction, as in 0.1.")
 
@@ -74,14 +87,15 @@ class SQLValueCheckOperator(QueryCheck):
             )
 
     def _passes(self, cell: Any) -> bool:
-        if (wanted := number(str(self.pass_value))) is None:
+        expected, value = _to_float(str(self.pass_value)), _to_float(cell)
+        if expected is None:
             return str(cell) == str(self.pass_value)
-        low, high = sorted([wanted * (1 - (self.tol or 0)), wanted * (1 + (self.tol or 0))])
-        return (value := number(cell)) is not None and low <= value <= high
+        low, high = sorted([expected * (1 - (self.tol or 0)), expected * (1 + (self.tol or 0))])
+        return value is not None and low <= value <= high
 
 
-class SQLThresholdCheckOperator(QueryCheck):
-    """The query's first value must lie between two bounds, each a number or a query, or be one of them."""
+class SQLThresholdCheckOperator(_QueryCheckOperator):
+    """Checks that a query's first value is within two inclusive bounds, each a number or a query."""
 
     template_fields: Collection[str] = ("sql", "min_threshold", "max_threshold", *BaseSQLOperator.template_fields)
 
@@ -94,7 +108,7 @@ class SQLThresholdCheckOperator(QueryCheck):
     def execute(self, context: Context) -> None:
         result = self._first_row(self.sql)[0]
         low, high = (
-            self._first_row(bound)[0] if number(bound) is None else number(bound)
+            self._first_row(bound)[0] if _to_float(bound) is None else _to_float(bound)
             for bound in (self.min_threshold, self.max_threshold)
         )
         within = None not in (low, result, high) and _comparable(low) <= _comparable(result) <= _comparable(high)
@@ -106,11 +120,14 @@ class SQLThresholdCheckOperator(QueryCheck):
             )
 
     def push(self, meta_data: dict[str, Any]) -> None:
-        """Override it to record each check's figures elsewhere."""
+        """Receive the check's result and bounds. Override it to record them elsewhere."""
 
 
-class SQLIntervalCheckOperator(QueryCheck):
-    """For each metric, the ratio between the run's day and `days_back` days before it must be below its threshold."""
+class SQLIntervalCheckOperator(_QueryCheckOperator):
+    """Checks that each metric's ratio between the run's day and `days_back` days earlier is below its threshold.
+
+    With `ignore_zero`, a metric that is 0 on either day passes.
+    """
 
     template_fields: Collection[str] = ("sql1", "sql2", *BaseSQLOperator.template_fields)
     template_fields_renderers: Mapping[str, str] = {"sql1": "sql", "sql2": "sql"}
@@ -127,7 +144,6 @@ class SQLIntervalCheckOperator(QueryCheck):
         ignore_zero: bool = True,
         **kwargs: Any,
     ) -> None:
-        """With `ignore_zero`, a metric that is 0 on either day passes."""
         super().__init__(**kwargs)
         if ratio_formula not in self.ratio_formulas:
             raise InvalidArgumentError(
@@ -141,14 +157,14 @@ class SQLIntervalCheckOperator(QueryCheck):
         self.days_back = -abs(int(days_back))
         self.ratio_formula = ratio_formula
         self.ignore_zero = ignore_zero
-        # Templates, like the SQL that users write. What they put in is only ever a date.
+        # These are templates, like the SQL that users write, and they only ever insert a date.
         query = f"SELECT {', '.join(self.metrics_sorted)} FROM {table} WHERE {date_filter_column}="
         self.sql1 = query + "'{{ ds }}'"
         self.sql2 = query + f"'{{{{ macros.ds_add(ds, {self.days_back}) }}}}'"
 
     def execute(self, context: Context) -> None:
         rows = zip(self.metrics_sorted, self._first_row(self.sql1), self._first_row(self.sql2), strict=True)
-        if problems := [problem for row in rows if (problem := self._problem(*row))]:
+        if problems := list(filter(None, (self._problem(*row) for row in rows))):
             self._raise_exception(f"The check of {self.table} failed: {'; '.join(problems)}.")
 
     def _problem(self, metric: str, now: Any, then: Any) -> str | None:
@@ -161,32 +177,8 @@ class SQLIntervalCheckOperator(QueryCheck):
         return None if ratio < limit else f"{change}, a ratio of {ratio:g}, which is not below {limit}"
 
 
-def number(value: Any) -> float | None:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return None
-
-
-def _comparable(value: Any) -> Any:
-    """Numbers as floats, since Decimal("0.1") is less than 0.1. Dates stay as they are."""
-    return value if number(value) is None else number(value)
-
-
-_MEASURES: Mapping[str, str] = {
-    "null_check": "COUNT(*) - COUNT({column})",
-    "distinct_check": "COUNT(DISTINCT {column})",
-    "unique_check": "COUNT({column}) - COUNT(DISTINCT {column})",
-    "min": "MIN({column})",
-    "max": "MAX({column})",
-}
-_LOWER: Mapping[str, Callable[[Any, Any], bool]] = {"greater_than": operator.gt, "geq_to": operator.ge}
-_UPPER: Mapping[str, Callable[[Any, Any], bool]] = {"less_than": operator.lt, "leq_to": operator.le}
-_CONDITIONS = ("equal_to", *_LOWER, *_UPPER)
-
-
-class TableCheck(BaseSQLOperator):
-    """One query for each check, since a UNION would force their results into one type."""
+class _TableCheckOperator(BaseSQLOperator):
+    """The base of checks that build their own queries: one each, since a UNION would force one result type."""
 
     def __init__(self, *, table: str, partition_clause: str | None, accept_none: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -194,30 +186,35 @@ class TableCheck(BaseSQLOperator):
         self.partition_clause = partition_clause
         self.accept_none = accept_none
 
-    def _source(self, check: Mapping[str, Any]) -> str:
+    def _from_clause(self, check: Mapping[str, Any]) -> str:
+        """Return a check's FROM clause: the table, filtered by the partition clauses."""
         given = (self.partition_clause, check.get("partition_clause"))
         clauses = [clause for clause in given if clause and clause.strip()]
         if any(";" in clause for clause in clauses):
             raise ValueError(f"A partition_clause of task {self.task_id!r} has a semicolon. Give only a condition.")
-        return self.table + " WHERE " * bool(clauses) + " AND ".join(f"({clause})" for clause in clauses)
+        condition = " AND ".join(f"({clause})" for clause in clauses)
+        return f"{self.table} WHERE {condition}" if condition else self.table
 
     def _value_of(self, sql: str) -> Any:
         return first_cell(self.get_db_hook().get_first(sql))
 
-    def _refuse_unknown(self, what: str, given: Collection[str], known: Collection[str]) -> None:
+    def _reject_unknown(self, what: str, given: Collection[str], known: Collection[str]) -> None:
         for name in given:
             if name not in known:
                 fix = suggestion(name, known, f"Use one of: {', '.join(known)}.")
                 raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown {what} {name!r}. {fix}")
 
-    def _conclude(self, problems: list[str]) -> None:
+    def _report(self, problems: list[str]) -> None:
         if problems:
             self._raise_exception(f"The check of {self.table} failed: {'; '.join(problems)}.")
         self.log.info("Every check of %s holds.", self.table)
 
 
-class SQLColumnCheckOperator(TableCheck):
-    """Takes `{column: {measure: {condition: value}}}`, as in `{"price": {"min": {"geq_to": 0}}}`."""
+class SQLColumnCheckOperator(_TableCheckOperator):
+    """Checks a table's columns, given a mapping such as `{"price": {"min": {"geq_to": 0}}}`.
+
+    With `accept_none`, the NULL that an empty table gives counts as 0.
+    """
 
     template_fields: Collection[str] = ("table", "partition_clause", "column_mapping", *BaseSQLOperator.template_fields)
     column_checks = _MEASURES
@@ -231,22 +228,22 @@ class SQLColumnCheckOperator(TableCheck):
         accept_none: bool = True,
         **kwargs: Any,
     ) -> None:
-        """With `accept_none`, the NULL that an empty table gives counts as 0."""
         super().__init__(table=table, partition_clause=partition_clause, accept_none=accept_none, **kwargs)
         self.column_mapping = column_mapping
-        for column, measure, check in self._checks() if isinstance(column_mapping, Mapping) else ():
-            self._validate(column, measure, check)
+        if isinstance(column_mapping, Mapping):  # Otherwise it is a template, or another task's result.
+            for column, measure, check in self._checks():
+                self._validate(column, measure, check)
 
     def execute(self, context: Context) -> None:
         problems = []
         for column, measure, check in self._checks():
             expression = self.column_checks[measure].format(column=column)
-            value = self._value_of(f"SELECT {expression} FROM {self._source(check)}")
+            value = self._value_of(f"SELECT {expression} FROM {self._from_clause(check)}")
             value = 0 if value is None and self.accept_none else value
-            if value is None or not _holds(check, value):
-                wanted = " and ".join(f"{name} {check[name]}" for name in _CONDITIONS if name in check)
-                problems.append(f"{measure} of {column} is {value}, but must be {wanted}")
-        self._conclude(problems)
+            if value is None or not _meets_conditions(check, value):
+                expected = " and ".join(f"{name} {check[name]}" for name in _CONDITIONS if name in check)
+                problems.append(f"{measure} of {column} is {value}, but must be {expected}")
+        self._report(problems)
 
     def _checks(self) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
         for column, measures in self.column_mapping.items():
@@ -254,20 +251,23 @@ class SQLColumnCheckOperator(TableCheck):
                 yield column, measure, check
 
     def _validate(self, column: str, measure: str, check: Mapping[str, Any]) -> None:
-        self._refuse_unknown("column check", [measure], self.column_checks)
-        self._refuse_unknown("condition", check, [*_CONDITIONS, "tolerance", "partition_clause"])
-        lower, upper = ([name for name in side if name in check] for side in (_LOWER, _UPPER))
+        self._reject_unknown("column check", [measure], self.column_checks)
+        self._reject_unknown("condition", check, [*_CONDITIONS, "tolerance", "partition_clause"])
+        lower, upper = ([name for name in side if name in check] for side in (_LOWER_BOUNDS, _UPPER_BOUNDS))
         where = f"In task {self.task_id!r}, {measure} of {column}"
         if ("equal_to" in check) == bool(lower or upper) or len(lower) > 1 or len(upper) > 1:
             raise ValueError(f"{where} needs either equal_to, or a lower bound, an upper bound or one of each.")
         if lower and upper:
             low, high = check[lower[0]], check[upper[0]]
-            if not (_LOWER[lower[0]](high, low) and _UPPER[upper[0]](low, high)):
+            if not (_LOWER_BOUNDS[lower[0]](high, low) and _UPPER_BOUNDS[upper[0]](low, high)):
                 raise ValueError(f"{where} cannot be both {lower[0]} {low} and {upper[0]} {high}.")
 
 
-class SQLTableCheckOperator(TableCheck):
-    """Takes `{name: {"check_statement": condition}}`. A condition is on every row, or on aggregates."""
+class SQLTableCheckOperator(_TableCheckOperator):
+    """Checks conditions on every row of a table or on its aggregates, given `{name: {"check_statement": sql}}`.
+
+    With `accept_none`, a condition on rows passes if there are no rows.
+    """
 
     template_fields: Collection[str] = ("table", "partition_clause", "checks", *BaseSQLOperator.template_fields)
 
@@ -280,27 +280,43 @@ class SQLTableCheckOperator(TableCheck):
         accept_none: bool = False,
         **kwargs: Any,
     ) -> None:
-        """With `accept_none`, a condition on rows holds where there are none."""
         super().__init__(table=table, partition_clause=partition_clause, accept_none=accept_none, **kwargs)
         self.checks = checks
-        for name, check in checks.items() if isinstance(checks, Mapping) else ():
-            self._refuse_unknown("key in a check", check, ["check_statement", "partition_clause"])
+        if not isinstance(checks, Mapping):  # It is a template, or another task's result.
+            return
+        for name, check in checks.items():
+            self._reject_unknown("key in a check", check, ["check_statement", "partition_clause"])
             if "check_statement" not in check:
                 raise InvalidArgumentError(f"In task {self.task_id!r}, the check {name!r} needs a check_statement.")
 
     def execute(self, context: Context) -> None:
         problems = []
         for name, check in self.checks.items():
-            verdicts = f"SELECT CASE WHEN {check['check_statement']} THEN 1 ELSE 0 END AS ok FROM {self._source(check)}"
+            verdicts = (
+                f"SELECT CASE WHEN {check['check_statement']} THEN 1 ELSE 0 END AS ok FROM {self._from_clause(check)}"
+            )
             worst = self._value_of(f"SELECT MIN(ok) FROM ({verdicts}) verdicts")
             if worst is None and not self.accept_none:
                 problems.append(f"{name} had no rows to check, which only accept_none=True allows")
             elif worst == 0:
                 problems.append(f"{name} ({check['check_statement']}) does not hold")
-        self._conclude(problems)
+        self._report(problems)
 
 
-def _holds(check: Mapping[str, Any], value: Any) -> bool:
+def _to_float(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _comparable(value: Any) -> Any:
+    """Convert a number to a float, since Decimal("0.1") is less than 0.1. Leave other values, such as dates."""
+    return value if _to_float(value) is None else _to_float(value)
+
+
+def _meets_conditions(check: Mapping[str, Any], value: Any) -> bool:
+    """Return whether a value meets a column check's conditions, within its tolerance."""
     value = float(value) if isinstance(value, Decimal) else value
 
     def widened(name: str, direction: int) -> Any:
@@ -310,5 +326,5 @@ def _holds(check: Mapping[str, Any], value: Any) -> bool:
     if "equal_to" in check:
         low, high = widened("equal_to", -1), widened("equal_to", 1)
         return bool(value == low if low == high else low <= value <= high)
-    sides = ((_LOWER, -1), (_UPPER, 1))
-    return all(test(value, widened(name, way)) for side, way in sides for name, test in side.items() if name in check)
+    lower_holds = all(test(value, widened(name, -1)) for name, test in _LOWER_BOUNDS.items() if name in check)
+    return lower_holds and all(test(value, widened(name, 1)) for name, test in _UPPER_BOUNDS.items() if name in check)

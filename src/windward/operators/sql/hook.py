@@ -15,37 +15,40 @@ from typing import Any
 from windward.model.errors import suggestion
 from windward.operators.utils import import_required
 from windward.sdk.definitions.operator import argument_names
-from windward.sdk.exceptions import InvalidArgumentError
+from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
-
-
-def fetch_all_handler(cursor: Any) -> Any:
-    """Every row, or None after a statement that gives no rows, such as an UPDATE."""
-    return None if cursor.description is None else cursor.fetchall()
-
-
-def fetch_one_handler(cursor: Any) -> Any:
-    return None if cursor.description is None else cursor.fetchone()
-
-
-def get_row_count(cursor: Any) -> int | None:
-    count = getattr(cursor, "rowcount", None)
-    return count if isinstance(count, int) and count >= 0 else None
-
-
-def return_single_query_results(sql: str | Iterable[str], return_last: bool, split_statements: bool | None) -> bool:
-    """Whether `run` gives one result, rather than a list with one for each statement."""
-    return isinstance(sql, str) and (return_last or not split_statements)
-
 
 _WORD = re.compile(r"[^\W\d][\w$]*")
 _QUOTED = re.compile(r'"(?:[^"]|"")+"|`(?:[^`]|``)+`|\[[^\]]+\]')
 #: Comments that a database acts on: optimizer hints, and MySQL's and MariaDB's conditional code.
 _DIRECTIVES = ("/*+", "/*!", "/*M!")
+Sql = str | Iterable[str]
+Parameters = Iterable[Any] | Mapping[str, Any] | None
+
+
+def fetch_all_handler(cursor: Any) -> Any:
+    """Return all rows of a cursor, or None after a statement that returns no rows, such as an UPDATE."""
+    return None if cursor.description is None else cursor.fetchall()
+
+
+def fetch_one_handler(cursor: Any) -> Any:
+    """Return the first row of a cursor, or None if there is none."""
+    return None if cursor.description is None else cursor.fetchone()
+
+
+def get_row_count(cursor: Any) -> int | None:
+    """Return the number of rows that a cursor's statement affected, if the driver knows it."""
+    count = getattr(cursor, "rowcount", None)
+    return count if isinstance(count, int) and count >= 0 else None
+
+
+def return_single_query_results(sql: str | Iterable[str], return_last: bool, split_statements: bool | None) -> bool:
+    """Return whether `DbApiHook.run` returns one result, and not a list with one for each statement."""
+    return isinstance(sql, str) and (return_last or not split_statements)
 
 
 def split_script(script: str, strip_semicolon: bool = False) -> list[str]:
-    """Its statements, less the comments around them."""
+    """Split a script into statements, without the comments between them."""
     # Only the splitter: sqlparse's formatter is slow on a long script, and gives up on a very long one.
     from sqlparse.engine import FilterStack
 
@@ -54,70 +57,35 @@ def split_script(script: str, strip_semicolon: bool = False) -> list[str]:
         tokens = statement.tokens
         code = [index for index, token in enumerate(tokens) if _is_code(token)]
         if code:
-            ending = ";" if not strip_semicolon and any(each.value == ";" for each in tokens[code[-1] :]) else ""
-            found.append("".join(each.value for each in tokens[code[0] : code[-1] + 1]) + ending)
+            ending = ";" if not strip_semicolon and any(token.value == ";" for token in tokens[code[-1] :]) else ""
+            found.append("".join(token.value for token in tokens[code[0] : code[-1] + 1]) + ending)
     return found
 
 
-def _is_code(token: Any) -> bool:
-    if token.ttype[:1] == ("Comment",):
-        return bool(token.value.startswith(_DIRECTIVES))
-    return not token.is_whitespace and token.value != ";"
-
-
-def quoted(name: str, pattern: str = '"{}"') -> str:
+def quote_identifier(name: str, pattern: str = '"{}"') -> str:
+    """Quote an identifier with `pattern`, unless it is already quoted."""
     return name if _QUOTED.fullmatch(name) else pattern.format(name.replace(pattern[-1], pattern[-1] * 2))
 
 
 def is_word(name: str) -> bool:
+    """Return whether an identifier is a plain word, which needs no quotes unless it is a keyword."""
     return bool(_WORD.fullmatch(name))
 
 
 def column_list(names: str | Iterable[str] | None) -> list[str]:
+    """Convert column names, as a list or a comma-separated string, to a list."""
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names or ())
 
 
 def columns_sql(names: Iterable[str], quote: Callable[[str], str], placeholder: str) -> list[str]:
-    """Quoted, and safe from a driver that reads every % as the start of a placeholder."""
+    """Quote column names, and escape `%` for a driver that reads it as the start of a placeholder."""
     return [quote(name).replace("%", "%%") if placeholder == "%s" else quote(name) for name in names]
 
 
-def read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: dict[str, Any]) -> Any:
-    if kind == "polars":
-        polars = import_required("polars", "A polars data frame")
-        return polars.read_database(sql, connection, **_polars_parameters(connection, parameters), **options)
-    if kind != "pandas":
-        raise ValueError(f"df_type is {kind!r}. Use 'pandas' or 'polars'.")
-    pandas = import_required("pandas", "A pandas data frame")
-    with warnings.catch_warnings():
-        # It warns of every driver but sqlite3, and reads from them all the same.
-        warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
-        return pandas.read_sql(sql, connection, params=parameters, **options)
-
-
-def read_frames(
-    kind: str, connection: Any, sql: str, parameters: Any, size: int, options: dict[str, Any]
-) -> Iterator[Any]:
-    chunked = {"iter_batches": True, "batch_size": size} if kind == "polars" else {"chunksize": size}
-    with contextlib.closing(read_frame(kind, connection, sql, parameters, options | chunked)) as frames:
-        yield from frames
-
-
-def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:
-    # polars passes them on by name, and the drivers do not agree on it.
-    names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
-    name = names.get(type(connection).__module__.partition(".")[0], "parameters")
-    return {} if parameters is None else {"execute_options": {name: parameters}}
-
-
-Sql = str | Iterable[str]
-Parameters = Iterable[Any] | Mapping[str, Any] | None
-
-
 class DbApiHook(BaseHook):
-    """Subclass it, and set `conn_name_attr` and either `connector` or `get_conn`."""
+    """The base of database hooks. A subclass sets `conn_name_attr`, and sets `connector` or defines `get_conn`."""
 
-    #: The argument, and the attribute, that holds the connection's id.
+    #: The name of the argument, and of the attribute, that holds the connection's id.
     conn_name_attr = "conn_id"
     default_conn_name = "default_conn_id"
     connector: Any = None
@@ -139,7 +107,8 @@ class DbApiHook(BaseHook):
         setattr(self, name, args[0] if args else kwargs.pop(name, self.default_conn_name))
         self._connection = kwargs.pop("connection", None)
         # A user's subclass commonly passes everything up, and picks out its own arguments afterwards.
-        for unknown in kwargs if type(self).__module__.startswith("windward.") else ():
+        if kwargs and type(self).__module__.startswith("windward."):
+            unknown = next(iter(kwargs))
             known = argument_names(type(self)) | {name}
             fix = suggestion(name if unknown.endswith("conn_id") else unknown, known, "Remove it.")
             raise InvalidArgumentError(f"{type(self).__name__} has no argument {unknown!r}. {fix}")
@@ -172,13 +141,12 @@ class DbApiHook(BaseHook):
         return {key.lower(): value for key, value in self.connection_extra.items()}
 
     def get_conn(self) -> Any:
-        """A new connection of the driver's, for the caller to close."""
+        """Open a new driver connection, which the caller must close."""
         if self.connector is None:
             raise NotImplementedError(f"{type(self).__name__} must define get_conn, or set connector.")
-        found = self.connection
-        return self.connector.connect(
-            host=found.host, port=found.port, username=found.login, schema=self.schema or found.schema
-        )
+        conn = self.connection
+        schema = self.schema or conn.schema
+        return self.connector.connect(host=conn.host, port=conn.port, username=conn.login, schema=schema)
 
     def get_cursor(self) -> Any:
         return self.get_conn().cursor()
@@ -190,7 +158,7 @@ class DbApiHook(BaseHook):
         return self.supports_autocommit and bool(getattr(conn, "autocommit", False))
 
     def get_db_log_messages(self, conn: Any) -> None:
-        """Log what the server said while statements ran."""
+        """Log the notices that the database sent while statements ran."""
 
     def test_connection(self) -> tuple[bool, str]:
         try:
@@ -199,12 +167,12 @@ class DbApiHook(BaseHook):
             return False, str(error)
         return True, "The connection works."
 
-    # SQLAlchemy, by name: only the tasks that ask for it should pay for its import.
+    # SQLAlchemy is imported by name, so that only the tasks that use it pay for its import.
 
     def get_uri(self) -> str:
-        found = copy.copy(self.connection)
-        found.schema = self.schema or found.schema
-        return found.get_uri()
+        connection = copy.copy(self.connection)
+        connection.schema = self.schema or connection.schema
+        return connection.get_uri()
 
     @property
     def sqlalchemy_url(self) -> Any:
@@ -238,19 +206,20 @@ class DbApiHook(BaseHook):
     ) -> Any:
         """Run a statement or a list of them, in one transaction unless `autocommit` is set.
 
-        Gives what `handler` makes of the cursor: a list of results for a list of statements, and for a script that is
-        split with `return_last=False`; otherwise one.
+        Return the result of `handler(cursor)`. That is a list of results for a list of statements, and for a script
+        that is split with `return_last=False`.
         """
-        steps = self._steps(sql, split_statements)
+        statements = self._split_statements(sql, split_statements)
         results, self.descriptions = [], []
         with self._create_autocommit_connection(autocommit) as conn:
             with closing(conn.cursor()) as cursor:
-                for statement, counts in steps:
+                for statement, keep_result in statements:
                     self._run_command(cursor, statement, parameters)
                     if handler:
                         result = self._make_common_data_structure(handler(cursor))
-                        results += [result] * counts
-                        self.descriptions += [cursor.description] * counts
+                        if keep_result:
+                            results.append(result)
+                            self.descriptions.append(cursor.description)
                     self._finish_command(cursor)
             self._commit(conn)
             self.get_db_log_messages(conn)
@@ -262,9 +231,11 @@ class DbApiHook(BaseHook):
         return results
 
     def get_records(self, sql: Sql, parameters: Parameters = None) -> Any:
+        """Run a query and return all its rows."""
         return self.run(sql=sql, parameters=parameters, handler=fetch_all_handler)
 
     def get_first(self, sql: Sql, parameters: Parameters = None) -> Any:
+        """Run a query and return its first row."""
         return self.run(sql=sql, parameters=parameters, handler=fetch_one_handler)
 
     @property
@@ -282,17 +253,17 @@ class DbApiHook(BaseHook):
     # Data frames
 
     def get_df(self, sql: str, parameters: Parameters = None, *, df_type: str = "pandas", **kwargs: Any) -> Any:
-        """Further arguments go to `pandas.read_sql` or `polars.read_database`."""
+        """Run a query and return a data frame. `kwargs` go to `pandas.read_sql` or `polars.read_database`."""
         if kwargs.get("chunksize"):
             return self.get_df_by_chunks(sql, parameters, df_type=df_type, **kwargs)
         with closing(self.get_conn()) as conn:
-            return read_frame(df_type, conn, sql, parameters, kwargs)
+            return _read_frame(df_type, conn, sql, parameters, kwargs)
 
     def get_df_by_chunks(
         self, sql: str, parameters: Parameters = None, *, chunksize: int, df_type: str = "pandas", **kwargs: Any
     ) -> Iterator[Any]:
         with closing(self.get_conn()) as conn:
-            yield from read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
+            yield from _read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
 
     def get_pandas_df(self, sql: str, parameters: Parameters = None, **kwargs: Any) -> Any:
         return self.get_df(sql, parameters, **kwargs)
@@ -324,17 +295,19 @@ class DbApiHook(BaseHook):
         autocommit: bool = False,
         **kwargs: Any,
     ) -> None:
-        """`commit_every=0` makes it one transaction. With `replace`, a row takes the place of one with the same key."""
-        columns, remaining, total, sql = column_list(target_fields), iter(rows), 0, None
-        many = executemany or fast_executemany or self.supports_executemany
+        """Insert rows. `commit_every=0` uses one transaction, and `replace` overwrites rows that have the same key."""
+        columns, remaining = column_list(target_fields), iter(rows)
+        total, sql = 0, None
+        use_executemany = executemany or fast_executemany or self.supports_executemany
         with self._create_autocommit_connection(autocommit) as conn, closing(conn.cursor()) as cursor:
             while batch := list(itertools.islice(remaining, commit_every or 1000)):
-                values = [tuple(self._serialize_cell(cell, conn) for cell in cells_of(row, columns)) for row in batch]
+                values = [tuple(self._serialize_cell(cell, conn) for cell in row_values(row, columns)) for row in batch]
                 sql = sql or self._generate_insert_sql(table, values[0], columns, replace, **kwargs)
-                if many:
+                if use_executemany:
                     self._execute_many(cursor, sql, values, fast_executemany)
-                for row in () if many else values:
-                    cursor.execute(sql, row)
+                else:
+                    for row in values:
+                        cursor.execute(sql, row)
                 if commit_every:
                     self._commit(conn)
                 total += len(values)
@@ -383,7 +356,8 @@ class DbApiHook(BaseHook):
         replace: bool = False,
         **kwargs: Any,
     ) -> str:
-        for name in kwargs:
+        if kwargs:
+            name = next(iter(kwargs))
             fix = "Only PostgreSQL takes it." if name in ("replace_index", "replace_target") else "Remove it."
             raise InvalidArgumentError(f"{type(self).__name__}.insert_rows has no argument {name!r}. {fix}")
         setting = "replace_statement_format" if replace else "insert_statement_format"
@@ -393,26 +367,27 @@ class DbApiHook(BaseHook):
         return pattern.format(table, names, ",".join([self.placeholder] * len(values)))
 
     def _quote(self, column: str) -> str:
-        """In a database that we do not know, quoting a plain word could change its case."""
+        """Quote a column name only if needed, since quoting a plain word can change its case in some databases."""
         if is_word(column) and not self.connection_extra.get("escape_column_names"):
             return column
-        return quoted(column, self.connection_extra.get("escape_word_format", self._escape_word_format))
+        return quote_identifier(column, self.connection_extra.get("escape_word_format", self._escape_word_format))
 
-    def _steps(self, sql: Sql, split: bool) -> list[tuple[str, bool]]:
-        """Each statement, and whether its result counts. An item of a list has one result, however it is split."""
-        steps = []
-        for text in [sql] if isinstance(sql, str) else sql:
+    def _split_statements(self, sql: Sql, split: bool) -> list[tuple[str, bool]]:
+        """Return each statement, and whether to keep its result. An item of a list keeps only that of its last one."""
+        statements = []
+        scripts = [sql] if isinstance(sql, str) else sql
+        for text in scripts:
             if not isinstance(text, str):
-                raise TypeError(f"sql holds a {type(text).__name__}. Give text, or a list of texts.")
+                raise TypeError(f"sql holds a {type(text).__name__}. Give a string, or a list of strings.")
             whole = self.strip_sql_string(text) if self.strip_semicolon else text
             parts = self.split_sql_string(text, self.strip_semicolon) if split else [whole]
-            steps += [(part, isinstance(sql, str) or count == len(parts)) for count, part in enumerate(parts, 1)]
-        if not any(statement.strip() for statement, _ in steps):
+            statements += [(part, isinstance(sql, str) or count == len(parts)) for count, part in enumerate(parts, 1)]
+        if not any(statement.strip() for statement, _ in statements):
             raise ValueError("sql holds no statement. If it is a template, check what it renders to.")
-        return steps
+        return statements
 
     def _finish_command(self, cursor: Any) -> None:
-        """Called after the handler, for drivers that report a script's errors late."""
+        """Finish a statement after its handler has run, for drivers that report a script's errors late."""
 
     def _execute_many(self, cursor: Any, sql: str, values: list[tuple[Any, ...]], fast: bool) -> None:
         if fast and hasattr(cursor, "fast_executemany"):
@@ -424,9 +399,55 @@ class DbApiHook(BaseHook):
             conn.commit()
 
 
-def cells_of(row: Iterable[Any], columns: Sequence[str]) -> Iterable[Any]:
+def row_values(row: Iterable[Any], columns: Sequence[str]) -> Iterable[Any]:
+    """Return a row's values, in the order of `columns` if the row is a dict."""
     if not isinstance(row, Mapping):
         return row
     if not columns:
         raise ValueError("A row is a dict, so its columns must be named. Pass target_fields.")
     return [row[column] for column in columns]
+
+
+def reject_iam_login(conn_id: str, extra: Mapping[str, Any], provider: str) -> None:
+    """Raise if a connection's extra asks for an IAM login, which only the installed provider supports."""
+    if str(extra.get("iam")).lower() == "true":
+        raise AirflowException(
+            f"Connection {conn_id!r} asks for an IAM login, which is not built in. "
+            f"Install apache-airflow-providers-{provider}, or give it a password."
+        )
+
+
+def _is_code(token: Any) -> bool:
+    if token.ttype[:1] == ("Comment",):
+        return bool(token.value.startswith(_DIRECTIVES))
+    return not token.is_whitespace and token.value != ";"
+
+
+def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: dict[str, Any]) -> Any:
+    """Run a query, and return its result as a pandas or polars data frame."""
+    if kind == "polars":
+        polars = import_required("polars", "A polars data frame")
+        return polars.read_database(sql, connection, **_polars_parameters(connection, parameters), **options)
+    if kind != "pandas":
+        raise ValueError(f"df_type is {kind!r}. Use 'pandas' or 'polars'.")
+    pandas = import_required("pandas", "A pandas data frame")
+    with warnings.catch_warnings():
+        # It warns of every driver but sqlite3, and reads from them all the same.
+        warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
+        return pandas.read_sql(sql, connection, params=parameters, **options)
+
+
+def _read_frames(
+    kind: str, connection: Any, sql: str, parameters: Any, size: int, options: dict[str, Any]
+) -> Iterator[Any]:
+    """Run a query, and yield data frames of up to `size` rows."""
+    chunked = {"iter_batches": True, "batch_size": size} if kind == "polars" else {"chunksize": size}
+    with contextlib.closing(_read_frame(kind, connection, sql, parameters, options | chunked)) as frames:
+        yield from frames
+
+
+def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:
+    # polars passes them on by name, and the drivers do not agree on it.
+    names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
+    name = names.get(type(connection).__module__.partition(".")[0], "parameters")
+    return {} if parameters is None else {"execute_options": {name: parameters}}

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mappi
 from functools import cached_property
 from typing import Any, NoReturn
 
+from windward.async_utils import to_daemon_thread
 from windward.operators.sql.hook import DbApiHook, Parameters, Sql, fetch_all_handler, return_single_query_results
-from windward.operators.utils import run_in_daemon_thread
 from windward.protocol.stored_names import stored_name
 from windward.sdk.arguments import is_deferrable
 from windward.sdk.definitions.branching import SkipMixin
@@ -18,32 +18,37 @@ from windward.sdk.execution.context import Context
 from windward.sdk.execution.variables_and_connections import BaseHook
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
-_TRUTH = {
+_BOOLEAN_WORDS = {
     **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),
     **dict.fromkeys(["0", "f", "false", "n", "no", "off"], False),
 }
 
 
 def database_hook(conn_id: str, hook_params: Mapping[str, Any] | None = None) -> DbApiHook:
+    """Return the hook for a connection, or raise if it is not a database's."""
     hook = BaseHook.get_hook(conn_id, hook_params=hook_params)
-    # Not by class: it may derive from an installed provider's base.
+    # Do not check its class, which may derive from an installed provider's base.
     if not hasattr(hook, "get_records"):
         raise AirflowException(
             f"Connection {conn_id!r} gives a {type(hook).__name__}, which runs no SQL. Use a database's connection."
         )
-    found: DbApiHook = hook
-    return found
+    sql_hook: DbApiHook = hook
+    return sql_hook
 
 
 def first_cell(row: Any) -> Any:
+    """Return the first value of a row, which is a sequence or a dict."""
     return next(iter(row.values())) if isinstance(row, Mapping) else row[0]
 
 
 def default_output_processor(results: list[Any], descriptions: list[Any]) -> list[Any]:
+    """Return a query's results unchanged."""
     return results
 
 
 class BaseSQLOperator(BaseOperator):
+    """The base of SQL operators. With `retry_on_failure=False`, a failed check fails the task without retries."""
+
     conn_id_field = "conn_id"
     template_fields: Collection[str] = ("conn_id", "database", "hook_params")
 
@@ -56,7 +61,6 @@ class BaseSQLOperator(BaseOperator):
         retry_on_failure: bool = True,
         **kwargs: Any,
     ) -> None:
-        """With `retry_on_failure=False`, a check that does not hold fails the task for good."""
         super().__init__(**kwargs)
         self.conn_id = conn_id
         self.database = database
@@ -117,18 +121,18 @@ class SQLExecuteQueryOperator(BaseSQLOperator):
         self.requires_result_fetch = requires_result_fetch
 
     def execute(self, context: Context) -> Any:
-        hook, wanted = self.get_db_hook(), self._should_run_output_processing()
+        hook, wants_result = self.get_db_hook(), self._should_run_output_processing()
         # Left out when not given, since some hooks split by default.
         splitting = {} if self.split_statements is None else {"split_statements": self.split_statements}
         output = hook.run(
             sql=self.sql,
             autocommit=self.autocommit,
-            parameters=_parsed(self.parameters) if isinstance(self.parameters, str) else self.parameters,
-            handler=self.handler if wanted or self.requires_result_fetch else None,
+            parameters=_parse_parameters(self.parameters) if isinstance(self.parameters, str) else self.parameters,
+            handler=self.handler if wants_result or self.requires_result_fetch else None,
             return_last=self.return_last,
             **splitting,
         )
-        if not wanted:
+        if not wants_result:
             return None
         if return_single_query_results(self.sql, self.return_last, self.split_statements):
             return self._process_output([output], hook.descriptions)[-1]
@@ -168,10 +172,11 @@ class BranchSQLOperator(BaseSQLOperator, SkipMixin):
         self.follow_task_ids_if_false = follow_task_ids_if_false
 
     def execute(self, context: Context) -> None:
-        if not (row := self.get_db_hook().get_first(self.sql, self.parameters)):
+        row = self.get_db_hook().get_first(self.sql, self.parameters)
+        if not row:
             raise AirflowException(f"The query gave no row to branch on: {self.sql}")
         value = first_cell(row)
-        truth = bool(value) if isinstance(value, int) else _TRUTH.get(str(value).lower())
+        truth = bool(value) if isinstance(value, int) else _BOOLEAN_WORDS.get(str(value).lower())
         if truth is None:
             raise AirflowException(
                 f"The query gave {value!r}, which is neither true nor false. "
@@ -181,19 +186,11 @@ class BranchSQLOperator(BaseSQLOperator, SkipMixin):
         self.skip_all_except(context["ti"], self.follow_branch)
 
 
-def _parsed(text: str) -> Any:
-    """Parameters that came as text, from a .json file or a template."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            if isinstance(found := parse(text), dict | list | tuple):
-                return found
-        except (ValueError, SyntaxError):
-            continue
-    raise ValueError("parameters is text that holds neither a dict nor a list. For one value, write [value].")
-
-
 class SqlSensor(BaseSensorOperator):
-    """Waits until the first value that a query gives is true, or satisfies `success`."""
+    """Waits until a query's first value is true, or satisfies `success`.
+
+    `selector` picks the value from the first row. If the value satisfies `failure`, the task fails.
+    """
 
     template_fields: Collection[str] = ("sql", "hook_params", "parameters", "conn_id")
     template_ext: Sequence[str] = (".hql", ".sql")
@@ -214,7 +211,6 @@ class SqlSensor(BaseSensorOperator):
         deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        """`selector` picks the value from the first row. If `failure` is true of it, the task fails."""
         super().__init__(**kwargs)
         for name, given in (("success", success), ("failure", failure), ("selector", selector)):
             if given is not None and not callable(given):
@@ -230,7 +226,8 @@ class SqlSensor(BaseSensorOperator):
         self.deferrable = is_deferrable(deferrable)
 
     def poke(self, context: Context) -> bool:
-        if not (rows := self._get_hook().get_records(self.sql, self.parameters)):
+        rows = self._get_hook().get_records(self.sql, self.parameters)
+        if not rows:
             if self.fail_on_empty:
                 raise AirflowException(f"The query gave no row, and fail_on_empty is set: {self.sql}")
             return False
@@ -267,12 +264,24 @@ class SQLExecuteQueryTrigger(BaseTrigger):
         yield TriggerEvent(event)
 
     async def _results(self) -> list[Any]:
-        rows = await run_in_daemon_thread(
+        rows = await to_daemon_thread(
             lambda: database_hook(self.conn_id, self.hook_params).get_records(self.sql, self.parameters)
         )
-        return list(map(_storable, rows or ()))
+        return list(map(_serializable_row, rows or ()))
 
 
-def _storable(row: Any) -> Any:
-    """psycopg2 gives binary columns as memory views."""
+def _parse_parameters(text: str) -> Any:
+    """Parse query parameters that came as a string, from a .json file or a template."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            parameters = parse(text)
+        except (ValueError, SyntaxError):
+            continue
+        if isinstance(parameters, dict | list | tuple):
+            return parameters
+    raise ValueError("parameters is text that holds neither a dict nor a list. For one value, write [value].")
+
+
+def _serializable_row(row: Any) -> Any:
+    """Convert the memory views that psycopg2 returns for binary columns to bytes."""
     return tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row) if type(row) is tuple else row

@@ -1,3 +1,5 @@
+"""The hook for PostgreSQL."""
+
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,40 +8,46 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.sql import hook
-from windward.operators.sql.hook import Parameters, cells_of
+from windward.operators.sql.hook import (
+    Parameters,
+    column_list,
+    columns_sql,
+    is_word,
+    quote_identifier,
+    reject_iam_login,
+    row_values,
+)
 from windward.operators.utils import import_if_installed, import_required
-from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
     from windward.operators.sql.hook import DbApiHook
-else:  # By its public path, since an installed provider's operators accept only hooks of its own base.
+else:  # Use Airflow's path, because an installed provider's operators accept only hooks of its own base class.
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
-#: Extras that are for the hook. Every other is a parameter of libpq's, which refuses those it does not know.
-_OUR_EXTRAS = frozenset(
+#: The extras that are not passed to libpq, which rejects unknown parameters.
+_HOOK_EXTRAS = frozenset(
     """
     aws_conn_id azure_conn_id cluster-identifier cursor dialect escape_column_names iam insert_statement_format
     placeholder redshift redshift-serverless sqlalchemy_query sqlalchemy_scheme workgroup-name
     """.split()  # noqa: SIM905
 )
-#: The `cursor` extra: psycopg2's class, and psycopg 3's row factory.
+#: For each value of the `cursor` extra: psycopg2's cursor class, and psycopg 3's row factory.
 _CURSORS = {
     "dictcursor": ("DictCursor", "dict_row"),
     "realdictcursor": ("RealDictCursor", "dict_row"),
     "namedtuplecursor": ("NamedTupleCursor", "namedtuple_row"),
 }
 #: The type ids of json, jsonb, text and varchar.
-_TAKE_JSON = (114, 3802, 25, 1043)
-_COPIES_OUT = re.compile(r"\bTO\s+STDOUT\b", re.IGNORECASE)
-_PRIMARY_KEY = """
+_JSON_TYPE_IDS = (114, 3802, 25, 1043)
+_COPY_TO_STDOUT = re.compile(r"\bTO\s+STDOUT\b", re.IGNORECASE)
+_PRIMARY_KEY_QUERY = """
     SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
     WHERE indisprimary AND indrelid = to_regclass(%s) ORDER BY array_position(indkey::smallint[], attnum)
 """
 
 
 class PostgresHook(DbApiHook):
-    """Uses psycopg2 if it is installed, since DAGs hand the connection to `psycopg2.extras`, and else psycopg 3."""
+    """Runs SQL on PostgreSQL. It prefers psycopg2 to psycopg 3, since DAGs pass its connection to `psycopg2.extras`."""
 
     conn_name_attr = "postgres_conn_id"
     default_conn_name = "postgres_default"
@@ -72,7 +80,7 @@ class PostgresHook(DbApiHook):
             if rows:
                 options["cursor_factory"] = getattr(import_if_installed("psycopg2.extras"), rows[0])
         else:
-            # As psycopg2 does, it takes parameters in any statement, and in a script of several.
+            # Like psycopg2's cursor, this one accepts parameters in any statement, and in a script.
             options["cursor_factory"] = driver.ClientCursor
             if rows:
                 options["row_factory"] = getattr(import_if_installed("psycopg.rows"), rows[1])
@@ -84,48 +92,50 @@ class PostgresHook(DbApiHook):
         return self.conn
 
     def get_db_log_messages(self, conn: Any) -> None:
-        for notice in getattr(conn, "notices", ()) if self.enable_log_db_messages else ():
-            self.log.info("%s", notice.strip())
+        if self.enable_log_db_messages:
+            for notice in getattr(conn, "notices", ()):
+                self.log.info("%s", notice.strip())
 
     def get_uri(self) -> str:
-        """It names a driver only if SQLAlchemy's own choice is missing, since psql and psycopg cannot read that."""
-        if scheme := self._chosen_scheme():
+        """Return the connection's URI. It names a driver, which psql rejects, only if SQLAlchemy's is missing."""
+        if scheme := self._configured_scheme():
             return self._url(scheme, {})
         version = tuple(map(int, import_required("sqlalchemy", "get_uri").__version__.split(".")[:2]))
-        has_its_choice = import_if_installed("psycopg" if version >= (2, 1) else "psycopg2")
-        return self._url("postgresql" if has_its_choice else f"postgresql+{_driver().__name__}", {})
+        has_default_driver = import_if_installed("psycopg" if version >= (2, 1) else "psycopg2")
+        return self._url("postgresql" if has_default_driver else f"postgresql+{_driver().__name__}", {})
 
     @property
     def sqlalchemy_url(self) -> Any:
-        scheme = self._chosen_scheme() or f"postgresql+{_driver().__name__}"
+        scheme = self._configured_scheme() or f"postgresql+{_driver().__name__}"
         url = self._url(scheme, self.connection.extra_dejson.get("sqlalchemy_query", {}))
         return import_if_installed("sqlalchemy").make_url(url)
 
     def copy_expert(self, sql: str, filename: str) -> None:
         """Run a COPY that reads the file FROM STDIN, or writes it TO STDOUT."""
         self.log.info("Running: %s\nFile: %s", sql, filename)
-        out = bool(_COPIES_OUT.search(sql))
-        with closing(self.get_conn()) as conn, open(filename, "wb" if out else "rb") as file:
+        is_export = bool(_COPY_TO_STDOUT.search(sql))
+        with closing(self.get_conn()) as conn, open(filename, "wb" if is_export else "rb") as file:
             cursor = conn.cursor()
             if hasattr(cursor, "copy_expert"):
                 cursor.copy_expert(sql, file)
             else:
                 with cursor.copy(sql) as copy:
-                    if out:
+                    if is_export:
                         file.writelines(copy)
-                    while not out and (block := file.read(1 << 16)):
-                        copy.write(block)
+                    else:
+                        while block := file.read(1 << 16):
+                            copy.write(block)
             conn.commit()
 
     def bulk_load(self, table: str, tmp_file: str) -> None:
-        """From a file of tab-separated values."""
+        """Load a file of tab-separated values into a table."""
         self.copy_expert(f"COPY {table} FROM STDIN", tmp_file)
 
     def bulk_dump(self, table: str, tmp_file: str) -> None:
         self.copy_expert(f"COPY {table} TO STDOUT", tmp_file)
 
     def get_table_primary_key(self, table: str, schema: str | None = "public") -> list[str] | None:
-        return self._primary_key(".".join(hook.quoted(name) for name in (schema, table) if name)) or None
+        return self._primary_key(".".join(quote_identifier(name) for name in (schema, table) if name)) or None
 
     def insert_rows(
         self,
@@ -135,9 +145,9 @@ class PostgresHook(DbApiHook):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """`replace=True` updates the row that has the same `replace_index`, which by default is the primary key."""
-        columns = hook.column_list(target_fields)
-        super().insert_rows(table, self._with_json(table, rows, columns), columns, *args, **kwargs)
+        """Insert rows. With `replace`, update a row that has the same `replace_index`, by default the primary key."""
+        columns = column_list(target_fields)
+        super().insert_rows(table, self._encode_json_lists(table, rows, columns), columns, *args, **kwargs)
 
     def upsert_rows(
         self,
@@ -151,7 +161,7 @@ class PostgresHook(DbApiHook):
         fast_executemany: bool = False,
         autocommit: bool = False,
     ) -> None:
-        """`update_fields` are by default all the others. If it is empty, a row that is there stays as it is."""
+        """Insert rows, and on a conflict update `update_fields`, which by default are all the other columns."""
         self.insert_rows(
             table,
             rows,
@@ -166,7 +176,9 @@ class PostgresHook(DbApiHook):
 
     @staticmethod
     def _serialize_cell(cell: Any, conn: Any = None) -> Any:
-        return json.dumps(cell) if isinstance(cell, dict) else cell.item() if _is_numpy(cell) else cell
+        if isinstance(cell, dict):
+            return json.dumps(cell)
+        return cell.item() if _is_numpy(cell) else cell
 
     def _generate_insert_sql(
         self,
@@ -176,8 +188,8 @@ class PostgresHook(DbApiHook):
         replace: bool = False,
         **kwargs: Any,
     ) -> str:
-        def named(names: str | Iterable[str] | None) -> list[str]:
-            return hook.columns_sql(hook.column_list(names), self._quote, self.placeholder)
+        def quote_all(names: str | Iterable[str] | None) -> list[str]:
+            return columns_sql(column_list(names), self._quote, self.placeholder)
 
         index, target = kwargs.pop("replace_index", None), kwargs.pop("replace_target", None)
         sql = super()._generate_insert_sql(table, values, target_fields, False, **kwargs)
@@ -185,21 +197,25 @@ class PostgresHook(DbApiHook):
             return sql
         if not target_fields:
             raise ValueError(f"replace=True needs the names of the columns of {table}. Pass target_fields.")
-        if not (keys := named(index or map(hook.quoted, self._primary_key(table)))):
+        keys = quote_all(index or map(quote_identifier, self._primary_key(table)))
+        if not keys:
             raise ValueError(f"{table} has no primary key to replace rows by. Name a unique key in replace_index.")
-        changed = [name for name in named(target_fields) if name not in keys] if target is None else named(target)
+        changed = (
+            [name for name in quote_all(target_fields) if name not in keys] if target is None else quote_all(target)
+        )
         updates = ", ".join(f"{name} = excluded.{name}" for name in changed)
-        return f"{sql} ON CONFLICT ({', '.join(keys)}) DO {f'UPDATE SET {updates}' if updates else 'NOTHING'}"
+        action = f"UPDATE SET {updates}" if updates else "NOTHING"
+        return f"{sql} ON CONFLICT ({', '.join(keys)}) DO {action}"
 
     def _quote(self, column: str) -> str:
-        """A plain word is folded as PostgreSQL would fold it, so that quoting only keeps it from being a keyword."""
-        if not hook.is_word(column) or self.connection.extra_dejson.get("escape_column_names"):
-            return hook.quoted(column)
-        return hook.quoted(column.lower()) if column.isascii() else column
+        """Quote a column name. A plain word is first lowercased, as PostgreSQL would do without the quotes."""
+        if not is_word(column) or self.connection.extra_dejson.get("escape_column_names"):
+            return quote_identifier(column)
+        return quote_identifier(column.lower()) if column.isascii() else column
 
     def _run_command(self, cur: Any, sql_statement: str, parameters: Parameters) -> None:
         super()._run_command(cur, sql_statement, parameters)
-        # After a script psycopg2 stands at the last result, and psycopg 3 at the first.
+        # After a script, psycopg2's cursor is at the last result, and psycopg 3's at the first.
         while hasattr(cur, "pgresult") and cur.nextset():
             pass
 
@@ -209,22 +225,24 @@ class PostgresHook(DbApiHook):
         else:
             cursor.executemany(sql, values)
 
-    def _with_json(self, table: str, rows: Iterable[Iterable[Any]], columns: list[str]) -> Iterator[list[Any]]:
-        """A list is an array, unless its column takes JSON."""
-        as_json: set[int] | None = None
-        for cells in (list(cells_of(row, columns)) for row in rows):
-            if as_json is None and any(isinstance(cell, list) for cell in cells):
+    def _encode_json_lists(self, table: str, rows: Iterable[Iterable[Any]], columns: list[str]) -> Iterator[list[Any]]:
+        """Yield the rows, with each list encoded as JSON if its column is JSON or text, and not an array."""
+        json_columns: set[int] | None = None
+        for cells in (list(row_values(row, columns)) for row in rows):
+            if json_columns is None and any(isinstance(cell, list) for cell in cells):
                 with closing(self.get_conn()) as conn, conn.cursor() as cursor:
                     cursor.execute(f"SELECT {', '.join(map(self._quote, columns)) or '*'} FROM {table} LIMIT 0")
-                    as_json = {index for index, column in enumerate(cursor.description) if column[1] in _TAKE_JSON}
-            for index in as_json or ():
+                    json_columns = {
+                        index for index, column in enumerate(cursor.description) if column[1] in _JSON_TYPE_IDS
+                    }
+            for index in json_columns or ():
                 if index < len(cells) and isinstance(cells[index], list):
                     cells[index] = json.dumps(cells[index])
             yield cells
 
     def _primary_key(self, table: str) -> list[str]:
         with closing(self.get_conn()) as conn, conn.cursor() as cursor:
-            cursor.execute(_PRIMARY_KEY, [table])
+            cursor.execute(_PRIMARY_KEY_QUERY, [table])
             return [row["attname"] if isinstance(row, Mapping) else row[0] for row in cursor]
 
     def _database(self) -> str | None:
@@ -232,7 +250,7 @@ class PostgresHook(DbApiHook):
 
     @cached_property
     def _schema_as_database(self) -> str | None:
-        """Older providers take `schema=` for the database, and newer ones drop it. Files rely on each."""
+        """The `schema` argument if it names a database, as older providers read it. Newer ones ignore it."""
         driver = _driver()
         try:
             driver.connect(**self._parameters(self.schema)).close()
@@ -244,15 +262,16 @@ class PostgresHook(DbApiHook):
         return self.schema
 
     def _parameters(self, database: str | None) -> dict[str, Any]:
-        found = self.connection
-        extra = found.extra_dejson
-        if str(extra.get("iam")).lower() == "true":
-            raise AirflowException(
-                f"Connection {self.get_conn_id()!r} asks for an IAM login, which is not built in. "
-                "Install apache-airflow-providers-postgres, or give it a password."
-            )
-        own = {"host": found.host, "port": found.port, "user": found.login, "password": found.password}
-        parameters = {**own, "dbname": database, **{key: extra[key] for key in extra if key not in _OUR_EXTRAS}}
+        connection = self.connection
+        extra = connection.extra_dejson
+        reject_iam_login(self.get_conn_id(), extra, "postgres")
+        own = {
+            "host": connection.host,
+            "port": connection.port,
+            "user": connection.login,
+            "password": connection.password,
+        }
+        parameters = {**own, "dbname": database, **{key: extra[key] for key in extra if key not in _HOOK_EXTRAS}}
         parameters["options"] = " ".join(filter(None, [extra.get("options"), self.options]))
         return {key: value for key, value in parameters.items() if value not in (None, "")}
 
@@ -260,14 +279,15 @@ class PostgresHook(DbApiHook):
         query = self._parameters(self._database()) | dict(more)
         login = quote(query.pop("user", ""), safe="")
         login += f":{quote(query.pop('password'), safe='')}" if "password" in query else ""
-        # The folder of a socket can stand only in the query.
+        # A socket's folder can be given only in the query.
         host = "" if query.get("host", "/").startswith("/") else query.pop("host")
         address = f"[{host}]" if ":" in host else host
         address += f":{query.pop('port')}" if host and "port" in query else ""
-        url = f"{scheme}://{login}{'@' * bool(login)}{address}/{quote(query.pop('dbname', ''))}"
+        netloc = f"{login}@{address}" if login else address
+        url = f"{scheme}://{netloc}/{quote(query.pop('dbname', ''))}"
         return f"{url}?{urlencode(query, doseq=True, quote_via=quote)}" if query else url
 
-    def _chosen_scheme(self) -> str | None:
+    def _configured_scheme(self) -> str | None:
         return self._sqlalchemy_scheme or self.connection.extra_dejson.get("sqlalchemy_scheme")
 
     def _cursor_kind(self) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""The operators for single databases, which Airflow's providers have dropped."""
+"""The operators for single databases that Airflow's providers have dropped. Each is a SQLExecuteQueryOperator."""
 
 import re
 from collections.abc import Mapping
@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from windward.operators.sql.operators import SQLExecuteQueryOperator
-else:  # By its public path, so that it is an installed provider's if there is one.
+else:  # Use Airflow's path, which gives an installed provider's class if there is one.
     from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
 
 
 class PostgresOperator(SQLExecuteQueryOperator):
+    """Runs SQL on PostgreSQL. `runtime_parameters` are session settings, such as `{"statement_timeout": "30s"}`."""
+
     ui_color = "#ededed"
 
     def __init__(
@@ -20,7 +22,6 @@ class PostgresOperator(SQLExecuteQueryOperator):
         runtime_parameters: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`runtime_parameters` are settings for the session, such as `{"statement_timeout": "30s"}`."""
         super().__init__(**{"conn_id": postgres_conn_id, **kwargs})
         self.postgres_conn_id = self.conn_id
         self.runtime_parameters = runtime_parameters

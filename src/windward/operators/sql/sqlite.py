@@ -1,20 +1,24 @@
+"""The hook for SQLite."""
+
 import sqlite3
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.sql import hook
-from windward.operators.sql.hook import Parameters
+from windward.operators.sql.hook import (
+    Parameters,
+    quote_identifier,
+)
 
 if TYPE_CHECKING:
     from windward.operators.sql.hook import DbApiHook
-else:  # By its public path, since an installed provider's operators accept only hooks of its own base.
+else:  # Use Airflow's path, because an installed provider's operators accept only hooks of its own base class.
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
 _URI_OPTIONS = ("cache", "immutable", "mode", "modeof", "nolock", "psow", "vfs")
 
 
 class SqliteHook(DbApiHook):
-    """The connection's host is the path of the database."""
+    """Runs SQL on the SQLite file whose path is the connection's host."""
 
     conn_name_attr = "sqlite_conn_id"
     default_conn_name = "sqlite_default"
@@ -45,15 +49,18 @@ class SqliteHook(DbApiHook):
             conn.isolation_level = None
 
     def get_autocommit(self, conn: Any) -> bool:
-        # Even then, a script may have left a transaction of its own open.
+        # Always commit: even in autocommit mode, a script may have left its own transaction open.
         return False
 
     def _location(self) -> str:
-        found = self.connection
+        connection = self.connection
         # Written as a URI, sqlite:///data/a.db has its path in the schema, less the first slash.
-        path = "/".join([found.host or "", found.schema]) if found.schema else found.host or ""
-        path = ":memory:" if path == "/:memory:" else f"/{path.lstrip('/')}" if path.startswith("//") else path
-        if options := {key: value for key, value in found.extra_dejson.items() if key in _URI_OPTIONS}:
+        path = "/".join([connection.host or "", connection.schema]) if connection.schema else connection.host or ""
+        if path == "/:memory:":
+            path = ":memory:"
+        elif path.startswith("//"):
+            path = f"/{path.lstrip('/')}"
+        if options := {key: value for key, value in connection.extra_dejson.items() if key in _URI_OPTIONS}:
             path = path if path.startswith("file:") else f"file:{quote(path)}"
             path += f"{'&' if '?' in path else '?'}{urlencode(options)}"
         return path
@@ -67,4 +74,4 @@ class SqliteHook(DbApiHook):
             raise
 
     def _quote(self, column: str) -> str:
-        return hook.quoted(column)
+        return quote_identifier(column)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from windward.operators.sql.hook import DbApiHook, Sql, quoted
+from windward.operators.sql.hook import DbApiHook, Sql, quote_identifier
 from windward.operators.sql.operators import BaseSQLOperator, SQLExecuteQueryTrigger, database_hook
 from windward.sdk.arguments import is_deferrable
 from windward.sdk.definitions.operator import BaseOperator
@@ -16,7 +16,10 @@ from windward.sdk.execution.templates import Resolvable, literal
 
 
 class SQLInsertRowsOperator(BaseSQLOperator):
-    """Inserts `rows`, which may be another task's result. With none, the task is skipped."""
+    """Inserts `rows`, which may be another task's result. With no rows, the task is skipped.
+
+    `columns` default to those of the table. `insert_args` go to the hook's `insert_rows`.
+    """
 
     template_fields: Collection[str] = (
         *("table_name", "schema", "columns", "ignored_columns", "rows", "preoperator", "postoperator", "insert_args"),
@@ -39,7 +42,6 @@ class SQLInsertRowsOperator(BaseSQLOperator):
         insert_args: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`columns` are by default those of the table. `insert_args` go to the hook's `insert_rows`."""
         super().__init__(**kwargs)
         self.table_name = table_name
         self.schema = schema
@@ -61,10 +63,14 @@ class SQLInsertRowsOperator(BaseSQLOperator):
         ignored = self.ignored_columns or ()
         if self.columns:
             return [name for name in self.columns if name not in ignored]
-        hook, nothing = self.get_db_hook(), f"SELECT * FROM {self.table_name_with_schema} WHERE 1 = 0"
-        names = hook.run(nothing, handler=lambda cursor: [column[0] for column in cursor.description])
+        hook, empty_query = self.get_db_hook(), f"SELECT * FROM {self.table_name_with_schema} WHERE 1 = 0"
+        names = hook.run(empty_query, handler=lambda cursor: [column[0] for column in cursor.description])
         folds_case = getattr(hook, "conn_type", None) == "postgres"
-        return [quoted(name) if folds_case and name != name.lower() else name for name in names if name not in ignored]
+        return [
+            quote_identifier(name) if folds_case and name != name.lower() else name
+            for name in names
+            if name not in ignored
+        ]
 
     def execute(self, context: Context) -> None:
         rows = self.rows.resolve(context) if isinstance(self.rows, Resolvable) else self.rows
@@ -73,14 +79,14 @@ class SQLInsertRowsOperator(BaseSQLOperator):
         hook = self.get_db_hook()
         if self.preoperator:
             hook.run(self.preoperator)
-        rows = _processed(self.rows_processor, rows, context)
+        rows = _process_rows(self.rows_processor, rows, context)
         hook.insert_rows(self.table_name_with_schema, rows, self.column_names, **self.insert_args)
         if self.postoperator:
             hook.run(self.postoperator)
 
 
 class SQLBulkLoadOperator(BaseSQLOperator):
-    """Loads a file of tab-separated values, in the database's own quick way."""
+    """Loads a file of tab-separated values with the database's bulk loader."""
 
     template_fields: Collection[str] = (
         *("table", "tmp_file", "preoperator", "postoperator"),
@@ -112,7 +118,10 @@ class SQLBulkLoadOperator(BaseSQLOperator):
 
 
 class GenericTransfer(BaseOperator):
-    """Copies a query's rows to a table in another database: all at once, or `page_size` at a time."""
+    """Copies a query's rows to a table in another database: all at once, or `page_size` at a time.
+
+    `preoperator` runs on the destination first. With `deferrable`, a trigger reads each page.
+    """
 
     template_fields: Collection[str] = (
         *("source_conn_id", "destination_conn_id", "sql", "destination_table", "preoperator", "insert_args"),
@@ -139,7 +148,6 @@ class GenericTransfer(BaseOperator):
         deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        """`preoperator` runs on the destination first. With `deferrable`, each page is read while deferred."""
         super().__init__(**kwargs)
         self.sql = sql
         self.destination_table = destination_table
@@ -164,53 +172,54 @@ class GenericTransfer(BaseOperator):
 
     def get_paginated_sql(self, offset: int) -> str:
         query = str(self.sql).rstrip("; \t\n")
-        # A comment on the last line would take in the clause, and the first page would come again for ever.
+        # A comment on the last line would swallow the paging clause, and the first page would repeat forever.
         if "--" in query or "#" in query:
             query += "\n"
-        return self.paginated_sql_statement_clause.format(query, self._page, offset)
+        return self.paginated_sql_statement_clause.format(query, self._rows_per_page, offset)
 
     def execute(self, context: Context) -> None:
-        if self._page and not isinstance(self.sql, str):
+        if self._rows_per_page and not isinstance(self.sql, str):
             raise AirflowException(f"Task {self.task_id!r} has page_size and a list of queries. Give one query.")
         if self.preoperator:
             self.destination_hook.run(self.preoperator)
-        if not self._page:
+        if not self._rows_per_page:
             if self.deferrable:
                 self.log.info("Not deferring, since there is no page_size.")
-            for query in [self.sql] if isinstance(self.sql, str) else self.sql:
+            queries = [self.sql] if isinstance(self.sql, str) else self.sql
+            for query in queries:
                 self._insert(self.source_hook.get_records(query), context)
         elif self.deferrable:
             self._defer_for_page(0)
         else:
             offset = 0
-            while self._took_page(self.source_hook.get_records(self.get_paginated_sql(offset)), context):
-                offset += self._page
+            while self._insert_page(self.source_hook.get_records(self.get_paginated_sql(offset)), context):
+                offset += self._rows_per_page
 
     def execute_complete(self, context: Context, event: Mapping[str, Any], offset: int = 0) -> None:
         if event["status"] != "success":
             raise AirflowException(event["message"])
-        if self._took_page(event["results"], context):
-            self._defer_for_page(offset + self._page)
+        if self._insert_page(event["results"], context):
+            self._defer_for_page(offset + self._rows_per_page)
 
     @property
-    def _page(self) -> int:
+    def _rows_per_page(self) -> int:
         return int(self.page_size or 0)
 
     def _defer_for_page(self, offset: int) -> None:
         trigger = SQLExecuteQueryTrigger(self.get_paginated_sql(offset), self.source_conn_id, self.source_hook_params)
         self.defer(trigger=trigger, method_name="execute_complete", kwargs={"offset": offset})
 
-    def _took_page(self, rows: Sequence[Any], context: Context) -> bool:
-        """Whether there may be another."""
-        full = len(rows) == self._page
+    def _insert_page(self, rows: Sequence[Any], context: Context) -> bool:
+        """Insert one page of rows, and return whether another may follow."""
+        full = len(rows) == self._rows_per_page
         self._insert(rows, context)
         return full
 
     def _insert(self, rows: Any, context: Context) -> None:
         if rows:
-            rows = _processed(self.rows_processor, rows, context)
+            rows = _process_rows(self.rows_processor, rows, context)
             self.destination_hook.insert_rows(self.destination_table, rows, **self.insert_args)
 
 
-def _processed(processor: Callable[..., Any] | None, rows: Any, context: Context) -> Any:
+def _process_rows(processor: Callable[..., Any] | None, rows: Any, context: Context) -> Any:
     return processor(rows, **determine_kwargs(processor, [rows], context)) if processor else rows

@@ -21,18 +21,24 @@ from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.execution.context import Context, context_to_airflow_vars
 from windward.sdk.execution.variables_and_connections import BaseHook
 
-#: A child left in the background may hold the output open for ever. It gets this long after the command ends.
+#: How long output is still read after the command ends. A background child may hold the pipe open forever.
 LINGER_SECONDS = 2.0
 MAX_LAST_LINE = 16 << 20
+#: A longer command goes in a file, because Linux accepts no single argument of over 128 KiB.
+MAX_INLINE_BYTES = 100_000
 
 
 class SubprocessResult(NamedTuple):
+    """The outcome of a command."""
+
     exit_code: int
-    #: The last line.
+    #: The last line of output.
     output: str
 
 
 class SubprocessHook(BaseHook):
+    """Runs a command in its own process group, and copies its output to the task's log."""
+
     sub_process: subprocess.Popen[bytes] | None = None
 
     def run_command(
@@ -42,7 +48,7 @@ class SubprocessHook(BaseHook):
         output_encoding: str = "utf-8",
         cwd: str | None = None,
     ) -> SubprocessResult:
-        """Without a `cwd` it runs in a temporary folder."""
+        """Run a command to its end. Without a `cwd`, it runs in a temporary folder."""
         env = None if env is None else {**env, **process_tags()}
         with contextlib.ExitStack() as stack:
             cwd = cwd or stack.enter_context(
@@ -54,7 +60,7 @@ class SubprocessHook(BaseHook):
             assert process.stdout
             stack.enter_context(process.stdout)
             tail = ""
-            for text in codecs.iterdecode(_output(process), output_encoding, "backslashreplace"):
+            for text in codecs.iterdecode(_read_output(process), output_encoding, "backslashreplace"):
                 sys.stdout.write(text)
                 sys.stdout.flush()  # Progress output may have no line end.
                 tail = (tail + text)[-MAX_LAST_LINE:]
@@ -64,53 +70,42 @@ class SubprocessHook(BaseHook):
             return SubprocessResult(process.wait(), tail.rstrip())
 
     def send_sigterm(self) -> None:
+        """Send SIGTERM to the running command's process group."""
         if self.sub_process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.sub_process.pid, signal.SIGTERM)
 
 
 def process_tags() -> dict[str, str]:
-    """By these variables, what a command leaves running after a crash is found and ended before its task runs again."""
+    """Return the environment variables by which a task's leftover processes are found and killed after a crash."""
     return {name: os.environ[name] for name in (OWNER_VARIABLE, JOB_VARIABLE) if name in os.environ}
 
 
 def checked_variables(variables: Mapping[str, Any] | None, argument: str) -> Mapping[str, Any]:
+    """Return the environment variables given in `argument`, or raise if a value is not a string."""
     for name, value in (variables or {}).items():
         if not isinstance(value, str | bytes | os.PathLike):
-            raise TypeError(f"{argument}[{name!r}] is of type {type(value).__name__}. Make it text, with str().")
+            raise TypeError(f"{argument}[{name!r}] is of type {type(value).__name__}. Convert it with str().")
     return variables or {}
 
 
 def exit_codes(given: int | Container[int] | None) -> Container[int]:
+    """Normalize a `skip_on_exit_code` argument to a container."""
     if isinstance(given, Container):
         return given
     return [] if given is None else [given]
 
 
 def describe_exit(status: int) -> str:
+    """Describe a process's return code, as the end of a sentence."""
     return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
 
 
-def _output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
-    assert process.stdout
-    poller = select.poll()
-    poller.register(process.stdout, select.POLLIN)
-    give_up_at = None
-    while give_up_at is None or time.monotonic() < give_up_at:
-        if poller.poll(200):
-            if not (data := os.read(process.stdout.fileno(), 1 << 16)):
-                return
-            yield data
-        if give_up_at is None and process.poll() is not None:
-            give_up_at = time.monotonic() + LINGER_SECONDS
-
-
-#: Linux takes no single argument of over 128 KiB.
-MAX_INLINE_BYTES = 100_000
-
-
 class BashOperator(BaseOperator):
-    """Runs a command. Its last line of output is the result, and exit status 99 skips the task."""
+    """Runs a Bash command. Its last line of output is the result, and exit status 99 skips the task.
+
+    `env` replaces the environment, unless `append_env` is set.
+    """
 
     template_fields: Collection[str] = ("bash_command", "env", "cwd")
     template_ext: Sequence[str] = (".sh", ".bash")
@@ -130,7 +125,6 @@ class BashOperator(BaseOperator):
         skip_exit_code: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """`env` replaces the environment, unless `append_env` is set."""
         super().__init__(**kwargs)
         if skip_exit_code is not None and "skip_exit_code" not in self.default_args:
             parse_context.record_airflow2_usage("skip_exit_code=", "Write skip_on_exit_code=")
@@ -147,6 +141,7 @@ class BashOperator(BaseOperator):
         return SubprocessHook()
 
     def get_env(self, context: Context) -> dict[str, str]:
+        """Return the command's environment, which includes the `AIRFLOW_CTX_*` variables."""
         inherited = os.environ if self.env is None or self.append_env else {}
         return {**inherited, **checked_variables(self.env, "env"), **context_to_airflow_vars(context), **process_tags()}
 
@@ -154,14 +149,14 @@ class BashOperator(BaseOperator):
         if self.cwd and not os.path.isdir(self.cwd):
             raise AirflowException(f"cwd is {self.cwd!r}, which is not a folder. Create it in an earlier task.")
         if not isinstance(self.bash_command, str):
-            raise TypeError(f"bash_command is {self.bash_command!r}. It must be text.")
+            raise TypeError(f"bash_command is {self.bash_command!r}. It must be a string.")
         self.log.info("Running: %s", self.bash_command)
         status, last_line = self._run(self.get_env(context))
         if status in self.skip_on_exit_code:
             raise AirflowSkipException(f"The command exited with status {status}, which means skip.")
         if status:
-            said = f" Its last line was: {last_line}" if last_line else ""
-            raise AirflowException(f"The command {describe_exit(status)}.{said}")
+            detail = f" Its last line was: {last_line}" if last_line else ""
+            raise AirflowException(f"The command {describe_exit(status)}.{detail}")
         return self.output_processor(last_line) if self.output_processor else last_line
 
     def on_kill(self) -> None:
@@ -169,9 +164,25 @@ class BashOperator(BaseOperator):
 
     def _run(self, env: Mapping[str, str]) -> SubprocessResult:
         bash, run = shutil.which("bash") or "bash", self.subprocess_hook.run_command
-        if len(script := os.fsencode(self.bash_command)) <= MAX_INLINE_BYTES:
+        script = os.fsencode(self.bash_command)
+        if len(script) <= MAX_INLINE_BYTES:
             return run([bash, "-c", self.bash_command], env, self.output_encoding, self.cwd)
         with tempfile.NamedTemporaryFile(suffix=".sh") as file:
             file.write(script)
             file.flush()
             return run([bash, file.name], env, self.output_encoding, self.cwd)
+
+
+def _read_output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Yield a process's output as it arrives, until the pipe closes or shortly after the process exits."""
+    assert process.stdout
+    poller = select.poll()
+    poller.register(process.stdout, select.POLLIN)
+    deadline = None
+    while deadline is None or time.monotonic() < deadline:
+        if poller.poll(200):
+            if not (data := os.read(process.stdout.fileno(), 1 << 16)):
+                return
+            yield data
+        if deadline is None and process.poll() is not None:
+            deadline = time.monotonic() + LINGER_SECONDS

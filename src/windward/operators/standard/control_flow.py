@@ -17,9 +17,11 @@ from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution.context import Context
 from windward.sdk.timetables import DataInterval
 
+TaskIds = str | Iterable[str] | None
+
 
 class EmptyOperator(BaseOperator):
-    """Does nothing: a place for edges to meet."""
+    """Does nothing. Use it to group dependencies."""
 
     ui_color = "#e8f7e4"
 
@@ -28,6 +30,7 @@ class EmptyOperator(BaseOperator):
 
     @property
     def is_noop(self) -> bool:
+        """True if the scheduler can mark the task successful without starting a process."""
         hooks = (self.on_execute_callback, self.on_success_callback, self._pre_execute_hook, self._post_execute_hook)
         return type(self).execute is EmptyOperator.execute and not self.outlets and not any(hooks)
 
@@ -52,10 +55,9 @@ class LatestOnlyOperator(BaseBranchOperator):
         return sorted(self.downstream_task_ids)
 
 
-TaskIds = str | Iterable[str] | None
-
-
 class WeekDay(IntEnum):
+    """A day of the week, numbered as in ISO 8601."""
+
     MONDAY = 1
     TUESDAY = 2
     WEDNESDAY = 3
@@ -66,27 +68,31 @@ class WeekDay(IntEnum):
 
     @classmethod
     def get_weekday_number(cls, week_day_str: str) -> "WeekDay":
-        if (name := week_day_str.upper()) not in cls.__members__:
+        name = week_day_str.upper()
+        if name not in cls.__members__:
             fix = suggestion(name.title(), map(str.title, cls.__members__), "Use its English name, such as 'Monday'.")
             raise InvalidArgumentError(f"{week_day_str!r} is not a day of the week. {fix}")
         return cls[name]
 
 
 def parse_weekdays(given: Any) -> set[WeekDay]:
+    """Convert one or several day names or `WeekDay` values to a set."""
     return {
-        each if isinstance(each, WeekDay) else WeekDay.get_weekday_number(str(each)) for each in iterable_to_list(given)
+        day if isinstance(day, WeekDay) else WeekDay.get_weekday_number(str(day)) for day in iterable_to_list(given)
     }
 
 
-def reference_time(context: Context, of_the_run: bool, zone: tzinfo) -> datetime:
-    """The run's date, in UTC; or else now, in `zone`."""
-    if not of_the_run:
+def reference_time(context: Context, use_logical_date: bool, zone: tzinfo) -> datetime:
+    """Return the time that a date condition tests: the run's date in UTC, or else the current time in `zone`."""
+    if not use_logical_date:
         return dates.utcnow().astimezone(zone)
     date: datetime = context.get("logical_date") or context["dag_run"].run_after
     return date
 
 
-class _EitherWay(BaseBranchOperator):
+class _DateBranchOperator(BaseBranchOperator):
+    """The base of operators that follow one of two branches, depending on a date."""
+
     def __init__(
         self,
         *,
@@ -103,6 +109,7 @@ class _EitherWay(BaseBranchOperator):
         self.use_task_logical_date = use_task_logical_date or use_task_execution_date or use_task_execution_day
 
     def holds_at(self, moment: datetime) -> bool:
+        """Return whether the operator's condition is true at a time."""
         raise NotImplementedError
 
     def choose_branch(self, context: Context) -> TaskIds:
@@ -110,7 +117,9 @@ class _EitherWay(BaseBranchOperator):
         return self.follow_task_ids_if_true if self.holds_at(moment) else self.follow_task_ids_if_false
 
 
-class BranchDayOfWeekOperator(_EitherWay):
+class BranchDayOfWeekOperator(_DateBranchOperator):
+    """Branches on whether the day is one of `week_day`."""
+
     def __init__(self, *, week_day: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.week_day = week_day
@@ -120,8 +129,8 @@ class BranchDayOfWeekOperator(_EitherWay):
         return moment.isoweekday() in self._days
 
 
-class BranchDateTimeOperator(_EitherWay):
-    """True from `target_lower` to `target_upper`. A time of day is on the day in question."""
+class BranchDateTimeOperator(_DateBranchOperator):
+    """Branches on whether the time is between `target_lower` and `target_upper`, each a datetime or a time of day."""
 
     def __init__(self, *, target_lower: datetime | time | None, target_upper: datetime | time | None, **kwargs: Any):
         super().__init__(**kwargs)
@@ -130,13 +139,13 @@ class BranchDateTimeOperator(_EitherWay):
         self.target_lower, self.target_upper = target_lower, target_upper
 
     def holds_at(self, moment: datetime) -> bool:
-        lower, upper = (
-            dates.coerce_datetime(
-                datetime.combine(moment.date(), each) if isinstance(each, time) else each, self.dag.timezone
-            )
-            for each in (self.target_lower, self.target_upper)
-        )
-        overnight = isinstance(self.target_lower, time) and isinstance(self.target_upper, time)
-        if lower and upper and upper < lower and overnight:
+        def resolve(target: datetime | time | None) -> datetime | None:
+            if isinstance(target, time):
+                target = datetime.combine(moment.date(), target)
+            return dates.coerce_datetime(target, self.dag.timezone)
+
+        lower, upper = resolve(self.target_lower), resolve(self.target_upper)
+        both_are_times = isinstance(self.target_lower, time) and isinstance(self.target_upper, time)
+        if lower and upper and upper < lower and both_are_times:  # The range spans midnight.
             upper += timedelta(days=1)
         return (lower is None or lower <= moment) and (upper is None or moment <= upper)

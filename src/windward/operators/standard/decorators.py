@@ -28,6 +28,17 @@ from windward.sdk.execution.callables import call_with_context
 from windward.sdk.execution.context import Context
 from windward.sdk.extensions import import_string
 
+#: The provider that supplies each well-known `@task.NAME`.
+_PROVIDER_DECORATORS = {
+    "docker": "docker",
+    "kubernetes": "cncf-kubernetes",
+    "kubernetes_cmd": "cncf-kubernetes",
+    "pyspark": "apache-spark",
+    "sftp_sensor": "sftp",
+    "snowpark": "snowflake",
+    "sql": "common-sql",
+}
+
 
 class PythonVirtualenvDecoratedOperator(DecoratedCallableOperator, PythonVirtualenvOperator):
     custom_operator_name = "@task.virtualenv"
@@ -49,17 +60,6 @@ class BranchExternalPythonDecoratedOperator(DecoratedCallableOperator, BranchExt
     template_fields: Collection[str] = ExternalPythonOperator.template_fields
 
 
-_OF_PROVIDERS = {
-    "docker": "docker",
-    "kubernetes": "cncf-kubernetes",
-    "kubernetes_cmd": "cncf-kubernetes",
-    "pyspark": "apache-spark",
-    "sftp_sensor": "sftp",
-    "snowpark": "snowflake",
-    "sql": "common-sql",
-}
-
-
 class _PythonDecoratedOperator(DecoratedCallableOperator, PythonOperator):
     custom_operator_name = "@task"
 
@@ -77,7 +77,7 @@ class _DecoratedSensorOperator(DecoratedCallableOperator, PythonSensor):
 
 
 class _BashDecoratedOperator(DecoratedOperator, BashOperator):
-    """The function returns the command, which is then rendered."""
+    """Calls a function, renders the string that it returns as a template, and runs that as a Bash command."""
 
     custom_operator_name = "@task.bash"
     template_fields: Collection[str] = (*DecoratedOperator.template_fields, *BashOperator.template_fields)
@@ -98,8 +98,8 @@ class _BashDecoratedOperator(DecoratedOperator, BashOperator):
         return super().execute(context)
 
 
-class Kind:
-    """A decorator, used bare or with the options of its operator."""
+class OperatorDecorator:
+    """A task decorator for one operator class. It is used bare, or with that operator's arguments."""
 
     def __init__(self, operator_class: type[BaseOperator]) -> None:
         self._operator_class = operator_class
@@ -112,29 +112,31 @@ class Kind:
         return task_decorator_factory(python_callable, decorated_operator_class=self._operator_class, **options)
 
 
-class TaskDecoratorCollection(Kind):
-    python = Kind(_PythonDecoratedOperator)
-    branch = Kind(_BranchPythonDecoratedOperator)
-    short_circuit = Kind(_ShortCircuitDecoratedOperator)
-    bash = Kind(_BashDecoratedOperator)
-    sensor = Kind(_DecoratedSensorOperator)
-    virtualenv = Kind(PythonVirtualenvDecoratedOperator)
-    external_python = Kind(ExternalPythonDecoratedOperator)
-    branch_virtualenv = Kind(BranchPythonVirtualenvDecoratedOperator)
-    branch_external_python = Kind(BranchExternalPythonDecoratedOperator)
+class TaskDecoratorCollection(OperatorDecorator):
+    """The type of `task`: the `@task` decorator itself, with its variants as attributes."""
+
+    python = OperatorDecorator(_PythonDecoratedOperator)
+    branch = OperatorDecorator(_BranchPythonDecoratedOperator)
+    short_circuit = OperatorDecorator(_ShortCircuitDecoratedOperator)
+    bash = OperatorDecorator(_BashDecoratedOperator)
+    sensor = OperatorDecorator(_DecoratedSensorOperator)
+    virtualenv = OperatorDecorator(PythonVirtualenvDecoratedOperator)
+    external_python = OperatorDecorator(ExternalPythonDecoratedOperator)
+    branch_virtualenv = OperatorDecorator(BranchPythonVirtualenvDecoratedOperator)
+    branch_external_python = OperatorDecorator(BranchExternalPythonDecoratedOperator)
 
     @staticmethod
     def skip_if(condition: Callable[[Context], Any], skip_message: str | None = None) -> Callable[[Any], TaskFactory]:
-        """Goes above `@task`."""
+        """Skip the task when `condition(context)` is true. Put it above `@task`."""
 
-        def guard(context: Context) -> None:
+        def skip_if_true(context: Context) -> None:
             if condition(context):
-                raise AirflowSkipException(skip_message or "Its run_if or skip_if condition says so.")
+                raise AirflowSkipException(skip_message or "Skipped by its run_if or skip_if condition.")
 
-        def decorate(made: Any) -> TaskFactory:
-            if not isinstance(made, TaskFactory):
+        def decorate(factory: Any) -> TaskFactory:
+            if not isinstance(factory, TaskFactory):
                 raise TypeError("@task.run_if and @task.skip_if go above @task, not below it.")
-            return made.with_pre_execute(guard)
+            return factory.with_pre_execute(skip_if_true)
 
         return decorate
 
@@ -142,22 +144,25 @@ class TaskDecoratorCollection(Kind):
     def run_if(
         cls, condition: Callable[[Context], Any], skip_message: str | None = None
     ) -> Callable[[Any], TaskFactory]:
+        """Skip the task unless `condition(context)` is true. Put it above `@task`."""
         return cls.skip_if(lambda context: not condition(context), skip_message)
 
     def __getattr__(self, name: str) -> Any:
-        offered = {} if name.startswith("_") else extensions.decorator_paths()
-        if name in offered:
-            return import_string(offered[name])
-        fix = suggestion(name, [*dir(self), *offered], "If a provider has it, run `windward providers add NAME`.")
-        if provider := _OF_PROVIDERS.get(name):
+        """Find a decorator that an installed provider supplies, such as `@task.docker`."""
+        if name.startswith("_"):
+            raise AttributeError(f"There is no @task.{name}.")
+        paths = extensions.decorator_paths()
+        if name in paths:
+            return import_string(paths[name])
+        fix = suggestion(name, [*dir(self), *paths], "If a provider has it, run `windward providers add NAME`.")
+        if provider := _PROVIDER_DECORATORS.get(name):
             fix = f"Run `windward providers add {provider}`."
-        problems = () if name.startswith("_") else extensions.provider_errors()
-        raise AttributeError(" ".join([f"There is no @task.{name}.", fix, *problems]))
+        raise AttributeError(" ".join([f"There is no @task.{name}.", fix, *extensions.provider_errors()]))
 
 
 task = TaskDecoratorCollection(_PythonDecoratedOperator)
 
-# The names under which each kind can be imported by itself.
+# The names under which each decorator can be imported by itself.
 python_task, bash_task, sensor_task, short_circuit_task = task.python, task.bash, task.sensor, task.short_circuit
 virtualenv_task, external_python_task, branch_task = task.virtualenv, task.external_python, task.branch
 branch_virtualenv_task, branch_external_python_task = task.branch_virtualenv, task.branch_external_python
@@ -165,9 +170,10 @@ run_if, skip_if = task.run_if, task.skip_if
 
 
 def setup(func: Callable[..., Any]) -> TaskFactory:
-    made = _as_task(func)
-    made.is_setup = True
-    return made
+    """Make a function or a `@task` a setup task."""
+    factory = _as_task(func)
+    factory.is_setup = True
+    return factory
 
 
 @overload
@@ -175,10 +181,12 @@ def teardown(func: Callable[..., Any], /) -> TaskFactory: ...
 @overload
 def teardown(*, on_failure_fail_dagrun: bool = False) -> TaskDecorator: ...
 def teardown(func: Callable[..., Any] | None = None, *, on_failure_fail_dagrun: bool = False) -> Any:
+    """Make a function or a `@task` a teardown task."""
+
     def decorate(function: Callable[..., Any]) -> TaskFactory:
-        made = _as_task(function)
-        made.is_teardown, made.on_failure_fail_dagrun = True, on_failure_fail_dagrun
-        return made
+        factory = _as_task(function)
+        factory.is_teardown, factory.on_failure_fail_dagrun = True, on_failure_fail_dagrun
+        return factory
 
     return decorate(func) if func else decorate
 

@@ -21,48 +21,49 @@ from windward.sdk.execution.history import find_runs
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 from windward.timetables.periods import period_of
 
+_TARGET_FIELDS = ("external_dag_id", "external_task_id", "external_task_ids", "external_task_group_id")
+_TRIGGER_MODULE = "airflow.providers.standard.triggers.external_task"
+
 
 class AirflowExternalTaskSensorException(AirflowException):
-    pass
+    """The base of ExternalTaskSensor's errors."""
 
 
 class DuplicateStateError(AirflowExternalTaskSensorException):
-    pass
+    """A state is in more than one of a sensor's lists of states."""
 
 
 class ExternalDagNotFoundError(AirflowExternalTaskSensorException):
-    pass
+    """The external DAG does not exist."""
 
 
 class ExternalTaskNotFoundError(AirflowExternalTaskSensorException):
-    pass
+    """The external task does not exist."""
 
 
 class ExternalTaskGroupNotFoundError(AirflowExternalTaskSensorException):
-    pass
+    """The external task group does not exist."""
 
 
 class ExternalDagFailedError(AirflowExternalTaskSensorException):
-    pass
+    """The external run is in one of `failed_states`."""
 
 
 class ExternalTaskFailedError(AirflowExternalTaskSensorException):
-    pass
+    """An external task is in one of `failed_states`."""
 
 
 class ExternalTaskGroupFailedError(AirflowExternalTaskSensorException):
-    pass
+    """A task of the external group is in one of `failed_states`."""
 
 
 class ExternalTaskSensor(BaseSensorOperator):
-    """Waits for some tasks, a group or a whole run of another DAG, at this run's logical date or one near it."""
+    """Waits for tasks, a task group or a whole run of another DAG, at this run's logical date or an offset from it.
 
-    template_fields: Collection[str] = (
-        "external_dag_id",
-        "external_task_id",
-        "external_task_ids",
-        "external_task_group_id",
-    )
+    `poll_interval` has no effect: the scheduler wakes the sensor as soon as a state changes.
+    """
+
+    template_fields: Collection[str] = _TARGET_FIELDS
     ui_color = "#4db7db"
 
     def __init__(
@@ -82,49 +83,48 @@ class ExternalTaskSensor(BaseSensorOperator):
         deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        """`poll_interval` is not needed: the scheduler wakes it as soon as a state changes."""
         super().__init__(**kwargs)
         if sum(map(bool, (external_task_id, external_task_ids, external_task_group_id))) > 1:
-            raise self._bad(
+            raise self._invalid(
                 "has more than one of external_task_id, external_task_ids and external_task_group_id. Keep one"
             )
         if execution_delta is not None and execution_date_fn is not None:
-            raise self._bad("has both execution_delta and execution_date_fn. Keep one")
+            raise self._invalid("has both execution_delta and execution_date_fn. Keep one")
         self.external_dag_id = external_dag_id
         self.external_task_id = external_task_id
         self.external_task_ids = [external_task_id] if external_task_id else external_task_ids or None
         self.external_task_group_id = external_task_group_id
-        self.allowed_states = self._states(allowed_states or ["success"])
-        self.skipped_states = self._states(skipped_states)
-        self.failed_states = self._states(failed_states)
+        self.allowed_states = self._check_states(allowed_states or ["success"])
+        self.skipped_states = self._check_states(skipped_states)
+        self.failed_states = self._check_states(failed_states)
         states = [*self.allowed_states, *self.skipped_states, *self.failed_states]
         if len(set(states)) < len(states):
-            raise self._bad("has a state in more than one of allowed_states, skipped_states and failed_states")
+            raise self._invalid("has a state in more than one of allowed_states, skipped_states and failed_states")
         self.execution_delta = execution_delta
         self.execution_date_fn = execution_date_fn
         self.check_existence = check_existence
         self.deferrable = is_deferrable(deferrable)
-        self._watching: ExternalTaskWait | None = None
+        self._external_wait: ExternalTaskWait | None = None
 
     def poke(self, context: Context) -> bool:
-        self._watching = watching = self._to_watch(context)
+        self._external_wait = wait = self._build_wait(context)
         self.log.info(
-            "Waiting for %s", watching or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
+            "Waiting for %s", wait or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
         )
-        sighting = watching and runtime.ask(GetExternalState(watching))
+        state = wait and runtime.ask(GetExternalState(wait))
         what = self.external_task_group_id or ", ".join(self.external_task_ids or ()) or "the run"
-        if sighting is ExternalState.FAILED:
+        if state is ExternalState.FAILED:
             message = f"In DAG {self.external_dag_id}, {what} is in one of failed_states."
-            raise (AirflowSkipException if self.soft_fail else self._failure_kind())(message)
-        if sighting is ExternalState.SKIPPED:
+            raise (AirflowSkipException if self.soft_fail else self._failure_class())(message)
+        if state is ExternalState.SKIPPED:
             raise AirflowSkipException(f"In DAG {self.external_dag_id}, {what} is in one of skipped_states.")
-        return sighting is ExternalState.ALLOWED
+        return state is ExternalState.ALLOWED
 
     def wait_condition(self, context: Context) -> WaitCondition | None:
-        # A function may give other dates at each poke, as one that looks for the latest run does.
-        return None if self.execution_date_fn and not self.deferrable else self._watching
+        # A function may return other dates at each poke, as one that looks for the latest run does.
+        return None if self.execution_date_fn and not self.deferrable else self._external_wait
 
-    def _to_watch(self, context: Context) -> ExternalTaskWait | None:
+    def _build_wait(self, context: Context) -> ExternalTaskWait | None:
         if (task_ids := self._task_ids()) is None:
             return None
         return ExternalTaskWait(
@@ -140,14 +140,14 @@ class ExternalTaskSensor(BaseSensorOperator):
         date = context.get("logical_date") or context["dag_run"].run_after
         if function := self.execution_date_fn:
             first = next(iter(inspect.signature(function).parameters), None)
-            offered = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
+            available = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
             return iterable_to_list(
-                function(date, **determine_kwargs(function, [date], {"context": context, **offered}))
+                function(date, **determine_kwargs(function, [date], {"context": context, **available}))
             )
         return [date - self.execution_delta if self.execution_delta else date]
 
     def _task_ids(self) -> list[str] | None:
-        """None while the group is not known."""
+        """Return the ids of the tasks to wait for: empty for a whole run, and None while the group is unknown."""
         dag_id, group, wanted = (
             self.external_dag_id,
             self.external_task_group_id,
@@ -157,10 +157,9 @@ class ExternalTaskSensor(BaseSensorOperator):
         if self.check_existence:
             if not outline:
                 raise ExternalDagNotFoundError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
-            for name in sorted(set(wanted).difference(outline.task_ids)):
-                raise ExternalTaskNotFoundError(
-                    f"DAG {dag_id!r} has no task {name!r}. {suggestion(name, outline.task_ids)}"
-                )
+            if missing := sorted(set(wanted).difference(outline.task_ids)):
+                fix = suggestion(missing[0], outline.task_ids)
+                raise ExternalTaskNotFoundError(f"DAG {dag_id!r} has no task {missing[0]!r}. {fix}")
             if group and group not in outline.groups:
                 fix = suggestion(group, outline.groups)
                 raise ExternalTaskGroupNotFoundError(f"DAG {dag_id!r} has no task group {group!r}. {fix}")
@@ -168,26 +167,26 @@ class ExternalTaskSensor(BaseSensorOperator):
             return wanted
         return (outline.groups.get(group) or None) if outline else None
 
-    def _failure_kind(self) -> type[AirflowException]:
+    def _failure_class(self) -> type[AirflowException]:
         if parse_context.dialect().rules.legacy_context:
             return AirflowException
         if self.external_task_group_id:
             return ExternalTaskGroupFailedError
         return ExternalTaskFailedError if self.external_task_ids else ExternalDagFailedError
 
-    def _states(self, given: Iterable[str | None] | None) -> list[str]:
+    def _check_states(self, given: Iterable[str | None] | None) -> list[str]:
         kind = TaskState if self.external_task_ids or self.external_task_group_id else RunState
-        states = [str.__str__(state or "none") for state in iterable_to_list(given)]
-        for state in set(states).difference(kind):
-            raise self._bad(f"waits for the state {state!r}, which is not one of: {', '.join(kind)}")
+        states = _to_strings(given)
+        if unknown := set(states).difference(kind):
+            raise self._invalid(f"waits for the state {min(unknown)!r}, which is not one of: {', '.join(kind)}")
         return states
 
-    def _bad(self, problem: str) -> InvalidArgumentError:
+    def _invalid(self, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"Sensor {self.task_id!r} {problem}.")
 
 
 class ExternalTaskMarker(EmptyOperator):
-    """Says that a task of another DAG depends on this one, so that clearing downstream clears that too."""
+    """Declares that a task of another DAG depends on this one, so that clearing downstream clears that too."""
 
     template_fields: Collection[str] = ("external_dag_id", "external_task_id", "logical_date")
 
@@ -213,24 +212,23 @@ class ExternalTaskMarker(EmptyOperator):
         return False
 
     def execute(self, context: Context) -> None:
-        """Leaves what its templates came to, for a later clear to follow."""
+        """Push the rendered target as an XCom, which a later clear follows."""
         date = self.logical_date and dates.to_stdlib_utc(self.logical_date).isoformat()
         context["ti"].xcom_push("marks", [self.external_dag_id, self.external_task_id, date])
 
 
 class UpstreamError(AirflowException):
-    """A run that is needed has failed, or will never exist."""
+    """A run that `WaitFor` needs has failed, or will never exist."""
 
 
 class WaitFor(BaseSensorOperator):
-    """Waits, with no process, for the runs of another DAG that cover this run's interval."""
+    """Waits, without a process, for the runs of another DAG that cover this run's data interval.
 
-    template_fields: Collection[str] = (
-        "external_dag_id",
-        "external_task_id",
-        "external_task_ids",
-        "external_task_group_id",
-    )
+    With no task or group, it waits for whole runs. `missing_ok` ignores runs that will never exist.
+    `execution_delta` moves the interval back in time.
+    """
+
+    template_fields: Collection[str] = _TARGET_FIELDS
     ui_color = "#4db7db"
     deferrable = True
 
@@ -246,10 +244,6 @@ class WaitFor(BaseSensorOperator):
         execution_delta: timedelta = timedelta(0),
         **kwargs: Any,
     ) -> None:
-        """With no task or group it waits for whole runs. `missing_ok` goes on without those that will never exist.
-
-        `execution_delta` moves the time to be covered back.
-        """
         super().__init__(**kwargs)
         given = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
         if given > 1:
@@ -276,11 +270,11 @@ class WaitFor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         wanted = self.wait_condition(context)
-        coverage = runtime.ask(GetIntervalProgress(wanted))
-        if coverage.problem:
-            raise (AirflowSkipException if self.soft_fail else UpstreamError)(coverage.problem)
-        self.log.info("%s of %s are done: %s", coverage.done, coverage.total, wanted)
-        return coverage.is_complete
+        progress = runtime.ask(GetIntervalProgress(wanted))
+        if progress.problem:
+            raise (AirflowSkipException if self.soft_fail else UpstreamError)(progress.problem)
+        self.log.info("%s of %s are done: %s", progress.done, progress.total, wanted)
+        return progress.is_complete
 
     def wait_condition(self, context: Context) -> IntervalWait:
         run = context["dag_run"].info
@@ -297,11 +291,11 @@ class WaitFor(BaseSensorOperator):
         )
 
 
-_MODULE = "airflow.providers.standard.triggers.external_task"
-
-
 class WorkflowTrigger(BaseTrigger):
-    """Fires with a `status` of success, failed or skipped. Acting on it, and on `soft_fail`, is left to the task."""
+    """Waits for tasks of another DAG, and fires with a `status` of success, failed or skipped.
+
+    It is for users' own operators, which must act on the status and on `soft_fail`.
+    """
 
     def __init__(
         self,
@@ -318,12 +312,12 @@ class WorkflowTrigger(BaseTrigger):
         soft_fail: bool = False,
     ) -> None:
         self.external_dag_id = external_dag_id
-        self.run_ids, self.logical_dates = _runs(self, run_ids, logical_dates or execution_dates)
+        self.run_ids, self.logical_dates = _run_ids_or_dates(self, run_ids, logical_dates or execution_dates)
         self.execution_dates = self.logical_dates
-        self.external_task_ids = _texts(external_task_ids)
+        self.external_task_ids = _to_strings(external_task_ids)
         self.external_task_group_id = external_task_group_id
-        self.failed_states, self.skipped_states = _texts(failed_states), _texts(skipped_states)
-        self.allowed_states = _texts(allowed_states or ["success"])
+        self.failed_states, self.skipped_states = _to_strings(failed_states), _to_strings(skipped_states)
+        self.allowed_states = _to_strings(allowed_states or ["success"])
         self.poke_interval, self.soft_fail = poke_interval, soft_fail
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -331,20 +325,21 @@ class WorkflowTrigger(BaseTrigger):
             *("external_dag_id", "external_task_ids", "external_task_group_id", "run_ids", "logical_dates"),
             *("allowed_states", "failed_states", "skipped_states", "poke_interval", "soft_fail"),
         )
-        return f"{_MODULE}.WorkflowTrigger", {name: getattr(self, name) for name in names}
+        return f"{_TRIGGER_MODULE}.WorkflowTrigger", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        while not (sighting := self._look()):
+        while not (state := self._external_state()):
             await asyncio.sleep(self.poke_interval)
-        yield TriggerEvent({"status": "success" if sighting is ExternalState.ALLOWED else sighting.value})
+        yield TriggerEvent({"status": "success" if state is ExternalState.ALLOWED else state.value})
 
-    def _look(self) -> ExternalState | None:
+    def _external_state(self) -> ExternalState | None:
         dag_id, task_ids = str.__str__(self.external_dag_id), self.external_task_ids
         if group := self.external_task_group_id:
             outline = runtime.ask(GetDagOutline(dag_id))
-            if not outline or not (task_ids := outline.groups.get(group, [])):
+            task_ids = outline.groups.get(group, []) if outline else []
+            if not task_ids:
                 return None
-        watching = ExternalTaskWait(
+        wait = ExternalTaskWait(
             dag_id=dag_id,
             run_ids=tuple(self.run_ids or ()),
             logical_dates=tuple(map(dates.to_stdlib_utc, self.logical_dates or ())),
@@ -353,11 +348,11 @@ class WorkflowTrigger(BaseTrigger):
             failed=tuple(self.failed_states),
             skipped=tuple(self.skipped_states),
         )
-        return runtime.ask(GetExternalState(watching))
+        return runtime.ask(GetExternalState(wait))
 
 
 class DagStateTrigger(BaseTrigger):
-    """Fires once each of the runs is in one of `states`."""
+    """Fires once all the given runs of a DAG are in one of `states`."""
 
     def __init__(
         self,
@@ -367,30 +362,35 @@ class DagStateTrigger(BaseTrigger):
         execution_dates: Collection[datetime] | None = None,
         poll_interval: float = 5.0,
     ) -> None:
-        self.dag_id, self.states, self.poll_interval = dag_id, _texts(states), poll_interval
-        self.run_ids, self.execution_dates = _runs(self, run_ids, execution_dates)
+        self.dag_id, self.states, self.poll_interval = dag_id, _to_strings(states), poll_interval
+        self.run_ids, self.execution_dates = _run_ids_or_dates(self, run_ids, execution_dates)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        names = ["dag_id", *["run_ids"] * bool(self.run_ids), "execution_dates", "states", "poll_interval"]
-        return f"{_MODULE}.DagStateTrigger", {name: getattr(self, name) for name in names}
+        names = ["dag_id", "run_ids", "execution_dates", "states", "poll_interval"]
+        if not self.run_ids:
+            names.remove("run_ids")
+        return f"{_TRIGGER_MODULE}.DagStateTrigger", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         wanted = len({*(self.run_ids or self.execution_dates or ())})
         while len(found := find_runs(self.dag_id, self.run_ids, self.execution_dates, self.states)) < wanted:
             await asyncio.sleep(self.poll_interval)
         classpath, arguments = self.serialize()
-        if self.run_ids:  # Only Airflow 3 takes those, and it also tells each run's state.
+        if self.run_ids:  # Only Airflow 3 accepts run ids, and its event also has each run's state.
             yield TriggerEvent([classpath, arguments | {run.run_id: run.state.value for run in found}])
         else:
             yield TriggerEvent((classpath, arguments))
 
 
-def _texts(given: Any) -> list[str]:
-    return [str.__str__(each or "none") for each in iterable_to_list(given)]
+def _to_strings(given: Any) -> list[str]:
+    return [str.__str__(item or "none") for item in iterable_to_list(given)]
 
 
-def _runs(trigger: BaseTrigger, run_ids: Any, moments: Any) -> tuple[list[str] | None, list[datetime] | None]:
-    """Airflow 2 takes dates in the place where Airflow 3 takes run ids."""
-    if not (given := iterable_to_list(run_ids) or iterable_to_list(moments)):
+def _run_ids_or_dates(
+    trigger: BaseTrigger, run_ids: Any, logical_dates: Any
+) -> tuple[list[str] | None, list[datetime] | None]:
+    """Return a trigger's run ids or its dates. Airflow 2 takes dates in the position where Airflow 3 takes run ids."""
+    given = iterable_to_list(run_ids) or iterable_to_list(logical_dates)
+    if not given:
         raise ValueError(f"{type(trigger).__name__} has no run to wait for. Give it run ids or dates.")
-    return (None, given) if isinstance(given[0], datetime) else (_texts(given), None)
+    return (None, given) if isinstance(given[0], datetime) else (_to_strings(given), None)

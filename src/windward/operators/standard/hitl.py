@@ -1,4 +1,4 @@
-"""Tasks that wait for a person. `windward tasks respond` gives the answer."""
+"""Human-in-the-loop operators: tasks that await input, from the web UI or from `windward tasks respond`."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -19,24 +19,24 @@ from windward.sdk.execution.context import Context, get_current_context
 from windward.sdk.execution.instances import TaskInstance, task_instance_url
 from windward.sdk.triggers import TaskSuspended
 
-#: Where the notifiers of `request_input` find its question in their context.
-_QUESTION = "_question"
+#: The context key under which the notifiers of `request_input` find its operator.
+_OPERATOR_KEY = "_question"
 
 
 class HITLTriggerEventError(Exception):
-    pass
+    """Waiting for input has failed."""
 
 
 class HITLTimeoutError(HITLTriggerEventError):
-    pass
+    """Nobody answered in time, and the task has no defaults."""
 
 
 class HITLRejectException(AirflowException):
-    pass
+    """An approval with `fail_on_reject` was rejected."""
 
 
 class HITLOperator(BaseOperator):
-    """Asks for one of `options`, and for values of its `params`. At a timeout it takes `defaults`, if it has any."""
+    """Asks a user to choose from `options` and to fill in `params`. After a timeout it uses `defaults`, if given."""
 
     template_fields: Collection[str] = ("subject", "body")
 
@@ -59,7 +59,7 @@ class HITLOperator(BaseOperator):
         self.options = list(options)
         self.defaults = iterable_to_list(defaults) or None
         self.multiple = multiple
-        #: What the person fills in, which is not to be checked against the run's conf.
+        #: The fields that the user fills in. They are apart from `params`, which the run's conf would override.
         self.form = ParamsDict(params)
         self.notifiers = iterable_to_list(notifiers)
         self.assigned_users = (
@@ -78,9 +78,10 @@ class HITLOperator(BaseOperator):
         raise self._ask(context, "_answered")
 
     def _ask(self, context: Context, method: str, **kwargs: Any) -> TaskSuspended:
+        """Call the notifiers, and return the exception that suspends the task until `method` can get the answer."""
         for notifier in self.notifiers:
             notifier(context)
-        asking = InputWait(
+        wait = InputWait(
             subject=str(self.subject),
             body=str(self.body or ""),
             options=tuple(map(str, self.options)),
@@ -93,7 +94,7 @@ class HITLOperator(BaseOperator):
             ),
         )
         timeout_at = dates.to_stdlib_utc(dates.utcnow() + self.response_timeout) if self.response_timeout else None
-        return TaskSuspended(asking, TaskState.AWAITING_INPUT, timeout_at, method=method, kwargs=kwargs)
+        return TaskSuspended(wait, TaskState.AWAITING_INPUT, timeout_at, method=method, kwargs=kwargs)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         return event
@@ -106,27 +107,31 @@ class HITLOperator(BaseOperator):
         options: str | Sequence[str] | None = None,
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
-        """The page on which the question is answered, and what to offer there as the answer."""
+        """Return the URL of the page for answering, with `options` and `params_input` filled in."""
         for kind, given, known in (
             ("option", iterable_to_list(options), self.options),
             ("param", params_input or (), self.form),
         ):
-            for name in (each for each in given if each not in known):
-                fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
-                raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
+            for name in given:
+                if name not in known:
+                    fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
+                    raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
         params = [json.dumps(params_input)] if params_input else []
         return task_instance_url(task_instance, base_url, option=iterable_to_list(options), params=params)
 
     @staticmethod
     def generate_link_to_ui_from_context(*, context: Context, **link: Any) -> str:
-        if not isinstance(task := context.get(_QUESTION) or context["task"], HITLOperator):
-            raise ValueError(f"Task {task.task_id!r} asks nobody anything. For a link to its page, use ti.log_url.")
+        """Call `generate_link_to_ui` for the task in a notifier's context."""
+        task = context.get(_OPERATOR_KEY) or context["task"]
+        if not isinstance(task, HITLOperator):
+            raise ValueError(f"Task {task.task_id!r} does not ask for input. For a link to its page, use ti.log_url.")
         return task.generate_link_to_ui(task_instance=context["task_instance"], **link)
 
     def _answered(self, context: Context, event: dict[str, Any] | None = None) -> Any:
-        return self.execute_complete(context, event or self._by_default())
+        """Resume with the answer, or with None after a timeout. Waiting tasks store this method's name."""
+        return self.execute_complete(context, event or self._default_answer())
 
-    def _by_default(self) -> dict[str, Any]:
+    def _default_answer(self) -> dict[str, Any]:
         if not self.defaults:
             raise HITLTimeoutError(f"Nobody answered within {self.response_timeout}, and there are no defaults.")
         answer = {"chosen_options": self.defaults, "params_input": self.form.dump()}
@@ -134,7 +139,7 @@ class HITLOperator(BaseOperator):
 
 
 class ApprovalOperator(HITLOperator, SkipMixin):
-    """A rejection skips what follows."""
+    """Asks a user to approve or reject. A rejection skips the downstream tasks."""
 
     APPROVE, REJECT = "Approve", "Reject"
 
@@ -146,44 +151,48 @@ class ApprovalOperator(HITLOperator, SkipMixin):
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if event["chosen_options"] != [self.APPROVE]:
             if self.fail_on_reject:
-                raise HITLRejectException("It was rejected.")
+                raise HITLRejectException("The approval was rejected.")
             self.skip_downstream(everything=self.ignore_downstream_trigger_rules)
         return event
 
 
 class HITLBranchOperator(HITLOperator, BranchMixIn):
-    """The options are task ids, or `options_mapping` turns them into those."""
+    """Lets a user choose the branches to follow. Options are task ids, or `options_mapping` maps them to those."""
 
     def __init__(self, *, options_mapping: Mapping[str, str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.options_mapping = options_mapping or {}
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        return self.do_branch(context, [self.options_mapping.get(each, each) for each in event["chosen_options"]])
+        return self.do_branch(context, [self.options_mapping.get(name, name) for name in event["chosen_options"]])
 
 
 class HITLEntryOperator(HITLOperator):
-    """Asks only for values."""
+    """Asks a user only to fill in `params`."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs if "options" in kwargs else {"options": ["OK"], "defaults": ["OK"], **kwargs})
+        if "options" not in kwargs:
+            kwargs = {"options": ["OK"], "defaults": ["OK"], **kwargs}
+        super().__init__(**kwargs)
 
 
 def request_input(
     *, subject: str, options: Sequence[str], timeout: timedelta | None = None, key: str | None = None, **question: Any
 ) -> dict[str, Any]:
-    """Ask from inside a task's function, which ends here, and once there is an answer runs again from its top.
+    """Ask a user for input from inside a task's function, and return the answer.
 
-    `key` tells its questions apart, where their subjects do not. The other arguments are HITLOperator's.
+    The function stops here, and runs again from its start once there is an answer. `key` tells apart questions that
+    have the same subject. The other arguments are those of HITLOperator.
     """
     context = get_current_context()
-    task, key = context["task"], subject if key is None else key
+    task = context["task"]
+    key = subject if key is None else key
     if not isinstance(task, PythonOperator):
         raise AirflowException("request_input() works only in @task and PythonOperator. Use a HITLOperator.")
-    for name in sorted(question.keys() - {"body", "defaults", "multiple", "params", "notifiers", "assigned_users"}):
-        raise TypeError(f"request_input() has no argument {name!r}. Remove it.")
+    if unknown := question.keys() - {"body", "defaults", "multiple", "params", "notifiers", "assigned_users"}:
+        raise TypeError(f"request_input() has no argument {min(unknown)!r}. Remove it.")
     with parse_context.outside_any_dag():
-        asker = HITLOperator(
+        operator = HITLOperator(
             task_id=task.task_id,
             subject=subject,
             options=options,
@@ -192,5 +201,7 @@ def request_input(
             **question,
         )
     if key in task.answers:
-        return task.answers[key] or asker._by_default()
-    raise asker._ask(Context(context, **{_QUESTION: asker}), "execute_again", answers=dict(task.answers), key=key)
+        return task.answers[key] or operator._default_answer()
+    raise operator._ask(
+        Context(context, **{_OPERATOR_KEY: operator}), "execute_again", answers=dict(task.answers), key=key
+    )

@@ -17,11 +17,11 @@ MAX_LOGGED_RESULT = 4096
 
 
 class PythonOperator(BaseOperator):
-    """Calls `python_callable` with `op_args`, and with whatever it names from `op_kwargs` and the context."""
+    """Calls `python_callable` with `op_args`, and with the `op_kwargs` and context keys that its signature names."""
 
     template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
     ui_color = "#ffefeb"
-    #: What `request_input` has been told in this attempt, by key. None stands for a timeout.
+    #: The answers that `request_input` has received in this attempt, by key. None stands for a timeout.
     answers: Mapping[str, dict[str, Any] | None] = {}
 
     def __init__(
@@ -40,7 +40,7 @@ class PythonOperator(BaseOperator):
         if not callable(python_callable):
             raise InvalidArgumentError(
                 f"python_callable of task {kwargs.get('task_id')!r} is {python_callable!r}. "
-                "Pass the function itself, without brackets, and its arguments in op_args or op_kwargs."
+                "Pass the function itself, without parentheses, and its arguments in op_args or op_kwargs."
             )
         super().__init__(**kwargs)
         self.python_callable = python_callable
@@ -57,13 +57,14 @@ class PythonOperator(BaseOperator):
         result = self.execute_callable()
         if self.show_return_value_in_logs and result is not None:
             preview = _preview(result)
-            _hide_named_in(result, preview)
+            _mask_secrets_in(result, preview)
             self.log.info("Returned: %s", preview)
         return result
 
     def execute_again(
         self, context: Context, answers: Mapping[str, Any], key: str, event: dict[str, Any] | None = None
     ) -> Any:
+        """Resume after `request_input`: record the answer, and call the function again from its start."""
         self.answers = {**answers, key: event}
         return self.execute(context)
 
@@ -79,21 +80,24 @@ class BranchPythonOperator(PythonOperator, BranchMixIn):
 
 
 class ShortCircuitOperator(PythonOperator, SkipMixin):
-    """Skips what follows unless the function returns something true."""
+    """Skips the downstream tasks unless the function returns a true value.
+
+    With `ignore_downstream_trigger_rules=False`, it skips only its direct children.
+    """
 
     def __init__(self, *, ignore_downstream_trigger_rules: bool = True, **kwargs: Any) -> None:
-        """With `ignore_downstream_trigger_rules=False` only the direct children are skipped outright."""
         super().__init__(**kwargs)
         self.ignore_downstream_trigger_rules = ignore_downstream_trigger_rules
 
     def execute(self, context: Context) -> Any:
-        if not (condition := super().execute(context)):
+        condition = super().execute(context)
+        if not condition:
             self.skip_downstream(everything=self.ignore_downstream_trigger_rules)
         return condition
 
 
-def _hide_named_in(result: object, preview: str) -> None:
-    """It is logged before it is pushed, which would be too late."""
+def _mask_secrets_in(result: object, preview: str) -> None:
+    """Register the secrets in a result for masking. Pushing its XCom does so too, but only after it is logged."""
     if may_hold_secret(preview, sensitive_names()):
         try:
             register_secrets(secrets_of_xcom("", values.encode(result), sensitive_names()))
@@ -105,5 +109,5 @@ def _preview(result: object) -> str:
     text = str(result)
     if len(text) <= MAX_LOGGED_RESULT:
         return text
-    # Masking comes later, and would miss a secret that a cut had split.
+    # Do not truncate: masking comes later, and would miss a secret that was cut in two.
     return f"a {type(result).__name__} of {len(text):,} characters"

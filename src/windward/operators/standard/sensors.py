@@ -22,6 +22,8 @@ from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TaskSuccessEven
 
 
 class DateTimeTrigger(BaseTrigger):
+    """Fires at a given time."""
+
     def __init__(
         self, moment: datetime | None = None, *, end_from_trigger: bool = False, target_time: datetime | None = None
     ) -> None:
@@ -32,18 +34,17 @@ class DateTimeTrigger(BaseTrigger):
         self.end_from_trigger = end_from_trigger
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow.triggers.temporal.DateTimeTrigger", {
-            "moment": self.moment,
-            "end_from_trigger": self.end_from_trigger,
-        }
+        arguments = {"moment": self.moment, "end_from_trigger": self.end_from_trigger}
+        return "airflow.triggers.temporal.DateTimeTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # In steps, since the wall clock can move while we sleep.
-        while (left := self.moment.timestamp() - dates.utcnow().timestamp()) > 0:
-            await asyncio.sleep(min(left, 60))
+        # Sleep in steps, because the wall clock can be changed meanwhile.
+        while (remaining := self.moment.timestamp() - dates.utcnow().timestamp()) > 0:
+            await asyncio.sleep(min(remaining, 60))
         yield self._event()
 
     def as_scheduler_wait(self) -> tuple[WaitCondition, TriggerEvent] | None:
+        """Let the scheduler wait for the time, with no triggerer, unless a user's subclass may behave differently."""
         return (
             (TimeWait(dates.to_stdlib_utc(self.moment)), self._event()) if type(self).__module__ == __name__ else None
         )
@@ -53,6 +54,8 @@ class DateTimeTrigger(BaseTrigger):
 
 
 class TimeDeltaTrigger(DateTimeTrigger):
+    """Fires after a given delay."""
+
     def __init__(self, delta: timedelta, *, end_from_trigger: bool = False) -> None:
         super().__init__(dates.utcnow() + delta, end_from_trigger=end_from_trigger)
 
@@ -74,16 +77,14 @@ class FileTrigger(BaseTrigger):
 
 
 class FileDeleteTrigger(BaseEventTrigger):
-    """Fires once the file exists, and deletes it, so that it can fire again."""
+    """Fires once a file exists, and deletes the file so that it can fire again."""
 
     def __init__(self, filepath: str, poke_interval: float = 5.0) -> None:
         self.filepath, self.poke_interval = filepath, poke_interval
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow.triggers.file.FileDeleteTrigger", {
-            "filepath": self.filepath,
-            "poke_interval": self.poke_interval,
-        }
+        arguments = {"filepath": self.filepath, "poke_interval": self.poke_interval}
+        return "airflow.triggers.file.FileDeleteTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while not os.path.isfile(self.filepath):
@@ -93,6 +94,8 @@ class FileDeleteTrigger(BaseEventTrigger):
 
 
 class DirectoryFileDeleteTrigger(FileDeleteTrigger):
+    """A FileDeleteTrigger for `filename` in `directory`, whose event has the file's path."""
+
     def __init__(self, *, directory: str, filename: str, poke_interval: float = 5.0) -> None:
         super().__init__(os.path.join(directory, filename), poke_interval)
         self.directory, self.filename = directory, filename
@@ -107,12 +110,14 @@ class DirectoryFileDeleteTrigger(FileDeleteTrigger):
 
 
 def has_file(pattern: str, recursive: bool) -> bool:
-    """A folder that matches counts if there is a file somewhere in it."""
+    """Return whether a glob matches a file, or a folder that has a file somewhere in it."""
     matches = glob.iglob(pattern, recursive=recursive)
     return any(os.path.isfile(path) or any(files for _, _, files in os.walk(path)) for path in matches)
 
 
-class _WaitsForAMoment(BaseSensorOperator):
+class _BaseTimeSensor(BaseSensorOperator):
+    """The base of sensors that wait for a time. Unless subclassed, they wait in the scheduler, with no process."""
+
     always_defers = False
 
     def __init__(
@@ -124,16 +129,18 @@ class _WaitsForAMoment(BaseSensorOperator):
         trigger_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """The last three only save Airflow a worker, and the result is the same without them."""
+        """Accept the `*trigger*` arguments, which only save Airflow a worker slot and do not change the result."""
         super().__init__(**kwargs)
         self.deferrable = self.always_defers or is_deferrable(deferrable)
         self.end_from_trigger = end_from_trigger
 
     def moment(self, context: Context) -> datetime:
+        """Return the time to wait for."""
         raise NotImplementedError
 
     def poke(self, context: Context) -> bool:
-        self.log.info("Waiting for %s", (moment := self.moment(context)).isoformat())
+        moment = self.moment(context)
+        self.log.info("Waiting for %s", moment.isoformat())
         return dates.utcnow() >= moment
 
     def wait_condition(self, context: Context) -> WaitCondition:
@@ -149,7 +156,7 @@ class _WaitsForAMoment(BaseSensorOperator):
         pass
 
 
-class TimeSensor(_WaitsForAMoment):
+class TimeSensor(_BaseTimeSensor):
     """Waits for a time of day, today, in the DAG's time zone."""
 
     def __init__(self, *, target_time: time, **kwargs: Any) -> None:
@@ -158,13 +165,13 @@ class TimeSensor(_WaitsForAMoment):
 
     def moment(self, context: Context) -> datetime:
         zone = self.target_time.tzinfo or self.dag.timezone
-        # The day on which it began, or a wake-up just after midnight would wait another day.
+        # Use the day on which the wait began, or a wake-up just after midnight would wait another day.
         began = context["ti"].waiting_since if "ti" in context and context["ti"].resumed else None
         today = (began or dates.utcnow()).astimezone(zone).date()
         return dates.coerce_datetime(datetime.combine(today, self.target_time, None), zone)
 
 
-class TimeDeltaSensor(_WaitsForAMoment):
+class TimeDeltaSensor(_BaseTimeSensor):
     """Waits until `delta` after the end of the run's data interval."""
 
     template_fields: Collection[str] = ("delta",)
@@ -178,7 +185,9 @@ class TimeDeltaSensor(_WaitsForAMoment):
         return end + self.delta
 
 
-class DateTimeSensor(_WaitsForAMoment):
+class DateTimeSensor(_BaseTimeSensor):
+    """Waits until `target_time`."""
+
     template_fields: Collection[str] = ("target_time",)
 
     def __init__(self, *, target_time: str | datetime, **kwargs: Any) -> None:
@@ -189,8 +198,8 @@ class DateTimeSensor(_WaitsForAMoment):
         return dates.coerce_datetime(self.target_time)
 
 
-class WaitSensor(_WaitsForAMoment):
-    """Waits for a while from its own start. A number is minutes."""
+class WaitSensor(_BaseTimeSensor):
+    """Waits for `time_to_wait` from the task's start. A number means minutes."""
 
     template_fields: Collection[str] = ("time_to_wait",)
 
@@ -205,18 +214,26 @@ class WaitSensor(_WaitsForAMoment):
 
 
 class TimeSensorAsync(TimeSensor):
+    """A TimeSensor that always defers."""
+
     always_defers = True
 
 
 class TimeDeltaSensorAsync(TimeDeltaSensor):
+    """A TimeDeltaSensor that always defers."""
+
     always_defers = True
 
 
 class DateTimeSensorAsync(DateTimeSensor):
+    """A DateTimeSensor that always defers."""
+
     always_defers = True
 
 
 class DayOfWeekSensor(BaseSensorOperator):
+    """Waits until the day, in UTC, is one of `week_day`."""
+
     def __init__(
         self, *, week_day: Any, use_task_logical_date: bool = False, use_task_execution_day: bool = False, **kwargs: Any
     ) -> None:
@@ -235,7 +252,7 @@ class DayOfWeekSensor(BaseSensorOperator):
 
 
 class FSHook(BaseHook):
-    """A folder, named by the `path` in a connection's extra. `fs_default` is the root unless it is defined."""
+    """Provides the folder that the `path` in a connection's extra names. An undefined `fs_default` means the root."""
 
     conn_name_attr = "fs_conn_id"
     default_conn_name = "fs_default"
@@ -274,7 +291,7 @@ class FileSensor(BaseSensorOperator):
         trigger_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """The last two only save Airflow a worker, and the result is the same without them."""
+        """Accept the `*trigger*` arguments, which only save Airflow a worker slot and do not change the result."""
         super().__init__(**kwargs)
         self.filepath = filepath
         self.fs_conn_id = fs_conn_id
@@ -286,7 +303,8 @@ class FileSensor(BaseSensorOperator):
         return os.path.join(FSHook(self.fs_conn_id).get_path(), self.filepath)
 
     def poke(self, context: Context) -> bool:
-        self.log.info("Looking for %s", path := self.path)
+        path = self.path
+        self.log.info("Looking for %s", path)
         return has_file(path, self.recursive)
 
     def execute(self, context: Context) -> None:
@@ -301,6 +319,8 @@ class FileSensor(BaseSensorOperator):
 
 
 class PythonSensor(BaseSensorOperator):
+    """Waits until `python_callable` returns a true value."""
+
     template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
 
     def __init__(
@@ -320,12 +340,12 @@ class PythonSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
         context.update(self.op_kwargs, templates_dict=self.templates_dict)
-        answer = call_with_context(self.python_callable, self.op_args, context)
-        return answer if isinstance(answer, PokeReturnValue) else bool(answer)
+        result = call_with_context(self.python_callable, self.op_args, context)
+        return result if isinstance(result, PokeReturnValue) else bool(result)
 
 
 class BashSensor(BaseSensorOperator):
-    """Exit status 0 is a yes. Any other is a no, unless `retry_exit_code` names the only one that is."""
+    """Waits until a Bash command exits with status 0. With `retry_exit_code`, any other status fails the task."""
 
     template_fields: Collection[str] = ("bash_command", "env")
 

@@ -23,13 +23,18 @@ from windward.sdk.triggers import TaskSuspended
 
 
 class DagIsPaused(AirflowException):
+    """The DAG to trigger is paused, and `fail_when_dag_is_paused` is set."""
+
     def __init__(self, dag_id: str) -> None:
         super().__init__(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
         self.dag_id = dag_id
 
 
 class TriggerDagRunOperator(BaseOperator):
-    """Makes a run of another DAG. Waiting for it takes no process."""
+    """Triggers a run of another DAG, and can wait for it without a process.
+
+    `poke_interval` has no effect: the scheduler wakes the task as soon as the run's state changes.
+    """
 
     template_fields: Collection[str] = (
         *("trigger_dag_id", "trigger_run_id", "logical_date", "conf"),
@@ -59,7 +64,6 @@ class TriggerDagRunOperator(BaseOperator):
         openlineage_inject_parent_info: bool = True,
         **kwargs: Any,
     ) -> None:
-        """`poke_interval` is not needed: the scheduler wakes the task as soon as the run's state changes."""
         super().__init__(**kwargs)
         if execution_date is not None and "execution_date" not in self.default_args:
             parse_context.record_airflow2_usage("execution_date=", "Write logical_date=")
@@ -79,25 +83,28 @@ class TriggerDagRunOperator(BaseOperator):
         self.poke_interval = poke_interval
 
     def execute(self, context: Context) -> None:
-        run = self._run_to_follow(context)
+        run = self._trigger(context)
         context["ti"].xcom_push("trigger_run_id", run.run_id)
         if run.logical_date and context["dag_run"].info.dialect.rules.legacy_context:
             context["ti"].xcom_push("trigger_logical_date_iso", run.logical_date.isoformat())
         self.log.info("Triggered %s, run %s", run.dag_id, run.run_id)
-        if _is_set(self.wait_for_completion):
+        if _is_true(self.wait_for_completion):
             self.execute_complete(context, dag_id=run.dag_id, run_id=run.run_id)
 
     def execute_complete(self, context: Context, *, dag_id: str, run_id: str, event: Any = None) -> None:
         allowed, failed = (tuple(map(str, states)) for states in (self.allowed_states, self.failed_states))
-        watching = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
-        if not (sighting := runtime.ask(GetExternalState(watching))):
-            where = {"dag_id": dag_id, "run_id": run_id}
-            raise TaskSuspended(watching, holds_slots=not self.deferrable, method="execute_complete", kwargs=where)
-        if sighting is ExternalState.FAILED:
+        wait = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
+        state = runtime.ask(GetExternalState(wait))
+        if not state:
+            kwargs = {"dag_id": dag_id, "run_id": run_id}
+            raise TaskSuspended(wait, holds_slots=not self.deferrable, method="execute_complete", kwargs=kwargs)
+        if state is ExternalState.FAILED:
             raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
 
-    def _run_to_follow(self, context: Context) -> RunInfo:
-        dag_id, run_id = str.__str__(self.trigger_dag_id), str(self.trigger_run_id) if self.trigger_run_id else None
+    def _trigger(self, context: Context) -> RunInfo:
+        """Create the run and return it, or return an existing run with the same id or logical date."""
+        dag_id = str.__str__(self.trigger_dag_id)
+        run_id = str(self.trigger_run_id) if self.trigger_run_id else None
         undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
         given = None if self.logical_date is NOTSET else self.logical_date
         date = None if undated or (self.run_after and not given) else dates.to_stdlib_utc(given or dates.utcnow())
@@ -105,33 +112,35 @@ class TriggerDagRunOperator(BaseOperator):
             if self.fail_when_dag_is_paused:
                 raise DagIsPaused(dag_id)
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
-        by_id = history.find_runs(dag_id, run_id) if run_id else []
-        for existing in by_id or (history.find_runs(dag_id, logical_dates=date) if date else []):
-            return self._reuse(existing)
-        order = TriggerDagRun(
+        existing = history.find_runs(dag_id, run_id) if run_id else []
+        if date and not existing:
+            existing = history.find_runs(dag_id, logical_dates=date)
+        if existing:
+            return self._handle_existing_run(existing[0])
+        command = TriggerDagRun(
             dag_id=dag_id,
             run_id=run_id,
             logical_date=date,
-            conf=self._conf(),
+            conf=self._encode_conf(),
             keep_microseconds=True,
             run_after=dates.to_stdlib_utc(self.run_after or None),
             note=self.note,
         )
         try:
-            return runtime.ask(order)
+            return runtime.ask(command)
         except WindwardError as error:
             raise (DagNotFound if isinstance(error, NotFoundError) else AirflowException)(str(error)) from None
 
-    def _reuse(self, run: RunInfo) -> RunInfo:
+    def _handle_existing_run(self, run: RunInfo) -> RunInfo:
         if self.reset_dag_run:
             runtime.ask(ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
             return run
         message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
-        if _is_set(self.skip_when_already_exists):
+        if _is_true(self.skip_when_already_exists):
             raise AirflowSkipException(message)
         raise DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
 
-    def _conf(self) -> bytes:
+    def _encode_conf(self) -> bytes:
         try:
             conf = json.loads(self.conf) if isinstance(self.conf, str) else self.conf or {}
             if isinstance(conf, Mapping):
@@ -141,6 +150,6 @@ class TriggerDagRunOperator(BaseOperator):
         raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
 
 
-def _is_set(flag: object) -> bool:
-    """A template gives text, and "False" would be true."""
+def _is_true(flag: object) -> bool:
+    """Interpret a templated flag, which may have been rendered as a string such as "False"."""
     return flag.strip().lower() not in ("", "false", "0", "none") if isinstance(flag, str) else bool(flag)

@@ -1,1 +1,1 @@
-"""Operators that call a function in another interpreter."""
+"""Operators that call a function in a virtual environment or another Python interpreter."""

@@ -22,6 +22,8 @@ FOLDER = Path(__file__).parent
 
 
 class ContextReader(pickle.Unpickler):
+    """Unpickles a context value, rebuilding its dates and modules with what this interpreter has."""
+
     def persistent_load(self, reference: Any) -> Any:
         kind, text = reference
         if kind == "module":
@@ -35,7 +37,7 @@ class ContextReader(pickle.Unpickler):
 
 @contextlib.contextmanager
 def stage(name: str, subject: str = "") -> Iterator[None]:
-    """Report a failure, and exit as an uncaught one would."""
+    """If the block raises, write `error.json` and exit as an uncaught exception would."""
     try:
         yield
     except Exception as error:
@@ -48,14 +50,14 @@ def stage(name: str, subject: str = "") -> Iterator[None]:
             "subject": subject,
             "kind": type(error).__name__,
             "message": str(error),
-            "frames": [(each.filename, each.lineno, each.name) for each in traceback.extract_tb(start)],
+            "frames": [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(start)],
         }
         (FOLDER / "error.json").write_text(json.dumps(report))
         sys.exit(1)
 
 
 def context_values(values: dict[str, bytes], needed: list[str]) -> dict[str, Any]:
-    """Those that can be rebuilt here. Only one that the function cannot do without is an error."""
+    """Unpickle the context values. One that fails is an error only if the function requires it."""
     found = {}
     for name, data in values.items():
         with stage("context", name) if name in needed else contextlib.suppress(Exception):
@@ -64,6 +66,7 @@ def context_values(values: dict[str, bytes], needed: list[str]) -> dict[str, Any
 
 
 def main() -> None:
+    """Call the function that `call.json` describes, and write its result."""
     call = json.loads((FOLDER / "call.json").read_text())
     sys.path += call["search_path"]
     if call["expect_pendulum"]:

@@ -23,7 +23,11 @@ from windward.sdk.logs import register_secrets
 
 
 class IsolatedOperator(PythonOperator):
-    """Only the function's own source is sent, so it must import or define all that it uses."""
+    """The base of operators that call a function in another interpreter.
+
+    Only the function's own source is sent, so it must import or define all that it uses. It finds `string_args` in
+    the global `virtualenv_string_args`.
+    """
 
     expect_pendulum = False
     _how_to_install = ""
@@ -40,7 +44,6 @@ class IsolatedOperator(PythonOperator):
         inherit_env: bool = True,
         **kwargs: Any,
     ) -> None:
-        """The function finds `string_args` in the global `virtualenv_string_args`, a line to an item."""
         super().__init__(**kwargs)
         callables.unwrap_function(self.python_callable, self.task_id)
         if use_dill is not None and "use_dill" not in self.default_args:
@@ -63,7 +66,7 @@ class IsolatedOperator(PythonOperator):
         serializer, environment = serialization.load_serializer(self.serializer), self._environment()
         with tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True) as scratch:
             folder = Path(scratch, "call")
-            # First, so that a bad argument is reported before minutes of installing.
+            # Do this first, so that a bad argument is reported before minutes of installing.
             script = self._write_call(folder, serializer)
             status, last_line = environments.run_command([self._interpreter(Path(scratch)), "-u", script], environment)
             if status:
@@ -71,13 +74,14 @@ class IsolatedOperator(PythonOperator):
             return self._result(folder / "result", serializer)
 
     def _interpreter(self, scratch: Path) -> str:
-        """The program to run. `scratch` is deleted after the call."""
+        """Return the path of the interpreter to run. `scratch` is deleted after the call."""
         raise NotImplementedError
 
     def _environment(self) -> dict[str, str]:
         return {**(os.environ if self.inherit_env else {}), **checked_variables(self.env_vars, "env_vars")}
 
     def _write_call(self, folder: Path, serializer: ModuleType) -> str:
+        """Write the function and its arguments to `folder`, and return the path of the script that calls it."""
         function = callables.unwrap_function(self.python_callable, self.task_id)
         if function is not getattr(self.python_callable, "function", self.python_callable):
             self.log.warning("%s() runs without its decorators, which are not sent with it.", function.__name__)
@@ -86,7 +90,7 @@ class IsolatedOperator(PythonOperator):
             function, self.op_args, kwargs, self._context, serializer, expect_airflow=self.expect_airflow
         )
         settings = runtime.settings()
-        lent = folder / "lent"
+        libraries = folder / "libraries"
         call = {
             "source": callables.function_source(function),
             "path": function.__code__.co_filename,
@@ -94,17 +98,17 @@ class IsolatedOperator(PythonOperator):
             "needed": serialization.required_names(function, len(self.op_args)),
             "serializer": self.serializer,
             "protocol": serialization.PROTOCOL,
-            "string_args": [line.strip() for each in self.string_args for line in str(each).split("\n")],
+            "string_args": [line.strip() for arg in self.string_args for line in str(arg).split("\n")],
             "expect_pendulum": self.expect_pendulum,
-            "search_path": [str(each) for each in (lent, settings.dags_folder, settings.plugins_folder)],
+            "search_path": [str(path) for path in (libraries, settings.dags_folder, settings.plugins_folder)],
         }
-        lent.mkdir(parents=True)
+        libraries.mkdir(parents=True)
         # cloudpickle and dill are pure Python, so an interpreter that lacks them can use ours.
         for package in getattr(serializer, "__path__", ()):
-            (lent / self.serializer).symlink_to(package)
+            (libraries / self.serializer).symlink_to(package)
         (folder / "arguments").write_bytes(arguments)
         (folder / "call.json").write_text(json.dumps(call))
-        # A copy, or the modules beside it would hide the user's own.
+        # Run a copy, or the modules beside the script would hide the user's own.
         return str(shutil.copyfile(Path(__file__).with_name("child.py"), folder / "windward_call.py"))
 
     def _failure(self, folder: Path, status: int, last_line: str) -> AirflowException:
@@ -112,7 +116,8 @@ class IsolatedOperator(PythonOperator):
         ended = f"The interpreter of {function.__name__}() {describe_exit(status)}"
         if status in self.skip_on_exit_code:
             return AirflowSkipException(f"{ended}, which means skip.")
-        if (report := folder / "error.json").exists():
+        report = folder / "error.json"
+        if report.exists():
             return serialization.exception_from_report(json.loads(report.read_text()), function, self._how_to_install)
         return AirflowException(f"{ended}." + (f" Its last line was: {last_line}" if last_line else ""))
 
@@ -129,7 +134,10 @@ class IsolatedOperator(PythonOperator):
 
 
 class PythonVirtualenvOperator(IsolatedOperator):
-    """The environment is built for each attempt, unless there is a `venv_cache_path` to keep it in."""
+    """Calls a function in a virtual environment, which is built for each attempt or kept in `venv_cache_path`.
+
+    A requirement that ends in .txt is a requirements file. The first index is the main one, and `[]` means no index.
+    """
 
     template_fields: Collection[str] = (
         *("requirements", "index_urls", "index_urls_from_connection_ids", "venv_cache_path"),
@@ -150,37 +158,40 @@ class PythonVirtualenvOperator(IsolatedOperator):
         venv_cache_path: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        """A requirement that ends in .txt is a file of them. The first index is the main one, and `[]` means none."""
         super().__init__(**kwargs)
         self.python_version = str(python_version) if python_version else None
         if self.python_version and not re.match(r"3(?!\d|\.[0-6]\b)", self.python_version):
             raise InvalidArgumentError(
                 f"Task {self.task_id!r} has python_version={python_version!r}. Use 3.7 or later, in quotes: '3.10'."
             )
-        self.requirements = _listed(requirements)
+        self.requirements = _to_list(requirements)
         self.system_site_packages = system_site_packages
-        self.pip_install_options = _listed(pip_install_options)
-        self.index_urls = None if index_urls is None else _listed(index_urls)
-        self.index_urls_from_connection_ids = _listed(index_urls_from_connection_ids)
+        self.pip_install_options = _to_list(pip_install_options)
+        self.index_urls = None if index_urls is None else _to_list(index_urls)
+        self.index_urls_from_connection_ids = _to_list(index_urls_from_connection_ids)
         self.venv_cache_path = os.fspath(venv_cache_path) if isinstance(venv_cache_path, Path) else venv_cache_path
 
     def _interpreter(self, scratch: Path) -> str:
-        recipe = self._recipe()
-        register_secrets(environments.passwords_in([*recipe.requirements, *recipe.options, *(recipe.index_urls or ())]))
+        spec = self._venv_spec()
+        register_secrets(environments.passwords_in([*spec.requirements, *spec.options, *(spec.index_urls or ())]))
         if self.venv_cache_path:
-            folder = environments.cached_venv(recipe, Path(self.venv_cache_path).expanduser().absolute(), scratch)
+            folder = environments.cached_venv(spec, Path(self.venv_cache_path).expanduser().absolute(), scratch)
         else:
-            environments.build_venv(recipe, folder := scratch / "venv", scratch)
+            folder = scratch / "venv"
+            environments.build_venv(spec, folder, scratch)
         return str(environments.python_in(folder))
 
-    def _recipe(self) -> environments.VenvSpec:
-        urls = [*_texts(self.index_urls), *map(environments.index_url, _texts(self.index_urls_from_connection_ids))]
+    def _venv_spec(self) -> environments.VenvSpec:
+        urls = [
+            *_to_strings(self.index_urls),
+            *map(environments.index_url, _to_strings(self.index_urls_from_connection_ids)),
+        ]
         return environments.VenvSpec(
             # Sorted, since a set of them comes in another order in every process.
-            requirements=sorted(_texts(self.requirements)),
+            requirements=sorted(_to_strings(self.requirements)),
             python_version=self.python_version,
             system_site_packages=bool(self.system_site_packages),
-            options=_texts(self.pip_install_options),
+            options=_to_strings(self.pip_install_options),
             index_urls=urls if urls or self.index_urls is not None else None,
         )
 
@@ -192,19 +203,8 @@ class BranchPythonVirtualenvOperator(PythonVirtualenvOperator, BranchMixIn):
         return self.do_branch(context, super().execute(context))
 
 
-def _listed(value: Any) -> list[Any]:
-    if (isinstance(value, Collection) and not isinstance(value, str)) or hasattr(value, "__next__"):
-        return list(value)
-    return [] if value is None else [value]
-
-
-def _texts(value: Any) -> list[str]:
-    """Once rendered, an item can be a list: another task's result, or a native template."""
-    return [text for item in _listed(value) for each in _listed(item) if (text := str(each).strip())]
-
-
 class ExternalPythonOperator(IsolatedOperator):
-    """`python` is the full path of the interpreter, such as a virtual environment's bin/python."""
+    """Calls a function in an installed interpreter, whose full path is `python`."""
 
     template_fields: Collection[str] = ("python", *IsolatedOperator.template_fields)
     _how_to_install = "Install it for the interpreter that python= names."
@@ -236,3 +236,15 @@ class BranchExternalPythonOperator(ExternalPythonOperator, BranchMixIn):
 
     def execute(self, context: Context) -> Any:
         return self.do_branch(context, super().execute(context))
+
+
+def _to_list(value: Any) -> list[Any]:
+    if (isinstance(value, Collection) and not isinstance(value, str)) or hasattr(value, "__next__"):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _to_strings(value: Any) -> list[str]:
+    """Flatten a rendered argument to non-empty strings. An item can be a list, such as another task's result."""
+    texts = [str(part).strip() for item in _to_list(value) for part in _to_list(item)]
+    return [text for text in texts if text]

@@ -18,17 +18,17 @@ from windward.sdk.execution import scratch
 from windward.sdk.execution.callables import determine_kwargs
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")
-#: The newest that every supported interpreter reads.
+#: The newest pickle protocol that every supported interpreter reads.
 PROTOCOL = 4
 
-#: These work only through the task's own line to its supervisor.
-_STAYING = frozenset(
+#: Context keys that are never sent, because they need the task's connection to its supervisor.
+_LOCAL_KEYS = frozenset(
     {"ti", "task_instance", "var", "conn", "inlet_events", "outlet_events", "task_state_store", "asset_state_store"}
 )
-#: These can be rebuilt only where Windward is installed.
-_OUR_OBJECTS = frozenset({"conf", "macros", "triggering_asset_events", "triggering_dataset_events"})
-#: These would bring every function of the DAG along, so a copy of some fields goes instead.
-_FIELDS = {
+#: Context keys that can be unpickled only where Windward is installed.
+_WINDWARD_KEYS = frozenset({"conf", "macros", "triggering_asset_events", "triggering_dataset_events"})
+#: Context keys that would bring the whole DAG along, each with the fields that are copied instead.
+_COPIED_FIELDS = {
     "dag": "dag_id description fileloc tags owner start_date end_date catchup max_active_runs",
     "task": "task_id dag_id task_type owner retries retry_delay execution_timeout pool queue priority_weight",
     "dag_run": "dag_id run_id run_type state conf external_trigger logical_date execution_date data_interval_start "
@@ -37,6 +37,7 @@ _FIELDS = {
 
 
 def load_serializer(name: str) -> ModuleType:
+    """Import pickle, cloudpickle or dill, or raise an error that says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -45,14 +46,14 @@ def load_serializer(name: str) -> ModuleType:
         ) from None
 
 
-def required_names(function: FunctionType, given_by_position: int) -> list[str]:
-    parameters = list(inspect.signature(function).parameters.values())
-    return [
-        each.name
-        for index, each in enumerate(parameters)
-        if each.default is each.empty
-        and (each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and index >= given_by_position))
-    ]
+def required_names(function: FunctionType, positional_count: int) -> list[str]:
+    """Return the names of a function's parameters that have no default and are not passed by position."""
+    names = []
+    for index, param in enumerate(inspect.signature(function).parameters.values()):
+        is_unfilled = param.kind is param.POSITIONAL_OR_KEYWORD and index >= positional_count
+        if param.default is param.empty and (is_unfilled or param.kind is param.KEYWORD_ONLY):
+            names.append(param.name)
+    return names
 
 
 def serialize_arguments(
@@ -64,87 +65,36 @@ def serialize_arguments(
     *,
     expect_airflow: bool,
 ) -> bytes:
-    """The arguments, and the context values that the function asks for. Each of those can fail to load alone."""
-    held_back = (_STAYING if expect_airflow else _STAYING | _OUR_OBJECTS).difference(kwargs)
+    """Serialize a call's arguments, and the context values that the function accepts.
+
+    Each context value is pickled on its own, so that one which cannot be loaded does not affect the others.
+    """
+    withheld = (_LOCAL_KEYS if expect_airflow else _LOCAL_KEYS | _WINDWARD_KEYS).difference(kwargs)
     if scratch.SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
-        held_back |= {scratch.SCRATCH_KEY}  # Sending it makes the folder, and `**` alone is no sign that it is wanted.
+        withheld |= {scratch.SCRATCH_KEY}  # Sending it creates the folder, so `**kwargs` alone does not get it.
     needed = required_names(function, len(args))
-    for name in held_back.intersection(needed):
-        fix = "Pass what it needs from it as a templated argument" if name in _STAYING else "Set expect_airflow=True"
+    if blocked := withheld.intersection(needed):
+        name = min(blocked)
+        fix = "Pass what it needs from it as a templated argument" if name in _LOCAL_KEYS else "Set expect_airflow=True"
         raise AirflowException(f"{function.__name__}() takes {name!r}, which cannot go to another interpreter. {fix}.")
-    offered = {name: value for name, value in {**context, **kwargs}.items() if name not in held_back}
-    taken = determine_kwargs(function, args, offered)
-    own = {name: _loaded(value) for name, value in taken.items() if name in kwargs}
-    travelling = {}
-    for name in taken.keys() - own.keys():
+    available = {name: value for name, value in {**context, **kwargs}.items() if name not in withheld}
+    accepted = determine_kwargs(function, args, available)
+    user_kwargs = {name: _materialize(value) for name, value in accepted.items() if name in kwargs}
+    pickled_context = {}
+    for name in accepted.keys() - user_kwargs.keys():
         try:
-            travelling[name] = _context_value(name, taken[name])
+            pickled_context[name] = _pickle_context_value(name, accepted[name])
         except Exception as error:
             if name in needed:
-                raise _unpicklable(function, repr(name), taken[name], pickle, error) from None
-    with _by_value(function, serializer):
-        return _dumped(function, [_loaded(each) for each in args], own, travelling, serializer)
-
-
-def _dumped(
-    function: FunctionType, args: list[Any], kwargs: dict[str, Any], context: dict[str, bytes], serializer: ModuleType
-) -> bytes:
-    # Otherwise dill sends all the globals of a function's file with it.
-    options = {"recurse": True} if serializer.__name__ == "dill" else {}
-    try:
-        data: bytes = serializer.dumps((args, kwargs, context), PROTOCOL, **options)
-    except Exception:
-        for label, value in (*enumerate(args, 1), *kwargs.items()):
-            try:
-                serializer.dumps(value, PROTOCOL, **options)
-            except Exception as error:
-                raise _unpicklable(function, repr(label), value, serializer, error) from None
-        raise
-    return data
-
-
-def _unpicklable(
-    function: FunctionType, label: str, value: object, serializer: ModuleType, error: Exception
-) -> AirflowException:
-    fix = ", or try serializer='cloudpickle'" if serializer is pickle else ""
-    return AirflowException(
-        f"Argument {label} of {function.__name__}() is a {type(value).__name__} that {serializer.__name__} cannot "
-        f"send to another interpreter: {error}. Pass plain data and build it inside the function{fix}."
-    )
-
-
-@contextlib.contextmanager
-def _by_value(function: FunctionType, serializer: ModuleType) -> Iterator[None]:
-    """The other side cannot import the DAG file. cloudpickle and dill send whole whatever they cannot look up."""
-    name = function.__module__
-    if serializer is pickle or name == "__main__" or "." in name or name not in sys.modules:
-        yield
-        return
-    # None also stops dill from importing it a second time.
-    hidden, sys.modules[name] = sys.modules[name], None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        sys.modules[name] = hidden
-
-
-def _loaded(value: Any) -> Any:
-    """The results of a mapped task may be a view that fetches them."""
-    return list(value) if isinstance(value, Sequence) and type(value).__module__.startswith("windward.") else value
-
-
-def _context_value(name: str, value: Any) -> bytes:
-    if name in _FIELDS:
-        fields = {field: getattr(value, field, None) for field in _FIELDS[name].split()}
-        value = SimpleNamespace(**{field: getattr(item, "value", item) for field, item in fields.items()})
-    elif isinstance(value, Mapping):
-        value = dict(value)
-    _ContextWriter(buffer := io.BytesIO(), PROTOCOL).dump(value)
-    return buffer.getvalue()
+                raise _pickling_error(function, repr(name), accepted[name], pickle, error) from None
+    with _pickle_by_value(function, serializer):
+        return _dump_arguments(
+            function, [_materialize(value) for value in args], user_kwargs, pickled_context, serializer
+        )
 
 
 class _ContextWriter(pickle.Pickler):
-    """Writes dates as text, since the other side may have another pendulum, or none."""
+    """Pickles dates as strings and modules by name, since the other interpreter may not have our pendulum."""
 
     def persistent_id(self, obj: Any) -> tuple[str, str] | None:
         if isinstance(obj, pendulum.DateTime):
@@ -153,6 +103,8 @@ class _ContextWriter(pickle.Pickler):
 
 
 class ErrorReport(TypedDict):
+    """The content of the `error.json` that `child.py` writes."""
+
     stage: str
     subject: str
     kind: str
@@ -161,6 +113,7 @@ class ErrorReport(TypedDict):
 
 
 def exception_from_report(report: ErrorReport, function: FunctionType, how_to_install: str) -> AirflowException:
+    """Return the exception to raise for a failure in the other interpreter."""
     name, cause = f"{function.__name__}()", f"{report['kind']}: {report['message']}".removesuffix(": ")
     match report["stage"]:
         case "arguments":
@@ -176,13 +129,72 @@ def exception_from_report(report: ErrorReport, function: FunctionType, how_to_in
         case "result":
             return AirflowException(f"What {name} returned cannot be sent back: {cause}. Return plain data.")
     error = AirflowException(cause)
-    if advice := _advice(report, function, how_to_install):
-        error.add_note(advice)
+    if hint := _hint(report, function, how_to_install):
+        error.add_note(hint)
     path = function.__code__.co_filename
-    return error.with_traceback(_traceback([frame for frame in report["frames"] if frame[0] == path]))
+    return error.with_traceback(_build_traceback([frame for frame in report["frames"] if frame[0] == path]))
 
 
-def _advice(report: ErrorReport, function: FunctionType, how_to_install: str) -> str:
+def _dump_arguments(
+    function: FunctionType, args: list[Any], kwargs: dict[str, Any], context: dict[str, bytes], serializer: ModuleType
+) -> bytes:
+    """Serialize the arguments together. If that fails, raise an error that names the one at fault."""
+    # Otherwise dill sends all the globals of a function's file with it.
+    options = {"recurse": True} if serializer.__name__ == "dill" else {}
+    try:
+        data: bytes = serializer.dumps((args, kwargs, context), PROTOCOL, **options)
+    except Exception:
+        for label, value in (*enumerate(args, 1), *kwargs.items()):
+            try:
+                serializer.dumps(value, PROTOCOL, **options)
+            except Exception as error:
+                raise _pickling_error(function, repr(label), value, serializer, error) from None
+        raise
+    return data
+
+
+def _pickling_error(
+    function: FunctionType, label: str, value: object, serializer: ModuleType, error: Exception
+) -> AirflowException:
+    fix = ", or try serializer='cloudpickle'" if serializer is pickle else ""
+    return AirflowException(
+        f"Argument {label} of {function.__name__}() is a {type(value).__name__} that {serializer.__name__} cannot "
+        f"send to another interpreter: {error}. Pass plain data and build it inside the function{fix}."
+    )
+
+
+@contextlib.contextmanager
+def _pickle_by_value(function: FunctionType, serializer: ModuleType) -> Iterator[None]:
+    """Hide the DAG file's module, so that cloudpickle and dill send its objects by value and not by name."""
+    name = function.__module__
+    if serializer is pickle or name == "__main__" or "." in name or name not in sys.modules:
+        yield
+        return
+    # None also stops dill from importing it a second time.
+    hidden, sys.modules[name] = sys.modules[name], None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sys.modules[name] = hidden
+
+
+def _materialize(value: Any) -> Any:
+    """Convert a lazy sequence of a mapped task's results to a list."""
+    return list(value) if isinstance(value, Sequence) and type(value).__module__.startswith("windward.") else value
+
+
+def _pickle_context_value(name: str, value: Any) -> bytes:
+    if name in _COPIED_FIELDS:
+        fields = {field: getattr(value, field, None) for field in _COPIED_FIELDS[name].split()}
+        value = SimpleNamespace(**{field: getattr(item, "value", item) for field, item in fields.items()})
+    elif isinstance(value, Mapping):
+        value = dict(value)
+    buffer = io.BytesIO()
+    _ContextWriter(buffer, PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _hint(report: ErrorReport, function: FunctionType, how_to_install: str) -> str:
     match report["kind"]:
         case "ModuleNotFoundError":
             return how_to_install
@@ -194,8 +206,8 @@ def _advice(report: ErrorReport, function: FunctionType, how_to_install: str) ->
     return ""
 
 
-def _traceback(frames: list[tuple[str, int, str]]) -> TracebackType | None:
-    """Stand-ins for the user's frames, so that the failure is shown at their line like any other."""
+def _build_traceback(frames: list[tuple[str, int, str]]) -> TracebackType | None:
+    """Build a traceback from the user's frames, so that the failure is shown at their line like any other."""
     below = None
     for path, line, name in reversed(frames):
         code = compile("here()", path, "eval").replace(co_name=name, co_firstlineno=line)
