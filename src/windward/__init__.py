@@ -1,6 +1,6 @@
 """Windward: a workflow orchestrator that runs Airflow 2 and 3 DAG files.
 
-These are the objects that `airflow.sdk` gives. Each is imported when it is first used, so commands start quickly.
+This module exports the same objects as `airflow.sdk`. They are imported on first use, so that commands start quickly.
 """
 
 import importlib

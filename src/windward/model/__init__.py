@@ -1,1 +1,1 @@
-"""Plain typed data that every layer shares."""
+"""Plain typed data that all other packages share: specs, stored records, states and reasons."""

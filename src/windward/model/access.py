@@ -1,4 +1,4 @@
-"""Who may do what."""
+"""Users, roles, permissions and access tokens."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 
 class Permission(StrEnum):
-    """Each value finishes the sentence "You may not ..."."""
+    """Something that a user can be allowed to do. The value completes the sentence "You may not ..."."""
 
     READ = "see DAGs"
     TRIGGER = "trigger runs"
@@ -21,7 +21,7 @@ class Permission(StrEnum):
     ADMINISTER = "manage users, or see the settings and the audit log"
 
 
-#: What a DAG's `access_control` can give, by the name under which its spec stores each.
+#: The permissions that a DAG's `access_control` can grant, by the name that its spec stores.
 DAG_PERMISSIONS = {
     "read": Permission.READ,
     "trigger": Permission.TRIGGER,
@@ -29,48 +29,59 @@ DAG_PERMISSIONS = {
     "delete_runs": Permission.DELETE_RUNS,
     "delete": Permission.DELETE,
 }
-#: For each role that a DAG names, keys of OVER_DAGS.
+#: A DAG's `access_control`: for each role, the keys of DAG_PERMISSIONS that it is granted.
 AccessControl = Mapping[str, Sequence[str]]
 
 ADMIN = "Admin"
 _VIEWER = frozenset({Permission.READ, Permission.BROWSE})
 _USER = _VIEWER | {*DAG_PERMISSIONS.values(), Permission.EMIT}
-#: From the least to the most. Any other role has only what DAGs grant it.
+#: The built-in roles, from least to most privileged. A custom role has only what DAGs grant it.
 ROLES = {"Viewer": _VIEWER, "User": _USER, "Op": _USER | {Permission.OPERATE}, ADMIN: frozenset(Permission)}
 
 
 class User(Struct, frozen=True, kw_only=True):
+    """A user account."""
+
     username: str
     roles: list[str]
     email: str = ""
     first_name: str = ""
     last_name: str = ""
+    #: True for the first admin until its generated password has been replaced.
     provisional: bool = False
     created_at: datetime
     last_login: datetime | None = None
 
-    def may(self, right: Permission, grants: AccessControl | None = None) -> bool:
-        """A DAG that has `grants` is closed to the roles that it does not name, other than Admin."""
-        if not grants or ADMIN in self.roles or right not in DAG_PERMISSIONS.values():
-            return any(right in ROLES.get(role, ()) for role in self.roles)
-        return any(DAG_PERMISSIONS[name] is right for role in self.roles for name in grants.get(role, ()))
+    def may(self, permission: Permission, grants: AccessControl | None = None) -> bool:
+        """Return whether the user has the permission, on a DAG with these `grants` if any are given.
+
+        A DAG with `access_control` gives no permissions to the roles that it does not name, except Admin.
+        """
+        if not grants or ADMIN in self.roles or permission not in DAG_PERMISSIONS.values():
+            return any(permission in ROLES.get(role, ()) for role in self.roles)
+        return any(DAG_PERMISSIONS[name] is permission for role in self.roles for name in grants.get(role, ()))
 
 
-def lowest_role_with(right: Permission) -> str:
-    return next(role for role, rights in ROLES.items() if right in rights)
+def lowest_role_with(permission: Permission) -> str:
+    """Return the least privileged built-in role that has the permission."""
+    return next(role for role, permissions in ROLES.items() if permission in permissions)
 
 
 class TokenKind(StrEnum):
-    #: Made with `windward tokens create`, for a script.
+    """How a token was issued."""
+
+    #: Created with `windward tokens create`, for a script.
     API = "api"
-    #: Given for a password, to a client or a browser.
+    #: Issued to a client or a browser in exchange for a password.
     LOGIN = "login"
-    #: Good for one visit, which it turns into a login.
+    #: Part of a one-time login link, and exchanged for a login token.
     LINK = "link"
 
 
 class Token(Struct, frozen=True, kw_only=True):
-    #: A hash of the secret, which is never stored.
+    """A stored access token."""
+
+    #: A hash of the token's secret. The secret itself is never stored.
     id: str
     username: str
     kind: TokenKind

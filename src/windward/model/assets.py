@@ -1,4 +1,4 @@
-"""Assets (Airflow 2's datasets), the conditions that DAGs put on them, and their partitions."""
+"""Assets (Airflow 2's datasets), the expressions and event filters that schedule DAGs on them, and partitions."""
 
 from collections.abc import Collection, Container, Iterator
 from datetime import datetime, timedelta
@@ -11,41 +11,52 @@ from windward.model.ids import MAX_ID_LENGTH
 
 
 class AssetSpec(Struct, frozen=True):
+    """The identity of an asset."""
+
     uri: str
     name: str
 
     @property
     def title(self) -> str:
-        """A URI must be ASCII, and nobody can read a percent-encoded name."""
+        """The name to display. A name that is just the URI is percent-decoded."""
         return unquote(self.name) if self.name == self.uri else self.name
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Every key under which a consumer can wait for this asset."""
+        """The keys by which an asset expression can refer to this asset."""
         return uri_key(self.uri), name_key(self.name)
 
 
 def uri_key(uri: str) -> str:
+    """Return the key that refers to an asset by its URI."""
     return f"uri:{uri}"
 
 
 def name_key(name: str) -> str:
+    """Return the key that refers to an asset by its name."""
     return f"name:{name}"
 
 
 def alias_key(name: str) -> str:
+    """Return the key that refers to an asset alias."""
     return f"alias:{name}"
 
 
 class AssetUpdated(Struct, frozen=True, tag="updated"):
+    """An asset expression that is met when the asset with this key has a new event."""
+
     key: str
 
 
 class AllOf(Struct, frozen=True, tag="all"):
+    """An asset expression that is met when all its parts are: `a & b`."""
+
     parts: tuple["AssetExpression", ...]
 
 
 class AnyOf(Struct, frozen=True, tag="any"):
+    """An asset expression that is met when any of its parts is: `a | b`."""
+
     parts: tuple["AssetExpression", ...]
 
 
@@ -53,47 +64,54 @@ AssetExpression = AssetUpdated | AllOf | AnyOf
 
 
 class EventFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What an asset's events must pass, in this order, before they count for one consumer."""
+    """The conditions that an asset's events must pass before they count for one consumer DAG.
+
+    They apply in this order: the producer's run has succeeded, the content has changed, the user's check passes.
+    """
 
     uri: str
     after_run: bool = False
     changed: bool = False
     checked: bool = False
-    #: For the content's store.
+    #: The connection with which to read the asset's content.
     conn_id: str | None = None
 
     @property
     def needs_runner(self) -> bool:
+        """Whether the filter reads content or calls user code, which only a runner may do."""
         return self.changed or self.checked
 
 
 class FileSource(Struct, frozen=True, tag="files"):
-    """The file or the folder that the asset's URI names."""
+    """Polling of the file or folder at the asset's URI."""
 
     every: timedelta
     conn_id: str | None
 
 
 class QuerySource(Struct, frozen=True, tag="rows"):
+    """Polling of the result of a SQL query."""
+
     every: timedelta
     conn_id: str
     sql: str
 
 
 class RemoteInstance(Struct, frozen=True, tag="peer"):
-    """The same asset in another installation."""
+    """Polling of the same asset's events in another Airflow or Windward installation."""
 
     every: timedelta
     conn_id: str
-    #: Only the peer knows how its runs end, so `after_run()` is for the watcher to see to.
+    #: Only the other installation knows how its runs end, so the poller applies `after_run()` itself.
     after_run: bool = False
 
 
-#: Somewhere outside that is polled for updates of an asset.
+#: An external source that is polled for updates of an asset.
 AssetSource = FileSource | QuerySource | RemoteInstance
 
 
 def describe_source(source: AssetSource) -> Phrase:
+    """Return a short description of a polled source, for messages."""
     match source:
         case QuerySource(conn_id=conn_id):
             return Phrase("a query on {connection}", connection=conn_id)
@@ -102,68 +120,75 @@ def describe_source(source: AssetSource) -> Phrase:
     return Phrase("a watch on its files")
 
 
-def expression_keys(condition: AssetExpression | None) -> Iterator[str]:
-    if isinstance(condition, AssetUpdated):
-        yield condition.key
-    elif condition is not None:
-        for part in condition.parts:
+def expression_keys(expression: AssetExpression | None) -> Iterator[str]:
+    """Yield the key of every asset in an expression."""
+    if isinstance(expression, AssetUpdated):
+        yield expression.key
+    elif expression is not None:
+        for part in expression.parts:
             yield from expression_keys(part)
 
 
-def is_met(condition: AssetExpression, updated: Container[str]) -> bool:
-    if isinstance(condition, AssetUpdated):
-        return condition.key in updated
-    combine = all if isinstance(condition, AllOf) else any
-    return combine(is_met(part, updated) for part in condition.parts)
+def is_met(expression: AssetExpression, updated: Container[str]) -> bool:
+    """Return whether an expression is met, given the keys of the assets that have new events."""
+    if isinstance(expression, AssetUpdated):
+        return expression.key in updated
+    combine = all if isinstance(expression, AllOf) else any
+    return combine(is_met(part, updated) for part in expression.parts)
 
 
-def format_expression(condition: AssetExpression, *, nested: bool = False) -> str:
-    """The condition as its author would write it."""
-    if isinstance(condition, AssetUpdated):
-        return unquote(condition.key.partition(":")[2])
-    joint = " & " if isinstance(condition, AllOf) else " | "
-    text = joint.join(format_expression(part, nested=True) for part in condition.parts)
-    return f"({text})" if nested and len(condition.parts) > 1 else text
+def format_expression(expression: AssetExpression, *, nested: bool = False) -> str:
+    """Return an expression as text, such as `a & (b | c)`."""
+    if isinstance(expression, AssetUpdated):
+        return unquote(expression.key.partition(":")[2])
+    operator = " & " if isinstance(expression, AllOf) else " | "
+    text = operator.join(format_expression(part, nested=True) for part in expression.parts)
+    return f"({text})" if nested and len(expression.parts) > 1 else text
 
 
 class RequiredKeys(Struct, frozen=True, omit_defaults=True):
-    """What a rollup waits for from one asset: `count` of these keys."""
+    """The upstream partition keys that a rollup needs from one asset: at least `count` of `keys`."""
 
     keys: tuple[str, ...] = ()
     count: int = 0
-    #: Why the keys could not be worked out.
+    #: The error, if the keys could not be computed.
     problem: str | None = None
 
     def is_met(self, arrived: Collection[str]) -> bool:
+        """Return whether enough of the keys have arrived."""
         return not self.problem and sum(key in arrived for key in self.keys) >= self.count
 
 
 class KeyedEvent(Struct, frozen=True):
+    """An asset event with a partition key, to be passed to a consumer DAG's partition mappers."""
+
     id: int
-    #: The keys in the consumer's condition that it satisfies.
+    #: The keys in the consumer's asset expression that the event matches.
     assets: list[str]
     key: str
     date: datetime | None
 
 
 class PartitionTarget(Struct, frozen=True):
-    """A consumer's partition that an event counts for."""
+    """A partition of a consumer DAG that an event counts towards."""
 
     partition: str
     asset: str
     date: datetime | None
-    #: The date is the producer's, and gives way to one that a mapper reads from the key.
+    #: True if `date` was copied from the producer. A date that a mapper parses from the key takes precedence.
     carried: bool
 
 
 class MappedEvent(Struct, frozen=True):
+    """The result of mapping one event's partition key: the consumer's partitions, or an error."""
+
     event: int
     targets: list[PartitionTarget] = field(default_factory=list, name="places")
     error: str | None = field(default=None, name="refusal")
 
 
 def partition_key_problem(key: object) -> str | None:
-    """Why `key` cannot name a partition, or None if it can."""
+    """Return why `key` is not a valid partition key, or None if it is valid."""
     if not isinstance(key, str):
         return f"must be text, not {type(key).__name__}"
     if not key.strip() or len(key) > MAX_ID_LENGTH:

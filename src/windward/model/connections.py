@@ -1,4 +1,4 @@
-"""A connection as data, and the two ways of writing one as text."""
+"""Connections as plain data, and their URI and JSON forms."""
 
 import json
 from typing import Any
@@ -9,11 +9,11 @@ from msgspec import Struct
 from windward.model.errors import WindwardError, suggestion
 from windward.model.i18n import Phrase
 
-#: Carries extras that a flat query string cannot.
+#: The query parameter that holds an extra which is not a flat mapping of strings.
 _NESTED_EXTRA = "__extra__"
 
 
-#: The options of a request. In an HTTP connection's extra, any other field is a header.
+#: The keys in an HTTP connection's extra that are request options. Any other key is a header.
 HTTP_OPTIONS = (
     "allow_redirects",
     "cert",
@@ -29,6 +29,8 @@ HTTP_OPTION_ALIASES = {"proxy": "proxies", "verify_ssl": "verify"}
 
 
 class ConnectionSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The fields of a connection."""
+
     conn_id: str
     conn_type: str | None = None
     description: str | None = None
@@ -41,7 +43,7 @@ class ConnectionSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
-    """Read a URI or a JSON object. Errors never quote the text, which holds a password."""
+    """Parse a connection from a URI or a JSON object. Errors never quote the text, as it may contain a password."""
     try:
         return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
     except (ValueError, TypeError, AttributeError):
@@ -72,14 +74,17 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
                 )
             )
     extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
+    if extra and not isinstance(extra, str):
+        extra = json.dumps(extra)
     fields |= {
         "conn_id": conn_id,
         "conn_type": conn_type and _type_name(conn_type),
         "port": int(port) if port or port == 0 else None,
-        "extra": (extra if isinstance(extra, str) else json.dumps(extra)) if extra else None,
+        "extra": extra or None,
     }
     for name in ("description", "host", "login", "password", "schema"):
-        if isinstance(value := fields.get(name), bool | list | dict):
+        value = fields.get(name)
+        if isinstance(value, bool | list | dict):
             raise WindwardError(
                 Phrase(
                     "The {name} of connection {conn_id!r} is not text. Put it in quotes.", name=name, conn_id=conn_id
@@ -93,8 +98,10 @@ def _from_uri(conn_id: str, text: str) -> ConnectionSpec:
     scheme, separator, rest = text.partition("://")
     # The host may have a protocol of its own, as in http://https://example.com.
     has_protocol = "://" in rest.partition("?")[0]
-    parts = urlsplit(rest if has_protocol else f"//{rest}" if separator else text)
-    # Not `parts.hostname`, which lowers the case of socket paths and file names.
+    if separator:
+        text = rest if has_protocol else f"//{rest}"
+    parts = urlsplit(text)
+    # `parts.hostname` would lowercase socket paths and file names.
     address = parts.netloc.rpartition("@")[2]
     host = address.rpartition(":")[0] if parts.port is not None else address.removesuffix(":")
     host = unquote(host.strip("[]") if "%2f" in host.lower() else host.strip("[]").lower())
@@ -116,6 +123,7 @@ def _type_name(scheme: str) -> str:
 
 
 def connection_uri(connection: ConnectionSpec) -> str:
+    """Return the connection as a URI in Airflow's format."""
     protocol, separator, host = (connection.host or "").rpartition("://")
     uri = f"{connection.conn_type.lower().replace('_', '-')}://" if connection.conn_type else "//"
     uri += protocol + separator
@@ -135,7 +143,7 @@ def connection_uri(connection: ConnectionSpec) -> str:
 
 
 def parse_extra(connection: ConnectionSpec) -> dict[str, Any]:
-    """The extra as a dict. Older connections hold free text there, which has no fields."""
+    """Return the connection's extra as a dict, which is empty if the extra is not a JSON object."""
     try:
         extra = json.loads(connection.extra or "{}")
     except ValueError:

@@ -1,4 +1,4 @@
-"""What the same source means in Airflow 2 and in Airflow 3."""
+"""The differences between how Airflow 2 and Airflow 3 interpret the same DAG file."""
 
 from datetime import timedelta
 from enum import IntEnum
@@ -7,6 +7,8 @@ from msgspec import Struct
 
 
 class Dialect(IntEnum):
+    """The major version of Airflow whose behaviour a DAG gets."""
+
     TWO = 2
     THREE = 3
 
@@ -16,41 +18,41 @@ class Dialect(IntEnum):
 
 
 class DialectRules(Struct, frozen=True, kw_only=True):
-    """One column of the table of differences. Code asks for a rule, never for a version."""
+    """The behaviour of one dialect. Code checks a rule here instead of comparing versions."""
 
     default_schedule: timedelta | None
     catchup: bool
-    #: A cron or a delta covers the period before it fires, rather than an instant.
+    #: A cron or timedelta schedule covers the period before each tick, rather than the instant of the tick.
     data_intervals: bool
     schedule_needs_start_date: bool
-    #: Manual and asset-triggered runs get a logical date even when nobody gave one.
+    #: Manual and asset-triggered runs get a logical date even if none was given.
     always_has_logical_date: bool
-    #: Run ids carry the logical date, rather than the time at which the run fell due.
+    #: Run ids contain the logical date, rather than `run_after`.
     names_runs_by_logical_date: bool
     asset_term: str
     max_active_tasks_spans_runs: bool
     ignore_first_depends_on_past: bool
-    #: `xcom_pull` without `task_ids` searches the whole run, and leaves out what is missing.
+    #: `xcom_pull` without `task_ids` searches the whole run, and omits missing values.
     xcom_pull_searches_run: bool
     #: A tuple inside a list or dict comes back from XCom as a tuple, rather than a list.
     keeps_nested_tuples: bool
-    #: The context has `execution_date`, `next_ds` and their kin.
+    #: The template context has `execution_date`, `next_ds` and the other deprecated keys.
     legacy_context: bool
-    #: `a >> empty_group >> b` puts b after a.
+    #: `a >> empty_group >> b` makes b depend on a.
     bridges_empty_groups: bool
-    #: `dag.start_date` falls back on the one in `default_args`.
+    #: `dag.start_date` defaults to the one in `default_args`.
     inherits_default_start_date: bool
     checks_slas: bool
-    #: `dagrun_timeout` also skips the tasks that were not yet ready, rather than leave them with no state.
+    #: `dagrun_timeout` also skips the tasks that were not ready yet, instead of leaving them without a state.
     timeout_skips_unready: bool
-    #: A run that a task triggers has a type of its own, rather than `manual`.
+    #: A run triggered by a task has the type `operator_triggered`, rather than `manual`.
     has_operator_run_type: bool
-    #: A deferral that runs out of time raises a timeout, rather than a plain deferral error.
+    #: A deferral that times out raises a timeout error, rather than a general deferral error.
     has_deferral_timeout_error: bool
     missing_variable_is_key_error: bool
     #: `sys.exit(0)` in a task counts as success.
     clean_exit_succeeds: bool
-    #: After a change of cron, the first new interval may start before the last old one did.
+    #: After the cron changes, the first new interval may start before the last old one did.
     cron_rewinds: bool
     #: Without catch-up, months are counted from the start date, rather than as 30-day blocks since 1970.
     months_from_start: bool
@@ -112,19 +114,20 @@ _RULES = {
 
 
 class DialectSign(Struct, frozen=True):
-    """A piece of source that shows which Airflow a file was written for."""
+    """A line of source code that shows which Airflow version a file was written for."""
 
     dialect: Dialect
     what: str
     path: str
     line: int
-    #: False for Windward's own imports, which say nothing about the neighbouring files.
+    #: False for an import from `windward`, which says nothing about the other files in the folder.
     from_airflow: bool = True
 
 
 class DialectEvidence(Struct, frozen=True):
-    """What a file and its local imports say about their dialect."""
+    """The signs of a dialect found in a file and its local imports."""
 
+    #: A sign that is valid in only one dialect.
     decisive: DialectSign | None = None
-    #: Usual in one dialect, but possible in both.
+    #: A sign that is typical of one dialect, but valid in both.
     hint: DialectSign | None = None

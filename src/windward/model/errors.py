@@ -1,37 +1,38 @@
-"""Errors that people can act on."""
+"""Errors that are reported to the user, and "Did you mean" suggestions."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class WindwardError(Exception):
-    """A problem whose message names its cause and fix, so it is shown without a traceback."""
+    """An error whose message gives the cause and the fix. It is shown without a traceback."""
 
 
 class NotFoundError(WindwardError):
-    """Something was asked for by a name that nothing has."""
+    """The requested object does not exist."""
 
 
 class ConflictError(WindwardError):
-    """What was asked for clashes with what is there."""
+    """The request conflicts with the current state, as when an object already exists."""
 
 
 class StaleVersionError(ConflictError):
-    """An edit started from a version that has since been replaced."""
+    """An edit was based on a version of the object that has since been replaced."""
 
 
 class ForbiddenError(WindwardError):
-    """Whoever asked may not."""
+    """The user does not have the permission for the request."""
 
 
 class ScheduleError(WindwardError, ValueError):
-    """A schedule that can never be followed."""
+    """A DAG's schedule is invalid."""
 
 
 def closest_match(given: str, known: Iterable[str]) -> str | None:
+    """Return the known word that is most like `given`, or None if none is close."""
     return next(iter(difflib.get_close_matches(given, list(map(str, known)), n=1)), None)
 
 
 def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
-    """Name the nearest known word, as a sentence that can end a message."""
+    """Return a "Did you mean ...?" sentence with the closest known word, or `otherwise` if none is close."""
     return otherwise if (close := closest_match(given, known)) is None else f"Did you mean {close!r}?"

@@ -1,4 +1,4 @@
-"""Sentences that keep their parts, so that a page can say them in another language or time zone."""
+"""Translatable messages, which the web UI can show in another language or time zone."""
 
 import string
 from datetime import datetime
@@ -6,18 +6,19 @@ from typing import Any, Self
 
 
 class EnglishFormatter(string.Formatter):
-    """`{count:run}` gives `1 run` or `2,000 runs`."""
+    """Formats messages in English. `{count:run}` gives `1 run` or `2,000 runs`, and times are in UTC."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
         if isinstance(value, datetime):
             return f"{value:%Y-%m-%d %H:%M:%S} UTC"
         if isinstance(value, int):
-            return f"{value:,} {format_spec}{'s' * (value != 1)}" if format_spec else f"{value:,}"
+            noun = format_spec if value == 1 else f"{format_spec}s"
+            return f"{value:,} {noun}" if format_spec else f"{value:,}"
         return str(value)
 
 
 class Phrase(str):
-    """As text, it is the English sentence."""
+    """An English message that keeps its template and values, so that it can be translated later."""
 
     template: str
     values: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What may stand in an id."""
+"""Validation of ids and names, and content digests."""
 
 import hashlib
 import re
@@ -14,18 +14,19 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def id_problem(text: object) -> str | None:
-    """Why `text` cannot name a DAG, task or group, or None if it can."""
+    """Return why `text` is not a valid DAG, task or group id, or None if it is valid."""
     return _problem(text, _KEY, "letters, digits, '_', '-' and '.'")
 
 
 def name_problem(text: str) -> str | None:
-    """Why a URL could not name a Variable, a connection, a pool or an XCom that is called `text`."""
+    """Return why the name of a Variable, connection, pool or XCom cannot be used in a URL, or None if it can."""
     if text in _DOTS:
         return Phrase("cannot be '.' or '..'")
     return Phrase("cannot hold a control character") if _CONTROL.search(text) else None
 
 
 def run_id_problem(text: str) -> str | None:
+    """Return why `text` is not a valid run id, or None if it is valid."""
     if text in (*_DOTS, "~"):
         return Phrase("has another meaning in a URL. Choose another")
     return _problem(text, _RUN_ID, Phrase("letters, digits and _ . ~ : + -"))
@@ -44,11 +45,11 @@ def _problem(text: object, pattern: re.Pattern[str], allowed: str) -> str | None
 
 
 def digest(content: bytes | str) -> str:
-    """A name for content, 32 characters long."""
+    """Return a hash of the content, as 32 hexadecimal digits."""
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
 def numeric_id(name: str) -> int:
-    """For an API that numbers what we know by name. JavaScript can hold it exactly."""
+    """Return a stable integer id for a name, for APIs that need one. It fits a JavaScript number exactly."""
     return int(digest(name)[:13], 16)

@@ -1,4 +1,4 @@
-"""The processes that make up an installation, and the ways in which a task can get one."""
+"""Executor names, and nodes: the server and worker processes of an installation."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -7,29 +7,33 @@ from msgspec import Struct
 
 
 class ExecutorName(StrEnum):
+    """The supported executors."""
+
     LOCAL = "LocalExecutor"
     CELERY = "CeleryExecutor"
     KUBERNETES = "KubernetesExecutor"
 
 
 class NodeKind(StrEnum):
+    """The kind of process that a node is."""
+
     SERVER = "server"
     WORKER = "worker"
     POD = "pod"
 
 
 class Node(Struct, frozen=True, kw_only=True):
-    """A server, a Celery worker or a task's pod."""
+    """A server, a Celery worker or a task's Kubernetes pod."""
 
-    #: A digest of the secret with which it holds its leases.
+    #: A digest of the secret token that proves the node's ownership of its leases.
     id: str
     kind: NodeKind
     name: str
     started_at: datetime
-    #: A server's.
+    #: This and `dags_folder` are set for a server.
     url: str | None = None
     dags_folder: str | None = None
-    #: A worker's.
+    #: This and the fields below are set for a worker.
     queues: list[str] = []
     slots: int = 0
     busy: int = 0

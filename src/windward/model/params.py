@@ -1,7 +1,4 @@
-"""DAG params as data, and their validation against JSON Schema.
-
-Those packages would add about 25 ms of imports to every task of a DAG with a typed Param.
-"""
+"""DAG params as plain data, and their validation against JSON Schema."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -58,17 +55,21 @@ def is_uri(text: str) -> bool:
     return bool(re.match(_SCHEME, text)) and is_uri_reference(text)
 
 
+#: The formats that jsonschema checks only if optional packages are installed. Those packages would add about 25 ms of
+#: imports to every task of a DAG with a typed Param, so the checks are implemented here.
 FORMATS: dict[str, Callable[[str], bool]] = {
     "date-time": is_date_time,
     "duration": is_duration,
     "uri": is_uri,
     "uri-reference": is_uri_reference,
 }
-#: A valid value of each, for error messages.
+#: A valid value for each format, for error messages.
 FORMAT_EXAMPLES = {"date-time": "2024-05-06T09:00:00+09:00", "duration": "P1DT12H", "uri": "https://example.com/a%20b"}
 
 
 class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A DAG param: its default value, description and JSON Schema."""
+
     has_default: bool = True
     default: Any = None
     description: str | None = None
@@ -76,21 +77,23 @@ class ParamSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class SchemaViolation(Struct, frozen=True):
-    """How a value breaks a schema. It has no keyword if the schema itself is at fault."""
+    """The reason that a value does not match a schema. `keyword` is None if the schema itself is invalid."""
 
     message: str
-    #: The JSON Schema keyword, such as `minimum`, with its own value and the part of the value that breaks it.
+    #: The JSON Schema keyword that failed (such as `minimum`), its value in the schema, and the offending value.
     keyword: str | None = None
     limit: Any = None
     value: Any = None
 
 
 def schema_problem(value: object, schema: Mapping[str, Any]) -> str | None:
+    """Return a message that says why the value does not match the schema, or None if it does."""
     violation = schema_violation(value, schema)
     return violation.message if violation else None
 
 
 def schema_violation(value: object, schema: Mapping[str, Any]) -> SchemaViolation | None:
+    """Validate a value against a JSON Schema, and return the most relevant violation or None."""
     if not schema:
         return None
     import jsonschema  # Slow to import, and most DAGs have no schemas.
@@ -99,11 +102,11 @@ def schema_violation(value: object, schema: Mapping[str, Any]) -> SchemaViolatio
     checker = jsonschema.FormatChecker()
     for name in FORMATS:
         checker.checks(name)(partial(_has_format, name))
-    kind = jsonschema.validators.validator_for(schema)
+    validator_class = jsonschema.validators.validator_for(schema)
     try:
-        kind.check_schema(dict(schema))
+        validator_class.check_schema(dict(schema))
         # An empty registry, so that a `$ref` never makes the server fetch a URL.
-        validator = kind(schema, format_checker=checker, registry=referencing.Registry())
+        validator = validator_class(schema, format_checker=checker, registry=referencing.Registry())
         error = jsonschema.exceptions.best_match(validator.iter_errors(value))  # type: ignore[arg-type]
     except jsonschema.SchemaError as invalid:
         return SchemaViolation(f"its schema is not valid JSON Schema: {invalid.message}")
@@ -118,12 +121,12 @@ def schema_violation(value: object, schema: Mapping[str, Any]) -> SchemaViolatio
 
 
 def _has_format(name: str, value: object) -> bool:
-    """A format says nothing about a value that is not text."""
+    """Return whether the value has the named format. Formats apply only to strings."""
     return not isinstance(value, str) or FORMATS[name](value)
 
 
 def params_problem(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> str | None:
-    """Why a run with this conf cannot have valid params, or None if it can."""
+    """Return why the DAG's params are invalid once `conf` overrides them, or None if they are valid."""
     for name, param in params.items():
         if name not in conf and not param.has_default:
             return f"param {name!r} has no default. Give it a value in the run's conf"

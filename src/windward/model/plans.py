@@ -1,4 +1,7 @@
-"""What a command would touch. A preview shows a plan, and the command then carries out the same one."""
+"""Selections of task instances, and plans of what a clear, mark or backfill would change.
+
+A preview shows a plan. The scheduler then applies the command only if its plan is still the same.
+"""
 
 from datetime import datetime
 
@@ -10,43 +13,48 @@ from windward.model.states import RunState, TaskState
 
 
 class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The runs and task instances of one DAG that a user wants to clear or mark."""
+
     dag_id: str
-    #: With none, every run from `start` to `end`.
+    #: If empty, every run from `start` to `end` is selected.
     run_ids: list[str] = []
     start: datetime | None = None
     end: datetime | None = None
-    #: Also the runs before, or after, those that are named.
+    #: Also select the runs before (`past`) or after (`future`) the named ones.
     past: bool = False
     future: bool = False
 
-    #: Each with one map index, or None for all. With no list, every task.
+    #: Pairs of a task id and a map index, where None means all indexes. None selects every task.
     tasks: list[tuple[str, int | None]] | None = None
     upstream: bool = False
     downstream: bool = False
-    #: Upstream failures count as failed.
+    #: Select only instances that are `failed` or `upstream_failed`.
     only_failed: bool = False
     only_running: bool = False
-    #: A run that is over takes up the DAG's present tasks when it is cleared.
+    #: When a finished run is cleared, upgrade it to the DAG's current tasks.
     latest_graph: bool = True
 
 
 class PlannedTask(Struct, frozen=True):
+    """A task instance that a plan affects, with its current state."""
+
     task_id: str
     map_index: int = UNMAPPED
-    #: As it is now.
     state: TaskState = TaskState.NONE
 
 
 class PlannedRun(Struct, frozen=True, kw_only=True):
+    """A run that a plan affects or creates."""
+
     dag_id: str
     run_id: str
     logical_date: datetime | None
     partition_key: str | None = None
     partition_date: datetime | None = None
-    #: As it is now; None for one that is to be made.
+    #: The current state, or None if the run is yet to be created.
     state: RunState | None
     tasks: list[PlannedTask] = []
-    #: Tasks that are not marked themselves, but go on because of a mark.
+    #: Tasks that are not marked themselves, but can run because of the mark.
     unblocked: list[PlannedTask] = []
 
     @property
@@ -56,19 +64,21 @@ class PlannedRun(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """Everything that a clear, mark, backfill or unpause would change."""
+
     runs: list[PlannedRun] = []
-    #: The DAGs that the events of these tasks can start.
+    #: The DAGs that the asset events of these tasks can trigger.
     consumers: list[str] = []
-    #: How many dates of the range are left alone, by why.
+    #: How many dates a backfill skips, for each reason.
     skip_reasons: dict[str, int] = field(default_factory=dict, name="left_alone")
-    #: How many runs of a backfill have a conf of their own that it would replace, and how many keep theirs.
+    #: How many of a backfill's existing runs would have their own conf replaced, and how many would keep it.
     conf_replaced: int = 0
     conf_kept: int = 0
-    #: Tasks that were asked for, but that the DAG no longer has.
+    #: Selected tasks that are no longer in the DAG.
     removed_task_ids: list[str] = field(default_factory=list, name="gone")
-    #: There are more runs than are listed.
+    #: True if there are more runs than are listed.
     truncated: bool = False
-    #: How many successes a mark would take back. Their events are out, and what follows them may have run.
+    #: How many successful tasks a mark would change. Their events have been sent, and downstream tasks may have run.
     overridden_successes: int = field(default=0, name="overturned")
 
     @property
@@ -77,8 +87,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> str:
-        """The same for two plans that touch the same things, unless a task to be marked has succeeded in between."""
-        touched = [
+        """A hash of the affected runs and task instances. It also changes if a task to be marked succeeds."""
+        affected = [
             (run.dag_id, run.run_id, [(task.task_id, task.map_index) for task in run.tasks]) for run in self.runs
         ]
-        return digest(repr((touched, self.overridden_successes)))
+        return digest(repr((affected, self.overridden_successes)))

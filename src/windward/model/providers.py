@@ -1,14 +1,17 @@
-"""How Airflow's provider packages are named."""
+"""Conversion between the package, module and short names of Airflow providers."""
 
 import re
 
 PACKAGE_PREFIX = "apache-airflow-providers-"
-#: Folders under `airflow.providers` that several packages share.
+#: Namespaces under `airflow.providers` that several packages share.
 _SHARED = frozenset({"apache", "atlassian", "cncf", "common", "dbt", "ibm", "microsoft"})
 
 
 def provider_of(module: str) -> str | None:
-    """The module of the provider that a module belongs to, or the folder that it shares with others."""
+    """Return the top module of the provider that `module` belongs to, or None if it is not in a provider.
+
+    For a shared namespace such as `airflow.providers.common`, return the namespace itself.
+    """
     parts = module.split(".")
     if parts[:2] != ["airflow", "providers"] or len(parts) < 3:
         return None
@@ -16,9 +19,10 @@ def provider_of(module: str) -> str | None:
 
 
 def is_shared_folder(module: str) -> bool:
+    """Return whether the module is a namespace that several providers share."""
     return module.removeprefix("airflow.providers.") in _SHARED
 
 
 def short_name(given: str) -> str:
-    """As `providers add` takes it, from a package's name or a provider's module."""
+    """Return a provider's short name, such as `cncf-kubernetes`, from its package or module name."""
     return re.sub(r"[-_.]+", "-", given.lower()).removeprefix(PACKAGE_PREFIX).removeprefix("airflow-providers-")

@@ -1,4 +1,4 @@
-"""The state that the scheduler owns. Each record is one stored row, with the same field names."""
+"""The records that the scheduler stores. Each is one database row, and its field names are the column names."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -17,71 +17,79 @@ from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
 
+#: The map index of a task instance that is not mapped.
 UNMAPPED = -1
 
 
 class Record(Struct, kw_only=True, eq=False):
-    pass
+    """The base class of stored rows. Records are mutable, and compare by identity."""
 
 
 class SecretDict(dict[str, Any]):
-    """A user's JSON that holds a secret, and so is stored encrypted."""
+    """A user's JSON object that contains a secret, and is therefore stored encrypted."""
 
-    #: Those that it held when it was stored. They stay secret in it after their source has changed.
+    #: The secrets that it contained when it was stored. They stay masked even if their source changes.
     secrets: Sequence[str] = ()
-    #: If the key for it is gone: the ciphertext, which is kept as it is.
+    #: The ciphertext, if its key is no longer available. It is written back unchanged.
     lost: str | None = None
 
 
 class SecretText(str):
-    """A note or a description that holds a secret, and so is stored encrypted. Its attributes are as in `Sealed`."""
+    """A note or description that contains a secret. It is stored in the same way as a `SecretDict`."""
 
     secrets: Sequence[str] = ()
     lost: str | None = None
 
 
 def stored_secrets(value: object) -> list[str]:
+    """Return the secrets that a value was known to contain when it was stored."""
     return list(value.secrets) if isinstance(value, SecretDict | SecretText) else []
 
 
 class DagFile(Record, kw_only=True):
-    #: A hash of the path, which may be too long for a key.
+    """A file in the DAG folder, and the result of its last parse."""
+
+    #: A hash of the path, since the path may be too long for a primary key.
     id: str
     path: str
-    #: A hash of the file and its local imports, as last loaded.
+    #: A hash of the file and its local imports (`sources`).
     version: str | None = None
     sources: list[str] = []
-    #: Installed libraries that a warm parent may import for this file's tasks.
+    #: Installed libraries that a fork server may preload for this file's tasks.
     libraries: list[str] = []
-    #: What else of its project it reads as it loads.
+    #: Other project files that it reads while it is parsed.
     data_files: list[str] = []
-    #: Those that are about none of its DAGs in particular.
+    #: Lint findings that do not belong to any one of its DAGs.
     findings: list[Finding] = []
     error: Failure | None = None
 
 
 class Dag(Record, kw_only=True):
+    """A DAG: its latest spec, the digest of its latest graph, and its scheduling state."""
+
     dag_id: str
     path: str
     spec: DagSpec
     graph: str
     dialect_reason: str
     paused: bool
-    #: Set when Windward paused the DAG, rather than a person.
+    #: Why Windward paused the DAG. None if a user paused it.
     pause_reason: str | None = None
-    #: Why its code cannot run now. It gets no new runs or attempts until this clears.
+    #: Why its code cannot run now. While this is set, it gets no new runs or attempts.
     problem: str | None = None
-    #: When its file went, or stopped defining it. The history stays.
+    #: When its file was deleted or stopped defining it. Its history is kept.
     removed_at: datetime | None = None
-    #: Its file only imports it from another module.
+    #: True if its file only imports it from another module.
     borrowed: bool = False
     last_interval: Interval | None = None
     next_interval: Interval | None = None
-    #: Of a paused DAG with a custom timetable: what a runner counted when the file was last loaded.
+    #: For a paused DAG with a custom timetable, the runs that were due when its file was last parsed.
     backlog: Backlog | None = None
 
 
 class Run(Record, kw_only=True):
+    """A DAG run. Other records refer to it by `id`, and `graph` is the digest of its `GraphSpec`."""
+
     id: int
     dag_id: str
     run_id: str
@@ -94,15 +102,15 @@ class Run(Record, kw_only=True):
     run_after: datetime
     partition_key: str | None = None
     partition_date: datetime | None = None
-    #: Its key came with a trigger, and its timetable has yet to say what date that is.
+    #: True if it was triggered with a partition key whose date the timetable has yet to compute.
     key_unread: bool = False
     conf: dict[str, Any] = {}
     note: str | None = None
     #: Who triggered it, as the audit log names them.
     triggered_by: str | None = None
-    #: The backfill that made it, or last ran it again.
+    #: The backfill that created it, or that last re-ran it.
     backfill: int | None = None
-    #: When each alert that has not gone off yet will.
+    #: When each pending deadline or SLA is due, by name.
     alerts: dict[str, datetime] = {}
     state: RunState = RunState.QUEUED
     reason: Reason | None = None
@@ -112,7 +120,7 @@ class Run(Record, kw_only=True):
 
 
 class FormerGraph(Record, kw_only=True):
-    """A graph that a run had until a re-run gave it the DAG's latest. Its earlier attempts ran on this one."""
+    """A graph that a run had before a re-run upgraded it. The run's earlier attempts used this graph."""
 
     run: int
     id: str
@@ -121,12 +129,16 @@ class FormerGraph(Record, kw_only=True):
 
 
 class TaskKey(NamedTuple):
+    """The primary key of a task instance."""
+
     run: int
     task_id: str
     map_index: int = UNMAPPED
 
 
 class TaskInstance(Record, kw_only=True):
+    """A task in a run, or one index of a mapped task."""
+
     run: int
     task_id: str
     map_index: int = UNMAPPED
@@ -134,19 +146,19 @@ class TaskInstance(Record, kw_only=True):
     reason: Reason | None = None
     #: How many attempts there have been.
     try_number: int = 0
-    #: The last try that is followed by a retry if it fails.
+    #: The highest try number that is still retried if it fails.
     max_tries: int = 0
-    #: How often it was started again through no fault of its own, since its last result.
+    #: How many times it was interrupted and launched again since its last result.
     relaunches: int = 0
     not_before: datetime | None = None
-    #: When it first waited without a process, and how often it has.
+    #: When it was first suspended (deferred, rescheduled or awaiting input), and how many times it has been.
     waiting_since: datetime | None = None
     suspensions: int = 0
-    #: How many items its result has, for tasks that are mapped over it. None if it has no result.
+    #: The length of its return value, for the tasks that are mapped over it. None if it has no return value.
     result_length: int | None = None
-    #: The tasks that it skipped, which stay skipped if they alone are cleared.
+    #: The tasks that it skipped as a branch. They stay skipped if they are cleared and it is not.
     ruled_out: list[str] = []
-    #: Its `map_index_template`, rendered.
+    #: Its rendered `map_index_template`.
     label: str | None = None
     note: str | None = None
     started_at: datetime | None = None
@@ -158,12 +170,14 @@ class TaskInstance(Record, kw_only=True):
 
 
 class Attempt(Record, kw_only=True):
+    """One try of a task instance."""
+
     run: int
     task_id: str
     map_index: int
     try_number: int
     state: TaskState
-    #: Where its log is, below the log folder.
+    #: The path of its log, relative to the log folder.
     log: str
     queued_at: datetime
     started_at: datetime | None = None
@@ -174,7 +188,7 @@ class Attempt(Record, kw_only=True):
 
 
 class Launch(Record, kw_only=True):
-    """A process that may be running a task. The row lives exactly as long as that may be true."""
+    """One process start for an attempt. The row exists for as long as that process may be running."""
 
     id: str
     run: int
@@ -185,22 +199,22 @@ class Launch(Record, kw_only=True):
 
 
 class Lease(Record, kw_only=True):
-    """The right to run a launch, for one that can outlive its scheduler. Its id is the launch's."""
+    """A node's exclusive right to run a launch that can outlive the scheduler. It has the same id as the launch."""
 
     id: str
     executor: ExecutorName
     log: str
-    #: The node that has it. None while it is on offer.
+    #: The node that claimed the launch. None until one has.
     holder: str | None = None
-    #: Set when its holder is to stop it.
+    #: If set, the reason that the holder must stop the launch.
     stop: str | None = None
-    #: The last of its holder's messages to be applied, and the encrypted reply, for when that comes again.
+    #: The number of the holder's last applied message and the encrypted reply, in case the message is sent again.
     serial: int = 0
     reply: bytes | None = None
 
 
 class Wait(Record, kw_only=True):
-    """What a suspended task waits for, and how it goes on. The row stays until the attempt has a result."""
+    """What a suspended task instance waits for, and how it resumes. The row is kept until the attempt has a result."""
 
     id: str
     run: int
@@ -209,21 +223,21 @@ class Wait(Record, kw_only=True):
     awaited: WaitCondition
     created_at: datetime
     timeout_at: datetime | None = None
-    #: It stands for a sleeping process, and so keeps its named pool and its place under the DAG's limits.
+    #: True if it replaces a sleeping sensor's process, and so keeps its named pool and counts towards the DAG's limits.
     keeps_place: bool = False
-    #: The runner's own notes, encrypted: they can hold a trigger's credentials.
+    #: The state that the runner needs to resume. It is encrypted, since it can contain a trigger's credentials.
     notes: bytes
-    #: What ended the wait, encrypted likewise.
+    #: The event that ended the wait, also encrypted.
     news: bytes | None = None
     timed_out: bool = False
 
 
 class Callback(Record, kw_only=True):
-    """A callback that is owed. It commits with the result that caused it, and goes when it has run."""
+    """A pending callback. It is committed with the result that caused it, and deleted once it has run."""
 
     id: str
     run: int
-    #: The DAG's own callback also names a task, whose context it gets, unless the run has none.
+    #: True for a DAG-level callback. It still names a task, whose context it gets, unless the run has no tasks.
     of_dag: bool
     task_id: str
     map_index: int
@@ -233,11 +247,13 @@ class Callback(Record, kw_only=True):
     failure: Failure | None = None
     #: The tasks that missed their SLA, or the name of the deadline that passed.
     late: list[str] = []
-    #: Who is running it: the task's own launch, which has the real exception, or one of its own.
+    #: The launch that is running it: the task's own, which has the real exception, or a separate one.
     launch: str | None = None
 
 
 class AssetEvent(Record, kw_only=True):
+    """An update of an asset."""
+
     id: int
     uri: str
     name: str
@@ -245,12 +261,12 @@ class AssetEvent(Record, kw_only=True):
     extra: dict[str, Any] = {}
     created_at: datetime
     partition_key: str | None = None
-    #: That of the run which emitted it, if the key is that run's too.
+    #: The partition date of the run that emitted it, if it has that run's partition key.
     partition_date: datetime | None = None
     run: int | None = None
     task_id: str | None = None
     map_index: int = UNMAPPED
-    #: The key of the watcher that found it in a `Source`. Only the DAGs that have that watcher take it.
+    #: The key of the watcher that found it by polling. Only DAGs that declare that watcher receive it.
     watcher: str | None = None
 
     @property
@@ -259,102 +275,112 @@ class AssetEvent(Record, kw_only=True):
 
 
 class DeliveryStatus(StrEnum):
+    """What happened to an asset event for one consumer DAG."""
+
     PENDING = "pending"
     TRIGGERED = "triggered"
     CONSUMER_PAUSED = "consumer_paused"
     CONSUMER_REMOVED = "consumer_removed"
     DROPPED = "dropped"
     NO_LONGER_WANTED = "no_longer_wanted"
-    #: It counts for a partition that has no run yet.
+    #: The event counts towards a partition that has no run yet.
     IN_PARTITION = "in_partition"
     KEY_REJECTED = "key_refused"
-    #: The consumer takes only events with a partition key, or only those without.
+    #: The consumer accepts only events with a partition key (KEY_MISSING), or only those without (KEY_UNWANTED).
     KEY_MISSING = "key_missing"
     KEY_UNWANTED = "key_unwanted"
-    #: These two wait for the run that emitted it to succeed, which one that failed may yet.
+    #: These two wait for the producer's run to succeed. A failed run can still succeed if it is cleared.
     AWAITS_RUN = "awaits_run"
     RUN_FAILED = "run_failed"
     AWAITS_FILTER = "unexamined"
     UNCHANGED = "unchanged"
-    #: A task's event and a watch's event told of one write, and the other one came first.
+    #: A task and a file watcher both reported the same write, and the other event came first.
     SAME_WRITE = "same_write"
     CHECK_FAILED = "check_failed"
     NOT_WATCHED = "not_watched"
 
 
-#: At a gate, with its fate still open.
+#: The statuses of a delivery that an event filter has not yet accepted or rejected.
 HELD_BY_FILTER = (DeliveryStatus.AWAITS_RUN, DeliveryStatus.AWAITS_FILTER)
 
 
 class Delivery(Record, kw_only=True):
-    """What became of one event for one consumer."""
+    """One asset event for one consumer DAG. `fate` is its status, and `run` is the run that it triggered."""
 
     event: int
     dag_id: str
-    #: The keys in the consumer's condition that the event satisfies.
+    #: The keys in the consumer's asset expression that the event matches.
     keys: list[str]
     fate: DeliveryStatus
     run: int | None = None
-    #: What a mapper or a gate had to say of it.
+    #: An explanation from the partition mapper or the event filter.
     detail: str | None = None
 
 
 class AssetCursor(Record, kw_only=True):
-    """What was last seen of an asset by a watcher, or by one consumer's gate."""
+    """The last seen state of an asset, kept for a watcher or for one consumer's event filter."""
 
     id: str
     uri: str
-    #: Set for a gate.
+    #: The consumer DAG, if the cursor belongs to an event filter.
     dag_id: str | None = None
-    #: When it was first wanted. What happened before then is no news.
+    #: When the cursor was created. Earlier updates are ignored.
     since: datetime
-    #: A fingerprint, or whatever else its runner needs to go on from there.
+    #: A fingerprint, or any other state that the runner needs to continue from here.
     position: str | None = None
-    #: Why it cannot look now.
+    #: The error, while the asset cannot be read.
     problem: str | None = None
     problem_since: datetime | None = None
 
 
 def backoff_delay(failing_for: timedelta) -> timedelta:
-    """How long to wait before the next try. Waiting as long again doubles it, with no count to keep."""
+    """Return how long to wait before retrying something that has been failing for this long.
+
+    The delay equals the time since the first failure, so it doubles with each try and needs no counter.
+    """
     return min(max(failing_for, timedelta(seconds=2)), timedelta(minutes=2))
 
 
 class Partition(Record, kw_only=True):
-    """One key of a consumer. It gathers events until it has a run; a later event for the key opens another."""
+    """One partition key of a consumer DAG, which collects events until it gets a run.
+
+    A later event for the same key starts a new partition.
+    """
 
     id: int
     dag_id: str
     key: str
-    #: By the key of each asset that is rolled up.
+    #: The upstream keys that it waits for, by the key of each rolled-up asset.
     needs: dict[str, RequiredKeys] = {}
     complete: bool = False
     run: int | None = None
 
 
 class PartitionEvent(Record, kw_only=True):
-    """An event's part in a partition. `date` and `carried` are those of its `Place`."""
+    """An event that counts towards a partition. `date` and `carried` come from its `PartitionTarget`."""
 
     partition: int
     event: int
     assets: list[str]
-    #: The event's own.
+    #: The event's own partition key.
     key: str
     date: datetime | None
     carried: bool
 
 
 class Pool(Record, kw_only=True):
+    """A pool, which limits how many task instances use a resource at once."""
+
     name: str
-    #: -1 is unlimited.
+    #: -1 means unlimited.
     slots: int
     description: str = ""
-    #: A deferred task keeps its slots.
+    #: Whether deferred tasks keep their slots.
     include_deferred: bool = False
 
 
 class Reprocess(StrEnum):
-    """Which dates of its range a backfill runs."""
+    """Which dates a backfill runs: those without a run, also those that failed, or all."""
 
     MISSING = "missing"
     FAILED = "failed"
@@ -362,66 +388,73 @@ class Reprocess(StrEnum):
 
 
 class Backfill(Record, kw_only=True):
+    """A request to run a DAG for a range of dates."""
+
     id: int
     dag_id: str
     start: datetime
     end: datetime
-    #: With none, all of them.
+    #: If empty, all tasks are run.
     task_ids: list[str] = []
     reprocess: Reprocess
     max_active_runs: int
     backwards: bool = False
     conf: dict[str, Any] = {}
-    #: Whether runs that exist already get `conf` too, even an empty one. Otherwise they keep their own.
+    #: Whether existing runs also get `conf`, even an empty one. Otherwise they keep their own.
     replaces_conf: bool = False
     paused: bool = False
     cancelled: bool = False
-    #: It was asked for while its DAG was paused, so that pause does not hold it.
+    #: True if it was created while its DAG was paused, in which case that pause does not stop it.
     despite_pause: bool = False
     created_at: datetime
     ended_at: datetime | None = None
 
 
 class BackfillItem(Record, kw_only=True):
-    """One date of a backfill. It waits until it has a run, or a reason for having none."""
+    """One date of a backfill. It is pending until it has a run or is skipped."""
 
     backfill: int
     position: int
     interval: Interval
     run: int | None = None
+    #: Why the date was skipped.
     left_alone: str | None = None
-    #: The date's result, kept while it waits for a retry, and after a later backfill or catch-up has taken its run.
+    #: The date's result. It is kept while a retry is pending, and after a later backfill or catch-up takes over the
+    #: run.
     result: RunState | None = None
-    #: Its retry was asked for since the backfill was last paused, so that pause does not hold it.
+    #: True if it was retried after the backfill was last paused, in which case that pause does not stop it.
     despite_pause: bool = False
 
 
 class ImportedRun(Record, kw_only=True):
-    """What a run was when it was last taken from Airflow, by which a top-up tells which side has changed it."""
+    """A run as of its last import from Airflow. A later import uses it to tell which side has changed the run."""
 
-    #: A digest of its DAG's id and its own.
+    #: A digest of the DAG id and the run id.
     id: str
     dag_id: str
     run: int
+    #: Digests of the run's state in Airflow (`theirs`) and in Windward (`ours`).
     theirs: str
     ours: str
     unfinished: bool
-    #: Its DAG's graph then, if the run is to be read again when that changes.
+    #: The DAG's graph at that time, if the run must be imported again when the graph changes.
     graph: str | None = None
-    #: Where Airflow keeps its logs, as a template.
+    #: A template for the paths of its logs in Airflow.
     logs: str
-    #: The commit of the last import that found it in Airflow.
+    #: The commit number of the last import that found the run in Airflow.
     seen: int
 
 
 class ImportedEvent(Record, kw_only=True):
-    #: A digest of what names it in Airflow.
+    """The link from an asset event in Airflow to its imported copy."""
+
+    #: A digest of the fields that identify the event in Airflow.
     id: str
     event: int
 
 
 class BackfillProgress(Struct, frozen=True):
-    """A backfill's dates, counted."""
+    """The number of a backfill's dates in each state. `left_alone` counts the skipped ones."""
 
     waiting: int = 0
     running: int = 0
@@ -434,8 +467,11 @@ class BackfillProgress(Struct, frozen=True):
         return self.waiting + self.running + self.success + self.failed + self.left_alone
 
     def __str__(self) -> str:
-        """What went wrong comes first: a backfill whose runs all failed has not "completed"."""
+        """Return a summary such as `1 of 5 failed, 4 succeeded`. Failures come first, so that they are not missed."""
         counts = {"failed": self.failed, "succeeded": self.success, "running": self.running, "waiting": self.waiting}
-        parts = [(count, word) for word, count in (counts | {"not run": self.left_alone}).items() if count]
-        words = (f"{count:,}{f' of {self.total:,}' * (not at)} {word}" for at, (count, word) in enumerate(parts))
-        return ", ".join(words) or "nothing to run"
+        counts["not run"] = self.left_alone
+        parts: list[str] = []
+        for label, count in counts.items():
+            if count:
+                parts.append(f"{count:,} {label}" if parts else f"{count:,} of {self.total:,} {label}")
+        return ", ".join(parts) or "nothing to run"

@@ -1,4 +1,4 @@
-"""Schedules as plain data. `windward.timetables` turns them into dates."""
+"""Schedules as plain data. `windward.timetables` computes their dates."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -7,40 +7,41 @@ from msgspec import Struct, field
 
 from windward.model.assets import AssetExpression, EventFilter
 
-#: An IANA name, or a fixed offset in seconds east of UTC.
+#: A time zone: an IANA name, or a fixed offset in seconds east of UTC.
 Zone = str | int
 
 
 class Interval(Struct, frozen=True, omit_defaults=True):
-    """The data that a run covers, in UTC. It starts at the logical date, and the run is due at its end."""
+    """The data interval of a run, in UTC. It starts at the logical date, and the run is due at its end."""
 
     start: datetime
     end: datetime
-    #: A user's own timetable may choose another time for the run, and its id.
+    #: A custom timetable may choose a different start time for the run, and its id.
     run_after: datetime | None = None
     run_id: str | None = None
     partition_key: str | None = None
     partition_date: datetime | None = None
-    #: If not, the run has no logical date or data interval, and the two ends only place it in the schedule.
+    #: If False, the run has no logical date or data interval. `start` and `end` then only order it in the schedule.
     dated: bool = True
 
     @property
     def due(self) -> datetime:
+        """When the run may start."""
         return self.run_after or self.end
 
 
 class Backlog(NamedTuple):
-    """The scheduled runs that are due and have not been made."""
+    """The scheduled runs that are due but have not been created."""
 
     runs: int
     first: Interval
     last: Interval
-    #: A custom timetable was too slow to count to the end, so more than `runs` are due.
+    #: True if a custom timetable was too slow to count them all, so that more than `runs` are due.
     truncated: bool = False
 
 
 class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A `relativedelta`: the plural fields are added to a date, and the singular ones replace a part of it."""
+    """A `relativedelta` as data. The plural fields are added to a date, and the singular ones replace a part of it."""
 
     years: int = 0
     months: int = 0
@@ -53,7 +54,7 @@ class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):
     year: int | None = None
     month: int | None = None
     day: int | None = None
-    #: The day (Monday is 0), and which occurrence of it, counted back when negative.
+    #: The day of the week (Monday is 0) and which occurrence of it. A negative occurrence counts backwards.
     weekday: tuple[int, int] | None = None
     hour: int | None = None
     minute: int | None = None
@@ -65,21 +66,21 @@ Span = timedelta | CalendarDelta
 
 
 class Never(Struct, frozen=True, tag="never"):
-    pass
+    """No time schedule: `schedule=None`."""
 
 
 class Once(Struct, frozen=True, tag="once"):
-    pass
+    """A single run: `@once`."""
 
 
 class Continuous(Struct, frozen=True, tag="continuous"):
-    """A run is always due, and covers the time since the previous one."""
+    """A new run as soon as the previous one ends, covering the time since then: `@continuous`."""
 
 
 class CronIntervals(Struct, frozen=True, tag="cron_intervals"):
-    """A run at each tick of a cron, covering the time since the tick before."""
+    """A run at each tick of a cron, covering the time since the previous tick."""
 
-    #: An expression or a preset, as written.
+    #: A cron expression or a preset, as the user wrote it.
     cron: str
     zone: Zone
     #: After a change of schedule, the first new interval may start before the last old one did.
@@ -87,7 +88,7 @@ class CronIntervals(Struct, frozen=True, tag="cron_intervals"):
 
 
 class DeltaIntervals(Struct, frozen=True, tag="delta_intervals"):
-    """Runs that each cover `delta`, back to back."""
+    """Consecutive runs that each cover `delta`."""
 
     delta: Span
     #: Without catchup, months are counted from the start date, rather than as 30-day blocks since 1970.
@@ -95,16 +96,16 @@ class DeltaIntervals(Struct, frozen=True, tag="delta_intervals"):
 
 
 class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
-    """A run at each tick of any of the crons."""
+    """A run at each tick of any of the crons, as with `CronTriggerTimetable`."""
 
     crons: tuple[str, ...]
     zone: Zone
-    #: How far each run's interval reaches back from its tick.
+    #: The length of each run's data interval, which ends at the tick.
     interval: Span = field(default=timedelta(0), name="covers")
-    #: With no start date and no earlier run, how old the latest tick may be and still get a run.
-    #: True is any age; False is a tenth of the time to the next tick, and at least five minutes.
+    #: With no start date and no earlier run, how old the latest tick may be and still get a run. True means any age.
+    #: False means a tenth of the time to the next tick, and at least five minutes.
     run_immediately: bool | timedelta = False
-    #: If set, each run is for the partition of the tick that is `partition_offset` from its own.
+    #: If set, each run's partition key is the tick `partition_offset` ticks from its own, in this format.
     key_format: str | None = None
     partition_offset: int = 0
 
@@ -113,26 +114,26 @@ class DeltaTriggers(Struct, frozen=True, tag="delta_triggers"):
     """A run every `delta`."""
 
     delta: Span
-    #: How far each run's interval reaches back from its tick.
+    #: The length of each run's data interval, which ends at the tick.
     interval: Span = field(default=timedelta(0), name="covers")
 
 
 class Events(Struct, frozen=True, tag="events"):
-    """A run at each of some listed moments."""
+    """A run at each of the listed times, as with `EventsTimetable`."""
 
     #: In UTC, earliest first.
     dates: tuple[datetime, ...]
-    #: A manual run takes the date of the latest event, rather than the time at which it was asked for.
+    #: Whether a manual run takes the date of the latest event, rather than the time at which it was triggered.
     restrict_to_events: bool = False
     description: str | None = None
 
 
 class Custom(Struct, frozen=True, tag="custom"):
-    """A user's own timetable. Only a runner can say what its dates are."""
+    """A custom timetable. It is user code, so only a runner can compute its dates."""
 
     summary: str
     description: str
-    #: Changes with the timetable's arguments.
+    #: A digest of the timetable's arguments.
     fingerprint: str
 
 
@@ -140,7 +141,7 @@ Schedule = Never | Once | Continuous | CronIntervals | DeltaIntervals | CronTrig
 
 
 class Timing(Struct, frozen=True, kw_only=True):
-    """Everything that decides when a DAG gets a run."""
+    """Everything that determines when a DAG gets a run: its schedule, its assets and its date range."""
 
     schedule: Schedule
     assets: AssetExpression | None = None
@@ -148,10 +149,11 @@ class Timing(Struct, frozen=True, kw_only=True):
     start: datetime | None = None
     end: datetime | None = None
     catchup: bool = False
-    #: Its runs can have a partition key.
+    #: Whether its runs can have a partition key.
     partitioned: bool = False
-    #: Set for a consumer of partitions. It changes with the arguments of its mappers.
+    #: For a DAG that consumes partitions, a digest of the arguments of its partition mappers.
     mappers: str | None = None
 
     def event_filter_for(self, uri: str) -> EventFilter:
-        return next((gate for gate in self.event_filters if gate.uri == uri), None) or EventFilter(uri=uri)
+        """Return the event filter for an asset. If there is none, return one that accepts every event."""
+        return next((known for known in self.event_filters if known.uri == uri), None) or EventFilter(uri=uri)

@@ -1,4 +1,7 @@
-"""A serialized DAG: what the server knows about it, without any of the user's code."""
+"""Serialized DAGs: everything that the server knows about a DAG, without any of the user's code.
+
+`field(name=...)` keeps the name under which a field is stored. Changing it would change the digest of every graph.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,17 +18,24 @@ from windward.model.params import ParamSpec
 from windward.model.schedules import Timing, Zone
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
 
+DEFAULT_POOL = "default_pool"
+#: The XCom in which a branch or a short-circuit records its choice, and the keys of that record.
+SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
+
 
 class CombinedLength(Struct, frozen=True):
+    """A map length computed from others, as for `expand` with several arguments, `concat` or `zip`."""
+
     how: Literal["product", "sum", "min", "max"]
     parts: tuple["MapLength", ...]
 
 
-#: A number, the id of the task whose result is counted, or several of these.
+#: How many instances a mapped task has: a constant, the id of a task whose result is counted, or a combination.
 MapLength = int | str | CombinedLength
 
 
 def length_sources(length: MapLength | None) -> Iterator[str]:
+    """Yield the ids of the tasks whose results a map length depends on."""
     if isinstance(length, str):
         yield length
     elif isinstance(length, CombinedLength):
@@ -34,18 +44,16 @@ def length_sources(length: MapLength | None) -> Iterator[str]:
 
 
 def evaluate_length(length: MapLength, results: Mapping[str, int]) -> int:
+    """Compute a map length, given the length of each source task's result."""
     if not isinstance(length, CombinedLength):
         return results[length] if isinstance(length, str) else length
     parts = [evaluate_length(part, results) for part in length.parts]
     return {"product": math.prod(parts), "sum": sum(parts), "min": min(parts), "max": max(parts)}[length.how]
 
 
-DEFAULT_POOL = "default_pool"
-#: The XCom in which a branch or a short-circuit records its choice, and the keys of that record.
-SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
-
-
 class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A serialized task."""
+
     task_id: str
     operator: str = "EmptyOperator"
     display_name: str | None = None
@@ -54,24 +62,22 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     group: str | None = None
     upstream: tuple[str, ...] = ()
     trigger_rule: TriggerRule = TriggerRule.ALL_SUCCESS
-    #: It has no code to run, so it succeeds without a process.
+    #: True if it has no code to run, so that it succeeds without a process.
     is_noop: bool = field(default=False, name="trivial")
-    #: It is a sensor that keeps its process between pokes.
+    #: True for a sensor that keeps its process between pokes.
     is_poke_sensor: bool = field(default=False, name="sleeps")
-    #: For a sensor: how long it may wait in all.
     sensor_timeout: timedelta | None = field(default=None, name="patience")
     #: Set if the task itself is mapped.
     map_length: MapLength | None = field(default=None, name="length")
-    #: Its result is also that of its run.
+    #: Whether its return value is also the result of its run.
     returns_dag_result: bool = field(default=False, name="gives_result")
-    #: For an ExternalTaskMarker: the DAG and the task that depend on it.
+    #: For an ExternalTaskMarker, the ids of the DAG and the task that depend on it.
     external_marker: tuple[str, str] | None = field(default=None, name="marks")
     is_setup: bool = False
     is_teardown: bool = False
-    #: Whether this teardown's failure fails the run.
     on_failure_fail_dagrun: bool = field(default=False, name="fails_run")
 
-    #: None follows the DAG, so that a moving `start_date` does not make a new graph at every load.
+    #: None means the DAG's date, so that a dynamic `start_date` does not create a new graph at every parse.
     start: datetime | None = None
     end: datetime | None = None
     depends_on_past: bool = False
@@ -89,12 +95,12 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pool_slots: int = 1
     priority_weight: int = 1
     weight_rule: WeightRule = WeightRule.DOWNSTREAM
-    #: From a strategy of the user's own, by the number of tries so far. The last also stands for any later.
+    #: Priorities from a custom strategy, indexed by the number of tries so far. The last also applies to later tries.
     weights: tuple[int, ...] = ()
     max_active_per_dag: int | None = None
     max_active_per_run: int | None = None
     queue: str = "default"
-    #: As its file spells it. None is the first of `[core] executor`.
+    #: As written in the DAG file. None means the first executor in `[core] executor`.
     executor: str | None = None
     executor_config: dict[str, Any] = {}
     template_fields: tuple[str, ...] = ()
@@ -106,6 +112,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A serialized task group."""
+
     group_id: str
     label: str
     parent: str | None = None
@@ -115,29 +123,31 @@ class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DeadlineSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A time by which a run, or some of its tasks, should be done."""
+    """A deadline or an SLA: a time by which a run, or some of its tasks, should have finished."""
 
     name: str
-    #: With `told`, a runner works the time out.
+    #: The time that `after` is added to. "moment" is the fixed time below, and "told" is computed by user code.
     since: Literal["queued_at", "logical_date", "interval_end", "average_end", "moment", "told"]
     after: timedelta
     moment: datetime | None = None
-    #: For `average_end`: the fewest and the most earlier runs to average.
+    #: For "average_end", the minimum and maximum number of earlier runs to average.
     runs: tuple[int, int] = (0, 0)
-    #: With tasks it is an SLA, and with none a deadline.
+    #: The tasks of an SLA. Empty for a deadline of the whole run.
     task_ids: tuple[str, ...] = ()
 
 
 class EdgeLabel(Struct, frozen=True):
+    """The label on the edge between two tasks or groups."""
+
     upstream: str
     downstream: str
     label: str
 
 
 class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The part of a DAG that a run keeps, whatever happens to the file."""
+    """A DAG's tasks and dependencies. A run keeps its graph even when the DAG file changes."""
 
-    #: Every task comes after its upstream tasks.
+    #: In topological order.
     tasks: tuple[TaskSpec, ...] = ()
     groups: tuple[GroupSpec, ...] = ()
     labels: tuple[EdgeLabel, ...] = ()
@@ -148,7 +158,7 @@ class GraphSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class AssetUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An asset as one DAG declares it."""
+    """One use of an asset in a DAG: in its schedule, or as an inlet or outlet of a task."""
 
     asset: AssetSpec
     role: Literal["schedule", "inlet", "outlet"]
@@ -158,35 +168,38 @@ class AssetUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class WatcherSpec(Struct, frozen=True):
+    """An asset watcher, which creates events for an asset from a trigger or by polling."""
+
     asset: AssetSpec
     name: str
     #: A digest of its trigger's class and arguments, or of what it polls.
     version: str
-    #: Set for one of our own, which has no trigger.
+    #: What a built-in watcher polls. None for a watcher that runs a trigger.
     source: AssetSource | None = None
 
     @property
     def key(self) -> str:
-        """That of its `Observation`, which all DAGs that declare it share."""
+        """The id of its `AssetCursor`, which is shared by all DAGs that declare the same watcher."""
         return digest(repr((self.asset.uri, self.name, self.version if self.source else None)))
 
 
 class ExternalReference(Struct, frozen=True):
-    """Something outside a DAG that one of its tasks names."""
+    """A task's reference to something outside its DAG, such as a connection, a pool or another DAG."""
 
+    #: "watches" and "triggers" refer to a DAG that the task waits for or triggers.
     kind: Literal["connection", "Variable", "pool", "watches", "triggers", "alias"]
     name: str
     task_id: str
-    #: For `watches`: the tasks or groups of that DAG. With none, its whole run.
+    #: For "watches", the tasks or groups that it waits for. Empty if it waits for the whole run.
     targets: tuple[str, ...] = ()
-    #: For `watches`: how far it looks back from its own date, if that is fixed.
+    #: For "watches", the `execution_delta`, if it is fixed.
     delta: timedelta | None = None
     path: str = ""
     line: int = 0
 
 
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The part of a DAG that always follows the file."""
+    """A DAG's schedule, settings and metadata. Unlike the graph, the latest version applies to all runs."""
 
     dag_id: str
     dialect: Dialect
@@ -199,7 +212,7 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tags: tuple[str, ...] = ()
     params: dict[str, ParamSpec] = {}
     max_active_runs: int = 16
-    #: None follows the setting.
+    #: None means the default in the settings.
     max_active_tasks: int | None = None
     max_consecutive_failed_runs: int = 0
     allowed_run_types: tuple[str, ...] | None = None
@@ -211,8 +224,8 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     zone: Zone = "UTC"
     render_template_as_native_obj: bool = field(default=False, name="renders_objects")
     template_folders: tuple[str, ...] = ()
-    #: Its `access_control`, as `model.access.Grants`.
+    #: See `model.access.AccessControl`.
     access_control: dict[str, tuple[str, ...]] = field(default_factory=dict, name="grants")
-    #: Arguments that were accepted but have no effect, each with its line.
+    #: Messages about arguments that were accepted but have no effect.
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -1,9 +1,11 @@
-"""The words for where a run or a task stands, spelled as Airflow spells them."""
+"""The states of runs and task instances, and other enumerations whose values match Airflow's."""
 
 from enum import StrEnum
 
 
 class TaskState(StrEnum):
+    """The state of a task instance."""
+
     NONE = "none"
     SCHEDULED = "scheduled"
     QUEUED = "queued"
@@ -23,11 +25,13 @@ class TaskState(StrEnum):
 SUCCESS_STATES = frozenset({TaskState.SUCCESS, TaskState.SKIPPED})
 FAILED_STATES = frozenset({TaskState.FAILED, TaskState.UPSTREAM_FAILED})
 TERMINAL_STATES = SUCCESS_STATES | FAILED_STATES | {TaskState.REMOVED}
-#: In the middle of an attempt, but with no process.
+#: The states of an attempt that has started but has no process at the moment.
 SUSPENDED_STATES = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED, TaskState.AWAITING_INPUT})
 
 
 class RunState(StrEnum):
+    """The state of a DAG run."""
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCESS = "success"
@@ -38,6 +42,8 @@ ACTIVE_RUN_STATES = frozenset({RunState.QUEUED, RunState.RUNNING})
 
 
 class RunType(StrEnum):
+    """What created a DAG run."""
+
     SCHEDULED = "scheduled"
     MANUAL = "manual"
     BACKFILL = "backfill"
@@ -46,6 +52,8 @@ class RunType(StrEnum):
 
 
 class TriggerRule(StrEnum):
+    """The states that a task's upstream tasks must be in for it to run."""
+
     ALL_SUCCESS = "all_success"
     ALL_FAILED = "all_failed"
     ALL_DONE = "all_done"
@@ -69,13 +77,15 @@ class TriggerRule(StrEnum):
 
 
 class WeightRule(StrEnum):
+    """How a task's effective priority is computed from `priority_weight`."""
+
     DOWNSTREAM = "downstream"
     UPSTREAM = "upstream"
     ABSOLUTE = "absolute"
 
 
 class CallbackEvent(StrEnum):
-    """The first four are each the middle of an `on_..._callback` argument."""
+    """What causes a callback. The first four correspond to the `on_<value>_callback` arguments."""
 
     SUCCESS = "success"
     FAILURE = "failure"

@@ -1,3 +1,5 @@
+"""Version numbers."""
+
 VERSION = "0.1.0"
-#: What `import airflow` and the API report.
+#: The version that `import airflow` and the REST API report.
 AIRFLOW_VERSION = "3.3.0"

@@ -1,4 +1,4 @@
-"""What a task can wait for without a process."""
+"""The conditions that a suspended task can wait for without a process."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -10,30 +10,37 @@ from windward.model.params import ParamSpec
 
 
 class TimeWait(Struct, frozen=True, tag="until"):
+    """A wait until a fixed time."""
+
     moment: datetime
 
 
 class ExternalState(StrEnum):
+    """The outcome of an `ExternalTaskWait`: which of its lists of states was matched."""
+
     ALLOWED = "allowed"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
 class ExternalTaskWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="watching"):
-    """Some runs of a DAG, or some tasks in each of them."""
+    """A wait for some runs of a DAG, or tasks in them, to reach a state, as with `ExternalTaskSensor`."""
 
     dag_id: str
     run_ids: tuple[str, ...] = ()
     logical_dates: tuple[datetime, ...] = ()
-    #: With none, the runs themselves are watched.
+    #: If empty, the states of the runs themselves are checked.
     task_ids: tuple[str, ...] = ()
     allowed: tuple[str, ...]
     failed: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
 
     def evaluate(self, found: Sequence[Sequence[str]]) -> ExternalState | None:
-        """`found` has the states of each thing that is watched: none if it is missing, several if it is mapped."""
-        states = {state for each in found for state in each}
+        """Return the outcome of the wait, or None if it must continue.
+
+        `found` has a list of states for each awaited run or task: empty if it is missing, and several if it is mapped.
+        """
+        states = {state for group in found for state in group}
         if not states.isdisjoint(self.failed):
             return ExternalState.FAILED
         if not states.isdisjoint(self.skipped):
@@ -41,14 +48,18 @@ class ExternalTaskWait(Struct, frozen=True, kw_only=True, omit_defaults=True, ta
         return ExternalState.ALLOWED if all(found) and states.issubset(self.allowed) else None
 
     def __str__(self) -> str:
-        tasks = ", ".join(self.task_ids[:3]) + " and others" * (len(self.task_ids) > 3)
         runs = [*self.run_ids, *(date.isoformat() for date in self.logical_dates)]
-        which = ", ".join(runs[:3]) + " and others" * (len(runs) > 3)
-        return f"{f'{tasks} of ' if tasks else ''}DAG {self.dag_id} ({which}) to be {' or '.join(self.allowed)}"
+        text = f"DAG {self.dag_id} ({_first_three(runs)}) to be {' or '.join(self.allowed)}"
+        return f"{_first_three(self.task_ids)} of {text}" if self.task_ids else text
+
+
+def _first_three(names: Sequence[str]) -> str:
+    text = ", ".join(names[:3])
+    return f"{text} and others" if len(names) > 3 else text
 
 
 class IntervalWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="covering"):
-    """The runs of a DAG that cover a stretch of time, or some tasks in each of them."""
+    """A wait for all the runs of a DAG that cover a time range, or for tasks in them, as with `WaitFor`."""
 
     dag_id: str
     start: datetime
@@ -56,23 +67,23 @@ class IntervalWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="c
     task_ids: tuple[str, ...] = ()
     group: str | None = None
     allowed: tuple[str, ...] = ("success",)
-    #: A run that will never exist is not needed.
+    #: Whether to ignore runs that will never be created.
     missing_ok: bool = False
 
     def __str__(self) -> str:
-        ends = dict.fromkeys(each.isoformat() for each in (self.start, self.end))
+        ends = dict.fromkeys(end.isoformat() for end in (self.start, self.end))
         return f"the runs of DAG {self.dag_id} that cover {' to '.join(ends)}"
 
 
 class IntervalProgress(Struct, frozen=True, kw_only=True):
-    """How far the runs of a `Covering` have come."""
+    """How many of the runs that an `IntervalWait` needs are done."""
 
     done: int
     total: int
-    #: The DAG and the task of the first that is not done, and its date if that is known.
+    #: The DAG and task of the first run that is not done, and that run's date if it is known.
     subject: str = ""
     date: datetime | None = None
-    #: Why they will never all be done.
+    #: Why the wait can never complete.
     problem: str | None = None
 
     @property
@@ -81,15 +92,15 @@ class IntervalProgress(Struct, frozen=True, kw_only=True):
 
 
 class TriggerWait(Struct, frozen=True, tag="triggered"):
-    """The first event of a trigger, which runs in a trigger process."""
+    """A wait for the first event of a trigger, which runs in a triggerer."""
 
     classpath: str
-    #: Those of its arguments that say what it waits for, as they would be written.
+    #: The trigger's arguments that show what it waits for, as `name=value` text.
     about: str = ""
 
 
 class InputWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
-    """A person's answer."""
+    """A wait for a user to respond to an approval request (human in the loop)."""
 
     subject: str
     body: str = ""
@@ -97,7 +108,7 @@ class InputWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="aski
     defaults: tuple[str, ...] = ()
     multiple: bool = False
     params: dict[str, ParamSpec] = {}
-    #: Who may answer; anyone, if nobody is named.
+    #: The users who may respond. If empty, anyone may.
     users: tuple[str, ...] = ()
 
 

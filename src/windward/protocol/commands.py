@@ -1,4 +1,8 @@
-"""What people ask the scheduler to change. From another process each travels as an inbox row."""
+"""Scheduler commands: the changes that users, the API and tasks can request.
+
+A command from another process travels as a row in the `inbox` table. Its tag is stored there, and names its event in
+the audit log.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -28,43 +32,42 @@ MAX_CONF_BYTES = 1 << 20
 
 
 class TriggerDagRun(Request[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
-    reply_type = RunInfo
+    """Create a DAG run."""
+
     dag_id: str
     run_id: str | None = None
     logical_date: datetime | None = None
     #: A JSON object.
     conf: bytes = b"{}"
     keep_microseconds: bool = False
-    #: As if it had been asked for at its logical date.
+    #: Create the run as if it had been triggered at its logical date.
     backdated: bool = False
-    #: Work out its interval from its logical date, as Airflow's API does. Its command line goes by `run_after`.
+    #: Infer the data interval from the logical date, as Airflow's API does. Airflow's CLI infers it from `run_after`.
     interval_from_logical_date: bool = field(default=False, name="covers_its_date")
     interval: Interval | None = None
     run_after: datetime | None = None
     partition_key: str | None = None
     note: str | None = None
-    #: The launch that asks, if a task does.
+    #: The launch that sent the command, if a task did.
     launch: str | None = None
-    #: What the conf may hold that only the sender knows to be secret.
+    #: Secrets that the conf may contain, and that only the sender knows about.
     secrets: Secrets = NO_SECRETS
 
 
 class ClearTaskInstances(Request[Plan], frozen=True, tag="Clear"):
-    """Run tasks again. Their earlier attempts and logs are kept."""
+    """Clear task instances so that they run again. Their earlier attempts and logs are kept."""
 
-    reply_type = Plan
     selection: Selection
-    #: The digest of a preview. The command is refused if it would now do something else.
+    #: The digest of the previewed plan. The command is rejected if its plan is now different.
     plan_digest: str | None = field(default=None, name="expected")
     launch: str | None = None
-    #: For each task that it touches.
+    #: A note to set on every cleared task instance.
     note: str | None = None
 
 
 class MarkTaskInstances(Request[Plan], frozen=True, tag="Mark"):
-    """Give tasks a final state without running them. What a failure had blocked goes on."""
+    """Set task instances to a terminal state without running them. Tasks that a failure had blocked can then run."""
 
-    reply_type = Plan
     selection: Selection
     state: TaskState
     plan_digest: str | None = field(default=None, name="expected")
@@ -73,9 +76,8 @@ class MarkTaskInstances(Request[Plan], frozen=True, tag="Mark"):
 
 
 class MarkRuns(Request[Plan], frozen=True, tag="MarkRuns"):
-    """End runs, or with `queued` put them back in line. Only the run fields of the selection count."""
+    """Set runs to success, failed or queued. The task fields of the selection are ignored."""
 
-    reply_type = Plan
     selection: Selection
     state: RunState
     plan_digest: str | None = field(default=None, name="expected")
@@ -83,69 +85,74 @@ class MarkRuns(Request[Plan], frozen=True, tag="MarkRuns"):
 
 
 class BackfillRequest(Struct, frozen=True, kw_only=True):
+    """The dates and options of a backfill that is to be previewed or created."""
+
     dag_id: str
     start: datetime
     end: datetime
-    #: From `scheduler.reading.plans.backfill_intervals`, so that the scheduler is not held up working them out.
+    #: The sender computes these, so that the scheduler is not blocked by a long range.
     intervals: list[Interval]
-    #: With none, all of them.
+    #: If empty, all tasks are run.
     task_ids: list[str] = []
     reprocess: Reprocess = Reprocess.MISSING
     max_active_runs: int | None = None
     backwards: bool = False
     conf: bytes = b"{}"
-    #: Whether runs that exist already get `conf` too. It is False if the sender gave none.
+    #: Whether existing runs also get `conf`. False if the sender gave no conf.
     replaces_conf: bool = False
 
 
 class CreateBackfill(Request[int], frozen=True, tag="CreateBackfill"):
-    """The reply is its id."""
+    """Create a backfill. The reply is its id."""
 
-    reply_type = int
     request: BackfillRequest = field(name="order")
     plan_digest: str | None = field(default=None, name="expected")
 
 
 class UpdateBackfill(Request[None], frozen=True, tag="SteerBackfill"):
+    """Pause, unpause or cancel a backfill, or retry its failed dates."""
+
     id: int
     action: Literal["pause", "unpause", "cancel", "retry"]
 
 
 class SetNote(Request[None], frozen=True, tag="SetNote"):
-    """On a run, or on one of its tasks."""
+    """Set the note of a run, or of one of its task instances."""
 
     dag_id: str
     run_id: str
     note: str | None
     task_id: str | None = None
     map_index: int = UNMAPPED
-    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    #: The ETag of the version being edited. The command is rejected if a different version is stored.
     etag: str | None = None
 
 
 class SetXCom(Request[None], frozen=True, kw_only=True, tag="SetXCom"):
+    """Set or delete an XCom on behalf of a user. A task sends `PushXCom` instead."""
+
     dag_id: str
     run_id: str
     task_id: str
     map_index: int = UNMAPPED
     key: str
-    #: As `protocol.values` encodes it. None deletes it.
+    #: Encoded by `protocol.values`. None deletes the XCom.
     value: bytes | None
     expect: Precondition = None
-    #: Those of the value that it replaces, which it may still hold.
+    #: The secrets of the value being replaced, which the new value may still contain.
     secrets: Secrets = NO_SECRETS
-    #: With this, `value` is only the start.
+    #: Set if the value is stored in a file. `value` then has only its first bytes.
     offloaded: OffloadedValue | None = None
 
 
 class RespondToApproval(Request[None], frozen=True, kw_only=True, tag="Respond"):
-    """Answer a task that waits for a person."""
+    """Respond to a task instance that is awaiting input."""
 
     dag_id: str
     run_id: str
     task_id: str
     map_index: int = UNMAPPED
-    #: The answer is refused if the task now asks another question. None answers whichever it asks.
+    #: If set, the response is rejected when the task is now asking a different question.
     question_id: str | None = None
     options: list[str]
     #: A JSON object.
@@ -154,9 +161,8 @@ class RespondToApproval(Request[None], frozen=True, kw_only=True, tag="Respond")
 
 
 class EmitAssetEvent(Request[int], frozen=True, tag="EmitEvent"):
-    """Record that an asset was updated from outside. The reply is the event's id."""
+    """Record an asset event that does not come from a task. The reply is the event's id."""
 
-    reply_type = int
     uri: str
     name: str
     extra: bytes = b"{}"
@@ -164,109 +170,114 @@ class EmitAssetEvent(Request[int], frozen=True, tag="EmitEvent"):
 
 
 class AdvanceCursor(Request[bool], frozen=True, kw_only=True, tag="Observe"):
-    """A watcher's new position, and the events on the way to it. False, with nothing stored, if it was not at `old`.
+    """Move a watcher's cursor from `old` to `new`, and record the events found in between.
 
-    So an update becomes an event once, whichever of the watcher, the server and the database is cut off.
+    If the cursor is not at `old`, nothing is stored and the reply is False. So an update becomes exactly one event,
+    even if the watcher, the server or the database is interrupted.
     """
 
-    reply_type = bool
     key: str
     old: str | None
     new: str | None
     events: Sequence[EmitAssetEvent] = ()
     problem: str | None = None
-    #: The secrets that only its process knows. The supervisor fills this in.
+    #: Secrets that only the watcher's process knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
 
 class DropAssetEvents(Request[int], frozen=True, tag="DropEvents"):
-    """Forget events that wait for a consumer's other assets. The reply is how many."""
+    """Drop queued asset events, which are waiting for a consumer's other assets. The reply is their number."""
 
-    reply_type = int
     dag_id: str | None = None
     uri: str | None = None
     before: datetime | None = None
 
 
 class SetPaused(Request[None], frozen=True, tag="SetPaused"):
+    """Pause or unpause DAGs."""
+
     dag_ids: list[str]
     paused: bool
-    #: On unpausing, which of the runs that are due to make.
+    #: When unpausing, which of the overdue runs to create.
     catch_up: Literal["as_specified", "latest", "none"] = "as_specified"
-    #: For `latest` and `none` with a custom timetable, which the scheduler cannot ask: the last run that is due.
+    #: The last run that is due. "latest" and "none" need this for a custom timetable, which the scheduler cannot call.
     latest_due: Interval | None = None
 
 
 class DeleteRun(Request[None], frozen=True, tag="DeleteRun"):
+    """Delete a DAG run."""
+
     dag_id: str
     run_id: str
 
 
 class DeleteDag(Request[None], frozen=True, tag="DeleteDag"):
-    """With its history. If its file is still there, it stays, paused and with no runs."""
+    """Delete a DAG and its history. If its file still exists, the DAG remains, paused and without runs."""
 
     dag_id: str
 
 
 class PruneResult(Struct, frozen=True):
+    """The number of runs that `PruneRuns` deleted, and their logs."""
+
     runs: int
-    #: Below the log folder, for the sender to delete.
+    #: Paths relative to the log folder. The sender deletes the files.
     logs: list[str]
 
 
 class PruneRuns(Request[PruneResult], frozen=True, tag="Prune"):
-    """Delete one batch of the runs that ended before then. Each DAG keeps its latest."""
+    """Delete one batch of the runs that ended before a date. Each DAG's latest run is kept."""
 
-    reply_type = PruneResult
     before: datetime
     dag_ids: tuple[str, ...] = ()
 
 
 class DropExpiredState(Request[int], frozen=True, tag="DropExpiredState"):
-    """Delete the values of task state stores whose retention is over. The reply is how many."""
-
-    reply_type = int
+    """Delete the expired values in task state stores. The reply is their number."""
 
 
 class SetPool(Request[None], frozen=True, tag="SetPool"):
+    """Create, update or delete a pool."""
+
     name: str
-    #: None deletes it.
+    #: None deletes the pool.
     slots: int | None
     description: str = ""
     expect: Precondition = None
     include_deferred: bool = False
-    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    #: As in `SetNote`.
     etag: str | None = None
 
 
 class SetConnection(Request[None], frozen=True, tag="SetConnection"):
+    """Create, replace or delete a connection."""
+
     conn_id: str
-    #: None deletes it.
+    #: None deletes the connection.
     connection: ConnectionSpec | None
     expect: Precondition = None
-    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    #: As in `SetNote`.
     etag: str | None = None
 
 
 class SetMany(Request[None], frozen=True, tag="SetMany"):
-    """All of them, or if any is refused, none."""
+    """Set several Variables, connections and pools atomically. If one is rejected, nothing changes."""
 
     changes: list[SetVariable | SetConnection | SetPool]
 
 
 class RotateKey(Request[None], frozen=True, tag="RotateKey"):
-    """Encrypt everything anew, under a new key."""
+    """Re-encrypt all stored secrets with a new key."""
 
 
 class RepairRows(Request[int], frozen=True, tag="RepairRows"):
-    """Set aside stored values that cannot be read. Each place is a table, a column and a primary key."""
+    """Quarantine stored values that cannot be read. The reply is their number."""
 
-    reply_type = int
-
+    #: The table, column and primary key of each value.
     places: list[tuple[str, str, tuple[int | str, ...]]]
 
 
-#: What can share a transaction with other commands.
+#: The commands that can share a transaction with others.
 BatchableCommand = (
     TriggerDagRun
     | ClearTaskInstances
@@ -289,14 +300,13 @@ BatchableCommand = (
 
 
 class Batch(Request[list[Reply]], frozen=True, tag="Together"):
-    """All of them in order, or if any is refused, none. Each has its own reply, and its own entry in the audit log."""
+    """Apply commands in order and atomically. Each has its own reply and its own entry in the audit log."""
 
-    reply_type = list[Reply]
     commands: Sequence[BatchableCommand]
 
 
 Command = BatchableCommand | Batch | DeleteDag | PruneRuns | DropExpiredState | RotateKey | RepairRows
-#: What a task may ask the scheduler to change.
+#: The changes that user code may request from the scheduler.
 WriteRequest = (
     SetVariable
     | PushXCom

@@ -1,7 +1,7 @@
-"""What user code can ask of the server while it runs."""
+"""The requests that user code can send to the server while it runs, and their replies."""
 
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from msgspec import Raw, Struct, field, msgpack
 
@@ -15,96 +15,106 @@ from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 T = TypeVar("T")
-#: What a change takes for granted about its target. With None, it creates or replaces.
+#: Whether the target of a change must be new or must exist. With None, it is created or replaced.
 Precondition = Literal["new", "existing"] | None
 
 MAX_XCOM_BYTES = 256 << 20
-#: A larger one goes to a file.
+#: A larger XCom is stored in a file.
 MAX_XCOM_IN_ROW = 64 << 10
-#: One reply holds several XComs only up to this size in all. The asker fetches the rest in batches.
+#: The limit on the total size of a reply with several XComs. The client fetches the rest in batches.
 MAX_XCOM_BATCH_BYTES = 4 << 20
 MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
 
-_REFUSALS = (WindwardError, NotFoundError, ConflictError, StaleVersionError)
+_ERROR_TYPES = (WindwardError, NotFoundError, ConflictError, StaleVersionError)
 
 
 class Request(Struct, Generic[T], frozen=True):
-    """A message whose reply is a `T`."""
+    """The base class of messages that get a reply. The reply's value has type `T`."""
 
-    #: `T` again, for the decoder.
+    #: `T` at run time, for decoding the reply.
     reply_type: ClassVar[Any] = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        [cls.reply_type] = get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
 
 
 class Reply(Struct, frozen=True, tag="Reply"):
+    """The reply to a request: an encoded value, or an error."""
+
     value: Raw = Raw(b"\xc0")
     error: str | None = field(default=None, name="refusal")
-    #: Which of `_REFUSALS` it is.
+    #: The index of the error's class in `_ERROR_TYPES`.
     kind: int = 0
-    #: The template and the values of a refusal that is a `Phrase`, so that a page can translate it.
+    #: The template and values of the error's message if it is a `Phrase`, so that the web UI can translate it.
     phrase: tuple[str, dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, value: object) -> "Reply":
+        """Return a successful reply with this value."""
         return cls(Raw(msgpack.encode(value)))
 
     @classmethod
     def from_error(cls, error: WindwardError) -> "Reply":
-        kind = _REFUSALS.index(type(error)) if type(error) in _REFUSALS else 0
+        """Return a reply that raises this error in the receiver."""
+        kind = _ERROR_TYPES.index(type(error)) if type(error) in _ERROR_TYPES else 0
         message = error.args[0] if error.args else None
         phrase = message.to_parts() if isinstance(message, Phrase) else None
         return cls(error=str(error), kind=kind, phrase=phrase)
 
     def unwrap(self, kind: Any) -> Any:
-        """The value, or the refusal as an error."""
+        """Return the value, decoded as type `kind`, or raise the error."""
         if self.phrase:
-            raise _REFUSALS[self.kind](Phrase.from_parts(*self.phrase))
+            raise _ERROR_TYPES[self.kind](Phrase.from_parts(*self.phrase))
         if self.error is not None:
-            raise _REFUSALS[self.kind](self.error)
+            raise _ERROR_TYPES[self.kind](self.error)
         return msgpack.decode(self.value, type=kind)
 
 
 class MaskSecrets(Request[None], frozen=True, tag="Mask"):
-    """Hide these in logs from now on. The supervisor answers this itself."""
+    """Mask these values in logs from now on. The supervisor handles this request itself."""
 
     secrets: list[str]
-    #: In every task's log, rather than in the asker's alone.
+    #: Mask them in the logs of all tasks, rather than only the sender's.
     everywhere: bool = False
 
 
 class MaskText(Request[str], frozen=True, tag="Redact"):
-    """Mask text that is bound elsewhere than a log. The supervisor answers this too."""
+    """Return the text with all known secrets masked. The supervisor handles this request itself."""
 
-    reply_type = str
     text: str
 
 
 class VariableRow(Struct, frozen=True):
+    """The value of a Variable."""
+
     text: str
-    #: The secrets that it held when it was stored, for its reader to mask too.
+    #: The secrets that it contained when it was stored, which the reader must also mask.
     secrets: list[str] = []
 
 
 class GetVariable(Request[VariableRow | None], frozen=True, tag="GetVariable"):
-    reply_type = VariableRow | None
+    """Get a Variable, or None if it does not exist."""
+
     key: str
 
 
 class GetConnection(Request[ConnectionSpec | None], frozen=True, tag="GetConnection"):
-    reply_type = ConnectionSpec | None
+    """Get a connection, or None if it does not exist."""
+
     conn_id: str
 
 
 class ListNames(Request[list[str]], frozen=True, tag="ListNames"):
-    """The names of all connections or Variables, to suggest one after a miss."""
+    """List the names of all connections or all Variables, to suggest one when a lookup fails."""
 
-    reply_type = list[str]
     of_connections: bool
 
 
 class OmittedValue(Struct, frozen=True):
-    """Where to ask for a value that was left out of a reply."""
+    """The location and size of an XCom that was too large to include in a reply."""
 
     dag_id: str
     run_id: str
@@ -113,48 +123,49 @@ class OmittedValue(Struct, frozen=True):
 
 
 class XComRow(Struct, frozen=True):
+    """One XCom value in a reply."""
+
     task_id: str
     map_index: int
     value: bytes
-    #: The secrets that it holds, for its reader to mask too.
+    #: The secrets that it contains, which the reader must also mask.
     secrets: list[str] = []
-    #: Set if `value` is just the `item` that was asked for: the length of its list.
+    #: The length of the whole list, if `value` is only the requested `item`.
     list_length: int | None = field(default=None, name="one_of")
-    #: Set if `value` is empty because the reply would have been too large. A reply with one row has its value.
+    #: Set if `value` is empty because the reply would have been too large. Never set in a reply with one row.
     omitted: OmittedValue | None = None
 
 
 class GetXComs(Request[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs"):
-    """Matching values, newest first."""
+    """Get the matching XComs, newest first. By default, only the newest for each task and map index."""
 
-    reply_type = list[XComRow]
     dag_id: str
     run_id: str
     #: None matches any.
     task_ids: list[str] | None
     key: str | None
-    #: Also search the runs whose logical date is not after this one.
+    #: Also search the runs whose logical date is at or before this one.
     up_to: datetime | None = None
-    #: Only the newest value of each task and index is wanted; with this, only the newest of all.
+    #: Return only the single newest value.
     newest_only: bool = field(default=False, name="only_one")
-    #: With `up_to`, the older values too.
+    #: With `up_to`, also return the older values of each task and map index.
     all_runs: bool = field(default=False, name="every_run")
     map_indexes: list[int] | None = None
-    #: Only the value at this place among a mapped task's values.
+    #: Return only the value at this position among a mapped task's values.
     position: int | None = None
-    #: Of a list, this item is enough. The whole may come all the same.
+    #: Only this item of a list is needed. The server may still return the whole list.
     item: int | None = None
 
 
 class CountXComs(Request[int], frozen=True, tag="CountXComs"):
-    reply_type = int
+    """Count the XComs that a `GetXComs` request matches."""
+
     matching: GetXComs
 
 
 class FindRuns(Request[list[RunInfo]], frozen=True, kw_only=True, tag="FindRuns"):
-    """Oldest first. An empty list matches any."""
+    """Find DAG runs, oldest first. An empty list matches any value."""
 
-    reply_type = list[RunInfo]
     dag_ids: list[str] = []
     run_ids: list[str] = []
     logical_dates: list[datetime] = []
@@ -163,11 +174,13 @@ class FindRuns(Request[list[RunInfo]], frozen=True, kw_only=True, tag="FindRuns"
     start: datetime | None = None
     end: datetime | None = None
     before: datetime | None = None
-    #: Only the newest so many.
+    #: Return only this many of the newest runs.
     last: int | None = None
 
 
 class ListedXCom(Struct, frozen=True):
+    """An XCom and the run that it belongs to."""
+
     dag_id: str
     run_id: str
     logical_date: datetime | None
@@ -177,9 +190,8 @@ class ListedXCom(Struct, frozen=True):
 
 
 class ListXComs(Request[list[ListedXCom]], frozen=True, kw_only=True, tag="ListXComs"):
-    """Every matching XCom of some runs, newest first. None matches any."""
+    """List all matching XComs of some runs, newest first. None matches any value."""
 
-    reply_type = list[ListedXCom]
     runs: FindRuns
     task_ids: list[str] | None
     key: str | None
@@ -188,40 +200,48 @@ class ListXComs(Request[list[ListedXCom]], frozen=True, kw_only=True, tag="ListX
 
 
 class FindTasks(Request[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True, tag="FindTasks"):
-    reply_type = list[tuple[RunInfo, list[TaskInfo]]]
+    """Find DAG runs, each with its task instances."""
+
     runs: FindRuns
     task_ids: list[str] | None = None
 
 
 class DagOutline(Struct, frozen=True):
+    """A DAG's pause flag, task ids and task groups."""
+
     paused: bool
     task_ids: list[str]
-    #: The tasks of each group, at any depth.
+    #: The task ids in each group, including those of nested groups.
     groups: dict[str, list[str]]
 
 
 class GetDagOutline(Request[DagOutline | None], frozen=True, tag="GetOutline"):
-    reply_type = DagOutline | None
+    """Get the outline of a DAG, or None if it does not exist."""
+
     dag_id: str
 
 
 class GetExternalState(Request[ExternalState | None], frozen=True, tag="Look"):
-    reply_type = ExternalState | None
+    """Evaluate an `ExternalTaskWait` once. The reply is None if the wait is not over."""
+
     at: ExternalTaskWait
 
 
 class GetIntervalProgress(Request[IntervalProgress], frozen=True, tag="CountCovering"):
-    reply_type = IntervalProgress
+    """Count how many of the runs that an `IntervalWait` needs are done."""
+
     wanted: IntervalWait
 
 
 class AssetEventInfo(Struct, frozen=True, kw_only=True):
+    """An asset event, as user code receives it."""
+
     id: int
     uri: str
     name: str
     aliases: list[str]
     extra: bytes
-    #: Those that the extra holds.
+    #: The secrets that `extra` contains.
     secrets: list[str] = []
     created_at: datetime
     partition_key: str | None = None
@@ -231,33 +251,33 @@ class AssetEventInfo(Struct, frozen=True, kw_only=True):
 
 
 class GetTriggeringEvents(Request[list[AssetEventInfo]], frozen=True, tag="GetTriggeringEvents"):
-    reply_type = list[AssetEventInfo]
+    """Get the asset events that triggered a run."""
+
     dag_id: str
     run_id: str
 
 
 class GetAssetEvents(Request[list[AssetEventInfo]], frozen=True, tag="GetAssetEvents"):
-    """An asset's events, oldest first."""
+    """Get an asset's events, oldest first."""
 
-    reply_type = list[AssetEventInfo]
     key: str
 
 
 class FindAssets(Request[list[AssetSpec]], frozen=True, tag="FindAssets"):
-    """The assets that a name or an alias stands for."""
+    """Find the assets that a name or an alias refers to."""
 
-    reply_type = list[AssetSpec]
     key: str
 
 
 class GetAssetCursor(Request[tuple[datetime, str | None] | None], frozen=True, tag="GetObservation"):
-    """Since when a watcher has been wanted, and its position."""
+    """Get the creation time and the position of a watcher's cursor."""
 
-    reply_type = tuple[datetime, str | None] | None
     key: str
 
 
 class TaskScope(Struct, frozen=True, tag="OfTask"):
+    """Identifies the state store of a task instance."""
+
     dag_id: str
     run_id: str
     task_id: str
@@ -265,78 +285,87 @@ class TaskScope(Struct, frozen=True, tag="OfTask"):
 
 
 class AssetScope(Struct, frozen=True, tag="OfAsset"):
+    """Identifies the state store of an asset."""
+
     uri: str
 
 
 class StateValue(Struct, frozen=True):
-    #: JSON.
+    """A value from a state store, as JSON."""
+
     value: bytes
-    #: The secrets that it holds, for its reader to mask too.
+    #: The secrets that it contains, which the reader must also mask.
     secrets: list[str] = []
 
 
 class GetState(Request[StateValue | None], frozen=True, tag="GetState"):
-    reply_type = StateValue | None
+    """Get a value from a state store, or None if it is not set."""
+
     scope: TaskScope | AssetScope
     key: str
 
 
 class SetState(Request[None], frozen=True, tag="SetState"):
+    """Set or delete a value in a state store."""
+
     launch: str
     scope: TaskScope | AssetScope
-    #: None, with no value, stands for every key.
+    #: If both this and `value` are None, every key is deleted.
     key: str | None
-    #: JSON. None deletes it.
+    #: JSON. None deletes the key.
     value: bytes | None
-    #: None is for ever.
+    #: How long to keep the value. None keeps it indefinitely.
     retention: timedelta | None = None
-    #: The secrets that only its launch knows. The supervisor fills this in.
+    #: Secrets that only this launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
 
 class SetVariable(Request[None], frozen=True, tag="SetVariable"):
+    """Create, replace or delete a Variable."""
+
     key: str
-    #: None deletes it.
+    #: None deletes the Variable.
     value: str | None
     description: str | None = None
-    #: The launch that asks, if one does.
+    #: The launch that sent the request, if a task did.
     launch: str | None = None
+    #: True if a DAG file's top-level code sent the request.
     while_loading: bool = False
     expect: Precondition = None
-    #: The secrets that only its launch knows. The supervisor fills this in.
+    #: Secrets that only this launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
-    #: The version that it edits, from `store.etags`. It is refused if another is stored.
+    #: The ETag of the version being edited. The request is rejected if a different version is stored.
     etag: str | None = None
 
 
 class OffloadedValue(Struct, frozen=True):
-    """A value that has been written to a file."""
+    """A reference to a large XCom that has been written to a file, and the secrets that it contains."""
 
     blob: str
     size: int
-    #: Those that it holds.
     secrets: Secrets
 
 
 class PushXCom(Request[None], frozen=True, tag="PushXCom"):
+    """Store an XCom for the task instance that the launch is running."""
+
     launch: str
     key: str
     value: bytes
-    #: The secrets that only its launch knows. The supervisor fills this in.
+    #: Secrets that only this launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
-    #: The server fills this in, and leaves only the start of `value`.
+    #: The server sets this when it moves a large value to a file, and keeps only the first bytes in `value`.
     offloaded: OffloadedValue | None = None
 
 
 class ClaimScratch(Request[str], frozen=True, tag="ClaimScratch"):
-    """The reply is the path or URL of the run's scratch folder, which the asker makes."""
+    """Register a run's scratch folder. The reply is its path or URL, and the sender creates the folder."""
 
-    reply_type = str
     dag_id: str
     run_id: str
 
 
-#: Answered from the store.
+#: The read-only requests, which are answered from the database without the scheduler.
 Query = (
     GetVariable
     | GetConnection

@@ -1,6 +1,7 @@
-"""How dates, numbers, paths and frames are written as JSON, and rebuilt.
+"""JSON encoders and decoders for dates, numbers, paths and data frames.
 
-A type is matched by its exact name, so a subclass is never taken for its base, and no library is imported to check.
+Types are matched by their exact name. So a subclass is never mistaken for its base class, and no library has to be
+imported to check a type.
 """
 
 import base64
@@ -19,27 +20,28 @@ import pendulum
 #: The key that marks an object as a typed value: {"__type__": "date", "value": "2024-05-06"}.
 TAG = "__type__"
 
-#: A larger frame with text is compressed, which hides its cells from the search for secrets.
+#: A larger data frame with text is compressed, so its cells cannot be searched for secrets.
 MAX_SEARCHABLE_FRAME_BYTES = 32 << 20
 
 Tagged = dict[str, object]
 
 
 class UnencodableError(TypeError):
-    pass
+    """A value cannot be stored in a form from which it could be rebuilt."""
 
 
 def tagged(tag: str, value: object, **details: object) -> Tagged:
-    """Return a typed value. `value` is what the pages show, and `details` are what else it takes to rebuild it."""
+    """Return a type-tagged JSON object. The web UI shows `value`, and `details` are also needed to rebuild it."""
     return {TAG: tag, "value": value, **{name: detail for name, detail in details.items() if detail is not None}}
 
 
-def type_name(kind: type) -> str:
+def type_name(cls: type) -> str:
     """Return a type's package and name, which stay the same when a library moves it between its modules."""
-    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
 def _zone_name(zone: tzinfo | None) -> str | None:
+    """Return the IANA name of a zoneinfo, pendulum, pytz or dateutil time zone, or None if it has none."""
     if type_name(type(zone)) == "dateutil.tzfile":
         path = str(getattr(zone, "_filename", ""))
         return path.partition("zoneinfo/")[2] or None
@@ -51,7 +53,7 @@ def _write_datetime(value: datetime) -> Tagged:
 
 
 def _write_pendulum(value: pendulum.DateTime) -> Tagged:
-    # pendulum sets `fold` on every value, and with a zone the offset already tells which hour is meant.
+    # pendulum sets `fold` on every value, and with a zone the UTC offset already disambiguates the hour.
     fold = value.fold if value.tzinfo is None else None
     return tagged("pendulum", [datetime.isoformat(value), _zone_name(value.tzinfo)], fold=fold)
 
@@ -61,8 +63,9 @@ def _read_datetime(parts: list[Any], fold: int | None = None) -> datetime:
     moment = datetime.fromisoformat(text)
     if not zone:
         return moment.replace(fold=fold or 0)
-    # Converting would move a time that the clocks skip, and overflow in the years 1 and 9999.
-    for candidate_fold in (1, 0) if fold else (0, 1):
+    # `astimezone` would shift a time in a daylight saving gap, and overflow in the years 1 and 9999.
+    folds = (1, 0) if fold else (0, 1)
+    for candidate_fold in folds:
         candidate = moment.replace(tzinfo=ZoneInfo(zone), fold=candidate_fold)
         if candidate.utcoffset() == moment.utcoffset():
             return candidate
@@ -77,10 +80,10 @@ def _write_time(tag: str, value: time) -> Tagged:
     return tagged(tag, value.isoformat(), zone=_zone_name(value.tzinfo), fold=value.fold or None)
 
 
-def _read_time(text: str, zone: str | None = None, fold: int = 0, *, kind: type[time] = time) -> time:
+def _read_time(text: str, zone: str | None = None, fold: int = 0, *, cls: type[time] = time) -> time:
     read = time.fromisoformat(text)
     time_zone = ZoneInfo(zone) if zone else read.tzinfo
-    return kind(read.hour, read.minute, read.second, read.microsecond, time_zone, fold=fold)
+    return cls(read.hour, read.minute, read.second, read.microsecond, time_zone, fold=fold)
 
 
 def _write_timedelta(value: timedelta, **details: object) -> Tagged:
@@ -124,10 +127,10 @@ def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
 
 
 def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
-    """Return a frame as base64. `write` takes whether to compress it.
+    """Return a data frame as tagged base64. `write(compress)` returns the frame's bytes.
 
-    One with text is not compressed, so that the search for secrets can read its cells. Only tasks get a frame that is
-    not marked `searchable`: one that is too large to leave uncompressed, or that 0.1.0 or Airflow has compressed.
+    A frame with text is left uncompressed, so that it can be searched for secrets. A frame that is not marked
+    `searchable` is served only to tasks: it was too large to leave uncompressed, or 0.1.0 or Airflow compressed it.
     """
     data, searchable = write(True), not has_text
     if has_text and len(data) <= MAX_SEARCHABLE_FRAME_BYTES:
@@ -156,7 +159,7 @@ def _write_polars(frame: Any, layout: str) -> Tagged:
             raise UnencodableError(f"the polars column {name!r} holds Python objects. Give it a plain type")
 
     def write(compress: bool) -> bytes:
-        # Arrow's format holds every type of polars as it is, which Parquet does not.
+        # Arrow's IPC format preserves every polars type, and Parquet does not.
         data: bytes = frame.write_ipc(None, compression="lz4" if compress else "uncompressed").getvalue()
         return data
 
@@ -164,7 +167,7 @@ def _write_polars(frame: Any, layout: str) -> Tagged:
     return _tagged_frame(write, has_text, polars=layout)
 
 
-def _read_frame(text: str, polars: str | None = None, **_marks: object) -> object:
+def _read_frame(text: str, polars: str | None = None, **_details: object) -> object:
     data = io.BytesIO(base64.b64decode(text))
     if polars is None:
         return pkgutil.resolve_name("pandas:read_parquet")(data)
@@ -184,7 +187,7 @@ def _read_bytes(text: str, mutable: bool = False) -> object:
     return bytearray(data) if mutable else data
 
 
-#: By `name_of` a type. freezegun's types stand for the plain ones in users' tests.
+#: The encoder for each `type_name`. freezegun's types replace the standard ones in users' tests.
 WRITERS: dict[str, Callable[[Any], Tagged]] = {
     "builtins.bytes": lambda value: tagged("bytes", base64.b64encode(value).decode()),
     "builtins.bytearray": lambda value: tagged("bytes", base64.b64encode(value).decode(), mutable=True),
@@ -218,7 +221,7 @@ WRITERS: dict[str, Callable[[Any], Tagged]] = {
     "polars.Series": lambda series: _write_polars(series.to_frame(), "series"),
 }
 
-#: By tag. Each takes the value, and the details by name.
+#: The decoder for each tag. It takes the value, and the details as keyword arguments.
 READERS: dict[str, Callable[..., object]] = {
     "bytes": _read_bytes,
     "range": lambda parts: range(*parts),
@@ -231,7 +234,7 @@ READERS: dict[str, Callable[..., object]] = {
     "pendulum.Timezone": pendulum.Timezone,
     "pendulum.FixedTimezone": pendulum.FixedTimezone,
     "pendulum.Date": pendulum.Date.fromisoformat,
-    "pendulum.Time": lambda text, **details: _read_time(text, **details, kind=pendulum.Time),
+    "pendulum.Time": lambda text, **details: _read_time(text, **details, cls=pendulum.Time),
     "decimal": Decimal,
     "uuid": UUID,
     "path": Path,

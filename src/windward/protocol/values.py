@@ -1,7 +1,7 @@
-"""Users' values as JSON that remembers their types. Nothing is ever pickled.
+"""Encode users' values, such as XComs, as JSON with type tags. Nothing is ever pickled.
 
-A value comes back as it was given, or is refused when it is encoded. The exceptions are those of Airflow: a subclass of
-str, int, float, list or dict comes back as that plain type, and a dict's keys come back as text.
+A value either decodes to what was encoded, or is rejected when it is encoded. The exceptions match Airflow: a subclass
+of str, int, float, list or dict decodes as its base type, and dict keys decode as strings.
 """
 
 import abc
@@ -29,11 +29,11 @@ _FRAME = b'{"__type__":"dataframe","value":"'
 
 
 class UndecodableError(ValueError):
-    pass
+    """A stored value is damaged, or its class cannot be imported."""
 
 
 class SecretValue(abc.ABC):
-    """What the encoding knows of the SDK's `Secret`."""
+    """The base class of the SDK's `Secret`, by which the encoder recognizes one without importing the SDK."""
 
     __slots__ = ()
 
@@ -42,61 +42,69 @@ class SecretValue(abc.ABC):
 
 
 def encode(value: object, *, keep_nested_tuples: bool = True) -> bytes:
+    """Return a value as type-tagged JSON, or raise UnencodableError.
+
+    Without `keep_nested_tuples`, a tuple inside a list or dict is encoded as a list, as in Airflow 2.
+    """
     flatten = not keep_nested_tuples and not isinstance(value, tuple)
     try:
         return json.dumps(_to_json(value, flatten), separators=(",", ":")).encode()
     except RecursionError:
         raise UnencodableError("the value contains itself, or is nested too deeply") from None
     except ValueError as error:
-        if not _is_about_digits(error):
+        if not _is_digit_limit_error(error):
             raise
         digits = sys.get_int_max_str_digits()
         raise UnencodableError(f"an integer has over {digits:,} digits. Store it as bytes or as text") from None
 
 
 def decode(data: bytes) -> Any:
-    """Rebuild a value. This imports the classes that it names, so only runners may call it."""
+    """Rebuild a value from type-tagged JSON. This imports users' classes, so only runners may call it."""
     try:
         return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
     except (ValueError, RecursionError) as error:
         if not (
-            isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError) or _is_about_digits(error)
+            isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError)
+            or _is_digit_limit_error(error)
         ):
-            raise  # It is from a user's class.
+            raise  # A user's class raised it.
         raise UndecodableError(f"A stored value is damaged ({type(error).__name__}). Set it again.") from None
 
 
-def _is_about_digits(error: Exception) -> bool:
-    """Python has no class of error for an integer that is too long."""
+def _is_digit_limit_error(error: Exception) -> bool:
+    """Return whether the error is about Python's limit on the digits of an integer, which has no class of its own."""
     return "integer string conversion" in str(error)
 
 
 def contains_secret(data: bytes) -> bool:
-    """Whether it holds a `Secret`. In text the quotes would be escaped, so nothing else looks like one."""
+    """Return whether an encoded value contains a `Secret`. A string cannot match, as its quotes are escaped."""
     return _SECRET in data
 
 
 def truncate(data: bytes, length: int) -> bytes:
-    """Its start, but nothing of a frame, in which a secret cannot be masked."""
+    """Return the first bytes of an encoded value, stopping before any data frame, whose secrets cannot be masked."""
     return b"".join(data[:length].partition(_FRAME)[:2])
 
 
 def init_fields(value: Any) -> dict[str, Any] | None:
-    """The arguments that rebuild an instance of a dataclass or an attrs class."""
-    kind = type(value)
-    if dataclasses.is_dataclass(kind):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
-    if hasattr(kind, "__attrs_attrs__"):
-        return {f.alias: getattr(value, f.name) for f in kind.__attrs_attrs__ if f.init}
+    """Return the constructor arguments of a dataclass or attrs instance, or None for any other value."""
+    cls = type(value)
+    if dataclasses.is_dataclass(cls):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if f.init}
+    if hasattr(cls, "__attrs_attrs__"):
+        return {f.alias: getattr(value, f.name) for f in cls.__attrs_attrs__ if f.init}
     return None
 
 
 def _to_json(value: Any, flatten: bool = False) -> object:
-    """`flatten` asks for what Airflow 2 gives within a value: a list for a tuple, and a float for numpy's."""
-    kind = type(value)
-    if value is None or kind is str or kind is int:
+    """Convert a value to plain JSON types.
+
+    With `flatten`, tuples become lists and NumPy floats become floats, as they do inside a value in Airflow 2.
+    """
+    cls = type(value)
+    if value is None or cls is str or cls is int:
         return value
-    if kind is not float and _is_numpy_scalar(value):
+    if cls is not float and _is_numpy_scalar(value):
         return _numpy_to_json(value, flatten)
     if isinstance(value, Enum):
         return _enum_to_json(value)
@@ -106,39 +114,39 @@ def _to_json(value: Any, flatten: bool = False) -> object:
         return value if math.isfinite(value) else tagged("float", str(float(value)))
     if isinstance(value, dict):
         return _mapping_to_json(value, flatten)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
         return _named_tuple_to_json(value)
     if isinstance(value, list) or (flatten and isinstance(value, tuple)):
         return [_to_json(item, flatten) for item in value]
-    if kind in (tuple, set, frozenset):
-        return tagged(kind.__name__, [_to_json(item) for item in value])
-    if kind is collections.deque:
+    if cls in (tuple, set, frozenset):
+        return tagged(cls.__name__, [_to_json(item) for item in value])
+    if cls is collections.deque:
         return tagged("deque", [_to_json(item) for item in value], maxlen=value.maxlen)
     if isinstance(value, SecretValue):
         return tagged("secret", _to_json(value.reveal()))
-    if type_name(kind) in WRITERS:
-        return WRITERS[type_name(kind)](value)
-    if type_name(kind) == "sqlalchemy.Row":
+    if type_name(cls) in WRITERS:
+        return WRITERS[type_name(cls)](value)
+    if type_name(cls) == "sqlalchemy.Row":
         return _row_to_json(value)
-    # Our own containers, such as `params`, stand for a dict or a list.
-    if isinstance(value, Mapping) and kind.__module__.startswith("windward."):
+    # Windward's own containers, such as `params`, are stored as a plain dict or list.
+    if isinstance(value, Mapping) and cls.__module__.startswith("windward."):
         return _mapping_to_json(value, flatten)
-    if isinstance(value, Sequence) and kind.__module__.startswith("windward."):
+    if isinstance(value, Sequence) and cls.__module__.startswith("windward."):
         return [_to_json(item, flatten) for item in value]
     return _object_to_json(value)
 
 
 def _mapping_to_json(value: Mapping[Any, Any], flatten: bool = False) -> object:
-    items = {key if type(key) is str else _key(key): _to_json(item, flatten) for key, item in value.items()}
+    items = {key if type(key) is str else _key_to_string(key): _to_json(item, flatten) for key, item in value.items()}
     if len(items) < len(value):
-        [(text, _)] = collections.Counter(map(_key, value)).most_common(1)
+        [(text, _)] = collections.Counter(map(_key_to_string, value)).most_common(1)
         raise UnencodableError(f"a dict's keys are stored as text, and two of them read {text!r:.60}. Rename one")
     return tagged("dict", list(items.items())) if TAG in items else items
 
 
-def _key(key: Any) -> str:
+def _key_to_string(key: Any) -> str:
     if isinstance(key, Enum):
-        return _key(key.value)
+        return _key_to_string(key.value)
     plain = _to_json(key)
     if isinstance(plain, str):
         return plain
@@ -172,65 +180,67 @@ def _enum_to_json(member: Enum) -> object:
 
 
 def _named_tuple_to_json(value: Any) -> object:
-    kind: Any = type(value)
-    fields = _mapping_to_json(dict(zip(kind._fields, value, strict=True)))
-    if _has_only_fields(kind):
-        # A reader that cannot import such a class, as with a database driver's rows, makes one like it.
-        of = _import_name(kind) if _is_importable(kind) else None
-        return tagged("namedtuple", fields, of=of, name=kind.__name__)
-    return tagged("namedtuple", fields, of=_import_name(kind))
+    cls: Any = type(value)
+    fields = _mapping_to_json(dict(zip(cls._fields, value, strict=True)))
+    if _has_only_fields(cls):
+        # If the decoder cannot import the class, as with a database driver's rows, it creates an equivalent one.
+        of = _import_name(cls) if _is_importable(cls) else None
+        return tagged("namedtuple", fields, of=of, name=cls.__name__)
+    return tagged("namedtuple", fields, of=_import_name(cls))
 
 
 def _row_to_json(row: Any) -> object:
-    """Return a row of a SQLAlchemy result as the named tuple that it acts as."""
+    """Convert a row of a SQLAlchemy result to a tagged named tuple."""
     if len(set(row._fields)) < len(row):
         raise UnencodableError("a Row has two columns of one name. Name each with AS, or convert it with tuple()")
     return tagged("namedtuple", _mapping_to_json(dict(zip(row._fields, row, strict=True))), name="Row")
 
 
 @functools.lru_cache(maxsize=64)
-def _has_only_fields(kind: Any) -> bool:
-    own = {name for base in kind.__mro__ if issubclass(base, tuple) and base is not tuple for name in vars(base)}
-    return all(name in kind._fields or name.startswith("_") for name in own)
+def _has_only_fields(cls: Any) -> bool:
+    """Return whether a named tuple class has no public methods or attributes besides its fields."""
+    own = {name for base in cls.__mro__ if issubclass(base, tuple) and base is not tuple for name in vars(base)}
+    return all(name in cls._fields or name.startswith("_") for name in own)
 
 
 def _object_to_json(value: Any) -> object:
-    kind: Any = type(value)
-    if hasattr(kind, "serialize") and hasattr(kind, "deserialize"):
-        _check_call(kind, kind.deserialize, "its deserialize() does not take (data, version)", None, 0)
-        name = _import_name(kind)
-        return tagged("serialized", [name, _to_json(value.serialize()), _to_json(getattr(kind, "__version__", 0))])
-    if hasattr(kind, "model_validate"):
-        return tagged("model", [_import_name(kind), _model_to_json(value)])
+    cls: Any = type(value)
+    if hasattr(cls, "serialize") and hasattr(cls, "deserialize"):
+        _check_call(cls, cls.deserialize, "its deserialize() does not take (data, version)", None, 0)
+        name = _import_name(cls)
+        return tagged("serialized", [name, _to_json(value.serialize()), _to_json(getattr(cls, "__version__", 0))])
+    if hasattr(cls, "model_validate"):
+        return tagged("model", [_import_name(cls), _model_to_json(value)])
     fields = init_fields(value)
     if fields is None:
-        raise _unsupported(kind)
-    _check_constructor(kind, tuple(fields))
+        raise _unsupported(cls)
+    _check_constructor(cls, tuple(fields))
     assigned = dict(_assigned_fields(value))
-    return tagged("fields", [_import_name(kind), _to_json(fields), *([assigned] if assigned else [])])
+    return tagged("fields", [_import_name(cls), _to_json(fields), *([assigned] if assigned else [])])
 
 
 def _assigned_fields(value: Any) -> Iterator[tuple[str, object]]:
-    """Yield the fields with `init=False`. One that cannot be stored, such as a lock, is the constructor's to make."""
-    kind = type(value)
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else kind.__attrs_attrs__:
+    """Yield the encoded fields with `init=False`, skipping any that cannot be stored, such as a lock."""
+    cls = type(value)
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else cls.__attrs_attrs__
+    for field in fields:
         if not field.init and hasattr(value, field.name):
             with contextlib.suppress(UnencodableError):
                 yield field.name, _to_json(getattr(value, field.name))
 
 
 def _model_to_json(model: Any) -> object:
-    """Return the state of a Pydantic model: its own JSON if that rebuilds it, or else its typed values."""
+    """Convert a Pydantic model: to its own JSON if that round-trips, or else to its type-tagged field values."""
     state = model.model_dump(mode="json", by_alias=True)
-    if _rebuilds(model, state):
+    if _round_trips(model, state):
         return _to_json(state)
     typed = model.model_dump(by_alias=True, round_trip=True)
-    if _has_hidden_text(typed):
+    if _has_pydantic_secret(typed):
         raise UnencodableError(
             f"model {type(model).__name__} has a SecretStr or SecretBytes, which would arrive as asterisks. "
             "Pass that value in a windward.Secret"
         )
-    if _rebuilds(model, typed):
+    if _round_trips(model, typed):
         with contextlib.suppress(UnencodableError):
             return _to_json(typed)
     # Equality also fails for NaN and for private attributes. As in Airflow, the model then travels as its own JSON.
@@ -243,79 +253,80 @@ def _model_to_json(model: Any) -> object:
     return _to_json(state)
 
 
-def _rebuilds(model: Any, state: object) -> bool:
+def _round_trips(model: Any, state: object) -> bool:
     try:
         return bool(model.model_validate(state) == model)
     except ValueError:
         return False
 
 
-def _has_hidden_text(value: object) -> bool:
+def _has_pydantic_secret(value: object) -> bool:
     if isinstance(value, dict):
-        return any(map(_has_hidden_text, value.values()))
+        return any(map(_has_pydantic_secret, value.values()))
     if isinstance(value, list | tuple | set | frozenset):
-        return any(map(_has_hidden_text, value))
+        return any(map(_has_pydantic_secret, value))
     return hasattr(value, "get_secret_value")
 
 
 @functools.lru_cache(maxsize=64)
-def _check_constructor(kind: type, names: tuple[str, ...]) -> None:
-    _check_call(kind, kind, "its constructor does not take just its fields", **dict.fromkeys(names))
+def _check_constructor(cls: type, names: tuple[str, ...]) -> None:
+    _check_call(cls, cls, "its constructor does not take just its fields", **dict.fromkeys(names))
 
 
-def _check_call(kind: type, build: Callable[..., object], problem: str, /, *args: object, **kwargs: object) -> None:
-    """Raise here what would otherwise fail in the reader."""
+def _check_call(cls: type, build: Callable[..., object], problem: str, /, *args: object, **kwargs: object) -> None:
+    """Raise UnencodableError if `build` does not accept these arguments, since decoding would then fail."""
     try:
         inspect.signature(build).bind(*args, **kwargs)
     except TypeError:
         raise UnencodableError(
-            f"a value of type {kind.__qualname__} could not be rebuilt, since {problem}. Return its data instead"
+            f"a value of type {cls.__qualname__} could not be rebuilt, since {problem}. Return its data instead"
         ) from None
 
 
-def _is_importable(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    if "<locals>" in kind.__qualname__:
+def _is_importable(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    if "<locals>" in cls.__qualname__:
         return False
-    return module is None or hasattr(module, kind.__qualname__.partition(".")[0])
+    return module is None or hasattr(module, cls.__qualname__.partition(".")[0])
 
 
-def _import_name(kind: type) -> str:
-    if not _is_importable(kind):
-        raise UnencodableError(f"class {kind.__name__} is defined inside a function. Move it to the top of its file")
-    return stored_name(kind)
+def _import_name(cls: type) -> str:
+    if not _is_importable(cls):
+        raise UnencodableError(f"class {cls.__name__} is defined inside a function. Move it to the top of its file")
+    return stored_name(cls)
 
 
-def _unsupported(kind: type) -> UnencodableError:
-    for base in kind.__mro__[1:]:
+def _unsupported(cls: type) -> UnencodableError:
+    """Return the error for a type that cannot be encoded, with advice on converting it."""
+    for base in cls.__mro__[1:]:
         if type_name(base) in WRITERS or base in (tuple, set, frozenset, collections.deque):
             return UnencodableError(
-                f"a value of type {kind.__qualname__} would arrive as a plain {base.__name__}. Convert it to one"
+                f"a value of type {cls.__qualname__} would arrive as a plain {base.__name__}. Convert it to one"
             )
-    if issubclass(kind, Mapping | Sequence):
-        fix = "dict()" if issubclass(kind, Mapping) else "list()"
-        return UnencodableError(f"a value of type {kind.__qualname__} cannot be stored. Convert it with {fix}")
+    if issubclass(cls, Mapping | Sequence):
+        fix = "dict()" if issubclass(cls, Mapping) else "list()"
+        return UnencodableError(f"a value of type {cls.__qualname__} cannot be stored. Convert it with {fix}")
     return UnencodableError(
-        f"a value of type {kind.__qualname__} cannot be stored. Use JSON types, dates, sets, bytes, "
+        f"a value of type {cls.__qualname__} cannot be stored. Use JSON types, dates, sets, bytes, "
         "a dataclass, or a class with serialize() and deserialize()"
     )
 
 
 def _read_enum(value: object, of: str) -> object:
-    return _class_named(of, lambda kind: issubclass(kind, Enum))(value)
+    return _import_class(of, lambda cls: issubclass(cls, Enum))(value)
 
 
 def _read_named_tuple(fields: dict[str, Any], of: str | None = None, name: str | None = None) -> object:
-    kind = None
+    cls = None
     if of:
         try:
-            kind = _class_named(of, lambda kind: issubclass(kind, tuple) and hasattr(kind, "_fields"))
+            cls = _import_class(of, lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"))
         except UndecodableError:
             if name is None:
                 raise
-    if kind is None or kind._fields != tuple(fields):
-        kind = _named_tuple_class(name or kind.__name__, tuple(fields))  # type: ignore[union-attr]
-    return tuple.__new__(kind, fields.values())
+    if cls is None or cls._fields != tuple(fields):
+        cls = _named_tuple_class(name or cls.__name__, tuple(fields))  # type: ignore[union-attr]
+    return tuple.__new__(cls, fields.values())
 
 
 @functools.lru_cache(maxsize=64)
@@ -323,19 +334,20 @@ def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)
 
 
-def _class_named(name: str, is_allowed: Callable[[type], bool]) -> Any:
+def _import_class(name: str, is_allowed: Callable[[type], bool]) -> Any:
+    """Import the class that a stored value names, and check that it is a kind of class that may be rebuilt."""
     try:
-        kind = import_stored_name(_current_name(name))
+        cls = import_stored_name(_current_name(name))
     except (ImportError, AttributeError) as error:
         raise UndecodableError(
             f"A stored value is of class {name}, which cannot be imported here ({error}). "
             "Define the class in a module that both tasks can import."
         ) from error
-    if not isinstance(kind, type) or not is_allowed(kind):
+    if not isinstance(cls, type) or not is_allowed(cls):
         raise UndecodableError(
             f"A stored value names {name}, which is no class that values are stored as. Set it again."
         )
-    return kind
+    return cls
 
 
 _READERS: dict[str, Callable[..., object]] = {
@@ -350,30 +362,32 @@ _READERS: dict[str, Callable[..., object]] = {
     "namedtuple": _read_named_tuple,
     "secret": lambda content: pkgutil.resolve_name("windward.sdk.logs:Secret")(content),
 }
-#: What a class must have to be rebuilt in each way. So a stored name can call no function, and make no other object.
-_MARKS = {
+#: For each object tag, the attributes of which a class must have one. This stops a stored value from calling an
+#: arbitrary function or constructor.
+_REQUIRED_ATTRIBUTES = {
     "serialized": ("deserialize",),
     "model": ("model_validate",),
     "fields": ("__dataclass_fields__", "__attrs_attrs__"),
 }
-#: For a value from Airflow, which does not record the way. It is the first that the class allows.
+#: The tag of an object imported from Airflow, which does not record how it was serialized. The first tag above that its
+#: class supports is used.
 ANY_OBJECT_TAG = "object"
 _DAG_MODULE = re.compile(r"windward_dag_[0-9a-f]{12}_(?P<file>.*)")
 
 
 def _from_json(fields: dict[str, Any]) -> object:
     match fields:
-        case {"__type__": str(how), "value": [str(name), state, *more]} if (
-            how in (*_MARKS, ANY_OBJECT_TAG) and ":" in name
+        case {"__type__": str(tag), "value": [str(name), state, *more]} if (
+            tag in (*_REQUIRED_ATTRIBUTES, ANY_OBJECT_TAG) and ":" in name
         ):
-            return _instance(how, name, state, more)
-        case {"__type__": how, **details}:
+            return _rebuild_object(tag, name, state, more)
+        case {"__type__": tag, **details}:
             try:
-                return _READERS[how](details.pop("value"), **details)
+                return _READERS[tag](details.pop("value"), **details)
             except UndecodableError:
                 raise
             except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, OSError) as error:
-                raise UndecodableError(f"A stored value of type {how!r:.40} is damaged. Set it again.") from error
+                raise UndecodableError(f"A stored value of type {tag!r:.40} is damaged. Set it again.") from error
     return fields
 
 
@@ -393,19 +407,21 @@ def _current_name(name: str) -> str:
     return name
 
 
-def _instance(how: str, name: str, state: Any, more: list[Any]) -> object:
-    def ways_of(kind: type) -> list[str]:
-        allowed = _MARKS if how == ANY_OBJECT_TAG else [how]
-        return [way for way in allowed if any(hasattr(kind, mark) for mark in _MARKS[way])]
+def _rebuild_object(tag: str, name: str, state: Any, more: list[Any]) -> object:
+    """Rebuild an instance of a class with `deserialize()`, a Pydantic model, a dataclass or an attrs class."""
 
-    kind = _class_named(name, lambda kind: bool(ways_of(kind)))
-    way = ways_of(kind)[0]
-    if way == "serialized":
-        return kind.deserialize(state, *more)
-    if way == "model":
-        return kind.model_validate(state)
-    instance = kind(**state)
-    if how == "fields" and more:
+    def supported_tags(cls: type) -> list[str]:
+        allowed = _REQUIRED_ATTRIBUTES if tag == ANY_OBJECT_TAG else [tag]
+        return [known for known in allowed if any(hasattr(cls, attr) for attr in _REQUIRED_ATTRIBUTES[known])]
+
+    cls = _import_class(name, lambda cls: bool(supported_tags(cls)))
+    method = supported_tags(cls)[0]
+    if method == "serialized":
+        return cls.deserialize(state, *more)
+    if method == "model":
+        return cls.model_validate(state)
+    instance = cls(**state)
+    if tag == "fields" and more:
         for field, value in more[0].items():
             object.__setattr__(instance, field, value)  # Also for a frozen class.
     return instance

@@ -1,14 +1,26 @@
 """Encode messages as MessagePack, and frame them for a socket."""
 
-import socket
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from windward.model.errors import WindwardError
 from windward.model.records import SecretText
+
+T = TypeVar("T")
+
+#: Increase this with every change that an older process could not read.
+PROTOCOL_VERSION = 1
+#: A frame starts with the protocol version and the length of its body.
+FRAME_HEADER = struct.Struct("!HI")
+
+
+class Stream(Protocol):
+    """A socket, or anything else that frames can be read from."""
+
+    def recv_into(self, buffer: memoryview, /) -> int: ...
 
 
 class Secrets:
@@ -47,10 +59,12 @@ def encode(message: object) -> bytes:
 
 
 def decode(data: bytes | bytearray, kind: Any) -> Any:
+    """Decode a message of the given type."""
     return msgspec.msgpack.decode(data, type=kind, dec_hook=_decode_custom)
 
 
 def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    """Return a reusable decoder for messages of the given type."""
     return msgspec.msgpack.Decoder(kind, dec_hook=_decode_custom)
 
 
@@ -68,19 +82,14 @@ def _decode_custom(kind: type, value: object) -> object:
     raise NotImplementedError(kind)
 
 
-T = TypeVar("T")
-
-#: Raised with every change that an older process could not read.
-PROTOCOL_VERSION = 1
-FRAME_HEADER = struct.Struct("!HI")
-
-
 def pack_frame(message: object) -> bytes:
+    """Return a message as a frame, ready to be written to a socket."""
     body = encode(message)
     return FRAME_HEADER.pack(PROTOCOL_VERSION, len(body)) + body
 
 
 def frame_body_size(header: bytes | bytearray) -> int:
+    """Return the length of the body that follows a frame header, after checking the protocol version."""
     version, size = FRAME_HEADER.unpack(header)
     if version != PROTOCOL_VERSION:
         raise WindwardError(
@@ -90,26 +99,28 @@ def frame_body_size(header: bytes | bytearray) -> int:
     return int(size)
 
 
-def receive_frame(stream: socket.socket, decoder: msgspec.msgpack.Decoder[T]) -> T:
-    """Block for one message. Raises EOFError if the other end has gone."""
-    return decoder.decode(_exactly(stream, frame_body_size(_exactly(stream, FRAME_HEADER.size))))
+def receive_frame(stream: Stream, decoder: msgspec.msgpack.Decoder[T]) -> T:
+    """Block until one message has arrived, and return it. Raise EOFError if the other end has closed."""
+    return decoder.decode(_read_exactly(stream, frame_body_size(_read_exactly(stream, FRAME_HEADER.size))))
 
 
-def _exactly(stream: socket.socket, size: int) -> bytearray:
+def _read_exactly(stream: Stream, size: int) -> bytearray:
     buffer = bytearray(size)
     rest = memoryview(buffer)
     while rest:
-        if not (count := stream.recv_into(rest)):
+        count = stream.recv_into(rest)
+        if not count:
             raise EOFError
         rest = rest[count:]
     return buffer
 
 
 def unpack_frames(buffer: bytearray, decoder: msgspec.msgpack.Decoder[T]) -> Iterator[T]:
-    """Take every whole message off the front of `buffer`."""
-    while len(buffer) >= FRAME_HEADER.size and len(buffer) >= (
-        end := FRAME_HEADER.size + frame_body_size(buffer[: FRAME_HEADER.size])
-    ):
+    """Remove the complete frames from the front of `buffer`, and yield their messages."""
+    while len(buffer) >= FRAME_HEADER.size:
+        end = FRAME_HEADER.size + frame_body_size(buffer[: FRAME_HEADER.size])
+        if len(buffer) < end:
+            return
         body = buffer[FRAME_HEADER.size : end]
         del buffer[:end]
         yield decoder.decode(body)
