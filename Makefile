@@ -5,6 +5,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PORT ?= 8080
+# More than there are cores, since a test that has a server spends a third of its time waiting for it.
+TEST_WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() * 3 // 2, 12))')
 
 .PHONY: run test drills soak bench screenshots lint format constraints clean
 
@@ -12,11 +14,12 @@ run: .venv/runs  ## Run the examples, with their home in .windward
 	@WINDWARD_HOME=$${WINDWARD_HOME:-.windward} WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=False \
 		$(BIN)/windward standalone examples --port $(PORT)
 
-test: .venv/tests  ## The test suite
+# The tests of one file share a server, so each file goes to one worker.
+test: .venv/tests  ## Unit and integration tests, and the conformance cases on SQLite
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto -m "not drill and not soak"
+	$(BIN)/pytest -n $(TEST_WORKERS) --dist loadfile -m "not drill and not soak"
 
-drills: .venv/tests .venv/axe.min.js  ## The slow checks: conformance, the browser, packaging, crashes
+drills: .venv/tests .venv/axe.min.js  ## The slow checks: other databases, the browser, packaging, crashes
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist loadgroup -m "drill and not soak"
 

@@ -15,7 +15,6 @@ from windward.cli import windward as cli
 from windward.runner.dagbag import DagBag
 from windward.settings.schema import Settings
 
-from support import preloaded_cli
 from support.instance import ROOT, WindwardInstance
 
 PAGES = {
@@ -26,6 +25,8 @@ PAGES = {
 WALKS = ["README.md", "docs/tutorial.md"]
 #: Their DAGs need nothing from outside.
 RUNNABLE = ["docs/authoring.md", "docs/values.md"]
+#: Has the `windward` command first.
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 #: What these print changes while the server works, and they can be repeated.
 READS = re.compile(r"windward (why|tasks logs|dags (state|list-runs)) ")
@@ -52,12 +53,6 @@ def shows(output, lines):
     return all(any(re.fullmatch(pattern, line) for line in printed) for pattern in patterns)
 
 
-@pytest.fixture(scope="module")
-def path():
-    with preloaded_cli.command() as script:
-        yield os.pathsep.join([str(script.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
-
-
 def type_in(windward, command, lines):
     if command.startswith("windward standalone"):
         assert command == f"windward standalone {windward.folder.name}"
@@ -82,8 +77,8 @@ def save(windward, source):
 
 
 @pytest.mark.parametrize("page", WALKS)
-def test_a_reader_who_follows_the_page_sees_what_it_shows(page, path, tmp_path):
-    with WindwardInstance(tmp_path, folder=tmp_path / "dags", PATH=path) as windward:
+def test_a_reader_who_follows_the_page_sees_what_it_shows(page, tmp_path):
+    with WindwardInstance(tmp_path, folder=tmp_path / "dags", PATH=PATH) as windward:
         del windward.environment["WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION"]
         for language, body in BLOCK.findall(PAGES[page]):
             if language == "python":
@@ -94,11 +89,11 @@ def test_a_reader_who_follows_the_page_sees_what_it_shows(page, path, tmp_path):
         assert windward.server
 
 
-def test_the_simulation_prints_what_is_shown(path, tmp_path):
+def test_the_simulation_prints_what_is_shown(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     [[(command, lines)]] = map(steps, blocks("docs/testing.md", "console"))
 
-    type_in(WindwardInstance(tmp_path, PATH=path, COLUMNS="250"), command, lines)
+    type_in(WindwardInstance(tmp_path, PATH=PATH, COLUMNS="250"), command, lines)
 
 
 def load(source, folder):
