@@ -6,8 +6,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from windward.operators.smtp import hooks
-from windward.operators.smtp.hooks import SmtpHook, default_conn_id, read_template, send_email
-from windward.operators.smtp.messages import Addresses, Files
+from windward.operators.smtp.hooks import Addresses, Files, SmtpHook, default_conn_id, read_template, send_email
 from windward.sdk.configuration import conf
 from windward.sdk.definitions.callbacks import BaseNotifier
 from windward.sdk.definitions.dag import DAG

@@ -1,4 +1,4 @@
-"""Stand-ins for `airflow.stats` and the helpers of `airflow.utils` that operators and providers import."""
+"""Small stand-ins for the settings, helpers and classes of Airflow that DAG files and providers import."""
 
 import contextlib
 import getpass
@@ -11,14 +11,19 @@ import secrets
 import socket
 import string
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from windward.sdk import logs
+from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, RunState, TaskState
+from windward.model.version import AIRFLOW_VERSION
+from windward.operators.virtualenv import environments, operators
+from windward.sdk import dates, extensions, logs, runtime
 from windward.sdk.configuration import conf
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.task_group import TaskGroup, current_group
@@ -31,11 +36,92 @@ from windward.sdk.parse_context import NOTSET, ArgNotSet
 from windward.secrets.masking import MASK
 
 T = TypeVar("T")
+
+#: The Airflow version that we report. Providers choose their code paths by it.
+version = AIRFLOW_VERSION
+
+StateChangeCallback = Callable[[Any], None]
+
+TIMEZONE = dates.default_zone()
+AIRFLOW_HOME = os.environ.get("AIRFLOW_HOME") or str(runtime.settings().home)
+DAGS_FOLDER = str(runtime.settings().dags_folder)
+PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
+#: The version of `airflow.sdk` that came with that Airflow version.
+SDK_VERSION = "1.3.0"
 getuser = getpass.getuser
 Redactable = Redacted = Any
+#: The script that a provider runs, with the paths of the arguments file and the result file.
+_SCRIPT = """\
+from __future__ import annotations
+import os, sys, {pickling_library}
+virtualenv_string_args = []
+{python_callable_source}
+
+def _windward_call(arguments, result):
+    call = {{"args": (), "kwargs": {{}}}}
+    if os.path.getsize(arguments):
+        with open(arguments, "rb") as file:
+            call = {pickling_library}.load(file)
+    returned = {python_callable}(*call["args"], **call["kwargs"])
+    with open(result, "wb") as file:
+        if returned is not None:
+            {pickling_library}.dump(returned, file)
+
+_windward_call(*sys.argv[1:3])
+"""
+
+
+def days_ago(n: float, hour: int = 0, minute: int = 0, second: int = 0, microsecond: int = 0) -> datetime:
+    """Return the given time of day, in UTC, `n` days before today."""
+    today = dates.utcnow().replace(hour=hour, minute=minute, second=second, microsecond=microsecond)
+    return today - timedelta(days=n)
+
+
+def apply_defaults(func: T) -> T:
+    """Return the function unchanged: every operator's constructor already receives `default_args`."""
+    return func
+
+
+class State:
+    """Airflow's `State`: the task states as constants, and sets of task and run states."""
+
+    NONE = None
+    SCHEDULED = TaskState.SCHEDULED
+    QUEUED = TaskState.QUEUED
+    RUNNING = TaskState.RUNNING
+    RESTARTING = TaskState.RESTARTING
+    UP_FOR_RETRY = TaskState.UP_FOR_RETRY
+    UP_FOR_RESCHEDULE = TaskState.UP_FOR_RESCHEDULE
+    DEFERRED = TaskState.DEFERRED
+    AWAITING_INPUT = TaskState.AWAITING_INPUT
+    SUCCESS = TaskState.SUCCESS
+    FAILED = TaskState.FAILED
+    UPSTREAM_FAILED = TaskState.UPSTREAM_FAILED
+    SKIPPED = TaskState.SKIPPED
+    REMOVED = TaskState.REMOVED
+
+    task_states = (None, *(state for state in TaskState if state is not TaskState.NONE))
+    dag_states = tuple(RunState)
+    finished = TERMINAL_STATES
+    unfinished = frozenset(task_states) - TERMINAL_STATES
+    success_states = SUCCESS_STATES
+    failed_states = FAILED_STATES
+    finished_dr_states = frozenset({RunState.SUCCESS, RunState.FAILED})
+    unfinished_dr_states = frozenset({RunState.QUEUED, RunState.RUNNING})
+
+
+def get_base_airflow_version_tuple() -> tuple[int, ...]:
+    """Return the reported Airflow version as a tuple of integers."""
+    return tuple(map(int, version.split(".")))
+
+
+AIRFLOW_V_3_0_PLUS, AIRFLOW_V_3_1_PLUS, AIRFLOW_V_3_2_PLUS, AIRFLOW_V_3_3_PLUS, AIRFLOW_V_3_4_PLUS = (
+    get_base_airflow_version_tuple() >= (3, minor) for minor in range(5)
+)
 
 
 def chunks(items: Sequence[T], chunk_size: int) -> Iterator[Sequence[T]]:
+    """Split a sequence into consecutive slices of up to `chunk_size` items."""
     if chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}. Use 1 or more.")
     return (items[start : start + chunk_size] for start in range(0, len(items), chunk_size))
@@ -46,14 +132,17 @@ def as_flattened_list(iterable: Iterable[Iterable[T]]) -> list[T]:
 
 
 def is_container(obj: object) -> bool:
+    """Return whether a value is iterable and not a string."""
     return isinstance(obj, Iterable) and not isinstance(obj, str)
 
 
 def exactly_one(*args: object) -> bool:
+    """Return whether exactly one argument is true."""
     return sum(map(bool, args)) == 1
 
 
 def at_most_one(*args: object) -> bool:
+    """Return whether at most one argument is set and true."""
     return sum(arg is not NOTSET and bool(arg) for arg in args) <= 1
 
 
@@ -93,10 +182,11 @@ def convert_camel_to_snake(camel_str: str) -> str:
 
 
 def validate_key(k: str, max_length: int = 250) -> None:
+    """Raise unless `k` is a valid id for a DAG or task."""
     if not isinstance(k, str):
-        raise TypeError(f"{k!r} is not text.")
+        raise TypeError(f"{k!r} is not a string.")
     if len(k) > max_length or not re.fullmatch(r"[\w.-]+", k):
-        raise AirflowException(f"{k!r} is no valid name. Use up to {max_length} letters, digits, `.`, `-` and `_`.")
+        raise AirflowException(f"{k!r} is not a valid name. Use up to {max_length} letters, digits, `.`, `-` and `_`.")
 
 
 def is_valid_dotpath(path: object) -> bool:
@@ -109,6 +199,7 @@ def iter_namespace(ns: ModuleType) -> Iterator[pkgutil.ModuleInfo]:
 
 @contextlib.contextmanager
 def patch_environ(new_env_variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the duration of a block."""
     before = {name: os.environ[name] for name in new_env_variables if name in os.environ}
     os.environ.update(new_env_variables)
     try:
@@ -169,6 +260,7 @@ def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGro
 
 
 def qualname(o: Any) -> str:
+    """Return the dotted import path of a class or function, or of an object's class."""
     named = o if hasattr(o, "__qualname__") else type(o)
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 
@@ -253,6 +345,90 @@ class Stats:
     @staticmethod
     def timer(stat: str | None = None, **_: Any) -> Timer:
         return Timer(stat)
+
+
+class HookInfo(NamedTuple):
+    """A connection type, and the provider's hook for it."""
+
+    hook_class_name: str
+    package_name: str
+    connection_type: str
+
+
+class DialectInfo(NamedTuple):
+    """A SQL dialect that a provider declares."""
+
+    name: str
+    dialect_class_name: str
+    provider_name: str
+
+
+class ProvidersManager:
+    """Lists the installed providers, and the connection types and SQL dialects that they declare."""
+
+    @property
+    def providers(self) -> dict[str, extensions.Provider]:
+        return {provider.package: provider for provider in extensions.installed_providers() if not provider.problem}
+
+    @property
+    def hooks(self) -> dict[str, HookInfo]:
+        return {
+            entry["connection-type"]: HookInfo(entry["hook-class-name"], provider.package, entry["connection-type"])
+            for provider, entry in extensions.provider_entries("connection-types")
+        }
+
+    @property
+    def dialects(self) -> dict[str, DialectInfo]:
+        return {
+            entry["dialect-type"]: DialectInfo(entry["dialect-type"], entry["dialect-class-name"], provider.package)
+            for provider, entry in extensions.provider_entries("dialects")
+        }
+
+
+class _Serializers(Mapping[str, ModuleType]):
+    """Maps each serializer's name to its module, which is imported on use because it may not be installed."""
+
+    def __getitem__(self, name: str) -> ModuleType:
+        return operators.load_serializer(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in operators.SERIALIZERS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(operators.SERIALIZERS)
+
+    def __len__(self) -> int:
+        return len(operators.SERIALIZERS)
+
+
+SERIALIZERS = _Serializers()
+
+
+def write_python_script(
+    jinja_context: Mapping[str, Any], filename: str, render_template_as_native_obj: bool = False
+) -> None:
+    """Write the script that calls a task's function elsewhere, such as in a container."""
+    Path(filename).write_text(_SCRIPT.format_map(jinja_context), "utf-8")
+
+
+def prepare_virtualenv(
+    venv_directory: str,
+    python_bin: str,
+    system_site_packages: bool,
+    requirements: Sequence[str] | None = None,
+    requirements_file_path: str | None = None,
+    pip_install_options: Sequence[str] | None = None,
+    index_urls: list[str] | None = None,
+) -> str:
+    """Build a virtual environment, and return the path of its interpreter."""
+    listed = list(requirements or ())
+    if requirements_file_path:
+        listed.append(f"-r {Path(requirements_file_path).absolute()}")
+    version = python_bin.removeprefix("python")
+    spec = environments.VenvSpec(listed, version, system_site_packages, list(pip_install_options or ()), index_urls)
+    with tempfile.TemporaryDirectory(prefix="windward-") as scratch:
+        environments.build_venv(spec, Path(venv_directory), Path(scratch))
+    return str(environments.python_in(Path(venv_directory)))
 
 
 def _forwarding_getattr(module: str, paths: Mapping[str, str]) -> Callable[[str], Any]:

@@ -1,1 +1,0 @@
-"""Small stand-ins for parts of Airflow that exist only because DAG files and providers import them."""
