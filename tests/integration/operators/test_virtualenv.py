@@ -317,7 +317,7 @@ def test_other_serializers_carry_what_the_dag_file_defines(airflow3, bare, tmp_p
 def test_use_dill_belongs_to_airflow_2(airflow2):
     task = PythonVirtualenvOperator(task_id="a", python_callable=answer, use_dill=True)
 
-    assert (task.serializer, airflow2.mark.what) == ("dill", "use_dill=")
+    assert (task.serializer, airflow2.dialect_sign.what) == ("dill", "use_dill=")
 
 
 @pytest.mark.parametrize(
