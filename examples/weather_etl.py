@@ -10,7 +10,7 @@ from lib import station, workspace
 
 
 def fetch(ds):
-    return station.by_dialect(ds)
+    return station.readings(ds)
 
 
 def clean(ti):
