@@ -21,12 +21,6 @@ from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS
 from windward.model.providers import provider_of
 from windward.sdk import runtime
 
-# Makes the modules under `airflow` on demand.
-#
-# An installed provider's module always wins, even a broken one, and we supply only the modules and names that it lacks.
-# The exception is `airflow.providers.standard`, which is always ours.
-
-
 _PROVIDERS = "airflow.providers"
 #: Airflow's examples import each other through this package, so it stands for the DAG folder.
 EXAMPLES = "airflow.example_dags"
@@ -64,7 +58,7 @@ class AliasModule(ModuleType):
             for module in map(_import_module, served.whole):
                 if hasattr(module, name):
                     return getattr(module, name)
-        if f"{self.__name__}.{name}" in airflow_modules():  # Files reach `airflow.utils.dates` without importing it.
+        if f"{self.__name__}.{name}" in airflow_modules():  # Files use `airflow.utils.dates` without importing it.
             return importlib.import_module(f"{self.__name__}.{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}", name=name, obj=self)
 
@@ -172,8 +166,9 @@ def _full_path(module: str) -> str:
 
 @functools.cache
 def _served_names(module: str) -> AirflowModule:
-    ours, moved = airflow_modules().get(module, AirflowModule()), moved_modules().get(module, AirflowModule())
-    return AirflowModule(moved.names | ours.names, ours.whole + moved.whole)
+    current = airflow_modules().get(module, AirflowModule())
+    moved = moved_modules().get(module, AirflowModule())
+    return AirflowModule(moved.names | current.names, current.whole + moved.whole)
 
 
 def _resolve(target: Target, asked_at: str) -> Any:
@@ -201,12 +196,14 @@ def _import_module(path: str) -> ModuleType:
 def _primary_paths() -> dict[Target, tuple[str, str]]:
     """Return the provider module and name where Airflow defines each of our built-in provider classes."""
     found: dict[Target, tuple[str, str]] = {}
-    for ours, listed, places in PROVIDER_ROWS:
+    for our_module, listed, places in PROVIDER_ROWS:
         first = places.split()[0]
         if first.startswith("providers."):
             for entry in listed.split():
                 airflow_name, _, name = entry.partition("=")
-                found.setdefault(Target(f"windward.{ours}", name or airflow_name), (f"airflow.{first}", airflow_name))
+                found.setdefault(
+                    Target(f"windward.{our_module}", name or airflow_name), (f"airflow.{first}", airflow_name)
+                )
     return found
 
 

@@ -54,14 +54,9 @@ def airflow_modules() -> dict[str, AirflowModule]:
 @functools.cache
 def exported_by_windward() -> dict[str, Target]:
     """Return the names that `from windward import ...` provides."""
+    targets = {name: target for served in airflow_modules().values() for name, target in served.names.items()}
     additions = {name: Target(f"windward.{module}", name) for name, module in names.ADDITIONS.items()}
-    shared = {
-        name: target
-        for served in airflow_modules().values()
-        for name, target in served.names.items()
-        if name in names.EXPORTS
-    }
-    return shared | additions
+    return {name: target for name, target in targets.items() if name in names.EXPORTS} | additions
 
 
 def stub_files() -> Iterator[tuple[str, str]]:

@@ -108,9 +108,8 @@ class ExternalTaskSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         self._external_wait = wait = self._build_wait(context)
-        self.log.info(
-            "Waiting for %s", wait or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
-        )
+        subject = wait or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
+        self.log.info("Waiting for %s", subject)
         state = wait and runtime.ask(GetExternalState(wait))
         what = self.external_task_group_id or ", ".join(self.external_task_ids or ()) or "the run"
         if state is ExternalState.FAILED:
@@ -127,6 +126,7 @@ class ExternalTaskSensor(BaseSensorOperator):
     def _build_wait(self, context: Context) -> ExternalTaskWait | None:
         if (task_ids := self._task_ids()) is None:
             return None
+        # `str.__str__` gives a plain string, also for a member of a string enum.
         return ExternalTaskWait(
             dag_id=str.__str__(self.external_dag_id),
             logical_dates=tuple(map(dates.to_stdlib_utc, self._get_dttm_filter(context))),
@@ -137,22 +137,19 @@ class ExternalTaskSensor(BaseSensorOperator):
         )
 
     def _get_dttm_filter(self, context: Context) -> list[datetime]:
+        """Return the logical dates to wait for. It has Airflow's name, because subclasses override it."""
         date = context.get("logical_date") or context["dag_run"].run_after
         if function := self.execution_date_fn:
             first = next(iter(inspect.signature(function).parameters), None)
             available = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
-            return iterable_to_list(
-                function(date, **determine_kwargs(function, [date], {"context": context, **available}))
-            )
+            kwargs = determine_kwargs(function, [date], {"context": context, **available})
+            return iterable_to_list(function(date, **kwargs))
         return [date - self.execution_delta if self.execution_delta else date]
 
     def _task_ids(self) -> list[str] | None:
         """Return the ids of the tasks to wait for: empty for a whole run, and None while the group is unknown."""
-        dag_id, group, wanted = (
-            self.external_dag_id,
-            self.external_task_group_id,
-            iterable_to_list(self.external_task_ids),
-        )
+        dag_id, group = self.external_dag_id, self.external_task_group_id
+        wanted = iterable_to_list(self.external_task_ids)
         outline = runtime.ask(GetDagOutline(str.__str__(dag_id))) if group or self.check_existence else None
         if self.check_existence:
             if not outline:
@@ -245,8 +242,8 @@ class WaitFor(BaseSensorOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        given = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
-        if given > 1:
+        target_count = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
+        if target_count > 1:
             raise InvalidArgumentError(
                 f"WaitFor {self.task_id!r} has more than one of external_task_id, external_task_ids and "
                 "external_task_group_id. Keep one."
@@ -262,18 +259,18 @@ class WaitFor(BaseSensorOperator):
                 f"WaitFor {self.task_id!r} has execution_delta={execution_delta!r}. Use a timedelta."
             )
         self.execution_delta = execution_delta
-        kind = TaskState if given else RunState
+        kind = TaskState if target_count else RunState
         if not self.allowed_states or set(self.allowed_states).difference(kind):
             raise InvalidArgumentError(
                 f"WaitFor {self.task_id!r} has allowed_states={self.allowed_states}. Use some of: {', '.join(kind)}."
             )
 
     def poke(self, context: Context) -> bool:
-        wanted = self.wait_condition(context)
-        progress = runtime.ask(GetIntervalProgress(wanted))
+        wait = self.wait_condition(context)
+        progress = runtime.ask(GetIntervalProgress(wait))
         if progress.problem:
             raise (AirflowSkipException if self.soft_fail else UpstreamError)(progress.problem)
-        self.log.info("%s of %s are done: %s", progress.done, progress.total, wanted)
+        self.log.info("%s of %s are done: %s", progress.done, progress.total, wait)
         return progress.is_complete
 
     def wait_condition(self, context: Context) -> IntervalWait:

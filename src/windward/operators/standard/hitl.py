@@ -59,12 +59,11 @@ class HITLOperator(BaseOperator):
         self.options = list(options)
         self.defaults = iterable_to_list(defaults) or None
         self.multiple = multiple
-        #: The fields that the user fills in. They are apart from `params`, which the run's conf would override.
+        #: The fields that the user fills in. They are kept apart from `params`, which the run's conf overrides.
         self.form = ParamsDict(params)
         self.notifiers = iterable_to_list(notifiers)
-        self.assigned_users = (
-            [assigned_users] if isinstance(assigned_users, Mapping) else iterable_to_list(assigned_users)
-        )
+        is_one_user = isinstance(assigned_users, Mapping)
+        self.assigned_users = [assigned_users] if is_one_user else iterable_to_list(assigned_users)
         self.response_timeout = response_timeout or self.execution_timeout
         self.execution_timeout = self.execution_timeout if response_timeout else None
         if not self.options or not set(self.defaults or ()).issubset(self.options):
@@ -108,16 +107,14 @@ class HITLOperator(BaseOperator):
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the URL of the page for answering, with `options` and `params_input` filled in."""
-        for kind, given, known in (
-            ("option", iterable_to_list(options), self.options),
-            ("param", params_input or (), self.form),
-        ):
+        chosen = iterable_to_list(options)
+        for kind, given, known in (("option", chosen, self.options), ("param", params_input or (), self.form)):
             for name in given:
                 if name not in known:
                     fix = suggestion(str(name), known, f"It has: {', '.join(known) or 'none'}.")
                     raise ValueError(f"Task {self.task_id!r} has no {kind} {name!r} to put in a link. {fix}")
         params = [json.dumps(params_input)] if params_input else []
-        return task_instance_url(task_instance, base_url, option=iterable_to_list(options), params=params)
+        return task_instance_url(task_instance, base_url, option=chosen, params=params)
 
     @staticmethod
     def generate_link_to_ui_from_context(*, context: Context, **link: Any) -> str:
@@ -202,6 +199,5 @@ def request_input(
         )
     if key in task.answers:
         return task.answers[key] or operator._default_answer()
-    raise operator._ask(
-        Context(context, **{_OPERATOR_KEY: operator}), "execute_again", answers=dict(task.answers), key=key
-    )
+    notifier_context = Context(context, **{_OPERATOR_KEY: operator})
+    raise operator._ask(notifier_context, "execute_again", answers=dict(task.answers), key=key)

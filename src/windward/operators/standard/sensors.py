@@ -45,9 +45,9 @@ class DateTimeTrigger(BaseTrigger):
 
     def as_scheduler_wait(self) -> tuple[WaitCondition, TriggerEvent] | None:
         """Let the scheduler wait for the time, with no triggerer, unless a user's subclass may behave differently."""
-        return (
-            (TimeWait(dates.to_stdlib_utc(self.moment)), self._event()) if type(self).__module__ == __name__ else None
-        )
+        if type(self).__module__ != __name__:
+            return None
+        return TimeWait(dates.to_stdlib_utc(self.moment)), self._event()
 
     def _event(self) -> TriggerEvent:
         return TaskSuccessEvent() if self.end_from_trigger else TriggerEvent(self.moment)
@@ -129,7 +129,7 @@ class _BaseTimeSensor(BaseSensorOperator):
         trigger_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Accept the `*trigger*` arguments, which only save Airflow a worker slot and do not change the result."""
+        # start_from_trigger and trigger_kwargs are ignored: they only save Airflow a worker slot.
         super().__init__(**kwargs)
         self.deferrable = self.always_defers or is_deferrable(deferrable)
         self.end_from_trigger = end_from_trigger
@@ -246,9 +246,8 @@ class DayOfWeekSensor(BaseSensorOperator):
         return reference_time(context, self.use_task_logical_date, dates.utc).isoweekday() in self._days
 
     def wait_condition(self, context: Context) -> WaitCondition:
-        return TimeWait(
-            dates.to_stdlib_utc(dates.utcnow().replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1))
-        )
+        midnight = dates.utcnow().replace(hour=0, minute=0, second=0, microsecond=0)
+        return TimeWait(dates.to_stdlib_utc(midnight + timedelta(days=1)))
 
 
 class FSHook(BaseHook):
@@ -291,7 +290,7 @@ class FileSensor(BaseSensorOperator):
         trigger_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Accept the `*trigger*` arguments, which only save Airflow a worker slot and do not change the result."""
+        # start_from_trigger and trigger_kwargs are ignored: they only save Airflow a worker slot.
         super().__init__(**kwargs)
         self.filepath = filepath
         self.fs_conn_id = fs_conn_id
@@ -345,7 +344,10 @@ class PythonSensor(BaseSensorOperator):
 
 
 class BashSensor(BaseSensorOperator):
-    """Waits until a Bash command exits with status 0. With `retry_exit_code`, any other status fails the task."""
+    """Waits until a Bash command exits with status 0.
+
+    If `retry_exit_code` is set, only that status means to keep waiting, and any other fails the task.
+    """
 
     template_fields: Collection[str] = ("bash_command", "env")
 

@@ -28,11 +28,6 @@ from windward.sdk.execution.variables_and_connections import BaseHook, Connectio
 GRACE_SECONDS = 2.0
 _LOGIN = r"(?<=://)([^/\s]+)@"
 _UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
-# Keeps virtual environments for later tasks.
-#
-# An environment cannot be moved, so each attempt builds in a folder of its own, and a link to it marks it as finished.
-
-
 log = logging.getLogger("airflow.task")
 
 
@@ -92,11 +87,6 @@ def passwords_in(texts: Iterable[str]) -> Iterator[str]:
     for login in re.findall(_LOGIN, "\n".join(texts)):
         user, _, password = login.partition(":")
         yield from (password or user, unquote(password or user))
-
-
-def without_logins(text: str) -> str:
-    """Remove the user and password from each URL in a string."""
-    return re.sub(_LOGIN, "", text)
 
 
 class VenvSpec(NamedTuple):
@@ -191,6 +181,11 @@ def cached_venv(spec: VenvSpec, cache: Path, scratch: Path) -> Path:
     return link.resolve()
 
 
+def _without_logins(text: str) -> str:
+    """Remove the user and password from each URL in a string."""
+    return re.sub(_LOGIN, "", text)
+
+
 def _configured_uv() -> str | None:
     method = conf.get("standard", "venv_install_method", fallback="auto")
     if method not in ("auto", "pip", "uv"):
@@ -232,7 +227,7 @@ def _run_step(what: str, command: Sequence[str], environment: Mapping[str, str],
 
 def _cache_key(spec: VenvSpec) -> str:
     """Return the cache key of a spec. It leaves out index passwords, which do not affect what is installed."""
-    return digest(without_logins(" ".join(map(repr, (*spec, sys.prefix, sys.version)))))[:16]
+    return digest(_without_logins(" ".join(map(repr, (*spec, sys.prefix, sys.version)))))[:16]
 
 
 def _build_and_link(link: Path, spec: VenvSpec, scratch: Path) -> None:

@@ -25,9 +25,9 @@ from windward.operators.virtualenv import environments
 from windward.sdk import parse_context, runtime
 from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
-from windward.sdk.execution import callables, scratch
-from windward.sdk.execution.callables import determine_kwargs
+from windward.sdk.execution.callables import determine_kwargs, function_source, unwrap_function
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.scratch import SCRATCH_KEY
 from windward.sdk.logs import register_secrets
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")
@@ -59,53 +59,6 @@ def load_serializer(name: str) -> ModuleType:
         ) from None
 
 
-def required_names(function: FunctionType, positional_count: int) -> list[str]:
-    """Return the names of a function's parameters that have no default and are not passed by position."""
-    names = []
-    for index, param in enumerate(inspect.signature(function).parameters.values()):
-        is_unfilled = param.kind is param.POSITIONAL_OR_KEYWORD and index >= positional_count
-        if param.default is param.empty and (is_unfilled or param.kind is param.KEYWORD_ONLY):
-            names.append(param.name)
-    return names
-
-
-def serialize_arguments(
-    function: FunctionType,
-    args: Collection[Any],
-    kwargs: Mapping[str, Any],
-    context: Mapping[str, Any],
-    serializer: ModuleType,
-    *,
-    expect_airflow: bool,
-) -> bytes:
-    """Serialize a call's arguments, and the context values that the function accepts.
-
-    Each context value is pickled on its own, so that one which cannot be loaded does not affect the others.
-    """
-    withheld = (_LOCAL_KEYS if expect_airflow else _LOCAL_KEYS | _WINDWARD_KEYS).difference(kwargs)
-    if scratch.SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
-        withheld |= {scratch.SCRATCH_KEY}  # Sending it creates the folder, so `**kwargs` alone does not get it.
-    needed = required_names(function, len(args))
-    if blocked := withheld.intersection(needed):
-        name = min(blocked)
-        fix = "Pass what it needs from it as a templated argument" if name in _LOCAL_KEYS else "Set expect_airflow=True"
-        raise AirflowException(f"{function.__name__}() takes {name!r}, which cannot go to another interpreter. {fix}.")
-    available = {name: value for name, value in {**context, **kwargs}.items() if name not in withheld}
-    accepted = determine_kwargs(function, args, available)
-    user_kwargs = {name: _materialize(value) for name, value in accepted.items() if name in kwargs}
-    pickled_context = {}
-    for name in accepted.keys() - user_kwargs.keys():
-        try:
-            pickled_context[name] = _pickle_context_value(name, accepted[name])
-        except Exception as error:
-            if name in needed:
-                raise _pickling_error(function, repr(name), accepted[name], pickle, error) from None
-    with _pickle_by_value(function, serializer):
-        return _dump_arguments(
-            function, [_materialize(value) for value in args], user_kwargs, pickled_context, serializer
-        )
-
-
 class _ContextWriter(pickle.Pickler):
     """Pickles dates as strings and modules by name, since the other interpreter may not have our pendulum."""
 
@@ -115,7 +68,7 @@ class _ContextWriter(pickle.Pickler):
         return ("module", obj.__name__) if isinstance(obj, ModuleType) else None
 
 
-class ErrorReport(TypedDict):
+class _ErrorReport(TypedDict):
     """The content of the `error.json` that `child.py` writes."""
 
     stage: str
@@ -123,29 +76,6 @@ class ErrorReport(TypedDict):
     kind: str
     message: str
     frames: list[tuple[str, int, str]]
-
-
-def exception_from_report(report: ErrorReport, function: FunctionType, how_to_install: str) -> AirflowException:
-    """Return the exception to raise for a failure in the other interpreter."""
-    name, cause = f"{function.__name__}()", f"{report['kind']}: {report['message']}".removesuffix(": ")
-    match report["stage"]:
-        case "arguments":
-            return AirflowException(
-                f"The other interpreter cannot rebuild the arguments of {name}: {cause}. Pass plain data, or give it "
-                "the package that they come from. A class from the DAG file needs serializer='cloudpickle'."
-            )
-        case "context":
-            return AirflowException(
-                f"{name} takes {report['subject']!r}, which the other interpreter cannot rebuild: {cause}. "
-                "Pass what it needs from it as a templated argument."
-            )
-        case "result":
-            return AirflowException(f"What {name} returned cannot be sent back: {cause}. Return plain data.")
-    error = AirflowException(cause)
-    if hint := _hint(report, function, how_to_install):
-        error.add_note(hint)
-    path = function.__code__.co_filename
-    return error.with_traceback(_build_traceback([frame for frame in report["frames"] if frame[0] == path]))
 
 
 class IsolatedOperator(PythonOperator):
@@ -156,7 +86,7 @@ class IsolatedOperator(PythonOperator):
     """
 
     expect_pendulum = False
-    _how_to_install = ""
+    _install_hint = ""
 
     def __init__(
         self,
@@ -171,7 +101,7 @@ class IsolatedOperator(PythonOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        callables.unwrap_function(self.python_callable, self.task_id)
+        unwrap_function(self.python_callable, self.task_id)
         if use_dill is not None and "use_dill" not in self.default_args:
             parse_context.record_airflow2_usage("use_dill=", 'Write serializer="dill"')
         if use_dill and serializer not in (None, "dill"):
@@ -206,20 +136,20 @@ class IsolatedOperator(PythonOperator):
 
     def _write_call(self, folder: Path, serializer: ModuleType) -> str:
         """Write the function and its arguments to `folder`, and return the path of the script that calls it."""
-        function = callables.unwrap_function(self.python_callable, self.task_id)
+        function = unwrap_function(self.python_callable, self.task_id)
         if function is not getattr(self.python_callable, "function", self.python_callable):
             self.log.warning("%s() runs without its decorators, which are not sent with it.", function.__name__)
         kwargs = {**self.op_kwargs, "templates_dict": self.templates_dict}
-        arguments = serialize_arguments(
+        arguments = _serialize_arguments(
             function, self.op_args, kwargs, self._context, serializer, expect_airflow=self.expect_airflow
         )
         settings = runtime.settings()
         libraries = folder / "libraries"
         call = {
-            "source": callables.function_source(function),
+            "source": function_source(function),
             "path": function.__code__.co_filename,
             "name": function.__code__.co_name,
-            "needed": required_names(function, len(self.op_args)),
+            "needed": _required_names(function, len(self.op_args)),
             "serializer": self.serializer,
             "protocol": PROTOCOL,
             "string_args": [line.strip() for arg in self.string_args for line in str(arg).split("\n")],
@@ -236,13 +166,13 @@ class IsolatedOperator(PythonOperator):
         return str(shutil.copyfile(Path(__file__).with_name("child.py"), folder / "windward_call.py"))
 
     def _failure(self, folder: Path, status: int, last_line: str) -> AirflowException:
-        function = callables.unwrap_function(self.python_callable, self.task_id)
+        function = unwrap_function(self.python_callable, self.task_id)
         ended = f"The interpreter of {function.__name__}() {describe_exit(status)}"
         if status in self.skip_on_exit_code:
             return AirflowSkipException(f"{ended}, which means skip.")
         report = folder / "error.json"
         if report.exists():
-            return exception_from_report(json.loads(report.read_text()), function, self._how_to_install)
+            return _exception_from_report(json.loads(report.read_text()), function, self._install_hint)
         return AirflowException(f"{ended}." + (f" Its last line was: {last_line}" if last_line else ""))
 
     def _result(self, file: Path, serializer: ModuleType) -> Any:
@@ -268,7 +198,7 @@ class PythonVirtualenvOperator(IsolatedOperator):
         *IsolatedOperator.template_fields,
     )
     template_ext: Sequence[str] = (".txt",)
-    _how_to_install = "Add its package to requirements."
+    _install_hint = "Add its package to requirements."
 
     def __init__(
         self,
@@ -306,10 +236,8 @@ class PythonVirtualenvOperator(IsolatedOperator):
         return str(environments.python_in(folder))
 
     def _venv_spec(self) -> environments.VenvSpec:
-        urls = [
-            *_to_strings(self.index_urls),
-            *map(environments.index_url, _to_strings(self.index_urls_from_connection_ids)),
-        ]
+        urls = _to_strings(self.index_urls)
+        urls += map(environments.index_url, _to_strings(self.index_urls_from_connection_ids))
         return environments.VenvSpec(
             # Sorted, since a set of them comes in another order in every process.
             requirements=sorted(_to_strings(self.requirements)),
@@ -331,7 +259,7 @@ class ExternalPythonOperator(IsolatedOperator):
     """Calls a function in an installed interpreter, whose full path is `python`."""
 
     template_fields: Collection[str] = ("python", *IsolatedOperator.template_fields)
-    _how_to_install = "Install it for the interpreter that python= names."
+    _install_hint = "Install it for the interpreter that python= names."
 
     def __init__(self, *, python: str | os.PathLike[str], expect_pendulum: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -360,6 +288,74 @@ class BranchExternalPythonOperator(ExternalPythonOperator, BranchMixIn):
 
     def execute(self, context: Context) -> Any:
         return self.do_branch(context, super().execute(context))
+
+
+def _required_names(function: FunctionType, positional_count: int) -> list[str]:
+    """Return the names of a function's parameters that have no default and are not passed by position."""
+    names = []
+    for index, param in enumerate(inspect.signature(function).parameters.values()):
+        is_unfilled = param.kind is param.POSITIONAL_OR_KEYWORD and index >= positional_count
+        if param.default is param.empty and (is_unfilled or param.kind is param.KEYWORD_ONLY):
+            names.append(param.name)
+    return names
+
+
+def _serialize_arguments(
+    function: FunctionType,
+    args: Collection[Any],
+    kwargs: Mapping[str, Any],
+    context: Mapping[str, Any],
+    serializer: ModuleType,
+    *,
+    expect_airflow: bool,
+) -> bytes:
+    """Serialize a call's arguments, and the context values that the function accepts.
+
+    Each context value is pickled on its own, so that one which cannot be loaded does not affect the others.
+    """
+    withheld = (_LOCAL_KEYS if expect_airflow else _LOCAL_KEYS | _WINDWARD_KEYS).difference(kwargs)
+    if SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
+        withheld |= {SCRATCH_KEY}  # Sending it creates the folder, so `**kwargs` alone does not get it.
+    needed = _required_names(function, len(args))
+    if blocked := withheld.intersection(needed):
+        name = min(blocked)
+        fix = "Pass what it needs from it as a templated argument" if name in _LOCAL_KEYS else "Set expect_airflow=True"
+        raise AirflowException(f"{function.__name__}() takes {name!r}, which cannot go to another interpreter. {fix}.")
+    available = {name: value for name, value in {**context, **kwargs}.items() if name not in withheld}
+    accepted = determine_kwargs(function, args, available)
+    user_kwargs = {name: _materialize(value) for name, value in accepted.items() if name in kwargs}
+    pickled_context = {}
+    for name in accepted.keys() - user_kwargs.keys():
+        try:
+            pickled_context[name] = _pickle_context_value(name, accepted[name])
+        except Exception as error:
+            if name in needed:
+                raise _pickling_error(function, repr(name), accepted[name], pickle, error) from None
+    with _pickle_by_value(function, serializer):
+        return _dump_arguments(function, list(map(_materialize, args)), user_kwargs, pickled_context, serializer)
+
+
+def _exception_from_report(report: _ErrorReport, function: FunctionType, install_hint: str) -> AirflowException:
+    """Return the exception to raise for a failure in the other interpreter."""
+    name, cause = f"{function.__name__}()", f"{report['kind']}: {report['message']}".removesuffix(": ")
+    match report["stage"]:
+        case "arguments":
+            return AirflowException(
+                f"The other interpreter cannot rebuild the arguments of {name}: {cause}. Pass plain data, or give it "
+                "the package that they come from. A class from the DAG file needs serializer='cloudpickle'."
+            )
+        case "context":
+            return AirflowException(
+                f"{name} takes {report['subject']!r}, which the other interpreter cannot rebuild: {cause}. "
+                "Pass what it needs from it as a templated argument."
+            )
+        case "result":
+            return AirflowException(f"What {name} returned cannot be sent back: {cause}. Return plain data.")
+    error = AirflowException(cause)
+    if hint := _hint(report, function, install_hint):
+        error.add_note(hint)
+    path = function.__code__.co_filename
+    return error.with_traceback(_build_traceback([frame for frame in report["frames"] if frame[0] == path]))
 
 
 def _dump_arguments(
@@ -421,10 +417,10 @@ def _pickle_context_value(name: str, value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _hint(report: ErrorReport, function: FunctionType, how_to_install: str) -> str:
+def _hint(report: _ErrorReport, function: FunctionType, install_hint: str) -> str:
     match report["kind"]:
         case "ModuleNotFoundError":
-            return how_to_install
+            return install_hint
         case "AirflowSkipException":
             return "To skip from another interpreter, call sys.exit() with a status that is in skip_on_exit_code."
         case "NameError" if found := re.search(r"'(\w+)'", report["message"]):
