@@ -18,14 +18,15 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Each reason for a skip, once, since it says what to install."""
-    for reason, count in Counter(each.longrepr[2] for each in terminalreporter.stats.get("skipped", ())).items():
+    """Print each reason for a skip once, since it says what to install."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}", yellow=True)
 
 
 @pytest.fixture
 def empty_home(tmp_path, monkeypatch):
-    """An empty home, and none of the developer's settings."""
+    """Point Windward at an empty home, and hide the developer's settings."""
     for name in [name for name in os.environ if name.startswith(("AIRFLOW", "WINDWARD"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("WINDWARD_HOME", str(tmp_path / "home"))
@@ -37,17 +38,19 @@ def empty_home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def airflow2(empty_home, tmp_path):
-    """The test's DAGs are read as Airflow 2 reads them, in a file in `tmp_path`."""
-    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.TWO)) as reading:
-        yield reading
+    """Define the test's DAGs in the Airflow 2 dialect, as if in a file in `tmp_path`."""
+    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.TWO)) as context:
+        yield context
 
 
 @pytest.fixture
 def airflow3(empty_home, tmp_path):
-    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.THREE)) as reading:
-        yield reading
+    """Define the test's DAGs in the Airflow 3 dialect, as if in a file in `tmp_path`."""
+    with parse_context.parsing(parse_context.ParseContext(str(tmp_path / "dag.py"), Dialect.THREE)) as context:
+        yield context
 
 
 @pytest.fixture(params=["airflow2", "airflow3"])
 def both_dialects(request):
+    """Run the test once with `airflow2` and once with `airflow3`."""
     return request.getfixturevalue(request.param)

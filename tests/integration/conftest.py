@@ -5,6 +5,6 @@ from support.instance import WindwardInstance
 
 @pytest.fixture
 def windward(tmp_path):
-    """A home and a folder of the test's own, with no server yet."""
+    """A `WindwardInstance` for one test. Its server is not started."""
     with WindwardInstance(tmp_path) as instance:
         yield instance

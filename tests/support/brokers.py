@@ -19,12 +19,13 @@ MASTER_NAME = "windward"
 
 
 def _is_listening(port):
+    """Return a function that raises unless something listens on the port."""
     return lambda: socket.create_connection((HOST, port)).close()
 
 
 @dataclass(frozen=True)
 class RabbitMQ:
-    """Its virtual hosts are `classic` and `quorum`, named for their default type of queue.
+    """A running RabbitMQ, with the virtual hosts `classic` and `quorum`, named for their default queue type.
 
     The user `windward` may do anything. The user `writer` may declare queues and publish, but not consume.
     """
@@ -43,6 +44,7 @@ class RabbitMQ:
 
 @contextlib.contextmanager
 def rabbitmq():
+    """Run RabbitMQ, with its own Erlang port mapper."""
     # The script in conda's `bin` would first change to a folder of the installation.
     program = find_program("RabbitMQ", [f"{RABBITMQ}/lib/rabbitmq/sbin/rabbitmq-server", "rabbitmq-server"])
     epmd, epmd_port = find_program("RabbitMQ", [f"{RABBITMQ}/bin/epmd", "epmd"]), free_port()
@@ -120,7 +122,7 @@ def redis_with(configuration, *options, port):
 
 @contextlib.contextmanager
 def redis_with_tls(*, needs_client_certificate=False):
-    """Give its port, and a folder with `server.pem` and `server.key`, which are good for a client too."""
+    """Run Redis with TLS. Yield its port and a folder with `server.pem` and `server.key`, which clients can use too."""
     port = free_port()
     with server_folder() as folder:
         certificate(folder)
@@ -130,10 +132,10 @@ def redis_with_tls(*, needs_client_certificate=False):
 
 @contextlib.contextmanager
 def sentinel_with_tls(master_port, folder):
-    """Give the port of a Sentinel that watches a `redis_with_tls`."""
+    """Run a Sentinel that monitors a `redis_with_tls`, and yield its port."""
     port = free_port()
-    watching = f"tls-replication yes\nsentinel monitor {MASTER_NAME} {HOST} {master_port} 1"
-    with redis_with(f"{_tls_configuration(port, folder)}\n{watching}", "--sentinel", port=port):
+    monitoring = f"tls-replication yes\nsentinel monitor {MASTER_NAME} {HOST} {master_port} 1"
+    with redis_with(f"{_tls_configuration(port, folder)}\n{monitoring}", "--sentinel", port=port):
         yield port
 
 
@@ -146,6 +148,8 @@ def _tls_configuration(port, folder, needs_client_certificate=False):
 
 @dataclass(frozen=True)
 class Sentinel:
+    """A running Sentinel with its Redis master and replica."""
+
     port: int
     #: Closing it kills the master.
     master: contextlib.ExitStack
@@ -156,14 +160,14 @@ class Sentinel:
 
 @contextlib.contextmanager
 def sentinel():
-    """A Sentinel that watches a master and its replica."""
+    """Run a Sentinel, a Redis master and a replica."""
     master_port = free_port()
     with contextlib.ExitStack() as master:
         server = Sentinel(free_port(), master, free_port())
         shared = f"requirepass {server.redis_password}\nmasterauth {server.redis_password}\nrepl-diskless-sync-delay 0"
         master.enter_context(redis_with(f"port {master_port}\n{shared}", port=master_port))
         replica = f"port {server.replica_port}\n{shared}\nreplicaof {HOST} {master_port}"
-        watching = (
+        monitoring = (
             f"port {server.port}\nrequirepass {server.password}\n"
             f"sentinel monitor {MASTER_NAME} {HOST} {master_port} 1\n"
             f"sentinel auth-pass {MASTER_NAME} {server.redis_password}\n"
@@ -171,5 +175,5 @@ def sentinel():
             f"sentinel down-after-milliseconds {MASTER_NAME} 1500\n"
             f"sentinel failover-timeout {MASTER_NAME} 5000"
         )
-        with redis_with(replica, port=server.replica_port), redis_with(watching, "--sentinel", port=server.port):
+        with redis_with(replica, port=server.replica_port), redis_with(monitoring, "--sentinel", port=server.port):
             yield server

@@ -1,4 +1,4 @@
-"""Celery workers of a test's own, each with nothing but the broker's URL and a server's."""
+"""Celery workers for tests. Each is given only the broker's URL and a server's."""
 
 import contextlib
 import re
@@ -9,12 +9,17 @@ from support.instance import WAIT_TIMEOUT, clean_environment
 
 
 def celery_settings(broker):
+    """Return the variables that make a server use CeleryExecutor with this broker."""
     return {"WINDWARD__CORE__EXECUTOR": "CeleryExecutor", "WINDWARD__CELERY__BROKER_URL": broker}
 
 
 class CeleryWorker(contextlib.AbstractContextManager):
+    """A `windward celery worker` process for `instance`, which it reaches at the URL `server`.
+
+    Its tasks find the worker's name in the variable WORKER.
+    """
+
     def __init__(self, instance, name, *words, server=None, prefix=(), home=None, **more):
-        """It works for `instance`, which it reaches at `server`. Its tasks find its name in WORKER."""
         self.instance, self.log = instance, instance.root / f"{name}.log"
         self.home = home or instance.root / name
         environment = clean_environment() | {

@@ -1,4 +1,4 @@
-"""Empty databases for Windward's own tables, on servers whose defaults are as awkward as can be.
+"""Empty databases for Windward's tables, on servers that are set up with unfavourable defaults on purpose.
 
 With TEST_DATABASE=postgres or mysql, every `WindwardInstance` and `Simulation` gets one in place of its SQLite file.
 """
@@ -16,7 +16,7 @@ from support import servers
 
 URL_VARIABLE = "WINDWARD__DATABASE__SQL_ALCHEMY_CONN"
 SELECTED = os.environ.get("TEST_DATABASE", "sqlite")
-#: As parameters. Tests of one server share a process, and so start it once.
+#: Test parameters. The tests of one database share a pytest worker, so that its server starts once.
 POSTGRES, MYSQL = (
     pytest.param(kind, marks=[pytest.mark.drill, pytest.mark.xdist_group(kind)]) for kind in ("postgres", "mysql")
 )
@@ -24,11 +24,15 @@ sqlite_only = pytest.mark.skipif(SELECTED != "sqlite", reason="it opens windward
 
 _SCHEMES = {"postgres": "postgresql", "mysql": "mysql"}
 _DRIVERS = {"postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
-_AWKWARD = {"postgres": "TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'", "mysql": "CHARACTER SET latin1"}
+_CREATE_OPTIONS = {
+    "postgres": "TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'",
+    "mysql": "CHARACTER SET latin1",
+}
 
 
 @functools.cache
 def server(kind):
+    """Return this process's PostgreSQL or MySQL server, which is started on first use."""
     stack = contextlib.ExitStack()
     atexit.register(stack.close)
     if kind == "postgres":
@@ -45,20 +49,21 @@ def engine(kind, url=None):
 
 
 def execute(kind, statement, url=None):
-    """As another program would, in the database at `url` if there is one. Gives the rows."""
+    """Run a statement as another program would, in the database at `url` if there is one, and return its rows."""
     with engine(kind, url).connect() as connection:
         result = connection.execute(sa.text(statement))
         return result.all() if result.returns_rows else None
 
 
 def fresh(kind, options=None):
-    """Its URL, or "" for SQLite."""
+    """Create an empty database and return its URL, or "" for SQLite."""
     if kind == "sqlite":
         return ""
     name = f"test_{uuid.uuid4().hex}"
-    execute(kind, f"CREATE DATABASE {name} {options or _AWKWARD[kind]}")
+    execute(kind, f"CREATE DATABASE {name} {options or _CREATE_OPTIONS[kind]}")
     return server(kind).url(_SCHEMES[kind], name)
 
 
 def environment(kind=SELECTED):
+    """Create an empty database and return the variables that point Windward at it."""
     return {URL_VARIABLE: url} if (url := fresh(kind)) else {}

@@ -1,4 +1,4 @@
-"""A clock that a test can set, for the processes that it starts. The machine's own is left alone."""
+"""A fake clock for the processes that a test starts. The machine's own clock is not changed."""
 
 from pathlib import Path
 
@@ -18,7 +18,10 @@ time.sleep = lambda seconds: select.select([], [], [], seconds) and None
 
 
 class FakeClock:
-    """Do not SIGKILL what runs by it: libfaketime would leave files in /dev/shm that trip up a later process."""
+    """A clock based on libfaketime. Processes use it if they get `environment` or are started with `prefix`.
+
+    Do not SIGKILL such a process: libfaketime would leave files in /dev/shm that break a later one.
+    """
 
     def __init__(self, folder, off_by=0):
         found = [*Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")]
@@ -36,16 +39,16 @@ class FakeClock:
             "FAKETIME_FORCE_MONOTONIC_FIX": "0",
             "NO_FAKE_STAT": "1",
         }
-        #: Before a command, to run it by this clock.
+        #: Put this before a command to run it with this clock.
         self.prefix = ["env", *map("=".join, self.environment.items())]
 
     def step(self, seconds):
-        """The wall clock alone, as when someone sets it."""
+        """Move only the wall clock, as when someone sets the time."""
         self._wall += seconds
         self._write("wall", f"{round(self._wall):+d}")
 
     def let_pass(self, seconds):
-        """The monotonic clock too, as Python sees it."""
+        """Advance both the wall clock and Python's monotonic clock."""
         self._passed += seconds
         self._write("passed", str(self._passed))
         self.step(seconds)

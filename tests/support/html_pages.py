@@ -1,4 +1,4 @@
-"""Reading a page and sending its form, as a browser without scripts does."""
+"""Read a page of the web UI and submit its form, as a browser without JavaScript does."""
 
 import html
 import re
@@ -6,20 +6,21 @@ from html.parser import HTMLParser
 from urllib.parse import urlsplit
 
 
-def page_text(answer):
-    assert answer.ok, answer.text
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", answer.text.partition("<main")[2])).split())
+def page_text(response):
+    """Return the text of the page's main part, without tags."""
+    assert response.ok, response.text
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", response.text.partition("<main")[2])).split())
 
 
-def submit(caller, page, **changes):
-    """Press the main button of a page's form."""
+def submit(client, page, **changes):
+    """Submit the page's form with its hidden fields and `changes`."""
     hidden = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', page.text.partition('id="sheet"')[2])
     fields = [(name, html.unescape(value)) for name, value in hidden if name not in changes]
-    return caller.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])
+    return client.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])
 
 
 class _FormReader(HTMLParser):
-    """Collects what a browser would send for the fields of a form, with the changes that it makes to line ends."""
+    """Collects the fields that a browser would send, with line endings changed as a browser changes them."""
 
     def __init__(self):
         super().__init__()
@@ -47,12 +48,13 @@ class _FormReader(HTMLParser):
 
 
 def form_fields(page):
+    """Return the names and values of the inputs and text areas in the page's form."""
     reader = _FormReader()
     reader.feed(page.text.partition('id="sheet"')[2])
     return reader.fields
 
 
-def save(caller, page, **changes):
-    """Press the main button of a page's form, and send its inputs and text areas as they are filled in."""
+def save(client, page, **changes):
+    """Submit the page's form with all its inputs and text areas as they are filled in, and `changes`."""
     fields = [(name, value) for name, value in form_fields(page) if name not in changes]
-    return caller.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])
+    return client.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])

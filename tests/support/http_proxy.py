@@ -13,6 +13,8 @@ from support.web_client import WebClient
 
 @dataclass
 class ReverseProxy:
+    """The addresses of a running reverse proxy."""
+
     path: str
     #: Where the instance must listen.
     server_port: int = field(default_factory=servers.free_port)
@@ -25,14 +27,15 @@ class ReverseProxy:
         return self.origin + self.path
 
     def caller(self, token=None):
-        """Return a caller whose paths are below the proxy's."""
-        caller = WebClient(SimpleNamespace(port=urlsplit(self.origin).port), token)
-        caller.base = self.url
-        return caller
+        """Return a `WebClient` that sends its requests through the proxy."""
+        client = WebClient(SimpleNamespace(port=urlsplit(self.origin).port), token)
+        client.base = self.url
+        return client
 
 
 @contextlib.contextmanager
 def reverse_proxy(path, *, strips_path=False, tls=None):
+    """Forward the requests under `path` to `server_port`. With `strips_path`, remove that prefix from them."""
     proxy = ReverseProxy(path)
 
     class Handler(BaseHTTPRequestHandler):

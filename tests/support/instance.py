@@ -1,4 +1,4 @@
-"""A Windward of a test's own: a home, a DAG folder, the real command, and a server if the test starts one."""
+"""A Windward installation for one test: a home, a DAG folder, the real command and, if started, a server."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from windward.store.db.database import Store
 from support import databases
 
 ROOT = Path(__file__).resolve().parents[2]
-#: Only a test that is about to fail waits this long.
+#: Seconds to wait for anything. Only a failing test waits this long.
 WAIT_TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 120))
 
 #: What `WindwardInstance.write_dag` puts before a DAG's body, on one line so that line numbers are easy to count.
@@ -51,7 +51,7 @@ def pass_gate(name):
 
 
 def clean_environment():
-    """Ours, less whatever would set up Windward or colour its output."""
+    """Return this process's environment without the variables that configure Windward or colour its output."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -60,7 +60,10 @@ def clean_environment():
 
 
 class WindwardInstance:
-    """Its DAG files can call `note`, which `notes` reads, and `pass_gate`, which waits for `open_gate`."""
+    """Runs `windward` commands and a server in a home under `root`. Keyword arguments are environment variables.
+
+    Its DAG files can call `note` to write a line that `notes` returns, and `pass_gate` to wait for `open_gate`.
+    """
 
     def __init__(self, root, *, folder=None, command=(sys.executable, "-m", "windward"), **environment):
         self.root, self.home, self.folder = root, root / "home", folder or root / "dags"
@@ -87,7 +90,7 @@ class WindwardInstance:
             self._store.close()
 
     def write(self, name, content):
-        """Save a file below the DAG folder, all at once."""
+        """Write a file in the DAG folder atomically, and return its path."""
         path, draft = self.folder / name, self.root / "draft"
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
@@ -95,10 +98,11 @@ class WindwardInstance:
         return Path(os.path.abspath(path))
 
     def write_dag(self, name, body):
-        """The body starts on line 2."""
+        """Write a DAG file that starts with `PRELUDE`. The body starts on line 2."""
         return self.write(name, PRELUDE + textwrap.dedent(body).lstrip("\n"))
 
     def run(self, *words, status=0, command=None, **environment):
+        """Run a `windward` command, check its exit status, and return the completed process."""
         done = subprocess.run(
             [*map(str, command or self.command), *map(str, words)],
             cwd=self.root,
@@ -113,13 +117,15 @@ class WindwardInstance:
         return done
 
     def python(self, *words, **options):
+        """Run Python in the instance's environment."""
         return self.run(*words, command=[sys.executable], **options)
 
     def rows(self, *words, **options):
+        """Run a command with `-o json`, and return the parsed output."""
         return json.loads(self.run(*words, "-o", "json", **options).stdout)
 
     def refusal(self, *words, **environment):
-        """The one line with which a command gives up."""
+        """Run a command that must fail with a one-line error, and return that line."""
         done = self.run(*words, status=1, **environment)
         assert done.stdout == ""
         assert re.fullmatch(r"Error: .+\n", done.stderr), done.stderr
@@ -130,12 +136,13 @@ class WindwardInstance:
         return load_settings(environ=self.environment)
 
     def start(self, port=0, verb="standalone"):
+        """Start a server, and wait until it listens."""
         self.spawn(port, verb)
         self.wait_for_output("/health")
         return self
 
     def spawn(self, port=0, verb="standalone"):
-        """Start a server, and do not wait for it."""
+        """Start a server without waiting for it."""
         with open(self.root / "server.log", "wb") as log:
             self.server = subprocess.Popen(
                 [*self.command, verb, self.folder, "--port", str(port)],
@@ -148,7 +155,7 @@ class WindwardInstance:
             )
 
     def stop(self, number=signal.SIGTERM):
-        """Signal the server alone, and give its exit status."""
+        """Send a signal to the server's process only, and return its exit status."""
         server, self.server = self.server, None
         server.send_signal(number)
         try:
@@ -158,6 +165,7 @@ class WindwardInstance:
 
     @property
     def output(self):
+        """What the server has printed."""
         log = self.root / "server.log"
         return log.read_text("utf-8", "replace") if log.exists() else ""
 
@@ -166,14 +174,16 @@ class WindwardInstance:
         return int(re.search(r":(\d+)/health", self.output)[1])
 
     def notes(self, name):
+        """Return the lines that tasks have written with `note(name, line)`."""
         path = self.root / f"{name}.notes"
         return path.read_text("utf-8").splitlines() if path.exists() else []
 
     def open_gate(self, name):
+        """Release the tasks that wait in `pass_gate(name)`."""
         (self.root / f"{name}.open").touch()
 
     def wait(self, condition, what=""):
-        """The first true value of `condition()`."""
+        """Poll `condition()`, and return its first true value. Fail on a timeout, or if the server exits."""
         deadline = time.monotonic() + WAIT_TIMEOUT
         while not (value := condition()):
             assert not self.server or self.server.poll() is None, f"the server has ended:\n{self.output}"
@@ -185,7 +195,7 @@ class WindwardInstance:
         return self.wait(lambda: re.search(pattern, self.output), f"for {pattern!r}")
 
     def wait_for_runs(self, dag_id, count=1):
-        """The runs that have ended, oldest first, once there are that many."""
+        """Wait until `count` runs of the DAG have ended, and return the ended runs, oldest first."""
 
         def ended():
             found = [run for run in self.runs(dag_id) if run.ended_at]
@@ -193,48 +203,52 @@ class WindwardInstance:
 
         return self.wait(ended, f"for {count} runs of {dag_id}")
 
-    # These read the store, because a command per poll would take most of the tests' time.
+    # The following methods read the store directly, because a command for each poll would be too slow.
 
     def dag(self, dag_id):
         with self._read() as tx:
             return dags.get_dag(tx, dag_id)
 
     def files(self):
+        """Return the paths of the DAG files that have been parsed."""
         with self._read() as tx:
             return list(lookups.stored_files(tx))
 
     def import_errors(self):
+        """Return the import errors by path, relative to the DAG folder."""
         with self._read() as tx:
             return {os.path.relpath(file.path, self.folder): file.error for file in dags.broken_files(tx)}
 
     def runs(self, dag_id):
+        """Return the DAG's runs, oldest first."""
         with self._read() as tx:
             return runs.list_runs(tx, dag_id)[::-1]
 
     def tasks(self, dag_id, run_id=None):
-        """By id, of the latest run unless one is named."""
+        """Return a run's task instances by task id. The default is the latest run."""
         return {task.task_id: task for task, _ in self.instances(dag_id, run_id)}
 
     def attempts(self, dag_id, task_id, run_id=None):
         return next(attempts for task, attempts in self.instances(dag_id, run_id) if task.task_id == task_id)
 
     def log(self, dag_id, task_id, run_id=None):
+        """Return the log of the task's last attempt."""
         name = self.attempts(dag_id, task_id, run_id)[-1].log
         log = LogReader(self._store, self.settings, name)
         assert log.exists() or not log.must_exist, f"{task_id} has no log"
         return "".join(read_log(log))
 
     def query(self, function, *arguments):
-        """The result of one of the store's functions."""
+        """Call a function of the store in a read transaction, and return its result."""
         with self._read() as tx:
             return function(tx, *arguments)
 
     def send(self, command):
-        """As the command line would, without the half second that it takes to start."""
+        """Send a scheduler command as the CLI would, without the cost of starting a process."""
         return client.send(self.store, self.settings, command)
 
     def instances(self, dag_id, run_id=None):
-        """Each with its attempts."""
+        """Return a run's task instances, each with its attempts. The default is the latest run."""
         with self._read() as tx, contextlib.suppress(NotFoundError):
             return lookups.instances_with_attempts(tx, lookups.get_run(tx, dag_id, run_id))
         return []

@@ -5,8 +5,6 @@ import json
 import secrets
 import signal
 import socket
-import socketserver
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,19 +19,22 @@ PROGRAMS = "/opt/windward-kubernetes/bin"
 NAMESPACE = "windward-tasks"
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 MANIFESTS = [
-    each
+    manifest
     for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
-    for each in yaml.safe_load_all(path.read_bytes())
+    for manifest in yaml.safe_load_all(path.read_bytes())
 ]
 
 
 @dataclass(frozen=True)
 class ApiServer:
+    """A client of the running API server. It acts as the cluster's administrator unless it is given a token."""
+
     port: int
     folder: Path
     admin_token: str
 
-    def ask(self, method, path, body=None, *, token=None, **query):
+    def request(self, method, path, body=None, *, token=None, **query):
+        """Send a request and return the response, whatever its status."""
         with requests.Session() as session:
             session.trust_env = False
             return session.request(
@@ -49,30 +50,32 @@ class ApiServer:
                 timeout=START_TIMEOUT,
             )
 
-    def do(self, method, path, body=None, **query):
-        response = self.ask(method, path, body, **query)
+    def call(self, method, path, body=None, **query):
+        """Send a request that must succeed, and return its JSON body."""
+        response = self.request(method, path, body, **query)
         assert response.ok, response.text
         return response.json()
 
     def apply(self, manifest, **query):
-        """A warning fails it too: that is all that Pod Security says of a Deployment."""
+        """Create an object and return its path. Warnings fail too: for a Deployment, Pod Security only warns."""
         version, namespace = manifest["apiVersion"], manifest["metadata"].get("namespace")
         kinds = f"{manifest['kind'].lower()}s".replace("ys", "ies")
-        path = f"/api{'s' * ('/' in version)}/{version}{f'/namespaces/{namespace}' * bool(namespace)}/{kinds}"
-        response = self.ask("POST", path, manifest, fieldValidation="Strict", **query)
+        api = f"/apis/{version}" if "/" in version else f"/api/{version}"
+        path = f"{api}/namespaces/{namespace}/{kinds}" if namespace else f"{api}/{kinds}"
+        response = self.request("POST", path, manifest, fieldValidation="Strict", **query)
         assert (response.status_code, response.headers.get("Warning")) == (201, None), response.text
         return f"{path}/{manifest['metadata']['name']}"
 
     def pods(self, **labels):
         selector = ",".join(f"{key}={value}" for key, value in labels.items())
-        return self.do("GET", PODS, labelSelector=selector)["items"]
+        return self.call("GET", PODS, labelSelector=selector)["items"]
 
     def token_of(self, account="windward", namespace="windward"):
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
-        return self.do("POST", path, {"spec": {}})["status"]["token"]
+        return self.call("POST", path, {"spec": {}})["status"]["token"]
 
     def settings(self, folder, *, token=None, port=None):
-        """Points a server at this cluster and no other, with the account and the pod template that we ship."""
+        """Return the variables that point Windward at this cluster, with the account and pod template of deploy/."""
         cluster = {
             "server": f"https://{HOST}:{port or self.port}",
             "certificate-authority": f"{self.folder}/server.pem",
@@ -95,11 +98,13 @@ class ApiServer:
 
 
 def shipped_manifest(kind):
-    return next(each for each in MANIFESTS if each["kind"] == kind)
+    """Return the first manifest of a kind in deploy/kubernetes."""
+    return next(manifest for manifest in MANIFESTS if manifest["kind"] == kind)
 
 
 @contextlib.contextmanager
 def api_server():
+    """Run etcd and kube-apiserver, and yield an `ApiServer`."""
     etcd, program = (find_program("Kubernetes", [name], [PROGRAMS]) for name in ("etcd", "kube-apiserver"))
     with server_folder() as folder, server_folder() as data:
         server = ApiServer(free_port(), folder, secrets.token_hex())
@@ -119,7 +124,7 @@ def api_server():
             socket.create_connection((HOST, port)).close()
 
         def is_ready():
-            server.ask("GET", "/readyz").raise_for_status()
+            server.request("GET", "/readyz").raise_for_status()
 
         with (
             run_server([etcd, *store.split()], data, signal.SIGKILL, is_up, unprivileged=False),
@@ -128,47 +133,5 @@ def api_server():
             for manifest in MANIFESTS:
                 server.apply(manifest)
             # A controller would make this.
-            server.do("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts", {"metadata": {"name": "default"}})
+            server.call("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts", {"metadata": {"name": "default"}})
             yield server
-
-
-class Line(socketserver.ThreadingTCPServer):
-    """A way to a port, which a test can cut, or let fall silent."""
-
-    daemon_threads = True
-
-    def __init__(self, port):
-        super().__init__((HOST, 0), None)
-        self.port, self.is_cut, self._target = self.server_address[1], False, port
-        self._open, self._silent = set(), set()
-        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.cut()
-        self.server_close()
-
-    def cut(self):
-        self.is_cut = True
-        for each in list(self._open):
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-    def silence(self):
-        """The connections that are open now stay so, and carry nothing more."""
-        self._silent = set(self._open)
-
-    def finish_request(self, near, _):
-        if not self.is_cut:
-            with socket.create_connection((HOST, self._target)) as far:
-                self._open |= {near, far}
-                threading.Thread(target=self._carry, args=[far, near], daemon=True).start()
-                self._carry(near, far)
-                self._open -= {near, far}
-
-    def _carry(self, source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                if source not in self._silent:
-                    sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, joined by a bridge that leads nowhere else."""
+"""Simulated hosts: network namespaces that are joined by an isolated bridge."""
 
 import contextlib
 import os
@@ -8,14 +8,16 @@ from support import servers
 
 
 class Host:
+    """A network namespace with one address on the bridge."""
+
     def __init__(self, network, name, address):
         self.name, self.address, self._ip = name, address, network.ip
-        #: Before a command, to run it there.
+        #: Put this before a command to run it on this host.
         self.prefix = [network.program, "netns", "exec", name]
 
     @contextlib.contextmanager
-    def cut_off(self):
-        """Its packets vanish, and nobody is told."""
+    def disconnected(self):
+        """Silently drop the host's packets until the block ends."""
         self._ip("link", "set", self.name, "nomaster")
         try:
             yield
@@ -24,7 +26,7 @@ class Host:
 
 
 class Network(contextlib.ExitStack):
-    """`address` is this process's own on it."""
+    """A bridge to which `host` adds hosts. `address` is this process's address on it."""
 
     def __enter__(self):
         self.program = servers.find_program("iproute2", ["ip"], ["/usr/sbin"])
@@ -36,7 +38,7 @@ class Network(contextlib.ExitStack):
         self.ip("link", "add", self._bridge, "type", "bridge")
         self.callback(self.ip, "link", "delete", self._bridge)
         self.ip("address", "add", f"{self.address}/24", "dev", self._bridge)
-        # A bridge would otherwise take the address of one of its ports, and change it when that one is cut off.
+        # A bridge would otherwise take the address of one of its ports, and change it when that one is removed.
         self.ip("link", "set", self._bridge, "address", "02:00:00:00:00:01", "up")
         return self
 

@@ -1,4 +1,4 @@
-"""Small disks that a test can fill, and a cap on memory."""
+"""Small disks that a test can fill, and a memory limit for a server."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import sys
 
 from support import servers
 
-_CAPPED = """
+_RUN_WITH_LIMIT = """
 import os, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]) << 20,) * 2)
 os.execv(sys.executable, [sys.executable, "-m", "windward", *sys.argv[2:]])
@@ -16,12 +16,12 @@ os.execv(sys.executable, [sys.executable, "-m", "windward", *sys.argv[2:]])
 
 
 def memory_limited(mib):
-    """An `WindwardInstance`'s command. The cap holds for the server and for each process that it starts."""
-    return sys.executable, "-c", _CAPPED, mib
+    """Return a `command` for `WindwardInstance` that limits the memory of the server and of each of its children."""
+    return sys.executable, "-c", _RUN_WITH_LIMIT, mib
 
 
 class SmallDisk(contextlib.AbstractContextManager):
-    """A tmpfs of its own."""
+    """A tmpfs of a fixed size, mounted at `path`."""
 
     def __init__(self, path, mib, inodes=1000):
         if sys.platform != "linux" or os.geteuid():
@@ -37,6 +37,7 @@ class SmallDisk(contextlib.AbstractContextManager):
 
     @contextlib.contextmanager
     def filled(self, leaving=0):
+        """Fill the disk until the block ends, except for `leaving` bytes."""
         assert os.path.ismount(self.path)
         with open(filler := self.path / "filler", "wb", buffering=0) as file:
             with _until_full():
@@ -50,6 +51,7 @@ class SmallDisk(contextlib.AbstractContextManager):
 
     @contextlib.contextmanager
     def out_of_inodes(self):
+        """Use up the disk's inodes until the block ends."""
         assert os.path.ismount(self.path)
         made = []
         with _until_full():

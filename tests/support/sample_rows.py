@@ -1,4 +1,4 @@
-"""Rows for any table, for tests of the store."""
+"""Sample rows for any table, for tests of the store."""
 
 from datetime import UTC, datetime
 
@@ -16,12 +16,13 @@ UNUSUAL_TEXT = "적재 🚚 \\ ' \" % \0 \1\2 \t\n "
 
 
 def add(tx, table, **given):
-    """A row with something in each column that needs it. Rows with no given key refer to each other."""
-    needed = {each.name: sample(each) for each in table.c if not each.nullable and each.autoincrement is not True}
-    tx.execute(table.insert().values(needed | given))
+    """Insert a row, with a sample value in each required column that is not given. Default keys match across tables."""
+    required = [column for column in table.c if not column.nullable and column.autoincrement is not True]
+    tx.execute(table.insert().values({column.name: sample(column) for column in required} | given))
 
 
 def sample(column):
+    """Return a valid value for the column."""
     match column.type:
         case EnumText(kind=members):
             return next(iter(members))

@@ -1,4 +1,4 @@
-"""Real servers for tests, each on a free port of the loopback address and gone when its block ends."""
+"""Real servers for tests. Each listens on a free port of the loopback address, and stops when its block ends."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ PASSWORD = "s3cr@t/w:rd"
 START_TIMEOUT = 60
 #: Where .ci/run installs it.
 MYSQLD = "/opt/windward-mysql/bin/mysqld"
-#: How to get what a test may find missing.
+#: How to install each program that a test may need.
 INSTALL = {
     "Chromium": "apt install chromium",
     "Docker Compose": "micromamba install -c conda-forge docker-compose",
@@ -49,7 +49,7 @@ INSTALL = {
 
 @dataclass(frozen=True)
 class Database:
-    """A server with one empty database, and a login that may create more."""
+    """A database server with one empty database, and a login that may create more."""
 
     port: int
     host: str = HOST
@@ -63,6 +63,8 @@ class Database:
 
 @dataclass
 class Mailbox:
+    """An SMTP server's address and the mail that it has received. It rejects mail to `unknown@...`."""
+
     port: int
     host: str = HOST
     #: As aiosmtpd gives them: with `mail_from`, `rcpt_tos` and `content`.
@@ -70,7 +72,7 @@ class Mailbox:
 
     @property
     def messages(self):
-        return [email.message_from_bytes(each.content, policy=email.policy.default) for each in self.envelopes]
+        return [email.message_from_bytes(mail.content, policy=email.policy.default) for mail in self.envelopes]
 
     async def handle_DATA(self, server, session, envelope):
         self.envelopes.append(envelope)
@@ -98,7 +100,7 @@ class Bucket:
 
     @property
     def environment(self):
-        """What points a process at this server, and keeps it from looking for any other."""
+        """The variables that point a process at this server, and keep it from looking for any other."""
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
@@ -110,7 +112,7 @@ class Bucket:
 
     @property
     def files(self):
-        """An fsspec file system that remembers no listing."""
+        """An fsspec file system for the server, which caches no listings."""
         import s3fs
 
         return s3fs.S3FileSystem(
@@ -128,6 +130,7 @@ def free_port():
 
 @contextlib.contextmanager
 def postgres(*settings):
+    """Run PostgreSQL with extra command-line `settings`, and yield a `Database`."""
     import psycopg
 
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
@@ -151,7 +154,7 @@ def postgres(*settings):
 
 @contextlib.contextmanager
 def pgbouncer(server):
-    """PgBouncer in transaction mode before a PostgreSQL server. Yields the server as its clients see it."""
+    """Run PgBouncer in transaction mode in front of a PostgreSQL server, and yield its `Database`."""
     import psycopg
 
     program = find_program("PgBouncer", ["pgbouncer"], ["/usr/sbin"])
@@ -174,7 +177,7 @@ def pgbouncer(server):
 
 @contextlib.contextmanager
 def mysql(*settings):
-    """MySQL, or else MariaDB. TEST_MYSQLD names another program."""
+    """Run MySQL, or MariaDB if there is no MySQL, and yield a `Database`. TEST_MYSQLD chooses the program."""
     import pymysql
 
     program = find_program("MySQL", [os.environ.get("TEST_MYSQLD", MYSQLD), "mysqld"], ["/usr/sbin", "/usr/libexec"])
@@ -210,7 +213,7 @@ def mysql(*settings):
 
 @contextlib.contextmanager
 def redis(port=None):
-    """Gives its URL. It keeps nothing, so one that follows it on the same port starts empty."""
+    """Run Redis without persistence, and yield its URL."""
     program, port = find_program("Redis", ["redis-server"]), port or free_port()
     command = [program, "--bind", HOST, "--port", str(port), "--save", ""]
     with (
@@ -222,7 +225,10 @@ def redis(port=None):
 
 @contextlib.contextmanager
 def smtp(*, starttls=None, tls=None, login=None):
-    """`starttls` and `tls` take a server's SSLContext. With a `login`, mail needs it and PASSWORD."""
+    """Run an SMTP server and yield its `Mailbox`.
+
+    `starttls` and `tls` take a server's SSLContext. With a `login`, senders must authenticate with it and PASSWORD.
+    """
     from aiosmtpd.controller import Controller
     from aiosmtpd.smtp import AuthResult
 
@@ -242,7 +248,7 @@ def smtp(*, starttls=None, tls=None, login=None):
 
 @contextlib.contextmanager
 def http(handler, *, tls=None):
-    """Serve with a BaseHTTPRequestHandler, and give the base URL."""
+    """Run an HTTP server with a BaseHTTPRequestHandler, and yield its base URL."""
     with ThreadingHTTPServer((HOST, 0), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
@@ -257,7 +263,7 @@ def http(handler, *, tls=None):
 
 @contextlib.contextmanager
 def s3():
-    """moto's server. While the block lasts, this process and those that it starts have `Bucket.environment`."""
+    """Run moto's S3 server and yield a `Bucket`. Until the block ends, `Bucket.environment` is set in this process."""
     port = free_port()
     bucket = Bucket(f"http://{HOST}:{port}")
 
@@ -276,7 +282,7 @@ def s3():
 
 @contextlib.contextmanager
 def ssh(folder):
-    """An SSH server with SFTP, which takes one key. Gives the fields of a connection to it."""
+    """Run an SSH and SFTP server that accepts one key, and yield the fields of a connection to it."""
     import asyncssh
 
     async def run(process):
@@ -306,7 +312,7 @@ def ssh(folder):
 
 
 def certificate(folder):
-    """A server's SSLContext with a self-signed certificate for HOST, and the file by which a client can trust it."""
+    """Create a self-signed certificate for HOST. Return a server's SSLContext and the certificate's path."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -326,12 +332,13 @@ def certificate(folder):
     return context, str(folder / "server.pem")
 
 
-def skip_or_fail(why):
-    """Skip the test for what the machine lacks, or fail it in CI, which must lack nothing."""
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+def skip_or_fail(reason):
+    """Skip a test because the machine lacks something. In CI, where everything must be installed, fail it."""
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def find_program(product, names, folders=()):
+    """Return the path of the first of `names` on PATH or in `folders`. Skip the test if there is none."""
     path = os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)])
     for name in names:
         if found := shutil.which(name, path=path):
@@ -340,12 +347,13 @@ def find_program(product, names, folders=()):
 
 
 def _unprivileged():
-    """Arguments for Popen. Neither database will run as root."""
+    """Return the Popen arguments that drop root's privileges. Neither PostgreSQL nor MySQL runs as root."""
     return {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
 @contextlib.contextmanager
 def server_folder():
+    """Yield a temporary folder that an unprivileged server may write to."""
     # Not under pytest's tmp_path, which only the current user may enter.
     with tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True) as name:
         if owner := _unprivileged():
@@ -360,7 +368,7 @@ def _run(command, folder):
 
 @contextlib.contextmanager
 def run_server(command, folder, stop_signal, first_use, *, unprivileged=True):
-    """Run a server, and wait until `first_use` goes through."""
+    """Run a server until the block ends. It counts as started once `first_use()` does not raise."""
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             command, cwd=folder, stdout=log, stderr=log, **(_unprivileged() if unprivileged else {})

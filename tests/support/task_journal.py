@@ -1,6 +1,6 @@
-"""Evidence of what tasks did, which owes nothing to Windward's own records.
+"""A journal and file locks that record what tasks really did, independently of Windward's database.
 
-`install` puts this file in a DAG folder.
+`install` copies this file into a DAG folder, so that tasks can import it.
 """
 
 import contextlib
@@ -13,37 +13,42 @@ from pathlib import Path
 
 
 def record(root, what, **facts):
-    """One write to a file that is only appended to, so that lines are whole and in the order of events."""
+    """Append an entry. It is a single write, so entries are never interleaved and stay in order."""
     with open(Path(root, "journal"), "ab", buffering=0) as file:
         file.write(json.dumps({"what": what, "at": time.monotonic(), **facts}).encode() + b"\n")
 
 
 def journal(root):
+    """Return all entries, oldest first."""
     path = Path(root, "journal")
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-def tell(what, ti, **facts):
+def record_event(what, ti, **facts):
+    """Append an entry for a task instance. Tasks and callbacks call this."""
     record(
         os.environ["SIGNALS"], what, key=_key_of(ti), attempt=ti.try_number, pid=os.getpid(), of=os.getppid(), **facts
     )
 
 
 @contextlib.contextmanager
-def alone(ti, **facts):
-    """Gives the task's lock, which is free only when no process that was handed it is left."""
+def task_lock(ti, **facts):
+    """Hold the task instance's lock, and record "began" and "ended". If it is taken, also record "overlapped".
+
+    The lock stays taken for as long as any process that inherited it is alive.
+    """
     with open(_lock_of(os.environ["SIGNALS"], _key_of(ti)), "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            tell("beside itself", ti)
-        tell("began", ti, **facts)
+            record_event("overlapped", ti)
+        record_event("began", ti, **facts)
         yield lock
-        tell("ended", ti)
+        record_event("ended", ti)
 
 
 def stubborn_child(lock, **options):
-    """It holds the lock, in a session of its own, and once it has been returned only SIGKILL ends it."""
+    """Start a process that holds the lock, in a session of its own. Only SIGKILL ends it."""
     child = subprocess.Popen(
         ["/bin/sh", "-c", "trap '' TERM; echo; exec sleep 300"],
         pass_fds=[lock.fileno()],
@@ -56,6 +61,7 @@ def stubborn_child(lock, **options):
 
 
 def seen(root, what, dag_id, task_id=None):
+    """Return the entries of one kind for a DAG, or for one of its tasks."""
     return [
         line
         for line in journal(root)
@@ -64,7 +70,7 @@ def seen(root, what, dag_id, task_id=None):
 
 
 def is_free(root, line):
-    """Whether nothing is left that holds the lock of the task in a line of the journal."""
+    """Return whether no process holds the lock of the task instance in a journal entry."""
     with open(_lock_of(root, line["key"])) as lock, contextlib.suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
@@ -72,6 +78,7 @@ def is_free(root, line):
 
 
 def install(instance):
+    """Copy this module into the instance's DAG folder."""
     instance.write("task_journal.py", Path(__file__).read_bytes())
 
 

@@ -1,4 +1,4 @@
-"""People and scripts that call an instance's port."""
+"""An HTTP client for an instance's API and web UI, and a quick way to create its user."""
 
 from datetime import UTC, datetime
 from functools import cache
@@ -16,17 +16,17 @@ _hashed = cache(auth.hash_password)
 
 
 def create_user(instance, username, *roles):
-    """Make a user, and give a token of theirs. The command would take a second for each."""
+    """Create a user and return an API token. This is a second quicker than `windward users create`."""
     with Store.open(instance.settings) as store, store.write() as tx:
-        registry = auth.UserManager(tx, "a test", datetime.now(UTC))
+        users = auth.UserManager(tx, "a test", datetime.now(UTC))
         for role in roles:
-            registry.create_role(role)
-        registry.create_user(User(username=username, roles=list(roles), created_at=registry.now), _hashed(PASSWORD))
-        return registry.create_token(username, TokenKind.API, None)
+            users.create_role(role)
+        users.create_user(User(username=username, roles=list(roles), created_at=users.now), _hashed(PASSWORD))
+        return users.create_token(username, TokenKind.API, None)
 
 
 class WebClient:
-    """A path with no slash at its start is below /api/v2."""
+    """Sends requests to an instance. A path that does not start with a slash is relative to /api/v2."""
 
     def __init__(self, instance, token=None):
         self.base, self.session = f"http://127.0.0.1:{instance.port}", requests.Session()
@@ -36,13 +36,15 @@ class WebClient:
             self.session.headers["Authorization"] = f"Bearer {token}"
 
     def send(self, method, path, body=None, **more):
+        """Send a request and return the response, whatever its status."""
         url = self.base + (path if path.startswith("/") else f"/api/v2/{path}")
         return self.session.request(method, url, json=body, timeout=WAIT_TIMEOUT, allow_redirects=False, **more)
 
     def call(self, method, path, body=None, *, status=None, **params):
-        answer = self.send(method, path, body, params=params)
-        assert answer.status_code == status if status else answer.ok, f"{answer.status_code}: {answer.text}"
-        return answer.json() if answer.content else None
+        """Send a request and return the JSON body. The status must be `status`, or else a success."""
+        response = self.send(method, path, body, params=params)
+        assert response.status_code == status if status else response.ok, f"{response.status_code}: {response.text}"
+        return response.json() if response.content else None
 
     def get(self, path, **params):
         return self.call("GET", path, **params)

@@ -10,7 +10,7 @@ from windward.store.db.database import Store
 
 from support import databases
 
-#: MySQL takes a second to make the tables, so tests that leave those alone share them.
+#: MySQL takes a second to create the tables, so tests that do not alter them share one database.
 _shared = functools.cache(databases.fresh)
 
 
@@ -21,7 +21,7 @@ def kind(request):
 
 @pytest.fixture
 def url(kind, empty_home, monkeypatch):
-    """Of the configured database, which has no tables yet."""
+    """Configure a database that has no tables yet, and return its URL."""
     made = databases.fresh(kind) or f"sqlite:///{empty_home}/windward.db"
     monkeypatch.setenv(databases.URL_VARIABLE, made)
     return made
@@ -29,6 +29,7 @@ def url(kind, empty_home, monkeypatch):
 
 @pytest.fixture
 def store(kind, empty_home, monkeypatch):
+    """An open store with empty tables."""
     monkeypatch.setenv(databases.URL_VARIABLE, _shared(kind))
     with Store.open(load_settings()) as store:
         with store.write() as tx:

@@ -37,7 +37,7 @@ with DAG("stuck"):
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory, request):
-    """A server for a whole module, with that module's `FILES` beside the usual DAGs."""
+    """A running server for a whole module, with `DAGS` and the module's `FILES` and `SETTINGS`."""
     with WindwardInstance(tmp_path_factory.mktemp("web"), **getattr(request.module, "SETTINGS", {})) as instance:
         files = {"pipelines.py": DAGS, **getattr(request.module, "FILES", {})}
         for name, body in files.items():
@@ -49,12 +49,13 @@ def windward(tmp_path_factory, request):
 
 @pytest.fixture(scope="module")
 def admin(windward):
+    """A `WebClient` with the Admin role."""
     return WebClient(windward, create_user(windward, "root", "Admin"))
 
 
 @pytest.fixture(scope="module")
 def finish(windward, admin):
-    """Trigger a DAG, and give the path of the run once it is over."""
+    """A function that triggers a DAG, waits for the run to end, and returns the run's path in the API."""
 
     def run(dag_id, run_id, **conf):
         admin.post(f"dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "conf": conf})

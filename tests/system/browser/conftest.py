@@ -1,4 +1,4 @@
-"""Chromium, on a server that has the made-up shop of the README's screenshots."""
+"""Chromium, and a server with the sample DAGs of the README's screenshots."""
 
 import shutil
 
@@ -31,7 +31,7 @@ def axe():
 
 @pytest.fixture(scope="module")
 def windward(tmp_path_factory, request, chromium):
-    """With a module's `FILES`, or else the shop."""
+    """A running server for a whole module, with the module's `FILES`, or else the sample DAGs."""
     settings = {"WINDWARD__API__EXPOSE_CONFIG": "True", "WINDWARD__CORE__TEST_CONNECTION": "Enabled"}
     settings |= getattr(request.module, "SETTINGS", {})
     with WindwardInstance(tmp_path_factory.mktemp("browser"), **settings) as instance:
@@ -44,7 +44,7 @@ def windward(tmp_path_factory, request, chromium):
         if files:
             instance.wait(lambda: len(instance.files()) >= len(files))
         else:
-            for count in (11, 22, 33, 44):  # Each has a patience of its own.
+            for count in (11, 22, 33, 44):  # In steps, so that each gets the whole timeout.
                 instance.wait_for_runs("daily_sales", count)
         yield instance
 
@@ -56,7 +56,7 @@ def admin(windward):
 
 @pytest.fixture
 def new_page(chromium, admin):
-    """Logged in. A test fails if any of its pages logs an error that it has not taken out of `page.errors`."""
+    """A function that opens a page that is logged in. The test fails if a console error is left in `page.errors`."""
     pages = []
 
     def make(**options):

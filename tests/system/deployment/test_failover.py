@@ -143,7 +143,7 @@ class Cluster(contextlib.ExitStack):
         server = self.servers.get(name)
         process = server.server if server else self.workers[name].process
         if kind == "partition":
-            with self.hosts[name].cut_off():
+            with self.hosts[name].disconnected():
                 yield
         elif kind == "pause":
             process.send_signal(signal.SIGSTOP)

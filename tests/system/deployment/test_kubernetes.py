@@ -21,7 +21,8 @@ from support import servers
 from support.celery_workers import CeleryWorker
 from support.instance import WAIT_TIMEOUT, WindwardInstance
 from support.kubelet import Kubelet
-from support.kubernetes_api import NAMESPACE, PODS, Line, api_server, shipped_manifest
+from support.kubernetes_api import NAMESPACE, PODS, api_server, shipped_manifest
+from support.tcp_proxy import TcpProxy
 from support.web_client import WebClient, create_user
 
 pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("kubernetes")]
@@ -107,15 +108,17 @@ def kubelet(cluster, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def line(cluster):
-    with Line(cluster.port) as way:
-        yield way
+def proxy(cluster):
+    with TcpProxy(cluster.port) as proxy:
+        yield proxy
 
 
 @pytest.fixture(scope="module")
-def windward(cluster, kubelet, line, tmp_path_factory):
+def windward(cluster, kubelet, proxy, tmp_path_factory):
     root = tmp_path_factory.mktemp("pods")
-    settings = cluster.settings(root, port=line.port) | {"WINDWARD__CORE__EXECUTOR": "LocalExecutor,KubernetesExecutor"}
+    settings = cluster.settings(root, port=proxy.port) | {
+        "WINDWARD__CORE__EXECUTOR": "LocalExecutor,KubernetesExecutor"
+    }
     with started(root, DAGS, **settings) as instance:
         instance.run("dags", "trigger", "no_windward")  # Its relaunches take a while.
         yield instance
@@ -133,7 +136,7 @@ def with_celery(cluster, kubelet, tmp_path_factory):
         }
         with started(root, MIXED, **settings) as instance:
             instance.run("dags", "trigger", "vanished")
-            kubelet.lose(pod_at_gate(instance, "vanished"), dies=True)
+            kubelet.lose_node(pod_at_gate(instance, "vanished"), dies=True)
             instance.open_gate("vanished")
             yield instance
 
@@ -187,7 +190,7 @@ def test_a_task_of_the_queue_kubernetes_runs_in_a_pod_after_one_on_a_celery_work
         with_celery.run("dags", "trigger", "mixed")
 
         assert with_celery.wait_for_runs("mixed")[0].state == "success"
-    assert with_celery.notes("mixed") == [f"w1 {kubelet.made_for('mixed')[0]['metadata']['name']}"]
+    assert with_celery.notes("mixed") == [f"w1 {kubelet.pods_of('mixed')[0]['metadata']['name']}"]
 
 
 def test_a_task_runs_in_a_pod_between_two_local_ones_and_its_pod_is_removed(windward, admin, cluster, kubelet):
@@ -196,7 +199,7 @@ def test_a_task_runs_in_a_pod_between_two_local_ones_and_its_pod_is_removed(wind
     assert windward.wait_for_runs("일별_매출")[0].state == "success"
     assert windward.notes("back") == ["서울"]
     assert "hello from a pod" in windward.log("일별_매출", "집계")
-    [pod] = kubelet.made_for("일별_매출")
+    [pod] = kubelet.pods_of("일별_매출")
     given = [each["name"] for each in pod["spec"]["containers"][0]["env"]]
     assert given == ["WINDWARD__API__BASE_URL", "SIGNALS", "REGION", "API_KEY", "WINDWARD_LAUNCH_TOKEN"]
     assert "WINDWARD_LAUNCH_TOKEN" not in windward.notes("environment")[0]
@@ -214,7 +217,7 @@ def test_a_pending_pod_says_why_and_is_replaced_at_no_cost_when_it_is_evicted(wi
     assert not first.needs_attention
 
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first.subject}}
-    cluster.do("POST", f"{PODS}/{first.subject}/eviction", eviction)
+    cluster.call("POST", f"{PODS}/{first.subject}/eviction", eviction)
 
     assert reason(windward, "unschedulable", "its last pod ended with").subject != first.subject
     work = windward.tasks("unschedulable")["work"]
@@ -240,7 +243,7 @@ def test_a_manifest_that_the_cluster_rejects_fails_its_task_with_the_clusters_wo
 
 def test_a_running_pod_that_is_deleted_or_evicted_is_followed_by_another(windward, admin, cluster, kubelet):
     trigger(admin, "evicted")
-    cluster.do("DELETE", f"{PODS}/{(first := pod_at_gate(windward, 'evicted'))}")
+    cluster.call("DELETE", f"{PODS}/{(first := pod_at_gate(windward, 'evicted'))}")
     kubelet.evict(second := pod_at_gate(windward, "evicted", 2))
     pod_at_gate(windward, "evicted", 3)
 
@@ -280,32 +283,31 @@ def test_a_quota_and_a_refused_admission_hold_a_task_up_until_they_are_lifted(wi
     hard = {"hard": {"pods": "0"}}
     about = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "none", "namespace": NAMESPACE}}
     quota = cluster.apply(about | {"spec": hard})
-    cluster.do("PATCH", f"{quota}/status", {"status": hard | {"used": {"pods": "0"}}})
-    windward.wait(lambda: cluster.ask("POST", PODS, bare_pod("probe"), dryRun="All").status_code == 403)
+    cluster.call("PATCH", f"{quota}/status", {"status": hard | {"used": {"pods": "0"}}})
+    windward.wait(lambda: cluster.request("POST", PODS, bare_pod("probe"), dryRun="All").status_code == 403)
     trigger(admin, "quota")
     assert not reason(windward, "quota", "exceeded quota: none, requested: pods=1").needs_attention
 
     account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts"
-    cluster.do("DELETE", f"{account}/default")
+    cluster.call("DELETE", f"{account}/default")
     assert reason(windward, "quota", 'serviceaccount "default" not found').needs_attention
 
-    cluster.do("DELETE", quota)
-    cluster.do("POST", account, {"metadata": {"name": "default"}})
+    cluster.call("DELETE", quota)
+    cluster.call("POST", account, {"metadata": {"name": "default"}})
     assert outcome(windward, "quota") == [("success", None)]
 
 
-def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windward, admin, cluster, kubelet, line):
+def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windward, admin, cluster, kubelet, proxy):
     trigger(admin, "forgotten")
-    kubelet.lose(pod_at_gate(windward, "forgotten"), dies=False)
+    kubelet.lose_node(pod_at_gate(windward, "forgotten"), dies=False)
 
-    line.cut()
-    trigger(admin, "outage")
-    assert reason(windward, "outage", "the Kubernetes API cannot be used").code is ReasonCode.NO_CLUSTER
-    assert outcome(windward, "forgotten") == [("success", None)]
-    line.is_cut = False
+    with proxy.cut():
+        trigger(admin, "outage")
+        assert reason(windward, "outage", "the Kubernetes API cannot be used").code is ReasonCode.NO_CLUSTER
+        assert outcome(windward, "forgotten") == [("success", None)]
 
     assert outcome(windward, "outage") == [("success", None)]
-    assert [len(kubelet.made_for(each)) for each in ("forgotten", "outage")] == [1, 1]
+    assert [len(kubelet.pods_of(each)) for each in ("forgotten", "outage")] == [1, 1]
 
 
 def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(cluster, kubelet, tmp_path):
@@ -314,12 +316,12 @@ def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(clu
         admin = WebClient(windward, create_user(windward, "root", "Admin"))
         trigger(admin, "adopted"), trigger(admin, "pending")
         pod_at_gate(windward, "adopted"), reason(windward, "pending", "Unschedulable")
-        ours = kubelet.made_for("adopted")[0]["metadata"]["labels"]["windward/installation"]
+        ours = kubelet.pods_of("adopted")[0]["metadata"]["labels"]["windward/installation"]
         windward.stop(signal.SIGKILL)
         for name, installation, epoch in (("orphan", ours, 1), ("foreign", "other", 1), ("newer", ours, 99)):
-            cluster.do("POST", PODS, bare_pod(name, installation, epoch))
+            cluster.call("POST", PODS, bare_pod(name, installation, epoch))
             done = {"name": "base", "state": {"terminated": {"exitCode": 0}}}
-            cluster.do(
+            cluster.call(
                 "PATCH", f"{PODS}/{name}/status", {"status": {"phase": "Succeeded", "containerStatuses": [done]}}
             )
         windward.environment[f"{OPTION}WORKER_PODS_PENDING_TIMEOUT"] = "1"
@@ -332,36 +334,36 @@ def test_a_restarted_server_adopts_its_pods_and_removes_only_its_own_orphans(clu
         assert "Unschedulable" in failure
         for dag_id in ("adopted", "pending", "orphan"):
             wait_for_no_pods(windward, cluster, dag_id)
-        assert [len(kubelet.made_for(each)) for each in ("adopted", "pending")] == [1, 1]
+        assert [len(kubelet.pods_of(each)) for each in ("adopted", "pending")] == [1, 1]
         assert [len(cluster.pods(dag_id=each)) for each in ("foreign", "newer")] == [1, 1]
 
 
 def test_a_copy_of_the_database_leaves_the_originals_pods_alone(windward, admin, cluster, kubelet, tmp_path):
     trigger(admin, "copied")
     pod_at_gate(windward, "copied")
-    labels = kubelet.made_for("copied")[0]["metadata"]["labels"]
+    labels = kubelet.pods_of("copied")[0]["metadata"]["labels"]
     with WindwardInstance(tmp_path, **cluster.settings(tmp_path), WINDWARD__DATABASE__SQL_ALCHEMY_CONN="") as copy:
         with copy.store.write() as tx:
             tx.execute(schema.owner.update().values(installation=labels["windward/installation"], epoch=99))
         copy.start()
         # Only the copy's epoch is high enough to remove this. By then it would have removed the older pod too.
-        cluster.do("POST", PODS, bare_pod("later", labels["windward/installation"], epoch=50))
+        cluster.call("POST", PODS, bare_pod("later", labels["windward/installation"], epoch=50))
         wait_for_no_pods(copy, cluster, "later")
 
     assert [pod["metadata"].get("deletionTimestamp") for pod in cluster.pods(dag_id="copied")] == [None]
     assert outcome(windward, "copied") == [("success", None)]
-    assert len(kubelet.made_for("copied")) == 1
+    assert len(kubelet.pods_of("copied")) == 1
 
 
 def test_a_success_stands_and_frees_its_slot_though_its_node_never_reports_the_pods_end(windward, admin, kubelet):
     trigger(admin, "silent")
-    kubelet.fall_silent_on(pod := pod_at_gate(windward, "silent"))
+    kubelet.stop_reporting(pod := pod_at_gate(windward, "silent"))
 
     assert outcome(windward, "silent") == [("success", None)]
     windward.wait(lambda: not windward.query(runs.launches, windward.runs("silent")[0].id), "for its slot")
-    kubelet.lose(pod, dies=True)
+    kubelet.lose_node(pod, dies=True)
 
-    assert (outcome(windward, "silent"), len(kubelet.made_for("silent"))) == ([("success", None)], 1)
+    assert (outcome(windward, "silent"), len(kubelet.pods_of("silent"))) == ([("success", None)], 1)
 
 
 def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with_celery):
@@ -381,32 +383,32 @@ def test_a_pod_that_never_asks_for_its_task_fails_it_in_the_end_with_its_last_wo
 def test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(calls, "SILENCE_SECONDS", 0.5)
 
-    async def follow(line):
+    async def follow(proxy):
         client = calls.Cluster(load_settings(environ=environment).kubernetes_executor)
         assert list(client.changes("dag_id=nothing", "1")) == []
-        cluster.do("POST", PODS, bare_pod("before", installation := uuid.uuid4().hex))
+        cluster.call("POST", PODS, bare_pod("before", installation := uuid.uuid4().hex))
         seen = asyncio.Queue()
         view = PodInformer(client, installation, lambda pod: seen.put_nowait(pod.name))
         view.open()
         with contextlib.closing(view):
             assert await seen.get() == "before"
             await asyncio.sleep(0.1)  # For the watch to open. If it has not, the listing still finds the pod.
-            line.silence()
-            cluster.do("DELETE", f"{PODS}/before")
-            cluster.do("POST", PODS, bare_pod("after", installation))
+            proxy.silence()
+            cluster.call("DELETE", f"{PODS}/before")
+            cluster.call("POST", PODS, bare_pod("after", installation))
             while await seen.get() != "after":
                 pass
             return list(view.pods)
 
-    with Line(cluster.port) as line:
-        environment = cluster.settings(tmp_path, port=line.port) | {"WINDWARD_HOME": str(tmp_path)}
-        assert asyncio.run(asyncio.wait_for(follow(line), WAIT_TIMEOUT)) == ["after"]
+    with TcpProxy(cluster.port) as proxy:
+        environment = cluster.settings(tmp_path, port=proxy.port) | {"WINDWARD_HOME": str(tmp_path)}
+        assert asyncio.run(asyncio.wait_for(follow(proxy), WAIT_TIMEOUT)) == ["after"]
 
 
 def test_the_shipped_role_has_just_the_rights_that_a_server_asks_for(cluster):
     def rights(token, namespace):
         path, review = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", {"spec": {"namespace": namespace}}
-        rules = cluster.do("POST", path, review, token=token)["status"]["resourceRules"]
+        rules = cluster.call("POST", path, review, token=token)["status"]["resourceRules"]
         return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
 
     ours, anyones = cluster.token_of(), rights(cluster.token_of("default", NAMESPACE), NAMESPACE)

@@ -22,20 +22,20 @@ DAGS = """
 import subprocess
 from airflow.sdk import BaseOperator, task_group
 from airflow.triggers.base import BaseTrigger, TriggerEvent
-from task_journal import alone, stubborn_child, tell
+from task_journal import task_lock, stubborn_child, record_event
 
 callbacks = {
-    f"on_{event}_callback": lambda context, event=event: tell(event, context["ti"])
+    f"on_{event}_callback": lambda context, event=event: record_event(event, context["ti"])
     for event in ("success", "retry", "failure")
 }
 
 with DAG("cleared", default_args=callbacks):
     @task
     def hold(number, ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             child = stubborn_child(lock, stderr=subprocess.DEVNULL)
             print("this is try", ti.try_number)
-            tell("holding", ti)
+            record_event("holding", ti)
             pass_gate("cleared")
             child.kill()
 
@@ -44,7 +44,7 @@ with DAG("cleared", default_args=callbacks):
 with DAG("raced"):
     @task(outlets=[Asset("raced")], **callbacks)
     def work(ti=None, run_id=None):
-        with alone(ti):
+        with task_lock(ti):
             pass_gate(run_id)
 
     work() >> EmptyOperator(task_id="after")
@@ -141,7 +141,7 @@ def test_a_cleared_task_is_dead_before_it_starts_again_and_keeps_both_logs(windw
     assert history == [["success"], ["restarting", "success"]]
     calls = {what: len(task_journal.seen(windward.root, what, "cleared")) for what in ("success", "retry", "failure")}
     assert calls == {"success": 2, "retry": 0, "failure": 0}
-    assert task_journal.seen(windward.root, "beside itself", "cleared") == []
+    assert task_journal.seen(windward.root, "overlapped", "cleared") == []
     for number in (1, 2):
         log = windward.run("tasks", "logs", "cleared", "hold", "--map-index", 1, "--try", number).stdout
         assert f"this is try {number}" in log

@@ -27,11 +27,11 @@ FIRST_DAY = datetime(2000, 1, 1, tzinfo=UTC)
 
 DAGS = """
 import subprocess
-from task_journal import alone, stubborn_child, tell
+from task_journal import task_lock, stubborn_child, record_event
 
 done = Asset("drill://done")
 arguments = dict(
-    retries=9, retry_delay=timedelta(0), on_success_callback=lambda context: tell("called back", context["ti"])
+    retries=9, retry_delay=timedelta(0), on_success_callback=lambda context: record_event("called back", context["ti"])
 )
 
 with DAG("days", schedule="@daily", start_date=datetime(2000, 1, 1), end_date=LAST_DAY, catchup=True,
@@ -40,7 +40,7 @@ with DAG("days", schedule="@daily", start_date=datetime(2000, 1, 1), end_date=LA
 
     @task
     def first(ti=None, ds=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             child = stubborn_child(lock, stderr=subprocess.DEVNULL)
             time.sleep(0.3)
             child.kill(), child.wait()
@@ -48,19 +48,19 @@ with DAG("days", schedule="@daily", start_date=datetime(2000, 1, 1), end_date=LA
 
     @task
     def each(item, ti=None):
-        with alone(ti):
+        with task_lock(ti):
             time.sleep(0.1)
             return item
 
     @task
     def flaky(items, ti=None):
-        with alone(ti):
+        with task_lock(ti):
             assert ti.try_number > 1
             return list(items)
 
     @task(outlets=[done])
     def last(items, ti=None, outlet_events=None):
-        with alone(ti):
+        with task_lock(ti):
             outlet_events[done].extra = {"items": items}
 
     last(flaky(each.expand(item=first())))
@@ -69,7 +69,7 @@ with DAG("consumer", schedule=[done], max_active_runs=1, default_args=arguments)
 
     @task
     def take(ti=None, triggering_asset_events=None):
-        with alone(ti, events=[[each.source_run_id, each.extra["items"]] for each in triggering_asset_events[done]]):
+        with task_lock(ti, events=[[e.source_run_id, e.extra["items"]] for e in triggering_asset_events[done]]):
             time.sleep(0.1)
 
     take()
@@ -178,7 +178,7 @@ def check_order(lines):
     ended, relied_on = set(), set()
     for line in lines:
         key = tuple(line["key"])
-        assert line["what"] != "beside itself", line
+        assert line["what"] != "overlapped", line
         if line["what"] == "began":
             needs = {(*key[:2], *each) for each in UPSTREAM.get(key[2], ())}
             needs |= {("days", run_id, "last", -1) for run_id, _ in line.get("events", ())}

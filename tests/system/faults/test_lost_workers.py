@@ -22,14 +22,14 @@ HOUR = 3600
 
 DAGS = """
 import subprocess
-from task_journal import alone, stubborn_child, tell
+from task_journal import task_lock, stubborn_child, record_event
 
 def once(dag_id, queue, **arguments):
-    arguments.update(queue=queue, on_success_callback=lambda context: tell("success", context["ti"]))
+    arguments.update(queue=queue, on_success_callback=lambda context: record_event("success", context["ti"]))
     return DAG(dag_id, schedule="@once", start_date=datetime(2024, 1, 1), default_args=arguments)
 
 def hold(ti):
-    with alone(ti, worker=os.environ["WORKER"]):
+    with task_lock(ti, worker=os.environ["WORKER"]):
         pass_gate(ti.dag_id)
         note(ti.dag_id, Variable.get("region"))
 
@@ -44,20 +44,20 @@ with once("taken", "doomed", pool="one"):
 with once("frozen", "frozen"):
     @task(outlets=[Asset("late")])
     def finishes(ti=None, outlet_events=None):
-        with alone(ti):
+        with task_lock(ti):
             pass_gate("frozen")
             outlet_events[Asset("late")].extra = {"by": os.environ["WORKER"]}
             return os.environ["WORKER"]
 
     @task
     def pushes(ti=None):
-        with alone(ti):
+        with task_lock(ti):
             pass_gate("frozen")
             ti.xcom_push(os.environ["WORKER"], True)
 
     @task
     def lingers(ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             if os.environ["WORKER"] == "frozen":
                 stubborn_child(lock, stderr=subprocess.DEVNULL)
                 note("lingering")
@@ -79,10 +79,10 @@ with once("waiting", "spare"):
 with once("repeated", "spare"):
     @task(outlets=[Asset("repeated")])
     def calls_back(ti=None):
-        with alone(ti):
+        with task_lock(ti):
             print("said once")
 
-    calls_back() >> task(lambda ti: tell("began", ti), task_id="plain", on_success_callback=None)()
+    calls_back() >> task(lambda ti: record_event("began", ti), task_id="plain", on_success_callback=None)()
 """
 
 
@@ -176,7 +176,7 @@ def test_what_a_frozen_worker_says_after_its_lease_is_refused(windward):
 
 def test_a_frozen_workers_tasks_and_their_commands_are_dead_before_they_start_elsewhere(windward):
     assert history(windward, "frozen")["lingers"] == ["restarting", "success"]
-    assert task_journal.seen(windward.root, "beside itself", "frozen") == []
+    assert task_journal.seen(windward.root, "overlapped", "frozen") == []
 
 
 @pytest.mark.parametrize(("dag_id", "worker"), [("skewed", "skewed"), ("waiting", "spare")], ids=["running", "queued"])

@@ -15,11 +15,11 @@ pytestmark = [pytest.mark.drill, pytest.mark.xdist_group("dying")]
 
 HEAD = """
 import ctypes, resource, signal, subprocess
-from task_journal import alone, stubborn_child, tell
+from task_journal import task_lock, stubborn_child, record_event
 
 def once(dag_id, **arguments):
     callbacks = {
-        f"on_{event}_callback": lambda context, event=event: tell(event, context["ti"])
+        f"on_{event}_callback": lambda context, event=event: record_event(event, context["ti"])
         for event in ("success", "retry", "failure")
     }
     arguments = dict(retry_delay=timedelta(0), **callbacks, **arguments)
@@ -41,7 +41,7 @@ DYING = f"""
 with once("dying", retries=1):
     @task
     def die(how, ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             stubborn_child(lock, stderr=subprocess.DEVNULL)
             eval(how)
@@ -53,7 +53,7 @@ OVERRUNNING = """
 with once("overrunning", execution_timeout=timedelta(seconds=3)):
     @task
     def in_c(ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             # A daemon whose parent has gone, a command with no environment, and a fork in a session of its own.
             apart = dict(pass_fds=[lock.fileno()], start_new_session=True)
             subprocess.run(["sh", "-c", "sleep 300 >/dev/null 2>&1 &"], **apart)
@@ -66,18 +66,18 @@ with once("overrunning", execution_timeout=timedelta(seconds=3)):
             warned = "trap 'echo >> $SIGNALS/warned.notes' TERM; echo; while :; do sleep 1; done"
             subprocess.Popen(["sh", "-c", warned], pass_fds=[lock.fileno()], stdout=subprocess.PIPE).stdout.readline()
             ctypes.PyDLL(None).sigblock(-1)
-            tell("stuck", ti)
+            record_event("stuck", ti)
             ctypes.PyDLL(None).sleep(300)
 
     @task
     def frozen(ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             stubborn_child(lock)
             signal.raise_signal(signal.SIGSTOP)
 
     @task
     def in_its_child(ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             subprocess.run(["sh", "-c", "trap '' TERM; (sleep 300 & wait) & wait"], pass_fds=[lock.fileno()])
 
     in_c(), frozen(), in_its_child()
@@ -88,17 +88,17 @@ HELD = """
 with once(NAME):
     @task
     def hold(swallows, ti=None):
-        with alone(ti) as lock:
+        with task_lock(ti) as lock:
             child = stubborn_child(lock, stderr=subprocess.DEVNULL)
             try:
-                tell("holding", ti)
+                record_event("holding", ti)
                 pass_gate(NAME)
             except BaseException:
                 if swallows:
                     return
                 raise
             child.kill()
-            tell("done", ti)
+            record_event("done", ti)
 
     hold.expand(swallows=[False, True])
 """
@@ -134,7 +134,7 @@ def check_that_both_run_again_at_no_cost(windward, name):
     windward.open_gate(name)
 
     assert windward.wait_for_runs(name)[0].state == "success"
-    assert [len(seen(windward, what, name)) for what in ("done", "failure", "beside itself")] == [2, 0, 0]
+    assert [len(seen(windward, what, name)) for what in ("done", "failure", "overlapped")] == [2, 0, 0]
 
 
 def test_a_task_that_dies_fails_with_the_cause_and_is_retried_alone_with_its_callbacks(windward):
@@ -147,7 +147,7 @@ def test_a_task_that_dies_fails_with_the_cause_and_is_retried_alone_with_its_cal
     for callback, attempt in (("retry", 1), ("failure", 2)):
         calls = seen(windward, callback, "dying", count=len(DEATHS))
         assert sorted((line["key"][3], line["attempt"]) for line in calls) == [(n, attempt) for n in range(len(DEATHS))]
-    assert seen(windward, "beside itself", "dying") == []
+    assert seen(windward, "overlapped", "dying") == []
 
 
 def test_a_timeout_is_enforced_from_outside_on_all_that_the_task_started(windward):
