@@ -1,11 +1,14 @@
 """Users, roles, tokens and passwords. They are not run state, so changes go straight to the store and its audit log."""
 
+import math
 import re
 import secrets
 import threading
+import time
 import unicodedata
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import argon2
 
@@ -14,9 +17,8 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError, s
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, digest
 from windward.queries import lookups
-from windward.store import auth
 from windward.store import auth as stored
-from windward.store.db.database import Transaction
+from windward.store.db.database import Store, Transaction
 
 #: Each hash takes 64 MiB for a moment, and anyone may ask for one.
 _AT_ONCE = threading.Semaphore(2)
@@ -207,7 +209,7 @@ class UserManager:
 
     def _record(self, event: str, **detail: object) -> None:
         given = {name: value for name, value in detail.items() if value != ""}
-        auth.add_audit_entry(self.tx, self.now, self.actor, event, detail=given)
+        stored.add_audit_entry(self.tx, self.now, self.actor, event, detail=given)
 
 
 def _check_name(name: str) -> None:
@@ -222,3 +224,121 @@ def _check_length(what: str, text: str) -> None:
         raise WindwardError(
             Phrase("The {what} may have up to {limit} characters, none of them NUL.", what=what, limit=MAX_ID_LENGTH)
         )
+
+
+#: Failed logins are counted over this many seconds.
+WINDOW_SECONDS = 300
+#: The failures allowed in that time. One address cannot lock a user out, and many cannot guess without end.
+PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 20, 50
+
+
+class NotLoggedInError(WindwardError):
+    """A password, token or login link is missing or wrong."""
+
+
+class TooManyAttemptsError(WindwardError):
+    """A login was rejected because too many have failed."""
+
+    def __init__(self, seconds: int) -> None:
+        super().__init__(Phrase("Too many failed logins. Try again in {seconds} s.", seconds=seconds))
+        self.seconds = seconds
+
+
+class _FailedLogin(NamedTuple):
+    at: float
+    #: A digest of the username, since what was typed may be very long, or a password.
+    user: str
+    address: str
+    password_hash: str | None
+
+
+class LoginThrottle:
+    """Limit failed logins by user and by address, to slow down password guessing."""
+
+    def __init__(self) -> None:
+        self._failures: list[_FailedLogin] = []
+        self._lock = threading.Lock()
+
+    def attempt(self, username: str, address: str, now: float, password_hash: str | None = None) -> None:
+        """Count a login as failed until `succeeded`, so that concurrent guesses count too. Raise if it is one too many.
+
+        `password_hash` is the user's stored one. Failures against an earlier password are forgotten, so a reset
+        lifts the lock on every server, whichever process made it.
+        """
+        user = digest(username)
+        with self._lock:
+            recent = [failure for failure in self._failures if failure.at > now - WINDOW_SECONDS]
+            self._failures = [
+                failure for failure in recent if failure.user != user or failure.password_hash == password_hash
+            ]
+            of_user = [failure for failure in self._failures if failure.user == user]
+            for limit, failures in (
+                (PER_USER_AND_ADDRESS, [failure for failure in of_user if failure.address == address]),
+                (PER_USER, of_user),
+                (PER_ADDRESS, [failure for failure in self._failures if failure.address == address]),
+            ):
+                if len(failures) >= limit:
+                    raise TooManyAttemptsError(math.ceil(failures[-limit].at + WINDOW_SECONDS - now))
+            self._failures.append(_FailedLogin(now, user, address, password_hash))
+
+    def succeeded(self, username: str, address: str) -> None:
+        """Forget a user's failures from one address."""
+        client = (digest(username), address)
+        with self._lock:
+            self._failures = [failure for failure in self._failures if (failure.user, failure.address) != client]
+
+
+class Logins:
+    """Exchange passwords and login links for tokens, and find the user of a token."""
+
+    def __init__(self, store: Store, lifetime: timedelta) -> None:
+        self.lifetime = lifetime
+        self._store, self._throttle = store, LoginThrottle()
+
+    def log_in(self, username: str, password: str, address: str) -> str:
+        """Return a new login token, or raise if the password is wrong."""
+        hashed, is_correct = self._verify(username, password, address)
+        with self._store.write() as tx:
+            # The password may have been reset while it was being checked.
+            if is_correct and stored.password_hash(tx, username) == hashed:
+                return self._create_token(tx, username)
+            if hashed:  # An unknown name is not recorded, since it is often a password in the wrong box.
+                stored.add_audit_entry(tx, datetime.now(UTC), username, "failed_login")
+        raise NotLoggedInError(Phrase("The username or the password is wrong."))
+
+    def log_in_by_link(self, secret: str) -> str:
+        """Return a new login token for the secret of a login link. A link works once."""
+        with self._store.write() as tx:
+            if user := stored.token_user(tx, digest(secret), [TokenKind.LINK], datetime.now(UTC)):
+                stored.delete_token(tx, digest(secret))
+                return self._create_token(tx, user.username)
+        raise NotLoggedInError(Phrase("That link was used already, or is over an hour old. Log in with a password."))
+
+    def log_out(self, token: str) -> None:
+        """Revoke a login token."""
+        with self._store.write() as tx:
+            if user := stored.token_user(tx, digest(token), [TokenKind.LOGIN], datetime.now(UTC)):
+                stored.delete_token(tx, digest(token))
+                stored.add_audit_entry(tx, datetime.now(UTC), user.username, "logout")
+
+    def check_password(self, username: str, password: str, address: str) -> bool:
+        """Return whether a password is correct. A wrong one counts towards the limit on failed logins."""
+        return self._verify(username, password, address)[1]
+
+    def user_for_token(self, token: str) -> User | None:
+        """Return the user of a login token or an API token, or None if the token is not valid."""
+        with self._store.read() as tx:
+            return stored.token_user(tx, digest(token), [TokenKind.API, TokenKind.LOGIN], datetime.now(UTC))
+
+    def _verify(self, username: str, password: str, address: str) -> tuple[str | None, bool]:
+        """Return the user's stored password hash, and whether the password matches it."""
+        with self._store.read() as tx:
+            hashed = stored.password_hash(tx, username)
+        self._throttle.attempt(username, address, time.monotonic(), password_hash=hashed)
+        is_correct = verify_password(password, hashed)
+        if is_correct:
+            self._throttle.succeeded(username, address)
+        return hashed, is_correct
+
+    def _create_token(self, tx: Transaction, username: str) -> str:
+        return UserManager(tx, username, datetime.now(UTC)).create_token(username, TokenKind.LOGIN, self.lifetime)

@@ -22,8 +22,8 @@ from windward.settings import Settings, load_settings
 from windward.store.db import database
 from windward.store.db.backends import backend_from_settings
 from windward.store.db.database import Store
-from windward.web import server as hosting
-from windward.web.core.state import AppState
+from windward.web.core.context import AppState
+from windward.web.server import listen, serve_in_thread
 
 
 def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
@@ -33,7 +33,7 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
         backend_from_settings(settings).check_disk_is_local()
         store = stack.enter_context(Store.open(settings))
         stack.enter_context(hold_leader_lock(store, f"for {settings.dags_folder}"))
-        listener = stack.enter_context(hosting.listen(settings.api.host, settings.api.port if port is None else port))
+        listener = stack.enter_context(listen(settings.api.host, settings.api.port if port is None else port))
         settings = replace(settings, api=replace(settings.api, port=listener.getsockname()[1]))
         if alone and store.backend.is_shared:
             settings = settings.with_local_storage()
@@ -56,7 +56,7 @@ def serve(folder: Path | None, port: int | None, *, alone: bool) -> None:
                 narrator.link = registry.link_for_first_admin() if is_private else None
             narrator.introduce(loaded)
 
-        stack.enter_context(hosting.serve_in_thread(listener, AppState(settings, store, server)))
+        stack.enter_context(serve_in_thread(listener, AppState(settings, store, server)))
         asyncio.run(_run(server, narrator, on_ready))
 
 

@@ -1,25 +1,36 @@
-"""Build backfill requests, and report a backfill's status and the actions that it allows."""
+"""Queries on filling past dates: a backfill's request and status, and the catch-up that unpausing would start."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from windward import timetables
 from windward.engine import backfills as rules
 from windward.engine import clear_and_mark, run_creation
 from windward.engine.backfills import BackfillState
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.i18n import Phrase
+from windward.model.plans import Plan
 from windward.model.reasons import NEEDS_ATTENTION, Reason, ReasonCode
 from windward.model.records import Backfill, BackfillProgress, Dag, Run, TaskInstance
-from windward.model.schedules import Interval
-from windward.model.states import ACTIVE_RUN_STATES
-from windward.protocol.commands import BackfillRequest
+from windward.model.schedules import Backlog, Custom, Interval
+from windward.model.states import ACTIVE_RUN_STATES, RunType
+from windward.protocol.commands import BackfillRequest, SetPaused
+from windward.protocol.jobs import CountDue, DueRuns
 from windward.queries import formatting, lookups, plans
-from windward.settings import Settings
+from windward.queries.runs import triggered_dates
 from windward.store import backfills, runs
-from windward.store.db.database import Store, Transaction
+from windward.store.backfills import by_id as by_id
+from windward.store.backfills import dates_with_states as dates_with_states
+from windward.store.backfills import list_backfills as list_backfills
+from windward.store.backfills import progress as progress
+from windward.store.backfills import retryable_dates as retryable_dates
+from windward.store.backfills import run_keys as run_keys
+from windward.store.db.database import Transaction
 
 #: How many waiting tasks are examined for the one that holds up a backfill.
 _MAX_EXAMINED = 200
@@ -106,9 +117,9 @@ def _with_held_task(
 
 
 def build_request(
-    store: Store,
-    settings: Settings,
+    tx: Transaction,
     dag: Dag,
+    ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
     *,
     start: datetime,
     end: datetime,
@@ -118,20 +129,13 @@ def build_request(
     **more: Any,
 ) -> BackfillRequest:
     """Return the order. With no `conf`, runs that exist keep their own. `more` are further fields of the order."""
-
-    def ask_timetable(dag: Dag, start: datetime, end: datetime) -> list[Interval]:
-        from windward import client  # Slow to import, and few DAGs have a timetable of their own.
-
-        return client.timetable_intervals(store, settings, dag, start, end)
-
     if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
         raise WindwardError(
             Phrase(
                 "DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.", dag_id=dag.dag_id
             )
         )
-    with store.read() as tx:
-        graph = lookups.get_graph(tx, dag.graph)
+    graph = lookups.get_graph(tx, dag.graph)
     run_creation.check_tasks_exist(dag, graph, task_ids)
     wanted = {*task_ids, *(graph.upstream_of(task_ids) if with_upstream else ())}
     return BackfillRequest(
@@ -144,3 +148,97 @@ def build_request(
         replaces_conf=conf is not None,
         **more,
     )
+
+
+CatchUp = Literal["as_specified", "latest", "none"]
+
+#: How long a custom timetable may count its due runs while somebody waits for a preview.
+COUNT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class UnpausePreview:
+    #: All the runs that are due, whichever of them are chosen.
+    due: Backlog | None
+    #: What would start, with the choice that was made.
+    plan: Plan
+    #: The first run that is not due yet.
+    upcoming: Interval | None
+    command: SetPaused
+
+
+def preview_unpause(
+    tx: Transaction,
+    dag: Dag,
+    count_due: Callable[[Dag, CountDue], DueRuns],
+    catch_up: CatchUp,
+    now: datetime,
+    most: int = plans.MAX_RUNS,
+) -> UnpausePreview:
+    """Return what unpausing would do, and the command that does it. The plan lists up to `most` due runs."""
+    if isinstance(dag.spec.timing.schedule, Custom):
+        return _preview_custom(tx, dag, count_due, catch_up, now, most)
+    timing, last = dag.spec.timing, dag.last_interval
+    after_all = timetables.last_skipped(timing, last, now, keep_latest=False)
+    if catch_up != "as_specified":
+        last = timetables.last_skipped(timing, last, now, keep_latest=catch_up == "latest")
+    plan = plans.plan_unpause(
+        tx, dag.dag_id, now, most, plans.upcoming_intervals(replace(dag, last_interval=last), now)
+    )
+    due = runs_due(tx, dag, now)
+    upcoming = next(plans.upcoming_intervals(replace(dag, last_interval=after_all), now), None)
+    return UnpausePreview(due, plan, upcoming, SetPaused([dag.dag_id], False, catch_up))
+
+
+def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None = None) -> Backlog | None:
+    """Return the runs that are due, less the dates that have a whole run already.
+
+    For a custom timetable they are those that a runner has just `counted`, or else counted at the last load.
+    """
+    if dag.problem or not run_creation.allows_run_type(dag, RunType.SCHEDULED):
+        return None
+    if isinstance(dag.spec.timing.schedule, Custom):
+        due = counted.backlog if counted else dag.backlog
+    else:
+        due = timetables.backlog(dag.spec.timing, dag.last_interval, now)
+    if not due:
+        return None
+    triggered = triggered_dates(tx, dag.dag_id, due.first.start, due.last.start)
+    listed = {interval.start for interval in (due.first, due.last, *(counted.listed if counted else ()))}
+    taken = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
+    taken += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
+    return due._replace(runs=max(due.runs - taken, 0)) if due.runs > taken or due.truncated else None
+
+
+def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:
+    schedule = dag.spec.timing.schedule
+    if delta := timetables.fixed_delta(schedule):
+        return not (date - due.first.start) % delta
+    return timetables.next_logical_date(schedule, date - timetables.MICROSECOND) == date
+
+
+def _preview_custom(
+    tx: Transaction,
+    dag: Dag,
+    count_due: Callable[[Dag, CountDue], DueRuns],
+    catch_up: CatchUp,
+    now: datetime,
+    most: int,
+) -> UnpausePreview:
+    counted = DueRuns()
+    if not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
+        counted = count_due(dag, CountDue(until=now, seconds=COUNT_SECONDS, listed=plans.MAX_RUNS + 1))
+    if catch_up != "as_specified" and dag.problem:
+        raise WindwardError(
+            Phrase("Its timetable cannot say which runs to skip, since {problem}.", problem=dag.problem)
+        )
+    if catch_up != "as_specified" and counted.backlog and not counted.latest:
+        raise WindwardError(
+            Phrase("Its timetable is too slow to reach the latest run. Move its start_date forward instead.")
+        )
+    chosen = {"as_specified": counted.listed, "latest": [counted.latest] if counted.latest else [], "none": []}
+    plan = plans.plan_unpause(tx, dag.dag_id, now, most, chosen[catch_up])
+    due = runs_due(tx, dag, now, counted)
+    if catch_up == "as_specified" and due and due.truncated:
+        plan = replace(plan, truncated=True)
+    return UnpausePreview(due, plan, counted.upcoming, SetPaused([dag.dag_id], False, catch_up, counted.latest))

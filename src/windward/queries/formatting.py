@@ -1,17 +1,26 @@
-"""How runs, tasks and schedules are put into words, the same in the terminal and on pages."""
+"""Format tasks, durations, schedules and users' values as text, the same way in the CLI and the web UI."""
 
+import math
+from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 from windward import timetables
 from windward.model.assets import format_expression
+from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED
 from windward.model.schedules import Timing
+from windward.secrets.masking import Masker
+
+#: Deeper nesting is cut off, since JSON libraries fail not far beyond this.
+MAX_DEPTH = 100
 
 
 class HasTaskKey(Protocol):
+    """Any record that belongs to one task instance."""
+
     @property
     def task_id(self) -> str: ...
 
@@ -20,14 +29,17 @@ class HasTaskKey(Protocol):
 
 
 def task_name(task: HasTaskKey) -> str:
+    """Return the task id, followed by the map index in brackets if there is one."""
     return task.task_id if task.map_index == UNMAPPED else f"{task.task_id}[{task.map_index}]"
 
 
 def duration(start: datetime | None, end: datetime | None) -> str:
+    """Return the time between two moments as text, or an empty string if either is missing."""
     return time_span(end - start) if start and end else ""
 
 
 def time_span(time: timedelta) -> str:
+    """Return a length of time as text, such as `12 ms` or `3 min 5 s`."""
     seconds = max(time.total_seconds(), 0)
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
@@ -38,13 +50,14 @@ def time_span(time: timedelta) -> str:
 
 
 def schedule(timing: Timing) -> str:
+    """Return a summary of a DAG's schedule, by time, by assets or both."""
     on = "on partitions of" if timing.mappers else "on"
     parts = (timetables.summary(timing.schedule), f"{on} {format_expression(timing.assets)}" if timing.assets else None)
     return ", or ".join(filter(None, parts)) or "manual"
 
 
 def asset_progress(wanted: int, missing: list[str]) -> Phrase:
-    """How far a DAG that is scheduled on assets is from its next run."""
+    """Describe how many of a DAG's assets have been updated, and which are missing."""
     return Phrase(
         "{met} of {all}, waiting for {missing}",
         met=wanted - len(missing),
@@ -54,4 +67,35 @@ def asset_progress(wanted: int, missing: list[str]) -> Phrase:
 
 
 def pluralize(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, such as `1 run` or `1,200 runs`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def json_safe(value: Any, transform: Callable[[str], str] = str, depth: int = 0) -> Any:
+    """Return the value without lone surrogates, NaN or very deep nesting. Each string passes through `transform`."""
+    match value:
+        case str():
+            return transform(value).encode(errors="backslashreplace").decode()
+        case float() if not math.isfinite(value):
+            return str(value)
+        case dict() | list() | tuple() if depth > MAX_DEPTH:
+            return "..."
+        case dict():
+            return {
+                json_safe(str(key), transform): json_safe(item, transform, depth + 1) for key, item in value.items()
+            }
+        case list() | tuple():
+            return [json_safe(item, transform, depth + 1) for item in value]
+    return value
+
+
+def mask_text(masker: Masker, text: str) -> str:
+    """Return the text with its secrets masked. A `Phrase` with no secret is returned as it is, to stay translatable."""
+    masked: str = json_safe(text, masker.mask)
+    return text if masked == text else masked
+
+
+def error_message(masker: Masker, error: WindwardError) -> str:
+    """Return an error's message with its secrets masked, as a `Phrase` if it is one."""
+    is_phrase = error.args and isinstance(error.args[0], Phrase)
+    return mask_text(masker, error.args[0] if is_phrase else str(error))

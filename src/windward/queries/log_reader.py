@@ -1,7 +1,7 @@
 """Reads a log by byte ranges, wherever it was written: in a folder, in the database or in an object store."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from windward.logs import airflow
@@ -26,11 +26,11 @@ class UnreadableLogError(WindwardError):
 class LogReader:
     """It has several parts if the settings changed while its task was waiting."""
 
-    def __init__(self, store: Store, settings: Settings, name: str, impatience: BoundedCaller | None = None) -> None:
+    def __init__(self, store: Store, settings: Settings, name: str, caller: BoundedCaller | None = None) -> None:
         with store.read() as tx:
             self._paths = [folder / name for folder in (*settings.log_folders, *logs.folders(tx))]
             self._in_airflow = airflow_imports.log_location(tx, name)
-        self._stored = StoredLog(store, name, impatience)
+        self._stored = StoredLog(store, name, caller)
         self._parts: Sequence[LogSource] = []
         is_local = settings.executors.names == [ExecutorName.LOCAL]
         #: Otherwise a task that writes nothing leaves no log.
@@ -62,11 +62,16 @@ class LogReader:
         return self._parts
 
 
-class StoredLog:
-    """An object, and the pieces after it. Without `impatience` it waits for the store however long that takes."""
+def log_opener(store: Store, settings: Settings, timeout: float) -> Callable[[str], LogReader]:
+    """Return a function that opens a log by name. Each read from object storage gives up after `timeout` seconds."""
+    return partial(LogReader, store, settings, caller=BoundedCaller(timeout))
 
-    def __init__(self, store: Store, name: str, impatience: BoundedCaller | None = None) -> None:
-        self._store, self._name, self._impatience = store, name, impatience
+
+class StoredLog:
+    """An object, and the pieces after it. Without `caller` it waits for the store however long that takes."""
+
+    def __init__(self, store: Store, name: str, caller: BoundedCaller | None = None) -> None:
+        self._store, self._name, self._caller = store, name, caller
         self._held_from, self._held = 0, b""
 
     def size(self) -> int:
@@ -90,7 +95,7 @@ class StoredLog:
                 return rest
             fetch = partial(object_storage.read_range, moved.location, start, min(end, moved.size))
             try:
-                return (self._impatience.call(fetch) if self._impatience else fetch()) + rest
+                return (self._caller.call(fetch) if self._caller else fetch()) + rest
             except WindwardError as error:
                 if moved == missed or not isinstance(error, object_storage.MissingFileError):
                     raise UnreadableLogError(f"The log is in object storage, but {error}.") from None

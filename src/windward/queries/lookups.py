@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
 import msgspec
@@ -15,13 +15,27 @@ from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstanc
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
 from windward.model.waits import InputWait
-from windward.queries import visibility
 from windward.secrets.masking import SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file
 from windward.store import dags, runs, variables_and_connections
+from windward.store.auth import list_tokens as list_tokens
+from windward.store.auth import list_users as list_users
+from windward.store.cluster import HEARTBEAT_TIMEOUT as HEARTBEAT_TIMEOUT
+from windward.store.cluster import NodeStatus as NodeStatus
+from windward.store.cluster import lease_holders as lease_holders
+from windward.store.cluster import list_nodes as list_nodes
+from windward.store.dags import DagVersion as DagVersion
+from windward.store.dags import broken_files as broken_files
+from windward.store.dags import get_file as get_file
 from windward.store.db import records
 from windward.store.db.columns import cipher_of
+from windward.store.db.database import StoreUnavailableError as StoreUnavailableError
 from windward.store.db.database import Transaction
+from windward.store.db.expressions import among
+from windward.store.db.schema import dag_version
+from windward.store.variables_and_connections import connection_ids as connection_ids
+from windward.store.variables_and_connections import variable_descriptions as variable_descriptions
+from windward.store.variables_and_connections import variable_keys as variable_keys
 
 
 def current_dags(tx: Transaction) -> list[Dag]:
@@ -160,23 +174,13 @@ def check_question_is_current(answered: str | None, asked: Wait) -> None:
         )
 
 
-def asset_producers(tx: Transaction, keys: Iterable[str]) -> dict[str, list[str]]:
-    """For each asset key, the tasks that have it as an outlet."""
-    found: dict[str, list[str]] = {key: [] for key in keys}
-    if not found:
-        return found
-    hidden = visibility.hidden_dags(tx)
-    for producer in (*current_dags(tx), *hidden.values()):
-        outlets = [use for use in producer.spec.assets if use.role == "outlet" and not producer.removed_at]
-        for use in outlets:
-            name = f"{producer.dag_id}.{use.task_id}"
-            if producer.dag_id in hidden:
-                name = Phrase("a task that you may not see")
-            elif producer.paused:
-                name += " (paused)"
-            for key in found.keys() & use.asset.keys:
-                found[key].append(name)
-    return found
+def versions_by_dag(tx: Transaction, dag_ids: Collection[str]) -> dict[str, list[DagVersion]]:
+    """Return the code versions of each DAG, oldest first."""
+    versions: dict[str, list[DagVersion]] = {dag_id: [] for dag_id in dag_ids}
+    query = dag_version.select().where(among(dag_version.c.dag_id, dag_ids)).order_by(*dag_version.primary_key)
+    for version in map(DagVersion._make, tx.execute(query)):
+        versions[version.dag_id].append(version)
+    return versions
 
 
 def load_masker(tx: Transaction, settings: Settings, into: SharedMasker | None = None) -> SharedMasker:

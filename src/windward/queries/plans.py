@@ -24,7 +24,8 @@ from windward.model.schedules import CronTriggers, Custom, Interval
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.protocol.commands import BackfillRequest
 from windward.protocol.task_api import FindRuns, GetXComs
-from windward.queries import lookups, summaries
+from windward.queries import lookups
+from windward.queries.runs import runs_with_failures
 from windward.store import backfills, runs, xcoms
 from windward.store.db.database import Transaction
 
@@ -361,7 +362,7 @@ def _runs_of(planner: _Planner, selection: Selection) -> list[Run]:
 
 def _with_failures(tx: Transaction, found: list[Run]) -> list[Run]:
     """Return the runs that may have a failed or stopped task, so that the tasks of the others need not be read."""
-    failing = summaries.runs_with_failures(tx, [run.id for run in found])
+    failing = runs_with_failures(tx, [run.id for run in found])
     return [run for run in found if run.state is not RunState.SUCCESS or run.id in failing]
 
 

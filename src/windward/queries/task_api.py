@@ -3,10 +3,13 @@
 import contextlib
 import json
 
+from msgspec.structs import replace
+
 from windward.engine.graph import Graph
 from windward.model.errors import WindwardError
-from windward.model.records import Run, TaskInstance, stored_secrets
-from windward.protocol.jobs import RunInfo, TaskInfo
+from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, stored_secrets
+from windward.model.states import TaskState
+from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskInfo
 from windward.protocol.task_api import (
     AssetEventInfo,
     CountXComs,
@@ -60,6 +63,25 @@ def run_info(run: Run) -> RunInfo:
 
 def task_info(task: TaskInstance) -> TaskInfo:
     return TaskInfo(**{name: getattr(task, name) for name in TaskInfo.__struct_fields__})
+
+
+def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> RenderTemplates:
+    """Return the job that renders the templates of a task instance as if its first attempt were starting."""
+    lookups.check_defined(dag)
+    file, previous = dags.get_file(tx, dag.path), runs.previous_success(tx, run)
+    spec = lookups.get_graph(tx, run.graph).tasks.get(instance.task_id)
+    map_index = instance.map_index
+    if map_index == UNMAPPED and spec and spec.map_length:
+        map_index = 0  # A mapped task that has not expanded is shown as its first instance.
+    launch = RunTask(
+        id="preview",
+        code=DagCode(path=dag.path, libraries=file.libraries if file and file.libraries else []),
+        log="",
+        run=run_info(run),
+        task=replace(task_info(instance), map_index=map_index, try_number=1, state=TaskState.RUNNING),
+        previous_success=run_info(previous) if previous else None,
+    )
+    return RenderTemplates(launch)
 
 
 def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:

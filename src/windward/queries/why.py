@@ -16,8 +16,9 @@ from windward.model.reasons import AWAITS_CUT_OVER, NEEDS_ATTENTION, Failure, Re
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, TaskKey
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState, TriggerRule
 from windward.model.waits import ExternalTaskWait, IntervalWait, WaitCondition
-from windward.queries import deliveries, formatting, lookups, pool_usage, summaries, visibility, wait_for
-from windward.store import assets, dags, runs
+from windward.queries import assets, formatting, lookups, pool_usage, visibility, wait_for
+from windward.queries.runs import runs_waiting_because
+from windward.store import dags, runs
 from windward.store.db.database import Transaction
 
 #: A chain that is longer is told by its two ends.
@@ -60,7 +61,7 @@ class Cause:
 def explain_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cause]:
     dag = lookups.get_dag(tx, dag_id)
     if unfinished := runs.list_runs(tx, dag_id, states=ACTIVE_RUN_STATES):
-        has_events = assets.count_waiting_partitions(tx, dag_id) or deliveries.is_condition_met(tx, dag)
+        has_events = assets.count_waiting_partitions(tx, dag_id) or assets.is_condition_met(tx, dag)
         others = [_when_next(tx, dag)] if has_events else []
         return [
             *explain_run(tx, most_urgent_run(tx, unfinished), server_is_up=server_is_up),
@@ -82,7 +83,7 @@ def most_urgent_run(tx: Transaction, unfinished: Sequence[Run]) -> Run:
 
 def possibly_blocked(tx: Transaction, active: Sequence[Run]) -> set[str]:
     """Return, with one query, the ids of the only DAGs for whose active runs `is_blocked` can be true."""
-    waiting = summaries.runs_waiting_because(tx, [run.id for run in active], [*NEEDS_ATTENTION, *_ABOUT_ANOTHER_RUN])
+    waiting = runs_waiting_because(tx, [run.id for run in active], [*NEEDS_ATTENTION, *_ABOUT_ANOTHER_RUN])
     return {run.dag_id for run in active if run.id in waiting or (run.reason and run.reason.needs_attention)}
 
 
@@ -337,16 +338,16 @@ def _when_next(tx: Transaction, dag: Dag) -> Cause:
         )
         return Cause(dag_id, state="idle", text=by_time or ended, advice=() if by_time else ("dags", "trigger", dag_id))
     if dag.spec.timing.mappers:
-        text, lacking = deliveries.describe_waiting_partitions(tx, dag_id, condition)
+        text, lacking = assets.describe_waiting_partitions(tx, dag_id, condition)
         return Cause(dag_id, state="waiting", text=text, items=lacking)
     wanted, updated = list(dict.fromkeys(expression_keys(condition))), assets.updated_keys(tx, dag_id)
     missing = [key.partition(":")[2] for key in wanted if key not in updated]
     text = formatting.asset_progress(len(wanted), missing)
     if is_met(condition, updated):
-        text = deliveries.describe_met_condition(tx, dag, datetime.now(UTC))
-    producers = lookups.asset_producers(tx, set(wanted) - updated)
+        text = assets.describe_met_condition(tx, dag, datetime.now(UTC))
+    producers = assets.producers_by_key(tx, set(wanted) - updated)
     for watcher in dag.spec.watchers:
-        producers.setdefault(uri_key(watcher.asset.uri), []).append(deliveries.watcher_name(watcher))
+        producers.setdefault(uri_key(watcher.asset.uri), []).append(assets.watcher_name(watcher))
     items: list[str] = [
         Phrase("{asset} comes from {tasks}", asset=unquote(name), tasks=_listed(producers[key]))
         for key in wanted
@@ -367,13 +368,13 @@ def _listed(names: list[str]) -> str:
 def _of_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
     if not dag.spec.timing.assets:
         return
-    for _, trouble in deliveries.describe_errors(assets.failing_cursors(tx), dag):
+    for _, trouble in assets.describe_errors(assets.failing_cursors(tx), dag):
         yield Cause(dag.dag_id, state="retrying", text=trouble)
-    for watcher in deliveries.watchers_without_files(tx, dag):
+    for watcher in assets.watchers_without_files(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("there is no file at {asset} now", asset=unquote(watcher.asset.uri)))
-    if held := deliveries.describe_held_events(tx, dag):
+    if held := assets.describe_held_events(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
-    if kept_out := deliveries.describe_ignored_events(tx, dag):
+    if kept_out := assets.describe_ignored_events(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some of its latest events were left out"), items=kept_out)
 
 

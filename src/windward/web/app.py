@@ -1,4 +1,4 @@
-"""Puts the routes together, behind one guard."""
+"""Build the ASGI application from the routes and the middleware."""
 
 from fastapi import Depends, FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
@@ -7,36 +7,36 @@ from starlette.types import ASGIApp
 
 from windward.model.version import VERSION
 from windward.web import api, ui
-from windward.web.api import monitor
 from windward.web.api.workers import WorkerRoutes
-from windward.web.core import errors, security, statics
-from windward.web.core.middleware import AddBasePath, HardenRequests, MaskResponses, StripBasePath, base_path_of
-from windward.web.core.state import AppState
+from windward.web.core import middleware, security, statics
+from windward.web.core.context import AppState
+from windward.web.core.middleware import AddBasePath, HardenRequests, MaskResponses, StripBasePath
 
-ROUTERS = [*api.ROUTERS, monitor.metrics_router, statics.router, *ui.ROUTERS]
+ROUTERS = [*api.ROUTERS, statics.router, *ui.ROUTERS]
 
 
-def create_app(site: AppState) -> ASGIApp:
-    """Return the application that answers every request on the port."""
-    base_path = base_path_of(site.settings.base_url)
-    # FastAPI's own documentation pages load scripts from other hosts, and would not pass the guard.
+def create_app(state: AppState) -> ASGIApp:
+    """Return the application that answers every HTTP request."""
+    base_path = middleware.base_path_of(state.settings.base_url)
     app = FastAPI(
         title="Windward",
         version=VERSION,
-        openapi_url=None,
+        openapi_url=None,  # FastAPI's own documentation pages load scripts from other hosts.
         servers=[{"url": base_path}] if base_path else None,
         generate_unique_id_function=_operation_id,
         dependencies=[Depends(security.authorize)],
     )
-    app.state.site = site
+    app.state.app = state
     for router in ROUTERS:
         app.include_router(router)
     app.add_middleware(HardenRequests)
-    errors.install_handlers(app, as_page=ui.error_page)
-    for_users = GZipMiddleware(AddBasePath(MaskResponses(app, site.server.masker), base_path), compresslevel=5)
-    return StripBasePath(WorkerRoutes(site, for_users), base_path)
+    middleware.install_handlers(app, as_page=ui.error_page)
+    for_users = GZipMiddleware(AddBasePath(MaskResponses(app, state.server.masker), base_path), compresslevel=5)
+    return StripBasePath(WorkerRoutes(state, for_users), base_path)
 
 
 def _operation_id(route: APIRoute) -> str:
-    """One function may answer two paths, of which the longer has the map index."""
-    return route.name + "_by_map_index" * ("{map_index}" in route.path and "hitl" not in route.name)
+    """Return a route's OpenAPI id. One function may serve a path both with and without a map index."""
+    if "{map_index}" in route.path and "hitl" not in route.name:
+        return f"{route.name}_by_map_index"
+    return route.name

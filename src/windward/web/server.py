@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from windward.model.errors import WindwardError
-from windward.web.core.state import AppState
+from windward.web.core.context import AppState
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,17 +24,17 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serve_in_thread(listener: socket.socket, site: AppState) -> Iterator[None]:
-    thread = threading.Thread(target=_serve, args=(listener, site), name="web", daemon=True)
+def serve_in_thread(listener: socket.socket, app: AppState) -> Iterator[None]:
+    thread = threading.Thread(target=_serve, args=(listener, app), name="web", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        site.closing.set()
+        app.closing.set()
         thread.join(2)
 
 
-def _serve(listener: socket.socket, site: AppState) -> None:
+def _serve(listener: socket.socket, app: AppState) -> None:
     # Imported here, so that the first tasks do not wait for them.
     import uvicorn
 
@@ -42,13 +42,13 @@ def _serve(listener: socket.socket, site: AppState) -> None:
 
     class Web(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
-            return site.closing.is_set() or await super().on_tick(counter)
+            return app.closing.is_set() or await super().on_tick(counter)
 
     config = uvicorn.Config(
-        create_app(site),
+        create_app(app),
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=1,
-        forwarded_allow_ips=site.settings.api.trusted_proxies,
+        forwarded_allow_ips=app.settings.api.trusted_proxies,
     )
     Web(config).run([listener])

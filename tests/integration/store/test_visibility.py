@@ -20,8 +20,8 @@ from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.db import schema
+from windward.web.core.context import AppState
 from windward.web.core.security import Ctx, requires
-from windward.web.core.state import AppState
 
 from support.sample_rows import FAR_FUTURE, add
 
@@ -164,12 +164,12 @@ def test_the_statements_of_a_user_who_sees_everything_are_unchanged(store, role,
 
 def test_a_route_that_filters_nothing_leaks_nothing(filled):
     app = FastAPI()
-    app.state.site = AppState(load_settings(), filled, SimpleNamespace(masker=Masker()))
+    app.state.app = AppState(load_settings(), filled, SimpleNamespace(masker=Masker()))
 
     @app.get("/careless")
     @requires(Permission.READ)
-    def careless(visit: Ctx):
-        return sorted(run.dag_id for run in runs.live_runs(visit.tx))
+    def careless(ctx: Ctx):
+        return sorted(run.dag_id for run in runs.live_runs(ctx.tx))
 
     with filled.write() as tx:
         for role in ("Admin", "Op", "finance"):

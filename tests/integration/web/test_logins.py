@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from windward.auth import PER_USER, WINDOW_SECONDS, LoginThrottle, TooManyAttemptsError
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
-from windward.web.core.state import PER_USER, WINDOW_SECONDS, LoginThrottle, TooManyAttemptsError
 
 from support.databases import sqlite_only
 from support.web_client import PASSWORD, WebClient, create_user

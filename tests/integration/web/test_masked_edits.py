@@ -6,8 +6,8 @@ import random
 import pytest
 
 from windward.model.errors import WindwardError
+from windward.queries.masking import restore_secrets
 from windward.secrets.masking import Masker
-from windward.web.core.secret_fields import restore_secrets
 
 
 def server(name, password="***", **more):

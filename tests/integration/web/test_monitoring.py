@@ -10,7 +10,7 @@ from windward.settings import Settings
 from windward.store.db.database import Store
 from windward.web.api import monitor
 from windward.web.api.monitor import get_health
-from windward.web.core.state import STALLED_SECONDS, AppState
+from windward.web.core.context import STALLED_SECONDS, AppState
 
 from support.databases import sqlite_only
 
@@ -21,7 +21,10 @@ ROOMY = SimpleNamespace(shortage=None)
     ("silence", "trouble", "status"), [(0, None, 200), (STALLED_SECONDS, None, 503), (0, "the disk is full", 503)]
 )
 def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status):
-    server, response = SimpleNamespace(heartbeat=time.monotonic() - silence, trouble=trouble, disks=ROOMY), Response()
+    server, response = (
+        SimpleNamespace(heartbeat=time.monotonic() - silence, scheduler_error=trouble, disks=ROOMY),
+        Response(),
+    )
 
     with Store.open(Settings(tmp_path)) as store:
         get_health(AppState(Settings(tmp_path), store, server), response)
@@ -55,7 +58,7 @@ def test_metrics_count_what_has_ended(admin, finish):
 
 def test_health_fails_while_nothing_can_be_written_though_the_scheduler_is_idle(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "WRITE_TIMEOUT", 0)
-    server = SimpleNamespace(heartbeat=time.monotonic(), trouble=None, disks=ROOMY)
+    server = SimpleNamespace(heartbeat=time.monotonic(), scheduler_error=None, disks=ROOMY)
 
     with Store.open(Settings(tmp_path)) as store:
 

@@ -26,9 +26,9 @@ from hypothesis import strategies as st
 from windward.protocol import value_types
 from windward.protocol.task_api import XComRow
 from windward.protocol.values import UndecodableError, UnencodableError, decode, encode
+from windward.queries import masking
 from windward.secrets.masking import Masker
 from windward.settings import Settings
-from windward.web.core import masking
 
 SCALARS = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), st.binary(), st.uuids()),
@@ -344,11 +344,11 @@ def test_a_known_secret_is_found_in_a_frame(library):
 @pytest.mark.parametrize("library", [pandas, polars])
 def test_a_frame_with_text_that_is_too_large_to_search_reaches_only_tasks(library, monkeypatch, tmp_path):
     monkeypatch.setattr(value_types, "MAX_SEARCHABLE_FRAME_BYTES", 100)
-    visit = SimpleNamespace(masker=Masker(), site=SimpleNamespace(settings=Settings(home=tmp_path)))
+    reader = SimpleNamespace(masker=Masker(), settings=Settings(home=tmp_path))
     with_text, numbers = library.DataFrame({"note": ["hunter22-" * 5]}), library.DataFrame({"count": [1]})
 
-    assert masking.mask_xcom(visit, XComRow("task", -1, encode(with_text)), "frame") == "***"
-    assert masking.mask_xcom(visit, XComRow("task", -1, encode(numbers)), "frame") != "***"
+    assert masking.mask_xcom(reader, XComRow("task", -1, encode(with_text)), "frame") == "***"
+    assert masking.mask_xcom(reader, XComRow("task", -1, encode(numbers)), "frame") != "***"
     assert decode(encode(with_text)).equals(with_text)
 
 

@@ -8,7 +8,6 @@ from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.protocol.commands import ClearTaskInstances, CreateBackfill, SetPaused, UpdateBackfill
-from windward.queries import backfills as backfill_orders
 from windward.queries import backfills as queries
 from windward.queries import plans
 from windward.sdk.definitions.dag import DAG
@@ -32,9 +31,10 @@ def chain(sim, *names, days=3, paused=True, **options):
 
 def order_for(sim, days, task_ids=(), conf=None, **options):
     start, end = START, START + timedelta(days=days - 1)
-    return backfill_orders.build_request(
-        sim.store, sim.settings, sim.dag("d"), start=start, end=end, task_ids=task_ids, conf=conf, **options
-    )
+    with sim.store.read() as tx:
+        return queries.build_request(
+            tx, sim.dag("d"), None, start=start, end=end, task_ids=task_ids, conf=conf, **options
+        )
 
 
 def preview(sim, *arguments, **options):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from windward import DAG
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import CountDue
-from windward.queries import catch_up
+from windward.queries import backfills
 from windward.runner.timetables import evaluate_timetable
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
 
@@ -78,7 +78,7 @@ def test_a_timetable_that_raises_sets_its_dag_aside_until_the_file_is_fixed(sim)
 def test_a_paused_dag_knows_its_due_runs_and_can_skip_them(sim, choice, days):
     answer_all(sim, dag := loaded(sim, is_paused_upon_creation=True))
     with sim.store.read() as tx:
-        due = catch_up.runs_due(tx, sim.dag("d"), sim.now)
+        due = backfills.runs_due(tx, sim.dag("d"), sim.now)
     assert (due.runs, due.truncated) == (3, False)
 
     sim.ask(SetPaused(["d"], False, choice, due.last))

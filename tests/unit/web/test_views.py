@@ -7,7 +7,7 @@ from starlette.datastructures import ImmutableMultiDict
 from windward.engine.graph import Graph
 from windward.model.records import DeliveryStatus
 from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
-from windward.queries.deliveries import STATUS_TEXT
+from windward.queries.assets import STATUS_TEXT
 from windward.web.ui.components.drawing import MAX_BOXES, Box, Drawing, Frame
 from windward.web.ui.components.forms import Form
 from windward.web.ui.dags import selection

@@ -9,8 +9,7 @@ from windward.cli.output import Row
 from windward.model.assets import AssetSpec, uri_key
 from windward.model.records import AssetEvent, Run
 from windward.protocol.commands import EmitAssetEvent, TriggerDagRun
-from windward.queries import deliveries, lineage, lookups
-from windward.store import assets
+from windward.queries import assets, lookups
 from windward.store.db.database import Transaction
 
 command = options.Group("assets", help="See assets (Airflow 2's datasets) and their events, and emit one by hand.")
@@ -25,7 +24,7 @@ def list_assets(form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            found = [_row(tx, each) for each in lineage.declared_assets(tx)]
+            found = [_row(tx, each) for each in assets.declared_assets(tx)]
     output.show(found, form, if_empty="No DAG declares an asset.")
 
 
@@ -37,7 +36,7 @@ def details(name: str, form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            output.show([_row(tx, lineage.get_asset(tx, name))], form)
+            output.show([_row(tx, assets.get_asset(tx, name))], form)
 
 
 @command.command()
@@ -75,7 +74,7 @@ def materialize(name: str, form: str) -> None:
     with home.opened() as here:
         here.refresh()
         with here.read() as tx:
-            dag_id = lineage.get_asset(tx, name).only_producer()
+            dag_id = assets.get_asset(tx, name).only_producer()
         run_id = here.send(TriggerDagRun(dag_id=dag_id)).run_id
         with here.read() as tx:
             output.show([rows.of_run(lookups.get_run(tx, dag_id, run_id))], form, ("dag_id", *rows.RUN_COLUMNS))
@@ -84,10 +83,10 @@ def materialize(name: str, form: str) -> None:
 def _asset(here: home.Home, name: str) -> AssetSpec:
     here.refresh()
     with here.read() as tx:
-        return lineage.get_asset(tx, name).asset
+        return assets.get_asset(tx, name).asset
 
 
-def _row(tx: Transaction, each: lineage.DeclaredAsset) -> Row:
+def _row(tx: Transaction, each: assets.DeclaredAsset) -> Row:
     problems = [seen.problem for seen in assets.failing_cursors(tx) if seen.uri == each.asset.uri]
     sides = {"producers": each.producers, "consumers": each.consumers}
     return {"name": each.asset.name, "uri": each.asset.uri, **sides, "problems": problems}
@@ -101,10 +100,10 @@ def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
         "id": event.id,
         "timestamp": event.created_at,
         "partition_key": event.partition_key,
-        "source": deliveries.describe_source(event, run),
+        "source": assets.describe_source(event, run),
         "consumers": [f"{dag_id}: {fate} {run_id or ''}".strip() for dag_id, fate, run_id in fates],
         "reasons": [
-            f"{name}: {deliveries.describe_delivery(tx, name, fate, details.get(name), datetime.now(UTC))}"
+            f"{name}: {assets.describe_delivery(tx, name, fate, details.get(name), datetime.now(UTC))}"
             for name, fate in explained
         ],
     }

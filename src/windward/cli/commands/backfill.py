@@ -3,6 +3,7 @@
 import re
 import sys
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 import click
@@ -13,11 +14,8 @@ from windward.cli.output import Row
 from windward.model.errors import WindwardError
 from windward.model.records import Backfill, BackfillProgress, Reprocess
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
-from windward.queries import backfills as backfill_orders
-from windward.queries import backfills as queries
-from windward.queries import plans
+from windward.queries import backfills, plans
 from windward.queries.backfills import BackfillStatus
-from windward.store import backfills
 
 command = options.Group("backfill", help="Run a DAG for a range of past dates.")
 
@@ -83,7 +81,7 @@ def list_backfills(dag_id: str | None, form: str) -> None:
     """List the backfills, newest first, each with how far it has come."""
     with home.opened() as here, here.read_about(dag_id) if dag_id else here.read() as tx:
         found = [
-            _row(backfill, queries.backfill_status(tx, backfill)) for backfill in backfills.list_backfills(tx, dag_id)
+            _row(backfill, backfills.backfill_status(tx, backfill)) for backfill in backfills.list_backfills(tx, dag_id)
         ]
     _show(found, form)
 
@@ -122,14 +120,16 @@ def _create(
     form: str,
     **fields: Any,
 ) -> None:
+    from windward import client  # Slow to import.
+
     with home.opened() as here:
         dag = here.dag(dag_id, fresh=True)
         with here.read() as tx:
             task_ids = clear_and_mark.tasks_matching(tx, dag_id, task_regex) if task_regex else []
-        order = backfill_orders.build_request(
-            here.store, here.settings, dag, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
-        )
-        with here.read() as tx:
+            ask_timetable = partial(client.timetable_intervals, here.store, here.settings)
+            order = backfills.build_request(
+                tx, dag, ask_timetable, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
+            )
             plan = plans.plan_backfill(tx, order, datetime.now(UTC))
         if dry_run or not plan.runs:
             previews.agreed(plan, "run", form, dry_run=True, yes=False)
@@ -143,7 +143,7 @@ def _create(
 def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
     def look() -> tuple[Backfill, BackfillProgress]:
         with here.read() as tx:
-            found = queries.get_backfill(tx, key)
+            found = backfills.get_backfill(tx, key)
             return found, backfills.progress(tx, found)
 
     if wait and not look()[0].ended_at:
@@ -151,8 +151,8 @@ def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
 
         backfill_progress.to_its_end(here, look)
     with here.read() as tx:
-        backfill = queries.get_backfill(tx, key)
-        status = queries.backfill_status(tx, backfill)
+        backfill = backfills.get_backfill(tx, key)
+        status = backfills.backfill_status(tx, backfill)
     _show([_row(backfill, status)], form)
     if not backfill.ended_at and not here.server_is_up:
         output.note(f"No server is running, so it waits for `windward standalone` or `windward backfill wait {key}`.")

@@ -2,6 +2,7 @@ import json
 import re
 import sys
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.states import RunState
 from windward.protocol.commands import Batch, DeleteDag, SetPaused, TriggerDagRun
-from windward.queries import catch_up, formatting, lookups
+from windward.queries import backfills, formatting, lookups
 from windward.store import airflow_imports, dags, runs
 
 command = options.Group("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
@@ -22,7 +23,7 @@ command.add_command(backfill.create_and_wait)
 command.add_command(clear_and_mark.mark_runs)
 command.add_command(simulate.simulate)
 
-_CATCH_UP: dict[str, catch_up.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
+_CATCH_UP: dict[str, backfills.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
 
 as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Take every DAG whose id matches.")
 
@@ -291,11 +292,15 @@ def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bo
     output.show([{"dag_id": each, "is_paused": paused} for each in dag_ids], form)
 
 
-def _unpause_preview(here: home.Home, dag_id: str, choice: str) -> catch_up.UnpausePreview:
+def _unpause_preview(here: home.Home, dag_id: str, choice: str) -> backfills.UnpausePreview:
+    from windward import client  # Slow to import.
+
     dag = here.dag(dag_id, fresh=True)
     if dag.problem:
         output.note(f"DAG {dag_id!r} gets no runs for now, since {dag.problem}.")
-    return catch_up.preview(here.store, here.settings, dag, _CATCH_UP[choice], datetime.now(UTC))
+    with here.read() as tx:
+        count_due = partial(client.due_runs, here.store, here.settings)
+        return backfills.preview_unpause(tx, dag, count_due, _CATCH_UP[choice], datetime.now(UTC))
 
 
 def _matching(here: home.Home, text: str) -> list[str]:

@@ -37,4 +37,5 @@ ROUTERS = [
     admin.config_router,
     admin.audit_router,
     monitor.reference_router,
+    monitor.metrics_router,
 ]

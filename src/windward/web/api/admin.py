@@ -15,11 +15,11 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.protocol.commands import SetPool
 from windward.protocol.task_api import Precondition
-from windward.queries import etags, listings, pool_usage
+from windward.queries import etags, listings, pool_usage, runs
 from windward.queries.listings import Op, Search
+from windward.queries.masking import mask_value, restore_secrets
 from windward.settings import masked_settings
-from windward.store import runs
-from windward.web.api import bulk
+from windward.web.api import common
 from windward.web.api.common import (
     Body,
     Counted,
@@ -37,8 +37,6 @@ from windward.web.api.common import (
     unsupported,
 )
 from windward.web.core.context import RequestContext
-from windward.web.core.masking import mask_value
-from windward.web.core.secret_fields import restore_secrets
 from windward.web.core.security import Ctx, requires
 
 pools_router = api_router("Pools")
@@ -85,56 +83,56 @@ class PoolPatch(Body):
 
 @pools_router.get("/pools")
 @requires(Permission.BROWSE)
-def get_pools(visit: Ctx, search: Search = _POOLS) -> Pools:
-    usage = visit.usage()
-    page = paginate((_described(visit, each, usage[name]) for name, each in visit.pools().items()), search)
+def get_pools(ctx: Ctx, search: Search = _POOLS) -> Pools:
+    usage = ctx.usage_by_pool()
+    page = paginate((_described(ctx, each, usage[name]) for name, each in ctx.pools().items()), search)
     return Pools(pools=page.rows, total_entries=page.total)
 
 
 @pools_router.post("/pools", status_code=201)
 @requires(Permission.OPERATE)
-def post_pool(visit: Ctx, body: PoolBody) -> Pool:
-    visit.send(_created(body, "new"))
-    return get_pool(visit, body.name)
+def post_pool(ctx: Ctx, body: PoolBody) -> Pool:
+    ctx.send(_created(body, "new"))
+    return get_pool(ctx, body.name)
 
 
 @pools_router.patch("/pools")
 @requires(Permission.OPERATE)
-def bulk_pools(visit: Ctx, body: bulk.Bulk[PoolBody]) -> bulk.Outcomes:
-    return bulk.of_named(
-        visit,
+def bulk_pools(ctx: Ctx, body: common.Bulk[PoolBody]) -> common.Outcomes:
+    return common.apply_by_name(
+        ctx,
         body,
         name_of=lambda each: each.name,
-        known=lambda: list(visit.pools()),
+        known=lambda: list(ctx.pools()),
         created=_created,
-        updated=lambda each, mask: _updated(visit, each.name, each.changes(mask)),
+        updated=lambda each, mask: _updated(ctx, each.name, each.changes(mask)),
         deleted=lambda name: SetPool(name, None),
     )
 
 
 @pools_router.get("/pools/{pool_name:path}")
 @requires(Permission.BROWSE)
-def get_pool(visit: Ctx, pool_name: str) -> Pool:
-    return _described(visit, _named(visit, pool_name), visit.usage()[pool_name])
+def get_pool(ctx: Ctx, pool_name: str) -> Pool:
+    return _described(ctx, _named(ctx, pool_name), ctx.usage_by_pool()[pool_name])
 
 
 @pools_router.patch("/pools/{pool_name:path}")
 @requires(Permission.OPERATE)
-def patch_pool(visit: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMask = None) -> Pool:
+def patch_pool(ctx: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMask = None) -> Pool:
     if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
-    bulk.send_update(visit, lambda: _updated(visit, pool_name, body.changes(update_mask)))
-    return get_pool(visit, pool_name)
+    common.send_update(ctx, lambda: _updated(ctx, pool_name, body.changes(update_mask)))
+    return get_pool(ctx, pool_name)
 
 
 @pools_router.delete("/pools/{pool_name:path}", status_code=204)
 @requires(Permission.OPERATE)
-def delete_pool(visit: Ctx, pool_name: str) -> None:
-    visit.send(SetPool(pool_name, None))
+def delete_pool(ctx: Ctx, pool_name: str) -> None:
+    ctx.send(SetPool(pool_name, None))
 
 
-def _named(visit: RequestContext, name: str) -> records.Pool:
-    if name not in (pools := visit.pools()):
+def _named(ctx: RequestContext, name: str) -> records.Pool:
+    if name not in (pools := ctx.pools()):
         raise NotFoundError(f"There is no pool {name[:MAX_ID_LENGTH]!r}. {suggestion(name, pools)}".strip())
     return pools[name]
 
@@ -143,22 +141,22 @@ def _created(body: PoolBody, expect: Precondition = None) -> SetPool:
     return SetPool(body.name, body.slots, body.description or "", expect, body.include_deferred)
 
 
-def _updated(visit: RequestContext, name: str, changes: dict[str, Any]) -> SetPool:
+def _updated(ctx: RequestContext, name: str, changes: dict[str, Any]) -> SetPool:
     given = {key: value for key, value in changes.items() if value is not None or key == "description"}
-    stored = _named(visit, name)
+    stored = _named(ctx, name)
     pool = asdict(stored) | given
     description = stored.description
     if "description" in given:
-        description = restore_secrets(given["description"] or "", mask_value(visit, description), description)
-    etag = etags.pool_etag(visit.tx, stored)
+        description = restore_secrets(given["description"] or "", mask_value(ctx, description), description)
+    etag = etags.pool_etag(ctx.tx, stored)
     return SetPool(name, pool["slots"], description, "existing", pool["include_deferred"], etag)
 
 
-def _described(visit: RequestContext, pool: records.Pool, usage: pool_usage.PoolUsage) -> Pool:
+def _described(ctx: RequestContext, pool: records.Pool, usage: pool_usage.PoolUsage) -> Pool:
     return Pool(
         name=pool.name,
         slots=pool.slots,
-        description=mask_value(visit, pool.description) or None,
+        description=mask_value(ctx, pool.description) or None,
         include_deferred=pool.include_deferred,
         occupied_slots=usage.occupied,
         running_slots=usage.slots[TaskState.RUNNING],
@@ -188,27 +186,27 @@ class Config(BaseModel):
     sections: list[Section]
 
 
-def exposed_settings(visit: RequestContext) -> dict[str, dict[str, str]]:
-    if not visit.site.settings.api.expose_config:
+def exposed_settings(ctx: RequestContext) -> dict[str, dict[str, str]]:
+    if not ctx.settings.api.expose_config:
         raise ForbiddenError("The settings are not exposed. Set [api] expose_config to True, or use `windward config`.")
     return {
-        section: {key: mask_value(visit, value or "") for key, value in values.items()}
-        for section, values in masked_settings(visit.site.settings).items()
+        section: {key: mask_value(ctx, value or "") for key, value in values.items()}
+        for section, values in masked_settings(ctx.settings).items()
     }
 
 
 @config_router.get("/config", response_model=Config)
 @requires(Permission.ADMINISTER)
-def get_config(visit: Ctx, section: str | None = None, accept: Accept = "*/*") -> Config | Response:
+def get_config(ctx: Ctx, section: str | None = None, accept: Accept = "*/*") -> Config | Response:
     """As JSON, or with `Accept: text/plain` as a config file. It needs `[api] expose_config` too."""
-    sections = exposed_settings(visit)
+    sections = exposed_settings(ctx)
     return _answer({section: _section(sections, section)} if section else sections, accept)
 
 
 @config_router.get("/config/section/{section}/option/{option}", response_model=Config)
 @requires(Permission.ADMINISTER)
-def get_config_value(visit: Ctx, section: str, option: str, accept: Accept = "*/*") -> Config | Response:
-    if option not in (values := _section(exposed_settings(visit), section)):
+def get_config_value(ctx: Ctx, section: str, option: str, accept: Accept = "*/*") -> Config | Response:
+    if option not in (values := _section(exposed_settings(ctx), section)):
         raise NotFoundError(f"[{section}] has no setting {option[:50]!r}. {suggestion(option, values)}".strip())
     return _answer({section: {option: values[option]}}, accept)
 
@@ -272,9 +270,9 @@ class EventLogs(Counted):
     "/eventLogs", dependencies=[unsupported("map_index", "try_number", why="an entry is of no one attempt")]
 )
 @requires(Permission.ADMINISTER)
-def get_event_logs(visit: Ctx, search: Search = _ENTRIES) -> EventLogs:
+def get_event_logs(ctx: Ctx, search: Search = _ENTRIES) -> EventLogs:
     """Every change, and who made it."""
-    page = listings.audit_entries(visit.tx, search)
+    page = listings.audit_entries(ctx.tx, search)
     found = [
         EventLog(
             event_log_id=each.id,
@@ -284,10 +282,10 @@ def get_event_logs(visit: Ctx, search: Search = _ENTRIES) -> EventLogs:
             dag_id=each.dag_id,
             run_id=each.run_id,
             task_id=each.task_id,
-            extra=mask_value(visit, each.detail),
-            logical_date=_logical_date(visit, each),
-            dag_display_name=each.dag_id and visit.title_of(each.dag_id),
-            task_display_name=_task_display_name(visit, each),
+            extra=mask_value(ctx, each.detail),
+            logical_date=_logical_date(ctx, each),
+            dag_display_name=each.dag_id and ctx.display_name(each.dag_id),
+            task_display_name=_task_display_name(ctx, each),
         )
         for each in page.rows
     ]
@@ -296,22 +294,22 @@ def get_event_logs(visit: Ctx, search: Search = _ENTRIES) -> EventLogs:
 
 @audit_router.get("/eventLogs/{event_log_id}")
 @requires(Permission.ADMINISTER)
-def get_event_log(visit: Ctx, event_log_id: Key) -> EventLog:
-    if not (found := get_event_logs(visit, Search.of(id=event_log_id)).event_logs):
+def get_event_log(ctx: Ctx, event_log_id: Key) -> EventLog:
+    if not (found := get_event_logs(ctx, Search.of(id=event_log_id)).event_logs):
         raise NotFoundError(f"The audit log has no entry {event_log_id}.")
     return found[0]
 
 
-def _logical_date(visit: RequestContext, entry: listings.AuditEntry) -> datetime | None:
+def _logical_date(ctx: RequestContext, entry: listings.AuditEntry) -> datetime | None:
     if not entry.dag_id or not entry.run_id:
         return None
-    run = runs.by_run_id(visit.tx, entry.dag_id, entry.run_id)
+    run = runs.by_run_id(ctx.tx, entry.dag_id, entry.run_id)
     return run.logical_date if run else None
 
 
-def _task_display_name(visit: RequestContext, entry: listings.AuditEntry) -> str | None:
+def _task_display_name(ctx: RequestContext, entry: listings.AuditEntry) -> str | None:
     if not entry.dag_id or not entry.task_id:
         return None
-    dag = visit.find_dag(entry.dag_id)
-    task = visit.graph(dag).tasks.get(entry.task_id) if dag else None
+    dag = ctx.find_dag(entry.dag_id)
+    task = ctx.graph(dag).tasks.get(entry.task_id) if dag else None
     return task.display_name if task and task.display_name else entry.task_id

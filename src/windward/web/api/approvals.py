@@ -12,7 +12,9 @@ from windward.model.states import TaskState
 from windward.model.waits import InputWait
 from windward.protocol.commands import RespondToApproval
 from windward.queries import lookups
+from windward.queries.formatting import json_safe
 from windward.queries.listings import Op, Search
+from windward.queries.masking import mask_value
 from windward.web.api import task_instances
 from windward.web.api.common import (
     RUN,
@@ -33,7 +35,6 @@ from windward.web.api.common import (
     unsupported,
 )
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.masking import json_safe, mask_value
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Approvals")
@@ -101,7 +102,7 @@ class Answered(BaseModel):
 
 @router.get(RUN + "/hitlDetails", dependencies=[_BY_RESPONDER])
 @requires(Permission.READ)
-def get_hitl_details(visit: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
+def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
     """Those that are open. An answer that was given is in the audit log, and in its task's result."""
 
     def fields(found: tuple[Run, Wait, InputWait]) -> dict[str, Any]:
@@ -116,33 +117,33 @@ def get_hitl_details(visit: Ctx, dag_id: str, dag_run_id: str, search: Search = 
             "state": TaskState.AWAITING_INPUT,
         }
 
-    search = visit.within(search, dag_id)
+    search = ctx.narrow_to_dag(search, dag_id)
     if dag_run_id != ANY:
         search = search.where("run_id", Op.EQUAL, dag_run_id)
-    page = paginate(lookups.open_questions(visit.tx), search, fields)
-    return Questions(hitl_details=[_question(visit, *each) for each in page.rows], total_entries=page.total)
+    page = paginate(lookups.open_questions(ctx.tx), search, fields)
+    return Questions(hitl_details=[_question(ctx, *each) for each in page.rows], total_entries=page.total)
 
 
 @router.get(_ONE)
 @requires(Permission.READ)
-def get_hitl_detail(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
-    _, task, _ = task_instances.named(visit, dag_id, dag_run_id, task_id, map_index)
-    for run, wait, asking in lookups.open_questions(visit.tx):
+def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
+    _, task, _ = task_instances.named(ctx, dag_id, dag_run_id, task_id, map_index)
+    for run, wait, asking in lookups.open_questions(ctx.tx):
         if (wait.run, wait.task_id, wait.map_index) == task.key:
-            return _question(visit, run, wait, asking)
+            return _question(ctx, run, wait, asking)
     raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
 
 
 @router.patch(_ONE)
 @requires(Permission.EDIT)
 def update_hitl_detail(
-    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
 ) -> Answered:
     """Answer a question, as the user who is logged in."""
-    run, task, _ = task_instances.named(visit, dag_id, dag_run_id, task_id, map_index)
+    run, task, _ = task_instances.named(ctx, dag_id, dag_run_id, task_id, map_index)
     if task.state is not TaskState.AWAITING_INPUT:
         raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
-    user, given = visit.user.username, body.params_input or {}
+    user, given = ctx.user.username, body.params_input or {}
     answer = RespondToApproval(
         dag_id=run.dag_id,
         run_id=run.run_id,
@@ -153,29 +154,29 @@ def update_hitl_detail(
         params=as_json(given),
         user=user,
     )
-    visit.send(answer)
+    ctx.send(answer)
     return Answered(
         responded_by=Person(id=user, name=user),
-        responded_at=visit.now,
+        responded_at=ctx.now,
         chosen_options=answer.options,
-        params_input=mask_value(visit, given),
+        params_input=mask_value(ctx, given),
     )
 
 
-def _question(visit: RequestContext, run: Run, wait: Wait, asking: InputWait) -> Question:
+def _question(ctx: RequestContext, run: Run, wait: Wait, asking: InputWait) -> Question:
     params = {
-        name: {"value": mask_value(visit, each.default, name), "description": each.description, "schema": each.schema}
+        name: {"value": mask_value(ctx, each.default, name), "description": each.description, "schema": each.schema}
         for name, each in asking.params.items()
     }
     return Question(
         question_id=lookups.question_id(wait),
-        subject=mask_value(visit, asking.subject),
-        body=mask_value(visit, asking.body) or None,
+        subject=mask_value(ctx, asking.subject),
+        body=mask_value(ctx, asking.body) or None,
         options=list(asking.options),
         defaults=list(asking.defaults) or None,
         multiple=asking.multiple,
-        params=json_safe(params, visit.masker.mask),
+        params=json_safe(params, ctx.masker.mask),
         assigned_users=[Person(id=name, name=name) for name in asking.users],
         created_at=wait.created_at,
-        task_instance=task_instances.get_task_instance(visit, run.dag_id, run.run_id, wait.task_id, wait.map_index),
+        task_instance=task_instances.get_task_instance(ctx, run.dag_id, run.run_id, wait.task_id, wait.map_index),
     )

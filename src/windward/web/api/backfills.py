@@ -11,14 +11,12 @@ from windward.model import records
 from windward.model.access import Permission
 from windward.model.records import Reprocess
 from windward.protocol.commands import BackfillRequest, CreateBackfill, UpdateBackfill
-from windward.queries import backfills as backfill_orders
-from windward.queries import plans
+from windward.queries import backfills, plans
 from windward.queries.backfills import backfill_status
 from windward.queries.listings import Search
-from windward.store import backfills
+from windward.queries.masking import mask_value
 from windward.web.api.common import Body, Counted, Int32, Key, Listing, UtcDatetime, api_router, paginate
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.masking import mask_value
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Backfills")
@@ -73,48 +71,46 @@ class PlannedDates(Counted):
 
 @router.get("/backfills")
 @requires(Permission.READ)
-def list_backfills(visit: Ctx, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
-    page = paginate(backfills.list_backfills(visit.tx), visit.within(search, dag_id), asdict)
-    return Backfills(backfills=[_described(visit, each) for each in page.rows], total_entries=page.total)
+def list_backfills(ctx: Ctx, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
+    page = paginate(backfills.list_backfills(ctx.tx), ctx.narrow_to_dag(search, dag_id), asdict)
+    return Backfills(backfills=[_described(ctx, each) for each in page.rows], total_entries=page.total)
 
 
 @router.post("/backfills")
 @requires(Permission.EDIT)
-def create_backfill(visit: Ctx, body: NewBackfill) -> Backfill:
-    return get_backfill(visit, visit.send(CreateBackfill(_order(visit, body))))
+def create_backfill(ctx: Ctx, body: NewBackfill) -> Backfill:
+    return get_backfill(ctx, ctx.send(CreateBackfill(_order(ctx, body))))
 
 
 @router.post("/backfills/dry_run")
 @requires(Permission.EDIT)
-def create_backfill_dry_run(visit: Ctx, body: NewBackfill) -> PlannedDates:
+def create_backfill_dry_run(ctx: Ctx, body: NewBackfill) -> PlannedDates:
     """The dates that it would run, in their order."""
-    order = _order(visit, body)
+    order = _order(ctx, body)
     dates = [
         PlannedDate(logical_date=run.logical_date, partition_key=run.partition_key, partition_date=run.partition_date)
-        for run in plans.plan_backfill(visit.tx, order, visit.now).runs
+        for run in plans.plan_backfill(ctx.tx, order, ctx.now).runs
     ]
     return PlannedDates(backfills=dates, total_entries=len(dates))
 
 
 @router.get("/backfills/{backfill_id}")
 @requires(Permission.READ)
-def get_backfill(visit: Ctx, backfill_id: Key) -> Backfill:
-    return _described(visit, visit.backfill(backfill_id))
+def get_backfill(ctx: Ctx, backfill_id: Key) -> Backfill:
+    return _described(ctx, ctx.backfill(backfill_id))
 
 
 @router.put("/backfills/{backfill_id}/{action}")
 @requires(Permission.EDIT)
-def steer_backfill(visit: Ctx, backfill_id: Key, action: Literal["pause", "unpause", "cancel", "retry"]) -> Backfill:
+def steer_backfill(ctx: Ctx, backfill_id: Key, action: Literal["pause", "unpause", "cancel", "retry"]) -> Backfill:
     """`retry` runs its failed dates again, and no others."""
-    visit.send(UpdateBackfill(visit.backfill(backfill_id, Permission.EDIT).id, action))
-    return get_backfill(visit, backfill_id)
+    ctx.send(UpdateBackfill(ctx.backfill(backfill_id, Permission.EDIT).id, action))
+    return get_backfill(ctx, backfill_id)
 
 
-def _order(visit: RequestContext, body: NewBackfill) -> BackfillRequest:
-    return backfill_orders.build_request(
-        visit.site.store,
-        visit.site.settings,
-        visit.dag(body.dag_id, Permission.EDIT),
+def _order(ctx: RequestContext, body: NewBackfill) -> BackfillRequest:
+    return ctx.backfill_request(
+        ctx.dag(body.dag_id, Permission.EDIT),
         start=body.from_date,
         end=body.to_date,
         task_ids=body.task_ids,
@@ -125,15 +121,15 @@ def _order(visit: RequestContext, body: NewBackfill) -> BackfillRequest:
     )
 
 
-def _described(visit: RequestContext, backfill: records.Backfill) -> Backfill:
-    status = backfill_status(visit.tx, backfill)
+def _described(ctx: RequestContext, backfill: records.Backfill) -> Backfill:
+    status = backfill_status(ctx.tx, backfill)
     return Backfill(
         id=backfill.id,
         dag_id=backfill.dag_id,
-        dag_display_name=visit.title_of(backfill.dag_id),
+        dag_display_name=ctx.display_name(backfill.dag_id),
         from_date=backfill.start,
         to_date=backfill.end,
-        dag_run_conf=mask_value(visit, backfill.conf),
+        dag_run_conf=mask_value(ctx, backfill.conf),
         is_paused=backfill.paused,
         reprocess_behavior=next(word for word, meaning in _REPROCESS.items() if meaning is backfill.reprocess),
         max_active_runs=backfill.max_active_runs,
@@ -142,5 +138,5 @@ def _described(visit: RequestContext, backfill: records.Backfill) -> Backfill:
         updated_at=backfill.ended_at or backfill.created_at,
         state=status.name,
         progress=asdict(status.progress),
-        reason=visit.masker.mask(status.reason) if status.reason else None,
+        reason=ctx.masker.mask(status.reason) if status.reason else None,
     )

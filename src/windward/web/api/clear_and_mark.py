@@ -25,14 +25,13 @@ from windward.protocol.commands import (
     SetNote,
 )
 from windward.queries import listings, plans
+from windward.queries import runs as stored
 from windward.queries.listings import Op, Search
-from windward.store import runs as stored
-from windward.web.api import bulk, runs
+from windward.queries.masking import mask_value, restore_secrets
+from windward.web.api import common, runs
 from windward.web.api import task_instances as instances
 from windward.web.api.common import RUN, TASK, Body, Counted, Int32, UpdateMask, UtcDatetime, WallClock, api_router
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.masking import mask_value
-from windward.web.core.secret_fields import restore_secrets
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Clear and mark")
@@ -104,10 +103,10 @@ class ToClear(Counted):
 
 @router.post("/dags/{dag_id}/clearTaskInstances")
 @requires(Permission.EDIT)
-def post_clear_task_instances(visit: Ctx, dag_id: str, body: ClearTasks) -> instances.Instances:
+def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> instances.Instances:
     """Run tasks again. By default it is a preview, and of the failed ones."""
     selection = Selection(
-        dag_id=visit.dag(dag_id, Permission.EDIT).dag_id,
+        dag_id=ctx.dag(dag_id, Permission.EDIT).dag_id,
         run_ids=[] if body.dag_run_id is None else [body.dag_run_id],
         start=body.start_date,
         end=body.end_date,
@@ -117,7 +116,7 @@ def post_clear_task_instances(visit: Ctx, dag_id: str, body: ClearTasks) -> inst
         latest_graph=body.run_on_latest_version is not False,
         **body.reach(),
     )
-    plan = visit.plan_clear(selection)
+    plan = ctx.plan_clear(selection)
     if not body.dry_run:
         states = {task.state for run in plan.runs for task in run.tasks}
         if body.prevent_running_task and TaskState.RUNNING in states:
@@ -126,39 +125,39 @@ def post_clear_task_instances(visit: Ctx, dag_id: str, body: ClearTasks) -> inst
             raise WindwardError("A task that is cleared runs again, so its run must too. Leave out reset_dag_runs.")
         # Through a marker, a plan that has changed since could reach a DAG that this user may not change.
         crosses = body.include_downstream and any(
-            task.external_marker for task in visit.graph(visit.dag(dag_id)).spec.tasks
+            task.external_marker for task in ctx.graph(ctx.dag(dag_id)).spec.tasks
         )
         expected = plan.digest if crosses or body.prevent_running_task else None
-        plan = visit.send(ClearTaskInstances(selection, expected, note=body.note))
-    return _listed(visit, _touched(visit, plan))
+        plan = ctx.send(ClearTaskInstances(selection, expected, note=body.note))
+    return _listed(ctx, _touched(ctx, plan))
 
 
 @router.post(RUN + "/clear")
 @requires(Permission.EDIT)
-def clear_dag_run(visit: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
+def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
     """Run a run again. By default it is a preview."""
-    run = visit.run(dag_id, dag_run_id)
+    run = ctx.run(dag_id, dag_run_id)
     if body.dry_run:
-        return clearing_preview(visit, [run], body)
-    visit.send(Batch(clearing(visit, run, body)))
-    return runs.get_dag_run(visit, dag_id, dag_run_id)
+        return clearing_preview(ctx, [run], body)
+    ctx.send(Batch(clearing(ctx, run, body)))
+    return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
 @router.patch(RUN)
 @requires(Permission.EDIT)
 def patch_dag_run(
-    visit: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: UpdateMask = None
+    ctx: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: UpdateMask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
-    visit.send(Batch(patching(visit, visit.run(dag_id, dag_run_id), body, update_mask)))
-    return runs.get_dag_run(visit, dag_id, dag_run_id)
+    ctx.send(Batch(patching(ctx, ctx.run(dag_id, dag_run_id), body, update_mask)))
+    return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
 @router.patch(TASK + "/dry_run")
 @router.patch(TASK + "/{map_index}/dry_run")
 @requires(Permission.EDIT)
 def patch_task_instance_dry_run(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -167,14 +166,14 @@ def patch_task_instance_dry_run(
     update_mask: UpdateMask = None,
 ) -> instances.Instances:
     """The tasks that a mark would touch."""
-    return _mark(visit, visit.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
+    return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
 
 
 @router.patch(TASK)
 @router.patch(TASK + "/{map_index}")
 @requires(Permission.EDIT)
 def patch_task_instance(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -183,128 +182,128 @@ def patch_task_instance(
     update_mask: UpdateMask = None,
 ) -> instances.Instances:
     """Mark a task, or set its note. With no map index, every instance of it."""
-    return _mark(visit, visit.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
+    return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
 
 
 @router.patch(RUN + "/taskGroupInstances/{group_id}/dry_run")
 @requires(Permission.EDIT)
 def patch_task_group_instances_dry_run(
-    visit: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
+    ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
 ) -> instances.Instances:
-    run = visit.run(dag_id, dag_run_id)
-    return _mark(visit, run, _in_group(visit, run, group_id), body, None, dry_run=True)
+    run = ctx.run(dag_id, dag_run_id)
+    return _mark(ctx, run, _in_group(ctx, run, group_id), body, None, dry_run=True)
 
 
 @router.patch(RUN + "/taskGroupInstances/{group_id}")
 @requires(Permission.EDIT)
 def patch_task_group_instances(
-    visit: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: UpdateMask = None
+    ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: UpdateMask = None
 ) -> instances.Instances:
     """Mark every task of a group."""
-    run = visit.run(dag_id, dag_run_id)
-    return _mark(visit, run, _in_group(visit, run, group_id), body, update_mask, dry_run=False)
+    run = ctx.run(dag_id, dag_run_id)
+    return _mark(ctx, run, _in_group(ctx, run, group_id), body, update_mask, dry_run=False)
 
 
-def clearing(visit: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
-    commands: list[BatchableCommand] = [ClearTaskInstances(_to_clear(visit, run, body))]
+def clearing(ctx: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
+    commands: list[BatchableCommand] = [ClearTaskInstances(_to_clear(ctx, run, body))]
     if body.note is not None:
-        commands.append(SetNote(run.dag_id, run.run_id, _note(visit, body.note, run.note)))
+        commands.append(SetNote(run.dag_id, run.run_id, _note(ctx, body.note, run.note)))
     return commands
 
 
-def clearing_preview(visit: RequestContext, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
+def clearing_preview(ctx: RequestContext, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
     found: list[instances.Instance | NewTask] = []
     for run in of_runs:
-        plan = plans.plan_clear(visit.tx, _to_clear(visit, run, body))
+        plan = plans.plan_clear(ctx.tx, _to_clear(ctx, run, body))
         planned = {task.task_id for each in plan.runs for task in each.tasks}
-        found += instances.described(visit, _touched(visit, plan))
-        for spec in _new_tasks(visit, run):
+        found += instances.described(ctx, _touched(ctx, plan))
+        for spec in _new_tasks(ctx, run):
             if spec.task_id in planned:
                 found.append(NewTask(task_id=spec.task_id, task_display_name=spec.display_name or spec.task_id))
     return ToClear(task_instances=found, total_entries=len(found))
 
 
-def patching(visit: RequestContext, run: Run, body: RunPatch, mask: list[str] | None) -> list[BatchableCommand]:
+def patching(ctx: RequestContext, run: Run, body: RunPatch, mask: list[str] | None) -> list[BatchableCommand]:
     changes = body.changes(mask)
     commands: list[BatchableCommand] = []
     if changes.get("state"):
         commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
     if "note" in changes:
-        commands.append(SetNote(run.dag_id, run.run_id, _note(visit, body.note, run.note)))
+        commands.append(SetNote(run.dag_id, run.run_id, _note(ctx, body.note, run.note)))
     return commands
 
 
 def marking(
-    visit: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None
+    ctx: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None
 ) -> list[BatchableCommand]:
     """The mark, if there is one, comes first."""
-    changes, named = body.changes(mask), _named(visit, run, tasks)
+    changes, named = body.changes(mask), _named(ctx, run, tasks)
     if not named:
         task_id, index = tasks[0]
-        raise _no_such_task(visit, run, task_id, index)
+        raise _no_such_task(ctx, run, task_id, index)
     commands: list[BatchableCommand] = []
     if changes.get("new_state"):
         selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach())
         commands.append(MarkTaskInstances(selection, TaskState(changes["new_state"]), note=changes.get("note")))
     if "note" in changes:  # A mark passes over the tasks that have its state already.
         commands += [
-            SetNote(run.dag_id, run.run_id, _note(visit, body.note, task.note), task.task_id, task.map_index)
+            SetNote(run.dag_id, run.run_id, _note(ctx, body.note, task.note), task.task_id, task.map_index)
             for _, task in named
         ]
     return commands
 
 
-def _to_clear(visit: RequestContext, run: Run, body: ClearRun) -> Selection:
+def _to_clear(ctx: RequestContext, run: Run, body: ClearRun) -> Selection:
     if body.only_failed and body.only_new:
         raise WindwardError("only_failed and only_new exclude each other.")
     return Selection(
         dag_id=run.dag_id,
         run_ids=[run.run_id],
-        tasks=[(spec.task_id, None) for spec in _new_tasks(visit, run)] if body.only_new else None,
+        tasks=[(spec.task_id, None) for spec in _new_tasks(ctx, run)] if body.only_new else None,
         only_failed=body.only_failed,
         latest_graph=body.only_new or body.run_on_latest_version is not False,
     )
 
 
-def _new_tasks(visit: RequestContext, run: Run) -> list[TaskSpec]:
-    latest, known = visit.graph(visit.dag(run.dag_id)), visit.graph(run).tasks
+def _new_tasks(ctx: RequestContext, run: Run) -> list[TaskSpec]:
+    latest, known = ctx.graph(ctx.dag(run.dag_id)), ctx.graph(run).tasks
     return [spec for spec in latest.spec.tasks if spec.task_id not in known]
 
 
 def _mark(
-    visit: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
+    ctx: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
 ) -> instances.Instances:
-    commands = marking(visit, run, tasks, body, mask)
+    commands = marking(ctx, run, tasks, body, mask)
     mark = next((each for each in commands if isinstance(each, MarkTaskInstances)), None)
     if dry_run:
         if mark:
-            return _listed(visit, _touched(visit, plans.plan_mark(visit.tx, mark.selection, mark.state)))
-        return _listed(visit, _named(visit, run, tasks))
-    replies = visit.send(Batch(commands))
-    touched = _touched(visit, replies[0].unwrap(Plan)) if mark else []
-    once_each = {task.key: (of, task) for of, task in (*touched, *_named(visit, run, tasks))}
-    return _listed(visit, list(once_each.values()))
+            return _listed(ctx, _touched(ctx, plans.plan_mark(ctx.tx, mark.selection, mark.state)))
+        return _listed(ctx, _named(ctx, run, tasks))
+    replies = ctx.send(Batch(commands))
+    touched = _touched(ctx, replies[0].unwrap(Plan)) if mark else []
+    once_each = {task.key: (of, task) for of, task in (*touched, *_named(ctx, run, tasks))}
+    return _listed(ctx, list(once_each.values()))
 
 
-def _no_such_task(visit: RequestContext, run: Run, task_id: str, index: int | None) -> NotFoundError:
-    known = visit.graph(run).tasks
+def _no_such_task(ctx: RequestContext, run: Run, task_id: str, index: int | None) -> NotFoundError:
+    known = ctx.graph(run).tasks
     if task_id in known and index is not None:
         return NotFoundError(f"Task {task_id!r} has no map index {index} in run {run.run_id}.")
     fix = "" if task_id in known else suggestion(task_id, known)
     return NotFoundError(f"Run {run.run_id} has no task {task_id[:250]!r}. {fix}".strip())
 
 
-def _named(visit: RequestContext, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
+def _named(ctx: RequestContext, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
     return [
         (run, each)
         for task_id, index in tasks
-        for each in stored.task_instances(visit.tx, run.id, task_id)
+        for each in stored.task_instances(ctx.tx, run.id, task_id)
         if index in (None, each.map_index)
     ]
 
 
-def _in_group(visit: RequestContext, run: Run, group_id: str) -> Tasks:
-    graph = visit.graph(run)
+def _in_group(ctx: RequestContext, run: Run, group_id: str) -> Tasks:
+    graph = ctx.graph(run)
     if not (inside := graph.tasks_in(group_id)):
         raise NotFoundError(
             f"Run {run.run_id} has no task group {group_id!r}. {suggestion(group_id, graph.groups)}".strip()
@@ -312,25 +311,25 @@ def _in_group(visit: RequestContext, run: Run, group_id: str) -> Tasks:
     return [(task_id, None) for task_id in inside]
 
 
-def _touched(visit: RequestContext, plan: Plan) -> list[tuple[Run, TaskInstance]]:
+def _touched(ctx: RequestContext, plan: Plan) -> list[tuple[Run, TaskInstance]]:
     """As they are now."""
     found = []
     for planned in plan.runs:
-        run = visit.run(planned.dag_id, planned.run_id)
+        run = ctx.run(planned.dag_id, planned.run_id)
         wanted = {(task.task_id, task.map_index) for task in planned.tasks}
         found += [
-            (run, task) for task in stored.task_instances(visit.tx, run.id) if (task.task_id, task.map_index) in wanted
+            (run, task) for task in stored.task_instances(ctx.tx, run.id) if (task.task_id, task.map_index) in wanted
         ]
     return found
 
 
-def _listed(visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
-    return instances.Instances(task_instances=instances.described(visit, found), total_entries=len(found))
+def _listed(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
+    return instances.Instances(task_instances=instances.described(ctx, found), total_entries=len(found))
 
 
-def _note(visit: RequestContext, given: str | None, stored: str | None) -> str | None:
+def _note(ctx: RequestContext, given: str | None, stored: str | None) -> str | None:
     """Return the note to store. A mask that was sent back never replaces the secret that it stands for."""
-    note: str | None = restore_secrets(given, mask_value(visit, stored), stored)
+    note: str | None = restore_secrets(given, mask_value(ctx, stored), stored)
     return note
 
 
@@ -374,71 +373,73 @@ class ClearRuns(ClearRun):
 
 @bulk_router.post("/dags/{dag_id}/clearDagRuns")
 @requires(Permission.EDIT)
-def clear_dag_runs(visit: Ctx, dag_id: str, body: ClearRuns) -> ToClear | runs.DagRuns:
+def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ToClear | runs.DagRuns:
     """Clear runs by their ids, or by their partitions. By default it is a preview."""
     if body.dag_runs:
-        named = [_run(visit, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
+        named = [_run(ctx, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
         found = list({run.id: run for run in named}.values())
     else:
-        found = _runs_of_partitions(visit, dag_id, body)
+        found = _runs_of_partitions(ctx, dag_id, body)
     if body.dry_run:
-        return clearing_preview(visit, found, body)
-    visit.send(Batch([command for run in found for command in clearing(visit, run, body)]))
-    cleared = [runs.get_dag_run(visit, run.dag_id, run.run_id) for run in found]
+        return clearing_preview(ctx, found, body)
+    ctx.send(Batch([command for run in found for command in clearing(ctx, run, body)]))
+    cleared = [runs.get_dag_run(ctx, run.dag_id, run.run_id) for run in found]
     return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
 
 
 @bulk_router.patch("/dags/{dag_id}/dagRuns")
 @requires(Permission.EDIT)
-def bulk_dag_runs(visit: Ctx, dag_id: str, body: bulk.Bulk[RunChange]) -> bulk.Outcomes:
+def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common.Outcomes:
     """Mark or delete runs."""
 
-    def act(action: bulk.Create[RunChange] | bulk.Update[RunChange] | bulk.Delete[RunChange]) -> list[str]:
-        if isinstance(action, bulk.Create):
+    def act(action: common.Create[RunChange] | common.Update[RunChange] | common.Delete[RunChange]) -> list[str]:
+        if isinstance(action, common.Create):
             raise WindwardError("Runs are not made in bulk. Trigger each, or create a backfill.")
-        right = Permission.DELETE_RUNS if isinstance(action, bulk.Delete) else Permission.EDIT
+        right = Permission.DELETE_RUNS if isinstance(action, common.Delete) else Permission.EDIT
         changes = [
             RunChange(dag_run_id=each, dag_id=None) if isinstance(each, str) else each for each in action.entities
         ]
-        found = bulk.existing(action, changes, lambda each: _run(visit, dag_id, each.dag_id, each.dag_run_id, right))
+        found = common.find_existing(
+            action, changes, lambda each: _run(ctx, dag_id, each.dag_id, each.dag_run_id, right)
+        )
         names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
         commands: list[BatchableCommand] = []
-        if isinstance(action, bulk.Delete):
+        if isinstance(action, common.Delete):
             commands += [DeleteRun(*name) for name in names]
         else:
             for change, run in found:
-                commands += patching(visit, run, change, action.update_mask)
-        visit.send(Batch(commands))
+                commands += patching(ctx, run, change, action.update_mask)
+        ctx.send(Batch(commands))
         return [".".join(name) for name in names]
 
-    return bulk.each_action(visit, body, act)
+    return common.apply_actions(ctx, body, act)
 
 
 @bulk_router.patch(RUN + "/taskInstances")
 @requires(Permission.EDIT)
-def bulk_task_instances(visit: Ctx, dag_id: str, dag_run_id: str, body: bulk.Bulk[TaskChange]) -> bulk.Outcomes:
+def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bulk[TaskChange]) -> common.Outcomes:
     """Mark tasks, or set their notes."""
 
     def planned(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:
-        run = _run(visit, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
+        run = _run(ctx, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
         index = UNMAPPED if change.map_index is None else change.map_index
         name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
-        return name, marking(visit, run, [(change.task_id, change.map_index)], change, mask)
+        return name, marking(ctx, run, [(change.task_id, change.map_index)], change, mask)
 
-    def act(action: bulk.Create[TaskChange] | bulk.Update[TaskChange] | bulk.Delete[TaskChange]) -> list[str]:
-        if not isinstance(action, bulk.Update):
+    def act(action: common.Create[TaskChange] | common.Update[TaskChange] | common.Delete[TaskChange]) -> list[str]:
+        if not isinstance(action, common.Update):
             raise WindwardError("A task instance comes and goes with its run. Clear it, or delete the run.")
-        found = bulk.existing(action, action.entities, lambda change: planned(change, action.update_mask))
-        visit.send(Batch([command for _, (_, commands) in found for command in commands]))
+        found = common.find_existing(action, action.entities, lambda change: planned(change, action.update_mask))
+        ctx.send(Batch([command for _, (_, commands) in found for command in commands]))
         return [name for _, (name, _) in found]
 
-    return bulk.each_action(visit, body, act)
+    return common.apply_actions(ctx, body, act)
 
 
-def _runs_of_partitions(visit: RequestContext, dag_id: str, body: ClearRuns) -> list[Run]:
+def _runs_of_partitions(ctx: RequestContext, dag_id: str, body: ClearRuns) -> list[Run]:
     if dag_id == ANY:
         raise WindwardError("Partitions belong to one DAG. Name it in the path, in place of `~`.")
-    schedule = visit.dag(dag_id, Permission.EDIT).spec.timing.schedule
+    schedule = ctx.dag(dag_id, Permission.EDIT).spec.timing.schedule
     zone = timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervals | CronTriggers) else UTC
     search = Search(order=["partition_date", "run_id"], limit=MAX_RUNS).where("dag_id", Op.EQUAL, dag_id)
     if body.partition_key is not None:
@@ -446,17 +447,17 @@ def _runs_of_partitions(visit: RequestContext, dag_id: str, body: ClearRuns) -> 
     for comparison, bound in ((Op.GTE, body.partition_date_start), (Op.LTE, body.partition_date_end)):
         if bound:
             search = search.where("partition_date", comparison, bound.replace(tzinfo=zone).astimezone(UTC))
-    page = listings.runs(visit.tx, search)
+    page = listings.runs(ctx.tx, search)
     if page.total > MAX_RUNS:
         raise WindwardError(f"That is {page.total:,} runs, and a request clears up to {MAX_RUNS:,}. Narrow the dates.")
     return page.rows
 
 
 def _run(
-    visit: RequestContext, in_path: str, in_body: str | None, run_id: str, right: Permission = Permission.EDIT
+    ctx: RequestContext, in_path: str, in_body: str | None, run_id: str, right: Permission = Permission.EDIT
 ) -> Run:
-    dag = visit.dag(_either("dag_id", in_path, in_body), right)
-    if not (run := stored.by_run_id(visit.tx, dag.dag_id, run_id)):
+    dag = ctx.dag(_either("dag_id", in_path, in_body), right)
+    if not (run := stored.by_run_id(ctx.tx, dag.dag_id, run_id)):
         raise NotFoundError(f"DAG {dag.dag_id!r} has no run {run_id[:250]!r}, so nothing was changed.")
     return run
 

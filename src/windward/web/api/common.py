@@ -7,14 +7,19 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query
+from msgspec.structs import replace
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 
-from windward.model.errors import WindwardError
+from windward.model.errors import ConflictError, NotFoundError, StaleVersionError, WindwardError
+from windward.protocol.commands import SetConnection, SetMany, SetPool
+from windward.protocol.task_api import Request, SetVariable
 from windward.queries.listings import COMPARISONS, Criterion, Op, Page, Search
-from windward.web.core.context import ANY
+from windward.secrets.masking import MASK
+from windward.web.core.context import ANY, RequestContext
+from windward.web.core.middleware import status_code_for
 from windward.web.core.security import App
 
 PREFIX = "/api/v2"
@@ -162,8 +167,8 @@ class Listing:
     def from_query(self, *, cursor: bool = False) -> Any:
         """The default of an endpoint's `search` argument."""
 
-        async def read(site: App, limit: int, offset: int, order_by: list[str], **given: Any) -> Search:
-            most = site.settings.api.maximum_page_limit
+        async def read(app: App, limit: int, offset: int, order_by: list[str], **given: Any) -> Search:
+            most = app.settings.api.maximum_page_limit
             return Search(self._tests(given), self._order(order_by), min(limit, most), offset, given.get("cursor"))
 
         by = f"Of: {', '.join(self._orders)}. `-` before one descends."
@@ -178,8 +183,8 @@ class Listing:
         ]
         if cursor:
             parameters.append(_parameter("cursor", str | None, None, "Page by cursor. The first one is empty."))
-        site = inspect.Parameter("site", inspect.Parameter.KEYWORD_ONLY, annotation=App)
-        read.__signature__ = inspect.Signature([site, *parameters])  # type: ignore[attr-defined]
+        app = inspect.Parameter("app", inspect.Parameter.KEYWORD_ONLY, annotation=App)
+        read.__signature__ = inspect.Signature([app, *parameters])  # type: ignore[attr-defined]
         return Depends(read)
 
     def as_body(self, name: str) -> type[Body]:
@@ -257,3 +262,118 @@ def matches(value: Any, test: Criterion) -> bool:
         case Op.PREFIXED:
             return bool(value.startswith(tuple(test.parts)))
     return bool(COMPARISONS[test.how](value, test.value))
+
+
+E = TypeVar("E", bound=Body)
+R = TypeVar("R")
+Change = SetVariable | SetConnection | SetPool
+
+
+class Create(Body, Generic[E]):
+    action: Literal["create"]
+    entities: list[E]
+    action_on_existence: Literal["fail", "skip", "overwrite"] = "fail"
+
+
+class Update(Body, Generic[E]):
+    action: Literal["update"]
+    entities: list[E]
+    update_mask: list[str] | None = None
+    action_on_non_existence: Literal["fail", "skip"] = "fail"
+
+
+class Delete(Body, Generic[E]):
+    action: Literal["delete"]
+    entities: list[str | E]
+    action_on_non_existence: Literal["fail", "skip"] = "fail"
+
+
+class Bulk(Body, Generic[E]):
+    actions: list[Annotated[Create[E] | Update[E] | Delete[E], Field(discriminator="action")]] = Field(max_length=100)
+
+
+class Outcome(BaseModel):
+    success: list[str] = []
+    errors: list[dict[str, Any]] = []
+
+
+class Outcomes(BaseModel):
+    create: Outcome | None = None
+    update: Outcome | None = None
+    delete: Outcome | None = None
+
+
+def find_existing(action: Update[E] | Delete[E], entities: Sequence[E], find: Callable[[E], R]) -> list[tuple[E, R]]:
+    """All are looked up before any is changed."""
+    found = []
+    for each in entities:
+        try:
+            found.append((each, find(each)))
+        except NotFoundError:
+            if action.action_on_non_existence == "fail":
+                raise
+    return found
+
+
+def apply_actions(
+    ctx: RequestContext, bulk: Bulk[E], act: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]
+) -> Outcomes:
+    outcomes: dict[str, Outcome] = {}
+    for action in bulk.actions:
+        outcome = outcomes.setdefault(action.action, Outcome())
+        try:
+            outcome.success += act(action)
+        except WindwardError as error:
+            outcome.errors.append({"error": ctx.masker.mask(str(error)), "status_code": status_code_for(error)})
+    return Outcomes(**outcomes)
+
+
+def apply_by_name(
+    ctx: RequestContext,
+    bulk: Bulk[E],
+    *,
+    name_of: Callable[[E], str],
+    known: Callable[[], Sequence[str]],
+    created: Callable[[E], Change],
+    updated: Callable[[E, list[str] | None], Change],
+    deleted: Callable[[str], Change],
+) -> Outcomes:
+    def act(action: Create[E] | Update[E] | Delete[E]) -> list[str]:
+        entities = {each if isinstance(each, str) else name_of(each): each for each in action.entities}
+        there = entities.keys() & known()
+        if isinstance(action, Create):
+            unfit, policy = there, action.action_on_existence
+        else:
+            unfit, policy = entities.keys() - there, action.action_on_non_existence
+        if unfit and policy == "fail":
+            listed = ", ".join(sorted(unfit)[:20])
+            if isinstance(action, Create):
+                raise ConflictError(f"These exist already, so nothing was changed: {listed}.")
+            raise NotFoundError(f"These do not exist, so nothing was changed: {listed}.")
+        names = [name for name in entities if policy != "skip" or name not in unfit]
+        send_update(ctx, lambda: SetMany([change(action, name, entities[name], name in there) for name in names]))
+        return names
+
+    def change(action: Create[E] | Update[E] | Delete[E], name: str, entity: str | E, exists: bool) -> Change:
+        if isinstance(entity, str) or isinstance(action, Delete):
+            return deleted(name)
+        if isinstance(action, Update):
+            return updated(entity, action.update_mask)
+        if exists and MASK in json.dumps(entity.changes(None), default=str):
+            return updated(entity, None)  # It was read from here, and a mask must not overwrite its secret.
+        # The scheduler checks again, since someone may take the name before this is committed.
+        return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
+
+    return apply_actions(ctx, bulk, act)
+
+
+def send_update(ctx: RequestContext, build: Callable[[], Request[None]]) -> None:
+    """Send the command that `build` makes from what is stored, and build it again if that changed meanwhile.
+
+    Each repeat means that another update was committed, so the loop ends when those stop.
+    """
+    while True:
+        try:
+            return ctx.send(build())
+        except StaleVersionError:
+            continue

@@ -12,13 +12,12 @@ from windward.model.access import Permission
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest, numeric_id
 from windward.model.records import DagFile
+from windward.queries import dag_code, lookups
 from windward.queries.listings import Search
-from windward.store import dags
-from windward.store.dags import DagVersion as Version
+from windward.queries.lookups import DagVersion as Version
+from windward.queries.masking import mask_value
 from windward.web.api.common import BUNDLE, Counted, Int32, Key, Listing, api_router, equal, paginate, patterns
-from windward.web.core import dag_code
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.masking import mask_value
 from windward.web.core.security import Ctx, requires
 
 router = api_router("DAG files")
@@ -89,59 +88,59 @@ class DagWarnings(Counted):
     dag_warnings: list[DagWarning]
 
 
-def described(visit: RequestContext, version: Version) -> DagVersion:
+def described(ctx: RequestContext, version: Version) -> DagVersion:
     return DagVersion(
         id=uuid.UUID(digest(f"{version.dag_id} {version.number}")),
         version_number=version.number,
         dag_id=version.dag_id,
-        dag_display_name=visit.title_of(version.dag_id),
+        dag_display_name=ctx.display_name(version.dag_id),
         created_at=version.created_at,
     )
 
 
 @router.get("/dags/{dag_id}/dagVersions")
 @requires(Permission.READ)
-def get_dag_versions(visit: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
+def get_dag_versions(ctx: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
     """Each edit of the DAG's file or its local imports is a version."""
-    dag_ids = [dag.dag_id for dag in visit.dags()] if dag_id == ANY else [dag_id]
-    visit.load_versions(dag_ids)
-    page = paginate((described(visit, each) for name in dag_ids for each in visit.versions(name)), search)
+    dag_ids = [dag.dag_id for dag in ctx.dags()] if dag_id == ANY else [dag_id]
+    ctx.load_versions(dag_ids)
+    page = paginate((described(ctx, each) for name in dag_ids for each in ctx.versions(name)), search)
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 
 
 @router.get("/dags/{dag_id}/dagVersions/{version_number}")
 @requires(Permission.READ)
-def get_dag_version(visit: Ctx, dag_id: str, version_number: Int32) -> DagVersion:
-    return described(visit, dag_code.get_version(visit, visit.dag(dag_id), version_number))
+def get_dag_version(ctx: Ctx, dag_id: str, version_number: Int32) -> DagVersion:
+    return described(ctx, dag_code.get_version(ctx, ctx.dag(dag_id), version_number))
 
 
 @router.get("/dagSources/{dag_id}", response_model=DagSource)
 @requires(Permission.READ)
 def get_dag_source(
-    visit: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Annotated[str, Header()] = "*/*"
+    ctx: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Annotated[str, Header()] = "*/*"
 ) -> DagSource | Response:
     """As JSON, or with `Accept: text/plain` as text."""
-    dag = visit.dag(dag_id)
-    version = dag_code.get_version(visit, dag, version_number)
-    text = next(iter(dag_code.source_files(visit, dag, version).values()))
+    dag = ctx.dag(dag_id)
+    version = dag_code.get_version(ctx, dag, version_number)
+    text = next(iter(dag_code.source_files(ctx, dag, version).values()))
     if accept.startswith("text/plain"):
         return PlainTextResponse(text)
     return DagSource(
-        content=text, dag_id=dag_id, dag_display_name=visit.title_of(dag_id), version_number=version.number
+        content=text, dag_id=dag_id, dag_display_name=ctx.display_name(dag_id), version_number=version.number
     )
 
 
 @router.get("/importErrors")
 @requires(Permission.BROWSE)
-def get_import_errors(visit: Ctx, search: Search = _ERRORS) -> LoadErrors:
-    page = paginate(_errors(visit), search)
+def get_import_errors(ctx: Ctx, search: Search = _ERRORS) -> LoadErrors:
+    page = paginate(_errors(ctx), search)
     return LoadErrors(import_errors=page.rows, total_entries=page.total)
 
 
 @router.get("/importErrors/{import_error_id}")
 @requires(Permission.BROWSE)
-def get_import_error(visit: Ctx, import_error_id: Key) -> LoadError:
-    for each in _errors(visit):
+def get_import_error(ctx: Ctx, import_error_id: Key) -> LoadError:
+    for each in _errors(ctx):
         if each.import_error_id == import_error_id:
             return each
     raise NotFoundError(f"There is no import error {import_error_id}. Its file may load again.")
@@ -149,28 +148,28 @@ def get_import_error(visit: Ctx, import_error_id: Key) -> LoadError:
 
 @router.get("/dagWarnings")
 @requires(Permission.READ)
-def list_dag_warnings(visit: Ctx, search: Search = _WARNINGS) -> DagWarnings:
+def list_dag_warnings(ctx: Ctx, search: Search = _WARNINGS) -> DagWarnings:
     """The DAGs that name a pool which does not exist."""
-    pools = visit.pools()
+    pools = ctx.pools()
     found = [
         DagWarning(
             dag_id=dag.dag_id,
-            dag_display_name=visit.title_of(dag.dag_id),
+            dag_display_name=ctx.display_name(dag.dag_id),
             message=f"These pools do not exist: {', '.join(sorted(missing))}.",
-            timestamp=visit.now,
+            timestamp=ctx.now,
         )
-        for dag in visit.dags()
-        if not dag.problem and (missing := {task.pool for task in visit.graph(dag).spec.tasks} - pools.keys())
+        for dag in ctx.dags()
+        if not dag.problem and (missing := {task.pool for task in ctx.graph(dag).spec.tasks} - pools.keys())
     ]
     page = paginate(found, search)
     return DagWarnings(dag_warnings=page.rows, total_entries=page.total)
 
 
-def _errors(visit: RequestContext) -> list[LoadError]:
-    return [_error(visit, file) for file in dags.broken_files(visit.tx)]
+def _errors(ctx: RequestContext) -> list[LoadError]:
+    return [_error(ctx, file) for file in lookups.broken_files(ctx.tx)]
 
 
-def _error(visit: RequestContext, file: DagFile) -> LoadError:
+def _error(ctx: RequestContext, file: DagFile) -> LoadError:
     error = file.error
     frames = reversed(error.frames) if error else ()
     trace = "".join(
@@ -178,7 +177,7 @@ def _error(visit: RequestContext, file: DagFile) -> LoadError:
     )
     return LoadError(
         import_error_id=numeric_id(file.path),
-        timestamp=visit.site.server.loaded_at.get(file.path, visit.site.started_at),
-        filename=dag_code.short_path(visit, file.path),
-        stack_trace=mask_value(visit, f"{trace}{error}"),
+        timestamp=ctx.app.server.loaded_at.get(file.path, ctx.app.started_at),
+        filename=dag_code.short_path(ctx, file.path),
+        stack_trace=mask_value(ctx, f"{trace}{error}"),
     )

@@ -17,9 +17,9 @@ from windward.model.records import Dag
 from windward.model.spec import TaskSpec
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
-from windward.queries import formatting, listings
+from windward.queries import dag_code, formatting, listings, runs
 from windward.queries.listings import Criterion, Op, Page, Search
-from windward.store import runs
+from windward.queries.masking import mask_value
 from windward.web.api import dag_files
 from windward.web.api.common import (
     BUNDLE,
@@ -37,9 +37,7 @@ from windward.web.api.common import (
     ranges,
     unsupported,
 )
-from windward.web.core import dag_code
 from windward.web.core.context import RequestContext
-from windward.web.core.masking import mask_value
 from windward.web.core.security import Ctx, requires
 
 router = api_router("DAGs")
@@ -159,16 +157,16 @@ class DagPatch(Body):
 @router.get("/dags", dependencies=[unsupported("timetable_type", why="a schedule is stored with no class name")])
 @requires(Permission.READ)
 def get_dags(
-    visit: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
+    ctx: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
 ) -> Dags:
-    page = _matching(visit, Permission.READ, search, tags_match_mode, exclude_stale)
-    return Dags(dags=[DagSummary(**_summary(visit, dag)) for dag in page.rows], total_entries=page.total)
+    page = _matching(ctx, Permission.READ, search, tags_match_mode, exclude_stale)
+    return Dags(dags=[DagSummary(**_summary(ctx, dag)) for dag in page.rows], total_entries=page.total)
 
 
 @router.patch("/dags")
 @requires(Permission.EDIT)
 def patch_dags(
-    visit: Ctx,
+    ctx: Ctx,
     request: Request,
     body: DagPatch,
     search: Search = _DAGS,
@@ -181,43 +179,43 @@ def patch_dags(
     given = request.query_params
     if "dag_id_pattern" not in given and not given.get("dag_id_prefix_pattern"):
         return Dags(dags=[], total_entries=0)
-    page = _matching(visit, Permission.EDIT, search, tags_match_mode, exclude_stale)
+    page = _matching(ctx, Permission.EDIT, search, tags_match_mode, exclude_stale)
     if stale := [dag.dag_id for dag in page.rows if dag.removed_at]:
         raise WindwardError(f"The file of DAG {stale[0]!r} is gone, so nothing was changed. Leave out exclude_stale.")
     if dag_ids := [dag.dag_id for dag in page.rows]:
-        visit.send(SetPaused(dag_ids, paused))
-    return Dags(dags=[get_dag(visit, dag_id) for dag_id in dag_ids], total_entries=page.total)
+        ctx.send(SetPaused(dag_ids, paused))
+    return Dags(dags=[get_dag(ctx, dag_id) for dag_id in dag_ids], total_entries=page.total)
 
 
 @router.get("/dags/{dag_id}")
 @requires(Permission.READ)
-def get_dag(visit: Ctx, dag_id: str) -> DagSummary:
-    return DagSummary(**_summary(visit, visit.dag(dag_id)))
+def get_dag(ctx: Ctx, dag_id: str) -> DagSummary:
+    return DagSummary(**_summary(ctx, ctx.dag(dag_id)))
 
 
 @router.patch("/dags/{dag_id}")
 @requires(Permission.EDIT)
-def patch_dag(visit: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = None) -> DagSummary:
+def patch_dag(ctx: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = None) -> DagSummary:
     """Pause or unpause."""
-    visit.send(SetPaused([visit.dag(dag_id).dag_id], body.paused(update_mask)))
-    return get_dag(visit, dag_id)
+    ctx.send(SetPaused([ctx.dag(dag_id).dag_id], body.paused(update_mask)))
+    return get_dag(ctx, dag_id)
 
 
 @router.delete("/dags/{dag_id}", status_code=204)
 @requires(Permission.DELETE)
-def delete_dag(visit: Ctx, dag_id: str) -> None:
+def delete_dag(ctx: Ctx, dag_id: str) -> None:
     """With its runs and logs. If its file is still there, it stays, paused."""
-    visit.send(DeleteDag(visit.dag(dag_id).dag_id))
+    ctx.send(DeleteDag(ctx.dag(dag_id).dag_id))
 
 
 @router.get("/dags/{dag_id}/details")
 @requires(Permission.READ)
-def get_dag_details(visit: Ctx, dag_id: str) -> DagDetails:
-    dag = visit.dag(dag_id)
-    spec, summary, versions = dag.spec, _summary(visit, dag), visit.versions(dag_id)
+def get_dag_details(ctx: Ctx, dag_id: str) -> DagDetails:
+    dag = ctx.dag(dag_id)
+    spec, summary, versions = dag.spec, _summary(ctx, dag), ctx.versions(dag_id)
     params = {
         name: {
-            "value": mask_value(visit, param.default, name),
+            "value": mask_value(ctx, param.default, name),
             "description": param.description,
             "schema": param.schema,
         }
@@ -226,9 +224,9 @@ def get_dag_details(visit: Ctx, dag_id: str) -> DagDetails:
     return DagDetails(
         **summary,
         catchup=spec.timing.catchup,
-        dag_run_timeout=visit.graph(dag).spec.run_timeout,
+        dag_run_timeout=ctx.graph(dag).spec.run_timeout,
         asset_expression=_expression(spec.timing.assets) if spec.timing.assets else None,
-        doc_md=mask_value(visit, spec.doc),
+        doc_md=mask_value(ctx, spec.doc),
         start_date=spec.timing.start,
         end_date=spec.timing.end,
         is_paused_upon_creation=spec.paused_at_creation,
@@ -238,30 +236,30 @@ def get_dag_details(visit: Ctx, dag_id: str) -> DagDetails:
         timezone=str(timetables.tzinfo_of(spec.zone)),
         last_parsed=summary["last_parsed_time"],
         owner_links=spec.owner_links,
-        active_runs_count=sum(runs.count_by_state(visit.tx, dag_id, [RunState.RUNNING]).values()),
+        active_runs_count=sum(runs.count_by_state(ctx.tx, dag_id, [RunState.RUNNING]).values()),
         concurrency=summary["max_active_tasks"],
-        latest_dag_version=dag_files.described(visit, versions[-1]) if versions else None,
+        latest_dag_version=dag_files.described(ctx, versions[-1]) if versions else None,
     )
 
 
 @router.get("/dagTags")
 @requires(Permission.READ)
-def get_dag_tags(visit: Ctx, search: Search = _TAGS) -> DagTags:
-    tags = {tag for dag in visit.current_dags() for tag in dag.spec.tags}
+def get_dag_tags(ctx: Ctx, search: Search = _TAGS) -> DagTags:
+    tags = {tag for dag in ctx.current_dags() for tag in dag.spec.tags}
     page = paginate(tags, search, lambda tag: {"name": tag})
     return DagTags(tags=page.rows, total_entries=page.total)
 
 
 @router.get("/dagStats")
 @requires(Permission.READ)
-def get_dag_stats(visit: Ctx, search: Search = _STATS) -> DagStats:
+def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
     """Each DAG's runs, counted by state."""
-    counts, dag_ids = runs.count_by_state(visit.tx), [dag.dag_id for dag in visit.dags()]
+    counts, dag_ids = runs.count_by_state(ctx.tx), [dag.dag_id for dag in ctx.dags()]
     page = paginate(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
     found = [
         DagStat(
             dag_id=dag_id,
-            dag_display_name=visit.title_of(dag_id),
+            dag_display_name=ctx.display_name(dag_id),
             stats=[StateCount(state=state, count=counts.get((dag_id, state), 0)) for state in RunState],
         )
         for dag_id in page.rows
@@ -270,17 +268,17 @@ def get_dag_stats(visit: Ctx, search: Search = _STATS) -> DagStats:
 
 
 def _matching(
-    visit: RequestContext, right: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
+    ctx: RequestContext, right: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
 ) -> Page[Dag]:
     tests = [test for test in search.tests if not test.field.startswith(_BY_RUN)]
     of_runs = [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]
     if of_runs:
-        tests.append(Criterion("dag_id", Op.AMONG, listings.dags_with_runs(visit.tx, Search(of_runs))))
+        tests.append(Criterion("dag_id", Op.AMONG, listings.dags_with_runs(ctx.tx, Search(of_runs))))
     if tags_match_mode == "all":
         tags = [tag for test in search.tests if test.field == "tags" for tag in test.value]
         tests += [Criterion("tags", Op.EQUAL, tag) for tag in tags]
     wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
-    latest = runs.latest_by_dag(visit.tx) if wants_runs else {}
+    latest = runs.latest_by_dag(ctx.tx) if wants_runs else {}
 
     def fields(dag: Dag) -> dict[str, Any]:
         run = latest.get(dag.dag_id, [None])[-1]
@@ -290,7 +288,7 @@ def _matching(
             "tags": dag.spec.tags,
             "owners": [name.strip() for owner in dag.spec.owners for name in owner.split(",")],
             "paused": dag.paused,
-            "has_import_errors": dag.path in visit.broken_paths,
+            "has_import_errors": dag.path in ctx.broken_paths,
             "has_asset_schedule": dag.spec.timing.assets is not None,
             "assets": [key.partition(":")[2] for key in expression_keys(dag.spec.timing.assets)]
             + [use.asset.name for use in dag.spec.assets if use.role == "schedule"],
@@ -302,17 +300,17 @@ def _matching(
             "last_run_start_date": run and run.started_at,
         }
 
-    wanted = (dag for dag in visit.dags(right) if not (exclude_stale and dag.removed_at))
+    wanted = (dag for dag in ctx.dags(right) if not (exclude_stale and dag.removed_at))
     return paginate(wanted, replace(search, tests=tests), fields)
 
 
-def _summary(visit: RequestContext, dag: Dag) -> dict[str, Any]:
-    spec, coming, title = dag.spec, dag.next_interval, visit.title_of(dag.dag_id)
+def _summary(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
+    spec, coming, title = dag.spec, dag.next_interval, ctx.display_name(dag.dag_id)
     schedule, limit = spec.timing.schedule, spec.max_active_tasks
     periodic = run_creation.has_time_schedule(dag)
     summary = formatting.schedule(spec.timing)
     try:
-        limited = any(task.max_active_per_dag or task.max_active_per_run for task in visit.graph(dag).spec.tasks)
+        limited = any(task.max_active_per_dag or task.max_active_per_run for task in ctx.graph(dag).spec.tasks)
     except WindwardError:  # One damaged graph must not hide the list.
         limited = False
     return {
@@ -320,11 +318,11 @@ def _summary(visit: RequestContext, dag: Dag) -> dict[str, Any]:
         "dag_display_name": title,
         "is_paused": dag.paused,
         "is_stale": bool(dag.removed_at),
-        "last_parsed_time": visit.site.server.loaded_at.get(dag.path),
-        "relative_fileloc": dag_code.short_path(visit, dag.path),
+        "last_parsed_time": ctx.app.server.loaded_at.get(dag.path),
+        "relative_fileloc": dag_code.short_path(ctx, dag.path),
         "fileloc": dag.path,
         "file_token": digest(dag.path),
-        "description": mask_value(visit, spec.description),
+        "description": mask_value(ctx, spec.description),
         "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
         "timetable_description": timetables.describe(schedule) if periodic or not spec.timing.assets else summary,
         "timetable_partitioned": spec.timing.partitioned,
@@ -332,11 +330,11 @@ def _summary(visit: RequestContext, dag: Dag) -> dict[str, Any]:
         "is_backfillable": periodic and run_creation.allows_run_type(dag, RunType.BACKFILL),
         "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=title) for tag in spec.tags],
         "owners": spec.owners,
-        "max_active_tasks": visit.site.settings.core.max_active_tasks_per_dag if limit is None else limit,
+        "max_active_tasks": ctx.settings.core.max_active_tasks_per_dag if limit is None else limit,
         "max_active_runs": spec.max_active_runs,
         "max_consecutive_failed_dag_runs": spec.max_consecutive_failed_runs,
         "has_task_concurrency_limits": limited,
-        "has_import_errors": bool(dag.problem) and dag.path in visit.broken_paths,
+        "has_import_errors": bool(dag.problem) and dag.path in ctx.broken_paths,
         "next_dagrun_logical_date": coming and coming.start,
         "next_dagrun_data_interval_start": coming and coming.start,
         "next_dagrun_data_interval_end": coming and coming.end,
@@ -413,25 +411,25 @@ class Tasks(Counted):
 
 @tasks_router.get("/dags/{dag_id}/tasks")
 @requires(Permission.READ)
-def get_tasks(visit: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
+def get_tasks(ctx: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
     if order_by.removeprefix("-") not in _ORDERS:
         raise WindwardError(f"order_by cannot be {order_by[:50]!r}. Use one of: {', '.join(_ORDERS)}.")
-    dag = visit.dag(dag_id)
-    specs = visit.graph(dag).spec.tasks
-    page = paginate((_task(visit, dag, spec) for spec in specs), Search(order=[order_by], limit=len(specs)))
+    dag = ctx.dag(dag_id)
+    specs = ctx.graph(dag).spec.tasks
+    page = paginate((_task(ctx, dag, spec) for spec in specs), Search(order=[order_by], limit=len(specs)))
     return Tasks(tasks=page.rows, total_entries=page.total)
 
 
 @tasks_router.get("/dags/{dag_id}/tasks/{task_id}")
 @requires(Permission.READ)
-def get_task(visit: Ctx, dag_id: str, task_id: str) -> Task:
-    dag = visit.dag(dag_id)
-    if task_id not in (known := visit.graph(dag).tasks):
+def get_task(ctx: Ctx, dag_id: str, task_id: str) -> Task:
+    dag = ctx.dag(dag_id)
+    if task_id not in (known := ctx.graph(dag).tasks):
         raise NotFoundError(f"DAG {dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
-    return _task(visit, dag, known[task_id])
+    return _task(ctx, dag, known[task_id])
 
 
-def _task(visit: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
+def _task(ctx: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
     return Task(
         task_id=spec.task_id,
         task_display_name=spec.display_name or spec.task_id,
@@ -451,8 +449,8 @@ def _task(visit: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
         priority_weight=spec.priority_weight,
         weight_rule=spec.weight_rule,
         template_fields=list(spec.template_fields),
-        downstream_task_ids=sorted(visit.graph(dag).children[spec.task_id]),
-        doc_md=mask_value(visit, spec.doc),
+        downstream_task_ids=sorted(ctx.graph(dag).children[spec.task_id]),
+        doc_md=mask_value(ctx, spec.doc),
         operator_name=spec.operator,
         class_ref={"class_name": spec.operator},
         is_mapped=spec.map_length is not None,

@@ -18,10 +18,10 @@ from windward.model.access import Permission
 from windward.model.errors import NotFoundError
 from windward.model.states import ACTIVE_RUN_STATES, TERMINAL_STATES, TaskState
 from windward.model.version import AIRFLOW_VERSION, VERSION
+from windward.queries import lookups, runs
 from windward.server.monitoring import Totals
-from windward.store import dags, runs
 from windward.web.api.common import PREFIX, Body, api_router
-from windward.web.core import security, statics
+from windward.web.core import statics
 from windward.web.core.context import RequestContext
 from windward.web.core.security import App, Ctx, Open, requires
 
@@ -73,21 +73,21 @@ class Versions(BaseModel):
 @router.post("/auth/token", status_code=201)
 @router.post("/auth/token/cli", status_code=201, include_in_schema=False)
 @requires(Open.TO_ALL)
-def create_token(site: App, request: Request, body: Credentials) -> Login:
+def create_token(app: App, request: Request, body: Credentials) -> Login:
     """A token for the header `Authorization: Bearer`."""
     address = request.client.host if request.client else ""
-    return Login(access_token=security.log_in(site, body.username, body.password, address))
+    return Login(access_token=app.logins.log_in(body.username, body.password, address))
 
 
 @router.get(PREFIX + "/monitor/health", responses={503: {"model": Health}})
 @router.get("/health", include_in_schema=False)
 @requires(Open.TO_ALL)
-def get_health(site: App, response: Response) -> Health:
+def get_health(app: App, response: Response) -> Health:
     """The status is 503 if scheduling has stalled, the database cannot be written or a disk is nearly full."""
-    database = _status(site.store.accepts_writes(WRITE_TIMEOUT))
+    database = _status(app.store.accepts_writes(WRITE_TIMEOUT))
     # One loop does the work of Airflow's three processes.
-    loop, beat = _status(site.is_scheduling), datetime.now(UTC) - site.silence
-    disk = _status(not site.server.disks.shortage)
+    loop, beat = _status(app.is_scheduling), datetime.now(UTC) - app.heartbeat_age
+    disk = _status(not app.server.disks.shortage)
     response.status_code = 200 if loop == database == disk == "healthy" else 503
     return Health(
         metadatabase=Status(status=database),
@@ -120,23 +120,23 @@ metrics_router = APIRouter(tags=["Monitoring"])
 
 @metrics_router.get("/metrics", response_class=Response)
 @requires(Permission.BROWSE)
-def metrics(visit: Ctx) -> Response:
+def metrics(ctx: Ctx) -> Response:
     """Metrics, in Prometheus's text format."""
-    return Response(generate_latest(_Snapshot(visit)), media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(generate_latest(_Snapshot(ctx)), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 class _Snapshot(Collector):
-    def __init__(self, visit: RequestContext) -> None:
-        self._visit = visit
-        self._hidden = visit.hidden_dags()  # The counters are in memory, where the transaction cannot filter them.
+    def __init__(self, ctx: RequestContext) -> None:
+        self._visit = ctx
+        self._hidden = ctx.hidden_dags()  # The counters are in memory, where the transaction cannot filter them.
 
     def collect(self) -> Iterator[Metric]:
-        visit, site, tally = self._visit, self._visit.site, self._visit.site.server.metrics
-        yield _gauge("scheduler_healthy", "1 while scheduling goes on.", {(): site.is_scheduling})
+        ctx, app, tally = self._visit, self._visit.app, self._visit.app.server.metrics
+        yield _gauge("scheduler_healthy", "1 while scheduling goes on.", {(): app.is_scheduling})
         yield _gauge(
-            "scheduler_silence_seconds", "Since the scheduler last came round.", {(): site.silence.total_seconds()}
+            "scheduler_silence_seconds", "Since the scheduler last came round.", {(): app.heartbeat_age.total_seconds()}
         )
-        yield _gauge("import_errors", "Files that do not load.", {(): len(dags.broken_files(visit.tx))})
+        yield _gauge("import_errors", "Files that do not load.", {(): len(lookups.broken_files(ctx.tx))})
         yield from self._dags()
         yield from self._work()
         yield from self._pools()
@@ -172,7 +172,7 @@ class _Snapshot(Collector):
         yield _gauge("tasks", "Tasks under way, by why they wait.", tasks, "dag_id", "state", "reason")
 
     def _pools(self) -> Iterator[Metric]:
-        pools, usage = self._visit.pools(), self._visit.usage()
+        pools, usage = self._visit.pools(), self._visit.usage_by_pool()
         yield _gauge("pool_slots", "-1 is no limit.", {(name,): pool.slots for name, pool in pools.items()}, "pool")
         yield _gauge("pool_occupied_slots", "Slots in use.", {(name,): usage[name].occupied for name in pools}, "pool")
 

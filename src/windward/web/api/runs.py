@@ -18,10 +18,9 @@ from windward.model.records import UNMAPPED, Run
 from windward.model.schedules import Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteRun, TriggerDagRun
-from windward.queries import listings, lookups
+from windward.queries import dag_code, listings, lookups, masking, runs
 from windward.queries.listings import Op, Search
-from windward.store import runs, xcoms
-from windward.store.dags import DagVersion
+from windward.queries.lookups import DagVersion
 from windward.web.api import dag_files
 from windward.web.api.common import (
     RUN,
@@ -41,7 +40,6 @@ from windward.web.api.common import (
     ranges,
     seconds,
 )
-from windward.web.core import dag_code, diagnosis, masking
 from windward.web.core.context import RequestContext
 from windward.web.core.security import Ctx, requires
 
@@ -123,16 +121,16 @@ class NewRun(Body):
     partition_key: str | None = None
 
 
-def described(visit: RequestContext, found: Sequence[Run]) -> list[DagRun]:
-    versions = dag_code.versions_of_runs(visit, found)
-    return [_described(visit, run, versions[run.id]) for run in found]
+def described(ctx: RequestContext, found: Sequence[Run]) -> list[DagRun]:
+    versions = dag_code.versions_of_runs(ctx, found)
+    return [_described(ctx, run, versions[run.id]) for run in found]
 
 
-def _described(visit: RequestContext, run: Run, versions: list[DagVersion]) -> DagRun:
+def _described(ctx: RequestContext, run: Run, versions: list[DagVersion]) -> DagRun:
     return DagRun(
         dag_run_id=run.run_id,
         dag_id=run.dag_id,
-        dag_display_name=visit.title_of(run.dag_id),
+        dag_display_name=ctx.display_name(run.dag_id),
         logical_date=run.logical_date,
         queued_at=run.queued_at,
         start_date=run.started_at,
@@ -145,12 +143,12 @@ def _described(visit: RequestContext, run: Run, versions: list[DagVersion]) -> D
         partition_date=run.partition_date,
         run_type=run.run_type,
         state=run.state,
-        reason=masking.mask_value(visit, run.reason and str(run.reason)),
+        reason=masking.mask_value(ctx, run.reason and str(run.reason)),
         triggered_by=_origin(run),
-        triggering_user_name=visit.actor(run.triggered_by),
-        conf=masking.mask_value(visit, run.conf),
-        note=masking.mask_value(visit, run.note),
-        dag_versions=[dag_files.described(visit, version) for version in versions],
+        triggering_user_name=ctx.visible_actor(run.triggered_by),
+        conf=masking.mask_value(ctx, run.conf),
+        note=masking.mask_value(ctx, run.note),
+        dag_versions=[dag_files.described(ctx, version) for version in versions],
     )
 
 
@@ -167,32 +165,32 @@ def _origin(run: Run) -> str | None:
 
 @router.get("/dags/{dag_id}/dagRuns")
 @requires(Permission.READ)
-def get_dag_runs(visit: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
+def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
     """`~` as the DAG's id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
         raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
-    if any(test.field == "triggering_user_name" for test in search.tests) and visit.hidden_dags():
-        hidden = [name for name in listings.triggering_users(visit.tx) if visit.actor(name) != name]
+    if any(test.field == "triggering_user_name" for test in search.tests) and ctx.hidden_dags():
+        hidden = [name for name in listings.triggering_users(ctx.tx) if ctx.visible_actor(name) != name]
         search = search.where("triggering_user_name", Op.NOT_AMONG, hidden)
-    page = listings.runs(visit.tx, visit.within(search, dag_id))
-    return DagRuns(dag_runs=described(visit, page.rows), **paging(page))
+    page = listings.runs(ctx.tx, ctx.narrow_to_dag(search, dag_id))
+    return DagRuns(dag_runs=described(ctx, page.rows), **paging(page))
 
 
 @router.post("/dags/{dag_id}/dagRuns/list")
 @requires(Permission.READ)
-def get_list_dag_runs_batch(visit: Ctx, dag_id: str, body: RunSearch) -> DagRuns:
+def get_list_dag_runs_batch(ctx: Ctx, dag_id: str, body: RunSearch) -> DagRuns:
     """The same list, with its filters in the body."""
-    return get_dag_runs(visit, dag_id, _BATCH.from_body(body, visit.site.settings.api.maximum_page_limit))
+    return get_dag_runs(ctx, dag_id, _BATCH.from_body(body, ctx.settings.api.maximum_page_limit))
 
 
 @router.post("/dags/{dag_id}/dagRuns")
 @requires(Permission.TRIGGER)
-def trigger_dag_run(visit: Ctx, dag_id: str, body: NewRun) -> DagRun:
+def trigger_dag_run(ctx: Ctx, dag_id: str, body: NewRun) -> DagRun:
     start, end = body.data_interval_start, body.data_interval_end
     if (start is None) != (end is None):
         raise WindwardError("Give both data_interval_start and data_interval_end, or neither.")
     command = TriggerDagRun(
-        dag_id=visit.dag(dag_id, Permission.TRIGGER).dag_id,
+        dag_id=ctx.dag(dag_id, Permission.TRIGGER).dag_id,
         run_id=body.dag_run_id or None,
         logical_date=body.logical_date,
         keep_microseconds=body.logical_date is not None,
@@ -203,26 +201,26 @@ def trigger_dag_run(visit: Ctx, dag_id: str, body: NewRun) -> DagRun:
         conf=as_json(body.conf or {}),
         note=body.note,
     )
-    return get_dag_run(visit, dag_id, visit.send(command).run_id)
+    return get_dag_run(ctx, dag_id, ctx.send(command).run_id)
 
 
 @router.get(RUN)
 @requires(Permission.READ)
-def get_dag_run(visit: Ctx, dag_id: str, dag_run_id: str) -> DagRun:
-    return described(visit, [visit.run(dag_id, dag_run_id)])[0]
+def get_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> DagRun:
+    return described(ctx, [ctx.run(dag_id, dag_run_id)])[0]
 
 
 @router.delete(RUN, status_code=204)
 @requires(Permission.DELETE_RUNS)
-def delete_dag_run(visit: Ctx, dag_id: str, dag_run_id: str) -> None:
+def delete_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> None:
     """With its tasks, XComs and logs."""
-    visit.send(DeleteRun(visit.dag(dag_id, Permission.DELETE_RUNS).dag_id, dag_run_id))
+    ctx.send(DeleteRun(ctx.dag(dag_id, Permission.DELETE_RUNS).dag_id, dag_run_id))
 
 
 @router.get(RUN + "/wait", response_class=StreamingResponse)
 @requires(Permission.READ)
 def wait_dag_run_until_finished(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str,
     interval: Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")],
@@ -231,21 +229,21 @@ def wait_dag_run_until_finished(
     ] = None,
 ) -> StreamingResponse:
     """A line of JSON with the run's state, again and again until it is over."""
-    run_id = visit.run(dag_id, dag_run_id).run_id
-    visit.close()
+    run_id = ctx.run(dag_id, dag_run_id).run_id
+    ctx.close()
 
     def look() -> tuple[bool, dict[str, Any]]:
         try:
-            run = visit.run(dag_id, run_id)
+            run = ctx.run(dag_id, run_id)
             line: dict[str, Any] = {"state": run.state}
-            wanted = result or [task.task_id for task in visit.graph(run).spec.tasks if task.returns_dag_result]
+            wanted = result or [task.task_id for task in ctx.graph(run).spec.tasks if task.returns_dag_result]
             if run.ended_at and wanted:
-                line["results"] = _results(visit, run, wanted)
+                line["results"] = _results(ctx, run, wanted)
             return run.ended_at is not None, line
         except NotFoundError as error:
             return True, {"detail": str(error)}
         finally:
-            visit.close()
+            ctx.close()
 
     async def lines() -> AsyncIterator[bytes]:
         while True:
@@ -259,12 +257,12 @@ def wait_dag_run_until_finished(
     return StreamingResponse(lines())
 
 
-def _results(visit: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
+def _results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.task_instances(visit.tx, run.id, task_id)]
+    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.task_instances(ctx.tx, run.id, task_id)]
     for task in wanted:
-        if row := xcoms.get(visit.tx, task.key, "return_value"):
-            value = masking.mask_xcom(visit, row, "return_value")
+        if row := ctx.xcom(task.key, "return_value"):
+            value = masking.mask_xcom(ctx, row, "return_value")
             if task.map_index == UNMAPPED:
                 results[task.task_id] = value
             else:
@@ -293,20 +291,20 @@ class Causes(BaseModel):
 @why_router.get("/dags/{dag_id}/why")
 @requires(Permission.READ)
 def get_why(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str | None = None,
     task_id: str | None = None,
     map_index: Int32 | None = None,
 ) -> Causes:
     """A chain in which each cause is explained by the next. A task with no run is taken in the latest."""
-    visit.dag(dag_id)
+    ctx.dag(dag_id)
     if task_id is not None:
-        chain = diagnosis.explain_task(visit, lookups.get_run(visit.tx, dag_id, dag_run_id), task_id, map_index)
+        chain = ctx.explain_task(lookups.get_run(ctx.tx, dag_id, dag_run_id), task_id, map_index)
     elif dag_run_id is not None:
-        chain = diagnosis.explain_run(visit, visit.run(dag_id, dag_run_id))
+        chain = ctx.explain_run(ctx.run(dag_id, dag_run_id))
     else:
-        chain = diagnosis.explain_dag(visit, dag_id)
+        chain = ctx.explain_dag(dag_id)
     causes = [
         Cause(
             dag_id=each.dag_id,

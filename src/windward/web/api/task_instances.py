@@ -20,10 +20,10 @@ from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
-from windward.queries import listings, lookups, why
+from windward.queries import dag_code, formatting, listings, lookups, masking, runs, why
+from windward.queries.dag_code import RunGraphs
 from windward.queries.listings import Op, Search
 from windward.secrets.masking import Masker
-from windward.store import runs
 from windward.web.api import dag_files
 from windward.web.api.common import (
     RUN,
@@ -42,9 +42,7 @@ from windward.web.api.common import (
     ranges,
     seconds,
 )
-from windward.web.core import dag_code, diagnosis, masking
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.dag_code import RunGraphs
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Task instances")
@@ -148,87 +146,87 @@ class Links(Counted):
     extra_links: dict[str, str | None]
 
 
-def described(visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
-    described, found = [], _naming_stuck_parents(visit, found)
+def described(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
+    described, found = [], _naming_stuck_parents(ctx, found)
     for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
         some = found[at : at + 500]
-        attempts = runs.last_attempts(visit.tx, [task for _, task in some])
-        described += [_instance(visit, run, task, attempts.get(task.key)) for run, task in some]
+        attempts = runs.last_attempts(ctx.tx, [task for _, task in some])
+        described += [_instance(ctx, run, task, attempts.get(task.key)) for run, task in some]
     return described
 
 
 def _naming_stuck_parents(
-    visit: RequestContext, found: Sequence[tuple[Run, TaskInstance]]
+    ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]
 ) -> list[tuple[Run, TaskInstance]]:
     """Return the same instances in order, each with the reason that the pages and `why` give."""
     by_run: dict[int, tuple[Run, list[TaskInstance]]] = {}
     for run, task in found:
         by_run.setdefault(run.id, (run, []))[1].append(task)
     by_key = {
-        task.key: task for run, tasks in by_run.values() for task in why.with_blocking_upstream(visit.tx, run, tasks)
+        task.key: task for run, tasks in by_run.values() for task in why.with_blocking_upstream(ctx.tx, run, tasks)
     }
     return [(run, by_key[task.key]) for run, task in found]
 
 
 def named(
-    visit: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int
+    ctx: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int
 ) -> tuple[Run, TaskInstance, list[Attempt]]:
-    run = visit.run(dag_id, run_id)
-    first = runs.worst_instance(visit.tx, run.id, task_id) if map_index == UNMAPPED else None
+    run = ctx.run(dag_id, run_id)
+    first = runs.worst_instance(ctx.tx, run.id, task_id) if map_index == UNMAPPED else None
     is_mapped = first is not None and first.map_index != UNMAPPED
-    if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(visit.tx, run.id, task_id):
+    if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(ctx.tx, run.id, task_id):
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
-    return run, *lookups.get_instance(visit.tx, run, task_id, map_index)
+    return run, *lookups.get_instance(ctx.tx, run, task_id, map_index)
 
 
 @router.get(RUN + "/taskInstances")
 @requires(Permission.READ)
-def get_task_instances(visit: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
+def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
     """`~` as the id of the DAG or of the run stands for every one."""
-    search = visit.within(search, dag_id)
+    search = ctx.narrow_to_dag(search, dag_id)
     if ANY not in (dag_id, dag_run_id):
-        search = search.where("run", Op.EQUAL, visit.run(dag_id, dag_run_id).id)
+        search = search.where("run", Op.EQUAL, ctx.run(dag_id, dag_run_id).id)
     elif dag_run_id != ANY:
         search = search.where("run_id", Op.EQUAL, dag_run_id)
     tests = [test for test in search.tests if test.field in _IN_THE_GRAPH]
     by_operator = any(name.endswith("operator") for name in search.order)
     only: dict[str, list[str]] = defaultdict(list)
     operators: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    in_reach = listings.graphs_of_runs(visit.tx, search) if tests or by_operator else []
+    in_reach = listings.graphs_of_runs(ctx.tx, search) if tests or by_operator else []
     for name in in_reach:
-        graph = lookups.get_graph(visit.tx, name)
+        graph = lookups.get_graph(ctx.tx, name)
         for spec in graph.spec.tasks:
             operators[spec.operator][name].append(spec.task_id)
             if all(matches(_in_the_graph(graph, spec)[test.field], test) for test in tests):
                 only[name].append(spec.task_id)
     search = replace(search, tests=[test for test in search.tests if test not in tests])
-    page = listings.task_instances(visit.tx, search, only if tests else None, operators if by_operator else None)
-    return Instances(task_instances=described(visit, page.rows), **paging(page))
+    page = listings.task_instances(ctx.tx, search, only if tests else None, operators if by_operator else None)
+    return Instances(task_instances=described(ctx, page.rows), **paging(page))
 
 
 @router.post(RUN + "/taskInstances/list")
 @requires(Permission.READ)
-def get_task_instances_batch(visit: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
+def get_task_instances_batch(ctx: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
     """The same list, with its filters in the body."""
-    search = _BATCH.from_body(body, visit.site.settings.api.maximum_page_limit)
-    return get_task_instances(visit, dag_id, dag_run_id, search)
+    search = _BATCH.from_body(body, ctx.settings.api.maximum_page_limit)
+    return get_task_instances(ctx, dag_id, dag_run_id, search)
 
 
 @router.get(TASK + "/listMapped")
 @requires(Permission.READ)
 def get_mapped_task_instances(
-    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
 ) -> Instances:
-    if task_id not in visit.graph(visit.run(dag_id, dag_run_id)).lengths:
+    if task_id not in ctx.graph(ctx.run(dag_id, dag_run_id)).lengths:
         raise NotFoundError(f"Run {dag_run_id} has no mapped task {task_id!r}.")
     search = search.where("task_id", Op.EQUAL, task_id).where("map_index", Op.GTE, 0)
-    return get_task_instances(visit, dag_id, dag_run_id, search)
+    return get_task_instances(ctx, dag_id, dag_run_id, search)
 
 
 @router.get(TASK + "/links")
 @requires(Permission.READ)
 def get_extra_links(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -236,55 +234,63 @@ def get_extra_links(
     try_number: Int32 | None = None,
 ) -> Links:
     """As its latest attempt left them."""
-    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
     if try_number not in (None, task.try_number):
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
-    rendering = runs.get_rendering(visit.tx, task.key)
-    links = dict.fromkeys(_spec(_graph_of(visit, run, task), task).links) | (rendering.links if rendering else {})
-    return Links(extra_links=masking.mask_value(visit, links), total_entries=len(links))
+    rendering = runs.get_rendering(ctx.tx, task.key)
+    links = dict.fromkeys(_spec(_graph_of(ctx, run, task), task).links) | (rendering.links if rendering else {})
+    return Links(extra_links=masking.mask_value(ctx, links), total_entries=len(links))
 
 
 @router.get(TASK + "/dependencies")
 @router.get(TASK + "/{map_index}/dependencies")
 @requires(Permission.READ)
 def get_task_instance_dependencies(
-    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> Dependencies:
     """Why the task waits, followed to the root as `windward why` does."""
-    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
+    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
     waits = task.state not in TERMINAL_STATES and task.reason
-    chain = diagnosis.explain_task(visit, run, task.task_id, task.map_index) if waits else []
-    found = [Dependency(name=diagnosis.subject(cause), reason=diagnosis.sentence(cause)) for cause in chain]
+    chain = ctx.explain_task(run, task.task_id, task.map_index) if waits else []
+    found = [Dependency(name=_subject(cause), reason=_sentence(cause)) for cause in chain]
     return Dependencies(dependencies=found)
 
 
 @router.get(TASK + "/tries")
 @router.get(TASK + "/{map_index}/tries")
 @requires(Permission.READ)
-def get_task_instance_tries(
-    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
-) -> Tries:
-    run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
-    return Tries(task_instances=[_try(visit, run, task, each) for each in attempts], total_entries=len(attempts))
+def get_task_instance_tries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Tries:
+    run, task, attempts = named(ctx, dag_id, dag_run_id, task_id, map_index)
+    return Tries(task_instances=[_try(ctx, run, task, each) for each in attempts], total_entries=len(attempts))
 
 
 @router.get(TASK + "/tries/{task_try_number}")
 @router.get(TASK + "/{map_index}/tries/{task_try_number}")
 @requires(Permission.READ)
 def get_task_instance_try_details(
-    visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Int32, map_index: Int32 = UNMAPPED
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Int32, map_index: Int32 = UNMAPPED
 ) -> Try:
-    run, task, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
-    return _try(visit, run, task, lookups.get_attempt(visit.tx, run, task_id, map_index, task_try_number))
+    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
+    return _try(ctx, run, task, lookups.get_attempt(ctx.tx, run, task_id, map_index, task_try_number))
 
 
 @router.get(TASK)
 @router.get(TASK + "/{map_index}")
 @requires(Permission.READ)
-def get_task_instance(visit: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Instance:
-    run, task, attempts = named(visit, dag_id, dag_run_id, task_id, map_index)
-    [task] = why.with_blocking_upstream(visit.tx, run, [task])
-    return _instance(visit, run, task, attempts[-1] if attempts else None)
+def get_task_instance(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Instance:
+    run, task, attempts = named(ctx, dag_id, dag_run_id, task_id, map_index)
+    [task] = why.with_blocking_upstream(ctx.tx, run, [task])
+    return _instance(ctx, run, task, attempts[-1] if attempts else None)
+
+
+def _subject(cause: why.Cause) -> str:
+    task_name = formatting.task_name(cause.task) if cause.task else None
+    return " ".join(filter(None, (cause.dag_id, cause.run_id, task_name)))
+
+
+def _sentence(cause: why.Cause) -> str:
+    details = "; ".join(str(part) for part in (cause.text, cause.failure, *cause.items) if part)
+    return ": ".join(filter(None, (cause.state, details)))
 
 
 def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
@@ -298,10 +304,10 @@ def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
     }
 
 
-def _graph_of(visit: RequestContext, run: Run, task: TaskInstance) -> Graph:
+def _graph_of(ctx: RequestContext, run: Run, task: TaskInstance) -> Graph:
     """Return the run's graph, or for a task that a re-run has removed, the last one that had it."""
-    graph = visit.graph(run)
-    return graph if task.task_id in graph.tasks else RunGraphs(visit, run).of_task(task.task_id)
+    graph = ctx.graph(run)
+    return graph if task.task_id in graph.tasks else RunGraphs(ctx, run).of_task(task.task_id)
 
 
 def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
@@ -309,45 +315,41 @@ def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
     return graph.tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
 
 
-def _instance(visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
+def _instance(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
-    reason = "; ".join(str(each) for each in (visit.reason(task.reason), failure) if each)
+    reason = "; ".join(str(each) for each in (ctx.visible_reason(task.reason), failure) if each)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
     return Instance(
-        **_shared(visit, run, task, attempt, _graph_of(visit, run, task)),
+        **_shared(ctx, run, task, attempt, _graph_of(ctx, run, task)),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
         start_date=task.started_at,
         end_date=task.ended_at,
         duration=seconds(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
-        reason=masking.mask_value(visit, reason or None),
+        reason=masking.mask_value(ctx, reason or None),
         try_number=task.try_number,
         logical_date=run.logical_date,
         run_after=run.run_after,
-        note=masking.mask_value(visit, task.note),
-        rendered_map_index=masking.mask_value(visit, task.label) or index,
-        rendered_fields=masking.mask_rendered_fields(
-            visit, runs.get_rendering(visit.tx, task.key) if attempt else None
-        ),
+        note=masking.mask_value(ctx, task.note),
+        rendered_map_index=masking.mask_value(ctx, task.label) or index,
+        rendered_fields=masking.mask_rendered_fields(ctx, runs.get_rendering(ctx.tx, task.key) if attempt else None),
     )
 
 
-def _try(visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
+def _try(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
     return Try(
-        **_shared(visit, run, task, attempt, RunGraphs(visit, run).of_task(task.task_id, attempt)),
+        **_shared(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt)),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
         duration=seconds(attempt.started_at, attempt.ended_at),
         state=None if attempt.state is TaskState.NONE else attempt.state,
-        reason=masking.mask_value(visit, attempt.failure and str(attempt.failure)),
+        reason=masking.mask_value(ctx, attempt.failure and str(attempt.failure)),
         try_number=attempt.try_number,
     )
 
 
-def _shared(
-    visit: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph
-) -> dict[str, Any]:
-    spec, version = _spec(graph, task), dag_code.version_of_attempt(visit, run, attempt)
+def _shared(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph) -> dict[str, Any]:
+    spec, version = _spec(graph, task), dag_code.version_of_attempt(ctx, run, attempt)
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,
@@ -355,18 +357,18 @@ def _shared(
         "map_index": task.map_index,
         "max_tries": task.max_tries,
         "task_display_name": spec.display_name or spec.task_id,
-        "dag_display_name": visit.title_of(run.dag_id),
+        "dag_display_name": ctx.display_name(run.dag_id),
         "hostname": attempt and attempt.hostname,
         "pool": spec.pool,
         "pool_slots": spec.pool_slots,
         "queue": spec.queue,
         "executor": spec.executor,
-        "executor_config": masking.mask_executor_config(visit, spec.executor_config),
+        "executor_config": masking.mask_executor_config(ctx, spec.executor_config),
         "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,
-        "dag_version": version and dag_files.described(visit, version),
+        "dag_version": version and dag_files.described(ctx, version),
     }
 
 
@@ -388,7 +390,7 @@ class Log(BaseModel):
 @logs_router.get(TASK + "/logs/{try_number}", response_model=Log)
 @requires(Permission.READ)
 def get_log(
-    visit: Ctx,
+    ctx: Ctx,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -399,19 +401,19 @@ def get_log(
     accept: Annotated[str, Header()] = "*/*",
 ) -> Response:
     """Up to 1 MiB, with a token if there may be more. `full_content` or `Accept: application/x-ndjson` gives all."""
-    run, _, _ = named(visit, dag_id, dag_run_id, task_id, map_index)
-    attempt = lookups.get_attempt(visit.tx, run, task_id, map_index, try_number)
-    visit.close()
-    log, start = visit.site.log(attempt.log), int(token or 0)
+    run, _, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
+    attempt = lookups.get_attempt(ctx.tx, run, task_id, map_index, try_number)
+    ctx.close()
+    log, start = ctx.app.open_log(attempt.log), int(token or 0)
     remaining = pages_from(log, start)
     first = list(itertools.islice(remaining, 1))  # While a failure can still be told by the status.
     every = itertools.chain(first, remaining)
     if accept.startswith(_NDJSON):
-        lines = (b"\n".join([*_messages(visit.masker, page), b""]) for page in every)
+        lines = (b"\n".join([*_messages(ctx.masker, page), b""]) for page in every)
         return StreamingResponse(lines, media_type=_NDJSON)
     pages = every if full_content else first
     return StreamingResponse(
-        _as_one(visit.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
+        _as_one(ctx.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
     )
 
 

@@ -18,8 +18,8 @@ from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.task_api import MAX_XCOM_BYTES
 from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, ClaimRequest, SyncRequest, TaskMessage
-from windward.store.db.database import StoreUnavailableError
-from windward.web.core.state import AppState
+from windward.queries.lookups import StoreUnavailableError
+from windward.web.core.context import AppState
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ MAX_OPEN_BYTES, MAX_HELD_BYTES = 64 << 10, 2 * MAX_XCOM_BYTES
 
 
 class WorkerRoutes:
-    def __init__(self, site: AppState, others: ASGIApp) -> None:
-        self._site, self._gateway, self._others = site, site.server.worker_api, others
+    def __init__(self, app: AppState, others: ASGIApp) -> None:
+        self._app, self._gateway, self._others = app, app.server.worker_api, others
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith(f"{PATH}/"):
@@ -49,7 +49,7 @@ class WorkerRoutes:
         except ForbiddenError as error:
             return 403, str(error)
         except (WindwardError, msgspec.DecodeError, ClientDisconnect) as error:
-            return 400, self._site.server.masker.mask(str(error))
+            return 400, self._app.server.masker.mask(str(error))
         except Exception as error:  # A 500 would be asked again for ever.
             log.exception("A worker's request failed")
             return 400, f"The server could not answer ({type(error).__name__}). See its output."
@@ -72,7 +72,7 @@ class WorkerRoutes:
         return await self._in_the_server(gateway.post(holder, log_name, body))
 
     async def _in_the_server(self, work: Coroutine[Any, Any, object]) -> object:
-        if not (loop := self._site.server.loop) or loop.is_closed():
+        if not (loop := self._app.server.loop) or loop.is_closed():
             work.close()
             raise StoreUnavailableError("The server is starting or stopping.")
         done = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

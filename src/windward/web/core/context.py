@@ -1,229 +1,131 @@
-"""One request by one user: a view of the store that has only what that user may see."""
+"""The state that all requests share, and the context of one request."""
 
+import asyncio
+import concurrent.futures
 import contextlib
-from collections.abc import Collection, Iterator
-from datetime import UTC, datetime
-from functools import cached_property
-from typing import TypeVar
-
-from msgspec.structs import replace
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, TypeVar
 
 from windward import client
-from windward.auth import UserManager
-from windward.engine.graph import Graph
-from windward.model.access import DAG_PERMISSIONS, Permission, User, lowest_role_with
-from windward.model.assets import uri_key
-from windward.model.errors import ForbiddenError, NotFoundError, suggestion
+from windward.auth import Logins, UserManager
+from windward.model.access import User
+from windward.model.connections import ConnectionSpec
+from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.i18n import Phrase
-from windward.model.ids import MAX_ID_LENGTH, numeric_id
-from windward.model.plans import Plan, Selection
-from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import AssetCursor, AssetEvent, Backfill, Dag, Pool, Run
+from windward.model.records import Dag, Run, TaskInstance
+from windward.protocol.commands import BackfillRequest
+from windward.protocol.jobs import TryConnection
+from windward.protocol.reports import RenderResult
 from windward.protocol.task_api import Request
-from windward.queries import lineage, lookups, plans, pool_usage, summaries, visibility
+from windward.queries import backfills, log_reader, task_api
 from windward.queries.listings import Op, Search
-from windward.queries.lookups import get_pools
-from windward.queries.why import EXTERNAL_WAIT_REASONS
-from windward.store import assets, backfills, dags
-from windward.store.dags import DagVersion
-from windward.store.db.database import Transaction
-from windward.web.core.state import AppState
+from windward.queries.reader import Reader
+from windward.server.server import Server
+from windward.settings import Settings
+from windward.store.db.database import Store
+from windward.worker.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 
 #: In a path, stands for every DAG, run or task.
 ANY = "~"
-#: What the name of an actor starts with if it is a task.
-_TASK = "task "
+#: The scheduler is stalled after this long without a heartbeat. Even an idle one sends one every few seconds.
+STALLED_SECONDS = 30
+#: How many seconds a request waits for a part of a log in object storage.
+LOG_TIMEOUT = 15
+
+#: Limits how many requests run user code at once.
+_user_code_slots = threading.BoundedSemaphore(2)
 
 
-class RequestContext:
-    def __init__(self, site: AppState, user: User, token: str) -> None:
-        self.site, self.user, self.token = site, user, token
-        self.masker = site.server.masker
-        self.now = datetime.now(UTC)
-        self._reading = contextlib.ExitStack()
-        self._dags: dict[str, Dag | None] = {}
-        self._versions: dict[str, list[DagVersion]] = {}
+class AppState:
+    """What all requests to one server share."""
 
-    @cached_property
-    def tx(self) -> Transaction:
-        """A read transaction that returns only the rows which the user may see."""
-        tx = self._reading.enter_context(self.site.store.read())
-        visibility.restrict(tx, self.user)
-        return tx
+    def __init__(self, settings: Settings, store: Store, server: Server) -> None:
+        self.settings, self.store, self.server = settings, store, server
+        self.logins = Logins(store, timedelta(seconds=settings.api_auth.jwt_expiration_time))
+        self.open_log = log_reader.log_opener(store, settings, min(settings.storage.timeout, LOG_TIMEOUT))
+        #: Set when the server stops, to end open streams.
+        self.closing = threading.Event()
+        self.started_at = datetime.now(UTC)
 
-    @cached_property
-    def troubled_assets(self) -> list[AssetCursor]:
-        return assets.failing_cursors(self.tx)
+    @property
+    def heartbeat_age(self) -> timedelta:
+        """The time since the scheduler's last heartbeat."""
+        return timedelta(seconds=time.monotonic() - self.server.heartbeat)
 
-    @cached_property
-    def pending_asset_keys(self) -> dict[str, set[str]]:
-        return summaries.pending_asset_keys(self.tx)
+    @property
+    def is_scheduling(self) -> bool:
+        """Whether the scheduler has a recent heartbeat and no error."""
+        return not self.server.scheduler_error and self.heartbeat_age.total_seconds() < STALLED_SECONDS
 
-    def close(self, error: BaseException | None = None) -> None:
-        """End the present view. The next read sees whatever has changed.
 
-        If `error` is the database's, this raises what the store makes of it.
-        """
-        for name in ("tx", "_all_dags", "troubled_assets", "broken_paths", "pending_asset_keys"):
-            vars(self).pop(name, None)
-        self._dags.clear()
-        self._versions.clear()
-        if error:
-            self._reading.__exit__(type(error), error, error.__traceback__)
-        else:
-            self._reading.close()
+class RequestContext(Reader):
+    """One request by a user who is logged in. It reads as a `Reader`, sends commands and runs user code."""
 
-    def send(self, command: Request[T]) -> T:
-        self.close()
-        return client.send(self.site.store, self.site.settings, command, self.user.username)
+    def __init__(self, app: AppState, user: User, token: str) -> None:
+        super().__init__(app.store, app.settings, app.server.masker, user)
+        self.app, self.token = app, token
 
-    def plan_clear(self, selection: Selection) -> Plan:
-        """Plan a clear, and check that the user may edit every DAG that an ExternalTaskMarker leads it to."""
-        self.dag(selection.dag_id, Permission.EDIT)
-        with visibility.unrestricted(self.tx):
-            plan = plans.plan_clear(self.tx, selection)
-        return self.allowed(plan)
-
-    def allowed(self, plan: Plan, right: Permission = Permission.EDIT) -> Plan:
-        """Check the user's right on each DAG of a plan, and return the plan without its hidden consumers."""
-        hidden = self.hidden_dags()
-        for dag_id in {run.dag_id for run in plan.runs}:
-            if dag_id in hidden:
-                fix = Phrase("This involves a DAG whose access_control lets none of your roles see it.")
-                raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
-            self.dag(dag_id, right)
-        return replace(plan, consumers=[dag_id for dag_id in plan.consumers if dag_id not in hidden])
-
-    @contextlib.contextmanager
-    def registry(self) -> Iterator[UserManager]:
-        self.close()
-        with self.site.store.write() as tx:
-            yield UserManager(tx, self.user.username, self.now)
-
-    def may(self, right: Permission, dag: Dag | None = None) -> bool:
-        return self.user.may(right, dag.spec.access_control if dag else None)
-
-    def require(self, right: Permission, dag: Dag | None = None) -> None:
-        if self.may(right, dag):
-            return
-        if dag and dag.spec.access_control and right in DAG_PERMISSIONS.values():
-            fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
-        else:
-            fix = Phrase("That takes the role {role}.", role=lowest_role_with(right))
-        raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(right), fix=fix))
-
-    def dag(self, dag_id: str, right: Permission = Permission.READ) -> Dag:
-        if not (found := self.find_dag(dag_id)):
-            fix = suggestion(dag_id, [each.dag_id for each in self.current_dags()])
-            # A hidden DAG looks like an unknown one. As in Airflow, the status depends only on the user's roles.
-            error = NotFoundError if self.may(right) else ForbiddenError
-            raise error(f"There is no DAG {dag_id[:MAX_ID_LENGTH]!r}. {fix}".strip())
-        self.require(right, found)
-        return found
-
-    def find_dag(self, dag_id: str) -> Dag | None:
-        if dag_id not in self._dags:
-            self._dags[dag_id] = dags.get_dag(self.tx, dag_id)
-        return self._dags[dag_id]
-
-    @cached_property
-    def _all_dags(self) -> list[Dag]:
-        found = dags.list_dags(self.tx)
-        self._dags |= {dag.dag_id: dag for dag in found}
-        return found
-
-    def dags(self, right: Permission = Permission.READ) -> list[Dag]:
-        """With those whose file is gone."""
-        return [dag for dag in self._all_dags if self.may(right, dag)]
-
-    def current_dags(self, right: Permission = Permission.READ) -> list[Dag]:
-        return [dag for dag in self.dags(right) if not dag.removed_at]
-
-    @cached_property
-    def broken_paths(self) -> set[str]:
-        """The paths of all files with an import error. Hidden ones are included, so never show these."""
-        with visibility.unrestricted(self.tx):
-            return {file.path for file in dags.broken_files(self.tx)}
-
-    def within(self, search: Search, dag_id: str) -> Search:
+    def narrow_to_dag(self, search: Search, dag_id: str) -> Search:
         """Return the search, narrowed to one DAG unless `dag_id` is `ANY`."""
         return search if dag_id == ANY else search.where("dag_id", Op.EQUAL, self.dag(dag_id).dag_id)
 
-    def hidden_dags(self) -> dict[str, Dag]:
-        return visibility.hidden_dags(self.tx)
+    def send(self, command: Request[T]) -> T:
+        """Send a command to the scheduler as this user, and return its reply. Later reads see its effect."""
+        self.close()
+        return client.send(self._store, self.settings, command, self.user.username)
 
-    def is_in_hidden_dag(self, name: str) -> bool:
-        """Return whether `DAG` or `DAG.TASK` is of a DAG that the user may not see. Both ids can contain dots."""
-        parts, hidden = name.split("."), self.hidden_dags()
-        return any(".".join(parts[:count]) in hidden for count in range(1, len(parts) + 1))
+    @contextlib.contextmanager
+    def user_manager(self) -> Iterator[UserManager]:
+        """Open a write transaction for changes to users, roles and tokens."""
+        self.close()
+        with self._store.write() as tx:
+            yield UserManager(tx, self.user.username, self.now)
 
-    def actor(self, name: str | None) -> str | None:
-        """Return the name of whoever triggered a run, as the user may see it."""
-        if name and name.startswith(_TASK) and self.is_in_hidden_dag(name.removeprefix(_TASK)):
-            return Phrase("a task that you may not see")
-        return name
+    def backfill_request(self, dag: Dag, **options: Any) -> BackfillRequest:
+        """Return a backfill request. The options are those of `backfills.build_request`."""
+        ask_timetable = partial(client.timetable_intervals, self._store, self.settings)
+        return backfills.build_request(self.tx, dag, ask_timetable, **options)
 
-    def reason(self, reason: Reason | None) -> Reason | None:
-        """Return why a task waits, without the name or the progress of a DAG that the user may not see."""
-        if reason and reason.code in EXTERNAL_WAIT_REASONS and self.is_in_hidden_dag(reason.subject):
-            return Reason(ReasonCode.EXTERNAL_TASK, detail=Phrase("a DAG that you may not see"))
-        return reason
+    def preview_unpause(self, dag: Dag, catch_up: backfills.CatchUp, max_runs: int) -> backfills.UnpausePreview:
+        """Return what unpausing a DAG would start."""
+        count_due = partial(client.due_runs, self._store, self.settings)
+        return backfills.preview_unpause(self.tx, dag, count_due, catch_up, self.now, max_runs)
 
-    def run(self, dag_id: str, run_id: str) -> Run:
-        return lookups.get_run(self.tx, self.dag(dag_id).dag_id, run_id)
+    def render_templates(self, run: Run, instance: TaskInstance) -> RenderResult:
+        """Render the templates of a task instance that has not run, with the current code. The result is masked."""
+        job = task_api.render_job(self.tx, self.dag(run.dag_id), run, instance)
+        return self._run_user_code(lambda supervisor: supervisor.preview(job))
 
-    def pools(self) -> dict[str, Pool]:
-        return get_pools(self.tx, self.site.settings)
+    def test_connection(self, connection: ConnectionSpec) -> tuple[bool, str]:
+        """Return whether a connection works, and its hook's message, masked."""
+        if self.settings.core.test_connection.lower() != "enabled":
+            message = Phrase(
+                "Testing connections is off, since it makes the server call out. Set [core] test_connection to Enabled."
+            )
+            raise ForbiddenError(message)
+        result = self._run_user_code(lambda supervisor: supervisor.try_connection(TryConnection(connection)))
+        return result.works, result.message
 
-    def usage(self) -> dict[str, pool_usage.PoolUsage]:
-        """Return the usage of each pool by the DAGs that the user may see."""
-        return pool_usage.usage_by_pool(self.tx, self.pools())
-
-    def assets(self) -> list[lineage.DeclaredAsset]:
-        return lineage.assets_of(self.current_dags())
-
-    def latest_event(self, uri: str) -> AssetEvent | None:
-        found = assets.latest_events(self.tx, uri_key(uri), 1)
-        return found[0][0] if found else None
-
-    def queued_events(self, dag_id: str) -> list[tuple[str, datetime]]:
-        """Return the asset URI and the time of each event that waits for a DAG, even if its source is hidden."""
-        self.dag(dag_id)
-        with visibility.unrestricted(self.tx):
-            return [(event.uri, event.created_at) for event in assets.queued_events(self.tx, dag_id)]
-
-    def asset(self, number: int) -> lineage.DeclaredAsset:
-        for each in self.assets():
-            if numeric_id(each.asset.uri) == number:
-                return each
-        raise NotFoundError(f"No DAG declares an asset with the id {number}.")
-
-    def backfill(self, key: int, right: Permission = Permission.READ) -> Backfill:
-        found = backfills.by_id(self.tx, key)
-        if not found:
-            raise NotFoundError(f"There is no backfill {key}.")
-        self.dag(found.dag_id, right)
-        return found
-
-    def graph(self, of: Dag | Run) -> Graph:
-        return lookups.get_graph(self.tx, of.graph)
-
-    def versions(self, dag_id: str) -> list[DagVersion]:
-        self.load_versions([dag_id])
-        return self._versions[dag_id]
-
-    def load_versions(self, dag_ids: Collection[str]) -> None:
-        """Read the versions of many DAGs in one query, so that `versions` needs none for each."""
-        if missing := set(dag_ids) - self._versions.keys():
-            self._versions |= summaries.versions_by_dag(self.tx, missing)
-
-    def position(self) -> summaries.ChangePosition:
-        """Return the store's change position, which must be the same for every user."""
-        with visibility.unrestricted(self.tx):
-            return summaries.change_position(self.tx)
-
-    def title_of(self, dag_id: str) -> str:
-        dag = self.find_dag(dag_id)
-        return (dag and dag.spec.display_name) or dag_id
+    def _run_user_code(self, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+        """Run a job in a supervised runner that can only read. User code never runs in the server."""
+        server = self.app.server
+        if not server.loop or server.loop.is_closed():
+            raise WindwardError(Phrase("the server is not running"))
+        if not _user_code_slots.acquire(timeout=1):
+            raise WindwardError(Phrase("Two such requests are under way already. Try again in a moment."))
+        # The supervisor ends a job that is too slow. This limit is for a scheduler that has stalled.
+        seconds = round(3 * self.settings.core.dagbag_import_timeout)
+        future = asyncio.run_coroutine_threadsafe(server.run_read_only(job), server.loop)
+        try:
+            return future.result(seconds)
+        except (TimeoutError, concurrent.futures.CancelledError):
+            future.cancel()
+            raise WindwardError(Phrase("There was no answer in {seconds} s.", seconds=seconds)) from None
+        finally:
+            _user_code_slots.release()

@@ -2,15 +2,27 @@
 
 import html
 import json
+import logging
 import re
+import uuid
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from windward.auth import NotLoggedInError, TooManyAttemptsError
+from windward.model.errors import ConflictError, ForbiddenError, NotFoundError, WindwardError
+from windward.model.i18n import Phrase
+from windward.queries.formatting import error_message, json_safe
+from windward.queries.log_reader import UnreadableLogError
+from windward.queries.lookups import StoreUnavailableError
 from windward.secrets.masking import Masker
 
 MAX_BODY_BYTES = 20 << 20
@@ -224,3 +236,58 @@ def _mask_fields(masker: Masker, value: Any, field: str = "") -> Any:
         case str() if not _IDENTIFIER.fullmatch(field):
             return masker.mask(value)
     return value
+
+
+log = logging.getLogger(__name__)
+
+_FOR_PROGRAMS = ("/api/", "/auth/", "/metrics", "/health", "/openapi.json", "/events")
+_STATUSES = {
+    NotLoggedInError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    TooManyAttemptsError: 429,
+    StoreUnavailableError: 503,
+    UnreadableLogError: 503,
+}
+
+
+def status_code_for(error: WindwardError) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
+
+
+def install_handlers(app: FastAPI, as_page: Callable[[Request, int, str], Response]) -> None:
+    def refuse(request: Request, error: Exception) -> Response:
+        status, detail, headers = _judged(request, error)
+        if request.url.path.startswith(_FOR_PROGRAMS):
+            return JSONResponse({"detail": json_safe(detail)}, status, headers)
+        return as_page(request, status, detail if isinstance(detail, str) else "")
+
+    for kind in (WindwardError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+
+
+def _judged(request: Request, error: Exception) -> tuple[int, object, dict[str, str]]:
+    headers = {}
+    detail: object
+    match error:
+        case RequestValidationError():
+            # Not the input, which may be a password or a megabyte.
+            faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()[:20]]
+            status, detail = 422, faults
+        case HTTPException():
+            status, detail, headers = error.status_code, error.detail, dict(error.headers or {})
+        case WindwardError():
+            status, detail = status_code_for(error), error_message(request.app.state.app.server.masker, error)
+        case _:
+            name = uuid.uuid4().hex[:8]
+            log.error("Request %s, %s %r, failed", name, request.method, request.url.path)
+            status, detail = (
+                500,
+                Phrase("Windward has a fault. The server's output tells of it, as request {name}.", name=name),
+            )
+    if isinstance(error, TooManyAttemptsError):
+        headers["Retry-After"] = str(error.seconds)
+    if isinstance(error, NotLoggedInError):
+        headers["WWW-Authenticate"] = "Bearer"
+    return status, detail, headers

@@ -9,7 +9,6 @@ from windward import auth
 from windward.model.i18n import Phrase
 from windward.model.ids import digest
 from windward.queries import etags
-from windward.store import auth as stored
 from windward.web.core import security
 from windward.web.core.security import Open, requires
 from windward.web.ui import links
@@ -22,22 +21,22 @@ login_router = ui_router()
 @login_router.api_route("/login", methods=GET_AND_POST)
 @requires(Open.TO_ALL)
 def login(view: CurrentPublicView) -> Response:
-    form, site, client = view.form, view.site, view.request.client
+    form, app, client = view.form, view.app, view.request.client
     with form.attempt():
         if form.posted:
             address = client.host if client else ""
-            return _enter(view, security.log_in(site, form.text("username"), form.raw("password"), address))
+            return _enter(view, app.logins.log_in(form.text("username"), form.raw("password"), address))
         if form.text("token"):
-            return _enter(view, security.log_in_by_link(site, form.text("token")))
+            return _enter(view, app.logins.log_in_by_link(form.text("token")))
     return view.page("login.html")
 
 
 @login_router.post("/logout")
 @requires(Open.TO_USERS)
 def logout(view: CurrentView) -> Response:
-    security.log_out(view.site, view.visit.token)
+    view.app.logins.log_out(view.ctx.token)
     response = view.done(to="/login")
-    response.delete_cookie(security.cookie_name(view.site))
+    response.delete_cookie(security.cookie_name(view.app))
     return response
 
 
@@ -64,10 +63,10 @@ def keys(view: CurrentView) -> Response:
 
 
 def _enter(view: PublicView, token: str) -> Response:
-    site, response = view.site, view.done(to=links.local(view.form.text("next")))
-    secure = view.request.url.scheme == "https" or site.settings.base_url.startswith("https:")
-    seconds = int(security.login_lifetime(site).total_seconds())
-    response.set_cookie(security.cookie_name(site), token, seconds, httponly=True, samesite="lax", secure=secure)
+    app, response = view.app, view.done(to=links.local(view.form.text("next")))
+    secure = view.request.url.scheme == "https" or app.settings.base_url.startswith("https:")
+    seconds = int(app.logins.lifetime.total_seconds())
+    response.set_cookie(security.cookie_name(app), token, seconds, httponly=True, samesite="lax", secure=secure)
     return response
 
 
@@ -82,9 +81,9 @@ router = ui_router()
 @router.api_route("/account", methods=GET_AND_POST)
 @requires(Open.TO_USERS)
 def account(view: CurrentView) -> Response:
-    form, visit = view.form, view.visit
-    user = auth.get_user(visit.tx, visit.user.username)
-    edit = EditForm(form, etags.user_etag(visit.tx, user.username), {"email": user.email})
+    form, ctx = view.form, view.ctx
+    user = auth.get_user(ctx.tx, ctx.user.username)
+    edit = EditForm(form, etags.user_etag(ctx.tx, user.username), {"email": user.email})
     with form.attempt():
         if form.confirms():
             etag = edit.checked_etag()
@@ -92,21 +91,19 @@ def account(view: CurrentView) -> Response:
             if form.raw("password") != form.raw("repeated"):
                 raise FieldError("repeated", Phrase("The two new passwords differ."))
             hashed = auth.hash_password(form.raw("password")) if form.raw("password") else None
-            with visit.registry() as registry:
+            with ctx.user_manager() as registry:
                 etags.check(etag, etags.user_etag(registry.tx, user.username))
                 registry.set_email(user.username, edit.line("email"))
                 if hashed:
-                    registry.set_password(user.username, hashed, keep_token=digest(visit.token))
+                    registry.set_password(user.username, hashed, keep_token=digest(ctx.token))
             return view.done(Phrase("Saved {name}.", name=user.username))
     return view.page("sheets/account.html", edit=edit)
 
 
 def _check_current_password(view: View) -> None:
-    username, password = view.visit.user.username, view.form.raw("current_password")
+    username, password = view.ctx.user.username, view.form.raw("current_password")
     if not password:
         raise FieldError("current_password", Phrase("Fill in the field that is marked."))
     address = view.request.client.host if view.request.client else ""
-    if not security.check_password(
-        view.site, username, password, address, stored.password_hash(view.visit.tx, username)
-    ):
+    if not view.app.logins.check_password(username, password, address):
         raise FieldError("current_password", Phrase("The current password is wrong."))

@@ -13,12 +13,9 @@ from windward.model.i18n import Phrase
 from windward.model.records import AssetEvent, Dag, DeliveryStatus, Run
 from windward.model.spec import WatcherSpec
 from windward.protocol.commands import EmitAssetEvent
-from windward.queries import deliveries, lineage, listings
-from windward.queries.lineage import DagDependency, DeclaredAsset
+from windward.queries import assets, listings, runs
+from windward.queries.assets import DagDependency, DeclaredAsset
 from windward.queries.listings import Search
-from windward.store import assets, runs
-from windward.web.core import diagnosis
-from windward.web.core.masking import mask_text
 from windward.web.core.security import requires
 from windward.web.ui import links
 from windward.web.ui.components import status
@@ -50,13 +47,13 @@ def _connected_assets(every: list[DeclaredAsset], centre: DeclaredAsset) -> list
 
 
 def _lineage_graph(view: View, datasets: Iterable[DeclaredAsset], centre: DeclaredAsset | None) -> dict[str, Any]:
-    drawing, latest, placed = Drawing(), runs.latest_by_dag(view.visit.tx), None
+    drawing, latest, placed = Drawing(), runs.latest_by_dag(view.ctx.tx), None
 
     def dag(dag_id: str) -> str:
-        state, paused = display_state(latest[dag_id][-1]) if dag_id in latest else "none", view.visit.dag(dag_id).paused
+        state, paused = display_state(latest[dag_id][-1]) if dag_id in latest else "none", view.ctx.dag(dag_id).paused
         detail = view.words.say("Paused DAG") if paused else "DAG"
         drawing.boxes.setdefault(
-            f"dag:{dag_id}", Box(dag_id, view.visit.title_of(dag_id), ["dag"], links.dag(dag_id), detail, state)
+            f"dag:{dag_id}", Box(dag_id, view.ctx.display_name(dag_id), ["dag"], links.dag(dag_id), detail, state)
         )
         return f"dag:{dag_id}"
 
@@ -84,10 +81,8 @@ def _lineage_graph(view: View, datasets: Iterable[DeclaredAsset], centre: Declar
 
 def visible_dependencies(view: View) -> list[DagDependency]:
     """Less those with a hidden DAG at either end."""
-    hidden = set(view.visit.hidden_dags())
-    return [
-        tie for tie in lineage.dependencies_of(view.visit.dags()) if hidden.isdisjoint((tie.upstream, tie.downstream))
-    ]
+    hidden = set(view.ctx.hidden_dags())
+    return [tie for tie in assets.dependencies_of(view.ctx.dags()) if hidden.isdisjoint((tie.upstream, tie.downstream))]
 
 
 def dependency_label(view: View, tie: DagDependency) -> str:
@@ -95,12 +90,12 @@ def dependency_label(view: View, tie: DagDependency) -> str:
 
 
 def _ties_to_draw(view: View, drawn_dags: list[str], centre: DeclaredAsset | None) -> list[DagDependency]:
-    current = {dag.dag_id for dag in view.visit.current_dags()}
+    current = {dag.dag_id for dag in view.ctx.current_dags()}
     every = [tie for tie in visible_dependencies(view) if tie.upstream != tie.downstream]
     every = [tie for tie in every if current.issuperset((tie.upstream, tie.downstream))]
     wanted = view.form.text("q").casefold()
     matching = [] if centre else [dag_id for dag_id in current if wanted in dag_id.casefold()]
-    return lineage.connected_dependencies(every, [*drawn_dags, *matching])
+    return assets.connected_dependencies(every, [*drawn_dags, *matching])
 
 
 router = ui_router()
@@ -130,15 +125,15 @@ class Event:
 @router.get("/datasets")
 @requires(Permission.BROWSE)
 def list_datasets(view: CurrentView) -> Response:
-    wanted, every = view.form.text("q").casefold(), view.visit.assets()
+    wanted, every = view.form.text("q").casefold(), view.ctx.assets()
     found = [
         each
         for each in every
         if wanted in " ".join([each.asset.title, each.asset.uri, *each.producers, *each.consumers]).casefold()
     ]
     page = paginate(view.form, found, ROWS)
-    latest = {each.asset.uri: view.visit.latest_event(each.asset.uri) for each in page.rows}
-    problems = {each.asset.uri: diagnosis.asset_errors(view.visit, each) for each in page.rows}
+    latest = {each.asset.uri: view.ctx.latest_event(each.asset.uri) for each in page.rows}
+    problems = {each.asset.uri: view.ctx.asset_errors(each) for each in page.rows}
     return view.page(
         "datasets.html",
         page=page,
@@ -152,84 +147,84 @@ def list_datasets(view: CurrentView) -> Response:
 @router.get("/datasets/{number}")
 @requires(Permission.BROWSE)
 def dataset(view: CurrentView, number: int) -> Response:
-    visit, skip = view.visit, view.form.offset("skip")
-    found = visit.asset(number)
-    events = listings.asset_events(visit.tx, Search(order=["-id"], limit=EVENTS, offset=skip), uri_key(found.asset.uri))
+    ctx, skip = view.ctx, view.form.offset("skip")
+    found = ctx.asset(number)
+    events = listings.asset_events(ctx.tx, Search(order=["-id"], limit=EVENTS, offset=skip), uri_key(found.asset.uri))
     producers = dict.fromkeys(dag_id for dag_id, _ in found.tasks("outlet"))
     return view.page(
         "dataset.html",
         dataset=found,
         consumers=_consumers(view, found),
-        problems=diagnosis.asset_errors(visit, found),
-        listeners=dict.fromkeys(map(deliveries.watcher_name, _watchers(view, found))),
+        problems=ctx.asset_errors(found),
+        listeners=dict.fromkeys(map(assets.watcher_name, _watchers(view, found))),
         watchers=[
             (dag.dag_id, each)
-            for dag in visit.current_dags()
+            for dag in ctx.current_dags()
             for each in dag.spec.references
             if each.kind == "watches" and each.name in producers
         ],
         page=Pagination([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),
-        **_lineage_graph(view, _connected_assets(visit.assets(), found), found),
+        **_lineage_graph(view, _connected_assets(ctx.assets(), found), found),
     )
 
 
 @router.api_route("/datasets/{number}/event", methods=GET_AND_POST)
 @requires(Permission.EMIT)
 def record_event(view: CurrentView, number: int) -> Response:
-    found = view.visit.asset(number)
+    found = view.ctx.asset(number)
     with view.form.attempt():
         extra = json.dumps(view.form.object("extra")).encode()
         if view.form.confirms():
-            view.visit.send(
+            view.ctx.send(
                 EmitAssetEvent(found.asset.uri, found.asset.name, extra, view.form.text("partition_key") or None)
             )
             return view.done(Phrase("The event is recorded."))
     return view.page("sheets/event.html", dataset=found, forecasts=_forecasts(view, found))
 
 
-def _forecasts(view: View, found: DeclaredAsset) -> list[tuple[Dag, deliveries.Forecast]]:
+def _forecasts(view: View, found: DeclaredAsset) -> list[tuple[Dag, assets.Forecast]]:
     """Return what each consumer would do with the event. One whose file has just gone still keeps it."""
-    visit, key = view.visit, view.form.text("partition_key") or None
+    ctx, key = view.ctx, view.form.text("partition_key") or None
     forecasts = []
-    for dag in visit.dags():
+    for dag in ctx.dags():
         if not set(expression_keys(dag.spec.timing.assets)).isdisjoint(found.asset.keys):
-            forecast = deliveries.forecast(visit.tx, dag, found.asset, key, visit.now)
-            forecasts.append((dag, forecast._replace(text=mask_text(visit.masker, forecast.text))))
+            forecast = assets.forecast(ctx.tx, dag, found.asset, key, ctx.now)
+            forecasts.append((dag, forecast))
     return forecasts
 
 
 def _watchers(view: View, found: DeclaredAsset) -> list[WatcherSpec]:
-    return [each for dag in view.visit.dags() for each in dag.spec.watchers if each.asset.uri == found.asset.uri]
+    return [each for dag in view.ctx.dags() for each in dag.spec.watchers if each.asset.uri == found.asset.uri]
 
 
 def _consumers(view: View, found: DeclaredAsset) -> list[Consumer]:
     def consumer(dag: Dag) -> Consumer:
-        condition, updated = dag.spec.timing.assets, assets.updated_keys(view.visit.tx, dag.dag_id)
+        condition, updated = dag.spec.timing.assets, assets.updated_keys(view.ctx.tx, dag.dag_id)
         checklist = {format_expression(AssetUpdated(key)): key in updated for key in expression_keys(condition)}
         gate = dag.spec.timing.event_filter_for(found.asset.uri)
         gates = [f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name)]
-        return Consumer(dag, checklist, status.describe_asset_condition(view.visit, dag), gates)
+        return Consumer(dag, checklist, status.describe_asset_condition(view.ctx, dag), gates)
 
-    return [consumer(view.visit.dag(dag_id)) for dag_id in found.consumers]
+    return [consumer(view.ctx.dag(dag_id)) for dag_id in found.consumers]
 
 
 def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
     def said(dag_id: str, fate: DeliveryStatus, run_id: str | None) -> str:
-        run = runs.by_run_id(view.visit.tx, dag_id, run_id) if run_id else None
-        others = assets.count_triggering_events(view.visit.tx, run.id) - 1 if run else 0
+        run = runs.by_run_id(view.ctx.tx, dag_id, run_id) if run_id else None
+        others = assets.count_triggering_events(view.ctx.tx, run.id) - 1 if run else 0
         if others > 0:
-            words = deliveries.with_detail(
+            words = assets.with_detail(
                 Phrase("merged with {count:other event} into a run", count=others), details.get(dag_id)
             )
         else:
-            words = deliveries.describe_delivery(view.visit.tx, dag_id, fate, details.get(dag_id), view.visit.now)
-        return mask_text(view.visit.masker, words)
+            words = assets.describe_delivery(view.ctx.tx, dag_id, fate, details.get(dag_id), view.ctx.now)
+        return words
 
-    details = assets.delivery_details(view.visit.tx, event.id)
-    fates = assets.delivery_statuses(view.visit.tx, event.id)
+    details = assets.delivery_details(view.ctx.tx, event.id)
+    fates = assets.delivery_statuses(view.ctx.tx, event.id)
     return Event(
         event,
         source,
-        deliveries.describe_source(event, source),
+        assets.describe_source(event, source),
         [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates],
     )

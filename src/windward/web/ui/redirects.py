@@ -7,7 +7,7 @@ from fastapi import Response
 
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
-from windward.store import runs
+from windward.queries import runs
 from windward.timetables.datetimes import parse_datetime
 from windward.web.core.security import Open, requires
 from windward.web.ui import links
@@ -85,9 +85,7 @@ def _link(
     run, date = run or form.text("dag_run_id").replace(" ", "+"), form.text("execution_date").replace(" ", "+")
     if date and not run:
         with contextlib.suppress(WindwardError):
-            found = runs.by_logical_date(
-                view.visit.tx, view.visit.dag(dag).dag_id, parse_datetime(date, view.words.zone)
-            )
+            found = runs.by_logical_date(view.ctx.tx, view.ctx.dag(dag).dag_id, parse_datetime(date, view.words.zone))
             run = found.run_id if found else run
     index = map or form.text("map_index")
     in_panel = _PANEL_TABS.get(tab or "") if task else None

@@ -39,9 +39,9 @@ class Found(NamedTuple):
 @router.get("/search")
 @requires(Open.TO_USERS)
 def search(view: CurrentView) -> Response:
-    visit, words = view.visit, view.form.text("q").casefold().split()
-    dags = visit.current_dags()
-    pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if visit.may(right)}
+    ctx, words = view.ctx, view.form.text("q").casefold().split()
+    dags = ctx.current_dags()
+    pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if ctx.may(right)}
 
     def best(candidates: Iterator[Found]) -> list[Found]:
         texts = ((each, f"{each.title} {view.words.text(each.title)}".casefold()) for each in candidates)
@@ -53,7 +53,7 @@ def search(view: CurrentView) -> Response:
         )
         return list(islice(matching, MOST_OF_A_KIND + 1))  # One more tells the page that the list is cut.
 
-    datasets = visit.assets() if words and visit.may(Permission.BROWSE) else []
+    datasets = ctx.assets() if words and ctx.may(Permission.BROWSE) else []
     groups = {
         Phrase("DAGs"): best(
             Found(" ".join(dict.fromkeys([dag.dag_id, dag.spec.display_name or dag.dag_id])), links.dag(dag.dag_id))
@@ -70,16 +70,16 @@ def search(view: CurrentView) -> Response:
 
 def _tasks(view: View, dag: Dag) -> Iterator[Found]:
     words = view.form.text("q").casefold().split()
-    for task_id in view.visit.graph(dag).tasks:
+    for task_id in view.ctx.graph(dag).tasks:
         if any(word in task_id.casefold() for word in words):
             yield Found(task_id, links.dag(dag.dag_id, task=task_id), dag.dag_id)
 
 
 def _actions(view: View, dag: Dag) -> Iterator[Found]:
     dag_id = dag.dag_id
-    if view.visit.may(Permission.TRIGGER, dag):
+    if view.ctx.may(Permission.TRIGGER, dag):
         yield Found(Phrase("Trigger {dag}", dag=dag_id), links.dag(dag_id, "trigger"), is_action=True)
-    if view.visit.may(Permission.EDIT, dag):
+    if view.ctx.may(Permission.EDIT, dag):
         yield Found(Phrase("Re-run failed in {dag}", dag=dag_id), links.to("/rerun", dag=dag_id), is_action=True)
         if run_creation.has_time_schedule(dag):
             yield Found(Phrase("Backfill {dag}", dag=dag_id), links.to("/backfill", dag=dag_id), is_action=True)

@@ -15,8 +15,8 @@ from windward.engine import run_creation
 from windward.model.access import Permission
 from windward.model.errors import closest_match
 from windward.model.version import VERSION
-from windward.queries import formatting
-from windward.web.core import dag_code, statics
+from windward.queries import dag_code, formatting
+from windward.web.core import statics
 from windward.web.ui import links
 from windward.web.ui.i18n import LANGUAGES, RUN_TYPE_LABELS, SKIP_REASONS, STATE_LABELS, display_state
 

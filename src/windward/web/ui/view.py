@@ -12,12 +12,10 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from windward.model.i18n import Phrase
 from windward.model.states import TaskState
-from windward.queries import summaries
-from windward.web.core import masking
-from windward.web.core.context import RequestContext
-from windward.web.core.errors import status_code_for
+from windward.queries import formatting, masking, runs
+from windward.web.core.context import AppState, RequestContext
+from windward.web.core.middleware import status_code_for
 from windward.web.core.security import Ctx
-from windward.web.core.state import AppState
 from windward.web.ui import links, templating
 from windward.web.ui.components.forms import Form
 from windward.web.ui.i18n import LANGUAGES, Localizer
@@ -42,9 +40,9 @@ class PublicView:
 
     def __init__(self, request: Request, posted: Any = None) -> None:
         self.request, self.path = request, request.url.path
-        self.site: AppState = request.app.state.site
+        self.app: AppState = request.app.state.app
         asked = self.preference("language") or request.headers.get("accept-language", "")[:2].lower()
-        zone = find_zone(self.preference("zone")) or self.site.settings.zone
+        zone = find_zone(self.preference("zone")) or self.app.settings.zone
         self.words = Localizer(asked if asked in LANGUAGES else "en", zone)
         self.form = Form(request.query_params if posted is None else posted, zone, posted=posted is not None)
         #: What the address left open and the page has settled. Its links keep that.
@@ -78,7 +76,7 @@ class PublicView:
     def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         problem, notice = self.form.problem, unquote(self.request.cookies.get(_NOTICE, ""))
         context |= {"view": self, "form": self.form, "words": self.words, "_": self.words.html, "notice": notice}
-        context["problem"] = masking.error_message(self.site.server.masker, problem) if problem else None
+        context["problem"] = formatting.error_message(self.app.server.masker, problem) if problem else None
         html = templating.environment().get_template(template).render(context).encode(errors="backslashreplace")
         # A preview that shows a problem has done its job.
         refused = problem and self.form.posted and not self.form.is_preview
@@ -95,25 +93,25 @@ class PublicView:
 
 
 class View(PublicView):
-    def __init__(self, request: Request, visit: RequestContext, posted: Any) -> None:
+    def __init__(self, request: Request, ctx: RequestContext, posted: Any) -> None:
         super().__init__(request, posted)
-        self.visit = visit
+        self.ctx = ctx
 
     def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         """The position comes from the same transaction as the content, so that live updates miss nothing."""
-        tx = self.visit.tx
-        open_questions = sum(summaries.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
+        tx = self.ctx.tx
+        open_questions = sum(runs.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
         return super().page(
             template,
             status,
-            visit=self.visit,
-            position=self.visit.position(),
+            ctx=self.ctx,
+            position=self.ctx.change_position(),
             open_questions=open_questions,
             **context,
         )
 
     def masked(self, value: Any, name: str = "") -> Any:
-        return masking.mask_value(self.visit, value, name)
+        return masking.mask_value(self.ctx, value, name)
 
 
 async def _posted(request: Request) -> AsyncIterator[Any]:
@@ -128,8 +126,8 @@ async def _public_view(request: Request, posted: Annotated[Any, Depends(_posted)
     return PublicView(request, posted)
 
 
-async def _view(request: Request, visit: Ctx, posted: Annotated[Any, Depends(_posted)]) -> View:
-    return View(request, visit, posted)
+async def _view(request: Request, ctx: Ctx, posted: Annotated[Any, Depends(_posted)]) -> View:
+    return View(request, ctx, posted)
 
 
 CurrentPublicView = Annotated[PublicView, Depends(_public_view)]
@@ -148,7 +146,7 @@ def error_page(request: Request, status: int, detail: str) -> Response:
         wanted = view.link() if request.method == "GET" else view.back
         return RedirectResponse(links.to("/login", next=None if wanted == "/" else wanted), 303)
     # After a fault of the server's own, the store may not be there to read.
-    if status < 500 and (visit := getattr(request.state, "visit", None)):
-        with contextlib.closing(visit):
-            return View(request, visit, None).page("refusal.html", status, detail=detail, code=status)
+    if status < 500 and (ctx := getattr(request.state, "ctx", None)):
+        with contextlib.closing(ctx):
+            return View(request, ctx, None).page("refusal.html", status, detail=detail, code=status)
     return view.page("refusal.html", status, detail=detail, code=status)

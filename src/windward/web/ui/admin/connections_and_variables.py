@@ -12,11 +12,9 @@ from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
 from windward.protocol.commands import SetConnection, SetMany
 from windward.protocol.task_api import Precondition, SetVariable
-from windward.queries import etags, exports
+from windward.queries import etags, exports, formatting, lookups, masking
 from windward.secrets import files
 from windward.secrets.masking import MASK
-from windward.store import variables_and_connections
-from windward.web.core import masking, secret_fields, user_code
 from windward.web.core.context import RequestContext
 from windward.web.core.security import requires
 from windward.web.ui.admin import sections
@@ -60,7 +58,7 @@ KINDS = {
 @requires(Permission.OPERATE)
 def list_connections(view: CurrentView) -> Response:
     stored, outside = (
-        variables_and_connections.connection_ids(view.visit.tx),
+        lookups.connection_ids(view.ctx.tx),
         sections.names_in_environment(_CONNECTION_PREFIX),
     )
     page = paginate(view.form, sections.filter_names(view, sorted({*stored, *outside})), 100)
@@ -68,7 +66,7 @@ def list_connections(view: CurrentView) -> Response:
         view,
         "connections",
         page=page,
-        stored={name: secret_fields.masked_connection(view.visit, name) for name in page.rows if name in stored},
+        stored={name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored},
         outside=outside,
         undefined=sections.undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
     )
@@ -77,10 +75,10 @@ def list_connections(view: CurrentView) -> Response:
 @router.api_route("/admin/connections/edit", methods=GET_AND_POST)
 @requires(Permission.OPERATE)
 def edit_connection(view: CurrentView) -> Response:
-    form, visit, conn_id, tested = view.form, view.visit, view.form.raw("id"), None
+    form, ctx, conn_id, tested = view.form, view.ctx, view.form.raw("id"), None
     current, etag = ConnectionSpec(conn_id=conn_id), None
-    if conn_id and (not form.posted or conn_id in variables_and_connections.connection_ids(visit.tx)):
-        current, etag = secret_fields.masked_connection(visit, conn_id), etags.connection_etag(visit.tx, conn_id)
+    if conn_id and (not form.posted or conn_id in lookups.connection_ids(ctx.tx)):
+        current, etag = masking.masked_connection(ctx, conn_id), etags.connection_etag(ctx.tx, conn_id)
     shown = {name: getattr(current, name) for name in (*_LINES, *_TEXTS)}
     edit = EditForm(form, etag, shown | {"port": None if current.port is None else str(current.port)})
     with form.attempt():
@@ -89,7 +87,7 @@ def edit_connection(view: CurrentView) -> Response:
         elif form.confirms():
             etag = edit.checked_etag() if conn_id else None
             spec = _edited(view, edit, conn_id)
-            visit.send(SetConnection(conn_id or spec.conn_id, spec, None if conn_id else "new", etag))
+            ctx.send(SetConnection(conn_id or spec.conn_id, spec, None if conn_id else "new", etag))
             return view.done(Phrase("Saved {name}.", name=spec.conn_id))
     kind = KINDS.get(form.text("conn_type", current.conn_type or ""), Kind())
     labels = {
@@ -105,14 +103,14 @@ def edit_connection(view: CurrentView) -> Response:
 @router.api_route("/admin/connections/delete", methods=GET_AND_POST)
 @requires(Permission.OPERATE)
 def delete_connection(view: CurrentView) -> Response:
-    return sections.delete_form(view, "connection", lambda name: view.visit.send(SetConnection(name, None, "existing")))
+    return sections.delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
 
 
 def _test(view: View, spec: ConnectionSpec) -> tuple[bool, str]:
     try:
-        return user_code.test_connection(view.site, spec)
+        return view.ctx.test_connection(spec)
     except WindwardError as error:
-        return False, masking.error_message(view.visit.masker, error)
+        return False, formatting.error_message(view.ctx.masker, error)
 
 
 def _edited(view: View, edit: EditForm, conn_id: str) -> ConnectionSpec:
@@ -128,10 +126,7 @@ def _edited(view: View, edit: EditForm, conn_id: str) -> ConnectionSpec:
     changes: dict[str, Any] = {
         field: text if text.strip() else None for field, text in typed.items() if text != edit.shown[field]
     }
-    if conn_id:
-        spec = secret_fields.edited_connection(view.visit, conn_id, changes)
-    else:
-        spec = ConnectionSpec(conn_id=name, **changes)
+    spec = masking.edited_connection(view.ctx, conn_id, changes) if conn_id else ConnectionSpec(conn_id=name, **changes)
     if form.raw("password") or form.flag("no_password"):
         spec = replace(spec, password=form.raw("password") or None)
     return replace(spec, port=port)
@@ -146,7 +141,7 @@ _VARIABLE_PREFIX = "AIRFLOW_VAR_"
 @requires(Permission.OPERATE)
 def list_variables(view: CurrentView) -> Response:
     descriptions, outside = (
-        variables_and_connections.variable_descriptions(view.visit.tx),
+        lookups.variable_descriptions(view.ctx.tx),
         sections.names_in_environment(_VARIABLE_PREFIX),
     )
     page = paginate(view.form, sections.filter_names(view, sorted({*descriptions, *outside})), 100)
@@ -154,7 +149,7 @@ def list_variables(view: CurrentView) -> Response:
         view,
         "variables",
         page=page,
-        stored={key: secret_fields.masked_variable(view.visit, key) for key in page.rows if key in descriptions},
+        stored={key: masking.masked_variable(view.ctx, key) for key in page.rows if key in descriptions},
         descriptions=descriptions,
         outside=outside,
         undefined=sections.undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
@@ -164,27 +159,27 @@ def list_variables(view: CurrentView) -> Response:
 @variables_router.api_route("/admin/variables/edit", methods=GET_AND_POST)
 @requires(Permission.OPERATE)
 def edit_variable(view: CurrentView) -> Response:
-    form, visit, key = view.form, view.visit, view.form.raw("id")
-    descriptions = variables_and_connections.variable_descriptions(visit.tx)
+    form, ctx, key = view.form, view.ctx, view.form.raw("id")
+    descriptions = lookups.variable_descriptions(ctx.tx)
     edit = EditForm(form, None, {})
     if key in descriptions or (key and not form.posted):
-        shown = {"value": secret_fields.masked_variable(visit, key), "description": view.masked(descriptions[key])}
-        edit = EditForm(form, etags.variable_etag(visit.tx, key), shown)
+        shown = {"value": masking.masked_variable(ctx, key), "description": view.masked(descriptions[key])}
+        edit = EditForm(form, etags.variable_etag(ctx.tx, key), shown)
     with form.attempt():
         if form.confirms():
             if key:
-                command = _changed(visit, edit, key, descriptions.get(key))
+                command = _changed(ctx, edit, key, descriptions.get(key))
             else:
                 command = SetVariable(form.needed("name"), edit.text("value"), edit.text("description"), expect="new")
-            visit.send(command)
+            ctx.send(command)
             return view.done(Phrase("Saved {name}.", name=command.key))
     return view.page("sheets/variable.html", edit=edit)
 
 
-def _changed(visit: RequestContext, edit: EditForm, key: str, description: str | None) -> SetVariable:
+def _changed(ctx: RequestContext, edit: EditForm, key: str, description: str | None) -> SetVariable:
     etag, typed = edit.checked_etag(), edit.text("value")
     with errors_in_field("value"):
-        value = secret_fields.edited_variable(visit, key, None if typed == edit.shown["value"] else typed)
+        value = masking.edited_variable(ctx, key, None if typed == edit.shown["value"] else typed)
     edited = edit.unmasked("description", description)
     return SetVariable(key, value, None if edited == (description or "") else edited, etag=etag)
 
@@ -192,9 +187,7 @@ def _changed(visit: RequestContext, edit: EditForm, key: str, description: str |
 @variables_router.api_route("/admin/variables/delete", methods=GET_AND_POST)
 @requires(Permission.OPERATE)
 def delete_variable(view: CurrentView) -> Response:
-    return sections.delete_form(
-        view, "Variable", lambda key: view.visit.send(SetVariable(key, None, expect="existing"))
-    )
+    return sections.delete_form(view, "Variable", lambda key: view.ctx.send(SetVariable(key, None, expect="existing")))
 
 
 T = TypeVar("T")
@@ -211,14 +204,10 @@ def import_variables(view: CurrentView) -> Response:
     with form.attempt():
         if form.confirms():
             found = _uploaded(view, files.read_variables)
-            kept = (
-                set()
-                if form.flag("overwrite")
-                else found.keys() & variables_and_connections.variable_keys(view.visit.tx)
-            )
+            kept = set() if form.flag("overwrite") else found.keys() & lookups.variable_keys(view.ctx.tx)
             expect: Precondition = None if form.flag("overwrite") else "new"
             changes = [SetVariable(key, *found[key], expect=expect) for key in sorted(found.keys() - kept)]
-            view.visit.send(SetMany([*changes]))
+            view.ctx.send(SetMany([*changes]))
             count = len(found) - len(kept)
             return view.done(
                 Phrase("Imported {count:Variable}. Kept as they were: {kept}.", count=count, kept=len(kept))
@@ -233,8 +222,8 @@ def import_connections(view: CurrentView) -> Response:
     with form.attempt():
         if form.confirms():
             found = _uploaded(view, files.read_connections)
-            plan = exports.plan_import(view.visit.tx, found, overwrite=form.flag("overwrite"))
-            view.visit.send(SetMany([*plan.changes]))
+            plan = exports.plan_import(view.ctx.tx, found, overwrite=form.flag("overwrite"))
+            view.ctx.send(SetMany([*plan.changes]))
             done = Phrase(
                 "Imported {count:connection}. Kept as they were: {kept}.", count=len(plan.changes), kept=len(plan.kept)
             )
@@ -274,13 +263,13 @@ def export_connections(view: CurrentView) -> Response:
 
 
 def _variables(view: View) -> tuple[dict[str, files.StoredVariable], list[str]]:
-    more_names = view.site.settings.core.sensitive_var_conn_names
-    return exports.variables_without_secrets(view.visit.tx, view.visit.masker, more_names)
+    more_names = view.app.settings.core.sensitive_var_conn_names
+    return exports.variables_without_secrets(view.ctx.tx, view.ctx.masker, more_names)
 
 
 def _connections(view: View) -> tuple[list[ConnectionSpec], list[str]]:
-    more_names = view.site.settings.core.sensitive_var_conn_names
-    return exports.connections_without_secrets(view.visit.tx, view.visit.masker, more_names)
+    more_names = view.app.settings.core.sensitive_var_conn_names
+    return exports.connections_without_secrets(view.ctx.tx, view.ctx.masker, more_names)
 
 
 def _uploaded(view: View, read: Callable[[files.TextFile], T]) -> T:

@@ -13,8 +13,7 @@ from windward.model.nodes import Node, NodeKind
 from windward.model.records import Pool
 from windward.model.states import TaskState
 from windward.protocol.commands import SetPool
-from windward.queries import etags
-from windward.store import cluster, runs
+from windward.queries import etags, lookups, runs
 from windward.web.core.security import requires
 from windward.web.ui.admin import sections
 from windward.web.ui.components.forms import EditForm, paginate
@@ -26,13 +25,13 @@ router = ui_router()
 @router.get("/admin/pools")
 @requires(Permission.BROWSE)
 def list_pools(view: CurrentView) -> Response:
-    every = view.visit.pools()
+    every = view.ctx.pools()
     page = paginate(view.form, [every[name] for name in sections.filter_names(view, sorted(every))], 100)
     return sections.render_section(
         view,
         "pools",
         page=page,
-        usage=view.visit.usage(),
+        usage=view.ctx.usage_by_pool(),
         undefined=sections.undefined_names(view, "pool", list(every)),
     )
 
@@ -41,11 +40,11 @@ def list_pools(view: CurrentView) -> Response:
 @requires(Permission.OPERATE)
 def edit(view: CurrentView) -> Response:
     form, name = view.form, view.form.raw("id")
-    stored = view.visit.pools().get(name)
+    stored = view.ctx.pools().get(name)
     if name and not stored and not form.posted:
         raise NotFoundError(Phrase("There is no pool '{name}'.", name=name[:250]))
     current = stored or Pool(name=name, slots=1)
-    etag = etags.pool_etag(view.visit.tx, stored) if stored else None
+    etag = etags.pool_etag(view.ctx.tx, stored) if stored else None
     edit = EditForm(form, etag, {"description": view.masked(current.description)})
     with form.attempt():
         if form.confirms():
@@ -58,7 +57,7 @@ def edit(view: CurrentView) -> Response:
                 description=edit.unmasked("description", current.description),
                 include_deferred=form.flag("include_deferred"),
             )
-            view.visit.send(command)
+            view.ctx.send(command)
             return view.done(Phrase("Saved {name}.", name=command.name))
     return view.page("sheets/pool.html", edit=edit, current=current)
 
@@ -66,7 +65,7 @@ def edit(view: CurrentView) -> Response:
 @router.api_route("/admin/pools/delete", methods=GET_AND_POST)
 @requires(Permission.OPERATE)
 def delete(view: CurrentView) -> Response:
-    return sections.delete_form(view, "pool", lambda name: view.visit.send(SetPool(name, None)))
+    return sections.delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
 
 
 workers_router = ui_router()
@@ -83,18 +82,18 @@ class Row(NamedTuple):
 @workers_router.get("/admin/workers")
 @requires(Permission.BROWSE)
 def list_workers(view: CurrentView) -> Response:
-    tx, site = view.visit.tx, view.site
-    every = cluster.list_nodes(tx)
-    if not site.store.backend.is_shared:  # Its one server has no row.
+    tx, app = view.ctx.tx, view.app
+    every = lookups.list_nodes(tx)
+    if not app.store.backend.is_shared:  # Its one server has no row.
         own = Node(
             id="",
             kind=NodeKind.SERVER,
             name=socket.gethostname(),
-            started_at=site.started_at,
-            url=site.settings.base_url,
+            started_at=app.started_at,
+            url=app.settings.base_url,
         )
-        every.insert(0, cluster.NodeStatus(own, view.visit.now, site.silence, is_leader=True, proof=None))
-    names, holders = {each.node.id: each.node.name for each in every}, cluster.lease_holders(tx)
+        every.insert(0, lookups.NodeStatus(own, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
+    names, holders = {each.node.id: each.node.name for each in every}, lookups.lease_holders(tx)
     at_work = [
         (run, task, holders.get(task.key, ""))
         for run, task in runs.instances_holding_slots(tx)
@@ -110,9 +109,9 @@ def list_workers(view: CurrentView) -> Response:
     return sections.render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, 100))
 
 
-def _standing(view: View, seen: cluster.NodeStatus) -> tuple[str, str]:
+def _standing(view: View, seen: lookups.NodeStatus) -> tuple[str, str]:
     is_server = seen.node.kind is NodeKind.SERVER
-    limit = view.site.settings.scheduler.lease_timeout if is_server else cluster.HEARTBEAT_TIMEOUT.total_seconds()
+    limit = view.app.settings.scheduler.lease_timeout if is_server else lookups.HEARTBEAT_TIMEOUT.total_seconds()
     if seen.silence.total_seconds() > limit:
         return "failed", Phrase("Silent since {time}", time=seen.at)
     if is_server:

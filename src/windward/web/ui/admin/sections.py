@@ -10,7 +10,7 @@ from fastapi import Response
 from windward.model.access import Permission
 from windward.model.errors import closest_match
 from windward.model.i18n import Phrase
-from windward.queries import listings, summaries
+from windward.queries import listings, runs
 from windward.queries.listings import AuditEntry, Op, Search
 from windward.settings import secrets_backend
 from windward.web.api import admin as config
@@ -55,7 +55,7 @@ def delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Respons
             return view.done(Phrase("Deleted {name}.", name=name))
     users = [
         dag.dag_id
-        for dag in view.visit.dags()
+        for dag in view.ctx.dags()
         if any((each.kind, each.name) == (kind, name) for each in dag.spec.references)
     ]
     return view.page("sheets/remove.html", name=name, users=users)
@@ -67,17 +67,15 @@ def names_in_environment(prefix: str) -> list[str]:
 
 def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
     """The names that DAGs use, or that tasks have lately asked for in vain, but nobody has defined."""
-    visit = view.visit
-    dags = {dag.dag_id: dag for dag in visit.current_dags()}
+    ctx = view.ctx
+    dags = {dag.dag_id: dag for dag in ctx.current_dags()}
     found: dict[str, dict[str, tuple[str, str, str | None]]] = {}
-    for dag_id, run_id, task_id, failure in summaries.latest_failures(
-        visit.tx, visit.now - _LATELY, _FAILURES_SEARCHED
-    ):
+    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _LATELY, _FAILURES_SEARCHED):
         lacked, name = failure.missing or ("", "")
-        if lacked == kind and dag_id in dags and visit.masker.mask(name) == name:
+        if lacked == kind and dag_id in dags and ctx.masker.mask(name) == name:
             found.setdefault(name, {}).setdefault(dag_id, (dag_id, task_id, run_id))
     # Only a task can tell what a secrets backend has.
-    for dag_id, dag in () if prefix and secrets_backend(visit.site.settings) else dags.items():
+    for dag_id, dag in () if prefix and secrets_backend(ctx.settings) else dags.items():
         for each in (each for each in dag.spec.references if each.kind == kind):
             found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
     return [
@@ -97,7 +95,7 @@ index_router = ui_router()
 @index_router.get("/admin")
 @requires(Open.TO_USERS)
 def admin(view: CurrentView) -> Response:
-    allowed = (name for name, (_, right) in SECTIONS.items() if view.visit.may(right))
+    allowed = (name for name, (_, right) in SECTIONS.items() if view.ctx.may(right))
     return view.done(to=f"/admin/{next(allowed, 'pools')}")
 
 
@@ -124,7 +122,7 @@ def _entries(view: View, search: Search) -> Pagination[AuditEntry]:
     actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
     if actor:
         search = search.where("owner", Op.EQUAL, actor)
-    found = listings.audit_entries(view.visit.tx, Search(search.tests, ["-id"], ROWS, skip), text)
+    found = listings.audit_entries(view.ctx.tx, Search(search.tests, ["-id"], ROWS, skip), text)
     return Pagination(found.rows, skip, found.total, ROWS)
 
 
@@ -135,5 +133,5 @@ router = ui_router()
 @requires(Permission.ADMINISTER)
 def config_page(view: CurrentView) -> Response:
     return render_section(
-        view, "config", settings=config.exposed_settings(view.visit) if view.site.settings.api.expose_config else None
+        view, "config", settings=config.exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
     )

@@ -16,10 +16,10 @@ from windward.model.errors import ConflictError, ForbiddenError, StaleVersionErr
 from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED
 from windward.queries import etags
+from windward.queries.masking import STILL_MASKED, restore_secrets
 from windward.secrets.masking import MASK
 from windward.timetables import MICROSECOND
 from windward.timetables.datetimes import parse_datetime
-from windward.web.core.secret_fields import STILL_MASKED, restore_secrets
 
 S = TypeVar("S", bound=str)
 

@@ -144,7 +144,7 @@ def _input(view: View, name: str, spec: ParamSpec) -> ParamField:
         masked_choices: dict[str, Any] = {}
         for value in values:
             text = _as_json(value)
-            if view.visit.masker.mask(text) != text:
+            if view.ctx.masker.mask(text) != text:
                 text = f"{MASK}{len(masked_choices)}"
                 masked_choices[text] = value
             choices[text] = str(labels.get(str(value), value))

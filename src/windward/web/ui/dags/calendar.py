@@ -15,7 +15,7 @@ from windward.model.access import Permission
 from windward.model.records import Dag
 from windward.model.schedules import DeltaIntervals, DeltaTriggers
 from windward.model.states import RunState
-from windward.queries import summaries
+from windward.queries import runs
 from windward.web.core.security import requires
 from windward.web.ui import links
 from windward.web.ui.dags import page
@@ -46,10 +46,9 @@ class Cell:
 def calendar(view: CurrentView, dag_id: str) -> Response:
     focus, form, language = PageSelection.of(view, dag_id), view.form, view.words.language
     by_hour = (
-        form.choice("by", ["hour", "day"] if _runs_within_a_day(focus.dag, view.visit.now) else ["day", "hour"])
-        == "hour"
+        form.choice("by", ["hour", "day"] if _runs_within_a_day(focus.dag, view.ctx.now) else ["day", "hour"]) == "hour"
     )
-    latest = (focus.run.logical_date or focus.run.run_after) if focus.run else view.visit.now
+    latest = (focus.run.logical_date or focus.run.run_after) if focus.run else view.ctx.now
     at = view.words.local(form.moment("at") or latest)
     if by_hour:
         start = date(at.year, at.month, 1)
@@ -85,7 +84,7 @@ def calendar(view: CurrentView, dag_id: str) -> Response:
 
 
 def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict[datetime, Cell]:
-    zone, now = view.words.zone, view.visit.now
+    zone, now = view.words.zone, view.ctx.now
 
     def wall_of(moment: datetime) -> datetime:
         wall = moment.astimezone(zone).replace(tzinfo=None, minute=0, second=0, microsecond=0)
@@ -93,7 +92,7 @@ def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict
 
     start, end = _in_utc(walls[0], zone), _in_utc(walls[-1] + size, zone)
     found: dict[datetime, list[tuple[str, str]]] = defaultdict(list)
-    for moment, state, run_id in summaries.states_by_date(view.visit.tx, dag.dag_id, start, end):
+    for moment, state, run_id in runs.states_by_date(view.ctx.tx, dag.dag_id, start, end):
         found[wall_of(moment)].append((state, run_id))
     dates, moment = {}, start
     while (tick := _first_date(dag, moment, now)) and tick < end:
@@ -103,7 +102,7 @@ def _cells(view: View, dag: Dag, walls: list[datetime], size: timedelta) -> dict
     # Without catch-up, the dates before the DAG's first scheduled run were never meant to have one.
     expected_from = start
     if not dag.spec.timing.catchup:
-        expected_from = summaries.first_scheduled_date(view.visit.tx, dag.dag_id) or (coming.start if coming else end)
+        expected_from = runs.first_scheduled_date(view.ctx.tx, dag.dag_id) or (coming.start if coming else end)
 
     def lack_at(wall: datetime) -> Literal["planned", "missing"] | None:
         if found[wall] or wall not in dates:

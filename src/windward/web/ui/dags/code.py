@@ -15,10 +15,8 @@ from windward.lint import cross_dag
 from windward.model.access import Permission
 from windward.model.findings import Finding
 from windward.model.records import Attempt, Dag, TaskKey
-from windward.queries import visibility
-from windward.store import dags, runs
-from windward.store.dags import DagVersion
-from windward.web.core import dag_code
+from windward.queries import dag_code, lookups, runs, visibility
+from windward.queries.lookups import DagVersion
 from windward.web.core.security import requires
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.dags import page
@@ -48,22 +46,22 @@ _STYLES = {
 @router.get("/dags/{dag_id}/code")
 @requires(Permission.READ)
 def code(view: CurrentView, dag_id: str) -> Response:
-    focus, visit, form = PageSelection.of(view, dag_id), view.visit, view.form
-    dag, attempt, known = focus.dag, _attempt(view, focus), visit.versions(dag_id)
+    focus, ctx, form = PageSelection.of(view, dag_id), view.ctx, view.form
+    dag, attempt, known = focus.dag, _attempt(view, focus), ctx.versions(dag_id)
     ran = None
     if focus.run and attempt:
-        ran = dag_code.version_of_attempt(visit, focus.run, attempt)
+        ran = dag_code.version_of_attempt(ctx, focus.run, attempt)
     elif focus.run and focus.run_is_chosen:
-        ran = max(dag_code.versions_of_run(visit, focus.run), default=None)
+        ran = max(dag_code.versions_of_run(ctx, focus.run), default=None)
     version, base, files, changes = None, None, dict[str, str](), {}
     with form.attempt():
-        version = dag_code.get_version(visit, dag, form.number("version") or (ran.number if ran else None))
-        files = dag_code.source_files(visit, dag, version)
+        version = dag_code.get_version(ctx, dag, form.number("version") or (ran.number if ran else None))
+        files = dag_code.source_files(ctx, dag, version)
         if form.number("base"):
-            base = dag_code.get_version(visit, dag, form.number("base"))
-            changes = _changes(view, dag_code.source_files(visit, dag, base), files)
+            base = dag_code.get_version(ctx, dag, form.number("base"))
+            changes = _changes(view, dag_code.source_files(ctx, dag, base), files)
 
-    names = {dag_code.short_path(visit, path): path for path in files}
+    names = {dag_code.short_path(ctx, path): path for path in files}
     frame = (
         attempt.failure.frames[0] if attempt and attempt.failure and attempt.failure.frames and version == ran else None
     )
@@ -92,7 +90,7 @@ def code(view: CurrentView, dag_id: str) -> Response:
         page=paginate(form, _highlighted(text) if path.endswith(".py") else text.split("\n"), LINES, (marked or 1) - 1),
         marked=marked,
         findings=[each for each in found if each.path == path],
-        elsewhere=[(dag_code.short_path(visit, each.path), each) for each in found if each.path != path],
+        elsewhere=[(dag_code.short_path(ctx, each.path), each) for each in found if each.path != path],
     )
 
 
@@ -100,28 +98,28 @@ def code(view: CurrentView, dag_id: str) -> Response:
 @requires(Permission.READ)
 def docs(view: CurrentView, dag_id: str) -> Response:
     focus = PageSelection.of(view, dag_id)
-    documented = [spec for spec in view.visit.graph(focus.dag).spec.tasks if spec.doc]
+    documented = [spec for spec in view.ctx.graph(focus.dag).spec.tasks if spec.doc]
     return page.render_dag_tab(
         view,
         focus,
         "docs",
         page=paginate(view.form, documented, 50),
-        path=dag_code.short_path(view.visit, focus.dag.path),
+        path=dag_code.short_path(view.ctx, focus.dag.path),
     )
 
 
 def _run_counts(view: View, dag: Dag) -> tuple[Counter[DagVersion], int | None]:
     """Return how many runs ran each version, and how many runs were counted unless that was all of them."""
-    found = runs.list_runs(view.visit.tx, dag.dag_id, limit=MOST_RUNS_COUNTED + 1)
-    by_run = dag_code.versions_of_runs(view.visit, found[:MOST_RUNS_COUNTED])
+    found = runs.list_runs(view.ctx.tx, dag.dag_id, limit=MOST_RUNS_COUNTED + 1)
+    by_run = dag_code.versions_of_runs(view.ctx, found[:MOST_RUNS_COUNTED])
     counts = Counter(version for ran in by_run.values() for version in ran)
     return counts, MOST_RUNS_COUNTED if len(found) > MOST_RUNS_COUNTED else None
 
 
 def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
-    tx, lines = view.visit.tx, {path: text.split("\n") for path, text in files.items()}
-    examiner = cross_dag.CrossDagLinter(tx, view.visit.site.settings, may=view.visit.may)
-    file = dags.get_file(tx, dag.path)
+    tx, lines = view.ctx.tx, {path: text.split("\n") for path, text in files.items()}
+    examiner = cross_dag.CrossDagLinter(tx, view.ctx.settings, may=view.ctx.may)
+    file = lookups.get_file(tx, dag.path)
     with visibility.unrestricted(tx):  # A hidden DAG may trigger or feed this one. The examiner names none.
         found = {*(file.findings if file else ()), *examiner.of_dag(dag)}
     return [
@@ -133,7 +131,7 @@ def _findings(view: View, dag: Dag, files: dict[str, str]) -> list[Finding]:
 
 def _attempt(view: View, focus: PageSelection) -> Attempt | None:
     """Return the attempt that the task's panel shows for the same selection."""
-    tx, run, task_id = view.visit.tx, focus.run, focus.task_id
+    tx, run, task_id = view.ctx.tx, focus.run, focus.task_id
     task = runs.worst_instance(tx, run.id, task_id) if run and task_id else None
     if not task:
         return None
@@ -174,7 +172,7 @@ def _changes(view: View, old: dict[str, str], new: dict[str, str]) -> dict[str, 
     for path in new | old:
         if (before := old.get(path, "")) != (after := new.get(path, "")):
             lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="")
-            found[dag_code.short_path(view.visit, path)] = (
+            found[dag_code.short_path(view.ctx, path)] = (
                 list(lines)[2:] if max(len(before), len(after)) <= MOST_CHARACTERS else None
             )
     return found

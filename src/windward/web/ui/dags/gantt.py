@@ -17,9 +17,8 @@ from windward.model.access import Permission
 from windward.model.reasons import STOPPED, ReasonCode
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import TERMINAL_STATES, TaskState
-from windward.queries import lookups, summaries
-from windward.store import runs
-from windward.web.core.dag_code import RunGraphs
+from windward.queries import lookups, runs
+from windward.queries.dag_code import RunGraphs
 from windward.web.core.security import requires
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST
@@ -108,20 +107,18 @@ class Row:
 @router.get("/dags/{dag_id}/gantt")
 @requires(Permission.READ)
 def gantt(view: CurrentView, dag_id: str) -> Response:
-    focus, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.visit.tx, view.visit.now
+    focus, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.ctx.tx, view.ctx.now
     choices = dag_page.nearby_runs(view, focus)
     if not (run := focus.run):
         return dag_page.render_dag_tab(view, focus, "gantt", page=None, choices=choices)
-    rows = _Chart(
-        run, RunGraphs(view.visit, run), runs.task_instances(tx, run.id), runs.attempts(tx, run.id), now
-    ).rows()
+    rows = _Chart(run, RunGraphs(view.ctx, run), runs.task_instances(tx, run.id), runs.attempts(tx, run.id), now).rows()
     bars = [bar for row in rows for bar in row.bars]
     start = min((bar.since for bar in bars), default=run.queued_at)
     end = max((bar.end for bar in bars), default=start) if run.ended_at else now
     scale = Timescale(start, end, [(bar.start, bar.end) for bar in bars if bar.try_number])
     page = paginate(view.form, rows, ROWS, next((at for at, row in enumerate(rows) if focus.shows(row.task)), 0))
-    earlier = [each.id for each in summaries.runs_before(tx, dag_id, run, RUNS_FOR_MEDIAN + 1)[:-1]]
-    lengths = summaries.durations(tx, earlier, {row.task.task_id for row in page.rows})
+    earlier = [each.id for each in runs.runs_before(tx, dag_id, run, RUNS_FOR_MEDIAN + 1)[:-1]]
+    lengths = runs.durations(tx, earlier, {row.task.task_id for row in page.rows})
     medians = {
         name: timedelta(seconds=statistics.median(each.total_seconds() for each in some))
         for name, some in lengths.items()

@@ -10,8 +10,8 @@ from windward.model.access import Permission
 from windward.model.records import UNMAPPED, Dag, TaskInstance
 from windward.model.spec import AssetUse, TaskSpec
 from windward.model.states import TaskState, TriggerRule
-from windward.queries.lineage import DagDependency
-from windward.store import runs
+from windward.queries import runs
+from windward.queries.assets import DagDependency
 from windward.web.core.security import requires
 from windward.web.ui import assets, links, redirects
 from windward.web.ui.components.drawing import Box, Drawing, Frame, shorten
@@ -50,7 +50,7 @@ class _Neighbours:
         for spec in self._graph.spec.tasks:
             uses += [AssetUse(asset=asset, role="inlet", task_id=spec.task_id) for asset in spec.inlets]
             uses += [AssetUse(asset=asset, role="outlet", task_id=spec.task_id) for asset in spec.outlets]
-        declared = {each.asset.uri: each for each in self._view.visit.assets()} if uses else {}
+        declared = {each.asset.uri: each for each in self._view.ctx.assets()} if uses else {}
         for use in uses:
             uri, is_written, sides = use.asset.uri, use.role == "outlet", declared.get(use.asset.uri)
             # One that is both read and written has a box on either side.
@@ -79,9 +79,9 @@ class _Neighbours:
         return [self._key_of(name) for name in task_ids if name in self._graph.tasks]
 
     def _dag(self, dag_id: str, side: str, task_id: str | None = None) -> str:
-        visit = self._view.visit
-        detail = "DAG" if visit.find_dag(dag_id) else self._view.words.say("No such DAG")
-        box = Box(dag_id, visit.title_of(dag_id), ["dag"], links.dag(dag_id, "graph", task=task_id), detail)
+        ctx = self._view.ctx
+        detail = "DAG" if ctx.find_dag(dag_id) else self._view.words.say("No such DAG")
+        box = Box(dag_id, ctx.display_name(dag_id), ["dag"], links.dag(dag_id, "graph", task=task_id), detail)
         self._unplaced[key := f"{side}:{dag_id}"] = box
         return key
 
@@ -108,7 +108,7 @@ def graph(view: CurrentView, dag_id: str) -> Response:
     if without_run:
         focus = focus.without_run(view)
     sketch = _Sketch(view, focus)
-    view.visit.close()  # Laying out can take a while.
+    view.ctx.close()  # Laying out can take a while.
     with view.form.attempt():
         placed = sketch.drawing.lay_out() if sketch.drawing.boxes else None
     choices = page.nearby_runs(view, focus)
@@ -122,7 +122,7 @@ class _Sketch:
         self._view, self._focus, self._graph = view, focus, focus.graph
         self._folding = GroupFolding(focus.graph, view.form, focus.task_id)
         self._tasks: dict[str, list[TaskInstance]] = defaultdict(list)
-        for task in runs.task_instances(view.visit.tx, focus.run.id) if focus.run else ():
+        for task in runs.task_instances(view.ctx.tx, focus.run.id) if focus.run else ():
             self._tasks[task.task_id].append(task)
         #: The selected task, with all that leads to it or follows it.
         self._related: set[str] = set()
@@ -176,7 +176,7 @@ class _Sketch:
             box.stack = stacked_bar(counts) if tasks else None
             box.remark = f"\N{MULTIPLICATION SIGN}{len(tasks):,}" if "task" in box.styles else ""
         elif tasks and tasks[0].started_at:
-            box.remark = self._view.words.span((tasks[0].ended_at or self._view.visit.now) - tasks[0].started_at)
+            box.remark = self._view.words.span((tasks[0].ended_at or self._view.ctx.now) - tasks[0].started_at)
 
     def _add_arrows(self) -> None:
         labels = {(each.upstream, each.downstream): each.label for each in self._graph.spec.labels}

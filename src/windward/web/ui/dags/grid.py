@@ -18,10 +18,8 @@ from windward.model.reasons import ReasonCode
 from windward.model.records import Dag, Run, TaskInstance
 from windward.model.spec import TaskSpec
 from windward.model.states import RunType, TaskState
-from windward.queries import summaries, why
-from windward.queries.summaries import Counts
-from windward.store import runs
-from windward.web.core import dag_code
+from windward.queries import dag_code, runs, why
+from windward.queries.runs import Counts
 from windward.web.core.security import requires
 from windward.web.ui import redirects
 from windward.web.ui.components import status
@@ -66,20 +64,20 @@ class Columns:
 
 
 def _run_columns(view: View, focus: PageSelection) -> Columns:
-    tx, dag_id = view.visit.tx, focus.dag.dag_id
+    tx, dag_id = view.ctx.tx, focus.dag.dag_id
     last, first = (_run(view, focus.dag, name) for name in ("until", "since"))
-    found = summaries.runs_before(tx, dag_id, last, MOST_RUNS if first else RUNS, first) or summaries.runs_before(
+    found = runs.runs_before(tx, dag_id, last, MOST_RUNS if first else RUNS, first) or runs.runs_before(
         tx, dag_id, None, RUNS
     )
     if not last and focus.run and focus.run.id not in {run.id for run in found}:
-        last = [focus.run, *summaries.runs_after(tx, focus.run, _NEWER_THAN_SELECTED)][-1]
-        found = summaries.runs_before(tx, dag_id, last, RUNS)
-    earlier = summaries.runs_before(tx, dag_id, found[0], 2)[:-1] if found else []
-    later = summaries.runs_after(tx, last, RUNS) if last else []
-    lengths = [(run.ended_at or view.visit.now) - run.started_at if run.started_at else None for run in found]
+        last = [focus.run, *runs.runs_after(tx, focus.run, _NEWER_THAN_SELECTED)][-1]
+        found = runs.runs_before(tx, dag_id, last, RUNS)
+    earlier = runs.runs_before(tx, dag_id, found[0], 2)[:-1] if found else []
+    later = runs.runs_after(tx, last, RUNS) if last else []
+    lengths = [(run.ended_at or view.ctx.now) - run.started_at if run.started_at else None for run in found]
     longest = max(filter(None, lengths), default=timedelta(0))
 
-    versions = dag_code.versions_of_runs(view.visit, found)
+    versions = dag_code.versions_of_runs(view.ctx, found)
     numbers = [[version.number for version in versions[run.id]] for run in found]
     columns = [
         Column(
@@ -102,9 +100,7 @@ def _run_columns(view: View, focus: PageSelection) -> Columns:
 
 def _run(view: View, dag: Dag, name: str) -> Run | None:
     key = view.form.number(name)
-    return next(
-        (run for run in summaries.runs_by_key(view.visit.tx, [key] if key else []) if run.dag_id == dag.dag_id), None
-    )
+    return next((run for run in runs.runs_by_key(view.ctx.tx, [key] if key else []) if run.dag_id == dag.dag_id), None)
 
 
 def _labels(view: View, found: list[Run]) -> list[str]:
@@ -112,7 +108,7 @@ def _labels(view: View, found: list[Run]) -> list[str]:
     labels, day = [""] * len(found), None
     for at in range(0, len(found), _LABEL_WIDTH):
         date = view.words.local(found[at].logical_date or found[at].run_after)
-        other_year = date.year != (day.year if day else view.visit.now.year)
+        other_year = date.year != (day.year if day else view.ctx.now.year)
         labels[at] = date.strftime("%Y-%m-%d" if other_year else "%m-%d" if date.date() != day else "%H:%M")
         day = date.date()
     return labels
@@ -155,14 +151,10 @@ class Cells:
         self._view, self._focus, self._folding = view, focus, folding
         self._selected = focus.run.id if focus.run and (focus.run_is_chosen or focus.task_id) else None
         self._columns = {column.run.id: self._parts_of(column) for column in columns}
-        self._found: dict[tuple[int, str], list[summaries.GridCell]] = defaultdict(list)
-        for cell in summaries.grid_cells(
-            view.visit.tx, self._columns.keys(), {line.name for line in lines if line.spec}
-        ):
+        self._found: dict[tuple[int, str], list[runs.GridCell]] = defaultdict(list)
+        for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {line.name for line in lines if line.spec}):
             self._found[cell.run, cell.task_id].append(cell)
-        self._stuck = summaries.stuck_tasks(
-            view.visit.tx, [column.run.id for column in columns if not column.run.ended_at]
-        )
+        self._stuck = runs.stuck_tasks(view.ctx.tx, [column.run.id for column in columns if not column.run.ended_at])
         self._plain = {state: _Look(f"s-{state}", str(escape(view.words.state(state)))) for state in STATE_LABELS}
 
     def of(self, line: TaskRow) -> Markup:
@@ -200,12 +192,12 @@ class Cells:
             return {key: self._of_task(found) for key in self._columns if (found := self._found.get((key, line.name)))}
         if not line.folded:
             return {}
-        tx, keys = self._view.visit.tx, self._columns.keys()
-        retried = {task.run for task in summaries.retried_instances(tx, keys, line.members)}
-        counts = summaries.task_counts(tx, keys, line.members)
+        tx, keys = self._view.ctx.tx, self._columns.keys()
+        retried = {task.run for task in runs.retried_instances(tx, keys, line.members)}
+        counts = runs.task_counts(tx, keys, line.members)
         return {key: self._of_many(of_run, retried=key in retried) for key, of_run in counts.items()}
 
-    def _of_task(self, found: list[summaries.GridCell]) -> _Look:
+    def _of_task(self, found: list[runs.GridCell]) -> _Look:
         if found[0].mapped or len(found) > 1:
             retried = any(cell.retried and cell.state is TaskState.SUCCESS for cell in found)
             return self._of_many(Counter({cell.state: cell.instances for cell in found}), retried=retried)
@@ -245,7 +237,7 @@ def grid(view: CurrentView, dag_id: str) -> Response:
         return moved
     focus = PageSelection.of(view, dag_id, with_panel=True)
     # The rows serve every run across, so they do not change with the selected one.
-    folding = GroupFolding(view.visit.graph(focus.dag), view.form, focus.task_id)
+    folding = GroupFolding(view.ctx.graph(focus.dag), view.form, focus.task_id)
     lines = selection.flat_rows(folding.graph.spec.tasks) if _is_filtered(view) else selection.rows_by_group(folding)
     return _page(view, focus, "grid", folding, lines)
 
@@ -272,12 +264,12 @@ def _is_filtered(view: View) -> bool:
 
 def _other_tasks(view: View, focus: PageSelection, shown: Graph, across: Columns) -> list[TaskSpec]:
     """Return the tasks that the DAG or a run on show has, and the graph that gives the rows lacks."""
-    visit = view.visit
-    removed = summaries.removed_task_ids(visit.tx, [column.run.id for column in across.columns])
+    ctx = view.ctx
+    removed = runs.removed_task_ids(ctx.tx, [column.run.id for column in across.columns])
     specs = {task_id: TaskSpec(task_id=task_id, operator="") for task_id in removed}
     owners: list[Run | Dag] = [*(column.run for column in across.columns), focus.dag]
     for owner in {owner.graph: owner for owner in owners}.values():
-        specs |= visit.graph(owner).tasks
+        specs |= ctx.graph(owner).tasks
     return [spec for task_id, spec in specs.items() if task_id not in shown.tasks]
 
 
@@ -289,7 +281,7 @@ def _page(
     wanted = view.form.text("q").casefold()
     lines = [line for line in lines if wanted in f"{line.name} {line.title}".casefold()] if wanted else lines
     if focus.run and (state := view.form.choice("state", ["", *TaskState])):
-        having = {task.task_id for task in runs.task_instances(view.visit.tx, focus.run.id) if task.state == state}
+        having = {task.task_id for task in runs.task_instances(view.ctx.tx, focus.run.id) if task.state == state}
         lines = [line for line in lines if line.name in having]
     page = paginate(
         view.form, lines, ROWS, next((at for at, line in enumerate(lines) if line.name == focus.task_id), 0)
@@ -302,7 +294,7 @@ def _page(
         page=page,
         across=across,
         folding=folding,
-        current_tasks=view.visit.graph(focus.dag).tasks,
+        current_tasks=view.ctx.graph(focus.dag).tasks,
         cells=Cells(view, focus, folding, across.columns, page.rows),
         remarks=_remarks(view, latest, page.rows) if latest else {},
         **more,
@@ -311,9 +303,9 @@ def _page(
 
 def _remarks(view: View, run: Run, lines: Sequence[TaskRow]) -> dict[str, tuple[TaskState, object]]:
     """For each task: how long it took in a run, or why it failed or waits."""
-    tx, task_ids = view.visit.tx, [line.name for line in lines if line.spec]
+    tx, task_ids = view.ctx.tx, [line.name for line in lines if line.spec]
     found: dict[str, list[TaskInstance]] = {}
-    for task in why.with_blocking_upstream(tx, run, summaries.instances(tx, run.id, task_ids)):
+    for task in why.with_blocking_upstream(tx, run, runs.instances(tx, run.id, task_ids)):
         found.setdefault(task.task_id, []).append(task)
     worst = [min(each, key=lambda task: WORST_FIRST.index(task.state)) for each in found.values()]
     attempts = runs.last_attempts(
@@ -326,15 +318,15 @@ def _remarks(view: View, run: Run, lines: Sequence[TaskRow]) -> dict[str, tuple[
         if task.reason and task.reason.code is ReasonCode.TRIGGER_RULE:
             return Phrase("{state} after {task}", state=STATE_LABELS[task.state], task=task.reason.subject)
         if task.reason:
-            return status.localize_reason(view.visit, task) or task.reason.phrase
+            return status.localize_reason(view.ctx, task) or task.reason.phrase
         if task.started_at and len(found[task.task_id]) == 1:
-            return (task.ended_at or view.visit.now) - task.started_at
+            return (task.ended_at or view.ctx.now) - task.started_at
         return None
 
     def counted(task: TaskInstance) -> object:
         if len(instances := found[task.task_id]) == 1:
             return remark(task)
-        counts, said = describe_counts(view.words, summaries.Counts(each.state for each in instances)), remark(task)
+        counts, said = describe_counts(view.words, runs.Counts(each.state for each in instances)), remark(task)
         return f"{counts} · {view.words.text(said)}" if said else counts
 
     return {task.task_id: (task.state, counted(task)) for task in worst}

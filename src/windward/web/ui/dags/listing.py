@@ -11,9 +11,7 @@ from windward.model.access import Permission
 from windward.model.i18n import Phrase
 from windward.model.records import Dag, DagFile, Run
 from windward.model.states import RunState, TaskState
-from windward.queries import summaries
-from windward.store import dags, runs
-from windward.web.core import dag_code
+from windward.queries import dag_code, lookups, runs
 from windward.web.core.security import Open, requires
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import DagStatuses, Severity, Status, sorted_counts
@@ -36,7 +34,7 @@ class Row:
 @router.get("/")
 @requires(Open.TO_USERS)
 def home(view: CurrentView) -> Response:
-    visit, form, standings = view.visit, view.form, DagStatuses(view.visit)
+    ctx, form, standings = view.ctx, view.form, DagStatuses(view.ctx)
     broken = _broken(view)
     paths = {file.path for file in broken}
     filters: dict[str, tuple[Phrase, Callable[[Dag], object]]] = {
@@ -50,14 +48,14 @@ def home(view: CurrentView) -> Response:
         "broken": (Phrase("Import errors"), lambda dag: dag.path in paths),
         "paused": (Phrase("Paused"), lambda dag: dag.paused),
     }
-    current, removed = ([dag for dag in visit.dags() if bool(dag.removed_at) == gone] for gone in (False, True))
+    current, removed = ([dag for dag in ctx.dags() if bool(dag.removed_at) == gone] for gone in (False, True))
     show = form.choice("show", ["", *filters, "removed"])
     matching = [dag for dag in (removed if show == "removed" else current) if _matches(view, dag)]
     matching = [dag for dag in matching if show not in filters or filters[show][1](dag)]
     page = paginate(form, sorted(matching, key=lambda dag: list(Severity).index(standings.tone(dag))), ROWS)
 
-    recent = runs.latest_by_dag(visit.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
-    counts = summaries.task_counts(visit.tx, [each[-1].id for each in recent.values()])
+    recent = runs.latest_by_dag(ctx.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
+    counts = runs.task_counts(ctx.tx, [each[-1].id for each in recent.values()])
     rows = [
         Row(
             dag,
@@ -80,23 +78,23 @@ def home(view: CurrentView) -> Response:
         show=show,
         total=len(current),
         files=[
-            (dag_code.short_path(visit, each.path), each.error)
+            (dag_code.short_path(ctx, each.path), each.error)
             for each in files
             if form.text("q").lower() in each.path.lower()
         ],
-        skipped=_skipped(view) if not (visit.dags() or visit.hidden_dags()) and visit.may(Permission.BROWSE) else [],
+        skipped=_skipped(view) if not (ctx.dags() or ctx.hidden_dags()) and ctx.may(Permission.BROWSE) else [],
     )
 
 
 @router.get("/import-errors")
 @requires(Open.TO_USERS)
 def import_errors(view: CurrentView) -> Response:
-    visit = view.visit
+    ctx = view.ctx
     found = [
         (
-            dag_code.short_path(visit, file.path),
+            dag_code.short_path(ctx, file.path),
             file.error,
-            [dag for dag in visit.dags() if dag.path == file.path and dag.problem and not dag.removed_at],
+            [dag for dag in ctx.dags() if dag.path == file.path and dag.problem and not dag.removed_at],
         )
         for file in _broken(view)
     ]
@@ -104,9 +102,9 @@ def import_errors(view: CurrentView) -> Response:
 
 
 def _broken(view: View) -> list[DagFile]:
-    found = dags.broken_files(view.visit.tx)
+    found = lookups.broken_files(view.ctx.tx)
     for file in found:
-        file.error = file.error.masked(view.visit.masker.mask) if file.error else None
+        file.error = file.error.masked(view.ctx.masker.mask) if file.error else None
     return found
 
 
@@ -119,8 +117,8 @@ def _matches(view: View, dag: Dag) -> bool:
 
 def _skipped(view: View) -> list[tuple[str, Phrase]]:
     """The folder's files, each with why it gives no DAG."""
-    settings, loaded = view.site.settings, view.site.server.loaded_at
-    found, broken = discovery.find_python_files(settings), view.visit.broken_paths
+    settings, loaded = view.app.settings, view.app.server.loaded_at
+    found, broken = discovery.find_python_files(settings), view.ctx.broken_paths
 
     def why(path: str) -> Phrase:
         if path in loaded:
@@ -132,4 +130,4 @@ def _skipped(view: View) -> list[tuple[str, Phrase]]:
         return Phrase("It is loading.")
 
     paths = sorted({*found, *map(str, Path(settings.dags_folder).glob("*.py"))} - broken)
-    return [(dag_code.short_path(view.visit, path), why(path)) for path in paths]
+    return [(dag_code.short_path(view.ctx, path), why(path)) for path in paths]

@@ -13,11 +13,9 @@ from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.spec import TaskSpec
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.protocol.reports import Rendering
-from windward.queries import lookups, summaries
+from windward.queries import assets, dag_code, lookups, runs
+from windward.queries.dag_code import RunGraphs
 from windward.queries.why import Cause, is_blocked
-from windward.store import assets, runs
-from windward.web.core import dag_code, diagnosis
-from windward.web.core.dag_code import RunGraphs
 from windward.web.ui.components import status
 from windward.web.ui.components.status import WORST_FIRST, sorted_counts
 from windward.web.ui.dags import task_details
@@ -72,27 +70,27 @@ class RunPanel:
 
 
 def _run_panel(view: View, run: Run) -> RunPanel:
-    visit, tx = view.visit, view.visit.tx
+    ctx, tx = view.ctx, view.ctx.tx
     needs_explaining = run.state is not RunState.SUCCESS or run.reason
-    chain = status.localize_causes(visit, diagnosis.explain_run(visit, run)) if needs_explaining else []
-    first = summaries.first_failures(tx, [run.id]).get(run.id)
+    chain = status.localize_causes(ctx, ctx.explain_run(run)) if needs_explaining else []
+    first = runs.first_failures(tx, [run.id]).get(run.id)
     return RunPanel(
         run,
         chain,
         is_blocked(chain),
-        sorted_counts(summaries.task_counts(tx, [run.id])[run.id]),
-        status.failed_run_status(visit, run, first) if first or run.state is RunState.FAILED else None,
+        sorted_counts(runs.task_counts(tx, [run.id])[run.id]),
+        status.failed_run_status(ctx, run, first) if first or run.state is RunState.FAILED else None,
         assets.triggering_events(tx, run.id),
-        [each.number for each in dag_code.versions_of_run(visit, run)],
+        [each.number for each in dag_code.versions_of_run(ctx, run)],
     )
 
 
 def _task_panel(view: View, focus: PageSelection, task_id: str) -> TaskPanel:
-    visit, tx, run = view.visit, view.visit.tx, focus.run
+    ctx, tx, run = view.ctx, view.ctx.tx, focus.run
     every = runs.task_instances(tx, run.id, task_id) if run else []
-    graph = focus.graph if task_id in focus.graph.tasks else visit.graph(focus.dag)
+    graph = focus.graph if task_id in focus.graph.tasks else ctx.graph(focus.dag)
     spec = graph.tasks.get(task_id)
-    if not (spec or every or summaries.latest_run_with_task(tx, focus.dag.dag_id, task_id)):
+    if not (spec or every or runs.latest_run_with_task(tx, focus.dag.dag_id, task_id)):
         fix = suggestion(task_id, focus.graph.tasks)
         raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
     panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), graph, run)
@@ -103,22 +101,22 @@ def _task_panel(view: View, focus: PageSelection, task_id: str) -> TaskPanel:
     every += lookups.replaced_instances(every, attempts)
     task = panel.task = next((each for each in every if each.map_index == focus.map_index), every[0])
     if task.map_index != UNMAPPED or len(every) > 1:
-        panel.retried = summaries.retried_instances(tx, [run.id], [task_id])
+        panel.retried = runs.retried_instances(tx, [run.id], [task_id])
         ranked = sorted(every, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
         shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
-        panel.counts = sorted_counts(summaries.Counts(each.state for each in every))
+        panel.counts = sorted_counts(runs.Counts(each.state for each in every))
     panel.attempts = attempts.get(task.key, [])
     attempt = panel.attempt = focus.attempt_among(panel.attempts)
     chosen = attempt is not None and attempt.try_number == focus.try_number
-    panel.graph = RunGraphs(visit, run).of_task(task_id, attempt if chosen or task.started_at else None)
+    panel.graph = RunGraphs(ctx, run).of_task(task_id, attempt if chosen or task.started_at else None)
     panel.spec = panel.graph.tasks.get(task_id, panel.spec)
-    panel.version = version.number if (version := dag_code.version_of_attempt(visit, run, attempt)) else None
+    panel.version = version.number if (version := dag_code.version_of_attempt(ctx, run, attempt)) else None
     panel.rendering = runs.get_rendering(tx, task.key)
     if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
-        panel.failure = task_details.failure_details(visit, focus.dag, run, attempt, attempt.failure)
+        panel.failure = task_details.failure_details(ctx, focus.dag, run, attempt, attempt.failure)
     if task.reason:
-        panel.chain = status.localize_causes(visit, diagnosis.explain_task(visit, run, task_id, task.map_index))
+        panel.chain = status.localize_causes(ctx, ctx.explain_task(run, task_id, task.map_index))
         panel.blocked = is_blocked(panel.chain)
     if task.state not in TERMINAL_STATES:
         panel.since = _waiting_since(view, run, task, panel.spec)
@@ -146,7 +144,7 @@ def _waiting_since(view: View, run: Run, task: TaskInstance, spec: TaskSpec) -> 
         return min(filter(None, (task.waiting_since, task.started_at)), default=None)
     if task.state is TaskState.UP_FOR_RETRY:
         return task.ended_at
-    parents = summaries.instances(view.visit.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
+    parents = runs.instances(view.ctx.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
     return max(filter(None, (run.queued_at, run.started_at, *(each.ended_at for each in parents))))
 
 
@@ -167,9 +165,9 @@ def render_dag_tab(view: View, focus: PageSelection, tab: str, **context: Any) -
         focus=focus,
         current_tab=tab,
         panel=shown,
-        pause=status.describe_pause(view.visit, dag) if dag.paused else None,
-        condition=status.describe_asset_condition(view.visit, dag),
-        why_idle=[] if focus.run else diagnosis.explain_dag(view.visit, dag.dag_id),
+        pause=status.describe_pause(view.ctx, dag) if dag.paused else None,
+        condition=status.describe_asset_condition(view.ctx, dag),
+        why_idle=[] if focus.run else view.ctx.explain_dag(dag.dag_id),
         select=lambda **chosen: selection_link(view, **chosen),
         **context,
     )
@@ -179,5 +177,5 @@ def nearby_runs(view: View, focus: PageSelection) -> list[Run]:
     """To choose from on a tab that shows one run. Newest first."""
     if not focus.run:
         return []
-    tx = view.visit.tx
-    return [*summaries.runs_before(tx, focus.dag.dag_id, focus.run, 15), *summaries.runs_after(tx, focus.run, 10)][::-1]
+    tx = view.ctx.tx
+    return [*runs.runs_before(tx, focus.dag.dag_id, focus.run, 15), *runs.runs_after(tx, focus.run, 10)][::-1]

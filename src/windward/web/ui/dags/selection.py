@@ -9,8 +9,7 @@ from typing import Any
 from windward.engine.graph import Graph
 from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance
 from windward.model.spec import TaskSpec
-from windward.queries import summaries
-from windward.store import runs
+from windward.queries import runs
 from windward.web.ui import links
 from windward.web.ui.components.forms import Form
 from windward.web.ui.view import View
@@ -38,12 +37,12 @@ class PageSelection:
         A task's panel writes its run and its mapped instance into the address, so that a live update cannot
         replace what is being read.
         """
-        visit, form = view.visit, view.form
-        dag, task_id = visit.dag(dag_id), form.text("task") or None
+        ctx, form = view.ctx, view.form
+        dag, task_id = ctx.dag(dag_id), form.text("task") or None
         run = _selected_run(view, dag, task_id)
-        graph = visit.graph(run or dag)
+        graph = ctx.graph(run or dag)
         map_index = form.number("map")
-        task = runs.worst_instance(visit.tx, run.id, task_id) if run and task_id and with_panel else None
+        task = runs.worst_instance(ctx.tx, run.id, task_id) if run and task_id and with_panel else None
         if run and task:
             if not form.text("run"):
                 view.settle(run=run.run_id)
@@ -75,7 +74,7 @@ class PageSelection:
 
     def without_run(self, view: View) -> "PageSelection":
         """Return the same selection on the DAG's current graph, with no run's states."""
-        return replace(self, run=None, run_is_chosen=False, graph=view.visit.graph(self.dag))
+        return replace(self, run=None, run_is_chosen=False, graph=view.ctx.graph(self.dag))
 
     def link(self, tab: str, /, **changes: Any) -> str:
         """Return the address of a tab with this selection."""
@@ -88,14 +87,14 @@ class PageSelection:
 
 def _selected_run(view: View, dag: Dag, task_id: str | None) -> Run | None:
     """Return the run that the address names, or else the latest. For a removed task, the latest that had it."""
-    visit = view.visit
+    ctx = view.ctx
     if run_id := view.form.text("run"):
-        return visit.run(dag.dag_id, run_id)
-    if task_id and task_id not in visit.graph(dag).tasks:
-        last_with_task = summaries.latest_run_with_task(visit.tx, dag.dag_id, task_id)
+        return ctx.run(dag.dag_id, run_id)
+    if task_id and task_id not in ctx.graph(dag).tasks:
+        last_with_task = runs.latest_run_with_task(ctx.tx, dag.dag_id, task_id)
         if last_with_task:
             return last_with_task
-    return next(iter(runs.list_runs(visit.tx, dag.dag_id, limit=1)), None)
+    return next(iter(runs.list_runs(ctx.tx, dag.dag_id, limit=1)), None)
 
 
 def selection_link(view: View, **chosen: Any) -> str:

@@ -28,11 +28,9 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.protocol.reports import Rendering, RenderResult
 from windward.protocol.values import TAG
-from windward.queries import listings, lookups, summaries
+from windward.queries import dag_code, formatting, listings, lookups, masking, runs
 from windward.queries.listings import Op, Search
 from windward.queries.log_reader import UnreadableLogError
-from windward.store import variables_and_connections, xcoms
-from windward.web.core import dag_code, masking, user_code
 from windward.web.core.context import RequestContext
 from windward.web.core.security import requires
 from windward.web.ui.components.forms import Pagination
@@ -69,57 +67,53 @@ class FailureDetails:
     nearest: str
 
 
-def failure_details(visit: RequestContext, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> FailureDetails:
+def failure_details(ctx: RequestContext, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> FailureDetails:
     key = TaskKey(run.id, attempt.task_id, attempt.map_index)
-    endings = summaries.earlier_attempts(visit.tx, run, key, RUNS_SEARCHED)
+    endings = runs.earlier_attempts(ctx.tx, run, key, RUNS_SEARCHED)
     good = next((each for each in endings if each[1].state is TaskState.SUCCESS), None)
     now, then = (
-        dag_code.version_of_attempt(visit, run, attempt),
-        dag_code.version_of_attempt(visit, *good) if good else None,
+        dag_code.version_of_attempt(ctx, run, attempt),
+        dag_code.version_of_attempt(ctx, *good) if good else None,
     )
     same = bool(good and attempt.code_version and good[1].code_version == attempt.code_version)
     return FailureDetails(
-        failure=failure.masked(visit.masker.mask),
-        path=dag_code.short_path(visit, failure.frames[0].path) if failure.frames else "",
-        lines=_lines(visit, dag, run, attempt, failure),
+        failure=failure.masked(ctx.masker.mask),
+        path=dag_code.short_path(ctx, failure.frames[0].path) if failure.frames else "",
+        lines=_lines(ctx, dag, run, attempt, failure),
         history=None
         if attempt.state is TaskState.RESTARTING or failure.kind == STOPPED
-        else _history(visit, run, attempt.task_id, failure),
+        else _history(ctx, run, attempt.task_id, failure),
         changed=(then.number, now.number) if then and now and then.version != now.version else None,
         is_same_code=same,
-        nearest=_nearest(visit, *failure.missing) if failure.missing and visit.may(Permission.OPERATE) else "",
+        nearest=_nearest(ctx, *failure.missing) if failure.missing and ctx.may(Permission.OPERATE) else "",
     )
 
 
-def _history(visit: RequestContext, run: Run, task_id: str, failure: Failure) -> FailureHistory:
-    found = summaries.runs_before(visit.tx, run.dag_id, run, RUNS_SEARCHED + 2)[:-1]
+def _history(ctx: RequestContext, run: Run, task_id: str, failure: Failure) -> FailureHistory:
+    found = runs.runs_before(ctx.tx, run.dag_id, run, RUNS_SEARCHED + 2)[:-1]
     earlier = found[-RUNS_SEARCHED:]
-    failures = summaries.earlier_failures(visit.tx, [each.id for each in earlier], task_id, _FAILURES_SEARCHED)
+    failures = runs.earlier_failures(ctx.tx, [each.id for each in earlier], task_id, _FAILURES_SEARCHED)
     alike = {key: index for key, index, other in failures if other.signature == failure.signature}
     began = next(((each, alike[each.id]) for each in earlier if each.id in alike), None)
     return FailureHistory(began, len(alike) + 1, RUNS_SEARCHED if len(found) > RUNS_SEARCHED else None)
 
 
-def _lines(visit: RequestContext, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> list[tuple[int, str]]:
+def _lines(ctx: RequestContext, dag: Dag, run: Run, attempt: Attempt, failure: Failure) -> list[tuple[int, str]]:
     if not failure.frames:
         return []
-    frame, version, text = failure.frames[0], dag_code.version_of_attempt(visit, run, attempt), ""
+    frame, version, text = failure.frames[0], dag_code.version_of_attempt(ctx, run, attempt), ""
     if version and version.version == attempt.code_version:
         with contextlib.suppress(WindwardError):  # It has been cleaned away, or is not for this user.
-            text = dag_code.source_files(visit, dag, version, only=frame.path).get(frame.path, "")
+            text = dag_code.source_files(ctx, dag, version, only=frame.path).get(frame.path, "")
     first = max(frame.line - _LINES_BEFORE, 1)
     around = "\n".join(line[:500] for line in text.split("\n")[first - 1 : frame.line + _LINES_AFTER]).rstrip()
     if not around:
-        return [(frame.line, visit.masker.mask(frame.source))]
+        return [(frame.line, ctx.masker.mask(frame.source))]
     return list(enumerate(textwrap.dedent(around).split("\n"), first))
 
 
-def _nearest(visit: RequestContext, kind: str, name: str) -> str:
-    known = (
-        variables_and_connections.connection_ids(visit.tx)
-        if kind == "connection"
-        else variables_and_connections.variable_keys(visit.tx)
-    )
+def _nearest(ctx: RequestContext, kind: str, name: str) -> str:
+    known = lookups.connection_ids(ctx.tx) if kind == "connection" else lookups.variable_keys(ctx.tx)
     return closest_match(name, known) or ""
 
 
@@ -165,11 +159,11 @@ def rendered_templates(
         try:
             preview = _preview(view, run, task)
         except WindwardError as error:
-            return RenderedTemplates(is_preview=True, problem=masking.error_message(view.visit.masker, error))
+            return RenderedTemplates(is_preview=True, problem=formatting.error_message(view.ctx.masker, error))
         found, problem = preview.rendering, str(preview.error) if preview.error else None
 
     def shown(name: str, text: str) -> Any:
-        return masking.mask_value(view.visit, masking.parse_rendered_field(text), name, secrets)
+        return masking.mask_value(view.ctx, masking.parse_rendered_field(text), name, secrets)
 
     fields = [(name, shown(name, each.template), shown(name, each.rendered)) for name, each in found.fields.items()]
     unrendered = [(name, shown(name, template)) for name, template in found.unrendered.items()]
@@ -178,14 +172,14 @@ def rendered_templates(
 
 def xcom_page(view: View, task: TaskInstance) -> Pagination[XComRow]:
     """Return a page of a task's XComs: its return value first, and then the others in the order they were pushed."""
-    tx, start = view.visit.tx, view.form.offset("keys")
+    tx, start = view.ctx.tx, view.form.offset("keys")
     of_task = Search.of(run=task.run, task_id=task.task_id, map_index=task.map_index)
     returned = listings.xcoms(tx, of_task.where("key", Op.EQUAL, RETURN_KEY)).rows
     first = [] if start else returned
     others = of_task.where("key", Op.NOT_AMONG, [RETURN_KEY])
     found = listings.xcoms(tx, Search(others.tests, ["timestamp"], XCOMS - len(first), max(start - len(returned), 0)))
     entries = [*first, *found.rows]
-    rows = [_xcom(view, entry, key) for entry, key in zip(entries, masking.xcom_keys(view.visit, entries), strict=True)]
+    rows = [_xcom(view, entry, key) for entry, key in zip(entries, masking.xcom_keys(view.ctx, entries), strict=True)]
     return Pagination(rows, start, found.total + len(returned), XCOMS, parameter="keys")
 
 
@@ -193,39 +187,39 @@ def xcom_page(view: View, task: TaskInstance) -> Pagination[XComRow]:
 @requires(Permission.READ)
 def download_xcom(view: CurrentView, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
-    task = TaskKey(view.visit.run(dag_id, form.text("run")).id, form.text("task"), index)
+    task = TaskKey(view.ctx.run(dag_id, form.text("run")).id, form.text("task"), index)
     key = form.raw("key")
-    stored_key = masking.stored_xcom_key(view.visit, task, key)
-    if not (row := xcoms.get(view.visit.tx, task, stored_key)):
+    stored_key = masking.stored_xcom_key(view.ctx, task, key)
+    if not (row := view.ctx.xcom(task, stored_key)):
         raise NotFoundError(f"Task {task.task_id[:250]!r} has no XCom {key[:250]!r} in that run.")
     headers = download_headers(f"{task.task_id}.{key}.json")
-    content = pydantic_core.to_json(masking.mask_xcom(view.visit, row, stored_key))
+    content = pydantic_core.to_json(masking.mask_xcom(view.ctx, row, stored_key))
     return Response(content, media_type="application/json", headers=headers)
 
 
 def _xcom(view: View, entry: listings.XComEntry, shown_key: str) -> XComRow:
-    tx, task, key, size = view.visit.tx, entry.task, entry.key, entry.size
-    row = xcoms.get(tx, task, key) if size <= _READ else None
-    if (head := row.value if row else xcoms.head(tx, task, key, _READ)) is None:
+    _tx, task, key, size = view.ctx.tx, entry.task, entry.key, entry.size
+    row = view.ctx.xcom(task, key) if size <= _READ else None
+    if (head := row.value if row else view.ctx.xcom_head(task, key, _READ)) is None:
         return XComRow(shown_key, "", size, None)
     try:
         start = pydantic_core.from_json(head.decode(errors="ignore"), allow_partial="trailing-strings")
     except ValueError:  # It is nested more deeply than the parser goes.
         start = "…"
     kind = start[TAG] if isinstance(start, dict) and TAG in start else _KINDS.get(head[:1], type(start).__name__)
-    value = masking.mask_xcom(view.visit, row, key) if row else view.masked(start, key)
+    value = masking.mask_xcom(view.ctx, row, key) if row else view.masked(start, key)
     return XComRow(shown_key, str(kind), size, pretty(value, _SHOWN))
 
 
 def _preview(view: View, run: Run, task: TaskInstance) -> RenderResult:
-    versions = view.visit.versions(run.dag_id)
+    versions = view.ctx.versions(run.dag_id)
     key, now = (task.key, versions[-1].version if versions else ""), time.monotonic()
     with _previews_lock:
         for stale in [each for each, (at, _) in _previews.items() if at < now - _PREVIEW_SECONDS]:
             del _previews[stale]
         if key in _previews:
             return _previews[key][1]
-    found = user_code.render_templates(view.visit, run, task)
+    found = view.ctx.render_templates(run, task)
     with _previews_lock:
         _previews[key] = now, found
     return found
@@ -259,11 +253,11 @@ def log_excerpt(view: View, attempt: Attempt) -> LogExcerpt:
     try:
         return _excerpt(view, attempt)
     except UnreadableLogError as error:  # The rest of the page is of use all the same.
-        return LogExcerpt("", True, Markup(), 0, 0, 0, False, False, view.visit.masker.mask(str(error)))
+        return LogExcerpt("", True, Markup(), 0, 0, 0, False, False, view.ctx.masker.mask(str(error)))
 
 
 def _excerpt(view: View, attempt: Attempt) -> LogExcerpt:
-    form, mask, source = view.form, view.visit.masker.mask, view.site.log(attempt.log)
+    form, mask, source = view.form, view.ctx.masker.mask, view.app.open_log(attempt.log)
     find, level, line = form.raw("find")[:200], LEVELS[form.choice("level", LEVELS)], form.number("line")
     is_search = bool(find or level)
     if is_search:
@@ -288,12 +282,12 @@ def _excerpt(view: View, attempt: Attempt) -> LogExcerpt:
 @requires(Permission.READ)
 def get_log(view: CurrentView, dag_id: str) -> Response:
     """The whole of it as a download, or with `after` the lines that a page which follows it lacks."""
-    form, visit = view.form, view.visit
+    form, ctx = view.form, view.ctx
     index = form.map_index()
-    run = visit.run(dag_id, form.text("run"))
-    attempt = lookups.get_attempt(visit.tx, run, form.text("task"), index, form.number("try"))
-    visit.close()
-    source = view.site.log(attempt.log)
+    run = ctx.run(dag_id, form.text("run"))
+    attempt = lookups.get_attempt(ctx.tx, run, form.text("task"), index, form.number("try"))
+    ctx.close()
+    source = view.app.open_log(attempt.log)
     if form.text("after"):
         page = reader.page_from(source, form.offset("after"))
         # A task can write faster than anyone reads, and then the page skips to the end.
@@ -309,7 +303,7 @@ def get_log(view: CurrentView, dag_id: str) -> Response:
     every = itertools.chain(first, remaining)
     text = ("".join(f"{line.stamp} {line.text}\n" for line in page.lines) for page in every)
     headers = download_headers(f"{dag_id}.{attempt.task_id}.{attempt.try_number}.log")
-    return StreamingResponse(map(visit.masker.mask, text), media_type="text/plain", headers=headers)
+    return StreamingResponse(map(ctx.masker.mask, text), media_type="text/plain", headers=headers)
 
 
 def _html(view: View, page: LogPage) -> Markup:
@@ -320,7 +314,7 @@ def _html(view: View, page: LogPage) -> Markup:
     for at, stamp, text in page.with_unfinished().lines:
         if (second := stamp[:19]) not in clocks:
             clocks[second] = _clock(view, second)
-        text = view.visit.masker.mask(strip_terminal_codes(text))
+        text = view.ctx.masker.mask(strip_terminal_codes(text))
         styles = _STYLES.get(level_of(text) or logging.NOTSET, "")
         if at == linked:
             styles += " linked"

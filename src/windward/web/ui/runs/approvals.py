@@ -11,8 +11,7 @@ from windward.model.errors import NotFoundError
 from windward.model.i18n import Phrase
 from windward.model.records import Run
 from windward.protocol.commands import RespondToApproval
-from windward.queries import lookups
-from windward.store import backfills
+from windward.queries import backfills, lookups
 from windward.web.core.context import RequestContext
 from windward.web.core.security import requires
 from windward.web.ui.components import params
@@ -25,19 +24,19 @@ router = ui_router()
 @router.get("/approvals")
 @requires(Permission.READ)
 def approvals(view: CurrentView) -> Response:
-    found = lookups.open_questions(view.visit.tx)
+    found = lookups.open_questions(view.ctx.tx)
     page = paginate(view.form, found, 50)
-    paused_runs = {run.id for run, _, _ in page.rows if _is_paused(view.visit, run)}
+    paused_runs = {run.id for run, _, _ in page.rows if _is_paused(view.ctx, run)}
     return view.page("approvals.html", page=page, paused_runs=paused_runs)
 
 
 @router.api_route("/dags/{dag_id}/answer", methods=GET_AND_POST)
 @requires(Permission.EDIT)
 def answer(view: CurrentView, dag_id: str) -> Response:
-    form, visit, index = view.form, view.visit, view.form.map_index()
-    run, task_id = visit.run(dag_id, form.text("run")), form.text("task")
+    form, ctx, index = view.form, view.ctx, view.form.map_index()
+    run, task_id = ctx.run(dag_id, form.text("run")), form.text("task")
     questions = {
-        (wait.run, wait.task_id, wait.map_index): (wait, asking) for _, wait, asking in lookups.open_questions(visit.tx)
+        (wait.run, wait.task_id, wait.map_index): (wait, asking) for _, wait, asking in lookups.open_questions(ctx.tx)
     }
     if (run.id, task_id, index) not in questions:
         raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
@@ -56,8 +55,8 @@ def answer(view: CurrentView, dag_id: str) -> Response:
             if not form.every("option"):
                 raise FieldError("option", Phrase("Choose an answer."))
             given = json.dumps(params.read_conf(view, inputs)).encode()
-            user = visit.user.username
-            visit.send(
+            user = ctx.user.username
+            ctx.send(
                 RespondToApproval(
                     dag_id=dag_id,
                     run_id=run.run_id,
@@ -76,11 +75,11 @@ def answer(view: CurrentView, dag_id: str) -> Response:
         asking=asking,
         inputs=inputs,
         run=run,
-        is_paused=_is_paused(visit, run),
+        is_paused=_is_paused(ctx, run),
     )
 
 
-def _is_paused(visit: RequestContext, run: Run) -> bool:
+def _is_paused(ctx: RequestContext, run: Run) -> bool:
     """Return whether a task of the run would have to wait for its DAG to be unpaused, once it has its answer."""
-    backfill = backfills.by_id(visit.tx, run.backfill) if run.backfill else None
-    return run_creation.is_blocked_by_pause(run, visit.dag(run.dag_id), backfill)
+    backfill = backfills.by_id(ctx.tx, run.backfill) if run.backfill else None
+    return run_creation.is_blocked_by_pause(run, ctx.dag(run.dag_id), backfill)

@@ -11,12 +11,10 @@ from windward.model.access import Permission
 from windward.model.i18n import Phrase
 from windward.model.records import Backfill, Reprocess
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
-from windward.queries import backfills as backfill_orders
-from windward.queries import lookups, plans, summaries
+from windward.queries import backfills, lookups, plans, runs
 from windward.queries.backfills import BackfillStatus, backfill_status, check_action, check_no_active_backfill
+from windward.queries.formatting import mask_text
 from windward.queries.listings import Op, Search
-from windward.store import backfills
-from windward.web.core.masking import mask_text
 from windward.web.core.security import requires
 from windward.web.ui.components import params
 from windward.web.ui.components.forms import paginate
@@ -31,27 +29,27 @@ ROWS, DATES = 50, 1000
 @router.get("/backfills")
 @requires(Permission.READ)
 def list_backfills(view: CurrentView) -> Response:
-    tx = view.visit.tx
+    tx = view.ctx.tx
     page = paginate(view.form, backfills.list_backfills(tx), ROWS)
     statuses = {backfill.id: _status(view, backfill) for backfill in page.rows}
-    dags = [dag for dag in view.visit.current_dags(Permission.EDIT) if run_creation.has_time_schedule(dag)]
+    dags = [dag for dag in view.ctx.current_dags(Permission.EDIT) if run_creation.has_time_schedule(dag)]
     return view.page("backfills.html", page=page, statuses=statuses, dags=dags)
 
 
 @router.get("/backfills/{key}")
 @requires(Permission.READ)
 def backfill(view: CurrentView, key: int) -> Response:
-    found, tx = view.visit.backfill(key), view.visit.tx
+    found, tx = view.ctx.backfill(key), view.ctx.tx
     page = paginate(view.form, backfills.dates_with_states(tx, found), DATES)
     failed_runs = Search().where("run", Op.AMONG, backfills.run_keys(tx, found, "failed"))
     return view.page(
         "backfill.html",
         backfill=found,
-        dag=view.visit.dag(found.dag_id),
+        dag=view.ctx.dag(found.dag_id),
         standing=_status(view, found),
         retryable=len(backfills.retryable_dates(tx, found)),
         page=page,
-        runs={run.id: run for run in summaries.runs_by_key(tx, [item.run for item, _ in page.rows if item.run])},
+        runs={run.id: run for run in runs.runs_by_key(tx, [item.run for item, _ in page.rows if item.run])},
         errors=error_groups(view, failed_runs),
     )
 
@@ -59,13 +57,13 @@ def backfill(view: CurrentView, key: int) -> Response:
 @router.api_route("/backfills/{key}/{action}", methods=GET_AND_POST)
 @requires(Permission.EDIT)
 def steer(view: CurrentView, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
-    found, tx = view.visit.backfill(key, Permission.EDIT), view.visit.tx
-    dag, is_allowed = view.visit.dag(found.dag_id), False
+    found, tx = view.ctx.backfill(key, Permission.EDIT), view.ctx.tx
+    dag, is_allowed = view.ctx.dag(found.dag_id), False
     with view.form.attempt():
         check_action(tx, found, dag, action)
         is_allowed = True
         if view.form.confirms():
-            view.visit.send(UpdateBackfill(key, action))
+            view.ctx.send(UpdateBackfill(key, action))
             return view.done(to=f"/backfills/{key}")
     return view.page(
         "sheets/steer.html",
@@ -82,17 +80,15 @@ def steer(view: CurrentView, key: int, action: Literal["pause", "unpause", "canc
 @router.api_route("/backfill", methods=GET_AND_POST)
 @requires(Permission.EDIT)
 def create(view: CurrentView) -> Response:
-    form, visit = view.form, view.visit
-    dag = visit.dag(form.needed("dag"), Permission.EDIT)
+    form, ctx = view.form, view.ctx
+    dag = ctx.dag(form.needed("dag"), Permission.EDIT)
     inputs, plan = params.param_fields(view, dag.spec.params), None
     with form.attempt():
         lookups.check_defined(dag)
-        check_no_active_backfill(visit.tx, dag.dag_id)
+        check_no_active_backfill(ctx.tx, dag.dag_id)
         start, end = form.dates()
         if start and end:
-            order = backfill_orders.build_request(
-                view.site.store,
-                view.site.settings,
+            order = ctx.backfill_request(
                 dag,
                 start=start,
                 end=end,
@@ -102,13 +98,13 @@ def create(view: CurrentView) -> Response:
                 max_active_runs=form.number("at_once"),
                 backwards=form.text("order") == "backwards",
             )
-            plan = visit.allowed(plans.plan_backfill(visit.tx, order, visit.now))
+            plan = ctx.check_plan(plans.plan_backfill(ctx.tx, order, ctx.now))
             if form.confirms(plan.digest):
-                key = visit.send(CreateBackfill(order, plan.digest))
+                key = ctx.send(CreateBackfill(order, plan.digest))
                 return view.done(Phrase("The backfill has begun."), to=f"/backfills/{key}")
-    return view.page("sheets/backfill.html", dag=dag, graph=visit.graph(dag), inputs=inputs, plan=plan)
+    return view.page("sheets/backfill.html", dag=dag, graph=ctx.graph(dag), inputs=inputs, plan=plan)
 
 
 def _status(view: View, backfill: Backfill) -> BackfillStatus:
-    status = backfill_status(view.visit.tx, backfill)
-    return replace(status, reason=mask_text(view.visit.masker, status.reason)) if status.reason else status
+    status = backfill_status(view.ctx.tx, backfill)
+    return replace(status, reason=mask_text(view.ctx.masker, status.reason)) if status.reason else status

@@ -32,20 +32,20 @@ _REACH = ("upstream", "downstream", "past", "future")
 @requires(Permission.EDIT)
 def rerun(view: CurrentView) -> Response:
     """Of named runs; or of those that match some filters, and by default those dated or run in the last week."""
-    form, visit, plan, older, removed = view.form, view.visit, None, 0, []
+    form, ctx, plan, older, removed = view.form, view.ctx, None, 0, []
     by_default = not any(form.text(name) for name in ("run", "seen", "matching", *listing.FILTERS))
     if by_default:
-        form.assume(**{"from": view.words.local(visit.now - RECENT).date().isoformat(), "ran": "on"})
+        form.assume(**{"from": view.words.local(ctx.now - RECENT).date().isoformat(), "ran": "on"})
     with form.attempt():
         if len(form.every("dag")) == 1:
-            lookups.check_defined(visit.dag(form.every("dag")[0], Permission.EDIT))
+            lookups.check_defined(ctx.dag(form.every("dag")[0], Permission.EDIT))
         selected = _selections(view, downstream=True)
-        removed = [each.dag_id for each in selected if visit.dag(each.dag_id).removed_at]
+        removed = [each.dag_id for each in selected if ctx.dag(each.dag_id).removed_at]
         chosen, parts = _clearing(view, [each for each in selected if each.dag_id not in removed])
         plan = _joined(parts)
         older = _failed_before(view)
         if form.confirms(plan.digest):
-            visit.send(
+            ctx.send(
                 Batch(
                     [
                         ClearTaskInstances(each, part.digest)
@@ -57,7 +57,7 @@ def rerun(view: CurrentView) -> Response:
             return view.done(
                 Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
             )
-    dags = [visit.dag(dag_id) for dag_id in dict.fromkeys(run.dag_id for run in plan.runs)] if plan else []
+    dags = [ctx.dag(dag_id) for dag_id in dict.fromkeys(run.dag_id for run in plan.runs)] if plan else []
     return view.page("sheets/rerun.html", plan=plan, dags=dags, older=older, removed=removed)
 
 
@@ -65,7 +65,7 @@ def rerun(view: CurrentView) -> Response:
 @requires(Permission.EDIT)
 def mark(view: CurrentView) -> Response:
     """Tasks if any are named, and else whole runs."""
-    form, visit, plan = view.form, view.visit, None
+    form, ctx, plan = view.form, view.ctx, None
     of_tasks = bool(form.every("task") or form.every("group"))
     states = ["success", "failed", "skipped" if of_tasks else "queued"]
     state = form.choice("as", states)
@@ -75,7 +75,7 @@ def mark(view: CurrentView) -> Response:
         parts = [_marking(view, each, state) for each in _selections(view, downstream=False)]
         plan = _joined([part for part, _ in parts])
         if form.confirms(f"{state}{plan.digest}"):
-            visit.send(Batch([command for part, command in parts if part.runs]))
+            ctx.send(Batch([command for part, command in parts if part.runs]))
             return view.done(Phrase("Marked as {state}.", state=view.words.state(state)))
     return view.page("sheets/mark.html", plan=plan, states=states, state=state, of_tasks=of_tasks)
 
@@ -84,32 +84,29 @@ def mark(view: CurrentView) -> Response:
 @requires(Permission.EDIT)
 def note(view: CurrentView, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
-    run, task_id = view.visit.run(dag_id, form.text("run")), form.text("task") or None
-    current = lookups.get_instance(view.visit.tx, run, task_id, index)[0].note if task_id else run.note
-    edit = EditForm(form, etags.note_etag(view.visit.tx, current), {"note": view.masked(current)})
+    run, task_id = view.ctx.run(dag_id, form.text("run")), form.text("task") or None
+    current = lookups.get_instance(view.ctx.tx, run, task_id, index)[0].note if task_id else run.note
+    edit = EditForm(form, etags.note_etag(view.ctx.tx, current), {"note": view.masked(current)})
     with form.attempt():
         if form.confirms():
             etag, text = edit.checked_etag(), edit.unmasked("note", current)
             with errors_in_field("note"):
                 check_note(text)
             if text != (current or ""):
-                view.visit.send(SetNote(dag_id, run.run_id, text if text.strip() else None, task_id, index, etag))
+                view.ctx.send(SetNote(dag_id, run.run_id, text if text.strip() else None, task_id, index, etag))
             return view.done(Phrase("The note is saved."))
     return view.page("sheets/note.html", edit=edit)
 
 
 def _selections(view: View, *, downstream: bool) -> list[Selection]:
     """One for each DAG."""
-    form, visit = view.form, view.visit
-    dag_ids = [visit.dag(dag_id, Permission.EDIT).dag_id for dag_id in form.every("dag")]
+    form, ctx = view.form, view.ctx
+    dag_ids = [ctx.dag(dag_id, Permission.EDIT).dag_id for dag_id in form.every("dag")]
     named: dict[str, list[str]] = defaultdict(list)
     if form.every("run"):
         named.update(dict.fromkeys(dag_ids[:1], form.every("run")))
     elif dag_ids or form.text("matching"):
-        if (
-            len(found := _matching(view, dag_ids or [dag.dag_id for dag in visit.dags(Permission.EDIT)]))
-            > plans.MAX_RUNS
-        ):
+        if len(found := _matching(view, dag_ids or [dag.dag_id for dag in ctx.dags(Permission.EDIT)])) > plans.MAX_RUNS:
             raise WindwardError(
                 Phrase(
                     "That is more than {count:run}, the limit of one action. Narrow the dates.", count=plans.MAX_RUNS
@@ -121,7 +118,7 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
         raise WindwardError(Phrase("Select the DAGs first."))
     tasks = [(task_id, form.number("map")) for task_id in form.every("task")]
     for group_id in form.every("group") if dag_ids else ():
-        if not (inside := visit.graph(visit.dag(dag_ids[0])).tasks_in(group_id)):
+        if not (inside := ctx.graph(ctx.dag(dag_ids[0])).tasks_in(group_id)):
             raise NotFoundError(Phrase("There is no group '{name}'.", name=group_id[:250]))
         tasks += [(task_id, None) for task_id in inside]
     reach: dict[str, Any] = {
@@ -137,18 +134,18 @@ def _matching(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]:
     searches = [listing.run_search(view, ANY)]
     if view.form.flag("ran"):
         searches.append(listing.run_search(view, ANY, timed_by="end_date"))
-        if not (end := view.form.dates()[1]) or end >= view.visit.now:
+        if not (end := view.form.dates()[1]) or end >= view.ctx.now:
             searches.append(Search.of(state=RunState.RUNNING))
     limited = (Search(each.where("dag_id", Op.AMONG, dag_ids).tests, limit=plans.MAX_RUNS + 1) for each in searches)
-    return list(dict.fromkeys(found for each in limited for found in listings.run_names(view.visit.tx, each)))
+    return list(dict.fromkeys(found for each in limited for found in listings.run_names(view.ctx.tx, each)))
 
 
 def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], list[Plan]]:
     """The scope `any` means what has failed, or everything if nothing has."""
-    form, visit = view.form, view.visit
+    form, ctx = view.form, view.ctx
     only_failed = not form.flag("everything", form.text("scope") == "all")
     chosen = [replace(each, only_failed=only_failed) for each in selected]
-    parts = [visit.plan_clear(each) for each in chosen]
+    parts = [ctx.plan_clear(each) for each in chosen]
     if form.text("scope") == "any" and not any(part.runs or part.removed_task_ids for part in parts):
         form.assume(scope="all")
         return _clearing(view, selected)
@@ -156,11 +153,11 @@ def _clearing(view: View, selected: list[Selection]) -> tuple[list[Selection], l
 
 
 def _marking(view: View, chosen: Selection, state: str) -> tuple[Plan, MarkTaskInstances | MarkRuns]:
-    visit = view.visit
+    ctx = view.ctx
     if chosen.tasks:
-        plan = visit.allowed(plans.plan_mark(visit.tx, chosen, TaskState(state)))
+        plan = ctx.check_plan(plans.plan_mark(ctx.tx, chosen, TaskState(state)))
         return plan, MarkTaskInstances(chosen, TaskState(state), plan.digest, note=view.form.text("note") or None)
-    plan = visit.allowed(plans.plan_mark_runs(visit.tx, chosen, RunState(state)))
+    plan = ctx.check_plan(plans.plan_mark_runs(ctx.tx, chosen, RunState(state)))
     return plan, MarkRuns(chosen, RunState(state), plan.digest)
 
 
@@ -177,8 +174,8 @@ def _failed_before(view: View) -> int:
     search = (
         Search.of(state=RunState.FAILED).where("dag_id", Op.AMONG, view.form.every("dag")).where("date", Op.LT, start)
     )
-    count = listings.runs(view.visit.tx, Search(search.tests, limit=0)).total
+    count = listings.runs(view.ctx.tx, Search(search.tests, limit=0)).total
     if view.form.flag("ran"):
         ran = [*search.tests, *listing.run_search(view, ANY, timed_by="end_date").tests]
-        count -= listings.runs(view.visit.tx, Search(ran, limit=0)).total
+        count -= listings.runs(view.ctx.tx, Search(ran, limit=0)).total
     return count

@@ -9,11 +9,9 @@ from windward.model.access import Permission
 from windward.model.ids import digest
 from windward.model.records import Run
 from windward.model.states import RunState, RunType
-from windward.queries import listings, summaries
+from windward.queries import backfills, dag_code, listings, runs
 from windward.queries.listings import Op, Page, Search
-from windward.queries.summaries import FailedTask
-from windward.store import backfills
-from windward.web.core import dag_code
+from windward.queries.runs import FailedTask
 from windward.web.core.context import ANY
 from windward.web.core.security import requires
 from windward.web.ui import links
@@ -43,7 +41,7 @@ class ErrorGroup:
 def run_search(view: View, dag_id: str = ANY, *, by_error: bool = True, timed_by: str = "date") -> Search:
     form, (start, end) = view.form, view.form.dates()
     state, kind = form.choice("state", ["", *RunState]), form.choice("type", ["", *RunType])
-    search = view.visit.within(Search(), dag_id)
+    search = view.ctx.narrow_to_dag(Search(), dag_id)
     for field, how, value in (
         ("state", Op.EQUAL, state),
         ("run_type", Op.EQUAL, kind),
@@ -63,9 +61,9 @@ def run_search(view: View, dag_id: str = ANY, *, by_error: bool = True, timed_by
 def _group_by_error(view: View, search: Search) -> list[ErrorGroup]:
     """The commonest first. An error is one kind of exception from one line of one task."""
     failed = listings.run_names(
-        view.visit.tx, Search(search.where("state", Op.EQUAL, RunState.FAILED).tests, limit=MOST_GROUPED)
+        view.ctx.tx, Search(search.where("state", Op.EQUAL, RunState.FAILED).tests, limit=MOST_GROUPED)
     )
-    failures = summaries.first_failures(view.visit.tx, [key for key, _, _ in failed])
+    failures = runs.first_failures(view.ctx.tx, [key for key, _, _ in failed])
     groups: dict[object, ErrorGroup] = {}
     for key, dag_id, run_id in failed:
         if first := failures.get(key):
@@ -78,9 +76,9 @@ def _group_by_error(view: View, search: Search) -> list[ErrorGroup]:
 
 def _runs_of_backfill(view: View, key: int) -> list[int]:
     """Return the runs that a backfill counts. `backfill_state` is their state in it, whatever has run them since."""
-    backfill = backfills.by_id(view.visit.tx, key)
+    backfill = backfills.by_id(view.ctx.tx, key)
     date_state = view.form.choice("backfill_state", ["", "running", "success", "failed"])
-    return backfills.run_keys(view.visit.tx, backfill, date_state) if backfill else []
+    return backfills.run_keys(view.ctx.tx, backfill, date_state) if backfill else []
 
 
 router = ui_router()
@@ -108,26 +106,26 @@ def runs_of_dag(view: CurrentView, dag_id: str) -> Response:
 
 
 def error_groups(view: View, search: Search) -> list[tuple[str, ErrorGroup]]:
-    return [(status.describe_failure(view.visit, each.example), each) for each in _group_by_error(view, search)]
+    return [(status.describe_failure(view.ctx, each.example), each) for each in _group_by_error(view, search)]
 
 
 def _table(view: View, dag_id: str) -> dict[str, Any]:
-    form, visit, found, errors, skip = view.form, view.visit, Page[Run]([], 0), [], 0
+    form, ctx, found, errors, skip = view.form, view.ctx, Page[Run]([], 0), [], 0
     with form.attempt():
         skip = form.offset("skip")
-        found = listings.runs(visit.tx, Search(run_search(view, dag_id).tests, ["-run_after"], ROWS, skip))
+        found = listings.runs(ctx.tx, Search(run_search(view, dag_id).tests, ["-run_after"], ROWS, skip))
         if form.text("state") == RunState.FAILED or form.text("error"):
             errors = error_groups(view, run_search(view, dag_id, by_error=False))
-    failures = summaries.first_failures(visit.tx, [run.id for run in found.rows])
-    versions = dag_code.versions_of_runs(visit, found.rows)
+    failures = runs.first_failures(ctx.tx, [run.id for run in found.rows])
+    versions = dag_code.versions_of_runs(ctx, found.rows)
 
     def row(run: Run) -> Row:
         if display_state(run) == RunState.FAILED:
-            said = status.failed_run_status(visit, run, failures.get(run.id))
+            said = status.failed_run_status(ctx, run, failures.get(run.id))
         elif run.state is RunState.RUNNING:  # One chain for each row on show, as in the DAG list.
-            said = status.running_run_status(visit, run, failures.get(run.id))
+            said = status.running_run_status(ctx, run, failures.get(run.id))
         elif run.state is RunState.SUCCESS and run.id in failures:
-            said = status.succeeded_run_status(visit, run, failures[run.id])
+            said = status.succeeded_run_status(ctx, run, failures[run.id])
         else:
             said = Status(Severity.BUSY, run.reason.phrase if run.reason else "", links.run(run))
         return Row(run, said, [version.number for version in versions[run.id]])

@@ -13,37 +13,37 @@ from windward.model.access import ADMIN
 from windward.model.errors import ForbiddenError, NotFoundError
 from windward.model.records import Attempt, Dag, Run
 from windward.queries import lookups, visibility
+from windward.queries.masking import mask_value
+from windward.queries.reader import Reader
 from windward.store import dags
 from windward.store.dags import DagVersion
-from windward.web.core.context import RequestContext
-from windward.web.core.masking import mask_value
 
 
-def get_version(visit: RequestContext, dag: Dag, number: int | None) -> DagVersion:
+def get_version(reader: Reader, dag: Dag, number: int | None) -> DagVersion:
     """With no number, the latest."""
-    known = visit.versions(dag.dag_id)
+    known = reader.versions(dag.dag_id)
     if found := [each for each in known if number in (None, each.number)]:
         return found[-1]
     latest = f" {number}. Its latest is {known[-1].number}" if known else ""
     raise NotFoundError(f"DAG {dag.dag_id!r} has no version{latest}.")
 
 
-def versions_of_run(visit: RequestContext, run: Run) -> list[DagVersion]:
+def versions_of_run(reader: Reader, run: Run) -> list[DagVersion]:
     """Return the versions that a run's attempts ran, oldest first."""
-    return versions_of_runs(visit, [run])[run.id]
+    return versions_of_runs(reader, [run])[run.id]
 
 
-def versions_of_runs(visit: RequestContext, runs: Sequence[Run]) -> dict[int, list[DagVersion]]:
+def versions_of_runs(reader: Reader, runs: Sequence[Run]) -> dict[int, list[DagVersion]]:
     """Return the versions that each run's attempts ran, by the run's key, oldest first.
 
     A run that has not run any code gets the version that was current when it was queued.
     """
-    visit.load_versions({run.dag_id for run in runs})
-    known = {run.id: visit.versions(run.dag_id) for run in runs}
+    reader.load_versions({run.dag_id for run in runs})
+    known = {run.id: reader.versions(run.dag_id) for run in runs}
     # Most DAGs have one version, and their attempts need not be read.
     edited = [key for key, candidates in known.items() if len(candidates) > 1]
     ran: dict[int, set[DagVersion]] = defaultdict(set)
-    for use in dags.versions_used_by(visit.tx, edited):
+    for use in dags.versions_used_by(reader.tx, edited):
         ran[use.run].update(_version_run_at(known[use.run], use.version, moment) for moment in (use.first, use.last))
     for run in runs:
         if known[run.id] and not ran[run.id]:
@@ -51,9 +51,9 @@ def versions_of_runs(visit: RequestContext, runs: Sequence[Run]) -> dict[int, li
     return {run.id: sorted(ran[run.id]) for run in runs}
 
 
-def version_of_attempt(visit: RequestContext, run: Run, attempt: Attempt | None) -> DagVersion | None:
+def version_of_attempt(reader: Reader, run: Run, attempt: Attempt | None) -> DagVersion | None:
     """Return the version that an attempt ran. With no attempt, the version that was current when the run was queued."""
-    known = visit.versions(run.dag_id)
+    known = reader.versions(run.dag_id)
     if not known:
         return None
     if not attempt:
@@ -75,51 +75,51 @@ def _version_run_at(known: Sequence[DagVersion], digest: str | None, moment: dat
     return min(reversed(same_code), key=lambda version: abs(version.number - current.number), default=current)
 
 
-def source_files(visit: RequestContext, dag: Dag, which: DagVersion, only: str | None = None) -> dict[str, str]:
+def source_files(reader: Reader, dag: Dag, which: DagVersion, only: str | None = None) -> dict[str, str]:
     """Each file's text by its path, the DAG's own file first."""
     # Source code is stored by content and belongs to no one DAG, so it is checked here.
-    hidden = visit.hidden_dags()
-    with visibility.unrestricted(visit.tx):
-        files = dags.version_files(visit.tx, which.version)
+    hidden = reader.hidden_dags()
+    with visibility.unrestricted(reader.tx):
+        files = dags.version_files(reader.tx, which.version)
         if not files:
             raise NotFoundError(f"The code of version {which.number} was removed by `windward db clean`.")
         others = {other.path for other in hidden.values() if not other.removed_at}
         if dag.path in others:
             raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
-        if _had_hidden_dag(visit, dag, which, files):
+        if _had_hidden_dag(reader, dag, which, files):
             raise ForbiddenError(
                 f"You may not see version {which.number}, since it had a DAG with access_control. Ask an Admin for it."
             )
         paths = [path for path in files.keys() - others if only in (None, path)]
         paths.sort(key=lambda path: (path != dag.path, path))
-        return {path: mask_value(visit, _decoded(dags.source_content(visit.tx, files[path]))) for path in paths}
+        return {path: mask_value(reader, _decoded(dags.source_content(reader.tx, files[path]))) for path in paths}
 
 
-def _had_hidden_dag(visit: RequestContext, dag: Dag, which: DagVersion, files: dict[str, str]) -> bool:
+def _had_hidden_dag(reader: Reader, dag: Dag, which: DagVersion, files: dict[str, str]) -> bool:
     """Return whether a version's code defined a DAG that the user may not see, wherever that DAG is now."""
-    if ADMIN in visit.user.roles:
+    if ADMIN in reader.user.roles:
         return False
-    dag_ids = dags.dags_with_version(visit.tx, which.version)
-    if not visit.hidden_dags().keys().isdisjoint(dag_ids):
+    dag_ids = dags.dags_with_version(reader.tx, which.version)
+    if not reader.hidden_dags().keys().isdisjoint(dag_ids):
         return True
-    defined = [visit.find_dag(dag_id) for dag_id in dag_ids]
+    defined = [reader.find_dag(dag_id) for dag_id in dag_ids]
     if any(other and other.spec.access_control for other in defined):
         return False
 
     def has_access_control(digest: str) -> bool:
-        return b"access_control" in dags.source_content(visit.tx, digest)
+        return b"access_control" in dags.source_content(reader.tx, digest)
 
     # No record says that a deleted DAG was in this version, or one in an imported file, so go by the text.
-    latest = dags.version_files(visit.tx, visit.versions(dag.dag_id)[-1].version)
+    latest = dags.version_files(reader.tx, reader.versions(dag.dag_id)[-1].version)
     changed = {path: digest for path, digest in files.items() if digest not in latest.values()}
     return any(
         has_access_control(digest) and not has_access_control(latest.get(path, "")) for path, digest in changed.items()
     )
 
 
-def short_path(visit: RequestContext, path: str) -> str:
-    folder = visit.site.settings.dags_folder
-    text: str = mask_value(visit, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
+def short_path(reader: Reader, path: str) -> str:
+    folder = reader.settings.dags_folder
+    text: str = mask_value(reader, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
     return text
 
 
@@ -132,12 +132,12 @@ def _decoded(content: bytes) -> str:
 
 
 class RunGraphs:
-    def __init__(self, visit: RequestContext, run: Run) -> None:
-        self.present = visit.graph(run)
+    def __init__(self, reader: Reader, run: Run) -> None:
+        self.present = reader.graph(run)
         #: Each with the time at which it was replaced, oldest first.
         self._former = [
-            (former.replaced_at, lookups.get_graph(visit.tx, former.graph))
-            for former in dags.former_graphs(visit.tx, run.id)
+            (former.replaced_at, lookups.get_graph(reader.tx, former.graph))
+            for former in dags.former_graphs(reader.tx, run.id)
         ]
 
     def of_attempt(self, attempt: Attempt) -> Graph:

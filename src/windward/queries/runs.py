@@ -1,4 +1,4 @@
-"""Many runs or tasks at a glance, each in one query that reads only what a page shows."""
+"""Queries on runs and task instances. Each summary is one query that reads only what a page shows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from windward.model.reasons import Failure, Reason, ReasonCode
-from windward.model.records import UNMAPPED, Attempt, DeliveryStatus, Run, TaskInstance, TaskKey
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.store.backfills import has_reason
-from windward.store.dags import DagVersion
 from windward.store.db.database import Transaction
 from windward.store.db.expressions import SecondsBetween, among, ordered
 from windward.store.db.records import build, fetch, fetch_one, select
@@ -21,13 +20,25 @@ from windward.store.db.schema import (
     backfill,
     dag,
     dag_file,
-    dag_version,
-    delivery,
     owner,
     run,
     task_instance,
 )
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
+from windward.store.runs import attempts as attempts
+from windward.store.runs import by_logical_date as by_logical_date
+from windward.store.runs import by_run_id as by_run_id
+from windward.store.runs import count_by_state as count_by_state
+from windward.store.runs import get_rendering as get_rendering
+from windward.store.runs import instances_holding_slots as instances_holding_slots
+from windward.store.runs import instances_in_states as instances_in_states
+from windward.store.runs import last_attempts as last_attempts
+from windward.store.runs import latest_by_dag as latest_by_dag
+from windward.store.runs import list_runs as list_runs
+from windward.store.runs import live_runs as live_runs
+from windward.store.runs import task_instances as task_instances
+from windward.store.runs import waits as waits
+from windward.store.runs import worst_instance as worst_instance
 
 RunKeys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]
@@ -37,6 +48,7 @@ _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._
 #: A run that its backfill's cancellation stopped. It is stored as failed, but is not shown as a failure.
 _IS_CANCELLED = sa.and_(run.c.state == RunState.FAILED, has_reason(run, ReasonCode.BACKFILL_CANCELLED))
 _HAS_FAILED = sa.and_(run.c.state == RunState.FAILED, ~has_reason(run, ReasonCode.BACKFILL_CANCELLED))
+_IS_UNFINISHED = _task.state.in_(set(TaskState) - TERMINAL_STATES)
 _WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 _PREVIOUS_TRY_FAILED = sa.exists().where(
     *(attempt.c[name] == _task[name] for name in TaskKey._fields),
@@ -138,21 +150,9 @@ def stuck_tasks(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
 
 def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collection[ReasonCode]) -> set[int]:
     """Return those of some runs that have an unfinished task instance with one of the reason codes."""
-    reason = sa.type_coerce(_task.reason, sa.Text)
-    has_code = sa.or_(*(reason.startswith(f'{{"why":"{code}"', autoescape=True) for code in codes))
-    query = (
-        sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(set(TaskState) - TERMINAL_STATES))
-    )
+    has_code = sa.or_(*(has_reason(task_instance, code) for code in codes))
+    query = sa.select(_task.run).distinct().where(among(_task.run, keys), _IS_UNFINISHED)
     return set(tx.scalars(query.where(has_code)))
-
-
-def pending_asset_keys(tx: Transaction) -> dict[str, set[str]]:
-    """Return, for each consumer DAG, the parts of its asset condition that have a pending event."""
-    query = sa.select(delivery.c.dag_id, delivery.c["keys"]).distinct().where(delivery.c.fate == DeliveryStatus.PENDING)
-    found = defaultdict(set)
-    for dag_id, keys in tx.execute(query):
-        found[dag_id].update(keys)
-    return dict(found)
 
 
 def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
@@ -258,15 +258,6 @@ def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:
     """Return how many task instances each DAG has in a state."""
     query = sa.select(run.c.dag_id, sa.func.count()).join_from(task_instance, run, _task.run == run.c.id)
     return dict(tx.execute(query.where(_task.state == state).group_by(run.c.dag_id)).all())
-
-
-def versions_by_dag(tx: Transaction, dag_ids: Collection[str]) -> dict[str, list[DagVersion]]:
-    """Return the code versions of each DAG, oldest first."""
-    found: dict[str, list[DagVersion]] = {dag_id: [] for dag_id in dag_ids}
-    query = sa.select(dag_version).where(among(dag_version.c.dag_id, dag_ids)).order_by(*dag_version.primary_key)
-    for version in map(DagVersion._make, tx.execute(query)):
-        found[version.dag_id].append(version)
-    return found
 
 
 class ChangePosition(NamedTuple):
