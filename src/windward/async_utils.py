@@ -11,19 +11,19 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class _EndError(Exception):
-    pass
+class _BlockEndedError(Exception):
+    """Raised to make a task group cancel its tasks."""
 
 
 @contextlib.asynccontextmanager
 async def service_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """What is left in it then is cancelled. The first error of the block or of a task is raised as it is."""
+    """Yield a task group whose tasks are cancelled when the block ends. The first error is raised ungrouped."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
-            raise _EndError
+            raise _BlockEndedError
     except BaseExceptionGroup as errors:
-        first: BaseException | None = errors.split(_EndError)[1]
+        first: BaseException | None = errors.split(_BlockEndedError)[1]
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
         if first:
@@ -56,3 +56,9 @@ def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     return future
+
+
+def call_in_loop(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: object) -> None:
+    """Have an event loop call a function, from any thread. Do nothing if the loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, *arguments)

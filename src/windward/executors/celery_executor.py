@@ -1,16 +1,14 @@
-"""Publishes each launch until a worker has claimed it, and says why when none does."""
+"""The Celery executor: publish each launch until a worker has claimed it, and report why if none does."""
 
 import asyncio
-import contextlib
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
+from windward.async_utils import call_in_loop
 from windward.executors.base import ExecutorListener
 from windward.model.reasons import Reason, ReasonCode
 from windward.protocol.reports import OfferDelayed
@@ -19,49 +17,54 @@ from windward.worker.celery_broker import Broker, QueueRejectedError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 REVIEW_SECONDS = 0.5
-#: Workers announce themselves every second or two.
+#: A worker counts as gone after this long without a heartbeat. It sends one every second or two.
 SILENCE_SECONDS = 6.0
-#: A message is taken for lost when a worker of its queue has been idle since this long after it was sent.
+#: A message counts as lost if a worker of its queue is idle this long after it was sent.
 LOST_SECONDS = 3.0
-#: While no worker has room, a message cannot be told from a lost one, so it is sent again at doubling intervals.
-BLIND_SECONDS = 60.0
+#: While no worker has room, a loss cannot be detected, so a message is sent again at doubling intervals from this.
+RESEND_SECONDS = 60.0
 
 
 @dataclass(eq=False)
-class _Waiting:
+class _PendingOffer:
+    """An offer that no worker has claimed yet."""
+
     offer: Offer
     sent_at: float
     times_sent: int = 1
-    told: Reason | None = None
-    #: Why the broker refused its last message.
-    refusal: str | None = None
+    reported: Reason | None = None
+    #: Why the broker rejected its last message.
+    rejection: str | None = None
 
 
 class CeleryExecutor:
+    """Offers launches to workers through the broker. One thread publishes, and another receives heartbeats."""
+
     def __init__(self, broker: Broker, listener: ExecutorListener) -> None:
         self._broker, self._listener, self._loop = broker, listener, asyncio.get_running_loop()
-        self._waiting: dict[str, _Waiting] = {}
+        self._pending: dict[str, _PendingOffer] = {}
         self._outbox: queue.SimpleQueue[Offer | None] = queue.SimpleQueue()
         self._workers: dict[str, tuple[WorkerHeartbeat, float]] = {}
-        #: Until workers have had time to announce themselves, hearing none says nothing.
+        #: Shortly after this time, the lack of a heartbeat does not yet mean that there is no worker.
         self._listening_since = float("inf")
-        self._trouble: str | None = None
-        self._over = threading.Event()
+        self._broker_error: str | None = None
+        self._stopping = threading.Event()
 
     def offer(self, offer: Offer) -> None:
         if offer.taken:
             self.release(offer.id)
-        elif waiting := self._waiting.get(offer.id):
-            waiting.offer = offer  # After a rotation of the key, only the new token is good.
+        elif pending := self._pending.get(offer.id):
+            pending.offer = offer  # After a rotation of the key, only the new token is good.
         else:
-            self._waiting[offer.id] = _Waiting(offer, time.monotonic(), told=Reason(ReasonCode.OFFERED, offer.queue))
+            self._pending[offer.id] = _PendingOffer(
+                offer, time.monotonic(), reported=Reason(ReasonCode.OFFERED, offer.queue)
+            )
             self._outbox.put(offer)
 
     def release(self, launch: str) -> None:
-        self._waiting.pop(launch, None)
+        self._pending.pop(launch, None)
 
     async def run(self) -> None:
         for work in (self._keep_publishing, self._keep_listening):
@@ -71,94 +74,100 @@ class CeleryExecutor:
                 await asyncio.sleep(REVIEW_SECONDS)
                 self._review(time.monotonic())
         finally:
-            self._over.set()
+            self._stopping.set()
             self._outbox.put(None)
 
     def _review(self, now: float) -> None:
-        self._workers = {key: each for key, each in self._workers.items() if now - each[1] < SILENCE_SECONDS}
-        idle_at: dict[str, float] = {}
-        for presence, heard_at in self._workers.values():
-            for name in () if presence.node.draining else presence.node.queues:
-                idle_at[name] = max(idle_at.get(name, 0), heard_at if presence.idle else 0)
-        for launch, each in self._waiting.items():
-            name = each.offer.queue
-            reason = self._reason(each, is_served=name in idle_at, now=now)
-            if each.told != reason:
-                each.told = reason
+        """Update the reason of each unclaimed launch, and publish it again if its message seems lost."""
+        idle_at = self._served_queues(now)
+        for launch, pending in self._pending.items():
+            name = pending.offer.queue
+            reason = self._reason(pending, is_served=name in idle_at, now=now)
+            if pending.reported != reason:
+                pending.reported = reason
                 self._listener.tell(OfferDelayed(launch, reason))
-            factor = 2 ** min(each.times_sent - 1, 10)
-            is_lost = idle_at.get(name, 0) - each.sent_at > min(LOST_SECONDS * factor, BLIND_SECONDS)
-            if not self._trouble and name in idle_at and (is_lost or now - each.sent_at > BLIND_SECONDS * factor):
-                each.sent_at, each.times_sent = now, each.times_sent + 1
-                self._outbox.put(each.offer)
+            if self._broker_error or name not in idle_at:
+                continue
+            factor = 2 ** min(pending.times_sent - 1, 10)
+            is_lost = idle_at[name] - pending.sent_at > min(LOST_SECONDS * factor, RESEND_SECONDS)
+            if is_lost or now - pending.sent_at > RESEND_SECONDS * factor:
+                pending.sent_at, pending.times_sent = now, pending.times_sent + 1
+                self._outbox.put(pending.offer)
 
-    def _reason(self, waiting: _Waiting, *, is_served: bool, now: float) -> Reason:
-        name, trouble = waiting.offer.queue, self._trouble or waiting.refusal
-        if trouble:
-            return Reason(ReasonCode.NO_BROKER, detail=trouble)
-        return Reason(
-            ReasonCode.OFFERED
-            if is_served or now - self._listening_since < SILENCE_SECONDS / 2
-            else ReasonCode.NO_WORKER,
-            name,
-        )
+    def _served_queues(self, now: float) -> dict[str, float]:
+        """Return the queues that have a live worker, each with the time at which one was last idle, or 0."""
+        idle_at: dict[str, float] = {}
+        for node_id, (heartbeat, received_at) in list(self._workers.items()):
+            if now - received_at >= SILENCE_SECONDS:
+                del self._workers[node_id]
+            elif not heartbeat.node.draining:
+                for name in heartbeat.node.queues:
+                    idle_at[name] = max(idle_at.get(name, 0), received_at if heartbeat.idle else 0)
+        return idle_at
 
-    def _heard(self, presence: WorkerHeartbeat) -> None:
-        if not self._waiting:  # The launch that could not be published may have been withdrawn since.
-            self._set_trouble(None)
-        self._workers[presence.node.id] = presence, -SILENCE_SECONDS if presence.gone else time.monotonic()
-        self._listener.on_worker_heartbeat(presence)
+    def _reason(self, pending: _PendingOffer, *, is_served: bool, now: float) -> Reason:
+        name, broker_error = pending.offer.queue, self._broker_error or pending.rejection
+        if broker_error:
+            return Reason(ReasonCode.NO_BROKER, detail=broker_error)
+        if is_served or now - self._listening_since < SILENCE_SECONDS / 2:
+            return Reason(ReasonCode.OFFERED, name)
+        return Reason(ReasonCode.NO_WORKER, name)
 
-    def _set_trouble(self, trouble: str | None) -> None:
-        if trouble and not self._trouble:
-            log.error("The broker %s cannot be reached: %s", self._broker.shown, trouble)
-        elif self._trouble and not trouble:
+    def _on_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
+        if not self._pending:  # The launch that could not be published may have been withdrawn since.
+            self._set_broker_error(None)
+        self._workers[heartbeat.node.id] = heartbeat, -SILENCE_SECONDS if heartbeat.gone else time.monotonic()
+        self._listener.on_worker_heartbeat(heartbeat)
+
+    def _set_broker_error(self, broker_error: str | None) -> None:
+        if broker_error and not self._broker_error:
+            log.error("The broker %s cannot be reached: %s", self._broker.shown, broker_error)
+        elif self._broker_error and not broker_error:
             log.info("The broker answers again.")
-        if self._trouble or self._listening_since == float("inf"):
+        if self._broker_error or self._listening_since == float("inf"):
             self._listening_since = time.monotonic()
-        self._trouble = trouble and (self._trouble or trouble)
+        self._broker_error = broker_error and (self._broker_error or broker_error)
 
-    def _published(self, launch: str, refusal: str | None) -> None:
-        waiting = self._waiting.get(launch)
-        if not waiting:
+    def _on_published(self, launch: str, rejection: str | None) -> None:
+        pending = self._pending.get(launch)
+        if not pending:
             return
-        if refusal and not waiting.refusal:
-            log.error("The broker %s refuses queue %s: %s", self._broker.shown, waiting.offer.queue, refusal)
-        waiting.refusal = refusal
+        if rejection and not pending.rejection:
+            log.error("The broker %s refuses queue %s: %s", self._broker.shown, pending.offer.queue, rejection)
+        pending.rejection = rejection
 
     def _keep_publishing(self) -> None:
         failed = False
         while offer := self._outbox.get():
-            while offer.id in self._waiting and not self._over.is_set():
+            while offer.id in self._pending and not self._stopping.is_set():
                 try:
                     self._broker.publish(offer.id, offer.token, offer.queue)
-                    refusal = None
+                    rejection = None
                 except QueueRejectedError as error:  # Other queues must not wait. This is sent again like a lost one.
-                    refusal = str(error)
+                    rejection = str(error)
                 except Exception as error:  # Each transport has errors of its own.
                     failed = True
-                    self._soon(self._set_trouble, self._broker.describe(error))
-                    self._over.wait(1)
+                    self._call_in_loop(self._set_broker_error, self._broker.describe(error))
+                    self._stopping.wait(1)
                     continue
                 if failed:
-                    self._soon(self._set_trouble, None)
+                    self._call_in_loop(self._set_broker_error, None)
                 failed = False
-                self._soon(partial(self._published, offer.id), refusal)
+                self._call_in_loop(self._on_published, offer.id, rejection)
                 break
 
     def _keep_listening(self) -> None:
-        while not self._over.is_set():
+        while not self._stopping.is_set():
             try:
                 self._broker.listen(
-                    lambda presence: self._soon(self._heard, presence),
-                    lambda: self._soon(self._set_trouble, None),
-                    self._over,
+                    lambda heartbeat: self._call_in_loop(self._on_heartbeat, heartbeat),
+                    lambda: self._call_in_loop(self._set_broker_error, None),
+                    self._stopping,
                 )
             except Exception as error:
-                self._soon(self._set_trouble, self._broker.describe(error))
-                self._over.wait(1)
+                self._call_in_loop(self._set_broker_error, self._broker.describe(error))
+                self._stopping.wait(1)
 
-    def _soon(self, call: Callable[[T], None], argument: T) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has ended.
-            if not self._over.is_set():
-                self._loop.call_soon_threadsafe(call, argument)
+    def _call_in_loop(self, function: Callable[..., None], *arguments: object) -> None:
+        if not self._stopping.is_set():
+            call_in_loop(self._loop, function, *arguments)

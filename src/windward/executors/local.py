@@ -1,4 +1,4 @@
-"""Runs launches on this machine, under the server's own supervisor."""
+"""The local executor, which runs launches under the server's own supervisor."""
 
 import asyncio
 
@@ -8,12 +8,13 @@ from windward.worker.supervisor.task_supervisor import RunningTasks, TaskSupervi
 
 
 class LocalExecutor(RunningTasks):
-    """For a database with one server, whose launches need no lease: they end with it."""
+    """Runs launches on a server that has its database to itself. They need no lease, since they end with it."""
 
     def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
         super().__init__(group)
         self._supervisor = supervisor
 
     def launch(self, job: LaunchJob) -> None:
-        watch = TaskSupervisor(self._supervisor, job)
-        self._begin(job.id, watch, watch.run())
+        """Start a task or a callback."""
+        task = TaskSupervisor(self._supervisor, job)
+        self._start(job.id, task, task.run())

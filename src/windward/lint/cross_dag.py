@@ -1,4 +1,4 @@
-"""All that is wrong with a DAG: what its load found, and what shows only beside the other DAGs and the store."""
+"""Lint rules that need the store: missing pools, Variables, connections, DAGs and asset producers."""
 
 import os
 import re
@@ -21,8 +21,8 @@ from windward.store.db import records
 from windward.store.db.database import Transaction
 
 _WARNING = re.compile(r"line (\d+): (.*)", re.DOTALL)
-#: For each kind of thing: the mistake, its command, and the start of a variable that can stand for it.
-_SET_UP = {
+#: For each kind of stored object: its lint rule, the command that creates one, and its environment prefix.
+_STORED_KINDS = {
     "pool": (LintRule.MISSING_POOL, "pools set {} SLOTS", None),
     "connection": (LintRule.MISSING_CONNECTION, "connections add {} --conn-uri URI", "AIRFLOW_CONN_"),
     "Variable": (LintRule.MISSING_VARIABLE, "variables set {} VALUE", "AIRFLOW_VAR_"),
@@ -31,6 +31,8 @@ _SILENCED = re.compile(r"#.*\bwindward: ignore\b")
 
 
 class CrossDagLinter:
+    """Lints DAGs against the other DAGs and the store, and adds the findings from their parse."""
+
     def __init__(
         self,
         tx: Transaction,
@@ -39,85 +41,102 @@ class CrossDagLinter:
         sees_all: bool = True,
         may: Callable[[Permission, Dag | None], bool] = lambda *_: True,
     ) -> None:
-        """Unless it `sees_all` of the folder, it misses no DAG and no producer. `may` is what its reader may see."""
+        """Without `sees_all` of the DAG folder, no DAG or producer is reported missing. `may` is the user's access."""
         self._tx, self._settings, self._sees_all, self._may = tx, settings, sees_all, may
 
     def of_dag(self, dag: Dag) -> Iterator[Finding]:
+        """Yield all findings about a DAG."""
         yield from dag.spec.findings
         for found in filter(None, map(_WARNING.fullmatch, dag.spec.warnings)):
             yield Finding(dag.path, int(found[1]), LintRule.NO_EFFECT, found[2])
-        for each in dag.spec.references:
-            if each.kind in _SET_UP:
-                yield from self._unless_set_up(each)
-            elif each.kind in ("watches", "triggers"):
-                yield from self._of_tie(dag, each)
+        for reference in dag.spec.references:
+            if reference.kind in _STORED_KINDS:
+                yield from self._missing_object(reference)
+            elif reference.kind in ("watches", "triggers"):
+                yield from self._dag_reference_findings(dag, reference)
         if self._sees_all:
-            yield from self._unproduced(dag)
+            yield from self._assets_without_producer(dag)
 
-    def _unless_set_up(self, wanted: ExternalReference) -> Iterator[Finding]:
-        mistake, command, prefix = _SET_UP[wanted.kind]
-        stored = self._stored[wanted.kind]
-        is_outside = prefix and (self._has_backend or prefix + wanted.name.upper() in os.environ)
-        if wanted.name not in stored and not is_outside:
-            fix = f"Create it with `windward {command.format(shlex.quote(wanted.name))}`."
-            near = suggestion(wanted.name, stored if self._may(Permission.OPERATE, None) else ())
-            message = " ".join(filter(None, [f"There is no {wanted.kind} {wanted.name!r}.", near, fix]))
-            yield Finding(wanted.path, wanted.line, mistake, message)
+    def _missing_object(self, reference: ExternalReference) -> Iterator[Finding]:
+        rule, command, prefix = _STORED_KINDS[reference.kind]
+        stored = self._stored[reference.kind]
+        is_external = prefix and (self._has_backend or prefix + reference.name.upper() in os.environ)
+        if reference.name not in stored and not is_external:
+            fix = f"Create it with `windward {command.format(shlex.quote(reference.name))}`."
+            similar = suggestion(reference.name, stored if self._may(Permission.OPERATE, None) else ())
+            message = " ".join(filter(None, [f"There is no {reference.kind} {reference.name!r}.", similar, fix]))
+            yield Finding(reference.path, reference.line, rule, message)
 
-    def _of_tie(self, dag: Dag, tie: ExternalReference) -> Iterator[Finding]:
-        def found(mistake: LintRule, problem: str, is_error: bool = False) -> Finding:
-            return Finding(tie.path, tie.line, mistake, f"Task {tie.task_id!r} {problem}".strip(), is_error)
+    def _dag_reference_findings(self, dag: Dag, reference: ExternalReference) -> Iterator[Finding]:
+        """Yield findings about a task that triggers or waits for another DAG."""
 
-        if not (other := self._dags.get(tie.name)):
+        def finding(rule: LintRule, problem: str, is_error: bool = False) -> Finding:
+            return Finding(
+                reference.path, reference.line, rule, f"Task {reference.task_id!r} {problem}".strip(), is_error
+            )
+
+        other = self._dags.get(reference.name)
+        if not other:
             if self._sees_all:
-                verb = "waits for" if tie.kind == "watches" else tie.kind
-                visible = [name for name, each in self._dags.items() if self._may(Permission.READ, each)]
-                fix = suggestion(tie.name, visible, self._broken)
-                yield found(LintRule.UNKNOWN_DAG, f"{verb} DAG {tie.name!r}, which does not exist. {fix}")
+                verb = "waits for" if reference.kind == "watches" else reference.kind
+                visible = [candidate.dag_id for candidate in self._visible_dags()]
+                fix = suggestion(reference.name, visible, self._broken_file_hint)
+                yield finding(LintRule.UNKNOWN_DAG, f"{verb} DAG {reference.name!r}, which does not exist. {fix}")
             return
         if not self._may(Permission.READ, other):
             return
-        graph = dags.get_graph(self._tx, other.graph) if tie.targets else None
-        known = {*(each.task_id for each in graph.tasks), *(each.group_id for each in graph.groups)} if graph else set()
-        for name in (each for each in tie.targets if each not in known and "{" not in each):
-            problem = f"waits for {name!r}, which DAG {tie.name!r} does not have. {suggestion(name, known)}"
-            yield found(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
-        if tie.kind != "watches" or tie.delta is None or not timetables.is_periodic(dag.spec.timing.schedule):
+        known = self._task_and_group_ids(other) if reference.targets else set()
+        for name in reference.targets:
+            if name not in known and "{" not in name:
+                problem = f"waits for {name!r}, which DAG {reference.name!r} does not have. {suggestion(name, known)}"
+                yield finding(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
+        if (
+            reference.kind != "watches"
+            or reference.delta is None
+            or not timetables.is_periodic(dag.spec.timing.schedule)
+        ):
             return
-        timing, is_triggered = other.spec.timing, tie.name in self._triggered
-        if not is_triggered and (better := wait_for.schedule_mismatch(dag, other, tie.delta)):
-            problem = f"never lines up with DAG {tie.name!r} ({formatting.schedule(timing)}): {better}."
-            yield found(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
+        timing, is_triggered = other.spec.timing, reference.name in self._triggered
+        if not is_triggered and (mismatch := wait_for.schedule_mismatch(dag, other, reference.delta)):
+            problem = f"never lines up with DAG {reference.name!r} ({formatting.schedule(timing)}): {mismatch}."
+            yield finding(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
         elif isinstance(timing.schedule, Never) and not is_triggered and self._sees_all:
-            problem = f"waits for a run of {tie.name!r} with a fixed date, but that DAG has no schedule by time."
-            yield found(LintRule.SENSOR_NEVER_MET, f"{problem} Use an asset, or execution_date_fn.")
+            problem = f"waits for a run of {reference.name!r} with a fixed date, but that DAG has no schedule by time."
+            yield finding(LintRule.SENSOR_NEVER_MET, f"{problem} Use an asset, or execution_date_fn.")
 
-    def _unproduced(self, dag: Dag) -> Iterator[Finding]:
+    def _assets_without_producer(self, dag: Dag) -> Iterator[Finding]:
         for key in dict.fromkeys(expression_keys(dag.spec.timing.assets)):
             # Any asset can be emitted through an alias, and any by the API, as its past events would show.
             through_alias = not key.startswith(alias_key("")) and self._has_aliases
             if key not in self._produced and not through_alias and not assets.latest_events(self._tx, key, 1):
                 name = key.partition(":")[2]
-                visible = [other for other in self._dags.values() if self._may(Permission.READ, other)]
-                known = {each.partition(":")[2] for each in _produced_by(visible) if self._may(Permission.BROWSE, None)}
-                fix = suggestion(name, known, self._broken or "Give it to a task as an outlet.")
+                visible = _produced_by(self._visible_dags()) if self._may(Permission.BROWSE, None) else ()
+                known = {produced.partition(":")[2] for produced in visible}
+                fix = suggestion(name, known, self._broken_file_hint or "Give it to a task as an outlet.")
                 yield Finding(dag.path, dag.spec.line, LintRule.NO_PRODUCER, f"No task updates {name}. {fix}")
+
+    def _visible_dags(self) -> list[Dag]:
+        return [dag for dag in self._dags.values() if self._may(Permission.READ, dag)]
+
+    def _task_and_group_ids(self, dag: Dag) -> set[str]:
+        graph = dags.get_graph(self._tx, dag.graph)
+        return {task.task_id for task in graph.tasks} | {group.group_id for group in graph.groups}
 
     @cached_property
     def _dags(self) -> dict[str, Dag]:
-        return {each.dag_id: each for each in lookups.current_dags(self._tx)}
+        return {dag.dag_id: dag for dag in lookups.current_dags(self._tx)}
 
     @cached_property
-    def _mentions(self) -> list[ExternalReference]:
-        return [each for dag in self._dags.values() for each in dag.spec.references]
+    def _references(self) -> list[ExternalReference]:
+        return [reference for dag in self._dags.values() for reference in dag.spec.references]
 
     @cached_property
     def _triggered(self) -> set[str]:
-        return {each.name for each in self._mentions if each.kind == "triggers"}
+        return {reference.name for reference in self._references if reference.kind == "triggers"}
 
     @cached_property
     def _has_aliases(self) -> bool:
-        return any(each.kind == "alias" for each in self._mentions)
+        return any(reference.kind == "alias" for reference in self._references)
 
     @cached_property
     def _produced(self) -> set[str]:
@@ -126,7 +145,7 @@ class CrossDagLinter:
     @cached_property
     def _stored(self) -> dict[str, set[str]]:
         return {
-            "pool": {DEFAULT_POOL, *(each.name for each in records.fetch(self._tx, Pool, records.select(Pool)))},
+            "pool": {DEFAULT_POOL, *(pool.name for pool in records.fetch(self._tx, Pool, records.select(Pool)))},
             "connection": set(variables_and_connections.connection_ids(self._tx)),
             "Variable": set(variables_and_connections.variable_keys(self._tx)),
         }
@@ -136,7 +155,7 @@ class CrossDagLinter:
         return bool(secrets_backend(self._settings))
 
     @cached_property
-    def _broken(self) -> str:
+    def _broken_file_hint(self) -> str:
         return "It may be in a file that does not load." if dags.broken_files(self._tx) else ""
 
 
@@ -145,9 +164,12 @@ def _produced_by(producers: Iterable[Dag]) -> set[str]:
     specs = [dag.spec for dag in producers]
     written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
     watched = [watcher.asset for spec in specs for watcher in spec.watchers]
-    aliases = {alias_key(mention.name) for spec in specs for mention in spec.references if mention.kind == "alias"}
+    aliases = {
+        alias_key(reference.name) for spec in specs for reference in spec.references if reference.kind == "alias"
+    }
     return {key for asset in (*written, *watched) for key in asset.keys} | aliases
 
 
 def is_silenced(line: str) -> bool:
+    """Return whether a source line has a `# windward: ignore` comment."""
     return bool(_SILENCED.search(line))

@@ -8,50 +8,55 @@ from msgspec.structs import replace
 
 from windward.lint import dag_structure, functions, imports, templates
 from windward.model.findings import Finding
-from windward.model.spec import ExternalReference
 from windward.protocol.jobs import SerializedDag
 from windward.sdk.definitions.dag import DAG
 
-#: Of one kind, in one file or DAG.
-MOST = 50
+#: The most findings from one rule, in one file or DAG.
+MAX_FINDINGS = 50
 
 
 def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
-    """`dags` is None if the file has failed."""
-    return _gathered(imports.missing(path, dags), () if dags is None else functions.never_called(path, dags))
+    """Return the findings about a file as a whole. `dags` is None if the file has failed to import."""
+    rules = [imports.missing_imports(path, dags)]
+    if dags is not None:
+        rules.append(functions.never_called(path, dags))
+    return _collect(*rules)
 
 
-def with_findings(described: SerializedDag, dag: DAG) -> SerializedDag:
-    spec, reader = described.spec, templates.Reader(dag, described.spec)
-    found = _gathered(
-        reader.mistakes(),
-        templates.in_functions(dag),
-        dag_structure.moving(dag, spec),
-        dag_structure.always_skipped(dag),
-        dag_structure.unwired_work(dag),
+def with_findings(serialized: SerializedDag, dag: DAG) -> SerializedDag:
+    """Return the serialized DAG with its findings, and with the Variables and connections that its code needs."""
+    spec, template_linter = serialized.spec, templates.TemplateLinter(dag, serialized.spec)
+    findings = _collect(
+        template_linter.findings(),
+        templates.templates_in_functions(dag),
+        dag_structure.moving_start_dates(dag, spec),
+        dag_structure.always_skipped_joins(dag),
+        dag_structure.tasks_outside_scope(dag),
     )
-    named, looked_up = {(each.kind, each.name) for each in spec.references}, dict[tuple[str, str], ExternalReference]()
+    references, known = list(spec.references), {(reference.kind, reference.name) for reference in spec.references}
     with contextlib.suppress(Exception):
-        for each in itertools.chain(reader.lookups.values(), functions.lookups(dag)):
-            looked_up.setdefault((each.kind, each.name), each)
-    further = [each for key, each in looked_up.items() if key not in named]
-    return replace(described, spec=replace(spec, findings=tuple(found), references=(*spec.references, *further)))
+        for reference in itertools.chain(template_linter.lookups.values(), functions.lookups(dag)):
+            if (reference.kind, reference.name) not in known:
+                known.add((reference.kind, reference.name))
+                references.append(reference)
+    return replace(serialized, spec=replace(spec, findings=tuple(findings), references=tuple(references)))
 
 
-def _gathered(*checks: Iterable[Finding]) -> list[Finding]:
-    found: dict[tuple[object, ...], Finding] = {}
-    for check in checks:
-        # A check reads users' objects, which can raise anything. That must not keep a sound DAG from loading.
+def _collect(*rules: Iterable[Finding]) -> list[Finding]:
+    findings: dict[tuple[object, ...], Finding] = {}
+    for rule in rules:
+        # A rule reads users' objects, which can raise anything. That must not keep a valid DAG from loading.
         with contextlib.suppress(Exception):
-            for each in itertools.islice(_once_a_line(check), MOST):
-                found[each.path, each.line, each.message] = each
-    return sorted(each for each in found.values() if (each.path + each.message).isprintable())
+            for finding in itertools.islice(_once_per_line(rule), MAX_FINDINGS):
+                findings[finding.path, finding.line, finding.message] = finding
+    return sorted(finding for finding in findings.values() if (finding.path + finding.message).isprintable())
 
 
-def _once_a_line(findings: Iterable[Finding]) -> Iterable[Finding]:
-    """A loop makes the same mistake in each of its tasks."""
+def _once_per_line(findings: Iterable[Finding]) -> Iterable[Finding]:
+    """Drop findings that differ only in their task, as those of tasks that one loop creates do."""
     seen = set()
-    for each in findings:
-        if (key := (each.path, each.line, each.mistake, each.message.partition(": ")[2] or each.message)) not in seen:
+    for finding in findings:
+        key = (finding.path, finding.line, finding.rule, finding.message.partition(": ")[2] or finding.message)
+        if key not in seen:
             seen.add(key)
-            yield each
+            yield finding

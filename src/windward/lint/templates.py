@@ -1,9 +1,9 @@
-"""Templates that cannot be rendered, and those that never will be."""
+"""Lint rules for templates that cannot be rendered, and for those that never will be."""
 
 import ast
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import jinja2
@@ -24,17 +24,18 @@ from windward.sdk.parse_context import PACKAGE_DIR, SourceLine
 
 _NAME = rf"(?:{'|'.join(sorted(context.CONTEXT_KEYS))})\b(?!\s*\()"
 #: Other tools have `{{ ... }}` too, so only Airflow's own names count. dbt's `var(...)` is not one.
-_MEANT_FOR_AIRFLOW = re.compile(rf"\{{\{{-?[\s(]*{_NAME}[^{{}}]*\}}\}}|\{{%-?\s*(?:if|for \w+ in) {_NAME}[^{{}}]*%\}}")
+_AIRFLOW_TEMPLATE = re.compile(rf"\{{\{{-?[\s(]*{_NAME}[^{{}}]*\}}\}}|\{{%-?\s*(?:if|for \w+ in) {_NAME}[^{{}}]*%\}}")
 #: What an f-string leaves of `{{ ds }}`.
-_HALVED = re.compile(rf"(?<![{{$])\{{ {_NAME}(?:[.\[][^{{}}\n]*| ?\|[^{{}}\n]*)? \}}(?!\}})")
+_F_STRING_REMAINS = re.compile(rf"(?<![{{$])\{{ {_NAME}(?:[.\[][^{{}}\n]*| ?\|[^{{}}\n]*)? \}}(?!\}})")
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
-#: `get` with a default is left out.
+#: A use of a Variable or a connection, other than `get` with a default.
 _LOOKUP = re.compile(
     r"""(?<![\w.'"])(var\.value|var\.json|conn)"""
     r"""(?:\.get\(\s*['"]([^'"]+)['"]\s*\)|\[['"]([^'"]+)['"]\]|\.(?!get\b)(\w+))"""
 )
 _RENDERING = frozenset({"render_template", "render_template_fields", "get_template_env", "Template", "from_string"})
 _MAY_RENDER = re.compile(r"render|template|from_string|replace|write|\bsub\b", re.IGNORECASE)
+#: What to write in Airflow 3 for names that only Airflow 2 has.
 _INSTEAD = {
     "execution_date": "logical_date",
     "next_execution_date": "data_interval_end",
@@ -44,93 +45,101 @@ _INSTEAD = {
 }
 
 
-class Flaw(NamedTuple):
-    #: By which its line is found.
+class _Problem(NamedTuple):
+    """An error in a template."""
+
+    #: The text by which its line is found.
     word: str
-    problem: str
+    description: str
+    #: False if it may still work at run time.
     is_certain: bool = True
 
 
-def in_functions(dag: DAG) -> Iterator[Finding]:
-    """Templates in the code of a task, which nothing renders."""
+def templates_in_functions(dag: DAG) -> Iterator[Finding]:
+    """Yield a finding for each template in a task's Python code, where nothing renders it."""
     plain = (task for task in dag.tasks if issubclass(task.operator_class, PythonOperator))
-    for task, path, function in functions.of_tasks(plain):
+    for task, path, function in functions.task_functions(plain):
         code = [node for statement in function.body for node in ast.walk(statement)]
-        remarks = {node.value for node in code if isinstance(node, ast.Expr)}
+        docstrings = {node.value for node in code if isinstance(node, ast.Expr)}
         if not _MAY_RENDER.search(" ".join(syntax.last_name(node) for node in code if isinstance(node, ast.Call))):
-            for node in (node for node in code if isinstance(node, ast.Constant) and node not in remarks):
-                if isinstance(node.value, str) and (found := _MEANT_FOR_AIRFLOW.search(node.value)):
+            for node in code:
+                text = node.value if isinstance(node, ast.Constant) and node not in docstrings else None
+                if isinstance(text, str) and (match := _AIRFLOW_TEMPLATE.search(text)):
                     message = (
-                        f"Task {task.task_id!r}: a function's code is not templated, so {_shown(found)} "
+                        f"Task {task.task_id!r}: a function's code is not templated, so {_excerpt(match)} "
                         "stays as it is. Pass it as an argument, or read it from the context."
                     )
-                    yield Finding(path, node.lineno, LintRule.NOT_TEMPLATED, message)
+                    yield Finding(path, getattr(node, "lineno", 1), LintRule.NOT_TEMPLATED, message)
 
 
-def _shown(found: re.Match[str]) -> str:
-    return " ".join(found[0].split())[:80]
-
-
-def _arguments(task: BaseOperator) -> Mapping[str, Any]:
-    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+def _excerpt(match: re.Match[str]) -> str:
+    return " ".join(match[0].split())[:80]
 
 
 @functools.cache
 def _own_arguments(kind: type) -> set[str]:
+    """Return the arguments of an operator class in which users may expect templates to work."""
     return argument_names(kind) - argument_names(BaseOperator) | {"pool", "queue", "email"}
 
 
 @functools.cache
 def _renders_by_itself(kind: type) -> bool:
-    """Then it may render other fields, or with more names."""
-    codes = (getattr(each, "__code__", None) for base in kind.__mro__ for each in vars(base).values())
-    theirs = (code for code in codes if code and not code.co_filename.startswith(PACKAGE_DIR))
-    return any(not _RENDERING.isdisjoint((code.co_name, *code.co_names)) for code in theirs)
+    """Return whether an operator has rendering code of its own, which may use other fields or names."""
+    codes = (getattr(member, "__code__", None) for base in kind.__mro__ for member in vars(base).values())
+    foreign = (code for code in codes if code and not code.co_filename.startswith(PACKAGE_DIR))
+    return any(not _RENDERING.isdisjoint((code.co_name, *code.co_names)) for code in foreign)
 
 
-def _unrendered(
+def _untemplated_findings(
     task: BaseOperator, name: str, value: object, fields: Collection[str], rendered: Collection[str]
 ) -> Iterator[Finding]:
-    for text in _texts(value):
-        if "{" in text and text not in rendered and (found := _MEANT_FOR_AIRFLOW.search(text)):
+    """Yield a finding for each template in an argument that is not a templated field."""
+    for text in _strings_in(value):
+        if "{" in text and text not in rendered and (match := _AIRFLOW_TEMPLATE.search(text)):
             fix = f"Move it to one that is ({', '.join(fields)}), or add" if fields else "Add"
             message = (
-                f"Task {task.task_id!r}: {name} is not templated, so {_shown(found)} stays as it is. "
+                f"Task {task.task_id!r}: {name} is not templated, so {_excerpt(match)} stays as it is. "
                 f"{fix} {name} to the template_fields of a subclass."
             )
-            yield Finding(*syntax.narrowed(task.defined_at, name, found[0]), LintRule.NOT_TEMPLATED, message)
+            yield Finding(*syntax.argument_line(task.defined_at, name, match[0]), LintRule.NOT_TEMPLATED, message)
 
 
-class Reader:
+class TemplateLinter:
+    """Checks the templates in a DAG's task arguments, and collects the Variables and connections that they use."""
+
     def __init__(self, dag: DAG, spec: DagSpec) -> None:
         self._dag, self._spec = dag, spec
-        self._flaws: dict[tuple[object, ...], list[Flaw]] = {}
+        self._problems: dict[tuple[object, ...], list[_Problem]] = {}
         #: The Variables and connections that the templates read so far have named.
         self.lookups: dict[tuple[str, str], ExternalReference] = {}
 
-    def mistakes(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
+        """Yield the findings about all tasks' arguments."""
         for task in self._dag.tasks:
             kind: Any = task.operator_class
-            given = _arguments(task)
+            arguments = functions.arguments_of(task)
             if _renders_by_itself(kind):
                 continue
             own = kind if isinstance(task, MappedOperator) else task
             fields = templates.field_names(own.template_fields)
-            rendered = {text: name for name in fields for text in _texts(given.get(name))}
+            rendered = {text: name for name in fields for text in _strings_in(arguments.get(name))}
             for text, name in rendered.items():
-                yield from self._findings(task, name, text, tuple(templates.field_names(own.template_ext)))
+                yield from self._field_findings(task, name, text, tuple(templates.field_names(own.template_ext)))
             for name in _own_arguments(kind).difference(fields):
-                if (value := given.get(name, given.get(f"_{name}"))) is not None:
-                    yield from _unrendered(task, name, value, fields, rendered)
-            yield from _unrendered(task, "params", task._own_params, fields, rendered)
+                yield from _untemplated_findings(
+                    task, name, arguments.get(name, arguments.get(f"_{name}")), fields, rendered
+                )
+            yield from _untemplated_findings(task, "params", task._own_params, fields, rendered)
 
     @functools.cached_property
     def _env(self) -> jinja2.Environment:
         return self._dag.get_template_env(force_sandboxed=True)
 
-    def _findings(self, task: BaseOperator, field: str, text: str, endings: tuple[str, ...]) -> Iterator[Finding]:
+    def _field_findings(
+        self, task: BaseOperator, field: str, text: str, extensions: tuple[str, ...]
+    ) -> Iterator[Finding]:
         start, file = f"Task {task.task_id!r}: {field}", None
-        if text.endswith(endings):
+        if text.endswith(extensions):
             try:
                 assert self._env.loader
                 text, file, _ = self._env.loader.get_source(self._env, text)
@@ -139,62 +148,68 @@ class Reader:
                     "Put it beside the DAG file or in template_searchpath; if it is a command, add a space at its end."
                 )
                 message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
-                yield Finding(*syntax.narrowed(task.defined_at, field), LintRule.BAD_TEMPLATE, message)
+                yield Finding(*syntax.argument_line(task.defined_at, field), LintRule.BAD_TEMPLATE, message)
                 return
         if "{" not in text:
             return
 
-        def place_of(word: str) -> SourceLine:
+        def line_of(word: str) -> SourceLine:
             if not file:
-                return syntax.narrowed(task.defined_at, field, word)
-            found = re.search(rf"\{{[{{%][^}}]*?{re.escape(word)}", text)
-            return SourceLine(file, text.count("\n", 0, found.end() if found else 0) + 1)
+                return syntax.argument_line(task.defined_at, field, word)
+            match = re.search(rf"\{{[{{%][^}}]*?{re.escape(word)}", text)
+            return SourceLine(file, text.count("\n", 0, match.end() if match else 0) + 1)
 
-        for flaw in self._flaws_of(text, task):
-            yield Finding(*place_of(flaw.word), LintRule.BAD_TEMPLATE, f"{start} {flaw.problem}", flaw.is_certain)
-        if not file and (halved := _HALVED.search(text)):
-            message = f"{start} has {_shown(halved)}, which is no template. In an f-string, write four braces a side."
-            yield Finding(*place_of(halved[0]), LintRule.NOT_TEMPLATED, message)
+        for problem in self._cached_problems(text, task):
+            yield Finding(
+                *line_of(problem.word), LintRule.BAD_TEMPLATE, f"{start} {problem.description}", problem.is_certain
+            )
+        if not file and (remains := _F_STRING_REMAINS.search(text)):
+            message = (
+                f"{start} has {_excerpt(remains)}, which is not a template. In an f-string, write four braces a side."
+            )
+            yield Finding(*line_of(remains[0]), LintRule.NOT_TEMPLATED, message)
         for kind, name in _looked_up_in(text):
             if (kind, name) not in self.lookups and (kind == "Variable" or "conn" not in self._env.globals):
-                path, line = place_of(name)
+                path, line = line_of(name)
                 self.lookups[kind, name] = ExternalReference(kind, name, str(task.task_id), path=path, line=line)
 
-    def _flaws_of(self, text: str, task: BaseOperator) -> list[Flaw]:
-        """Parsing is slow, and the tasks of a loop differ only between their tags."""
+    def _cached_problems(self, text: str, task: BaseOperator) -> list[_Problem]:
+        """Return a template's errors. They are cached by its tags, since parsing is slow and loops repeat them."""
         tags = [text] if self._dag.jinja_environment_kwargs else _TAG.findall(text)
         params = frozenset(task.params) if "params" in text else frozenset[str]()
-        if (key := (params, *tags)) not in self._flaws:
-            self._flaws[key] = list(self._examined(text, params)) if tags else []
-        return self._flaws[key]
+        key = (params, *tags)
+        if key not in self._problems:
+            self._problems[key] = list(self._find_problems(text, params)) if tags else []
+        return self._problems[key]
 
-    def _examined(self, text: str, params: Collection[str]) -> Iterator[Flaw]:
+    def _find_problems(self, text: str, params: Collection[str]) -> Iterator[_Problem]:
         try:
             tree = self._env.parse(text)
             names = meta.find_undeclared_variables(tree)
         except jinja2.TemplateSyntaxError as error:
             fix = "Correct it, or keep it from Jinja with literal() or {% raw %}."
-            yield Flaw("{", f"is no valid template ({(error.message or '').rstrip('.')}). {fix}")
+            yield _Problem("{", f"is not a valid template ({(error.message or '').rstrip('.')}). {fix}")
             return
-        guarded, strict = _guarded_in(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
+        optional, strict = _optional_names(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
         known = context.context_keys_for(self._spec.dialect) | {scratch.SCRATCH_KEY, *self._env.globals}
-        for name in sorted(names - known - guarded):
-            yield Flaw(name, f"uses {name}, {self._about(name, known)}", strict)
-        from_context = names - self._env.globals.keys() - guarded
-        of_var = _attributes_of("var", tree.find_all(nodes.Getattr)) if "var" in from_context else set()
-        for name in sorted(of_var - {"value", "json", *dir(dict)}):
-            yield Flaw(name, f"uses var.{name}, which is not defined. Write var.value.{name}.", strict)
-        called = _attributes_of("macros", (each.node for each in tree.find_all(nodes.Call)))
-        for name in sorted(called - vars(macros).keys()) if "macros" in from_context else ():
-            fix = suggestion(name, vars(macros), "A plugin's macro is macros.PLUGIN.NAME.")
-            yield Flaw(name, f"uses macros.{name}, which is not defined. {fix}")
+        for name in sorted(names - known - optional):
+            yield _Problem(name, f"uses {name}, {self._explain_unknown(name, known)}", strict)
+        from_context = names - self._env.globals.keys() - optional
+        if "var" in from_context:
+            for name in sorted(_attributes_of("var", tree.find_all(nodes.Getattr)) - {"value", "json", *dir(dict)}):
+                yield _Problem(name, f"uses var.{name}, which is not defined. Write var.value.{name}.", strict)
+        if "macros" in from_context:
+            called = _attributes_of("macros", (call.node for call in tree.find_all(nodes.Call)))
+            for name in sorted(called - vars(macros).keys()):
+                fix = suggestion(name, vars(macros), "A plugin's macro is macros.PLUGIN.NAME.")
+                yield _Problem(name, f"uses macros.{name}, which is not defined. {fix}")
         # A conf can bring further params, but a scheduled run has none.
         if not isinstance(self._spec.timing.schedule, Never) or self._spec.timing.assets:
-            for name in sorted(_params_in(tree) - {*params, *dir(dict)} - guarded):
+            for name in sorted(_params_in(tree) - {*params, *dir(dict)} - optional):
                 fix = suggestion(name, params, "Add it to the params.")
-                yield Flaw(name, f"uses params.{name}, which is not defined. {fix}", is_certain=False)
+                yield _Problem(name, f"uses params.{name}, which is not defined. {fix}", is_certain=False)
 
-    def _about(self, name: str, known: Collection[str]) -> str:
+    def _explain_unknown(self, name: str, known: Collection[str]) -> str:
         if self._spec.dialect is Dialect.THREE and name in context.context_keys_for(Dialect.TWO):
             return f"which only Airflow 2 has. Use {_INSTEAD.get(name, 'logical_date or the data interval')}."
         fix = f"Write params.{name}." if name in self._dag.params else suggestion(name, known)
@@ -202,26 +217,30 @@ class Reader:
 
 
 def _looked_up_in(text: str) -> Iterator[tuple[Literal["connection", "Variable"], str]]:
+    """Yield the Variables and connections that a template uses without a default."""
     if re.search(r"\{%-?\s*(raw|(for|set) (conn|var))\b", text):
         return
-    for found in (each for tag in _TAG.findall(text) if tag[1] != "#" for each in _LOOKUP.finditer(tag)):
-        if (name := next(filter(None, found.groups()[1:]))).isprintable():
-            yield "connection" if found[1] == "conn" else "Variable", name
+    for tag in _TAG.findall(text):
+        if not tag.startswith("{#"):
+            for match in _LOOKUP.finditer(tag):
+                name = next(filter(None, match.groups()[1:]))
+                if name.isprintable():
+                    yield "connection" if match[1] == "conn" else "Variable", name
 
 
 def _attributes_of(owner: str, among: Iterable[nodes.Node]) -> set[str]:
-    read = (each for each in among if isinstance(each, nodes.Getattr))
-    return {each.attr for each in read if isinstance(each.node, nodes.Name) and each.node.name == owner}
+    read = (node for node in among if isinstance(node, nodes.Getattr))
+    return {node.attr for node in read if isinstance(node.node, nodes.Name) and node.node.name == owner}
 
 
 def _params_in(tree: nodes.Template) -> set[str]:
     read: list[nodes.Getattr | nodes.Getitem] = [*tree.find_all(nodes.Getattr), *tree.find_all(nodes.Getitem)]
-    of_params = (each for each in read if isinstance(each.node, nodes.Name) and each.node.name == "params")
+    of_params = (node for node in read if isinstance(node.node, nodes.Name) and node.node.name == "params")
     return set(filter(None, map(_name_of, of_params)))
 
 
-def _guarded_in(tree: nodes.Template) -> set[str]:
-    """The names that it does not count on."""
+def _optional_names(tree: nodes.Template) -> set[str]:
+    """Return the names that a template tests for or gives a default, and so can do without."""
     tests = (node.node for node in tree.find_all(nodes.Test) if node.name in ("defined", "undefined"))
     defaults = (node.node for node in tree.find_all(nodes.Filter) if node.name in ("default", "d"))
     asked = (node.expr for node in tree.find_all(nodes.Compare) if isinstance(node.expr, nodes.Const))
@@ -237,9 +256,11 @@ def _name_of(node: nodes.Node | None) -> str | None:
     return None
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | tuple | set | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+    elif isinstance(value, dict):
+        yield from _strings_in(list(value.values()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _strings_in(item)

@@ -1,4 +1,4 @@
-"""Mistakes in a DAG file that show without running a task."""
+"""Findings of lint rules: errors in a DAG file that show without running a task."""
 
 from enum import StrEnum
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class LintRule(StrEnum):
+    """The kinds of finding, by the names that `windward check` shows."""
+
     DOES_NOT_LOAD = "does-not-load"
     MISSING_IMPORT = "missing-import"
     SLOW_IMPORT = "slow-import"
@@ -25,11 +27,13 @@ class LintRule(StrEnum):
     NO_EFFECT = "no-effect"
 
 
-class Finding(Struct, frozen=True, order=True):
+class Finding(Struct, frozen=True, order=True, rename={"rule": "mistake"}):
+    """One problem that a lint rule has found at a line of a file."""
+
     path: str
     line: int
-    mistake: LintRule
+    rule: LintRule
     #: The cause, and then the fix.
     message: str
-    #: It goes wrong wherever the file runs. Anything else may be meant, or be set up elsewhere.
+    #: True if it fails wherever the file runs. A warning may be intended, or be set up elsewhere.
     is_error: bool = False

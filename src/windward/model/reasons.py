@@ -236,5 +236,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return self.kind, *(frame.source for frame in self.frames[:1])
 
     @property
+    def with_location(self) -> str:
+        """The failure as text, after its file and line if it has them."""
+        return f"{self.location}: {self}" if self.frames else str(self)
+
+    @property
     def location(self) -> str:
         return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

@@ -1,4 +1,4 @@
-"""What a supervisor and a warm parent say to each other."""
+"""Messages between a supervisor and a fork server, and the environment variables of runners."""
 
 import os
 import stat
@@ -6,28 +6,44 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+#: Requests a runner. The byte carries the job's socket and output pipe. The length of the job's id and the id follow.
+SPAWN = b"s"
+#: Requests a `Pong`. A fork server that has been told to stop, or is killing its runners, does not answer.
+PING = b"?"
+#: Tells the fork server that the leases of its runners have been renewed.
+RENEWED = b"r"
+
+#: If set, a fork server kills its runners after this many seconds without `RENEWED`, as its supervisor is frozen.
+WATCHDOG_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
+#: On a worker, the folder below which the server's files are copied, each under its path on the server.
+CODE_CACHE_VARIABLE = "WINDWARD_MIRROR"
+#: The folder of the node that started the runner. With the job's id, it identifies processes left by a crash.
+OWNER_VARIABLE = "WINDWARD_RUNNER_OF"
+JOB_VARIABLE = "WINDWARD_JOB"
+
 
 class ProcessTags(Struct, frozen=True):
-    """How to know the processes of one job."""
+    """The properties by which all processes of one job are found."""
 
-    #: Its first process, which leads a session.
+    #: The id of the job's first process, which leads a session.
     leader: int
-    #: Empty for a job that is no launch, such as a load.
+    #: The launch's id. Empty for a job that is not a launch, such as a parse.
     job: str
-    #: The inode of the pipe that takes its output.
+    #: The inode of the pipe that takes the job's output.
     output: int
 
 
 class FileStamp(NamedTuple):
-    """The state of a file or a folder, for telling whether it has changed. All zero if it is missing."""
+    """The state of a file or a folder, used to detect a change. All zero if it is missing."""
 
     inode: int = 0
-    #: These two are zero for a folder that was looked for and not listed.
+    #: These two are zero for a folder of which only the existence was checked.
     size: int = 0
     changed_at: int = 0
 
 
 def file_stamp(path: str, *, content: bool = True) -> FileStamp:
+    """Return the path's current stamp. Without `content`, a folder's stamp does not depend on its entries."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -38,7 +54,7 @@ def file_stamp(path: str, *, content: bool = True) -> FileStamp:
 
 
 class ImportInputs(Struct, frozen=True):
-    """The files that libraries read, or looked for, as they were imported."""
+    """The files that libraries read or looked for as they were imported. A supervisor first sends those it knows."""
 
     data_files: dict[str, FileStamp]
     #: The sources and metadata of packages, which are many and seldom change.
@@ -46,53 +62,45 @@ class ImportInputs(Struct, frozen=True):
 
 
 class Ready(Struct, frozen=True, tag="Ready"):
-    inputs: ImportInputs
+    """The fork server has finished its imports and accepts requests."""
 
 
 class CannotPreload(Struct, frozen=True, tag="Unfit"):
-    """The libraries cannot all be shared between tasks. The parent exits after saying so."""
+    """The libraries cannot all be shared between tasks. The fork server exits after sending this."""
 
-    #: For each module that tasks must import for themselves, what it does.
+    #: For each module that tasks must import for themselves, what it does that makes this necessary.
     volatile: dict[str, str]
-    #: The modules that can be preloaded all the same.
+    #: The modules that can still be preloaded.
     instead: tuple[str, ...]
     inputs: ImportInputs
 
 
 class Spawned(Struct, frozen=True, tag="Spawned"):
-    """Answers the oldest request for a process."""
+    """Answers the oldest `SPAWN` with the runner's process id."""
 
     pid: int
 
 
 class NotSpawned(Struct, frozen=True, tag="NotSpawned"):
+    """Answers the oldest `SPAWN` with the error that prevented a fork."""
+
     why: str
 
 
+class Outdated(Struct, frozen=True, tag="Outdated"):
+    """Answers the oldest `SPAWN` if a file that the imports depended on has changed. No runner was started."""
+
+
 class Exited(Struct, frozen=True, tag="Exited"):
+    """A runner has exited."""
+
     pid: int
     #: Negative for a signal.
     status: int
 
 
 class Pong(Struct, frozen=True, tag="Present"):
-    """Answers the oldest roll call."""
+    """Answers the oldest `PING`."""
 
 
-FromForkServer = Ready | CannotPreload | Spawned | NotSpawned | Exited | Pong
-
-#: A request for a process is this byte, carrying the job's socket and its output pipe.
-#: A byte with the length of the job's id follows, and then the id.
-SPAWN = b"s"
-#: A parent that has been told to stop, or is ending its children, does not answer this.
-PING = b"?"
-#: Says that the leases of the parent's children have been renewed.
-RENEWED = b"r"
-#: If set, the seconds without that after which a parent ends its children: its supervisor is frozen or cut off.
-WATCHDOG_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
-#: On a worker, the folder below which it has the server's files, under the server's paths.
-CODE_CACHE_VARIABLE = "WINDWARD_MIRROR"
-
-#: In every runner's environment, so that the survivors of a crash can be found: the server's home, and the job's id.
-OWNER_VARIABLE = "WINDWARD_RUNNER_OF"
-JOB_VARIABLE = "WINDWARD_JOB"
+FromForkServer = Ready | CannotPreload | Spawned | NotSpawned | Outdated | Exited | Pong

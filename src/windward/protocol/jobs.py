@@ -1,4 +1,4 @@
-"""What a runner can be asked to do. Each job gets a process of its own."""
+"""The jobs that a runner can be given, and their results. Each job gets its own process."""
 
 from datetime import datetime, timedelta
 
@@ -17,20 +17,23 @@ from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 CALLBACK_TIMEOUT = timedelta(minutes=5)
 #: A longer wait for the server's reply does not count against a process's time limit.
 SLOW_REPLY_SECONDS = 1.0
-#: A file that has lost DAGs or tasks may only be half written, until it has stayed as it is for this long.
+#: A file that has lost DAGs or tasks may only be half written, until it has been unchanged for this long.
 FILE_STABLE_SECONDS = 2.0
 
 
 class DagCode(Struct, frozen=True, kw_only=True):
-    """A DAG file, as it was when last loaded."""
+    """A DAG file and its local imports, as they were when last parsed."""
 
     path: str
     version: str | None = None
     sources: list[str] = []
+    #: The libraries that a fork server may preload for it.
     libraries: list[str] = []
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):
+    """A DAG run, as a runner needs it for a task's context."""
+
     dag_id: str
     run_id: str
     run_type: RunType
@@ -44,7 +47,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     partition_date: datetime | None = None
     #: JSON, which unlike MessagePack has room for any integer.
     conf: bytes = b"{}"
-    #: Those that the conf holds.
+    #: The secrets that the conf contains.
     secrets: list[str] = []
     note: str | None = None
     triggered_by: str | None = None
@@ -58,6 +61,8 @@ class RunInfo(Struct, frozen=True, kw_only=True):
 
 
 class TaskInfo(Struct, frozen=True, kw_only=True):
+    """A task instance, as a runner needs it for a task's context."""
+
     task_id: str
     map_index: int = UNMAPPED
     try_number: int
@@ -70,74 +75,89 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
 
 
 class Resume(Struct, frozen=True, kw_only=True):
-    """How a suspended attempt goes on. Only runners read the two encoded values."""
+    """What a suspended attempt needs to resume. Only runners decode its two encoded values."""
 
+    #: What the attempt stored when it began to wait.
     notes: bytes
-    #: Those that the attempt had come by.
+    #: The secrets that the attempt had read before it began to wait.
     secrets: list[str] = []
+    #: The event that ended the wait.
     news: bytes | None = None
     timed_out: bool = False
 
 
 class DetectDialects(Struct, frozen=True, tag="Survey"):
-    """Read the dialect marks of files without running them."""
+    """Read the signs of Airflow 2 or 3 in files, without executing them."""
 
     paths: list[str]
 
 
 class DetectedDialects(Struct, frozen=True, tag="Surveyed"):
+    """The result of `DetectDialects`, by path."""
+
     marks: dict[str, DialectEvidence]
 
 
 class CheckPolicies(Struct, frozen=True, tag="Vet"):
-    """Load the cluster policies, to see that they can run."""
+    """Import the cluster policies, to check that they load."""
 
 
 class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
+    """The result of `CheckPolicies`."""
+
     error: Failure | None = None
 
 
 class ParseFile(Struct, frozen=True, tag="Load"):
-    """Run a file and describe the DAGs that it makes."""
+    """Execute a DAG file and serialize its DAGs."""
 
     path: str
-    #: What the file's own code sees while it runs, unless it has marks.
+    #: The dialect in which the file is executed, unless the file itself shows one.
     likely_dialect: Dialect
 
 
 class SerializedDag(Struct, frozen=True):
+    """A DAG as data: its settings and its task graph."""
+
     spec: DagSpec
     graph: GraphSpec
 
 
 class ParsedDag(Struct, frozen=True, kw_only=True):
+    """One DAG of a parsed file."""
+
     dag_id: str
+    #: The DAG was created while another module was being imported.
     borrowed: bool = False
-    #: The DAG as each dialect that its file allows would read it. The server chooses.
+    #: The DAG or its errors, in each dialect that its file allows. The server chooses one.
     by_dialect: dict[Dialect, SerializedDag | list[Failure]] = field(name="readings")
 
 
 class CodeSnapshot(Struct, frozen=True):
-    """A file and its local imports."""
+    """The source of a DAG file and its local imports, by path, with a hash of it as the version."""
 
     version: str
     sources: dict[str, bytes]
 
 
 class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
+    """The result of `ParseFile`."""
+
     path: str
     marks: DialectEvidence = DialectEvidence()
     dags: list[ParsedDag] = []
     error: Failure | None = None
     snapshot: CodeSnapshot | None = None
     libraries: list[str] = []
-    #: What else the result depends on, so that a change to any of it loads the file again.
+    #: Other files that the result depends on. A change to any of them has the file parsed again.
     data_files: list[str] = []
     reads_secrets: bool = False
     findings: list[Finding] = []
 
 
 class RunTask(Struct, frozen=True, kw_only=True, tag="RunTask"):
+    """Run an attempt of a task instance, or resume it."""
+
     id: str
     code: DagCode
     log: str
@@ -160,11 +180,12 @@ class RunCallback(Struct, frozen=True, kw_only=True, tag="RunCallback"):
     of_dag: bool
     failure: Failure | None = None
     reason: Reason | None = None
+    #: The ids of the tasks that missed their SLA, or the names of the deadlines concerned.
     late: list[str] = []
 
 
 class RunTrigger(Struct, frozen=True, kw_only=True, tag="RunTrigger"):
-    """Run a deferred task's trigger until its first event. It joins the others of its file in one process."""
+    """Run a deferred task's trigger until its first event. The triggers of one file share a process."""
 
     id: str
     code: DagCode
@@ -176,7 +197,7 @@ class RunTrigger(Struct, frozen=True, kw_only=True, tag="RunTrigger"):
 
 
 class RunWatcher(Struct, frozen=True, kw_only=True, tag="RunWatcher"):
-    """Run the trigger of an asset's watcher until it is stopped or fails. It joins the others of its DAG."""
+    """Run an asset's watcher until it is stopped or fails. The watchers of one DAG share a process."""
 
     id: str
     host: "StartTriggerer"
@@ -185,11 +206,11 @@ class RunWatcher(Struct, frozen=True, kw_only=True, tag="RunWatcher"):
 
 
 class StartTriggerer(Struct, frozen=True, tag="HostTriggers"):
-    """Be that process. `RunTrigger`, `RunWatcher` and `Stop` follow on the same socket."""
+    """Become a triggerer process. `RunTrigger`, `RunWatcher` and `Stop` follow on the same socket."""
 
     code: DagCode
     dialect: Dialect
-    #: For watchers: the DAG that has them, and what they are, since a change to any needs the file run afresh.
+    #: For watchers: their DAG and their specs, since a change to any of them needs a new process.
     dag_id: str = ""
     watchers: tuple[WatcherSpec, ...] = ()
 
@@ -198,13 +219,15 @@ class CountDue(Struct, frozen=True, kw_only=True):
     """Ask a custom timetable for all the runs that are due."""
 
     until: datetime
-    #: How long it may count, since a paused DAG can owe a million runs.
+    #: How long it may count, since a paused DAG can have a million runs due.
     seconds: float
     #: How many of them to list. With none, a count that is cut short does not look for the latest run either.
     listed: int = 0
 
 
 class DueRuns(Struct, frozen=True, kw_only=True):
+    """The answer to `CountDue`."""
+
     backlog: Backlog | None = None
     #: The oldest ones.
     listed: list[Interval] = []
@@ -215,78 +238,86 @@ class DueRuns(Struct, frozen=True, kw_only=True):
 
 
 class EvaluateTimetable(Struct, frozen=True, kw_only=True, tag="Consult"):
-    """Ask a timetable what only code can say: the run after `last`, the dates of manual runs, where events go."""
+    """Evaluate a DAG's custom timetable or partition mappers. The result always has the run after `last`."""
 
     code: DagCode
     dag_id: str
     dialect: Dialect
     last: Interval | None
+    #: The trigger times of manual runs, for their data intervals.
     manual: list[datetime] = []
-    #: Also this many runs after `last`.
+    #: How many runs after `last` to list.
     ahead: int = 0
     due: CountDue | None = None
     #: For a backfill: also every run with a logical date from the first to the second.
     span: tuple[datetime, datetime] | None = None
     #: The partition keys of manual runs, for their dates.
     keys: list[str] = []
-    #: For the mappers of a consumer of partitions.
+    #: Events to map to the DAG's partitions.
     events: list[KeyedEvent] = []
     #: `Timing.mappers` at the time of asking.
     mappers: str | None = None
 
 
 class TimetableResult(Struct, frozen=True, kw_only=True, tag="Consulted"):
+    """The result of `EvaluateTimetable`."""
+
     question: EvaluateTimetable
     following: Interval | None = None
     manual: list[Interval] = []
     ahead: list[Interval] = []
     due: DueRuns | None = None
     span: list[Interval] = []
-    #: For each of the keys.
+    #: The partition date of each of the job's keys.
     dates: list[datetime | Failure | None] = []
     placed: list[MappedEvent] = []
+    #: The upstream keys that each rollup waits for, by partition and asset.
     needs: dict[str, dict[str, RequiredKeys]] = {}
     error: Failure | None = None
 
 
 class FilterEvents(Struct, frozen=True, kw_only=True, tag="Examine"):
-    """Put events of one asset through a consumer's `changed()` and `checked()`."""
+    """Apply a consumer's `changed()` and `checked()` filters to events of one asset."""
 
     code: DagCode
     dag_id: str
     dialect: Dialect
     gate: EventFilter
-    #: The fingerprint of what last passed.
+    #: The fingerprint of the data when an event last passed.
     baseline: str | None
-    #: The extra of each, as JSON, by its id.
+    #: Each event's extra as JSON, by the event's id.
     events: dict[int, bytes]
-    #: For the events that a watch found: when it did.
+    #: For the events that a watcher found: when it found them.
     watched_at: dict[int, datetime] = {}
     #: For the events of tasks: when the task started.
     task_started_at: dict[int, datetime] = {}
-    #: Those that the extras hold.
+    #: The secrets that the extras contain.
     secrets: list[str] = []
 
 
 class EventDecision(Struct, frozen=True):
+    """Whether one event has passed the filters, and why not."""
+
     event: int
     fate: DeliveryStatus
     detail: str | None = None
 
 
 class FilterResult(Struct, frozen=True, kw_only=True, tag="Examined"):
+    """The result of `FilterEvents`."""
+
     question: FilterEvents
     verdicts: list[EventDecision] = []
-    #: As it stands after those.
+    #: The baseline after these decisions.
     baseline: str | None = None
-    #: What kept it from a verdict on the rest.
+    #: The error that left the remaining events undecided.
     error: Failure | None = None
 
 
 class RenderTemplates(Struct, frozen=True, tag="Preview"):
     """Render the templates of a task that has not run."""
 
-    #: What its first attempt would be given.
+    #: The job that its first attempt would get.
     launch: RunTask
 
 
@@ -296,6 +327,7 @@ class TryConnection(Struct, frozen=True, tag="TryConnection"):
     connection: ConnectionSpec
 
 
+#: The job of a launch, which is one process start for an attempt or a callback.
 LaunchJob = RunTask | RunCallback
 TriggerJob = RunTrigger | RunWatcher
 Job = (
@@ -316,11 +348,11 @@ class Stop(Struct, frozen=True, tag="Stop"):
 
     launch: str
     why: str
-    #: The task itself is over, so a trigger should also stop the outside job that it watches.
+    #: The task itself has ended, so a trigger should also cancel the external job that it waits for.
     for_good: bool = True
 
 
 class SetTimeout(Struct, frozen=True, tag="Deadline"):
-    """Tells the supervisor when to end the process, should the process not end itself."""
+    """Tells the supervisor to terminate the runner after this long. None removes the timeout."""
 
     timeout: timedelta | None

@@ -1,4 +1,4 @@
-"""What a DAG file, the Kubernetes executor and a task's pod agree on."""
+"""Names and checks that DAG files, the Kubernetes executor and a task's pod share."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ class _Pod(Struct, rename="camel", forbid_unknown_fields=True):
 
 
 def pod_problem(manifest: object) -> str | None:
-    """Only of the parts that are merged. The cluster judges the rest, whose fields depend on its version."""
+    """Return what is wrong with a pod manifest, or None. Only the parts that Windward merges are checked."""
     try:
         kind = msgspec.convert(manifest, _Pod).kind
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""What the scheduler hears about a launch. It refuses a report from one that no longer owns its task."""
+"""Reports about launches, triggers and offers. The scheduler rejects one from a launch that no longer owns its task."""
 
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -13,23 +13,26 @@ from windward.protocol.jobs import CodeSnapshot
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 STALE_LAUNCH = "This launch no longer owns its task."
+#: The largest extra of an asset event.
 MAX_EXTRA_BYTES = 1 << 20
-#: A rendered field is sent longer than it is kept, so that the cut comes after masking.
+#: More of a rendered field is sent than is stored, so that it is masked before it is truncated.
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096
-#: How much of a task's own words a reason keeps.
+#: The most characters from a task's own message that a reason includes.
 MAX_IN_REASON = 300
 #: A sensor that pokes more often than this reports only its first poke, since each report is a commit.
 MIN_POKE_REPORTED = timedelta(seconds=5)
 
 
 class RenderedField(Struct, frozen=True):
-    """A templated field before and after, each as JSON, which may have been cut short."""
+    """A templated field's template and result, each as JSON that may be truncated."""
 
     template: str
     rendered: str
 
 
 class Rendering(Struct, frozen=True):
+    """An attempt's rendered fields and extra links, for display."""
+
     fields: dict[str, RenderedField] = {}
     links: dict[str, str] = {}
     #: If rendering failed: the template of each field that has no result, as JSON.
@@ -37,47 +40,56 @@ class Rendering(Struct, frozen=True):
 
 
 class RenderResult(Struct, frozen=True, tag="Previewed"):
-    """The result of a `Preview`. If a template failed, it has both that error and what was rendered before."""
+    """The result of `RenderTemplates`. If a template failed, it has that error and the fields rendered before it."""
 
     rendering: Rendering = Rendering()
     error: Failure | None = None
 
 
 class ConnectionTestResult(Struct, frozen=True, tag="ConnectionTried"):
+    """The result of `TryConnection`."""
+
     works: bool
     message: str
 
 
 class Rendered(Struct, frozen=True, tag="Rendered"):
+    """An attempt has rendered its templates or its extra links."""
+
     launch: str
     content: Rendering
 
 
 class Started(Struct, frozen=True, kw_only=True, tag="Started"):
-    """The file has loaded, and the task's own code is next."""
+    """The DAG file has been executed, and the task's own code runs next."""
 
     launch: str
     hostname: str = ""
-    #: It may be stored a moment later, together with what follows.
+    #: When it started. The report may be stored a moment later, together with the next one.
     at: datetime | None = None
     code_version: str | None = None
-    #: Sent only when the code on disk is newer than the server's last load.
+    #: Sent only when the code on disk is newer than the server's last parse.
     snapshot: CodeSnapshot | None = None
 
 
 class Outcome(StrEnum):
+    """How an attempt has ended."""
+
     SUCCESS = "success"
     SKIPPED = "skipped"
     FAILED = "failed"
+    #: Failed, with no retry.
     FAILED_FOR_GOOD = "failed_for_good"
 
 
 class EmittedEvent(Struct, frozen=True):
+    """An asset event that a task emits by succeeding."""
+
     asset: AssetSpec
     #: A JSON object.
     extra: bytes = b"{}"
     aliases: tuple[str, ...] = ()
-    #: None takes the run's.
+    #: None means the run's partition key.
     partition_key: str | None = None
 
 
@@ -87,32 +99,35 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     launch: str
     outcome: Outcome
     failure: Failure | None = None
-    #: What it said as it skipped itself.
+    #: The message of its AirflowSkipException.
     skip_message: str = field(default="", name="excuse")
     xcoms: dict[str, bytes] = {}
     events: list[EmittedEvent] = []
-    #: Downstream tasks that a branch has ruled out.
+    #: The downstream tasks to skip, as a branch did not choose them.
     skip: list[str] = []
     result_length: int | None = None
+    #: The rendered `map_index_template`.
     label: str | None = None
-    #: In place of the task's own.
+    #: A retry policy's delay, which replaces the task's `retry_delay`.
     retry_delay: timedelta | None = None
-    #: The process stays to run callbacks, and `Closed` follows.
+    #: The process stays to run callbacks, and `CallbacksDone` follows.
     runs_callbacks: bool = field(default=False, name="lingers")
-    #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is no success.
+    #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is not a success.
     ended_early: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
 
 class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
-    """The process is gone, and the attempt goes on in another once the wait is over."""
+    """The attempt has given up its process to wait, and resumes in another when the wait is over."""
 
     launch: str
     awaited: WaitCondition
     state: TaskState
+    #: What the attempt needs to resume. Only runners decode it.
     notes: bytes
     timeout_at: datetime | None = None
+    #: The task keeps its named pool and explicit limits while it waits.
     keeps_place: bool = False
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
@@ -127,9 +142,10 @@ class SensorSleeping(Struct, frozen=True, tag="Dozing"):
 
 
 class TriggerFired(Struct, frozen=True, tag="Fired"):
-    """A trigger has an event, or has ended without one."""
+    """A trigger has yielded an event, failed or been stopped."""
 
     wait: str
+    #: The encoded event or error. Empty if the trigger was stopped.
     news: bytes
 
 
@@ -148,7 +164,7 @@ class NotStarted(Struct, frozen=True, tag="NotStarted"):
 
 
 class Interrupted(Struct, frozen=True, tag="Interrupted"):
-    """The process was ended, or lost, through no fault of the task or callback. It is dead now."""
+    """The process was killed or lost through no fault of the task or callback."""
 
     launch: str
     why: str
@@ -157,26 +173,26 @@ class Interrupted(Struct, frozen=True, tag="Interrupted"):
 
 
 class OfferDelayed(Struct, frozen=True, tag="Delayed"):
-    """An executor says why a launch that it has on offer has no process yet."""
+    """An executor's reason why an offered launch has no process yet."""
 
     launch: str
     reason: Reason
 
 
 class OfferRevoked(Struct, frozen=True, tag="Recalled"):
-    """An executor gives up a launch that it has on offer. If a node has claimed it meanwhile, this has no effect."""
+    """An executor withdraws an offered launch. This has no effect if a node has claimed it meanwhile."""
 
     launch: str
     report: NotStarted | Interrupted | Finished
 
 
 class CallbacksDone(Struct, frozen=True, tag="Closed"):
-    """The process is gone, and the callbacks that it owed have been called."""
+    """A launch has called its callbacks, and its process has ended."""
 
     launch: str
-    #: The first of them to fail.
+    #: The failure of the first callback that failed.
     failure: Failure | None = None
-    #: When the run's deadlines are, by name, for those that the user's code works out.
+    #: The times of the deadlines that the user's code computes, by name.
     deadlines: dict[str, datetime] = {}
 
 

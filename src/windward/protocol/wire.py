@@ -12,7 +12,7 @@ from windward.model.records import SecretText
 T = TypeVar("T")
 
 #: Increase this with every change that an older process could not read.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 #: A frame starts with the protocol version and the length of its body.
 FRAME_HEADER = struct.Struct("!HI")
 

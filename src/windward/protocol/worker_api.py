@@ -1,4 +1,8 @@
-"""What passes between servers and the nodes that hold leases."""
+"""Messages between servers and the nodes that run launches under leases.
+
+An executor gets an `Offer` for a launch, and passes its token to a worker. The worker sends a `Claim`, which gives it
+the lease and the job. It then sends a `TaskMessage` for all that the launch reports, and heartbeats to renew the lease.
+"""
 
 from typing import Any
 
@@ -21,14 +25,14 @@ from windward.protocol.reports import (
 )
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Request, SetState, SetVariable
 
-#: Every request of a worker goes below this path, and says in this header which Windward it is.
+#: Every request of a worker goes below this path, and gives its Windward version in this header.
 PATH, VERSION_HEADER = "/workers", "Windward-Version"
-#: Names the launch, so that a server can refuse a request before it reads a large body.
+#: Names the launch, so that a server can reject a request before it reads a large body.
 LAUNCH_HEADER = "Windward-Launch"
-#: For the last report of a launch whose earlier serials are not known.
+#: The serial for a launch's last report, if its earlier serials are not known.
 LAST_SERIAL = 2**62
 
-#: All that a launch can change.
+#: The messages by which a launch changes stored state.
 TaskWrite = (
     Finished
     | Suspended
@@ -44,17 +48,18 @@ TaskWrite = (
     | MarkTaskInstances
     | MarkRuns
 )
+#: The reports that need no reply.
 Progress = Started | Rendered | SensorSleeping
 
 
 class Offer(Struct, frozen=True, kw_only=True):
-    """A launch as its executor knows it. Only `id` and `token` go to a worker."""
+    """A launch that waits for a node to claim it, as its executor knows it. Only `id` and `token` go to a worker."""
 
     id: str
     executor: ExecutorName
-    #: Lets one node claim it, and opens nothing else.
+    #: Lets one node claim the launch, and grants nothing else.
     token: str
-    #: Whether one has.
+    #: True once a node has claimed it.
     taken: bool
     queue: str
     dag_id: str
@@ -62,15 +67,17 @@ class Offer(Struct, frozen=True, kw_only=True):
     task_id: str
     map_index: int
     try_number: int
+    #: The task's `executor_config`.
     config: dict[str, Any]
 
 
 class WorkerHeartbeat(Struct, frozen=True):
-    """What a Celery worker says of itself through the broker."""
+    """A Celery worker's heartbeat through the broker, which shows the queues that it serves."""
 
     node: Node
-    #: It has had room all the while, so a message for its queues would have reached it.
+    #: It has had a free slot since its last heartbeat, so a message for its queues would have reached it.
     idle: bool = False
+    #: It is shutting down.
     gone: bool = False
 
 
@@ -80,18 +87,19 @@ class ClaimRequest(Struct, frozen=True):
 
 
 class RequiredFiles(Struct, frozen=True):
-    """What a DAG is known to use on the server's disk."""
+    """The files and folders on the server's disk that a DAG is known to use."""
 
     files: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, file: DagFile, spec: DagSpec) -> "RequiredFiles":
+        """Return what a DAG needs, from its file and its spec."""
         return cls((file.path, *file.sources, *file.data_files), spec.template_folders)
 
 
 class Claim(Request[tuple[RunTask, RequiredFiles] | None], frozen=True, tag="Claim"):
-    """None if another node has the launch, or it is no longer wanted."""
+    """A node's request for a launch's lease. The reply is None if another node has it, or it is no longer wanted."""
 
     reply_type = tuple[RunTask, RequiredFiles] | None
     launch: str
@@ -99,51 +107,61 @@ class Claim(Request[tuple[RunTask, RequiredFiles] | None], frozen=True, tag="Cla
 
 
 class ClaimResponse(Struct, frozen=True, kw_only=True):
+    """What a worker gets for a successful claim: the job, and all that it needs to run it."""
+
     job: RunTask
     lease_seconds: float
-    #: The server's own paths, and a digest of all that it has there.
+    #: The server's own folders, and a digest of the files that the launch needs.
     dags_folder: str
     plugins_folder: str
     config_folder: str
     files: str
     environment: dict[str, str]
-    #: As in a renewal, since this server may be gone before the first.
+    #: The addresses of all servers, since this one may be gone before the first heartbeat.
     servers: list[str]
 
 
 class TaskMessage(Struct, frozen=True, kw_only=True, tag="Post"):
-    """Everything that a launch has to say, and at most one thing that it waits for an answer to."""
+    """A launch's new log lines and progress, and at most one request that waits for a reply."""
 
     launch: str
-    #: Rises from one post to the next. One that comes again has no second effect, and gets the same reply.
+    #: Rises with each message. A repeated message has no second effect, and gets the same reply.
     serial: int
     log: bytes = b""
     progress: list[Progress] = field(default_factory=list, name="told")
     request: TaskWrite | Query | None = field(default=None, name="asked")
-    #: The server fills this in.
+    #: The id of the sending node. The server fills this in.
     holder: str = ""
 
 
 class HeartbeatResponse(Struct, frozen=True):
-    #: The node's launches, each with why it is to be stopped, if it is.
+    """A server's response to a node's heartbeat."""
+
+    #: The launches that the node holds, each with the reason to stop it, or None.
     leases: dict[str, str | None]
-    #: Where else it can turn.
+    #: The addresses of all servers, for failover.
     servers: list[str] = []
 
 
 class SyncRequest(Struct, frozen=True):
+    """A worker's request for the code that its launches need."""
+
     launch: str
     #: The digest of each file that the worker has, by the server's path.
     have: dict[str, str]
 
 
 class SyncedFile(Struct, frozen=True):
+    """One file in a `SyncResponse`."""
+
     digest: str
     executable: bool
-    #: None if the worker has it.
+    #: None if the worker already has this version.
     content: bytes | None
 
 
 class SyncResponse(Struct, frozen=True):
+    """All files that a worker's launches need, by the server's path, with a digest of the whole."""
+
     digest: str
     files: dict[str, SyncedFile]

@@ -1,1 +1,1 @@
-"""The process that runs user code: it loads a file, and runs a task or a callback."""
+"""The processes that run user code: they parse DAG files, and run tasks, callbacks and triggers."""

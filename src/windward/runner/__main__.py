@@ -15,7 +15,7 @@ if __name__ == "__main__":
     preload.configure_logging()
     if role == "child":
         main.run_job_and_exit(int(descriptor))
-    # From 3.12 on Python warns of any thread at a fork, and `warming` admits only those that are ready for one.
+    # From 3.12 on Python warns of any thread at a fork, but only threads that are safe to fork get this far.
     warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"windward\.runner\.")
     shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
     ForkServer(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)

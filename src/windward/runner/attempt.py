@@ -30,8 +30,8 @@ from windward.protocol.reports import (
 from windward.protocol.task_api import MAX_XCOM_IN_ROW
 from windward.runner import callbacks, interrupts
 from windward.runner.channel import Reporter
-from windward.runner.deferral import Continuation, Pause, suspension_report
-from windward.runner.failures import log_failure
+from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
+from windward.runner.failures import log_failure, sendable_text
 from windward.sdk import dates, runtime
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.dag import DAG
@@ -60,42 +60,280 @@ from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_
 from windward.sdk.logs import sensitive_names
 from windward.secrets.masking import Masker, may_hold_secret
 
+log = logging.getLogger("airflow.task")
 
-class Results:
-    def __init__(self, ti: TaskInstance) -> None:
-        self.events: list[EmittedEvent] = []
-        self._ti = ti
+LastReport = Finished | Suspended | CallbacksDone
+
+
+def run_task(job: RunTask, dag: DAG, reporter: Reporter, *, test_mode: bool = False) -> LastReport:
+    """Run the job's task, and return the last report for the caller to send."""
+    task = dag.task_dict.get(job.task.task_id)
+    if not task:
+        return Finished(launch=job.id, outcome=Outcome.FAILED, failure=task_not_found(job))
+    return run_attempt(TaskAttempt(job, task, reporter, test_mode=test_mode), job, reporter)
+
+
+def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> LastReport:
+    """Run an attempt and then its task's callbacks, and return the last report."""
+    with set_current_context(attempt.context), _environment(context_to_airflow_vars(attempt.context)):
+        result = attempt.run()
+        attempt.report_links()
+        if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
+            return result
+        # The callbacks run here, where the exception and whatever the task put in its context still exist.
+        state = reporter.settle(replace(result, runs_callbacks=True))
+        if state not in CALLBACK_FOR_STATE:
+            return CallbacksDone(job.id)
+        return CallbacksDone(job.id, attempt.run_callbacks(state))
+
+
+def task_not_found(job: LaunchJob) -> Failure:
+    """Log and return the failure of a job whose task is no longer in its DAG."""
+    message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
+    failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
+    log.error("%s", failure)
+    return failure
+
+
+class TaskAttempt:
+    """One attempt of a task instance in this process, with its context and its results."""
+
+    def __init__(self, job: RunTask, task: BaseOperator, reporter: Reporter, *, test_mode: bool) -> None:
+        self.task = task.prepare_for_execution()
+        self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
+        self.ti.start_date = job.task.started_at or runtime.now()
+        self.ti.resumed, self.ti.on_sensor_sleep = job.resume is not None, self._report_sleep
+        self.context = build_context(self.ti, job.previous_success, test_mode=test_mode)
+        self.rendering = Rendering()
+        self._job, self._reporter = job, reporter
+        self._declared_outlets = task.outlets
+        self._outlet_events: OutletEvents = self.context["outlet_events"]
+        self._events: list[EmittedEvent] = []
         self._xcoms: dict[str, bytes] = {}
-        self._length: int | None = None
+        self._result_length: int | None = None
+        self._is_sleeping = self._called_exit = False
+        self._label: str | None = None
 
-    def take(self, returned: Any) -> None:
-        task = self._ti.task
-        result = returned if task.do_xcom_push else None
-        # A post_execute hook may pull the result. Otherwise it travels with the report, which saves a commit.
-        watched = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+    def run(self) -> Finished | Suspended:
+        """Execute the task, and return how it ended or what it waits for."""
+        result = Finished(launch=self._job.id, outcome=Outcome.SUCCESS)
+        try:
+            if suspended := self._execute_with_timeout():
+                return suspended
+        except AirflowSkipException as skip:
+            result = replace(result, outcome=Outcome.SKIPPED, skip_message=sendable_text(str(skip)))
+            log.info("Skipped: %s", str(skip) or "the task asked for it")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            result = self._handle_failure(error)
+        if result.outcome is not Outcome.SUCCESS:
+            if self._outlet_events.snapshot():
+                log.info("Its asset events are not emitted, since it did not succeed.")
+            with contextlib.suppress(Exception):  # It must not hide why the task ended.
+                self._render_label()
+        return replace(
+            result,
+            label=self._label,
+            ended_early=self._called_exit or interrupts.was_terminated(),
+            xcoms=self._xcoms,
+            events=self._events,
+            skip=sorted(map(str.__str__, self.ti.skipped_task_ids)),
+            result_length=self._result_length,
+        )
+
+    def render(self) -> BaseOperator:
+        """Render the templates, report them, and return the task to execute."""
+        context, task = self.context, self.task
+        from_upstream: set[int] = set()
+        context["params"] = validated_params(self.ti)
+        if isinstance(task, MappedOperator):
+            task, from_upstream = task.unmap(context)
+            self.task = self.ti.task = context["task"] = task
+            context["params"] = validated_params(self.ti)
+        task.skip_render_ids = from_upstream
+        # Otherwise files are read as they are rendered, so that an error can name its file.
+        if type(task).prepare_template is not BaseOperator.prepare_template:
+            task.resolve_template_files()
+        templates = template_values(task)
+        try:
+            task.render_template_fields(context)
+        except Exception:
+            self._report_rendering(_partial_rendering(task, templates))
+            raise
+        if templates:
+            self._report_rendering(Rendering(rendered_fields(task, templates)))
+        return task
+
+    def report_links(self) -> None:
+        """Report the URLs of the operator's extra links."""
+        if not self.task.operator_extra_links:
+            return
+        links = {}
+        for link in self.task.operator_extra_links:
+            try:
+                if url := link.get_link(self.task, ti_key=self.ti.key):
+                    links[str(link.name)] = str(url)
+            except Exception as error:
+                log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
+        self._report_rendering(replace(self.rendering, links=links))
+
+    def run_callbacks(self, state: TaskState) -> Failure | None:
+        """Call the task's callbacks for its stored state, and return the first failure."""
+        self.ti.state = state
+        self.ti.end_date = None if state is TaskState.SKIPPED else runtime.now()
+        assets_before = repr(self._asset_changes())
+        failure = callbacks.call_callbacks(self.task, CALLBACK_FOR_STATE[state], self.context)
+        if repr(self._asset_changes()) != assets_before:
+            log.warning("A callback changed the outlets or outlet_events too late for an event. Use post_execute.")
+        return failure
+
+    def _execute_with_timeout(self) -> Suspended | None:
+        """Execute the task under its execution_timeout. Return a report if it suspends itself."""
+        continuation = Continuation(self._job.resume)
+        timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
+        began = self._job.task.started_at if continuation.times_from_first_start else None
+        deadline = (began or runtime.now()) + timeout if timeout else None
+        self._reporter.tell(SetTimeout(deadline - runtime.now() if deadline else None))
+        try:
+            with interrupts.allowed(timeout, deadline):
+                self._execute(continuation)
+        except SUSPENSIONS as suspension:
+            return suspension_report(self._job.id, suspension, deadline, self._asset_changes())
+        finally:
+            if deadline and not isinstance(sys.exception(), AirflowTaskTimeout | AirflowTaskTerminated):
+                # The work ended in time. Exit handlers, which run before the result is sent, do not count.
+                self._reporter.tell(SetTimeout(CALLBACK_TIMEOUT))
+        return None
+
+    def _execute(self, continuation: Continuation) -> None:
+        context = self.context
+        task = self.render()
+        if not continuation.skips_hooks:
+            run_to_completion(task.pre_execute(context), context)
+            callbacks.call_callbacks(task, "execute", context)
+        continuation.restore_assets(task, context)
+        try:
+            result = run_to_completion(continuation.call(task, context), context)
+        except SystemExit as exit_:
+            if exit_.code not in (0, None) or not self._job.run.dialect.rules.clean_exit_succeeds:
+                raise
+            result, self._called_exit = None, True
+        self._push_result(result if task.do_xcom_push else None)
+        run_to_completion(task.post_execute(context, result), context)
+        self._render_label()
+        self._events = self._outlet_events.to_emitted(as_list(task.outlets))
+
+    def _push_result(self, result: Any) -> None:
+        """Turn the task's return value into XComs. Most are sent with the last report, which saves a commit."""
+        task, ti = self.ti.task, self.ti
         outputs = {
-            str.__str__(key): xcoms.encode_xcom(self._ti.dag_run.info, self._ti.task_id, key, value)
-            for key, value in _outputs(task, result).items()
+            str.__str__(key): xcoms.encode_xcom(ti.dag_run.info, ti.task_id, key, value)
+            for key, value in _xcom_values(task, result).items()
         }
+        hook_may_pull = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
         # A large one goes to a file. If that fails, it does so here, where retries and callbacks see the error.
-        if watched or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
+        if hook_may_pull or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
             for key, data in outputs.items():
-                xcoms.push(self._ti.launch, key, data)
+                xcoms.push(ti.launch, key, data)
         else:
             self._xcoms |= outputs
         if result is not None:
-            self._length = len(result) if _can_be_mapped(result) else 0
-        if task.is_map_input and self._ti.map_index < 0:
-            _check_for_mapping(result)
+            self._result_length = len(result) if _can_be_mapped(result) else 0
+        if task.is_map_input and ti.map_index < 0:
+            _check_can_be_mapped(result)
 
-    def added_to(self, report: Finished) -> Finished:
-        skips = sorted(map(str.__str__, self._ti.skipped_task_ids))
-        return replace(report, xcoms=self._xcoms, events=self.events, skip=skips, result_length=self._length)
+    def _handle_failure(self, error: BaseException) -> Finished:
+        """Log the error, call `on_kill` and the retry policy as needed, and return the result."""
+        if "logical_date" not in self.context and _is_about_missing_date(error):
+            error.add_note(NO_LOGICAL_DATE_HINT)
+        failure = log_failure("Failed", error)
+        self.context["exception"] = error
+        decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
+        try:
+            if isinstance(error, AirflowTaskTimeout | AirflowTaskTerminated):
+                self.task.on_kill()
+            if not decision and self.task.retry_policy:
+                decision = self.task.retry_policy.evaluate(error, self.ti.try_number, self.ti.max_tries, self.context)
+                log.info("Its retry policy says: %s", decision.reason or decision.action)
+        except Exception as second_error:
+            log_failure("Handling that failed too", second_error)
+        outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
+        delay = dates.to_timedelta(decision.retry_delay) if decision and decision.retry_delay is not None else None
+        return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
+
+    def _asset_changes(self) -> dict[str, object]:
+        """Return what the task has added to its outlets and their events, if anything."""
+        outlets = added_outlets(as_list(self.task.outlets), self._declared_outlets)
+        events = self._outlet_events.snapshot()
+        return {"outlets": outlets, "outlet_events": events} if outlets or events else {}
+
+    def _render_label(self) -> None:
+        """Render `map_index_template`. This comes last, since the task may add names for it to its context."""
+        template = self.context.get("map_index_template")
+        if self.ti.map_index < 0 or not template:
+            return
+        try:
+            label = str(self.task.get_template_env().from_string(template).render(self.context))
+        except Exception as error:
+            error.add_note("This is in its map_index_template.")
+            raise
+        self.ti.rendered_map_index = label
+        self._label = sendable_text(label)
+
+    def _report_rendering(self, rendering: Rendering) -> None:
+        self.rendering = rendering
+        self._reporter.tell(Rendered(self._job.id, rendering))
+
+    def _report_sleep(self, interval: timedelta | None) -> None:
+        """Report that a sensor sleeps for `interval`, or with None that it has stopped poking."""
+        is_sleeping = interval is not None
+        if is_sleeping != self._is_sleeping or (interval and interval >= MIN_POKE_REPORTED):
+            self._is_sleeping = is_sleeping
+            self._reporter.tell(SensorSleeping(self._job.id, interval))
 
 
-def _outputs(task: BaseOperator, result: Any) -> dict[str, Any]:
-    if result is None or not task.multiple_outputs:
-        return {} if result is None else {RETURN_KEY: result}
+def template_values(task: BaseOperator) -> dict[str, Any]:
+    """Return the current value of each templated field."""
+    return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
+
+
+def rendered_fields(task: BaseOperator, templates: dict[str, Any]) -> dict[str, RenderedField]:
+    """Return each field of a rendered task beside its template, for display."""
+    return {
+        name: RenderedField(_masked_json(name, templates.get(name)), _masked_json(name, value))
+        for name, value in template_values(task).items()
+    }
+
+
+def _partial_rendering(task: BaseOperator, templates: dict[str, Any]) -> Rendering:
+    """Return the fields that were rendered before one failed, and the templates of the others."""
+    done = {name: field for name, field in rendered_fields(task, templates).items() if field.rendered != field.template}
+    # An error names a line of a template file, so the file's text is shown in place of its name.
+    if type(task).prepare_template is BaseOperator.prepare_template:
+        with contextlib.suppress(Exception):  # It must not hide why the task failed.
+            task.resolve_template_files()
+    unrendered = {name: _masked_json(name, value) for name, value in template_values(task).items() if name not in done}
+    return Rendering(done, unrendered=unrendered)
+
+
+def _masked_json(name: str, value: Any) -> str:
+    """Return a field's value as JSON, with values under sensitive names masked. The supervisor masks known secrets."""
+    try:
+        text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+        if may_hold_secret(name, sensitive_names()) or may_hold_secret(text, sensitive_names()):
+            text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
+    except Exception:
+        text = json.dumps(f"<{type(value).__name__}>")
+    return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()
+
+
+def _xcom_values(task: BaseOperator, result: Any) -> dict[str, Any]:
+    """Return the XComs that a return value stands for, by key."""
+    if result is None:
+        return {}
+    if not task.multiple_outputs:
+        return {RETURN_KEY: result}
     if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
         raise AirflowException(
             f"With multiple_outputs a task must return a dict with text keys, not this {type(result).__name__}. "
@@ -108,267 +346,30 @@ def _can_be_mapped(result: object) -> bool:
     return isinstance(result, Sequence | Mapping) and not isinstance(result, str | bytes | bytearray)
 
 
-def _check_for_mapping(result: Any) -> None:
+def _check_can_be_mapped(result: Any) -> None:
     if result is None:
         raise XComForMappingNotPushed(
             "Other tasks are mapped over its result, and it has none. Return a list, if only []."
         )
     if not _can_be_mapped(result):
-        kind = type(result).__name__
         raise UnmappableXComTypePushed(
-            f"Other tasks are mapped over its result, which is a {kind}. Return a list or a dict."
+            f"Other tasks are mapped over its result, which is a {type(result).__name__}. Return a list or a dict."
         )
-    if len(result) > (limit := runtime.settings().core.max_map_length):
+    limit = runtime.settings().core.max_map_length
+    if len(result) > limit:
         raise UnmappableXComLengthPushed(
             f"Other tasks are mapped over its result, which has {len(result):,} items, and [core] max_map_length is "
             f"{limit}. Return batches, or raise that limit."
         )
 
 
-log = logging.getLogger("airflow.task")
-
-
-def template_values(task: BaseOperator) -> dict[str, Any]:
-    return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
-
-
-def rendered_fields(task: BaseOperator, templates: dict[str, Any]) -> dict[str, RenderedField]:
-    rendered = template_values(task)
-    return {
-        name: RenderedField(_as_json(name, templates.get(name)), _as_json(name, value))
-        for name, value in rendered.items()
-    }
-
-
-def partial_rendering(task: BaseOperator, templates: dict[str, Any]) -> Rendering:
-    """Return the fields that were rendered before one failed, and the templates of the others."""
-    fields = {
-        name: field for name, field in rendered_fields(task, templates).items() if field.rendered != field.template
-    }
-    # An error names a line of a template file, so the file's text is shown in place of its name.
-    if type(task).prepare_template is BaseOperator.prepare_template:
-        with contextlib.suppress(Exception):  # It must not hide why the task failed.
-            task.resolve_template_files()
-    unrendered = {name: _as_json(name, value) for name, value in template_values(task).items() if name not in fields}
-    return Rendering(fields, unrendered=unrendered)
-
-
-def with_links(rendering: Rendering, ti: TaskInstance) -> Rendering:
-    links = {}
-    for link in ti.task.operator_extra_links:
-        try:
-            if url := link.get_link(ti.task, ti_key=ti.key):
-                links[str(link.name)] = str(url)
-        except Exception as error:
-            log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
-    return Rendering(rendering.fields, links, rendering.unrendered)
-
-
-def _as_json(name: str, value: Any) -> str:
-    try:
-        text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
-        if may_hold_secret(name, sensitive_names()) or may_hold_secret(text, sensitive_names()):
-            text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
-    except Exception:
-        text = json.dumps(f"<{type(value).__name__}>")
-    return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()
-
-
-def run_task(
-    job: RunTask, dag: DAG, line: Reporter, *, test_mode: bool = False
-) -> Finished | Suspended | CallbacksDone:
-    """Returns the last report, for the caller to send."""
-    if not (task := dag.task_dict.get(job.task.task_id)):
-        return Finished(launch=job.id, outcome=Outcome.FAILED, failure=task_not_found(job))
-    return run_attempt(TaskAttempt(job, task, line, test_mode=test_mode), job, line)
-
-
-def task_not_found(job: LaunchJob) -> Failure:
-    """Also logs it."""
-    message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
-    failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
-    log.error("%s", failure)
-    return failure
-
-
-def run_attempt(attempt: "TaskAttempt", job: RunTask, line: Reporter) -> Finished | Suspended | CallbacksDone:
-    with set_current_context(attempt.context), _environment(context_to_airflow_vars(attempt.context)):
-        result = attempt.run()
-        attempt.tell_links()
-        if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
-            return result
-        # The callbacks run here, where the exception and whatever the task put in its context still exist.
-        state = line.settle(replace(result, runs_callbacks=True))
-        if state not in CALLBACK_FOR_STATE:
-            return CallbacksDone(job.id)
-        attempt.ti.state = state
-        attempt.ti.end_date = None if state is TaskState.SKIPPED else runtime.now()
-        with attempt.warning_of_late_events():
-            return CallbacksDone(
-                job.id, callbacks.call_callbacks(attempt.task, CALLBACK_FOR_STATE[state], attempt.context)
-            )
-
-
-class TaskAttempt:
-    def __init__(self, job: RunTask, task: BaseOperator, line: Reporter, *, test_mode: bool) -> None:
-        self.task = task.prepare_for_execution()
-        self.ti = TaskInstance(job.task, DagRun(job.run, task.dag), self.task, job.id)
-        self.ti.start_date = job.task.started_at or runtime.now()
-        self.ti.resumed, self.ti.on_sensor_sleep = job.resume is not None, self._doze
-        self.context = build_context(self.ti, job.previous_success, test_mode=test_mode)
-        self._job, self._line = job, line
-        self._declared_outlets = task.outlets
-        self._outlet_events: OutletEvents = self.context["outlet_events"]
-        self._results = Results(self.ti)
-        self._rendering = Rendering()
-        self._dozing = self._exited = False
-        self._label: str | None = None
-
-    def run(self) -> Finished | Suspended:
-        result = Finished(launch=self._job.id, outcome=Outcome.SUCCESS)
-        try:
-            if suspended := self._run_until_it_pauses():
-                return suspended
-        except AirflowSkipException as skip:
-            result = replace(result, outcome=Outcome.SKIPPED, skip_message=_sendable(str(skip)))
-            log.info("Skipped: %s", str(skip) or "the task asked for it")
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            result = self._failed(error)
-        if result.outcome is not Outcome.SUCCESS:
-            if self._outlet_events.snapshot():
-                log.info("Its asset events are not emitted, since it did not succeed.")
-            with contextlib.suppress(Exception):  # It must not hide why the task ended.
-                self._render_label()
-        ended_early = self._exited or interrupts.was_terminated()
-        return self._results.added_to(replace(result, label=self._label, ended_early=ended_early))
-
-    @contextlib.contextmanager
-    def warning_of_late_events(self) -> Iterator[None]:
-        """Log a warning if the block, which runs after the result is stored, changes the outlets or their events."""
-        before = repr(self._assets())
-        yield
-        if repr(self._assets()) != before:
-            log.warning("A callback changed the outlets or outlet_events too late for an event. Use post_execute.")
-
-    def tell_links(self) -> None:
-        if self.task.operator_extra_links:
-            self._line.tell(Rendered(self._job.id, with_links(self._rendering, self.ti)))
-
-    def _run_until_it_pauses(self) -> Suspended | None:
-        continuation = Continuation(self._job.resume)
-        timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
-        began = self._job.task.started_at if continuation.keeps_the_clock else None
-        deadline = (began or runtime.now()) + timeout if timeout else None
-        self._line.tell(SetTimeout(deadline - runtime.now() if deadline else None))
-        try:
-            with interrupts.allowed(timeout, deadline):
-                self._work(continuation)
-        except BaseException as pause:
-            if not isinstance(pause, Pause):
-                raise
-            return suspension_report(self._job.id, pause, deadline, self._assets())
-        finally:
-            if deadline and not isinstance(sys.exception(), AirflowTaskTimeout | AirflowTaskTerminated):
-                # The work ended in time. Exit handlers, which run before the result is sent, do not count.
-                self._line.tell(SetTimeout(CALLBACK_TIMEOUT))
-        return None
-
-    def _assets(self) -> dict[str, object]:
-        """Return what the task has added to its outlets and their events, if anything."""
-        outlets = added_outlets(as_list(self.task.outlets), self._declared_outlets)
-        filled = self._outlet_events.snapshot()
-        return {"outlets": outlets, "outlet_events": filled} if outlets or filled else {}
-
-    def _work(self, continuation: Continuation) -> None:
-        context = self.context
-        task = self.render()
-        if not continuation.quiet:
-            run_to_completion(task.pre_execute(context), context)
-            callbacks.call_callbacks(task, "execute", context)
-        continuation.restore_assets(task, context)
-        try:
-            result = run_to_completion(continuation.call(task, context), context)
-        except SystemExit as exit_:
-            if exit_.code not in (0, None) or not self._job.run.dialect.rules.clean_exit_succeeds:
-                raise
-            result, self._exited = None, True
-        self._results.take(result)
-        run_to_completion(task.post_execute(context, result), context)
-        self._render_label()
-        self._results.events = self._outlet_events.to_emitted(as_list(task.outlets))
-
-    def render(self) -> BaseOperator:
-        """Render the templates, report them, and return the task to execute."""
-        context, task, from_tasks = self.context, self.task, set[int]()
-        context["params"] = validated_params(self.ti)
-        if isinstance(task, MappedOperator):
-            task, from_tasks = task.unmap(context)
-            self.task = self.ti.task = context["task"] = task
-            context["params"] = validated_params(self.ti)
-        task.skip_render_ids = from_tasks
-        # Otherwise files are read as they are rendered, so that an error can name its file.
-        if type(task).prepare_template is not BaseOperator.prepare_template:
-            task.resolve_template_files()
-        templates = template_values(task)
-        try:
-            task.render_template_fields(context)
-        except Exception:
-            self._rendering = partial_rendering(task, templates)
-            self._line.tell(Rendered(self._job.id, self._rendering))
-            raise
-        if templates:
-            self._rendering = Rendering(rendered_fields(task, templates))
-            self._line.tell(Rendered(self._job.id, self._rendering))
-        return task
-
-    def _failed(self, error: BaseException) -> Finished:
-        if "logical_date" not in self.context and _wants_a_date(error):
-            error.add_note(NO_LOGICAL_DATE_HINT)
-        failure = log_failure("Failed", error)
-        self.context["exception"] = error
-        decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
-        try:
-            if isinstance(error, AirflowTaskTimeout | AirflowTaskTerminated):
-                self.task.on_kill()
-            if not decision and (policy := self.task.retry_policy):
-                decision = policy.evaluate(error, self.ti.try_number, self.ti.max_tries, self.context)
-                log.info("Its retry policy says: %s", decision.reason or decision.action)
-        except Exception as further:
-            log_failure("Handling that failed too", further)
-        outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
-        delay = dates.to_timedelta(decision.retry_delay) if decision and decision.retry_delay is not None else None
-        return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
-
-    def _render_label(self) -> None:
-        """Rendered last, since the task may put names for it in its context."""
-        if self.ti.map_index < 0 or not (template := self.context.get("map_index_template")):
-            return
-        try:
-            label = str(self.task.get_template_env().from_string(template).render(self.context))
-        except Exception as error:
-            error.add_note("This is in its map_index_template.")
-            raise
-        self.ti.rendered_map_index = label
-        self._label = _sendable(label)
-
-    def _doze(self, interval: timedelta | None) -> None:
-        if self._dozing != (interval is not None) or (interval and interval >= MIN_POKE_REPORTED):
-            self._dozing = interval is not None
-            self._line.tell(SensorSleeping(self._job.id, interval))
-
-
-def _wants_a_date(error: BaseException) -> bool:
-    """Whether it is about a key or a parameter that a run with a logical date would have filled."""
-    if not isinstance(error, KeyError | TypeError) or not error.args or not isinstance(text := error.args[0], str):
+def _is_about_missing_date(error: BaseException) -> bool:
+    """Return whether the error is about a key or a parameter that a run with a logical date would have filled."""
+    if not isinstance(error, KeyError | TypeError) or not error.args or not isinstance(error.args[0], str):
         return False
+    text = error.args[0]
     names = [text] if isinstance(error, KeyError) else text.partition(" required ")[2].split("'")
     return any(name in CONTEXT_KEYS and name.startswith(DATE_KEY_PREFIXES) for name in names)
-
-
-def _sendable(text: str) -> str:
-    return text.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
 
 
 @contextlib.contextmanager

@@ -20,50 +20,73 @@ from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import wire
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable, Job, ParseFile, RunCallback, RunTask, SetTimeout, Stop, TriggerJob
+from windward.protocol.jobs import (
+    EvaluateTimetable,
+    Job,
+    LaunchJob,
+    ParseFile,
+    SetTimeout,
+    Stop,
+    TriggerJob,
+)
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started
 from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable
 from windward.runner import interrupts, spawned_processes
 from windward.sdk import runtime
 
-
-class Reporter(Protocol):
-    """How an attempt reports: to a supervisor, or straight to the scheduler of a test."""
-
-    def tell(self, news: Started | Rendered | SetTimeout | SensorSleeping) -> None: ...
-
-    def settle(self, result: Finished) -> TaskState | None:
-        """Have the result stored, and learn the state that it led to. None if it is no longer wanted."""
-
-
 T = TypeVar("T")
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 _REPLIES = msgspec.msgpack.Decoder(Reply)
-_ORDERS: msgspec.msgpack.Decoder[Reply | TriggerJob | Stop] = msgspec.msgpack.Decoder(Reply | TriggerJob | Stop)
+_TRIGGERER_MESSAGES = wire.decoder(Reply | TriggerJob | Stop)
+
+
+class Reporter(Protocol):
+    """Where an attempt sends its reports: to a supervisor, or straight to the scheduler of a test."""
+
+    def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
+        """Send a report that needs no reply."""
+
+    def settle(self, result: Finished) -> TaskState | None:
+        """Have the result stored, and return the task's new state. None if the result is no longer wanted."""
+
+
+class NullReporter:
+    """A reporter that encodes reports and drops them, for an attempt that is not a real one."""
+
+    def tell(self, report: object) -> None:
+        wire.pack_frame(report)
+
+    def settle(self, result: Finished) -> None:
+        pass
 
 
 class Channel:
+    """The SDK's runtime in a runner. The runner's threads and subprocesses all share its one socket."""
+
     def __init__(self, stream: socket.socket, job: Job | None = None, lock_file: IO[bytes] | None = None) -> None:
-        """`job` and `lock_file` are for a process that joins its task's channel."""
+        """`job` and `lock_file` are for a subprocess that joins its task's channel."""
         self.job = job or wire.receive_frame(stream, _JOBS)
+        #: Whether the job has asked for a Variable or a connection.
         self.read_secrets = False
         self._stream = stream
         self._masked: set[tuple[str, bool]] = set()
-        self._among_threads = threading.Lock()
-        self._among_processes: IO[bytes] | None = lock_file
-        self._relayed: queue.SimpleQueue[Reply] | None = None
-        os.register_at_fork(before=self._share, after_in_child=self._forget_threads)
+        self._thread_lock = threading.Lock()
+        self._lock_file: IO[bytes] | None = lock_file
+        #: In a triggerer, the replies that the receiving thread has read.
+        self._replies: queue.SimpleQueue[Reply] | None = None
+        os.register_at_fork(before=self._shared_lock_file, after_in_child=self._reset_thread_lock)
         spawned_processes.preparers.append(self._for_spawned_process)
 
-    def ask(self, question: Request[T]) -> T:
-        answer: T = self._reply_to(question).unwrap(question.reply_type)
+    def ask(self, request: Request[T]) -> T:
+        """Send a request to the server, and return its answer."""
+        answer: T = self._reply_to(request).unwrap(request.reply_type)
         return answer
 
-    def tell(self, news: object) -> None:
-        message = wire.pack_frame(news)
+    def tell(self, report: object) -> None:
+        message = wire.pack_frame(report)
         flush_output()
-        with self._turn():
+        with self._locked():
             self._stream.sendall(message)
 
     def settle(self, result: Finished) -> TaskState | None:
@@ -71,21 +94,25 @@ class Channel:
         state: TaskState | None = self._exchange(result).unwrap(TaskState | None)
         return state
 
-    def follow_orders(self, obey: Callable[[TriggerJob | Stop], None]) -> NoReturn:
-        """From now on this thread does all the reading, and passes replies to the threads that ask."""
-        self._relayed = queue.SimpleQueue()
+    def receive_forever(self, handle: Callable[[TriggerJob | Stop], None]) -> NoReturn:
+        """Read all messages in this thread. Pass replies to the threads that asked, and the rest to `handle`."""
+        self._replies = queue.SimpleQueue()
         while True:
-            message = wire.receive_frame(self._stream, _ORDERS)
-            self._relayed.put(message) if isinstance(message, Reply) else obey(message)
+            message = wire.receive_frame(self._stream, _TRIGGERER_MESSAGES)
+            if isinstance(message, Reply):
+                self._replies.put(message)
+            else:
+                handle(message)
 
     def dialect_of(self, path: str) -> Dialect:
-        return self.job.run.dialect if isinstance(self.job, RunTask | RunCallback) else Dialect.TWO
+        return self.job.run.dialect if isinstance(self.job, LaunchJob) else Dialect.TWO
 
     def test(self, dag: object, **options: Any) -> NoReturn:
         raise WindwardError('dag.test() was called as the file was loaded. Put it under `if __name__ == "__main__":`.')
 
-    def _reply_to(self, question: object) -> Reply:
-        match question:
+    def _reply_to(self, request: object) -> Reply:
+        launch = self.job.id if isinstance(self.job, LaunchJob) else None
+        match request:
             case MaskSecrets(secrets, everywhere):
                 wanted = {(secret, everywhere) for secret in secrets}
                 if wanted <= self._masked:
@@ -94,50 +121,49 @@ class Channel:
             case GetVariable() | GetConnection():
                 self.read_secrets = True
             case SetVariable():
-                launch = self.job.id if isinstance(self.job, RunTask | RunCallback) else None
-                question = msgspec.structs.replace(
-                    question, launch=launch, while_loading=isinstance(self.job, ParseFile | EvaluateTimetable)
-                )
-            case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns() if isinstance(
-                self.job, RunTask | RunCallback
-            ):
-                question = msgspec.structs.replace(question, launch=self.job.id)
+                is_parsing = isinstance(self.job, ParseFile | EvaluateTimetable)
+                request = msgspec.structs.replace(request, launch=launch, while_loading=is_parsing)
             case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns():
-                return Reply(error="Runs can be changed from a task or a callback, but not while a file loads.")
-        return self._exchange(question)
+                if launch is None:
+                    return Reply(error="Runs can be changed from a task or a callback, but not while a file loads.")
+                request = msgspec.structs.replace(request, launch=launch)
+        return self._exchange(request)
 
     def _exchange(self, message: object) -> Reply:
         data = wire.pack_frame(message)
-        with self._turn():
+        with self._locked():
             self._stream.sendall(data)
-            return self._relayed.get() if self._relayed else wire.receive_frame(self._stream, _REPLIES)
+            return self._replies.get() if self._replies else wire.receive_frame(self._stream, _REPLIES)
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """A task's threads and forks all use this one socket."""
-        with interrupts.held(), self._among_threads:
-            if shared := self._among_processes:
-                fcntl.lockf(shared, fcntl.LOCK_EX)
+    def _locked(self) -> Iterator[None]:
+        """Keep the task's other threads and processes off the socket."""
+        with interrupts.held(), self._thread_lock:
+            lock_file = self._lock_file
+            if lock_file:
+                fcntl.lockf(lock_file, fcntl.LOCK_EX)
             try:
                 yield
             finally:
-                if shared:
-                    fcntl.lockf(shared, fcntl.LOCK_UN)
+                if lock_file:
+                    fcntl.lockf(lock_file, fcntl.LOCK_UN)
 
-    def _share(self) -> IO[bytes]:
-        with self._among_threads:
-            self._among_processes = self._among_processes or tempfile.TemporaryFile()  # noqa: SIM115
-            return self._among_processes
+    def _shared_lock_file(self) -> IO[bytes]:
+        """Return the file that processes lock to use the socket. It is made when the task first starts a process."""
+        with self._thread_lock:
+            self._lock_file = self._lock_file or tempfile.TemporaryFile()  # noqa: SIM115
+            return self._lock_file
 
     def _for_spawned_process(self) -> Callable[[], None]:
-        stream, lock_file = DupFd(self._stream.fileno()), DupFd(self._share().fileno())
+        stream, lock_file = DupFd(self._stream.fileno()), DupFd(self._shared_lock_file().fileno())
         return functools.partial(_join_channel, stream, lock_file, wire.encode(self.job))
 
-    def _forget_threads(self) -> None:
-        self._among_threads = threading.Lock()
+    def _reset_thread_lock(self) -> None:
+        self._thread_lock = threading.Lock()
 
 
 def _join_channel(stream: Any, lock_file: Any, job: bytes) -> None:
+    """Make the task's channel the runtime of a process that the task has spawned."""
     descriptor = stream.detach()
     os.set_inheritable(descriptor, False)
     lock = open(lock_file.detach(), "wb")  # noqa: SIM115  # It is needed until the process ends.
@@ -145,6 +171,7 @@ def _join_channel(stream: Any, lock_file: Any, job: bytes) -> None:
 
 
 def flush_output() -> None:
+    """Flush standard output and error, even if user code has closed or replaced them."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()

@@ -23,112 +23,28 @@ from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import InvalidDagError
 from windward.sdk.user_files import is_user_file, search_path
 
-#: Every file of the user's that this process has run.
-executed_files: dict[str, bytes] = {}
-#: Those of them that the cluster policies brought, which say nothing of a DAG's dialect.
-policy_files: set[str] = set()
-#: Off for a command that promises to store nothing.
-cache_bytecode = True
-
-
-def candidate_paths(module: str, dag_file: str) -> list[str]:
-    """Where a local module that is missing could turn up, also in a plugins folder that is not there yet."""
-    settings = runtime.settings()
-    plugins = (settings.plugins_folder, settings.dags_folder / "plugins", settings.dags_folder.parent / "plugins")
-    stems = {os.path.join(root, *module.split(".")) for root in (*search_path(dag_file), *map(str, plugins))}
-    return sorted(stem + ending for stem in stems for ending in ("", ".py"))
-
-
-def cache_folder() -> Path:
-    return runtime.settings().home / "cache"
-
-
-class FreshLoader(machinery.SourceFileLoader):
-    """Python trusts a .pyc by its source's size and second, and so misses a quick edit. This goes by content."""
-
-    def get_code(self, fullname: str) -> CodeType:
-        source = executed_files[self.path] = self.get_data(self.path)
-        stamp = util.MAGIC_NUMBER + util.source_hash(source)
-        cache = cache_folder() / digest(self.path)
-        with contextlib.suppress(OSError, EOFError, ValueError):
-            if (cached := cache.read_bytes()).startswith(stamp):
-                code: CodeType = marshal.loads(cached[len(stamp) :])
-                return code
-        code = compile(source, self.path, "exec", dont_inherit=True)
-        if not cache_bytecode:
-            return code
-        with contextlib.suppress(OSError):
-            cache.parent.mkdir(mode=0o700, exist_ok=True)
-            draft = cache.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(stamp + marshal.dumps(code))
-            draft.replace(cache)
-        return code
-
-
-def install_loader() -> None:
-    if _finder_for not in sys.path_hooks:
-        sys.path_hooks.insert(0, _finder_for)
-        _forget_finders()
-
-
-def remove_loader() -> None:
-    if _finder_for in sys.path_hooks:
-        sys.path_hooks.remove(_finder_for)
-        _forget_finders()
-
-
-def _forget_finders() -> None:
-    for folder in [each for each in sys.path_importer_cache if is_user_file(os.path.join(each, ""))]:
-        del sys.path_importer_cache[folder]
-
-
-def snapshot() -> CodeSnapshot:
-    files = {server_path(path): content for path, content in executed_files.items()}
-    return CodeSnapshot(digest("".join(path + digest(files[path]) for path in sorted(files))), files)
-
-
-def server_path(path: str) -> str:
-    return path.removeprefix(os.environ.get(CODE_CACHE_VARIABLE, ""))
-
-
-def _finder_for(folder: str) -> machinery.FileFinder:
-    if not is_user_file(os.path.join(folder, "")) or not os.path.isdir(folder):
-        raise ImportError("left to the usual finders")
-    return machinery.FileFinder(
-        folder,
-        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (FreshLoader, machinery.SOURCE_SUFFIXES),
-        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-    )
-
-
 #: Nearly all that a DAG file makes is kept, so looking for garbage as often as usual is wasted on a large one.
 GC_THRESHOLD = 100_000
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 
-
-def prepare_imports(*folders: str) -> None:
-    """Make the folders importable, and put the cluster policies in force."""
-    activate_airflow_shim()
-    install_loader()
-    sys.path += [folder for folder in folders if folder not in sys.path]
-    before = set(executed_files)
-    try:
-        extensions.load_policies(folders)
-    finally:
-        policy_files.update(executed_files.keys() - before)
+#: The source of every user file that this process has executed, by path.
+executed_files: dict[str, bytes] = {}
+#: Those of them that the cluster policies imported, which say nothing about a DAG's dialect.
+policy_files: set[str] = set()
+#: Turned off by a command that promises to store nothing.
+cache_bytecode = True
 
 
-def execute_dag_file(reading: ParseContext, *more_folders: str) -> list[DAG]:
-    """To be called within `reading`. The DAGs come in the order in which they were made."""
-    path = reading.path
+def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
+    """Execute the file of the active parse context, and return its DAGs in the order of their creation."""
+    path = context.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
     prepare_imports(*search_path(path), *more_folders)
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
-    spawned_processes.dag_files[name] = path, reading.dialect, reading.target
+    spawned_processes.dag_files[name] = path, context.dialect, context.target
     loader = FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
     assert spec
@@ -141,22 +57,117 @@ def execute_dag_file(reading: ParseContext, *more_folders: str) -> list[DAG]:
     finally:
         gc.set_threshold(*thresholds)
         del parse_context.open_groups[depth:]
-    held = (value for value in list(vars(module).values()) if issubclass(type(value), DAG))
-    wanted = reading.target and reading.target[0]
-    made = dict.fromkeys((*reading.dags, *held))
-    return [dag for dag in made if (wanted and dag.dag_id != wanted) or extensions.apply_policies(dag, reading.dialect)]
+    in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
+    wanted_id = context.target and context.target[0]
+    dags = dict.fromkeys((*context.dags, *in_globals))
+    return [
+        dag
+        for dag in dags
+        if (wanted_id and dag.dag_id != wanted_id) or extensions.apply_policies(dag, context.dialect)
+    ]
 
 
-def run_in_spawned_process(path: str, dialect: Dialect, wanted: tuple[str, str] | None) -> None:
-    with parse_context.parsing(ParseContext(path, dialect, target=wanted)) as reading:
-        execute_dag_file(reading)
-
-
-def find_dag(reading: ParseContext, dag_id: str) -> DAG:
-    for dag in reversed(execute_dag_file(reading)):
+def find_dag(context: ParseContext, dag_id: str) -> DAG:
+    """Execute the context's file and return one DAG. Raise if it is missing or violates a cluster policy."""
+    for dag in reversed(execute_dag_file(context)):
         if dag.dag_id == dag_id:
             if dag.policy_violation:
                 raise InvalidDagError(*dag.policy_violation)
-            dag.dialect = reading.dialect
+            dag.dialect = context.dialect
             return dag
-    raise WindwardError(f"{reading.path} no longer defines DAG {dag_id!r}.")
+    raise WindwardError(f"{context.path} no longer defines DAG {dag_id!r}.")
+
+
+def run_in_spawned_process(path: str, dialect: Dialect, wanted: tuple[str, str] | None) -> None:
+    """Execute a DAG file in a process that its task has spawned, so that its functions can be unpickled."""
+    with parse_context.parsing(ParseContext(path, dialect, target=wanted)) as context:
+        execute_dag_file(context)
+
+
+def prepare_imports(*folders: str) -> None:
+    """Make the folders importable, and load the cluster policies."""
+    activate_airflow_shim()
+    install_loader()
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    before = set(executed_files)
+    try:
+        extensions.load_policies(folders)
+    finally:
+        policy_files.update(executed_files.keys() - before)
+
+
+def snapshot() -> CodeSnapshot:
+    """Return the user files that this process has executed, with a hash of them as their version."""
+    files = {server_path(path): content for path, content in executed_files.items()}
+    return CodeSnapshot(digest("".join(path + digest(files[path]) for path in sorted(files))), files)
+
+
+def server_path(path: str) -> str:
+    """Return the path that a file in a worker's code cache has on the server."""
+    return path.removeprefix(os.environ.get(CODE_CACHE_VARIABLE, ""))
+
+
+def candidate_paths(module: str, dag_file: str) -> list[str]:
+    """Return the paths at which a missing local module could appear, also in a plugins folder not yet made."""
+    settings = runtime.settings()
+    plugins = (settings.plugins_folder, settings.dags_folder / "plugins", settings.dags_folder.parent / "plugins")
+    stems = {os.path.join(root, *module.split(".")) for root in (*search_path(dag_file), *map(str, plugins))}
+    return sorted(stem + suffix for stem in stems for suffix in ("", ".py"))
+
+
+def cache_folder() -> Path:
+    """Return the folder that holds the bytecode of user files."""
+    return runtime.settings().home / "cache"
+
+
+class FreshLoader(machinery.SourceFileLoader):
+    """Loads user files, caching bytecode by content. Python's cache goes by size and second, and misses quick edits."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = executed_files[self.path] = self.get_data(self.path)
+        header = util.MAGIC_NUMBER + util.source_hash(source)
+        cache = cache_folder() / digest(self.path)
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            cached = cache.read_bytes()
+            if cached.startswith(header):
+                code: CodeType = marshal.loads(cached[len(header) :])
+                return code
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        if cache_bytecode:
+            with contextlib.suppress(OSError):
+                cache.parent.mkdir(mode=0o700, exist_ok=True)
+                draft = cache.with_suffix(f".{os.getpid()}")
+                draft.write_bytes(header + marshal.dumps(code))
+                draft.replace(cache)
+        return code
+
+
+def install_loader() -> None:
+    """Import user files with `FreshLoader` from now on."""
+    if _finder_for not in sys.path_hooks:
+        sys.path_hooks.insert(0, _finder_for)
+        _forget_finders()
+
+
+def remove_loader() -> None:
+    """Undo `install_loader`."""
+    if _finder_for in sys.path_hooks:
+        sys.path_hooks.remove(_finder_for)
+        _forget_finders()
+
+
+def _forget_finders() -> None:
+    for folder in list(sys.path_importer_cache):
+        if is_user_file(os.path.join(folder, "")):
+            del sys.path_importer_cache[folder]
+
+
+def _finder_for(folder: str) -> machinery.FileFinder:
+    if not is_user_file(os.path.join(folder, "")) or not os.path.isdir(folder):
+        raise ImportError("left to the usual finders")
+    return machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (FreshLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )

@@ -1,4 +1,4 @@
-"""`DagBag`: loads DAG files into the calling process, as people's own tests do."""
+"""Airflow's `DagBag`, which users' own tests use to load DAG files."""
 
 import os
 import time
@@ -21,6 +21,8 @@ from windward.sdk.serialization import serialize_dag
 
 
 class FileLoadStat(NamedTuple):
+    """How long one file took to parse, and what it defined."""
+
     file: str
     duration: timedelta
     dag_num: int
@@ -29,6 +31,8 @@ class FileLoadStat(NamedTuple):
 
 
 class DagBag:
+    """The DAGs of a folder, parsed in the calling process."""
+
     def __init__(
         self,
         dag_folder: str | os.PathLike[str] | None = None,
@@ -42,7 +46,7 @@ class DagBag:
         """There are no example DAGs, and DAGs always come from their files."""
         self.dag_folder = os.path.abspath(dag_folder or runtime.settings().dags_folder)
         self.dags: dict[str, DAG] = {}
-        #: By file.
+        #: The error of each file that failed, by its path.
         self.import_errors: dict[str, str] = {}
         self.dagbag_stats: list[FileLoadStat] = []
         if collect_dags:
@@ -59,34 +63,35 @@ class DagBag:
         return self.dags.get(dag_id)
 
     def collect_dags(self, dag_folder: str | os.PathLike[str] | None = None, safe_mode: bool = True) -> None:
-        place, settings = os.path.abspath(dag_folder or self.dag_folder), runtime.settings()
-        if os.path.isfile(place):
-            self.process_file(place)
+        """Parse every DAG file in a folder, or one file."""
+        folder, settings = os.path.abspath(dag_folder or self.dag_folder), runtime.settings()
+        if os.path.isfile(folder):
+            self.process_file(folder)
             return
-        settings = replace(settings, core=replace(settings.core, dags_folder=place, dag_discovery_safe_mode=safe_mode))
+        settings = replace(settings, core=replace(settings.core, dags_folder=folder, dag_discovery_safe_mode=safe_mode))
         for path, ignored_in in discovery.find_python_files(settings).items():
             if discovery.may_hold_dags(path, settings) and not (ignored_in and _dialect(path) in ignored_in):
                 self.process_file(path)
 
     def process_file(self, filepath: str | os.PathLike[str], only_if_updated: bool = True) -> list[DAG]:
+        """Parse one file and return its DAGs. An error goes to `import_errors`."""
         path, found, began = os.path.abspath(filepath), [], time.monotonic()
         try:
-            with parse_context.parsing(
-                ParseContext(path, _dialect(path), syntax.dialect_evidence(path).decisive)
-            ) as reading:
-                for dag in execute_dag_file(reading, self._search_root(path)):
-                    dag.dialect = reading.dialect
+            context = ParseContext(path, _dialect(path), syntax.dialect_evidence(path).decisive)
+            with parse_context.parsing(context):
+                for dag in execute_dag_file(context, self._search_root(path)):
+                    dag.dialect = context.dialect
                     self.bag_dag(dag)
                     found.append(dag)
         except (Exception, SystemExit) as error:
-            failure = failure_from_exception(error)
-            self.import_errors[path] = f"{failure.location}: {failure}".removeprefix(": ")
-        took, tasks = timedelta(seconds=time.monotonic() - began), sum(dag.task_count for dag in found)
+            self.import_errors[path] = failure_from_exception(error).with_location
+        duration, tasks = timedelta(seconds=time.monotonic() - began), sum(dag.task_count for dag in found)
         names = str([dag.dag_id for dag in found])
-        self.dagbag_stats.append(FileLoadStat(path.removeprefix(self.dag_folder), took, len(found), tasks, names))
+        self.dagbag_stats.append(FileLoadStat(path.removeprefix(self.dag_folder), duration, len(found), tasks, names))
         return found
 
     def bag_dag(self, dag: DAG, root_dag: DAG | None = None) -> None:
+        """Validate a DAG and add it. Raise if another file already has its id."""
         serialize_dag(dag)
         if (other := self.dags.get(dag.dag_id)) and other.defined_at.path != dag.defined_at.path:
             raise AirflowDagDuplicatedIdException(f"DAG id {dag.dag_id!r} is already used in {other.fileloc}.")
@@ -97,5 +102,6 @@ class DagBag:
 
 
 def _dialect(path: str) -> Dialect:
-    mark = syntax.dialect_evidence_if_consistent(path).decisive
-    return mark.dialect if mark else runtime.current().dialect_of(path)
+    """Return the dialect that a file shows, or else the default for it."""
+    sign = syntax.dialect_evidence_if_consistent(path).decisive
+    return sign.dialect if sign else runtime.current().dialect_of(path)

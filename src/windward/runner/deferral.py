@@ -11,7 +11,8 @@ from windward.model.states import TaskState
 from windward.model.waits import TimeWait, TriggerWait
 from windward.protocol import values
 from windward.protocol.jobs import Resume
-from windward.protocol.reports import MAX_FIELD_SENT, Suspended
+from windward.protocol.reports import Suspended
+from windward.runner.failures import sendable_text
 from windward.sdk import dates, logs
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.operator import DEFERRAL_FAILED, BaseOperator
@@ -24,70 +25,82 @@ from windward.sdk.exceptions import (
 from windward.sdk.execution.context import Context
 from windward.sdk.triggers import BaseTaskEndEvent, TaskSuspended, TriggerEvent
 
-Pause = TaskSuspended | TaskDeferred | AirflowRescheduleException
+#: The exceptions by which a task gives up its process to wait.
+SUSPENSIONS = (TaskSuspended, TaskDeferred, AirflowRescheduleException)
 
-#: Arguments that name a thing. Any other may be a credential that nobody has marked as one, so it is never shown.
-_TELLING = re.compile(
+#: Trigger arguments that identify what is awaited. Any other may be an unmarked credential, so it is never shown.
+_SAFE_TO_SHOW = re.compile(
     r"(.+_)?((?<!conn_)id|name|(file)?path|file(name)?|directory|bucket(_key)?|prefix|table|queue|topic|job|endpoint"
     r"|moment|time|date|state|status)s?"
 )
 
 
-def suspension_report(launch: str, pause: Pause, deadline: datetime | None, assets: Mapping[str, Any]) -> Suspended:
-    """`deadline` is when the attempt's `execution_timeout` ends. `assets` is what it has said of its outlets."""
+def suspension_report(
+    launch: str,
+    suspension: TaskSuspended | TaskDeferred | AirflowRescheduleException,
+    deadline: datetime | None,
+    assets: Mapping[str, Any],
+) -> Suspended:
+    """Return the report of an attempt that begins to wait, with all that it needs to resume.
+
+    `deadline` is when its `execution_timeout` ends. `assets` is what it has added to its outlets and their events.
+    """
     notes: dict[str, Any] = {}
-    if isinstance(pause, AirflowRescheduleException):
-        pause = TaskSuspended(TimeWait(dates.to_stdlib_utc(pause.reschedule_date)), TaskState.UP_FOR_RESCHEDULE)
-    elif isinstance(pause, TaskDeferred):
-        pause, notes = _deferral(pause)
+    if isinstance(suspension, AirflowRescheduleException):
+        suspension = TaskSuspended(
+            TimeWait(dates.to_stdlib_utc(suspension.reschedule_date)), TaskState.UP_FOR_RESCHEDULE
+        )
+    elif isinstance(suspension, TaskDeferred):
+        suspension, notes = _from_deferral(suspension)
     notes |= {
-        "method": pause.method,
-        "kwargs": pause.kwargs,
-        "quiet": pause.holds_slots,
-        "rescheduled": pause.state is TaskState.UP_FOR_RESCHEDULE,
+        "method": suspension.method,
+        "kwargs": suspension.kwargs,
+        "quiet": suspension.holds_slots,
+        "rescheduled": suspension.state is TaskState.UP_FOR_RESCHEDULE,
     }
-    # Otherwise the attempt begins again, and says it again.
-    if pause.method or pause.holds_slots:
+    # Otherwise the attempt starts from the beginning, and sets its outlets again.
+    if suspension.method or suspension.holds_slots:
         notes |= assets
     try:
         encoded = values.encode(notes)
     except values.UnencodableError as error:
         raise TypeError(f"A deferral's trigger arguments, kwargs and outlet events are stored, but {error}.") from None
     # A sensor that is rescheduled gets its execution_timeout anew at each poke.
-    limits = (pause.timeout_at, None if pause.state is TaskState.UP_FOR_RESCHEDULE else deadline)
+    limits = (suspension.timeout_at, None if suspension.state is TaskState.UP_FOR_RESCHEDULE else deadline)
     return Suspended(
         launch=launch,
-        awaited=pause.wait_condition,
-        state=pause.state,
+        awaited=suspension.wait_condition,
+        state=suspension.state,
         notes=encoded,
         timeout_at=min(filter(None, limits), default=None),
-        keeps_place=pause.holds_slots,
+        keeps_place=suspension.holds_slots,
     )
 
 
 def event_fields(event: TriggerEvent) -> dict[str, Any]:
+    """Return a trigger's event in the form in which it is stored for the task."""
     if isinstance(event, BaseTaskEndEvent):
         return {"ends": event.task_instance_state, "xcoms": event.xcoms or {}}
     return {"event": event.payload}
 
 
 class Continuation:
-    """What to call: `execute`, unless the attempt has been here before."""
+    """Decides where an attempt starts: at `execute`, or where it resumes after a wait."""
 
     def __init__(self, resume: Resume | None) -> None:
         self._resume = resume
         self._notes: dict[str, Any] = values.decode(resume.notes) if resume else {}
 
     @property
-    def quiet(self) -> bool:
-        """Airflow would have slept in one process, so the hooks that come before `execute` do not run again."""
+    def skips_hooks(self) -> bool:
+        """Whether the hooks before `execute` are skipped, because Airflow would have waited in one process."""
         return bool(self._notes.get("quiet"))
 
     @property
-    def keeps_the_clock(self) -> bool:
-        """Whether `execution_timeout` counts from the first start. A deferral that timed out says so itself."""
+    def times_from_first_start(self) -> bool:
+        """Whether `execution_timeout` counts from the first start. A deferral that timed out has its own error."""
         timed_out = self._resume and self._resume.timed_out and self._notes.get("deferral")
-        return self.quiet or bool(self._resume and not self._notes.get("rescheduled") and not timed_out)
+        return self.skips_hooks or bool(self._resume and not self._notes.get("rescheduled") and not timed_out)
 
     def restore_assets(self, task: BaseOperator, context: Context) -> None:
         """Put back the outlets and the outlet events that the attempt had when it began to wait."""
@@ -96,53 +109,63 @@ class Continuation:
         context["outlet_events"].restore(self._notes.get("outlet_events", ()))
 
     def call(self, task: BaseOperator, context: Context) -> Any:
+        """Call `execute`, or resume the task with its trigger's event, and return the result."""
         resume, notes = self._resume, self._notes
         if not resume or (notes.get("method") is None and "error" not in notes):
-            return _start(task, context)
-        news = values.decode(resume.news) if resume.news else {} if resume.timed_out else notes.get("news", {})
-        if "error" in notes or "error" in news or (resume.timed_out and notes.get("deferral")):
-            return task.resume_execution(DEFERRAL_FAILED, {"error": notes.get("error") or news.get("error")}, context)
-        if "ends" not in news:
-            return task.resume_execution(notes["method"], notes["kwargs"] | news, context)
-        for key, value in news["xcoms"].items():
+            return _execute_or_defer(task, context)
+        event = {} if resume.timed_out else notes.get("news", {})
+        if resume.news:
+            event = values.decode(resume.news)
+        if "error" in notes or "error" in event or (resume.timed_out and notes.get("deferral")):
+            return task.resume_execution(DEFERRAL_FAILED, {"error": notes.get("error") or event.get("error")}, context)
+        if "ends" not in event:
+            return task.resume_execution(notes["method"], notes["kwargs"] | event, context)
+        for key, value in event["xcoms"].items():
             context["ti"].xcom_push(key, value)
-        if news["ends"] != TaskState.SUCCESS:
-            kind = AirflowSkipException if news["ends"] == TaskState.SKIPPED else AirflowFailException
-            raise kind(f"Its trigger ended it as {news['ends']}.")
+        if event["ends"] != TaskState.SUCCESS:
+            exception_class = AirflowSkipException if event["ends"] == TaskState.SKIPPED else AirflowFailException
+            raise exception_class(f"Its trigger ended it as {event['ends']}.")
         return None
 
 
-def _start(task: BaseOperator, context: Context) -> Any:
-    if not task.start_from_trigger or not (how := task.start_trigger_args):
+def _execute_or_defer(task: BaseOperator, context: Context) -> Any:
+    args = task.start_trigger_args if task.start_from_trigger else None
+    if not args:
         return task.execute(context)
-    trigger = pkgutil.resolve_name(how.trigger_cls)(**task.render_template(how.trigger_kwargs or {}, context))
-    return task.defer(trigger=trigger, method_name=how.next_method, kwargs=how.next_kwargs, timeout=how.timeout)
+    trigger = pkgutil.resolve_name(args.trigger_cls)(**task.render_template(args.trigger_kwargs or {}, context))
+    return task.defer(trigger=trigger, method_name=args.next_method, kwargs=args.next_kwargs, timeout=args.timeout)
 
 
-def _deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any]]:
-    method = deferred.method_name
-    timeout_at = (
-        dates.to_stdlib_utc(dates.utcnow() + dates.to_timedelta(deferred.timeout)) if deferred.timeout else None
-    )
-    if held := deferred.trigger.as_scheduler_wait():
-        awaited, notes = held[0], {"news": event_fields(held[1])}
+def _from_deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any]]:
+    """Return a deferral as a suspension, with the state to store about its trigger."""
+    timeout_at = None
+    if deferred.timeout:
+        timeout_at = dates.to_stdlib_utc(dates.utcnow() + dates.to_timedelta(deferred.timeout))
+    if scheduler_wait := deferred.trigger.as_scheduler_wait():
+        awaited, event = scheduler_wait
+        notes: dict[str, Any] = {"news": event_fields(event)}
     else:
         classpath, arguments = deferred.trigger.serialize()
-        awaited, notes = TriggerWait(classpath, _about(arguments)), {"trigger": classpath, "arguments": arguments}
-    pause = TaskSuspended(awaited, timeout_at=timeout_at, method=method or "", kwargs=deferred.kwargs or {})
-    return pause, notes | {"deferral": True}
+        awaited = TriggerWait(classpath, _describe_arguments(arguments))
+        notes = {"trigger": classpath, "arguments": arguments}
+    suspension = TaskSuspended(
+        awaited, timeout_at=timeout_at, method=deferred.method_name or "", kwargs=deferred.kwargs or {}
+    )
+    return suspension, notes | {"deferral": True}
 
 
-def _about(arguments: Mapping[str, Any]) -> str:
-    telling = (name for name in arguments if _TELLING.fullmatch(str(name)) and not logs.is_sensitive(name))
-    shown = (f"{name}={text}" for name in telling if (text := _written(arguments[name])))
-    return ", ".join(shown).encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
+def _describe_arguments(arguments: Mapping[str, Any]) -> str:
+    """Return the trigger's arguments that are safe to show, as `name=value` pairs."""
+    names = [name for name in arguments if _SAFE_TO_SHOW.fullmatch(str(name)) and not logs.is_sensitive(name)]
+    texts = {name: _display_value(arguments[name]) for name in names}
+    return sendable_text(", ".join(f"{name}={text}" for name, text in texts.items() if text))
 
 
-def _written(value: object) -> str:
+def _display_value(value: object) -> str:
+    """Return a simple value as text, or an empty string for any other."""
     match value:
         case Enum():
-            return _written(value.value)
+            return _display_value(value.value)
         case str():
             return re.sub(r"(?<=://)[^/]*@|\?\w+=.*", "", value)  # An address can hold a login or a token.
         case date():
@@ -150,6 +173,6 @@ def _written(value: object) -> str:
         case int():
             return str(value)
         case list() | tuple():
-            items = ", ".join(filter(None, map(_written, value)))
+            items = ", ".join(filter(None, map(_display_value, value)))
             return items and f"[{items}]"
     return ""

@@ -28,72 +28,72 @@ _LAST_WRITE = "last write "
 
 
 def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
-    """Raises if the content cannot be read, which is no verdict: the events wait for another try."""
-    asset = next((each for each in dag.schedule_assets if each.gate == job.gate), None)
+    """Decide for each event whether it passes. Raise if the data cannot be read, so that the events are tried again."""
+    asset = next((asset for asset in dag.schedule_assets if asset.gate == job.gate), None)
     if not asset:
         raise WindwardError(f"The schedule of DAG {dag.dag_id!r} has changed since its file was loaded.")
-    of_content = functools.cache(lambda: _of_content(asset))
-    objection_to = functools.cache(lambda extra: _objection(asset, json.loads(extra)))
-    # A task's event and the watch's event of one write must have the same fingerprint.
-    is_watched = any(isinstance(each, FileSource | QuerySource) for each in asset.sources)
+    content_fingerprint = functools.cache(lambda: _content_fingerprint(asset))
+    run_checks = functools.cache(lambda extra: _run_checks(asset, json.loads(extra)))
+    # A task's event and the watcher's event of one write must have the same fingerprint.
+    is_watched = any(isinstance(source, FileSource | QuerySource) for source in asset.sources)
     if is_watched and not job.gate.changed and (job.watched_at or job.task_started_at):
-        return _examine_writes(job, _version_of(asset), objection_to)
-    verdicts, baseline = [], job.baseline
+        return _deduplicate_writes(job, _data_version(asset), run_checks)
+    decisions, baseline = [], job.baseline
     for event, extra in job.events.items():
-        given = None if is_watched else _given(json.loads(extra))
-        fingerprint, remark = (given or of_content()) if job.gate.changed else (None, None)
+        from_extra = None if is_watched else _fingerprint_from_extra(json.loads(extra))
+        fingerprint, remark = (from_extra or content_fingerprint()) if job.gate.changed else (None, None)
         if fingerprint and fingerprint == baseline:
-            verdicts.append(EventDecision(event, DeliveryStatus.UNCHANGED))
-        elif objection := objection_to(extra):
-            verdicts.append(EventDecision(event, DeliveryStatus.CHECK_FAILED, objection))
+            decisions.append(EventDecision(event, DeliveryStatus.UNCHANGED))
+        elif check_failure := run_checks(extra):
+            decisions.append(EventDecision(event, DeliveryStatus.CHECK_FAILED, check_failure))
         else:
-            verdicts.append(EventDecision(event, DeliveryStatus.PENDING, remark))
+            decisions.append(EventDecision(event, DeliveryStatus.PENDING, remark))
             baseline = fingerprint if job.gate.changed else baseline
-    return FilterResult(question=job, verdicts=verdicts, baseline=baseline)
+    return FilterResult(question=job, verdicts=decisions, baseline=baseline)
 
 
 class _LastWrite(msgspec.Struct):
-    """The baseline of a watched asset without `changed()`: how its data stood when the last event counted."""
+    """The state of a watched asset's data when an event last passed. It is the baseline if there is no `changed()`."""
 
     version: str | None = None
-    #: When the watch found that event. None if it was a task's.
+    #: When the watcher found that event. None if it was a task's.
     watched_at: datetime | None = None
 
 
-def _examine_writes(
-    job: FilterEvents, version: str | None, objection_to: Callable[[bytes], str | None]
+def _deduplicate_writes(
+    job: FilterEvents, version: str | None, run_checks: Callable[[bytes], str | None]
 ) -> FilterResult:
-    """Count a task's write once, though both the task and the watch tell of it.
+    """Decide the events of a watched asset, passing a task's write once though both the task and the watcher report it.
 
     The consumer starts after `version` was read, so an event that is left out never hides data from it. Events that
-    are examined together share one run, and so are compared only with the baseline.
+    are filtered together share one run, and so are compared only with the baseline.
     """
     last = None
     if job.baseline and job.baseline.startswith(_LAST_WRITE):  # Otherwise it is from a `changed()` that is gone.
         last = msgspec.json.decode(job.baseline.removeprefix(_LAST_WRITE), type=_LastWrite)
-    verdicts, counted = [], last
+    decisions, counted = [], last
     for event, extra in job.events.items():
-        if last and version and last.version == version and _repeats(job, event, last):
-            verdicts.append(EventDecision(event, DeliveryStatus.SAME_WRITE))
-        elif objection := objection_to(extra):
-            verdicts.append(EventDecision(event, DeliveryStatus.CHECK_FAILED, objection))
+        if last and version and last.version == version and _is_same_write(job, event, last):
+            decisions.append(EventDecision(event, DeliveryStatus.SAME_WRITE))
+        elif check_failure := run_checks(extra):
+            decisions.append(EventDecision(event, DeliveryStatus.CHECK_FAILED, check_failure))
         else:
-            verdicts.append(EventDecision(event, DeliveryStatus.PENDING))
+            decisions.append(EventDecision(event, DeliveryStatus.PENDING))
             counted = _LastWrite(version, job.watched_at.get(event))
     baseline = _LAST_WRITE + msgspec.json.encode(counted).decode() if counted else None
-    return FilterResult(question=job, verdicts=verdicts, baseline=baseline)
+    return FilterResult(question=job, verdicts=decisions, baseline=baseline)
 
 
-def _repeats(job: FilterEvents, event: int, last: _LastWrite) -> bool:
-    """Return whether the event is the watch's after a task's, or that of the task during which the watch told."""
+def _is_same_write(job: FilterEvents, event: int, last: _LastWrite) -> bool:
+    """Return whether the event reports the write that the other side, task or watcher, has already reported."""
     if event in job.watched_at:
         return last.watched_at is None
     started_at = job.task_started_at.get(event)
     return bool(started_at and last.watched_at and started_at <= last.watched_at)
 
 
-def _version_of(asset: Asset) -> str | None:
-    """Return a digest of what the asset's watches look at, without reading files where their store has versions."""
+def _data_version(asset: Asset) -> str | None:
+    """Return a digest of the data that the asset's watchers poll. Files with versions are not read."""
     from windward.runner.asset_polling.files import FileLocation  # Importing fsspec takes longer than most checks.
 
     parts: list[object] = []
@@ -101,43 +101,46 @@ def _version_of(asset: Asset) -> str | None:
         if isinstance(source, QuerySource):
             parts.append(sql.fingerprint(source))
         elif isinstance(source, FileSource):
-            place = FileLocation(assets.storage_path_of(asset.uri) or asset.uri, source.conn_id)
-            parts += [(file.name, file.version or place.digest_of(file)) for file in place.files()]
+            location = FileLocation(assets.storage_path_of(asset.uri) or asset.uri, source.conn_id)
+            parts += [(file.name, file.version or location.digest_of(file)) for file in location.files()]
     return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
 
-def _given(extra: dict[str, Any]) -> Fingerprint | None:
-    if (given := extra.get("fingerprint")) is None:
+def _fingerprint_from_extra(extra: dict[str, Any]) -> Fingerprint | None:
+    if extra.get("fingerprint") is None:
         return None
-    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest(), None
+    return hashlib.sha256(json.dumps(extra["fingerprint"], sort_keys=True).encode()).hexdigest(), None
 
 
-def _of_content(asset: Asset) -> Fingerprint:
+def _content_fingerprint(asset: Asset) -> Fingerprint:
+    """Return a fingerprint of the asset's query results or files."""
     from windward.runner.asset_polling.files import FileLocation  # Importing fsspec takes longer than most checks.
 
-    if queries := [each for each in asset.sources if isinstance(each, QuerySource)]:
+    if queries := [source for source in asset.sources if isinstance(source, QuerySource)]:
         return " ".join(map(sql.fingerprint, queries)), None
-    if not (location := assets.storage_path_of(asset.uri)):
+    location = assets.storage_path_of(asset.uri)
+    if not location:
         return None, 'taken as changed: its URI names no files, and the event has no extra["fingerprint"]'
-    conn_ids = (asset.gate.conn_id, *(each.conn_id for each in asset.sources if isinstance(each, FileSource)))
+    conn_ids = (asset.gate.conn_id, *(source.conn_id for source in asset.sources if isinstance(source, FileSource)))
     fingerprint = FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
     return fingerprint, None if fingerprint else f"taken as changed: there is no file at {location} to compare"
 
 
-def _objection(asset: Asset, extra: dict[str, Any]) -> str | None:
+def _run_checks(asset: Asset, extra: dict[str, Any]) -> str | None:
+    """Run the asset's `checked()` functions on an event. Return why the first one failed, or None."""
     updated = copy.copy(asset)
     updated.extra = {**asset.extra, **extra}
     for check in asset.checks:
         name = getattr(check, "__name__", type(check).__name__).replace("<lambda>", "the check")
         try:
-            if not (result := _result(check, updated)):
-                return f"{name} returned {result!r:.80}" + ". Return True to let an event pass" * (result is None)
+            result = check(updated)
+            if inspect.iscoroutine(result):
+                result = asyncio.run(result)
+            if result is None:
+                return f"{name} returned None. Return True to let an event pass"
+            if not result:
+                return f"{name} returned {result!r:.80}"
         except (Exception, SystemExit) as error:
             failure = failure_from_exception(error)
-            return f"{name} raised {failure}" + f" ({failure.location})" * bool(failure.location)
+            return f"{name} raised {failure} ({failure.location})" if failure.location else f"{name} raised {failure}"
     return None
-
-
-def _result(check: Callable[[Asset], object], asset: Asset) -> object:
-    result = check(asset)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result

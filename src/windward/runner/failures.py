@@ -1,4 +1,4 @@
-"""Describes an exception from the point of view of the person whose code raised it."""
+"""Describe an exception from the point of view of the user whose code raised it."""
 
 import itertools
 import linecache
@@ -9,6 +9,7 @@ from windward.compat.dialect_detection import MixedDialectsError
 from windward.compat.import_hints import hint_for_attribute, hint_for_import_error
 from windward.model.errors import suggestion
 from windward.model.reasons import Failure, StackFrame
+from windward.protocol.reports import MAX_FIELD_SENT
 from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
 from windward.sdk.parse_context import PACKAGE_DIR
 from windward.sdk.serialization import InvalidDagError
@@ -18,6 +19,7 @@ MAX_FRAMES = 10
 
 
 def failure_from_exception(error: BaseException) -> Failure:
+    """Return the exception as a `Failure`, with the user's own frames and a suggested fix."""
     linecache.checkcache()
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     frames = [
@@ -25,25 +27,28 @@ def failure_from_exception(error: BaseException) -> Failure:
     ]
     # A recursion would crowd out its caller, and a generator expression would show its line twice.
     frames = [[*same][-1] for _, same in itertools.groupby(frames, lambda frame: (frame.path, frame.line))]
-    message = _text(error)
+    message = _safe_str(error)
     match error:
         case SyntaxError(filename=str(path)) if not path.startswith("<"):  # Not text that was given to `eval`.
             frames.insert(0, _frame(path, error.lineno or 1))
             message = error.msg
         case InvalidDagError(place=place):
             frames.insert(0, _frame(*place))
-        case MixedDialectsError(mark=mark):
-            frames.insert(0, _frame(mark.path, mark.line))
+        case MixedDialectsError(mark=sign):
+            frames.insert(0, _frame(sign.path, sign.line))
         case SystemExit(code=code):
             message = f"sys.exit({code!r}) was called"
-    if template := next((each for each in stack if each[0].co_filename == "<template>"), None):
-        message += f" (line {template[1]} of the template)" * (template[1] > 1)
-    fix = " ".join(map(str, getattr(error, "__notes__", ()))) or _fix(error)
-    return Failure(type(error).__name__, _clean(message), tuple(frames[:MAX_FRAMES]), _clean(fix), _missing(error))
+    template_line = next((line for code, line in stack if code.co_filename == "<template>"), 0)
+    if template_line > 1:
+        message += f" (line {template_line} of the template)"
+    fix = " ".join(map(str, getattr(error, "__notes__", ()))) or _suggested_fix(error)
+    return Failure(
+        type(error).__name__, _escaped(message), tuple(frames[:MAX_FRAMES]), _escaped(fix), _missing_secret(error)
+    )
 
 
 def log_failure(heading: str, error: BaseException) -> Failure:
-    """Write it to the log: the user's own frames first, then the whole traceback if that says more."""
+    """Log an exception and return its failure. The user's frames come first, then the traceback if it says more."""
     failure = failure_from_exception(error)
     # The supervisor reads a carriage return as the end of any unfinished line. The test kit has no supervisor.
     line_start = "\r" if sys.stdout is sys.__stdout__ else ""
@@ -55,12 +60,17 @@ def log_failure(heading: str, error: BaseException) -> Failure:
         start = start.tb_next
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(start)]
     chained = error.__cause__ or (error.__context__ and not error.__suppress_context__)
-    elsewhere = any(not is_user_file(path) and not path.startswith(PACKAGE_DIR) for path in files)
-    if chained or elsewhere or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
+    has_library_frames = any(not is_user_file(path) and not path.startswith(PACKAGE_DIR) for path in files)
+    if chained or has_library_frames or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
         lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
     # One write gives the lines one time in the log, by which the Errors filter keeps them together.
     print("\n".join([*lines, ""]), end="", file=sys.stdout, flush=True)
     return failure
+
+
+def sendable_text(text: str) -> str:
+    """Return text from user code in a form that any message and any database can hold."""
+    return text.encode(errors="replace").decode().replace("\0", "")[:MAX_FIELD_SENT]
 
 
 def _frame(path: str, line: int, function: str = "<module>") -> StackFrame:
@@ -68,16 +78,17 @@ def _frame(path: str, line: int, function: str = "<module>") -> StackFrame:
         source = linecache.getline(path, line).strip()
     except (SyntaxError, UnicodeError):
         source = ""
-    return StackFrame(_clean(path), line, function, _clean(source))
+    return StackFrame(_escaped(path), line, function, _escaped(source))
 
 
-def _missing(error: BaseException) -> tuple[str, str] | None:
-    """Hooks often raise an error of their own on top of ours."""
-    notes = (getattr(each, "windward_missing", None) for each in (error, error.__cause__, error.__context__))
-    return next(((kind, _clean(name)) for kind, name in filter(None, notes)), None)
+def _missing_secret(error: BaseException) -> tuple[str, str] | None:
+    """Return the connection or Variable that was not found, if any. Hooks often wrap our error in their own."""
+    notes = (getattr(raised, "windward_missing", None) for raised in (error, error.__cause__, error.__context__))
+    return next(((kind, _escaped(name)) for kind, name in filter(None, notes)), None)
 
 
-def _fix(error: BaseException) -> str:
+def _suggested_fix(error: BaseException) -> str:
+    """Return advice for a common error, or an empty string."""
     match error:
         case ImportError(msg=str(message)) if "no known parent package" in message:
             return "A DAG file is not part of a package. Import by the path from the DAG folder, with no leading dot."
@@ -97,13 +108,13 @@ def _fix(error: BaseException) -> str:
     return ""
 
 
-def _text(error: BaseException) -> str:
+def _safe_str(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:
         return "(its __str__ fails)"
 
 
-def _clean(text: str) -> str:
-    """File names and messages can hold bytes that are not text."""
+def _escaped(text: str) -> str:
+    """Escape bytes that are not text, which file names and messages can hold."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

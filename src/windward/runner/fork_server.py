@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from windward.protocol import wire
@@ -19,105 +19,171 @@ from windward.protocol.fork_server import (
     SPAWN,
     WATCHDOG_VARIABLE,
     Exited,
+    FileStamp,
     FromForkServer,
     ImportInputs,
     NotSpawned,
+    Outdated,
     Pong,
     ProcessTags,
     Ready,
     Spawned,
+    file_stamp,
 )
 from windward.runner import main, preload, process_state
 from windward.sdk import runtime
 
-#: When the server is gone, its tasks get this long to clean up.
+#: When the supervisor is gone, the runners get this long to clean up.
 ORPHAN_GRACE_SECONDS = 2.0
+#: The spare runner is forked after this long without a request, so that it does not delay the job just started.
+SPARE_DELAY_SECONDS = 0.001
+#: Package files are checked this often even without an inotify event. A change on a network disk raises none.
+PACKAGE_CHECK_SECONDS = 1.0
+#: IN_MODIFY, IN_ATTRIB, IN_MOVE, IN_CREATE, IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF.
+_INOTIFY_CHANGES = 0xFC6
 
 
 class ForkServer:
+    """Serves one supervisor over the `control` socket."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._children: dict[int, ProcessTags] = {}
+        self._runners: dict[int, ProcessTags] = {}
         self._generators: list[random.Random] = []
-        self._told_to_stop = False
-        self._exits, self._exit_signal = socket.socketpair()
-        self._patience, self._renewed_at = float(os.environ.get(WATCHDOG_VARIABLE, 0)), time.monotonic()
+        #: The process id and socket of a runner that was forked ahead of its job.
+        self._spare: tuple[int, socket.socket] | None = None
+        self._has_libraries = self._needs_spare = self._told_to_stop = False
+        self._signals, self._signal_writer = socket.socketpair()
+        self._watchdog_seconds = float(os.environ.get(WATCHDOG_VARIABLE, 0))
+        self._renewed_at = time.monotonic()
 
     def serve(self, libraries: Sequence[str]) -> None:
+        """Preload the libraries, and then fork runners until the supervisor is gone."""
         self._control.set_inheritable(False)
-        preload.import_sdk()
-        inputs = ImportInputs({}, {})
-        if libraries:
-            observer = preload.preload(libraries)
-            if unfit := preload.cannot_preload_report(observer):
-                return self._say(unfit)
-            inputs, self._generators = observer.inputs, list(observer.generators.values())
-            process_state.reseed(self._generators)
-        self._exit_signal.setblocking(False)
-        signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, self._on_term)
-        _kept = preload.fill_gaps()
-        gc.freeze()  # Or each child's first collection would copy every page that it shares with us.
         try:
-            with contextlib.suppress(ConnectionError):
-                self._say(Ready(inputs))
-                while self._wait():
-                    pass
+            with contextlib.suppress(ConnectionError, EOFError):
+                if self._preload(libraries):
+                    self._serve_requests()
         finally:
-            self._end_children()
+            self._kill_runners()
 
-    def _on_term(self, *_: object) -> None:
-        self._told_to_stop = True
-
-    def _wait(self) -> bool:
-        left = self._renewed_at + self._patience - time.monotonic() if self._patience and self._children else None
-        if left is not None and left <= 0:
-            return False
-        readable = select.select([self._control, self._exits], [], [], left)[0]
-        if self._told_to_stop:
-            return False
-        if self._exits in readable:
-            self._exits.recv(4096)
-            for exited in self._reap():
-                self._say(exited)
-        if self._control in readable:
-            request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
-            if not request:
+    def _preload(self, libraries: Sequence[str]) -> bool:
+        """Import the SDK and the libraries. Return whether the result can be shared between tasks."""
+        inputs = wire.receive_frame(self._control, wire.decoder(ImportInputs))
+        preload.import_sdk()
+        if libraries:
+            observer = preload.preload(libraries, inputs)
+            if report := preload.cannot_preload_report(observer):
+                self._send(report)
                 return False
-            if request == PING:
-                self._say(Pong())
-            elif request == RENEWED or not self._children:
-                self._renewed_at = time.monotonic()
-            if request == SPAWN:
-                length = self._control.recv(1)[0]
-                job = self._control.recv(length).decode() if length else ""
-                self._say(self._spawn(job, descriptors))
-                # For the next child. Done there, this would add over half a millisecond to each task.
-                process_state.reseed(self._generators)
+            # The imports have pushed the SDK's entries out of Python's caches, which each runner would fill again.
+            preload.warm_up()
+            self._has_libraries, self._generators = True, list(observer.generators.values())
+        self._inputs = InputMonitor(inputs)
         return True
 
-    def _spawn(self, job: str, descriptors: list[int]) -> Spawned | NotSpawned:
-        output = os.fstat(descriptors[1]).st_ino
+    def _serve_requests(self) -> None:
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        _filler = preload.fill_heap_gaps()
+        gc.freeze()  # Or each runner's first collection would copy every page that it shares with this process.
+        self._send(Ready())
+        while self._handle_next_event():
+            pass
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._told_to_stop = True
+
+    def _handle_next_event(self) -> bool:
+        """Wait for a request or a signal, and handle it. Return False if the fork server must stop."""
+        timeout = None
+        if self._watchdog_seconds and self._runners:
+            timeout = self._renewed_at + self._watchdog_seconds - time.monotonic()
+            if timeout <= 0:
+                return False
+        if self._needs_spare:
+            timeout = SPARE_DELAY_SECONDS
+        readable, _, _ = select.select([self._control, self._signals], [], [], timeout)
+        if self._told_to_stop:
+            return False
+        if self._needs_spare and not readable:
+            self._fork_spare()
+        if self._signals in readable:
+            self._signals.recv(4096)
+            for exited in self._reap():
+                self._send(exited)
+        return self._control not in readable or self._handle_request()
+
+    def _handle_request(self) -> bool:
+        """Answer one request. Return False if the supervisor has closed the socket."""
+        request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
+        if request == PING:
+            self._send(Pong())
+        elif request == RENEWED or not self._runners:
+            self._renewed_at = time.monotonic()
+        if request == SPAWN:
+            length = self._control.recv(1)[0]
+            job = self._control.recv(length).decode() if length else ""
+            self._send(self._spawn(job, descriptors))
+        return bool(request)
+
+    def _spawn(self, job: str, descriptors: list[int]) -> Spawned | NotSpawned | Outdated:
+        """Start a runner with the job's socket and output pipe."""
         try:
-            if not (pid := os.fork()):
-                self._become_child(*descriptors)
+            if self._inputs.has_changed():
+                return Outdated()
+            pid = self._wake_spare(descriptors) or self._fork(lambda: descriptors)
+            self._runners[pid] = ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
         except OSError as error:
             return NotSpawned(str(error))
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        self._children[pid] = ProcessTags(pid, job, output)
+        self._needs_spare = self._has_libraries
         return Spawned(pid)
 
-    def _become_child(self, channel: int, output: int) -> NoReturn:
+    def _fork_spare(self) -> None:
+        """Fork the next runner ahead of its job. With large libraries, a fork takes a fifth of a short task's time."""
+
+        def receive_descriptors() -> list[int]:
+            ours.close()
+            with theirs:
+                return socket.recv_fds(theirs, len(SPAWN), 2)[1]
+
+        self._needs_spare = False
+        with contextlib.suppress(OSError):  # The next request then forks for itself, and reports the error.
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._spare = self._fork(receive_descriptors), ours
+
+    def _wake_spare(self, descriptors: list[int]) -> int | None:
+        """Give the descriptors to the spare runner and return its process id. None if there is none alive."""
+        if not self._spare:
+            return None
+        (pid, connection), self._spare = self._spare, None
+        with connection, contextlib.suppress(OSError):
+            socket.send_fds(connection, [SPAWN], descriptors)
+            return pid
+        return None
+
+    def _fork(self, get_descriptors: Callable[[], list[int]]) -> int:
+        pid = os.fork()
+        if pid == 0:
+            self._become_runner(get_descriptors)
+        return pid
+
+    def _become_runner(self, get_descriptors: Callable[[], list[int]]) -> NoReturn:
         try:
             os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for ours in (self._control, self._exits, self._exit_signal):
-                ours.close()
+            for resource in (self._control, self._signals, self._signal_writer, self._inputs):
+                resource.close()
+            process_state.reseed(self._generators)
+            channel, output = get_descriptors()  # A spare gets none, and so exits, if the fork server ends first.
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
@@ -129,20 +195,84 @@ class ForkServer:
             os._exit(1)
 
     def _reap(self) -> list[Exited]:
-        ended = []
-        while self._children and (found := os.waitpid(-1, os.WNOHANG))[0]:
-            if found[0] in self._children:
-                del self._children[found[0]]
-                ended.append(Exited(found[0], os.waitstatus_to_exitcode(found[1])))
-        return ended
+        """Collect the runners that have exited."""
+        exits = []
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if self._runners.pop(pid, None):
+                    exits.append(Exited(pid, os.waitstatus_to_exitcode(status)))
+        return exits
 
-    def _end_children(self) -> None:
-        """Nobody is left to take their results, and a restart must not find them running."""
-        if self._children:
-            from windward.worker.supervisor import process_tree  # Not before, or every task would carry psutil.
+    def _kill_runners(self) -> None:
+        """Kill the runners. Nothing is left to take their results, and a restart must not find them running."""
+        if self._runners:
+            from windward.worker.supervisor import process_tree  # Not earlier, or every task would carry psutil.
 
-            process_tree.terminate_trees(self._children.values(), ORPHAN_GRACE_SECONDS)
+            process_tree.terminate_trees(self._runners.values(), ORPHAN_GRACE_SECONDS)
             self._reap()
 
-    def _say(self, message: FromForkServer) -> None:
+    def _send(self, message: FromForkServer) -> None:
         self._control.sendall(wire.pack_frame(message))
+
+
+class InputMonitor:
+    """Detects a change to any file that the preloaded imports depended on.
+
+    Data files are checked every time. Package files are too many for that, so inotify says when to check them.
+    """
+
+    def __init__(self, inputs: ImportInputs) -> None:
+        self._inputs = inputs
+        self._changed = False
+        self._next_package_check = 0.0
+        self._inotify = _watch_folders_of(inputs.package_files) if inputs.package_files else None
+
+    def has_changed(self) -> bool:
+        """Return whether importing the libraries again could give another result."""
+        self._changed = self._changed or _any_changed(self._inputs.data_files)
+        if not self._changed and (self._may_have_events() or time.monotonic() >= self._next_package_check):
+            self._changed = _any_changed(self._inputs.package_files)
+            self._next_package_check = time.monotonic() + PACKAGE_CHECK_SECONDS
+        return self._changed
+
+    def close(self) -> None:
+        if self._inotify is not None:
+            os.close(self._inotify)
+
+    def _may_have_events(self) -> bool:
+        try:
+            return self._inotify is None or bool(os.read(self._inotify, 8192))
+        except BlockingIOError:
+            return False
+
+
+def _any_changed(files: Mapping[str, FileStamp]) -> bool:
+    return any(file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
+
+
+def _watch_folders_of(paths: Iterable[str]) -> int | None:
+    """Return an inotify descriptor that is readable once any of the paths may have changed. None if unavailable.
+
+    A library such as watchfiles would need a thread, and would report a change only some time after it.
+    """
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    folders = set()
+    for path in paths:
+        folder = os.path.dirname(path)
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        folders.update([folder, path] if os.path.isdir(path) else [folder])
+    libc = ctypes.CDLL(None)
+    inotify: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    if inotify < 0:
+        return None
+    if all(libc.inotify_add_watch(inotify, os.fsencode(folder), _INOTIFY_CHANGES) >= 0 for folder in folders):
+        return inotify
+    os.close(inotify)
+    return None

@@ -1,17 +1,22 @@
-"""Records what each module depends on while it is imported.
+"""Record what each module depends on while it is imported.
 
 A preloaded module is imported once for many tasks. That is right only if every import would give the same result. A
-module is *volatile* if it would not: it read the clock, say, or left a connection open. What C extensions do is seen
-only by what they leave behind: descriptors, threads, stored times and the state of the global random generators.
+module is *volatile* if it would not: it read the clock, say, or left a connection open.
+
+Compiled code cannot be observed directly. It is seen by what it leaves behind (descriptors, threads, stored times,
+mapped files and the state of the global random generators), and by the paths that Python code could have given it.
 """
 
 import builtins
 import contextlib
+import functools
 import importlib._bootstrap
 import importlib.machinery
 import importlib.util
+import operator
 import os
 import random
+import ssl
 import sys
 import time
 import traceback
@@ -44,6 +49,8 @@ _VOLATILE_CALLS = {
     **dict.fromkeys(("thread_time", "thread_time_ns", "getrusage", "gettimeofday"), _CLOCK),
     **dict.fromkeys(("now", "utcnow", "today"), _CLOCK),
     **dict.fromkeys(("urandom", "getrandom", "RAND_bytes", "generate_time_safe"), _ENTROPY),
+    **dict.fromkeys(("getentropy", "RAND_priv_bytes", "arc4random", "arc4random_buf"), _ENTROPY),
+    **dict.fromkeys(("randombytes", "randombytes_buf", "uuid1", "uuid4", "uuid6", "uuid7"), _ENTROPY),
     **dict.fromkeys(("generate_key", "generate_private_key"), _ENTROPY),
     **dict.fromkeys(("getpid", "getppid", "getpgrp", "getsid", "get_native_id"), _PROCESS_ID),
     **dict.fromkeys(("statvfs", "getloadavg"), _MACHINE),
@@ -59,8 +66,10 @@ _VOLATILE_AUDIT_EVENTS = {
     "mmap.__new__": "maps shared memory",
 }
 _GENERATOR_READS = ("random", "getrandbits", "getstate")
-_WATCHED_BUILT_INS = frozenset({*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile"})
-#: Functions that do one of those things and return the same all the same, by their module and name.
+_WATCHED_BUILT_INS = frozenset(
+    {*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile", "set_default_verify_paths"}
+)
+#: Functions that do one of those things but always give the same result, by their module and name.
 _STABLE_FUNCTIONS = {
     ("logging", "makeRecord"),
     ("_strptime", "__init__"),
@@ -88,7 +97,7 @@ _STABLE_MODULES = {
 }
 #: Files under /proc and /dev that do not change while the machine is up.
 _STABLE_SYSTEM_FILES = ("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/version", "/proc/self/maps", "/proc/self/cgroup")
-#: These raise no audit event.
+#: Functions of `os` that look at a path and raise no audit event.
 _PATH_FUNCTIONS = ("stat", "lstat", "access", "readlink")
 #: A file that changed this recently may change again without a new timestamp, or with every task.
 RECENT_CHANGE_SECONDS = 2.0
@@ -104,6 +113,8 @@ _GET_PARSING_CONTEXT = parse_context.get_parsing_context.__code__
 
 @dataclass
 class ObservedModule:
+    """What is known about one module's import."""
+
     name: str
     #: The module whose import began this one's. None for a library that a DAG file imports.
     importer: str | None
@@ -116,10 +127,12 @@ class ObservedModule:
 
 
 class ImportObserver:
-    def __init__(self) -> None:
+    """Imports libraries, and records their modules and the files that those read."""
+
+    def __init__(self, inputs: ImportInputs) -> None:
         #: In the order in which their imports began.
         self.modules: dict[str, ObservedModule] = {}
-        self.inputs = ImportInputs({}, {})
+        self.inputs = inputs
         #: Generators that were seeded from entropy, by id, since a subclass need not be hashable.
         self.generators: dict[int, random.Random] = {}
         self._started_at = time.time()
@@ -128,16 +141,18 @@ class ImportObserver:
         self._finished: list[str] = []
         self._recording = False
         self._load_frames: list[FrameType] = []
-        #: Those that have a function whose calls matter.
+        #: The modules in which calls of Python functions are examined.
         self._watched_modules = {importlib._bootstrap.__name__, random.__name__, parse_context.__name__}
         self._made_folders: set[str] = set()
-        #: Each with the module that opened or started it.
+        self._mentioned_paths: set[str] = set()
+        #: Open descriptors and running threads, each with the module that opened or started it.
         self._descriptors: dict[int, ObservedModule | None] = dict.fromkeys(process_state.open_descriptors())
         self._threads: dict[int, ObservedModule | None] = dict.fromkeys(process_state.thread_ids())
         self._generator_states = process_state.generator_states()
         self._import_settings = process_state.import_settings()
         self._signal_handlers = process_state.signal_handlers()
-        sys.addaudithook(self._on_audit_event)
+        self._audit_hook = functools.partial(self._on_audit_event)
+        sys.addaudithook(self._audit_hook)
 
     def import_library(self, name: str, then: Callable[[], object] | None = None) -> bool:
         """Import a library and call `then`, both under observation. Return whether they succeeded."""
@@ -150,17 +165,21 @@ class ImportObserver:
                     self._leave()
             except BaseException as error:
                 self._enter(name)
-                self.mark_cut_short(f"raises {type(error).__name__} outside a task")
+                self.mark_incomplete(f"raises {type(error).__name__} outside a task")
                 return False
         return True
 
-    def mark_cut_short(self, why: str) -> None:
-        """Record that the current module cannot go on as it would in a task, so the rest of it is unknown."""
+    def mark_incomplete(self, why: str) -> None:
+        """Mark the current module as volatile, and record that the rest of its import could not be observed."""
         self._mark_volatile(why)
         self._mark_affects_imports()
 
     def finish(self) -> None:
-        """Record what the imports have left behind."""
+        """Record what the imports have left behind, and stop observing."""
+        # An audit hook cannot be removed. Pointed at a built-in function, it runs no Python code in tasks.
+        self._audit_hook.__setstate__((operator.is_, (), None, None))  # type: ignore[attr-defined]
+        for path in process_state.mapped_files():
+            self.inputs.package_files.setdefault(path, file_stamp(path))
         for path in self._made_folders:
             self.inputs.data_files[path] = file_stamp(path, content=False)
         for descriptor in process_state.open_descriptors():
@@ -175,9 +194,12 @@ class ImportObserver:
 
     @contextlib.contextmanager
     def _hooks_installed(self) -> Iterator[None]:
-        originals = {name: getattr(os, name) for name in _PATH_FUNCTIONS}
+        originals: dict[str, Any] = {name: getattr(os, name) for name in _PATH_FUNCTIONS}
         for name, function in originals.items():
             setattr(os, name, _Wrapper(function, self._on_path_function))
+        # The profiler is not told when compiled code calls this, but it is when the wrapper does.
+        originals["urandom"] = os.urandom
+        os.urandom = _Wrapper(os.urandom, lambda *_: None)
         import_function = builtins.__import__
         builtins.__import__ = import_wrapper = _Wrapper(import_function, self._on_import_statement)
         self._recording = True
@@ -213,11 +235,14 @@ class ImportObserver:
         self._stack.append(module)
 
     def _leave(self) -> None:
+        for name, value in list(process_state.module_globals(sys.modules.get(self._stack[-1].name)).items()):
+            if name not in ("__file__", "__cached__"):
+                self._note_mentioned_path(value)
         self._compare_process_state()
         self._finished.append(self._stack.pop().name)
 
     def _compare_process_state(self) -> None:
-        """Put down to the current module whatever has changed since a module last began or ended."""
+        """Attribute to the current module whatever has changed since a module last began or ended."""
         with self._paused():
             current = self._stack[-1] if self._stack else None
             self._descriptors = {fd: self._descriptors.get(fd, current) for fd in process_state.open_descriptors()}
@@ -258,6 +283,8 @@ class ImportObserver:
         elif self._load_frames and frame is self._load_frames[-1] and event == "return":
             self._load_frames.pop()
             self._leave()
+        elif type(argument) is str and not frame.f_globals.get("__name__", "").startswith("importlib."):
+            self._note_mentioned_path(argument)  # A return value, as of `os.path.join` or `os.getenv`.
 
     def _on_python_call(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -265,15 +292,15 @@ class ImportObserver:
             self._load_frames.append(frame)
             self._on_module_load(frame.f_locals["spec"])
         elif code is _FIND_MODULE:
-            given = frame.f_locals
-            self._note_import(given["name"], given["package"], given["level"], ())
+            arguments = frame.f_locals
+            self._note_import(arguments["name"], arguments["package"], arguments["level"], ())
         elif code is _SEED:
             generator = frame.f_locals["self"]
             self.generators.pop(id(generator), None)
             if frame.f_locals["a"] is None:
                 self.generators[id(generator)] = generator
         elif code is _GET_PARSING_CONTEXT:
-            self.mark_cut_short("asks which task it is loaded for")
+            self.mark_incomplete("asks which task it is loaded for")
         elif _asks_compiled_code_for_the_time(code):
             self._mark_volatile(_CLOCK)
 
@@ -289,16 +316,21 @@ class ImportObserver:
             self._mark_volatile(f"{_ENTROPY} with torch")
         elif name == "setstate":
             self.generators.pop(id(function.__self__), None)
+        elif name == "set_default_verify_paths":
+            with self._paused():
+                paths = ssl.get_default_verify_paths()
+            self._note_read(paths.cafile)
+            self._note_read(paths.capath)
         elif function is sys.setprofile:
-            self.mark_cut_short("starts a profiler")
+            self.mark_incomplete("starts a profiler")
 
     def _on_module_load(self, spec: importlib.machinery.ModuleSpec) -> None:
         self._enter(spec.name)
         if spec.has_location and spec.origin:
             with self._paused():
-                self.inputs.package_files[spec.origin] = file_stamp(spec.origin)
+                self.inputs.package_files.setdefault(spec.origin, file_stamp(spec.origin))
             if is_user_file(spec.origin):
-                self.mark_cut_short("runs code that is not installed")
+                self.mark_incomplete("runs code that is not installed")
 
     def _on_import_statement(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -313,7 +345,7 @@ class ImportObserver:
                 self._stack[-1].imports.update([module, *(f"{module}.{member}" for member in members)])
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._recording:  # An audit hook cannot be removed, so tasks come this far too.
+        if not self._recording:
             return
         if event in _VOLATILE_AUDIT_EVENTS:
             self._mark_volatile(_VOLATILE_AUDIT_EVENTS[event])
@@ -321,6 +353,8 @@ class ImportObserver:
             self._mark_volatile(_VOLATILE_CALLS[arguments[1]])
         elif event == "exec" and self._stack and isinstance(arguments[0], CodeType):
             self._watch_for_compiled_clocks(self._stack[-1].name, arguments[0])
+            for constant in arguments[0].co_consts:
+                self._note_mentioned_path(constant)
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             if arguments[0] != os.devnull and not isinstance(arguments[0], int):
                 self._mark_volatile(_WRITE)
@@ -332,6 +366,7 @@ class ImportObserver:
             self._made_folders.add(os.path.abspath(os.fsdecode(arguments[0])))
 
     def _watch_for_compiled_clocks(self, module: str, code: CodeType) -> None:
+        """Watch the module's function calls if any of its code may read the clock through pandas or NumPy."""
         if module.partition(".")[0] in ("pandas", "numpy"):
             return
         if _asks_compiled_code_for_the_time(code):
@@ -344,12 +379,22 @@ class ImportObserver:
         if self._recording:
             self._note_read(path, content=False)
 
-    def _note_read(self, given: Any, *, content: bool = True) -> None:
+    def _note_mentioned_path(self, value: object) -> None:
+        """Record a value as an input if it is the absolute path of a file, since compiled code may read it unseen."""
+        if type(value) is not str or not value.startswith("/") or value in self._mentioned_paths or not self._recording:
+            return
+        self._mentioned_paths.add(value)
+        with self._paused():
+            is_file = not value.startswith(("/proc/", "/dev/")) and os.path.isfile(value)
+        if is_file:
+            self._note_read(value, content=False)
+
+    def _note_read(self, target: Any, *, content: bool = True) -> None:
         """Record a file or a folder as an input. Without `content`, it was only looked for."""
-        if not isinstance(given, str | bytes | os.PathLike):
+        if not isinstance(target, str | bytes | os.PathLike):
             return
         with self._paused():
-            path = os.path.abspath(os.fsdecode(given))
+            path = os.path.abspath(os.fsdecode(target))
             stamp = file_stamp(path, content=content)
             has_just_changed = abs(time.time() - stamp.changed_at / 1e9) < RECENT_CHANGE_SECONDS
             is_package_file = _is_package_file(path, content)
@@ -359,9 +404,9 @@ class ImportObserver:
             if content:
                 self._mark_volatile(_MACHINE)
         elif not path.isprintable():  # A message cannot hold a name that is not UTF-8.
-            self.mark_cut_short(f"reads {path!a}")
+            self.mark_incomplete(f"reads {path!a}")
         elif has_just_changed and not is_package_file:
-            self.mark_cut_short(f"reads the changing file {path}")
+            self.mark_incomplete(f"reads the changing file {path}")
         else:
             files = self.inputs.package_files if is_package_file else self.inputs.data_files
             # The first stamp stands, so that a change between two reads is noticed.
@@ -370,7 +415,7 @@ class ImportObserver:
 
 
 class _Wrapper:
-    """Calls `before` ahead of a built-in function. Like that, and unlike a `def`, it does not bind as a method."""
+    """Calls `before` ahead of a built-in function. Unlike a `def`, it does not bind as a method."""
 
     def __init__(self, function: Callable[..., Any], before: Callable[..., None]) -> None:
         self.__wrapped__, self.__name__, self._before = function, function.__name__, before
@@ -388,12 +433,13 @@ class _Wrapper:
 
 
 def _is_stable(module: str, why: str) -> bool:
+    """Return whether the module is known to be safe to preload although it does `why`."""
     return why in _STABLE_MODULES.get(module, ()) or module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_package_file(path: str, content: bool) -> bool:
-    """Tell what changes only with a package from what may change between two tasks, such as a token."""
-    if path.endswith(".py") or path in sys.path:
+    """Return whether a file changes only with its package, unlike data such as a token."""
+    if (path.endswith(".py") and not is_user_file(path)) or path in sys.path:
         return True
     is_metadata = ".dist-info" in path or ".egg-info" in path
     return is_library(path) and (is_metadata or not content or os.path.isdir(path))
@@ -413,7 +459,7 @@ def _is_within_stable_function() -> bool:
 
 
 def _asks_compiled_code_for_the_time(code: CodeType) -> bool:
-    """Look for the likes of `pandas.Timestamp.now()`, a call that the profiler is not told of."""
+    """Return whether the code has a call like `pandas.Timestamp.now()`, which the profiler does not report."""
     if _COMPILED_TIME_TYPES.isdisjoint(code.co_names):
         return False
     texts = [constant for constant in code.co_consts if isinstance(constant, str)]

@@ -1,4 +1,4 @@
-"""Raises a timeout or a stop inside the task, where its own `finally` blocks and callbacks can see it."""
+"""Raise a timeout or a stop inside the task, where its own `finally` blocks and callbacks can see it."""
 
 import contextlib
 import faulthandler
@@ -17,6 +17,7 @@ from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 class _State:
     #: The process whose task may be interrupted. Its forks inherit the handler, and must just end.
     armed_in: int | None = None
+    #: While this is set, an interruption is kept in `pending` and not raised.
     holding = False
     pending: BaseException | None = None
     was_terminated = False
@@ -25,12 +26,13 @@ class _State:
 
 
 def was_terminated() -> bool:
-    """Tell whether the task has been sent the exception that stops it."""
+    """Return whether SIGTERM has been raised in the task as an exception."""
     return _State.was_terminated
 
 
-def listen() -> None:
-    signal.signal(signal.SIGTERM, _on_term)
+def install_handlers() -> None:
+    """Handle SIGTERM, and dump the stack on it and on a crash."""
+    signal.signal(signal.SIGTERM, _on_sigterm)
     # The stack is all that the supervisor will have to go on if this process cannot report.
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
@@ -38,28 +40,30 @@ def listen() -> None:
 
 @contextlib.contextmanager
 def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[None]:
+    """Let SIGTERM and the execution timeout interrupt the block. `timeout` ends at `deadline`."""
+
     def on_alarm(*_: object) -> None:
         _raise(AirflowTaskTimeout(f"it was still running after its execution_timeout of {timeout}"))
 
-    timed = timeout is not None and threading.current_thread() is threading.main_thread()
+    uses_alarm = timeout is not None and threading.current_thread() is threading.main_thread()
     if deadline and deadline <= runtime.now():
         on_alarm()
-    if deadline and timed:
-        before = signal.signal(signal.SIGALRM, on_alarm)
+    if deadline and uses_alarm:
+        previous_handler = signal.signal(signal.SIGALRM, on_alarm)
         _set_alarm(time.monotonic() + (deadline - runtime.now()).total_seconds())
     _State.armed_in = os.getpid()
     try:
         yield
     finally:
         _State.armed_in = _State.alarm_at = None
-        if timed:
+        if uses_alarm:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, before)
+            signal.signal(signal.SIGALRM, previous_handler)
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Put an interruption off, so that no message is left half sent or half read.
+    """Delay interruptions during the block, so that no message is left half sent or half read.
 
     If the server is slow to reply, that time is added to the task's execution_timeout.
     """
@@ -85,7 +89,7 @@ def _set_alarm(at: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, min(max(at - time.monotonic(), 1e-3), 1e8))
 
 
-def _on_term(*_: object) -> None:
+def _on_sigterm(*_: object) -> None:
     if _State.armed_in == os.getpid():
         _State.was_terminated = True
         _raise(AirflowTaskTerminated("its process was told to stop (SIGTERM)"))

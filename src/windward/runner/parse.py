@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from windward.lint import file_linter, syntax
 from windward.lint.imports import Stopwatch
@@ -25,62 +25,68 @@ MAX_DATA_FILES = 1000
 
 
 def parse_file(job: ParseFile) -> ParseResult:
-    order, reads = preload.ImportOrder(), _Reads(search_path(job.path))
-    marks, dags, error, awaited = DialectEvidence(), [], None, []
-    made, stopwatch = None, Stopwatch()
+    """Execute a DAG file, and return its serialized DAGs or its import error."""
+    order, reads, stopwatch = preload.ImportOrder(), _FileReads(search_path(job.path)), Stopwatch()
+    evidence, error = DialectEvidence(), None
+    dags: list[DAG] | None = None
+    parsed: list[ParsedDag] = []
+    missing_files: list[str] = []
     try:
-        marks = syntax.dialect_evidence_if_consistent(job.path)
-        likeliest = marks.decisive.dialect if marks.decisive else job.likely_dialect
-        with parse_context.parsing(ParseContext(job.path, likeliest, marks.decisive)) as reading:
-            sys.addaudithook(reads.note)
+        evidence = syntax.dialect_evidence_if_consistent(job.path)
+        dialect = evidence.decisive.dialect if evidence.decisive else job.likely_dialect
+        with parse_context.parsing(ParseContext(job.path, dialect, evidence.decisive)) as context:
+            sys.addaudithook(reads.on_audit_event)
             sys.addaudithook(order.on_audit_event)
             with stopwatch:
-                made = execute_dag_file(reading)
-            marks = syntax.dialect_evidence(
-                job.path, [each for each in dag_files.executed_files if each not in dag_files.policy_files]
-            )
-            marks = msgspec.structs.replace(marks, decisive=marks.decisive or reading.dialect_sign)
-            dags = _described(made, job.path, [marks.decisive.dialect] if marks.decisive else list(Dialect))
+                dags = execute_dag_file(context)
+            imported = [path for path in dag_files.executed_files if path not in dag_files.policy_files]
+            evidence = syntax.dialect_evidence(job.path, imported)
+            evidence = replace(evidence, decisive=evidence.decisive or context.dialect_sign)
+            parsed = _serialize_all(dags, job.path, [evidence.decisive.dialect] if evidence.decisive else list(Dialect))
     except BaseException as raised:
         error = failure_from_exception(raised)
         if isinstance(raised, SystemExit):
-            fix = 'Raise an exception instead, or put it under `if __name__ == "__main__":`.'
-            error = msgspec.structs.replace(error, fix=fix)
+            error = replace(error, fix='Raise an exception instead, or put it under `if __name__ == "__main__":`.')
         if isinstance(raised, ModuleNotFoundError) and raised.name:
-            awaited = dag_files.candidate_paths(raised.name, job.path)
-    data_files = reads.finish() + awaited
-    warmable = preload.preloadable_libraries(job.path, order) if dags else []
+            missing_files = dag_files.candidate_paths(raised.name, job.path)
+    data_files = reads.finish() + missing_files
+    libraries = order.preloadable_libraries(job.path) if parsed else []
+    snapshot = dag_files.snapshot()
+    findings = file_linter.lint_file(job.path, dags)
+    if parsed:
+        findings += stopwatch.findings(libraries)
     return ParseResult(
         path=job.path,
-        marks=marks,
-        dags=dags,
+        marks=evidence,
+        dags=parsed,
         error=error,
-        snapshot=dag_files.snapshot(),
-        libraries=warmable,
-        findings=[*file_linter.lint_file(job.path, made), *(stopwatch.findings(warmable) if dags else ())],
+        snapshot=snapshot,
+        libraries=libraries,
+        findings=findings,
         data_files=data_files,
     )
 
 
-def _described(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[ParsedDag]:
-    found: dict[str, tuple[DAG, ParsedDag]] = {}
+def _serialize_all(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[ParsedDag]:
+    """Serialize each DAG in each dialect. An id that two different DAGs use gets an error."""
+    parsed: dict[str, ParsedDag] = {}
+    lines: dict[str, int] = {}
     for dag in dags:
-        readings = {dialect: _read_as(dialect, dag) for dialect in dialects}
-        loaded = ParsedDag(
-            dag_id=str.__str__(dag.dag_id), borrowed=dag.importing_file not in (path, None), by_dialect=readings
-        )
+        dag_id = str.__str__(dag.dag_id)
+        by_dialect = {dialect: _serialize(dag, dialect) for dialect in dialects}
         # A @dag function that is called twice makes the same DAG twice, which is harmless.
-        if (earlier := found.get(dag.dag_id)) and earlier[1].by_dialect != readings:
-            message = (
-                f"DAG id {dag.dag_id!r} is already used on line {earlier[0].defined_at.line}. Rename one of the two."
-            )
-            clash = [failure_from_exception(InvalidDagError(message, dag.defined_at))]
-            loaded = ParsedDag(dag_id=loaded.dag_id, by_dialect=dict.fromkeys(dialects, clash))
-        found[dag.dag_id] = dag, loaded
-    return [loaded for _, loaded in found.values()]
+        if dag_id in parsed and parsed[dag_id].by_dialect != by_dialect:
+            message = f"DAG id {dag.dag_id!r} is already used on line {lines[dag_id]}. Rename one of the two."
+            errors = [failure_from_exception(InvalidDagError(message, dag.defined_at))]
+            parsed[dag_id] = ParsedDag(dag_id=dag_id, by_dialect=dict.fromkeys(dialects, errors))
+        else:
+            is_imported = dag.importing_file not in (path, None)
+            parsed[dag_id] = ParsedDag(dag_id=dag_id, borrowed=is_imported, by_dialect=by_dialect)
+        lines[dag_id] = dag.defined_at.line
+    return list(parsed.values())
 
 
-def _read_as(dialect: Dialect, dag: DAG) -> SerializedDag | list[Failure]:
+def _serialize(dag: DAG, dialect: Dialect) -> SerializedDag | list[Failure]:
     dag.dialect = dialect
     try:
         return file_linter.with_findings(serialize_dag(dag), dag)
@@ -88,8 +94,8 @@ def _read_as(dialect: Dialect, dag: DAG) -> SerializedDag | list[Failure]:
         return [failure_from_exception(error)]
 
 
-class _Reads:
-    """Notes the project's files and folders that are read, such as the YAML from which DAGs are generated."""
+class _FileReads:
+    """Records the project's files and folders that a DAG file reads, such as YAML from which it generates DAGs."""
 
     def __init__(self, folders: Iterable[str]) -> None:
         self._folders = tuple(os.path.join(folder, "") for folder in folders)
@@ -97,16 +103,17 @@ class _Reads:
         self._read: set[str] = set()
         self._written: set[str] = set()
 
-    def note(self, event: str, details: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.listdir", "os.scandir") or not isinstance(details[0], str | os.PathLike):
+    def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.listdir", "os.scandir") or not isinstance(arguments[0], str | os.PathLike):
             return
-        path, by = os.path.abspath(details[0]), sys._getframe(1).f_code.co_filename
-        ours = "importlib" in by or path.startswith(self._cache) or path.endswith((".py", ".pyc"))
-        if not ours and os.path.join(path, "").startswith(self._folders) and not is_library(path):
-            writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-            (self._written if writes else self._read).add(path)
+        path, caller = os.path.abspath(arguments[0]), sys._getframe(1).f_code.co_filename
+        is_code = "importlib" in caller or path.startswith(self._cache) or path.endswith((".py", ".pyc"))
+        if not is_code and os.path.join(path, "").startswith(self._folders) and not is_library(path):
+            is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            (self._written if is_write else self._read).add(path)
 
     def finish(self) -> list[str]:
+        """Stop recording, and return the paths that were read and not written."""
         self._folders = ()
         # A name that is not UTF-8 cannot be put in a message.
         return sorted(path for path in self._read - self._written if path.isprintable())[:MAX_DATA_FILES]

@@ -17,9 +17,13 @@ from typing import Any
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 #: A runner sets its own handlers for these, before the DAG file runs.
 _RUNNER_SIGNALS = (signal.SIGTERM, signal.SIGCHLD)
+#: How many references are followed from a module's globals. This reaches a field of a model within a model.
+_MAX_DEPTH = 5
+_NEVER_SEARCHED = frozenset({str, bytes, bool, NoneType, ModuleType, FunctionType, BuiltinFunctionType, CodeType})
 
 
 def open_descriptors() -> set[int]:
+    """Return the numbers of all open file descriptors."""
     # The listing shows its own descriptor, which is closed by now.
     return {int(name) for name in os.listdir("/dev/fd") if os.access(f"/dev/fd/{name}", os.F_OK)}
 
@@ -30,7 +34,7 @@ def thread_ids() -> set[int]:
 
 
 def threads_unready_for_fork() -> set[int]:
-    """Return the threads that a child would miss. OpenBLAS, for one, stops its threads at a fork."""
+    """Return the threads that a forked process would lack. Some, such as those of OpenBLAS, stop at a fork."""
     if not (pid := os.fork()):
         os._exit(0)
     os.waitpid(pid, 0)
@@ -42,12 +46,22 @@ def threads_unready_for_fork() -> set[int]:
     return unready
 
 
+def mapped_files() -> set[str]:
+    """Return the files that are mapped into memory, such as shared libraries. Only Linux lists them."""
+    if sys.platform != "linux":
+        return set()
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    paths = {line[line.index("/") :] for line in lines if "/" in line}
+    return set(filter(os.path.isfile, paths))
+
+
 def signal_handlers() -> list[object]:
+    """Return the handlers of the signals that a runner handles itself."""
     return [signal.getsignal(number) for number in _RUNNER_SIGNALS]
 
 
 def import_settings() -> tuple[object, ...]:
-    """Return what can change the result of a later import."""
+    """Return the environment, working folder and import path, which can all affect a later import."""
     environment = dict(os.environ._data)  # type: ignore[attr-defined]  # A copy of `os.environ` decodes every entry.
     return environment, os.getcwd(), list(sys.path)
 
@@ -55,10 +69,10 @@ def import_settings() -> tuple[object, ...]:
 def generator_states() -> dict[str, object]:
     """Return the state of each library's global random generator, which changes when it is seeded or drawn from."""
     states: dict[str, object] = {"random": random.getstate()}
-    if get_state := _defined_in("numpy.random", "get_state"):
+    if get_state := _imported_attribute("numpy.random", "get_state"):
         _, keys, *position = get_state()
         states["numpy.random"] = keys.tobytes(), position
-    if generator := _defined_in("torch", "default_generator"):
+    if generator := _imported_attribute("torch", "default_generator"):
         states["torch"] = generator.get_state().tolist()
     return states
 
@@ -67,46 +81,37 @@ def reseed(generators: Iterable[random.Random]) -> None:
     """Seed `generators` and the global ones from entropy. Python does so for `random` at a fork by itself."""
     for generator in generators:
         random.Random.seed(generator)
-    if seed := _defined_in("numpy.random", "seed"):
+    if seed := _imported_attribute("numpy.random", "seed"):
         seed()
-    if torch_generator := _defined_in("torch", "default_generator"):
+    if torch_generator := _imported_attribute("torch", "default_generator"):
         torch_generator.seed()
 
 
-def _defined_in(name: str, attribute: str) -> Any:
-    """Return an attribute of a module, if that is wholly imported. Half of torch crashes when it is used."""
+def _imported_attribute(name: str, attribute: str) -> Any:
+    """Return a module's attribute if its import has finished, or else None. A half-imported torch crashes."""
     module = sys.modules.get(name)
     if module is None or getattr(module.__spec__, "_initializing", False):
         return None
     return getattr(module, attribute, None)
 
 
-# Finds modules that have kept the time of their import.
-#
-# The profiler is not told when compiled code reads the clock, as Pydantic does for `default_factory=datetime.now` and
-# `functools.partial` for `time.time`. The value that it read is still there to be found.
-
-
-#: How many references are followed from a module's globals. This reaches a field of a model within a model.
-_MAX_DEPTH = 5
-_NEVER_SEARCHED = frozenset({str, bytes, bool, NoneType, ModuleType, FunctionType, BuiltinFunctionType, CodeType})
-
-
 def modules_holding_a_time(names: Iterable[str], since: float, ignored: object) -> Iterator[str]:
     """Yield each module that holds a time between `since` and now.
 
-    A shared object counts for the first of `names`. `ignored` is the caller, which a copy of the built-ins leads to.
+    The profiler is not told when compiled code reads the clock, as Pydantic does for `default_factory=datetime.now`,
+    but the value is still there to be found. A shared object counts for the first of `names`. `ignored` is the caller,
+    which a copy of the built-ins leads to.
     """
     period = _Period(since, time.time())
-    namespaces = {name: _namespace(module) for name, module in list(sys.modules.items())}
+    namespaces = {name: module_globals(module) for name, module in list(sys.modules.items())}
     seen = {id(namespace) for namespace in namespaces.values()} | {id(ignored)}
     for name in names:
         if any(map(period.contains, _values_of(name, namespaces.get(name, {}), seen))):
             yield name
 
 
-def _namespace(module: object) -> dict[str, object]:
-    """Return a module's globals without waking a lazy module."""
+def module_globals(module: object) -> dict[str, object]:
+    """Return a module's globals without making a lazy module load."""
     if not issubclass(type(module), ModuleType):
         return {}
     namespace: dict[str, object] = ModuleType.__getattribute__(module, "__dict__")
@@ -138,6 +143,8 @@ def _is_defined_in(module: str, kind: object) -> bool:
 
 
 class _Period:
+    """A span of time that recognises timestamps in seconds or nanoseconds, datetimes and dates."""
+
     def __init__(self, start: float, end: float) -> None:
         self._start, self._end = start, end
         # A time with no zone may be local or UTC.

@@ -1,4 +1,4 @@
-"""Prepares and ends the processes that a task starts with `multiprocessing` or joblib.
+"""Prepare and end the processes that a task starts with `multiprocessing` or joblib.
 
 With the `spawn` and `forkserver` start methods, a function is sent to a new process by the name of its module. A DAG
 file's module is on no import path, so the process is told where to find it. It also gets the task's channel, for
@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-#: By module name, the arguments of `loading.run_in_spawned_process`.
+#: By module name, the arguments of `dag_files.run_in_spawned_process`.
 dag_files: dict[str, tuple[Any, ...]] = {}
 #: Each is called as a process is started, and returns what that process must call first.
 preparers: list[Callable[[], Callable[[], object]]] = []
@@ -34,7 +34,7 @@ def shut_down_pools() -> None:
 
 
 class _OriginalDirectory(str):
-    """Replaces a value that both libraries pickle for a new process before anything else, to send ours with it."""
+    """A value that both libraries pickle first for a new process. Its pickle also sets up that process."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
@@ -43,6 +43,7 @@ class _OriginalDirectory(str):
 
 
 def _prepare_process(directory: str, files: dict[str, tuple[Any, ...]], steps: list[Callable[[], object]]) -> str:
+    """Set up a spawned process. This runs there, as `_OriginalDirectory` is unpickled."""
     dag_files.update(files)
     sys.meta_path.append(_DagFileImporter())
     for step in steps:
@@ -51,6 +52,8 @@ def _prepare_process(directory: str, files: dict[str, tuple[Any, ...]], steps: l
 
 
 class _DagFileImporter:
+    """Imports a DAG file by its module name in a spawned process."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in dag_files:
             return None

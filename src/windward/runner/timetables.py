@@ -10,7 +10,7 @@ from windward.model.ids import run_id_problem
 from windward.model.reasons import Failure
 from windward.model.schedules import Backlog, Interval
 from windward.protocol.jobs import CountDue, DueRuns, EvaluateTimetable, TimetableResult
-from windward.runner.failures import failure_from_exception
+from windward.runner.failures import failure_from_exception, sendable_text
 from windward.sdk import dates, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.instances import DagRunType
@@ -25,26 +25,29 @@ from windward.sdk.timetables import (
     to_dagrun_info,
 )
 
-#: One more than a backfill takes, so that it can tell.
+#: The most runs in a backfill. One more is listed, so that the scheduler can tell that there are too many.
 MAX_SPAN = 10_000
+#: The most partition targets in one result, which is one commit. The remaining events are sent again.
+MAX_TARGETS = 5000
 
 
 def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
+    """Answer all of the job's questions with the DAG's timetable and partition mappers."""
     try:
-        manual = [_manual(dag, moment) for moment in job.manual]
+        manual = [_manual_interval(dag, moment) for moment in job.manual]
         timetable = dag.timetable
         mappers = timetable.mappers() if isinstance(timetable, PartitionedAssetTimetable) else {}
-        placed = map_events(job.events, mappers)
+        mapped_events = map_events(job.events, mappers)
         return TimetableResult(
             question=job,
             following=next_run(dag, job.last, _restriction(dag)),
             manual=manual,
-            ahead=_ahead(dag, job.last, job.ahead),
+            ahead=_next_runs(dag, job.last, job.ahead),
             due=_due_runs(dag, job.last, job.due) if job.due else None,
-            span=_span(dag, job.span),
+            span=_runs_between(dag, job.span),
             dates=[_partition_date(dag, key) for key in job.keys],
-            placed=placed,
-            needs=required_keys(placed, mappers),
+            placed=mapped_events,
+            needs=required_keys(mapped_events, mappers),
         )
     except Exception as error:
         return TimetableResult(question=job, error=failure_from_exception(error))
@@ -55,99 +58,102 @@ def _restriction(dag: DAG) -> TimeRestriction:
     return TimeRestriction(dates.convert_to_utc(timing.start), dates.convert_to_utc(timing.end), timing.catchup)
 
 
-def _ahead(dag: DAG, last: Interval | None, count: int) -> list[Interval]:
-    found: list[Interval] = []
-    while len(found) < count and (last := next_run(dag, last, _restriction(dag))):
-        found.append(last)
-    return found
+def _next_runs(dag: DAG, last: Interval | None, count: int) -> list[Interval]:
+    runs: list[Interval] = []
+    while len(runs) < count and (last := next_run(dag, last, _restriction(dag))):
+        runs.append(last)
+    return runs
 
 
-def _due_runs(dag: DAG, last: Interval | None, wanted: CountDue) -> DueRuns:
-    due, following = _walk(dag, last, wanted)
+def _due_runs(dag: DAG, last: Interval | None, request: CountDue) -> DueRuns:
+    """Count and list the runs that are due after `last`."""
+    due, following = _list_due(dag, last, request)
     if not due:
         return DueRuns(upcoming=following)
-    if not following or following.due > wanted.until:
+    if not following or following.due > request.until:
         backlog = Backlog(len(due), due[0], due[-1])
-        return DueRuns(backlog=backlog, listed=due[: wanted.listed], latest=due[-1], upcoming=following)
-    latest, upcoming = _skip_to_latest(dag, due[-1], wanted) if wanted.listed else (None, None)
+        return DueRuns(backlog=backlog, listed=due[: request.listed], latest=due[-1], upcoming=following)
+    latest, upcoming = _skip_to_latest(dag, due[-1], request) if request.listed else (None, None)
     backlog = Backlog(len(due), due[0], due[-1], truncated=True)
-    return DueRuns(backlog=backlog, listed=due[: wanted.listed], latest=latest, upcoming=upcoming)
+    return DueRuns(backlog=backlog, listed=due[: request.listed], latest=latest, upcoming=upcoming)
 
 
-def _walk(dag: DAG, last: Interval | None, wanted: CountDue) -> tuple[list[Interval], Interval | None]:
+def _list_due(dag: DAG, last: Interval | None, request: CountDue) -> tuple[list[Interval], Interval | None]:
     """Return the due runs after `last` that are found in the time allowed, and the run after those."""
-    deadline, restriction = time.monotonic() + wanted.seconds, _restriction(dag)
+    deadline, restriction = time.monotonic() + request.seconds, _restriction(dag)
     due: list[Interval] = []
     while following := next_run(dag, last, restriction):
         if last and following.start <= last.start:
             raise ValueError("it does not move forward")
-        if following.due > wanted.until or (due and time.monotonic() >= deadline):
+        if following.due > request.until or (due and time.monotonic() >= deadline):
             break
         due.append(following)
         last = following
     return due, following
 
 
-def _skip_to_latest(dag: DAG, last: Interval, wanted: CountDue) -> tuple[Interval | None, Interval | None]:
+def _skip_to_latest(dag: DAG, last: Interval, request: CountDue) -> tuple[Interval | None, Interval | None]:
     """Return the last due run and the one after it, by asking the timetable what it would do without catch-up."""
     limits = _restriction(dag)
     recent = next_run(dag, last, TimeRestriction(limits.earliest, limits.latest, catchup=False))
-    if not recent or recent.due > wanted.until:
+    if not recent or recent.due > request.until:
         return None, None
-    due, following = _walk(dag, recent, wanted)
-    if following and following.due <= wanted.until:
+    due, following = _list_due(dag, recent, request)
+    if following and following.due <= request.until:
         return None, None
     return due[-1] if due else recent, following
 
 
-def _span(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:
+def _runs_between(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Interval]:
+    """Return the runs that a backfill of this span would have."""
     if span and dag.timetable.partitioned:
         earliest, latest = map(dates.convert_to_utc, span)
         infos = dag.timetable.iter_partition_dagrun_infos(earliest=earliest, latest=latest)
-        return [_interval(dag, info) for info in islice(infos, MAX_SPAN + 1)]
-    found: list[Interval] = []
-    while span and len(found) <= MAX_SPAN:
+        return [_to_interval(dag, info) for info in islice(infos, MAX_SPAN + 1)]
+    runs: list[Interval] = []
+    while span and len(runs) <= MAX_SPAN:
         limits = TimeRestriction(dates.convert_to_utc(span[0]), dates.convert_to_utc(span[1]), catchup=True)
-        interval = next_run(dag, found[-1] if found else None, limits)
-        if not interval or interval.start > span[1] or (found and interval.start <= found[-1].start):
+        interval = next_run(dag, runs[-1] if runs else None, limits)
+        if not interval or interval.start > span[1] or (runs and interval.start <= runs[-1].start):
             break
-        found.append(interval)
-    return found
+        runs.append(interval)
+    return runs
 
 
 def next_run(dag: DAG, last: Interval | None, restriction: TimeRestriction) -> Interval | None:
+    """Return the timetable's run after `last`, or None if there is none."""
     info = dag.timetable.next_dagrun_info_v2(
         last_dagrun_info=to_dagrun_info(last) if last else None, restriction=restriction
     )
-    return None if info is None else _interval(dag, info)
+    return None if info is None else _to_interval(dag, info)
 
 
-def _interval(dag: DAG, info: DagRunInfo) -> Interval:
-    covered, key = info.data_interval or DataInterval.exact(info.run_after), info.partition_key
+def _to_interval(dag: DAG, info: DagRunInfo) -> Interval:
+    data_interval, key = info.data_interval or DataInterval.exact(info.run_after), info.partition_key
     if key is not None and (problem := partition_key_problem(key)):
         raise ValueError(f"The partition key {key!r:.60} {problem}.")
     return Interval(
-        dates.to_stdlib_utc(covered.start),
-        dates.to_stdlib_utc(covered.end),
+        dates.to_stdlib_utc(data_interval.start),
+        dates.to_stdlib_utc(data_interval.end),
         dates.to_stdlib_utc(info.run_after),
-        _run_id(dag, info, covered),
+        _run_id(dag, info, data_interval),
         partition_key=key,
         partition_date=dates.to_stdlib_utc(info.partition_date),
         dated=bool(info.data_interval or not key),
     )
 
 
-def _run_id(dag: DAG, info: DagRunInfo, covered: DataInterval) -> str | None:
+def _run_id(dag: DAG, info: DagRunInfo, data_interval: DataInterval) -> str | None:
+    """Return the id that the timetable gives a run, or None to leave it to the scheduler."""
     timetable = dag.timetable
     if info.partition_key and type(timetable).generate_run_id is Timetable.generate_run_id:
         return None  # The scheduler puts the key in it.
-    when: dict[str, object] = (
-        {"logical_date": covered.start}
-        if dag.dialect.rules.names_runs_by_logical_date
-        else {"run_after": info.run_after}
-    )
-    when |= {"partition_key": info.partition_key} if info.partition_key else {}
-    run_id = timetable.generate_run_id(run_type=DagRunType.SCHEDULED, data_interval=covered, **when)
+    arguments: dict[str, object] = {"run_after": info.run_after}
+    if dag.dialect.rules.names_runs_by_logical_date:
+        arguments = {"logical_date": data_interval.start}
+    if info.partition_key:
+        arguments["partition_key"] = info.partition_key
+    run_id = timetable.generate_run_id(run_type=DagRunType.SCHEDULED, data_interval=data_interval, **arguments)
     if problem := run_id_problem(run_id):
         raise ValueError(f"The run id {run_id!r} from generate_run_id {problem}.")
     return run_id
@@ -160,40 +166,39 @@ def _partition_date(dag: DAG, key: str) -> datetime | Failure | None:
         return failure_from_exception(error)
 
 
-def _manual(dag: DAG, moment: datetime) -> Interval:
-    covered = dag.timetable.infer_manual_data_interval(run_after=dates.convert_to_utc(moment))
-    return Interval(dates.to_stdlib_utc(covered.start), dates.to_stdlib_utc(covered.end))
-
-
-#: One answer is one commit. The events beyond this are asked about again.
-MAX_PLACES = 5000
+def _manual_interval(dag: DAG, moment: datetime) -> Interval:
+    data_interval = dag.timetable.infer_manual_data_interval(run_after=dates.convert_to_utc(moment))
+    return Interval(dates.to_stdlib_utc(data_interval.start), dates.to_stdlib_utc(data_interval.end))
 
 
 def map_events(events: Iterable[KeyedEvent], mappers: Mapping[str, PartitionMapper]) -> list[MappedEvent]:
-    placed, count = [], 0
+    """Return the consumer's partitions that each event counts for, up to `MAX_TARGETS` in all."""
+    mapped, count = [], 0
     for event in events:
         try:
-            places = [
-                each for asset in event.assets if asset in mappers for each in _places(event, asset, mappers[asset])
-            ]
-            placed.append(MappedEvent(event.id, places, None if places else "its mapper gave no key"))
+            targets = []
+            for asset in event.assets:
+                if asset in mappers:
+                    targets += _targets(event, asset, mappers[asset])
+            mapped.append(MappedEvent(event.id, targets, None if targets else "its mapper gave no key"))
         except Exception as error:
-            placed.append(MappedEvent(event.id, error=_said(error)))
-        if (count := count + len(placed[-1].targets)) >= MAX_PLACES:
+            mapped.append(MappedEvent(event.id, error=_error_text(error)))
+        count += len(mapped[-1].targets)
+        if count >= MAX_TARGETS:
             break
-    return placed
+    return mapped
 
 
 def required_keys(
-    placed: Iterable[MappedEvent], mappers: Mapping[str, PartitionMapper]
+    events: Iterable[MappedEvent], mappers: Mapping[str, PartitionMapper]
 ) -> dict[str, dict[str, RequiredKeys]]:
-    """For each partition, what each rollup waits for."""
-    partitions = {place.partition for each in placed for place in each.targets}
+    """Return the upstream keys that each rollup waits for, by partition and asset."""
+    partitions = {target.partition for event in events for target in event.targets}
     rollups = {asset: mapper for asset, mapper in mappers.items() if mapper.is_rollup}
-    return {key: {asset: _need(mapper, key) for asset, mapper in rollups.items()} for key in partitions}
+    return {key: {asset: _rollup_keys(mapper, key) for asset, mapper in rollups.items()} for key in partitions}
 
 
-def _places(event: KeyedEvent, asset: str, mapper: PartitionMapper) -> list[PartitionTarget]:
+def _targets(event: KeyedEvent, asset: str, mapper: PartitionMapper) -> list[PartitionTarget]:
     keys = list(dict.fromkeys(downstream_keys(mapper, event.key)))
     limit = mapper.max_downstream_keys or runtime.settings().scheduler.partition_mapper_max_downstream_keys
     if len(keys) > limit:
@@ -201,24 +206,24 @@ def _places(event: KeyedEvent, asset: str, mapper: PartitionMapper) -> list[Part
     for key in keys:
         if problem := partition_key_problem(key):
             raise ValueError(f"The key {key!r:.60} from {type(mapper).__name__} {problem}.")
-    carried = dates.to_stdlib_utc(mapper.carry_partition_date(dates.convert_to_utc(event.date)))
-    return [PartitionTarget(str(key), asset, (own := _date(mapper, key)) or carried, carried=not own) for key in keys]
+    carried_date = dates.to_stdlib_utc(mapper.carry_partition_date(dates.convert_to_utc(event.date)))
+    targets = []
+    for key in keys:
+        try:
+            date = dates.to_stdlib_utc(mapper.to_partition_date(key))
+        except ValueError:  # An output_format need not be one that can be parsed back.
+            date = None
+        targets.append(PartitionTarget(str(key), asset, date or carried_date, carried=not date))
+    return targets
 
 
-def _date(mapper: PartitionMapper, key: str) -> datetime | None:
-    try:
-        return dates.to_stdlib_utc(mapper.to_partition_date(key))
-    except ValueError:  # An output_format need not be one that can be read back.
-        return None
-
-
-def _need(mapper: PartitionMapper, partition: str) -> RequiredKeys:
+def _rollup_keys(mapper: PartitionMapper, partition: str) -> RequiredKeys:
     try:
         keys = tuple(sorted(set(map(str, mapper.to_upstream(partition)))))  # type: ignore[attr-defined]
         return RequiredKeys(keys, getattr(mapper, "wait_policy", WaitForAll()).required_count(len(keys)))
     except Exception as error:
-        return RequiredKeys(problem=_said(error))
+        return RequiredKeys(problem=_error_text(error))
 
 
-def _said(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".encode(errors="replace").decode().replace("\0", "")
+def _error_text(error: Exception) -> str:
+    return sendable_text(f"{type(error).__name__}: {error}")

@@ -256,7 +256,7 @@ class LeaderLoop:
                 is_busy = time.monotonic() - used_at < BUSY_FOR_SECONDS
                 shared = BUSY_POLL_SECONDS if is_busy else SHARED_POLL_SECONDS
                 if not is_busy:
-                    self._supervisor.fork_servers.tidy()
+                    self._supervisor.fork_servers.close_idle()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(shared if self._store.backend.is_shared else POLL_SECONDS):
                         await self._bell.wait()

@@ -135,7 +135,7 @@ class Server:
             group = await stack.enter_async_context(service_group())
             if node and seat:
                 self._crew = LeaseHolder(
-                    InProcessClient(self.worker_api, node), seat, group, self._supervisor.fork_servers.renewed
+                    InProcessClient(self.worker_api, node), seat, group, self._supervisor.fork_servers.reset_watchdogs
                 )
                 group.create_task(self._crew.send_heartbeats())
                 group.create_task(self._come_round())

@@ -26,6 +26,9 @@ from windward.settings import Settings, section_values
 from windward.settings.schema import Celery
 from windward.settings.sources import BROKER_OPTIONS_SECTION
 
+TASK_NAME = "windward.launch"
+_HEARTBEAT_EVENT = "worker-presence"
+_MAX_AMQP_NAME_BYTES = 255
 URL_SETTING = "[celery] broker_url"
 NETWORK_SECONDS = 5
 
@@ -41,6 +44,8 @@ _PASSWORD = re.compile(r"^([^:]*://[^:]*:)(.*)@", re.DOTALL)
 
 @dataclass(frozen=True)
 class ConnectionOptions:
+    """What Celery needs to connect to the broker."""
+
     #: Several for a failover list, or for the Sentinels of one Redis.
     urls: list[str]
     #: Celery's `broker_use_ssl`. It is empty without TLS.
@@ -198,13 +203,13 @@ def _transport_options(settings: Settings, urls: list[str]) -> dict[str, Any]:
     if _scheme(urls[0]) == "sentinel" and "master_name" not in options:
         raise WindwardError(f"A sentinel:// broker needs [{BROKER_OPTIONS_SECTION}] master_name.")
     if "sentinel_kwargs" in options:
-        given = options["sentinel_kwargs"]
-        if not isinstance(given, dict):
+        sentinel_options = options["sentinel_kwargs"]
+        if not isinstance(sentinel_options, dict):
             raise WindwardError(
                 f'[{BROKER_OPTIONS_SECTION}] sentinel_kwargs must be a JSON object, as in {{"password": "..."}}.'
             )
-        tls = _redis_tls_options(settings.celery) if given.get("ssl") else {}
-        options["sentinel_kwargs"] = _SOCKET_OPTIONS | tls | given
+        tls = _redis_tls_options(settings.celery) if sentinel_options.get("ssl") else {}
+        options["sentinel_kwargs"] = _SOCKET_OPTIONS | tls | sentinel_options
     return options
 
 
@@ -218,24 +223,24 @@ def _decoded(text: str) -> Any:
         return text
 
 
-TASK_NAME = "windward.launch"
-_PRESENCE = "worker-presence"
-_MAX_AMQP_NAME_BYTES = 255
-
-
 class QueueRejectedError(Exception):
-    pass
+    """The broker is reachable, but does not accept messages for a queue."""
 
 
 def broker_queue_name(name: str) -> str:
-    """An Airflow on the same broker must not take our messages, nor we its."""
+    """Return a queue's name on the broker. The prefix keeps it apart from an Airflow on the same broker."""
     return f"windward.{name}"
 
 
 class Broker:
+    """The Celery application, which carries launch offers to workers and their heartbeats back.
+
+    An offer has only a launch's id and token. The worker gets the rest from a server by HTTP.
+    """
+
     def __init__(self, options: ConnectionOptions) -> None:
         self.shown, self._options = options.shown_url, options
-        # Celery tells of a lost connection with a traceback at each try. We say it once, ourselves.
+        # Celery logs a lost connection with a traceback at each try. Windward logs it once.
         for name in ("celery", "kombu", "amqp"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         self.app = celery.Celery("windward", backend="disabled", set_as_current=False, fixups=[])
@@ -248,7 +253,7 @@ class Broker:
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
             broker_channel_error_retry=True,
-            # A full worker does not come round to send one.
+            # A full worker blocks Celery's loop, which then could not send AMQP heartbeats.
             broker_heartbeat=0,
             broker_transport_options=options.transport,
             accept_content=["json"],
@@ -277,7 +282,7 @@ class Broker:
             with broker.app.connection_for_write() as connection:
                 connection.ensure_connection(max_retries=len(options.urls), reraise_as_library_errors=False)
         except Exception as error:  # Each transport has errors of its own.
-            raise broker.unusable(error) from None
+            raise broker.startup_error(error) from None
         return broker
 
     def describe(self, error: BaseException) -> str:
@@ -285,23 +290,23 @@ class Broker:
         return self._options.mask(str(error).partition("\n")[0].rstrip(".")) or type(error).__name__
 
     @staticmethod
-    def is_refusal(error: BaseException) -> bool:
-        """Return whether the broker answered and said no, as opposed to being out of reach."""
+    def is_rejection(error: BaseException) -> bool:
+        """Return whether the broker answered with an error, as opposed to being unreachable."""
         return isinstance(error, amqp.ChannelError | amqp.AMQPNotImplementedError | redis.exceptions.NoPermissionError)
 
-    def unusable(self, error: BaseException) -> WindwardError:
-        """Return the error that stops a start-up."""
+    def startup_error(self, error: BaseException) -> WindwardError:
+        """Return an error that says why the broker cannot be used, and how to fix that."""
         cause, fix = self.describe(error), f"Check {URL_SETTING}."
         if "mismatch" in cause and "certificate" in cause:
             fix = f"In {URL_SETTING}, use a host name that the certificate has."
         elif "CERTIFICATE_VERIFY_FAILED" in cause:
             fix = "If a private CA issued its certificate, set [celery] ssl_cacert to that CA's."
-        elif self.is_refusal(error):
+        elif self.is_rejection(error):
             fix = "Check the user's permissions, and delete any queue `windward.*` that was declared in another way."
         return WindwardError(f"The broker {self.shown} cannot be used: {cause}. {fix}")
 
     def publish(self, launch: str, token: str, queue: str) -> None:
-        """Raises `QueueRefusedError` if the broker is there, but will not take messages for this queue."""
+        """Send a launch's offer to a queue. Raise `QueueRejectedError` if the broker does not accept that queue."""
         name = broker_queue_name(queue)
         if self._options.is_amqp and len(name.encode()) > _MAX_AMQP_NAME_BYTES:
             raise QueueRejectedError(f"the name of a queue may have up to {_MAX_AMQP_NAME_BYTES} bytes")
@@ -310,20 +315,21 @@ class Broker:
                 options = {"queue": name, "task_id": launch, "argsrepr": launch, "ignore_result": True}
                 self.app.send_task(TASK_NAME, (launch, token), connection=connection, **options)
         except Exception as error:
-            if not self.is_refusal(error.__cause__ or error):
+            if not self.is_rejection(error.__cause__ or error):
                 raise
             raise QueueRejectedError(self.describe(error)) from None
 
-    def announce(self, presence: WorkerHeartbeat) -> None:
+    def announce(self, heartbeat: WorkerHeartbeat) -> None:
+        """Send a worker's heartbeat to the servers."""
         with (
             self._sending() as connection,
             self.app.events.Dispatcher(connection, buffer_while_offline=False) as dispatcher,
         ):
-            dispatcher.send(_PRESENCE, presence=msgspec.to_builtins(presence))
+            dispatcher.send(_HEARTBEAT_EVENT, presence=msgspec.to_builtins(heartbeat))
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[Any]:
-        """Give the connection for sending, which is replaced after an error.
+        """Yield the connection for sending, which is replaced after an error.
 
         Celery's pool is not used, since its connections are not `VerifiedConnection`s.
         """
@@ -338,17 +344,17 @@ class Broker:
                 raise
 
     def listen(
-        self, on_presence: Callable[[WorkerHeartbeat], None], on_ready: Callable[[], None], over: threading.Event
+        self, on_heartbeat: Callable[[WorkerHeartbeat], None], on_ready: Callable[[], None], stopping: threading.Event
     ) -> None:
-        """Until `over` is set. Raises if the connection is lost."""
+        """Receive workers' heartbeats until `stopping` is set. Raise if the connection is lost."""
 
-        def hear(event: dict[str, Any]) -> None:
+        def on_event(event: dict[str, Any]) -> None:
             with contextlib.suppress(msgspec.ValidationError):  # It is from another version.
-                on_presence(msgspec.convert(event.get("presence"), WorkerHeartbeat))
+                on_heartbeat(msgspec.convert(event.get("presence"), WorkerHeartbeat))
 
         with self.app.connection_for_read() as connection:
-            receiver = self.app.events.Receiver(connection, handlers={_PRESENCE: hear})
+            receiver = self.app.events.Receiver(connection, handlers={_HEARTBEAT_EVENT: on_event})
             receiver.connect_max_retries = len(self._options.urls)
-            receiver.on_iteration = lambda: setattr(receiver, "should_stop", over.is_set())
+            receiver.on_iteration = lambda: setattr(receiver, "should_stop", stopping.is_set())
             receiver.on_consume_ready = lambda *_, **__: on_ready()
             receiver.capture(wakeup=False)

@@ -1,4 +1,4 @@
-"""Feeds a worker from the broker, and tells the servers through it that the worker is there."""
+"""Feed a worker with launch offers from the Celery broker, and send its heartbeats through the broker."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from billiard.exceptions import RestartFreqExceeded
 from celery.worker import state
 
+from windward.async_utils import call_in_loop
 from windward.protocol.worker_api import WorkerHeartbeat
 from windward.worker.celery_broker import TASK_NAME, Broker, broker_queue_name
 from windward.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 ANNOUNCE_SECONDS = 1.5
 #: Celery tries again within a second or two, so it has recovered when it has logged no error for this long.
@@ -39,7 +39,7 @@ class _ErrorHandler(logging.Handler):
 
 
 class CeleryConsumer:
-    """Celery's own worker runs in a thread, with no pool: its task hands a launch over, and waits for room."""
+    """Runs Celery's worker in a thread. Its one task passes an offer to the `Worker`, and blocks while that is full."""
 
     def __init__(self, broker: Broker, worker: Worker) -> None:
         self._broker, self._worker, self._loop = broker, worker, asyncio.get_running_loop()
@@ -57,7 +57,7 @@ class CeleryConsumer:
         celery_log = logging.getLogger("celery.worker")
         celery_log.setLevel(logging.WARNING)
         celery_log.propagate = False
-        celery_log.addHandler(_ErrorHandler(lambda error: self._call_soon(self._on_consumer_error, error)))
+        celery_log.addHandler(_ErrorHandler(lambda error: call_in_loop(self._loop, self._on_consumer_error, error)))
         broker.app.task(launch, name=TASK_NAME, lazy=False, shared=False)
         self._celery = broker.app.WorkController(
             hostname=f"windward@{worker.about.name}",
@@ -67,19 +67,20 @@ class CeleryConsumer:
             without_heartbeat=True,
             without_mingle=True,
             without_gossip=True,
-            ready_callback=lambda _: self._call_soon(self._on_start, None),
+            ready_callback=lambda _: call_in_loop(self._loop, self._on_start, None),
         )
         self._thread = threading.Thread(target=self._consume, name="celery", daemon=True)
         self._thread.start()
 
     async def wait_until_started(self) -> None:
-        """Return once the worker takes messages. Raises if the broker refuses it."""
+        """Return once the worker takes messages. Raises if the broker rejects it."""
         error = await self._started
         if error:
             state.should_stop = 0
-            raise self._broker.unusable(error)
+            raise self._broker.startup_error(error)
 
     async def send_broker_heartbeats(self) -> NoReturn:
+        """Tell the servers which queues this worker serves and whether it is idle, until cancelled."""
         while True:
             if not self._thread.is_alive() and not self._worker.about.draining:
                 raise RuntimeError("Celery's consumer has ended.")
@@ -90,26 +91,27 @@ class CeleryConsumer:
             await asyncio.sleep(ANNOUNCE_SECONDS)
 
     async def announce(self, *, idle: bool = False, gone: bool = False) -> None:
+        """Send one heartbeat through the broker."""
         try:
             await asyncio.to_thread(self._broker.announce, WorkerHeartbeat(self._worker.about, idle, gone))
         except Exception as error:  # Each transport has errors of its own.
-            self._report(error)
+            self._log_error(error)
         else:
             if self._reported:
                 log.info("The broker answers again.")
             self._reported.clear()
 
     async def drain(self) -> None:
-        """Take nothing more, and return when the last task has ended."""
+        """Take no more launches, and return when the last one has ended."""
         state.should_stop = 0
         await self._worker.drain()
         await asyncio.to_thread(self._thread.join, 3)  # On its way out it puts back a message that it has just got.
         await self._worker.drain()
 
-    def _report(self, error: BaseException) -> None:
+    def _log_error(self, error: BaseException) -> None:
         """Log the first error of an outage, and any refusal that follows it."""
         cause = self._broker.describe(error)
-        if not self._reported or (self._broker.is_refusal(error) and cause not in self._reported):
+        if not self._reported or (self._broker.is_rejection(error) and cause not in self._reported):
             log.warning("The broker %s cannot be used: %s", self._broker.shown, cause)
             self._reported.add(cause)
 
@@ -118,22 +120,18 @@ class CeleryConsumer:
             self._started.set_result(error)
 
     def _on_consumer_error(self, error: BaseException) -> None:
-        # A refusal will not pass by itself. A broker that is away may come back, or be one of a failover list.
-        if self._broker.is_refusal(error) and not self._started.done():
+        # A refusal is permanent. An unreachable broker may come back, or be one of a failover list.
+        if self._broker.is_rejection(error) and not self._started.done():
             self._on_start(error)
         else:
             self._failed_at = time.monotonic()
-            self._report(error)
-
-    def _call_soon(self, call: Callable[[T], None], argument: T) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has ended.
-            self._loop.call_soon_threadsafe(call, argument)
+            self._log_error(error)
 
     def _consume(self) -> None:
         self._broker.app.set_current()  # Celery looks its task up in the thread's application.
         with contextlib.suppress(SystemExit):
             self._celery.start()
-        self._call_soon(self._on_start, RuntimeError("Celery's consumer has ended"))
+        call_in_loop(self._loop, self._on_start, RuntimeError("Celery's consumer has ended"))
 
     async def _accept(self, launch: str, token: str) -> None:
         self._worker.take(launch, token)

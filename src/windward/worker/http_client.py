@@ -1,4 +1,4 @@
-"""A worker's line to the servers. It stays with one for as long as that renews its leases, and then tries the next."""
+"""A worker's HTTP client. It uses one server for as long as that answers heartbeats, and then tries the next."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
+import tenacity
 
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node
@@ -35,29 +36,31 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 0.25
 #: A request can be lost on a link that stays open, but a large XCom takes long. So each try gets twice the time.
 FIRST_TIMEOUT, MAX_TIMEOUT = 20, 600
-#: Machines start in any order.
+#: How long a starting worker waits for a server, since machines start in any order.
 STARTUP_TIMEOUT = 30
-#: A server that stalled may be back before a worker hears of it. But after long, its address may be a stranger's.
+#: How long an unlisted server is still tried. It may only have stalled, but later its address may be reassigned.
 REMEMBER_SECONDS = 120
 
 
 class UnreachableError(Exception):
-    pass
+    """No server answered the request. Another try, or another server, may succeed."""
 
 
 class VersionMismatchError(UnreachableError):
-    """Something answers there, but no server of this version. During an upgrade, the next may be one."""
+    """What answers is not a server of this version. During an upgrade, the next server may be one."""
 
 
 class RejectedError(WindwardError):
-    pass
+    """A server or a proxy rejected the request, and would do so again."""
 
 
 class HttpClient:
+    """Sends a worker's requests, and fails over between the servers of an installation."""
+
     def __init__(self, base_url: str, secret: str) -> None:
-        self.is_reachable, self._is_refused = True, False
-        self._first, self._servers = base_url, [base_url]
-        self._last_named: dict[str, float] = {}
+        self.is_reachable, self._was_rejected = True, False
+        self._base_url, self._servers = base_url, [base_url]
+        self._last_listed: dict[str, float] = {}
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
@@ -70,112 +73,123 @@ class HttpClient:
         await self._session.close()
 
     async def greet(self, node: Node) -> None:
-        """Raises unless there is a server of this version at `[api] base_url`."""
-        deadline, fix = time.monotonic() + STARTUP_TIMEOUT, "Set [api] base_url to the address of a Windward server."
-        while True:
-            try:
-                async with asyncio.timeout(HEARTBEAT_TIMEOUT):
-                    await self._request("renew", node)
-                return
-            except VersionMismatchError as error:
-                raise WindwardError(f"{self._first} cannot be used: {error}. {fix}") from None
-            except (UnreachableError, TimeoutError) as error:
-                if time.monotonic() > deadline:
-                    raise WindwardError(
-                        f"{self._first} cannot be reached ({str(error) or 'no answer'}). {fix}"
-                    ) from None
-            await asyncio.sleep(2 * RETRY_SECONDS)
+        """Wait for a server of this version at `[api] base_url`, and raise if there is none."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: type(error) in (UnreachableError, TimeoutError)),
+            stop=tenacity.stop_after_delay(STARTUP_TIMEOUT),
+            wait=tenacity.wait_fixed(2 * RETRY_SECONDS),
+            reraise=True,
+        )
+        fix = "Set [api] base_url to the address of a Windward server."
+        try:
+            await retrying(self._send_heartbeat, node)
+        except VersionMismatchError as error:
+            raise WindwardError(f"{self._base_url} cannot be used: {error}. {fix}") from None
+        except (UnreachableError, TimeoutError) as error:
+            raise WindwardError(f"{self._base_url} cannot be reached ({str(error) or 'no answer'}). {fix}") from None
 
     async def renew_for(self, node: Node) -> HeartbeatResponse | None:
+        """Send one heartbeat. If it fails, switch to the next server and return None."""
         server = self._servers[0]
         try:
-            async with asyncio.timeout(HEARTBEAT_TIMEOUT):
-                renewal = msgspec.msgpack.decode(await self._request("renew", node), type=HeartbeatResponse)
+            response = msgspec.msgpack.decode(await self._send_heartbeat(node), type=HeartbeatResponse)
         except (UnreachableError, RejectedError, TimeoutError) as error:
             if self.is_reachable:
                 log.warning("The server %s cannot be used: %s", server, str(error) or "it does not answer")
             self.is_reachable = False
-            self._turn_from(server)
+            self._switch_from(server)
             return None
         if not self.is_reachable:
             log.info("The server %s answers.", server)
         self.is_reachable = True
-        self._learn(renewal.servers)
-        return renewal
+        self._update_servers(response.servers)
+        return response
 
-    async def claim(self, bid: ClaimRequest) -> ClaimResponse | None:
+    async def claim(self, request: ClaimRequest) -> ClaimResponse | None:
+        """Claim a launch. Return None if it is no longer on offer, or its token is rejected."""
         try:
-            assignment: ClaimResponse | None = await self._insist("claim", bid, ClaimResponse | None)
+            response: ClaimResponse | None = await self._retry_forever("claim", request, ClaimResponse | None)
         except RejectedError as error:
-            if not self._is_refused:
+            if not self._was_rejected:
                 log.warning("The server %s refuses a task: %s", self._servers[0], error)
-            self._is_refused = True
+            self._was_rejected = True
             return None
-        self._is_refused = False
-        self._learn(assignment.servers if assignment else [])
-        return assignment
+        self._was_rejected = False
+        self._update_servers(response.servers if response else [])
+        return response
 
-    async def files(self, wanted: SyncRequest) -> SyncResponse:
-        shipment: SyncResponse = await self._insist("files", wanted, SyncResponse)
-        return shipment
+    async def files(self, request: SyncRequest) -> SyncResponse:
+        """Fetch the code that this worker's launches need."""
+        response: SyncResponse = await self._retry_forever("files", request, SyncResponse)
+        return response
 
     async def post(self, post: TaskMessage) -> Reply:
+        """Send a launch's message until a server answers it."""
         try:
-            reply: Reply = await self._insist("post", post, Reply)
+            reply: Reply = await self._retry_forever("post", post, Reply)
         except RejectedError as error:
             return Reply(error=str(error))
         return reply
 
-    async def _insist(self, what: str, body: object, answer: Any) -> Any:
-        """Each of these can be repeated without harm."""
-        patience = FIRST_TIMEOUT
+    async def _send_heartbeat(self, node: Node) -> bytes:
+        async with asyncio.timeout(HEARTBEAT_TIMEOUT):
+            return await self._request("renew", node)
+
+    async def _retry_forever(self, endpoint: str, body: object, reply_type: Any) -> Any:
+        """Send a request until a server answers it, and return the decoded reply. It must be safe to repeat."""
+        timeout = FIRST_TIMEOUT
         while True:
-            server, request = self._servers[0], asyncio.create_task(self._request(what, body))
-            # One that is large enough to make renewals late must get through in the end.
-            if patience < MAX_TIMEOUT:
+            server, request = self._servers[0], asyncio.create_task(self._request(endpoint, body))
+            # A switch of servers cancels it, except at last: one so large that it delays heartbeats must get through.
+            if timeout < MAX_TIMEOUT:
                 self._requests.add(request)
             try:
-                done, _ = await asyncio.wait([request], timeout=patience)
+                done, _ = await asyncio.wait([request], timeout=timeout)
             finally:
                 self._requests.discard(request)
                 request.cancel()
             if not done or request.cancelled():
-                patience = min(2 * patience, MAX_TIMEOUT)
+                timeout = min(2 * timeout, MAX_TIMEOUT)
                 continue
             with contextlib.suppress(UnreachableError):
-                return msgspec.msgpack.decode(request.result(), type=answer)
-            self._turn_from(server)
+                return msgspec.msgpack.decode(request.result(), type=reply_type)
+            self._switch_from(server)
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _learn(self, servers: list[str]) -> None:
+    def _update_servers(self, servers: list[str]) -> None:
+        """Add the servers that a response lists, and drop those that have not been listed for a while."""
         others = [url for url in servers if self._may_use(url)]
         if others:
             now = time.monotonic()
-            lately = {url: then for url, then in self._last_named.items() if now - then < REMEMBER_SECONDS}
-            self._last_named = lately | dict.fromkeys(others, now)
-            self._servers = list(dict.fromkeys([self._servers[0], *others, *lately, self._first]))
+            recent = {
+                url: listed_at for url, listed_at in self._last_listed.items() if now - listed_at < REMEMBER_SECONDS
+            }
+            self._last_listed = recent | dict.fromkeys(others, now)
+            self._servers = list(dict.fromkeys([self._servers[0], *others, *recent, self._base_url]))
 
     def _may_use(self, url: str) -> bool:
         """Return whether another server's address can stand in for `[api] base_url`."""
-        if urlsplit(self._first).scheme == "https" and urlsplit(url).scheme != "https":
+        if urlsplit(self._base_url).scheme == "https" and urlsplit(url).scheme != "https":
             return False  # Secrets would travel in clear, and to a server that was not verified.
-        return is_loopback(self._first) or not is_loopback(url)
+        return is_loopback(self._base_url) or not is_loopback(url)
 
-    def _turn_from(self, server: str) -> None:
+    def _switch_from(self, server: str) -> None:
+        """Move on to the next server, and cancel the requests in flight so that they are sent there."""
         if server == self._servers[0] and len(self._servers) > 1:
             self._servers.append(self._servers.pop(0))
             for request in self._requests:
                 request.cancel()
 
-    async def _request(self, what: str, body: object) -> bytes:
-        url, headers = f"{self._servers[0]}{PATH}/{what}", {LAUNCH_HEADER: getattr(body, "launch", "")}
-        data = io.BytesIO(content) if len(content := wire.encode(body)) > 1 << 20 else content
+    async def _request(self, endpoint: str, body: object) -> bytes:
+        url, headers = f"{self._servers[0]}{PATH}/{endpoint}", {LAUNCH_HEADER: getattr(body, "launch", "")}
+        content = wire.encode(body)
+        data = io.BytesIO(content) if len(content) > 1 << 20 else content
         try:
             # A redirect would take the secret along.
             async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 content = await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-            raise VersionMismatchError("it is no http:// or https:// URL") from None
+            raise VersionMismatchError("it is not an http:// or https:// URL") from None
         except aiohttp.ClientConnectorCertificateError as error:
             raise VersionMismatchError(
                 f"its certificate is not trusted ({error.certificate_error}). If a private CA issued it, "
@@ -192,12 +206,12 @@ class HttpClient:
             raise RejectedError(
                 f"A proxy before {url} refuses a message this large. Raise its limit on a request's body."
             )
-        said = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
-        raise (UnreachableError if response.status >= 500 else VersionMismatchError)(said)
+        message = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
+        raise (UnreachableError if response.status >= 500 else VersionMismatchError)(message)
 
 
 def is_loopback(url: str) -> bool:
-    """Such an address means something only on the server's own machine."""
+    """Return whether the URL works only on the server's own machine."""
     host = urlsplit(url).hostname or ""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified

@@ -1,4 +1,4 @@
-"""Runs launches under leases: sends their reports and logs, renews the leases, and stops them before they expire."""
+"""Run launches under leases: send their reports and logs, renew the leases, and stop a launch whose lease runs out."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from typing import NoReturn, Protocol
 
 from msgspec.structs import replace
 
+from windward.async_utils import wait_for_event
 from windward.protocol.commands import WriteRequest
 from windward.protocol.fork_server import WATCHDOG_VARIABLE
 from windward.protocol.jobs import LaunchJob
@@ -23,115 +24,55 @@ from windward.worker.node_dir import NodeDir
 from windward.worker.supervisor.supervisor import Supervisor
 from windward.worker.supervisor.task_supervisor import RunningTasks, TaskSupervisor
 
-#: Nothing waits for progress, and a quick task's result saves it a request and a commit.
-PROGRESS_DELAY_SECONDS = 0.1
-LOG_SECONDS = 0.4
-LOG_BYTES_PER_POST = 1 << 20
-
-
-class LaunchReporter:
-    def __init__(self, launch: str, log: Path, deliver: Callable[[TaskMessage], Awaitable[Reply]]) -> None:
-        """`log` is where the supervisor writes, so an outage costs disk and no memory."""
-        self.on_progress: Callable[[Progress], None] = lambda _: None
-        self._launch, self._log, self._deliver = launch, log, deliver
-        self._serials, self._shipped = itertools.count(1), 0
-        self._told: list[Progress] = []
-        self._has_told, self._turn = asyncio.Event(), asyncio.Lock()
-
-    def tell(self, report: Report) -> None:
-        assert isinstance(report, Progress), "all other reports wait for their answer"
-        self._told.append(report)
-        self._has_told.set()
-        self.on_progress(report)
-
-    async def ask(self, message: Query | WriteRequest | Report) -> Reply:
-        if isinstance(message, FindTasks | GetExternalState):  # The asker's own start may not be stored yet.
-            await self._flush(None)
-        if isinstance(message, Query):
-            return await self._deliver(TaskMessage(launch=self._launch, serial=0, request=message))
-        if not isinstance(message, TaskWrite):
-            return Reply(error="Only a watcher may do that.")
-        return await self._flush(message)
-
-    async def keep_posting(self) -> NoReturn:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOG_SECONDS):
-                    await self._has_told.wait()
-            await asyncio.sleep(PROGRESS_DELAY_SECONDS)
-            await self._flush(None)
-
-    async def _flush(self, asked: TaskWrite | None) -> Reply:
-        async with self._turn:
-            told, self._told = self._told, []
-            self._has_told.clear()
-            # A log that grows faster than it can be sent must not keep a question waiting for ever.
-            end = self._log.stat().st_size if self._log.exists() else 0
-            while (lines := self._next_lines(end)) and self._shipped < end:
-                await self._deliver(
-                    TaskMessage(launch=self._launch, serial=next(self._serials), log=lines, progress=told)
-                )
-                told = []
-            if not (lines or told or asked):
-                return Reply()
-            return await self._deliver(
-                TaskMessage(launch=self._launch, serial=next(self._serials), log=lines, progress=told, request=asked)
-            )
-
-    def _next_lines(self, end: int) -> bytes:
-        """Whole ones, since the server masks them too."""
-        if self._shipped >= end:
-            return b""
-        with self._log.open("rb") as file:
-            file.seek(self._shipped)
-            data = file.read(min(end - self._shipped, LOG_BYTES_PER_POST))
-        data = data[: data.rfind(b"\n") + 1] or data
-        self._shipped += len(data)
-        return data
-
-
 HEARTBEAT_SECONDS = 2.0
-#: A renewal that takes longer counts as failed.
+#: A heartbeat that takes longer counts as failed.
 HEARTBEAT_TIMEOUT = 3.0
-#: Before a lease ends: TERM, then KILL, and in case this process is frozen, the warm parent's own TERM.
+#: Seconds before a lease expires: SIGTERM, then SIGKILL, and the fork server's own SIGTERM if this process is frozen.
 STOP_AHEAD, KILL_AHEAD, WATCHDOG_AHEAD = 10.0, 5.0, 6.0
+#: Progress is held back this long, so that a quick task sends it with its result, in one request and one commit.
+PROGRESS_DELAY_SECONDS = 0.1
+#: How often a growing log is sent.
+LOG_SECONDS = 0.4
+MAX_LOG_BYTES_PER_MESSAGE = 1 << 20
 
 
 class ServerClient(Protocol):
-    """The servers, as a holder of leases sees them."""
+    """How a lease holder reaches the servers."""
 
     async def post(self, post: TaskMessage) -> Reply:
-        """Returns once it is answered, however long that takes. If the lease is over, the reply is a refusal."""
+        """Send a message until it is answered, however long that takes. If the lease is over, the reply is an error."""
 
     async def renew(self) -> HeartbeatResponse | None:
-        """One try, of at most `RENEWAL_PATIENCE`."""
+        """Send one heartbeat, which renews the node's leases. Return None if it fails or times out."""
 
 
 def watchdog_env(lease_seconds: float) -> dict[str, str]:
-    """For the environment of a crew's runners."""
+    """Return the environment that makes a fork server kill its runners before their leases expire."""
     return {WATCHDOG_VARIABLE: str(lease_seconds - WATCHDOG_AHEAD)}
 
 
 @dataclass
 class _Lease:
-    #: When it was last known to be ours, on the monotonic clock.
-    since: float
+    #: When the lease was last known to be ours, on the monotonic clock.
+    renewed_at: float
     seconds: float
 
 
 class LeaseHolder(RunningTasks):
+    """Runs leased launches and sends heartbeats. If those fail, it stops each launch before another node may run it."""
+
     def __init__(
-        self, office: ServerClient, seat: NodeDir, group: asyncio.TaskGroup, on_renewal: Callable[[], None]
+        self, client: ServerClient, node_dir: NodeDir, group: asyncio.TaskGroup, on_renewal: Callable[[], None]
     ) -> None:
         super().__init__(group)
-        self._office, self._seat, self._on_renewal = office, seat, on_renewal
+        self._client, self._spool, self._on_renewal = client, node_dir.spool, on_renewal
         self._leases: dict[str, _Lease] = {}
         self._claiming: list[str] = []
-        self._disowning: set[str] = set()
+        self._releasing: set[str] = set()
 
     @contextlib.contextmanager
     def claiming(self, launch: str) -> Iterator[None]:
-        """Meanwhile its lease may be ours without a process, and must not be taken for one of a former life."""
+        """Mark a launch as being claimed, so that its lease is not mistaken for one from before a restart."""
         self._claiming.append(launch)
         try:
             yield
@@ -139,7 +80,8 @@ class LeaseHolder(RunningTasks):
             self._claiming.remove(launch)
 
     def has(self, launch: str) -> bool:
-        return launch in self._watches or launch in self._claiming or launch in self._disowning
+        """Return whether the launch is being claimed, run or released here."""
+        return launch in self._running or launch in self._claiming or launch in self._releasing
 
     def launch(
         self,
@@ -149,63 +91,137 @@ class LeaseHolder(RunningTasks):
         lease_seconds: float,
         on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> asyncio.Task[None]:
-        """`since` is a time, on the monotonic clock, at which the lease had not begun yet."""
+        """Start a launch whose lease this node holds. `since` is a monotonic time from before the lease began."""
         log = f"{job.id}/{uuid.uuid4().hex}.log"
-        link = LaunchReporter(job.id, self._seat.spool / log, self._office.post)
-        link.on_progress = on_progress
-        watch = TaskSupervisor(supervisor.with_link(link, self._seat.spool), replace(job, log=log))
-        if job.id in self._disowning:  # Its commit was confirmed late, and the scheduler is about to start another.
-            watch.stop("its lease has ended")
+        reporter = LaunchReporter(job.id, self._spool / log, self._client.post, on_progress)
+        task = TaskSupervisor(supervisor.with_link(reporter, self._spool), replace(job, log=log))
+        if job.id in self._releasing:  # Its commit was confirmed late, and the scheduler is about to start another.
+            task.stop("its lease has ended")
         self._leases[job.id] = _Lease(since, lease_seconds)
-        return self._begin(job.id, watch, self._see_through(job.id, watch, link))
+        return self._start(job.id, task, self._run(job.id, task, reporter))
 
     async def send_heartbeats(self) -> NoReturn:
-        self._group.create_task(self._stop_in_time())
+        """Keep the node's leases renewed, until cancelled."""
+        self._group.create_task(self._stop_before_expiry())
         while True:
             began = time.monotonic()
             await self._renew()
             await asyncio.sleep(began + HEARTBEAT_SECONDS - time.monotonic())
 
-    async def _see_through(self, launch: str, watch: TaskSupervisor, link: LaunchReporter) -> None:
+    async def _run(self, launch: str, task: TaskSupervisor, reporter: "LaunchReporter") -> None:
         # This process may have been frozen since it got the lease, and another may be running the task by now.
-        while time.monotonic() - self._leases[launch].since > HEARTBEAT_TIMEOUT and not watch.is_stopped:
+        while time.monotonic() - self._leases[launch].renewed_at > HEARTBEAT_TIMEOUT and not task.is_stopped:
             if not await self._renew():
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-        posting = self._group.create_task(link.keep_posting())
+        sending = self._group.create_task(reporter.send_periodically())
         try:
-            await watch.run()
+            await task.run()
         finally:
-            posting.cancel()
+            sending.cancel()
             del self._leases[launch]
-            shutil.rmtree(self._seat.spool / launch, ignore_errors=True)
+            shutil.rmtree(self._spool / launch, ignore_errors=True)
 
     async def _renew(self) -> bool:
-        asked_at, running, claiming = time.monotonic(), dict(self._watches), set(self._claiming)
-        if not (renewal := await self._office.renew()) or time.monotonic() - asked_at > HEARTBEAT_TIMEOUT:
+        """Send a heartbeat and act on its response. Return whether it succeeded."""
+        sent_at, running, claiming = time.monotonic(), dict(self._running), set(self._claiming)
+        response = await self._client.renew()
+        if not response or time.monotonic() - sent_at > HEARTBEAT_TIMEOUT:
             return False
         self._on_renewal()
-        for launch, (watch, _) in running.items():
-            if why := renewal.leases.get(launch, "its lease has ended"):
-                watch.stop(why, None if launch in renewal.leases else 1)
-            if launch in renewal.leases and (lease := self._leases.get(launch)):
-                lease.since = max(asked_at, lease.since)
-        for launch in renewal.leases.keys() - running.keys() - claiming:
+        for launch, task in running.items():
+            if launch not in response.leases:
+                task.stop("its lease has ended", 1)
+                continue
+            if why := response.leases[launch]:
+                task.stop(why)
+            if lease := self._leases.get(launch):
+                lease.renewed_at = max(sent_at, lease.renewed_at)
+        for launch in response.leases.keys() - running.keys() - claiming:
             if not self.has(launch):
-                self._disowning.add(launch)
-                self._group.create_task(self._disown(launch))
+                self._releasing.add(launch)
+                self._group.create_task(self._release(launch))
         return True
 
-    async def _disown(self, launch: str) -> None:
-        """It is from before a restart. Taking the seat has ended its process."""
-        await self._office.post(
-            TaskMessage(launch=launch, serial=LAST_SERIAL, request=Interrupted(launch, "its supervisor died"))
-        )
-        self._disowning.discard(launch)
+    async def _release(self, launch: str) -> None:
+        """Report a launch left from before a restart as interrupted. Its process was killed at start-up."""
+        report = Interrupted(launch, "its supervisor died")
+        await self._client.post(TaskMessage(launch=launch, serial=LAST_SERIAL, request=report))
+        self._releasing.discard(launch)
 
-    async def _stop_in_time(self) -> NoReturn:
+    async def _stop_before_expiry(self) -> NoReturn:
         while True:
             await asyncio.sleep(0.5)
             for launch, lease in self._leases.items():
-                if (left := lease.since + lease.seconds - time.monotonic()) < STOP_AHEAD:
+                remaining = lease.renewed_at + lease.seconds - time.monotonic()
+                if remaining < STOP_AHEAD:
                     why = f"no server could be reached for {lease.seconds - STOP_AHEAD:g} s"
-                    self._watches[launch][0].stop(why, max(left - KILL_AHEAD, 0.1))
+                    self._running[launch].stop(why, max(remaining - KILL_AHEAD, 0.1))
+
+
+class LaunchReporter:
+    """Sends a leased launch's reports, requests and log to the servers, as numbered messages that are applied once."""
+
+    def __init__(
+        self,
+        launch: str,
+        log: Path,
+        send: Callable[[TaskMessage], Awaitable[Reply]],
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        """`log` is the file that the supervisor writes, so an outage costs disk space and no memory."""
+        self._launch, self._log, self._send, self._on_progress = launch, log, send, on_progress
+        self._serials, self._log_offset = itertools.count(1), 0
+        self._progress: list[Progress] = []
+        self._has_progress, self._lock = asyncio.Event(), asyncio.Lock()
+
+    def tell(self, report: Report) -> None:
+        assert isinstance(report, Progress), "all other reports wait for their reply"
+        self._progress.append(report)
+        self._has_progress.set()
+        self._on_progress(report)
+
+    async def ask(self, message: Query | WriteRequest | Report) -> Reply:
+        if isinstance(message, FindTasks | GetExternalState):  # The task's own start may not be stored yet.
+            await self._flush(None)
+        if isinstance(message, Query):
+            return await self._send(TaskMessage(launch=self._launch, serial=0, request=message))
+        if not isinstance(message, TaskWrite):
+            return Reply(error="Only a watcher may do that.")
+        return await self._flush(message)
+
+    async def send_periodically(self) -> NoReturn:
+        """Send new progress and log lines, until cancelled."""
+        while True:
+            await wait_for_event(self._has_progress, LOG_SECONDS)
+            await asyncio.sleep(PROGRESS_DELAY_SECONDS)
+            await self._flush(None)
+
+    async def _flush(self, request: TaskWrite | None) -> Reply:
+        """Send the pending progress and log, with the request in the last message, and return its reply."""
+        async with self._lock:
+            progress, self._progress = self._progress, []
+            self._has_progress.clear()
+            # A log that grows faster than it can be sent must not keep a request waiting for ever.
+            end = self._log.stat().st_size if self._log.exists() else 0
+            while (lines := self._read_log(end)) and self._log_offset < end:
+                await self._send(
+                    TaskMessage(launch=self._launch, serial=next(self._serials), log=lines, progress=progress)
+                )
+                progress = []
+            if not (lines or progress or request):
+                return Reply()
+            serial = next(self._serials)
+            return await self._send(
+                TaskMessage(launch=self._launch, serial=serial, log=lines, progress=progress, request=request)
+            )
+
+    def _read_log(self, end: int) -> bytes:
+        """Return the next part of the log, as whole lines, since the server masks them too."""
+        if self._log_offset >= end:
+            return b""
+        with self._log.open("rb") as file:
+            file.seek(self._log_offset)
+            data = file.read(min(end - self._log_offset, MAX_LOG_BYTES_PER_MESSAGE))
+        data = data[: data.rfind(b"\n") + 1] or data
+        self._log_offset += len(data)
+        return data

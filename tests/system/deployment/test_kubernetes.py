@@ -385,7 +385,7 @@ def test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent(cluster,
 
     async def follow(proxy):
         client = calls.Cluster(load_settings(environ=environment).kubernetes_executor)
-        assert list(client.changes("dag_id=nothing", "1")) == []
+        assert list(client.watch_pods("dag_id=nothing", "1")) == []
         cluster.call("POST", PODS, bare_pod("before", installation := uuid.uuid4().hex))
         seen = asyncio.Queue()
         view = PodInformer(client, installation, lambda pod: seen.put_nowait(pod.name))

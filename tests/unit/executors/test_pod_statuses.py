@@ -50,7 +50,7 @@ RUNNING, UNKNOWN = {"running": {}}, ended(137, "ContainerStatusUnknown")
     ],
 )
 def test_a_status_is_read_in_the_clusters_own_words(pod, stage, words):
-    assert (pod.stage, pod.words) == (stage, words)
+    assert (pod.stage, pod.detail) == (stage, words)
 
 
 @pytest.mark.parametrize(

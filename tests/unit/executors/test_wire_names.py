@@ -5,8 +5,8 @@ from windward.model.nodes import NodeKind
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWNER_VARIABLE, WATCHDOG_VARIABLE
 from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE
 from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER
-from windward.worker import node_dir as seats
 from windward.worker.celery_broker import TASK_NAME, Broker, ConnectionOptions, broker_queue_name
+from windward.worker.node_dir import acquire_node_dir
 
 
 def test_the_celery_task_its_queues_and_its_exchange_keep_their_names():
@@ -34,6 +34,6 @@ def test_runners_keep_their_environment_variables():
 
 
 def test_a_node_keeps_its_files_where_a_restart_finds_them(tmp_path):
-    with seats.acquire_node_dir(tmp_path, NodeKind("server")) as node_dir:
+    with acquire_node_dir(tmp_path, NodeKind("server")) as node_dir:
         assert (tmp_path / "nodes" / "server-0" / "seat").is_file()
         assert node_dir.spool == tmp_path / "nodes" / "server-0" / "spool"

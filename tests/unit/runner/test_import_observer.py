@@ -26,6 +26,8 @@ VOLATILE = {
     "import ctypes; PID = ctypes.CDLL(None).getpid()": "reads its process id",
     "import uuid; ID = uuid.uuid4()": "draws a random value",
     "import secrets; KEY = secrets.token_hex()": "draws a random value",
+    "import functools, os; KEY = functools.partial(os.urandom, 8)()": "draws a random value",
+    "import ctypes; FILL = ctypes.CDLL(None).getentropy": "draws a random value",
     "import random; PICK = random.Random().choice('abc')": "draws a random value",
     "import numpy; RNG = numpy.random.default_rng()": "draws a random value",
     "import random; JITTER = random.random()": "seeds or draws from a global random generator",
@@ -54,7 +56,16 @@ STABLE = [
     "import socket; socket.socket().close()",
     "import pandas, boto3, requests, sqlalchemy",
 ]
+#: Each makes the path of the file `old` as it would for a call to C, without opening it in Python.
+READ_BY_COMPILED_CODE = {
+    "c_constant": "PARTS = 'ROOT/old'.encode()",
+    "c_joined": "import os; os.path.join(os.getcwd(), 'old').encode()",
+    "c_global": "import os; PATH = f'{os.getcwd()}/old'",
+    "c_environment": "import os; os.environ['SSL_CERT_FILE'].encode()",
+    "c_certificates": "import ssl; ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_default_verify_paths()",
+}
 MODULES = {
+    **READ_BY_COMPILED_CODE,
     **{f"volatile_{number}": text for number, text in enumerate(VOLATILE)},
     **{f"stable_{number}": text for number, text in enumerate(STABLE)},
     "reads": "import os; open('old').close(); os.path.exists('missing'); os.listdir('.')",
@@ -75,17 +86,24 @@ CASES = {
 
 OBSERVE = """
 import json, os, sys
-from windward.runner import import_observer, preload as warming
+from windward.protocol.fork_server import ImportInputs
+from windward.runner import import_observer, preload
 
-warming.warm_the_basics()
+events = []
+on_audit_event = import_observer.ImportObserver._on_audit_event
+import_observer.ImportObserver._on_audit_event = lambda *args: (events.append(args[1]), on_audit_event(*args))
+preload.import_sdk()
 import numpy, pydantic.main
 for case, libraries in json.loads(sys.argv[1]).items():
     if not os.fork():
         import_observer.RECENT_CHANGE_SECONDS = 600 if case == "reads_new" else 0
-        observer = warming.preload(libraries)
-        unfit = warming.unfit_report(observer)
+        observer = preload.preload(libraries, ImportInputs({}, {}))
+        events.clear()
+        sys.audit('task')
+        unfit = preload.cannot_preload_report(observer)
         found = {"volatile": unfit.volatile, "instead": unfit.instead} if unfit else {"volatile": {}}
-        print(json.dumps([case, found | {"files": list(observer.inputs.data_files)}]), flush=True)
+        found |= {"files": list(observer.inputs.data_files), "later_events": events}
+        print(json.dumps([case, found]), flush=True)
         os._exit(0)
     os.wait()
 """
@@ -101,10 +119,11 @@ def observed(root):
     (root / "site-packages" / "package").mkdir(parents=True)
     (root / "folder").mkdir()
     for name, text in MODULES.items():
-        (root / "site-packages" / f"{name}.py").write_text(text)
+        (root / "site-packages" / f"{name}.py").write_text(text.replace("ROOT", str(root)))
     for name in ("old", "new", "folder/not_installed.py"):
         (root / name).touch()
     paths = {"PYTHONPATH": f"{root}/site-packages:{root}/folder", "WINDWARD_HOME": str(root / "home")}
+    paths["SSL_CERT_FILE"] = str(root / "old")
     command = [sys.executable, "-P", "-c", OBSERVE, json.dumps(CASES)]
     output = subprocess.check_output(command, cwd=root, env=clean_environment() | paths, text=True)
     return dict(map(json.loads, output.splitlines()))
@@ -121,7 +140,18 @@ def test_a_module_whose_import_always_gives_the_same_is_preloaded(observed):
 
 
 def test_files_that_are_read_listed_or_missing_are_inputs(observed, root):
-    assert observed["reads"] == {"volatile": {}, "files": [str(root / name) for name in ("old", "missing", ".")]}
+    assert observed["reads"]["volatile"] == {}
+    assert observed["reads"]["files"] == [str(root / name) for name in ("old", "missing", ".")]
+
+
+@pytest.mark.parametrize("case", READ_BY_COMPILED_CODE)
+def test_a_file_that_compiled_code_reads_is_an_input(observed, root, case):
+    assert observed[case]["volatile"] == {}
+    assert str(root / "old") in observed[case]["files"]
+
+
+def test_the_observer_runs_no_code_in_tasks(observed):
+    assert observed["plain"]["later_events"] == []
 
 
 def test_a_file_that_has_just_changed_is_read_by_each_task(observed, root):

@@ -156,7 +156,7 @@ def test_what_a_mapper_gets_wrong_costs_only_that_event(sim, given):
 
 
 def test_a_wide_fan_out_is_taken_in_parts_and_loses_nothing(sim, monkeypatch):
-    monkeypatch.setattr("windward.runner.timetables.MAX_PLACES", 5)
+    monkeypatch.setattr("windward.runner.timetables.MAX_TARGETS", 5)
     monkeypatch.setattr("windward.scheduler.assets.partitions.RUNS_PER_STEP", 3)
     dag = consumer(sim, WEEK)
     events = [emit(sim, f"2024-01-{day:02}T00:00:00") for day in (1, 8, 15)]

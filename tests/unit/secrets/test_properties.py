@@ -68,7 +68,7 @@ def test_no_cut_into_chunks_or_into_lines_shows_a_part_of_a_secret(case, sizes, 
 def test_text_that_is_cut_before_and_after_masking_shows_no_part_of_a_secret(case, kept, sent):
     secrets, text = case
 
-    shown = ProcessOutput(Masker(secrets), None, []).shown(text[:sent], kept, sent)
+    shown = ProcessOutput(Masker(secrets), None, []).masked_text(text[:sent], kept, sent)
 
     assert leaks(shown) == []
     assert len(shown) <= kept

@@ -59,9 +59,7 @@ def _of_file(
     found = {each for each in found if not cross_dag.is_silenced(linecache.getline(each.path, each.line))}
     if error := file.error:
         path, line = (error.frames[0].path, error.frames[0].line) if error.frames else (file.path, 1)
-        found = {
-            each for each in found if (each.path, each.line, each.mistake) != (path, line, LintRule.MISSING_IMPORT)
-        }
+        found = {each for each in found if (each.path, each.line, each.rule) != (path, line, LintRule.MISSING_IMPORT)}
         found.add(Finding(path, line, LintRule.DOES_NOT_LOAD, str(error), is_error=True))
     coming: dict[str, list[Interval]] = {}
     for dag in own:
@@ -81,11 +79,11 @@ def _of_file(
                 "file": each.path,
                 "line": each.line,
                 "severity": "error" if each.is_error else "warning",
-                "kind": each.mistake,
+                "kind": each.rule,
                 "message": each.message,
             }
             for each in sorted(found)
-            if each.mistake not in ignored
+            if each.rule not in ignored
         ],
     }
 

@@ -1,1 +1,1 @@
-"""A pod for each launch."""
+"""The Kubernetes executor, which runs each launch in its own pod."""

@@ -1,4 +1,4 @@
-"""The calls that we make to the Kubernetes API, all about the pods of one namespace. Each of them blocks."""
+"""A client for the Kubernetes API, limited to the pods of one namespace. Every call blocks."""
 
 import contextlib
 import json
@@ -16,20 +16,22 @@ from windward.settings.schema import KubernetesExecutor as Options
 
 T = TypeVar("T")
 
-#: All that we do with pods.
+#: The permissions on pods that the executor needs.
 VERBS = ("create", "delete", "list", "watch")
 CONNECT_SECONDS, REQUEST_SECONDS = 5, 35
 #: The cluster is asked to end a watch after the first. One that is silent for the second is given up.
 WATCH_SECONDS, SILENCE_SECONDS = 50, 60
 _PAGE = 500
 
-#: Its annotations differ from one version to the next, and the older have none.
+#: The library's type annotations differ from one version to the next, and the older have none.
 _client: Any = kubernetes
 
 
 class ClusterError(Exception):
-    def __init__(self, words: str, status: int = 0, reason: str = "") -> None:
-        super().__init__(" ".join(words.split()))
+    """A call to the Kubernetes API has failed."""
+
+    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
+        super().__init__(" ".join(message.split()))
         #: 0 if there was no answer.
         self.status = status
         #: The cluster's name for the kind of failure, such as `AlreadyExists` or `Conflict`.
@@ -37,7 +39,7 @@ class ClusterError(Exception):
 
     @property
     def is_invalid(self) -> bool:
-        """The manifest is wrong in itself. A policy or a webhook that denies it uses the same statuses."""
+        """Whether the manifest itself is wrong. A policy or a webhook that denies it uses the same statuses."""
         return self.status in (400, 422) and " denied " not in str(self)
 
     @property
@@ -46,8 +48,10 @@ class ClusterError(Exception):
 
 
 class Cluster:
+    """The pods of one namespace."""
+
     def __init__(self, options: Options) -> None:
-        """Reads the credentials, and connects to nothing yet."""
+        """Read the credentials, without connecting yet."""
         self.namespace, self._pods = options.namespace, f"/api/v1/namespaces/{options.namespace}/pods"
         if not re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", options.namespace):
             raise WindwardError(
@@ -60,7 +64,8 @@ class Cluster:
         # The typed client would refuse fields that are newer than itself, and is slow to build its objects.
         self._api = _client.dynamic.DynamicClient(_client.client.ApiClient(configuration), discoverer=lambda *_: None)
 
-    def may(self, verb: str) -> bool:
+    def is_allowed(self, verb: str) -> bool:
+        """Return whether our account may use this verb on pods."""
         review = {"spec": {"resourceAttributes": {"namespace": self.namespace, "resource": "pods", "verb": verb}}}
         return bool(
             self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"]
@@ -76,22 +81,24 @@ class Cluster:
                 raise
 
     def delete(self, name: str) -> None:
-        with _unless(404):
+        """Delete the pod, if it exists."""
+        with _ignoring_status(404):
             self._call("DELETE", f"{self._pods}/{name}")
 
-    def listing(self, selector: str, read: Callable[[Manifest], T]) -> tuple[list[T], str]:
-        """What `read` makes of each pod, and the version from which to watch."""
-        found, position = list[T](), None
+    def list_pods(self, selector: str, read: Callable[[Manifest], T]) -> tuple[list[T], str]:
+        """Return what `read` makes of each pod, and the resource version from which to watch."""
+        found, page_token = list[T](), None
         while True:
-            page = self._call("GET", self._pods, labelSelector=selector, limit=_PAGE, **{"continue": position})
+            page = self._call("GET", self._pods, labelSelector=selector, limit=_PAGE, **{"continue": page_token})
             found += map(read, page["items"])
-            if not (position := page["metadata"].get("continue")):
+            page_token = page["metadata"].get("continue")
+            if not page_token:
                 return found, page["metadata"]["resourceVersion"]
 
-    def changes(self, selector: str, version: str) -> Iterator[tuple[Manifest, bool]]:
-        """Each pod that changes, and whether it is gone. Whenever this ends, the caller must list them again."""
+    def watch_pods(self, selector: str, version: str) -> Iterator[tuple[Manifest, bool]]:
+        """Yield each pod that changes, and whether it is gone. When this ends, the caller must list the pods again."""
         query = {"labelSelector": selector, "resourceVersion": version, "watch": "true"}
-        with _unless(410), _explained(), contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
+        with _ignoring_status(410), _as_cluster_error(), contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
             response = self._open("GET", self._pods, None, query | {"timeoutSeconds": WATCH_SECONDS}, SILENCE_SECONDS)
             with contextlib.closing(response):
                 for event in map(json.loads, response):
@@ -100,10 +107,10 @@ class Cluster:
                     yield event["object"], event["type"] == "DELETED"
 
     def _call(self, method: str, path: str, body: Manifest | None = None, **query: Any) -> Any:
-        with _explained():
+        with _as_cluster_error():
             return json.loads(self._open(method, path, body, query, REQUEST_SECONDS).data)
 
-    def _open(self, method: str, path: str, body: Manifest | None, query: dict[str, Any], patience: float) -> Any:
+    def _open(self, method: str, path: str, body: Manifest | None, query: dict[str, Any], timeout: float) -> Any:
         return self._api.request(
             method,
             path,
@@ -111,14 +118,16 @@ class Cluster:
             query_params=[(key, value) for key, value in query.items() if value is not None],
             content_type="application/json",
             serialize=False,
-            _request_timeout=(CONNECT_SECONDS, patience),
+            _request_timeout=(CONNECT_SECONDS, timeout),
         )
 
 
 def _configuration(options: Options) -> Any:
     configuration = _client.client.Configuration()
     path = options.config_file and os.path.expanduser(options.config_file)
-    in_cluster = not (path or options.cluster_context) if options.in_cluster is None else options.in_cluster
+    in_cluster = options.in_cluster
+    if in_cluster is None:
+        in_cluster = not (path or options.cluster_context)
     if in_cluster:
         try:
             _client.config.load_incluster_config(configuration)
@@ -134,17 +143,17 @@ def _configuration(options: Options) -> Any:
         _client.config.load_kube_config(path, options.cluster_context, configuration, persist_config=False)
     except Exception as error:  # It trusts the file's shape, and so can raise anything.
         # A YAML error would quote the file, which has credentials.
-        said = str(error).partition("\n")[0] if isinstance(error, _client.config.ConfigException) else ""
-        said = getattr(error, "strerror", said) or "It is not a kubeconfig"
+        problem = str(error).partition("\n")[0] if isinstance(error, _client.config.ConfigException) else ""
+        problem = getattr(error, "strerror", problem) or "It is not a kubeconfig"
         raise WindwardError(
-            f"The kubeconfig {path or 'of this user'} cannot be used. {said.rstrip('.')}. "
+            f"The kubeconfig {path or 'of this user'} cannot be used. {problem.rstrip('.')}. "
             "Check [kubernetes_executor] config_file and cluster_context."
         ) from None
     return configuration
 
 
 @contextlib.contextmanager
-def _unless(status: int) -> Iterator[None]:
+def _ignoring_status(status: int) -> Iterator[None]:
     try:
         yield
     except ClusterError as error:
@@ -153,19 +162,19 @@ def _unless(status: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_cluster_error() -> Iterator[None]:
     try:
         yield
     except ClusterError:
         raise
     except _client.client.ApiException as error:
-        words, reason = str(error.reason), ""
+        message, reason = str(error.reason), ""
         with contextlib.suppress(ValueError, TypeError, KeyError):
             body = json.loads(error.body)
-            words, reason = body["message"], body.get("reason", "")
-        raise ClusterError(words, error.status or 0, reason) from None
+            message, reason = body["message"], body.get("reason", "")
+        raise ClusterError(message, error.status or 0, reason) from None
     except (ValueError, KeyError, TypeError):
-        raise ClusterError("what answers there is no Kubernetes API") from None
+        raise ClusterError("what answers there is not a Kubernetes API") from None
     except Exception as error:  # From the network, or from a plugin that fetches credentials.
         cause = getattr(error.__cause__, "strerror", None) or re.sub(r"<.*?>|\w+Connection\w*\(.*?\):", "", str(error))
         raise ClusterError(cause or type(error).__name__) from None

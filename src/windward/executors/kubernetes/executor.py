@@ -1,17 +1,16 @@
 """The Kubernetes executor: check the cluster at start-up, and keep one pod for each launch."""
 
 import asyncio
-import concurrent.futures
-import contextlib
 import logging
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from windward.async_utils import service_group
+import tenacity
+
+from windward.async_utils import service_group, to_daemon_thread
 from windward.executors.base import ExecutorListener, ExecutorReport
 from windward.executors.kubernetes import pod_status
 from windward.executors.kubernetes.cluster import VERBS, Cluster, ClusterError
@@ -30,228 +29,16 @@ from windward.worker.http_client import is_loopback
 log = logging.getLogger(__name__)
 
 REVIEW_SECONDS = 0.5
-#: A pod makes its last report a moment before it exits.
+#: How long a pod may take to exit after its last report.
 LINGER_SECONDS = 10.0
 #: A call that failed is made again at doubling intervals, up to this.
 MAX_RETRY_SECONDS = 10.0
 CALLS_AT_ONCE = 8
-_SETBACKS_REMEMBERED = 1000
+#: For how many attempts the fate of the last pod is remembered.
+_MAX_LAST_PODS = 1000
 _ENDED = (PodStage.REMOVED, PodStage.FAILED, PodStage.EXITED)
 _TIMEOUT = "[kubernetes_executor] worker_pods_pending_timeout"
-
-
-@dataclass(eq=False)
-class _Launch:
-    offer: Offer
-    name: str
-    #: The pending timeout counts from here. Like all times here, it is on the monotonic clock.
-    since: float
-    #: What became of the attempt's last pod.
-    setback: str = ""
-    making: asyncio.Task[None] | None = None
-    refusal: ClusterError | None = None
-    #: A time at which its pod existed.
-    made_at: float | None = None
-    pod: PodStatus | None = None
-    told: Reason | None = None
-    is_decided: bool = False
-
-
-class KubernetesExecutor:
-    def __init__(self, settings: Settings, cluster: Cluster, listener: ExecutorListener) -> None:
-        self._settings, self._options = settings, settings.kubernetes_executor
-        self._cluster, self._listener = cluster, listener
-        self._view = PodInformer(cluster, listener.installation, self._saw)
-        #: By the name of the pod.
-        self._launches: dict[str, _Launch] = {}
-        self._names: dict[str, str] = {}
-        #: The pods that have no launch and cannot stay as they are, each with how long it may take to end by itself.
-        self._spare: dict[str, float] = {}
-        self._deleting: set[str] = set()
-        self._setbacks: OrderedDict[object, tuple[str, float]] = OrderedDict()
-        self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
-        self._group: asyncio.TaskGroup | None = None
-
-    def offer(self, offer: Offer) -> None:
-        name = self._names[offer.id] = pod_name(offer)
-        if not (launch := self._launches.get(name)):
-            setback, since = self._setbacks.pop(_attempt_of(offer), ("", time.monotonic()))
-            launch = self._launches[name] = _Launch(offer, name, since, setback)
-        # What it was told may have been refused, or lost with a transaction.
-        launch.offer, launch.told, launch.is_decided = offer, None, False
-        self._review(launch)
-
-    def release(self, launch: str) -> None:
-        if name := self._names.pop(launch, None):
-            over = self._launches.pop(name)
-            if over.making:
-                over.making.cancel()  # If its call goes through all the same, the view shows a spare pod.
-            self._spare[name] = time.monotonic() + LINGER_SECONDS * over.offer.taken
-            self._sweep(name)
-
-    async def run(self) -> None:
-        self._view.open()
-        try:
-            async with service_group() as self._group:
-                while True:
-                    await asyncio.sleep(REVIEW_SECONDS)
-                    for launch in list(self._launches.values()):
-                        self._review(launch)
-                    for name in list(self._spare):
-                        self._sweep(name)
-        finally:
-            self._group = None
-            self._view.close()
-
-    def _saw(self, pod: PodStatus) -> None:
-        if launch := self._launches.get(pod.name):
-            launch.pod = pod
-            self._review(launch)
-        self._sweep(pod.name)
-
-    def _review(self, launch: _Launch) -> None:
-        launch.pod = self._view.pods.get(launch.name, launch.pod)
-        if launch.is_decided or not self._group:
-            return
-        if launch.offer.taken:
-            self._decide(launch, *pod_status.reports_for_claimed(launch.offer.id, launch.pod) if launch.pod else ())
-        elif self._view.trouble:
-            launch.since = time.monotonic()
-            self._explain(launch, Reason(ReasonCode.NO_CLUSTER, detail=self._view.trouble))
-        elif self._view.listed_at is not None:
-            self._review_unclaimed(launch, self._view.listed_at)
-
-    def _review_unclaimed(self, launch: _Launch, listed_at: float) -> None:
-        offer, pod, timeout = launch.offer, launch.pod, self._options.worker_pods_pending_timeout
-        report = pod and pod_status.report_for_unclaimed(offer.id, pod)
-        if not report and launch.name not in self._view.pods and (pod or (launch.made_at or listed_at) < listed_at):
-            report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
-        is_over_quota = launch.refusal and launch.refusal.is_over_quota
-        if is_over_quota and any(each.offer.taken for each in self._launches.values()):
-            launch.since = time.monotonic()  # Our own pods will make room.
-        reason = _reason(launch)
-        if time.monotonic() - launch.since > timeout and not isinstance(report, Finished):
-            said = f"its pod {launch.name} did not start within {timeout:g} s, which is {_TIMEOUT} ({reason.detail})"
-            report = pod_status.failed_report(offer.id, Failure("PodPending", said))
-        if report:
-            self._recall(launch, report)
-        elif pod or launch.making:
-            self._explain(launch, reason)
-        elif self._group:
-            launch.making = self._group.create_task(self._make(launch))
-
-    async def _make(self, launch: _Launch) -> None:
-        def create() -> None:
-            self._cluster.create(pod_for(offer, self._settings, self._listener.installation, self._listener.epoch))
-
-        offer, pause = launch.offer, REVIEW_SECONDS
-        if launch.setback:  # A node that turns every pod away must not be asked as fast as it answers.
-            await asyncio.sleep(pause)
-        while not launch.pod and not launch.offer.taken:
-            try:
-                await self._call(create)
-            except Exception as error:  # Whatever a task's own template leads to, it harms only that task.
-                if not isinstance(error, ClusterError) or error.is_invalid:
-                    self._recall(launch, pod_status.failed_report(offer.id, Failure("InvalidPod", str(error))))
-                    launch.making = None
-                    return
-                launch.refusal = error
-            else:
-                launch.made_at = time.monotonic()
-                break
-            await asyncio.sleep(pause := min(2 * pause, MAX_RETRY_SECONDS))
-        launch.refusal = None
-
-    def _explain(self, launch: _Launch, reason: Reason) -> None:
-        if reason != launch.told:
-            launch.told = reason
-            self._listener.tell(OfferDelayed(launch.offer.id, reason))
-
-    def _recall(self, launch: _Launch, report: NotStarted | Interrupted | Finished) -> None:
-        if not isinstance(report, Finished):
-            words = launch.pod.words if launch.pod and launch.pod.stage in _ENDED else "Deleted"
-            # A failure is counted, and so ends by itself. A removal is free, and only the timeout ends those.
-            since = launch.since if isinstance(report, Interrupted) else time.monotonic()
-            self._setbacks[_attempt_of(launch.offer)] = words, since
-            if len(self._setbacks) > _SETBACKS_REMEMBERED:
-                self._setbacks.popitem(last=False)
-        self._decide(launch, OfferRevoked(launch.offer.id, report))
-
-    def _decide(self, launch: _Launch, *news: ExecutorReport) -> None:
-        for each in news:
-            launch.is_decided = True
-            self._listener.tell(each)
-
-    def _sweep(self, name: str) -> None:
-        pod, until = self._view.pods.get(name), self._spare.pop(name, time.monotonic() + LINGER_SECONDS)
-        # A pod of a later epoch shows that another server schedules by now, and has launches that we know nothing of.
-        if not pod or pod.is_terminating or pod.epoch > self._listener.epoch or name in self._launches:
-            return
-        options = self._options
-        is_unwanted = options.delete_worker_pods and (
-            options.delete_worker_pods_on_failure or pod.stage is PodStage.EXITED
-        )
-        if pod.is_idle and not is_unwanted:
-            return
-        self._spare[name] = until
-        is_due = pod.is_idle or pod.is_dead or self._has_overstayed(pod, until)
-        if is_due and self._group and name not in self._deleting:
-            self._deleting.add(name)
-            self._group.create_task(self._delete(name))
-
-    def _has_overstayed(self, pod: PodStatus, until: float) -> bool:
-        """Return whether to delete a pod that has no launch here and has not ended."""
-        if pod.base_url in (None, self._settings.base_url):
-            return time.monotonic() >= until
-        # A copy of a database has the same installation id, so this pod may have its launch in the other.
-        # If it has none there, it ends by itself once it runs, and any server gives up on it at the pending timeout.
-        timeout = self._options.worker_pods_pending_timeout
-        return pod.stage is not PodStage.RUNNING and time.monotonic() >= until + timeout
-
-    async def _delete(self, name: str) -> None:
-        try:
-            await self._call(partial(self._cluster.delete, name))
-        except ClusterError as error:
-            if not self._view.trouble:
-                log.warning("The pod %s cannot be deleted: %s", name, error)
-        await asyncio.sleep(MAX_RETRY_SECONDS)  # If the view still has it by then, it is tried again.
-        self._deleting.discard(name)
-
-    async def _call(self, call: Callable[[], None]) -> None:
-        """In a thread that no exit waits for, as it would for one of a pool."""
-        done: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-        def work() -> None:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
-                try:
-                    call()
-                except Exception as error:
-                    done.set_exception(error)
-                else:
-                    done.set_result(None)
-
-        async with self._turns:
-            threading.Thread(target=work, name="pods", daemon=True).start()
-            await asyncio.wrap_future(done)
-
-
-def _reason(launch: _Launch) -> Reason:
-    pod, refusal = launch.pod, launch.refusal
-    if refusal and not pod:
-        is_stuck = refusal.status in (400, 401, 403, 404, 422) and not refusal.is_over_quota
-        words = str(refusal).removeprefix(f'pods "{launch.name}" is forbidden: ')
-    else:
-        is_stuck, words = bool(pod and pod.stage is PodStage.STUCK), pod.words if pod else "Pending"
-    if launch.setback and not is_stuck and launch.setback != words:
-        words = f"{words}; its last pod ended with: {launch.setback}"
-    return Reason(ReasonCode.POD_STUCK if is_stuck else ReasonCode.POD, launch.name, words)
-
-
-def _attempt_of(offer: Offer) -> object:
-    """The same for a launch and for the one that takes its place."""
-    return offer.dag_id, offer.run_id, offer.task_id, offer.map_index, offer.try_number
-
-
+#: The offer whose pod is tried in a dry run at start-up.
 _SAMPLE = Offer(
     id="sample",
     executor=ExecutorName.KUBERNETES,
@@ -267,11 +54,230 @@ _SAMPLE = Offer(
 )
 
 
+@dataclass(eq=False)
+class _PodLaunch:
+    """An offered launch and the state of its pod."""
+
+    offer: Offer
+    name: str
+    #: The pending timeout counts from here. Like all times here, it is on the monotonic clock.
+    since: float
+    #: What became of the attempt's last pod.
+    last_pod_detail: str = ""
+    creating: asyncio.Task[None] | None = None
+    rejection: ClusterError | None = None
+    #: A time at which its pod existed.
+    created_at: float | None = None
+    pod: PodStatus | None = None
+    reported: Reason | None = None
+    end_reported: bool = False
+
+
+class KubernetesExecutor:
+    """Creates a pod for each launch, reports pods that fail or stay pending, and deletes pods without a launch."""
+
+    def __init__(self, settings: Settings, cluster: Cluster, listener: ExecutorListener) -> None:
+        self._settings, self._options = settings, settings.kubernetes_executor
+        self._cluster, self._listener = cluster, listener
+        self._informer = PodInformer(cluster, listener.installation, self._on_pod_change)
+        #: By the name of the pod.
+        self._launches: dict[str, _PodLaunch] = {}
+        self._names: dict[str, str] = {}
+        #: Pods without a launch that are to be deleted, each with the time until which it may end by itself.
+        self._orphans: dict[str, float] = {}
+        self._deleting: set[str] = set()
+        #: For an attempt whose launch was revoked: how its pod ended, and since when the attempt has been pending.
+        self._last_pods: OrderedDict[object, tuple[str, float]] = OrderedDict()
+        self._call_slots = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._group: asyncio.TaskGroup | None = None
+
+    def offer(self, offer: Offer) -> None:
+        name = self._names[offer.id] = pod_name(offer)
+        launch = self._launches.get(name)
+        if not launch:
+            last_pod_detail, since = self._last_pods.pop(_attempt_key(offer), ("", time.monotonic()))
+            launch = self._launches[name] = _PodLaunch(offer, name, since, last_pod_detail)
+        # An earlier report may have been rejected, or lost with a transaction.
+        launch.offer, launch.reported, launch.end_reported = offer, None, False
+        self._review(launch)
+
+    def release(self, launch: str) -> None:
+        if name := self._names.pop(launch, None):
+            released = self._launches.pop(name)
+            if released.creating:
+                released.creating.cancel()  # If its call goes through all the same, the informer shows an orphaned pod.
+            self._orphans[name] = time.monotonic() + (LINGER_SECONDS if released.offer.taken else 0)
+            self._clean_up(name)
+
+    async def run(self) -> None:
+        self._informer.open()
+        try:
+            async with service_group() as self._group:
+                while True:
+                    await asyncio.sleep(REVIEW_SECONDS)
+                    for launch in list(self._launches.values()):
+                        self._review(launch)
+                    for name in list(self._orphans):
+                        self._clean_up(name)
+        finally:
+            self._group = None
+            self._informer.close()
+
+    def _on_pod_change(self, pod: PodStatus) -> None:
+        if launch := self._launches.get(pod.name):
+            launch.pod = pod
+            self._review(launch)
+        self._clean_up(pod.name)
+
+    def _review(self, launch: _PodLaunch) -> None:
+        """Compare a launch with its pod: create the pod, or report why it waits or how it ended."""
+        launch.pod = self._informer.pods.get(launch.name, launch.pod)
+        if launch.end_reported or not self._group:
+            return
+        if launch.offer.taken:
+            if launch.pod:
+                self._report_end(launch, *pod_status.reports_for_claimed(launch.offer.id, launch.pod))
+        elif self._informer.error:
+            launch.since = time.monotonic()
+            self._report_reason(launch, Reason(ReasonCode.NO_CLUSTER, detail=self._informer.error))
+        elif self._informer.listed_at is not None:
+            self._review_unclaimed(launch, self._informer.listed_at)
+
+    def _review_unclaimed(self, launch: _PodLaunch, listed_at: float) -> None:
+        offer, pod, timeout = launch.offer, launch.pod, self._options.worker_pods_pending_timeout
+        report = pod and pod_status.report_for_unclaimed(offer.id, pod)
+        if (
+            not report
+            and launch.name not in self._informer.pods
+            and (pod or (launch.created_at or listed_at) < listed_at)
+        ):
+            report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
+        is_over_quota = launch.rejection and launch.rejection.is_over_quota
+        if is_over_quota and any(other.offer.taken for other in self._launches.values()):
+            launch.since = time.monotonic()  # Our own pods will make room.
+        reason = _reason(launch)
+        if time.monotonic() - launch.since > timeout and not isinstance(report, Finished):
+            message = f"its pod {launch.name} did not start within {timeout:g} s, which is {_TIMEOUT} ({reason.detail})"
+            report = pod_status.failed_report(offer.id, Failure("PodPending", message))
+        if report:
+            self._revoke(launch, report)
+        elif pod or launch.creating:
+            self._report_reason(launch, reason)
+        elif self._group:
+            launch.creating = self._group.create_task(self._create_pod(launch))
+
+    async def _create_pod(self, launch: _PodLaunch) -> None:
+        """Create the launch's pod, trying again while the cluster rejects it for a reason that may pass."""
+        offer = launch.offer
+
+        def create() -> None:
+            self._cluster.create(pod_for(offer, self._settings, self._listener.installation, self._listener.epoch))
+
+        if launch.last_pod_detail:  # A node that rejects every pod must not be asked as fast as it answers.
+            await asyncio.sleep(REVIEW_SECONDS)
+        attempts = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, ClusterError) and not error.is_invalid),
+            wait=tenacity.wait_exponential(2 * REVIEW_SECONDS, MAX_RETRY_SECONDS),
+            before_sleep=lambda state: setattr(launch, "rejection", state.outcome and state.outcome.exception()),
+        )
+        try:
+            async for attempt in attempts:
+                with attempt:
+                    if not launch.pod and not launch.offer.taken:
+                        await self._call(create)
+                        launch.created_at = time.monotonic()
+        except Exception as error:  # Whatever a task's own template leads to, it harms only that task.
+            self._revoke(launch, pod_status.failed_report(offer.id, Failure("InvalidPod", str(error))))
+            launch.creating = None
+        else:
+            launch.rejection = None
+
+    def _report_reason(self, launch: _PodLaunch, reason: Reason) -> None:
+        if reason != launch.reported:
+            launch.reported = reason
+            self._listener.tell(OfferDelayed(launch.offer.id, reason))
+
+    def _revoke(self, launch: _PodLaunch, report: NotStarted | Interrupted | Finished) -> None:
+        """Withdraw the offer of a launch whose pod will not claim it."""
+        if not isinstance(report, Finished):
+            detail = launch.pod.detail if launch.pod and launch.pod.stage in _ENDED else "Deleted"
+            # A failure is counted, and so ends by itself. A removal is free, and only the timeout ends those.
+            since = launch.since if isinstance(report, Interrupted) else time.monotonic()
+            self._last_pods[_attempt_key(launch.offer)] = detail, since
+            if len(self._last_pods) > _MAX_LAST_PODS:
+                self._last_pods.popitem(last=False)
+        self._report_end(launch, OfferRevoked(launch.offer.id, report))
+
+    def _report_end(self, launch: _PodLaunch, *reports: ExecutorReport) -> None:
+        for report in reports:
+            launch.end_reported = True
+            self._listener.tell(report)
+
+    def _clean_up(self, name: str) -> None:
+        """Delete a pod that has no launch, once it has ended or is overdue, unless the settings keep it."""
+        pod, until = self._informer.pods.get(name), self._orphans.pop(name, time.monotonic() + LINGER_SECONDS)
+        # A pod of a later epoch shows that another server is the leader by now, with launches unknown to us.
+        if not pod or pod.is_terminating or pod.epoch > self._listener.epoch or name in self._launches:
+            return
+        options = self._options
+        is_unwanted = options.delete_worker_pods and (
+            options.delete_worker_pods_on_failure or pod.stage is PodStage.EXITED
+        )
+        if pod.is_idle and not is_unwanted:
+            return
+        self._orphans[name] = until
+        is_due = pod.is_idle or pod.is_dead or self._is_overdue(pod, until)
+        if is_due and self._group and name not in self._deleting:
+            self._deleting.add(name)
+            self._group.create_task(self._delete(name))
+
+    def _is_overdue(self, pod: PodStatus, until: float) -> bool:
+        """Return whether to delete a pod that has no launch here and has not ended."""
+        if pod.base_url in (None, self._settings.base_url):
+            return time.monotonic() >= until
+        # A copy of a database has the same installation id, so this pod may have its launch in the other.
+        # If it has none there, it ends by itself once it runs, and any server gives up on it at the pending timeout.
+        timeout = self._options.worker_pods_pending_timeout
+        return pod.stage is not PodStage.RUNNING and time.monotonic() >= until + timeout
+
+    async def _delete(self, name: str) -> None:
+        try:
+            await self._call(partial(self._cluster.delete, name))
+        except ClusterError as error:
+            if not self._informer.error:
+                log.warning("The pod %s cannot be deleted: %s", name, error)
+        await asyncio.sleep(MAX_RETRY_SECONDS)  # If the informer still has it by then, it is tried again.
+        self._deleting.discard(name)
+
+    async def _call(self, call: Callable[[], None]) -> None:
+        async with self._call_slots:
+            await to_daemon_thread(call)
+
+
+def _reason(launch: _PodLaunch) -> Reason:
+    """Return why a launch has not been claimed yet."""
+    pod, rejection = launch.pod, launch.rejection
+    if rejection and not pod:
+        is_stuck = rejection.status in (400, 401, 403, 404, 422) and not rejection.is_over_quota
+        detail = str(rejection).removeprefix(f'pods "{launch.name}" is forbidden: ')
+    else:
+        is_stuck, detail = bool(pod and pod.stage is PodStage.STUCK), pod.detail if pod else "Pending"
+    if launch.last_pod_detail and not is_stuck and launch.last_pod_detail != detail:
+        detail = f"{detail}; its last pod ended with: {launch.last_pod_detail}"
+    return Reason(ReasonCode.POD_STUCK if is_stuck else ReasonCode.POD, launch.name, detail)
+
+
+def _attempt_key(offer: Offer) -> object:
+    """Return a key that is the same for a launch and for the one that replaces it."""
+    return offer.dag_id, offer.run_id, offer.task_id, offer.map_index, offer.try_number
+
+
 def connect_to_cluster(settings: Settings) -> Cluster:
+    """Return the configured cluster. Raise if it is unreachable, or would reject every task's pod."""
     cluster, sample = Cluster(settings.kubernetes_executor), pod_for(_SAMPLE, settings, "sample", 0)
     check_server_url(sample, cluster.url)
     try:
-        lacking = [verb for verb in VERBS if not cluster.may(verb)]
+        lacking = [verb for verb in VERBS if not cluster.is_allowed(verb)]
     except ClusterError as error:
         fix = "Check its credentials." if error.status in (401, 403) else "Check its address, and that it is up."
         raise WindwardError(f"The cluster at {cluster.url} cannot be used: {str(error).rstrip('.')}. {fix}") from None
@@ -293,7 +299,10 @@ def connect_to_cluster(settings: Settings) -> Cluster:
 
 
 def check_server_url(pod: Manifest, cluster_url: str) -> None:
-    url = next(each for each in pod["spec"]["containers"][0]["env"] if each["name"] == URL_VARIABLE).get("value", "")
+    """Raise if the pod would be told to reach this server at a loopback address."""
+    url = next(variable for variable in pod["spec"]["containers"][0]["env"] if variable["name"] == URL_VARIABLE).get(
+        "value", ""
+    )
     if is_loopback(url) and not is_loopback(cluster_url):
         raise WindwardError(
             f"A pod cannot reach this server at {url}. Set [api] base_url to an address that works inside the "

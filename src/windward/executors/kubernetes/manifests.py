@@ -1,4 +1,4 @@
-"""Makes a launch's pod out of the template, the settings and its task's override."""
+"""Build a launch's pod manifest from the template, the settings and its task's override."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ URL_VARIABLE = "WINDWARD__API__BASE_URL"
 _MAX_NAME = 63
 
 #: An override adds to these lists. Where a field is named, an entry with the same value of it is replaced.
-_ADDED_TO = {
+_MERGED_LISTS = {
     "env": "name",
     "envFrom": None,
     "initContainers": "name",
@@ -32,13 +32,13 @@ _ADDED_TO = {
 
 
 def pod_name(offer: Offer) -> str:
-    """The cluster refuses a second pod of one name, and so a second pod for one launch."""
+    """Return the name of a launch's pod. It is always the same, so the cluster rejects a second pod for the launch."""
     words = re.findall("[a-z0-9]+", f"{offer.dag_id[:22]} {offer.task_id[-22:]}".lower())
     return f"{'-'.join(words)[:45].rstrip('-') or 'task'}-{digest(offer.id)[:16]}"
 
 
 def label_for(text: str) -> str:
-    """The text itself if it can be a label's value. Otherwise what is left of it, made unique again."""
+    """Return the text as a valid label value. If it has to be changed, a hash keeps it unique."""
     safe = re.sub("[^A-Za-z0-9_.-]", "", text).strip("_.-")
     if safe == text and len(text) <= _MAX_NAME:
         return text
@@ -46,7 +46,7 @@ def label_for(text: str) -> str:
 
 
 def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> Manifest:
-    """Reads the template afresh, so that a change of it needs no restart."""
+    """Return the manifest of a launch's pod. The template is read each time, so a change needs no restart."""
     options, override = settings.kubernetes_executor, offer.config.get(OVERRIDE_KEY, {})
     if (namespace := override.get("metadata", {}).get("namespace", options.namespace)) != options.namespace:
         raise WindwardError(
@@ -54,19 +54,19 @@ def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> 
             "which is [kubernetes_executor] namespace."
         )
     template = _template(offer.config.get(TEMPLATE_KEY) or options.pod_template_file)
-    defaults = _part(
+    defaults = _base_container(
         # The kubelet then hands us the end of a failed container's log, and we need no right to read logs.
         terminationMessagePolicy="FallbackToLogsOnError",
         env=[{"name": URL_VARIABLE, "value": settings.base_url}],
     )
     # In `args`, so that the image's entry point or the template's command can still wrap it.
-    launch = _part(
+    launch = _base_container(
         args=["windward", "kubernetes", "run-task", offer.id], env=[{"name": TOKEN_VARIABLE, "value": offer.token}]
     )
-    launch["metadata"] = _marks(offer, installation, epoch)
+    launch["metadata"] = _metadata(offer, installation, epoch)
     launch["metadata"]["annotations"][BASE_URL_ANNOTATION] = settings.base_url
     pod = defaults
-    for part in (template, _part(**_image(settings)), override, launch):
+    for part in (template, _base_container(**_image(settings)), override, launch):
         pod = _merged(pod, part)
     spec = pod["spec"]
     if not spec["containers"][0].get("image"):
@@ -102,8 +102,8 @@ def _template(path: str | None) -> Manifest:
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _image(settings: Settings) -> dict[str, str]:
@@ -111,42 +111,49 @@ def _image(settings: Settings) -> dict[str, str]:
     repository, tag = options.worker_container_repository, options.worker_container_tag
     if tag and not repository:
         raise WindwardError("[kubernetes_executor] has a worker_container_tag, but no worker_container_repository.")
-    return {"image": f"{repository}:{tag}" if tag else repository} if repository else {}
+    if not repository:
+        return {}
+    return {"image": f"{repository}:{tag}" if tag else repository}
 
 
-def _marks(offer: Offer, installation: str, epoch: int) -> Manifest:
+def _metadata(offer: Offer, installation: str, epoch: int) -> Manifest:
     ids = {"dag_id": offer.dag_id, "task_id": offer.task_id, "run_id": offer.run_id}
-    ids |= {"try_number": str(offer.try_number)}
-    ids |= {} if offer.map_index == UNMAPPED else {"map_index": str(offer.map_index)}
+    ids["try_number"] = str(offer.try_number)
+    if offer.map_index != UNMAPPED:
+        ids["map_index"] = str(offer.map_index)
     return {
         "labels": {key: label_for(text) for key, text in ids.items()} | {INSTALLATION_LABEL: installation},
         "annotations": ids | {EPOCH_ANNOTATION: str(epoch)},
     }
 
 
-def _part(**base: object) -> Manifest:
+def _base_container(**base: object) -> Manifest:
+    """Return a partial manifest that sets these fields of the task's container."""
     return {"spec": {"containers": [{"name": BASE_CONTAINER, **base}]}}
 
 
 def _merged(under: Manifest, over: Manifest) -> Manifest:
-    """`under` has its base container first, and so has the result."""
+    """Merge one manifest over another. The base container is the first in `under`, and in the result."""
     below, above = under.get("metadata", {}), over.get("metadata", {})
     metadata = below | above | {key: below.get(key, {}) | above.get(key, {}) for key in ("labels", "annotations")}
-    containers = {each["name"]: each for each in under["spec"]["containers"]}
+    containers = {container["name"]: container for container in under["spec"]["containers"]}
     given = over.get("spec", {}).get("containers", [])
-    has_base = any(each.get("name") == BASE_CONTAINER for each in given)
-    for index, each in enumerate(given):
-        name = each.get("name", "")
+    has_base = any(container.get("name") == BASE_CONTAINER for container in given)
+    for index, container in enumerate(given):
+        name = container.get("name", "")
         name = BASE_CONTAINER if index == 0 and not has_base and name not in containers else name
-        containers[name] = _overlaid(containers.get(name, {}), each) | {"name": name}
+        containers[name] = _overlaid(containers.get(name, {}), container) | {"name": name}
     spec = _overlaid(under["spec"], over.get("spec", {})) | {"containers": list(containers.values())}
     return {"metadata": metadata, "spec": spec}
 
 
 def _overlaid(under: Manifest, over: Manifest) -> Manifest:
-    """Any other field is replaced whole: a task's limits beside the template's requests could contradict them."""
+    """Merge two pod specs or containers.
+
+    Fields outside `_MERGED_LISTS` are replaced whole, since a task's limits could contradict the template's requests.
+    """
     merged = under | {key: value for key, value in over.items() if value not in ("", [], {})}
-    for key, field in _ADDED_TO.items():
+    for key, field in _MERGED_LISTS.items():
         if entries := [*under.get(key, []), *over.get(key, [])]:
-            merged[key] = list({each.get(field) or repr(each): each for each in entries}.values())
+            merged[key] = list({entry.get(field) or repr(entry): entry for entry in entries}.values())
     return merged

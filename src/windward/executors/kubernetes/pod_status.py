@@ -1,7 +1,6 @@
 """Watch the pods of an installation, and work out what each pod's status means for its launch."""
 
 import asyncio
-import contextlib
 import logging
 import threading
 import time
@@ -11,6 +10,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+from windward.async_utils import call_in_loop
 from windward.executors.base import ExecutorReport
 from windward.executors.kubernetes.cluster import Cluster, ClusterError
 from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
@@ -18,12 +18,19 @@ from windward.model.reasons import Failure
 from windward.protocol.pods import BASE_CONTAINER, Manifest
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome
 
-_MAX_WORDS = 500
-#: Why a container waits, when waiting alone is unlikely to help.
+log = logging.getLogger(__name__)
+
+RELIST_SECONDS = 1.0
+_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
+_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
+_MAX_DETAIL = 500
+#: Parts of a container's waiting reason that show that waiting is unlikely to help.
 _STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
 
 
 class PodStage(Enum):
+    """How far a pod has got, as it matters to its launch."""
+
     WAITING = auto()
     STUCK = auto()
     RUNNING = auto()
@@ -36,12 +43,14 @@ class PodStage(Enum):
 
 @dataclass(frozen=True)
 class PodStatus:
+    """What is known about one pod."""
+
     name: str
-    #: Of the scheduler that made it.
+    #: The epoch of the leader that created it.
     epoch: int
     stage: PodStage
-    #: The cluster's own, as far as it has any.
-    words: str
+    #: The cluster's own explanation of the stage, if it gives one.
+    detail: str
     #: Its kubelet has said that the task's container has ended. Nothing else proves that.
     is_dead: bool
     #: None of its containers runs or will run, as far as the cluster knows.
@@ -52,176 +61,175 @@ class PodStatus:
 
 
 def pod_status_from(pod: Manifest) -> PodStatus:
+    """Return the status of a pod as the Kubernetes API describes it."""
     metadata, status = pod["metadata"], pod.get("status") or {}
-    states = {each["name"]: each.get("state") or {} for each in status.get("containerStatuses") or ()}
+    states = {container["name"]: container.get("state") or {} for container in status.get("containerStatuses") or ()}
     ended = states.get(BASE_CONTAINER, {}).get("terminated") or {}
     is_over = status.get("phase") in ("Succeeded", "Failed")
-    stage, words = _stage(pod, status, states.get(BASE_CONTAINER, {}))
+    stage, detail = _stage(pod, status, states.get(BASE_CONTAINER, {}))
     annotations = metadata.get("annotations") or {}
     epoch = annotations.get(EPOCH_ANNOTATION, "")
     return PodStatus(
         name=metadata["name"],
         epoch=int(epoch) if epoch.isdecimal() else 0,
         stage=stage,
-        words=words,
+        detail=detail,
         is_dead=(bool(ended) and ended.get("reason") != "ContainerStatusUnknown")
         or (is_over and status.get("reason") == "Evicted"),
-        is_idle=is_over or (bool(ended) and all("terminated" in each for each in states.values())),
+        is_idle=is_over or (bool(ended) and all("terminated" in state for state in states.values())),
         is_terminating="deletionTimestamp" in metadata,
         base_url=annotations.get(BASE_URL_ANNOTATION),
     )
 
 
 def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, str]:
-    conditions = {each["type"]: each for each in status.get("conditions") or ()}
+    """Return the pod's stage, and the cluster's explanation of it."""
+    conditions = {condition["type"]: condition for condition in status.get("conditions") or ()}
     ended, disruption = base.get("terminated"), conditions.get("DisruptionTarget", {})
     if ended and ended.get("reason") == "OOMKilled":
-        container: Manifest = next((each for each in pod["spec"]["containers"] if each["name"] == BASE_CONTAINER), {})
-        limit = container.get("resources", {}).get("limits", {}).get("memory")
+        containers = {container["name"]: container for container in pod["spec"]["containers"]}
+        limit = containers.get(BASE_CONTAINER, {}).get("resources", {}).get("limits", {}).get("memory")
         return PodStage.OUT_OF_MEMORY, f"its limit is {limit}" if limit else "it has no limit, so its node had no more"
     if ended and ended.get("exitCode") == 0:
         return PodStage.EXITED, "exit status 0"
     if status.get("reason") == "Evicted":
-        return PodStage.REMOVED, _said(status)
+        return PodStage.REMOVED, _reason_and_message(status)
     is_terminating = "deletionTimestamp" in pod["metadata"]
     if disruption.get("status") == "True" and (is_terminating or status.get("phase") == "Failed"):
-        return PodStage.REMOVED, _said(disruption)
+        return PodStage.REMOVED, _reason_and_message(disruption)
     if is_terminating:
         return PodStage.REMOVED, "Deleted"
     if ended and not status.get("reason"):
-        return PodStage.FAILED, _exit(ended)
-    helpers = [each for each in status.get("initContainerStatuses") or () if each.get("state")]
+        return PodStage.FAILED, _exit_detail(ended)
+    init_containers = [container for container in status.get("initContainerStatuses") or () if container.get("state")]
     if status.get("phase") in ("Failed", "Succeeded"):
-        for each in helpers:
-            if each["state"].get("terminated", {}).get("exitCode"):
-                return PodStage.FAILED, f"init container {each['name']}: {_exit(each['state']['terminated'])}"
-        return PodStage.FAILED, _said(status) or status["phase"]
+        for container in init_containers:
+            if container["state"].get("terminated", {}).get("exitCode"):
+                return (
+                    PodStage.FAILED,
+                    f"init container {container['name']}: {_exit_detail(container['state']['terminated'])}",
+                )
+        return PodStage.FAILED, _reason_and_message(status) or status["phase"]
     if status.get("phase") == "Unknown" or "NodeLost" in status.get("reason", ""):
         return PodStage.WAITING, f"its node {pod['spec'].get('nodeName')} does not answer"
     if "running" in base:
         return PodStage.RUNNING, "Running, but it has not asked for its task yet"
-    for each in (*helpers, *(status.get("containerStatuses") or ())):
-        waiting = (each.get("state") or {}).get("waiting", {})
+    for container in (*init_containers, *(status.get("containerStatuses") or ())):
+        waiting = (container.get("state") or {}).get("waiting", {})
         if any(word in waiting.get("reason", "") for word in _STUCK):
-            return PodStage.STUCK, _said(waiting)
-    if (scheduled := conditions.get("PodScheduled", {})).get("status") == "False":
-        return PodStage.WAITING, _said(scheduled)
-    return PodStage.WAITING, _said(base.get("waiting", {})) or "Pending"
+            return PodStage.STUCK, _reason_and_message(waiting)
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("status") == "False":
+        return PodStage.WAITING, _reason_and_message(scheduled)
+    return PodStage.WAITING, _reason_and_message(base.get("waiting", {})) or "Pending"
 
 
-def _exit(ended: Manifest) -> str:
+def _exit_detail(ended: Manifest) -> str:
     return ": ".join(filter(None, (f"exit status {ended.get('exitCode')}", _tail(ended.get("message")))))
 
 
-def _said(about: Manifest) -> str:
-    return ": ".join(filter(None, (about.get("reason"), " ".join(about.get("message", "").split())[:_MAX_WORDS])))
+def _reason_and_message(status: Manifest) -> str:
+    return ": ".join(filter(None, (status.get("reason"), " ".join(status.get("message", "").split())[:_MAX_DETAIL])))
 
 
 def _tail(text: Any) -> str:
-    """Of a log, where the cause comes last."""
-    return " ".join(str(text or "").split())[-_MAX_WORDS:]
-
-
-_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
-_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
+    """Return the end of a log, where the cause usually is."""
+    return " ".join(str(text or "").split())[-_MAX_DETAIL:]
 
 
 def failed_report(launch: str, failure: Failure) -> Finished:
+    """Return a report that fails the launch's attempt."""
     return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
 
 
 def report_for_unclaimed(launch: str, pod: PodStatus) -> NotStarted | Interrupted | Finished | None:
-    """None if it may still ask for its task."""
+    """Return how a launch has ended whose pod has not claimed it. None if the pod may still do so."""
     match pod.stage:
         case PodStage.REMOVED:
-            return Interrupted(launch, f"its pod {pod.name} was removed ({pod.words})", planned=True)
+            return Interrupted(launch, f"its pod {pod.name} was removed ({pod.detail})", planned=True)
         case PodStage.OUT_OF_MEMORY:
             return _out_of_memory(launch, pod)
         case PodStage.FAILED | PodStage.EXITED:
             fix = _NO_START if pod.is_dead else ""
-            said = f"its pod {pod.name} ended without asking for its task ({pod.words}). {fix}"
-            return NotStarted(launch, Failure("PodFailed", said.removesuffix(". ")))
+            message = f"its pod {pod.name} ended without asking for its task ({pod.detail}). {fix}"
+            return NotStarted(launch, Failure("PodFailed", message.removesuffix(". ")))
     return None
 
 
 def reports_for_claimed(launch: str, pod: PodStatus) -> list[ExecutorReport]:
-    """Nothing while its process may live: if it does, it reports, and if not, its lease runs out."""
+    """Return the reports for a claimed launch whose pod has died. A pod that may be alive is left to its lease."""
     # One that exited well has reported, or is a second pod of that name, which found the launch taken.
     if not pod.is_dead or pod.stage is PodStage.EXITED:
         return []
     lost = Interrupted(
-        launch, f"its pod {pod.name} {'was removed' if pod.stage is PodStage.REMOVED else 'died'} ({pod.words})"
+        launch, f"its pod {pod.name} {'was removed' if pod.stage is PodStage.REMOVED else 'died'} ({pod.detail})"
     )
-    # The second has an effect only if the task had its result already, and its callbacks were cut off.
+    # The second has an effect only if the task had its result already, and its callbacks were interrupted.
     return [_out_of_memory(launch, pod), lost] if pod.stage is PodStage.OUT_OF_MEMORY else [lost]
 
 
 def _out_of_memory(launch: str, pod: PodStatus) -> Finished:
     return failed_report(
-        launch, Failure("OutOfMemory", f"its pod {pod.name} was killed: {pod.words}", fix=_MORE_MEMORY)
+        launch, Failure("OutOfMemory", f"its pod {pod.name} was killed: {pod.detail}", fix=_MORE_MEMORY)
     )
 
 
-log = logging.getLogger(__name__)
-
-RELIST_SECONDS = 1.0
-
-
 class PodInformer:
-    """Its attributes change only in the loop."""
+    """Keeps the status of an installation's pods up to date from a thread. Its attributes change only in the loop."""
 
     def __init__(self, cluster: Cluster, installation: str, on_change: Callable[[PodStatus], None]) -> None:
         """`on_change` is called for each pod of a listing too, and a last time for one that is gone."""
         self.pods: dict[str, PodStatus] = {}
-        #: On the monotonic clock. A pod that was made before then, and is not in `pods`, is gone.
+        #: When the last listing began, on the monotonic clock. An older pod that is not in `pods` is gone.
         self.listed_at: float | None = None
-        self.trouble: str | None = None
+        #: Why the pods cannot be listed, if they cannot.
+        self.error: str | None = None
         self._cluster, self._selector, self._on_change = cluster, f"{INSTALLATION_LABEL}={installation}", on_change
-        self._loop, self._over = asyncio.get_running_loop(), threading.Event()
+        self._loop, self._stopping = asyncio.get_running_loop(), threading.Event()
 
     def open(self) -> None:
+        """Start listing and watching the pods."""
         threading.Thread(target=self._keep_watching, name="pods", daemon=True).start()
 
     def close(self) -> None:
-        self._over.set()
+        self._stopping.set()
 
     def _keep_watching(self) -> None:
-        while not self._over.is_set():
+        while not self._stopping.is_set():
             began, version = time.monotonic(), ""
             try:
-                pods, version = self._cluster.listing(self._selector, pod_status_from)
-                self._soon(partial(self._listed, pods, began))
-                for pod, is_gone in self._cluster.changes(self._selector, version):
-                    if self._over.is_set():
+                pods, version = self._cluster.list_pods(self._selector, pod_status_from)
+                self._call_in_loop(partial(self._on_listed, pods, began))
+                for pod, is_gone in self._cluster.watch_pods(self._selector, version):
+                    if self._stopping.is_set():
                         return
-                    self._soon(partial(self._changed, pod_status_from(pod), is_gone))
+                    self._call_in_loop(partial(self._on_changed, pod_status_from(pod), is_gone))
             except Exception as error:
                 if not isinstance(error, ClusterError):
                     log.exception("A pod's status cannot be read.")
-                if not version:  # A watch that breaks is no trouble, as long as listing works.
-                    self._soon(partial(self._set_trouble, str(error)))
-            self._over.wait(began + RELIST_SECONDS - time.monotonic())
+                if not version:  # A broken watch is no problem as long as listing works.
+                    self._call_in_loop(partial(self._set_error, str(error)))
+            self._stopping.wait(began + RELIST_SECONDS - time.monotonic())
 
-    def _listed(self, pods: list[PodStatus], began: float) -> None:
-        self.pods, self.listed_at = {each.name: each for each in pods}, began
-        self._set_trouble(None)
-        for each in pods:
-            self._on_change(each)
+    def _on_listed(self, pods: list[PodStatus], began: float) -> None:
+        self.pods, self.listed_at = {pod.name: pod for pod in pods}, began
+        self._set_error(None)
+        for pod in pods:
+            self._on_change(pod)
 
-    def _changed(self, pod: PodStatus, is_gone: bool) -> None:
+    def _on_changed(self, pod: PodStatus, is_gone: bool) -> None:
         if is_gone:
             self.pods.pop(pod.name, None)
         else:
             self.pods[pod.name] = pod
         self._on_change(pod)
 
-    def _set_trouble(self, trouble: str | None) -> None:
-        if trouble and not self.trouble:
-            log.error("The cluster at %s cannot be used: %s", self._cluster.url, trouble)
-        elif self.trouble and not trouble:
+    def _set_error(self, error: str | None) -> None:
+        if error and not self.error:
+            log.error("The cluster at %s cannot be used: %s", self._cluster.url, error)
+        elif self.error and not error:
             log.info("The cluster answers again.")
-        self.trouble = trouble
+        self.error = error
 
-    def _soon(self, call: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has ended.
-            self._loop.call_soon_threadsafe(lambda: None if self._over.is_set() else call())
+    def _call_in_loop(self, call: Callable[[], None]) -> None:
+        call_in_loop(self._loop, lambda: None if self._stopping.is_set() else call())

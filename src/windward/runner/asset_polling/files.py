@@ -17,15 +17,23 @@ from windward.sdk.storage.path import ObjectStoragePath, StatResult
 from windward.sdk.storage.stores import LOCAL_PROTOCOLS
 
 MAX_FILES = 100_000
-#: What editors, rsync, browsers, Spark and the like call a file until it is whole.
+#: A file counts as finished when it has stayed the same for this long, and nothing here has it open for writing.
+SETTLE_SECONDS = 2.0
+#: Files that come together make one event. If more keep arriving, the finished ones wait only this long.
+MAX_BATCH_SECONDS = 60.0
+#: The most file names in an event's extra.
+MAX_NAMED = 100
+#: What editors, rsync, browsers, Spark and the like call a file until it is complete.
 _DRAFT_ENDINGS = (".tmp", ".part", ".partial", ".crdownload", ".filepart", "~", "._COPYING_")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "Content-MD5", "ino")
 
 
 @dataclass(frozen=True)
 class File:
+    """One file at an asset's location."""
+
     path: str
-    #: Below the place.
+    #: The path relative to the location.
     name: str
     #: In seconds since 1970, or 0 if its store does not say.
     modified: float
@@ -34,6 +42,8 @@ class File:
 
 
 class FileLocation:
+    """The file, folder or glob pattern that an asset's URI names."""
+
     def __init__(self, location: str, conn_id: str | None) -> None:
         path = ObjectStoragePath(location, conn_id=conn_id)
         self.is_local, self._is_http = path.protocol in LOCAL_PROTOCOLS, path.protocol in ("http", "https")
@@ -41,16 +51,16 @@ class FileLocation:
         self._fs, self._path = path.fs, path.path
 
     def files(self) -> list[File]:
-        """By name. Within a folder, hidden and half-written files are left out."""
+        """Return the files, sorted by name. Within a folder, hidden and half-written files are left out."""
         self._fs.invalidate_cache()
         root = self._path.partition("*")[0].rpartition("/")[0] if "*" in self._path else self._path.rstrip("/")
         try:
             if "*" in self._path:
                 found = self._fs.glob(self._path, detail=True)
                 for folder in [path for path, info in found.items() if info["type"] == "directory"]:
-                    found |= self._below(folder)
+                    found |= self._list_folder(folder)
             elif (info := self._fs.info(self._path))["type"] == "directory":
-                found = self._below(self._path)
+                found = self._list_folder(self._path)
             else:
                 return [_file(self._path, "", info)]
         except FileNotFoundError as error:
@@ -59,11 +69,12 @@ class FileLocation:
         if len(found) > MAX_FILES:
             raise WindwardError(f"It has {len(found):,} files, and the limit is {MAX_FILES:,}. Name a smaller folder.")
         named = (
-            (path, path.removeprefix(root).lstrip("/"), self._followed(info)) for path, info in sorted(found.items())
+            (path, path.removeprefix(root).lstrip("/"), self._link_target(info)) for path, info in sorted(found.items())
         )
         return [_file(path, name, info) for path, name, info in named if info["type"] == "file" and not _is_draft(name)]
 
     def digest_of(self, file: File) -> str:
+        """Return a hash of the file's content."""
         digest = hashlib.sha256()
         with self._fs.open(file.path, "rb") as stream:
             while chunk := stream.read(1 << 22):
@@ -71,95 +82,95 @@ class FileLocation:
         return digest.hexdigest()
 
     def fingerprint(self) -> str | None:
-        """Of names and content. None if there is no file."""
+        """Return a hash of all names and contents, or None if there is no file."""
         parts = [(file.name, self.digest_of(file)) for file in self.files()]
         return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
-    def _below(self, folder: str) -> dict[str, dict[str, Any]]:
+    def _list_folder(self, folder: str) -> dict[str, dict[str, Any]]:
         # fsspec's own walk takes an error for an empty folder. Object stores list by themselves, and raise.
         return dict(self._fs.find(folder, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"})))
 
     def _check_absence(self, cause: BaseException | None) -> None:
-        """fsspec calls any failure over HTTP a missing file, and a missing bucket too."""
+        """Raise unless the file is really missing. fsspec also reports an HTTP error or a missing bucket as that."""
         if self._is_http:
             if getattr(cause, "status", None) not in (404, 410):
                 raise ConnectionError(f"{self._path} cannot be read: {str(cause or '') or 'no answer'}") from None
         elif self._fs.async_impl and not self._fs.exists(self._bucket):
             raise WindwardError(f"There is no bucket {self._bucket!r} that this login can see.") from None
 
-    def _followed(self, info: dict[str, Any]) -> dict[str, Any]:
-        """A listing describes a link itself, which stays the same when its target changes."""
+    def _link_target(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Return the details of a link's target, since the link's own stay the same when the target changes."""
         return self._fs.info(info["name"]) if info.get("islink") and self._fs.exists(info["name"]) else info
 
 
 def _file(path: str, name: str, info: dict[str, Any]) -> File:
     modified = float(StatResult(info).st_mtime)
-    marks = [info[field] for field in _VERSION_FIELDS if info.get(field)]
-    return File(path, name, modified, repr((info.get("size"), modified, marks)) if modified or marks else "")
+    versions = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+    return File(path, name, modified, repr((info.get("size"), modified, versions)) if modified or versions else "")
 
 
 def _is_draft(name: str) -> bool:
     return name.endswith(_DRAFT_ENDINGS) or any(part.startswith((".", "_temporary")) for part in name.split("/"))
 
 
-#: A file counts as finished when it has stayed the same for this long, and nothing here has it open for writing.
-SETTLE_SECONDS = 2.0
-#: Files that come together make one event. In a folder that never rests, the finished ones wait only this long.
-MAX_BATCH_SECONDS = 60.0
-MAX_NAMED = 100
-
-
 class FilePoller:
-    """Its position is a mark for each file that is no news. A file that goes is no event, and one that returns is."""
+    """Polls for files that are new or changed, once their writer has finished.
+
+    Its position holds a key for each file that has been reported. Deleting a file sends no event; restoring it does.
+    """
 
     def __init__(self, location: str, conn_id: str | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._location, self._conn_id, self._clock = location, conn_id, clock
         self._first_seen: dict[str, float] = {}
 
     def __call__(self, position: str | None, since: datetime) -> PollResult:
-        place, now = FileLocation(self._location, self._conn_id), self._clock()
-        files = {_mark(place, file): file for file in place.files()}
+        location, now = FileLocation(self._location, self._conn_id), self._clock()
+        files = {_file_key(location, file): file for file in location.files()}
         if position is None:
-            known = {mark for mark, file in files.items() if file.modified < since.timestamp()}
+            known = {key for key, file in files.items() if file.modified < since.timestamp()}
         else:
             known = files.keys() & position.split()
-        self._first_seen = {mark: self._first_seen.get(mark, now) for mark in files.keys() - known}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in files.keys() - known}
         if not self._first_seen:
             return PollResult(_position(known))
 
-        settled = {mark for mark, seen in self._first_seen.items() if now - seen >= SETTLE_SECONDS}
-        writers = _writers([files[mark].path for mark in settled]) if place.is_local and settled else {}
-        finished = {mark for mark in settled if files[mark].path not in writers}
+        stable = {key for key, seen in self._first_seen.items() if now - seen >= SETTLE_SECONDS}
+        writers = _writers([files[key].path for key in stable]) if location.is_local and stable else {}
+        finished = {key for key in stable if files[key].path not in writers}
         overdue = now - min(self._first_seen.values()) >= MAX_BATCH_SECONDS
         if finished and (overdue or finished == self._first_seen.keys()):
-            names = sorted(files[mark].name or files[mark].path.rpartition("/")[2] for mark in finished)
-            return PollResult(_position(known | finished), [Update({"files": list(map(_text, names[:MAX_NAMED]))})])
-        stuck = (
-            f"{_text(path)} has changed, but process {pid} keeps it open for writing" for path, pid in writers.items()
+            names = sorted(files[key].name or files[key].path.rpartition("/")[2] for key in finished)
+            return PollResult(
+                _position(known | finished), [Update({"files": list(map(_printable, names[:MAX_NAMED]))})]
+            )
+        problems = (
+            f"{_printable(path)} has changed, but process {pid} keeps it open for writing"
+            for path, pid in writers.items()
         )
-        return PollResult(_position(known), soon=SETTLE_SECONDS, problem=next(stuck, None) if overdue else None)
+        return PollResult(_position(known), soon=SETTLE_SECONDS, problem=next(problems, None) if overdue else None)
 
 
-def _mark(place: FileLocation, file: File) -> str:
+def _file_key(location: FileLocation, file: File) -> str:
+    """Return a short hash of the file's name and version."""
     return hashlib.blake2b(
-        ascii((file.name, file.version or place.digest_of(file))).encode(), digest_size=8
+        ascii((file.name, file.version or location.digest_of(file))).encode(), digest_size=8
     ).hexdigest()
 
 
-def _position(marks: Iterable[str]) -> str:
-    return " ".join(sorted(marks))
+def _position(keys: Iterable[str]) -> str:
+    return " ".join(sorted(keys))
 
 
-def _text(name: str) -> str:
+def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
 def _writers(paths: list[str]) -> dict[str, int]:
-    """Only Linux says how a file is open, and only of processes that this user may see."""
+    """Return the id of a process that has each file open for writing. Only Linux tells, for processes we may see."""
     wanted, found = {os.path.realpath(path): path for path in paths}, {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            for each in process.open_files():
-                if each.path in wanted and getattr(each, "mode", "r") != "r":
-                    found[wanted[each.path]] = process.pid
+            for open_file in process.open_files():
+                if open_file.path in wanted and getattr(open_file, "mode", "r") != "r":
+                    found[wanted[open_file.path]] = process.pid
     return found

@@ -1,4 +1,4 @@
-"""Follows an asset's events in another installation, through Airflow 3's API."""
+"""Poll an asset's events in another installation, through Airflow 3's API."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ OVERLAP = timedelta(minutes=5)
 PAGE = 100
 EVENTS_PER_POLL = 1000
 TIMEOUT_SECONDS = 30
-#: With `after_run()`: how many blocked events are kept for a repair of their run, and at which looks that is asked.
+#: With `after_run()`: how many blocked events are kept in case their run is cleared and succeeds,
+#: how often those runs are checked, and how many at a time.
 MAX_BLOCKED = 1000
 POLLS_PER_RECHECK = 12
 RUNS_PER_RECHECK = 20
@@ -52,7 +53,7 @@ class _Event(msgspec.Struct):
 
 
 class _Position(msgspec.Struct):
-    #: Nothing before this is wanted.
+    #: Events before this time are ignored.
     floor: datetime
     #: The events from there on that have been taken.
     taken: set[_Key]
@@ -61,40 +62,46 @@ class _Position(msgspec.Struct):
 
 
 class RemoteInstancePoller:
+    """Polls another instance for an asset's events. With `after_run`, an event waits until its run has ended."""
+
     def __init__(self, uri: str, conn_id: str, *, after_run: bool = False) -> None:
         self._uri, self._api, self._after_run = uri, _Api(conn_id), after_run
-        #: Moves on while nothing happens, which is not worth storing.
+        #: How far polls without events have read. It is not worth storing.
         self._read_up_to: datetime | None = None
-        #: How the runs behind untaken events had ended before this look, so that it sees all their events.
+        #: The final states of source runs as of the previous poll, so that this poll sees all of their events.
         self._ended: dict[_Run, str] = {}
-        self._looks = 0
+        self._polls = 0
 
     def __call__(self, position: str | None, since: datetime) -> PollResult:
         stored = msgspec.json.decode(position, type=_Position) if position else _Position(since, set())
         floor = max(stored.floor, self._read_up_to or stored.floor)
         with self._api as api:
-            asset_id, their_time = self._asset_id(), api.their_time
+            asset_id, remote_time = self._asset_id(), api.remote_time
             fresh, held = self._untaken(asset_id, floor, stored.taken)
-            repaired = {key for key, run in stored.blocked if self._ended.get(run) == "success"}
-            events = [*self._read_again(asset_id, repaired), *fresh.values()]
-            # Not those that the peer has from a peer: two instances that follow each other would never stop.
-            updates = [self._update(each) for each in events if "from_instance" not in (each.extra or {})]
+            recovered = {key for key, run in stored.blocked if self._ended.get(run) == "success"}
+            events = [*self._read_again(asset_id, recovered), *fresh.values()]
+            # Skip events that the other instance itself polled: two instances that follow each other would never stop.
+            updates = [self._update(event) for event in events if "from_instance" not in (event.extra or {})]
             blocked = self._still_blocked(stored.blocked, fresh)
             states = {run: self._state_of(run) for run in {*held, *self._due_for_recheck(blocked)}}
         self._ended = {run: state for run, state in states.items() if state not in ("queued", "running")}
         is_full = len(fresh) == EVENTS_PER_POLL
-        reached = [*held.values(), *filter(None, [their_time]), *([max(fresh)[0]] if fresh else [])]
+        reached = list(held.values())
+        if remote_time:
+            reached.append(remote_time)
+        if fresh:
+            reached.append(max(fresh)[0])
         floor = max(floor, min(reached, default=floor) - OVERLAP)
-        has_news = any(run in held or state != "failed" for run, state in self._ended.items())
-        soon = 0 if is_full or has_news else None
+        has_more = any(run in held or state != "failed" for run, state in self._ended.items())
+        soon = 0 if is_full or has_more else None
         if not fresh and blocked == stored.blocked:
             self._read_up_to = floor
             return PollResult(position, soon=soon)
-        moved = _Position(floor, {each for each in stored.taken | fresh.keys() if each[0] >= floor}, blocked)
+        moved = _Position(floor, {key for key in stored.taken | fresh.keys() if key[0] >= floor}, blocked)
         return PollResult(msgspec.json.encode(moved).decode(), updates, soon=soon)
 
     def _still_blocked(self, before: list[tuple[_Key, _Run]], fresh: dict[_Key, _Event]) -> list[tuple[_Key, _Run]]:
-        """Return the events whose runs may yet succeed: not those that have, nor those that the peer has deleted."""
+        """Return the events whose runs have failed and may yet succeed."""
         kept = [(key, run) for key, run in before if self._ended.get(run, "failed") == "failed"]
         kept += [
             (key, event.run) for key, event in fresh.items() if event.run and self._ended.get(event.run) == "failed"
@@ -102,9 +109,9 @@ class RemoteInstancePoller:
         return kept[-MAX_BLOCKED:]
 
     def _due_for_recheck(self, blocked: list[tuple[_Key, _Run]]) -> list[_Run]:
-        """Return the failed runs to ask about at this look. They take turns, so that many cost no more than few."""
-        rounds, remainder = divmod(self._looks, POLLS_PER_RECHECK)
-        self._looks += 1
+        """Return the failed runs to check at this poll. They rotate, so that many cost no more than few."""
+        rounds, remainder = divmod(self._polls, POLLS_PER_RECHECK)
+        self._polls += 1
         runs = list(dict.fromkeys(run for _, run in blocked))
         if remainder or not runs:
             return []
@@ -122,9 +129,11 @@ class RemoteInstancePoller:
     def _untaken(
         self, asset_id: int, floor: datetime, taken: set[_Key]
     ) -> tuple[dict[_Key, _Event], dict[_Run, datetime]]:
-        """Those to take now, and for the runs that others wait for, the time of the first."""
+        """Return the events to take now, and the time of the first held event of each unfinished run."""
         fresh, held = dict[_Key, _Event](), dict[_Run, datetime]()
-        for event in (each for each in self._events(asset_id, floor) if (each.timestamp, each.id) not in taken):
+        for event in self._events(asset_id, floor):
+            if (event.timestamp, event.id) in taken:
+                continue
             if self._after_run and event.run and event.run not in self._ended:
                 held.setdefault(event.run, event.timestamp)
             else:
@@ -135,7 +144,7 @@ class RemoteInstancePoller:
 
     def _state_of(self, run: _Run) -> str:
         try:
-            return str(self._api.get("dags/{}/dagRuns/{}".format(*(quote(each, safe="") for each in run)))["state"])
+            return str(self._api.get("dags/{}/dagRuns/{}".format(*(quote(part, safe="") for part in run)))["state"])
         except _NotFoundError:
             return "deleted"
 
@@ -143,14 +152,14 @@ class RemoteInstancePoller:
         # The pattern is one of LIKE, in which `_` stands for any character. `|` and `\` have meanings of their own.
         pattern, offset = self._uri.rstrip("/").replace("|", "_").replace("\\", "_"), 0
         while page := self._api.get("assets", uri_pattern=pattern, order_by="id", limit=PAGE, offset=offset)["assets"]:
-            for each in page:
-                if each["uri"].rstrip("/") == self._uri.rstrip("/"):
-                    return int(each["id"])
+            for asset in page:
+                if asset["uri"].rstrip("/") == self._uri.rstrip("/"):
+                    return int(asset["id"])
             offset += len(page)
         raise WindwardError(f"{self._api.address} has no asset {self._uri!r} that this login may see.")
 
     def _events(self, asset_id: int, start: datetime) -> Iterator[_Event]:
-        """Oldest first. Each page starts at a time, so that a clean-up over there shifts none out of sight."""
+        """Yield the events from `start` on. Pages go by time, so that deletions over there cannot hide an event."""
         offset = 0
         while True:
             found = self._api.get(
@@ -161,10 +170,12 @@ class RemoteInstancePoller:
                 limit=PAGE,
                 offset=offset,
             )
-            yield from (page := msgspec.convert(found["asset_events"], list[_Event]))
+            page = msgspec.convert(found["asset_events"], list[_Event])
+            yield from page
             if not page or offset + len(page) >= found["total_entries"]:
                 return
-            start, offset = page[-1].timestamp, offset + len(page) if page[-1].timestamp == start else 0
+            offset = offset + len(page) if page[-1].timestamp == start else 0
+            start = page[-1].timestamp
 
     def _update(self, event: _Event) -> Update:
         origin = {name: getattr(event, name) for name in ("id", "source_dag_id", "source_task_id", "source_run_id")}
@@ -178,12 +189,12 @@ class RemoteInstancePoller:
 
 
 class _Api:
-    """With a login, it asks for tokens. With only a password, that is the token."""
+    """A client of the other instance's API. With a login it requests tokens; a password alone is used as the token."""
 
     def __init__(self, conn_id: str) -> None:
         self.conn_id, self.address = conn_id, ""
-        #: As of its last answer.
-        self.their_time: datetime | None = None
+        #: The other instance's clock, as of its last response.
+        self.remote_time: datetime | None = None
         self._tokens: dict[tuple[str | None, ...], str] = {}
 
     def __enter__(self) -> "_Api":
@@ -222,19 +233,20 @@ class _Api:
                 method, url, headers=headers, timeout=TIMEOUT_SECONDS, allow_redirects=False, **more
             )
         except OSError as error:
-            raise ConnectionError(f"{self.address} cannot be reached ({_root_of(error)}).") from None
+            raise ConnectionError(f"{self.address} cannot be reached ({_root_cause(error)}).") from None
         if response.status_code in (401, 403):
             raise PermissionError(f"{self.address} refuses the login. Correct connection {self.conn_id!r}.")
         if response.status_code >= 300 or "json" not in response.headers.get("Content-Type", ""):
-            fix = "It must be a Windward or an Airflow 3." * (response.status_code < 500)
+            fix = "It must be a Windward or an Airflow 3." if response.status_code < 500 else ""
             kind = _NotFoundError if response.status_code == 404 else ConnectionError
             raise kind(f"{url} answered {response.status_code} {response.reason}. {fix}".strip())
-        self.their_time = parsedate_to_datetime(date) if (date := response.headers.get("Date")) else None
+        date = response.headers.get("Date")
+        self.remote_time = parsedate_to_datetime(date) if date else None
         return response.json()
 
 
-def _root_of(error: BaseException) -> BaseException:
-    """requests wraps the one line that matters in three others."""
+def _root_cause(error: BaseException) -> BaseException:
+    """Return the innermost cause of an error, which requests wraps in three others."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error

@@ -124,10 +124,10 @@ class KitAttempt(TaskAttempt):
         replacements.apply(self._replacement, task, self.ti.try_number)
         return task
 
-    def _failed(self, error: BaseException) -> Finished:
+    def _handle_failure(self, error: BaseException) -> Finished:
         self._seen.error = error
         self.task.email_on_failure = self.task.email_on_retry = False
-        return super()._failed(error)
+        return super()._handle_failure(error)
 
 
 #: Real seconds for which a trigger may wait on a socket or a thread before the clock skips on regardless.

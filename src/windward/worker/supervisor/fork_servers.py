@@ -1,4 +1,4 @@
-"""Warm parents: interpreters that have imported what a DAG file needs, and fork a process per job."""
+"""Start and replace fork servers: interpreters that have imported what a DAG file needs, and fork a runner per job."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 from windward.model.errors import WindwardError
 from windward.protocol import wire
@@ -24,10 +21,10 @@ from windward.protocol.fork_server import (
     SPAWN,
     CannotPreload,
     Exited,
-    FileStamp,
     FromForkServer,
     ImportInputs,
     NotSpawned,
+    Outdated,
     Pong,
     Ready,
     Spawned,
@@ -38,68 +35,52 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MAX_FORK_SERVERS = 8
-#: Libraries are imported again after this long, since the files that their C extensions read are not observed.
+#: Libraries are imported again after this long, since not all that their compiled code reads can be observed.
 MAX_AGE_SECONDS = 600
-#: A library can have thousands of source files, so tasks that follow each other closely share one look at them.
-PACKAGE_CHECK_SECONDS = 0.1
 #: How often a set of libraries may be replaced by the modules below them before none is preloaded.
 MAX_REPLACEMENTS = 3
 
-_DECODER: msgspec.msgpack.Decoder[FromForkServer] = msgspec.msgpack.Decoder(FromForkServer)
+_DECODER = wire.decoder(FromForkServer)
 
 
 class Child(NamedTuple):
+    """A runner that a fork server has started."""
+
     pid: int
-    #: Its exit status to come: None if the parent dies first, or is what ends it.
+    #: Its exit status. None if the fork server dies first, or kills it.
     exited: asyncio.Future[int | None]
-    parent: "ForkServerClient"
+    fork_server: "ForkServerClient"
 
 
 class ForkServerGoneError(WindwardError):
-    pass
-
-
-class OutdatedError(ForkServerGoneError):
-    pass
-
-
-class Validity:
-    """Tells whether importing some libraries again would still give what it gave."""
-
-    def __init__(self, *, expires: bool) -> None:
-        self.inputs = ImportInputs({}, {})
-        self._installed = _installed_state()
-        self._expires_at = time.monotonic() + MAX_AGE_SECONDS if expires else math.inf
-        self._next_package_check = 0.0
-
-    def holds(self) -> bool:
-        now = time.monotonic()
-        if now > self._expires_at or self._installed != _installed_state() or _any_changed(self.inputs.data_files):
-            return False
-        if now >= self._next_package_check:
-            if _any_changed(self.inputs.package_files):
-                return False
-            self._next_package_check = now + PACKAGE_CHECK_SECONDS
-        return True
+    """The fork server has exited or is outdated. The next request gets another."""
 
 
 class ForkServerClient:
-    def __init__(self, libraries: Sequence[str], environment: Mapping[str, str]):
+    """Starts one fork server process, and sends it requests."""
+
+    def __init__(
+        self, libraries: Sequence[str], environment: Mapping[str, str], replaced: "ForkServerClient | None" = None
+    ) -> None:
+        """`replaced` is a fork server that could not preload its libraries, and chose these instead."""
         self.used_at = time.monotonic()
-        self.gone = self.was_ready = False
-        self.validity = Validity(expires=bool(libraries))
-        self.unfit: CannotPreload | None = None
+        self.expires_at = self.used_at + MAX_AGE_SECONDS if libraries else math.inf
+        self.replacements: int = replaced.replacements + 1 if replaced else 0
+        self.is_gone = self.was_ready = self.is_outdated = False
+        self.cannot_preload: CannotPreload | None = None
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
-        self._users = 0
-        self._asked: deque[asyncio.Future[Child]] = deque()
-        self._called: deque[asyncio.Event] = deque()
+        self._callers = 0
+        self._spawns: deque[asyncio.Future[Child]] = deque()
+        self._pings: deque[asyncio.Event] = deque()
         self._children: dict[int, asyncio.Future[int | None]] = {}
         self._buffer = bytearray()
+        # The choice of these libraries holds only while the files that led to it are unchanged.
+        inputs = replaced.cannot_preload.inputs if replaced and replaced.cannot_preload else _site_packages()
         self._control, theirs = socket.socketpair()
         with theirs:
-            # In a session of its own it outlives a kill of our process group, and then ends its children.
+            # In its own session it survives a kill of our process group, and can then kill its runners.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "windward.runner", "parent", str(theirs.fileno()), *libraries],
                 env=environment,
@@ -110,59 +91,70 @@ class ForkServerClient:
             )
         self._control.setblocking(False)
         self._loop.add_reader(self._control, self._read)
+        self._sending_inputs = self._loop.create_task(self._send_inputs(inputs))
 
     @property
-    def idle(self) -> bool:
-        return not self._children and not self._users
+    def is_idle(self) -> bool:
+        return not self._children and not self._callers
 
-    async def spawn(self, job: str, channel: int, output: int, patience: float) -> Child:
+    async def spawn(self, job: str, channel: int, output: int, start_timeout: float) -> Child:
+        """Start a runner for a job, with the descriptors of its socket and its output pipe."""
         self.used_at = time.monotonic()
-        self._users += 1
+        self._callers += 1
         try:
             if not self._ready.is_set():
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(start_timeout):
                     await self._ready.wait()
-                if not self.gone and not self.validity.holds():
-                    raise OutdatedError("a file that its libraries read changed while it started")
             async with self._in_flight:
-                if self.gone:
-                    raise ForkServerGoneError(f"the runner ended with status {self._process.returncode}")
+                if self.is_gone:
+                    raise ForkServerGoneError(f"the fork server exited with status {self._process.returncode}")
                 socket.send_fds(self._control, [SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
-                self._asked.append(self._loop.create_future())
-                return await self._asked[-1]
+                self._spawns.append(self._loop.create_future())
+                return await self._spawns[-1]
+        except (TimeoutError, ConnectionError) as error:
+            self.close()
+            raise ForkServerGoneError(str(error) or "the fork server did not start in time") from None
         finally:
-            self._users -= 1
+            self._callers -= 1
 
-    async def roll_call(self) -> None:
-        """Returns when it has shown that it carries on, or else when it is gone."""
+    async def ping(self) -> None:
+        """Return once the fork server has answered, or has exited."""
         async with self._in_flight:
-            if not self.gone:
-                self._called.append(answered := asyncio.Event())
-                with contextlib.suppress(ConnectionError):  # Reading will show that too.
+            if not self.is_gone:
+                answered = asyncio.Event()
+                self._pings.append(answered)
+                with contextlib.suppress(ConnectionError):  # `_read` notices that too.
                     self._control.send(PING)
                 await answered.wait()
 
-    def renewed(self) -> None:
+    def reset_watchdog(self) -> None:
+        """Tell the fork server that the leases of its runners have been renewed."""
         with contextlib.suppress(OSError):  # It is gone, or has more of these waiting than it needs.
             if self._children:
                 self._control.send(RENEWED)
 
     def close(self) -> None:
-        if self.gone:
+        """Kill the fork server, and wake everything that waits for it."""
+        if self.is_gone:
             return
-        self.gone = True
+        self.is_gone = True
+        self._sending_inputs.cancel()
         self._loop.remove_reader(self._control)
+        self._loop.remove_writer(self._control)
         self._control.close()
         self._process.kill()
         self._process.wait()
-        for event in (self._ready, *self._called):
+        for event in (self._ready, *self._pings):
             event.set()
-        for answer in self._asked:
-            if not answer.done():
-                answer.set_exception(ForkServerGoneError("the runner ended while it was starting a process"))
+        while self._spawns:
+            self._answer_spawn(ForkServerGoneError("the fork server exited while it was starting a process"))
         for exited in self._children.values():
             exited.set_result(None)
         self._children.clear()
+
+    async def _send_inputs(self, inputs: ImportInputs) -> None:
+        with contextlib.suppress(OSError):  # `_read` notices that the fork server is gone.
+            await self._loop.sock_sendall(self._control, wire.pack_frame(inputs))
 
     def _read(self) -> None:
         data = b""
@@ -176,110 +168,108 @@ class ForkServerClient:
 
     def _handle(self, message: FromForkServer) -> None:
         match message:
-            case Ready(inputs):
-                self.was_ready, self.validity.inputs = True, inputs
+            case Ready():
+                self.was_ready = True
                 self._ready.set()
             case Pong():
-                self._called.popleft().set()
+                self._pings.popleft().set()
             case CannotPreload():
-                self.unfit, self.validity.inputs = message, message.inputs
+                self.cannot_preload = message
             case Exited(pid, status):
                 self._children.pop(pid).set_result(status)
             case Spawned(pid):
                 self._children[pid] = self._loop.create_future()
-                # If nobody waits any more, the child finds its socket closed and exits.
-                if not (answer := self._asked.popleft()).done():
-                    answer.set_result(Child(pid, self._children[pid], self))
+                self._answer_spawn(Child(pid, self._children[pid], self))
             case NotSpawned(why):
-                if not (answer := self._asked.popleft()).done():
-                    answer.set_exception(OSError(why))
+                self._answer_spawn(OSError(why))
+            case Outdated():
+                self.is_outdated = True
+                self._answer_spawn(ForkServerGoneError("installed packages, or files that they read, keep changing"))
+
+    def _answer_spawn(self, answer: Child | Exception) -> None:
+        request = self._spawns.popleft()
+        if request.done():  # It was cancelled. A runner then finds its socket closed, and exits.
+            return
+        if isinstance(answer, Exception):
+            request.set_exception(answer)
+        else:
+            request.set_result(answer)
 
 
 class ForkServerPool:
-    """One parent for each set of libraries in use, and a plain one that is always there."""
+    """Keeps one fork server for each set of libraries in use, and one with no libraries."""
 
     def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
         self._environment = environment
         self._import_timeout = import_timeout
+        #: By the libraries that a DAG file asks for. One that failed to preload any stays until it expires.
         self._current: dict[tuple[str, ...], ForkServerClient] = {}
+        #: Those that get no more jobs, but may still have runners.
         self._retired: list[ForkServerClient] = []
-        #: For libraries that cannot all be preloaded, the modules that can.
-        self._replacements: dict[tuple[str, ...], tuple[tuple[str, ...], Validity]] = {}
-        self._logged: set[str] = set()
+        self._logged_modules: set[str] = set()
 
     def warm_up(self) -> None:
-        self._parent_for(())
+        """Start the fork server that has no libraries, ahead of the first job."""
+        self._server_for(())
 
     async def spawn(self, libraries: Sequence[str], job: str, channel: int, output: int) -> Child:
-        """After a ParentGoneError, the next call gets another parent, with fewer libraries if they were the cause."""
-        wanted = self._preloadable(tuple(libraries))
-        parent = self._parent_for(wanted)
-        try:
-            return await parent.spawn(job, channel, output, max(self._import_timeout, 0 if wanted else 60))
-        except OutdatedError:
-            raise
-        except (ForkServerGoneError, TimeoutError, ConnectionError) as error:
-            parent.close()
-            if wanted and not parent.was_ready:
-                self._replace(wanted, parent)
-            raise ForkServerGoneError(str(error) or "the runner did not get ready in time") from None
+        """Start a runner. After a ForkServerGoneError, the next call uses fewer libraries if they were the cause."""
+        server = self._server_for(tuple(libraries))
+        is_plain = server is self._current.get(())
+        return await server.spawn(job, channel, output, max(self._import_timeout, 60 if is_plain else 0))
 
-    def renewed(self) -> None:
-        for parent in (*self._current.values(), *self._retired):
-            parent.renewed()
+    def reset_watchdogs(self) -> None:
+        """Tell the fork servers that the leases of their runners have been renewed."""
+        for server in (*self._current.values(), *self._retired):
+            server.reset_watchdog()
 
-    def tidy(self) -> None:
-        """Give back the memory of parents that are no longer needed."""
-        by_age = sorted((key for key in self._current if key), key=lambda key: self._current[key].used_at, reverse=True)
-        for rank, key in enumerate(by_age):
-            parent = self._current[key]
-            if parent.idle and (rank >= MAX_FORK_SERVERS or time.monotonic() - parent.used_at > IDLE_SECONDS):
-                self._retired.append(self._current.pop(key))
-        for parent in self._retired:
-            if parent.idle:
-                parent.close()
-        self._retired = [parent for parent in self._retired if not parent.gone]
+    def close_idle(self) -> None:
+        """Free the memory of fork servers that are no longer needed."""
+        now = time.monotonic()
+        running = [libraries for libraries, server in self._current.items() if libraries and not server.is_gone]
+        running.sort(key=lambda libraries: self._current[libraries].used_at, reverse=True)
+        surplus = running[MAX_FORK_SERVERS:]
+        for libraries, server in list(self._current.items()):
+            if libraries and server.is_idle and (libraries in surplus or now - server.used_at > IDLE_SECONDS):
+                self._retired.append(self._current.pop(libraries))
+        for server in self._retired:
+            if server.is_idle:
+                server.close()
+        self._retired = [server for server in self._retired if not server.is_gone]
 
     def close(self) -> None:
-        for parent in (*self._current.values(), *self._retired):
-            parent.close()
+        for server in (*self._current.values(), *self._retired):
+            server.close()
 
-    def _parent_for(self, libraries: tuple[str, ...]) -> ForkServerClient:
-        parent = self._current.get(libraries)
-        if parent is None or parent.gone or not parent.validity.holds():
-            if parent:
-                self._retired.append(self._current.pop(libraries))
-            self.tidy()
-            parent = self._current[libraries] = ForkServerClient(libraries, self._environment)
-        return parent
+    def _server_for(self, libraries: tuple[str, ...]) -> ForkServerClient:
+        """Return the fork server that has as many of the libraries as can be preloaded, starting it if needed."""
+        server = self._current.get(libraries)
+        if server and not server.is_outdated and time.monotonic() < server.expires_at:
+            if not server.is_gone:
+                return server
+            if libraries and not server.was_ready:
+                return self._replacement_for(libraries, server)
+        if server:
+            self._retired.append(self._current.pop(libraries))
+        self.close_idle()
+        self._current[libraries] = ForkServerClient(libraries, self._environment)
+        return self._current[libraries]
 
-    def _preloadable(self, libraries: tuple[str, ...]) -> tuple[str, ...]:
-        for _ in range(MAX_REPLACEMENTS + 1):
-            if libraries not in self._replacements:
-                return libraries
-            instead, validity = self._replacements[libraries]
-            if not validity.holds():
-                del self._replacements[libraries]
-                return libraries
-            libraries = instead
-        return ()
-
-    def _replace(self, libraries: tuple[str, ...], parent: ForkServerClient) -> None:
-        if parent.unfit is None:  # It died or hung without naming a module, so trust none.
-            self._replacements[libraries] = (), parent.validity
-            return
-        self._replacements[libraries] = parent.unfit.instead, parent.validity
-        for module, why in parent.unfit.volatile.items():
-            if module not in self._logged:
-                self._logged.add(module)
+    def _replacement_for(self, libraries: tuple[str, ...], failed: ForkServerClient) -> ForkServerClient:
+        report = failed.cannot_preload
+        if report is None:  # It died or hung without naming a module, so none can be trusted.
+            return self._server_for(())
+        for module, why in report.volatile.items():
+            if module not in self._logged_modules:
+                self._logged_modules.add(module)
                 log.info("Each task imports %s for itself, because it %s when it is imported.", module, why)
+        if not report.instead or failed.replacements == MAX_REPLACEMENTS:
+            return self._server_for(())
+        self._current[libraries] = ForkServerClient(report.instead, self._environment, failed)
+        return self._current[libraries]
 
 
-def _any_changed(files: Mapping[str, FileStamp]) -> bool:
-    return any(file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
-
-
-def _installed_state() -> list[int]:
-    """Installing or removing a package changes the time of the folder that holds it."""
-    folders = [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
-    return [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]
+def _site_packages() -> ImportInputs:
+    """Return the folders of installed packages, which change whenever a package is installed or removed."""
+    folders = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
+    return ImportInputs({folder: file_stamp(folder) for folder in folders}, {})

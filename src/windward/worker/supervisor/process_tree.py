@@ -1,4 +1,4 @@
-"""Finds and kills everything that a job started."""
+"""Find and kill all processes that a job started."""
 
 import contextlib
 import os
@@ -15,30 +15,32 @@ _ALREADY_GONE = (ProcessLookupError, PermissionError, psutil.Error)
 
 
 def find_tree(jobs: Collection[ProcessTags]) -> set[psutil.Process]:
-    """All that lives of what these jobs started, even in a session of its own whose parent has died."""
-    marks = {f"{JOB_VARIABLE}={each.job}".encode() for each in jobs if each.job}
-    pipes = {f"pipe:[{each.output}]" for each in jobs}
-    sessions = {each.leader for each in jobs}
+    """Return the living processes that the jobs started, even those that left their session and lost their parent."""
+    variables = {f"{JOB_VARIABLE}={job.job}".encode() for job in jobs if job.job}
+    pipes = {f"pipe:[{job.output}]" for job in jobs}
+    sessions = {job.leader for job in jobs}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if (session := os.getsid(pid)) not in sessions and _is_stray(pid, marks, pipes):
+            session = os.getsid(pid)
+            if session not in sessions and _has_tags(pid, variables, pipes):
                 sessions.add(session)
-    return _members_of(sessions - {os.getsid(0)})
+    return _session_members(sessions - {os.getsid(0)})
 
 
-def _is_stray(pid: int, marks: set[bytes], pipes: set[str]) -> bool:
+def _has_tags(pid: int, variables: set[bytes], pipes: set[str]) -> bool:
+    """Return whether a process has a job's id in its environment, or writes to a job's output pipe."""
     if sys.platform != "linux":
-        return f"{JOB_VARIABLE}={psutil.Process(pid).environ().get(JOB_VARIABLE)}".encode() in marks
+        return f"{JOB_VARIABLE}={psutil.Process(pid).environ().get(JOB_VARIABLE)}".encode() in variables
     # Every process of the machine is looked at, and psutil would take ten times as long.
     with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
-        if not marks.isdisjoint(file.read().split(b"\0")):
+        if not variables.isdisjoint(file.read().split(b"\0")):
             return True
-    # A fork shows the environment that the warm parent began with, and a command may be given an empty one.
+    # A fork shows the environment that the fork server began with, and a command may be given an empty one.
     return any(os.readlink(f"/proc/{pid}/fd/{stream}") in pipes for stream in (2, 1))
 
 
-def _members_of(leaders: Iterable[int]) -> set[psutil.Process]:
-    """The living members of the sessions that `leaders` lead, and their descendants in other sessions."""
+def _session_members(leaders: Iterable[int]) -> set[psutil.Process]:
+    """Return the living members of the sessions with these leaders, and their descendants in other sessions."""
     sessions = set(leaders)
     found: set[psutil.Process] = set()
     for pid in psutil.pids():
@@ -47,12 +49,13 @@ def _members_of(leaders: Iterable[int]) -> set[psutil.Process]:
                 found.add(psutil.Process(pid))
     for member in living(found):
         with contextlib.suppress(*_ALREADY_GONE):
-            if member.ppid() not in {each.pid for each in found}:
+            if member.ppid() not in {process.pid for process in found}:
                 found.update(member.children(recursive=True))
     return living(found)
 
 
 def living(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Return those of the processes that are still running."""
     alive = set()
     for process in processes:
         with contextlib.suppress(*_ALREADY_GONE):
@@ -80,6 +83,7 @@ def _age_order(process: psutil.Process) -> tuple[float, int]:
 
 
 def kill_group(leader: int) -> None:
+    """Send SIGKILL to a process group, if it still exists."""
     with contextlib.suppress(*_ALREADY_GONE):
         os.killpg(leader, signal.SIGKILL)
 
@@ -90,24 +94,28 @@ def kill_orphans(owner: str, unfinished_jobs: Container[str], grace: float) -> N
     A daemon that a finished task started on purpose carries the id of a finished job, and is left alone.
     """
     deadline = time.monotonic() + grace
-    # Again and again, since one may start another in a new session as it ends.
-    while left := send_signal(_members_of(sessions := _marked_sessions(owner, unfinished_jobs)), signal.SIGTERM):
-        while left := living(left) | _members_of(sessions):
-            if time.monotonic() > deadline and not send_signal(left, signal.SIGKILL):
+    while True:  # A process may start another in a new session as it ends.
+        sessions = _orphaned_sessions(owner, unfinished_jobs)
+        remaining = send_signal(_session_members(sessions), signal.SIGTERM)
+        if not remaining:
+            return
+        while remaining := living(remaining) | _session_members(sessions):
+            if time.monotonic() > deadline and not send_signal(remaining, signal.SIGKILL):
                 return
             time.sleep(0.02)
 
 
 def terminate_trees(jobs: Collection[ProcessTags], grace: float) -> None:
-    """TERM now and KILL later. Returns only when all that they started is dead."""
-    left, deadline = send_signal(find_tree(jobs), signal.SIGTERM), time.monotonic() + grace
-    while left := living(left) or find_tree(jobs):
-        if time.monotonic() > deadline and not send_signal(left | find_tree(jobs), signal.SIGKILL):
+    """Send SIGTERM to all that the jobs started, and SIGKILL after `grace` seconds. Return once all are dead."""
+    remaining, deadline = send_signal(find_tree(jobs), signal.SIGTERM), time.monotonic() + grace
+    while remaining := living(remaining) or find_tree(jobs):
+        if time.monotonic() > deadline and not send_signal(remaining | find_tree(jobs), signal.SIGKILL):
             return
         time.sleep(0.02)
 
 
-def _marked_sessions(owner: str, unfinished_jobs: Container[str]) -> set[int]:
+def _orphaned_sessions(owner: str, unfinished_jobs: Container[str]) -> set[int]:
+    """Return the sessions of the owner's fork servers and unfinished jobs."""
     sessions = set()
     for process in psutil.process_iter():
         with contextlib.suppress(*_ALREADY_GONE):

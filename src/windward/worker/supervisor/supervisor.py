@@ -1,12 +1,12 @@
-"""Runs jobs in processes of their own, and stands between them and the server."""
+"""The supervisor: run jobs in runner processes, and pass their requests on to the server."""
 
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from windward.logs.writer import LogFile, LogFolder
 from windward.model.dialects import DialectEvidence
@@ -19,7 +19,6 @@ from windward.protocol.jobs import (
     DetectDialects,
     DetectedDialects,
     EvaluateTimetable,
-    EventDecision,
     FilterEvents,
     FilterResult,
     Job,
@@ -39,24 +38,30 @@ from windward.settings import Settings, environment_with_file, runner_environmen
 from windward.worker.supervisor.fork_servers import ForkServerPool
 from windward.worker.supervisor.process import FromRunner, JobResult, ProcessOutput, RunnerProcess
 
+ResultT = TypeVar("ResultT", bound=JobResult)
+
+#: The kind of failure of a DAG file that ran past `[core] dagbag_import_timeout`.
 IMPORT_TIMEOUT = "ImportTimeout"
+#: The most characters in the explanation of an event filter's decision.
 MAX_DETAIL = 500
 
-#: Messages whose values are stored, each with the secrets that it holds.
+#: Messages whose values are stored. They carry the launch's secrets, so that the server can find those in the values.
 _Stored = Finished | Suspended | PushXCom | SetState | SetVariable | TriggerDagRun | AdvanceCursor
 
 
 class ServerLink(Protocol):
-    """The way to the server."""
+    """How a supervisor sends its runners' requests and reports to the server."""
 
     async def ask(self, message: Query | WriteRequest | Report) -> Reply:
-        """Return once the message has been answered, however long the server or its database is away."""
+        """Send a message and return its reply, however long the server or its database is unreachable."""
 
     def tell(self, report: Report) -> None:
-        """Send without waiting, in order with everything else."""
+        """Send a report without waiting, in order with all other messages."""
 
 
 class Supervisor:
+    """Starts runners, masks their output and answers their requests. It also runs the short jobs, such as parses."""
+
     def __init__(
         self,
         settings: Settings,
@@ -67,55 +72,50 @@ class Supervisor:
         logs: LogFolder | None = None,
         environment: Mapping[str, str] = {},
     ) -> None:
-        """`owner` marks every process that it starts, so that they can be found after a crash.
-
-        `environment` is for its runners, where ours does not have the same name.
-        """
+        """`owner` tags every process, to find it after a crash. `environment` has defaults for the runners' own."""
         self.settings = settings
         self._link, self.logs = link, logs or LogFolder(settings.log_folder)
         self.fork_servers = ForkServerPool(
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
-        #: How often each callback that is still owed has failed to start.
+        #: How often each pending callback has failed to start.
         self.false_starts: dict[object, int] = {}
-        more_names = settings.core.sensitive_var_conn_names
-        self.masker = masker or SharedMasker(secrets_of_environment(environment_with_file(settings), more_names))
+        sensitive_names = settings.core.sensitive_var_conn_names
+        self.masker = masker or SharedMasker(secrets_of_environment(environment_with_file(settings), sensitive_names))
 
     @property
     def link(self) -> ServerLink:
-        assert self._link, "one without a link only lends its parents"
+        assert self._link, "use with_link() first"
         return self._link
 
     def with_link(self, link: ServerLink, log_folder: Path | None = None) -> "Supervisor":
-        """One with the same warm parents."""
+        """Return a supervisor that shares this one's fork servers, and reports through another link."""
         other = copy.copy(self)
         other._link, other.logs = link, LogFolder(log_folder) if log_folder else self.logs
         return other
 
-    def output_to(
+    def new_output(
         self, log: LogFile | None, secrets: Iterable[str] = (), within: ProcessOutput | None = None
     ) -> ProcessOutput:
-        """Each has a masker of its own, so that one run's secrets do not strike words out of another's log."""
+        """Return an output with its own masker, so that one run's secrets do not mask words in another's log."""
         masker = Masker(secrets, within=within.masker if within else self.masker)
         return ProcessOutput(masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
 
     @contextlib.asynccontextmanager
-    async def started(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
-        process = await RunnerProcess.start(
-            self.fork_servers, libraries, job.id if isinstance(job, LaunchJob) else "", output.feed
-        )
-        try:
+    async def runner(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
+        """Start a runner and send it the job. Kill it when the block ends."""
+        launch = job.id if isinstance(job, LaunchJob) else ""
+        process = await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
+        with contextlib.closing(process):
             await process.send(job)
             yield process
-        finally:
-            process.close()
 
-    async def next_news(self, process: RunnerProcess, output: ProcessOutput) -> FromRunner | None:
-        """Answer the process's questions until it has something to report, or has ended."""
+    async def next_report(self, process: RunnerProcess, output: ProcessOutput) -> FromRunner | None:
+        """Answer the runner's requests until it sends a report, and return that. None if it has ended."""
         while True:
             message = await process.receive()
-            if isinstance(message, _Stored) and (own := output.masker.own_secrets):
-                message = msgspec.structs.replace(message, secrets=Secrets(own))
+            if isinstance(message, _Stored) and (secrets := output.masker.own_secrets):
+                message = replace(message, secrets=Secrets(secrets))
             if isinstance(message, MaskSecrets):
                 output.masker.add(message.secrets)
                 if message.everywhere:
@@ -129,98 +129,91 @@ class Supervisor:
                 return message
 
     async def survey(self, paths: list[str]) -> dict[str, DialectEvidence]:
-        """Marks are only hints here: a survey that fails gives none, and each file's load shows why."""
-        result = await self._inspect(DetectDialects(paths))
-        return result.marks if isinstance(result, DetectedDialects) else {}
+        """Return the dialect signs of files without running them. On an error return none: their parses show it."""
+        result = await self._run_job(DetectDialects(paths), DetectedDialects, self.new_output(None))
+        return {} if isinstance(result, Failure) else result.marks
 
     async def check_policies(self) -> None:
-        """If no runner can tell, each file's load will."""
-        if isinstance(result := await self._inspect(CheckPolicies()), PolicyCheckResult) and (error := result.error):
-            raise WindwardError(f"The cluster policies do not load. {f'{error.location}: {error}'.removeprefix(': ')}")
+        """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""
+        result = await self._run_job(CheckPolicies(), PolicyCheckResult, self.new_output(None))
+        if isinstance(result, PolicyCheckResult) and result.error:
+            raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
 
     async def load(self, job: ParseFile) -> ParseResult:
-        output = self.output_to(None)
-        result = await self._inspect(job, output=output)
-        # A secret that a file got as it loaded may be in its DAGs' docs or Params for as long as they are in force.
+        """Parse a DAG file in a runner."""
+        output = self.new_output(None)
+        result = await self._run_job(job, ParseResult, output)
+        # A secret that the file read may be in its DAGs' docs or Params for as long as those DAGs are current.
         self.masker.set_source(f"file {job.path}", output.masker.own_secrets)
-        return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else cast(ParseResult, result)
+        return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else result
 
     async def evaluate_timetable(self, job: EvaluateTimetable) -> TimetableResult:
-        result = await self._inspect(job, job.code.libraries)
-        return (
-            TimetableResult(question=job, error=result)
-            if isinstance(result, Failure)
-            else cast(TimetableResult, result)
-        )
+        """Evaluate a custom timetable or partition mappers in a runner."""
+        result = await self._run_job(job, TimetableResult, self.new_output(None), job.code.libraries)
+        return TimetableResult(question=job, error=result) if isinstance(result, Failure) else result
 
     async def filter_events(self, job: FilterEvents) -> FilterResult:
-        output = self.output_to(None, job.secrets)
-        result = await self._inspect(job, job.code.libraries, output)
-        if not isinstance(result, FilterResult):
-            return FilterResult(question=job, error=cast(Failure, result))
-        verdicts = [
-            EventDecision(each.event, each.fate, output.shown(each.detail or "", MAX_DETAIL) or None)
-            for each in result.verdicts
+        """Apply a consumer's event filters in a runner."""
+        output = self.new_output(None, job.secrets)
+        result = await self._run_job(job, FilterResult, output, job.code.libraries)
+        if isinstance(result, Failure):
+            return FilterResult(question=job, error=result)
+        decisions = [
+            replace(decision, detail=output.masked_text(decision.detail or "", MAX_DETAIL) or None)
+            for decision in result.verdicts
         ]
-        return msgspec.structs.replace(result, verdicts=verdicts)
+        return replace(result, verdicts=decisions)
 
     async def preview(self, job: RenderTemplates) -> RenderResult:
-        output = self.output_to(None, job.launch.run.secrets)
-        result = await self._inspect(job, job.launch.code.libraries, output)
-        if not isinstance(result, RenderResult):
-            return RenderResult(error=cast(Failure, result))
+        """Render a task's templates in a runner, without executing the task."""
+        output = self.new_output(None, job.launch.run.secrets)
+        result = await self._run_job(job, RenderResult, output, job.launch.code.libraries)
+        if isinstance(result, Failure):
+            return RenderResult(error=result)
         return RenderResult(output.masked_rendering(result.rendering), result.error)
 
     async def try_connection(self, job: TryConnection) -> ConnectionTestResult:
-        output = self.output_to(
-            None, secrets_of_connection(job.connection, self.settings.core.sensitive_var_conn_names)
-        )
-        result = await self._inspect(job, output=output)
-        if not isinstance(result, ConnectionTestResult):
+        """Test a connection in a runner."""
+        secrets = secrets_of_connection(job.connection, self.settings.core.sensitive_var_conn_names)
+        output = self.new_output(None, secrets)
+        result = await self._run_job(job, ConnectionTestResult, output)
+        if isinstance(result, Failure):
             return ConnectionTestResult(False, str(result))
-        return ConnectionTestResult(result.works, output.shown(result.message, MAX_FIELD_KEPT))
+        return ConnectionTestResult(result.works, output.masked_text(result.message, MAX_FIELD_KEPT))
 
-    async def _inspect(
+    async def _run_job(
         self,
-        job: DetectDialects
-        | CheckPolicies
-        | ParseFile
-        | EvaluateTimetable
-        | FilterEvents
-        | RenderTemplates
-        | TryConnection,
+        job: Job,
+        result_type: type[ResultT],
+        output: ProcessOutput,
         libraries: Sequence[str] = (),
-        output: ProcessOutput | None = None,
         *,
-        last_try: bool = False,
-    ) -> JobResult | Failure:
-        output = output or self.output_to(None)
-        examines = isinstance(job, FilterEvents)
-        limit = self.settings.scheduler.asset_check_timeout if examines else self.settings.core.dagbag_import_timeout
+        retry: bool = True,
+    ) -> ResultT | Failure:
+        """Run a job that has a single result. Return that result, or why the runner gave none."""
+        timeout = self.settings.core.dagbag_import_timeout
+        if isinstance(job, FilterEvents):
+            timeout = self.settings.scheduler.asset_check_timeout
         try:
-            async with self.started(job, libraries, output) as process:
-                process.set_timeout(limit, lambda: process.terminate(1))
-                result = await self.next_news(process, output)
+            async with self.runner(job, libraries, output) as process:
+                process.set_timeout(timeout, lambda: process.terminate(1))
+                result = await self.next_report(process, output)
                 timed_out = process.was_told_to_stop
-                if not isinstance(result, JobResult):
-                    await process.eradicate()
+                if not isinstance(result, result_type):
+                    await process.kill_tree()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if (
-            isinstance(result, PolicyCheckResult | ParseResult | TimetableResult | FilterResult | RenderResult)
-            and result.error
-        ):
-            return msgspec.structs.replace(result, error=output.masked(result.error))
-        if isinstance(result, JobResult):
-            return result
-        if process.status is None and not last_try:  # Its parent died, which says nothing about its file.
-            return await self._inspect(job, libraries, output, last_try=True)
+        if isinstance(result, result_type):
+            failure = getattr(result, "error", None)
+            return replace(result, error=output.masked(failure)) if failure else result
+        if process.status is None and retry:  # Its fork server died, which says nothing about its file.
+            return await self._run_job(job, result_type, output, libraries, retry=False)
         if not timed_out:
-            return output.death(process.status)
-        if examines:
+            return output.failure_from_exit(process.status)
+        if isinstance(job, FilterEvents):
             fix = "Make it quicker, or raise [scheduler] asset_check_timeout."
-            return output.post_mortem("Timeout", f"it was still being examined after {limit:g} s", fix)
+            return output.failure_with_stack("Timeout", f"it was still being examined after {timeout:g} s", fix)
         if isinstance(job, RenderTemplates | TryConnection):
-            return output.post_mortem("Timeout", f"there was no answer in {limit:g} s")
+            return output.failure_with_stack("Timeout", f"there was no answer in {timeout:g} s")
         fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
-        return output.post_mortem(IMPORT_TIMEOUT, f"the file was still running after {limit:g} s", fix)
+        return output.failure_with_stack(IMPORT_TIMEOUT, f"the file was still running after {timeout:g} s", fix)

@@ -1,11 +1,11 @@
-"""Sees one launch through, from its start to the report that says how it ended."""
+"""Supervise launches, each from the start of its runner to the report of how it ended."""
 
 import asyncio
 from collections.abc import Coroutine
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
@@ -27,205 +27,211 @@ from windward.protocol.reports import (
     Suspended,
 )
 from windward.protocol.task_api import Reply
-from windward.worker.supervisor.process import ProcessOutput, RunnerProcess
+from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
 from windward.worker.supervisor.supervisor import Supervisor
 
-#: The runner raises the timeout inside the task first, where callbacks can see it. This is its head start.
+#: The runner raises a timeout inside the task first, where callbacks can see it. The supervisor waits this much longer.
 TIMEOUT_GRACE = 2.0
 #: A callback that cannot start is given up after this many more tries.
 MAX_FALSE_STARTS = 5
-#: At a stop, tasks get this long to finish, and then this long to clean up. Service managers allow about 10 s.
+#: At shutdown, tasks get this long to finish, and then this long to clean up. Service managers allow about 10 s.
 FINISH_SECONDS = 3
 CLEAN_UP_SECONDS = 5
 
+_NOT_FAILED = (Outcome.SUCCESS, Outcome.SKIPPED)
+
 
 class TaskSupervisor:
+    """Runs one launch of a task or a callback: it writes the log, enforces the timeouts and sends the reports."""
+
     def __init__(self, supervisor: Supervisor, job: LaunchJob) -> None:
         self._supervisor, self._link, self._job = supervisor, supervisor.link, job
         self._grace = supervisor.settings.core.killed_task_cleanup_time
         self._process: RunnerProcess | None = None
-        self._started = self._succeeded = False
-        #: From here on only callbacks remain.
-        self._settled = isinstance(job, RunCallback)
+        self._started = self._succeeded = self._timed_out = False
+        self._only_callbacks_remain = isinstance(job, RunCallback)
         self._interruption: Interrupted | None = None
-        self._overran: timedelta | None = None
 
     @property
     def is_stopped(self) -> bool:
         return self._interruption is not None
 
     def stop(self, why: str, grace: float | None = None, *, planned: bool = True) -> None:
+        """Terminate the launch, and report it as interrupted. SIGKILL follows after `grace` seconds."""
         self._interruption = self._interruption or Interrupted(self._job.id, why, planned)
         if self._process:
             self._process.terminate(grace or self._grace)
 
     async def run(self) -> None:
-        """Returns when the last report has been acknowledged."""
-        report = await self._last_report()
+        """Run the launch, and return when the server has acknowledged its last report."""
+        report = self._interruption or await self._run_process()
         if isinstance(self._job, RunCallback):
-            report = await self._kept_owed(self._job, report)
-        await self._report(report)
+            report = await self._retry_if_not_started(self._job, report)
+        await self._send_and_wait(report)
 
-    async def _kept_owed(self, job: RunCallback, report: Report) -> Report:
-        """The pause gives a deploy time to finish, or a new load time to show that the file is broken."""
-        callback = job.run.dag_id, job.run.run_id, job.task.task_id, job.task.map_index, job.event, job.of_dag
-        count = self._supervisor.false_starts.pop(callback, 0)
+    async def _retry_if_not_started(self, job: RunCallback, report: Report) -> Report:
+        """Report a callback that could not start as interrupted, so that it stays pending."""
+        key = job.run.dag_id, job.run.run_id, job.task.task_id, job.task.map_index, job.event, job.of_dag
+        count = self._supervisor.false_starts.pop(key, 0)
         if not isinstance(report, NotStarted) or count == MAX_FALSE_STARTS:
             return report
-        self._supervisor.false_starts[callback] = count + 1
+        self._supervisor.false_starts[key] = count + 1
+        # This gives a deploy time to finish, or a new parse time to show that the file is broken.
         await asyncio.sleep(0.25 * 2**count)
         return Interrupted(job.id, str(report.failure))
 
-    async def _report(self, report: Report) -> Reply:
-        await self._supervisor.logs.stored(self._job.log)  # Whoever follows the log stops when the attempt ends.
+    async def _send_and_wait(self, report: Report) -> Reply:
+        await self._supervisor.logs.stored(self._job.log)  # A client that follows the log stops when the attempt ends.
         return await self._link.ask(report)
 
-    async def _last_report(self) -> Report:
-        if self._interruption:
-            return self._interruption
-        settings = self._supervisor.settings
+    async def _run_process(self) -> Report:
+        """Start the runner, supervise it until it ends, and return the launch's last report."""
         try:
             log = self._supervisor.logs.open(self._job.log)
         except OSError as error:
             return NotStarted(self._job.id, Failure("NoLog", f"its log cannot be written: {error}"))
-        output = self._supervisor.output_to(log, self._job.run.secrets)
+        output = self._supervisor.new_output(log, self._job.run.secrets)
         if isinstance(self._job, RunTask) and self._job.resume:
             output.masker.add(self._job.resume.secrets)
         try:
-            async with self._supervisor.started(self._job, self._job.code.libraries, output) as self._process:
+            async with self._supervisor.runner(self._job, self._job.code.libraries, output) as self._process:
                 if self._interruption:
                     self._process.terminate(self._grace)
-                self._allow(timedelta(seconds=settings.core.dagbag_import_timeout))
-                return await self._follow(self._process, output)
+                self._set_timeout(timedelta(seconds=self._supervisor.settings.core.dagbag_import_timeout))
+                return await self._handle_reports(self._process, output)
         except (OSError, WindwardError) as error:
-            output.say(f"No process could be started: {error}")
+            output.write_line(f"No process could be started: {error}")
             return NotStarted(self._job.id, Failure("NoProcess", f"no process could be started: {error}"))
         finally:
             self._process = None
             output.close()
 
-    async def _follow(self, process: RunnerProcess, output: ProcessOutput) -> Report:
-        while news := await self._supervisor.next_news(process, output):
-            if isinstance(news, Finished | NotStarted | CallbacksDone) and news.failure:
-                news = msgspec.structs.replace(news, failure=output.masked(news.failure))
-            if isinstance(news, Finished) and news.label:
-                news = msgspec.structs.replace(news, label=output.shown(news.label, MAX_ID_LENGTH))
-            if isinstance(news, Finished) and news.skip_message:
-                news = msgspec.structs.replace(
-                    news, skip_message=output.shown(news.skip_message, MAX_IN_REASON, MAX_FIELD_SENT)
-                )
-            if isinstance(news, Finished | NotStarted) and await self._comes_of_a_stop(process, news):
+    async def _handle_reports(self, process: RunnerProcess, output: ProcessOutput) -> Report:
+        """Pass the runner's progress on to the server, and return its last report."""
+        while message := await self._supervisor.next_report(process, output):
+            report = _masked(message, output)
+            if isinstance(report, Finished | NotStarted) and await self._is_caused_by_stop(process, report):
                 break
-            match news:
+            match report:
                 case SetTimeout(timeout):
-                    self._allow(timeout)
+                    self._set_timeout(timeout)
                 case Started():
                     self._started = True
-                    self._link.tell(msgspec.structs.replace(news, at=datetime.now(UTC)))
-                case Rendered(launch, content):
-                    self._link.tell(Rendered(launch, output.masked_rendering(content)))
-                case SensorSleeping():
-                    self._link.tell(news)
+                    self._link.tell(replace(report, at=datetime.now(UTC)))
+                case Rendered() | SensorSleeping():
+                    self._link.tell(report)
                 case Suspended():
-                    if isinstance(asking := news.awaited, InputWait):
-                        texts = {name: output.shown(getattr(asking, name), 1 << 16) for name in ("subject", "body")}
-                        news = msgspec.structs.replace(news, awaited=msgspec.structs.replace(asking, **texts))
-                    elif isinstance(trigger := news.awaited, TriggerWait):
-                        about = output.shown(trigger.about, MAX_IN_REASON, MAX_FIELD_SENT)
-                        news = msgspec.structs.replace(news, awaited=TriggerWait(trigger.classpath, about))
-                    output.say(f"Waiting without a process, as {news.state}.")
-                    return news
+                    output.write_line(f"Waiting without a process, as {report.state}.")
+                    return report
                 case Finished(runs_callbacks=True):
-                    await self._hand_over(process, news)
-                case Finished(outcome=Outcome.SUCCESS | Outcome.SKIPPED):
-                    return news
+                    await self._commit_before_callbacks(process, report)
+                case Finished() if report.outcome in _NOT_FAILED:
+                    return report
                 case CallbacksDone() if self._succeeded:
-                    return news
+                    return report
                 case Finished() | NotStarted() | CallbacksDone():
-                    await process.eradicate()  # A retry must find nothing of this attempt still running.
-                    return news
-        await process.eradicate()
+                    await process.kill_tree()  # A retry must find nothing of this attempt still running.
+                    return report
+        await process.kill_tree()
         process.drain_output()
-        return self._explain_silence(process, output)
+        return self._report_without_result(process, output)
 
-    async def _comes_of_a_stop(self, process: RunnerProcess, result: Finished | NotStarted) -> bool:
-        """Tell whether a result says only that the process was stopped, and so is not the task's own."""
-        is_success = isinstance(result, Finished) and result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
-        if process.was_told_to_stop and self._overran is not None and is_success:
-            return True  # It has ignored its timeout.
-        if isinstance(result, Finished) and is_success and not result.ended_early:
-            return False
+    async def _is_caused_by_stop(self, process: RunnerProcess, result: Finished | NotStarted) -> bool:
+        """Return whether a result shows only that the runner was stopped, and so must be ignored."""
+        if isinstance(result, Finished) and result.outcome in _NOT_FAILED:
+            if process.was_told_to_stop and self._timed_out:
+                return True  # The task has ignored its timeout.
+            if not result.ended_early:
+                return False
         if process.was_told_to_stop and self._interruption:
             return True
-        return isinstance(result, Finished) and await process.has_lost_its_parent()
+        return isinstance(result, Finished) and await process.has_lost_fork_server()
 
-    async def _hand_over(self, process: RunnerProcess, result: Finished) -> None:
-        """Commit the result, and let the process run the callbacks for the state that it led to."""
-        self._allow(None)
+    async def _commit_before_callbacks(self, process: RunnerProcess, result: Finished) -> None:
+        """Commit the result, and send the runner the task's new state so that it runs the right callbacks."""
+        self._set_timeout(None)
         process.drain_output()
-        verdict = await self._report(result)
-        self._settled, self._succeeded = True, result.outcome in (Outcome.SUCCESS, Outcome.SKIPPED)
-        self._allow(CALLBACK_TIMEOUT)
-        await process.send(verdict)
+        reply = await self._send_and_wait(result)
+        self._only_callbacks_remain, self._succeeded = True, result.outcome in _NOT_FAILED
+        self._set_timeout(CALLBACK_TIMEOUT)
+        await process.send(reply)
 
-    def _explain_silence(self, process: RunnerProcess, output: ProcessOutput) -> Report:
+    def _report_without_result(self, process: RunnerProcess, output: ProcessOutput) -> Report:
+        """Return the report for a runner that was stopped, timed out or crashed."""
         launch = self._job.id
         if self._interruption or process.status is None:
             report = self._interruption or Interrupted(launch, "its parent process died")
-            output.say(f"Stopped: {report.why}.")
+            output.write_line(f"Stopped: {report.why}.")
             return report
-        if self._overran is None:
-            failure = output.death(process.status)
+        if self._timed_out:
+            limit = "execution_timeout" if self._started else "[core] dagbag_import_timeout"
+            if self._only_callbacks_remain:
+                limit = "the limit for callbacks"
+            failure = output.failure_with_stack("AirflowTaskTimeout", f"it was still running after {limit}")
         else:
-            limit = (
-                "the limit for callbacks"
-                if self._settled
-                else "execution_timeout"
-                if self._started
-                else "[core] dagbag_import_timeout"
-            )
-            failure = output.post_mortem("AirflowTaskTimeout", f"it was still running after {limit}")
-        output.say(str(failure))
-        if self._settled:
+            failure = output.failure_from_exit(process.status)
+        output.write_line(str(failure))
+        if self._only_callbacks_remain:
             return CallbacksDone(launch, failure)
-        return (
-            Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
-            if self._started
-            else NotStarted(launch, failure)
-        )
+        if self._started:
+            return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
+        return NotStarted(launch, failure)
 
-    def _allow(self, time: timedelta | None) -> None:
+    def _set_timeout(self, timeout: timedelta | None) -> None:
         assert self._process
-        seconds = None if time is None else max(time.total_seconds(), 0) + TIMEOUT_GRACE
-        self._process.set_timeout(seconds, lambda: self._overrun(time))
+        seconds = None if timeout is None else max(timeout.total_seconds(), 0) + TIMEOUT_GRACE
+        self._process.set_timeout(seconds, self._on_timeout)
 
-    def _overrun(self, time: timedelta | None) -> None:
-        self._overran = time
+    def _on_timeout(self) -> None:
+        self._timed_out = True
         if self._process:
             self._process.terminate(self._grace)
 
 
 class RunningTasks:
-    """The launches that one process sees through."""
+    """The launches that run under one server or worker."""
 
     def __init__(self, group: asyncio.TaskGroup) -> None:
         self._group = group
-        self._watches: dict[str, tuple[TaskSupervisor, asyncio.Task[None]]] = {}
+        self._running: dict[str, TaskSupervisor] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def stop(self, order: Stop) -> None:
-        if order.launch in self._watches:
-            self._watches[order.launch][0].stop(order.why)
+        """Stop a launch, if it runs here."""
+        if order.launch in self._running:
+            self._running[order.launch].stop(order.why)
 
     async def shut_down(self, why: str = "the server was stopped", *, planned: bool = True) -> None:
-        """Return when every launch has made its last report."""
-        if tasks := [task for _, task in self._watches.values()]:
+        """Let the launches finish for a moment, stop the rest, and return when each has sent its last report."""
+        if tasks := list(self._tasks):
             await asyncio.wait(tasks, timeout=FINISH_SECONDS)
-            for watch, _ in list(self._watches.values()):
-                watch.stop(why, CLEAN_UP_SECONDS, planned=planned)
+            for launch in list(self._running.values()):
+                launch.stop(why, CLEAN_UP_SECONDS, planned=planned)
             await asyncio.wait(tasks)
 
-    def _begin(self, launch: str, watch: TaskSupervisor, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start(self, launch: str, supervisor: TaskSupervisor, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._group.create_task(run)
-        self._watches[launch] = watch, task
-        task.add_done_callback(lambda _: self._watches.pop(launch))
+        self._running[launch] = supervisor
+        self._tasks.add(task)
+        task.add_done_callback(lambda _: self._running.pop(launch))
+        task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _masked(report: FromRunner, output: ProcessOutput) -> FromRunner:
+    """Return the report with secrets masked in all texts that users will see."""
+    if isinstance(report, Finished | NotStarted | CallbacksDone) and report.failure:
+        report = replace(report, failure=output.masked(report.failure))
+    match report:
+        case Finished(label=label, skip_message=message) if label or message:
+            message = output.masked_text(message, MAX_IN_REASON, MAX_FIELD_SENT)
+            return replace(report, label=label and output.masked_text(label, MAX_ID_LENGTH), skip_message=message)
+        case Rendered(launch, content):
+            return Rendered(launch, output.masked_rendering(content))
+        case Suspended(awaited=InputWait() as wait):
+            texts = {name: output.masked_text(getattr(wait, name), 1 << 16) for name in ("subject", "body")}
+            return replace(report, awaited=replace(wait, **texts))
+        case Suspended(awaited=TriggerWait() as wait):
+            about = output.masked_text(wait.about, MAX_IN_REASON, MAX_FIELD_SENT)
+            return replace(report, awaited=TriggerWait(wait.classpath, about))
+    return report

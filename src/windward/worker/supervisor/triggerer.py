@@ -1,4 +1,4 @@
-"""Keeps triggers running, in processes that end with their last: one for a file's tasks, or a DAG's watchers."""
+"""The triggerer: keep triggers running, in one process for each DAG file's tasks or each DAG's watchers."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -11,123 +11,129 @@ from windward.protocol.reports import TriggerFired, TriggerOutput
 from windward.worker.supervisor.process import ProcessOutput, RunnerProcess
 from windward.worker.supervisor.supervisor import Supervisor
 
-#: Each takes a thread and three descriptors there.
+#: Each trigger takes a thread and three descriptors.
 MAX_PER_PROCESS = 200
 #: A trigger whose process has died this often is taken to be the cause.
 MAX_DEATHS = 3
 
 
 class Triggerer:
+    """Starts and stops triggers, and restarts those whose process has died."""
+
     def __init__(self, supervisor: Supervisor, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
         self._supervisor, self._spawn = supervisor, spawn
-        self._hosts: list[_Host] = []
+        self._processes: list[_TriggerProcess] = []
 
     def start(self, job: TriggerJob, deaths: int = 0) -> None:
-        """Starting one that is running already does nothing."""
-        if any(job.id in host.jobs for host in self._hosts):
+        """Start a trigger, unless it is running. `deaths` is how often its process has died."""
+        if any(job.id in host.jobs for host in self._processes):
             return
-        # Its last chance it gets alone, so that it cannot take the blame for a neighbour.
+        # On its last try it runs alone, so that another trigger's crash cannot fail it.
         alone = deaths == MAX_DEATHS - 1
         wanted = job.host if isinstance(job, RunWatcher) else StartTriggerer(job.code, job.run.dialect)
-        host = next((each for each in self._hosts if not alone and each.takes(wanted)), None)
+        host = next((host for host in self._processes if not alone and host.has_room_for(wanted)), None)
         if not host:
-            self._hosts.append(host := _Host(self._supervisor, wanted, 1 if alone else MAX_PER_PROCESS))
-            self._spawn(self._keep(host))
+            host = _TriggerProcess(self._supervisor, wanted, 1 if alone else MAX_PER_PROCESS)
+            self._processes.append(host)
+            self._spawn(self._run_process(host))
         host.add(job, deaths)
 
     def stop(self, order: Stop) -> None:
-        for host in self._hosts:
+        """Stop a trigger, if it runs here."""
+        for host in self._processes:
             if order.launch in host.jobs:
                 host.stop(order)
 
-    async def _keep(self, host: "_Host") -> None:
+    async def _run_process(self, host: "_TriggerProcess") -> None:
+        """Run a trigger process until it ends, and restart or fail the triggers that it still had."""
         try:
             why = await host.run()
         finally:
-            self._hosts.remove(host)
+            self._processes.remove(host)
         for job in host.jobs.values():
-            # If we ended the process ourselves, the others are not to blame.
-            if (deaths := host.deaths[job.id] + (not host.stopped)) < MAX_DEATHS:
-                if job.id not in host.stopped:
-                    self.start(job, deaths)
-                elif isinstance(job, RunWatcher):
-                    self._supervisor.link.tell(TriggerFired(job.id, b""))
-                continue
-            self._supervisor.link.tell(
-                TriggerFired(job.id, values.encode({"error": f"its process keeps dying ({why})"}))
-            )
+            # If we terminated the process to stop one trigger, that does not count against the others.
+            deaths = host.deaths[job.id] if host.stopped else host.deaths[job.id] + 1
+            if deaths >= MAX_DEATHS:
+                error = values.encode({"error": f"its process keeps dying ({why})"})
+                self._supervisor.link.tell(TriggerFired(job.id, error))
+            elif job.id not in host.stopped:
+                self.start(job, deaths)
+            elif isinstance(job, RunWatcher):
+                self._supervisor.link.tell(TriggerFired(job.id, b""))
 
 
-class _Host:
-    def __init__(self, supervisor: Supervisor, job: StartTriggerer, room: int) -> None:
+class _TriggerProcess:
+    """One runner that hosts triggers. It ends with the last of them."""
+
+    def __init__(self, supervisor: Supervisor, job: StartTriggerer, capacity: int) -> None:
         self.jobs: dict[str, TriggerJob] = {}
         self.stopped: set[str] = set()
         self.deaths: dict[str, int] = {}
-        self._supervisor, self._job, self._room = supervisor, job, room
-        self._orders: asyncio.Queue[TriggerJob | Stop] = asyncio.Queue()
+        self._supervisor, self._job, self._capacity = supervisor, job, capacity
+        self._outbox: asyncio.Queue[TriggerJob | Stop] = asyncio.Queue()
         self._logs: dict[str, ProcessOutput] = {}
 
-    def takes(self, wanted: StartTriggerer) -> bool:
-        return self._job == wanted and 0 < len(self.jobs) < self._room
+    def has_room_for(self, wanted: StartTriggerer) -> bool:
+        return self._job == wanted and 0 < len(self.jobs) < self._capacity
 
     def add(self, job: TriggerJob, deaths: int) -> None:
         self.jobs[job.id], self.deaths[job.id] = job, deaths
-        self._orders.put_nowait(job)
+        self._outbox.put_nowait(job)
 
     def stop(self, order: Stop) -> None:
         self.stopped.add(order.launch)
-        self._orders.put_nowait(order)
+        self._outbox.put_nowait(order)
 
     async def run(self) -> str:
-        """Returns when it has no triggers left, or else with why it died."""
-        output = self._supervisor.output_to(None)
+        """Run the process until it has no triggers left or dies, and return how it ended."""
+        output = self._supervisor.new_output(None)
         try:
-            async with self._supervisor.started(self._job, self._job.code.libraries, output) as process:
-                sending = asyncio.create_task(self._send_orders(process))
+            async with self._supervisor.runner(self._job, self._job.code.libraries, output) as process:
+                sending = asyncio.create_task(self._send_messages(process))
                 try:
-                    await self._listen(process, output)
+                    await self._handle_reports(process, output)
                 finally:
                     sending.cancel()
-                await process.eradicate()
-                return str(output.death(process.status))
+                await process.kill_tree()
+                return str(output.failure_from_exit(process.status))
         except (OSError, WindwardError) as error:
             return str(error)
         finally:
             for log in self._logs.values():
                 log.close()
 
-    async def _send_orders(self, process: RunnerProcess) -> None:
+    async def _send_messages(self, process: RunnerProcess) -> None:
         while True:
-            order = await self._orders.get()
+            order = await self._outbox.get()
             await process.send(order)
             if isinstance(order, Stop):
                 grace = self._supervisor.settings.core.killed_task_cleanup_time
-                asyncio.get_running_loop().call_later(grace, self._give_up_on, order.launch, process)
+                asyncio.get_running_loop().call_later(grace, self._terminate_if_running, order.launch, process)
 
-    def _give_up_on(self, wait: str, process: RunnerProcess) -> None:
-        """A trigger that blocks its loop cannot be stopped. Its process is, and the others start again."""
-        if wait in self.jobs:
+    def _terminate_if_running(self, job_id: str, process: RunnerProcess) -> None:
+        """Terminate the process if a stopped trigger is still running, as one that blocks its event loop would be."""
+        if job_id in self.jobs:
             process.terminate(1)
 
-    async def _listen(self, process: RunnerProcess, output: ProcessOutput) -> None:
-        while self.jobs and (news := await self._supervisor.next_news(process, output)):
-            if isinstance(news, TriggerOutput) and news.wait in self.jobs:
-                self._log_of(news.wait, output).feed(news.text)
-            elif isinstance(news, TriggerFired):
-                if log := self._logs.pop(news.wait, None):
+    async def _handle_reports(self, process: RunnerProcess, output: ProcessOutput) -> None:
+        while self.jobs and (report := await self._supervisor.next_report(process, output)):
+            if isinstance(report, TriggerOutput) and report.wait in self.jobs:
+                self._output_of(report.wait, output).feed(report.text)
+            elif isinstance(report, TriggerFired):
+                if log := self._logs.pop(report.wait, None):
                     log.close()
-                    await self._supervisor.logs.stored(self.jobs[news.wait].log)  # Before its task goes on.
-                job = self.jobs.pop(news.wait)
-                del self.deaths[news.wait]
+                    await self._supervisor.logs.stored(self.jobs[report.wait].log)  # Before its task resumes.
+                job = self.jobs.pop(report.wait)
+                del self.deaths[report.wait]
                 # A watcher may be wanted again by now, and could not start beside itself.
-                if news.wait not in self.stopped or isinstance(job, RunWatcher):
-                    self._supervisor.link.tell(news)
-                self.stopped.discard(news.wait)
+                if report.wait not in self.stopped or isinstance(job, RunWatcher):
+                    self._supervisor.link.tell(report)
+                self.stopped.discard(report.wait)
 
-    def _log_of(self, wait: str, shared: ProcessOutput) -> ProcessOutput:
-        if wait not in self._logs:
-            job = self.jobs[wait]
+    def _output_of(self, job_id: str, shared: ProcessOutput) -> ProcessOutput:
+        if job_id not in self._logs:
+            job = self.jobs[job_id]
             log = self._supervisor.logs.open(job.log)
             secrets = [] if isinstance(job, RunWatcher) else job.secrets
-            self._logs[wait] = self._supervisor.output_to(log, secrets, within=shared)
-        return self._logs[wait]
+            self._logs[job_id] = self._supervisor.new_output(log, secrets, within=shared)
+        return self._logs[job_id]

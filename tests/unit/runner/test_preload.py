@@ -7,7 +7,7 @@ VALIDATE_A_PARAM = """
 import pkgutil, sys
 from windward import Param
 
-pkgutil.resolve_name("windward.runner.preload:warm_the_basics")()
+pkgutil.resolve_name("windward.runner.preload:import_sdk")()
 before = set(sys.modules)
 Param("2024-05-06", type="string", format="date").resolve()
 print(sorted(set(sys.modules) - before))
