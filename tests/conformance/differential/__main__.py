@@ -1,4 +1,4 @@
-"""Run random DAGs on Airflow and on Windward, and compare how they end."""
+"""Run random DAGs on Airflow and on Windward, and compare the results."""
 
 import argparse
 import contextlib
@@ -24,8 +24,8 @@ def parse_arguments():
     add = parser.add_argument
     add("dialect", type=int, choices=[2, 3])
     add("seeds", nargs="*", type=seed_range, help="such as 7 or 0-99 (default: all that are recorded)")
-    add("--airflow", type=Path, help="the `airflow` command to ask (default: use the recording)")
-    add("--record", action="store_true", help="add its answers to the recording")
+    add("--airflow", type=Path, help="the `airflow` command to run (default: use the recording)")
+    add("--record", action="store_true", help="add Airflow's results to the recording")
     add("--edges", action="store_true", help="compare the edges of nested setups, teardowns and groups; run nothing")
     add("--show", action="store_true", help="only print the DAG file")
     arguments = parser.parse_args()
@@ -42,7 +42,7 @@ def checked_version(airflow, dialect, folder):
 
 
 def compare_edges(arguments, seeds, expected, folder):
-    dialect, tally = arguments.dialect, Counter()
+    dialect, counts = arguments.dialect, Counter()
     if arguments.airflow:
         airflow = arguments.airflow.absolute()
         version = checked_version(airflow, dialect, folder)
@@ -51,18 +51,18 @@ def compare_edges(arguments, seeds, expected, folder):
             recordings.write(dialect, version, expected, "edges")
     for seed in seeds:
         if expected[seed] is None:
-            tally["refused"] += 1
+            counts["rejected"] += 1
             continue
         difference = {*expected[seed].split()} ^ {*systems.edges_on_windward(seed, dialect).split()}
         if difference:
             print(f"Seed {seed}, only one has {' '.join(sorted(difference))}")
-        tally["different" if difference else "same"] += 1
+        counts["different" if difference else "same"] += 1
     shutil.rmtree(folder)
-    print(f"{tally['same']} the same, {tally['refused']} refused by Airflow, {tally['different']} different")
-    return int(tally["different"] > 0)
+    print(f"{counts['same']} the same, {counts['rejected']} rejected by Airflow, {counts['different']} different")
+    return int(counts["different"] > 0)
 
 
-def ask_airflow(arguments, seeds, recorded, folder):
+def run_on_airflow(arguments, seeds, recorded, folder):
     airflow, dialect, results = arguments.airflow.absolute(), arguments.dialect, {}
     version = checked_version(airflow, dialect, folder)
     with contextlib.closing(systems.on_airflow(airflow, seeds, dialect, folder / "airflow")) as answers:
@@ -76,7 +76,7 @@ def ask_airflow(arguments, seeds, recorded, folder):
 def main():
     arguments = parse_arguments()
     dialect, recorded = arguments.dialect, recordings.read(arguments.dialect, "edges" if arguments.edges else "runs")
-    seeds = sorted({seed for each in arguments.seeds for seed in each} or recorded)
+    seeds = sorted({seed for span in arguments.seeds for seed in span} or recorded)
     if arguments.show and arguments.edges:
         print(*(nested_dags.file_of(seed, dialect) for seed in seeds), sep="\n")
         return 0
@@ -89,16 +89,21 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="differential-"))
     if arguments.edges:
         return compare_edges(arguments, seeds, recorded, folder)
-    expected = ask_airflow(arguments, seeds, recorded, folder) if arguments.airflow else recorded
-    tally = Counter()
+    expected = run_on_airflow(arguments, seeds, recorded, folder) if arguments.airflow else recorded
+    counts = Counter()
     for seed, result in systems.on_windward(seeds, dialect, folder / "windward"):
         findings = compare(plan(seed, dialect), dialect, expected[seed], result)
         for finding in findings:
             print(f"Seed {seed}, {finding}", flush=True)
-        tally["same" if not findings else "excused" if all(each.excuse for each in findings) else "different"] += 1
+        if not findings:
+            counts["same"] += 1
+        elif all(finding.known_cause for finding in findings):
+            counts["known"] += 1
+        else:
+            counts["different"] += 1
     shutil.rmtree(folder)
-    print(f"{tally['same']} the same, {tally['excused']} excused, {tally['different']} different")
-    return int(tally["different"] > 0)
+    print(f"{counts['same']} the same, {counts['known']} with known differences, {counts['different']} different")
+    return int(counts["different"] > 0)
 
 
 sys.exit(main())

@@ -1,4 +1,4 @@
-"""Where two results of one DAG differ, and what accounts for that."""
+"""Compare Airflow's and Windward's results for one DAG."""
 
 from typing import NamedTuple
 
@@ -7,27 +7,29 @@ from conformance.differential.results import instances_of
 
 
 class Finding(NamedTuple):
+    """A task, or the run, whose results differ."""
+
     subject: str
     airflow: dict
     windward: dict
-    #: The race or the known bug of Airflow's that accounts for it, if there is one.
-    excuse: str | None = None
+    #: The known race or bug in Airflow that explains the difference, if there is one.
+    known_cause: str | None = None
 
     def __str__(self):
-        verdict = self.excuse or "DIFFERENT"
+        verdict = self.known_cause or "DIFFERENT"
         return f"{self.subject}: {verdict}\n    Airflow  {self.airflow}\n    Windward {self.windward}"
 
 
 def compare(tasks, dialect, airflow, windward):
-    """Only first causes are named: what follows a task that ended differently cannot be compared, nor can the run."""
-    findings, parted = [], set()
+    """Return the first differences. The tasks downstream of a difference are not compared, and nor is the run."""
+    findings, differing = [], set()
     for task in tasks:
         theirs, ours = instances_of(task, airflow), instances_of(task, windward)
         if theirs == ours:
             continue
-        if not parted & {*task.ancestors, *task.sources}:
+        if not differing & {*task.ancestors, *task.sources}:
             findings.append(Finding(task.id, theirs, ours, known_differences.find(task, dialect, airflow, ours)))
-        parted.add(task)
-    if not parted and airflow != windward:
+        differing.add(task)
+    if not differing and airflow != windward:
         findings.append(Finding("the run", airflow, windward))
     return findings

@@ -1,11 +1,11 @@
-"""From plans to the source of DAG files."""
+"""Turn plans into the source of DAG files."""
 
 import hashlib
 from itertools import groupby
 
 from conformance.differential.plans import Group, Task, plan
 
-#: Every task loads its whole file, and every file costs Airflow a process.
+#: A compromise: every task parses its whole file, and Airflow starts a process for every file.
 DAGS_PER_FILE = 5
 
 _IMPORTS = {
@@ -57,13 +57,13 @@ def file_of(seeds, dialect):
 
 
 def files_of(seeds, dialect):
-    """By name."""
+    """Return the source of the seeds' files by file name."""
     batches = (seeds[start : start + DAGS_PER_FILE] for start in range(0, len(seeds), DAGS_PER_FILE))
     return {f"from_{batch[0]}.py": file_of(batch, dialect) for batch in batches}
 
 
 def digest(seed, dialect):
-    """Ties a recording to the DAG that it was made from."""
+    """Return a hash of the seed's file. A recording is valid only while it matches."""
     return hashlib.sha256(file_of([seed], dialect).encode()).hexdigest()[:6]
 
 
@@ -92,15 +92,17 @@ def _task(task):
     if task.kind == "empty":
         made = f"EmptyOperator({options})"
     else:
-        given = _arguments(does=task.does, gives=task.gives, reads=task.reads) + ", item=item" * task.takes_item
-        over = ", ".join(f"{name}={_text(each)}" for name, each in zip(("item", "other"), task.over, strict=False))
+        given = _arguments(does=task.does, gives=task.gives, reads=task.reads)
+        if task.takes_item:
+            given += ", item=item"
+        over = ", ".join(f"{name}={_text(values)}" for name, values in zip(("item", "other"), task.over, strict=False))
         made = f"{_DECORATORS[task.kind]}({options})(act)" + (
             f".partial({given}).expand({over})" if over else f"({given})"
         )
     if task.role:
         made += f".as_{task.role}({_arguments(on_failure_fail_dagrun=task.fails_run)})"
     yield f"{_text(task)} = {made}"
-    yield from (f"{_text(each)} >> {_text(task)}" for each in task.after)
+    yield from (f"{_text(upstream)} >> {_text(task)}" for upstream in task.after)
 
 
 def _arguments(**given):

@@ -1,6 +1,6 @@
-"""Print the edges of DAG files: a JSON list of sources comes in, and a line for each goes out.
+"""Read a JSON list of DAG sources from standard input, and print the edges of each on one line.
 
-Airflow's own Python runs this as a script, so it imports nothing of the tests.
+Airflow's own Python runs this as a script, so it imports nothing from the tests.
 """
 
 import graphlib
@@ -9,9 +9,9 @@ import os
 import signal
 import sys
 
-#: Starts each line of an answer, since Airflow logs to the same output.
+#: Starts each line of results, since Airflow logs to the same output.
 PREFIX = "edges: "
-#: Airflow searches some graphs without end.
+#: Airflow loops forever on some graphs.
 TIMEOUT_SECONDS = 3
 
 
@@ -25,8 +25,8 @@ def edges_of(source):
     return " ".join(sorted(">".join(task_id.rpartition(".")[2] for task_id in pair) for pair in pairs))
 
 
-def answer_in_child(source):
-    """Return the edges, or None if the file is refused. A file that fails leaves Airflow's blocks open."""
+def edges_in_child(source):
+    """Return the edges, or None if the file is rejected. It forks, since a failed file corrupts Airflow's state."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
@@ -46,7 +46,7 @@ def main():
     # Import Airflow once, before the forks.
     exec(sources[0].partition("\nwith DAG")[0] + "\nwith DAG('warm', schedule=None): decorated('warm')", {})
     for source in sources:
-        print(PREFIX + json.dumps(answer_in_child(source)), flush=True)
+        print(PREFIX + json.dumps(edges_in_child(source)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From a seed to a DAG file that nests setup and teardown blocks and task groups."""
+"""Generate, from a seed, a DAG file with nested setup and teardown blocks and task groups."""
 
 import hashlib
 import random
@@ -41,26 +41,27 @@ MAX_DEPTH = 4
 
 
 def file_of(seed, dialect):
+    """Return the source of the seed's DAG file."""
     body = _Writer(random.Random(seed)).body(depth=0)
     return _IMPORTS[dialect].lstrip() + _PRELUDE + "".join(f"    {line}\n" for line in body)
 
 
 def digest(seed, dialect):
-    """Return a mark that ties a recording to the file that it was made from."""
+    """Return a hash of the seed's file. A recording is valid only while it matches."""
     return hashlib.sha256(file_of(seed, dialect).encode()).hexdigest()[:6]
 
 
 class _Writer:
-    """Writes statements. A name's first letter tells what it is: work, setup, teardown, group or block."""
+    """Generates the statements. A name's first letter gives its kind: work, setup, teardown, group or block."""
 
-    def __init__(self, dice):
-        self.dice = dice
-        self.makers = dice.choice([["operator"], ["decorated"], ["operator", "decorated"]])
+    def __init__(self, rng):
+        self.rng = rng
+        self.makers = rng.choice([["operator"], ["decorated"], ["operator", "decorated"]])
         self.count = 0
         self.work, self.results, self.setups, self.groups, self.used_blocks = [], [], [], [], []
 
     def chance(self, odds):
-        return self.dice.random() < odds
+        return self.rng.random() < odds
 
     def name(self, letter):
         self.count += 1
@@ -68,11 +69,11 @@ class _Writer:
 
     def body(self, depth):
         lines = []
-        for _ in range(self.dice.choice([1, 1, 2, 2, 3])):
-            odds = {self.task: 1 + 2 * depth, self.mapped_task: 0.15, self.by_hand: 0.4}
+        for _ in range(self.rng.choice([1, 1, 2, 2, 3])):
+            odds = {self.task: 1 + 2 * depth, self.mapped_task: 0.15, self.explicit_setup: 0.4}
             if depth < MAX_DEPTH and self.count < 14:
                 odds |= {self.block: 5, self.group: 2}
-            [statement] = self.dice.choices(list(odds), list(odds.values()))
+            [statement] = self.rng.choices(list(odds), list(odds.values()))
             lines += statement(depth)
         return lines
 
@@ -83,39 +84,39 @@ class _Writer:
     def new(self, letter, lines):
         name = self.name(letter)
         role = {"w": "", "s": ".as_setup()", "t": ".as_teardown()"}[letter]
-        lines.append(f"{name} = {self.dice.choice(self.makers)}({name!r}){role}")
+        lines.append(f"{name} = {self.rng.choice(self.makers)}({name!r}){role}")
         if letter == "s":
             self.setups.append(name)
         return name
 
-    def follow_something(self, name, earlier, odds):
+    def maybe_add_edge(self, name, earlier, odds):
         if not earlier or not self.chance(odds):
             return []
         forms = ["{0} >> {1}"] * 5 + ["{1} << {0}", "[{0}] >> {1}", "chain({0}, {1})", "{0} >> Label('then') >> {1}"]
         forms += ["{1} << Label('then') << {0}"]
-        return [self.dice.choice(forms).format(self.dice.choice(earlier[-3:]), name)]
+        return [self.rng.choice(forms).format(self.rng.choice(earlier[-3:]), name)]
 
     def task(self, depth):
         lines = []
         if self.results and self.chance(0.15):
             name = self.name("w")
-            lines.append(f"{name} = decorated({name!r}, {self.dice.choice(self.results)})")
+            lines.append(f"{name} = decorated({name!r}, {self.rng.choice(self.results)})")
         else:
             name = self.new("w", lines)
         if "decorated" in lines[0]:
             self.results.append(name)
-        lines += self.follow_something(name, self.work, 0.35) + self.follow_something(name, self.groups, 0.4)
+        lines += self.maybe_add_edge(name, self.work, 0.35) + self.maybe_add_edge(name, self.groups, 0.4)
         self.work.append(name)
         return lines
 
     def mapped_task(self, depth):
         name = self.name("w")
         lines = [f"{name} = task(act, task_id={name!r}).expand(value=[1])"]
-        lines += self.follow_something(name, self.work, 0.5)
+        lines += self.maybe_add_edge(name, self.work, 0.5)
         self.work.append(name)
         return lines
 
-    def by_hand(self, depth):
+    def explicit_setup(self, depth):
         """Return a setup and a teardown that are wired without `with`."""
         lines = []
         setup, work, teardown = (self.new(letter, lines) for letter in "swt")
@@ -129,14 +130,14 @@ class _Writer:
         name, earlier = self.name("g"), [*self.work, *self.groups]
         lines = [f"with TaskGroup({name!r}) as {name}:", *self.indented(depth)]
         self.groups.append(name)
-        return lines + self.follow_something(name, earlier, 0.6)
+        return lines + self.maybe_add_edge(name, earlier, 0.6)
 
     def block(self, depth):
         lines, name, earlier = [], self.name("b"), self.work[:]
-        header = self.dice.choice(self.used_blocks) if self.used_blocks and self.chance(0.04) else self.header(lines)
+        header = self.rng.choice(self.used_blocks) if self.used_blocks and self.chance(0.04) else self.header(lines)
         lines.append(f"with {header} as {name}:")
         if earlier and self.chance(0.08):
-            lines.append(f"    {name}.add_task({self.dice.choice(earlier)})")
+            lines.append(f"    {name}.add_task({self.rng.choice(earlier)})")
         lines += self.indented(depth)
         self.used_blocks.append(header)
         return lines
@@ -160,11 +161,11 @@ class _Writer:
             "[{s}, {s2}] >> {t}, [{s}, {s2}] >> {t2}": 0.7,
             "{s}, {t}": 0.5,
         }
-        [form] = self.dice.choices(list(forms), list(forms.values()))
-        shared = {"s": self.dice.choice(self.setups)} if self.setups and self.chance(0.06) else {}
+        [form] = self.rng.choices(list(forms), list(forms.values()))
+        shared = {"s": self.rng.choice(self.setups)} if self.setups and self.chance(0.06) else {}
         names = {
             key: shared.get(key) or self.new(key[0], lines) for key in ("s", "s2", "t", "t2") if f"{{{key}}}" in form
         }
         if not shared:
-            lines += self.follow_something(next(iter(names.values())), self.work, 0.08)
+            lines += self.maybe_add_edge(next(iter(names.values())), self.work, 0.08)
         return form.format(**names)

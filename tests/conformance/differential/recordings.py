@@ -1,4 +1,4 @@
-"""What Airflow gave, kept by seed: a line for each, after one that names the version."""
+"""Read and write Airflow's recorded results. The first line names its version, and each other line holds one seed."""
 
 import json
 from pathlib import Path
@@ -11,11 +11,15 @@ KINDS = {"runs": ("airflow", dag_source.digest), "edges": ("edges_airflow", nest
 
 
 def read(dialect, kind="runs"):
-    """The results by seed, less those whose DAG would now be another."""
+    """Return the results by seed, without those whose DAG has changed since they were recorded."""
     stem, digest = KINDS[kind]
     path = FOLDER / f"{stem}{dialect}.jsonl"
     lines = path.read_text("utf-8").splitlines()[1:] if path.exists() else []
-    return {seed: result for seed, mark, result in map(json.loads, lines) if mark == digest(seed, dialect)}
+    return {
+        seed: result
+        for seed, recorded_digest, result in map(json.loads, lines)
+        if recorded_digest == digest(seed, dialect)
+    }
 
 
 def write(dialect, version, results, kind="runs"):

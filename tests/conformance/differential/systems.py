@@ -1,4 +1,4 @@
-"""Run the seeds' DAGs under a real scheduler, Airflow's or Windward's, and read what became of them."""
+"""Run the seeds' DAGs under Airflow's or Windward's real scheduler, and read the results."""
 
 import contextlib
 import json
@@ -23,11 +23,11 @@ from support.instance import WindwardInstance, clean_environment
 #: Airflow's scheduler looks at every active run in each pass, so more would only cost time.
 ACTIVE_RUNS = 12
 #: Seconds in which some run must end.
-PATIENCE = 300
+TIMEOUT = 300
 
 
 def on_windward(seeds, dialect, folder):
-    """Yields each seed with its result."""
+    """Run the seeds' DAGs on Windward, and yield each seed with its result."""
     (tries := folder / "tries").mkdir(parents=True)
     with WindwardInstance(folder, DIFFERENTIAL_TRIES=str(tries), WINDWARD__CORE__DIALECT=str(dialect)) as windward:
         for name, source in files_of(seeds, dialect).items():
@@ -39,7 +39,7 @@ def on_windward(seeds, dialect, folder):
             if errors := windward.import_errors():
                 raise RuntimeError(f"Windward cannot load {errors}")
             [run] = windward.wait_for_runs(name)
-            rows = [(each.task_id, each.map_index, each.state) for each, _ in windward.instances(name)]
+            rows = [(task.task_id, task.map_index, task.state) for task, _ in windward.instances(name)]
             yield seed, result_of(run.state, rows, tries / name)
 
 
@@ -50,7 +50,7 @@ def edges_on_windward(seed, dialect):
 
 
 def edges_on_airflow(airflow, seeds, dialect, folder):
-    """Return each seed's edges, or None where Airflow refuses the file."""
+    """Return each seed's edges, or None where Airflow rejects the file."""
     output = subprocess.check_output(
         [airflow.with_name("python"), "-P", edges.__file__],
         input=json.dumps([nested_dags.file_of(seed, dialect) for seed in seeds]),
@@ -67,7 +67,10 @@ def version_of(airflow, folder):
 
 
 def on_airflow(airflow, seeds, dialect, folder):
-    """Yields each seed with its result. This reads Airflow's tables, since its command line takes seconds a call."""
+    """Run the seeds' DAGs on Airflow, and yield each seed with its result.
+
+    This reads Airflow's tables, since each of its commands takes seconds.
+    """
     for name in ("dags", "tries"):
         (folder / name).mkdir(parents=True)
     for name, source in files_of(seeds, dialect).items():
@@ -76,23 +79,23 @@ def on_airflow(airflow, seeds, dialect, folder):
         url = server.url("postgresql+psycopg")
         database = stack.enter_context(sa.create_engine(url, isolation_level="AUTOCOMMIT").connect())
         environment = _environment(airflow, folder, server.url("postgresql+psycopg2"))
-        with _started([airflow, "db", "migrate"], environment, folder) as migration:
+        with run_process([airflow, "db", "migrate"], environment, folder) as migration:
             if migration.wait():
                 raise RuntimeError(f"Airflow cannot make its tables: see {folder}/db.log")
-        verbs = [["scheduler", "--skip-serve-logs"]]
+        commands = [["scheduler", "--skip-serve-logs"]]
         if dialect == 3:
-            verbs += [["api-server", "--apps", "execution"], ["dag-processor"]]
-        processes = [stack.enter_context(_started([airflow, *verb], environment, folder)) for verb in verbs]
+            commands += [["api-server", "--apps", "execution"], ["dag-processor"]]
+        processes = [stack.enter_context(run_process([airflow, *command], environment, folder)) for command in commands]
         if dialect == 3:
-            _await_answer(int(environment["AIRFLOW__API__PORT"]))
-        yield from _follow(database, seeds, processes, folder)
+            wait_for_api(int(environment["AIRFLOW__API__PORT"]))
+        yield from _poll_results(database, seeds, processes, folder)
 
 
-def _await_answer(port):
-    """Airflow 3 fails the tasks that it starts before its API is up."""
-    deadline = time.monotonic() + PATIENCE
+def wait_for_api(port):
+    """Wait until Airflow 3's API is up. Tasks that start before then fail."""
+    deadline = time.monotonic() + TIMEOUT
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(servers.HOST, port, PATIENCE)) as api:
+        with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(servers.HOST, port, TIMEOUT)) as api:
             api.request("GET", "/execution/health")
             api.getresponse()
             return
@@ -100,29 +103,31 @@ def _await_answer(port):
     raise RuntimeError("Airflow's API does not answer")
 
 
-def _follow(database, seeds, processes, folder):
-    def ask(statement, **values):
+def _poll_results(database, seeds, processes, folder):
+    """Unpause a few DAGs at a time, and yield each seed with its result as its run ends."""
+
+    def execute(statement, **values):
         return database.execute(sa.text(statement), values)
 
-    left, deadline = {dag_id(seed): seed for seed in seeds}, time.monotonic() + PATIENCE
+    left, deadline = {dag_id(seed): seed for seed in seeds}, time.monotonic() + TIMEOUT
     while left:
         time.sleep(1)
-        if errors := ask("SELECT filename, stacktrace FROM import_error").all():
+        if errors := execute("SELECT filename, stacktrace FROM import_error").all():
             raise RuntimeError(f"Airflow cannot load {errors}")
-        if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
-            raise RuntimeError(f"Airflow stopped short of {', '.join(left)}: see the logs in {folder}")
-        loaded = ask("SELECT dag_id FROM dag WHERE dag_id = ANY(:left) ORDER BY is_paused, dag_id", left=list(left))
-        ask(
+        if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
+            raise RuntimeError(f"Airflow did not finish {', '.join(left)}: see the logs in {folder}")
+        loaded = execute("SELECT dag_id FROM dag WHERE dag_id = ANY(:left) ORDER BY is_paused, dag_id", left=list(left))
+        execute(
             "UPDATE dag SET is_paused = false WHERE is_paused AND dag_id = ANY(:due)",
             due=loaded.scalars().all()[:ACTIVE_RUNS],
         )
-        for name, state in ask("SELECT dag_id, state FROM dag_run WHERE state IN ('success', 'failed')").all():
+        for name, state in execute("SELECT dag_id, state FROM dag_run WHERE state IN ('success', 'failed')").all():
             if name in left:
-                if ask("SELECT 1 FROM log WHERE event = 'state mismatch' AND dag_id = :name", name=name).all():
+                if execute("SELECT 1 FROM log WHERE event = 'state mismatch' AND dag_id = :name", name=name).all():
                     raise RuntimeError(f"Airflow lost a task of {name}, as it can on a busy machine: try again")
-                rows = ask("SELECT task_id, map_index, state FROM task_instance WHERE dag_id = :name", name=name)
+                rows = execute("SELECT task_id, map_index, state FROM task_instance WHERE dag_id = :name", name=name)
                 yield left.pop(name), result_of(state, rows, folder / "tries" / name)
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + TIMEOUT
 
 
 def _environment(airflow, folder, url):
@@ -131,7 +136,7 @@ def _environment(airflow, folder, url):
         "CORE__EXECUTOR": "LocalExecutor",
         "CORE__PARALLELISM": 4,
         "CORE__LOAD_EXAMPLES": False,
-        "CORE__DAGBAG_IMPORT_TIMEOUT": PATIENCE,
+        "CORE__DAGBAG_IMPORT_TIMEOUT": TIMEOUT,
         "CORE__EXECUTION_API_SERVER_URL": f"http://{servers.HOST}:{port}/execution/",
         "DATABASE__SQL_ALCHEMY_CONN": url,
         "API__HOST": servers.HOST,
@@ -153,7 +158,8 @@ def _environment(airflow, folder, url):
 
 
 @contextlib.contextmanager
-def _started(command, environment, folder):
+def run_process(command, environment, folder):
+    """Run a command with a log in `folder`. End its process group when the block ends."""
     with open(folder / f"{command[1]}.log", "wb") as log:
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0

@@ -1,4 +1,4 @@
-"""A part of the recorded DAGs end on Windward as they did on Airflow."""
+"""The recorded DAGs give the same results on Windward as they did on Airflow."""
 
 import pytest
 
@@ -16,17 +16,19 @@ def test_random_dags_end_as_on_airflow(tmp_path, dialect):
     ours = dict(systems.on_windward(seeds, dialect, tmp_path))
 
     findings = [
-        (seed, each) for seed in seeds for each in compare(plan(seed, dialect), dialect, recorded[seed], ours[seed])
+        (seed, finding)
+        for seed in seeds
+        for finding in compare(plan(seed, dialect), dialect, recorded[seed], ours[seed])
     ]
-    assert [f"Seed {seed}, {each}" for seed, each in findings if not each.excuse] == []
+    assert [f"Seed {seed}, {finding}" for seed, finding in findings if not finding.known_cause] == []
 
 
 def test_a_changed_state_is_a_difference():
-    seed, result = next(each for each in recordings.read(3).items() if each[1].get("t0") == ["success", [1]])
+    seed, result = next(row for row in recordings.read(3).items() if row[1].get("t0") == ["success", [1]])
 
     findings = compare(plan(seed, 3), 3, result, result | {"t0": ["failed", [1]]})
 
-    assert [(each.subject, each.excuse) for each in findings] == [("t0", None)]
+    assert [(finding.subject, finding.known_cause) for finding in findings] == [("t0", None)]
 
 
 @pytest.mark.parametrize("dialect", [2, 3])

@@ -1,8 +1,8 @@
-"""Has a real Airflow make a small home, and records it in homes/. From tests/:
+"""Run a real Airflow on `dags/`, and record its home in `homes/`. From tests/:
 
     python -m integration.airflow_import.record PATH/TO/airflow sqlite|postgres|mysql
 
-`first.sql` is the database while its scheduler is at work, and `later.sql` after it has gone on and been stopped.
+`first.sql` is the database while the scheduler is running, and `later.sql` after more runs and a stop.
 """
 
 import configparser
@@ -23,14 +23,14 @@ from support import servers
 from support.instance import clean_environment
 
 HERE = Path(__file__).parent
-#: Stands for the folder in which the home was made.
+#: Replaces the path of the temporary home in the recording.
 PLACE = "/srv/airflow"
 KEY = "d2luZHdhcmQtdGVzdHMtb25seS0wMTIzNDU2Nzg5YWI="
 TABLES = """alembic_version connection variable slot_pool job log_template dag dag_run dag_run_note task_instance
 task_instance_history task_instance_note task_map xcom dataset dataset_event dataset_dag_run_queue dagrun_dataset_event
 dataset_alias dataset_alias_dataset_event asset asset_event asset_dag_run_queue dagrun_asset_event asset_alias
 asset_alias_asset_event asset_partition_dag_run partitioned_asset_key_log task_state_store asset_state_store"""
-#: Of the airflow.cfg that Airflow writes. The others are left out for their bulk.
+#: The keys of airflow.cfg that are recorded. The whole file would be too long.
 SETTINGS = {
     "core": "dags_folder plugins_folder default_timezone executor parallelism dags_are_paused_at_creation fernet_key "
     "execute_tasks_new_python_interpreter killed_task_cleanup_time dag_ignore_file_syntax xcom_backend",
@@ -42,7 +42,7 @@ SETTINGS = {
     "smtp": "smtp_host smtp_port smtp_mail_from",
     "secrets": "backend backend_kwargs",
 }
-#: One process takes all the commands, since Airflow needs seconds to start.
+#: One process runs all the commands, since Airflow needs seconds to start.
 _COMMANDS = """
 import json, os, sys
 answers = os.fdopen(os.dup(1), "w")
@@ -68,6 +68,8 @@ with create_session() as session:
 
 
 class Airflow:
+    """A real Airflow with a temporary home and database."""
+
     def __init__(self, program, home, database, stack):
         self.program, self.home, self.stack = program, home, stack
         self.version = systems.version_of(program, home.parent)
@@ -115,14 +117,16 @@ class Airflow:
         return map(server.url, drivers)
 
     def do(self, *words):
+        """Run an Airflow command and wait for it."""
         print(json.dumps(words), file=self.commands.stdin, flush=True)
         assert self.commands.stdout.readline(), (self.home / "commands.log").read_text()[-3000:]
 
     def start(self, *words):
-        return self.stack.enter_context(systems._started([self.program, *words], self.environment, self.home))
+        return self.stack.enter_context(systems.run_process([self.program, *words], self.environment, self.home))
 
     def wait_for(self, count, rows):
-        deadline = time.monotonic() + systems.PATIENCE
+        """Wait until `SELECT count(*) FROM {rows}` reaches `count`."""
+        deadline = time.monotonic() + systems.TIMEOUT
         while True:
             with self.engine.connect() as connection:
                 if connection.scalar(sa.text(f"SELECT count(*) FROM {rows}")) >= count:
@@ -152,7 +156,7 @@ class Airflow:
 
 
 def _statements(connection, table):
-    """Columns have the types, and values the spelling, that the database itself gives."""
+    """Yield the SQL that recreates a table, with the database's own column types and literals."""
     quote, kind = connection.dialect.identifier_preparer.quote, connection.dialect.name
     columns = connection.exec_driver_sql(
         {
@@ -171,7 +175,7 @@ def _statements(connection, table):
         spelled = {"sqlite": "quote({})", "postgresql": "quote_nullable({})", "mysql": "QUOTE(CAST({} AS CHAR))"}
         return spelled[kind].format(quote(name))
 
-    for row in connection.exec_driver_sql(f"SELECT {', '.join(literal(*each) for each in columns)} FROM {table}"):
+    for row in connection.exec_driver_sql(f"SELECT {', '.join(literal(*column) for column in columns)} FROM {table}"):
         yield f"INSERT INTO {quote(table)} VALUES ({','.join(row)});\n"
 
 
@@ -185,7 +189,7 @@ def record(airflow, folder):
     if airflow.is_3:
         airflow.start("api-server", "--apps", "execution")
         airflow.start("dag-processor")
-        systems._await_answer(airflow.port)
+        systems.wait_for_api(airflow.port)
         wait_for(13, "dag")
     else:
         do("dags", "reserialize")

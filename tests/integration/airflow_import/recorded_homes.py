@@ -1,4 +1,4 @@
-"""The recorded homes, set up again as Airflow left them."""
+"""Restore a recorded Airflow home for a test."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,8 @@ HERE = Path(__file__).parent
 
 
 class Home:
+    """An Airflow home with its DAGs, airflow.cfg and database, restored from `homes/NAME`."""
+
     def __init__(self, path, name, stage="first"):
         self.path, self._recording = path, HERE / "homes" / name
         self.major, self.kind = int(name[0]), name.rpartition("-")[2]
@@ -32,6 +34,7 @@ class Home:
         return "logical_date" if self.major == 3 else "execution_date"
 
     def set(self, key, value):
+        """Change an existing key of airflow.cfg."""
         file = self.path / "airflow.cfg"
         lines = file.read_text("utf-8").splitlines()
         assert any(line.startswith(f"{key} =") for line in lines)
@@ -44,12 +47,13 @@ class Home:
             file.write(f"\n{text}\n")
 
     def move_to(self, stage):
+        """Load the database as it was recorded at a stage: "first" or "later"."""
         script = (self._recording / f"{stage}.sql").read_text("utf-8")
         created = (line.split()[2] for line in script.splitlines() if line.startswith("CREATE TABLE"))
         script = "".join(f"DROP TABLE IF EXISTS {name};\n" for name in created) + script
         with self._connected() as connection:
             if self.kind == "sqlite":
-                wal = "PRAGMA journal_mode = WAL;" * (self.major == 3)  # As each version leaves its file.
+                wal = "PRAGMA journal_mode = WAL;" if self.major == 3 else ""  # Airflow 3 uses WAL.
                 connection.executescript(f"PRAGMA synchronous = OFF; {wal} BEGIN; {script} COMMIT;")
             else:
                 cursor = connection.cursor()
@@ -62,17 +66,21 @@ class Home:
     def sql(self, statement, *parameters):
         with self._connected() as connection:
             cursor = connection.cursor()
-            cursor.execute(statement, *[parameters] * bool(parameters))
+            if parameters:
+                cursor.execute(statement, parameters)
+            else:
+                cursor.execute(statement)
             return list(cursor.fetchall()) if cursor.description else None
 
     def runs(self):
-        """By DAG and run id: the logical date, the two ends of the interval, and the state."""
+        """Return each run's logical date, interval start, interval end and state, by DAG id and run id."""
         rows = self.sql(
             f"SELECT dag_id, run_id, {self.date_column}, data_interval_start, data_interval_end, state FROM dag_run"
         )
         return {row[:2]: (*map(moment, row[2:5]), row[5]) for row in rows}
 
     def files(self):
+        """Return the modification time and hash of everything in the home, by path."""
         return {
             path: (path.stat().st_mtime_ns, hashlib.sha256(path.read_bytes()).digest() if path.is_file() else None)
             for path in [self.path, *self.path.rglob("*")]

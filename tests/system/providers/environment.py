@@ -10,20 +10,21 @@ from support.instance import ROOT, clean_environment
 from support.servers import find_program, skip_or_fail
 
 PROVIDERS = "amazon google postgres mysql http slack ssh sftp docker cncf-kubernetes snowflake databricks sqlite"
-#: Without these a few modules of those do not import, in Airflow either.
+#: A few of the providers' modules need these, in Airflow too.
 OPTIONAL = "google[leveldb] apache-beam common-ai duckdb openlineage"
 #: What the built-in operators' own tests need.
 FOR_TESTS = "aiosmtpd hypothesis pymysql[rsa] pytest"
 
 
 def call(*words, **environment):
+    """Run a command that must succeed, and return its output."""
     done = subprocess.run([*map(str, words)], env=clean_environment() | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
     return done.stdout
 
 
 def make(venv):
-    """Gives its interpreter."""
+    """Create the virtual environment, and return the path of its Python."""
     pkg_config = find_program("pkg-config", ["pkg-config"])
     if all(subprocess.run([pkg_config, "--exists", name]).returncode for name in ("mysqlclient", "libmariadb")):
         skip_or_fail("The mysql provider needs MySQL's headers. Try `apt install libmariadb-dev`.")

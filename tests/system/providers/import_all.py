@@ -1,4 +1,7 @@
-"""Run beside the real providers: imports the modules of those that are named, and each successor. Prints JSON."""
+"""Import every module of the providers in the arguments, and every moved name. Print the failures as JSON.
+
+This runs in the environment that has the real providers.
+"""
 
 import importlib
 import json
@@ -20,7 +23,7 @@ warnings.simplefilter("ignore")
 NAMED = {*sys.argv[1:]}
 paths = (file.relative_to(folder).with_suffix("").parts for file in sorted(folder.rglob("*.py")))
 modules = [".".join(["airflow.providers", *parts]) for parts in paths if KINDS & {*parts} and parts[-1] != "__init__"]
-modules = [each for each in modules if short_name(provider_of(each)) in NAMED]
+modules = [module for module in modules if short_name(provider_of(module)) in NAMED]
 failed, moved = {}, {}
 for module in modules:
     try:
@@ -28,7 +31,7 @@ for module in modules:
     except Exception as error:
         failed[module] = f"{type(error).__name__}: {error}"
 for module, alias in moved_modules().items():
-    for name, (target, _) in [*alias.names.items(), *(("__all__", (each, "")) for each in alias.whole)]:
+    for name, (target, _) in [*alias.names.items(), *(("__all__", (whole, "")) for whole in alias.whole)]:
         needed = provider_of(module) or provider_of(target)
         if target not in failed and (not needed or is_provider_installed(needed)):
             try:

@@ -41,7 +41,7 @@ def record(command, kind, root):
         windward.start(servers.free_port(), "standalone" if kind == "sqlite" else "server")
         api = WebClient(windward, token)
         add_runs(windward, api)
-        answers = read_answers(api)
+        answers = read_responses(api)
         windward.run("db", "backup", root / "backup.db")
         assert windward.stop() == 0
     if url:
@@ -93,14 +93,14 @@ def add_runs(windward, api):
     [backfill] = api.get("backfills", dag_id="ledger")["backfills"]
     windward.run("backfill", "pause", backfill["id"])
     windward.open_gate("second_date")
-    windward.wait(lambda: run_states("ledger").count("success") == 2, "for the backfill to rest")
+    windward.wait(lambda: run_states("ledger").count("success") == 2, "for the backfill to pause")
     windward.wait(lambda: run_states("stocktaking") == ["success"], "for the asset event")
     windward.wait(lambda: task_states("approval")["approve"] == "awaiting_input", "for the approval")
     windward.wait(lambda: task_states("waiting") == WAITING, "for the waiting tasks")
 
 
-def read_answers(api):
-    """Return the API's answers by path, for everything that a restart leaves as it is."""
+def read_responses(api):
+    """Return the API's responses by path, for everything that a restart does not change."""
     answers = {}
 
     def read(path):

@@ -1,4 +1,4 @@
-"""A recorded home, unpacked for one test."""
+"""Restore, for a test, a home that a released version recorded."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ VERSIONS = sorted(archive.parent.name for archive in HERE.glob("*/sqlite.tar.xz"
 
 
 class Recorded(WindwardInstance):
-    """The home and its DAG folder are at another path than where they were made, as after a move."""
+    """An instance on a recorded home. The home and its DAG folder are at new paths, as after a move."""
 
     def __init__(self, root, version, kind):
         with tarfile.open(HERE / version / f"{kind}.tar.xz") as archive:

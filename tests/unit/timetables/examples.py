@@ -1,4 +1,4 @@
-"""Short ways to write dates and to follow a schedule."""
+"""Helpers that write dates briefly and list a schedule's runs."""
 
 from datetime import UTC, datetime
 
@@ -15,7 +15,7 @@ def interval(start: str, end: str | None = None) -> Interval:
 
 
 def runs_of(timing: Timing, now: datetime, count: int, last: Interval | None = None) -> list[Interval]:
-    """The next `count` runs with the clock stopped at `now`, or fewer if the schedule ends."""
+    """Return the next `count` runs with the clock stopped at `now`, or fewer if the schedule ends."""
     runs: list[Interval] = []
     while len(runs) < count and (last := next_run(timing, last, now)):
         runs.append(last)

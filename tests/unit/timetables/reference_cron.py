@@ -1,4 +1,4 @@
-"""A slow and obvious cron, which watches the wall clock minute by minute. It shares no code with the real one."""
+"""A slow, simple cron that checks the wall clock minute by minute. It shares no code with the real one."""
 
 from datetime import datetime, timedelta
 from functools import cache
@@ -10,7 +10,7 @@ PRESETS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *"}
 
 
 def ticks_between(cron: str, zone: str, first: datetime, last: datetime) -> list[datetime]:
-    """Every tick of a cron whose day of month and month are both `*`."""
+    """Return every tick of a cron expression whose day of month and month are both `*`."""
     minute, hour, day, month, weekday = PRESETS.get(cron, cron).replace("SUN", "0").split()
     assert day == month == "*"
     minutes, hours, weekdays = _values(minute, 59), _values(hour, 23), _values(weekday, 6)
@@ -18,7 +18,7 @@ def ticks_between(cron: str, zone: str, first: datetime, last: datetime) -> list
     def matches(wall: datetime) -> bool:
         return wall.minute in minutes and wall.hour in hours and wall.isoweekday() % 7 in weekdays
 
-    clock = _readings(zone, first, last)
+    clock = _wall_times(zone, first, last)
     final_pass = {wall: moment for moment, wall in clock}
     shown = {moment for moment, wall in clock if matches(wall) and (len(hours) == 24 or final_pass[wall] == moment)}
     moved = {
@@ -39,13 +39,13 @@ def _values(field: str, highest: int) -> set[int]:
 
 
 @cache
-def _readings(zone: str, first: datetime, last: datetime) -> list[tuple[datetime, datetime]]:
+def _wall_times(zone: str, first: datetime, last: datetime) -> list[tuple[datetime, datetime]]:
     moments = (first + MINUTE * n for n in range((last - first) // MINUTE))
     return [(moment, moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None)) for moment in moments]
 
 
 def _skipped(clock: list[tuple[datetime, datetime]]) -> list[tuple[datetime, timedelta, datetime]]:
-    """Each wall time that never shows: when the clock jumped, how far into the gap the time lies, and the time."""
+    """Return each wall time that a clock change skips, as (time of the jump, offset into the gap, wall time)."""
     return [
         (jump, MINUTE * n, before + MINUTE * (n + 1))
         for (_, before), (jump, after) in pairwise(clock)
