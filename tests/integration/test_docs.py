@@ -198,3 +198,24 @@ def test_every_link_leads_to_a_file_and_its_heading():
 
 def test_the_readme_leads_to_every_page():
     assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
+
+
+def test_every_source_path_in_the_docs_exists():
+    paths = {path for text in PAGES.values() for path in re.findall(r"`((?:src|tests)/[\w./]+\.\w+)`", text)}
+
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_test_in_the_list_of_faults_exists():
+    folder = ROOT / "tests/system/faults"
+    listed = re.findall(r"`(?:([\w./]+\.py)::)?(test_\w+)`", (folder / "README.md").read_text("utf-8"))
+    missing, source = [], ""
+    for file, name in listed:
+        if file:
+            source = (folder / file).read_text("utf-8")
+        if f"def {name}(" not in source:
+            missing.append(name)
+
+    assert listed
+    assert missing == []
