@@ -1,4 +1,7 @@
-"""Queries for asset events, their deliveries and partitions."""
+"""Queries for asset events, their deliveries and partitions.
+
+A delivery is one event for one consumer DAG. An asset `key` identifies an asset or an alias by URI or by name.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -22,7 +25,7 @@ from windward.model.records import (
 from windward.model.states import ACTIVE_RUN_STATES, RunState
 from windward.store.db.database import Transaction
 from windward.store.db.expressions import among
-from windward.store.db.records import batched, build, fetch, fetch_one, select
+from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import (
     asset_event,
     asset_event_key,
@@ -37,54 +40,51 @@ from windward.store.db.schema import (
 #: An event, and the run that produced it.
 EventWithRun = tuple[AssetEvent, Run | None]
 
-#: A delivery, its event, and the run that produced that.
+#: A delivery, its event, and the run that produced the event.
 DeliveryWithEvent = tuple[Delivery, AssetEvent, Run | None]
 
-_DELIVERED = (
+_DELIVERIES_WITH_EVENTS = (
     select(Delivery)
     .add_columns(*select(AssetEvent).selected_columns, *select(Run).selected_columns)
     .select_from(delivery.join(asset_event).outerjoin(run, asset_event.c.run == run.c.id))
 )
+_PENDING = delivery.c.fate == DeliveryStatus.PENDING
 _WAITING = delivery.c.fate.in_([DeliveryStatus.PENDING, DeliveryStatus.IN_PARTITION])
-_SHARES = partition_share.join(asset_partition)
+_PARTITION_EVENTS = partition_share.join(asset_partition)
+
+#: A partition, and the events that count for it.
+PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
+
+_NO_RUN = asset_partition.c.run.is_(None)
 
 
 def pending_deliveries(tx: Transaction) -> list[Delivery]:
-    return fetch(
-        tx, Delivery, select(Delivery).where(delivery.c.fate == DeliveryStatus.PENDING).order_by(*delivery.primary_key)
-    )
+    """Return the pending deliveries of all consumers, oldest first."""
+    return fetch(tx, Delivery, select(Delivery).where(_PENDING).order_by(*delivery.primary_key))
 
 
 def updated_keys(tx: Transaction, dag_id: str) -> set[str]:
-    """The parts of a consumer's condition that have an event waiting."""
-    query = (
-        sa.select(delivery.c["keys"])
-        .where(delivery.c.dag_id == dag_id, delivery.c.fate == DeliveryStatus.PENDING)
-        .distinct()
-    )
+    """Return the keys of the assets for which a consumer has a pending event."""
+    query = sa.select(delivery.c["keys"]).where(delivery.c.dag_id == dag_id, _PENDING).distinct()
     return {key for keys in tx.scalars(query) for key in keys}
 
 
 def pending_events(tx: Transaction, dag_id: str) -> list[EventWithRun]:
-    return _sourced(tx, sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, _WAITING))
+    """Return the events that wait for a consumer's next run, including those in its partitions."""
+    return _events_with_runs(tx, sa.select(delivery.c.event).where(delivery.c.dag_id == dag_id, _WAITING))
 
 
 def queued_events(tx: Transaction, dag_id: str) -> list[AssetEvent]:
-    """Those that are pending, and those that may yet be."""
-    query = (
-        select(AssetEvent)
-        .join(delivery)
-        .where(delivery.c.dag_id == dag_id, _WAITING | delivery.c.fate.in_(HELD_BY_FILTER))
-    )
-    return fetch(tx, AssetEvent, query.order_by(asset_event.c.id))
+    """Return the events that wait for a consumer's next run, including those that an event filter still holds."""
+    query = select(AssetEvent).join(delivery).where(_WAITING | delivery.c.fate.in_(HELD_BY_FILTER))
+    return fetch(tx, AssetEvent, query.where(delivery.c.dag_id == dag_id).order_by(asset_event.c.id))
 
 
 def runs_active_between(tx: Transaction, dag_ids: Collection[str], start: datetime, end: datetime) -> list[Run]:
-    """The runs of some DAGs that were under way at any time from `start` to `end`."""
-    since = run.c.state.in_(ACTIVE_RUN_STATES) | (
-        run.c.state.in_(set(RunState) - ACTIVE_RUN_STATES) & (run.c.ended_at >= start)
-    )
-    return fetch(tx, Run, select(Run).where(among(run.c.dag_id, dag_ids), run.c.started_at <= end, since))
+    """Return the runs of these DAGs that were running at any time from `start` to `end`."""
+    ended_later = run.c.state.in_(set(RunState) - ACTIVE_RUN_STATES) & (run.c.ended_at >= start)
+    query = select(Run).where(among(run.c.dag_id, dag_ids), run.c.started_at <= end)
+    return fetch(tx, Run, query.where(run.c.state.in_(ACTIVE_RUN_STATES) | ended_later))
 
 
 def producer_start_times(tx: Transaction, events: Collection[int]) -> dict[int, datetime]:
@@ -95,120 +95,107 @@ def producer_start_times(tx: Transaction, events: Collection[int]) -> dict[int, 
 
 
 def unpartitioned_events(tx: Transaction, dag_id: str, limit: int | None = None) -> list[AssetEvent]:
-    """The oldest of the events that wait for a consumer and are in none of its partitions."""
-    query = (
-        select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, delivery.c.fate == DeliveryStatus.PENDING)
-    )
+    """Return the oldest events that are pending for a consumer and are in none of its partitions yet."""
+    query = select(AssetEvent).join(delivery).where(delivery.c.dag_id == dag_id, _PENDING)
     return fetch(tx, AssetEvent, query.order_by(asset_event.c.id).limit(limit))
 
 
 def deliveries_with_status(
     tx: Transaction,
-    fates: Collection[DeliveryStatus],
+    statuses: Collection[DeliveryStatus],
     *,
     dag_id: str | None = None,
     source: int | None = None,
     watched: bool = False,
 ) -> list[DeliveryWithEvent]:
-    """Oldest first. `source` is the run that emitted them."""
-    query = _DELIVERED.where(delivery.c.fate.in_(fates)).order_by(*delivery.primary_key)
-    query = query if dag_id is None else query.where(delivery.c.dag_id == dag_id)
-    query = query.where(asset_event.c.watcher.is_not(None)) if watched else query
-    return _delivered(tx, query if source is None else query.where(asset_event.c.run == source))
+    """Return deliveries, oldest first. `source` keeps the events of one run, and `watched` those of watchers."""
+    query = _DELIVERIES_WITH_EVENTS.where(delivery.c.fate.in_(statuses)).order_by(*delivery.primary_key)
+    if dag_id is not None:
+        query = query.where(delivery.c.dag_id == dag_id)
+    if watched:
+        query = query.where(asset_event.c.watcher.is_not(None))
+    if source is not None:
+        query = query.where(asset_event.c.run == source)
+    return _deliveries_with_events(tx, query)
 
 
 def latest_deliveries(tx: Transaction, dag_id: str, limit: int) -> list[DeliveryWithEvent]:
-    """Newest first."""
-    return _delivered(tx, _DELIVERED.where(delivery.c.dag_id == dag_id).order_by(delivery.c.event.desc()).limit(limit))
+    """Return a consumer's latest deliveries, newest first."""
+    query = _DELIVERIES_WITH_EVENTS.where(delivery.c.dag_id == dag_id).order_by(delivery.c.event.desc())
+    return _deliveries_with_events(tx, query.limit(limit))
 
 
 def get_cursor(tx: Transaction, key: str) -> AssetCursor | None:
+    """Return the stored position and status of a watcher or an event filter, by its id."""
     return fetch_one(tx, AssetCursor, select(AssetCursor).where(observation.c.id == key))
 
 
 def failing_cursors(tx: Transaction) -> list[AssetCursor]:
-    """Without their positions, which can be long."""
-    columns = [sa.null() if each is observation.c.position else each for each in select(AssetCursor).selected_columns]
+    """Return the cursors that have a problem, without their positions, which can be long."""
+    columns = [sa.null() if col is observation.c.position else col for col in select(AssetCursor).selected_columns]
     query = sa.select(*columns).where(observation.c.problem.is_not(None))
     return fetch(tx, AssetCursor, query.order_by(observation.c.since, observation.c.id))
 
 
-def triggering_events(tx: Transaction, key: int) -> list[EventWithRun]:
-    shared = sa.select(partition_share.c.event).select_from(_SHARES).where(asset_partition.c.run == key)
-    return _sourced(tx, shared) or _sourced(tx, sa.select(delivery.c.event).where(delivery.c.run == key))
+def triggering_events(tx: Transaction, run_key: int) -> list[EventWithRun]:
+    """Return the events that triggered a run."""
+    in_partition = sa.select(partition_share.c.event).select_from(_PARTITION_EVENTS)
+    events = _events_with_runs(tx, in_partition.where(asset_partition.c.run == run_key))
+    return events or _events_with_runs(tx, sa.select(delivery.c.event).where(delivery.c.run == run_key))
 
 
-def count_triggering_events(tx: Transaction, key: int) -> int:
-    return tx.scalar(sa.select(sa.func.count()).where(delivery.c.run == key)) or 0
+def count_triggering_events(tx: Transaction, run_key: int) -> int:
+    """Count the events that were delivered to a run."""
+    return tx.scalar(sa.select(sa.func.count()).where(delivery.c.run == run_key)) or 0
 
 
 def events_of_asset(tx: Transaction, key: str) -> list[EventWithRun]:
-    return _sourced(tx, _with_key(key))
+    """Return all events of an asset, oldest first."""
+    return _events_with_runs(tx, _event_ids_of(key))
 
 
 def latest_events(tx: Transaction, key: str, limit: int) -> list[EventWithRun]:
-    """Newest first."""
-    # Wrapped, since MySQL takes no LIMIT directly inside IN.
-    newest = _with_key(key).order_by(asset_event_key.c.event.desc()).limit(limit).subquery()
-    return _sourced(tx, sa.select(newest.c.event))[::-1]
+    """Return the latest events of an asset, newest first."""
+    # A subquery, since MySQL allows no LIMIT directly inside IN.
+    newest = _event_ids_of(key).order_by(asset_event_key.c.event.desc()).limit(limit).subquery()
+    return _events_with_runs(tx, sa.select(newest.c.event))[::-1]
 
 
 def events_by_id(tx: Transaction, event: int) -> list[EventWithRun]:
-    return _sourced(tx, sa.select(asset_event.c.id).where(asset_event.c.id == event))
+    """Return the event with this id as a list, which is empty if there is no such event."""
+    return _events_with_runs(tx, sa.select(asset_event.c.id).where(asset_event.c.id == event))
 
 
 def delivery_statuses(tx: Transaction, event: int) -> list[tuple[str, DeliveryStatus, str | None]]:
-    """For each consumer: its id, what became of the event, and the run that it went into; once for each run."""
+    """Return an event's deliveries as (DAG id, status, id of the triggered run), with one entry for each run."""
+    query = sa.select(run.c.dag_id, run.c.run_id).select_from(_PARTITION_EVENTS.join(run)).order_by(run.c.id)
+    partition_runs = defaultdict(list)
+    for dag_id, run_id in tx.execute(query.where(partition_share.c.event == event)):
+        partition_runs[dag_id].append(run_id)
     query = sa.select(delivery.c.dag_id, delivery.c.fate, run.c.run_id).outerjoin(run, delivery.c.run == run.c.id)
-    found = tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id)).all()
-    shared = sa.select(run.c.dag_id, run.c.run_id).select_from(_SHARES.join(run)).order_by(run.c.id)
-    made = defaultdict(list)
-    for dag_id, run_id in tx.execute(shared.where(partition_share.c.event == event)):
-        made[dag_id].append(run_id)
-    return [(dag_id, DeliveryStatus(fate), each) for dag_id, fate, run_id in found for each in made[dag_id] or [run_id]]
+    statuses = []
+    for row in tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id)):
+        statuses += [(row.dag_id, row.fate, run_id) for run_id in partition_runs[row.dag_id] or [row.run_id]]
+    return statuses
 
 
 def delivery_details(tx: Transaction, event: int) -> dict[str, str]:
-    """By consumer: what its mapper or its gate said of the event."""
+    """Return what each consumer's partition mapper or event filter reported about an event, by DAG id."""
     query = sa.select(delivery.c.dag_id, delivery.c.detail).where(delivery.c.event == event)
     return {dag_id: detail for dag_id, detail in tx.execute(query) if detail}
 
 
 def assets_with_events(tx: Transaction, key: str) -> list[AssetSpec]:
-    """The assets that have had an event under a key, the most recently updated last."""
-    query = sa.select(asset_event.c.uri, asset_event.c.name).where(asset_event.c.id.in_(_with_key(key)))
+    """Return the assets that have had an event under a key, such as an alias, most recently updated last."""
+    query = sa.select(asset_event.c.uri, asset_event.c.name).where(asset_event.c.id.in_(_event_ids_of(key)))
     query = query.group_by(asset_event.c.uri, asset_event.c.name).order_by(sa.func.max(asset_event.c.id))
     return [AssetSpec(uri, name) for uri, name in tx.execute(query)]
 
 
 def undelivered_events(tx: Transaction, key: str, dag_id: str, since: datetime) -> list[EventWithRun]:
+    """Return an asset's events since a time that were not delivered to a consumer."""
     delivered = sa.exists().where(delivery.c.event == asset_event.c.id, delivery.c.dag_id == dag_id)
-    return _sourced(tx, _with_key(key), asset_event.c.created_at >= since, ~delivered)
-
-
-def _with_key(key: str) -> sa.Select[tuple[int]]:
-    return sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
-
-
-def _delivered(tx: Transaction, query: sa.Select[Any]) -> list[DeliveryWithEvent]:
-    first = len(Delivery.__struct_fields__)
-    return [(build(Delivery, row[:first]), *_with_source(row[first:])) for row in tx.execute(query)]
-
-
-def _with_source(row: Sequence[Any]) -> EventWithRun:
-    split = len(AssetEvent.__struct_fields__)
-    return build(AssetEvent, row[:split]), build(Run, row[split:]) if row[split] is not None else None
-
-
-def _sourced(tx: Transaction, ids: sa.Select[tuple[int]], *more: sa.ColumnElement[bool]) -> list[EventWithRun]:
-    query = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
-    query = query.where(asset_event.c.id.in_(ids), *more).order_by(asset_event.c.id)
-    return [_with_source(row) for row in tx.execute(query)]
-
-
-PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
-
-_NO_RUN = asset_partition.c.run.is_(None)
+    return _events_with_runs(tx, _event_ids_of(key), asset_event.c.created_at >= since, ~delivered)
 
 
 def waiting_partitions(
@@ -219,34 +206,57 @@ def waiting_partitions(
     complete: bool = False,
     limit: int | None = None,
 ) -> list[PartitionWithEvents]:
-    """Those without a run, oldest first."""
+    """Return a consumer's partitions that have no run yet, oldest first, each with its events."""
     query = select(Partition).where(asset_partition.c.dag_id == dag_id, _NO_RUN).order_by(asset_partition.c.id)
-    query = (query.where(asset_partition.c.complete) if complete else query).limit(limit)
-    queries = [query] if keys is None else [query.where(asset_partition.c.key.in_(some)) for some in batched(keys)]
-    found = [partition for each in queries for partition in fetch(tx, Partition, each)]
-    shares = defaultdict(list)
-    for ids in batched([partition.id for partition in found]):
-        of_these = (
-            select(PartitionEvent).where(partition_share.c.partition.in_(ids)).order_by(*partition_share.primary_key)
-        )
-        for share in fetch(tx, PartitionEvent, of_these):
-            shares[share.partition].append(share)
-    return [(partition, shares[partition.id]) for partition in found]
+    if complete:
+        query = query.where(asset_partition.c.complete)
+    if keys is not None:
+        query = query.where(among(asset_partition.c.key, list(keys)))
+    partitions = fetch(tx, Partition, query.limit(limit))
+    events: dict[int, list[PartitionEvent]] = {partition.id: [] for partition in partitions}
+    if partitions:
+        query = select(PartitionEvent).where(among(partition_share.c.partition, list(events)))
+        for event in fetch(tx, PartitionEvent, query.order_by(*partition_share.primary_key)):
+            events[event.partition].append(event)
+    return [(partition, events[partition.id]) for partition in partitions]
 
 
 def count_waiting_partitions(tx: Transaction, dag_id: str) -> int:
+    """Count a consumer's partitions that have no run yet."""
     return tx.execute(sa.select(sa.func.count()).where(asset_partition.c.dag_id == dag_id, _NO_RUN)).scalar_one()
 
 
 def partitions_of_events(tx: Transaction, dag_id: str, events: Collection[int]) -> list[tuple[int, str, int | None]]:
-    """Each event with the key of each partition that it counts for, and that one's run."""
+    """Return (event id, partition key, the partition's run) for each partition that one of the events counts for."""
     query = sa.select(partition_share.c.event, asset_partition.c.key, asset_partition.c.run)
-    query = query.select_from(partition_share.join(asset_partition)).where(asset_partition.c.dag_id == dag_id)
-    query = query.order_by(partition_share.c.event, asset_partition.c.id)
-    rows = (row for some in batched(events) for row in tx.execute(query.where(partition_share.c.event.in_(some))))
-    return [(event, key, made) for event, key, made in rows]
+    query = query.select_from(_PARTITION_EVENTS).order_by(partition_share.c.event, asset_partition.c.id)
+    rows = tx.execute(query.where(asset_partition.c.dag_id == dag_id, among(partition_share.c.event, list(events))))
+    return [(row.event, row.key, row.run) for row in rows]
 
 
 def deliveries_in_partitions(tx: Transaction, dag_id: str, events: Collection[int]) -> list[Delivery]:
+    """Return a consumer's deliveries of these events that are waiting in a partition."""
     query = select(Delivery).where(delivery.c.dag_id == dag_id, delivery.c.fate == DeliveryStatus.IN_PARTITION)
-    return [each for some in batched(events) for each in fetch(tx, Delivery, query.where(delivery.c.event.in_(some)))]
+    return fetch(tx, Delivery, query.where(among(delivery.c.event, list(events))))
+
+
+def _event_ids_of(key: str) -> sa.Select[tuple[int]]:
+    return sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
+
+
+def _deliveries_with_events(tx: Transaction, query: sa.Select[Any]) -> list[DeliveryWithEvent]:
+    split = len(Delivery.__struct_fields__)
+    return [(build(Delivery, row[:split]), *_event_with_run(row[split:])) for row in tx.execute(query)]
+
+
+def _event_with_run(row: Sequence[Any]) -> EventWithRun:
+    split = len(AssetEvent.__struct_fields__)
+    return build(AssetEvent, row[:split]), build(Run, row[split:]) if row[split] is not None else None
+
+
+def _events_with_runs(
+    tx: Transaction, ids: sa.Select[tuple[int]], *conditions: sa.ColumnElement[bool]
+) -> list[EventWithRun]:
+    query = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
+    query = query.where(asset_event.c.id.in_(ids), *conditions).order_by(asset_event.c.id)
+    return [_event_with_run(row) for row in tx.execute(query)]

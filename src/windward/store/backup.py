@@ -1,7 +1,8 @@
 """Back up the database and its files into one SQLite file, and restore from such a file.
 
-Large XComs and logs from object storage are rows of the database's own tables, so the file also works as a
-`windward.db`. A backup from 0.1.0 has only the database's tables, and refers to its files.
+A backup is a Windward database with three more tables, for keys and files. Large XComs and logs from object storage
+become rows of the ordinary tables, so the file also works as a `windward.db`. A backup from 0.1.0 has only the
+ordinary tables, and refers to its files. Servers may keep running during a backup.
 """
 
 import contextlib
@@ -32,9 +33,6 @@ from windward.store.db.schema import blob, blob_piece, log_folder, log_object, l
 from windward.store.objects import blobs, object_storage
 from windward.store.objects.blobs import CHUNK_BYTES
 
-#: What a stored file is part of, unless it is part of a scratch folder, which goes by its id.
-_LOGS_FOLDER = "logs"
-
 _metadata = sa.MetaData()
 _key_table = sa.Table("backup_key", _metadata, sa.Column("fernet_key", sa.Text, nullable=False))
 _file_table = sa.Table(
@@ -54,6 +52,14 @@ _chunk_table = sa.Table(
     sa.Column("compressed", sa.LargeBinary, nullable=False),
 )
 
+#: What a backup can exclude. `LOGS` is also the `folder` of stored log files. A scratch folder goes by its id.
+LOGS, SCRATCH = "logs", "scratch"
+
+#: A backup starts again if a server deletes a file after the snapshot and before the backup has read that file.
+_MAX_TRIES = 3
+_LOG_FILES = ("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]/*.log", f"{WATCHER_LOG_FOLDER}/*.log")
+_PRIVATE_FILE = stat.S_IFREG | 0o600
+
 
 class _StoredFile(NamedTuple):
     """A file, a folder or a symbolic link, as `mode` tells. A link's content is its target."""
@@ -63,15 +69,117 @@ class _StoredFile(NamedTuple):
     mode: int
 
 
-def _create_tables(tx: Transaction) -> None:
-    """Replace any that are there, as in a database that was once a backup."""
-    tx.exec_driver_sql("PRAGMA secure_delete = ON")  # They may hold a key.
-    _metadata.drop_all(tx)
-    _metadata.create_all(tx)
+@dataclass
+class BackupContents:
+    """What a backup or a restore has copied besides the database."""
+
+    xcoms: int = 0
+    logs: int = 0
+    scratch_folders: int = 0
+    #: The locations of files that the database refers to but that do not exist.
+    missing: list[str] = field(default_factory=list)
 
 
-def _add_key(tx: Transaction, key: str) -> None:
-    tx.execute(_key_table.insert().values(fernet_key=key))
+class _StaleSnapshotError(Exception):
+    """A file has been deleted, together with its owner, since the snapshot."""
+
+
+def back_up(
+    source: Store, settings: Settings, path: Path, *, exclude: Collection[str] = (), include_key: bool = False
+) -> BackupContents:
+    """Write a backup to a new file at `path`, which appears only once it is complete."""
+    if os.path.lexists(path):
+        raise WindwardError(f"{path} cannot be created: File exists. Give the name of a new file.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+            draft = Path(folder, path.name).absolute()
+            for _ in range(_MAX_TRIES):
+                with contextlib.suppress(_StaleSnapshotError):
+                    contents = _write_backup(source, settings, draft, exclude, include_key)
+                    draft.replace(path)
+                    object_storage.sync_folder(path.parent)
+                    return contents
+    except OSError as error:
+        raise WindwardError(f"{path} cannot be created: {error.strerror}. Choose another path.") from None
+    raise WindwardError(f"No backup was made: files were deleted during each of {_MAX_TRIES} tries. Try again.")
+
+
+@contextlib.contextmanager
+def open_backup(path: Path, settings: Settings) -> Iterator[Store]:
+    """Yield a checked copy of the backup, upgraded to this version. The file itself is only read."""
+    settings.make_home()
+    with tempfile.TemporaryDirectory(prefix="restore-", dir=settings.home) as folder:
+        copy = Path(folder, "backup.db")
+        try:
+            shutil.copyfile(path, copy)
+        except OSError as error:
+            raise WindwardError(f"{path} cannot be restored: {error.strerror or error}.") from None
+        _check_file(copy, path)
+        with Store(Sqlite(copy), settings.home, Cipher(Path(folder, KEY_FILE))) as backup:
+            try:
+                migrations.upgrade(backup)
+            except WindwardError as error:
+                raise WindwardError(str(error).replace(str(copy), str(path))) from None
+            yield backup
+
+
+def integrity_error(path: Path) -> str | None:
+    """Return how a SQLite file is damaged, or None if it is intact or does not exist."""
+    if not path.exists():
+        return None
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as connection:
+            result: str = connection.execute("PRAGMA integrity_check(1)").fetchone()[0]
+    except sqlite3.OperationalError as error:  # A lock or a missing permission, which does not mean damage.
+        raise WindwardError(f"{path} cannot be read: {error}.") from None
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return None if result == "ok" else result.splitlines()[-1]
+
+
+def rename_damaged_file(path: Path) -> Path:
+    """Rename a damaged SQLite file, with its write-ahead log, and return the new path."""
+    archived = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
+    for ending in ("-shm", "-wal", ""):
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{path}{ending}", f"{archived}{ending}")
+    return archived
+
+
+def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
+    """Return the keys that the home needs to read the backup's secrets, or None if no available key reads them."""
+    with backup.read() as tx:
+        tokens = key_rotation.sample_ciphertexts(tx)
+        offered = [*given, *_stored_keys(tx)]
+    if not tokens or _decrypts_any(cipher_for(settings).keys(), tokens):
+        return [] if settings.core.fernet_key else offered
+    if not _decrypts_any(offered, tokens):
+        return None
+    if settings.core.fernet_key:
+        raise WindwardError(
+            "Nothing was restored, since [core] fernet_key is not the backup's key. "
+            "Add that key to the setting, or unset it."
+        )
+    return offered
+
+
+def restore(backup: Store, target: Store, settings: Settings) -> BackupContents:
+    """Replace the content of `target` in one transaction. Files are written first, and none is overwritten."""
+    contents, written = BackupContents(), list[str]()
+    try:
+        with backup.long_write() as tx:
+            _restore_scratch_folders(tx, settings, contents)
+            _restore_logs(tx, settings, target.backend.is_shared, contents)
+            _restore_xcoms(tx, settings, target.backend.is_shared, contents, written)
+            with target.read() as replaced:
+                _carry_over(replaced, tx)
+    except BaseException:
+        for path in written:
+            with contextlib.suppress(WindwardError):
+                object_storage.remove(path)
+        raise
+    copying.copy_database(backup, target, replace=True)
+    return contents
 
 
 def _stored_keys(tx: Transaction) -> list[str]:
@@ -96,11 +204,7 @@ def _stored_folders(tx: Transaction) -> set[str]:
 
 
 def _stored_files(tx: Transaction, folder: str) -> Iterator[_StoredFile]:
-    query = (
-        sa.select(_file_table.c.id, _file_table.c.name, _file_table.c.mode)
-        .where(_file_table.c.folder == folder)
-        .order_by(_file_table.c.id)
-    )
+    query = sa.select(_file_table).where(_file_table.c.folder == folder).order_by(_file_table.c.id)
     with contextlib.closing(tx.execute(query)) as rows:
         for row in rows:
             yield _StoredFile(row.id, os.fsdecode(row.name), row.mode)
@@ -108,55 +212,15 @@ def _stored_files(tx: Transaction, folder: str) -> Iterator[_StoredFile]:
 
 def _stored_content(tx: Transaction, file: _StoredFile) -> Iterator[bytes]:
     query = sa.select(_chunk_table.c.compressed).where(_chunk_table.c.file == file.id).order_by(_chunk_table.c.number)
-    with contextlib.closing(tx.scalars(query)) as pieces:
-        for compressed in pieces:
-            yield zlib.decompress(compressed)
+    with contextlib.closing(tx.scalars(query)) as chunks:
+        for compressed in chunks:
+            try:
+                yield zlib.decompress(compressed)
+            except zlib.error:
+                raise WindwardError(f"the backup's copy of {file.name} is damaged") from None
 
 
-LOGS, SCRATCH = "logs", "scratch"
-
-#: How often to begin again because a server deleted a file between the snapshot and the reading of that file.
-_TRIES = 3
-_LOG_FILES = ("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]/*.log", f"{WATCHER_LOG_FOLDER}/*.log")
-_PRIVATE_FILE = stat.S_IFREG | 0o600
-
-
-@dataclass
-class BackupContents:
-    """What a backup or a restore took besides the database."""
-
-    xcoms: int = 0
-    logs: int = 0
-    scratch_folders: int = 0
-    #: The places of files that the database refers to, and that are not there.
-    missing: list[str] = field(default_factory=list)
-
-
-class _OutdatedError(Exception):
-    """A file has been deleted, together with its owner, since the snapshot."""
-
-
-def back_up(
-    source: Store, settings: Settings, path: Path, *, exclude: Collection[str] = (), include_key: bool = False
-) -> BackupContents:
-    """Write a new file at `path`, which appears only once it is whole."""
-    if os.path.lexists(path):
-        raise WindwardError(f"{path} cannot be made: File exists. Give the name of a new file.")
-    try:
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            draft = Path(folder, path.name).absolute()
-            for _ in range(_TRIES):
-                with contextlib.suppress(_OutdatedError):
-                    contents = _write(source, settings, draft, exclude, include_key)
-                    draft.replace(path)
-                    object_storage.sync_folder(path.parent)
-                    return contents
-    except OSError as error:
-        raise WindwardError(f"{path} cannot be made: {error.strerror}. Choose another place.") from None
-    raise WindwardError(f"No backup was made: {_TRIES} times, files were deleted while it ran. Try again.")
-
-
-def _write(
+def _write_backup(
     source: Store, settings: Settings, draft: Path, exclude: Collection[str], include_key: bool
 ) -> BackupContents:
     keys = source.cipher.keys()
@@ -164,11 +228,14 @@ def _write(
     keys += source.cipher.keys()  # `db rotate-key` may have run meanwhile.
     contents = BackupContents()
     with Store(Sqlite(draft), source.home, source.cipher) as backup, backup.long_write() as tx:
-        _create_tables(tx)
+        # The tables exist already in a database that was once a backup, and may hold a key.
+        tx.exec_driver_sql("PRAGMA secure_delete = ON")
+        _metadata.drop_all(tx)
+        _metadata.create_all(tx)
         if include_key:
             for key in dict.fromkeys(keys):
-                _add_key(tx, key)
-        _forget_unowned_files(tx)
+                tx.execute(_key_table.insert().values(fernet_key=key))
+        _delete_unowned_rows(tx)
         _add_xcoms(source, tx, contents)
         if SCRATCH not in exclude:
             _add_scratch_folders(source, tx, contents)
@@ -191,8 +258,8 @@ def _snapshot(source: Store, settings: Settings, draft: Path) -> None:
         source.vacuum_into(draft)
 
 
-def _forget_unowned_files(tx: Transaction) -> None:
-    """Drop the entries of files that are being written or deleted, which a restored copy must not sweep."""
+def _delete_unowned_rows(tx: Transaction) -> None:
+    """Delete the rows of files that are being written or deleted. A restored copy must not collect those files."""
     tx.execute(blob.delete().where(blob.c.run.is_(None)))
     tx.execute(blob_piece.delete().where(blob_piece.c.blob.not_in(sa.select(blob.c.id))))
     tx.execute(scratch.delete().where(scratch.c.run.is_(None)))
@@ -204,50 +271,50 @@ def _add_xcoms(source: Store, tx: Transaction, contents: BackupContents) -> None
     for name, location in tx.execute(sa.select(blob.c.id, blob.c.location).order_by(blob.c.begun_at.desc())).all():
         in_database = f"{blobs.IN_DATABASE}/{name}"
         if location != in_database:
-            place = object_storage.resolve(source.home, location)
+            path = object_storage.resolve(source.home, location)
             try:
-                content = object_storage.read(place)
+                content = object_storage.read(path)
             except object_storage.MissingFileError:
                 _check_still_owned(source, blob.c.id == name, blob.c.run.is_not(None))
-                contents.missing.append(place)
+                contents.missing.append(path)
                 continue
-            for piece in blobs.chunk_rows(name, content):
-                tx.execute(blob_piece.insert(), piece)
+            for chunk in blobs.chunk_rows(name, content):
+                tx.execute(blob_piece.insert(), chunk)
             tx.execute(blob.update().where(blob.c.id == name).values(location=in_database))
         contents.xcoms += 1
 
 
 def _add_scratch_folders(source: Store, tx: Transaction, contents: BackupContents) -> None:
     for name, location in tx.execute(sa.select(scratch.c.id, scratch.c.location)).all():
-        place = object_storage.resolve(source.home, location)
-        for path, mode in object_storage.walk(place):
-            with contextlib.suppress(object_storage.MissingFileError):  # Tasks that are running may delete their files.
-                _add_file(tx, name, path, mode, _read_entry(f"{place}/{path}", mode))
+        folder = object_storage.resolve(source.home, location)
+        for path, mode in object_storage.walk(folder):
+            with contextlib.suppress(object_storage.MissingFileError):  # Running tasks may delete their files.
+                _add_file(tx, name, path, mode, _read_entry(f"{folder}/{path}", mode))
         _check_still_owned(source, scratch.c.id == name, scratch.c.run.is_not(None))
         contents.scratch_folders += 1
 
 
-def _read_entry(place: str, mode: int) -> Iterator[bytes]:
+def _read_entry(path: str, mode: int) -> Iterator[bytes]:
     if stat.S_ISLNK(mode):
-        yield os.fsencode(os.readlink(place))
+        yield os.fsencode(os.readlink(path))
     elif stat.S_ISREG(mode):
-        yield from object_storage.read_stream(place, CHUNK_BYTES)
+        yield from object_storage.read_stream(path, CHUNK_BYTES)
 
 
 def _add_log_objects(source: Store, tx: Transaction, contents: BackupContents) -> None:
-    """Turn each log in object storage back into the rows that it was made of."""
+    """Turn each log in object storage back into chunks in the database."""
     for log in tx.scalars(sa.select(log_object.c.log).distinct()).all():
-        moved = logs.get_object(tx, log)
-        assert moved
+        archived = logs.get_object(tx, log)
+        assert archived
         try:
             with tx.begin_nested():
-                tx.execute(log_piece.delete().where(log_piece.c.log == log, log_piece.c.start < moved.size))
-                _add_log_chunks(tx, log, object_storage.read_stream(moved.location, CHUNK_BYTES))
+                tx.execute(log_piece.delete().where(log_piece.c.log == log, log_piece.c.start < archived.size))
+                _add_log_chunks(tx, log, object_storage.read_stream(archived.location, CHUNK_BYTES))
                 tx.execute(log_object.delete().where(log_object.c.log == log))
             contents.logs += 1
         except object_storage.MissingFileError:
-            _check_still_owned(source, log_object.c.location == moved.location, log_object.c.log == log)
-            contents.missing.append(moved.location)
+            _check_still_owned(source, log_object.c.location == archived.location, log_object.c.log == log)
+            contents.missing.append(archived.location)
 
 
 def _add_log_chunks(tx: Transaction, log: str, parts: Iterable[bytes]) -> None:
@@ -270,37 +337,19 @@ def _add_log_files(folders: list[Path], tx: Transaction, contents: BackupContent
         with contextlib.suppress(object_storage.MissingFileError, FileNotFoundError):  # Its run has just been deleted.
             paths.sort(key=os.path.getmtime)
             content = (part for path in paths for part in object_storage.read_stream(str(path), CHUNK_BYTES))
-            _add_file(tx, _LOGS_FOLDER, name, _PRIVATE_FILE, content)
+            _add_file(tx, LOGS, name, _PRIVATE_FILE, content)
             contents.logs += 1
 
 
-def _check_still_owned(source: Store, *entry: sa.ColumnElement[bool]) -> None:
+def _check_still_owned(source: Store, *conditions: sa.ColumnElement[bool]) -> None:
+    """Raise `_StaleSnapshotError` if the live database no longer has a file's row."""
     with source.read() as tx:
-        if not tx.scalar(sa.select(sa.func.count()).where(*entry)):
-            raise _OutdatedError
-
-
-@contextlib.contextmanager
-def open_backup(path: Path, settings: Settings) -> Iterator[Store]:
-    """Yield a checked copy of the backup, upgraded to this version. The file itself is only read."""
-    settings.make_home()
-    with tempfile.TemporaryDirectory(prefix="restore-", dir=settings.home) as folder:
-        copy = Path(folder, "backup.db")
-        try:
-            shutil.copyfile(path, copy)
-        except OSError as error:
-            raise WindwardError(f"{path} cannot be restored: {error.strerror or error}.") from None
-        _check_file(copy, path)
-        with Store(Sqlite(copy), settings.home, Cipher(Path(folder, KEY_FILE))) as backup:
-            try:
-                migrations.upgrade(backup)
-            except WindwardError as error:
-                raise WindwardError(str(error).replace(str(copy), str(path))) from None
-            yield backup
+        if not tx.scalar(sa.select(sa.func.count()).where(*conditions)):
+            raise _StaleSnapshotError
 
 
 def _check_file(copy: Path, path: Path) -> None:
-    fix = "Give a whole file that `windward db backup` made."
+    fix = "Give a complete file that `windward db backup` made."
     if problem := integrity_error(copy):
         raise WindwardError(f"{path} is damaged, or is not a backup: {problem}. {fix}")
     with contextlib.closing(sqlite3.connect(copy)) as connection:
@@ -309,47 +358,7 @@ def _check_file(copy: Path, path: Path) -> None:
         raise WindwardError(f"{path} is not a backup, since it has none of Windward's tables. {fix}")
 
 
-def integrity_error(path: Path) -> str | None:
-    """Return what is wrong with the contents of a SQLite file, if it exists and anything is."""
-    if not path.exists():
-        return None
-    try:
-        with contextlib.closing(sqlite3.connect(path)) as connection:
-            result: str = connection.execute("PRAGMA integrity_check(1)").fetchone()[0]
-    except sqlite3.OperationalError as error:  # Such as a lock or a right, which says nothing of the contents.
-        raise WindwardError(f"{path} cannot be read: {error}.") from None
-    except sqlite3.DatabaseError as error:
-        return str(error)
-    return None if result == "ok" else result.splitlines()[-1]
-
-
-def rename_damaged_file(path: Path) -> Path:
-    """Rename a damaged SQLite file, with its write-ahead log, and return the new path."""
-    moved = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
-    for ending in ("-shm", "-wal", ""):
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(f"{path}{ending}", f"{moved}{ending}")
-    return moved
-
-
-def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
-    """Return the keys that the home must gain to read the backup's secrets, or None if no key at hand reads them."""
-    with backup.read() as tx:
-        tokens = key_rotation.sample_ciphertexts(tx)
-        offered = [*given, *_stored_keys(tx)]
-    if not tokens or _reads_any(cipher_for(settings).keys(), tokens):
-        return [] if settings.core.fernet_key else offered
-    if not _reads_any(offered, tokens):
-        return None
-    if settings.core.fernet_key:
-        raise WindwardError(
-            "Nothing was restored, since [core] fernet_key is not the backup's key. "
-            "Add that key to the setting, or unset it."
-        )
-    return offered
-
-
-def _reads_any(keys: Sequence[str], tokens: Iterable[bytes]) -> bool:
+def _decrypts_any(keys: Sequence[str], tokens: Iterable[bytes]) -> bool:
     if not keys:
         return False
     cipher = Cipher(Path(os.devnull), ",".join(keys))
@@ -358,25 +367,6 @@ def _reads_any(keys: Sequence[str], tokens: Iterable[bytes]) -> bool:
             cipher.decrypt(token, "It")
             return True
     return False
-
-
-def restore(backup: Store, target: Store, settings: Settings) -> BackupContents:
-    """Replace all that `target` holds, in one transaction. Files are written first, and none is overwritten."""
-    contents, written = BackupContents(), list[str]()
-    try:
-        with backup.long_write() as tx:
-            _restore_scratch_folders(tx, settings, contents)
-            _restore_logs(tx, settings, target.backend.is_shared, contents)
-            _restore_xcoms(tx, settings, target.backend.is_shared, contents, written)
-            with target.read() as replaced:
-                _follow_on_from(replaced, tx)
-    except BaseException:
-        for place in written:
-            with contextlib.suppress(WindwardError):
-                object_storage.remove(place)
-        raise
-    copying.copy_database(backup, target, replace=True)
-    return contents
 
 
 def _restore_xcoms(
@@ -402,41 +392,34 @@ def _restore_xcoms(
 
 
 def _restore_scratch_folders(tx: Transaction, settings: Settings, contents: BackupContents) -> None:
-    for name in _stored_folders(tx) - {_LOGS_FOLDER}:
+    for name in _stored_folders(tx) - {LOGS}:
         location = f"{settings.scratch_root}/{name}"
         _check_name(name)
         folder = object_storage.resolve(settings.home, location)
         # Links come last, so that no file is written through one.
         for file in sorted(_stored_files(tx, name), key=lambda file: stat.S_ISLNK(file.mode)):
             _check_name(file.name)
-            object_storage.create(f"{folder}/{file.name}", file.mode, _checked_content(tx, file))
+            object_storage.create(f"{folder}/{file.name}", file.mode, _stored_content(tx, file))
         tx.execute(scratch.update().where(scratch.c.id == name).values(location=location))
         contents.scratch_folders += 1
 
 
 def _restore_logs(tx: Transaction, settings: Settings, is_shared: bool, contents: BackupContents) -> None:
-    if _LOGS_FOLDER not in _stored_folders(tx):
+    if LOGS not in _stored_folders(tx):
         return
-    for file in _stored_files(tx, _LOGS_FOLDER):
+    for file in _stored_files(tx, LOGS):
         _check_name(file.name)
         contents.logs += 1
         if any((folder / file.name).exists() for folder in settings.log_folders):
             continue
         if settings.stores_logs_in_chunks(is_shared) and not logs.size(tx, file.name):
-            _add_log_chunks(tx, file.name, _checked_content(tx, file))
+            _add_log_chunks(tx, file.name, _stored_content(tx, file))
         else:
-            object_storage.create(str(settings.log_folder / file.name), file.mode, _checked_content(tx, file))
+            object_storage.create(str(settings.log_folder / file.name), file.mode, _stored_content(tx, file))
     # A log would be shown twice if its earlier folder were still read.
     tx.execute(log_folder.delete())
     if settings.logging.base_log_folder and not settings.log_url:
         logs.record_folder(tx, settings.log_folder)
-
-
-def _checked_content(tx: Transaction, file: _StoredFile) -> Iterator[bytes]:
-    try:
-        yield from _stored_content(tx, file)
-    except zlib.error:
-        raise WindwardError(f"the backup's copy of {file.name} is damaged") from None
 
 
 def _check_name(name: str) -> None:
@@ -444,8 +427,8 @@ def _check_name(name: str) -> None:
         raise WindwardError(f"The backup is damaged: it has a file named {name!r}. Restore another.")
 
 
-def _follow_on_from(replaced: Transaction, tx: Transaction) -> None:
-    """Keep ids rising past those of the replaced database, and list the files that only it owned for sweeping."""
+def _carry_over(replaced: Transaction, tx: Transaction) -> None:
+    """Keep the counters above those of the replaced database, and leave its files to garbage collection."""
     counters = owner.c.epoch, owner.c.sequence, owner.c.last_id, owner.c.secrets
     for column, value in zip(counters, replaced.execute(sa.select(*counters)).one(), strict=True):
         tx.execute(owner.update().where(column < value).values({column: value}))

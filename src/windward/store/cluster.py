@@ -1,4 +1,4 @@
-"""Queries for nodes, heartbeats, leases and leadership."""
+"""Queries for nodes, heartbeats, leases and leadership. Ages are measured by the database's clock."""
 
 import contextlib
 import uuid
@@ -9,57 +9,88 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.model.ids import digest
 from windward.model.nodes import Node, NodeKind
-from windward.model.records import DagFile, TaskKey
+from windward.model.records import TaskKey
 from windward.protocol.worker_api import RequiredFiles
+from windward.store import dags
 from windward.store.db.database import Transaction
 from windward.store.db.expressions import Now
-from windward.store.db.records import fetch, select
-from windward.store.db.schema import dag, dag_file, launch, lease, node, owner, run
+from windward.store.db.schema import dag, launch, lease, node, owner, run
 
-#: A worker's row is written every few seconds.
+#: A worker counts as unreachable after this long without a heartbeat. It sends one every few seconds.
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
+#: How long the row of an unreachable node is kept.
 NODE_RETENTION = timedelta(minutes=10)
+
+_LEASE_LOG = sa.select(lease.c.log).where(
+    lease.c.id == sa.bindparam("launch"), lease.c.holder == sa.bindparam("holder")
+)
+
+_LEADERSHIP_LOST = "Another process has taken over scheduling for this database."
+
+_FENCE = owner.update().where(owner.c.epoch == sa.bindparam("held"))
 
 
 class NodeStatus(NamedTuple):
+    """A node, with the time of its last heartbeat (`at`) and the time since then (`silence`)."""
+
     node: Node
     at: datetime
     silence: timedelta
     is_leader: bool
+    #: A server's id, encrypted, so that another server can check that it has the same key.
     proof: bytes | None
 
 
 class HeldLease(NamedTuple):
+    """A launch's lease that a node has claimed."""
+
     launch: str
     holder: str
-    #: None if its holder has no row.
+    #: How often the holder has renewed its leases, or None if it has no row in the `node` table.
     renewals: int | None
 
 
+class LeadershipLostError(WindwardError):
+    """Another process has become the leader, so this one must not commit."""
+
+
+@dataclass
+class Counters:
+    """The number of the leader's last commit, and the last id that it gave to a row."""
+
+    sequence: int
+    last_id: int
+
+    def next_id(self) -> int:
+        """Return an unused id."""
+        self.last_id += 1
+        return self.last_id
+
+
 def put_node(tx: Transaction, about: Node, proof: bytes | None = None) -> None:
+    """Record a node's heartbeat, and add the node if it is new."""
     values = {"kind": about.kind, "about": about, "seen_at": Now(), "proof": proof}
     if not tx.execute(node.update().where(node.c.id == about.id).values(values)).rowcount:
-        with contextlib.suppress(sa.exc.IntegrityError):  # Another server has heard from it at the same moment.
+        with contextlib.suppress(sa.exc.IntegrityError):  # Another server has just added it.
             tx.execute(node.insert().values(id=about.id, renewals=0, **values))
 
 
 def delete_node(tx: Transaction, node_id: str) -> None:
+    """Remove a node."""
     tx.execute(node.delete().where(node.c.id == node_id))
 
 
 def renew_leases(tx: Transaction, node_id: str) -> bool:
-    """False if it has no row. A server's `seen_at` stands for its scheduler, and so is not for this to set."""
+    """Renew all of a node's leases. Return False if the node is unknown."""
+    # A server's `seen_at` is the heartbeat of its scheduler, which a renewal says nothing about.
     seen_at = sa.case((node.c.kind == NodeKind.SERVER, node.c.seen_at), else_=Now())
-    return bool(
-        tx.execute(
-            node.update().where(node.c.id == node_id).values(renewals=node.c.renewals + 1, seen_at=seen_at)
-        ).rowcount
-    )
+    update = node.update().where(node.c.id == node_id).values(renewals=node.c.renewals + 1, seen_at=seen_at)
+    return bool(tx.execute(update).rowcount)
 
 
 def list_nodes(tx: Transaction, kind: NodeKind | None = None) -> list[NodeStatus]:
+    """Return the nodes of one kind or of all, sorted by kind and name."""
     query = sa.select(node.c.about, node.c.seen_at, Now(), node.c.proof, sa.select(owner.c.holder).scalar_subquery())
     rows = tx.execute(query if kind is None else query.where(node.c.kind == kind))
     found = [
@@ -67,114 +98,93 @@ def list_nodes(tx: Transaction, kind: NodeKind | None = None) -> list[NodeStatus
         for about, at, now, proof, holder in rows
         if isinstance(about, Node)
     ]
-    return sorted(found, key=lambda each: (each.node.kind, each.node.name, each.node.started_at))
+    return sorted(found, key=lambda status: (status.node.kind, status.node.name, status.node.started_at))
 
 
 def live_servers(tx: Transaction, timeout: float) -> list[NodeStatus]:
-    return [each for each in list_nodes(tx, NodeKind.SERVER) if each.silence.total_seconds() < timeout]
+    """Return the servers that have sent a heartbeat within `timeout` seconds."""
+    return [server for server in list_nodes(tx, NodeKind.SERVER) if server.silence.total_seconds() < timeout]
 
 
 def node_exists(tx: Transaction, node_id: str) -> bool:
+    """Return whether a node is registered."""
     return tx.scalar(sa.select(node.c.id).where(node.c.id == node_id)) is not None
 
 
 def leases_of(tx: Transaction, holder: str) -> dict[str, str | None]:
-    """Each with why it is to be stopped, if it is."""
+    """Return the launch ids that a node holds, each with the reason to stop it, or None if it may continue."""
     return {row.id: row.stop for row in tx.execute(sa.select(lease.c.id, lease.c.stop).filter_by(holder=holder))}
 
 
-_LOG = sa.select(lease.c.log).where(lease.c.id == sa.bindparam("launch"), lease.c.holder == sa.bindparam("holder"))
-
-
 def lease_log(tx: Transaction, launch_id: str, holder: str) -> str | None:
-    """None unless that node holds the launch."""
-    log: str | None = tx.scalar(_LOG, {"launch": launch_id, "holder": holder})
+    """Return the log name of a launch, or None unless that node holds its lease."""
+    log: str | None = tx.scalar(_LEASE_LOG, {"launch": launch_id, "holder": holder})
     return log
 
 
 def required_files(tx: Transaction, holder: str) -> RequiredFiles:
-    """Of all the launches that a node holds."""
-    its_runs = launch.join(run).join(lease, lease.c.id == launch.c.id)
-    its_dags = sa.select(run.c.dag_id).select_from(its_runs).where(lease.c.holder == holder)
-    found = [
-        RequiredFiles.of(file, spec)
-        for path, spec in tx.execute(sa.select(dag.c.path, dag.c.spec).where(dag.c.dag_id.in_(its_dags))).all()
-        for file in fetch(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
-    ]
-    return RequiredFiles(
-        tuple(path for each in found for path in each.files), tuple(path for each in found for path in each.folders)
-    )
+    """Return the files and folders that are needed by the launches that a node holds."""
+    leased_runs = launch.join(run).join(lease, lease.c.id == launch.c.id)
+    dag_ids = sa.select(run.c.dag_id).select_from(leased_runs).where(lease.c.holder == holder)
+    files: list[str] = []
+    folders: list[str] = []
+    for path, spec in tx.execute(sa.select(dag.c.path, dag.c.spec).where(dag.c.dag_id.in_(dag_ids))).all():
+        if file := dags.get_file(tx, path):
+            required = RequiredFiles.of(file, spec)
+            files += required.files
+            folders += required.folders
+    return RequiredFiles(tuple(files), tuple(folders))
 
 
 def lease_holders(tx: Transaction) -> dict[TaskKey, str | None]:
-    """Of the tasks that have a lease."""
-    rows = tx.execute(
-        sa.select(launch.c.run, launch.c.task_id, launch.c.map_index, lease.c.holder).join(
-            lease, lease.c.id == launch.c.id
-        )
-    )
-    return {TaskKey(*row[:3]): row.holder for row in rows}
+    """Return the node id of each task instance that has a lease, or None if no node has claimed it yet."""
+    query = sa.select(launch.c.run, launch.c.task_id, launch.c.map_index, lease.c.holder)
+    return {TaskKey(*row[:3]): row.holder for row in tx.execute(query.join(lease, lease.c.id == launch.c.id))}
 
 
 def held_leases(tx: Transaction) -> list[HeldLease]:
+    """Return all leases that have been claimed."""
     query = sa.select(lease.c.id, lease.c.holder, node.c.renewals).outerjoin(node, node.c.id == lease.c.holder)
     return [HeldLease(*row) for row in tx.execute(query.where(lease.c.holder.is_not(None)))]
 
 
-_TAKEN = "Another process has taken over scheduling for this database."
-
-
-class LeadershipLostError(WindwardError):
-    pass
-
-
-@dataclass
-class Counters:
-    sequence: int
-    last_id: int
-
-    def next_id(self) -> int:
-        self.last_id += 1
-        return self.last_id
-
-
 def take_leadership(tx: Transaction, server: str | None, timeout: float) -> int:
-    """Begin a new epoch, after which no earlier holder of the lease can commit. A command has no `server`."""
-    if any(each.is_leader and each.node.id != server for each in live_servers(tx, timeout)):
-        raise LeadershipLostError(_TAKEN)
-    named = sa.func.coalesce(owner.c.installation, uuid.uuid4().hex)
-    tx.execute(owner.update().values(epoch=owner.c.epoch + 1, holder=server, installation=named))
+    """Begin and return a new epoch, after which no former leader can commit. A CLI command has no `server`."""
+    if any(other.is_leader and other.node.id != server for other in live_servers(tx, timeout)):
+        raise LeadershipLostError(_LEADERSHIP_LOST)
+    installation = sa.func.coalesce(owner.c.installation, uuid.uuid4().hex)
+    tx.execute(owner.update().values(epoch=owner.c.epoch + 1, holder=server, installation=installation))
     return int(tx.execute(sa.select(owner.c.epoch)).scalar_one())
 
 
 def installation_id(tx: Transaction) -> str:
-    """Only after `take_over`."""
+    """Return the installation's unique id, which exists once `take_leadership` has run."""
     return str(tx.execute(sa.select(owner.c.installation)).scalar_one())
 
 
 def read_counters(tx: Transaction) -> Counters:
+    """Return the counters as of the leader's last commit."""
     return Counters(*tx.execute(sa.select(owner.c.sequence, owner.c.last_id)).one())
 
 
-_SEAL = owner.update().where(owner.c.epoch == sa.bindparam("held"))
-
-
-def fence(tx: Transaction, epoch: int, now_at: Counters) -> None:
-    """The last statement of each of the scheduler's transactions."""
-    if not tx.execute(_SEAL, {"held": epoch, "sequence": now_at.sequence, "last_id": now_at.last_id}).rowcount:
-        raise LeadershipLostError(_TAKEN)
+def fence(tx: Transaction, epoch: int, counters: Counters) -> None:
+    """Store the counters, or raise if the epoch is over. This is the last statement of each scheduler transaction."""
+    if not tx.execute(_FENCE, {"held": epoch, "sequence": counters.sequence, "last_id": counters.last_id}).rowcount:
+        raise LeadershipLostError(_LEADERSHIP_LOST)
 
 
 def last_commit(tx: Transaction, epoch: int) -> int:
-    """Raises if that epoch is over."""
+    """Return the sequence number of the last commit, or raise if the epoch is over."""
     if (sequence := tx.scalar(sa.select(owner.c.sequence).where(owner.c.epoch == epoch))) is None:
-        raise LeadershipLostError(_TAKEN)
+        raise LeadershipLostError(_LEADERSHIP_LOST)
     return int(sequence)
 
 
 def bump_secrets_version(tx: Transaction) -> None:
+    """Record that a Variable or a connection has changed, so that every server reloads the secrets to mask."""
     tx.execute(owner.update().values(secrets=owner.c.secrets + 1))
 
 
 def secrets_version(tx: Transaction) -> int:
+    """Return a number that rises whenever a Variable or a connection changes."""
     return int(tx.execute(sa.select(owner.c.secrets)).scalar_one())

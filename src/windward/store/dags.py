@@ -16,85 +16,15 @@ from windward.model.spec import DagSpec, GraphSpec
 from windward.protocol.jobs import CodeSnapshot
 from windward.store.db.database import Transaction
 from windward.store.db.expressions import among
-from windward.store.db.records import batched, fetch, fetch_one, select
+from windward.store.db.records import fetch, fetch_one, select
 from windward.store.db.schema import attempt, code_version, dag, dag_file, dag_version, former_graph, graph, run, source
 
-
-def list_dags(tx: Transaction) -> list[Dag]:
-    return [_readable(each) for each in fetch(tx, Dag, select(Dag).order_by(dag.c.dag_id))]
-
-
-def get_dag(tx: Transaction, dag_id: str) -> Dag | None:
-    found = fetch_one(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))
-    return _readable(found) if found else None
-
-
-def list_files(tx: Transaction) -> list[DagFile]:
-    return sorted(fetch(tx, DagFile, select(DagFile)), key=lambda each: each.path)
-
-
-def get_file(tx: Transaction, path: str) -> DagFile | None:
-    return fetch_one(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
-
-
-def broken_files(tx: Transaction) -> list[DagFile]:
-    return fetch(tx, DagFile, select(DagFile).where(dag_file.c.error.is_not(None)).order_by(dag_file.c.path))
-
-
-def _readable(stored: Dag) -> Dag:
-    """A DAG whose spec is damaged is set aside until its file is loaded again."""
-    if not stored.spec:
-        stored.spec = DagSpec(dag_id=stored.dag_id, dialect=Dialect.TWO, timing=Timing(schedule=Never()))
-        stored.problem = "its stored form cannot be read; loading its file again repairs it"
-        stored.dialect_reason = ""
-    return stored
-
-
-_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run, former_graph)]
-
-
-def graph_digest(spec: GraphSpec) -> str:
-    return digest(msgspec.json.encode(spec))
-
-
-def put_graph(tx: Transaction, name: str, spec: GraphSpec) -> None:
-    # Replacing, rather than keeping what is there, lets a new load heal a damaged row.
-    tx.execute(graph.delete().where(graph.c.digest == name))
-    tx.execute(graph.insert().values(digest=name, spec=spec))
-
-
-def get_graph(tx: Transaction, name: str) -> GraphSpec:
-    spec = tx.scalar(sa.select(graph.c.spec).where(graph.c.digest == name))
-    if not isinstance(spec, GraphSpec):
-        raise WindwardError(f"its stored graph {'is damaged: ' + spec.why if spec else 'is missing'}")
-    return spec
-
-
-def delete_graph_if_unused(tx: Transaction, name: str) -> None:
-    tx.execute(graph.delete().where(graph.c.digest == name, *_UNUSED))
-
-
-def delete_unused_graphs(tx: Transaction) -> None:
-    tx.execute(graph.delete().where(*_UNUSED))
-
-
-def former_graphs(tx: Transaction, run_key: int) -> list[FormerGraph]:
-    """Return the graphs that a run had before its present one, oldest first."""
-    query = select(FormerGraph).where(former_graph.c.run == run_key)
-    return fetch(tx, FormerGraph, query.order_by(former_graph.c.replaced_at, former_graph.c.id))
-
-
-def put_snapshot(tx: Transaction, snapshot: CodeSnapshot, now: datetime) -> None:
-    if tx.scalar(sa.select(code_version.c.version).where(code_version.c.version == snapshot.version)):
-        return
-    names = {path: digest(content) for path, content in snapshot.sources.items()}
-    contents = {names[path]: content for path, content in snapshot.sources.items()}
-    for name in contents.keys() - set(tx.scalars(sa.select(source.c.digest).where(among(source.c.digest, contents)))):
-        tx.execute(source.insert().values(digest=name, content=contents[name]))
-    tx.execute(code_version.insert().values(version=snapshot.version, sources=names, created_at=now))
+_GRAPH_IS_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run, former_graph)]
 
 
 class DagVersion(NamedTuple):
+    """One version of a DAG's code, numbered from 1."""
+
     dag_id: str
     number: int
     #: The hash of the file and its local imports.
@@ -111,8 +41,81 @@ class VersionUse(NamedTuple):
     last: datetime
 
 
+def list_dags(tx: Transaction) -> list[Dag]:
+    """Return all DAGs, including removed ones, sorted by id."""
+    return [_with_usable_spec(record) for record in fetch(tx, Dag, select(Dag).order_by(dag.c.dag_id))]
+
+
+def get_dag(tx: Transaction, dag_id: str) -> Dag | None:
+    """Return a DAG, or None if there is none with that id."""
+    found = fetch_one(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))
+    return _with_usable_spec(found) if found else None
+
+
+def list_files(tx: Transaction) -> list[DagFile]:
+    """Return all DAG files, sorted by path."""
+    return sorted(fetch(tx, DagFile, select(DagFile)), key=lambda file: file.path)
+
+
+def get_file(tx: Transaction, path: str) -> DagFile | None:
+    """Return the DAG file at a path, or None if it is unknown."""
+    return fetch_one(tx, DagFile, select(DagFile).where(dag_file.c.id == digest(path)))
+
+
+def broken_files(tx: Transaction) -> list[DagFile]:
+    """Return the DAG files that have an import error, sorted by path."""
+    return fetch(tx, DagFile, select(DagFile).where(dag_file.c.error.is_not(None)).order_by(dag_file.c.path))
+
+
+def graph_digest(spec: GraphSpec) -> str:
+    """Return the digest under which a graph is stored."""
+    return digest(msgspec.json.encode(spec))
+
+
+def put_graph(tx: Transaction, name: str, spec: GraphSpec) -> None:
+    """Store a graph under its digest."""
+    # Replacing, rather than keeping what is there, lets a new parse repair a damaged row.
+    tx.execute(graph.delete().where(graph.c.digest == name))
+    tx.execute(graph.insert().values(digest=name, spec=spec))
+
+
+def get_graph(tx: Transaction, name: str) -> GraphSpec:
+    """Return the graph with this digest, or raise if it is missing or damaged."""
+    spec = tx.scalar(sa.select(graph.c.spec).where(graph.c.digest == name))
+    if not isinstance(spec, GraphSpec):
+        raise WindwardError(f"its stored graph {'is damaged: ' + spec.error if spec else 'is missing'}")
+    return spec
+
+
+def delete_graph_if_unused(tx: Transaction, name: str) -> None:
+    """Delete a graph if no DAG or run refers to it."""
+    tx.execute(graph.delete().where(graph.c.digest == name, *_GRAPH_IS_UNUSED))
+
+
+def delete_unused_graphs(tx: Transaction) -> None:
+    """Delete all graphs that no DAG or run refers to."""
+    tx.execute(graph.delete().where(*_GRAPH_IS_UNUSED))
+
+
+def former_graphs(tx: Transaction, run_key: int) -> list[FormerGraph]:
+    """Return the graphs that a run had before its present one, oldest first."""
+    query = select(FormerGraph).where(former_graph.c.run == run_key)
+    return fetch(tx, FormerGraph, query.order_by(former_graph.c.replaced_at, former_graph.c.id))
+
+
+def put_snapshot(tx: Transaction, snapshot: CodeSnapshot, now: datetime) -> None:
+    """Store the source files of a code version. Equal files are stored once."""
+    if tx.scalar(sa.select(code_version.c.version).where(code_version.c.version == snapshot.version)):
+        return
+    names = {path: digest(content) for path, content in snapshot.sources.items()}
+    contents = {names[path]: content for path, content in snapshot.sources.items()}
+    for name in contents.keys() - set(tx.scalars(sa.select(source.c.digest).where(among(source.c.digest, contents)))):
+        tx.execute(source.insert().values(digest=name, content=contents[name]))
+    tx.execute(code_version.insert().values(version=snapshot.version, sources=names, created_at=now))
+
+
 def record_version(tx: Transaction, dag_id: str, version: str, now: datetime) -> None:
-    """Going back to earlier code is a new version too."""
+    """Add a version to a DAG unless its latest has this code. A return to earlier code is a new version too."""
     query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number.desc())
     latest = tx.execute(query.limit(1)).first()
     if not latest or latest.version != version:
@@ -121,7 +124,7 @@ def record_version(tx: Transaction, dag_id: str, version: str, now: datetime) ->
 
 
 def list_versions(tx: Transaction, dag_id: str) -> list[DagVersion]:
-    """Oldest first."""
+    """Return a DAG's versions, oldest first."""
     query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number)
     return [DagVersion(*row) for row in tx.execute(query)]
 
@@ -131,7 +134,7 @@ def versions_used_by(tx: Transaction, run_keys: Collection[int]) -> list[Version
     started = sa.func.coalesce(attempt.c.started_at, attempt.c.queued_at)
     query = sa.select(attempt.c.run, attempt.c.code_version, sa.func.min(started), sa.func.max(started))
     query = query.where(attempt.c.code_version.is_not(None)).group_by(attempt.c.run, attempt.c.code_version)
-    return [VersionUse(*row) for keys in batched(run_keys) for row in tx.execute(query.where(attempt.c.run.in_(keys)))]
+    return [VersionUse(*row) for row in tx.execute(query.where(among(attempt.c.run, list(run_keys))))]
 
 
 def dags_with_version(tx: Transaction, version: str) -> list[str]:
@@ -140,10 +143,20 @@ def dags_with_version(tx: Transaction, version: str) -> list[str]:
 
 
 def version_files(tx: Transaction, version: str) -> dict[str, str]:
-    """Each file's path, and the digest of its content. Empty once `db clean` has removed the version."""
+    """Return the digest of each file of a code version, by path. It is empty once `db clean` has removed them."""
     found = tx.scalar(sa.select(code_version.c.sources).where(code_version.c.version == version))
     return found if isinstance(found, dict) else {}
 
 
 def source_content(tx: Transaction, name: str) -> bytes:
+    """Return the source file with this digest, or nothing if it has been removed."""
     return tx.scalar(sa.select(source.c.content).where(source.c.digest == name)) or b""
+
+
+def _with_usable_spec(stored: Dag) -> Dag:
+    """Give a DAG whose stored spec is damaged an empty one, and mark it as broken until its file is parsed again."""
+    if not stored.spec:
+        stored.spec = DagSpec(dag_id=stored.dag_id, dialect=Dialect.TWO, timing=Timing(schedule=Never()))
+        stored.problem = "its stored form cannot be read; loading its file again repairs it"
+        stored.dialect_reason = ""
+    return stored

@@ -1,4 +1,4 @@
-"""Commands from other processes, and the replies to them. Both are encrypted, since either can hold a secret."""
+"""The inbox: scheduler commands from other processes, and the replies. Both are encrypted, as they can hold secrets."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -17,61 +17,70 @@ _COMMAND = sa.select(inbox.c.command).where(inbox.c.id == sa.bindparam("name"))
 
 
 def database_time(tx: Transaction) -> datetime:
-    """Rows expire by the database's, since a sender's may be minutes apart from the scheduler's."""
+    """Return the database's time, by which commands expire. A sender's clock may differ from the leader's."""
     return tx.execute(sa.select(Now())).scalar_one()
 
 
 def delete_expired(tx: Transaction, now: datetime) -> None:
-    """A sender that was killed never collects its reply."""
+    """Delete the commands that expired over an hour ago. A sender that was killed never collects its reply."""
     tx.execute(inbox.delete().where(inbox.c.expires_at < now - timedelta(hours=1)))
 
 
-def add_command(tx: Transaction, name: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> None:
-    sealed, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
-    tx.execute(inbox.insert().values(id=name, command=sealed, actor=actor, created_at=now, expires_at=expires_at))
+def add_command(
+    tx: Transaction, command_id: str, command: bytes, actor: str, now: datetime, expires_at: datetime
+) -> None:
+    """Add an encoded command for the leader."""
+    token, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
+    tx.execute(inbox.insert().values(id=command_id, command=token, actor=actor, created_at=now, expires_at=expires_at))
 
 
 def unanswered_commands(tx: Transaction, taken: Collection[str] = ()) -> list[tuple[str, bytes, str]]:
-    """Each row's id, command and actor. A command can have megabytes, so those that are `taken` are not read again."""
+    """Return (id, command, actor) for each waiting command but those `taken`, since one can have megabytes."""
     query = sa.select(inbox.c.id, inbox.c.actor).where(_UNANSWERED, inbox.c.expires_at > Now())
     found = tx.execute(query.order_by(inbox.c.created_at)).all()
-    return [(name, _command(tx, name), actor) for name, actor in found if name not in taken]
+    return [
+        (command_id, _read_command(tx, command_id), actor) for command_id, actor in found if command_id not in taken
+    ]
 
 
-def is_unanswered(tx: Transaction, name: str) -> bool:
-    return tx.scalar(sa.select(inbox.c.id).where(inbox.c.id == name, _UNANSWERED)) is not None
+def is_unanswered(tx: Transaction, command_id: str) -> bool:
+    """Return whether a command is still in the inbox and has no reply."""
+    return tx.scalar(sa.select(inbox.c.id).where(inbox.c.id == command_id, _UNANSWERED)) is not None
 
 
-def set_reply(tx: Transaction, name: str, reply: bytes) -> None:
-    tx.execute(inbox.update().where(inbox.c.id == name).values(reply=cipher_of(tx).encrypt(reply)))
+def set_reply(tx: Transaction, command_id: str, reply: bytes) -> None:
+    """Store the encoded reply to a command."""
+    tx.execute(inbox.update().where(inbox.c.id == command_id).values(reply=cipher_of(tx).encrypt(reply)))
 
 
-def withdraw(tx: Transaction, name: str) -> bytes | None:
-    """Remove the row, and return its reply if there was one by then."""
-    reply = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == name))
-    tx.execute(inbox.delete().where(inbox.c.id == name))
+def withdraw(tx: Transaction, command_id: str) -> bytes | None:
+    """Delete a command, and return its reply if it had one by then."""
+    reply = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == command_id))
+    tx.execute(inbox.delete().where(inbox.c.id == command_id))
     return None if reply is None else cipher_of(tx).decrypt(reply, "The server's reply")
 
 
-def replies(tx: Transaction, names: Collection[str]) -> dict[str, bytes]:
-    query = sa.select(inbox.c.id, inbox.c.reply).where(among(inbox.c.id, names), ~_UNANSWERED)
-    return {name: _readable(tx, reply) for name, reply in tx.execute(query)}
+def replies(tx: Transaction, command_ids: Collection[str]) -> dict[str, bytes]:
+    """Return the encoded replies to those commands that have one, by id."""
+    query = sa.select(inbox.c.id, inbox.c.reply).where(among(inbox.c.id, command_ids), ~_UNANSWERED)
+    return {command_id: _decrypt_or_empty(tx, reply) for command_id, reply in tx.execute(query)}
 
 
-def delete_commands(tx: Transaction, names: Collection[str]) -> None:
-    tx.execute(inbox.delete().where(among(inbox.c.id, names)))
+def delete_commands(tx: Transaction, command_ids: Collection[str]) -> None:
+    """Delete commands and their replies."""
+    tx.execute(inbox.delete().where(among(inbox.c.id, command_ids)))
 
 
-def _command(tx: Transaction, name: str) -> bytes:
-    """One that does not fit into memory is refused, like one that cannot be decoded."""
+def _read_command(tx: Transaction, command_id: str) -> bytes:
+    """Return a command, or empty bytes if it does not fit into memory. The leader rejects an empty one."""
     try:
-        return _readable(tx, tx.execute(_COMMAND, {"name": name}).scalar_one())
+        return _decrypt_or_empty(tx, tx.execute(_COMMAND, {"name": command_id}).scalar_one())
     except MemoryError:
         return b""
 
 
-def _readable(tx: Transaction, token: bytes) -> bytes:
-    """A sender with another key must not stop the server, which refuses what it cannot decode."""
+def _decrypt_or_empty(tx: Transaction, token: bytes) -> bytes:
+    """Decrypt a token, or return empty bytes if it has another key. Such a sender must not stop the server."""
     try:
         return cipher_of(tx).decrypt(token, "A command")
     except WindwardError:

@@ -1,7 +1,7 @@
-"""Logs that are not files: an object in a store, if there is one, and then pieces in the database.
+"""Logs that are stored in the database. A log consists of an optional object in object storage, and then chunks.
 
-A log only grows, and a byte keeps its offset wherever it is. Each write here is one statement that stands alone, so
-none waits for the scheduler, and any number of servers can be at work on one log.
+A log only grows, and each byte keeps its offset wherever it is stored. Each write is one independent statement, so
+none waits for the scheduler, and any number of servers can write to one log.
 """
 
 import uuid
@@ -35,70 +35,72 @@ class LogObject(NamedTuple):
     size: int
 
 
-def _of(log: object) -> sa.ColumnElement[bool]:
+def _chunk_of(log: object) -> sa.ColumnElement[bool]:
     return log_piece.c.log == log
 
 
 _LOG = sa.bindparam("name", type_=log_piece.c.log.type)
-_LAST_PIECE = sa.select((log_piece.c.start + log_piece.c.size).label("size")).where(_of(_LOG))
-_MOVED = sa.select(log_object.c.location, log_object.c.size).where(log_object.c.log == _LOG, ~log_object.c.pending)
+_CHUNK_ENDS = sa.select((log_piece.c.start + log_piece.c.size).label("size")).where(_chunk_of(_LOG))
+_OBJECTS = sa.select(log_object.c.location, log_object.c.size).where(log_object.c.log == _LOG, ~log_object.c.pending)
 _ENDS = sa.union_all(
-    sa.select(_LAST_PIECE.order_by(log_piece.c.start.desc()).limit(1).subquery()),
-    _MOVED.with_only_columns(log_object.c.size),
+    sa.select(_CHUNK_ENDS.order_by(log_piece.c.start.desc()).limit(1).subquery()),
+    _OBJECTS.with_only_columns(log_object.c.size),
 ).subquery()
 _END = sa.func.coalesce(sa.func.max(_ENDS.c.size), 0)
-_GIVEN = log_piece.c.size, log_piece.c.source, log_piece.c.content
-# The end is found by the very statement that writes there, so a server that is paused cannot come with an old one.
+_APPENDED = log_piece.c.size, log_piece.c.source, log_piece.c.content
+# The statement finds the log's end itself, so a server that was paused cannot write at an outdated offset.
 _APPEND = log_piece.insert().from_select(
-    [log_piece.c.log, log_piece.c.start, log_piece.c.written_at, *_GIVEN],
-    sa.select(_LOG, _END, Now(), *(sa.bindparam(f"its_{each.name}", type_=each.type) for each in _GIVEN)),
+    [log_piece.c.log, log_piece.c.start, log_piece.c.written_at, *_APPENDED],
+    sa.select(_LOG, _END, Now(), *(sa.bindparam(f"new_{column.name}", type_=column.type) for column in _APPENDED)),
 )
 
 
 def append(store: Store, log: str, lines: bytes, source: str) -> None:
-    """Lines that come again from the same `source`, through whichever server, are left out."""
+    """Append lines to a log. A repeat with the same `source` id is ignored, whichever server it comes through."""
     while True:
         try:
             with store.write_unlocked() as tx:
-                tx.execute(_APPEND, {"name": log, "its_size": len(lines), "its_source": source, "its_content": lines})
+                tx.execute(_APPEND, {"name": log, "new_size": len(lines), "new_source": source, "new_content": lines})
             return
-        except sa.exc.IntegrityError:
+        except sa.exc.IntegrityError:  # This is a repeat, or another append has just taken the offset.
             with store.read() as tx:
-                if tx.scalar(sa.select(log_piece.c.size).where(_of(log), log_piece.c.source == source)) is not None:
+                if tx.execute(sa.select(log_piece.c.size).filter_by(log=log, source=source)).first():
                     return
 
 
 def size(tx: Transaction, log: str) -> int:
+    """Return a log's length in bytes."""
     return int(tx.execute(sa.select(_END), {"name": log}).scalar_one())
 
 
 def get_object(tx: Transaction, log: str) -> LogObject | None:
-    row = tx.execute(_MOVED.order_by(log_object.c.size.desc()).limit(1), {"name": log}).first()
+    """Return the object that holds the start of a log, or None if the log has not been archived."""
+    row = tx.execute(_OBJECTS.order_by(log_object.c.size.desc()).limit(1), {"name": log}).first()
     return LogObject(*row) if row else None
 
 
 def read_chunks(tx: Transaction, log: str, start: int, end: int) -> bytes:
-    """Of the pieces."""
-    at = log_piece.c.start
-    first = tx.scalar(sa.select(at).where(_of(log), at <= start).order_by(at.desc()).limit(1))
+    """Return the bytes from `start` up to `end` of the part of a log that is in chunks."""
+    offset = log_piece.c.start
+    first = tx.scalar(sa.select(offset).where(_chunk_of(log), offset <= start).order_by(offset.desc()).limit(1))
     if first is None or start >= end:
         return b""
-    found = tx.scalars(sa.select(log_piece.c.content).where(_of(log), at >= first, at < end).order_by(at))
-    return b"".join(found)[start - first : end - first]
+    query = sa.select(log_piece.c.content).where(_chunk_of(log), offset >= first, offset < end).order_by(offset)
+    return b"".join(tx.scalars(query))[start - first : end - first]
 
 
 def finished_logs(tx: Transaction) -> list[str]:
-    """Those with pieces, to which no task, trigger or callback is about to add."""
+    """Return the logs that have chunks and that no task, trigger or callback is about to append to."""
     waiting = sa.select(task_instance).where(task_instance.c.state.in_(sorted(SUSPENDED_STATES))).subquery()
-    busy = set(tx.scalars(sa.select(callback.c.log)))
+    in_use = set(tx.scalars(sa.select(callback.c.log)))
     for tasks in (launch, waiting):
-        same = [attempt.c[each.name] == tasks.c[each.name] for each in attempt.primary_key]
-        busy.update(tx.scalars(sa.select(attempt.c.log).where(*same)))
-    return [log for log in tx.scalars(sa.select(log_piece.c.log).distinct()) if log not in busy]
+        same = [attempt.c[column.name] == tasks.c[column.name] for column in attempt.primary_key]
+        in_use.update(tx.scalars(sa.select(attempt.c.log).where(*same)))
+    return [log for log in tx.scalars(sa.select(log_piece.c.log).distinct()) if log not in in_use]
 
 
 def add_pending_object(store: Store, log: str, root: str, length: int) -> tuple[str, str]:
-    """Its id and its location. That is new each time, so that a former scheduler can overwrite nothing."""
+    """Register an upload, and return its id and a new location, which a former leader cannot overwrite."""
     key = uuid.uuid4().hex
     location = f"{root}/{log.removesuffix('.log')}.{key[:8]}.log"
     row = {"id": key, "log": log, "location": location, "size": length, "pending": True, "written_at": Now()}
@@ -108,75 +110,79 @@ def add_pending_object(store: Store, log: str, root: str, length: int) -> tuple[
 
 
 def confirm_object(store: Store, key: str) -> bool:
-    """False if it has been given up meanwhile."""
+    """Mark an upload as complete. Return False if it has been abandoned meanwhile."""
     with store.write_unlocked() as tx:
         query = log_object.update().where(log_object.c.id == key, log_object.c.pending).values(pending=False)
         return bool(tx.execute(query).rowcount)
 
 
 def abandon_pending_objects(store: Store) -> None:
-    """Leave all that are not known to be whole to be swept."""
+    """Leave all unconfirmed uploads to garbage collection."""
     with store.read() as tx:
         keys = list(tx.scalars(sa.select(log_object.c.id).where(log_object.c.pending)))
     for key in keys:
-        _disown(store, log_object.c.id == key, log_object.c.pending)
+        _orphan_objects(store, log_object.c.id == key, log_object.c.pending)
 
 
-def delete_archived(store: Store, log: str, kept: LogObject) -> None:
-    """Drop what that object has made needless."""
-    _disown(store, log_object.c.log == log, log_object.c.size < kept.size)
-    blobs.delete_chunks(store, log_piece, _of(log), log_piece.c.start < kept.size)
+def delete_archived(store: Store, log: str, archived: LogObject) -> None:
+    """Delete the chunks and the older objects that a log's new object replaces."""
+    _orphan_objects(store, log_object.c.log == log, log_object.c.size < archived.size)
+    blobs.delete_chunks(store, log_piece, _chunk_of(log), log_piece.c.start < archived.size)
 
 
 def mark_for_deletion(tx: Transaction, logs: sa.Select[tuple[str]]) -> None:
-    """Only lists them for `purge`, since deleting a large one takes too long for the scheduler."""
+    """List logs for `purge` to delete. Deleting a large one here would hold up the scheduler."""
     names = logs.subquery()
     [name] = names.c
-    stored = sa.exists().where(_of(name)) | sa.exists().where(log_object.c.log == name)
-    listed = sa.exists().where(stale_log.c.log == name)
-    if found := set(tx.scalars(sa.select(name).where(stored, ~listed))):
-        tx.execute(stale_log.insert(), [{"log": each} for each in found])
+    stored = sa.exists().where(_chunk_of(name)) | sa.exists().where(log_object.c.log == name)
+    is_marked = sa.exists().where(stale_log.c.log == name)
+    if found := set(tx.scalars(sa.select(name).where(stored, ~is_marked))):
+        tx.execute(stale_log.insert(), [{"log": log} for log in found])
 
 
 def select_non_task_logs(before: datetime | None = None) -> sa.Select[tuple[str]]:
-    """Those of DAGs' own callbacks and of watchers, that were begun before then."""
-    begun = sa.union_all(
+    """Return a query for the logs of DAG callbacks and asset watchers, or for those begun `before` a time."""
+    first_writes = sa.union_all(
         sa.select(log_piece.c.log, log_piece.c.written_at).where(log_piece.c.start == 0),
         sa.select(log_object.c.log, log_object.c.written_at).where(log_object.c.log.is_not(None)),
     ).subquery()
-    others = sa.select(begun.c.log).outerjoin(attempt, attempt.c.log == begun.c.log).where(attempt.c.log.is_(None))
-    return (others.where(begun.c.written_at < before) if before else others).distinct()
+    query = sa.select(first_writes.c.log).outerjoin(attempt, attempt.c.log == first_writes.c.log)
+    if before:
+        query = query.where(first_writes.c.written_at < before)
+    return query.where(attempt.c.log.is_(None)).distinct()
 
 
 def non_task_logs(tx: Transaction) -> list[str]:
+    """Return the names of the logs of DAG callbacks and asset watchers."""
     return sorted(tx.scalars(select_non_task_logs()))
 
 
 def purge(store: Store) -> None:
-    """Delete the pieces of the discarded logs, and leave their objects to be swept."""
+    """Delete the chunks of the logs that are marked for deletion, and leave their objects to garbage collection."""
     with store.read() as tx:
         stale = list(tx.scalars(sa.select(stale_log.c.log)))
     for log in stale:
-        # In this order: without pieces, no further object can come of it.
-        blobs.delete_chunks(store, log_piece, _of(log))
-        _disown(store, log_object.c.log == log)
+        # Chunks go first, so that the log cannot be archived to a new object meanwhile.
+        blobs.delete_chunks(store, log_piece, _chunk_of(log))
+        _orphan_objects(store, log_object.c.log == log)
         with store.write_unlocked() as tx:
             tx.execute(stale_log.delete().where(stale_log.c.log == log))
 
 
 def record_folder(tx: Transaction, folder: Path) -> None:
+    """Remember a log folder, so that its logs are still found after the setting has changed."""
     if folder not in folders(tx):
         tx.execute(log_folder.insert().values(id=digest(str(folder)), path=str(folder)))
 
 
 def folders(tx: Transaction) -> list[Path]:
-    """Each that `[logging] base_log_folder` has named."""
-    return [Path(each) for each in tx.scalars(sa.select(log_folder.c.path))]
+    """Return every folder that `[logging] base_log_folder` has named."""
+    return [Path(path) for path in tx.scalars(sa.select(log_folder.c.path))]
 
 
-def _disown(store: Store, *which: sa.ColumnElement[bool]) -> None:
+def _orphan_objects(store: Store, *conditions: sa.ColumnElement[bool]) -> None:
     with store.read() as tx:
-        if not tx.scalar(sa.select(log_object.c.id).where(*which).limit(1)):
+        if not tx.scalar(sa.select(log_object.c.id).where(*conditions).limit(1)):
             return
     with store.write_unlocked() as tx:
-        tx.execute(log_object.update().where(*which).values(log=None, pending=False))
+        tx.execute(log_object.update().where(*conditions).values(log=None, pending=False))

@@ -12,63 +12,61 @@ from windward.store import dags, logs
 from windward.store.db import schema
 from windward.store.db.database import Transaction, home_of
 from windward.store.db.expressions import among
-from windward.store.db.schema import (
-    asset_event,
-    attempt,
-    backfill_item,
-    blob,
-    callback,
-    dag,
-    delivery,
-    launch,
-    log_object,
-    run,
-    scratch,
-    stale_log,
-)
+from windward.store.db.schema import asset_event, attempt, backfill_item, blob, delivery, log_object, run, scratch
 from windward.store.objects import object_storage
+
+_ORPHANS = sa.union_all(
+    sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_(None), ~blob.c.pending),
+    sa.select(scratch.c.id, scratch.c.location).where(scratch.c.run.is_(None)),
+    sa.select(log_object.c.id, log_object.c.location).where(log_object.c.log.is_(None)),
+)
+
+
+class Orphan(NamedTuple):
+    """A file or a folder whose XCom, log or run has been deleted. `place` is its path or URL."""
+
+    id: str
+    place: str
 
 
 def prunable_runs(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:
-    """Each DAG keeps its latest run and its latest success, which `depends_on_past` and `prev_..._success` look at."""
+    """Return the keys of the runs that ended `before` a time and may be deleted.
+
+    Each DAG keeps its latest run and its latest success, which `depends_on_past` and `prev_..._success` need.
+    """
     later = run.alias()
     has_later = (
         sa.exists()
         .where(later.c.dag_id == run.c.dag_id, later.c.run_after > run.c.run_after, later.c.ended_at < before)
         .where((later.c.state == RunState.SUCCESS) | (run.c.state != RunState.SUCCESS))
     )
-    in_use = [sa.select(table.c.run) for table in (launch, callback)]
-    under_way = sa.select(schema.backfill.c.id).where(schema.backfill.c.ended_at.is_(None))
-    query = sa.select(run.c.id).where(run.c.ended_at < before, has_later, *(run.c.id.not_in(each) for each in in_use))
-    query = query.where(run.c.backfill.is_(None) | run.c.backfill.not_in(under_way))
-    return list(tx.scalars((query.where(among(run.c.dag_id, dag_ids)) if dag_ids else query).limit(limit)))
+    not_in_use = [run.c.id.not_in(sa.select(table.c.run)) for table in (schema.launch, schema.callback)]
+    active_backfills = sa.select(schema.backfill.c.id).where(schema.backfill.c.ended_at.is_(None))
+    query = sa.select(run.c.id).where(run.c.ended_at < before, has_later, *not_in_use)
+    query = query.where(run.c.backfill.is_(None) | run.c.backfill.not_in(active_backfills))
+    if dag_ids:
+        query = query.where(among(run.c.dag_id, dag_ids))
+    return list(tx.scalars(query.limit(limit)))
 
 
 def delete_runs(tx: Transaction, keys: Sequence[int]) -> list[str]:
-    """Returns their logs."""
-    names = _discard_logs(tx, sa.select(attempt.c.log).where(among(attempt.c.run, keys)))
-    tx.execute(
-        backfill_item.update()
-        .where(among(backfill_item.c.run, keys))
-        .values(run=None, left_alone="its run was deleted")
-    )
+    """Delete runs with all that belongs to them, and return the names of their logs."""
+    names = _mark_logs_for_deletion(tx, sa.select(attempt.c.log).where(among(attempt.c.run, keys)))
+    items = backfill_item.update().where(among(backfill_item.c.run, keys))
+    tx.execute(items.values(run=None, left_alone="its run was deleted"))
     tx.execute(run.delete().where(among(run.c.id, keys)))
     return names
 
 
 def delete_dag(tx: Transaction, dag_id: str) -> list[str]:
-    names = _discard_logs(tx, sa.select(attempt.c.log).join(run).where(run.c.dag_id == dag_id))
-    tx.execute(dag.delete().where(dag.c.dag_id == dag_id))
+    """Delete a DAG with its history, and return the names of its logs."""
+    names = _mark_logs_for_deletion(tx, sa.select(attempt.c.log).join(run).where(run.c.dag_id == dag_id))
+    tx.execute(schema.dag.delete().where(schema.dag.c.dag_id == dag_id))
     return names
 
 
-def _discard_logs(tx: Transaction, query: sa.Select[tuple[str]]) -> list[str]:
-    logs.mark_for_deletion(tx, query)
-    return list(tx.scalars(query))
-
-
 def delete_unused(tx: Transaction, before: datetime) -> None:
-    """Old events that nobody waits for, old audit entries and logs, and the graphs and code that nothing refers to."""
+    """Delete old events that no DAG waits for, old audit entries, logs and backfills, and unused graphs and code."""
     still_open = delivery.c.fate.in_([DeliveryStatus.PENDING, *HELD_BY_FILTER])
     delivered = sa.select(delivery.c.event).where(still_open | delivery.c.run.is_not(None))
     awaited = delivered.union(sa.select(schema.partition_share.c.event))
@@ -87,26 +85,22 @@ def delete_unused(tx: Transaction, before: datetime) -> None:
         tx.execute(schema.source.delete().where(schema.source.c.digest == name))
 
 
-_UNOWNED = sa.union_all(
-    sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_(None), ~blob.c.pending),
-    sa.select(scratch.c.id, scratch.c.location).where(scratch.c.run.is_(None)),
-    sa.select(log_object.c.id, log_object.c.location).where(log_object.c.log.is_(None)),
-)
-
-
-class Orphan(NamedTuple):
-    id: str
-    place: str
-
-
 def has_orphans(tx: Transaction) -> bool:
-    return any(tx.execute(query.limit(1)).first() for query in (_UNOWNED, sa.select(stale_log)))
+    """Return whether garbage collection has any file or log to delete."""
+    return any(tx.execute(query.limit(1)).first() for query in (_ORPHANS, sa.select(schema.stale_log)))
 
 
 def list_orphans(tx: Transaction) -> list[Orphan]:
-    return [Orphan(row.id, object_storage.resolve(home_of(tx), row.location)) for row in tx.execute(_UNOWNED)]
+    """Return the files and folders that no longer have an owner."""
+    return [Orphan(row.id, object_storage.resolve(home_of(tx), row.location)) for row in tx.execute(_ORPHANS)]
 
 
 def delete_orphan_rows(tx: Transaction, ids: Sequence[str]) -> None:
+    """Delete the rows of orphans whose files have been removed."""
     for table in (blob, scratch, log_object):
         tx.execute(table.delete().where(table.c.id.in_(ids)))
+
+
+def _mark_logs_for_deletion(tx: Transaction, query: sa.Select[tuple[str]]) -> list[str]:
+    logs.mark_for_deletion(tx, query)
+    return list(tx.scalars(query))

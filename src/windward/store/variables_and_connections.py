@@ -1,4 +1,4 @@
-"""Variables and connections, encrypted at rest."""
+"""Queries for Variables and connections, which are stored encrypted."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,20 +17,24 @@ from windward.store.db.schema import connection, variable
 
 
 def variable_keys(tx: Transaction) -> list[str]:
+    """Return the keys of all Variables, sorted."""
     return list(tx.scalars(sa.select(variable.c.key).order_by(variable.c.key)))
 
 
 def variable_descriptions(tx: Transaction) -> dict[str, str | None]:
+    """Return the description of every Variable, by key."""
     found = tx.execute(sa.select(variable.c.key, variable.c.description).order_by(variable.c.key))
     return {row.key: row.description for row in found}
 
 
 def variable_description(tx: Transaction, key: str) -> str | None:
+    """Return a Variable's description, or None."""
     found: str | None = tx.scalar(sa.select(variable.c.description).where(variable.c.key == key))
     return found
 
 
 def variable_row(tx: Transaction, cipher: Cipher, key: str) -> VariableRow | None:
+    """Return a Variable's text with the secrets that it held when it was stored, or None."""
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
     if token is None:
         return None
@@ -38,12 +42,13 @@ def variable_row(tx: Transaction, cipher: Cipher, key: str) -> VariableRow | Non
 
 
 def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
+    """Return a Variable's text, or None if there is no such Variable."""
     row = variable_row(tx, cipher, key)
     return row.text if row else None
 
 
 def variable_secrets(tx: Transaction, key: str) -> list[str]:
-    """Those of a Variable, if it is there and can be read."""
+    """Return the secrets that a Variable held when it was stored, or none if it cannot be read."""
     with contextlib.suppress(WindwardError):
         if row := variable_row(tx, cipher_of(tx), key):
             return row.secrets
@@ -53,13 +58,16 @@ def variable_secrets(tx: Transaction, key: str) -> list[str]:
 def set_variable(
     tx: Transaction, cipher: Cipher, key: str, value: str | None, description: str | None, held: Sequence[str] = ()
 ) -> bool:
-    """A value of None deletes it; a description of None keeps the one it has. True if the value is new."""
+    """Set a Variable, or delete it if `value` is None. Return whether its value has changed.
+
+    A `description` of None keeps the stored one. `held` are the known secrets in the value.
+    """
     if value is None:
         return bool(tx.execute(variable.delete().where(variable.c.key == key)).rowcount)
     old, new = None, VariableRow(value, list(held))
     with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
         old = variable_row(tx, cipher, key)
-    # An equal value keeps its ciphertext, and so its entity tag. Some DAG files set one at every load.
+    # An equal value keeps its ciphertext, and so its entity tag. Some DAG files set one at every parse.
     fields: dict[str, object] = {
         "value": variable.c.value if old == new else cipher.encrypt(msgspec.msgpack.encode(new))
     }
@@ -71,10 +79,12 @@ def set_variable(
 
 
 def connection_ids(tx: Transaction) -> list[str]:
+    """Return the ids of all connections, sorted."""
     return list(tx.scalars(sa.select(connection.c.conn_id).order_by(connection.c.conn_id)))
 
 
 def get_connection(tx: Transaction, cipher: Cipher, conn_id: str) -> ConnectionSpec | None:
+    """Return a connection, or None if there is none with that id."""
     token = tx.scalar(sa.select(connection.c.value).where(connection.c.conn_id == conn_id))
     if token is None:
         return None
@@ -82,6 +92,7 @@ def get_connection(tx: Transaction, cipher: Cipher, conn_id: str) -> ConnectionS
 
 
 def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: ConnectionSpec | None) -> None:
+    """Set a connection, or delete it if `spec` is None."""
     with contextlib.suppress(WindwardError):
         if get_connection(tx, cipher, conn_id) == spec:
             return  # It keeps its ciphertext, and so its entity tag.
@@ -92,7 +103,7 @@ def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: Connecti
 
 
 def copy_all(source: Transaction, target: Transaction) -> None:
-    """Into a store that has none, under that store's own key."""
+    """Copy all readable Variables and connections into a store that has none, encrypted with that store's key."""
     for table in (variable, connection):
         for row in source.execute(sa.select(table)).mappings():
             with contextlib.suppress(WindwardError):
@@ -101,10 +112,7 @@ def copy_all(source: Transaction, target: Transaction) -> None:
 
 
 def secrets_by_source(tx: Transaction, cipher: Cipher, more_names: str) -> dict[str, list[str]]:
-    """Return the secrets of each Variable and connection, by its source name.
-
-    A value under a lost key cannot be printed either, and is left out.
-    """
+    """Return the secrets of each Variable and connection, by source name. A value whose key is lost is left out."""
     found = {}
     for key in variable_keys(tx):
         with contextlib.suppress(WindwardError):
@@ -117,9 +125,10 @@ def secrets_by_source(tx: Transaction, cipher: Cipher, more_names: str) -> dict[
 
 
 def variable_source(key: str) -> str:
-    """Return the name under which a `SharedMasker` keeps the secrets of a Variable."""
+    """Return the source name under which a `SharedMasker` keeps the secrets of a Variable."""
     return f"variable {key}"
 
 
 def connection_source(conn_id: str) -> str:
+    """Return the source name under which a `SharedMasker` keeps the secrets of a connection."""
     return f"connection {conn_id}"

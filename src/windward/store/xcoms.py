@@ -1,6 +1,7 @@
-"""XComs, as bytes that the store never decodes. One that holds secrets is encrypted, with a list of those.
+"""Queries for XComs, whose values the store never decodes.
 
-The row of a large one has only its start. Reading the whole then reads a file, which may be slow.
+An XCom that holds secrets is encrypted together with a list of them. The row of a large XCom has only the start of its
+value, and reading the rest reads a file, which may be slow.
 """
 
 from collections import defaultdict
@@ -46,10 +47,12 @@ _VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).wher
 
 
 class StoredInFileError(WindwardError):
-    """For a caller that must not wait for a file."""
+    """An XCom's value is in a file, and the caller has asked not to read files."""
 
 
 class NewXCom(NamedTuple):
+    """An XCom to store. `serial` orders pushes, and `secrets` are the known secrets in its key and value."""
+
     task: TaskKey
     key: str
     value: bytes
@@ -68,53 +71,46 @@ def put(
     secrets: Sequence[str] = (),
     offloaded: OffloadedValue | None = None,
 ) -> None:
+    """Store an XCom, replacing any with the same key. If it is `offloaded` to a blob, `value` is only its start."""
+    row = _to_columns(tx, NewXCom(task, key, value, serial, now, secrets))
     if offloaded:
         blobs.check_pending(tx, offloaded.blob)
-    row = _row(tx, NewXCom(task, key, value, serial, now, secrets))
+        row |= {"size": offloaded.size, "blob": offloaded.blob}
     delete(tx, task, key)
-    tx.execute(_INSERT, row | {"size": offloaded.size, "blob": offloaded.blob} if offloaded else row)
+    tx.execute(_INSERT, row)
     if offloaded:
         blobs.attach(tx, offloaded.blob, task, key)
 
 
-def add_all(tx: Transaction, some: Sequence[NewXCom]) -> None:
-    """Each stays whole in its row, however large."""
-    if some:
-        tx.execute(_INSERT, [_row(tx, each) for each in some])
-
-
-def _row(tx: Transaction, new: NewXCom) -> dict[str, object]:
-    sealed = bool(new.secrets) or values.contains_secret(new.value)  # A short Secret is not among `secrets`.
-    return new.task._asdict() | {
-        "key": new.key,
-        "value": cipher_of(tx).encrypt(msgspec.msgpack.encode((new.value, new.secrets))) if sealed else new.value,
-        "sealed": sealed,
-        "size": len(new.value),
-        "blob": None,
-        "serial": new.serial,
-        "created_at": new.created_at,
-    }
+def add_all(tx: Transaction, xcoms: Sequence[NewXCom]) -> None:
+    """Insert new XComs. Each value is stored in its row, however large it is."""
+    if xcoms:
+        tx.execute(_INSERT, [_to_columns(tx, new) for new in xcoms])
 
 
 def delete(tx: Transaction, task: TaskKey, key: str) -> None:
+    """Delete an XCom."""
     tx.execute(_DELETE, task._asdict() | {"key": key})
 
 
 def clear(tx: Transaction, task: TaskKey) -> None:
+    """Delete all XComs of a task instance."""
     tx.execute(_CLEAR, task._asdict())
 
 
 def exists(tx: Transaction, task: TaskKey, key: str) -> bool:
+    """Return whether a task instance has an XCom with this key."""
     return tx.scalar(sa.select(xcom.c.serial).where(*_KEY), task._asdict() | {"key": key}) is not None
 
 
 def get(tx: Transaction, task: TaskKey, key: str) -> XComRow | None:
+    """Return an XCom with its whole value, or None."""
     row = tx.execute(_VALUE, task._asdict() | {"key": key}).first()
-    return _opened(tx, row) if row else None
+    return _to_xcom_row(tx, row) if row else None
 
 
 def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
-    """The start of a value. None if it is encrypted."""
+    """Return the start of an XCom's value, without the content of a data frame. Return None if it is encrypted."""
     query = sa.select(sa.func.substr(xcom.c.value, 1, length, type_=sa.LargeBinary)).where(*_KEY, ~xcom.c.sealed)
     start = tx.scalar(query, task._asdict() | {"key": key})
     return start and values.truncate(start, length)
@@ -144,14 +140,15 @@ def secrets_by_key(tx: Transaction, wanted: Sequence[tuple[TaskKey, str]]) -> di
 
 
 def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
+    """Return the XComs that a pull asks for. Across keys or earlier runs, each instance's newest XCom wins."""
     query = _matching(wanted)
     if wanted.position is not None:
         query = query.order_by(xcom.c.map_index).offset(wanted.position).limit(1)
     else:
         query = query.order_by(*_newest_first(tx)).limit(1 if wanted.newest_only else None)
     rows = tx.execute(query.add_columns(run.c.dag_id, run.c.run_id, *_CONTENT_IF_SMALL)).all()
-    none_can_lose = wanted.key is not None and (wanted.all_runs or not wanted.up_to)
-    if not none_can_lose:
+    keeps_all = wanted.key is not None and (wanted.all_runs or not wanted.up_to)
+    if not keeps_all:
         newest: dict[tuple[str, int], Any] = {}
         for row in rows:
             newest.setdefault((row.task_id, row.map_index), row)
@@ -160,6 +157,7 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
 
 
 def list_xcoms(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
+    """Return the XComs that match a task's search across runs, newest first."""
     query = (
         sa.select(*xcom.primary_key, xcom.c.created_at, *_CONTENT_IF_SMALL)
         .add_columns(run.c.dag_id, run.c.run_id, run.c.logical_date)
@@ -173,27 +171,40 @@ def list_xcoms(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) 
             query = query.where(among(column, allowed))
     rows = tx.execute(query.order_by(*_newest_first(tx)).limit(wanted.limit)).all()
     return [
-        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, opened)
-        for row, opened in zip(rows, _with_values(tx, rows, read_files), strict=True)
+        ListedXCom(row.dag_id, row.run_id, row.logical_date, row.key, row.created_at, value)
+        for row, value in zip(rows, _with_values(tx, rows, read_files), strict=True)
     ]
 
 
 def serial_if_larger(tx: Transaction, wanted: GetXComs, size: int) -> int | None:
-    """Of the one value that matches. It is new at each write."""
+    """Return the serial of the one matching XCom if it has over `size` bytes. A serial is new at each write."""
     query = _matching(wanted).with_only_columns(xcom.c.serial).where(xcom.c.size > size)
     serial: int | None = tx.scalar(query)
     return serial
 
 
 def count(tx: Transaction, wanted: GetXComs) -> int:
+    """Count the XComs that match a pull."""
     return tx.execute(sa.select(sa.func.count()).select_from(_matching(wanted).subquery())).scalar_one()
 
 
-def of_run(tx: Transaction, key: int) -> list[tuple[str, XComRow]]:
-    return [
-        (row.key, _opened(tx, row))
-        for row in tx.execute(sa.select(xcom).where(xcom.c.run == key).order_by(xcom.c.serial))
-    ]
+def of_run(tx: Transaction, run_key: int) -> list[tuple[str, XComRow]]:
+    """Return all XComs of a run with their keys, in the order in which they were pushed."""
+    rows = tx.execute(sa.select(xcom).where(xcom.c.run == run_key).order_by(xcom.c.serial))
+    return [(row.key, _to_xcom_row(tx, row)) for row in rows]
+
+
+def _to_columns(tx: Transaction, new: NewXCom) -> dict[str, object]:
+    sealed = bool(new.secrets) or values.contains_secret(new.value)  # A `Secret` need not contain any text.
+    return new.task._asdict() | {
+        "key": new.key,
+        "value": cipher_of(tx).encrypt(msgspec.msgpack.encode((new.value, new.secrets))) if sealed else new.value,
+        "sealed": sealed,
+        "size": len(new.value),
+        "blob": None,
+        "serial": new.serial,
+        "created_at": new.created_at,
+    }
 
 
 def _newest_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
@@ -201,10 +212,10 @@ def _newest_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
 
 
 def _matching(wanted: GetXComs) -> sa.Select[Any]:
-    in_reach = run.c.run_id == wanted.run_id
+    in_runs = run.c.run_id == wanted.run_id
     if wanted.up_to:
-        in_reach |= run.c.logical_date <= wanted.up_to
-    query = sa.select(*xcom.primary_key).join(run).where(run.c.dag_id == wanted.dag_id, in_reach)
+        in_runs |= run.c.logical_date <= wanted.up_to
+    query = sa.select(*xcom.primary_key).join(run).where(run.c.dag_id == wanted.dag_id, in_runs)
     if wanted.task_ids is not None:
         query = query.where(among(xcom.c.task_id, wanted.task_ids))
     if wanted.map_indexes is not None:
@@ -213,23 +224,23 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
 
 
 def _with_values(tx: Transaction, rows: Sequence[Any], read_files: bool) -> list[XComRow]:
-    """Complete the rows of a search. If the larger values would not fit one reply, they are all left out."""
+    """Add the larger values to the rows of a search. If together they would not fit one reply, all are omitted."""
     larger = [row for row in rows if row.value is None]
     fits = len(larger) == 1 or sum(row.size for row in larger) <= MAX_XCOM_BATCH_BYTES
-    contents = _contents(tx, larger) if fits else {}
+    contents = _read_contents(tx, larger) if fits else {}
     found = []
     for row in rows:
         whole = row if row.value is not None else contents.get((row.run, row.task_id, row.key, row.map_index))
         if whole:
-            found.append(_opened(tx, whole, read_files))
+            found.append(_to_xcom_row(tx, whole, read_files))
         else:
             omitted = OmittedValue(row.dag_id, row.run_id, row.key, row.size)
             found.append(XComRow(row.task_id, row.map_index, b"", omitted=omitted))
     return found
 
 
-def _contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str, str, int], Any]:
-    """Read the rows whole, with one query for all the instances of a mapped task."""
+def _read_contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str, str, int], Any]:
+    """Read the values of these rows, with one query for all the instances of a mapped task."""
     indexes = defaultdict(list)
     for row in rows:
         indexes[row.run, row.task_id, row.key].append(row.map_index)
@@ -247,7 +258,8 @@ def _decrypt(tx: Transaction, token: bytes, what: str) -> tuple[bytes, list[str]
     return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, what), type=tuple[bytes, list[str]])
 
 
-def _opened(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
+def _to_xcom_row(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
+    """Return a database row as an `XComRow`, decrypted and with the content of its blob."""
     if not row.sealed and not row.blob:
         return XComRow(row.task_id, row.map_index, row.value)
     what, value, secrets = f"XCom {row.key!r} of task {row.task_id!r}", row.value, list[str]()

@@ -122,6 +122,6 @@ def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, empty_home
     write = object_storage.write
     monkeypatch.setattr(object_storage, "write", write_late)
 
-    with pytest.raises(WindwardError, match="given up"):
+    with pytest.raises(WindwardError, match="was abandoned"):
         blobs.write(store, "xcoms", "a", b"value")
     assert not (empty_home / "xcoms/a").exists()

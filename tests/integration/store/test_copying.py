@@ -95,13 +95,13 @@ def test_a_target_with_data_is_refused(full, store):
 
 
 def test_a_value_that_changes_on_the_way_undoes_the_copy(full, store, monkeypatch):
-    before, load = contents(store), store.backend.load
+    before, load = contents(store), store.backend.bulk_insert
 
     def garble(tx, table, rows):
         load(tx, table, [["other"]] if table.name == "role" else rows)
 
-    monkeypatch.setattr(store.backend, "load", garble)
-    with pytest.raises(WindwardError, match="'role' reads back"):
+    monkeypatch.setattr(store.backend, "bulk_insert", garble)
+    with pytest.raises(WindwardError, match=r"copy of 'role' in .* differs from the original"):
         copying.copy_database(full, store)
 
     assert contents(store) == before
@@ -112,7 +112,7 @@ def test_a_row_that_the_target_cannot_hold_is_told_of(full, store):
     with full.write() as tx:
         add(tx, schema.rendering, map_index=2**40)
 
-    with pytest.raises(WindwardError, match=r"refuses a row of 'rendering': .*range"):
+    with pytest.raises(WindwardError, match=r"rejects a row of 'rendering': .*range"):
         copying.copy_database(full, store)
 
 

@@ -182,7 +182,7 @@ def test_an_object_that_is_gone_or_cut_short_is_told_of(store, root):
     [path] = files.find(root)
 
     files.pipe_file(path, b"li")
-    with pytest.raises(UnreadableLogError, match="cut short"):
+    with pytest.raises(UnreadableLogError, match="is truncated"):
         text(store)
     files.rm(path)
     with pytest.raises(UnreadableLogError, match=f"{root}/2024-01-01/a.* cannot be read"):
@@ -190,12 +190,12 @@ def test_an_object_that_is_gone_or_cut_short_is_told_of(store, root):
 
 
 def test_a_store_that_hangs_gets_only_so_many_threads():
-    impatience, answers = BoundedCaller(seconds=0.01, at_once=1), threading.Event()
+    caller, answers = BoundedCaller(timeout=0.01, max_threads=1), threading.Event()
 
     with pytest.raises(WindwardError, match="not answered within"):
-        impatience.call(answers.wait)
+        caller.call(answers.wait)
     with pytest.raises(WindwardError, match="not answered earlier requests"):
-        impatience.call(pytest.fail)
+        caller.call(pytest.fail)
     answers.set()
 
 

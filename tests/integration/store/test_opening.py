@@ -121,7 +121,7 @@ def test_a_database_that_is_not_ours_to_change_is_refused(url, script, message):
         ("mssql://user:s3cr@127.0.0.1/db", "is for mssql"),
         ("postgresql://user:s3cr@127.0.0.1:{port}/db", "refused"),
         ("mysql://user:s3cr@127.0.0.1:{port}/db", "refused"),
-        ("sqlite:////no/such/folder/a.db", "cannot be made"),
+        ("sqlite:////no/such/folder/a.db", "cannot be created"),
     ],
 )
 def test_a_wrong_url_is_refused_in_a_line_without_its_password(empty_home, given, message):

@@ -45,8 +45,8 @@ def roles(store):
         return auth.custom_roles(tx)
 
 
-def write_role(store, name, patience=WAIT_TIMEOUT, then=lambda tx: None):
-    with store.write(patience) as tx:
+def write_role(store, name, timeout=WAIT_TIMEOUT, then=lambda tx: None):
+    with store.write(timeout) as tx:
         auth.add_role(tx, name)
         then(tx)
 
@@ -79,7 +79,7 @@ def test_a_reader_waits_for_no_writer_and_keeps_its_view(store, other):
 
 def test_a_writer_gives_up_when_its_patience_ends(store, other):
     with other.write(), pytest.raises(StoreUnavailableError, match=r"another writer holds it|locked"):
-        write_role(store, "late", patience=0)
+        write_role(store, "late", timeout=0)
 
     assert store.accepts_writes(0)
 
@@ -91,7 +91,7 @@ def test_a_write_that_raises_is_undone_and_lets_the_next_one_in(store, other, er
 
     with pytest.raises(error):
         write_role(store, "undone", then=fail)
-    write_role(other, "next", patience=5)
+    write_role(other, "next", timeout=5)
 
     assert roles(store) == ["next"]
 
@@ -160,7 +160,7 @@ def test_a_link_that_swallows_packets_is_given_up(store, monkeypatch):
             link.setsockopt(socket.SOL_SOCKET, attach_filter, struct.pack("HP", 1, ctypes.addressof(drop_all)))
         auth.custom_roles(tx)
 
-    monkeypatch.setattr(f"{type(store.backend).__module__}.NETWORK_SECONDS", 2)
+    monkeypatch.setattr(f"{type(store.backend).__module__}.NETWORK_TIMEOUT", 2)
     with Store.open(load_settings()) as deaf, pytest.raises(StoreUnavailableError), deaf.read() as tx:
         go_deaf(tx)
 

@@ -1,4 +1,7 @@
-"""The interface to a database, its SQLite implementation, and the choice of a backend from a URL."""
+"""The interface to a database, its SQLite implementation, and the choice of a backend from a URL.
+
+On every backend, writers hold one lock in turn, and a reader has a consistent snapshot and never waits.
+"""
 
 import importlib.util
 import pkgutil
@@ -12,16 +15,36 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.settings import Settings
 
+#: Seconds that a writer waits for the write lock, by default.
 LOCK_TIMEOUT = 30
-#: How long a database server's machine may be silent before the connection is given up.
+#: Seconds without an answer from the database server's machine, after which the connection is closed.
 NETWORK_TIMEOUT = 10
-#: A writer asks anew for the lock this often. Else each thread of a frozen process would get it, and keep it, in turn.
+#: A lock request is repeated this often. Otherwise each queued thread of a frozen process would get the lock in turn.
 LOCK_RETRY_INTERVAL = 1
 URL_SETTING = "[database] sql_alchemy_conn"
 
+SQLITE_FILE = "windward.db"
+
+#: Network file systems, as Linux and macOS name them. They lack the shared memory and locks that WAL mode needs.
+_NETWORK_FILE_SYSTEMS = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "davfs", "sshfs"),
+    *("beegfs", "ceph", "ceph-fuse", "gfs2", "glusterfs", "gpfs", "juicefs", "lustre", "ocfs2", "wekafs"),
+    *("blobfuse", "blobfuse2", "gcsfuse", "mountpoint-s3", "rclone", "s3fs"),
+}
+
+#: By URL scheme: the backend class, its driver, and the extra that installs it. A driver named in the URL is ignored.
+_SERVERS = {
+    "postgresql": ("windward.store.db.postgres:Postgres", "psycopg", "postgres"),
+    "postgres": ("windward.store.db.postgres:Postgres", "psycopg", "postgres"),
+    "mysql": ("windward.store.db.mysql:MySql", "pymysql", "mysql"),
+    "mariadb": ("windward.store.db.mysql:MySql", "pymysql", "mysql"),
+}
+
 
 class Backend:
-    #: Whether other machines can use it too.
+    """The operations that differ between SQLite, PostgreSQL and MySQL."""
+
+    #: Whether other machines can use the database too.
     is_shared = True
 
     def __init__(self, url: sa.URL) -> None:
@@ -31,55 +54,52 @@ class Backend:
         return self.url.set(drivername=self.url.get_backend_name(), query={}).render_as_string(hide_password=True)
 
     def engine(self, **options: Any) -> sa.Engine:
+        """Create the SQLAlchemy engine."""
         raise NotImplementedError
 
     def check_disk_is_local(self) -> None:
         """Raise if the database is a file on a network file system."""
 
     def begin_read(self, tx: sa.Connection) -> None:
+        """Begin a read-only transaction on a consistent snapshot."""
         raise NotImplementedError
 
-    def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
-        """A server cuts off a writer that says nothing for `silence` seconds, so that a frozen one blocks no other."""
+    def begin_write(self, tx: sa.Connection, timeout: float, idle_timeout: float) -> None:
+        """Begin a transaction, and wait up to `timeout` seconds for the write lock.
+
+        A database server disconnects a writer that is idle for `idle_timeout`, so that a frozen one blocks no other.
+        """
         raise NotImplementedError
 
     def begin_unlocked_write(self, tx: sa.Connection) -> None:
-        """A server's connection commits each statement by itself."""
+        """Begin a write without the write lock. A database server commits each statement by itself."""
 
     def end_write(self, tx: sa.Connection) -> None:
-        """After the commit or the rollback, and also if `begin_write` raised."""
+        """Release the write lock. Called after the commit or rollback, and also if `begin_write` raised."""
 
     def is_outage(self, error: Any) -> bool:
-        """Whether a driver's error, on a connection that lives, would have come of any other statement too."""
+        """Return whether a driver's error is the database's fault, so that any other statement would fail too."""
         raise NotImplementedError
 
     def cause(self, error: Any) -> str:
-        """A driver's error in a few words."""
+        """Return a short description of a driver's error."""
         return str(error).partition("\n")[0].rstrip(".")
 
-    def load(self, tx: sa.Connection, table: sa.TableClause, rows: Sequence[Sequence[Any]]) -> None:
-        """Insert many rows, in the quickest way."""
+    def bulk_insert(self, tx: sa.Connection, table: sa.TableClause, rows: Sequence[Sequence[Any]]) -> None:
+        """Insert many rows, in the fastest way that the database has."""
         names = table.c.keys()
         tx.execute(table.insert(), [dict(zip(names, row, strict=True)) for row in rows])
 
-    def count_on(self, tx: sa.Connection, column: sa.Column[Any]) -> None:
-        """Have an automatic id go on from the highest that was loaded."""
+    def reset_sequence(self, tx: sa.Connection, column: sa.Column[Any]) -> None:
+        """Make an auto-increment column continue after its highest value."""
 
-    def analyse(self, tx: sa.Connection, table: sa.Table) -> None:
-        """Tell the planner of what was loaded. Outside a transaction."""
-
-
-SQLITE_FILE = "windward.db"
-
-#: As Linux and macOS name them. WAL mode needs memory that all processes share, and locks that these do not ensure.
-_NETWORK_FILE_SYSTEMS = {
-    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "afs", "webdav", "davfs", "sshfs"),
-    *("beegfs", "ceph", "ceph-fuse", "gfs2", "glusterfs", "gpfs", "juicefs", "lustre", "ocfs2", "wekafs"),
-    *("blobfuse", "blobfuse2", "gcsfuse", "mountpoint-s3", "rclone", "s3fs"),
-}
+    def analyze(self, tx: sa.Connection, table: sa.Table) -> None:
+        """Update the query planner's statistics for a table. Call it outside a transaction."""
 
 
 class Sqlite(Backend):
+    """A SQLite file, for one machine."""
+
     is_shared = False
 
     def __init__(self, path: Path) -> None:
@@ -91,7 +111,7 @@ class Sqlite(Backend):
 
     def engine(self, **options: Any) -> sa.Engine:
         engine = sa.create_engine(self.url, connect_args={"timeout": LOCK_TIMEOUT}, **options)
-        sa.event.listen(engine, "connect", _configure)
+        sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
 
     def check_disk_is_local(self) -> None:
@@ -99,7 +119,7 @@ class Sqlite(Backend):
 
         path = self.path.resolve()
         mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-        # The deepest mount holds the file. Of two at one place, as with an automounter, the later one does.
+        # The deepest mount holds the file. Of two at the same path, as with an automounter, the later one wins.
         mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
         if mount and mount.fstype.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
             raise WindwardError(
@@ -112,10 +132,10 @@ class Sqlite(Backend):
     def begin_read(self, tx: sa.Connection) -> None:
         tx.exec_driver_sql("BEGIN")
 
-    def begin_write(self, tx: sa.Connection, patience: float, silence: float) -> None:
-        if patience != LOCK_TIMEOUT:
+    def begin_write(self, tx: sa.Connection, timeout: float, idle_timeout: float) -> None:
+        if timeout != LOCK_TIMEOUT:
             tx.detach()  # The pool must not get back a connection with this timeout.
-            tx.exec_driver_sql(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+            tx.exec_driver_sql(f"PRAGMA busy_timeout = {round(timeout * 1000)}")
         # Taking the write lock first makes writers queue; upgrading a read would fail at once with "locked".
         tx.exec_driver_sql("BEGIN IMMEDIATE")
 
@@ -129,57 +149,39 @@ class Sqlite(Backend):
         return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # We say BEGIN ourselves.
-    connection.execute("PRAGMA synchronous = FULL")
-    connection.execute("PRAGMA foreign_keys = ON")
-
-
-__all__ = [
-    "LOCK_TIMEOUT",
-    "SQLITE_FILE",
-    "URL_SETTING",
-    "Backend",
-    "Sqlite",
-    "backend_from_settings",
-    "backend_from_url",
-]
-
-#: Each with its driver and the extra that installs that. Whatever driver a URL names, it gets ours.
-_SERVERS = {
-    "postgresql": ("windward.store.db.postgres:Postgres", "psycopg", "postgres"),
-    "postgres": ("windward.store.db.postgres:Postgres", "psycopg", "postgres"),
-    "mysql": ("windward.store.db.mysql:MySql", "pymysql", "mysql"),
-    "mariadb": ("windward.store.db.mysql:MySql", "pymysql", "mysql"),
-}
-
-
 def backend_from_settings(settings: Settings) -> Backend:
-    given = settings.database.sql_alchemy_conn
-    return backend_from_url(given, settings.home, URL_SETTING) if given else Sqlite(settings.home / SQLITE_FILE)
+    """Return the backend of the configured database, which is the home's SQLite file by default."""
+    url_text = settings.database.sql_alchemy_conn
+    return backend_from_url(url_text, settings.home, URL_SETTING) if url_text else Sqlite(settings.home / SQLITE_FILE)
 
 
-def backend_from_url(given: str, home: Path, what: str) -> Backend:
-    """No refusal quotes the URL, which may hold a password."""
+def backend_from_url(url_text: str, home: Path, source: str) -> Backend:
+    """Return the backend for a URL. Errors name its `source` and never quote the URL, which may hold a password."""
     try:
-        url = sa.make_url(given)
+        url = sa.make_url(url_text)
     except (sa.exc.ArgumentError, ValueError):
-        raise WindwardError(f"{what} is not a URL. Write it as postgresql://user:password@host/database.") from None
+        raise WindwardError(f"{source} is not a URL. Write it as postgresql://user:password@host/database.") from None
     if not url.database or url.database == ":memory:":
-        raise WindwardError(f"{what} names no database. End it with one, as in postgresql://host/windward.")
+        raise WindwardError(f"{source} names no database. End it with one, as in postgresql://host/windward.")
     if url.get_backend_name() == "sqlite":
         return Sqlite(home / url.database)
     if url.get_backend_name() not in _SERVERS:
-        raise WindwardError(f"{what} is for {url.get_backend_name()}. Use postgresql://, mysql:// or sqlite://.")
-    if "@" in f"{url.host}{url.database}":  # The rest of a password.
-        raise WindwardError(f"{what} has more than one @. Write one in a password as %40.")
+        raise WindwardError(f"{source} is for {url.get_backend_name()}. Use postgresql://, mysql:// or sqlite://.")
+    if "@" in f"{url.host}{url.database}":  # Part of the password was parsed as the host.
+        raise WindwardError(f"{source} has more than one @. Write one in a password as %40.")
     if not 0 < (url.port or 1) < 1 << 16:
-        raise WindwardError(f"{what} has a port that is not from 1 to 65535.")
-    kind, driver, extra = _SERVERS[url.get_backend_name()]
+        raise WindwardError(f"{source} has a port that is not from 1 to 65535.")
+    class_path, driver, extra = _SERVERS[url.get_backend_name()]
     if not importlib.util.find_spec(driver):
-        raise WindwardError(f"{what} needs {driver}. Install Windward with its extra: windward[{extra}].")
+        raise WindwardError(f"{source} needs {driver}. Install Windward with its extra: windward[{extra}].")
     try:
-        backend: Backend = pkgutil.resolve_name(kind)(url)
+        backend: Backend = pkgutil.resolve_name(class_path)(url)
     except ImportError:  # Such as psycopg with no libpq.
-        raise WindwardError(f"{what} needs {driver}, which fails to load. Install windward[{extra}].") from None
+        raise WindwardError(f"{source} needs {driver}, which fails to load. Install windward[{extra}].") from None
     return backend
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # The backend sends BEGIN itself.
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -18,7 +18,7 @@ from windward.secrets.cipher import Cipher
 
 
 class _PostgresText(sa.TypeDecorator[str]):
-    """Ordered by code point. PostgreSQL refuses NUL, so that is escaped, in a way that keeps the order."""
+    """Text that sorts by code point. NUL, which PostgreSQL rejects, is escaped in a way that keeps the order."""
 
     impl = sa.Text(collation="C")
     cache_ok = True
@@ -41,34 +41,40 @@ _Json = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(sa.Text(c
 Blob = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
 _NaiveDateTime = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 
-#: What encrypted JSON starts with, and plain JSON cannot.
+#: The start of an encrypted value. Plain JSON cannot start like this.
 ENCRYPTED_PREFIX = "sealed:"
-#: Text can start with anything, so it takes a whole Fernet token to count as encrypted.
-_SEALED_TEXT = re.compile(rf"{ENCRYPTED_PREFIX}gAAAA[A-Za-z0-9_=-]{{95,}}")
-#: A column type is shared by all stores, and can tell them apart only by their dialect objects.
+#: Plain text can start with anything, so text counts as encrypted only if a whole Fernet token follows the prefix.
+_ENCRYPTED_TEXT = re.compile(rf"{ENCRYPTED_PREFIX}gAAAA[A-Za-z0-9_=-]{{95,}}")
+#: The cipher of each open store. Column types are shared, and can tell stores apart only by their dialect objects.
 CIPHERS: WeakKeyDictionary[sa.Dialect, Cipher] = WeakKeyDictionary()
 
 
 def cipher_of(tx: sa.Connection) -> Cipher:
+    """Return the cipher of the store that a transaction belongs to."""
     return CIPHERS[tx.dialect]
 
 
 class UnreadableValueError(Exception):
-    """No WindwardError, which would be taken for a refusal. The store raises DamagedRowError for it."""
+    """A stored value cannot be decoded. The store raises `DamagedRowError` in its place.
+
+    It is not a `WindwardError`, which callers would take for a rejected request.
+    """
 
     def __init__(self, kind: sa.types.TypeEngine[Any]) -> None:
         self.decoder = decoder_of(kind)
 
 
 def decoder_of(kind: sa.types.TypeEngine[Any]) -> object:
-    """The same for columns that are decoded alike, and None for those that cannot raise."""
+    """Return an object that is equal for column types that are decoded alike, or None if decoding cannot fail."""
     if isinstance(kind, UtcDateTime | UserJson):
         return type(kind)
-    return kind.kind if isinstance(kind, EnumText) or (isinstance(kind, StructJson) and not kind.spare) else None
+    if isinstance(kind, EnumText) or (isinstance(kind, StructJson) and not kind.lenient):
+        return kind.kind
+    return None
 
 
 class UtcDateTime(sa.TypeDecorator[datetime]):
-    """An aware time, stored as UTC to the microsecond."""
+    """A timezone-aware datetime, stored as UTC to the microsecond."""
 
     impl = _NaiveDateTime
     cache_ok = True
@@ -90,15 +96,14 @@ class UtcDateTime(sa.TypeDecorator[datetime]):
 
 
 class StructJson(sa.TypeDecorator[Any]):
-    """One of our own structs, as JSON."""
+    """A value of the type `kind`, stored as JSON. If `lenient`, a damaged value is read as `UnreadableJson`."""
 
     impl = _Json
     cache_ok = True
 
-    def __init__(self, kind: Any, spare: bool = False) -> None:
-        """The readers of a `spare` one can do without it, since it is a note or will be written again."""
+    def __init__(self, kind: Any, lenient: bool = False) -> None:
         super().__init__()
-        self.kind, self.spare = kind, spare
+        self.kind, self.lenient = kind, lenient
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else msgspec.json.encode(value).decode()
@@ -109,19 +114,19 @@ class StructJson(sa.TypeDecorator[Any]):
         try:
             return msgspec.json.decode(value, type=self.kind)
         except (msgspec.DecodeError, TypeError, UnicodeError) as error:
-            if not self.spare:
+            if not self.lenient:
                 raise UnreadableValueError(self) from None
             return UnreadableJson(str(error))
 
 
 class UnreadableJson(msgspec.Struct, frozen=True):
-    """Stands for a spare document that cannot be decoded, so that one bad row does not hide the rest."""
+    """The value of a lenient column that cannot be decoded, so that one bad row does not hide the others."""
 
-    why: str
+    error: str
 
 
 class UserJson(sa.TypeDecorator[Any]):
-    """A user's JSON, kept as ASCII so that NUL, NaN and any integer survive."""
+    """A user's JSON object, encrypted if it holds a secret. It is ASCII, so that NUL, NaN and any integer survive."""
 
     impl = _Json
     cache_ok = True
@@ -129,8 +134,7 @@ class UserJson(sa.TypeDecorator[Any]):
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
         if not isinstance(value, SecretDict):
             return json.dumps(value)
-        content = json.dumps([value, value.secrets]).encode()
-        return value.lost or ENCRYPTED_PREFIX + CIPHERS[dialect].encrypt(content).decode()
+        return value.lost or _encrypt(value, dialect)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         if value is None:
@@ -140,15 +144,13 @@ class UserJson(sa.TypeDecorator[Any]):
                 if isinstance(fields := json.loads(value), dict):
                     return fields
             raise UnreadableValueError(self)
-        opened = SecretDict()
+        decrypted = SecretDict()
         try:
-            fields, opened.secrets = json.loads(
-                CIPHERS[dialect].decrypt(value.removeprefix(ENCRYPTED_PREFIX).encode(), "It")
-            )
-            opened.update(fields)
+            fields, decrypted.secrets = _decrypt(value, dialect)
+            decrypted.update(fields)
         except WindwardError:
-            opened.lost = value
-        return opened
+            decrypted.lost = value
+        return decrypted
 
 
 class UserText(sa.TypeDecorator[str]):
@@ -161,25 +163,22 @@ class UserText(sa.TypeDecorator[str]):
         if isinstance(value, SecretText) and value.lost:
             return value.lost
         # Text that only looks encrypted is encrypted too, so that it reads back as it was written.
-        if isinstance(value, SecretText) or (value and _SEALED_TEXT.fullmatch(value)):
-            return (
-                ENCRYPTED_PREFIX
-                + CIPHERS[dialect].encrypt(json.dumps([value, stored_secrets(value)]).encode()).decode()
-            )
+        if isinstance(value, SecretText) or (value and _ENCRYPTED_TEXT.fullmatch(value)):
+            return _encrypt(value, dialect)
         return value
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        if not isinstance(value, str) or not _SEALED_TEXT.fullmatch(value):
+        if not isinstance(value, str) or not _ENCRYPTED_TEXT.fullmatch(value):
             return value
         try:
-            text, secrets = json.loads(CIPHERS[dialect].decrypt(value.removeprefix(ENCRYPTED_PREFIX).encode(), "It"))
+            text, secrets = _decrypt(value, dialect)
         except WindwardError:
-            opened = SecretText("(encrypted with a key that is gone)")
-            opened.lost = value
+            decrypted = SecretText("(encrypted with a key that is gone)")
+            decrypted.lost = value
         else:
-            opened = SecretText(text)
-            opened.secrets = secrets
-        return opened
+            decrypted = SecretText(text)
+            decrypted.secrets = secrets
+        return decrypted
 
 
 class EnumText(sa.TypeDecorator[Any]):
@@ -201,3 +200,12 @@ class EnumText(sa.TypeDecorator[Any]):
             return None if value is None else self._members[value]
         except KeyError:
             raise UnreadableValueError(self) from None
+
+
+def _encrypt(value: object, dialect: sa.Dialect) -> str:
+    return ENCRYPTED_PREFIX + CIPHERS[dialect].encrypt(json.dumps([value, stored_secrets(value)]).encode()).decode()
+
+
+def _decrypt(stored: str, dialect: sa.Dialect) -> Any:
+    """Return the value and the list of its secrets."""
+    return json.loads(CIPHERS[dialect].decrypt(stored.removeprefix(ENCRYPTED_PREFIX).encode(), "The value"))

@@ -1,4 +1,4 @@
-"""Copies every table to another database, in one transaction, with each value as it is stored."""
+"""Copy every table to another database, in one transaction, without decoding or decrypting any value."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,11 +12,10 @@ from windward.store.db.backends import Backend
 from windward.store.db.database import Store, Transaction
 from windward.store.objects import blobs, object_storage
 
-#: Some tables can have rows of megabytes, and the long ones have not.
-_LONG_TABLES = (schema.task_instance, schema.attempt, schema.run, schema.audit)
-_MANY_ROWS, _FEW_ROWS = 2000, 100
-#: In the home, unless `[storage] xcom_path` names another place.
-_XCOMS = "xcoms"
+#: Tables with many small rows, which are copied in large batches. Rows of other tables can have megabytes.
+_SMALL_ROW_TABLES = (schema.task_instance, schema.attempt, schema.run, schema.audit)
+_LARGE_BATCH, _SMALL_BATCH = 2000, 100
+_DEFAULT_XCOM_FOLDER = "xcoms"
 
 Rows = Sequence[Sequence[Any]]
 
@@ -24,80 +23,74 @@ Rows = Sequence[Sequence[Any]]
 def copy_database(
     source: Store, target: Store, on_table: Callable[[str, int], None] = lambda *_: None, *, replace: bool = False
 ) -> int:
-    """Copy every row, and return their number. Unless they all read back the same, the target is left as it was."""
+    """Copy every row, and return their number. If any row reads back differently, the target stays unchanged."""
     tables, total = schema.metadata.sorted_tables, 0
-    with target.long_write() as into, source.read() as tx:
-        if not replace and (used := table_with_data(into)):
-            raise WindwardError(f"{target.backend} already has data, in {used!r}. Give an empty database.")
+    with target.long_write() as target_tx, source.read() as source_tx:
+        if not replace and (table_name := table_with_data(target_tx)):
+            raise WindwardError(f"{target.backend} already has data, in {table_name!r}. Give an empty database.")
         for table in reversed(tables):
-            into.execute(table.delete())
+            target_tx.execute(table.delete())
         for table in tables:
-            count = _copy_table(tx, into, target.backend, table)
+            count = _copy_table(source_tx, target_tx, target.backend, table)
             on_table(table.name, count)
             total += count
         if target.backend.is_shared:
-            _take_in_xcoms(source.home, into)
+            _move_xcom_files_to_database(source.home, target_tx)
     if target.backend.is_shared:
-        with target.write_unlocked() as into:
+        with target.write_unlocked() as target_tx:
             for table in tables:
-                target.backend.analyse(into, table)
+                target.backend.analyze(target_tx, table)
     return total
 
 
 def table_with_data(tx: Transaction) -> str | None:
-    """Return the name of a table that has rows, or None if the database is as new."""
+    """Return the name of a table that has rows, or None if the database is empty."""
     for table in schema.metadata.sorted_tables:
         if table is not schema.owner and tx.scalar(sa.select(sa.literal(1)).select_from(table).limit(1)):
             return table.name
     return None
 
 
-def _copy_table(tx: Transaction, into: Transaction, backend: Backend, table: sa.Table) -> int:
-    undecoded = sa.table(table.name, *(sa.column(each.name, _stored_type(each.type)) for each in table.c))
-    at_once, sent = _MANY_ROWS if table in _LONG_TABLES else _FEW_ROWS, _Tally()
-    for rows in _batches(tx, undecoded, at_once):
+def _copy_table(source_tx: Transaction, target_tx: Transaction, backend: Backend, table: sa.Table) -> int:
+    undecoded = sa.table(table.name, *(sa.column(column.name, _stored_type(column.type)) for column in table.c))
+    batch_size = _LARGE_BATCH if table in _SMALL_ROW_TABLES else _SMALL_BATCH
+    count = checksum = 0
+    for rows in _batches(source_tx, undecoded, batch_size):
         try:
-            backend.load(into, undecoded, rows)
+            backend.bulk_insert(target_tx, undecoded, rows)
         except sa.exc.DBAPIError as error:
             if error.connection_invalidated or backend.is_outage(error.orig):
                 raise
             cause = backend.cause(error.orig)
-            raise WindwardError(f"{backend} refuses a row of {table.name!r}: {cause}. Nothing was copied.") from None
-        sent.add(rows)
-    arrived = _Tally()
-    for rows in _batches(into, undecoded, at_once):
-        arrived.add(rows)
-    if vars(arrived) != vars(sent):
-        raise WindwardError(f"{table.name!r} reads back from {backend} unlike what was written. Nothing was copied.")
+            raise WindwardError(f"{backend} rejects a row of {table.name!r}: {cause}. Nothing was copied.") from None
+        count += len(rows)
+        checksum += _checksum(rows)
+    copied = [(len(rows), _checksum(rows)) for rows in _batches(target_tx, undecoded, batch_size)]
+    if sum(size for size, _ in copied) != count or sum(part for _, part in copied) != checksum:
+        raise WindwardError(f"The copy of {table.name!r} in {backend} differs from the original. Nothing was copied.")
     if table.autoincrement_column is not None:
-        backend.count_on(into, table.autoincrement_column)
-    return sent.count
+        backend.reset_sequence(target_tx, table.autoincrement_column)
+    return count
 
 
-def _take_in_xcoms(home: Path, into: Transaction) -> None:
-    """Those that are files in the home, which a server with a home of its own could not read."""
+def _checksum(rows: Rows) -> int:
+    """Return a checksum that does not depend on the order of the rows."""
+    return sum(hash(tuple(row)) for row in rows)
+
+
+def _move_xcom_files_to_database(home: Path, target_tx: Transaction) -> None:
+    """Store the home's XCom files in the target database, since a server with another home cannot read them."""
     blob = schema.blob
-    for name, location in into.execute(sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))).all():
+    for name, location in target_tx.execute(sa.select(blob.c.id, blob.c.location).where(blob.c.run.is_not(None))).all():
         # A backup from 0.1.0 may have come without its files.
-        if not location.startswith(f"{_XCOMS}/") or not (home / location).is_file():
+        if not location.startswith(f"{_DEFAULT_XCOM_FOLDER}/") or not (home / location).is_file():
             continue
         content = object_storage.read(str(home / location))
-        for piece in blobs.chunk_rows(name, content):
-            into.execute(schema.blob_piece.insert(), piece)
-        if blobs.read_chunks(into, name) != content:
-            raise WindwardError(f"{home / location} reads back unlike what was written. Nothing was copied.")
-        into.execute(blob.update().where(blob.c.id == name).values(location=f"{blobs.IN_DATABASE}/{name}"))
-
-
-class _Tally:
-    """Of rows in any order."""
-
-    def __init__(self) -> None:
-        self.count = self.checksum = 0
-
-    def add(self, rows: Rows) -> None:
-        self.count += len(rows)
-        self.checksum += sum(hash(tuple(row)) for row in rows)
+        for chunk in blobs.chunk_rows(name, content):
+            target_tx.execute(schema.blob_piece.insert(), chunk)
+        if blobs.read_chunks(target_tx, name) != content:
+            raise WindwardError(f"The copy of {home / location} differs from the original. Nothing was copied.")
+        target_tx.execute(blob.update().where(blob.c.id == name).values(location=f"{blobs.IN_DATABASE}/{name}"))
 
 
 def _stored_type(kind: sa.types.TypeEngine[Any]) -> sa.types.TypeEngine[Any]:

@@ -1,6 +1,7 @@
 """Open the database and provide transactions."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -17,29 +18,32 @@ from windward.store.db.columns import CIPHERS, UnreadableValueError
 
 Transaction = sa.Connection
 
-_LONG_SECONDS = 600
+_MAINTENANCE_TIMEOUT = 600
 
 
 class StoreUnavailableError(WindwardError):
-    """The database cannot be used just now, through no fault of what was asked of it."""
+    """The database cannot be used at the moment. The request itself is not at fault."""
 
 
 class DamagedRowError(StoreUnavailableError):
-    """A stored value cannot be decoded. Nothing has been changed, since only the scheduler and `db repair` do that."""
+    """A stored value cannot be decoded. Only the scheduler and `db repair` replace such a value."""
 
-    def __init__(self, message: str, family: object = None) -> None:
+    def __init__(self, message: str, decoder: object = None) -> None:
         super().__init__(message)
-        #: The kind of column that it is in, for `salvage.find`.
-        self.decoder = family
+        #: The kind of column that the value is in, for `quarantine.find_unreadable`.
+        self.decoder = decoder
 
 
 class Store:
-    def __init__(self, backend: Backend, home: Path, cipher: Cipher, silence: float = _LONG_SECONDS) -> None:
-        """A writer that says nothing for `silence` seconds counts as frozen, and a database server cuts it off."""
-        self.backend, self.home, self.cipher, self._silence = backend, home, cipher, silence
+    """An open database. A database server disconnects a writer that is idle for `idle_timeout` seconds."""
+
+    def __init__(
+        self, backend: Backend, home: Path, cipher: Cipher, idle_timeout: float = _MAINTENANCE_TIMEOUT
+    ) -> None:
+        self.backend, self.home, self.cipher, self._idle_timeout = backend, home, cipher, idle_timeout
         self._write_failed = False
-        #: A longer silence, and until when it is allowed.
-        self._leeway = 0.0, 0.0
+        #: A longer idle timeout, and the monotonic time until which it applies.
+        self._extended_idle_timeout = 0.0, 0.0
         self._engine = backend.engine(
             execution_options={"windward_home": home},
             hide_parameters=True,
@@ -50,7 +54,7 @@ class Store:
 
     @classmethod
     def open(cls, settings: Settings, backend: Backend | None = None) -> "Store":
-        """Open the installation's database, or another under its key, creating or upgrading it if need be."""
+        """Open the configured database, or `backend` with the same key. Create or upgrade it if necessary."""
         if not backend and not settings.database.sql_alchemy_conn:
             _check_default_is_current(settings)
         backend = backend or backend_from_settings(settings)
@@ -62,13 +66,13 @@ class Store:
                 os.close(os.open(backend.path, os.O_CREAT | os.O_WRONLY, 0o600))
         except OSError as error:
             if isinstance(backend, Sqlite) and backend.path.parent != settings.home and settings.home.is_dir():
-                raise WindwardError(f"The database {backend} cannot be made: {error.strerror}.") from None
+                raise WindwardError(f"The database {backend} cannot be created: {error.strerror}.") from None
             raise WindwardError(
                 f"Cannot use {settings.home} as the home: {error.strerror}. Set WINDWARD_HOME to a folder of your own."
             ) from None
         store = cls(backend, settings.home, cipher_for(settings), settings.scheduler.lease_timeout)
         try:
-            store._bring_up_to_date()
+            store._upgrade()
         except BaseException:
             store.close()
             raise
@@ -76,11 +80,10 @@ class Store:
 
     @classmethod
     def scratch(cls, folder: Path, settings: Settings) -> "Store":
-        """A throwaway database, with the home's Variables, connections and pools if there is a home."""
+        """Create a temporary database in `folder`, with the home's Variables, connections and pools, if any."""
         has_home = cls.exists(settings)
-        store = cls(
-            Sqlite(folder / SQLITE_FILE), folder, cipher_for(settings) if has_home else Cipher(folder / KEY_FILE)
-        )
+        cipher = cipher_for(settings) if has_home else Cipher(folder / KEY_FILE)
+        store = cls(Sqlite(folder / SQLITE_FILE), folder, cipher)
         with store.write() as tx:
             schema.metadata.create_all(tx)
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
@@ -93,8 +96,9 @@ class Store:
 
     @staticmethod
     def exists(settings: Settings) -> bool:
-        is_elsewhere = settings.database.sql_alchemy_conn or read_database_pointer(settings)
-        return bool(is_elsewhere) or (settings.home / SQLITE_FILE).exists()
+        """Return whether the home has a database, or is configured to use one."""
+        other_database = settings.database.sql_alchemy_conn or read_database_pointer(settings)
+        return bool(other_database) or (settings.home / SQLITE_FILE).exists()
 
     def __enter__(self) -> "Store":
         return self
@@ -103,35 +107,36 @@ class Store:
         self.close()
 
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
-        """One consistent view. It never waits for a writer."""
+        """Begin a read-only transaction on a consistent snapshot. It never waits for a writer."""
         return self._connection(self.backend.begin_read)
 
-    def write(self, patience: float = LOCK_TIMEOUT) -> contextlib.AbstractContextManager[Transaction]:
-        """`patience` is how many seconds to wait for other writers."""
-        longer, until = self._leeway
-        return self._write(patience, longer if time.monotonic() < until else self._silence)
+    def write(self, timeout: float = LOCK_TIMEOUT) -> contextlib.AbstractContextManager[Transaction]:
+        """Begin a transaction that holds the write lock. Wait up to `timeout` seconds for other writers."""
+        extended, until = self._extended_idle_timeout
+        return self._write(timeout, extended if time.monotonic() < until else self._idle_timeout)
 
     def long_write(self) -> contextlib.AbstractContextManager[Transaction]:
-        """For upkeep, which can be slow and has no server waiting to take over."""
-        return self._write(_LONG_SECONDS if self.backend.is_shared else LOCK_TIMEOUT, _LONG_SECONDS)
+        """Begin a write with long timeouts, for maintenance. No standby is waiting to take over from it."""
+        return self._write(_MAINTENANCE_TIMEOUT if self.backend.is_shared else LOCK_TIMEOUT, _MAINTENANCE_TIMEOUT)
 
     @contextlib.contextmanager
-    def _write(self, patience: float, silence: float) -> Iterator[Transaction]:
-        began = None
+    def _write(self, timeout: float, idle_timeout: float) -> Iterator[Transaction]:
+        begin = functools.partial(self.backend.begin_write, timeout=timeout, idle_timeout=idle_timeout)
+        started = None
         try:
-            with self._connection(lambda tx: self.backend.begin_write(tx, patience, silence), self._end_write) as tx:
-                began = time.monotonic(), time.process_time()
+            with self._connection(begin, self._end_write) as tx:
+                started, cpu_started = time.monotonic(), time.process_time()
                 yield tx
         except StoreUnavailableError:
             self._write_failed = True
-            if began:
-                self._allow_for(time.monotonic() - began[0], time.process_time() - began[1])
+            if started is not None:
+                self._extend_idle_timeout(time.monotonic() - started, time.process_time() - cpu_started)
             raise
 
-    def _allow_for(self, seconds: float, of_work: float) -> None:
-        """A writer that was cut off while it worked was not frozen. Without more time, it would never get through."""
-        if seconds > self._silence and of_work > seconds / 5:
-            self._leeway = 2 * seconds, time.monotonic() + max(60, 4 * seconds)
+    def _extend_idle_timeout(self, seconds: float, cpu_seconds: float) -> None:
+        """Allow more time after a writer was disconnected while it was computing. It would never finish otherwise."""
+        if seconds > self._idle_timeout and cpu_seconds > seconds / 5:
+            self._extended_idle_timeout = 2 * seconds, time.monotonic() + max(60, 4 * seconds)
 
     def _end_write(self, tx: Transaction) -> None:
         try:
@@ -139,23 +144,23 @@ class Store:
             if not tx.invalidated:
                 self.backend.end_write(tx)
         except BaseException as error:
-            tx.invalidate()  # Closing it frees the lock too, and what has committed stays so.
+            tx.invalidate()  # Closing the connection releases the lock too, and does not undo a commit.
             if not isinstance(error, sa.exc.DBAPIError):
                 raise
 
     def write_unlocked(self) -> contextlib.AbstractContextManager[Transaction]:
-        """For writes that stand alone, such as a sign of life. On a server, they wait for no other writer."""
+        """Begin an independent write, such as a heartbeat. On a database server it waits for no other writer."""
         return self._connection(self.backend.begin_unlocked_write)
 
-    def accepts_writes(self, patience: float) -> bool:
-        """It only takes the lock, which costs no disk, unless a write has failed since it last said yes."""
+    def accepts_writes(self, timeout: float) -> bool:
+        """Return whether the database can be written. Unless a write has failed lately, it only takes the lock."""
         sequence, epoch = sa.select(schema.owner.c.sequence), schema.owner.c.epoch
         try:
             with self.read() as tx:
                 before = tx.scalar(sequence)
             with contextlib.suppress(StoreUnavailableError):
-                with self.write(patience) as tx:
-                    if self._write_failed:  # There and back, since SQLite does not write a row that is unchanged.
+                with self.write(timeout) as tx:
+                    if self._write_failed:  # Two updates, since SQLite skips one that changes nothing.
                         tx.execute(schema.owner.update().values(epoch=epoch + 1))
                         tx.execute(schema.owner.update().values(epoch=epoch - 1))
                 self._write_failed = False
@@ -166,7 +171,7 @@ class Store:
             return False
 
     def vacuum_into(self, path: Path) -> None:
-        """SQLite only."""
+        """Copy a SQLite database to a new file."""
         try:
             with self._engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM INTO ?", (str(path.absolute()),))
@@ -174,6 +179,7 @@ class Store:
             raise WindwardError(f"The database was not copied to {path}: {error.orig}.") from None
 
     def close(self) -> None:
+        """Close all pooled connections."""
         self._engine.dispose()
 
     @contextlib.contextmanager
@@ -189,7 +195,7 @@ class Store:
                     except sa.exc.DBAPIError as error:
                         if not error.connection_invalidated:
                             raise
-                        tx.rollback()  # It had died in the pool, and the next statement gets a new one.
+                        tx.rollback()  # The pooled connection was dead. The next statement gets a new one.
                         begin(tx)
                     connected = True
                     yield tx
@@ -207,7 +213,7 @@ class Store:
                 error.decoder,
             ) from None
 
-    def _bring_up_to_date(self) -> None:
+    def _upgrade(self) -> None:
         with self.read() as tx:
             if schema.revision_of(tx) == schema.REVISION:
                 return
@@ -217,16 +223,18 @@ class Store:
 
 
 def home_of(tx: Transaction) -> Path:
-    """For a throwaway database, its own folder."""
+    """Return the home of the store that a transaction belongs to. For a temporary store, that is its folder."""
     home: Path = tx.get_execution_options()["windward_home"]
     return home
 
 
 def cipher_for(settings: Settings) -> Cipher:
+    """Return the cipher that uses the configured Fernet key, or else the home's key file."""
     return Cipher(settings.home / KEY_FILE, settings.core.fernet_key)
 
 
 def write_database_pointer(settings: Settings, backend: Backend) -> None:
+    """Record in the home which database its server uses, for commands that run without the server's settings."""
     if isinstance(backend, Sqlite) and backend.path == settings.home / SQLITE_FILE:
         _pointer_path(settings).unlink(missing_ok=True)
     else:
@@ -234,7 +242,7 @@ def write_database_pointer(settings: Settings, backend: Backend) -> None:
 
 
 def read_database_pointer(settings: Settings) -> str | None:
-    """Without its password."""
+    """Return the database that the home's server last used, without its password, or None for the default."""
     try:
         return _pointer_path(settings).read_text("utf-8", "replace").strip() or "another database"
     except OSError:
@@ -242,9 +250,10 @@ def read_database_pointer(settings: Settings) -> str | None:
 
 
 def _check_default_is_current(settings: Settings) -> None:
-    if used := read_database_pointer(settings):
+    """Raise if the home's server last used a database other than the default SQLite file."""
+    if last_used := read_database_pointer(settings):
         raise WindwardError(
-            f"The server of {settings.home} last used {used}, not {SQLITE_FILE}. Give that URL in "
+            f"The server of {settings.home} last used {last_used}, not {SQLITE_FILE}. Give that URL in "
             "WINDWARD__DATABASE__SQL_ALCHEMY_CONN, or for every command and task as [database] sql_alchemy_conn in "
             f"windward.cfg. To go back to {SQLITE_FILE}, delete {_pointer_path(settings)}."
         )

@@ -1,4 +1,4 @@
-"""Expressions that each database spells in its own way."""
+"""SQL expressions that are written differently for each database."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from windward.store.db.columns import UtcDateTime
 
 #: A longer list is sent as one parameter. SQLite takes 32,766 parameters in a statement, and PostgreSQL 65,535.
-_MOST_PARAMETERS = 500
+_MAX_PARAMETERS = 500
 
 
 class _Seconds(sa.TypeDecorator[float]):
@@ -22,12 +22,12 @@ class _Seconds(sa.TypeDecorator[float]):
     cache_ok = True
 
     def process_bind_param(self, value: float | None, dialect: sa.Dialect) -> float | None:
-        """MySQL has neither NaN nor infinity."""
+        """Replace NaN and infinity, which MySQL does not have."""
         return None if value is None or math.isnan(value) else max(-1e300, min(value, 1e300))
 
 
 class SecondsBetween(FunctionElement[float]):
-    """From one column of Instants to another, to the microsecond."""
+    """The seconds from one datetime column to another, to the microsecond."""
 
     type = _Seconds()
     inherit_cache = True
@@ -35,7 +35,7 @@ class SecondsBetween(FunctionElement[float]):
 
 @compiles(SecondsBetween)
 def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: Any) -> str:
-    start, end = (compiler.process(each, **options) for each in element.clauses)
+    start, end = (compiler.process(clause, **options) for clause in element.clauses)
     # SQLite's own functions stop at milliseconds, so the fractions are taken from the text.
     days = f"julianday(substr({end}, 1, 19)) - julianday(substr({start}, 1, 19))"
     return {
@@ -46,7 +46,7 @@ def _seconds_between(element: SecondsBetween, compiler: SQLCompiler, **options: 
 
 
 class Now(FunctionElement[datetime]):
-    """The database's own clock, which all servers share."""
+    """The current time by the database's clock, which all servers share."""
 
     type = UtcDateTime()
     inherit_cache = True
@@ -61,7 +61,7 @@ def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
     }[compiler.dialect.name]
 
 
-class _Packed(sa.TypeDecorator[Any]):
+class _ListParameter(sa.TypeDecorator[Any]):
     """A list of a column's values as one parameter: an array on PostgreSQL, and JSON on SQLite."""
 
     impl = sa.types.NullType
@@ -77,16 +77,16 @@ class _Packed(sa.TypeDecorator[Any]):
         return items if dialect.name == "postgresql" else json.dumps(items)
 
 
-class _Values(FunctionElement[Any]):
-    """What follows IN. Its clauses are the same list twice: packed, and as a parameter for each value."""
+class _InList(FunctionElement[Any]):
+    """The list that follows IN. Its two clauses hold the same values: as one parameter, and as one for each."""
 
     inherit_cache = True
 
 
-@compiles(_Values)
-def _values(element: _Values, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(_InList)
+def _in_list(element: _InList, compiler: SQLCompiler, **options: Any) -> str:
     packed, separate = element.clauses
-    if compiler.dialect.name == "mysql":  # Its driver writes values into the statement, so their number has no limit.
+    if compiler.dialect.name == "mysql":  # PyMySQL inlines the values, so their number has no limit.
         return compiler.process(separate, **options)
     parameter = compiler.process(packed, **options)
     if compiler.dialect.name == "sqlite":
@@ -99,16 +99,16 @@ def among(
     column: sa.ColumnElement[Any], values: Collection[Any] | sa.Select[Any], *, packed: bool = False
 ) -> sa.ColumnElement[bool]:
     """Return `column IN values` for a subquery or a list of any length. `packed` makes any list one parameter."""
-    if isinstance(values, sa.Select) or not values or (len(values) <= _MOST_PARAMETERS and not packed):
+    if isinstance(values, sa.Select) or not values or (len(values) <= _MAX_PARAMETERS and not packed):
         return column.in_(values)
     kind = sa.BigInteger() if isinstance(column.type, sa.Integer) else column.type
-    listed = list(values)
-    both = sa.bindparam(None, listed, type_=_Packed(kind)), sa.bindparam(None, listed, type_=kind, expanding=True)
-    return column.bool_op("IN")(_Values(*both))
+    items = list(values)
+    both = sa.bindparam(None, items, type_=_ListParameter(kind)), sa.bindparam(None, items, type_=kind, expanding=True)
+    return column.bool_op("IN")(_InList(*both))
 
 
 def ordered(tx: sa.Connection, column: sa.ColumnElement[Any], *, descends: bool) -> sa.ColumnElement[Any]:
-    """With NULL as the least value. Only PostgreSQL has to be told, and then cannot use a plain index."""
+    """Return a sort order with NULL lowest. Only PostgreSQL needs a clause, which bypasses a plain index."""
     if tx.dialect.name == "postgresql" and getattr(column, "nullable", True):
         return column.desc().nulls_last() if descends else column.nulls_first()
     return column.desc() if descends else column

@@ -1,4 +1,7 @@
-"""The tables. Promises that the database can keep are constraints here."""
+"""The tables. Invariants that a database can enforce are constraints here.
+
+Tables and columns keep their released names. A comment gives today's word where that differs.
+"""
 
 from datetime import datetime
 from typing import Any
@@ -47,6 +50,7 @@ metadata = sa.MetaData(
 
 
 def revision_of(tx: sa.Connection) -> str | None:
+    """Return the last migration that a database has had, or None if it has had none."""
     if not sa.inspect(tx).has_table(VERSION_TABLE):
         return None
     revision: str | None = tx.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
@@ -69,29 +73,28 @@ def _optional(name: str, kind: Any, *more: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, *more, nullable=True)
 
 
-def _of_run() -> sa.ForeignKey:
+def _run_fk() -> sa.ForeignKey:
     return sa.ForeignKey("run.id", ondelete="CASCADE")
 
 
+def _dag_fk() -> sa.ForeignKey:
+    return sa.ForeignKey("dag.dag_id", ondelete="CASCADE")
+
+
 def _task_key() -> list[sa.Column[Any]]:
-    return [_key("run", Id, _of_run()), _key("task_id", Name), _key("map_index", sa.Integer)]
+    return [_key("run", Id, _run_fk()), _key("task_id", Name), _key("map_index", sa.Integer)]
 
 
-def _state() -> list[sa.Column[Any]]:
-    return [
-        _key("key", Key),
-        _column("set_at", UtcDateTime),
-        _column("sealed", sa.Boolean),
-        _column("value", Blob),
-    ]
+def _state_store_columns() -> list[sa.Column[Any]]:
+    return [_key("key", Key), _column("set_at", UtcDateTime), _column("sealed", sa.Boolean), _column("value", Blob)]
 
 
 def _sequence() -> sa.Column[Any]:
-    """The commit that last changed the row, so that a reader can ask for what is new."""
+    """Return the column for the number of the commit that last changed a row, by which readers find changes."""
     return _column("sequence", sa.BigInteger)
 
 
-#: One row. Every commit of the scheduler checks `epoch`, which rises when the lease changes hands.
+#: Leadership, in one row. Every commit of the scheduler checks `epoch`, which rises with each new leader.
 owner = _table(
     "owner",
     _key("id", sa.Integer),
@@ -100,22 +103,22 @@ owner = _table(
     _column("last_id", sa.BigInteger),
     # Rises with each change of a Variable or a connection, so that every server learns what to mask.
     _column("secrets", sa.BigInteger),
-    # The server that schedules, on a database that several can share.
+    # The leader's node id, on a database that several servers can share.
     _optional("holder", Digest),
-    # Made by the first scheduler. It marks what is ours in a cluster that others use too.
+    # Set by the first leader. It labels this installation's pods in a Kubernetes cluster that others use too.
     _optional("installation", Digest),
 )
 
-#: Written outside the scheduler's transactions, by whichever server hears from the node.
+#: Servers and workers. Whichever server gets a node's heartbeat writes its row, outside the scheduler's transactions.
 node = _table(
     "node",
     _key("id", Digest),
     _column("kind", EnumText(NodeKind)),
-    _column("about", StructJson(Node, spare=True)),
+    _column("about", StructJson(Node, lenient=True)),
     _column("seen_at", UtcDateTime),
-    # Rises each time that it renews its leases. A number, since no two clocks need agree on it.
+    # Rises each time that the node renews its leases. It is a count, so that no two clocks need to agree.
     _column("renewals", sa.BigInteger),
-    # A server's id under its key, by which another can tell whether it has the same.
+    # A server's id, encrypted, so that another server can check that it has the same key.
     _optional("proof", Blob),
 )
 
@@ -150,7 +153,7 @@ code_version = _table(
     _column("created_at", UtcDateTime),
 )
 
-graph = _table("graph", _key("digest", Digest), _column("spec", StructJson(GraphSpec, spare=True)))
+graph = _table("graph", _key("digest", Digest), _column("spec", StructJson(GraphSpec, lenient=True)))
 
 dag_file = _table(
     "dag_file",
@@ -161,7 +164,7 @@ dag_file = _table(
     _column("libraries", StructJson(list[str])),
     _column("data_files", StructJson(list[str])),
     _column("findings", StructJson(list[Finding])),
-    _optional("error", StructJson(Failure, spare=True)),
+    _optional("error", StructJson(Failure, lenient=True)),
     _sequence(),
 )
 
@@ -169,7 +172,7 @@ dag = _table(
     "dag",
     _key("dag_id", Name),
     _column("path", LongText),
-    _column("spec", StructJson(DagSpec, spare=True)),
+    _column("spec", StructJson(DagSpec, lenient=True)),
     _column("graph", Digest),
     _column("dialect_reason", LongText),
     _column("paused", sa.Boolean),
@@ -179,15 +182,15 @@ dag = _table(
     _column("borrowed", sa.Boolean),
     _optional("last_interval", StructJson(Interval)),
     _optional("next_interval", StructJson(Interval)),
-    _optional("backlog", StructJson(Backlog, spare=True)),
+    _optional("backlog", StructJson(Backlog, lenient=True)),
     _sequence(),
     sa.Index(None, "graph"),
 )
 
-#: Each edit of a DAG's code, numbered from 1.
+#: The versions of each DAG's code, numbered from 1.
 dag_version = _table(
     "dag_version",
-    _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _key("dag_id", Name, _dag_fk()),
     _key("number", sa.Integer),
     _column("version", Digest),
     _column("created_at", UtcDateTime),
@@ -196,7 +199,7 @@ dag_version = _table(
 run = _table(
     "run",
     _key("id", Id),
-    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("dag_id", Name, _dag_fk()),
     _column("run_id", Name),
     _column("run_type", EnumText(RunType)),
     _column("dialect", EnumText(Dialect)),
@@ -214,7 +217,7 @@ run = _table(
     _optional("backfill", Id),
     _column("alerts", StructJson(dict[str, datetime])),
     _column("state", EnumText(RunState)),
-    _optional("reason", StructJson(Reason, spare=True)),
+    _optional("reason", StructJson(Reason, lenient=True)),
     _column("queued_at", UtcDateTime),
     _optional("started_at", UtcDateTime),
     _optional("ended_at", UtcDateTime),
@@ -234,7 +237,7 @@ run = _table(
 
 former_graph = _table(
     "former_graph",
-    _key("run", Id, _of_run()),
+    _key("run", Id, _run_fk()),
     _key("id", Digest),
     _column("graph", Digest),
     _column("replaced_at", UtcDateTime),
@@ -244,7 +247,7 @@ task_instance = _table(
     "task_instance",
     *_task_key(),
     _column("state", EnumText(TaskState)),
-    _optional("reason", StructJson(Reason, spare=True)),
+    _optional("reason", StructJson(Reason, lenient=True)),
     _column("try_number", sa.Integer),
     _column("max_tries", sa.BigInteger),
     _column("relaunches", sa.Integer),
@@ -280,25 +283,26 @@ attempt = _table(
     _optional("ended_at", UtcDateTime),
     _optional("code_version", Digest),
     _optional("hostname", Name),
-    _optional("failure", StructJson(Failure, spare=True)),
+    _optional("failure", StructJson(Failure, lenient=True)),
 )
 
 launch = _table(
     "launch",
     _key("id", Digest),
-    _column("run", Id, _of_run()),
+    _column("run", Id, _run_fk()),
     _column("task_id", Name),
     _column("map_index", sa.Integer),
     _column("try_number", sa.Integer),
     _column("created_at", UtcDateTime),
-    # A task never runs beside itself.
+    # A task instance has at most one launch at a time.
     sa.UniqueConstraint("run", "task_id", "map_index"),
 )
 
+#: What a suspended task instance waits for. `notes` is its resume state, and `news` the event that ends the wait.
 wait = _table(
     "wait",
     _key("id", Digest),
-    _column("run", Id, _of_run()),
+    _column("run", Id, _run_fk()),
     _column("task_id", Name),
     _column("map_index", sa.Integer),
     _column("awaited", StructJson(WaitCondition)),
@@ -314,14 +318,14 @@ wait = _table(
 callback = _table(
     "callback",
     _key("id", Digest),
-    _column("run", Id, _of_run()),
+    _column("run", Id, _run_fk()),
     _column("of_dag", sa.Boolean),
     _column("task_id", Name),
     _column("map_index", sa.Integer),
     _column("try_number", sa.Integer),
     _column("event", EnumText(CallbackEvent)),
     _column("log", Name),
-    _optional("failure", StructJson(Failure, spare=True)),
+    _optional("failure", StructJson(Failure, lenient=True)),
     _column("late", StructJson(list[str])),
     _optional("launch", Digest),
 )
@@ -335,12 +339,12 @@ xcom = _table(
     _column("created_at", UtcDateTime),
     _column("size", sa.BigInteger),
     _column("sealed", sa.Boolean),
-    # Only its start, if it has a `blob`.
+    # Encrypted if `sealed`. It is only the start of the value if the XCom has a `blob`.
     _column("value", Blob),
     _optional("blob", Digest),
 )
 
-#: The file of a large XCom. The database itself takes the owner away, so no way of deleting one can forget the file.
+#: The file of a large XCom. Deleting the XCom clears the owner by a foreign key, so the file is always collected.
 blob = _table(
     "blob",
     _key("id", Digest),
@@ -357,22 +361,23 @@ blob = _table(
     sa.Index(None, "run", "task_id", "map_index"),
 )
 
-#: The content of a `blob` that has no file.
+#: The chunks of a `blob` that is stored in the database.
 blob_piece = _table("blob_piece", _key("blob", Digest), _key("start", sa.BigInteger), _column("content", Blob))
 
+#: The chunks of the logs that are stored in the database.
 log_piece = _table(
     "log_piece",
     _key("log", Name),
     _key("start", sa.BigInteger),
     _column("size", sa.Integer),
-    # Tells lines that are sent a second time from new ones.
+    # Identifies the append, so that a repeated one is ignored.
     _column("source", Name),
     _column("written_at", UtcDateTime),
     _column("content", Blob),
     sa.UniqueConstraint("log", "source"),
 )
 
-#: The start of a log, in an object store. One without a `log` is to be removed.
+#: The start of a log, in an object store. A row without a `log` is an orphan.
 log_object = _table(
     "log_object",
     _key("id", Digest),
@@ -385,7 +390,7 @@ log_object = _table(
     sa.Index(None, "pending", "log"),
 )
 
-#: Logs whose run has been deleted, and whose pieces and objects have yet to be.
+#: Logs whose run has been deleted, and whose chunks and objects have yet to be deleted.
 stale_log = _table("stale_log", _key("log", Name))
 
 log_folder = _table("log_folder", _key("id", Digest), _column("path", LongText))
@@ -399,18 +404,22 @@ scratch = _table(
 )
 
 task_state = _table(
-    "task_state", *_task_key(), *_state(), _optional("expires_at", UtcDateTime), sa.Index(None, "expires_at")
+    "task_state",
+    *_task_key(),
+    *_state_store_columns(),
+    _optional("expires_at", UtcDateTime),
+    sa.Index(None, "expires_at"),
 )
 
 #: `asset` is a digest of the URI, which can be too long for a key.
-asset_state = _table("asset_state", _key("asset", Digest), *_state())
+asset_state = _table("asset_state", _key("asset", Digest), *_state_store_columns())
 
-rendering = _table("rendering", *_task_key(), _column("content", StructJson(Rendering, spare=True)))
+rendering = _table("rendering", *_task_key(), _column("content", StructJson(Rendering, lenient=True)))
 
 backfill = _table(
     "backfill",
     _key("id", Id),
-    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("dag_id", Name, _dag_fk()),
     _column("start", UtcDateTime),
     _column("end", UtcDateTime),
     _column("task_ids", StructJson(list[str])),
@@ -465,10 +474,11 @@ asset_event_key = _table(
     sa.Index(None, "event"),
 )
 
+#: One asset event for one consumer DAG. `fate` is the delivery's status.
 delivery = _table(
     "delivery",
     _key("event", Id, sa.ForeignKey("asset_event.id", ondelete="CASCADE")),
-    _key("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _key("dag_id", Name, _dag_fk()),
     _column("keys", StructJson(list[str])),
     _column("fate", EnumText(DeliveryStatus)),
     _optional("run", Id, sa.ForeignKey("run.id", ondelete="SET NULL")),
@@ -478,11 +488,12 @@ delivery = _table(
     sa.Index(None, "run"),
 )
 
+#: Asset cursors: how far a watcher or an event filter has got, and its current problem.
 observation = _table(
     "observation",
     _key("id", Digest),
     _column("uri", LongText),
-    _optional("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _optional("dag_id", Name, _dag_fk()),
     _column("since", UtcDateTime),
     _optional("position", LongText),
     _optional("problem", LongText),
@@ -492,15 +503,16 @@ observation = _table(
 asset_partition = _table(
     "asset_partition",
     _key("id", Id),
-    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("dag_id", Name, _dag_fk()),
     _column("key", Name),
     _column("needs", StructJson(dict[str, RequiredKeys])),
     _column("complete", sa.Boolean),
-    _optional("run", Id, _of_run()),
+    _optional("run", Id, _run_fk()),
     sa.Index(None, "dag_id", "run", "key"),
     sa.Index(None, "run"),
 )
 
+#: The events that count for each partition.
 partition_share = _table(
     "partition_share",
     _key("partition", Id, sa.ForeignKey("asset_partition.id", ondelete="CASCADE")),
@@ -538,7 +550,7 @@ audit = _table(
     sa.Index(None, "at"),
 )
 
-#: Rows with a value that could not be read, each as it was then. Only people read this.
+#: Quarantined rows: copies of rows that had an undecodable value. Windward itself never reads them.
 set_aside = _table(
     "set_aside",
     sa.Column("id", Id, primary_key=True, autoincrement=True),
@@ -547,16 +559,16 @@ set_aside = _table(
     _column("content", LongText),
 )
 
-#: One row, once Airflow has been imported. It is encrypted, since it has digests of passwords.
+#: The state of the last Airflow import, in one row. It is encrypted, since it has digests of passwords.
 import_memo = _table(
     "import_memo", _key("id", sa.Integer), _column("awaits_cut_over", sa.Boolean), _column("content", Blob)
 )
 
-#: Rows in these two outlive what they name, so that a top-up does not bring back what was deleted here.
+#: Rows in these two outlive their run or event, so that a later import does not bring back what was deleted here.
 imported_run = _table(
     "imported_run",
     _key("id", Digest),
-    _column("dag_id", Name, sa.ForeignKey("dag.dag_id", ondelete="CASCADE")),
+    _column("dag_id", Name, _dag_fk()),
     _column("run", Id),
     _column("theirs", Digest),
     _column("ours", Digest),
@@ -573,7 +585,7 @@ account = _table(
     "account",
     _key("username", Name),
     _column("password_hash", LongText),
-    # The first admin, until someone chooses its password.
+    # True for the first admin, until someone chooses its password.
     _column("provisional", sa.Boolean),
     _column("roles", StructJson(list[str])),
     _column("email", Name),

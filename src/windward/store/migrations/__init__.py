@@ -1,7 +1,7 @@
-"""Brings a database to the current schema, in one transaction.
+"""Upgrade a database to the current schema, in one transaction.
 
-MySQL commits at each change of a table, so there every migration after the first must be safe to run again.
-A migration leaves alone a value that it cannot convert, which is then reported and set aside.
+MySQL commits at each schema change, so every migration after the first must be safe to run again. A migration skips
+any value that it cannot convert, which is then reported and quarantined.
 """
 
 import contextlib
@@ -26,20 +26,19 @@ _OWN_DATABASE = "Give Windward a database of its own."
 
 
 def upgrade(store: "Store") -> None:
+    """Create the tables, or run the migrations that the database has not had yet."""
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    # SQLite does not wait its turn to change the journal mode, so first starts queue here instead.
+    # SQLite does not wait for its lock to change the journal mode, so concurrent first starts queue here instead.
     with (store.home / "windward.upgrade.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with store.read() as tx:
             if sa.inspect(tx).has_table("dag_run"):
                 raise WindwardError(f"{store.backend} holds Airflow's tables. {_OWN_DATABASE}")
-        if isinstance(store.backend, Sqlite):
-            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=LOCK_TIMEOUT)) as connection:
-                connection.execute("PRAGMA journal_mode = WAL")
+        _run_sqlite_pragma(store, "journal_mode = WAL")
         with store.long_write() as tx:
             if (before := schema.revision_of(tx)) is None:
-                _clear_the_way(tx, str(store.backend))
+                _drop_incomplete_schema(tx, str(store.backend))
             config.attributes["connection"] = tx
             try:
                 command.upgrade(config, "head")
@@ -49,17 +48,22 @@ def upgrade(store: "Store") -> None:
                 ) from None
             if before not in (None, schema.REVISION):
                 quarantine.quarantine_values(tx, quarantine.find_unreadable(tx))
-        if isinstance(store.backend, Sqlite) and before is not None:
+        if before is not None:
             # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
-            with contextlib.closing(sqlite3.connect(store.backend.path, timeout=LOCK_TIMEOUT)) as connection:
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            _run_sqlite_pragma(store, "wal_checkpoint(TRUNCATE)")
 
 
-def _clear_the_way(tx: sa.Connection, name: str) -> None:
-    """A first start that was cut short on MySQL has left some tables, with nothing in them and no version."""
-    present = sa.inspect(tx).get_table_names()
-    for table in [each for each in reversed(schema.metadata.sorted_tables) if each.name in present]:
-        if schema.VERSION_TABLE not in present:
+def _run_sqlite_pragma(store: "Store", pragma: str) -> None:
+    if isinstance(store.backend, Sqlite):
+        with contextlib.closing(sqlite3.connect(store.backend.path, timeout=LOCK_TIMEOUT)) as connection:
+            connection.execute(f"PRAGMA {pragma}")
+
+
+def _drop_incomplete_schema(tx: sa.Connection, name: str) -> None:
+    """Drop the empty tables that an interrupted first start has left on MySQL. Raise if they may hold data."""
+    existing = sa.inspect(tx).get_table_names()
+    for table in [table for table in reversed(schema.metadata.sorted_tables) if table.name in existing]:
+        if schema.VERSION_TABLE not in existing:
             raise WindwardError(f"{name} has another program's table {table.name!r}. {_OWN_DATABASE}")
         if table is not schema.owner and tx.scalar(sa.select(sa.literal(1)).select_from(table).limit(1)):
             raise WindwardError(f"{name} has data, but {schema.VERSION_TABLE} is empty. Restore it from a backup.")

@@ -1,6 +1,6 @@
-"""Read and write files outside the database, on a disk or in an object store.
+"""Read and write files outside the database, on a disk or in an object store. Any call here may be slow.
 
-A location is an fsspec URL, an absolute path, or a path below the home, which thus can be moved.
+A location is an fsspec URL, an absolute path, or a path relative to the home, so that the home can be moved.
 """
 
 import concurrent.futures
@@ -17,20 +17,52 @@ from typing import Any, TypeVar
 from windward.model.errors import WindwardError
 from windward.secrets.masking import mask_url_passwords
 
-#: S3 takes none below 5 MiB, and at most 10,000 of them.
+#: The size of a part of an upload. S3 accepts at most 10,000 parts, of at least 5 MiB.
 _PART_BYTES = 8 << 20
+
+T = TypeVar("T")
+
+#: A caller waits for a free thread only if the store has answered another call within this many seconds.
+_RESPONSIVE_SECONDS = 1.0
 
 
 class MissingFileError(WindwardError):
-    pass
+    """A file or an object does not exist."""
+
+
+class BoundedCaller:
+    """Calls object storage with a timeout and a cap on threads, so that a store that hangs ties up only a few."""
+
+    def __init__(self, timeout: float, max_threads: int = 12) -> None:
+        self._timeout, self._slots, self._answered_at = timeout, threading.Semaphore(max_threads), -_RESPONSIVE_SECONDS
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Run `work` in another thread and return its result, or raise if the store does not answer in time."""
+        while not self._slots.acquire(timeout=_RESPONSIVE_SECONDS / 4):
+            if time.monotonic() - self._answered_at > _RESPONSIVE_SECONDS:
+                raise WindwardError("the store has not answered earlier requests yet")
+
+        def run_in_slot() -> T:
+            try:
+                result = work()
+                self._answered_at = time.monotonic()
+                return result
+            finally:
+                self._slots.release()
+
+        try:
+            return run_in_daemon_thread(run_in_slot).result(self._timeout)
+        except TimeoutError:
+            raise WindwardError(f"the store has not answered within {self._timeout:g} s") from None
 
 
 def resolve(home: Path, location: str) -> str:
+    """Return a location as a URL or an absolute path, which is the form that the other functions take."""
     return location if _is_url(location) else str(home / location)
 
 
 def check_url(url: str, what: str) -> None:
-    """Raises unless a package for that kind of store is installed. It does not reach out to the store."""
+    """Raise unless the fsspec package for the URL's scheme is installed. The store itself is not contacted."""
     import fsspec  # type: ignore[import-untyped]
 
     try:
@@ -40,78 +72,145 @@ def check_url(url: str, what: str) -> None:
         raise WindwardError(f"{what} cannot be used: {cause}. It takes an fsspec URL, as in s3://bucket.") from None
 
 
-def write(place: str, content: bytes) -> None:
-    """Once this returns, a power cut cannot take the file."""
-    with _explained("written", place):
-        if _is_url(place):
-            files, path = _ready_for(place)
-            files.pipe_file(path, content)
+def write(location: str, content: bytes) -> None:
+    """Write a new file durably, so that it survives a power cut."""
+    with _translate_errors("written", location):
+        if _is_url(location):
+            filesystem, key = _filesystem_for_writing(location)
+            filesystem.pipe_file(key, content)
             return
-        folder = Path(place).parent
-        made = [each for each in (folder, *folder.parents) if not each.exists()]
-        for each in reversed(made):
-            each.mkdir(mode=0o700, exist_ok=True)
-        with open(os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        folder = Path(location).parent
+        missing = [path for path in (folder, *folder.parents) if not path.exists()]
+        for path in reversed(missing):
+            path.mkdir(mode=0o700, exist_ok=True)
+        with open(os.open(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        for each in (folder, *(new.parent for new in made)):
-            sync_folder(each)
+        for path in (folder, *(new.parent for new in missing)):
+            sync_folder(path)
 
 
 def write_stream(url: str, parts: Iterable[bytes]) -> None:
-    """If this raises, a fragment may be there."""
-    with _explained("written", url):
-        files, path = _ready_for(url)
-        with files.open(path, "wb", block_size=_PART_BYTES) as file:
+    """Upload an object part by part. If this raises, an incomplete object may remain."""
+    with _translate_errors("written", url):
+        filesystem, path = _filesystem_for_writing(url)
+        with filesystem.open(path, "wb", block_size=_PART_BYTES) as file:
             for part in parts:
                 file.write(part)
 
 
 def read_range(url: str, start: int, end: int) -> bytes:
-    with _explained("read", url):
-        files, path = _remote(url)
-        if len(content := bytes(files.cat_file(path, start=start, end=end))) != end - start:
-            raise OSError("it has been cut short")
+    """Return the bytes of an object from `start` up to `end`."""
+    with _translate_errors("read", url):
+        filesystem, path = _filesystem(url)
+        content = bytes(filesystem.cat_file(path, start=start, end=end))
+        if len(content) != end - start:
+            raise OSError("it is truncated")
         return content
 
 
-def read(place: str) -> bytes:
-    with _explained("read", place):
-        if not _is_url(place):
-            return Path(place).read_bytes()
-        files, path = _remote(place)
-        return bytes(files.cat_file(path))
+def read(location: str) -> bytes:
+    """Return the whole content of a file or an object."""
+    with _translate_errors("read", location):
+        if not _is_url(location):
+            return Path(location).read_bytes()
+        filesystem, path = _filesystem(location)
+        return bytes(filesystem.cat_file(path))
 
 
-def read_stream(place: str, size: int) -> Iterator[bytes]:
-    with _explained("read", place), contextlib.ExitStack() as stack:
-        if _is_url(place):
-            files, path = _remote(place)
-            file = stack.enter_context(files.open(path, "rb", block_size=_PART_BYTES))
+def read_stream(location: str, size: int) -> Iterator[bytes]:
+    """Yield the content of a file or an object in parts of `size` bytes."""
+    with _translate_errors("read", location), contextlib.ExitStack() as stack:
+        if _is_url(location):
+            filesystem, path = _filesystem(location)
+            file = stack.enter_context(filesystem.open(path, "rb", block_size=_PART_BYTES))
         else:
-            file = stack.enter_context(open(place, "rb"))
+            file = stack.enter_context(open(location, "rb"))
         while part := file.read(size):
             yield part
 
 
-def exists(place: str) -> bool:
-    with _explained("read", place):
-        if not _is_url(place):
-            return os.path.lexists(place)
-        files, path = _remote(place)
-        return bool(files.exists(path))
+def exists(location: str) -> bool:
+    """Return whether a file, a folder or an object exists."""
+    with _translate_errors("read", location):
+        if not _is_url(location):
+            return os.path.lexists(location)
+        filesystem, path = _filesystem(location)
+        return bool(filesystem.exists(path))
 
 
-def walk(place: str) -> list[tuple[str, int]]:
+def walk(location: str) -> list[tuple[str, int]]:
     """Return the relative path and the mode of each file, folder and link below a folder, which need not exist."""
-    with _explained("read", place):
-        if not _is_url(place):
-            return list(_walk_folder(place, ""))
-        files, root = _remote(place)
+    with _translate_errors("read", location):
+        if not _is_url(location):
+            return list(_walk_folder(location, ""))
+        filesystem, root = _filesystem(location)
         # Some tools mark a folder with an empty object whose name ends in a slash.
-        paths = [path for path in files.find(root) if not path.endswith("/")]
+        paths = [path for path in filesystem.find(root) if not path.endswith("/")]
         return [(path.removeprefix(f"{root}/"), stat.S_IFREG | 0o600) for path in paths]
+
+
+def create(location: str, mode: int, parts: Iterable[bytes]) -> None:
+    """Create a file, folder or link as `walk` lists them, unless it exists. An object store gets only files."""
+    if exists(location):
+        return
+    if _is_url(location):
+        if stat.S_ISREG(mode):
+            write_stream(location, parts)
+        return
+    with _translate_errors("written", location):
+        Path(location).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if stat.S_ISDIR(mode):
+            os.mkdir(location, stat.S_IMODE(mode) | stat.S_IRWXU)
+        elif stat.S_ISLNK(mode):
+            os.symlink(b"".join(parts), location)
+        else:
+            # Write and then rename, so that a crash cannot leave an incomplete file under the final name.
+            draft = Path(location).with_name(".windward-draft")
+            with open(draft, "wb") as file:
+                os.fchmod(file.fileno(), mode & 0o777)
+                file.writelines(parts)
+            draft.replace(location)
+
+
+def remove(location: str) -> None:
+    """Delete a file, or a folder with its content, if it exists."""
+    with _translate_errors("deleted", location), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if _is_url(location):
+            filesystem, path = _filesystem(location)
+            filesystem.invalidate_cache()  # Tasks have written there since this process last listed it.
+            filesystem.rm(path, recursive=True)
+            if filesystem.exists(path):  # A bulk delete can report success and still delete nothing.
+                raise PermissionError("it still exists after the delete request")
+        elif os.path.isdir(location) and not os.path.islink(location):
+            _remove_folder(location)
+        else:
+            os.unlink(location)
+
+
+def sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def run_in_daemon_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Run `work` in a new daemon thread. With a thread pool, a store that hangs would block the process's exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="storage", daemon=True).start()
+    return future
 
 
 def _walk_folder(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
@@ -125,46 +224,8 @@ def _walk_folder(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
                     yield from _walk_folder(f"{folder}/{name}", f"{prefix}{name}/")
 
 
-def create(place: str, mode: int, parts: Iterable[bytes]) -> None:
-    """Make what `walk` has listed, unless the place is taken. An object store takes only files."""
-    if exists(place):
-        return
-    if _is_url(place):
-        if stat.S_ISREG(mode):
-            write_stream(place, parts)
-        return
-    with _explained("written", place):
-        Path(place).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if stat.S_ISDIR(mode):
-            os.mkdir(place, stat.S_IMODE(mode) | stat.S_IRWXU)
-        elif stat.S_ISLNK(mode):
-            os.symlink(b"".join(parts), place)
-        else:
-            # Renamed into place, or a part of a file would pass for the whole after a crash.
-            draft = Path(place).with_name(".windward-draft")
-            with open(draft, "wb") as file:
-                os.fchmod(file.fileno(), mode & 0o777)
-                file.writelines(parts)
-            draft.replace(place)
-
-
-def remove(place: str) -> None:
-    """A file, or a folder with all that is in it. It need not exist."""
-    with _explained("deleted", place), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if _is_url(place):
-            files, path = _remote(place)
-            files.invalidate_cache()  # Tasks have written there since this process last looked.
-            files.rm(path, recursive=True)
-            if files.exists(path):  # A bulk delete can succeed as a whole, and refuse each file.
-                raise PermissionError("the store has kept it")
-        elif os.path.isdir(place) and not os.path.islink(place):
-            _remove_folder(place)
-        else:
-            os.unlink(place)
-
-
 def _remove_folder(folder: str) -> None:
-    # Tools leave read-only folders, out of which nothing can be deleted.
+    # Some tools leave read-only folders, from which nothing can be deleted.
     for parent, names, _ in os.walk(folder):
         for path in (os.path.join(parent, name) for name in names):
             if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
@@ -176,82 +237,27 @@ def _is_url(location: str) -> bool:
     return "://" in location
 
 
-def _remote(url: str) -> tuple[Any, str]:
+def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec  # Slow to import, and most homes never need it.
 
-    files, path = fsspec.url_to_fs(url)
-    return files, path
+    filesystem, path = fsspec.url_to_fs(url)
+    return filesystem, path
 
 
-def _ready_for(url: str) -> tuple[Any, str]:
-    files, path = _remote(url)
-    if _has_folders(files):
-        files.makedirs(path.rpartition("/")[0], exist_ok=True)
-    return files, path
-
-
-def _has_folders(files: Any) -> bool:
-    """The object stores are the asynchronous ones. There, making a folder would make a misspelt bucket."""
-    return not files.async_impl
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _filesystem_for_writing(url: str) -> tuple[Any, str]:
+    filesystem, path = _filesystem(url)
+    # The asynchronous filesystems are the object stores, where creating a folder would create a misspelt bucket.
+    if not filesystem.async_impl:
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    return filesystem, path
 
 
 @contextlib.contextmanager
-def _explained(verb: str, place: str) -> Iterator[None]:
+def _translate_errors(verb: str, location: str) -> Iterator[None]:
+    """Turn any error of a storage library into a `WindwardError` that names the location."""
     try:
         yield
     except Exception as error:  # Each store's library has errors of its own.
         kind = MissingFileError if isinstance(error, FileNotFoundError) else WindwardError
         cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-        raise kind(f"{mask_url_passwords(place)} cannot be {verb}: {cause}") from error
-
-
-T = TypeVar("T")
-
-#: A caller queues for its turn only if the store has answered another this lately.
-_LIVELY_SECONDS = 1.0
-
-
-class BoundedCaller:
-    def __init__(self, seconds: float, at_once: int = 12) -> None:
-        self._seconds, self._turns, self._answered_at = seconds, threading.Semaphore(at_once), -_LIVELY_SECONDS
-
-    def call(self, work: Callable[[], T]) -> T:
-        while not self._turns.acquire(timeout=_LIVELY_SECONDS / 4):
-            if time.monotonic() - self._answered_at > _LIVELY_SECONDS:
-                raise WindwardError("the store has not answered earlier requests yet")
-
-        def take_turn() -> T:
-            try:
-                result = work()
-                self._answered_at = time.monotonic()
-                return result
-            finally:
-                self._turns.release()
-
-        try:
-            return run_in_daemon_thread(take_turn).result(self._seconds)
-        except TimeoutError:
-            raise WindwardError(f"the store has not answered within {self._seconds:g} s") from None
-
-
-def run_in_daemon_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Not in a pool, whose threads are joined at exit: a store that hangs must not keep the server from stopping."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="storage", daemon=True).start()
-    return future
+        raise kind(f"{mask_url_passwords(location)} cannot be {verb}: {cause}") from error
