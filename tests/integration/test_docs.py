@@ -149,7 +149,7 @@ def is_understood(words):
     return all(word.partition("=")[0] in options for word in words if re.match(r"--?[A-Za-z]", word))
 
 
-def test_every_command_that_is_shown_has_its_verb_and_its_options():
+def test_every_command_that_is_shown_has_its_name_and_its_options():
     shown = [(page, words) for page in PAGES for words in commands_in(page)]
 
     assert len(shown) > 100
@@ -157,7 +157,7 @@ def test_every_command_that_is_shown_has_its_verb_and_its_options():
     assert [(page, words) for page, words in shown if not is_understood(words)] == []
 
 
-def test_every_verb_is_in_the_reference():
+def test_every_command_is_in_the_reference():
     cells = re.findall(r"(?m)^\| (`.*?) \|", PAGES["docs/cli.md"])
     for name, command in verbs(cli).items():
         listed = " ".join(cell for cell in cells if re.match(rf"`{name}\b", cell))

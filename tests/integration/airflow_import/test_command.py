@@ -25,7 +25,7 @@ with DAG("watcher", schedule="@once", start_date=datetime(2024, 1, 1), is_paused
 """
 
 
-def test_it_previews_asks_and_shows_no_secret(move):
+def test_the_command_previews_asks_for_confirmation_and_shows_no_secret(move):
     move = move(files=False)
 
     asked = move.windward.run("import-airflow", move.airflow.path, status=1)

@@ -21,7 +21,7 @@ def day(number):
     return datetime(2024, 1, number, tzinfo=UTC)
 
 
-def test_what_both_sides_changed_is_named_and_kept_until_one_is_preferred(move):
+def test_a_conflict_is_reported_and_left_unchanged_until_one_side_is_preferred(move):
     move = move(files=False)
     move.run()
     move.windward.send(SetVariable("closed_from", "mine"))
@@ -100,7 +100,7 @@ def test_a_cleared_run_is_followed_and_a_deleted_one_stays_only_if_it_was_over(m
     assert "Airflow has deleted stay here, and do not run again: 1" in report.notes[-1]
 
 
-def test_the_cut_over_waits_for_airflow_and_leaves_doubtful_work_on_hold(move):
+def test_the_cut_over_waits_for_airflow_and_holds_tasks_whose_outcome_is_unknown(move):
     move = move()
     airflow, windward = move.airflow, move.windward
     with pytest.raises(WindwardError, match=r"scheduler on Linux is still running.*--ignore-heartbeat"):
@@ -140,7 +140,7 @@ def test_cleaned_history_is_not_replayed_and_a_queued_event_outlives_it(move):
     assert [event.uri for event, _ in move.windward.query(assets.pending_events, "both")] == ["s3://shop/orders"]
 
 
-def test_since_keeps_what_scheduling_looks_back_at(move):
+def test_since_keeps_the_older_runs_that_scheduling_needs(move):
     move = move(stage="later")
 
     report = move.run(since=move.airflow.now + timedelta(days=400))
@@ -152,7 +152,7 @@ def test_since_keeps_what_scheduling_looks_back_at(move):
     assert len(move.windward.query(assets.pending_events, "both")) == 1
 
 
-def test_a_file_with_airflow_2_marks_keeps_the_dates_that_airflow_3_gave_it(move):
+def test_a_file_in_airflow_2_style_keeps_the_dates_that_airflow_3_gave_it(move):
     move = move("3.3.2-sqlite")
     source = (move.airflow.path / "dags/pipelines.py").read_text("utf-8")
     move.windward.write("pipelines.py", source.replace("schedule=None", "schedule_interval=None"))

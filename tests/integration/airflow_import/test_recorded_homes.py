@@ -50,7 +50,7 @@ def with_only_select(airflow):
 
 
 @pytest.mark.parametrize("name", HOMES)
-def test_a_home_comes_over_whole_and_goes_on_as_airflow_did(move, name):
+def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(move, name):
     move = move(name)
     airflow, windward = move.airflow, move.windward
     first, files = airflow.runs(), airflow.files()

@@ -41,7 +41,7 @@ def test_what_cannot_be_resolved_says_what_to_give(tmp_path, text, environ, mess
     assert "hush" not in str(refusal.value)
 
 
-def test_settings_are_taken_but_never_the_users_or_airflows_own_places(move, monkeypatch):
+def test_settings_are_imported_except_the_users_own_and_airflows_paths(move, monkeypatch):
     move = move(files=False)
     move.windward.home.mkdir()
     file = move.windward.home / "windward.cfg"

@@ -94,7 +94,7 @@ def test_a_stored_name_calls_no_function():
         values.decode(xcom_conversion.convert_value(typed("os.getcwd", {})).value)
 
 
-def test_a_log_outside_airflows_folder_is_only_pointed_at(tmp_path):
+def test_a_log_outside_airflows_folder_is_referenced_but_not_read(tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "other.log").write_text("private")
 

@@ -31,7 +31,7 @@ def etl(windward):
     return windward
 
 
-def test_a_failed_backfill_is_explained_and_put_right_with_no_server(etl):
+def test_a_failed_backfill_is_explained_and_fixed_with_no_server(etl):
     failed = etl.run("dags", "backfill", "etl", *THREE_DAYS, status=1)
     assert "3 of 3 failed" in failed.stdout
 

@@ -132,7 +132,7 @@ def test_a_narrow_terminal_gets_whole_ids_and_each_reason_below_its_row(windward
     ],
     ids=lambda value: "" if isinstance(value, list) else value,
 )
-def test_a_mistake_gives_one_line(windward, words, says):
+def test_a_user_error_prints_one_line(windward, words, says):
     assert says in windward.refusal(*words)
 
 

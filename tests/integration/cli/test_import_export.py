@@ -84,7 +84,7 @@ def test_an_env_file_has_a_uri_where_that_loses_nothing_and_says_what_a_forced_o
 
 
 @pytest.mark.parametrize("conn_id", ["a=b", "#a", "export a", " a"])
-def test_an_id_that_an_env_file_cannot_hold_is_refused(conn_id):
+def test_an_id_that_an_env_file_cannot_hold_is_rejected(conn_id):
     with pytest.raises(WindwardError, match="cannot hold the id"):
         files.connections_text([ConnectionSpec(conn_id=conn_id)], "env")
 
@@ -143,7 +143,7 @@ def test_a_connection_written_by_hand_is_read_as_it_was_meant(tmp_path, name, te
     assert (found.conn_id, found.conn_type, found.password, found.host or None) == ("db", "x", password, None)
 
 
-def test_a_password_that_yaml_reads_as_false_is_refused(tmp_path):
+def test_a_password_that_yaml_reads_as_false_is_rejected(tmp_path):
     with pytest.raises(WindwardError, match=r"c\.yaml: The password of connection 'db' is not text"):
         files.read_connections(as_windows_saves(tmp_path / "c.yaml", "db: {conn_type: x, password: no}"))
 

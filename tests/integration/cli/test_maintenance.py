@@ -74,7 +74,7 @@ def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward,
         assert "File exists" in windward.refusal("db", "backup", other.home / "windward.db")
 
 
-def test_an_event_from_outside_shows_what_became_of_it(windward):
+def test_an_external_event_shows_its_delivery_status(windward):
     body = """
         orders = Asset(name="orders", uri="s3://shop/orders")
         with DAG("maker"): EmptyOperator(task_id="t", outlets=[orders])

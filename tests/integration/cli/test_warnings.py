@@ -5,7 +5,7 @@ import pytest
 PLUGIN = "from airflow.plugins_manager import AirflowPlugin\nclass Plugin(AirflowPlugin):\n    name = {!r}\n"
 
 
-def test_a_ui_plugin_is_refused_and_spares_the_macros_of_others(windward):
+def test_a_ui_plugin_is_rejected_and_spares_the_macros_of_others(windward):
     windward.write("../plugins/a_page.py", "import flask_admin\n" + PLUGIN.format("page"))
     windward.write("../plugins/mine.py", PLUGIN.format("mine") + "    macros = [str.upper]\n")
     body = 'with DAG("d"): BashOperator(task_id="t", bash_command="test {{ macros.mine.upper(\'a\') }} = A")'
@@ -83,7 +83,7 @@ def test_a_restart_does_not_give_a_poking_sensor_its_timeout_again(windward):
         ("DAG('d').clear()", "windward tasks clear"),
     ],
 )
-def test_what_reaches_into_airflows_database_names_what_to_write_instead(windward, line, instead):
+def test_code_that_uses_airflows_database_is_told_what_to_write_instead(windward, line, instead):
     windward.write_dag("d.py", line)
 
     assert instead in windward.rows("dags", "list-import-errors", status=1)[0]["error"]

@@ -53,7 +53,7 @@ def test_a_file_that_was_just_saved_can_be_triggered(windward):
 
 
 @pytest.mark.parametrize(("module", "place"), [("lib.shared", "lib/shared.py"), ("plugged", "../plugins/plugged.py")])
-def test_a_file_is_loaded_again_when_its_import_arrives_or_changes(windward, module, place):
+def test_a_file_is_parsed_again_when_its_import_arrives_or_changes(windward, module, place):
     name = f"uses_{module.replace('.', '_')}"
     windward.write_dag(f"{name}.py", f"from {module} import WORD\n" + dag(name, "WORD"))
     assert broken(windward, f"{name}.py").kind == "ModuleNotFoundError"
@@ -64,7 +64,7 @@ def test_a_file_is_loaded_again_when_its_import_arrives_or_changes(windward, mod
     loaded(windward, name, "other")
 
 
-def test_a_file_is_loaded_again_when_data_that_it_reads_changes(windward):
+def test_a_file_is_parsed_again_when_data_that_it_reads_changes(windward):
     windward.write("word.txt", "first")
     windward.write_dag("generated.py", dag("generated", "Path(__file__).with_name('word.txt').read_text()"))
     loaded(windward, "generated")
@@ -73,7 +73,7 @@ def test_a_file_is_loaded_again_when_data_that_it_reads_changes(windward):
     loaded(windward, "generated", "second")
 
 
-def test_a_file_is_loaded_again_when_a_variable_changes(windward):
+def test_a_file_is_parsed_again_when_a_variable_changes(windward):
     windward.write_dag("varies.py", dag("varies", "Variable.get('word', default='first')"))
     loaded(windward, "varies")
 
@@ -90,7 +90,7 @@ def test_a_linked_folder_is_followed(windward):
     assert loaded(windward, "linked", "second").path == str(windward.folder / "link/linked.py")
 
 
-def test_an_ignored_file_is_let_go_and_comes_back(windward):
+def test_an_ignored_file_is_removed_and_returns_when_no_longer_ignored(windward):
     windward.write_dag("drafts/draft.py", dag("draft"))
     loaded(windward, "draft")
 
@@ -139,7 +139,7 @@ def test_a_run_waits_out_a_file_that_is_being_written(windward, rest):
     assert windward.wait_for_runs(name)[0].state == "success"
 
 
-def test_a_file_that_hangs_delays_no_other_and_heals_when_saved(windward):
+def test_a_file_that_hangs_delays_no_other_and_recovers_when_saved(windward):
     windward.write_dag("hangs.py", "note('hanging'); pass_gate('never')")
     windward.wait(lambda: windward.notes("hanging"))
 

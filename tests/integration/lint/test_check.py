@@ -355,7 +355,7 @@ def test_only_errors_fail_it_unless_it_is_strict_and_it_needs_no_home(windward):
     assert not (windward.root / "nowhere").exists()
 
 
-def test_one_file_alone_misses_no_producer(windward):
+def test_checking_one_file_reports_no_missing_producer(windward):
     assert windward.rows("check", "dags/datasets.py")[0]["findings"] == []
 
 

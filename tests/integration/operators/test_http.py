@@ -203,7 +203,7 @@ def test_retry_args_repeat_a_request_even_if_it_was_to_be_deferred(site):
 
 
 @pytest.mark.built_in
-def test_an_unknown_option_is_refused_at_once(airflow2):
+def test_an_unknown_option_is_rejected_at_once(airflow2):
     with pytest.raises(TypeError, match="Did you mean 'timeout'"):
         HttpOperator(task_id="a", extra_options={"timout": 1})
 
@@ -238,7 +238,7 @@ def test_the_async_hook_retries_only_the_servers_own_errors(site):
     assert (len(site.seen), raised.value.__cause__.status) == (4, 400)
 
 
-def test_the_async_hook_refuses_an_unknown_method(site):
+def test_the_async_hook_rejects_an_unknown_method(site):
     async def fetch():
         async with aiohttp.ClientSession() as session:
             await HttpAsyncHook("FETCH").run(session=session)

@@ -321,7 +321,7 @@ def test_the_mysql_server_writes_a_dump_itself(db):
 
 @pytest.mark.parametrize("db", ["pymysql"], indirect=True)
 @pytest.mark.built_in
-def test_mysql_refuses_a_server_that_it_was_told_to_verify_and_cannot(db):
+def test_mysql_rejects_a_server_that_it_was_told_to_verify_and_cannot(db):
     works, message = with_extra(db, ssl_mode="VERIFY_IDENTITY").test_connection()
 
     assert (works, "SSL" in message) == (False, True)
@@ -384,6 +384,6 @@ def test_a_missing_driver_names_the_extra(monkeypatch, kind, drivers, extra):
 
 
 @pytest.mark.built_in
-def test_a_slip_in_a_hooks_arguments_is_refused():
+def test_a_wrong_hook_argument_is_rejected():
     with pytest.raises(TypeError, match="Did you mean 'sqlite_conn_id'"):
         SqliteHook(conn_id="db")

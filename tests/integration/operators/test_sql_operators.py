@@ -168,7 +168,7 @@ def test_a_column_check_heeds_tolerances_and_partitions(check, options, holds):
     ],
 )
 @pytest.mark.built_in
-def test_a_column_check_that_makes_no_sense_is_refused_at_once(measures, advice):
+def test_a_column_check_that_makes_no_sense_is_rejected_at_once(measures, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         SQLColumnCheckOperator(task_id="a", table="t", column_mapping={"n": measures})
 

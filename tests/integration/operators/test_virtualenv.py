@@ -276,7 +276,7 @@ def test_dropping_a_wrapping_decorator_is_reported(airflow3, bare, capsys):
     ("argument", "message"),
     [(threading.Lock(), "Argument 'it' of use() is a lock"), (Point(1), "cannot rebuild the arguments of use()")],
 )
-def test_an_argument_that_cannot_travel_is_named(airflow3, bare, capsys, argument, message):
+def test_an_argument_that_cannot_be_serialized_is_named(airflow3, bare, capsys, argument, message):
     def use(it):
         pass
 
@@ -284,7 +284,7 @@ def test_an_argument_that_cannot_travel_is_named(airflow3, bare, capsys, argumen
     assert message in capsys.readouterr().out
 
 
-def test_a_result_that_cannot_travel_says_so(airflow3, tiny, capsys):
+def test_a_result_that_cannot_be_serialized_is_reported(airflow3, tiny, capsys):
     def unpicklable():
         return lambda: 1
 
@@ -333,7 +333,7 @@ def test_use_dill_belongs_to_airflow_2(airflow2):
         ({"requirments": []}, "Did you mean 'requirements'"),
     ],
 )
-def test_a_bad_argument_is_refused_when_the_file_loads(airflow2, options, message):
+def test_a_bad_argument_is_rejected_when_the_file_is_parsed(airflow2, options, message):
     with pytest.raises(InvalidArgumentError, match=message):
         PythonVirtualenvOperator(task_id="a", **{"python_callable": answer, **options})
 

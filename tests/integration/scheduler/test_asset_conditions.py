@@ -81,7 +81,7 @@ def problems(caller, uri):
     return [text for each in caller.get("assets", uri_pattern=uri)["assets"] for text in each["problems"]]
 
 
-def test_a_consumer_fires_once_for_each_sound_change_and_says_why_not(windward):
+def test_a_consumer_runs_once_for_each_valid_change_and_explains_skipped_events(windward):
     admin = WebClient(windward, windward.token)
     for count, text in enumerate(["1", "1", "", "2"], 1):
         admin.post("dags/producer/dagRuns", {"conf": {"text": text}})
@@ -144,7 +144,7 @@ def test_a_folder_is_watched_even_while_the_server_is_down(windward):
     assert [fate for fate, _ in fates(windward, "inbox", 3)] == ["triggered", "unchanged", "triggered"]
 
 
-def test_a_peers_events_arrive_once_across_outages_of_either_side(tmp_path):
+def test_a_remote_instances_events_arrive_once_across_outages_of_either_side(tmp_path):
     port = str(servers.free_port())
     login = {"conn_type": "http", "host": f"http://127.0.0.1:{port}", "login": "reader", "password": PASSWORD}
     with (

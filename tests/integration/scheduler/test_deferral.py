@@ -83,7 +83,7 @@ def test_a_trigger_that_blocks_or_crashes_harms_no_other(windward):
     assert "its process keeps dying" in windward.log("b", "crashes")
 
 
-def test_a_person_answers_from_the_command_line(windward):
+def test_an_approval_is_answered_from_the_command_line(windward):
     body = "from airflow.providers.standard.operators.hitl import HITLOperator\n"
     body += f"with DAG('d', {ONCE}):\n    task(lambda a: print(a['chosen_options']), task_id='next')"
     body += "(HITLOperator(task_id='ask', subject='Which?', options=['Tea', 'Coffee']).output)"

@@ -95,24 +95,24 @@ def failed(windward):
     return {row["task_id"]: row for row in windward.rows("tasks", "states-for-dag-run", "failing")}
 
 
-def test_it_introduces_itself(windward):
+def test_the_server_prints_its_startup_summary(windward):
     windward.wait_for_output("Ignored +AIRFLOW__CORE__EXECUTOR\n")
     assert f"Folder  {windward.folder} (" in windward.output
     assert f"Home    {windward.home}\n" in windward.output
 
 
-def test_its_port_answers_health_checks(windward):
+def test_the_server_answers_health_checks(windward):
     connection = http.client.HTTPConnection("127.0.0.1", windward.port, timeout=120)
     connection.request("GET", "/health")
     assert json.load(connection.getresponse())["scheduler"]["status"] == "healthy"
     connection.close()
 
 
-def test_a_second_server_for_the_same_home_is_refused(windward):
+def test_a_second_server_for_the_same_home_is_rejected(windward):
     assert f"process {windward.server.pid}" in windward.refusal("standalone", "dags", "--port", 0)
 
 
-def test_a_failure_is_told_with_the_users_line_and_a_command_that_shows_the_log(windward, failed):
+def test_a_failure_is_printed_with_the_users_line_and_a_command_that_shows_the_log(windward, failed):
     told = re.search(r"failed +failing\.raises .*\n((?: {10}.*\n)+)", windward.output)[1].splitlines()
     assert "JSONDecodeError" in told[0]
     assert 'failing.py, line 5: json.loads("[")' in told[1]
@@ -166,7 +166,7 @@ def test_secrets_reach_tasks_but_no_log_and_no_console(windward):
     assert not re.search("open-sesame|token-of-gold", "".join(shown))
 
 
-def test_each_task_runs_its_file_afresh_though_its_libraries_stay_warm(windward):
+def test_each_task_runs_its_file_again_though_its_libraries_stay_preloaded(windward):
     windward.write_dag(
         "fresh.py",
         f"""
@@ -186,7 +186,7 @@ def test_korean_ids_work_in_the_c_locale(windward):
     assert "안녕" in windward.run("tasks", "logs", "일별_매출", "집계").stdout
 
 
-def test_a_new_user_is_told_how_to_start_a_paused_dag_and_ctrl_c_is_calm(tmp_path):
+def test_a_new_user_is_told_how_to_start_a_paused_dag_and_ctrl_c_exits_cleanly(tmp_path):
     with WindwardInstance(
         tmp_path, folder=tmp_path / "flows", WINDWARD__CORE__DAGS_ARE_PAUSED_AT_CREATION=""
     ) as windward:

@@ -200,7 +200,7 @@ def test_a_damaged_database_is_moved_aside_for_a_restore(home, file, start):
     assert [path.read_bytes() for path in own.path.glob("damaged-*.db")] == [damaged]
 
 
-def test_a_restore_is_refused_while_the_database_is_in_use(home, file):
+def test_a_restore_is_rejected_while_the_database_is_in_use(home, file):
     own = home("own").fill()
     own.run("db", "backup", file)
 

@@ -26,7 +26,7 @@ on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 @on_sqlite
-def test_a_file_is_safe_while_it_is_written_and_swept_if_its_writer_died(store, empty_home):
+def test_a_file_is_kept_while_it_is_written_and_collected_if_its_writer_died(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value")
     assert delete_orphans(store) is None
     assert (empty_home / "xcoms/a").exists()
@@ -67,7 +67,7 @@ def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(stor
     assert not (empty_home / "xcoms/b").exists()
 
 
-def test_a_write_that_outlasts_the_timeout_is_refused_and_swept_once_it_ends(store, empty_home, monkeypatch):
+def test_a_write_that_outlasts_the_timeout_fails_and_is_collected_once_it_ends(store, empty_home, monkeypatch):
     may_write, given_up = threading.Event(), threading.Event()
     write, give_up = object_storage.write, blobs.abandon
     monkeypatch.setattr(object_storage, "write", lambda *given: may_write.wait() and write(*given))
@@ -101,7 +101,7 @@ def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, empty_h
     assert not list(empty_home.rglob("a"))
 
 
-def test_among_several_servers_a_file_is_given_up_only_by_its_age(store, empty_home):
+def test_with_several_servers_a_file_becomes_an_orphan_only_by_its_age(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value")
 
     blobs.abandon_older_than(store, timedelta(hours=1))

@@ -83,7 +83,7 @@ def test_a_backup_of_any_database_is_a_sqlite_file(full, store, tmp_path):
         assert contents(backup) == contents(full)
 
 
-def test_a_target_with_data_is_refused(full, store):
+def test_a_target_with_data_is_rejected(full, store):
     with store.write() as tx:
         add(tx, schema.variable, key="theirs")
     before = contents(store)
@@ -108,7 +108,7 @@ def test_a_value_that_changes_on_the_way_undoes_the_copy(full, store, monkeypatc
 
 
 @on_servers
-def test_a_row_that_the_target_cannot_hold_is_told_of(full, store):
+def test_a_row_that_the_target_cannot_hold_is_reported(full, store):
     with full.write() as tx:
         add(tx, schema.rendering, map_index=2**40)
 

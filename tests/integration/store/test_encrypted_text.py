@@ -27,7 +27,7 @@ def sealed():
     return text
 
 
-def test_it_is_encrypted_and_reads_back_whole_after_the_key_is_rotated(store):
+def test_text_with_a_secret_is_encrypted_and_survives_a_key_rotation(store):
     assert "hunter2" not in store_description(store, sealed())
 
     store.cipher.add_key()

@@ -82,7 +82,7 @@ def test_writers_of_one_log_lose_nothing_and_repeat_nothing(store):
     assert sorted(lines, key=lambda line: line[0]) == [f"{who} says {n}" for who in range(3) for n in range(15)]
 
 
-def test_every_range_reads_the_same_across_an_object_and_pieces(store, root):
+def test_every_range_reads_the_same_across_an_object_and_chunks(store, root):
     write(store, "one", "둘")
     archive(store, root)
     write(store, "three", "four")
@@ -94,7 +94,7 @@ def test_every_range_reads_the_same_across_an_object_and_pieces(store, root):
             assert log.read(start, length) == whole[start : start + length]
 
 
-def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_goes_on(store, root):
+def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_continues(store, root):
     write(store, "task")
     archive(store, root)
     reader = LogReader(store, load_settings(), NAME)
@@ -152,7 +152,7 @@ def test_a_log_that_is_deleted_during_its_move_leaves_no_object(store, root, mon
     assert (objects(root), with_pieces(store), text(store)) == ([], [], "")
 
 
-def test_cleaning_takes_the_old_logs_of_no_task_and_tries_their_objects_again(store, root, monkeypatch):
+def test_cleaning_deletes_old_logs_that_belong_to_no_task_and_retries_their_objects(store, root, monkeypatch):
     def refuse(place):
         raise WindwardError("it is away")
 
@@ -175,7 +175,7 @@ def test_cleaning_takes_the_old_logs_of_no_task_and_tries_their_objects_again(st
 
 
 @on_sqlite
-def test_an_object_that_is_gone_or_cut_short_is_told_of(store, root):
+def test_a_missing_or_truncated_object_is_reported(store, root):
     write(store, "line")
     archive(store, root)
     files = fsspec.filesystem("memory")
@@ -249,7 +249,7 @@ def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatc
     ],
 )
 @on_sqlite
-def test_a_place_that_cannot_take_logs_is_refused_at_the_start(store, given, said):
+def test_an_unusable_log_location_is_rejected_at_startup(store, given, said):
     with pytest.raises(WindwardError, match=said):
         LogWriter(store, with_logs(**given), Masker())
 

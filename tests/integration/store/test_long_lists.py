@@ -81,7 +81,7 @@ def test_tasks_come_with_their_runs_in_two_statements(tx):
 
 
 @pytest.mark.parametrize("how", [Op.LIKE, Op.PREFIXED])
-def test_a_pattern_with_too_many_parts_is_refused(tx, how):
+def test_a_pattern_with_too_many_parts_is_rejected(tx, how):
     assert listings.runs(tx, Search().where("run_id", how, "x|" * 899 + "적")).total == 1
     with pytest.raises(WindwardError, match="1,000 parts"):
         listings.runs(tx, Search().where("run_id", how, "x|" * 1000))

@@ -99,7 +99,7 @@ def test_tables_with_data_and_no_version_are_left_alone(url):
         ("CREATE TABLE windward_version (version_num TEXT); INSERT INTO windward_version VALUES ('9')", "a newer"),
     ],
 )
-def test_a_database_that_is_not_ours_to_change_is_refused(url, script, message):
+def test_a_foreign_or_newer_database_is_rejected(url, script, message):
     as_another_program(*script.split(";"))
 
     assert message in refusal()
@@ -124,7 +124,7 @@ def test_a_database_that_is_not_ours_to_change_is_refused(url, script, message):
         ("sqlite:////no/such/folder/a.db", "cannot be created"),
     ],
 )
-def test_a_wrong_url_is_refused_in_a_line_without_its_password(empty_home, given, message):
+def test_a_wrong_url_is_rejected_in_a_line_without_its_password(empty_home, given, message):
     assert message in refusal(given.format(port=servers.free_port()))
 
 

@@ -213,7 +213,7 @@ def test_an_audit_entry_takes_names_of_any_length(tx):
     ],
     ids=lambda given: next(iter(given)),
 )
-def test_the_schema_keeps_its_promises_and_a_breach_is_no_outage(store, second):
+def test_constraints_hold_and_a_violation_is_not_reported_as_an_outage(store, second):
     with store.write() as tx:
         add(tx, schema.dag, dag_id="d")
         add_run(tx, 1, logical_date=FAR_FUTURE)
@@ -222,7 +222,7 @@ def test_the_schema_keeps_its_promises_and_a_breach_is_no_outage(store, second):
         add_run(tx, 2, **second)
 
 
-def test_deleting_a_dag_takes_all_that_is_its_own_and_disowns_its_files(store):
+def test_deleting_a_dag_deletes_its_rows_and_orphans_its_files(store):
     links = {"run": 1, "task_id": UNUSUAL_TEXT, "map_index": 1, "key": UNUSUAL_TEXT, "dag_id": UNUSUAL_TEXT}
     with store.write() as tx:
         for table in schema.metadata.sorted_tables:

@@ -56,7 +56,7 @@ def socket_of(tx):
     return socket.socket(fileno=socket.dup((getattr(connection, "_sock", None) or connection).fileno()))
 
 
-def test_writers_take_turns(store):
+def test_writers_are_serialized(store):
     def count(_):
         with store.write() as tx:
             tx.execute(schema.owner.update().values(secrets=cluster.secrets_version(tx) + 1))
@@ -77,7 +77,7 @@ def test_a_reader_waits_for_no_writer_and_keeps_its_view(store, other):
     assert roles(store) == ["new"]
 
 
-def test_a_writer_gives_up_when_its_patience_ends(store, other):
+def test_a_writer_gives_up_at_its_timeout(store, other):
     with other.write(), pytest.raises(StoreUnavailableError, match=r"another writer holds it|locked"):
         write_role(store, "late", timeout=0)
 
@@ -97,12 +97,12 @@ def test_a_write_that_raises_is_undone_and_lets_the_next_one_in(store, other, er
 
 
 @pytest.mark.parametrize("statement", ["SELECT no_such_function(1)", "SELECT name FROM role, pool", "SELEKT"])
-def test_a_statement_that_can_never_work_is_no_outage(store, statement):
+def test_a_statement_that_can_never_work_is_not_an_outage(store, statement):
     with pytest.raises(sa.exc.DBAPIError), store.write() as tx:
         tx.exec_driver_sql(statement)
 
 
-def test_too_many_parameters_are_no_outage(store, kind):
+def test_too_many_parameters_are_not_an_outage(store, kind):
     query = sa.select(schema.run.c.id).where(schema.run.c.id.in_(range(70_000)))
     try:
         with store.read() as tx:
@@ -112,7 +112,7 @@ def test_too_many_parameters_are_no_outage(store, kind):
 
 
 @pytest.mark.parametrize("kind", [MYSQL])
-def test_a_value_over_max_allowed_packet_is_refused_and_is_no_outage(store):
+def test_a_value_over_max_allowed_packet_is_rejected_and_is_not_an_outage(store):
     with pytest.raises(WindwardError, match="max_allowed_packet is 16,777,216") as caught, store.write() as tx:
         variables_and_connections.set_variable(tx, store.cipher, "large", "x" * 2**24, None)
 
@@ -126,7 +126,7 @@ def test_text_is_never_cut_short_in_silence(store):
 
 
 @on_servers
-def test_a_jot_waits_for_no_writer(store, other):
+def test_an_unlocked_write_waits_for_no_writer(store, other):
     with other.write():
         with store.write_unlocked() as tx:
             add(tx, schema.role, name="jotted")
@@ -134,7 +134,7 @@ def test_a_jot_waits_for_no_writer(store, other):
 
 
 @on_servers
-def test_a_dropped_link_is_an_outage_in_a_write_and_goes_unnoticed_in_the_pool(store):
+def test_a_dropped_connection_is_an_outage_in_a_write_and_is_replaced_in_the_pool(store):
     def drop(tx):
         with socket_of(tx) as link:
             link.shutdown(socket.SHUT_RDWR)
@@ -152,7 +152,7 @@ def test_a_dropped_link_is_an_outage_in_a_write_and_goes_unnoticed_in_the_pool(s
 
 @on_servers
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a socket filter")
-def test_a_link_that_swallows_packets_is_given_up(store, monkeypatch):
+def test_a_connection_that_drops_packets_times_out(store, monkeypatch):
     attach_filter, drop_all = 26, ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 
     def go_deaf(tx):
@@ -166,7 +166,7 @@ def test_a_link_that_swallows_packets_is_given_up(store, monkeypatch):
 
 
 @on_servers
-def test_a_server_that_accepts_and_never_greets_is_given_up(kind, empty_home, monkeypatch):
+def test_a_server_that_accepts_and_never_responds_times_out(kind, empty_home, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"{kind}://user@127.0.0.1:{mute.getsockname()[1]}/windward?connect_timeout=1"
         monkeypatch.setenv(databases.URL_VARIABLE, address)
@@ -176,7 +176,7 @@ def test_a_server_that_accepts_and_never_greets_is_given_up(kind, empty_home, mo
 
 
 @on_servers
-def test_a_frozen_writer_is_cut_off_and_can_commit_nothing(store, hasty):
+def test_a_frozen_writer_is_disconnected_and_can_commit_nothing(store, hasty):
     with pytest.raises(StoreUnavailableError):
         write_role(hasty, "frozen", then=lambda _: write_role(store, "next"))
 
@@ -184,7 +184,7 @@ def test_a_frozen_writer_is_cut_off_and_can_commit_nothing(store, hasty):
 
 
 @pytest.mark.parametrize("kind", [POSTGRES])
-def test_a_writer_that_froze_in_the_middle_of_a_batch_is_cut_off(store, hasty):
+def test_a_writer_that_froze_in_the_middle_of_a_batch_is_disconnected(store, hasty):
     def freeze(tx):
         link = tx.connection.driver_connection.pgconn
         link.enter_pipeline_mode()
@@ -202,7 +202,7 @@ def test_a_writer_that_froze_in_the_middle_of_a_batch_is_cut_off(store, hasty):
 
 
 @on_servers
-def test_a_writer_that_was_cut_off_while_it_worked_gets_longer(store, hasty, monkeypatch):
+def test_a_writer_that_was_disconnected_while_working_gets_a_longer_timeout(store, hasty, monkeypatch):
     monkeypatch.setattr(time, "process_time", time.monotonic)  # As if it had a core to itself, and used it.
 
     def work(_):

@@ -131,7 +131,7 @@ def test_an_event_without_a_run_is_hidden_by_its_task_or_its_asset(filled):
         assert sorted(tx.scalars(sa.select(schema.asset_event.c.id))) == [1, 5]
 
 
-def test_a_damaged_spec_does_not_open_its_dag(filled):
+def test_a_damaged_spec_does_not_make_its_dag_visible(filled):
     with filled.write() as tx:
         tx.execute(sa.text("""UPDATE dag SET spec = '{"grants":{"fin' WHERE dag_id = 'payroll'"""))
 

@@ -324,7 +324,7 @@ def test_a_mistake_in_the_test_names_its_fix(dag_kit, write, mistake, message):
         mistake(dag_kit, write(MAPPED))
 
 
-def test_a_file_that_does_not_load_names_its_line(dag_kit, write):
+def test_a_file_that_does_not_parse_names_its_line(dag_kit, write):
     with pytest.raises(WindwardError, match=r"dag.py, line 2: .*Variable absent does not exist"):
         dag_kit.load(write("Variable.get('absent')"))
 

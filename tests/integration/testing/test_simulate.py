@@ -136,7 +136,7 @@ def test_named_dags_come_with_what_they_start(shop):
     assert [row["dag_id"] for row in rows] == ["daily", "child", "either", "both"]
 
 
-def test_it_says_what_it_cannot_know_and_stops_cycles(windward):
+def test_the_simulation_reports_what_it_cannot_know_and_stops_cycles(windward):
     windward.write_dag("odd.py", ODD)
     windward.write_dag("bad.py", "1 / 0")
 
@@ -219,14 +219,14 @@ def test_the_examples_are_shown_as_a_table(windward):
         (("bussy", *DAY), "Did you mean 'busy'?"),
     ],
 )
-def test_it_refuses_with_the_fix(windward, words, message):
+def test_a_bad_simulation_is_rejected_with_the_fix(windward, words, message):
     path = windward.write_dag("busy.py", "dag = DAG('busy', schedule='* * * * *')")
     assert message in windward.refusal("dags", "simulate", "-S", path, *words)
 
 
 @pytest.mark.parametrize("catchup", [True, False])
 @pytest.mark.parametrize("schedule", ["30 2 * * *", "0 */9 * * *", timedelta(hours=7), "@once"])
-def test_its_scheduled_runs_are_those_that_the_scheduler_makes(both_dialects, tmp_path, schedule, catchup):
+def test_the_simulated_runs_are_those_that_the_scheduler_creates(both_dialects, tmp_path, schedule, catchup):
     """Across a change of the clocks."""
     dag = DAG("d", schedule=schedule, catchup=catchup, start_date=pendulum.datetime(2024, 3, 20, tz="Europe/Berlin"))
     start, end, notes = datetime(2024, 3, 29, 5, tzinfo=UTC), datetime(2024, 4, 2, tzinfo=UTC), Notes()

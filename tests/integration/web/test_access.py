@@ -85,7 +85,7 @@ def test_every_route_answers_for_a_hidden_dag_as_for_an_unknown_one(callers, rol
         assert (status, text) == answer(method, path, "unheard_of"), (method, path)
 
 
-def test_no_list_tells_of_a_closed_dag(callers):
+def test_no_list_reveals_a_hidden_dag(callers):
     def telling(role):
         paths = [filled(path.replace("{dag_run_id}", "~").replace("{task_id}", "~"), "~") for _, path in ROUTES]
         paths += ["/search?q=a", "/runs?state=success", "/?show=paused", "/rerun?matching=all&everything"]
@@ -97,7 +97,7 @@ def test_no_list_tells_of_a_closed_dag(callers):
     assert telling("Op") == []
 
 
-def test_a_closed_dag_cannot_be_reached_through_a_body(callers, admin):
+def test_a_hidden_dag_cannot_be_reached_through_a_body(callers, admin):
     [asset] = admin.get("assets", uri_pattern="hush")["assets"]
     op, run = callers["Op"], {"dag_id": "payroll", "dag_run_id": "paid"}
 
@@ -116,7 +116,7 @@ def test_a_closed_dag_cannot_be_reached_through_a_body(callers, admin):
     assert ([each["status_code"] for each in deleted["errors"]], paused["total_entries"]) == ([404], 0)
 
 
-def test_a_role_of_ones_own_has_only_what_dags_grant_it(callers):
+def test_a_custom_role_has_only_what_dags_grant_it(callers):
     finance, auditor = callers["finance"], callers["auditor"]
 
     assert [dag["dag_id"] for dag in auditor.get("dags")["dags"]] == ["payroll"]

@@ -53,7 +53,7 @@ def test_a_dialog_that_was_left_open_does_not_answer_the_next_question(admin, re
     assert release.asks("production")["question_id"] == second["question_id"]
 
 
-def test_the_api_refuses_the_id_of_a_question_from_before_a_clear_and_takes_airflows_body(windward, admin, release):
+def test_the_api_rejects_the_id_of_a_question_from_before_a_clear_and_takes_airflows_body(windward, admin, release):
     stale = release.asks("staging")["question_id"]
     admin.post(f"{release.run}/clear", {"dry_run": False})
     current = release.asks("staging")["question_id"]
@@ -67,7 +67,7 @@ def test_the_api_refuses_the_id_of_a_question_from_before_a_clear_and_takes_airf
     assert "['No']" in windward.log("release", "deploy", release.run_id)
 
 
-def test_the_command_line_refuses_an_answer_to_an_earlier_question(windward, release):
+def test_the_command_line_rejects_an_answer_to_an_earlier_question(windward, release):
     release.asks("staging")
     [listed] = [row for row in windward.rows("tasks", "questions") if row["run_id"] == release.run_id]
     answer = ("tasks", "respond", "release", "deploy", release.run_id, "Yes", "--question", listed["question_id"])

@@ -103,7 +103,7 @@ def test_an_airflow_3_run_waits_for_the_day_before_it_and_fails_for_one_that_nev
     assert "no run for 2024-01-02T00:00:00+00:00: that is after the end of its schedule" in failure.message
 
 
-def test_a_sensor_that_cannot_line_up_is_blocked_and_told_the_delta(windward, admin):
+def test_a_sensor_whose_dates_never_match_is_blocked_and_told_the_delta(windward, admin):
     windward.wait(lambda: [task.state for task in windward.tasks("askew").values()] == ["deferred"])
     advice = "execution_delta=timedelta(minutes=30) would fit"
 
@@ -112,7 +112,7 @@ def test_a_sensor_that_cannot_line_up_is_blocked_and_told_the_delta(windward, ad
     assert advice in text_of(admin, "/dags/askew/grid?task=sensor")
 
 
-def test_ties_show_from_both_ends_and_with_no_dataset(admin):
+def test_dependencies_show_at_both_ends_even_without_an_asset(admin):
     assert boxes(admin, "/dags/hourly/graph") == {"after:daily", "after:askew", "after:modern", "after:payroll"}
     assert boxes(admin, "/dags/daily/graph") == {"before:hourly", "before:slow", "after:mail"}
     assert boxes(admin, "/dags/mail/graph") == {"before:daily", "before:payroll"}

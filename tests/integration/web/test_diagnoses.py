@@ -61,7 +61,7 @@ def shows(windward, admin):
 
 
 @pytest.mark.parametrize("path", ["/", "/runs?state=running"])
-def test_a_run_under_way_tells_of_its_failures_and_of_what_blocks_it(shows, path):
+def test_an_active_run_shows_its_failures_and_what_blocks_it(shows, path):
     assert re.search(r"so far. no_\w+: \w+", shows(path, "2 tasks failed so far"))
     assert shows(path, "bad failed; query: pool nowhere does not exist")
     assert shows(path, "loaded: resting is paused")
@@ -105,7 +105,7 @@ def test_a_failure_that_comes_and_goes_is_dated_from_its_first_run(windward, adm
     assert re.findall(r'retried" href="[^"]*run=(\w+)', page) == ["one"]  # `two` ran again, but never failed.
 
 
-def test_a_try_that_was_cleared_is_not_told_as_a_failure(windward, admin, shows):
+def test_a_try_that_was_cleared_is_not_shown_as_a_failure(windward, admin, shows):
     admin.post("dags/slow/dagRuns", {"dag_run_id": "one"})
     windward.wait(lambda: windward.tasks("slow")["hold"].state == "running")
     admin.post("dags/slow/clearTaskInstances", {"dag_run_id": "one", "only_failed": False, "dry_run": False})

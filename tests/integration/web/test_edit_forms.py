@@ -255,7 +255,7 @@ def test_updates_of_different_fields_through_the_api_are_all_kept(admin):
         ("users", "admin", {"password": "another"}),
     ],
 )
-def test_a_new_form_refuses_a_name_that_is_taken(windward, admin, monkeypatch, section, name, more):
+def test_a_new_form_rejects_a_name_that_is_taken(windward, admin, monkeypatch, section, name, more):
     windward.send(SetVariable("taken", "kept"))
     windward.send(SetConnection("taken", ConnectionSpec(conn_id="taken", conn_type="fs")))
     form = admin.send("GET", f"/admin/{section}/edit")

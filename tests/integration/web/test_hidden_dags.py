@@ -106,7 +106,7 @@ def op(windward, admin, finish):
     return WebClient(windward, create_user(windward, "op", "Op"))
 
 
-def test_no_page_or_route_has_the_name_of_a_closed_dag(windward, admin, op):
+def test_no_page_or_route_has_the_name_of_a_hidden_dag(windward, admin, op):
     places = [(dag_id, "one", "work") for dag_id in ("started", "crowded", "waiting", "misspelt", "half_fed")]
     places += [("consumer", windward.runs("consumer")[0].run_id, "work")]
     places += [(f"{name}_open", "none", "none") for name in ("moved", "removed", "deleted")]
@@ -129,7 +129,7 @@ def test_no_page_or_route_has_the_name_of_a_closed_dag(windward, admin, op):
     assert not leaks, "\n".join(f"{address}: {text}" for address, text in leaks.items())
 
 
-def test_a_closed_dag_is_in_no_count(admin, op):
+def test_a_hidden_dag_is_in_no_count(admin, op):
     def told(caller):
         pool, metrics = caller.get("pools/narrow"), caller.send("GET", "/metrics").text
         return {
@@ -147,7 +147,7 @@ def test_a_closed_dag_is_in_no_count(admin, op):
     assert [name for name, value in told(op).items() if value] == []
 
 
-def test_old_code_is_refused_only_if_it_had_a_closed_dag(admin, op):
+def test_old_code_is_rejected_only_if_it_had_a_hidden_dag(admin, op):
     for name in ("moved", "removed", "deleted"):
         op.get(f"dagSources/{name}_open", version_number=1, status=403)
         assert f"{name}_open" in op.get(f"dagSources/{name}_open")["content"]

@@ -68,7 +68,7 @@ def test_no_password_or_token_is_stored(windward):
     assert [each for each in (PASSWORD, token, "typed-my-password-here") if each.encode() in stored] == []
 
 
-def test_guessing_is_cut_off_even_for_the_right_password(windward):
+def test_repeated_guessing_blocks_even_the_right_password(windward):
     create_user(windward, "cy", "Viewer")
 
     assert {log_in(windward, name, "guess", 401) for name in ["cy"] * 5 + ["nobody"]} == {
@@ -94,7 +94,7 @@ def test_clients_behind_trusted_proxies_do_not_lock_each_other_out(windward):
 
 
 @pytest.mark.parametrize("given", ["ingress.local", "*", "10.0.0.1/8", "10.0.0.1 10.0.0.2"])
-def test_a_trusted_proxy_that_is_no_address_is_refused(empty_home, given):
+def test_a_trusted_proxy_that_is_no_address_is_rejected(empty_home, given):
     with pytest.raises(WindwardError, match=r"\[api\] trusted_proxies: .* Give addresses or networks"):
         load_settings(environ={"WINDWARD_HOME": str(empty_home), "WINDWARD__API__TRUSTED_PROXIES": given})
 

@@ -62,7 +62,7 @@ def test_each_secret_follows_its_entry(stored, edited, expected):
         (A, server("a", "***!")),
     ],
 )
-def test_a_mask_that_could_stand_for_another_secret_is_refused(stored, edited):
+def test_a_mask_that_could_stand_for_another_secret_is_rejected(stored, edited):
     with pytest.raises(WindwardError, match="in full"):
         edit(stored, edited)
 

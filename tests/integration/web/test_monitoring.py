@@ -33,7 +33,7 @@ def test_health_fails_when_scheduling_stalls(tmp_path, silence, trouble, status)
 
 
 @sqlite_only
-def test_health_follows_a_database_that_refuses_commits_and_recovers(windward, admin):
+def test_health_follows_a_database_that_rejects_commits_and_recovers(windward, admin):
     database = sqlite3.connect(windward.home / "windward.db", timeout=60, isolation_level=None)
     database.execute("CREATE TRIGGER full BEFORE UPDATE ON owner BEGIN SELECT RAISE(ABORT, 'no room'); END")
     windward.write_dag("new.py", "dag = DAG('new')")

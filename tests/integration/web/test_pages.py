@@ -92,7 +92,7 @@ def test_no_redirect_leaves_the_server(windward, admin, elsewhere):
 @pytest.mark.parametrize(
     "headers", [{"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}, {"Sec-Fetch-Site": "same-site"}]
 )
-def test_a_write_from_another_page_is_refused(windward, admin, headers):
+def test_a_write_from_another_page_is_rejected(windward, admin, headers):
     browser = WebClient(windward)
     browser.send("POST", "/login", data={"username": "root", "password": PASSWORD})
 
@@ -125,7 +125,7 @@ def test_markup_stays_text_on_every_page_that_links_lead_to(windward, admin):
     assert showing > 40
 
 
-def test_a_plan_that_has_changed_is_asked_about_again(windward, admin, finish):
+def test_a_changed_plan_needs_confirmation_again(windward, admin, finish):
     finish("etl", "first", fail=True)
     preview = admin.send("GET", "/rerun?dag=etl")
     assert "Re-run 3 tasks in 1 run" in page_text(preview)

@@ -33,7 +33,7 @@ def change(windward, dag_id, body):
     windward.wait(lambda: (now := windward.dag(dag_id)).problem or now.graph != before.graph)
 
 
-def test_re_running_takes_in_old_dates_that_have_just_failed(windward, admin):
+def test_re_running_includes_old_dates_that_have_just_failed(windward, admin):
     windward.wait_for_runs("ancient", 2)
 
     by_default = page_text(admin.send("GET", "/rerun?dag=ancient"))
@@ -66,7 +66,7 @@ def test_a_failed_task_that_is_gone_without_a_successor_is_named(windward, admin
     assert "old. No task has taken its place" in page_text(admin.send("GET", "/rerun?dag=shortened"))
 
 
-def test_a_removed_dag_is_promised_nothing(windward, admin):
+def test_previews_show_no_runs_for_a_removed_dag(windward, admin):
     assert "Next run" in page_text(admin.send("GET", "/dags/later/docs"))
     change(windward, "removed", "")
 
@@ -92,13 +92,13 @@ def test_previews_warn_that_a_file_does_not_load(windward, admin):
     ("given", "words"),
     [("logical_date=2024-01-02T00:00", "for that logical date"), ("run_id=taken", "already has a run 'taken'")],
 )
-def test_the_preview_of_a_trigger_tells_of_a_conflict(windward, admin, given, words):
+def test_the_preview_of_a_trigger_reports_a_conflict(windward, admin, given, words):
     admin.send("POST", "dags/daily/dagRuns", {"dag_run_id": "taken", "logical_date": "2024-01-02T00:00:00Z"})
 
     assert words in page_text(admin.send("GET", f"/dags/daily/trigger?{given}"))
 
 
-def test_the_preview_of_a_backfill_tells_of_one_under_way(admin):
+def test_the_preview_of_a_backfill_reports_an_active_one(admin):
     admin.post("backfills", {"dag_id": "endless", "from_date": "2024-01-01T00:00Z", "to_date": "2024-01-02T00:00Z"})
 
     assert "is under way" in page_text(admin.send("GET", "/backfill?dag=endless"))

@@ -42,7 +42,7 @@ def leaks(text):
     return "s3cret" in text or "pa55-w0rd" in text
 
 
-def test_a_secret_reaches_the_next_task_but_no_answer(windward, admin, run):
+def test_a_secret_reaches_the_next_task_but_no_response(windward, admin, run):
     names = {"dag_id": "leaky", "dag_run_id": "one", "connection_id:path": "db", "variable_key:path": "slack_token"}
     names |= {"xcom_key:path": "return_value", "try_number": "1", "task_try_number": "1"}
     answers = []

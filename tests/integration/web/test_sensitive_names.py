@@ -36,7 +36,7 @@ def run(finish):
         "/dags/safe/xcom?run=one&task=crack&key=return_value",
     ],
 )
-def test_what_stands_under_an_added_name_is_masked_in_the_api_and_on_pages(admin, run, path):
+def test_a_value_under_an_added_name_is_masked_in_the_api_and_on_pages(admin, run, path):
     text = admin.send("GET", path.format(run=run)).text
 
     assert "combination" in text

@@ -295,7 +295,7 @@ def test_a_secret_reaches_its_readers_and_nobody_else(own):
     assert b'q~z"' not in at_rest(own)
 
 
-def test_scratch_is_the_runs_own_from_its_first_use_until_the_run_is_deleted(own, place):
+def test_a_scratch_folder_lasts_from_its_first_use_until_the_run_is_deleted(own, place):
     own.write_dag("files.py", SCRATCH)
     caller = started(own)
 

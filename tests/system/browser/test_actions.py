@@ -76,7 +76,7 @@ def states(windward, dag_id):
 @pytest.mark.parametrize(
     ("path", "most", "items", "visible"), [("/", 100, "tbody tr", 22), ("/dags/wide/grid", 150, "thead a", 40)]
 )
-def test_a_cold_page_is_small_and_dense(windward, page, path, most, items, visible):
+def test_an_uncached_page_is_small_and_dense(windward, page, path, most, items, visible):
     windward.wait_for_runs("wide", 40)
     requests = []
     page.on("request", lambda request: requests.append(request))
@@ -187,7 +187,7 @@ def test_a_run_is_triggered_from_its_params_and_its_question_answered(windward, 
     assert windward.notes("params") == ["{'rows': 7, 'mode': 'b', 'tags': ['x'], 'dry': False}"]
 
 
-def test_a_backfill_is_previewed_tells_the_truth_and_is_retried(page):
+def test_a_backfill_is_previewed_shows_its_real_state_and_is_retried(page):
     page.goto("/backfills")
     page.get_by_label("DAG", exact=True).select_option("filled")
     page.get_by_text("New backfill").click()
@@ -340,7 +340,7 @@ def test_an_edit_is_a_version_with_a_diff_and_a_break_leaves_the_dag_stale(windw
     expect(page.locator("#about")).to_contain_text("Stale")
 
 
-def test_a_lost_stream_is_announced_and_taken_up_again(windward, page):
+def test_a_lost_event_stream_is_announced_and_reconnected(windward, page):
     with page.expect_response(re.compile("/events")):
         page.goto("/")
     banner = page.get_by_text("The server does not answer")

@@ -113,7 +113,7 @@ def test_a_planted_bug_is_caught(store, monkeypatch, bug):
 
 
 @pytest.mark.drill
-def test_a_seed_has_one_history():
+def test_a_seed_always_gives_the_same_history():
     def history(hash_seed):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         return subprocess.check_output([sys.executable, "-m", "system.chaos", "7"], cwd=ROOT / "tests", env=environment)

@@ -83,7 +83,7 @@ def test_quorum_queues_carry_tasks_and_a_lost_message_is_sent_again(rabbitmq, tm
         assert "The broker" not in windward.output + worker.output
 
 
-def test_what_rabbitmq_refuses_is_shown_and_holds_up_no_other_queue(rabbitmq, tmp_path):
+def test_what_rabbitmq_rejects_is_shown_and_holds_up_no_other_queue(rabbitmq, tmp_path):
     url = rabbitmq.url("classic")
     with serving(tmp_path, url) as windward, kombu.Connection(url) as connection:
         declare_in_another_way(connection, "windward.taken")

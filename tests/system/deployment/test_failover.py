@@ -207,7 +207,7 @@ def test_another_server_takes_over_and_no_task_notices(cluster):
     cluster.check_promises()
 
 
-def test_a_lost_workers_task_runs_again_on_the_other_and_never_beside_itself(cluster):
+def test_a_lost_workers_task_runs_again_on_the_other_and_never_twice_at_once(cluster):
     for kind, name, other in (("kill", "w1", "w2"), ("pause", "w2", "w1"), ("partition", "w1", "w2")):
         holding = cluster.hold_both_workers()
         lost, kept = sorted(holding, key=lambda run_id: holding[run_id] != name)

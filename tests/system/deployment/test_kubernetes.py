@@ -226,14 +226,14 @@ def test_a_pending_pod_says_why_and_is_replaced_at_no_cost_when_it_is_evicted(wi
     wait_for_no_pods(windward, cluster, "unschedulable")
 
 
-def test_an_image_that_cannot_be_pulled_needs_a_person(windward, admin):
+def test_an_image_that_cannot_be_pulled_needs_attention(windward, admin):
     trigger(admin, "no_image")
 
     assert reason(windward, "no_image", "ImagePullBackOff").needs_attention
     assert 'cannot start: ImagePullBackOff: Back-off pulling image "absent"' in windward.run("why", "no_image").stdout
 
 
-def test_a_manifest_that_the_cluster_rejects_fails_its_task_with_the_clusters_words(windward, admin):
+def test_a_manifest_that_the_cluster_rejects_fails_its_task_with_the_clusters_message(windward, admin):
     trigger(admin, "invalid")
 
     [(state, failure)] = outcome(windward, "invalid")
@@ -297,7 +297,9 @@ def test_a_quota_and_a_refused_admission_hold_a_task_up_until_they_are_lifted(wi
     assert outcome(windward, "quota") == [("success", None)]
 
 
-def test_an_api_server_that_is_away_or_forgets_a_living_pod_costs_no_task(windward, admin, cluster, kubelet, proxy):
+def test_an_api_server_that_is_unreachable_or_forgets_a_running_pod_loses_no_task(
+    windward, admin, cluster, kubelet, proxy
+):
     trigger(admin, "forgotten")
     kubelet.lose_node(pod_at_gate(windward, "forgotten"), dies=False)
 
@@ -373,14 +375,14 @@ def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with
     assert "was lost: it was silent for" in failure
 
 
-def test_a_pod_that_never_asks_for_its_task_fails_it_in_the_end_with_its_last_words(windward):
+def test_a_pod_that_never_claims_its_task_eventually_fails_it_with_its_last_output(windward):
     [(state, failure)] = outcome(windward, "no_windward")
     assert state == "failed"
     assert "ended without asking for its task (exit status 127: " in failure
     assert "No such file or directory). Its image needs windward[kubernetes]" in failure
 
 
-def test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent(cluster, tmp_path, monkeypatch):
+def test_pods_are_listed_again_when_their_watch_expires_or_stalls(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(calls, "SILENCE_SECONDS", 0.5)
 
     async def follow(proxy):

@@ -41,7 +41,7 @@ EXTRAS = [f"--extra={name}" for name in ("celery", "kubernetes", "mysql", "postg
 #: The tests that lean most on libraries, to be run on their lowest versions.
 ON_THE_LOWEST = [
     "tests/system/deployment/test_celery.py::test_a_worker_needs_only_the_broker_and_the_server",
-    "tests/system/deployment/test_kubernetes.py::test_the_view_lists_again_when_its_watch_is_too_old_or_falls_silent",
+    "tests/system/deployment/test_kubernetes.py::test_pods_are_listed_again_when_their_watch_expires_or_stalls",
     "tests/unit/worker/test_http_client.py",
     "tests/integration/operators/test_http.py",
     "tests/integration/store/test_queries.py",

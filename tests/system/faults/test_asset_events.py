@@ -79,7 +79,7 @@ def test_a_consumer_of_sixteen_assets_waits_for_the_last_and_gets_them_all(windw
     assert windward.notes("wide") == [str([*range(16)])]
 
 
-def test_a_crash_within_a_commit_parts_no_success_from_its_event_and_no_event_from_its_run(tmp_path):
+def test_a_crash_in_a_commit_separates_no_success_from_its_event_and_no_event_from_its_run(tmp_path):
     body = """
 consumer("taker", ["made"])
 with DAG("maker", schedule="@once", start_date=datetime(2024, 1, 1)):

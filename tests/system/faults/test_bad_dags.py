@@ -139,7 +139,7 @@ def test_a_run_keeps_its_graph_and_each_attempt_takes_the_code_that_is_there(win
 
 
 @pytest.mark.parametrize("reader", ["load", "task"])
-def test_half_a_file_that_is_sound_python_loses_no_task(windward, reader):
+def test_a_half_written_file_that_is_valid_python_loses_no_task(windward, reader):
     """The half writes the rest when it is run, so that this reader gets it and is then proved wrong."""
     name = f"half_for_{reader}"
     path = begin(windward, name, "second")
@@ -160,7 +160,7 @@ def test_half_a_file_that_is_sound_python_loses_no_task(windward, reader):
         assert len(windward.query(dags.list_versions, name)) == 1
 
 
-def test_a_callback_whose_file_is_being_written_stays_owed(windward):
+def test_a_callback_whose_file_is_being_written_stays_pending(windward):
     body = f"""
         if "WINDWARD_JOB" in os.environ and not Path(os.environ["SIGNALS"], "missed.notes").exists():
             note("missed")
@@ -176,7 +176,7 @@ def test_a_callback_whose_file_is_being_written_stays_owed(windward):
     assert windward.notes("missed") == windward.notes("owed") == [""]
 
 
-def test_a_callback_that_can_never_start_is_given_up_aloud(windward):
+def test_a_callback_that_can_never_start_is_dropped_with_a_message(windward):
     body = f"""
         assert "WINDWARD_JOB" not in os.environ, "only a load gets further"
         with DAG("hopeless", {ONCE}, on_success_callback=print):
@@ -208,7 +208,7 @@ def test_a_folder_that_is_empty_for_a_minute_loses_nothing(tmp_path):
 
 
 @databases.sqlite_only
-def test_a_stored_dag_that_cannot_be_decoded_is_set_aside_until_its_file_loads(tmp_path):
+def test_a_stored_dag_that_cannot_be_decoded_is_set_aside_until_its_file_parses(tmp_path):
     with WindwardInstance(tmp_path) as windward:
         windward.write_dag("good.py", plain("good"))
         slow = "if Path(os.environ['SIGNALS'], 'damaged.open').exists(): pass_gate('load')\n"
@@ -229,7 +229,7 @@ def test_a_stored_dag_that_cannot_be_decoded_is_set_aside_until_its_file_loads(t
 
 
 @pytest.mark.parametrize("loads", [100, pytest.param(1000, marks=pytest.mark.soak)])
-def test_a_start_date_of_now_stores_no_more_after_many_loads_than_after_one(tmp_path, loads):
+def test_a_start_date_of_now_stores_no_more_after_many_parses_than_after_one(tmp_path, loads):
     body = """
         note("loads")
         with DAG("restless", schedule="@daily", start_date=datetime.now(), default_args={"start_date": datetime.now()}):

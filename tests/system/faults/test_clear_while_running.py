@@ -190,7 +190,7 @@ def test_no_queued_task_of_a_run_that_is_marked_failed_starts(windward):
     assert [len(attempts) for _, attempts in windward.instances("abandoned")] == [1, 0, 0, 0]
 
 
-def test_a_watcher_in_a_mapped_group_is_judged_index_by_index(windward):
+def test_a_trigger_rule_in_a_mapped_group_is_evaluated_for_each_index(windward):
     trigger(windward, "watched")
 
     windward.wait_for_runs("watched")

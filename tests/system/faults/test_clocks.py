@@ -163,7 +163,7 @@ def test_a_reschedule_after_2038_is_stored_exactly(windward):
     ]
 
 
-def test_runs_a_microsecond_apart_are_two_and_the_database_refuses_two_of_one_date(windward):
+def test_runs_a_microsecond_apart_are_two_and_the_database_rejects_two_of_one_date(windward):
     dates = [datetime(2024, 1, 1, 0, 0, 0, each, UTC) for each in (999_998, 999_999)]
     for number, date in enumerate(dates):
         windward.send(TriggerDagRun(dag_id="exact", run_id=f"run{number}", logical_date=date, keep_microseconds=True))

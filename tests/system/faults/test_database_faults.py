@@ -111,7 +111,7 @@ def at_the_commit_of(statement, when, sprung):
 
 
 @pytest.mark.parametrize("kind", [POSTGRES, MYSQL])
-def test_a_write_whose_link_drops_during_its_commit_applies_once(tmp_path, kind):
+def test_a_write_whose_connection_drops_during_its_commit_applies_once(tmp_path, kind):
     url = sa.make_url(databases.fresh(kind))
     # The trap reads statements, so they must be neither encrypted nor known by a number.
     plain = {"sslmode": "disable"} if kind == "postgres" else {"ssl_disabled": "true"}

@@ -142,7 +142,7 @@ def test_a_task_is_launched_again_5_times_at_no_cost(tmp_path):
         assert "It was launched 6 times" in str(windward.attempts("heavy", "dies6")[-1].failure)
 
 
-def test_a_file_has_30_s_to_load_and_a_task_that_ignores_sigterm_is_killed(tmp_path):
+def test_a_file_has_30_s_to_parse_and_a_task_that_ignores_sigterm_is_killed(tmp_path):
     body = """
     import signal
 

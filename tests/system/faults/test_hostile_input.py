@@ -48,13 +48,13 @@ def admin(windward):
 
 
 @pytest.mark.parametrize("run_id", ["../../up", "a/b", "..", "$(id)", "a;b", "a b", "a\n", "a\0", "a" * 249 + "!"])
-def test_a_run_id_that_could_be_a_path_or_a_command_is_refused(windward, admin, run_id):
+def test_a_run_id_that_could_be_a_path_or_a_command_is_rejected(windward, admin, run_id):
     admin.post("dags/greet/dagRuns", {"dag_run_id": run_id}, status=400)
 
     assert len(windward.runs("greet")) == 1
 
 
-def test_a_log_is_named_by_no_id_of_a_user_and_a_param_in_the_environment_stays_text(windward, admin):
+def test_log_paths_contain_no_user_given_id_and_a_param_in_the_environment_stays_text(windward, admin):
     name = windward.attempts("greet", "say")[0].log
 
     assert [word for word in ("..", "greet", "say") if word in name] == []

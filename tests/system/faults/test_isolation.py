@@ -69,7 +69,7 @@ def test_a_socket_or_a_thread_from_an_import_is_each_tasks_own(windward, place, 
     assert windward.peer not in [each.raddr for each in psutil.Process(windward.server.pid).net_connections()]
 
 
-def test_tasks_draw_different_random_values_though_numpy_is_kept_warm(windward):
+def test_tasks_draw_different_random_values_though_numpy_is_preloaded(windward):
     body = f"""
         import random, uuid, numpy.random
         with DAG("draws", {ONCE}):

@@ -160,7 +160,7 @@ def test_a_task_whose_worker_died_before_starting_it_is_offered_again_and_frees_
     assert windward.notes("tries") == ["1"]
 
 
-def test_what_a_frozen_worker_says_after_its_lease_is_refused(windward):
+def test_a_frozen_workers_reports_are_rejected_after_its_lease_expires(windward):
     assert history(windward, "frozen")["finishes"] == ["restarting", "success"]
     assert len(task_journal.seen(windward.root, "ended", "frozen", "finishes")) == 2
     assert windward.notes("read") == ["['spare', None, True]"]

@@ -69,7 +69,7 @@ def alive(processes):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_task_that_is_cut_off_runs_again_alone_and_without_a_retry(windward, ending):
+def test_an_interrupted_task_runs_again_without_overlap_or_a_retry(windward, ending):
     windward.write_dag("chain.py", CHAIN)
     port = windward.start().port
     windward.wait(lambda: windward.notes("during"))
@@ -113,7 +113,7 @@ def test_a_run_that_was_triggered_with_no_server_runs_at_the_next_start(windward
     assert windward.notes("got") == ["{'city': '서울'}"]
 
 
-def test_a_callback_that_was_cut_off_is_still_owed(windward):
+def test_an_interrupted_callback_stays_pending(windward):
     windward.write_dag(
         "owed.py",
         """

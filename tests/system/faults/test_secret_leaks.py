@@ -74,7 +74,7 @@ def leaking(texts):
     return [name for name, text in texts.items() if SECRET[:4] in text or SECRET[-4:] in text]
 
 
-def test_a_password_reaches_the_next_task_and_no_log_object_console_or_answer(windward, admin):
+def test_a_password_reaches_the_next_task_and_no_log_object_console_or_response(windward, admin):
     def moved():
         texts = {path: path.read_text() for path in (windward.root / "remote").rglob("*") if path.is_file()}
         return all(any(part in text for text in texts.values()) for part in ("it is ***", "I got ***")) and texts

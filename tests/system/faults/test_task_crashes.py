@@ -200,13 +200,13 @@ def test_a_launch_that_never_reached_its_task_costs_no_retry(windward):
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
-def test_a_task_whose_warm_parent_is_ended_has_neither_failed_nor_succeeded(windward, name):
+def test_a_task_whose_fork_server_is_ended_has_neither_failed_nor_succeeded(windward, name):
     os.kill(hold(windward, name)[0]["of"], signal.Signals[name])
 
     check_that_both_run_again_at_no_cost(windward, name)
 
 
-def test_a_load_whose_warm_parent_is_killed_is_no_import_error(windward):
+def test_a_parse_whose_fork_server_is_killed_is_no_import_error(windward):
     body = """
         if not Path(os.environ["SIGNALS"], "loading.notes").exists():
             note("loading", os.getppid())

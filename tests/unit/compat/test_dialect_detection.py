@@ -30,10 +30,10 @@ def marks(source):
         ("if AIRFLOW_V_3_0_PLUS:\n from airflow.sdk import DAG", (None, None)),
     ],
 )
-def test_what_a_source_shows(source, expected):
+def test_the_dialect_is_detected_from_the_source(source, expected):
     assert marks(source) == expected
 
 
-def test_both_marks_are_an_error_that_names_both_lines():
+def test_signs_of_both_dialects_are_an_error_that_names_both_lines():
     with pytest.raises(MixedDialectsError, match=r"days_ago \(/a.py, line 2\).*airflow.sdk \(/a.py, line 1\)"):
         marks("from airflow.sdk import DAG\nfrom airflow.utils.dates import days_ago")

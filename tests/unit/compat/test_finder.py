@@ -74,7 +74,7 @@ def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
     assert (version_compat.AIRFLOW_V_3_3_PLUS, version_compat.AIRFLOW_V_3_4_PLUS) == (True, False)
 
 
-def test_no_alternative_is_kept_for_what_we_have(airflow3):
+def test_no_alternative_is_suggested_for_a_supported_name(airflow3):
     paths = {f"airflow.{path}" for listed in import_hints.MODULES for path in listed.split()}
     names = {name for listed in import_hints.NAMES for name in listed.split()}
 

@@ -71,7 +71,7 @@ def test_our_hooks_derive_from_an_installed_base_and_share_its_folder_with_other
     assert run(script, files) == "airflow.providers.common.sql.hooks.sql"
 
 
-def test_a_broken_provider_shows_its_error_and_is_not_warmed(run):
+def test_a_broken_provider_shows_its_error_and_is_not_preloaded(run):
     script = """
         import importlib
         for module in finder.modules_to_preload():

@@ -24,7 +24,7 @@ def test_the_first_rule_that_applies_decides(marks, configured, stored, neighbou
     assert (choice.dialect, choice.ambiguous) == (expected, False)
 
 
-def test_neighbours_of_both_styles_leave_it_in_doubt():
+def test_neighbours_of_both_dialects_decide_nothing():
     assert choose_dialect(
         DialectEvidence(), None, None, dialects_among([DialectEvidence(SDK), DialectEvidence(OLD)])
     ).ambiguous

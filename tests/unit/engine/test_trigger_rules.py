@@ -22,7 +22,7 @@ def tally(states):
     return counted
 
 
-def test_every_recorded_decision_of_airflow_is_ours():
+def test_every_decision_matches_airflows_recording():
     def ours(row):
         setups = row.get("setups", [])
         return evaluate_rule(TriggerRule(row["rule"]), tally(row["upstream"] + setups), tally(setups))

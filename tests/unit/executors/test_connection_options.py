@@ -48,7 +48,7 @@ def test_an_error_shows_no_password_in_either_spelling(options_for):
 
 
 @pytest.mark.parametrize("password", ["hunter2/x", "2222/hunter2", "hunter2#x", "hunter2?x", "x;hunter2", "2;hunter2"])
-def test_a_password_that_breaks_the_url_is_refused_and_not_shown(options_for, password):
+def test_a_password_that_breaks_the_url_is_rejected_and_not_shown(options_for, password):
     with pytest.raises(WindwardError, match="percent-encode") as raised:
         options_for(f"redis://:{password}@broker:6379/0")
 

@@ -149,12 +149,12 @@ def test_a_tasks_own_template_takes_the_place_of_the_usual_one(settings_with, tm
         ("spec: {containers: [{name: base}]}", "No image is named"),
     ],
 )
-def test_a_bad_template_is_refused(settings_with, template, said):
+def test_a_bad_template_is_rejected(settings_with, template, said):
     with pytest.raises(WindwardError, match=said):
         made(settings_with(template))
 
 
-def test_another_namespace_is_refused(settings_with):
+def test_another_namespace_is_rejected(settings_with):
     with pytest.raises(WindwardError, match="asks for namespace gpu, but every pod goes to default"):
         made(settings_with(), pod_override={"metadata": {"namespace": "gpu"}})
 
@@ -190,7 +190,7 @@ def test_a_loopback_base_url_will_do_only_for_a_cluster_on_this_machine_or_with_
         ("{current-context: a, contexts: [], clusters: [], users: []}", "prod", "Expected object with name prod"),
     ],
 )
-def test_a_wrong_kubeconfig_is_refused_in_one_line(settings_with, tmp_path, content, context, said):
+def test_a_wrong_kubeconfig_is_rejected_in_one_line(settings_with, tmp_path, content, context, said):
     if content:
         (tmp_path / "config").write_text(content)
     settings = settings_with(in_cluster="False", config_file=str(tmp_path / "config"), cluster_context=context)

@@ -49,7 +49,7 @@ RUNNING, UNKNOWN = {"running": {}}, ended(137, "ContainerStatusUnknown")
         (seen("Pending", terminating=True, conditions=disrupted("Preempted")), PodStage.REMOVED, "Preempted"),
     ],
 )
-def test_a_status_is_read_in_the_clusters_own_words(pod, stage, words):
+def test_a_status_is_reported_with_the_clusters_message(pod, stage, words):
     assert (pod.stage, pod.detail) == (stage, words)
 
 

@@ -37,5 +37,5 @@ def test_a_param_takes_only_text_of_its_format(name):
     assert [value for value in [None, *VALID[name], *INVALID[name]] if schema_problem(value, schema)] == INVALID[name]
 
 
-def test_the_refusal_shows_a_valid_value():
+def test_the_error_shows_a_valid_value():
     assert schema_problem("1h", {"format": "duration"}) == "'1h' is not a 'duration', such as P1DT12H"

@@ -236,7 +236,7 @@ def test_a_later_backfill_leaves_the_counts_and_runs_of_an_earlier_one(sim):
         sim.ask(UpdateBackfill(first, "retry"))
 
 
-def test_a_repair_by_hand_counts_for_the_backfill(sim):
+def test_a_manual_clear_or_mark_counts_for_the_backfill(sim):
     chain(sim, "a", days=1)
     key = backfill(sim, 1)
     finish_all(sim, failing=["a"])
@@ -312,7 +312,7 @@ def test_a_backfill_held_by_depends_on_past_says_so_and_its_cancelled_dates_are_
 
 @pytest.mark.parametrize("action", ["pause", "unpause", "cancel", "retry"])
 @pytest.mark.parametrize("state", BackfillState)
-def test_each_action_leads_where_the_table_says(sim, state, action):
+def test_each_action_follows_the_transition_table(sim, state, action):
     chain(sim, "a", "b", days=4)
     key = backfill(sim, 4, max_active_runs=1)
     sim.finish("a", "failed")

@@ -95,7 +95,7 @@ def test_a_clear_survives_a_restart(sim):
     assert sim.runs(dag)[0].state is RunState.SUCCESS
 
 
-def test_a_plan_that_has_changed_since_its_preview_is_refused(sim):
+def test_a_plan_that_has_changed_since_its_preview_is_rejected(sim):
     sim.trigger(dag := pipeline())
     finish_all(sim)
     with sim.store.read() as tx:
@@ -206,7 +206,7 @@ def with_a_resource():
     return dag
 
 
-def test_running_failed_work_again_makes_its_resource_again(sim):
+def test_clearing_failed_work_also_clears_its_setup(sim):
     sim.trigger(dag := with_a_resource())
     sim.finish("make")
     sim.finish("use", "failed")
@@ -318,7 +318,7 @@ def test_clearing_downstream_follows_a_marker_into_another_dag(sim):
     }
 
 
-def test_commands_sent_together_are_undone_if_one_is_refused(sim):
+def test_commands_sent_together_are_undone_if_one_is_rejected(sim):
     dag = pipeline()
     run_id = sim.trigger(dag)
     job, replies = sim.start("a"), []
@@ -351,7 +351,7 @@ def test_a_retry_waits_for_an_upstream_task_that_was_cleared(sim):
     assert sim.states(dag)["b"] == "failed"
 
 
-def test_a_task_that_is_cleared_in_line_still_says_why_it_waits(sim):
+def test_a_task_that_is_cleared_while_queued_still_says_why_it_waits(sim):
     sim.trigger(dag := pipeline(default_args={"pool": "absent"}))
 
     sim.ask(ClearTaskInstances(only("a")))
@@ -369,7 +369,7 @@ def test_a_backfills_run_that_is_cleared_waits_for_the_backfills_limit(sim):
     assert str(sim.runs(dag)[0].reason) == "its backfill is at max_active_runs=1"
 
 
-def test_a_run_that_ends_and_is_cleared_while_its_task_stands_in_line_goes_on(sim):
+def test_a_run_that_ends_and_is_cleared_while_its_task_is_queued_continues(sim):
     run_id = sim.trigger(dag := pipeline(default_args={"pool": "late"}))
 
     sim.ask(

@@ -19,7 +19,7 @@ class Weighing(PriorityWeightStrategy):
         self.get_weight = weigh
 
 
-def test_a_strategy_gives_each_try_its_own_place_in_line(sim):
+def test_a_strategy_gives_each_try_its_own_priority(sim):
     with DAG("d", schedule=None, max_active_tasks=1) as dag:
         work("tiring", weight_rule=Weighing(lambda ti: 10 - 4 * ti.try_number), retries=3, retry_delay=0)
         work("steady", priority_weight=5)

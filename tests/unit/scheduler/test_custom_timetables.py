@@ -40,7 +40,7 @@ def answer_all(sim, dag):
         sim.send(evaluate_timetable(sim.consultations.pop(), dag))
 
 
-def test_runs_follow_what_a_runner_says_of_the_timetable(sim):
+def test_runs_follow_the_timetable_as_a_runner_evaluates_it(sim):
     answer_all(sim, dag := loaded(sim))
     assert [run.logical_date.day for run in sim.runs(dag)] == [1, 4, 7]
 

@@ -148,7 +148,7 @@ def test_a_moving_start_date_stores_one_graph(sim):
         assert tx.scalar(sa.select(sa.func.count()).select_from(schema.graph)) == 1
 
 
-def test_a_damaged_spec_sets_only_its_dag_aside_until_the_next_load(sim):
+def test_a_damaged_spec_sets_only_its_dag_aside_until_the_next_parse(sim):
     sim.load(dag := chain("a"))
     with sim.store.write() as tx:
         tx.exec_driver_sql("UPDATE dag SET spec = '{\"dag_id\": 7}'")
@@ -167,7 +167,7 @@ def test_an_unknown_dag_gets_a_suggestion(sim):
         sim.ask(SetPaused(["dd"], paused=True))
 
 
-def test_a_former_owner_can_commit_nothing(sim):
+def test_a_former_leader_can_commit_nothing(sim):
     Scheduler(sim.store, sim.settings, Role.SERVER)
 
     with pytest.raises(LeadershipLostError):

@@ -34,7 +34,7 @@ def stored(store, column):
         return tx.scalars(sa.select(column)).all()
 
 
-def test_a_reader_raises_and_the_run_goes_on(sim, damaged):
+def test_reading_a_damaged_row_raises_and_the_run_continues(sim, damaged):
     with pytest.raises(DamagedRowError, match="windward db repair"), sim.store.read() as tx:
         runs.list_runs(tx, "d")
 
@@ -45,7 +45,7 @@ def test_a_reader_raises_and_the_run_goes_on(sim, damaged):
     assert stored(sim.store, schema.set_aside.c.place) == []
 
 
-def test_a_task_that_asks_for_it_gets_an_error_and_does_not_wait_for_ever(sim, damaged):
+def test_a_task_that_reads_a_damaged_row_gets_an_error_and_does_not_hang(sim, damaged):
     with pytest.raises(WindwardError, match="windward db repair"):
         answer(sim.store, FindRuns(dag_ids=["d"])).unwrap(list)
 
@@ -65,7 +65,7 @@ def test_a_run_that_a_repair_fails_is_stopped_and_stays_failed(sim, damaged, by_
     assert stored(sim.store, schema.set_aside.c.place) == [f"run.conf of row {damaged}"]
 
 
-def test_with_no_server_only_db_repair_changes_it(tmp_path):
+def test_with_no_server_only_db_repair_changes_a_damaged_row(tmp_path):
     with WindwardInstance(tmp_path, **{URL_VARIABLE: ""}) as windward:
         with windward.store.write() as tx:
             add(tx, schema.dag_file, id="file")

@@ -229,7 +229,7 @@ def test_a_held_event_can_be_dropped(sim):
     assert fates(sim) == ["dropped"]
 
 
-def test_a_held_event_goes_on_when_its_gate_is_taken_away(sim):
+def test_a_held_event_is_delivered_when_its_filter_is_removed(sim):
     gated = consumer_of(sim, ORDERS.checked(lambda _: False))
     emit(sim)
 
@@ -239,7 +239,7 @@ def test_a_held_event_goes_on_when_its_gate_is_taken_away(sim):
     assert fates(sim) == ["triggered"]
 
 
-def test_more_events_of_one_run_than_fit_a_question_still_fire_once(sim):
+def test_more_events_of_one_run_than_fit_a_batch_still_fire_once(sim):
     consumer = consumer_of(sim, ORDERS.after_run().checked(bool))
     producer_of_two(sim)
     sim.finish("first", events=[EmittedEvent(ORDERS.spec)] * 600)
@@ -284,7 +284,7 @@ def test_a_paused_follower_catches_up_though_another_kept_the_source_going(sim):
 
 
 @pytest.mark.parametrize(("outcome", "fate"), [("success", "triggered"), ("failed", "run_failed")])
-def test_a_change_that_is_seen_during_a_producers_run_shares_its_fate(sim, outcome, fate):
+def test_a_change_that_is_seen_during_a_producers_run_waits_for_that_runs_outcome(sim, outcome, fate):
     file = Dataset("/data/orders.csv")
     consumer = consumer_of(sim, file.watched().after_run())
     with DAG("producer", schedule=None) as producer:
@@ -359,7 +359,7 @@ def test_a_condition_leaves_the_asset_itself_plain(sim):
     assert serialize_dag(consumer_of(sim, ORDERS)).spec.timing.event_filters == ()
 
 
-def test_one_asset_under_two_conditions_is_refused(sim):
+def test_one_asset_under_two_conditions_is_rejected(sim):
     with pytest.raises(InvalidDagError, match="twice, with different conditions"):
         consumer_of(sim, ORDERS.changed() | ORDERS.after_run())
 

@@ -55,7 +55,7 @@ def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, d
     assert (sim.launched, sim.ask(Claim(launch, "two")), sim.scheduler.state.leases) == (["b"], None, {})
 
 
-def test_a_post_that_comes_again_has_its_reply_and_no_second_effect_even_at_another_server(sim, dag, launch):
+def test_a_repeated_message_gets_the_same_reply_and_no_second_effect_even_at_another_server(sim, dag, launch):
     sim.ask(Claim(launch, "one"))
     trigger = TriggerDagRun(dag_id="d", logical_date=START, launch=launch)
 
@@ -68,7 +68,7 @@ def test_a_post_that_comes_again_has_its_reply_and_no_second_effect_even_at_anot
     assert post(sim, launch, 1, trigger).refusal
 
 
-def test_a_new_scheduler_offers_again_and_leaves_what_is_taken_running(sim, dag, launch):
+def test_a_new_scheduler_repeats_its_offers_and_leaves_claimed_launches_running(sim, dag, launch):
     sim.restart()
     assert {(each.id, each.taken) for each in sim.offers} == {(launch, False)}
     sim.ask(Claim(launch, "one"))
@@ -80,7 +80,7 @@ def test_a_new_scheduler_offers_again_and_leaves_what_is_taken_running(sim, dag,
     assert ({each.taken for each in sim.offers}, sim.states(dag)["a"]) == ({True}, "running")
 
 
-def test_a_lost_node_costs_no_retry_and_its_late_result_is_refused(sim, dag, launch):
+def test_a_lost_node_costs_no_retry_and_its_late_result_is_rejected(sim, dag, launch):
     sim.ask(Claim(launch, "one"))
     post(sim, launch, 1, None)
 
@@ -156,7 +156,7 @@ def test_a_commit_whose_answer_is_lost_applies_once_and_still_launches(sim, dag,
         ("LocalExecutor, pods:KubernetesExecutor", "pods", "default", "KubernetesExecutor"),
     ],
 )
-def test_executors_go_by_airflows_spellings(setting, executor, queue, chosen):
+def test_executors_accept_airflows_names(setting, executor, queue, chosen):
     assert ConfiguredExecutors(setting).of_task(executor, queue) == chosen
 
 

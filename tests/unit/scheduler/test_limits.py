@@ -55,7 +55,7 @@ def test_higher_priority_goes_first_and_counts_what_is_downstream(sim):
     assert order == ["leads", "heavy", "urgent", "plain"]
 
 
-def test_a_long_line_in_one_dag_does_not_hold_up_another(sim):
+def test_a_long_queue_in_one_dag_does_not_hold_up_another(sim):
     sim.trigger(fan("big", 600, {"max_active_tasks": 1}))
 
     sim.trigger(fan("small", 1))
@@ -96,7 +96,7 @@ def test_pausing_lets_running_tasks_finish_and_starts_no_more(sim):
     assert sim.launched == ["b"]
 
 
-def test_the_reason_of_a_short_line_changes_at_once(sim):
+def test_reasons_in_a_short_queue_are_updated_at_once(sim):
     with DAG("d", schedule=None) as dag:
         work("a", pool="db", priority_weight=9)
         work("b", pool="db")
@@ -107,7 +107,7 @@ def test_the_reason_of_a_short_line_changes_at_once(sim):
     assert sim.why(dag, "b").startswith("pool db is full")
 
 
-def test_why_tells_of_the_task_that_needs_a_person_whichever_run_has_it(sim):
+def test_why_names_the_task_that_needs_attention_in_any_run(sim):
     with DAG("d", schedule=None) as calm:
         work("flaky", retries=1)
     with DAG("d", schedule=None) as stuck:
@@ -123,7 +123,7 @@ def test_why_tells_of_the_task_that_needs_a_person_whichever_run_has_it(sim):
     assert (chain[-1].text, why.is_blocked(chain)) == ("pool warehose does not exist", True)
 
 
-def test_behind_a_full_server_each_of_many_runs_has_its_reason_and_its_turn(sim):
+def test_on_a_full_server_each_of_many_runs_has_a_reason_and_eventually_starts(sim):
     with DAG("d", schedule=None, max_active_runs=200) as dag:
         work("a")
     for _ in range(120):

@@ -56,7 +56,7 @@ def test_a_product_past_the_limit_fails_with_the_limit_named(sim):
     assert (sim.states(dag)["each"], sim.launched) == ("failed", ["tidy"])
 
 
-def test_a_watcher_in_a_mapped_group_is_judged_index_by_index(sim):
+def test_a_trigger_rule_in_a_mapped_group_is_evaluated_for_each_index(sim):
     @task_group
     def group(value):
         named("work")(value) >> work("watch", trigger_rule="one_failed")
@@ -171,7 +171,7 @@ def test_a_map_over_a_map_whose_instances_all_failed_is_empty(sim):
     assert (sim.states(dag)["second"], sim.why(dag, "second")) == ("skipped", "it is mapped over nothing")
 
 
-def test_a_mapped_branch_skips_an_index_that_comes_to_be_after_it_ran(sim):
+def test_a_mapped_branch_skips_an_index_that_is_created_after_it_ran(sim):
     with DAG("d", schedule=None) as dag:
         named("pick").expand(value=[1, 2]) >> named("each").expand(value=named("source")())
     sim.trigger(dag)
@@ -184,7 +184,7 @@ def test_a_mapped_branch_skips_an_index_that_comes_to_be_after_it_ran(sim):
     assert (sim.launched, sim.why(dag, "each[0]")) == (["each[1]"], "skipped by task pick")
 
 
-def test_a_task_that_leaves_the_dag_and_returns_mapped_starts_afresh(sim):
+def test_a_task_that_leaves_the_dag_and_returns_mapped_starts_over(sim):
     def edition(each):
         with DAG("d", schedule=None) as dag:
             work("stays"), each()

@@ -56,7 +56,7 @@ class FailingLoads:
     ("error", "times"),
     [(TIMEOUT, [0, 3, 8, 17, 34, 67, 132, 253, 374]), (SYNTAX, [0, 3, 8, 17, 34, 65, 96, 127, 158])],
 )
-def test_a_failed_load_is_retried_within_seconds_and_then_less_often(tmp_path, monkeypatch, error, times):
+def test_a_failed_parse_is_retried_within_seconds_and_then_less_often(tmp_path, monkeypatch, error, times):
     supervisor = FailingLoads(tmp_path, error)
 
     supervisor.retry_for(times[-1], [PATH], monkeypatch)
@@ -98,7 +98,7 @@ def fail_for(sim, error, minutes):
 
 
 @pytest.mark.parametrize("error", [TIMEOUT, Failure("ConnectionError", "refused")])
-def test_the_runs_that_fell_due_while_loads_failed_are_made(sim, minutely, error):
+def test_the_runs_that_fell_due_while_parsing_failed_are_made(sim, minutely, error):
     fail_for(sim, error, 4)
 
     sim.load(minutely)
@@ -106,7 +106,7 @@ def test_the_runs_that_fell_due_while_loads_failed_are_made(sim, minutely, error
     assert minutes_with_a_run(sim, minutely) == [1, 2, 3, 4, 5]
 
 
-def test_a_slow_load_loses_no_run(sim, minutely):
+def test_a_slow_parse_loses_no_run(sim, minutely):
     sim.wait(minutes=1)
     sim.wait(minutes=1)
 

@@ -155,7 +155,7 @@ def test_what_a_mapper_gets_wrong_costs_only_that_event(sim, given):
     assert (keys(sim, dag), fates(sim, bad)) == (["good"], ["key_refused"])
 
 
-def test_a_wide_fan_out_is_taken_in_parts_and_loses_nothing(sim, monkeypatch):
+def test_a_wide_fan_out_is_processed_in_batches_and_loses_nothing(sim, monkeypatch):
     monkeypatch.setattr("windward.runner.timetables.MAX_TARGETS", 5)
     monkeypatch.setattr("windward.scheduler.assets.partitions.RUNS_PER_STEP", 3)
     dag = consumer(sim, WEEK)
@@ -188,7 +188,7 @@ def test_an_event_that_is_mapped_again_does_not_repeat_its_runs(sim):
     assert keys(sim, dag) == [f"2024-01-0{day}" for day in range(1, 8)]
 
 
-def test_a_consumer_that_stops_being_partitioned_lets_its_events_go(sim):
+def test_a_consumer_that_stops_being_partitioned_drops_its_pending_events(sim):
     dag = consumer(sim, regions("eu", "us"))
     event = emit(sim, "eu")
     answer_all(sim, dag)
@@ -213,7 +213,7 @@ def test_a_dropped_event_no_longer_counts_and_cleaning_spares_one_that_waits(sim
     assert keys(sim, dag) == ["us"]
 
 
-def test_a_pause_holds_what_has_come_and_turns_away_what_comes(sim):
+def test_a_pause_keeps_earlier_events_and_ignores_new_ones(sim):
     dag = consumer(sim)
     emit(sim, "before")
     sim.ask(SetPaused(["d"], paused=True))
@@ -247,7 +247,7 @@ def test_a_manual_run_gets_its_date_from_the_mappers_or_fails(sim):
         (CronPartitionTimetable("@daily", timezone="UTC"), " ", "not only spaces"),
     ],
 )
-def test_a_trigger_is_refused_a_key_that_does_not_fit(sim, schedule, key, message):
+def test_a_trigger_is_rejected_a_key_that_does_not_fit(sim, schedule, key, message):
     with pytest.raises(WindwardError, match=message):
         sim.trigger(scheduled(sim, schedule), partition_key=key)
 

@@ -64,7 +64,7 @@ def test_a_cleared_run_takes_the_place_of_a_run_that_depends_on_it(sim, limit, r
     assert run_states(sim, dag) == ["success"] * 5
 
 
-def test_the_run_that_made_way_starts_nothing_until_the_earlier_one_has_ended(sim):
+def test_the_run_that_gave_up_its_place_starts_nothing_until_the_earlier_one_has_ended(sim):
     with daily(2) as dag:
         work("load", depends_on_past=True) >> work("report")
     sim.load(dag)

@@ -98,7 +98,7 @@ def test_a_run_dated_in_the_future_waits_for_its_date(sim):
         ({"conf": {"text": "x" * 2**20}}, "the limit is 1 MiB"),
     ],
 )
-def test_a_bad_trigger_is_refused_and_makes_nothing(sim, options, message):
+def test_a_bad_trigger_is_rejected_and_makes_nothing(sim, options, message):
     dag = daily(schedule=None, params={"size": Param(1, maximum=10)})
     sim.trigger(dag, run_id="first", logical_date=START)
 

@@ -85,7 +85,7 @@ def test_a_second_report_changes_nothing(sim):
     assert (sim.states(dag)["a"], sim.launched) == ("success", ["b"])
 
 
-def test_an_interrupted_task_runs_again_without_using_a_retry_and_its_old_launch_is_refused(sim):
+def test_an_interrupted_task_runs_again_without_using_a_retry_and_its_old_launch_is_rejected(sim):
     sim.trigger(dag := chain_of_two())
     stale = sim.start("a")
     sim.send(Interrupted(stale.id, "the server died"))
@@ -126,7 +126,7 @@ def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
     assert sim.launched == ["a"]
 
 
-def test_a_callback_is_still_owed_if_its_process_is_lost(sim):
+def test_a_callback_stays_pending_if_its_process_is_lost(sim):
     sim.trigger(chain_of_two(on_failure_callback=print))
     job = sim.finish("a", "failed", lingers=True)
 

@@ -55,7 +55,7 @@ def wait(sim, awaited):
 
 @pytest.mark.parametrize("dialect", [TWO, THREE])
 @pytest.mark.parametrize("schedule", ["@hourly", HOUR])
-def test_a_day_counts_its_hours_across_a_restart_and_is_woken_by_the_last(sim, schedule, dialect):
+def test_a_daily_wait_counts_hourly_runs_across_a_restart_and_ends_with_the_last(sim, schedule, dialect):
     sim.now = START + 17 * HOUR
     load(sim, "up", schedule, dialect, task=EmptyOperator)
     sim.trigger(down := made("down", None))
@@ -76,7 +76,7 @@ def test_a_day_counts_its_hours_across_a_restart_and_is_woken_by_the_last(sim, s
 @pytest.mark.parametrize("theirs", [TWO, THREE])
 @pytest.mark.parametrize("ours", [TWO, THREE])
 @pytest.mark.parametrize(("month", "day", "hours"), [(3, 31, 23), (10, 27, 25), (6, 1, 24)])
-def test_a_day_has_as_many_hours_as_its_clocks_give_it(sim, ours, theirs, month, day, hours):
+def test_a_day_with_a_clock_change_needs_23_or_25_hourly_runs(sim, ours, theirs, month, day, hours):
     midnight = pendulum.datetime(2024, month, day, tz="Europe/Berlin")
     load(sim, "up", "@hourly", theirs, start_date=midnight)
     with parse_context.parsing(parse_context.ParseContext("/dags/down.py", ours)):
@@ -125,7 +125,7 @@ def test_the_runs_of_an_earlier_schedule_count(sim):
     assert (found.done, found.total, found.problem) == (2, 14, None)
 
 
-def test_a_failure_wakes_it_though_earlier_runs_are_not_done(sim):
+def test_a_failure_ends_the_wait_though_earlier_runs_are_not_done(sim):
     sim.now = START + 2 * HOUR
     load(sim, "up", "@hourly")
     sim.trigger(made("down", None))
@@ -156,7 +156,7 @@ def test_a_run_that_will_never_exist_is_a_problem_unless_that_is_allowed(sim, op
     assert count(sim, START, START + DAY, missing_ok=True).is_complete
 
 
-def test_it_is_woken_when_a_paused_dag_skips_what_it_needs(sim):
+def test_the_wait_ends_when_a_paused_dag_skips_a_required_run(sim):
     sim.now = START + HOUR
     load(sim, "up", "@hourly", task=EmptyOperator, catchup=False)
     sim.ask(SetPaused(["up"], paused=True))
@@ -171,7 +171,7 @@ def test_it_is_woken_when_a_paused_dag_skips_what_it_needs(sim):
     assert sim.launched == ["down_task"]
 
 
-def test_a_backfill_keeps_it_waiting_until_that_is_cancelled(sim):
+def test_the_wait_lasts_until_a_covering_backfill_is_cancelled(sim):
     load(sim, "up", "@hourly", catchup=False)
     intervals = list(runs_between(sim.dag("up").spec.timing.schedule, START, START + 23 * HOUR))
     order = BackfillRequest(dag_id="up", start=START, end=START + 23 * HOUR, intervals=intervals, max_active_runs=1)
@@ -211,7 +211,7 @@ def test_listed_events_stand_for_the_time_since_the_one_before(sim):
     assert "after the end of its schedule" in count(sim, START + 2 * DAY, START + 3 * DAY).problem
 
 
-def test_a_timetable_of_ones_own_is_followed_until_its_next_run_is_beyond(sim):
+def test_a_custom_timetable_is_followed_until_its_next_run_is_past_the_interval(sim):
     up = load(sim, "up", "0 */12 * * *", task=EmptyOperator, end_date=START)
     dag, known = sim.dag("up"), sim.runs(up)
     dag.spec = replace(dag.spec, timing=Timing(schedule=Custom("mine", "", "")))
@@ -267,7 +267,7 @@ def test_a_sensor_whose_date_will_never_come_is_told_so(sim, ours, theirs, optio
     assert last.text.endswith(said or "")
 
 
-def test_mapped_tasks_name_the_dags_that_they_are_tied_to(airflow2):
+def test_mapped_tasks_name_the_dags_that_they_depend_on(airflow2):
     with DAG("d", schedule=None) as dag:
         WaitFor.partial(task_id="a", external_task_id="t").expand(external_dag_id=["x", "y"])
         ExternalTaskSensor.partial(task_id="b", external_dag_id="x").expand(external_task_id=["t", "u"])
@@ -281,6 +281,6 @@ def test_mapped_tasks_name_the_dags_that_they_are_tied_to(airflow2):
     ]
 
 
-def test_a_state_that_a_run_cannot_have_is_refused(airflow2):
+def test_a_state_that_a_run_cannot_have_is_rejected(airflow2):
     with pytest.raises(Exception, match="Use some of: queued, running, success, failed"):
         WaitFor(task_id="t", external_dag_id="up", allowed_states=["skipped"])

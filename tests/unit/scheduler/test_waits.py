@@ -44,7 +44,7 @@ def test_sleeping_sensors_take_no_slot_even_after_a_restart(sim):
 
 
 @pytest.mark.parametrize(("keeps_place", "launched"), [(True, []), (False, ["other_task"])])
-def test_a_wait_that_stands_for_a_sleeping_process_keeps_its_named_pool(sim, keeps_place, launched):
+def test_a_suspended_poke_sensor_keeps_its_slot_in_a_named_pool(sim, keeps_place, launched):
     sim.ask(SetPool("one", 1))
     sim.trigger(single(pool="one"))
     suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), keeps_place=keeps_place)
@@ -68,7 +68,7 @@ def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim
     assert (sim.launched, sim.why(dag, "d_task")) == (["other_task"], "pool default_pool is full (1 slots)")
 
 
-def test_a_wait_goes_on_in_the_same_attempt_and_may_end_after_2038(sim):
+def test_a_wait_resumes_in_the_same_attempt_and_may_end_after_2038(sim):
     sim.trigger(dag := single())
     suspend(sim, "d_task", TimeWait(START.replace(year=2099)), TaskState.UP_FOR_RESCHEDULE)
     sim.restart()
@@ -117,7 +117,7 @@ def test_a_deferred_task_keeps_its_slot_only_if_its_pool_says_so(sim, include_de
     assert sim.launched == launched
 
 
-def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
+def test_clearing_a_deferred_task_stops_its_trigger_and_starts_over(sim):
     run_id = sim.trigger(single())
     suspend(sim, "d_task", TriggerWait("a.B"))
 
@@ -128,7 +128,7 @@ def test_clearing_a_deferred_task_stops_its_trigger_and_starts_afresh(sim):
     assert ([stop.for_good for stop in sim.stops], job.task.try_number, job.resume) == ([True], 2, None)
 
 
-def test_a_watcher_is_woken_by_the_commit_that_it_waits_for_even_if_that_run_came_later(sim):
+def test_an_external_task_sensor_is_woken_by_its_commit_even_if_that_run_came_later(sim):
     sim.trigger(dag := single())
     watching = ExternalTaskWait(dag_id="other", logical_dates=(START,), task_ids=("other_task",), allowed=("success",))
     suspend(sim, "d_task", watching)
@@ -144,7 +144,7 @@ def test_a_watcher_is_woken_by_the_commit_that_it_waits_for_even_if_that_run_cam
     assert (sim.scheduler.state.watchings, sim.scheduler.state.waits) == ({}, {})
 
 
-def test_only_a_fitting_answer_from_a_named_person_resumes_a_question(sim):
+def test_only_a_valid_answer_from_an_assigned_user_resumes_an_approval(sim):
     where = {"dag_id": "d", "run_id": sim.trigger(single()), "task_id": "d_task"}
     size = ParamSpec(default=1, schema={"maximum": 5})
     asking = InputWait(subject="Ship?", options=("Yes", "No"), params={"size": size}, users=("kim",))

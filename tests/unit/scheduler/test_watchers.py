@@ -45,7 +45,7 @@ def test_a_watcher_follows_its_file(sim):
     assert len(set(stopped(sim))) == 2
 
 
-def test_a_watcher_that_fails_is_reported_and_rests(sim):
+def test_a_watcher_that_fails_is_reported_and_restarted_after_a_delay(sim):
     sim.load(waiting("a"))
 
     sim.send(TriggerFired(sim.triggers.pop().id, values.encode({"error": "OSError: no inbox"})))

@@ -29,7 +29,7 @@ def backend(airflow2, monkeypatch):
     monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND_KWARGS", json.dumps({"values": values}))
 
 
-def test_it_comes_before_the_environment_and_the_database(monkeypatch):
+def test_a_backend_comes_before_the_environment_and_the_database(monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_DB", "postgres://inside")
     for key in ("own", "other", "empty"):
         Variable.set(key, "inside")
@@ -38,11 +38,11 @@ def test_it_comes_before_the_environment_and_the_database(monkeypatch):
     assert Connection.get("db").host == "outside"
 
 
-def test_it_is_not_asked_for_what_it_reads_itself():
+def test_a_backend_is_not_asked_for_what_it_reads_itself():
     assert Variable.get("circular") == "unset"
 
 
-def test_one_that_fails_is_passed_over_and_named_if_nothing_is_found(monkeypatch):
+def test_a_failing_backend_is_skipped_and_named_if_nothing_is_found(monkeypatch):
     with pytest.raises(AirflowNotFoundException, match="Outside failed to look up connection 'down'"):
         Connection.get("down")
     monkeypatch.setenv("AIRFLOW_CONN_DOWN", "postgres://inside")

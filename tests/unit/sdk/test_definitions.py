@@ -95,7 +95,7 @@ def test_a_result_assigned_to_a_field_later_still_makes_an_edge(both_dialects):
         (lambda: DAG("x", schedule=["s3://a"]), "If it is a URI, write"),
     ],
 )
-def test_a_mistake_is_named_with_its_fix(both_dialects, build, message):
+def test_a_definition_error_is_named_with_its_fix(both_dialects, build, message):
     with DAG("d", schedule=None), pytest.raises(Exception, match=message):
         build()
 
@@ -121,7 +121,7 @@ def test_a_cycle_is_spelled_out_at_the_line_that_closes_it(both_dialects):
         ({"schedule": None, "default_args": {"run_as_user": "somebody-else"}}, "run_as_user is not supported"),
     ],
 )
-def test_what_is_wrong_with_a_whole_dag_is_found_when_it_is_described(both_dialects, options, message):
+def test_errors_in_a_whole_dag_are_found_when_it_is_serialized(both_dialects, options, message):
     with DAG("d", start_date=START, **options) as dag:
         Empty(task_id="a")
 
@@ -145,7 +145,7 @@ def test_omitted_arguments_follow_the_dialect_that_is_chosen_later(airflow2):
     assert (as_two, (dag.schedule, dag.catchup)) == ((timedelta(days=1), True), (None, False))
 
 
-def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
+def test_a_removed_argument_decides_the_dialect_or_conflicts_with_it(airflow3):
     DAG("d", **{"schedule_interval": None})  # noqa: PIE804
     assert airflow3.dialect is Dialect.TWO
 
@@ -154,7 +154,7 @@ def test_a_removed_argument_marks_the_file_or_clashes_with_its_mark(airflow3):
         DAG("d", schedule_interval=None)
 
 
-def test_a_missing_start_date_is_refused_wherever_airflow_refuses_it(airflow2):
+def test_a_missing_start_date_is_rejected_wherever_airflow_rejects_it(airflow2):
     lines = (ROOT / "tests/conformance/vectors/schedules.jsonl").read_text().splitlines()
     rows = [row for row in map(json.loads, lines) if not row.get("start") and not isinstance(row["schedule"], dict)]
     assert any("rejected" in row for row in rows)

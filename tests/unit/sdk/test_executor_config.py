@@ -94,7 +94,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("config", "said"), BAD)
-def test_a_bad_one_is_an_error_at_its_tasks_line(on_kubernetes, config, said):
+def test_a_bad_executor_config_is_an_error_at_its_tasks_line(on_kubernetes, config, said):
     with pytest.raises(InvalidDagError, match=f"its executor_config cannot be used: .*{said}") as error:
         described(config)
 
@@ -102,7 +102,7 @@ def test_a_bad_one_is_an_error_at_its_tasks_line(on_kubernetes, config, said):
 
 
 @pytest.mark.parametrize(("config", "_"), BAD)
-def test_where_no_pod_is_made_a_bad_one_is_only_without_effect(airflow3, config, _):
+def test_a_bad_executor_config_is_ignored_where_no_pod_is_created(airflow3, config, _):
     assert "executor_config has no effect" in described(config).spec.warnings[0]
 
 

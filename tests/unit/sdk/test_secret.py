@@ -19,7 +19,7 @@ class Login:
 
 
 @pytest.mark.parametrize("value", ["hunter2!", "", 7, b"\xff\x00key", {"a": ("b",)}, None, Login("open sesame")])
-def test_it_is_shown_by_nothing_and_survives_every_copy(value):
+def test_a_secret_is_never_shown_and_survives_every_copy(value):
     secret = Secret(value)
 
     assert [str(secret), f"{secret:>9}", repr([secret])] == ["***", "***", "[Secret(***)]"]
@@ -34,11 +34,11 @@ def test_each_part_is_masked_from_the_moment_that_it_is_wrapped():
     assert redact(r"open sesame, 42, '\n42', 1425, b'\xff\x00key'") == r"***, ***, '\n***', 1425, b'***'"
 
 
-def test_text_cannot_pass_for_one():
+def test_text_cannot_pass_for_a_secret():
     assert not values.contains_secret(values.encode([values.encode(Secret("abc")).decode(), {"__type__": "secret"}]))
 
 
-def test_it_is_refused_where_it_would_be_lost():
+def test_a_secret_is_rejected_where_it_would_be_lost():
     with pytest.raises(values.UnencodableError, match="cannot be a key"):
         values.encode({Secret("abcd"): 1})
     with pytest.raises(values.UnencodableError, match="DataFrame cannot be stored as Parquet"):

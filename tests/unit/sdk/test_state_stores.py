@@ -84,7 +84,7 @@ def test_a_reader_masks_the_secrets_of_a_value(asked):
     ],
     ids=range(7),
 )
-def test_what_cannot_be_kept_is_refused_before_it_is_sent(asked, key, value, message):
+def test_what_cannot_be_kept_is_rejected_before_it_is_sent(asked, key, value, message):
     with pytest.raises(ValueError, match=message):
         STORE.set(key, value() if callable(value) else value)
     assert asked == []

@@ -138,7 +138,7 @@ def test_an_azure_container_is_not_taken_for_a_connection():
 @pytest.mark.parametrize(
     ("url", "message"), [("memroy://b/k", "Did you mean 'memory'"), ("s3://me:pw@b/k", r"^s3://\*\*\*@b/k holds a")]
 )
-def test_a_bad_url_is_refused(url, message):
+def test_a_bad_url_is_rejected(url, message):
     with pytest.raises(ValueError, match=message):
         ObjectStoragePath(url)
 
@@ -348,7 +348,7 @@ def test_without_a_conn_id_the_clouds_default_connection_is_used_if_there_is_one
     assert ObjectStoragePath("s3://b/k").fs.options == {"key": "id"}
 
 
-def test_a_login_that_cannot_be_honoured_is_refused(connection):
+def test_a_login_that_cannot_be_honoured_is_rejected(connection):
     connection("c", conn_type="aws", extra={"role_arn": "reader"})
 
     with pytest.raises(AirflowException, match="'c' has role_arn"):

@@ -90,7 +90,7 @@ def test_events_are_stored_in_order_and_in_utc():
         (CronTriggerTimetable("@daily", timezone=5.5), "5.5 is not a time zone"),
     ],
 )
-def test_a_value_of_the_wrong_type_is_refused(value, cause):
+def test_a_value_of_the_wrong_type_is_rejected(value, cause):
     with pytest.raises(ScheduleError, match=cause):
         stored(value)
 

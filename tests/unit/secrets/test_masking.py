@@ -45,7 +45,7 @@ def test_numbers_under_a_sensitive_name_are_hidden_but_flags_are_not():
     assert Masker().mask_value(value) == value | {"password": "***", "pwd": "***", "copy": "***"}
 
 
-def test_a_masker_follows_the_one_that_it_is_within_and_adds_nothing_to_it():
+def test_a_nested_masker_inherits_its_parents_secrets_and_adds_none_to_it():
     server = Masker()
     task = Masker(["word"], within=server)
     server.add(["sword-fish"])

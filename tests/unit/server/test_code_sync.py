@@ -98,7 +98,7 @@ def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, empty_home, monke
     assert pair.mirror.path_of(str(empty_home / "dags/a.py")).read_text() == "edited"
 
 
-def test_a_folder_full_of_data_is_refused_unread(pair, empty_home):
+def test_a_folder_full_of_data_is_rejected_unread(pair, empty_home):
     save(empty_home, "dags/dump.bin")
     os.truncate(empty_home / "dags/dump.bin", 1 << 36)
 

@@ -13,7 +13,7 @@ from support.simulation import Simulation, work
 VALUE = b'"%s"' % (b"x" * 70_000)
 
 
-def test_a_push_that_was_given_up_in_the_inbox_does_not_fail_the_one_that_repeats_it(airflow3, tmp_path):
+def test_a_push_that_timed_out_in_the_inbox_does_not_fail_its_retry(airflow3, tmp_path):
     sim = Simulation(tmp_path, executor="CeleryExecutor")
     with DAG("d", schedule=None) as dag:
         work("a")

@@ -70,7 +70,7 @@ def test_a_delta_trigger_does_not_drift_by_the_schedulers_delay():
 
 
 @pytest.mark.parametrize(("delta", "delay"), [(HOUR, HOUR / 2), (timedelta(seconds=10), timedelta(seconds=25))])
-def test_a_delta_trigger_that_was_missed_starts_afresh(delta, delay):
+def test_a_delta_trigger_that_was_missed_starts_over(delta, delay):
     timing, last = Timing(schedule=DeltaTriggers(delta), start=START), Interval(NOW, NOW)
 
     assert next_run(timing, last, NOW + delta + delay).end == NOW + delta + delay

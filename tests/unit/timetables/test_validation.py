@@ -54,7 +54,7 @@ def test_a_bad_cron_is_quoted_with_its_cause_and_fix(cron, advice):
         (timedelta.max, "leaves the calendar"),
     ],
 )
-def test_a_delta_that_cannot_be_repeated_is_refused(delta, cause):
+def test_a_delta_that_cannot_be_repeated_is_rejected(delta, cause):
     assert cause in complaint_about(DeltaIntervals(delta))
 
 
@@ -67,5 +67,5 @@ def test_each_of_several_crons_is_checked():
     ("zone", "advice"),
     [("Europe/Zurch", "Did you mean 'Europe/Zurich'?"), ("", "IANA name"), (90_000, "seconds east of UTC")],
 )
-def test_an_unknown_zone_is_refused(zone, advice):
+def test_an_unknown_zone_is_rejected(zone, advice):
     assert advice in complaint_about(CronIntervals("@daily", zone))

@@ -124,7 +124,7 @@ def test_gives_airflows_answer(case):
 
 
 @cases(lambda case: case.row.get("rejected") == "AirflowTimetableInvalid")
-def test_refuses_what_airflow_refuses(case):
+def test_rejects_what_airflow_rejects(case):
     with pytest.raises(ScheduleError):
         validate(case.schedule)
 

@@ -38,6 +38,6 @@ def test_the_machines_own_zone_is_stored_by_name(monkeypatch):
     assert zone_of(tz.tzlocal()) == "Europe/Zurich"
 
 
-def test_a_nameless_zone_with_clock_changes_is_refused():
+def test_a_nameless_zone_with_clock_changes_is_rejected():
     with pytest.raises(ScheduleError, match="no IANA name"):
         zone_of(tz.tzstr("EST5EDT"))

@@ -35,7 +35,7 @@ def test_every_message_is_translated_with_its_placeholders_and_none_is_left_over
     assert [key for key, text in translated.items() if placeholders(key) != placeholders(text)] == []
 
 
-def test_a_phrase_is_said_in_the_readers_language_and_zone():
+def test_a_phrase_is_formatted_in_the_readers_language_and_zone():
     phrase = Phrase("Late: a run was due at {time}", time=datetime(2024, 5, 6, 23, tzinfo=UTC))
 
     assert phrase == "Late: a run was due at 2024-05-06 23:00:00 UTC"
@@ -49,5 +49,5 @@ def test_values_in_a_message_stay_text():
 @pytest.mark.parametrize(
     ("seconds", "text"), [(0.0123, "12ms"), (1.26, "1.3s"), (59.7, "1m"), (156, "2m 36s"), (7260, "2h 1m"), (-5, "0ms")]
 )
-def test_a_length_of_time_is_said_in_its_two_largest_units(seconds, text):
+def test_a_duration_is_shown_in_its_two_largest_units(seconds, text):
     assert Localizer("en", UTC).span(timedelta(seconds=seconds)) == text

@@ -36,7 +36,7 @@ def naming(live):
 
 
 @pytest.mark.parametrize(("memory", "is_found"), [(http_client.REMEMBER_SECONDS, True), (0, False)])
-def test_a_server_that_was_missed_is_still_tried_for_a_while(monkeypatch, memory, is_found):
+def test_an_unreachable_server_is_still_tried_for_a_while(monkeypatch, memory, is_found):
     monkeypatch.setattr(http_client, "REMEMBER_SECONDS", memory)
     live = []
 
