@@ -1,1 +1,1 @@
-"""Encryption at rest, and masking."""
+"""Encryption at rest, masking of secrets in output, and the export files of Variables and connections."""

@@ -1,4 +1,4 @@
-"""Encrypts stored Variables and connections with the installation's own key."""
+"""Encrypt stored values with the installation's Fernet key."""
 
 import contextlib
 import hmac
@@ -11,7 +11,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from windward.model.errors import WindwardError
 
-#: In the home.
+#: The name of the key file in the home. It holds keys with commas between them.
 KEY_FILE = "fernet.key"
 
 
@@ -29,16 +29,19 @@ def read_keys(path: Path) -> list[str]:
 
 
 class Cipher:
+    """Encrypts with the first key and decrypts with any. The keys are `configured_keys`, or else in `key_file`."""
+
     def __init__(self, key_file: Path, configured_keys: str | None = None) -> None:
-        """`configured_keys` is a comma-separated list, the first of which encrypts."""
         self._key_file = key_file
         self._configured_keys = configured_keys
         self._loaded: tuple[object, MultiFernet] | None = None
 
     def encrypt(self, data: bytes) -> bytes:
+        """Return a Fernet token. The key file is created if there is none."""
         return self._fernet.encrypt(data)
 
     def decrypt(self, token: bytes, what: str) -> bytes:
+        """Return a token's content. `what` names the value in the error if no key fits."""
         try:
             return self._fernet.decrypt(token)
         except InvalidToken:
@@ -48,33 +51,34 @@ class Cipher:
 
     def keyed_hash(self, data: bytes) -> str:
         """Return a hash that only the holder of the current key can compute."""
-        key = (self._configured_keys or self._stored_keys()).partition(",")[0].strip()
+        key = self._key_list().partition(",")[0].strip()
         return hmac.new(b"keyed hash:" + key.encode(), data, "sha256").hexdigest()[:32]
 
     def rotate(self, token: bytes) -> bytes:
-        """Under the first key; or as it is, if its own key is gone."""
+        """Return a token encrypted with the first key, or unchanged if its own key is missing."""
         with contextlib.suppress(InvalidToken):
             return self._fernet.rotate(token)
         return token
 
     def keys(self) -> list[str]:
-        """Return the keys that there are, without making one."""
+        """Return the existing keys, without creating one."""
         if not self._configured_keys and not self._key_file.exists():
             return []
-        return [key.strip() for key in (self._configured_keys or self._stored_keys()).split(",")]
+        return [key.strip() for key in self._key_list().split(",")]
 
     def include_keys(self, keys: list[str]) -> None:
         """Put these keys first in the key file. The others stay, since earlier backups may need them."""
         self._replace_keys(",".join(dict.fromkeys([*keys, *self.keys()])))
 
     def add_key(self) -> None:
-        """Put a new key first in the key file. Configured keys are for their owner to change."""
+        """Put a new key first in the key file. Keys from the settings are left to the user."""
         if not self._configured_keys:
-            self._replace_keys(f"{Fernet.generate_key().decode()},{self._stored_keys()}")
+            self._replace_keys(f"{Fernet.generate_key().decode()},{self._key_list()}")
 
     def retire_old_keys(self) -> None:
+        """Remove all keys but the first from the key file."""
         if not self._configured_keys:
-            self._replace_keys(self._stored_keys().partition(",")[0])
+            self._replace_keys(self._key_list().partition(",")[0])
 
     @property
     def _source(self) -> str:
@@ -83,34 +87,40 @@ class Cipher:
     @property
     def _fernet(self) -> MultiFernet:
         # Another process may have rotated the key.
-        stamp = self._configured_keys or self._stamp()
-        if not self._loaded or self._loaded[0] != stamp:
-            keys = self._configured_keys or self._stored_keys()
+        version = self._configured_keys or self._key_file_version()
+        if not self._loaded or self._loaded[0] != version:
+            keys = self._key_list()
             try:
-                self._loaded = stamp, MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
+                self._loaded = version, MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
             except ValueError:
                 raise WindwardError(f"{self._source} is not a Fernet key: 32 bytes in URL-safe base64.") from None
         return self._loaded[1]
 
-    def _stamp(self) -> object:
+    def _key_file_version(self) -> object:
         with contextlib.suppress(FileNotFoundError):
             status = self._key_file.stat()
             return status.st_ino, status.st_mtime_ns, status.st_size
         return None
 
-    def _stored_keys(self) -> str:
+    def _key_list(self) -> str:
+        """Return the keys with commas between them, and create the key file if it is needed."""
+        if self._configured_keys:
+            return self._configured_keys
         if not self._key_file.exists():
-            # Linked into place, so that of two first starts both get the same whole key.
-            with self._draft(Fernet.generate_key().decode()) as draft, contextlib.suppress(FileExistsError):
-                os.link(draft, self._key_file)
+            # A link fails if the file exists, so two concurrent first starts end up with the same key.
+            with (
+                self._temporary_key_file(Fernet.generate_key().decode()) as temporary,
+                contextlib.suppress(FileExistsError),
+            ):
+                os.link(temporary, self._key_file)
         return self._key_file.read_text("ascii").strip()
 
     def _replace_keys(self, keys: str) -> None:
-        with self._draft(keys) as draft:
-            os.replace(draft, self._key_file)
+        with self._temporary_key_file(keys) as temporary:
+            os.replace(temporary, self._key_file)
 
     @contextlib.contextmanager
-    def _draft(self, keys: str) -> Iterator[str]:
+    def _temporary_key_file(self, keys: str) -> Iterator[str]:
         descriptor, path = tempfile.mkstemp(dir=self._key_file.parent)
         try:
             with open(descriptor, "w", encoding="ascii") as file:
@@ -119,7 +129,8 @@ class Cipher:
                 os.fsync(descriptor)
             yield path
             # The key must be on the disk before anything that needs it is.
-            os.fsync(folder := os.open(self._key_file.parent, os.O_RDONLY))
+            folder = os.open(self._key_file.parent, os.O_RDONLY)
+            os.fsync(folder)
             os.close(folder)
         finally:
             Path(path).unlink(missing_ok=True)

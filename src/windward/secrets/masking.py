@@ -1,4 +1,7 @@
-"""Find the secrets in a value, and mask them in text."""
+"""Find the secrets in a value, and mask them in text.
+
+`more_names` is always the comma-separated text of `[core] sensitive_var_conn_names`.
+"""
 
 import base64
 import contextlib
@@ -19,37 +22,43 @@ from windward.secrets.names import DATE, SensitiveNames, sensitive_names
 MASK = "***"
 #: A shorter secret is masked only as a whole word. Masking it inside words would garble logs and give it away.
 MIN_LENGTH = 4
-#: Each secret is sought in every line of a log, so one value, such as a list of "tokens", may bring only so much.
+#: The most secrets that one value, such as a list of "tokens", can add. Every log line is searched for each.
 MAX_PER_VALUE = 200
-#: A longer one is sought in pieces of this length, up to this many.
+#: A longer secret is searched for in pieces of this length, up to this many.
 MAX_LENGTH, MAX_PIECES = 8192, 8
 
-#: Likely to occur by chance: under 6 characters, a number of up to 8 digits, or one word of up to 10 letters.
+#: Text that may occur by chance: under 6 characters, a number of up to 8 digits, or one word of up to 10 letters.
 _COMMON = re.compile(r".{0,5}|\d{1,8}|[A-Z]?[a-z]{1,9}|[a-z]{10}|[A-Z]{1,10}")
 _LONGER_COMMON_WORDS = frozenset({"administrator", "development", "elasticsearch", "integration", "placeholder"})
-_BYTES = re.compile(rb'"__type__":"(?:bytes|dataframe)","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"')
-#: In text that is known to be a URL or a host, which need not have a scheme.
+_BASE64_VALUE = re.compile(
+    rb'"__type__":"(?:bytes|dataframe)","value":"((?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/=]{4})?)"'
+)
+#: The password in text that is known to be a URL or a host, which need not have a scheme.
 _URL_PASSWORD = re.compile(r"(?:^|//)[^/@:\s]*:([^/\s]+)@")
-#: In any text. A port with a query or a list after it is not a password, and neither is a placeholder in braces.
+#: The password of a URL in any text. A port before a query or a list is not one, and neither is a placeholder.
 _EMBEDDED_URL_PASSWORD = re.compile(r"""://[^/@:\s"]*:(?!\d{1,5}[?#,;']|\$?\{+[\w.]*\}+@|\*+@)([^/\s"]+)@""")
 #: A word also starts after an escape in a repr, in JSON or in a URL, and after a short option, as in `mysql -pabc`.
 _WORD_START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4})|(?<=%[0-9A-F]{2})|(?<=[\s'\"]-[A-Za-z]))"
+
+#: The most recent secrets that a `SharedMasker` keeps. Every log line is searched for each, so they are bounded.
+MAX_RECENT = 256
 
 
 class _Form(NamedTuple):
     """One way in which a secret can be written."""
 
-    #: Several secrets can share a form, as keys share their first line.
+    #: Several secrets can share a form, as private keys share their first line.
     secrets: tuple[str, ...]
     raw: bytes
     as_json: bytes
 
 
 class Masker:
+    """Replaces known secrets with `***`. It also masks all that the masker `within` knows, and never adds to that."""
+
     def __init__(self, secrets: Iterable[str] = (), within: "Masker | None" = None) -> None:
-        """It also hides whatever `within` knows, now or later, and adds nothing to that."""
         self._within = within
-        #: Replaced and never changed, since other threads read it.
+        #: The forms to mask, by their text. The dict is replaced and never changed, since other threads read it.
         self._known: dict[str, _Form] = {}
         #: The forms of short secrets, each with its secret. It too is replaced and never changed.
         self._short: dict[str, str] = {}
@@ -57,7 +66,7 @@ class Masker:
 
     @property
     def own_secrets(self) -> list[str]:
-        """Less those of `within`."""
+        """The secrets that were added to this masker, without those of `within`."""
         return sorted({secret for form in self._known.values() for secret in form.secrets}.union(self._short.values()))
 
     def add(self, secrets: Iterable[str]) -> None:
@@ -89,11 +98,11 @@ class Masker:
         self._known = known
 
     def found_in(self, encoded: bytes) -> list[str]:
-        """The secrets in a value that is encoded as JSON, in which bytes and frames are base64."""
+        """Return the known secrets that occur in an encoded value, including its base64 bytes and data frames."""
         inherited = self._within.found_in(encoded) if self._within else []
         if not self._known and not self._short:
             return inherited
-        texts = [encoded, *map(base64.b64decode, _BYTES.findall(encoded))]
+        texts = [encoded, *map(base64.b64decode, _BASE64_VALUE.findall(encoded))]
         found = {
             form.secrets[-1]
             for text in texts
@@ -101,22 +110,23 @@ class Masker:
             if form.raw in text or (form.as_json != form.raw and form.as_json in text)
         }
         if self._short:
-            pattern = _as_words(frozenset(self._short))
+            pattern = _whole_word_pattern(frozenset(self._short))
             for text in texts:
                 found.update(self._short[word[0]] for word in pattern.finditer(text.decode(errors="replace")))
         return sorted(found.union(inherited))
 
     def mask_value(self, value: Any, name: str = "", more_names: str = "") -> Any:
-        """Plain JSON, with the secrets in it hidden, and whatever stands under a sensitive name, however short."""
+        """Return plain JSON with the known secrets masked, as well as all values under a sensitive name."""
         names = sensitive_names(more_names)
         masker = Masker(secrets_of_value(value, name, more_names), within=self)
-        return _hidden(value, name, names.match(name), names, masker)
+        return _mask_json(value, name, names.match(name), names, masker)
 
     def mask(self, text: str) -> str:
-        return self._struck(text, self._spans(text))
+        """Return the text with the known secrets masked."""
+        return self._replace(text, self._spans(text))
 
     def mask_strings(self, value: Any) -> Any:
-        """Return plain JSON with the known secrets hidden in its strings, whatever their names."""
+        """Return plain JSON with the known secrets masked in its strings. Sensitive names are not considered."""
         match value:
             case str():
                 return self.mask(value)
@@ -127,99 +137,118 @@ class Masker:
         return value
 
     def mask_start(self, text: str) -> tuple[str, str]:
-        """Of a text that has yet to end: its start, masked, and the rest, in which a secret may still be arriving."""
+        """Split an unfinished text into a masked start and an unmasked rest that may be the beginning of a secret."""
         spans = self._spans(text)
-        forms = (*self._every_form(), *self._every_short())
+        forms = (*self._all_forms(), *self._all_short_forms())
         cut = min((_start_of_prefix(text, form) for form in forms), default=len(text))
         cut = min((start for start, end in spans if start < cut < end), default=cut)
-        return self._struck(text[:cut], [span for span in spans if span[0] < cut]), text[cut:]
+        return self._replace(text[:cut], [span for span in spans if span[0] < cut]), text[cut:]
 
     def _spans(self, text: str) -> list[tuple[int, int]]:
-        """All are found before any is hidden, which would leave the rest of one that overlaps it."""
+        """Return the ranges of all secrets in a text. Masking them one by one would leave parts of overlapping ones."""
         spans = []
-        for form in self._every_form():
-            at = text.find(form)
-            while at >= 0:
-                spans.append((at, end := at + len(form)))
-                overlapping = text.rfind(form, at + 1, end + len(form) - 1)
-                at = overlapping if overlapping >= 0 else text.find(form, end)
+        for form in self._all_forms():
+            index = text.find(form)
+            while index >= 0:
+                end = index + len(form)
+                spans.append((index, end))
+                overlapping = text.rfind(form, index + 1, end + len(form) - 1)
+                index = overlapping if overlapping >= 0 else text.find(form, end)
         return sorted(spans, key=lambda span: (span[0], -span[1]))
 
-    def _struck(self, text: str, spans: list[tuple[int, int]]) -> str:
-        kept, reached = [], 0
+    def _replace(self, text: str, spans: list[tuple[int, int]]) -> str:
+        visible, masked_until = [], 0
         for start, end in spans:
-            if start >= reached:
-                kept.append(text[reached:start])
-            reached = max(reached, end)
-        text = MASK.join([*kept, text[reached:]]) if spans else text
-        short = self._every_short()
-        return _as_words(short).sub(MASK, text) if short else text
+            if start >= masked_until:
+                visible.append(text[masked_until:start])
+            masked_until = max(masked_until, end)
+        text = MASK.join([*visible, text[masked_until:]]) if spans else text
+        short = self._all_short_forms()
+        return _whole_word_pattern(short).sub(MASK, text) if short else text
 
     def knows(self, text: str) -> bool:
+        """Return whether the whole text is a known secret."""
         return text in self._known or text in self._short or bool(self._within and self._within.knows(text))
 
-    def _every_short(self) -> frozenset[str]:
-        return self._within._every_short().union(self._short) if self._within else frozenset(self._short)
+    def _all_short_forms(self) -> frozenset[str]:
+        return self._within._all_short_forms().union(self._short) if self._within else frozenset(self._short)
 
-    def _every_form(self) -> Iterable[str]:
-        return itertools.chain(self._known, self._within._every_form()) if self._within else self._known
-
-
-def _start_of_prefix(text: str, form: str) -> int:
-    """Return where the longest end of `text` starts that `form` begins with, or the text's length if none does."""
-    at = text.find(form[0], max(len(text) - len(form), 0))
-    while at >= 0 and not form.startswith(text[at:]):
-        at = text.find(form[0], at + 1)
-    return at if at >= 0 else len(text)
+    def _all_forms(self) -> Iterable[str]:
+        return itertools.chain(self._known, self._within._all_forms()) if self._within else self._known
 
 
-@functools.lru_cache(maxsize=64)
-def _as_words(texts: frozenset[str]) -> re.Pattern[str]:
-    either = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    # The lookahead is only for speed: it fails at most positions, before the lookbehinds are tried.
-    return re.compile(rf"(?={either}){_WORD_START}(?:{either})(?![^\W_])")
+class SharedMasker(Masker):
+    """The masker of a whole server or worker.
 
+    It masks the current secrets of each source, such as a connection, and the most recent of all other secrets. It
+    skips short and common values, which would mask ordinary words in unrelated logs.
+    """
 
-def _is_short(secret: str) -> bool:
-    return len(secret.strip()) < MIN_LENGTH
+    def __init__(self, permanent: Iterable[str] = ()) -> None:
+        """Start with `permanent` secrets, which are always masked, even if they are common."""
+        self._lock = threading.Lock()
+        self._by_source: dict[str, set[str]] = {}
+        #: An ordered set, oldest first.
+        self._recent: dict[str, None] = {}
+        #: For each secret, how many sources have it. The recent ones count as one source, as do the permanent ones.
+        self._reference_counts = Counter(set(permanent))
+        super().__init__(self._reference_counts)
 
+    def set_source(self, source: str, secrets: Iterable[str]) -> None:
+        """Replace the secrets of one source. Its former secrets stay masked as recent ones."""
+        new = {secret for secret in secrets if not is_common(secret)}
+        with self._lock:
+            old = self._by_source.pop(source, set())
+            if new:
+                self._by_source[source] = new
+            self._retain(new - old)
+            self._add_recent(old - new)
+            self._release(old - new)
 
-def _hidden(value: Any, name: object, sensitive: bool, names: SensitiveNames, masker: Masker) -> Any:
-    match value:
-        case Mapping():
-            return {
-                masker.mask(key): _hidden(item, key, sensitive or names.match(key), names, masker)
-                for key, item in value.items()
-            }
-        case list() | tuple():
-            return [_hidden(item, name, sensitive, names, masker) for item in value]
-    if sensitive and names.is_secret(value, name):
-        return MASK
-    if isinstance(value, str):
-        return masker.mask(value)
-    return MASK if _is_number(value) and masker.knows(str(value)) else value
+    def add_recent(self, secrets: Iterable[str]) -> None:
+        """Mask these until `MAX_RECENT` newer ones have been added."""
+        with self._lock:
+            self._add_recent([secret for secret in secrets if not is_common(secret)][-MAX_RECENT:])
 
+    def _forms_to_mask(self, secret: str) -> Iterable[str]:
+        """Leave out a common line of a longer secret, such as a port in a JSON document."""
+        forms = super()._forms_to_mask(secret)
+        return forms if is_common(secret) else [form for form in forms if not is_common(form)]
 
-def _forms(secret: str) -> Iterator[str]:
-    """A secret as it shows up in URLs, reprs and JSON, and line by line, since logs are masked by the line."""
-    with contextlib.suppress(UnicodeEncodeError):
-        yield from (quote(secret, safe=""), quote(secret), quote_plus(secret), repr(secret.encode())[2:-1])
-    yield from (secret, repr(secret)[1:-1], ascii(secret)[1:-1], json.dumps(secret)[1:-1])
-    yield json.dumps(secret, ensure_ascii=False)[1:-1]
-    yield "\t".join(secret.splitlines(keepends=True))  # As a runner indents it in a warning or an error.
-    yield from (line.strip() for line in secret.splitlines())
+    def _add_recent(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            if secret in self._recent:
+                del self._recent[secret]
+            else:
+                self._retain([secret])
+            self._recent[secret] = None
+        oldest = list(self._recent)[:-MAX_RECENT]
+        for secret in oldest:
+            del self._recent[secret]
+        self._release(oldest)
+
+    def _retain(self, secrets: Iterable[str]) -> None:
+        self._reference_counts.update(secrets)
+        self.add(secrets)
+
+    def _release(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            self._reference_counts[secret] -= 1
+            if not self._reference_counts[secret]:
+                del self._reference_counts[secret]
+                self._remove(secret)
 
 
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
-    """Yield the values that are under a sensitive name, and the passwords of URLs. `more_names` is comma-separated."""
+    """Yield the values that are under a sensitive name, and the passwords of URLs."""
     names = sensitive_names(more_names)
     return _search(value, name, names.match(name), names)
 
 
 def secrets_of_value(value: object, name: str = "", more_names: str = "") -> list[str]:
-    """The same, within limits, for data of any size."""
+    """Return the secrets that `secrets_in` finds, limited in number and length, for a value of any size."""
     whole = list(itertools.islice(dict.fromkeys(filter(None, secrets_in(value, name, more_names))), MAX_PER_VALUE))
-    # The start of each comes first. A last piece reaches back, so that it is not too short to be sought.
+    # The first pieces of all secrets come first. A last piece overlaps the one before, so that it has full length.
     pieces = (
         secret[: start + MAX_LENGTH][-MAX_LENGTH:]
         for start in range(0, MAX_PIECES * MAX_LENGTH, MAX_LENGTH)
@@ -230,14 +259,15 @@ def secrets_of_value(value: object, name: str = "", more_names: str = "") -> lis
 
 
 def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:
-    """Most values have no sensitive name in them, and are never parsed."""
+    """Return the secrets in an encoded XCom. The value is parsed only if a quick search suggests that it has any."""
     names, text = sensitive_names(more_names), encoded.decode()
     if not (names.match(key) or names.may_be_in(text) or _EMBEDDED_URL_PASSWORD.search(text)):
         return []
-    return secrets_of_value(json.loads(encoded, object_hook=_untagged), key, more_names)
+    return secrets_of_value(json.loads(encoded, object_hook=_without_type_tag), key, more_names)
 
 
 def has_sensitive_name(text: str, more_names: str = "") -> bool:
+    """Return whether the text contains a word that marks a secret, such as `password`."""
     return sensitive_names(more_names).match(text)
 
 
@@ -252,8 +282,103 @@ def is_common(secret: str) -> bool:
     return bool(_COMMON.fullmatch(text) or DATE.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
 
 
-def _untagged(fields: dict[str, Any]) -> Any:
-    """Without the words of `protocol.values` itself, which are no secret."""
+def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
+    """Return the secrets of a Variable, which may be plain text or JSON."""
+    found = list(secrets_in(text, key, more_names))
+    with contextlib.suppress(ValueError):
+        found += secrets_in(json.loads(text), key, more_names)
+    return found
+
+
+def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> list[str]:
+    """Return a connection's password, the secrets in its extra, and the passwords of URLs in its host and extra."""
+    extra = parse_extra(connection)
+    found = [*secrets_in(connection.password, "password"), *secrets_in(extra, "", more_names)]
+    for text in (connection.host, *extra.values()):
+        if isinstance(text, str):
+            for password in _URL_PASSWORD.findall(text):
+                found += [password, unquote(password)]
+    return found
+
+
+def mask_url_passwords(text: str) -> str:
+    """Return the text with the password of each URL in it masked."""
+    return _URL_PASSWORD.sub(lambda url: f"{text[url.start() : url.start(1)]}{MASK}@", text)
+
+
+def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> Iterator[str]:
+    """Yield the texts to mask for environment variables, which every task inherits and can print."""
+    for name, text in environ.items():
+        if name.startswith("AIRFLOW_VAR_"):
+            key = name.removeprefix("AIRFLOW_VAR_")
+            named = secrets_of_variable(key, mask_url_passwords(text), more_names)
+            for secret in secrets_of_variable(key, text, more_names):
+                # A task that reads the Variable masks such a secret itself. Other tasks can only print the whole text.
+                if _is_short(secret) or (is_common(secret) and secret not in named):
+                    yield f"{name}={text}" if _is_short(text) else text
+                else:
+                    yield secret
+        elif name.startswith("AIRFLOW_CONN_"):
+            try:
+                secrets = secrets_of_connection(parse_connection(name, text), more_names)
+            except WindwardError:
+                secrets = [text]
+            # A task that reads the connection masks a common password itself. Other tasks can only print the whole URI.
+            yield from (text if is_common(secret) else secret for secret in secrets)
+        elif name.startswith(("AIRFLOW__", "WINDWARD__")):
+            # A setting is a secret itself, or is JSON that may hold some, as a secrets backend's arguments do.
+            key = name.rpartition("__")[2]
+            secrets = secrets_of_variable(key if sensitive_names(more_names).match_end(key) else "", text, more_names)
+            yield from (secret for secret in secrets if not is_common(secret))
+
+
+def _start_of_prefix(text: str, form: str) -> int:
+    """Return the start of the longest suffix of `text` that is a prefix of `form`, or `len(text)` if there is none."""
+    index = text.find(form[0], max(len(text) - len(form), 0))
+    while index >= 0 and not form.startswith(text[index:]):
+        index = text.find(form[0], index + 1)
+    return index if index >= 0 else len(text)
+
+
+@functools.lru_cache(maxsize=64)
+def _whole_word_pattern(texts: frozenset[str]) -> re.Pattern[str]:
+    alternatives = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    # The lookahead is only for speed: it fails at most positions, before the lookbehinds are tried.
+    return re.compile(rf"(?={alternatives}){_WORD_START}(?:{alternatives})(?![^\W_])")
+
+
+def _is_short(secret: str) -> bool:
+    return len(secret.strip()) < MIN_LENGTH
+
+
+def _mask_json(value: Any, name: object, sensitive: bool, names: SensitiveNames, masker: Masker) -> Any:
+    match value:
+        case Mapping():
+            return {
+                masker.mask(key): _mask_json(item, key, sensitive or names.match(key), names, masker)
+                for key, item in value.items()
+            }
+        case list() | tuple():
+            return [_mask_json(item, name, sensitive, names, masker) for item in value]
+    if sensitive and names.is_secret(value, name):
+        return MASK
+    if isinstance(value, str):
+        return masker.mask(value)
+    return MASK if _is_number(value) and masker.knows(str(value)) else value
+
+
+def _forms(secret: str) -> Iterator[str]:
+    """Yield a secret as it is written in URLs, reprs and JSON, and each of its lines, since logs are masked by line."""
+    with contextlib.suppress(UnicodeEncodeError):
+        yield from (quote(secret, safe=""), quote(secret), quote_plus(secret), repr(secret.encode())[2:-1])
+    yield from (secret, repr(secret)[1:-1], ascii(secret)[1:-1], json.dumps(secret)[1:-1])
+    yield json.dumps(secret, ensure_ascii=False)[1:-1]
+    yield "\t".join(secret.splitlines(keepends=True))  # As a runner indents it in a warning or an error.
+    yield from (line.strip() for line in secret.splitlines())
+
+
+def _without_type_tag(fields: dict[str, Any]) -> Any:
+    """Return the content of a tagged value. The tags of `protocol.values` are no secret."""
     match fields:
         case {"__type__": "dict", "value": pairs}:
             return dict(pairs)
@@ -283,116 +408,3 @@ def _search(value: object, name: object, sensitive: bool, names: SensitiveNames)
         if isinstance(value, str):
             for password in _EMBEDDED_URL_PASSWORD.findall(value):
                 yield from dict.fromkeys((password, unquote(password)))
-
-
-def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
-    found = list(secrets_in(text, key, more_names))
-    with contextlib.suppress(ValueError):
-        found += secrets_in(json.loads(text), key, more_names)
-    return found
-
-
-def secrets_of_connection(connection: ConnectionSpec, more_names: str = "") -> list[str]:
-    extra = parse_extra(connection)
-    found = [*secrets_in(connection.password, "password"), *secrets_in(extra, "", more_names)]
-    for text in (connection.host, *extra.values()):
-        if isinstance(text, str):
-            for password in _URL_PASSWORD.findall(text):
-                found += [password, unquote(password)]
-    return found
-
-
-def mask_url_passwords(text: str) -> str:
-    """Return the text with the password of each URL in it masked."""
-    return _URL_PASSWORD.sub(lambda url: f"{text[url.start() : url.start(1)]}{MASK}@", text)
-
-
-def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> Iterator[str]:
-    """Every task inherits these variables, and can print them without asking for them."""
-    for name, text in environ.items():
-        if name.startswith("AIRFLOW_VAR_"):
-            key = name.removeprefix("AIRFLOW_VAR_")
-            named = secrets_of_variable(key, mask_url_passwords(text), more_names)
-            for secret in secrets_of_variable(key, text, more_names):
-                # A task that reads the Variable masks such a secret itself. Any other can only print the whole.
-                if _is_short(secret) or (is_common(secret) and secret not in named):
-                    yield f"{name}={text}" if _is_short(text) else text
-                else:
-                    yield secret
-        elif name.startswith("AIRFLOW_CONN_"):
-            try:
-                secrets = secrets_of_connection(parse_connection(name, text), more_names)
-            except WindwardError:
-                secrets = [text]
-            # A task that reads the connection masks a common password itself. Any other can only print the whole.
-            yield from (text if is_common(secret) else secret for secret in secrets)
-        elif name.startswith(("AIRFLOW__", "WINDWARD__")):
-            # A setting is a secret itself, or is JSON that may hold some, as a secrets backend's arguments do.
-            key = name.rpartition("__")[2]
-            secrets = secrets_of_variable(key if sensitive_names(more_names).match_end(key) else "", text, more_names)
-            yield from (secret for secret in secrets if not is_common(secret))
-
-
-#: Every line of every log is searched for each of these, so their number must not grow with a server's history.
-MAX_RECENT = 256
-
-
-class SharedMasker(Masker):
-    """Masks the present secrets of each source, such as a connection, and the most recent of all others.
-
-    It leaves out short and common values, which would strike ordinary words out of unrelated logs.
-    """
-
-    def __init__(self, lasting: Iterable[str] = ()) -> None:
-        """`lasting` are masked as they are, for as long as this exists."""
-        self._lock = threading.Lock()
-        self._by_source: dict[str, set[str]] = {}
-        #: An ordered set, oldest first.
-        self._recent: dict[str, None] = {}
-        #: For each secret, how many sources have it. The recent ones count as one source, and so do the lasting ones.
-        self._holders = Counter(set(lasting))
-        super().__init__(self._holders)
-
-    def set_source(self, source: str, secrets: Iterable[str]) -> None:
-        """Replace the secrets of one source. Those that it no longer has become recent ones."""
-        new = {secret for secret in secrets if not is_common(secret)}
-        with self._lock:
-            old = self._by_source.pop(source, set())
-            if new:
-                self._by_source[source] = new
-            self._hold(new - old)
-            self._add_recent(old - new)
-            self._release(old - new)
-
-    def add_recent(self, secrets: Iterable[str]) -> None:
-        """Mask these until `MAX_RECENT` newer ones have been added."""
-        with self._lock:
-            self._add_recent([secret for secret in secrets if not is_common(secret)][-MAX_RECENT:])
-
-    def _forms_to_mask(self, secret: str) -> Iterable[str]:
-        """Leave out a common line of a longer secret, such as a port in a JSON document."""
-        forms = super()._forms_to_mask(secret)
-        return forms if is_common(secret) else [form for form in forms if not is_common(form)]
-
-    def _add_recent(self, secrets: Iterable[str]) -> None:
-        for secret in secrets:
-            if secret in self._recent:
-                del self._recent[secret]
-            else:
-                self._hold([secret])
-            self._recent[secret] = None
-        oldest = list(self._recent)[:-MAX_RECENT]
-        for secret in oldest:
-            del self._recent[secret]
-        self._release(oldest)
-
-    def _hold(self, secrets: Iterable[str]) -> None:
-        self._holders.update(secrets)
-        self.add(secrets)
-
-    def _release(self, secrets: Iterable[str]) -> None:
-        for secret in secrets:
-            self._holders[secret] -= 1
-            if not self._holders[secret]:
-                del self._holders[secret]
-                self._remove(secret)

@@ -1,4 +1,4 @@
-"""Decides from a value and its name whether it is a secret."""
+"""Decide from a value and its name whether the value is a secret."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ _SENSITIVE_WORDS = (
     *("access key", "access token", "api key", "authorization", "connection string", "keyfile dict", "passphrase"),
     *("passwd", "password", "private key", "pwd", "secret", "service account", "token", "webhook"),
 )
-#: A name that ends in one of these, such as `token_type`, is of a setting for a secret and not of the secret.
+#: A name that ends in one of these, such as `token_type`, names a setting that goes with a secret and not the secret.
 _SETTING_SUFFIXES = frozenset(
     {
         *("algorithm", "budget", "count", "days", "disabled", "enabled", "expires", "expiry", "format", "hours"),
@@ -19,8 +19,8 @@ _SETTING_SUFFIXES = frozenset(
 #: A number under a name that starts with one of these, such as `max_token`, is a quantity or a flag.
 _QUANTITY_PREFIXES = frozenset({"enable", "max", "min", "num", "total", "use"})
 _FLAGS = frozenset({"true", "false", "yes", "no", "on", "off", "enabled", "disabled", "none", "null"})
-#: Text with so many digits may be a credential, as under `api_key_prod`.
-_DIGITS_OF_A_CODE = 6
+#: A string of at least this many digits may be a credential, as under `api_key_prod`.
+_MIN_CODE_DIGITS = 6
 
 #: A date or a time in ISO 8601.
 DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:[\d:.]+(?:Z|[-+][\d:]+)?)?")
@@ -33,22 +33,23 @@ _ANY_SEPARATORS = r"[\W_]*"
 class SensitiveNames:
     """The names that mark a secret. They match in any case and with any separators: `X-API-Key`, `apiKey`."""
 
-    def __init__(self, more_names: str) -> None:
-        words = [word for word in (*_SENSITIVE_WORDS, *more_names.lower().split(",")) if _squeezed(word)]
-        self._squeezed_words = tuple(map(_squeezed, words))
+    def __init__(self, extra_names: str) -> None:
+        words = [word for word in (*_SENSITIVE_WORDS, *extra_names.lower().split(",")) if _without_separators(word)]
+        self._plain_words = tuple(map(_without_separators, words))
         self._pattern = re.compile("|".join(map(_pattern_for, words)))
 
     def may_be_in(self, text: str) -> bool:
         """Return False if no sensitive name can be in the text. This is quick for text of any size."""
-        squeezed = _squeezed(text)
-        return any(word in squeezed for word in self._squeezed_words)
+        plain = _without_separators(text)
+        return any(word in plain for word in self._plain_words)
 
     def match(self, name: object) -> bool:
+        """Return whether a name contains a sensitive word."""
         return self.may_be_in(str(name)) and bool(self._pattern.search(str(name).lower()))
 
     def match_end(self, name: object) -> bool:
         """Return whether the name ends in a sensitive word, as `smtp_password` does and `secrets_backend` does not."""
-        return _squeezed(str(name)).endswith(self._squeezed_words)
+        return _without_separators(str(name)).endswith(self._plain_words)
 
     def is_secret(self, value: object, name: object) -> bool:
         """Return whether a single value that is under a sensitive name, at any depth, is a secret.
@@ -68,22 +69,22 @@ class SensitiveNames:
             return True
         if words[0] in _QUANTITY_PREFIXES:
             return False
-        may_be_a_code = isinstance(value, str) and len(text) >= _DIGITS_OF_A_CODE and words[-1] != "tokens"
+        may_be_a_code = isinstance(value, str) and len(text) >= _MIN_CODE_DIGITS and words[-1] != "tokens"
         return ends_in_sensitive_word or may_be_a_code
 
 
 @functools.cache
-def sensitive_names(more_names: str = "") -> SensitiveNames:
-    """`more_names` is a comma-separated list, as in `[core] sensitive_var_conn_names`."""
-    return SensitiveNames(more_names)
+def sensitive_names(extra_names: str = "") -> SensitiveNames:
+    """Return the built-in sensitive names plus `extra_names`, the text of `[core] sensitive_var_conn_names`."""
+    return SensitiveNames(extra_names)
 
 
-def _squeezed(text: str) -> bytes:
+def _without_separators(text: str) -> bytes:
     return text.lower().encode(errors="replace").translate(None, _SEPARATORS)
 
 
 def _pattern_for(word: str) -> str:
-    """Match the word anywhere. With separators where it has none, match only whole words: `to_kenya` has no token."""
+    """Return a regex for a word. With extra separators inside, it must be a whole word: `to_kenya` has no `token`."""
     parts = re.findall(r"[^\W_]+", word) or [word]
     anywhere = _ANY_SEPARATORS.join(map(re.escape, parts))
     split_up = _ANY_SEPARATORS.join(map(re.escape, "".join(parts)))

@@ -1,4 +1,7 @@
-"""Every setting, with its type and default. Sections and keys keep Airflow's names."""
+"""Every setting, with its type and default. Sections and keys keep Airflow's names.
+
+docs/settings.md describes each of them.
+"""
 
 import ipaddress
 import os
@@ -15,49 +18,18 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError, suggestion
 from windward.model.nodes import ExecutorName
 
-#: The kind of import error of a DAG that names an executor which is not configured.
+#: The type of the import error for a DAG that names an executor that is not configured.
 UNKNOWN_EXECUTOR = "UnknownExecutorException"
 
 _LOCAL, _CELERY, _KUBERNETES = ExecutorName
-#: Airflow 2's pairs send the tasks of this queue to Kubernetes.
-_QUEUE_FOR_PODS = "kubernetes"
-_MEANINGS = {
+#: Airflow 2's hybrid executors send the tasks of this queue to Kubernetes.
+_KUBERNETES_QUEUE = "kubernetes"
+_EXECUTORS_BY_NAME = {
     **{str(name): [name] for name in ExecutorName},
     "SequentialExecutor": [_LOCAL],
     "CeleryKubernetesExecutor": [_CELERY, _KUBERNETES],
     "LocalKubernetesExecutor": [_LOCAL, _KUBERNETES],
 }
-
-
-class ConfiguredExecutors:
-    def __init__(self, setting: str) -> None:
-        self.names: list[ExecutorName] = []
-        self._spellings: dict[str, ExecutorName] = {}
-        self._by_queue = False
-        for entry in setting.split(","):
-            alias, _, path = entry.strip().rpartition(":")
-            if not (meant := _MEANINGS.get(_last_part(path))):
-                fix = suggestion(path, list(_MEANINGS), f"Use {', '.join(ExecutorName)}, or several with commas.")
-                raise WindwardError(f"[core] executor has {entry.strip()!r}, which is not an executor. {fix}")
-            self.names += [name for name in meant if name not in self.names]
-            self._spellings |= {str(name): name for name in meant} | ({alias: meant[0]} if alias else {})
-            self._by_queue |= len(meant) > 1
-
-    def named(self, given: str) -> ExecutorName | None:
-        return self._spellings.get(_last_part(given))
-
-    def of_task(self, executor: str | None, queue: str) -> ExecutorName:
-        """Return a task's executor. Only a test meets one that is not configured, and counts it as not given."""
-        default = _KUBERNETES if self._by_queue and queue == _QUEUE_FOR_PODS else self.names[0]
-        return (self.named(executor) if executor else None) or default
-
-
-parse_executors = cache(ConfiguredExecutors)
-
-
-def _last_part(path: str) -> str:
-    return path.rpartition(".")[2]
-
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -67,7 +39,43 @@ Seconds = Annotated[float, Meta(gt=0)]
 LOCAL_SETTINGS = "airflow_local_settings"
 
 
+class ConfiguredExecutors:
+    """The executors that `[core] executor` lists, with their aliases. The first of `names` is the default."""
+
+    def __init__(self, setting: str) -> None:
+        self.names: list[ExecutorName] = []
+        self._by_name: dict[str, ExecutorName] = {}
+        self._routes_by_queue = False
+        for entry in setting.split(","):
+            alias, _, path = entry.strip().rpartition(":")
+            executors = _EXECUTORS_BY_NAME.get(_class_name(path))
+            if not executors:
+                fix = suggestion(
+                    path, list(_EXECUTORS_BY_NAME), f"Use {', '.join(ExecutorName)}, or several with commas."
+                )
+                raise WindwardError(f"[core] executor has {entry.strip()!r}, which is not an executor. {fix}")
+            self.names += [name for name in executors if name not in self.names]
+            self._by_name |= {str(name): name for name in executors}
+            if alias:
+                self._by_name[alias] = executors[0]
+            self._routes_by_queue |= len(executors) > 1
+
+    def named(self, given: str) -> ExecutorName | None:
+        """Return the configured executor with this name, class path or alias, or None."""
+        return self._by_name.get(_class_name(given))
+
+    def of_task(self, executor: str | None, queue: str) -> ExecutorName:
+        """Return the executor for a task. One that is not configured, which only a test allows, counts as unset."""
+        default = _KUBERNETES if self._routes_by_queue and queue == _KUBERNETES_QUEUE else self.names[0]
+        return (self.named(executor) if executor else None) or default
+
+
+parse_executors = cache(ConfiguredExecutors)
+
+
 class Core(Struct, frozen=True):
+    """The `[core]` section: folders, executors, limits and task defaults."""
+
     dags_folder: str | None = None
     plugins_folder: str | None = None
     config_folder: str | None = None
@@ -93,33 +101,39 @@ class Core(Struct, frozen=True):
     # macOS system libraries crash in a process that was forked without an exec.
     execute_tasks_new_python_interpreter: bool = sys.platform == "darwin"
     sensitive_var_conn_names: str = ""
-    #: `Enabled` lets an Op make the server try a connection.
+    #: `Enabled` lets users with the Op role test a connection from the server.
     test_connection: str = "Disabled"
     fernet_key: str | None = None
 
 
 class Scheduler(Struct, frozen=True):
-    #: None leaves it to each DAG's dialect.
+    """The `[scheduler]` section: run creation, parsing and failover."""
+
+    #: For these two, None means the default of each DAG's dialect.
     catchup_by_default: bool | None = None
     create_cron_data_intervals: bool | None = None
-    #: A file is loaded again before a run is made from it, if its last load is older than this.
+    #: A file is parsed again before a run is created from it, if its last parse is older than this.
     min_file_process_interval: Annotated[float, Meta(ge=0)] = 30
     dag_dir_list_interval: Seconds = 300
     parsing_processes: Positive = min(os.cpu_count() or 1, 4)
-    #: For an asset's `changed()` and `checked()` together, and for one look of `watched()` or `from_instance()`.
+    #: The timeout for an asset's `changed()` and `checked()` together, or one poll of `watched()` or `from_instance()`.
     asset_check_timeout: Seconds = 600
     partition_mapper_max_downstream_keys: Positive = 1000
-    #: How long the server that schedules may be silent before another takes over.
+    #: Seconds without a heartbeat from the leader, after which a standby takes over.
     lease_timeout: Annotated[float, Meta(ge=1, le=600)] = 5
-    #: How long a worker may be silent before its tasks are given to another. It stops them itself 10 s sooner.
+    #: Seconds without a heartbeat from a worker, after which its tasks go to another. It stops them 10 s sooner.
     launch_lease_timeout: Annotated[float, Meta(ge=20, le=86_400)] = 90
 
 
 class Database(Struct, frozen=True):
+    """The `[database]` section."""
+
     sql_alchemy_conn: str | None = None
 
 
 class Celery(Struct, frozen=True):
+    """The `[celery]` section: the broker and its workers."""
+
     broker_url: str | None = None
     worker_concurrency: Positive = 16
     #: Use TLS even if the URL's scheme does not ask for it.
@@ -131,51 +145,65 @@ class Celery(Struct, frozen=True):
 
 
 class KubernetesExecutor(Struct, frozen=True):
+    """The `[kubernetes_executor]` section: the cluster and the task pods."""
+
     namespace: str = "default"
     pod_template_file: str | None = None
     worker_container_repository: str | None = None
     worker_container_tag: str | None = None
-    #: None means yes, unless a kubeconfig or a context is named.
+    #: None means True, unless a kubeconfig or a context is named.
     in_cluster: bool | None = None
     config_file: str | None = None
     cluster_context: str | None = None
     delete_worker_pods: bool = True
-    #: This is about a pod that failed, and not about one that reported its task's failure.
+    #: Applies to pods that failed themselves, and not to those that reported their task's failure.
     delete_worker_pods_on_failure: bool = False
     worker_pods_pending_timeout: Seconds = 600
 
 
 class Operators(Struct, frozen=True):
+    """The `[operators]` section: defaults for operator arguments."""
+
     default_owner: str = "airflow"
     default_queue: str = "default"
     default_deferrable: bool = False
 
 
 class Sensors(Struct, frozen=True):
+    """The `[sensors]` section."""
+
     default_timeout: Seconds = 7 * 24 * 3600
 
 
 class StateStore(Struct, frozen=True):
-    #: 0 is for ever.
+    """The `[state_store]` section: how long task state is kept."""
+
+    #: 0 keeps values for ever.
     default_retention_days: Annotated[int, Meta(ge=0, le=1_000_000)] = 30
     clear_on_success: bool = False
 
 
 class Storage(Struct, frozen=True):
+    """The `[storage]` section: where large XComs and scratch folders go."""
+
     #: Each is a folder or an fsspec URL.
     xcom_path: str | None = None
     scratch_path: str | None = None
     timeout: Seconds = 300
-    #: With less on a disk that the server writes to, no task starts.
+    #: No task starts while a disk that the server writes to has less free space than this.
     min_free_mib: Count = 256
 
 
 class Email(Struct, frozen=True):
+    """The `[email]` section."""
+
     default_email_on_failure: bool = True
     default_email_on_retry: bool = True
 
 
 class Logging(Struct, frozen=True):
+    """The `[logging]` section: task logs."""
+
     #: A folder or an fsspec URL.
     base_log_folder: str | None = None
     remote_logging: bool = False
@@ -184,12 +212,14 @@ class Logging(Struct, frozen=True):
 
 
 class Api(Struct, frozen=True):
+    """The `[api]` section: the HTTP server for the API and the web UI."""
+
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
     base_url: str | None = None
     expose_config: bool = False
     maximum_page_limit: Positive = 100
-    #: The addresses and networks, with commas between them, whose X-Forwarded-* headers are believed.
+    #: The addresses and networks, with commas between them, whose X-Forwarded-* headers are trusted.
     trusted_proxies: str = "127.0.0.1,::1"
 
     def __post_init__(self) -> None:
@@ -203,11 +233,15 @@ class Api(Struct, frozen=True):
 
 
 class ApiAuth(Struct, frozen=True):
+    """The `[api_auth]` section."""
+
     #: Seconds for which a login lasts.
     jwt_expiration_time: Annotated[int, Meta(ge=1, le=10**9)] = 24 * 3600
 
 
 class Settings(Struct, frozen=True):
+    """All sections of the configuration, and the paths and URLs that follow from them."""
+
     home: Path
     core: Core = Core()
     scheduler: Scheduler = Scheduler()
@@ -225,21 +259,21 @@ class Settings(Struct, frozen=True):
 
     @property
     def dags_folder(self) -> Path:
-        return _absolute(self.core.dags_folder or self.home / "dags")
+        return absolute_path(self.core.dags_folder or self.home / "dags")
 
     @property
     def plugins_folder(self) -> Path:
         if self.core.plugins_folder:
-            return _absolute(self.core.plugins_folder)
+            return absolute_path(self.core.plugins_folder)
         nearby = (self.dags_folder / "plugins", self.dags_folder.parent / "plugins")
         return next(filter(Path.is_dir, nearby), self.home / "plugins")
 
     @property
     def config_folder(self) -> Path:
         if self.core.config_folder:
-            return _absolute(self.core.config_folder)
+            return absolute_path(self.core.config_folder)
         nearby = (self.dags_folder / "config", self.dags_folder.parent / "config")
-        return next((each for each in nearby if (each / f"{LOCAL_SETTINGS}.py").is_file()), self.home / "config")
+        return next((folder for folder in nearby if (folder / f"{LOCAL_SETTINGS}.py").is_file()), self.home / "config")
 
     @property
     def executors(self) -> ConfiguredExecutors:
@@ -247,29 +281,29 @@ class Settings(Struct, frozen=True):
 
     @property
     def log_folder(self) -> Path:
-        given = _root(self.logging.base_log_folder, "")
-        return _absolute(given) if given and "://" not in given else self.home / "logs"
+        given = _storage_root(self.logging.base_log_folder, "")
+        return absolute_path(given) if given and "://" not in given else self.home / "logs"
 
     @property
     def log_folders(self) -> list[Path]:
-        """Where this home's log files can be."""
+        """The folders in which this home's log files can be."""
         return list(dict.fromkeys([self.log_folder, self.home / "logs"]))
 
     @property
     def log_url(self) -> str | None:
-        """Where finished logs go."""
+        """The URL of the object storage that finished logs are archived to, or None."""
         remote = self.logging.remote_logging
-        root = _root(self.logging.remote_base_log_folder if remote else self.logging.base_log_folder, "")
+        root = _storage_root(self.logging.remote_base_log_folder if remote else self.logging.base_log_folder, "")
         if remote and "://" not in root:
             raise WindwardError("[logging] remote_logging needs a URL in remote_base_log_folder, as in s3://bucket.")
         return root if "://" in root else None
 
     def stores_logs_in_chunks(self, database_is_shared: bool) -> bool:
-        """Otherwise they are files in `log_folder`."""
+        """Return whether running tasks' logs go to the database. Otherwise they are files in `log_folder`."""
         return bool(self.log_url) or (database_is_shared and not self.logging.base_log_folder)
 
     def with_local_storage(self) -> "Settings":
-        """For a server that is the only one, even if its database could be shared."""
+        """Return settings that keep logs and large XComs in the home by default, for a standalone server."""
         return replace(
             self,
             logging=replace(self.logging, base_log_folder=self.logging.base_log_folder or str(self.log_folder)),
@@ -278,11 +312,11 @@ class Settings(Struct, frozen=True):
 
     @property
     def xcom_root(self) -> str:
-        return _root(self.storage.xcom_path, "xcoms")
+        return _storage_root(self.storage.xcom_path, "xcoms")
 
     @property
     def scratch_root(self) -> str:
-        return _root(self.storage.scratch_path, "scratch")
+        return _storage_root(self.storage.scratch_path, "scratch")
 
     @property
     def base_url(self) -> str:
@@ -300,21 +334,26 @@ class Settings(Struct, frozen=True):
 
     @property
     def dags_folder_pointer(self) -> Path:
-        """Where `standalone FOLDER` leaves its folder for later commands."""
+        """The file in which `standalone FOLDER` records its folder for later commands."""
         return self.home / "dags_folder"
 
     def make_home(self) -> None:
+        """Create the home, readable only by its owner."""
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def _root(given: str | None, in_the_home: str) -> str:
-    """A URL, an absolute path, or one that is relative to the home."""
+def absolute_path(path: str | Path) -> Path:
+    """Return an absolute path with `~` expanded. Symlinks are not resolved, since a deploy may repoint them."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _class_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _storage_root(given: str | None, default: str) -> str:
+    """Return a setting as a URL, an absolute path, or a path relative to the home."""
     if not given:
-        return in_the_home
+        return default
     path = given.removeprefix("file://")
     return path.rstrip("/") if "://" in path else os.path.normpath(os.path.expanduser(path))
-
-
-def _absolute(path: str | Path) -> Path:
-    # Not `resolve()`: a deploy may point a symlink elsewhere, and the path must follow it.
-    return Path(os.path.abspath(os.path.expanduser(path)))
