@@ -1,23 +1,48 @@
-"""Run the lint rules on a DAG file as it is parsed. A rule that is in doubt reports nothing."""
+"""Run the lint rules on a DAG file as it is parsed, with the rules for missing and slow imports.
 
+A rule that is in doubt reports nothing, since a false alarm costs trust.
+"""
+
+import ast
 import contextlib
+import importlib.util
 import itertools
-from collections.abc import Iterable
+import linecache
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from windward.lint import dag_structure, functions, imports, templates
-from windward.model.findings import Finding
+from windward.compat import import_hints
+from windward.compat.dialect_detection import walk_unguarded
+from windward.compat.finder import moved_modules
+from windward.compat.index import airflow_modules
+from windward.lint import dag_structure, functions, syntax, templates
+from windward.model.findings import Finding, LintRule
+from windward.model.providers import provider_of
+from windward.operators.standard.python import PythonOperator
+from windward.operators.virtualenv.operators import IsolatedOperator
 from windward.protocol.jobs import SerializedDag
 from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.user_files import is_user_file
 
 #: The most findings from one rule, in one file or DAG.
 MAX_FINDINGS = 50
+#: A file that takes this long to import gets a finding.
+SLOW_SECONDS = 1.0
+_SAMPLE_SECONDS = 0.05
+#: Decorators whose functions run in Windward's own environment.
+_LOCAL_DECORATORS = ("task", "task.python", "task.branch", "task.short_circuit", "task.sensor", "task.bash")
 
 
 def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
     """Return the findings about a file as a whole. `dags` is None if the file has failed to import."""
-    rules = [imports.missing_imports(path, dags)]
+    rules = [missing_imports(path, dags)]
     if dags is not None:
         rules.append(functions.never_called(path, dags))
     return _collect(*rules)
@@ -60,3 +85,124 @@ def _once_per_line(findings: Iterable[Finding]) -> Iterable[Finding]:
         if key not in seen:
             seen.add(key)
             yield finding
+
+
+def missing_imports(path: str, dags: list[DAG] | None) -> Iterator[Finding]:
+    """Yield a finding for every missing module, without importing any. `dags` is None if the file has failed."""
+    if dags is None:
+        for file in syntax.file_and_local_imports(path):
+            yield from _missing_among(syntax.syntax_tree(file).body, file, is_top_level=True)
+        for function in syntax.functions_in(path).values():
+            if any(syntax.dotted_name(decorator) in _LOCAL_DECORATORS for decorator in function.decorator_list):
+                yield from _missing_among(walk_unguarded(function), path, is_top_level=False)
+    else:
+        tasks = (task for dag in dags for task in dag.tasks if _uses_our_environment(task))
+        for _, file, function in functions.task_functions(tasks):
+            yield from _missing_among(walk_unguarded(function), file, is_top_level=False)
+
+
+def _uses_our_environment(task: BaseOperator) -> bool:
+    operator = task.operator_class
+    is_built_in = operator.__module__.startswith("windward.") or issubclass(operator, PythonOperator)
+    return is_built_in and not issubclass(operator, IsolatedOperator) and not task.executor_config
+
+
+def _missing_among(nodes: Iterable[ast.AST], path: str, *, is_top_level: bool) -> Iterator[Finding]:
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            problems = [_missing_module(alias.name, "", path) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            problems = [_missing_module(node.module, alias.name, path) for alias in node.names]
+        else:
+            continue
+        for module, fix in dict.fromkeys(filter(None, problems)):
+            message = f"{module} cannot be imported. {fix}"
+            yield Finding(path, node.lineno, LintRule.MISSING_IMPORT, message, is_error=is_top_level)
+
+
+def _missing_module(module: str, name: str, path: str) -> tuple[str, str] | None:
+    """Return the module that `from module import name` would not find, and how to install it. None if it is there."""
+    if module.partition(".")[0] == "airflow":
+        required = _required_module(module, name)
+        provider = required and provider_of(required)
+        if required and provider and not import_hints.is_provider_installed(provider):
+            return module, import_hints.hint_for_provider(required)
+        return None
+    if module in sys.modules or any("sys.path" in line for line in linecache.getlines(path)):
+        return None
+    parts = [*module.split("."), name] if name else module.split(".")
+    for depth in range(1, len(parts) + 1):
+        spec = importlib.util.find_spec(".".join(parts[:depth]))
+        if not spec:
+            names_member = "." in module and (depth == len(parts) or module == "google.cloud")
+            missing = ".".join(parts) if names_member else module
+            return missing, import_hints.hint_for_library(missing)
+        if spec.has_location or not spec.submodule_search_locations:  # To look further would import it.
+            break
+    return None
+
+
+def _required_module(module: str, name: str) -> str | None:
+    """Return the module that an import from `airflow` needs to have installed. None if Windward provides it."""
+    if name in getattr(airflow_modules().get(module), "names", ()):
+        return None
+    moved = None if provider_of(module) else moved_modules().get(module)
+    if moved:
+        if target := moved.names.get(name):
+            return _required_module(*target)
+        return _required_module(moved.whole[0], name) if moved.whole else None
+    return None if module in airflow_modules() or module.startswith("airflow.providers.standard") else module
+
+
+class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
+    """Samples which line of the user's code is running while a DAG file is executed."""
+
+    def __init__(self) -> None:
+        self._spent: dict[tuple[str, int], float] = {}
+        self._stopped, self._thread = threading.Event(), threading.get_ident()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> "Stopwatch":
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._sampler.join()
+
+    def findings(self, preloaded: Collection[str]) -> Iterator[Finding]:
+        """Yield a finding at the slowest line if the file is slow, not counting imports of preloaded libraries."""
+        spent = {
+            line_key: seconds for line_key, seconds in self._spent.items() if not _imports_any(*line_key, preloaded)
+        }
+        total = sum(spent.values())
+        if total >= SLOW_SECONDS:
+            message = (
+                f"The file takes about {total:.0f} s to load, most of all here, and each of its tasks loads it again. "
+                "Move the work into a task; import a slow library there, or else before anything else in the file."
+            )
+            yield Finding(*max(spent, key=spent.__getitem__), LintRule.SLOW_IMPORT, message)
+
+    def _sample(self) -> None:
+        before = _clock()
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            stack = traceback.walk_stack(sys._current_frames()[self._thread])
+            user_lines = (
+                (frame.f_code.co_filename, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)
+            )
+            now = _clock()
+            if line_key := next(user_lines, None):
+                self._spent[line_key] = self._spent.get(line_key, 0) + now - before
+            before = now
+
+
+def _clock() -> float:
+    """Return the time less that spent waiting for a core, if known, so that a busy machine makes no file look slow."""
+    with contextlib.suppress(OSError):
+        return time.monotonic() - int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
+    return time.monotonic()
+
+
+def _imports_any(path: str, line: int, modules: Collection[str]) -> bool:
+    named = [name for node in syntax.imports_in(path) if node.lineno == line for name in syntax.modules_named(node)]
+    return any(name in modules for name in named)

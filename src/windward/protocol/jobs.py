@@ -155,26 +155,27 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     findings: list[Finding] = []
 
 
-class RunTask(Struct, frozen=True, kw_only=True, tag="RunTask"):
-    """Run an attempt of a task instance, or resume it."""
+class _TaskJob(Struct, frozen=True, kw_only=True):
+    """The fields of every job for one task instance."""
 
     id: str
     code: DagCode
+    #: The path of its log, relative to the log folder.
     log: str
     run: RunInfo
     task: TaskInfo
+
+
+class RunTask(_TaskJob, frozen=True, kw_only=True, tag="RunTask"):
+    """Run an attempt of a task instance, or resume it."""
+
     previous_success: RunInfo | None = None
     resume: Resume | None = None
 
 
-class RunCallback(Struct, frozen=True, kw_only=True, tag="RunCallback"):
+class RunCallback(_TaskJob, frozen=True, kw_only=True, tag="RunCallback"):
     """Run callbacks that no task process can: the DAG's own, or those of a task that died."""
 
-    id: str
-    code: DagCode
-    log: str
-    run: RunInfo
-    task: TaskInfo
     previous_success: RunInfo | None = None
     event: CallbackEvent
     of_dag: bool
@@ -184,14 +185,10 @@ class RunCallback(Struct, frozen=True, kw_only=True, tag="RunCallback"):
     late: list[str] = []
 
 
-class RunTrigger(Struct, frozen=True, kw_only=True, tag="RunTrigger"):
+class RunTrigger(_TaskJob, frozen=True, kw_only=True, tag="RunTrigger"):
     """Run a deferred task's trigger until its first event. The triggers of one file share a process."""
 
-    id: str
-    code: DagCode
-    log: str
-    run: RunInfo
-    task: TaskInfo
+    #: What the attempt stored when it deferred, including the trigger's class and arguments.
     notes: bytes
     secrets: list[str] = []
 

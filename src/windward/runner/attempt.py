@@ -257,7 +257,7 @@ class TaskAttempt:
                 decision = self.task.retry_policy.evaluate(error, self.ti.try_number, self.ti.max_tries, self.context)
                 log.info("Its retry policy says: %s", decision.reason or decision.action)
         except Exception as second_error:
-            log_failure("Handling that failed too", second_error)
+            log_failure("on_kill or the retry policy failed too", second_error)
         outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
         delay = dates.to_timedelta(decision.retry_delay) if decision and decision.retry_delay is not None else None
         return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)

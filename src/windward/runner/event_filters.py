@@ -16,7 +16,6 @@ from windward.model.assets import FileSource, QuerySource
 from windward.model.errors import WindwardError
 from windward.model.records import DeliveryStatus
 from windward.protocol.jobs import EventDecision, FilterEvents, FilterResult
-from windward.runner.asset_polling import sql
 from windward.runner.failures import failure_from_exception
 from windward.sdk import assets
 from windward.sdk.assets import Asset
@@ -41,7 +40,9 @@ def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
     decisions, baseline = [], job.baseline
     for event, extra in job.events.items():
         from_extra = None if is_watched else _fingerprint_from_extra(json.loads(extra))
-        fingerprint, remark = (from_extra or content_fingerprint()) if job.gate.changed else (None, None)
+        fingerprint = remark = None
+        if job.gate.changed:
+            fingerprint, remark = from_extra or content_fingerprint()
         if fingerprint and fingerprint == baseline:
             decisions.append(EventDecision(event, DeliveryStatus.UNCHANGED))
         elif check_failure := run_checks(extra):
@@ -94,14 +95,14 @@ def _is_same_write(job: FilterEvents, event: int, last: _LastWrite) -> bool:
 
 def _data_version(asset: Asset) -> str | None:
     """Return a digest of the data that the asset's watchers poll. Files with versions are not read."""
-    from windward.runner.asset_polling.files import FileLocation  # Importing fsspec takes longer than most checks.
+    from windward.runner import asset_polling  # Importing fsspec takes longer than most checks.
 
     parts: list[object] = []
     for source in asset.sources:
         if isinstance(source, QuerySource):
-            parts.append(sql.fingerprint(source))
+            parts.append(asset_polling.query_fingerprint(source))
         elif isinstance(source, FileSource):
-            location = FileLocation(assets.storage_path_of(asset.uri) or asset.uri, source.conn_id)
+            location = asset_polling.FileLocation(assets.storage_path_of(asset.uri) or asset.uri, source.conn_id)
             parts += [(file.name, file.version or location.digest_of(file)) for file in location.files()]
     return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
@@ -114,15 +115,15 @@ def _fingerprint_from_extra(extra: dict[str, Any]) -> Fingerprint | None:
 
 def _content_fingerprint(asset: Asset) -> Fingerprint:
     """Return a fingerprint of the asset's query results or files."""
-    from windward.runner.asset_polling.files import FileLocation  # Importing fsspec takes longer than most checks.
+    from windward.runner import asset_polling  # Importing fsspec takes longer than most checks.
 
     if queries := [source for source in asset.sources if isinstance(source, QuerySource)]:
-        return " ".join(map(sql.fingerprint, queries)), None
+        return " ".join(map(asset_polling.query_fingerprint, queries)), None
     location = assets.storage_path_of(asset.uri)
     if not location:
         return None, 'taken as changed: its URI names no files, and the event has no extra["fingerprint"]'
     conn_ids = (asset.gate.conn_id, *(source.conn_id for source in asset.sources if isinstance(source, FileSource)))
-    fingerprint = FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
+    fingerprint = asset_polling.FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
     return fingerprint, None if fingerprint else f"taken as changed: there is no file at {location} to compare"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.lint import file_linter, syntax
-from windward.lint.imports import Stopwatch
+from windward.lint.file_linter import Stopwatch
 from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.protocol.jobs import ParsedDag, ParseFile, ParseResult, SerializedDag

@@ -184,7 +184,7 @@ def watcher_trigger_finder(context: ParseContext, dag_id: str) -> TriggerFinder:
 async def _run_watcher(watcher: WatcherSpec, find_trigger: TriggerFinder) -> NoReturn:
     """Emit an asset event for each event of the watcher's trigger or polled source."""
     if watcher.source:
-        from windward.runner.asset_polling.watcher import poll  # Its libraries are too heavy for every fork server.
+        from windward.runner.asset_polling import poll  # Its libraries are too heavy for every fork server.
 
         await poll(watcher, watcher.source)
     original = find_trigger(watcher)

@@ -186,7 +186,7 @@ class LaunchReporter:
         if isinstance(message, Query):
             return await self._send(TaskMessage(launch=self._launch, serial=0, request=message))
         if not isinstance(message, TaskWrite):
-            return Reply(error="Only a watcher may do that.")
+            return Reply(error="A task cannot send this request. Only an asset watcher can.")
         return await self._flush(message)
 
     async def send_periodically(self) -> NoReturn:

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from windward.runner.asset_polling import files, remote_instance
-from windward.runner.asset_polling.files import FileLocation
+from windward.runner import asset_polling
+from windward.runner.asset_polling import FileLocation
 from windward.sdk.assets import storage_path_of
 
 from support import servers
@@ -23,7 +23,7 @@ class Watch:
 
     def __init__(self, path, since=AHEAD):
         self.now, self.position, self.since = 0, None, since
-        self.looker = files.FilePoller(str(path), None, lambda: self.now)
+        self.looker = asset_polling.FilePoller(str(path), None, lambda: self.now)
         self.look()
 
     def look(self, after=0):
@@ -33,7 +33,7 @@ class Watch:
         return [name for update in self.last.updates for name in update.extra["files"]]
 
     def settled(self):
-        return self.look() + self.look(after=files.SETTLE_SECONDS)
+        return self.look() + self.look(after=asset_polling.SETTLE_SECONDS)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_writer_that_pauses_is_waited_for_and_named_in_the_end(inbox):
     with (inbox / "old.csv").open("a", buffering=1) as stream:
         stream.write("half\n")
         assert (watch.settled(), watch.last.problem) == ([], None)
-        assert watch.look(after=files.MAX_BATCH_SECONDS) == []
+        assert watch.look(after=asset_polling.MAX_BATCH_SECONDS) == []
         assert f"process {os.getpid()} keeps it open" in watch.last.problem
 
     assert watch.look() == ["old.csv"]
@@ -173,7 +173,7 @@ def follow(monkeypatch, request):
 
     with servers.http(Instance) as address:
         monkeypatch.setenv("AIRFLOW_CONN_HQ", json.dumps({"conn_type": "http", "host": address, "password": "a token"}))
-        looker = remote_instance.RemoteInstancePoller("x://orders", "hq", after_run=getattr(request, "param", False))
+        looker = asset_polling.RemoteInstancePoller("x://orders", "hq", after_run=getattr(request, "param", False))
         yield after
 
 
@@ -207,7 +207,7 @@ def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow,
 @pytest.mark.parametrize("follow", [True], indirect=True)
 def test_a_peers_events_go_on_once_if_their_failed_run_is_repaired(follow, monkeypatch):
     def for_a_while():
-        return [taken for _ in range(remote_instance.POLLS_PER_RECHECK) for taken in follow()]
+        return [taken for _ in range(asset_polling.POLLS_PER_RECHECK) for taken in follow()]
 
     monkeypatch.setattr(Instance, "state", "failed")
     assert follow((1, 0), (2, 1), source_dag_id="d", source_run_id="one") == [-1, -2]

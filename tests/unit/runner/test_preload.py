@@ -20,3 +20,11 @@ def test_a_task_imports_nothing_to_validate_a_typed_param(tmp_path):
     imported = subprocess.check_output([sys.executable, "-c", VALIDATE_A_PARAM], env=environment, text=True)
 
     assert imported.strip() == "[]"
+
+
+def test_a_fork_server_carries_no_library_that_only_a_few_jobs_need(tmp_path):
+    script = "import sys; from windward.runner import fork_server, preload; preload.import_sdk(); print(*sys.modules)"
+
+    imported = subprocess.check_output([sys.executable, "-c", script], env={"WINDWARD_HOME": str(tmp_path)}, text=True)
+
+    assert {"fsspec", "psutil"} & set(imported.split()) == set()

@@ -146,11 +146,8 @@ class KubernetesExecutor:
     def _review_unclaimed(self, launch: _PodLaunch, listed_at: float) -> None:
         offer, pod, timeout = launch.offer, launch.pod, self._options.worker_pods_pending_timeout
         report = pod and pod_status.report_for_unclaimed(offer.id, pod)
-        if (
-            not report
-            and launch.name not in self._informer.pods
-            and (pod or (launch.created_at or listed_at) < listed_at)
-        ):
+        has_existed = pod or (launch.created_at is not None and launch.created_at < listed_at)
+        if not report and has_existed and launch.name not in self._informer.pods:
             report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
         is_over_quota = launch.rejection and launch.rejection.is_over_quota
         if is_over_quota and any(other.offer.taken for other in self._launches.values()):
@@ -260,8 +257,10 @@ def _reason(launch: _PodLaunch) -> Reason:
     if rejection and not pod:
         is_stuck = rejection.status in (400, 401, 403, 404, 422) and not rejection.is_over_quota
         detail = str(rejection).removeprefix(f'pods "{launch.name}" is forbidden: ')
+    elif pod:
+        is_stuck, detail = pod.stage is PodStage.STUCK, pod.detail
     else:
-        is_stuck, detail = bool(pod and pod.stage is PodStage.STUCK), pod.detail if pod else "Pending"
+        is_stuck, detail = False, "Pending"
     if launch.last_pod_detail and not is_stuck and launch.last_pod_detail != detail:
         detail = f"{detail}; its last pod ended with: {launch.last_pod_detail}"
     return Reason(ReasonCode.POD_STUCK if is_stuck else ReasonCode.POD, launch.name, detail)
@@ -300,9 +299,8 @@ def connect_to_cluster(settings: Settings) -> Cluster:
 
 def check_server_url(pod: Manifest, cluster_url: str) -> None:
     """Raise if the pod would be told to reach this server at a loopback address."""
-    url = next(variable for variable in pod["spec"]["containers"][0]["env"] if variable["name"] == URL_VARIABLE).get(
-        "value", ""
-    )
+    variables = {variable["name"]: variable for variable in pod["spec"]["containers"][0]["env"]}
+    url = variables[URL_VARIABLE].get("value", "")
     if is_loopback(url) and not is_loopback(cluster_url):
         raise WindwardError(
             f"A pod cannot reach this server at {url}. Set [api] base_url to an address that works inside the "

@@ -212,7 +212,9 @@ class Supervisor:
             return output.failure_from_exit(process.status)
         if isinstance(job, FilterEvents):
             fix = "Make it quicker, or raise [scheduler] asset_check_timeout."
-            return output.failure_with_stack("Timeout", f"it was still being examined after {timeout:g} s", fix)
+            return output.failure_with_stack(
+                "Timeout", f"its event filters were still running after {timeout:g} s", fix
+            )
         if isinstance(job, RenderTemplates | TryConnection):
             return output.failure_with_stack("Timeout", f"there was no answer in {timeout:g} s")
         fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
