@@ -17,144 +17,139 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError, s
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, digest
 from windward.queries import lookups
-from windward.store import auth as stored
+from windward.store import auth as auth_store
 from windward.store.db.database import Store, Transaction
 
-#: Each hash takes 64 MiB for a moment, and anyone may ask for one.
-_AT_ONCE = threading.Semaphore(2)
+#: Limits concurrent hashes: each takes 64 MiB, and anyone can cause one by trying to log in.
+_HASH_SLOTS = threading.Semaphore(2)
 _HASHER = argon2.PasswordHasher()
+FIRST_ADMIN = "admin"
+MAX_PASSWORD_LENGTH = 1024
+LINK_LIFETIME = timedelta(hours=1)
+#: How many characters of a token's id are shown to users, who name the token by them.
+SHORT_ID_LENGTH = 12
+_NAME = re.compile(r"[\w.@+-]+( [\w.@+-]+)*")
+#: Failed logins are counted over this many seconds.
+WINDOW_SECONDS = 300
+#: The failures allowed in that time. One address cannot lock a user out, and many cannot guess without end.
+PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 20, 50
 
 
 def random_password() -> str:
-    """Without the characters that look alike, or that a shell would read."""
+    """Generate a password without characters that look alike, or that a shell treats specially."""
     return "".join(secrets.choice("abcdefghjkmnpqrstuvwxyzABCDEFGHJKMNPQRSTUVWXYZ23456789") for _ in range(20))
 
 
-def _argon2_hash(password: str) -> str:
-    with _AT_ONCE:
-        return _HASHER.hash(_encoded(password))
-
-
-def verify_password(password: str, stored: str | None) -> bool:
-    """With no hash it takes as long to say no, so that the time does not show which users exist."""
-    if stored is None:
+def verify_password(password: str, password_hash: str | None) -> bool:
+    """Check a password against its hash. With no hash it fails just as slowly, to hide which users exist."""
+    if password_hash is None:
         _argon2_hash(password)
         return False
     try:
-        with _AT_ONCE:
-            return _HASHER.verify(stored, _encoded(password))
+        with _HASH_SLOTS:
+            return _HASHER.verify(password_hash, _encode_password(password))
     except (argon2.exceptions.VerificationError, argon2.exceptions.InvalidHashError):
         return False
 
 
-def _encoded(password: str) -> bytes:
-    # Keyboards differ in whether they compose Hangul and accents.
-    return unicodedata.normalize("NFC", password).encode(errors="surrogatepass")
-
-
-FIRST_ADMIN = "admin"
-MAX_PASSWORD_LENGTH = 1024
-LINK_LIFETIME = timedelta(hours=1)
-#: How much of a token's id people are shown, and type.
-SHORT_ID_LENGTH = 12
-
-_NAME = re.compile(r"[\w.@+-]+( [\w.@+-]+)*")
-
-
 def hash_password(password: str) -> str:
-    """Slow on purpose, so call it before opening a transaction."""
+    """Validate a new password and return its argon2 hash. This is slow, so call it outside any transaction."""
     if not 0 < len(password) <= MAX_PASSWORD_LENGTH:
         raise WindwardError(Phrase("A password has 1 to {limit} characters.", limit=MAX_PASSWORD_LENGTH))
     return _argon2_hash(password)
 
 
 def list_roles(tx: Transaction) -> list[str]:
-    """The built-in ones, those that were created, and those that a DAG's `access_control` names."""
+    """Return all roles: built in, created by users, or named in a DAG's `access_control`."""
     named = {role for dag in lookups.current_dags(tx) for role in dag.spec.access_control}
-    return [*ROLES, *sorted({*stored.custom_roles(tx), *named} - ROLES.keys())]
+    return [*ROLES, *sorted({*auth_store.custom_roles(tx), *named} - ROLES.keys())]
 
 
 def get_user(tx: Transaction, username: str) -> User:
-    if found := stored.get_user(tx, username):
+    """Return a user, or raise NotFoundError with the nearest name."""
+    if found := auth_store.get_user(tx, username):
         return found
-    fix = suggestion(
-        username, [each.username for each in stored.list_users(tx)], "`windward users list` shows them all."
-    )
+    known = [user.username for user in auth_store.list_users(tx)]
+    fix = suggestion(username, known, "`windward users list` shows them all.")
     raise NotFoundError(f"There is no user {username!r}. {fix}")
 
 
 @dataclass(frozen=True)
 class UserManager:
-    """One writing transaction, on behalf of `actor`."""
+    """Changes users, roles and tokens in one transaction, and records each change in the audit log as `actor`."""
 
     tx: Transaction
     actor: str
     now: datetime
 
-    def create_user(self, new: User, hashed: str) -> None:
-        _check_name(new.username)
+    def create_user(self, user: User, password_hash: str) -> None:
+        _check_name(user.username)
         for field in ("email", "first_name", "last_name"):
-            _check_length(field, getattr(new, field))
-        self._check_roles(new.roles)
-        if stored.get_user(self.tx, new.username):
+            _check_length(field, getattr(user, field))
+        self._check_roles(user.roles)
+        if auth_store.get_user(self.tx, user.username):
             raise ConflictError(
                 Phrase(
                     "There is already a user '{name}'. Choose another name, or reset that user's password.",
-                    name=new.username,
+                    name=user.username,
                 )
             )
-        stored.add_user(self.tx, new, hashed)
-        self._record("create_user", username=new.username, roles=new.roles)
+        auth_store.add_user(self.tx, user, password_hash)
+        self._audit("create_user", username=user.username, roles=user.roles)
 
     def delete_user(self, username: str) -> None:
         deleted = get_user(self.tx, username)
-        stored.delete_user(self.tx, deleted.username)
-        self._record("delete_user", username=username, roles=deleted.roles)
+        auth_store.delete_user(self.tx, deleted.username)
+        self._audit("delete_user", username=username, roles=deleted.roles)
 
-    def set_password(self, username: str, hashed: str, keep_token: str = "") -> None:
+    def set_password(self, username: str, password_hash: str, keep_token: str = "") -> None:
         """Set the password, and end the user's logins and tokens, except the one whose id is `keep_token`.
 
         Whoever knew the old password may have made tokens with it.
         """
-        stored.update_user(self.tx, get_user(self.tx, username).username, password_hash=hashed, provisional=False)
-        stored.delete_tokens_of(self.tx, username, keep_token)
-        self._record("reset_password", username=username)
+        auth_store.update_user(
+            self.tx, get_user(self.tx, username).username, password_hash=password_hash, provisional=False
+        )
+        auth_store.delete_tokens_of(self.tx, username, keep_token)
+        self._audit("reset_password", username=username)
 
     def set_email(self, username: str, email: str) -> None:
         _check_length("email", email)
         if email != get_user(self.tx, username).email:
-            stored.update_user(self.tx, username, email=email)
-            self._record("set_email", username=username)
+            auth_store.update_user(self.tx, username, email=email)
+            self._audit("set_email", username=username)
 
     def set_roles(self, username: str, names: list[str]) -> None:
-        had = get_user(self.tx, username).roles
-        self._check_roles([name for name in names if name not in had])
-        stored.update_user(self.tx, username, roles=list(dict.fromkeys(names)))
-        added = [name for name in names if name not in had]
-        removed = [name for name in had if name not in names]
-        self._record("set_roles", username=username, roles=names, added=added, removed=removed)
+        """Replace a user's roles."""
+        current = get_user(self.tx, username).roles
+        added = [name for name in names if name not in current]
+        removed = [name for name in current if name not in names]
+        self._check_roles(added)
+        auth_store.update_user(self.tx, username, roles=list(dict.fromkeys(names)))
+        self._audit("set_roles", username=username, roles=names, added=added, removed=removed)
 
     def create_role(self, name: str) -> bool:
         """Create the role. Return False, and change nothing, if it exists."""
         _check_name(name)
-        if name in (*ROLES, *stored.custom_roles(self.tx)):
+        if name in (*ROLES, *auth_store.custom_roles(self.tx)):
             return False
-        stored.add_role(self.tx, name)
-        self._record("create_role", role=name)
+        auth_store.add_role(self.tx, name)
+        self._audit("create_role", role=name)
         return True
 
     def delete_role(self, name: str) -> None:
+        """Delete a custom role, and take it from the users who have it."""
         if name in ROLES:
             raise WindwardError(f"The role {name} is built in, and cannot be deleted.")
         self._check_roles([name])
-        for each in stored.list_users(self.tx):
-            if name in each.roles:
-                self.set_roles(each.username, [role for role in each.roles if role != name])
-        stored.delete_role(self.tx, name)
-        self._record("delete_role", role=name)
+        for user in auth_store.list_users(self.tx):
+            if name in user.roles:
+                self.set_roles(user.username, [role for role in user.roles if role != name])
+        auth_store.delete_role(self.tx, name)
+        self._audit("delete_role", role=name)
 
     def create_token(self, username: str, kind: TokenKind, lifetime: timedelta | None, name: str = "") -> str:
-        """Returns the secret, which is never seen again."""
+        """Create a token and return its secret. Only a digest of the secret is stored."""
         _check_length("name", name)
         secret = f"ww_{secrets.token_urlsafe(32)}"
         token = Token(
@@ -165,30 +160,26 @@ class UserManager:
             created_at=self.now,
             expires_at=self.now + lifetime if lifetime else None,
         )
-        stored.add_token(self.tx, token)
+        auth_store.add_token(self.tx, token)
         if kind is TokenKind.LOGIN:
-            stored.update_user(self.tx, username, last_login=self.now)
+            auth_store.update_user(self.tx, username, last_login=self.now)
         event = {TokenKind.LOGIN: "login", TokenKind.API: "create_token", TokenKind.LINK: "create_login_link"}[kind]
-        self._record(event, username=username, token=token.id[:SHORT_ID_LENGTH], name=name)
+        self._audit(event, username=username, token=token.id[:SHORT_ID_LENGTH], name=name)
         return secret
 
-    def revoke_token(self, short_id: str) -> None:
-        found = [
-            each
-            for each in stored.list_tokens(self.tx, self.now)
-            if each.id[:SHORT_ID_LENGTH] == short_id[:SHORT_ID_LENGTH]
-        ]
+    def revoke_token(self, token_id: str) -> None:
+        """Delete a token, given its id or the short form of that."""
+        short_id = token_id[:SHORT_ID_LENGTH]
+        found = [token for token in auth_store.list_tokens(self.tx, self.now) if token.id[:SHORT_ID_LENGTH] == short_id]
         if not found:
-            raise NotFoundError(
-                f"There is no token {short_id[:SHORT_ID_LENGTH]!r}. `windward tokens list` shows their ids."
-            )
+            raise NotFoundError(f"There is no token {short_id!r}. `windward tokens list` shows their ids.")
         for token in found:
-            stored.delete_token(self.tx, token.id)
-            self._record("revoke_token", username=token.username, token=token.id[:SHORT_ID_LENGTH], name=token.name)
+            auth_store.delete_token(self.tx, token.id)
+            self._audit("revoke_token", username=token.username, token=short_id, name=token.name)
 
     def create_first_admin(self) -> str | None:
-        """Returns its password, if there were no users."""
-        if stored.list_users(self.tx):
+        """Create the user `admin` if there are no users, and return its generated password."""
+        if auth_store.list_users(self.tx):
             return None
         password = random_password()
         self.create_user(
@@ -197,39 +188,20 @@ class UserManager:
         return password
 
     def link_for_first_admin(self) -> str | None:
-        """The secret of a link that logs it in once, if it is still there."""
-        first = stored.get_user(self.tx, FIRST_ADMIN)
+        """Return the secret of a one-time login link for `admin`, if that user exists and is still an Admin."""
+        first = auth_store.get_user(self.tx, FIRST_ADMIN)
         return self.create_token(FIRST_ADMIN, TokenKind.LINK, LINK_LIFETIME) if first and ADMIN in first.roles else None
 
     def _check_roles(self, names: list[str]) -> None:
         known = list_roles(self.tx)
-        for name in (each for each in names if each not in known):
-            otherwise = f"Use one of {', '.join(known[:20])}, or make it with `windward roles create`."
-            raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
+        for name in names:
+            if name not in known:
+                otherwise = f"Use one of {', '.join(known[:20])}, or make it with `windward roles create`."
+                raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
 
-    def _record(self, event: str, **detail: object) -> None:
+    def _audit(self, event: str, **detail: object) -> None:
         given = {name: value for name, value in detail.items() if value != ""}
-        stored.add_audit_entry(self.tx, self.now, self.actor, event, detail=given)
-
-
-def _check_name(name: str) -> None:
-    if len(name) > MAX_ID_LENGTH or not _NAME.fullmatch(name):
-        raise WindwardError(
-            Phrase("A name has 1 to {limit} letters, digits, single spaces or any of _ . @ + -", limit=MAX_ID_LENGTH)
-        )
-
-
-def _check_length(what: str, text: str) -> None:
-    if len(text) > MAX_ID_LENGTH or "\0" in text:
-        raise WindwardError(
-            Phrase("The {what} may have up to {limit} characters, none of them NUL.", what=what, limit=MAX_ID_LENGTH)
-        )
-
-
-#: Failed logins are counted over this many seconds.
-WINDOW_SECONDS = 300
-#: The failures allowed in that time. One address cannot lock a user out, and many cannot guess without end.
-PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 20, 50
+        auth_store.add_audit_entry(self.tx, self.now, self.actor, event, detail=given)
 
 
 class NotLoggedInError(WindwardError):
@@ -297,29 +269,29 @@ class Logins:
 
     def log_in(self, username: str, password: str, address: str) -> str:
         """Return a new login token, or raise if the password is wrong."""
-        hashed, is_correct = self._verify(username, password, address)
+        password_hash, is_correct = self._verify(username, password, address)
         with self._store.write() as tx:
             # The password may have been reset while it was being checked.
-            if is_correct and stored.password_hash(tx, username) == hashed:
+            if is_correct and auth_store.password_hash(tx, username) == password_hash:
                 return self._create_token(tx, username)
-            if hashed:  # An unknown name is not recorded, since it is often a password in the wrong box.
-                stored.add_audit_entry(tx, datetime.now(UTC), username, "failed_login")
+            if password_hash:  # An unknown name is not recorded, since it is often a password in the wrong box.
+                auth_store.add_audit_entry(tx, datetime.now(UTC), username, "failed_login")
         raise NotLoggedInError(Phrase("The username or the password is wrong."))
 
     def log_in_by_link(self, secret: str) -> str:
         """Return a new login token for the secret of a login link. A link works once."""
         with self._store.write() as tx:
-            if user := stored.token_user(tx, digest(secret), [TokenKind.LINK], datetime.now(UTC)):
-                stored.delete_token(tx, digest(secret))
+            if user := auth_store.token_user(tx, digest(secret), [TokenKind.LINK], datetime.now(UTC)):
+                auth_store.delete_token(tx, digest(secret))
                 return self._create_token(tx, user.username)
         raise NotLoggedInError(Phrase("That link was used already, or is over an hour old. Log in with a password."))
 
     def log_out(self, token: str) -> None:
         """Revoke a login token."""
         with self._store.write() as tx:
-            if user := stored.token_user(tx, digest(token), [TokenKind.LOGIN], datetime.now(UTC)):
-                stored.delete_token(tx, digest(token))
-                stored.add_audit_entry(tx, datetime.now(UTC), user.username, "logout")
+            if user := auth_store.token_user(tx, digest(token), [TokenKind.LOGIN], datetime.now(UTC)):
+                auth_store.delete_token(tx, digest(token))
+                auth_store.add_audit_entry(tx, datetime.now(UTC), user.username, "logout")
 
     def check_password(self, username: str, password: str, address: str) -> bool:
         """Return whether a password is correct. A wrong one counts towards the limit on failed logins."""
@@ -328,17 +300,41 @@ class Logins:
     def user_for_token(self, token: str) -> User | None:
         """Return the user of a login token or an API token, or None if the token is not valid."""
         with self._store.read() as tx:
-            return stored.token_user(tx, digest(token), [TokenKind.API, TokenKind.LOGIN], datetime.now(UTC))
+            return auth_store.token_user(tx, digest(token), [TokenKind.API, TokenKind.LOGIN], datetime.now(UTC))
 
     def _verify(self, username: str, password: str, address: str) -> tuple[str | None, bool]:
         """Return the user's stored password hash, and whether the password matches it."""
         with self._store.read() as tx:
-            hashed = stored.password_hash(tx, username)
-        self._throttle.attempt(username, address, time.monotonic(), password_hash=hashed)
-        is_correct = verify_password(password, hashed)
+            password_hash = auth_store.password_hash(tx, username)
+        self._throttle.attempt(username, address, time.monotonic(), password_hash=password_hash)
+        is_correct = verify_password(password, password_hash)
         if is_correct:
             self._throttle.succeeded(username, address)
-        return hashed, is_correct
+        return password_hash, is_correct
 
     def _create_token(self, tx: Transaction, username: str) -> str:
         return UserManager(tx, username, datetime.now(UTC)).create_token(username, TokenKind.LOGIN, self.lifetime)
+
+
+def _argon2_hash(password: str) -> str:
+    with _HASH_SLOTS:
+        return _HASHER.hash(_encode_password(password))
+
+
+def _encode_password(password: str) -> bytes:
+    # Keyboards differ in whether they compose Hangul and accents.
+    return unicodedata.normalize("NFC", password).encode(errors="surrogatepass")
+
+
+def _check_name(name: str) -> None:
+    if len(name) > MAX_ID_LENGTH or not _NAME.fullmatch(name):
+        raise WindwardError(
+            Phrase("A name has 1 to {limit} letters, digits, single spaces or any of _ . @ + -", limit=MAX_ID_LENGTH)
+        )
+
+
+def _check_length(what: str, text: str) -> None:
+    if len(text) > MAX_ID_LENGTH or "\0" in text:
+        raise WindwardError(
+            Phrase("The {what} may have up to {limit} characters, none of them NUL.", what=what, limit=MAX_ID_LENGTH)
+        )
