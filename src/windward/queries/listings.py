@@ -1,9 +1,12 @@
 """Filter, sort and paginate runs, task instances, XComs, asset events and audit entries in SQL."""
 
 import base64
+import fnmatch
+import glob
 import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
@@ -15,6 +18,7 @@ import sqlalchemy as sa
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
+from windward.queries import lookups
 from windward.store.assets import EventWithRun
 from windward.store.db.columns import EnumText, LongText, Name, UtcDateTime
 from windward.store.db.database import Transaction
@@ -53,7 +57,7 @@ class Op(Enum):
     PREFIXED = auto()
 
 
-COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
+_COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
     Op.EQUAL: operator.eq,
     Op.GTE: operator.ge,
     Op.GT: operator.gt,
@@ -64,7 +68,7 @@ COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
 
 class Criterion(NamedTuple):
     field: str
-    how: Op
+    op: Op
     value: Any
 
     @property
@@ -73,6 +77,24 @@ class Criterion(NamedTuple):
         if len(parts) > _MOST_PARTS:
             raise WindwardError(f"A pattern has {len(parts):,} parts between |, and may have {_MOST_PARTS}. Split it.")
         return parts or [self.value]
+
+    def matches(self, value: Any) -> bool:
+        """Return whether a value in memory meets the criterion. A list meets it if any of its items does."""
+        if isinstance(value, list | tuple):
+            return any(map(self.matches, value))
+        match self.op:
+            case _ if value is None:
+                return False
+            case Op.AMONG:
+                return value in self.value
+            case Op.NOT_AMONG:
+                return value not in self.value
+            case Op.LIKE:
+                globs = (glob.escape(part.lower()).replace("%", "*").replace("_", "?") for part in self.parts)
+                return any(fnmatch.fnmatchcase(value.lower(), f"*{pattern}*") for pattern in globs)
+            case Op.PREFIXED:
+                return bool(value.startswith(tuple(self.parts)))
+        return bool(_COMPARISONS[self.op](value, self.value))
 
 
 @dataclass(frozen=True)
@@ -89,8 +111,17 @@ class Search:
     def of(cls, **wanted: Any) -> "Search":
         return cls([Criterion(name, Op.EQUAL, value) for name, value in wanted.items()])
 
-    def where(self, name: str, how: Op, value: Any) -> "Search":
-        return replace(self, tests=[*self.tests, Criterion(name, how, value)])
+    def where(self, name: str, op: Op, value: Any) -> "Search":
+        return replace(self, tests=[*self.tests, Criterion(name, op, value)])
+
+    def split(self, fields: Container[str]) -> tuple["Search", "Search"]:
+        """Return the criteria on some fields as a search of their own, and this search without them."""
+        rest = replace(self, tests=[criterion for criterion in self.tests if criterion.field not in fields])
+        return Search([criterion for criterion in self.tests if criterion.field in fields]), rest
+
+    def matches(self, values: Mapping[str, Any]) -> bool:
+        """Return whether a row in memory meets every criterion."""
+        return all(criterion.matches(values[criterion.field]) for criterion in self.tests)
 
 
 @dataclass(frozen=True)
@@ -102,8 +133,18 @@ class Page(Generic[T]):
     previous_cursor: str | None = None
 
 
+def paginate(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[str, Any]] = vars) -> Page[T]:
+    """Filter, sort and page a list in memory. `fields` gives the values of an item that the search can name."""
+    rows = [(fields(item), item) for item in items]
+    rows = [(values, item) for values, item in rows if search.matches(values)]
+    for name in reversed(search.order):
+        field = name.removeprefix("-")
+        rows.sort(key=lambda row: (row[0][field] is not None, row[0][field]), reverse=name.startswith("-"))
+    return Page([item for _, item in rows[search.offset : search.offset + search.limit]], len(rows))
+
+
 def _condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
-    match test.how:
+    match test.op:
         case Op.AMONG:
             return among(column, test.value)
         case Op.NOT_AMONG:
@@ -114,8 +155,12 @@ def _condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
             return sa.or_(*(sa.type_coerce(column, LongText).ilike(each, escape="/") for each in patterns))
         case Op.PREFIXED:
             return sa.or_(*(sa.func.substr(column, 1, len(part), type_=LongText) == part for part in test.parts))
-    compared: sa.ColumnElement[bool] = COMPARISONS[test.how](column, test.value)
+    compared: sa.ColumnElement[bool] = _COMPARISONS[test.op](column, test.value)
     return compared
+
+
+def _conditions(fields: Mapping[str, Column], search: Search) -> list[sa.ColumnElement[bool]]:
+    return [_condition(fields[criterion.field], criterion) for criterion in search.tests]
 
 
 def _paginate(
@@ -239,7 +284,7 @@ def _times(table: sa.Table) -> dict[str, Column]:
     }
 
 
-_OF_RUN: dict[str, Column] = {
+_RUN_FIELDS: dict[str, Column] = {
     **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
     "run": run.c.id,
     "partition_key": run.c.partition_key,
@@ -256,8 +301,8 @@ _OF_RUN: dict[str, Column] = {
     .correlate(run)
     .scalar_subquery(),
 }
-_OF_TASK = _times(task_instance) | {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
-_OF_TASK |= {"rendered_map_index": task_instance.c.label}
+_TASK_FIELDS = _times(task_instance) | {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
+_TASK_FIELDS |= {"rendered_map_index": task_instance.c.label}
 _INDEXED_ORDERS = ("map_index", "start_date", "end_date")
 _MANY_RUNS = 250
 _RUN_WIDTH = len(Run.__struct_fields__)
@@ -269,21 +314,15 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
         named = _condition(asset_event.c.name, test) | _condition(asset_event.c.uri, test)
         query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
     search = replace(search, tests=[each for each in search.tests if each.field != "consuming_asset"])
-    return _built(_paginate(tx, query, _OF_RUN | _times(run), [run.c.id], search), lambda row: build(Run, row))
+    return _built(_paginate(tx, query, _RUN_FIELDS | _times(run), [run.c.id], search), lambda row: build(Run, row))
 
 
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
     """The key, the DAG and the id of each run that matches, newest first."""
-    fields = _OF_RUN | _times(run)
+    fields = _RUN_FIELDS | _times(run)
     query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(*NEWEST_FIRST).limit(search.limit)
     found = tx.execute(query.where(*(_condition(fields[each.field], each) for each in search.tests)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
-
-
-def graphs_of_runs(tx: Transaction, search: Search) -> list[str]:
-    """Those of the runs that a search for tasks can reach."""
-    tests = [_condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]
-    return list(tx.scalars(sa.select(run.c.graph).distinct().where(*tests)))
 
 
 def task_instances(
@@ -297,8 +336,8 @@ def task_instances(
     if only is not None:  # The first test is implied by the second, and can use an index.
         query = query.where(among(run.c.graph, list(only)), _is_one_of(only))
     counted = sa.select(task_instance.c.run)
-    if of_runs := [_condition(_OF_RUN[each.field], each) for each in search.tests if each.field in _OF_RUN]:
-        search = replace(search, tests=[each for each in search.tests if each.field not in _OF_RUN])
+    if of_runs := [_condition(_RUN_FIELDS[each.field], each) for each in search.tests if each.field in _RUN_FIELDS]:
+        search = replace(search, tests=[each for each in search.tests if each.field not in _RUN_FIELDS])
         keys = sa.select(run.c.id).where(*of_runs).correlate(None)
         many = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
         # Adding 0 keeps the database from reading and sorting all their tasks, where an index has the order.
@@ -308,16 +347,40 @@ def task_instances(
     cases = [(_is_one_of(where), name) for name, where in (operators or {}).items()]
     # Empty text from a column brings that column's collation, where a literal would have the server's.
     unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
-    fields = _OF_RUN | _OF_TASK | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
-    alone = only is None and all(each.field in _OF_TASK and each.field != "updated_at" for each in search.tests)
+    fields = _RUN_FIELDS | _TASK_FIELDS | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
+    alone = only is None and all(each.field in _TASK_FIELDS and each.field != "updated_at" for each in search.tests)
     found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
     return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
+
+
+def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, TaskInstance]]:
+    """Return a page of task instances. The search may also name fields that only their graphs have."""
+    graph_search, search = search.split(("pool", "queue", "executor", "operator", "task_display_name", "task_group_id"))
+    sorts_by_operator = any(name.endswith("operator") for name in search.order)
+    if not graph_search.tests and not sorts_by_operator:
+        return task_instances(tx, search)
+    matching: dict[str, list[str]] = defaultdict(list)
+    by_operator: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    run_conditions = _conditions(_RUN_FIELDS, search.split(_RUN_FIELDS)[0])
+    for graph_digest in tx.scalars(sa.select(run.c.graph).distinct().where(*run_conditions)).all():
+        graph = lookups.get_graph(tx, graph_digest)
+        for spec in graph.spec.tasks:
+            by_operator[spec.operator][graph_digest].append(spec.task_id)
+            values: dict[str, Any] = {name: getattr(spec, name) for name in ("pool", "queue", "executor", "operator")}
+            values["task_display_name"] = spec.display_name or spec.task_id
+            values["task_group_id"] = [group.group_id for group in graph.groups_of(spec.task_id)]
+            if graph_search.matches(values):
+                matching[graph_digest].append(spec.task_id)
+    only = matching if graph_search.tests else None
+    return task_instances(tx, search, only, by_operator if sorts_by_operator else None)
 
 
 def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
     query = select(Run).add_columns(*xcom.primary_key, xcom.c.created_at, xcom.c.size).select_from(xcom.join(run))
     fields = (
-        _OF_RUN | {name: xcom.c[name] for name in ("task_id", "map_index", "key")} | {"timestamp": xcom.c.created_at}
+        _RUN_FIELDS
+        | {name: xcom.c[name] for name in ("task_id", "map_index", "key")}
+        | {"timestamp": xcom.c.created_at}
     )
     found = _paginate(tx, query, fields, list(xcom.primary_key), search)
     return _built(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
@@ -373,7 +436,7 @@ def triggering_users(tx: Transaction) -> list[str]:
 
 
 def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
-    fields = _OF_RUN | _times(run)
+    fields = _RUN_FIELDS | _times(run)
     tests = [_condition(fields[each.field], each) for each in search.tests]
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*tests)))
 

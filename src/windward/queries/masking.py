@@ -8,7 +8,7 @@ import base64
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,7 @@ from windward.model.connections import ConnectionSpec, parse_extra
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH
+from windward.model.params import ParamSpec
 from windward.model.records import TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.reports import Rendering
@@ -54,6 +55,18 @@ def mask_value(reader: Reader, value: Any, name: str = "", secrets: Iterable[str
     """
     masker = Masker([*secrets, *map(json_safe, stored_secrets(value))], within=reader.masker)
     return masker.mask_value(json_safe(value), name, reader.settings.core.sensitive_var_conn_names)
+
+
+def mask_params(reader: Reader, params: Mapping[str, ParamSpec]) -> dict[str, Any]:
+    """Return the params of a DAG or an approval in the form of Airflow's API, with their defaults masked."""
+    return {
+        name: {
+            "value": mask_value(reader, param.default, name),
+            "description": param.description,
+            "schema": param.schema,
+        }
+        for name, param in params.items()
+    }
 
 
 def mask_rendered_fields(reader: Reader, rendering: Rendering | None) -> dict[str, Any]:
@@ -206,6 +219,11 @@ def edited_xcom(reader: Reader, row: XComRow, key: str, edited: Any) -> bytes | 
     if values.TAG.encode() in row.value:
         raise WindwardError(f"The XCom is not plain JSON, so {MASK} cannot stand for a part of it. Write it in full.")
     return values.encode(restore_secrets(edited, shown, json.loads(row.value)))
+
+
+def edited_text(reader: Reader, edited: str | None, stored: str | None) -> Any:
+    """Return the note or description to store for an edit, with the secrets of the stored one restored."""
+    return restore_secrets(edited, mask_value(reader, stored), stored)
 
 
 def restore_secrets(edited: Any, shown: Any, stored: Any) -> Any:

@@ -15,7 +15,7 @@ from windward.web.api import (
     xcoms,
 )
 
-#: Paths that end in a word come before those in which a map index would stand there.
+#: Order matters: a path that ends in a word must come before one that has a map index in that place.
 ROUTERS = [
     monitor.router,
     dags.router,
@@ -27,7 +27,6 @@ ROUTERS = [
     xcoms.router,
     approvals.router,
     clear_and_mark.router,
-    clear_and_mark.bulk_router,
     task_instances.router,
     backfills.router,
     assets.router,

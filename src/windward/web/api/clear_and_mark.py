@@ -25,34 +25,56 @@ from windward.protocol.commands import (
     SetNote,
 )
 from windward.queries import listings, plans
-from windward.queries import runs as stored
 from windward.queries.listings import Op, Search
-from windward.queries.masking import mask_value, restore_secrets
+from windward.queries.masking import edited_text
+from windward.queries.runs import by_run_id, task_instances
 from windward.web.api import common, runs
-from windward.web.api import task_instances as instances
-from windward.web.api.common import RUN, TASK, Body, Counted, Int32, UpdateMask, UtcDatetime, WallClock, api_router
+from windward.web.api.common import (
+    RUN,
+    TASK,
+    Body,
+    Bulk,
+    Collection,
+    Create,
+    Delete,
+    Int32,
+    Update,
+    UpdateMask,
+    UtcDatetime,
+    WallClock,
+    api_router,
+)
+from windward.web.api.task_instances import TaskInstanceDetails, TaskInstances, instance_responses
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Clear and mark")
 
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
-Tasks = list[tuple[str, int | None]]
-_IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
+_TaskSelector = list[tuple[str, int | None]]
+#: The most runs that one request can clear.
+MAX_RUNS = 1000
+_PARTITION_DATE_HELP = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
+_IN_ANY_CASE = BeforeValidator(lambda state: state.lower() if isinstance(state, str) else state)
 
 
 class IncludeOptions(Body):
+    """The options that extend a clear or a mark to related tasks and runs."""
+
     note: Note | None = None
     include_upstream: bool = False
     include_downstream: bool = False
     include_future: bool = False
     include_past: bool = False
 
-    def reach(self) -> dict[str, Any]:
+    def selection_options(self) -> dict[str, Any]:
+        """Return the `include_` options as arguments for a `Selection`."""
         return {name: getattr(self, f"include_{name}") for name in ("upstream", "downstream", "future", "past")}
 
 
 class ClearTasks(IncludeOptions):
+    """The task instances to clear."""
+
     dry_run: bool = True
     dag_run_id: str | None = None
     start_date: UtcDatetime | None = None
@@ -65,7 +87,7 @@ class ClearTasks(IncludeOptions):
     prevent_running_task: bool = False
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_options(self) -> Self:
         if self.only_failed and self.only_running:
             raise ValueError("only_failed and only_running exclude each other, and only_failed is true by default")
         if self.start_date and self.end_date and self.start_date > self.end_date:
@@ -76,10 +98,14 @@ class ClearTasks(IncludeOptions):
 
 
 class MarkTasks(IncludeOptions):
+    """The state or the note to give task instances."""
+
     new_state: Annotated[Literal["success", "failed", "skipped"], _IN_ANY_CASE] | None = None
 
 
 class ClearRun(Body):
+    """How to clear a run."""
+
     dry_run: bool = True
     only_failed: bool = False
     only_new: bool = False
@@ -88,33 +114,77 @@ class ClearRun(Body):
 
 
 class RunPatch(Body):
+    """The state or the note to give a run."""
+
     state: Literal["queued", "success", "failed"] | None = None
     note: Note | None = None
 
 
 class NewTask(BaseModel):
+    """A task that a run would gain from its DAG's latest version."""
+
     task_id: str
     task_display_name: str
 
 
-class ToClear(Counted):
-    task_instances: list[instances.Instance | NewTask]
+class ClearPreview(Collection):
+    """The task instances that clearing would run."""
+
+    task_instances: list[TaskInstanceDetails | NewTask]
+
+
+class NamedRun(Body):
+    """The ids of a run."""
+
+    dag_run_id: str
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+
+
+class RunChange(NamedRun, RunPatch):
+    """A run, and the state or the note to give it."""
+
+
+class TaskChange(MarkTasks):
+    """A task instance, and the state or the note to give it."""
+
+    task_id: str
+    map_index: Int32 | None = None
+    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
+    dag_run_id: str | None = Field(None, description="Needed if the path has `~`.")
+
+
+class ClearRuns(ClearRun):
+    """The runs to clear, by their ids or by their partitions."""
+
+    dag_runs: list[RunChange] = Field([], max_length=MAX_RUNS, description="Only their ids are used.")
+    partition_key: str | None = None
+    partition_date_start: WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
+    partition_date_end: WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
+
+    @model_validator(mode="after")
+    def _check_selector(self) -> Self:
+        start, end = self.partition_date_start, self.partition_date_end
+        if [bool(self.dag_runs), self.partition_key is not None, bool(start or end)].count(True) != 1:
+            raise ValueError("give one of: dag_runs; partition_key; partition_date_start or partition_date_end")
+        if start and end and start > end:
+            raise ValueError("partition_date_start is after partition_date_end")
+        return self
 
 
 @router.post("/dags/{dag_id}/clearTaskInstances")
 @requires(Permission.EDIT)
-def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> instances.Instances:
-    """Run tasks again. By default it is a preview, and of the failed ones."""
+def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> TaskInstances:
+    """Clear task instances so that they run again. By default this only previews, and takes the failed ones."""
     selection = Selection(
         dag_id=ctx.dag(dag_id, Permission.EDIT).dag_id,
         run_ids=[] if body.dag_run_id is None else [body.dag_run_id],
         start=body.start_date,
         end=body.end_date,
-        tasks=[(each, None) if isinstance(each, str) else each for each in body.task_ids or ()] or None,
+        tasks=[(task, None) if isinstance(task, str) else task for task in body.task_ids or ()] or None,
         only_failed=body.only_failed,
         only_running=body.only_running,
         latest_graph=body.run_on_latest_version is not False,
-        **body.reach(),
+        **body.selection_options(),
     )
     plan = ctx.plan_clear(selection)
     if not body.dry_run:
@@ -123,23 +193,21 @@ def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> instan
             raise ConflictError("Some of those tasks are running, and prevent_running_task is set.")
         if not body.reset_dag_runs and any(run.state not in ACTIVE_RUN_STATES for run in plan.runs):
             raise WindwardError("A task that is cleared runs again, so its run must too. Leave out reset_dag_runs.")
-        # Through a marker, a plan that has changed since could reach a DAG that this user may not change.
-        crosses = body.include_downstream and any(
-            task.external_marker for task in ctx.graph(ctx.dag(dag_id)).spec.tasks
-        )
-        expected = plan.digest if crosses or body.prevent_running_task else None
+        # Through an ExternalTaskMarker, a plan that has changed since could reach a DAG that the user may not edit.
+        has_marker = any(task.external_marker for task in ctx.graph(ctx.dag(dag_id)).spec.tasks)
+        expected = plan.digest if (has_marker and body.include_downstream) or body.prevent_running_task else None
         plan = ctx.send(ClearTaskInstances(selection, expected, note=body.note))
-    return _listed(ctx, _touched(ctx, plan))
+    return _instances_response(ctx, _planned_instances(ctx, plan))
 
 
 @router.post(RUN + "/clear")
 @requires(Permission.EDIT)
-def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ToClear | runs.DagRun:
-    """Run a run again. By default it is a preview."""
+def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ClearPreview | runs.DagRun:
+    """Clear a run so that it runs again. By default this only previews."""
     run = ctx.run(dag_id, dag_run_id)
     if body.dry_run:
-        return clearing_preview(ctx, [run], body)
-    ctx.send(Batch(clearing(ctx, run, body)))
+        return _preview_clear_runs(ctx, [run], body)
+    ctx.send(Batch(_clear_run_commands(ctx, run, body)))
     return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
@@ -149,7 +217,7 @@ def patch_dag_run(
     ctx: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: UpdateMask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
-    ctx.send(Batch(patching(ctx, ctx.run(dag_id, dag_run_id), body, update_mask)))
+    ctx.send(Batch(_patch_run_commands(ctx, ctx.run(dag_id, dag_run_id), body, update_mask)))
     return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
@@ -164,8 +232,8 @@ def patch_task_instance_dry_run(
     body: MarkTasks,
     map_index: Int32 | None = None,
     update_mask: UpdateMask = None,
-) -> instances.Instances:
-    """The tasks that a mark would touch."""
+) -> TaskInstances:
+    """List the task instances that a mark would change."""
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
 
 
@@ -180,8 +248,8 @@ def patch_task_instance(
     body: MarkTasks,
     map_index: Int32 | None = None,
     update_mask: UpdateMask = None,
-) -> instances.Instances:
-    """Mark a task, or set its note. With no map index, every instance of it."""
+) -> TaskInstances:
+    """Mark a task instance, or set its note. With no map index, this applies to all instances of the task."""
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
 
 
@@ -189,71 +257,138 @@ def patch_task_instance(
 @requires(Permission.EDIT)
 def patch_task_group_instances_dry_run(
     ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
-) -> instances.Instances:
+) -> TaskInstances:
     run = ctx.run(dag_id, dag_run_id)
-    return _mark(ctx, run, _in_group(ctx, run, group_id), body, None, dry_run=True)
+    return _mark(ctx, run, _tasks_in_group(ctx, run, group_id), body, None, dry_run=True)
 
 
 @router.patch(RUN + "/taskGroupInstances/{group_id}")
 @requires(Permission.EDIT)
 def patch_task_group_instances(
     ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: UpdateMask = None
-) -> instances.Instances:
+) -> TaskInstances:
     """Mark every task of a group."""
     run = ctx.run(dag_id, dag_run_id)
-    return _mark(ctx, run, _in_group(ctx, run, group_id), body, update_mask, dry_run=False)
+    return _mark(ctx, run, _tasks_in_group(ctx, run, group_id), body, update_mask, dry_run=False)
 
 
-def clearing(ctx: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
-    commands: list[BatchableCommand] = [ClearTaskInstances(_to_clear(ctx, run, body))]
+@router.post("/dags/{dag_id}/clearDagRuns")
+@requires(Permission.EDIT)
+def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ClearPreview | runs.DagRuns:
+    """Clear runs by their ids or by their partitions. By default this only previews."""
+    if body.dag_runs:
+        named = [_find_run(ctx, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
+        found = list({run.id: run for run in named}.values())
+    else:
+        found = _runs_of_partitions(ctx, dag_id, body)
+    if body.dry_run:
+        return _preview_clear_runs(ctx, found, body)
+    ctx.send(Batch([command for run in found for command in _clear_run_commands(ctx, run, body)]))
+    cleared = runs.run_responses(ctx, [ctx.run(run.dag_id, run.run_id) for run in found])
+    return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
+
+
+@router.patch("/dags/{dag_id}/dagRuns")
+@requires(Permission.EDIT)
+def bulk_dag_runs(ctx: Ctx, dag_id: str, body: Bulk[RunChange]) -> common.BulkResults:
+    """Mark or delete runs."""
+
+    def apply(action: Create[RunChange] | Update[RunChange] | Delete[RunChange]) -> list[str]:
+        if isinstance(action, Create):
+            raise WindwardError("Runs cannot be created in bulk. Trigger each one, or create a backfill.")
+        permission = Permission.DELETE_RUNS if isinstance(action, Delete) else Permission.EDIT
+        changes = [
+            RunChange(dag_run_id=entry, dag_id=None) if isinstance(entry, str) else entry for entry in action.entities
+        ]
+        found = common.find_existing(
+            action, changes, lambda entry: _find_run(ctx, dag_id, entry.dag_id, entry.dag_run_id, permission)
+        )
+        names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
+        commands: list[BatchableCommand] = []
+        if isinstance(action, Delete):
+            commands += [DeleteRun(*name) for name in names]
+        else:
+            for change, run in found:
+                commands += _patch_run_commands(ctx, run, change, action.update_mask)
+        ctx.send(Batch(commands))
+        return [".".join(name) for name in names]
+
+    return common.apply_actions(ctx, body, apply)
+
+
+@router.patch(RUN + "/taskInstances")
+@requires(Permission.EDIT)
+def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: Bulk[TaskChange]) -> common.BulkResults:
+    """Mark tasks, or set their notes."""
+
+    def plan_change(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:
+        run = _find_run(ctx, dag_id, change.dag_id, _path_or_body("dag_run_id", dag_run_id, change.dag_run_id))
+        index = UNMAPPED if change.map_index is None else change.map_index
+        name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
+        return name, _mark_commands(ctx, run, [(change.task_id, change.map_index)], change, mask)
+
+    def apply(action: Create[TaskChange] | Update[TaskChange] | Delete[TaskChange]) -> list[str]:
+        if not isinstance(action, Update):
+            raise WindwardError("A task instance cannot be created or deleted by itself. Clear it, or delete its run.")
+        found = common.find_existing(action, action.entities, lambda change: plan_change(change, action.update_mask))
+        ctx.send(Batch([command for _, (_, commands) in found for command in commands]))
+        return [name for _, (name, _) in found]
+
+    return common.apply_actions(ctx, body, apply)
+
+
+def _clear_run_commands(ctx: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
+    commands: list[BatchableCommand] = [ClearTaskInstances(_run_selection(ctx, run, body))]
     if body.note is not None:
-        commands.append(SetNote(run.dag_id, run.run_id, _note(ctx, body.note, run.note)))
+        commands.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
     return commands
 
 
-def clearing_preview(ctx: RequestContext, of_runs: Sequence[Run], body: ClearRun) -> ToClear:
-    found: list[instances.Instance | NewTask] = []
-    for run in of_runs:
-        plan = plans.plan_clear(ctx.tx, _to_clear(ctx, run, body))
-        planned = {task.task_id for each in plan.runs for task in each.tasks}
-        found += instances.described(ctx, _touched(ctx, plan))
+def _preview_clear_runs(ctx: RequestContext, dag_runs: Sequence[Run], body: ClearRun) -> ClearPreview:
+    found: list[TaskInstanceDetails | NewTask] = []
+    for run in dag_runs:
+        plan = ctx.plan_clear(_run_selection(ctx, run, body))
+        planned = {task.task_id for planned_run in plan.runs for task in planned_run.tasks}
+        found += instance_responses(ctx, _planned_instances(ctx, plan))
         for spec in _new_tasks(ctx, run):
             if spec.task_id in planned:
                 found.append(NewTask(task_id=spec.task_id, task_display_name=spec.display_name or spec.task_id))
-    return ToClear(task_instances=found, total_entries=len(found))
+    return ClearPreview(task_instances=found, total_entries=len(found))
 
 
-def patching(ctx: RequestContext, run: Run, body: RunPatch, mask: list[str] | None) -> list[BatchableCommand]:
+def _patch_run_commands(
+    ctx: RequestContext, run: Run, body: RunPatch, mask: list[str] | None
+) -> list[BatchableCommand]:
     changes = body.changes(mask)
     commands: list[BatchableCommand] = []
     if changes.get("state"):
         commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
     if "note" in changes:
-        commands.append(SetNote(run.dag_id, run.run_id, _note(ctx, body.note, run.note)))
+        commands.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
     return commands
 
 
-def marking(
-    ctx: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None
+def _mark_commands(
+    ctx: RequestContext, run: Run, tasks: _TaskSelector, body: MarkTasks, mask: list[str] | None
 ) -> list[BatchableCommand]:
-    """The mark, if there is one, comes first."""
-    changes, named = body.changes(mask), _named(ctx, run, tasks)
-    if not named:
+    """Return the commands that mark task instances and set their notes. The mark, if there is one, comes first."""
+    changes, instances = body.changes(mask), _find_instances(ctx, run, tasks)
+    if not instances:
         task_id, index = tasks[0]
         raise _no_such_task(ctx, run, task_id, index)
     commands: list[BatchableCommand] = []
     if changes.get("new_state"):
-        selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.reach())
+        selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.selection_options())
         commands.append(MarkTaskInstances(selection, TaskState(changes["new_state"]), note=changes.get("note")))
-    if "note" in changes:  # A mark passes over the tasks that have its state already.
+    if "note" in changes:  # The mark would not set the note of a task that has its state already.
         commands += [
-            SetNote(run.dag_id, run.run_id, _note(ctx, body.note, task.note), task.task_id, task.map_index)
-            for _, task in named
+            SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, task.note), task.task_id, task.map_index)
+            for _, task in instances
         ]
     return commands
 
 
-def _to_clear(ctx: RequestContext, run: Run, body: ClearRun) -> Selection:
+def _run_selection(ctx: RequestContext, run: Run, body: ClearRun) -> Selection:
     if body.only_failed and body.only_new:
         raise WindwardError("only_failed and only_new exclude each other.")
     return Selection(
@@ -266,23 +401,27 @@ def _to_clear(ctx: RequestContext, run: Run, body: ClearRun) -> Selection:
 
 
 def _new_tasks(ctx: RequestContext, run: Run) -> list[TaskSpec]:
+    """Return the tasks of a DAG's latest version that a run does not have."""
     latest, known = ctx.graph(ctx.dag(run.dag_id)), ctx.graph(run).tasks
     return [spec for spec in latest.spec.tasks if spec.task_id not in known]
 
 
 def _mark(
-    ctx: RequestContext, run: Run, tasks: Tasks, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
-) -> instances.Instances:
-    commands = marking(ctx, run, tasks, body, mask)
-    mark = next((each for each in commands if isinstance(each, MarkTaskInstances)), None)
+    ctx: RequestContext, run: Run, tasks: _TaskSelector, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
+) -> TaskInstances:
+    """Mark task instances or set their notes, and return those that change. A dry run only returns them."""
+    commands = _mark_commands(ctx, run, tasks, body, mask)
+    mark = next((command for command in commands if isinstance(command, MarkTaskInstances)), None)
     if dry_run:
         if mark:
-            return _listed(ctx, _touched(ctx, plans.plan_mark(ctx.tx, mark.selection, mark.state)))
-        return _listed(ctx, _named(ctx, run, tasks))
+            return _instances_response(
+                ctx, _planned_instances(ctx, plans.plan_mark(ctx.tx, mark.selection, mark.state))
+            )
+        return _instances_response(ctx, _find_instances(ctx, run, tasks))
     replies = ctx.send(Batch(commands))
-    touched = _touched(ctx, replies[0].unwrap(Plan)) if mark else []
-    once_each = {task.key: (of, task) for of, task in (*touched, *_named(ctx, run, tasks))}
-    return _listed(ctx, list(once_each.values()))
+    marked = _planned_instances(ctx, replies[0].unwrap(Plan)) if mark else []
+    by_key = {task.key: (owner, task) for owner, task in (*marked, *_find_instances(ctx, run, tasks))}
+    return _instances_response(ctx, list(by_key.values()))
 
 
 def _no_such_task(ctx: RequestContext, run: Run, task_id: str, index: int | None) -> NotFoundError:
@@ -293,147 +432,36 @@ def _no_such_task(ctx: RequestContext, run: Run, task_id: str, index: int | None
     return NotFoundError(f"Run {run.run_id} has no task {task_id[:250]!r}. {fix}".strip())
 
 
-def _named(ctx: RequestContext, run: Run, tasks: Tasks) -> list[tuple[Run, TaskInstance]]:
+def _find_instances(ctx: RequestContext, run: Run, tasks: _TaskSelector) -> list[tuple[Run, TaskInstance]]:
     return [
-        (run, each)
+        (run, instance)
         for task_id, index in tasks
-        for each in stored.task_instances(ctx.tx, run.id, task_id)
-        if index in (None, each.map_index)
+        for instance in task_instances(ctx.tx, run.id, task_id)
+        if index in (None, instance.map_index)
     ]
 
 
-def _in_group(ctx: RequestContext, run: Run, group_id: str) -> Tasks:
+def _tasks_in_group(ctx: RequestContext, run: Run, group_id: str) -> _TaskSelector:
     graph = ctx.graph(run)
-    if not (inside := graph.tasks_in(group_id)):
+    if not (task_ids := graph.tasks_in(group_id)):
         raise NotFoundError(
             f"Run {run.run_id} has no task group {group_id!r}. {suggestion(group_id, graph.groups)}".strip()
         )
-    return [(task_id, None) for task_id in inside]
+    return [(task_id, None) for task_id in task_ids]
 
 
-def _touched(ctx: RequestContext, plan: Plan) -> list[tuple[Run, TaskInstance]]:
-    """As they are now."""
+def _planned_instances(ctx: RequestContext, plan: Plan) -> list[tuple[Run, TaskInstance]]:
+    """Return the task instances of a plan in their current state."""
     found = []
     for planned in plan.runs:
         run = ctx.run(planned.dag_id, planned.run_id)
         wanted = {(task.task_id, task.map_index) for task in planned.tasks}
-        found += [
-            (run, task) for task in stored.task_instances(ctx.tx, run.id) if (task.task_id, task.map_index) in wanted
-        ]
+        found += [(run, task) for task in task_instances(ctx.tx, run.id) if (task.task_id, task.map_index) in wanted]
     return found
 
 
-def _listed(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> instances.Instances:
-    return instances.Instances(task_instances=instances.described(ctx, found), total_entries=len(found))
-
-
-def _note(ctx: RequestContext, given: str | None, stored: str | None) -> str | None:
-    """Return the note to store. A mask that was sent back never replaces the secret that it stands for."""
-    note: str | None = restore_secrets(given, mask_value(ctx, stored), stored)
-    return note
-
-
-bulk_router = api_router("Clear and mark")
-
-MAX_RUNS = 1000
-_IN_SCHEDULES_ZONE = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
-
-
-class NamedRun(Body):
-    dag_run_id: str
-    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
-
-
-class RunChange(NamedRun, RunPatch):
-    pass
-
-
-class TaskChange(MarkTasks):
-    task_id: str
-    map_index: Int32 | None = None
-    dag_id: str | None = Field(None, description="Needed if the path has `~`.")
-    dag_run_id: str | None = Field(None, description="The same.")
-
-
-class ClearRuns(ClearRun):
-    dag_runs: list[RunChange] = Field([], max_length=MAX_RUNS, description="Only their ids count.")
-    partition_key: str | None = None
-    partition_date_start: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
-    partition_date_end: WallClock | None = Field(None, description=_IN_SCHEDULES_ZONE)
-
-    @model_validator(mode="after")
-    def _one_selector(self) -> Self:
-        start, end = self.partition_date_start, self.partition_date_end
-        if [bool(self.dag_runs), self.partition_key is not None, bool(start or end)].count(True) != 1:
-            raise ValueError("give one of: dag_runs; partition_key; partition_date_start or partition_date_end")
-        if start and end and start > end:
-            raise ValueError("partition_date_start is after partition_date_end")
-        return self
-
-
-@bulk_router.post("/dags/{dag_id}/clearDagRuns")
-@requires(Permission.EDIT)
-def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ToClear | runs.DagRuns:
-    """Clear runs by their ids, or by their partitions. By default it is a preview."""
-    if body.dag_runs:
-        named = [_run(ctx, dag_id, entry.dag_id, entry.dag_run_id) for entry in body.dag_runs]
-        found = list({run.id: run for run in named}.values())
-    else:
-        found = _runs_of_partitions(ctx, dag_id, body)
-    if body.dry_run:
-        return clearing_preview(ctx, found, body)
-    ctx.send(Batch([command for run in found for command in clearing(ctx, run, body)]))
-    cleared = [runs.get_dag_run(ctx, run.dag_id, run.run_id) for run in found]
-    return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
-
-
-@bulk_router.patch("/dags/{dag_id}/dagRuns")
-@requires(Permission.EDIT)
-def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common.Outcomes:
-    """Mark or delete runs."""
-
-    def act(action: common.Create[RunChange] | common.Update[RunChange] | common.Delete[RunChange]) -> list[str]:
-        if isinstance(action, common.Create):
-            raise WindwardError("Runs are not made in bulk. Trigger each, or create a backfill.")
-        right = Permission.DELETE_RUNS if isinstance(action, common.Delete) else Permission.EDIT
-        changes = [
-            RunChange(dag_run_id=each, dag_id=None) if isinstance(each, str) else each for each in action.entities
-        ]
-        found = common.find_existing(
-            action, changes, lambda each: _run(ctx, dag_id, each.dag_id, each.dag_run_id, right)
-        )
-        names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
-        commands: list[BatchableCommand] = []
-        if isinstance(action, common.Delete):
-            commands += [DeleteRun(*name) for name in names]
-        else:
-            for change, run in found:
-                commands += patching(ctx, run, change, action.update_mask)
-        ctx.send(Batch(commands))
-        return [".".join(name) for name in names]
-
-    return common.apply_actions(ctx, body, act)
-
-
-@bulk_router.patch(RUN + "/taskInstances")
-@requires(Permission.EDIT)
-def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bulk[TaskChange]) -> common.Outcomes:
-    """Mark tasks, or set their notes."""
-
-    def planned(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:
-        run = _run(ctx, dag_id, change.dag_id, _either("dag_run_id", dag_run_id, change.dag_run_id))
-        index = UNMAPPED if change.map_index is None else change.map_index
-        name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
-        return name, marking(ctx, run, [(change.task_id, change.map_index)], change, mask)
-
-    def act(action: common.Create[TaskChange] | common.Update[TaskChange] | common.Delete[TaskChange]) -> list[str]:
-        if not isinstance(action, common.Update):
-            raise WindwardError("A task instance comes and goes with its run. Clear it, or delete the run.")
-        found = common.find_existing(action, action.entities, lambda change: planned(change, action.update_mask))
-        ctx.send(Batch([command for _, (_, commands) in found for command in commands]))
-        return [name for _, (name, _) in found]
-
-    return common.apply_actions(ctx, body, act)
+def _instances_response(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> TaskInstances:
+    return TaskInstances(task_instances=instance_responses(ctx, found), total_entries=len(found))
 
 
 def _runs_of_partitions(ctx: RequestContext, dag_id: str, body: ClearRuns) -> list[Run]:
@@ -453,17 +481,18 @@ def _runs_of_partitions(ctx: RequestContext, dag_id: str, body: ClearRuns) -> li
     return page.rows
 
 
-def _run(
-    ctx: RequestContext, in_path: str, in_body: str | None, run_id: str, right: Permission = Permission.EDIT
+def _find_run(
+    ctx: RequestContext, in_path: str, in_body: str | None, run_id: str, permission: Permission = Permission.EDIT
 ) -> Run:
-    dag = ctx.dag(_either("dag_id", in_path, in_body), right)
-    if not (run := stored.by_run_id(ctx.tx, dag.dag_id, run_id)):
+    dag = ctx.dag(_path_or_body("dag_id", in_path, in_body), permission)
+    if not (run := by_run_id(ctx.tx, dag.dag_id, run_id)):
         raise NotFoundError(f"DAG {dag.dag_id!r} has no run {run_id[:250]!r}, so nothing was changed.")
     return run
 
 
-def _either(name: str, in_path: str, in_body: str | None) -> str:
-    given = {each for each in (in_path, in_body) if each and each != ANY}
-    if len(given) != 1:
+def _path_or_body(name: str, in_path: str, in_body: str | None) -> str:
+    """Return an id that is given either in the path or, with `~` there, in an entry of the body."""
+    values = {value for value in (in_path, in_body) if value and value != ANY}
+    if len(values) != 1:
         raise WindwardError(f"Give one {name}: in the path, or with `~` there, in each entry.")
-    return given.pop()
+    return values.pop()

@@ -1,10 +1,9 @@
-"""DAG files: their versions, their source, and why they do not load."""
+"""Routes for DAG files: their versions, source code, import errors and warnings."""
 
 import uuid
 from datetime import datetime
-from typing import Annotated
 
-from fastapi import Header, Response
+from fastapi import Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
@@ -13,36 +12,32 @@ from windward.model.errors import NotFoundError
 from windward.model.ids import digest, numeric_id
 from windward.model.records import DagFile
 from windward.queries import dag_code, lookups
-from windward.queries.listings import Search
-from windward.queries.lookups import DagVersion as Version
+from windward.queries.listings import Search, paginate
 from windward.queries.masking import mask_value
-from windward.web.api.common import BUNDLE, Counted, Int32, Key, Listing, api_router, equal, paginate, patterns
+from windward.web.api.common import BUNDLE, Accept, Collection, Id, Int32, Listing, api_router
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
 router = api_router("DAG files")
 
-_VERSIONS = Listing(
-    equal("version_number", Int32),
-    equal("bundle_name"),
-    equal("bundle_version"),
-    order="version_number bundle_name bundle_version",
-    id="created_at",
-).from_query()
-_ERRORS = Listing(
-    patterns("filename"),
-    equal("filename"),
-    equal("bundle_name"),
-    order="import_error_id timestamp filename bundle_name",
-    id="import_error_id",
-    stacktrace="stack_trace",
-).from_query()
-_WARNINGS = Listing(
-    equal("dag_id"), equal("warning_type"), order="dag_id warning_type message timestamp", default="dag_id"
-).from_query()
+_VERSIONS = (
+    Listing("version_number bundle_name bundle_version", id="created_at")
+    .equal(Int32, "version_number")
+    .equal(str, "bundle_name", "bundle_version")
+    .from_query()
+)
+_ERRORS = (
+    Listing("import_error_id timestamp filename bundle_name", id="import_error_id", stacktrace="stack_trace")
+    .patterns("filename")
+    .equal(str, "filename", "bundle_name")
+    .from_query()
+)
+_WARNINGS = Listing("dag_id warning_type message timestamp", "dag_id").equal(str, "dag_id", "warning_type").from_query()
 
 
 class DagVersion(BaseModel):
+    """One version of a DAG's code."""
+
     id: uuid.UUID
     version_number: int
     dag_id: str
@@ -53,18 +48,22 @@ class DagVersion(BaseModel):
     bundle_url: None = None
 
 
-class DagVersions(Counted):
+class DagVersions(Collection):
     dag_versions: list[DagVersion]
 
 
 class DagSource(BaseModel):
+    """The source code of a DAG's file."""
+
     content: str
     dag_id: str
     dag_display_name: str
     version_number: int
 
 
-class LoadError(BaseModel):
+class ImportErrorDetails(BaseModel):
+    """The error of a DAG file that cannot be parsed."""
+
     import_error_id: int
     timestamp: datetime
     filename: str
@@ -72,11 +71,13 @@ class LoadError(BaseModel):
     bundle_name: str = BUNDLE
 
 
-class LoadErrors(Counted):
-    import_errors: list[LoadError]
+class ImportErrors(Collection):
+    import_errors: list[ImportErrorDetails]
 
 
 class DagWarning(BaseModel):
+    """A problem in a DAG that does not keep it from being parsed."""
+
     dag_id: str
     dag_display_name: str
     warning_type: str = "non-existent pool"
@@ -84,11 +85,12 @@ class DagWarning(BaseModel):
     timestamp: datetime
 
 
-class DagWarnings(Counted):
+class DagWarnings(Collection):
     dag_warnings: list[DagWarning]
 
 
-def described(ctx: RequestContext, version: Version) -> DagVersion:
+def version_response(ctx: RequestContext, version: lookups.DagVersion) -> DagVersion:
+    """Return the API's form of a DAG version."""
     return DagVersion(
         id=uuid.UUID(digest(f"{version.dag_id} {version.number}")),
         version_number=version.number,
@@ -101,25 +103,25 @@ def described(ctx: RequestContext, version: Version) -> DagVersion:
 @router.get("/dags/{dag_id}/dagVersions")
 @requires(Permission.READ)
 def get_dag_versions(ctx: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
-    """Each edit of the DAG's file or its local imports is a version."""
+    """List a DAG's versions. Each edit of its file or its local imports is a version."""
     dag_ids = [dag.dag_id for dag in ctx.dags()] if dag_id == ANY else [dag_id]
     ctx.load_versions(dag_ids)
-    page = paginate((described(ctx, each) for name in dag_ids for each in ctx.versions(name)), search)
+    page = paginate((version_response(ctx, version) for name in dag_ids for version in ctx.versions(name)), search)
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 
 
 @router.get("/dags/{dag_id}/dagVersions/{version_number}")
 @requires(Permission.READ)
 def get_dag_version(ctx: Ctx, dag_id: str, version_number: Int32) -> DagVersion:
-    return described(ctx, dag_code.get_version(ctx, ctx.dag(dag_id), version_number))
+    return version_response(ctx, dag_code.get_version(ctx, ctx.dag(dag_id), version_number))
 
 
 @router.get("/dagSources/{dag_id}", response_model=DagSource)
 @requires(Permission.READ)
 def get_dag_source(
-    ctx: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Annotated[str, Header()] = "*/*"
+    ctx: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Accept = "*/*"
 ) -> DagSource | Response:
-    """As JSON, or with `Accept: text/plain` as text."""
+    """Return a DAG's source code as JSON, or with `Accept: text/plain` as text."""
     dag = ctx.dag(dag_id)
     version = dag_code.get_version(ctx, dag, version_number)
     text = next(iter(dag_code.source_files(ctx, dag, version).values()))
@@ -132,50 +134,46 @@ def get_dag_source(
 
 @router.get("/importErrors")
 @requires(Permission.BROWSE)
-def get_import_errors(ctx: Ctx, search: Search = _ERRORS) -> LoadErrors:
-    page = paginate(_errors(ctx), search)
-    return LoadErrors(import_errors=page.rows, total_entries=page.total)
+def get_import_errors(ctx: Ctx, search: Search = _ERRORS) -> ImportErrors:
+    page = paginate(_import_errors(ctx), search)
+    return ImportErrors(import_errors=page.rows, total_entries=page.total)
 
 
 @router.get("/importErrors/{import_error_id}")
 @requires(Permission.BROWSE)
-def get_import_error(ctx: Ctx, import_error_id: Key) -> LoadError:
-    for each in _errors(ctx):
-        if each.import_error_id == import_error_id:
-            return each
-    raise NotFoundError(f"There is no import error {import_error_id}. Its file may load again.")
+def get_import_error(ctx: Ctx, import_error_id: Id) -> ImportErrorDetails:
+    for error in _import_errors(ctx):
+        if error.import_error_id == import_error_id:
+            return error
+    raise NotFoundError(f"There is no import error {import_error_id}. Its file may have been fixed.")
 
 
 @router.get("/dagWarnings")
 @requires(Permission.READ)
 def list_dag_warnings(ctx: Ctx, search: Search = _WARNINGS) -> DagWarnings:
-    """The DAGs that name a pool which does not exist."""
+    """List the DAGs that name a pool which does not exist."""
     pools = ctx.pools()
-    found = [
-        DagWarning(
-            dag_id=dag.dag_id,
-            dag_display_name=ctx.display_name(dag.dag_id),
-            message=f"These pools do not exist: {', '.join(sorted(missing))}.",
-            timestamp=ctx.now,
-        )
-        for dag in ctx.dags()
-        if not dag.problem and (missing := {task.pool for task in ctx.graph(dag).spec.tasks} - pools.keys())
-    ]
-    page = paginate(found, search)
+    warnings = []
+    for dag in ctx.dags():
+        missing = set() if dag.problem else {task.pool for task in ctx.graph(dag).spec.tasks} - pools.keys()
+        if missing:
+            name, message = ctx.display_name(dag.dag_id), f"These pools do not exist: {', '.join(sorted(missing))}."
+            warnings.append(DagWarning(dag_id=dag.dag_id, dag_display_name=name, message=message, timestamp=ctx.now))
+    page = paginate(warnings, search)
     return DagWarnings(dag_warnings=page.rows, total_entries=page.total)
 
 
-def _errors(ctx: RequestContext) -> list[LoadError]:
-    return [_error(ctx, file) for file in lookups.broken_files(ctx.tx)]
+def _import_errors(ctx: RequestContext) -> list[ImportErrorDetails]:
+    return [_import_error(ctx, file) for file in lookups.broken_files(ctx.tx)]
 
 
-def _error(ctx: RequestContext, file: DagFile) -> LoadError:
+def _import_error(ctx: RequestContext, file: DagFile) -> ImportErrorDetails:
     error = file.error
     frames = reversed(error.frames) if error else ()
     trace = "".join(
-        f'  File "{each.path}", line {each.line}, in {each.function}\n    {each.source}\n' for each in frames
+        f'  File "{frame.path}", line {frame.line}, in {frame.function}\n    {frame.source}\n' for frame in frames
     )
-    return LoadError(
+    return ImportErrorDetails(
         import_error_id=numeric_id(file.path),
         timestamp=ctx.app.server.loaded_at.get(file.path, ctx.app.started_at),
         filename=dag_code.short_path(ctx, file.path),

@@ -17,59 +17,46 @@ from windward.model.records import Dag
 from windward.model.spec import TaskSpec
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
-from windward.queries import dag_code, formatting, listings, runs
-from windward.queries.listings import Criterion, Op, Page, Search
+from windward.queries import dag_code, formatting, listings, masking, runs
+from windward.queries.listings import Op, Page, Search, paginate
 from windward.queries.masking import mask_value
 from windward.web.api import dag_files
-from windward.web.api.common import (
-    BUNDLE,
-    Body,
-    Counted,
-    Filter,
-    Listing,
-    Pattern,
-    UpdateMask,
-    among,
-    api_router,
-    equal,
-    paginate,
-    patterns,
-    ranges,
-    unsupported,
-)
+from windward.web.api.common import BUNDLE, Body, Collection, Listing, UpdateMask, api_router, unsupported
 from windward.web.core.context import RequestContext
 from windward.web.core.security import Ctx, requires
 
 router = api_router("DAGs")
+tasks_router = api_router("Tasks")
 
-_BY_RUN = "dag_run_"
-_DAGS = Listing(
-    among("tags"),
-    among("owners"),
-    patterns("dag_id", "dag_display_name"),
-    *(equal(name, bool) for name in ("paused", "has_import_errors", "has_asset_schedule", "is_favorite")),
-    equal("last_dag_run_state", RunState, "last_run_state"),
-    equal("bundle_name"),
-    equal("bundle_version"),
-    [Filter("asset_dependency", "assets", Op.LIKE, Pattern)],
-    ranges("start_date", "end_date", prefix=_BY_RUN),
-    among("dag_run_state", RunState),
-    order="dag_id dag_display_name next_dagrun last_run_state last_run_start_date",
-    default="dag_id",
-    state="last_run_state",
-    start_date="last_run_start_date",
-).from_query()
-_TAGS = Listing(patterns(tag_name="name"), order="name", default="name").from_query()
-_STATS = Listing(among("dag_ids", field="dag_id"), order="dag_id", default="dag_id").from_query()
+_DAG_ORDER = "dag_id dag_display_name next_dagrun last_run_state last_run_start_date"
+_DAGS = (
+    Listing(_DAG_ORDER, default="dag_id", state="last_run_state", start_date="last_run_start_date")
+    .among(str, "tags", "owners")
+    .patterns("dag_id", "dag_display_name")
+    .equal(bool, "paused", "has_import_errors", "has_asset_schedule", "is_favorite")
+    .equal(RunState, last_dag_run_state="last_run_state")
+    .equal(str, "bundle_name", "bundle_version")
+    .contains(asset_dependency="assets")
+    .ranges("dag_run_start_date", "dag_run_end_date")
+    .among(RunState, "dag_run_state")
+    .from_query()
+)
+_TAGS = Listing("name", default="name").patterns(tag_name="name").from_query()
+_STATS = Listing("dag_id", default="dag_id").among(str, dag_ids="dag_id").from_query()
+_TASK_ORDER = Listing("task_id task_display_name owner start_date end_date pool queue priority_weight retries")
 
 
 class DagTag(BaseModel):
+    """A tag of a DAG."""
+
     name: str
     dag_id: str
     dag_display_name: str
 
 
 class DagSummary(BaseModel):
+    """A DAG, as lists show it."""
+
     dag_id: str
     dag_display_name: str
     is_paused: bool
@@ -103,6 +90,8 @@ class DagSummary(BaseModel):
 
 
 class DagDetails(DagSummary):
+    """A DAG, with all of its arguments."""
+
     catchup: bool
     dag_run_timeout: timedelta | None
     asset_expression: dict[str, Any] | None
@@ -124,43 +113,95 @@ class DagDetails(DagSummary):
     latest_dag_version: dag_files.DagVersion | None
 
 
-class Dags(Counted):
+class Dags(Collection):
     dags: list[DagSummary]
 
 
-class DagTags(Counted):
+class DagTags(Collection):
     tags: list[str]
 
 
 class StateCount(BaseModel):
+    """The number of a DAG's runs in one state."""
+
     state: RunState
     count: int
 
 
 class DagStat(BaseModel):
+    """A DAG's runs, counted by state."""
+
     dag_id: str
     dag_display_name: str
     stats: list[StateCount]
 
 
-class DagStats(Counted):
+class DagStats(Collection):
     dags: list[DagStat]
 
 
 class DagPatch(Body):
+    """Whether to pause or unpause."""
+
     is_paused: bool
 
     def paused(self, mask: list[str] | None) -> bool:
+        """Return `is_paused`, after checking the update mask."""
         return bool(self.changes(mask)["is_paused"])
 
 
-@router.get("/dags", dependencies=[unsupported("timetable_type", why="a schedule is stored with no class name")])
+class TimeDelta(BaseModel):
+    """A length of time, as Airflow serializes it."""
+
+    kind: str = Field(default="TimeDelta", serialization_alias="__type")
+    days: int
+    seconds: int
+    microseconds: int
+
+
+class Task(BaseModel):
+    """A task, as its DAG file defines it."""
+
+    task_id: str
+    task_display_name: str
+    owner: str
+    start_date: datetime | None
+    end_date: datetime | None
+    trigger_rule: str
+    depends_on_past: bool
+    wait_for_downstream: bool
+    retries: int
+    queue: str
+    pool: str
+    pool_slots: int
+    execution_timeout: TimeDelta | None
+    retry_delay: TimeDelta | None
+    retry_exponential_backoff: float
+    priority_weight: int
+    weight_rule: str
+    template_fields: list[str]
+    downstream_task_ids: list[str]
+    doc_md: str | None
+    operator_name: str
+    class_ref: dict[str, str]
+    is_mapped: bool
+    extra_links: list[str]
+    ui_color: None = None
+    ui_fgcolor: None = None
+    params: None = None
+
+
+class Tasks(Collection):
+    tasks: list[Task]
+
+
+@router.get("/dags", dependencies=[unsupported("timetable_type", reason="a schedule is stored with no class name")])
 @requires(Permission.READ)
 def get_dags(
     ctx: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
 ) -> Dags:
-    page = _matching(ctx, Permission.READ, search, tags_match_mode, exclude_stale)
-    return Dags(dags=[DagSummary(**_summary(ctx, dag)) for dag in page.rows], total_entries=page.total)
+    page = _matching_dags(ctx, Permission.READ, search, tags_match_mode, exclude_stale)
+    return Dags(dags=[DagSummary(**_summary_fields(ctx, dag)) for dag in page.rows], total_entries=page.total)
 
 
 @router.patch("/dags")
@@ -174,12 +215,12 @@ def patch_dags(
     exclude_stale: bool = True,
     update_mask: UpdateMask = None,
 ) -> Dags:
-    """Pause or unpause one page of the DAGs that match. With no pattern for the id none does, and `~` matches all."""
+    """Pause or unpause one page of the matching DAGs. A pattern for the id is required, and `~` matches all."""
     paused = body.paused(update_mask)
-    given = request.query_params
-    if "dag_id_pattern" not in given and not given.get("dag_id_prefix_pattern"):
+    query = request.query_params
+    if "dag_id_pattern" not in query and not query.get("dag_id_prefix_pattern"):
         return Dags(dags=[], total_entries=0)
-    page = _matching(ctx, Permission.EDIT, search, tags_match_mode, exclude_stale)
+    page = _matching_dags(ctx, Permission.EDIT, search, tags_match_mode, exclude_stale)
     if stale := [dag.dag_id for dag in page.rows if dag.removed_at]:
         raise WindwardError(f"The file of DAG {stale[0]!r} is gone, so nothing was changed. Leave out exclude_stale.")
     if dag_ids := [dag.dag_id for dag in page.rows]:
@@ -190,13 +231,13 @@ def patch_dags(
 @router.get("/dags/{dag_id}")
 @requires(Permission.READ)
 def get_dag(ctx: Ctx, dag_id: str) -> DagSummary:
-    return DagSummary(**_summary(ctx, ctx.dag(dag_id)))
+    return DagSummary(**_summary_fields(ctx, ctx.dag(dag_id)))
 
 
 @router.patch("/dags/{dag_id}")
 @requires(Permission.EDIT)
 def patch_dag(ctx: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = None) -> DagSummary:
-    """Pause or unpause."""
+    """Pause or unpause a DAG."""
     ctx.send(SetPaused([ctx.dag(dag_id).dag_id], body.paused(update_mask)))
     return get_dag(ctx, dag_id)
 
@@ -204,7 +245,7 @@ def patch_dag(ctx: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = N
 @router.delete("/dags/{dag_id}", status_code=204)
 @requires(Permission.DELETE)
 def delete_dag(ctx: Ctx, dag_id: str) -> None:
-    """With its runs and logs. If its file is still there, it stays, paused."""
+    """Delete a DAG with its runs and logs. If its file still defines it, the DAG stays, paused."""
     ctx.send(DeleteDag(ctx.dag(dag_id).dag_id))
 
 
@@ -212,25 +253,17 @@ def delete_dag(ctx: Ctx, dag_id: str) -> None:
 @requires(Permission.READ)
 def get_dag_details(ctx: Ctx, dag_id: str) -> DagDetails:
     dag = ctx.dag(dag_id)
-    spec, summary, versions = dag.spec, _summary(ctx, dag), ctx.versions(dag_id)
-    params = {
-        name: {
-            "value": mask_value(ctx, param.default, name),
-            "description": param.description,
-            "schema": param.schema,
-        }
-        for name, param in spec.params.items()
-    }
+    spec, summary, versions = dag.spec, _summary_fields(ctx, dag), ctx.versions(dag_id)
     return DagDetails(
         **summary,
         catchup=spec.timing.catchup,
         dag_run_timeout=ctx.graph(dag).spec.run_timeout,
-        asset_expression=_expression(spec.timing.assets) if spec.timing.assets else None,
+        asset_expression=_asset_expression(spec.timing.assets) if spec.timing.assets else None,
         doc_md=mask_value(ctx, spec.doc),
         start_date=spec.timing.start,
         end_date=spec.timing.end,
         is_paused_upon_creation=spec.paused_at_creation,
-        params=params,
+        params=masking.mask_params(ctx, spec.params),
         render_template_as_native_obj=spec.render_template_as_native_obj,
         template_search_path=list(spec.template_folders) or None,
         timezone=str(timetables.tzinfo_of(spec.zone)),
@@ -238,7 +271,7 @@ def get_dag_details(ctx: Ctx, dag_id: str) -> DagDetails:
         owner_links=spec.owner_links,
         active_runs_count=sum(runs.count_by_state(ctx.tx, dag_id, [RunState.RUNNING]).values()),
         concurrency=summary["max_active_tasks"],
-        latest_dag_version=dag_files.described(ctx, versions[-1]) if versions else None,
+        latest_dag_version=dag_files.version_response(ctx, versions[-1]) if versions else None,
     )
 
 
@@ -253,10 +286,10 @@ def get_dag_tags(ctx: Ctx, search: Search = _TAGS) -> DagTags:
 @router.get("/dagStats")
 @requires(Permission.READ)
 def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
-    """Each DAG's runs, counted by state."""
+    """Count each DAG's runs by state."""
     counts, dag_ids = runs.count_by_state(ctx.tx), [dag.dag_id for dag in ctx.dags()]
     page = paginate(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
-    found = [
+    stats = [
         DagStat(
             dag_id=dag_id,
             dag_display_name=ctx.display_name(dag_id),
@@ -264,20 +297,40 @@ def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
         )
         for dag_id in page.rows
     ]
-    return DagStats(dags=found, total_entries=page.total)
+    return DagStats(dags=stats, total_entries=page.total)
 
 
-def _matching(
-    ctx: RequestContext, right: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
+@tasks_router.get("/dags/{dag_id}/tasks")
+@requires(Permission.READ)
+def get_tasks(ctx: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
+    order = _TASK_ORDER.order([order_by])
+    dag = ctx.dag(dag_id)
+    specs = ctx.graph(dag).spec.tasks
+    page = paginate((_task_response(ctx, dag, spec) for spec in specs), Search(order=order, limit=len(specs)))
+    return Tasks(tasks=page.rows, total_entries=page.total)
+
+
+@tasks_router.get("/dags/{dag_id}/tasks/{task_id}")
+@requires(Permission.READ)
+def get_task(ctx: Ctx, dag_id: str, task_id: str) -> Task:
+    dag = ctx.dag(dag_id)
+    if task_id not in (known := ctx.graph(dag).tasks):
+        raise NotFoundError(f"DAG {dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
+    return _task_response(ctx, dag, known[task_id])
+
+
+def _matching_dags(
+    ctx: RequestContext, permission: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
 ) -> Page[Dag]:
-    tests = [test for test in search.tests if not test.field.startswith(_BY_RUN)]
-    of_runs = [test._replace(field=test.field.removeprefix(_BY_RUN)) for test in search.tests if test not in tests]
-    if of_runs:
-        tests.append(Criterion("dag_id", Op.AMONG, listings.dags_with_runs(ctx.tx, Search(of_runs))))
+    """Return a page of the DAGs that match a search, of those on which the user has a permission."""
+    run_search, search = search.split({"dag_run_start_date", "dag_run_end_date", "dag_run_state"})
+    if run_search.tests:
+        criteria = [item._replace(field=item.field.removeprefix("dag_run_")) for item in run_search.tests]
+        search = search.where("dag_id", Op.AMONG, listings.dags_with_runs(ctx.tx, Search(criteria)))
     if tags_match_mode == "all":
-        tags = [tag for test in search.tests if test.field == "tags" for tag in test.value]
-        tests += [Criterion("tags", Op.EQUAL, tag) for tag in tags]
-    wants_runs = any("last_run" in name for name in (*search.order, *(test.field for test in tests)))
+        for tag in [tag for criterion in search.tests if criterion.field == "tags" for tag in criterion.value]:
+            search = search.where("tags", Op.EQUAL, tag)
+    wants_runs = any("last_run" in name for name in (*search.order, *(criterion.field for criterion in search.tests)))
     latest = runs.latest_by_dag(ctx.tx) if wants_runs else {}
 
     def fields(dag: Dag) -> dict[str, Any]:
@@ -300,22 +353,22 @@ def _matching(
             "last_run_start_date": run and run.started_at,
         }
 
-    wanted = (dag for dag in ctx.dags(right) if not (exclude_stale and dag.removed_at))
-    return paginate(wanted, replace(search, tests=tests), fields)
+    candidates = (dag for dag in ctx.dags(permission) if not (exclude_stale and dag.removed_at))
+    return paginate(candidates, search, fields)
 
 
-def _summary(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
-    spec, coming, title = dag.spec, dag.next_interval, ctx.display_name(dag.dag_id)
+def _summary_fields(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
+    spec, next_interval, display_name = dag.spec, dag.next_interval, ctx.display_name(dag.dag_id)
     schedule, limit = spec.timing.schedule, spec.max_active_tasks
     periodic = run_creation.has_time_schedule(dag)
     summary = formatting.schedule(spec.timing)
     try:
-        limited = any(task.max_active_per_dag or task.max_active_per_run for task in ctx.graph(dag).spec.tasks)
-    except WindwardError:  # One damaged graph must not hide the list.
-        limited = False
+        has_task_limits = any(task.max_active_per_dag or task.max_active_per_run for task in ctx.graph(dag).spec.tasks)
+    except WindwardError:  # One damaged graph must not break the list.
+        has_task_limits = False
     return {
         "dag_id": dag.dag_id,
-        "dag_display_name": title,
+        "dag_display_name": display_name,
         "is_paused": dag.paused,
         "is_stale": bool(dag.removed_at),
         "last_parsed_time": ctx.app.server.loaded_at.get(dag.path),
@@ -328,108 +381,33 @@ def _summary(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
         "timetable_partitioned": spec.timing.partitioned,
         "timetable_periodic": periodic,
         "is_backfillable": periodic and run_creation.allows_run_type(dag, RunType.BACKFILL),
-        "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=title) for tag in spec.tags],
+        "tags": [DagTag(name=tag, dag_id=dag.dag_id, dag_display_name=display_name) for tag in spec.tags],
         "owners": spec.owners,
         "max_active_tasks": ctx.settings.core.max_active_tasks_per_dag if limit is None else limit,
         "max_active_runs": spec.max_active_runs,
         "max_consecutive_failed_dag_runs": spec.max_consecutive_failed_runs,
-        "has_task_concurrency_limits": limited,
+        "has_task_concurrency_limits": has_task_limits,
         "has_import_errors": bool(dag.problem) and dag.path in ctx.broken_paths,
-        "next_dagrun_logical_date": coming and coming.start,
-        "next_dagrun_data_interval_start": coming and coming.start,
-        "next_dagrun_data_interval_end": coming and coming.end,
-        "next_dagrun_run_after": coming and coming.due,
+        "next_dagrun_logical_date": next_interval and next_interval.start,
+        "next_dagrun_data_interval_start": next_interval and next_interval.start,
+        "next_dagrun_data_interval_end": next_interval and next_interval.end,
+        "next_dagrun_run_after": next_interval and next_interval.due,
         "allowed_run_types": spec.allowed_run_types,
     }
 
 
-def _expression(condition: AssetExpression) -> dict[str, Any]:
+def _asset_expression(condition: AssetExpression) -> dict[str, Any]:
+    """Return an asset condition in the form of Airflow's API."""
     if isinstance(condition, AssetUpdated):
         kind, _, name = condition.key.partition(":")
         if kind == "alias":
             return {"alias": {"name": name}}
         return {"asset": {"uri": name}} if kind == "uri" else {"asset_ref": {kind: name}}
-    parts = [_expression(part) for part in condition.parts]
+    parts = [_asset_expression(part) for part in condition.parts]
     return {"all": parts} if isinstance(condition, AllOf) else {"any": parts}
 
 
-tasks_router = api_router("Tasks")
-
-_ORDERS = (
-    "task_id",
-    "task_display_name",
-    "owner",
-    "start_date",
-    "end_date",
-    "pool",
-    "queue",
-    "priority_weight",
-    "retries",
-)
-
-
-class Length(BaseModel):
-    kind: str = Field(default="TimeDelta", serialization_alias="__type")
-    days: int
-    seconds: int
-    microseconds: int
-
-
-class Task(BaseModel):
-    task_id: str
-    task_display_name: str
-    owner: str
-    start_date: datetime | None
-    end_date: datetime | None
-    trigger_rule: str
-    depends_on_past: bool
-    wait_for_downstream: bool
-    retries: int
-    queue: str
-    pool: str
-    pool_slots: int
-    execution_timeout: Length | None
-    retry_delay: Length | None
-    retry_exponential_backoff: float
-    priority_weight: int
-    weight_rule: str
-    template_fields: list[str]
-    downstream_task_ids: list[str]
-    doc_md: str | None
-    operator_name: str
-    class_ref: dict[str, str]
-    is_mapped: bool
-    extra_links: list[str]
-    ui_color: None = None
-    ui_fgcolor: None = None
-    params: None = None
-
-
-class Tasks(Counted):
-    tasks: list[Task]
-
-
-@tasks_router.get("/dags/{dag_id}/tasks")
-@requires(Permission.READ)
-def get_tasks(ctx: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
-    if order_by.removeprefix("-") not in _ORDERS:
-        raise WindwardError(f"order_by cannot be {order_by[:50]!r}. Use one of: {', '.join(_ORDERS)}.")
-    dag = ctx.dag(dag_id)
-    specs = ctx.graph(dag).spec.tasks
-    page = paginate((_task(ctx, dag, spec) for spec in specs), Search(order=[order_by], limit=len(specs)))
-    return Tasks(tasks=page.rows, total_entries=page.total)
-
-
-@tasks_router.get("/dags/{dag_id}/tasks/{task_id}")
-@requires(Permission.READ)
-def get_task(ctx: Ctx, dag_id: str, task_id: str) -> Task:
-    dag = ctx.dag(dag_id)
-    if task_id not in (known := ctx.graph(dag).tasks):
-        raise NotFoundError(f"DAG {dag_id!r} has no task {task_id!r}. {suggestion(task_id, known)}".strip())
-    return _task(ctx, dag, known[task_id])
-
-
-def _task(ctx: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
+def _task_response(ctx: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
     return Task(
         task_id=spec.task_id,
         task_display_name=spec.display_name or spec.task_id,
@@ -443,8 +421,8 @@ def _task(ctx: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
         queue=spec.queue,
         pool=spec.pool,
         pool_slots=spec.pool_slots,
-        execution_timeout=_length(spec.timeout),
-        retry_delay=_length(spec.retry_delay),
+        execution_timeout=_time_delta(spec.timeout),
+        retry_delay=_time_delta(spec.retry_delay),
         retry_exponential_backoff=spec.retry_factor,
         priority_weight=spec.priority_weight,
         weight_rule=spec.weight_rule,
@@ -458,5 +436,5 @@ def _task(ctx: RequestContext, dag: Dag, spec: TaskSpec) -> Task:
     )
 
 
-def _length(time: timedelta | None) -> Length | None:
-    return None if time is None else Length(days=time.days, seconds=time.seconds, microseconds=time.microseconds)
+def _time_delta(time: timedelta | None) -> TimeDelta | None:
+    return None if time is None else TimeDelta(days=time.days, seconds=time.seconds, microseconds=time.microseconds)

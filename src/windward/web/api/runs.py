@@ -20,57 +20,43 @@ from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteRun, TriggerDagRun
 from windward.queries import dag_code, listings, lookups, masking, runs
 from windward.queries.listings import Op, Search
-from windward.queries.lookups import DagVersion
 from windward.web.api import dag_files
 from windward.web.api.common import (
     RUN,
     Body,
-    Filter,
+    CursorCollection,
     Int32,
     Listing,
-    Paged,
-    Pattern,
     UtcDatetime,
-    among,
     api_router,
     as_json,
-    equal,
+    duration,
     paging,
-    patterns,
-    ranges,
-    seconds,
 )
 from windward.web.core.context import RequestContext
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Runs")
+why_router = api_router("DAGs")
 
-_TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "duration", "updated_at")
-_CONF = [Filter("conf_contains", "conf", Op.LIKE, Pattern)]
 _ORDER = "id state dag_id run_id logical_date partition_date run_after start_date end_date updated_at conf duration"
-_RUNS = Listing(
-    _TIMES,
-    _CONF,
-    equal("bundle_version"),
-    patterns("partition_key"),
-    ranges("partition_date"),
-    among("run_type", RunType),
-    among("state", RunState),
-    among("dag_version", Int32, "version_number"),
-    patterns("run_id", "dag_id", "triggering_user_name"),
-    [Filter("consuming_asset_pattern", "consuming_asset", Op.LIKE, Pattern)],
-    order=_ORDER,
-    dag_run_id="run_id",
-).from_query(cursor=True)
-_BATCH = Listing(
-    _TIMES,
-    _CONF,
-    among("dag_ids", field="dag_id"),
-    among("states", RunState | None, "state"),
-    order=_ORDER,
-    dag_run_id="run_id",
+_COMMON = (
+    Listing(_ORDER, dag_run_id="run_id")
+    .ranges("run_after", "logical_date", "start_date", "end_date", "duration", "updated_at")
+    .contains(conf_contains="conf")
 )
-RunSearch: Any = _BATCH.as_body("RunSearch")
+_RUNS = (
+    _COMMON.equal(str, "bundle_version")
+    .ranges("partition_date")
+    .among(RunType, "run_type")
+    .among(RunState, "state")
+    .among(Int32, dag_version="version_number")
+    .patterns("partition_key", "run_id", "dag_id", "triggering_user_name")
+    .contains(consuming_asset_pattern="consuming_asset")
+    .from_query(cursor=True)
+)
+_BATCH = _COMMON.among(str, dag_ids="dag_id").among(RunState | None, states="state")
+RunSearch: Any = _BATCH.body_model("RunSearch")
 
 _TRIGGERED_BY = {
     RunType.SCHEDULED: "timetable",
@@ -81,6 +67,8 @@ _TRIGGERED_BY = {
 
 
 class DagRun(BaseModel):
+    """A run of a DAG."""
+
     dag_run_id: str
     dag_id: str
     dag_display_name: str
@@ -106,11 +94,13 @@ class DagRun(BaseModel):
     partition_date: datetime | None = None
 
 
-class DagRuns(Paged):
+class DagRuns(CursorCollection):
     dag_runs: list[DagRun]
 
 
 class NewRun(Body):
+    """A run to trigger."""
+
     dag_run_id: str | None = None
     logical_date: UtcDatetime | None = None
     data_interval_start: UtcDatetime | None = None
@@ -121,66 +111,50 @@ class NewRun(Body):
     partition_key: str | None = None
 
 
-def described(ctx: RequestContext, found: Sequence[Run]) -> list[DagRun]:
-    versions = dag_code.versions_of_runs(ctx, found)
-    return [_described(ctx, run, versions[run.id]) for run in found]
+class Cause(BaseModel):
+    """One link in a chain of causes. The next link explains it."""
+
+    dag_id: str
+    dag_run_id: str | None
+    task_id: str | None
+    map_index: int | None
+    state: str
+    reason: str
+    error: str | None
+    in_the_way: list[str]
 
 
-def _described(ctx: RequestContext, run: Run, versions: list[DagVersion]) -> DagRun:
-    return DagRun(
-        dag_run_id=run.run_id,
-        dag_id=run.dag_id,
-        dag_display_name=ctx.display_name(run.dag_id),
-        logical_date=run.logical_date,
-        queued_at=run.queued_at,
-        start_date=run.started_at,
-        end_date=run.ended_at,
-        duration=seconds(run.started_at, run.ended_at),
-        data_interval_start=run.interval_start,
-        data_interval_end=run.interval_end,
-        run_after=run.run_after,
-        partition_key=run.partition_key,
-        partition_date=run.partition_date,
-        run_type=run.run_type,
-        state=run.state,
-        reason=masking.mask_value(ctx, run.reason and str(run.reason)),
-        triggered_by=_origin(run),
-        triggering_user_name=ctx.visible_actor(run.triggered_by),
-        conf=masking.mask_value(ctx, run.conf),
-        note=masking.mask_value(ctx, run.note),
-        dag_versions=[dag_files.described(ctx, version) for version in versions],
-    )
+class Causes(BaseModel):
+    """A chain of causes, from what was asked about to the root cause."""
+
+    causes: list[Cause]
 
 
-def _origin(run: Run) -> str | None:
-    if run.run_type in _TRIGGERED_BY:
-        return _TRIGGERED_BY[run.run_type]
-    if not run.triggered_by:
-        return None
-    if run.triggered_by.endswith(COMMAND_LINE_SUFFIX):
-        return "cli"
-    # In Airflow 2, a run that a task triggers is a manual one too.
-    return "operator" if re.fullmatch(r"task \S+\.\S+", run.triggered_by) else "rest_api"
+def run_responses(ctx: RequestContext, dag_runs: Sequence[Run]) -> list[DagRun]:
+    """Return the API's form of some runs."""
+    versions = dag_code.versions_of_runs(ctx, dag_runs)
+    return [_run_response(ctx, run, versions[run.id]) for run in dag_runs]
 
 
 @router.get("/dags/{dag_id}/dagRuns")
 @requires(Permission.READ)
 def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
-    """`~` as the DAG's id lists the runs of every DAG."""
+    """List a DAG's runs. `~` as its id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
         raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
-    if any(test.field == "triggering_user_name" for test in search.tests) and ctx.hidden_dags():
+    if any(criterion.field == "triggering_user_name" for criterion in search.tests) and ctx.hidden_dags():
+        # Otherwise a pattern could be used to guess the name of a hidden DAG that has triggered a run.
         hidden = [name for name in listings.triggering_users(ctx.tx) if ctx.visible_actor(name) != name]
         search = search.where("triggering_user_name", Op.NOT_AMONG, hidden)
     page = listings.runs(ctx.tx, ctx.narrow_to_dag(search, dag_id))
-    return DagRuns(dag_runs=described(ctx, page.rows), **paging(page))
+    return DagRuns(dag_runs=run_responses(ctx, page.rows), **paging(page))
 
 
 @router.post("/dags/{dag_id}/dagRuns/list")
 @requires(Permission.READ)
 def get_list_dag_runs_batch(ctx: Ctx, dag_id: str, body: RunSearch) -> DagRuns:
-    """The same list, with its filters in the body."""
-    return get_dag_runs(ctx, dag_id, _BATCH.from_body(body, ctx.settings.api.maximum_page_limit))
+    """List runs, with the filters in the body."""
+    return get_dag_runs(ctx, dag_id, _BATCH.from_body(ctx, body))
 
 
 @router.post("/dags/{dag_id}/dagRuns")
@@ -207,13 +181,13 @@ def trigger_dag_run(ctx: Ctx, dag_id: str, body: NewRun) -> DagRun:
 @router.get(RUN)
 @requires(Permission.READ)
 def get_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> DagRun:
-    return described(ctx, [ctx.run(dag_id, dag_run_id)])[0]
+    return run_responses(ctx, [ctx.run(dag_id, dag_run_id)])[0]
 
 
 @router.delete(RUN, status_code=204)
 @requires(Permission.DELETE_RUNS)
 def delete_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> None:
-    """With its tasks, XComs and logs."""
+    """Delete a run with its task instances, XComs and logs."""
     ctx.send(DeleteRun(ctx.dag(dag_id, Permission.DELETE_RUNS).dag_id, dag_run_id))
 
 
@@ -225,20 +199,21 @@ def wait_dag_run_until_finished(
     dag_run_id: str,
     interval: Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")],
     result: Annotated[
-        list[str] | None, Query(description="Tasks whose results end it; else those with `@result`.")
+        list[str] | None, Query(description="Tasks whose results to return. By default, the `@result` tasks.")
     ] = None,
 ) -> StreamingResponse:
-    """A line of JSON with the run's state, again and again until it is over."""
+    """Stream a line of JSON with the run's state at each interval, until the run has ended."""
     run_id = ctx.run(dag_id, dag_run_id).run_id
     ctx.close()
 
-    def look() -> tuple[bool, dict[str, Any]]:
+    def poll() -> tuple[bool, dict[str, Any]]:
+        """Return whether the run has ended, and the line to send."""
         try:
             run = ctx.run(dag_id, run_id)
             line: dict[str, Any] = {"state": run.state}
-            wanted = result or [task.task_id for task in ctx.graph(run).spec.tasks if task.returns_dag_result]
-            if run.ended_at and wanted:
-                line["results"] = _results(ctx, run, wanted)
+            task_ids = result or [task.task_id for task in ctx.graph(run).spec.tasks if task.returns_dag_result]
+            if run.ended_at and task_ids:
+                line["results"] = _task_results(ctx, run, task_ids)
             return run.ended_at is not None, line
         except NotFoundError as error:
             return True, {"detail": str(error)}
@@ -247,7 +222,7 @@ def wait_dag_run_until_finished(
 
     async def lines() -> AsyncIterator[bytes]:
         while True:
-            ended, line = await run_in_threadpool(look)
+            ended, line = await run_in_threadpool(poll)
             yield as_json(line) + b"\n"
             if ended:
                 return
@@ -257,47 +232,12 @@ def wait_dag_run_until_finished(
     return StreamingResponse(lines())
 
 
-def _results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    wanted = [task for task_id in dict.fromkeys(task_ids) for task in runs.task_instances(ctx.tx, run.id, task_id)]
-    for task in wanted:
-        if row := ctx.xcom(task.key, "return_value"):
-            value = masking.mask_xcom(ctx, row, "return_value")
-            if task.map_index == UNMAPPED:
-                results[task.task_id] = value
-            else:
-                results.setdefault(task.task_id, []).append(value)
-    return results
-
-
-why_router = api_router("DAGs")
-
-
-class Cause(BaseModel):
-    dag_id: str
-    dag_run_id: str | None
-    task_id: str | None
-    map_index: int | None
-    state: str
-    reason: str
-    error: str | None
-    in_the_way: list[str]
-
-
-class Causes(BaseModel):
-    causes: list[Cause]
-
-
 @why_router.get("/dags/{dag_id}/why")
 @requires(Permission.READ)
 def get_why(
-    ctx: Ctx,
-    dag_id: str,
-    dag_run_id: str | None = None,
-    task_id: str | None = None,
-    map_index: Int32 | None = None,
+    ctx: Ctx, dag_id: str, dag_run_id: str | None = None, task_id: str | None = None, map_index: Int32 | None = None
 ) -> Causes:
-    """A chain in which each cause is explained by the next. A task with no run is taken in the latest."""
+    """Explain why a DAG, run or task waits or failed. A task with no run id is looked up in the latest run."""
     ctx.dag(dag_id)
     if task_id is not None:
         chain = ctx.explain_task(lookups.get_run(ctx.tx, dag_id, dag_run_id), task_id, map_index)
@@ -307,15 +247,69 @@ def get_why(
         chain = ctx.explain_dag(dag_id)
     causes = [
         Cause(
-            dag_id=each.dag_id,
-            dag_run_id=each.run_id,
-            task_id=each.task.task_id if each.task else None,
-            map_index=each.task.map_index if each.task else None,
-            state=each.state,
-            reason=each.text,
-            error=str(each.failure) if each.failure else None,
-            in_the_way=each.items,
+            dag_id=cause.dag_id,
+            dag_run_id=cause.run_id,
+            task_id=cause.task.task_id if cause.task else None,
+            map_index=cause.task.map_index if cause.task else None,
+            state=cause.state,
+            reason=cause.text,
+            error=str(cause.failure) if cause.failure else None,
+            in_the_way=cause.items,
         )
-        for each in chain
+        for cause in chain
     ]
     return Causes(causes=causes)
+
+
+def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersion]) -> DagRun:
+    return DagRun(
+        dag_run_id=run.run_id,
+        dag_id=run.dag_id,
+        dag_display_name=ctx.display_name(run.dag_id),
+        logical_date=run.logical_date,
+        queued_at=run.queued_at,
+        start_date=run.started_at,
+        end_date=run.ended_at,
+        duration=duration(run.started_at, run.ended_at),
+        data_interval_start=run.interval_start,
+        data_interval_end=run.interval_end,
+        run_after=run.run_after,
+        partition_key=run.partition_key,
+        partition_date=run.partition_date,
+        run_type=run.run_type,
+        state=run.state,
+        reason=masking.mask_value(ctx, run.reason and str(run.reason)),
+        triggered_by=_triggered_by(run),
+        triggering_user_name=ctx.visible_actor(run.triggered_by),
+        conf=masking.mask_value(ctx, run.conf),
+        note=masking.mask_value(ctx, run.note),
+        dag_versions=[dag_files.version_response(ctx, version) for version in versions],
+    )
+
+
+def _triggered_by(run: Run) -> str | None:
+    """Return how a run was triggered, by the names of Airflow's `triggered_by`."""
+    if run.run_type in _TRIGGERED_BY:
+        return _TRIGGERED_BY[run.run_type]
+    if not run.triggered_by:
+        return None
+    if run.triggered_by.endswith(COMMAND_LINE_SUFFIX):
+        return "cli"
+    # In Airflow 2, a run that a task triggers is a manual one too.
+    return "operator" if re.fullmatch(r"task \S+\.\S+", run.triggered_by) else "rest_api"
+
+
+def _task_results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
+    """Return the masked return values of some tasks, by task id. A mapped task has a list of them."""
+    results: dict[str, Any] = {}
+    instances = [
+        instance for task_id in dict.fromkeys(task_ids) for instance in runs.task_instances(ctx.tx, run.id, task_id)
+    ]
+    for instance in instances:
+        if row := ctx.xcom(instance.key, "return_value"):
+            value = masking.mask_xcom(ctx, row, "return_value")
+            if instance.map_index == UNMAPPED:
+                results[instance.task_id] = value
+            else:
+                results.setdefault(instance.task_id, []).append(value)
+    return results

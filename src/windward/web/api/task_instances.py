@@ -2,13 +2,11 @@
 
 import itertools
 import uuid
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import Header, Query, Response
+from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, BeforeValidator
 
@@ -28,63 +26,57 @@ from windward.web.api import dag_files
 from windward.web.api.common import (
     RUN,
     TASK,
-    Counted,
+    Accept,
+    Collection,
+    CursorCollection,
     Int32,
     Listing,
-    Paged,
-    among,
     api_router,
     as_json,
-    equal,
-    matches,
+    duration,
     paging,
-    patterns,
-    ranges,
-    seconds,
 )
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
 router = api_router("Task instances")
+logs_router = api_router("Logs")
 
-State = Annotated[TaskState, BeforeValidator(lambda given: "none" if given in (None, "no_status") else given)]
-_TIMES = ranges("run_after", "logical_date", "start_date", "end_date", "updated_at", "duration")
-_PLACES = [*among("state", State), *among("pool"), *among("queue"), *among("executor")]
+State = Annotated[TaskState, BeforeValidator(lambda state: "none" if state in (None, "no_status") else state)]
 _ORDER = (
     "id state duration start_date end_date map_index try_number logical_date run_after data_interval_start "
     "data_interval_end rendered_map_index operator task_id dag_id run_id"
 )
-_FILTERS = [
-    *_TIMES,
-    *_PLACES,
-    *among("operator"),
-    *among("version_number", Int32),
-    *among("try_number", Int32),
-    *among("map_index", Int32),
-    *patterns("rendered_map_index", pool_name="pool", queue_name="queue", operator_name="operator"),
-]
-_OF_TASK = Listing(_FILTERS, order=_ORDER, default="map_index").from_query()
-_OF_RUN = Listing(
-    _FILTERS,
-    equal("task_id"),
-    equal("task_group_id"),
-    patterns("task_display_name", "dag_id", "run_id"),
-    order=_ORDER,
-    default="map_index",
-).from_query(cursor=True)
-_BATCH = Listing(
-    _TIMES,
-    _PLACES,
-    among("dag_ids", field="dag_id"),
-    among("dag_run_ids", field="run_id"),
-    among("task_ids", field="task_id"),
-    order=_ORDER,
+_TIMES = ("run_after", "logical_date", "start_date", "end_date", "updated_at", "duration")
+_COMMON = (
+    Listing(_ORDER, default="map_index")
+    .ranges(*_TIMES)
+    .among(State, "state")
+    .among(str, "pool", "queue", "executor", "operator")
+    .among(Int32, "version_number", "try_number", "map_index")
+    .patterns("rendered_map_index", pool_name="pool", queue_name="queue", operator_name="operator")
 )
-TaskSearch: Any = _BATCH.as_body("TaskSearch")
-_IN_THE_GRAPH = ("pool", "queue", "executor", "operator", "task_display_name", "task_group_id")
+_OF_TASK = _COMMON.from_query()
+_OF_RUN = (
+    _COMMON.equal(str, "task_id", "task_group_id")
+    .patterns("task_display_name", "dag_id", "run_id")
+    .from_query(cursor=True)
+)
+_BATCH = (
+    Listing(_ORDER)
+    .ranges(*_TIMES)
+    .among(State, "state")
+    .among(str, "pool", "queue", "executor", dag_ids="dag_id", dag_run_ids="run_id", task_ids="task_id")
+)
+TaskSearch: Any = _BATCH.body_model("TaskSearch")
+_NDJSON = "application/x-ndjson"
+#: How many task instances have their attempts read in one query.
+_BATCH_SIZE = 500
 
 
-class Try(BaseModel):
+class TaskInstanceTry(BaseModel):
+    """One attempt of a task instance."""
+
     task_id: str
     dag_id: str
     dag_run_id: str
@@ -114,7 +106,9 @@ class Try(BaseModel):
     executor_config: str
 
 
-class Instance(Try):
+class TaskInstanceDetails(TaskInstanceTry):
+    """A task instance, as of its latest attempt."""
+
     id: uuid.UUID
     logical_date: datetime | None
     run_after: datetime
@@ -125,55 +119,68 @@ class Instance(Try):
     triggerer_job: None = None
 
 
-class Instances(Paged):
-    task_instances: list[Instance]
+class TaskInstances(CursorCollection):
+    task_instances: list[TaskInstanceDetails]
 
 
-class Tries(Counted):
-    task_instances: list[Try]
+class Tries(Collection):
+    task_instances: list[TaskInstanceTry]
 
 
 class Dependency(BaseModel):
+    """One thing that a task instance waits for."""
+
     name: str
     reason: str
 
 
 class Dependencies(BaseModel):
+    """What a task instance waits for, down to the root cause."""
+
     dependencies: list[Dependency]
 
 
-class Links(Counted):
+class Links(Collection):
+    """A task instance's extra links, by name."""
+
     extra_links: dict[str, str | None]
 
 
-def described(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[Instance]:
-    described, found = [], _naming_stuck_parents(ctx, found)
-    for at in range(0, len(found), 500):  # A database takes only so many values in one statement.
-        some = found[at : at + 500]
-        attempts = runs.last_attempts(ctx.tx, [task for _, task in some])
-        described += [_instance(ctx, run, task, attempts.get(task.key)) for run, task in some]
-    return described
+class LogMessage(BaseModel):
+    """One line of a log."""
+
+    timestamp: str | None = None
+    event: str
 
 
-def _naming_stuck_parents(
-    ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]
-) -> list[tuple[Run, TaskInstance]]:
-    """Return the same instances in order, each with the reason that the pages and `why` give."""
+class Log(BaseModel):
+    """The lines of a log, and a token for reading on if there may be more."""
+
+    content: list[LogMessage]
+    continuation_token: str | None
+
+
+def instance_responses(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[TaskInstanceDetails]:
+    """Return the API's form of some task instances, each with the reason that `windward why` would give."""
     by_run: dict[int, tuple[Run, list[TaskInstance]]] = {}
     for run, task in found:
         by_run.setdefault(run.id, (run, []))[1].append(task)
-    by_key = {
-        task.key: task for run, tasks in by_run.values() for task in why.with_blocking_upstream(ctx.tx, run, tasks)
-    }
-    return [(run, by_key[task.key]) for run, task in found]
+    explained = {task.key: task for group in by_run.values() for task in why.with_blocking_upstream(ctx.tx, *group)}
+    responses = []
+    for start in range(0, len(found), _BATCH_SIZE):
+        batch = found[start : start + _BATCH_SIZE]
+        attempts = runs.last_attempts(ctx.tx, [task for _, task in batch])
+        responses += [_instance_response(ctx, run, explained[task.key], attempts.get(task.key)) for run, task in batch]
+    return responses
 
 
-def named(
+def find_instance(
     ctx: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int
 ) -> tuple[Run, TaskInstance, list[Attempt]]:
+    """Return the task instance that a path names, with its run and its attempts."""
     run = ctx.run(dag_id, run_id)
-    first = runs.worst_instance(ctx.tx, run.id, task_id) if map_index == UNMAPPED else None
-    is_mapped = first is not None and first.map_index != UNMAPPED
+    worst = runs.worst_instance(ctx.tx, run.id, task_id) if map_index == UNMAPPED else None
+    is_mapped = worst is not None and worst.map_index != UNMAPPED
     if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(ctx.tx, run.id, task_id):
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
     return run, *lookups.get_instance(ctx.tx, run, task_id, map_index)
@@ -181,42 +188,29 @@ def named(
 
 @router.get(RUN + "/taskInstances")
 @requires(Permission.READ)
-def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> Instances:
-    """`~` as the id of the DAG or of the run stands for every one."""
+def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> TaskInstances:
+    """List task instances. `~` as the id of the DAG or of the run stands for every one."""
     search = ctx.narrow_to_dag(search, dag_id)
     if ANY not in (dag_id, dag_run_id):
         search = search.where("run", Op.EQUAL, ctx.run(dag_id, dag_run_id).id)
     elif dag_run_id != ANY:
         search = search.where("run_id", Op.EQUAL, dag_run_id)
-    tests = [test for test in search.tests if test.field in _IN_THE_GRAPH]
-    by_operator = any(name.endswith("operator") for name in search.order)
-    only: dict[str, list[str]] = defaultdict(list)
-    operators: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    in_reach = listings.graphs_of_runs(ctx.tx, search) if tests or by_operator else []
-    for name in in_reach:
-        graph = lookups.get_graph(ctx.tx, name)
-        for spec in graph.spec.tasks:
-            operators[spec.operator][name].append(spec.task_id)
-            if all(matches(_in_the_graph(graph, spec)[test.field], test) for test in tests):
-                only[name].append(spec.task_id)
-    search = replace(search, tests=[test for test in search.tests if test not in tests])
-    page = listings.task_instances(ctx.tx, search, only if tests else None, operators if by_operator else None)
-    return Instances(task_instances=described(ctx, page.rows), **paging(page))
+    page = listings.search_task_instances(ctx.tx, search)
+    return TaskInstances(task_instances=instance_responses(ctx, page.rows), **paging(page))
 
 
 @router.post(RUN + "/taskInstances/list")
 @requires(Permission.READ)
-def get_task_instances_batch(ctx: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> Instances:
-    """The same list, with its filters in the body."""
-    search = _BATCH.from_body(body, ctx.settings.api.maximum_page_limit)
-    return get_task_instances(ctx, dag_id, dag_run_id, search)
+def get_task_instances_batch(ctx: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> TaskInstances:
+    """List task instances, with the filters in the body."""
+    return get_task_instances(ctx, dag_id, dag_run_id, _BATCH.from_body(ctx, body))
 
 
 @router.get(TASK + "/listMapped")
 @requires(Permission.READ)
 def get_mapped_task_instances(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
-) -> Instances:
+) -> TaskInstances:
     if task_id not in ctx.graph(ctx.run(dag_id, dag_run_id)).lengths:
         raise NotFoundError(f"Run {dag_run_id} has no mapped task {task_id!r}.")
     search = search.where("task_id", Op.EQUAL, task_id).where("map_index", Op.GTE, 0)
@@ -226,19 +220,14 @@ def get_mapped_task_instances(
 @router.get(TASK + "/links")
 @requires(Permission.READ)
 def get_extra_links(
-    ctx: Ctx,
-    dag_id: str,
-    dag_run_id: str,
-    task_id: str,
-    map_index: Int32 = UNMAPPED,
-    try_number: Int32 | None = None,
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED, try_number: Int32 | None = None
 ) -> Links:
-    """As its latest attempt left them."""
-    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
+    """Return a task instance's extra links, as of its latest attempt."""
+    run, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
     if try_number not in (None, task.try_number):
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
     rendering = runs.get_rendering(ctx.tx, task.key)
-    links = dict.fromkeys(_spec(_graph_of(ctx, run, task), task).links) | (rendering.links if rendering else {})
+    links = dict.fromkeys(_task_spec(_graph_of(ctx, run, task), task).links) | (rendering.links if rendering else {})
     return Links(extra_links=masking.mask_value(ctx, links), total_entries=len(links))
 
 
@@ -248,20 +237,21 @@ def get_extra_links(
 def get_task_instance_dependencies(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> Dependencies:
-    """Why the task waits, followed to the root as `windward why` does."""
-    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
-    waits = task.state not in TERMINAL_STATES and task.reason
-    chain = ctx.explain_task(run, task.task_id, task.map_index) if waits else []
-    found = [Dependency(name=_subject(cause), reason=_sentence(cause)) for cause in chain]
-    return Dependencies(dependencies=found)
+    """Explain why a task instance waits, as `windward why` does."""
+    run, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    is_waiting = task.state not in TERMINAL_STATES and task.reason
+    chain = ctx.explain_task(run, task.task_id, task.map_index) if is_waiting else []
+    return Dependencies(dependencies=[_dependency(cause) for cause in chain])
 
 
 @router.get(TASK + "/tries")
 @router.get(TASK + "/{map_index}/tries")
 @requires(Permission.READ)
 def get_task_instance_tries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Tries:
-    run, task, attempts = named(ctx, dag_id, dag_run_id, task_id, map_index)
-    return Tries(task_instances=[_try(ctx, run, task, each) for each in attempts], total_entries=len(attempts))
+    run, task, attempts = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    return Tries(
+        task_instances=[_try_response(ctx, run, task, attempt) for attempt in attempts], total_entries=len(attempts)
+    )
 
 
 @router.get(TASK + "/tries/{task_try_number}")
@@ -269,39 +259,57 @@ def get_task_instance_tries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str
 @requires(Permission.READ)
 def get_task_instance_try_details(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Int32, map_index: Int32 = UNMAPPED
-) -> Try:
-    run, task, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
-    return _try(ctx, run, task, lookups.get_attempt(ctx.tx, run, task_id, map_index, task_try_number))
+) -> TaskInstanceTry:
+    run, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    return _try_response(ctx, run, task, lookups.get_attempt(ctx.tx, run, task_id, map_index, task_try_number))
 
 
 @router.get(TASK)
 @router.get(TASK + "/{map_index}")
 @requires(Permission.READ)
-def get_task_instance(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Instance:
-    run, task, attempts = named(ctx, dag_id, dag_run_id, task_id, map_index)
+def get_task_instance(
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
+) -> TaskInstanceDetails:
+    run, task, attempts = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
     [task] = why.with_blocking_upstream(ctx.tx, run, [task])
-    return _instance(ctx, run, task, attempts[-1] if attempts else None)
+    return _instance_response(ctx, run, task, attempts[-1] if attempts else None)
 
 
-def _subject(cause: why.Cause) -> str:
+@logs_router.get(TASK + "/logs/{try_number}", response_model=Log)
+@requires(Permission.READ)
+def get_log(
+    ctx: Ctx,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    try_number: Int32,
+    map_index: Int32 = UNMAPPED,
+    full_content: bool = False,
+    token: Annotated[str | None, Query(pattern=r"^[0-9]{0,18}$", description="A `continuation_token`.")] = None,
+    accept: Accept = "*/*",
+) -> Response:
+    """Return up to 1 MiB of an attempt's log. `full_content` or `Accept: application/x-ndjson` returns all of it."""
+    run, _, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    attempt = lookups.get_attempt(ctx.tx, run, task_id, map_index, try_number)
+    ctx.close()
+    log, start = ctx.app.open_log(attempt.log), int(token or 0)
+    remaining = pages_from(log, start)
+    first = list(itertools.islice(remaining, 1))  # Read now, while an error can still set the status.
+    all_pages = itertools.chain(first, remaining)
+    if accept.startswith(_NDJSON):
+        lines = (b"\n".join([*_log_messages(ctx.masker, page), b""]) for page in all_pages)
+        return StreamingResponse(lines, media_type=_NDJSON)
+    pages = all_pages if full_content else first
+    return StreamingResponse(
+        _log_json(ctx.masker, pages, start, has_ended=bool(attempt.ended_at)), media_type="application/json"
+    )
+
+
+def _dependency(cause: why.Cause) -> Dependency:
     task_name = formatting.task_name(cause.task) if cause.task else None
-    return " ".join(filter(None, (cause.dag_id, cause.run_id, task_name)))
-
-
-def _sentence(cause: why.Cause) -> str:
+    name = " ".join(filter(None, (cause.dag_id, cause.run_id, task_name)))
     details = "; ".join(str(part) for part in (cause.text, cause.failure, *cause.items) if part)
-    return ": ".join(filter(None, (cause.state, details)))
-
-
-def _in_the_graph(graph: Graph, spec: TaskSpec) -> dict[str, Any]:
-    return {
-        "pool": spec.pool,
-        "queue": spec.queue,
-        "executor": spec.executor,
-        "operator": spec.operator,
-        "task_display_name": spec.display_name or spec.task_id,
-        "task_group_id": [group.group_id for group in graph.groups_of(spec.task_id)],
-    }
+    return Dependency(name=name, reason=": ".join(filter(None, (cause.state, details))))
 
 
 def _graph_of(ctx: RequestContext, run: Run, task: TaskInstance) -> Graph:
@@ -310,21 +318,23 @@ def _graph_of(ctx: RequestContext, run: Run, task: TaskInstance) -> Graph:
     return graph if task.task_id in graph.tasks else RunGraphs(ctx, run).of_task(task.task_id)
 
 
-def _spec(graph: Graph, task: TaskInstance) -> TaskSpec:
+def _task_spec(graph: Graph, task: TaskInstance) -> TaskSpec:
     """Return the task's spec, or an empty one if no stored graph of its run has it."""
     return graph.tasks.get(task.task_id) or TaskSpec(task_id=task.task_id, operator="")
 
 
-def _instance(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None) -> Instance:
+def _instance_response(
+    ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None
+) -> TaskInstanceDetails:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
-    reason = "; ".join(str(each) for each in (ctx.visible_reason(task.reason), failure) if each)
+    reason = "; ".join(str(part) for part in (ctx.visible_reason(task.reason), failure) if part)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
-    return Instance(
-        **_shared(ctx, run, task, attempt, _graph_of(ctx, run, task)),
+    return TaskInstanceDetails(
+        **_common_fields(ctx, run, task, attempt, _graph_of(ctx, run, task)),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
         start_date=task.started_at,
         end_date=task.ended_at,
-        duration=seconds(task.started_at, task.ended_at),
+        duration=duration(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
         reason=masking.mask_value(ctx, reason or None),
         try_number=task.try_number,
@@ -336,20 +346,23 @@ def _instance(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attemp
     )
 
 
-def _try(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> Try:
-    return Try(
-        **_shared(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt)),
+def _try_response(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> TaskInstanceTry:
+    return TaskInstanceTry(
+        **_common_fields(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt)),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
-        duration=seconds(attempt.started_at, attempt.ended_at),
+        duration=duration(attempt.started_at, attempt.ended_at),
         state=None if attempt.state is TaskState.NONE else attempt.state,
         reason=masking.mask_value(ctx, attempt.failure and str(attempt.failure)),
         try_number=attempt.try_number,
     )
 
 
-def _shared(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph) -> dict[str, Any]:
-    spec, version = _spec(graph, task), dag_code.version_of_attempt(ctx, run, attempt)
+def _common_fields(
+    ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph
+) -> dict[str, Any]:
+    """Return the fields that the responses for an attempt and for a task instance share."""
+    spec, version = _task_spec(graph, task), dag_code.version_of_attempt(ctx, run, attempt)
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,
@@ -368,67 +381,23 @@ def _shared(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt 
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,
-        "dag_version": version and dag_files.described(ctx, version),
+        "dag_version": version and dag_files.version_response(ctx, version),
     }
 
 
-logs_router = api_router("Logs")
-
-_NDJSON = "application/x-ndjson"
-
-
-class Message(BaseModel):
-    timestamp: str | None = None
-    event: str
-
-
-class Log(BaseModel):
-    content: list[Message]
-    continuation_token: str | None
-
-
-@logs_router.get(TASK + "/logs/{try_number}", response_model=Log)
-@requires(Permission.READ)
-def get_log(
-    ctx: Ctx,
-    dag_id: str,
-    dag_run_id: str,
-    task_id: str,
-    try_number: Int32,
-    map_index: Int32 = UNMAPPED,
-    full_content: bool = False,
-    token: Annotated[str | None, Query(pattern=r"^[0-9]{0,18}$", description="A `continuation_token`.")] = None,
-    accept: Annotated[str, Header()] = "*/*",
-) -> Response:
-    """Up to 1 MiB, with a token if there may be more. `full_content` or `Accept: application/x-ndjson` gives all."""
-    run, _, _ = named(ctx, dag_id, dag_run_id, task_id, map_index)
-    attempt = lookups.get_attempt(ctx.tx, run, task_id, map_index, try_number)
-    ctx.close()
-    log, start = ctx.app.open_log(attempt.log), int(token or 0)
-    remaining = pages_from(log, start)
-    first = list(itertools.islice(remaining, 1))  # While a failure can still be told by the status.
-    every = itertools.chain(first, remaining)
-    if accept.startswith(_NDJSON):
-        lines = (b"\n".join([*_messages(ctx.masker, page), b""]) for page in every)
-        return StreamingResponse(lines, media_type=_NDJSON)
-    pages = every if full_content else first
-    return StreamingResponse(
-        _as_one(ctx.masker, pages, start, over=bool(attempt.ended_at)), media_type="application/json"
-    )
-
-
-def _as_one(masker: Masker, pages: Iterable[LogPage], end: int, *, over: bool) -> Iterator[bytes]:
+def _log_json(masker: Masker, pages: Iterable[LogPage], offset: int, *, has_ended: bool) -> Iterator[bytes]:
+    """Stream the JSON of a `Log`. `offset` is where the pages start."""
     yield b'{"content":['
-    more = False
+    has_more = False
     for number, page in enumerate(pages):
         if number:
             yield b","
-        yield b",".join(_messages(masker, page))
-        end, more = page.end, bool(page.lines) and page.end < page.size
-    yield b'],"continuation_token":%s}' % as_json(str(end) if more or not over else None)
+        yield b",".join(_log_messages(masker, page))
+        offset, has_more = page.end, bool(page.lines) and page.end < page.size
+    yield b'],"continuation_token":%s}' % as_json(str(offset) if has_more or not has_ended else None)
 
 
-def _messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
+def _log_messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
     for line in page.lines:  # Masked again, for a secret that became known after it was written.
         stamp = {"timestamp": line.stamp} if line.stamp else {}
         yield as_json(stamp | {"event": masker.mask(line.text)})

@@ -1,4 +1,4 @@
-"""The routes for workers. They take a node's secret and no user's token, and so stand apart from all others."""
+"""The routes that workers call. They authenticate with a node's secret instead of a user's token."""
 
 import asyncio
 import logging
@@ -23,69 +23,78 @@ from windward.web.core.context import AppState
 
 log = logging.getLogger(__name__)
 
-#: For the routes that anyone can call, and for those that only the holder of a launch can.
-MAX_OPEN_BYTES, MAX_HELD_BYTES = 64 << 10, 2 * MAX_XCOM_BYTES
+#: The limit on the body of a heartbeat or a claim, which anyone can send.
+MAX_PUBLIC_BYTES = 64 << 10
+#: The limit on the body of a request from the worker that holds a launch.
+MAX_LAUNCH_BYTES = 2 * MAX_XCOM_BYTES
 
 
 class WorkerRoutes:
-    def __init__(self, app: AppState, others: ASGIApp) -> None:
-        self._app, self._gateway, self._others = app, app.server.worker_api, others
+    """ASGI middleware that answers workers' requests, and passes all others on to the users' routes."""
+
+    def __init__(self, app: AppState, user_routes: ASGIApp) -> None:
+        self._app, self._worker_api, self._user_routes = app, app.server.worker_api, user_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith(f"{PATH}/"):
-            await self._others(scope, receive, send)
+            await self._user_routes(scope, receive, send)
             return
-        status, content = await self._outcome(Request(scope, receive))
-        kind = "application/msgpack" if status == 200 else "text/plain"
-        await Response(content, status, {VERSION_HEADER: VERSION}, kind)(scope, receive, send)
+        status, content = await self._respond(Request(scope, receive))
+        media_type = "application/msgpack" if status == 200 else "text/plain"
+        await Response(content, status, {VERSION_HEADER: VERSION}, media_type)(scope, receive, send)
 
-    async def _outcome(self, request: Request) -> tuple[int, bytes | str]:
+    async def _respond(self, request: Request) -> tuple[int, bytes | str]:
+        """Return the status and the content of the response to a request."""
         if request.headers.get(VERSION_HEADER) != VERSION:
             return 409, f"it is Windward {VERSION}, and a worker must be the same version"
         try:
-            return 200, msgspec.msgpack.encode(await self._answer(request))
+            return 200, msgspec.msgpack.encode(await self._dispatch(request))
         except StoreUnavailableError:
-            return 503, "its database is away, or no server is scheduling"
+            return 503, "its database is unreachable, or no server is scheduling"
         except ForbiddenError as error:
             return 403, str(error)
         except (WindwardError, msgspec.DecodeError, ClientDisconnect) as error:
             return 400, self._app.server.masker.mask(str(error))
-        except Exception as error:  # A 500 would be asked again for ever.
+        except Exception as error:  # The worker would retry a 500 for ever.
             log.exception("A worker's request failed")
             return 400, f"The server could not answer ({type(error).__name__}). See its output."
 
-    async def _answer(self, request: Request) -> object:
+    async def _dispatch(self, request: Request) -> object:
         if not (secret := request.headers.get("authorization", "").removeprefix("Bearer ")):
-            raise ForbiddenError("A worker must say who it is.")
-        gateway, holder, what = self._gateway, digest(secret), request.url.path.rpartition("/")[2]
-        if what == "renew":
-            return await run_in_threadpool(gateway.renew, holder, await _body(request, Node, MAX_OPEN_BYTES))
-        if what == "claim":
-            return await self._in_the_server(gateway.claim(holder, await _body(request, ClaimRequest, MAX_OPEN_BYTES)))
+            raise ForbiddenError("The request has no worker token.")
+        worker_api, holder, action = self._worker_api, digest(secret), request.url.path.rpartition("/")[2]
+        if action == "renew":
+            return await run_in_threadpool(worker_api.renew, holder, await _read_body(request, Node, MAX_PUBLIC_BYTES))
+        if action == "claim":
+            return await self._run_in_server_loop(
+                worker_api.claim(holder, await _read_body(request, ClaimRequest, MAX_PUBLIC_BYTES))
+            )
         launch = request.headers.get(LAUNCH_HEADER, "")
-        log_name = await run_in_threadpool(gateway.log_of, holder, launch)
-        body = await _body(request, SyncRequest if what == "files" else TaskMessage, MAX_HELD_BYTES)
+        log_name = await run_in_threadpool(worker_api.log_of, holder, launch)
+        body = await _read_body(request, SyncRequest if action == "files" else TaskMessage, MAX_LAUNCH_BYTES)
         if body.launch != launch:
-            raise ForbiddenError("A launch may speak only for itself.")
+            raise ForbiddenError("The request names a task attempt that this worker does not hold.")
         if isinstance(body, SyncRequest):
-            return await run_in_threadpool(gateway.files, holder, body)
-        return await self._in_the_server(gateway.post(holder, log_name, body))
+            return await run_in_threadpool(worker_api.files, holder, body)
+        return await self._run_in_server_loop(worker_api.post(holder, log_name, body))
 
-    async def _in_the_server(self, work: Coroutine[Any, Any, object]) -> object:
+    async def _run_in_server_loop(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        """Run a coroutine in the server's event loop, which is in another thread, and return its result."""
         if not (loop := self._app.server.loop) or loop.is_closed():
-            work.close()
+            coroutine.close()
             raise StoreUnavailableError("The server is starting or stopping.")
-        done = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
-        await asyncio.wait([done])
-        if done.cancelled():
+        future = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
+        await asyncio.wait([future])
+        if future.cancelled():
             raise StoreUnavailableError("The server is stopping.")
-        return done.result()
+        return future.result()
 
 
-async def _body(request: Request, kind: Any, limit: int) -> Any:
+async def _read_body(request: Request, body_type: Any, limit: int) -> Any:
+    """Read and decode a request's body. Raise if it has more than `limit` bytes."""
     content = bytearray()
     async for chunk in request.stream():
         content += chunk
         if len(content) > limit:
             raise WindwardError(f"A worker's request may have up to {limit:,} bytes.")
-    return wire.decode(content, kind)
+    return wire.decode(content, body_type)
