@@ -344,7 +344,7 @@ def test_a_minute_without_the_database_the_broker_or_the_server_costs_no_task_an
         ("standalone", {"CORE__EXECUTOR": "Celery"}, "is not an executor"),
         ("celery worker", {"CELERY__BROKER_URL": "redis://:hunter2@127.0.0.1:CLOSED/0"}, "Connection refused"),
         ("celery worker", {"CELERY__BROKER_URL": "nonsense://host"}, "cannot be used"),
-        ("celery worker", {"CELERY__BROKER_URL": "BROKER", "API__BASE_URL": "no-scheme"}, "no http://"),
+        ("celery worker", {"CELERY__BROKER_URL": "BROKER", "API__BASE_URL": "no-scheme"}, "not an http://"),
         ("celery worker", {"CELERY__BROKER_URL": "BROKER", "API__BASE_URL": "SERVER/wrong"}, "it answered 40"),
     ],
 )
