@@ -35,7 +35,7 @@ ROWS = [
     ("sdk.definitions.edges", "DependencyMixin TaskMixin=DependencyMixin", "models.taskmixin"),
     ("sdk.definitions.xcom_arg", "XComArg", "airflow sdk"),
     ("sdk.definitions.xcom_arg", "XComArg PlainXComArg", "models.xcom_arg sdk.definitions.xcom_arg"),
-    ("sdk.definitions.xcom_arg", "XCOM_RETURN_KEY=RETURN_KEY", "models.xcom utils.xcom"),
+    ("sdk.execution.xcoms", "XCOM_RETURN_KEY=RETURN_KEY", "models.xcom utils.xcom"),
     ("sdk.definitions.params", "Param", "models"),
     ("sdk.definitions.params", "Param ParamsDict DagParam", "models.param sdk sdk.definitions.param"),
     ("sdk.execution.templates", "literal", "sdk sdk.definitions.template utils.template"),
@@ -96,8 +96,8 @@ ROWS = [
     ("sdk.assets", "DatasetAlias=AssetAlias", "datasets"),
     ("sdk.assets", "AssetWatcher", "sdk sdk.definitions.asset"),
     ("sdk.definitions.decorators", "asset", "sdk sdk.definitions.asset.decorators"),
-    ("sdk.definitions.dag", "AssetOrTimeSchedule", "timetables.assets sdk sdk.definitions.timetables.assets"),
-    ("sdk.definitions.dag", "DatasetOrTimeSchedule=AssetOrTimeSchedule", "timetables.datasets"),
+    ("sdk.timetables", "AssetOrTimeSchedule", "timetables.assets sdk sdk.definitions.timetables.assets"),
+    ("sdk.timetables", "DatasetOrTimeSchedule=AssetOrTimeSchedule", "timetables.datasets"),
     ("sdk.assets", "Dataset", "airflow datasets models.dataset sdk.definitions.asset"),
     ("sdk.assets", "DatasetAll=AssetAll DatasetAny=AssetAny BaseDataset=BaseAsset", "datasets"),
     ("sdk.assets", "Asset", "airflow"),
@@ -222,7 +222,7 @@ ROWS = [
     ("compat.shims", "DagStateChangeCallback=StateChangeCallback", "models.dag"),
     ("compat.shims", "chunks as_flattened_list is_container exactly_one at_most_one merge_dicts", "utils.helpers"),
     ("compat.shims", "prune_dict", "utils.helpers"),
-    ("sdk.serialization", "check_cycle=topological_sort", "utils.dag_cycle_tester"),
+    ("sdk.definitions.dag", "check_cycle", "utils.dag_cycle_tester"),
 ]
 
 #: Names from the providers that are built in. A name's first path, if it is under `providers`, is its primary path.
@@ -387,7 +387,7 @@ EXTRA_ROWS = [
     ("sdk.logs", "mask_secret", "common.sdk"),
     ("sdk.definitions.mapping", "MappedOperator", "common.sdk"),
     ("sdk.extensions", "AirflowPlugin", "common.sdk"),
-    ("sdk.definitions.xcom_arg", "XCOM_RETURN_KEY=RETURN_KEY", "common.sdk"),
+    ("sdk.execution.xcoms", "XCOM_RETURN_KEY=RETURN_KEY", "common.sdk"),
     # For an installation's own code
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "secrets secrets.base_secrets"),
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "sdk.bases.secrets_backend"),

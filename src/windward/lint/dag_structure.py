@@ -16,7 +16,6 @@ from windward.sdk.arguments import iterable_to_list
 from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
-from windward.sdk.serialization import topological_sort
 
 #: The most tasks to visit in one DAG, over all of its branches and their choices.
 _MAX_VISITS = 200_000
@@ -31,7 +30,7 @@ def always_skipped_joins(dag: DAG) -> Iterator[Finding]:
     branches = [
         (task, choices) for task in dag.tasks if len(task.downstream_task_ids) > 1 and (choices := _choices(task))
     ]
-    order = {task.task_id: index for index, task in enumerate(topological_sort(dag))} if branches else {}
+    order = {task.task_id: index for index, task in enumerate(dag.topological_sort())} if branches else {}
     budget = _MAX_VISITS
     for branch, choices in branches:
         downstream = sorted(branch.get_flat_relatives(), key=lambda task: order[task.task_id])

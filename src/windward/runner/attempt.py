@@ -38,7 +38,6 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.strategies import RetryAction, RetryDecision
-from windward.sdk.definitions.xcom_arg import RETURN_KEY
 from windward.sdk.exceptions import (
     AirflowException,
     AirflowFailException,
@@ -57,6 +56,7 @@ from windward.sdk.execution.context import CONTEXT_KEYS, context_to_airflow_vars
 from windward.sdk.execution.context_builder import build_context, validated_params
 from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT, field_names
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import sensitive_names
 from windward.secrets.masking import Masker, may_hold_secret
 

@@ -1,1 +1,1 @@
-"""What a DAG file touches."""
+"""The SDK: the classes and functions that DAG files and running tasks use."""

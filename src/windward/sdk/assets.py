@@ -1,4 +1,4 @@
-"""Assets (Airflow 2's datasets), their conditions and their watchers."""
+"""Assets (Airflow 2's datasets) with their conditions and watchers, and the lineage entities for inlets and outlets."""
 
 from __future__ import annotations
 
@@ -33,10 +33,23 @@ from windward.protocol import values
 from windward.sdk import dates, parse_context
 from windward.sdk.triggers import BaseEventTrigger
 
+MAX_URI_LENGTH = 3000
+MIN_POLL_INTERVAL = timedelta(seconds=0.1)
+#: The default seconds between polls of local files, of another instance, and of object stores and databases.
+LOCAL_POLL_SECONDS, INSTANCE_POLL_SECONDS, REMOTE_POLL_SECONDS = 1, 5, 10
+#: An inlet that stands for the outlets of the tasks directly upstream.
+AUTO = "auto"
+
+_CONDITION_METHODS = ("changed", "checked", "after_run", "watched", "from_instance")
+_SCHEME_ALIASES = {"postgresql": "postgres", "mariadb": "mysql"}
+_DEFAULT_PORTS = {"postgres": 5432, "mysql": 3306}
+
+PollInterval = timedelta | float | None
+
 
 @dataclass
 class AssetWatcher:
-    """While an unpaused DAG waits for its asset, each event of its trigger is an event of that asset."""
+    """Turns each event of a trigger into an event of an asset, while an unpaused DAG is scheduled on that asset."""
 
     name: str
     trigger: BaseEventTrigger
@@ -50,80 +63,28 @@ class AssetWatcher:
 
     @property
     def version(self) -> str:
-        """Changes with the trigger's arguments, which may be secret and so stay in the file."""
+        """A digest of the trigger and its arguments. The arguments may be secret, so they are not stored."""
         try:
             return digest(values.encode(self.trigger.serialize()))
         except (values.UnencodableError, NotImplementedError) as error:
             raise ValueError(f"the trigger of watcher {self.name!r} cannot be described: {error}") from None
 
 
-Every = timedelta | float | None
-
-LOCAL_SECONDS, PEER_SECONDS, REMOTE_SECONDS = 1, 5, 10
-SHORTEST = timedelta(seconds=0.1)
-
-
-def _file_source(uri: str, conn_id: str | None, every: Every) -> FileSource:
-    if not (place := storage_path_of(uri)):
-        raise ValueError(
-            f"{uri!r} cannot be watched: it is neither an absolute path nor a URL that fsspec knows. "
-            "For a table, write watched(sql=..., conn_id=...)."
-        )
-    return FileSource(_period(every, LOCAL_SECONDS if place.startswith("/") else REMOTE_SECONDS), conn_id)
-
-
-def _query_source(sql: str, conn_id: str | None, every: Every) -> QuerySource:
-    if not (conn_id and sql.strip()):
-        raise ValueError("A watched query needs both, as in watched(sql='SELECT max(id) FROM orders', conn_id='shop').")
-    return QuerySource(_period(every, REMOTE_SECONDS), conn_id, sql)
-
-
-def _remote_source(conn_id: str, every: Every) -> RemoteInstance:
-    if not isinstance(conn_id, str) or not conn_id or "://" in conn_id:
-        raise ValueError("from_instance() takes the id of an HTTP connection, which has the address and the login.")
-    return RemoteInstance(_period(every, PEER_SECONDS), conn_id)
-
-
-def storage_path_of(uri: str) -> str | None:
-    """An absolute path or an fsspec URL. Many URIs are only names, and have neither."""
-    parts = urlsplit(uri)
-    if parts.scheme == "file" or not parts.scheme:
-        path = uri.removeprefix("file:").removeprefix("//localhost").removeprefix("//")
-        return unquote(path) if path.startswith("/") else None
-    from windward.sdk.storage.stores import has_fs  # Importing fsspec takes longer than starting a task.
-
-    if not has_fs(parts.scheme) or "://" not in uri:
-        return None
-    return uri if parts.scheme in ("http", "https") else unquote(uri)
-
-
-def _period(given: Every, default: float) -> timedelta:
-    period = dates.to_timedelta(default if given is None else given, "every")
-    if period < SHORTEST:
-        raise ValueError(f"every={given!r} is too short. Give at least 0.1 seconds.")
-    return period
-
-
-MAX_URI_LENGTH = 3000
-
-_CONDITIONS = ("changed", "checked", "after_run", "watched", "from_instance")
-_SAME_SCHEME = {"postgresql": "postgres", "mariadb": "mysql"}
-_DEFAULT_PORTS = {"postgres": 5432, "mysql": 3306}
-
-
 class BaseAsset:
-    """Anything that a DAG can be scheduled on."""
+    """The base of assets, aliases, references and their `&` and `|` combinations: what a DAG can be scheduled on."""
 
     def condition(self) -> AssetExpression:
+        """Return the expression that the scheduler evaluates."""
         raise NotImplementedError
 
     def iter_assets(self) -> Iterator[Asset]:
+        """Yield the concrete assets in it, without aliases and references."""
         return iter(())
 
-    if not TYPE_CHECKING:  # Or every misspelt attribute would pass.
+    if not TYPE_CHECKING:  # Otherwise a type checker would accept any misspelt attribute.
 
         def __getattr__(self, name: str) -> NoReturn:
-            fix = f" Call it on each asset itself, as in Asset(uri).{name}(...)." if name in _CONDITIONS else ""
+            fix = f" Call it on each asset itself, as in Asset(uri).{name}(...)." if name in _CONDITION_METHODS else ""
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}.{fix}", name=name, obj=self)
 
     def __and__(self, other: BaseAsset) -> AssetAll:
@@ -135,7 +96,7 @@ class BaseAsset:
 
 @dataclass
 class AssetAccessControl:
-    """For Airflow's multi-team mode. There are no teams here, so a DAG that restricts an asset is told so."""
+    """Restricts an asset to teams in Airflow. Windward has no teams, so a DAG that uses it gets a warning."""
 
     producer_teams: list[str] = field(default_factory=list)
     consumer_teams: list[str] | None = None
@@ -147,10 +108,10 @@ class AssetAccessControl:
 
 
 class Asset(BaseAsset, os.PathLike[str]):
-    """Data that tasks update and DAGs wait for. Its URI identifies it, and is opened only if a DAG asks for that.
+    """Data that tasks update and DAGs are scheduled on, identified by its URI.
 
-    `changed`, `checked`, `after_run`, `watched` and `from_instance` each give a copy with one more condition, which
-    holds for the DAG that is scheduled on that copy.
+    `changed`, `checked`, `after_run`, `watched` and `from_instance` each return a copy with one more condition, which
+    applies to the DAG that is scheduled on that copy. Only those conditions ever open the URI.
     """
 
     asset_type = "asset"
@@ -168,14 +129,14 @@ class Asset(BaseAsset, os.PathLike[str]):
         if name is None and uri is None:
             raise TypeError("An asset needs a URI or a name, as in Asset('s3://bucket/orders.csv').")
         self.uri = normalize_uri(name if uri is None else uri)
-        self.name = _without_login(os.fspath(name or uri or ""))
+        self.name = _strip_credentials(os.fspath(name or uri or ""))
         self.group = group or self.asset_type
         self.extra = extra or {}
         if not isinstance(access_control, AssetAccessControl | None):
             raise TypeError(f"The access_control of asset {self.name!r} is {access_control!r}. Use AssetAccessControl.")
         self.access_control = access_control or AssetAccessControl()
         self.watchers = list(watchers)
-        if not all(isinstance(each, AssetWatcher) for each in self.watchers):
+        if not all(isinstance(watcher, AssetWatcher) for watcher in self.watchers):
             raise TypeError(f"The watchers of {self.name!r} must be wrapped, as in AssetWatcher(name, trigger).")
         self.gate = EventFilter(uri=self.uri)
         self.checks: tuple[Callable[[Any], object], ...] = ()
@@ -195,16 +156,32 @@ class Asset(BaseAsset, os.PathLike[str]):
         """Count a task's event only once its whole run has succeeded."""
         return self._with(gate=replace(self.gate, after_run=True))
 
-    def watched(
-        self, *, sql: str | None = None, conn_id: str | None = None, every: timedelta | float | None = None
-    ) -> Self:
-        """Also take a change of the files at the URI, or of the result of `sql`, for an update."""
-        source = _file_source(self.uri, conn_id, every) if sql is None else _query_source(sql, conn_id, every)
+    def watched(self, *, sql: str | None = None, conn_id: str | None = None, every: PollInterval = None) -> Self:
+        """Also create an event when the files at the URI change, or else the result of `sql`."""
+        source: AssetSource
+        if sql is None:
+            path = storage_path_of(self.uri)
+            if not path:
+                raise ValueError(
+                    f"{self.uri!r} cannot be watched: it is neither an absolute path nor a URL that fsspec knows. "
+                    "For a table, write watched(sql=..., conn_id=...)."
+                )
+            default = LOCAL_POLL_SECONDS if path.startswith("/") else REMOTE_POLL_SECONDS
+            source = FileSource(_poll_interval(every, default), conn_id)
+        elif conn_id and sql.strip():
+            source = QuerySource(_poll_interval(every, REMOTE_POLL_SECONDS), conn_id, sql)
+        else:
+            raise ValueError(
+                "A watched query needs both, as in watched(sql='SELECT max(id) FROM orders', conn_id='shop')."
+            )
         return self._with(sources=(*self.sources, source))
 
-    def from_instance(self, conn_id: str, *, every: timedelta | float | None = None) -> Self:
-        """Also take the events of this URI in the Windward or Airflow 3 that an HTTP connection leads to."""
-        return self._with(sources=(*self.sources, _remote_source(conn_id, every)))
+    def from_instance(self, conn_id: str, *, every: PollInterval = None) -> Self:
+        """Also receive this URI's events from the Windward or Airflow 3 instance that an HTTP connection points to."""
+        if not isinstance(conn_id, str) or not conn_id or "://" in conn_id:
+            raise ValueError("from_instance() takes the id of an HTTP connection, which has the address and the login.")
+        source = RemoteInstance(_poll_interval(every, INSTANCE_POLL_SECONDS), conn_id)
+        return self._with(sources=(*self.sources, source))
 
     def _with(self, **changes: object) -> Self:
         other = copy.copy(self)
@@ -213,7 +190,7 @@ class Asset(BaseAsset, os.PathLike[str]):
 
     @staticmethod
     def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:
-        """An asset that is defined elsewhere."""
+        """Refer by name or URI to an asset that is defined elsewhere."""
         if (name is None) == (uri is None):
             raise TypeError("Asset.ref() takes either name= or uri=.")
         return AssetRef(name_key(name) if name is not None else uri_key(normalize_uri(uri)))
@@ -254,6 +231,8 @@ class Asset(BaseAsset, os.PathLike[str]):
 
 
 class Dataset(Asset):
+    """An asset, with the name and the argument order of Airflow 2."""
+
     asset_type = "dataset"
 
     def __init__(self, uri: str | None = None, extra: Any = None, *, name: str | None = None, **more: Any) -> None:
@@ -264,6 +243,8 @@ class Dataset(Asset):
 
 @dataclass(frozen=True)
 class AssetRef(BaseAsset):
+    """A reference to an asset by its name or its URI. `Asset.ref()` creates one."""
+
     key: str
 
     def condition(self) -> AssetExpression:
@@ -272,7 +253,7 @@ class AssetRef(BaseAsset):
 
 @dataclass(frozen=True)
 class AssetAlias(BaseAsset):
-    """Stands for whatever assets a task names through it as it runs: `outlet_events[alias].add(asset)`."""
+    """A name for the assets that a task chooses at run time, with `outlet_events[alias].add(asset)`."""
 
     name: str
     group: str = field(default="asset", compare=False)
@@ -283,79 +264,51 @@ class AssetAlias(BaseAsset):
 
 class _Combination(BaseAsset):
     def __init__(self, *objects: BaseAsset) -> None:
-        for each in objects:
-            if not isinstance(each, BaseAsset):
-                word = parse_context.dialect().rules.asset_term.title()
-                raise TypeError(f"{each!r} cannot be waited for. If it is a URI, write {word}({each!r}).")
-        # `a & b & c` is one condition of three, however long the row gets.
-        self.objects: list[BaseAsset] = [
-            part for each in objects for part in (each.objects if type(each) is type(self) else [each])
-        ]
+        self.objects: list[BaseAsset] = []
+        for part in objects:
+            if not isinstance(part, BaseAsset):
+                term = parse_context.dialect().rules.asset_term.title()
+                raise TypeError(f"{part!r} cannot be waited for. If it is a URI, write {term}({part!r}).")
+            # Flatten `a & b & c`, so that a long chain does not nest deeply.
+            self.objects += part.objects if type(part) is type(self) else [part]
 
     def iter_assets(self) -> Iterator[Asset]:
-        return (asset for each in self.objects for asset in each.iter_assets())
+        return (asset for part in self.objects for asset in part.iter_assets())
 
 
 class AssetAll(_Combination):
+    """A condition that is met when all of its assets have been updated: `a & b`."""
+
     def condition(self) -> AssetExpression:
-        return AllOf(tuple(each.condition() for each in self.objects))
+        return AllOf(tuple(part.condition() for part in self.objects))
 
 
 class AssetAny(_Combination):
+    """A condition that is met when any of its assets has been updated: `a | b`."""
+
     def condition(self) -> AssetExpression:
-        return AnyOf(tuple(each.condition() for each in self.objects))
+        return AnyOf(tuple(part.condition() for part in self.objects))
 
 
 @dataclass
 class Metadata:
-    """Yield one from a task to put `extra` on the event of one of its outlets."""
+    """Sets `extra` on the event of an outlet, when a task yields it."""
 
     asset: Any
     extra: dict[str, Any] = field(default_factory=dict)
     alias: Any = None
 
 
-def normalize_uri(given: Any) -> str:
-    """One spelling for URIs that mean the same. Only the scheme ignores letter case."""
-    uri = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if not isinstance(uri, str) or not uri.strip():
-        raise ValueError(f"{uri!r} is not an asset URI. Use text, such as 's3://bucket/orders.csv'.")
-    if len(uri) > MAX_URI_LENGTH:
-        raise ValueError(
-            f"The asset URI {uri[:60]!r}... is over the limit of {MAX_URI_LENGTH:,} characters. Shorten it."
-        )
-    uri = _without_login(uri)
-    if not uri.isascii():
-        raise ValueError(f"The asset URI {uri!r} is not ASCII. Percent-encode it, with urllib.parse.quote.")
-    parts = urlsplit(uri)
-    if parts.scheme == "airflow":
-        raise ValueError(f"The asset URI {uri!r} uses the reserved scheme airflow://. Choose another.")
-    if not parts.scheme or parts.scheme.startswith("x-"):
-        return uri
-    scheme = _SAME_SCHEME.get(parts.scheme, parts.scheme)
-    if scheme in _DEFAULT_PORTS and parts.netloc:
-        port = "" if parts.port else f":{_DEFAULT_PORTS[scheme]}"
-        parts = parts._replace(scheme=scheme, netloc=parts.netloc.rstrip(":") + port)
-    query = urlencode(sorted(parse_qsl(parts.query)))
-    return parts._replace(path=parts.path.rstrip("/") or "/", query=query, fragment="").geturl()
-
-
-def _without_login(uri: str) -> str:
-    """A URI is stored and shown, so a password must not stay in it."""
-    login, at, _ = urlsplit(uri).netloc.rpartition("@")
-    return uri.replace(login + at, "", 1) if ":" in login else uri
-
-
-#: As an inlet: the outlets of the tasks directly upstream.
-AUTO = "auto"
-
-
 class LineageEntity:
+    """The base of inlets and outlets that describe data, but do not schedule anything."""
+
     template_fields: ClassVar[tuple[str, ...]]
 
 
 @dataclass
 class File(LineageEntity):
+    """A file, as a lineage entity."""
+
     template_fields = ("url",)
     url: str
     type_hint: str | None = None
@@ -363,12 +316,16 @@ class File(LineageEntity):
 
 @dataclass(kw_only=True)
 class Tag(LineageEntity):
+    """A label on a lineage table or column."""
+
     template_fields = ("tag_name",)
     tag_name: str
 
 
 @dataclass(kw_only=True)
 class User(LineageEntity):
+    """An owner of a lineage table."""
+
     template_fields = ("email", "first_name", "last_name")
     email: str
     first_name: str | None = None
@@ -377,6 +334,8 @@ class User(LineageEntity):
 
 @dataclass(kw_only=True)
 class Column(LineageEntity):
+    """A column of a lineage table."""
+
     template_fields = ("name", "description", "data_type", "tags")
     name: str
     description: str | None = None
@@ -386,6 +345,8 @@ class Column(LineageEntity):
 
 @dataclass(kw_only=True)
 class Table(LineageEntity):
+    """A database table, as a lineage entity."""
+
     template_fields = ("database", "cluster", "name", "tags", "description", "columns", "owners", "extra")
     database: str
     cluster: str
@@ -398,24 +359,29 @@ class Table(LineageEntity):
     type_hint: str | None = None
 
 
-def resolve_inlets(task: Any) -> Iterator[Any]:
-    """Its inlets, with AUTO and the ids of upstream tasks replaced by those tasks' outlets."""
-    named = {each for each in task.inlets if isinstance(each, str)}
-    sources = (named & task.get_flat_relative_ids(upstream=True)) | (task.upstream_task_ids if AUTO in named else set())
-    yield from (each for each in task.inlets if not isinstance(each, str))
-    for task_id in sorted(sources):
-        yield from task.dag.task_dict[task_id].outlets
+def resolve_inlets(task: Any) -> list[Any]:
+    """Return a task's inlets, with AUTO and the ids of upstream tasks replaced by those tasks' outlets."""
+    names = {inlet for inlet in task.inlets if isinstance(inlet, str)}
+    if not names:
+        return list(task.inlets)
+    task_ids = names & task.get_flat_relative_ids(upstream=True)
+    if AUTO in names:
+        task_ids |= task.upstream_task_ids
+    inlets = [inlet for inlet in task.inlets if not isinstance(inlet, str)]
+    return inlets + [outlet for task_id in sorted(task_ids) for outlet in task.dag.task_dict[task_id].outlets]
 
 
 @dataclass
 class HookLineage:
+    """The assets that hooks have reported. It is always empty here."""
+
     inputs: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     extra: list[Any] = field(default_factory=list)
 
 
 class HookLineageCollector:
-    """It keeps nothing, as in an Airflow where no plugin reads it. Such a plugin is refused."""
+    """Accepts and discards the lineage that hooks report, as Airflow does when no plugin reads it."""
 
     has_collected = False
     # The common.compat provider patches a collector that lacks this.
@@ -435,4 +401,56 @@ class HookLineageCollector:
 
 @functools.cache
 def get_hook_lineage_collector() -> HookLineageCollector:
+    """Return the collector to which hooks report what they read and write."""
     return HookLineageCollector()
+
+
+def normalize_uri(given: Any) -> str:
+    """Validate an asset URI, and return its canonical spelling. Only the scheme ignores letter case."""
+    uri = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(uri, str) or not uri.strip():
+        raise ValueError(f"{uri!r} is not an asset URI. Use text, such as 's3://bucket/orders.csv'.")
+    if len(uri) > MAX_URI_LENGTH:
+        raise ValueError(
+            f"The asset URI {uri[:60]!r}... is over the limit of {MAX_URI_LENGTH:,} characters. Shorten it."
+        )
+    uri = _strip_credentials(uri)
+    if not uri.isascii():
+        raise ValueError(f"The asset URI {uri!r} is not ASCII. Percent-encode it, with urllib.parse.quote.")
+    parts = urlsplit(uri)
+    if parts.scheme == "airflow":
+        raise ValueError(f"The asset URI {uri!r} uses the reserved scheme airflow://. Choose another.")
+    if not parts.scheme or parts.scheme.startswith("x-"):
+        return uri
+    scheme = _SCHEME_ALIASES.get(parts.scheme, parts.scheme)
+    if scheme in _DEFAULT_PORTS and parts.netloc:
+        port = "" if parts.port else f":{_DEFAULT_PORTS[scheme]}"
+        parts = parts._replace(scheme=scheme, netloc=parts.netloc.rstrip(":") + port)
+    query = urlencode(sorted(parse_qsl(parts.query)))
+    return parts._replace(path=parts.path.rstrip("/") or "/", query=query, fragment="").geturl()
+
+
+def storage_path_of(uri: str) -> str | None:
+    """Return the absolute path or fsspec URL that an asset's URI names, or None if the URI is only a name."""
+    parts = urlsplit(uri)
+    if parts.scheme == "file" or not parts.scheme:
+        path = uri.removeprefix("file:").removeprefix("//localhost").removeprefix("//")
+        return unquote(path) if path.startswith("/") else None
+    from windward.sdk.storage.stores import has_fs  # Importing fsspec takes longer than starting a task.
+
+    if not has_fs(parts.scheme) or "://" not in uri:
+        return None
+    return uri if parts.scheme in ("http", "https") else unquote(uri)
+
+
+def _strip_credentials(uri: str) -> str:
+    """Remove a `user:password@` part from a URI, because URIs are stored and shown."""
+    login, at, _ = urlsplit(uri).netloc.rpartition("@")
+    return uri.replace(login + at, "", 1) if ":" in login else uri
+
+
+def _poll_interval(given: PollInterval, default: float) -> timedelta:
+    period = dates.to_timedelta(default if given is None else given, "every")
+    if period < MIN_POLL_INTERVAL:
+        raise ValueError(f"every={given!r} is too short. Give at least 0.1 seconds.")
+    return period

@@ -1,4 +1,4 @@
-"""`conf`, through which DAGs and providers read settings, their own sections included."""
+"""Airflow's `conf` object, through which DAGs and providers read settings, including their own sections."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from windward.sdk.extensions import import_string
 from windward.sdk.parse_context import NOTSET
 from windward.settings import lookup, section_values
 
-_TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+_BOOLEANS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 #: Unset, these read as empty text in Airflow, with or without their provider. Its example DAGs rely on that.
 _EMPTY_BY_DEFAULT = {
     ("kubernetes_executor", "worker_container_repository"),
@@ -21,11 +21,13 @@ _EMPTY_BY_DEFAULT = {
 
 
 class Configuration:
+    """Reads Windward's settings through the methods of Airflow's `conf`."""
+
     def get(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
         return self._read(section, key, fallback, str, "text")
 
     def getboolean(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
-        return self._read(section, key, fallback, lambda text: _TRUTH[text.lower()], "true or false")
+        return self._read(section, key, fallback, lambda text: _BOOLEANS[text.lower()], "true or false")
 
     def getint(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
         return self._read(section, key, fallback, lambda text: int(text.removesuffix(".0")), "a whole number")
@@ -37,9 +39,10 @@ class Configuration:
         return self._read(section, key, fallback, json.loads, "JSON")
 
     def getlist(self, section: str, key: str, delimiter: str = ",", fallback: Any = NOTSET, **_: Any) -> Any:
-        return self._read(section, key, fallback, lambda text: [each.strip() for each in text.split(delimiter)], "")
+        return self._read(section, key, fallback, lambda text: [item.strip() for item in text.split(delimiter)], "")
 
     def getimport(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
+        """Import the object that a setting names by its dotted path."""
         path = self.get(section, key, fallback)
         try:
             return import_string(path) if path else None
@@ -59,24 +62,22 @@ class Configuration:
         return self.get(section, option, None) is not None or option in extensions.provider_config_defaults(section)
 
     def set(self, section: str, option: str, value: object) -> None:
-        """For this process only."""
+        """Override a setting for this process only."""
         os.environ[f"WINDWARD__{section}__{option}".upper()] = str(value)
 
-    def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any], kind: str) -> Any:
+    def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any], expected: str) -> Any:
         text = lookup(runtime.settings(), section, key)
-        if text is None and fallback is NOTSET and (section, key) in _EMPTY_BY_DEFAULT:
-            text = ""
-        if (
-            text is None
-            and fallback is NOTSET
-            and (text := extensions.provider_config_defaults(section).get(key)) is None
-        ):
+        if text is None:
+            if fallback is not NOTSET:
+                return fallback
+            text = "" if (section, key) in _EMPTY_BY_DEFAULT else extensions.provider_config_defaults(section).get(key)
+        if text is None:
             variable = f"WINDWARD__{section}__{key}".upper()
             raise AirflowConfigException(f"[{section}] {key} is not set. Set it in windward.cfg, or as {variable}.")
         try:
-            return fallback if text is None else convert(text)
+            return convert(text)
         except (KeyError, ValueError):
-            raise AirflowConfigException(f"[{section}] {key} is {text!r}, but must be {kind}.") from None
+            raise AirflowConfigException(f"[{section}] {key} is {text!r}, but must be {expected}.") from None
 
 
 conf = Configuration()

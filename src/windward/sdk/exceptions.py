@@ -1,11 +1,11 @@
-"""The exceptions that tasks raise and catch. Callbacks print their names, so they keep Airflow's."""
+"""Airflow's exceptions, which tasks raise and catch. They keep its names, because callbacks print those."""
 
 from datetime import datetime, timedelta
 from typing import Any
 
 
 class AirflowException(Exception):
-    """Fails the attempt, like any other exception."""
+    """The base of Airflow's exceptions. It fails the attempt, like any other exception."""
 
     status_code = 500
 
@@ -32,127 +32,131 @@ class AirflowTaskTerminated(BaseException):
 
 
 class AirflowBadRequest(AirflowException):
+    """A request was invalid."""
+
     status_code = 400
 
 
 class AirflowNotFoundException(AirflowException):
+    """A connection, DAG, task or other object does not exist."""
+
     status_code = 404
 
 
 class AirflowConfigException(AirflowException):
-    pass
+    """A setting is missing or invalid."""
 
 
 class AirflowRuntimeError(Exception):
-    """What Airflow 3 raises for a missing Variable."""
+    """A Variable does not exist. Airflow 2 raises KeyError instead."""
 
 
 class AirflowOptionalProviderFeatureException(AirflowException):
-    pass
+    """A feature needs an optional package that is not installed."""
 
 
 class AirflowDagCycleException(AirflowException):
-    pass
+    """The dependencies of a DAG's tasks form a cycle."""
 
 
 class AirflowTimetableInvalid(AirflowException):
-    pass
+    """A timetable's arguments are invalid."""
 
 
 class AirflowClusterPolicyViolation(AirflowException):
-    pass
+    """Raised by a cluster policy to reject a DAG with an import error."""
 
 
 class AirflowClusterPolicySkipDag(AirflowException):
-    pass
+    """Raised by a cluster policy to leave a DAG out without an error."""
 
 
 class DuplicateTaskIdFound(AirflowException):
-    pass
+    """Two tasks or groups of a DAG have the same id."""
 
 
 class TaskAlreadyInTaskGroup(AirflowException):
-    pass
+    """A task was added to a second task group."""
 
 
 class InvalidArgumentError(AirflowException, TypeError):
-    """An argument that is unknown, missing or out of range. Airflow 2 raises the first base, and 3 the second."""
+    """An argument is unknown, missing or out of range. Airflow 2 raises AirflowException, and 3 TypeError."""
 
 
 class ParamValidationError(AirflowException, ValueError):
-    pass
+    """A param has no value, or its value does not match its schema."""
 
 
 class TaskNotFound(AirflowNotFoundException):
-    pass
+    """A DAG has no task with the given id."""
 
 
 class DagNotFound(AirflowNotFoundException):
-    pass
+    """There is no DAG with the given id."""
 
 
 class DagRunNotFound(AirflowNotFoundException):
-    pass
+    """A DAG has no such run."""
 
 
 class DagRunAlreadyExists(AirflowBadRequest):
-    pass
+    """A DAG already has a run with that id or logical date."""
 
 
 class XComNotFound(AirflowException):
-    pass
+    """A task did not push the XCom that another task needs."""
 
 
 class AirflowProviderDeprecationWarning(DeprecationWarning):
-    pass
+    """A feature of a provider is deprecated."""
 
 
 class RemovedInAirflow3Warning(DeprecationWarning):
-    pass
+    """A feature does not exist in Airflow 3."""
 
 
 class RemovedInAirflow4Warning(DeprecationWarning):
-    pass
+    """A feature will not exist in Airflow 4."""
 
 
 class AirflowDagDuplicatedIdException(AirflowException):
-    pass
+    """Two DAGs have the same id."""
 
 
 class AirflowClusterPolicyError(AirflowException):
-    pass
+    """A cluster policy failed with an unexpected error."""
 
 
 class TaskInstanceNotFound(AirflowNotFoundException):
-    pass
+    """A run has no such task instance."""
 
 
 class PoolNotFound(AirflowNotFoundException):
-    pass
+    """There is no pool with the given name."""
 
 
 class SerializationError(AirflowException):
-    pass
+    """A value cannot be serialized."""
 
 
 class DeserializingResultError(ValueError):
-    pass
+    """The result of a function that ran in another interpreter cannot be read."""
 
 
 class XComForMappingNotPushed(AirflowException, TypeError):
-    pass
+    """A task returned nothing, although another task is mapped over its result."""
 
 
 class UnmappableXComTypePushed(AirflowException, TypeError):
-    pass
+    """A task returned neither a list nor a dict, although another task is mapped over its result."""
 
 
 class UnmappableXComLengthPushed(AirflowException):
-    pass
+    """A task returned more items than another task may be mapped over."""
 
 
 class AirflowRescheduleException(AirflowException):
-    """Ends the process, and runs the same attempt again at `reschedule_date`."""
+    """Ends the task's process, and runs the same attempt again at `reschedule_date`."""
 
     def __init__(self, reschedule_date: datetime) -> None:
         super().__init__()
@@ -160,7 +164,7 @@ class AirflowRescheduleException(AirflowException):
 
 
 class TaskDeferred(BaseException):
-    """Ends the process, and calls `method_name` in a new one when the trigger has an event."""
+    """Ends the task's process. A new process calls `method_name` when the trigger fires."""
 
     def __init__(
         self,
@@ -182,4 +186,4 @@ class TaskDeferralError(AirflowException):
 
 
 class TaskDeferralTimeout(TaskDeferralError):
-    pass
+    """A trigger did not fire before the deferral's timeout."""

@@ -1,7 +1,5 @@
 """Code that an installation adds: provider packages, plugins and cluster policies."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -13,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import machinery, metadata
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
@@ -22,64 +20,6 @@ from windward.model.states import CALLBACK_FOR_STATE
 from windward.sdk import parse_context, runtime
 from windward.sdk.exceptions import AirflowClusterPolicySkipDag, AirflowClusterPolicyViolation
 from windward.settings.schema import LOCAL_SETTINGS
-
-if TYPE_CHECKING:
-    from windward.sdk.definitions.dag import DAG
-
-
-def import_string(dotted_path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(":".join(dotted_path.rsplit(".", 1)))
-    except (AttributeError, ValueError) as error:
-        raise ImportError(f"{dotted_path!r} cannot be imported: {error}") from None
-
-
-class Provider(NamedTuple):
-    package: str
-    version: str
-    #: As its entry point gives it. Empty if that fails.
-    data: Mapping[str, Any]
-    problem: str = ""
-
-
-@functools.cache
-def installed_providers() -> list[Provider]:
-    """Asking imports each one's top module, so nothing does before it has to."""
-    return sorted(map(_asked, metadata.entry_points(group="apache_airflow_provider")), key=lambda each: each.package)
-
-
-def provider_entries(section: str) -> Iterator[tuple[Provider, Any]]:
-    return ((provider, each) for provider in installed_providers() for each in provider.data.get(section) or ())
-
-
-def hook_paths() -> dict[str, str]:
-    """By connection type."""
-    return {each["connection-type"]: each["hook-class-name"] for _, each in provider_entries("connection-types")}
-
-
-def decorator_paths() -> dict[str, str]:
-    return {each["name"]: each["class-name"] for _, each in provider_entries("task-decorators")}
-
-
-def provider_config_defaults(section: str) -> dict[str, str]:
-    """Of the settings that providers bring."""
-    options = (each.data.get("config", {}).get(section, {}).get("options", {}) for each in installed_providers())
-    return {
-        key: about["default"] for some in options for key, about in some.items() if about.get("default") is not None
-    }
-
-
-def provider_errors() -> list[str]:
-    return [each.problem for each in installed_providers() if each.problem]
-
-
-def _asked(entry: metadata.EntryPoint) -> Provider:
-    package, version = (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
-    try:
-        return Provider(package, version, entry.load()())
-    except Exception as error:
-        return Provider(package, version, {}, f"The provider at {entry.module} cannot be loaded: {error!r}.")
-
 
 NO_UI_PLUGINS = "Windward has no UI plugins. Serve the page from an app of your own"
 NO_LISTENERS = "No user code runs in the server. Use callbacks, such as on_failure_callback in default_args"
@@ -95,152 +35,219 @@ _UNSUPPORTED_PLUGIN_PARTS = {
     "ti_deps": "Use a sensor or a trigger rule",
 }
 
-
-class AirflowPlugin:
-    """A timetable, a priority strategy or a deadline reference needs no plugin here: importing it is enough."""
-
-    name: str | None = None
-    macros: Sequence[Any] = ()
-    timetables: Sequence[type] = ()
-
-    _all: ClassVar[list[type[AirflowPlugin]]] = []
-
-    def __init_subclass__(cls) -> None:
-        AirflowPlugin._all.append(cls)
-        # Only the plugin's own file gets the error, so that DAGs can still use its macros.
-        if (
-            (reading := parse_context.current_parse())
-            and not reading.target
-            and reading.path == parse_context.importing_file()
-        ):
-            for part, instead in _UNSUPPORTED_PLUGIN_PARTS.items():
-                if getattr(cls, part, None):
-                    raise WindwardError(
-                        f"Plugin {cls.name or cls.__name__!r} has {part}, which are not supported. {instead}."
-                    )
-
-    @classmethod
-    def on_load(cls, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
-def plugin_macros(name: str) -> SimpleNamespace | None:
-    broken = _load_all()
-    plugin = next((each for each in AirflowPlugin._all if each.name == name), None)
-    if not plugin and broken:
-        raise WindwardError(f"There is no macro or plugin {name!r}. These did not load: {'; '.join(broken)}")
-    return SimpleNamespace(**{macro.__name__: macro for macro in plugin.macros}) if plugin else None
-
-
-@functools.cache
-def _load_all() -> list[str]:
-    """Done when a template first asks, since most tasks need none. Returns what went wrong, which spares the rest."""
-    broken: list[str] = []
-
-    @contextlib.contextmanager
-    def alone(what: object) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            broken.append(f"{what} ({type(error).__name__}: {error})")
-
-    folder = runtime.settings().plugins_folder
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    for file in sorted(folder.rglob("*.py")):
-        with alone(file):
-            if b"AirflowPlugin" in file.read_bytes():
-                parts = file.relative_to(folder).with_suffix("").parts
-                importlib.import_module(".".join(parts).removesuffix(".__init__"))
-    for entry in metadata.entry_points(group="airflow.plugins"):
-        with alone(entry.name):
-            entry.load()
-    for plugin in AirflowPlugin._all:
-        with alone(plugin.name):
-            plugin.on_load()
-    return broken
-
-
-_RUN = ("dag_policy", "task_policy", "pod_mutation_hook", "get_airflow_context_vars")
-#: These would have to run in the server, where no user code does.
-_REFUSED = {
+_SUPPORTED_POLICIES = ("dag_policy", "task_policy", "pod_mutation_hook", "get_airflow_context_vars")
+#: Policies that would have to run in the server, which runs no user code, and what to do instead.
+_UNSUPPORTED_POLICIES = {
     "task_instance_mutation_hook": "Set the task's queue, pool or priority in task_policy",
     "get_dagbag_import_timeout": "Set [core] dagbag_import_timeout",
 }
 _NO_POD_HOOK = "With KubernetesExecutor, use a pod_template_file, or set executor_config in task_policy"
 
-_in_force: dict[str, list[Callable[..., Any]]] = {}
+_policies: dict[str, list[Callable[..., Any]]] = {}
+
+
+def import_string(dotted_path: str) -> Any:
+    """Import the object at a dotted path, such as `package.module.Class`."""
+    try:
+        return pkgutil.resolve_name(":".join(dotted_path.rsplit(".", 1)))
+    except (AttributeError, ValueError) as error:
+        raise ImportError(f"{dotted_path!r} cannot be imported: {error}") from None
+
+
+class Provider(NamedTuple):
+    """An installed provider package."""
+
+    package: str
+    version: str
+    #: What its entry point returns. Empty if loading failed, and `problem` then says why.
+    data: Mapping[str, Any]
+    problem: str = ""
+
+
+@functools.cache
+def installed_providers() -> list[Provider]:
+    """Return the installed providers, by name. This imports the top module of each, so call it only when needed."""
+    entry_points = metadata.entry_points(group="apache_airflow_provider")
+    return sorted(map(_load_provider, entry_points), key=lambda provider: provider.package)
+
+
+def provider_entries(section: str) -> Iterator[tuple[Provider, Any]]:
+    """Yield each entry that a provider declares in a section, such as "connection-types", with its provider."""
+    return ((provider, entry) for provider in installed_providers() for entry in provider.data.get(section) or ())
+
+
+def hook_paths() -> dict[str, str]:
+    """Return the dotted path of the providers' hook for each connection type."""
+    return {entry["connection-type"]: entry["hook-class-name"] for _, entry in provider_entries("connection-types")}
+
+
+def decorator_paths() -> dict[str, str]:
+    """Return the dotted path of each `@task.NAME` decorator that providers add, by name."""
+    return {entry["name"]: entry["class-name"] for _, entry in provider_entries("task-decorators")}
+
+
+def provider_config_defaults(section: str) -> dict[str, str]:
+    """Return the default values of the settings that providers add to a section."""
+    defaults: dict[str, str] = {}
+    for provider in installed_providers():
+        options = provider.data.get("config", {}).get(section, {}).get("options", {})
+        defaults |= {key: option["default"] for key, option in options.items() if option.get("default") is not None}
+    return defaults
+
+
+def provider_errors() -> list[str]:
+    """Return a message for each provider that failed to load."""
+    return [provider.problem for provider in installed_providers() if provider.problem]
+
+
+class AirflowPlugin:
+    """The base of plugins, which add macros. Timetables, priority strategies and deadline references need none."""
+
+    name: str | None = None
+    macros: Sequence[Any] = ()
+    timetables: Sequence[type] = ()
+
+    _all: ClassVar[list[type["AirflowPlugin"]]] = []
+
+    def __init_subclass__(cls) -> None:
+        AirflowPlugin._all.append(cls)
+        # Only the plugin's own file gets the error, so that DAGs can still use its macros.
+        parse = parse_context.current_parse()
+        if not parse or parse.target or parse.path != parse_context.importing_file():
+            return
+        for part, fix in _UNSUPPORTED_PLUGIN_PARTS.items():
+            if getattr(cls, part, None):
+                raise WindwardError(f"Plugin {cls.name or cls.__name__!r} has {part}, which are not supported. {fix}.")
+
+    @classmethod
+    def on_load(cls, *args: Any, **kwargs: Any) -> None:
+        """Called once in a process, after all plugins have been imported."""
+
+
+def plugin_macros(name: str) -> SimpleNamespace | None:
+    """Return the macros of the plugin with this name, or None if there is no such plugin."""
+    errors = _load_plugins()
+    for plugin in AirflowPlugin._all:
+        if plugin.name == name:
+            return SimpleNamespace(**{macro.__name__: macro for macro in plugin.macros})
+    if errors:
+        raise WindwardError(f"There is no macro or plugin {name!r}. These did not load: {'; '.join(errors)}")
+    return None
 
 
 def hookimpl(function: Any = None, **_: Any) -> Any:
-    """A policy is known by its name, so this has nothing to mark."""
+    """Mark a function as a policy. It does nothing, because policies are found by their names."""
     return function or hookimpl
 
 
 def load_policies(folders: Iterable[str]) -> None:
-    """`folders` must be importable. Raises WindwardError for a policy that cannot be honoured."""
-    entries, is_installed = find_installed_policies()
-    holders = [each.load() for each in entries]
-    if is_installed or any(os.path.isfile(os.path.join(each, f"{LOCAL_SETTINGS}.py")) for each in folders):
-        holders.append(importlib.import_module(LOCAL_SETTINGS))
-    _in_force.clear()
-    for holder in holders:
-        for name in (*_RUN, *_REFUSED):
-            if callable(function := getattr(holder, name, None)) and name in getattr(holder, "__all__", [name]):
-                _check(name, function)
-                _in_force.setdefault(name, []).append(function)
+    """Load the cluster policies of packages and of the local settings module. `folders` must be on `sys.path`."""
+    entry_points, has_local_settings = find_installed_policies()
+    modules = [entry_point.load() for entry_point in entry_points]
+    if has_local_settings or any(os.path.isfile(os.path.join(folder, f"{LOCAL_SETTINGS}.py")) for folder in folders):
+        modules.append(importlib.import_module(LOCAL_SETTINGS))
+    _policies.clear()
+    for module in modules:
+        for name in (*_SUPPORTED_POLICIES, *_UNSUPPORTED_POLICIES):
+            function = getattr(module, name, None)
+            if callable(function) and name in getattr(module, "__all__", [name]):
+                _check_supported(name, function)
+                _policies.setdefault(name, []).append(function)
 
 
 @functools.cache
 def find_installed_policies() -> tuple[list[metadata.EntryPoint], bool]:
-    """Their entry points, and whether one has the local settings. A warm parent looks once for all its tasks."""
+    """Return the entry points of policies, and whether a package has the local settings. A fork server caches it."""
     return list(metadata.entry_points(group="airflow.policy")), bool(machinery.PathFinder.find_spec(LOCAL_SETTINGS))
 
 
-def apply_policies(dag: DAG, dialect: Dialect) -> bool:
-    """False if a policy leaves it out. One that objects to it leaves a `breach` on it."""
-    if not _in_force or dag.policies_applied:
+def apply_policies(dag: Any, dialect: Dialect) -> bool:
+    """Run the DAG and task policies on a DAG. Return False if one skips it; an error goes in `policy_violation`."""
+    if not _policies or dag.policies_applied:
         return True
     dag.dialect, dag.policies_applied = dialect, True
     if dialect is Dialect.THREE:
-        _as_in_airflow_3(dag)
+        _use_airflow3_types(dag)
     subject, place = f"DAG {dag.dag_id!r}", dag.defined_at
     try:
-        _call("dag_policy", dag)
+        _call_policies("dag_policy", dag)
         for task in dag.tasks:
             subject, place = f"Task {task.task_id!r} of DAG {dag.dag_id!r}", task.defined_at
-            _call("task_policy", task)
+            _call_policies("task_policy", task)
     except AirflowClusterPolicySkipDag:
         dag.policies_applied = False
         return False
     except Exception as error:
-        dag.policy_violation = _explained(subject, error), place
+        dag.policy_violation = _policy_error_message(subject, error), place
     return True
 
 
 def pod_mutation_hook(pod: Any) -> None:
-    _call("pod_mutation_hook", pod)
+    """Run the installation's pod policies on a pod. KubernetesPodOperator calls this."""
+    _call_policies("pod_mutation_hook", pod)
 
 
 def context_variables(context: Any) -> dict[str, str]:
-    return {name: value for some in _call("get_airflow_context_vars", context) for name, value in (some or {}).items()}
+    """Return the extra context variables that `get_airflow_context_vars` policies define."""
+    variables: dict[str, str] = {}
+    for result in _call_policies("get_airflow_context_vars", context):
+        variables.update(result or {})
+    return variables
 
 
-def _call(name: str, subject: object) -> list[Any]:
-    return [function(subject) for function in _in_force.get(name, ())]
+def _load_provider(entry: metadata.EntryPoint) -> Provider:
+    package, version = (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
+    try:
+        return Provider(package, version, entry.load()())
+    except Exception as error:
+        return Provider(package, version, {}, f"The provider at {entry.module} cannot be loaded: {error!r}.")
 
 
-def _explained(subject: str, error: Exception) -> str:
+@functools.cache
+def _load_plugins() -> list[str]:
+    """Import all plugins, and return the errors of those that failed. Most tasks never need this."""
+    errors: list[str] = []
+
+    @contextlib.contextmanager
+    def recording_errors(what: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            errors.append(f"{what} ({type(error).__name__}: {error})")
+
+    folder = runtime.settings().plugins_folder
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    for file in sorted(folder.rglob("*.py")):
+        with recording_errors(file):
+            if b"AirflowPlugin" in file.read_bytes():
+                parts = file.relative_to(folder).with_suffix("").parts
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    for entry in metadata.entry_points(group="airflow.plugins"):
+        with recording_errors(entry.name):
+            entry.load()
+    for plugin in AirflowPlugin._all:
+        with recording_errors(plugin.name):
+            plugin.on_load()
+    return errors
+
+
+def _call_policies(name: str, subject: object) -> list[Any]:
+    return [function(subject) for function in _policies.get(name, ())]
+
+
+def _policy_error_message(subject: str, error: Exception) -> str:
     if isinstance(error, AirflowClusterPolicyViolation):
         return f"{subject} breaks a cluster policy: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((each for each in frames if each.filename != __file__), frames[-1])
+    frame = next((frame for frame in frames if frame.filename != __file__), frames[-1])
     return f"{subject} makes a cluster policy fail: {error!r} ({frame.filename}, line {frame.lineno})"
 
 
-def _check(name: str, function: Callable[..., Any]) -> None:
+def _check_supported(name: str, function: Callable[..., Any]) -> None:
     makes_pods = name == "pod_mutation_hook" and runtime.settings().executors.named(ExecutorName.KUBERNETES)
-    if instead := _NO_POD_HOOK if makes_pods else _REFUSED.get(name):
+    instead = _NO_POD_HOOK if makes_pods else _UNSUPPORTED_POLICIES.get(name)
+    if instead:
         code = getattr(inspect.unwrap(function), "__code__", None)
         where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
         raise WindwardError(
@@ -249,8 +256,8 @@ def _check(name: str, function: Callable[..., Any]) -> None:
         )
 
 
-def _as_in_airflow_3(dag: DAG) -> None:
-    """Its policies add to a set of tags, and to lists of callbacks."""
+def _use_airflow3_types(dag: Any) -> None:
+    """Make tags a set and callbacks lists, which policies written for Airflow 3 expect."""
     vars(dag)["tags"] = set(dag.tags)
     for task in dag.tasks:
         for name in (f"on_{event}_callback" for event in ("execute", *CALLBACK_FOR_STATE.values())):

@@ -10,8 +10,12 @@ from windward.protocol.task_api import MaskSecrets, MaskText
 from windward.sdk import runtime
 from windward.secrets.masking import MASK, MAX_LENGTH, MAX_PER_VALUE, has_sensitive_name, secrets_in
 
+T = TypeVar("T")
+
 
 class LoggingMixin:
+    """Gives a class `self.log`, a logger that writes to the task's log."""
+
     _logger_name: str | None = None
 
     def __init__(self, context: object = None) -> None:
@@ -27,42 +31,42 @@ class LoggingMixin:
 
 
 def mask_secret(secret: object, name: str | None = None) -> None:
-    """Show text as *** in logs from now on. In a dict, or given a `name`, only what has a sensitive name."""
+    """Mask a value as *** in every log from now on. In a dict, or with a `name`, only sensitive names are masked."""
     name = name or ("" if isinstance(secret, dict) else "secret")
     register_secrets(secrets_in(secret, name, sensitive_names()), everywhere=True)
 
 
 def is_sensitive(name: str) -> bool:
+    """Return whether a name, such as `password`, suggests that its value is a secret."""
     return has_sensitive_name(name, sensitive_names())
 
 
 def redact(text: str) -> str:
+    """Return the text with every known secret masked."""
     return runtime.ask(MaskText(text.encode(errors="backslashreplace").decode()))
 
 
 def register_secrets(secrets: Iterable[str], *, everywhere: bool = False) -> None:
-    """In this task's log and in whatever it stores; or in every task's."""
+    """Mask these strings in this task's log and in what it stores. With `everywhere`, mask them for every task."""
     # A lone surrogate cannot be sent, and is written to a log as its escape.
     if found := [secret.encode(errors="backslashreplace").decode() for secret in secrets]:
         runtime.ask(MaskSecrets(found, everywhere))
 
 
 def sensitive_names() -> str:
+    """Return `[core] sensitive_var_conn_names`, the extra names that mark a value as a secret."""
     return runtime.settings().core.sensitive_var_conn_names
 
 
-T = TypeVar("T")
-
-
 class Secret(values.SecretValue, Generic[T]):
-    """Wraps anything that an XCom can hold. It is stored encrypted and reads `***`; `reveal()` gives the value."""
+    """Wraps a value that must not be shown. It prints as `***`, is stored encrypted, and `reveal()` returns it."""
 
     __slots__ = ("_value",)
 
     def __init__(self, value: "T | Secret[T]") -> None:
         self._value: T = value.reveal() if isinstance(value, Secret) else value
         # Now rather than when it is stored, since the task still has the bare value and may print it.
-        register_secrets(itertools.islice(dict.fromkeys(_texts(self._value)), MAX_PER_VALUE))
+        register_secrets(itertools.islice(dict.fromkeys(_printed_forms(self._value)), MAX_PER_VALUE))
 
     def reveal(self) -> T:
         return self._value
@@ -83,24 +87,25 @@ class Secret(values.SecretValue, Generic[T]):
         return hash(self._value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Through `__init__`, so that the process that gets a copy masks it too."""
+        """Pickle it as a call of `__init__`, so that the process that gets a copy masks it too."""
         return Secret, (self._value,)
 
 
-def _texts(value: object) -> Iterator[str]:
-    """How its parts would read in a log."""
+def _printed_forms(value: object) -> Iterator[str]:
+    """Yield each string by which a part of the value could appear in a log."""
     match value:
         case None | bool() | Secret():
             pass
         case str():
             yield from (value[start : start + MAX_LENGTH] for start in range(0, len(value), MAX_LENGTH))
         case bytes() | bytearray():
-            yield from _texts(value.decode(errors="replace"))
-            yield from _texts(repr(bytes(value))[2:-1])
+            yield from _printed_forms(value.decode(errors="replace"))
+            yield from _printed_forms(repr(bytes(value))[2:-1])
         case Mapping():
-            yield from _texts(list(value.values()))
+            yield from _printed_forms(list(value.values()))
         case list() | tuple() | set() | frozenset():
             for item in value:
-                yield from _texts(item)
+                yield from _printed_forms(item)
         case _:
-            yield from _texts(fields if (fields := values.init_fields(value)) is not None else str(value))
+            fields = values.init_fields(value)
+            yield from _printed_forms(str(value) if fields is None else fields)

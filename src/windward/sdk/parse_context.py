@@ -1,7 +1,5 @@
 """The state of the DAG file that is being parsed: its dialect, its DAGs and the calling line."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -9,15 +7,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from windward.model.dialects import Dialect, DialectSign
 from windward.sdk import runtime
-from windward.sdk.exceptions import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from windward.sdk.definitions.dag import DAG
-    from windward.sdk.definitions.task_group import TaskGroup
+from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -36,34 +30,52 @@ NOTSET: Any = ArgNotSet()
 
 
 class SourceLine(NamedTuple):
+    """A line of a source file."""
+
     path: str
     line: int
 
 
 @dataclass
 class ParseContext:
-    """One run of a DAG file."""
+    """The state of one execution of a DAG file."""
 
     path: str
     dialect: Dialect
-    #: What has shown the file's dialect for certain, if anything has.
+    #: The first usage that proved the file's dialect, if there has been one.
     dialect_sign: DialectSign | None = None
-    #: DAGs made by `with` or `@dag`, which count even when no variable holds them.
-    dags: list[DAG] = field(default_factory=list)
-    #: The DAG and task that the file is being run for, unless it is only being loaded.
+    #: The DAGs created by `with` or `@dag`, which count even when no variable holds them.
+    dags: list[Any] = field(default_factory=list)
+    #: The DAG id and task id that the file is executed for. None when it is only being parsed.
     target: tuple[str, str] | None = None
 
 
-_readings: list[ParseContext] = []
+class ParsingContext(NamedTuple):
+    """The DAG and task that a file is executed for. Both are None when it is only being parsed."""
 
-#: The `with` blocks that are open, innermost last. A DAG stands here as its root group.
-open_groups: list[TaskGroup] = []
+    dag_id: str | None
+    task_id: str | None
+
+
+class InvalidDagError(AirflowException):
+    """An error in a DAG that is found after its file has run. It carries the line, which no traceback shows."""
+
+    def __init__(self, message: str, place: SourceLine) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+_parses: list[ParseContext] = []
+
+#: The TaskGroups whose `with` blocks are open, innermost last. A DAG is represented by its root group.
+open_groups: list[Any] = []
+#: True within `outside_any_dag`.
 detached = ContextVar("detached", default=False)
 
 
 @contextlib.contextmanager
 def outside_any_dag() -> Iterator[None]:
-    """A task made here joins no DAG, not even that of a result among its arguments."""
+    """Keep tasks that are created within the block out of every DAG, even that of an XComArg argument."""
     groups, open_groups[:] = open_groups[:], []
     token = detached.set(True)
     try:
@@ -74,39 +86,44 @@ def outside_any_dag() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parsing(reading: ParseContext) -> Iterator[ParseContext]:
-    _readings.append(reading)
+def parsing(parse: ParseContext) -> Iterator[ParseContext]:
+    """Make `parse` the current parse context within a `with` block."""
+    _parses.append(parse)
     try:
-        yield reading
+        yield parse
     finally:
-        _readings.pop()
+        _parses.pop()
 
 
 def current_parse() -> ParseContext | None:
-    return _readings[-1] if _readings else None
+    """Return the context of the DAG file that is being executed, if there is one."""
+    return _parses[-1] if _parses else None
 
 
 def is_parsing_for_task() -> bool:
-    """Then the file's load has already made its checks, and each task need not pay for them again."""
-    return bool(_readings and _readings[-1].target)
+    """Return whether the file is executed to run a task. Checks that parsing has already made can then be skipped."""
+    return bool(_parses and _parses[-1].target)
 
 
 def dialect(path: str | None = None) -> Dialect:
-    return _readings[-1].dialect if _readings else runtime.current().dialect_of(path or calling_line().path)
+    """Return the dialect of the file being parsed, or else that of `path` or of the calling file."""
+    return _parses[-1].dialect if _parses else runtime.current().dialect_of(path or calling_line().path)
 
 
 def record_airflow2_usage(what: str, instead: str) -> None:
-    """Record the use of something that only Airflow 2 has."""
-    if not (now := current_parse()) or now.target:
+    """Record that the file uses something that only Airflow 2 has. Raises if it is known to be for Airflow 3."""
+    parse = current_parse()
+    if not parse or parse.target:
         return
-    if now.dialect_sign and now.dialect_sign.dialect is not Dialect.TWO:
-        raise InvalidArgumentError(
-            mixed_dialects_message(DialectSign(Dialect.TWO, what, *calling_line()), now.dialect_sign, instead)
-        )
-    now.dialect, now.dialect_sign = Dialect.TWO, now.dialect_sign or DialectSign(Dialect.TWO, what, *calling_line())
+    sign = DialectSign(Dialect.TWO, what, *calling_line())
+    if parse.dialect_sign and parse.dialect_sign.dialect is not Dialect.TWO:
+        raise InvalidArgumentError(mixed_dialects_message(sign, parse.dialect_sign, instead))
+    parse.dialect = Dialect.TWO
+    parse.dialect_sign = parse.dialect_sign or sign
 
 
 def mixed_dialects_message(two: DialectSign, three: DialectSign, instead: str = "") -> str:
+    """Return the error message for a file that has signs of both Airflow 2 and Airflow 3."""
     return (
         f"{two.what} ({two.path}, line {two.line}) exists only in Airflow 2, but {three.what} ({three.path}, line "
         f"{three.line}) means Airflow 3, and the two schedule differently. {instead or 'Keep to one of them'}."
@@ -114,7 +131,7 @@ def mixed_dialects_message(two: DialectSign, three: DialectSign, instead: str = 
 
 
 def calling_line() -> SourceLine:
-    """The innermost line that is not Windward's own."""
+    """Return the innermost line on the call stack that is not in Windward's own code."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_DIR):
         frame = frame.f_back
@@ -122,19 +139,14 @@ def calling_line() -> SourceLine:
 
 
 def importing_file() -> str | None:
-    """The file whose top level is running."""
+    """Return the path of the innermost module whose top-level code is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return frame.f_code.co_filename if frame else None
 
 
-class ParsingContext(NamedTuple):
-    dag_id: str | None
-    task_id: str | None
-
-
 def get_parsing_context() -> ParsingContext:
-    """Lets a file that makes many DAGs build only the one whose task is about to run."""
-    now = current_parse()
-    return ParsingContext(*(now.target if now and now.target else (None, None)))
+    """Return the task that is about to run, so that a file with many DAGs can build only that task's DAG."""
+    parse = current_parse()
+    return ParsingContext(*parse.target) if parse and parse.target else ParsingContext(None, None)

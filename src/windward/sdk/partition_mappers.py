@@ -12,13 +12,17 @@ from dateutil.relativedelta import relativedelta
 from windward.model.assets import partition_key_problem
 from windward.sdk import dates
 
+DEFAULT_KEY_FORMAT = "%Y-%m-%dT%H:%M:%S"
+
 
 class Window(ABC):
+    """Lists the members of a partition, such as the hours of a day."""
+
     class Direction(StrEnum):
         FORWARD = "forward"
         BACKWARD = "backward"
 
-    #: What its mapper must decode a key to.
+    #: The type that its mapper's `decode_downstream` must return.
     expected_decoded_type: ClassVar[type] = str
     direction = Direction.FORWARD
 
@@ -26,7 +30,8 @@ class Window(ABC):
         self.direction = self.Direction(direction)
 
     @abstractmethod
-    def to_upstream(self, decoded_downstream: Any, /) -> Iterable[Any]: ...
+    def to_upstream(self, decoded_downstream: Any, /) -> Iterable[Any]:
+        """Return the members of the partition with this decoded key."""
 
     def serialize(self) -> dict[str, Any]:
         return {"direction": self.direction.value}
@@ -37,7 +42,7 @@ class Window(ABC):
 
 
 class _CalendarWindow(Window):
-    """Forward, the period that starts at a time. Backward, the one that ends with it. Both go by the wall clock."""
+    """A period of wall-clock time, divided into steps. It starts at the given time, or with BACKWARD ends there."""
 
     expected_decoded_type = datetime
     _period: ClassVar[relativedelta]
@@ -49,8 +54,10 @@ class _CalendarWindow(Window):
                 f"{type(self).__name__} starts on the first of a month, and was given {period_start:%Y-%m-%d}. "
                 "Pair it with the mapper for the same period."
             )
-        member = period_start if self.direction == self.Direction.FORWARD else period_start - self._period + self._step
-        end = period_start + (self._period if self.direction == self.Direction.FORWARD else self._step)
+        if self.direction == self.Direction.FORWARD:
+            member, end = period_start, period_start + self._period
+        else:
+            member, end = period_start - self._period + self._step, period_start + self._step
         members = []
         while member < end:
             members.append(member)
@@ -59,31 +66,43 @@ class _CalendarWindow(Window):
 
 
 class HourWindow(_CalendarWindow):
+    """The minutes of an hour."""
+
     _period, _step = relativedelta(hours=1), relativedelta(minutes=1)
 
 
 class DayWindow(_CalendarWindow):
+    """The hours of a day."""
+
     _period, _step = relativedelta(days=1), relativedelta(hours=1)
 
 
 class WeekWindow(_CalendarWindow):
+    """The days of a week."""
+
     _period, _step = relativedelta(weeks=1), relativedelta(days=1)
 
 
 class MonthWindow(_CalendarWindow):
+    """The days of a month."""
+
     _period, _step = relativedelta(months=1), relativedelta(days=1)
 
 
 class QuarterWindow(_CalendarWindow):
+    """The months of a quarter."""
+
     _period, _step = relativedelta(months=3), relativedelta(months=1)
 
 
 class YearWindow(_CalendarWindow):
+    """The months of a year."""
+
     _period, _step = relativedelta(years=1), relativedelta(months=1)
 
 
 class SegmentWindow(Window):
-    """The same keys for every partition, such as regions."""
+    """A fixed set of keys, such as regions, that is the same for every partition."""
 
     def __init__(self, segments: Iterable[str]) -> None:
         self._segments = frozenset(segments)
@@ -102,6 +121,8 @@ class SegmentWindow(Window):
 
 @dataclass(frozen=True)
 class WaitForAll:
+    """A rollup's wait policy that requires every key of the window."""
+
     def required_count(self, expected: int) -> int:
         return expected
 
@@ -111,7 +132,7 @@ class WaitForAll:
 
 @dataclass(frozen=True)
 class MinimumCount:
-    """At least `n` of a window's keys; if it is negative, all but that many."""
+    """A rollup's wait policy that requires `n` keys of the window, or if `n` is negative, all but that many."""
 
     n: int
 
@@ -127,10 +148,12 @@ class MinimumCount:
 
 
 class PartitionMapper(ABC):
+    """The base of mappers, which turn the partition key of an event into the keys of a consumer's runs."""
+
     is_rollup: ClassVar[bool] = False
-    #: What `decode_downstream` gives.
+    #: The type that `decode_downstream` returns.
     expected_decoded_type: ClassVar[type] = str
-    #: None follows the setting.
+    #: How many keys one event may map to. None means the default from the settings.
     max_downstream_keys: int | None = None
 
     def __init__(self, *, max_downstream_keys: int | None = None) -> None:
@@ -140,24 +163,26 @@ class PartitionMapper(ABC):
 
     @abstractmethod
     def to_downstream(self, key: str) -> str | Iterable[str]:
-        """Raises to refuse the key."""
+        """Return the consumer's key or keys for an event's key. Raise an exception to reject the key."""
 
     def decode_downstream(self, downstream_key: str) -> Any:
-        """A consumer's key, as a window takes it."""
+        """Convert a consumer's key to the value that a window takes."""
         return downstream_key
 
     def encode_upstream(self, decoded: Any, /) -> str:
-        """A member of a window, as the producer writes its key."""
+        """Format a member of a window as the producer's key."""
         return decoded.isoformat() if isinstance(decoded, datetime) else str(decoded)
 
     def to_partition_date(self, downstream_key: str) -> datetime | None:
+        """Return the date that a consumer's key stands for, if it stands for one."""
         return None
 
     def carry_partition_date(self, source_partition_date: datetime | None) -> datetime | None:
+        """Return the consumer's partition date, given the producer's."""
         return None
 
     def serialize(self) -> dict[str, Any]:
-        """Its arguments. When they change, the events that wait are mapped again."""
+        """Return the mapper's arguments. When they change, pending events are mapped again."""
         return dict(vars(self))
 
     @classmethod
@@ -166,6 +191,8 @@ class PartitionMapper(ABC):
 
 
 class IdentityMapper(PartitionMapper):
+    """Passes the key on unchanged."""
+
     def to_downstream(self, key: str) -> str:
         return key
 
@@ -174,6 +201,8 @@ class IdentityMapper(PartitionMapper):
 
 
 class AllowedKeyMapper(PartitionMapper):
+    """Passes on the listed keys unchanged, and rejects all others."""
+
     def __init__(self, allowed_keys: Iterable[str], *, max_downstream_keys: int | None = None) -> None:
         super().__init__(max_downstream_keys=max_downstream_keys)
         self.allowed_keys = sorted(allowed_keys)
@@ -185,6 +214,8 @@ class AllowedKeyMapper(PartitionMapper):
 
 
 class FixedKeyMapper(PartitionMapper):
+    """Maps every key to one fixed key."""
+
     def __init__(self, downstream_key: str, *, max_downstream_keys: int | None = None) -> None:
         super().__init__(max_downstream_keys=max_downstream_keys)
         if problem := partition_key_problem(downstream_key):
@@ -204,12 +235,12 @@ class _Combination(PartitionMapper):
 
 
 class ChainMapper(_Combination):
-    """Each mapper takes what the one before gave."""
+    """Applies several mappers in turn, each to the keys that the previous one returned."""
 
     def to_downstream(self, key: str) -> str | list[str]:
         keys = [key]
         for mapper in self.mappers:
-            keys = [mapped for each in keys for mapped in downstream_keys(mapper, each)]
+            keys = [mapped for previous in keys for mapped in downstream_keys(mapper, previous)]
         return keys[0] if len(keys) == 1 else keys
 
     def to_partition_date(self, downstream_key: str) -> datetime | None:
@@ -217,7 +248,7 @@ class ChainMapper(_Combination):
 
 
 class ProductMapper(_Combination):
-    """For keys such as `eu|2024-05-06`: one mapper for each part."""
+    """Maps a key of several parts, such as `eu|2024-05-06`, with one mapper for each part."""
 
     def __init__(self, *mappers: PartitionMapper, delimiter: str = "|", max_downstream_keys: int | None = None) -> None:
         super().__init__(*mappers, max_downstream_keys=max_downstream_keys)
@@ -225,24 +256,26 @@ class ProductMapper(_Combination):
 
     def to_downstream(self, key: str) -> str:
         parts = []
-        for mapper, part in self._paired(key):
-            if not isinstance(mapped := mapper.to_downstream(part), str):
+        for mapper, part in self._split(key):
+            mapped = mapper.to_downstream(part)
+            if not isinstance(mapped, str):
                 raise TypeError(f"{type(mapper).__name__} gives several keys, and a part of a ProductMapper needs one.")
             parts.append(mapped)
         return self.delimiter.join(parts)
 
     def to_partition_date(self, downstream_key: str) -> datetime | None:
-        found = [date for mapper, part in self._paired(downstream_key) if (date := mapper.to_partition_date(part))]
+        found = list(filter(None, (mapper.to_partition_date(part) for mapper, part in self._split(downstream_key))))
         return found[0] if len(found) == 1 else None
 
-    def _paired(self, key: str) -> Iterable[tuple[PartitionMapper, str]]:
-        if len(parts := key.split(self.delimiter)) != len(self.mappers):
+    def _split(self, key: str) -> Iterable[tuple[PartitionMapper, str]]:
+        parts = key.split(self.delimiter)
+        if len(parts) != len(self.mappers):
             raise ValueError(f"{key!r} does not have {len(self.mappers)} parts with {self.delimiter!r} between them.")
         return zip(self.mappers, parts, strict=True)
 
 
 class RollupMapper(PartitionMapper):
-    """Many keys to one, whose run waits for the members of the window."""
+    """Maps many keys to one partition, whose run waits for the members of the window."""
 
     is_rollup = True
 
@@ -264,6 +297,7 @@ class RollupMapper(PartitionMapper):
         return self.upstream_mapper.to_downstream(key)
 
     def to_upstream(self, downstream_key: str) -> frozenset[str]:
+        """Return the producer's keys that make up a consumer's partition."""
         members = self.window.to_upstream(self.upstream_mapper.decode_downstream(downstream_key))
         return frozenset(map(self.upstream_mapper.encode_upstream, members))
 
@@ -271,35 +305,8 @@ class RollupMapper(PartitionMapper):
         return self.upstream_mapper.to_partition_date(downstream_key)
 
 
-def downstream_keys(mapper: PartitionMapper, key: str) -> list[str]:
-    mapped = mapper.to_downstream(key)
-    return [mapped] if isinstance(mapped, str) or not isinstance(mapped, Iterable) else list(mapped)
-
-
-def require_mapper(mapper: object, what: str) -> PartitionMapper:
-    if not isinstance(mapper, PartitionMapper):
-        raise TypeError(f"{what} is {mapper!r}. Use an instance of a partition mapper, such as IdentityMapper().")
-    return mapper
-
-
-def _check_window_matches(mapper: object, window: object) -> None:
-    if not isinstance(window, Window):
-        raise TypeError(f"The window is {window!r}. Use an instance of a window, such as DayWindow().")
-    takes, gives = window.expected_decoded_type, require_mapper(mapper, "upstream_mapper").expected_decoded_type
-    # A user's mapper that decodes keys by itself need not have declared to what.
-    undeclared = gives is str and type(mapper).decode_downstream is not PartitionMapper.decode_downstream  # type: ignore[attr-defined]
-    if takes is not gives and not undeclared:
-        raise TypeError(
-            f"{type(window).__name__} takes a {takes.__name__}, but {type(mapper).__name__} gives a {gives.__name__}. "
-            "Pair a window of time with a StartOf...Mapper, and a SegmentWindow with any other."
-        )
-
-
-DEFAULT_KEY_FORMAT = "%Y-%m-%dT%H:%M:%S"
-
-
 class TemporalMapper(PartitionMapper):
-    """Gives the start of the period that a time is in. A key without an offset is read in `timezone`."""
+    """The base of mappers from a time to the start of its period. A key without an offset is read in `timezone`."""
 
     expected_decoded_type = datetime
     default_output_format: ClassVar[str]
@@ -318,29 +325,32 @@ class TemporalMapper(PartitionMapper):
         self.output_format = output_format or self.default_output_format
 
     @abstractmethod
-    def normalize(self, dt: datetime) -> datetime: ...
+    def normalize(self, dt: datetime) -> datetime:
+        """Return the start of the period that contains `dt`."""
 
     def format(self, dt: datetime) -> str:
         return dt.strftime(self.output_format)
 
     def to_downstream(self, key: str) -> str:
-        return self.format(self.normalize(self._local(datetime.strptime(key, self.input_format))))
+        return self.format(self.normalize(self._to_local(datetime.strptime(key, self.input_format))))
 
     def decode_downstream(self, downstream_key: str) -> datetime:
         return datetime.strptime(downstream_key, self.output_format)
 
     def encode_upstream(self, dt: datetime) -> str:
-        return self._local(dt).strftime(self.input_format)
+        return self._to_local(dt).strftime(self.input_format)
 
     def to_partition_date(self, downstream_key: str) -> datetime:
-        return self._local(self.normalize(self.decode_downstream(downstream_key)))
+        return self._to_local(self.normalize(self.decode_downstream(downstream_key)))
 
-    def _local(self, dt: datetime) -> datetime:
+    def _to_local(self, dt: datetime) -> datetime:
         local = dt.astimezone(self._timezone) if dt.tzinfo else dates.make_aware(dt, self._timezone)
-        return datetime.combine(local.date(), local.timetz())  # Pendulum's would count days as 24 hours.
+        return datetime.combine(local.date(), local.timetz())  # A pendulum datetime would count days as 24 hours.
 
 
 class StartOfHourMapper(TemporalMapper):
+    """Maps a time to the start of its hour."""
+
     default_output_format = "%Y-%m-%dT%H"
 
     def normalize(self, dt: datetime) -> datetime:
@@ -348,6 +358,8 @@ class StartOfHourMapper(TemporalMapper):
 
 
 class StartOfDayMapper(TemporalMapper):
+    """Maps a time to the start of its day."""
+
     default_output_format = "%Y-%m-%d"
 
     def normalize(self, dt: datetime) -> datetime:
@@ -355,6 +367,8 @@ class StartOfDayMapper(TemporalMapper):
 
 
 class StartOfWeekMapper(TemporalMapper):
+    """Maps a time to the Monday of its week."""
+
     default_output_format = "%Y-%m-%d (W%V)"
 
     def normalize(self, dt: datetime) -> datetime:
@@ -365,11 +379,13 @@ class StartOfWeekMapper(TemporalMapper):
             return datetime.strptime(f"{downstream_key} 1", f"{self.output_format} %u")
         if "%d" not in self.output_format:
             raise ValueError(f"The output_format {self.output_format!r} names no day. Use %Y, %m and %d, or %G and %V.")
-        # strptime refuses %V beside %Y, and reads past %W when there is no weekday.
+        # strptime rejects %V together with %Y, but ignores %W when there is no weekday.
         return datetime.strptime(downstream_key, self.output_format.replace("%V", "%W"))
 
 
 class StartOfMonthMapper(TemporalMapper):
+    """Maps a time to the start of its month."""
+
     default_output_format = "%Y-%m"
 
     def normalize(self, dt: datetime) -> datetime:
@@ -377,6 +393,8 @@ class StartOfMonthMapper(TemporalMapper):
 
 
 class StartOfQuarterMapper(TemporalMapper):
+    """Maps a time to the start of its quarter."""
+
     default_output_format = "%Y-Q{quarter}"
 
     def normalize(self, dt: datetime) -> datetime:
@@ -388,22 +406,25 @@ class StartOfQuarterMapper(TemporalMapper):
     def decode_downstream(self, downstream_key: str) -> datetime:
         if "{quarter}" not in self.output_format:
             return super().decode_downstream(downstream_key)
-        # A quarter's number is also a weekday's, which strptime reads past; so try each.
+        # Parse the quarter's number as a weekday, which strptime ignores. Then find the quarter that gives this key.
         year = datetime.strptime(downstream_key, self.output_format.replace("{quarter}", "%u"))
         for month in (1, 4, 7, 10):
-            if self.format(start := year.replace(month=month)) == downstream_key:
+            start = year.replace(month=month)
+            if self.format(start) == downstream_key:
                 return start
         raise ValueError(f"{downstream_key!r} does not name a quarter as {self.output_format!r}.")
 
 
 class StartOfYearMapper(TemporalMapper):
+    """Maps a time to the start of its year."""
+
     default_output_format = "%Y"
 
     def normalize(self, dt: datetime) -> datetime:
         return _midnight(dt).replace(month=1, day=1)
 
 
-_WRITERS: dict[type[Window], type[TemporalMapper]] = {
+_DEFAULT_DOWNSTREAM_MAPPERS: dict[type[Window], type[TemporalMapper]] = {
     DayWindow: StartOfHourMapper,
     WeekWindow: StartOfDayMapper,
     MonthWindow: StartOfDayMapper,
@@ -413,7 +434,7 @@ _WRITERS: dict[type[Window], type[TemporalMapper]] = {
 
 
 class FanOutMapper(PartitionMapper):
-    """One key to a partition for each member of the window. `downstream_mapper` says how those are written."""
+    """Maps one key to a partition for each member of the window. `downstream_mapper` formats their keys."""
 
     def __init__(
         self,
@@ -428,9 +449,9 @@ class FanOutMapper(PartitionMapper):
         if not isinstance(window, SegmentWindow):
             _check_window_matches(upstream_mapper, window)
         if downstream_mapper is None:
-            if type(window) not in _WRITERS:
+            if type(window) not in _DEFAULT_DOWNSTREAM_MAPPERS:
                 raise ValueError(f"A FanOutMapper over {type(window).__name__} needs a downstream_mapper. Give it one.")
-            downstream_mapper = _WRITERS[type(window)]()
+            downstream_mapper = _DEFAULT_DOWNSTREAM_MAPPERS[type(window)]()
         self.upstream_mapper, self.window = require_mapper(upstream_mapper, "upstream_mapper"), window
         self.downstream_mapper = require_mapper(downstream_mapper, "downstream_mapper")
 
@@ -441,6 +462,33 @@ class FanOutMapper(PartitionMapper):
 
     def to_partition_date(self, downstream_key: str) -> datetime | None:
         return self.downstream_mapper.to_partition_date(downstream_key)
+
+
+def downstream_keys(mapper: PartitionMapper, key: str) -> list[str]:
+    """Return the keys that a mapper gives for an event's key, always as a list."""
+    mapped = mapper.to_downstream(key)
+    return [mapped] if isinstance(mapped, str) or not isinstance(mapped, Iterable) else list(mapped)
+
+
+def require_mapper(mapper: object, what: str) -> PartitionMapper:
+    """Return `mapper`, or raise TypeError if it is not a PartitionMapper. `what` names it in the message."""
+    if not isinstance(mapper, PartitionMapper):
+        raise TypeError(f"{what} is {mapper!r}. Use an instance of a partition mapper, such as IdentityMapper().")
+    return mapper
+
+
+def _check_window_matches(mapper: object, window: object) -> None:
+    if not isinstance(window, Window):
+        raise TypeError(f"The window is {window!r}. Use an instance of a window, such as DayWindow().")
+    expected, actual = window.expected_decoded_type, require_mapper(mapper, "upstream_mapper").expected_decoded_type
+    # A user's mapper that overrides decode_downstream need not declare the type that it returns.
+    undeclared = actual is str and type(mapper).decode_downstream is not PartitionMapper.decode_downstream  # type: ignore[attr-defined]
+    if expected is not actual and not undeclared:
+        raise TypeError(
+            f"{type(window).__name__} takes a {expected.__name__}, "
+            f"but {type(mapper).__name__} gives a {actual.__name__}. "
+            "Pair a window of time with a StartOf...Mapper, and a SegmentWindow with any other."
+        )
 
 
 def _midnight(dt: datetime) -> datetime:

@@ -1,46 +1,57 @@
 """The SDK's access to the outside: requests to the server, settings and the clock."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pkgutil
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from windward.model.dialects import Dialect
 from windward.protocol.task_api import Request
 from windward.settings import Settings, load_settings
 
-if TYPE_CHECKING:
-    from windward.sdk.definitions.dag import DAG
-    from windward.sdk.execution.instances import DagRun
-
-
 T = TypeVar("T")
 
 
 class Runtime(Protocol):
-    def ask(self, question: Request[T]) -> T:
-        """Raises WindwardError if it is refused."""
+    """The services that the SDK needs. A runner, the test kit and a plain script each supply their own."""
+
+    def ask(self, request: Request[T], /) -> T:
+        """Send a request to the server, and return its reply. Raises WindwardError if it is rejected."""
 
     def dialect_of(self, path: str) -> Dialect:
-        """For a file that Windward did not load, such as one that a script or a test imports."""
+        """Return the dialect of a file that Windward did not parse, such as one that a script or a test imports."""
 
-    def test(self, dag: DAG, **options: Any) -> DagRun: ...
+    def test(self, dag: Any, **options: Any) -> Any:
+        """Run a DAG once for `dag.test()`, and return its DagRun."""
+
+
+class Clock:
+    """The real clock. The test kit replaces it with one that skips waits."""
+
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
 
 _runtimes: list[Runtime] = []
 
 
+_clocks = [Clock()]
+
+
 def current() -> Runtime:
+    """Return the runtime in use. Outside a runner or a test, that is one which opens the database itself."""
     return _runtimes[-1] if _runtimes else _for_scripts()
 
 
-def ask(question: Request[T]) -> T:
-    return current().ask(question)
+def ask(request: Request[T]) -> T:
+    """Send a request to the server, and return its reply. Raises WindwardError if it is rejected."""
+    return current().ask(request)
 
 
 def use(runtime: Runtime) -> None:
@@ -50,6 +61,7 @@ def use(runtime: Runtime) -> None:
 
 @contextlib.contextmanager
 def using(runtime: Runtime) -> Iterator[None]:
+    """Use `runtime` within a `with` block."""
     use(runtime)
     try:
         yield
@@ -59,39 +71,32 @@ def using(runtime: Runtime) -> Iterator[None]:
 
 @functools.cache
 def settings() -> Settings:
+    """Return the settings, which are loaded once per process."""
     return load_settings()
 
 
-@functools.cache
-def _for_scripts() -> Runtime:
-    # By name, since it opens the database, which the SDK and runners must not be able to reach by import.
-    runtime: Runtime = pkgutil.resolve_name("windward.testing.script:ScriptRuntime")()
-    return runtime
-
-
-class Clock:
-    def now(self) -> datetime:
-        return datetime.now(UTC)
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-
-_clocks = [Clock()]
-
-
 def now() -> datetime:
+    """Return the current time of the clock in use."""
     return _clocks[-1].now()
 
 
 def sleep(seconds: float) -> None:
+    """Sleep on the clock in use."""
     _clocks[-1].sleep(seconds)
 
 
 @contextlib.contextmanager
 def using_clock(clock: Clock) -> Iterator[None]:
+    """Use `clock` within a `with` block."""
     _clocks.append(clock)
     try:
         yield
     finally:
         _clocks.pop()
+
+
+@functools.cache
+def _for_scripts() -> Runtime:
+    # Imported by name: it opens the database, which the SDK and runners must not depend on.
+    runtime: Runtime = pkgutil.resolve_name("windward.testing.script:ScriptRuntime")()
+    return runtime

@@ -33,15 +33,20 @@ from windward.model.schedules import (
     Zone,
 )
 from windward.sdk import dates
-from windward.sdk.assets import Asset, AssetAll, BaseAsset
+from windward.sdk.assets import AssetAll, BaseAsset
 from windward.sdk.partition_mappers import DEFAULT_KEY_FORMAT, IdentityMapper, PartitionMapper, Window, require_mapper
 
 Delta = timedelta | relativedelta
+
+#: The largest `run_offset`, which is limited because the server steps through the ticks one by one.
+MAX_RUN_OFFSET = 1000
 
 cron_presets = dict(timetables.PRESETS)
 
 
 class DataInterval(NamedTuple):
+    """The period of data that a run covers."""
+
     start: DateTime
     end: DateTime
 
@@ -51,7 +56,7 @@ class DataInterval(NamedTuple):
 
 
 class TimeRestriction(NamedTuple):
-    """The DAG's start date, end date and `catchup`."""
+    """The limits on a DAG's runs: its start date, its end date and `catchup`."""
 
     earliest: DateTime | None
     latest: DateTime | None
@@ -59,7 +64,7 @@ class TimeRestriction(NamedTuple):
 
 
 class DagRunInfo(NamedTuple):
-    """A run to come: when it falls due, and what it covers."""
+    """A run that a timetable schedules: when it is due, and which interval or partition it covers."""
 
     run_after: DateTime
     data_interval: DataInterval | None
@@ -96,29 +101,33 @@ class Timetable:
     def next_dagrun_info(
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
     ) -> DagRunInfo | None:
+        """Return the next scheduled run, or None if there are no more."""
         raise NotImplementedError(f"{type(self).__name__} must define next_dagrun_info.")
 
     def next_dagrun_info_v2(
         self, *, last_dagrun_info: DagRunInfo | None, restriction: TimeRestriction
     ) -> DagRunInfo | None:
-        """For a timetable whose runs have partitions rather than intervals."""
+        """Return the run after `last_dagrun_info`. A timetable with partitions instead of intervals overrides this."""
         last = last_dagrun_info and (last_dagrun_info.data_interval or DataInterval.exact(last_dagrun_info.run_after))
         return self.next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
 
     def iter_partition_dagrun_infos(self, *, earliest: datetime, latest: datetime) -> Iterable[DagRunInfo]:
+        """Return the runs whose partitions are in a date range, for a backfill."""
         raise NotImplementedError(f"{type(self).__name__} must define iter_partition_dagrun_infos to be backfilled.")
 
     def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
+        """Return the date that a partition key stands for, if it stands for one."""
         return None
 
     def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
+        """Return the data interval of a run that is triggered manually at `run_after`."""
         raise NotImplementedError(f"{type(self).__name__} must define infer_manual_data_interval.")
 
     def validate(self) -> None:
-        """Raise if the timetable's arguments make no sense."""
+        """Raise an exception if the timetable's arguments are invalid."""
 
     def generate_run_id(self, *, run_type: Any, data_interval: DataInterval | None, **when: Any) -> str:
-        """`when` is `logical_date` in Airflow 2, and `run_after` in Airflow 3."""
+        """Return the id of a run. `when` holds `logical_date` in Airflow 2, and `run_after` in Airflow 3."""
         moment = when.get("logical_date") or when["run_after"]
         return f"{run_type.value}__{moment.isoformat()}"
 
@@ -131,14 +140,15 @@ class Timetable:
 
 
 class BuiltInTimetable(Timetable):
-    """A timetable that is plain data underneath, so the server can follow it without running any code."""
+    """A timetable that converts to plain data, so that the server can schedule it without running user code."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
+        """Return the schedule data that the server uses for this timetable."""
         raise NotImplementedError
 
     @property
     def _schedule(self) -> Schedule:
-        # Asked directly, a timetable has no DAG to take a dialect from.
+        # When user code calls a timetable directly, there is no DAG to take the dialect from.
         return self.to_schedule(Dialect.THREE)
 
     @property
@@ -154,15 +164,18 @@ class BuiltInTimetable(Timetable):
     ) -> DagRunInfo | None:
         earliest, latest, catchup = restriction
         timing = Timing(
-            schedule=self._schedule, start=earliest and _utc(earliest), end=latest and _utc(latest), catchup=catchup
+            schedule=self._schedule,
+            start=earliest and _to_utc(earliest),
+            end=latest and _to_utc(latest),
+            catchup=catchup,
         )
         covered = last_automated_data_interval
-        last = Interval(_utc(covered[0]), _utc(covered[1])) if covered else None
+        last = Interval(_to_utc(covered[0]), _to_utc(covered[1])) if covered else None
         run = timetables.next_run(timing, last, datetime.now(UTC))
         return to_dagrun_info(run) if run else None
 
     def infer_manual_data_interval(self, *, run_after: DateTime) -> DataInterval:
-        return _data_interval(timetables.manual_interval(self._schedule, _utc(run_after)))
+        return _data_interval(timetables.manual_interval(self._schedule, _to_utc(run_after)))
 
     def validate(self) -> None:
         timetables.validate(self._schedule)
@@ -175,7 +188,7 @@ class BuiltInTimetable(Timetable):
 
 
 class NullTimetable(BuiltInTimetable):
-    """No scheduled runs: `schedule=None`."""
+    """Schedules no runs: `schedule=None`."""
 
     periodic = False
     can_be_scheduled = False
@@ -185,7 +198,7 @@ class NullTimetable(BuiltInTimetable):
 
 
 class OnceTimetable(BuiltInTimetable):
-    """One run, at the start date: `schedule="@once"`."""
+    """Schedules one run, at the start date: `schedule="@once"`."""
 
     periodic = False
 
@@ -194,7 +207,7 @@ class OnceTimetable(BuiltInTimetable):
 
 
 class ContinuousTimetable(BuiltInTimetable):
-    """A new run whenever the previous one ends: `schedule="@continuous"`."""
+    """Schedules a new run whenever the previous one ends: `schedule="@continuous"`."""
 
     periodic = False
     active_runs_limit = 1
@@ -221,14 +234,14 @@ class _CronTimetable(BuiltInTimetable):
 
 
 class CronDataIntervalTimetable(_CronTimetable):
-    """A run at each tick, covering the time since the tick before."""
+    """Schedules a run at each cron tick, covering the time since the previous tick."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return CronIntervals(self.expression, _zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
+        return CronIntervals(self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
 
 
 class CronTriggerTimetable(_CronTimetable):
-    """A run at each tick, covering the `interval` before it."""
+    """Schedules a run at each cron tick, covering the `interval` before it."""
 
     def __init__(
         self,
@@ -248,7 +261,7 @@ class CronTriggerTimetable(_CronTimetable):
 
 
 class MultipleCronTriggerTimetable(BuiltInTimetable):
-    """A run at each tick of any of the crons. Ticks that coincide share one run."""
+    """Schedules a run at each tick of any of several crons. Ticks that coincide share one run."""
 
     def __init__(
         self,
@@ -280,25 +293,25 @@ class _DeltaTimetable(BuiltInTimetable):
 
 
 class DeltaDataIntervalTimetable(_DeltaTimetable):
-    """Runs that each cover `delta`, back to back."""
+    """Schedules consecutive runs that each cover `delta`."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaIntervals(_span(self.delta), months_from_start=dialect.rules.months_from_start)
+        return DeltaIntervals(_to_span(self.delta), months_from_start=dialect.rules.months_from_start)
 
 
 class DeltaTriggerTimetable(_DeltaTimetable):
-    """A run every `delta`, covering the `interval` before it."""
+    """Schedules a run every `delta`, covering the `interval` before it."""
 
     def __init__(self, delta: Delta, *, interval: Delta = timedelta(0)) -> None:
         super().__init__(delta)
         self.interval = interval
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaTriggers(_span(self.delta), interval=_span(self.interval))
+        return DeltaTriggers(_to_span(self.delta), interval=_to_span(self.interval))
 
 
 class EventsTimetable(BuiltInTimetable):
-    """A run at each of the given moments. They are sorted here, whatever `presorted` says."""
+    """Schedules a run at each of the given times. They are always sorted, whatever `presorted` says."""
 
     def __init__(
         self,
@@ -307,96 +320,16 @@ class EventsTimetable(BuiltInTimetable):
         presorted: bool = False,
         description: str | None = None,
     ) -> None:
-        self.event_dates = sorted(event_dates, key=_utc)
+        self.event_dates = sorted(event_dates, key=_to_utc)
         self.restrict_to_events = restrict_to_events
         self._label = description
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return Events(tuple(map(_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
-
-
-def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:
-    """The timetable that `DAG(schedule=value)` stands for."""
-    match value:
-        case Timetable():
-            return value
-        case None:
-            return NullTimetable()
-        case "@once":
-            return OnceTimetable()
-        case "@continuous":
-            return ContinuousTimetable()
-        case str():
-            return (CronDataIntervalTimetable if data_intervals else CronTriggerTimetable)(value, zone)
-        case timedelta() | relativedelta():
-            return (DeltaDataIntervalTimetable if data_intervals else DeltaTriggerTimetable)(value)
-    raise ScheduleError(
-        f"The schedule {value!r} is of type {type(value).__name__}. Use a cron expression, a preset such as "
-        "'@daily', a timedelta, a timetable, a list of assets, or None."
-    )
-
-
-def to_schedule_data(
-    value: str | Delta | Timetable | None, *, zone: Zone, dialect: Dialect, data_intervals: bool
-) -> Schedule:
-    """What `DAG(schedule=value)` means, as data. `windward.timetables.validate` checks the result."""
-    timetable = to_timetable(value, zone=zone, data_intervals=data_intervals)
-    # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
-    if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
-        return timetable.to_schedule(dialect)
-    timetable.validate()
-    arguments = f"{type(timetable).__qualname__}{timetable.serialize()}"
-    return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
-
-
-def to_dagrun_info(run: Interval) -> DagRunInfo:
-    due, date = dates.convert_to_utc(run.due), dates.convert_to_utc(run.partition_date)
-    return DagRunInfo(due, _data_interval(run) if run.dated else None, date, run.partition_key)
-
-
-def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:
-    age = options.run_immediately
-    run_immediately = timedelta(seconds=age.total_seconds()) if isinstance(age, timedelta) else bool(age)
-    return CronTriggers(tuple(crons), _zone(options.timezone), _span(options.interval), run_immediately)
-
-
-def _cron_text(cron: object) -> str:
-    if not isinstance(cron, str):
-        raise ScheduleError(f"The cron {cron!r} is of type {type(cron).__name__}. Use text, such as '0 6 * * *'.")
-    # A plain copy, since a subclass of str, such as a member of an enum, cannot be stored.
-    return str.__str__(cron)
-
-
-def _span(delta: object) -> Span:
-    if not isinstance(delta, Delta):
-        raise ScheduleError(f"{delta!r} is not a length of time. Use a timedelta or a relativedelta.")
-    return timetables.to_span(delta)
-
-
-def _zone(timezone: object) -> Zone:
-    if isinstance(timezone, tzinfo):
-        return timetables.zone_of(timezone)
-    if not isinstance(timezone, Zone):
-        raise ScheduleError(f"{timezone!r} is not a time zone. Use an IANA name, such as 'Europe/Paris'.")
-    return timezone
-
-
-def _utc(moment: datetime) -> datetime:
-    """A standard datetime, since pendulum's does its arithmetic differently. A naive one is taken as UTC."""
-    wall = datetime.combine(moment.date(), moment.time(), UTC).replace(fold=0)
-    return wall - (moment.utcoffset() or timedelta(0))
-
-
-def _data_interval(interval: Interval) -> DataInterval:
-    return DataInterval(pendulum.instance(interval.start).in_tz("UTC"), pendulum.instance(interval.end).in_tz("UTC"))
-
-
-#: The server steps through these ticks one by one.
-MAX_RUN_OFFSET = 1000
+        return Events(tuple(map(_to_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
 
 
 class CronPartitionTimetable(CronTriggerTimetable):
-    """A run at each tick, for the partition that is `run_offset` ticks from it."""
+    """Schedules a run at each cron tick, for the partition that is `run_offset` ticks away."""
 
     partitioned = True
 
@@ -430,13 +363,13 @@ class CronPartitionTimetable(CronTriggerTimetable):
 
 
 class PartitionedAtRuntime(NullTimetable):
-    """No scheduled runs. Keys come with a trigger, or from `add_partitions`."""
+    """Schedules no runs. Partition keys are given when a run is triggered, or by `add_partitions`."""
 
     partitioned_at_runtime = True
 
 
 class PartitionedAssetTimetable(NullTimetable):
-    """A run for each partition for which the condition is met."""
+    """Schedules a run for each partition in which the asset condition is met."""
 
     partitioned = True
     can_be_scheduled = True
@@ -447,8 +380,8 @@ class PartitionedAssetTimetable(NullTimetable):
         partition_mapper_config: Mapping[BaseAsset, PartitionMapper] | None = None,
         default_partition_mapper: PartitionMapper | None = None,
     ) -> None:
-        listed = isinstance(assets, list | tuple | set)
-        self.assets = assets if isinstance(assets, BaseAsset) else AssetAll(*(assets if listed else [assets]))
+        parts = assets if isinstance(assets, list | tuple | set) else [assets]
+        self.assets = assets if isinstance(assets, BaseAsset) else AssetAll(*parts)
         self.partition_mapper_config = dict(partition_mapper_config or {})
         self.default_partition_mapper = default_partition_mapper or IdentityMapper()
         require_mapper(self.default_partition_mapper, "default_partition_mapper")
@@ -462,39 +395,126 @@ class PartitionedAssetTimetable(NullTimetable):
         return "Partitioned Asset"
 
     def mappers(self) -> dict[str, PartitionMapper]:
-        """For each key of the condition."""
+        """Return the mapper for each asset key in the condition."""
         found = dict.fromkeys(expression_keys(self.assets.condition()), self.default_partition_mapper)
         for asset, mapper in self.partition_mapper_config.items():
             found |= dict.fromkeys(self.matching_condition_keys(asset), mapper)
         return found
 
     def matching_condition_keys(self, given: BaseAsset) -> set[str]:
-        """An asset goes by its name and its URI, on either side."""
-        names = {
-            *expression_keys(given.condition()),
-            *(key for asset in given.iter_assets() for key in asset.spec.keys),
-        }
-        same: list[Asset] = [asset for asset in self.assets.iter_assets() if not names.isdisjoint(asset.spec.keys)]
-        return names.union(*(asset.spec.keys for asset in same)).intersection(expression_keys(self.assets.condition()))
+        """Return the asset keys in the condition that `given` refers to, by name or by URI."""
+        given_keys = {*expression_keys(given.condition())}.union(*(asset.spec.keys for asset in given.iter_assets()))
+        same_assets = [asset for asset in self.assets.iter_assets() if not given_keys.isdisjoint(asset.spec.keys)]
+        all_keys = given_keys.union(*(asset.spec.keys for asset in same_assets))
+        return all_keys.intersection(expression_keys(self.assets.condition()))
 
     def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
-        mappers = self.mappers().values() if partition_key else ()
-        found = {
-            dates.to_stdlib_utc(date) for mapper in mappers if (date := mapper.to_partition_date(partition_key or ""))
-        }
-        return found.pop() if len(found) == 1 else None
+        if not partition_key:
+            return None
+        candidates = (mapper.to_partition_date(partition_key) for mapper in self.mappers().values())
+        distinct = {dates.to_stdlib_utc(date) for date in candidates if date}
+        return distinct.pop() if len(distinct) == 1 else None
 
     @property
     def fingerprint(self) -> str:
-        return digest(re.sub(r" at 0x\w+", "", repr(_plain(self.mappers()))))
+        """A digest of the mappers and their arguments. It includes their class and attribute names."""
+        return digest(re.sub(r" at 0x\w+", "", repr(_canonical(self.mappers()))))
 
 
-def _plain(value: object) -> object:
-    """The same in every process, which the order of a set is not."""
+class AssetOrTimeSchedule:
+    """Schedules a run at each time of a timetable, and another whenever the assets are updated."""
+
+    def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
+        if isinstance(timetable, PartitionedAssetTimetable):
+            raise TypeError("AssetOrTimeSchedule takes a timetable of times. Give PartitionedAssetTimetable by itself.")
+        given = datasets if assets is None else assets
+        self.timetable = timetable
+        self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
+
+
+def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:
+    """Return the timetable for `DAG(schedule=value)`."""
+    match value:
+        case Timetable():
+            return value
+        case None:
+            return NullTimetable()
+        case "@once":
+            return OnceTimetable()
+        case "@continuous":
+            return ContinuousTimetable()
+        case str():
+            return (CronDataIntervalTimetable if data_intervals else CronTriggerTimetable)(value, zone)
+        case timedelta() | relativedelta():
+            return (DeltaDataIntervalTimetable if data_intervals else DeltaTriggerTimetable)(value)
+    raise ScheduleError(
+        f"The schedule {value!r} is of type {type(value).__name__}. Use a cron expression, a preset such as "
+        "'@daily', a timedelta, a timetable, a list of assets, or None."
+    )
+
+
+def to_schedule_data(
+    value: str | Delta | Timetable | None, *, zone: Zone, dialect: Dialect, data_intervals: bool
+) -> Schedule:
+    """Return `DAG(schedule=value)` as plain data. `windward.timetables.validate` checks the result."""
+    timetable = to_timetable(value, zone=zone, data_intervals=data_intervals)
+    # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
+    if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
+        return timetable.to_schedule(dialect)
+    timetable.validate()
+    arguments = f"{type(timetable).__qualname__}{timetable.serialize()}"
+    return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
+
+
+def to_dagrun_info(run: Interval) -> DagRunInfo:
+    """Convert the server's description of a run to Airflow's DagRunInfo."""
+    due, date = dates.convert_to_utc(run.due), dates.convert_to_utc(run.partition_date)
+    return DagRunInfo(due, _data_interval(run) if run.dated else None, date, run.partition_key)
+
+
+def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:
+    age = options.run_immediately
+    run_immediately = timedelta(seconds=age.total_seconds()) if isinstance(age, timedelta) else bool(age)
+    return CronTriggers(tuple(crons), _to_zone(options.timezone), _to_span(options.interval), run_immediately)
+
+
+def _cron_text(cron: object) -> str:
+    if not isinstance(cron, str):
+        raise ScheduleError(f"The cron {cron!r} is of type {type(cron).__name__}. Use text, such as '0 6 * * *'.")
+    # A plain copy, since a subclass of str, such as a member of an enum, cannot be stored.
+    return str.__str__(cron)
+
+
+def _to_span(delta: object) -> Span:
+    if not isinstance(delta, Delta):
+        raise ScheduleError(f"{delta!r} is not a length of time. Use a timedelta or a relativedelta.")
+    return timetables.to_span(delta)
+
+
+def _to_zone(timezone: object) -> Zone:
+    if isinstance(timezone, tzinfo):
+        return timetables.zone_of(timezone)
+    if not isinstance(timezone, Zone):
+        raise ScheduleError(f"{timezone!r} is not a time zone. Use an IANA name, such as 'Europe/Paris'.")
+    return timezone
+
+
+def _to_utc(moment: datetime) -> datetime:
+    """Convert to a standard datetime in UTC, since pendulum's arithmetic differs. A naive one is taken as UTC."""
+    wall = datetime.combine(moment.date(), moment.time(), UTC).replace(fold=0)
+    return wall - (moment.utcoffset() or timedelta(0))
+
+
+def _data_interval(interval: Interval) -> DataInterval:
+    return DataInterval(pendulum.instance(interval.start).in_tz("UTC"), pendulum.instance(interval.end).in_tz("UTC"))
+
+
+def _canonical(value: object) -> object:
+    """Return a value in a form whose repr is the same in every process, with sets and dicts sorted."""
     if isinstance(value, PartitionMapper | Window):
-        return type(value).__qualname__, _plain(value.serialize())
+        return type(value).__qualname__, _canonical(value.serialize())
     if isinstance(value, dict):
-        return sorted((str(key), repr(_plain(item))) for key, item in value.items())
+        return sorted((str(key), repr(_canonical(item))) for key, item in value.items())
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_canonical(item) for item in value] if isinstance(value, list | tuple) else value

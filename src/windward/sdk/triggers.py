@@ -1,4 +1,4 @@
-"""Waiting without a process: the triggers that a task can defer to, and the waits that the scheduler holds itself."""
+"""The base classes of triggers and their events, which let a task wait without a process."""
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from windward.sdk.logs import LoggingMixin
 
 
 class TriggerEvent:
+    """What a trigger yields when it fires. The task resumes with `payload` as its `event` argument."""
+
     def __init__(self, payload: Any) -> None:
         self.payload = payload
 
@@ -22,7 +24,7 @@ class TriggerEvent:
 
 
 class BaseTaskEndEvent(TriggerEvent):
-    """Ends the task, rather than resuming it."""
+    """An event that ends the task instead of resuming it."""
 
     task_instance_state: TaskState
 
@@ -32,19 +34,25 @@ class BaseTaskEndEvent(TriggerEvent):
 
 
 class TaskSuccessEvent(BaseTaskEndEvent):
+    """Ends the task as a success."""
+
     task_instance_state = TaskState.SUCCESS
 
 
 class TaskFailedEvent(BaseTaskEndEvent):
+    """Ends the task as failed."""
+
     task_instance_state = TaskState.FAILED
 
 
 class TaskSkippedEvent(BaseTaskEndEvent):
+    """Ends the task as skipped."""
+
     task_instance_state = TaskState.SKIPPED
 
 
 class BaseTrigger(LoggingMixin):
-    """It is rebuilt from `serialize()` in a trigger process, where `run` is followed until its first event."""
+    """The base of triggers. The triggerer rebuilds one from `serialize()`, and runs it until its first event."""
 
     task_instance: Any = None
     trigger_id: str | None = None
@@ -53,29 +61,31 @@ class BaseTrigger(LoggingMixin):
         pass
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        """The path of its class, and the arguments for that."""
+        """Return the trigger's classpath, and the keyword arguments that rebuild it."""
         raise NotImplementedError(f"{type(self).__name__} must define serialize(self).")
 
     def run(self) -> AsyncIterator[TriggerEvent]:
         raise NotImplementedError(f"{type(self).__name__} must define `async def run(self)`, which yields an event.")
 
     async def cleanup(self) -> None:
-        """Called whenever it stops, for whatever reason."""
+        """Release resources. Called whenever the trigger stops, for any reason."""
 
     async def on_kill(self) -> None:
-        """Called when its task is cleared, marked or cut short: stop the outside job."""
+        """Stop the external job. Called when the task is cleared, marked or stopped."""
 
     def as_scheduler_wait(self) -> tuple[WaitCondition, TriggerEvent] | None:
-        """A wait that the scheduler can hold in its place, and the event to resume with."""
+        """Return a condition that the scheduler can wait for instead of running this, and the event to resume with."""
         return None
 
 
 class BaseEventTrigger(BaseTrigger):
-    pass
+    """The base of triggers that an AssetWatcher can use."""
 
 
 @dataclass
 class StartTriggerArgs:
+    """The trigger that a task with `start_from_trigger` defers to instead of calling `execute`."""
+
     trigger_cls: str
     next_method: str
     trigger_kwargs: dict[str, Any] | None = None
@@ -85,12 +95,12 @@ class StartTriggerArgs:
 
 @dataclass(eq=False)
 class TaskSuspended(BaseException):
-    """Ends the process until the wait is over. The attempt then goes on in `method`, or else begins again."""
+    """Ends the task's process until a condition is met. The attempt then resumes in `method`, or starts again."""
 
     wait_condition: WaitCondition
     state: TaskState = TaskState.DEFERRED
     timeout_at: datetime | None = None
-    #: It stands for a process that would have slept, so it keeps its named pool and its start-up hooks do not repeat.
+    #: The wait replaces a sleeping process, so the task keeps its named pool and its start-up hooks do not run again.
     holds_slots: bool = False
     method: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)

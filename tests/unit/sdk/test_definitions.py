@@ -20,7 +20,8 @@ from windward import (
 from windward import EmptyOperator as Empty
 from windward.model.dialects import Dialect, DialectSign
 from windward.sdk.configuration import conf
-from windward.sdk.serialization import InvalidDagError, serialize_dag
+from windward.sdk.parse_context import InvalidDagError
+from windward.sdk.serialization import serialize_dag
 
 from support.instance import ROOT
 
@@ -83,8 +84,8 @@ def test_a_result_assigned_to_a_field_later_still_makes_an_edge(both_dialects):
         (lambda: Empty(task_id="a", pool_slots=0), "Use 1 or more"),
         (lambda: Empty(task_id="a", retry_delay="5m"), "Use a timedelta"),
         (lambda: [Empty(task_id="a") for _ in range(2)], "'a' is already used on line"),
-        (lambda: BashOperator(task_id="a", bash_comand="x"), "needs bash_command. Is 'bash_comand' a slip"),
-        (lambda: PythonOperator(task_id="a", python_callable=None), "without brackets"),
+        (lambda: BashOperator(task_id="a", bash_comand="x"), "needs bash_command. Is 'bash_comand' a typo"),
+        (lambda: PythonOperator(task_id="a", python_callable=None), "without parentheses"),
         (lambda: Empty(task_id="a") >> task(print), "call it first"),
         (lambda: task(lambda x: x, task_id="a")(), "missing a required argument: 'x'"),
         (lambda: list(task(print)()), "cannot loop over it"),

@@ -5,7 +5,8 @@ from kubernetes.client import ApiClient
 from kubernetes.client import models as k8s
 
 from windward import DAG, task
-from windward.sdk.serialization import InvalidDagError, serialize_dag
+from windward.sdk.parse_context import InvalidDagError
+from windward.sdk.serialization import serialize_dag
 
 POD = k8s.V1Pod(
     metadata=k8s.V1ObjectMeta(labels={"cost_centre": "a"}),

@@ -66,7 +66,7 @@ def pull():
 @pytest.mark.parametrize(
     ("read", "expected"),
     [
-        (lambda: pull().searching("a", None), VALUES),
+        (lambda: pull().search("a", None), VALUES),
         (lambda: pull().exact(["b", "a"], NOTSET), VALUES * 2),
         (lambda: pull().exact("a", [8, 6, 4, 3, 0]), [VALUES[index] for index in (8, 6, 4, 3, 0)]),
         (lambda: XCom.get_all(key="k", dag_id="d", task_id="b", run_id="one"), VALUES),
@@ -88,4 +88,4 @@ def test_a_value_that_is_deleted_between_two_batches_is_an_error_and_no_gap(serv
 
     server.after_reply = delete
     with pytest.raises(WindwardError, match="XCom 'k' of task 'a' was deleted while this task was reading it"):
-        pull().searching("a", None)
+        pull().search("a", None)

@@ -1,6 +1,4 @@
-"""How a task rules out the tasks that follow it."""
-
-from __future__ import annotations
+"""Branching and skipping: how a task skips the tasks downstream of it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,53 +15,60 @@ from windward.sdk.logs import LoggingMixin
 
 
 class SkipMixin(LoggingMixin):
+    """Lets a running task skip downstream tasks."""
+
     def skip(self, *args: Any, tasks: Iterable[BaseOperator] | None = None, **_: Any) -> None:
         """Skip `tasks`. Airflow 2 passes a run and a date before them, and Airflow 3 the task instance."""
         if tasks is None:
-            tasks = next(each for each in args if isinstance(each, Iterable))
+            tasks = next(argument for argument in args if isinstance(argument, Iterable))
         if task_ids := sorted(task.task_id for task in tasks):
-            _rule_out(self, get_current_context()["ti"], task_ids, {SKIPPED: task_ids})
+            _record_skips(self, get_current_context()["ti"], task_ids, {SKIPPED: task_ids})
 
     def skip_downstream(self, *, everything: bool) -> None:
-        """Skip the running task's children, or all that follows it. Teardowns still run."""
+        """Skip the running task's direct children, or `everything` downstream of it. Teardowns still run."""
         task = get_current_context()["ti"].task
         following = task.get_flat_relatives() if everything else task.get_direct_relatives()
-        self.skip(tasks=[each for each in following if not each.is_teardown])
+        self.skip(tasks=[other for other in following if not other.is_teardown])
 
     def skip_all_except(self, ti: TaskInstance, branch_task_ids: str | Iterable[str] | None) -> None:
-        """Skip the direct children that were not chosen, and that follow no chosen task."""
+        """Skip the direct children that were not chosen and are not downstream of a chosen task."""
         dag = ti.task.dag
-        chosen = _chosen(dag, branch_task_ids)
+        chosen = _chosen_task_ids(dag, branch_task_ids)
         followed = chosen.union(*(dag.task_dict[task_id].get_flat_relative_ids() for task_id in chosen))
         children = ti.task.downstream_task_ids
         self.log.info("Following: %s", ", ".join(sorted(chosen)) or "nothing")
         if children:
-            _rule_out(self, ti, sorted(children - followed), {FOLLOWED: sorted(children & followed)})
+            _record_skips(self, ti, sorted(children - followed), {FOLLOWED: sorted(children & followed)})
 
 
 class BranchMixIn(SkipMixin):
+    """Lets a task follow some of its branches and skip the others."""
+
     def do_branch(self, context: Context, branches_to_execute: Any) -> Any:
         self.skip_all_except(context["ti"], branches_to_execute)
         return branches_to_execute
 
 
 class BaseBranchOperator(BaseOperator, BranchMixIn):
+    """The base of branching operators. Subclass it and define `choose_branch`."""
+
     def choose_branch(self, context: Context) -> str | Iterable[str] | None:
-        """The ids of the tasks or groups to follow."""
+        """Return the ids of the tasks or groups to follow."""
         raise NotImplementedError(f"{type(self).__name__} must define choose_branch(self, context).")
 
     def execute(self, context: Context) -> Any:
         return self.do_branch(context, self.choose_branch(context))
 
 
-def _rule_out(by: SkipMixin, ti: TaskInstance, task_ids: list[str], record: dict[str, list[str]]) -> None:
+def _record_skips(by: SkipMixin, ti: TaskInstance, task_ids: list[str], record: dict[str, list[str]]) -> None:
     if task_ids:
         by.log.info("Skipping: %s", ", ".join(task_ids))
     ti.skipped_task_ids.update(task_ids)
     ti.xcom_push(SKIP_KEY, record)
 
 
-def _chosen(dag: DAG, given: object) -> set[str]:
+def _chosen_task_ids(dag: DAG, given: object) -> set[str]:
+    """Return the ids of the tasks that a branch chose. A group's id stands for its root tasks."""
     chosen: set[str] = set()
     for name in iterable_to_list(given):
         if not isinstance(name, str):

@@ -15,9 +15,11 @@ from windward.sdk.execution.templates import Templated, field_names
 from windward.sdk.execution.variables_and_connections import Variable
 from windward.sdk.logs import LoggingMixin
 
+R = TypeVar("R", bound="type[BaseDeadlineReference]")
+
 
 class BaseNotifier(Templated, LoggingMixin):
-    """A callback with templated fields. Subclass it and define `notify`."""
+    """The base of notifiers, which are callbacks with templated fields. Subclass it and define `notify`."""
 
     def __init__(self, context: Context | None = None) -> None:
         self.context = context or Context()
@@ -29,7 +31,7 @@ class BaseNotifier(Templated, LoggingMixin):
         await asyncio.to_thread(self.notify, context)
 
     def __call__(self, *args: Any) -> None:
-        """Takes a context, or the five arguments of an `sla_miss_callback`."""
+        """Render the fields and notify. It takes a context, or the five arguments of an `sla_miss_callback`."""
         names = ("dag", "task_list", "blocking_task_list", "slas", "blocking_tis")
         context = Context(args[0] if len(args) == 1 else zip(names, args, strict=False))
         self._rendered(context).notify(context)
@@ -39,7 +41,7 @@ class BaseNotifier(Templated, LoggingMixin):
         return self._rendered(context).async_notify(context).__await__()
 
     def _rendered(self, context: Context) -> "BaseNotifier":
-        """A copy, since one notifier often serves every task of a DAG."""
+        """Return a copy with rendered fields. One notifier often serves every task of a DAG, so it must not change."""
         context.update({name: getattr(self, name) for name in field_names(self.template_fields)})
         rendered = copy.copy(self)
         rendered.render_template_fields(context, self.get_template_env(context.get("dag")))
@@ -48,34 +50,34 @@ class BaseNotifier(Templated, LoggingMixin):
 
 @dataclass(frozen=True)
 class Reference:
+    """A built-in time from which a deadline is counted. `DeadlineReference` has the available ones."""
+
     since: Literal["queued_at", "logical_date", "average_end", "moment"]
     moment: datetime | None = None
+    #: For an average: the least and the most past runs to use.
     runs: tuple[int, int] = (0, 0)
 
 
 class BaseDeadlineReference:
-    """Subclass it and define `_evaluate_with`, which a runner calls once for each run."""
+    """The base of custom deadline references. Define `_evaluate_with`, which a runner calls once for each run."""
 
     @property
     def reference_name(self) -> str:
         return type(self).__name__
 
     def _evaluate_with(self, *, session: Any, **kwargs: Any) -> datetime | None:
-        """Gets `dag_id` and `run_id`. With None, the run has no deadline."""
+        """Return the time to count from, or None for no deadline. `kwargs` has `dag_id` and `run_id`."""
         raise NotImplementedError(f"{self.reference_name} must define _evaluate_with(self, *, session, **kwargs).")
 
     def serialize_reference(self) -> dict[str, Any]:
         return {"reference_type": self.reference_name}
 
 
-R = TypeVar("R", bound=type[BaseDeadlineReference])
-
-
 class DeadlineReference:
-    """What a deadline's interval is counted from."""
+    """The times from which a deadline's interval can be counted."""
 
     class TYPES:
-        """When a reference is worked out. A run is queued as it is made, so they come to the same."""
+        """When a reference is evaluated. The two are the same here, since a run is queued when it is created."""
 
         DAGRUN_CREATED, DAGRUN_QUEUED = ("created",), ("queued",)
 
@@ -88,7 +90,7 @@ class DeadlineReference:
 
     @staticmethod
     def AVERAGE_RUNTIME(max_runs: int = 10, min_runs: int | None = None) -> Reference:
-        """When the run would end if it took as long as the latest ones. With too few of those, no deadline."""
+        """Count from when the run would end at the average duration of recent runs. Too few runs give no deadline."""
         return Reference("average_end", runs=(min_runs or max_runs or 10, max_runs or 10))
 
     @classmethod
@@ -102,7 +104,7 @@ class DeadlineReference:
 
 
 def deadline_reference(deadline_reference_type: Any = None) -> Any:
-    """Make a class's instance an attribute of DeadlineReference."""
+    """Register a custom reference class, as a decorator. Its instance becomes an attribute of DeadlineReference."""
     if isinstance(deadline_reference_type, type):
         return DeadlineReference.register_custom_reference(deadline_reference_type)
     return lambda kind: DeadlineReference.register_custom_reference(kind, deadline_reference_type)
@@ -110,7 +112,7 @@ def deadline_reference(deadline_reference_type: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class VariableInterval:
-    """As many seconds as a Variable says. It is read as the file loads, which a change to it brings about."""
+    """A deadline's interval, in seconds, from a Variable. It is read when the file is parsed, as after each change."""
 
     key: str
 
@@ -123,7 +125,7 @@ class VariableInterval:
 
 @dataclass
 class SyncCallback:
-    """A function, a notifier class or the dotted path of one. It gets `kwargs`, and `context` if it takes that."""
+    """A deadline's callback: a function, a notifier class or a dotted path. It gets `kwargs` and maybe `context`."""
 
     callback_callable: Callable[..., Any] | str
     kwargs: dict[str, Any] | None = field(default_factory=dict)
@@ -136,11 +138,13 @@ class SyncCallback:
 
 
 class AsyncCallback(SyncCallback):
-    pass
+    """A deadline's callback that is an async function or a notifier."""
 
 
 @dataclass
 class DeadlineAlert:
+    """Calls `callback` if a run has not finished within `interval` of the `reference` time."""
+
     reference: Reference | BaseDeadlineReference
     interval: timedelta | VariableInterval
     callback: SyncCallback
@@ -159,32 +163,23 @@ class DeadlineAlert:
 
     @property
     def resolved_interval(self) -> timedelta:
-        given = self.interval
-        return (
-            given.resolve()
-            if isinstance(given, VariableInterval)
-            else dates.to_timedelta(given, "A deadline's interval")
-        )
+        if isinstance(self.interval, VariableInterval):
+            return self.interval.resolve()
+        return dates.to_timedelta(self.interval, "A deadline's interval")
 
     def names(self, position: int) -> tuple[str, str]:
-        """Its own, and that of the alert which has its time worked out."""
+        """Return the deadline's stored name, and that of the helper deadline that evaluates a custom reference."""
         name = f"{self.name or 'deadline'} #{position + 1}"
         return name, f"the time of {name}"
 
     def specs(self, position: int) -> list[DeadlineSpec]:
-        (name, question), reference = self.names(position), self.reference
-        if isinstance(reference, Reference):
-            return [
-                DeadlineSpec(
-                    name=name,
-                    since=reference.since,
-                    after=self.resolved_interval,
-                    moment=reference.moment,
-                    runs=reference.runs,
-                )
-            ]
-        # A reference of one's own is code. An alert that goes off at once gets it a runner, also across a crash.
+        """Return the specs to store for the DAG's deadline at this position."""
+        name, helper_name = self.names(position)
+        start, interval = self.reference, self.resolved_interval
+        if isinstance(start, Reference):
+            return [DeadlineSpec(name=name, since=start.since, after=interval, moment=start.moment, runs=start.runs)]
+        # A custom reference is user code. A helper deadline that fires at once gets it a runner, even after a crash.
         return [
-            DeadlineSpec(name=question, since="queued_at", after=timedelta()),
-            DeadlineSpec(name=name, since="told", after=self.resolved_interval),
+            DeadlineSpec(name=helper_name, since="queued_at", after=timedelta()),
+            DeadlineSpec(name=name, since="told", after=interval),
         ]

@@ -1,15 +1,18 @@
-"""The side of a DAG that says when it runs. What was left out is filled in from its dialect when asked for."""
+"""The DAG class: its arguments, its schedule and its tasks."""
 
 from __future__ import annotations
 
 import functools
+import graphlib
+import heapq
 import inspect
+import itertools
 import os
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import jinja2
 from pendulum import DateTime
@@ -27,13 +30,15 @@ from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.definitions.edges import SetupTeardownScope, open_scopes
 from windward.sdk.definitions.params import DagParam, ParamsDict
 from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
-from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
-from windward.sdk.exceptions import AirflowException, InvalidArgumentError, TaskNotFound
+from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
+from windward.sdk.exceptions import AirflowDagCycleException, AirflowException, InvalidArgumentError, TaskNotFound
 from windward.sdk.execution import history, templates
 from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
-from windward.sdk.parse_context import NOTSET, SourceLine
+from windward.sdk.parse_context import NOTSET, InvalidDagError, SourceLine
 from windward.sdk.timetables import (
+    AssetOrTimeSchedule,
     DagRunInfo,
     DataInterval,
     PartitionedAssetTimetable,
@@ -47,19 +52,27 @@ if TYPE_CHECKING:
     from windward.sdk.definitions.callbacks import DeadlineAlert
     from windward.sdk.definitions.operator import BaseOperator, Callbacks
 
+MAX_TAG_LENGTH = 100
 
-class AssetOrTimeSchedule:
-    """A run at each time of the timetable, and another whenever the assets are updated."""
+#: Arguments that Airflow 3 removed, and what it has instead.
+REMOVED_ARGUMENTS = {
+    "schedule_interval": "schedule",
+    "timetable": "schedule",
+    "concurrency": "max_active_tasks",
+    "fail_stop": "fail_fast",
+    "default_view": None,
+    "orientation": None,
+    "full_filepath": None,
+}
 
-    def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
-        if isinstance(timetable, PartitionedAssetTimetable):
-            raise TypeError("AssetOrTimeSchedule takes a timetable of times. Give PartitionedAssetTimetable by itself.")
-        given = datasets if assets is None else assets
-        self.timetable = timetable
-        self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
+
+class CycleError(InvalidDagError, AirflowDagCycleException):
+    """The dependencies of a DAG's tasks form a cycle."""
 
 
 class ScheduleMixin:
+    """The part of a DAG that says when it runs. Omitted arguments get the dialect's defaults when they are read."""
+
     fileloc: str
     timezone: tzinfo
     default_args: dict[str, Any]
@@ -68,7 +81,7 @@ class ScheduleMixin:
     def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
         first = dates.coerce_datetime(start or default_args.get("start_date"))
         self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
-        self._start_date = dates.convert_to_utc(dates.coerce_datetime(start))
+        self._start_date: DateTime | None = dates.convert_to_utc(dates.coerce_datetime(start))
         self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
         for name in ("start_date", "end_date"):
             if default_args.get(name):
@@ -83,16 +96,20 @@ class ScheduleMixin:
 
     @property
     def start_date(self) -> DateTime | None:
-        fallback: DateTime | None = self.default_args.get("start_date")
-        return self._start_date or (fallback if fallback and self.dialect.rules.inherits_default_start_date else None)
+        fallback = self.default_args.get("start_date")
+        if not self._start_date and fallback and self.dialect.rules.inherits_default_start_date:
+            return cast(DateTime, fallback)
+        return self._start_date
 
     @start_date.setter
     def start_date(self, value: datetime | None) -> None:
         self._start_date = dates.convert_to_utc(value)
 
     def check_timing(self, max_active_runs: int, *, has_start: bool) -> None:
-        given = self._by_time
-        if getattr(given, "active_runs_limit", 1 if given == "@continuous" else None) == 1 and max_active_runs != 1:
+        """Raise ValueError if the schedule needs a start date or `max_active_runs=1`, and does not have it."""
+        given = self._time_schedule
+        is_continuous = getattr(given, "active_runs_limit", None) == 1 or given == "@continuous"
+        if is_continuous and max_active_runs != 1:
             raise ValueError("A continuous schedule runs one run at a time. Add max_active_runs=1.")
         scheduled = self.schedule_as_given is not NOTSET and given and getattr(given, "can_be_scheduled", True)
         if scheduled and not has_start and (self.dialect.rules.schedule_needs_start_date or self.catchup):
@@ -125,21 +142,27 @@ class ScheduleMixin:
 
     @property
     def timetable(self) -> Timetable:
-        return to_timetable(self._by_time, zone=timetables.zone_of(self.timezone), data_intervals=self._data_intervals)
+        return to_timetable(
+            self._time_schedule, zone=timetables.zone_of(self.timezone), data_intervals=self._uses_data_intervals
+        )
 
     @property
     def schedule_data(self) -> Schedule:
+        """The time schedule as the plain data that the server uses."""
         zone = timetables.zone_of(self.timezone)
-        return to_schedule_data(self._by_time, zone=zone, dialect=self.dialect, data_intervals=self._data_intervals)
+        return to_schedule_data(
+            self._time_schedule, zone=zone, dialect=self.dialect, data_intervals=self._uses_data_intervals
+        )
 
     @property
     def asset_condition(self) -> AssetExpression | None:
-        given = self._by_assets
+        """The asset expression that the DAG is scheduled on. None if there is none, or it is empty."""
+        given = self._asset_schedule
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
 
     @property
     def schedule_assets(self) -> list[Asset]:
-        given = self._by_assets
+        given = self._asset_schedule
         return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
 
     def following_schedule(self, dttm: datetime) -> DateTime | None:
@@ -158,41 +181,27 @@ class ScheduleMixin:
         return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
 
     @property
-    def _by_assets(self) -> Any:
+    def _asset_schedule(self) -> Any:
         given = self.schedule
         return given.assets if isinstance(given, AssetOrTimeSchedule | PartitionedAssetTimetable) else given
 
     @property
-    def _by_time(self) -> str | timedelta | Timetable | None:
+    def _time_schedule(self) -> str | timedelta | Timetable | None:
         if isinstance(self.schedule, AssetOrTimeSchedule):
             return self.schedule.timetable
         return None if isinstance(self.schedule, BaseAsset) else self.schedule
 
     @property
-    def _data_intervals(self) -> bool:
+    def _uses_data_intervals(self) -> bool:
         configured = runtime.settings().scheduler.create_cron_data_intervals
         return self.dialect.rules.data_intervals if configured is None else configured
 
 
-MAX_TAG_LENGTH = 100
-
-#: Arguments that Airflow 3 removed, and what it has instead.
-REMOVED_ARGUMENTS = {
-    "schedule_interval": "schedule",
-    "timetable": "schedule",
-    "concurrency": "max_active_tasks",
-    "fail_stop": "fail_fast",
-    "default_view": None,
-    "orientation": None,
-    "full_filepath": None,
-}
-
-
 class DAG(ScheduleMixin, LoggingMixin):
-    """Arguments that are left out take the defaults of the file's dialect."""
+    """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
     policies_applied = False
-    #: What a cluster policy has against it, and the line that this is about.
+    #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None
 
     def __init__(
@@ -231,34 +240,35 @@ class DAG(ScheduleMixin, LoggingMixin):
         auto_register: bool = True,
         disable_bundle_versioning: bool = False,
         rerun_with_latest_version: bool | None = None,
-        **older: Any,
+        **legacy: Any,
     ) -> None:
         if problem := id_problem(dag_id):
             raise InvalidArgumentError(f"The DAG id {str(dag_id)[:300]!r} {problem}.")
         self.dag_id = dag_id
         self.defined_at = parse_context.calling_line()
-        #: The module that was being imported when it was made.
+        #: The file that was being imported when the DAG was created.
         self.importing_file = parse_context.importing_file()
-        self.fileloc = reading.path if (reading := parse_context.current_parse()) else self.defined_at.path
-        self._check_older(older, schedule)
+        parse = parse_context.current_parse()
+        self.fileloc = parse.path if parse else self.defined_at.path
+        self._check_airflow2_arguments(legacy, schedule)
         core = runtime.settings().core
 
         self.default_args = dict(default_args or {})
         self.params = ParamsDict({**self.default_args.pop("params", {})})
         self.params.update(params or {})
-        schedule = older.get("timetable") or older.get("schedule_interval", schedule)
+        schedule = legacy.get("timetable") or legacy.get("schedule_interval", schedule)
         self._set_timing(schedule, start_date, end_date, catchup, self.default_args)
 
-        self.max_active_runs = _or(max_active_runs, core.max_active_runs_per_dag)
-        # Otherwise it is checked once the dialect is known, when the DAG is described.
-        if reading and (reading.dialect_sign or reading.target):
+        self.max_active_runs = _or_default(max_active_runs, core.max_active_runs_per_dag)
+        # If the dialect is not known yet, serialization makes this check.
+        if parse and (parse.dialect_sign or parse.target):
             self.check_timing(self.max_active_runs, has_start=bool(start_date or self.default_args.get("start_date")))
-        self.own_max_active_tasks = older.get("concurrency") or _or(max_active_tasks, None)
-        self.max_consecutive_failed_dag_runs = _or(
+        self.own_max_active_tasks = legacy.get("concurrency") or _or_default(max_active_tasks, None)
+        self.max_consecutive_failed_dag_runs = _or_default(
             max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
         )
         self.dagrun_timeout = dates.to_timedelta(dagrun_timeout, "dagrun_timeout") if dagrun_timeout else None
-        self.fail_fast = self.fail_stop = older.get("fail_stop", fail_fast)
+        self.fail_fast = self.fail_stop = legacy.get("fail_stop", fail_fast)
         self.allowed_run_types = allowed_run_types
         self.is_paused_upon_creation = is_paused_upon_creation
         self.on_success_callback = on_success_callback
@@ -293,7 +303,7 @@ class DAG(ScheduleMixin, LoggingMixin):
         #: The `with` blocks of its setups and teardowns.
         self.scopes: list[SetupTeardownScope] = []
         self.edge_labels: dict[tuple[str, str], str] = {}
-        #: The line that made each edge, in order, to point at the one that closes a cycle.
+        #: The line that added each edge, in order, so that an error can point at the one that closes a cycle.
         self.edge_lines: dict[tuple[str, str], SourceLine] = {}
 
     def __enter__(self) -> Self:
@@ -302,40 +312,44 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     def __exit__(self, *_: object) -> None:
         parse_context.open_groups.pop()
-        if self.auto_register and (reading := parse_context.current_parse()):
-            reading.dags.append(self)
+        parse = parse_context.current_parse()
+        if parse and self.auto_register:
+            parse.dags.append(self)
 
     def __repr__(self) -> str:
         return f"<DAG: {self.dag_id}>"
 
     def add_task(self, task: BaseOperator, group: TaskGroup | None = None) -> None:
-        if (other := task.get_dag()) is self:
+        """Add a task to the DAG, in `group` if one is given."""
+        other = task.get_dag()
+        if other is self:
             return
         if other:
             raise AirflowException(
                 f"Task {task.task_id!r} is in DAG {other.dag_id!r}, so it cannot join {self.dag_id!r}. "
                 "Link two DAGs with an asset, a TriggerDagRunOperator or an ExternalTaskSensor."
             )
-        self.names.take(task.task_id, task.defined_at.line)
+        self.names.register(task.task_id, task.defined_at.line)
         task._dag, task.task_group = self, group or task.task_group or self.task_group
         self.task_dict[task.task_id] = task.task_group.children[task.task_id] = task
         if open_scopes.scopes:
-            open_scopes.note_new_task(task, is_wired=task.joins_scopes)
-        task.start_date = _bounded(task.start_date, self.start_date, max)
-        task.end_date = _bounded(task.end_date, self.end_date, min)
+            open_scopes.record_task(task, is_work=task.joins_scopes)
+        task.start_date = _tighter_date(task.start_date, self.start_date, max)
+        task.end_date = _tighter_date(task.end_date, self.end_date, min)
 
     def add_tasks(self, tasks: Iterable[BaseOperator]) -> None:
         for task in tasks:
             self.add_task(task)
 
     def add_result(self, xcom_arg: XComArg) -> XComArg:
-        """Make a task's result that of the run too."""
+        """Make a task's return value the result of the DAG run too."""
         if not isinstance(xcom_arg, PlainXComArg) or xcom_arg.key != RETURN_KEY:
             raise ValueError(f"{xcom_arg!r} cannot be a DAG's result. Give it the whole result of one task.")
         xcom_arg.operator.returns_dag_result = True
         return xcom_arg
 
-    def note_edge(self, upstream: str, downstream: str, label: str | None) -> None:
+    def record_edge(self, upstream: str, downstream: str, label: str | None) -> None:
+        """Record the label of a new edge, and the line that added it."""
         if not parse_context.is_parsing_for_task():
             self.edge_lines.setdefault((upstream, downstream), parse_context.calling_line())
         if label:
@@ -382,17 +396,28 @@ class DAG(ScheduleMixin, LoggingMixin):
         return [task for task in self.tasks if not task.downstream_task_ids]
 
     def topological_sort(self) -> tuple[BaseOperator, ...]:
-        from windward.sdk.serialization import topological_sort  # It imports this module.
-
-        return tuple(topological_sort(self))
-
-    def validate(self) -> None:
-        """Raise what loading the DAG would report."""
-        from windward.sdk.serialization import serialize_dag
-
-        serialize_dag(self)
+        """Return the tasks, each after its upstream tasks and otherwise in the order of the file. Raises CycleError."""
+        tasks = self.tasks
+        position = {task.task_id: index for index, task in enumerate(tasks)}
+        sorter = graphlib.TopologicalSorter({task.task_id: sorted(task.upstream_task_ids) for task in tasks})
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            raise self._cycle_error(error.args[1]) from None
+        ordered = []
+        ready: list[int] = []
+        while sorter.is_active():
+            for task_id in sorter.get_ready():
+                heapq.heappush(ready, position[task_id])
+            ordered.append(tasks[heapq.heappop(ready)])
+            sorter.done(ordered[-1].task_id)
+        return tuple(ordered)
 
     check_cycle = topological_sort
+
+    def validate(self) -> None:
+        """Raise the error that parsing the DAG would report, if any."""
+        pkgutil.resolve_name("windward.sdk.serialization:serialize_dag")(self)
 
     @property
     def owner(self) -> str:
@@ -400,7 +425,7 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     @property
     def max_active_tasks(self) -> int:
-        return int(_or(self.own_max_active_tasks, runtime.settings().core.max_active_tasks_per_dag))
+        return int(_or_default(self.own_max_active_tasks, runtime.settings().core.max_active_tasks_per_dag))
 
     @max_active_tasks.setter
     def max_active_tasks(self, limit: int) -> None:
@@ -413,6 +438,12 @@ class DAG(ScheduleMixin, LoggingMixin):
         return [task for task in self.tasks if task.is_teardown]
 
     @property
+    def all_assets(self) -> list[Asset]:
+        """The assets in the schedule, and in the inlets and outlets of the tasks."""
+        used = (item for task in self.tasks for item in (*task.inlets, *task.outlets))
+        return [*self.schedule_assets, *(item for item in used if isinstance(item, Asset))]
+
+    @property
     def folder(self) -> str:
         return os.path.dirname(self.fileloc)
 
@@ -422,10 +453,11 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     @property
     def task(self) -> Any:
-        """`@dag.task` is `@task(dag=dag)`."""
+        """The `@task` decorator for this DAG: `@dag.task` is `@task(dag=dag)`."""
         return functools.partial(pkgutil.resolve_name("windward:task"), dag=self)
 
     def param(self, name: str, default: Any = NOTSET) -> DagParam:
+        """Declare a param, and return a placeholder that a task resolves to the run's value of it."""
         return DagParam(self, name, default)
 
     def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
@@ -450,7 +482,7 @@ class DAG(ScheduleMixin, LoggingMixin):
         state: Any = None,
         session: Any = None,
     ) -> list[TaskInstance]:
-        """Of the runs with a logical date in the range, which by default starts 30 days ago."""
+        """Return the task instances of the runs with a logical date in the range, by default the last 30 days."""
         found = history.find_runs(self.dag_id, start=start_date or dates.utcnow() - timedelta(days=30), end=end_date)
         return [task for run in found for task in DagRun(run, self).get_task_instances(state)]
 
@@ -480,8 +512,8 @@ class DAG(ScheduleMixin, LoggingMixin):
         logical_date: datetime | None = None,
         run_after: datetime | None = None,
     ) -> DagRun:
-        """Run the DAG once in this process, with no server and no trace in the database."""
-        return runtime.current().test(
+        """Run the DAG once in this process, without a server, and without writing to the home's database."""
+        run: DagRun = runtime.current().test(
             self,
             logical_date=dates.to_stdlib_utc(logical_date or execution_date or run_after),
             conf=run_conf,
@@ -489,28 +521,41 @@ class DAG(ScheduleMixin, LoggingMixin):
             variables_file=variable_file_path,
             mark_success=mark_success_pattern,
         )
+        return run
 
     def cli(self) -> None:
-        """Lets `python the_file.py dags test` and `python the_file.py tasks list` work on this DAG."""
+        """Run the command line on this DAG, for `python the_file.py dags test` and `python the_file.py tasks list`."""
         pkgutil.resolve_name("windward.cli:main_for")(self.dag_id, self.fileloc)
 
-    def _check_older(self, older: Mapping[str, Any], schedule: Any) -> None:
-        for name in older:
+    def _check_airflow2_arguments(self, arguments: Mapping[str, Any], schedule: Any) -> None:
+        for name in arguments:
             if name not in REMOVED_ARGUMENTS:
                 known = [*inspect.signature(DAG).parameters, "schedule_interval"]
                 fix = suggestion(name, known, "If it is meant for the tasks, move it into default_args.")
                 raise InvalidArgumentError(f"DAG {self.dag_id!r} has no argument {name!r}. {fix}")
             instead = REMOVED_ARGUMENTS[name]
             parse_context.record_airflow2_usage(f"{name}=", f"Write {instead}=" if instead else f"Remove {name}=")
-        if (schedule is not NOTSET) + ("schedule_interval" in older) + bool(older.get("timetable")) > 1:
+        given = [schedule is not NOTSET, "schedule_interval" in arguments, bool(arguments.get("timetable"))]
+        if given.count(True) > 1:
             raise InvalidArgumentError(f"DAG {self.dag_id!r} is given its schedule twice. Keep only schedule=.")
 
+    def _cycle_error(self, cycle: list[str]) -> CycleError:
+        edges = set(itertools.pairwise(cycle))
+        lines = [line for edge, line in self.edge_lines.items() if edge in edges] or [self.defined_at]
+        shown = " >> ".join(cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]])
+        return CycleError(f"DAG {self.dag_id!r} has a cycle: {shown}. Remove one of these edges.", lines[-1])
 
-def _or(value: Any, default: Any) -> Any:
+
+def check_cycle(dag: DAG) -> None:
+    """Raise AirflowDagCycleException if the DAG has a cycle."""
+    dag.topological_sort()
+
+
+def _or_default(value: Any, default: Any) -> Any:
     return default if value is NOTSET or value is None else value
 
 
-def _bounded(own: Any, of_dag: Any, tighter: Callable[[Any, Any], Any]) -> Any:
+def _tighter_date(own: Any, of_dag: Any, tighter: Callable[[Any, Any], Any]) -> Any:
     if own is None or own is of_dag:
         return of_dag
     return own if of_dag is None else tighter(own, of_dag)

@@ -21,16 +21,20 @@ from windward.sdk.definitions.mapping import (
     OperatorPartial,
     ProductExpandInput,
 )
-from windward.sdk.definitions.operator import BaseOperator, argument_names
+from windward.sdk.definitions.operator import NAMED_PARAMETER_KINDS, BaseOperator, argument_names
 from windward.sdk.definitions.task_group import TaskGroup, current_group
-from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg
+from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution import callables, context, scratch
 from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.parse_context import NOTSET
 
 P = ParamSpec("P")
+
+_ASSET_OPTIONS = ("watchers", "uri", "group", "extra")
+_NOT_INLETS = ("self", "context", "outlet_events")
 
 
 @overload
@@ -38,7 +42,7 @@ def dag(dag_id: Callable[P, Any], /) -> Callable[P, DAG]: ...
 @overload
 def dag(dag_id: str = "", *args: Any, **options: Any) -> Callable[[Callable[P, Any]], Callable[P, DAG]]: ...
 def dag(dag_id: Any = "", *args: Any, **options: Any) -> Any:
-    """Make a function build a DAG when it is called. Its arguments become params; `options` are those of DAG."""
+    """Decorate a function so that calling it builds a DAG. Its arguments become params; `options` are DAG's."""
     if callable(dag_id):
         return dag(**options)(dag_id)
 
@@ -47,15 +51,15 @@ def dag(dag_id: Any = "", *args: Any, **options: Any) -> Any:
         def make(*values: Any, **named: Any) -> DAG:
             bound = inspect.signature(build).bind(*values, **named)
             bound.apply_defaults()
-            with DAG(dag_id or build.__name__, *args, **options) as made:
-                made.doc_md = made.doc_md or build.__doc__
+            with DAG(dag_id or build.__name__, *args, **options) as created:
+                created.doc_md = created.doc_md or build.__doc__
                 for name, parameter in bound.signature.parameters.items():
                     if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                        bound.arguments[name] = made.param(name, bound.arguments[name])
+                        bound.arguments[name] = created.param(name, bound.arguments[name])
                 returned = build(*bound.args, **bound.kwargs)
                 if isinstance(returned, PlainXComArg) and returned.key == RETURN_KEY:
-                    made.add_result(returned)
-            return made
+                    created.add_result(returned)
+            return created
 
         return make
 
@@ -63,7 +67,7 @@ def dag(dag_id: Any = "", *args: Any, **options: Any) -> Any:
 
 
 class DecoratedFunction:
-    """A function, and the options with which a call adds it to the DAG."""
+    """The base of `@task` and `@task_group` functions: a function, and the options with which it joins a DAG."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         if not callable(function):
@@ -71,7 +75,7 @@ class DecoratedFunction:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.kwargs = dict(options)
-        self._shared: dict[str, Any] = {}
+        self._partial_kwargs: dict[str, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -83,30 +87,30 @@ class DecoratedFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def override(self, **options: Any) -> typing.Self:
-        """The same function with other options."""
-        return self._changed(kwargs=self.kwargs | options)
+        """Return a copy with some options replaced."""
+        return self._copy_with(kwargs=self.kwargs | options)
 
     def partial(self, **shared: Any) -> typing.Self:
-        """The function's arguments that all instances share. `.expand(...)` then gives those that differ."""
+        """Return a copy with the arguments that all mapped instances share. `.expand(...)` gives the others."""
         self._check_names("partial", shared)
-        return self._changed(_shared=self._shared | shared)
+        return self._copy_with(_partial_kwargs=self._partial_kwargs | shared)
 
     def expand(self, **mapped: Any) -> Any:
-        """Run it once for each item; with several arguments, once for each combination."""
+        """Map the function over a list. With several arguments, map it over every combination."""
         self._check_names("expand", mapped)
-        return self._expanded(ProductExpandInput(mapped), list(mapped), strict=False)
+        return self._expand(ProductExpandInput(mapped), list(mapped), strict=False)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
-        """Run it once for each dict of arguments."""
-        names = [name for name in inspect.signature(self.function).parameters if name not in self._shared]
-        return self._expanded(KwargsExpandInput(kwargs), names, strict=strict)
+        """Map the function over a list of dicts of arguments."""
+        names = [name for name in inspect.signature(self.function).parameters if name not in self._partial_kwargs]
+        return self._expand(KwargsExpandInput(kwargs), names, strict=strict)
 
-    def _expanded(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
+    def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
         raise NotImplementedError
 
     def _check_names(self, method: str, given: Mapping[str, Any]) -> None:
         parameters = inspect.signature(self.function).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         for name in given:
             if name in context.CONTEXT_KEYS:
                 raise ValueError(f"{method}() cannot set {name}, which is a name in the context. Rename the parameter.")
@@ -114,45 +118,46 @@ class DecoratedFunction:
                 fix = suggestion(name, parameters, "Options of the task itself go in override().")
                 raise TypeError(f"{method}() got {name!r}, which {self.function.__name__}() does not take. {fix}")
 
-    def _changed(self, **attributes: Any) -> typing.Self:
+    def _copy_with(self, **attributes: Any) -> typing.Self:
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **attributes)
         return changed
 
 
 class TaskGroupFactory(DecoratedFunction, Generic[P]):
+    """A function decorated with `@task_group`. Calling it creates the group."""
+
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         super().__init__(function, options)
         self._check_options()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """What the function returns, or else the group."""
-        with TaskGroup(**self._options()) as group:
+        """Call the function inside a new group. Return its result, or the group if that is None."""
+        with TaskGroup(**self._group_options()) as group:
             result = self.function(*args, **kwargs)
         return group if result is None else result
 
-    def _expanded(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
-        with TaskGroup(**self._options()) as group:
+    def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
+        with TaskGroup(**self._group_options()) as group:
             if group.enclosing_mapped_group:
                 raise NotImplementedError(
                     f"Group {group.group_id!r} is mapped inside a mapped group, which is not supported. "
                     "Map over a flat list of the combinations instead."
                 )
             group.expansion = expansion
-            expansion.note_sources()
-            result = self.function(**self._shared | {name: MappedArgument(expansion, name) for name in names})
+            expansion.mark_map_inputs()
+            result = self.function(**self._partial_kwargs | {name: MappedArgument(expansion, name) for name in names})
         group.set_upstream([task for task, _ in expansion.references()])
         return group if result is None else result
 
     def _check_options(self) -> None:
-        for name in sorted(self.kwargs.keys() - argument_names(TaskGroup)):
-            fix = suggestion(
-                name, argument_names(TaskGroup), "If it is meant for its tasks, move it into default_args."
-            )
-            raise InvalidArgumentError(f"Task group {self.function.__name__!r} has no argument {name!r}. {fix}")
+        accepted = argument_names(TaskGroup)
+        if unknown := sorted(self.kwargs.keys() - accepted):
+            fix = suggestion(unknown[0], accepted, "If it is meant for its tasks, move it into default_args.")
+            raise InvalidArgumentError(f"Task group {self.function.__name__!r} has no argument {unknown[0]!r}. {fix}")
 
-    def _options(self) -> dict[str, Any]:
-        self._check_options()  # Again, for those of `override`.
+    def _group_options(self) -> dict[str, Any]:
+        self._check_options()  # `override` may have added options.
         tooltip = inspect.getdoc(self.function) or ""
         return {"group_id": self.function.__name__, "tooltip": tooltip, "add_suffix_on_collision": True, **self.kwargs}
 
@@ -162,14 +167,16 @@ def task_group(python_callable: Callable[P, Any], /) -> TaskGroupFactory[P]: ...
 @overload
 def task_group(group_id: str | None = None, **options: Any) -> Callable[[Callable[P, Any]], TaskGroupFactory[P]]: ...
 def task_group(group_id: Any = None, **options: Any) -> Any:
-    """Make a function put the tasks that it creates into a TaskGroup."""
+    """Decorate a function so that the tasks that it creates are in a TaskGroup."""
     if callable(group_id):
         return TaskGroupFactory(group_id, options)
-    return lambda function: TaskGroupFactory(function, options | ({"group_id": group_id} if group_id else {}))
+    if group_id:
+        options["group_id"] = group_id
+    return lambda function: TaskGroupFactory(function, options)
 
 
 class DecoratedOperator(BaseOperator):
-    """Mixed into the operator behind each kind of `@task`."""
+    """The base that is mixed into the operator behind each kind of `@task`."""
 
     template_fields: Collection[str] = ("op_args", "op_kwargs")
 
@@ -183,7 +190,7 @@ class DecoratedOperator(BaseOperator):
         kwargs_to_upstream: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`kwargs_to_upstream` goes to the other base, which may want the function too."""
+        """`kwargs_to_upstream` is passed to the other base class, which may need the function too."""
         if group := kwargs.get("task_group") or current_group(kwargs.get("dag")):
             task_id = group.dag.names.unique_id(group.child_id(""), task_id)
         self.python_callable = python_callable
@@ -192,12 +199,12 @@ class DecoratedOperator(BaseOperator):
         super().__init__(task_id=task_id, **(kwargs_to_upstream or {}), **kwargs)
 
     def get_python_source(self) -> str:
-        """For a decorator that runs the function elsewhere."""
+        """Return the function's source, for a decorator that runs it in another interpreter."""
         return callables.function_source(callables.unwrap_function(self.python_callable, self.task_id))
 
 
 class DecoratedCallableOperator(DecoratedOperator):
-    """For an operator that takes `python_callable` and its arguments itself."""
+    """A DecoratedOperator whose other base class also takes `python_callable`, `op_args` and `op_kwargs`."""
 
     template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
 
@@ -214,7 +221,7 @@ class DecoratedCallableOperator(DecoratedOperator):
 
 
 class TaskFactory(DecoratedFunction):
-    """A function under `@task`. Calling it adds a task, and gives that task's result to come."""
+    """A function decorated with `@task`. Calling it adds a task to the DAG, and returns an XComArg."""
 
     def __init__(self, function: Callable[..., Any], operator_class: type[BaseOperator], options: Mapping[str, Any]):
         super().__init__(function, options)
@@ -227,21 +234,23 @@ class TaskFactory(DecoratedFunction):
             None if parse_context.is_parsing_for_task() else _with_context_optional(inspect.signature(function))
         )
 
-    # Not the function's own signature, since any argument may be another task's result.
+    # This is not typed like the function, since any argument may be an XComArg.
     def __call__(self, *args: Any, **kwargs: Any) -> PlainXComArg:
         if self._signature:
-            self._check_call(self._signature, args, self._shared | kwargs)
-        return self._finished(self.operator_class(**self._arguments(op_args=args, op_kwargs=self._shared | kwargs)))
+            self._check_call(self._signature, args, self._partial_kwargs | kwargs)
+        return self._finish_task(
+            self.operator_class(**self._operator_arguments(op_args=args, op_kwargs=self._partial_kwargs | kwargs))
+        )
 
-    def _expanded(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> PlainXComArg:
-        arguments = self._arguments(op_args=(), op_kwargs=self._shared)
+    def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> PlainXComArg:
+        arguments = self._operator_arguments(op_args=(), op_kwargs=self._partial_kwargs)
         if group := arguments.get("task_group") or current_group(arguments.get("dag")):
             arguments["task_id"] = group.dag.names.unique_id(group.child_id(""), arguments["task_id"])
         partial = OperatorPartial(self.operator_class, arguments)
-        return self._finished(partial.expanded(expansion, strict=strict, into="op_kwargs"))
+        return self._finish_task(partial.to_mapped_operator(expansion, strict=strict, into="op_kwargs"))
 
     def with_pre_execute(self, guard: Callable[[Any], None]) -> TaskFactory:
-        """The same task, with `guard` called before its own `pre_execute`."""
+        """Return a copy that calls `guard` before the task's own `pre_execute`."""
         inner = self.kwargs.get("pre_execute")
 
         def pre_execute(context: Any) -> Any:
@@ -258,7 +267,8 @@ class TaskFactory(DecoratedFunction):
 
     def _check_call(self, signature: inspect.Signature, args: Collection[Any], kwargs: Mapping[str, Any]) -> None:
         for name in context.CONTEXT_KEYS.intersection(signature.parameters) - {"exception", "reason"}:
-            if (default := signature.parameters[name].default) is not None and default is not NOTSET:
+            default = signature.parameters[name].default
+            if default is not None and default is not NOTSET:
                 raise ValueError(
                     f"The default of {name} in task {self.kwargs['task_id']!r} would never be used, since the context "
                     "has that name. Make it None, or rename the parameter."
@@ -268,11 +278,12 @@ class TaskFactory(DecoratedFunction):
         except TypeError as error:
             raise TypeError(f"Task {self.kwargs['task_id']!r} cannot be called like this: {error}.") from None
 
-    def _arguments(self, **more: Any) -> dict[str, Any]:
+    def _operator_arguments(self, **more: Any) -> dict[str, Any]:
         options = {name: value for name, value in self.kwargs.items() if name != "on_failure_fail_dagrun"}
         return {"python_callable": self.function, **more, **options}
 
-    def _finished(self, operator: BaseOperator) -> PlainXComArg:
+    def _finish_task(self, operator: BaseOperator) -> PlainXComArg:
+        """Apply the function's docstring, `@result`, `@setup` and `@teardown` to a new task, and return its XComArg."""
         if not (operator.doc or operator.doc_md or operator.doc_json or operator.doc_rst or operator.doc_yaml):
             operator.doc_md = self.function.__doc__
         if self.returns_dag_result:
@@ -294,46 +305,19 @@ TaskDecorator = Callable[[Callable[..., Any]], TaskFactory]
 
 
 def result(t: TaskFactory) -> TaskFactory:
-    """Above `@task`: the task's result is that of the run too."""
+    """Make a task's return value the result of the DAG run too. Put this decorator above `@task`."""
     if not isinstance(t, TaskFactory):
         raise TypeError("@result takes a task. Put it above @task.")
-    return t._changed(returns_dag_result=True)
+    return t._copy_with(returns_dag_result=True)
 
 
 def task_decorator_factory(
     python_callable: Callable[..., Any] | None = None, *, decorated_operator_class: type[BaseOperator], **options: Any
 ) -> Any:
-    """The body of a decorator that can be used bare or with options."""
+    """Implement a `@task`-style decorator for an operator class. It works both bare and with options."""
     if python_callable is None:
         return lambda function: TaskFactory(function, decorated_operator_class, options)
     return TaskFactory(python_callable, decorated_operator_class, options)
-
-
-def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
-    parameters, optional_from_here = [], False
-    for each in signature.parameters.values():
-        required = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.default is each.empty
-        # Python allows no required positional parameter after an optional one.
-        from_context = each.name in context.CONTEXT_KEYS or each.name == scratch.SCRATCH_KEY
-        if required and (from_context or (optional_from_here and each.kind is not each.KEYWORD_ONLY)):
-            each, optional_from_here = each.replace(default=NOTSET), True
-        parameters.append(each)
-    return signature.replace(parameters=parameters)
-
-
-def _returns_a_dict(function: Callable[..., Any]) -> bool:
-    annotation = getattr(function, "__annotations__", {}).get("return")
-    if isinstance(annotation, str):
-        try:
-            annotation = eval(annotation.partition("[")[0], getattr(inspect.unwrap(function), "__globals__", {}))
-        except Exception:  # It may name what is imported only for type checkers.
-            return False
-    kind = typing.get_origin(annotation) or annotation
-    return isinstance(kind, type) and issubclass(kind, Mapping)
-
-
-_OF_ASSET = ("watchers", "uri", "group", "extra")
-_NOT_INLETS = ("self", "context", "outlet_events")
 
 
 class _AssetMainOperator(BaseOperator):
@@ -344,15 +328,17 @@ class _AssetMainOperator(BaseOperator):
         self.python_callable = function
 
     def execute(self, context: Context) -> Any:
-        """A parameter gets the asset of that name, unless it is `self`, `context` or `outlet_events`."""
+        """Call the function. Each parameter but `self`, `context` and `outlet_events` gets the asset of its name."""
         given = {"self": self.outlets[0], "context": context, "outlet_events": context["outlet_events"]}
         arguments = {name: given[name] for name in inspect.signature(self.python_callable).parameters if name in given}
         for name in _inlet_names(self.python_callable):
-            arguments[name] = context["inlet_events"].asset_named(name)
+            arguments[name] = context["inlet_events"].find_asset(name)
         return run_to_completion(self.python_callable(**arguments), context)
 
 
 class MultiAssetDefinition(BaseAsset):
+    """What `@asset.multi` returns. A DAG that is scheduled on it waits for all of the assets."""
+
     def __init__(self, outlets: Collection[Asset]) -> None:
         self._all = AssetAll(*outlets)
 
@@ -364,22 +350,24 @@ class MultiAssetDefinition(BaseAsset):
 
 
 class AssetDecorator:
+    """`@asset`, which defines an asset, the DAG that produces it and that DAG's one task from a function."""
+
     def __call__(self, *, schedule: Any, name: str | None = None, **options: Any) -> Callable[[Any], Asset]:
-        """`options` are those of Asset and of DAG."""
+        """`options` are the arguments of Asset and of DAG."""
+        asset_options = {key: options.pop(key) for key in _ASSET_OPTIONS if key in options}
 
         def decorate(function: Any) -> Asset:
-            own = {key: options[key] for key in _OF_ASSET if key in options}
-            made = Asset(name or function.__name__, **own)
-            _build(function, [made], schedule, {"dag_id": made.name, **{k: options[k] for k in options.keys() - own}})
-            return made
+            outlet = Asset(name or function.__name__, **asset_options)
+            _build_asset_dag(function, [outlet], schedule, {"dag_id": outlet.name, **options})
+            return outlet
 
         return decorate
 
     def multi(self, *, schedule: Any, outlets: Collection[Asset], **options: Any) -> Callable[[Any], BaseAsset]:
-        """For a function that makes several assets."""
+        """Decorate a function that produces several assets."""
 
         def decorate(function: Any) -> BaseAsset:
-            _build(function, outlets, schedule, {"dag_id": function.__name__, **options})
+            _build_asset_dag(function, outlets, schedule, {"dag_id": function.__name__, **options})
             return MultiAssetDefinition(outlets)
 
         return decorate
@@ -388,7 +376,7 @@ class AssetDecorator:
 asset = AssetDecorator()
 
 
-def _build(function: Any, outlets: Collection[Asset], schedule: Any, options: dict[str, Any]) -> None:
+def _build_asset_dag(function: Any, outlets: Collection[Asset], schedule: Any, options: dict[str, Any]) -> None:
     with DAG(schedule=schedule, **options):
         if isinstance(function, TaskFactory):
             function.override(outlets=[*outlets])()
@@ -398,6 +386,37 @@ def _build(function: Any, outlets: Collection[Asset], schedule: Any, options: di
 
 
 def _inlet_names(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
-    return [each.name for each in named if each.name not in _NOT_INLETS and each.default is each.empty]
+    """Return the required parameters of an `@asset` function, each of which names an inlet."""
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind in NAMED_PARAMETER_KINDS and parameter.default is parameter.empty and name not in _NOT_INLETS
+    ]
+
+
+def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
+    """Return the signature with a default for each parameter that the context can supply."""
+    parameters = []
+    follows_optional = False
+    for parameter in signature.parameters.values():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        from_context = parameter.name in context.CONTEXT_KEYS or parameter.name == scratch.SCRATCH_KEY
+        # Python allows no required positional parameter after an optional one.
+        must_be_optional = follows_optional and parameter.kind is not parameter.KEYWORD_ONLY
+        if parameter.default is parameter.empty and not is_variadic and (from_context or must_be_optional):
+            parameter = parameter.replace(default=NOTSET)
+            follows_optional = True
+        parameters.append(parameter)
+    return signature.replace(parameters=parameters)
+
+
+def _returns_a_dict(function: Callable[..., Any]) -> bool:
+    """Return whether the function's return annotation is a mapping, which implies `multiple_outputs`."""
+    annotation = getattr(function, "__annotations__", {}).get("return")
+    if isinstance(annotation, str):
+        try:
+            annotation = eval(annotation.partition("[")[0], getattr(inspect.unwrap(function), "__globals__", {}))
+        except Exception:  # It may name what is imported only for type checkers.
+            return False
+    kind = typing.get_origin(annotation) or annotation
+    return isinstance(kind, type) and issubclass(kind, Mapping)

@@ -1,4 +1,4 @@
-"""Dependencies between tasks: `>>`, `<<`, `chain`, `Label` and a task's relatives."""
+"""Dependencies between tasks: `>>`, `<<`, `chain`, `Label`, a task's relatives, and setup and teardown blocks."""
 
 from __future__ import annotations
 
@@ -19,23 +19,23 @@ if TYPE_CHECKING:
 
 
 class DependencyMixin:
-    """Anything that can stand beside `>>`."""
+    """The base of whatever `>>` and `<<` can join: tasks, groups, XComArgs and labels."""
 
     @property
     def roots(self) -> Sequence[TaskNode]:
-        """The tasks that wait for whatever is upstream of this."""
+        """The tasks in this that get an edge from whatever is set upstream of it."""
         raise NotImplementedError
 
     @property
     def leaves(self) -> Sequence[TaskNode]:
-        """The tasks that whatever is downstream of this waits for."""
+        """The tasks in this that get an edge to whatever is set downstream of it."""
         raise NotImplementedError
 
-    def follow(self, before: DependencyMixin) -> None:
-        """Called as it is put after something."""
+    def record_upstream(self, before: DependencyMixin) -> None:
+        """Called when `before` is set upstream of this. A task group records it."""
 
-    def lead(self, after: DependencyMixin) -> None:
-        """Called as it is put before something."""
+    def record_downstream(self, after: DependencyMixin) -> None:
+        """Called when `after` is set downstream of this. A task group records it."""
 
     def set_upstream(self, task_or_task_list: Dependencies, edge_modifier: EdgeModifier | None = None) -> None:
         connect(task_or_task_list, self, edge_modifier.label if edge_modifier else None)
@@ -44,17 +44,18 @@ class DependencyMixin:
         connect(self, task_or_task_list, edge_modifier.label if edge_modifier else None)
 
     def as_setup(self) -> Self:
+        """Mark as a setup task."""
         for task in self.roots:
             task.is_setup = True
         return self
 
     def as_teardown(self, *, setups: Dependencies = (), on_failure_fail_dagrun: bool | None = None) -> Self:
-        """Run once the work is over, however it went, if one of `setups` succeeded."""
+        """Mark as a teardown task. It runs once the work has ended in any state, if one of `setups` succeeded."""
         for task in self.roots:
             task.is_teardown, task.trigger_rule = True, TriggerRule.ALL_DONE_SETUP_SUCCESS
             if on_failure_fail_dagrun is not None:
                 task.on_failure_fail_dagrun = on_failure_fail_dagrun
-        connect([setup.as_setup() for setup in _members(setups)], self)
+        connect([setup.as_setup() for setup in _to_list(setups)], self)
         return self
 
     def __enter__(self) -> Any:
@@ -87,130 +88,18 @@ Dependencies = DependencyMixin | Sequence[DependencyMixin]
 S = TypeVar("S", bound=Dependencies)
 
 
-class EdgeModifier(DependencyMixin):
-    """Stands between two sides, and joins them once it has both."""
-
-    def __init__(self, label: str | None = None) -> None:
-        self.label = label
-        self.upstream: list[DependencyMixin] = []
-        self.downstream: list[DependencyMixin] = []
-
-    @property
-    def roots(self) -> Sequence[TaskNode]:
-        return roots_of(self.downstream)
-
-    @property
-    def leaves(self) -> Sequence[TaskNode]:
-        return [task for member in self.upstream for task in member.leaves]
-
-    def add_upstream(self, members: Sequence[DependencyMixin]) -> None:
-        self.upstream += members
-        connect(members, _widened(self.roots, self.leaves), self.label)
-
-    def add_downstream(self, members: Sequence[DependencyMixin]) -> None:
-        self.downstream += members
-        connect(_widened(self.leaves, self.roots), members, self.label)
-
-
-def _widened(first: Sequence[TaskNode], second: Sequence[TaskNode]) -> list[DependencyMixin]:
-    """Return the side of a label that was given first.
-
-    As in Airflow, if the edge crosses task groups then each task's group stands for it.
-    """
-    if len({task.task_group for task in (*first, *second)}) < 2:
-        return list(first)
-    # Joining a group to one of its own tasks would make a cycle.
-    groups = {task.task_group for task in first}
-    usable = {group for group in groups if group and not group.is_root and not any(map(group.has_task, second))}
-    return list(dict.fromkeys(task.task_group if task.task_group in usable else task for task in first))
-
-
-def Label(label: str) -> EdgeModifier:
-    """Name an edge in the graph view: `check >> Label("when empty") >> alert`."""
-    return EdgeModifier(label)
-
-
-def connect(upstream: Dependencies, downstream: Dependencies, label: str | None = None) -> None:
-    befores, afters = _members(upstream), _members(downstream)
-    tasks_after = []
-    for after in afters:
-        if isinstance(after, EdgeModifier):
-            after.add_upstream(befores)
-        else:
-            tasks_after.append(after)
-    for before in befores:
-        if isinstance(before, EdgeModifier):
-            before.add_downstream(afters)
-            continue
-        for after in tasks_after:
-            after.follow(before)
-            before.lead(after)
-            for leaf, root in itertools.product(before.leaves, after.roots):
-                leaf.precede(root, label)
-
-
-def chain(*tasks: Dependencies) -> None:
-    """Join each to the next. Two lists side by side are joined pair by pair."""
-    for before, after in itertools.pairwise(tasks):
-        if isinstance(before, DependencyMixin):
-            before.set_downstream(after)
-        elif isinstance(after, DependencyMixin):
-            connect(before, after)
-        elif len(_members(before)) != len(_members(after)):
-            raise AirflowException(
-                f"chain() cannot pair a list of {len(before)} with a list of {len(after)}. "
-                "To join each to all, use chain_linear() or cross_downstream()."
-            )
-        else:
-            for first, second in zip(_members(before), _members(after), strict=True):
-                first.set_downstream(second)
-
-
-def chain_linear(*elements: Dependencies) -> None:
-    """Join everything in each step to everything in the next."""
-    for before, after in itertools.pairwise(elements):
-        cross_downstream(_members(before), after)
-
-
-def cross_downstream(from_tasks: Sequence[DependencyMixin], to_tasks: Dependencies) -> None:
-    afterwards = _members(to_tasks)
-    for before in _members(from_tasks):
-        before.set_downstream(afterwards)
-
-
-def roots_of(side: Dependencies) -> list[TaskNode]:
-    """Return the tasks that would wait for whatever is put before `side`."""
-    return [task for member in _members(side) for task in member.roots]
-
-
-def _members(side: Any) -> Sequence[DependencyMixin]:
-    if isinstance(side, DependencyMixin):
-        return (side,)
-    members = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
-    for member in members:
-        if not isinstance(member, DependencyMixin):
-            raise AirflowException(f"{member!r} is not a task, so nothing can run before or after it. {_fix(member)}")
-    return members
-
-
-def _fix(member: object) -> str:
-    if callable(member):
-        return "If it is a @task or a @task_group, call it first."
-    if isinstance(member, list | tuple):
-        return "Flatten the list."
-    return "If a function makes the task, have it return the task." if member is None else "Use the task, not its id."
-
-
 class TaskNode(DependencyMixin):
+    """A task's position in its DAG: its id, its group and its upstream and downstream tasks."""
+
     task_id: str
     task_group: TaskGroup | None = None
     upstream_task_ids: set[str]
     downstream_task_ids: set[str]
-    #: The line that made it.
+    #: The line that created the task.
     defined_at: SourceLine
     trigger_rule: TriggerRule
     is_setup = is_teardown = on_failure_fail_dagrun = False
-    #: Whether a `with` block of setups or teardowns wires it when it is made there.
+    #: Whether a `with` block of setups or teardowns adds edges to the task when it is created in that block.
     joins_scopes = True
     expansion: ExpandInput | None = None
     _dag: DAG | None = None
@@ -260,8 +149,8 @@ class TaskNode(DependencyMixin):
     def leaves(self) -> Sequence[TaskNode]:
         return [self]
 
-    def precede(self, other: TaskNode, label: str | None = None) -> None:
-        """Add one edge. A task that is in no DAG yet joins the other's."""
+    def add_edge_to(self, other: TaskNode, label: str | None = None) -> None:
+        """Add an edge to another task. A task that is in no DAG yet joins the other's DAG."""
         dag = self._dag or other._dag
         if dag is None:
             raise AirflowException(
@@ -272,7 +161,7 @@ class TaskNode(DependencyMixin):
             self.dag = other.dag = dag
         self.downstream_task_ids.add(other.task_id)
         other.upstream_task_ids.add(self.task_id)
-        dag.note_edge(self.task_id, other.task_id, label)
+        dag.record_edge(self.task_id, other.task_id, label)
 
     @property
     def upstream_list(self) -> list[Any]:
@@ -289,10 +178,12 @@ class TaskNode(DependencyMixin):
         return [self.dag.task_dict[task_id] for task_id in sorted(self.get_direct_relative_ids(upstream))]
 
     def get_flat_relative_ids(self, *, upstream: bool = False) -> set[str]:
+        """Return the ids of all tasks downstream, or upstream, at any distance."""
         found: set[str] = set()
         frontier = list(self.get_direct_relative_ids(upstream))
         while frontier:
-            if (task_id := frontier.pop()) not in found:
+            task_id = frontier.pop()
+            if task_id not in found:
                 found.add(task_id)
                 frontier += self.dag.task_dict[task_id].get_direct_relative_ids(upstream)
         return found
@@ -301,22 +192,107 @@ class TaskNode(DependencyMixin):
         return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream=upstream))]
 
 
+class EdgeModifier(DependencyMixin):
+    """A label between two sides of `>>`. It adds the edges once it has both sides."""
+
+    def __init__(self, label: str | None = None) -> None:
+        self.label = label
+        self.upstream: list[DependencyMixin] = []
+        self.downstream: list[DependencyMixin] = []
+
+    @property
+    def roots(self) -> Sequence[TaskNode]:
+        return roots_of(self.downstream)
+
+    @property
+    def leaves(self) -> Sequence[TaskNode]:
+        return [task for member in self.upstream for task in member.leaves]
+
+    def add_upstream(self, members: Sequence[DependencyMixin]) -> None:
+        self.upstream += members
+        connect(members, _widen_to_groups(self.roots, self.leaves), self.label)
+
+    def add_downstream(self, members: Sequence[DependencyMixin]) -> None:
+        self.downstream += members
+        connect(_widen_to_groups(self.leaves, self.roots), members, self.label)
+
+
 # `with setup >> teardown:` puts the tasks that are made inside between the two.
 #
 # The edges are those that Airflow makes, as the tests' recordings show. In a few nestings Airflow leaves a task
 # outside its block. `windward check` reports those from `DAG.scopes`.
 
 
+def Label(label: str) -> EdgeModifier:
+    """Name an edge in the graph view: `check >> Label("when empty") >> alert`."""
+    return EdgeModifier(label)
+
+
+def chain(*tasks: Dependencies) -> None:
+    """Set each argument upstream of the next. Two lists side by side are joined pair by pair."""
+    for before, after in itertools.pairwise(tasks):
+        if isinstance(before, DependencyMixin):
+            before.set_downstream(after)
+        elif isinstance(after, DependencyMixin):
+            connect(before, after)
+        elif len(_to_list(before)) != len(_to_list(after)):
+            raise AirflowException(
+                f"chain() cannot pair a list of {len(before)} with a list of {len(after)}. "
+                "To join each to all, use chain_linear() or cross_downstream()."
+            )
+        else:
+            for first, second in zip(_to_list(before), _to_list(after), strict=True):
+                first.set_downstream(second)
+
+
+def chain_linear(*elements: Dependencies) -> None:
+    """Set everything in each argument upstream of everything in the next."""
+    for before, after in itertools.pairwise(elements):
+        cross_downstream(_to_list(before), after)
+
+
+def cross_downstream(from_tasks: Sequence[DependencyMixin], to_tasks: Dependencies) -> None:
+    """Set each of `from_tasks` upstream of each of `to_tasks`."""
+    afterwards = _to_list(to_tasks)
+    for before in _to_list(from_tasks):
+        before.set_downstream(afterwards)
+
+
+def connect(upstream: Dependencies, downstream: Dependencies, label: str | None = None) -> None:
+    """Add an edge from each leaf of `upstream` to each root of `downstream`."""
+    sources, targets = _to_list(upstream), _to_list(downstream)
+    plain_targets = []
+    for after in targets:
+        if isinstance(after, EdgeModifier):
+            after.add_upstream(sources)
+        else:
+            plain_targets.append(after)
+    for before in sources:
+        if isinstance(before, EdgeModifier):
+            before.add_downstream(targets)
+            continue
+        for after in plain_targets:
+            after.record_upstream(before)
+            before.record_downstream(after)
+            for leaf, root in itertools.product(before.leaves, after.roots):
+                leaf.add_edge_to(root, label)
+
+
+def roots_of(side: Dependencies) -> list[TaskNode]:
+    """Return the tasks that would wait for whatever is put before `side`."""
+    return [task for member in _to_list(side) for task in member.roots]
+
+
 @dataclass
 class _Level:
-    """Some setups or some teardowns, and the work that was made while they were innermost."""
+    """The setups or the teardowns of one block, and the tasks that were created while it was innermost."""
 
     tasks: Sequence[TaskNode] = ()
     work: list[TaskNode] = field(default_factory=list)
 
 
 class _Stack:
-    """Nested setups, or nested teardowns. An outer level encloses the one within it."""
+    """The setups, or the teardowns, of nested blocks. An outer level encloses the one within it."""
 
     def __init__(self, *, of_setups: bool) -> None:
         self._of_setups = of_setups
@@ -344,19 +320,19 @@ class _Stack:
                 if task is outer:
                     continue
                 if self._of_setups:
-                    outer.precede(task)
+                    outer.add_edge_to(task)
                 else:
-                    task.precede(outer)
+                    task.add_edge_to(outer)
 
 
-class _End:
-    """One end of the open blocks: their setups or their teardowns."""
+class _ScopeSide:
+    """One side of the open `with` blocks: their setups (the start), or their teardowns."""
 
     def __init__(self, *, is_start: bool) -> None:
         self.is_start = is_start
-        #: The tasks that follow `with`.
+        #: The tasks that are written after `with`.
         self.named = _Stack(of_setups=is_start)
-        #: The tasks that were found from those that are named at the other end.
+        #: The tasks that are only connected to those written after `with`, such as the setup of a teardown.
         self.implied = _Stack(of_setups=is_start)
 
     def outermost_of(self, work: Sequence[TaskNode]) -> Sequence[TaskNode]:
@@ -378,12 +354,16 @@ class _End:
 
 
 class _OpenScopes:
-    """The blocks that are open. They are wired together, since an inner block can use the ends of an outer one."""
+    """The open `with` blocks of setups and teardowns. An inner block can use those of an outer one.
+
+    The edges are Airflow's, as recorded in tests/conformance/differential. In a few nestings Airflow leaves a task
+    outside its block, which `windward check` reports from `DAG.scopes`.
+    """
 
     def __init__(self) -> None:
         self.scopes: list[SetupTeardownScope] = []
-        self._start, self._finish = _End(is_start=True), _End(is_start=False)
-        #: False from the end of an inner block to the start of the next: Airflow wires no task that is made there.
+        self._start, self._finish = _ScopeSide(is_start=True), _ScopeSide(is_start=False)
+        #: False from the end of an inner block to the start of the next: Airflow adds no edges to a task created there.
         self._collects_work = False
 
     def enter(self, scope: SetupTeardownScope) -> None:
@@ -394,10 +374,10 @@ class _OpenScopes:
         self.scopes.append(scope)
         self._collects_work = True
 
-    def note_new_task(self, task: TaskNode, *, is_wired: bool) -> None:
+    def record_task(self, task: TaskNode, *, is_work: bool) -> None:
         for scope in self.scopes:
             scope.tasks.append(task)
-        if is_wired and self._collects_work:
+        if is_work and self._collects_work:
             self.add_work(task)
 
     def add_work(self, task: TaskNode) -> None:
@@ -421,12 +401,11 @@ open_scopes = _OpenScopes()
 
 
 class SetupTeardownScope:
-    """One `with` block of setups or of teardowns."""
+    """A block such as `with setup >> teardown:`, which puts the tasks that are created in it between the two."""
 
     def __init__(self, named: Sequence[DependencyMixin]) -> None:
-        #: Its setups and teardowns.
         self.setups_and_teardowns = [task for item in named for task in item.roots]
-        # Of a list that has both operators and results of `@task` functions, Airflow wires only the operators.
+        # Of a list that has both operators and results of `@task` functions, Airflow connects only the operators.
         self.named = [item for item in named if isinstance(item, TaskNode)] or self.setups_and_teardowns[:]
         if not self.named or not all(task.is_setup or task.is_teardown for task in self.setups_and_teardowns):
             raise AirflowException(
@@ -451,11 +430,11 @@ class SetupTeardownScope:
         open_scopes.leave()
 
     def add_task(self, task: DependencyMixin) -> None:
-        """Add a task that was made before the block."""
+        """Add a task that was created before the block."""
         if self not in open_scopes.scopes:
             raise AirflowException("add_task() was called after its `with` block had ended. Move it into the block.")
         for node in task.roots:
-            open_scopes.note_new_task(node, is_wired=False)
+            open_scopes.record_task(node, is_work=False)
             open_scopes.add_work(node)
 
 
@@ -470,3 +449,36 @@ class ContextWrapper(list[Any]):
 
 
 context_wrapper = ContextWrapper
+
+
+def _widen_to_groups(first: Sequence[TaskNode], second: Sequence[TaskNode]) -> list[DependencyMixin]:
+    """Return the tasks on the side of a label that was given first.
+
+    As in Airflow, if the edge crosses task groups then each task is replaced by its group.
+    """
+    if len({task.task_group for task in (*first, *second)}) < 2:
+        return list(first)
+    # Joining a group to one of its own tasks would make a cycle.
+    groups = {task.task_group for task in first}
+    usable = {group for group in groups if group and not group.is_root and not any(map(group.has_task, second))}
+    return list(dict.fromkeys(task.task_group if task.task_group in usable else task for task in first))
+
+
+def _to_list(side: Any) -> Sequence[DependencyMixin]:
+    if isinstance(side, DependencyMixin):
+        return (side,)
+    members = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
+    for member in members:
+        if not isinstance(member, DependencyMixin):
+            raise AirflowException(
+                f"{member!r} is not a task, so nothing can run before or after it. {_not_a_task_hint(member)}"
+            )
+    return members
+
+
+def _not_a_task_hint(member: object) -> str:
+    if callable(member):
+        return "If it is a @task or a @task_group, call it first."
+    if isinstance(member, list | tuple):
+        return "Flatten the list."
+    return "If a function makes the task, have it return the task." if member is None else "Use the task, not its id."

@@ -3,49 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from windward.model.spec import CombinedLength, MapLength, length_sources
 from windward.sdk import parse_context
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.operator import BaseOperator, argument_names, merge_default_args, unknown_argument_error
 from windward.sdk.definitions.task_group import current_group
-from windward.sdk.definitions.xcom_arg import RETURN_KEY, XComArg
+from windward.sdk.definitions.xcom_arg import XComArg
 from windward.sdk.execution import templates
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.xcoms import as_items
+from windward.sdk.execution.xcoms import RETURN_KEY, as_items
 
-if TYPE_CHECKING:
-    from windward.sdk.definitions.operator import BaseOperator
-    from windward.sdk.execution.context import Context
+#: The attributes that each unmapped operator takes from the mapped task, such as its position in the DAG.
+_COPIED_ATTRIBUTES = (
+    *("_dag", "task_group", "upstream_task_ids", "downstream_task_ids", "defined_at", "is_setup", "is_teardown"),
+    *("start_date", "end_date", "inlets", "outlets", "_own_params", "_params", "is_map_input"),
+    *("on_execute_callback", "on_success_callback", "on_failure_callback", "on_retry_callback", "on_skipped_callback"),
+)
 
 
 class ExpandInput:
-    #: What the file gave, with XComArgs still in it.
+    """The input of a mapped task or group: its length, and the arguments for each map index."""
+
+    #: The value from the DAG file, which may contain XComArgs.
     given: Any
 
     @property
     def length(self) -> MapLength:
+        """The expression from which the scheduler computes the number of instances."""
         raise NotImplementedError
 
     def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
-        """Those of the running index, and the names of the ones that are not to be rendered."""
+        """Return the arguments for the running map index, and the names of those that must not be rendered."""
         raise NotImplementedError
 
     def references(self) -> Iterator[tuple[BaseOperator, str]]:
-        return (
-            reference for argument in templates.find(XComArg, self.given) for reference in argument.iter_references()
-        )
+        """Yield the task and the key of each XCom in the input."""
+        for argument in templates.find(XComArg, self.given):
+            yield from argument.iter_references()
 
-    def note_sources(self) -> None:
-        """Tell the tasks whose results are counted, so that they check those."""
+    def mark_map_inputs(self) -> None:
+        """Mark the tasks whose results determine the length, so that they check that they can be mapped over."""
         counted = set(length_sources(self.length))
         for task, _ in self.references():
             task.is_map_input = task.is_map_input or task.task_id in counted
 
 
 class ProductExpandInput(ExpandInput):
-    """`expand(a=..., b=...)`. The last argument changes fastest."""
+    """The input of `expand(a=..., b=...)`: every combination, in which the last argument changes fastest."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         if not given:
@@ -60,33 +66,36 @@ class ProductExpandInput(ExpandInput):
 
     @property
     def length(self) -> MapLength:
-        return CombinedLength("product", tuple(map(_length, self.given.values())))
+        return CombinedLength("product", tuple(map(_map_length, self.given.values())))
 
     def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
-        index, found = context["ti"].map_index, {}
+        remaining = context["ti"].map_index
+        found = {}
         for position, (name, value) in reversed(list(enumerate(self.given.items()))):
             items = value.items_in(context) if isinstance(value, XComArg) else as_items(value)
-            index, own = divmod(index, len(items)) if position else (0, index)
-            found[name] = items[own]
+            # The first argument needs no length, which may cost a request.
+            remaining, index = divmod(remaining, len(items)) if position else (0, remaining)
+            found[name] = items[index]
         return dict(reversed(found.items())), {name for name in found if isinstance(self.given[name], XComArg)}
 
 
 class KwargsExpandInput(ExpandInput):
-    """`expand_kwargs([{...}, ...])`."""
+    """The input of `expand_kwargs([{...}, ...])`: one dict of arguments for each instance."""
 
     def __init__(self, given: XComArg | Sequence[Any]) -> None:
-        listed = isinstance(given, Sequence) and all(isinstance(each, Mapping | XComArg) for each in given)
-        if not listed and not isinstance(given, XComArg):
+        is_list = isinstance(given, Sequence) and all(isinstance(item, Mapping | XComArg) for item in given)
+        if not is_list and not isinstance(given, XComArg):
             raise TypeError("expand_kwargs() takes a list of dicts, or the result of a task that returns one.")
         self.given = given
 
     @property
     def length(self) -> MapLength:
-        return _length(self.given)
+        return _map_length(self.given)
 
     def arguments(self, context: Context) -> tuple[dict[str, Any], set[str]]:
         items = self.given.items_in(context) if isinstance(self.given, XComArg) else self.given
-        if isinstance(item := items[context["ti"].map_index], XComArg):
+        item = items[context["ti"].map_index]
+        if isinstance(item, XComArg):
             item = item.resolve(context)
         if not isinstance(item, Mapping) or not all(isinstance(name, str) for name in item):
             raise ValueError(
@@ -96,7 +105,7 @@ class KwargsExpandInput(ExpandInput):
 
 
 class MappedArgument(XComArg):
-    """What the function of a mapped task group gets: this index's value of one argument."""
+    """An argument of a mapped task group's function. A task resolves it to the value for its map index."""
 
     def __init__(self, expansion: ExpandInput, name: str) -> None:
         self._expansion, self._name = expansion, name
@@ -114,28 +123,8 @@ class MappedArgument(XComArg):
         )
 
 
-def _length(value: Any) -> MapLength:
-    if not isinstance(value, XComArg):
-        return len(value)
-    for operator, key in value.iter_references():
-        if key != RETURN_KEY:
-            raise ValueError(
-                f"A task cannot be mapped over the key {key!r} of {operator.task_id!r}, only over a whole result. "
-                "Add a task that returns just that list."
-            )
-    return value.length
-
-
-#: What makes a task what it is in its DAG, and so passes from the mapped task to each real one.
-_PLACE = (
-    *("_dag", "task_group", "upstream_task_ids", "downstream_task_ids", "defined_at", "is_setup", "is_teardown"),
-    *("start_date", "end_date", "inlets", "outlets", "_own_params", "_params", "is_map_input"),
-    *("on_execute_callback", "on_success_callback", "on_failure_callback", "on_retry_callback", "on_skipped_callback"),
-)
-
-
 class OperatorPartial:
-    """An operator with the arguments that all its instances share. It joins the DAG when it is expanded."""
+    """An operator with the arguments that all its mapped instances share. It joins the DAG when it is expanded."""
 
     def __init__(self, operator_class: type[BaseOperator], kwargs: Mapping[str, Any]) -> None:
         self.operator_class = operator_class
@@ -144,6 +133,7 @@ class OperatorPartial:
             raise unknown_argument_error(operator_class, kwargs.get("task_id"), name)
 
     def expand(self, **mapped: Any) -> MappedOperator:
+        """Map the operator over a list. With several arguments, map it over every combination."""
         for name in mapped:
             if name not in argument_names(self.operator_class):
                 raise unknown_argument_error(self.operator_class, self.kwargs.get("task_id"), name)
@@ -151,24 +141,28 @@ class OperatorPartial:
                 raise TypeError(f"{name} must be the same for all instances of a task. Move it to partial().")
             if name in self.kwargs:
                 raise TypeError(f"{name} is given to both partial() and expand(). Remove it from one.")
-        return self.expanded(ProductExpandInput(mapped))
+        return self.to_mapped_operator(ProductExpandInput(mapped))
 
     def expand_kwargs(self, kwargs: XComArg | Sequence[Any], *, strict: bool = True) -> MappedOperator:
-        """Unless `strict` is off, the dicts may not repeat an argument of `partial`."""
-        return self.expanded(KwargsExpandInput(kwargs), strict=strict)
+        """Map the operator over a list of dicts. If `strict`, they may not repeat an argument of `partial`."""
+        return self.to_mapped_operator(KwargsExpandInput(kwargs), strict=strict)
 
-    def expanded(self, expansion: ExpandInput, *, strict: bool = True, into: str | None = None) -> MappedOperator:
+    def to_mapped_operator(
+        self, expansion: ExpandInput, *, strict: bool = True, into: str | None = None
+    ) -> MappedOperator:
         common = {name: value for name, value in self.kwargs.items() if name in argument_names(BaseOperator)}
         return MappedOperator(partial=self, expansion=expansion, strict=strict, into=into, **common)
 
 
 class MappedOperator(BaseOperator):
+    """A task that is expanded at run time into one instance for each item of its input."""
+
     joins_scopes = False
 
     def __init__(
         self, *, partial: OperatorPartial, expansion: ExpandInput, strict: bool, into: str | None, **kwargs: Any
     ):
-        """With `into`, the mapped arguments go into that one of the operator's, as a function's go into op_kwargs."""
+        """`into` names a dict argument, such as `op_kwargs`, that receives the mapped arguments."""
         group = kwargs.get("task_group")
         if group and group.enclosing_mapped_group:
             raise NotImplementedError(
@@ -181,9 +175,10 @@ class MappedOperator(BaseOperator):
         self._class, self._strict, self._into = partial.operator_class, strict, into
         self._defaults = merge_default_args(partial.kwargs)
         self.ui_color = self._class.ui_color
-        if isinstance(links := self._class.operator_extra_links, Collection):  # A property needs the real task.
+        links = self._class.operator_extra_links
+        if isinstance(links, Collection):  # If it is a property, it needs the unmapped task.
             self.operator_extra_links = links
-        expansion.note_sources()
+        expansion.mark_map_inputs()
 
     @property
     def operator_class(self) -> type[BaseOperator]:
@@ -199,14 +194,15 @@ class MappedOperator(BaseOperator):
         return hasattr(self._class, "poke") and given.get("mode", "poke") == "poke" and not given.get("deferrable")
 
     def known_arguments(self) -> list[dict[str, Sequence[Any]]]:
-        """Sets of the operator's arguments, each with the values that it can take, as far as the file gives them."""
-        accepted, given = argument_names(self._class), None if self._into else self.expansion.given
+        """Return the operator's arguments as far as the DAG file shows them: sets of names with possible values."""
+        accepted = argument_names(self._class)
         shared: dict[str, Sequence[Any]] = {
             name: [value] for name, value in (self._defaults | self.partial_kwargs).items() if name in accepted
         }
+        given = None if self._into else self.expansion.given
         if isinstance(given, dict):
             return [shared | {name: values for name, values in given.items() if isinstance(values, list | tuple)}]
-        rows = [each for each in given if isinstance(each, Mapping)] if isinstance(given, list | tuple) else []
+        rows = [row for row in given if isinstance(row, Mapping)] if isinstance(given, list | tuple) else []
         return [shared | {name: [value] for name, value in row.items()} for row in rows] or [shared]
 
     def set_xcomargs_dependencies(self) -> None:
@@ -215,18 +211,32 @@ class MappedOperator(BaseOperator):
             self.set_upstream(argument)
 
     def unmap(self, context: Context) -> tuple[BaseOperator, set[int]]:
-        """The real operator for the running index, and the ids of the values that must not be rendered."""
+        """Return the operator for the running map index, and the `id()` of each value that must not be rendered."""
         mapped, from_tasks = self.expansion.arguments(context)
         arguments = {name: value for name, value in self.partial_kwargs.items() if name not in ("dag", "task_group")}
         shared = arguments.get(self._into, {}) if self._into else arguments
-        for name in mapped.keys() & shared.keys() if self._strict else ():
+        repeated = mapped.keys() & shared.keys()
+        if repeated and self._strict:
+            name = min(repeated)
             raise TypeError(f"{name} is given to both partial() and expand_kwargs(). Remove one, or pass strict=False.")
         arguments |= {self._into: shared | mapped} if self._into else mapped
         with parse_context.outside_any_dag():
             task = self._class(**arguments | {"task_id": self.task_id, "default_args": self._defaults})
         # Its constructor may have added some.
         self.outlets += [outlet for outlet in as_list(task.outlets) if outlet not in self.outlets]
-        vars(task).update({name: getattr(self, name) for name in _PLACE})
+        vars(task).update({name: getattr(self, name) for name in _COPIED_ATTRIBUTES})
         if "params" in mapped and not self._into:
             task.params = {**(self._own_params or {}), **mapped["params"]}
         return task, {id(mapped[name]) for name in from_tasks}
+
+
+def _map_length(value: Any) -> MapLength:
+    if not isinstance(value, XComArg):
+        return len(value)
+    for operator, key in value.iter_references():
+        if key != RETURN_KEY:
+            raise ValueError(
+                f"A task cannot be mapped over the key {key!r} of {operator.task_id!r}, only over a whole result. "
+                "Add a task that returns just that list."
+            )
+    return value.length

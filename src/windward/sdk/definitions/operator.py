@@ -6,7 +6,7 @@ import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
@@ -17,16 +17,18 @@ from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
-from windward.sdk import assets, dates, parse_context, runtime
+from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import as_list
+from windward.sdk.assets import LineageEntity, resolve_inlets
 from windward.sdk.definitions import strategies
 from windward.sdk.definitions.edges import TaskNode
 from windward.sdk.definitions.params import ParamsDict
 from windward.sdk.definitions.task_group import TaskGroup, current_group
-from windward.sdk.definitions.xcom_arg import RETURN_KEY, PlainXComArg, XComArg
+from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
 from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
 from windward.sdk.execution import history, templates
 from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET
 
@@ -37,22 +39,31 @@ if TYPE_CHECKING:
     from windward.sdk.execution.context import Context
     from windward.sdk.triggers import BaseTrigger, StartTriggerArgs
 
+#: The method name that a task resumes with when its trigger has failed or timed out.
+DEFERRAL_FAILED = "__fail__"
+NAMED_PARAMETER_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
-_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+E = TypeVar("E", bound=StrEnum)
+Callback = Callable[[Any], object]
+Callbacks = Callback | Sequence[Callback] | None
+
+_argument_names: dict[type, set[str]] = {}
 
 
 def merge_default_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The DAG's `default_args`, then the group's, then the task's own."""
+    """Return the DAG's `default_args`, overridden by the group's and then by the task's own."""
     group = arguments.get("task_group") or current_group(arguments.get("dag"))
     own = arguments.get("default_args") or {}
     return {**group.dag.default_args, **group.default_args, **own} if group else dict(own)
 
 
 def apply_default_args(init: Callable[..., None]) -> Callable[..., None]:
+    """Wrap an operator's `__init__` so that it gets `default_args`. Each task runs its DAG file, so keep this fast."""
     parameters = list(inspect.signature(init).parameters.values())[1:]
-    named = frozenset(each.name for each in parameters if each.kind in _BY_NAME)
-    required = frozenset(each.name for each in parameters if each.kind in _BY_NAME and each.default is each.empty)
-    passes_on = "default_args" in named or any(each.kind is each.VAR_KEYWORD for each in parameters)
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind in NAMED_PARAMETER_KINDS}
+    accepted = frozenset(named)
+    required = frozenset(name for name, parameter in named.items() if parameter.default is parameter.empty)
+    passes_on = "default_args" in named or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     @functools.wraps(init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,61 +73,38 @@ def apply_default_args(init: Callable[..., None]) -> Callable[..., None]:
         if outermost:
             self.defined_at = parse_context.calling_line()
         defaults = merge_default_args(kwargs)
-        for name in named.intersection(defaults):
+        for name in accepted.intersection(defaults):
             kwargs.setdefault(name, defaults[name])
         if missing := required.difference(kwargs):
-            raise InvalidArgumentError(
-                f"{_called(self, kwargs)} needs {' and '.join(sorted(missing))}.{_typo(missing, kwargs)}"
-            )
+            raise _missing_arguments_error(type(self), missing, kwargs)
         if passes_on:
             kwargs["default_args"] = defaults
         init(self, **kwargs)
         if outermost:
-            self._constructed()
+            self._finish_init()
 
     construct.takes_defaults = True  # type: ignore[attr-defined]
     return construct
 
 
-_NAMES: dict[type, set[str]] = {}
-
-
-def argument_names(kind: type) -> set[str]:
-    """Everything that the constructors of a class and its bases take by name."""
-    if kind not in _NAMES:
-        _NAMES[kind] = {each.name for each in _parameters(kind) if each.kind in _BY_NAME} - {"self"}
-    return _NAMES[kind]
+def argument_names(cls: type) -> set[str]:
+    """Return the names of all the arguments that the constructors of a class and its bases take."""
+    if cls not in _argument_names:
+        constructors = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+        parameters = [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
+        names = {parameter.name for parameter in parameters if parameter.kind in NAMED_PARAMETER_KINDS}
+        _argument_names[cls] = names - {"self"}
+    return _argument_names[cls]
 
 
 def unknown_argument_error(kind: type, task_id: object, name: str) -> InvalidArgumentError:
+    """Return the error for an argument that an operator does not take, with the closest name that it does take."""
     fix = suggestion(name, argument_names(kind), "Remove it.")
     return InvalidArgumentError(f"{kind.__name__} {task_id!r} has no argument {name!r}. {fix}")
 
 
-def _parameters(kind: type) -> Iterator[inspect.Parameter]:
-    for base in kind.__mro__[:-1]:
-        if "__init__" in vars(base):
-            yield from inspect.signature(vars(base)["__init__"]).parameters.values()
-
-
-def _called(operator: object, arguments: Mapping[str, Any]) -> str:
-    return type(operator).__name__ + (f" {arguments['task_id']!r}" if "task_id" in arguments else "")
-
-
-def _typo(missing: frozenset[str], arguments: Mapping[str, Any]) -> str:
-    return next((f" Is {given!r} a slip?" for given in arguments if suggestion(given, missing)), "")
-
-
-#: Stands for the method to resume with when a trigger has failed or run out of time.
-DEFERRAL_FAILED = "__fail__"
-
-E = TypeVar("E", bound=StrEnum)
-Callback = Callable[[Any], object]
-Callbacks = Callback | Sequence[Callback] | None
-
-
 class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
-    """Subclass it, pass `**kwargs` on to its constructor, and define `execute`."""
+    """The base class of every task. Subclass it, pass `**kwargs` on to its constructor, and define `execute`."""
 
     ui_color = "#fff"
     ui_fgcolor = "#000"
@@ -125,16 +113,16 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     shallow_copy_attrs: Sequence[str] = ()
     start_from_trigger = False
     start_trigger_args: StartTriggerArgs | None = None
-    #: Other tasks are mapped over its result.
+    #: Whether other tasks are mapped over its result.
     is_map_input = False
-    #: Its result is also that of its run.
+    #: Whether its result is also the result of the DAG run.
     returns_dag_result = False
-    #: For an ExternalTaskMarker: the DAG and the task that depend on it.
+    #: For an ExternalTaskMarker: the DAG id and the task id of the task that depends on it.
     external_marker: tuple[str, str] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # Also when the constructor comes from a mixin that is not an operator.
+        # Wrap an inherited constructor too, if it comes from a mixin that is not an operator.
         if not getattr(cls.__init__, "takes_defaults", False) or "__init__" in vars(cls):
             cls.__init__ = apply_default_args(cls.__init__)  # type: ignore[method-assign]
 
@@ -217,13 +205,13 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.owner = settings.operators.default_owner if owner is NOTSET else owner
         self.start_date = dates.coerce_datetime(start_date, zone)
         self.end_date = dates.coerce_datetime(end_date, zone)
-        self.trigger_rule = self._choice("trigger_rule", TriggerRule, trigger_rule)
+        self.trigger_rule = self._parse_enum("trigger_rule", TriggerRule, trigger_rule)
         self.depends_on_past = depends_on_past or wait_for_downstream
         self.ignore_first_depends_on_past = ignore_first_depends_on_past
         self.wait_for_past_depends_before_skipping = wait_for_past_depends_before_skipping
         self.wait_for_downstream = wait_for_downstream
 
-        self.retries = core.default_task_retries if retries is NOTSET else self._number("retries", retries or 0)
+        self.retries = core.default_task_retries if retries is NOTSET else self._parse_int("retries", retries or 0)
         self.retry_delay = dates.to_timedelta(
             core.default_task_retry_delay if retry_delay is NOTSET else retry_delay, "retry_delay"
         )
@@ -237,13 +225,13 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.sla = sla
 
         self.pool = pool or DEFAULT_POOL
-        self.pool_slots = self._number("pool_slots", pool_slots, least=1)
-        self.priority_weight = self._number("priority_weight", priority_weight)
+        self.pool_slots = self._parse_int("pool_slots", pool_slots, least=1)
+        self.priority_weight = self._parse_int("priority_weight", priority_weight)
         weight_rule = core.default_task_weight_rule if weight_rule is NOTSET else weight_rule
         self.weight_rule: Any = (
             weight_rule
             if strategies.is_custom_weight_rule(weight_rule)
-            else self._choice("weight_rule", WeightRule, weight_rule)
+            else self._parse_enum("weight_rule", WeightRule, weight_rule)
         )
         self.max_active_tis_per_dag = task_concurrency if max_active_tis_per_dag is None else max_active_tis_per_dag
         self.max_active_tis_per_dagrun = max_active_tis_per_dagrun
@@ -295,7 +283,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         return self._post_execute_hook(context, result) if self._post_execute_hook else None
 
     def on_kill(self) -> None:
-        """Stop whatever the task started elsewhere. Called when it times out or is stopped."""
+        """Stop whatever the task started elsewhere. Called when the task times out or is stopped."""
 
     def defer(
         self,
@@ -305,10 +293,11 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         kwargs: dict[str, Any] | None = None,
         timeout: timedelta | float | None = None,
     ) -> NoReturn:
-        """Give up the process. A new one calls `method_name(context, event=..., **kwargs)` when the trigger fires."""
+        """End the process. A new one calls `method_name(context, event=..., **kwargs)` when the trigger fires."""
         raise TaskDeferred(trigger=trigger, method_name=method_name, kwargs=kwargs, timeout=timeout)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        """Continue a deferred task in `next_method`, or raise if its trigger failed or timed out."""
         if next_method != DEFERRAL_FAILED:
             return getattr(self, next_method)(context, **next_kwargs or {})
         if error := (next_kwargs or {}).get("error"):
@@ -318,18 +307,19 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
-        """The arguments that all instances share. `.expand(...)` then gives those that differ."""
+        """Start a mapped task with the arguments that all its instances share. `.expand(...)` gives the others."""
         from windward.sdk.definitions.mapping import OperatorPartial  # It imports this module.
 
         return OperatorPartial(cls, kwargs)
 
     def has_callback_for(self, event: str) -> bool:
+        """Return whether the task has a callback or an email alert for an event, such as "failure"."""
         emails = self.email and getattr(self, f"email_on_{event}", False)
         return bool(getattr(self, f"on_{event}_callback") or emails)
 
     @property
     def params(self) -> ParamsDict:
-        """The DAG's params, then the task's own."""
+        """The DAG's params, overridden by the task's own."""
         if self._params is None:
             self._params = ParamsDict(self._dag.params if self._dag else None)
             self._params.update(self._own_params or {})
@@ -362,17 +352,15 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
     @property
     def is_noop(self) -> bool:
-        """Whether the scheduler may mark it a success without starting a process."""
+        """Whether the task does nothing, so that the scheduler can mark it a success without starting a process."""
         return False
 
     @property
     def priority_weight_total(self) -> int:
-        counted = (
-            ()
-            if self.weight_rule == WeightRule.ABSOLUTE or strategies.is_custom_weight_rule(self.weight_rule)
-            else self.get_flat_relatives(self.weight_rule == WeightRule.UPSTREAM)
-        )
-        return self.priority_weight + sum(task.priority_weight for task in counted)
+        if self.weight_rule == WeightRule.ABSOLUTE or strategies.is_custom_weight_rule(self.weight_rule):
+            return self.priority_weight
+        relatives = self.get_flat_relatives(upstream=self.weight_rule == WeightRule.UPSTREAM)
+        return self.priority_weight + sum(int(task.priority_weight) for task in relatives)
 
     @property
     def is_poke_sensor(self) -> bool:
@@ -386,7 +374,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def get_task_instances(
         self, start_date: datetime | None = None, end_date: datetime | None = None, session: Any = None
     ) -> list[TaskInstance]:
-        """In the runs with a logical date in the range, oldest first."""
+        """Return this task's instances in the runs with a logical date in the range, oldest first."""
         found = history.find_tasks(history.runs_query(self.dag_id, start=start_date, end=end_date), self.task_id)
         return [TaskInstance(info, DagRun(run, self._dag), self) for run, info in found]
 
@@ -415,25 +403,26 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         return super().get_template_env(dag) if native is None else templates.create_environment(dag, native=native)
 
     def prepare_for_execution(self) -> Self:
-        """A copy for one attempt, so that rendering leaves the DAG's own task as it was."""
-        own = copy.copy(self)
-        own.inlets, own.outlets = list(self.inlets), list(self.outlets)  # An attempt may add to them.
-        if any(isinstance(each, str | assets.LineageEntity) for each in (*self.inlets, *self.outlets)):
-            own.inlets, own.outlets = (
-                [copy.deepcopy(each) if isinstance(each, assets.LineageEntity) else each for each in some]
-                for some in (assets.resolve_inlets(self), self.outlets)
-            )
-        return own
+        """Return a copy for one attempt, so that rendering and added outlets do not change the DAG's own task."""
+
+        def copy_entities(items: list[Any]) -> list[Any]:
+            return [copy.deepcopy(item) if isinstance(item, LineageEntity) else item for item in items]
+
+        task = copy.copy(self)
+        task.inlets = copy_entities(resolve_inlets(self))
+        task.outlets = copy_entities(self.outlets)
+        return task
 
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
         super().render_template_fields(context, jinja_env)
-        if entities := [each for each in (*self.inlets, *self.outlets) if isinstance(each, assets.LineageEntity)]:
+        if entities := [item for item in (*self.inlets, *self.outlets) if isinstance(item, LineageEntity)]:
             self.render_template(entities, context, jinja_env)
 
     def set_xcomargs_dependencies(self) -> None:
-        """Come after each task whose result stands in a templated field."""
+        """Set upstream each task whose XComArg is in a templated field."""
         for name in templates.field_names(self.template_fields):
-            if not templates.is_plain_data(value := getattr(self, name, None)):
+            value = getattr(self, name, None)
+            if not templates.is_plain_data(value):
                 for argument in templates.find(XComArg, value):
                     self.set_upstream(argument)
 
@@ -446,20 +435,20 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def __repr__(self) -> str:
         return f"<Task({self.task_type}): {getattr(self, 'task_id', '?')}>"
 
-    def _constructed(self) -> None:
+    def _finish_init(self) -> None:
         if "upstream_task_ids" not in self.__dict__:
             raise InvalidArgumentError(f"{self.task_type}.__init__ must call super().__init__(**kwargs).")
         if not parse_context.detached.get():
             self.set_xcomargs_dependencies()
 
-    def _choice(self, name: str, kind: type[E], value: Any) -> E:
+    def _parse_enum(self, name: str, kind: type[E], value: Any) -> E:
         try:
             return value if type(value) is kind else kind(value)
         except ValueError:
             fix = suggestion(str(value).lower(), kind, f"Use one of: {', '.join(kind)}.")
             raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown {name} {value!r}. {fix}") from None
 
-    def _number(self, name: str, value: Any, least: int | None = None) -> int:
+    def _parse_int(self, name: str, value: Any, least: int | None = None) -> int:
         try:
             number = int(value)
         except (TypeError, ValueError):
@@ -470,7 +459,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
 
 class BaseAsyncOperator(BaseOperator):
-    """Subclass it and define `async def aexecute`."""
+    """The base of operators that run a coroutine. Subclass it and define `async def aexecute`."""
 
     async def aexecute(self, context: Context) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define `async def aexecute(self, context)`.")
@@ -480,7 +469,7 @@ class BaseAsyncOperator(BaseOperator):
 
 
 class BaseOperatorLink:
-    """A link from a task to a page elsewhere, such as the job that it started."""
+    """The base of links from a task to an external page, such as the job that it started."""
 
     name: str
     operators: Sequence[type] = ()
@@ -491,3 +480,9 @@ class BaseOperatorLink:
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         raise NotImplementedError(f"{type(self).__name__} must define get_link(self, operator, *, ti_key).")
+
+
+def _missing_arguments_error(cls: type, missing: frozenset[str], given: Mapping[str, Any]) -> InvalidArgumentError:
+    subject = f"{cls.__name__} {given['task_id']!r}" if "task_id" in given else cls.__name__
+    hint = next((f" Is {name!r} a typo?" for name in given if suggestion(name, missing)), "")
+    return InvalidArgumentError(f"{subject} needs {' and '.join(sorted(missing))}.{hint}")

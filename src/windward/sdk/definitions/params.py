@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from windward.model.params import ParamSpec, schema_problem
 from windward.sdk.exceptions import ParamValidationError
+from windward.sdk.execution.context import Context
 from windward.sdk.execution.templates import Resolvable
 from windward.sdk.parse_context import NOTSET
 
-if TYPE_CHECKING:
-    from windward.sdk.definitions.dag import DAG
-    from windward.sdk.execution.context import Context
-
 
 class Param:
-    """Further keywords, such as `type`, `enum` and `minimum`, are JSON Schema."""
+    """A param's default and description. Other keywords, such as `type`, `enum` and `minimum`, are JSON Schema."""
 
     def __init__(self, default: Any = NOTSET, description: str | None = None, **keywords: Any) -> None:
         self.value = default
@@ -29,9 +26,10 @@ class Param:
         return self.value is not NOTSET and self.value is not None
 
     def resolve(self, value: Any = NOTSET, suppress_exception: bool = False) -> Any:
-        """Check a value, or else the default, and keep it."""
+        """Validate `value`, or else the default. Store it as the param's value, and return it."""
         value = self.value if value is NOTSET else value
-        if problem := "it has no value" if value is NOTSET else schema_problem(value, self.schema):
+        problem = "it has no value" if value is NOTSET else schema_problem(value, self.schema)
+        if problem:
             if suppress_exception:
                 return None
             raise ParamValidationError(problem)
@@ -42,7 +40,7 @@ class Param:
         return {"value": self.value, "description": self.description, "schema": self.schema}
 
     def spec(self) -> ParamSpec:
-        """Tasks get the default from the file, so the server needs only what JSON can show of it."""
+        """Return the param as the server stores it. A JSON form of the default is enough, as tasks read the file."""
         return ParamSpec(
             has_default=self.value is not NOTSET,
             default=None if self.value is NOTSET else as_json(self.value),
@@ -52,16 +50,16 @@ class Param:
 
 
 class ParamsDict(MutableMapping[str, Any]):
-    """Holds Params, and gives out their checked values."""
+    """A mapping that holds Params, and returns their validated values."""
 
     def __init__(self, dict_obj: Mapping[str, Any] | None = None, suppress_exception: bool = False) -> None:
         self._params: dict[str, Param] = {}
         self.suppress_exception = suppress_exception
-        for key, value in _unresolved(dict_obj or {}).items():
+        for key, value in _raw_params(dict_obj or {}).items():
             self._params[key] = value if isinstance(value, Param) else Param(value)
 
     def __getitem__(self, key: str) -> Any:
-        return self._checked(key, self._params[key], NOTSET)
+        return self._resolve(key, self._params[key], NOTSET)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if isinstance(value, Param):
@@ -69,7 +67,7 @@ class ParamsDict(MutableMapping[str, Any]):
         else:  # A new Param, since the old one may be the DAG's, which other tasks share.
             old = self._params.get(key)
             new = Param(description=old.description, schema=old.schema) if old else Param()
-            self._checked(key, new, value)
+            self._resolve(key, new, value)
             self._params[key] = new
 
     def __delitem__(self, key: str) -> None:
@@ -91,18 +89,20 @@ class ParamsDict(MutableMapping[str, Any]):
         return ParamsDict(self, self.suppress_exception)
 
     def update(self, other: Any = (), /, **more: Any) -> None:
-        super().update(_unresolved(other), **more)
+        super().update(_raw_params(other), **more)
 
     def get_param(self, key: str) -> Param:
         return self._params[key]
 
     def dump(self) -> dict[str, Any]:
+        """Return the value of each param, with None for an invalid one."""
         return {key: param.resolve(suppress_exception=True) for key, param in self._params.items()}
 
     def validate(self) -> dict[str, Any]:
+        """Return the value of each param. Raises ParamValidationError for an invalid one."""
         return {key: self[key] for key in self}
 
-    def _checked(self, key: str, param: Param, value: Any) -> Any:
+    def _resolve(self, key: str, param: Param, value: Any) -> Any:
         try:
             return param.resolve(value, self.suppress_exception)
         except ParamValidationError as error:
@@ -110,9 +110,9 @@ class ParamsDict(MutableMapping[str, Any]):
 
 
 class DagParam(Resolvable):
-    """What an argument of a `@dag` function holds: the run's value of that param."""
+    """A placeholder for an argument of a `@dag` function. A task resolves it to the run's value of that param."""
 
-    def __init__(self, current_dag: DAG, name: str, default: Any = NOTSET) -> None:
+    def __init__(self, current_dag: Any, name: str, default: Any = NOTSET) -> None:
         if default is not NOTSET:
             current_dag.params[name] = default
         self.name = name
@@ -123,13 +123,15 @@ class DagParam(Resolvable):
         return context["params"][self.name]
 
 
-def _unresolved(params: Any) -> Any:
-    return params._params if isinstance(params, ParamsDict) else params
-
-
 def as_json(value: object) -> Any:
+    """Return a value as plain JSON data: sets become lists, other objects strings, and huge integers floats."""
+
     def number(text: str) -> float:
         return int(text) if abs(int(text)) < 2**63 else float(text)
 
-    text = json.dumps(value, skipkeys=True, default=lambda each: list(each) if isinstance(each, set) else str(each))
+    text = json.dumps(value, skipkeys=True, default=lambda item: list(item) if isinstance(item, set) else str(item))
     return json.loads(text, parse_int=number, parse_constant=str)
+
+
+def _raw_params(params: Any) -> Any:
+    return params._params if isinstance(params, ParamsDict) else params

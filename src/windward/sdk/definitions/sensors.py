@@ -27,12 +27,12 @@ from windward.sdk.triggers import TaskSuspended
 
 S = TypeVar("S", bound="type[BaseSensorOperator]")
 
-_SKIPS = "It is set to skip rather than fail."
+_SKIP_NOTE = "It is set to skip rather than fail."
 
 
 @dataclass
 class PokeReturnValue:
-    """What `poke` returns to leave an XCom."""
+    """A result of `poke` that also gives the task's XCom value."""
 
     is_done: bool
     xcom_value: Any = None
@@ -42,9 +42,9 @@ class PokeReturnValue:
 
 
 class BaseSensorOperator(BaseOperator, SkipMixin):
-    """Subclass it and define `poke`.
+    """The base of sensors. Subclass it and define `poke`.
 
-    In `poke` mode it keeps its process between pokes, but no slot. In `reschedule` mode it keeps nothing.
+    In `poke` mode a sensor keeps its process between pokes, but no slot. In `reschedule` mode it keeps neither.
     """
 
     ui_color = "#e6f1f2"
@@ -63,15 +63,15 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         max_wait: timedelta | float | None = None,
         **kwargs: Any,
     ) -> None:
-        """A timeout skips it with `soft_fail`, and a poke's error does with `never_fail`; `silent_fail` pokes on."""
+        """With `soft_fail` a timeout skips the task. An error skips it with `never_fail`; `silent_fail` ignores it."""
         super().__init__(**kwargs)
         if mode not in self.valid_modes:
             fix = suggestion(str(mode), self.valid_modes, f"Use {' or '.join(self.valid_modes)}.")
             raise InvalidArgumentError(f"Sensor {self.task_id!r} cannot have mode={mode!r}. {fix}")
         if soft_fail and never_fail:
             raise InvalidArgumentError(f"Sensor {self.task_id!r} has both soft_fail and never_fail. Keep one.")
-        self.poke_interval = self._seconds("poke_interval", poke_interval)
-        self.timeout = self._seconds(
+        self.poke_interval = self._parse_seconds("poke_interval", poke_interval)
+        self.timeout = self._parse_seconds(
             "timeout", runtime.settings().sensors.default_timeout if timeout is None else timeout
         )
         self.mode = mode
@@ -79,7 +79,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         self.silent_fail = silent_fail
         self.never_fail = never_fail
         self.exponential_backoff = exponential_backoff
-        self.max_wait = None if max_wait is None else timedelta(seconds=self._seconds("max_wait", max_wait))
+        self.max_wait = None if max_wait is None else timedelta(seconds=self._parse_seconds("max_wait", max_wait))
 
     @property
     def reschedule(self) -> bool:
@@ -90,23 +90,24 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         return not self.reschedule and not getattr(self, "deferrable", False)
 
     def poke(self, context: Context) -> bool | PokeReturnValue:
+        """Return whether the condition is met."""
         raise NotImplementedError(f"{type(self).__name__} must define poke(self, context).")
 
     def wait_condition(self, context: Context) -> WaitCondition | None:
-        """What the scheduler can look out for, so that no process need poke. Only our own sensors are asked."""
+        """Return a condition that the scheduler can check, so that no process must poke. Only for built-in sensors."""
         return None
 
     def execute(self, context: Context) -> Any:
-        ti = context.get("ti")  # People's own tests call this with an empty context.
-        began = self._waiting_since(ti) or dates.utcnow()
+        ti = context.get("ti")  # Users' unit tests call this with an empty context.
+        started = self._waiting_since(ti) or dates.utcnow()
         pokes = ti.suspensions if ti and self.reschedule else 0
         while not (result := self._poke_once(context)):
             pokes += 1
-            if (dates.utcnow() - began).total_seconds() > self.timeout:
-                self._time_out()
-            interval = self._interval(pokes, repr(ti and ti.key))
+            if (dates.utcnow() - started).total_seconds() > self.timeout:
+                self._raise_timeout()
+            interval = self._next_interval(pokes, repr(ti and ti.key))
             if ti:
-                self._leave_if_possible(context, began, interval)
+                self._suspend_if_possible(context, started, interval)
                 ti.on_sensor_sleep(timedelta(seconds=interval))
             runtime.sleep(interval)
         if ti:
@@ -118,13 +119,13 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             return super().resume_execution(next_method, next_kwargs, context)
         except AirflowException as error:
             if (self.soft_fail or self.never_fail) and not isinstance(error, AirflowRescheduleException):
-                raise AirflowSkipException(f"{error} {_SKIPS}") from error
+                raise AirflowSkipException(f"{error} {_SKIP_NOTE}") from error
             if isinstance(error, TaskDeferralTimeout):
                 raise AirflowSensorTimeout(str(error)) from None
             raise
 
     def _waiting_since(self, ti: TaskInstance | None) -> datetime | None:
-        """From when its timeout counts, if that began in an earlier process. Only a deferral's is per attempt."""
+        """Return the start of the timeout, if that was in an earlier process. Only a deferral's restarts on retry."""
         if not ti:
             return None
         if self.reschedule or self.is_poke_sensor:
@@ -136,49 +137,50 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             return self.poke(context)
         except (AirflowSensorTimeout, AirflowTaskTimeout, AirflowFailException) as error:
             if self.soft_fail or self.never_fail:
-                raise AirflowSkipException(f"{error} {_SKIPS}") from error
+                raise AirflowSkipException(f"{error} {_SKIP_NOTE}") from error
             raise
         except AirflowSkipException:
             raise
         except Exception as error:
             if self.silent_fail:
-                self.log.error("The poke failed, and is taken as a no: %r", error)
+                self.log.error("The poke failed. With silent_fail, the sensor continues: %r", error)
                 return False
             if self.never_fail:
-                raise AirflowSkipException(f"{error!r}. {_SKIPS}") from error
+                raise AirflowSkipException(f"{error!r}. {_SKIP_NOTE}") from error
             raise
 
-    def _leave_if_possible(self, context: Context, began: datetime, interval: float) -> None:
-        # A subclass may poke for more than its base knows of.
+    def _suspend_if_possible(self, context: Context, started: datetime, interval: float) -> None:
+        """End the process by raising, if the wait for the next poke can go on without one."""
+        # A user's subclass may check more in `poke` than the built-in condition covers.
         is_ours = type(self).__module__.startswith("windward.")
-        awaited = self.wait_condition(context) if is_ours else None
+        condition = self.wait_condition(context) if is_ours else None
         deferrable = getattr(self, "deferrable", False)
-        if awaited is None and deferrable and not self.reschedule:
-            awaited = TimeWait(dates.to_stdlib_utc(dates.utcnow() + timedelta(seconds=interval)))
-        if awaited:
+        if condition is None and deferrable and not self.reschedule:
+            condition = TimeWait(dates.to_stdlib_utc(dates.utcnow() + timedelta(seconds=interval)))
+        if condition:
             # The first poke past the timeout is the last, and it can still succeed.
             step = self.poke_interval if self.poke_interval and not deferrable else 0.001
-            last_poke = dates.to_stdlib_utc(began) + timedelta(seconds=min((self.timeout // step + 1) * step, 1e10))
+            last_poke = dates.to_stdlib_utc(started) + timedelta(seconds=min((self.timeout // step + 1) * step, 1e10))
             state = TaskState.UP_FOR_RESCHEDULE if self.reschedule else TaskState.DEFERRED
-            raise TaskSuspended(awaited, state, last_poke, holds_slots=self.is_poke_sensor)
+            raise TaskSuspended(condition, state, last_poke, holds_slots=self.is_poke_sensor)
         if self.reschedule:
             raise AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
 
-    def _interval(self, pokes: int, seed: str) -> float:
+    def _next_interval(self, pokes: int, seed: str) -> float:
         if not self.exponential_backoff:
             return self.poke_interval
         shortest = max(self.poke_interval * 2 ** min(pokes - 2, 40), 1)
-        # Up to as long again, so that sensors which began together drift apart.
+        # Add up to 100% of jitter, so that sensors that started together drift apart.
         interval = shortest * (1 + zlib.crc32(f"{seed}{pokes}".encode()) / 2**32)
         return float(min(interval, self.max_wait.total_seconds() if self.max_wait else interval, self.timeout))
 
-    def _time_out(self) -> NoReturn:
+    def _raise_timeout(self) -> NoReturn:
         message = f"Its condition was not met within its timeout of {self.timeout:g} s."
         if self.soft_fail:
-            raise AirflowSkipException(f"{message} {_SKIPS}")
+            raise AirflowSkipException(f"{message} {_SKIP_NOTE}")
         raise AirflowSensorTimeout(message)
 
-    def _seconds(self, name: str, value: Any) -> float:
+    def _parse_seconds(self, name: str, value: Any) -> float:
         seconds = value.total_seconds() if isinstance(value, timedelta) else value
         if not isinstance(seconds, int | float) or seconds < 0:
             raise InvalidArgumentError(f"Sensor {self.task_id!r} has {name}={value!r}. Use seconds, or a timedelta.")
@@ -186,6 +188,6 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
 
 
 def poke_mode_only(sensor: S) -> S:
-    """For a sensor that keeps state on `self`, which `reschedule` mode would lose."""
+    """Restrict a sensor class to `poke` mode, because it keeps state on `self` that `reschedule` mode would lose."""
     sensor.valid_modes = ("poke",)
     return sensor

@@ -1,21 +1,22 @@
 """Retry policies and priority weight strategies, which users can define for a task."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from windward.model.records import UNMAPPED
 
-if TYPE_CHECKING:
-    from windward.sdk.definitions.operator import BaseOperator
+#: Weights are computed for this many retries at most, and for a few more tries, which a clear can add.
+#: Later tries keep the last weight.
+MAX_RETRIES, SPARE_TRIES = 100, 5
 
 
 class RetryAction(StrEnum):
+    """What a retry policy decides: retry, fail now, or do what the task's `retries` say."""
+
     RETRY = "retry"
     FAIL = "fail"
     DEFAULT = "default"
@@ -23,7 +24,7 @@ class RetryAction(StrEnum):
 
 @dataclass(frozen=True)
 class RetryDecision:
-    """A task is never retried more often than its `retries` allow."""
+    """The result of a retry policy. A task is never retried more often than its `retries` allow."""
 
     action: RetryAction = RetryAction.DEFAULT
     retry_delay: timedelta | None = None
@@ -43,12 +44,16 @@ class RetryDecision:
 
 
 class RetryPolicy:
+    """The base of a task's `retry_policy`, which decides from the exception whether and when to retry."""
+
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         raise NotImplementedError(f"{type(self).__name__} must define evaluate.")
 
 
 @dataclass
 class RetryRule:
+    """The action to take for some types of exception."""
+
     #: A class, its dotted path, or a list of either.
     exception: Any
     action: RetryAction = RetryAction.RETRY
@@ -58,13 +63,13 @@ class RetryRule:
 
     def matches(self, error: BaseException) -> bool:
         given = self.exception if isinstance(self.exception, list | tuple) else [self.exception]
-        kinds = tuple(pkgutil.resolve_name(each) if isinstance(each, str) else each for each in given)
+        kinds = tuple(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind for kind in given)
         return isinstance(error, kinds) if self.match_subclasses else type(error) in kinds
 
 
 @dataclass
 class ExceptionRetryPolicy(RetryPolicy):
-    """The first rule that matches decides."""
+    """A retry policy in which the first rule that matches the exception decides."""
 
     rules: Sequence[RetryRule]
     default: RetryAction = RetryAction.DEFAULT
@@ -76,25 +81,21 @@ class ExceptionRetryPolicy(RetryPolicy):
 
 @dataclass
 class ChainRetryPolicy(RetryPolicy):
-    """The first policy that does not leave it to the default decides."""
+    """A retry policy that asks several policies in turn. The first whose action is not DEFAULT decides."""
 
     policies: Sequence[RetryPolicy]
 
     def __post_init__(self) -> None:
-        if not self.policies or not all(isinstance(each, RetryPolicy) for each in self.policies):
+        if not self.policies or not all(isinstance(policy, RetryPolicy) for policy in self.policies):
             raise ValueError("ChainRetryPolicy takes a list of one or more retry policies.")
 
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         decisions = (policy.evaluate(exception, try_number, max_tries, context) for policy in self.policies)
-        return next((each for each in decisions if each.action is not RetryAction.DEFAULT), RetryDecision())
-
-
-#: A clear gives a task more tries than its retries. Those beyond these keep the last weight.
-MAX_RETRIES, SPARE_TRIES = 100, 5
+        return next((decision for decision in decisions if decision.action is not RetryAction.DEFAULT), RetryDecision())
 
 
 class PriorityWeightStrategy:
-    """Subclass it and define `get_weight`, which may read the task and `ti.try_number`."""
+    """The base of custom weight rules. Define `get_weight`, which may read the task and `ti.try_number`."""
 
     def get_weight(self, ti: Any) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define get_weight(self, ti).")
@@ -108,13 +109,13 @@ class PriorityWeightStrategy:
 
 
 class WeightNeedsRun(BaseException):
-    """Not an Exception, so that a strategy's own fallback cannot hide that it went unanswered."""
+    """A weight rule read an attribute that needs a run. The rule's own `except Exception` must not hide this."""
 
 
-class _AnyInstance:
-    """What all instances of a task have in common, after some number of tries."""
+class _StandInInstance:
+    """The `ti` that a weight rule gets at parse time. It has only what all instances of the task share."""
 
-    def __init__(self, task: BaseOperator, tries: int) -> None:
+    def __init__(self, task: Any, tries: int) -> None:
         self.task, self.try_number, self.max_tries, self.operator = task, tries, task.retries, task.task_type
         for name in ("dag_id", "task_id", "pool", "pool_slots", "queue", "priority_weight", "executor_config"):
             setattr(self, name, getattr(task, name))
@@ -126,17 +127,19 @@ class _AnyInstance:
 
 
 def is_custom_weight_rule(rule: object) -> bool:
-    """A strategy, or the dotted path of its class."""
+    """Return whether a `weight_rule` is a PriorityWeightStrategy, or the dotted path of one."""
     return "." in rule if isinstance(rule, str) else isinstance(rule, PriorityWeightStrategy)
 
 
-def custom_weights(task: BaseOperator) -> tuple[int, ...]:
-    """By the number of tries so far."""
+def custom_weights(task: Any) -> tuple[int, ...]:
+    """Return a task's weight for each number of earlier tries, from its custom weight rule. Empty if it has none."""
     rule: Any = task.weight_rule
+    if not is_custom_weight_rule(rule):
+        return ()
     most = min(task.retries, MAX_RETRIES) + SPARE_TRIES
     try:
         strategy = pkgutil.resolve_name(rule)() if isinstance(rule, str) else rule
-        weights = [int(strategy.get_weight(_AnyInstance(task, tries))) for tries in range(most + 1)]
+        weights = [int(strategy.get_weight(_StandInInstance(task, tries))) for tries in range(most + 1)]
     except Exception as error:
         raise ValueError(f"its weight_rule gives no weight: {type(error).__name__}: {error}") from error
     while len(weights) > 1 and weights[-1] == weights[-2]:

@@ -1,4 +1,4 @@
-"""Task groups: a prefix for ids, shared `default_args`, and one end for `>>`."""
+"""Task groups, which give their tasks an id prefix and shared `default_args`, and work with `>>` like a task."""
 
 from __future__ import annotations
 
@@ -19,30 +19,35 @@ _NUMBERED = re.compile(r"(.*)__(\d+)")
 
 
 class IdRegistry:
-    """The ids of one DAG's tasks and groups, which must all differ."""
+    """The ids of one DAG's tasks and groups, which must be unique."""
 
     def __init__(self) -> None:
         self._lines: dict[str, int] = {}
-        self._highest: dict[str, int] = {}
+        self._highest_suffix: dict[str, int] = {}
 
-    def take(self, name: str, line: int) -> None:
+    def register(self, name: str, line: int) -> None:
+        """Record an id and the line that uses it. Raises DuplicateTaskIdFound if it is taken."""
         if name in self._lines:
             raise DuplicateTaskIdFound(
                 f"The id {name!r} is already used on line {self._lines[name]}. Rename one of the two."
             )
         self._lines[name] = line
-        if "__" in name and (numbered := _NUMBERED.fullmatch(name)):
-            self._highest[numbered[1]] = max(self._highest.get(numbered[1], 0), int(numbered[2]))
+        numbered = "__" in name and _NUMBERED.fullmatch(name)
+        if numbered:
+            self._highest_suffix[numbered[1]] = max(self._highest_suffix.get(numbered[1], 0), int(numbered[2]))
 
     def unique_id(self, prefix: str, name: str) -> str:
-        """`name` if `prefix + name` is unused; otherwise `name__1`, `name__2` and so on."""
+        """Return `name` if `prefix + name` is unused, and otherwise the next of `name__1`, `name__2` and so on."""
         if prefix + name not in self._lines:
             return name
-        stem = numbered[1] if (numbered := _NUMBERED.fullmatch(name)) else name
-        return f"{stem}__{self._highest.get(prefix + stem, 0) + 1}"
+        numbered = _NUMBERED.fullmatch(name)
+        stem = numbered[1] if numbered else name
+        return f"{stem}__{self._highest_suffix.get(prefix + stem, 0) + 1}"
 
 
 class TaskGroup(DependencyMixin):
+    """A named group of tasks in a DAG. Each DAG also has a root group, whose id is None."""
+
     def __init__(
         self,
         group_id: str | None,
@@ -58,9 +63,9 @@ class TaskGroup(DependencyMixin):
         group_display_name: str = "",
         doc_md: str | None = None,
     ) -> None:
-        """Each DAG has a root group, whose id is None."""
         parent = None if group_id is None else parent_group or current_group(dag)
-        if not (dag := parent.dag if parent else dag):
+        dag = parent.dag if parent else dag
+        if not dag:
             raise AirflowException(
                 f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=."
             )
@@ -74,17 +79,20 @@ class TaskGroup(DependencyMixin):
         self.group_display_name = group_display_name
         self.doc_md = doc_md
         self.expansion: ExpandInput | None = None
-        #: The tasks that were joined to the group as a whole. The edges themselves are its tasks'.
+        #: The tasks that were set upstream or downstream of the group as a whole. The edges are on its tasks.
         self.upstream_task_ids: set[str] = set()
         self.downstream_task_ids: set[str] = set()
         self.children: dict[str, TaskNode | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
-            if problem := id_problem(group_id) or ("." in group_id and "cannot hold a dot, which joins groups' ids"):
+            problem = id_problem(group_id)
+            if not problem and "." in group_id:
+                problem = "cannot hold a dot, which joins groups' ids"
+            if problem:
                 raise AirflowException(f"The task group id {group_id!r} {problem}.")
             self._own_id = dag.names.unique_id(parent.child_id(""), group_id) if add_suffix_on_collision else group_id
             self.group_id = parent.child_id(self._own_id)
-            dag.names.take(self.group_id, parse_context.calling_line().line)
+            dag.names.register(self.group_id, parse_context.calling_line().line)
             parent.children[self.group_id] = dag.task_group_dict[self.group_id] = self
 
     def __enter__(self) -> Self:
@@ -119,15 +127,19 @@ class TaskGroup(DependencyMixin):
 
     @property
     def enclosing_mapped_group(self) -> TaskGroup | None:
-        """This group or one around it, if that is mapped."""
-        return self if self.expansion else self.parent_group.enclosing_mapped_group if self.parent_group else None
+        """This group if it is mapped, or else the mapped group that it is in, if any."""
+        if self.expansion:
+            return self
+        return self.parent_group.enclosing_mapped_group if self.parent_group else None
 
     def child_id(self, label: str) -> str:
+        """Return the full id of a task or group with this label inside the group."""
         return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
 
     def add(self, task: TaskNode) -> TaskNode:
-        """Move a task here from the top of the DAG. Its id stays as it is."""
-        if (former := task.task_group) and former is not self:
+        """Move a task here from the DAG's root group. Its id does not change."""
+        former = task.task_group
+        if former and former is not self:
             if not former.is_root:
                 raise TaskAlreadyInTaskGroup(f"Task {task.task_id!r} is already in group {former.group_id!r}.")
             del former.children[task.task_id]
@@ -139,28 +151,29 @@ class TaskGroup(DependencyMixin):
         return self.children[self.child_id(label)]
 
     def has_task(self, task: TaskNode) -> bool:
-        return any(each.task_id == task.task_id for each in self)
+        return any(member.task_id == task.task_id for member in self)
 
     def iter_tasks(self) -> Iterator[Any]:
         return iter(self)
 
     def get_roots(self) -> Iterator[Any]:
+        """Yield the tasks that have no upstream task in the group."""
         inside = {task.task_id for task in self}
         return (task for task in self if task.upstream_task_ids.isdisjoint(inside))
 
     def get_leaves(self) -> Iterator[Any]:
-        """What follows a group waits for its work, not for its teardowns."""
+        """Yield the group's last tasks, leaving out teardowns: downstream tasks wait only for its work."""
         inside = {task.task_id: task for task in self}
         last = {name: task for name, task in inside.items() if task.downstream_task_ids.isdisjoint(inside)}
         teardowns = [last.pop(name) for name in list(last) if last[name].is_teardown]
         while teardowns:
-            for task in (inside[name] for name in sorted(teardowns.pop().upstream_task_ids & inside.keys())):
+            for task_id in sorted(teardowns.pop().upstream_task_ids & inside.keys()):
+                task = inside[task_id]
+                children = (inside[name] for name in task.downstream_task_ids & inside.keys())
                 if task.is_teardown:
                     teardowns.append(task)
-                elif not task.is_setup and all(
-                    inside[name].is_teardown for name in task.downstream_task_ids & inside.keys()
-                ):
-                    last[task.task_id] = task
+                elif not task.is_setup and all(child.is_teardown for child in children):
+                    last[task_id] = task
         return iter(last.values())
 
     @property
@@ -177,30 +190,30 @@ class TaskGroup(DependencyMixin):
             return
         earlier = self._substitute_leaves()
         waiting = {task.task_id for task in roots_of(task_or_task_list)}
-        # The leaves of a group around this one can be the very tasks that are to wait. Airflow makes a cycle of that.
+        # An enclosing group's leaves can be the downstream tasks themselves. Airflow creates a cycle then; we do not.
         if all(waiting.isdisjoint({task.task_id, *task.get_flat_relative_ids(upstream=True)}) for task in earlier):
             for task in earlier:
                 task.set_downstream(task_or_task_list, edge_modifier)
 
     def _substitute_leaves(self) -> Sequence[TaskNode]:
-        """Return what stands for a group with no work in Airflow 3: its upstream tasks, or its parent's leaves."""
+        """Return the tasks that replace an empty group in Airflow 3: its upstream tasks, or its parent's leaves."""
         if self.upstream_task_ids:
             return [self.dag.task_dict[task_id] for task_id in sorted(self.upstream_task_ids)]
         if self.parent_group is None:
             return []
         return self.parent_group.leaves or self.parent_group._substitute_leaves()
 
-    def follow(self, before: DependencyMixin) -> None:
+    def record_upstream(self, before: DependencyMixin) -> None:
         self.upstream_task_ids.update(task.task_id for task in before.leaves)
 
-    def lead(self, after: DependencyMixin) -> None:
+    def record_downstream(self, after: DependencyMixin) -> None:
         if not isinstance(after, TaskGroup):
             self.downstream_task_ids.update(task.task_id for task in after.roots)
 
 
 def current_group(dag: DAG | None) -> TaskGroup | None:
-    """The group that something new joins: the innermost open one, or the top of the DAG that it names."""
-    innermost = parse_context.open_groups[-1] if parse_context.open_groups else None
+    """Return the group that a new task joins: the innermost open one, or else the root group of `dag`."""
+    innermost: TaskGroup | None = parse_context.open_groups[-1] if parse_context.open_groups else None
     if dag is None or (innermost and innermost.dag is dag):
         return innermost
     if not isinstance(getattr(dag, "task_group", None), TaskGroup):

@@ -1,4 +1,4 @@
-"""A task's result, as a DAG file holds it before the task has run."""
+"""XComArg: the placeholder for a task's result in a DAG file, and its `map`, `zip` and `concat`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from windward.model.spec import CombinedLength, MapLength
 from windward.sdk.definitions.edges import DependencyMixin
 from windward.sdk.exceptions import XComNotFound
 from windward.sdk.execution.templates import Resolvable, find
+from windward.sdk.execution.xcoms import RETURN_KEY as RETURN_KEY
 from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
@@ -16,54 +17,58 @@ if TYPE_CHECKING:
     from windward.sdk.definitions.operator import BaseOperator
     from windward.sdk.execution.context import Context
 
-RETURN_KEY = "return_value"
-
 
 class XComArg(DependencyMixin, Resolvable):
-    """Passing one to a task makes that task come after, and get the value."""
+    """A placeholder for a task's result. A task that gets one as an argument runs later, and receives the value."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(PlainXComArg if cls is XComArg else cls)
 
     def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
-        """Each task and key that the value is made of."""
+        """Yield the task and the key of each XCom that the value is made of."""
         raise NotImplementedError
 
     @property
     def length(self) -> MapLength:
-        """How the scheduler can count its items."""
+        """The expression from which the scheduler computes the number of items."""
         raise ValueError("The argument of a mapped task group cannot be mapped over again.")
 
     def items_in(self, context: Context) -> Sequence[Any]:
-        """The items, fetched or worked out only as each is asked for."""
+        """Return the items as a sequence that fetches or computes each only when it is read."""
         return self.resolve(context)  # type: ignore[no-any-return]
 
     def map(self, f: Callable[[Any], Any]) -> XComArg:
-        """Pass each item through a plain function, in the task that gets it."""
+        """Apply a plain function to each item. It runs in the task that receives the item."""
         if not callable(f) or hasattr(f, "operator_class"):
             raise ValueError("map() takes a plain function. To run a @task for each item, use its expand().")
-        return _Derived("sum", [self], lambda parts: LazyItems(parts[0].__len__, lambda at: f(parts[0][at])))
+        return _DerivedXComArg(
+            "sum", [self], lambda parts: LazyItems(parts[0].__len__, lambda index: f(parts[0][index]))
+        )
 
     def zip(self, *others: XComArg | Sequence[Any], fillvalue: Any = NOTSET) -> XComArg:
-        """As long as the shortest, or with a `fillvalue` as long as the longest."""
+        """Zip with other lists. The result is as long as the shortest, or with a `fillvalue` as the longest."""
         how: Literal["min", "max"] = "min" if fillvalue is NOTSET else "max"
 
         def zipped(parts: list[Sequence[Any]]) -> Sequence[Any]:
             sizes = [len(part) for part in parts]
 
-            def item(at: int) -> tuple[Any, ...]:
-                return tuple(part[at] if at < size else fillvalue for part, size in zip(parts, sizes, strict=True))
+            def item(index: int) -> tuple[Any, ...]:
+                return tuple(
+                    part[index] if index < size else fillvalue for part, size in zip(parts, sizes, strict=True)
+                )
 
             return LazyItems(lambda: min(sizes) if how == "min" else max(sizes), item)
 
-        return _Derived(how, [self, *others], zipped)
+        return _DerivedXComArg(how, [self, *others], zipped)
 
     def concat(self, *others: XComArg | Sequence[Any]) -> XComArg:
-        def joined(parts: list[Sequence[Any]]) -> Sequence[Any]:
-            places = [(part, at) for part in parts for at in range(len(part))]
-            return LazyItems(places.__len__, lambda at: places[at][0][places[at][1]])
+        """Append the items of other lists."""
 
-        return _Derived("sum", [self, *others], joined)
+        def joined(parts: list[Sequence[Any]]) -> Sequence[Any]:
+            places = [(part, index) for part in parts for index in range(len(part))]
+            return LazyItems(places.__len__, lambda index: places[index][0][places[index][1]])
+
+        return _DerivedXComArg("sum", [self, *others], joined)
 
     @property
     def roots(self) -> Sequence[TaskNode]:
@@ -81,67 +86,24 @@ class XComArg(DependencyMixin, Resolvable):
 
 
 class LazyItems(Sequence[Any]):
+    """A sequence that calls one function for its length and another for each item."""
+
     def __init__(self, count: Callable[[], int], item: Callable[[int], Any]) -> None:
         self._count, self._item = count, item
 
     def __len__(self) -> int:
         return self._count()
 
-    def __getitem__(self, at: Any) -> Any:
-        return self._item(at)
+    def __getitem__(self, index: Any) -> Any:
+        return self._item(index)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._item, range(len(self)))
 
 
-class _Listed(XComArg):
-    """A list in the file, among the results that are zipped or concatenated."""
-
-    def __init__(self, given: object) -> None:
-        if not isinstance(given, Sequence) or isinstance(given, str | bytes):
-            raise TypeError(f"zip() and concat() take lists and tasks' results, not a {type(given).__name__}.")
-        if next(find(XComArg, given), None):
-            raise TypeError("A list for zip() or concat() cannot hold a task's result. Build the list in a task.")
-        self._items = list(given)
-
-    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
-        return iter(())
-
-    @property
-    def length(self) -> MapLength:
-        return len(self._items)
-
-    def resolve(self, context: Context) -> Any:
-        return self._items
-
-
-class _Derived(XComArg):
-    """What `map`, `zip` or `concat` makes of other results."""
-
-    def __init__(
-        self,
-        how: Literal["sum", "min", "max"],
-        parts: Sequence[XComArg | Sequence[Any]],
-        combine: Callable[[list[Sequence[Any]]], Sequence[Any]],
-    ) -> None:
-        self._how, self._combine = how, combine
-        self._parts = [part if isinstance(part, XComArg) else _Listed(part) for part in parts]
-
-    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
-        return (reference for part in self._parts for reference in part.iter_references())
-
-    @property
-    def length(self) -> MapLength:
-        return CombinedLength(self._how, tuple(part.length for part in self._parts))
-
-    def items_in(self, context: Context) -> Sequence[Any]:
-        return self._combine([part.items_in(context) for part in self._parts])
-
-    def resolve(self, context: Context) -> Any:
-        return list(self.items_in(context))
-
-
 class PlainXComArg(XComArg):
+    """A placeholder for one XCom of one task."""
+
     def __init__(self, operator: BaseOperator, key: str = RETURN_KEY) -> None:
         self.operator = operator
         self.key = key
@@ -164,7 +126,7 @@ class PlainXComArg(XComArg):
         return f"XComArg({self.operator!r}, {self.key!r})"
 
     def __str__(self) -> str:
-        """A template, so that the result can stand in an f-string."""
+        """Return a template that pulls the XCom, so that an XComArg can be used in an f-string."""
         task = self.operator
         arguments = f"task_ids={task.task_id!r}, dag_id={task.dag_id!r}, key={self.key!r}"
         return f"{{{{ task_instance.xcom_pull({arguments}) }}}}"
@@ -175,14 +137,14 @@ class PlainXComArg(XComArg):
 
     def items_in(self, context: Context) -> Sequence[Any]:
         if self.operator.is_mapped:
-            return LazyItems(*context["ti"].results_of(self.operator, self.key))
+            return LazyItems(*context["ti"].lazy_mapped_results(self.operator, self.key))
         if self.key != RETURN_KEY:
             self.resolve(context)  # It raises if there is no such key.
-        items: Sequence[Any] = context["ti"].items_of(self.operator, self.key)
+        items: Sequence[Any] = context["ti"].xcom_arg_items(self.operator, self.key)
         return items
 
     def resolve(self, context: Context) -> Any:
-        value = context["ti"].result_of(self.operator, self.key)
+        value = context["ti"].resolve_xcom_arg(self.operator, self.key)
         if value is not NOTSET:
             return value
         if self.key == RETURN_KEY or self.operator.multiple_outputs:
@@ -191,3 +153,50 @@ class PlainXComArg(XComArg):
             f"Task {self.operator.task_id!r} has no XCom {self.key!r}. "
             "If it returns a dict with that key, give it multiple_outputs=True."
         )
+
+
+class _LiteralList(XComArg):
+    """A list from the DAG file that is passed to `zip` or `concat`."""
+
+    def __init__(self, given: object) -> None:
+        if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+            raise TypeError(f"zip() and concat() take lists and tasks' results, not a {type(given).__name__}.")
+        if next(find(XComArg, given), None):
+            raise TypeError("A list for zip() or concat() cannot hold a task's result. Build the list in a task.")
+        self._items = list(given)
+
+    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return iter(())
+
+    @property
+    def length(self) -> MapLength:
+        return len(self._items)
+
+    def resolve(self, context: Context) -> Any:
+        return self._items
+
+
+class _DerivedXComArg(XComArg):
+    """The result of `map`, `zip` or `concat`."""
+
+    def __init__(
+        self,
+        how: Literal["sum", "min", "max"],
+        parts: Sequence[XComArg | Sequence[Any]],
+        combine: Callable[[list[Sequence[Any]]], Sequence[Any]],
+    ) -> None:
+        self._how, self._combine = how, combine
+        self._parts = [part if isinstance(part, XComArg) else _LiteralList(part) for part in parts]
+
+    def iter_references(self) -> Iterator[tuple[BaseOperator, str]]:
+        return (reference for part in self._parts for reference in part.iter_references())
+
+    @property
+    def length(self) -> MapLength:
+        return CombinedLength(self._how, tuple(part.length for part in self._parts))
+
+    def items_in(self, context: Context) -> Sequence[Any]:
+        return self._combine([part.items_in(context) for part in self._parts])
+
+    def resolve(self, context: Context) -> Any:
+        return list(self.items_in(context))

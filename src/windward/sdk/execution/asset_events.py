@@ -1,4 +1,4 @@
-"""Asset events as a task sees them: those that it reads, those that started its run, and those that it emits."""
+"""Asset events in a task's context: `inlet_events`, `outlet_events` and the events that triggered the run."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ Outlet = Asset | AssetRef | AssetAlias
 
 
 class AssetEvent:
+    """One update of an asset, as a task reads it."""
+
     def __init__(self, info: AssetEventInfo) -> None:
         self.id = info.id
         self.asset = self.dataset = Asset(info.name, info.uri)
@@ -48,8 +50,8 @@ class AssetEvent:
         return f"AssetEvent(uri={self.uri!r}, extra={self.extra!r}, source_task_id={self.source_task_id!r})"
 
 
-class ByAsset(Mapping[Any, T]):
-    """Lookups by name, for code that has no `Asset` at hand."""
+class _AssetMapping(Mapping[Any, T]):
+    """A mapping by asset that also has lookups by name, for code that has no Asset object."""
 
     def for_asset(self, *, name: str | None = None, uri: str | None = None) -> T:
         if not name and not uri:
@@ -60,8 +62,8 @@ class ByAsset(Mapping[Any, T]):
         return self[AssetAlias(name)]
 
 
-class TriggeringEvents(ByAsset[list[AssetEvent]]):
-    """By asset, or by URI. Airflow 2 lists the keys as URIs; Airflow 3 also lists their aliases."""
+class TriggeringEvents(_AssetMapping[list[AssetEvent]]):
+    """The events that triggered the run, by asset or URI. Its keys are URIs in Airflow 2, assets and aliases in 3."""
 
     def __init__(self, run: RunInfo) -> None:
         self._run = run
@@ -77,7 +79,7 @@ class TriggeringEvents(ByAsset[list[AssetEvent]]):
     def __getitem__(self, key: Any) -> list[AssetEvent]:
         if isinstance(key, AssetAlias):
             return [event for events in self._events.values() for event in events if key in event.source_aliases]
-        return next((events for asset, events in self._events.items() if _means(key, asset)), [])
+        return next((events for asset, events in self._events.items() if _refers_to(key, asset)), [])
 
     def __contains__(self, key: object) -> bool:
         return bool(self[key])
@@ -99,7 +101,7 @@ class TriggeringEvents(ByAsset[list[AssetEvent]]):
 
 
 class PastEvents(list[AssetEvent]):
-    """Oldest first. Each method gives those that also meet its condition."""
+    """An inlet's events, oldest first, with methods that filter and sort them."""
 
     def after(self, after: datetime | str) -> PastEvents:
         return PastEvents(event for event in self if event.timestamp >= dates.coerce_datetime(after))
@@ -114,14 +116,16 @@ class PastEvents(list[AssetEvent]):
         return PastEvents(self[:limit])
 
 
-class InletEvents(ByAsset[PastEvents]):
+class InletEvents(_AssetMapping[PastEvents]):
+    """`inlet_events`: the past events of each inlet, by asset, name or position."""
+
     def __init__(self, inlets: Sequence[Any]) -> None:
         self._inlets = inlets
 
     def __getitem__(self, key: Any) -> PastEvents:
         inlet = self._inlets[key] if isinstance(key, int) else key
-        declared = next((each for each in self._inlets if _means(inlet, each)), inlet)
-        return PastEvents(map(AssetEvent, runtime.ask(GetAssetEvents(_key_of(declared)))))
+        declared = next((other for other in self._inlets if _refers_to(inlet, other)), inlet)
+        return PastEvents(map(AssetEvent, runtime.ask(GetAssetEvents(_asset_key(declared)))))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._inlets)
@@ -129,43 +133,46 @@ class InletEvents(ByAsset[PastEvents]):
     def __len__(self) -> int:
         return len(self._inlets)
 
-    def asset_named(self, name: str) -> Asset:
-        """With the URI under which it was last updated."""
+    def find_asset(self, name: str) -> Asset:
+        """Return the asset with this name, and the URI of its latest event."""
         events = self[Asset.ref(name=name)]
         return events[-1].asset if events else Asset(name)
 
 
 @dataclass
 class OutletEvent:
+    """What a task has set on the event of one outlet."""
+
     extra: dict[str, Any] = field(default_factory=dict)
-    #: For an alias: the assets that it has been made to stand for, each with its event's extra.
+    #: For an alias: the assets that were added to it, each with the extra of its event.
     added: list[tuple[Asset, dict[str, Any]]] = field(default_factory=list)
     partition_keys: set[str] = field(default_factory=set)
     of_alias: bool = False
 
     def add_partitions(self, keys: str | Iterable[str]) -> None:
-        """Emit an event for each key, in place of the one that has the run's."""
+        """Emit an event for each of these partition keys, instead of one with the run's key."""
         if self.of_alias:
             raise TypeError("An alias takes no partitions. Make the asset itself an outlet, and add them to that.")
-        listed = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
-        for key in listed:
+        new_keys = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
+        for key in new_keys:
             if problem := partition_key_problem(key):
                 raise ValueError(f"The partition key {key!r:.60} {problem}.")
-        self.partition_keys.update(map(str.__str__, listed))
+        self.partition_keys.update(map(str.__str__, new_keys))
 
     def add(self, asset: Asset | str, extra: dict[str, Any] | None = None) -> None:
+        """Emit an event for an asset through this alias."""
         self.added.append((Asset(asset) if isinstance(asset, str) else asset, extra or {}))
 
 
-class OutletEvents(ByAsset[OutletEvent]):
-    """`outlet_events[asset].extra` goes with the event when the task succeeds.
+class OutletEvents(_AssetMapping[OutletEvent]):
+    """`outlet_events`: the events that the task emits when it succeeds, by asset or alias.
 
-    It takes any asset or alias, since a task may add to its outlets until it ends.
+    It accepts any asset or alias as a key, since a task may add to its outlets until it ends.
     """
 
     def __init__(self, outlets: Sequence[Any]) -> None:
         self._events: dict[Outlet | str, OutletEvent] = {
-            outlet: OutletEvent(of_alias=isinstance(outlet, AssetAlias)) for outlet in _emitting(outlets)
+            outlet: OutletEvent(of_alias=isinstance(outlet, AssetAlias)) for outlet in _event_outlets(outlets)
         }
 
     def __getitem__(self, key: Any) -> OutletEvent:
@@ -176,7 +183,7 @@ class OutletEvents(ByAsset[OutletEvent]):
         if key in self._events:
             return self._events[key]
         for known, event in self._events.items():
-            if _means(key, known) or (isinstance(known, str) and _means(known, key)):
+            if _refers_to(key, known) or (isinstance(known, str) and _refers_to(known, key)):
                 return event
         event = self._events[key] = OutletEvent(of_alias=isinstance(key, AssetAlias))
         return event
@@ -187,44 +194,45 @@ class OutletEvents(ByAsset[OutletEvent]):
     def __len__(self) -> int:
         return len(self._events)
 
-    def take(self, metadata: Metadata) -> None:
+    def add_metadata(self, metadata: Metadata) -> None:
+        """Apply a Metadata object that the task yielded."""
         self[metadata.asset].extra.update(metadata.extra)
         if metadata.alias:
             self[metadata.alias].add(metadata.asset, metadata.extra)
 
     def snapshot(self) -> list[tuple[Any, OutletEvent]]:
-        """Return a storable copy of each event that the task has put something on, with its key."""
+        """Return a storable copy of each event that the task has changed, with its key."""
         copies = []
         for key, event in self._events.items():
             if event.extra or event.added or event.partition_keys:
-                added = [(_bare(asset), copy.copy(extra)) for asset, extra in event.added]
+                added = [(_storable(asset), copy.copy(extra)) for asset, extra in event.added]
                 duplicate = OutletEvent(copy.copy(event.extra), added, set(event.partition_keys), event.of_alias)
-                copies.append((_bare(key), duplicate))
+                copies.append((_storable(key), duplicate))
         return copies
 
-    def restore(self, filled: Iterable[tuple[Any, OutletEvent]]) -> None:
-        """Put back what `filled` gave in an earlier process of this attempt."""
-        for key, event in filled:
+    def restore(self, snapshot: Iterable[tuple[Any, OutletEvent]]) -> None:
+        """Restore the `snapshot` that an earlier process of this attempt took."""
+        for key, event in snapshot:
             vars(self[key]).update(vars(event))
 
     def to_emitted(self, outlets: Sequence[Any]) -> list[EmittedEvent]:
-        """Return the events of the task's final outlets, and log whatever it set that no event carries."""
-        events = {outlet: self[outlet] for outlet in _emitting(outlets)}
+        """Return the events of the task's final outlets, and log a warning for what it set that no event carries."""
+        events = {outlet: self[outlet] for outlet in _event_outlets(outlets)}
         direct: list[EmittedEvent] = []
         # One event serves all the aliases that name the same asset with the same extra.
-        through: dict[tuple[Asset, bytes], list[str]] = {}
+        by_alias: dict[tuple[Asset, bytes], list[str]] = {}
         for outlet, event in events.items():
             if isinstance(outlet, AssetAlias):
                 for asset, extra in event.added:
-                    through.setdefault((asset, _encoded(asset, extra)), []).append(outlet.name)
+                    by_alias.setdefault((asset, _encode_extra(asset, extra)), []).append(outlet.name)
             else:
-                direct += _for_each_key(_asset_of(outlet), event)
-        self._log_dropped(events, {asset for asset, _ in through})
+                direct += _events_per_partition(_resolve_asset(outlet), event)
+        self._log_dropped(events, {asset for asset, _ in by_alias})
         for outlet in outlets:
             if isinstance(outlet, str):
                 log.warning("No event for the outlet %r, which is text. Make it an asset.", outlet)
         aliased = [
-            EmittedEvent(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in through.items()
+            EmittedEvent(asset.spec, extra, tuple(dict.fromkeys(names))) for (asset, extra), names in by_alias.items()
         ]
         return direct + aliased
 
@@ -234,7 +242,7 @@ class OutletEvents(ByAsset[OutletEvent]):
             outlet = outlet_of.get(id(event))
             if outlet is None:
                 # `Metadata(asset, extra, alias)` puts its extra on both, and the alias's event carries it.
-                has_own_extra = event.extra and not any(_means(key, asset) for asset in aliased)
+                has_own_extra = event.extra and not any(_refers_to(key, asset) for asset in aliased)
                 if has_own_extra or event.added or event.partition_keys:
                     log.warning("No event for %s, which is not an outlet. Add it to the task's outlets.", _label(key))
             elif isinstance(outlet, AssetAlias) and event.extra:
@@ -245,36 +253,39 @@ class OutletEvents(ByAsset[OutletEvent]):
 
 def added_outlets(outlets: Sequence[Any], declared: Sequence[Any]) -> list[Outlet]:
     """Return the outlets that a task has gained while it ran, in a form that can be stored."""
-    return [_bare(outlet) for outlet in _emitting(outlets) if outlet not in declared]
+    return [_storable(outlet) for outlet in _event_outlets(outlets) if outlet not in declared]
 
 
-def _emitting(outlets: Iterable[Any]) -> list[Outlet]:
+def _event_outlets(outlets: Iterable[Any]) -> list[Outlet]:
     return [outlet for outlet in outlets if isinstance(outlet, Outlet)]
 
 
-def _bare(key: Any) -> Any:
+def _storable(key: Any) -> Any:
+    """Return an asset without its watchers and conditions, which cannot be stored."""
     return Asset(key.name, key.uri) if isinstance(key, Asset) else key
 
 
 def _label(key: Outlet | str) -> str:
-    if isinstance(key, Asset | AssetAlias):
-        return f"alias {key.name!r}" if isinstance(key, AssetAlias) else f"asset {key.name!r}"
+    if isinstance(key, AssetAlias):
+        return f"alias {key.name!r}"
+    if isinstance(key, Asset):
+        return f"asset {key.name!r}"
     return repr(key.key.partition(":")[2] if isinstance(key, AssetRef) else key)
 
 
-def _for_each_key(asset: Asset, event: OutletEvent) -> list[EmittedEvent]:
-    extra, keys = _encoded(asset, event.extra), sorted(event.partition_keys)
+def _events_per_partition(asset: Asset, event: OutletEvent) -> list[EmittedEvent]:
+    extra, keys = _encode_extra(asset, event.extra), sorted(event.partition_keys)
     return [EmittedEvent(asset.spec, extra, partition_key=key) for key in keys] or [EmittedEvent(asset.spec, extra)]
 
 
-def _asset_of(outlet: Asset | AssetRef) -> Asset:
+def _resolve_asset(outlet: Asset | AssetRef) -> Asset:
     if isinstance(outlet, Asset):
         return outlet
     earlier = runtime.ask(GetAssetEvents(outlet.key))
     return Asset(earlier[-1].name, earlier[-1].uri) if earlier else Asset(outlet.key.partition(":")[2])
 
 
-def _key_of(target: Any) -> str:
+def _asset_key(target: Any) -> str:
     if isinstance(target, AssetAlias):
         return alias_key(target.name)
     if isinstance(target, AssetRef):
@@ -282,19 +293,19 @@ def _key_of(target: Any) -> str:
     return uri_key(target.uri if isinstance(target, Asset) else normalize_uri(target))
 
 
-def _means(key: Any, declared: Any) -> bool:
-    """Whether `key`, which may also be a name or a URI as text, refers to an asset or an alias."""
-    if not isinstance(declared, Asset | AssetRef | AssetAlias):
+def _refers_to(key: Any, declared: Any) -> bool:
+    """Return whether `key`, which may be a name or a URI as a string, refers to the declared asset or alias."""
+    if not isinstance(declared, Outlet):
         return False
-    keys = declared.spec.keys if isinstance(declared, Asset) else [_key_of(declared)]
+    keys = declared.spec.keys if isinstance(declared, Asset) else [_asset_key(declared)]
     if isinstance(key, str):
-        return name_key(key) in keys or alias_key(key) in keys or (key.isascii() and _key_of(key) in keys)
-    return _key_of(key) in keys or (
-        isinstance(key, Asset) and isinstance(declared, AssetRef) and declared.key in key.spec.keys
-    )
+        return name_key(key) in keys or alias_key(key) in keys or (key.isascii() and _asset_key(key) in keys)
+    if isinstance(key, Asset) and isinstance(declared, AssetRef):
+        return declared.key in key.spec.keys
+    return _asset_key(key) in keys
 
 
-def _encoded(asset: Asset, extra: object) -> bytes:
+def _encode_extra(asset: Asset, extra: object) -> bytes:
     if not isinstance(extra, dict):
         raise TypeError(f"The extra for {asset.uri} is a {type(extra).__name__}. Use a dict.")
     try:

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from windward.sdk.assets import Metadata
@@ -18,7 +18,7 @@ from windward.sdk.execution.context import Context
 
 
 def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `kwargs` that `func` names, or all of them if it takes `**`."""
+    """Return those of `kwargs` that `func` has parameters for, or all of them if it takes `**kwargs`."""
     parameters = list(inspect.signature(func).parameters.values())
     if isinstance(kwargs.get(scratch.SCRATCH_KEY), scratch.Scratch) and _has_own_scratch(parameters, len(args)):
         kwargs = {name: value for name, value in kwargs.items() if name != scratch.SCRATCH_KEY}
@@ -33,21 +33,13 @@ def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Ma
     return {parameter.name: kwargs[parameter.name] for parameter in parameters if parameter.name in kwargs}
 
 
-def _has_own_scratch(parameters: list[inspect.Parameter], by_position: int) -> bool:
-    """Airflow has no such name in its context, so a function may give it a value or a default of its own."""
-    for index, each in enumerate(parameters):
-        if each.name == scratch.SCRATCH_KEY:
-            given = index < by_position and each.kind is not each.KEYWORD_ONLY
-            return given or not (each.default is None or each.default is each.empty)
-    return False
-
-
 def call_with_context(func: Callable[..., Any], args: Collection[Any], context: Context) -> Any:
+    """Call a function with `args` and the context values that it has parameters for."""
     return run_to_completion(func(*args, **determine_kwargs(func, args, context)), context, func)
 
 
 def run_to_completion(result: Any, context: Context, func: Callable[..., Any] | None = None) -> Any:
-    """Run a coroutine or a generator of Metadata to its end, and give what it returns."""
+    """Run a coroutine, or a generator of Metadata, to its end and return its result. Return other values as is."""
     if inspect.iscoroutine(result):
         return asyncio.run(result)
     if not inspect.isgenerator(result) or (func and not inspect.isgeneratorfunction(inspect.unwrap(func))):
@@ -61,11 +53,12 @@ def run_to_completion(result: Any, context: Context, func: Callable[..., Any] | 
             raise TypeError(
                 f"A task may yield only Metadata, and this one yielded a {type(item).__name__}. Return a list."
             )
-        context["outlet_events"].take(item)
+        context["outlet_events"].add_metadata(item)
 
 
 @contextlib.contextmanager
 def timeout(seconds: float = 1, error_message: str = "Timeout") -> Iterator[None]:
+    """Raise AirflowTaskTimeout in a `with` block that takes longer than `seconds`."""
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError("timeout() works only in a task's main thread. In a trigger, use asyncio.timeout().")
     # A process has one timer, which the task's execution_timeout may be using.
@@ -89,7 +82,7 @@ def timeout(seconds: float = 1, error_message: str = "Timeout") -> Iterator[None
 
 
 def unwrap_function(given: Any, task_id: str) -> FunctionType:
-    """The function under any decorators. Refuses what no `def` could stand for."""
+    """Return the function under any decorators. Raises if it cannot run in another interpreter, as a lambda cannot."""
     function = inspect.unwrap(given)
     if not isinstance(function, FunctionType):
         problem, fix = f"a {type(function).__name__}", "Pass a plain function, and its arguments in op_kwargs."
@@ -103,11 +96,11 @@ def unwrap_function(given: Any, task_id: str) -> FunctionType:
 
 
 def function_source(function: FunctionType) -> str:
-    """Its `def` without decorators, at the line and column that it has in its file, so that tracebacks are true."""
+    """Return a function's `def` without decorators, padded to its line and column so that tracebacks match the file."""
     code = function.__code__
     try:
         lines, _ = inspect.findsource(function)
-        node = next(each for each in ast.walk(ast.parse("".join(lines))) if _start(each) == _place(function))
+        node = next(node for node in ast.walk(ast.parse("".join(lines))) if _defines(node, code))
     except (OSError, SyntaxError, StopIteration):
         raise AirflowException(
             f"The source of {code.co_name}() is not at line {code.co_firstlineno} of {code.co_filename}, and another "
@@ -119,11 +112,17 @@ def function_source(function: FunctionType) -> str:
     return opening + "\n" * (node.lineno - 1) + "".join(lines[node.lineno - 1 : node.end_lineno])
 
 
-def _place(function: FunctionType) -> tuple[str, int]:
-    return function.__code__.co_name, function.__code__.co_firstlineno
-
-
-def _start(node: ast.AST) -> tuple[str, int] | None:
+def _defines(node: ast.AST, code: CodeType) -> bool:
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return None
-    return node.name, (node.decorator_list[0] if node.decorator_list else node).lineno
+        return False
+    first = node.decorator_list[0] if node.decorator_list else node
+    return node.name == code.co_name and first.lineno == code.co_firstlineno
+
+
+def _has_own_scratch(parameters: list[inspect.Parameter], positional_count: int) -> bool:
+    """Return whether a `scratch` parameter already has a value or a default. In Airflow the name is free to use."""
+    for index, parameter in enumerate(parameters):
+        if parameter.name == scratch.SCRATCH_KEY:
+            is_given = index < positional_count and parameter.kind is not parameter.KEYWORD_ONLY
+            return is_given or not (parameter.default is None or parameter.default is parameter.empty)
+    return False

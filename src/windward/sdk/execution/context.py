@@ -1,6 +1,4 @@
-"""The names that a task, its templates and its callbacks can read."""
-
-from __future__ import annotations
+"""The task context: its names, `get_current_context()`, and the `AIRFLOW_CTX_*` variables."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,12 +8,7 @@ from windward.model.dialects import Dialect
 from windward.sdk import extensions
 from windward.sdk.exceptions import AirflowException
 
-
-class Context(dict[str, Any]):
-    pass
-
-
-#: Every name that some context has, so a `@task` function may take it without being given it.
+#: Every name that a context can have. A `@task` function may have such a parameter without being passed a value.
 CONTEXT_KEYS = frozenset(
     """
     conf conn dag dag_run data_interval_end data_interval_start ds ds_nodash exception execution_date expanded_ti_count
@@ -28,21 +21,29 @@ CONTEXT_KEYS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-#: How the names begin that only one dialect has.
-_ONLY_IN = {
+#: The prefixes of the names that only one dialect has.
+_DIALECT_KEY_PREFIXES = {
     Dialect.TWO: "conf execution_date expanded_ti_count next_ prev_ds prev_execution test_mode tomorrow_ yesterday_",
     Dialect.THREE: "asset_state_store partition_ task_reschedule_count task_state_store",
 }
+
+
+class Context(dict[str, Any]):
+    """The values that a task, its templates and its callbacks can read by name."""
+
 
 _current: list[Context] = []
 
 
 def context_keys_for(dialect: Dialect) -> frozenset[str]:
-    others = tuple(start for each, starts in _ONLY_IN.items() if each is not dialect for start in starts.split())
-    return frozenset(key for key in CONTEXT_KEYS if not key.startswith(others))
+    """Return the names that a context can have in a dialect."""
+    other = Dialect.THREE if dialect is Dialect.TWO else Dialect.TWO
+    excluded = tuple(_DIALECT_KEY_PREFIXES[other].split())
+    return frozenset(key for key in CONTEXT_KEYS if not key.startswith(excluded))
 
 
 def get_current_context() -> Context:
+    """Return the context of the running task."""
     if not _current:
         raise AirflowException("There is no context while no task runs. Call get_current_context() inside a task.")
     return _current[-1]
@@ -50,6 +51,7 @@ def get_current_context() -> Context:
 
 @contextlib.contextmanager
 def set_current_context(context: Context) -> Iterator[Context]:
+    """Make `context` the current one within a `with` block."""
     _current.append(context)
     try:
         yield context
@@ -58,7 +60,7 @@ def set_current_context(context: Context) -> Iterator[Context]:
 
 
 def context_to_airflow_vars(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
-    """The `AIRFLOW_CTX_*` variables, by which a command can tell what started it."""
+    """Return the `AIRFLOW_CTX_*` variables, which tell a command which task started it."""
     ti, run = context.get("task_instance"), context.get("dag_run")
     date = run and run.logical_date and run.logical_date.isoformat()
     email = ti and ti.task.email

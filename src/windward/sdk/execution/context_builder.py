@@ -1,7 +1,5 @@
 """Build the context that a task, its templates and its callbacks receive."""
 
-from __future__ import annotations
-
 import copy
 from datetime import datetime, timedelta
 from typing import Any
@@ -26,7 +24,10 @@ from windward.secrets.masking import secrets_of_value
 
 
 def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
-    """`params` is only the conf until `checked_params` replaces it, so that invalid ones still reach a callback."""
+    """Build a task instance's context.
+
+    `params` holds only the run's conf until `validated_params` replaces it, so that callbacks run for invalid params.
+    """
     task, run = ti.task, ti.dag_run.info
     legacy = run.dialect.rules.legacy_context
     ti.context = context = Context(
@@ -54,9 +55,9 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
     ):  # In Airflow the name is free for a DAG's own use.
         context[scratch.SCRATCH_KEY] = scratch.Scratch(run.dag_id, run.run_id)
     if run.logical_date:
-        context |= _dated(ti, previous_success)
+        context |= _date_values(ti, previous_success)
     if legacy:
-        context |= _legacy_dates(ti, previous_success) | {
+        context |= _airflow2_date_values(ti, previous_success) | {
             "conf": conf,
             "test_mode": test_mode,
             "expanded_ti_count": None,
@@ -74,15 +75,16 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
 
 
 def validated_params(ti: TaskInstance) -> dict[str, Any]:
-    """The DAG's params, then the task's, then the run's conf."""
+    """Return the DAG's params, overridden by the task's and then by the run's conf. Raises if one is invalid."""
     params = copy.copy(ti.task.params)
     defaults = {name: params.get_param(name).value for name in params}
     register_secrets(secrets_of_value(defaults, more_names=sensitive_names()))
     params.update(ti.dag_run.conf)
-    return params.validate()
+    validated: dict[str, Any] = params.validate()
+    return validated
 
 
-def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
+def _date_values(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     run = ti.dag_run
     stamps = {name: write(run.logical_date) for name, write in FILTERS.items()}
     return stamps | {
@@ -95,11 +97,11 @@ def _dated(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     }
 
 
-def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
+def _airflow2_date_values(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
     run = ti.dag_run.info
     date = run.logical_date or run.run_after
     schedule = ti.task.dag.schedule_data
-    # A manual run stands outside the schedule, and is its own next and previous.
+    # A manual run is outside the schedule, so its next and previous dates are its own date.
     manual = run.is_externally_triggered
     following = run.interval_end if isinstance(schedule, Custom) else timetables.next_logical_date(schedule, date)
     around: dict[str, datetime | None] = {
@@ -118,13 +120,13 @@ def _legacy_dates(ti: TaskInstance, previous: RunInfo | None) -> dict[str, Any]:
 
 
 class _Variables:
-    """`var.value.name` and `var.json.name`."""
+    """The `var.value` and `var.json` of templates, which read a Variable by attribute."""
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("__"):  # Asked by copy and pickle, not by a template.
+        if key.startswith("__"):  # copy and pickle look for these; a template does not.
             raise AttributeError(key)
         return self.get(key)
 
@@ -133,7 +135,7 @@ class _Variables:
 
 
 class _Connections:
-    """`conn.name`."""
+    """The `conn` of templates, which reads a connection by attribute."""
 
     def __getattr__(self, conn_id: str) -> Connection:
         if conn_id.startswith("__"):

@@ -1,4 +1,4 @@
-"""Reads of other runs and tasks. They ask the server, and never touch its database."""
+"""Query the server for DAG runs and task instances. Tasks never read the database themselves."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ def runs_query(
     run_types: Any = None,
     **bounds: Any,
 ) -> FindRuns:
+    """Build a query for runs. Each filter is one value or several; `bounds` are `start`, `end`, `before` and `last`."""
     kinds = (str.__str__(kind).replace("dataset", "asset") for kind in iterable_to_list(run_types))
     return FindRuns(
         dag_ids=list(map(str.__str__, iterable_to_list(dag_id))),
@@ -33,13 +34,14 @@ def runs_query(
 
 
 def find_runs(dag_id: Any, *filters: Any, **more: Any) -> list[RunInfo]:
-    """Oldest first."""
+    """Return the runs that match the arguments of `runs_query`, oldest first."""
     return runtime.ask(runs_query(dag_id, *filters, **more))
 
 
 def find_tasks(
     runs: FindRuns, task_ids: Any = None, group_id: str | None = None, map_index: int | None = None, states: Any = None
 ) -> list[tuple[RunInfo, TaskInfo]]:
+    """Return the matching task instances of the given runs, each with its run."""
     wanted = None if task_ids is None else list(map(str.__str__, iterable_to_list(task_ids)))
     if group_id:
         outline = runtime.ask(GetDagOutline(runs.dag_ids[0]))
@@ -54,7 +56,7 @@ def find_tasks(
 
 
 class StateQueriesMixin:
-    """The questions that Airflow 3 puts on a task instance."""
+    """The methods of Airflow 3's task instance that count runs and task instances, and read their states."""
 
     @staticmethod
     def get_dr_count(dag_id: str, logical_dates: Any = None, run_ids: Any = None, states: Any = None) -> int:
@@ -87,7 +89,7 @@ class StateQueriesMixin:
         logical_dates: Any = None,
         run_ids: Any = None,
     ) -> dict[str, dict[str, str | None]]:
-        """By run id, then by task id, which for a mapped task ends in `_` and its index."""
+        """Return states by run id and then by task id. The id of a mapped instance ends in `_` and its map index."""
         found: dict[str, dict[str, str | None]] = {}
         for run, task in find_tasks(runs_query(dag_id, run_ids, logical_dates), task_ids, task_group_id, map_index):
             name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"

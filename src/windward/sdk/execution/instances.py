@@ -1,4 +1,4 @@
-"""`ti` and `dag_run`: the running task and its run, as user code sees them."""
+"""`TaskInstance` and `DagRun`: the `ti` and `dag_run` that user code gets."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, urlencode
 
 from windward.model.plans import Selection
@@ -16,18 +16,16 @@ from windward.model.states import RunState, RunType, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import dates, parse_context, runtime
-from windward.sdk.definitions.xcom_arg import RETURN_KEY
 from windward.sdk.execution import history, xcoms
+from windward.sdk.execution.context import Context
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import register_secrets
 from windward.sdk.parse_context import NOTSET
 
-if TYPE_CHECKING:
-    from windward.sdk.definitions.dag import DAG
-    from windward.sdk.definitions.operator import BaseOperator
-    from windward.sdk.execution.context import Context
-
 
 class DagRunType(str, Enum):  # noqa: UP042
+    """How a run was created, with Airflow's values."""
+
     SCHEDULED = "scheduled"
     MANUAL = "manual"
     BACKFILL_JOB = "backfill"
@@ -39,7 +37,9 @@ class DagRunType(str, Enum):  # noqa: UP042
         return self.value if parse_context.dialect().rules.legacy_context else super().__str__()
 
 
-class _NotATable(type):
+class _NoColumns(type):
+    """A metaclass that explains the error when code uses the class as a database model, as in `DagRun.state`."""
+
     def __getattr__(cls, name: str) -> NoReturn:
         raise AttributeError(
             f"{cls.__name__}.{name} does not exist: it is not a database table here, and has no columns to query. "
@@ -47,8 +47,10 @@ class _NotATable(type):
         )
 
 
-class DagRun(metaclass=_NotATable):
-    def __init__(self, info: RunInfo, dag: DAG | None = None) -> None:
+class DagRun(metaclass=_NoColumns):
+    """A run of a DAG, as user code sees it."""
+
+    def __init__(self, info: RunInfo, dag: Any = None) -> None:
         rules = info.dialect.rules
         kind = f"{rules.asset_term}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
         self.info = info
@@ -90,20 +92,17 @@ class DagRun(metaclass=_NotATable):
         logical_start_date: datetime | None = None,
         logical_end_date: datetime | None = None,
     ) -> list[DagRun]:
-        """Oldest first."""
+        """Return the runs that match all the given filters, oldest first."""
         start, end = execution_start_date or logical_start_date, execution_end_date or logical_end_date
-        found = map(
-            cls,
-            history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end),
-        )
-        wanted = (run for run in found if external_trigger in (None, run.info.is_externally_triggered))
-        return [run for run in wanted if not (no_backfills and run.run_type == "backfill")]
+        found = history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end)
+        runs = [run for run in map(cls, found) if external_trigger in (None, run.info.is_externally_triggered)]
+        return [run for run in runs if not (no_backfills and run.run_type == "backfill")]
 
     def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
-        return self._instances(states=state)
+        return self._find_instances(states=state)
 
     def get_task_instance(self, task_id: str, session: Any = None, *, map_index: int = UNMAPPED) -> TaskInstance | None:
-        return next(iter(self._instances(task_ids=task_id, map_index=map_index)), None)
+        return next(iter(self._find_instances(task_ids=task_id, map_index=map_index)), None)
 
     def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
         earlier = history.find_runs(self.dag_id, states=state, before=self.logical_date or self.run_after, last=1)
@@ -113,7 +112,7 @@ class DagRun(metaclass=_NotATable):
         for info in history.find_runs(self.dag_id, self.run_id):
             vars(self).update(vars(DagRun(info, self.dag)))
 
-    def _instances(self, **filters: Any) -> list[TaskInstance]:
+    def _find_instances(self, **filters: Any) -> list[TaskInstance]:
         tasks = self.dag.task_dict if self.dag else {}
         found = history.find_tasks(history.runs_query(self.dag_id, self.run_id), **filters)
         return [TaskInstance(info, self, tasks.get(info.task_id)) for _, info in found]
@@ -125,7 +124,7 @@ class DagRun(metaclass=_NotATable):
     def get_state(self) -> str:
         return self.state
 
-    def get_dag(self) -> DAG | None:
+    def get_dag(self) -> Any:
         return self.dag
 
     def __repr__(self) -> str:
@@ -133,6 +132,8 @@ class DagRun(metaclass=_NotATable):
 
 
 class TaskInstanceKey(NamedTuple):
+    """The values that identify one attempt of a task instance."""
+
     dag_id: str
     task_id: str
     run_id: str
@@ -140,15 +141,17 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
+class TaskInstance(history.StateQueriesMixin, metaclass=_NoColumns):
+    """A task in a run, as user code sees it: the `ti` of the context."""
+
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
         if other or not isinstance(info, TaskInfo):
             raise TypeError(
                 "A TaskInstance cannot be made by hand. To run a task in a test, use dag.test(), or call its "
                 "execute(); to read another task's state, use dag_run.get_task_instance()."
             )
-        #: None for a task of another DAG.
-        self.task: BaseOperator = task
+        #: The operator. None for a task of another DAG.
+        self.task = task
         self.dag_run: DagRun = dag_run
         self.dag_id = dag_run.dag_id
         self.run_id = dag_run.run_id
@@ -164,11 +167,11 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
             self.execution_date = dates.convert_to_utc(dag_run.logical_date)
         self.hostname = socket.gethostname()
         self.context: Context | None = None
-        #: The downstream tasks that this one has ruled out. They are skipped when its result is stored.
+        #: The downstream tasks that this one has chosen to skip. They are skipped when its result is stored.
         self.skipped_task_ids: set[str] = set()
         self.rendered_map_index: str | None = None
         self.waiting_since, self.suspensions = info.waiting_since, info.suspensions
-        #: This attempt began in an earlier process.
+        #: Whether this attempt began in an earlier process.
         self.resumed = False
         #: A sensor calls it with its interval before it sleeps, and with None when it is done.
         self.on_sensor_sleep: Callable[[timedelta | None], None] = lambda _: None
@@ -189,11 +192,11 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
 
     @property
     def operator(self) -> str:
-        return self.task.task_type
+        return str(self.task.task_type)
 
     @property
     def operator_name(self) -> str:
-        return self.task.operator_name
+        return str(self.task.operator_name)
 
     @property
     def duration(self) -> float | None:
@@ -203,7 +206,7 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
     def log_url(self) -> str:
         return task_instance_url(self, tab="logs")
 
-    #: The task's page is also where it is marked.
+    #: The page with the log also has the button to mark the task.
     mark_success_url = log_url
 
     def get_dagrun(self, session: Any = None) -> DagRun:
@@ -217,7 +220,7 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
         self.state = self.current_state()
 
     def set_state(self, state: str | None, session: Any = None) -> None:
-        """Mark it, or with None clear it."""
+        """Mark the task instance with a state, or clear it if `state` is None."""
         selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.map_index)])
         runtime.ask(MarkTaskInstances(selection, TaskState(state)) if state else ClearTaskInstances(selection))
         self.state = TaskState(state) if state else None
@@ -226,7 +229,7 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
         return self.dag_run.get_previous_dagrun(state)
 
     def get_previous_ti(self, state: str | None = None, session: Any = None) -> TaskInstance | None:
-        """In the previous run; with `state`, in the latest earlier run of that state."""
+        """Return this task's instance in the previous run, or in the latest earlier run that has `state`."""
         run = self.get_previous_dagrun(state)
         return run.get_task_instance(self.task_id, map_index=self.map_index) if run else None
 
@@ -247,6 +250,7 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
+        """Store a value as an XCom of this task instance."""
         xcoms.push(self.launch, key, xcoms.encode_xcom(self.dag_run.info, self.task_id, key, value))
 
     def xcom_pull(
@@ -260,30 +264,35 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NotATable):
         default: Any = None,
         run_id: str | None = None,
     ) -> Any:
-        """One task's value, or a list for several tasks."""
+        """Return one task's XCom value, or a list of values for several tasks."""
         pull = xcoms.XComPull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default)
         if self.dag_run.info.dialect.rules.xcom_pull_searches_run:
-            return pull.searching(task_ids, None if map_indexes is NOTSET else map_indexes)
+            return pull.search(task_ids, None if map_indexes is NOTSET else map_indexes)
         return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
 
-    def result_of(self, task: BaseOperator, key: str) -> Any:
-        """What an XComArg stands for here, or NOTSET. Of a mapped task, that is a list, unless both are in step."""
+    def resolve_xcom_arg(self, task: Any, key: str) -> Any:
+        """Return the value of a task's XComArg, or NOTSET if there is none.
+
+        A mapped task gives a list, except to a task of the same mapped group, which gets the value for its own index.
+        """
         run = self.dag_run.info
         pull = xcoms.XComPull(run, None, None, key, False, NOTSET)
         if task.mapped_group and task.mapped_group is self.task.mapped_group:
-            return pull.searching(task.task_id, self.map_index)
-        found = pull.searching(task.task_id, None if task.is_mapped else UNMAPPED)
+            return pull.search(task.task_id, self.map_index)
+        found = pull.search(task.task_id, None if task.is_mapped else UNMAPPED)
         return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.xcom_pull_searches_run else found
 
-    def items_of(self, task: BaseOperator, key: str) -> Sequence[Any]:
+    def xcom_arg_items(self, task: Any, key: str) -> Sequence[Any]:
+        """Return the items of an unmapped task's XCom, which are fetched when they are read."""
         return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).items(str.__str__(task.task_id))
 
-    def results_of(self, task: BaseOperator, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
-        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).lazily(str.__str__(task.task_id))
+    def lazy_mapped_results(self, task: Any, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
+        """Return two functions: one counts a mapped task's XComs, and one fetches the XCom at a position."""
+        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).lazy_values(str.__str__(task.task_id))
 
 
 def task_instance_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
-    """The grid of its DAG, with this instance selected."""
+    """Return the URL of the DAG's grid page, with this task instance selected."""
     where: dict[str, Any] = {"run": ti.run_id, "task": ti.task_id}
     if ti.map_index != UNMAPPED:
         where["map"] = ti.map_index

@@ -1,4 +1,4 @@
-"""What templates reach as `macros`."""
+"""The `macros` namespace of templates."""
 
 import json
 import random as _random
@@ -31,16 +31,17 @@ random = _random.random
 
 
 def ds_add(ds: str, days: int) -> str:
-    """`ds_add("2024-03-01", -1)` is "2024-02-29"."""
+    """Add days to a date string: `ds_add("2024-03-01", -1)` is "2024-02-29"."""
     return (datetime.strptime(str(ds), "%Y-%m-%d") + timedelta(days=days)).strftime("%Y-%m-%d") if days else str(ds)
 
 
 def ds_format(ds: str, input_format: str, output_format: str) -> str:
+    """Convert a date string from one `strftime` format to another."""
     return datetime.strptime(str(ds), input_format).strftime(output_format)
 
 
 def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str | None = None) -> str:
-    """Like `ds_format`, but the output format is a Unicode date pattern, such as "EEEE d MMMM"."""
+    """Convert a date string to a localized Unicode date pattern, such as "EEEE d MMMM"."""
     import babel.dates  # Slow to import, and rarely used.
 
     return babel.dates.format_datetime(
@@ -49,11 +50,13 @@ def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str
 
 
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
+    """Describe the time between `dt` and `since`, or now, in words such as "2 hours ago"."""
     return pendulum.instance(dt).diff_for_humans(pendulum.instance(since) if since else None)
 
 
 def __getattr__(name: str) -> object:
-    """`macros.my_plugin.my_macro`."""
-    if name.startswith("_") or (found := extensions.plugin_macros(name)) is None:
+    """Return a plugin's macros, for `macros.my_plugin.my_macro`."""
+    macros = None if name.startswith("_") else extensions.plugin_macros(name)
+    if macros is None:
         raise AttributeError(f"There is no macro or plugin {name!r}.")
-    return found
+    return macros

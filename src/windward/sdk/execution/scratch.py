@@ -1,4 +1,4 @@
-"""`scratch` in the context: the run's own folder, which costs nothing until it is used."""
+"""The `scratch` of the context: a folder for the run, which is created on first use."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ SCRATCH_KEY = "scratch"
 
 
 class Scratch(os.PathLike[str]):
-    """Stands for a `pathlib.Path`, or for an `ObjectStoragePath` if `[storage] scratch_path` is a URL."""
+    """A proxy for the folder's `pathlib.Path`, or its `ObjectStoragePath` if `[storage] scratch_path` is a URL."""
 
     def __init__(self, dag_id: str, run_id: str) -> None:
         self._claim = ClaimScratch(dag_id, run_id)
 
     @functools.cached_property
     def _folder(self) -> Path | ObjectStoragePath:
-        place = runtime.ask(self._claim)
+        location = runtime.ask(self._claim)
         try:
-            folder = _path(place)
+            folder = _to_path(location)
             if isinstance(folder, Path):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            elif not folder.fs.async_impl:  # Object stores have no folders, and would make a misspelt bucket.
+            elif not folder.fs.async_impl:  # Object stores have no folders, and would create a misspelt bucket.
                 folder.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError, ImportError) as error:
             cause = str(error).rstrip(".")
@@ -42,7 +42,7 @@ class Scratch(os.PathLike[str]):
 
     def __getattr__(self, name: str) -> Any:
         # Rendering and pickling probe every value for attributes, which must not make the folder.
-        if name.startswith("_") or not (hasattr(Path, name) or _is_of_object_storage(name)):
+        if name.startswith("_") or not (hasattr(Path, name) or _is_object_storage_attribute(name)):
             raise AttributeError(f"scratch is a path, and has no attribute {name!r}.")
         return getattr(self._folder, name)
 
@@ -73,18 +73,18 @@ class Scratch(os.PathLike[str]):
 
     @staticmethod
     def deserialize(data: str, version: int) -> Path | ObjectStoragePath:
-        return _path(data)
+        return _to_path(data)
 
 
-def _path(place: str) -> Path | ObjectStoragePath:
-    if "://" not in place:
-        return Path(place)
+def _to_path(location: str) -> Path | ObjectStoragePath:
+    if "://" not in location:
+        return Path(location)
     from windward.sdk.storage import ObjectStoragePath  # Slow to import.
 
-    return ObjectStoragePath(place)
+    return ObjectStoragePath(location)
 
 
-def _is_of_object_storage(name: str) -> bool:
+def _is_object_storage_attribute(name: str) -> bool:
     from windward.sdk.storage import ObjectStoragePath
 
     return hasattr(ObjectStoragePath, name)

@@ -25,10 +25,14 @@ from windward.sdk.assets import Asset, AssetAlias, AssetRef
 from windward.sdk.execution.context import Context
 from windward.sdk.logs import register_secrets
 
+log = logging.getLogger("airflow.task")
+
 NEVER_EXPIRE = timedelta.max
 
 
-class _Store:
+class _StateStore:
+    """A key-value store of JSON values on the server."""
+
     _name: str
 
     def __init__(self, launch: str) -> None:
@@ -38,16 +42,17 @@ class _Store:
         raise NotImplementedError
 
     def get(self, key: str, default: Any = None) -> Any:
-        if not (kept := runtime.ask(GetState(self._scope(), self._checked(key)))):
+        stored = runtime.ask(GetState(self._scope(), self._check_key(key)))
+        if not stored:
             return default
-        register_secrets(kept.secrets)
-        return json.loads(kept.value)
+        register_secrets(stored.secrets)
+        return json.loads(stored.value)
 
     def set(self, key: str, value: Any) -> None:
         self._put(key, value, None)
 
     def delete(self, key: str) -> None:
-        runtime.ask(SetState(self._launch, self._scope(), self._checked(key), None))
+        runtime.ask(SetState(self._launch, self._scope(), self._check_key(key), None))
 
     def clear(self) -> None:
         runtime.ask(SetState(self._launch, self._scope(), None, None))
@@ -65,7 +70,7 @@ class _Store:
         await asyncio.to_thread(self.clear)
 
     def _put(self, key: str, value: Any, retention: timedelta | None) -> None:
-        key = self._checked(key)
+        key = self._check_key(key)
         where = f"The value for {key[:60]!r} in {self._name}"
         if value is None:
             raise ValueError(f"{where} is None. To remove it, call delete().")
@@ -78,7 +83,7 @@ class _Store:
             raise ValueError(f"{where} has {len(text):,} bytes, and the limit is 16 MiB. Keep a file's path instead.")
         runtime.ask(SetState(self._launch, self._scope(), key, text, retention))
 
-    def _checked(self, key: object) -> str:
+    def _check_key(self, key: object) -> str:
         if not isinstance(key, str) or not 0 < len(key) <= MAX_STATE_KEY_LENGTH or "\0" in key:
             raise ValueError(
                 f"{key!r:.60} is not a key for {self._name}. Use text of 1 to {MAX_STATE_KEY_LENGTH} characters."
@@ -86,8 +91,8 @@ class _Store:
         return str.__str__(key)
 
 
-class TaskStateStore(_Store):
-    """One task instance's own, through its retries and after it is cleared."""
+class TaskStateStore(_StateStore):
+    """`task_state_store`: values of one task instance, which survive its retries and a clear."""
 
     _name = "task_state_store"
 
@@ -103,12 +108,12 @@ class TaskStateStore(_Store):
             retention = timedelta(days=runtime.settings().state_store.default_retention_days) or NEVER_EXPIRE
         elif not isinstance(retention, timedelta):
             raise TypeError(f"The retention for {key!r:.60} is {retention!r}. Use a timedelta, or NEVER_EXPIRE.")
-        # A plain one, since pendulum's Duration cannot be sent.
+        # Convert it to a standard timedelta, since pendulum's Duration cannot be sent.
         self._put(key, value, None if retention == NEVER_EXPIRE else timedelta.__add__(timedelta(), retention))
 
 
-class AssetStateStore(_Store):
-    """One asset's own, shared by every task that has it as an inlet or an outlet."""
+class AssetStateStore(_StateStore):
+    """The values of one asset, shared by every task that has it as an inlet or an outlet."""
 
     _name = "asset_state_store"
 
@@ -120,64 +125,44 @@ class AssetStateStore(_Store):
         return AssetScope(self._uri)
 
 
-class AssetStateStores(_Store):
-    """By asset. If the task has only one, this is also that one's store."""
+class AssetStateStores(_StateStore):
+    """`asset_state_store`: the store of each of the task's assets. With only one asset, it is that asset's store."""
 
     _name = "asset_state_store"
 
     def __init__(self, launch: str, inlets: Iterable[Any], outlets: Iterable[Any]) -> None:
         super().__init__(launch)
-        # What an outlet's alias will stand for is not known until the task is over.
-        self._declared = [*inlets, *(each for each in outlets if not isinstance(each, AssetAlias))]
+        # The assets of an outlet alias are not known until the task has finished.
+        self._declared = [*inlets, *(outlet for outlet in outlets if not isinstance(outlet, AssetAlias))]
 
     def __getitem__(self, asset: Asset | AssetRef) -> AssetStateStore:
         if not isinstance(asset, Asset | AssetRef):
             raise TypeError(f"asset_state_store takes an asset, not {asset!r}. Use an Asset, or Asset.ref(name=...).")
         for key in asset.spec.keys if isinstance(asset, Asset) else [asset.key]:
-            if found := next((each for each in self._assets if key in each.keys), None):
-                return AssetStateStore(self._launch, found.uri)
+            for spec in self._assets:
+                if key in spec.keys:
+                    return AssetStateStore(self._launch, spec.uri)
         raise KeyError(f"asset_state_store has nothing for {asset!r}. Add it to the task's inlets or outlets.")
 
     def _scope(self) -> AssetScope:
-        if len(uris := {each.uri for each in self._assets}) != 1:
+        uris = {asset.uri for asset in self._assets}
+        if len(uris) != 1:
             fix = "Choose one, as in asset_state_store[my_asset]." if uris else "Add one to its inlets or outlets."
             raise ValueError(f"asset_state_store needs one asset, and the task has {len(uris)}. {fix}")
         return AssetScope(uris.pop())
 
     @cached_property
     def _assets(self) -> list[AssetSpec]:
-        return [asset for each in self._declared for asset in _meant_by(each)]
-
-
-def _meant_by(declared: object) -> list[AssetSpec]:
-    if isinstance(declared, AssetAlias):
-        return runtime.ask(FindAssets(alias_key(declared.name)))
-    if isinstance(declared, AssetRef):
-        return runtime.ask(FindAssets(declared.key))[-1:] or [Asset(declared.key.partition(":")[2]).spec]
-    return [declared.spec] if isinstance(declared, Asset) else []
-
-
-def _check_json(value: object, where: str) -> None:
-    """Stricter than `json`, which would hand back a tuple as a list, and a number's key as text."""
-    if isinstance(value, dict):
-        for key in (key for key in value if not isinstance(key, str)):
-            raise ValueError(f"{where} has the key {key!r:.60}, which is not text. Convert it with str().")
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            _check_json(item, where)
-    elif not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
-        what = value if isinstance(value, float) else f"a {type(value).__name__}"
-        raise ValueError(f"{where} holds {what}, which is not JSON. Use text, finite numbers, lists and dicts.")
-
-
-log = logging.getLogger("airflow.task")
+        return [asset for declared in self._declared for asset in _resolve_assets(declared)]
 
 
 class ResumableJobMixin(ABC):
-    """Put it before the operator among the bases, and return `execute_resumable(context)` from `execute`."""
+    """Lets a retry reconnect to the external job that an earlier attempt started.
 
-    #: Where the job's id is kept in the task's state store.
+    Put it before the operator in the base classes, and return `execute_resumable(context)` from `execute`.
+    """
+
+    #: The key of the job's id in the task's state store.
     external_id_key = "remote_job_id"
     durable = True
 
@@ -186,13 +171,14 @@ class ResumableJobMixin(ABC):
         self.durable = durable
 
     def execute_resumable(self, context: Context) -> Any:
-        """Take up the job of an earlier attempt, unless there is none or it failed."""
+        """Continue the job of an earlier attempt. Submit a new one if there is none, or if it failed."""
         store = context.get("task_state_store") if self.durable else None
-        if store is not None and (earlier := store.get(self.external_id_key)):
+        earlier = None if store is None else store.get(self.external_id_key)
+        if earlier:
             status = self.get_job_status(earlier, context)
             log.info("The job of an earlier attempt, %s, has the status %s", earlier, status)
             if self.is_job_active(status):
-                return self.poll_until_complete(earlier, context)  # Not get_job_result, in Airflow either.
+                return self.poll_until_complete(earlier, context)  # Airflow does not call get_job_result either.
             if self.is_job_succeeded(status):
                 return self.get_job_result(earlier, context)
         job = self.submit_job(context)
@@ -203,7 +189,7 @@ class ResumableJobMixin(ABC):
 
     @abstractmethod
     def submit_job(self, context: Context) -> Any:
-        """Returns the job's id, which must be JSON."""
+        """Start the job, and return its id, which must be JSON data."""
 
     @abstractmethod
     def get_job_status(self, external_id: Any, context: Context) -> str: ...
@@ -216,7 +202,30 @@ class ResumableJobMixin(ABC):
 
     @abstractmethod
     def poll_until_complete(self, external_id: Any, context: Context) -> Any:
-        """Raises if the job fails."""
+        """Wait for the job to finish. Raise an exception if it fails."""
 
     @abstractmethod
     def get_job_result(self, external_id: Any, context: Context) -> Any: ...
+
+
+def _resolve_assets(declared: object) -> list[AssetSpec]:
+    if isinstance(declared, AssetAlias):
+        return runtime.ask(FindAssets(alias_key(declared.name)))
+    if isinstance(declared, AssetRef):
+        return runtime.ask(FindAssets(declared.key))[-1:] or [Asset(declared.key.partition(":")[2]).spec]
+    return [declared.spec] if isinstance(declared, Asset) else []
+
+
+def _check_json(value: object, where: str) -> None:
+    """Raise ValueError unless JSON preserves the value. `json` would turn a tuple into a list, and a key into text."""
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise ValueError(f"{where} has the key {key!r:.60}, which is not text. Convert it with str().")
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _check_json(item, where)
+    elif not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
+        what = value if isinstance(value, float) else f"a {type(value).__name__}"
+        raise ValueError(f"{where} holds {what}, which is not JSON. Use text, finite numbers, lists and dicts.")

@@ -1,4 +1,4 @@
-"""Connections, `BaseHook`, and the secrets backends that are asked before the database."""
+"""Variables, connections and hooks. Both are looked up in a secrets backend, the environment, then the database."""
 
 from __future__ import annotations
 
@@ -31,9 +31,13 @@ from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.settings import secrets_backend
 
-_PREFIX = "AIRFLOW_CONN_"
+log = logging.getLogger("airflow.task")
 
-#: By their public paths, which lead to an installed provider's hook if there is one, and else to ours.
+E = TypeVar("E", bound=Exception)
+Kind = Literal["connection", "Variable"]
+
+_CONNECTION_PREFIX = "AIRFLOW_CONN_"
+#: The hook for each connection type. These paths lead to an installed provider's hook if there is one, or else to ours.
 _BUILT_IN_HOOKS = {
     "http": "airflow.providers.http.hooks.http.HttpHook",
     "https": "airflow.providers.http.hooks.http.HttpHook",
@@ -44,8 +48,69 @@ _BUILT_IN_HOOKS = {
     "sqlite": "airflow.providers.sqlite.hooks.sqlite.SqliteHook",
 }
 
+#: True while the backend is being asked. It may read its own login from a connection, which must not recurse into it.
+_in_backend = ContextVar("is_asking", default=False)
+_bypassed: set[tuple[Kind, str]] = set()
+
+
+class Variable:
+    """Reads and writes Variables, which are global key-value settings."""
+
+    @classmethod
+    def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
+        """Return a Variable's value. Airflow 2 calls the fallback `default_var`, and Airflow 3 calls it `default`."""
+        from_backend = _ask_backend("Variable", key)
+        text = _stored_variable(key)
+        if from_backend.value is not None:
+            text = from_backend.value if isinstance(from_backend.value, str) else json.dumps(from_backend.value)
+        if text is None:
+            fallback = default_var if default is NOTSET else default
+            if fallback is NOTSET:
+                raise from_backend.annotate(_missing_variable_error(key))
+            return fallback
+        # The server already knows the secrets of a Variable, unless it comes from a secrets backend.
+        register_secrets(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend.value is not None)
+        try:
+            return json.loads(text) if deserialize_json else text
+        except json.JSONDecodeError as error:
+            error.add_note(f"Variable {key!r} is not JSON. Correct it, or read it without deserialize_json.")
+            raise
+
+    @classmethod
+    def set(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
+        text = json.dumps(value, indent=2) if serialize_json else str(value)
+        register_secrets(secrets_of_variable(key, text, sensitive_names()))
+        runtime.ask(SetVariable(key, text, description))
+
+    @classmethod
+    def update(cls, key: str, value: Any, serialize_json: bool = False) -> None:
+        """Set a Variable that must already exist."""
+        cls.get(key)
+        cls.set(key, value, serialize_json=serialize_json)
+
+    @classmethod
+    def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:
+        """Return a Variable's value, after setting it to `default` if it does not exist."""
+        if (found := cls.get(key, None, deserialize_json)) is not None:
+            return found
+        if default is None:
+            raise ValueError(f"Variable.setdefault({key!r}) needs a default other than None.")
+        cls.set(key, default, description, serialize_json=deserialize_json)
+        return default
+
+    @classmethod
+    def delete(cls, key: str) -> None:
+        runtime.ask(SetVariable(key, None))
+
+    @classmethod
+    def keys(cls, prefix: str | None = None) -> list[str]:
+        """Return the keys of the Variables in the database. Those in the environment are not listed."""
+        return [key for key in runtime.ask(ListNames(of_connections=False)) if key.startswith(prefix or "")]
+
 
 class Connection(LoggingMixin):
+    """The address and the credentials of an external system."""
+
     def __init__(
         self,
         conn_id: str | None = None,
@@ -76,13 +141,14 @@ class Connection(LoggingMixin):
 
     @classmethod
     def get(cls, conn_id: str) -> Self:
-        text = os.environ.get(f"{_PREFIX}{str(conn_id).upper()}")
+        """Look up a connection by its id, and mask its secrets. Raises AirflowNotFoundException."""
+        text = os.environ.get(f"{_CONNECTION_PREFIX}{str(conn_id).upper()}")
         spec = parse_connection(conn_id, text) if text else runtime.ask(GetConnection(str(conn_id)))
-        outside = ask_secrets_backend("connection", str(conn_id))
-        spec = outside.value.spec if outside.value else spec
+        from_backend = _ask_backend("connection", str(conn_id))
+        spec = from_backend.value.spec if from_backend.value else spec
         if spec is None:
-            raise outside.noted_on(_missing(str(conn_id)))
-        register_secrets(secrets_of_connection(spec, sensitive_names()), everywhere=bool(outside.value))
+            raise from_backend.annotate(_missing_connection_error(str(conn_id)))
+        register_secrets(secrets_of_connection(spec, sensitive_names()), everywhere=bool(from_backend.value))
         return cls(**msgspec.structs.asdict(spec))
 
     @classmethod
@@ -110,14 +176,14 @@ class Connection(LoggingMixin):
         return parse_extra(self.spec)
 
     def get_extra_dejson(self, nested: bool = False) -> dict[str, Any]:
-        """With `nested`, a field that holds JSON as text is decoded too."""
-        return {key: _decoded(value) if nested else value for key, value in self.extra_dejson.items()}
+        """Return `extra` as a dict. With `nested`, values that are JSON strings are decoded too."""
+        return {key: _try_json(value) if nested else value for key, value in self.extra_dejson.items()}
 
     def get_uri(self) -> str:
         return connection_uri(self.spec)
 
     def get_hook(self, *, hook_params: Mapping[str, Any] | None = None) -> Any:
-        """The hook for this type of connection, made with `hook_params` as its further arguments."""
+        """Create the hook for this connection's type, with `hook_params` as extra arguments."""
         kind = import_string(_hook_path(self))
         return kind(**{kind.conn_name_attr: self.conn_id, **(hook_params or {})})
 
@@ -152,7 +218,7 @@ class Connection(LoggingMixin):
 
 
 class BaseHook(LoggingMixin):
-    """Wraps access to an outside system, with its address and login taken from a connection."""
+    """The base of hooks, which access an external system with the address and credentials of a connection."""
 
     def __init__(self, logger_name: str | None = None) -> None:
         self._logger_name = logger_name
@@ -181,55 +247,15 @@ class BaseHook(LoggingMixin):
         raise NotImplementedError(f"{type(self).__name__} must define get_conn.")
 
 
-def _hook_path(connection: Connection) -> str:
-    conn_type = connection.conn_type or ""
-    if path := _BUILT_IN_HOOKS.get(conn_type):
-        return path
-    installed = extensions.hook_paths()
-    if path := installed.get(conn_type):
-        return path
-    known = ", ".join(sorted({*_BUILT_IN_HOOKS, *installed}))
-    fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
-    near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
-    message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
-    raise AirflowException(" ".join(filter(None, [message, near, fix, *extensions.provider_errors()])))
-
-
-def _decoded(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def _missing(conn_id: str) -> AirflowNotFoundException:
-    known = [name.removeprefix(_PREFIX).lower() for name in os.environ if name.startswith(_PREFIX)]
-    known += runtime.ask(ListNames(of_connections=True))
-    fix = f"Create it with `windward connections add`, or set {_PREFIX}{conn_id.upper()}."
-    error = AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")
-    vars(error)["windward_missing"] = "connection", str(conn_id)
-    return error
-
-
-log = logging.getLogger("airflow.task")
-
-E = TypeVar("E", bound=Exception)
-Kind = Literal["connection", "Variable"]
-
-#: A backend may read its own login from a connection, which it must not be asked for.
-_is_asking = ContextVar("is_asking", default=False)
-_outranked: set[tuple[Kind, str]] = set()
-
-
 class BaseSecretsBackend:
-    """Subclass it, and define `get_conn_value`, `get_variable` or both."""
+    """The base of secrets backends. Subclass it, and define `get_conn_value`, `get_variable` or both."""
 
     @staticmethod
     def build_path(path_prefix: str, secret_id: str, sep: str = "/") -> str:
         return path_prefix + sep + secret_id
 
     def get_conn_value(self, conn_id: str, team_name: str | None = None) -> str | None:
-        """As a URI or as JSON."""
+        """Return a connection as a URI or as JSON, or None if the backend does not have it."""
         older = getattr(self, "get_conn_uri", None)
         return older(conn_id) if older else None
 
@@ -250,7 +276,7 @@ class BaseSecretsBackend:
 
 
 class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
-    """Reads the files that `variables import` and `connections import` take."""
+    """A secrets backend that reads files in the formats of `variables import` and `connections import`."""
 
     def __init__(
         self, variables_file_path: str | None = None, connections_file_path: str | None = None, **_: Any
@@ -258,10 +284,10 @@ class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
         self.variables_file, self.connections_file = variables_file_path, connections_file_path
 
     def get_connection(self, conn_id: str, team_name: str | None = None) -> Connection | None:
-        from windward.secrets import files  # It brings YAML, which tasks do without.
+        from windward.secrets import files  # It imports YAML, which most tasks do not need.
 
         specs = files.read_connections(Path(self.connections_file)) if self.connections_file else ()
-        return next((Connection(**msgspec.structs.asdict(each)) for each in specs if each.conn_id == conn_id), None)
+        return next((Connection(**msgspec.structs.asdict(spec)) for spec in specs if spec.conn_id == conn_id), None)
 
     def get_variable(self, key: str, team_name: str | None = None) -> str | None:
         from windward.secrets import files
@@ -270,48 +296,53 @@ class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
         return found.value if found else None
 
 
-class Answer(NamedTuple):
-    value: Any = None
-    trouble: str = ""
-
-    def noted_on(self, missing: E) -> E:
-        if self.trouble:
-            missing.add_note(self.trouble)
-        return missing
-
-
-def ask_secrets_backend(kind: Kind, name: str) -> Answer:
-    """As in Airflow, a backend that fails is passed over."""
-    if not (named := secrets_backend(runtime.settings())) or _is_asking.get() or (kind, name) in _outranked:
-        return Answer()
-    token = _is_asking.set(True)
-    try:
-        backend = _made(*named)
-        try:
-            return Answer(backend.get_connection(name) if kind == "connection" else backend.get_variable(name))
-        except Exception as error:
-            log.warning("%s", trouble := f"{type(backend).__name__} failed to look up {kind} {name!r}: {error!r}.")
-            return Answer(trouble=trouble)
-    finally:
-        _is_asking.reset(token)
-
-
 @contextlib.contextmanager
 def bypass_secrets_backend(kind: Kind, names: Iterable[str]) -> Iterator[None]:
-    """What a test brings along must not give way to the real thing."""
-    added = {(kind, name) for name in names} - _outranked
-    _outranked.update(added)
+    """Skip the secrets backend for these names within a `with` block, so that a test's own values win."""
+    added = {(kind, name) for name in names} - _bypassed
+    _bypassed.update(added)
     try:
         yield
     finally:
-        _outranked.difference_update(added)
+        _bypassed.difference_update(added)
+
+
+class _BackendResult(NamedTuple):
+    """The value that the secrets backend returned, or the error that it failed with."""
+
+    value: Any = None
+    error: str = ""
+
+    def annotate(self, missing: E) -> E:
+        """Add the backend's error, if any, to the exception for a missing connection or Variable."""
+        if self.error:
+            missing.add_note(self.error)
+        return missing
+
+
+def _ask_backend(kind: Kind, name: str) -> _BackendResult:
+    """Ask the configured secrets backend for a connection or a Variable. As in Airflow, its failure is only logged."""
+    configured = secrets_backend(runtime.settings())
+    if not configured or _in_backend.get() or (kind, name) in _bypassed:
+        return _BackendResult()
+    token = _in_backend.set(True)
+    try:
+        backend = _create_backend(*configured)
+        try:
+            return _BackendResult(backend.get_connection(name) if kind == "connection" else backend.get_variable(name))
+        except Exception as error:
+            message = f"{type(backend).__name__} failed to look up {kind} {name!r}: {error!r}."
+            log.warning("%s", message)
+            return _BackendResult(error=message)
+    finally:
+        _in_backend.reset(token)
 
 
 @functools.cache
-def _made(setting: str, path: str, arguments: str) -> BaseSecretsBackend:
+def _create_backend(setting: str, path: str, arguments: str) -> BaseSecretsBackend:
     try:
         given = dict(json.loads(arguments))
-    except (TypeError, ValueError):  # Not quoted, since it may hold a token.
+    except (TypeError, ValueError):  # The message leaves the text out, since it may hold a token.
         raise AirflowConfigException(f"{setting}_kwargs is not a JSON object. Correct it.") from None
     mask_secret(given)
     try:
@@ -324,73 +355,13 @@ def _made(setting: str, path: str, arguments: str) -> BaseSecretsBackend:
     return backend
 
 
-class Variable:
-    @classmethod
-    def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
-        """Airflow 2 calls the fallback `default_var`, and Airflow 3 `default`."""
-        outside, own = ask_secrets_backend("Variable", key), _look_up(key)
-        text = own if outside.value is None else _as_text(outside.value)
-        if text is None:
-            if (fallback := default_var if default is NOTSET else default) is NOTSET:
-                raise outside.noted_on(_missing_variable_error(key))
-            return fallback
-        _hide(key, text, from_backend=outside.value is not None)
-        return _parsed(key, text) if deserialize_json else text
-
-    @classmethod
-    def set(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
-        text = json.dumps(value, indent=2) if serialize_json else str(value)
-        _hide(key, text)
-        runtime.ask(SetVariable(key, text, description))
-
-    @classmethod
-    def update(cls, key: str, value: Any, serialize_json: bool = False) -> None:
-        """Like `set`, for a Variable that must already exist."""
-        cls.get(key)
-        cls.set(key, value, serialize_json=serialize_json)
-
-    @classmethod
-    def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:
-        if (found := cls.get(key, None, deserialize_json)) is not None:
-            return found
-        if default is None:
-            raise ValueError(f"Variable.setdefault({key!r}) needs a default other than None.")
-        cls.set(key, default, description, serialize_json=deserialize_json)
-        return default
-
-    @classmethod
-    def delete(cls, key: str) -> None:
-        runtime.ask(SetVariable(key, None))
-
-    @classmethod
-    def keys(cls, prefix: str | None = None) -> list[str]:
-        """The stored keys. Those of the environment are not listed."""
-        return [key for key in runtime.ask(ListNames(of_connections=False)) if key.startswith(prefix or "")]
-
-
-def _look_up(key: str) -> str | None:
+def _stored_variable(key: str) -> str | None:
     text = os.environ.get(f"AIRFLOW_VAR_{key.upper()}")
-    if text is None and (row := runtime.ask(GetVariable(key))):
+    row = runtime.ask(GetVariable(key)) if text is None else None
+    if row:
         text = row.text
         register_secrets(row.secrets)
     return text
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _hide(key: str, text: str, *, from_backend: bool = False) -> None:
-    """Mask the Variable's secrets. The server knows them already, unless they come from a secrets backend."""
-    register_secrets(secrets_of_variable(key, text, sensitive_names()), everywhere=from_backend)
-
-
-def _parsed(key: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        error.add_note(f"Variable {key!r} is not JSON. Correct it, or read it without deserialize_json.")
-        raise
 
 
 def _missing_variable_error(key: str) -> Exception:
@@ -400,3 +371,35 @@ def _missing_variable_error(key: str) -> Exception:
     error.add_note(suggestion(key, Variable.keys(), fix))
     vars(error)["windward_missing"] = "Variable", str(key)
     return error
+
+
+def _missing_connection_error(conn_id: str) -> AirflowNotFoundException:
+    known = [
+        name.removeprefix(_CONNECTION_PREFIX).lower() for name in os.environ if name.startswith(_CONNECTION_PREFIX)
+    ]
+    known += runtime.ask(ListNames(of_connections=True))
+    fix = f"Create it with `windward connections add`, or set {_CONNECTION_PREFIX}{conn_id.upper()}."
+    error = AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")
+    vars(error)["windward_missing"] = "connection", str(conn_id)
+    return error
+
+
+def _hook_path(connection: Connection) -> str:
+    conn_type = connection.conn_type or ""
+    if path := _BUILT_IN_HOOKS.get(conn_type):
+        return path
+    installed = extensions.hook_paths()
+    if path := installed.get(conn_type):
+        return path
+    known = ", ".join(sorted({*_BUILT_IN_HOOKS, *installed}))
+    fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
+    near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
+    message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
+    raise AirflowException(" ".join(filter(None, [message, near, fix, *extensions.provider_errors()])))
+
+
+def _try_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

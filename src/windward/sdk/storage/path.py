@@ -22,12 +22,12 @@ from windward.sdk import parse_context
 from windward.sdk.storage.stores import CLOUDS, LOCAL_PROTOCOLS, FileSystem, check_known, store_for
 
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+]+)://(?:(?P<conn_id>[^/]*)@)?(?P<rest>.*)", re.DOTALL)
-#: In Azure's own URLs, what stands before the @ is the container.
+#: In Azure's own URLs, the part before the @ is the container, not a connection.
 _AZURE_HOST = re.compile(r"[^/]*\.core\.windows\.net(/|$)")
 
 
 class StatResult(dict[str, Any]):
-    """All that the filesystem knows of a file, and the `st_` attributes of `os.stat`."""
+    """The filesystem's details of a file, as a dict that also has the `st_` attributes of `os.stat`."""
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("st_"):
@@ -35,8 +35,8 @@ class StatResult(dict[str, Any]):
         return getattr(UPathStatResult.from_info(self), name)
 
 
-class _LateFileSystem:
-    """Stands in for the filesystem inside a UPath, which hands it on to every path that is derived from it."""
+class _LazyFileSystem:
+    """A proxy that creates the filesystem on first use. UPath shares it with every derived path."""
 
     def __init__(self, protocol: str, conn_id: str | None, options: Mapping[str, Any]) -> None:
         self.real = functools.cache(lambda: store_for(protocol, conn_id, options).fs)
@@ -46,19 +46,19 @@ class _LateFileSystem:
 
 
 class ObjectStoragePath(ProxyUPath):
-    """Like `pathlib.Path`. Name a connection with `conn_id`, or as in `s3://conn_id@bucket/key`.
+    """A `pathlib`-like path in an object store. Name a connection with `conn_id`, or as `s3://conn_id@bucket/key`.
 
-    Making one, or deriving one from it, reads neither the connection nor the store.
+    Creating or deriving a path reads neither the connection nor the store.
     """
 
     __version__ = 1
-    __slots__ = ("_conn_id", "_late")
+    __slots__ = ("_conn_id", "_lazy_fs")
     sep = root_marker = "/"
 
     def __init__(
         self, *segments: Any, protocol: str | None = None, conn_id: str | None = None, **storage_options: Any
     ) -> None:
-        """`storage_options` go to the filesystem, and override what the connection says."""
+        """`storage_options` go to the filesystem, and override the connection's options."""
         first, *rest = segments or ("",)
         if isinstance(first, ObjectStoragePath):
             conn_id = conn_id or first.conn_id
@@ -68,31 +68,31 @@ class ObjectStoragePath(ProxyUPath):
             check_known(protocol)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "UPath .* filesystem not explicitly implemented")
-            wrapped = UPath(_unwrapped(first), *map(_unwrapped, rest), protocol=protocol, **storage_options)
-        self._hold(wrapped, conn_id, _LateFileSystem(wrapped.protocol, conn_id, wrapped.storage_options))
+            wrapped = UPath(_unwrap(first), *map(_unwrap, rest), protocol=protocol, **storage_options)
+        self._wrap(wrapped, conn_id, _LazyFileSystem(wrapped.protocol, conn_id, wrapped.storage_options))
 
-    def _hold(self, wrapped: UPath, conn_id: str | None, late: _LateFileSystem) -> None:
-        self.__wrapped__, self._conn_id, self._late = wrapped, conn_id, late
-        wrapped._fs_cached = late
+    def _wrap(self, wrapped: UPath, conn_id: str | None, lazy_fs: _LazyFileSystem) -> None:
+        self.__wrapped__, self._conn_id, self._lazy_fs = wrapped, conn_id, lazy_fs
+        wrapped._fs_cached = lazy_fs
 
     def _from_upath(self, upath: UPath, /) -> Self:  # type: ignore[override]
         if upath.protocol != self.protocol:
             return type(self)(upath)
         derived = object.__new__(type(self))
-        derived._hold(upath, self._conn_id, self._late)
+        derived._wrap(upath, self._conn_id, self._lazy_fs)
         return derived
 
     def joinpath(self, *segments: Any) -> Self:
-        return super().joinpath(*map(_unwrapped, segments))
+        return super().joinpath(*map(_unwrap, segments))
 
     def __truediv__(self, segment: Any) -> Self:
         return self.joinpath(segment) if isinstance(segment, str | os.PathLike | UPath) else NotImplemented
 
     def relative_to(self, other: Any, /, *more: Any, walk_up: bool = False) -> Self:
-        return super().relative_to(self._beside(other), *more, walk_up=walk_up)
+        return super().relative_to(self._in_same_store(other), *more, walk_up=walk_up)
 
     def is_relative_to(self, other: Any, /, *more: Any) -> bool:
-        return self.__wrapped__.is_relative_to(self._beside(other).__wrapped__, *more)
+        return self.__wrapped__.is_relative_to(self._in_same_store(other).__wrapped__, *more)
 
     @property
     def conn_id(self) -> str | None:
@@ -100,7 +100,7 @@ class ObjectStoragePath(ProxyUPath):
 
     @property
     def fs(self) -> FileSystem:
-        return self._late.real()
+        return self._lazy_fs.real()
 
     @property
     def bucket(self) -> str:
@@ -120,11 +120,12 @@ class ObjectStoragePath(ProxyUPath):
         return f"{self.protocol}://{self.bucket}" if self.bucket else self.protocol
 
     def samestore(self, other: object) -> bool:
+        """Return whether another path has the same protocol, connection and options."""
         return isinstance(other, ObjectStoragePath) and self._store == other._store
 
     def samefile(self, other_path: Any) -> bool:
-        other = self._beside(other_path)
-        if self.protocol in LOCAL_PROTOCOLS and other.protocol in LOCAL_PROTOCOLS:
+        other = self._in_same_store(other_path)
+        if _both_local(self, other):
             return os.path.samefile(self.path, other.path)
         return self.samestore(other) and self.stat()["name"] == other.stat()["name"]
 
@@ -142,23 +143,23 @@ class ObjectStoragePath(ProxyUPath):
         return int(self.fs.size(self.path))
 
     def ukey(self) -> str:
-        """Changes when the file does."""
+        """Return a string that changes when the file does."""
         return str(self.fs.ukey(self.path))
 
     def checksum(self) -> int:
-        """Changes when the file does. Most stores work it out from the file's status, not its content."""
+        """Return a number that changes when the file does. Most stores derive it from metadata, not content."""
         return int(self.fs.checksum(self.path))
 
     def read_block(self, offset: int, length: int | None, delimiter: bytes | None = None) -> bytes:
-        """With a `delimiter`, both ends move on to just after the next one."""
+        """Read a range of bytes. With a `delimiter`, both ends move to just after its next occurrence."""
         return bytes(self.fs.read_block(self.path, offset, length, delimiter))
 
     def sign(self, expiration: int = 100, **options: Any) -> str:
-        """A URL that needs no login for `expiration` seconds."""
+        """Return a URL that works without a login for `expiration` seconds."""
         return str(self.fs.sign(self.path, expiration=expiration, **options))
 
     def unlink(self, missing_ok: bool = False) -> None:
-        # UPath's own would take a name with brackets for a pattern.
+        # UPath.unlink() would treat a name with brackets as a glob pattern.
         if self.is_dir():
             raise IsADirectoryError(f"{self} is a folder. Use rmdir().")
         if self.exists():
@@ -167,27 +168,41 @@ class ObjectStoragePath(ProxyUPath):
             raise FileNotFoundError(str(self))
 
     def copy(self, dst: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
-        """Copy a file, a folder or a pattern's matches to any store. Into `dst`, if that is a folder."""
-        _copy(self, _as_path(dst), recursive, **options)
+        """Copy a file, a folder or the matches of a glob to any store. If `dst` is a folder, copy into it."""
+        target = _as_path(dst)
+        _transfer(_plan_transfer(self, target, recursive), self, target, options)
 
     def move(self, path: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
-        _move(self, _as_path(path), recursive, **options)
+        """Copy like `copy`, and delete the source. Between local paths this is a rename."""
+        target = _as_path(path)
+        if _both_local(self, target) and self.exists() and not options:
+            destination = _destination(self, target)
+            _check_not_into_itself(self, target, destination)
+            self.fs.mv(self.path, destination)
+            return
+        plan = _plan_transfer(self, target, recursive)
+        _transfer(plan, self, target, options)
+        # By exact name: fsspec's rm() would treat a name such as a[1].csv as a pattern, and delete a1.csv.
+        for name in plan.files:
+            self.fs.rm_file(name)
+        if self.protocol not in CLOUDS:
+            for name in sorted(plan.folders, reverse=True):
+                with contextlib.suppress(FileNotFoundError):  # Some stores drop a folder with its last file.
+                    self.fs.rmdir(name)
 
     def copy_into(self, target_dir: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
-        self.copy(_folder(target_dir) / self.name, recursive, **options)
+        self.copy(_existing_folder(target_dir) / self.name, recursive, **options)
 
     def move_into(self, target_dir: Any, recursive: bool = False, **options: Any) -> None:  # type: ignore[override]
-        self.move(_folder(target_dir) / self.name, recursive, **options)
+        self.move(_existing_folder(target_dir) / self.name, recursive, **options)
 
     def replace(self, target: Any) -> Self:
-        """Give it another name, overwriting any file of that name."""
-        renamed = self._beside(target)
+        """Rename it within its store, overwriting any file of that name."""
+        renamed = self._in_same_store(target)
         if renamed != self:
             if renamed.is_dir():
                 raise IsADirectoryError(f"{renamed} is a folder. Use move_into() to put {self.name} inside it.")
-            if not (
-                self.samestore(renamed) or (self.protocol in LOCAL_PROTOCOLS and renamed.protocol in LOCAL_PROTOCOLS)
-            ):
+            if not _same_filesystem(self, renamed):
                 raise ValueError(f"{self} and {renamed} are in different stores. Use move().")
             self.move(renamed, recursive=True)
         return renamed
@@ -212,8 +227,9 @@ class ObjectStoragePath(ProxyUPath):
         return cls(data["path"], conn_id=data["conn_id"], **data["kwargs"])
 
     def rendered_by(self, render: Callable[[str], str]) -> Self:
-        """The path that this one is a template for."""
-        if "{" not in (text := str(self)):
+        """Return the path that results from rendering this one as a template."""
+        text = str(self)
+        if "{" not in text:
             return self
         # A connection in the text may be a template too.
         conn_id = None if self.protocol else self.conn_id
@@ -244,8 +260,8 @@ class ObjectStoragePath(ProxyUPath):
     def _store(self) -> tuple[object, ...]:
         return self.protocol, self.conn_id, dict(self.storage_options)
 
-    def _beside(self, other: Any) -> Self:
-        """Text that names no other store means a path in this one."""
+    def _in_same_store(self, other: Any) -> Self:
+        """Convert a value to a path. It is in this path's store, unless it names another."""
         if isinstance(other, type(self)):
             return other
         text, conn_id = _split_connection(str(other), None)
@@ -256,8 +272,8 @@ class ObjectStoragePath(ProxyUPath):
 
 
 def _split_connection(text: str, conn_id: str | None) -> tuple[str, str | None]:
-    """The URL without a connection, and the connection to use."""
-    if not (url := _URL.match(text)):
+    """Return a URL without its `conn_id@` part, and the connection to use."""
+    if (url := _URL.match(text)) is None:
         return text, conn_id
     protocol, named, rest = url.groups()
     check_known(protocol)
@@ -268,11 +284,12 @@ def _split_connection(text: str, conn_id: str | None) -> tuple[str, str | None]:
             f"{protocol}://***@{rest} holds a password. Put that in a connection, and write its id before the @."
         )
     # Given both, Airflow 2 goes by the argument and Airflow 3 by the URL.
-    argument_wins = conn_id and (not named or named == conn_id or parse_context.dialect() is Dialect.TWO)
-    return f"{protocol}://{rest}", conn_id if argument_wins else named or None
+    if conn_id and (not named or named == conn_id or parse_context.dialect() is Dialect.TWO):
+        return f"{protocol}://{rest}", conn_id
+    return f"{protocol}://{rest}", named or None
 
 
-def _unwrapped(segment: Any) -> Any:
+def _unwrap(segment: Any) -> Any:
     return segment.__wrapped__ if isinstance(segment, ProxyUPath) else segment
 
 
@@ -280,68 +297,53 @@ def _as_path(given: Any) -> ObjectStoragePath:
     return given if isinstance(given, ObjectStoragePath) else ObjectStoragePath(given)
 
 
-def _folder(given: Any) -> ObjectStoragePath:
-    if not (path := _as_path(given)).is_dir():
+def _existing_folder(given: Any) -> ObjectStoragePath:
+    path = _as_path(given)
+    if not path.is_dir():
         raise NotADirectoryError(f"{path} is not a folder. Create it first, or use copy() or move().")
     return path
 
 
 class _TransferPlan(NamedTuple):
-    """Where each thing goes, by the names that the two filesystems use."""
+    """The destination of each file and folder to copy, by the paths that the two filesystems use."""
 
     files: dict[str, str]
     folders: dict[str, str]
 
 
-def _copy(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool, **options: Any) -> None:
-    _carry_out(_plan(source, target, recursive), source, target, options)
+def _both_local(first: ObjectStoragePath, second: ObjectStoragePath) -> bool:
+    return first.protocol in LOCAL_PROTOCOLS and second.protocol in LOCAL_PROTOCOLS
 
 
-def _move(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool, **options: Any) -> None:
-    if source.protocol in LOCAL_PROTOCOLS and target.protocol in LOCAL_PROTOCOLS and source.exists() and not options:
-        _check_apart(source, target, landing := _landing(source, target))
-        source.fs.mv(source.path, landing)
-        return
-    plan = _plan(source, target, recursive)
-    _carry_out(plan, source, target, options)
-    # By exact name: fsspec's rm() would take a name such as a[1].csv for a pattern, and delete a1.csv.
-    for name in plan.files:
-        source.fs.rm_file(name)
-    if source.protocol not in CLOUDS:
-        for name in sorted(plan.folders, reverse=True):
-            with contextlib.suppress(FileNotFoundError):  # Some stores drop a folder with its last file.
-                source.fs.rmdir(name)
+def _same_filesystem(first: ObjectStoragePath, second: ObjectStoragePath) -> bool:
+    return first.samestore(second) or _both_local(first, second)
 
 
-def _together(source: ObjectStoragePath, target: ObjectStoragePath) -> bool:
-    return source.samestore(target) or (source.protocol in LOCAL_PROTOCOLS and target.protocol in LOCAL_PROTOCOLS)
-
-
-def _name(path: ObjectStoragePath) -> str:
+def _fs_path(path: ObjectStoragePath) -> str:
     return str(path.fs._strip_protocol(path.path)).rstrip("/")
 
 
-def _landing(source: ObjectStoragePath, target: ObjectStoragePath) -> str:
-    """As with cp, what is copied to a folder that exists goes inside it."""
-    return _name(target / source.name if target.is_dir() else target)
+def _destination(source: ObjectStoragePath, target: ObjectStoragePath) -> str:
+    """Return the path that `source` gets. As with cp, it goes inside a target folder that exists."""
+    return _fs_path(target / source.name if target.is_dir() else target)
 
 
-def _check_apart(source: ObjectStoragePath, target: ObjectStoragePath, landing: str) -> None:
-    # Whatever their options, or a move between two spellings of one file would delete it.
+def _check_not_into_itself(source: ObjectStoragePath, target: ObjectStoragePath, destination: str) -> None:
+    # Ignore the storage options: otherwise a move between two spellings of one file would delete it.
     alike = (source.protocol, source.conn_id) == (target.protocol, target.conn_id)
-    if (alike or _together(source, target)) and f"{landing}/".startswith(f"{_name(source)}/"):
+    if (alike or _same_filesystem(source, target)) and f"{destination}/".startswith(f"{_fs_path(source)}/"):
         raise shutil.SameFileError(f"{source} cannot be copied or moved onto itself, or into itself.")
 
 
-def _plan(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool) -> _TransferPlan:
+def _plan_transfer(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool) -> _TransferPlan:
     plan = _TransferPlan({}, {})
     if source.exists():
-        _add(plan, source, target, _landing(source, target), recursive)
+        _add_to_plan(plan, source, target, _destination(source, target), recursive)
     elif glob.has_magic(source.path) and (matches := source.fs.glob(source.path)):
-        target.fs.makedirs(_name(target), exist_ok=True)
+        target.fs.makedirs(_fs_path(target), exist_ok=True)
         for match in map(source.with_segments, matches):
             if recursive or not match.is_dir():
-                _add(plan, match, target, _name(target / match.name), recursive)
+                _add_to_plan(plan, match, target, _fs_path(target / match.name), recursive)
     else:
         raise FileNotFoundError(f"There is nothing at {source} to copy or move.")
     if len(set(plan.files.values())) < len(plan.files):
@@ -349,27 +351,29 @@ def _plan(source: ObjectStoragePath, target: ObjectStoragePath, recursive: bool)
     return plan
 
 
-def _add(
-    plan: _TransferPlan, source: ObjectStoragePath, target: ObjectStoragePath, landing: str, recursive: bool
+def _add_to_plan(
+    plan: _TransferPlan, source: ObjectStoragePath, target: ObjectStoragePath, destination: str, recursive: bool
 ) -> None:
-    _check_apart(source, target, landing)
-    root = _name(source)
+    _check_not_into_itself(source, target, destination)
+    root = _fs_path(source)
     if not source.is_dir():
-        plan.files[root] = landing
+        plan.files[root] = destination
         return
-    if not (_together(source, target) or source.protocol in LOCAL_PROTOCOLS or target.protocol in LOCAL_PROTOCOLS):
+    if not (
+        _same_filesystem(source, target) or source.protocol in LOCAL_PROTOCOLS or target.protocol in LOCAL_PROTOCOLS
+    ):
         # Between two remote stores, Airflow puts each file under its whole key, and needs no `recursive`.
-        landing = _name(target / source.key)
+        destination = _fs_path(target / source.key)
     elif not recursive:
         raise IsADirectoryError(f"{source} is a folder. Pass recursive=True to take all that it holds.")
-    plan.folders[root] = landing
+    plan.folders[root] = destination
     for name, info in source.fs.find(root, withdirs=True, detail=True).items():
         if inside := name.removeprefix(root).strip("/"):
             is_folder = info["type"] == "directory" or name.endswith("/")
-            (plan.folders if is_folder else plan.files)[name] = posixpath.join(landing, inside)
+            (plan.folders if is_folder else plan.files)[name] = posixpath.join(destination, inside)
 
 
-def _carry_out(
+def _transfer(
     plan: _TransferPlan, source: ObjectStoragePath, target: ObjectStoragePath, options: dict[str, Any]
 ) -> None:
     if target.protocol not in CLOUDS:
@@ -379,7 +383,7 @@ def _carry_out(
         return
     # Given two lists, fsspec expands no patterns, and the cloud filesystems work on several files at once.
     lists = list(plan.files), list(plan.files.values())
-    if _together(source, target):
+    if _same_filesystem(source, target):
         source.fs.copy(*lists, **options)
     elif source.protocol in LOCAL_PROTOCOLS:
         target.fs.put(*lists, **options)

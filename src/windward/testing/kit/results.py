@@ -10,7 +10,7 @@ from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
 from windward.queries.formatting import task_name
-from windward.sdk.definitions.xcom_arg import RETURN_KEY
+from windward.sdk.execution.xcoms import RETURN_KEY
 
 _NAME = re.compile(r"(?:([^:]*):)?(.*?)(?:\[(\d+)\])?", re.DOTALL)
 
